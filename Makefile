@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# A strict editable install links each file, so it is redone whenever the list of files changes.
+SOURCES := $(sort $(shell find core plugins integrations adapters -name '*.py'))
+INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
+
+.PHONY: install demo test lint benchmark
+
+install: $(INSTALLED)
+
+demo: install
+	$(BIN)/moorage demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: install
+	$(BIN)/python -m benchmarks.backlog
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]' --config-settings editable_mode=strict
+	rm -f $(VENV)/installed-*
+	touch $@

@@ -1,0 +1,1 @@
+"""All that touches the outside world. Only `moorage.adapters.testing` is public."""

@@ -1,0 +1,97 @@
+"""The `moorage` command. Each command imports its machinery only when it runs, so `--help` is quick."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from moorage.adapters.cli.options import Listen, PointInLog, SelectorText, config_option, output_option, why_option
+from moorage.adapters.cli.text import printable
+from moorage.core.errors import MoorageError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except MoorageError as error:
+            raise click.ClickException(printable(str(error))) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="moorage")
+def main() -> None:
+    """A batch and GPU scheduler for Kubernetes."""
+
+
+@main.command()
+@click.option(
+    "--kubeconfig",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="By default $KUBECONFIG, the pod's service account, or ~/.kube/config.",
+)
+@click.option(
+    "--data-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where the event log is kept. Without it, history lasts only as long as the process.",
+)
+@click.option("--listen", type=Listen(), help="Serve /healthz and /readyz here.")
+@config_option
+@click.option("--node-selector", type=SelectorText(), default="", help="Place pods only on nodes with these labels.")
+@click.option("--shadow", is_flag=True, help="Plan and log, but write nothing to the cluster.")
+@click.option(
+    "--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info", show_default=True
+)
+def run(**options: Any) -> None:
+    """Schedule the cluster's pods that have schedulerName: moorage."""
+    from moorage.adapters.cli.run import Options, run
+
+    run(Options(**options))
+
+
+@main.command()
+@click.argument(
+    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(exists=True, allow_dash=True, path_type=Path)
+)
+@config_option
+@output_option
+@why_option
+def simulate(paths: tuple[Path, ...], config: Path | None, output: str, why: str | None) -> None:
+    """Schedule manifests on a virtual clock, with no cluster.
+
+    Each PATH is a YAML or JSON file, a folder of them, or - for standard input.
+    """
+    from moorage.adapters.cli.simulate import simulate
+
+    simulate(paths, config, output, why)
+
+
+@main.command()
+def demo() -> None:
+    """Simulate a working day on a busy GPU cluster."""
+    from moorage.adapters.cli.demo import demo
+
+    demo()
+
+
+@main.command()
+@click.option("--data-dir", required=True, type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--until", type=PointInLog(), help="A record's number, or a time such as 2026-03-01T09:30:00Z.")
+@click.option("--verify", is_flag=True, help="Plan every logged decision again, and fail if one differs.")
+@output_option
+@why_option
+def replay(data_dir: Path, until: int | float | None, verify: bool, output: str, why: str | None) -> None:
+    """Show the cluster as the log has it, now or at a past point."""
+    from moorage.adapters.cli.replay import replay
+
+    replay(data_dir, until, verify=verify, output=output, why=why)
+
+
+@main.command()
+@config_option
+@output_option
+def plugins(config: Path | None, output: str) -> None:
+    """List the installed plugins, in the order in which they run."""
+    from moorage.adapters.cli.plugins import list_plugins
+
+    list_plugins(config, output)

@@ -1,0 +1,58 @@
+"""Options that commands share, and the types of their values."""
+
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+from moorage.core.model.selectors import Selector
+
+config_option = click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A file that enables, orders and configures plugins.",
+)
+output_option = click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
+why_option = click.option("--why", metavar="[NAMESPACE/]POD", help="Instead, say node by node why this pod waits.")
+
+
+class Listen(click.ParamType[tuple[str, int]]):
+    name = "host:port"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, int]:
+        match = re.fullmatch(r"(.*):([0-9]{1,5})", value)
+        if match is None or int(match[2]) > 65535:
+            self.fail(f"{value!r} is not HOST:PORT, such as 127.0.0.1:8080 or :8080", param, ctx)
+        return match[1].strip("[]"), int(match[2])
+
+
+class SelectorText(click.ParamType[str]):
+    name = "selector"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            Selector.parse(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+        return str(value)
+
+
+class PointInLog(click.ParamType[int | float]):
+    """A sequence number as an int, or a time as a float."""
+
+    name = "seq|time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int | float:
+        if re.fullmatch(r"[0-9]{1,18}", value):
+            return int(value)
+        try:
+            time = datetime.fromisoformat(value)
+        except ValueError:
+            self.fail(f"{value!r} is neither a record's number nor a time such as 2026-03-01T09:30:00Z", param, ctx)
+        if time.tzinfo is None:
+            self.fail(
+                f"{value!r} has no time zone; write it as {time.isoformat()}Z for UTC, or with an offset", param, ctx
+            )
+        return time.timestamp()

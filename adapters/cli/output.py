@@ -1,0 +1,112 @@
+"""Tables and JSON on standard output."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from moorage.adapters.cli.text import printable
+from moorage.adapters.simulator.report import why_unplaced
+from moorage.core.errors import MoorageError, did_you_mean
+from moorage.core.model.node import NO_LOAD, Node
+from moorage.core.model.pod import Cause
+from moorage.core.model.quantity import format_amount
+from moorage.core.planning.planner import Planner
+from moorage.core.policy import Policy
+from moorage.core.state import ClusterState
+
+_FIRST_RESOURCES = ("cpu", "memory", "nvidia.com/gpu", "pods")
+_PIPED_WIDTH = 400
+
+
+def console() -> Console:
+    """Piped output is not wrapped, so that it can be searched."""
+    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
+
+
+def note(message: str) -> None:
+    click.echo(f"Note: {printable(message)}", err=True)
+
+
+def print_json(value: Any) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
+    for header in headers:
+        table.add_column(Text(printable(header)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    if table.row_count:
+        out = console()
+        with out.capture() as rendered:
+            out.print(Text(title, style="bold"), table, "")
+        click.echo("\n".join(line.rstrip() for line in rendered.get().splitlines()))
+
+
+def print_nodes(state: ClusterState) -> None:
+    nodes = sorted(state.nodes.values(), key=lambda node: node.name)
+    asked = {name for member in state.members.values() for name in member.pod.requests}
+    offered = {name for node in nodes for name in node.allocatable}
+    resources = [name for name in _FIRST_RESOURCES if name in offered] + sorted(asked & offered - set(_FIRST_RESOURCES))
+
+    def usage(node: Node, resource: str) -> str:
+        used, capacity = (
+            state.loads.get(node.name, NO_LOAD).requested.get(resource, 0),
+            node.allocatable.get(resource, 0),
+        )
+        return f"{format_amount(resource, used)} / {format_amount(resource, capacity)}" if used or capacity else "-"
+
+    print_table(
+        "Nodes", ["NODE", *resources], ([node.name, *(usage(node, name) for name in resources)] for node in nodes)
+    )
+
+
+def print_waiting(state: ClusterState) -> None:
+    """Give one row to the pods of a workload that wait for the same cause."""
+    counts: dict[tuple[str, Cause], int] = defaultdict(int)
+    for _, member in sorted(state.members.items(), key=lambda item: item[0]):
+        if not member.pod.node:
+            name = member.membership.name if member.membership else member.pod.name
+            counts[f"{member.pod.namespace}/{name}", why_unplaced(state, member.pod)] += 1
+    rows = ([workload, str(pods), cause.reason, cause.message] for (workload, cause), pods in counts.items())
+    print_table("Waiting", ["WORKLOAD", "PODS", "REASON", "MESSAGE"], rows)
+
+
+def print_why(state: ClusterState, policy: Policy, pod: str, output: str) -> None:
+    key = pod if "/" in pod else f"default/{pod}"
+    if (member := state.members.get(key)) is None:
+        raise MoorageError(f"there is no pod {key}{did_you_mean(key, state.members)}")
+    cause = None if member.pod.node else why_unplaced(state, member.pod)
+    errors = Planner(policy).fit_errors(state, state.time, key)
+    if output == "json":
+        nodes = list(errors.by_node.values()) if errors else []
+        verdict = {"reason": cause.reason if cause else None, "message": cause.message if cause else None}
+        print_json({"pod": key, "node": member.pod.node or None, **verdict, "nodes": nodes})
+    elif cause is None:
+        click.echo(printable(f"{key} is on {member.pod.node}."))
+    else:
+        click.echo(printable(f"{key} waits ({cause.reason}): {cause.message}\n"))
+        rows = (
+            [node, error.refusals[0].plugin or "-", "\n".join(error.details)]
+            for node, error in (errors.by_node if errors else {}).items()
+        )
+        print_table("By node", ["NODE", "PLUGIN", "DETAIL"], rows)
+
+
+def clock(seconds: float | None) -> str:
+    """Write seconds as a duration such as 1h30m."""
+    if seconds is None:
+        return "-"
+    minutes, rest = divmod(round(seconds, 3), 60)
+    hours, minutes = divmod(int(minutes), 60)
+    parts = (f"{hours}h" if hours else "", f"{minutes}m" if minutes else "", f"{rest:g}s" if rest else "")
+    return "".join(parts) or "0s"

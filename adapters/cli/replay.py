@@ -1,0 +1,126 @@
+"""`moorage replay`."""
+
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+from msgspec.structs import replace
+
+from moorage.adapters.cli.output import note, print_json, print_nodes, print_table, print_waiting, print_why
+from moorage.adapters.cli.text import printable
+from moorage.adapters.registry import installed, registry_of
+from moorage.adapters.simulator.report import quantities, why_unplaced
+from moorage.adapters.stores.sqlite import SqliteStore
+from moorage.core.errors import MoorageError
+from moorage.core.events import PolicyRecord
+from moorage.core.model.node import NO_LOAD
+from moorage.core.model.workload import Member
+from moorage.core.policy import Policy
+from moorage.core.replay import Replay, Until, Verification, timestamp
+from moorage.core.state import ClusterState
+
+_MISMATCHES_SHOWN = 5
+
+
+def replay(data_dir: Path, until: int | float | None, *, verify: bool, output: str, why: str | None) -> None:
+    point = Until() if until is None else Until(seq=until) if isinstance(until, int) else Until(time=until)
+    with SqliteStore.for_reading(data_dir) as store:
+        history = Replay(store, partial(_logged_policy, exact=verify), point)
+        verification = history.verify() if verify else None
+        state = history.state if verify else history.run()
+    if why:
+        print_why(state, history.policy, why, output)
+    elif output == "json":
+        print_json(_as_data(state) | ({"verification": verification} if verification else {}))
+    elif verification:
+        _print_verification(verification, state)
+    else:
+        _print_state(state)
+    if verification and (verification.mismatches or verification.unsound_indexes):
+        raise click.exceptions.Exit(1)
+
+
+def _logged_policy(record: PolicyRecord, *, exact: bool) -> Policy:
+    return _build(msgspec.json.encode(record), exact=exact)
+
+
+@cache
+def _build(encoded: bytes, *, exact: bool) -> Policy:
+    """Build the policy that the log names, from the plugins that are installed here."""
+    record, points = msgspec.json.decode(encoded, type=PolicyRecord), installed()
+    if missing := ", ".join(plugin.name for plugin in record.plugins if plugin.name not in points):
+        if exact:
+            raise MoorageError(f"the log was written with plugins that are not installed here: {missing}")
+        note(f"the log was written with plugins that are not installed here: {missing}")
+    present = tuple(plugin for plugin in record.plugins if plugin.name in points)
+    registry = registry_of(points[plugin.name] for plugin in present)
+    if exact and (changed := [plugin.name for plugin in present if registry.version(plugin.name) != plugin.version]):
+        note(f"the log was written by other versions of these plugins, so decisions may differ: {', '.join(changed)}")
+    return registry.build(replace(record, plugins=present))
+
+
+def _print_verification(verification: Verification, state: ClusterState) -> None:
+    for mismatch in verification.mismatches[:_MISMATCHES_SHOWN]:
+        logged, replanned = (
+            msgspec.json.encode(event).decode() for event in (mismatch.record.event, mismatch.replanned)
+        )
+        click.echo(printable(f"Record {mismatch.record.seq} differs.\n  logged:    {logged}\n  replanned: {replanned}"))
+    if verification.unsound_indexes:
+        click.echo(f"These indexes differ from a rebuild: {', '.join(verification.unsound_indexes)}.")
+    agreed = verification.decisions - len(verification.mismatches)
+    click.echo(f"{agreed} of {verification.decisions} decisions agree, up to record {state.seq}.")
+
+
+def _print_state(state: ClusterState) -> None:
+    rows = (
+        [member.pod.namespace, member.pod.name, member.membership.name, member.pod.node, _stage(state, member)]
+        for member in _members(state)
+        if member.membership and member.pod.node
+    )
+    print_table("Placed", ["NAMESPACE", "POD", "WORKLOAD", "NODE", "STATE"], rows)
+    print_waiting(state)
+    print_nodes(state)
+    click.echo(
+        f"As of record {state.seq}, at {timestamp(state.time)}." if state.seq else "The log has nothing by then."
+    )
+
+
+def _as_data(state: ClusterState) -> dict[str, Any]:
+    def pod(member: Member) -> dict[str, Any]:
+        cause = None if member.pod.node else why_unplaced(state, member.pod)
+        return {
+            "namespace": member.pod.namespace,
+            "name": member.pod.name,
+            "workload": member.membership.name if member.membership else None,
+            "node": member.pod.node or None,
+            "state": _stage(state, member),
+            "reason": cause.reason if cause else None,
+            "message": cause.message if cause else None,
+        }
+
+    nodes = [
+        {
+            "name": name,
+            "allocatable": quantities(state.nodes[name].allocatable),
+            "requested": quantities(state.loads.get(name, NO_LOAD).requested),
+        }
+        for name in sorted(state.nodes)
+    ]
+    return {"seq": state.seq, "time": timestamp(state.time), "pods": list(map(pod, _members(state))), "nodes": nodes}
+
+
+def _members(state: ClusterState) -> list[Member]:
+    return sorted(state.members.values(), key=lambda member: (member.pod.namespace, member.pod.name))
+
+
+def _stage(state: ClusterState, member: Member) -> str:
+    pod = member.pod
+    if pod.finished:
+        return "Succeeded" if pod.succeeded else "Failed"
+    if pod.terminating:
+        return "Terminating"
+    if pod.key in state.assumed:
+        return "Decided"
+    return "Bound" if pod.node else "Waiting"

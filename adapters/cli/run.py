@@ -1,0 +1,84 @@
+"""`moorage run`."""
+
+import asyncio
+import gc
+import logging
+import signal
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import uvloop
+
+from moorage.adapters.health import serving_health
+from moorage.adapters.kubernetes.client import connect
+from moorage.adapters.kubernetes.executor import KubernetesExecutor
+from moorage.adapters.kubernetes.watcher import KubernetesWatcher
+from moorage.adapters.registry import load_policy
+from moorage.adapters.stores.sqlite import SqliteStore
+from moorage.adapters.telemetry import exporting_spans, log_as_json
+from moorage.core.control.controller import Controller
+from moorage.core.errors import MoorageError
+from moorage.core.policy import Policy
+from moorage.core.ports import EventStore
+from moorage.core.replay import Replay
+from moorage.core.state import ClusterState
+
+log = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+@dataclass(frozen=True)
+class Options:
+    kubeconfig: Path | None
+    data_dir: Path | None
+    listen: tuple[str, int] | None
+    config: Path | None
+    node_selector: str
+    shadow: bool
+    log_level: str
+
+
+def run(options: Options) -> None:
+    log_as_json(options.log_level)
+    config, policy = load_policy(options.config, options.node_selector)
+    with ExitStack() as stack:
+        data_dir = options.data_dir or Path(stack.enter_context(TemporaryDirectory(prefix="moorage-")))
+        store = stack.enter_context(SqliteStore.for_writing(data_dir, config.log))
+        resumed = Replay(store, lambda _: policy).run()
+        stack.enter_context(exporting_spans(policy.record.version))
+        _calm_collector()
+        facts = {
+            "version": policy.record.version,
+            "policy": policy.fingerprint,
+            "dataDir": str(data_dir),
+            "seq": resumed.seq,
+        }
+        log.info("starting", extra=facts | {"shadow": options.shadow})
+        try:
+            uvloop.run(_serve(options, policy, store, resumed))
+        except* MoorageError as failed:
+            raise failed.exceptions[0] from None
+    log.info("stopped")
+
+
+async def _serve(options: Options, policy: Policy, store: EventStore, resumed: ClusterState) -> None:
+    stop = asyncio.Event()
+    for number in _STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with AsyncExitStack() as stack:
+        client = await stack.enter_async_context(connect(options.kubeconfig))
+        executor = None if options.shadow else KubernetesExecutor(client)
+        controller = Controller(resumed, policy, store, KubernetesWatcher(client), executor)
+        if options.listen:
+            await stack.enter_async_context(serving_health(*options.listen, controller.lagging_kinds))
+        log.info("connecting", extra={"server": client.host})
+        await controller.run(stop)
+
+
+def _calm_collector() -> None:
+    """The state is large, long-lived and free of cycles, so frequent collections would scan it for nothing."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)

@@ -1,0 +1,77 @@
+"""Reads YAML and JSON as plain data, the way kubectl would."""
+
+import json
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from moorage.core.errors import MoorageError
+
+MOST_BYTES = 256 * 2**20
+# How many more values than bytes a file may come to through YAML aliases.
+MOST_EXPANSION = 1_000_000
+DEEPEST = 100
+
+
+class _Loader(yaml.CSafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        # PyYAML keeps the last of two equal keys, so a forgotten `---` would silently lose an object.
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
+                if key.value in seen:
+                    hint = "; is a `---` missing between two objects?" if key.value in ("apiVersion", "kind") else ""
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value} is given twice{hint}", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+                key.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
+
+
+# JSON has no such types, so to Kubernetes they are text.
+for _tag in ("timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+
+
+def read_file(path: Path) -> list[Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise MoorageError(f"{path}: {error.strerror}") from None
+    return parse(data, str(path), is_json=path.suffix.lower() == ".json")
+
+
+def parse(data: bytes, source: str, *, is_json: bool = False) -> list[Any]:
+    """Return the documents, with None for an empty one. Keys whose value is null are left out."""
+    if len(data) > MOST_BYTES:
+        raise MoorageError(f"{source}: larger than the limit of {MOST_BYTES // 2**20} MiB")
+    documents: list[Any] = []
+    budget = iter(range(len(data) + MOST_EXPANSION))
+    try:
+        for document in [json.loads(data)] if is_json else yaml.load_all(data, _Loader):
+            documents.append(_plain(document, budget, DEEPEST))  # noqa: PERF401 - the count says where an error is
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise MoorageError(f"{source}, document {len(documents) + 1}{line}: {problem}") from None
+    except (yaml.reader.ReaderError, UnicodeDecodeError) as error:
+        raise MoorageError(f"{source}: not UTF-8 or UTF-16 text: {error.reason}") from None
+    except (ValueError, RecursionError) as error:
+        raise MoorageError(f"{source}, document {len(documents) + 1}: {error}") from None
+    return documents
+
+
+def _plain(value: Any, budget: Iterator[int], depth: int) -> Any:
+    if next(budget, None) is None:
+        raise ValueError(f"its aliases expand to more than {MOST_EXPANSION:,} values")
+    if depth == 0:
+        raise ValueError(f"it is nested more than {DEEPEST} deep")
+    if isinstance(value, dict):
+        return {key: _plain(item, budget, depth - 1) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_plain(item, budget, depth - 1) for item in value]
+    return value

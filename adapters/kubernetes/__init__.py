@@ -1,0 +1,1 @@
+"""The API server: its watches, and all writes to it."""

@@ -1,0 +1,108 @@
+"""Binds pods, many at a time, and never gives up a pod's room without knowing that it is unbound."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from http import HTTPStatus
+
+import aiohttp
+from msgspec.structs import replace
+
+from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, describe, is_transient
+from moorage.adapters.kubernetes.reporter import Reporter, pod_path
+from moorage.core.decode.decoder import Decoder
+from moorage.core.events import BindFailed, Binding, BindSucceeded, Outcome
+from moorage.core.model.objects import POD
+from moorage.core.model.pod import Cause, Pod
+from moorage.core.ports import Executor
+
+log = logging.getLogger(__name__)
+
+_CONCURRENT_BINDS = 64
+# A webhook that is down answers 500 for good. Its pods must not keep their turns, and their room, from the others.
+_MOST_TRIES = 4
+
+
+class KubernetesExecutor(Executor):
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._reporter = Reporter(client)
+        self._turns = asyncio.Semaphore(_CONCURRENT_BINDS)
+        self._pods = Decoder(POD)
+
+    def report(self, pod: Pod, cause: Cause, *, announce: bool) -> None:
+        self._reporter.waiting(pod, cause, announce=announce)
+
+    async def run(self) -> None:
+        await self._reporter.run()
+
+    async def drained(self) -> None:
+        await self._reporter.drained()
+
+    async def bind(self, binding: Binding, still_wanted: Callable[[], bool]) -> Outcome | None:
+        with self._reporter.giving_way():
+            await self._reporter.retract(binding.uid)
+            outcome = await self._bind(binding, still_wanted)
+        if outcome == BindSucceeded(binding):
+            self._reporter.scheduled(binding)
+        return outcome
+
+    async def _bind(self, binding: Binding, still_wanted: Callable[[], bool]) -> Outcome | None:
+        backoff, tries = Backoff(), 0
+        while True:
+            try:
+                async with self._turns:
+                    if not still_wanted():
+                        # An earlier request may have landed while we waited.
+                        return await self._settle(binding) if tries else None
+                    tries += 1
+                    await self._client.request("POST", f"{pod_path(binding.pod)}/binding", body=_manifest(binding))
+                return BindSucceeded(binding)
+            except FAILURES as failure:
+                log.debug("bind did not go through", extra={"pod": binding.pod, "error": describe(failure)})
+                if outcome := await self._after(failure, binding, tries):
+                    return outcome
+                await backoff.wait(failure)
+
+    async def _after(self, failure: Exception, binding: Binding, tries: int) -> Outcome | None:
+        """Return the outcome of a request that did not succeed, or None to send it again."""
+        status = failure.status if isinstance(failure, ApiError) else None
+        if status == HTTPStatus.TOO_MANY_REQUESTS or isinstance(failure, aiohttp.ClientConnectorError):
+            return None
+        if outcome := await self._settle(binding):
+            return outcome
+        if is_transient(failure) and (status is None or tries < _MOST_TRIES):
+            return None
+        return BindFailed(binding, f"the API server refused the bind to {binding.node}: {failure}", refused=True)
+
+    async def _settle(self, binding: Binding) -> Outcome | None:
+        """Read the pod, for as long as that takes. Return None if it is still there to be bound."""
+        backoff = Backoff()
+        while True:
+            try:
+                pod = self._pods.decode_or_salvage(await self._client.request("GET", pod_path(binding.pod))).object
+                break
+            except FAILURES as failure:
+                if isinstance(failure, ApiError) and failure.status == HTTPStatus.NOT_FOUND:
+                    return BindFailed(binding, "the pod is gone")
+                log.warning(
+                    "cannot read a pod to settle its bind", extra={"pod": binding.pod, "error": describe(failure)}
+                )
+                await backoff.wait(failure)
+        assert isinstance(pod, Pod)
+        if pod.uid != binding.uid:
+            return BindFailed(binding, "the pod was replaced")
+        if pod.node:
+            return BindSucceeded(replace(binding, node=pod.node))
+        return BindFailed(binding, "the pod is being deleted") if pod.terminating else None
+
+
+def _manifest(binding: Binding) -> dict[str, object]:
+    namespace, _, name = binding.pod.partition("/")
+    return {
+        "apiVersion": "v1",
+        "kind": "Binding",
+        # The uid is a precondition, since names get reused.
+        "metadata": {"name": name, "namespace": namespace, "uid": binding.uid},
+        "target": {"kind": "Node", "name": binding.node},
+    }

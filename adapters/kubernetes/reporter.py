@@ -1,0 +1,188 @@
+"""The slow lane: pod conditions and Events. It gives way to binds, and a newer condition replaces an unsent one."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, describe, is_transient
+from moorage.core.events import Binding
+from moorage.core.model.pod import Cause, Pod
+
+log = logging.getLogger(__name__)
+
+_WORKERS = 16
+# While binds are under way one worker trickles on, unless this much is unsent; then all do, which bounds the backlog.
+_MOST_UNSENT = 20_000
+# With the server answering, so many failures mean that this write will never go through.
+_MOST_TRIES = 8
+_GONE_OR_DONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
+
+
+class _Report(NamedTuple):
+    pod: Pod
+    cause: Cause
+    announce: bool
+
+
+class _Event(NamedTuple):
+    pod: str
+    uid: str
+    type: str
+    reason: str
+    message: str
+    time_ns: int
+
+
+def pod_path(key: str) -> str:
+    namespace, _, name = key.partition("/")
+    return f"/api/v1/namespaces/{namespace}/pods/{name}"
+
+
+class Reporter:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        # Both by pod uid.
+        self._reports: OrderedDict[str, _Report] = OrderedDict()
+        self._patches: dict[str, asyncio.Event] = {}
+        self._retracted: set[str] = set()
+        self._events: deque[_Event] = deque()
+        self._binds = 0
+        self._workers = 0
+        self._changed = asyncio.Event()
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    def waiting(self, pod: Pod, cause: Cause, *, announce: bool) -> None:
+        unsent = self._reports.get(pod.uid)
+        self._reports[pod.uid] = _Report(pod, cause, announce or (unsent is not None and unsent.announce))
+        self._more_to_send()
+
+    def scheduled(self, binding: Binding) -> None:
+        message = f"Successfully assigned {binding.pod} to {binding.node}"
+        self._events.append(_Event(binding.pod, binding.uid, "Normal", "Scheduled", message, time.time_ns()))
+        self._more_to_send()
+
+    async def retract(self, uid: str) -> None:
+        """Make sure that no `PodScheduled=False` lands on the pod from now on: it would overwrite the bind's True."""
+        self._reports.pop(uid, None)
+        if patched := self._patches.get(uid):
+            self._retracted.add(uid)
+            await patched.wait()
+
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        self._binds += 1
+        try:
+            yield
+        finally:
+            self._binds -= 1
+            if not self._binds:
+                self._changed.set()
+
+    async def drained(self) -> None:
+        await self._idle.wait()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as workers:
+            while True:
+                await self._changed.wait()
+                self._changed.clear()
+                for _ in range(min(self._unsent, self._allowance - self._workers)):
+                    self._workers += 1
+                    workers.create_task(self._work())
+                if not (self._unsent or self._workers):
+                    self._idle.set()
+
+    @property
+    def _unsent(self) -> int:
+        return len(self._reports) + len(self._events)
+
+    @property
+    def _allowance(self) -> int:
+        return 1 if self._binds and self._unsent < _MOST_UNSENT else _WORKERS
+
+    def _more_to_send(self) -> None:
+        self._idle.clear()
+        if self._workers < self._allowance:
+            self._changed.set()
+
+    async def _work(self) -> None:
+        while self._workers <= self._allowance:
+            # Conditions go first: autoscalers act on them. Two for one pod must not overtake each other.
+            if uid := next((uid for uid in self._reports if uid not in self._patches), None):
+                await self._send_condition(self._reports.pop(uid))
+            elif self._events:
+                await self._send_event(self._events.popleft())
+            else:
+                break
+        self._workers -= 1
+        if not self._workers:
+            self._changed.set()
+
+    async def _send_condition(self, report: _Report) -> None:
+        pod, cause, announce = report
+        condition = {"type": "PodScheduled", "status": "False", "reason": cause.reason, "message": cause.message}
+        if pod.reported is None:
+            condition["lastTransitionTime"] = _timestamp(time.time_ns())
+        # The uid cannot change, which makes it a precondition. A plain merge patch would replace all conditions.
+        patch = {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}
+        self._patches[pod.uid] = asyncio.Event()
+        try:
+            path = f"{pod_path(pod.key)}/status"
+            written = await self._send("PATCH", path, patch, "application/strategic-merge-patch+json", unless=pod.uid)
+        finally:
+            self._retracted.discard(pod.uid)
+            self._patches.pop(pod.uid).set()
+        if written and announce:
+            self._events.append(_Event(pod.key, pod.uid, "Warning", "FailedScheduling", cause.message, time.time_ns()))
+
+    async def _send_event(self, event: _Event) -> None:
+        namespace, _, name = event.pod.partition("/")
+        manifest = {
+            # The name is fixed before the first try, so a retry cannot make a second Event.
+            "metadata": {"name": f"{name[:200].rstrip('.-')}.{event.time_ns:x}", "namespace": namespace},
+            "involvedObject": {
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "namespace": namespace,
+                "name": name,
+                "uid": event.uid,
+            },
+            "type": event.type,
+            "reason": event.reason,
+            "message": event.message,
+            "source": {"component": "moorage"},
+            "reportingComponent": "moorage",
+            "firstTimestamp": _timestamp(event.time_ns),
+            "lastTimestamp": _timestamp(event.time_ns),
+            "count": 1,
+        }
+        await self._send("POST", f"/api/v1/namespaces/{namespace}/events", manifest, "application/json")
+
+    async def _send(self, method: str, path: str, body: Any, content_type: str, unless: str | None = None) -> bool:
+        """Retry until it is written or hopeless, or the pod with the uid `unless` is to be bound."""
+        backoff, refusals = Backoff(longest=5.0), 0
+        while unless not in self._retracted:
+            try:
+                await self._client.request(method, path, body=body, content_type=content_type)
+            except FAILURES as failure:
+                status = failure.status if isinstance(failure, ApiError) else None
+                refusals += status not in (None, HTTPStatus.TOO_MANY_REQUESTS)
+                if not is_transient(failure) or refusals >= _MOST_TRIES:
+                    level = logging.DEBUG if status in _GONE_OR_DONE else logging.WARNING
+                    log.log(level, "cannot write", extra={"path": path, "error": describe(failure)})
+                    break
+                await backoff.wait(failure)
+            else:
+                return True
+        return False
+
+
+def _timestamp(time_ns: int) -> str:
+    return datetime.fromtimestamp(time_ns // 10**9, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,57 @@
+"""Finds the installed plugins and reads the config file."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import EntryPoint, entry_points, version
+from pathlib import Path
+
+from moorage.adapters.documents import read_file
+from moorage.core.config import Config, parse_config
+from moorage.core.errors import FieldError, MoorageError
+from moorage.core.hookspecs import PROJECT
+from moorage.core.policy import Policy
+from moorage.core.registry import Registry, blaming, refuse_unknown
+
+
+def installed() -> dict[str, EntryPoint]:
+    points: dict[str, EntryPoint] = {}
+    for point in entry_points(group=PROJECT):
+        if points.setdefault(point.name, point).value != point.value:
+            raise MoorageError(f"two plugins are named {point.name}: {points[point.name].value} and {point.value}")
+    return points
+
+
+def registry_of(points: Iterable[EntryPoint]) -> Registry:
+    registry = Registry(version(PROJECT))
+    for point in points:
+        with blaming(point.name):
+            plugin = point.load()
+        registry.register(point.name, plugin, point.dist.version if point.dist else "")
+    return registry
+
+
+def load_registry(config: Config, also_known: Iterable[str] = ()) -> Registry:
+    """A plugin that the config disables is not imported, so that a broken one can be switched off."""
+    points = installed()
+    for field, names in (("plugins", config.plugins), ("order", config.order)):
+        refuse_unknown(names, [*points, *also_known], field, "no such plugin is installed")
+    disabled = {name for name, section in config.plugins.items() if section.enabled is False}
+    return registry_of(point for name, point in points.items() if name not in disabled)
+
+
+@contextmanager
+def reading_config(path: Path | None) -> Iterator[Config]:
+    """Give the config, and put the file's name on any fault that is found in it meanwhile."""
+    documents = [document for document in read_file(path) if document is not None] if path else []
+    if len(documents) > 1:
+        raise MoorageError(f"{path}: a config file holds one document, not {len(documents)}")
+    try:
+        yield parse_config(documents[0] if documents else {})
+    except FieldError as error:
+        raise MoorageError(f"{path or 'config'}: {error}") from None
+
+
+def load_policy(path: Path | None, node_selector: str = "") -> tuple[Config, Policy]:
+    with reading_config(path) as config:
+        registry = load_registry(config)
+        return config, registry.build(registry.resolve(config, node_selector))

@@ -1,0 +1,1 @@
+"""Stands in for the API server, the kubelets and the clock."""

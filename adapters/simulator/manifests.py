@@ -1,0 +1,85 @@
+"""Gathers manifests from files, folders and standard input, each with where it came from."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moorage.adapters.documents import MOST_BYTES, parse, read_file
+from moorage.core.errors import FieldError, MoorageError
+
+Note = Callable[[str], None]
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    origin: str
+    content: dict[str, Any]
+
+    @property
+    def kind_id(self) -> str:
+        group = self.content["apiVersion"].rpartition("/")[0]
+        return f"{self.content['kind']}.{group}" if group else str(self.content["kind"])
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except FieldError as error:
+            raise MoorageError(f"{self.origin}: {error}") from None
+
+
+def read_manifests(paths: Iterable[Path], note: Note) -> Iterator[Manifest]:
+    for path in paths:
+        if str(path) == "-":
+            yield from manifests_of(parse(sys.stdin.buffer.read(MOST_BYTES + 1), "standard input"), "standard input")
+        elif path.is_dir():
+            yield from _read_folder(path, note)
+        else:
+            yield from manifests_of(read_file(path), str(path))
+
+
+def manifests_of(documents: Iterable[Any], source: str) -> Iterator[Manifest]:
+    for number, document in enumerate(documents, start=1):
+        if document is not None:
+            yield from _unpack(document, f"{source}, document {number}", {})
+
+
+def _read_folder(folder: Path, note: Note) -> Iterator[Manifest]:
+    for path in sorted(folder.rglob("*")):
+        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if hidden or path.suffix.lower() not in _SUFFIXES or path.is_dir():
+            continue
+        documents = read_file(path)
+        if all(
+            isinstance(document, dict) and not {"apiVersion", "kind", "metadata"} & document.keys()
+            for document in documents
+        ):
+            note(f"{path}: skipped, as it holds no Kubernetes object")
+        else:
+            yield from manifests_of(documents, str(path))
+
+
+def _unpack(document: Any, origin: str, implied: dict[str, str]) -> Iterator[Manifest]:
+    if isinstance(document, list):
+        document = {"apiVersion": "v1", "kind": "List", "items": document}
+    if not isinstance(document, dict):
+        raise MoorageError(f"{origin}: expected a Kubernetes object, not {str(document)[:40]!r}")
+    content = implied | document
+    for field in ("kind", "apiVersion"):
+        if not isinstance(content.get(field), str):
+            raise MoorageError(f"{origin}: {field}: required, as text")
+    kind = content["kind"]
+    if not (kind == "List" or (kind.endswith("List") and "items" in content)):
+        yield Manifest(origin, content)
+        return
+    if not isinstance(items := content.get("items", []), list):
+        raise MoorageError(f"{origin}: items: expected a list")
+    # The API server leaves both fields out of the items of a PodList and its like.
+    implied = {} if kind == "List" else {"apiVersion": content["apiVersion"], "kind": kind.removesuffix("List")}
+    for index, item in enumerate(items):
+        yield from _unpack(item, f"{origin}, items[{index}]", implied)

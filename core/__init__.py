@@ -1,0 +1,1 @@
+"""The model, the fold, the planner and the controller. Only `moorage.core.api` is public."""

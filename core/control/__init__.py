@@ -1,0 +1,1 @@
+"""The loop that joins the cluster, the log and the planner."""

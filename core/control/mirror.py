@@ -1,0 +1,65 @@
+"""Turns what the watches see into events, dropping whatever changes nothing."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from moorage.core.control.recorder import Recorder
+from moorage.core.events import AnyObject, Deleted, Observed
+from moorage.core.model.objects import NODE, POD, Kind
+
+log = logging.getLogger(__name__)
+
+_OBJECTS_PER_TURN = 200
+
+
+class Mirror:
+    def __init__(self, recorder: Recorder, kinds: Iterable[str]) -> None:
+        self._recorder = recorder
+        self._unlisted = set(kinds)
+        self._disconnected: set[str] = set()
+
+    @property
+    def lagging(self) -> set[str]:
+        """Name the kinds that are not known well enough to decide by."""
+        return self._unlisted | self._disconnected
+
+    async def listed(self, kind: Kind[Any], objects: Iterable[AnyObject]) -> None:
+        # Half of a relist may show a deletion without the arrival that took its room.
+        self._unlisted.add(kind.id)
+        vanished = dict(self._recorder.state.objects(kind.id).items())
+        for count, observed in enumerate(objects, start=1):
+            vanished.pop(observed.key, None)
+            self.changed(observed)
+            if count % _OBJECTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        for count, key in enumerate(sorted(vanished), start=1):
+            self.deleted(vanished[key])
+            if count % _OBJECTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        self._unlisted.discard(kind.id)
+        self._recorder.changed.set()
+
+    def changed(self, observed: AnyObject) -> None:
+        known = self._recorder.state.objects(observed.kind).get(observed.key)
+        if known == observed:
+            return
+        if known and known.uid != observed.uid:
+            self.deleted(known)
+        if observed.problem and not (known and known.problem == observed.problem):
+            log.warning(
+                "cannot read an object", extra={"kind": observed.kind, "key": observed.key, "problem": observed.problem}
+            )
+        self._recorder.record(Observed(observed))
+
+    def deleted(self, observed: AnyObject) -> None:
+        self._recorder.record(Deleted(observed.kind, observed.key, observed.uid))
+
+    def connected(self, kind: Kind[Any], connected: bool) -> None:
+        # Other kinds may go stale without a node being oversold, so one broken CRD does not stop the cluster.
+        if connected:
+            self._disconnected.discard(kind.id)
+            self._recorder.changed.set()
+        elif kind.id in (POD.id, NODE.id):
+            self._disconnected.add(kind.id)

@@ -1,0 +1,114 @@
+"""Runs the planner whenever something changed or a timer is due, in turns short enough to leave the loop responsive."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from opentelemetry import trace
+
+from moorage.core.control.dispatcher import Dispatcher
+from moorage.core.control.mirror import Mirror
+from moorage.core.control.recorder import Recorder
+from moorage.core.events import Bind, Decision, Deferred
+from moorage.core.planning.planner import Planner
+
+tracer = trace.get_tracer("moorage")
+
+_TURN_SECONDS = 0.02
+
+# Retries that cost more than this, and fail, get a tenth of the processor between them.
+_COSTLY_SECONDS = 0.02
+_REST_PER_SECOND_SPENT = 9
+_LONGEST_REST_SECONDS = 30.0
+
+# The counts in waiting pods' messages drift as the cluster moves. They are reworded at most this often, and less
+# often when many wait, since each is a write.
+_REVIEW_SECONDS = 5.0
+_REVIEWED_PODS_PER_SECOND = 20
+
+
+class PlanningLoop:
+    def __init__(self, planner: Planner, recorder: Recorder, mirror: Mirror, dispatcher: Dispatcher) -> None:
+        self._planner = planner
+        self._recorder = recorder
+        self._mirror = mirror
+        self._dispatcher = dispatcher
+        self._resting_until = 0.0
+        self._to_review: list[str] = []
+        self._reviewed_revision = 0
+        self._reviewed_at = recorder.now()
+
+    async def run(self) -> None:
+        while True:
+            self._recorder.changed.clear()
+            now = self._recorder.now()
+            if self._dispatcher.saturated or self._mirror.lagging:
+                await self._recorder.changed.wait()
+            elif self._planner.up_next(self._recorder.state, now):
+                self._plan(now)
+                await asyncio.sleep(0)
+            elif (review_due := self._review_due()) is not None and review_due <= now:
+                self._review(now)
+                await asyncio.sleep(0)
+            else:
+                await self._sleep(now, review_due, self._planner.next_timer)
+
+    def _plan(self, now: float) -> None:
+        deadline = time.monotonic() + _TURN_SECONDS
+        with tracer.start_as_current_span("cycle", attributes={"moorage.seq": self._recorder.state.seq}) as cycle:
+            steps = 0
+            while workload := self._planner.up_next(self._recorder.state, now):
+                self._step(workload, now, traced=cycle.is_recording())
+                steps += 1
+                if self._dispatcher.saturated or time.monotonic() > deadline:
+                    break
+            cycle.set_attribute("moorage.steps", steps)
+
+    def _step(self, workload: str, now: float, *, traced: bool) -> None:
+        began, processor_before = time.time_ns(), time.thread_time()
+        decision = self._planner.step(self._recorder.state, now)
+        if decision is not None:
+            self._dispatcher.dispatch(decision, now)
+            if traced:
+                _trace(decision, self._recorder.state.seq, began)
+        elif (spent := time.thread_time() - processor_before) > _COSTLY_SECONDS:
+            rest = max(0.0, self._resting_until - now) + spent * _REST_PER_SECOND_SPENT
+            self._resting_until = now + min(rest, _LONGEST_REST_SECONDS)
+            # It is an event, so that a replay skips the workload exactly when this run did.
+            self._recorder.record(Deferred(workload, round(self._resting_until - now, 3)), at=now)
+
+    def _review_due(self) -> float | None:
+        if self._to_review:
+            return 0.0
+        waiting = len(self._recorder.state.causes)
+        if not waiting or self._planner.revision == self._reviewed_revision:
+            return None
+        return self._reviewed_at + max(_REVIEW_SECONDS, waiting / _REVIEWED_PODS_PER_SECOND)
+
+    def _review(self, now: float) -> None:
+        if not self._to_review:
+            self._to_review = self._planner.waiting(self._recorder.state, now)
+            self._reviewed_revision, self._reviewed_at = self._planner.revision, now
+        deadline = time.monotonic() + _TURN_SECONDS
+        while self._to_review and time.monotonic() < deadline:
+            if wait := self._planner.review(self._recorder.state, now, self._to_review.pop()):
+                self._dispatcher.dispatch(wait, now)
+
+    async def _sleep(self, now: float, *timers: float | None) -> None:
+        seconds = min((timer - now for timer in timers if timer is not None), default=None)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._recorder.changed.wait()
+
+
+def _trace(decision: Decision, seq: int, began: int) -> None:
+    outcome, pods = (
+        ("Bind", len(decision.bindings)) if isinstance(decision, Bind) else (decision.reason, len(decision.pods))
+    )
+    attributes: dict[str, str | int] = {
+        "moorage.workload": decision.workload,
+        "moorage.outcome": outcome,
+        "moorage.pods": pods,
+        "moorage.seq": seq,
+    }
+    tracer.start_span("workload", start_time=began, attributes=attributes).end()

@@ -1,0 +1,1 @@
+"""From Kubernetes JSON to the model."""

@@ -1,0 +1,69 @@
+"""One door for the watch and the simulator alike: JSON of some kind in, a small frozen struct out."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from moorage.core.decode.metadata import Headed
+from moorage.core.decode.node import decode_node
+from moorage.core.decode.pod import decode_pod, salvage_pod
+from moorage.core.errors import FieldError
+from moorage.core.events import AnyObject
+from moorage.core.model.node import Node
+from moorage.core.model.objects import NODE, POD, Kind, Object
+
+
+class Decoded(NamedTuple):
+    object: AnyObject
+    resource_version: str
+
+
+class Decoder:
+    def __init__(self, kind: Kind[Any], extra_fields: Sequence[str] = ()) -> None:
+        self.kind = kind
+        self._extra_fields = extra_fields
+
+    def decode(self, raw: bytes | msgspec.Raw) -> Decoded:
+        """Raise FieldError if any field that scheduling reads is wrong."""
+        try:
+            decoded, version = self._decode(raw)
+        except msgspec.DecodeError as error:
+            raise FieldError.of(error) from None
+        if self._extra_fields:
+            document = msgspec.json.decode(raw)
+            found = {path: _dig(document, path.split(".")) for path in self._extra_fields}
+            decoded = replace(decoded, extra={path: value for path, value in found.items() if value is not None})
+        return Decoded(decoded, version)
+
+    def decode_or_salvage(self, raw: bytes | msgspec.Raw) -> Decoded:
+        """Return an undecodable object with `problem` set, so that it costs only what depends on it."""
+        try:
+            return self.decode(raw)
+        except FieldError as error:
+            problem = str(error)
+        if self.kind is POD:
+            return Decoded(*salvage_pod(raw, problem))
+        metadata = msgspec.json.decode(raw, type=Headed).metadata
+        fields: dict[str, Any] = metadata.common_fields() | {"problem": problem}
+        salvaged = Node(**fields) if self.kind is NODE else Object(kind=self.kind.id, **fields)
+        return Decoded(salvaged, metadata.resource_version)
+
+    def _decode(self, raw: bytes | msgspec.Raw) -> tuple[AnyObject, str]:
+        if self.kind is POD:
+            return decode_pod(raw)
+        if self.kind is NODE:
+            return decode_node(raw)
+        metadata = msgspec.json.decode(raw, type=Headed).metadata
+        body = msgspec.json.decode(raw, type=self.kind.schema) if self.kind.schema else None
+        return Object(kind=self.kind.id, body=body, **metadata.common_fields()), metadata.resource_version
+
+
+def _dig(value: Any, path: list[str]) -> Any:
+    """Follow a path of keys. A list on the way gives a list of what its items have."""
+    if not path:
+        return value
+    if isinstance(value, list):
+        return [_dig(item, path) for item in value]
+    return _dig(value.get(path[0]), path[1:]) if isinstance(value, dict) else None

@@ -1,0 +1,124 @@
+"""Pods, from JSON."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
+
+from moorage.core.decode.constraints import Affinity, Spread
+from moorage.core.decode.metadata import Headed, Wire
+from moorage.core.decode.sizing import SizedSpec, Status, size_pod
+from moorage.core.errors import FieldError
+from moorage.core.model.pod import Cause, HostPort, Pod, Toleration, VolumeClaim
+from moorage.core.model.resources import Resources
+
+
+class Named(Wire):
+    name: str
+
+
+class ClaimSource(Wire):
+    claim_name: str
+
+
+class Volume(Wire):
+    name: str
+    persistent_volume_claim: ClaimSource | None = None
+    ephemeral: Wire | None = None
+
+
+class Spec(SizedSpec):
+    scheduler_name: str = ""
+    node_name: str = ""
+    priority: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)] = 0
+    scheduling_gates: tuple[Named, ...] = ()
+    node_selector: dict[str, str] = {}
+    tolerations: tuple[Toleration, ...] = ()
+    affinity: Affinity = msgspec.field(default_factory=Affinity)
+    topology_spread_constraints: tuple[Spread, ...] = ()
+    host_network: bool = False
+    volumes: tuple[Volume, ...] = ()
+    resource_claims: tuple[Named, ...] = ()
+
+
+class WirePod(Headed):
+    spec: Spec
+    status: Status = msgspec.field(default_factory=Status)
+
+
+class BareSpec(Wire):
+    scheduler_name: str = ""
+    node_name: str = ""
+    scheduling_gates: tuple[Named, ...] = ()
+
+
+class BarePod(Headed):
+    spec: BareSpec
+    status: Status = msgspec.field(default_factory=Status)
+
+
+class SizedPod(Wire):
+    spec: SizedSpec
+
+
+_decode = msgspec.json.Decoder(WirePod).decode
+
+
+def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
+    wire = _decode(raw)
+    metadata, spec = wire.metadata, wire.spec
+    pod = Pod(
+        **metadata.common_fields(),
+        **_whereabouts(spec, wire.status),
+        priority=spec.priority,
+        requests=size_pod(spec, wire.status),
+        tolerations=spec.tolerations,
+        node_terms=spec.affinity.node_terms(spec.node_selector),
+        node_preferences=spec.affinity.node_preferences(),
+        affinity=tuple(spec.affinity.pod_terms(metadata.namespace)),
+        spread=tuple(spread.constraint(metadata.labels) for spread in spec.topology_spread_constraints),
+        host_ports=tuple(_host_ports(spec)),
+        volume_claims=tuple(_volume_claims(metadata.name, spec)),
+        resource_claims=tuple(claim.name for claim in spec.resource_claims),
+    )
+    return pod, metadata.resource_version
+
+
+def salvage_pod(raw: bytes | msgspec.Raw, problem: str) -> tuple[Pod, str]:
+    """Keep enough of an undecodable pod to tell its owner, and to count its room if it runs."""
+    bare = msgspec.json.decode(raw, type=BarePod)
+    requests: Resources = {"pods": 1}
+    with suppress(msgspec.ValidationError, FieldError):
+        requests = size_pod(msgspec.json.decode(raw, type=SizedPod).spec, bare.status)
+    pod = Pod(
+        **bare.metadata.common_fields(), **_whereabouts(bare.spec, bare.status), requests=requests, problem=problem
+    )
+    return pod, bare.metadata.resource_version
+
+
+def _whereabouts(spec: Spec | BareSpec, status: Status) -> dict[str, Any]:
+    scheduled = None if spec.node_name else status.condition("PodScheduled")
+    return {
+        "scheduler": spec.scheduler_name or "default-scheduler",
+        "node": spec.node_name,
+        "gates": tuple(gate.name for gate in spec.scheduling_gates),
+        "finished": status.phase in ("Succeeded", "Failed"),
+        "succeeded": status.phase == "Succeeded",
+        "reported": Cause(scheduled.reason, scheduled.message) if scheduled and scheduled.status == "False" else None,
+    }
+
+
+def _host_ports(spec: Spec) -> Iterator[HostPort]:
+    for container in (*(init for init in spec.init_containers if init.is_sidecar), *spec.containers):
+        for port in container.ports:
+            if number := port.host_port or (port.container_port if spec.host_network else 0):
+                yield HostPort(number, port.protocol or "TCP", port.host_ip or "0.0.0.0")
+
+
+def _volume_claims(pod_name: str, spec: Spec) -> Iterator[VolumeClaim]:
+    for volume in spec.volumes:
+        if volume.persistent_volume_claim is not None:
+            yield VolumeClaim(volume.persistent_volume_claim.claim_name)
+        elif volume.ephemeral is not None:
+            yield VolumeClaim(f"{pod_name}-{volume.name}", ephemeral=True)

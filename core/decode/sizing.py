@@ -1,0 +1,128 @@
+"""The one function that sizes a pod, and the fields that it reads."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from moorage.core.decode.metadata import Quantities, Wire, thousandths, whole_units
+from moorage.core.errors import FieldError
+from moorage.core.model.quantity import format_amount
+from moorage.core.model.resources import LARGEST_AMOUNT, Resources, add, larger
+
+PortNumber = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+
+
+class Requirements(Wire):
+    requests: Quantities = {}
+    limits: Quantities = {}
+
+
+class Port(Wire):
+    container_port: PortNumber = 0
+    host_port: PortNumber = 0
+    protocol: Literal["", "TCP", "UDP", "SCTP"] = ""
+    host_ip: str = msgspec.field(default="", name="hostIP")
+
+
+class Container(Wire):
+    name: str = ""
+    resources: Requirements | None = None
+    ports: tuple[Port, ...] = ()
+    restart_policy: str = ""
+
+    @property
+    def is_sidecar(self) -> bool:
+        return self.restart_policy == "Always"
+
+
+class SizedSpec(Wire):
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    resources: Requirements | None = None
+    overhead: Quantities = {}
+
+
+class ContainerStatus(Wire):
+    name: str = ""
+    resources: Requirements | None = None
+    allocated_resources: Quantities = {}
+
+
+class Condition(Wire):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class Status(Wire):
+    phase: str = ""
+    conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+
+    def condition(self, name: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == name), None)
+
+
+def size_pod(spec: SizedSpec, status: Status) -> Resources:
+    """Return the room that a pod takes on a node. It applies the API server's defaults, so a template can be sized."""
+    total = _containers_request(spec, status)
+    if spec.resources:
+        total = {**total, **_pod_level_request(spec.resources, total)}
+    if spec.overhead:
+        total = add(total, thousandths(spec.overhead, "spec.overhead"))
+    requests = whole_units(total)
+    for name, amount in requests.items():
+        if amount > LARGEST_AMOUNT:
+            raise FieldError(
+                "spec", f"the request for {name} is over the limit of {format_amount(name, LARGEST_AMOUNT)}"
+            )
+    return requests | {"pods": 1}
+
+
+def _containers_request(spec: SizedSpec, status: Status) -> Resources:
+    running: Resources = {}
+    starting: Resources = {}
+    for index, container in enumerate(spec.init_containers):
+        request = _declared(container, f"spec.initContainers[{index}].resources")
+        if container.is_sidecar:
+            running = add(running, _during_resize(container, request, status))
+        else:
+            starting = larger(starting, add(running, request))
+    for index, container in enumerate(spec.containers):
+        request = _declared(container, f"spec.containers[{index}].resources")
+        running = add(running, _during_resize(container, request, status))
+    return larger(running, starting) if starting else running
+
+
+def _declared(container: Container, field: str) -> Resources:
+    if container.resources is None:
+        return {}
+    limits = thousandths(container.resources.limits, f"{field}.limits")
+    return {**limits, **thousandths(container.resources.requests, f"{field}.requests")}
+
+
+def _during_resize(container: Container, declared: Resources, status: Status) -> Resources:
+    for seen in status.container_statuses + status.init_container_statuses:
+        if seen.name == container.name and seen.resources is not None:
+            actual = thousandths(seen.resources.requests, "status.containerStatuses[].resources.requests")
+            held = larger(
+                actual, thousandths(seen.allocated_resources, "status.containerStatuses[].allocatedResources")
+            )
+            resize = status.condition("PodResizePending")
+            return held if resize and resize.reason == "Infeasible" else larger(held, declared)
+    return declared
+
+
+def _pod_level_request(declared: Requirements, containers: Resources) -> Resources:
+    # Huge pages cannot be overcommitted, so their limit is their request whatever the containers ask for.
+    implied = {
+        name: limit
+        for name, limit in thousandths(declared.limits, "spec.resources.limits").items()
+        if name not in containers or name.startswith("hugepages-")
+    }
+    amounts = {**implied, **thousandths(declared.requests, "spec.resources.requests")}
+    return {
+        name: amount for name, amount in amounts.items() if name in ("cpu", "memory") or name.startswith("hugepages-")
+    }

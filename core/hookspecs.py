@@ -1,0 +1,77 @@
+"""Every hook. Each is called once, at start-up, and contributes objects; none is called per pod or node.
+
+A hook may leave out `settings`, which is an instance of the plugin's own `About.settings`, or None if it has none.
+"""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import pluggy
+
+from moorage.core.extensions import (
+    About,
+    ArrayFilter,
+    ArrayScorer,
+    Field,
+    Filter,
+    Grouper,
+    Order,
+    Precheck,
+    Scorer,
+    StateSlice,
+    Subscriber,
+)
+from moorage.core.model.objects import Kind
+
+PROJECT = "moorage"
+
+hookspec = pluggy.HookspecMarker(PROJECT)
+hookimpl = pluggy.HookimplMarker(PROJECT)
+
+
+class Hooks(Protocol):
+    @hookspec
+    def moorage_about(self) -> About:
+        """Give the plugin's settings type, its rank, and whether it runs unless the config file says otherwise."""
+
+    @hookspec
+    def moorage_kinds(self, settings: Any) -> Iterable[Kind[Any]]:
+        """Ask for more kinds to be watched, logged and shown in the view.
+
+        A kind whose CRD is absent has no objects until the CRD appears. Secrets are refused.
+        """
+
+    @hookspec
+    def moorage_fields(self, settings: Any) -> Iterable[Field]:
+        """Ask for more fields of a watched kind. A path that would take in env values or commands is refused."""
+
+    @hookspec
+    def moorage_slices(self, settings: Any) -> Iterable[StateSlice[Any]]:
+        """Own state that is folded from the log and saved in snapshots. It starts afresh if the log is lost."""
+
+    @hookspec
+    def moorage_groupers(self, settings: Any) -> Iterable[Grouper]:
+        """Gather pods into workloads. The first answer counts; a pod with none is a workload of its own."""
+
+    @hookspec
+    def moorage_orders(self, settings: Any) -> Iterable[Order]:
+        """Order workloads: the first key that differs decides, then age, then name.
+
+        A partly bound gang goes before all others, whatever the keys.
+        """
+
+    @hookspec
+    def moorage_prechecks(self, settings: Any) -> Iterable[Precheck]:
+        """Hold pods back for a cause that more nodes would not cure. The reason should not be `Unschedulable`."""
+
+    @hookspec
+    def moorage_filters(self, settings: Any) -> Iterable[Filter | ArrayFilter]:
+        """Refuse nodes. A node must pass every filter, and is reported under the first that refuses it."""
+
+    @hookspec
+    def moorage_scorers(self, settings: Any) -> Iterable[Scorer | ArrayScorer]:
+        """Prefer nodes. The highest sum of weight times normalised score wins, and ties go to the first name."""
+
+    @hookspec
+    def moorage_subscribers(self, settings: Any) -> Iterable[Subscriber]:
+        """Follow the log of a running controller. Neither a replay nor a simulation calls subscribers."""

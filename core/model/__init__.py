@@ -1,0 +1,1 @@
+"""The nouns of scheduling, as small frozen structs."""

@@ -1,0 +1,55 @@
+"""Nodes, and the pods that load them."""
+
+from bisect import bisect_left
+from operator import attrgetter
+from typing import ClassVar, Literal
+
+from moorage.core.model.base import Value
+from moorage.core.model.objects import Meta
+from moorage.core.model.pod import Pod
+from moorage.core.model.resources import Resources, add
+
+_by_key = attrgetter("key")
+
+
+class Taint(Value, frozen=True):
+    key: str
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
+    value: str = ""
+
+    def tolerated_by(self, pod: Pod) -> bool:
+        return any(
+            toleration.effect in ("", self.effect)
+            and toleration.key in ("", self.key)
+            and (
+                toleration.operator == "Exists"
+                or (toleration.operator in ("", "Equal") and toleration.value == self.value)
+            )
+            for toleration in pod.tolerations
+        )
+
+
+class Node(Meta, frozen=True, kw_only=True, tag="Node"):
+    kind: ClassVar[str] = "Node"
+
+    allocatable: Resources = {}
+    taints: tuple[Taint, ...] = ()
+    unschedulable: bool = False
+
+
+class Load(Value, frozen=True):
+    """The pods that hold room on one node, in key order, and their summed requests."""
+
+    pods: tuple[Pod, ...] = ()
+    requested: Resources = {}
+
+    def with_pod(self, pod: Pod) -> "Load":
+        at = bisect_left(self.pods, pod.key, key=_by_key)
+        return Load((*self.pods[:at], pod, *self.pods[at:]), add(self.requested, pod.requests))
+
+    def without_pod(self, pod: Pod) -> "Load":
+        at = bisect_left(self.pods, pod.key, key=_by_key)
+        return Load(self.pods[:at] + self.pods[at + 1 :], add(self.requested, pod.requests, times=-1))
+
+
+NO_LOAD = Load()

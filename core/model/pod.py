@@ -1,0 +1,106 @@
+"""What scheduling needs to know of a pod."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+from moorage.core.model.base import Value
+from moorage.core.model.objects import Meta
+from moorage.core.model.resources import Resources
+from moorage.core.model.selectors import NodeTerm, Selector
+
+
+class Toleration(Value, frozen=True):
+    key: str = ""
+    operator: Literal["", "Equal", "Exists", "Gt", "Lt"] = ""
+    value: str = ""
+    effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] = ""
+
+
+class HostPort(Value, frozen=True):
+    port: int
+    protocol: str = "TCP"
+    address: str = "0.0.0.0"
+
+
+class NodePreference(Value, frozen=True):
+    weight: int
+    preference: NodeTerm = NodeTerm()
+
+
+class AffinityTerm(Value, frozen=True, cache_hash=True, kw_only=True):
+    """A term of inter-pod affinity or anti-affinity. `namespaces` already holds the owner's where that is implied."""
+
+    topology_key: str
+    # None selects no pod.
+    selector: Selector | None = None
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: Selector | None = None
+    anti: bool = False
+    # None for a required term.
+    weight: int | None = None
+
+    def selects(self, pod: "Pod", namespace_labels: Mapping[str, str]) -> bool:
+        if self.selector is None or not self.selector.matches(pod.labels):
+            return False
+        if pod.namespace in self.namespaces:
+            return True
+        return self.namespace_selector is not None and self.namespace_selector.matches(namespace_labels)
+
+
+class SpreadConstraint(Value, frozen=True, kw_only=True):
+    """A topology spread constraint. `selector` already holds the pod's values of `matchLabelKeys`."""
+
+    topology_key: str
+    max_skew: int
+    required: bool
+    selector: Selector | None = None
+    min_domains: int = 1
+    honor_node_affinity: bool = True
+    honor_taints: bool = False
+
+
+class VolumeClaim(Value, frozen=True):
+    name: str
+    ephemeral: bool = False
+
+
+class Cause(Value, frozen=True):
+    """Why a pod waits: the reason and message of its `PodScheduled=False` condition."""
+
+    reason: str
+    message: str
+
+
+class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
+    kind: ClassVar[str] = "Pod"
+
+    scheduler: str = "default-scheduler"
+    node: str = ""
+    priority: int = 0
+    # The effective request, which always has `pods: 1`.
+    requests: Resources = {}
+    gates: tuple[str, ...] = ()
+    finished: bool = False
+    succeeded: bool = False
+    tolerations: tuple[Toleration, ...] = ()
+    # `nodeSelector` and required node affinity as one: the node must match some term. None allows any node.
+    node_terms: tuple[NodeTerm, ...] | None = None
+    node_preferences: tuple[NodePreference, ...] = ()
+    affinity: tuple[AffinityTerm, ...] = ()
+    spread: tuple[SpreadConstraint, ...] = ()
+    host_ports: tuple[HostPort, ...] = ()
+    volume_claims: tuple[VolumeClaim, ...] = ()
+    resource_claims: tuple[str, ...] = ()
+    # What the pod's status says now, so that it is written only on change. Plugins always see None.
+    reported: Cause | None = None
+
+
+def holds_room(pod: Pod) -> bool:
+    """A terminating pod still does."""
+    return bool(pod.node) and not pod.finished
+
+
+def label_keys_selected_by(pod: Pod) -> set[str]:
+    """Return the label keys on other pods that this pod's affinity and spread look at."""
+    selectors = [term.selector for term in pod.affinity] + [constraint.selector for constraint in pod.spread]
+    return {requirement.key for selector in selectors if selector for requirement in selector.requirements}

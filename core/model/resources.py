@@ -1,0 +1,23 @@
+"""Amounts by resource name: millicores for `cpu`, whole units for the rest. Zeros are left out."""
+
+from collections.abc import Mapping
+
+Resources = Mapping[str, int]
+
+# A thousand of these still add up within the 64-bit integers of the node arrays.
+LARGEST_AMOUNT = 2**53
+
+
+def add(left: Resources, right: Resources, times: int = 1) -> Resources:
+    total = dict(left)
+    for name, amount in right.items():
+        if new := total.get(name, 0) + amount * times:
+            total[name] = new
+        else:
+            total.pop(name, None)
+    return total
+
+
+def larger(left: Resources, right: Resources) -> Resources:
+    """Return the larger amount of each resource."""
+    return {**left, **{name: amount for name, amount in right.items() if amount > left.get(name, 0)}}

@@ -1,0 +1,167 @@
+"""Workloads: pods that are scheduled together, in pod sets that each have a minimum."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from rpds import HashTrieMap
+
+from moorage.core.model.base import Value
+from moorage.core.model.pod import Cause, Pod, holds_room
+from moorage.core.model.resources import Resources, add
+
+# The name of the pod set that holds every member.
+WHOLE = ""
+
+
+class PodSet(Value, frozen=True):
+    """A role within a workload. Its minimum counts the pods of the sets nested in it too."""
+
+    name: str
+    minimum: int
+    parent: str = WHOLE
+
+
+class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
+    """Where a pod belongs. Pods of one namespace with the same `kind` and `name` are one workload."""
+
+    kind: str
+    name: str
+    minimum: int = 1
+    # All of the workload's pod sets, each after its parent, and the one that this pod is in.
+    pod_sets: tuple[PodSet, ...] = ()
+    pod_set: str = WHOLE
+    # If set, the workload waits for this cause.
+    obstacle: Cause | None = None
+
+    def __post_init__(self) -> None:
+        known = {WHOLE}
+        for pod_set in self.pod_sets:
+            if pod_set.name in known or pod_set.parent not in known:
+                raise ValueError(f"pod set {pod_set.name!r} must have a name of its own and follow its parent")
+            known.add(pod_set.name)
+        if self.pod_set not in known:
+            raise ValueError(f"there is no pod set {self.pod_set!r}")
+
+
+def enclosing_sets(membership: Membership) -> tuple[str, ...]:
+    """Return the pod's own set and each one round it."""
+    parents = {pod_set.name: pod_set.parent for pod_set in membership.pod_sets}
+    names = [membership.pod_set]
+    while names[-1] != WHOLE:
+        names.append(parents[names[-1]])
+    return tuple(names)
+
+
+class Workload(Value, frozen=True, kw_only=True):
+    """A workload as a whole: it has the highest priority and the earliest creation time of its members."""
+
+    kind: str
+    namespace: str
+    name: str
+    priority: int
+    created: float
+
+
+class Allocation(Value, frozen=True):
+    """What a workload's pods hold on nodes."""
+
+    pods: int
+    resources: Resources
+
+
+class Standing(enum.Enum):
+    PENDING = enum.auto()
+    # Placed or succeeded: it counts towards the minimum.
+    STARTED = enum.auto()
+    # Gated, failed or terminating.
+    OUT = enum.auto()
+
+
+class Member(Value, frozen=True):
+    """A pod as the planner sees it: on the node that was decided, even if the watch has not confirmed that yet."""
+
+    pod: Pod
+    # None for another scheduler's pod.
+    membership: Membership | None
+
+    @property
+    def workload_key(self) -> str | None:
+        if self.membership is None:
+            return None
+        return f"{self.pod.namespace}/{self.membership.kind}/{self.membership.name}"
+
+    @property
+    def standing(self) -> Standing:
+        pod = self.pod
+        if pod.succeeded:
+            return Standing.STARTED
+        if pod.finished or pod.terminating or pod.gates:
+            return Standing.OUT
+        return Standing.STARTED if pod.node else Standing.PENDING
+
+
+class Traits(Value, frozen=True):
+    membership: Membership
+    standing: Standing
+    namespace: str
+    priority: int
+    created: float
+
+    @classmethod
+    def of(cls, member: Member) -> Traits:
+        assert member.membership is not None
+        pod = member.pod
+        return cls(member.membership, member.standing, pod.namespace, pod.priority, pod.created)
+
+
+_NO_MEMBERS: HashTrieMap[str, Member] = HashTrieMap()
+
+
+class Roster(Value, frozen=True):
+    """A workload's members, grouped so that its totals cost the same however many pods it has."""
+
+    groups: Mapping[Traits, HashTrieMap[str, Member]] = {}
+    allocated: Resources = {}
+
+    def with_member(self, member: Member) -> Roster:
+        traits = Traits.of(member)
+        groups = {**self.groups, traits: self.groups.get(traits, _NO_MEMBERS).insert(member.pod.key, member)}
+        return Roster(groups, self._allocated_with(member.pod, times=1))
+
+    def without_member(self, member: Member) -> Roster:
+        traits = Traits.of(member)
+        groups = dict(self.groups)
+        if rest := groups.pop(traits).remove(member.pod.key):
+            groups[traits] = rest
+        return Roster(groups, self._allocated_with(member.pod, times=-1))
+
+    def _allocated_with(self, pod: Pod, times: int) -> Resources:
+        return add(self.allocated, pod.requests, times) if holds_room(pod) else self.allocated
+
+    def workload(self) -> Workload:
+        first = next(iter(self.groups))
+        return Workload(
+            kind=first.membership.kind,
+            namespace=first.namespace,
+            name=first.membership.name,
+            priority=max(traits.priority for traits in self.groups),
+            created=min(traits.created for traits in self.groups),
+        )
+
+    def having(self, standing: Standing) -> Iterator[tuple[Membership, HashTrieMap[str, Member]]]:
+        return ((traits.membership, group) for traits, group in self.groups.items() if traits.standing is standing)
+
+    def pending(self) -> list[Member]:
+        members = (member for _, group in self.having(Standing.PENDING) for member in group.values())
+        return sorted(members, key=lambda member: member.pod.name)
+
+    def count(self, standing: Standing) -> Counter[str]:
+        """Count such members in each pod set."""
+        counts: Counter[str] = Counter()
+        for membership, group in self.having(standing):
+            for name in enclosing_sets(membership):
+                counts[name] += len(group)
+        return counts

@@ -1,0 +1,188 @@
+"""Asks filters and scorers, and remembers each answer until what it depends on changes. Part of the memo."""
+
+import operator
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage.core.errors import PluginError
+from moorage.core.extensions import (
+    ArrayFilter,
+    ArrayScorer,
+    Depends,
+    Filter,
+    FilterRule,
+    NodeRule,
+    Refusal,
+    Rule,
+    Scorer,
+)
+from moorage.core.model.objects import Kind
+from moorage.core.model.pod import Pod
+from moorage.core.planning.memo import Changes, Memo
+from moorage.core.planning.nodes import Nodes, node_info
+from moorage.core.planning.shapes import Applied, AppliedFilter, AppliedScorer
+from moorage.core.planning.table import Mask, Numbers
+from moorage.core.planning.view import View
+
+# Answers kept, over all columns. Each takes up to 17 bytes.
+_MOST_CELLS = 3_000_000
+_MOST_COLUMNS = 4096
+_NEVER = -1
+
+AnyRule = Filter | ArrayFilter | Scorer | ArrayScorer
+
+
+@dataclass(slots=True)
+class _Column:
+    """One rule's answers for one set of inputs: a score for each node, or whether it passes."""
+
+    values: NDArray[Any]
+    # The table's clock when each row was answered, and when all last were.
+    answered: Numbers
+    all_answered: int
+    # A plain filter's refusals. An array filter is simply asked again.
+    refusals: NDArray[np.object_] | None
+
+
+def things_used(rule: Rule) -> set[str]:
+    return {used.id if isinstance(used, Kind) else used.name for used in rule.uses}
+
+
+class Answers:
+    def __init__(self, memo: Memo, view: View) -> None:
+        self._memo = memo
+        self._table = memo.table
+        self._view = view
+        self._columns: OrderedDict[tuple[NodeRule, bytes], _Column] = OrderedDict()
+        self._used: set[str] = set()
+
+    def catch_up(self, changes: Changes) -> None:
+        if changes.touched & self._used:
+            for key in [key for key in self._columns if things_used(key[0]) & changes.touched]:
+                del self._columns[key]
+        if (former := changes.former_rows) is not None:
+            # Array rules answer anew at little cost. Plain ones keep what they said of the nodes that stay.
+            kept = [(key, column) for key, column in self._columns.items() if isinstance(key[0], Filter | Scorer)]
+            self._columns = OrderedDict((key, _rearranged(column, former)) for key, column in kept)
+
+    def passes(self, applied: AppliedFilter, pod: Pod, wanted: Mask) -> Mask | None:
+        """Mark the nodes that pass, or return None if all do. Only wanted rows mean anything."""
+        return self._ask(applied, pod, wanted)
+
+    def scores(self, applied: AppliedScorer, pod: Pod, wanted: Mask) -> Numbers | None:
+        return self._ask(applied, pod, wanted)
+
+    def refusals(self, applied: AppliedFilter, pod: Pod, wanted: Mask) -> dict[Refusal, list[int]]:
+        """List the wanted rows that the filter refuses, by refusal."""
+        refused: dict[Refusal, list[int]] = {}
+        try:
+            if isinstance(applied.rule, ArrayFilter):
+                for refusal, mask in applied.rule.check(pod, self._view.nodes, self._view):
+                    if rows := np.flatnonzero(mask & wanted).tolist():
+                        refused[_checked(refusal)] = sorted({*refused.get(refusal, ()), *rows})
+                return refused
+            column = self._up_to_date(applied, pod, wanted)
+        except Exception as error:
+            raise PluginError(applied.plugin, error) from error
+        assert column.refusals is not None
+        for row in np.flatnonzero(wanted & ~column.values).tolist():
+            refused.setdefault(column.refusals[row], []).append(row)
+        return refused
+
+    def _ask(self, applied: Applied[AnyRule], pod: Pod, wanted: Mask) -> NDArray[Any] | None:
+        rule = applied.rule
+        try:
+            if isinstance(rule, ArrayFilter | ArrayScorer) and not _cacheable(applied):
+                return self._ask_of_many(rule, pod, self._view.nodes)
+            return self._up_to_date(applied, pod, wanted).values
+        except Exception as error:
+            raise PluginError(applied.plugin, error) from error
+
+    def _up_to_date(self, applied: Applied[AnyRule], pod: Pod, wanted: Mask) -> _Column:
+        rule, table, column = applied.rule, self._table, self._column(applied)
+        of_node = rule.depends is Depends.NODE
+        clock, stamps = (table.node_clock, table.node_stamps) if of_node else (table.clock, table.load_stamps)
+        if column.all_answered == clock:
+            return column
+        if isinstance(rule, ArrayFilter | ArrayScorer):
+            rows = (stamps > column.all_answered).nonzero()[0]
+            values = self._ask_of_many(rule, pod, Nodes(table, self._memo.index, rows))
+            column.values[rows] = isinstance(rule, ArrayFilter) if values is None else values
+            column.all_answered = clock
+            return column
+        stale = stamps > column.answered
+        rows = (stale & wanted).nonzero()[0]
+        for row in rows.tolist():
+            self._ask_of_one(rule, pod, row, column)
+        column.answered[rows] = clock
+        if len(rows) == np.count_nonzero(stale):
+            column.all_answered = clock
+        return column
+
+    def _ask_of_one(self, rule: Filter | Scorer, pod: Pod, row: int, column: _Column) -> None:
+        node = node_info(self._table, row)
+        if isinstance(rule, Scorer):
+            column.values[row] = operator.index(rule.score(pod, node, self._view))
+            return
+        assert column.refusals is not None
+        refusal = rule.check(pod, node, self._view)
+        column.refusals[row] = None if refusal is None else _checked(refusal)
+        column.values[row] = refusal is None
+
+    def _ask_of_many(self, rule: ArrayFilter | ArrayScorer, pod: Pod, nodes: Nodes) -> NDArray[Any] | None:
+        if isinstance(rule, ArrayScorer):
+            scores = rule.score(pod, nodes, self._view)
+            return None if scores is None else _sized(scores.astype(np.int64, casting="safe", copy=False), nodes)
+        refused = None
+        for _, mask in rule.check(pod, nodes, self._view):
+            mask = _sized(mask.astype(np.bool_, casting="no", copy=False), nodes)
+            refused = mask if refused is None else refused | mask
+        return None if refused is None else ~refused
+
+    def _column(self, applied: Applied[AnyRule]) -> _Column:
+        if not _cacheable(applied):
+            return _blank_column(applied.rule, len(self._table))
+        assert applied.inputs is not None
+        key = (applied.rule, applied.inputs)
+        if column := self._columns.get(key):
+            self._columns.move_to_end(key)
+            return column
+        while len(self._columns) >= min(_MOST_COLUMNS, _MOST_CELLS // max(len(self._table), 1)):
+            self._columns.popitem(last=False)
+        self._used |= things_used(applied.rule)
+        column = self._columns[key] = _blank_column(applied.rule, len(self._table))
+        return column
+
+
+def _cacheable(applied: Applied[AnyRule]) -> bool:
+    return applied.inputs is not None and applied.rule.depends in (Depends.NODE, Depends.LOAD)
+
+
+def _blank_column(rule: AnyRule, size: int) -> _Column:
+    values: NDArray[Any] = np.zeros(size, np.bool_ if isinstance(rule, FilterRule) else np.int64)
+    answered = np.full(size if isinstance(rule, Filter | Scorer) else 0, _NEVER, np.int64)
+    return _Column(values, answered, _NEVER, np.full(size, None, object) if isinstance(rule, Filter) else None)
+
+
+def _rearranged(column: _Column, former: Numbers) -> _Column:
+    def moved(array: NDArray[Any], blank: Any) -> NDArray[Any]:
+        return np.append(array, np.array([blank], array.dtype))[former]
+
+    refusals = None if column.refusals is None else moved(column.refusals, None)
+    return _Column(moved(column.values, 0), moved(column.answered, _NEVER), _NEVER, refusals)
+
+
+def _checked(refusal: object) -> Refusal:
+    if not isinstance(refusal, Refusal):
+        raise TypeError(f"a filter refuses with a Refusal and passes with None, not {refusal!r}")
+    return refusal
+
+
+def _sized(array: NDArray[Any], nodes: Nodes) -> NDArray[Any]:
+    if array.shape != (len(nodes),):
+        raise ValueError(f"an array of shape {array.shape} answers for {len(nodes)} nodes")
+    return array

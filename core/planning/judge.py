@@ -1,0 +1,118 @@
+"""Combines the rules' answers about one pod: where it may go, where it goes best, and why it cannot."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from moorage.core.errors import PluginError
+from moorage.core.extensions import Refusal
+from moorage.core.model.pod import Cause, Pod
+from moorage.core.planning.answers import Answers
+from moorage.core.planning.fit_errors import FitError, FitErrors, summarize
+from moorage.core.planning.memo import Memo
+from moorage.core.planning.nodes import Nodes, node_info
+from moorage.core.planning.scores import MAX_SCORE
+from moorage.core.planning.shapes import AppliedFilter, Shape
+from moorage.core.planning.table import Mask, Numbers
+from moorage.core.planning.view import View
+
+OUTSIDE_POOL = Refusal("node(s) were outside the scheduler's node selector")
+
+
+class Judge:
+    def __init__(self, memo: Memo) -> None:
+        self._memo = memo
+        self._table = memo.table
+        self._view = View(memo)
+        self.answers = Answers(memo, self._view)
+
+    def obstacle(self, pod: Pod, shape: Shape) -> Cause | None:
+        """Return what holds the pod back whatever the node."""
+        for applied in shape.prechecks:
+            try:
+                cause = applied.rule.check(pod, self._view)
+                if not isinstance(cause, Cause | None):
+                    raise TypeError(f"a precheck must return a Cause or None, not {cause!r}")
+            except Exception as error:
+                raise PluginError(applied.plugin, error) from error
+            if cause is not None:
+                return cause
+        return None
+
+    def feasible(self, pod: Pod, filters: Iterable[AppliedFilter]) -> Mask:
+        feasible = self._table.in_pool.copy()
+        for applied in filters:
+            if (passes := self.answers.passes(applied, pod, feasible)) is not None:
+                feasible &= passes
+        return feasible
+
+    def best(self, pod: Pod, shape: Shape, feasible: Mask) -> int | None:
+        """Return the row with the highest score. Rows are in name order, so a tie goes to the first name."""
+        rows = feasible.nonzero()[0]
+        return int(rows[self._scores(pod, shape, feasible, rows).argmax()]) if len(rows) else None
+
+    def ranking(self, pod: Pod, shape: Shape, feasible: Mask) -> Numbers:
+        rows = feasible.nonzero()[0]
+        return rows[np.argsort(-self._scores(pod, shape, feasible, rows), kind="stable")] if len(rows) else rows
+
+    def _scores(self, pod: Pod, shape: Shape, feasible: Mask, rows: Numbers) -> Numbers:
+        total = np.zeros(len(rows), np.int64)
+        for applied in shape.scorers:
+            rule = applied.rule
+            if not rule.weight or (scores := self.answers.scores(applied, pod, feasible)) is None:
+                continue
+            try:
+                scores = rule.normalize(scores[rows]) if rule.normalize else scores[rows]
+                total += np.minimum(np.maximum(scores, 0), MAX_SCORE) * rule.weight
+            except Exception as error:
+                raise PluginError(applied.plugin, error) from error
+        return total
+
+    def room(self, copies: Sequence[tuple[Pod, int]], filters: Iterable[AppliedFilter], feasible: Mask) -> int:
+        """Return at most how many of these pods the feasible nodes can take together."""
+        nodes = Nodes(self._table, self._memo.index, feasible.nonzero()[0])
+        most = sum(count for _, count in copies) if len(nodes) else 0
+        for applied in filters:
+            try:
+                if most and applied.rule.room and (bound := applied.rule.room(copies, nodes, self._view)) is not None:
+                    most = min(most, int(bound))
+            except Exception as error:
+                raise PluginError(applied.plugin, error) from error
+        return most
+
+    def summary(self, pod: Pod, shape: Shape) -> str:
+        counts: Counter[str] = Counter()
+        for _, refusal, rows in self._refusals(pod, shape):
+            counts[refusal.reason] += len(rows)
+        return summarize(counts)
+
+    def fit_errors(self, pod: Pod, shape: Shape) -> FitErrors:
+        by_row: dict[int, tuple[AppliedFilter | None, list[Refusal]]] = {}
+        for applied, refusal, rows in self._refusals(pod, shape):
+            signed = replace(refusal, plugin=applied.plugin) if applied else refusal
+            for row in rows:
+                by_row.setdefault(row, (applied, []))[1].append(signed)
+        errors = [self._fit_error(pod, row, *by_row[row]) for row in sorted(by_row)]
+        return FitErrors({error.node: error for error in errors})
+
+    def _fit_error(self, pod: Pod, row: int, applied: AppliedFilter | None, refusals: list[Refusal]) -> FitError:
+        node = node_info(self._table, row)
+        details = tuple(refusal.reason for refusal in refusals)
+        if applied and applied.rule.detail:
+            try:
+                details = tuple(applied.rule.detail(pod, node))
+            except Exception as error:
+                raise PluginError(applied.plugin, error) from error
+        return FitError(pod.key, node.node.name, tuple(refusals), details)
+
+    def _refusals(self, pod: Pod, shape: Shape) -> Iterator[tuple[AppliedFilter | None, Refusal, list[int]]]:
+        """Report each node under the first filter that refuses it."""
+        remaining = self._table.in_pool.copy()
+        if outside := np.flatnonzero(~remaining).tolist():
+            yield None, OUTSIDE_POOL, outside
+        for applied in shape.filters:
+            for refusal, rows in self.answers.refusals(applied, pod, remaining).items():
+                yield applied, refusal, rows
+                remaining[rows] = False

@@ -1,0 +1,115 @@
+"""How plugins see nodes: one at a time, or many as arrays."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage.core.model.base import Value
+from moorage.core.model.node import Node, Taint
+from moorage.core.model.pod import Pod
+from moorage.core.model.resources import Resources
+from moorage.core.model.selectors import NodeTerm, Requirement
+from moorage.core.planning.pod_index import PodIndex, PodQuery
+from moorage.core.planning.table import NO_VALUE, Mask, NodeTable, Numbers
+
+Scalar = TypeVar("Scalar", bound=np.generic)
+
+
+class NodeInfo(Value, frozen=True):
+    """A node, the pods that hold room on it (tentative ones too), and their summed requests."""
+
+    node: Node
+    pods: tuple[Pod, ...]
+    requested: Resources
+
+
+def node_info(table: NodeTable, row: int) -> NodeInfo:
+    load = table.loads[row]
+    return NodeInfo(table.nodes[row], load.pods, load.requested)
+
+
+class Nodes:
+    """Some nodes in name order. Each array has an entry for each of them, and is the caller's to keep or change."""
+
+    def __init__(self, table: NodeTable, index: PodIndex, rows: Numbers | None = None) -> None:
+        self._table = table
+        self._index = index
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._table if self._rows is None else self._rows)
+
+    def __iter__(self) -> Iterator[NodeInfo]:
+        rows = range(len(self._table)) if self._rows is None else self._rows.tolist()
+        return (node_info(self._table, row) for row in rows)
+
+    def allocatable(self, resource: str) -> Numbers:
+        return self._of_these(self._table.allocatable(resource))
+
+    def requested(self, resource: str) -> Numbers:
+        return self._of_these(self._table.requested(resource))
+
+    def free(self, resource: str) -> Numbers:
+        """It is negative on a node that is overcommitted."""
+        return self.allocatable(resource) - self.requested(resource)
+
+    def in_pool(self) -> Mask:
+        """Mark the nodes that `--node-selector` allows."""
+        return self._of_these(self._table.in_pool)
+
+    def matching(self, terms: Iterable[NodeTerm]) -> Mask:
+        """Mark the nodes that match any of the terms. An empty or malformed term matches none."""
+        matched = np.zeros(len(self._table), np.bool_)
+        for term in terms:
+            masks = [self._with_label(requirement) for requirement in term.match_expressions]
+            masks += [self._with_field(requirement) for requirement in term.match_fields]
+            if masks:
+                matched |= np.logical_and.reduce(masks)
+        return self._of_these(matched)
+
+    def count_taints(self, where: Callable[[Taint], bool]) -> Numbers:
+        taints = self._table.taints()
+        chosen = np.array([where(taint) for taint in taints.distinct], np.bool_)
+        return self._of_these(np.bincount(taints.rows[chosen[taints.codes]], minlength=len(self._table)))
+
+    def count_pods(self, query: PodQuery) -> Numbers:
+        return self._of_these(self._index.count(query))
+
+    def domains(self, label: str) -> Numbers:
+        """Number the values of a label from 0. A node without the label has -1."""
+        return self._of_these(self._table.label(label).codes)
+
+    def domain_totals(self, label: str, amounts: Numbers) -> Numbers:
+        """Give each node the sum of the amounts of all that share its value of the label, or 0 if it has none."""
+        slots = self.domains(label) - NO_VALUE
+        totals = np.bincount(slots, weights=amounts, minlength=1).astype(np.int64)
+        totals[0] = 0
+        return totals[slots]
+
+    def _of_these(self, column: NDArray[Scalar]) -> NDArray[Scalar]:
+        return column.copy() if self._rows is None else column[self._rows]
+
+    def _with_label(self, requirement: Requirement) -> Mask:
+        if not requirement.well_formed:
+            return np.zeros(len(self._table), np.bool_)
+        codes, numbers = self._table.label(requirement.key)
+        # A verdict for each value. The last, which NO_VALUE picks, is for nodes without the label.
+        verdicts = np.full(len(numbers) + 1, requirement.operator in ("NotIn", "Exists"))
+        for value in numbers if requirement.operator in ("Gt", "Lt") else numbers.keys() & requirement.values:
+            verdicts[numbers[value]] = requirement.accepts(value)
+        verdicts[NO_VALUE] = requirement.accepts(None)
+        return verdicts[codes]
+
+    def _with_field(self, requirement: Requirement) -> Mask:
+        named = np.zeros(len(self._table), np.bool_)
+        if (
+            requirement.key != "metadata.name"
+            or requirement.operator not in ("In", "NotIn")
+            or len(requirement.values) != 1
+        ):
+            return named
+        if (row := self._table.rows.get(requirement.values[0])) is not None:
+            named[row] = True
+        return named if requirement.operator == "In" else ~named

@@ -1,0 +1,224 @@
+"""Finds room for a gang's minimum, all or nothing.
+
+Three stages, each dearer and rarer than the last.
+
+1. A bound. The filters say at most how many members the nodes could take. If that is too few, no order of placing
+   them can help, which settles nearly every gang that does not fit without placing a pod.
+2. A greedy dive: the most constrained members first, each on its best node. This settles nearly every gang that fits.
+3. Backtracking, with the bound checked at each step, until the budget is spent.
+
+Two things keep the last stage small. Members of one shape are interchangeable, so it moves batches, not pods. And most
+filters only keep pods apart, so the order of placing does not matter: once "one more of this batch on this node" has
+led nowhere, it leads nowhere after other moves either, and is banned. Order does matter between pods of which one may
+help the other (`helped_by`: affinity, spread). Those are tried in every order, and only repeated positions are skipped.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from moorage.core.errors import PluginError
+from moorage.core.extensions import Depends, nobody
+from moorage.core.model.pod import Pod
+from moorage.core.planning.judge import Judge
+from moorage.core.planning.memo import Memo
+from moorage.core.planning.shapes import AppliedFilter, Shape
+from moorage.core.planning.table import Mask
+
+# The budget counts judgements of one pod against all nodes. A small problem gets enough to be searched to its end;
+# a large one enough to try each node for its first member and then dive once.
+_SMALL_PROBLEM = 5**6
+_SMALL_BUDGET = 30_000
+_BASE_BUDGET = 1000
+
+
+@dataclass(eq=False)
+class Batch:
+    """Interchangeable members: one shape, in the same pod sets."""
+
+    shape: Shape
+    sets: tuple[str, ...]
+    pods: list[Pod] = field(default_factory=list)
+    placed: int = 0
+    # The batches whose placing might lift each filter's refusals.
+    helpers: dict[AppliedFilter, list["Batch"]] = field(default_factory=dict)
+    helps: bool = False
+
+    @property
+    def left(self) -> int:
+        return len(self.pods) - self.placed
+
+    @property
+    def next_pod(self) -> Pod:
+        return self.pods[self.placed]
+
+    @property
+    def order_matters(self) -> bool:
+        return self.helps or bool(self.helpers)
+
+    def final_filters(self) -> list[AppliedFilter]:
+        """Return the filters whose refusals no member that is still to be placed can lift."""
+        return [
+            applied
+            for applied in self.shape.filters
+            if not any(helper.left for helper in self.helpers.get(applied, ()))
+        ]
+
+
+class Search:
+    """Use within `memo.trial()`. After a success, the placements are in `memo.tentative`."""
+
+    def __init__(self, memo: Memo, judge: Judge, batches: Sequence[Batch], shortfall: Mapping[str, int]) -> None:
+        self._memo = memo
+        self._judge = judge
+        self._batches = list(batches)
+        self._missing = Counter(shortfall)
+        self._moves: list[tuple[Batch, int]] = []
+        self._banned: dict[Batch, set[int]] = {batch: set() for batch in batches}
+        self._budget = 0
+        self.gave_up = False
+        _find_helpers(batches)
+        self._masks = {batch: self._open_nodes(batch, batch.final_filters()) for batch in batches}
+        self._batches.sort(key=lambda batch: np.count_nonzero(self._masks[batch]))
+
+    def run(self) -> bool:
+        if not self._could_complete():
+            return False
+        if self.dive() is None:
+            return True
+        while self._moves:
+            self._undo()
+        return self._backtrack()
+
+    def dive(self) -> Batch | None:
+        """Place members greedily until the minimum is met. Failing that, return a batch that is stuck."""
+        while not self._complete:
+            before, stuck = len(self._moves), None
+            for batch in self._batches:
+                while self._needed(batch):
+                    row = self._judge.best(batch.next_pod, batch.shape, self._open_nodes(batch, batch.shape.filters))
+                    if row is None:
+                        stuck = stuck or batch
+                        break
+                    self._place(batch, row)
+            # A later batch may have been what an earlier one was waiting for.
+            if len(self._moves) == before:
+                return stuck
+        return None
+
+    def _backtrack(self) -> bool:
+        pods = sum(len(batch.pods) for batch in self._batches)
+        nodes = int(np.count_nonzero(np.logical_or.reduce(list(self._masks.values()))))
+        small = pods * math.log(nodes + 1) <= math.log(_SMALL_PROBLEM + 1)
+        self._budget = _SMALL_BUDGET if small else _BASE_BUDGET + 2 * nodes + 3 * pods
+        seen: set[int] = set()
+        # A stack of generators, since a gang can be deeper than Python's own stack.
+        stack = [self._each_move()]
+        while stack:
+            if not next(stack[-1], False):
+                stack.pop()
+            elif self._complete:
+                return True
+            elif self._budget <= 0:
+                self.gave_up = True
+                return False
+            elif self._first_visit(seen) and self._could_complete():
+                stack.append(self._each_move())
+        return False
+
+    def _each_move(self) -> Iterator[bool]:
+        """Make each move from the present position in turn, and undo it when resumed."""
+        bans: list[tuple[Batch, int]] = []
+        for batch in self._batches:
+            if not (self._needed(batch) or (batch.helps and batch.left)):
+                continue
+            for row in map(
+                int, self._judge.ranking(batch.next_pod, batch.shape, self._open_nodes(batch, batch.shape.filters))
+            ):
+                self._place(batch, row)
+                yield True
+                self._undo()
+                if not batch.order_matters:
+                    self._banned[batch].add(row)
+                    bans.append((batch, row))
+            if not batch.order_matters and not self._could_complete():
+                break
+        for batch, row in bans:
+            self._banned[batch].remove(row)
+
+    def _first_visit(self, seen: set[int]) -> bool:
+        position = hash(frozenset(Counter(self._moves).items()))
+        if position in seen:
+            return False
+        seen.add(position)
+        return True
+
+    def _could_complete(self) -> bool:
+        masks, rooms = {}, {}
+        for batch in filter(self._needed, self._batches):
+            filters = batch.final_filters()
+            masks[batch] = self._open_nodes(batch, filters)
+            rooms[batch] = self._judge.room([(batch.next_pod, batch.left)], filters, masks[batch])
+        for name, missing in (+self._missing).items():
+            inside = [batch for batch, room in rooms.items() if room and name in batch.sets]
+            if sum(rooms[batch] for batch in inside) < missing:
+                return False
+            if len(inside) > 1:
+                copies = [(batch.next_pod, rooms[batch]) for batch in inside]
+                anywhere = np.logical_or.reduce([masks[batch] for batch in inside])
+                if self._judge.room(copies, _shared_filters(inside), anywhere) < missing:
+                    return False
+        return True
+
+    def _open_nodes(self, batch: Batch, filters: Sequence[AppliedFilter]) -> Mask:
+        self._budget -= 1
+        feasible = self._judge.feasible(batch.next_pod, filters)
+        if banned := self._banned[batch]:
+            feasible[list(banned)] = False
+        return feasible
+
+    @property
+    def _complete(self) -> bool:
+        return all(missing <= 0 for missing in self._missing.values())
+
+    def _needed(self, batch: Batch) -> bool:
+        return batch.left > 0 and any(self._missing[name] > 0 for name in batch.sets)
+
+    def _place(self, batch: Batch, row: int) -> None:
+        self._memo.place(batch.next_pod, row)
+        self._moves.append((batch, row))
+        self._missing.subtract(batch.sets)
+        batch.placed += 1
+
+    def _undo(self) -> None:
+        batch, _ = self._moves.pop()
+        self._memo.unplace_last()
+        self._missing.update(batch.sets)
+        batch.placed -= 1
+
+
+def _find_helpers(batches: Sequence[Batch]) -> None:
+    for batch in batches:
+        for applied in batch.shape.filters:
+            if not can_be_helped(applied):
+                continue
+            others = (other for other in batches if other is not batch or len(batch.pods) > 1)
+            try:
+                helpers = [other for other in others if applied.rule.helped_by(batch.pods[0], other.pods[-1])]
+            except Exception as error:
+                raise PluginError(applied.plugin, error) from error
+            for helper in helpers:
+                batch.helpers[applied] = helpers
+                helper.helps = True
+
+
+def can_be_helped(applied: AppliedFilter) -> bool:
+    return applied.rule.depends is not Depends.NODE and applied.rule.helped_by is not nobody
+
+
+def _shared_filters(batches: Sequence[Batch]) -> list[AppliedFilter]:
+    shared = set.intersection(*({applied.rule for applied in batch.final_filters()} for batch in batches))
+    return [applied for applied in batches[0].shape.filters if applied.rule in shared]

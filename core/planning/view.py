@@ -1,0 +1,95 @@
+"""What plugins may read of the plan in progress."""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import msgspec
+
+from moorage.core.extensions import StateSlice
+from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object, object_key
+from moorage.core.model.pod import AffinityTerm, Pod
+from moorage.core.model.resources import add
+from moorage.core.model.selectors import Selector
+from moorage.core.model.workload import Allocation, Workload
+from moorage.core.planning.memo import Memo
+from moorage.core.planning.nodes import NodeInfo, Nodes, node_info
+from moorage.core.planning.pod_index import PodQuery
+
+T = TypeVar("T")
+
+_by_key = attrgetter("key")
+
+
+class View:
+    """A read-only view. Pods that the plan has placed tentatively, such as a gang's earlier members, are in it."""
+
+    def __init__(self, memo: Memo) -> None:
+        self._memo = memo
+
+    @property
+    def nodes(self) -> Nodes:
+        return Nodes(self._memo.table, self._memo.index)
+
+    def node(self, name: str) -> NodeInfo | None:
+        row = self._memo.table.rows.get(name)
+        return None if row is None else node_info(self._memo.table, row)
+
+    def pods(
+        self,
+        selector: Selector | None = None,
+        *,
+        where: Callable[[Pod], bool] | None = None,
+        with_affinity: bool = False,
+    ) -> list[Pod]:
+        """List the pods that hold room on nodes. `with_affinity` visits only those with inter-pod affinity terms."""
+        index, query = self._memo.index, PodQuery(selector=selector or Selector())
+        found = filter(query.matches, index.with_affinity.values()) if with_affinity else index.matching(query)
+        return sorted(filter(where, found), key=_by_key)
+
+    def terms_selecting(self, pod: Pod) -> list[AffinityTerm]:
+        """List the distinct affinity terms of placed pods that select this pod."""
+        terms = self._memo.index.terms_that_may_select(pod)
+        return sorted(
+            (term for term in terms if term.selects(pod, self.namespace_labels(pod.namespace))),
+            key=msgspec.msgpack.encode,
+        )
+
+    def workload(self, pod: Pod) -> Workload | None:
+        """Return None for another scheduler's pod."""
+        key = self._workload_key(pod)
+        return self._memo.state.workloads[key].workload() if key else None
+
+    def allocation(self, pod: Pod) -> Allocation:
+        """Return what the pod's workload holds on nodes."""
+        key = self._workload_key(pod)
+        if key is None:
+            return Allocation(0, {})
+        tentative = (other.requests for other in self._memo.tentative if self._workload_key(other) == key)
+        held = reduce(add, tentative, self._memo.state.workloads[key].allocated)
+        return Allocation(held.get("pods", 0), held)
+
+    def namespace_labels(self, name: str) -> Mapping[str, str]:
+        namespace = self.get(NAMESPACE, name)
+        return namespace.labels if namespace else {}
+
+    def get(self, kind: Kind[T], name: str, namespace: str = "") -> Object[T] | None:
+        """Look up an object of a watched kind other than Pod and Node."""
+        return self._objects(kind).get(object_key(namespace, name))
+
+    def objects(self, kind: Kind[T]) -> list[Object[T]]:
+        return sorted(self._objects(kind).values(), key=_by_key)
+
+    def slice(self, owned: StateSlice[T]) -> T:
+        value: T = self._memo.state.slices.get(owned.name, owned.initial)
+        return value
+
+    def _objects(self, kind: Kind[Any]) -> Mapping[str, Object[Any]]:
+        if kind.id in (POD.id, NODE.id):
+            raise ValueError("pods and nodes have methods of their own")
+        return self._memo.state.objects(kind.id)
+
+    def _workload_key(self, pod: Pod) -> str | None:
+        member = self._memo.state.members.get(pod.key)
+        return member.workload_key if member else None

@@ -1,0 +1,64 @@
+"""What the core needs from the outside world."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from moorage.core.decode.decoder import Decoder
+from moorage.core.events import AnyObject, Binding, Outcome, Record
+from moorage.core.model.objects import Kind
+from moorage.core.model.pod import Cause, Pod
+from moorage.core.snapshot import Snapshot
+
+
+class EventStore(Protocol):
+    """Calls may block. They come from one thread at a time."""
+
+    def append(self, records: Sequence[Record]) -> None:
+        """Store all of the records or none, durably."""
+
+    def wants_snapshot(self) -> bool: ...
+
+    def save(self, snapshot: Snapshot) -> None:
+        """Store the state as of the last record appended, and drop the history that retention no longer covers."""
+
+    def checkpoints(self) -> list[tuple[int, float]]:
+        """List the sequence number and time of each snapshot, oldest first."""
+
+    def snapshot(self, seq: int) -> Snapshot: ...
+
+    def records(self, after: int) -> Iterator[Record]: ...
+
+
+class Observer(Protocol):
+    """Takes in what a watch sees."""
+
+    async def listed(self, kind: Kind[Any], objects: Iterable[AnyObject]) -> None:
+        """These are all the objects of the kind."""
+
+    def changed(self, observed: AnyObject) -> None: ...
+
+    def deleted(self, observed: AnyObject) -> None: ...
+
+    def connected(self, kind: Kind[Any], connected: bool) -> None:
+        """Say whether changes to the kind are coming in."""
+
+
+class Watcher(Protocol):
+    async def watch(self, decoder: Decoder, observer: Observer) -> None:
+        """Follow one kind until cancelled, through any failure."""
+
+
+class Executor(Protocol):
+    """The only writer to the cluster."""
+
+    async def bind(self, binding: Binding, still_wanted: Callable[[], bool]) -> Outcome | None:
+        """Keep at it until the outcome is certain. Return None if the pod is unbound and the bind no longer wanted."""
+
+    def report(self, pod: Pod, cause: Cause, *, announce: bool) -> None:
+        """Write the cause on the pod in due course, and with `announce`, in an Event too."""
+
+    async def run(self) -> None:
+        """Send reports and Events until cancelled."""
+
+    async def drained(self) -> None:
+        """Return when none is left to send."""

@@ -1,0 +1,157 @@
+"""The pluggy registry: from plugins and a config to a policy."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import pluggy
+
+from moorage.core import extensions as ext
+from moorage.core.config import Config, PluginConfig, convert
+from moorage.core.errors import FieldError, MoorageError, did_you_mean
+from moorage.core.events import PluginRecord, PolicyRecord
+from moorage.core.hookspecs import PROJECT, Hooks
+from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind
+from moorage.core.model.pod import Pod
+from moorage.core.model.selectors import Selector
+from moorage.core.policy import Policy
+
+CONTRIBUTIONS: dict[str, tuple[type, ...]] = {
+    "kinds": (Kind,),
+    "fields": (ext.Field,),
+    "slices": (ext.StateSlice,),
+    "groupers": (ext.Grouper,),
+    "orders": (ext.Order,),
+    "prechecks": (ext.Precheck,),
+    "filters": (ext.Filter, ext.ArrayFilter),
+    "scorers": (ext.Scorer, ext.ArrayScorer),
+    "subscribers": (ext.Subscriber,),
+}
+_READABLE = {*Pod.__struct_fields__, ext.SELECTED_LABELS}
+# A path may not pass through the first, nor end at the second, which have the first inside them.
+_CONFIDENTIAL = {"env", "command", "args", "exec", "httpHeaders", "annotations", "managedFields"}
+_ENCLOSING = {"metadata", "spec", "template", "containers", "initContainers", "ephemeralContainers", "lifecycle"}
+_ENCLOSING |= {"postStart", "preStop", "livenessProbe", "readinessProbe", "startupProbe", "httpGet"}
+
+
+class Registry:
+    def __init__(self, version: str) -> None:
+        self._version = version
+        self._versions: dict[str, str] = {}
+        self._manager = pluggy.PluginManager(PROJECT)
+        self._manager.add_hookspecs(Hooks)
+
+    def register(self, name: str, plugin: object, version: str) -> None:
+        with blaming(name):
+            self._manager.register(plugin, name)
+            self._manager.check_pending()
+        self._versions[name] = version
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._versions
+
+    def version(self, name: str) -> str:
+        return self._versions[name]
+
+    def summary(self, name: str) -> str:
+        return (self._manager.get_plugin(name).__doc__ or "").strip().partition("\n")[0]
+
+    def hooks(self, name: str) -> list[str]:
+        callers = self._manager.get_hookcallers(self._manager.get_plugin(name)) or []
+        return [hook for hook in CONTRIBUTIONS if f"moorage_{hook}" in {caller.name for caller in callers}]
+
+    def ordered(self, config: Config) -> list[str]:
+        """Name every registered plugin, in the order that the config gives them."""
+        by_rank = sorted(self._versions, key=lambda name: (self._about(name).rank, name))
+        return list(dict.fromkeys([*(name for name in config.order if name in self), *by_rank]))
+
+    def resolve(self, config: Config, node_selector: str = "") -> PolicyRecord:
+        """Settle which plugins run and how, defaults included, so that a later change of defaults spoils no replay."""
+        plugins = []
+        for name in self.ordered(config):
+            section = config.plugins.get(name, PluginConfig())
+            settings = msgspec.to_builtins(self._settings(name, section.settings)) or {}
+            if section.weight is not None and "scorers" not in self.hooks(name):
+                raise FieldError(f"plugins.{name}.weight", "this plugin has no scorer to weigh")
+            if self._about(name).enabled if section.enabled is None else section.enabled:
+                plugins.append(PluginRecord(name, self._versions[name], section.weight, settings))
+        return PolicyRecord(
+            version=self._version,
+            plugins=tuple(plugins),
+            scheduler_names=config.scheduler_names,
+            node_selector=node_selector,
+        )
+
+    def build(self, record: PolicyRecord) -> Policy:
+        kinds: dict[str, Kind[Any]] = {kind.id: kind for kind in (NODE, NAMESPACE, POD)}
+        found: dict[str, list[tuple[str, Any]]] = {hook: [] for hook in CONTRIBUTIONS}
+        for plugin in record.plugins:
+            settings = self._settings(plugin.name, dict(plugin.settings))
+            with blaming(plugin.name):
+                for hook in CONTRIBUTIONS:
+                    for item in self._contributions(plugin, hook, settings):
+                        _check(item, kinds, [owned for _, owned in found["slices"]])
+                        found[hook].append((plugin.name, item))
+                        if isinstance(item, Kind):
+                            kinds[item.id] = item
+        contributed: dict[str, Any] = {hook: tuple(items) for hook, items in found.items() if hook != "kinds"}
+        return Policy(record=record, pool=Selector.parse(record.node_selector), kinds=kinds, **contributed)
+
+    def _contributions(self, plugin: PluginRecord, hook: str, settings: Any) -> Iterator[Any]:
+        for items in self._call(plugin.name, f"moorage_{hook}", settings=settings):
+            for item in items:
+                if not isinstance(item, CONTRIBUTIONS[hook]):
+                    wanted = " or ".join(allowed.__name__ for allowed in CONTRIBUTIONS[hook])
+                    raise TypeError(f"moorage_{hook} must give {wanted}, not {type(item).__name__}")
+                weighted = isinstance(item, ext.ScoreRule) and plugin.weight is not None
+                yield dataclasses.replace(item, weight=plugin.weight) if weighted else item  # type: ignore[type-var]
+
+    def _call(self, name: str, hook: str, **arguments: Any) -> Any:
+        others = [plugin for other, plugin in self._manager.list_name_plugin() if other != name]
+        return self._manager.subset_hook_caller(hook, others)(**arguments)
+
+    def _about(self, name: str) -> ext.About:
+        with blaming(name):
+            about = next(iter(self._call(name, "moorage_about")), ext.About())
+            if not isinstance(about, ext.About):
+                raise TypeError("moorage_about must return About")
+        return about
+
+    def _settings(self, name: str, given: dict[str, Any]) -> Any:
+        schema, field = self._about(name).settings, f"plugins.{name}.settings"
+        with blaming(name):
+            known = [declared.encode_name for declared in msgspec.structs.fields(schema)] if schema else []
+        refuse_unknown(given, known, field, "unknown key")
+        return convert(given, schema, field) if schema else None
+
+
+@contextmanager
+def blaming(plugin: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise MoorageError(f"plugin {plugin} cannot start: {type(error).__name__}: {error}") from error
+
+
+def refuse_unknown(names: Iterable[str], known: Sequence[str], field: str, problem: str) -> None:
+    for name in names:
+        if name not in known:
+            raise FieldError(f"{field}.{name}", problem + did_you_mean(name, known))
+
+
+def _check(item: object, kinds: dict[str, Kind[Any]], slices: list[ext.StateSlice[Any]]) -> None:
+    match item:
+        case Kind() if item.id == "Secret":
+            raise ValueError("Secrets may not be watched, since all that is watched is logged")
+        case Kind() if kinds.get(item.id, item) != item or item.id in (POD.id, NODE.id):
+            raise ValueError(f"{item.id} is already watched with another schema; ask for a Field of it instead")
+        case ext.Field(kind) if kind.id not in kinds:
+            raise ValueError(f"{kind.id} is not watched")
+        case ext.Field(path=path) if _CONFIDENTIAL & set(path.split(".")) or path.split(".")[-1] in _ENCLOSING:
+            raise ValueError(f"the field {path} could hold env values or commands, which never enter the log")
+        case ext.StateSlice(name) if any(name == owned.name for owned in slices):
+            raise ValueError(f"there is already a slice named {name}")
+        case ext.Rule(reads=reads) if reads and (unknown := sorted(set(reads) - _READABLE)):
+            raise ValueError(f"reads {unknown[0]!r}, which is no field of Pod{did_you_mean(unknown[0], _READABLE)}")

@@ -1,0 +1,113 @@
+"""Folds the log again: to resume from it, to see a past state, or to check its decisions."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from moorage.core.errors import MoorageError
+from moorage.core.events import Bind, Decision, PolicyRecord, Record, Started, Wait
+from moorage.core.fold import apply
+from moorage.core.planning.planner import Planner
+from moorage.core.policy import Policy
+from moorage.core.ports import EventStore
+from moorage.core.snapshot import Snapshot, audit
+from moorage.core.state import ClusterState
+
+PolicyFor = Callable[[PolicyRecord], Policy]
+
+
+@dataclass(frozen=True)
+class Until:
+    """A point in the log: the last record with at most this sequence number and time."""
+
+    seq: float = float("inf")
+    time: float = float("inf")
+
+    def covers(self, seq: int, time: float) -> bool:
+        return seq <= self.seq and time <= self.time
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    record: Record
+    replanned: Decision | None
+
+
+@dataclass
+class Verification:
+    decisions: int = 0
+    mismatches: list[Mismatch] = field(default_factory=list)
+    # The indexes of the last state that differ from a rebuild.
+    unsound_indexes: list[str] = field(default_factory=list)
+
+
+class Replay:
+    def __init__(self, store: EventStore, policy_for: PolicyFor, until: Until = Until()) -> None:
+        self._store = store
+        self._policy_for = policy_for
+        self._until = until
+        self.state = ClusterState()
+        self.policy = policy_for(self.state.policy)
+
+    def run(self) -> ClusterState:
+        """Fold from the nearest snapshot."""
+        for _ in self._records(start=self._starts()[-1]):
+            pass
+        return self.state
+
+    def verify(self) -> Verification:
+        """Fold all the history that is kept, and plan each decision again from the state before it."""
+        result, planner, planned_under = Verification(), None, None
+        for record in self._records(start=self._starts()[0]):
+            if not isinstance(logged := record.event, Bind | Wait):
+                continue
+            if planner is None or planned_under is not self.policy:
+                planner, planned_under = Planner(self.policy), self.policy
+            if isinstance(logged, Wait) and logged.review:
+                replanned: Decision | None = planner.review(self.state, record.time, logged.pods[0])
+            else:
+                replanned = planner.decide(self.state, record.time)
+            result.decisions += 1
+            if replanned != logged:
+                result.mismatches.append(Mismatch(record, replanned))
+        result.unsound_indexes = audit(self.state, self.policy)
+        return result
+
+    def _starts(self) -> list[int]:
+        """List the sequence numbers that a fold can start from. 0 is the empty state."""
+        checkpoints = self._store.checkpoints()
+        first = next(self._store.records(after=0), None)
+        whole = first.seq == 1 if first else not checkpoints
+        starts = [0] * whole + [seq for seq, time in checkpoints if self._until.covers(seq, time)]
+        if not starts and checkpoints:
+            seq, time = checkpoints[0]
+            raise MoorageError(f"the log goes back only to record {seq}, at {timestamp(time)}")
+        return starts or [0]
+
+    def _records(self, start: int) -> Iterator[Record]:
+        """Yield each record while `self.state` is the state before it."""
+        if start:
+            self._restore(self._store.snapshot(start))
+        for record in self._store.records(after=start):
+            if record.seq != self.state.seq + 1:
+                raise MoorageError(f"the log lacks record {self.state.seq + 1}")
+            if not self._until.covers(record.seq, record.time):
+                return
+            if isinstance(record.event, Started):
+                self._change_policy(record.event.policy)
+            yield record
+            self.state = apply(self.state, self.policy.typed_record(record), self.policy)
+
+    def _change_policy(self, record: PolicyRecord) -> None:
+        before, self.policy = self.policy, self._policy_for(record)
+        if self.policy is not before:
+            # Bodies and slices take their types from the plugins in force.
+            self.state = Snapshot.of(self.state).restore(self.policy)
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        self.policy = self._policy_for(snapshot.policy)
+        self.state = snapshot.restore(self.policy)
+
+
+def timestamp(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

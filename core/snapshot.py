@@ -1,0 +1,102 @@
+"""The facts of a state, and the state that follows from them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+from msgspec.structs import fields, replace
+from rpds import HashTrieMap
+
+from moorage.core.events import AnyObject, PolicyRecord
+from moorage.core.model.base import Value
+from moorage.core.model.node import Load
+from moorage.core.model.objects import NODE, POD
+from moorage.core.model.pod import Cause, Pod, holds_room, label_keys_selected_by
+from moorage.core.model.resources import Resources, add
+from moorage.core.model.workload import Member, Roster, Traits
+from moorage.core.policy import Policy
+from moorage.core.state import ClusterState, Deferral, Trail
+
+
+class Snapshot(Value, frozen=True, kw_only=True):
+    seq: int
+    time: float
+    policy: PolicyRecord
+    objects: tuple[AnyObject, ...] = ()
+    assumed: Mapping[str, str] = {}
+    causes: Mapping[str, Cause] = {}
+    deferrals: Mapping[str, Deferral] = {}
+    slices: Mapping[str, Any] = {}
+
+    @classmethod
+    def of(cls, state: ClusterState) -> "Snapshot":
+        return cls(
+            seq=state.seq,
+            time=state.time,
+            policy=state.policy,
+            objects=tuple(state.all_objects()),
+            assumed=dict(state.assumed.items()),
+            causes=dict(state.causes.items()),
+            deferrals=dict(state.deferrals.items()),
+            slices=dict(state.slices.items()),
+        )
+
+    def restore(self, policy: Policy) -> ClusterState:
+        by_kind: dict[str, dict[str, Any]] = defaultdict(dict)
+        for stored in self.objects:
+            by_kind[stored.kind][stored.key] = policy.typed(stored)
+        facts = ClusterState(
+            seq=self.seq,
+            time=self.time,
+            policy=self.policy,
+            pods=HashTrieMap(by_kind.pop(POD.id, {})),
+            nodes=HashTrieMap(by_kind.pop(NODE.id, {})),
+            others=HashTrieMap({kind: HashTrieMap(objects) for kind, objects in by_kind.items()}),
+            assumed=HashTrieMap(self.assumed),
+            causes=HashTrieMap(self.causes),
+            deferrals=HashTrieMap(self.deferrals),
+            slices=HashTrieMap(policy.typed_slices(self.slices)),
+        )
+        return rebuild(facts, policy)
+
+
+def rebuild(state: ClusterState, policy: Policy) -> ClusterState:
+    """Compute every index from the facts alone, without the fold's increments."""
+    members = {key: policy.member(pod, state.assumed.get(key)) for key, pod in sorted(state.pods.items())}
+    on_node: dict[str, list[Pod]] = defaultdict(list)
+    in_workload: dict[str, list[Member]] = defaultdict(list)
+    for member in members.values():
+        if holds_room(member.pod):
+            on_node[member.pod.node].append(member.pod)
+        if member.workload_key:
+            in_workload[member.workload_key].append(member)
+    unfinished = (member.pod for member in members.values() if not member.pod.finished)
+    return replace(
+        state,
+        members=HashTrieMap(members),
+        workloads=HashTrieMap({key: _roster(found) for key, found in in_workload.items()}),
+        loads=HashTrieMap({node: Load(tuple(pods), _requested(pods)) for node, pods in on_node.items()}),
+        selected_label_keys=HashTrieMap(Counter(key for pod in unfinished for key in label_keys_selected_by(pod))),
+        trail=Trail(),
+    )
+
+
+def audit(state: ClusterState, policy: Policy) -> list[str]:
+    """Name the indexes that differ from a rebuild."""
+    rebuilt = rebuild(state, policy)
+    names = (field.name for field in fields(ClusterState) if field.name != "trail")
+    return [name for name in names if getattr(state, name) != getattr(rebuilt, name)]
+
+
+def _requested(pods: list[Pod]) -> Resources:
+    nothing: Resources = {}
+    return reduce(add, (pod.requests for pod in pods), nothing)
+
+
+def _roster(members: list[Member]) -> Roster:
+    groups: dict[Traits, dict[str, Member]] = defaultdict(dict)
+    for member in members:
+        groups[Traits.of(member)][member.pod.key] = member
+    allocated = _requested([member.pod for member in members if holds_room(member.pod)])
+    return Roster({traits: HashTrieMap(group) for traits, group in groups.items()}, allocated)

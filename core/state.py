@@ -1,0 +1,104 @@
+"""The immutable state of the cluster. States share structure, so holding an old one is free."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import msgspec
+from rpds import HashTrieMap
+
+from moorage.core.events import AnyObject, PolicyRecord
+from moorage.core.model.base import Value
+from moorage.core.model.node import Load, Node
+from moorage.core.model.objects import NODE, POD, Object
+from moorage.core.model.pod import Cause, Pod
+from moorage.core.model.workload import Member, Roster
+
+EMPTY: HashTrieMap[str, Any] = HashTrieMap()
+
+# The kinds of change that are not an object's own kind.
+DEFERRAL = "<deferral>"
+SLICE = "<slice>"
+
+_LONGEST_TRAIL = 20_000
+_TRAIL_KEPT = 5_000
+
+
+class Trail(msgspec.Struct, frozen=True, eq=False):
+    """What changed lately, newest first, so that a memo can catch up without comparing whole states."""
+
+    # (kind, key). The tuple's identity marks this point in this history, and outlives the trimming of the trail.
+    change: tuple[str, str] | None = None
+    earlier: Trail | None = None
+    length: int = 0
+
+    def then(self, kind: str, key: str) -> Trail:
+        trail = self if self.length < _LONGEST_TRAIL else self._trimmed()
+        return Trail((kind, key), trail, trail.length + 1)
+
+    def since(self, other: Trail) -> set[tuple[str, str]] | None:
+        """Return the changes since the other trail, or None if this one does not lead back there."""
+        changes: set[tuple[str, str]] = set()
+        if self is other:
+            return changes
+        for change in self._changes():
+            if change is other.change:
+                return changes
+            changes.add(change)
+        return None
+
+    def _changes(self) -> Iterator[tuple[str, str]]:
+        link = self
+        while link.change is not None and link.earlier is not None:
+            yield link.change
+            link = link.earlier
+
+    def _trimmed(self) -> Trail:
+        trail = Trail()
+        for change in reversed(list(islice(self._changes(), _TRAIL_KEPT))):
+            trail = Trail(change, trail, trail.length + 1)
+        return trail
+
+    def __repr__(self) -> str:
+        return f"Trail(length={self.length})"
+
+
+class Deferral(Value, frozen=True):
+    until: float
+    seconds: float
+
+
+class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
+    seq: int = 0
+    time: float = 0.0
+    policy: PolicyRecord = PolicyRecord()
+
+    # Facts, which a snapshot saves. Objects are as last observed, and go by namespace/name.
+    pods: HashTrieMap[str, Pod] = EMPTY
+    nodes: HashTrieMap[str, Node] = EMPTY
+    others: HashTrieMap[str, HashTrieMap[str, Object[Any]]] = EMPTY
+    # The node of each pod whose bind is decided, until the watch shows it.
+    assumed: HashTrieMap[str, str] = EMPTY
+    causes: HashTrieMap[str, Cause] = EMPTY
+    deferrals: HashTrieMap[str, Deferral] = EMPTY
+    slices: HashTrieMap[str, Any] = EMPTY
+
+    # Indexes, which follow from the facts.
+    members: HashTrieMap[str, Member] = EMPTY
+    workloads: HashTrieMap[str, Roster] = EMPTY
+    loads: HashTrieMap[str, Load] = EMPTY
+    # For each label key, how many unfinished pods select other pods by it.
+    selected_label_keys: HashTrieMap[str, int] = EMPTY
+
+    trail: Trail = msgspec.field(default_factory=Trail)
+
+    def objects(self, kind: str) -> HashTrieMap[str, Any]:
+        if kind == POD.id:
+            return self.pods
+        return self.nodes if kind == NODE.id else self.others.get(kind, EMPTY)
+
+    def all_objects(self) -> list[AnyObject]:
+        others = [other for objects in self.others.values() for other in objects.values()]
+        return [*self.nodes.values(), *others, *self.pods.values()]

@@ -1,0 +1,146 @@
+"""Honours inter-pod affinity and anti-affinity, required and preferred, in both directions."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from moorage.core.api import (
+    NAMESPACE,
+    SELECTED_LABELS,
+    About,
+    AffinityTerm,
+    ArrayFilter,
+    ArrayScorer,
+    Depends,
+    Mask,
+    Nodes,
+    Numbers,
+    Pod,
+    PodQuery,
+    Refusal,
+    Selector,
+    View,
+    hookimpl,
+    nobody,
+    normalize,
+)
+
+_READS = ("affinity", "namespace", SELECTED_LABELS)
+
+_NO_COMPANY = Refusal("node(s) didn't match pod affinity rules")
+_SHUNS = Refusal("node(s) didn't match pod anti-affinity rules", eviction_helps=True)
+_IS_SHUNNED = Refusal("node(s) didn't satisfy existing pods anti-affinity rules", eviction_helps=True)
+
+# How much a placed pod's required affinity draws the pods that it selects; kube-scheduler's default.
+_REQUIRED_AFFINITY_WEIGHT = 1
+
+
+@hookimpl
+def moorage_about() -> About:
+    return About(rank=170)
+
+
+@hookimpl
+def moorage_filters() -> list[ArrayFilter]:
+    return [
+        ArrayFilter(
+            _check_affinity, when=_attractions, reads=_READS, depends=Depends.TOPOLOGY, helped_by=_gives_company
+        ),
+        # No `when`: a placed pod's anti-affinity also binds pods that have no affinity of their own.
+        ArrayFilter(_check_anti_affinity, reads=_READS, depends=Depends.TOPOLOGY, helped_by=nobody, room=_room),
+    ]
+
+
+@hookimpl
+def moorage_scorers() -> list[ArrayScorer]:
+    return [ArrayScorer(_score, reads=_READS, depends=Depends.TOPOLOGY, weight=2, normalize=_from_lowest)]
+
+
+def _attractions(pod: Pod) -> list[AffinityTerm]:
+    return [term for term in pod.affinity if term.weight is None and not term.anti]
+
+
+def _repulsions(pod: Pod) -> list[AffinityTerm]:
+    return [term for term in pod.affinity if term.weight is None and term.anti]
+
+
+def _check_affinity(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
+    terms = _attractions(pod)
+    # Only a pod that matches all the terms counts for any of them.
+    company = _count_selected(terms, nodes, view)
+    has_company = [nodes.domain_totals(term.topology_key, company) > 0 for term in terms]
+    labels = view.namespace_labels(pod.namespace)
+    if not np.any(has_company) and all(term.selects(pod, labels) for term in terms):
+        # The first of a series that wants its own kind for company may go wherever the keys are.
+        has_company = [nodes.domains(term.topology_key) >= 0 for term in terms]
+    yield _NO_COMPANY, ~np.logical_and.reduce(has_company)
+
+
+def _gives_company(pod: Pod, other: Pod) -> bool:
+    terms = _attractions(pod)
+    if not all(term.selector and term.selector.matches(other.labels) for term in terms):
+        return False
+    # A fellow member under the same terms can only go where this pod already could.
+    twin = not other.node and _attractions(other) == terms
+    return not (twin and all(term.selector and term.selector.matches(pod.labels) for term in terms))
+
+
+def _check_anti_affinity(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
+    for term in _repulsions(pod):
+        yield _SHUNS, nodes.domain_totals(term.topology_key, _count_selected([term], nodes, view)) > 0
+    for term in view.terms_selecting(pod):
+        if term.anti and term.weight is None:
+            yield _IS_SHUNNED, nodes.domain_totals(term.topology_key, nodes.count_pods(PodQuery(carrying=term))) > 0
+
+
+def _room(copies: Sequence[tuple[Pod, int]], nodes: Nodes, view: View) -> int | None:
+    """Pods that all shun each other take a domain each."""
+    pods = [pod for pod, _ in copies]
+    labels = view.namespace_labels(pods[0].namespace)
+    mutual = (
+        term for term in _repulsions(pods[0]) if all(term in pod.affinity and term.selects(pod, labels) for pod in pods)
+    )
+    domains = (np.unique(nodes.domains(term.topology_key)) for term in mutual)
+    return min((len(found) for found in domains if (found >= 0).all()), default=None)
+
+
+def _score(pod: Pod, nodes: Nodes, view: View) -> Numbers | None:
+    pulls = [(term, _count_selected([term], nodes, view)) for term in pod.affinity if term.weight is not None]
+    pulls += [
+        (term, nodes.count_pods(PodQuery(carrying=term)))
+        for term in view.terms_selecting(pod)
+        if term.weight is not None or not term.anti
+    ]
+    if not pulls:
+        return None
+    total = np.zeros(len(nodes), np.int64)
+    for term, counts in pulls:
+        weight = term.weight or _REQUIRED_AFFINITY_WEIGHT
+        total += nodes.domain_totals(term.topology_key, counts) * (-weight if term.anti else weight)
+    return total
+
+
+def _from_lowest(scores: Numbers) -> Numbers:
+    return normalize(scores - scores.min())
+
+
+def _count_selected(terms: Sequence[AffinityTerm], nodes: Nodes, view: View) -> Numbers:
+    """Count on each node the pods that all the terms select."""
+    selectors = [term.selector for term in terms if term.selector is not None]
+    if len(selectors) < len(terms):
+        return np.zeros(len(nodes), np.int64)
+    selector = Selector(tuple(requirement for each in selectors for requirement in each.requirements))
+    scopes = [scope for term in terms if (scope := _namespaces(term, view)) is not None]
+    return nodes.count_pods(PodQuery(selector=selector, namespaces=frozenset.intersection(*scopes) if scopes else None))
+
+
+def _namespaces(term: AffinityTerm, view: View) -> frozenset[str] | None:
+    """Return None for all."""
+    if term.namespace_selector is None:
+        return frozenset(term.namespaces)
+    if not term.namespace_selector.requirements:
+        return None
+    selected = (
+        namespace.name for namespace in view.objects(NAMESPACE) if term.namespace_selector.matches(namespace.labels)
+    )
+    return frozenset((*term.namespaces, *selected))

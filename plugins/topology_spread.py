@@ -1,0 +1,121 @@
+"""Honours topology spread constraints: DoNotSchedule as a filter, ScheduleAnyway as a score."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from moorage.core.api import (
+    SELECTED_LABELS,
+    About,
+    ArrayFilter,
+    ArrayScorer,
+    Depends,
+    Mask,
+    Nodes,
+    Numbers,
+    Pod,
+    PodQuery,
+    Refusal,
+    SpreadConstraint,
+    View,
+    hookimpl,
+    normalize,
+)
+
+_READS = ("spread", "namespace", SELECTED_LABELS, "node_terms", "tolerations")
+
+_SKEWED = Refusal("node(s) didn't match pod topology spread constraints", eviction_helps=True)
+_UNLABELLED = Refusal("node(s) didn't match pod topology spread constraints (missing required label)")
+
+
+@hookimpl
+def moorage_about() -> About:
+    return About(rank=160)
+
+
+@hookimpl
+def moorage_filters() -> list[ArrayFilter]:
+    return [ArrayFilter(_check, when=_hard, reads=_READS, depends=Depends.TOPOLOGY, helped_by=_is_counted)]
+
+
+@hookimpl
+def moorage_scorers() -> list[ArrayScorer]:
+    return [
+        ArrayScorer(_crowding, when=_soft, reads=_READS, depends=Depends.TOPOLOGY, weight=2, normalize=_least_first)
+    ]
+
+
+def _hard(pod: Pod) -> list[SpreadConstraint]:
+    return [constraint for constraint in pod.spread if constraint.required]
+
+
+def _soft(pod: Pod) -> list[SpreadConstraint]:
+    return [constraint for constraint in pod.spread if not constraint.required]
+
+
+def _is_counted(pod: Pod, other: Pod) -> bool:
+    return other.namespace == pod.namespace and any(_selects(constraint, other) for constraint in _hard(pod))
+
+
+def _selects(constraint: SpreadConstraint, pod: Pod) -> bool:
+    return constraint.selector is not None and constraint.selector.matches(pod.labels)
+
+
+def _check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
+    constraints = _hard(pod)
+    labelled = _labelled(constraints, nodes)
+    yield _UNLABELLED, ~labelled
+    for constraint in constraints:
+        eligible = _eligible(constraint, pod, nodes, labelled)
+        totals = _domain_totals(constraint, pod, nodes, eligible)
+        enough_domains = _count_domains(constraint, nodes, eligible) >= constraint.min_domains
+        fewest = totals[eligible].min() if enough_domains else 0
+        yield _SKEWED, labelled & (totals + _selects(constraint, pod) - fewest > constraint.max_skew)
+
+
+def _crowding(pod: Pod, nodes: Nodes, view: View) -> Numbers:
+    constraints = _soft(pod)
+    labelled = _labelled(constraints, nodes)
+    crowding = np.zeros(len(nodes), np.int64)
+    for constraint in constraints:
+        eligible = _eligible(constraint, pod, nodes, labelled)
+        # One pod says more among many small domains than among a few large ones, and less where more skew is allowed.
+        weight = 1 + 100 * _count_domains(constraint, nodes, eligible).bit_length() // constraint.max_skew
+        crowding += _domain_totals(constraint, pod, nodes, eligible) * weight
+    crowding[~labelled] = crowding.max(initial=0) + 1
+    return crowding
+
+
+def _least_first(crowding: Numbers) -> Numbers:
+    return normalize(crowding - crowding.min(), reverse=True)
+
+
+def _labelled(constraints: Sequence[SpreadConstraint], nodes: Nodes) -> Mask:
+    labelled: Mask = np.logical_and.reduce([nodes.domains(constraint.topology_key) >= 0 for constraint in constraints])
+    return labelled
+
+
+def _eligible(constraint: SpreadConstraint, pod: Pod, nodes: Nodes, labelled: Mask) -> Mask:
+    """Mark the nodes that make up the domains. The scheduler's own node selector counts as the pod's."""
+    eligible = labelled.copy()
+    if constraint.honor_node_affinity:
+        eligible &= nodes.in_pool()
+        if pod.node_terms is not None:
+            eligible &= nodes.matching(pod.node_terms)
+    if constraint.honor_taints:
+        eligible &= (
+            nodes.count_taints(lambda taint: taint.effect != "PreferNoSchedule" and not taint.tolerated_by(pod)) == 0
+        )
+    return eligible
+
+
+def _domain_totals(constraint: SpreadConstraint, pod: Pod, nodes: Nodes, eligible: Mask) -> Numbers:
+    # Unlike elsewhere in Kubernetes, an empty selector counts no pods here.
+    if constraint.selector is None or not constraint.selector.requirements:
+        return np.zeros(len(nodes), np.int64)
+    query = PodQuery(selector=constraint.selector, namespaces=frozenset([pod.namespace]), with_terminating=False)
+    return nodes.domain_totals(constraint.topology_key, nodes.count_pods(query) * eligible)
+
+
+def _count_domains(constraint: SpreadConstraint, nodes: Nodes, eligible: Mask) -> int:
+    return int(np.count_nonzero(np.bincount(nodes.domains(constraint.topology_key)[eligible])))
