@@ -33,7 +33,7 @@ class _Loader(yaml.CSafeLoader):
 
 # JSON has no such types, so to Kubernetes they are text.
 for _tag in ("timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def read_file(path: Path) -> list[Any]:

@@ -62,8 +62,9 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
         case BindSucceeded(binding):
             return _assume(state, binding, binding.node, policy)
         case BindFailed(binding, message, refused):
-            state = _assume(state, binding, None, policy)
-            return _blame(state, (binding.pod,), Cause(SCHEDULER_ERROR, message)) if refused else state
+            released = _assume(state, binding, None, policy)
+            blamed = (binding.pod,) if refused and released is not state else ()
+            return _blame(released, blamed, Cause(SCHEDULER_ERROR, message))
         case Wait(pods=pods, reason=reason, message=message):
             return _blame(state, pods, Cause(reason, message))
         case Deferred():

@@ -40,14 +40,16 @@ class Registry:
     def __init__(self, version: str) -> None:
         self._version = version
         self._versions: dict[str, str] = {}
-        self._manager = pluggy.PluginManager(PROJECT)
-        self._manager.add_hookspecs(Hooks)
+        # A manager for each, since a hook is called with its own plugin's settings and in an order that the config sets.
+        self._managers: dict[str, pluggy.PluginManager] = {}
 
     def register(self, name: str, plugin: object, version: str) -> None:
+        manager = pluggy.PluginManager(PROJECT)
+        manager.add_hookspecs(Hooks)
         with blaming(name):
-            self._manager.register(plugin, name)
-            self._manager.check_pending()
-        self._versions[name] = version
+            manager.register(plugin, name)
+            manager.check_pending()
+        self._managers[name], self._versions[name] = manager, version
 
     def __contains__(self, name: str) -> bool:
         return name in self._versions
@@ -56,11 +58,10 @@ class Registry:
         return self._versions[name]
 
     def summary(self, name: str) -> str:
-        return (self._manager.get_plugin(name).__doc__ or "").strip().partition("\n")[0]
+        return (self._managers[name].get_plugin(name).__doc__ or "").strip().partition("\n")[0]
 
     def hooks(self, name: str) -> list[str]:
-        callers = self._manager.get_hookcallers(self._manager.get_plugin(name)) or []
-        return [hook for hook in CONTRIBUTIONS if f"moorage_{hook}" in {caller.name for caller in callers}]
+        return [hook for hook in CONTRIBUTIONS if self._hook(name, hook).get_hookimpls()]
 
     def ordered(self, config: Config) -> list[str]:
         """Name every registered plugin, in the order that the config gives them."""
@@ -100,7 +101,7 @@ class Registry:
         return Policy(record=record, pool=Selector.parse(record.node_selector), kinds=kinds, **contributed)
 
     def _contributions(self, plugin: PluginRecord, hook: str, settings: Any) -> Iterator[Any]:
-        for items in self._call(plugin.name, f"moorage_{hook}", settings=settings):
+        for items in self._hook(plugin.name, hook)(settings=settings):
             for item in items:
                 if not isinstance(item, CONTRIBUTIONS[hook]):
                     wanted = " or ".join(allowed.__name__ for allowed in CONTRIBUTIONS[hook])
@@ -108,13 +109,13 @@ class Registry:
                 weighted = isinstance(item, ext.ScoreRule) and plugin.weight is not None
                 yield dataclasses.replace(item, weight=plugin.weight) if weighted else item  # type: ignore[type-var]
 
-    def _call(self, name: str, hook: str, **arguments: Any) -> Any:
-        others = [plugin for other, plugin in self._manager.list_name_plugin() if other != name]
-        return self._manager.subset_hook_caller(hook, others)(**arguments)
+    def _hook(self, name: str, hook: str) -> pluggy.HookCaller:
+        caller: pluggy.HookCaller = getattr(self._managers[name].hook, f"moorage_{hook}")
+        return caller
 
     def _about(self, name: str) -> ext.About:
         with blaming(name):
-            about = next(iter(self._call(name, "moorage_about")), ext.About())
+            about = next(iter(self._hook(name, "about")()), ext.About())
             if not isinstance(about, ext.About):
                 raise TypeError("moorage_about must return About")
         return about

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
-from msgspec.structs import fields, replace
+from msgspec.structs import replace
 from rpds import HashTrieMap
 
 from moorage.core.events import AnyObject, PolicyRecord
@@ -17,6 +17,8 @@ from moorage.core.model.resources import Resources, add
 from moorage.core.model.workload import Member, Roster, Traits
 from moorage.core.policy import Policy
 from moorage.core.state import ClusterState, Deferral, Trail
+
+_INDEXES = ("members", "workloads", "loads", "selected_label_keys")
 
 
 class Snapshot(Value, frozen=True, kw_only=True):
@@ -85,8 +87,8 @@ def rebuild(state: ClusterState, policy: Policy) -> ClusterState:
 def audit(state: ClusterState, policy: Policy) -> list[str]:
     """Name the indexes that differ from a rebuild."""
     rebuilt = rebuild(state, policy)
-    names = (field.name for field in fields(ClusterState) if field.name != "trail")
-    return [name for name in names if getattr(state, name) != getattr(rebuilt, name)]
+    # HashTrieMap's own != is not the negation of its ==.
+    return [name for name in _INDEXES if dict(getattr(state, name).items()) != dict(getattr(rebuilt, name).items())]
 
 
 def _requested(pods: list[Pod]) -> Resources:

@@ -69,7 +69,7 @@ def size_pod(spec: SizedSpec, status: Status) -> Resources:
     """Return the room that a pod takes on a node. It applies the API server's defaults, so a template can be sized."""
     total = _containers_request(spec, status)
     if spec.resources:
-        total = {**total, **_pod_level_request(spec.resources, total)}
+        total = {**total, **_pod_level_request(spec.resources, spec)}
     if spec.overhead:
         total = add(total, thousandths(spec.overhead, "spec.overhead"))
     requests = whole_units(total)
@@ -115,7 +115,9 @@ def _during_resize(container: Container, declared: Resources, status: Status) ->
     return declared
 
 
-def _pod_level_request(declared: Requirements, containers: Resources) -> Resources:
+def _pod_level_request(declared: Requirements, spec: SizedSpec) -> Resources:
+    # A container that asks for 0 of something still decides it.
+    containers = {name for each in spec.init_containers + spec.containers for name in _declared(each, "")}
     # Huge pages cannot be overcommitted, so their limit is their request whatever the containers ask for.
     implied = {
         name: limit

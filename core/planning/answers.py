@@ -138,7 +138,8 @@ class Answers:
             scores = rule.score(pod, nodes, self._view)
             return None if scores is None else _sized(scores.astype(np.int64, casting="safe", copy=False), nodes)
         refused = None
-        for _, mask in rule.check(pod, nodes, self._view):
+        for refusal, mask in rule.check(pod, nodes, self._view):
+            _checked(refusal)
             mask = _sized(mask.astype(np.bool_, casting="no", copy=False), nodes)
             refused = mask if refused is None else refused | mask
         return None if refused is None else ~refused

@@ -100,7 +100,7 @@ class Attempts:
         if not (shortfall := candidate.need.shortfall):
             return summary
         needed, example = max(*shortfall.values(), fitted + 1), batches[stuck_at].pods[-1].name
-        lead = f"{candidate.need.title} needs {needed} more pods placed at once, and there is room for {fitted}"
+        lead = f"{candidate.need.title} has room for {fitted} of the {needed} pod(s) that must start together"
         return f"{lead}. \nFor {example}, {summary}"
 
     def fit_errors(self, candidate: Candidate) -> FitErrors | None:

@@ -49,7 +49,7 @@ class Memo:
         old, self.state = self.state, state
         changes, nodes = Changes(), {}
         changed = state.trail.since(old.trail)
-        for kind, key in _differences(old, state) if changed is None else changed:
+        for kind, key in set(_differences(old, state)) if changed is None else changed:
             if kind == POD.id:
                 self._move_pod(key, old.members.get(key), state.members.get(key), changes)
             elif kind == NODE.id:
@@ -107,6 +107,7 @@ def _differences(old: ClusterState, new: ClusterState) -> Iterator[tuple[str, st
     """Compare two states that no trail joins: at the start, after a long pause, or for a fork."""
     compared = [
         (POD.id, old.members, new.members),
+        (POD.id, old.causes, new.causes),
         (NODE.id, old.nodes, new.nodes),
         (DEFERRAL, old.deferrals, new.deferrals),
         (SLICE, old.slices, new.slices),

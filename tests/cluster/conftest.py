@@ -1,0 +1,67 @@
+import asyncio
+import os
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.control_plane import ControlPlane
+from tests.support.kube import administering, collection
+from tests.support.process import moorage_running
+from tests.support.programs import ProgramsMissingError, find_programs
+from tests.support.proxy import proxying
+
+RBAC = Path(__file__).parents[2] / "deploy" / "rbac.yaml"
+
+
+@pytest.fixture(scope="session")
+def plane(tmp_path_factory):
+    try:
+        programs = find_programs()
+    except ProgramsMissingError as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+
+    async def grant(plane):
+        async with administering(plane) as kube:
+            await kube.create(yaml.safe_load_all(RBAC.read_text()))
+
+    with ControlPlane(programs, tmp_path_factory.mktemp("plane")) as plane:
+        asyncio.run(grant(plane))
+        yield plane
+
+
+@pytest.fixture
+async def kube(plane):
+    """An administrator of a cluster that is emptied after the test."""
+    async with administering(plane) as kube:
+        yield kube
+        namespaces = [each["metadata"]["name"] for each in await kube.items("Namespace")]
+        for kind in ("Pod", "PersistentVolumeClaim", "Event"):
+            for namespace in namespaces:
+                await kube.request("DELETE", collection("v1", kind, namespace), gracePeriodSeconds="0")
+        for kind in ("Node", "PersistentVolume"):
+            await kube.request("DELETE", collection("v1", kind))
+
+
+@pytest.fixture
+async def proxy(plane, tmp_path):
+    async with proxying(plane, tmp_path) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+async def start(plane, kube, tmp_path):
+    """Start `moorage run` with no more rights than deploy/rbac.yaml gives."""
+    async with AsyncExitStack() as stack:
+
+        async def start(*arguments, via=None, ready=True, **options):
+            kubeconfig = via.kubeconfig if via else plane.moorage_kubeconfig
+            process = await stack.enter_async_context(
+                moorage_running(kubeconfig, tmp_path / "data", arguments, **options)
+            )
+            if ready:
+                await process.ready()
+            return process
+
+        yield start

@@ -1,0 +1,202 @@
+"""Moorage against the real kube-scheduler, node by node.
+
+kube-scheduler shows an extender exactly the nodes that passed its filters. Ours notes them and refuses them all, so
+nothing gets bound and no probe disturbs another.
+"""
+
+import random
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import msgspec
+from aiohttp import web
+
+from moorage.core.events import Observed
+from moorage.core.planning.judge import Judge
+from moorage.core.planning.memo import Memo
+from moorage.core.planning.shapes import Shapes
+from tests.support.cases import Cases, namespaces
+from tests.support.kube import condition, eventually, pod_path
+from tests.support.reference import World
+from tests.support.scene import Scene
+
+CASES = 300
+PROBES_PER_CASE = 3
+
+SANDBOX = {
+    "apiVersion": "node.k8s.io/v1",
+    "kind": "RuntimeClass",
+    "metadata": {"name": "sandbox"},
+    "handler": "sandbox",
+    "overhead": {"podFixed": {"cpu": "500m"}},
+}
+
+
+class Case:
+    def __init__(self, seed):
+        rng = random.Random(seed)
+        cases = Cases(rng, prefix=f"c{seed}")
+        self.nodes = [cases.node(index).build() for index in range(rng.randint(3, 5))]
+        self.residents = [
+            cases.pod(f"r{index}").on(rng.choice(self.nodes)["metadata"]["name"]).build()
+            for index in range(rng.randint(1, 6))
+        ]
+        self.fates = [
+            rng.choice(["terminating", "Succeeded", "resizing", "infeasible", *["running"] * 8]) for _ in self.residents
+        ]
+        probes = [cases.pod(f"probe{index}", "red" if index == 0 else None) for index in range(PROBES_PER_CASE)]
+        self.storage = []
+        if cases.chance(0.25):
+            probes[0] = probes[0].claim(cases.prefix)
+            self.storage = bound_volume(cases.prefix, cases.node_selector(), completed=cases.chance(0.8))
+        self.probes = [probe.build() for probe in probes]
+
+
+def bound_volume(name, selector, completed):
+    common = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    # The API server refuses matchFields and malformed terms here, and kube-scheduler would not read them.
+    terms = [
+        term for term in selector["nodeSelectorTerms"] if "matchFields" not in term and "old" not in str(term)
+    ] or [{}]
+    volume = {
+        "capacity": {"storage": "1Gi"},
+        "nfs": {"server": "nfs", "path": "/"},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": terms}},
+    }
+    metadata = {
+        "name": name,
+        "namespace": "red",
+        "annotations": {"pv.kubernetes.io/bind-completed": "yes"} if completed else {},
+    }
+    claim = {"volumeName": name, "resources": {"requests": {"storage": "1Gi"}}}
+    return [
+        {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": common | volume},
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": common | claim},
+    ]
+
+
+async def play_kubelet(kube, pod, fate):
+    path = pod_path(pod["metadata"]["name"], pod["metadata"]["namespace"])
+    resized = {"name": "main", "image": "pause", "imageID": "", "ready": True, "restartCount": 0}
+    if fate == "terminating":
+        await kube.request("DELETE", path, gracePeriodSeconds="3600")
+    elif fate == "Succeeded":
+        await kube.patch(f"{path}/status", {"status": {"phase": fate}})
+    elif fate == "resizing":
+        resized |= {"resources": {"requests": {"cpu": "1500m"}}, "allocatedResources": {"memory": "3Gi"}}
+        await kube.patch(f"{path}/status", {"status": {"containerStatuses": [resized]}})
+    elif fate == "infeasible":
+        resized |= {"resources": {"requests": {"cpu": "10m"}}}
+        pending = {"type": "PodResizePending", "status": "True", "reason": "Infeasible"}
+        await kube.patch(f"{path}/status", {"status": {"containerStatuses": [resized], "conditions": [pending]}})
+
+
+@asynccontextmanager
+async def extender(passed):
+    async def refuse_all(request):
+        asked = await request.json()
+        passed[asked["Pod"]["metadata"]["name"]] = set(asked["NodeNames"])
+        return web.json_response(
+            {"NodeNames": [], "FailedAndUnresolvableNodes": dict.fromkeys(asked["NodeNames"], "noted")}
+        )
+
+    app = web.Application()
+    app.router.add_post("/filter", refuse_all)
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    try:
+        yield {
+            "urlPrefix": f"http://127.0.0.1:{runner.addresses[0][1]}",
+            "filterVerb": "filter",
+            "nodeCacheCapable": True,
+        }
+    finally:
+        await runner.cleanup()
+
+
+async def verdicts_of_kube_scheduler(plane, kube, names):
+    passed = {}
+
+    async def all_judged():
+        pending = await kube.items("Pod", fieldSelector="spec.nodeName=")
+        return all(condition(pod).get("reason") == "Unschedulable" for pod in pending)
+
+    profile = {"schedulerName": "moorage", "plugins": {"postFilter": {"disabled": [{"name": "*"}]}}}
+    async with extender(passed) as asked:
+        with plane.kube_scheduler("moorage", extenders=[asked], profiles=[profile], percentageOfNodesToScore=100):
+            await eventually(all_judged, seconds=240, every=1)
+    return {name: passed.get(name, set()) for name in names}
+
+
+def verdicts_of_moorage(scene):
+    """Return the feasible nodes of each pending pod, and the reasons that the other nodes of its case were refused."""
+    memo, shapes, verdicts, reasons = Memo(scene.policy.pool), Shapes(scene.policy), {}, Counter()
+    memo.catch_up(scene.state)
+    judge = Judge(memo)
+    for pod in (pod for pod in scene.state.pods.values() if not pod.node):
+        shape = shapes.of(pod, memo.selected_label_keys)
+        rows = [] if judge.obstacle(pod, shape) else judge.feasible(pod, shape.filters).nonzero()[0]
+        verdicts[pod.name] = {memo.table.nodes[row].name for row in rows}
+        own_nodes = memo.table.label("case")
+        own = own_nodes.codes == own_nodes.numbers[pod.name.partition("-")[0]]
+        for applied in shape.filters:
+            reasons.update(refusal.reason for refusal in judge.answers.refusals(applied, pod, own))
+    return verdicts, reasons
+
+
+async def test_every_verdict_agrees_with_kube_scheduler(plane, kube):
+    cases = [Case(seed) for seed in range(CASES)]
+    await kube.create(namespaces(), SANDBOX)
+    await kube.create([[case.nodes, case.residents, case.storage, case.probes] for case in cases], at_once=32)
+    for case in cases:
+        for pod, fate in zip(case.residents, case.fates, strict=True):
+            await play_kubelet(kube, pod, fate)
+    names = [probe["metadata"]["name"] for case in cases for probe in case.probes]
+
+    expected = await verdicts_of_kube_scheduler(plane, kube, names)
+
+    live = Scene()
+    for decoder in live.policy.decoders():
+        for item in await kube.items(decoder.kind.name):
+            live.record(Observed(decoder.decode(msgspec.json.encode(item)).object))
+    found, reasons = verdicts_of_moorage(live)
+    assert found == expected
+
+    # The simulator is given the manifests as written, and must apply the API server's defaults itself.
+    for case in cases:
+        simulated = Scene(namespaces(), case.nodes, case.residents, case.storage, case.probes)
+        for pod, fate in zip(case.residents, case.fates, strict=True):
+            if fate != "running":
+                simulated.record(Observed(live.pod(f"{pod['metadata']['namespace']}/{pod['metadata']['name']}")))
+        world = World.of(simulated.state)
+        for name, nodes in verdicts_of_moorage(simulated)[0].items():
+            assert nodes == expected[name], name
+        for pod in simulated.state.pods.values():
+            if not pod.node and not pod.volume_claims:
+                assert {node for node in world.nodes if world.admits(pod, node)} == expected[pod.name], pod.name
+
+    # Agreement would mean little if the cases left a rule idle, or nearly always came out one way.
+    print(f"{len(names)} pods, {sum(map(bool, expected.values()))} schedulable", *reasons.most_common(), sep="\n")
+    assert 0.3 < sum(map(bool, expected.values())) / len(names) < 0.8
+    rules = [
+        "unschedulable",
+        "taint",
+        "Pod's node affinity",
+        "PersistentVolume",
+        "ports",
+        "CPU",
+        "memory",
+        "GPUs",
+        ": pods",
+    ]
+    rules += [
+        "hugepages",
+        "missing required label",
+        "pod affinity",
+        "match pod anti-affinity",
+        "existing pods anti-affinity",
+    ]
+    for rule in rules:
+        assert sum(count for reason, count in reasons.items() if rule in reason) >= 10, rule
+    assert reasons["node(s) didn't match pod topology spread constraints"] >= 10

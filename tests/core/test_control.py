@@ -1,0 +1,92 @@
+"""The parts of the controller that need no API server."""
+
+import asyncio
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from moorage.adapters.stores.sqlite import SqliteStore
+from moorage.adapters.testing import NodeBuilder, PodBuilder
+from moorage.adapters.testing.scenario import policy_with
+from moorage.core.api import Bind, Deferred, Filter, Refusal, Started, Subscriber, hookimpl
+from moorage.core.config import LogConfig
+from moorage.core.control import planning_loop, subscribers
+from moorage.core.control.dispatcher import Dispatcher
+from moorage.core.control.mirror import Mirror
+from moorage.core.control.planning_loop import PlanningLoop
+from moorage.core.control.recorder import Recorder
+from moorage.core.planning.planner import Planner
+from moorage.core.replay import Replay
+from moorage.core.state import ClusterState
+from tests.support.kube import eventually
+from tests.support.scene import Scene, decoded, default_policy
+
+
+@pytest.fixture
+def store(tmp_path):
+    with SqliteStore.for_writing(tmp_path, LogConfig(retention=80)) as store:
+        yield store
+
+
+async def written(recorder, *events):
+    for event in events:
+        recorder.record(event)
+    durable = asyncio.Event()
+    recorder.when_durable(durable.set)
+    await durable.wait()
+
+
+async def test_time_never_runs_backwards_and_snapshots_fall_due(store):
+    clock = iter([100, 50, 200])
+    recorder = Recorder(ClusterState(), default_policy(), store, lambda: next(clock))
+    writing = asyncio.create_task(recorder.run())
+    await written(recorder, *[Deferred("w", 1)] * 3)
+    recorder.close()
+    await writing
+    assert [record.time for record in store.records(after=0)] == [100, 100, 200]
+    assert store.checkpoints() == [(3, 200)]
+
+
+async def test_a_stuck_or_failing_subscriber_holds_up_neither_the_log_nor_other_subscribers(store, monkeypatch, caplog):
+    monkeypatch.setattr(subscribers, "MOST_BEHIND", 5)
+    release, heard = threading.Event(), []
+    feeds = [Subscriber(lambda record: release.wait()), Subscriber(lambda record: heard.append(record.seq) or 1 // 0)]
+    policy = policy_with(plugins={"feeds": SimpleNamespace(moorage_subscribers=hookimpl(lambda: feeds))})
+    recorder = Recorder(ClusterState(), policy, store, time.time)
+    writing = asyncio.create_task(recorder.run())
+    for count in range(1, 11):
+        await written(recorder, Deferred("w", 1))
+        await eventually(lambda count=count: asyncio.sleep(0, len(heard) == count), every=0.001)
+    release.set()
+    recorder.close()
+    await writing
+
+    assert heard == list(range(1, 11))
+    assert caplog.messages.count("a subscriber lags and misses records") == 1
+
+
+async def test_a_workload_that_is_costly_to_retry_is_deferred_and_the_log_still_replays(store, monkeypatch):
+    monkeypatch.setattr(planning_loop, "_COSTLY_SECONDS", 0)
+    never = Filter(lambda pod, info, view: Refusal("no"), when=lambda pod: pod.name == "costly")
+    policy = policy_with(plugins={"slow": SimpleNamespace(moorage_filters=hookimpl(lambda: [never]))})
+    recorder = Recorder(ClusterState(), policy, store, lambda: 0.0)
+    mirror = Mirror(recorder, kinds=())
+    loop = PlanningLoop(Planner(policy), recorder, mirror, Dispatcher(recorder, mirror, executor=None))
+    writing, planning = asyncio.create_task(recorder.run()), asyncio.create_task(loop.run())
+    monkeypatch.setattr(planning_loop, "_REST_PER_SECOND_SPENT", 10**9)
+
+    await written(
+        recorder, *(record.event for record in Scene(NodeBuilder("n"), PodBuilder("costly"), policy=policy).records)
+    )
+    mirror.changed(decoded(PodBuilder("later")))
+    await eventually(lambda: asyncio.sleep(0, recorder.state.assumed))
+    planning.cancel()
+    recorder.close()
+    await writing
+
+    events = [record.event for record in store.records(after=0)]
+    assert [event for event in events if isinstance(event, Deferred)] == [Deferred("default/pod/costly", 30)]
+    assert (type(events[0]), type(events[-1])) == (Started, Bind)
+    assert Replay(store, lambda _: policy).verify().mismatches == []

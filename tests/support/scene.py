@@ -1,0 +1,73 @@
+"""A cluster state that a test changes event by event, with a planner that stays warm throughout."""
+
+from functools import cache
+
+import msgspec
+from msgspec.structs import replace
+
+from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.manifests import manifests_of
+from moorage.adapters.testing.scenario import manifests, policy_with
+from moorage.core.decode.decoder import Decoder
+from moorage.core.events import Bind, Deleted, Observed, Started
+from moorage.core.fold import advance
+from moorage.core.model.objects import POD
+from moorage.core.planning.planner import Planner
+from moorage.core.state import ClusterState
+
+
+@cache
+def default_policy():
+    return policy_with()
+
+
+def decoded(builder, kind=POD):
+    return Decoder(kind).decode(msgspec.json.encode(builder.build())).object
+
+
+class Scene:
+    def __init__(self, *objects, policy=None):
+        self.policy = policy or default_policy()
+        self.planner = Planner(self.policy)
+        self.state = ClusterState()
+        self.records = []
+        self.now = 0.0
+        self.record(Started(self.policy.record))
+        self.add(*objects)
+
+    def record(self, event):
+        self.state, record = advance(self.state, event, self.now, self.policy)
+        self.records.append(record)
+
+    def add(self, *objects):
+        for arrival in admit(manifests_of(manifests(objects), "test"), self.policy, lambda note: None):
+            new = arrival.object
+            implied = new.kind == "Namespace" and len(new.labels) == 1
+            if not (implied and new.key in self.state.objects(new.kind)):
+                self.record(Observed(replace(new, created=self.now)))
+
+    def pod(self, key):
+        return self.state.pods[key if "/" in key else f"default/{key}"]
+
+    def change(self, observed, **fields):
+        self.record(Observed(replace(observed, **fields)))
+
+    def delete(self, observed):
+        self.record(Deleted(observed.kind, observed.key, observed.uid))
+
+    def finish(self, key):
+        pod = self.pod(key)
+        self.change(pod, node=pod.node or self.state.assumed[pod.key], finished=True, succeeded=True)
+
+    def plan(self):
+        """Plan to rest, and return each newly placed pod's node by name."""
+        placed = {}
+        for state, record in self.planner.plan(self.state, self.now):
+            self.state = state
+            self.records.append(record)
+            if isinstance(record.event, Bind):
+                placed |= {binding.pod.partition("/")[2]: binding.node for binding in record.event.bindings}
+        return placed
+
+    def cause(self, key):
+        return self.state.causes.get(self.pod(key).key)
