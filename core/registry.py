@@ -40,7 +40,7 @@ class Registry:
     def __init__(self, version: str) -> None:
         self._version = version
         self._versions: dict[str, str] = {}
-        # A manager for each, since a hook is called with its own plugin's settings and in an order that the config sets.
+        # One for each, since a plugin is called with its own settings, and in an order that the config sets.
         self._managers: dict[str, pluggy.PluginManager] = {}
 
     def register(self, name: str, plugin: object, version: str) -> None:

@@ -67,6 +67,7 @@ class Backoff:
 class Client:
     def __init__(self, configuration: Configuration, session: aiohttp.ClientSession) -> None:
         self.host = str(configuration.host)
+        self._server = URL(self.host)
         self._configuration = configuration
         self._session = session
         self._options: dict[str, Any] = {
@@ -87,7 +88,7 @@ class Client:
         headers = await self._headers() | {"Content-Type": content_type}
         async with self._session.request(
             method,
-            self.host + path,
+            self._url(path),
             params=params,
             data=data,
             headers=headers,
@@ -105,10 +106,14 @@ class Client:
         timeout = aiohttp.ClientTimeout(connect=_REQUEST_TIMEOUT.total, sock_read=silence)
         headers = await self._headers()
         async with self._session.get(
-            self.host + path, params=params, headers=headers, timeout=timeout, **self._options
+            self._url(path), params=params, headers=headers, timeout=timeout, **self._options
         ) as response:
             await _check(response)
             yield _lines(response.content)
+
+    def _url(self, path: str) -> URL:
+        # Kubernetes names need no quoting, and parsing a whole URL for each bind is dear. A server may have a prefix.
+        return self._server.with_path(self._server.raw_path.rstrip("/") + path, encoded=True)
 
     async def _headers(self) -> dict[str, str]:
         headers = {"Accept": "application/json", "User-Agent": "moorage"}

@@ -54,24 +54,25 @@ class PlanningLoop:
                 await self._sleep(now, review_due, self._planner.next_timer)
 
     def _plan(self, now: float) -> None:
-        deadline = time.monotonic() + _TURN_SECONDS
+        deadline, processor_before = time.monotonic() + _TURN_SECONDS, time.thread_time()
         with tracer.start_as_current_span("cycle", attributes={"moorage.seq": self._recorder.state.seq}) as cycle:
             steps = 0
             while workload := self._planner.up_next(self._recorder.state, now):
-                self._step(workload, now, traced=cycle.is_recording())
+                began = time.time_ns()
                 steps += 1
+                if decision := self._planner.step(self._recorder.state, now):
+                    self._dispatcher.dispatch(decision, now)
+                    if cycle.is_recording():
+                        _trace(decision, self._recorder.state.seq, began)
+                elif (elapsed := (time.time_ns() - began) / 1e9) > _COSTLY_SECONDS:
+                    # Time spent waiting for a core is not the workload's doing. This clock is too dear for each step.
+                    self._defer_if_costly(workload, min(elapsed, time.thread_time() - processor_before), now)
                 if self._dispatcher.saturated or time.monotonic() > deadline:
                     break
             cycle.set_attribute("moorage.steps", steps)
 
-    def _step(self, workload: str, now: float, *, traced: bool) -> None:
-        began, processor_before = time.time_ns(), time.thread_time()
-        decision = self._planner.step(self._recorder.state, now)
-        if decision is not None:
-            self._dispatcher.dispatch(decision, now)
-            if traced:
-                _trace(decision, self._recorder.state.seq, began)
-        elif (spent := time.thread_time() - processor_before) > _COSTLY_SECONDS:
+    def _defer_if_costly(self, workload: str, spent: float, now: float) -> None:
+        if spent > _COSTLY_SECONDS:
             rest = max(0.0, self._resting_until - now) + spent * _REST_PER_SECOND_SPENT
             self._resting_until = now + min(rest, _LONGEST_REST_SECONDS)
             # It is an event, so that a replay skips the workload exactly when this run did.

@@ -72,13 +72,26 @@ SAME = {
     "empty documents": ("a.yaml", f"---\n# nothing\n---\n{CLEAN}---\n".encode()),
     "the same object twice": ("a.yaml", f"{CLEAN}---\n{CLEAN}".encode()),
     "nulls": ("a.yaml", CLEAN.replace("  name: p\n", "  name: p\n  labels:\n  creationTimestamp: null\n").encode()),
-    "an unquoted time": ("a.yaml", CLEAN.replace("  name: p\n", "  name: p\n  creationTimestamp: 2026-01-01T00:00:00Z\n").encode()),
+    "an unquoted time": (
+        "a.yaml",
+        CLEAN.replace("  name: p\n", "  name: p\n  creationTimestamp: 2026-01-01T00:00:00Z\n").encode(),
+    ),
     "bare numbers as quantities": ("a.yaml", CLEAN.replace("cpu: '1'", "cpu: 1.0").encode()),
     "no namespace": ("a.yaml", CLEAN.replace("  namespace: default\n", "").encode()),
     "a List": ("a.yaml", yaml.safe_dump({"apiVersion": "v1", "kind": "List", "items": [NODE, POD]}).encode()),
-    "a NodeList": ("a.yaml", dump({"apiVersion": "v1", "kind": "NodeList", "items": [{"metadata": NODE["metadata"], "status": NODE["status"]}]}, POD).encode()),
+    "a NodeList": (
+        "a.yaml",
+        dump(
+            {
+                "apiVersion": "v1",
+                "kind": "NodeList",
+                "items": [{"metadata": NODE["metadata"], "status": NODE["status"]}],
+            },
+            POD,
+        ).encode(),
+    ),
     "JSON with tabs": ("a.json", json.dumps([NODE, POD], indent="\t").encode("utf-8-sig")),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("name", "content"), SAME.values(), ids=SAME)
@@ -140,23 +153,50 @@ def second(pod):
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
 P = PodBuilder("p")
 BAD = {
-    "a quantity": (second(P.requests(memory="4GB")), "document 2: spec.containers[0].resources.requests.memory: '4GB' is not a quantity"),
-    "an unquoted number": (second(P.annotation("moorage.dev/gang-size", 4)), "document 2: metadata.annotations.moorage.dev/gang-size: must be text"),
-    "an arrival": (second(P.annotation("moorage.dev/simulate-arrival", "-1")), "document 2: metadata.annotations.moorage.dev/simulate-arrival: '-1'"),
-    "a type": (second(P.patch({"spec": {"tolerations": "all"}})), "document 2: spec.tolerations: expected `array`, got `str`"),
+    "a quantity": (
+        second(P.requests(memory="4GB")),
+        "document 2: spec.containers[0].resources.requests.memory: '4GB' is not a quantity",
+    ),
+    "an unquoted number": (
+        second(P.annotation("moorage.dev/gang-size", 4)),
+        "document 2: metadata.annotations.moorage.dev/gang-size: must be text",
+    ),
+    "an arrival": (
+        second(P.annotation("moorage.dev/simulate-arrival", "-1")),
+        "document 2: metadata.annotations.moorage.dev/simulate-arrival: '-1'",
+    ),
+    "a type": (
+        second(P.patch({"spec": {"tolerations": "all"}})),
+        "document 2: spec.tolerations: expected `array`, got `str`",
+    ),
     "no name": (second(P.named(None)), "document 2: metadata: object missing required field `name`"),
     "no containers": (second(P.patch({"spec": {"containers": None}})), "document 2: spec.containers: required"),
     "no kind": (second(P.patch({"kind": None})), "document 2: kind: required"),
-    "a kind in lower case": (second(P.patch({"kind": "pod"})), "document 2: kind: there is no pod in this apiVersion (did you mean Pod?)"),
-    "an unknown class": (second(P.priority_class("urgent")), "document 2: spec.priorityClassName: no PriorityClass urgent"),
-    "an item of a List": (dump({"apiVersion": "v1", "kind": "List", "items": [NODE, 7]}), "document 1, items[1]: expected a Kubernetes object"),
-    "two pods of one name": (dump(P, P.requests(cpu=1)), "document 2: metadata.name: Pod default/p differs from the one in bad.yaml, document 1"),
-    "a forgotten separator": (CLEAN.replace("---\n", ""), "document 1, line 16: the key apiVersion is given twice; is a `---` missing"),
+    "a kind in lower case": (
+        second(P.patch({"kind": "pod"})),
+        "document 2: kind: there is no pod in this apiVersion (did you mean Pod?)",
+    ),
+    "an unknown class": (
+        second(P.priority_class("urgent")),
+        "document 2: spec.priorityClassName: no PriorityClass urgent",
+    ),
+    "an item of a List": (
+        dump({"apiVersion": "v1", "kind": "List", "items": [NODE, 7]}),
+        "document 1, items[1]: expected a Kubernetes object",
+    ),
+    "two pods of one name": (
+        dump(P, P.requests(cpu=1)),
+        "document 2: metadata.name: Pod default/p differs from the one in bad.yaml, document 1",
+    ),
+    "a forgotten separator": (
+        CLEAN.replace("---\n", ""),
+        "document 1, line 16: the key apiVersion is given twice; is a `---` missing",
+    ),
     "a tab": ("a: 1\n---\nb:\n\tc: 1\n", "document 2, line 4: while scanning for the next token"),
     "a bomb": (BOMB, "document 1: its aliases expand to more than 1,000,000 values"),
     "a loop": ("&a [*a]", "document 1: it is nested more than 100 deep"),
     "great depth": ("[" * 200 + "]" * 200, "document 1: it is nested more than 100 deep"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("content", "message"), BAD.values(), ids=BAD)

@@ -71,6 +71,7 @@ async def test_a_relist_turns_what_vanished_or_changed_uid_into_deletions(plane,
         return await forward()
 
     await proxy.cut_watch("watch pods", then=behind_its_back)
+    await scheduler.says("placed")
     assert await kube.bound("waiter") == ["n1"]
     await scheduler.stop()
 

@@ -11,19 +11,35 @@ SPREAD = {"plugins": {"packing": {"settings": {"strategy": "spread"}}}}
 PREFERS_B = {
     "the fuller node": [A, B, BUSY.on("b"), P],
     "fuller in GPUs over fuller in cores": [
-        A.allocatable(gpus=8), B.allocatable(gpus=8), BUSY.on("a"), PodBuilder("g").requests(gpus=2).on("b"), P.requests(gpus=1),
+        A.allocatable(gpus=8),
+        B.allocatable(gpus=8),
+        BUSY.on("a"),
+        PodBuilder("g").requests(gpus=2).on("b"),
+        P.requests(gpus=1),
     ],
     "no soft taint": [A.taint("old", effect="PreferNoSchedule"), B, BUSY.on("a"), P],
     "the heavier node preference": [
-        A, B, P.node_affinity("zone", "In", ["a"], weight=1).node_affinity("zone", "In", ["b"], weight=2),
+        A,
+        B,
+        P.node_affinity("zone", "In", ["a"], weight=1).node_affinity("zone", "In", ["b"], weight=2),
     ],
-    "preferred company": [A, B, BUSY.on("a"), PodBuilder("db").label("app", "db").on("b"), P.affinity({"app": "db"}, weight=1)],
+    "preferred company": [
+        A,
+        B,
+        BUSY.on("a"),
+        PodBuilder("db").label("app", "db").on("b"),
+        P.affinity({"app": "db"}, weight=1),
+    ],
     "preferred distance": [A, B, BUSY.label("app", "db").on("a"), P.anti_affinity({"app": "db"}, weight=1)],
     "a placed pod's preferred distance": [A, B, BUSY.on("a").anti_affinity({"app": "x"}, weight=1), P],
     "a placed pod's required company": [A, B, BUSY.on("a"), PodBuilder("fan").on("b").affinity({"app": "x"}), P],
     "the less crowded zone": [A, B, BUSY.label("app", "x").on("a"), P.spread({"app": "x"}, "zone", required=False)],
-    "a node in some zone": [A.patch({"metadata": {"labels": {"zone": None}}}), B, P.spread({"app": "x"}, "zone", required=False)],
-}  # fmt: skip
+    "a node in some zone": [
+        A.patch({"metadata": {"labels": {"zone": None}}}),
+        B,
+        P.spread({"app": "x"}, "zone", required=False),
+    ],
+}
 
 
 @pytest.mark.parametrize("objects", PREFERS_B.values(), ids=PREFERS_B)
