@@ -1,4 +1,4 @@
-"""Invariants 1, 2, 5 and 6 over random histories, and proof that each checker can fail."""
+"""The invariants over random histories, and proof that each checker can fail."""
 
 import random
 from collections import Counter

@@ -47,7 +47,7 @@ def entitled(state, now):
 
 
 def check_not_oversold(state, bind):
-    """1: each pod has room, and meets every other rule, given the ones before it."""
+    """No overselling: each pod has room, and meets every other rule, given the ones before it."""
     world = World.of(state)
     for binding in bind.bindings:
         pod = state.pods[binding.pod]
@@ -57,14 +57,14 @@ def check_not_oversold(state, bind):
 
 
 def check_whole(state, bind):
-    """2: a decision brings its gang to its minimum."""
+    """Whole gangs: a decision brings its gang to its minimum."""
     group = groups(state)[bind.workload]
     assert {binding.pod for binding in bind.bindings} <= {pod.key for pod in group.pending}
     assert len(bind.bindings) >= group.missing, f"{bind.workload} is left below its minimum"
 
 
 def check_partly_bound_first(state, bind, now):
-    """2: nothing else is placed while a partly bound gang could be completed."""
+    """Whole gangs: nothing else is placed while a partly bound gang could be completed."""
     waiting, world = entitled(state, now), World.of(state)
     if not waiting[bind.workload].partly_bound:
         overtaken = [key for key, group in waiting.items() if group.partly_bound and group.fits(world)]
@@ -72,7 +72,7 @@ def check_partly_bound_first(state, bind, now):
 
 
 def check_nothing_waits_that_fits(state, now):
-    """5, and that whatever waits has been told why."""
+    """No idling, and whatever waits has been told why."""
     world = World.of(state)
     for key, group in entitled(state, now).items():
         assert not group.fits(world), f"{key} waits though it fits"
@@ -81,10 +81,10 @@ def check_nothing_waits_that_fits(state, now):
 
 
 def check_indexes(state, policy):
-    """6"""
+    """Determinism."""
     assert not (unsound := audit(state, policy)), f"{unsound} differ from a rebuild"
 
 
 def check_memo_is_disposable(state, now, policy, decision):
-    """6"""
+    """Determinism."""
     assert Planner(policy).decide(state, now) == decision, "a cold memo decides otherwise"
