@@ -45,6 +45,7 @@ class Drain:
     memory_mib: float | None = None
     # From the last bind until every pod's Event is there.
     events_trail_seconds: float | None = None
+    cpu_ms_per_pod_with_events: float | None = None
 
 
 def nodes(count: int) -> list[NodeBuilder]:
@@ -124,6 +125,7 @@ async def drain(contestant, node_count: int, pod_count: int) -> Drain:
                     result.memory_mib = usage.memory_info().rss / 2**20
                 if contestant is moorage:
                     result.events_trail_seconds = await events_arrived(kube, pod_count) - last
+                    result.cpu_ms_per_pod_with_events = 1000 * sum(usage.cpu_times()[:2]) / pod_count
                     await check_not_oversold(kube)
                 return result
 
@@ -187,7 +189,13 @@ def main(node_count: int, pod_count: int, rounds: int, only: str | None) -> None
         name: Drain(*(median(results, field.name) for field in fields(Drain))) for name, results in drains.items()
     }
     table = Table(
-        "", "pods/s", "CPU ms/pod", "memory MiB", "Events trail s", title=f"{pod_count:,} pods on {node_count:,} nodes"
+        "",
+        "pods/s",
+        "CPU ms/pod",
+        "memory MiB",
+        "Events trail s",
+        "CPU with Events",
+        title=f"{pod_count:,} pods on {node_count:,} nodes",
     )
     for name, result in medians.items():
         table.add_row(

@@ -43,5 +43,6 @@ def _check(pod: Pod, info: NodeInfo, view: View) -> Refusal | None:
     return None
 
 
-def _count_soft_taints(pod: Pod, nodes: Nodes, view: View) -> Numbers:
-    return nodes.count_taints(lambda taint: taint.effect == "PreferNoSchedule" and not taint.tolerated_by(pod))
+def _count_soft_taints(pod: Pod, nodes: Nodes, view: View) -> Numbers | None:
+    counts = nodes.count_taints(lambda taint: taint.effect == "PreferNoSchedule" and not taint.tolerated_by(pod))
+    return counts if counts.any() else None

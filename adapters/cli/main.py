@@ -1,5 +1,7 @@
 """The `moorage` command. Each command imports its machinery only when it runs, so `--help` is quick."""
 
+import gc
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,10 @@ class _Commands(click.Group):
 @click.version_option(package_name="moorage")
 def main() -> None:
     """A batch and GPU scheduler for Kubernetes."""
+    # NumPy would start a spinning thread for each of the host's cores, and nothing here multiplies matrices.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # The state is large, long-lived and free of cycles, so frequent collections would scan it for nothing.
+    gc.set_threshold(20_000, 20, 100)
 
 
 @main.command()

@@ -1,7 +1,6 @@
 """`moorage run`."""
 
 import asyncio
-import gc
 import logging
 import signal
 from contextlib import AsyncExitStack, ExitStack
@@ -49,7 +48,6 @@ def run(options: Options) -> None:
         store = stack.enter_context(SqliteStore.for_writing(data_dir, config.log))
         resumed = Replay(store, lambda _: policy).run()
         stack.enter_context(exporting_spans(policy.record.version))
-        _calm_collector()
         facts = {
             "version": policy.record.version,
             "policy": policy.fingerprint,
@@ -76,9 +74,3 @@ async def _serve(options: Options, policy: Policy, store: EventStore, resumed: C
             await stack.enter_async_context(serving_health(*options.listen, controller.lagging_kinds))
         log.info("connecting", extra={"server": client.host})
         await controller.run(stop)
-
-
-def _calm_collector() -> None:
-    """The state is large, long-lived and free of cycles, so frequent collections would scan it for nothing."""
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 100)

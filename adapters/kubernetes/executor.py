@@ -18,7 +18,7 @@ from moorage.core.ports import Executor
 
 log = logging.getLogger(__name__)
 
-_CONCURRENT_BINDS = 64
+_CONCURRENT_BINDS = 32
 # A webhook that is down answers 500 for good. Its pods must not keep their turns, and their room, from the others.
 _MOST_TRIES = 4
 

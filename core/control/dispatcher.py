@@ -61,7 +61,9 @@ class Dispatcher:
             self._dispatch_wait(decision, now)
 
     def _dispatch_bind(self, bind: Bind, now: float) -> None:
-        log.info("placed", extra={"workload": bind.workload, "nodes": {each.pod: each.node for each in bind.bindings}})
+        # A line for each bind would cost a twentieth of the bind, and the event log has them all.
+        level = logging.DEBUG if self._executor else logging.INFO
+        log.log(level, "placed", extra={"workload": bind.workload, "bindings": bind.bindings})
         if self._executor is None:
             self._recorder.record(bind, at=now)
             return

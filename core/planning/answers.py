@@ -15,7 +15,6 @@ from moorage.core.extensions import (
     Depends,
     Filter,
     FilterRule,
-    NodeRule,
     Refusal,
     Rule,
     Scorer,
@@ -24,7 +23,7 @@ from moorage.core.model.objects import Kind
 from moorage.core.model.pod import Pod
 from moorage.core.planning.memo import Changes, Memo
 from moorage.core.planning.nodes import Nodes, node_info
-from moorage.core.planning.shapes import Applied, AppliedFilter, AppliedScorer
+from moorage.core.planning.shapes import Applied, AppliedFilter
 from moorage.core.planning.table import Mask, Numbers
 from moorage.core.planning.view import View
 
@@ -34,6 +33,7 @@ _MOST_COLUMNS = 4096
 _NEVER = -1
 
 AnyRule = Filter | ArrayFilter | Scorer | ArrayScorer
+_ARRAY_RULES = (ArrayFilter, ArrayScorer)
 
 
 @dataclass(slots=True)
@@ -41,11 +41,13 @@ class _Column:
     """One rule's answers for one set of inputs: a score for each node, or whether it passes."""
 
     values: NDArray[Any]
-    # The table's clock when each row was answered, and when all last were.
+    # The table's clock when each row was answered (kept for plain rules only), and when all last were.
     answered: Numbers
     all_answered: int
     # A plain filter's refusals. An array filter is simply asked again.
     refusals: NDArray[np.object_] | None
+    # False while every node has passed, or scored 0. Most rules have nothing to say about most pods.
+    tells: bool = False
 
 
 def things_used(rule: Rule) -> set[str]:
@@ -57,7 +59,8 @@ class Answers:
         self._memo = memo
         self._table = memo.table
         self._view = view
-        self._columns: OrderedDict[tuple[NodeRule, bytes], _Column] = OrderedDict()
+        self._all_nodes = view.nodes
+        self._columns: OrderedDict[tuple[Rule, bytes], _Column] = OrderedDict()
         self._used: set[str] = set()
 
     def catch_up(self, changes: Changes) -> None:
@@ -69,19 +72,26 @@ class Answers:
             kept = [(key, column) for key, column in self._columns.items() if isinstance(key[0], Filter | Scorer)]
             self._columns = OrderedDict((key, _rearranged(column, former)) for key, column in kept)
 
-    def passes(self, applied: AppliedFilter, pod: Pod, wanted: Mask) -> Mask | None:
-        """Mark the nodes that pass, or return None if all do. Only wanted rows mean anything."""
-        return self._ask(applied, pod, wanted)
+    def ask(self, applied: Applied[AnyRule], pod: Pod, wanted: Mask) -> NDArray[Any] | None:
+        """Mark the nodes that pass a filter, or give a scorer's scores. Only wanted rows mean anything.
 
-    def scores(self, applied: AppliedScorer, pod: Pod, wanted: Mask) -> Numbers | None:
-        return self._ask(applied, pod, wanted)
+        None means that all pass, or that all score 0.
+        """
+        rule = applied.rule
+        try:
+            if applied.cache_key is None and isinstance(rule, _ARRAY_RULES):
+                return self._ask_of_many(rule, pod, self._all_nodes)
+            column = self._up_to_date(applied, pod, wanted)
+        except Exception as error:
+            raise PluginError(applied.plugin, error) from error
+        return column.values if column.tells else None
 
     def refusals(self, applied: AppliedFilter, pod: Pod, wanted: Mask) -> dict[Refusal, list[int]]:
         """List the wanted rows that the filter refuses, by refusal."""
         refused: dict[Refusal, list[int]] = {}
         try:
             if isinstance(applied.rule, ArrayFilter):
-                for refusal, mask in applied.rule.check(pod, self._view.nodes, self._view):
+                for refusal, mask in applied.rule.check(pod, self._all_nodes, self._view):
                     if rows := np.flatnonzero(mask & wanted).tolist():
                         refused[_checked(refusal)] = sorted({*refused.get(refusal, ()), *rows})
                 return refused
@@ -93,25 +103,17 @@ class Answers:
             refused.setdefault(column.refusals[row], []).append(row)
         return refused
 
-    def _ask(self, applied: Applied[AnyRule], pod: Pod, wanted: Mask) -> NDArray[Any] | None:
-        rule = applied.rule
-        try:
-            if isinstance(rule, ArrayFilter | ArrayScorer) and not _cacheable(applied):
-                return self._ask_of_many(rule, pod, self._view.nodes)
-            return self._up_to_date(applied, pod, wanted).values
-        except Exception as error:
-            raise PluginError(applied.plugin, error) from error
-
     def _up_to_date(self, applied: Applied[AnyRule], pod: Pod, wanted: Mask) -> _Column:
         rule, table, column = applied.rule, self._table, self._column(applied)
         of_node = rule.depends is Depends.NODE
         clock, stamps = (table.node_clock, table.node_stamps) if of_node else (table.clock, table.load_stamps)
         if column.all_answered == clock:
             return column
-        if isinstance(rule, ArrayFilter | ArrayScorer):
+        if isinstance(rule, _ARRAY_RULES):
             rows = (stamps > column.all_answered).nonzero()[0]
             values = self._ask_of_many(rule, pod, Nodes(table, self._memo.index, rows))
             column.values[rows] = isinstance(rule, ArrayFilter) if values is None else values
+            column.tells |= values is not None
             column.all_answered = clock
             return column
         stale = stamps > column.answered
@@ -127,11 +129,13 @@ class Answers:
         node = node_info(self._table, row)
         if isinstance(rule, Scorer):
             column.values[row] = operator.index(rule.score(pod, node, self._view))
+            column.tells = True
             return
         assert column.refusals is not None
         refusal = rule.check(pod, node, self._view)
         column.refusals[row] = None if refusal is None else _checked(refusal)
         column.values[row] = refusal is None
+        column.tells |= refusal is not None
 
     def _ask_of_many(self, rule: ArrayFilter | ArrayScorer, pod: Pod, nodes: Nodes) -> NDArray[Any] | None:
         if isinstance(rule, ArrayScorer):
@@ -145,10 +149,8 @@ class Answers:
         return None if refused is None else ~refused
 
     def _column(self, applied: Applied[AnyRule]) -> _Column:
-        if not _cacheable(applied):
+        if (key := applied.cache_key) is None:
             return _blank_column(applied.rule, len(self._table))
-        assert applied.inputs is not None
-        key = (applied.rule, applied.inputs)
         if column := self._columns.get(key):
             self._columns.move_to_end(key)
             return column
@@ -157,10 +159,6 @@ class Answers:
         self._used |= things_used(applied.rule)
         column = self._columns[key] = _blank_column(applied.rule, len(self._table))
         return column
-
-
-def _cacheable(applied: Applied[AnyRule]) -> bool:
-    return applied.inputs is not None and applied.rule.depends in (Depends.NODE, Depends.LOAD)
 
 
 def _blank_column(rule: AnyRule, size: int) -> _Column:
@@ -174,7 +172,7 @@ def _rearranged(column: _Column, former: Numbers) -> _Column:
         return np.append(array, np.array([blank], array.dtype))[former]
 
     refusals = None if column.refusals is None else moved(column.refusals, None)
-    return _Column(moved(column.values, 0), moved(column.answered, _NEVER), _NEVER, refusals)
+    return _Column(moved(column.values, 0), moved(column.answered, _NEVER), _NEVER, refusals, column.tells)
 
 
 def _checked(refusal: object) -> Refusal:

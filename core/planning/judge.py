@@ -44,7 +44,7 @@ class Judge:
     def feasible(self, pod: Pod, filters: Iterable[AppliedFilter]) -> Mask:
         feasible = self._table.in_pool.copy()
         for applied in filters:
-            if (passes := self.answers.passes(applied, pod, feasible)) is not None:
+            if (passes := self.answers.ask(applied, pod, feasible)) is not None:
                 feasible &= passes
         return feasible
 
@@ -61,10 +61,10 @@ class Judge:
         total = np.zeros(len(rows), np.int64)
         for applied in shape.scorers:
             rule = applied.rule
-            if not rule.weight or (scores := self.answers.scores(applied, pod, feasible)) is None:
+            if not rule.weight or (raw := self.answers.ask(applied, pod, feasible)) is None:
                 continue
             try:
-                scores = rule.normalize(scores[rows]) if rule.normalize else scores[rows]
+                scores = rule.normalize(raw[rows]) if rule.normalize else raw[rows]
                 total += np.minimum(np.maximum(scores, 0), MAX_SCORE) * rule.weight
             except Exception as error:
                 raise PluginError(applied.plugin, error) from error

@@ -91,9 +91,8 @@ class PodIndex:
         self._tallies.clear()
 
     def terms_that_may_select(self, pod: Pod) -> Iterator[AffinityTerm]:
-        if self._terms:
-            for label_pair in (None, *pod.labels.items()):
-                yield from self._terms.get(label_pair, ())
+        for label_pair in (None, *pod.labels.items()):
+            yield from self._terms.get(label_pair, ())
 
     def matching(self, query: PodQuery) -> Iterator[Pod]:
         return filter(query.matches, map(self.pods.__getitem__, self._candidates(query)))

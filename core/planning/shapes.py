@@ -15,6 +15,7 @@ from moorage.core.extensions import (
     ArrayScorer,
     Depends,
     Filter,
+    NodeRule,
     Precheck,
     Rule,
     Scorer,
@@ -36,8 +37,8 @@ class Applied(Generic[R]):
 
     plugin: str
     rule: R
-    # What the rule reads of the pod, or None if it did not declare that.
-    inputs: bytes | None
+    # The rule and what it reads of the pod, if its answers can be kept node by node.
+    cache_key: tuple[Rule, bytes] | None
 
 
 AppliedFilter = Applied[Filter | ArrayFilter]
@@ -73,10 +74,9 @@ class Shapes:
         if (shape := self._interned.get(key)) is None:
 
             def applied(rules: Contributed[R]) -> tuple[Applied[R], ...]:
+                fitting = ((plugin, rule) for plugin, rule in rules if rule not in exempt)
                 return tuple(
-                    Applied(plugin, rule, None if rule.reads is None else _inputs(pod, rule.reads, selected_label_keys))
-                    for plugin, rule in rules
-                    if rule not in exempt
+                    Applied(plugin, rule, _cache_key(rule, pod, selected_label_keys)) for plugin, rule in fitting
                 )
 
             policy = self._policy
@@ -98,6 +98,12 @@ class Shapes:
 
 def _fields_read(rules: Iterable[Rule]) -> set[str]:
     return {field for rule in rules for field in (_ALL_FIELDS if rule.reads is None else rule.reads)}
+
+
+def _cache_key(rule: Rule, pod: Pod, selected_label_keys: frozenset[str]) -> tuple[Rule, bytes] | None:
+    if rule.reads is None or not isinstance(rule, NodeRule) or rule.depends not in (Depends.NODE, Depends.LOAD):
+        return None
+    return rule, _inputs(pod, rule.reads, selected_label_keys)
 
 
 def _inputs(pod: Pod, fields: Iterable[str], selected_label_keys: frozenset[str]) -> bytes:

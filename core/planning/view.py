@@ -50,11 +50,10 @@ class View:
 
     def terms_selecting(self, pod: Pod) -> list[AffinityTerm]:
         """List the distinct affinity terms of placed pods that select this pod."""
-        terms = self._memo.index.terms_that_may_select(pod)
-        return sorted(
-            (term for term in terms if term.selects(pod, self.namespace_labels(pod.namespace))),
-            key=msgspec.msgpack.encode,
-        )
+        if not self._memo.index.with_affinity:
+            return []
+        terms, labels = self._memo.index.terms_that_may_select(pod), self.namespace_labels(pod.namespace)
+        return sorted((term for term in terms if term.selects(pod, labels)), key=msgspec.msgpack.encode)
 
     def workload(self, pod: Pod) -> Workload | None:
         """Return None for another scheduler's pod."""

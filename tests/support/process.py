@@ -32,6 +32,8 @@ async def moorage_running(kubeconfig, data_dir, arguments, env=None, program=PRO
         data_dir,
         "--listen",
         "127.0.0.1:0",
+        "--log-level",
+        "debug",
         *arguments,
     ]
     process = await asyncio.create_subprocess_exec(

@@ -1,0 +1,22 @@
+"""A name in here has been released. Add to the lists deliberately, and never take from them."""
+
+import pytest
+
+from moorage.adapters import testing
+from moorage.core import api
+
+API = """
+    INVALID_WORKLOAD MAX_SCORE NAMESPACE NODE POD SELECTED_LABELS About AffinityTerm Allocation ArrayFilter
+    ArrayScorer Bind BindFailed BindSucceeded Binding Cause Deferred Deleted Depends Field Filter FitError
+    FitErrors Grouper Kind Mask Membership Node NodeInfo NodeTerm Nodes Numbers Object Observed Order Pod
+    PodQuery PodSet Precheck Record Refusal Requirement Scorer Selector SpreadConstraint Started StateSlice
+    Subscriber Taint View Wait Workload format_amount hookimpl nobody normalize
+"""
+TESTING = """
+    NodeBuilder OwnerBuilder PodBuilder ResourceListBuilder Result simulate
+"""
+
+
+@pytest.mark.parametrize(("module", "names"), [(api, API), (testing, TESTING)], ids=["api", "testing"])
+def test_exactly_these_names_are_public(module, names):
+    assert sorted(name for name in module.__all__ if hasattr(module, name)) == sorted(names.split())
