@@ -55,14 +55,22 @@ def parse(data: bytes, source: str, *, is_json: bool = False) -> list[Any]:
         for document in [json.loads(data)] if is_json else yaml.load_all(data, _Loader):
             documents.append(_plain(document, budget, DEEPEST))  # noqa: PERF401 - the count says where an error is
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise MoorageError(f"{source}, document {len(documents) + 1}{line}: {problem}") from None
+        raise MoorageError(f"{source}, document {len(documents) + 1}{_located(error, data)}") from None
     except (yaml.reader.ReaderError, UnicodeDecodeError) as error:
         raise MoorageError(f"{source}: not UTF-8 or UTF-16 text: {error.reason}") from None
     except (ValueError, RecursionError) as error:
         raise MoorageError(f"{source}, document {len(documents) + 1}: {error}") from None
     return documents
+
+
+def _located(error: yaml.MarkedYAMLError, data: bytes) -> str:
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    if error.problem_mark is None:
+        return f": {problem}"
+    number = error.problem_mark.line
+    line = b"".join(data.splitlines()[number : number + 1]).decode(errors="replace")
+    # The quoted line shows what the eye misses: a tab, or a no-break space.
+    return f", line {number + 1}: {problem}" + (f", in {line[:80]!r}" if line.strip() and "\0" not in line else "")
 
 
 def _plain(value: Any, budget: Iterator[int], depth: int) -> Any:

@@ -188,15 +188,8 @@ def main(node_count: int, pod_count: int, rounds: int, only: str | None) -> None
     medians = {
         name: Drain(*(median(results, field.name) for field in fields(Drain))) for name, results in drains.items()
     }
-    table = Table(
-        "",
-        "pods/s",
-        "CPU ms/pod",
-        "memory MiB",
-        "Events trail s",
-        "CPU with Events",
-        title=f"{pod_count:,} pods on {node_count:,} nodes",
-    )
+    headers = ("", "pods/s", "CPU ms/pod", "memory MiB", "Events trail s", "CPU with Events")
+    table = Table(*headers, title=f"{pod_count:,} pods on {node_count:,} nodes")
     for name, result in medians.items():
         table.add_row(
             name, *("-" if figure is None else f"{figure:.{2 if figure < 20 else 0}f}" for figure in astuple(result))

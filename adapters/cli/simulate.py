@@ -16,6 +16,8 @@ from moorage.adapters.simulator.simulation import Simulation
 def simulate(paths: Sequence[Path], config: Path | None, output: str, why: str | None) -> None:
     _, policy = load_policy(config)
     simulation = Simulation(admit(read_manifests(paths, note), policy, note), policy).run()
+    if not simulation.state.pods:
+        note("the manifests hold no pod")
     if why:
         print_why(simulation.state, policy, why, output)
     elif output == "json":

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage.adapters.simulator.manifests import Manifest, Note
-from moorage.adapters.simulator.spelling import unknown_fields
+from moorage.adapters.simulator.spelling import is_core_kind, unknown_fields
 from moorage.core.config import convert
 from moorage.core.decode.decoder import Decoder
 from moorage.core.errors import FieldError, MoorageError, did_you_mean
@@ -68,17 +68,15 @@ def admit(manifests: Iterable[Manifest], policy: Policy, note: Note) -> list[Arr
 
 
 def _useful(manifests: Iterable[Manifest], kinds: list[str], note: Note) -> Iterator[Manifest]:
-    by_lower_name = {kind.partition(".")[0].lower(): kind for kind in kinds}
     skipped: Counter[str] = Counter()
     first_skipped: dict[str, Manifest] = {}
     for manifest in manifests:
         if manifest.kind_id in kinds:
             yield manifest
             continue
-        if "." not in manifest.kind_id and (meant := by_lower_name.get(manifest.kind_id.lower())):
-            raise MoorageError(
-                f"{manifest.origin}: kind: there is no {manifest.kind_id} in this apiVersion (did you mean {meant}?)"
-            )
+        if manifest.content["apiVersion"] == "v1" and not is_core_kind(name := manifest.content["kind"]):
+            hint = did_you_mean(name.capitalize(), kinds)
+            raise MoorageError(f"{manifest.origin}: kind: apiVersion v1 has no {name!r}{hint}")
         skipped[manifest.kind_id] += 1
         first_skipped.setdefault(manifest.kind_id, manifest)
     for kind, count in skipped.items():

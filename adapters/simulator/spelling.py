@@ -10,6 +10,10 @@ from kubernetes_asyncio import client
 from moorage.core.errors import did_you_mean
 
 
+def is_core_kind(name: str) -> bool:
+    return any("kind" in _fields(f"{prefix}{name}") for prefix in ("V1", "CoreV1"))
+
+
 def unknown_fields(content: dict[str, Any]) -> Iterator[str]:
     """Describe each field that the core kind of this manifest does not have."""
     if content["apiVersion"] == "v1":

@@ -56,7 +56,12 @@ class Decoder:
         if self.kind is NODE:
             return decode_node(raw)
         metadata = msgspec.json.decode(raw, type=Headed).metadata
-        body = msgspec.json.decode(raw, type=self.kind.schema) if self.kind.schema else None
+        try:
+            body = msgspec.json.decode(raw, type=self.kind.schema) if self.kind.schema else None
+        except msgspec.DecodeError:
+            raise
+        except Exception as error:
+            raise FieldError("", f"a plugin's schema failed: {type(error).__name__}: {error}") from error
         return Object(kind=self.kind.id, body=body, **metadata.common_fields()), metadata.resource_version
 
 

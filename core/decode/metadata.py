@@ -30,7 +30,7 @@ class Metadata(Wire):
     annotations: dict[str, str] = {}
     owner_references: tuple[Owner, ...] = ()
     creation_timestamp: datetime | None = None
-    deletion_timestamp: datetime | None = None
+    deletion_timestamp: str | None = None
 
     def common_fields(self) -> dict[str, Any]:
         return {

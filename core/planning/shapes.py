@@ -72,19 +72,16 @@ class Shapes:
             fields = self._fields[exempt] = tuple(sorted(read | self._always_read))
         key = (exempt, _inputs(pod, fields, selected_label_keys))
         if (shape := self._interned.get(key)) is None:
-
-            def applied(rules: Contributed[R]) -> tuple[Applied[R], ...]:
-                fitting = ((plugin, rule) for plugin, rule in rules if rule not in exempt)
-                return tuple(
-                    Applied(plugin, rule, _cache_key(rule, pod, selected_label_keys)) for plugin, rule in fitting
-                )
-
-            policy = self._policy
-            shape = self._interned[key] = Shape(
-                applied(policy.prechecks), applied(policy.filters), applied(policy.scorers)
-            )
+            shape = self._interned[key] = self._new_shape(pod, exempt, selected_label_keys)
             self._recent.append(shape)
         return shape
+
+    def _new_shape(self, pod: Pod, exempt: tuple[Rule, ...], label_keys: frozenset[str]) -> Shape:
+        def applied(rules: Contributed[R]) -> tuple[Applied[R], ...]:
+            fitting = ((plugin, rule) for plugin, rule in rules if rule not in exempt)
+            return tuple(Applied(plugin, rule, _cache_key(rule, pod, label_keys)) for plugin, rule in fitting)
+
+        return Shape(applied(self._policy.prechecks), applied(self._policy.filters), applied(self._policy.scorers))
 
     def _rules_not_for(self, pod: Pod) -> Iterable[Rule]:
         for plugin, rule, when in self._conditional:

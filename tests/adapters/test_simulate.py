@@ -174,7 +174,7 @@ BAD = {
     "no kind": (second(P.patch({"kind": None})), "document 2: kind: required"),
     "a kind in lower case": (
         second(P.patch({"kind": "pod"})),
-        "document 2: kind: there is no pod in this apiVersion (did you mean Pod?)",
+        "document 2: kind: apiVersion v1 has no 'pod' (did you mean Pod?)",
     ),
     "an unknown class": (
         second(P.priority_class("urgent")),
@@ -205,6 +205,11 @@ def test_a_bad_manifest_gets_file_document_and_field(cli, content, message):
     result = cli("simulate", "bad.yaml")
     assert (result.exit_code, result.stdout) == (1, "")
     assert result.stderr.startswith(f"Error: bad.yaml, {message}")
+
+
+def test_an_invisible_slip_is_made_visible_and_an_empty_file_is_remarked_on(cli):
+    assert r"in 'b:\xa0c: d'" in cli("simulate", "-", stdin="a: 1\n  b:\xa0c: d\n").stderr.replace("'  ", "'")
+    assert cli("simulate", "-", stdin="").stderr == "Note: the manifests hold no pod\n"
 
 
 def test_a_file_in_another_encoding_is_refused_with_the_cause(cli):
