@@ -7,6 +7,7 @@ from moorage.core.events import (
     BindSucceeded,
     Deferred,
     Deleted,
+    Event,
     Observed,
     Record,
     Started,
@@ -31,9 +32,19 @@ from moorage.core.extensions import (
 )
 from moorage.core.hookspecs import hookimpl
 from moorage.core.model.node import Node, Taint
-from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object
-from moorage.core.model.pod import AffinityTerm, Cause, Pod, SpreadConstraint
+from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object, Owner
+from moorage.core.model.pod import (
+    AffinityTerm,
+    Cause,
+    HostPort,
+    NodePreference,
+    Pod,
+    SpreadConstraint,
+    Toleration,
+    VolumeClaim,
+)
 from moorage.core.model.quantity import format_amount
+from moorage.core.model.resources import Resources
 from moorage.core.model.selectors import NodeTerm, Requirement, Selector
 from moorage.core.model.workload import Allocation, Membership, PodSet, Workload
 from moorage.core.planning.fit_errors import FitError, FitErrors
@@ -64,22 +75,26 @@ __all__ = [
     "Deferred",
     "Deleted",
     "Depends",
+    "Event",
     "Field",
     "Filter",
     "FitError",
     "FitErrors",
     "Grouper",
+    "HostPort",
     "Kind",
     "Mask",
     "Membership",
     "Node",
     "NodeInfo",
+    "NodePreference",
     "NodeTerm",
     "Nodes",
     "Numbers",
     "Object",
     "Observed",
     "Order",
+    "Owner",
     "Pod",
     "PodQuery",
     "PodSet",
@@ -87,6 +102,7 @@ __all__ = [
     "Record",
     "Refusal",
     "Requirement",
+    "Resources",
     "Scorer",
     "Selector",
     "SpreadConstraint",
@@ -94,7 +110,9 @@ __all__ = [
     "StateSlice",
     "Subscriber",
     "Taint",
+    "Toleration",
     "View",
+    "VolumeClaim",
     "Wait",
     "Workload",
     "format_amount",

@@ -1,13 +1,12 @@
 """The config file."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
 
 from moorage.core.errors import FieldError
 from moorage.core.model.quantity import parse_seconds, parse_thousandths
-
-_SMALLEST_LOG = 2**20
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="camel"):
@@ -24,12 +23,6 @@ class PluginConfig(Section, frozen=True):
 class LogConfig(Section, frozen=True):
     retention: str | float = "7d"
     max_size: str | int = "1Gi"
-
-    def __post_init__(self) -> None:
-        if self.retention_seconds <= 0:
-            raise ValueError("retention must be more than 0")
-        if self.max_bytes < _SMALLEST_LOG:
-            raise ValueError("maxSize must be at least 1Mi")
 
     @property
     def retention_seconds(self) -> float:
@@ -53,11 +46,21 @@ def parse_config(document: Any) -> Config:
         for name, section in sections.items():
             convert(section, PluginConfig, f"plugins.{name}")
     config: Config = convert(document, Config, "")
+    _at_least("log.retention", "1s", config.log.retention, parse_seconds)
+    _at_least("log.maxSize", "1Mi", config.log.max_size, parse_thousandths)
     return config
+
+
+def _at_least(field: str, least: str, given: str | float, parse: Callable[[str | float], float]) -> None:
+    try:
+        if parse(given) < parse(least):
+            raise ValueError(f"must be at least {least}")
+    except ValueError as error:
+        raise FieldError(field, str(error)) from None
 
 
 def convert(document: Any, schema: type, field: str) -> Any:
     try:
         return msgspec.convert(document, schema)
     except msgspec.ValidationError as error:
-        raise FieldError.of(error, under=field) from None
+        raise FieldError.of(error, schema, under=field) from None

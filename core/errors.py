@@ -3,8 +3,10 @@
 import difflib
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
+from msgspec.inspect import NoneType
 
 from moorage.core.model.pod import Cause
 from moorage.core.reasons import SCHEDULER_ERROR
@@ -21,11 +23,23 @@ class FieldError(MoorageError):
         super().__init__(f"{field}: {problem}" if field else problem)
 
     @classmethod
-    def of(cls, error: msgspec.DecodeError, *, under: str = "") -> "FieldError":
+    def of(cls, error: msgspec.DecodeError, schema: Any = None, *, under: str = "") -> "FieldError":
         problem, _, path = str(error).partition(" - at `$")
         if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
             problem, path = "unknown key", f"{path.rstrip('`')}.{unknown[1]}"
+        if problem.startswith("Invalid enum value") and schema and (choices := _choices(schema, path)):
+            problem = f"{problem.removeprefix('Invalid enum value ')} is not one of {', '.join(filter(None, choices))}"
         return cls((under + path.rstrip("`")).lstrip("."), problem[:1].lower() + problem[1:])
+
+
+def _choices(schema: Any, path: str) -> list[str]:
+    """Follow one of msgspec's error paths through the schema, to the values that are allowed there."""
+    found: Any = msgspec.inspect.type_info(schema)
+    for step in re.findall(r"\w+|\[[^]]*\]", path):
+        found = next((each for each in getattr(found, "types", [found]) if not isinstance(each, NoneType)), None)
+        fields = {field.encode_name: field.type for field in getattr(found, "fields", ())}
+        found = fields.get(step) or getattr(found, "item_type", None) or getattr(found, "value_type", None)
+    return [str(value) for value in getattr(found, "values", ())]
 
 
 class PluginError(Exception):

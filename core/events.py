@@ -38,6 +38,8 @@ class Started(Value, frozen=True, tag="Started"):
 
     policy: PolicyRecord
     shadow: bool = False
+    # The slices as it resumed them. It may have folded the log's tail with other plugins than those that wrote it.
+    slices: Mapping[str, Any] = {}
 
 
 class Observed(Value, frozen=True, tag="Observed"):
@@ -86,10 +88,14 @@ class BindFailed(Value, frozen=True, tag="BindFailed"):
 
 
 class Deferred(Value, frozen=True, tag="Deferred"):
-    """The workload is not tried for a while, because trying it is costly or its binds are refused."""
+    """The workload is not tried for a while: its binds are refused or, with `costly`, searching for it is dear.
+
+    A costly one is tried again sooner if it changes or room frees, so that it does not lose its turn.
+    """
 
     workload: str
     seconds: float
+    costly: bool = False
 
 
 Decision = Bind | Wait

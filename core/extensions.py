@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from moorage.core.events import Record
-from moorage.core.model.base import Value
+from moorage.core.model.base import Value, require
 from moorage.core.model.objects import Kind
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.workload import Membership, Workload
@@ -52,6 +52,9 @@ class Refusal(Value, frozen=True):
     eviction_helps: bool = False
     # Filled in by the planner.
     plugin: str = ""
+
+    def __post_init__(self) -> None:
+        require(self, reason=str, eviction_helps=bool)
 
 
 @dataclass(frozen=True)
@@ -104,16 +107,19 @@ class FilterRule(NodeRule):
     # Whether placing `other` might lift a refusal of `pod`. It decides which arrivals cause a retry, and in which
     # orders a gang's members are tried. `other.node` is empty if it is a fellow member that has yet to be placed.
     helped_by: Callable[[Pod, Pod], bool] = anybody
-    # Given pods, each with its number of copies: at most how many of them these nodes can take together, or None
-    # for no bound. It spares the search for a gang that cannot fit.
-    room: "Callable[[Sequence[tuple[Pod, int]], Nodes, View], int | None] | None" = None
+    # A bound that spares the search for a gang that cannot fit. It is given pods, each with its number of copies; at
+    # most how many of them each node can take, by the filters before it; and all the nodes. It returns a tighter bound
+    # for each node, or one for all together, or None.
+    room: "Callable[[Sequence[tuple[Pod, int]], Numbers, Nodes, View], Numbers | int | None] | None" = None
+    # True if it refuses every node that lacks the pod's requests, so that a retry can wait until some node has them.
+    enforces_requests: bool = False
     # Says more about one refused node, when someone asks.
     detail: "Callable[[Pod, NodeInfo], Sequence[str]] | None" = None
 
 
 @dataclass(frozen=True, eq=False)
 class Filter(FilterRule):
-    """Judges one node that the filters before it have passed."""
+    """Judges one node. It is spared those that earlier filters have refused, where that is already known."""
 
     check: "Callable[[Pod, NodeInfo, View], Refusal | None]"
 

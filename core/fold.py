@@ -70,10 +70,13 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
         case Deferred():
             return _defer(state, event)
         case Started():
-            return rebuild(replace(state, policy=event.policy, assumed=EMPTY, causes=EMPTY, deferrals=EMPTY), policy)
+            slices = HashTrieMap(policy.typed_slices(event.slices))
+            voided = replace(state, assumed=EMPTY, causes=EMPTY, deferrals=EMPTY, rests=EMPTY)
+            return rebuild(replace(voided, policy=event.policy, slices=slices), policy)
 
 
 def _set_object(state: ClusterState, kind: str, key: str, observed: AnyObject | None) -> ClusterState:
+    state = _end_rests(state)
     objects = _put(state.objects(kind), key, observed)
     trail = state.trail.then(kind, key)
     if kind == NODE.id:
@@ -122,8 +125,18 @@ def _blame(state: ClusterState, pods: tuple[str, ...], cause: Cause) -> ClusterS
 def _defer(state: ClusterState, deferred: Deferred) -> ClusterState:
     if deferred.workload not in state.workloads:
         return state
-    deferrals = state.deferrals.insert(deferred.workload, Deferral(state.time + deferred.seconds, deferred.seconds))
-    return replace(state, deferrals=deferrals, trail=state.trail.then(DEFERRAL, deferred.workload))
+    deferral = Deferral(state.time + deferred.seconds, deferred.seconds)
+    state = replace(state, trail=state.trail.then(DEFERRAL, deferred.workload))
+    if deferred.costly:
+        return replace(state, rests=state.rests.insert(deferred.workload, deferral))
+    return replace(state, deferrals=state.deferrals.insert(deferred.workload, deferral))
+
+
+def _end_rests(state: ClusterState, only: str | None = None) -> ClusterState:
+    for workload in state.rests or ():
+        if only in (None, workload):
+            state = replace(state, rests=state.rests.remove(workload), trail=state.trail.then(DEFERRAL, workload))
+    return state
 
 
 def _reindex(state: ClusterState, key: str, policy: Policy) -> ClusterState:
@@ -132,10 +145,11 @@ def _reindex(state: ClusterState, key: str, policy: Policy) -> ClusterState:
     new = policy.member(pod, state.assumed.get(key)) if pod else None
     if new == old:
         return state
-    if old:
-        state = _index(state, old, times=-1)
-    if new:
-        state = _index(state, new, times=1)
+    if old and holds_room(old.pod):
+        state = _end_rests(state)
+    for member, times in ((old, -1), (new, 1)):
+        if member:
+            state = _index(_end_rests(state, only=member.workload_key or ""), member, times)
     causes, deferrals = state.causes, state.deferrals
     if new is None or new.standing is not Standing.PENDING:
         causes = causes.discard(key)

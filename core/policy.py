@@ -99,5 +99,5 @@ class Policy:
             if owned.name in slices:
                 value = slices.pop(owned.name)
                 with suppress(msgspec.ValidationError):
-                    slices[owned.name] = msgspec.convert(msgspec.to_builtins(value), owned.type)
+                    slices[owned.name] = msgspec.json.decode(msgspec.json.encode(value), type=owned.type)
         return slices

@@ -49,6 +49,9 @@ class Registry:
         with blaming(name):
             manager.register(plugin, name)
             manager.check_pending()
+            for hook in (each for each in vars(Hooks) if each.startswith(PROJECT) and hasattr(plugin, each)):
+                if not getattr(manager.hook, hook).get_hookimpls():
+                    raise TypeError(f"{hook} lacks the decorator @hookimpl")
         self._managers[name], self._versions[name] = manager, version
 
     def __contains__(self, name: str) -> bool:
@@ -154,5 +157,7 @@ def _check(item: object, kinds: dict[str, Kind[Any]], slices: list[ext.StateSlic
             raise ValueError(f"the field {path} could hold env values or commands, which never enter the log")
         case ext.StateSlice(name) if any(name == owned.name for owned in slices):
             raise ValueError(f"there is already a slice named {name}")
+        case ext.Rule(reads=str()):
+            raise TypeError("reads must be a tuple of names; is a comma missing?")
         case ext.Rule(reads=reads) if reads and (unknown := sorted(set(reads) - _READABLE)):
             raise ValueError(f"reads {unknown[0]!r}, which is no field of Pod{did_you_mean(unknown[0], _READABLE)}")

@@ -1,10 +1,12 @@
 """The facts of a state, and the state that follows from them."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 from rpds import HashTrieMap
 
@@ -14,9 +16,11 @@ from moorage.core.model.node import Load
 from moorage.core.model.objects import NODE, POD
 from moorage.core.model.pod import Cause, Pod, holds_room, label_keys_selected_by
 from moorage.core.model.resources import Resources, add
-from moorage.core.model.workload import Member, Roster, Traits
+from moorage.core.model.workload import Member, Roster, Traits, eldest_of
 from moorage.core.policy import Policy
 from moorage.core.state import ClusterState, Deferral, Trail
+
+log = logging.getLogger(__name__)
 
 _INDEXES = ("members", "workloads", "loads", "selected_label_keys")
 
@@ -29,6 +33,7 @@ class Snapshot(Value, frozen=True, kw_only=True):
     assumed: Mapping[str, str] = {}
     causes: Mapping[str, Cause] = {}
     deferrals: Mapping[str, Deferral] = {}
+    rests: Mapping[str, Deferral] = {}
     slices: Mapping[str, Any] = {}
 
     @classmethod
@@ -41,7 +46,8 @@ class Snapshot(Value, frozen=True, kw_only=True):
             assumed=dict(state.assumed.items()),
             causes=dict(state.causes.items()),
             deferrals=dict(state.deferrals.items()),
-            slices=dict(state.slices.items()),
+            rests=dict(state.rests.items()),
+            slices=plain_slices(state),
         )
 
     def restore(self, policy: Policy) -> ClusterState:
@@ -58,9 +64,21 @@ class Snapshot(Value, frozen=True, kw_only=True):
             assumed=HashTrieMap(self.assumed),
             causes=HashTrieMap(self.causes),
             deferrals=HashTrieMap(self.deferrals),
+            rests=HashTrieMap(self.rests),
             slices=HashTrieMap(policy.typed_slices(self.slices)),
         )
         return rebuild(facts, policy)
+
+
+def plain_slices(state: ClusterState) -> dict[str, Any]:
+    """Give the slices as plain data. One that cannot be encoded is left out, so that it cannot stop the log."""
+    plain = {}
+    for name, value in state.slices.items():
+        try:
+            plain[name] = msgspec.json.decode(msgspec.json.encode(value))
+        except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+            log.warning("a slice cannot be saved", extra={"slice": name, "error": str(error)})
+    return plain
 
 
 def rebuild(state: ClusterState, policy: Policy) -> ClusterState:
@@ -101,4 +119,4 @@ def _roster(members: list[Member]) -> Roster:
     for member in members:
         groups[Traits.of(member)][member.pod.key] = member
     allocated = _requested([member.pod for member in members if holds_room(member.pod)])
-    return Roster({traits: HashTrieMap(group) for traits, group in groups.items()}, allocated)
+    return Roster({traits: HashTrieMap(group) for traits, group in groups.items()}, allocated, eldest_of(members))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -83,6 +84,8 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     assumed: HashTrieMap[str, str] = EMPTY
     causes: HashTrieMap[str, Cause] = EMPTY
     deferrals: HashTrieMap[str, Deferral] = EMPTY
+    # The costly ones, which end early.
+    rests: HashTrieMap[str, Deferral] = EMPTY
     slices: HashTrieMap[str, Any] = EMPTY
 
     # Indexes, which follow from the facts.
@@ -98,6 +101,10 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
         if kind == POD.id:
             return self.pods
         return self.nodes if kind == NODE.id else self.others.get(kind, EMPTY)
+
+    def deferred_until(self, workload: str) -> float:
+        found = (self.deferrals.get(workload), self.rests.get(workload)) if self.deferrals or self.rests else ()
+        return max((deferral.until for deferral in found if deferral), default=-math.inf)
 
     def all_objects(self) -> list[AnyObject]:
         others = [other for objects in self.others.values() for other in objects.values()]

@@ -93,14 +93,14 @@ def _check_anti_affinity(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[R
             yield _IS_SHUNNED, nodes.domain_totals(term.topology_key, nodes.count_pods(PodQuery(carrying=term))) > 0
 
 
-def _room(copies: Sequence[tuple[Pod, int]], nodes: Nodes, view: View) -> int | None:
+def _room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view: View) -> int | None:
     """Pods that all shun each other take a domain each."""
     pods = [pod for pod, _ in copies]
     labels = view.namespace_labels(pods[0].namespace)
     mutual = (
         term for term in _repulsions(pods[0]) if all(term in pod.affinity and term.selects(pod, labels) for pod in pods)
     )
-    domains = (np.unique(nodes.domains(term.topology_key)) for term in mutual)
+    domains = (np.unique(nodes.domains(term.topology_key)[slots > 0]) for term in mutual)
     return min((len(found) for found in domains if (found >= 0).all()), default=None)
 
 

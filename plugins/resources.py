@@ -13,6 +13,7 @@ from moorage.core.api import (
     Mask,
     NodeInfo,
     Nodes,
+    Numbers,
     Pod,
     Refusal,
     View,
@@ -33,7 +34,15 @@ def moorage_about() -> About:
 @hookimpl
 def moorage_filters() -> list[ArrayFilter]:
     return [
-        ArrayFilter(_check, reads=("requests",), depends=Depends.LOAD, helped_by=nobody, room=_room, detail=_detail)
+        ArrayFilter(
+            _check,
+            reads=("requests",),
+            depends=Depends.LOAD,
+            helped_by=nobody,
+            room=_room,
+            enforces_requests=True,
+            detail=_detail,
+        )
     ]
 
 
@@ -63,29 +72,31 @@ def _detail(pod: Pod, info: NodeInfo) -> list[str]:
     return lines
 
 
-def _room(copies: Sequence[tuple[Pod, int]], nodes: Nodes, view: View) -> int:
-    sizes: Counter[tuple[tuple[str, int], ...]] = Counter()
+def _room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view: View) -> Numbers | int:
+    counts: Counter[tuple[tuple[str, int], ...]] = Counter()
     for pod, count in copies:
-        sizes[tuple(sorted(pod.requests.items()))] += count
-    requests = [(dict(size), count) for size, count in sizes.most_common()]
-    bounds = [_bound_by_slots(size, requests, nodes) for size, _ in requests[:_SIZES_BOUNDED]]
-    if len(requests) > 1:
-        resources = {resource for size, _ in requests for resource in size}
-        bounds += [_bound_by_total(resource, requests, nodes) for resource in resources]
+        counts[tuple(sorted(pod.requests.items()))] += count
+    sizes = [(dict(size), count) for size, count in counts.most_common()]
+    free = {name: nodes.free(name).clip(0) * (slots > 0) for name in {name for size, _ in sizes for name in size}}
+    if len(sizes) == 1:
+        return _slots_of(sizes[0][0], free)
+    bounds = [_bound_by_total(name, sizes, sum(amounts.tolist())) for name, amounts in free.items()]
+    for size, _ in sizes[:_SIZES_BOUNDED]:
+        # Each pod at least this large takes one of the slots of this size.
+        smaller = sum(count for other, count in sizes if any(other.get(name, 0) < size[name] for name in size))
+        bounds.append(smaller + int(np.minimum(_slots_of(size, free), slots).sum()))
     return min(bounds)
 
 
-def _bound_by_slots(size: Mapping[str, int], requests: Sequence[tuple[Mapping[str, int], int]], nodes: Nodes) -> int:
-    """Each pod at least this large takes one of the slots of this size that the nodes have left."""
-    smaller = sum(count for other, count in requests if any(other.get(name, 0) < size[name] for name in size))
-    slots = np.minimum.reduce([nodes.free(resource) // amount for resource, amount in size.items()])
-    return smaller + int(slots.clip(0, sum(count for _, count in requests)).sum())
+def _slots_of(size: Mapping[str, int], free: Mapping[str, Numbers]) -> Numbers:
+    slots: Numbers = np.minimum.reduce([free[name] // amount for name, amount in size.items()])
+    return slots
 
 
-def _bound_by_total(resource: str, requests: Sequence[tuple[Mapping[str, int], int]], nodes: Nodes) -> int:
+def _bound_by_total(resource: str, sizes: Sequence[tuple[Mapping[str, int], int]], free: int) -> int:
     """Even if the nodes were one, only so many would fit, smallest first."""
-    free, fitted = sum(nodes.free(resource).clip(0).tolist()), 0
-    for amount, count in sorted((size.get(resource, 0), count) for size, count in requests):
+    fitted = 0
+    for amount, count in sorted((size.get(resource, 0), count) for size, count in sizes):
         taken = min(count, free // amount) if amount else count
         free, fitted = free - taken * amount, fitted + taken
     return fitted

@@ -35,7 +35,7 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_filters() -> list[ArrayFilter]:
-    return [ArrayFilter(_check, when=_hard, reads=_READS, depends=Depends.TOPOLOGY, helped_by=_is_counted)]
+    return [ArrayFilter(_check, when=_hard, reads=_READS, depends=Depends.TOPOLOGY, helped_by=_is_counted, room=_room)]
 
 
 @hookimpl
@@ -71,6 +71,28 @@ def _check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]
         enough_domains = _count_domains(constraint, nodes, eligible) >= constraint.min_domains
         fewest = totals[eligible].min() if enough_domains else 0
         yield _SKEWED, labelled & (totals + _selects(constraint, pod) - fewest > constraint.max_skew)
+
+
+def _room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view: View) -> int | None:
+    """No domain can get further ahead than the skew allows of the one that fills up first."""
+    pods = [pod for pod, _ in copies]
+    if len({(pod.spread, pod.node_terms, pod.tolerations) for pod in pods}) > 1:
+        return None
+    constraints, bounds = _hard(pods[0]), []
+    labelled = _labelled(constraints, nodes)
+    for constraint in constraints:
+        eligible = _eligible(constraint, pods[0], nodes, labelled)
+        counted = (
+            constraint.selector and constraint.selector.requirements and all(_selects(constraint, pod) for pod in pods)
+        )
+        if not counted or (labelled & (slots > 0) & ~eligible).any():
+            continue
+        _, one_of_each = np.unique(nodes.domains(constraint.topology_key)[eligible], return_index=True)
+        held = _domain_totals(constraint, pods[0], nodes, eligible)[eligible][one_of_each]
+        spare = nodes.domain_totals(constraint.topology_key, slots * eligible)[eligible][one_of_each]
+        fewest = (held + spare).min() if len(held) >= constraint.min_domains else 0
+        bounds.append(int(np.minimum(spare, (fewest + constraint.max_skew - held).clip(0)).sum()))
+    return min(bounds, default=None)
 
 
 def _crowding(pod: Pod, nodes: Nodes, view: View) -> Numbers:

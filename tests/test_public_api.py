@@ -6,6 +6,7 @@ from moorage.adapters import testing
 from moorage.core import api
 
 API = """
+    Event HostPort NodePreference Owner Resources Toleration VolumeClaim
     INVALID_WORKLOAD MAX_SCORE NAMESPACE NODE POD SELECTED_LABELS About AffinityTerm Allocation ArrayFilter
     ArrayScorer Bind BindFailed BindSucceeded Binding Cause Deferred Deleted Depends Field Filter FitError
     FitErrors Grouper Kind Mask Membership Node NodeInfo NodeTerm Nodes Numbers Object Observed Order Pod

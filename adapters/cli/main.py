@@ -2,6 +2,8 @@
 
 import gc
 import os
+import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,8 @@ def main() -> None:
 )
 def run(**options: Any) -> None:
     """Schedule the cluster's pods that have schedulerName: moorage."""
+    # Until the controller takes over the signal, there is nothing to finish.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from moorage.adapters.cli.run import Options, run
 
     run(Options(**options))

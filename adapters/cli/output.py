@@ -92,7 +92,7 @@ def print_why(state: ClusterState, policy: Policy, pod: str, output: str) -> Non
         verdict = {"reason": cause.reason if cause else None, "message": cause.message if cause else None}
         print_json({"pod": key, "node": member.pod.node or None, **verdict, "nodes": nodes})
     elif cause is None:
-        click.echo(printable(f"{key} is on {member.pod.node}."))
+        click.echo(printable(f"{key} is {'planned for' if key in state.assumed else 'on'} {member.pod.node}."))
     else:
         click.echo(printable(f"{key} waits ({cause.reason}): {cause.message}\n"))
         rows = (

@@ -135,7 +135,9 @@ async def connect(kubeconfig: Path | None) -> AsyncIterator[Client]:
         rest = RESTClientObject(configuration)
     except Exception as error:
         source = kubeconfig or os.environ.get("KUBECONFIG") or "the default kubeconfig or service account"
-        raise MoorageError(f"cannot load credentials from {source}: {error}") from error
+        # The library trips over a file that is empty or of another shape, with errors that say nothing of that.
+        cause = "it is not a kubeconfig" if isinstance(error, TypeError | AttributeError) else error
+        raise MoorageError(f"cannot load credentials from {source}: {cause}") from error
     refreshing = asyncio.create_task(_refresh(loader, configuration))
     try:
         yield Client(configuration, rest.pool_manager)

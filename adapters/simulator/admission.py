@@ -10,12 +10,12 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage.adapters.simulator.manifests import Manifest, Note
-from moorage.adapters.simulator.spelling import is_core_kind, unknown_fields
+from moorage.adapters.simulator.slips import likely_slips
+from moorage.adapters.simulator.spelling import is_core_kind
 from moorage.core.config import convert
 from moorage.core.decode.decoder import Decoder
 from moorage.core.errors import FieldError, MoorageError, did_you_mean
 from moorage.core.events import AnyObject
-from moorage.core.model.node import Node
 from moorage.core.model.objects import NAMESPACE, POD, Object
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import parse_seconds
@@ -61,9 +61,9 @@ def admit(manifests: Iterable[Manifest], policy: Policy, note: Note) -> list[Arr
             raise MoorageError(
                 f"{manifest.origin}: metadata.name: {created.kind} {created.key} differs from the one in {first.origin}"
             )
-        for warning in _warnings(manifest, created):
-            note(f"{manifest.origin}: {warning}")
     arrivals = [arrival for _, arrival in admitted.values()]
+    for slip in likely_slips([(manifest, arrival.object) for manifest, arrival in admitted.values()]):
+        note(slip)
     return _dated([*_implied_namespaces(arrivals), *arrivals])
 
 
@@ -71,10 +71,12 @@ def _useful(manifests: Iterable[Manifest], kinds: list[str], note: Note) -> Iter
     skipped: Counter[str] = Counter()
     first_skipped: dict[str, Manifest] = {}
     for manifest in manifests:
+        if "/" not in (version := manifest.content["apiVersion"]) and version != "v1":
+            raise MoorageError(f"{manifest.origin}: apiVersion: expected v1 or GROUP/VERSION, not {version!r}")
         if manifest.kind_id in kinds:
             yield manifest
             continue
-        if manifest.content["apiVersion"] == "v1" and not is_core_kind(name := manifest.content["kind"]):
+        if version == "v1" and not is_core_kind(name := manifest.content["kind"]):
             hint = did_you_mean(name.capitalize(), kinds)
             raise MoorageError(f"{manifest.origin}: kind: apiVersion v1 has no {name!r}{hint}")
         skipped[manifest.kind_id] += 1
@@ -173,12 +175,6 @@ def _seconds(created: AnyObject, annotation: str) -> float | None:
         return parse_seconds(created.annotations[annotation]) if annotation in created.annotations else None
     except ValueError as error:
         raise FieldError(f"metadata.annotations.{annotation}", str(error)) from None
-
-
-def _warnings(manifest: Manifest, created: AnyObject) -> Iterator[str]:
-    yield from unknown_fields(manifest.content)
-    if isinstance(created, Node) and "pods" not in created.allocatable:
-        yield f"status.allocatable.pods: node {created.name} offers no pods, so it takes none"
 
 
 def _implied_namespaces(arrivals: list[Arrival]) -> Iterator[Arrival]:

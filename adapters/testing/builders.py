@@ -22,11 +22,11 @@ class Builder:
         """Return the manifest as plain data, ready for an API server or a YAML file."""
         return copy.deepcopy(self._content)
 
-    def patch(self, fields: Mapping[str, Any]) -> Self:
+    def merge(self, fields: Mapping[str, Any]) -> Self:
         """Merge in any fields: mappings merge, lists are appended to, and None removes a key."""
-        patched = copy.copy(self)
-        patched._content = _merged(self._content, fields)
-        return patched
+        merged = copy.copy(self)
+        merged._content = _merged(self._content, fields)
+        return merged
 
 
 class ResourceListBuilder(Builder):
@@ -34,7 +34,7 @@ class ResourceListBuilder(Builder):
         super().__init__({})
 
     def resource(self, name: str, quantity: Quantity) -> Self:
-        return self.patch({name: str(quantity)})
+        return self.merge({name: str(quantity)})
 
     def cpu(self, quantity: Quantity) -> Self:
         return self.resource("cpu", quantity)
@@ -60,24 +60,24 @@ class OwnerBuilder(Builder):
         super().__init__({"apiVersion": api_version, "kind": kind, "name": name, "uid": uid, "controller": True})
 
     def uid(self, uid: str) -> Self:
-        return self.patch({"uid": uid})
+        return self.merge({"uid": uid})
 
     def controller(self, is_controller: bool) -> Self:
-        return self.patch({"controller": is_controller})
+        return self.merge({"controller": is_controller})
 
 
 class ObjectBuilder(Builder):
     def label(self, key: str, value: str) -> Self:
-        return self.patch({"metadata": {"labels": {key: value}}})
+        return self.merge({"metadata": {"labels": {key: value}}})
 
     def annotation(self, key: str, value: str) -> Self:
-        return self.patch({"metadata": {"annotations": {key: value}}})
+        return self.merge({"metadata": {"annotations": {key: value}}})
 
     def uid(self, uid: str) -> Self:
-        return self.patch({"metadata": {"uid": uid}})
+        return self.merge({"metadata": {"uid": uid}})
 
     def owner(self, owner: OwnerBuilder) -> Self:
-        return self.patch({"metadata": {"ownerReferences": [owner.build()]}})
+        return self.merge({"metadata": {"ownerReferences": [owner.build()]}})
 
     def arrives(self, seconds: float) -> Self:
         """In a simulation, create it so long after the start."""
@@ -95,13 +95,13 @@ class NodeBuilder(ObjectBuilder):
     def allocatable(self, resources: Resources = None, /, **named: Quantity) -> Self:
         """Keywords are resource names, and `gpus` for nvidia.com/gpu."""
         amounts = _amounts(resources, named)
-        return self.patch({"status": {"allocatable": amounts, "capacity": amounts}})
+        return self.merge({"status": {"allocatable": amounts, "capacity": amounts}})
 
     def taint(self, key: str, value: str = "", effect: str = "NoSchedule") -> Self:
-        return self.patch({"spec": {"taints": [{"key": key, "value": value, "effect": effect}]}})
+        return self.merge({"spec": {"taints": [{"key": key, "value": value, "effect": effect}]}})
 
     def cordoned(self) -> Self:
-        return self.patch({"spec": {"unschedulable": True}})
+        return self.merge({"spec": {"unschedulable": True}})
 
 
 class PodBuilder(ObjectBuilder):
@@ -114,7 +114,7 @@ class PodBuilder(ObjectBuilder):
         )
 
     def named(self, name: str) -> Self:
-        return self.patch({"metadata": {"name": name}})
+        return self.merge({"metadata": {"name": name}})
 
     def replicas(self, count: int) -> list[Self]:
         """Return copies named NAME-0, NAME-1 and so on."""
@@ -156,7 +156,7 @@ class PodBuilder(ObjectBuilder):
         return self._spec(nodeName=node)
 
     def phase(self, phase: str) -> Self:
-        return self.patch({"status": {"phase": phase}})
+        return self.merge({"status": {"phase": phase}})
 
     def gate(self, name: str) -> Self:
         return self._spec(schedulingGates=[{"name": name}])
@@ -207,7 +207,7 @@ class PodBuilder(ObjectBuilder):
         return self._spec(affinity={side: terms})
 
     def _spec(self, **fields: Any) -> Self:
-        return self.patch({"spec": fields})
+        return self.merge({"spec": fields})
 
     def _first_container(self, fields: Mapping[str, Any]) -> Self:
         first, *others = self._content["spec"]["containers"]

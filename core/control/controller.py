@@ -12,12 +12,13 @@ from moorage.core.events import Deleted, Started
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.ports import EventStore, Executor, Watcher
+from moorage.core.snapshot import plain_slices
 from moorage.core.state import ClusterState
 
 log = logging.getLogger(__name__)
 
-# Within a pod's default grace period of 30 seconds.
-_DRAIN_SECONDS = 20.0
+# With a dead collector's 10 seconds on top, this is within a pod's default grace period of 30.
+_DRAIN_SECONDS = 15.0
 
 
 class Controller:
@@ -31,7 +32,7 @@ class Controller:
         self._mirror = Mirror(self._recorder, policy.kinds)
         self._dispatcher = Dispatcher(self._recorder, self._mirror, executor)
         self._planning = PlanningLoop(Planner(policy), self._recorder, self._mirror, self._dispatcher)
-        self._started = Started(policy.record, shadow=executor is None)
+        self._started = Started(policy.record, shadow=executor is None, slices=plain_slices(resumed))
 
     def lagging_kinds(self) -> list[str]:
         """It decides nothing while there are any."""

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from functools import partial
 
+from moorage.core.control.intent import Intent
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.recorder import Recorder
 from moorage.core.events import Bind, BindFailed, Binding, BindSucceeded, Decision, Deferred, Wait
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 _PAUSE_AT = 256
 _RESUME_AT = 128
 
+_GANG_RETRY_SECONDS = (1, 1, 2, 4, 8, 14, 30)
 _FIRST_RETRY_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 60.0
 
@@ -30,6 +33,7 @@ class Dispatcher:
         self._mirror = mirror
         self._executor = executor
         self._unsettled = 0
+        self._open_decisions = 0
         self._binds = asyncio.TaskGroup()
         self._accepting = False
         self._settled = asyncio.Event()
@@ -67,6 +71,7 @@ class Dispatcher:
         if self._executor is None:
             self._recorder.record(bind, at=now)
             return
+        self._count_open(1)
         self._count_unsettled(len(bind.bindings))
         self._recorder.record(bind, at=now)
         self._recorder.when_durable(partial(self._start_binds, self._executor, bind, self._recorder.state))
@@ -94,21 +99,42 @@ class Dispatcher:
 
     def _start_binds(self, executor: Executor, bind: Bind, decided: ClusterState) -> None:
         if self._accepting:
-            for binding in bind.bindings:
-                self._binds.create_task(self._bind(executor, bind.workload, binding, decided))
+            self._binds.create_task(self._carry_out(executor, bind, decided))
 
-    async def _bind(self, executor: Executor, workload: str, binding: Binding, decided: ClusterState) -> None:
-        def still_wanted() -> bool:
-            return not self._mirror.lagging and _still_holds(binding, decided, self._recorder.state)
+    async def _carry_out(self, executor: Executor, bind: Bind, decided: ClusterState) -> None:
+        intent = Intent(bind, decided, lambda: self._recorder.state, lambda: not self._mirror.lagging)
+        refused = await self._send(executor, intent, bind.bindings)
+        # A gang that is partly bound keeps its room through a passing refusal, such as a webhook's restart.
+        for pause in _GANG_RETRY_SECONDS:
+            if not (refused and intent.would_strand(failed.binding for failed in refused)):
+                break
+            await asyncio.sleep(pause)
+            self._count_unsettled(len(refused))
+            refused = await self._send(executor, intent, [failed.binding for failed in refused])
+        for failed in refused:
+            self._retry_later(bind.workload, failed)
+        self._count_open(-1)
 
-        match await executor.bind(binding, still_wanted):
-            case BindSucceeded() as outcome:
-                self._recorder.record(outcome)
-            case BindFailed() as outcome:
-                self._retry_later(workload, outcome)
-            case None:
-                self._recorder.record(BindFailed(binding, "the cluster changed before the bind was sent"))
-        self._count_unsettled(-1)
+    async def _send(self, executor: Executor, intent: Intent, bindings: Sequence[Binding]) -> list[BindFailed]:
+        """Log each outcome as it comes, except refusals, which are returned."""
+        refused = []
+
+        async def send(binding: Binding) -> None:
+            match outcome := await executor.bind(binding, partial(intent.allows, binding)):
+                case BindSucceeded():
+                    self._recorder.record(outcome)
+                case BindFailed(refused=True):
+                    log.warning("bind refused", extra={"pod": binding.pod, "detail": outcome.message})
+                    refused.append(outcome)
+                case BindFailed():
+                    self._retry_later(intent.workload, outcome)
+                case None:
+                    for withdrawn in intent.withdraw(binding):
+                        self._recorder.record(BindFailed(withdrawn, "the cluster changed before the bind was sent"))
+            self._count_unsettled(-1)
+
+        await (send(bindings[0]) if len(bindings) == 1 else asyncio.gather(*map(send, bindings)))
+        return refused
 
     def _retry_later(self, workload: str, failed: BindFailed) -> None:
         log.warning(
@@ -123,17 +149,13 @@ class Dispatcher:
 
     def _count_unsettled(self, change: int) -> None:
         self._unsettled += change
-        self.saturated = self._unsettled > (_RESUME_AT if self.saturated else _PAUSE_AT)
-        if self._unsettled:
+        was, self.saturated = self.saturated, self._unsettled > (_RESUME_AT if self.saturated else _PAUSE_AT)
+        if was and not self.saturated:
+            self._recorder.changed.set()
+
+    def _count_open(self, change: int) -> None:
+        self._open_decisions += change
+        if self._open_decisions:
             self._settled.clear()
         else:
             self._settled.set()
-
-
-def _still_holds(binding: Binding, decided: ClusterState, state: ClusterState) -> bool:
-    """A decision can wait for its turn long enough for its node to be cordoned, or filled by another scheduler."""
-    node, member = decided.nodes[binding.node], decided.members[binding.pod]
-    if state.nodes.get(binding.node) != node or state.members.get(binding.pod) != member:
-        return False
-    then, now = decided.loads[binding.node].requested, state.loads[binding.node].requested
-    return all(now[name] <= max(then[name], node.allocatable.get(name, 0)) for name in member.pod.requests)

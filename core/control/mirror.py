@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from moorage.core.control.recorder import Recorder
@@ -19,15 +21,31 @@ class Mirror:
         self._recorder = recorder
         self._unlisted = set(kinds)
         self._disconnected: set[str] = set()
+        self._held: list[Callable[[], None]] | None = None
 
     @property
     def lagging(self) -> set[str]:
         """Name the kinds that are not known well enough to decide by."""
         return self._unlisted | self._disconnected
 
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep what the watches see out of the state for a moment."""
+        self._held = []
+        try:
+            yield
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        held, self._held = self._held or [], None
+        for take_in in held:
+            take_in()
+
     async def listed(self, kind: Kind[Any], objects: Iterable[AnyObject]) -> None:
         # Half of a relist may show a deletion without the arrival that took its room.
         self._unlisted.add(kind.id)
+        self._release()
         vanished = dict(self._recorder.state.objects(kind.id).items())
         for count, observed in enumerate(objects, start=1):
             vanished.pop(observed.key, None)
@@ -42,6 +60,9 @@ class Mirror:
         self._recorder.changed.set()
 
     def changed(self, observed: AnyObject) -> None:
+        if self._held is not None:
+            self._held.append(partial(self.changed, observed))
+            return
         known = self._recorder.state.objects(observed.kind).get(observed.key)
         if known == observed:
             return
@@ -54,10 +75,13 @@ class Mirror:
         self._recorder.record(Observed(observed))
 
     def deleted(self, observed: AnyObject) -> None:
-        self._recorder.record(Deleted(observed.kind, observed.key, observed.uid))
+        if self._held is not None:
+            self._held.append(partial(self.deleted, observed))
+        else:
+            self._recorder.record(Deleted(observed.kind, observed.key, observed.uid))
 
     def connected(self, kind: Kind[Any], connected: bool) -> None:
-        # Other kinds may go stale without a node being oversold, so one broken CRD does not stop the cluster.
+        # Once listed, other kinds may go stale without a node being oversold.
         if connected:
             self._disconnected.discard(kind.id)
             self._recorder.changed.set()

@@ -15,11 +15,11 @@ from moorage.core.planning.planner import Planner
 tracer = trace.get_tracer("moorage")
 
 _TURN_SECONDS = 0.02
+_LONGEST_TURN_SECONDS = 0.1
 
-# Retries that cost more than this, and fail, get a tenth of the processor between them.
+# A search that costs more than this and fails is not repeated for each pod that is placed meanwhile.
 _COSTLY_SECONDS = 0.02
-_REST_PER_SECOND_SPENT = 9
-_LONGEST_REST_SECONDS = 30.0
+_REST_PER_SECOND_SPENT = 20
 
 # The counts in waiting pods' messages drift as the cluster moves. They are reworded at most this often, and less
 # often when many wait, since each is a write.
@@ -33,7 +33,6 @@ class PlanningLoop:
         self._recorder = recorder
         self._mirror = mirror
         self._dispatcher = dispatcher
-        self._resting_until = 0.0
         self._to_review: list[str] = []
         self._reviewed_revision = 0
         self._reviewed_at = recorder.now()
@@ -42,10 +41,10 @@ class PlanningLoop:
         while True:
             self._recorder.changed.clear()
             now = self._recorder.now()
-            if self._dispatcher.saturated or self._mirror.lagging:
+            if self._paused:
                 await self._recorder.changed.wait()
             elif self._planner.up_next(self._recorder.state, now):
-                self._plan(now)
+                await self._cycle()
                 await asyncio.sleep(0)
             elif (review_due := self._review_due()) is not None and review_due <= now:
                 self._review(now)
@@ -53,30 +52,47 @@ class PlanningLoop:
             else:
                 await self._sleep(now, review_due, self._planner.next_timer)
 
-    def _plan(self, now: float) -> None:
-        deadline, processor_before = time.monotonic() + _TURN_SECONDS, time.thread_time()
-        with tracer.start_as_current_span("cycle", attributes={"moorage.seq": self._recorder.state.seq}) as cycle:
-            steps = 0
-            while workload := self._planner.up_next(self._recorder.state, now):
-                began = time.time_ns()
-                steps += 1
-                if decision := self._planner.step(self._recorder.state, now):
-                    self._dispatcher.dispatch(decision, now)
-                    if cycle.is_recording():
-                        _trace(decision, self._recorder.state.seq, began)
-                elif (elapsed := (time.time_ns() - began) / 1e9) > _COSTLY_SECONDS:
-                    # Time spent waiting for a core is not the workload's doing. This clock is too dear for each step.
-                    self._defer_if_costly(workload, min(elapsed, time.thread_time() - processor_before), now)
-                if self._dispatcher.saturated or time.monotonic() > deadline:
-                    break
-            cycle.set_attribute("moorage.steps", steps)
+    @property
+    def _paused(self) -> bool:
+        return self._dispatcher.saturated or bool(self._mirror.lagging)
 
-    def _defer_if_costly(self, workload: str, spent: float, now: float) -> None:
+    async def _cycle(self) -> None:
+        """Retry whatever the last changes woke until something is decided, and then go on deciding for a turn.
+
+        Each change can wake the waiting pods again, ahead of the rest. So changes are held back until the first
+        decision: otherwise a cluster that changes faster than they can be retried would never get to the rest.
+        """
+        attributes = {"moorage.seq": self._recorder.state.seq}
+        with self._mirror.held(), tracer.start_as_current_span("cycle", attributes=attributes):
+            began = time.monotonic()
+            while not self._turn(_TURN_SECONDS, until_decided=True):  # noqa: ASYNC110 - it only yields
+                await asyncio.sleep(0)
+            # Retries must not crowd out decisions either, so the longer they took, the longer the turn.
+            self._turn(min(max(time.monotonic() - began, _TURN_SECONDS), _LONGEST_TURN_SECONDS), until_decided=False)
+
+    def _turn(self, seconds: float, *, until_decided: bool) -> bool:
+        """Take steps, and say whether they came to an end before the time did."""
+        now, deadline, processor_before = self._recorder.now(), time.monotonic() + seconds, time.thread_time()
+        traced = trace.get_current_span().is_recording()
+        while not self._paused and (workload := self._planner.up_next(self._recorder.state, now)):
+            began = time.time_ns()
+            if decision := self._planner.step(self._recorder.state, now):
+                self._dispatcher.dispatch(decision, now)
+                if traced:
+                    _trace(decision, self._recorder.state.seq, began)
+                if until_decided:
+                    break
+            elif (elapsed := (time.time_ns() - began) / 1e9) > _COSTLY_SECONDS:
+                # Time spent waiting for a core is not the workload's doing. This clock is too dear for each step.
+                self._rest_if_costly(workload, min(elapsed, time.thread_time() - processor_before), now)
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def _rest_if_costly(self, workload: str, spent: float, now: float) -> None:
         if spent > _COSTLY_SECONDS:
-            rest = max(0.0, self._resting_until - now) + spent * _REST_PER_SECOND_SPENT
-            self._resting_until = now + min(rest, _LONGEST_REST_SECONDS)
             # It is an event, so that a replay skips the workload exactly when this run did.
-            self._recorder.record(Deferred(workload, round(self._resting_until - now, 3)), at=now)
+            self._recorder.record(Deferred(workload, round(spent * _REST_PER_SECOND_SPENT, 3), costly=True), at=now)
 
     def _review_due(self) -> float | None:
         if self._to_review:

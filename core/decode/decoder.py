@@ -7,12 +7,14 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage.core.decode.metadata import Headed
-from moorage.core.decode.node import decode_node
-from moorage.core.decode.pod import decode_pod, salvage_pod
+from moorage.core.decode.node import WireNode, decode_node
+from moorage.core.decode.pod import WirePod, decode_pod, salvage_pod
 from moorage.core.errors import FieldError
 from moorage.core.events import AnyObject
 from moorage.core.model.node import Node
 from moorage.core.model.objects import NODE, POD, Kind, Object
+
+_WIRE = {POD.id: WirePod, NODE.id: WireNode}
 
 
 class Decoded(NamedTuple):
@@ -30,7 +32,7 @@ class Decoder:
         try:
             decoded, version = self._decode(raw)
         except msgspec.DecodeError as error:
-            raise FieldError.of(error) from None
+            raise FieldError.of(error, _WIRE.get(self.kind.id, self.kind.schema)) from None
         if self._extra_fields:
             document = msgspec.json.decode(raw)
             found = {path: _dig(document, path.split(".")) for path in self._extra_fields}

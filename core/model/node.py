@@ -4,7 +4,7 @@ from bisect import bisect_left
 from operator import attrgetter
 from typing import ClassVar, Literal
 
-from moorage.core.model.base import Value
+from moorage.core.model.base import NOTHING, Value, seal
 from moorage.core.model.objects import Meta
 from moorage.core.model.pod import Pod
 from moorage.core.model.resources import Resources, add
@@ -32,16 +32,22 @@ class Taint(Value, frozen=True):
 class Node(Meta, frozen=True, kw_only=True, tag="Node"):
     kind: ClassVar[str] = "Node"
 
-    allocatable: Resources = {}
+    allocatable: Resources = NOTHING
     taints: tuple[Taint, ...] = ()
     unschedulable: bool = False
+
+    def __post_init__(self) -> None:
+        seal(self, "labels", "annotations", "extra", "allocatable")
 
 
 class Load(Value, frozen=True):
     """The pods that hold room on one node, in key order, and their summed requests."""
 
     pods: tuple[Pod, ...] = ()
-    requested: Resources = {}
+    requested: Resources = NOTHING
+
+    def __post_init__(self) -> None:
+        seal(self, "requested")
 
     def with_pod(self, pod: Pod) -> "Load":
         at = bisect_left(self.pods, pod.key, key=_by_key)

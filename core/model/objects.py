@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from moorage.core.model.base import Value
+from moorage.core.model.base import NOTHING, Value, seal
 
 Body = TypeVar("Body")
 
@@ -28,15 +28,18 @@ class Meta(Value, frozen=True, kw_only=True):
     name: str
     namespace: str = ""
     uid: str = ""
-    labels: Mapping[str, str] = {}
-    annotations: Mapping[str, str] = {}
+    labels: Mapping[str, str] = NOTHING
+    annotations: Mapping[str, str] = NOTHING
     owners: tuple[Owner, ...] = ()
     created: float = 0.0
     terminating: bool = False
     # The fields that plugins asked for, by path.
-    extra: Mapping[str, Any] = {}
+    extra: Mapping[str, Any] = NOTHING
     # Set where the object could not be decoded in full.
     problem: str = ""
+
+    def __post_init__(self) -> None:
+        seal(self, "labels", "annotations", "extra")
 
     @property
     def key(self) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-from moorage.core.model.base import Value
+from moorage.core.model.base import NOTHING, Value, require, seal
 from moorage.core.model.objects import Meta
 from moorage.core.model.resources import Resources
 from moorage.core.model.selectors import NodeTerm, Selector
@@ -70,6 +70,9 @@ class Cause(Value, frozen=True):
     reason: str
     message: str
 
+    def __post_init__(self) -> None:
+        require(self, reason=str, message=str)
+
 
 class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     kind: ClassVar[str] = "Pod"
@@ -78,7 +81,7 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     node: str = ""
     priority: int = 0
     # The effective request, which always has `pods: 1`.
-    requests: Resources = {}
+    requests: Resources = NOTHING
     gates: tuple[str, ...] = ()
     finished: bool = False
     succeeded: bool = False
@@ -93,6 +96,9 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     resource_claims: tuple[str, ...] = ()
     # What the pod's status says now, so that it is written only on change. Plugins always see None.
     reported: Cause | None = None
+
+    def __post_init__(self) -> None:
+        seal(self, "labels", "annotations", "extra", "requests")
 
 
 def holds_room(pod: Pod) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from rpds import HashTrieMap
 
-from moorage.core.model.base import Value
+from moorage.core.model.base import Value, require, seal
 from moorage.core.model.pod import Cause, Pod, holds_room
 from moorage.core.model.resources import Resources, add
 
@@ -22,6 +23,9 @@ class PodSet(Value, frozen=True):
     name: str
     minimum: int
     parent: str = WHOLE
+
+    def __post_init__(self) -> None:
+        require(self, name=str, minimum=int, parent=str)
 
 
 class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
@@ -37,6 +41,7 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
     obstacle: Cause | None = None
 
     def __post_init__(self) -> None:
+        require(self, kind=str, name=str, minimum=int, pod_sets=tuple, obstacle=Cause | None)
         known = {WHOLE}
         for pod_set in self.pod_sets:
             if pod_set.name in known or pod_set.parent not in known:
@@ -44,6 +49,10 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
             known.add(pod_set.name)
         if self.pod_set not in known:
             raise ValueError(f"there is no pod set {self.pod_set!r}")
+
+
+def minimums(membership: Membership) -> dict[str, int]:
+    return {WHOLE: membership.minimum} | {pod_set.name: pod_set.minimum for pod_set in membership.pod_sets}
 
 
 def enclosing_sets(membership: Membership) -> tuple[str, ...]:
@@ -70,6 +79,9 @@ class Allocation(Value, frozen=True):
 
     pods: int
     resources: Resources
+
+    def __post_init__(self) -> None:
+        seal(self, "resources")
 
 
 class Standing(enum.Enum):
@@ -108,13 +120,18 @@ class Traits(Value, frozen=True):
     standing: Standing
     namespace: str
     priority: int
-    created: float
 
     @classmethod
     def of(cls, member: Member) -> Traits:
         assert member.membership is not None
         pod = member.pod
-        return cls(member.membership, member.standing, pod.namespace, pod.priority, pod.created)
+        return cls(member.membership, member.standing, pod.namespace, pod.priority)
+
+
+def eldest_of(members: Iterable[Member]) -> tuple[float, int]:
+    times = [member.pod.created for member in members]
+    earliest = min(times, default=math.inf)
+    return earliest, times.count(earliest)
 
 
 _NO_MEMBERS: HashTrieMap[str, Member] = HashTrieMap()
@@ -125,18 +142,26 @@ class Roster(Value, frozen=True):
 
     groups: Mapping[Traits, HashTrieMap[str, Member]] = {}
     allocated: Resources = {}
+    # The earliest creation time, and how many members have it.
+    eldest: tuple[float, int] = (math.inf, 0)
 
     def with_member(self, member: Member) -> Roster:
         traits = Traits.of(member)
         groups = {**self.groups, traits: self.groups.get(traits, _NO_MEMBERS).insert(member.pod.key, member)}
-        return Roster(groups, self._allocated_with(member.pod, times=1))
+        created, count = self.eldest
+        eldest = (created, count + 1) if member.pod.created == created else min(self.eldest, (member.pod.created, 1))
+        return Roster(groups, self._allocated_with(member.pod, times=1), eldest)
 
     def without_member(self, member: Member) -> Roster:
         traits = Traits.of(member)
         groups = dict(self.groups)
         if rest := groups.pop(traits).remove(member.pod.key):
             groups[traits] = rest
-        return Roster(groups, self._allocated_with(member.pod, times=-1))
+        created, count = self.eldest
+        eldest = (created, count - (member.pod.created == created))
+        if not eldest[1]:
+            eldest = eldest_of(other for group in groups.values() for other in group.values())
+        return Roster(groups, self._allocated_with(member.pod, times=-1), eldest)
 
     def _allocated_with(self, pod: Pod, times: int) -> Resources:
         return add(self.allocated, pod.requests, times) if holds_room(pod) else self.allocated
@@ -148,7 +173,7 @@ class Roster(Value, frozen=True):
             namespace=first.namespace,
             name=first.membership.name,
             priority=max(traits.priority for traits in self.groups),
-            created=min(traits.created for traits in self.groups),
+            created=self.eldest[0],
         )
 
     def having(self, standing: Standing) -> Iterator[tuple[Membership, HashTrieMap[str, Member]]]:

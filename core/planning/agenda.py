@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from sortedcontainers import SortedDict
 
 from moorage.core.model.workload import Standing
-from moorage.core.planning.attempt import Failure
 from moorage.core.planning.candidates import Candidate, Need, Rank, need_of
+from moorage.core.planning.failure import Failure
 from moorage.core.planning.memo import Changes
 from moorage.core.policy import Policy
 from moorage.core.state import ClusterState
@@ -59,7 +59,9 @@ class Agenda:
     def catch_up(self, state: ClusterState, changes: Changes, now: float) -> None:
         workloads = changes.workloads
         if now < self._now or (self.next_expiry is not None and self.next_expiry <= now):
-            workloads = {key: set() for key in (state.deferrals if now < self._now else self._deferred)} | workloads
+            workloads = {
+                key: set() for key in ([*state.deferrals, *state.rests] if now < self._now else self._deferred)
+            } | workloads
         self._now = now
         for key, pods in workloads.items():
             self._update(state, key, pods)
@@ -90,11 +92,11 @@ class Agenda:
             lot.scout = None
 
     def _update(self, state: ClusterState, key: str, pods: set[str]) -> None:
-        roster, deferral = state.workloads.get(key), state.deferrals.get(key)
+        roster = state.workloads.get(key)
         need = need_of(key, roster, self._policy) if roster else None
         self._deferred.pop(key, None)
-        if need and deferral and deferral.until > self._now:
-            self._deferred[key], need = deferral.until, None
+        if need and (until := state.deferred_until(key)) > self._now:
+            self._deferred[key], need = until, None
         entry = self._entries.get(key)
         if entry and entry.need == need and not entry.need.together:
             self._update_pods(state, entry, pods)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from moorage.core.errors import PluginError
 from moorage.core.model.pod import Cause
-from moorage.core.model.workload import WHOLE, Member, Membership, Roster, Standing, Workload
+from moorage.core.model.workload import WHOLE, Member, Membership, Roster, Standing, Workload, minimums
 from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_WORKLOAD, WAITING_FOR_GANG
 
@@ -21,6 +21,7 @@ class Need(NamedTuple):
     rank: Rank
     # How many more pods must start together, in each pod set. Empty if they may start one by one.
     shortfall: Mapping[str, int]
+    partly_bound: bool
     obstacle: Cause | None
 
     @property
@@ -48,8 +49,8 @@ def need_of(key: str, roster: Roster, policy: Policy) -> Need | None:
         return None
     workload, started = roster.workload(), roster.count(Standing.STARTED)
     obstacle = _contradiction(workload, declared)
-    minimums = {} if obstacle else _minimums(next(iter(declared)))
-    shortfall = {name: minimum - started[name] for name, minimum in minimums.items() if minimum > started[name]}
+    least = {} if obstacle else minimums(next(iter(declared)))
+    shortfall = {name: minimum - started[name] for name, minimum in least.items() if minimum > started[name]}
     partly_bound = bool(shortfall and started)
     if shortfall == {WHOLE: 1} and not partly_bound:
         shortfall = {}
@@ -58,12 +59,8 @@ def need_of(key: str, roster: Roster, policy: Policy) -> Need | None:
     except PluginError as error:
         keys, obstacle = [0] * len(policy.orders), error.cause
     rank = (not partly_bound, *keys, workload.created, workload.namespace, workload.name, workload.kind)
-    need = Need(key, workload, rank, shortfall, obstacle)
-    return need if obstacle or not shortfall else need._replace(obstacle=_absentees(need, minimums, roster))
-
-
-def _minimums(membership: Membership) -> dict[str, int]:
-    return {WHOLE: membership.minimum} | {pod_set.name: pod_set.minimum for pod_set in membership.pod_sets}
+    need = Need(key, workload, rank, shortfall, partly_bound, obstacle)
+    return need if obstacle or not shortfall else need._replace(obstacle=_absentees(need, least, roster))
 
 
 def _contradiction(workload: Workload, declared: set[Membership]) -> Cause | None:
@@ -78,15 +75,16 @@ def _contradiction(workload: Workload, declared: set[Membership]) -> Cause | Non
     )
 
 
-def _absentees(need: Need, minimums: Mapping[str, int], roster: Roster) -> Cause | None:
+def _absentees(need: Need, least: Mapping[str, int], roster: Roster) -> Cause | None:
     pending = roster.count(Standing.PENDING)
     for name, missing in need.shortfall.items():
         if pending[name] < missing:
-            present = minimums[name] - missing + pending[name]
+            present = least[name] - missing + pending[name]
             role = f" in {name}" if name else ""
-            return Cause(
-                WAITING_FOR_GANG, f"{need.title} has {present} of the {minimums[name]} pods that it needs{role}"
-            )
+            message = f"{need.title} has {present} of the {least[name]} pods that it needs{role}"
+            if out := roster.count(Standing.OUT)[name]:
+                message += f", not counting {out} gated, failed or terminating"
+            return Cause(WAITING_FOR_GANG, message)
     return None
 
 

@@ -12,7 +12,7 @@ from moorage.core.model.pod import Cause, Pod
 from moorage.core.planning.answers import Answers
 from moorage.core.planning.fit_errors import FitError, FitErrors, summarize
 from moorage.core.planning.memo import Memo
-from moorage.core.planning.nodes import Nodes, node_info
+from moorage.core.planning.nodes import node_info
 from moorage.core.planning.scores import MAX_SCORE
 from moorage.core.planning.shapes import AppliedFilter, Shape
 from moorage.core.planning.table import Mask, Numbers
@@ -72,15 +72,20 @@ class Judge:
 
     def room(self, copies: Sequence[tuple[Pod, int]], filters: Iterable[AppliedFilter], feasible: Mask) -> int:
         """Return at most how many of these pods the feasible nodes can take together."""
-        nodes = Nodes(self._table, self._memo.index, feasible.nonzero()[0])
-        most = sum(count for _, count in copies) if len(nodes) else 0
+        most = sum(count for _, count in copies)
+        slots = feasible * most
         for applied in filters:
+            if applied.rule.room is None or not slots.any():
+                continue
             try:
-                if most and applied.rule.room and (bound := applied.rule.room(copies, nodes, self._view)) is not None:
+                bound = applied.rule.room(copies, slots.copy(), self._view.nodes, self._view)
+                if isinstance(bound, np.ndarray):
+                    np.minimum(slots, np.maximum(bound, 0), out=slots)
+                elif bound is not None:
                     most = min(most, int(bound))
             except Exception as error:
                 raise PluginError(applied.plugin, error) from error
-        return most
+        return min(most, int(slots.sum()))
 
     def summary(self, pod: Pod, shape: Shape) -> str:
         counts: Counter[str] = Counter()

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from moorage.core.model.node import NO_LOAD
 from moorage.core.model.objects import NAMESPACE, NODE, POD
 from moorage.core.model.pod import Pod, holds_room
+from moorage.core.model.resources import Resources, add
 from moorage.core.model.selectors import Selector
 from moorage.core.model.workload import Member
 from moorage.core.planning.pod_index import PodIndex
@@ -24,6 +25,8 @@ class Changes:
     workloads: dict[str, set[str]] = field(default_factory=dict)
     # A node or a namespace changed, or a placed pod changed or left.
     loosened: bool = False
+    # What is now free on each node where that happened.
+    freed: list[Resources] = field(default_factory=list)
     arrivals: list[Pod] = field(default_factory=list)
     # Ids of kinds, and names of slices.
     touched: set[str] = field(default_factory=set)
@@ -47,11 +50,13 @@ class Memo:
 
     def catch_up(self, state: ClusterState) -> Changes:
         old, self.state = self.state, state
-        changes, nodes = Changes(), {}
+        changes, nodes, vacated = Changes(), {}, set()
         changed = state.trail.since(old.trail)
         for kind, key in set(_differences(old, state)) if changed is None else changed:
             if kind == POD.id:
-                self._move_pod(key, old.members.get(key), state.members.get(key), changes)
+                self._move_pod(key, was := old.members.get(key), state.members.get(key), changes)
+                if was and holds_room(was.pod):
+                    vacated.add(was.pod.node)
             elif kind == NODE.id:
                 nodes[key] = state.nodes.get(key)
             elif kind == DEFERRAL:
@@ -65,13 +70,15 @@ class Memo:
         if state.selected_label_keys is not old.selected_label_keys:
             keys = frozenset(state.selected_label_keys.keys())
             changes.label_keys, self.selected_label_keys = set(keys ^ self.selected_label_keys), keys
-        changes.loosened |= bool(nodes) or NAMESPACE.id in changes.touched
+        changes.loosened = bool(nodes or vacated) or NAMESPACE.id in changes.touched
+        for row in (self.table.rows.get(name) for name in vacated.union(nodes)):
+            if row is not None:
+                changes.freed.append(add(self.table.nodes[row].allocatable, self.table.loads[row].requested, times=-1))
         return changes
 
     def _move_pod(self, key: str, old: Member | None, new: Member | None, changes: Changes) -> None:
         if old and holds_room(old.pod):
             self.index.remove(old.pod)
-            changes.loosened = True
         if new and holds_room(new.pod):
             self.index.add(new.pod)
             changes.arrivals.append(new.pod)
@@ -110,6 +117,7 @@ def _differences(old: ClusterState, new: ClusterState) -> Iterator[tuple[str, st
         (POD.id, old.causes, new.causes),
         (NODE.id, old.nodes, new.nodes),
         (DEFERRAL, old.deferrals, new.deferrals),
+        (DEFERRAL, old.rests, new.rests),
         (SLICE, old.slices, new.slices),
         *((kind, old.objects(kind), new.objects(kind)) for kind in {*old.others, *new.others}),
     ]

@@ -11,8 +11,9 @@ from moorage.core.fold import advance
 from moorage.core.model.pod import Cause
 from moorage.core.model.workload import Standing
 from moorage.core.planning.agenda import Agenda
-from moorage.core.planning.attempt import Attempts, Failure
+from moorage.core.planning.attempt import Attempts
 from moorage.core.planning.candidates import Candidate
+from moorage.core.planning.failure import Failure
 from moorage.core.planning.fit_errors import FitErrors
 from moorage.core.planning.memo import Memo
 from moorage.core.policy import Policy

@@ -16,16 +16,13 @@ help the other (`helped_by`: affinity, spread). Those are tried in every order, 
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from moorage.core.errors import PluginError
-from moorage.core.extensions import Depends, nobody
-from moorage.core.model.pod import Pod
+from moorage.core.planning.batches import Batch
 from moorage.core.planning.judge import Judge
 from moorage.core.planning.memo import Memo
-from moorage.core.planning.shapes import AppliedFilter, Shape
+from moorage.core.planning.shapes import AppliedFilter
 from moorage.core.planning.table import Mask
 
 # The budget counts judgements of one pod against all nodes. A small problem gets enough to be searched to its end;
@@ -33,39 +30,6 @@ from moorage.core.planning.table import Mask
 _SMALL_PROBLEM = 5**6
 _SMALL_BUDGET = 30_000
 _BASE_BUDGET = 1000
-
-
-@dataclass(eq=False)
-class Batch:
-    """Interchangeable members: one shape, in the same pod sets."""
-
-    shape: Shape
-    sets: tuple[str, ...]
-    pods: list[Pod] = field(default_factory=list)
-    placed: int = 0
-    # The batches whose placing might lift each filter's refusals.
-    helpers: dict[AppliedFilter, list["Batch"]] = field(default_factory=dict)
-    helps: bool = False
-
-    @property
-    def left(self) -> int:
-        return len(self.pods) - self.placed
-
-    @property
-    def next_pod(self) -> Pod:
-        return self.pods[self.placed]
-
-    @property
-    def order_matters(self) -> bool:
-        return self.helps or bool(self.helpers)
-
-    def final_filters(self) -> list[AppliedFilter]:
-        """Return the filters whose refusals no member that is still to be placed can lift."""
-        return [
-            applied
-            for applied in self.shape.filters
-            if not any(helper.left for helper in self.helpers.get(applied, ()))
-        ]
 
 
 class Search:
@@ -80,8 +44,7 @@ class Search:
         self._banned: dict[Batch, set[int]] = {batch: set() for batch in batches}
         self._budget = 0
         self.gave_up = False
-        _find_helpers(batches)
-        self._masks = {batch: self._open_nodes(batch, batch.final_filters()) for batch in batches}
+        self._masks = {batch: self._open_nodes(batch, batch.filters_not_helped()) for batch in batches}
         self._batches.sort(key=lambda batch: np.count_nonzero(self._masks[batch]))
 
     def run(self) -> bool:
@@ -159,9 +122,9 @@ class Search:
     def _could_complete(self) -> bool:
         masks, rooms = {}, {}
         for batch in filter(self._needed, self._batches):
-            filters = batch.final_filters()
-            masks[batch] = self._open_nodes(batch, filters)
-            rooms[batch] = self._judge.room([(batch.next_pod, batch.left)], filters, masks[batch])
+            masks[batch] = self._open_nodes(batch, batch.filters_not_helped())
+            bounding = batch.filters_not_helped(except_by=[batch])
+            rooms[batch] = self._judge.room([(batch.next_pod, batch.left)], bounding, masks[batch])
         for name, missing in (+self._missing).items():
             inside = [batch for batch, room in rooms.items() if room and name in batch.sets]
             if sum(rooms[batch] for batch in inside) < missing:
@@ -200,25 +163,12 @@ class Search:
         batch.placed -= 1
 
 
-def _find_helpers(batches: Sequence[Batch]) -> None:
-    for batch in batches:
-        for applied in batch.shape.filters:
-            if not can_be_helped(applied):
-                continue
-            others = (other for other in batches if other is not batch or len(batch.pods) > 1)
-            try:
-                helpers = [other for other in others if applied.rule.helped_by(batch.pods[0], other.pods[-1])]
-            except Exception as error:
-                raise PluginError(applied.plugin, error) from error
-            for helper in helpers:
-                batch.helpers[applied] = helpers
-                helper.helps = True
-
-
-def can_be_helped(applied: AppliedFilter) -> bool:
-    return applied.rule.depends is not Depends.NODE and applied.rule.helped_by is not nobody
-
-
 def _shared_filters(batches: Sequence[Batch]) -> list[AppliedFilter]:
-    shared = set.intersection(*({applied.rule for applied in batch.final_filters()} for batch in batches))
+    """Return the filters that apply to all of the batches, and that only they can help."""
+    among = set(batches)
+    shared = set.intersection(*({applied.rule for applied in batch.shape.filters} for batch in batches))
+    helper_lists = {id(helpers): (applied, helpers) for batch in batches for applied, helpers in batch.helpers.items()}
+    for applied, helpers in helper_lists.values():
+        if any(helper.left and helper not in among for helper in helpers):
+            shared.discard(applied.rule)
     return [applied for applied in batches[0].shape.filters if applied.rule in shared]

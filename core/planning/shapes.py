@@ -97,6 +97,10 @@ def _fields_read(rules: Iterable[Rule]) -> set[str]:
     return {field for rule in rules for field in (_ALL_FIELDS if rule.reads is None else rule.reads)}
 
 
+def inputs_of(rule: Rule, pod: Pod, selected_label_keys: frozenset[str]) -> bytes:
+    return _inputs(pod, _ALL_FIELDS if rule.reads is None else rule.reads, selected_label_keys)
+
+
 def _cache_key(rule: Rule, pod: Pod, selected_label_keys: frozenset[str]) -> tuple[Rule, bytes] | None:
     if rule.reads is None or not isinstance(rule, NodeRule) or rule.depends not in (Depends.NODE, Depends.LOAD):
         return None

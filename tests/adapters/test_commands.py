@@ -44,8 +44,8 @@ def test_plugins_lists_what_the_config_file_makes_of_them(cli):
     [
         ("plugin: {}", "plugin: unknown key"),
         ("log: {retain: 1d}", "log.retain: unknown key"),
-        ("log: {retention: forever}", "log: 'forever' is neither seconds nor a duration"),
-        ("log: {maxSize: 1000}", "log: maxSize must be at least 1Mi"),
+        ("log: {retention: forever}", "log.retention: 'forever' is neither seconds nor a duration"),
+        ("log: {maxSize: 1000}", "log.maxSize: must be at least 1Mi"),
         ("plugins: {packng: {}}", "plugins.packng: no such plugin is installed (did you mean packing?)"),
         ("order: [taint]", "order.taint: no such plugin is installed (did you mean taints?)"),
         ("plugins: {packing: {strategy: spread}}", "plugins.packing.strategy: unknown key"),
@@ -55,7 +55,7 @@ def test_plugins_lists_what_the_config_file_makes_of_them(cli):
         ),
         (
             "plugins: {packing: {settings: {strategy: tight}}}",
-            "plugins.packing.settings.strategy: invalid enum value 'tight'",
+            "plugins.packing.settings.strategy: 'tight' is not one of binpack, spread",
         ),
         ("plugins: {packing: {weight: -1}}", "plugins.packing.weight: expected `int` >= 0"),
         ("plugins: {cordon: {weight: 2}}", "plugins.cordon.weight: this plugin has no scorer to weigh"),

@@ -116,13 +116,41 @@ def test_a_folder_is_read_at_any_depth_and_what_has_no_use_is_skipped_with_a_not
     ]
 
 
-def test_likely_slips_get_a_note(cli):
-    podless = NodeBuilder("n").patch({"status": {"allocatable": {"pods": None}}})
-    notes = cli(
-        "simulate", "-", stdin=dump(podless, PodBuilder("p").patch({"spec": {"nodeSelecter": {"a": "b"}}}))
-    ).stderr
-    assert "document 1: status.allocatable.pods: node n offers no pods" in notes
-    assert "document 2: spec.nodeSelecter: unknown field, ignored (did you mean nodeSelector?)" in notes
+def with_resources(**resources):
+    return PodBuilder("p").merge({"spec": {"initContainers": [{"name": "c", "resources": resources}]}})
+
+
+SLIPS = {
+    "no room for pods": (
+        [NodeBuilder("m").merge({"status": {"allocatable": {"pods": None}}})],
+        "node m offers no pods",
+    ),
+    "no hostname": (
+        [NodeBuilder("m").merge({"metadata": {"labels": None}}), PodBuilder("p").anti_affinity({})],
+        "metadata.labels: node m lacks kubernetes.io/hostname",
+    ),
+    "a misspelt field": (
+        [PodBuilder("p").merge({"spec": {"nodeSelecter": {"a": "b"}}})],
+        "spec.nodeSelecter: unknown field, ignored (did you mean nodeSelector?)",
+    ),
+    "a misspelt key": (
+        [PodBuilder("p").annotation("moorage.dev/simulate-runtme", "1")],
+        "(did you mean simulate-runtime?)",
+    ),
+    "an unknown node": ([PodBuilder("p").on("gpu-9")], "spec.nodeName: node gpu-9 is not among the manifests"),
+    "half a GPU": ([with_resources(limits={"nvidia.com/gpu": 0.5})], "0.5 is not a whole number of nvidia.com/gpu"),
+    "over its limit": (
+        [with_resources(limits={"cpu": 1}, requests={"cpu": 2})],
+        "the request for cpu is above its limit",
+    ),
+}
+
+
+@pytest.mark.parametrize(("objects", "note"), SLIPS.values(), ids=SLIPS)
+def test_a_likely_slip_gets_a_note(cli, objects, note):
+    result = cli("simulate", "-", stdin=dump(NODE, *objects))
+    assert (result.exit_code, result.stderr.startswith("Note: standard input, document 2: ")) == (0, True)
+    assert note in result.stderr
 
 
 def test_priority_classes_and_the_age_of_dumped_pods_decide_the_order(cli):
@@ -136,7 +164,7 @@ def test_priority_classes_and_the_age_of_dumped_pods_decide_the_order(cli):
         }
 
     def pod(name, year):
-        return PodBuilder(name).runs_for(1).patch({"metadata": {"creationTimestamp": f"{year}-01-01T00:00:00Z"}})
+        return PodBuilder(name).runs_for(1).merge({"metadata": {"creationTimestamp": f"{year}-01-01T00:00:00Z"}})
 
     classes = [priority_class("usual", 5, globalDefault=True), priority_class("low", 1)]
     waiting = [pod("a", 2020).priority_class("low"), pod("b", 2022), pod("c", 2021)]
@@ -166,14 +194,15 @@ BAD = {
         "document 2: metadata.annotations.moorage.dev/simulate-arrival: '-1'",
     ),
     "a type": (
-        second(P.patch({"spec": {"tolerations": "all"}})),
+        second(P.merge({"spec": {"tolerations": "all"}})),
         "document 2: spec.tolerations: expected `array`, got `str`",
     ),
     "no name": (second(P.named(None)), "document 2: metadata: object missing required field `name`"),
-    "no containers": (second(P.patch({"spec": {"containers": None}})), "document 2: spec.containers: required"),
-    "no kind": (second(P.patch({"kind": None})), "document 2: kind: required"),
+    "no containers": (second(P.merge({"spec": {"containers": None}})), "document 2: spec.containers: required"),
+    "a version that never was": (second(P.merge({"apiVersion": "v2"})), "document 2: apiVersion: expected v1"),
+    "no kind": (second(P.merge({"kind": None})), "document 2: kind: required"),
     "a kind in lower case": (
-        second(P.patch({"kind": "pod"})),
+        second(P.merge({"kind": "pod"})),
         "document 2: kind: apiVersion v1 has no 'pod' (did you mean Pod?)",
     ),
     "an unknown class": (

@@ -7,7 +7,7 @@ import shutil
 import aiohttp
 import pytest
 
-from moorage.adapters.kubernetes import client
+from moorage.adapters.kubernetes import client, executor
 from moorage.adapters.kubernetes.executor import KubernetesExecutor
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing import NodeBuilder, PodBuilder
@@ -147,6 +147,58 @@ async def test_a_decision_that_the_cluster_has_overtaken_is_not_sent(kube, start
 
     assert await kube.bound("a") == ["n2"]
     assert [json.loads(call.body)["target"]["name"] for call in proxy.seen("POST binding")] == ["n1", "n2"]
+
+
+async def test_a_partly_bound_gang_keeps_its_room_through_a_passing_refusal(kube, start, proxy):
+    refusals = iter(range(2))
+
+    async def refuse_one_member(call, forward):
+        return await (
+            refusal(403)(call, forward) if "/g-1/" in call.path and next(refusals, None) is not None else forward()
+        )
+
+    proxy.inject("POST binding", refuse_one_member, times=10)
+    await kube.create(NODE, PodBuilder("g").gang("g", 2).requests(cpu=2).replicas(2), PodBuilder("z").requests(cpu=1))
+    scheduler = await start(via=proxy)
+
+    await kube.bound("g-0", "g-1")
+    assert (len(scheduler.logged("bind refused")), (await kube.nodes_of_pods())["z"]) == (2, None)
+
+
+async def test_a_gang_that_is_refused_whole_holds_nothing(kube, start, proxy):
+    async def refuse_the_gang(call, forward):
+        return await (refusal(403)(call, forward) if "/g-" in call.path else forward())
+
+    proxy.inject("POST binding", refuse_the_gang, times=100)
+    await kube.create(NODE, PodBuilder("g").gang("g", 2).requests(cpu=2).replicas(2), PodBuilder("z").requests(cpu=1))
+    scheduler = await start(via=proxy)
+    await kube.bound("z")
+    assert len(scheduler.logged("bind refused")) == 2
+
+
+@pytest.mark.parametrize("begun", [False, True], ids=["void whole before its first bind", "committed after it"])
+async def test_a_cordon_never_splits_a_gang(kube, start, proxy, begun):
+    """Slow binds take every turn, so that the rest are still unsent when the node is cordoned."""
+    release, turns = asyncio.Event(), executor._CONCURRENT_BINDS
+
+    async def held(call, forward):
+        await release.wait()
+        return await forward()
+
+    proxy.inject("POST binding", held, times=turns)
+    ahead = PodBuilder("a").node_selector("kubernetes.io/hostname", "n1").replicas(turns - begun)
+    await kube.create(NODE, NodeBuilder("n2").allocatable(cpu=4), ahead, WHOLE_NODE.named("g").gang("g", 2).replicas(2))
+    scheduler = await start(via=proxy)
+    await eventually(lambda: asyncio.sleep(0, len(proxy.seen("POST binding")) == turns))
+    await kube.patch("/api/v1/nodes/n2", {"spec": {"unschedulable": True}})
+    await kube.create(PodBuilder("marker").requests(cpu=9))
+    await scheduler.says("waiting", workload="default/pod/marker")
+    release.set()
+
+    await (kube.bound("g-0", "g-1") if begun else kube.waiting("g-0"))
+    await scheduler.stop()
+    placed = await kube.nodes_of_pods()
+    assert (placed["g-0"], placed["g-1"]) == (("n1", "n2") if begun else (None, None))
 
 
 async def test_a_slow_condition_cannot_land_on_a_bound_pod(kube, start, proxy):

@@ -121,7 +121,7 @@ async def test_a_pod_waits_for_its_claim_and_then_goes_to_its_volume(kube, start
     }
     dra = {"resourceClaims": [{"name": "gpu", "resourceClaimName": "gpu"}]}
     await kube.create(NODE, NodeBuilder("n2"), {"apiVersion": "v1", "kind": "PersistentVolumeClaim", **claim})
-    await kube.create(PodBuilder("reader").claim("data"), PodBuilder("dynamic").patch({"spec": dra}))
+    await kube.create(PodBuilder("reader").claim("data"), PodBuilder("dynamic").merge({"spec": dra}))
     await start()
     await kube.waiting("reader", "WaitingForVolume", saying='"data" is not bound')
     await kube.waiting("dynamic", "ResourceClaimsUnsupported")
@@ -185,7 +185,7 @@ async def test_the_log_has_neither_secrets_nor_updates_that_change_nothing(kube,
         "command": ["run", "hunter2"],
         "env": [{"name": "KEY", "value": "hunter2"}],
     }
-    pod = PodBuilder("p").patch({"spec": {"containers": [container]}})
+    pod = PodBuilder("p").merge({"spec": {"containers": [container]}})
     await kube.create(
         NODE, pod.annotation("kubectl.kubernetes.io/last-applied-configuration", "hunter2").label("seen", "yes")
     )

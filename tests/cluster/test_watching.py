@@ -164,7 +164,7 @@ async def test_a_line_may_be_larger_than_any_buffer(plane, kube, watch):
     await notebook.holds()
     # Each of these characters takes six in JSON.
     await kube.create(
-        PodBuilder("p").patch({"spec": {"containers": [{"name": "big", "image": "x", "args": ["<" * 900_000]}]}})
+        PodBuilder("p").merge({"spec": {"containers": [{"name": "big", "image": "x", "args": ["<" * 900_000]}]}})
     )
     await notebook.holds("p")
 

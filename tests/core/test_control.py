@@ -6,6 +6,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing import NodeBuilder, PodBuilder
@@ -87,6 +88,29 @@ async def test_a_workload_that_is_costly_to_retry_is_deferred_and_the_log_still_
     await writing
 
     events = [record.event for record in store.records(after=0)]
-    assert [event for event in events if isinstance(event, Deferred)] == [Deferred("default/pod/costly", 30)]
+    deferred = [(event.workload, event.costly) for event in events if isinstance(event, Deferred)]
+    assert deferred == [("default/pod/costly", True)]
     assert (type(events[0]), type(events[-1])) == (Started, Bind)
     assert Replay(store, lambda _: policy).verify().mismatches == []
+
+
+async def test_a_cluster_that_changes_faster_than_its_backlog_is_retried_still_gets_to_new_pods(store, monkeypatch):
+    """One step a turn, and after every turn a change that wakes the whole backlog."""
+    monkeypatch.setattr(planning_loop, "_TURN_SECONDS", 0)
+    backlog = [PodBuilder(f"a{index}").affinity({"absent": str(index)}) for index in range(20)]
+    scene = Scene(NodeBuilder("n"), PodBuilder("busy").on("n"), backlog)
+    scene.plan()
+    recorder = Recorder(scene.state, scene.policy, store, lambda: 0.0)
+    mirror = Mirror(recorder, kinds=())
+    loop = PlanningLoop(scene.planner, recorder, mirror, Dispatcher(recorder, mirror, executor=None))
+    planning = asyncio.create_task(loop.run())
+
+    mirror.changed(decoded(PodBuilder("z")))
+    for beat in range(100):
+        mirror.changed(replace(scene.pod("busy"), annotations={"beat": str(beat)}))
+        await asyncio.sleep(0)
+    assert dict(recorder.state.assumed) == {"default/z": "n"}
+
+    planning.cancel()
+    await asyncio.wait([planning])
+    assert recorder.state.pods["default/busy"].annotations == {"beat": "99"}, "what was held back is not lost"

@@ -11,13 +11,13 @@ POD_ = PodBuilder("p")
 
 
 def spec(pod, **fields):
-    return pod.patch({"spec": fields})
+    return pod.merge({"spec": fields})
 
 
 def resizing(actual, allocated, reason):
     seen = {"name": "main", "resources": {"requests": {"cpu": actual}}, "allocatedResources": {"cpu": allocated}}
     status = {"containerStatuses": [seen], "conditions": [{"type": "PodResizePending", "reason": reason}]}
-    return POD_.requests(cpu=3).on("n").patch({"status": status})
+    return POD_.requests(cpu=3).on("n").merge({"status": status})
 
 
 SIZES = {
@@ -66,7 +66,10 @@ def test_sizing(pod, requests):
         (POD_.container(cpu="2 cores"), "spec.containers[1].resources.requests.cpu: '2 cores' is not a quantity"),
         (POD_.init_container(memory="-1"), "spec.initContainers[0].resources.requests.memory: -1 is negative"),
         (POD_.requests(memory="9Ei"), "spec: the request for memory is over the limit of 8Pi"),
-        (POD_.tolerates("a", effect="Never"), "spec.tolerations[0].effect: invalid enum value 'Never'"),
+        (
+            POD_.tolerates("a", effect="Never"),
+            "spec.tolerations[0].effect: 'Never' is not one of NoExecute, NoSchedule, PreferNoSchedule",
+        ),
         (POD_.spread({}, max_skew=0), "spec.topologySpreadConstraints[0].maxSkew: expected `int` >= 1"),
     ],
 )
@@ -99,5 +102,5 @@ def test_owners_and_resource_lists():
 
 
 def test_a_node_without_allocatable_offers_its_capacity_and_absurd_amounts_are_capped():
-    node = NodeBuilder("n").allocatable(cpu=2, memory="8Ei").patch({"status": {"allocatable": None}})
+    node = NodeBuilder("n").allocatable(cpu=2, memory="8Ei").merge({"status": {"allocatable": None}})
     assert decoded(node, NODE).allocatable == {"cpu": 2000, "memory": 2**53, "pods": 110}

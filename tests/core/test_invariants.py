@@ -120,7 +120,7 @@ class History:
 
     def defer(self):
         for key in sorted(self.scene.state.workloads)[-1:]:
-            self.scene.record(Deferred(key, 2))
+            self.scene.record(Deferred(key, 2, costly=self.cases.chance(0.5)))
 
 
 def stored(scene, directory, snapshot_at=None):

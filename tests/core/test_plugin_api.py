@@ -129,6 +129,10 @@ def wrong(answer, otherwise=None):
     return lambda subject, *rest: answer if subject.name == "bad" else otherwise
 
 
+def built(struct, **fields):
+    return lambda subject, *rest: struct(**fields) if subject.name == "bad" else None
+
+
 FAULTS = {
     "grouper": plugin(groupers=[api.Grouper(failing(None))]),
     "order": plugin(orders=[api.Order(failing(0))]),
@@ -142,6 +146,19 @@ FAULTS = {
     "an order's text": plugin(orders=[api.Order(wrong("first", 0))]),
     "a precheck's boolean": plugin(prechecks=[api.Precheck(wrong(False))]),
     "a filter's boolean": plugin(filters=[api.Filter(wrong(False))]),
+    "a list of pod sets": plugin(groupers=[api.Grouper(built(api.Membership, kind="k", name="n", pod_sets=[]))]),
+    "a minimum as text": plugin(groupers=[api.Grouper(built(api.Membership, kind="k", name="n", minimum="2"))]),
+    "a number as a message": plugin(prechecks=[api.Precheck(built(api.Cause, reason="Held", message=42))]),
+    "a number as a reason": plugin(filters=[api.Filter(built(api.Refusal, reason=42))]),
+    "changing a pod": plugin(
+        prechecks=[api.Precheck(lambda pod, view: pod.requests.clear() if pod.name == "bad" else None)]
+    ),
+    "changing a node": plugin(
+        filters=[api.Filter(lambda pod, info, view: info.node.labels.clear() if pod.name == "bad" else None)]
+    ),
+    "changing a load": plugin(
+        filters=[api.Filter(lambda pod, info, view: info.requested.update(cpu=1) if pod.name == "bad" else None)]
+    ),
     "a short mask": plugin(filters=[api.ArrayFilter(wrong([(api.Refusal("no"), np.array([True]))], []))]),
     "an array filter's text": plugin(filters=[api.ArrayFilter(wrong([("no", np.array([True, True]))], []))]),
     "a fractional score": plugin(scorers=[api.Scorer(wrong(0.5, 0))]),
@@ -170,7 +187,7 @@ def test_a_plugin_gets_the_fields_that_it_asks_for():
     def has_image(pod, info, view):
         return api.MAX_SCORE * (pod.extra["spec.containers.image"] in info.node.extra.get("status.images.names", []))
 
-    warm = NODES[1].patch({"status": {"images": [{"names": ["registry.k8s.io/pause"]}]}})
+    warm = NODES[1].merge({"status": {"images": [{"names": ["registry.k8s.io/pause"]}]}})
     assert (
         simulate(NODES[0], warm, PodBuilder("p"), plugins=plugin(fields=fields, scorers=[api.Scorer(has_image)]))[
             "p"
@@ -232,6 +249,36 @@ def test_a_slice_is_folded_consulted_and_saved_in_snapshots(tmp_path):
         assert Replay(store, lambda _: scene.policy).run().slices["history"] == History(frozenset("xy"))
 
 
+def test_a_slice_is_replayed_from_what_the_controller_resumed_with():
+    owned = api.StateSlice("seen", type=History, initial=History(), reduce=lambda value, record: value)
+    scene = Scene(policy=policy_with(plugins=plugin(slices=[owned])))
+    scene.record(api.Started(scene.policy.record, slices={"seen": {"used": ["x"]}}))
+    assert scene.state.slices["seen"] == History(frozenset("x"))
+
+
+def test_a_slice_that_cannot_be_encoded_costs_only_itself(caplog):
+    odd = api.StateSlice("odd", type=int, initial=0, reduce=lambda value, record: np.int64(1))
+    sound = api.StateSlice("sound", type=int, initial=0, reduce=lambda value, record: 7)
+    assert Snapshot.of(Scene(policy=policy_with(plugins=plugin(slices=[odd, sound]))).state).slices == {"sound": 7}
+    assert caplog.messages == ["a slice cannot be saved"]
+
+
+def test_a_rule_that_reads_the_workload_is_asked_again_when_only_that_changes():
+    def urgent_only(pod, info, view):
+        return None if view.workload(pod).priority else api.Refusal("node(s) were for urgent work")
+
+    member = PodBuilder("a").gang("g", 1)
+    scene = Scene(NODES, member, policy=policy_with(plugins=plugin(filters=[api.Filter(urgent_only)])))
+    assert scene.plan() == {}
+    scene.add(member.named("b").priority(1).gate("later"))
+    assert scene.plan() == {"a": "x"}
+
+
+def test_a_hook_without_its_decorator_is_not_passed_over_in_silence():
+    with pytest.raises(MoorageError, match="moorage_filters lacks the decorator @hookimpl"):
+        policy_with(plugins={"mine": SimpleNamespace(moorage_filters=list)})
+
+
 def test_a_reducer_that_raises_stops_nothing(caplog):
     owned = api.StateSlice("broken", type=int, initial=0, reduce=lambda value, record: 1 // 0)
     assert simulate(NODES, PodBuilder("p"), plugins=plugin(slices=[owned]))["p"].node == "x"
@@ -244,6 +291,7 @@ def test_a_reducer_that_raises_stops_nothing(caplog):
         ({"filtres": []}, "unknown hook 'moorage_filtres'"),
         ({"filters": [print]}, "moorage_filters must give Filter or ArrayFilter"),
         ({"filters": [api.Filter(print, reads=("toleration",))]}, "did you mean tolerations"),
+        ({"filters": [api.Filter(print, reads="labels")]}, "is a comma missing"),
         ({"kinds": [api.Kind("v1", "Secret", "secrets")]}, "Secrets may not be watched"),
         ({"kinds": [api.Kind("v1", "PersistentVolume", "persistentvolumes")]}, "already watched with another schema"),
         ({"fields": [api.Field(api.POD, "spec.containers.env.value")]}, "env values or commands"),

@@ -16,7 +16,7 @@ def residents(counts):
 
 def spread_with(**fields):
     constraint = X.spread({"app": "x"}, "zone").build()["spec"]["topologySpreadConstraints"][0]
-    return X.patch({"spec": {"topologySpreadConstraints": [constraint | fields]}})
+    return X.merge({"spec": {"topologySpreadConstraints": [constraint | fields]}})
 
 
 PLACED = {
@@ -48,7 +48,7 @@ REFUSED = {
     "an absent resource": ([N, P.requests(gpus=1)], "GPUs"),
     "too many pods": ([N.allocatable(pods=1), WEB.on("n"), P], "resources: pods"),
     "a terminating pod's room": (
-        [N.allocatable(pods=1), WEB.on("n").patch({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}}), P],
+        [N.allocatable(pods=1), WEB.on("n").merge({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}}), P],
         "resources: pods",
     ),
     "a cordon": ([N.cordoned(), P], "were unschedulable"),

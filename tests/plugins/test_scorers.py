@@ -35,7 +35,7 @@ PREFERS_B = {
     "a placed pod's required company": [A, B, BUSY.on("a"), PodBuilder("fan").on("b").affinity({"app": "x"}), P],
     "the less crowded zone": [A, B, BUSY.label("app", "x").on("a"), P.spread({"app": "x"}, "zone", required=False)],
     "a node in some zone": [
-        A.patch({"metadata": {"labels": {"zone": None}}}),
+        A.merge({"metadata": {"labels": {"zone": None}}}),
         B,
         P.spread({"app": "x"}, "zone", required=False),
     ],

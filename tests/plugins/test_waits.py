@@ -6,7 +6,7 @@ from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder, simu
 
 NODES = [NodeBuilder("a"), NodeBuilder("b")]
 P = PodBuilder("p")
-SCRATCH = P.uid("u").patch({"spec": {"volumes": [{"name": "tmp", "ephemeral": {}}]}})
+SCRATCH = P.uid("u").merge({"spec": {"volumes": [{"name": "tmp", "ephemeral": {}}]}})
 ON_B = {
     "nodeSelectorTerms": [{"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["b"]}]}]
 }
@@ -54,7 +54,7 @@ WAITS = {
         "WaitingForVolume",
         "not found",
     ),
-    "a DRA claim": ([P.patch({"spec": {"resourceClaims": [{"name": "gpu"}]}})], "ResourceClaimsUnsupported", "(gpu)"),
+    "a DRA claim": ([P.merge({"spec": {"resourceClaims": [{"name": "gpu"}]}})], "ResourceClaimsUnsupported", "(gpu)"),
     "a gang with no size": (
         [P.label("moorage.dev/gang", "g")],
         "InvalidWorkload",
@@ -65,6 +65,7 @@ WAITS = {
         "InvalidWorkload",
         "no label moorage.dev/gang",
     ),
+    "a size as a label": ([P.label("moorage.dev/gang-size", "2")], "InvalidWorkload", "no label moorage.dev/gang"),
     "a size of zero": ([P.gang("g", 0)], "InvalidWorkload", "'0', which is no number from 1"),
     "a size in words": ([P.gang("g", "two")], "InvalidWorkload", "'two'"),
     "two sizes": ([P.gang("g", 1), PodBuilder("q").gang("g", 2)], "InvalidWorkload", "disagree on its size: 1, 2"),

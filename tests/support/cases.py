@@ -62,21 +62,21 @@ class Cases:
         if self.rule(0.1):
             pod = pod.node_selector(self.rack, pick("xy"))
         if self.rule(0.2):
-            pod = pod.patch({"spec": {"affinity": {"nodeAffinity": {REQUIRED: self.node_selector()}}}})
+            pod = pod.merge({"spec": {"affinity": {"nodeAffinity": {REQUIRED: self.node_selector()}}}})
         if self.rule(0.3):
             pod = self._with_port(pod)
         for side, probability in (("podAffinity", 0.2), ("podAntiAffinity", 0.25)):
             if self.rule(probability):
-                pod = pod.patch(
+                pod = pod.merge(
                     {"spec": {"affinity": {side: {REQUIRED: [self._pod_term() for _ in range(pick([1, 1, 2]))]}}}}
                 )
             if self.rule(0.1):
-                pod = pod.patch(
+                pod = pod.merge(
                     {"spec": {"affinity": {side: {PREFERRED: [{"weight": 10, "podAffinityTerm": self._pod_term()}]}}}}
                 )
         if self.rule(0.35):
             keys = self.rng.sample([self.host, self.zone, self.rack], pick([1, 1, 2]))
-            pod = pod.patch({"spec": {"topologySpreadConstraints": [self._spread(key) for key in keys]}})
+            pod = pod.merge({"spec": {"topologySpreadConstraints": [self._spread(key) for key in keys]}})
         return pod
 
     def node_selector(self):
@@ -95,12 +95,12 @@ class Cases:
                 "image": "pause",
                 "resources": {"limits": {"cpu": pick(["1", "2"]), "hugepages-2Mi": "2Mi"}},
             }
-            return pod.patch({"spec": {"containers": [limited]}})
+            return pod.merge({"spec": {"containers": [limited]}})
         # The API server's own default for a pod-level request fails its own validation if it had to round.
         if self.chance(0.1) and "0.1m" not in str(pod.build()):
-            return pod.patch({"spec": {"resources": {pick(["requests", "limits"]): {"cpu": "8", "memory": "8G"}}}})
+            return pod.merge({"spec": {"resources": {pick(["requests", "limits"]): {"cpu": "8", "memory": "8G"}}}})
         if self.chance(0.1):
-            return pod.patch({"spec": {"runtimeClassName": "sandbox", "overhead": {"cpu": "500m"}}})
+            return pod.merge({"spec": {"runtimeClassName": "sandbox", "overhead": {"cpu": "500m"}}})
         return pod
 
     def _with_port(self, pod):
@@ -117,7 +117,7 @@ class Cases:
                 {"initContainers": [listener | {"restartPolicy": "Always"}]},
             ]
         )
-        return pod.patch({"spec": {"hostNetwork": True, **where}})
+        return pod.merge({"spec": {"hostNetwork": True, **where}})
 
     def _node_term(self):
         pick = self.rng.choice

@@ -42,8 +42,8 @@ def groups(state):
 
 
 def entitled(state, now):
-    deferred = {key for key, deferral in state.deferrals.items() if deferral.until > now}
-    return {key: group for key, group in groups(state).items() if key not in deferred}
+    """A deferred workload is not. When one may be deferred is tested in test_planner.py and test_binding.py."""
+    return {key: group for key, group in groups(state).items() if state.deferred_until(key) <= now}
 
 
 def check_not_oversold(state, bind):

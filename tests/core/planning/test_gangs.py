@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from moorage.adapters.testing import NodeBuilder, PodBuilder, simulate
-from moorage.core.api import Grouper, Membership, PodSet, hookimpl
+from moorage.core.api import Depends, Filter, Grouper, Membership, PodSet, Refusal, hookimpl
 
 
 def nodes(*cpus):
@@ -89,15 +89,44 @@ class TestMembersSeeEachOther:
         assert set(result.nodes.values()) == {"n2"}
 
 
-def test_a_search_too_deep_for_recursion_and_too_wide_to_finish_ends_in_a_wait():
-    zones = [
-        NodeBuilder(f"n{index}").allocatable(cpu=cpu, pods=2000).label("zone", str(index))
-        for index, cpu in enumerate([550, 2000])
+@pytest.mark.parametrize("large_rack", [0, 9])
+def test_like_members_find_the_one_rack_that_is_wide_enough_for_their_spread(large_rack):
+    racks = [
+        NodeBuilder(f"r{rack}-{index}").label("rack", str(rack))
+        for rack in range(10)
+        for index in range(8 + (rack == large_rack))
     ]
-    members = (
-        PodBuilder("m").gang("g", 1200).label("app", "x").requests(cpu=1).spread({"app": "x"}, "zone").replicas(1200)
+    member = PodBuilder("m").gang("g", 9).label("app", "x").affinity({"app": "x"}, "rack").spread({"app": "x"})
+    assert sorted(simulate(racks, member.replicas(9)).nodes.values()) == [
+        f"r{large_rack}-{index}" for index in range(9)
+    ]
+
+
+def test_a_spread_that_cannot_be_met_is_refuted_with_no_search():
+    zones = [node.label("zone", str(index)) for index, node in enumerate(nodes(5, 100))]
+    members = PodBuilder("m").gang("g", 12).label("app", "x").requests(cpu=1).spread({"app": "x"}, "zone").replicas(12)
+    assert "has room for 11 of the 12 pod(s) that must start together. " in simulate(zones, members)["m-0"].message
+
+
+def test_a_search_too_deep_for_recursion_and_too_wide_to_finish_says_so():
+    full = Filter(
+        lambda pod, info, view: Refusal("full") if len(info.pods) >= 550 else None, reads=(), depends=Depends.LOAD
     )
-    assert "has room for 1101 of the 1200" in simulate(zones, members)["m-0"].message
+    plugin = SimpleNamespace(moorage_filters=hookimpl(lambda: [full]))
+    members = PodBuilder("m").gang("g", 1101).replicas(1101)
+    message = simulate([node.allocatable(pods=2000) for node in nodes(1, 1)], members, plugins={"full": plugin})[
+        "m-0"
+    ].message
+    assert "has room for 1100 of the 1101 pod(s) that must start together, though the search was too large" in message
+
+
+def test_a_wait_says_what_became_of_the_other_members():
+    first, second = gang(2, 2)
+    assert "is partly bound, and has room for 0 of the 1" in simulate(nodes(3), first.on("n0"), second)["m1"].message
+    assert "not counting 1 gated, failed or terminating" in simulate(nodes(4), first, second.gate("x"))["m0"].message
+    assert simulate(nodes(4), first, second.claim("c"))["m0"].message.startswith(
+        "gang default/g waits for m1: persistent"
+    )
 
 
 class TestPodSets:

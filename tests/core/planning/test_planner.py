@@ -155,6 +155,9 @@ class TestMemo:
         assert tried == ["small"]
         scene.finish("small")
         scene.plan()
+        assert tried == ["small"], "the room that it left is too little to be worth a try"
+        scene.add(NodeBuilder("tainted").allocatable(cpu=9).taint("no"))
+        scene.plan()
         assert tried == ["small", "big-0"]
 
     def test_pods_parked_together_part_ways_when_a_label_comes_to_matter(self):
@@ -186,6 +189,21 @@ def test_a_deferred_workload_sets_a_timer_and_is_tried_when_it_is_due():
     assert (scene.plan(), scene.planner.next_timer) == ({}, 5)
     scene.now = 5
     assert (scene.plan(), scene.planner.next_timer) == ({"p": "n"}, None)
+
+
+@pytest.mark.parametrize("change", ["a pod leaves", "a node comes", "it changes"])
+def test_a_costly_workload_keeps_its_turn_for_room_that_frees_while_it_rests(change):
+    pod = PodBuilder("urgent").requests(cpu=2)
+    scene = Scene(NodeBuilder("n").allocatable(cpu=2), pod.named("hog").on("n"), pod.priority(9), pod.named("meek"))
+    scene.plan()
+    scene.record(Deferred("default/pod/urgent", 30, costly=True))
+    scene.add(PodBuilder("tiny"))
+    assert (scene.plan(), scene.planner.next_timer) == ({"tiny": "n"}, 30)
+    if change == "a pod leaves":
+        scene.finish("hog")
+    else:
+        scene.add(NodeBuilder("m").allocatable(cpu=2) if change == "a node comes" else pod.requests(cpu=0))
+    assert list(scene.plan()) == ["urgent"]
 
 
 def test_one_planner_serves_a_fork_and_then_the_original_again():

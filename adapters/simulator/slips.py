@@ -1,0 +1,63 @@
+"""Spots what can be simulated, but is probably not what its author meant."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from moorage.adapters.simulator.manifests import Manifest
+from moorage.adapters.simulator.spelling import unknown_fields
+from moorage.core.errors import did_you_mean
+from moorage.core.events import AnyObject
+from moorage.core.model.node import Node
+from moorage.core.model.pod import Pod
+from moorage.core.model.quantity import parse_thousandths
+
+_PREFIX = "moorage.dev/"
+_KEYS = [_PREFIX + name for name in ("gang", "gang-size", "simulate-arrival", "simulate-runtime")]
+_HOSTNAME = "kubernetes.io/hostname"
+
+
+def likely_slips(objects: Sequence[tuple[Manifest, AnyObject]]) -> Iterator[str]:
+    nodes = {each.name for _, each in objects if isinstance(each, Node)}
+    pods = [each for _, each in objects if isinstance(each, Pod)]
+    topologies = {term.topology_key for pod in pods for term in pod.affinity}
+    topologies |= {constraint.topology_key for pod in pods for constraint in pod.spread}
+    for manifest, each in objects:
+        slips = [*unknown_fields(manifest.content), *_unread_keys(each)]
+        if isinstance(each, Node):
+            slips += _in_node(each, topologies)
+        elif isinstance(each, Pod):
+            slips += _in_pod(each, manifest.content["spec"], nodes)
+        yield from (f"{manifest.origin}: {slip}" for slip in slips)
+
+
+def _unread_keys(each: AnyObject) -> Iterator[str]:
+    for field, keys in (("labels", each.labels), ("annotations", each.annotations)):
+        for key in keys:
+            if key.startswith(_PREFIX) and key not in _KEYS:
+                hint = did_you_mean(key.removeprefix(_PREFIX), (known.removeprefix(_PREFIX) for known in _KEYS))
+                yield f"metadata.{field}.{key}: Moorage does not read this key{hint}"
+
+
+def _in_node(node: Node, topologies: set[str]) -> Iterator[str]:
+    if "pods" not in node.allocatable:
+        yield f"status.allocatable.pods: node {node.name} offers no pods, so it takes none"
+    if _HOSTNAME in topologies and _HOSTNAME not in node.labels:
+        yield f"metadata.labels: node {node.name} lacks {_HOSTNAME}, which a kubelet sets and some pod's rules go by"
+
+
+def _in_pod(pod: Pod, spec: dict[str, Any], nodes: set[str]) -> Iterator[str]:
+    if pod.node and pod.node not in nodes:
+        yield f"spec.nodeName: node {pod.node} is not among the manifests{did_you_mean(pod.node, nodes)}"
+    for field in ("initContainers", "containers"):
+        for index, container in enumerate(spec.get(field, ())):
+            for slip in _in_resources(container.get("resources", {})):
+                yield f"spec.{field}[{index}].resources: {slip}, which an API server refuses"
+
+
+def _in_resources(resources: dict[str, Any]) -> Iterator[str]:
+    limits = resources.get("limits", {})
+    for name, asked in (limits | resources.get("requests", {})).items():
+        if "/" in name and parse_thousandths(asked) % 1000:
+            yield f"{asked} is not a whole number of {name}"
+        if name in limits and parse_thousandths(asked) > parse_thousandths(limits[name]):
+            yield f"the request for {name} is above its limit"
