@@ -194,7 +194,7 @@ def main(node_count: int, pod_count: int, rounds: int, only: str | None) -> None
         table.add_row(
             name, *("-" if figure is None else f"{figure:.{2 if figure < 20 else 0}f}" for figure in astuple(result))
         )
-    Console().print(table)
+    Console(width=100).print(table)
     if only:
         return
     ours, theirs, limit = medians["Moorage"], medians["kube-scheduler"], medians["bare binds"]

@@ -5,6 +5,7 @@ import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -31,6 +32,7 @@ _SCHEMA = f"""
 _SEGMENTS = 8
 # What a restart may have to fold on top of the last snapshot.
 _LARGEST_SEGMENT = 32 * 2**20
+_ROWS_PER_INSERT = 300
 
 _encode = msgspec.json.Encoder().encode
 _decode_event = msgspec.json.Decoder(Event).decode
@@ -85,7 +87,11 @@ class SqliteStore:
             return
         rows = [(record.seq, record.time, _encode(record.event)) for record in records]
         with _explained(self._path), self._db:
-            self._db.executemany("INSERT INTO records VALUES (?, ?, CAST(? AS TEXT))", rows)
+            # executemany gives up the GIL for each row, and must then win it back from a busy event loop.
+            for start in range(0, len(rows), _ROWS_PER_INSERT):
+                some = rows[start : start + _ROWS_PER_INSERT]
+                places = ", ".join(["(?, ?, CAST(? AS TEXT))"] * len(some))
+                self._db.execute(f"INSERT INTO records VALUES {places}", list(chain.from_iterable(some)))
         self._segment_bytes += sum(len(event) for _, _, event in rows)
         self._latest = records[-1].time
         if self._segment_began is None:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from moorage.core.events import Bind, Binding
-from moorage.core.model.resources import add
+from moorage.core.model.node import NO_LOAD
+from moorage.core.model.resources import Resources, add
 from moorage.core.model.workload import WHOLE, Standing, enclosing_sets, minimums
 from moorage.core.state import ClusterState
 
@@ -68,12 +69,13 @@ class Intent:
         node, pod = state.nodes.get(binding.node), state.pods.get(binding.pod)
         if node is None or pod is None or pod.uid != binding.uid or state.assumed.get(binding.pod) != binding.node:
             return False
-        # With the resources filter off, a decision may overcommit on purpose. Only what came since counts against it.
-        excess_then = add(
-            self._decided.loads[node.name].requested, self._decided.nodes[node.name].allocatable, times=-1
-        )
-        requested = state.loads[node.name].requested if node.name in state.loads else {}
-        return all(
-            requested.get(name, 0) - node.allocatable.get(name, 0) <= max(excess_then.get(name, 0), 0)
-            for name in pod.requests
-        )
+        requested = state.loads.get(node.name, NO_LOAD).requested
+        excess = {
+            name: over for name in pod.requests if (over := requested.get(name, 0) - node.allocatable.get(name, 0)) > 0
+        }
+        return not excess or self._was_decided_so(node.name, excess)
+
+    def _was_decided_so(self, node: str, excess: Resources) -> bool:
+        """With the resources filter off, a decision may overcommit on purpose. Only a further excess counts."""
+        then = add(self._decided.loads[node].requested, self._decided.nodes[node].allocatable, times=-1)
+        return all(amount <= then.get(name, 0) for name, amount in excess.items())
