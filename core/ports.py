@@ -52,7 +52,10 @@ class Executor(Protocol):
     """The only writer to the cluster."""
 
     async def bind(self, binding: Binding, still_wanted: Callable[[], bool]) -> Outcome | None:
-        """Keep at it until the outcome is certain. Return None if the pod is unbound and the bind no longer wanted."""
+        """Keep at it until the outcome is certain. Return None if the pod is unbound and the bind no longer wanted.
+
+        A failure that is not a refusal means that the pod is gone or going.
+        """
 
     def report(self, pod: Pod, cause: Cause, *, announce: bool) -> None:
         """Write the cause on the pod in due course, and with `announce`, in an Event too."""

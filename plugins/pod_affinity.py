@@ -94,14 +94,17 @@ def _check_anti_affinity(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[R
 
 
 def _room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view: View) -> int | None:
-    """Pods that all shun each other take a domain each."""
+    """Pods that all shun each other take a domain each. Nodes without the key take any number."""
     pods = [pod for pod, _ in copies]
     labels = view.namespace_labels(pods[0].namespace)
     mutual = (
         term for term in _repulsions(pods[0]) if all(term in pod.affinity and term.selects(pod, labels) for pod in pods)
     )
-    domains = (np.unique(nodes.domains(term.topology_key)[slots > 0]) for term in mutual)
-    return min((len(found) for found in domains if (found >= 0).all()), default=None)
+    labelings = (nodes.domains(term.topology_key) for term in mutual)
+    bounds = (
+        len(np.unique(domains[(domains >= 0) & (slots > 0)])) + int(slots[domains < 0].sum()) for domains in labelings
+    )
+    return min(bounds, default=None)
 
 
 def _score(pod: Pod, nodes: Nodes, view: View) -> Numbers | None:

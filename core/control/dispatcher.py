@@ -5,10 +5,12 @@ import logging
 from collections.abc import Sequence
 from functools import partial
 
+from msgspec.structs import replace
+
 from moorage.core.control.intent import Intent
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.recorder import Recorder
-from moorage.core.events import Bind, BindFailed, Binding, BindSucceeded, Decision, Deferred, Wait
+from moorage.core.events import Bind, BindFailed, Binding, Decision, Deferred, Observed, Outcome, Wait
 from moorage.core.model.pod import Cause
 from moorage.core.ports import Executor
 from moorage.core.reasons import SCHEDULER_ERROR
@@ -32,6 +34,7 @@ class Dispatcher:
         self._recorder = recorder
         self._mirror = mirror
         self._executor = executor
+        self._unsent: set[Binding] = set()
         self._unsettled = 0
         self._open_decisions = 0
         self._binds = asyncio.TaskGroup()
@@ -98,48 +101,59 @@ class Dispatcher:
         self._recorder.when_durable(report)
 
     def _start_binds(self, executor: Executor, bind: Bind, decided: ClusterState) -> None:
-        if self._accepting:
-            self._binds.create_task(self._carry_out(executor, bind, decided))
+        self._start_round(
+            executor, Intent(bind, decided, self._mirror, self._unsent), bind.bindings, _GANG_RETRY_SECONDS
+        )
 
-    async def _carry_out(self, executor: Executor, bind: Bind, decided: ClusterState) -> None:
-        intent = Intent(bind, decided, lambda: self._recorder.state, lambda: not self._mirror.lagging)
-        refused = await self._send(executor, intent, bind.bindings)
-        # A gang that is partly bound keeps its room through a passing refusal, such as a webhook's restart.
-        for pause in _GANG_RETRY_SECONDS:
-            if not (refused and intent.would_strand(failed.binding for failed in refused)):
-                break
-            await asyncio.sleep(pause)
-            self._count_unsettled(len(refused))
-            refused = await self._send(executor, intent, [failed.binding for failed in refused])
-        for failed in refused:
-            self._retry_later(bind.workload, failed)
-        self._count_open(-1)
-
-    async def _send(self, executor: Executor, intent: Intent, bindings: Sequence[Binding]) -> list[BindFailed]:
-        """Log each outcome as it comes, except refusals, which are returned."""
-        refused = []
+    def _start_round(
+        self, executor: Executor, intent: Intent, bindings: Sequence[Binding], pauses: Sequence[int]
+    ) -> None:
+        """Queue the binds in the order in which they were decided. The last to end deals with the refusals."""
+        refused: list[BindFailed] = []
+        unanswered = set(bindings)
 
         async def send(binding: Binding) -> None:
-            match outcome := await executor.bind(binding, partial(intent.allows, binding)):
-                case BindSucceeded():
-                    self._recorder.record(outcome)
-                case BindFailed(refused=True):
-                    log.warning("bind refused", extra={"pod": binding.pod, "detail": outcome.message})
-                    refused.append(outcome)
-                case BindFailed():
-                    self._retry_later(intent.workload, outcome)
-                case None:
-                    for withdrawn in intent.withdraw(binding):
-                        self._recorder.record(BindFailed(withdrawn, "the cluster changed before the bind was sent"))
+            outcome = await executor.bind(binding, partial(intent.allows, binding))
+            if isinstance(outcome, BindFailed) and outcome.refused:
+                log.warning("bind refused", extra={"pod": binding.pod, "detail": outcome.message})
+                refused.append(outcome)
+            else:
+                self._record_outcome(intent, binding, outcome)
             self._count_unsettled(-1)
+            unanswered.remove(binding)
+            if not unanswered:
+                await self._end_round(executor, intent, refused, pauses)
 
-        await (send(bindings[0]) if len(bindings) == 1 else asyncio.gather(*map(send, bindings)))
-        return refused
+        for binding in bindings if self._accepting else ():
+            self._binds.create_task(send(binding))
+
+    async def _end_round(
+        self, executor: Executor, intent: Intent, refused: list[BindFailed], pauses: Sequence[int]
+    ) -> None:
+        bindings = [failed.binding for failed in refused]
+        # A gang that is partly bound keeps its room through a passing refusal, such as a webhook's restart.
+        if pauses and intent.would_strand(bindings, self._recorder.state):
+            await asyncio.sleep(pauses[0])
+            self._count_unsettled(len(bindings))
+            self._start_round(executor, intent, bindings, pauses[1:])
+            return
+        for failed in refused:
+            self._retry_later(intent.workload, failed)
+        self._count_open(-1)
+
+    def _record_outcome(self, intent: Intent, binding: Binding, outcome: Outcome | None) -> None:
+        if outcome is None:
+            for withdrawn in intent.withdraw(binding):
+                self._recorder.record(BindFailed(withdrawn, "the cluster changed before the bind was sent"))
+            return
+        self._recorder.record(outcome)
+        if isinstance(outcome, BindFailed):
+            log.info("bind failed", extra={"pod": binding.pod, "node": binding.node, "detail": outcome.message})
+            # The pod is gone or going. Until the watch says so too, it must not be decided again.
+            if (pod := self._recorder.state.pods.get(binding.pod)) and pod.uid == binding.uid and not pod.terminating:
+                self._recorder.record(Observed(replace(pod, terminating=True)))
 
     def _retry_later(self, workload: str, failed: BindFailed) -> None:
-        log.warning(
-            "bind failed", extra={"pod": failed.binding.pod, "node": failed.binding.node, "detail": failed.message}
-        )
         now, cause = self._recorder.now(), Cause(SCHEDULER_ERROR, failed.message)
         self._record_and_report(failed, (failed.binding.pod,), cause, now, announce=True)
         last = self._recorder.state.deferrals.get(workload)

@@ -1,10 +1,11 @@
 """Whether a decision should still be carried out, after waiting for its turn while the cluster moved on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
+from moorage.core.control.mirror import Mirror
 from moorage.core.events import Bind, Binding
 from moorage.core.model.node import NO_LOAD
-from moorage.core.model.resources import Resources, add
+from moorage.core.model.resources import add
 from moorage.core.model.workload import WHOLE, Standing, enclosing_sets, minimums
 from moorage.core.state import ClusterState
 
@@ -15,67 +16,81 @@ class Intent:
     From then on a gang is committed, and a member is dropped only if its bind could not work or would oversell.
     """
 
-    def __init__(
-        self, bind: Bind, decided: ClusterState, current: Callable[[], ClusterState], in_sync: Callable[[], bool]
-    ) -> None:
+    def __init__(self, bind: Bind, decided: ClusterState, mirror: Mirror, unsent: set[Binding]) -> None:
+        """`unsent` is shared by all intents."""
         self.workload = bind.workload
         self._bindings = bind.bindings
         self._decided = decided
-        self._current = current
-        self._in_sync = in_sync
+        self._mirror = mirror
+        self._unsent = unsent
         self._committed = self._void = False
+        unsent.update(bind.bindings)
 
     def allows(self, binding: Binding) -> bool:
         """Ask just before each request."""
-        state = self._current()
         if self._committed:
-            return self._fits(binding, state)
-        self._void = self._void or not self._in_sync() or not all(self._holds(each, state) for each in self._bindings)
-        self._committed = not self._void and len(self._bindings) > 1
-        return not self._void
+            allowed = self._fits(binding, self._mirror.latest(binding.node))
+        else:
+            self._void = self._void or not self._holds()
+            allowed = not self._void
+            self._committed = allowed and len(self._bindings) > 1
+        if allowed:
+            self._unsent.discard(binding)
+        return allowed
 
     def withdraw(self, binding: Binding) -> tuple[Binding, ...]:
         """Name the bindings to give up now that this one is not allowed.
 
         A void gang's go together, and once: if they went one by one, the planner would take it for partly bound.
         """
-        if not self._void:
-            return (binding,)
-        withdrawn, self._bindings = self._bindings, ()
+        withdrawn: tuple[Binding, ...] = (binding,)
+        if self._void:
+            withdrawn, self._bindings = self._bindings, ()
+        self._unsent.difference_update(withdrawn)
         return withdrawn
 
-    def would_strand(self, refused: Iterable[Binding]) -> bool:
+    def would_strand(self, refused: Iterable[Binding], state: ClusterState) -> bool:
         """Say whether giving up these members would leave others started, and below the minimum."""
-        state = self._current()
-        lost = [state.members[binding.pod] for binding in refused if state.assumed.get(binding.pod) == binding.node]
-        if not lost or (roster := state.workloads.get(self.workload)) is None:
+        lost = [binding.pod for binding in refused if state.assumed.get(binding.pod) == binding.node]
+        return bool(lost) and self._is_partial(state, lost[0], without=lost)
+
+    def _is_partial(self, state: ClusterState, member: str, without: Iterable[str] = ()) -> bool:
+        declared = state.members[member].membership
+        if declared is None or (roster := state.workloads.get(self.workload)) is None:
             return False
         started = roster.count(Standing.STARTED)
-        started.subtract(name for member in lost if member.membership for name in enclosing_sets(member.membership))
-        declared = (minimums(member.membership) for member in lost if member.membership)
-        return started[WHOLE] > 0 and any(started[name] < least for each in declared for name, least in each.items())
+        for membership in filter(None, (state.members[pod].membership for pod in without)):
+            started.subtract(enclosing_sets(membership))
+        return started[WHOLE] > 0 and any(started[name] < least for name, least in minimums(declared).items())
 
-    def _holds(self, binding: Binding, state: ClusterState) -> bool:
-        if not self._fits(binding, state):
+    def _holds(self) -> bool:
+        if self._mirror.lagging:
             return False
-        then, now = self._decided.nodes[binding.node], state.nodes[binding.node]
-        return now is then or (now.labels, now.taints, now.unschedulable) == (
-            then.labels,
-            then.taints,
-            then.unschedulable,
-        )
+        for binding in self._bindings:
+            state = self._mirror.latest(binding.node)
+            if not self._fits(binding, state):
+                return False
+            then, now = self._decided.nodes[binding.node], state.nodes[binding.node]
+            if (now.labels, now.taints, now.unschedulable) != (then.labels, then.taints, then.unschedulable):
+                return False
+        # A member beyond the minimum was decided on the strength of the others, whose decision may have been voided.
+        membership = state.members[binding.pod].membership
+        alone = membership is None or (membership.minimum <= 1 and not membership.pod_sets)
+        return alone or not self._is_partial(state, binding.pod)
 
     def _fits(self, binding: Binding, state: ClusterState) -> bool:
         node, pod = state.nodes.get(binding.node), state.pods.get(binding.pod)
         if node is None or pod is None or pod.uid != binding.uid or state.assumed.get(binding.pod) != binding.node:
             return False
-        requested = state.loads.get(node.name, NO_LOAD).requested
-        excess = {
-            name: over for name in pod.requests if (over := requested.get(name, 0) - node.allocatable.get(name, 0)) > 0
-        }
-        return not excess or self._was_decided_so(node.name, excess)
-
-    def _was_decided_so(self, node: str, excess: Resources) -> bool:
-        """With the resources filter off, a decision may overcommit on purpose. Only a further excess counts."""
-        then = add(self._decided.loads[node].requested, self._decided.nodes[node].allocatable, times=-1)
-        return all(amount <= then.get(name, 0) for name, amount in excess.items())
+        load = state.loads.get(node.name, NO_LOAD)
+        if all(load.requested.get(name, 0) <= node.allocatable.get(name, 0) for name in pod.requests):
+            return True
+        excess, before = add(load.requested, node.allocatable, times=-1), self._decided.loads[node.name]
+        # Later decisions that are still unsent must yield first, and will when their own turn comes.
+        earlier = {other.uid for other in before.pods}
+        for other in load.pods:
+            if other.uid not in earlier and Binding(other.key, other.uid, node.name) in self._unsent:
+                excess = add(excess, other.requests, times=-1)
+        # With the resources filter off, a decision may overcommit on purpose.
+        meant = add(before.requested, self._decided.nodes[node.name].allocatable, times=-1)
+        return all(excess.get(name, 0) <= max(meant.get(name, 0), 0) for name in pod.requests)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,7 +10,10 @@ from typing import Any
 
 from moorage.core.control.recorder import Recorder
 from moorage.core.events import AnyObject, Deleted, Observed
+from moorage.core.model.node import Node
 from moorage.core.model.objects import NODE, POD, Kind
+from moorage.core.model.pod import Pod
+from moorage.core.state import ClusterState
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +26,7 @@ class Mirror:
         self._unlisted = set(kinds)
         self._disconnected: set[str] = set()
         self._held: list[Callable[[], None]] | None = None
+        self._held_by_node: dict[str, list[Observed | Deleted]] = defaultdict(list)
 
     @property
     def lagging(self) -> set[str]:
@@ -39,8 +44,21 @@ class Mirror:
 
     def _release(self) -> None:
         held, self._held = self._held or [], None
+        self._held_by_node.clear()
         for take_in in held:
             take_in()
+
+    def latest(self, node: str) -> ClusterState:
+        """Return the state as it will be for this node once the held changes are in. A bind must not wait for that."""
+        return self._recorder.preview(self._held_by_node.get(node, ()))
+
+    def _hold(self, take_in: Callable[[AnyObject], None], observed: AnyObject, event: Observed | Deleted) -> bool:
+        if self._held is None:
+            return False
+        self._held.append(partial(take_in, observed))
+        if isinstance(observed, Pod | Node):
+            self._held_by_node[observed.node if isinstance(observed, Pod) else observed.name].append(event)
+        return True
 
     async def listed(self, kind: Kind[Any], objects: Iterable[AnyObject]) -> None:
         # Half of a relist may show a deletion without the arrival that took its room.
@@ -60,8 +78,7 @@ class Mirror:
         self._recorder.changed.set()
 
     def changed(self, observed: AnyObject) -> None:
-        if self._held is not None:
-            self._held.append(partial(self.changed, observed))
+        if self._hold(self.changed, observed, Observed(observed)):
             return
         known = self._recorder.state.objects(observed.kind).get(observed.key)
         if known == observed:
@@ -75,10 +92,9 @@ class Mirror:
         self._recorder.record(Observed(observed))
 
     def deleted(self, observed: AnyObject) -> None:
-        if self._held is not None:
-            self._held.append(partial(self.deleted, observed))
-        else:
-            self._recorder.record(Deleted(observed.kind, observed.key, observed.uid))
+        event = Deleted(observed.kind, observed.key, observed.uid)
+        if not self._hold(self.deleted, observed, event):
+            self._recorder.record(event)
 
     def connected(self, kind: Kind[Any], connected: bool) -> None:
         # Once listed, other kinds may go stale without a node being oversold.

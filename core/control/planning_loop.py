@@ -59,20 +59,23 @@ class PlanningLoop:
     async def _cycle(self) -> None:
         """Retry whatever the last changes woke until something is decided, and then go on deciding for a turn.
 
-        Each change can wake the waiting pods again, ahead of the rest. So changes are held back until the first
-        decision: otherwise a cluster that changes faster than they can be retried would never get to the rest.
+        Each change can wake the waiting pods again, ahead of the rest. So changes are held back, and the clock with
+        them, until the first decision: otherwise a cluster that changes faster than they can be retried would never get
+        to the rest.
         """
         attributes = {"moorage.seq": self._recorder.state.seq}
         with self._mirror.held(), tracer.start_as_current_span("cycle", attributes=attributes):
-            began = time.monotonic()
-            while not self._turn(_TURN_SECONDS, until_decided=True):  # noqa: ASYNC110 - it only yields
+            began, now = time.monotonic(), self._recorder.now()
+            while not self._turn(now, _TURN_SECONDS, until_decided=True):  # noqa: ASYNC110 - it only yields
                 await asyncio.sleep(0)
             # Retries must not crowd out decisions either, so the longer they took, the longer the turn.
-            self._turn(min(max(time.monotonic() - began, _TURN_SECONDS), _LONGEST_TURN_SECONDS), until_decided=False)
+            seconds = min(max(time.monotonic() - began, _TURN_SECONDS), _LONGEST_TURN_SECONDS)
+            self._turn(now, seconds, until_decided=False)
 
-    def _turn(self, seconds: float, *, until_decided: bool) -> bool:
+    def _turn(self, now: float, seconds: float, *, until_decided: bool) -> bool:
         """Take steps, and say whether they came to an end before the time did."""
-        now, deadline, processor_before = self._recorder.now(), time.monotonic() + seconds, time.thread_time()
+        now = max(now, self._recorder.state.time)
+        deadline, processor_before = time.monotonic() + seconds, time.thread_time()
         traced = trace.get_current_span().is_recording()
         while not self._paused and (workload := self._planner.up_next(self._recorder.state, now)):
             began = time.time_ns()

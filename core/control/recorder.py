@@ -1,7 +1,7 @@
 """Folds each event at once, and makes it durable soon after: in groups, off the loop."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from moorage.core.control.subscribers import Subscribers
@@ -40,6 +40,13 @@ class Recorder:
         self._unwritten.append(record)
         self._any_unwritten.set()
         self.changed.set()
+
+    def preview(self, events: Iterable[Event]) -> ClusterState:
+        """Return what the state would be after these events, and log nothing."""
+        state = self.state
+        for event in events:
+            state, _ = advance(state, event, state.time, self._policy)
+        return state
 
     def when_durable(self, action: Callable[[], None]) -> None:
         """Call back, in turn, once all that has been recorded so far is durable."""

@@ -39,6 +39,9 @@ class Attempts:
         self._judge.answers.catch_up(changes)
         if changes.affect_placement:
             self._failures.clear()
+        elif any(changes.workloads.values()):
+            # A rule that declared nothing may have read its pod's workload.
+            self._failures = {key: failure for key, failure in self._failures.items() if not failure.undeclared}
 
     def attempt(self, candidate: Candidate) -> tuple[Binding, ...] | Failure:
         if cause := candidate.need.obstacle or _unreadable(candidate):
@@ -51,7 +54,7 @@ class Attempts:
             result = self._place(candidate, batches, signature)
         except PluginError as error:
             return _plugin_failure(candidate, error)
-        if isinstance(result, Failure) and not result.undeclared:
+        if isinstance(result, Failure):
             if len(self._failures) >= _MOST_FAILURES:
                 self._failures.clear()
             self._failures[signature] = result

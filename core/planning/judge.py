@@ -74,18 +74,28 @@ class Judge:
         """Return at most how many of these pods the feasible nodes can take together."""
         most = sum(count for _, count in copies)
         slots = feasible * most
-        for applied in filters:
-            if applied.rule.room is None or not slots.any():
-                continue
-            try:
-                bound = applied.rule.room(copies, slots.copy(), self._view.nodes, self._view)
-                if isinstance(bound, np.ndarray):
-                    np.minimum(slots, np.maximum(bound, 0), out=slots)
-                elif bound is not None:
-                    most = min(most, int(bound))
-            except Exception as error:
-                raise PluginError(applied.plugin, error) from error
+        bounding = [applied for applied in filters if applied.rule.room]
+        totalled: list[AppliedFilter] = []
+        # A total is only as tight as the slots that it was given, so it is asked again if a later filter narrows them.
+        while bounding and slots.any():
+            bound = self._bound(applied := bounding.pop(0), copies, slots)
+            if isinstance(bound, int):
+                most = min(most, bound)
+                totalled.append(applied)
+            elif bound is not None and (bound < slots).any():
+                slots = np.minimum(slots, bound)
+                bounding, totalled = bounding + totalled, []
         return min(most, int(slots.sum()))
+
+    def _bound(self, applied: AppliedFilter, copies: Sequence[tuple[Pod, int]], slots: Numbers) -> Numbers | int | None:
+        assert applied.rule.room is not None
+        try:
+            bound = applied.rule.room(copies, slots.copy(), self._view.nodes, self._view)
+            if isinstance(bound, np.ndarray):
+                return np.maximum(bound, np.zeros_like(slots), dtype=np.int64)
+            return None if bound is None else int(bound)
+        except Exception as error:
+            raise PluginError(applied.plugin, error) from error
 
     def summary(self, pod: Pod, shape: Shape) -> str:
         counts: Counter[str] = Counter()

@@ -165,6 +165,18 @@ async def test_a_partly_bound_gang_keeps_its_room_through_a_passing_refusal(kube
     assert (len(scheduler.logged("bind refused")), (await kube.nodes_of_pods())["z"]) == (2, None)
 
 
+async def test_a_spare_takes_the_place_of_a_member_that_is_gone_before_the_watch_says_so(kube, start, proxy):
+    async def gone(call, forward):
+        return await (refusal(404)(call, forward) if "/g-1" in call.path else forward())
+
+    proxy.inject("POST binding", gone, times=10)
+    proxy.inject("GET g-1", gone, times=10)
+    await kube.create(NODE, PodBuilder("g").gang("g", 2).requests(cpu=2).replicas(3), PodBuilder("z").requests(cpu=1))
+    await start(via=proxy)
+    await kube.bound("g-0", "g-2")
+    assert (await kube.nodes_of_pods())["z"] is None
+
+
 async def test_a_gang_that_is_refused_whole_holds_nothing(kube, start, proxy):
     async def refuse_the_gang(call, forward):
         return await (refusal(403)(call, forward) if "/g-" in call.path else forward())

@@ -1,6 +1,7 @@
 """The parts of the controller that need no API server."""
 
 import asyncio
+import itertools
 import threading
 import time
 from types import SimpleNamespace
@@ -11,10 +12,11 @@ from msgspec.structs import replace
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing import NodeBuilder, PodBuilder
 from moorage.adapters.testing.scenario import policy_with
-from moorage.core.api import Bind, Deferred, Filter, Refusal, Started, Subscriber, hookimpl
+from moorage.core.api import Bind, BindFailed, Deferred, Filter, Refusal, Started, Subscriber, hookimpl
 from moorage.core.config import LogConfig
 from moorage.core.control import planning_loop, subscribers
 from moorage.core.control.dispatcher import Dispatcher
+from moorage.core.control.intent import Intent
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.planning_loop import PlanningLoop
 from moorage.core.control.recorder import Recorder
@@ -114,3 +116,71 @@ async def test_a_cluster_that_changes_faster_than_its_backlog_is_retried_still_g
     planning.cancel()
     await asyncio.wait([planning])
     assert recorder.state.pods["default/busy"].annotations == {"beat": "99"}, "what was held back is not lost"
+
+
+def controlling(scene, store, clock=lambda: 0.0):
+    recorder = Recorder(scene.state, scene.policy, store, clock)
+    return recorder, Mirror(recorder, kinds=())
+
+
+async def test_more_costly_workloads_than_can_rest_at_once_still_come_to_rest(store, monkeypatch):
+    for setting in ("_COSTLY_SECONDS", "_TURN_SECONDS"):
+        monkeypatch.setattr(planning_loop, setting, 0)
+    asked = []
+    never = Filter(lambda pod, info, view: asked.append(pod.name) or Refusal("no"), when=lambda pod: pod.name != "z")
+    policy = policy_with(plugins={"slow": SimpleNamespace(moorage_filters=hookimpl(lambda: [never]))})
+    scene = Scene(NodeBuilder("n"), PodBuilder("a").replicas(5), policy=policy)
+    scene.plan()
+    # Each reading of the clock ends every rest.
+    recorder, mirror = controlling(scene, store, clock=itertools.count(step=1000).__next__)
+    planning = asyncio.create_task(
+        PlanningLoop(Planner(policy), recorder, mirror, Dispatcher(recorder, mirror, None)).run()
+    )
+    asked.clear()
+    for _ in range(50):
+        await asyncio.sleep(0)
+    assert len(asked) == 5
+
+    mirror.changed(decoded(PodBuilder("z").priority(-1)))
+    await eventually(lambda: asyncio.sleep(0, recorder.state.assumed), seconds=5)
+    planning.cancel()
+
+
+class TestIntent:
+    node = NodeBuilder("n").allocatable(cpu=4)
+    foreign = decoded(PodBuilder("foreign").scheduler("other").requests(cpu=1).on("n"))
+
+    def intents(self, store, *objects):
+        scene, unsent = Scene(*objects), set()
+        decisions = list(scene.planner.plan(scene.state, 0))
+        scene.state = decisions[-1][0]
+        recorder, mirror = controlling(scene, store)
+        intents = [(Intent(record.event, state, mirror, unsent), record.event.bindings) for state, record in decisions]
+        return recorder, mirror, intents
+
+    def test_it_sees_changes_that_are_held_back_from_the_planner(self, store):
+        recorder, mirror, [(intent, (binding,))] = self.intents(store, self.node, PodBuilder("p").requests(cpu=4))
+        with mirror.held():
+            mirror.changed(self.foreign)
+            assert "default/foreign" not in recorder.state.pods
+            assert not intent.allows(binding)
+
+    @pytest.mark.parametrize("later_is_sent", [False, True])
+    def test_of_two_decisions_on_a_node_that_fills_the_later_yields_unless_it_is_sent(self, store, later_is_sent):
+        _, mirror, intents = self.intents(store, self.node, PodBuilder("p").requests(cpu=2).replicas(2))
+        (earlier, (first,)), (later, (second,)) = intents
+        assert not later_is_sent or later.allows(second)
+        mirror.changed(self.foreign)
+        assert earlier.allows(first) != later_is_sent
+        assert later_is_sent or not later.allows(second)
+
+    def test_a_member_beyond_the_minimum_falls_with_the_minimum(self, store):
+        cluster = [NodeBuilder(name).allocatable(pods=1) for name in "abc"]
+        recorder, mirror, intents = self.intents(store, cluster, PodBuilder("m").gang("g", 2).replicas(3))
+        (minimum, bindings), (spare, (extra,)) = intents
+        mirror.changed(replace(recorder.state.nodes["b"], unschedulable=True))
+        assert not minimum.allows(bindings[0])
+        for binding in minimum.withdraw(bindings[0]):
+            recorder.record(BindFailed(binding, "withdrawn"))
+        assert not spare.allows(extra)
+        assert minimum.withdraw(bindings[1]) == ()

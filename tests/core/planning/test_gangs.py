@@ -102,6 +102,19 @@ def test_like_members_find_the_one_rack_that_is_wide_enough_for_their_spread(lar
     ]
 
 
+@pytest.mark.parametrize("order", [[], ["pod-affinity"]], ids=["by rank", "before the resources filter"])
+def test_nodes_without_the_key_leave_the_bound_on_anti_affinity_intact(order):
+    def zone(name, racks):
+        node = NodeBuilder("").label("zone", name).allocatable(cpu=1)
+        racked = [node.label("rack", f"{name}{index // 2}") for index in range(2 * racks)]
+        return [each.merge({"metadata": {"name": f"{name}{index}"}}) for index, each in enumerate([node, *racked])]
+
+    member = PodBuilder("m").gang("g", 10).label("app", "x").requests(cpu=1)
+    members = member.affinity({"app": "x"}, "zone").anti_affinity({"app": "x"}, "rack").replicas(10)
+    result = simulate(zone("a", 8), zone("b", 9), members, config={"order": order})
+    assert {(node or "-")[0] for node in result.nodes.values()} == {"b"}
+
+
 def test_a_spread_that_cannot_be_met_is_refuted_with_no_search():
     zones = [node.label("zone", str(index)) for index, node in enumerate(nodes(5, 100))]
     members = PodBuilder("m").gang("g", 12).label("app", "x").requests(cpu=1).spread({"app": "x"}, "zone").replicas(12)
