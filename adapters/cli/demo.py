@@ -16,7 +16,6 @@ from moorage.adapters.simulator.manifests import manifests_of
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.core.state import ClusterState
 
-_GPU = "nvidia.com/gpu"
 _BAR_WIDTH = 32
 
 
@@ -34,7 +33,7 @@ def demo() -> None:
         for now in simulation.instants():
             hourly[-int(-now // demo_cluster.HOUR)] = simulation.state
             progress.update(bar, completed=len(simulation.runs))
-    gpus = sum(node.allocatable.get(_GPU, 0) for node in simulation.state.nodes.values())
+    gpus = sum(node.allocatable.get(demo_cluster.GPU, 0) for node in simulation.state.nodes.values())
     click.echo(f"A simulated working day: {len(pods)} pods on {len(nodes)} nodes with {gpus} GPUs.\n")
     print_table("Hour by hour", ["TIME", "GPUS IN USE", "", "RUNNING", "WAITING"], _hours(hourly, gpus))
     print_table("By team", ["NAMESPACE", "WORKLOADS", "STARTED", "MEDIAN WAIT", "LONGEST WAIT"], _teams(simulation))
@@ -44,7 +43,7 @@ def demo() -> None:
 
 def _hours(hourly: dict[int, ClusterState], gpus: int) -> Iterator[list[str]]:
     for hour, state in hourly.items():
-        used = sum(load.requested.get(_GPU, 0) for load in state.loads.values())
+        used = sum(load.requested.get(demo_cluster.GPU, 0) for load in state.loads.values())
         running = sum(len(load.pods) for load in state.loads.values())
         bar = ("█" * round(_BAR_WIDTH * used / gpus)).ljust(_BAR_WIDTH, "·")
         yield [f"{hour}h", bar, f"{used / gpus:.0%}", str(running), str(len(state.causes))]

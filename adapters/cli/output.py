@@ -16,6 +16,7 @@ from moorage.adapters.cli.text import printable
 from moorage.adapters.simulator.report import why_unplaced
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.model.node import NO_LOAD, Node
+from moorage.core.model.objects import pod_key
 from moorage.core.model.pod import Cause
 from moorage.core.model.quantity import format_amount
 from moorage.core.planning.planner import Planner
@@ -82,7 +83,7 @@ def print_waiting(state: ClusterState) -> None:
 
 
 def print_why(state: ClusterState, policy: Policy, pod: str, output: str) -> None:
-    key = pod if "/" in pod else f"default/{pod}"
+    key = pod_key(pod)
     if (member := state.members.get(key)) is None:
         raise MoorageError(f"there is no pod {key}{did_you_mean(key, state.members)}")
     cause = None if member.pod.node else why_unplaced(state, member.pod)

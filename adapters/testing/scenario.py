@@ -10,6 +10,7 @@ from moorage.adapters.simulator.report import PodResult, pod_result
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.adapters.testing.builders import Builder
 from moorage.core.config import parse_config
+from moorage.core.model.objects import pod_key
 from moorage.core.planning.fit_errors import FitErrors
 from moorage.core.policy import Policy
 
@@ -24,7 +25,7 @@ class Result:
 
     def __getitem__(self, pod: str) -> PodResult:
         """Give the pod's entry of `moorage simulate -o json`."""
-        return pod_result(self._simulation, self._simulation.state.pods[_key(pod)])
+        return pod_result(self._simulation, self._simulation.state.pods[pod_key(pod)])
 
     @property
     def nodes(self) -> dict[str, str | None]:
@@ -33,7 +34,7 @@ class Result:
 
     def fit_errors(self, pod: str) -> FitErrors | None:
         """Say node by node why a pod still waits, or None unless a lack of nodes is why."""
-        return self._simulation.fit_errors(_key(pod))
+        return self._simulation.fit_errors(pod_key(pod))
 
 
 def simulate(
@@ -67,7 +68,3 @@ def manifests(objects: Iterable[Item | Iterable[Item]]) -> Iterator[dict[str, An
 def _refuse(note: str) -> None:
     """A skipped kind or a misspelt field would make a test check something other than it says."""
     raise ValueError(note)
-
-
-def _key(pod: str) -> str:
-    return pod if "/" in pod else f"default/{pod}"

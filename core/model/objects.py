@@ -14,6 +14,11 @@ def object_key(namespace: str, name: str) -> str:
     return f"{namespace}/{name}" if namespace else name
 
 
+def pod_key(name: str) -> str:
+    """Read a pod as users name it: namespace/name, or a name in the namespace `default`."""
+    return name if "/" in name else f"default/{name}"
+
+
 class Owner(Value, frozen=True):
     """An entry of `metadata.ownerReferences`."""
 

@@ -1,4 +1,4 @@
-"""Why no node would do: counted over nodes, or node by node. The wording is the one that KAI's users know."""
+"""Why no node would do: counted over nodes, or node by node."""
 
 from collections import Counter
 from collections.abc import Mapping
