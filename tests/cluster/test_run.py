@@ -1,6 +1,7 @@
 """`moorage run` on a healthy API server."""
 
 import asyncio
+import resource
 import sqlite3
 from contextlib import closing
 
@@ -219,12 +220,24 @@ async def test_sigterm_lets_decided_binds_and_their_events_finish(kube, start, p
     assert sum(time < times[0] + 1 for time in times) > 1, "binds were sent before the first was answered"
 
 
+async def test_a_decision_that_cannot_be_logged_is_not_acted_on_and_the_cause_is_given(plane, kube, tmp_path):
+    await kube.create(NODE, PodBuilder("p").annotation("padding", "x" * 200_000))
+
+    def small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    result = moorage("run", "--kubeconfig", plane.moorage_kubeconfig, "--data-dir", tmp_path, preexec_fn=small_files)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert result.stderr.splitlines()[-1].startswith(f"Error: cannot use the log {tmp_path}")
+    assert await kube.nodes_of_pods() == {"p": None}
+
+
 async def test_spans_reach_a_collector_only_when_asked(kube, start):
     spans = []
 
     async def collect(request):
-        for resource in ExportTraceServiceRequest.FromString(await request.read()).resource_spans:
-            spans.extend(span for scope in resource.scope_spans for span in scope.spans)
+        for source in ExportTraceServiceRequest.FromString(await request.read()).resource_spans:
+            spans.extend(span for scope in source.scope_spans for span in scope.spans)
         return web.Response()
 
     app = web.Application()

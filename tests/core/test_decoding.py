@@ -101,6 +101,11 @@ def test_owners_and_resource_lists():
     assert pod.requests == {"cpu": 1000, "nvidia.com/gpu": 2, "pods": 1}
 
 
+def test_a_resource_list_also_describes_a_node():
+    node = NodeBuilder("n").allocatable(ResourceListBuilder().memory("1Ki").pods(3).resource("example.com/fpga", 2))
+    assert decoded(node, NODE).allocatable == {"memory": 1024, "pods": 3, "example.com/fpga": 2}
+
+
 def test_a_node_without_allocatable_offers_its_capacity_and_absurd_amounts_are_capped():
     node = NodeBuilder("n").allocatable(cpu=2, memory="8Ei").merge({"status": {"allocatable": None}})
     assert decoded(node, NODE).allocatable == {"cpu": 2000, "memory": 2**53, "pods": 110}
