@@ -59,7 +59,7 @@ def _at_least(field: str, least: str, given: str | float, parse: Callable[[str |
         raise FieldError(field, str(error)) from None
 
 
-def convert(document: Any, schema: type, field: str) -> Any:
+def convert(document: Any, schema: Any, field: str) -> Any:
     try:
         return msgspec.convert(document, schema)
     except msgspec.ValidationError as error:

@@ -1,12 +1,14 @@
 """Everything that can happen. The log is a sequence of these, and the state is their fold."""
 
+import enum
 from collections.abc import Mapping
 from typing import Any
 
 from moorage.core.model.base import Value
+from moorage.core.model.hold import Hold
 from moorage.core.model.node import Node
 from moorage.core.model.objects import Object
-from moorage.core.model.pod import Pod
+from moorage.core.model.pod import Binding, Pod
 
 AnyObject = Pod | Node | Object[Any]
 
@@ -27,14 +29,8 @@ class PolicyRecord(Value, frozen=True, kw_only=True):
     node_selector: str = ""
 
 
-class Binding(Value, frozen=True):
-    pod: str
-    uid: str
-    node: str
-
-
 class Started(Value, frozen=True, tag="Started"):
-    """A controller began under this policy. Whatever an earlier one had decided and not seen done is void."""
+    """A controller began under this policy. The binds and evictions that an earlier one had not seen done are void."""
 
     policy: PolicyRecord
     shadow: bool = False
@@ -71,6 +67,43 @@ class Wait(Value, frozen=True, tag="Wait"):
     reason: str
     message: str
     review: bool = False
+    # No amount of waiting for others would start them, so they are no part of their queue's demand.
+    stuck: bool = False
+
+
+class Ground(enum.StrEnum):
+    """Why pods are evicted. The values are the reasons of their Events."""
+
+    PREEMPTED = "Preempted"
+    CONSOLIDATED = "Consolidated"
+    GANG_RELEASED = "GangReleased"
+    TIME_LIMIT = "TimeLimitExceeded"
+
+
+class Evict(Value, frozen=True, tag="Evict"):
+    """The decision to evict pods: to make the room that `hold` keeps for the workload, or else its own."""
+
+    workload: str
+    victims: tuple[Binding, ...]
+    ground: Ground
+    message: str
+    hold: Hold | None = None
+
+
+class Held(Value, frozen=True, tag="Held"):
+    """The decision to hold room, in place of any earlier hold with that key. A `Bind` of its pods consumes it."""
+
+    workload: str
+    hold: Hold
+
+
+class Released(Value, frozen=True, tag="Released"):
+    """The decision that a hold lapses. With `requeue`, no pool is to be grown for the workload for so many seconds."""
+
+    workload: str
+    key: str
+    message: str
+    requeue: float = 0.0
 
 
 class BindSucceeded(Value, frozen=True, tag="BindSucceeded"):
@@ -87,6 +120,14 @@ class BindFailed(Value, frozen=True, tag="BindFailed"):
     refused: bool = False
 
 
+class EvictFailed(Value, frozen=True, tag="EvictFailed"):
+    """These victims stay. The API server refused to evict the pods in `refused`, which are then spared for a while."""
+
+    victims: tuple[Binding, ...]
+    refused: tuple[str, ...]
+    message: str
+
+
 class Deferred(Value, frozen=True, tag="Deferred"):
     """The workload is not tried for a while: its binds are refused or, with `costly`, searching for it is dear.
 
@@ -98,9 +139,9 @@ class Deferred(Value, frozen=True, tag="Deferred"):
     costly: bool = False
 
 
-Decision = Bind | Wait
+Decision = Bind | Wait | Evict | Held | Released
 Outcome = BindSucceeded | BindFailed
-Event = Started | Observed | Deleted | Bind | Wait | BindSucceeded | BindFailed | Deferred
+Event = Started | Observed | Deleted | Decision | Outcome | EvictFailed | Deferred
 
 
 class Record(Value, frozen=True):

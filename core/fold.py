@@ -1,9 +1,10 @@
-"""`apply(state, record, policy)`: the pure fold that keeps the facts and their indexes."""
+"""`apply(state, record, policy)`: the pure fold."""
 
 from __future__ import annotations
 
 import logging
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from msgspec.structs import replace
 from rpds import HashTrieMap
@@ -12,33 +13,43 @@ from moorage.core.events import (
     AnyObject,
     Bind,
     BindFailed,
-    Binding,
     BindSucceeded,
     Deferred,
     Deleted,
     Event,
+    Evict,
+    EvictFailed,
+    Held,
     Observed,
     Record,
+    Released,
     Started,
     Wait,
 )
-from moorage.core.model.node import NO_LOAD
+from moorage.core.extensions.plugin import StateSlice
+from moorage.core.indexes import end_rests, is_partly_bound, put, reindex
+from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.objects import NODE, POD
-from moorage.core.model.pod import Cause, Pod, holds_room, label_keys_selected_by
-from moorage.core.model.workload import Member, Roster, Standing
+from moorage.core.model.pod import Binding, Cause, Pod
+from moorage.core.model.workload import Standing
 from moorage.core.policy import Policy
 from moorage.core.reasons import SCHEDULER_ERROR
 from moorage.core.snapshot import rebuild
-from moorage.core.state import DEFERRAL, EMPTY, SLICE, ClusterState, Deferral
+from moorage.core.state import CAUSE, DEFERRAL, EMPTY, HOLD, SLICE, SPARED, ClusterState, Deferral
 
 log = logging.getLogger(__name__)
 
-V = TypeVar("V")
+# Long enough for a disruption budget's status to catch up, and for the next plan to look elsewhere.
+SPARED_SECONDS = 30.0
 
 
 def apply(state: ClusterState, record: Record, policy: Policy) -> ClusterState:
+    for plugin, owned in policy.meters:
+        state = _update_slice(state, plugin, owned, owned.meter, record.time, state.allocated)
     state = _apply_event(replace(state, seq=record.seq, time=record.time), record.event, policy)
-    return _reduce_slices(state, record, policy) if policy.slices else state
+    for plugin, owned in policy.slices:
+        state = _update_slice(state, plugin, owned, owned.reduce, record)
+    return state
 
 
 def advance(state: ClusterState, event: Event, now: float, policy: Policy) -> tuple[ClusterState, Record]:
@@ -47,7 +58,7 @@ def advance(state: ClusterState, event: Event, now: float, policy: Policy) -> tu
     return apply(state, record, policy), record
 
 
-def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterState:
+def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterState:  # noqa: C901 - one case an event
     match event:
         case Observed(Pod() as pod):
             return _observe_pod(state, pod, policy)
@@ -55,43 +66,64 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
             return _set_object(state, observed.kind, observed.key, observed)
         case Deleted():
             return _delete(state, event, policy)
-        case Bind(bindings=bindings):
-            for binding in bindings:
-                state = _assume(state, binding, binding.node, policy)
-            return state
+        case Bind():
+            return _bind(state, event, policy)
         case BindSucceeded(binding):
             return _assume(state, binding, binding.node, policy)
         case BindFailed(binding, message, refused):
             released = _assume(state, binding, None, policy)
             blamed = (binding.pod,) if refused and released is not state else ()
             return _blame(released, blamed, Cause(SCHEDULER_ERROR, message))
-        case Wait(pods=pods, reason=reason, message=message):
-            return _blame(state, pods, Cause(reason, message))
+        case Wait(pods=pods, reason=reason, message=message, stuck=stuck):
+            return _blame(state, pods, Cause(reason, message), stuck=stuck)
+        case Evict(victims=victims, hold=hold):
+            state = _set_evicting(state, victims, True, policy)
+            return _set_hold(state, hold.key, hold) if hold else state
+        case EvictFailed():
+            return _spare(_set_evicting(state, event.victims, None, policy), event.refused)
+        case Held(hold=hold):
+            return _set_hold(state, hold.key, hold)
+        case Released():
+            return _release(state, event)
         case Deferred():
             return _defer(state, event)
         case Started():
-            slices = HashTrieMap(policy.typed_slices(event.slices))
-            voided = replace(state, assumed=EMPTY, causes=EMPTY, deferrals=EMPTY, rests=EMPTY)
-            return rebuild(replace(voided, policy=event.policy, slices=slices), policy)
+            return _restart(state, event, policy)
+
+
+def _restart(state: ClusterState, started: Started, policy: Policy) -> ClusterState:
+    voided = replace(state, assumed=EMPTY, evicting=EMPTY, causes=EMPTY, stuck=EMPTY, deferrals=EMPTY, rests=EMPTY)
+    slices = HashTrieMap(policy.typed_slices(started.slices))
+    state = rebuild(replace(voided, policy=started.policy, slices=slices), policy)
+    # Nobody was there to complete a gang meanwhile, so each gets its whole grace time again.
+    short = (key for key, roster in state.workloads.items() if is_partly_bound(roster))
+    since = {key: None if state.short_since.get(key, 0) is None else state.time for key in short}
+    return replace(state, short_since=HashTrieMap(since))
 
 
 def _set_object(state: ClusterState, kind: str, key: str, observed: AnyObject | None) -> ClusterState:
-    state = _end_rests(state)
-    objects = _put(state.objects(kind), key, observed)
+    state = end_rests(state)
+    objects = put(state.objects(kind), key, observed)
     trail = state.trail.then(kind, key)
     if kind == NODE.id:
         return replace(state, nodes=objects, trail=trail)
-    return replace(state, others=_put(state.others, kind, objects or None), trail=trail)
+    return replace(state, others=put(state.others, kind, objects or None), trail=trail)
 
 
 def _delete(state: ClusterState, deleted: Deleted, policy: Policy) -> ClusterState:
-    known = state.objects(deleted.kind).get(deleted.key)
+    key, known = deleted.key, state.objects(deleted.kind).get(deleted.key)
     if known is None or known.uid != deleted.uid:
         return state
     if deleted.kind != POD.id:
-        return _set_object(state, deleted.kind, deleted.key, None)
-    state = replace(state, pods=state.pods.remove(deleted.key), assumed=state.assumed.discard(deleted.key))
-    return _reindex(state, deleted.key, policy)
+        return _set_object(state, deleted.kind, key, None)
+    state = replace(
+        state,
+        pods=state.pods.remove(key),
+        assumed=state.assumed.discard(key),
+        evicting=state.evicting.discard(key),
+        spared=state.spared.discard(key),
+    )
+    return reindex(state, key, policy)
 
 
 def _observe_pod(state: ClusterState, pod: Pod, policy: Policy) -> ClusterState:
@@ -100,26 +132,70 @@ def _observe_pod(state: ClusterState, pod: Pod, policy: Policy) -> ClusterState:
         state = _delete(state, Deleted(POD.id, key, known.uid), policy)
     # An update from before our bind may arrive after it, so a pod that could still be bound stays assumed.
     assumed = state.assumed if _bindable(pod) else state.assumed.discard(key)
-    return _reindex(replace(state, pods=state.pods.insert(key, pod), assumed=assumed), key, policy)
+    evicting = state.evicting.discard(key) if pod.terminating or pod.finished else state.evicting
+    return reindex(replace(state, pods=state.pods.insert(key, pod), assumed=assumed, evicting=evicting), key, policy)
+
+
+def _bind(state: ClusterState, bind: Bind, policy: Policy) -> ClusterState:
+    for binding in bind.bindings:
+        state = _assume(state, binding, binding.node, policy)
+    for key in (bind.workload, bind.bindings[0].pod) if state.holds else ():
+        state = _set_hold(state, key, None)
+    return state
 
 
 def _assume(state: ClusterState, binding: Binding, node: str | None, policy: Policy) -> ClusterState:
     pod = state.pods.get(binding.pod)
     if pod is None or pod.uid != binding.uid or not _bindable(pod) or state.assumed.get(binding.pod) == node:
         return state
-    return _reindex(replace(state, assumed=_put(state.assumed, binding.pod, node)), binding.pod, policy)
+    return reindex(replace(state, assumed=put(state.assumed, binding.pod, node)), binding.pod, policy)
 
 
 def _bindable(pod: Pod) -> bool:
     return not (pod.node or pod.terminating)
 
 
-def _blame(state: ClusterState, pods: tuple[str, ...], cause: Cause) -> ClusterState:
-    causes = state.causes
+def _blame(state: ClusterState, pods: Iterable[str], cause: Cause | None, *, stuck: bool = False) -> ClusterState:
+    causes, stuck_pods, trail = state.causes, state.stuck, state.trail
     for key in pods:
         if (member := state.members.get(key)) and member.standing is Standing.PENDING:
-            causes = causes.insert(key, cause)
-    return replace(state, causes=causes)
+            former = causes.get(key)
+            if not (former and cause and former.reason == cause.reason and stuck == (key in stuck_pods)):
+                trail = trail.then(CAUSE, key)
+            causes, stuck_pods = put(causes, key, cause), put(stuck_pods, key, stuck or None)
+    return replace(state, causes=causes, stuck=stuck_pods, trail=trail)
+
+
+def _set_evicting(state: ClusterState, victims: Iterable[Binding], mark: bool | None, policy: Policy) -> ClusterState:
+    for victim in victims:
+        if (pod := state.pods.get(victim.pod)) and pod.uid == victim.uid and not (pod.terminating or pod.finished):
+            state = reindex(replace(state, evicting=put(state.evicting, pod.key, mark)), pod.key, policy)
+    return state
+
+
+def _spare(state: ClusterState, pods: Iterable[str]) -> ClusterState:
+    for key in filter(state.pods.__contains__, pods):
+        spared = state.spared.insert(key, state.time + SPARED_SECONDS)
+        state = replace(state, spared=spared, trail=state.trail.then(SPARED, key))
+    return state
+
+
+def _set_hold(state: ClusterState, key: str, hold: Hold | None) -> ClusterState:
+    former = state.holds.get(key)
+    if former is hold:
+        return state
+    # The pods are then told again, with their nominated nodes. A reservation that only moves is not news.
+    if not (former and hold and former.purpose is hold.purpose is Purpose.RESERVATION):
+        state = _blame(state, [place.pod for each in (former, hold) if each for place in each.places], None)
+    return replace(end_rests(state), holds=put(state.holds, key, hold), trail=state.trail.then(HOLD, key))
+
+
+def _release(state: ClusterState, released: Released) -> ClusterState:
+    state = _set_hold(state, released.key, None)
+    if not released.requeue or released.workload not in state.workloads:
+        return state
+    requeued = state.requeued.insert(released.workload, Deferral(state.time + released.requeue, released.requeue))
+    return replace(state, requeued=requeued, trail=state.trail.then(DEFERRAL, released.workload))
 
 
 def _defer(state: ClusterState, deferred: Deferred) -> ClusterState:
@@ -132,65 +208,15 @@ def _defer(state: ClusterState, deferred: Deferred) -> ClusterState:
     return replace(state, deferrals=state.deferrals.insert(deferred.workload, deferral))
 
 
-def _end_rests(state: ClusterState, only: str | None = None) -> ClusterState:
-    for workload in state.rests or ():
-        if only in (None, workload):
-            state = replace(state, rests=state.rests.remove(workload), trail=state.trail.then(DEFERRAL, workload))
-    return state
-
-
-def _reindex(state: ClusterState, key: str, policy: Policy) -> ClusterState:
-    """Bring every index in line with the facts about one pod."""
-    old, pod = state.members.get(key), state.pods.get(key)
-    new = policy.member(pod, state.assumed.get(key)) if pod else None
-    if new == old:
+def _update_slice(
+    state: ClusterState, plugin: str, owned: StateSlice[Any], update: Callable[..., Any] | None, *arguments: Any
+) -> ClusterState:
+    before = state.slices.get(owned.name, owned.initial)
+    try:
+        after = update(before, *arguments) if update else before
+    except Exception:
+        log.exception("a reducer failed, and its slice misses this record", extra={"plugin": plugin, "seq": state.seq})
         return state
-    if old and holds_room(old.pod):
-        state = _end_rests(state)
-    for member, times in ((old, -1), (new, 1)):
-        if member:
-            state = _index(_end_rests(state, only=member.workload_key or ""), member, times)
-    causes, deferrals = state.causes, state.deferrals
-    if new is None or new.standing is not Standing.PENDING:
-        causes = causes.discard(key)
-    if old and old.workload_key and old.workload_key not in state.workloads:
-        deferrals = deferrals.discard(old.workload_key)
-    members = _put(state.members, key, new)
-    return replace(state, members=members, causes=causes, deferrals=deferrals, trail=state.trail.then(POD.id, key))
-
-
-def _index(state: ClusterState, member: Member, times: int) -> ClusterState:
-    pod, loads, workloads, label_keys = member.pod, state.loads, state.workloads, state.selected_label_keys
-    if holds_room(pod):
-        load = loads.get(pod.node, NO_LOAD)
-        load = load.with_pod(pod) if times > 0 else load.without_pod(pod)
-        loads = _put(loads, pod.node, load if load.pods else None)
-    if workload := member.workload_key:
-        roster = workloads.get(workload) or Roster()
-        roster = roster.with_member(member) if times > 0 else roster.without_member(member)
-        workloads = _put(workloads, workload, roster if roster.groups else None)
-    if (pod.affinity or pod.spread) and not pod.finished:
-        for label in label_keys_selected_by(pod):
-            label_keys = _put(label_keys, label, label_keys.get(label, 0) + times or None)
-    return replace(state, loads=loads, workloads=workloads, selected_label_keys=label_keys)
-
-
-def _reduce_slices(state: ClusterState, record: Record, policy: Policy) -> ClusterState:
-    for plugin, owned in policy.slices:
-        before = state.slices.get(owned.name, owned.initial)
-        try:
-            after = owned.reduce(before, record)
-        except Exception:
-            log.exception(
-                "a reducer failed, and its slice misses this record", extra={"plugin": plugin, "seq": record.seq}
-            )
-            continue
-        if after is not before:
-            state = replace(
-                state, slices=state.slices.insert(owned.name, after), trail=state.trail.then(SLICE, owned.name)
-            )
-    return state
-
-
-def _put(entries: HashTrieMap[str, V], key: str, value: V | None) -> HashTrieMap[str, V]:
-    return entries.discard(key) if value is None else entries.insert(key, value)
+    if after is before:
+        return state
+    return replace(state, slices=state.slices.insert(owned.name, after), trail=state.trail.then(SLICE, owned.name))

@@ -8,19 +8,11 @@ from typing import Any, Protocol
 
 import pluggy
 
-from moorage.core.extensions import (
-    About,
-    ArrayFilter,
-    ArrayScorer,
-    Field,
-    Filter,
-    Grouper,
-    Order,
-    Precheck,
-    Scorer,
-    StateSlice,
-    Subscriber,
-)
+from moorage.core.extensions.eviction import Budget, Shield, Tactic
+from moorage.core.extensions.plugin import About, Field, Projector, StateSlice, Subscriber
+from moorage.core.extensions.queueing import QueueSource, Sharing, Voter
+from moorage.core.extensions.rules import ArrayFilter, ArrayScorer, Filter, Precheck, Scorer
+from moorage.core.extensions.workloads import Annotator, Grouper, Order
 from moorage.core.model.objects import Kind
 
 PROJECT = "moorage"
@@ -54,11 +46,27 @@ class Hooks(Protocol):
         """Gather pods into workloads. The first answer counts; a pod with none is a workload of its own."""
 
     @hookspec
-    def moorage_orders(self, settings: Any) -> Iterable[Order]:
-        """Order workloads: the first key that differs decides, then age, then name.
+    def moorage_annotators(self, settings: Any) -> Iterable[Annotator]:
+        """Fill in a membership, whichever grouper gave it. Each is given the result of the one before."""
 
-        A partly bound gang goes before all others, whatever the keys.
+    @hookspec
+    def moorage_orders(self, settings: Any) -> Iterable[Order]:
+        """Order the workloads of one queue: the first key that differs decides, then age, then name.
+
+        A partly bound gang goes before all others, whatever the keys and the queue.
         """
+
+    @hookspec
+    def moorage_queues(self, settings: Any) -> Iterable[QueueSource]:
+        """Translate the objects of a watched kind into queues and pools. The planner enforces their limits."""
+
+    @hookspec
+    def moorage_sharing(self, settings: Any) -> Iterable[Sharing]:
+        """Give ways for sibling queues to share. With none, queues go by their oldest pod, and none reclaims."""
+
+    @hookspec
+    def moorage_voters(self, settings: Any) -> Iterable[Voter]:
+        """Vote on admitting a workload. A rejected one takes no quota, holds nothing and blocks nobody."""
 
     @hookspec
     def moorage_prechecks(self, settings: Any) -> Iterable[Precheck]:
@@ -71,6 +79,18 @@ class Hooks(Protocol):
     @hookspec
     def moorage_scorers(self, settings: Any) -> Iterable[Scorer | ArrayScorer]:
         """Prefer nodes. The highest sum of weight times normalised score wins, and ties go to the first name."""
+
+    @hookspec
+    def moorage_tactics(self, settings: Any) -> Iterable[Tactic]:
+        """Switch on preemption, consolidation, reservation or gang release. Of the last three, the first counts."""
+
+    @hookspec
+    def moorage_shields(self, settings: Any) -> Iterable[Shield | Budget]:
+        """Keep running pods from preemption and consolidation. A gang is safe whole if any member is."""
+
+    @hookspec
+    def moorage_projectors(self, settings: Any) -> Iterable[Projector]:
+        """Write the state back to objects, such as a queue's status. Nothing is written in shadow or in simulation."""
 
     @hookspec
     def moorage_subscribers(self, settings: Any) -> Iterable[Subscriber]:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,18 +13,11 @@ from msgspec.structs import replace
 from moorage.core.decode.decoder import Decoder
 from moorage.core.errors import FieldError, PluginError
 from moorage.core.events import AnyObject, Observed, PolicyRecord, Record
-from moorage.core.extensions import (
-    ArrayFilter,
-    ArrayScorer,
-    Field,
-    Filter,
-    Grouper,
-    Order,
-    Precheck,
-    Scorer,
-    StateSlice,
-    Subscriber,
-)
+from moorage.core.extensions.eviction import Budget, Shield, Tactic
+from moorage.core.extensions.plugin import Field, Projector, StateSlice, Subscriber
+from moorage.core.extensions.queueing import QueueSource, Sharing, Voter
+from moorage.core.extensions.rules import ArrayFilter, ArrayScorer, Filter, Precheck, Scorer
+from moorage.core.extensions.workloads import Annotator, Grouper, Order
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Pod
 from moorage.core.model.selectors import Selector
@@ -43,11 +37,26 @@ class Policy:
     fields: Contributed[Field]
     slices: Contributed[StateSlice[Any]]
     groupers: Contributed[Grouper]
+    annotators: Contributed[Annotator]
     orders: Contributed[Order]
+    queues: Contributed[QueueSource]
+    sharing: Contributed[Sharing]
+    voters: Contributed[Voter]
     prechecks: Contributed[Precheck]
     filters: Contributed[Filter | ArrayFilter]
     scorers: Contributed[Scorer | ArrayScorer]
+    tactics: Contributed[Tactic]
+    shields: Contributed[Shield | Budget]
+    projectors: Contributed[Projector]
     subscribers: Contributed[Subscriber]
+
+    @cached_property
+    def meters(self) -> Contributed[StateSlice[Any]]:
+        return tuple((plugin, owned) for plugin, owned in self.slices if owned.meter)
+
+    def tactic(self, kind: type[T]) -> T | None:
+        """Return the first of its kind."""
+        return next((tactic for _, tactic in self.tactics if isinstance(tactic, kind)), None)
 
     @property
     def fingerprint(self) -> str:
@@ -59,11 +68,24 @@ class Policy:
             for kind in self.kinds.values()
         ]
 
-    def member(self, pod: Pod, assumed_node: str | None) -> Member:
-        """Translate an observed pod into the model."""
-        if assumed_node or pod.reported:
-            pod = replace(pod, node=pod.node or assumed_node or "", reported=None)
-        return Member(pod, self._membership(pod) if pod.scheduler in self.record.scheduler_names else None)
+    def member(self, pod: Pod, assumed_node: str | None, *, evicted: bool) -> Member:
+        """Translate an observed pod into the model. The watch's word on what we decided must then change nothing."""
+        if assumed_node or evicted or pod.reported or pod.started:
+            node, terminating = pod.node or assumed_node or "", pod.terminating or evicted
+            pod = replace(pod, node=node, terminating=terminating, reported=None, started=0.0)
+        ours = pod.scheduler in self.record.scheduler_names
+        return Member(pod, self._annotated(pod, self._membership(pod)) if ours else None)
+
+    def _annotated(self, pod: Pod, membership: Membership) -> Membership:
+        for plugin, annotator in self.annotators:
+            try:
+                annotated = annotator.annotate(pod, membership)
+                if not isinstance(annotated, Membership):
+                    raise TypeError(f"an annotator must return a Membership, not {annotated!r}")
+            except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
+                annotated = replace(membership, obstacle=PluginError(plugin, error).cause)
+            membership = annotated
+        return membership
 
     def _membership(self, pod: Pod) -> Membership:
         for plugin, grouper in self.groupers:

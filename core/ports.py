@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from moorage.core.decode.decoder import Decoder
-from moorage.core.events import AnyObject, Binding, Outcome, Record
+from moorage.core.events import AnyObject, Evict, EvictFailed, Outcome, Record
+from moorage.core.extensions.plugin import Patch
 from moorage.core.model.objects import Kind
-from moorage.core.model.pod import Cause, Pod
+from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.snapshot import Snapshot
 
 
@@ -57,8 +58,16 @@ class Executor(Protocol):
         A failure that is not a refusal means that the pod is gone or going.
         """
 
-    def report(self, pod: Pod, cause: Cause, *, announce: bool) -> None:
-        """Write the cause on the pod in due course, and with `announce`, in an Event too."""
+    async def evict(
+        self, evict: Evict, groups: Sequence[Sequence[Binding]], still_wanted: Callable[[], bool]
+    ) -> EvictFailed | None:
+        """Evict the victims, given by workload. If any is refused, as few as possible of the others are evicted."""
+
+    def report(self, pod: Pod, cause: Cause, *, nominated: str, announce: bool) -> None:
+        """Write the cause and the nominated node on the pod in due course, and with `announce`, in an Event too."""
+
+    async def patch(self, patch: Patch) -> bool:
+        """Try once, and say whether there is no need to try again."""
 
     async def run(self) -> None:
         """Send reports and Events until cancelled."""

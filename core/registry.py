@@ -8,10 +8,23 @@ from typing import Any
 import msgspec
 import pluggy
 
-from moorage.core import extensions as ext
 from moorage.core.config import Config, PluginConfig, convert
 from moorage.core.errors import FieldError, MoorageError, did_you_mean
 from moorage.core.events import PluginRecord, PolicyRecord
+from moorage.core.extensions.eviction import Budget, Consolidation, GangRelease, Preemption, Reservation, Shield
+from moorage.core.extensions.plugin import About, Field, Projector, StateSlice, Subscriber
+from moorage.core.extensions.queueing import QueueSource, Sharing, Voter
+from moorage.core.extensions.rules import (
+    SELECTED_LABELS,
+    ArrayFilter,
+    ArrayScorer,
+    Filter,
+    Precheck,
+    Rule,
+    Scorer,
+    ScoreRule,
+)
+from moorage.core.extensions.workloads import Annotator, Grouper, Order
 from moorage.core.hookspecs import PROJECT, Hooks
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind
 from moorage.core.model.pod import Pod
@@ -20,16 +33,23 @@ from moorage.core.policy import Policy
 
 CONTRIBUTIONS: dict[str, tuple[type, ...]] = {
     "kinds": (Kind,),
-    "fields": (ext.Field,),
-    "slices": (ext.StateSlice,),
-    "groupers": (ext.Grouper,),
-    "orders": (ext.Order,),
-    "prechecks": (ext.Precheck,),
-    "filters": (ext.Filter, ext.ArrayFilter),
-    "scorers": (ext.Scorer, ext.ArrayScorer),
-    "subscribers": (ext.Subscriber,),
+    "fields": (Field,),
+    "slices": (StateSlice,),
+    "groupers": (Grouper,),
+    "annotators": (Annotator,),
+    "orders": (Order,),
+    "queues": (QueueSource,),
+    "sharing": (Sharing,),
+    "voters": (Voter,),
+    "prechecks": (Precheck,),
+    "filters": (Filter, ArrayFilter),
+    "scorers": (Scorer, ArrayScorer),
+    "tactics": (Preemption, Consolidation, Reservation, GangRelease),
+    "shields": (Shield, Budget),
+    "projectors": (Projector,),
+    "subscribers": (Subscriber,),
 }
-_READABLE = {*Pod.__struct_fields__, ext.SELECTED_LABELS}
+_READABLE = {*Pod.__struct_fields__, SELECTED_LABELS}
 # A path may not pass through the first, nor end at the second, which have the first inside them.
 _CONFIDENTIAL = {"env", "command", "args", "exec", "httpHeaders", "annotations", "managedFields"}
 _ENCLOSING = {"metadata", "spec", "template", "containers", "initContainers", "ephemeralContainers", "lifecycle"}
@@ -76,7 +96,8 @@ class Registry:
         plugins = []
         for name in self.ordered(config):
             section = config.plugins.get(name, PluginConfig())
-            settings = msgspec.to_builtins(self._settings(name, section.settings)) or {}
+            # As they will be read back from the log.
+            settings = msgspec.json.decode(msgspec.json.encode(self._settings(name, section.settings))) or {}
             if section.weight is not None and "scorers" not in self.hooks(name):
                 raise FieldError(f"plugins.{name}.weight", "this plugin has no scorer to weigh")
             if self._about(name).enabled if section.enabled is None else section.enabled:
@@ -109,17 +130,17 @@ class Registry:
                 if not isinstance(item, CONTRIBUTIONS[hook]):
                     wanted = " or ".join(allowed.__name__ for allowed in CONTRIBUTIONS[hook])
                     raise TypeError(f"moorage_{hook} must give {wanted}, not {type(item).__name__}")
-                weighted = isinstance(item, ext.ScoreRule) and plugin.weight is not None
+                weighted = isinstance(item, ScoreRule) and plugin.weight is not None
                 yield dataclasses.replace(item, weight=plugin.weight) if weighted else item  # type: ignore[type-var]
 
     def _hook(self, name: str, hook: str) -> pluggy.HookCaller:
         caller: pluggy.HookCaller = getattr(self._managers[name].hook, f"moorage_{hook}")
         return caller
 
-    def _about(self, name: str) -> ext.About:
+    def _about(self, name: str) -> About:
         with blaming(name):
-            about = next(iter(self._hook(name, "about")()), ext.About())
-            if not isinstance(about, ext.About):
+            about = next(iter(self._hook(name, "about")()), About())
+            if not isinstance(about, About):
                 raise TypeError("moorage_about must return About")
         return about
 
@@ -145,19 +166,19 @@ def refuse_unknown(names: Iterable[str], known: Sequence[str], field: str, probl
             raise FieldError(f"{field}.{name}", problem + did_you_mean(name, known))
 
 
-def _check(item: object, kinds: dict[str, Kind[Any]], slices: list[ext.StateSlice[Any]]) -> None:
+def _check(item: object, kinds: dict[str, Kind[Any]], slices: list[StateSlice[Any]]) -> None:
     match item:
         case Kind() if item.id == "Secret":
             raise ValueError("Secrets may not be watched, since all that is watched is logged")
         case Kind() if kinds.get(item.id, item) != item or item.id in (POD.id, NODE.id):
             raise ValueError(f"{item.id} is already watched with another schema; ask for a Field of it instead")
-        case ext.Field(kind) if kind.id not in kinds:
+        case Field(kind) | QueueSource(kind) if kind.id not in kinds:
             raise ValueError(f"{kind.id} is not watched")
-        case ext.Field(path=path) if _CONFIDENTIAL & set(path.split(".")) or path.split(".")[-1] in _ENCLOSING:
+        case Field(path=path) if _CONFIDENTIAL & set(path.split(".")) or path.split(".")[-1] in _ENCLOSING:
             raise ValueError(f"the field {path} could hold env values or commands, which never enter the log")
-        case ext.StateSlice(name) if any(name == owned.name for owned in slices):
+        case StateSlice(name) if any(name == owned.name for owned in slices):
             raise ValueError(f"there is already a slice named {name}")
-        case ext.Rule(reads=str()):
+        case Rule(reads=str()):
             raise TypeError("reads must be a tuple of names; is a comma missing?")
-        case ext.Rule(reads=reads) if reads and (unknown := sorted(set(reads) - _READABLE)):
+        case Rule(reads=reads) if reads and (unknown := sorted(set(reads) - _READABLE)):
             raise ValueError(f"reads {unknown[0]!r}, which is no field of Pod{did_you_mean(unknown[0], _READABLE)}")

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
 from moorage.core.errors import MoorageError
-from moorage.core.events import Bind, Decision, PolicyRecord, Record, Started, Wait
+from moorage.core.events import Decision, PolicyRecord, Record, Started, Wait
 from moorage.core.fold import apply
+from moorage.core.model.quantity import timestamp
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.ports import EventStore
@@ -59,7 +59,7 @@ class Replay:
         """Fold all the history that is kept, and plan each decision again from the state before it."""
         result, planner, planned_under = Verification(), None, None
         for record in self._records(start=self._starts()[0]):
-            if not isinstance(logged := record.event, Bind | Wait):
+            if not isinstance(logged := record.event, Decision):
                 continue
             if planner is None or planned_under is not self.policy:
                 planner, planned_under = Planner(self.policy), self.policy
@@ -107,7 +107,3 @@ class Replay:
     def _restore(self, snapshot: Snapshot) -> None:
         self.policy = self._policy_for(snapshot.policy)
         self.state = snapshot.restore(self.policy)
-
-
-def timestamp(time: float) -> str:
-    return datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any
 
 import msgspec
@@ -12,17 +11,20 @@ from rpds import HashTrieMap
 
 from moorage.core.events import AnyObject, PolicyRecord
 from moorage.core.model.base import Value
+from moorage.core.model.hold import Hold
 from moorage.core.model.node import Load
 from moorage.core.model.objects import NODE, POD
 from moorage.core.model.pod import Cause, Pod, holds_room, label_keys_selected_by
-from moorage.core.model.resources import Resources, add
+from moorage.core.model.resources import Resources, total
 from moorage.core.model.workload import Member, Roster, Traits, eldest_of
 from moorage.core.policy import Policy
 from moorage.core.state import ClusterState, Deferral, Trail
 
 log = logging.getLogger(__name__)
 
-_INDEXES = ("members", "workloads", "loads", "selected_label_keys")
+_INDEXES = ("members", "workloads", "loads", "selected_label_keys", "allocated")
+# The facts that are saved as they are.
+_MAPS = "assumed causes stuck deferrals rests holds requeued evicting spared starts short_since".split()  # noqa: SIM905
 
 
 class Snapshot(Value, frozen=True, kw_only=True):
@@ -35,6 +37,14 @@ class Snapshot(Value, frozen=True, kw_only=True):
     deferrals: Mapping[str, Deferral] = {}
     rests: Mapping[str, Deferral] = {}
     slices: Mapping[str, Any] = {}
+    stuck: Mapping[str, bool] = {}
+    holds: Mapping[str, Hold] = {}
+    requeued: Mapping[str, Deferral] = {}
+    evicting: Mapping[str, bool] = {}
+    spared: Mapping[str, float] = {}
+    starts: Mapping[str, float] = {}
+    short_since: Mapping[str, float | None] = {}
+    vacated: float = 0.0
 
     @classmethod
     def of(cls, state: ClusterState) -> "Snapshot":
@@ -43,11 +53,9 @@ class Snapshot(Value, frozen=True, kw_only=True):
             time=state.time,
             policy=state.policy,
             objects=tuple(state.all_objects()),
-            assumed=dict(state.assumed.items()),
-            causes=dict(state.causes.items()),
-            deferrals=dict(state.deferrals.items()),
-            rests=dict(state.rests.items()),
             slices=plain_slices(state),
+            vacated=state.vacated,
+            **{name: dict(getattr(state, name).items()) for name in _MAPS},
         )
 
     def restore(self, policy: Policy) -> ClusterState:
@@ -61,13 +69,10 @@ class Snapshot(Value, frozen=True, kw_only=True):
             pods=HashTrieMap(by_kind.pop(POD.id, {})),
             nodes=HashTrieMap(by_kind.pop(NODE.id, {})),
             others=HashTrieMap({kind: HashTrieMap(objects) for kind, objects in by_kind.items()}),
-            assumed=HashTrieMap(self.assumed),
-            causes=HashTrieMap(self.causes),
-            deferrals=HashTrieMap(self.deferrals),
-            rests=HashTrieMap(self.rests),
             slices=HashTrieMap(policy.typed_slices(self.slices)),
+            vacated=self.vacated,
         )
-        return rebuild(facts, policy)
+        return rebuild(replace(facts, **{name: HashTrieMap(getattr(self, name)) for name in _MAPS}), policy)
 
 
 def plain_slices(state: ClusterState) -> dict[str, Any]:
@@ -83,21 +88,31 @@ def plain_slices(state: ClusterState) -> dict[str, Any]:
 
 def rebuild(state: ClusterState, policy: Policy) -> ClusterState:
     """Compute every index from the facts alone, without the fold's increments."""
-    members = {key: policy.member(pod, state.assumed.get(key)) for key, pod in sorted(state.pods.items())}
+    members = {
+        key: policy.member(pod, state.assumed.get(key), evicted=key in state.evicting)
+        for key, pod in sorted(state.pods.items())
+    }
     on_node: dict[str, list[Pod]] = defaultdict(list)
+    in_queue: dict[str, list[Pod]] = defaultdict(list)
     in_workload: dict[str, list[Member]] = defaultdict(list)
     for member in members.values():
         if holds_room(member.pod):
             on_node[member.pod.node].append(member.pod)
+            if member.membership:
+                in_queue[member.membership.queue].append(member.pod)
         if member.workload_key:
             in_workload[member.workload_key].append(member)
     unfinished = (member.pod for member in members.values() if not member.pod.finished)
+    # Another policy may take other pods for ours, and a snapshot of format 1 has no start times.
+    ours = [state.pods[pod.key] for pods in in_queue.values() for pod in pods]
     return replace(
         state,
+        starts=HashTrieMap({pod.key: state.starts.get(pod.key, pod.started or state.time) for pod in ours}),
         members=HashTrieMap(members),
         workloads=HashTrieMap({key: _roster(found) for key, found in in_workload.items()}),
         loads=HashTrieMap({node: Load(tuple(pods), _requested(pods)) for node, pods in on_node.items()}),
         selected_label_keys=HashTrieMap(Counter(key for pod in unfinished for key in label_keys_selected_by(pod))),
+        allocated=HashTrieMap({queue: _requested(pods) for queue, pods in in_queue.items() if policy.meters}),
         trail=Trail(),
     )
 
@@ -110,8 +125,7 @@ def audit(state: ClusterState, policy: Policy) -> list[str]:
 
 
 def _requested(pods: list[Pod]) -> Resources:
-    nothing: Resources = {}
-    return reduce(add, (pod.requests for pod in pods), nothing)
+    return total(pod.requests for pod in pods)
 
 
 def _roster(members: list[Member]) -> Roster:

@@ -12,9 +12,11 @@ from rpds import HashTrieMap
 
 from moorage.core.events import AnyObject, PolicyRecord
 from moorage.core.model.base import Value
+from moorage.core.model.hold import Hold
 from moorage.core.model.node import Load, Node
 from moorage.core.model.objects import NODE, POD, Object
 from moorage.core.model.pod import Cause, Pod
+from moorage.core.model.resources import Resources
 from moorage.core.model.workload import Member, Roster
 
 EMPTY: HashTrieMap[str, Any] = HashTrieMap()
@@ -22,6 +24,9 @@ EMPTY: HashTrieMap[str, Any] = HashTrieMap()
 # The kinds of change that are not an object's own kind.
 DEFERRAL = "<deferral>"
 SLICE = "<slice>"
+CAUSE = "<cause>"
+HOLD = "<hold>"
+SPARED = "<spared>"
 
 _LONGEST_TRAIL = 20_000
 _TRAIL_KEPT = 5_000
@@ -83,10 +88,24 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     # The node of each pod whose bind is decided, until the watch shows it.
     assumed: HashTrieMap[str, str] = EMPTY
     causes: HashTrieMap[str, Cause] = EMPTY
+    # The pending pods whose last wait was marked so.
+    stuck: HashTrieMap[str, bool] = EMPTY
     deferrals: HashTrieMap[str, Deferral] = EMPTY
     # The costly ones, which end early.
     rests: HashTrieMap[str, Deferral] = EMPTY
     slices: HashTrieMap[str, Any] = EMPTY
+    holds: HashTrieMap[str, Hold] = EMPTY
+    # The workloads whose nodes did not come.
+    requeued: HashTrieMap[str, Deferral] = EMPTY
+    # The pods whose eviction is decided, until the watch shows it; and until when those that were refused are spared.
+    evicting: HashTrieMap[str, bool] = EMPTY
+    spared: HashTrieMap[str, float] = EMPTY
+    # When each of our pods that holds room got it.
+    starts: HashTrieMap[str, float] = EMPTY
+    # Since when each partly bound gang has been below its minimum. None if it only lost members that had succeeded.
+    short_since: HashTrieMap[str, float | None] = EMPTY
+    # When a pod last gave up room.
+    vacated: float = 0.0
 
     # Indexes, which follow from the facts.
     members: HashTrieMap[str, Member] = EMPTY
@@ -94,6 +113,8 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     loads: HashTrieMap[str, Load] = EMPTY
     # For each label key, how many unfinished pods select other pods by it.
     selected_label_keys: HashTrieMap[str, int] = EMPTY
+    # What each queue's own pods hold. It is kept only if some slice has a meter.
+    allocated: HashTrieMap[str, Resources] = EMPTY
 
     trail: Trail = msgspec.field(default_factory=Trail)
 

@@ -87,10 +87,11 @@ def _gives_company(pod: Pod, other: Pod) -> bool:
 
 def _check_anti_affinity(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
     for term in _repulsions(pod):
-        yield _SHUNS, nodes.domain_totals(term.topology_key, _count_selected([term], nodes, view)) > 0
+        yield _SHUNS, nodes.domain_totals(term.topology_key, _count_selected([term], nodes, view, held=True)) > 0
     for term in view.terms_selecting(pod):
         if term.anti and term.weight is None:
-            yield _IS_SHUNNED, nodes.domain_totals(term.topology_key, nodes.count_pods(PodQuery(carrying=term))) > 0
+            carriers = nodes.count_pods(PodQuery(carrying=term, with_held=True))
+            yield _IS_SHUNNED, nodes.domain_totals(term.topology_key, carriers) > 0
 
 
 def _room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view: View) -> int | None:
@@ -127,14 +128,15 @@ def _from_lowest(scores: Numbers) -> Numbers:
     return normalize(scores - scores.min())
 
 
-def _count_selected(terms: Sequence[AffinityTerm], nodes: Nodes, view: View) -> Numbers:
+def _count_selected(terms: Sequence[AffinityTerm], nodes: Nodes, view: View, *, held: bool = False) -> Numbers:
     """Count on each node the pods that all the terms select."""
     selectors = [term.selector for term in terms if term.selector is not None]
     if len(selectors) < len(terms):
         return np.zeros(len(nodes), np.int64)
     selector = Selector(tuple(requirement for each in selectors for requirement in each.requirements))
     scopes = [scope for term in terms if (scope := _namespaces(term, view)) is not None]
-    return nodes.count_pods(PodQuery(selector=selector, namespaces=frozenset.intersection(*scopes) if scopes else None))
+    namespaces = frozenset.intersection(*scopes) if scopes else None
+    return nodes.count_pods(PodQuery(selector=selector, namespaces=namespaces, with_held=held))
 
 
 def _namespaces(term: AffinityTerm, view: View) -> frozenset[str] | None:

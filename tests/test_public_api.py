@@ -12,9 +12,12 @@ API = """
     FitErrors Grouper Kind Mask Membership Node NodeInfo NodeTerm Nodes Numbers Object Observed Order Pod
     PodQuery PodSet Precheck Record Refusal Requirement Scorer Selector SpreadConstraint Started StateSlice
     Subscriber Taint View Wait Workload format_amount hookimpl nobody normalize
+    CLUSTER Account Amounts Annotator Applicant Budget Claim Consolidation Evict EvictFailed GangRelease Ground Held
+    Hold LabelSelector Patch Pool Preemption Projector Purpose Queue QueueInfo QueueSource Released Reservation Share
+    Sharing Shield Topology Victim Vote Voter parse_amount parse_seconds
 """
 TESTING = """
-    NodeBuilder OwnerBuilder PodBuilder ResourceListBuilder Result simulate
+    NodeBuilder OwnerBuilder PodBuilder PoolBuilder QueueBuilder ResourceListBuilder Result simulate
 """
 
 

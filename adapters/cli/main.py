@@ -98,6 +98,15 @@ def replay(data_dir: Path, until: int | float | None, verify: bool, output: str,
 
 
 @main.command()
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+def crds(names: tuple[str, ...]) -> None:
+    """Print the CustomResourceDefinitions of Queue and Pool, for `kubectl apply -f -`."""
+    from moorage.adapters.cli.crds import print_crds
+
+    print_crds(names)
+
+
+@main.command()
 @config_option
 @output_option
 def plugins(config: Path | None, output: str) -> None:

@@ -13,12 +13,13 @@ from rich.table import Table
 from rich.text import Text
 
 from moorage.adapters.cli.text import printable
-from moorage.adapters.simulator.report import why_unplaced
+from moorage.adapters.simulator.report import QueueResult, why_unplaced
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.model.node import NO_LOAD, Node
 from moorage.core.model.objects import pod_key
 from moorage.core.model.pod import Cause
-from moorage.core.model.quantity import format_amount
+from moorage.core.model.quantity import format_amount, format_seconds
+from moorage.core.model.workload import DEFAULT_QUEUE
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.state import ClusterState
@@ -71,6 +72,25 @@ def print_nodes(state: ClusterState) -> None:
     )
 
 
+def print_queues(queues: Sequence[QueueResult]) -> None:
+    """A lone `default` has the whole cluster, which the nodes show."""
+    if [queue.name for queue in queues] == [DEFAULT_QUEUE] and not queues[0].message:
+        return
+    offered = {name for queue in queues for name in queue.fair_share}
+    resources = [name for name in _FIRST_RESOURCES if name in offered]
+    resources += sorted({name for queue in queues for name in queue.allocated} - set(resources))
+    rows = (
+        [
+            queue.name,
+            queue.parent or "-",
+            *(f"{queue.allocated.get(name, 0)} / {queue.fair_share.get(name, 0)}" for name in resources),
+            queue.message,
+        ]
+        for queue in queues
+    )
+    print_table("Queues (allocated / fair share)", ["QUEUE", "PARENT", *resources, ""], rows)
+
+
 def print_waiting(state: ClusterState) -> None:
     """Give one row to the pods of a workload that wait for the same cause."""
     counts: dict[tuple[str, Cause], int] = defaultdict(int)
@@ -104,10 +124,4 @@ def print_why(state: ClusterState, policy: Policy, pod: str, output: str) -> Non
 
 
 def clock(seconds: float | None) -> str:
-    """Write seconds as a duration such as 1h30m."""
-    if seconds is None:
-        return "-"
-    minutes, rest = divmod(round(seconds, 3), 60)
-    hours, minutes = divmod(int(minutes), 60)
-    parts = (f"{hours}h" if hours else "", f"{minutes}m" if minutes else "", f"{rest:g}s" if rest else "")
-    return "".join(parts) or "0s"
+    return "-" if seconds is None else format_seconds(seconds)

@@ -1,5 +1,6 @@
 """`moorage replay`."""
 
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,27 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from moorage.adapters.cli.output import note, print_json, print_nodes, print_table, print_waiting, print_why
+from moorage.adapters.cli.output import (
+    note,
+    print_json,
+    print_nodes,
+    print_queues,
+    print_table,
+    print_waiting,
+    print_why,
+)
 from moorage.adapters.cli.text import printable
 from moorage.adapters.registry import installed, registry_of
-from moorage.adapters.simulator.report import quantities, why_unplaced
+from moorage.adapters.simulator.report import QueueResult, quantities, queue_results, why_unplaced
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.core.errors import MoorageError
 from moorage.core.events import PolicyRecord
 from moorage.core.model.node import NO_LOAD
+from moorage.core.model.quantity import timestamp
 from moorage.core.model.workload import Member
+from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
-from moorage.core.replay import Replay, Until, Verification, timestamp
+from moorage.core.replay import Replay, Until, Verification
 from moorage.core.state import ClusterState
 
 _MISMATCHES_SHOWN = 5
@@ -33,11 +44,11 @@ def replay(data_dir: Path, until: int | float | None, *, verify: bool, output: s
     if why:
         print_why(state, history.policy, why, output)
     elif output == "json":
-        print_json(_as_data(state) | ({"verification": verification} if verification else {}))
+        print_json(_as_data(state, history.policy) | ({"verification": verification} if verification else {}))
     elif verification:
         _print_verification(verification, state)
     else:
-        _print_state(state)
+        _print_state(state, history.policy)
     if verification and (verification.mismatches or verification.unsound_indexes):
         raise click.exceptions.Exit(1)
 
@@ -73,7 +84,7 @@ def _print_verification(verification: Verification, state: ClusterState) -> None
     click.echo(f"{agreed} of {verification.decisions} decisions agree, up to record {state.seq}.")
 
 
-def _print_state(state: ClusterState) -> None:
+def _print_state(state: ClusterState, policy: Policy) -> None:
     rows = (
         [member.pod.namespace, member.pod.name, member.membership.name, member.pod.node, _stage(state, member)]
         for member in _members(state)
@@ -81,13 +92,20 @@ def _print_state(state: ClusterState) -> None:
     )
     print_table("Placed", ["NAMESPACE", "POD", "WORKLOAD", "NODE", "STATE"], rows)
     print_waiting(state)
+    planner = Planner(policy)
+    holds = (
+        [each["workload"], each["purpose"], str(len(each["nodes"])), each["expectedStart"] or "-"]
+        for each in _holds(state, planner)
+    )
+    print_table("Holds", ["WORKLOAD", "PURPOSE", "NODES", "EXPECTED START"], holds)
+    print_queues(_queues(state, planner))
     print_nodes(state)
     click.echo(
         f"As of record {state.seq}, at {timestamp(state.time)}." if state.seq else "The log has nothing by then."
     )
 
 
-def _as_data(state: ClusterState) -> dict[str, Any]:
+def _as_data(state: ClusterState, policy: Policy) -> dict[str, Any]:
     def pod(member: Member) -> dict[str, Any]:
         cause = None if member.pod.node else why_unplaced(state, member.pod)
         return {
@@ -108,7 +126,31 @@ def _as_data(state: ClusterState) -> dict[str, Any]:
         }
         for name in sorted(state.nodes)
     ]
-    return {"seq": state.seq, "time": timestamp(state.time), "pods": list(map(pod, _members(state))), "nodes": nodes}
+    planner = Planner(policy)
+    return {
+        "seq": state.seq,
+        "time": timestamp(state.time),
+        "pods": list(map(pod, _members(state))),
+        "nodes": nodes,
+        "queues": _queues(state, planner),
+        "holds": list(_holds(state, planner)),
+    }
+
+
+def _queues(state: ClusterState, planner: Planner) -> tuple[QueueResult, ...]:
+    used = {member.membership.queue for member in state.members.values() if member.membership}
+    return queue_results(planner.view(state), used)
+
+
+def _holds(state: ClusterState, planner: Planner) -> Iterator[dict[str, Any]]:
+    for hold in planner.view(state).holds():
+        start = planner.expected_start(state, hold)
+        yield {
+            "workload": hold.workload,
+            "purpose": hold.purpose.value,
+            "nodes": sorted(hold.nodes),
+            "expectedStart": None if start is None else timestamp(start, "seconds"),
+        }
 
 
 def _members(state: ClusterState) -> list[Member]:

@@ -1,29 +1,56 @@
 """`moorage simulate`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
 
-from moorage.adapters.cli.output import clock, note, print_json, print_nodes, print_table, print_waiting, print_why
+from moorage.adapters.cli.output import (
+    clock,
+    note,
+    print_json,
+    print_nodes,
+    print_queues,
+    print_table,
+    print_waiting,
+    print_why,
+)
 from moorage.adapters.registry import load_policy
 from moorage.adapters.simulator.admission import admit
 from moorage.adapters.simulator.manifests import read_manifests
 from moorage.adapters.simulator.report import Report, report_of
 from moorage.adapters.simulator.simulation import Simulation
+from moorage.core.errors import MoorageError
+from moorage.core.model.objects import pod_key
+from moorage.core.model.pod import Cause
 
 
 def simulate(paths: Sequence[Path], config: Path | None, output: str, why: str | None) -> None:
     _, policy = load_policy(config)
     simulation = Simulation(admit(read_manifests(paths, note), policy, note), policy).run()
-    if not simulation.state.pods:
+    report = report_of(simulation)
+    for problem in dict.fromkeys(_problems(simulation)):
+        note(problem)
+    if not report.pods:
         note("the manifests hold no pod")
+    if why and (evicted := _gone(simulation, pod_key(why))):
+        raise MoorageError(f"{pod_key(why)} is gone by the end ({evicted.reason}): {evicted.message}")
     if why:
         print_why(simulation.state, policy, why, output)
     elif output == "json":
-        print_json(report_of(simulation))
+        print_json(report)
     else:
-        _print_tables(simulation, report_of(simulation))
+        _print_tables(simulation, report)
+
+
+def _problems(simulation: Simulation) -> Iterator[str]:
+    view = simulation.view()
+    yield from (queue.problem for queue in view.queues() if queue.problem and queue.declared)
+    yield from (f"pool {pool.name} is invalid: {pool.problem}" for pool in view.pools() if pool.problem)
+
+
+def _gone(simulation: Simulation, key: str) -> Cause | None:
+    return simulation.runs[key].evicted if key in simulation.runs and key not in simulation.state.pods else None
 
 
 def _print_tables(simulation: Simulation, report: Report) -> None:
@@ -41,7 +68,12 @@ def _print_tables(simulation: Simulation, report: Report) -> None:
         for pod in report.pods
     )
     print_table("Pods", ["NAMESPACE", "POD", "WORKLOAD", "NODE", "GPUS", "STARTED", "FINISHED"], rows)
+    evictions = (
+        [clock(each.time), each.namespace, each.name, each.reason, each.for_ or "-"] for each in report.evictions
+    )
+    print_table("Evictions", ["TIME", "NAMESPACE", "POD", "REASON", "FOR"], evictions)
     print_waiting(simulation.state)
+    print_queues(report.queues)
     print_nodes(simulation.state)
     click.echo(
         f"{len(started)} of {len(report.pods)} pods started. Nothing more happens after {clock(simulation.state.time)}."

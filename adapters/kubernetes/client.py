@@ -18,6 +18,7 @@ from kubernetes_asyncio.client.rest import RESTClientObject
 from yarl import URL
 
 from moorage.core.errors import MoorageError
+from moorage.core.model.objects import Kind
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,11 @@ def is_transient(failure: Exception) -> bool:
 
 def describe(failure: Exception) -> str:
     return str(failure) or type(failure).__name__
+
+
+def collection_path(kind: Kind[Any], namespace: str = "") -> str:
+    group = f"/{'apis' if '/' in kind.api_version else 'api'}/{kind.api_version}"
+    return f"{group}/namespaces/{namespace}/{kind.plural}" if namespace else f"{group}/{kind.plural}"
 
 
 class Backoff:

@@ -1,19 +1,29 @@
-"""Binds pods, many at a time, and never gives up a pod's room without knowing that it is unbound."""
+"""The writer to the cluster. It never gives up a pod's room without knowing that the pod is unbound."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
 
 import aiohttp
 from msgspec.structs import replace
 
-from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, describe, is_transient
+from moorage.adapters.kubernetes.client import (
+    FAILURES,
+    ApiError,
+    Backoff,
+    Client,
+    collection_path,
+    describe,
+    is_transient,
+)
+from moorage.adapters.kubernetes.evictor import Evictor
 from moorage.adapters.kubernetes.reporter import Reporter, pod_path
 from moorage.core.decode.decoder import Decoder
-from moorage.core.events import BindFailed, Binding, BindSucceeded, Outcome
+from moorage.core.events import BindFailed, BindSucceeded, Evict, EvictFailed, Outcome
+from moorage.core.extensions.plugin import Patch
 from moorage.core.model.objects import POD
-from moorage.core.model.pod import Cause, Pod
+from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.ports import Executor
 
 log = logging.getLogger(__name__)
@@ -29,9 +39,37 @@ class KubernetesExecutor(Executor):
         self._reporter = Reporter(client)
         self._turns = asyncio.Semaphore(_CONCURRENT_BINDS)
         self._pods = Decoder(POD)
+        self._evictor = Evictor(client, self._reporter)
 
-    def report(self, pod: Pod, cause: Cause, *, announce: bool) -> None:
-        self._reporter.waiting(pod, cause, announce=announce)
+    def report(self, pod: Pod, cause: Cause, *, nominated: str, announce: bool) -> None:
+        self._reporter.waiting(pod, cause, nominated=nominated, announce=announce)
+
+    async def evict(
+        self, evict: Evict, groups: Sequence[Sequence[Binding]], still_wanted: Callable[[], bool]
+    ) -> EvictFailed | None:
+        return await self._evictor.evict(evict, groups, still_wanted)
+
+    async def patch(self, patch: Patch) -> bool:
+        path = f"{collection_path(patch.kind, patch.namespace)}/{patch.name}"
+        try:
+            if patch.status:
+                # Unlike a merge patch, this drops the keys that the new status lacks.
+                steps = [
+                    {"op": "test", "path": "/metadata/uid", "value": patch.uid},
+                    {"op": "add", "path": "/status", "value": patch.body},
+                ]
+                await self._client.request(
+                    "PATCH", f"{path}/status", body=steps, content_type="application/json-patch+json"
+                )
+            else:
+                body = {**patch.body, "metadata": {**patch.body.get("metadata", {}), "uid": patch.uid}}
+                await self._client.request("PATCH", path, body=body, content_type="application/merge-patch+json")
+        except FAILURES as failure:
+            if isinstance(failure, ApiError) and failure.status == HTTPStatus.NOT_FOUND:
+                return True
+            log.warning("cannot write", extra={"path": path, "error": describe(failure)})
+            return False
+        return True
 
     async def run(self) -> None:
         await self._reporter.run()

@@ -11,8 +11,8 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, describe, is_transient
-from moorage.core.events import Binding
-from moorage.core.model.pod import Cause, Pod
+from moorage.core.events import Ground
+from moorage.core.model.pod import Binding, Cause, Pod
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +25,11 @@ _GONE_OR_DONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 
 
 class _Report(NamedTuple):
-    pod: Pod
-    cause: Cause
-    announce: bool
+    pod: str
+    uid: str
+    # A patch of the pod's status, and the Event to follow it.
+    status: dict[str, Any]
+    warning: str | None = None
 
 
 class _Event(NamedTuple):
@@ -58,9 +60,28 @@ class Reporter:
         self._idle = asyncio.Event()
         self._idle.set()
 
-    def waiting(self, pod: Pod, cause: Cause, *, announce: bool) -> None:
-        unsent = self._reports.get(pod.uid)
-        self._reports[pod.uid] = _Report(pod, cause, announce or (unsent is not None and unsent.announce))
+    def waiting(self, pod: Pod, cause: Cause, *, nominated: str, announce: bool) -> None:
+        condition = {"type": "PodScheduled", "status": "False", "reason": cause.reason, "message": cause.message}
+        if pod.reported is None:
+            condition["lastTransitionTime"] = _timestamp(time.time_ns())
+        announce |= pod.uid in self._reports and self._reports[pod.uid].warning is not None
+        status = {"conditions": [condition], "nominatedNodeName": nominated or None}
+        self._reports[pod.uid] = _Report(pod.key, pod.uid, status, cause.message if announce else None)
+        self._more_to_send()
+
+    def evicted(self, victim: Binding, ground: Ground, message: str) -> None:
+        if ground is not Ground.TIME_LIMIT:
+            # The eviction has set this condition already, but says nothing of who wanted it or why.
+            reason = "PreemptionByScheduler" if ground is Ground.PREEMPTED else ground.value
+            condition = {
+                "type": "DisruptionTarget",
+                "status": "True",
+                "reason": reason,
+                "message": f"moorage: {message}",
+            }
+            self._reports[victim.uid] = _Report(victim.pod, victim.uid, {"conditions": [condition]})
+        kind = "Warning" if ground is Ground.TIME_LIMIT else "Normal"
+        self._events.append(_Event(victim.pod, victim.uid, kind, ground.value, message, time.time_ns()))
         self._more_to_send()
 
     def scheduled(self, binding: Binding) -> None:
@@ -126,21 +147,18 @@ class Reporter:
             self._changed.set()
 
     async def _send_condition(self, report: _Report) -> None:
-        pod, cause, announce = report
-        condition = {"type": "PodScheduled", "status": "False", "reason": cause.reason, "message": cause.message}
-        if pod.reported is None:
-            condition["lastTransitionTime"] = _timestamp(time.time_ns())
+        pod, uid, status, warning = report
         # The uid cannot change, which makes it a precondition. A plain merge patch would replace all conditions.
-        patch = {"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}}
-        self._patches[pod.uid] = asyncio.Event()
+        patch = {"metadata": {"uid": uid}, "status": status}
+        self._patches[uid] = asyncio.Event()
         try:
-            path = f"{pod_path(pod.key)}/status"
-            written = await self._send("PATCH", path, patch, "application/strategic-merge-patch+json", unless=pod.uid)
+            path = f"{pod_path(pod)}/status"
+            written = await self._send("PATCH", path, patch, "application/strategic-merge-patch+json", unless=uid)
         finally:
-            self._retracted.discard(pod.uid)
-            self._patches.pop(pod.uid).set()
-        if written and announce:
-            self._events.append(_Event(pod.key, pod.uid, "Warning", "FailedScheduling", cause.message, time.time_ns()))
+            self._retracted.discard(uid)
+            self._patches.pop(uid).set()
+        if written and warning is not None:
+            self._events.append(_Event(pod, uid, "Warning", "FailedScheduling", warning, time.time_ns()))
 
     async def _send_event(self, event: _Event) -> None:
         namespace, _, name = event.pod.partition("/")

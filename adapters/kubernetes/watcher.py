@@ -4,14 +4,21 @@ import logging
 import random
 from collections.abc import AsyncIterator
 from http import HTTPStatus
-from typing import Any
 
 import msgspec
 
-from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, Status, describe, is_transient
+from moorage.adapters.kubernetes.client import (
+    FAILURES,
+    ApiError,
+    Backoff,
+    Client,
+    Status,
+    collection_path,
+    describe,
+    is_transient,
+)
 from moorage.core.decode.decoder import Decoder
 from moorage.core.events import AnyObject
-from moorage.core.model.objects import Kind
 from moorage.core.ports import Observer
 
 log = logging.getLogger(__name__)
@@ -56,7 +63,7 @@ class _Watch:
         self._decoder = decoder
         self._observer = observer
         self._kind = decoder.kind
-        self._path = _collection_path(decoder.kind)
+        self._path = collection_path(decoder.kind)
         self._backoff = Backoff(longest=_LOOK_FOR_CRD_SECONDS)
         # Where to watch from, or None to list first.
         self._version: str | None = None
@@ -144,7 +151,3 @@ class _Watch:
             self._observer.deleted(observed)
         else:
             self._observer.changed(observed)
-
-
-def _collection_path(kind: Kind[Any]) -> str:
-    return f"/{'apis' if '/' in kind.api_version else 'api'}/{kind.api_version}/{kind.plural}"

@@ -1,14 +1,17 @@
 """Does to manifests what the API server would on creation, and then takes them through the controller's decoders."""
 
 import copy
+import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
+from moorage.adapters.simulator import budgets
 from moorage.adapters.simulator.manifests import Manifest, Note
 from moorage.adapters.simulator.slips import likely_slips
 from moorage.adapters.simulator.spelling import is_core_kind
@@ -26,6 +29,7 @@ RUNTIME = "moorage.dev/simulate-runtime"
 
 _PRIORITY_CLASS = "PriorityClass.scheduling.k8s.io"
 _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
+_DEFAULT_GRACE = 30
 _NAME_LABEL = "kubernetes.io/metadata.name"
 
 
@@ -35,6 +39,8 @@ class Arrival:
     time: float = 0.0
     # None is for ever.
     runtime: float | None = None
+    grace: float = _DEFAULT_GRACE
+    budget: budgets.Budget | None = dataclasses.field(default=None, compare=False)
 
 
 class _Name(msgspec.Struct):
@@ -45,24 +51,30 @@ class _PriorityClass(msgspec.Struct, rename="camel"):
     metadata: _Name
     value: int
     global_default: bool = False
+    preemption_policy: Literal["PreemptLowerPriority", "Never"] = "PreemptLowerPriority"
+
+
+_Classes = dict[str, _PriorityClass]
 
 
 def admit(manifests: Iterable[Manifest], policy: Policy, note: Note) -> list[Arrival]:
     decoders = {decoder.kind.id: decoder for decoder in policy.decoders()}
     useful = list(_useful(manifests, [*decoders, _PRIORITY_CLASS], note))
     priorities = _priorities(manifest for manifest in useful if manifest.kind_id == _PRIORITY_CLASS)
-    admitted: dict[tuple[str, str], tuple[Manifest, Arrival]] = {}
+    admitted: dict[tuple[str, str, float], tuple[Manifest, Arrival]] = {}
     for serial, manifest in enumerate(manifest for manifest in useful if manifest.kind_id in decoders):
         with manifest.blamed():
             arrival = _admit(copy.deepcopy(manifest.content), serial, decoders[manifest.kind_id], priorities)
         created = arrival.object
-        first, earlier = admitted.setdefault((created.kind, created.key), (manifest, arrival))
+        # An object that arrives again at another time is an edit. A pod cannot be edited.
+        version = (created.kind, created.key, 0 if isinstance(created, Pod) else arrival.time)
+        first, earlier = admitted.setdefault(version, (manifest, arrival))
         if earlier != arrival:
             raise MoorageError(
                 f"{manifest.origin}: metadata.name: {created.kind} {created.key} differs from the one in {first.origin}"
             )
     arrivals = [arrival for _, arrival in admitted.values()]
-    for slip in likely_slips([(manifest, arrival.object) for manifest, arrival in admitted.values()]):
+    for slip in likely_slips([(manifest, arrival.object) for manifest, arrival in admitted.values()], policy.kinds):
         note(slip)
     return _dated([*_implied_namespaces(arrivals), *arrivals])
 
@@ -86,24 +98,31 @@ def _useful(manifests: Iterable[Manifest], kinds: list[str], note: Note) -> Iter
         note(f"{first_skipped[kind].origin}{others}: skipped, as the simulator has no use for a {kind}")
 
 
-def _priorities(manifests: Iterable[Manifest]) -> dict[str, int]:
-    """Give each class's value by name, and the default's under the empty name."""
-    values, defaults = dict(_SYSTEM_PRIORITIES), []
+def _priorities(manifests: Iterable[Manifest]) -> _Classes:
+    """Give each class by name, and the default under the empty name."""
+    classes = {name: _PriorityClass(_Name(name), value) for name, value in _SYSTEM_PRIORITIES.items()}
     for manifest in manifests:
         with manifest.blamed():
             declared = convert(manifest.content, _PriorityClass, "")
-        values[declared.metadata.name] = declared.value
-        defaults += [declared.value] * declared.global_default
-    return values | {"": min(defaults, default=0)}
+        classes[declared.metadata.name] = declared
+    defaults = (each for each in classes.values() if each.global_default)
+    return classes | {"": min(defaults, key=lambda each: each.value, default=_PriorityClass(_Name(""), 0))}
 
 
-def _admit(content: dict[str, Any], serial: int, decoder: Decoder, priorities: dict[str, int]) -> Arrival:
+def _admit(content: dict[str, Any], serial: int, decoder: Decoder, priorities: _Classes) -> Arrival:
     _complete_metadata(content, serial, decoder)
     # Decoding first vouches for the structure that the pod's own defaults go on to rely on.
     created = _decode(content, decoder)
-    if decoder.kind is POD and _complete_pod(content, priorities):
+    time = _seconds(created, ARRIVAL) or 0.0
+    if decoder.kind.id == budgets.KIND:
+        return Arrival(created, time, budget=budgets.Budget(content, partial(_decode, decoder=decoder)))
+    if decoder.kind is not POD:
+        return Arrival(created, time)
+    if _complete_pod(content, priorities):
         created = _decode(content, decoder)
-    return Arrival(created, _seconds(created, ARRIVAL) or 0.0, _seconds(created, RUNTIME))
+    grace = content["spec"].get("terminationGracePeriodSeconds", _DEFAULT_GRACE)
+    grace = convert(grace, Annotated[float, msgspec.Meta(ge=0, le=2**32)], "spec.terminationGracePeriodSeconds")
+    return Arrival(created, time, _seconds(created, RUNTIME), grace)
 
 
 def _decode(content: dict[str, Any], decoder: Decoder) -> AnyObject:
@@ -139,7 +158,7 @@ def _require_text(entries: Any, field: str) -> None:
             raise FieldError(f"{field}.{key}", "must be text, as the API server requires; put the value in quotes")
 
 
-def _complete_pod(content: dict[str, Any], priorities: dict[str, int]) -> bool:
+def _complete_pod(content: dict[str, Any], priorities: _Classes) -> bool:
     """Resolve the priority and merge label keys into affinity terms. Say whether that changed anything."""
     spec, changed = content["spec"], False
     if not spec.get("containers"):
@@ -151,8 +170,11 @@ def _complete_pod(content: dict[str, Any], priorities: dict[str, int]) -> bool:
                 "spec.priorityClassName",
                 f"no PriorityClass {name} is among the manifests{did_you_mean(name, priorities)}",
             )
-        spec["priority"] = priorities[name]
+        spec["priority"] = priorities[name].value
         changed = bool(spec["priority"])
+    declared = priorities.get(str(spec.get("priorityClassName", "")))
+    if declared and declared.preemption_policy == "Never" and "preemptionPolicy" not in spec:
+        spec["preemptionPolicy"], changed = "Never", True
     labels = content["metadata"].get("labels", {})
     for term in _affinity_terms(spec.get("affinity", {})):
         for field, operator in (("matchLabelKeys", "In"), ("mismatchLabelKeys", "NotIn")):
@@ -188,8 +210,10 @@ def _dated(arrivals: list[Arrival]) -> list[Arrival]:
     newest = max((arrival.object.created for arrival in arrivals), default=0.0)
 
     def dated(arrival: Arrival) -> Arrival:
-        created = arrival.object
-        age = newest - created.created if created.created and not arrival.time else 0.0
-        return Arrival(replace(created, created=arrival.time - age), arrival.time, arrival.runtime)
+        if not isinstance(pod := arrival.object, Pod):
+            return arrival
+        age = newest - pod.created if pod.created and not arrival.time else 0.0
+        leaves = arrival.time + arrival.grace if pod.terminating else 0.0
+        return dataclasses.replace(arrival, object=replace(pod, created=arrival.time - age, started=0.0, leaves=leaves))
 
-    return [dated(arrival) if isinstance(arrival.object, Pod) else arrival for arrival in arrivals]
+    return list(map(dated, arrivals))

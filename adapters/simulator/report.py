@@ -1,20 +1,20 @@
 """What a simulation came to, in the shape of `moorage simulate -o json`."""
 
-from collections.abc import Mapping
-from functools import reduce
+from collections.abc import Collection, Mapping
 
 import msgspec
 
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.quantity import format_amount
-from moorage.core.model.resources import Resources, add
+from moorage.core.model.queue import CLUSTER, Amounts
+from moorage.core.model.resources import Resources
+from moorage.core.model.workload import DEFAULT_QUEUE, Member
+from moorage.core.planning.view import View
 from moorage.core.state import ClusterState
 
-DEFAULT_QUEUE = "default"
 
-
-class PodResult(msgspec.Struct, frozen=True, kw_only=True):
+class PodResult(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
     namespace: str
     name: str
     workload: str
@@ -25,41 +25,75 @@ class PodResult(msgspec.Struct, frozen=True, kw_only=True):
     finished: float | None
     reason: str | None
     message: str | None
+    expected_start: float | None = None
 
 
-class QueueResult(msgspec.Struct, frozen=True, rename="camel"):
+class EvictionResult(msgspec.Struct, frozen=True, kw_only=True):
+    time: float
+    namespace: str
+    name: str
+    # The workload that got its room, if any did.
+    for_: str | None = msgspec.field(name="for")
+    reason: str
+
+
+class QueueResult(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
     name: str
     allocated: Mapping[str, str]
     fair_share: Mapping[str, str]
+    parent: str = ""
+    # Why it is invalid.
+    message: str = ""
 
 
 class Report(msgspec.Struct, frozen=True):
     pods: tuple[PodResult, ...]
-    # Always empty: no policy evicts.
-    evictions: tuple[()]
+    evictions: tuple[EvictionResult, ...]
     queues: tuple[QueueResult, ...]
 
 
 def report_of(simulation: Simulation) -> Report:
-    state = simulation.state
-    pods = sorted(state.pods.values(), key=lambda pod: (pod.namespace, pod.name))
-    return Report(tuple(pod_result(simulation, pod) for pod in pods), (), (_default_queue(state),))
+    pods = tuple(pod_result(simulation, member) for member in simulation.members())
+    return Report(pods, eviction_results(simulation), queue_results(simulation.view(), {pod.queue for pod in pods}))
 
 
-def pod_result(simulation: Simulation, pod: Pod) -> PodResult:
-    run, membership = simulation.runs.get(pod.key), simulation.state.members[pod.key].membership
-    cause = None if run else why_unplaced(simulation.state, pod)
+def pod_result(simulation: Simulation, member: Member) -> PodResult:
+    pod, membership, run = member.pod, member.membership, simulation.runs.get(member.pod.key)
+    cause = run.evicted if run else why_unplaced(simulation.state, pod)
     return PodResult(
         namespace=pod.namespace,
         name=pod.name,
         workload=membership.name if membership else pod.name,
-        queue=DEFAULT_QUEUE,
+        queue=membership.queue if membership else DEFAULT_QUEUE,
         node=run.node if run else None,
         devices=run.devices if run else (),
         started=run.started if run else None,
         finished=run.finished if run else None,
         reason=cause.reason if cause else None,
         message=cause.message if cause else None,
+        expected_start=simulation.promises.get(pod.key),
+    )
+
+
+def eviction_results(simulation: Simulation) -> tuple[EvictionResult, ...]:
+    return tuple(
+        EvictionResult(
+            time=time, namespace=namespace, name=name, for_=workload if evict.hold else None, reason=evict.ground.value
+        )
+        for time, evict, workload in simulation.evictions
+        for namespace, name in (victim.pod.split("/") for victim in evict.victims)
+    )
+
+
+def queue_results(view: View, used: Collection[str]) -> tuple[QueueResult, ...]:
+    """`default` is left out where it has no object and no pods, unless it is the only queue."""
+    queues = view.queues()
+    return tuple(
+        QueueResult(
+            queue.spec.name, _of_cluster(queue.usage), _of_cluster(queue.fair_share()), queue.spec.parent, queue.problem
+        )
+        for queue in queues
+        if queue.declared or len(queues) == 1 or queue.running or (queue.spec.name in used and not queue.problem)
     )
 
 
@@ -76,12 +110,8 @@ def why_unplaced(state: ClusterState, pod: Pod) -> Cause:
     return Cause("Pending", "it has yet to be tried")
 
 
-def _default_queue(state: ClusterState) -> QueueResult:
-    """It is the only queue, so its share is the whole cluster."""
-    nothing: Resources = {}
-    allocated = reduce(add, (roster.allocated for roster in state.workloads.values()), nothing)
-    offered = reduce(add, (node.allocatable for node in state.nodes.values()), nothing)
-    return QueueResult(DEFAULT_QUEUE, quantities(allocated), quantities(offered))
+def _of_cluster(amounts: Amounts) -> dict[str, str]:
+    return quantities({resource: amount for (pool, resource), amount in amounts.items() if pool == CLUSTER})
 
 
 def quantities(resources: Resources) -> dict[str, str]:

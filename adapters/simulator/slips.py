@@ -1,22 +1,24 @@
 """Spots what can be simulated, but is probably not what its author meant."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from moorage.adapters.simulator.manifests import Manifest
-from moorage.adapters.simulator.spelling import unknown_fields
+from moorage.adapters.simulator.spelling import unknown_fields, unread_fields
 from moorage.core.errors import did_you_mean
 from moorage.core.events import AnyObject
 from moorage.core.model.node import Node
+from moorage.core.model.objects import Kind
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import parse_thousandths
 
 _PREFIX = "moorage.dev/"
-_KEYS = [_PREFIX + name for name in ("gang", "gang-size", "simulate-arrival", "simulate-runtime")]
+_NAMES = "gang gang-size queue time-limit topology-required topology-preferred preemptible held"
+_KEYS = [_PREFIX + name for name in (*_NAMES.split(), "simulate-arrival", "simulate-runtime")]
 _HOSTNAME = "kubernetes.io/hostname"
 
 
-def likely_slips(objects: Sequence[tuple[Manifest, AnyObject]]) -> Iterator[str]:
+def likely_slips(objects: Sequence[tuple[Manifest, AnyObject]], kinds: Mapping[str, Kind[Any]]) -> Iterator[str]:
     nodes = {each.name for _, each in objects if isinstance(each, Node)}
     pods = [each for _, each in objects if isinstance(each, Pod)]
     topologies = {term.topology_key for pod in pods for term in pod.affinity}
@@ -27,6 +29,8 @@ def likely_slips(objects: Sequence[tuple[Manifest, AnyObject]]) -> Iterator[str]
             slips += _in_node(each, topologies)
         elif isinstance(each, Pod):
             slips += _in_pod(each, manifest.content["spec"], nodes)
+        elif manifest.content["apiVersion"].startswith(_PREFIX):
+            slips += unread_fields(manifest.content, kinds[each.kind].schema)
         yield from (f"{manifest.origin}: {slip}" for slip in slips)
 
 

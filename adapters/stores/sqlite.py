@@ -15,7 +15,7 @@ from moorage.core.errors import MoorageError
 from moorage.core.events import Event, Record
 from moorage.core.snapshot import Snapshot
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "log.sqlite"
 
 _APPLICATION_ID = int.from_bytes(b"moor")
@@ -47,6 +47,7 @@ class SqliteStore:
         self._segment_bytes = 0
         self._segment_began: float | None = None
         self._latest = 0.0
+        self._outdated = connection.execute("PRAGMA user_version").fetchone() != (FORMAT_VERSION,)
 
     @classmethod
     @contextmanager
@@ -87,6 +88,10 @@ class SqliteStore:
             return
         rows = [(record.seq, record.time, _encode(record.event)) for record in records]
         with _explained(self._path), self._db:
+            if self._outdated:
+                # Each version so far only adds kinds of event, so an older log needs nothing but the new number.
+                self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                self._outdated = False
             # executemany gives up the GIL for each row, and must then win it back from a busy event loop.
             for start in range(0, len(rows), _ROWS_PER_INSERT):
                 some = rows[start : start + _ROWS_PER_INSERT]

@@ -11,6 +11,7 @@ Labels = Mapping[str, str]
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_OUR_API = "moorage.dev/v1alpha1"
 _HOSTNAME = "kubernetes.io/hostname"
 
 
@@ -104,6 +105,33 @@ class NodeBuilder(ObjectBuilder):
         return self.merge({"spec": {"unschedulable": True}})
 
 
+class QueueBuilder(ObjectBuilder):
+    def __init__(self, name: str) -> None:
+        super().__init__({"apiVersion": _OUR_API, "kind": "Queue", "metadata": {"name": name}, "spec": {}})
+
+    def guarantee(self, resources: Resources = None, /, *, pool: str = "", **named: Quantity) -> Self:
+        return self._quota(pool, guarantee=_amounts(resources, named))
+
+    def limit(self, resources: Resources = None, /, *, pool: str = "", **named: Quantity) -> Self:
+        return self._quota(pool, limit=_amounts(resources, named))
+
+    def spec(self, **fields: Any) -> Self:
+        """Set fields by their names in the manifest, such as `parent`, `weight` or `maxRunning`."""
+        return self.merge({"spec": fields})
+
+    def _quota(self, pool: str, **quota: dict[str, str]) -> Self:
+        return self.spec(pools={pool: quota}) if pool else self.spec(**quota)
+
+
+class PoolBuilder(ObjectBuilder):
+    def __init__(self, name: str, node_labels: Labels) -> None:
+        spec = {"nodeLabels": dict(node_labels)}
+        super().__init__({"apiVersion": _OUR_API, "kind": "Pool", "metadata": {"name": name}, "spec": spec})
+
+    def scales_to(self, resources: Resources = None, /, *, timeout: str | None = None, **named: Quantity) -> Self:
+        return self.merge({"spec": {"scaling": {"maximum": _amounts(resources, named), "timeout": timeout}}})
+
+
 class PodBuilder(ObjectBuilder):
     """A pod for Moorage, with one container that asks for nothing."""
 
@@ -140,6 +168,22 @@ class PodBuilder(ObjectBuilder):
 
     def gang(self, name: str, size: int) -> Self:
         return self.label("moorage.dev/gang", name).annotation("moorage.dev/gang-size", str(size))
+
+    def queue(self, name: str) -> Self:
+        return self.label("moorage.dev/queue", name)
+
+    def time_limit(self, duration: str | float) -> Self:
+        return self.annotation("moorage.dev/time-limit", str(duration))
+
+    def topology(self, *, required: str = "", preferred: str = "") -> Self:
+        given = {"moorage.dev/topology-required": required or None, "moorage.dev/topology-preferred": preferred or None}
+        return self.merge({"metadata": {"annotations": given}})
+
+    def non_preemptible(self) -> Self:
+        return self.annotation("moorage.dev/preemptible", "false")
+
+    def grace(self, seconds: int) -> Self:
+        return self._spec(terminationGracePeriodSeconds=seconds)
 
     def priority(self, value: int) -> Self:
         """For simulations. An API server takes only `priority_class`."""

@@ -6,7 +6,14 @@ from typing import Any
 from moorage.adapters.registry import load_registry
 from moorage.adapters.simulator.admission import admit
 from moorage.adapters.simulator.manifests import manifests_of
-from moorage.adapters.simulator.report import PodResult, pod_result
+from moorage.adapters.simulator.report import (
+    EvictionResult,
+    PodResult,
+    QueueResult,
+    eviction_results,
+    pod_result,
+    report_of,
+)
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.adapters.testing.builders import Builder
 from moorage.core.config import parse_config
@@ -25,12 +32,23 @@ class Result:
 
     def __getitem__(self, pod: str) -> PodResult:
         """Give the pod's entry of `moorage simulate -o json`."""
-        return pod_result(self._simulation, self._simulation.state.pods[pod_key(pod)])
+        return pod_result(self._simulation, self._simulation.member(pod_key(pod)))
 
     @property
     def nodes(self) -> dict[str, str | None]:
         """Give each pod's node, or None if it never started."""
-        return {key.removeprefix("default/"): self[key].node for key in sorted(self._simulation.state.pods)}
+        keys = sorted(member.pod.key for member in self._simulation.members())
+        return {key.removeprefix("default/"): self[key].node for key in keys}
+
+    @property
+    def evictions(self) -> tuple[EvictionResult, ...]:
+        """Give the entries of `evictions`, whose `for` is `for_`."""
+        return eviction_results(self._simulation)
+
+    @property
+    def queues(self) -> dict[str, QueueResult]:
+        """Give the entries of `queues` by name."""
+        return {queue.name: queue for queue in report_of(self._simulation).queues}
 
     def fit_errors(self, pod: str) -> FitErrors | None:
         """Say node by node why a pod still waits, or None unless a lack of nodes is why."""

@@ -7,6 +7,7 @@ import time
 from moorage.core.control.dispatcher import Dispatcher
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.planning_loop import PlanningLoop
+from moorage.core.control.projection import Projection
 from moorage.core.control.recorder import Recorder
 from moorage.core.events import Deleted, Started
 from moorage.core.planning.planner import Planner
@@ -31,7 +32,9 @@ class Controller:
         self._recorder = Recorder(resumed, policy, store, time.time)
         self._mirror = Mirror(self._recorder, policy.kinds)
         self._dispatcher = Dispatcher(self._recorder, self._mirror, executor)
-        self._planning = PlanningLoop(Planner(policy), self._recorder, self._mirror, self._dispatcher)
+        planner = Planner(policy)
+        self._planning = PlanningLoop(planner, self._recorder, self._mirror, self._dispatcher)
+        self._projection = executor and Projection(policy, planner, self._recorder, self._mirror, executor)
         self._started = Started(policy.record, shadow=executor is None, slices=plain_slices(resumed))
 
     def lagging_kinds(self) -> list[str]:
@@ -46,6 +49,7 @@ class Controller:
             tasks.create_task(self._recorder.run())
             services = [tasks.create_task(self._dispatcher.run())]
             services += [tasks.create_task(self._watcher.watch(each, self._mirror)) for each in self._policy.decoders()]
+            services += [tasks.create_task(self._projection.run())] if self._projection else []
             planning = tasks.create_task(self._planning.run())
             await stop.wait()
             planning.cancel()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,8 +11,9 @@ from msgspec.structs import replace
 from moorage.core.control.intent import Intent
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.recorder import Recorder
-from moorage.core.events import Bind, BindFailed, Binding, Decision, Deferred, Observed, Outcome, Wait
-from moorage.core.model.pod import Cause
+from moorage.core.events import Bind, BindFailed, Decision, Deferred, Evict, Held, Observed, Outcome, Released, Wait
+from moorage.core.model.hold import Purpose
+from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.ports import Executor
 from moorage.core.reasons import SCHEDULER_ERROR
 from moorage.core.state import ClusterState
@@ -37,16 +39,16 @@ class Dispatcher:
         self._unsent: set[Binding] = set()
         self._unsettled = 0
         self._open_decisions = 0
-        self._binds = asyncio.TaskGroup()
-        self._accepting = False
+        self._writes = asyncio.TaskGroup()
+        self._accepting = self._has_held = False
         self._settled = asyncio.Event()
         self._settled.set()
         self.saturated = False
 
     async def run(self) -> None:
-        """Own the binds under way until cancelled."""
+        """Own the binds and evictions under way until cancelled."""
         if self._executor is not None:
-            async with self._binds:
+            async with self._writes:
                 self._accepting = True
                 try:
                     await self._executor.run()
@@ -62,10 +64,52 @@ class Dispatcher:
             await self._executor.drained()
 
     def dispatch(self, decision: Decision, now: float) -> None:
-        if isinstance(decision, Bind):
-            self._dispatch_bind(decision, now)
-        else:
-            self._dispatch_wait(decision, now)
+        # A hold makes the state forget what its pods were told.
+        self._has_held |= not isinstance(decision, Bind | Wait)
+        match decision:
+            case Bind():
+                self._dispatch_bind(decision, now)
+            case Wait():
+                self._dispatch_wait(decision, now)
+            case Evict():
+                self._dispatch_evict(decision, now)
+            case Held(workload, hold):
+                facts = {"purpose": hold.purpose, "nodes": len(hold.nodes), "start": hold.start}
+                log.info("holding", extra={"workload": workload, **facts})
+                self._recorder.record(decision, at=now)
+            case Released(workload, _, message):
+                log.info("hold released", extra={"workload": workload, "detail": message})
+                self._recorder.record(decision, at=now)
+
+    def _dispatch_evict(self, evict: Evict, now: float) -> None:
+        victims = [victim.pod for victim in evict.victims]
+        log.info("evicting", extra={"workload": evict.workload, "reason": evict.ground, "pods": victims})
+        groups: dict[str | None, list[Binding]] = defaultdict(list)
+        for victim in evict.victims:
+            groups[self._recorder.state.members[victim.pod].workload_key].append(victim)
+        self._recorder.record(evict, at=now)
+        if (executor := self._executor) is None:
+            return
+
+        def still_wanted() -> bool:
+            """The hold goes if its pods do, or find room elsewhere. A new plan may count on these victims too."""
+            if evict.hold is None:
+                return True
+            hold = self._recorder.state.holds.get(evict.hold.key)
+            return hold is not None and not set(hold.awaits).isdisjoint(evict.victims)
+
+        async def send() -> None:
+            if failed := await executor.evict(evict, list(groups.values()), still_wanted):
+                log.warning("eviction failed", extra={"workload": evict.workload, "detail": failed.message})
+                self._recorder.record(failed)
+            self._count_open(-1)
+
+        def start() -> None:
+            if self._accepting:
+                self._writes.create_task(send())
+
+        self._count_open(1)
+        self._recorder.when_durable(start)
 
     def _dispatch_bind(self, bind: Bind, now: float) -> None:
         # A line for each bind would cost a twentieth of the bind, and the event log has them all.
@@ -88,14 +132,20 @@ class Dispatcher:
         self, event: Wait | BindFailed, pods: tuple[str, ...], cause: Cause, now: float, *, announce: bool
     ) -> None:
         state = self._recorder.state
-        # After a restart, a pod may already say this. Once we have written to it, the watch may be behind.
-        news = [key for key in pods if key in state.causes or (key in state.pods and state.pods[key].reported != cause)]
+        nominated = _nominations(state, event.workload, pods) if isinstance(event, Wait) else {}
+
+        def is_news(pod: Pod) -> bool:
+            # After a restart, a pod may already say this. Once we have written to it, the watch may be behind.
+            written = self._has_held or pod.key in state.causes
+            return written or (pod.reported, pod.nominated) != (cause, nominated.get(pod.key, ""))
+
+        news = [key for key in pods if key in state.pods and is_news(state.pods[key])]
 
         def report() -> None:
             latest = self._recorder.state
             for key in news:
                 if self._executor is not None and latest.causes.get(key) == cause:
-                    self._executor.report(latest.pods[key], cause, announce=announce)
+                    self._executor.report(latest.pods[key], cause, nominated=nominated.get(key, ""), announce=announce)
 
         self._recorder.record(event, at=now)
         self._recorder.when_durable(report)
@@ -125,7 +175,7 @@ class Dispatcher:
                 await self._end_round(executor, intent, refused, pauses)
 
         for binding in bindings if self._accepting else ():
-            self._binds.create_task(send(binding))
+            self._writes.create_task(send(binding))
 
     async def _end_round(
         self, executor: Executor, intent: Intent, refused: list[BindFailed], pauses: Sequence[int]
@@ -173,3 +223,11 @@ class Dispatcher:
             self._settled.clear()
         else:
             self._settled.set()
+
+
+def _nominations(state: ClusterState, workload: str, pods: Sequence[str]) -> dict[str, str]:
+    """Only a preemptor's pods are nominated: Karpenter would add no nodes for a starved one that was."""
+    holds = (state.holds.get(key) for key in (workload, *pods[:1]))
+    return {
+        place.pod: place.node for hold in holds if hold and hold.purpose is Purpose.PREEMPTION for place in hold.places
+    }

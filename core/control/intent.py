@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from moorage.core.control.mirror import Mirror
-from moorage.core.events import Bind, Binding
+from moorage.core.events import Bind
 from moorage.core.model.node import NO_LOAD
+from moorage.core.model.pod import Binding
 from moorage.core.model.resources import add
 from moorage.core.model.workload import WHOLE, Standing, enclosing_sets, minimums
 from moorage.core.state import ClusterState

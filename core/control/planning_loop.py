@@ -9,7 +9,7 @@ from opentelemetry import trace
 from moorage.core.control.dispatcher import Dispatcher
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.recorder import Recorder
-from moorage.core.events import Bind, Decision, Deferred
+from moorage.core.events import Bind, Decision, Deferred, Evict, Held, Released, Wait
 from moorage.core.planning.planner import Planner
 
 tracer = trace.get_tracer("moorage")
@@ -122,9 +122,17 @@ class PlanningLoop:
 
 
 def _trace(decision: Decision, seq: int, began: int) -> None:
-    outcome, pods = (
-        ("Bind", len(decision.bindings)) if isinstance(decision, Bind) else (decision.reason, len(decision.pods))
-    )
+    match decision:
+        case Bind():
+            outcome, pods = "Bind", len(decision.bindings)
+        case Wait():
+            outcome, pods = decision.reason, len(decision.pods)
+        case Evict():
+            outcome, pods = decision.ground.value, len(decision.victims)
+        case Held():
+            outcome, pods = decision.hold.purpose.value, len(decision.hold.places)
+        case Released():
+            outcome, pods = "Released", 0
     attributes: dict[str, str | int] = {
         "moorage.workload": decision.workload,
         "moorage.outcome": outcome,

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from moorage.core.events import Record
-from moorage.core.extensions import Subscriber
+from moorage.core.extensions.plugin import Subscriber
 from moorage.core.policy import Policy
 
 log = logging.getLogger(__name__)

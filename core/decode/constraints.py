@@ -18,6 +18,8 @@ InclusionPolicy = Literal["Honor", "Ignore"]
 
 
 class LabelSelector(Wire):
+    """A label selector as Kubernetes writes it, for schemas."""
+
     match_labels: dict[str, str] = {}
     match_expressions: tuple[Requirement, ...] = ()
 

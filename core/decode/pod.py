@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, Any
+from datetime import datetime
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from moorage.core.decode.constraints import Affinity, Spread
-from moorage.core.decode.metadata import Headed, Wire
+from moorage.core.decode.metadata import Headed, Metadata, Wire
 from moorage.core.decode.sizing import SizedSpec, Status, size_pod
 from moorage.core.errors import FieldError
 from moorage.core.model.pod import Cause, HostPort, Pod, Toleration, VolumeClaim
+from moorage.core.model.quantity import END_OF_TIME
 from moorage.core.model.resources import Resources
 
 
@@ -32,6 +34,7 @@ class Spec(SizedSpec):
     scheduler_name: str = ""
     node_name: str = ""
     priority: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)] = 0
+    preemption_policy: Literal["", "PreemptLowerPriority", "Never"] = ""
     scheduling_gates: tuple[Named, ...] = ()
     node_selector: dict[str, str] = {}
     tolerations: tuple[Toleration, ...] = ()
@@ -70,8 +73,9 @@ def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
     metadata, spec = wire.metadata, wire.spec
     pod = Pod(
         **metadata.common_fields(),
-        **_whereabouts(spec, wire.status),
+        **_whereabouts(metadata, spec, wire.status),
         priority=spec.priority,
+        never_preempts=spec.preemption_policy == "Never",
         requests=size_pod(spec, wire.status),
         tolerations=spec.tolerations,
         node_terms=spec.affinity.node_terms(spec.node_selector),
@@ -91,22 +95,35 @@ def salvage_pod(raw: bytes | msgspec.Raw, problem: str) -> tuple[Pod, str]:
     requests: Resources = {"pods": 1}
     with suppress(msgspec.ValidationError, FieldError):
         requests = size_pod(msgspec.json.decode(raw, type=SizedPod).spec, bare.status)
-    pod = Pod(
-        **bare.metadata.common_fields(), **_whereabouts(bare.spec, bare.status), requests=requests, problem=problem
-    )
+    whereabouts = _whereabouts(bare.metadata, bare.spec, bare.status)
+    pod = Pod(**bare.metadata.common_fields(), **whereabouts, requests=requests, problem=problem)
     return pod, bare.metadata.resource_version
 
 
-def _whereabouts(spec: Spec | BareSpec, status: Status) -> dict[str, Any]:
-    scheduled = None if spec.node_name else status.condition("PodScheduled")
-    return {
+def _whereabouts(metadata: Metadata, spec: Spec | BareSpec, status: Status) -> dict[str, Any]:
+    scheduled = status.condition("PodScheduled")
+    whereabouts: dict[str, Any] = {
         "scheduler": spec.scheduler_name or "default-scheduler",
         "node": spec.node_name,
         "gates": tuple(gate.name for gate in spec.scheduling_gates),
         "finished": status.phase in ("Succeeded", "Failed"),
         "succeeded": status.phase == "Succeeded",
-        "reported": Cause(scheduled.reason, scheduled.message) if scheduled and scheduled.status == "False" else None,
+        "leaves": _end_of_grace(metadata.deletion_timestamp) if metadata.deletion_timestamp else 0.0,
     }
+    if spec.node_name:
+        bound = scheduled.last_transition_time if scheduled and scheduled.status == "True" else None
+        started = bound or status.start_time or metadata.creation_timestamp
+        return whereabouts | {"started": started.timestamp() if started else 0.0}
+    reported = Cause(scheduled.reason, scheduled.message) if scheduled and scheduled.status == "False" else None
+    return whereabouts | {"reported": reported, "nominated": status.nominated_node_name}
+
+
+def _end_of_grace(deletion_timestamp: str) -> float:
+    try:
+        return datetime.fromisoformat(deletion_timestamp).timestamp()
+    except ValueError:
+        # A grace period has no upper bound, so this can lie past the year 9999.
+        return END_OF_TIME
 
 
 def _host_ports(spec: Spec) -> Iterator[HostPort]:

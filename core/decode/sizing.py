@@ -1,5 +1,6 @@
 """The one function that sizes a pod, and the fields that it reads."""
 
+from datetime import datetime
 from typing import Annotated, Literal
 
 import msgspec
@@ -53,10 +54,13 @@ class Condition(Wire):
     status: str = ""
     reason: str = ""
     message: str = ""
+    last_transition_time: datetime | None = None
 
 
 class Status(Wire):
     phase: str = ""
+    start_time: datetime | None = None
+    nominated_node_name: str = ""
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()

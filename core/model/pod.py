@@ -74,6 +74,12 @@ class Cause(Value, frozen=True):
         require(self, reason=str, message=str)
 
 
+class Binding(Value, frozen=True):
+    pod: str
+    uid: str
+    node: str
+
+
 class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     kind: ClassVar[str] = "Pod"
 
@@ -96,6 +102,15 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     resource_claims: tuple[str, ...] = ()
     # What the pod's status says now, so that it is written only on change. Plugins always see None.
     reported: Cause | None = None
+    # When the API server says that it got its node. Plugins always see 0.
+    started: float = 0.0
+    # The end of a terminating pod's grace period, once the API server has said.
+    leaves: float = 0.0
+    # `status.nominatedNodeName`, while it has no node.
+    nominated: str = ""
+    never_preempts: bool = False
+    # Not there yet: it stands for room that is held on its node.
+    held: bool = False
 
     def __post_init__(self) -> None:
         seal(self, "labels", "annotations", "extra", "requests")
@@ -104,6 +119,11 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
 def holds_room(pod: Pod) -> bool:
     """A terminating pod still does."""
     return bool(pod.node) and not pod.finished
+
+
+def is_fixture(pod: Pod) -> bool:
+    """A DaemonSet's pod or a static one, which stays as long as its node."""
+    return any(owner.kind in ("DaemonSet", "Node") for owner in pod.owners)
 
 
 def label_keys_selected_by(pod: Pod) -> set[str]:

@@ -1,7 +1,8 @@
-"""Kubernetes quantities and Go durations, in exact arithmetic."""
+"""Kubernetes quantities in exact arithmetic, Go durations, and times."""
 
 import math
 import re
+from datetime import UTC, datetime
 from fractions import Fraction
 from functools import lru_cache
 
@@ -12,6 +13,9 @@ _NUMBER = r"[0-9]+\.?[0-9]*|\.[0-9]+"
 _QUANTITY = re.compile(rf"([+-]?(?:{_NUMBER}))(?:[eE]([+-]?[0-9]+)|([KMGTPE]i|[numkMGTPE])?)")
 _LONGEST = 64
 _LARGEST_EXPONENT = 400
+
+# The last second of the year 9999.
+END_OF_TIME = 253402300799.0
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(rf"({_NUMBER})({'|'.join(_SECONDS)})")
@@ -31,6 +35,14 @@ def parse_thousandths(quantity: str | float) -> int:
     return math.ceil(Fraction(number) * scale * 1000)
 
 
+def parse_amount(resource: str, quantity: str | float) -> int:
+    """Read a quantity as an amount of a resource, rounded up. Raise ValueError if it is none."""
+    thousandths = parse_thousandths(quantity)
+    if thousandths < 0:
+        raise ValueError(f"{quantity} is negative")
+    return thousandths if resource == "cpu" else -(-thousandths // 1000)
+
+
 def format_amount(resource: str, amount: int) -> str:
     """Write an amount of a resource as a quantity."""
     if resource == "cpu":
@@ -40,6 +52,18 @@ def format_amount(resource: str, amount: int) -> str:
             if amount % scale == 0:
                 return f"{amount // scale}{suffix}"
     return str(amount)
+
+
+def format_seconds(seconds: float) -> str:
+    """Write seconds as a duration such as 1h30m."""
+    minutes, rest = divmod(round(seconds, 3), 60)
+    hours, minutes = divmod(int(minutes), 60)
+    parts = (f"{hours}h" if hours else "", f"{minutes}m" if minutes else "", f"{rest:g}s" if rest else "")
+    return "".join(parts) or "0s"
+
+
+def timestamp(time: float, precision: str = "milliseconds") -> str:
+    return datetime.fromtimestamp(min(time, END_OF_TIME), UTC).isoformat(timespec=precision).replace("+00:00", "Z")
 
 
 def parse_seconds(duration: str | float) -> float:

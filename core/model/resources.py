@@ -1,6 +1,6 @@
 """Amounts by resource name: millicores for `cpu`, whole units for the rest. Zeros are left out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 Resources = Mapping[str, int]
 
@@ -16,6 +16,14 @@ def add(left: Resources, right: Resources, times: int = 1) -> Resources:
         else:
             total.pop(name, None)
     return total
+
+
+def total(amounts: Iterable[Resources]) -> Resources:
+    sums: dict[str, int] = {}
+    for each in amounts:
+        for name, amount in each.items():
+            sums[name] = sums.get(name, 0) + amount
+    return sums
 
 
 def larger(left: Resources, right: Resources) -> Resources:

@@ -16,6 +16,10 @@ from moorage.core.model.resources import Resources, add
 # The name of the pod set that holds every member.
 WHOLE = ""
 
+DEFAULT_QUEUE = "default"
+
+_MaybeCause = Cause | None
+
 
 class PodSet(Value, frozen=True):
     """A role within a workload. Its minimum counts the pods of the sets nested in it too."""
@@ -26,6 +30,16 @@ class PodSet(Value, frozen=True):
 
     def __post_init__(self) -> None:
         require(self, name=str, minimum=int, parent=str)
+
+
+class Topology(Value, frozen=True):
+    """Node labels whose values a workload's pods must share, and should share. The preferred go from wide to narrow."""
+
+    required: tuple[str, ...] = ()
+    preferred: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require(self, required=tuple, preferred=tuple)
 
 
 class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
@@ -39,9 +53,20 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
     pod_set: str = WHOLE
     # If set, the workload waits for this cause.
     obstacle: Cause | None = None
+    queue: str = DEFAULT_QUEUE
+    # Seconds after this pod's start at which its whole workload is ended.
+    time_limit: float | None = None
+    topology: Topology | None = None
+    preemptible: bool = True
 
     def __post_init__(self) -> None:
-        require(self, kind=str, name=str, minimum=int, pod_sets=tuple, obstacle=Cause | None)
+        require(self, kind=str, name=str, minimum=int, pod_sets=tuple, obstacle=_MaybeCause, queue=str)
+        if not self.queue:
+            raise ValueError("a queue must have a name")
+        if self.time_limit is not None and not 0 < self.time_limit < math.inf:
+            raise ValueError(f"a time limit must be a positive number of seconds, not {self.time_limit!r}")
+        if self.topology is not None:
+            require(self, topology=Topology)
         known = {WHOLE}
         for pod_set in self.pod_sets:
             if pod_set.name in known or pod_set.parent not in known:
@@ -72,6 +97,9 @@ class Workload(Value, frozen=True, kw_only=True):
     name: str
     priority: int
     created: float
+    queue: str = DEFAULT_QUEUE
+    # It has its minimum, so its pending pods are extras.
+    running: bool = False
 
 
 class Allocation(Value, frozen=True):
@@ -172,9 +200,28 @@ class Roster(Value, frozen=True):
             kind=first.membership.kind,
             namespace=first.namespace,
             name=first.membership.name,
-            priority=max(traits.priority for traits in self.groups),
+            priority=self.priority,
             created=self.eldest[0],
+            queue=min((traits.standing is not Standing.PENDING, traits.membership.queue) for traits in self.groups)[1],
+            running=any(self.having(Standing.STARTED)) and not self.below_minimum(),
         )
+
+    @property
+    def priority(self) -> int:
+        return max(traits.priority for traits in self.groups)
+
+    def below_minimum(self, without: Iterable[Membership] = ()) -> bool:
+        """Say whether the started members, less these, fall short of a minimum that one of them declares."""
+        started = self.count(Standing.STARTED)
+        for membership in without:
+            started.subtract(enclosing_sets(membership))
+        declared = (minimums(membership) for membership, _ in self.having(Standing.STARTED))
+        return any(started[name] < least for each in declared for name, least in each.items())
+
+    def running(self) -> list[Member]:
+        """List the members that are placed and have not ended."""
+        members = (member for _, group in self.having(Standing.STARTED) for member in group.values())
+        return sorted((member for member in members if not member.pod.finished), key=lambda member: member.pod.name)
 
     def having(self, standing: Standing) -> Iterator[tuple[Membership, HashTrieMap[str, Member]]]:
         return ((traits.membership, group) for traits, group in self.groups.items() if traits.standing is standing)

@@ -1,111 +1,131 @@
-"""What to try next. Part of the memo: it skips only candidates that are sure to fail as they did before.
+"""What to try next: the urgent, and then the first candidate of the queue whose turn it is."""
 
-Candidates that failed alike are parked together. When something happens that could help, only the first of them is
-due, and the next only if that one is placed. So a large backlog that cannot run costs as much as its distinct shapes.
-"""
-
-from collections.abc import Hashable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from sortedcontainers import SortedDict
 
-from moorage.core.model.workload import Standing
-from moorage.core.planning.candidates import Candidate, Need, Rank, need_of
-from moorage.core.planning.failure import Failure
-from moorage.core.planning.memo import Changes
-from moorage.core.policy import Policy
-from moorage.core.state import ClusterState
+from moorage.core.model.queue import CLUSTER
+from moorage.core.model.workload import Roster, Standing
+from moorage.core.planning.alarms import Alarms
+from moorage.core.planning.bench import Bench
+from moorage.core.planning.candidates import URGENT, Candidate, Need, Rank, need_of
+from moorage.core.planning.changes import Changes
+from moorage.core.planning.parking import Parking
+from moorage.core.planning.setback import Setback
 
 _ALL_MEMBERS = ""
-
-
-@dataclass(eq=False)
-class _Lot:
-    failure: Failure
-    parked: "SortedDict[Rank, Candidate]" = field(default_factory=SortedDict)
-    # The one that is due on behalf of all.
-    scout: Candidate | None = None
+# Up to here, comparing the due queues is cheaper than walking the line to the first of them.
+_FEW_LANES = 16
+# A workload's usage counts in steps of 9%, so that its pending pods are not all ranked again for each one placed.
+_STEPS_PER_DOUBLING = 8
 
 
 @dataclass(slots=True)
 class _Entry:
     need: Need
+    # It keeps its place in a strict order, but is not tried.
+    resting: bool
     # By pod key, or one under _ALL_MEMBERS.
     candidates: dict[str, Candidate] = field(default_factory=dict)
 
 
 class Agenda:
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
         self._entries: dict[str, _Entry] = {}
-        self._due: SortedDict[Rank, Candidate] = SortedDict()
-        self._lots: dict[Hashable, _Lot] = {}
-        self._restless: set[_Lot] = set()
-        self._lot_of: dict[Candidate, _Lot] = {}
-        self._deferred: dict[str, float] = {}
-        self._now = float("-inf")
-        self.next_expiry: float | None = None
+        self._parking = Parking()
+        self._deferred: Alarms[str] = Alarms()
+        # For each strict queue, the minimums that are not stuck; and the first of them when the others were told.
+        self._lines: dict[str, SortedDict[Rank, Candidate]] = {}
+        self._heads: dict[str, Candidate] = {}
+        self._reordered: set[str] = set()
+        self._now = -math.inf
+
+    @property
+    def next_timer(self) -> float:
+        return min(self._deferred.next, self._parking.alarms.next)
+
+    @property
+    def next_repeat(self) -> float:
+        return self._parking.repeating.next
 
     def first(self) -> Candidate | None:
-        return self._due.peekitem(0)[1] if self._due else None
+        parking, line = self._parking, self._bench.queues.line
+        if urgent := parking.first_in(URGENT):
+            return urgent
+        count = parking.count_lanes()
+        if count > _FEW_LANES:
+            return next(filter(None, map(parking.first_in, line)))
+        lanes = [lane for some in parking.lanes() for lane in some]
+        return parking.first_in(lanes[0] if count == 1 else min(lanes, key=line.position)) if count else None
+
+    def rival(self, of: Candidate, could_reclaim: Callable[[Candidate], bool]) -> Candidate | None:
+        """Return the first due candidate of another queue that could reclaim. Such a one is never asleep in a yard."""
+        parking = self._parking
+        for lane in sorted(parking.stirred - {of.lane}, key=self._bench.queues.line.position):
+            if found := next(filter(could_reclaim, parking.due[lane].values()), None):
+                return found
+            parking.stirred.remove(lane)
+        return None
+
+    def head_of(self, queue: str) -> Candidate | None:
+        return self._heads.get(queue)
 
     def candidate_of(self, workload: str, pod: str) -> Candidate | None:
         entry = self._entries.get(workload)
         return entry.candidates.get(_ALL_MEMBERS if entry.need.together else pod) if entry else None
 
     def parked(self) -> Iterator[Candidate]:
-        return iter(self._lot_of)
+        return self._parking.parked()
 
-    def catch_up(self, state: ClusterState, changes: Changes, now: float) -> None:
-        workloads = changes.workloads
-        if now < self._now or (self.next_expiry is not None and self.next_expiry <= now):
-            workloads = {
-                key: set() for key in ([*state.deferrals, *state.rests] if now < self._now else self._deferred)
-            } | workloads
+    def park(self, candidate: Candidate, setback: Setback) -> None:
+        self._parking.park(candidate, setback)
+
+    def catch_up(self, changes: Changes, now: float) -> None:
+        bench, workloads = self._bench, changes.workloads
+        if changes.tree or now < self._now:
+            self._start_over()
+            workloads = {key: set() for key in bench.state.workloads}
+        elif bench.ledger.resized:
+            workloads = {key: set() for key, entry in self._entries.items() if entry.need.begun} | workloads
+        if self._deferred.next <= now:
+            workloads = {key: set() for key in self._deferred.ringing(now)} | workloads
         self._now = now
         for key, pods in workloads.items():
-            self._update(state, key, pods)
-        if workloads:
-            self.next_expiry = min(self._deferred.values(), default=None)
+            self._update(key, pods)
         if changes.label_keys:
             self._reshape(changes.label_keys)
-        if changes.affect_placement:
-            for lot in self._lots.values() if changes.loosened else self._restless:
-                if lot.scout is None and lot.failure.worth_retrying(changes):
-                    self._send_scout(lot)
+        if self._lines:
+            self._find_heads(changes)
+        self._parking.stirred.update(changes.prospects & self._parking.due.keys())
+        self._parking.catch_up(changes, now, everybody=bool(changes.nodes or changes.touched & bench.votes.uses))
 
-    def park(self, candidate: Candidate, failure: Failure) -> None:
-        self._remove(candidate)
-        lot = self._lots.get(failure.signature)
-        if lot and lot.failure.reason != failure.reason:
-            # The others have yet to be told the new reason.
-            for other in list(lot.parked.values()):
-                self._make_due(other)
-        lot = self._lots.setdefault(failure.signature, _Lot(failure))
-        lot.failure = failure
-        lot.parked[candidate.rank] = candidate
-        self._lot_of[candidate] = lot
-        if failure.restless:
-            self._restless.add(lot)
-        if lot.scout is not None:
-            del self._due[lot.scout.rank]
-            lot.scout = None
+    def _start_over(self) -> None:
+        self._entries, self._parking, self._heads = {}, Parking(), {}
+        books = self._bench.ledger.tree.books
+        self._lines = {name: SortedDict() for name, book in books.items() if book.queue.order == "StrictFIFO"}
+        self._reordered.clear()
 
-    def _update(self, state: ClusterState, key: str, pods: set[str]) -> None:
+    def _update(self, key: str, pods: set[str]) -> None:
+        state = self._bench.state
         roster = state.workloads.get(key)
-        need = need_of(key, roster, self._policy) if roster else None
-        self._deferred.pop(key, None)
-        if need and (until := state.deferred_until(key)) > self._now:
-            self._deferred[key], need = until, None
-        entry = self._entries.get(key)
-        if entry and entry.need == need and not entry.need.together:
-            self._update_pods(state, entry, pods)
+        need = need_of(key, roster, self._bench.policy, self._usage_key) if roster else None
+        until = state.deferred_until(key) if need else -math.inf
+        self._deferred.set(key, until if until > self._now else math.inf)
+        if until > self._now and (refused := state.deferrals.get(key)) and refused.until > self._now:
+            self._deferred.set(key, refused.until)
+            need = None
+        entry, resting = self._entries.get(key), until > self._now
+        if entry and (entry.need, entry.resting) == (need, resting) and not entry.need.together:
+            self._update_pods(entry, pods)
             return
         if entry:
             for candidate in self._entries.pop(key).candidates.values():
                 self._remove(candidate)
         if need and roster:
-            entry, pending = _Entry(need), roster.pending()
+            entry, pending = _Entry(need, resting), roster.pending()
             self._entries[key] = entry
             if need.together:
                 self._add(entry, _ALL_MEMBERS, Candidate(need, tuple(pending)))
@@ -113,38 +133,62 @@ class Agenda:
                 for member in pending:
                     self._add(entry, member.pod.key, Candidate(need, (member,)))
 
-    def _update_pods(self, state: ClusterState, entry: _Entry, pods: set[str]) -> None:
+    def _update_pods(self, entry: _Entry, pods: set[str]) -> None:
         for pod in pods:
             if old := entry.candidates.pop(pod, None):
                 self._remove(old)
-            member = state.members.get(pod)
+            member = self._bench.state.members.get(pod)
             if member and member.workload_key == entry.need.key and member.standing is Standing.PENDING:
                 self._add(entry, pod, Candidate(entry.need, (member,)))
 
+    def _usage_key(self, queue: str, roster: Roster) -> float:
+        ledger = self._bench.ledger
+        if not roster.allocated or ledger.book(queue).queue.order != "Fair":
+            return -math.inf
+        sizes = ((amount, ledger.capacity.size((CLUSTER, name))) for name, amount in roster.allocated.items())
+        return round(_STEPS_PER_DOUBLING * math.log2(max(amount / max(size, 1) for amount, size in sizes)))
+
     def _reshape(self, label_keys: set[str]) -> None:
         """These labels now tell pods apart, or no longer do, so their bearers may be parked with the wrong company."""
-        for candidate in list(self._lot_of):
+        for candidate in list(self._parking.parked()):
             if any(not label_keys.isdisjoint(member.pod.labels) for member in candidate.members):
-                self._make_due(candidate)
+                self._parking.make_due(candidate)
 
     def _add(self, entry: _Entry, slot: str, candidate: Candidate) -> None:
-        entry.candidates[slot] = self._due[candidate.rank] = candidate
-
-    def _make_due(self, candidate: Candidate) -> None:
-        self._remove(candidate)
-        self._due[candidate.rank] = candidate
+        entry.candidates[slot] = candidate
+        self._line_up(candidate)
+        if not entry.resting:
+            self._parking.make_due(candidate)
 
     def _remove(self, candidate: Candidate) -> None:
-        self._due.pop(candidate.rank, None)
-        if (lot := self._lot_of.pop(candidate, None)) is None:
-            return
-        del lot.parked[candidate.rank]
-        if not lot.parked:
-            del self._lots[lot.failure.signature]
-            self._restless.discard(lot)
-        elif lot.scout is candidate:
-            self._send_scout(lot)
+        self._parking.remove(candidate)
+        if candidate.lane in self._lines:
+            self._lines[candidate.lane].pop(candidate.rank, None)
+            self._reordered.add(candidate.lane)
 
-    def _send_scout(self, lot: _Lot) -> None:
-        rank, lot.scout = lot.parked.peekitem(0)
-        self._due[rank] = lot.scout
+    def _line_up(self, candidate: Candidate) -> None:
+        if (line := self._lines.get(candidate.lane)) is None or candidate.need.begun:
+            return
+        self._reordered.add(candidate.lane)
+        if candidate.need.obstacle or candidate.members[0].pod.key in self._bench.state.stuck:
+            line.pop(candidate.rank, None)
+        else:
+            line[candidate.rank] = candidate
+
+    def _find_heads(self, changes: Changes) -> None:
+        for candidate in self._candidates_of(changes.pods):
+            self._line_up(candidate)
+        while self._reordered:
+            queue = self._reordered.pop()
+            former, line = self._heads.pop(queue, None), self._lines[queue]
+            if line:
+                self._heads[queue] = line.peekitem(0)[1]
+            if former is not self._heads.get(queue):
+                changes.queues.add(queue)
+                for head in filter(None, (former, self._heads.get(queue))):
+                    if head.rank in line and line[head.rank] is head and not self._entries[head.need.key].resting:
+                        self._parking.make_due(head)
+
+    def _candidates_of(self, pods: Iterable[str]) -> set[Candidate]:
+        members = filter(None, map(self._bench.state.members.get, pods))
+        return set(filter(None, (self.candidate_of(member.workload_key or "", member.pod.key) for member in members)))

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions import (
+from moorage.core.extensions.plugin import names_of
+from moorage.core.extensions.rules import (
     ArrayFilter,
     ArrayScorer,
     Depends,
@@ -19,9 +20,9 @@ from moorage.core.extensions import (
     Rule,
     Scorer,
 )
-from moorage.core.model.objects import Kind
 from moorage.core.model.pod import Pod
-from moorage.core.planning.memo import Changes, Memo
+from moorage.core.planning.changes import Changes
+from moorage.core.planning.memo import Memo
 from moorage.core.planning.nodes import Nodes, node_info
 from moorage.core.planning.shapes import Applied, AppliedFilter
 from moorage.core.planning.table import Mask, Numbers
@@ -50,10 +51,6 @@ class _Column:
     tells: bool = False
 
 
-def things_used(rule: Rule) -> set[str]:
-    return {used.id if isinstance(used, Kind) else used.name for used in rule.uses}
-
-
 class Answers:
     def __init__(self, memo: Memo, view: View) -> None:
         self._memo = memo
@@ -65,7 +62,7 @@ class Answers:
 
     def catch_up(self, changes: Changes) -> None:
         if changes.touched & self._used:
-            for key in [key for key in self._columns if things_used(key[0]) & changes.touched]:
+            for key in [key for key in self._columns if names_of(key[0].uses) & changes.touched]:
                 del self._columns[key]
         if (former := changes.former_rows) is not None:
             # Array rules answer anew at little cost. Plain ones keep what they said of the nodes that stay.
@@ -156,7 +153,7 @@ class Answers:
             return column
         while len(self._columns) >= min(_MOST_COLUMNS, _MOST_CELLS // max(len(self._table), 1)):
             self._columns.popitem(last=False)
-        self._used |= things_used(applied.rule)
+        self._used |= names_of(applied.rule.uses)
         column = self._columns[key] = _blank_column(applied.rule, len(self._table))
         return column
 

@@ -1,16 +1,19 @@
 """Splits a workload into what is placed in one go: its missing minimum, or else each pending pod alone."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from moorage.core.errors import PluginError
 from moorage.core.model.pod import Cause
-from moorage.core.model.workload import WHOLE, Member, Membership, Roster, Standing, Workload, minimums
+from moorage.core.model.workload import WHOLE, Member, Membership, Roster, Standing, Topology, Workload, minimums
+from moorage.core.planning.batches import Batch
 from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_WORKLOAD, WAITING_FOR_GANG
 
 Rank = tuple[Any, ...]
+
+# Candidates wait in their queue's lane, or in this one, which goes before them all.
+URGENT = ""
 
 
 class Need(NamedTuple):
@@ -23,32 +26,49 @@ class Need(NamedTuple):
     shortfall: Mapping[str, int]
     partly_bound: bool
     obstacle: Cause | None
+    topology: Topology | None
 
     @property
     def together(self) -> bool:
         return bool(self.shortfall or self.obstacle)
 
     @property
-    def title(self) -> str:
-        return f"{self.workload.kind} {self.workload.namespace}/{self.workload.name}"
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Candidate:
-    need: Need
-    members: tuple[Member, ...]
+    def begun(self) -> bool:
+        return self.partly_bound or self.workload.running
 
     @property
-    def rank(self) -> Rank:
-        return (*self.need.rank, self.members[0].pod.name)
+    def title(self) -> str:
+        return title_of(self.workload)
 
 
-def need_of(key: str, roster: Roster, policy: Policy) -> Need | None:
+class Candidate:
+    __slots__ = ("batches", "key", "lane", "members", "need", "rank")
+
+    def __init__(self, need: Need, members: tuple[Member, ...]) -> None:
+        self.need = need
+        self.members = members
+        self.rank: Rank = (*need.rank, members[0].pod.name)
+        # That of its hold, if it has one.
+        self.key = need.key if need.together else members[0].pod.key
+        # A nominated pod has had victims, perhaps before a restart, and nobody else is to get their room.
+        urgent = need.partly_bound or any(member.pod.nominated for member in members)
+        self.lane = URGENT if urgent else need.workload.queue
+        # Its members by shape, and the selected label keys that those shapes depend on.
+        self.batches: tuple[frozenset[str], list[Batch]] | None = None
+
+
+def title_of(workload: Workload) -> str:
+    return f"{workload.kind} {workload.namespace}/{workload.name}"
+
+
+def need_of(key: str, roster: Roster, policy: Policy, usage_key: Callable[[str, Roster], float]) -> Need | None:
     declared = {membership for membership, _ in roster.having(Standing.PENDING)}
     if not declared:
         return None
     workload, started = roster.workload(), roster.count(Standing.STARTED)
-    obstacle = _contradiction(workload, declared)
+    topologies = {traits.membership.topology for traits in roster.groups if traits.standing is not Standing.OUT}
+    topologies.discard(None)
+    obstacle = _contradiction(workload, declared, len(topologies))
     least = {} if obstacle else minimums(next(iter(declared)))
     shortfall = {name: minimum - started[name] for name, minimum in least.items() if minimum > started[name]}
     partly_bound = bool(shortfall and started)
@@ -58,21 +78,30 @@ def need_of(key: str, roster: Roster, policy: Policy) -> Need | None:
         keys = _order_keys(workload, policy)
     except PluginError as error:
         keys, obstacle = [0] * len(policy.orders), error.cause
+    keys.append(usage_key(workload.queue, roster))
     rank = (not partly_bound, *keys, workload.created, workload.namespace, workload.name, workload.kind)
-    need = Need(key, workload, rank, shortfall, partly_bound, obstacle)
+    need = Need(
+        key, workload, rank, shortfall, partly_bound, obstacle, topologies.pop() if len(topologies) == 1 else None
+    )
     return need if obstacle or not shortfall else need._replace(obstacle=_absentees(need, least, roster))
 
 
-def _contradiction(workload: Workload, declared: set[Membership]) -> Cause | None:
+def _contradiction(workload: Workload, declared: set[Membership], topologies: int) -> Cause | None:
     if obstacles := [membership.obstacle for membership in declared if membership.obstacle]:
         return min(obstacles, key=lambda cause: (cause.reason, cause.message))
-    if len({(membership.minimum, membership.pod_sets) for membership in declared}) == 1:
+    if len(declared) == 1 and topologies <= 1:
         return None
-    sizes = sorted({membership.minimum for membership in declared})
-    what = f"size: {', '.join(map(str, sizes))}" if len(sizes) > 1 else "pod sets"
-    return Cause(
-        INVALID_WORKLOAD, f"the pods of {workload.kind} {workload.namespace}/{workload.name} disagree on its {what}"
-    )
+    if len(sizes := sorted({membership.minimum for membership in declared})) > 1:
+        what = f"size: {', '.join(map(str, sizes))}"
+    elif len({membership.pod_sets for membership in declared}) > 1:
+        what = "pod sets"
+    elif len(queues := sorted({membership.queue for membership in declared})) > 1:
+        what = f"queue: {', '.join(queues)}"
+    elif topologies > 1:
+        what = "topology"
+    else:
+        return None
+    return Cause(INVALID_WORKLOAD, f"the pods of {title_of(workload)} disagree on its {what}")
 
 
 def _absentees(need: Need, least: Mapping[str, int], roster: Roster) -> Cause | None:

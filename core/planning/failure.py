@@ -1,25 +1,18 @@
-"""Why an attempt failed, and which changes could make it worth repeating."""
+"""Why pods found no nodes, and which changes could make it worth looking again."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from moorage.core.extensions import NodeRule, Rule
+from moorage.core.extensions.plugin import names_of
+from moorage.core.extensions.rules import NodeRule, Rule
 from moorage.core.model.pod import Pod
 from moorage.core.model.resources import Resources
-from moorage.core.planning.answers import things_used
-from moorage.core.planning.memo import Changes
+from moorage.core.planning.changes import Changes
 
 
 @dataclass(eq=False)
 class Failure:
-    # Candidates with the same signature fail together.
-    signature: Hashable
-    reason: str
-    # None for a lack of nodes, whose wording is dear and seldom needed.
-    message: str | None = None
-    # For a precheck's message: the place of the batch that it is about.
-    blocked_batch: int | None = None
-    # For a lack of nodes: how many members fitted, the place of one that did not, and why.
+    # How many members fitted, the place of one that did not, and why. The wording is dear and seldom needed.
     dead_end: tuple[int, int, str] | None = None
     # A search that gave up proved nothing, and a rule that declared nothing may read anything.
     gave_up: bool = False
@@ -32,7 +25,7 @@ class Failure:
 
     def watch(self, rules: Iterable[Rule]) -> None:
         for rule in rules:
-            self.retry_on |= things_used(rule)
+            self.retry_on |= names_of(rule.uses)
             self.undeclared |= rule.reads is None or (isinstance(rule, NodeRule) and rule.depends is None)
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions import Refusal
+from moorage.core.extensions.rules import Depends, Refusal
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.planning.answers import Answers
 from moorage.core.planning.fit_errors import FitError, FitErrors, summarize
@@ -20,12 +20,14 @@ from moorage.core.planning.view import View
 
 OUTSIDE_POOL = Refusal("node(s) were outside the scheduler's node selector")
 
+_ANY_NUMBER = 2**20
+
 
 class Judge:
-    def __init__(self, memo: Memo) -> None:
+    def __init__(self, memo: Memo, view: View) -> None:
         self._memo = memo
         self._table = memo.table
-        self._view = View(memo)
+        self._view = view
         self.answers = Answers(memo, self._view)
 
     def obstacle(self, pod: Pod, shape: Shape) -> Cause | None:
@@ -72,6 +74,16 @@ class Judge:
 
     def room(self, copies: Sequence[tuple[Pod, int]], filters: Iterable[AppliedFilter], feasible: Mask) -> int:
         """Return at most how many of these pods the feasible nodes can take together."""
+        most, slots = self._bounds(copies, filters, feasible)
+        return min(most, int(slots.sum()))
+
+    def slots(self, pod: Pod, filters: Sequence[AppliedFilter]) -> Numbers:
+        """Return at most how many such pods each node can take."""
+        return self._bounds([(pod, _ANY_NUMBER)], filters, self.feasible(pod, filters))[1]
+
+    def _bounds(
+        self, copies: Sequence[tuple[Pod, int]], filters: Iterable[AppliedFilter], feasible: Mask
+    ) -> tuple[int, Numbers]:
         most = sum(count for _, count in copies)
         slots = feasible * most
         bounding = [applied for applied in filters if applied.rule.room]
@@ -85,7 +97,7 @@ class Judge:
             elif bound is not None and (bound < slots).any():
                 slots = np.minimum(slots, bound)
                 bounding, totalled = bounding + totalled, []
-        return min(most, int(slots.sum()))
+        return most, slots
 
     def _bound(self, applied: AppliedFilter, copies: Sequence[tuple[Pod, int]], slots: Numbers) -> Numbers | int | None:
         assert applied.rule.room is not None
@@ -96,6 +108,20 @@ class Judge:
             return None if bound is None else int(bound)
         except Exception as error:
             raise PluginError(applied.plugin, error) from error
+
+    def curable(self, pod: Pod, filters: Iterable[AppliedFilter]) -> Mask:
+        """Mark the nodes on which no filter has a refusal that eviction could not lift."""
+        curable = self._table.in_pool.copy()
+        for applied in filters:
+            if applied.rule.enforces_requests:
+                for resource, amount in pod.requests.items():
+                    curable &= self._table.allocatable(resource) >= amount
+            elif applied.rule.depends is Depends.NODE:
+                curable &= self.feasible(pod, [applied])
+            else:
+                for refusal, rows in self.answers.refusals(applied, pod, curable).items():
+                    curable[rows] &= refusal.eviction_helps
+        return curable
 
     def summary(self, pod: Pod, shape: Shape) -> str:
         counts: Counter[str] = Counter()

@@ -1,43 +1,21 @@
-"""The planner's arrays and indexes, kept in step with whichever state it is given."""
+"""The planner's arrays and indexes, kept in step with whichever state it is given, and what it tries out on them."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from moorage.core.model.node import NO_LOAD
+from moorage.core.model.node import NO_LOAD, Load
 from moorage.core.model.objects import NAMESPACE, NODE, POD
-from moorage.core.model.pod import Pod, holds_room
-from moorage.core.model.resources import Resources, add
+from moorage.core.model.pod import Pod, holds_room, is_fixture
+from moorage.core.model.resources import add, total
 from moorage.core.model.selectors import Selector
-from moorage.core.model.workload import Member
+from moorage.core.planning.changes import Changes, differences
+from moorage.core.planning.pins import Pin, pinned
 from moorage.core.planning.pod_index import PodIndex
-from moorage.core.planning.table import NodeTable, Numbers
-from moorage.core.state import DEFERRAL, SLICE, ClusterState
-
-
-@dataclass
-class Changes:
-    """How the state differs from the last one, in the terms that decide what is worth trying again."""
-
-    # For each workload that changed, the pods that did.
-    workloads: dict[str, set[str]] = field(default_factory=dict)
-    # A node or a namespace changed, or a placed pod changed or left.
-    loosened: bool = False
-    # What is now free on each node where that happened.
-    freed: list[Resources] = field(default_factory=list)
-    arrivals: list[Pod] = field(default_factory=list)
-    # Ids of kinds, and names of slices.
-    touched: set[str] = field(default_factory=set)
-    # Label keys that came to be selected by, or ceased to.
-    label_keys: set[str] = field(default_factory=set)
-    # Each row's former number, if nodes came or went.
-    former_rows: Numbers | None = None
-
-    @property
-    def affect_placement(self) -> bool:
-        return bool(self.loosened or self.arrivals or self.touched or self.label_keys)
+from moorage.core.planning.table import NodeTable
+from moorage.core.state import CAUSE, DEFERRAL, HOLD, SLICE, SPARED, ClusterState
 
 
 class Memo:
@@ -47,80 +25,155 @@ class Memo:
         self.index = PodIndex(self.table)
         self.selected_label_keys: frozenset[str] = frozenset()
         self.tentative: list[Pod] = []
+        self.lifted: dict[str, Pod] = {}
+        # By node, and then by hold. The table has the loads of these nodes as others must see them.
+        self.pins: dict[str, dict[str, Pin]] = {}
+        self._unpinned: dict[str, Load] = {}
 
     def catch_up(self, state: ClusterState) -> Changes:
         old, self.state = self.state, state
-        changes, nodes, vacated = Changes(), {}, set()
+        changes, nodes, vacated = Changes(), {}, set[str]()
         changed = state.trail.since(old.trail)
-        for kind, key in set(_differences(old, state)) if changed is None else changed:
+        for kind, key in set(differences(old, state)) if changed is None else changed:
             if kind == POD.id:
-                self._move_pod(key, was := old.members.get(key), state.members.get(key), changes)
-                if was and holds_room(was.pod):
-                    vacated.add(was.pod.node)
+                self._move_pod(key, old, changes, vacated)
             elif kind == NODE.id:
                 nodes[key] = state.nodes.get(key)
-            elif kind == DEFERRAL:
-                changes.workloads.setdefault(key, set())
             else:
-                changes.touched.add(key if kind == SLICE else kind)
+                _note(kind, key, changes)
         if nodes:
+            changes.nodes.update(nodes)
             changes.former_rows = self.table.set_nodes(nodes, state.loads)
             if changes.former_rows is not None:
                 self.index.rows_moved()
+        for name in changes.loads.union(self.pins) if nodes else changes.loads:
+            self._set_load(name, state.loads.get(name, NO_LOAD))
         if state.selected_label_keys is not old.selected_label_keys:
             keys = frozenset(state.selected_label_keys.keys())
             changes.label_keys, self.selected_label_keys = set(keys ^ self.selected_label_keys), keys
-        changes.loosened = bool(nodes or vacated) or NAMESPACE.id in changes.touched
-        for row in (self.table.rows.get(name) for name in vacated.union(nodes)):
-            if row is not None:
-                changes.freed.append(add(self.table.nodes[row].allocatable, self.table.loads[row].requested, times=-1))
+        changes.loosened = NAMESPACE.id in changes.touched
+        self.note_freed(vacated.union(nodes), changes)
         return changes
 
-    def _move_pod(self, key: str, old: Member | None, new: Member | None, changes: Changes) -> None:
+    def note_freed(self, nodes: Iterable[str], changes: Changes) -> None:
+        for name in nodes:
+            changes.loosened = True
+            if node := self.state.nodes.get(name):
+                changes.freed.append(add(node.allocatable, self.load(name).requested, times=-1))
+
+    def _move_pod(self, key: str, before: ClusterState, changes: Changes, vacated: set[str]) -> None:
+        old, new = before.members.get(key), self.state.members.get(key)
+        changes.pods.add(key)
         if old and holds_room(old.pod):
             self.index.remove(old.pod)
+            vacated.add(old.pod.node)
         if new and holds_room(new.pod):
             self.index.add(new.pod)
             changes.arrivals.append(new.pod)
         for member in filter(None, (old, new)):
             if workload := member.workload_key:
                 changes.workloads.setdefault(workload, set()).add(key)
-            if (row := self.table.rows.get(member.pod.node)) is not None:
-                self.table.set_load(row, self.state.loads.get(member.pod.node, NO_LOAD))
+            if member.pod.node:
+                changes.loads.add(member.pod.node)
+                if member.pod.owners and is_fixture(member.pod):
+                    changes.nodes.add(member.pod.node)
+
+    def load(self, node: str) -> Load:
+        """Return what is on the node in the plan in progress, without the room that is held."""
+        if node in self._unpinned:
+            return self._unpinned[node]
+        row = self.table.rows.get(node)
+        return self.state.loads.get(node, NO_LOAD) if row is None else self.table.loads[row]
+
+    def _set_load(self, node: str, load: Load) -> None:
+        if pins := self.pins.get(node):
+            self._unpinned[node], load = load, pinned(load, pins.values())
+        if (row := self.table.rows.get(node)) is not None:
+            self.table.set_load(row, load)
+
+    def pin(self, hold: str, pins: Mapping[str, Pin]) -> None:
+        for node, pin in pins.items():
+            load = self.load(node)
+            self.pins.setdefault(node, {})[hold] = pin
+            self._set_load(node, load)
+            for pod in pin.pods:
+                self.index.add(pod)
+
+    def repin(self, node: str) -> None:
+        """Ask the node's pins again which pods they await."""
+        self._set_load(node, self.load(node))
+
+    def unpin(self, hold: str, nodes: Iterable[str]) -> None:
+        for node in nodes:
+            for pod in self.pins[node].pop(hold).pods:
+                self.index.remove(pod)
+            if not self.pins[node]:
+                del self.pins[node]
+            self._set_load(node, self._unpinned.pop(node))
 
     @contextmanager
     def trial(self) -> Iterator[None]:
         """Scope tentative placements. All are undone at the end: only a folded decision changes the memo for good."""
+        depth = len(self.tentative)
         try:
             yield
         finally:
-            while self.tentative:
+            while len(self.tentative) > depth:
                 self.unplace_last()
 
     def place(self, pod: Pod, row: int) -> None:
         placed = replace(pod, node=self.table.nodes[row].name)
         self.tentative.append(placed)
         self.index.add(placed)
-        self.table.set_load(row, self.table.loads[row].with_pod(placed))
+        self._set_load(placed.node, self.load(placed.node).with_pod(placed))
 
     def unplace_last(self) -> None:
         placed = self.tentative.pop()
-        row = self.table.rows[placed.node]
         self.index.remove(placed)
-        self.table.set_load(row, self.table.loads[row].without_pod(placed))
+        self._set_load(placed.node, self.load(placed.node).without_pod(placed))
+
+    @contextmanager
+    def lifting(self) -> Iterator[None]:
+        """Scope the taking away of placed pods. It does not nest."""
+        try:
+            yield
+        finally:
+            self.put_back(list(self.lifted.values()))
+
+    def lift(self, pods: Iterable[Pod]) -> None:
+        for node, there in _by_node(pods).items():
+            for pod in there:
+                self.lifted[pod.key] = pod
+                self.index.remove(pod)
+            load, keys = self.load(node), {pod.key for pod in there}
+            rest = tuple(pod for pod in load.pods if pod.key not in keys)
+            self._set_load(node, Load(rest, add(load.requested, total(pod.requests for pod in there), times=-1)))
+
+    def put_back(self, pods: Iterable[Pod]) -> None:
+        for node, there in _by_node(pods).items():
+            for pod in there:
+                del self.lifted[pod.key]
+                self.index.add(pod)
+            load = self.load(node)
+            together = tuple(sorted((*load.pods, *there), key=lambda pod: pod.key))
+            self._set_load(node, Load(together, add(load.requested, total(pod.requests for pod in there))))
 
 
-def _differences(old: ClusterState, new: ClusterState) -> Iterator[tuple[str, str]]:
-    """Compare two states that no trail joins: at the start, after a long pause, or for a fork."""
-    compared = [
-        (POD.id, old.members, new.members),
-        (POD.id, old.causes, new.causes),
-        (NODE.id, old.nodes, new.nodes),
-        (DEFERRAL, old.deferrals, new.deferrals),
-        (DEFERRAL, old.rests, new.rests),
-        (SLICE, old.slices, new.slices),
-        *((kind, old.objects(kind), new.objects(kind)) for kind in {*old.others, *new.others}),
-    ]
-    for kind, before, after in compared:
-        was, now = dict(before.items()), dict(after.items())
-        yield from ((kind, key) for key in was.keys() | now.keys() if was.get(key) != now.get(key))
+def _note(kind: str, key: str, changes: Changes) -> None:
+    if kind == CAUSE:
+        changes.pods.add(key)
+    elif kind == DEFERRAL:
+        changes.workloads.setdefault(key, set())
+    elif kind == HOLD:
+        changes.holds.add(key)
+    elif kind == SPARED:
+        changes.victims = True
+    else:
+        changes.touched.add(key if kind == SLICE else kind)
+
+
+def _by_node(pods: Iterable[Pod]) -> dict[str, list[Pod]]:
+    by_node: dict[str, list[Pod]] = defaultdict(list)
+    for pod in pods:
+        by_node[pod.node].append(pod)
+    return by_node

@@ -3,19 +3,24 @@
 A Planner object holds only a memo. A new one and one that has run for months decide the same.
 """
 
+import math
 from collections.abc import Iterator
+from functools import partial
 
 from moorage.core.errors import PluginError
 from moorage.core.events import Bind, Decision, Record, Wait
 from moorage.core.fold import advance
+from moorage.core.model.hold import Hold
 from moorage.core.model.pod import Cause
 from moorage.core.model.workload import Standing
 from moorage.core.planning.agenda import Agenda
-from moorage.core.planning.attempt import Attempts
-from moorage.core.planning.candidates import Candidate
-from moorage.core.planning.failure import Failure
+from moorage.core.planning.attempt import Attempts, message_of
+from moorage.core.planning.bench import Bench
+from moorage.core.planning.candidates import URGENT, Candidate
 from moorage.core.planning.fit_errors import FitErrors
-from moorage.core.planning.memo import Memo
+from moorage.core.planning.setback import Setback
+from moorage.core.planning.upkeep import Upkeep
+from moorage.core.planning.view import View
 from moorage.core.policy import Policy
 from moorage.core.state import ClusterState
 
@@ -23,10 +28,12 @@ from moorage.core.state import ClusterState
 class Planner:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._memo = Memo(policy.pool)
-        self._attempts = Attempts(self._memo, policy)
-        self._agenda = Agenda(policy)
+        self._bench = Bench(policy)
+        self._agenda = Agenda(self._bench)
+        self._attempts = Attempts(self._bench, self._agenda.head_of)
+        self._upkeep = Upkeep(self._bench, self._agenda)
         self._now: float | None = None
+        self._next: Decision | Candidate | None = None
         # Rises with each change that could alter a waiting pod's message.
         self.revision = 0
 
@@ -44,30 +51,42 @@ class Planner:
         return None
 
     def up_next(self, state: ClusterState, now: float) -> str | None:
-        """Name the workload that `step` would try, or return None at rest."""
-        self._catch_up(state, now)
-        candidate = self._agenda.first()
-        return candidate.need.key if candidate else None
+        """Name the workload that `step` would deal with, or return None at rest."""
+        chosen = self._choose(state, now)
+        return None if chosen is None else chosen.need.key if isinstance(chosen, Candidate) else chosen.workload
 
     def step(self, state: ClusterState, now: float) -> Decision | None:
-        """Try one workload. If it waits for the reason that it was already given, there is nothing to decide."""
-        self._catch_up(state, now)
-        candidate = self._agenda.first()
-        if candidate is None:
-            return None
-        result = self._attempts.attempt(candidate)
-        if not isinstance(result, Failure):
-            return Bind(candidate.need.key, result)
-        told = ((member.pod.key, state.causes.get(member.pod.key)) for member in candidate.members)
-        if untold := tuple(pod for pod, cause in told if cause is None or cause.reason != result.reason):
-            return Wait(candidate.need.key, untold, result.reason, self._attempts.message(candidate, result))
-        self._agenda.park(candidate, result)
-        return None
+        """Deal with one workload. If it waits for the reason that it was already given, there is nothing to decide."""
+        chosen, self._next = self._choose(state, now), None
+        if not isinstance(chosen, Candidate):
+            return chosen
+        decision = self._try(chosen, now)
+        if isinstance(decision, Bind) and self._attempts.borrows(chosen, decision, now):
+            # Whoever could take the room straight back goes first, so that nothing starts only to be evicted.
+            while rival := self._agenda.rival(chosen, partial(self._attempts.could_reclaim, now=now)):
+                if overriding := self._try(rival, now):
+                    return overriding
+        return decision
 
     @property
     def next_timer(self) -> float | None:
         """When the last state given will be worth planning again even if nothing changes."""
-        return self._agenda.next_expiry
+        timer = min(self._upkeep.next_timer(), self._agenda.next_timer, self._agenda.next_repeat)
+        return timer if timer < math.inf else None
+
+    @property
+    def settled(self) -> bool:
+        """Whether all that time alone could still bring is more requests for nodes that have failed to come."""
+        return min(self._upkeep.next_timer(), self._agenda.next_timer) == math.inf
+
+    def view(self, state: ClusterState) -> View:
+        self._catch_up(state, max(state.time, self._now or state.time))
+        self._bench.holds.show(())
+        return self._bench.queues.view
+
+    def expected_start(self, state: ClusterState, hold: Hold) -> float | None:
+        self.view(state)
+        return self._bench.holds.expected_start(hold)
 
     def waiting(self, state: ClusterState, now: float) -> list[str]:
         """Name a pod of each parked candidate, for `review`."""
@@ -77,19 +96,43 @@ class Planner:
     def review(self, state: ClusterState, now: float, pod: str) -> Wait | None:
         """Reword the wait of this pod and those that wait with it, if the cluster has moved on since it was worded."""
         candidate = self._candidate_of(state, now, pod)
-        if candidate is None or not isinstance(failure := self._attempts.attempt(candidate), Failure):
+        if candidate is None or not isinstance(setback := self._attempts.attempt(candidate, now), Setback):
             return None
-        cause = Cause(failure.reason, self._attempts.message(candidate, failure))
+        cause = Cause(setback.reason, message_of(setback))
         stale = tuple(member.pod.key for member in candidate.members if state.causes.get(member.pod.key) != cause)
-        return Wait(candidate.need.key, stale, cause.reason, cause.message, review=True) if stale else None
+        return Wait(candidate.need.key, stale, cause.reason, cause.message, True, setback.stuck) if stale else None
 
     def fit_errors(self, state: ClusterState, now: float, pod: str) -> FitErrors | None:
         """Say node by node why a pod, or the member that its gang is stuck on, does not fit."""
         candidate = self._candidate_of(state, now, pod)
         try:
-            return self._attempts.fit_errors(candidate) if candidate else None
+            return self._attempts.fit_errors(candidate, now) if candidate else None
         except PluginError as error:
             return FitErrors({}, str(error))
+
+    def _choose(self, state: ClusterState, now: float) -> Decision | Candidate | None:
+        self._catch_up(state, now)
+        if self._next is None:
+            self._next = self._upkeep.lapsed_hold() or self._upkeep.time_limit(now) or self._agenda.first()
+            # A partly bound gang has its last chance before it is released.
+            if self._next is None or (isinstance(self._next, Candidate) and self._next.lane != URGENT):
+                self._next = self._upkeep.gang_release(now) or self._next
+        return self._next
+
+    def _try(self, candidate: Candidate, now: float) -> Decision | None:
+        outcome, state = self._attempts.attempt(candidate, now), self._bench.state
+        if not isinstance(outcome, Setback):
+            return outcome
+        told = ((key := member.pod.key, state.causes.get(key)) for member in candidate.members)
+        untold = tuple(
+            pod
+            for pod, cause in told
+            if not cause or (cause.reason, pod in state.stuck) != (outcome.reason, outcome.stuck)
+        )
+        if untold:
+            return Wait(candidate.need.key, untold, outcome.reason, message_of(outcome), stuck=outcome.stuck)
+        self._agenda.park(candidate, outcome)
+        return None
 
     def _candidate_of(self, state: ClusterState, now: float, pod: str) -> Candidate | None:
         self._catch_up(state, now)
@@ -99,10 +142,13 @@ class Planner:
         return self._agenda.candidate_of(member.workload_key, pod)
 
     def _catch_up(self, state: ClusterState, now: float) -> None:
-        if state is self._memo.state and now == self._now:
+        if state is self._bench.state and now == self._now:
             return
-        self._now = now
-        changes = self._memo.catch_up(state)
+        changes = self._bench.catch_up(state)
+        # What was futile later may not have been earlier.
+        changes.victims |= self._now is not None and now < self._now
+        self._now, self._next = now, None
         self.revision += bool(changes.affect_placement or changes.workloads)
         self._attempts.catch_up(changes)
-        self._agenda.catch_up(state, changes, now)
+        self._agenda.catch_up(changes, now)
+        self._upkeep.catch_up(changes)

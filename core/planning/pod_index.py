@@ -29,11 +29,14 @@ class PodQuery(Value, frozen=True, cache_hash=True, kw_only=True):
     with_terminating: bool = True
     # Only pods that have this term among their own.
     carrying: AffinityTerm | None = None
+    # Also the stand-ins of pods for which room is held. A filter that keeps pods apart should count them.
+    with_held: bool = False
 
     def matches(self, pod: Pod) -> bool:
         return (
             (self.namespaces is None or pod.namespace in self.namespaces)
             and (self.with_terminating or not pod.terminating)
+            and (self.with_held or not pod.held)
             and (self.carrying is None or self.carrying in pod.affinity)
             and self.selector.matches(pod.labels)
         )

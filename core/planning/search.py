@@ -15,7 +15,7 @@ help the other (`helped_by`: affinity, spread). Those are tried in every order, 
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -38,14 +38,14 @@ class Search:
     def __init__(self, memo: Memo, judge: Judge, batches: Sequence[Batch], shortfall: Mapping[str, int]) -> None:
         self._memo = memo
         self._judge = judge
-        self._batches = list(batches)
+        self.batches = list(batches)
         self._missing = Counter(shortfall)
         self._moves: list[tuple[Batch, int]] = []
         self._banned: dict[Batch, set[int]] = {batch: set() for batch in batches}
         self._budget = 0
         self.gave_up = False
         self._masks = {batch: self._open_nodes(batch, batch.filters_not_helped()) for batch in batches}
-        self._batches.sort(key=lambda batch: np.count_nonzero(self._masks[batch]))
+        self.batches.sort(key=lambda batch: np.count_nonzero(self._masks[batch]))
 
     def run(self) -> bool:
         if not self._could_complete():
@@ -56,14 +56,14 @@ class Search:
             self._undo()
         return self._backtrack()
 
-    def dive(self) -> Batch | None:
+    def dive(self, make_room: Callable[[Batch], int | None] = lambda batch: None) -> Batch | None:
         """Place members greedily until the minimum is met. Failing that, return a batch that is stuck."""
         while not self._complete:
             before, stuck = len(self._moves), None
-            for batch in self._batches:
+            for batch in self.batches:
                 while self._needed(batch):
                     row = self._judge.best(batch.next_pod, batch.shape, self._open_nodes(batch, batch.shape.filters))
-                    if row is None:
+                    if row is None and (row := make_room(batch)) is None:
                         stuck = stuck or batch
                         break
                     self._place(batch, row)
@@ -73,7 +73,7 @@ class Search:
         return None
 
     def _backtrack(self) -> bool:
-        pods = sum(len(batch.pods) for batch in self._batches)
+        pods = sum(len(batch.pods) for batch in self.batches)
         nodes = int(np.count_nonzero(np.logical_or.reduce(list(self._masks.values()))))
         small = pods * math.log(nodes + 1) <= math.log(_SMALL_PROBLEM + 1)
         self._budget = _SMALL_BUDGET if small else _BASE_BUDGET + 2 * nodes + 3 * pods
@@ -95,7 +95,7 @@ class Search:
     def _each_move(self) -> Iterator[bool]:
         """Make each move from the present position in turn, and undo it when resumed."""
         bans: list[tuple[Batch, int]] = []
-        for batch in self._batches:
+        for batch in self.batches:
             if not (self._needed(batch) or (batch.helps and batch.left)):
                 continue
             for row in map(
@@ -121,7 +121,7 @@ class Search:
 
     def _could_complete(self) -> bool:
         masks, rooms = {}, {}
-        for batch in filter(self._needed, self._batches):
+        for batch in filter(self._needed, self.batches):
             masks[batch] = self._open_nodes(batch, batch.filters_not_helped())
             bounding = batch.filters_not_helped(except_by=[batch])
             rooms[batch] = self._judge.room([(batch.next_pod, batch.left)], bounding, masks[batch])

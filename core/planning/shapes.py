@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions import (
+from moorage.core.extensions.rules import (
     SELECTED_LABELS,
     ArrayFilter,
     ArrayScorer,

@@ -3,19 +3,25 @@
 from collections.abc import Callable, Mapping
 from functools import reduce
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from moorage.core.extensions import StateSlice
+from moorage.core.extensions.plugin import StateSlice
+from moorage.core.model.hold import Hold
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object, object_key
 from moorage.core.model.pod import AffinityTerm, Pod
+from moorage.core.model.queue import Account, Pool
 from moorage.core.model.resources import add
 from moorage.core.model.selectors import Selector
 from moorage.core.model.workload import Allocation, Workload
 from moorage.core.planning.memo import Memo
 from moorage.core.planning.nodes import NodeInfo, Nodes, node_info
 from moorage.core.planning.pod_index import PodQuery
+from moorage.core.planning.queues.info import QueueInfo
+
+if TYPE_CHECKING:
+    from moorage.core.planning.queues.queues import Queues
 
 T = TypeVar("T")
 
@@ -25,8 +31,11 @@ _by_key = attrgetter("key")
 class View:
     """A read-only view. Pods that the plan has placed tentatively, such as a gang's earlier members, are in it."""
 
-    def __init__(self, memo: Memo) -> None:
+    def __init__(self, memo: Memo, queues: "Queues") -> None:
         self._memo = memo
+        self._queues = queues
+        # For each kind, the objects that it was made from.
+        self._by_namespace: dict[str, tuple[object, dict[str, list[Object[Any]]]]] = {}
 
     @property
     def nodes(self) -> Nodes:
@@ -69,6 +78,19 @@ class View:
         held = reduce(add, tentative, self._memo.state.workloads[key].allocated)
         return Allocation(held.get("pods", 0), held)
 
+    def queues(self) -> list[QueueInfo]:
+        return [self._queues.info(book) for _, book in sorted(self._queues.ledger.tree.books.items())]
+
+    def pools(self) -> list[Pool]:
+        return list(self._queues.ledger.capacity.pools.values())
+
+    def capacity(self, account: Account) -> int:
+        """Return what the nodes in service offer of a (pool, resource), with scalable pools at their maximum."""
+        return self._queues.ledger.capacity.size(account)
+
+    def holds(self) -> list[Hold]:
+        return sorted(self._memo.state.holds.values(), key=_by_key)
+
     def namespace_labels(self, name: str) -> Mapping[str, str]:
         namespace = self.get(NAMESPACE, name)
         return namespace.labels if namespace else {}
@@ -77,8 +99,15 @@ class View:
         """Look up an object of a watched kind other than Pod and Node."""
         return self._objects(kind).get(object_key(namespace, name))
 
-    def objects(self, kind: Kind[T]) -> list[Object[T]]:
-        return sorted(self._objects(kind).values(), key=_by_key)
+    def objects(self, kind: Kind[T], namespace: str | None = None) -> list[Object[T]]:
+        objects = self._objects(kind)
+        if namespace is None:
+            return sorted(objects.values(), key=_by_key)
+        if kind.id not in self._by_namespace or self._by_namespace[kind.id][0] is not objects:
+            self._by_namespace[kind.id] = objects, {}
+            for each in self.objects(kind):
+                self._by_namespace[kind.id][1].setdefault(each.namespace, []).append(each)
+        return list(self._by_namespace[kind.id][1].get(namespace, ()))
 
     def slice(self, owned: StateSlice[T]) -> T:
         value: T = self._memo.state.slices.get(owned.name, owned.initial)

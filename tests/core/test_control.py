@@ -128,7 +128,10 @@ async def test_more_costly_workloads_than_can_rest_at_once_still_come_to_rest(st
         monkeypatch.setattr(planning_loop, setting, 0)
     asked = []
     never = Filter(lambda pod, info, view: asked.append(pod.name) or Refusal("no"), when=lambda pod: pod.name != "z")
-    policy = policy_with(plugins={"slow": SimpleNamespace(moorage_filters=hookimpl(lambda: [never]))})
+    policy = policy_with(
+        {"plugins": {"reservation": {"enabled": False}}},
+        {"slow": SimpleNamespace(moorage_filters=hookimpl(lambda: [never]))},
+    )
     scene = Scene(NodeBuilder("n"), PodBuilder("a").replicas(5), policy=policy)
     scene.plan()
     # Each reading of the clock ends every rest.

@@ -4,6 +4,7 @@ import pytest
 
 from moorage.adapters.testing import NodeBuilder, PodBuilder, simulate
 from moorage.core.api import Depends, Filter, Grouper, Membership, PodSet, Refusal, hookimpl
+from tests.support.scene import Scene
 
 
 def nodes(*cpus):
@@ -56,8 +57,9 @@ def test_a_succeeded_member_counts_and_a_failed_one_does_not(phase, node):
 def test_a_partly_bound_gang_goes_first_unless_it_cannot_be_completed():
     urgent = PodBuilder("urgent").priority(100).requests(cpu=2)
     bound, missing = gang(2, 2)
+    urgent = urgent.merge({"spec": {"preemptionPolicy": "Never"}})
     assert simulate(nodes(4), bound.on("n0"), missing, urgent)["urgent"].node is None
-    assert simulate(nodes(4), bound.on("n0"), missing.requests(cpu=3), urgent)["urgent"].node == "n0"
+    assert simulate(nodes(4), bound.on("n0"), missing.requests(cpu=3), urgent)["urgent"].started == 0
 
 
 def test_a_gang_has_the_priority_of_its_highest_member():
@@ -135,7 +137,9 @@ def test_a_search_too_deep_for_recursion_and_too_wide_to_finish_says_so():
 
 def test_a_wait_says_what_became_of_the_other_members():
     first, second = gang(2, 2)
-    assert "is partly bound, and has room for 0 of the 1" in simulate(nodes(3), first.on("n0"), second)["m1"].message
+    scene = Scene(nodes(3), first.on("n0"), second)
+    scene.plan()
+    assert "is partly bound, and has room for 0 of the 1" in scene.cause("m1").message
     assert "not counting 1 gated, failed or terminating" in simulate(nodes(4), first, second.gate("x"))["m0"].message
     assert simulate(nodes(4), first, second.claim("c"))["m0"].message.startswith(
         "gang default/g waits for m1: persistent"

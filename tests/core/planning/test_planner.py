@@ -158,7 +158,7 @@ class TestMemo:
         assert tried == ["small"], "the room that it left is too little to be worth a try"
         scene.add(NodeBuilder("tainted").allocatable(cpu=9).taint("no"))
         scene.plan()
-        assert tried == ["small", "big-0"]
+        assert set(tried) == {"small", "big-0"}
 
     def test_pods_parked_together_part_ways_when_a_label_comes_to_matter(self):
         pods = [PodBuilder(name).label("colour", name).requests(cpu=1) for name in ("blue", "red")]

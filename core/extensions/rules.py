@@ -1,37 +1,22 @@
-"""What plugins contribute. Every function in here must be pure: no I/O, clock or randomness, subscribers apart."""
+"""The rules that judge pods and nodes."""
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from moorage.core.events import Record
+from moorage.core.extensions.plugin import Uses
 from moorage.core.model.base import Value, require
-from moorage.core.model.objects import Kind
 from moorage.core.model.pod import Cause, Pod
-from moorage.core.model.workload import Membership, Workload
 
 if TYPE_CHECKING:
     from moorage.core.planning.nodes import NodeInfo, Nodes
     from moorage.core.planning.table import Mask, Numbers
     from moorage.core.planning.view import View
 
-T = TypeVar("T")
-
 # A pseudo-field for `reads`: those of the pod's labels that some pod's affinity or spread selects by. Unlike
 # "labels", it does not tell apart pods that differ only in an index or a hash.
 SELECTED_LABELS = "selected_labels"
-
-
-@dataclass(frozen=True, kw_only=True)
-class About:
-    """How a plugin is set up."""
-
-    # A msgspec struct whose fields all have defaults; the config file's `settings` are checked against it.
-    settings: type | None = None
-    # Plugins run in rising rank, then by name, unless the config file gives an order.
-    rank: int = 1000
-    enabled: bool = True
 
 
 class Depends(enum.Enum):
@@ -57,18 +42,6 @@ class Refusal(Value, frozen=True):
         require(self, reason=str, eviction_helps=bool)
 
 
-@dataclass(frozen=True)
-class StateSlice(Generic[T]):
-    """State that a plugin owns. `reduce` returns the same object for a record that changes nothing."""
-
-    name: str
-    _: KW_ONLY
-    # A type that msgspec can encode, since the value is saved in snapshots.
-    type: Any
-    initial: T
-    reduce: Callable[[T, Record], T]
-
-
 def anybody(pod: Pod, other: Pod) -> bool:
     return True
 
@@ -85,7 +58,7 @@ class Rule:
     # The fields of `Pod` that it reads, of any pod. Pods that agree in them share answers.
     reads: tuple[str, ...] | None = None
     # The kinds and slices that it reads through the view.
-    uses: tuple[Kind[Any] | StateSlice[Any], ...] = ()
+    uses: Uses = ()
     # If given, the rule is asked only about pods for which this is true.
     when: Callable[[Pod], object] | None = None
 
@@ -153,32 +126,3 @@ class ArrayScorer(ScoreRule):
     """Scores many nodes at once, refused ones too; it is given them as an `ArrayFilter` is. None means all zeros."""
 
     score: "Callable[[Pod, Nodes, View], Numbers | None]"
-
-
-@dataclass(frozen=True)
-class Grouper:
-    """Says which workload a pod belongs to, or None to leave it to the next grouper."""
-
-    group: Callable[[Pod], Membership | None]
-
-
-@dataclass(frozen=True)
-class Order:
-    """Workloads with a lower key are tried first."""
-
-    key: Callable[[Workload], float]
-
-
-@dataclass(frozen=True)
-class Field:
-    """A field to keep in `extra`, by a dotted path such as `spec.runtimeClassName`."""
-
-    kind: Kind[Any]
-    path: str
-
-
-@dataclass(frozen=True)
-class Subscriber:
-    """Receives each record once it is durable, on a thread of its own. It may block; if it lags far, it misses some."""
-
-    receive: Callable[[Record], None]

@@ -1,0 +1,101 @@
+"""Evicts a plan's victims through the Eviction API, so that the API server has the last word on disruption budgets."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+from typing import Any
+
+from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, is_transient
+from moorage.adapters.kubernetes.reporter import Reporter, pod_path
+from moorage.core.decode.decoder import Decoder
+from moorage.core.events import Evict, EvictFailed, Ground
+from moorage.core.model.objects import POD
+from moorage.core.model.pod import Binding
+
+_CONCURRENT_EVICTIONS = 16
+_MOST_TRIES = 4
+
+
+class Evictor:
+    def __init__(self, client: Client, reporter: Reporter) -> None:
+        self._client = client
+        self._reporter = reporter
+        self._turns = asyncio.Semaphore(_CONCURRENT_EVICTIONS)
+        self._pods = Decoder(POD)
+
+    async def evict(
+        self, evict: Evict, groups: Sequence[Sequence[Binding]], still_wanted: Callable[[], bool]
+    ) -> EvictFailed | None:
+        """There is no eviction of several pods at once, so all are rehearsed first: one refusal then kills nobody."""
+        refusals: dict[str, str] = {}
+        gone: set[Binding] = set()
+        turns = asyncio.Semaphore(_CONCURRENT_EVICTIONS)
+
+        async def send(victim: Binding, *, dry_run: bool) -> None:
+            if refusal := await self._send(victim, evict.ground, dry_run=dry_run):
+                refusals[victim.pod] = refusal
+            elif not dry_run:
+                gone.add(victim)
+                self._reporter.evicted(victim, evict.ground, evict.message)
+
+        async def send_group(group: Sequence[Binding]) -> None:
+            """Once a gang's first member has gone, the rest follow whatever happens to other workloads."""
+            async with turns:
+                if not refusals and (gone or still_wanted()):
+                    await send(group[0], dry_run=False)
+                if group[0] in gone:
+                    await asyncio.gather(*(send(victim, dry_run=False) for victim in group[1:]))
+
+        if len(evict.victims) > 1 and evict.ground is not Ground.TIME_LIMIT:
+            await asyncio.gather(*(send(victim, dry_run=True) for victim in evict.victims))
+        await asyncio.gather(*map(send_group, groups))
+        if len(gone) == len(evict.victims):
+            return None
+        message = f"{min(refusals)}: {refusals[min(refusals)]}" if refusals else "its room was no longer needed"
+        staying = tuple(victim for victim in evict.victims if victim not in gone)
+        # Any one member's time limit would end the whole gang again at once.
+        refused = [victim.pod for victim in staying] if evict.ground is Ground.TIME_LIMIT else sorted(refusals)
+        return EvictFailed(staying, tuple(refused), message)
+
+    async def _send(self, victim: Binding, ground: Ground, *, dry_run: bool) -> str | None:
+        """Return why it was refused, or None if the pod is gone or going."""
+        method, path, body = _request(victim, ground)
+        backoff, tries = Backoff(longest=5.0), 0
+        while True:
+            try:
+                async with self._turns:
+                    await self._client.request(method, path, body=body, params={"dryRun": "All"} if dry_run else None)
+                return None
+            except FAILURES as failure:
+                if isinstance(failure, ApiError):
+                    status = failure.status
+                    if status == HTTPStatus.NOT_FOUND or (
+                        status == HTTPStatus.CONFLICT and await self._has_left(victim)
+                    ):
+                        return None
+                    # A budget refuses with the status that also means "slow down".
+                    throttled = status == HTTPStatus.TOO_MANY_REQUESTS and "disruption budget" not in str(failure)
+                    passing = status == HTTPStatus.CONFLICT or (
+                        is_transient(failure) and status != HTTPStatus.TOO_MANY_REQUESTS
+                    )
+                    tries += not throttled
+                    if not throttled and (not passing or tries >= _MOST_TRIES):
+                        return str(failure)
+                await backoff.wait(failure)
+
+    async def _has_left(self, victim: Binding) -> bool:
+        try:
+            pod = self._pods.decode_or_salvage(await self._client.request("GET", pod_path(victim.pod))).object
+        except FAILURES as failure:
+            return isinstance(failure, ApiError) and failure.status == HTTPStatus.NOT_FOUND
+        return pod.uid != victim.uid or pod.terminating
+
+
+def _request(victim: Binding, ground: Ground) -> tuple[str, str, dict[str, Any]]:
+    options = {"preconditions": {"uid": victim.uid}}
+    if ground is Ground.TIME_LIMIT:
+        # No budget lengthens a limit. Nor is this a disruption, which a Job might be told to retry for ever.
+        return "DELETE", pod_path(victim.pod), {"apiVersion": "v1", "kind": "DeleteOptions", **options}
+    namespace, _, name = victim.pod.partition("/")
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name, "namespace": namespace}}
+    return "POST", f"{pod_path(victim.pod)}/eviction", {**eviction, "deleteOptions": options}

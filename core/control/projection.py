@@ -1,0 +1,68 @@
+"""Keeps objects showing what the plugins' projectors say, at a pace that leaves the API server to the binds."""
+
+import asyncio
+import logging
+import time
+
+import msgspec
+
+from moorage.core.control.mirror import Mirror
+from moorage.core.control.recorder import Recorder
+from moorage.core.extensions.plugin import Patch
+from moorage.core.planning.planner import Planner
+from moorage.core.policy import Policy
+from moorage.core.ports import Executor
+
+log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 60.0
+_CONCURRENT_PATCHES = 4
+# A round that took long, as with thousands of queues, is followed by a pause so many times as long.
+_PAUSE_PER_SECOND_SPENT = 4
+
+
+class Projection:
+    def __init__(
+        self, policy: Policy, planner: Planner, recorder: Recorder, mirror: Mirror, executor: Executor
+    ) -> None:
+        self._projectors = policy.projectors
+        self._planner = planner
+        self._recorder = recorder
+        self._mirror = mirror
+        self._executor = executor
+        self._sent: set[bytes] = set()
+        self._turns = asyncio.Semaphore(_CONCURRENT_PATCHES)
+
+    async def run(self) -> None:
+        shown, pause = None, _PAUSE_SECONDS
+        while self._projectors:
+            await asyncio.sleep(pause)
+            state, began = self._recorder.state, time.monotonic()
+            if state.seq == shown or self._mirror.lagging:
+                continue
+            wanted = self._wanted()
+            self._sent &= wanted.keys()
+            unsent = wanted.keys() - self._sent
+            if all(await asyncio.gather(*(self._send(key, wanted[key]) for key in sorted(unsent)))):
+                shown, pause = state.seq, max(_PAUSE_SECONDS, (time.monotonic() - began) * _PAUSE_PER_SECOND_SPENT)
+            else:
+                pause *= 2
+            pause = min(pause, _LONGEST_PAUSE_SECONDS)
+
+    def _wanted(self) -> dict[bytes, Patch]:
+        state, wanted = self._recorder.state, {}
+        view = self._planner.view(state)
+        for plugin, projector in self._projectors:
+            try:
+                for patch in projector.project(view):
+                    wanted[msgspec.json.encode([patch.uid, patch.status, patch.body])] = patch
+            except Exception:
+                log.exception("a projector failed", extra={"plugin": plugin})
+        return wanted
+
+    async def _send(self, key: bytes, patch: Patch) -> bool:
+        async with self._turns:
+            if done := await self._executor.patch(patch):
+                self._sent.add(key)
+        return done

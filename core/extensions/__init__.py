@@ -1,0 +1,1 @@
+"""What plugins contribute. Their functions must be pure, subscribers apart: no I/O, clock or randomness."""

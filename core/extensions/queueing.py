@@ -1,0 +1,96 @@
+"""Where queues come from, how they share, and whom they admit."""
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from moorage.core.extensions.plugin import Uses
+from moorage.core.model.objects import Kind, Object
+from moorage.core.model.pod import Cause
+from moorage.core.model.queue import Account, Amounts, Pool, Queue
+from moorage.core.model.resources import Resources
+from moorage.core.model.workload import Workload
+
+if TYPE_CHECKING:
+    from moorage.core.planning.queues.info import QueueInfo
+    from moorage.core.planning.view import View
+
+
+@dataclass(frozen=True)
+class QueueSource:
+    """Translates each object of a kind into queues and pools. Of two with one name, the first counts."""
+
+    kind: Kind[Any]
+    translate: Callable[[Object[Any]], Iterable[Queue | Pool]]
+
+
+class Share(NamedTuple):
+    """A queue's part of one account. It may reclaim up to `least`, and is safe from reclaim up to `most`."""
+
+    amount: int
+    least: int
+    most: int
+
+
+class Claim(enum.IntEnum):
+    """How good a queue's right is to what a workload holds or asks for. It may reclaim where the right is less good."""
+
+    BORROWED = 0
+    FAIR = 1
+    GUARANTEED = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharing:
+    """How sibling queues share. Queues name it; the first one serves the top level, and those that name none."""
+
+    name: str
+    # Divides a total of one account among queues that want more than that in all, each given with what it wants.
+    # A queue whose `most` is below what it wants must get the same if it wants any other amount above that.
+    divide: "Callable[[Account, int, Sequence[tuple[QueueInfo, int]], View], Sequence[Share]]"
+    # The queue with the lowest key goes next. It may read the queue's usage and the capacity, but no share.
+    order: "Callable[[QueueInfo, View], tuple[float, ...]]"
+    # Judges a queue's usage, with the workload, of the accounts that the workload uses. The flag is True for one that
+    # asks and False for one that runs. It may be BORROWED only where some account has a share.
+    claim: "Callable[[QueueInfo, Amounts, bool], Claim]"
+    uses: Uses = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Applicant:
+    """A workload that asks to start: with its minimum or, once it has that, with one more pod."""
+
+    workload: Workload
+    queue: "QueueInfo"
+    # The least that starting would add to the queue's usage. It is nothing once a hold is counted there.
+    requests: Resources
+    # What it holds, and its minimum less that.
+    allocated: Resources
+    in_queue: Resources
+    # It already counts among its queue's running workloads.
+    admitted: bool
+    preemptible: bool
+
+
+class Vote(enum.Enum):
+    """A voter rejects by returning a `Cause` instead."""
+
+    PERMIT = enum.auto()
+    ABSTAIN = enum.auto()
+
+
+@dataclass(frozen=True)
+class Voter:
+    """Tiers are asked in rising order. In each, any rejection decides, then any permit; if all abstain, it is admitted.
+
+    No vote lifts a queue's limit. The built-in voters are tier 0.
+    """
+
+    vote: "Callable[[Applicant, View], Vote | Cause]"
+    _: KW_ONLY
+    tier: int = 1
+    # Picks the queues whose figures it reads, among the applicant's own and those above. It promises to read no others,
+    # nor the workload's name or age. Without it, each waiting workload is put to the vote again after every change.
+    watches: "Callable[[Applicant, QueueInfo], object] | None" = None
+    uses: Uses = ()

@@ -1,0 +1,88 @@
+"""Keeps the state's indexes, and the facts that hang on a pod, in line with that pod."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from msgspec.structs import replace
+from rpds import HashTrieMap
+
+from moorage.core.model.node import NO_LOAD
+from moorage.core.model.objects import POD
+from moorage.core.model.pod import holds_room, label_keys_selected_by
+from moorage.core.model.resources import add
+from moorage.core.model.workload import Member, Roster, Standing
+from moorage.core.policy import Policy
+from moorage.core.state import DEFERRAL, ClusterState
+
+V = TypeVar("V")
+
+
+def reindex(state: ClusterState, key: str, policy: Policy) -> ClusterState:
+    old, pod = state.members.get(key), state.pods.get(key)
+    new = policy.member(pod, state.assumed.get(key), evicted=key in state.evicting) if pod else None
+    if new == old:
+        return state
+    if old and holds_room(old.pod):
+        state = end_rests(state)
+        if not (new and holds_room(new.pod)):
+            state = replace(state, vacated=state.time, starts=state.starts.discard(key))
+    if pod and new and new.membership and holds_room(new.pod) and key not in state.starts:
+        state = replace(state, starts=state.starts.insert(key, pod.started or state.time))
+    for member, times in ((old, -1), (new, 1)):
+        if member:
+            state = _index(end_rests(state, only=member.workload_key or ""), member, times, policy)
+    if key in state.causes and (new is None or new.standing is not Standing.PENDING):
+        state = replace(state, causes=state.causes.remove(key), stuck=state.stuck.discard(key))
+    state = _follow_workloads(state, old, new)
+    return replace(state, members=put(state.members, key, new), trail=state.trail.then(POD.id, key))
+
+
+def end_rests(state: ClusterState, only: str | None = None) -> ClusterState:
+    for workload in state.rests or ():
+        if only in (None, workload):
+            state = replace(state, rests=state.rests.remove(workload), trail=state.trail.then(DEFERRAL, workload))
+    return state
+
+
+def is_partly_bound(roster: Roster | None) -> bool:
+    return roster is not None and bool(roster.allocated) and roster.below_minimum()
+
+
+def put(entries: HashTrieMap[str, V], key: str, value: V | None) -> HashTrieMap[str, V]:
+    return entries.discard(key) if value is None else entries.insert(key, value)
+
+
+def _index(state: ClusterState, member: Member, times: int, policy: Policy) -> ClusterState:
+    pod, loads, workloads, label_keys = member.pod, state.loads, state.workloads, state.selected_label_keys
+    if holds_room(pod):
+        load = loads.get(pod.node, NO_LOAD)
+        load = load.with_pod(pod) if times > 0 else load.without_pod(pod)
+        loads = put(loads, pod.node, load if load.pods else None)
+        if policy.meters and member.membership:
+            held = add(state.allocated.get(member.membership.queue, {}), pod.requests, times)
+            state = replace(state, allocated=put(state.allocated, member.membership.queue, held or None))
+    if workload := member.workload_key:
+        roster = workloads.get(workload) or Roster()
+        roster = roster.with_member(member) if times > 0 else roster.without_member(member)
+        workloads = put(workloads, workload, roster if roster.groups else None)
+    if (pod.affinity or pod.spread) and not pod.finished:
+        for label in label_keys_selected_by(pod):
+            label_keys = put(label_keys, label, label_keys.get(label, 0) + times or None)
+    return replace(state, loads=loads, workloads=workloads, selected_label_keys=label_keys)
+
+
+def _follow_workloads(state: ClusterState, old: Member | None, new: Member | None) -> ClusterState:
+    # A gang whose succeeded members are cleaned up is finishing, not broken.
+    finishing = bool(old and old.pod.succeeded and not new)
+    for member in (old, new):
+        if member is None or (membership := member.membership) is None or (key := member.workload_key) is None:
+            continue
+        if member is old and key not in state.workloads and (state.deferrals or state.requeued):
+            state = replace(state, deferrals=state.deferrals.discard(key), requeued=state.requeued.discard(key))
+        if key in state.short_since:
+            if not is_partly_bound(state.workloads.get(key)):
+                state = replace(state, short_since=state.short_since.remove(key))
+        elif (membership.minimum > 1 or membership.pod_sets) and is_partly_bound(state.workloads.get(key)):
+            state = replace(state, short_since=state.short_since.insert(key, None if finishing else state.time))
+    return state

@@ -1,0 +1,42 @@
+"""The parts of the memo, in the order in which they catch up with a state."""
+
+from moorage.core.planning.bare import BareCluster
+from moorage.core.planning.changes import Changes
+from moorage.core.planning.fitter import Fitter
+from moorage.core.planning.judge import Judge
+from moorage.core.planning.memo import Memo
+from moorage.core.planning.placer import Placer
+from moorage.core.planning.queues.queues import Queues
+from moorage.core.planning.queues.votes import Votes
+from moorage.core.planning.room.holds import Holds
+from moorage.core.policy import Policy
+from moorage.core.state import ClusterState
+
+
+class Bench:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.memo = Memo(policy.pool)
+        self.queues = Queues(self.memo, policy)
+        self.ledger = self.queues.ledger
+        self.votes = Votes(policy, self.queues.view)
+        self.fitter = Fitter(self.memo, Judge(self.memo, self.queues.view))
+        self.holds = Holds(self.fitter, self.ledger)
+        self.placer = Placer(self.fitter, policy)
+        self.bare = BareCluster(self.memo, self.queues, policy.pool)
+
+    @property
+    def state(self) -> ClusterState:
+        return self.memo.state
+
+    def catch_up(self, state: ClusterState) -> Changes:
+        changes = self.memo.catch_up(state)
+        self.queues.catch_up(changes)
+        self.holds.catch_up(changes)
+        self.placer.catch_up(changes)
+        self.bare.catch_up(changes)
+        if not changes.affect_eviction:
+            # A victim has the priority and the minimum of all its workload's members.
+            rosters = (state.workloads.get(key) for key, pods in changes.workloads.items() if pods)
+            changes.victims = any(roster and roster.allocated for roster in rosters)
+        return changes

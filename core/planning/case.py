@@ -1,0 +1,165 @@
+"""One candidate in one state: what it asks, of which queue, and which holds it must respect."""
+
+import math
+from collections.abc import Collection, Hashable
+from functools import cached_property
+
+from moorage.core.events import Bind
+from moorage.core.extensions.eviction import Reservation
+from moorage.core.extensions.queueing import Applicant
+from moorage.core.model.hold import Hold, Purpose
+from moorage.core.model.pod import Binding
+from moorage.core.model.resources import Resources
+from moorage.core.planning.ask import Ask
+from moorage.core.planning.bench import Bench
+from moorage.core.planning.candidates import Candidate
+from moorage.core.planning.failure import Failure
+from moorage.core.planning.queues.fence import Fence
+from moorage.core.planning.queues.headroom import Headroom
+from moorage.core.planning.queues.tally import Entry
+from moorage.core.planning.room.rights import Rights
+from moorage.core.planning.setback import Wakes
+
+
+class Case:
+    def __init__(self, bench: Bench, candidate: Candidate, now: float) -> None:
+        self.bench = bench
+        self.candidate = candidate
+        self.need = candidate.need
+        self.now = now
+        self.book = bench.ledger.book(self.need.workload.queue)
+        self.ask: Ask = bench.placer.ask(candidate)
+        # The whole ask, if a precheck has left members out of it.
+        self.left_out: Ask | None = None
+        self.hold = bench.state.holds.get(candidate.key)
+        self.wakes = Wakes()
+
+    @property
+    def own_charges(self) -> list[Entry]:
+        """What its hold already adds to its queue's usage."""
+        return [entry for entry in self.bench.ledger.held[self.hold.key] if entry.columns] if self.hold else []
+
+    @cached_property
+    def time_limit(self) -> float:
+        limits = (member.membership.time_limit if member.membership else None for member in self.candidate.members)
+        return max(limit or math.inf for limit in limits)
+
+    @property
+    def may_evict(self) -> bool:
+        return not any(member.pod.never_preempts for member in self.candidate.members)
+
+    @property
+    def preemptible(self) -> bool:
+        return all(member.membership and member.membership.preemptible for member in self.candidate.members)
+
+    @cached_property
+    def starves_at(self) -> float:
+        reservation = self.bench.policy.tactic(Reservation)
+        if reservation is None or self.need.begun:
+            return math.inf
+        return min(member.pod.created for member in self.candidate.members) + reservation.after
+
+    @property
+    def starved(self) -> bool:
+        return self.starves_at <= self.now
+
+    def applicant(self) -> Applicant:
+        workload, nothing = self.need.workload, dict[str, int]()
+        requests: Resources = self.ask.requests
+        return Applicant(
+            workload=workload,
+            queue=self.bench.queues.info(self.book),
+            requests=nothing if self.own_charges else requests,
+            allocated=self.bench.state.workloads[self.need.key].allocated,
+            in_queue=nothing if workload.running else requests,
+            admitted=self.need.key in self.book.own.running,
+            preemptible=self.preemptible,
+        )
+
+    def rights(self, less: Collection[Entry] = ()) -> Rights:
+        priority = self.need.workload.priority
+        return Rights(self.bench.queues, self.book, priority, self.ask.requests, [*self.own_charges, *less])
+
+    @cached_property
+    def ignored(self) -> frozenset[str]:
+        """Name the holds that would not bind it now: its own, later reservations, and those that it ends before."""
+        holds, windows = self.bench.state.holds, self.bench.holds.windows
+        if not (self.hold or windows):
+            return frozenset()
+        ignored = {key for key, window in windows.items() if self.now <= window - self.time_limit}
+        for key in ignored if self.book.limited else ():
+            # From then on that reservation's quota counts against it, which may change its reason.
+            self.wakes.by(math.nextafter(windows[key] - self.time_limit, math.inf))
+        if self.hold:
+            ignored.update([self.hold.key, *(key for key in windows if holds[key].seq > self.hold.seq)])
+        return frozenset(ignored)
+
+    def headroom(self, ignored: Collection[str]) -> Headroom:
+        reserved = (key for key in self.bench.holds.windows if key not in ignored)
+        return Headroom(self.bench.ledger, self.book, self.ask, ignored, reserved)
+
+    def fence(self) -> Fence | None:
+        if not self.book.limited:
+            return None
+        headroom = self.headroom(self.ignored)
+        return headroom.fence(headroom.left())
+
+    def place(self, ignored: frozenset[str]) -> tuple[Binding, ...] | Failure | None:
+        """Decide quota and nodes together. None means that a limit forbids it, wherever it went."""
+        fence = None
+        if self.book.limited:
+            headroom = self.headroom(ignored)
+            if headroom.exceeded(left := headroom.left()):
+                return None
+            fence = headroom.fence(left)
+        self.bench.holds.show(ignored)
+        return self.bench.placer.place(self.ask, fence, ignored)
+
+    def bind(self, bindings: tuple[Binding, ...]) -> Bind:
+        return Bind(self.need.key, bindings)
+
+    def new_hold(
+        self,
+        purpose: Purpose,
+        places: tuple[Binding, ...],
+        awaits: tuple[Binding, ...] = (),
+        start: float | None = None,
+        pool: str = "",
+    ) -> Hold:
+        return Hold(
+            key=self.candidate.key,
+            workload=self.need.key,
+            purpose=purpose,
+            places=places,
+            pool=pool,
+            awaits=awaits,
+            start=start,
+            seq=self.bench.state.seq,
+            since=self.now,
+        )
+
+    @property
+    def singular(self) -> bool:
+        """Say whether its verdict hangs on more of its workload than its signature could hold."""
+        return bool(self.need.begun or self.hold or self.need.key in self.bench.state.requeued)
+
+    @cached_property
+    def signature(self) -> Hashable:
+        workload, first = self.need.workload, self.candidate.members[0].pod
+        cause = self.bench.state.causes.get(first.key) if self.book.limited else None
+        return (
+            self.ask.signature,
+            self.left_out and self.left_out.signature,
+            self.candidate.lane,
+            workload.queue,
+            workload.namespace,
+            workload.priority,
+            self.time_limit,
+            self.may_evict,
+            self.preemptible,
+            self.starved,
+            cause and cause.reason,
+            self.singular and self.need.key,
+            self.hold and self.hold.key,
+            self.bench.votes.undeclared and self.candidate,
+        )

@@ -1,0 +1,71 @@
+"""How a state differs from the last one, in the terms that decide what is worth trying again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from moorage.core.model.objects import NODE, POD
+from moorage.core.model.pod import Pod
+from moorage.core.model.resources import Resources
+from moorage.core.planning.table import Numbers
+from moorage.core.state import CAUSE, DEFERRAL, HOLD, SLICE, SPARED, ClusterState
+
+
+@dataclass(slots=True)
+class Changes:
+    # The pods that changed, or were given another reason; and for each workload that changed, the pods that did.
+    pods: set[str] = field(default_factory=set)
+    workloads: dict[str, set[str]] = field(default_factory=dict)
+    # A node or a namespace changed, a placed pod changed or left, or a hold let go of a node.
+    loosened: bool = False
+    # What is now free on each node where that happened.
+    freed: list[Resources] = field(default_factory=list)
+    arrivals: list[Pod] = field(default_factory=list)
+    # The nodes that changed, or whose DaemonSet and static pods did; and those on which any pod did.
+    nodes: set[str] = field(default_factory=set)
+    loads: set[str] = field(default_factory=set)
+    # Ids of kinds, and names of slices.
+    touched: set[str] = field(default_factory=set)
+    # Label keys that came to be selected by, or ceased to.
+    label_keys: set[str] = field(default_factory=set)
+    # Each row's former number, if nodes came or went.
+    former_rows: Numbers | None = None
+    holds: set[str] = field(default_factory=set)
+    # The holds whose nodes or awaited pods changed; and whether a reservation ended or moved.
+    shaken: set[str] = field(default_factory=set)
+    unreserved: bool = False
+    # Something that only victims are judged by: a refused eviction, a running workload's members, a share.
+    victims: bool = False
+    # Queues or pools were edited.
+    tree: bool = False
+    # The queues whose figures changed, and those whose workloads may have gained a right to evict.
+    queues: set[str] = field(default_factory=set)
+    prospects: set[str] = field(default_factory=set)
+
+    @property
+    def affect_placement(self) -> bool:
+        return bool(self.loosened or self.arrivals or self.touched or self.label_keys or self.holds)
+
+    @property
+    def affect_eviction(self) -> bool:
+        return self.affect_placement or self.victims
+
+
+def differences(old: ClusterState, new: ClusterState) -> Iterator[tuple[str, str]]:
+    """Compare two states that no trail joins: at the start, after a long pause, or for a fork."""
+    compared = [
+        (POD.id, old.members, new.members),
+        (POD.id, old.causes, new.causes),
+        (POD.id, old.starts, new.starts),
+        (CAUSE, old.stuck, new.stuck),
+        (NODE.id, old.nodes, new.nodes),
+        (DEFERRAL, old.deferrals, new.deferrals),
+        (DEFERRAL, old.rests, new.rests),
+        (DEFERRAL, old.requeued, new.requeued),
+        (HOLD, old.holds, new.holds),
+        (SPARED, old.spared, new.spared),
+        (SLICE, old.slices, new.slices),
+        *((kind, old.objects(kind), new.objects(kind)) for kind in {*old.others, *new.others}),
+    ]
+    for kind, before, after in compared:
+        was, now = dict(before.items()), dict(after.items())
+        yield from ((kind, key) for key in was.keys() | now.keys() if was.get(key) != now.get(key))

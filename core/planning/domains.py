@@ -1,0 +1,101 @@
+"""The topology domains that an ask could go to, the tightest first."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from moorage.core.extensions.rules import ArrayFilter, Depends, Refusal, nobody
+from moorage.core.model.workload import Topology
+from moorage.core.planning.ask import Ask
+from moorage.core.planning.shapes import Applied, AppliedFilter
+from moorage.core.planning.table import NO_VALUE, Mask, NodeTable, Numbers
+
+_OUTSIDE = Refusal("node(s) were outside the workload's topology domain")
+
+
+def within(mask: Mask | None, refusal: Refusal = _OUTSIDE) -> AppliedFilter | None:
+    def check(*_: Any) -> list[tuple[Refusal, Mask]]:
+        return [] if mask is None else [(refusal, ~mask)]
+
+    rule = ArrayFilter(check, reads=(), depends=Depends.TOPOLOGY, helped_by=nobody)
+    return None if mask is None else Applied("topology", rule, None)
+
+
+class Domains:
+    """At depth 0 a domain shares the required labels, and at each depth beyond, one more of the preferred.
+
+    It is given at most how many of each batch every node can take.
+    """
+
+    def __init__(self, ask: Ask, table: NodeTable, slots: Sequence[Numbers]) -> None:
+        self._ask = ask
+        self._table = table
+        self._slots = slots
+        self._topology = ask.topology or Topology()
+        self._main = max(range(len(ask.batches)), key=lambda at: len(ask.batches[at].pods))
+        self._anchors = [row for node in ask.anchors if (row := table.rows.get(node)) is not None]
+        self.depths = range(len(self._topology.preferred), -1, -1)
+
+    def __iter__(self) -> Iterator[Mask]:
+        for depth in self.depths:
+            for mask in self.viable(depth):
+                if depth < len(self._topology.preferred) and ((narrow := self._narrowed(mask, depth)) != mask).any():
+                    yield narrow
+                yield mask
+
+    def viable(self, depth: int, by: Numbers | None = None) -> Iterator[Mask]:
+        """Yield those that could have room for it all, with the fewest slots first, or the least of `by`."""
+        codes = self._codes(depth)
+        fitting = sum(
+            np.minimum(_sums(codes, slots), len(batch.pods))
+            for batch, slots in zip(self._ask.batches, self._slots, strict=True)
+        )
+        enough = np.flatnonzero(np.asarray(fitting) >= self._ask.size)
+        sizes = _sums(codes, self._slots[self._main] if by is None else by)[enough]
+        return (codes == domain for domain in enough[np.argsort(sizes, kind="stable")])
+
+    def roomiest(self) -> Mask:
+        codes = self._codes(0)
+        mask: Mask = codes == _sums(codes, self._slots[self._main]).argmax()
+        return mask
+
+    def _codes(self, depth: int) -> Numbers:
+        """Number the domains from 0. A node that is in none, or not in the running members', has NO_VALUE."""
+        required, preferred = self._topology.required, self._topology.preferred[:depth]
+        codes = self._combined((*required, *preferred), (*required, *preferred[-1:]))
+        wide = self._combined(required, required) if depth else codes
+        if home := [wide[row] for row in self._anchors if wide[row] != NO_VALUE]:
+            codes = np.where((wide == home[0]) & np.isin(codes, codes[self._anchors]), codes, NO_VALUE)
+        return codes
+
+    def _combined(self, labels: Sequence[str], essential: Sequence[str]) -> Numbers:
+        """A rack's name may recur in another zone, so a domain is told by all its labels together."""
+        codes = np.zeros(len(self._table), np.int64)
+        for label in labels:
+            column = self._table.label(label)
+            _, codes = np.unique(codes * (len(column.numbers) + 1) + column.codes + 1, return_inverse=True)
+        for label in essential:
+            codes[self._table.label(label).codes == NO_VALUE] = NO_VALUE
+        return codes
+
+    def _narrowed(self, mask: Mask, depth: int) -> Mask:
+        """Keep as few of the narrower domains as will do: the roomiest, and then the tightest that takes the rest."""
+        slots = self._slots[self._main]
+        wanted = min(len(self._ask.batches[self._main].pods), self._ask.size)
+        for level in range(depth + 1, len(self._topology.preferred) + 1):
+            labels = self._topology.preferred[:level]
+            codes = np.where(mask, self._combined(labels, labels[-1:]), NO_VALUE)
+            sizes = _sums(codes, slots)
+            if sizes.sum() < wanted:
+                continue
+            order = np.argsort(-sizes, kind="stable")
+            whole = int(np.searchsorted(sizes[order].cumsum(), wanted))
+            rest, others = wanted - sizes[order[:whole]].sum(), order[whole:]
+            last = min(others[sizes[others] >= rest], key=lambda domain: (sizes[domain], domain))
+            mask = np.isin(codes, [*order[:whole], last])
+        return mask
+
+
+def _sums(codes: Numbers, amounts: Numbers) -> Numbers:
+    return np.bincount(codes - NO_VALUE, weights=amounts, minlength=2)[1:].astype(np.int64)

@@ -1,0 +1,103 @@
+"""What there is to share: the nodes of each pool, less what other schedulers' pods hold on them."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from moorage.core.model.node import Node
+from moorage.core.model.pod import Pod
+from moorage.core.model.queue import CLUSTER, Account, Pool, charges
+from moorage.core.model.resources import Resources
+from moorage.core.model.selectors import Selector
+from moorage.core.planning.queues.tally import accrue
+
+# CLUSTER, and then the pools that some node is in.
+Region = tuple[str, ...]
+
+NO_POOL: Region = (CLUSTER,)
+
+_OUT_OF_SERVICE = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+
+
+class _Site(NamedTuple):
+    region: Region
+    # Nothing, for a node that takes none of our pods.
+    offers: Resources
+
+
+_NOWHERE = _Site(NO_POOL, {})
+
+
+class Capacity:
+    def __init__(self, pools: Mapping[str, Pool], selector: Selector) -> None:
+        self.pools = dict(sorted(pools.items()))
+        self.scalable = [pool for pool in self.pools.values() if pool.maximum is not None and not pool.problem]
+        # How many nodes each has.
+        self.regions: dict[Region, int] = {}
+        self.offered: dict[Account, int] = {}
+        self.foreign: dict[Account, int] = {}
+        self._selector = selector
+        self._sites: dict[str, _Site] = {}
+        self._foreign_pods: dict[str, tuple[Region, Resources]] = {}
+
+    def region(self, node: str) -> Region:
+        return self._sites.get(node, _NOWHERE).region
+
+    def confining(self, pod: Pod) -> Region:
+        """Return the pools that the pod is sure to land in, by its node selector and affinity."""
+        if not self.pools or not pod.node_terms:
+            return NO_POOL
+        demands = [
+            {
+                (each.key, each.values[0])
+                for each in term.match_expressions
+                if each.operator == "In" and len(each.values) == 1
+            }
+            for term in pod.node_terms
+        ]
+        sure = set.intersection(*demands)
+        return (CLUSTER, *(name for name, pool in self.pools.items() if pool.labels.items() <= sure))
+
+    def size(self, account: Account) -> int:
+        """Return what the nodes offer, with each scalable pool at its maximum."""
+        name, resource = account
+        growth = (
+            (pool.maximum or {}).get(resource, 0) - self.offered.get((pool.name, resource), 0)
+            for pool in self.scalable
+            if name in (CLUSTER, pool.name)
+        )
+        return self.offered.get(account, 0) + sum(max(amount, 0) for amount in growth)
+
+    def total(self, account: Account) -> int:
+        return max(self.size(account) - self.foreign.get(account, 0), 0)
+
+    def accounts(self) -> set[Account]:
+        declared = (charges(pool.maximum or {}, (CLUSTER, pool.name)) for pool in self.scalable)
+        return set(self.offered).union(*declared)
+
+    def set_node(self, name: str, node: Node | None) -> bool:
+        """Say whether that changed anything."""
+        old, new = self._sites.pop(name, None), self._site(node) if node else None
+        if new:
+            self._sites[name] = new
+        if old != new:
+            for site, times in ((old, -1), (new, 1)):
+                if site:
+                    accrue(self.offered, charges(site.offers, site.region), times)
+                    accrue(self.regions, {site.region: 1}, times)
+        return old != new
+
+    def set_foreign(self, key: str, pod: Pod | None) -> bool:
+        old = self._foreign_pods.pop(key, None)
+        site = self._sites.get(pod.node, _NOWHERE) if pod else _NOWHERE
+        new = (site.region, pod.requests) if pod and site.offers else None
+        if new:
+            self._foreign_pods[key] = new
+        for entry, times in ((old, -1), (new, 1)):
+            if entry:
+                accrue(self.foreign, charges(entry[1], entry[0]), times)
+        return old != new
+
+    def _site(self, node: Node) -> _Site:
+        pools: Iterable[str] = (name for name, pool in self.pools.items() if pool.labels.items() <= node.labels.items())
+        down = node.unschedulable or any(taint.key in _OUT_OF_SERVICE for taint in node.taints)
+        return _Site((CLUSTER, *pools), node.allocatable if self._selector.matches(node.labels) and not down else {})

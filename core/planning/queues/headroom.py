@@ -1,0 +1,118 @@
+"""What a queue's limits, and those above it, leave for one ask."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from moorage.core.model.pod import Pod
+from moorage.core.model.quantity import format_amount
+from moorage.core.model.queue import CLUSTER, Account, charges, spoken
+from moorage.core.model.resources import Resources
+from moorage.core.planning.ask import Ask
+from moorage.core.planning.queues.capacity import Region
+from moorage.core.planning.queues.fence import Fence
+from moorage.core.planning.queues.ledger import Ledger
+from moorage.core.planning.queues.tally import Entry, accrue
+from moorage.core.planning.queues.tree import Book
+
+
+class Limit(NamedTuple):
+    book: Book
+    account: Account
+
+    @property
+    def amount(self) -> int:
+        return self.book.queue.limit[self.account]
+
+    def __str__(self) -> str:
+        return f"queue {self.book.name} is limited to {spoken(self.account, self.amount)}"
+
+
+class Headroom:
+    """A terminating pod keeps its quota until it has gone, and a hold may count on it without being charged twice."""
+
+    def __init__(
+        self, ledger: Ledger, book: Book, ask: Ask, ignored: Iterable[str] = (), reserved: Iterable[str] = ()
+    ) -> None:
+        """`ignored` names holds that it need not respect, and `reserved` the reservations that it must."""
+        self._ledger = ledger
+        self._ask = ask
+        self.limits = [
+            Limit(each, account)
+            for each in book.limited
+            for account in sorted(each.queue.limit)
+            if account[1] in ask.most
+        ]
+        self._unpromised = self._sums(entry for key in ignored for entry in ledger.held[key] if entry.columns)
+        self._reserved = self._sums(entry for key in reserved for entry in ledger.held[key])
+
+    def left(self, without: Iterable[Pod] = ()) -> dict[Limit, int]:
+        """Return what each limit would leave if these pods had gone."""
+        gone = [entry for pod in without if (entry := self._ledger.pods.get(pod.key))] if self.limits else []
+        staying = self._sums(entry for entry in gone if "leaving" not in entry.columns)
+        leaving = self._sums(entry for entry in gone if "leaving" in entry.columns)
+        left = {}
+        for limit in self.limits:
+            tally, account = limit.book.total, limit.account
+            passing = max(
+                tally.leaving.get(account, 0) - leaving.get(limit, 0),
+                tally.promised.get(account, 0) - self._unpromised.get(limit, 0),
+            )
+            held = tally.allocated.get(account, 0) - staying.get(limit, 0) + passing + self._reserved.get(limit, 0)
+            left[limit] = limit.amount - held
+        return left
+
+    def unused(self) -> dict[Limit, int]:
+        return {limit: limit.amount for limit in self.limits}
+
+    def left_by_marks(self, own: Resources, *, stuck: bool) -> dict[Limit, int]:
+        """Return what would be left if the other pods that ask for more nodes got them."""
+        left = {}
+        for limit in self.limits:
+            tally, account = limit.book.total, limit.account
+            marked = tally.marked.get(account, 0) + stuck * tally.marked_stuck.get(account, 0)
+            others = max(marked - own.get(account[1], 0), 0)
+            left[limit] = limit.amount - tally.allocated.get(account, 0) - others
+        return left
+
+    def exceeded(self, left: Mapping[Limit, int], region: Region | None = None) -> Limit | None:
+        """Return a limit that the ask would break in these pools; by default, in those that it cannot avoid."""
+        if not left:
+            return None
+        region = region or self.sure_region()
+        requests = self._ask.requests
+        short = (limit for limit, amount in left.items() if requests.get(limit.account[1], 0) > max(amount, 0))
+        return next((limit for limit in short if limit.account[0] in region), None)
+
+    def sure_region(self) -> Region:
+        first, *others = (self._ledger.capacity.confining(batch.pods[0]) for batch in self._ask.batches)
+        return tuple(pool for pool in first if all(pool in other for other in others))
+
+    def fence(self, left: Mapping[Limit, int]) -> Fence | None:
+        """Return None where `exceeded` has said all that there is to say."""
+        ask, tightest = self._ask, dict[Account, int]()
+        for (_, (pool, resource)), amount in left.items():
+            settled = pool == CLUSTER and (len(ask.batches) == 1 or ask.requests == ask.most)
+            if not settled and amount < ask.most[resource]:
+                tightest[pool, resource] = min(max(amount, 0), tightest.get((pool, resource), ask.most[resource]))
+        return Fence(tightest, self._ledger.capacity) if tightest else None
+
+    def explain(self, limit: Limit, left: Mapping[Limit, int]) -> str:
+        resource = limit.account[1]
+        used, wanted = (
+            format_amount(resource, each) for each in (limit.amount - left[limit], self._ask.requests.get(resource, 0))
+        )
+        return f"{limit}, of which {used} are taken, and {wanted} more are needed"
+
+    def eases(self, pod: Pod, limits: Iterable[Limit]) -> bool:
+        """Say whether the pod's going would free some of these."""
+        return pod.key in self._ledger.pods and self.counts([self._ledger.pods[pod.key]], limits)
+
+    def counts(self, entries: Iterable[Entry], against: Iterable[Limit]) -> bool:
+        return not self._sums(entries).keys().isdisjoint(against)
+
+    def _sums(self, entries: Iterable[Entry]) -> dict[Limit, int]:
+        sums: dict[Limit, int] = {}
+        for entry in entries if self.limits else ():
+            path, amounts = self._ledger.book(entry.queue).path, charges(entry.requests, entry.pools)
+            accrue(sums, {limit: amounts.get(limit.account, 0) for limit in self.limits if limit.book in path}, 1)
+        return sums

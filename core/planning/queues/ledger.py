@@ -1,0 +1,155 @@
+"""Keeps each queue's figures in step with the state."""
+
+from collections.abc import Iterator
+
+from moorage.core.model.hold import Hold, Purpose
+from moorage.core.model.node import NO_LOAD
+from moorage.core.model.pod import holds_room
+from moorage.core.model.queue import CLUSTER, Pool, Queue
+from moorage.core.model.workload import DEFAULT_QUEUE, Member, Standing
+from moorage.core.planning.changes import Changes
+from moorage.core.planning.queues.capacity import Capacity
+from moorage.core.planning.queues.tally import Column, Entry, Tally
+from moorage.core.planning.queues.tenancy import Tenancy
+from moorage.core.planning.queues.tree import Book, Tree, translate
+from moorage.core.policy import Policy
+from moorage.core.reasons import UNSCHEDULABLE
+from moorage.core.state import ClusterState
+
+
+class Ledger:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._sources = {source.kind.id for _, source in policy.queues}
+        self._declared: tuple[dict[str, Queue], dict[str, Pool]] = ({}, {})
+        self._state = ClusterState()
+        self.pods: dict[str, Entry] = {}
+        # What each hold charges, reservations too, though those are posted to no tally.
+        self.held: dict[str, list[Entry]] = {}
+        self._holds_of: dict[str, set[str]] = {}
+        self._holds: dict[str, Hold] = {}
+        self.tree = Tree({}, (), policy)
+        self.capacity = Capacity({}, policy.pool)
+        self.tenancy = Tenancy()
+        # Whether the last changes took in the nodes' sizes, and other schedulers' pods.
+        self.resized = self.retotalled = False
+        # The unknown queues that no pod names any more.
+        self.dropped: list[Book] = []
+
+    def book(self, queue: str) -> Book:
+        return self.tree.books.get(queue) or self.tree.add_unknown(queue)
+
+    def catch_up(self, state: ClusterState, changes: Changes) -> None:
+        self._state, pods, nodes = state, changes.pods, changes.nodes
+        self.resized = self.retotalled = False
+        if changes.touched & self._sources and (declared := translate(state, self._policy)) != self._declared:
+            if declared[1] != self._declared[1]:
+                self.capacity = Capacity(declared[1], self._policy.pool)
+                pods, nodes = pods.union(state.members), nodes.union(state.nodes)
+            self._replant(*declared)
+            changes.tree = True
+        if resized := [name for name in nodes if self.capacity.set_node(name, state.nodes.get(name))]:
+            self.resized = True
+            pods = pods.union(pod.key for name in resized for pod in state.loads.get(name, NO_LOAD).pods)
+        books = len(self.tree.books)
+        for key in pods:
+            self._enter_pod(key, changes)
+        if self._holds or changes.holds:
+            self._enter_holds(changes)
+        undeclared = (book for name in changes.queues - {DEFAULT_QUEUE} if not (book := self.book(name)).declared)
+        self.dropped = [book for book in undeclared if not (book.own.running or book.own.waiting)]
+        for book in self.dropped:
+            self.tree.remove(book)
+        if (books == 1) != (len(self.tree.books) == 1):
+            changes.prospects.update(self.tree.books)
+
+    def _replant(self, queues: dict[str, Queue], pools: dict[str, Pool]) -> None:
+        tallies = {name: book.own for name, book in self.tree.books.items() if book.own.running or book.own.waiting}
+        self._declared, self.tree = (queues, pools), Tree(queues, pools, self._policy)
+        for name, tally in tallies.items():
+            self.book(name).own = tally
+        for book in reversed(self.tree.books.values()):
+            parts = [book.own, *(child.total for child in book.children.values())]
+            book.total = Tally(parts) if book.children else book.own
+
+    def _enter_pod(self, key: str, changes: Changes) -> None:
+        member, old = self._state.members.get(key), self.pods.pop(key, None)
+        placed = member.pod if member and holds_room(member.pod) else None
+        self.retotalled |= self.capacity.set_foreign(key, placed if member and not member.membership else None)
+        if new := self._entry(member) if member else None:
+            self.pods[key] = new
+        if old != new:
+            self._post(old, -1, changes)
+            self._post(new, 1, changes)
+        self.tenancy.discard(key)
+        if placed and placed.terminating:
+            self.tenancy.leaving[key] = placed
+        elif placed and new and member and member.membership:
+            if placed.priority < self.tenancy.lowest_priority(new.queue):
+                changes.prospects.add(new.queue)
+            self.tenancy.add(placed, new.queue, new.pools, self._state.starts[key], member.membership.time_limit)
+
+    def _entry(self, member: Member) -> Entry | None:
+        pod, membership, workload = member.pod, member.membership, member.workload_key
+        if membership is None or workload is None:
+            return None
+        columns: tuple[Column, ...]
+        if holds_room(pod):
+            columns = (
+                ("leaving",) if pod.terminating else ("allocated",) if membership.preemptible else ("allocated", "firm")
+            )
+            return Entry(membership.queue, workload, columns, self.capacity.region(pod.node), pod.requests)
+        if member.standing is not Standing.PENDING:
+            return None
+        cause, stuck = self._state.causes.get(pod.key), pod.key in self._state.stuck
+        columns = () if stuck else ("pending",)
+        if cause and cause.reason == UNSCHEDULABLE:
+            columns += ("marked_stuck" if stuck else "marked",)
+        return Entry(membership.queue, workload, columns, self.capacity.confining(pod), pod.requests, pod.created)
+
+    def _enter_holds(self, changes: Changes) -> None:
+        """A hold's charges follow its pods and its nodes' pools, so it is entered again when those may have changed."""
+        keys = changes.holds.union(*(self._holds_of.get(workload, ()) for workload in changes.workloads))
+        for key in keys.union(self._holds) if self.resized or changes.tree else keys:
+            if old := self._holds.pop(key, None):
+                self._holds_of[old.workload].remove(key)
+                if not self._holds_of[old.workload]:
+                    del self._holds_of[old.workload]
+                self._post_hold(self.held.pop(key), -1, changes)
+            if hold := self._state.holds.get(key):
+                self._holds[key], self.held[key] = hold, list(self._hold_entries(hold))
+                self._holds_of.setdefault(hold.workload, set()).add(key)
+                self._post_hold(self.held[key], 1, changes)
+            changes.holds.add(key)
+
+    def _hold_entries(self, hold: Hold) -> Iterator[Entry]:
+        for place in hold.places:
+            member = self._state.members.get(place.pod)
+            if member and member.membership and member.pod.uid == place.uid and member.standing is Standing.PENDING:
+                pod, columns = member.pod, tuple[Column, ...]()
+                if hold.purpose is not Purpose.RESERVATION:
+                    columns = ("promised",) if member.membership.preemptible else ("promised", "firm")
+                region = self.capacity.region(place.node) if place.node else self.capacity.confining(pod)
+                if hold.pool and hold.pool not in region:
+                    region = (CLUSTER, *sorted((*region[1:], hold.pool)))
+                yield Entry(member.membership.queue, hold.workload, columns, region, pod.requests)
+
+    def _post_hold(self, entries: list[Entry], times: int, changes: Changes) -> None:
+        for entry in entries:
+            changes.prospects.add(entry.queue)
+            if entry.columns:
+                self._post(entry, times, changes)
+            else:
+                changes.queues.update(book.name for book in self.book(entry.queue).path)
+
+    def _post(self, entry: Entry | None, times: int, changes: Changes) -> None:
+        if entry is None:
+            return
+        book = self.book(entry.queue)
+        if book.children:
+            book.own.post(entry, times)
+        for each in book.path:
+            each.total.post(entry, times)
+            changes.queues.add(each.name)
+        if times < 0 and entry.created is None:
+            changes.prospects.add(entry.queue)

@@ -1,0 +1,73 @@
+"""The figures of one queue, or of a subtree."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple, TypeVar, get_args
+
+from sortedcontainers import SortedList
+
+from moorage.core.model.queue import Account, Amounts, charges
+from moorage.core.model.resources import Resources
+
+K = TypeVar("K")
+
+Column = Literal["allocated", "leaving", "promised", "firm", "pending", "marked", "marked_stuck"]
+
+
+class Entry(NamedTuple):
+    """What one pod adds to its queue's figures."""
+
+    queue: str
+    workload: str
+    columns: tuple[Column, ...]
+    pools: tuple[str, ...]
+    requests: Resources
+    # None unless it is pending.
+    created: float | None = None
+
+
+class Tally:
+    def __init__(self, parts: Iterable["Tally"] = ()) -> None:
+        # Pods that hold room: those that stay, and those that are terminating.
+        self.allocated: dict[Account, int] = {}
+        self.leaving: dict[Account, int] = {}
+        # Holds, reservations apart.
+        self.promised: dict[Account, int] = {}
+        # What of the allocated and the promised is not preemptible.
+        self.firm: dict[Account, int] = {}
+        # Pending pods: those that are not stuck, and of those and of the stuck, the ones that ask for more nodes.
+        self.pending: dict[Account, int] = {}
+        self.marked: dict[Account, int] = {}
+        self.marked_stuck: dict[Account, int] = {}
+        # How many entries each workload has.
+        self.running: dict[str, int] = {}
+        self.waiting: dict[str, int] = {}
+        # The creation times of the pods in `pending`.
+        self.ages: SortedList[float] = SortedList()
+        for part in parts:
+            for name in (*get_args(Column), "running", "waiting"):
+                accrue(getattr(self, name), getattr(part, name), 1)
+            self.ages.update(part.ages)
+
+    def post(self, entry: Entry, times: int) -> None:
+        amounts = charges(entry.requests, entry.pools)
+        for column in entry.columns:
+            accrue(getattr(self, column), amounts, times)
+        accrue(self.running if entry.created is None else self.waiting, {entry.workload: 1}, times)
+        if entry.created is not None and "pending" in entry.columns:
+            (self.ages.add if times > 0 else self.ages.remove)(entry.created)
+
+    def usage(self) -> Amounts:
+        """Return what counts against its share: what it will hold once its victims have gone and its holds begun."""
+        if not self.promised:
+            return self.allocated
+        usage = dict(self.allocated)
+        accrue(usage, self.promised, 1)
+        return usage
+
+
+def accrue(sums: dict[K, int], amounts: Mapping[K, int], times: int) -> None:
+    for key, amount in amounts.items():
+        if new := sums.get(key, 0) + amount * times:
+            sums[key] = new
+        else:
+            sums.pop(key, None)

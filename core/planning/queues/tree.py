@@ -1,0 +1,154 @@
+"""The queue tree, from whatever plugins translated. A fault in one queue costs only the work in and below it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from moorage.core.errors import PluginError, did_you_mean
+from moorage.core.extensions.eviction import Preemption
+from moorage.core.extensions.queueing import Sharing
+from moorage.core.model.queue import CLUSTER, Account, Pool, Queue, spoken
+from moorage.core.model.workload import DEFAULT_QUEUE
+from moorage.core.planning.queues.tally import Tally, accrue
+from moorage.core.policy import Policy
+from moorage.core.state import ClusterState
+
+MOST_LEVELS = 32
+
+_INHERITED = ("order", "min_runtime", "sharing", "preemption")
+
+
+@dataclass(eq=False, repr=False)
+class Book:
+    """A queue in its place in the tree, with its figures."""
+
+    # With what it inherits filled in.
+    queue: Queue
+    declared: bool = True
+    parent: "Book | None" = None
+    children: dict[str, "Book"] = field(default_factory=dict)
+    # Itself and the queues above it, the root apart; and those of them that have a limit.
+    path: tuple["Book", ...] = ()
+    limited: tuple["Book", ...] = ()
+    # Why nothing may start in or below it.
+    problem: str = ""
+    # No less than its children's together, and no more than its limit.
+    guarantee: dict[Account, int] = field(default_factory=dict)
+    sharing: tuple[str, Sharing] | None = None
+    preemption: tuple[str, Preemption] | None = None
+    # Of its own pods, and of its subtree. They are one object for a leaf.
+    own: Tally = field(default_factory=Tally)
+    total: Tally = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name, self.total = self.queue.name, self.own
+
+    def adopt(self, child: "Book") -> None:
+        child.parent, child.path, self.children[child.name] = self, (child, *self.path), child
+        child.limited = tuple(book for book in child.path if book.queue.limit)
+        inherited = {name: getattr(self.queue, name) for name in _INHERITED if getattr(child.queue, name) is None}
+        child.queue = replace(child.queue, **inherited)
+
+
+def translate(state: ClusterState, policy: Policy) -> tuple[dict[str, Queue], dict[str, Pool]]:
+    queues: dict[str, Any] = {}
+    pools: dict[str, Any] = {}
+    for plugin, source in policy.queues:
+        for _, found in sorted(state.objects(source.kind.id).items()):
+            try:
+                translated = list(source.translate(found))
+                if not all(isinstance(each, Queue | Pool) and each.name for each in translated):
+                    raise TypeError("a queue source must give queues and pools, each with a name")
+            except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
+                translated = [Queue(name=found.name, problem=str(PluginError(plugin, error)))]
+            for each in translated:
+                (queues if isinstance(each, Queue) else pools).setdefault(each.name, each)
+    return queues, pools
+
+
+class Tree:
+    def __init__(self, queues: Mapping[str, Queue], pools: Iterable[str], policy: Policy) -> None:
+        self._sharings = {sharing.name: (plugin, sharing) for plugin, sharing in reversed(policy.sharing)}
+        preemptions = [(plugin, tactic) for plugin, tactic in policy.tactics if isinstance(tactic, Preemption)]
+        self._preemptions = {tactic.name: (plugin, tactic) for plugin, tactic in reversed(preemptions)}
+        self._pools = {CLUSTER, *pools}
+        defaults = Queue(
+            name="",
+            order="FIFO",
+            min_runtime=0.0,
+            sharing=policy.sharing[0][1].name if policy.sharing else None,
+            preemption=preemptions[0][1].name if preemptions else None,
+        )
+        self.root = Book(defaults, sharing=self._sharings.get(defaults.sharing or ""))
+        # Each after its parent.
+        self.books: dict[str, Book] = {}
+        every = {DEFAULT_QUEUE: Queue(name=DEFAULT_QUEUE), **queues}
+        for name in sorted(every):
+            self._add_with_ancestors(name, every)
+        self.books[DEFAULT_QUEUE].declared = DEFAULT_QUEUE in queues
+        for book in reversed(self.books.values()):
+            book.guarantee = _guarantee(book)
+
+    def add_unknown(self, name: str) -> Book:
+        """Make a place for the pods that name a queue that does not exist, or no longer does."""
+        book = self._add(Queue(name=name), self.root, "")
+        book.declared, book.problem = False, f"there is no queue {name[:64]!r}"
+        return book
+
+    def remove(self, book: Book) -> None:
+        del self.books[book.name], self.root.children[book.name]
+
+    def _add_with_ancestors(self, name: str, queues: Mapping[str, Queue]) -> None:
+        chain: dict[str, None] = {}
+        while name in queues and name not in self.books and name not in chain:
+            chain[name] = None
+            name = queues[name].parent
+        names = list(chain)
+        cycle = names[names.index(name) :] if name in chain else []
+        for at, each in enumerate(cycle):
+            shown = [*cycle[at : at + MOST_LEVELS], *cycle[: min(at, MOST_LEVELS)]][:MOST_LEVELS]
+            self._add(queues[each], self.root, f"its parents form a cycle: {' > '.join([*shown, each])}")
+        for each in reversed(names[: len(names) - len(cycle)]):
+            queue = queues[each]
+            parent = self.books.get(queue.parent) if queue.parent else self.root
+            if parent is None:
+                self._add(
+                    queue, self.root, f"its parent {queue.parent} does not exist{did_you_mean(queue.parent, queues)}"
+                )
+            elif len(parent.path) >= MOST_LEVELS:
+                self._add(queue, self.root, f"it is more than {MOST_LEVELS} levels deep")
+            else:
+                self._add(queue, parent, "")
+
+    def _add(self, queue: Queue, parent: Book, misplaced: str) -> Book:
+        book = self.books[queue.name] = Book(queue)
+        parent.adopt(book)
+        book.sharing = self._sharings.get(book.queue.sharing or "")
+        book.preemption = self._preemptions.get(book.queue.preemption or "")
+        fault = queue.problem or misplaced or self._fault(queue)
+        book.problem = f"queue {queue.name} is invalid: {fault}" if fault else parent.problem
+        return book
+
+    def _fault(self, queue: Queue) -> str:
+        for account, amount in sorted(queue.guarantee.items()):
+            if amount > queue.limit.get(account, amount):
+                limit = spoken(account, queue.limit[account])
+                return f"its guarantee of {spoken(account, amount)} is above its limit of {limit}"
+        if unknown := sorted({pool for pool, _ in (*queue.guarantee, *queue.limit)} - self._pools):
+            return f"there is no pool {unknown[0]}{did_you_mean(unknown[0], self._pools)}"
+        # With the plugins off, a queue that names their policies simply does without.
+        for what, name, known in (
+            ("sharing", queue.sharing, self._sharings),
+            ("preemption", queue.preemption, self._preemptions),
+        ):
+            if name and known and name not in known:
+                return f"its {what} {name} is not one of {', '.join(sorted(known))}"
+        return ""
+
+
+def _guarantee(book: Book) -> dict[Account, int]:
+    guarantee: dict[Account, int] = {}
+    for child in book.children.values():
+        accrue(guarantee, child.guarantee, 1)
+    guarantee |= {account: max(amount, guarantee.get(account, 0)) for account, amount in book.queue.guarantee.items()}
+    return {account: min(amount, book.queue.limit.get(account, amount)) for account, amount in guarantee.items()}

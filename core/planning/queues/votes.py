@@ -1,0 +1,50 @@
+"""Puts a workload to the admission vote, tier by tier."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from moorage.core.errors import PluginError
+from moorage.core.extensions.plugin import names_of
+from moorage.core.extensions.queueing import Applicant, Vote
+from moorage.core.model.pod import Cause
+from moorage.core.planning.view import View
+from moorage.core.policy import Policy
+
+
+class Votes:
+    def __init__(self, policy: Policy, view: View) -> None:
+        self._view = view
+        self._voters = sorted(policy.voters, key=lambda pair: pair[1].tier)
+        self._tiers = [list(tier) for _, tier in groupby(self._voters, key=lambda pair: pair[1].tier)]
+        self.uses = names_of(tuple(used for _, voter in self._voters for used in voter.uses))
+        # Some voter may read anything.
+        self.undeclared = any(voter.watches is None for _, voter in self._voters)
+
+    def __bool__(self) -> bool:
+        return bool(self._voters)
+
+    def objection(self, applicant: Applicant) -> Cause | None:
+        for tier in self._tiers:
+            permitted = False
+            for plugin, voter in tier:
+                try:
+                    vote = voter.vote(applicant, self._view)
+                    if isinstance(vote, Cause):
+                        return vote
+                    if not isinstance(vote, Vote):
+                        raise TypeError(f"a voter must return a Vote or a Cause, not {vote!r}")
+                except Exception as error:
+                    raise PluginError(plugin, error) from error
+                permitted |= vote is Vote.PERMIT
+            if permitted:
+                break
+        return None
+
+    def watched(self, applicant: Applicant) -> Iterator[str]:
+        """Name the queues on whose figures the vote hangs."""
+        path = applicant.queue.path
+        for plugin, voter in self._voters:
+            try:
+                yield from [queue.spec.name for queue in path if voter.watches and voter.watches(applicant, queue)]
+            except Exception as error:
+                raise PluginError(plugin, error) from error

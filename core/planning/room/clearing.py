@@ -1,0 +1,207 @@
+"""Finds pods whose going makes room for an ask, none of which could stay. Preemption, consolidation and reservation
+differ only in who may go and at what cost.
+
+1. Dive. Members are placed one by one, and where none fits, the cheapest node is opened. Choosing by node matters: the
+   cheapest pods in the cluster are scattered, and would open nothing for a pod that needs a whole node. With a
+   topology, this is priced in each of several domains.
+2. Top up. If the real search or a limit still says no, more are taken, in growing helpings, until both say yes.
+3. Reprieve. Each is put back, the dearest first, and stays if the ask still fits anywhere. Counting slots shows at no
+   cost that nearly all are needed; the rest are tried in halves.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from moorage.core.model.pod import Binding, Pod
+from moorage.core.planning.ask import Ask
+from moorage.core.planning.bare import BareCluster
+from moorage.core.planning.batches import Batch
+from moorage.core.planning.domains import Domains, within
+from moorage.core.planning.fitter import Fitter
+from moorage.core.planning.queues.headroom import Headroom
+from moorage.core.planning.room.leavers import Leavers, Unit
+from moorage.core.planning.room.offers import Offers, Price
+from moorage.core.planning.table import Mask
+
+# Of each level, those with the most room.
+_MOST_DOMAINS = 16
+# How many pods are taken on the chance that they are in the way.
+_MOST_GUESSES = 2048
+# How many members the reprieve may place in all.
+_REPRIEVE_BUDGET = 20_000
+
+
+class Plan(NamedTuple):
+    bindings: tuple[Binding, ...]
+    going: list[Pod]
+
+
+class Clearing:
+    """Use once, within `memo.lifting()`. After a success, those who go are lifted."""
+
+    def __init__(self, fitter: Fitter, bare: BareCluster, ask: Ask, headroom: Headroom, leavers: Leavers) -> None:
+        self._fitter = fitter
+        self._memo = fitter.memo
+        self._bare = bare
+        self._ask = ask
+        self._headroom = headroom
+        self._leavers = leavers
+        self._units: list[Unit] = []
+        self._bindings: tuple[Binding, ...] = ()
+        self._budget = _REPRIEVE_BUDGET
+        # Whether any pod had to go for want of nodes, and not of quota alone.
+        self.lacked_nodes = False
+
+    def run(self) -> Plan | None:
+        dived = self._dive_in_domains() if self._ask.topology else self._dive(self._leavers.stream, None)
+        self.lacked_nodes = bool(self._units) or not dived
+        if not (dived and self._fits()) and not self._top_up(dived=dived):
+            return None
+        self._reprieve()
+        return Plan(self._bindings, sorted(self._leavers.taken.values(), key=lambda pod: pod.key))
+
+    def _dive(self, stream: Callable[[], Iterator[Pod]], domain: Mask | None) -> bool:
+        """First keep to the pools where the limits leave room as things are, and then count on evictions for that."""
+        fence = self._headroom.fence(self._headroom.left())
+        for limits in (fence, None) if fence else (None,):
+            offers: dict[Batch, Offers] = {}
+
+            def make_room(batch: Batch, offers: dict[Batch, Offers] = offers) -> int | None:
+                if batch not in offers:
+                    offers[batch] = Offers(self._fitter, self._leavers, batch, stream(), domain)
+                return offers[batch].open(self._units)
+
+            with self._memo.trial():
+                search = self._fitter.search(self._ask, limits, within(domain))
+                search.batches.sort(key=lambda batch: -len(batch.pods))
+                if search.dive(make_room) is None:
+                    return True
+            self._undo()
+        return False
+
+    def _dive_in_domains(self) -> bool:
+        """A narrower domain wins only if it costs no more."""
+        table, pods = self._memo.table, list(self._leavers.stream())
+        rows = np.array([table.rows.get(pod.node, -1) for pod in pods], np.int64)
+        domains = Domains(self._ask, table, self._bare.slots(self._ask))
+        room = sum((self._fitter.slots(batch) for batch in self._ask.batches), np.zeros(len(table), np.int64))
+        best: tuple[tuple[object, ...], list[Unit]] | None = None
+        for depth in domains.depths:
+            found = 0
+            for domain in domains.viable(depth, by=-room):
+                inside = [pods[at] for at in np.flatnonzero(np.append(domain, False)[rows])]
+                if self._dive(inside.__iter__, domain):
+                    price = Price.of(self._units)
+                    if best is None or (price.cost, price.pods, -depth, price.tiebreak) < best[0]:
+                        best = (price.cost, price.pods, -depth, price.tiebreak), list(self._units)
+                    self._undo()
+                    if (found := found + 1) >= _MOST_DOMAINS:
+                        break
+        for unit in best[1] if best else ():
+            self._take(unit)
+        return best is not None
+
+    def _top_up(self, *, dived: bool) -> bool:
+        left, most = self._headroom.left(self._leavers.taken.values()), self._ask.most
+        tight = [limit for limit, amount in left.items() if amount < most[limit.account[1]]]
+        unjustified = not self._leavers.justified()
+        helping: Iterable[Pod] = ()
+        if dived and (tight or unjustified):
+            helping = (
+                pod
+                for pod in self._leavers.stream()
+                if self._headroom.eases(pod, tight) or (unjustified and self._leavers.justifies(pod))
+            )
+        guesses = islice(self._leavers.stream(), _MOST_GUESSES if self._is_intricate() else 0)
+        more, helping_size = self._taking(chain(helping, guesses)), 1
+        while sum(1 for _ in islice(more, helping_size)):
+            if self._fits():
+                return True
+            helping_size *= 2
+        return False
+
+    def _is_intricate(self) -> bool:
+        """Say whether a dive could miss a plan: the members differ, or they mind who their neighbours are."""
+        pod = self._ask.batches[0].pods[0]
+        return len(self._ask.batches) > 1 or bool(
+            pod.affinity or pod.spread or any(self._memo.index.terms_that_may_select(pod))
+        )
+
+    def _taking(self, pods: Iterable[Pod]) -> Iterator[Unit]:
+        for pod in pods:
+            if pod.key not in self._leavers.taken and (unit := self._leavers.unit(pod)):
+                self._take(unit)
+                yield unit
+
+    def _reprieve(self) -> None:
+        needed = self._surely_needed()
+        dearest_first = sorted(self._units, key=lambda unit: (unit.cost, unit.size, unit.tiebreak), reverse=True)
+        groups = [list(unit.pods.values()) for unit in dearest_first]
+        self._spare([group for group in groups if needed.isdisjoint(pod.key for pod in group)])
+        # The members of an elastic gang that are in nobody's way may be enough for it to go on.
+        for members in list(self._leavers.gangs()):
+            used = {binding.node for binding in self._bindings}
+            self._spare([[pod for pod in members if pod.node not in used]])
+            self._spare([[pod] for pod in members if pod.key not in needed and pod.key in self._leavers.taken])
+
+    def _surely_needed(self) -> set[str]:
+        """Name the pods that, if they stayed, would leave some batch too few slots."""
+        table, needed, anywhere = self._memo.table, set[str](), np.ones(len(self._memo.table), np.bool_)
+        if self._ask.topology:
+            anywhere = np.logical_or.reduce([~anywhere, *self._fitter.domains(self._ask).viable(0)])
+        for batch in self._ask.batches:
+            if not any(applied.rule.enforces_requests for applied in batch.shape.filters):
+                continue
+            slots, requests = self._fitter.slots(batch) * anywhere, batch.pods[0].requests
+            slack = int(slots.sum()) - self._ask.needed_of(batch)
+            for key, pod in self._leavers.taken.items():
+                if (row := table.rows.get(pod.node)) is not None and pod.node not in self._memo.pins:
+                    offered, used = table.nodes[row].allocatable, table.loads[row].requested
+                    free = (
+                        (offered.get(name, 0) - used.get(name, 0) - pod.requests.get(name, 0)) // amount
+                        for name, amount in requests.items()
+                    )
+                    if slots[row] - max(min(free), 0) > slack:
+                        needed.add(key)
+        return needed
+
+    def _spare(self, groups: list[list[Pod]]) -> None:
+        if not self._spare_all([pod for group in groups for pod in group]) and len(groups) > 1:
+            self._spare(groups[: len(groups) // 2])
+            self._spare(groups[len(groups) // 2 :])
+
+    def _spare_all(self, pods: Collection[Pod]) -> bool:
+        if not pods or self._budget <= 0:
+            return True
+        self._leavers.give_back(pods)
+        if self._leavers.coherent(pods):
+            self._budget -= self._ask.size
+            self._memo.put_back(pods)
+            if self._fits():
+                return True
+            self._memo.lift(pods)
+        self._leavers.take(pods)
+        return False
+
+    def _fits(self) -> bool:
+        left = self._headroom.left(self._leavers.taken.values())
+        if self._headroom.exceeded(left) or not self._leavers.justified():
+            return False
+        fence = self._headroom.fence(left)
+        bindings = self._fitter.fit(self._ask, fence)
+        self._bindings = bindings or self._bindings
+        return bindings is not None
+
+    def _take(self, unit: Unit) -> None:
+        self._leavers.take(unit.pods.values())
+        self._memo.lift(unit.pods.values())
+        self._units.append(unit)
+
+    def _undo(self) -> None:
+        pods = list(self._leavers.taken.values())
+        self._leavers.give_back(pods)
+        self._memo.put_back(pods)
+        self._units.clear()

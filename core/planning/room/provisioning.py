@@ -1,0 +1,83 @@
+"""Admits work on quota alone where a pool can grow to take it."""
+
+from moorage.core.events import Held, Released
+from moorage.core.model.hold import Hold, Purpose
+from moorage.core.model.pod import Binding, Cause, Pod
+from moorage.core.model.quantity import format_amount, format_seconds
+from moorage.core.model.queue import Pool
+from moorage.core.planning.case import Case
+from moorage.core.reasons import OVER_LIMIT, POOL_AT_MAXIMUM, REQUEUED
+
+_FIRST_PAUSE_SECONDS = 60.0
+_LONGEST_PAUSE_SECONDS = 3600.0
+
+
+def pools_for(case: Case) -> list[Pool]:
+    """List the scalable pools whose nodes would suit the bulk of its pods."""
+    if not (scalable := case.bench.ledger.capacity.scalable):
+        return []
+    pod = max(case.ask.batches, key=lambda batch: len(batch.pods)).pods[0]
+    return [pool for pool in scalable if _suits(pool, pod)]
+
+
+def could_ever_take(pool: Pool, case: Case) -> bool:
+    headroom = case.headroom(())
+    within_limits = not headroom.exceeded(headroom.unused(), (*headroom.sure_region(), pool.name))
+    return within_limits and all(case.ask.requests.get(name, 0) <= most for name, most in (pool.maximum or {}).items())
+
+
+def provision(case: Case, pools: list[Pool]) -> Held | Cause:
+    """Hold quota in the first pool that can take it, or say why none can."""
+    requeued, causes = case.bench.state.requeued.get(case.need.key), []
+    if requeued and case.now < requeued.until:
+        case.wakes.by(requeued.until, repeats=True)
+        pause = format_seconds(requeued.seconds)
+        return Cause(REQUEUED, f"no nodes came for {case.need.title}, which asks again after a pause of {pause}")
+    for pool in pools:
+        if (cause := obstacle_in(pool, case)) is None:
+            places = tuple(Binding(pod.key, pod.uid, "") for pod in case.ask.minimum())
+            return Held(case.need.key, case.new_hold(Purpose.PROVISIONING, places, pool=pool.name))
+        causes.append(cause)
+    return causes[0]
+
+
+def obstacle_in(pool: Pool, case: Case) -> Cause | None:
+    headroom, ledger, requests = case.headroom(case.ignored), case.bench.ledger, case.ask.requests
+    left = headroom.left()
+    if limit := headroom.exceeded(left, (*headroom.sure_region(), pool.name)):
+        return Cause(OVER_LIMIT, headroom.explain(limit, left))
+    tallies = [book.total for book in ledger.tree.root.children.values()]
+    for name, most in sorted((pool.maximum or {}).items()):
+        account = (pool.name, name)
+        used = sum(
+            column.get(account, 0) for each in tallies for column in (each.allocated, each.leaving, each.promised)
+        )
+        used += ledger.capacity.foreign.get(account, 0)
+        if name in requests and used + requests[name] > most:
+            figures = (format_amount(name, amount) for amount in (most, used, requests[name]))
+            template = "can grow to {} " + name + ", of which {} are taken, and {} more are needed"
+            return Cause(POOL_AT_MAXIMUM, f"pool {pool.name} {template.format(*figures)}")
+    return None
+
+
+def give_up(case: Case, hold: Hold, pool: Pool) -> Released:
+    last = case.bench.state.requeued.get(case.need.key)
+    # A workload's pods may time out one after another, which is one failure.
+    pause = _FIRST_PAUSE_SECONDS if last is None else last.seconds * (2 if last.until <= hold.since else 1)
+    message = f"pool {pool.name} did not grow within {format_seconds(pool.timeout)}"
+    return Released(case.need.key, hold.key, message, requeue=min(pause, _LONGEST_PAUSE_SECONDS))
+
+
+def _suits(pool: Pool, pod: Pod) -> bool:
+    """Of a new node, only the pool's labels and taints are known. Other labels may be whatever the pod wants."""
+    offered = pool.maximum or {}
+    if offered.keys().isdisjoint(pod.requests) or any("/" in name and name not in offered for name in pod.requests):
+        return False
+    if any(taint.effect != "PreferNoSchedule" and not taint.tolerated_by(pod) for taint in pool.taints):
+        return False
+    return pod.node_terms is None or any(
+        term.match_expressions
+        and not term.match_fields
+        and all(each.accepts(pool.labels[each.key]) for each in term.match_expressions if each.key in pool.labels)
+        for term in pod.node_terms
+    )

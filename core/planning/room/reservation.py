@@ -1,0 +1,92 @@
+"""Holds, for a starved workload, the room that frees soonest."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from moorage.core.events import Bind, Held
+from moorage.core.model.hold import Hold, Purpose
+from moorage.core.model.pod import Pod, is_fixture
+from moorage.core.planning.case import Case
+from moorage.core.planning.room.clearing import Clearing
+from moorage.core.planning.room.holds import overdue_at
+from moorage.core.planning.room.leavers import Leavers, Unit
+from moorage.core.planning.room.preemption import outranked, places_of
+
+# Pods end before their limits, so other nodes may come to free sooner than the held ones.
+_REVIEW_SECONDS = 60.0
+
+# Their pods are replaced when they end, and seldom do.
+_SERVICES = ("ReplicaSet", "ReplicationController", "StatefulSet")
+
+
+def review_at(case: Case, hold: Hold) -> float:
+    return hold.since + _REVIEW_SECONDS if case.bench.state.vacated > hold.since else math.inf
+
+
+def reserve(case: Case, depth: int) -> Bind | Held | None:
+    bench, wakes = case.bench, case.wakes
+    # It will start later, so it can backfill nothing.
+    ignored = outranked(case) | ({case.hold.key} if case.hold else set())
+    wakes.on_unreserved = True
+    if len(bench.holds.windows.keys() - ignored) >= depth and _count_rivals(case, ignored) >= depth:
+        return None
+    wakes.on_room, wakes.on_victims = True, wakes.on_victims or len(case.ask.batches) > 1
+    bench.holds.show(ignored)
+    with bench.memo.lifting():
+        clearing = Clearing(bench.fitter, bench.bare, case.ask, case.headroom(ignored), _Departures(case))
+        plan = clearing.run()
+    if plan is None:
+        return None
+    if not plan.going:
+        return case.bind(plan.bindings)
+    places = plan.bindings if clearing.lacked_nodes else tuple(replace(each, node="") for each in plan.bindings)
+    start = max(case.now, *map(bench.holds.end, plan.going))
+    return Held(
+        case.need.key,
+        case.new_hold(Purpose.RESERVATION, places, places_of(plan.going), start if start < math.inf else None),
+    )
+
+
+def _count_rivals(case: Case, ignored: frozenset[str]) -> int:
+    """Count the reservations of nodes that it could use, or of quota alone under a limit that it shares."""
+    bench, rows, usable = case.bench, case.bench.memo.table.rows, case.bench.bare.usable(case.ask)
+
+    def is_rival(key: str) -> bool:
+        if pins := bench.holds.pins.get(key):
+            return any(usable[rows[node]] for node in pins if node in rows)
+        books = (book for entry in bench.ledger.held[key][:1] for book in bench.ledger.book(entry.queue).limited)
+        return any(book in case.book.limited for book in books)
+
+    return sum(map(is_rival, bench.holds.windows.keys() - ignored))
+
+
+class _Departures(Leavers):
+    """Pods cost the time at which they will have gone. Where that is unknown, the fewest are awaited."""
+
+    patience = 16
+
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        self._bench = case.bench
+        self._now = case.now
+        self._held = case.hold.nodes if case.hold else set()
+
+    def stream(self) -> Iterator[Pod]:
+        state, tenancy, table = self._bench.state, self._bench.ledger.tenancy, self._bench.memo.table
+        yield from (pod for _, pod in sorted(tenancy.leaving.items()))
+        yield from (state.members[key].pod for _, key in tenancy.deadlines)
+        emptiest = (table.nodes[row].name for row in np.argsort(table.requested("pods"), kind="stable"))
+        for nodes in (sorted(self._held), (node for node in emptiest if node not in self._held)):
+            for load in filter(None, map(state.loads.get, nodes)):
+                yield from (pod for pod in load.pods if self._bench.holds.end(pod) == math.inf)
+
+    def unit(self, pod: Pod) -> Unit | None:
+        member, end = self._bench.state.members.get(pod.key), self._bench.holds.end(pod)
+        if member is None or not member.pod.node or overdue_at(pod) <= self._now:
+            return None
+        if end == math.inf and (is_fixture(pod) or any(owner.kind in _SERVICES for owner in pod.owners)):
+            return None
+        return Unit({pod.key: pod}, (max(end, self._now),), 1, pod.node not in self._held)

@@ -1,0 +1,95 @@
+"""The decisions that no candidate asks for: on time limits, broken gangs, and holds that have lost their pods."""
+
+import math
+
+from moorage.core.events import Evict, Ground, Released
+from moorage.core.extensions.eviction import GangRelease
+from moorage.core.model.hold import Hold, Purpose
+from moorage.core.model.quantity import format_seconds
+from moorage.core.model.workload import Standing
+from moorage.core.planning.agenda import Agenda
+from moorage.core.planning.bench import Bench
+from moorage.core.planning.candidates import title_of
+from moorage.core.planning.changes import Changes
+from moorage.core.planning.room.preemption import places_of
+
+
+class Upkeep:
+    def __init__(self, bench: Bench, agenda: Agenda) -> None:
+        self._bench = bench
+        self._agenda = agenda
+        self._release = bench.policy.tactic(GangRelease)
+        self._unchecked: set[str] = set()
+
+    def catch_up(self, changes: Changes) -> None:
+        self._unchecked |= changes.holds
+
+    def next_timer(self) -> float:
+        return min(self._next_time_limit()[0], self._next_release()[0])
+
+    def lapsed_hold(self) -> Released | None:
+        while self._unchecked:
+            hold = self._bench.state.holds.get(key := min(self._unchecked))
+            if hold and not self._is_wanted(hold):
+                return Released(hold.workload, key, "its pods no longer wait for it")
+            self._unchecked.remove(key)
+        return None
+
+    def time_limit(self, now: float) -> Evict | None:
+        time, pod = self._next_time_limit()
+        if time > now:
+            return None
+        member = self._bench.state.members[pod]
+        assert member.membership is not None
+        limit = format_seconds(member.membership.time_limit or 0)
+        return self._end(member.workload_key or "", Ground.TIME_LIMIT, f"reached its time limit of {limit}")
+
+    def gang_release(self, now: float) -> Evict | None:
+        time, workload = self._next_release()
+        if self._release is None or time > now:
+            return None
+        return self._end(
+            workload, Ground.GANG_RELEASED, f"stayed below its minimum for {format_seconds(self._release.after)}"
+        )
+
+    def _is_wanted(self, hold: Hold) -> bool:
+        state = self._bench.state
+        for place in hold.places:
+            member = state.members.get(place.pod)
+            if not member or (member.pod.uid, member.workload_key, member.standing) != (
+                place.uid,
+                hold.workload,
+                Standing.PENDING,
+            ):
+                return False
+        candidate = self._agenda.candidate_of(hold.workload, hold.places[0].pod)
+        return candidate is not None and candidate.key == hold.key
+
+    def _next_time_limit(self) -> tuple[float, str]:
+        state, first = self._bench.state, (math.inf, "")
+        for deadline, pod in self._bench.ledger.tenancy.deadlines:
+            if deadline >= first[0]:
+                break
+            first = min(first, (max(deadline, state.spared.get(pod, deadline)), pod))
+        return first
+
+    def _next_release(self) -> tuple[float, str]:
+        state, first = self._bench.state, (math.inf, "")
+        for workload, since in state.short_since.items() if self._release and state.short_since else ():
+            assert self._release is not None
+            hold = state.holds.get(workload)
+            if (
+                since is None
+                or (hold and hold.purpose is not Purpose.RESERVATION)
+                or since + self._release.after > first[0]
+            ):
+                continue
+            if running := state.workloads[workload].running():
+                spared = max(state.spared.get(member.pod.key, since) for member in running)
+                first = min(first, (max(since + self._release.after, spared), workload))
+        return first
+
+    def _end(self, workload: str, ground: Ground, what: str) -> Evict:
+        roster = self._bench.state.workloads[workload]
+        victims = places_of(member.pod for member in roster.running())
+        return Evict(workload, victims, ground, f"{title_of(roster.workload())} {what}")

@@ -1,0 +1,70 @@
+"""The messages of waits that involve limits and holds."""
+
+from moorage.core.model.hold import Hold, Purpose
+from moorage.core.model.quantity import timestamp
+from moorage.core.planning.candidates import title_of
+from moorage.core.planning.case import Case
+from moorage.core.planning.failure import Failure
+from moorage.core.planning.queues.headroom import Headroom, Limit
+
+_MOST_NAMES = 3
+
+
+def lack_of_nodes(case: Case, failure: Failure) -> str:
+    """Held room is the cause only if it would fit there. Otherwise the nodes are described without their holds."""
+    bench, fence = case.bench, case.fence()
+    if binding := bench.holds.pins.keys() - case.ignored:
+        bench.holds.show(every := frozenset(bench.holds.pins))
+        placed = bench.placer.place(case.ask, fence, every)
+        if not isinstance(placed, Failure):
+            nodes = {each.node for each in placed}
+            there = [key for key in binding if not nodes.isdisjoint(bench.holds.pins[key])]
+            return f"the room that it would fit is held for {_holders(case, there or list(binding))}"
+        failure = placed
+    else:
+        bench.holds.show(case.ignored)
+    return bench.placer.message(case.need, case.ask, failure, fence)
+
+
+def over_limit(case: Case, headroom: Headroom, limit: Limit) -> str:
+    ledger = case.bench.ledger
+    held = (
+        key for key, entries in ledger.held.items() if key not in case.ignored and headroom.counts(entries, [limit])
+    )
+    holders = _holders(case, list(held))
+    return headroom.explain(limit, headroom.left()) + (f". \nSome of it is held for {holders}." if holders else "")
+
+
+def preempting(case: Case, hold: Hold) -> str:
+    leaving = len(case.bench.holds.awaited(hold))
+    return f"{case.need.title} waits for {leaving} pod(s) to leave the room that it has been given"
+
+
+def with_hold(case: Case, hold: Hold, message: str) -> str:
+    if hold.purpose is Purpose.PREEMPTION:
+        return message
+    if hold.purpose is Purpose.PROVISIONING:
+        return f"{message.rstrip('.')}. \nIt is admitted on quota, and waits for pool {hold.pool} to grow."
+    what, when = f"Room on {len(hold.nodes)} node(s)" if hold.nodes else "Quota", _when(case, hold)
+    if not (when or case.need.shortfall):
+        return message
+    return (
+        f"{message.rstrip('.')}. \n{what} is held for it{when or ', but not all that it waits for has a time limit'}."
+    )
+
+
+def _holders(case: Case, keys: list[str]) -> str:
+    state = case.bench.state
+    holds = {state.holds[key].workload: state.holds[key] for key in sorted(keys)}
+    named = [
+        title_of(state.workloads[key].workload()) + _when(case, hold)
+        for key, hold in holds.items()
+        if key in state.workloads
+    ]
+    more = f" and {len(named) - _MOST_NAMES} more" if len(named) > _MOST_NAMES else ""
+    return "; ".join(named[:_MOST_NAMES]) + more
+
+
+def _when(case: Case, hold: Hold) -> str:
+    start = case.bench.holds.expected_start(hold)
+    return "" if start is None else f", expected to start by {timestamp(start, 'seconds')}"

@@ -1,0 +1,65 @@
+"""Divides one resource: guarantees first, and then the rest by priority and, within a priority, by weight."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from moorage.core.api import Share
+
+
+class Part(NamedTuple):
+    want: int
+    guarantee: int
+    priority: int
+    weight: float
+    # What it counts as having had already.
+    head_start: int = 0
+
+
+def divide(total: int, parts: Sequence[Part]) -> list[Share]:
+    """A share that falls between two whole numbers may be reclaimed up to the lower, and is safe up to the higher."""
+    given = [min(part.want, part.guarantee) for part in parts]
+    shares = [Share(amount, amount, amount) for amount in given]
+    left = total - sum(given)
+    bands: dict[tuple[bool, int], list[int]] = defaultdict(list)
+    for at, part in enumerate(parts):
+        if part.want > given[at]:
+            # A queue of weight 0 gets only what nobody else wants.
+            bands[part.weight == 0, -part.priority].append(at)
+    for _, band in sorted(bands.items()):
+        if left <= 0:
+            break
+        thirsts = [
+            (parts[at].want - given[at], max(round(parts[at].weight * 1000), 1), parts[at].head_start) for at in band
+        ]
+        for at, (amount, least, most) in zip(band, _fill(left, thirsts), strict=True):
+            shares[at] = Share(given[at] + amount, given[at] + least, given[at] + most)
+            left -= amount
+    return shares
+
+
+def _fill(total: int, thirsts: Sequence[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    """Raise one level for all, each (want, weight, head start) taking `level * weight - head start`, up to its want."""
+    if sum(want for want, _, _ in thirsts) <= total:
+        return [(want, want, want) for want, _, _ in thirsts]
+    starts = ((start / weight, True, at) for at, (_, weight, start) in enumerate(thirsts))
+    ends = (((start + want) / weight, False, at) for at, (want, weight, start) in enumerate(thirsts))
+    # Those that are filling have `level * weights - spare` between them, less the total.
+    spare, weights, filling, full = total, 0, set[int](), set[int]()
+    for level, begins, at in sorted([*starts, *ends], key=lambda event: (event[0], not event[1])):
+        if weights and level * weights > spare:
+            break
+        want, weight, start = thirsts[at]
+        spare, weights = (spare + start, weights + weight) if begins else (spare - start - want, weights - weight)
+        (filling.add if begins else full.add)(at)
+    result, remainders = [(0, 0, 0)] * len(thirsts), []
+    for at in filling:
+        want, weight, start = thirsts[at]
+        whole, remainder = (want + start, 0) if at in full else divmod(spare * weight, weights)
+        least = min(max(whole - start, 0), want)
+        result[at] = (least, least, min(least + bool(remainder), want))
+        remainders.append((-remainder, at))
+    for _, at in sorted(remainders)[: max(total - sum(amount for amount, _, _ in result), 0)]:
+        _, least, most = result[at]
+        result[at] = (most, least, most)
+    return result

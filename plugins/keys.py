@@ -1,0 +1,28 @@
+"""Reads one of Moorage's own keys on a pod. It is no plugin itself."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from moorage.core.api import INVALID_WORKLOAD, Annotator, Cause, Membership, Pod
+
+PREFIX = "moorage.dev/"
+
+
+def reading(name: str, apply: Callable[[Membership, str], Membership], *, label: bool = False) -> Annotator:
+    """`apply` raises ValueError for a malformed value. That, or a key in the wrong place, holds the workload back."""
+    key = PREFIX + name
+
+    def annotate(pod: Pod, membership: Membership) -> Membership:
+        if key not in pod.labels and key not in pod.annotations:
+            return membership
+        value = (pod.labels if label else pod.annotations).get(key)
+        try:
+            if value is None:
+                raise ValueError(f"it must be {'a label' if label else 'an annotation'}")
+            return apply(membership, value.strip())
+        except ValueError as error:
+            cause = Cause(INVALID_WORKLOAD, f"pod {pod.name} has a bad {key}: {error}")
+            return replace(membership, obstacle=membership.obstacle or cause)
+
+    return Annotator(annotate)

@@ -1,0 +1,25 @@
+"""Holds the room that frees soonest for a starved workload. Others may use it if their time limits end first."""
+
+from typing import Annotated
+
+import msgspec
+
+from moorage.core.api import About, Reservation, hookimpl, parse_seconds
+
+
+class Settings(msgspec.Struct, frozen=True):
+    after: str | float = "10m"
+    depth: Annotated[int, msgspec.Meta(ge=1, le=100)] = 1
+
+    def __post_init__(self) -> None:
+        parse_seconds(self.after)
+
+
+@hookimpl
+def moorage_about() -> About:
+    return About(rank=330, settings=Settings)
+
+
+@hookimpl
+def moorage_tactics(settings: Settings) -> list[Reservation]:
+    return [Reservation(after=parse_seconds(settings.after), depth=settings.depth)]
