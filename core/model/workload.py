@@ -82,6 +82,8 @@ def minimums(membership: Membership) -> dict[str, int]:
 
 def enclosing_sets(membership: Membership) -> tuple[str, ...]:
     """Return the pod's own set and each one round it."""
+    if not membership.pod_sets:
+        return (WHOLE,)
     parents = {pod_set.name: pod_set.parent for pod_set in membership.pod_sets}
     names = [membership.pod_set]
     while names[-1] != WHOLE:

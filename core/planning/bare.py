@@ -23,6 +23,7 @@ from moorage.core.planning.table import Mask, Numbers
 from moorage.core.planning.view import View
 
 _MOST_VERDICTS = 4096
+_MOST_COLUMNS = 256
 
 
 class BareCluster:
@@ -37,12 +38,14 @@ class BareCluster:
         self._touched: set[str] = set()
         self._used: set[str] = set()
         self._verdicts: dict[Hashable, bool] = {}
+        self._slots: dict[Hashable, list[Numbers]] = {}
 
     def catch_up(self, changes: Changes) -> None:
         self._nodes |= changes.nodes
         self._touched |= changes.touched
         if changes.nodes or changes.tree or changes.touched & self._used:
             self._verdicts.clear()
+            self._slots.clear()
         if len(self._nodes) > 2 * len(self._real.table):
             self._bring_up_to_date()
 
@@ -63,8 +66,13 @@ class BareCluster:
         return usable
 
     def slots(self, ask: Ask) -> list[Numbers]:
-        self._bring_up_to_date()
-        return [self._fitter.slots(batch) for batch in _relaxed(ask).batches]
+        if ask.signature not in self._slots:
+            if sum(map(len, self._slots.values())) >= _MOST_COLUMNS:
+                self._slots.clear()
+            self._bring_up_to_date()
+            self._used |= ask.uses()
+            self._slots[ask.signature] = [self._fitter.slots(batch) for batch in _relaxed(ask).batches]
+        return self._slots[ask.signature]
 
     def _bring_up_to_date(self) -> None:
         state = self._memo.state = self._real.state

@@ -103,6 +103,8 @@ class View:
         objects = self._objects(kind)
         if namespace is None:
             return sorted(objects.values(), key=_by_key)
+        if not objects:
+            return []
         if kind.id not in self._by_namespace or self._by_namespace[kind.id][0] is not objects:
             self._by_namespace[kind.id] = objects, {}
             for each in self.objects(kind):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder, PoolBuilder, QueueBuilder
 from moorage.adapters.testing.scenario import policy_with
-from moorage.core.api import Bind, BindFailed, Binding, Evict, EvictFailed, Ground, Held, Observed, Started, Wait
+from moorage.core.api import Bind, BindFailed, Binding, Evict, EvictFailed, Held, Observed, Started, Wait
 from moorage.core.snapshot import plain_slices
 from tests.support import invariants, sharing
 from tests.support.scene import Scene
@@ -160,7 +160,11 @@ class SharedHistory:
 
     def pod(self):
         pick = self.pick
-        pod = PodBuilder(f"p{self.scene.state.seq}").queue(pick([*LEAVES, "a", "c", "default"])).priority(pick([0, 0, 1, 2]))
+        pod = (
+            PodBuilder(f"p{self.scene.state.seq}")
+            .queue(pick([*LEAVES, "a", "c", "default"]))
+            .priority(pick([0, 0, 1, 2]))
+        )
         pod = pod.requests(cpu=pick([1, 1, 2, 4]), gpus=pick([0, 1, 1, 1, 2, 4]))
         if self.rng.random() < 0.7:
             pod = pod.owner(OwnerBuilder("Job", "job", "batch/v1"))
@@ -171,7 +175,10 @@ class SharedHistory:
             (0.05, lambda: pod.merge({"spec": {"preemptionPolicy": "Never"}})),
             (0.2, lambda: pod.label("guarded", "yes")),
             (0.08, lambda: pod.host_port(80)),
-            (0.06, lambda: pod.label("shy", "yes").anti_affinity({"shy": "yes"}, pick(["rack", "kubernetes.io/hostname"]))),
+            (
+                0.06,
+                lambda: pod.label("shy", "yes").anti_affinity({"shy": "yes"}, pick(["rack", "kubernetes.io/hostname"])),
+            ),
         ]
         for probability, option in options:
             pod = option() if self.chance(probability) else pod
@@ -213,7 +220,13 @@ class SharedHistory:
         timed_out = scene.state.starts.get(pod.key, scene.now) + sharing.time_limit_of(pod) <= scene.now
         scene.delete(pod)
         if pod.owners and not (timed_out or pod.finished) and pod.scheduler == "moorage":
-            fresh = {"uid": f"u{scene.state.seq}", "node": "", "terminating": False, "leaves": 0.0, "created": scene.now}
+            fresh = {
+                "uid": f"u{scene.state.seq}",
+                "node": "",
+                "terminating": False,
+                "leaves": 0.0,
+                "created": scene.now,
+            }
             scene.record(Observed(replace(pod, **fresh)))
 
     def refuse_eviction(self):
@@ -242,7 +255,10 @@ class SharedHistory:
         for node in self.some(self.scene.state.nodes.values()):
             self.scene.delete(node)
             self.plan(steps=self.pick([0, 200]))
-            for pod in sorted(self.scene.state.loads[node.name].pods if node.name in self.scene.state.loads else (), key=lambda pod: pod.key):
+            for pod in sorted(
+                self.scene.state.loads[node.name].pods if node.name in self.scene.state.loads else (),
+                key=lambda pod: pod.key,
+            ):
                 self.remove(pod)
 
     def edit_budget(self):

@@ -63,12 +63,16 @@ class Facts:
     def __init__(self, state):
         self.state = state
         self.pods = {
-            key: replace(pod, node=pod.node or state.assumed.get(key, ""), terminating=pod.terminating or key in state.evicting)
+            key: replace(
+                pod, node=pod.node or state.assumed.get(key, ""), terminating=pod.terminating or key in state.evicting
+            )
             for key, pod in state.pods.items()
         }
         self.specs = {name: found.body.spec for name, found in state.objects("Queue.moorage.dev").items()}
         self.pools = {name: found.body.spec.node_labels for name, found in state.objects("Pool.moorage.dev").items()}
-        self.world = World(dict(state.nodes.items()), [pod for pod in self.pods.values() if pod.node and not pod.finished], {})
+        self.world = World(
+            dict(state.nodes.items()), [pod for pod in self.pods.values() if pod.node and not pod.finished], {}
+        )
 
     @cached_property
     def groups(self):
@@ -140,10 +144,16 @@ class Facts:
             return False
         for queue in path:
             spec, limits = self.specs[queue], self.quotas(queue, "limit")
-            running = {workload_of(pod) for pod in self.world.placed if pod.scheduler == "moorage" and queue in self.path(queue_of(pod))}
+            running = {
+                workload_of(pod)
+                for pod in self.world.placed
+                if pod.scheduler == "moorage" and queue in self.path(queue_of(pod))
+            }
             if any(amount > limits.get(account, amount) for account, amount in self.quotas(queue, "guarantee").items()):
                 return False
-            if spec.state == "Closed" or (not begun and (spec.state == "Draining" or len(running) >= (spec.max_running or 999))):
+            if spec.state == "Closed" or (
+                not begun and (spec.state == "Draining" or len(running) >= (spec.max_running or 999))
+            ):
                 return False
         return True
 
@@ -190,8 +200,15 @@ def check_victims_are_fair_game(state, evict, now):
         if evict.ground is Ground.PREEMPTED and queue_of(pod) == asker.queue:
             assert facts.groups[workload_of(pod)].priority < asker.priority, f"{pod.key} is not of lower priority"
         elif evict.ground is Ground.PREEMPTED and queue_of(pod) in facts.specs and not state.holds:
-            guarantee, staying = facts.quotas(queue_of(pod), "guarantee"), [p for p in facts.world.placed if not p.terminating]
-            covered = [facts.usage(staying, queue_of(pod), "", name) <= guarantee.get(("", name), 0) for name in pod.requests if name != "pods"]
+            guarantee, staying = (
+                facts.quotas(queue_of(pod), "guarantee"),
+                [p for p in facts.world.placed if not p.terminating],
+            )
+            covered = [
+                facts.usage(staying, queue_of(pod), "", name) <= guarantee.get(("", name), 0)
+                for name in pod.requests
+                if name != "pods"
+            ]
             assert not all(covered) or queue_of(pod) in facts.path(asker.queue), f"{pod.key} is within its guarantee"
     for budget in state.objects("PodDisruptionBudget.policy").values():
         selector = budget.body.spec.selector.selector()
@@ -213,7 +230,7 @@ def check_plan_places(state, evict):
 def check_none_could_be_spared(state, evict):
     """No needless deaths. Other holds change what fits, and have a check of their own."""
     facts, going = Facts(state), {each.pod for each in evict.hold.awaits}
-    if state.holds.keys() - {evict.hold.key}:
+    if set(state.holds) - {evict.hold.key}:
         return False
     asker, by_group = facts.groups[evict.workload], defaultdict(set)
     pods = asker.pending if asker.missing else [facts.pods[evict.hold.places[0].pod]]
@@ -226,7 +243,9 @@ def check_none_could_be_spared(state, evict):
         if not (reclaims and group.queue == asker.queue):
             singly = group.started - len(victims) + 1 >= group.size
             for spared in [{victim} for victim in victims] if singly else [victims]:
-                assert not facts.can_start(facts.without(going - spared), pods, asker.missing or 1), f"{spared} could be spared"
+                assert not facts.can_start(facts.without(going - spared), pods, asker.missing or 1), (
+                    f"{spared} could be spared"
+                )
     return True
 
 
@@ -242,11 +261,20 @@ def check_held_room_is_kept(state, bind, now):
         if not hold.nodes or backfills or yields or taker.queue != holder.queue or taker.priority > holder.priority:
             continue
         start = -1 if hold.start is None else hold.start
-        ending = {pod.key for pod in facts.world.placed if pod.terminating or state.starts.get(pod.key, 10**9) + time_limit_of(pod) <= start}
-        before = after = facts.without(ending | {each.pod for each in hold.awaits if facts.pods.get(each.pod) and facts.pods[each.pod].uid == each.uid})
+        ending = {
+            pod.key
+            for pod in facts.world.placed
+            if pod.terminating or state.starts.get(pod.key, 10**9) + time_limit_of(pod) <= start
+        }
+        before = after = facts.without(
+            ending
+            | {each.pod for each in hold.awaits if facts.pods.get(each.pod) and facts.pods[each.pod].uid == each.uid}
+        )
         for pod, node in pods:
             after = after.with_pod(pod, node)
-        assert _holds_out(facts, after, hold) or not _holds_out(facts, before, hold), f"{bind.workload} takes {hold.key}'s room"
+        assert _holds_out(facts, after, hold) or not _holds_out(facts, before, hold), (
+            f"{bind.workload} takes {hold.key}'s room"
+        )
 
 
 def _holds_out(facts, world, hold):
@@ -269,8 +297,12 @@ def check_nothing_entitled_waits(state):
             cause = state.causes[pods[0].key]
             if cause.reason in ("WaitingInLine", "OverGuarantee"):
                 continue
-            named = any(f"{name.split('/')[1]} {name.split('/')[0]}/{name.split('/')[2]}" in cause.message for name in holders)
-            by_hold = named or (holders and cause.reason in ("TooManyRunning", "OverLimit", "PoolAtMaximum", "Requeued"))
+            named = any(
+                f"{name.split('/')[1]} {name.split('/')[0]}/{name.split('/')[2]}" in cause.message for name in holders
+            )
+            by_hold = named or (
+                holders and cause.reason in ("TooManyRunning", "OverLimit", "PoolAtMaximum", "Requeued")
+            )
             assert by_hold, f"{key} waits though it fits: {cause}"
 
 

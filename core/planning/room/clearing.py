@@ -4,13 +4,14 @@ differ only in who may go and at what cost.
 1. Dive. Members are placed one by one, and where none fits, the cheapest node is opened. Choosing by node matters: the
    cheapest pods in the cluster are scattered, and would open nothing for a pod that needs a whole node. With a
    topology, this is priced in each of several domains.
-2. Top up. If the real search or a limit still says no, more are taken, in growing helpings, until both say yes.
+2. Top up. If a limit still says no, more of those that count against it are taken. If the dive could have missed a
+   plan, as with unlike members or affinity, everybody is.
 3. Reprieve. Each is put back, the dearest first, and stays if the ask still fits anywhere. Counting slots shows at no
    cost that nearly all are needed; the rest are tried in halves.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -100,28 +101,44 @@ class Clearing:
                     self._undo()
                     if (found := found + 1) >= _MOST_DOMAINS:
                         break
-        for unit in best[1] if best else ():
-            self._take(unit)
+        self._take(best[1] if best else ())
         return best is not None
 
     def _top_up(self, *, dived: bool) -> bool:
         left, most = self._headroom.left(self._leavers.taken.values()), self._ask.most
         tight = [limit for limit, amount in left.items() if amount < most[limit.account[1]]]
         unjustified = not self._leavers.justified()
-        helping: Iterable[Pod] = ()
         if dived and (tight or unjustified):
             helping = (
                 pod
                 for pod in self._leavers.stream()
                 if self._headroom.eases(pod, tight) or (unjustified and self._leavers.justifies(pod))
             )
-        guesses = islice(self._leavers.stream(), _MOST_GUESSES if self._is_intricate() else 0)
-        more, helping_size = self._taking(chain(helping, guesses)), 1
-        while sum(1 for _ in islice(more, helping_size)):
-            if self._fits():
-                return True
-            helping_size *= 2
-        return False
+            size = 1
+            while self._take_from(helping, size):
+                if self._fits():
+                    return True
+                size *= 2
+        if not (self._is_intricate() and (dived or self._could_all_suffice())):
+            return False
+        return self._take_from(self._leavers.stream(), _MOST_GUESSES) and self._fits()
+
+    def _could_all_suffice(self) -> bool:
+        """Say whether each batch would have its requests if every pod in the stream went, whatever that cost."""
+        table, freed = self._memo.table, {name: [0] * len(self._memo.table) for name in self._ask.most}
+        for pod in self._leavers.stream():
+            if (row := table.rows.get(pod.node)) is not None:
+                for name, amounts in freed.items():
+                    amounts[row] += pod.requests.get(name, 0)
+        free = {name: table.allocatable(name) - table.requested(name) + amounts for name, amounts in freed.items()}
+        for batch, bare in zip(self._ask.batches, self._bare.slots(self._ask), strict=True):
+            if any(applied.rule.enforces_requests for applied in batch.shape.filters):
+                slots = np.minimum.reduce(
+                    [bare, *(free[name] // amount for name, amount in batch.pods[0].requests.items())]
+                )
+                if slots.clip(0).sum() < self._ask.needed_of(batch):
+                    return False
+        return True
 
     def _is_intricate(self) -> bool:
         """Say whether a dive could miss a plan: the members differ, or they mind who their neighbours are."""
@@ -130,11 +147,10 @@ class Clearing:
             pod.affinity or pod.spread or any(self._memo.index.terms_that_may_select(pod))
         )
 
-    def _taking(self, pods: Iterable[Pod]) -> Iterator[Unit]:
-        for pod in pods:
-            if pod.key not in self._leavers.taken and (unit := self._leavers.unit(pod)):
-                self._take(unit)
-                yield unit
+    def _take_from(self, pods: Iterator[Pod], most: int) -> bool:
+        """Take up to so many more units, and say whether there were any."""
+        units = filter(None, (self._leavers.unit(pod) for pod in pods if pod.key not in self._leavers.taken))
+        return self._take(islice(units, most))
 
     def _reprieve(self) -> None:
         needed = self._surely_needed()
@@ -195,10 +211,14 @@ class Clearing:
         self._bindings = bindings or self._bindings
         return bindings is not None
 
-    def _take(self, unit: Unit) -> None:
-        self._leavers.take(unit.pods.values())
-        self._memo.lift(unit.pods.values())
-        self._units.append(unit)
+    def _take(self, units: Iterable[Unit]) -> bool:
+        pods: list[Pod] = []
+        for unit in units:
+            self._leavers.take(unit.pods.values())
+            self._units.append(unit)
+            pods += unit.pods.values()
+        self._memo.lift(pods)
+        return bool(pods)
 
     def _undo(self) -> None:
         pods = list(self._leavers.taken.values())

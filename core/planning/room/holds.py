@@ -39,14 +39,16 @@ class Holds:
         self.windows: dict[str, float] = {}
 
     def catch_up(self, changes: Changes) -> None:
+        pinned: set[str] = set()
         for key in changes.holds:
             self._forget(key, changes)
             if hold := self._memo.state.holds.get(key):
                 self._learn(hold)
+                pinned |= hold.nodes
         changes.shaken |= changes.holds
         if not self._known:
             return
-        for name in (*changes.loads, *changes.nodes, *changes.pods):
+        for name in (*pinned, *changes.loads, *changes.nodes, *changes.pods):
             changes.shaken.update(self._concerned.get(name, ()))
         # The memo asked the pins before the ledger knew the new pods' time limits.
         for node in changes.loads & self._memo.pins.keys():

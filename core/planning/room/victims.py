@@ -4,7 +4,6 @@ import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
 from moorage.core.errors import PluginError
@@ -20,27 +19,26 @@ from moorage.core.policy import Policy
 from moorage.core.state import ClusterState
 
 
-@dataclass
 class _Gang:
-    roster: Roster
-    priority: int
-    preemptible: bool
-    # How many members each pod set still has beyond its minimum.
-    spare: Counter[str]
-    taken: int = 0
-
-    @classmethod
-    def of(cls, roster: Roster) -> "_Gang":
-        spare, least = roster.count(Standing.STARTED), Counter[str]()
-        declared = [membership for membership, _ in roster.having(Standing.STARTED)]
-        for membership in declared:
-            least |= Counter(minimums(membership))
-        spare.subtract(least)
-        return cls(roster, roster.priority, all(membership.preemptible for membership in declared), spare)
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self.priority = roster.priority
+        self.preemptible = True
+        self.size = self.taken = 0
+        # How many members each pod set still has beyond its minimum.
+        self.spare: dict[str, int] = {}
+        least: dict[str, int] = {}
+        for membership, group in roster.having(Standing.STARTED):
+            self.size += len(group)
+            self.preemptible &= membership.preemptible
+            least |= {name: max(minimum, least.get(name, 0)) for name, minimum in minimums(membership).items()}
+            for name in enclosing_sets(membership):
+                self.spare[name] = self.spare.get(name, 0) + len(group)
+        self.spare = {name: self.spare.get(name, 0) - minimum for name, minimum in least.items()}
 
     @cached_property
     def running(self) -> list[Member]:
-        return self.roster.running()
+        return self._roster.running()
 
     @property
     def viable(self) -> bool:
@@ -90,7 +88,8 @@ class Victims(Leavers):
         if self._standing(pod, self._ledger.book(member.membership.queue), gang.priority) is None:
             return None
         extra = gang.viable and all(gang.spare[name] > 0 for name in enclosing_sets(member.membership))
-        going = [member] if extra else [other for other in gang.running if other.pod.key not in self.taken]
+        alone = extra or gang.size - gang.taken == 1
+        going = [member] if alone else [other for other in gang.running if other.pod.key not in self.taken]
         costs = []
         for other in going:
             if (cost := self._price(other, gang, extra)) is None:
@@ -131,7 +130,7 @@ class Victims(Leavers):
         key = member.workload_key
         assert key is not None
         if key not in self._gangs:
-            self._gangs[key] = _Gang.of(self._state.workloads[key])
+            self._gangs[key] = _Gang(self._state.workloads[key])
         return self._gangs[key]
 
     def _price(self, member: Member, gang: _Gang, extra: bool) -> Cost | None:
@@ -165,8 +164,9 @@ class Victims(Leavers):
         return until > self._now
 
     def _affordable(self, pods: Collection[Pod]) -> bool:
-        drawn = Counter(name for pod in pods for name in self._drawn_on(pod))
-        allowances = ((name, most) for pod in pods if drawn for name, most in self._drawn_on(pod).items())
+        if not (allowances := [each for pod in pods for each in self._drawn_on(pod).items()]):
+            return True
+        drawn = Counter(name for name, _ in allowances)
         return all(self._in_flight[name] + self._spent[name] + drawn[name] <= most for name, most in allowances)
 
     @cached_property
