@@ -25,9 +25,8 @@ def cluster(nodes, *queues):
     return Scene([NodeBuilder(f"n{at:04}").allocatable(cpu=96, memory="1Ti", gpus=GPUS) for at in range(nodes)], queues)
 
 
-def add_copies(scene, builder, variations):
-    """Copying a decoded pod keeps setting up 40,000 of them quick."""
-    template = decoded(builder)
+def add_copies(scene, template, variations):
+    """Copying a decoded pod keeps decoding out of the figures."""
     for fields in variations:
         scene.record(Observed(replace(template, uid=fields["name"], created=scene.now, **fields)))
 
@@ -38,11 +37,14 @@ def reclaim(nodes):
     scene = cluster(nodes, QueueBuilder("owner").guarantee(gpus=GANG * GPUS), QueueBuilder("borrower"))
     scene.now = 100_000
     borrower = PodBuilder("b").queue("borrower").requests(cpu=8, memory="64Gi", gpus=1)
-    spots = ({"name": f"b{at}", "node": f"n{at // GPUS:04}", "started": rng.uniform(1, scene.now)} for at in range(nodes * GPUS))
-    add_copies(scene, borrower, spots)
+    spots = (
+        {"name": f"b{at}", "node": f"n{at // GPUS:04}", "started": rng.uniform(1, scene.now)}
+        for at in range(nodes * GPUS)
+    )
+    add_copies(scene, decoded(borrower), spots)
     scene.plan()
     member = PodBuilder("m").queue("owner").gang("train", GANG).requests(cpu=64, memory="512Gi", gpus=GPUS)
-    add_copies(scene, member, ({"name": f"m{at}"} for at in range(GANG)))
+    add_copies(scene, decoded(member), ({"name": f"m{at}"} for at in range(GANG)))
     gc.collect()
 
     began = time.process_time()
@@ -68,14 +70,17 @@ def per_pod(queues, teams=1):
     leaves = [QueueBuilder(name).spec(parent=f"team{at % teams}" if parents else "") for at, name in enumerate(names)]
     scene = cluster(nodes, parents, leaves)
     scene.plan()
-    pod = PodBuilder("p").requests(cpu=8, memory="64Gi", gpus=1)
+    pod = decoded(PodBuilder("p").requests(cpu=8, memory="64Gi", gpus=1))
     running = deque()
 
     def submit(numbers):
-        add_copies(scene, pod, ({"name": f"p{at}", "labels": {"moorage.dev/queue": names[at % queues]}} for at in numbers))
+        add_copies(
+            scene, pod, ({"name": f"p{at}", "labels": {"moorage.dev/queue": names[at % queues]}} for at in numbers)
+        )
 
     def settle():
-        for scene.state, record in scene.planner.plan(scene.state, scene.now):
+        for state, record in scene.planner.plan(scene.state, scene.now):
+            scene.state = state
             running.extend(record.event.bindings if isinstance(record.event, Bind) else ())
 
     gc.collect()
@@ -105,7 +110,7 @@ def main():
     gc.set_threshold(20_000, 20, 100)
 
     small, large = map(statistics.median, zip(*((reclaim(1000), reclaim(5000)) for _ in rounds), strict=True))
-    print(f"Reclaim for {GANG} whole-node pods: {small:.2f} s at 1,000 nodes, {large:.2f} s at 5,000 ({large / small:.2f}x)")
+    print(f"Reclaim for {GANG} pods: {small:.2f} s at 1,000 nodes, {large:.2f} s at 5,000 ({large / small:.2f}x)")
     missed = large > 5 * small
 
     layouts = {"1 queue": (1,), "1,000 queues": (1000,), "1,000 queues in 20 teams": (1000, 20)}

@@ -188,7 +188,7 @@ class Waiting:
             and bare.could_fit(case.ask)
         ):
             limit = next(limit for limit, amount in left.items() if amount < case.ask.most[limit.account[1]])
-        return None if limit is None else (OVER_LIMIT, partial(wording.over_limit, case, headroom, limit))
+        return None if limit is None else (OVER_LIMIT, partial(wording.over_limit, case, limit))
 
     def _in_pools(self, case: Case, pools: list[Pool]) -> _Why | None:
         causes = [provisioning.obstacle_in(pool, case) for pool in pools]

@@ -1,11 +1,11 @@
 """The messages of waits that involve limits and holds."""
 
 from moorage.core.model.hold import Hold, Purpose
-from moorage.core.model.quantity import timestamp
+from moorage.core.model.quantity import format_amount, timestamp
 from moorage.core.planning.candidates import title_of
 from moorage.core.planning.case import Case
 from moorage.core.planning.failure import Failure
-from moorage.core.planning.queues.headroom import Headroom, Limit
+from moorage.core.planning.queues.headroom import Limit
 
 _MOST_NAMES = 3
 
@@ -26,13 +26,16 @@ def lack_of_nodes(case: Case, failure: Failure) -> str:
     return bench.placer.message(case.need, case.ask, failure, fence)
 
 
-def over_limit(case: Case, headroom: Headroom, limit: Limit) -> str:
-    ledger = case.bench.ledger
-    held = (
-        key for key, entries in ledger.held.items() if key not in case.ignored and headroom.counts(entries, [limit])
-    )
-    holders = _holders(case, list(held))
-    return headroom.explain(limit, headroom.left()) + (f". \nSome of it is held for {holders}." if holders else "")
+def over_limit(case: Case, limit: Limit) -> str:
+    """As with nodes, holds are named only where they are the cause."""
+    held = case.bench.ledger.held
+    headroom = case.headroom(held)
+    left, wanted = headroom.left()[limit], case.ask.requests.get(limit.account[1], 0)
+    holders = [key for key in held.keys() - case.ignored if headroom.counts(held[key], [limit])]
+    if holders and wanted <= left:
+        return f"{limit}, and what is left of that is held for {_holders(case, holders)}"
+    taken, needed = (format_amount(limit.account[1], amount) for amount in (limit.amount - left, wanted))
+    return f"{limit}, of which {taken} are taken, and {needed} more are needed"
 
 
 def preempting(case: Case, hold: Hold) -> str:

@@ -17,7 +17,7 @@ class Part(NamedTuple):
 
 
 def divide(total: int, parts: Sequence[Part]) -> list[Share]:
-    """A share that falls between two whole numbers may be reclaimed up to the lower, and is safe up to the higher."""
+    """Odd units go to the largest fractions. Where those tie, whoever has such a unit keeps it, and nobody claims it."""
     given = [min(part.want, part.guarantee) for part in parts]
     shares = [Share(amount, amount, amount) for amount in given]
     left = total - sum(given)
@@ -52,14 +52,22 @@ def _fill(total: int, thirsts: Sequence[tuple[int, int, int]]) -> list[tuple[int
         want, weight, start = thirsts[at]
         spare, weights = (spare + start, weights + weight) if begins else (spare - start - want, weights - weight)
         (filling.add if begins else full.add)(at)
-    result, remainders = [(0, 0, 0)] * len(thirsts), []
+    wholes, remainders = [0] * len(thirsts), [0] * len(thirsts)
     for at in filling:
         want, weight, start = thirsts[at]
         whole, remainder = (want + start, 0) if at in full else divmod(spare * weight, weights)
-        least = min(max(whole - start, 0), want)
-        result[at] = (least, least, min(least + bool(remainder), want))
-        remainders.append((-remainder, at))
-    for _, at in sorted(remainders)[: max(total - sum(amount for amount, _, _ in result), 0)]:
-        _, least, most = result[at]
-        result[at] = (most, least, most)
-    return result
+        wholes[at] = min(max(whole - start, 0), want)
+        remainders[at] = remainder if wholes[at] < want else 0
+    odd, ranked = total - sum(wholes), sorted(range(len(thirsts)), key=lambda at: -remainders[at])
+    winners = {at for at in ranked[: max(odd, 0)] if remainders[at]}
+    tied = (
+        remainders[ranked[odd]]
+        if 0 < odd < len(ranked) and remainders[ranked[odd]] == remainders[ranked[odd - 1]]
+        else 0
+    )
+    return [
+        (whole + (at in winners), whole, whole + 1)
+        if tied and remainders[at] == tied
+        else (whole + (at in winners),) * 3
+        for at, whole in enumerate(wholes)
+    ]

@@ -2,21 +2,25 @@
 
 import random
 from collections import Counter
+from functools import cache
 
 import pytest
 from msgspec.structs import replace
 
-from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing import NodeBuilder, PodBuilder
 from moorage.adapters.testing.scenario import policy_with
-from moorage.core.config import LogConfig
 from moorage.core.events import Bind, BindFailed, Binding, BindSucceeded, Deferred, Started
-from moorage.core.replay import Replay, Until
-from moorage.core.snapshot import Snapshot
+from moorage.core.replay import Replay
 from tests.support import invariants
 from tests.support.cases import Cases, namespaces
 from tests.support.reference import World
-from tests.support.scene import Scene
+from tests.support.scene import Scene, stored
+
+
+@cache
+def without_eviction():
+    """The filters are at their richest here. test_sharing_invariants.py has the histories with queues and holds."""
+    return policy_with({"plugins": {name: {"enabled": False} for name in ("preemption", "reservation", "elastic")}})
 
 
 class History:
@@ -25,7 +29,7 @@ class History:
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.cases = Cases(self.rng, strictness=self.rng.choice([0.2, 0.6, 1.0]))
-        self.scene = Scene(namespaces(), [self.cases.node(index) for index in range(3)])
+        self.scene = Scene(namespaces(), [self.cases.node(index) for index in range(3)], policy=without_eviction())
         self.seen = Counter()
 
     def run(self, changes):
@@ -121,14 +125,6 @@ class History:
     def defer(self):
         for key in sorted(self.scene.state.workloads)[-1:]:
             self.scene.record(Deferred(key, 2, costly=self.cases.chance(0.5)))
-
-
-def stored(scene, directory, snapshot_at=None):
-    with SqliteStore.for_writing(directory, LogConfig()) as store:
-        store.append(scene.records)
-        if snapshot_at:
-            store.save(Snapshot.of(Replay(store, lambda _: scene.policy, Until(seq=snapshot_at)).run()))
-    return SqliteStore.for_reading(directory)
 
 
 @pytest.mark.parametrize("batch", range(8))

@@ -7,12 +7,16 @@ from msgspec.structs import replace
 
 from moorage.adapters.simulator.admission import admit
 from moorage.adapters.simulator.manifests import manifests_of
+from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing.scenario import manifests, policy_with
+from moorage.core.config import LogConfig
 from moorage.core.decode.decoder import Decoder
 from moorage.core.events import Bind, Deleted, Observed, Started
 from moorage.core.fold import advance
 from moorage.core.model.objects import POD
 from moorage.core.planning.planner import Planner
+from moorage.core.replay import Replay, Until
+from moorage.core.snapshot import Snapshot
 from moorage.core.state import ClusterState
 
 
@@ -71,3 +75,14 @@ class Scene:
 
     def cause(self, key):
         return self.state.causes.get(self.pod(key).key)
+
+    def evicting(self):
+        return sorted(key.partition("/")[2] for key in self.state.evicting)
+
+
+def stored(scene, directory, snapshot_at=None):
+    with SqliteStore.for_writing(directory, LogConfig()) as store:
+        store.append(scene.records)
+        if snapshot_at:
+            store.save(Snapshot.of(Replay(store, lambda _: scene.policy, Until(seq=snapshot_at)).run()))
+    return SqliteStore.for_reading(directory)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from moorage.core.model.pod import Pod
-from moorage.core.model.quantity import format_amount
 from moorage.core.model.queue import CLUSTER, Account, charges, spoken
 from moorage.core.model.resources import Resources
 from moorage.core.planning.ask import Ask
@@ -95,13 +94,6 @@ class Headroom:
             if not settled and amount < ask.most[resource]:
                 tightest[pool, resource] = min(max(amount, 0), tightest.get((pool, resource), ask.most[resource]))
         return Fence(tightest, self._ledger.capacity) if tightest else None
-
-    def explain(self, limit: Limit, left: Mapping[Limit, int]) -> str:
-        resource = limit.account[1]
-        used, wanted = (
-            format_amount(resource, each) for each in (limit.amount - left[limit], self._ask.requests.get(resource, 0))
-        )
-        return f"{limit}, of which {used} are taken, and {wanted} more are needed"
 
     def eases(self, pod: Pod, limits: Iterable[Limit]) -> bool:
         """Say whether the pod's going would free some of these."""

@@ -59,7 +59,9 @@ class Clearing:
     def run(self) -> Plan | None:
         dived = self._dive_in_domains() if self._ask.topology else self._dive(self._leavers.stream, None)
         self.lacked_nodes = bool(self._units) or not dived
-        if not (dived and self._fits()) and not self._top_up(dived=dived):
+        # A plain dive's own placements still stand, so there is no need to search again.
+        plain = not (self._ask.topology or self._headroom.limits or self._is_intricate()) and self._leavers.justified()
+        if not (dived and (plain or self._fits())) and not self._top_up(dived=dived):
             return None
         self._reprieve()
         return Plan(self._bindings, sorted(self._leavers.taken.values(), key=lambda pod: pod.key))
@@ -79,6 +81,7 @@ class Clearing:
                 search = self._fitter.search(self._ask, limits, within(domain))
                 search.batches.sort(key=lambda batch: -len(batch.pods))
                 if search.dive(make_room) is None:
+                    self._bindings = tuple(Binding(pod.key, pod.uid, pod.node) for pod in self._memo.tentative)
                     return True
             self._undo()
         return False

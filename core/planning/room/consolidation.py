@@ -9,18 +9,17 @@ from msgspec.structs import replace
 
 from moorage.core.events import Bind, Evict, Ground, Held
 from moorage.core.extensions.eviction import Victim
-from moorage.core.model.pod import Binding, Pod
+from moorage.core.model.pod import Binding
 from moorage.core.model.resources import Resources
 from moorage.core.model.workload import Member
 from moorage.core.planning.ask import Ask
 from moorage.core.planning.case import Case
 from moorage.core.planning.queues.headroom import Headroom
 from moorage.core.planning.queues.tenancy import Place, merged
-from moorage.core.planning.queues.tree import Book
 from moorage.core.planning.room.clearing import Clearing, Plan
 from moorage.core.planning.room.leavers import Cost
 from moorage.core.planning.room.preemption import decision_of
-from moorage.core.planning.room.victims import Victims
+from moorage.core.planning.room.victims import Tenant, Victims
 from moorage.core.planning.table import Mask
 
 _MOST_PLANS = 8
@@ -93,7 +92,8 @@ class _Movables(Victims):
         lists = (places for footprints in self._ledger.tenancy.by_queue.values() for places in footprints.values())
         return takewhile(lambda place: place[0] <= self._priority, merged(lists))
 
-    def _standing(self, pod: Pod, book: Book, priority: int) -> int | None:
+    def _standing(self, tenant: Tenant) -> int | None:
+        pod, book, priority = tenant.pod, tenant.book, tenant.gang.priority
         welcome = not (book.problem or book.children) and all(each.queue.state == "Open" for each in book.path)
         restartable = any(owner.controller for owner in pod.owners) and not pod.problem
         if not (welcome and restartable) or priority > self._priority or pod.key in self._immovable:

@@ -1,7 +1,7 @@
 """Opens one node after another for a batch, each time the one where that costs least."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from moorage.core.model.pod import Pod
@@ -9,6 +9,9 @@ from moorage.core.planning.batches import Batch, can_be_helped
 from moorage.core.planning.fitter import Fitter
 from moorage.core.planning.room.leavers import Cost, Leavers, Unit
 from moorage.core.planning.table import Mask
+
+# A pod, what goes with it, and what that frees on its node.
+_Choice = tuple[Pod, Unit, dict[str, int]]
 
 
 class Price(NamedTuple):
@@ -40,6 +43,7 @@ class Offers:
         self._stream = stream
         self._next = next(stream, None)
         self._heap: list[tuple[Price, int]] = []
+        self._orders: dict[int, list[Pod]] = {}
         filters = [each for each in batch.shape.filters if each.plugin != "queues" and not can_be_helped(each)]
         self._unseen = self._judge.curable(batch.pods[0], filters)
         if within is not None:
@@ -47,16 +51,17 @@ class Offers:
         self._bounded = any(each.rule.enforces_requests for each in filters)
 
     def open(self, log: list[Unit]) -> int | None:
-        """Lift what must go for the batch's next pod, add that to the log, and return the row."""
+        """Take and lift what must go for the batch's next pod, add that to the log, and return the row."""
         while self._look_ahead():
             _, row = heapq.heappop(self._heap)
-            # What has been taken since it was priced may have made it dearer.
-            if (units := self._offer(row)) is None:
+            # The estimate knew nothing of what has been taken since, nor of how its own units bear on each other.
+            if (units := self._take_enough(row, self._orders.pop(row, None))) is None:
                 continue
             if self._heap and (price := Price.of(units), row) > self._heap[0]:
+                self._give_back(units)
                 heapq.heappush(self._heap, (price, row))
-                continue
-            if self._try(row, units, log) or self._try(row, self._everything_on(row), log):
+            elif self._opens(row, units) or self._opens(row, units := self._take_everything(row)):
+                log += units
                 heapq.heappush(self._heap, (Price.of([]), row))
                 return row
         return None
@@ -69,80 +74,107 @@ class Offers:
                 if len(self._heap) >= enough and unit.cost >= self._heap[0][0].cost:
                     break
                 self._unseen[row] = False
-                if (units := self._offer(row)) is not None:
-                    heapq.heappush(self._heap, (Price.of(units), row))
+                if (price := self._estimate(row)) is not None:
+                    heapq.heappush(self._heap, (price, row))
             self._next = next(self._stream, None)
         return bool(self._heap)
 
     def _unit(self, pod: Pod) -> Unit | None:
         return None if pod.key in self._leavers.taken else self._leavers.unit(pod)
 
-    def _offer(self, row: int) -> list[Unit] | None:
-        """Return units that free the pod's requests on this node: the cheapest first, and of those the largest."""
+    def _lacking(self, row: int) -> dict[str, int]:
         table, requests = self._memo.table, self._batch.next_pod.requests
-        node, requested = table.nodes[row], table.loads[row].requested
-        lacking = {
-            name: amount + requested.get(name, 0) - node.allocatable.get(name, 0) for name, amount in requests.items()
-        }
-        lacking = {name: amount for name, amount in lacking.items() if amount > 0 and self._bounded}
-        if not lacking:
-            return self._everything_on(row) or None
-        here = self._memo.load(node.name).pods
-        choices = []
+        offered, used = table.nodes[row].allocatable, table.loads[row].requested
+        lacking = {name: amount + used.get(name, 0) - offered.get(name, 0) for name, amount in requests.items()}
+        return {name: amount for name, amount in lacking.items() if amount > 0 and self._bounded}
+
+    def _choices(self, row: int, lacking: dict[str, int]) -> list[_Choice]:
+        """List the node's pods that could help, with what each frees: the cheapest first, and of those the largest."""
+        here, choices = self._here(row), list[tuple[Cost, float, float, int, _Choice]]()
         for pod in here:
-            if any(name in pod.requests for name in lacking) and (unit := self._unit(pod)):
+            if not lacking.keys().isdisjoint(pod.requests) and (unit := self._unit(pod)):
                 freed = _freed(unit, here, lacking)
-                help_given = sum(min(amount / lacking[name], 1) for name, amount in freed.items())
-                choices.append(((unit.cost, unit.size / help_given, unit.tiebreak, pod.key), pod, unit))
-        chosen: list[tuple[Unit, dict[str, int]]] = []
-        for _, pod, first_sight in sorted(choices, key=lambda choice: choice[0]):
-            if not any(amount > 0 and name in pod.requests for name, amount in lacking.items()):
-                continue
-            if unit := self._unit(pod) if chosen else first_sight:
+                help_given = sum([min(amount / lacking[name], 1) for name, amount in freed.items()])
+                choices.append((unit.cost, unit.size / help_given, unit.tiebreak, len(choices), (pod, unit, freed)))
+        return [choice[-1] for choice in sorted(choices)]
+
+    def _estimate(self, row: int) -> Price | None:
+        if not (lacking := self._lacking(row)):
+            return Price.of(list(filter(None, map(self._unit, self._here(row)))))
+        choices, chosen, counted = self._choices(row, lacking), [], set[str]()
+        for pod, unit, freed in choices:
+            if pod.key not in counted and any(lacking[name] > 0 for name, amount in freed.items() if amount):
+                chosen.append((unit, freed))
+                counted.update(unit.pods)
+                lacking = {name: amount - freed[name] for name, amount in lacking.items()}
+        if max(lacking.values()) > 0:
+            return None
+        self._orders[row] = [pod for pod, _, _ in choices]
+        return Price.of(_needed(chosen, lacking, lambda unit: True))
+
+    def _take_enough(self, row: int, order: list[Pod] | None) -> list[Unit] | None:
+        if not (lacking := self._lacking(row)):
+            return self._take_everything(row) or None
+        here, chosen = self._here(row), []
+        for pod in order or [pod for pod, _, _ in self._choices(row, lacking)]:
+            if any(lacking.get(name, 0) > 0 for name in pod.requests) and (unit := self._unit(pod)):
                 self._leavers.take(unit.pods.values())
                 chosen.append((unit, freed := _freed(unit, here, lacking)))
                 lacking = {name: amount - freed[name] for name, amount in lacking.items()}
-        enough = max(lacking.values()) <= 0
-        return self._needed_of(chosen, lacking, enough=enough)
+        if max(lacking.values()) > 0:
+            self._give_back([unit for unit, _ in chosen])
+            return None
+        return _needed(chosen, lacking, self._spare)
 
-    def _needed_of(
-        self, chosen: list[tuple[Unit, dict[str, int]]], lacking: dict[str, int], *, enough: bool
-    ) -> list[Unit] | None:
-        """Give them all back, having first spared the dearest that are not needed, so that the cheap ones pay."""
-        needed: list[Unit] = []
-        for unit, freed in reversed(chosen):
-            spare = enough and all(amount + freed[name] <= 0 for name, amount in lacking.items())
-            if spare:
-                self._leavers.give_back(unit.pods.values())
-                if self._leavers.coherent(unit.pods.values()):
-                    lacking = {name: amount + freed[name] for name, amount in lacking.items()}
-                    continue
-                self._leavers.take(unit.pods.values())
-            needed.insert(0, unit)
-        self._leavers.give_back([pod for unit in needed for pod in unit.pods.values()])
-        return needed if enough else None
+    def _spare(self, unit: Unit) -> bool:
+        self._leavers.give_back(unit.pods.values())
+        if not (coherent := self._leavers.coherent(unit.pods.values())):
+            self._leavers.take(unit.pods.values())
+        return coherent
 
-    def _everything_on(self, row: int) -> list[Unit]:
+    def _take_everything(self, row: int) -> list[Unit]:
         """Some other filter refuses the node, or room on it is held. The final reprieve finds out who is needed."""
         units: list[Unit] = []
-        for pod in self._memo.load(self._memo.table.nodes[row].name).pods:
+        for pod in self._here(row):
             if unit := self._unit(pod):
                 self._leavers.take(unit.pods.values())
                 units.append(unit)
-        self._leavers.give_back([pod for unit in units for pod in unit.pods.values()])
         return units
 
-    def _try(self, row: int, units: list[Unit], log: list[Unit]) -> bool:
+    def _opens(self, row: int, units: list[Unit]) -> bool:
+        """Lift these, and ask the real filters. If they still refuse, undo it all."""
         pods = [pod for unit in units for pod in unit.pods.values()]
         self._memo.lift(pods)
         if self._judge.feasible(self._batch.next_pod, self._batch.shape.filters)[row]:
-            self._leavers.take(pods)
-            log += units
             return True
         self._memo.put_back(pods)
+        self._give_back(units)
         return False
+
+    def _give_back(self, units: list[Unit]) -> None:
+        self._leavers.give_back([pod for unit in units for pod in unit.pods.values()])
+
+    def _here(self, row: int) -> tuple[Pod, ...]:
+        return self._memo.load(self._memo.table.nodes[row].name).pods
+
+
+def _needed(
+    chosen: list[tuple[Unit, dict[str, int]]], lacking: dict[str, int], spare: Callable[[Unit], bool]
+) -> list[Unit]:
+    """Spare the dearest first, so that the cheap ones pay."""
+    needed = []
+    for unit, freed in reversed(chosen):
+        without = {name: amount + freed[name] for name, amount in lacking.items()}
+        if max(without.values()) <= 0 and spare(unit):
+            lacking = without
+        else:
+            needed.append(unit)
+    return needed[::-1]
 
 
 def _freed(unit: Unit, here: tuple[Pod, ...], resources: dict[str, int]) -> dict[str, int]:
-    going = list(unit.pods.values()) if len(unit.pods) == 1 else [pod for pod in here if pod.key in unit.pods]
+    if len(unit.pods) == 1:
+        (only,) = unit.pods.values()
+        return {name: only.requests.get(name, 0) for name in resources}
+    going = [pod for pod in here if pod.key in unit.pods]
     return {name: sum(pod.requests.get(name, 0) for pod in going) for name in resources}

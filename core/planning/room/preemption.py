@@ -18,7 +18,7 @@ from moorage.core.planning.queues.tree import Book
 from moorage.core.planning.room.clearing import Clearing, Plan
 from moorage.core.planning.room.leavers import Cost
 from moorage.core.planning.room.rights import Rights
-from moorage.core.planning.room.victims import Victims
+from moorage.core.planning.room.victims import Tenant, Victims
 
 # A queue's own work goes after all that others have borrowed.
 _OWN = max(Claim) + 1
@@ -116,12 +116,12 @@ class _Preemptees(Victims):
         if self._rights.within:
             yield from _lower_priorities(self._case)
 
-    def _standing(self, pod: Pod, book: Book, priority: int) -> int | None:
-        if book is self._case.book:
-            return _OWN if self._rights.within and priority < self._rights.priority else None
+    def _standing(self, tenant: Tenant) -> int | None:
+        if tenant.book is self._case.book:
+            return _OWN if self._rights.within and tenant.gang.priority < self._rights.priority else None
         if not self._across:
             return None
-        key = (book, self._ledger.tenancy.footprint(pod.key))
+        key = (tenant.book, self._ledger.tenancy.footprint(tenant.key))
         if key not in self._claims:
             self._claims[key] = self._rights.against(*key, self._change)
         return self._claims[key]
@@ -134,14 +134,12 @@ class _Preemptees(Victims):
         except Exception as error:
             raise PluginError(plugin, error) from error
 
-    def _count(self, pods: Iterable[Pod], times: int) -> None:
-        staying = [pod for pod in pods if not pod.terminating]
-        super()._count(staying, times)
-        for pod in staying if self._across else ():
-            entry = self._ledger.pods[pod.key]
-            for book in self._ledger.book(entry.queue).path:
-                accrue(self._change[book], charges(entry.requests, entry.pools), -times)
-        self._claims.clear()
+    def _counted(self, tenant: Tenant, times: int) -> None:
+        if self._across:
+            amounts = charges(tenant.pod.requests, self._ledger.pods[tenant.key].pools)
+            for book in tenant.book.path:
+                accrue(self._change[book], amounts, -times)
+            self._claims.clear()
 
     def justified(self) -> bool:
         if not self._on_credit:

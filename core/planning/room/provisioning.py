@@ -5,6 +5,7 @@ from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.model.quantity import format_amount, format_seconds
 from moorage.core.model.queue import Pool
+from moorage.core.planning import wording
 from moorage.core.planning.case import Case
 from moorage.core.reasons import OVER_LIMIT, POOL_AT_MAXIMUM, REQUEUED
 
@@ -43,9 +44,8 @@ def provision(case: Case, pools: list[Pool]) -> Held | Cause:
 
 def obstacle_in(pool: Pool, case: Case) -> Cause | None:
     headroom, ledger, requests = case.headroom(case.ignored), case.bench.ledger, case.ask.requests
-    left = headroom.left()
-    if limit := headroom.exceeded(left, (*headroom.sure_region(), pool.name)):
-        return Cause(OVER_LIMIT, headroom.explain(limit, left))
+    if limit := headroom.exceeded(headroom.left(), (*headroom.sure_region(), pool.name)):
+        return Cause(OVER_LIMIT, wording.over_limit(case, limit))
     tallies = [book.total for book in ledger.tree.root.children.values()]
     for name, most in sorted((pool.maximum or {}).items()):
         account = (pool.name, name)
@@ -54,9 +54,9 @@ def obstacle_in(pool: Pool, case: Case) -> Cause | None:
         )
         used += ledger.capacity.foreign.get(account, 0)
         if name in requests and used + requests[name] > most:
-            figures = (format_amount(name, amount) for amount in (most, used, requests[name]))
-            template = "can grow to {} " + name + ", of which {} are taken, and {} more are needed"
-            return Cause(POOL_AT_MAXIMUM, f"pool {pool.name} {template.format(*figures)}")
+            size, taken, needed = (format_amount(name, amount) for amount in (most, used, requests[name]))
+            figures = f"{size} {name}, of which {taken} are taken, and {needed} more are needed"
+            return Cause(POOL_AT_MAXIMUM, f"pool {pool.name} can grow to {figures}")
     return None
 
 

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
+from typing import NamedTuple
 
 from moorage.core.errors import PluginError
 from moorage.core.extensions.eviction import Budget, Shield, Victim
@@ -45,6 +46,16 @@ class _Gang:
         return min(self.spare.values()) >= 0
 
 
+class Tenant(NamedTuple):
+    key: str
+    pod: Pod
+    book: Book
+    gang: _Gang
+    sets: tuple[str, ...]
+    started: float
+    allowances: Mapping[str, int]
+
+
 class Victims(Leavers):
     patience = 100
 
@@ -59,7 +70,7 @@ class Victims(Leavers):
         self._budgets = [(plugin, budget) for plugin, budget in policy.shields if isinstance(budget, Budget)]
         self._gangs: dict[str, _Gang] = {}
         self._prices: dict[tuple[str, bool], Cost | None] = {}
-        self._allowances: dict[str, Mapping[str, int]] = {}
+        self._tenants: dict[str, Tenant | None] = {}
         self._spent: Counter[str] = Counter()
         # When a pod that was passed over loses its shield.
         self.retry_at = math.inf
@@ -68,7 +79,7 @@ class Victims(Leavers):
     def _places(self) -> Iterator[Place]: ...
 
     @abstractmethod
-    def _standing(self, pod: Pod, book: Book, priority: int) -> int | None:
+    def _standing(self, tenant: Tenant) -> int | None:
         """Return how good the pod's right to stay is, the lowest going first; or None if it is too good."""
 
     @abstractmethod
@@ -79,26 +90,22 @@ class Victims(Leavers):
         yield from (self._state.members[key].pod for _, _, key in self._places())
 
     def unit(self, pod: Pod) -> Unit | None:
+        key = pod.key
         if pod.terminating:
-            return Unit({pod.key: pod}, (), 0, -math.inf) if self._now < overdue_at(pod) else None
-        member = self._state.members.get(pod.key)
-        if member is None or member.membership is None or not member.pod.node or member.workload_key == self._asker:
+            return Unit({key: pod}, (), 0, -math.inf) if self._now < overdue_at(pod) else None
+        if (tenant := self._tenant(key)) is None:
             return None
-        gang = self._gang(member)
-        if self._standing(pod, self._ledger.book(member.membership.queue), gang.priority) is None:
+        gang = tenant.gang
+        extra = gang.size - gang.taken > 1 and gang.viable and all(gang.spare[name] > 0 for name in tenant.sets)
+        if (cost := self._price(tenant, extra)) is None:
             return None
-        extra = gang.viable and all(gang.spare[name] > 0 for name in enclosing_sets(member.membership))
-        alone = extra or gang.size - gang.taken == 1
-        going = [member] if alone else [other for other in gang.running if other.pod.key not in self.taken]
-        costs = []
-        for other in going:
-            if (cost := self._price(other, gang, extra)) is None:
-                return None
-            costs.append(cost)
-        pods = {other.pod.key: other.pod for other in going}
-        if self._budgets and not self._affordable(pods.values()):
-            return None
-        return Unit(pods, max(costs), len(pods), -min(self._state.starts[key] for key in pods))
+        pods, started = {key: pod}, tenant.started
+        for other in (member.pod for member in gang.running) if not extra and gang.size - gang.taken > 1 else ():
+            if other.key not in self.taken:
+                if (fellow := self._tenant(other.key)) is None or (its_cost := self._price(fellow, extra)) is None:
+                    return None
+                pods[other.key], cost, started = other, max(cost, its_cost), min(started, fellow.started)
+        return Unit(pods, cost, len(pods), -started) if self._affordable(pods) else None
 
     def take(self, pods: Collection[Pod]) -> None:
         super().take(pods)
@@ -109,42 +116,55 @@ class Victims(Leavers):
         self._count(pods, -1)
 
     def coherent(self, given_back: Iterable[Pod]) -> bool:
-        gangs = (self._gang(self._state.members[pod.key]) for pod in given_back if not pod.terminating)
-        return all(gang.viable or not gang.taken for gang in gangs)
+        tenants = filter(None, (self._tenant(pod.key) for pod in given_back))
+        return all(tenant.gang.viable or not tenant.gang.taken for tenant in tenants)
 
     def gangs(self) -> Iterator[list[Pod]]:
         whole = [gang for _, gang in sorted(self._gangs.items()) if gang.taken > 1 and not gang.viable]
         return ([member.pod for member in gang.running] for gang in whole)
 
     def _count(self, pods: Iterable[Pod], times: int) -> None:
-        for pod in pods:
-            if not pod.terminating and (membership := (member := self._state.members[pod.key]).membership):
-                gang = self._gang(member)
-                gang.taken += times
-                for name in enclosing_sets(membership):
-                    gang.spare[name] -= times
-                for name in self._drawn_on(pod):
-                    self._spent[name] += times
+        for tenant in filter(None, (self._tenant(pod.key) for pod in pods)):
+            tenant.gang.taken += times
+            for name in tenant.sets:
+                tenant.gang.spare[name] -= times
+            for name in tenant.allowances:
+                self._spent[name] += times
+            self._counted(tenant, times)
 
-    def _gang(self, member: Member) -> _Gang:
-        key = member.workload_key
-        assert key is not None
-        if key not in self._gangs:
-            self._gangs[key] = _Gang(self._state.workloads[key])
-        return self._gangs[key]
+    def _counted(self, tenant: Tenant, times: int) -> None:
+        """Hear that a pod was taken, or given back."""
 
-    def _price(self, member: Member, gang: _Gang, extra: bool) -> Cost | None:
-        assert member.membership is not None
-        pod, book = member.pod, self._ledger.book(member.membership.queue)
-        if (standing := self._standing(pod, book, gang.priority)) is None:
+    def _tenant(self, key: str) -> Tenant | None:
+        """Return None for a pod that is not one of our running ones, or is the asker's own."""
+        if key not in self._tenants:
+            entry, self._tenants[key] = self._ledger.pods.get(key), None
+            if entry and "allocated" in entry.columns and entry.workload != self._asker:
+                member = self._state.members[key]
+                assert member.membership is not None
+                if entry.workload not in self._gangs:
+                    self._gangs[entry.workload] = _Gang(self._state.workloads[entry.workload])
+                self._tenants[key] = Tenant(
+                    key,
+                    member.pod,
+                    self._ledger.book(entry.queue),
+                    self._gangs[entry.workload],
+                    enclosing_sets(member.membership),
+                    self._state.starts[key],
+                    self._allowances(member.pod),
+                )
+        return self._tenants[key]
+
+    def _price(self, tenant: Tenant, extra: bool) -> Cost | None:
+        if (standing := self._standing(tenant)) is None:
             return None
-        if (key := (pod.key, extra)) not in self._prices:
+        if (key := (tenant.key, extra)) not in self._prices:
             victim = Victim(
-                pod=pod,
-                queue=self._queues.info(book),
-                priority=gang.priority,
-                preemptible=gang.preemptible,
-                started=self._state.starts[pod.key],
+                pod=tenant.pod,
+                queue=self._queues.info(tenant.book),
+                priority=tenant.gang.priority,
+                preemptible=tenant.gang.preemptible,
+                started=tenant.started,
                 extra=extra,
             )
             self._prices[key] = None if self._is_shielded(victim) else self._cost(victim)
@@ -163,8 +183,9 @@ class Victims(Leavers):
             self.retry_at = min(self.retry_at, until)
         return until > self._now
 
-    def _affordable(self, pods: Collection[Pod]) -> bool:
-        if not (allowances := [each for pod in pods for each in self._drawn_on(pod).items()]):
+    def _affordable(self, pods: Iterable[str]) -> bool:
+        allowances = [each for key in pods if (tenant := self._tenants[key]) for each in tenant.allowances.items()]
+        if not allowances:
             return True
         drawn = Counter(name for name, _ in allowances)
         return all(self._in_flight[name] + self._spent[name] + drawn[name] <= most for name, most in allowances)
@@ -172,16 +193,14 @@ class Victims(Leavers):
     @cached_property
     def _in_flight(self) -> Counter[str]:
         """Evictions that are decided, and that no budget's status has seen yet."""
-        return Counter(name for key in self._state.evicting for name in self._drawn_on(self._state.pods[key]))
+        return Counter(name for key in self._state.evicting for name in self._allowances(self._state.pods[key]))
 
-    def _drawn_on(self, pod: Pod) -> Mapping[str, int]:
-        if (key := pod.key) not in self._allowances:
-            allowances: dict[str, int] = {}
-            for plugin, budget in self._budgets:
-                try:
-                    given = budget.allowances(pod, self._queues.view).items()
-                    allowances |= {f"{plugin}/{name}": int(most) for name, most in given}
-                except Exception as error:
-                    raise PluginError(plugin, error) from error
-            self._allowances[key] = allowances
-        return self._allowances[key]
+    def _allowances(self, pod: Pod) -> Mapping[str, int]:
+        allowances: dict[str, int] = {}
+        for plugin, budget in self._budgets:
+            try:
+                for name, most in budget.allowances(pod, self._queues.view).items():
+                    allowances[f"{plugin}/{name}"] = int(most)
+            except Exception as error:
+                raise PluginError(plugin, error) from error
+        return allowances
