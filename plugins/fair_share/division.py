@@ -17,7 +17,7 @@ class Part(NamedTuple):
 
 
 def divide(total: int, parts: Sequence[Part]) -> list[Share]:
-    """Odd units go to the largest fractions. Where those tie, whoever has such a unit keeps it, and nobody claims it."""
+    """Odd units go to the largest fractions. Where those tie, whoever has the unit keeps it."""
     given = [min(part.want, part.guarantee) for part in parts]
     shares = [Share(amount, amount, amount) for amount in given]
     left = total - sum(given)

@@ -39,7 +39,8 @@ class Holds:
         self.windows: dict[str, float] = {}
 
     def catch_up(self, changes: Changes) -> None:
-        pinned: set[str] = set()
+        # The nodes that holds came to, or left.
+        pinned = {node for key in changes.holds for node in self.pins.get(key, ())}
         for key in changes.holds:
             self._forget(key, changes)
             if hold := self._memo.state.holds.get(key):
@@ -109,7 +110,9 @@ class Holds:
 
     def _is_taken(self, hold: Hold, node: str) -> bool:
         """A later hold either respected this one or outranked it, so it is this one that must yield."""
-        pins = [self.pins[key][node] for key in self._concerned[node] if self._known[key].seq >= hold.seq]
+        later = (other for key in self._concerned[node] if (other := self._known[key]).seq >= hold.seq)
+        # No reservation undoes a preemption, whose victims are already going.
+        pins = [self.pins[other.key][node] for other in later if other.purpose in (Purpose.PREEMPTION, hold.purpose)]
         staying = (pod for pod in self._memo.load(node).pods if not any(pin.awaits(pod) for pin in pins))
         future = total(pod.requests for pod in (*staying, *(pod for pin in pins for pod in pin.pods)))
         allocatable = self._memo.state.nodes[node].allocatable
