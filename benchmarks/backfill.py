@@ -11,8 +11,6 @@ from moorage.adapters.testing import NodeBuilder, PodBuilder, QueueBuilder, simu
 
 HOUR = 3600
 NODES, GPUS = 32, 8
-# Work arrives a little faster than the cluster could run it.
-LOAD = 1.1
 
 POLICIES = {
     "Strict FIFO": ("StrictFIFO", False),
@@ -30,16 +28,17 @@ class Job(NamedTuple):
     limit: int
 
 
-def jobs(seed, hours):
-    """Large gangs bring 40% of the work. Users' limits are one to two times the true runtime."""
+def jobs(seed, hours, load):
+    """Large gangs bring 40% of the work. Jobs arrive at random times, with limits of one to two times their runtime."""
     rng = random.Random(seed)
 
     def stream(kind, part, draw):
-        time = 0.0
-        while time < hours * HOUR:
+        work, serial = part * load * NODES * GPUS * hours * HOUR, 0
+        while work > 0:
             pods, gpus, runtime = draw()
-            yield Job(f"{kind}{time:.2f}", round(time), pods, gpus, runtime, round(runtime * rng.uniform(1, 2)))
-            time += rng.uniform(0.5, 1.5) * pods * gpus * runtime / (part * LOAD * NODES * GPUS)
+            limit = round(runtime * rng.uniform(1, 2))
+            yield Job(f"{kind}{serial}", rng.randrange(hours * HOUR), pods, gpus, runtime, limit)
+            work, serial = work - pods * gpus * runtime, serial + 1
 
     def between(shortest, longest):
         return round(math.exp(rng.uniform(math.log(shortest), math.log(longest))))
@@ -69,11 +68,12 @@ def measure(work, hours, order, reserving):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--hours", type=int, nargs="+", default=[24, 96])
+    parser.add_argument("--hours", type=int, nargs="+", default=[48, 192])
+    parser.add_argument("--load", type=float, default=0.85, help="the work offered, as a part of the cluster")
     options, missed = parser.parse_args(), False
     for hours in options.hours:
-        print(f"{hours} hours of arrivals, means of {options.seeds} seed(s)")
-        works, means = [list(jobs(seed, hours)) for seed in range(options.seeds)], []
+        print(f"{hours} hours of arrivals at {options.load:.0%} load, means of {options.seeds} seed(s)")
+        works, means = [list(jobs(seed, hours, options.load)) for seed in range(options.seeds)], []
         for name, policy in POLICIES.items():
             used, large, small = map(
                 statistics.mean, zip(*(measure(work, hours, *policy) for work in works), strict=True)

@@ -20,12 +20,23 @@ def blocks(page, language):
 
 
 def test_the_plugin_page():
-    plugin_code, test_code = blocks("docs/plugins.md", "python")
+    plugin_code, voter_code, test_code = blocks("docs/plugins.md", "python")
     plugin = ModuleType("repair")
     exec(plugin_code, vars(plugin))
     exec(test_code, {})
     nodes = [NodeBuilder("a").label("example.com/repair", ""), NodeBuilder("b")]
     assert simulate(nodes, PodBuilder("p"), plugins={"repair": plugin})["p"].node == "b"
+    voter = ModuleType("giants")
+    exec(voter_code, vars(voter))
+    assert simulate(nodes, PodBuilder("p").requests(gpus=513), plugins={"giants": voter})["p"].reason == "TooLarge"
+
+
+@pytest.mark.parametrize("page", ["queues", "preemption", "reservation"])
+def test_the_manifests_and_settings_of_the_sharing_pages(page):
+    documents = [document for block in blocks(f"docs/{page}.md", "yaml") for document in yaml.safe_load_all(block)]
+    config = next((document for document in documents if "plugins" in document), None)
+    result = simulate(NodeBuilder("n"), PodBuilder("p"), (each for each in documents if "kind" in each), config=config)
+    assert (result["p"].node, [queue.message for queue in result.queues.values() if queue.message]) == ("n", [])
 
 
 def test_the_config_example():
@@ -36,7 +47,12 @@ def test_the_config_example():
 
 def test_every_hook_and_every_method_of_the_view_is_documented():
     page = (ROOT / "docs" / "plugins.md").read_text()
-    names = [name for owner in (Hooks, api.View, api.Nodes) for name in vars(owner) if not name.startswith("_")]
+    names = [
+        name
+        for owner in (Hooks, api.View, api.Nodes, api.QueueInfo)
+        for name in vars(owner)
+        if not name.startswith("_")
+    ]
     assert [name for name in names if name not in page] == []
 
 

@@ -1,7 +1,7 @@
 """`moorage demo`."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import click
@@ -13,6 +13,7 @@ from moorage.adapters.cli.output import clock, note, print_table, print_waiting
 from moorage.adapters.registry import load_policy
 from moorage.adapters.simulator.admission import admit
 from moorage.adapters.simulator.manifests import manifests_of
+from moorage.adapters.simulator.report import eviction_results
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.core.state import ClusterState
 
@@ -23,7 +24,8 @@ def demo() -> None:
     _, policy = load_policy(None)
     nodes, pods = list(demo_cluster.nodes()), list(demo_cluster.pods())
     simulation = Simulation(
-        admit(manifests_of((each.build() for each in (*nodes, *pods)), "demo"), policy, note), policy
+        admit(manifests_of((each.build() for each in (*nodes, *demo_cluster.queues(), *pods)), "demo"), policy, note),
+        policy,
     )
     # States are immutable, so keeping the last of each hour costs nothing.
     hourly: dict[int, ClusterState] = {}
@@ -36,7 +38,9 @@ def demo() -> None:
     gpus = sum(node.allocatable.get(demo_cluster.GPU, 0) for node in simulation.state.nodes.values())
     click.echo(f"A simulated working day: {len(pods)} pods on {len(nodes)} nodes with {gpus} GPUs.\n")
     print_table("Hour by hour", ["TIME", "GPUS IN USE", "", "RUNNING", "WAITING"], _hours(hourly, gpus))
-    print_table("By team", ["NAMESPACE", "WORKLOADS", "STARTED", "MEDIAN WAIT", "LONGEST WAIT"], _teams(simulation))
+    print_table(
+        "By team", ["QUEUE", "WORKLOADS", "STARTED", "MEDIAN WAIT", "LONGEST WAIT", "PODS EVICTED"], _teams(simulation)
+    )
     print_waiting(simulation.state)
     click.echo("Try your own manifests with `moorage simulate PATH`, or a cluster with `moorage run`.")
 
@@ -54,6 +58,7 @@ def _teams(simulation: Simulation) -> Iterator[list[str]]:
     for key, member in simulation.state.members.items():
         run = simulation.runs.get(key)
         waits[member.pod.namespace][member.workload_key] = run.started - member.pod.created if run else None
+    evicted = Counter(eviction.namespace for eviction in eviction_results(simulation))
     for namespace, by_workload in sorted(waits.items()):
         waited = [wait for wait in by_workload.values() if wait is not None] or [0.0]
         started = sum(wait is not None for wait in by_workload.values())
@@ -63,4 +68,5 @@ def _teams(simulation: Simulation) -> Iterator[list[str]]:
             str(started),
             clock(round(statistics.median(waited))),
             clock(max(waited)),
+            str(evicted[namespace]),
         ]

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 
-from moorage.adapters.testing import NodeBuilder, PodBuilder
+from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder, QueueBuilder
 
 HOUR = 3600
 WORKING_DAY = 8 * HOUR
@@ -22,14 +22,24 @@ def nodes() -> Iterator[NodeBuilder]:
         yield NodeBuilder(f"cpu-{index}").allocatable(cpu=64, memory="256Gi").label(_ZONE, "ab"[index % 2])
 
 
+def queues() -> Iterator[QueueBuilder]:
+    """Each team has a namespace and a queue of one name."""
+    for name, gpus in (("serving", 12), ("pretraining", 128), ("finetuning", 64), ("research", 32), ("data", 0)):
+        yield QueueBuilder(name).guarantee(gpus=gpus).spec(minRuntime="10m")
+
+
+def _pod(name: str, team: str) -> PodBuilder:
+    return PodBuilder(name, team).queue(team).owner(OwnerBuilder("Job", name, "batch/v1"))
+
+
 def pods() -> Iterator[PodBuilder]:
     rng = random.Random(7)
 
     def job(namespace: str, name: str, hours: tuple[float, float]) -> PodBuilder:
-        pod = PodBuilder(name, namespace).arrives(rng.randrange(WORKING_DAY))
+        pod = _pod(name, namespace).arrives(rng.randrange(WORKING_DAY)).time_limit(hours[1] * HOUR)
         return pod.runs_for(round(rng.uniform(*hours) * HOUR))
 
-    server = PodBuilder("chat", "serving").label("app", "chat").requests(cpu=8, memory="64Gi", gpus=1).tolerates(GPU)
+    server = _pod("chat", "serving").label("app", "chat").requests(cpu=8, memory="64Gi", gpus=1).tolerates(GPU)
     yield from server.priority(1000).node_selector(_MODEL, "a100").spread({"app": "chat"}, _ZONE).replicas(12)
     for index in range(14):
         name, workers = f"llm-{index}", rng.choice((2, 4, 4, 8))
@@ -55,7 +65,7 @@ def pods() -> Iterator[PodBuilder]:
     for index in range(150):
         yield job("data", f"etl-{index}", (0.2, 1)).requests(cpu=rng.choice((8, 16, 32)), memory="48Gi")
     # Three that never start, each for a reason of its own.
-    giant = PodBuilder("giant", "pretraining").gang("giant", 20).requests(cpu=64, gpus=8).tolerates(GPU)
+    giant = _pod("giant", "pretraining").gang("giant", 20).requests(cpu=64, gpus=8).tolerates(GPU)
     yield from giant.node_selector(_MODEL, "h100").replicas(20)
-    yield from PodBuilder("straggler", "finetuning").gang("straggler", 4).requests(gpus=1).tolerates(GPU).replicas(3)
-    yield PodBuilder("indexer", "data").requests(cpu=4).claim("corpus")
+    yield from _pod("straggler", "finetuning").gang("straggler", 4).requests(gpus=1).tolerates(GPU).replicas(3)
+    yield _pod("indexer", "data").requests(cpu=4).claim("corpus")

@@ -4,12 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
+import yaml
 
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing import NodeBuilder, PodBuilder
 from moorage.core.api import Bind, Binding
 from moorage.core.config import LogConfig
+from moorage.plugins.queues.objects import POOL, QUEUE
 from tests.support.control_plane import write_kubeconfig
 from tests.support.process import moorage
 from tests.support.scene import Scene
@@ -148,3 +151,11 @@ def test_a_port_in_use_is_explained(tmp_path):
             "run", "--kubeconfig", write_kubeconfig(tmp_path / "k", f"http://{address}", "t"), "--listen", address
         )
     assert result.stderr.splitlines()[-1].startswith(f"Error: cannot listen on {address}")
+
+
+def test_the_crds_have_exactly_the_fields_that_are_read(cli):
+    for crd, kind in zip(yaml.safe_load_all(cli("crds").stdout), (QUEUE, POOL), strict=True):
+        declared = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]
+        read = msgspec.structs.fields(msgspec.structs.fields(kind.schema)[0].type)
+        assert (crd["spec"]["names"]["plural"], set(declared)) == (kind.plural, {field.encode_name for field in read})
+    assert "no CRDs for volcano" in cli("crds", "volcano").stderr

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from moorage.adapters.testing import NodeBuilder, PodBuilder
+from moorage.adapters.testing import NodeBuilder, PodBuilder, QueueBuilder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NODE, POD = NodeBuilder("n").allocatable(cpu=4, gpus=2).build(), PodBuilder("p").requests(cpu=1).build()
@@ -244,3 +244,32 @@ def test_an_invisible_slip_is_made_visible_and_an_empty_file_is_remarked_on(cli)
 def test_a_file_in_another_encoding_is_refused_with_the_cause(cli):
     Path("old.yaml").write_bytes(f"# café\n{CLEAN}".encode("cp1252"))
     assert "old.yaml: not UTF-8 or UTF-16 text" in cli("simulate", "old.yaml").stderr
+
+
+def test_evictions_and_queues_are_reported(cli):
+    report = json.loads(cli("simulate", EXAMPLES / "sharing", "-o", "json").stdout)
+    assert report["evictions"] == [
+        {"time": 600.0, "namespace": "default", "name": "sweep-0", "for": "default/release", "reason": "Preempted"},
+        {"time": 600.0, "namespace": "default", "name": "sweep-1", "for": "default/release", "reason": "Preempted"},
+        {"time": 4230.0, "namespace": "default", "name": "release", "for": None, "reason": "TimeLimitExceeded"},
+    ]
+    assert [(queue["name"], queue["allocated"]) for queue in report["queues"]] == [
+        ("product", {}),
+        ("research", {"nvidia.com/gpu": "4"}),
+    ]
+    table = cli("simulate", EXAMPLES / "sharing").stdout
+    assert ["10m", "default", "sweep-0", "Preempted", "default/release"] in [
+        line.split() for line in table.splitlines()
+    ]
+    assert "is gone by the end (Preempted)" in cli("simulate", EXAMPLES / "sharing", "--why", "sweep-0").stderr
+
+
+def test_slips_in_a_queue_are_noted(cli):
+    queues = [
+        QueueBuilder("a").spec(limits={"cpu": 1}, pools={"p": {"guarantees": {}}}),
+        QueueBuilder("b").spec(parent="b"),
+    ]
+    notes = cli("simulate", "-", stdin=dump(NODE, POD, *queues)).stderr
+    assert "spec.limits: unknown field, ignored (did you mean limit?)" in notes
+    assert "spec.pools.p.guarantees: unknown field, ignored (did you mean guarantee?)" in notes
+    assert "queue b is invalid: its parents form a cycle: b > b" in notes

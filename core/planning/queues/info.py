@@ -88,5 +88,5 @@ class QueueInfo:
         return self._queues.shares.of(self._book, account)
 
     def fair_share(self) -> Amounts:
-        """Return its share of every account, for show. What nobody wants is spread over the queues in use."""
+        """Return its share of every account, for show. Where nothing is scarce, that is its want and some of the spare."""
         return self._queues.fair_shares().get(self._book, {})

@@ -74,8 +74,8 @@ class Queues:
         return self._fair_shares
 
     def _spread(self, parent: Book, account: Account, total: int, result: dict[Book, dict[Account, int]]) -> None:
-        books = [book for book in parent.children.values() if book.total.running or book.total.waiting]
-        books = books or [book for book in parent.children.values() if book.declared] or list(parent.children.values())
+        every = list(parent.children.values())
+        books = [book for book in every if book.declared or book.total.running or book.total.pending] or every
         if self.shares.of(books[0], account) is not None:
             amounts = {book: share.amount for book in books if (share := self.shares.of(book, account))}
         else:
