@@ -88,5 +88,5 @@ class QueueInfo:
         return self._queues.shares.of(self._book, account)
 
     def fair_share(self) -> Amounts:
-        """Return its share of every account, for show. Where nothing is scarce, that is its want and some of the spare."""
+        """Return its share of every account, for show. Of what is not scarce, it has its want and some spare."""
         return self._queues.fair_shares().get(self._book, {})
