@@ -98,7 +98,7 @@ class Held(Value, frozen=True, tag="Held"):
 
 
 class Released(Value, frozen=True, tag="Released"):
-    """The decision that a hold lapses. With `requeue`, no pool is to be grown for the workload for so many seconds."""
+    """The decision that a hold lapses. For `requeue` seconds, the workload may neither reserve nor grow a pool."""
 
     workload: str
     key: str

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 from rpds import HashTrieMap
 
+from moorage.core.bouts import lineage_of, note_eviction, note_lapse, note_news
 from moorage.core.events import (
     AnyObject,
     Bind,
@@ -63,7 +64,7 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
         case Observed(Pod() as pod):
             return _observe_pod(state, pod, policy)
         case Observed(observed):
-            return _set_object(state, observed.kind, observed.key, observed)
+            return _set_object(state, observed.kind, observed.key, observed, policy)
         case Deleted():
             return _delete(state, event, policy)
         case Bind():
@@ -77,12 +78,12 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
         case Wait(pods=pods, reason=reason, message=message, stuck=stuck):
             return _blame(state, pods, Cause(reason, message), stuck=stuck)
         case Evict(victims=victims, hold=hold):
-            state = _set_evicting(state, victims, True, policy)
+            state = _set_evicting(note_eviction(state, event), victims, True, policy)
             return _set_hold(state, hold.key, hold) if hold else state
         case EvictFailed():
             return _spare(_set_evicting(state, event.victims, None, policy), event.refused)
         case Held(hold=hold):
-            return _set_hold(state, hold.key, hold)
+            return _set_hold(note_lapse(state, hold.key), hold.key, hold)
         case Released():
             return _release(state, event)
         case Deferred():
@@ -101,7 +102,10 @@ def _restart(state: ClusterState, started: Started, policy: Policy) -> ClusterSt
     return replace(state, short_since=HashTrieMap(since))
 
 
-def _set_object(state: ClusterState, kind: str, key: str, observed: AnyObject | None) -> ClusterState:
+def _set_object(state: ClusterState, kind: str, key: str, observed: AnyObject | None, policy: Policy) -> ClusterState:
+    came_or_went = kind == NODE.id and (observed is None or key not in state.nodes)
+    if came_or_went or any(source.kind.id == kind for _, source in policy.queues):
+        state = note_news(state)
     state = end_rests(state)
     objects = put(state.objects(kind), key, observed)
     trail = state.trail.then(kind, key)
@@ -115,7 +119,7 @@ def _delete(state: ClusterState, deleted: Deleted, policy: Policy) -> ClusterSta
     if known is None or known.uid != deleted.uid:
         return state
     if deleted.kind != POD.id:
-        return _set_object(state, deleted.kind, key, None)
+        return _set_object(state, deleted.kind, key, None, policy)
     state = replace(
         state,
         pods=state.pods.remove(key),
@@ -133,7 +137,11 @@ def _observe_pod(state: ClusterState, pod: Pod, policy: Policy) -> ClusterState:
     # An update from before our bind may arrive after it, so a pod that could still be bound stays assumed.
     assumed = state.assumed if _bindable(pod) else state.assumed.discard(key)
     evicting = state.evicting.discard(key) if pod.terminating or pod.finished else state.evicting
-    return reindex(replace(state, pods=state.pods.insert(key, pod), assumed=assumed, evicting=evicting), key, policy)
+    state = reindex(replace(state, pods=state.pods.insert(key, pod), assumed=assumed, evicting=evicting), key, policy)
+    if state.bouts and not pod.terminating and (member := state.members[key]).membership:
+        arrived = not (known and known.uid == pod.uid) and lineage_of(member) not in state.bouts
+        return note_news(state) if arrived or pod.finished else state
+    return state
 
 
 def _bind(state: ClusterState, bind: Bind, policy: Policy) -> ClusterState:
@@ -148,7 +156,11 @@ def _assume(state: ClusterState, binding: Binding, node: str | None, policy: Pol
     pod = state.pods.get(binding.pod)
     if pod is None or pod.uid != binding.uid or not _bindable(pod) or state.assumed.get(binding.pod) == node:
         return state
-    return reindex(replace(state, assumed=put(state.assumed, binding.pod, node)), binding.pod, policy)
+    # A victim whose bind was never sent has nothing to lose, and simply waits again.
+    evicting = state.evicting if node else state.evicting.discard(binding.pod)
+    return reindex(
+        replace(state, assumed=put(state.assumed, binding.pod, node), evicting=evicting), binding.pod, policy
+    )
 
 
 def _bindable(pod: Pod) -> bool:
@@ -191,7 +203,7 @@ def _set_hold(state: ClusterState, key: str, hold: Hold | None) -> ClusterState:
 
 
 def _release(state: ClusterState, released: Released) -> ClusterState:
-    state = _set_hold(state, released.key, None)
+    state = _set_hold(note_lapse(state, released.key), released.key, None)
     if not released.requeue or released.workload not in state.workloads:
         return state
     requeued = state.requeued.insert(released.workload, Deferral(state.time + released.requeue, released.requeue))

@@ -86,7 +86,7 @@ class Hooks(Protocol):
 
     @hookspec
     def moorage_shields(self, settings: Any) -> Iterable[Shield | Budget]:
-        """Keep running pods from preemption and consolidation. A gang is safe whole if any member is."""
+        """Keep running pods from being evicted, but for a time limit. A gang cannot go whole if any member is safe."""
 
     @hookspec
     def moorage_projectors(self, settings: Any) -> Iterable[Projector]:

@@ -18,13 +18,14 @@ from moorage.core.model.pod import Cause, Pod, holds_room, label_keys_selected_b
 from moorage.core.model.resources import Resources, total
 from moorage.core.model.workload import Member, Roster, Traits, eldest_of
 from moorage.core.policy import Policy
-from moorage.core.state import ClusterState, Deferral, Trail
+from moorage.core.state import Bout, ClusterState, Deferral, Trail
 
 log = logging.getLogger(__name__)
 
 _INDEXES = ("members", "workloads", "loads", "selected_label_keys", "allocated")
 # The facts that are saved as they are.
-_MAPS = "assumed causes stuck deferrals rests holds requeued evicting spared starts short_since".split()  # noqa: SIM905
+_MAPS = "assumed causes stuck deferrals rests holds requeued evicting spared starts short_since bouts"
+_TIMES = ("vacated", "swept", "news")
 
 
 class Snapshot(Value, frozen=True, kw_only=True):
@@ -44,18 +45,24 @@ class Snapshot(Value, frozen=True, kw_only=True):
     spared: Mapping[str, float] = {}
     starts: Mapping[str, float] = {}
     short_since: Mapping[str, float | None] = {}
+    bouts: Mapping[str, Bout] = {}
     vacated: float = 0.0
+    swept: float = 0.0
+    news: float = 0.0
 
     @classmethod
     def of(cls, state: ClusterState) -> "Snapshot":
-        return cls(
-            seq=state.seq,
-            time=state.time,
-            policy=state.policy,
-            objects=tuple(state.all_objects()),
-            slices=plain_slices(state),
-            vacated=state.vacated,
-            **{name: dict(getattr(state, name).items()) for name in _MAPS},
+        plain = {name: dict(getattr(state, name).items()) for name in _MAPS.split()}
+        plain |= {name: getattr(state, name) for name in _TIMES}
+        return replace(
+            cls(
+                seq=state.seq,
+                time=state.time,
+                policy=state.policy,
+                objects=tuple(state.all_objects()),
+                slices=plain_slices(state),
+            ),
+            **plain,
         )
 
     def restore(self, policy: Policy) -> ClusterState:
@@ -70,9 +77,9 @@ class Snapshot(Value, frozen=True, kw_only=True):
             nodes=HashTrieMap(by_kind.pop(NODE.id, {})),
             others=HashTrieMap({kind: HashTrieMap(objects) for kind, objects in by_kind.items()}),
             slices=HashTrieMap(policy.typed_slices(self.slices)),
-            vacated=self.vacated,
+            **{name: getattr(self, name) for name in _TIMES},
         )
-        return rebuild(replace(facts, **{name: HashTrieMap(getattr(self, name)) for name in _MAPS}), policy)
+        return rebuild(replace(facts, **{name: HashTrieMap(getattr(self, name)) for name in _MAPS.split()}), policy)
 
 
 def plain_slices(state: ClusterState) -> dict[str, Any]:

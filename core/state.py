@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 from rpds import HashTrieMap
 
-from moorage.core.events import AnyObject, PolicyRecord
+from moorage.core.events import AnyObject, PolicyRecord, Wait
 from moorage.core.model.base import Value
-from moorage.core.model.hold import Hold
+from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.node import Load, Node
 from moorage.core.model.objects import NODE, POD, Object
 from moorage.core.model.pod import Cause, Pod
@@ -27,6 +27,7 @@ SLICE = "<slice>"
 CAUSE = "<cause>"
 HOLD = "<hold>"
 SPARED = "<spared>"
+BOUT = "<bout>"
 
 _LONGEST_TRAIL = 20_000
 _TRAIL_KEPT = 5_000
@@ -76,6 +77,14 @@ class Deferral(Value, frozen=True):
     seconds: float
 
 
+class Bout(Value, frozen=True):
+    """How often some pods have lost their room and then evicted others; which of the two was last, and when."""
+
+    rounds: int
+    lost: bool
+    time: float
+
+
 class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     seq: int = 0
     time: float = 0.0
@@ -95,7 +104,7 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     rests: HashTrieMap[str, Deferral] = EMPTY
     slices: HashTrieMap[str, Any] = EMPTY
     holds: HashTrieMap[str, Hold] = EMPTY
-    # The workloads whose nodes did not come.
+    # The workloads whose holds came to nothing, and that may not hold again yet.
     requeued: HashTrieMap[str, Deferral] = EMPTY
     # The pods whose eviction is decided, until the watch shows it; and until when those that were refused are spared.
     evicting: HashTrieMap[str, bool] = EMPTY
@@ -106,6 +115,10 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     short_since: HashTrieMap[str, float | None] = EMPTY
     # When a pod last gave up room.
     vacated: float = 0.0
+    # By lineage; when old ones were last dropped; and when, since there were any, something else last happened.
+    bouts: HashTrieMap[str, Bout] = EMPTY
+    swept: float = 0.0
+    news: float = 0.0
 
     # Indexes, which follow from the facts.
     members: HashTrieMap[str, Member] = EMPTY
@@ -126,6 +139,11 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     def deferred_until(self, workload: str) -> float:
         found = (self.deferrals.get(workload), self.rests.get(workload)) if self.deferrals or self.rests else ()
         return max((deferral.until for deferral in found if deferral), default=-math.inf)
+
+    def nominations(self, wait: Wait) -> dict[str, str]:
+        """Only a preemptor's pods are nominated: Karpenter would add no nodes for a starved one that was."""
+        holds = filter(None, (self.holds.get(key) for key in (wait.workload, *wait.pods[:1])))
+        return {place.pod: place.node for hold in holds if hold.purpose is Purpose.PREEMPTION for place in hold.places}
 
     def all_objects(self) -> list[AnyObject]:
         others = [other for objects in self.others.values() for other in objects.values()]

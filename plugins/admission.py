@@ -1,7 +1,6 @@
 """Votes against work that its queue does not take: by state, namespace, number running, or being non-preemptible."""
 
 from moorage.core.api import (
-    CLUSTER,
     NAMESPACE,
     About,
     Applicant,
@@ -58,18 +57,21 @@ def _vote_on_non_preemptible(applicant: Applicant) -> Vote | Cause:
     """What cannot be taken back must not be borrowed, or others could not get their guarantees."""
     if not (applicant.queue.declared and applicant.requests):
         return Vote.ABSTAIN
-    covered = False
+    covered = set()
     for queue in applicant.queue.path:
-        for resource, amount in sorted(applicant.requests.items()):
-            guaranteed, used = queue.guaranteed((CLUSTER, resource)), queue.non_preemptible.get((CLUSTER, resource), 0)
-            covered |= guaranteed > 0
-            if guaranteed and used + amount > guaranteed:
-                most, taken, wanted = (format_amount(resource, each) for each in (guaranteed, used, amount))
-                return Cause(
-                    "OverGuarantee",
-                    f"non-preemptible work must fit in the {most} {resource} that queue {queue.spec.name} is "
-                    f"guaranteed, of which {taken} are taken, and {wanted} more are needed",
-                )
-    name = applicant.queue.spec.name
-    cause = Cause("OverGuarantee", f"non-preemptible work must fit in a guarantee, and queue {name} has none for it")
-    return Vote.ABSTAIN if covered else cause
+        for (pool, resource), guaranteed in sorted(queue.guarantee.items()):
+            if guaranteed and pool in applicant.pools and (amount := applicant.requests.get(resource)):
+                covered.add(resource)
+                if (used := queue.non_preemptible.get((pool, resource), 0)) + amount > guaranteed:
+                    most, taken, wanted = (format_amount(resource, each) for each in (guaranteed, used, amount))
+                    figures = f"{most} {resource}, of which {taken} are taken, and {wanted} more are needed"
+                    return _refusal(f"queue {queue.spec.name}'s is {figures}")
+    lacking = sorted(resource for resource in applicant.requests.keys() - covered if "/" in resource or not covered)
+    if covered and not lacking:
+        return Vote.ABSTAIN
+    what = next((resource for resource in lacking if "/" in resource), "it")
+    return _refusal(f"queue {applicant.queue.spec.name} has none for {what} wherever its pods may land")
+
+
+def _refusal(detail: str) -> Cause:
+    return Cause("OverGuarantee", f"non-preemptible work must fit in a guarantee, and {detail}")

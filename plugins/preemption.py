@@ -19,4 +19,4 @@ def moorage_tactics() -> list[Preemption]:
 
 
 def _cost(victim: Victim) -> tuple[float, ...]:
-    return victim.priority, not victim.extra
+    return not victim.extra, victim.priority

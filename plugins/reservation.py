@@ -10,9 +10,12 @@ from moorage.core.api import About, Reservation, hookimpl, parse_seconds
 class Settings(msgspec.Struct, frozen=True):
     after: str | float = "10m"
     depth: Annotated[int, msgspec.Meta(ge=1, le=100)] = 1
+    patience: str | float = "12h"
 
     def __post_init__(self) -> None:
         parse_seconds(self.after)
+        if parse_seconds(self.patience) < 1:
+            raise ValueError("patience must be at least 1s")
 
 
 @hookimpl
@@ -22,4 +25,8 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_tactics(settings: Settings) -> list[Reservation]:
-    return [Reservation(after=parse_seconds(settings.after), depth=settings.depth)]
+    return [
+        Reservation(
+            after=parse_seconds(settings.after), depth=settings.depth, patience=parse_seconds(settings.patience)
+        )
+    ]

@@ -35,7 +35,12 @@ def _with_preemptible(membership: Membership, text: str) -> Membership:
 def _until(victim: Victim, view: View) -> float | None:
     pod = victim.pod
     of_the_node = any(owner.kind in ("DaemonSet", "Node") for owner in pod.owners)
-    if of_the_node or pod.namespace == "kube-system" or pod.priority >= _SYSTEM_PRIORITY or not victim.preemptible:
+    if of_the_node or pod.namespace == "kube-system" or pod.priority >= _SYSTEM_PRIORITY:
+        return math.inf
+    # A gang that cannot work has nothing to lose.
+    if victim.broken:
+        return None
+    if not victim.preemptible:
         return math.inf
     min_runtime = victim.queue.spec.min_runtime
     return victim.started + min_runtime if min_runtime else None

@@ -31,20 +31,20 @@ class Evictor:
         gone: set[Binding] = set()
         turns = asyncio.Semaphore(_CONCURRENT_EVICTIONS)
 
-        async def send(victim: Binding, *, dry_run: bool) -> None:
-            if refusal := await self._send(victim, evict.ground, dry_run=dry_run):
-                refusals[victim.pod] = refusal
-            elif not dry_run:
-                gone.add(victim)
-                self._reporter.evicted(victim, evict.ground, evict.message)
+        async def send(victim: Binding, *, dry_run: bool = False, wanted: Callable[[], bool] = lambda: True) -> None:
+            try:
+                if await self._send(victim, evict.ground, wanted, dry_run=dry_run) and not dry_run:
+                    gone.add(victim)
+                    self._reporter.evicted(victim, evict.ground, evict.message)
+            except ApiError as refusal:
+                refusals[victim.pod] = str(refusal)
 
         async def send_group(group: Sequence[Binding]) -> None:
             """Once a gang's first member has gone, the rest follow whatever happens to other workloads."""
             async with turns:
-                if not refusals and (gone or still_wanted()):
-                    await send(group[0], dry_run=False)
+                await send(group[0], wanted=lambda: not refusals and still_wanted())
                 if group[0] in gone:
-                    await asyncio.gather(*(send(victim, dry_run=False) for victim in group[1:]))
+                    await asyncio.gather(*map(send, group[1:]))
 
         if len(evict.victims) > 1 and evict.ground is not Ground.TIME_LIMIT:
             await asyncio.gather(*(send(victim, dry_run=True) for victim in evict.victims))
@@ -57,31 +57,29 @@ class Evictor:
         refused = [victim.pod for victim in staying] if evict.ground is Ground.TIME_LIMIT else sorted(refusals)
         return EvictFailed(staying, tuple(refused), message)
 
-    async def _send(self, victim: Binding, ground: Ground, *, dry_run: bool) -> str | None:
-        """Return why it was refused, or None if the pod is gone or going."""
+    async def _send(self, victim: Binding, ground: Ground, wanted: Callable[[], bool], *, dry_run: bool) -> bool:
+        """Say whether the pod is gone or going, or raise the refusal."""
         method, path, body = _request(victim, ground)
         backoff, tries = Backoff(longest=5.0), 0
-        while True:
+        while wanted():
             try:
                 async with self._turns:
                     await self._client.request(method, path, body=body, params={"dryRun": "All"} if dry_run else None)
-                return None
-            except FAILURES as failure:
-                if isinstance(failure, ApiError):
-                    status = failure.status
-                    if status == HTTPStatus.NOT_FOUND or (
-                        status == HTTPStatus.CONFLICT and await self._has_left(victim)
-                    ):
-                        return None
+                return True
+            except ApiError as failure:
+                conflict = failure.status == HTTPStatus.CONFLICT
+                if failure.status == HTTPStatus.NOT_FOUND or (conflict and await self._has_left(victim)):
+                    return True
+                if failure.status == HTTPStatus.TOO_MANY_REQUESTS:
                     # A budget refuses with the status that also means "slow down".
-                    throttled = status == HTTPStatus.TOO_MANY_REQUESTS and "disruption budget" not in str(failure)
-                    passing = status == HTTPStatus.CONFLICT or (
-                        is_transient(failure) and status != HTTPStatus.TOO_MANY_REQUESTS
-                    )
-                    tries += not throttled
-                    if not throttled and (not passing or tries >= _MOST_TRIES):
-                        return str(failure)
+                    if "disruption budget" in str(failure):
+                        raise
+                elif not (conflict or is_transient(failure)) or (tries := tries + 1) >= _MOST_TRIES:
+                    raise
                 await backoff.wait(failure)
+            except FAILURES:
+                await backoff.wait()
+        return False
 
     async def _has_left(self, victim: Binding) -> bool:
         try:

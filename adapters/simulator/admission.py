@@ -212,7 +212,7 @@ def _dated(arrivals: list[Arrival]) -> list[Arrival]:
     def dated(arrival: Arrival) -> Arrival:
         if not isinstance(pod := arrival.object, Pod):
             return arrival
-        age = newest - pod.created if pod.created and not arrival.time else 0.0
+        age = newest - pod.created if pod.created and not (arrival.time or pod.node) else 0.0
         leaves = arrival.time + arrival.grace if pod.terminating else 0.0
         return dataclasses.replace(arrival, object=replace(pod, created=arrival.time - age, started=0.0, leaves=leaves))
 

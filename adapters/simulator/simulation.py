@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from moorage.adapters.simulator.admission import Arrival
 from moorage.adapters.simulator.budgets import Budget
 from moorage.adapters.simulator.kubelet import Kubelets
-from moorage.core.events import Bind, Decision, Deleted, Event, Evict, Ground, Held, Observed, Started
+from moorage.core.events import Bind, BindFailed, Decision, Deleted, Event, Evict, Ground, Held, Observed, Started, Wait
 from moorage.core.fold import advance
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Cause, Pod
@@ -40,6 +40,7 @@ class Simulation:
         self._planner = Planner(policy)
         self._now = 0.0
         self._pods: dict[str, Arrival] = {}
+        self._unsent: dict[str, str] = {}
         self._budgets: dict[str, Budget] = {}
         self._serial = count()
         self._timeline: list[tuple[float, int, Callable[[], None]]] = []
@@ -81,28 +82,46 @@ class Simulation:
         return self._planner.fit_errors(self.state, self._now, pod)
 
     def _plan(self) -> None:
+        """Binds land only once the planner is at rest, so that one can still be withdrawn, as in a cluster."""
         while True:
             for budget in self._budgets.values():
                 for updated in budget.updates():
                     self._record(Observed(updated))
-            if (decision := self._planner.decide(self.state, self._now)) is None:
+            if decision := self._planner.decide(self.state, self._now):
+                self._carry_out(decision)
+            elif self._unsent:
+                for key in list(self._unsent):
+                    self._observe(
+                        replace(self.state.pods[key], node=self._unsent.pop(key), reported=None, nominated="")
+                    )
+            else:
                 return
-            self._carry_out(decision)
 
     def _carry_out(self, decision: Decision) -> None:
         self._record(decision)
         match decision:
             case Bind(bindings=bindings):
-                for binding in bindings:
-                    self._observe(replace(self.state.pods[binding.pod], node=binding.node, reported=None, nominated=""))
+                self._unsent.update((binding.pod, binding.node) for binding in bindings)
+            case Wait(pods=pods):
+                nominations = self.state.nominations(decision)
+                for pod in map(self.state.pods.__getitem__, pods):
+                    if pod.nominated != (nominated := nominations.get(pod.key, "")):
+                        self._record(Observed(replace(pod, nominated=nominated)))
             case Evict():
-                workload = self.state.workloads[decision.workload].workload()
-                self.evictions.append((round(self._now, _DIGITS), decision, f"{workload.namespace}/{workload.name}"))
-                for victim in decision.victims:
-                    self._terminate(self.state.pods[victim.pod], decision)
+                self._evict(decision)
             case Held(hold=hold) if hold.start is not None:
                 for place in hold.places:
                     self.promises.setdefault(place.pod, round(hold.start, _DIGITS))
+
+    def _evict(self, evict: Evict) -> None:
+        workload = self.state.workloads[evict.workload].workload()
+        running = replace(evict, victims=tuple(victim for victim in evict.victims if victim.pod not in self._unsent))
+        self.evictions.append((round(self._now, _DIGITS), running, f"{workload.namespace}/{workload.name}"))
+        for victim in evict.victims:
+            if self._unsent.pop(victim.pod, None):
+                self._record(BindFailed(victim, "its room was taken before the bind was sent"))
+            else:
+                self._terminate(self.state.pods[victim.pod], evict)
 
     def _arrive(self, arrival: Arrival) -> None:
         if isinstance(pod := arrival.object, Pod):

@@ -2,17 +2,16 @@
 
 import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
+from moorage.core.control.eviction import carry_out
 from moorage.core.control.intent import Intent
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.recorder import Recorder
 from moorage.core.events import Bind, BindFailed, Decision, Deferred, Evict, Held, Observed, Outcome, Released, Wait
-from moorage.core.model.hold import Purpose
 from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.ports import Executor
 from moorage.core.reasons import SCHEDULER_ERROR
@@ -84,32 +83,18 @@ class Dispatcher:
     def _dispatch_evict(self, evict: Evict, now: float) -> None:
         victims = [victim.pod for victim in evict.victims]
         log.info("evicting", extra={"workload": evict.workload, "reason": evict.ground, "pods": victims})
-        groups: dict[str | None, list[Binding]] = defaultdict(list)
-        for victim in evict.victims:
-            groups[self._recorder.state.members[victim.pod].workload_key].append(victim)
         self._recorder.record(evict, at=now)
-        if (executor := self._executor) is None:
-            return
+        if self._executor is not None:
+            self._count_open(1)
+            self._recorder.when_durable(partial(self._start_evictions, self._executor, evict))
 
-        def still_wanted() -> bool:
-            """The hold goes if its pods do, or find room elsewhere. A new plan may count on these victims too."""
-            if evict.hold is None:
-                return True
-            hold = self._recorder.state.holds.get(evict.hold.key)
-            return hold is not None and not set(hold.awaits).isdisjoint(evict.victims)
-
+    def _start_evictions(self, executor: Executor, evict: Evict) -> None:
         async def send() -> None:
-            if failed := await executor.evict(evict, list(groups.values()), still_wanted):
-                log.warning("eviction failed", extra={"workload": evict.workload, "detail": failed.message})
-                self._recorder.record(failed)
+            await carry_out(evict, self._recorder, executor)
             self._count_open(-1)
 
-        def start() -> None:
-            if self._accepting:
-                self._writes.create_task(send())
-
-        self._count_open(1)
-        self._recorder.when_durable(start)
+        if self._accepting:
+            self._writes.create_task(send())
 
     def _dispatch_bind(self, bind: Bind, now: float) -> None:
         # A line for each bind would cost a twentieth of the bind, and the event log has them all.
@@ -132,7 +117,7 @@ class Dispatcher:
         self, event: Wait | BindFailed, pods: tuple[str, ...], cause: Cause, now: float, *, announce: bool
     ) -> None:
         state = self._recorder.state
-        nominated = _nominations(state, event.workload, pods) if isinstance(event, Wait) else {}
+        nominated = state.nominations(event) if isinstance(event, Wait) else {}
 
         def is_news(pod: Pod) -> bool:
             # After a restart, a pod may already say this. Once we have written to it, the watch may be behind.
@@ -223,11 +208,3 @@ class Dispatcher:
             self._settled.clear()
         else:
             self._settled.set()
-
-
-def _nominations(state: ClusterState, workload: str, pods: Sequence[str]) -> dict[str, str]:
-    """Only a preemptor's pods are nominated: Karpenter would add no nodes for a starved one that was."""
-    holds = (state.holds.get(key) for key in (workload, *pods[:1]))
-    return {
-        place.pod: place.node for hold in holds if hold and hold.purpose is Purpose.PREEMPTION for place in hold.places
-    }

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 
 import msgspec
@@ -16,7 +17,8 @@ from moorage.core.ports import Executor
 log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 1.0
-_LONGEST_PAUSE_SECONDS = 60.0
+_LONGEST_PAUSE_SECONDS = 30.0
+_RETRY_SECONDS = 10.0
 _CONCURRENT_PATCHES = 4
 # A round that took long, as with thousands of queues, is followed by a pause so many times as long.
 _PAUSE_PER_SECOND_SPENT = 4
@@ -31,7 +33,8 @@ class Projection:
         self._recorder = recorder
         self._mirror = mirror
         self._executor = executor
-        self._sent: set[bytes] = set()
+        # For each patch that is wanted. It is never, once the patch has gone through.
+        self._next_try: dict[bytes, float] = {}
         self._turns = asyncio.Semaphore(_CONCURRENT_PATCHES)
 
     async def run(self) -> None:
@@ -39,16 +42,13 @@ class Projection:
         while self._projectors:
             await asyncio.sleep(pause)
             state, began = self._recorder.state, time.monotonic()
-            if state.seq == shown or self._mirror.lagging:
+            if self._mirror.lagging or (state.seq == shown and min(self._next_try.values(), default=math.inf) > began):
                 continue
             wanted = self._wanted()
-            self._sent &= wanted.keys()
-            unsent = wanted.keys() - self._sent
-            if all(await asyncio.gather(*(self._send(key, wanted[key]) for key in sorted(unsent)))):
-                shown, pause = state.seq, max(_PAUSE_SECONDS, (time.monotonic() - began) * _PAUSE_PER_SECOND_SPENT)
-            else:
-                pause *= 2
-            pause = min(pause, _LONGEST_PAUSE_SECONDS)
+            self._next_try = {key: self._next_try.get(key, began) for key in wanted}
+            await asyncio.gather(*(self._send(key, wanted[key]) for key in wanted if self._next_try[key] <= began))
+            spent = time.monotonic() - began
+            shown, pause = state.seq, min(max(_PAUSE_SECONDS, spent * _PAUSE_PER_SECOND_SPENT), _LONGEST_PAUSE_SECONDS)
 
     def _wanted(self) -> dict[bytes, Patch]:
         state, wanted = self._recorder.state, {}
@@ -61,8 +61,7 @@ class Projection:
                 log.exception("a projector failed", extra={"plugin": plugin})
         return wanted
 
-    async def _send(self, key: bytes, patch: Patch) -> bool:
+    async def _send(self, key: bytes, patch: Patch) -> None:
         async with self._turns:
-            if done := await self._executor.patch(patch):
-                self._sent.add(key)
-        return done
+            done = await self._executor.patch(patch)
+        self._next_try[key] = math.inf if done else time.monotonic() + _RETRY_SECONDS

@@ -1,5 +1,6 @@
 """What may be done for a workload that does not fit, and who is safe from it."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
@@ -24,6 +25,8 @@ class Victim:
     started: float
     # Its workload has more than its minimum, and goes on without it.
     extra: bool
+    # Its gang is below its minimum, and is being released for nobody's sake.
+    broken: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ class Reservation:
 
     after: float
     depth: int
+    # For how many seconds a hold with no expected start lasts. It then pauses for as long, and next lasts twice that.
+    patience: float = math.inf
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,9 @@ class Claim(enum.IntEnum):
 
     BORROWED = 0
     FAIR = 1
-    GUARANTEED = 2
+    STRETCHED = 2
+    """Within its guarantee, but beyond its share of something that goes with that."""
+    GUARANTEED = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +67,8 @@ class Applicant:
     queue: "QueueInfo"
     # The least that starting would add to the queue's usage. It is nothing once a hold is counted there.
     requests: Resources
+    # The pools that its pods are sure to land in, CLUSTER first.
+    pools: tuple[str, ...]
     # What it holds, and its minimum less that.
     allocated: Resources
     in_queue: Resources

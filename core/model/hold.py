@@ -4,6 +4,7 @@ import enum
 
 from moorage.core.model.base import Value
 from moorage.core.model.pod import Binding
+from moorage.core.model.workload import Member, Standing
 
 
 class Purpose(enum.StrEnum):
@@ -32,7 +33,18 @@ class Hold(Value, frozen=True, kw_only=True):
     # The state and the time that it was decided on.
     seq: int = 0
     since: float = 0.0
+    # When the first was, if this one renews it.
+    began: float | None = None
+
+    @property
+    def first_held(self) -> float:
+        return self.since if self.began is None else self.began
 
     @property
     def nodes(self) -> set[str]:
         return {place.node for place in self.places if place.node}
+
+
+def is_held_by(hold: Hold, place: Binding, member: Member) -> bool:
+    """Say whether the pod of that name is still the one that the place was meant for."""
+    return (member.pod.uid, member.workload_key, member.standing) == (place.uid, hold.workload, Standing.PENDING)

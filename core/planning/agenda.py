@@ -64,7 +64,7 @@ class Agenda:
     def rival(self, of: Candidate, could_reclaim: Callable[[Candidate], bool]) -> Candidate | None:
         """Return the first due candidate of another queue that could reclaim. Such a one is never asleep in a yard."""
         parking = self._parking
-        for lane in sorted(parking.stirred - {of.lane}, key=self._bench.queues.line.position):
+        for lane in sorted(parking.stirred - {URGENT, of.need.workload.queue}, key=self._bench.queues.line.position):
             if found := next(filter(could_reclaim, parking.due[lane].values()), None):
                 return found
             parking.stirred.remove(lane)
@@ -97,8 +97,13 @@ class Agenda:
             self._update(key, pods)
         if changes.label_keys:
             self._reshape(changes.label_keys)
+        # One that has been told something new, or has gained a hold, no longer belongs in its lot.
+        retold = self._candidates_of(changes.retold) if changes.retold else set()
+        for candidate in retold:
+            if not self._entries[candidate.need.key].resting:
+                self._parking.make_due(candidate)
         if self._lines:
-            self._find_heads(changes)
+            self._find_heads(retold, changes)
         self._parking.stirred.update(changes.prospects & self._parking.due.keys())
         self._parking.catch_up(changes, now, everybody=bool(changes.nodes or changes.touched & bench.votes.uses))
 
@@ -175,8 +180,8 @@ class Agenda:
         else:
             line[candidate.rank] = candidate
 
-    def _find_heads(self, changes: Changes) -> None:
-        for candidate in self._candidates_of(changes.pods):
+    def _find_heads(self, retold: Iterable[Candidate], changes: Changes) -> None:
+        for candidate in retold:
             self._line_up(candidate)
         while self._reordered:
             queue = self._reordered.pop()

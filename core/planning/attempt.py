@@ -48,7 +48,7 @@ class Attempts:
     def borrows(self, candidate: Candidate, bind: Bind, now: float) -> bool:
         """Say whether the bind would take its queue beyond its share."""
         bench = self._bench
-        if candidate.lane == URGENT or not bench.queues.shares.scarce:
+        if candidate.need.partly_bound or not bench.queues.shares.scarce:
             return False
         try:
             return Case(bench, candidate, now).rights().borrows(bench.ledger.capacity.region(bind.bindings[0].node))

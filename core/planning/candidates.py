@@ -97,6 +97,8 @@ def _contradiction(workload: Workload, declared: set[Membership], topologies: in
         what = "pod sets"
     elif len(queues := sorted({membership.queue for membership in declared})) > 1:
         what = f"queue: {', '.join(queues)}"
+    elif len({membership.preemptible for membership in declared}) > 1:
+        what = "being preemptible"
     elif topologies > 1:
         what = "topology"
     else:

@@ -4,21 +4,25 @@ import math
 from collections.abc import Collection, Hashable
 from functools import cached_property
 
+from moorage.core.bouts import barred_until
 from moorage.core.events import Bind
 from moorage.core.extensions.eviction import Reservation
 from moorage.core.extensions.queueing import Applicant
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Binding
-from moorage.core.model.resources import Resources
+from moorage.core.model.queue import Amounts
+from moorage.core.model.resources import Resources, total
 from moorage.core.planning.ask import Ask
 from moorage.core.planning.bench import Bench
 from moorage.core.planning.candidates import Candidate
 from moorage.core.planning.failure import Failure
+from moorage.core.planning.queues.capacity import Region
 from moorage.core.planning.queues.fence import Fence
 from moorage.core.planning.queues.headroom import Headroom
-from moorage.core.planning.queues.tally import Entry
-from moorage.core.planning.room.rights import Rights
+from moorage.core.planning.queues.tally import Entry, accrue
+from moorage.core.planning.room.rights import Rights, change_of
 from moorage.core.planning.setback import Wakes
+from moorage.core.state import Deferral
 
 
 class Case:
@@ -46,7 +50,20 @@ class Case:
 
     @property
     def may_evict(self) -> bool:
-        return not any(member.pod.never_preempts for member in self.candidate.members)
+        return not (self.barred or any(member.pod.never_preempts for member in self.candidate.members))
+
+    @cached_property
+    def barred(self) -> bool:
+        """Say whether it has too often lost its room and evicted others."""
+        state = self.bench.state
+        until = (
+            max(barred_until(state, member, self.hold) for member in self.candidate.members)
+            if state.bouts
+            else -math.inf
+        )
+        if until > self.now:
+            self.wakes.by(until)
+        return until > self.now
 
     @property
     def preemptible(self) -> bool:
@@ -63,6 +80,15 @@ class Case:
     def starved(self) -> bool:
         return self.starves_at <= self.now
 
+    @property
+    def pausing(self) -> Deferral | None:
+        """Return its pause, if a hold of its own has lately come to nothing."""
+        pause = self.bench.state.requeued.get(self.need.key)
+        if pause is None or pause.until <= self.now:
+            return None
+        self.wakes.by(pause.until, repeats=True)
+        return pause
+
     def applicant(self) -> Applicant:
         workload, nothing = self.need.workload, dict[str, int]()
         requests: Resources = self.ask.requests
@@ -70,15 +96,53 @@ class Case:
             workload=workload,
             queue=self.bench.queues.info(self.book),
             requests=nothing if self.own_charges else requests,
+            pools=self.sure_region,
             allocated=self.bench.state.workloads[self.need.key].allocated,
             in_queue=nothing if workload.running else requests,
             admitted=self.need.key in self.book.own.running,
             preemptible=self.preemptible,
         )
 
-    def rights(self, less: Collection[Entry] = ()) -> Rights:
-        priority = self.need.workload.priority
-        return Rights(self.bench.queues, self.book, priority, self.ask.requests, [*self.own_charges, *less])
+    def rights(self, less: Amounts | None = None, requests: Resources | None = None) -> Rights:
+        """Judge it without its own hold, and without this much more of its queue's usage."""
+        change = change_of(self.bench.queues, self.own_charges, -1)
+        for book in self.book.path if less else ():
+            accrue(change[book], less or {}, -1)
+        return Rights(self.bench.queues, self.book, self.need.workload.priority, requests or self.ask.requests, change)
+
+    @property
+    def sure_region(self) -> Region:
+        return self.bench.ledger.capacity.confining_all(batch.pods[0] for batch in self.ask.batches)
+
+    @cached_property
+    def outranked(self) -> frozenset[str]:
+        """Name the holds whose room it may take."""
+        if not (held := self.bench.ledger.held):
+            return frozenset()
+        rights, found = self.rights(), set()
+        for key, entries in held.items():
+            if entries and entries[0].workload != self.need.key:
+                other = self.bench.ledger.book(entries[0].queue)
+                if other is not self.book and key in self.seniors:
+                    requests = total(entry.requests for entry in entries)
+                    if rights.yields_to(other, requests, entries[0].pools):
+                        continue
+                if rights.outranks(entries, self.bench.holds.priorities[key]):
+                    found.add(key)
+        return frozenset(found)
+
+    @property
+    def outranked_at_home(self) -> frozenset[str]:
+        return frozenset(key for key in self.outranked if self.bench.ledger.held[key][0].queue == self.book.name)
+
+    @cached_property
+    def seniors(self) -> frozenset[str]:
+        """Name the reservations of workloads that have waited longer than this one."""
+        held = self.bench.ledger.held
+        waiting = {
+            key: self.bench.state.workloads[held[key][0].workload] for key in self.bench.holds.windows if held[key]
+        }
+        return frozenset(key for key, roster in waiting.items() if roster.eldest[0] < self.need.workload.created)
 
     @cached_property
     def ignored(self) -> frozenset[str]:
@@ -98,8 +162,12 @@ class Case:
         reserved = (key for key in self.bench.holds.windows if key not in ignored)
         return Headroom(self.bench.ledger, self.book, self.ask, ignored, reserved)
 
+    @property
+    def bounded(self) -> bool:
+        return bool(self.book.limited or self.bench.ledger.growing)
+
     def fence(self) -> Fence | None:
-        if not self.book.limited:
+        if not self.bounded:
             return None
         headroom = self.headroom(self.ignored)
         return headroom.fence(headroom.left())
@@ -107,7 +175,7 @@ class Case:
     def place(self, ignored: frozenset[str]) -> tuple[Binding, ...] | Failure | None:
         """Decide quota and nodes together. None means that a limit forbids it, wherever it went."""
         fence = None
-        if self.book.limited:
+        if self.bounded:
             headroom = self.headroom(ignored)
             if headroom.exceeded(left := headroom.left()):
                 return None
@@ -126,6 +194,7 @@ class Case:
         start: float | None = None,
         pool: str = "",
     ) -> Hold:
+        renewed = self.hold if self.hold and self.hold.purpose is purpose else None
         return Hold(
             key=self.candidate.key,
             workload=self.need.key,
@@ -136,6 +205,7 @@ class Case:
             start=start,
             seq=self.bench.state.seq,
             since=self.now,
+            began=renewed.first_held if renewed else None,
         )
 
     @property
@@ -156,6 +226,8 @@ class Case:
             workload.priority,
             self.time_limit,
             self.may_evict,
+            self.barred and self.need.key,
+            self.seniors,
             self.preemptible,
             self.starved,
             cause and cause.reason,

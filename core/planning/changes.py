@@ -7,13 +7,14 @@ from moorage.core.model.objects import NODE, POD
 from moorage.core.model.pod import Pod
 from moorage.core.model.resources import Resources
 from moorage.core.planning.table import Numbers
-from moorage.core.state import CAUSE, DEFERRAL, HOLD, SLICE, SPARED, ClusterState
+from moorage.core.state import BOUT, CAUSE, DEFERRAL, HOLD, SLICE, SPARED, ClusterState
 
 
 @dataclass(slots=True)
 class Changes:
-    # The pods that changed, or were given another reason; and for each workload that changed, the pods that did.
+    # The pods that changed or were given another reason; the latter alone; and each changed workload's pods.
     pods: set[str] = field(default_factory=set)
+    retold: set[str] = field(default_factory=set)
     workloads: dict[str, set[str]] = field(default_factory=dict)
     # A node or a namespace changed, a placed pod changed or left, or a hold let go of a node.
     loosened: bool = False
@@ -33,7 +34,7 @@ class Changes:
     # The holds whose nodes or awaited pods changed; and whether a reservation ended or moved.
     shaken: set[str] = field(default_factory=set)
     unreserved: bool = False
-    # Something that only victims are judged by: a refused eviction, a running workload's members, a share.
+    # Something that only victims are judged by: a refused eviction, a bout, a running workload's members, a share.
     victims: bool = False
     # Queues or pools were edited.
     tree: bool = False
@@ -63,9 +64,12 @@ def differences(old: ClusterState, new: ClusterState) -> Iterator[tuple[str, str
         (DEFERRAL, old.requeued, new.requeued),
         (HOLD, old.holds, new.holds),
         (SPARED, old.spared, new.spared),
+        (BOUT, old.bouts, new.bouts),
         (SLICE, old.slices, new.slices),
         *((kind, old.objects(kind), new.objects(kind)) for kind in {*old.others, *new.others}),
     ]
+    if old.news != new.news:
+        yield BOUT, ""
     for kind, before, after in compared:
         was, now = dict(before.items()), dict(after.items())
         yield from ((kind, key) for key in was.keys() | now.keys() if was.get(key) != now.get(key))

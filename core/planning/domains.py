@@ -53,6 +53,11 @@ class Domains:
         )
         enough = np.flatnonzero(np.asarray(fitting) >= self._ask.size)
         sizes = _sums(codes, self._slots[self._main] if by is None else by)[enough]
+        if by is None:
+            # One that would leave no room for its extras comes after all that would, the roomiest first.
+            sizes = np.where(
+                sizes >= len(self._ask.batches[self._main].pods), sizes, 2 * sizes.max(initial=0) + 1 - sizes
+            )
         return (codes == domain for domain in enough[np.argsort(sizes, kind="stable")])
 
     def roomiest(self) -> Mask:

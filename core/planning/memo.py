@@ -15,7 +15,7 @@ from moorage.core.planning.changes import Changes, differences
 from moorage.core.planning.pins import Pin, pinned
 from moorage.core.planning.pod_index import PodIndex
 from moorage.core.planning.table import NodeTable
-from moorage.core.state import CAUSE, DEFERRAL, HOLD, SLICE, SPARED, ClusterState
+from moorage.core.state import BOUT, CAUSE, DEFERRAL, HOLD, SLICE, SPARED, ClusterState
 
 
 class Memo:
@@ -162,11 +162,12 @@ class Memo:
 def _note(kind: str, key: str, changes: Changes) -> None:
     if kind == CAUSE:
         changes.pods.add(key)
+        changes.retold.add(key)
     elif kind == DEFERRAL:
         changes.workloads.setdefault(key, set())
     elif kind == HOLD:
         changes.holds.add(key)
-    elif kind == SPARED:
+    elif kind in (SPARED, BOUT):
         changes.victims = True
     else:
         changes.touched.add(key if kind == SLICE else kind)

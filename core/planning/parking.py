@@ -192,5 +192,5 @@ def _happenings(changes: Changes) -> Iterator[Hashable]:
         yield "on_room"
     if changes.affect_eviction:
         yield "on_victims"
-    if changes.affect_eviction or changes.queues or changes.workloads:
+    if changes.affect_eviction or changes.queues or changes.workloads or changes.pods:
         yield "on_anything"

@@ -124,8 +124,9 @@ class Placer:
         confining = None
         if ask.topology and (labels := " and ".join(ask.topology.required)):
             which = "that the workload runs in" if ask.anchors else "with the most room"
-            refusal = Refusal(f"node(s) were not in the {labels} {which}")
-            confining = within(self._fitter.domains(ask, fence).roomiest(), refusal)
+            domain = self._fitter.domains(ask, fence).roomiest()
+            reason = f"were not in the {labels} {which}" if domain.any() else f"didn't have the label {labels}"
+            confining = within(domain, Refusal(f"node(s) {reason}"))
         with self._memo.trial():
             search = self._fitter.search(ask, fence, confining)
             stuck = search.dive() or search.batches[0]

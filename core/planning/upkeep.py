@@ -2,16 +2,18 @@
 
 import math
 
+from moorage.core.errors import PluginError
 from moorage.core.events import Evict, Ground, Released
-from moorage.core.extensions.eviction import GangRelease
-from moorage.core.model.hold import Hold, Purpose
+from moorage.core.extensions.eviction import GangRelease, Victim
+from moorage.core.model.hold import Hold, Purpose, is_held_by
 from moorage.core.model.quantity import format_seconds
-from moorage.core.model.workload import Standing
+from moorage.core.model.workload import Member
 from moorage.core.planning.agenda import Agenda
 from moorage.core.planning.bench import Bench
 from moorage.core.planning.candidates import title_of
 from moorage.core.planning.changes import Changes
 from moorage.core.planning.room.preemption import places_of
+from moorage.core.planning.room.victims import shielded_until
 
 
 class Upkeep:
@@ -53,15 +55,9 @@ class Upkeep:
         )
 
     def _is_wanted(self, hold: Hold) -> bool:
-        state = self._bench.state
-        for place in hold.places:
-            member = state.members.get(place.pod)
-            if not member or (member.pod.uid, member.workload_key, member.standing) != (
-                place.uid,
-                hold.workload,
-                Standing.PENDING,
-            ):
-                return False
+        members = [(place, self._bench.state.members.get(place.pod)) for place in hold.places]
+        if not all(member and is_held_by(hold, place, member) for place, member in members):
+            return False
         candidate = self._agenda.candidate_of(hold.workload, hold.places[0].pod)
         return candidate is not None and candidate.key == hold.key
 
@@ -85,9 +81,25 @@ class Upkeep:
             ):
                 continue
             if running := state.workloads[workload].running():
-                spared = max(state.spared.get(member.pod.key, since) for member in running)
-                first = min(first, (max(since + self._release.after, spared), workload))
+                first = min(first, (max(since + self._release.after, *map(self._safe_until, running)), workload))
         return first
+
+    def _safe_until(self, member: Member) -> float:
+        assert member.membership is not None
+        bench, pod = self._bench, member.pod
+        victim = Victim(
+            pod=pod,
+            queue=bench.queues.info(bench.ledger.book(member.membership.queue)),
+            priority=pod.priority,
+            preemptible=member.membership.preemptible,
+            started=bench.state.starts[pod.key],
+            extra=False,
+            broken=True,
+        )
+        try:
+            return shielded_until(victim, bench.state, bench.policy, bench.queues.view)
+        except PluginError:
+            return math.inf
 
     def _end(self, workload: str, ground: Ground, what: str) -> Evict:
         roster = self._bench.state.workloads[workload]

@@ -24,7 +24,7 @@ from moorage.core.planning.room import provisioning
 from moorage.core.planning.room.consolidation import consolidate
 from moorage.core.planning.room.holds import overdue_at
 from moorage.core.planning.room.preemption import conceivable, preempt
-from moorage.core.planning.room.reservation import reserve, review_at
+from moorage.core.planning.room.reservation import give_up, reserve, review_at
 from moorage.core.planning.setback import Setback, Wakes
 from moorage.core.reasons import OVER_LIMIT, PREEMPTING, UNSCHEDULABLE, WAITING_IN_LINE
 
@@ -96,6 +96,8 @@ class Waiting:
         if decision and not (hold and lapse and _repeats(decision, hold)):
             return decision
         why = why or self._lack_of_nodes(case, failure, stuck=False)
+        if case.barred:
+            why = why[0], partial(wording.barred, why[1])
         if hold and (decision or not lapse):
             return self._holding(case, hold, why)
         setback = self._setback(case, why, shared=not (pools or (case.starved and case.book.limited)))
@@ -105,6 +107,7 @@ class Waiting:
     def _evict(self, case: Case, over_limit: _Why | None) -> Decision | None:
         moves = self._consolidation if case.may_evict and not (over_limit or case.need.workload.running) else None
         evicts = conceivable(case)
+        case.wakes.on_victims |= case.barred
         if not (moves or evicts):
             case.wakes.prospect = partial(_has_prospects, self._bench, case.candidate, case.now)
             return None
@@ -113,7 +116,11 @@ class Waiting:
             case.wakes.by(again)
             return None
         decision = (consolidate(case, moves.most) if moves else None) or (preempt(case) if evicts else None)
-        if decision is None and not (case.wakes.failure and case.wakes.failure.undeclared):
+        if (
+            decision is None
+            and not case.wakes.on_anything
+            and not (case.wakes.failure and case.wakes.failure.undeclared)
+        ):
             self._futile[case.signature] = case.wakes.at
         return decision
 
@@ -123,7 +130,9 @@ class Waiting:
             case.wakes.starves_at = case.starves_at
             return None
         if hold is None:
-            return reserve(case, self._reservation.depth)
+            return None if case.pausing else reserve(case, self._reservation.depth)
+        if released := give_up(case, hold, self._reservation.patience):
+            return released
         if case.now < (review := review_at(case, hold)):
             case.wakes.by(review)
             return None
@@ -134,7 +143,7 @@ class Waiting:
             and (better.hold.start or promised + 1) > max(promised, case.now)
         ):
             better = None
-        return better or Held(case.need.key, replace(hold, since=case.now))
+        return better or Held(case.need.key, replace(hold, since=case.now, began=hold.first_held))
 
     def _fault(self, case: Case, hold: Hold, over_limit: _Why | None) -> str:
         if hold.purpose is Purpose.RESERVATION and not case.starved:
@@ -147,7 +156,7 @@ class Waiting:
         self, case: Case, hold: Hold, failure: Failure | None, pools: list[Pool], over_limit: _Why | None
     ) -> Decision | Setback:
         pool, headroom = next((pool for pool in pools if pool.name == hold.pool), None), case.headroom(case.ignored)
-        if pool is None or failure is None or headroom.exceeded(headroom.left(), (*headroom.sure_region(), pool.name)):
+        if pool is None or failure is None or headroom.exceeded(headroom.left(), (*case.sure_region, pool.name)):
             return self._setback(case, over_limit or (OVER_LIMIT, lambda: f"pool {hold.pool} will no longer take it"))
         if case.now >= hold.since + pool.timeout:
             return provisioning.give_up(case, hold, pool)
@@ -173,7 +182,7 @@ class Waiting:
             return True
         if any(provisioning.could_ever_take(pool, case) for pool in pools):
             return False
-        return not self._bench.bare.could_fit(case.ask, headroom.fence(unused))
+        return not self._bench.bare.could_fit(case.ask, headroom.fence(unused, of_pools=False))
 
     def _over_limit(self, case: Case) -> _Why | None:
         """A pool's limit is to blame if it would keep the pods off the nodes even were those empty."""
@@ -183,7 +192,7 @@ class Waiting:
         limit = headroom.exceeded(left := headroom.left())
         if (
             limit is None
-            and (fence := headroom.fence(left))
+            and (fence := headroom.fence(left, of_pools=False))
             and not bare.could_fit(case.ask, fence)
             and bare.could_fit(case.ask)
         ):
@@ -213,7 +222,9 @@ class Waiting:
             wakes.on_anything |= votes.undeclared
         if case.singular:
             wakes.workload = case.need.key
-        if shared and wakes.failure and not (case.singular or case.left_out):
+        # What a pool has left for others changes with its holds.
+        wakes.on_room |= bool(self._bench.ledger.growing)
+        if shared and wakes.failure and not (case.singular or case.left_out or self._bench.ledger.growing):
             fence = case.fence()
             wakes.yard = (case.ask.signature, case.time_limit, case.starved, fence and fence.key, stuck)
         else:

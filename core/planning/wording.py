@@ -1,5 +1,7 @@
 """The messages of waits that involve limits and holds."""
 
+from collections.abc import Callable
+
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.quantity import format_amount, timestamp
 from moorage.core.planning.candidates import title_of
@@ -12,18 +14,21 @@ _MOST_NAMES = 3
 
 def lack_of_nodes(case: Case, failure: Failure) -> str:
     """Held room is the cause only if it would fit there. Otherwise the nodes are described without their holds."""
-    bench, fence = case.bench, case.fence()
-    if binding := bench.holds.pins.keys() - case.ignored:
-        bench.holds.show(every := frozenset(bench.holds.pins))
-        placed = bench.placer.place(case.ask, fence, every)
-        if not isinstance(placed, Failure):
+    bench, ignored = case.bench, case.ignored
+    if binding := bench.ledger.held.keys() - ignored:
+        placed = case.place(ignored := frozenset(bench.ledger.held))
+        if isinstance(placed, tuple):
             nodes = {each.node for each in placed}
-            there = [key for key in binding if not nodes.isdisjoint(bench.holds.pins[key])]
+            there = [key for key in binding if not nodes.isdisjoint(bench.holds.pins.get(key, ()))]
             return f"the room that it would fit is held for {_holders(case, there or list(binding))}"
-        failure = placed
-    else:
-        bench.holds.show(case.ignored)
-    return bench.placer.message(case.need, case.ask, failure, fence)
+        failure = placed or failure
+    bench.holds.show(ignored)
+    headroom = case.headroom(ignored)
+    return bench.placer.message(case.need, case.ask, failure, headroom.fence(headroom.left()))
+
+
+def barred(message: Callable[[], str]) -> str:
+    return f"{message().rstrip('.')}. \nIt has traded places with other work too often, so for now it evicts nobody."
 
 
 def over_limit(case: Case, limit: Limit) -> str:

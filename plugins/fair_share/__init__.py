@@ -111,5 +111,5 @@ def _claim(queue: QueueInfo, usage: Amounts, asking: bool) -> Claim:
         # A guarantee brings the CPU and memory that go with it, but no devices that it does not list.
         unlisted = over - {resource for _, resource in listed}
         if not any("/" in resource for resource in unlisted):
-            return Claim.GUARANTEED
+            return Claim.STRETCHED if over else Claim.GUARANTEED
     return Claim.BORROWED if over else Claim.FAIR

@@ -100,7 +100,8 @@ def test_the_config_file_orders_plugins():
     by_name_backwards = plugin(orders=[api.Order(lambda workload: -ord(workload.name))])
     objects = [NodeBuilder("n").allocatable(pods=1), PodBuilder("a").priority(1), PodBuilder("b")]
     assert simulate(objects, plugins=by_name_backwards)["a"].node == "n"
-    assert simulate(objects, plugins=by_name_backwards, config={"order": ["mine"]})["b"].node == "n"
+    config = {"order": ["mine"], "plugins": {"preemption": {"enabled": False}}}
+    assert simulate(objects, plugins=by_name_backwards, config=config)["b"].node == "n"
 
 
 def test_a_plugin_may_be_off_until_the_config_file_enables_it():

@@ -1,19 +1,19 @@
 """All the invariants over random histories with queues, evictions and holds, and proof that each checker can fail."""
 
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from moorage.adapters.testing import QueueBuilder
 from moorage.adapters.testing.scenario import policy_with
-from moorage.core.api import Bind, Binding, Claim, Evict, Ground, Held, Hold, Purpose, Share, Sharing, Wait, hookimpl
+from moorage.core import bouts
+from moorage.core.api import Bind, Binding, Evict, Ground, Held, Hold, Purpose, Wait
 from moorage.core.replay import Replay
 from tests.support import sharing
 from tests.support.scene import Scene, stored
 from tests.support.shared_history import SharedHistory
-from tests.support.shorthand import JOB, budget, gang, gpu_nodes, gpu_pod
+from tests.support.shorthand import GRABBING, JOB, budget, gang, gpu_nodes, gpu_pod
 
 OUTCOMES = """
     Bind Preempted minimal Consolidated GangReleased TimeLimitExceeded Reservation Provisioning Released
@@ -34,6 +34,17 @@ def test_invariants_hold_over_random_histories(tmp_path):
         assert (verification.mismatches, verification.unsound_indexes) == ([], [])
         assert replace(resumed, trail=scene.state.trail) == scene.state
     assert not [outcome for outcome in OUTCOMES.split() if not seen[outcome]]
+
+
+def test_crowded_clusters_settle():
+    """Loops are rare, so this has many more cases, with no input but arrivals and none of the dearer checks."""
+    evictions = 0
+    for seed in range(300):
+        print("seed", seed)
+        history = SharedHistory(seed, checking=False)
+        history.crowd(arrivals=8)
+        evictions += history.seen["Preempted"]
+    assert evictions > 200
 
 
 def places(scene, *names):
@@ -92,7 +103,7 @@ class TestEachCheckerCanFail:
             ([], lambda pod: pod.non_preemptible(), "not preemptible"),
             ([], lambda pod: pod.priority(1), "not of lower priority"),
             ([QueueBuilder("default").spec(minRuntime=5)], lambda pod: pod, "too young"),
-            ([QueueBuilder("q").guarantee(gpus=8)], lambda pod: pod.queue("q"), "within its guarantee"),
+            ([QueueBuilder("q").guarantee(gpus=8)], lambda pod: pod.queue("q").requests(cpu=1), "within its guarantee"),
             ([budget({"app": "x"})], lambda pod: pod.label("app", "x"), "overspent"),
         ],
     )
@@ -117,6 +128,14 @@ class TestEachCheckerCanFail:
         with pytest.raises(AssertionError, match="takes default/p's room"):
             sharing.check_held_room_is_kept(scene.state, Bind("default/pod/thief", places(scene, "thief")), 0)
 
+    def test_a_guarantee_that_is_not_returned(self):
+        scene = Scene(
+            gpu_nodes(1), QueueBuilder("q").guarantee(gpus=4), gpu_pod("low", 8).on("n0"), gpu_pod("p", 4, "q")
+        )
+        scene.record(Wait("default/pod/p", ("default/p",), "Unschedulable", "no"))
+        with pytest.raises(AssertionError, match="not given its guarantee"):
+            sharing.check_guarantees_are_returned(scene.state, 0)
+
     def test_idling(self):
         scene = Scene(gpu_nodes(1), gpu_pod("p"))
         scene.record(Wait("default/pod/p", ("default/p",), "Unschedulable", "no"))
@@ -129,18 +148,12 @@ class TestEachCheckerCanFail:
         with pytest.raises(AssertionError, match="beyond its limit"):
             sharing.check_only_nodes_are_asked_for(scene.state)
 
-    def test_an_eviction_loop(self):
-        grabbing = Sharing(
-            name="Grabbing",
-            divide=lambda account, total, wants, view: [Share(0, 0, 0)] * len(wants),
-            order=lambda queue, view: (),
-            claim=lambda queue, usage, asking: Claim.GUARANTEED if asking else Claim.BORROWED,
-        )
-        plugins = {"grabbing": SimpleNamespace(moorage_sharing=hookimpl(lambda: [grabbing]))}
+    def test_an_eviction_loop(self, monkeypatch):
+        monkeypatch.setattr(bouts, "_MOST_ROUNDS", 1000)
         pods = [gpu_pod(name, 8, name).owner(JOB) for name in "ab"]
         history = SharedHistory(0)
         history.scene = Scene(
-            gpu_nodes(1), map(QueueBuilder, "ab"), pods, policy=policy_with({"order": ["grabbing"]}, plugins)
+            gpu_nodes(1), map(QueueBuilder, "ab"), pods, policy=policy_with({"order": ["grabbing"]}, GRABBING)
         )
         with pytest.raises(AssertionError, match="never settles"):
             history.check_that_it_settles()

@@ -119,6 +119,20 @@ def test_a_guarantee_of_cpu_does_not_shelter_gpus():
     assert (running(result, "b"), len(result.evictions)) == (8, 8)
 
 
+@pytest.mark.parametrize("guarantee", [{"cpu": 32}, {"gpus": 4}])
+def test_a_guarantee_of_gpus_does_not_shelter_cpus_from_another_guarantee(guarantee):
+    hog = gpu_pod("a", queue="a").requests(cpu=16).owner(JOB).replicas(4)
+    late = gpu_pod("b", int("gpus" in guarantee), "b").requests(cpu=1).arrives(1)
+    assert running(simulate(gpu_nodes(1), A.guarantee(gpus=4), B.guarantee(guarantee), hog, late), "b") == 1
+    assert running(simulate(gpu_nodes(1), A.guarantee(gpus=4), B, hog, late), "b") == 0
+
+
+def test_a_bind_that_is_overtaken_in_the_same_instant_costs_no_eviction():
+    pods = [gpu_pod("low", 2, "c"), gpu_pod("high", 4, "c").priority(5), gpu_pod("a", 4, "a")]
+    result = simulate(gpu_nodes(1, gpus=4), A, C, pods)
+    assert (result["high"].started, result["low"].started, evicted(result)) == (0, None, [])
+
+
 def test_a_tie_goes_to_the_queue_that_has_waited_longest():
     pods = [gpu_pod("hog", 8).runs_for(10), gpu_pod("b", 8, "b").arrives(1), gpu_pod("a", 8, "a").arrives(2)]
     assert simulate(gpu_nodes(1), A, B, pods)["b"].started == 10

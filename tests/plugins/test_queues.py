@@ -85,6 +85,11 @@ class TestPools:
         result = simulate(MIXED, POOLS, queues, b.replicas(8), q.arrives(1).replicas(8))
         assert (running(result, "q"), running(result, "b")) == (7, 1)
 
+    def test_a_pools_guarantee_beats_a_cluster_wide_one_there(self):
+        queues = [Q.guarantee(pool="h100", gpus=4), QueueBuilder("b").guarantee(gpus=8)]
+        b, q = (gpu_pod(name, queue=name).node_selector("model", "h100") for name in "bq")
+        assert running(simulate(MIXED, POOLS, queues, b.replicas(8), q.arrives(1).replicas(4)), "q") == 4
+
 
 class TestOrder:
     def pods(self):
@@ -139,7 +144,17 @@ class TestAdmission:
         firm = gpu_pod("firm", queue="q").non_preemptible().replicas(3)
         result = simulate(gpu_nodes(1), Q.guarantee(gpus=2), firm, gpu_pod("soft", 4, "q"))
         assert [result[name].reason for name in result.nodes] == [None, None, "OverGuarantee", None]
-        assert "has none for it" in simulate(gpu_nodes(1), Q, firm)["firm-0"].message
+        assert f"has none for {GPU}" in simulate(gpu_nodes(1), Q, firm)["firm-0"].message
+
+    @pytest.mark.parametrize(
+        "queue", [Q.guarantee(cpu=1), Q.guarantee(pool="a100", gpus=4)], ids=["of CPU", "in a pool"]
+    )
+    def test_nor_can_it_hide_behind_another_guarantee(self, queue):
+        firm = gpu_pod("firm", 4, "q").requests(cpu=1).non_preemptible()
+        assert simulate(MIXED, POOLS, queue, firm)["firm"].reason == "OverGuarantee"
+        assert simulate(MIXED, POOLS, queue.guarantee(pool="h100", gpus=4), firm.node_selector("model", "h100"))[
+            "firm"
+        ].node
 
 
 BAD_QUEUES = {
@@ -185,6 +200,7 @@ BAD_KEYS = {
     "preemptible": (lambda pod: pod.annotation("moorage.dev/preemptible", "no"), "neither true nor false"),
     "queue as annotation": (lambda pod: pod.annotation("moorage.dev/queue", "q"), "it must be a label"),
     "limit as label": (lambda pod: pod.label("moorage.dev/time-limit", "1h"), "it must be an annotation"),
+    "half preemptible": (lambda pod: pod.non_preemptible(), "disagree on its being preemptible"),
     "two queues": (lambda pod: pod.queue("q"), "disagree on its queue: default, q"),
 }
 

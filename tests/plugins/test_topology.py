@@ -35,7 +35,8 @@ CASES = {
     "across zones if it must": (job(10, preferred="zone,rack"), {"a2": 4, "b1": 5, "b2": 1}),
     "a label that no node has is only a wish": (job(15, preferred="row"), RACKS),
     "unless it is required": (job(1, required="row"), {}),
-    "extras stay in the domain": (job(3, members=5, required="unique"), {"a3": 3}),
+    "room for its extras": (job(2, members=4, required="unique"), {"a2": 4}),
+    "extras stay in the domain": (job(3, members=7, required="unique"), {"b1": 5}),
 }
 
 
@@ -65,6 +66,7 @@ def test_the_message_speaks_of_the_domain():
     message = simulate(NODES, job(6, required="unique"))["g-0"].message
     assert message.startswith("gang default/g has room for 5 of the 6 pod(s) that must start together in one unique.")
     assert "10 node(s) were not in the unique with the most room" in message
+    assert "15 node(s) didn't have the label row" in simulate(NODES, job(1, required="row"))["g-0"].message
 
 
 def full_but(*free):

@@ -28,7 +28,8 @@ def policy(variant):
 
 
 class SharedHistory:
-    def __init__(self, seed):
+    def __init__(self, seed, *, checking=True):
+        self.checking = checking
         self.rng = rng = random.Random(seed)
         self.pick = rng.choice
         # How much beyond plain queues and priorities this history has.
@@ -61,18 +62,26 @@ class SharedHistory:
             self.plan(steps=self.pick([0, 1, 200, 200, 200]))
         self.check_that_it_settles()
 
+    def crowd(self, arrivals):
+        for _ in range(arrivals):
+            self.scene.now += 1
+            self.pick([self.submit_pods, self.submit_gang])()
+            self.plan(steps=200)
+            self.settle_binds(most=1000, failing=0)
+        self.check_that_it_settles()
+
     def plan(self, steps):
         """Say whether it came to rest."""
         scene = self.scene
         for _ in range(steps):
             self.follow_gangs()
             state, decision = scene.state, scene.planner.decide(scene.state, scene.now)
-            invariants.check_memo_is_disposable(state, scene.now, scene.policy, decision)
+            if self.checking:
+                invariants.check_memo_is_disposable(state, scene.now, scene.policy, decision)
+                self.check(state, decision)
             if decision is None:
-                self.check_rest()
                 return True
-            self.check(state, decision)
-            scene.record(decision)
+            self.carry_out(decision)
         self.follow_gangs()
         assert steps < 200, "it decides for ever"
         return False
@@ -80,24 +89,36 @@ class SharedHistory:
     def check(self, state, decision):
         now = self.scene.now
         match decision:
+            case None:
+                self.check_rest()
             case Bind():
                 sharing.check_within_limits(state, decision)
                 sharing.check_held_room_is_kept(state, decision, now)
-                self.seen["Bind"] += 1
             case Evict(hold=None):
                 sharing.check_gangs_stay_whole(state, decision)
-                self.seen[decision.ground.value] += 1
             case Evict():
                 sharing.check_gangs_stay_whole(state, decision)
                 sharing.check_victims_are_fair_game(state, decision, now)
                 sharing.check_plan_places(state, decision)
                 self.seen["minimal"] += sharing.check_none_could_be_spared(state, decision)
+
+    def carry_out(self, decision):
+        scene = self.scene
+        scene.record(decision)
+        match decision:
+            case Evict():
                 self.seen[decision.ground.value] += 1
-                self.evicted.update(victim.pod for victim in decision.victims)
+                self.evicted.update(victim.pod for victim in decision.victims if decision.hold)
             case Held():
                 self.seen[decision.hold.purpose.value] += 1
+            case Wait():
+                self.seen[decision.reason] += 1
+                nominations = scene.state.nominations(decision)
+                for pod in map(scene.pod, decision.pods):
+                    if pod.nominated != nominations.get(pod.key, ""):
+                        scene.change(pod, nominated=nominations.get(pod.key, ""))
             case _:
-                self.seen[decision.reason if isinstance(decision, Wait) else "Released"] += 1
+                self.seen[type(decision).__name__] += 1
 
     def check_rest(self):
         scene = self.scene
@@ -105,12 +126,13 @@ class SharedHistory:
             if wait := scene.planner.review(scene.state, scene.now, pod):
                 scene.record(wait)
         sharing.check_nothing_entitled_waits(scene.state)
+        sharing.check_guarantees_are_returned(scene.state, scene.now)
         sharing.check_only_nodes_are_asked_for(scene.state)
         sharing.check_no_gang_lingers(scene.state, scene.now, self.short_since)
         invariants.check_indexes(scene.state, scene.policy)
 
     def follow_gangs(self):
-        groups = sharing.Facts(self.scene.state).groups
+        groups = sharing.Facts(self.scene.state).groups if self.checking else {}
         short = [key for key, group in groups.items() if group.running and group.missing]
         self.short_since = {key: self.short_since.get(key, self.scene.now) for key in short}
 
@@ -133,7 +155,9 @@ class SharedHistory:
         raise AssertionError(f"it never settles: {self.evicted}")
 
     def node(self, index):
-        node = NodeBuilder(f"n{index}").allocatable(cpu=self.pick([4, 8, 8]), gpus=self.pick([2, 4, 4]))
+        node = NodeBuilder(f"n{index}").allocatable(
+            cpu=self.pick([4, 8, 8]), memory=self.pick([4, 8]), gpus=self.pick([2, 4, 4])
+        )
         return node.label("model", self.pick("xy")).label("rack", self.pick("rs"))
 
     def queue(self, name):
@@ -165,9 +189,9 @@ class SharedHistory:
             .queue(pick([*LEAVES, "a", "c", "default"]))
             .priority(pick([0, 0, 1, 2]))
         )
-        pod = pod.requests(cpu=pick([1, 1, 2, 4]), gpus=pick([0, 1, 1, 1, 2, 4]))
+        pod = pod.requests(cpu=pick([1, 1, 2, 4]), memory=pick([0, 0, 1, 3]), gpus=pick([0, 1, 1, 1, 2, 4]))
         if self.rng.random() < 0.7:
-            pod = pod.owner(OwnerBuilder("Job", "job", "batch/v1"))
+            pod = pod.owner(OwnerBuilder("Job", f"job{self.scene.state.seq}", "batch/v1"))
         options = [
             (0.5, lambda: pod.time_limit(pick([50, 150, 400, 1000]))),
             (0.15, lambda: pod.node_selector("model", pick("xy"))),
@@ -225,6 +249,7 @@ class SharedHistory:
                 "node": "",
                 "terminating": False,
                 "leaves": 0.0,
+                "nominated": "",
                 "created": scene.now,
             }
             scene.record(Observed(replace(pod, **fresh)))
@@ -239,7 +264,7 @@ class SharedHistory:
             if self.rng.random() < failing:
                 self.scene.record(BindFailed(Binding(key, self.scene.pod(key).uid, node), "no"))
             else:
-                self.scene.change(self.scene.pod(key), node=node)
+                self.scene.change(self.scene.pod(key), node=node, nominated="")
 
     def edit_queue(self):
         if self.rng.random() < 0.85:

@@ -102,6 +102,31 @@ class Facts:
         ours = (pod for pod in pods if pod.scheduler == "moorage" and queue in self.path(queue_of(pod)))
         return sum(pod.requests.get(resource, 0) for pod in ours if in_pool(pod))
 
+    def has_guarantee(self, queue):
+        """A parent has its children's."""
+        path = self.path(queue)
+        return any(self.quotas(other, "guarantee") for other in self.specs if set(self.path(other)) & set(path))
+
+    def is_guaranteed(self, pod, more=()):
+        """Say whether its leaf's cluster-wide guarantee covers all that runs or is promised there, and these pods."""
+        queue = queue_of(pod)
+        if (
+            queue not in self.specs
+            or self.specs[queue].pools
+            or any(spec.parent == queue for spec in self.specs.values())
+        ):
+            return False
+        listed = {name: amount for (_, name), amount in self.quotas(queue, "guarantee").items() if name in pod.requests}
+        limits = self.quotas(queue, "limit")
+        holds = (hold for hold in self.state.holds.values() if hold.purpose is not Purpose.RESERVATION)
+        promised = [self.pods[place.pod] for hold in holds for place in hold.places]
+        pods = [*(each for each in self.world.placed if not each.terminating), *promised, *more]
+        within = all(
+            self.usage(pods, queue, "", name) <= min(most, limits.get(("", name), most))
+            for name, most in listed.items()
+        )
+        return bool(listed) and within and all("/" not in name or name in listed for name in pod.requests)
+
     def broken_limit(self, world, pod):
         """Name a limit that this pod, the last to be placed, is beyond."""
         for queue in self.path(queue_of(pod)):
@@ -199,17 +224,8 @@ def check_victims_are_fair_game(state, evict, now):
         assert now >= state.starts[pod.key] + parse_seconds(next(runtimes, 0) or 0), f"{pod.key} is too young"
         if evict.ground is Ground.PREEMPTED and queue_of(pod) == asker.queue:
             assert facts.groups[workload_of(pod)].priority < asker.priority, f"{pod.key} is not of lower priority"
-        elif evict.ground is Ground.PREEMPTED and queue_of(pod) in facts.specs and not state.holds:
-            guarantee, staying = (
-                facts.quotas(queue_of(pod), "guarantee"),
-                [p for p in facts.world.placed if not p.terminating],
-            )
-            covered = [
-                facts.usage(staying, queue_of(pod), "", name) <= guarantee.get(("", name), 0)
-                for name in pod.requests
-                if name != "pods"
-            ]
-            assert not all(covered) or queue_of(pod) in facts.path(asker.queue), f"{pod.key} is within its guarantee"
+        elif evict.ground is Ground.PREEMPTED and not facts.has_guarantee(asker.queue):
+            assert not facts.is_guaranteed(pod), f"{pod.key} is within its guarantee"
     for budget in state.objects("PodDisruptionBudget.policy").values():
         selector = budget.body.spec.selector.selector()
         count = sum(selector.matches(facts.pods[victim.pod].labels) for victim in evict.victims)
@@ -250,7 +266,7 @@ def check_none_could_be_spared(state, evict):
 
 
 def check_held_room_is_kept(state, bind, now):
-    """No needless deaths, and no starving: nobody of the holder's queue and no higher priority takes its room."""
+    """No needless deaths, and no starving: only a higher priority or a better claim takes held room."""
     facts = Facts(state)
     taker, pods = facts.groups[bind.workload], [(facts.pods[each.pod], each.node) for each in bind.bindings]
     own = [hold.seq for hold in state.holds.values() if hold.key in (bind.workload, bind.bindings[0].pod)]
@@ -258,7 +274,14 @@ def check_held_room_is_kept(state, bind, now):
         holder = facts.groups[hold.workload]
         backfills = hold.start is not None and all(now + time_limit_of(pod) <= hold.start for pod, _ in pods)
         yields = own and (hold.purpose is Purpose.RESERVATION or hold.seq == own[0])
-        if not hold.nodes or backfills or yields or taker.queue != holder.queue or taker.priority > holder.priority:
+        at_home = taker.queue == holder.queue
+        # Only a guarantee is sure to have as good a claim as any from a queue that has none.
+        outranks = (
+            taker.priority > holder.priority
+            if at_home
+            else facts.has_guarantee(taker.queue) or not _is_plainly_guaranteed(facts, hold)
+        )
+        if not hold.nodes or backfills or yields or outranks:
             continue
         start = -1 if hold.start is None else hold.start
         ending = {
@@ -275,6 +298,12 @@ def check_held_room_is_kept(state, bind, now):
         assert _holds_out(facts, after, hold) or not _holds_out(facts, before, hold), (
             f"{bind.workload} takes {hold.key}'s room"
         )
+
+
+def _is_plainly_guaranteed(facts, hold):
+    pods = [facts.pods[place.pod] for place in hold.places]
+    more = pods if hold.purpose is Purpose.RESERVATION else ()
+    return all(facts.is_guaranteed(pod, more) for pod in pods)
 
 
 def _holds_out(facts, world, hold):
@@ -304,6 +333,30 @@ def check_nothing_entitled_waits(state):
                 holders and cause.reason in ("TooManyRunning", "OverLimit", "PoolAtMaximum", "Requeued")
             )
             assert by_hold, f"{key} waits though it fits: {cause}"
+
+
+def check_guarantees_are_returned(state, now):
+    """No idling: a lone pod within a top-level guarantee gets the room of plain pods of queues that have none."""
+    facts = Facts(state)
+    if state.holds or state.bouts or any(pod.terminating for pod in facts.world.placed):
+        return
+    plain = {
+        pod.key
+        for group in facts.groups.values()
+        for pod in group.running
+        if len(group.members) == group.size == 1
+        and not (facts.has_guarantee(group.queue) or pod.labels.get("guarded") or state.spared.get(pod.key, 0) > now)
+        and "moorage.dev/preemptible" not in pod.annotations
+        and not any(facts.specs[queue].min_runtime for queue in facts.path(group.queue))
+    }
+    for key, group in facts.groups.items():
+        pod, spec = group.members[0], facts.specs.get(group.queue)
+        alone = len(group.members) == len(group.pending) == group.size == 1 and not (pod.never_preempts or pod.affinity)
+        if alone and spec and not (spec.parent or spec.preemption) and facts.is_guaranteed(pod, [pod]):
+            waits_for_nodes = state.causes[pod.key].reason == "Unschedulable"
+            assert not (waits_for_nodes and facts.can_start(facts.without(plain), [pod], 1)), (
+                f"{key} is not given its guarantee"
+            )
 
 
 def check_only_nodes_are_asked_for(state):

@@ -1,9 +1,21 @@
 """Short spellings for scenarios."""
 
+from types import SimpleNamespace
+
 from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder
+from moorage.core.api import Claim, Share, Sharing, hookimpl
 
 GPU = "nvidia.com/gpu"
 JOB = OwnerBuilder("Job", "job", "batch/v1")
+
+# A plugin by which whoever asks has the better claim, which makes for an eviction loop.
+_GRABBING = Sharing(
+    name="Grabbing",
+    divide=lambda account, total, wants, view: [Share(0, 0, 0)] * len(wants),
+    order=lambda queue, view: (),
+    claim=lambda queue, usage, asking: Claim.GUARANTEED if asking else Claim.BORROWED,
+)
+GRABBING = {"grabbing": SimpleNamespace(moorage_sharing=hookimpl(lambda: [_GRABBING]))}
 
 
 def gpu_nodes(count, gpus=8, prefix="n"):

@@ -57,6 +57,10 @@ class Capacity:
         sure = set.intersection(*demands)
         return (CLUSTER, *(name for name, pool in self.pools.items() if pool.labels.items() <= sure))
 
+    def confining_all(self, pods: Iterable[Pod]) -> Region:
+        first, *others = map(self.confining, pods)
+        return tuple(pool for pool in first if all(pool in other for other in others))
+
     def size(self, account: Account) -> int:
         """Return what the nodes offer, with each scalable pool at its maximum."""
         name, resource = account

@@ -39,7 +39,7 @@ class Fence:
         def check(pod: Pod, *_: Any) -> Iterator[tuple[Refusal, Mask]]:
             for pool in dict.fromkeys(pool for pool, most in most_of([pod]) if not most):
                 yield (
-                    Refusal("node(s) were beyond the queue's limit" + (f" in pool {pool}" if pool else "")),
+                    Refusal("node(s) were beyond the quota that is left" + (f" in pool {pool}" if pool else "")),
                     masks[pool],
                 )
 

@@ -1,6 +1,6 @@
 """What a queue's limits, and those above it, leave for one ask."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from moorage.core.model.pod import Pod
@@ -41,7 +41,8 @@ class Headroom:
             for account in sorted(each.queue.limit)
             if account[1] in ask.most
         ]
-        self._unpromised = self._sums(entry for key in ignored for entry in ledger.held[key] if entry.columns)
+        self._ignored = [entry for key in ignored for entry in ledger.held[key] if entry.columns]
+        self._unpromised = self._sums(self._ignored)
         self._reserved = self._sums(entry for key in reserved for entry in ledger.held[key])
 
     def left(self, without: Iterable[Pod] = ()) -> dict[Limit, int]:
@@ -77,23 +78,29 @@ class Headroom:
         """Return a limit that the ask would break in these pools; by default, in those that it cannot avoid."""
         if not left:
             return None
-        region = region or self.sure_region()
+        region = region or self._ledger.capacity.confining_all(batch.pods[0] for batch in self._ask.batches)
         requests = self._ask.requests
         short = (limit for limit, amount in left.items() if requests.get(limit.account[1], 0) > max(amount, 0))
         return next((limit for limit in short if limit.account[0] in region), None)
 
-    def sure_region(self) -> Region:
-        first, *others = (self._ledger.capacity.confining(batch.pods[0]) for batch in self._ask.batches)
-        return tuple(pool for pool in first if all(pool in other for other in others))
-
-    def fence(self, left: Mapping[Limit, int]) -> Fence | None:
+    def fence(self, left: Mapping[Limit, int], *, of_pools: bool = True) -> Fence | None:
         """Return None where `exceeded` has said all that there is to say."""
         ask, tightest = self._ask, dict[Account, int]()
-        for (_, (pool, resource)), amount in left.items():
+        caps = [(limit.account, amount) for limit, amount in left.items()]
+        for (pool, resource), amount in (*caps, *self._left_of_growing_pools()) if of_pools else caps:
             settled = pool == CLUSTER and (len(ask.batches) == 1 or ask.requests == ask.most)
             if not settled and amount < ask.most[resource]:
                 tightest[pool, resource] = min(max(amount, 0), tightest.get((pool, resource), ask.most[resource]))
         return Fence(tightest, self._ledger.capacity) if tightest else None
+
+    def _left_of_growing_pools(self) -> Iterator[tuple[Account, int]]:
+        """Nodes come one at a time, and the first must not go to work that the pool has no room to admit."""
+        for pool in self._ledger.capacity.scalable:
+            for resource, most in (pool.maximum or {}).items() if pool.name in self._ledger.growing else ():
+                if resource in self._ask.most:
+                    own = sum(entry.requests.get(resource, 0) for entry in self._ignored if pool.name in entry.pools)
+                    size = max(most, self._ledger.capacity.offered.get((pool.name, resource), 0))
+                    yield (pool.name, resource), size - self._ledger.taken_of((pool.name, resource)) + own
 
     def eases(self, pod: Pod, limits: Iterable[Limit]) -> bool:
         """Say whether the pod's going would free some of these."""

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from moorage.core.model.hold import Hold, Purpose
+from moorage.core.model.hold import Hold, Purpose, is_held_by
 from moorage.core.model.node import NO_LOAD
 from moorage.core.model.pod import holds_room
-from moorage.core.model.queue import CLUSTER, Pool, Queue
+from moorage.core.model.queue import CLUSTER, Account, Pool, Queue
 from moorage.core.model.workload import DEFAULT_QUEUE, Member, Standing
 from moorage.core.planning.changes import Changes
 from moorage.core.planning.queues.capacity import Capacity
-from moorage.core.planning.queues.tally import Column, Entry, Tally
+from moorage.core.planning.queues.tally import Column, Entry, Tally, accrue
 from moorage.core.planning.queues.tenancy import Tenancy
 from moorage.core.planning.queues.tree import Book, Tree, translate
 from moorage.core.policy import Policy
@@ -28,6 +28,8 @@ class Ledger:
         self.held: dict[str, list[Entry]] = {}
         self._holds_of: dict[str, set[str]] = {}
         self._holds: dict[str, Hold] = {}
+        # How many holds wait for each pool to grow.
+        self.growing: dict[str, int] = {}
         self.tree = Tree({}, (), policy)
         self.capacity = Capacity({}, policy.pool)
         self.tenancy = Tenancy()
@@ -38,6 +40,14 @@ class Ledger:
 
     def book(self, queue: str) -> Book:
         return self.tree.books.get(queue) or self.tree.add_unknown(queue)
+
+    def taken_of(self, account: Account) -> int:
+        """Return what all queues hold or have been promised, and other schedulers' pods."""
+        tallies = (book.total for book in self.tree.root.children.values())
+        ours = sum(
+            column.get(account, 0) for each in tallies for column in (each.allocated, each.leaving, each.promised)
+        )
+        return ours + self.capacity.foreign.get(account, 0)
 
     def catch_up(self, state: ClusterState, changes: Changes) -> None:
         self._state, pods, nodes = state, changes.pods, changes.nodes
@@ -112,12 +122,14 @@ class Ledger:
         keys = changes.holds.union(*(self._holds_of.get(workload, ()) for workload in changes.workloads))
         for key in keys.union(self._holds) if self.resized or changes.tree else keys:
             if old := self._holds.pop(key, None):
+                accrue(self.growing, {old.pool: bool(old.pool)}, -1)
                 self._holds_of[old.workload].remove(key)
                 if not self._holds_of[old.workload]:
                     del self._holds_of[old.workload]
                 self._post_hold(self.held.pop(key), -1, changes)
             if hold := self._state.holds.get(key):
                 self._holds[key], self.held[key] = hold, list(self._hold_entries(hold))
+                accrue(self.growing, {hold.pool: bool(hold.pool)}, 1)
                 self._holds_of.setdefault(hold.workload, set()).add(key)
                 self._post_hold(self.held[key], 1, changes)
             changes.holds.add(key)
@@ -125,7 +137,7 @@ class Ledger:
     def _hold_entries(self, hold: Hold) -> Iterator[Entry]:
         for place in hold.places:
             member = self._state.members.get(place.pod)
-            if member and member.membership and member.pod.uid == place.uid and member.standing is Standing.PENDING:
+            if member and member.membership and is_held_by(hold, place, member):
                 pod, columns = member.pod, tuple[Column, ...]()
                 if hold.purpose is not Purpose.RESERVATION:
                     columns = ("promised",) if member.membership.preemptible else ("promised", "firm")

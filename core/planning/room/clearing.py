@@ -60,7 +60,10 @@ class Clearing:
         dived = self._dive_in_domains() if self._ask.topology else self._dive(self._leavers.stream, None)
         self.lacked_nodes = bool(self._units) or not dived
         # A plain dive's own placements still stand, so there is no need to search again.
-        plain = not (self._ask.topology or self._headroom.limits or self._is_intricate()) and self._leavers.justified()
+        plain = (
+            not (self._ask.topology or self._headroom.limits or self._headroom.fence({}) or self._is_intricate())
+            and self._leavers.justified()
+        )
         if not (dived and (plain or self._fits())) and not self._top_up(dived=dived):
             return None
         self._reprieve()

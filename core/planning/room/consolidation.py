@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from moorage.core.events import Bind, Evict, Ground, Held
 from moorage.core.extensions.eviction import Victim
+from moorage.core.model.node import NO_LOAD
 from moorage.core.model.pod import Binding
-from moorage.core.model.resources import Resources
+from moorage.core.model.resources import Resources, add
 from moorage.core.model.workload import Member
 from moorage.core.planning.ask import Ask
 from moorage.core.planning.case import Case
@@ -21,6 +22,7 @@ from moorage.core.planning.room.leavers import Cost
 from moorage.core.planning.room.preemption import decision_of
 from moorage.core.planning.room.victims import Tenant, Victims
 from moorage.core.planning.table import Mask
+from moorage.core.reasons import UNSCHEDULABLE
 
 _MOST_PLANS = 8
 
@@ -65,10 +67,30 @@ def _homeless(case: Case, plan: Plan) -> list[str]:
             left = headroom.left(bench.state.members[member.pod.key].pod for member in members)
             fence = headroom.fence(left)
             bindings = None if headroom.exceeded(left) else bench.fitter.fit(ask, fence)
-            if bindings is None:
+            if bindings is None or _is_coveted(case, bindings):
                 return [member.pod.key for member in members]
             _settle(case, ask, bindings)
     return []
+
+
+def _is_coveted(case: Case, bindings: tuple[Binding, ...]) -> bool:
+    """Say whether some pod that already waits could take this room first, since it cannot be held."""
+    bench, state = case.bench, case.bench.state
+    nodes = {binding.node for binding in bindings}
+    spaces = [add(state.nodes[node].allocatable, state.loads.get(node, NO_LOAD).requested, times=-1) for node in nodes]
+    rows = [bench.memo.table.rows[node] for node in nodes]
+    for key, entry in bench.ledger.pods.items():
+        if "pending" not in entry.columns or entry.workload == case.need.key:
+            continue
+        member, told = state.members[key], state.causes.get(key)
+        alone = member.membership is not None and member.membership.minimum <= 1
+        fits = any(all(space.get(name, 0) >= amount for name, amount in entry.requests.items()) for space in spaces)
+        if fits and (told is None or (alone and told.reason == UNSCHEDULABLE)):
+            for batch in bench.placer.batches([member]):
+                if bench.fitter.slots(batch)[rows].any():
+                    case.wakes.on_anything = True
+                    return True
+    return False
 
 
 def _settle(case: Case, ask: Ask, bindings: tuple[Binding, ...]) -> None:
@@ -92,11 +114,12 @@ class _Movables(Victims):
         lists = (places for footprints in self._ledger.tenancy.by_queue.values() for places in footprints.values())
         return takewhile(lambda place: place[0] <= self._priority, merged(lists))
 
-    def _standing(self, tenant: Tenant) -> int | None:
+    def _standing(self, tenant: Tenant, extra: bool) -> int | None:
         pod, book, priority = tenant.pod, tenant.book, tenant.gang.priority
         welcome = not (book.problem or book.children) and all(each.queue.state == "Open" for each in book.path)
+        queued = book.queue.order == "StrictFIFO" and bool(book.total.pending)
         restartable = any(owner.controller for owner in pod.owners) and not pod.problem
-        if not (welcome and restartable) or priority > self._priority or pod.key in self._immovable:
+        if queued or not (welcome and restartable) or priority > self._priority or pod.key in self._immovable:
             return None
         roomy, row = self._with_room_for(pod.requests), self._table.rows.get(pod.node)
         return 0 if row is not None and np.count_nonzero(roomy) > roomy[row] else None

@@ -37,6 +37,7 @@ class Holds:
         self._concerned: dict[str, set[str]] = defaultdict(set)
         # For each reservation, the time by which whoever uses its room must have ended.
         self.windows: dict[str, float] = {}
+        self.priorities: dict[str, int] = {}
 
     def catch_up(self, changes: Changes) -> None:
         # The nodes that holds came to, or left.
@@ -127,6 +128,8 @@ class Holds:
 
     def _learn(self, hold: Hold) -> None:
         self._known[hold.key] = hold
+        roster = self._memo.state.workloads.get(hold.workload)
+        self.priorities[hold.key] = roster.priority if roster else 0
         for name in _concerns(hold):
             self._concerned[name].add(hold.key)
         if hold.purpose is Purpose.RESERVATION:
@@ -152,6 +155,7 @@ class Holds:
             self._concerned[name].remove(key)
             if not self._concerned[name]:
                 del self._concerned[name]
+        del self.priorities[key]
         changes.unreserved |= self.windows.pop(key, None) is not None
         pins = self.pins.pop(key, {})
         if key in self._shown:

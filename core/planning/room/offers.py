@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from moorage.core.model.pod import Pod
+from moorage.core.model.resources import total
 from moorage.core.planning.batches import Batch, can_be_helped
 from moorage.core.planning.fitter import Fitter
 from moorage.core.planning.room.leavers import Cost, Leavers, Unit
@@ -70,6 +71,8 @@ class Offers:
         rows, enough = self._memo.table.rows, max(self._leavers.patience, self._batch.left)
         while (pod := self._next) is not None:
             row = rows.get(pod.node)
+            if row is not None and self._unseen[row] and self._is_spoken_for(row):
+                self._unseen[row] = False
             if row is not None and self._unseen[row] and (unit := self._unit(pod)):
                 if len(self._heap) >= enough and unit.cost >= self._heap[0][0].cost:
                     break
@@ -78,6 +81,15 @@ class Offers:
                     heapq.heappush(self._heap, (price, row))
             self._next = next(self._stream, None)
         return bool(self._heap)
+
+    def _is_spoken_for(self, row: int) -> bool:
+        """Say whether holds alone leave too little of the node, whoever goes."""
+        node = self._memo.table.nodes[row]
+        if not (self._bounded and (pins := self._memo.pins.get(node.name))):
+            return False
+        held = total(pod.requests for pin in pins.values() for pod in pin.pods)
+        requests = self._batch.next_pod.requests
+        return any(held.get(name, 0) + amount > node.allocatable.get(name, 0) for name, amount in requests.items())
 
     def _unit(self, pod: Pod) -> Unit | None:
         return None if pod.key in self._leavers.taken else self._leavers.unit(pod)

@@ -23,17 +23,16 @@ def pools_for(case: Case) -> list[Pool]:
 
 def could_ever_take(pool: Pool, case: Case) -> bool:
     headroom = case.headroom(())
-    within_limits = not headroom.exceeded(headroom.unused(), (*headroom.sure_region(), pool.name))
+    within_limits = not headroom.exceeded(headroom.unused(), (*case.sure_region, pool.name))
     return within_limits and all(case.ask.requests.get(name, 0) <= most for name, most in (pool.maximum or {}).items())
 
 
 def provision(case: Case, pools: list[Pool]) -> Held | Cause:
     """Hold quota in the first pool that can take it, or say why none can."""
-    requeued, causes = case.bench.state.requeued.get(case.need.key), []
-    if requeued and case.now < requeued.until:
-        case.wakes.by(requeued.until, repeats=True)
-        pause = format_seconds(requeued.seconds)
-        return Cause(REQUEUED, f"no nodes came for {case.need.title}, which asks again after a pause of {pause}")
+    if pause := case.pausing:
+        wait = format_seconds(pause.seconds)
+        return Cause(REQUEUED, f"the nodes that {case.need.title} needs did not come, and it asks again after {wait}")
+    causes = []
     for pool in pools:
         if (cause := obstacle_in(pool, case)) is None:
             places = tuple(Binding(pod.key, pod.uid, "") for pod in case.ask.minimum())
@@ -44,18 +43,13 @@ def provision(case: Case, pools: list[Pool]) -> Held | Cause:
 
 def obstacle_in(pool: Pool, case: Case) -> Cause | None:
     headroom, ledger, requests = case.headroom(case.ignored), case.bench.ledger, case.ask.requests
-    if limit := headroom.exceeded(headroom.left(), (*headroom.sure_region(), pool.name)):
+    if limit := headroom.exceeded(headroom.left(), (*case.sure_region, pool.name)):
         return Cause(OVER_LIMIT, wording.over_limit(case, limit))
-    tallies = [book.total for book in ledger.tree.root.children.values()]
     for name, most in sorted((pool.maximum or {}).items()):
-        account = (pool.name, name)
-        used = sum(
-            column.get(account, 0) for each in tallies for column in (each.allocated, each.leaving, each.promised)
-        )
-        used += ledger.capacity.foreign.get(account, 0)
+        used = ledger.taken_of((pool.name, name))
         if name in requests and used + requests[name] > most:
             size, taken, needed = (format_amount(name, amount) for amount in (most, used, requests[name]))
-            figures = f"{size} {name}, of which {taken} are taken, and {needed} more are needed"
+            figures = f"{size} {name}, of which {taken} are taken or promised, and {needed} more are needed"
             return Cause(POOL_AT_MAXIMUM, f"pool {pool.name} can grow to {figures}")
     return None
 

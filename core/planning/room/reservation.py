@@ -6,14 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from moorage.core.events import Bind, Held
+from moorage.core.events import Bind, Held, Released
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Pod, is_fixture
+from moorage.core.model.quantity import format_seconds
 from moorage.core.planning.case import Case
 from moorage.core.planning.room.clearing import Clearing
 from moorage.core.planning.room.holds import overdue_at
 from moorage.core.planning.room.leavers import Leavers, Unit
-from moorage.core.planning.room.preemption import outranked, places_of
+from moorage.core.planning.room.preemption import places_of
 
 # Pods end before their limits, so other nodes may come to free sooner than the held ones.
 _REVIEW_SECONDS = 60.0
@@ -26,12 +27,26 @@ def review_at(case: Case, hold: Hold) -> float:
     return hold.since + _REVIEW_SECONDS if case.bench.state.vacated > hold.since else math.inf
 
 
+def give_up(case: Case, hold: Hold, patience: float) -> Released | None:
+    """Nodes must not idle for ever behind a pod that never ends, nor a gang starve behind pods that are merely long."""
+    if hold.start is not None:
+        return None
+    last = case.bench.state.requeued.get(case.need.key)
+    lasts = max(patience, 2 * last.seconds if last else 0)
+    if case.now < hold.first_held + lasts:
+        case.wakes.by(hold.first_held + lasts, repeats=True)
+        return None
+    message = f"after {format_seconds(lasts)}, the pods that it waits for still run, and have no time limit"
+    return Released(case.need.key, hold.key, message, requeue=lasts)
+
+
 def reserve(case: Case, depth: int) -> Bind | Held | None:
     bench, wakes = case.bench, case.wakes
-    # It will start later, so it can backfill nothing.
-    ignored = outranked(case) | ({case.hold.key} if case.hold else set())
+    # It will start later, so it can backfill nothing. Another queue's hold is not its to take, but costs it no turn.
+    own = frozenset([case.hold.key] if case.hold else [])
+    ignored = case.outranked_at_home | own
     wakes.on_unreserved = True
-    if len(bench.holds.windows.keys() - ignored) >= depth and _count_rivals(case, ignored) >= depth:
+    if len(bench.holds.windows) >= depth and _count_rivals(case, case.outranked | own) >= depth:
         return None
     wakes.on_room, wakes.on_victims = True, wakes.on_victims or len(case.ask.batches) > 1
     bench.holds.show(ignored)
@@ -87,6 +102,8 @@ class _Departures(Leavers):
         member, end = self._bench.state.members.get(pod.key), self._bench.holds.end(pod)
         if member is None or not member.pod.node or overdue_at(pod) <= self._now:
             return None
-        if end == math.inf and (is_fixture(pod) or any(owner.kind in _SERVICES for owner in pod.owners)):
+        if end == math.inf and (
+            not member.membership or is_fixture(pod) or any(owner.kind in _SERVICES for owner in pod.owners)
+        ):
             return None
         return Unit({pod.key: pod}, (max(end, self._now),), 1, pod.node not in self._held)

@@ -1,5 +1,6 @@
 """What an ask is entitled to at others' expense."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from moorage.core.extensions.queueing import Claim
@@ -11,19 +12,19 @@ from moorage.core.planning.queues.tally import Entry, accrue
 from moorage.core.planning.queues.tenancy import Footprint
 from moorage.core.planning.queues.tree import Book
 
+# What is to be added to each queue's usage.
+Change = Mapping[Book, Amounts]
+
 
 class Rights:
     """Two queues are compared where their paths part. It is good for one state."""
 
-    def __init__(
-        self, queues: Queues, book: Book, priority: int, requests: Resources, less: Iterable[Entry] = ()
-    ) -> None:
-        """`less` is what its queue is to be judged without: its own hold, and victims of its own."""
+    def __init__(self, queues: Queues, book: Book, priority: int, requests: Resources, change: Change) -> None:
         self._queues = queues
         self.book = book
         self.priority = priority
         self.requests = requests
-        self._less = amounts_of(less)
+        self._change = change
         self._claims: dict[tuple[Book, Region], Claim] = {}
         preemption = book.preemption[1] if book.preemption else None
         self.within = bool(preemption and preemption.within)
@@ -32,8 +33,8 @@ class Rights:
     def claim(self, book: Book, region: Region) -> Claim:
         """Return the claim of a queue on its path, with the ask in these pools."""
         if (book, region) not in self._claims:
-            usage, asked = book.total.usage(), charges(self.requests, region)
-            after = {key: usage.get(key, 0) - self._less.get(key, 0) + amount for key, amount in asked.items()}
+            usage, change, asked = book.total.usage(), self._change.get(book, {}), charges(self.requests, region)
+            after = {key: usage.get(key, 0) + change.get(key, 0) + amount for key, amount in asked.items()}
             self._claims[book, region] = self._queues.claim(book, after, asking=True)
         return self._claims[book, region]
 
@@ -48,15 +49,15 @@ class Rights:
         claim = max((self.claim(self.book, region) for region in regions), default=Claim.BORROWED)
         scarce = not self._queues.shares.scarce.keys().isdisjoint(self.requests)
         guaranteed_above = any(book.guarantee for book in self.book.path[1:])
-        return claim is Claim.GUARANTEED or (claim is Claim.FAIR and (scarce or guaranteed_above))
+        return claim > Claim.FAIR or (claim is Claim.FAIR and (scarce or guaranteed_above))
 
     def over(self, other: Book, region: Region) -> Claim:
         """Return the claim that it can make against another queue."""
         claims = [self.claim(book, region) for book in self.book.path if book not in other.path]
         return claims[-1] if claims and Claim.BORROWED not in claims else Claim.BORROWED
 
-    def against(self, other: Book, footprint: Footprint, change: Mapping[Book, Amounts]) -> Claim | None:
-        """Return another queue's claim to a pod, if it is worse than this one's. `change` is added to usages."""
+    def against(self, other: Book, footprint: Footprint, change: Change) -> Claim | None:
+        """Return another queue's claim to a pod after this change, if it is worse than this one's."""
         best, theirs = self.over(other, footprint.region), Claim.BORROWED
         if best is Claim.BORROWED:
             return None
@@ -79,13 +80,26 @@ class Rights:
             return self.within and priority < self.priority
         if not self.across:
             return False
-        reserved = amounts_of(entry for entry in held if not entry.columns)
+        reserved = change_of(self._queues, (entry for entry in held if not entry.columns), 1)
         footprints = {Footprint(entry.pools, frozenset(entry.requests)) for entry in held}
-        return all(self.against(other, each, dict.fromkeys(other.path, reserved)) is not None for each in footprints)
+        return all(self.against(other, each, reserved) is not None for each in footprints)
+
+    def yields_to(self, other: Book, requests: Resources, region: Region) -> bool:
+        """Say whether its claim is too weak against a starved workload of this size.
+
+        One that is larger than its queue's share could never run within that, so it gives way only to a guarantee.
+        """
+        if self.over(other, region) > Claim.FAIR:
+            return False
+        theirs = (book for book in other.path if book not in self.book.path)
+        return any(
+            self._queues.claim(book, charges(requests, region), asking=False) is Claim.BORROWED for book in theirs
+        )
 
 
-def amounts_of(entries: Iterable[Entry]) -> Amounts:
-    amounts: dict[Account, int] = {}
+def change_of(queues: Queues, entries: Iterable[Entry], times: int) -> dict[Book, dict[Account, int]]:
+    change: dict[Book, dict[Account, int]] = defaultdict(dict)
     for entry in entries:
-        accrue(amounts, charges(entry.requests, entry.pools), 1)
-    return amounts
+        for book in queues.ledger.book(entry.queue).path:
+            accrue(change[book], charges(entry.requests, entry.pools), times)
+    return change

@@ -16,22 +16,25 @@ from moorage.core.planning.queues.tenancy import Place
 from moorage.core.planning.queues.tree import Book
 from moorage.core.planning.room.holds import overdue_at
 from moorage.core.planning.room.leavers import Cost, Leavers, Unit
+from moorage.core.planning.view import View
 from moorage.core.policy import Policy
 from moorage.core.state import ClusterState
+
+# A terminating pod costs nothing to wait for, unless its grace period is longer than this. It is then the last resort.
+_SOON_SECONDS = 3600.0
 
 
 class _Gang:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self.priority = roster.priority
-        self.preemptible = True
+        self.allocated = roster.allocated
         self.size = self.taken = 0
         # How many members each pod set still has beyond its minimum.
         self.spare: dict[str, int] = {}
         least: dict[str, int] = {}
         for membership, group in roster.having(Standing.STARTED):
             self.size += len(group)
-            self.preemptible &= membership.preemptible
             least |= {name: max(minimum, least.get(name, 0)) for name, minimum in minimums(membership).items()}
             for name in enclosing_sets(membership):
                 self.spare[name] = self.spare.get(name, 0) + len(group)
@@ -53,6 +56,7 @@ class Tenant(NamedTuple):
     gang: _Gang
     sets: tuple[str, ...]
     started: float
+    preemptible: bool
     allowances: Mapping[str, int]
 
 
@@ -66,7 +70,7 @@ class Victims(Leavers):
         self._ledger = queues.ledger
         self._asker = asker
         self._now = now
-        self._shields = [(plugin, shield) for plugin, shield in policy.shields if isinstance(shield, Shield)]
+        self._policy = policy
         self._budgets = [(plugin, budget) for plugin, budget in policy.shields if isinstance(budget, Budget)]
         self._gangs: dict[str, _Gang] = {}
         self._prices: dict[tuple[str, bool], Cost | None] = {}
@@ -79,7 +83,7 @@ class Victims(Leavers):
     def _places(self) -> Iterator[Place]: ...
 
     @abstractmethod
-    def _standing(self, tenant: Tenant) -> int | None:
+    def _standing(self, tenant: Tenant, extra: bool) -> int | None:
         """Return how good the pod's right to stay is, the lowest going first; or None if it is too good."""
 
     @abstractmethod
@@ -92,14 +96,15 @@ class Victims(Leavers):
     def unit(self, pod: Pod) -> Unit | None:
         key = pod.key
         if pod.terminating:
-            return Unit({key: pod}, (), 0, -math.inf) if self._now < overdue_at(pod) else None
+            cost: Cost = () if pod.leaves < self._now + _SOON_SECONDS else (math.inf,)
+            return Unit({key: pod}, cost, 0, -math.inf) if self._now < overdue_at(pod) else None
         if (tenant := self._tenant(key)) is None:
             return None
         gang = tenant.gang
         extra = gang.size - gang.taken > 1 and gang.viable and all(gang.spare[name] > 0 for name in tenant.sets)
-        if (cost := self._price(tenant, extra)) is None:
+        if (price := self._price(tenant, extra)) is None:
             return None
-        pods, started = {key: pod}, tenant.started
+        pods, cost, started = {key: pod}, price, tenant.started
         for other in (member.pod for member in gang.running) if not extra and gang.size - gang.taken > 1 else ():
             if other.key not in self.taken:
                 if (fellow := self._tenant(other.key)) is None or (its_cost := self._price(fellow, extra)) is None:
@@ -151,19 +156,20 @@ class Victims(Leavers):
                     self._gangs[entry.workload],
                     enclosing_sets(member.membership),
                     self._state.starts[key],
+                    member.membership.preemptible,
                     self._allowances(member.pod),
                 )
         return self._tenants[key]
 
     def _price(self, tenant: Tenant, extra: bool) -> Cost | None:
-        if (standing := self._standing(tenant)) is None:
+        if (standing := self._standing(tenant, extra)) is None:
             return None
         if (key := (tenant.key, extra)) not in self._prices:
             victim = Victim(
                 pod=tenant.pod,
                 queue=self._queues.info(tenant.book),
                 priority=tenant.gang.priority,
-                preemptible=tenant.gang.preemptible,
+                preemptible=tenant.preemptible,
                 started=tenant.started,
                 extra=extra,
             )
@@ -172,13 +178,7 @@ class Victims(Leavers):
         return None if cost is None else (standing, *cost)
 
     def _is_shielded(self, victim: Victim) -> bool:
-        until = self._state.spared.get(victim.pod.key, -math.inf)
-        for plugin, shield in self._shields:
-            try:
-                if (time := shield.until(victim, self._queues.view)) is not None:
-                    until = max(until, float(time))
-            except Exception as error:
-                raise PluginError(plugin, error) from error
+        until = shielded_until(victim, self._state, self._policy, self._queues.view)
         if until > self._now:
             self.retry_at = min(self.retry_at, until)
         return until > self._now
@@ -204,3 +204,14 @@ class Victims(Leavers):
             except Exception as error:
                 raise PluginError(plugin, error) from error
         return allowances
+
+
+def shielded_until(victim: Victim, state: ClusterState, policy: Policy, view: View) -> float:
+    until = state.spared.get(victim.pod.key, -math.inf)
+    for plugin, shield in policy.shields:
+        try:
+            if isinstance(shield, Shield) and (time := shield.until(victim, view)) is not None:
+                until = max(until, float(time))
+        except Exception as error:
+            raise PluginError(plugin, error) from error
+    return until

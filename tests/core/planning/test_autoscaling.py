@@ -37,10 +37,16 @@ def test_from_zero_nodes_work_is_admitted_up_to_the_pools_maximum():
     assert reasons(scene) == ["Unschedulable", "Unschedulable", "PoolAtMaximum"]
     assert "waits for pool cloud to grow" in scene.cause("p-0").message
     assert (
-        scene.cause("p-2").message == f"pool cloud can grow to 16 {GPU}, of which 16 are taken, and 8 more are needed"
+        scene.cause("p-2").message
+        == f"pool cloud can grow to 16 {GPU}, of which 16 are taken or promised, and 8 more are needed"
     )
     scene.add(NODES)
     assert (scene.plan(), len(scene.state.holds), reasons(scene)) == ({"p-0": "n0", "p-1": "n1"}, 0, ["PoolAtMaximum"])
+
+
+def test_the_first_node_to_come_is_not_taken_by_work_beyond_the_maximum():
+    nodes = [node.arrives(200 + at) for at, node in enumerate(NODES)]
+    assert started(simulate(POOL, nodes, gang("g", 2, gpus=8), gpu_pod("late").arrives(1))) == {"g-0": 201, "g-1": 201}
 
 
 def test_admission_on_quota_takes_that_quota():

@@ -1,3 +1,4 @@
+from itertools import islice
 from types import SimpleNamespace
 
 import pytest
@@ -5,7 +6,19 @@ import pytest
 from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder, QueueBuilder, simulate
 from moorage.core.api import Binding, EvictFailed, Grouper, Membership, PodSet, Started, hookimpl
 from tests.support.scene import Scene
-from tests.support.shorthand import JOB, budget, each, evicted, gang, gpu_nodes, gpu_pod, running, settings, started
+from tests.support.shorthand import (
+    GRABBING,
+    JOB,
+    budget,
+    each,
+    evicted,
+    gang,
+    gpu_nodes,
+    gpu_pod,
+    running,
+    settings,
+    started,
+)
 
 
 def high(gpus=1, queue=None):
@@ -86,6 +99,15 @@ class TestGangs:
     def test_extras_go_first_and_one_by_one(self):
         result = simulate(gpu_nodes(1), gang("g", 4, members=6), gpu_pod("single", 2), high(2))
         assert (running(result, "g"), running(result, "single")) == (4, 1)
+
+    def test_even_before_a_whole_workload_of_lower_priority(self):
+        elastic = each(gang("g", 4, members=6), lambda pod: pod.priority(1))
+        assert running(simulate(gpu_nodes(1), elastic, gpu_pod("single", 2), high(2)), "single") == 1
+
+    def test_release_spares_system_pods_and_no_others(self):
+        half = gang("g", 2)[0].on("n0")
+        assert evicted(simulate(gpu_nodes(1), half.non_preemptible())) == ["g-0"]
+        assert evicted(simulate(gpu_nodes(1), half.priority_class("system-node-critical"))) == []
 
     def test_it_goes_whole_once_its_extras_are_too_few(self):
         assert len(simulate(gpu_nodes(1, gpus=6), gang("g", 4, members=6), high(3)).evictions) == 6
@@ -229,6 +251,20 @@ class TestWhileVictimsLeave:
         scene.plan()
         assert (scene.now, "mid" in scene.evicting()) == (330, True)
 
+    def test_a_pod_with_a_grace_period_of_a_day_is_not_waited_for_if_another_can_go(self):
+        scene = Scene(gpu_nodes(2), gpu_pod("slow", 8).on("n0"), gpu_pod("low", 8).on("n1"), high(8))
+        scene.change(scene.pod("slow"), terminating=True, leaves=86400.0)
+        scene.plan()
+        assert scene.evicting() == ["low"]
+
+    def test_a_holder_may_change_its_workload(self):
+        scene = self.preempting()
+        scene.add(gpu_pod("parked", 8))
+        scene.plan()
+        scene.add(high(8).gang("renamed", 1))
+        scene.plan()
+        assert [hold.workload for hold in scene.state.holds.values()] == ["default/gang/renamed"]
+
     def test_the_hold_goes_with_its_pod(self):
         scene = self.preempting()
         scene.delete(scene.pod("high"))
@@ -284,6 +320,12 @@ class TestConsolidation:
         fixed = [gpu_pod(f"f{at}", gpus).on(f"n{at}") for at, gpus in ((1, 4), (2, 6))]
         assert not simulate(gpu_nodes(3), pods, fixed, gpu_pod("whole", 8), config=self.ON).evictions
 
+    def test_nor_is_a_pod_moved_to_room_that_a_waiting_one_would_take(self):
+        pods = [gpu_pod("a", 4).owner(JOB).on("n0"), gpu_pod("fixed", 4).on("n1")]
+        small = gpu_pod("small", 4).node_selector("kubernetes.io/hostname", "n1")
+        result = simulate(gpu_nodes(2), pods, gpu_pod("big", 8), small, config=self.ON)
+        assert (evicted(result), result["small"].node) == ([], "n1")
+
     def test_it_moves_no_more_than_it_may(self):
         pods = [gpu_pod(f"p{at}").owner(JOB).on(f"n{at % 2}") for at in range(4)]
         for most, moved in ((1, 0), (2, 2)):
@@ -295,3 +337,42 @@ def test_a_victim_with_an_owner_returns_and_starts_over():
     low = gpu_pod("low", 8).owner(JOB).runs_for(500).grace(5)
     result = simulate(NodeBuilder("n").allocatable(gpus=8), low, high().runs_for(50))
     assert (result["high"].started, result["low"].started, result["low"].finished) == (105, 155, 655)
+
+
+class TestLoops:
+    def test_a_victim_is_not_taken_if_it_could_come_back_and_evict_the_asker(self):
+        """Once the gang has gone too, the small pod is within its guarantee."""
+        pods = [
+            gpu_pod("small", 1, "a").owner(JOB),
+            each(gang("g", 3, queue="a"), lambda pod: pod.owner(JOB).priority(1)),
+        ]
+        queues = [QueueBuilder("a").guarantee(gpus=1), QueueBuilder("b").spec(priority=1)]
+        result = simulate(gpu_nodes(1, gpus=4), queues, pods, gpu_pod("b", 3, "b").owner(JOB).arrives(1))
+        assert evicted(result) == ["g-0", "g-1", "g-2"]
+
+    def test_holds_do_not_change_hands_for_ever(self):
+        """By priority `prep` outranks `train`, and by claim `train` outranks `other`, and `other` outranks `prep`."""
+        node, queues = (
+            NodeBuilder("n").allocatable(cpu=4, gpus=4),
+            [QueueBuilder("a").spec(weight=99), QueueBuilder("b").guarantee(gpus=2)],
+        )
+        pods = [
+            gpu_pod("train", 1, "b").requests(cpu=3),
+            PodBuilder("prep").queue("b").priority(1).requests(cpu=3),
+            PodBuilder("other").queue("a").requests(cpu=3),
+        ]
+        scene = Scene(node, queues, PodBuilder("going").requests(cpu=4).on("n"), pods)
+        scene.change(scene.pod("going"), terminating=True)
+        assert len(list(islice(scene.planner.plan(scene.state, 0), 50))) < 20
+
+    def test_whatever_the_claims_say_trading_places_ends_until_something_else_happens(self):
+        pods = [gpu_pod(name, 8, name).owner(JOB).arrives(time) for time, name in enumerate("ab")]
+        objects, policy = (
+            [gpu_nodes(1), [*map(QueueBuilder, "ab")], pods],
+            {"config": {"order": ["grabbing"]}, "plugins": GRABBING},
+        )
+        result = simulate(objects, **policy)
+        assert len(result.evictions) <= 5
+        assert "traded places with other work too often" in "".join(result[name].message or "" for name in "ab")
+        later = simulate(objects, PodBuilder("news").arrives(200), **policy).evictions
+        assert min(eviction.time for eviction in later if eviction.time > 200) >= 600

@@ -99,10 +99,18 @@ class TestHolding:
             [gang("g", 3, gpus=8)],
             [gang("g", 2, gpus=8), gpu_pod("agent").owner(OwnerBuilder("DaemonSet", "d", "apps/v1")).on("n0")],
             [gang("g", 2, gpus=8), gpu_pod("server").owner(OwnerBuilder("ReplicaSet", "r", "apps/v1")).on("n0")],
+            [gang("g", 2, gpus=8), gpu_pod("foreign").scheduler("other").on("n0")],
             [gang("g", 2, gpus=8, queue="q"), QueueBuilder("q").limit(gpus=15)],
             [gang("g", 3, gpus=4, members=2)],
         ],
-        ids=["too large", "beside a DaemonSet", "beside a service", "over its limit", "incomplete"],
+        ids=[
+            "too large",
+            "beside a DaemonSet",
+            "beside a service",
+            "beside a foreign pod",
+            "over its limit",
+            "incomplete",
+        ],
     )
     def test_what_could_never_start_holds_nothing(self, objects):
         scene = starved(gpu_nodes(2), timed("hog", 1000).on("n1"), objects)
@@ -121,6 +129,25 @@ class TestHolding:
             )
             scene.add(taker)
             assert (scene.plan(), scene.evicting()) == ({"taker": "n1"}, [])
+
+    def test_a_gang_larger_than_its_share_gets_its_turn_and_then_gives_way(self):
+        stream = [timed(f"s{at}", 400, queue="small").owner(JOB).arrives(at * 100) for at in range(60)]
+        big = [
+            each(gang(name, 4, gpus=8, queue="big"), lambda pod, at=at: pod.arrives(at).runs_for(500).time_limit(500))
+            for name, at in (("g", 250), ("h", 1000))
+        ]
+        result = simulate(gpu_nodes(4), map(QueueBuilder, ("big", "small")), stream, big)
+        assert (result["g-0"].started, result["s9"].started, evicted(result)) == (1200, 1700, [])
+        assert result["h-0"].started < 3000
+
+    def test_a_hold_with_no_end_in_sight_pauses_and_then_lasts_twice_as_long(self):
+        scene = starved(gpu_nodes(2), gpu_pod("notebook").on("n0"), gang("g", 2, gpus=8))
+        hours = []
+        for _ in range(4):
+            scene.now = scene.planner.next_timer
+            scene.plan()
+            hours.append(((scene.now - 600) / 3600, len(scene.state.holds)))
+        assert hours == [(12, 0), (24, 1), (48, 0), (72, 1)]
 
     def test_a_reservation_outlives_a_restart(self):
         scene = starved(gpu_nodes(2), timed("hog", 1000).on("n0"), gang("g", 2, gpus=8))
