@@ -13,7 +13,6 @@ from moorage.core.planning.changes import Changes
 from moorage.core.planning.failure import Failure
 from moorage.core.planning.fit_errors import FitErrors
 from moorage.core.planning.placer import unreadable
-from moorage.core.planning.room.preemption import could_reclaim
 from moorage.core.planning.setback import Setback, Wakes
 from moorage.core.planning.waiting import Waiting
 from moorage.core.reasons import INVALID_QUEUE
@@ -48,7 +47,7 @@ class Attempts:
     def borrows(self, candidate: Candidate, bind: Bind, now: float) -> bool:
         """Say whether the bind would take its queue beyond its share."""
         bench = self._bench
-        if candidate.need.partly_bound or not bench.queues.shares.scarce:
+        if candidate.need.partly_bound or not (bench.queues.several and bench.queues.shares.scarce):
             return False
         try:
             return Case(bench, candidate, now).rights().borrows(bench.ledger.capacity.region(bind.bindings[0].node))
@@ -57,8 +56,9 @@ class Attempts:
 
     def could_reclaim(self, candidate: Candidate, now: float) -> bool:
         try:
-            return not (candidate.need.obstacle or unreadable(candidate)) and could_reclaim(
-                Case(self._bench, candidate, now)
+            return (
+                not (candidate.need.obstacle or unreadable(candidate))
+                and Case(self._bench, candidate, now).could_reclaim
             )
         except PluginError:
             return False
@@ -102,7 +102,7 @@ class Attempts:
             return self._waiting.refused(case, prechecked)
         if prechecked is not case.ask:
             case.left_out, case.ask = case.ask, prechecked
-        if bench.votes and (cause := bench.votes.objection(case.applicant())):
+        if bench.votes and (cause := bench.votes.objection(case.applicant)):
             return self._waiting.refused(case, cause)
         return case
 

@@ -37,6 +37,11 @@ class Need(NamedTuple):
         return self.partly_bound or self.workload.running
 
     @property
+    def order_keys(self) -> Rank:
+        """What ranks it before its age and name do."""
+        return self.rank[:-4]
+
+    @property
     def title(self) -> str:
         return title_of(self.workload)
 

@@ -11,7 +11,7 @@ from moorage.core.extensions.queueing import Applicant
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Binding
 from moorage.core.model.queue import Amounts
-from moorage.core.model.resources import Resources, total
+from moorage.core.model.resources import Resources
 from moorage.core.planning.ask import Ask
 from moorage.core.planning.bench import Bench
 from moorage.core.planning.candidates import Candidate
@@ -89,6 +89,7 @@ class Case:
         self.wakes.by(pause.until, repeats=True)
         return pause
 
+    @cached_property
     def applicant(self) -> Applicant:
         workload, nothing = self.need.workload, dict[str, int]()
         requests: Resources = self.ask.requests
@@ -110,30 +111,17 @@ class Case:
             accrue(change[book], less or {}, -1)
         return Rights(self.bench.queues, self.book, self.need.workload.priority, requests or self.ask.requests, change)
 
-    @property
+    @cached_property
     def sure_region(self) -> Region:
         return self.bench.ledger.capacity.confining_all(batch.pods[0] for batch in self.ask.batches)
 
     @cached_property
-    def outranked(self) -> frozenset[str]:
-        """Name the holds whose room it may take."""
-        if not (held := self.bench.ledger.held):
-            return frozenset()
-        rights, found = self.rights(), set()
-        for key, entries in held.items():
-            if entries and entries[0].workload != self.need.key:
-                other = self.bench.ledger.book(entries[0].queue)
-                if other is not self.book and key in self.seniors:
-                    requests = total(entry.requests for entry in entries)
-                    if rights.yields_to(other, requests, entries[0].pools):
-                        continue
-                if rights.outranks(entries, self.bench.holds.priorities[key]):
-                    found.add(key)
-        return frozenset(found)
+    def plain_rights(self) -> Rights:
+        return self.rights()
 
-    @property
-    def outranked_at_home(self) -> frozenset[str]:
-        return frozenset(key for key in self.outranked if self.bench.ledger.held[key][0].queue == self.book.name)
+    @cached_property
+    def could_reclaim(self) -> bool:
+        return self.bench.queues.several and self.plain_rights.could_reclaim(self.sure_region)
 
     @cached_property
     def seniors(self) -> frozenset[str]:
@@ -227,7 +215,8 @@ class Case:
             self.time_limit,
             self.may_evict,
             self.barred and self.need.key,
-            self.seniors,
+            # With equal keys the first of a lot is its oldest, who may take the most reservations' room.
+            self.could_reclaim and self.need.order_keys,
             self.preemptible,
             self.starved,
             cause and cause.reason,

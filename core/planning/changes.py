@@ -34,6 +34,8 @@ class Changes:
     # The holds whose nodes or awaited pods changed; and whether a reservation ended or moved.
     shaken: set[str] = field(default_factory=set)
     unreserved: bool = False
+    # Any hold did.
+    released: bool = False
     # Something that only victims are judged by: a refused eviction, a bout, a running workload's members, a share.
     victims: bool = False
     # Queues or pools were edited.

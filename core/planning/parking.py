@@ -188,7 +188,7 @@ def _happenings(changes: Changes) -> Iterator[Hashable]:
     yield from (("queue", queue) for queue in changes.queues)
     yield from (("workload", workload) for workload in changes.workloads)
     yield from (("hold", hold) for hold in changes.shaken)
-    if changes.loosened or changes.holds:
+    if changes.loosened or changes.released:
         yield "on_room"
     if changes.affect_eviction:
         yield "on_victims"

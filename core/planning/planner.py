@@ -82,6 +82,7 @@ class Planner:
     def view(self, state: ClusterState) -> View:
         self._catch_up(state, max(state.time, self._now or state.time))
         self._bench.holds.show(())
+        self._bench.queues.shares.refresh()
         return self._bench.queues.view
 
     def expected_start(self, state: ClusterState, hold: Hold) -> float | None:

@@ -112,7 +112,7 @@ class Waiting:
             case.wakes.prospect = partial(_has_prospects, self._bench, case.candidate, case.now)
             return None
         case.wakes.on_victims = True
-        if (again := self._futile.get(case.signature, case.now)) > case.now:
+        if (again := self._futile.get(key := (case.signature, case.seniors), case.now)) > case.now:
             case.wakes.by(again)
             return None
         decision = (consolidate(case, moves.most) if moves else None) or (preempt(case) if evicts else None)
@@ -121,7 +121,7 @@ class Waiting:
             and not case.wakes.on_anything
             and not (case.wakes.failure and case.wakes.failure.undeclared)
         ):
-            self._futile[case.signature] = case.wakes.at
+            self._futile[key] = case.wakes.at
         return decision
 
     def _reserve(self, case: Case, *, sound: bool) -> Decision | None:
@@ -218,12 +218,12 @@ class Waiting:
     def _setback(self, case: Case, why: _Why, *, stuck: bool = False, shared: bool = False) -> Setback:
         wakes: Wakes = case.wakes
         if votes := self._bench.votes:
-            wakes.queues.update(votes.watched(case.applicant()))
+            wakes.queues.update(votes.watched(case.applicant))
             wakes.on_anything |= votes.undeclared
         if case.singular:
             wakes.workload = case.need.key
         # What a pool has left for others changes with its holds.
-        wakes.on_room |= bool(self._bench.ledger.growing)
+        wakes.on_room |= bool(self._bench.ledger.growing and not case.hold)
         if shared and wakes.failure and not (case.singular or case.left_out or self._bench.ledger.growing):
             fence = case.fence()
             wakes.yard = (case.ask.signature, case.time_limit, case.starved, fence and fence.key, stuck)

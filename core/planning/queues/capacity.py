@@ -58,6 +58,8 @@ class Capacity:
         return (CLUSTER, *(name for name, pool in self.pools.items() if pool.labels.items() <= sure))
 
     def confining_all(self, pods: Iterable[Pod]) -> Region:
+        if not self.pools:
+            return NO_POOL
         first, *others = map(self.confining, pods)
         return tuple(pool for pool in first if all(pool in other for other in others))
 

@@ -26,10 +26,13 @@ class Ledger:
         self.pods: dict[str, Entry] = {}
         # What each hold charges, reservations too, though those are posted to no tally.
         self.held: dict[str, list[Entry]] = {}
+        self.held_in: dict[str, set[str]] = {}
         self._holds_of: dict[str, set[str]] = {}
         self._holds: dict[str, Hold] = {}
         # How many holds wait for each pool to grow.
         self.growing: dict[str, int] = {}
+        # The queues that have pods of their own.
+        self.in_use: set[str] = set()
         self.tree = Tree({}, (), policy)
         self.capacity = Capacity({}, policy.pool)
         self.tenancy = Tenancy()
@@ -61,7 +64,7 @@ class Ledger:
         if resized := [name for name in nodes if self.capacity.set_node(name, state.nodes.get(name))]:
             self.resized = True
             pods = pods.union(pod.key for name in resized for pod in state.loads.get(name, NO_LOAD).pods)
-        books = len(self.tree.books)
+        several = len(self.in_use) > 1
         for key in pods:
             self._enter_pod(key, changes)
         if self._holds or changes.holds:
@@ -70,7 +73,7 @@ class Ledger:
         self.dropped = [book for book in undeclared if not (book.own.running or book.own.waiting)]
         for book in self.dropped:
             self.tree.remove(book)
-        if (books == 1) != (len(self.tree.books) == 1):
+        if several != (len(self.in_use) > 1):
             changes.prospects.update(self.tree.books)
 
     def _replant(self, queues: dict[str, Queue], pools: dict[str, Pool]) -> None:
@@ -123,14 +126,16 @@ class Ledger:
         for key in keys.union(self._holds) if self.resized or changes.tree else keys:
             if old := self._holds.pop(key, None):
                 accrue(self.growing, {old.pool: bool(old.pool)}, -1)
-                self._holds_of[old.workload].remove(key)
-                if not self._holds_of[old.workload]:
-                    del self._holds_of[old.workload]
+                _unfile(self._holds_of, old.workload, key)
+                for entry in self.held[key][:1]:
+                    _unfile(self.held_in, entry.queue, key)
                 self._post_hold(self.held.pop(key), -1, changes)
             if hold := self._state.holds.get(key):
                 self._holds[key], self.held[key] = hold, list(self._hold_entries(hold))
                 accrue(self.growing, {hold.pool: bool(hold.pool)}, 1)
                 self._holds_of.setdefault(hold.workload, set()).add(key)
+                for entry in self.held[key][:1]:
+                    self.held_in.setdefault(entry.queue, set()).add(key)
                 self._post_hold(self.held[key], 1, changes)
             changes.holds.add(key)
 
@@ -163,5 +168,12 @@ class Ledger:
         for each in book.path:
             each.total.post(entry, times)
             changes.queues.add(each.name)
+        (self.in_use.add if book.own.running or book.own.waiting else self.in_use.discard)(entry.queue)
         if times < 0 and entry.created is None:
             changes.prospects.add(entry.queue)
+
+
+def _unfile(index: dict[str, set[str]], name: str, key: str) -> None:
+    index[name].remove(key)
+    if not index[name]:
+        del index[name]

@@ -28,7 +28,7 @@ class Queues:
 
     @property
     def several(self) -> bool:
-        return len(self.ledger.tree.books) > 1
+        return len(self.ledger.in_use) > 1
 
     def info(self, book: Book) -> QueueInfo:
         return QueueInfo(book, self)

@@ -156,6 +156,7 @@ class Holds:
             if not self._concerned[name]:
                 del self._concerned[name]
         del self.priorities[key]
+        changes.released = True
         changes.unreserved |= self.windows.pop(key, None) is not None
         pins = self.pins.pop(key, {})
         if key in self._shown:

@@ -34,6 +34,10 @@ class Leavers(ABC):
     def unit(self, pod: Pod) -> Unit | None:
         """Return what must go if this pod does, or None if that may not, beside what is taken."""
 
+    def might_go(self, pod: Pod) -> bool:
+        """A quick test, which every pod that has a unit passes."""
+        return True
+
     def take(self, pods: Collection[Pod]) -> None:
         self.taken.update((pod.key, pod) for pod in pods)
 

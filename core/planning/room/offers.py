@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from moorage.core.model.pod import Pod
-from moorage.core.model.resources import total
 from moorage.core.planning.batches import Batch, can_be_helped
 from moorage.core.planning.fitter import Fitter
 from moorage.core.planning.room.leavers import Cost, Leavers, Unit
@@ -71,7 +70,7 @@ class Offers:
         rows, enough = self._memo.table.rows, max(self._leavers.patience, self._batch.left)
         while (pod := self._next) is not None:
             row = rows.get(pod.node)
-            if row is not None and self._unseen[row] and self._is_spoken_for(row):
+            if row is not None and self._unseen[row] and self._is_hopeless(row):
                 self._unseen[row] = False
             if row is not None and self._unseen[row] and (unit := self._unit(pod)):
                 if len(self._heap) >= enough and unit.cost >= self._heap[0][0].cost:
@@ -82,14 +81,16 @@ class Offers:
             self._next = next(self._stream, None)
         return bool(self._heap)
 
-    def _is_spoken_for(self, row: int) -> bool:
-        """Say whether holds alone leave too little of the node, whoever goes."""
-        node = self._memo.table.nodes[row]
-        if not (self._bounded and (pins := self._memo.pins.get(node.name))):
-            return False
-        held = total(pod.requests for pin in pins.values() for pod in pin.pods)
-        requests = self._batch.next_pod.requests
-        return any(held.get(name, 0) + amount > node.allocatable.get(name, 0) for name, amount in requests.items())
+    def _is_hopeless(self, row: int) -> bool:
+        """Say whether those who are sure to stay, and those for whom room is held, leave too little of the node."""
+        node, might_go = self._memo.table.nodes[row], self._leavers.might_go
+        pins = self._memo.pins.get(node.name, {}).values()
+        staying = [pod for pod in self._here(row) if not might_go(pod) and not any(pin.awaits(pod) for pin in pins)]
+        staying += [pod for pin in pins for pod in pin.pods]
+        return self._bounded and any(
+            amount + sum([pod.requests.get(name, 0) for pod in staying]) > node.allocatable.get(name, 0)
+            for name, amount in self._batch.next_pod.requests.items()
+        )
 
     def _unit(self, pod: Pod) -> Unit | None:
         return None if pod.key in self._leavers.taken else self._leavers.unit(pod)

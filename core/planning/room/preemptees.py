@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from functools import cached_property
 from itertools import takewhile
 
 from moorage.core.errors import PluginError
@@ -97,15 +98,35 @@ class Preemptees(Victims):
         pools = self._ledger.pods[tenant.key].pools
         return tenant.book, tenant.gang.priority, tenant.gang.size, pools, *sorted(tenant.pod.requests.items())
 
-    def _places(self) -> Iterator[Place]:
-        tenancy, by_claim = self._ledger.tenancy, defaultdict(list)
-        for queue, footprints in tenancy.by_queue.items() if self._across else ():
+    @cached_property
+    def _by_claim(self) -> dict[Claim, list[tuple[str, Iterable[Place]]]]:
+        """Other queues' pods whose claim is worse before anybody is taken."""
+        found: dict[Claim, list[tuple[str, Iterable[Place]]]] = defaultdict(list)
+        for queue, footprints in self._ledger.tenancy.by_queue.items() if self._across else ():
             for footprint, places in footprints.items() if queue != self._case.book.name else ():
-                by_claim[self._rights.against(self._ledger.book(queue), footprint, {})].append(places)
-        for claim in Claim:
-            yield from merged(by_claim[claim])
+                if (claim := self._rights.against(self._ledger.book(queue), footprint, {})) is not None:
+                    found[claim].append((queue, places))
+        return found
+
+    @cached_property
+    def _exposed(self) -> set[str]:
+        return {queue for lists in self._by_claim.values() for queue, _ in lists}
+
+    def might_go(self, pod: Pod) -> bool:
+        if pod.terminating or (entry := self._ledger.pods.get(pod.key)) is None:
+            return pod.terminating
+        return (
+            pod.priority < self._rights.priority
+            if entry.queue == self._case.book.name
+            else entry.queue in self._exposed
+        )
+
+    def _places(self) -> Iterator[Place]:
+        for _, lists in sorted(self._by_claim.items()):
+            yield from merged(places for _, places in lists)
         if self._rights.within:
-            yield from takewhile(lambda place: place[0] < self._rights.priority, tenancy.of_queue(self._case.book.name))
+            own = self._ledger.tenancy.of_queue(self._case.book.name)
+            yield from takewhile(lambda place: place[0] < self._rights.priority, own)
 
     def _standing(self, tenant: Tenant, extra: bool) -> int | None:
         if tenant.book is self._case.book:

@@ -7,14 +7,11 @@ from moorage.core.model.hold import Purpose
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.planning.case import Case
 from moorage.core.planning.room.clearing import Clearing, Plan
+from moorage.core.planning.room.precedence import outranked, outranked_at_home
 from moorage.core.planning.room.preemptees import Preemptees
 from moorage.core.planning.room.rights import Rights
 
 _MOST_PLANS = 4
-
-
-def could_reclaim(case: Case) -> bool:
-    return case.bench.queues.several and case.rights().could_reclaim(case.sure_region)
 
 
 def conceivable(case: Case) -> bool:
@@ -24,18 +21,22 @@ def conceivable(case: Case) -> bool:
     lowest = case.bench.ledger.tenancy.lowest_priority(case.book.name)
     if case.book.preemption[1].within and lowest < case.need.workload.priority:
         return True
-    return any(member.pod.nominated for member in case.candidate.members) or could_reclaim(case) or bool(case.outranked)
+    return (
+        any(member.pod.nominated for member in case.candidate.members)
+        or case.could_reclaim
+        or bool(outranked_at_home(case))
+    )
 
 
 def preempt(case: Case) -> Bind | Evict | Held | None:
-    ignored = case.ignored | case.outranked
+    ignored = case.ignored | outranked(case)
     if ignored != case.ignored and isinstance(bindings := case.place(ignored), tuple):
         return case.bind(bindings)
     if not case.may_evict:
         return None
     plan = _plan(case, ignored)
     # Claims and priorities together can form a circle, round which holds that cost nothing would be taken for ever.
-    narrower = case.ignored | case.outranked_at_home
+    narrower = case.ignored | outranked_at_home(case)
     if plan and plan.going and ignored != narrower and all(pod.terminating for pod in plan.going):
         plan = _plan(case, narrower)
         plan = plan if plan and all(pod.terminating for pod in plan.going) else None
@@ -75,7 +76,7 @@ def _plan(case: Case, ignored: frozenset[str]) -> Plan | None:
 
 def _ways(case: Case) -> Iterator[tuple[Rights, bool, bool]]:
     """Yield its rights, whether they reach other queues, and whether they are on credit."""
-    rights, reclaiming = case.rights(), could_reclaim(case)
+    rights, reclaiming = case.plain_rights, case.could_reclaim
     yield rights, reclaiming, False
     if rights.within and rights.across and not reclaiming:
         # It may be over its share only on account of work that it could itself replace.

@@ -14,6 +14,7 @@ from moorage.core.planning.case import Case
 from moorage.core.planning.room.clearing import Clearing
 from moorage.core.planning.room.holds import overdue_at
 from moorage.core.planning.room.leavers import Leavers, Unit
+from moorage.core.planning.room.precedence import outranked, outranked_at_home
 from moorage.core.planning.room.preemption import places_of
 
 # Pods end before their limits, so other nodes may come to free sooner than the held ones.
@@ -44,9 +45,9 @@ def reserve(case: Case, depth: int) -> Bind | Held | None:
     bench, wakes = case.bench, case.wakes
     # It will start later, so it can backfill nothing. Another queue's hold is not its to take, but costs it no turn.
     own = frozenset([case.hold.key] if case.hold else [])
-    ignored = case.outranked_at_home | own
+    ignored = outranked_at_home(case) | own
     wakes.on_unreserved = True
-    if len(bench.holds.windows) >= depth and _count_rivals(case, case.outranked | own) >= depth:
+    if len(rivals := _rivals(case) - own) >= depth and len(rivals - outranked(case)) >= depth:
         return None
     wakes.on_room, wakes.on_victims = True, wakes.on_victims or len(case.ask.batches) > 1
     bench.holds.show(ignored)
@@ -65,8 +66,8 @@ def reserve(case: Case, depth: int) -> Bind | Held | None:
     )
 
 
-def _count_rivals(case: Case, ignored: frozenset[str]) -> int:
-    """Count the reservations of nodes that it could use, or of quota alone under a limit that it shares."""
+def _rivals(case: Case) -> set[str]:
+    """Name the reservations of nodes that it could use, or of quota alone under a limit that it shares."""
     bench, rows, usable = case.bench, case.bench.memo.table.rows, case.bench.bare.usable(case.ask)
 
     def is_rival(key: str) -> bool:
@@ -75,7 +76,7 @@ def _count_rivals(case: Case, ignored: frozenset[str]) -> int:
         books = (book for entry in bench.ledger.held[key][:1] for book in bench.ledger.book(entry.queue).limited)
         return any(book in case.book.limited for book in books)
 
-    return sum(map(is_rival, bench.holds.windows.keys() - ignored))
+    return set(filter(is_rival, bench.holds.windows))
 
 
 class _Departures(Leavers):

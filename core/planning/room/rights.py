@@ -73,13 +73,9 @@ class Rights:
                     return None
         return theirs
 
-    def outranks(self, held: list[Entry], priority: int) -> bool:
-        """Say whether it could evict the holder, were that running."""
+    def outranks(self, held: list[Entry]) -> bool:
+        """Say whether it could evict another queue's holder, were that running."""
         other = self._queues.ledger.book(held[0].queue)
-        if other is self.book:
-            return self.within and priority < self.priority
-        if not self.across:
-            return False
         reserved = change_of(self._queues, (entry for entry in held if not entry.columns), 1)
         footprints = {Footprint(entry.pools, frozenset(entry.requests)) for entry in held}
         return all(self.against(other, each, reserved) is not None for each in footprints)
