@@ -99,6 +99,8 @@ class Waiting:
         if case.barred:
             why = why[0], partial(wording.barred, why[1])
         if hold and (decision or not lapse):
+            # A faulty hold that is kept only because no plan is better hangs on all that a plan does.
+            case.wakes.on_anything |= bool(decision)
             return self._holding(case, hold, why)
         setback = self._setback(case, why, shared=not (pools or (case.starved and case.book.limited)))
         setback.lapse = lapse
@@ -222,10 +224,11 @@ class Waiting:
             wakes.on_anything |= votes.undeclared
         if case.singular:
             wakes.workload = case.need.key
-        # What a pool has left for others changes with its holds.
-        wakes.on_room |= bool(self._bench.ledger.growing and not case.hold)
-        if shared and wakes.failure and not (case.singular or case.left_out or self._bench.ledger.growing):
-            fence = case.fence()
+        fence = case.fence()
+        # What a growing pool has left changes with every queue's holds.
+        pooled = bool(fence and self._bench.ledger.growing)
+        wakes.on_room |= pooled
+        if shared and wakes.failure and not (case.singular or case.left_out or pooled):
             wakes.yard = (case.ask.signature, case.time_limit, case.starved, fence and fence.key, stuck)
         else:
             wakes.failure = _watching(wakes.failure, case)

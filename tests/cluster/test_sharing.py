@@ -178,6 +178,32 @@ async def test_a_budget_covers_the_whole_plan_and_a_throttled_eviction_is_repeat
     assert await terminating(kube, 2) == ["b-0", "b-1"]
 
 
+async def test_once_the_holder_is_deleted_nobody_else_is_evicted(kube, start, proxy):
+    await kube.create(
+        gpu_nodes(1, gpus=4), OWNER, BORROWER, gpu_pod("b", 4, "borrower").on("n0"), gpu_pod("p", 4, "owner")
+    )
+    proxy.inject("POST eviction", refusal(429), times=1000)
+    process = await start(via=proxy)
+    await kube.waiting("p", "Preempting")
+    await kube.delete_pod("p")
+    assert (await process.says("eviction failed"))["detail"] == "its room was no longer needed"
+    assert await terminating(kube) == []
+
+
+async def test_a_victim_whose_bind_has_not_gone_through_is_not_evicted(kube, start, proxy):
+    await kube.create(gpu_nodes(1, gpus=4), OWNER, BORROWER, gpu_pod("b", 4, "borrower"))
+    proxy.inject("POST binding", refusal(429), times=1000)
+    process = await start(via=proxy)
+    await process.says("placed", workload="default/pod/b")
+    await kube.create(gpu_pod("p", 4, "owner"))
+    await kube.waiting("b")
+    proxy.heal()
+    await kube.bound("p")
+    assert not proxy.seen("POST eviction")
+    await process.stop()
+    process.replayed()
+
+
 async def test_a_foreign_pod_in_the_held_room_takes_the_nomination_away(kube, start):
     await kube.create(
         gpu_nodes(1, gpus=4), OWNER, BORROWER, gpu_pod("b", 2, "borrower").on("n0"), gpu_pod("p", 4, "owner")
