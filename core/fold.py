@@ -134,6 +134,9 @@ def _observe_pod(state: ClusterState, pod: Pod, policy: Policy) -> ClusterState:
     key = pod.key
     if (known := state.pods.get(key)) and known.uid != pod.uid:
         state = _delete(state, Deleted(POD.id, key, known.uid), policy)
+    elif known and pod.succeeded and not known.succeeded and (known.terminating or key in state.evicting):
+        # A container that exits cleanly when it is told to stop has not done its work, and makes up no gang's minimum.
+        pod = replace(pod, succeeded=False)
     # An update from before our bind may arrive after it, so a pod that could still be bound stays assumed.
     assumed = state.assumed if _bindable(pod) else state.assumed.discard(key)
     evicting = state.evicting.discard(key) if pod.terminating or pod.finished else state.evicting

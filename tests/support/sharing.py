@@ -209,7 +209,8 @@ def check_no_gang_lingers(state, now, short_since):
     """Whole gangs: at rest, none has been below its minimum for longer than the grace time, unless it has an excuse."""
     for key, since in short_since.items():
         group = Facts(state).groups[key]
-        excused = key in state.holds or any(state.spared.get(pod.key, 0) > now for pod in group.running)
+        finishing = state.short_since.get(key, 0) is None
+        excused = finishing or key in state.holds or any(state.spared.get(pod.key, 0) > now for pod in group.running)
         assert now < since + GRACE or excused, f"{key} lingers below its minimum"
 
 

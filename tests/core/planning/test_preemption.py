@@ -104,6 +104,14 @@ class TestGangs:
         elastic = each(gang("g", 4, members=6), lambda pod: pod.priority(1))
         assert running(simulate(gpu_nodes(1), elastic, gpu_pod("single", 2), high(2)), "single") == 1
 
+    def test_a_victim_that_exits_cleanly_does_not_let_a_replacement_start_alone(self):
+        scene = Scene(gpu_nodes(1, gpus=3), on("n0", gang("g", 2)), high(2))
+        scene.plan()
+        scene.change(scene.pod("g-0"), terminating=True, finished=True, succeeded=True)
+        scene.delete(scene.pod("g-1"))
+        scene.add(gang("g", 2)[1])
+        assert (scene.plan(), scene.cause("g-1").reason) == ({"high": "n0"}, "WaitingForGang")
+
     def test_release_spares_system_pods_and_no_others(self):
         half = gang("g", 2)[0].on("n0")
         assert evicted(simulate(gpu_nodes(1), half.non_preemptible())) == ["g-0"]
