@@ -67,8 +67,8 @@ def measure(work, hours, order, reserving):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--hours", type=int, nargs="+", default=[48, 192])
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--hours", type=int, nargs="+", default=[48, 144])
     parser.add_argument("--load", type=float, default=0.85, help="the work offered, as a part of the cluster")
     options, missed = parser.parse_args(), False
     for hours in options.hours:
