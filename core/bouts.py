@@ -42,10 +42,12 @@ def note_eviction(state: ClusterState, evict: Evict) -> ClusterState:
     if evict.hold is None:
         return state
     state = note_lapse(state, evict.hold.key)
+    # An evictor that has never lost its room is part of no circle, and can evict only so many times.
+    newcomer = not any(bout.lost or bout.rounds for bout in _bouts_of(state, evict.hold.places).values())
     for lineage, bout in _bouts_of(state, evict.hold.places).items():
         if bout.lost:
             state = replace(state, bouts=state.bouts.insert(lineage, Bout(bout.rounds + 1, False, state.time)))
-    return _note_loss(state, evict.victims)
+    return _note_loss(state, evict.victims, afresh=newcomer)
 
 
 def note_lapse(state: ClusterState, key: str) -> ClusterState:
@@ -63,13 +65,13 @@ def note_news(state: ClusterState) -> ClusterState:
     return replace(state, news=state.time, trail=state.trail.then(BOUT, ""))
 
 
-def _note_loss(state: ClusterState, pods: Iterable[Binding]) -> ClusterState:
+def _note_loss(state: ClusterState, pods: Iterable[Binding], *, afresh: bool = False) -> ClusterState:
     bouts = state.bouts
     if state.time >= state.swept + _MEMORY_SECONDS:
         bouts = HashTrieMap({key: bout for key, bout in bouts.items() if state.time < _forgotten_at(state, bout)})
         state = replace(state, swept=state.time)
     for lineage, bout in _bouts_of(state, pods).items():
-        bouts = bouts.insert(lineage, Bout(bout.rounds, True, state.time))
+        bouts = bouts.insert(lineage, Bout(0 if afresh else bout.rounds, True, state.time))
     return replace(state, bouts=bouts)
 
 

@@ -121,7 +121,7 @@ def _delete(state: ClusterState, deleted: Deleted, policy: Policy) -> ClusterSta
     if deleted.kind != POD.id:
         return _set_object(state, deleted.kind, key, None, policy)
     state = replace(
-        state,
+        _note_going(state, key),
         pods=state.pods.remove(key),
         assumed=state.assumed.discard(key),
         evicting=state.evicting.discard(key),
@@ -137,6 +137,8 @@ def _observe_pod(state: ClusterState, pod: Pod, policy: Policy) -> ClusterState:
     elif known and pod.succeeded and not known.succeeded and (known.terminating or key in state.evicting):
         # A container that exits cleanly when it is told to stop has not done its work, and makes up no gang's minimum.
         pod = replace(pod, succeeded=False)
+    if pod.terminating and key in state.pods:
+        state = _note_going(state, key)
     # An update from before our bind may arrive after it, so a pod that could still be bound stays assumed.
     assumed = state.assumed if _bindable(pod) else state.assumed.discard(key)
     evicting = state.evicting.discard(key) if pod.terminating or pod.finished else state.evicting
@@ -145,6 +147,11 @@ def _observe_pod(state: ClusterState, pod: Pod, policy: Policy) -> ClusterState:
         arrived = not (known and known.uid == pod.uid) and lineage_of(member) not in state.bouts
         return note_news(state) if arrived or pod.finished else state
     return state
+
+
+def _note_going(state: ClusterState, key: str) -> ClusterState:
+    ours = state.bouts and state.members[key].membership
+    return note_news(state) if ours and not (state.pods[key].terminating or key in state.evicting) else state
 
 
 def _bind(state: ClusterState, bind: Bind, policy: Policy) -> ClusterState:
@@ -206,10 +213,12 @@ def _set_hold(state: ClusterState, key: str, hold: Hold | None) -> ClusterState:
 
 
 def _release(state: ClusterState, released: Released) -> ClusterState:
+    hold = state.holds.get(released.key)
     state = _set_hold(note_lapse(state, released.key), released.key, None)
     if not released.requeue or released.workload not in state.workloads:
         return state
-    requeued = state.requeued.insert(released.workload, Deferral(state.time + released.requeue, released.requeue))
+    pause = Deferral(state.time + released.requeue, released.requeue, hold.purpose if hold else None)
+    requeued = state.requeued.insert(released.workload, pause)
     return replace(state, requeued=requeued, trail=state.trail.then(DEFERRAL, released.workload))
 
 

@@ -20,8 +20,8 @@ V = TypeVar("V")
 
 def reindex(state: ClusterState, key: str, policy: Policy) -> ClusterState:
     old, pod = state.members.get(key), state.pods.get(key)
-    new = policy.member(pod, state.assumed.get(key), evicted=key in state.evicting) if pod else None
-    if new == old:
+    new = policy.member(pod, state.assumed.get(key), evicted=key in state.evicting, former=old) if pod else None
+    if new is old:
         return state
     if old and holds_room(old.pod):
         state = end_rests(state)

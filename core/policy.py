@@ -68,11 +68,13 @@ class Policy:
             for kind in self.kinds.values()
         ]
 
-    def member(self, pod: Pod, assumed_node: str | None, *, evicted: bool) -> Member:
+    def member(self, pod: Pod, assumed_node: str | None, *, evicted: bool, former: Member | None = None) -> Member:
         """Translate an observed pod into the model. The watch's word on what we decided must then change nothing."""
         if assumed_node or evicted or pod.reported or pod.started:
             node, terminating = pod.node or assumed_node or "", pod.terminating or evicted
             pod = replace(pod, node=node, terminating=terminating, reported=None, started=0.0)
+        if former and former.pod == pod:
+            return former
         ours = pod.scheduler in self.record.scheduler_names
         return Member(pod, self._annotated(pod, self._membership(pod)) if ours else None)
 

@@ -22,7 +22,7 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_voters() -> list[Voter]:
-    return [Voter(_vote, tier=0, watches=_watches, uses=(NAMESPACE,))]
+    return [Voter(_vote, tier=0, when=lambda queue: queue.declared, watches=_watches, uses=(NAMESPACE,))]
 
 
 def _watches(applicant: Applicant, queue: QueueInfo) -> bool:
@@ -55,7 +55,7 @@ def _admits(queue: Queue, namespace: str, view: View) -> bool:
 
 def _vote_on_non_preemptible(applicant: Applicant) -> Vote | Cause:
     """What cannot be taken back must not be borrowed, or others could not get their guarantees."""
-    if not (applicant.queue.declared and applicant.requests):
+    if not applicant.requests:
         return Vote.ABSTAIN
     covered = set()
     for queue in applicant.queue.path:

@@ -60,8 +60,9 @@ class Evictor:
     async def _send(self, victim: Binding, ground: Ground, wanted: Callable[[], bool], *, dry_run: bool) -> bool:
         """Say whether the pod is gone or going, or raise the refusal."""
         method, path, body = _request(victim, ground)
-        backoff, tries = Backoff(longest=5.0), 0
+        backoff, tries, sent = Backoff(longest=5.0), 0, False
         while wanted():
+            sent = True
             try:
                 async with self._turns:
                     await self._client.request(method, path, body=body, params={"dryRun": "All"} if dry_run else None)
@@ -79,7 +80,8 @@ class Evictor:
                 await backoff.wait(failure)
             except FAILURES:
                 await backoff.wait()
-        return False
+        # A request whose answer was lost may have landed, and then the rest of its gang must follow.
+        return sent and await self._has_left(victim)
 
     async def _has_left(self, victim: Binding) -> bool:
         try:

@@ -94,6 +94,8 @@ class Voter:
     vote: "Callable[[Applicant, View], Vote | Cause]"
     _: KW_ONLY
     tier: int = 1
+    # If given, it is asked only about the queues for which this is true. It may read their spec, but no figures.
+    when: "Callable[[QueueInfo], object] | None" = None
     # Picks the queues whose figures it reads, among the applicant's own and those above. It promises to read no others,
     # nor the workload's name or age. Without it, each waiting workload is put to the vote again after every change.
     watches: "Callable[[Applicant, QueueInfo], object] | None" = None

@@ -102,7 +102,7 @@ class Attempts:
             return self._waiting.refused(case, prechecked)
         if prechecked is not case.ask:
             case.left_out, case.ask = case.ask, prechecked
-        if bench.votes and (cause := bench.votes.objection(case.applicant)):
+        if bench.votes.concern(bench.queues.info(book)) and (cause := bench.votes.objection(case.applicant)):
             return self._waiting.refused(case, cause)
         return case
 

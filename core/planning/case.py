@@ -80,6 +80,10 @@ class Case:
     def starved(self) -> bool:
         return self.starves_at <= self.now
 
+    def last_pause(self, purpose: Purpose) -> Deferral | None:
+        pause = self.bench.state.requeued.get(self.need.key)
+        return pause if pause and pause.purpose is purpose else None
+
     @property
     def pausing(self) -> Deferral | None:
         """Return its pause, if a hold of its own has lately come to nothing."""

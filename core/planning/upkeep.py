@@ -38,7 +38,7 @@ class Upkeep:
         return None
 
     def time_limit(self, now: float) -> Evict | None:
-        time, pod = self._next_time_limit()
+        time, pod = self._next_time_limit() if self._bench.ledger.tenancy.deadlines else (math.inf, "")
         if time > now:
             return None
         member = self._bench.state.members[pod]
@@ -47,6 +47,8 @@ class Upkeep:
         return self._end(member.workload_key or "", Ground.TIME_LIMIT, f"reached its time limit of {limit}")
 
     def gang_release(self, now: float) -> Evict | None:
+        if not self._bench.state.short_since:
+            return None
         time, workload = self._next_release()
         if self._release is None or time > now:
             return None

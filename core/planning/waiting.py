@@ -219,7 +219,7 @@ class Waiting:
 
     def _setback(self, case: Case, why: _Why, *, stuck: bool = False, shared: bool = False) -> Setback:
         wakes: Wakes = case.wakes
-        if votes := self._bench.votes:
+        if (votes := self._bench.votes).concern(self._bench.queues.info(case.book)):
             wakes.queues.update(votes.watched(case.applicant))
             wakes.on_anything |= votes.undeclared
         if case.singular:

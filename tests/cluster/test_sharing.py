@@ -286,3 +286,23 @@ async def test_a_bad_queue_is_reported_on_the_object_until_it_is_mended(kube, st
 async def test_the_schema_refuses(kube, spec):
     with pytest.raises(KubeError, match=next(iter(spec))):
         await kube.create(QueueBuilder("q").spec(**spec))
+
+
+async def test_a_gang_goes_whole_though_its_first_evictions_answer_is_lost_and_its_room_no_longer_needed(
+    kube, start, proxy
+):
+    async def rehearsed(call, forward):
+        return await forward()
+
+    async def landed_unanswered(call, forward):
+        await forward()
+        await kube.delete_pod("high")
+        await asyncio.sleep(0.5)
+
+    await kube.create(gpu_nodes(1), each(gang("g", 2, 4), lambda pod: pod.on("n0")))
+    await kube.create(OWNER)
+    proxy.inject("POST eviction", rehearsed, times=2)
+    proxy.inject("POST eviction", landed_unanswered)
+    await start(via=proxy)
+    await kube.create(gpu_pod("high", 4, "owner"))
+    assert await terminating(kube, 2) == ["g-0", "g-1"]

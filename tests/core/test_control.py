@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing import NodeBuilder, PodBuilder
 from moorage.adapters.testing.scenario import policy_with
-from moorage.core.api import Bind, BindFailed, Deferred, Filter, Refusal, Started, Subscriber, hookimpl
+from moorage.core.api import Bind, BindFailed, Deferred, Evict, Filter, Refusal, Started, Subscriber, hookimpl
 from moorage.core.config import LogConfig
 from moorage.core.control import planning_loop, subscribers
 from moorage.core.control.dispatcher import Dispatcher
+from moorage.core.control.eviction import carry_out
 from moorage.core.control.intent import Intent
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.planning_loop import PlanningLoop
@@ -25,6 +26,7 @@ from moorage.core.replay import Replay
 from moorage.core.state import ClusterState
 from tests.support.kube import eventually
 from tests.support.scene import Scene, decoded, default_policy
+from tests.support.shorthand import gang, gpu_nodes, gpu_pod
 
 
 @pytest.fixture
@@ -187,3 +189,22 @@ class TestIntent:
             recorder.record(BindFailed(binding, "withdrawn"))
         assert not spare.allows(extra)
         assert minimum.withdraw(bindings[1]) == ()
+
+
+async def test_a_gang_that_lost_unsent_binds_to_an_eviction_goes_whole_though_the_room_is_no_longer_needed(store):
+    scene = Scene(gpu_nodes(1), gang("g", 4, 2))
+    scene.plan()
+    scene.change(scene.pod("g-0"), node="n0")
+    scene.add(gpu_pod("high", 4).priority(10))
+    scene.plan()
+    (evict,) = (record.event for record in scene.records if isinstance(record.event, Evict))
+    for victim in evict.victims[1:]:
+        scene.record(BindFailed(victim, "withdrawn"))
+    assert "high" in scene.plan()
+    asked = []
+
+    async def send(evict, groups, still_wanted):
+        asked.append(([victim.pod for victim in evict.victims], still_wanted()))
+
+    await carry_out(evict, Recorder(scene.state, scene.policy, store, lambda: 0.0), SimpleNamespace(evict=send))
+    assert asked == [(["default/g-0"], True)]

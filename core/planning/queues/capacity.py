@@ -93,7 +93,8 @@ class Capacity:
         return old != new
 
     def set_foreign(self, key: str, pod: Pod | None) -> bool:
-        old = self._foreign_pods.pop(key, None)
+        if (old := self._foreign_pods.pop(key, None)) is None and pod is None:
+            return False
         site = self._sites.get(pod.node, _NOWHERE) if pod else _NOWHERE
         new = (site.region, pod.requests) if pod and site.offers else None
         if new:

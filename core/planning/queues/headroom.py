@@ -1,6 +1,6 @@
 """What a queue's limits, and those above it, leave for one ask."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from moorage.core.model.pod import Pod
@@ -83,22 +83,24 @@ class Headroom:
         short = (limit for limit, amount in left.items() if requests.get(limit.account[1], 0) > max(amount, 0))
         return next((limit for limit in short if limit.account[0] in region), None)
 
-    def fence(self, left: Mapping[Limit, int], *, of_pools: bool = True) -> Fence | None:
+    def fence(self, left: Mapping[Limit, int], without: Collection[Pod] = (), *, of_pools: bool = True) -> Fence | None:
         """Return None where `exceeded` has said all that there is to say."""
         ask, tightest = self._ask, dict[Account, int]()
         caps = [(limit.account, amount) for limit, amount in left.items()]
-        for (pool, resource), amount in (*caps, *self._left_of_growing_pools()) if of_pools else caps:
+        for (pool, resource), amount in (*caps, *self._left_of_growing_pools(without)) if of_pools else caps:
             settled = pool == CLUSTER and (len(ask.batches) == 1 or ask.requests == ask.most)
             if not settled and amount < ask.most[resource]:
                 tightest[pool, resource] = min(max(amount, 0), tightest.get((pool, resource), ask.most[resource]))
         return Fence(tightest, self._ledger.capacity) if tightest else None
 
-    def _left_of_growing_pools(self) -> Iterator[tuple[Account, int]]:
+    def _left_of_growing_pools(self, without: Collection[Pod]) -> Iterator[tuple[Account, int]]:
         """Nodes come one at a time, and the first must not go to work that the pool has no room to admit."""
         for pool in self._ledger.capacity.scalable:
             for resource, most in (pool.maximum or {}).items() if pool.name in self._ledger.growing else ():
                 if resource in self._ask.most:
-                    own = sum(entry.requests.get(resource, 0) for entry in self._ignored if pool.name in entry.pools)
+                    gone = filter(None, (self._ledger.pods.get(pod.key) for pod in without if not pod.terminating))
+                    entries = (entry for entry in (*self._ignored, *gone) if pool.name in entry.pools)
+                    own = sum(entry.requests.get(resource, 0) for entry in entries)
                     size = max(most, self._ledger.capacity.offered.get((pool.name, resource), 0))
                     yield (pool.name, resource), size - self._ledger.taken_of((pool.name, resource)) + own
 

@@ -69,12 +69,16 @@ class Ledger:
             self._enter_pod(key, changes)
         if self._holds or changes.holds:
             self._enter_holds(changes)
-        undeclared = (book for name in changes.queues - {DEFAULT_QUEUE} if not (book := self.book(name)).declared)
-        self.dropped = [book for book in undeclared if not (book.own.running or book.own.waiting)]
+        self.dropped = [
+            self.book(name) for name in changes.queues if name not in self.in_use and self._is_unknown(name)
+        ]
         for book in self.dropped:
             self.tree.remove(book)
         if several != (len(self.in_use) > 1):
             changes.prospects.update(self.tree.books)
+
+    def _is_unknown(self, queue: str) -> bool:
+        return queue != DEFAULT_QUEUE and not self.book(queue).declared
 
     def _replant(self, queues: dict[str, Queue], pools: dict[str, Pool]) -> None:
         tallies = {name: book.own for name, book in self.tree.books.items() if book.own.running or book.own.waiting}
@@ -98,9 +102,9 @@ class Ledger:
         if placed and placed.terminating:
             self.tenancy.leaving[key] = placed
         elif placed and new and member and member.membership:
-            if placed.priority < self.tenancy.lowest_priority(new.queue):
+            started, time_limit = self._state.starts[key], member.membership.time_limit
+            if self.tenancy.add(key, placed, new, started, time_limit):
                 changes.prospects.add(new.queue)
-            self.tenancy.add(placed, new.queue, new.pools, self._state.starts[key], member.membership.time_limit)
 
     def _entry(self, member: Member) -> Entry | None:
         pod, membership, workload = member.pod, member.membership, member.workload_key

@@ -57,7 +57,7 @@ class Line:
             self.forget(book := self._changed.pop())
             if book.total.waiting:
                 ages = book.total.ages
-                turn = self._turns[book] = (self._key(book), ages[0] if ages else math.inf, book.name)
+                turn = self._turns[book] = (self._key(book), next(iter(ages), math.inf), book.name)
                 self._siblings[book.parent].add(turn)
 
     def _key(self, book: Book) -> tuple[float, ...]:

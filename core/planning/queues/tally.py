@@ -1,11 +1,11 @@
 """The figures of one queue, or of a subtree."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Literal, NamedTuple, TypeVar, get_args
 
-from sortedcontainers import SortedList
+from sortedcontainers import SortedDict
 
-from moorage.core.model.queue import Account, Amounts, charges
+from moorage.core.model.queue import Account, Amounts
 from moorage.core.model.resources import Resources
 
 K = TypeVar("K")
@@ -41,20 +41,24 @@ class Tally:
         # How many entries each workload has.
         self.running: dict[str, int] = {}
         self.waiting: dict[str, int] = {}
-        # The creation times of the pods in `pending`.
-        self.ages: SortedList[float] = SortedList()
+        # How many of the pods in `pending` were created at each time.
+        self.ages: SortedDict[float, int] = SortedDict()
         for part in parts:
-            for name in (*get_args(Column), "running", "waiting"):
+            for name in (*get_args(Column), "running", "waiting", "ages"):
                 accrue(getattr(self, name), getattr(part, name), 1)
-            self.ages.update(part.ages)
 
     def post(self, entry: Entry, times: int) -> None:
-        amounts = charges(entry.requests, entry.pools)
         for column in entry.columns:
-            accrue(getattr(self, column), amounts, times)
-        accrue(self.running if entry.created is None else self.waiting, {entry.workload: 1}, times)
+            sums = getattr(self, column)
+            for pool in entry.pools:
+                for resource, amount in entry.requests.items():
+                    if new := sums.get(account := (pool, resource), 0) + amount * times:
+                        sums[account] = new
+                    else:
+                        del sums[account]
+        _count(self.running if entry.created is None else self.waiting, entry.workload, times)
         if entry.created is not None and "pending" in entry.columns:
-            (self.ages.add if times > 0 else self.ages.remove)(entry.created)
+            _count(self.ages, entry.created, times)
 
     def usage(self) -> Amounts:
         """Return what counts against its share: what it will hold once its victims have gone and its holds begun."""
@@ -63,6 +67,13 @@ class Tally:
         usage = dict(self.allocated)
         accrue(usage, self.promised, 1)
         return usage
+
+
+def _count(counts: MutableMapping[K, int], key: K, times: int) -> None:
+    if new := counts.get(key, 0) + times:
+        counts[key] = new
+    else:
+        del counts[key]
 
 
 def accrue(sums: dict[K, int], amounts: Mapping[K, int], times: int) -> None:

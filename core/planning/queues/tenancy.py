@@ -3,16 +3,15 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
 from moorage.core.model.pod import Pod
 from moorage.core.model.queue import Account, charges
-from moorage.core.model.resources import Resources
 from moorage.core.planning.queues.capacity import Region
-from moorage.core.planning.queues.tally import accrue
+from moorage.core.planning.queues.tally import Entry, accrue
 
 
 class Footprint(NamedTuple):
@@ -25,67 +24,97 @@ class Footprint(NamedTuple):
 # Priority, the start time negated, and the pod's key.
 Place = tuple[int, float, str]
 
+# Sorting so many stalls the loop for about a tenth of a second.
+_MOST_UNSORTED = 20_000
+
 
 class Tenancy:
+    """Most pods end without anybody having looked for victims, so they are sorted only when somebody does."""
+
     def __init__(self) -> None:
-        self.by_queue: dict[str, dict[Footprint, SortedList[Place]]] = {}
         # When each time limit ends, and whose it is.
         self.deadlines: SortedList[tuple[float, str]] = SortedList()
         # Terminating pods that still hold room, whoever bound them.
         self.leaving: dict[str, Pod] = {}
-        self._entries: dict[str, tuple[str, Footprint, Place, float, Resources]] = {}
-        self._by_priority: dict[str, dict[int, dict[Account, int]]] = defaultdict(lambda: defaultdict(dict))
-        self._footprints: dict[Footprint, Footprint] = {}
+        self._tenants: dict[str, tuple[Pod, Entry, float, float]] = {}
+        self._unsorted: set[str] = set()
+        self._priorities: dict[str, dict[int, int]] = defaultdict(dict)
+        self._by_queue: dict[str, dict[Footprint, SortedList[Place]]] = defaultdict(lambda: defaultdict(SortedList))
+        self._amounts: dict[tuple[str, int], dict[Account, int]] = defaultdict(dict)
 
-    def add(self, pod: Pod, queue: str, region: Region, started: float, time_limit: float | None) -> None:
-        footprint = Footprint(region, frozenset(pod.requests))
-        footprint = self._footprints.setdefault(footprint, footprint)
-        key, deadline = pod.key, started + time_limit if time_limit else math.inf
-        place, lists = (pod.priority, -started, key), self.by_queue.setdefault(queue, {})
-        if footprint not in lists:
-            lists[footprint] = SortedList()
-        lists[footprint].add(place)
+    def add(self, key: str, pod: Pod, entry: Entry, started: float, time_limit: float | None) -> bool:
+        """Say whether it is the first of its priority in its queue."""
+        self._tenants[key] = (pod, entry, started, started + time_limit if time_limit else math.inf)
+        self._unsorted.add(key)
         if time_limit:
-            self.deadlines.add((deadline, key))
-        self._entries[key] = (queue, footprint, place, deadline, pod.requests)
-        accrue(self._by_priority[queue][pod.priority], charges(pod.requests, region), 1)
+            self.deadlines.add((started + time_limit, key))
+        if len(self._unsorted) > _MOST_UNSORTED:
+            self._sort()
+        counts = self._priorities[entry.queue]
+        counts[pod.priority] = counts.get(pod.priority, 0) + 1
+        return counts[pod.priority] == 1
 
     def discard(self, key: str) -> None:
         self.leaving.pop(key, None)
-        if key not in self._entries:
+        if key not in self._tenants:
             return
-        queue, footprint, place, deadline, requests = self._entries.pop(key)
-        sums = self._by_priority[queue]
-        accrue(sums[place[0]], charges(requests, footprint.region), -1)
-        if not sums[place[0]]:
-            del sums[place[0]]
+        if key in self._unsorted:
+            self._unsorted.remove(key)
+        else:
+            self._file(key, -1)
+        pod, entry, _, deadline = self._tenants.pop(key)
+        queue = entry.queue
         self.deadlines.discard((deadline, key))
-        lists = self.by_queue[queue]
-        lists[footprint].remove(place)
-        if not lists[footprint]:
-            del lists[footprint]
-            self._footprints.pop(footprint, None)
-        if not lists:
-            del self.by_queue[queue], self._by_priority[queue]
+        accrue(self._priorities[queue], {pod.priority: 1}, -1)
+        if not self._priorities[queue]:
+            del self._priorities[queue]
+
+    @property
+    def by_queue(self) -> Mapping[str, Mapping[Footprint, Iterable[Place]]]:
+        self._sort()
+        return self._by_queue
 
     def footprint(self, key: str) -> Footprint:
-        return self._entries[key][1]
+        pod, entry, _, _ = self._tenants[key]
+        return Footprint(entry.pools, frozenset(pod.requests))
 
     def deadline(self, key: str) -> float:
-        return self._entries[key][3] if key in self._entries else math.inf
+        return self._tenants[key][3] if key in self._tenants else math.inf
 
     def lowest_priority(self, queue: str) -> float:
-        return min(self._by_priority.get(queue, ()), default=math.inf)
+        return min(self._priorities.get(queue, ()), default=math.inf)
 
     def below(self, queue: str, priority: int) -> dict[Account, int]:
-        """Return what the queue's pods of lower priority hold."""
+        """Return what the queue's preemptible pods of lower priority hold."""
+        self._sort()
         amounts: dict[Account, int] = {}
-        for theirs, sums in self._by_priority.get(queue, {}).items():
-            accrue(amounts, sums, theirs < priority)
+        for theirs in self._priorities.get(queue, ()):
+            accrue(amounts, self._amounts[queue, theirs], theirs < priority)
         return amounts
 
     def of_queue(self, queue: str) -> Iterator[Place]:
         return merged(self.by_queue.get(queue, {}).values())
+
+    def _sort(self) -> None:
+        while self._unsorted:
+            self._file(self._unsorted.pop(), 1)
+
+    def _file(self, key: str, times: int) -> None:
+        pod, entry, started, _ = self._tenants[key]
+        queue = entry.queue
+        lists, footprint = self._by_queue[queue], self.footprint(key)
+        (lists[footprint].add if times > 0 else lists[footprint].remove)((pod.priority, -started, key))
+        accrue(
+            self._amounts[queue, pod.priority],
+            charges(pod.requests, entry.pools),
+            times * ("firm" not in entry.columns),
+        )
+        if not self._amounts[queue, pod.priority]:
+            del self._amounts[queue, pod.priority]
+        if not lists[footprint]:
+            del lists[footprint]
+        if not lists:
+            del self._by_queue[queue]
 
 
 def merged(lists: Iterable[Iterable[Place]]) -> Iterator[Place]:

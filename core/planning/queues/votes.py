@@ -5,8 +5,9 @@ from itertools import groupby
 
 from moorage.core.errors import PluginError
 from moorage.core.extensions.plugin import names_of
-from moorage.core.extensions.queueing import Applicant, Vote
+from moorage.core.extensions.queueing import Applicant, Vote, Voter
 from moorage.core.model.pod import Cause
+from moorage.core.planning.queues.info import QueueInfo
 from moorage.core.planning.view import View
 from moorage.core.policy import Policy
 
@@ -20,13 +21,19 @@ class Votes:
         # Some voter may read anything.
         self.undeclared = any(voter.watches is None for _, voter in self._voters)
 
-    def __bool__(self) -> bool:
-        return bool(self._voters)
+    def concern(self, queue: QueueInfo) -> bool:
+        return any(self._asks(plugin, voter, queue) for plugin, voter in self._voters)
+
+    def _asks(self, plugin: str, voter: Voter, queue: QueueInfo) -> bool:
+        try:
+            return voter.when is None or bool(voter.when(queue))
+        except Exception as error:
+            raise PluginError(plugin, error) from error
 
     def objection(self, applicant: Applicant) -> Cause | None:
         for tier in self._tiers:
             permitted = False
-            for plugin, voter in tier:
+            for plugin, voter in (pair for pair in tier if self._asks(*pair, applicant.queue)):
                 try:
                     vote = voter.vote(applicant, self._view)
                     if isinstance(vote, Cause):

@@ -212,7 +212,7 @@ class Clearing:
         left = self._headroom.left(self._leavers.taken.values())
         if self._headroom.exceeded(left) or not self._leavers.justified():
             return False
-        fence = self._headroom.fence(left)
+        fence = self._headroom.fence(left, self._leavers.taken.values())
         bindings = self._fitter.fit(self._ask, fence)
         self._bindings = bindings or self._bindings
         return bindings is not None

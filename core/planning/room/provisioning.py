@@ -29,7 +29,7 @@ def could_ever_take(pool: Pool, case: Case) -> bool:
 
 def provision(case: Case, pools: list[Pool]) -> Held | Cause:
     """Hold quota in the first pool that can take it, or say why none can."""
-    if pause := case.pausing:
+    if case.last_pause(Purpose.PROVISIONING) and (pause := case.pausing):
         wait = format_seconds(pause.seconds)
         return Cause(REQUEUED, f"the nodes that {case.need.title} needs did not come, and it asks again after {wait}")
     causes = []
@@ -55,7 +55,7 @@ def obstacle_in(pool: Pool, case: Case) -> Cause | None:
 
 
 def give_up(case: Case, hold: Hold, pool: Pool) -> Released:
-    last = case.bench.state.requeued.get(case.need.key)
+    last = case.last_pause(Purpose.PROVISIONING)
     # A workload's pods may time out one after another, which is one failure.
     pause = _FIRST_PAUSE_SECONDS if last is None else last.seconds * (2 if last.until <= hold.since else 1)
     message = f"pool {pool.name} did not grow within {format_seconds(pool.timeout)}"

@@ -32,7 +32,7 @@ def give_up(case: Case, hold: Hold, patience: float) -> Released | None:
     """Nodes must not idle for ever behind a pod that never ends, nor a gang starve behind pods that are merely long."""
     if hold.start is not None:
         return None
-    last = case.bench.state.requeued.get(case.need.key)
+    last = case.last_pause(Purpose.RESERVATION)
     lasts = max(patience, 2 * last.seconds if last else 0)
     if case.now < hold.first_held + lasts:
         case.wakes.by(hold.first_held + lasts, repeats=True)

@@ -102,3 +102,25 @@ def test_growing_is_tried_before_evicting():
 def test_a_pod_that_the_pool_does_not_suit_is_not_admitted_to_it(pod):
     scene = Scene(POOL, pod)
     assert (reasons(scene), len(scene.state.holds)) == (["Unschedulable"], 0)
+
+
+def test_a_pool_that_is_promised_to_its_maximum_still_allows_preemption():
+    pool = PoolBuilder("p", {"p": "x"}).scales_to(gpus=16)
+    queues = [QueueBuilder(name).guarantee(gpus=8) for name in "ab"]
+    scene = Scene(
+        gpu_nodes(1)[0].label("p", "x"), pool, queues, gpu_pod("low", 8, "a").on("n0"), gpu_pod("grow", 8, "b")
+    )
+    scene.plan()
+    scene.add(gpu_pod("high", 8, "a").priority(10))
+    scene.plan()
+    assert scene.evicting() == ["low"]
+
+
+def test_a_reservation_that_gave_up_does_not_keep_a_pool_from_growing():
+    scene = Scene(gpu_nodes(1), gpu_pod("long", 4).on("n0"), gpu_pod("big", 8))
+    for scene.now in (0, 601, 601 + 12 * 3600):
+        scene.plan()
+    assert scene.state.requeued
+    scene.add(PoolBuilder("p", {"p": "x"}).scales_to(gpus=64))
+    scene.plan()
+    assert [hold.pool for hold in scene.state.holds.values()] == ["p"]

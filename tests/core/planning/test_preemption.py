@@ -384,3 +384,22 @@ class TestLoops:
         assert "traded places with other work too often" in "".join(result[name].message or "" for name in "ab")
         later = simulate(objects, PodBuilder("news").arrives(200), **policy).evictions
         assert min(eviction.time for eviction in later if eviction.time > 200) >= 600
+
+
+def _owner(name):
+    return OwnerBuilder("Job", name, "batch/v1").uid(name)
+
+
+def test_work_that_newcomers_keep_preempting_still_gets_its_guarantee_back():
+    queues = [QueueBuilder("a").guarantee(gpus=8), QueueBuilder("b")]
+    borrowers = gpu_pod("b", 1, "b").owner(_owner("b")).grace(1).replicas(8)
+    train = gpu_pod("train", 8, "a").owner(_owner("train")).arrives(10).grace(1)
+    urgent = [gpu_pod(f"u{at}", 1, "a").priority(10).arrives(100 + 300 * at).runs_for(20) for at in range(4)]
+    assert simulate(gpu_nodes(1), queues, borrowers, train, urgent)["train"].started == 1022
+
+
+def test_a_victim_gets_no_credit_for_lower_priorities_that_it_could_never_evict():
+    firm = gpu_pod("firm", 8, "a").non_preemptible().on("n0")
+    borrower = gpu_pod("borrower", 8, "a").priority(5).owner(JOB).on("n1")
+    queues = [QueueBuilder("a").guarantee(gpus=8), QueueBuilder("b")]
+    assert evicted(simulate(gpu_nodes(2), queues, firm, borrower, gpu_pod("ask", 4, "b").arrives(10))) == ["borrower"]
