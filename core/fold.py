@@ -217,7 +217,7 @@ def _release(state: ClusterState, released: Released) -> ClusterState:
     state = _set_hold(note_lapse(state, released.key), released.key, None)
     if not released.requeue or released.workload not in state.workloads:
         return state
-    pause = Deferral(state.time + released.requeue, released.requeue, hold.purpose if hold else None)
+    pause = Deferral(state.time + released.requeue, released.requeue, hold.purpose if hold else Purpose.PROVISIONING)
     requeued = state.requeued.insert(released.workload, pause)
     return replace(state, requeued=requeued, trail=state.trail.then(DEFERRAL, released.workload))
 

@@ -75,8 +75,8 @@ class Trail(msgspec.Struct, frozen=True, eq=False):
 class Deferral(Value, frozen=True):
     until: float
     seconds: float
-    # Of the hold that came to nothing, if that is the cause.
-    purpose: Purpose | None = None
+    # For a requeued workload, that of the hold that came to nothing.
+    purpose: Purpose = Purpose.PROVISIONING
 
 
 class Bout(Value, frozen=True):

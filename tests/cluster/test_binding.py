@@ -241,7 +241,10 @@ async def test_after_a_crash_a_partly_bound_gang_is_completed_before_anything_el
 
     if not log_kept:
         shutil.rmtree(crashed.data_dir)
-    await kube.create(PodBuilder("vip").priority_class("system-cluster-critical").requests(cpu=2))
+    patient = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "value": 9, "preemptionPolicy": "Never"}
+    name = f"patient-{log_kept}".lower()
+    await kube.create(patient | {"metadata": {"name": name}})
+    await kube.create(PodBuilder("vip").priority_class(name).requests(cpu=2))
     restarted = await start()
 
     await kube.bound("w-1", "w-2")

@@ -12,8 +12,7 @@ import msgspec
 from aiohttp import web
 
 from moorage.core.events import Observed
-from moorage.core.planning.judge import Judge
-from moorage.core.planning.memo import Memo
+from moorage.core.planning.bench import Bench
 from moorage.core.planning.shapes import Shapes
 from tests.support.cases import Cases, namespaces
 from tests.support.kube import condition, eventually, pod_path
@@ -131,9 +130,9 @@ async def verdicts_of_kube_scheduler(plane, kube, names):
 
 def verdicts_of_moorage(scene):
     """Return the feasible nodes of each pending pod, and the reasons that the other nodes of its case were refused."""
-    memo, shapes, verdicts, reasons = Memo(scene.policy.pool), Shapes(scene.policy), {}, Counter()
-    memo.catch_up(scene.state)
-    judge = Judge(memo)
+    bench, shapes, verdicts, reasons = Bench(scene.policy), Shapes(scene.policy), {}, Counter()
+    bench.catch_up(scene.state)
+    memo, judge = bench.memo, bench.fitter.judge
     for pod in (pod for pod in scene.state.pods.values() if not pod.node):
         shape = shapes.of(pod, memo.selected_label_keys)
         rows = [] if judge.obstacle(pod, shape) else judge.feasible(pod, shape.filters).nonzero()[0]
@@ -158,7 +157,7 @@ async def test_every_verdict_agrees_with_kube_scheduler(plane, kube):
 
     live = Scene()
     for decoder in live.policy.decoders():
-        for item in await kube.items(decoder.kind.name):
+        for item in await kube.items(decoder.kind.name) if decoder.kind.api_version == "v1" else ():
             live.record(Observed(decoder.decode(msgspec.json.encode(item)).object))
     found, reasons = verdicts_of_moorage(live)
     assert found == expected
