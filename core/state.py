@@ -64,6 +64,19 @@ class Trail(msgspec.Struct, frozen=True, eq=False):
             changes.add(change)
         return None
 
+    def apart_from(self, other: Trail) -> set[tuple[str, str]] | None:
+        """Return the changes on both trails since they forked, or None if they share no link."""
+        changes: set[tuple[str, str]] = set()
+        ours, theirs = self, other
+        while ours is not theirs:
+            if ours.length < theirs.length:
+                ours, theirs = theirs, ours
+            if ours.change is None or ours.earlier is None:
+                return None
+            changes.add(ours.change)
+            ours = ours.earlier
+        return changes
+
     def _changes(self) -> Iterator[tuple[str, str]]:
         link = self
         while link.change is not None and link.earlier is not None:

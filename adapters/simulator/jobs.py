@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from moorage.adapters.manifests import Manifest
 from moorage.adapters.simulator.intake import Arrival
 from moorage.adapters.simulator.operator import Operator, Stored
+from moorage.adapters.simulator.understudy import Understudy, has_object
 from moorage.core.errors import FieldError
 from moorage.core.events import Event, Evict, Observed
 from moorage.core.jobs.claims import Heritage, JobId, is_part_of_a_job
@@ -20,8 +21,6 @@ from moorage.core.policy import Policy
 from moorage.core.reasons import SUSPENDED
 from moorage.core.state import JOB, ClusterState
 
-_DEFAULT_SCHEDULER = "default-scheduler"
-
 
 class Cluster(Protocol):
     state: ClusterState
@@ -29,6 +28,8 @@ class Cluster(Protocol):
     def record(self, event: Event) -> None: ...
 
     def is_taken(self, pod: str) -> bool: ...
+
+    def ours(self, pod: Pod) -> Pod: ...
 
     def create(self, arrival: Arrival) -> None: ...
 
@@ -51,6 +52,7 @@ class Jobs:
         self._strays: list[str] = []
         self._stirred: dict[Operator, None] = {}
         self._seen = cluster.state
+        self.understudy = Understudy(cluster)
 
     def arrive(self, arrival: Arrival) -> None:
         stored = Stored(arrival, self._policy.job_kinds[arrival.object.kind])
@@ -60,8 +62,14 @@ class Jobs:
         self._arrived.append(stored)
         self._cluster.record(Observed(stored.object))
 
-    def has(self, pod: Pod) -> bool:
-        return pod.key in self._by_pod
+    def replaces(self, gone: Member) -> bool:
+        """Say whether it is for its job to have the pod again, or not."""
+        dossier = self._cluster.state.jobs.get(gone.job)
+        job = dossier.charter.job if dossier and has_object(dossier) else None
+        return gone.pod.key in self._by_pod or bool(job and (job.suspended or job.outcome))
+
+    def look_at_all(self) -> None:
+        self._seen = ClusterState()
 
     def offer(self, pod: Pod) -> None:
         """Let a pod from the manifests count as one of its job's, if that is among them too."""
@@ -148,11 +156,16 @@ class Jobs:
         self._edit(dossier, due_edit(dossier))
         for pod, grant in list(due_releases(dossier, cluster.state)):
             gates = tuple(gate for gate in pod.gates if gate != terms.gate)
-            cluster.update(self._ours(replace(grant.confine(pod), gates=gates, labels={**pod.labels, **terms.marks})))
+            cluster.update(cluster.ours(replace(grant.confine(pod), gates=gates, labels={**pod.labels, **terms.marks})))
         for pod in due_deletions(dossier, cluster.state):
             cluster.delete(pod, _why_stopped(dossier))
         for pod, cause in list(due_failures(dossier, cluster.state)):
             cluster.fail(pod, cause)
+        if self._is_understudied(dossier) and (current := cluster.state.jobs.get(dossier.key)):
+            self.understudy.attend(current)
+
+    def _is_understudied(self, dossier: Dossier) -> bool:
+        return has_object(dossier) and (dossier.charter.source.kind, dossier.charter.source.key) not in self._operators
 
     def _edit(self, dossier: Dossier, edit: Edit | None) -> None:
         source = dossier.charter.source
@@ -160,6 +173,8 @@ class Jobs:
             operator.job.edit(edit.change)
             self._publish(operator)
             self._stirred[operator] = None
+        elif edit and self._is_understudied(dossier):
+            self.understudy.edit(dossier, edit)
 
     def _operate(self, operator: Operator) -> None:
         cluster = self._cluster
@@ -173,7 +188,7 @@ class Jobs:
             assert isinstance(arrival.object, Pod)
             pod, dossier = arrival.object, self._dossier(operator, part)
             if dossier and (grant := dossier.treatment.grants.get(role)):
-                pod = self._ours(grant.confine(pod) if operator.job.kind.through else pod)
+                pod = cluster.ours(grant.confine(pod) if operator.job.kind.through else pod)
             if dossier and role in dossier.charter.terms.sizes:
                 pod = replace(pod, requests=dossier.charter.terms.sizes[role])
             self._by_pod[pod.key] = operator
@@ -189,14 +204,6 @@ class Jobs:
         kind, source = operator.job.kind, operator.job.object
         return self._cluster.state.jobs.get(
             JobId(kind.name, source.namespace, source.name, str(part) if kind.part else "").key
-        )
-
-    def _ours(self, pod: Pod) -> Pod:
-        """No kube-scheduler runs here, so we bind what we have admitted for it."""
-        return (
-            replace(pod, scheduler=self._policy.record.scheduler_names[0])
-            if pod.scheduler == _DEFAULT_SCHEDULER
-            else pod
         )
 
 

@@ -26,16 +26,28 @@ from moorage.core.planning.fit_errors import FitErrors
 from moorage.core.planning.planner import Planner
 from moorage.core.planning.view import View
 from moorage.core.policy import Policy
+from moorage.core.ports import Witness
 from moorage.core.state import ClusterState
 
 # Times are rounded, so that a pod that ends at 0.1 + 0.2 makes room for one that comes at 0.3.
 _DIGITS = 6
+_KUBE_SCHEDULER = "default-scheduler"
 
 
 class Simulation:
-    def __init__(self, arrivals: Iterable[Arrival], policy: Policy) -> None:
+    def __init__(
+        self,
+        arrivals: Iterable[Arrival],
+        policy: Policy,
+        *,
+        state: ClusterState | None = None,
+        planner: Planner | None = None,
+        now: float = 0.0,
+    ) -> None:
         self.policy = policy
-        self.state = ClusterState()
+        self.state = state or ClusterState()
+        self.now = now
+        self.witness: Witness | None = None
         self._kubelets = Kubelets()
         self.runs = self._kubelets.runs
         # Each with its time, and the name of the workload that it was decided for.
@@ -47,35 +59,47 @@ class Simulation:
         self._departed: dict[str, Member] = {}
         self._jobs = Jobs(self, policy)
         self._storage = Storage(self.record)
-        self._planner = Planner(policy)
-        self._now = 0.0
+        self._planner = planner or Planner(policy)
         self._pods: dict[str, Arrival] = {}
         self._unsent: dict[str, str] = {}
         self._budgets: dict[str, Budget] = {}
         self._serial = count()
         self._timeline: list[tuple[float, int, Callable[[], None]]] = []
         self._given: set[str] = set()
+        self.expect(arrivals)
+
+    def expect(self, arrivals: Iterable[Arrival]) -> None:
         for arrival in arrivals:
             self._given.update([arrival.object.key] if isinstance(arrival.object, Pod) else ())
-            self._schedule(arrival.time, partial(self._arrive, arrival))
+            self.schedule(arrival.time, partial(self._arrive, arrival))
 
     def instants(self) -> Iterator[float]:
         """Run, yielding each moment once the cluster has come to rest in it."""
         self.record(Started(self.policy.record))
-        while self._timeline or not self._planner.settled:
-            event, timer = self._timeline[0][0] if self._timeline else math.inf, self._planner.next_timer
-            # A pod that ends as its time limit does has finished in time.
-            self._now = max(self._now, event if timer is None or event <= round(timer, _DIGITS) else timer)
-            while self._timeline and self._timeline[0][0] <= self._now:
-                heapq.heappop(self._timeline)[2]()
-            self._plan()
-            yield self._now
-        for pod in self._planner.waiting(self.state, self._now):
-            if wait := self._planner.review(self.state, self._now, pod):
+        yield from self.running()
+        for pod in self._planner.waiting(self.state, self.now):
+            if wait := self._planner.review(self.state, self.now, pod):
                 self.record(wait)
         for member, cause in self._jobs.unborn():
             if member.pod.key not in self.runs:
                 self._departed[member.pod.key], self.absent[member.pod.key] = member, cause
+
+    def running(self, until: float = math.inf) -> Iterator[float]:
+        """Go on from the present, as `instants` does, through the last moment that is no later than `until`."""
+        while self._timeline or not self._planner.settled:
+            event, timer = self._timeline[0][0] if self._timeline else math.inf, self._planner.next_timer
+            # A pod that ends as its time limit does has finished in time.
+            if (moment := event if timer is None or event <= round(timer, _DIGITS) else timer) > until:
+                return
+            self.now = max(self.now, moment)
+            self.settle()
+            yield self.now
+
+    def settle(self) -> None:
+        """Do all that is due at present."""
+        while self._timeline and self._timeline[0][0] <= round(self.now, _DIGITS):
+            heapq.heappop(self._timeline)[2]()
+        self._plan()
 
     def run(self) -> "Simulation":
         for _ in self.instants():
@@ -94,10 +118,19 @@ class Simulation:
         return self._planner.view(self.state)
 
     def fit_errors(self, pod: str) -> FitErrors | None:
-        return self._planner.fit_errors(self.state, self._now, pod)
+        return self._planner.fit_errors(self.state, self.now, pod)
 
     def record(self, event: Event) -> None:
-        self.state, _ = advance(self.state, event, self._now, self.policy)
+        before = self.state
+        self.state, record = advance(before, event, self.now, self.policy)
+        if self.witness:
+            self.witness.saw(record, before, self.state)
+
+    def ours(self, pod: Pod) -> Pod:
+        """No kube-scheduler runs here, so we bind what we have admitted for it."""
+        return (
+            replace(pod, scheduler=self.policy.record.scheduler_names[0]) if pod.scheduler == _KUBE_SCHEDULER else pod
+        )
 
     def is_taken(self, pod: str) -> bool:
         return pod in self._given or pod in self.state.pods
@@ -110,7 +143,7 @@ class Simulation:
         self._pods[pod.key] = arrival
         self.runs.pop(pod.key, None)
         self.absent.pop(pod.key, None)
-        self.update(pod := replace(pod, uid=f"{pod.uid}/{next(self._serial)}", created=self._now))
+        self.update(pod := replace(pod, uid=f"{pod.uid}/{next(self._serial)}", created=self.now))
         self._storage.create_claims(pod, arrival)
 
     def update(self, pod: Pod) -> None:
@@ -119,22 +152,22 @@ class Simulation:
         for budget in self._budgets.values():
             budget.see(pod)
         if pod.node and pod.key not in self.runs:
-            self._kubelets.start(pod, self._now)
-            if not pod.finished and (runtime := self._pods[pod.key].runtime) is not None:
-                self._schedule(self._now + runtime, partial(self._succeed, pod.key, pod.uid))
+            self._kubelets.start(pod, self.now)
+            if not pod.finished and (runtime := self._origin(pod).runtime) is not None:
+                self.schedule(self.now + runtime, partial(self._succeed, pod.key, pod.uid))
         if pod.node and pod.finished:
-            self._kubelets.stop(pod, self._now)
+            self._kubelets.stop(pod, self.now)
 
     def delete(self, pod: Pod, cause: Cause) -> None:
         returns = cause.reason != Ground.TIME_LIMIT
         if not pod.node:
             self.absent[pod.key] = cause
-            self._remove(pod.key, returns=returns)
+            self._remove(pod.key, pod.uid, returns=returns)
             return
-        leaves = self._now + self._pods[pod.key].grace
-        self.runs[pod.key].evicted = cause
+        leaves = self.now + self._origin(pod).grace
         self.update(replace(pod, terminating=True, leaves=leaves))
-        self._schedule(leaves, partial(self._remove, pod.key, returns=returns))
+        self.runs[pod.key].evicted = cause
+        self.schedule(leaves, partial(self._remove, pod.key, pod.uid, returns=returns))
 
     def fail(self, pod: Pod, cause: Cause) -> None:
         """End a pod that has no node. Its job gives it no other try, or that could go on for ever."""
@@ -149,7 +182,7 @@ class Simulation:
             for budget in self._budgets.values():
                 for updated in budget.updates():
                     self.record(Observed(updated))
-            if decision := self._planner.decide(self.state, self._now):
+            if decision := self._planner.decide(self.state, self.now):
                 self._carry_out(decision)
             elif self._unsent:
                 for key in list(self._unsent):
@@ -200,7 +233,7 @@ class Simulation:
         if roster:
             running = replace(evict, victims=tuple(victim for victim in victims if victim.pod not in self._unsent))
             workload = roster.workload()
-            self.evictions.append((round(self._now, _DIGITS), running, f"{workload.namespace}/{workload.name}"))
+            self.evictions.append((round(self.now, _DIGITS), running, f"{workload.namespace}/{workload.name}"))
         for job in sorted({state.members[victim.pod].job for victim in victims} - {""}):
             self._jobs.evicting(job, evict)
         for victim in victims:
@@ -214,7 +247,7 @@ class Simulation:
             # A pod that already runs needs a device, and its node may come after it in the manifests.
             lacks_device = pod.node and pod.share and not (pod.allotted or pod.share.problem)
             if lacks_device:
-                self._schedule(self._now, partial(self._admit, pod, arrival, allot=True))
+                self.schedule(self.now, partial(self._admit, pod, arrival, allot=True))
             else:
                 self._admit(pod, arrival)
         elif arrival.stored:
@@ -240,20 +273,23 @@ class Simulation:
         if (pod := self.state.pods.get(key)) and pod.uid == uid:
             self.update(replace(pod, finished=True, succeeded=True))
 
-    def _remove(self, key: str, *, returns: bool) -> None:
-        pod = self.state.pods[key]
-        if pod.finished:
-            # It made it within its grace period.
+    def _origin(self, pod: Pod) -> Arrival:
+        return self._pods[pod.key]
+
+    def _remove(self, key: str, uid: str, *, returns: bool) -> None:
+        pod = self.state.pods.get(key)
+        # One that has finished made it within its grace period.
+        if pod is None or pod.uid != uid or pod.finished:
             return
-        if pod.node:
-            self._kubelets.stop(pod, self._now)
-        self._departed[key] = self.state.members[key]
+        if pod.node and key in self.runs:
+            self._kubelets.stop(pod, self.now)
+        first, member = self._origin(pod), self.state.members[key]
+        self._departed[key] = member
         self.record(Deleted(POD.id, key, pod.uid))
         self._storage.delete_claims(pod)
         self._jobs.see(pod, gone=True, for_good=not returns)
-        if returns and pod.owners and not self._jobs.has(pod):
-            first = self._pods[key]
+        if returns and pod.owners and not self._jobs.replaces(member):
             self.create(dataclasses.replace(first, object=replace(first.object, node="", allotted=(), nominated="")))
 
-    def _schedule(self, time: float, action: Callable[[], None]) -> None:
+    def schedule(self, time: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._timeline, (round(time, _DIGITS), next(self._serial), action))

@@ -59,7 +59,7 @@ class Changes:
 
 
 def differences(old: ClusterState, new: ClusterState) -> Iterator[tuple[str, str]]:
-    """Compare two states that no trail joins: at the start, after a long pause, or for a fork."""
+    """Compare two states that no trail joins: at the start, or after a long pause."""
     compared = [
         (POD.id, old.members, new.members),
         (POD.id, old.causes, new.causes),

@@ -36,7 +36,8 @@ class Memo:
     def catch_up(self, state: ClusterState) -> Changes:
         old, self.state = self.state, state
         changes, nodes, vacated = Changes(), {}, set[str]()
-        changed = state.trail.since(old.trail)
+        if (changed := state.trail.apart_from(old.trail)) is None:
+            changed = state.trail.since(old.trail)
         for kind, key in set(differences(old, state)) if changed is None else changed:
             if kind == POD.id:
                 self._move_pod(key, old, changes, vacated)
