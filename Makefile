@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 # A strict editable install links each file, so it is redone whenever the list of files changes.
-SOURCES := $(sort $(shell find core plugins integrations adapters -name '*.py' -o -name '*.yaml' -o -name '*.sh'))
+SOURCES := $(sort $(shell find core plugins integrations adapters -name '*.py' -o -name '*.yaml' -o -name '*.sh' -o -path '*/assets/*'))
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
 .PHONY: install demo test lint benchmark chart

@@ -1,15 +1,18 @@
 """Finds the installed plugins and reads the config file."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.metadata import EntryPoint, entry_points, version
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from moorage.adapters.documents import read_file
 from moorage.core.config import Config, parse_config
 from moorage.core.errors import FieldError, MoorageError
+from moorage.core.events import PolicyRecord
 from moorage.core.extensions.systems import System
 from moorage.core.hookspecs import PROJECT
 from moorage.core.policy import Policy
@@ -83,3 +86,22 @@ def without_systems(names: Collection[str], policy: Policy) -> Policy:
     )
     points = installed()
     return registry_of(points[each.name] for each in record.plugins).build(record)
+
+
+def logged_policy(record: PolicyRecord, note: Callable[[str], None], *, exact: bool = False) -> Policy:
+    """Build the policy that a log names, from the plugins that are installed here."""
+    return _logged_policy(msgspec.json.encode(record), note, exact=exact)
+
+
+@cache
+def _logged_policy(encoded: bytes, note: Callable[[str], None], *, exact: bool) -> Policy:
+    record, points = msgspec.json.decode(encoded, type=PolicyRecord), installed()
+    if missing := ", ".join(plugin.name for plugin in record.plugins if plugin.name not in points):
+        if exact:
+            raise MoorageError(f"the log was written with plugins that are not installed here: {missing}")
+        note(f"the log was written with plugins that are not installed here: {missing}")
+    present = tuple(plugin for plugin in record.plugins if plugin.name in points)
+    registry = registry_of(points[plugin.name] for plugin in present)
+    if exact and (changed := [plugin.name for plugin in present if registry.version(plugin.name) != plugin.version]):
+        note(f"the log was written by other versions of these plugins, so decisions may differ: {', '.join(changed)}")
+    return registry.build(replace(record, plugins=present))

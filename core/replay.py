@@ -64,6 +64,14 @@ class Replay:
         if not self.state.seq or self.state.seq < max((seq for seq, _ in self._store.checkpoints()), default=0):
             self.run()
 
+    def steps(self, since: float) -> Iterator[tuple[Record, ClusterState]]:
+        """Fold from the last snapshot by this time, or the first. Yield each record with the state before it."""
+        starts, times = self._starts(), dict(self._store.checkpoints())
+        for record in self._records(
+            start=max((seq for seq in starts if times.get(seq, 0) <= since), default=starts[0])
+        ):
+            yield record, self.state
+
     def verify(self) -> Verification:
         """Fold all the history that is kept, and plan each decision again from the state before it."""
         result, planner, planned_under = Verification(), None, None

@@ -1,4 +1,4 @@
-"""What a trace is about, as the state shows it: a job, or else a gang or a lone pod."""
+"""What users take for one workload, as the state shows it: a job, or else a gang or a lone pod."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple

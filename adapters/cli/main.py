@@ -65,7 +65,8 @@ add_job_commands(main)
     type=click.Path(file_okay=False, path_type=Path),
     help="Where the event log is kept. Without it, history lasts only as long as the process.",
 )
-@click.option("--listen", type=Listen(), help="Serve /healthz and /readyz here.")
+@click.option("--listen", type=Listen(), help="Serve the probes, the metrics, the API and the dashboard here.")
+@click.option("--api", type=Listen(), help="Serve the API to the API server's aggregation layer here, over HTTPS.")
 @click.option("--webhook", type=Listen(), help="Serve the admission and conversion webhooks here, over HTTPS.")
 @config_option
 @serve_option
@@ -90,10 +91,10 @@ add_job_commands(main)
 )
 def run(**options: Any) -> None:
     """Schedule the cluster's pods that have schedulerName: moorage."""
-    for flag in ("webhook", "leader-elect", "postgres") if options["shadow"] else ():
+    for flag in ("webhook", "api", "leader-elect", "postgres") if options["shadow"] else ():
         if options[flag.replace("-", "_")]:
             raise click.UsageError(f"--{flag} changes what others see, so it cannot go with --shadow")
-    for flag in ("serve", "delegate", "webhook") if options["shard"] else ():
+    for flag in ("serve", "delegate", "webhook", "api") if options["shard"] else ():
         if options[flag]:
             raise click.UsageError(f"--{flag} is for the whole cluster, so it belongs to the process without --shard")
     if not options["lease_namespace"]:

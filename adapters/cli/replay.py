@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
-from msgspec.structs import replace
 
 from moorage.adapters.cli.output import (
     print_json,
@@ -21,14 +20,13 @@ from moorage.adapters.cli.output import (
     waits_of,
 )
 from moorage.adapters.cli.text import note, printable
-from moorage.adapters.registry import installed, registry_of
+from moorage.adapters.registry import logged_policy
 from moorage.adapters.simulator.report import QueueResult, quantities, queue_results, why_unplaced
 from moorage.adapters.stores.directory import aside_folder
 from moorage.adapters.stores.postgres import PostgresStore
 from moorage.adapters.stores.postgres_schema import aside_name
 from moorage.adapters.stores.sqlite import SqliteStore
-from moorage.core.errors import MoorageError
-from moorage.core.events import Gap, PolicyRecord, Record
+from moorage.core.events import Gap, Record
 from moorage.core.model.node import NO_LOAD
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.workload import Member
@@ -61,7 +59,7 @@ class Source:
 def replay(source: Source, until: int | float | None, *, verify: bool, output: str, why: str | None) -> None:
     point = Until() if until is None else Until(seq=until) if isinstance(until, int) else Until(time=until)
     with source.open() as store:
-        history = Replay(store, partial(_logged_policy, exact=verify), point)
+        history = Replay(store, partial(logged_policy, note=note, exact=verify), point)
         verification = history.verify() if verify else None
         state = history.state if verify else history.run()
         gaps = list(_gaps(store.gaps()))
@@ -78,25 +76,6 @@ def replay(source: Source, until: int | float | None, *, verify: bool, output: s
         _print_state(state, history.policy)
     if verification and (verification.mismatches or verification.unsound_indexes):
         raise click.exceptions.Exit(1)
-
-
-def _logged_policy(record: PolicyRecord, *, exact: bool) -> Policy:
-    return _build(msgspec.json.encode(record), exact=exact)
-
-
-@cache
-def _build(encoded: bytes, *, exact: bool) -> Policy:
-    """Build the policy that the log names, from the plugins that are installed here."""
-    record, points = msgspec.json.decode(encoded, type=PolicyRecord), installed()
-    if missing := ", ".join(plugin.name for plugin in record.plugins if plugin.name not in points):
-        if exact:
-            raise MoorageError(f"the log was written with plugins that are not installed here: {missing}")
-        note(f"the log was written with plugins that are not installed here: {missing}")
-    present = tuple(plugin for plugin in record.plugins if plugin.name in points)
-    registry = registry_of(points[plugin.name] for plugin in present)
-    if exact and (changed := [plugin.name for plugin in present if registry.version(plugin.name) != plugin.version]):
-        note(f"the log was written by other versions of these plugins, so decisions may differ: {', '.join(changed)}")
-    return registry.build(replace(record, plugins=present))
 
 
 def _gaps(records: Iterable[Record]) -> Iterator[dict[str, Any]]:

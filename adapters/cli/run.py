@@ -40,6 +40,7 @@ class Options:
     data_dir: Path | None
     listen: tuple[str, int] | None
     webhook: tuple[str, int] | None
+    api: tuple[str, int] | None
     config: Path | None
     serve: tuple[str, ...]
     delegate: tuple[str, ...]

@@ -6,8 +6,8 @@ from opentelemetry.trace import SpanContext, get_current_span
 
 from moorage.adapters.telemetry.outlet import Outlet
 from moorage.adapters.telemetry.spans import Attributes, Trace
-from moorage.adapters.telemetry.subjects import FAILED, Subject
 from moorage.core.events import Admit, Bind, Record, Wait
+from moorage.core.subjects import FAILED, Subject
 
 _MOST_NAMED = 16
 

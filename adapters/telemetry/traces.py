@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from moorage.adapters.telemetry.outlet import Outlet
 from moorage.adapters.telemetry.spans import Attributes
 from moorage.adapters.telemetry.story import Story
-from moorage.adapters.telemetry.subjects import DELETED, Subject, subject_key
 from moorage.core.events import (
     Admit,
     Bind,
@@ -26,6 +25,7 @@ from moorage.core.events import (
 )
 from moorage.core.model.objects import POD
 from moorage.core.state import JOB, ClusterState
+from moorage.core.subjects import DELETED, Subject, subject_key
 
 # Its pods have become those of another workload, as when their job is seen after them.
 _REGROUPED = "Regrouped"

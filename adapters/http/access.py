@@ -1,0 +1,33 @@
+"""Who is asking, and what they may see."""
+
+import ipaddress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from http import HTTPStatus
+
+from aiohttp import web
+
+from moorage.adapters.insight.questions import RefusedError
+from moorage.core.sight import EVERYTHING, Sight
+
+# It is given the namespace that the question names, if any. It raises RefusedError unless they may see that.
+Gate = Callable[[web.Request, str], Awaitable[Sight]]
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def require_local_host(request: web.Request) -> None:
+    """A web page could otherwise reach us by pointing its own name at the loopback address."""
+    with suppress(ValueError):
+        if is_loopback(request.url.host or ""):
+            return
+    raise RefusedError(HTTPStatus.FORBIDDEN, "the Host header must name this machine's loopback, as localhost does")
+
+
+async def open_to_this_machine(request: web.Request, namespace: str) -> Sight:
+    require_local_host(request)
+    return EVERYTHING

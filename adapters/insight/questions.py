@@ -1,0 +1,113 @@
+"""What can be asked. A question's fields are its query parameters, so they are part of the API."""
+
+from datetime import datetime
+from http import HTTPStatus
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+
+from moorage.core.errors import MoorageError
+
+GROUP, VERSION = "insight.moorage.dev", "v1"
+PREFIX = f"/apis/{GROUP}/{VERSION}"
+
+MOST_ITEMS = 1000
+MOST_MANIFESTS = 5000
+MOST_NEW_NODES = 5000
+
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=512)]
+Text = Annotated[str, msgspec.Meta(max_length=512)]
+Time = Annotated[datetime, msgspec.Meta(tz=True)]
+
+
+class RefusedError(MoorageError):
+    """A question gets no answer, and this HTTP status."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = HTTPStatus(status)
+
+
+class Question(msgspec.Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True, tag=True):
+    # The last part of its path.
+    resource: ClassVar[str]
+    # The asker must be allowed to see it.
+    namespace: Text = ""
+
+
+class _Timed(Question, frozen=True, kw_only=True):
+    # None is the present.
+    at: Time | None = None
+
+
+class Paged(_Timed, frozen=True, kw_only=True):
+    limit: Annotated[int, msgspec.Meta(ge=1, le=MOST_ITEMS)] = 500
+    # From the page before. All the pages of a list are of one moment.
+    continue_: Text = msgspec.field(default="", name="continue")
+
+
+class AskOverview(_Timed, frozen=True):
+    resource = "overview"
+
+
+class AskQueues(Paged, frozen=True):
+    resource = "queues"
+
+
+class AskNodes(Paged, frozen=True):
+    resource = "nodes"
+
+
+class AskWorkloads(Paged, frozen=True, kw_only=True):
+    resource = "workloads"
+    state: Literal["", "Waiting", "Running", "Finished"] = ""
+    # With those below it.
+    queue: Text = ""
+    node: Text = ""
+    # A part of NAMESPACE/NAME.
+    search: Text = ""
+
+
+class AskExplanation(_Timed, frozen=True, kw_only=True):
+    resource = "explanation"
+    namespace: Name
+    kind: Name
+    name: Name
+
+
+class AskHistory(Paged, frozen=True, kw_only=True):
+    resource = "history"
+    namespace: Name
+    kind: Name
+    name: Name
+
+
+class AskUsage(Question, frozen=True, kw_only=True):
+    resource = "usage"
+    # By default, all that the log has.
+    since: Time | None = None
+    until: Time | None = None
+
+
+class AskEvents(Question, frozen=True, kw_only=True):
+    resource = "events"
+    # A cursor. Without one there are no items, and only the cursor of the present.
+    after: Text = ""
+    limit: Annotated[int, msgspec.Meta(ge=1, le=MOST_ITEMS)] = 500
+
+
+class AskWhatIf(Question, frozen=True, kw_only=True):
+    """It is the body of a POST. `namespace` is for the manifests that name none."""
+
+    resource = "whatif"
+    manifests: Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MOST_MANIFESTS)] = []
+    # Where each came from, for messages.
+    origins: list[str] = []
+    drain: Annotated[list[Name], msgspec.Meta(max_length=MOST_NEW_NODES)] = []
+    # How many more nodes like each of these.
+    clone: dict[Name, Annotated[int, msgspec.Meta(ge=1, le=MOST_NEW_NODES)]] = {}
+
+
+AnyQuestion = (
+    AskOverview | AskQueues | AskNodes | AskWorkloads | AskExplanation | AskHistory | AskUsage | AskEvents | AskWhatIf
+)
