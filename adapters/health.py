@@ -1,27 +1,19 @@
 """`/healthz`, `/readyz` and `/metrics`."""
 
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
 
 from aiohttp import web
 
-from moorage.adapters.listening import listening
-
-log = logging.getLogger(__name__)
-
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-@asynccontextmanager
-async def serving_health(
-    host: str,
-    port: int,
+def add_health(
+    app: web.Application,
     lagging_kinds: Callable[[], Sequence[str]],
     webhook_is_ready: Callable[[], bool] | None,
     scrape: Callable[[], Awaitable[bytes]],
-) -> AsyncIterator[None]:
+) -> None:
     async def healthz(request: web.Request) -> web.Response:
         """An answer shows that the loop turns. Losing the API server is no reason to be restarted."""
         return web.Response(text="ok\n")
@@ -40,10 +32,6 @@ async def serving_health(
     async def metrics(request: web.Request) -> web.Response:
         return web.Response(body=await scrape(), headers={"Content-Type": _PROMETHEUS_TEXT})
 
-    app = web.Application()
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)])
     if webhook_is_ready:
         app.router.add_get("/readyz/webhook", webhook_readyz)
-    async with listening(app, host, port) as address:
-        log.info("listening", extra=address)
-        yield

@@ -1,11 +1,13 @@
 """Runs an aiohttp application."""
 
+import logging
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from moorage.core.errors import MoorageError
 
@@ -15,6 +17,7 @@ async def listening(
     app: web.Application, host: str, port: int, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[dict[str, Any]]:
     """Give the host and port that it got."""
+    logging.getLogger("aiohttp.server").addFilter(_without_the_request)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
@@ -25,3 +28,10 @@ async def listening(
         yield {"host": runner.addresses[0][0], "port": runner.addresses[0][1]}
     finally:
         await runner.cleanup()
+
+
+def _without_the_request(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the line that it cannot parse, which may hold a token."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.exc_info, record.error = None, type(error).__name__
+    return True

@@ -2,22 +2,26 @@
 
 import asyncio
 import logging
+import os
 import signal
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import uvloop
+from aiohttp import web
 
-from moorage.adapters.health import serving_health
-from moorage.adapters.kubernetes.client import connect
+from moorage.adapters.health import add_health
+from moorage.adapters.kubernetes.client import Client, connect
 from moorage.adapters.kubernetes.executor import KubernetesExecutor
 from moorage.adapters.kubernetes.fence import Fence
 from moorage.adapters.kubernetes.lease import Lease
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
 from moorage.adapters.kubernetes.watcher import KubernetesWatcher
+from moorage.adapters.listening import listening
 from moorage.adapters.registry import load_policy, without_systems
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.telemetry import Telemetry, log_as_json
@@ -25,13 +29,16 @@ from moorage.core.config import LogConfig
 from moorage.core.control.journal import Journal
 from moorage.core.control.replica import Replica, Surroundings
 from moorage.core.errors import MoorageError
+from moorage.core.model.objects import NAMESPACE
 from moorage.core.policy import Policy
-from moorage.core.ports import EventStore, Watcher
+from moorage.core.ports import EventStore, Vitals, Watcher
 from moorage.core.state import ClusterState
 
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# An OIDC token lists its user's groups.
+_LONGEST_HEADER = 2**15
 
 
 @dataclass(frozen=True)
@@ -128,9 +135,42 @@ async def _serve(options: Options, policy: Policy, journal: Journal, data_dir: P
             webhook_is_ready = await stack.enter_async_context(
                 serving_webhooks(*options.webhook, client, policy, data_dir)
             )
+        app = web.Application(handler_args={"max_field_size": _LONGEST_HEADER})
+        if options.listen or options.api:
+            await stack.enter_async_context(_taking_questions(options, app, client, replica.vitals, data_dir))
         if options.listen:
-            await stack.enter_async_context(
-                serving_health(*options.listen, replica.lagging_kinds, webhook_is_ready, telemetry.scrape)
-            )
+            add_health(app, replica.lagging_kinds, webhook_is_ready, telemetry.scrape)
+            log.info("listening", extra=await stack.enter_async_context(listening(app, *options.listen)))
         log.info("connecting", extra={"server": client.host, **({"identity": lease.identity} if lease else {})})
         await replica.run(stop)
+
+
+@asynccontextmanager
+async def _taking_questions(
+    options: Options, app: web.Application, client: Client, vitals: Callable[[], Vitals], data_dir: Path
+) -> AsyncIterator[None]:
+    """Give the application of `--listen` the page and the API."""
+    from moorage.adapters.http.access import is_loopback, open_to_this_machine
+    from moorage.adapters.http.api import add_api
+    from moorage.adapters.http.desk import Desk
+    from moorage.adapters.http.guard import Guard
+    from moorage.adapters.http.page import add_page
+    from moorage.adapters.http.reviews import Reviews
+    from moorage.adapters.insight.consultant import consulting
+    from moorage.adapters.insight.wire import LogAddress
+
+    if options.postgres:
+        address = LogAddress(postgres=options.postgres, name=options.name)
+    else:
+        address = LogAddress(data_dir=str(data_dir))
+    # In a pod, a port-forward or a sidecar brings others to the loopback.
+    is_private = "KUBERNETES_SERVICE_HOST" not in os.environ and all(
+        is_loopback(host) for host, _ in filter(None, (options.listen, options.api, options.webhook))
+    )
+    guard = Guard(Reviews(client), lambda: vitals().state.objects(NAMESPACE.id))
+    async with AsyncExitStack() as stack:
+        consultant = await stack.enter_async_context(consulting(address))
+        desk = Desk(consultant.ask, lambda: vitals().log_failing)
+        add_page(app)
+        add_api(app, desk.ask, open_to_this_machine if is_private else guard.by_token)
+        yield

@@ -1,0 +1,37 @@
+"""Where a replica's questions go: to its own log, unless another has the decisions or it is out of date."""
+
+import time
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+
+from moorage.adapters.http.stream import Ask
+from moorage.adapters.insight.questions import AnyQuestion, AskUsage, RefusedError
+from moorage.core.sight import Sight
+
+# It gives None if there is no leader to reach.
+AskLeader = Callable[[AnyQuestion, Sight], Awaitable[bytes | None]]
+
+
+class Desk:
+    def __init__(self, ask_log: Ask, log_is_failing: Callable[[], bool]) -> None:
+        self.ask_leader: AskLeader | None = None
+        self._ask_log = ask_log
+        self._log_is_failing = log_is_failing
+
+    async def ask(self, question: AnyQuestion, sight: Sight) -> bytes:
+        relayed = await self.ask_leader(question, sight) if self.ask_leader else None
+        return await self.ask_here(question, sight) if relayed is None else relayed
+
+    async def ask_here(self, question: AnyQuestion, sight: Sight) -> bytes:
+        if self._log_is_failing() and not _is_about_the_past(question):
+            raise RefusedError(
+                HTTPStatus.SERVICE_UNAVAILABLE,
+                "Moorage's log cannot be written, so it does not have the present; scheduling goes on",
+            )
+        return await self._ask_log(question, sight)
+
+
+def _is_about_the_past(question: AnyQuestion) -> bool:
+    moment = question.until if isinstance(question, AskUsage) else getattr(question, "at", None)
+    # The later pages of a list are of the first one's moment.
+    return bool(getattr(question, "continue_", "")) or (moment is not None and moment.timestamp() < time.time())

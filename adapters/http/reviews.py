@@ -1,0 +1,113 @@
+"""Asks the API server whose a token is, and where a user may list pods."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Collection, Mapping
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+
+from moorage.adapters.http.recent import Recent
+from moorage.adapters.insight.questions import RefusedError
+from moorage.adapters.kubernetes.client import FAILURES, ApiError, Client, collection_path, describe
+from moorage.core.model.objects import Kind
+
+log = logging.getLogger(__name__)
+
+_TOKEN: Kind[None] = Kind("authentication.k8s.io/v1", "TokenReview", "tokenreviews", namespaced=False)
+_ACCESS: Kind[None] = Kind("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews", namespaced=False)
+
+# A survey takes a review for each namespace, so it is kept longer.
+REVIEW_SECONDS, SURVEY_SECONDS = 10.0, 30.0
+# Of each kind, so that strangers' tokens keep nobody else waiting; and of one survey, so that it does not either.
+MOST_AT_ONCE, _MOST_OF_A_SURVEY = 8, 4
+_PATIENCE_SECONDS = 10.0
+
+
+class User(msgspec.Struct, frozen=True):
+    username: str = ""
+    uid: str = ""
+    groups: tuple[str, ...] = ()
+    extra: Mapping[str, list[str] | None] = {}
+
+    @property
+    def key(self) -> bytes:
+        return hashlib.sha256(msgspec.msgpack.encode(self, order="deterministic")).digest()
+
+
+class _Verdict(msgspec.Struct, frozen=True):
+    authenticated: bool = False
+    user: User = User()
+    allowed: bool = False
+
+
+class _Review(msgspec.Struct, frozen=True):
+    status: _Verdict = _Verdict()
+
+
+class Reviews:
+    def __init__(self, client: Client) -> None:
+        """A review changes nothing, and a standby needs it too, so the client must not be behind the fence."""
+        self._client = client
+        self._turns = {kind.name: asyncio.Semaphore(MOST_AT_ONCE) for kind in (_TOKEN, _ACCESS)}
+        self._tokens = Recent[_Verdict](REVIEW_SECONDS)
+        self._rights = Recent[bool](REVIEW_SECONDS)
+        self._surveys = Recent[frozenset[str]](SURVEY_SECONDS)
+        self._complaints: dict[str, str] = {}
+
+    async def owner(self, token: str) -> User | None:
+        key = hashlib.sha256(token.encode()).digest()
+        verdict = await self._tokens.get(key, lambda: self._review(_TOKEN, {"token": token}))
+        return verdict.user if verdict.authenticated else None
+
+    async def may_list_pods(self, user: User, namespace: str) -> bool:
+        """The empty namespace is the whole cluster."""
+        return await self._rights.get((user.key, namespace), lambda: self._allows(user, namespace))
+
+    async def survey(self, user: User, namespaces: Collection[str]) -> frozenset[str]:
+        """Return those in which they may list pods. The answer may be about the namespaces of an earlier call."""
+        return await self._surveys.get(user.key, lambda: self._survey(user, list(namespaces)))
+
+    async def _survey(self, user: User, left: list[str]) -> frozenset[str]:
+        allowed = set()
+
+        async def work() -> None:
+            try:
+                while left:
+                    if await self._allows(user, namespace := left.pop()):
+                        allowed.add(namespace)
+            finally:
+                left.clear()
+
+        await asyncio.gather(*(work() for _ in range(_MOST_OF_A_SURVEY)))
+        return frozenset(allowed)
+
+    async def _allows(self, user: User, namespace: str) -> bool:
+        attributes = {"namespace": namespace, "verb": "list", "version": "v1", "resource": "pods"}
+        subject = {"user": user.username, "uid": user.uid, "groups": user.groups, "extra": user.extra}
+        return (await self._review(_ACCESS, subject | {"resourceAttributes": attributes})).allowed
+
+    async def _review(self, kind: Kind[None], spec: Mapping[str, Any]) -> _Verdict:
+        body = {"apiVersion": kind.api_version, "kind": kind.name, "spec": spec}
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS), self._turns[kind.name]:
+                reply = await self._client.request("POST", collection_path(kind), body=body)
+            verdict = msgspec.json.decode(reply, type=_Review).status
+        except FAILURES as failure:
+            raise self._refusal(kind, failure) from None
+        self._complaints.pop(kind.name, None)
+        return verdict
+
+    def _refusal(self, kind: Kind[None], failure: Exception) -> RefusedError:
+        # The API server's own words are left out, since they may quote the request, and with it a token.
+        error = f"status {failure.status}" if isinstance(failure, ApiError) else describe(failure)
+        if isinstance(failure, ApiError) and failure.status == HTTPStatus.FORBIDDEN:
+            why = f"its role may not create {kind.plural}, which the chart's api.enabled and deploy/rbac.yaml allow"
+        else:
+            why = f"the API server has not answered a {kind.name}; try again"
+        if self._complaints.get(kind.name) != error:
+            self._complaints[kind.name] = error
+            log.warning("questions are refused", extra={"why": why, "error": error})
+        return RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, f"Moorage cannot check who may see what: {why}")
