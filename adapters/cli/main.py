@@ -165,11 +165,21 @@ def annotate(system: str, paths: tuple[Path, ...], config: Path | None) -> None:
 
 
 @main.command()
-def demo() -> None:
-    """Simulate a working day on a busy GPU cluster."""
-    from moorage.adapters.cli.demo import demo
+@click.option("--listen", type=Listen(), help="Serve here, on loopback. By default 127.0.0.1:8265, or any free port.")
+@click.option("--no-browser", is_flag=True, help="Only print the dashboard's address.")
+def demo(listen: tuple[str, int] | None, no_browser: bool) -> None:
+    """Serve the dashboard on a simulated GPU cluster, until Ctrl-C.
 
-    demo()
+    If standard output is no terminal and there is no --listen, print tables of its working day instead.
+    """
+    if listen or sys.stdout.isatty():
+        from moorage.adapters.cli.demo.serving import serve
+
+        serve(listen, browser=not no_browser)
+    else:
+        from moorage.adapters.cli.demo.tables import print_day
+
+        print_day()
 
 
 @main.command()

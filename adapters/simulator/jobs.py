@@ -62,6 +62,16 @@ class Jobs:
         self._arrived.append(stored)
         self._cluster.record(Observed(stored.object))
 
+    def pods_of(self, kind: str, key: str) -> list[str]:
+        return operator.enlisted if (operator := self._operators.get((kind, key))) else []
+
+    def forget(self, kind: str, key: str) -> None:
+        self._stored.pop((kind, key), None)
+        if operator := self._operators.pop((kind, key), None):
+            self._stirred.pop(operator, None)
+            for pod in operator.enlisted:
+                self._by_pod.pop(pod, None)
+
     def replaces(self, gone: Member) -> bool:
         """Say whether it is for its job to have the pod again, or not."""
         dossier = self._cluster.state.jobs.get(gone.job)

@@ -42,7 +42,14 @@ class Kubelets:
         users.update(run.devices)
 
     def stop(self, pod: Pod, now: float) -> None:
-        run, users = self.runs[pod.key], self._users[pod.node]
-        users.subtract(run.devices if run.finished is None else ())
+        self._free(run := self.runs[pod.key])
         run.finished = round(now, 6)
-        self._slots[pod.node] = {slot: index for slot, index in self._slots[pod.node].items() if users[index]}
+
+    def forget(self, pod: str) -> None:
+        if run := self.runs.pop(pod, None):
+            self._free(run)
+
+    def _free(self, run: Run) -> None:
+        users = self._users[run.node]
+        users.subtract(run.devices if run.finished is None else ())
+        self._slots[run.node] = {slot: index for slot, index in self._slots[run.node].items() if users[index]}

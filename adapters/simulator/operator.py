@@ -85,6 +85,10 @@ class Operator:
         part = pod.labels.get(self.maker.kind.part, "")
         self._slots[pod.key] = Slot(int(part) if part.isdecimal() else 0, self.maker.object.job.role_of(pod))
 
+    @property
+    def enlisted(self) -> list[str]:
+        return list(self._slots)
+
     def see(self, pod: Pod, *, gone: bool = False, for_good: bool = False) -> None:
         squad = self._squad(self._slots[pod.key])
         squad.started -= _is_running(squad.live.pop(pod.key, None))

@@ -77,9 +77,7 @@ class Simulation:
         """Run, yielding each moment once the cluster has come to rest in it."""
         self.record(Started(self.policy.record))
         yield from self.running()
-        for pod in self._planner.waiting(self.state, self.now):
-            if wait := self._planner.review(self.state, self.now, pod):
-                self.record(wait)
+        self.review()
         for member, cause in self._jobs.unborn():
             if member.pod.key not in self.runs:
                 self._departed[member.pod.key], self.absent[member.pod.key] = member, cause
@@ -100,6 +98,12 @@ class Simulation:
         while self._timeline and self._timeline[0][0] <= round(self.now, _DIGITS):
             heapq.heappop(self._timeline)[2]()
         self._plan()
+
+    def review(self) -> None:
+        """Bring the messages of those that wait up to date."""
+        for pod in self._planner.waiting(self.state, self.now):
+            if wait := self._planner.review(self.state, self.now, pod):
+                self.record(wait)
 
     def run(self) -> "Simulation":
         for _ in self.instants():
@@ -174,6 +178,23 @@ class Simulation:
         self.absent[pod.key] = cause
         self.update(replace(pod, finished=True))
         self._jobs.see(pod, for_good=True)
+
+    def pods_of(self, kind: str, key: str) -> list[str]:
+        """Name every pod that a job from the manifests has had. A pod has itself."""
+        return [key] if kind == POD.id else self._jobs.pods_of(kind, key)
+
+    def purge(self, kind: str, key: str) -> None:
+        """Delete a pod, or a job with its pods, at once. Nothing is kept of them, so this can go on for ever."""
+        pods = self.pods_of(kind, key)
+        self._jobs.forget(kind, key)
+        for each, name in [*((POD.id, pod) for pod in pods), (kind, key)]:
+            if found := self.state.objects(each).get(name):
+                self.record(Deleted(each, name, found.uid))
+        for pod in pods:
+            self._kubelets.forget(pod)
+            self._given.discard(pod)
+            for kept in (self._pods, self._departed, self.absent):
+                kept.pop(pod, None)
 
     def _plan(self) -> None:
         """Binds land only once the planner is at rest, so that one can still be withdrawn, as in a cluster."""

@@ -26,8 +26,8 @@ def test_help_imports_no_machinery():
 
 def test_the_demo_is_busy_and_explains_what_waits(cli):
     printed = cli("demo").stdout
-    assert max(int(word[:-1]) for word in printed.split() if word.endswith("%")) > 90
-    assert all(reason in printed for reason in ("Unschedulable", "WaitingForGang", "WaitingForVolume"))
+    assert min(int(word[:-1]) for word in printed.split() if word.endswith("%")) > 80
+    assert all(word in printed for word in ("Unschedulable", "WaitingForGang", "InvalidQueue", "--listen"))
 
 
 def test_plugins_lists_what_the_config_file_makes_of_them(cli):

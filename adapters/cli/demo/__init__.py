@@ -1,0 +1,1 @@
+"""`moorage demo`: a simulated cluster that all the dialects share."""

@@ -1,0 +1,122 @@
+"""Plays the demo's users and its administrator, for ever. The seed is fixed, so every run is the same."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+from msgspec.structs import replace
+
+from moorage.adapters.cli.demo import cluster
+from moorage.adapters.cli.demo.work import ELEMENT_SIZE, STREAMS, Stream
+from moorage.adapters.cli.text import note
+from moorage.adapters.manifests import Manifest, manifests_of
+from moorage.adapters.registry import load_policy
+from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.intake import Arrival, Intake
+from moorage.adapters.simulator.simulation import Simulation
+from moorage.core.events import Observed, Started
+from moorage.core.model.pod import Pod
+from moorage.core.ports import Witness
+
+MINUTE, HOUR = 60, 3600
+
+_SEED = 7
+# How long finished work is kept, and how long its owner lets any wait.
+_KEPT, _PATIENCE = 4 * MINUTE, 90 * MINUTE
+_CORDON_EVERY, _CORDON_FOR = 11 * MINUTE, 7 * MINUTE
+
+
+@dataclass
+class _Submission:
+    # The kind and key of each.
+    objects: list[tuple[str, str]]
+    # When it was last seen to run, or else was submitted.
+    active: float
+    ended: float = math.inf
+
+
+class DemoCluster(Simulation):
+    def __init__(self, start: float, witness: Witness, slowness: float = 1.0) -> None:
+        """`slowness` stretches all its times."""
+        _, policy = load_policy(None, serve=None)
+        super().__init__((), policy, now=start)
+        self.witness = witness
+        self._slowness = slowness
+        self._rng, self._numbers = random.Random(_SEED), count(101)
+        namespaces = [
+            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
+            for name in sorted({stream.namespace for stream in STREAMS})
+        ]
+        manifests = list(manifests_of([*namespaces, *cluster.manifests()], "demo"))
+        self._intake = Intake(manifests, policy)
+        self.record(Started(policy.record))
+        self.expect(admit(manifests, policy, note))
+        self._later(_CORDON_EVERY, self._cordon)
+
+    def open(self, stream: Stream, since: float, until: float = math.inf) -> None:
+        """Have a team submit its work between these times. It starts with most of that under way."""
+
+        def begin() -> None:
+            first = (self._submit(stream, self._rng.uniform(0.1, 1)) for _ in range(stream.most))
+            self._look(stream, list(first), until)
+
+        self.schedule(since, begin)
+
+    def leap(self, to: float) -> None:
+        """Let all that is due by then happen at once. Each moment costs a try of all that waits, so this is quick."""
+        self.now = to
+        self.settle()
+
+    def create(self, arrival: Arrival) -> None:
+        """An array's tasks would otherwise all end together."""
+        if ELEMENT_SIZE in arrival.object.annotations and arrival.runtime:
+            arrival = dataclasses.replace(arrival, runtime=arrival.runtime * self._rng.uniform(0.5, 1))
+        super().create(arrival)
+
+    def _later(self, seconds: float, action: Callable[[], None]) -> None:
+        self.schedule(self.now + seconds * self._slowness, action)
+
+    def _look(self, stream: Stream, submissions: list[_Submission], until: float) -> None:
+        submissions = [each for each in submissions if self._keeps(each)]
+        if self.now < until and sum(each.ended == math.inf for each in submissions) < stream.most:
+            submissions.append(self._submit(stream))
+        if submissions or self.now < until:
+            pause = MINUTE * stream.pause * self._rng.uniform(0.2, 1.8)
+            self._later(pause, partial(self._look, stream, submissions, until))
+
+    def _submit(self, stream: Stream, left: float = 1.0) -> _Submission:
+        contents = stream.draw(self._rng, next(self._numbers), self._slowness, left)
+        arrivals = [self._intake.create(Manifest("demo", content)) for content in contents]
+        self.expect(
+            dataclasses.replace(each, object=replace(each.object, created=self.now), time=self.now) for each in arrivals
+        )
+        return _Submission([(each.object.kind, each.object.key) for each in arrivals], self.now)
+
+    def _keeps(self, submission: _Submission) -> bool:
+        """Delete it if it has long ended, or long waited."""
+        kind, key = submission.objects[0]
+        found = self.state.objects(kind).get(key)
+        if submission.active < self.now and (
+            found is None or (found.finished if isinstance(found, Pod) else found.job.outcome)
+        ):
+            submission.ended = min(submission.ended, self.now)
+        elif any(pod in self.state.starts for pod in self.pods_of(kind, key)):
+            submission.active = self.now
+        if self.now < min(submission.ended + _KEPT * self._slowness, submission.active + _PATIENCE * self._slowness):
+            return True
+        for kind, key in submission.objects:
+            self.purge(kind, key)
+        # Only a report at the end would read these.
+        self.evictions.clear()
+        self.promises.clear()
+        return False
+
+    def _cordon(self) -> None:
+        node = self.state.nodes[self._rng.choice(sorted(self.state.nodes))]
+        self.record(Observed(replace(node, unschedulable=True)))
+        self._later(_CORDON_FOR, partial(self.record, Observed(node)))
+        self._later(_CORDON_EVERY, self._cordon)
