@@ -57,8 +57,12 @@ class PluginError(Exception):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
+    close = near_matches(name, known, most=1)
+    return f" (did you mean {close[0]}?)" if close else ""
+
+
+def near_matches(name: str, known: Iterable[str], most: int) -> list[str]:
     # Comparing is slow, so of very many only those next to it in the alphabet are tried.
     names, name = sorted(known), name[:_LONGEST_NAME]
     first = max(min(bisect(names, name) - _MOST_COMPARED // 2, len(names) - _MOST_COMPARED), 0)
-    close = difflib.get_close_matches(name, names[first : first + _MOST_COMPARED], n=1)
-    return f" (did you mean {close[0]}?)" if close else ""
+    return difflib.get_close_matches(name, names[first : first + _MOST_COMPARED], n=most)

@@ -37,7 +37,18 @@ class Term(NamedTuple):
     number: int = 0
 
 
-class EventStore(Protocol):
+class EventSource(Protocol):
+    """What a log is read by."""
+
+    def checkpoints(self) -> list[tuple[int, float]]:
+        """List the sequence number and time of each snapshot, oldest first."""
+
+    def snapshot(self, seq: int) -> Snapshot: ...
+
+    def records(self, after: int) -> Iterator[Record]: ...
+
+
+class EventStore(EventSource, Protocol):
     """Calls may block, and fail only with a LogError. They come from one thread at a time."""
 
     @property
@@ -63,13 +74,6 @@ class EventStore(Protocol):
 
         It is as of the last record appended or, after a gap, of a later one that was lost.
         """
-
-    def checkpoints(self) -> list[tuple[int, float]]:
-        """List the sequence number and time of each snapshot, oldest first."""
-
-    def snapshot(self, seq: int) -> Snapshot: ...
-
-    def records(self, after: int) -> Iterator[Record]: ...
 
 
 class Witness(Protocol):

@@ -99,13 +99,13 @@ class Registry:
 
     def ordered(self, config: Config) -> list[str]:
         """Name every registered plugin, in the order that the config gives them."""
-        by_rank = sorted(self._versions, key=lambda name: (self._about(name).rank, name))
+        by_rank = sorted(self._versions, key=lambda name: (self.about(name).rank, name))
         return list(dict.fromkeys([*(name for name in config.order if name in self), *by_rank]))
 
     def take_up(self, serve: Collection[str] | None, delegate: Collection[str] = ()) -> list[str]:
         """Name the plugins that serve these outside systems, or all with None, and that delegate to those."""
-        served = {about.serves: name for name in self._versions if (about := self._about(name)).serves}
-        delegated = {about.delegates: name for name in self._versions if (about := self._about(name)).delegates}
+        served = {about.serves: name for name in self._versions if (about := self.about(name)).serves}
+        delegated = {about.delegates: name for name in self._versions if (about := self.about(name)).delegates}
         if both := sorted({*(serve or ())} & {*delegate}):
             raise MoorageError(f"{both[0]} cannot be both served and delegated to")
         for verb, names, known in (("serves", serve or (), served), ("delegates to", delegate, delegated)):
@@ -123,7 +123,7 @@ class Registry:
             settings = msgspec.json.decode(msgspec.json.encode(self._settings(name, section.settings))) or {}
             if section.weight is not None and "scorers" not in self.hooks(name):
                 raise FieldError(f"plugins.{name}.weight", "this plugin has no scorer to weigh")
-            if (self._about(name).enabled or name in also) if section.enabled is None else section.enabled:
+            if (self.about(name).enabled or name in also) if section.enabled is None else section.enabled:
                 plugins.append(PluginRecord(name, self._versions[name], section.weight, settings))
         served = (system.scheduler for plugin in plugins for system in self.systems(plugin))
         return PolicyRecord(
@@ -173,7 +173,7 @@ class Registry:
         caller: pluggy.HookCaller = getattr(self._managers[name].hook, f"moorage_{hook}")
         return caller
 
-    def _about(self, name: str) -> About:
+    def about(self, name: str) -> About:
         with blaming(name):
             about = next(iter(self._hook(name, "about")()), About())
             if not isinstance(about, About):
@@ -181,7 +181,7 @@ class Registry:
         return about
 
     def _settings(self, name: str, given: dict[str, Any]) -> Any:
-        schema, field = self._about(name).settings, f"plugins.{name}.settings"
+        schema, field = self.about(name).settings, f"plugins.{name}.settings"
         with blaming(name):
             known = [declared.encode_name for declared in msgspec.structs.fields(schema)] if schema else []
         refuse_unknown(given, known, field, "unknown key")

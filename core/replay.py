@@ -9,11 +9,13 @@ from moorage.core.fold import apply
 from moorage.core.model.quantity import timestamp
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
-from moorage.core.ports import EventStore
+from moorage.core.ports import EventSource
 from moorage.core.snapshot import Snapshot, audit
 from moorage.core.state import ClusterState
 
 PolicyFor = Callable[[PolicyRecord], Policy]
+
+_CHEAPER_THAN_A_SNAPSHOT = 20_000
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Verification:
 
 
 class Replay:
-    def __init__(self, store: EventStore, policy_for: PolicyFor, until: Until = Until()) -> None:
+    def __init__(self, store: EventSource, policy_for: PolicyFor, until: Until = Until()) -> None:
         self._store = store
         self._policy_for = policy_for
         self._until = until
@@ -65,11 +67,14 @@ class Replay:
             self.run()
 
     def steps(self, since: float) -> Iterator[tuple[Record, ClusterState]]:
-        """Fold from the last snapshot by this time, or the first. Yield each record with the state before it."""
+        """Yield each record with the state before it, from the last snapshot by this time, or else the first.
+
+        It goes on from the state that it has, unless that snapshot spares it much folding.
+        """
         starts, times = self._starts(), dict(self._store.checkpoints())
-        for record in self._records(
-            start=max((seq for seq in starts if times.get(seq, 0) <= since), default=starts[0])
-        ):
+        start = max((seq for seq in starts if times.get(seq, 0) <= since), default=starts[0])
+        goes_on = self.state.seq >= max(starts[0], start - _CHEAPER_THAN_A_SNAPSHOT, 1)
+        for record in self._records(start=0 if goes_on else start):
             yield record, self.state
 
     def verify(self) -> Verification:

@@ -64,15 +64,16 @@ class Trail(msgspec.Struct, frozen=True, eq=False):
             changes.add(change)
         return None
 
-    def apart_from(self, other: Trail) -> set[tuple[str, str]] | None:
-        """Return the changes on both trails since they forked, or None if they share no link."""
+    def between(self, other: Trail) -> set[tuple[str, str]] | None:
+        """The same for one that may have forked from this: the changes on both since then."""
         changes: set[tuple[str, str]] = set()
         ours, theirs = self, other
         while ours is not theirs:
             if ours.length < theirs.length:
                 ours, theirs = theirs, ours
             if ours.change is None or ours.earlier is None:
-                return None
+                # Trimming makes new links.
+                return self.since(other)
             changes.add(ours.change)
             ours = ours.earlier
         return changes

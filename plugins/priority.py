@@ -35,7 +35,7 @@ def moorage_kinds() -> list[Kind[Any]]:
 
 @hookimpl
 def moorage_fields() -> list[Field]:
-    return [Field(_CLASS, "value"), Field(_CLASS, "globalDefault")]
+    return [Field(_CLASS, "value"), Field(_CLASS, "globalDefault"), Field(_CLASS, "preemptionPolicy")]
 
 
 @hookimpl

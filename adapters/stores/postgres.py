@@ -1,7 +1,7 @@
 """The event log in a PostgreSQL schema, which all the replicas share."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -49,6 +49,10 @@ _BATCH = f"""
         SELECT *, sum(octet_length(event)) OVER (ORDER BY seq) - octet_length(event) AS bytes_before
         FROM (SELECT seq, time, event FROM {{0}}.records WHERE seq > %(after)s ORDER BY seq LIMIT {_BATCH_ROWS}) AS next
     ) AS sized WHERE bytes_before < {_BATCH_BYTES} ORDER BY seq
+"""
+_SEARCH = """
+    SELECT seq, time, event FROM {0}.records WHERE seq > %(after)s AND seq <= %(last)s
+    AND EXISTS (SELECT FROM unnest(%(texts)b::bytea[]) AS text WHERE position(text IN event) > 0) ORDER BY seq
 """
 _TAIL = f"""
     WITH last AS (SELECT coalesce(max(seq), 0) AS seq FROM {{0}}.snapshots)
@@ -138,6 +142,11 @@ class PostgresStore:
     def records(self, after: int) -> Iterator[Record]:
         if self._schema.exists():
             yield from decode_records(self._rows(after), self._link.log)
+
+    def search(self, texts: Collection[str], after: int, last: int) -> list[Record]:
+        """List the records in this range whose JSON has any of the texts."""
+        rows = self._query(_SEARCH, after=after, last=last, texts=[text.encode() for text in texts])
+        return list(decode_records(rows, self._link.log))
 
     def gaps(self) -> list[Record]:
         # The condition has a brace, so it cannot be formatted.

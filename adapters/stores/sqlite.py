@@ -5,7 +5,7 @@ to close folds the WAL into the file if it may write, so the order in which the 
 """
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -144,10 +144,16 @@ class SqliteStore:
                 yield from decode_records(rows, self._name)
             after = rows[-1][0]
 
+    def search(self, texts: Collection[str], after: int, last: int) -> list[Record]:
+        """List the records in this range whose JSON has any of the texts."""
+        anywhere = " OR ".join(["instr(event, ?)"] * len(texts))
+        query = f"SELECT * FROM records WHERE seq > ? AND seq <= ? AND ({anywhere}) ORDER BY seq"
+        return list(decode_records(self._read(query, after, last, *texts), self._name))
+
     def gaps(self) -> list[Record]:
         return list(decode_records(self._read(f"SELECT * FROM records WHERE {_IS_GAP} ORDER BY seq"), self._name))
 
-    def _read(self, query: str, *values: int) -> list[Any]:
+    def _read(self, query: str, *values: int | str) -> list[Any]:
         with self._explained():
             if not self._reader:
                 self._lock()

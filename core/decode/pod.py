@@ -16,7 +16,7 @@ from moorage.core.decode.sizing import SizedSpec, Status, size_pod
 from moorage.core.errors import FieldError
 from moorage.core.model.gpus import GPU, RESERVATIONS, RESERVED_SLOT, RESERVED_UUID
 from moorage.core.model.limits import MOST_CONTAINERS, MOST_ENTRIES, MOST_RESOURCES, at_most
-from moorage.core.model.pod import ALLOTTED, Cause, HostPort, Pod, Toleration, VolumeClaim, lasting
+from moorage.core.model.pod import ALLOTTED, KUBE_SCHEDULER, Cause, HostPort, Pod, Toleration, VolumeClaim, lasting
 from moorage.core.model.quantity import END_OF_TIME
 from moorage.core.model.resources import Resources
 
@@ -150,7 +150,7 @@ def salvage_pod(raw: bytes | msgspec.Raw, problem: str) -> tuple[Pod, str]:
 def _whereabouts(metadata: Metadata, spec: Spec | BareSpec, status: Status) -> dict[str, Any]:
     scheduled = status.condition("PodScheduled")
     whereabouts: dict[str, Any] = {
-        "scheduler": spec.scheduler_name or "default-scheduler",
+        "scheduler": spec.scheduler_name or KUBE_SCHEDULER,
         "node": spec.node_name,
         "gates": tuple(gate.name for gate in spec.scheduling_gates),
         "finished": status.phase in ("Succeeded", "Failed"),

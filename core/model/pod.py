@@ -16,6 +16,8 @@ from moorage.core.model.selectors import NodeTerm, Selector
 Allotment = tuple[tuple[str, str], ...]
 ALLOTTED = "allotted.moorage.dev/"
 
+KUBE_SCHEDULER = "default-scheduler"
+
 
 class Toleration(Value, frozen=True):
     key: str = ""
@@ -110,7 +112,7 @@ class Binding(Value, frozen=True):
 class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     kind: ClassVar[str] = "Pod"
 
-    scheduler: str = "default-scheduler"
+    scheduler: str = KUBE_SCHEDULER
     node: str = ""
     priority: int = 0
     priority_class: str = ""

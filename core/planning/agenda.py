@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from sortedcontainers import SortedDict
 
@@ -91,6 +92,13 @@ class Agenda:
     def candidate_of(self, workload: str, pod: str) -> Candidate | None:
         entry = self._entries.get(workload)
         return entry.candidates.get(_ALL_MEMBERS if entry.need.together else pod) if entry else None
+
+    def lines(self, only: str | None) -> dict[str, list[str]]:
+        needs = [entry.need for entry in self._entries.values() if only in (None, entry.need.workload.queue)]
+        lines: dict[str, list[str]] = {}
+        for need in sorted(needs, key=attrgetter("rank")):
+            lines.setdefault(need.workload.queue, []).append(need.key)
+        return lines
 
     def parked(self) -> Iterator[Candidate]:
         return self._parking.parked()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 from moorage.core.errors import PluginError, did_you_mean
 from moorage.core.events import Admit, Bind, Decision, Released
@@ -12,13 +13,15 @@ from moorage.core.planning.bench import Bench
 from moorage.core.planning.candidates import URGENT, Candidate
 from moorage.core.planning.case import Case
 from moorage.core.planning.changes import Changes
+from moorage.core.planning.diagnosis import Diagnosis, Shortage
 from moorage.core.planning.failure import Failure
 from moorage.core.planning.fit_errors import FitErrors
 from moorage.core.planning.placer import unreadable
+from moorage.core.planning.queues.fence import Fence
 from moorage.core.planning.queues.tree import Book
 from moorage.core.planning.setback import Setback, Wakes
 from moorage.core.planning.waiting import Waiting
-from moorage.core.reasons import INVALID_QUEUE
+from moorage.core.reasons import INVALID_QUEUE, OVER_LIMIT, UNSCHEDULABLE
 
 log = logging.getLogger(__name__)
 
@@ -83,12 +86,17 @@ class Attempts:
             or not isinstance(case.place(case.ignored), Failure)
         ):
             return None
-        bench, fence = self._bench, case.fence()
-        # Held room is counted only where it is the cause.
-        bench.holds.show(bench.holds.pins)
-        if bench.fitter.fit(case.ask, fence):
-            bench.holds.show(case.ignored)
-        return bench.placer.fit_errors(case.ask, fence)
+        return self._bench.placer.fit_errors(case.ask, _showing_holds_to_blame(case))
+
+    def diagnose(self, candidate: Candidate, now: float) -> Diagnosis:
+        outcome = self.attempt(candidate, now)
+        if not isinstance(outcome, Setback):
+            return Diagnosis(outcome)
+        found = Diagnosis(Cause(outcome.reason, message_of(outcome)), outcome.stuck)
+        with suppress(PluginError):
+            if outcome.reason in (OVER_LIMIT, UNSCHEDULABLE) and isinstance(case := self._admit(candidate, now), Case):
+                return Hearing(case).figures(found) if case.need.admission == "Wanted" else _figures(case, found)
+        return found
 
     def _attempt(self, candidate: Candidate, now: float) -> Decision | Setback:
         if isinstance(case := self._admit(candidate, now), Setback):
@@ -144,6 +152,25 @@ class Attempts:
         if not (book.problem or book.children):
             return f"queue {queue} {'takes only jobs that it admits' if book.queue.admission else 'admits no jobs'}"
         return book.problem or f"queue {queue} has children, and work goes to those, such as {min(book.children)}"
+
+
+def _showing_holds_to_blame(case: Case) -> Fence | None:
+    """Held room is counted only where it is the cause. Return the case's fence."""
+    bench, fence = case.bench, case.fence()
+    bench.holds.show(bench.holds.pins)
+    if bench.fitter.fit(case.ask, fence):
+        bench.holds.show(case.ignored)
+    return fence
+
+
+def _figures(case: Case, found: Diagnosis) -> Diagnosis:
+    left = case.headroom(case.ignored).left()
+    limits = (Shortage(limit.book.name, limit.account, limit.amount, amount, 0) for limit, amount in left.items())
+    wanted = (each._replace(needed=case.ask.requests.get(each.account[1], 0)) for each in limits)
+    found = found._replace(shortages=tuple(each for each in wanted if each.needed > max(each.left, 0)))
+    if not isinstance(case.place(case.ignored), Failure):
+        return found
+    return found._replace(objections=case.bench.placer.objections(case.ask, _showing_holds_to_blame(case)))
 
 
 def _bound_by_its_share(case: Case, node: str) -> Book | None:

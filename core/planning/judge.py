@@ -142,6 +142,13 @@ class Judge:
             counts[refusal.reason] += len(rows)
         return summarize(counts)
 
+    def objections(self, pod: Pod, shape: Shape) -> Counter[tuple[str, str]]:
+        """Count the nodes that refuse it, by plugin and reason."""
+        counts: Counter[tuple[str, str]] = Counter()
+        for applied, refusal, rows in self._refusals(pod, shape):
+            counts[applied.plugin if applied else "", refusal.reason] += len(rows)
+        return counts
+
     def fit_errors(self, pod: Pod, shape: Shape) -> FitErrors:
         by_row: dict[int, tuple[AppliedFilter | None, list[Refusal]]] = {}
         for applied, refusal, rows in self._refusals(pod, shape):

@@ -36,8 +36,7 @@ class Memo:
     def catch_up(self, state: ClusterState) -> Changes:
         old, self.state = self.state, state
         changes, nodes, vacated = Changes(), {}, set[str]()
-        if (changed := state.trail.apart_from(old.trail)) is None:
-            changed = state.trail.since(old.trail)
+        changed = state.trail.between(old.trail)
         for kind, key in set(differences(old, state)) if changed is None else changed:
             if kind == POD.id:
                 self._move_pod(key, old, changes, vacated)

@@ -128,6 +128,9 @@ class Placer:
     def fit_errors(self, ask: Ask, fence: Fence | None) -> FitErrors:
         return self._at_dead_end(ask, fence, self._judge.fit_errors)[2]
 
+    def objections(self, ask: Ask, fence: Fence | None) -> Counter[tuple[str, str]]:
+        return self._at_dead_end(ask, fence, self._judge.objections)[2]
+
     def _at_dead_end(self, ask: Ask, fence: Fence | None, question: Callable[[Pod, Shape], T]) -> tuple[int, int, T]:
         """Place as many members as go greedily, and ask about one that does not."""
         confining = None

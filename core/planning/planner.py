@@ -17,6 +17,7 @@ from moorage.core.planning.agenda import Agenda
 from moorage.core.planning.attempt import Attempts, message_of
 from moorage.core.planning.bench import Bench
 from moorage.core.planning.candidates import URGENT, Candidate
+from moorage.core.planning.diagnosis import Diagnosis
 from moorage.core.planning.fit_errors import FitErrors
 from moorage.core.planning.setback import Setback
 from moorage.core.planning.upkeep import Upkeep
@@ -119,6 +120,16 @@ class Planner:
             return self._attempts.fit_errors(candidate, now) if candidate else None
         except PluginError as error:
             return FitErrors({}, str(error))
+
+    def diagnose(self, state: ClusterState, now: float, pod: str) -> Diagnosis | None:
+        """Try a pod and those that wait with it out of turn. None means that it is not to be tried at present."""
+        candidate = self._candidate_of(state, now, pod)
+        return self._attempts.diagnose(candidate, now) if candidate else None
+
+    def lines(self, state: ClusterState, now: float, queue: str | None = None) -> dict[str, list[str]]:
+        """List the workloads that wait in each queue, or in this one, in the order of their turns."""
+        self._catch_up(state, now)
+        return self._agenda.lines(queue)
 
     def _choose(self, state: ClusterState, now: float) -> Decision | Candidate | None:
         self._catch_up(state, now)

@@ -18,6 +18,7 @@ from moorage.core.planning.admission.rivals import Rivals
 from moorage.core.planning.batches import can_be_helped
 from moorage.core.planning.candidates import Candidate
 from moorage.core.planning.case import Case
+from moorage.core.planning.diagnosis import Diagnosis, Shortage
 from moorage.core.planning.failure import Failure
 from moorage.core.planning.room.clearing import Clearing, Plan
 from moorage.core.planning.room.holds import overdue_at, repeats
@@ -91,6 +92,21 @@ class Hearing:
 
     def refused(self, cause: Cause) -> Setback:
         return self._setback(cause.reason, lambda: cause.message, stuck=True)
+
+    def figures(self, found: Diagnosis) -> Diagnosis:
+        """Add those of the offer that its wait is worded by."""
+        counts = self._fewest()
+        if offer := self._short_of_nodes(counts, stuck=found.stuck):
+            self._bench.holds.show(self._case.ignored)
+            return found._replace(objections=self._bench.placer.objections(offer.ask, None))
+        offer = next(self._offers.each(counts, hopeless=True))
+        allowance = self._offers.allowance(offer.wanted)
+        left = allowance.left()
+        shortages = (
+            Shortage(limit.book.name, limit.account, allowance.most(limit), left[limit], offer.wanted[limit.account])
+            for limit in allowance.tight(left)
+        )
+        return found._replace(shortages=tuple(shortages))
 
     def could_do_without_borrowing(self) -> bool:
         if self._offers.obstacle():
@@ -211,12 +227,15 @@ class Hearing:
 
     def _why_not(self) -> Setback:
         counts, stuck = self._fewest(), self._is_stuck()
-        for offer in islice(self._offers.each(counts), _MOST_OFFERS):
-            if self._offers.fit(offer.wanted) is not Fit.EVICTING or stuck:
-                return self._setback(UNSCHEDULABLE, partial(self._lack_of_nodes, offer), stuck=stuck)
+        if offer := self._short_of_nodes(counts, stuck=stuck):
+            return self._setback(UNSCHEDULABLE, partial(self._lack_of_nodes, offer), stuck=stuck)
         if (first := next(self._offers.each(counts, hopeless=True), None)) is None:
             return self.refused(Cause(NO_FLAVOR, "the flavors that its resources could have differ in a node label"))
         return self._setback(OVER_LIMIT, partial(self._lack_of_quota, first), stuck=stuck)
+
+    def _short_of_nodes(self, counts: Mapping[str, int], *, stuck: bool) -> Offer | None:
+        offers = islice(self._offers.each(counts), _MOST_OFFERS)
+        return next((each for each in offers if stuck or self._offers.fit(each.wanted) is not Fit.EVICTING), None)
 
     def _fewest(self) -> dict[str, int]:
         least = self._dossier.charter.terms.least
