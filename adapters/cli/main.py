@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from moorage.adapters.cli.asking.commands import add_asking_commands
 from moorage.adapters.cli.jobs.commands import add_job_commands
 from moorage.adapters.cli.options import (
     DnsLabel,
@@ -52,6 +53,7 @@ def main() -> None:
 main.add_command(submit)
 main.add_command(sbatch)
 add_job_commands(main)
+add_asking_commands(main)
 
 
 @main.command()

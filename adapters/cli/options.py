@@ -108,11 +108,17 @@ class PointInLog(click.ParamType[int | float]):
         if re.fullmatch(r"[0-9]{1,18}", value):
             return int(value)
         try:
-            time = datetime.fromisoformat(value)
-        except ValueError:
-            self.fail(f"{value!r} is neither a record's number nor a time such as 2026-03-01T09:30:00Z", param, ctx)
-        if time.tzinfo is None:
-            self.fail(
-                f"{value!r} has no time zone; write it as {time.isoformat()}Z for UTC, or with an offset", param, ctx
-            )
-        return time.timestamp()
+            return parse_time(value, "a record's number").timestamp()
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def parse_time(text: str, otherwise: str) -> datetime:
+    """`otherwise` is what else it could have been."""
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is neither {otherwise} nor a time such as 2026-03-01T09:30:00Z") from None
+    if time.tzinfo is None:
+        raise ValueError(f"{text!r} has no time zone; write it as {time.isoformat()}Z for UTC, or with an offset")
+    return time

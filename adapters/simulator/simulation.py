@@ -19,7 +19,7 @@ from moorage.core.events import Bind, BindFailed, Decision, Deleted, Event, Evic
 from moorage.core.extensions.preparation import Site
 from moorage.core.fold import advance
 from moorage.core.model.objects import POD
-from moorage.core.model.pod import Cause, Pod, lasting
+from moorage.core.model.pod import KUBE_SCHEDULER, Cause, Pod, lasting
 from moorage.core.model.tenure import Ground
 from moorage.core.model.workload import Member
 from moorage.core.planning.fit_errors import FitErrors
@@ -31,7 +31,6 @@ from moorage.core.state import ClusterState
 
 # Times are rounded, so that a pod that ends at 0.1 + 0.2 makes room for one that comes at 0.3.
 _DIGITS = 6
-_KUBE_SCHEDULER = "default-scheduler"
 
 
 class Simulation:
@@ -132,9 +131,7 @@ class Simulation:
 
     def ours(self, pod: Pod) -> Pod:
         """No kube-scheduler runs here, so we bind what we have admitted for it."""
-        return (
-            replace(pod, scheduler=self.policy.record.scheduler_names[0]) if pod.scheduler == _KUBE_SCHEDULER else pod
-        )
+        return replace(pod, scheduler=self.policy.record.scheduler_names[0]) if pod.scheduler == KUBE_SCHEDULER else pod
 
     def is_taken(self, pod: str) -> bool:
         return pod in self._given or pod in self.state.pods

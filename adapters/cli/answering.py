@@ -1,0 +1,56 @@
+"""The process that a `Consultant` starts. It reads requests on standard input until that ends."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+from http import HTTPStatus
+from typing import BinaryIO
+
+import msgspec
+
+from moorage.adapters.insight.desk import Desk
+from moorage.adapters.insight.wire import LENGTH_BYTES, LogAddress, Reply, Request, framed
+from moorage.adapters.telemetry.logs import log_as_json
+
+log = logging.getLogger("moorage.answering")
+
+# Where it competes with scheduling for a core, it gets a tenth.
+_NICENESS = 10
+
+
+def answer(requests: BinaryIO, replies: BinaryIO) -> None:
+    address = msgspec.msgpack.decode(_read(requests), type=LogAddress)
+    desk = Desk(address)
+    while encoded := _read(requests):
+        try:
+            reply = desk.reply(msgspec.msgpack.decode(encoded, type=Request))
+        except Exception:
+            log.exception("a question could not be answered")
+            # Its memos may be half way through a change.
+            desk = Desk(address)
+            reply = Reply(HTTPStatus.INTERNAL_SERVER_ERROR, b"Moorage failed to answer this; its log has the cause")
+        replies.write(framed(reply))
+        replies.flush()
+
+
+def _read(requests: BinaryIO) -> bytes:
+    return requests.read(int.from_bytes(requests.read(LENGTH_BYTES)))
+
+
+def main() -> None:
+    os.nice(_NICENESS)
+    # A terminal sends it to the whole group, and this process ends with its parent.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    gc.set_threshold(20_000, 20, 100)
+    log_as_json("warning")
+    with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as replies:
+        # A plugin that prints must not garble the replies.
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        answer(sys.stdin.buffer, replies)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""Takes each question to what answers it, with the state of its moment. A long read is done a turn at a time."""
+
+import time
+from collections import OrderedDict
+from http import HTTPStatus
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from moorage.adapters.insight import feed, listings, node_map
+from moorage.adapters.insight.amendments import amendable
+from moorage.adapters.insight.annals import Annals
+from moorage.adapters.insight.answers import Answer, Explanation, Happening, Page, Ref
+from moorage.adapters.insight.archive import Archive, Past, Reading
+from moorage.adapters.insight.explaining import explain
+from moorage.adapters.insight.paging import Bookmark, page_of
+from moorage.adapters.insight.questions import (
+    AnyQuestion,
+    AskEvents,
+    AskExplanation,
+    AskHistory,
+    AskNodes,
+    AskOverview,
+    AskQueues,
+    AskUsage,
+    AskWhatIf,
+    AskWorkloads,
+    Paged,
+    RefusedError,
+)
+from moorage.adapters.insight.roll import Roll
+from moorage.adapters.insight.standpoint import PacedPlanner, Standpoint
+from moorage.adapters.insight.targets import find, not_found
+from moorage.adapters.insight.usage import usage
+from moorage.adapters.insight.what_if import what_if
+from moorage.adapters.insight.wire import LogAddress, Reply, Request
+from moorage.core.errors import MoorageError
+from moorage.core.model.quantity import timestamp
+from moorage.core.policy import Policy
+from moorage.core.ports import LogError
+from moorage.core.replay import Until
+from moorage.core.sight import Sight
+
+TURN_SECONDS = 1.0
+_MOST_UNFINISHED = 16
+# Nobody has come back for it, and one who asks the same later wants a newer answer.
+_ABANDONED_SECONDS = 30.0
+# Clocks differ a little.
+_FUTURE_SECONDS = 60.0
+
+
+class _Memos(NamedTuple):
+    policy: Policy
+    planner: PacedPlanner
+    roll: Roll
+
+
+class Desk:
+    def __init__(self, address: LogAddress) -> None:
+        self._archive = Archive(address)
+        self._annals, self._edition = Annals(self._archive), 0
+        # By whether they follow the present, so that a look at the past does not make those start over.
+        self._memos: dict[bool, _Memos] = {}
+        self._unfinished: OrderedDict[bytes, tuple[Reading[Answer], float]] = OrderedDict()
+
+    def reply(self, request: Request) -> Reply:
+        try:
+            if not request.sight.sees(request.question.namespace):
+                raise RefusedError(HTTPStatus.FORBIDDEN, f"you may not list pods in {request.question.namespace}")
+            with self._archive.opened():
+                return Reply(HTTPStatus.OK, msgspec.json.encode(self._take_a_turn(request)))
+        except MoorageError as error:
+            status = HTTPStatus.SERVICE_UNAVAILABLE if isinstance(error, LogError) else HTTPStatus.UNPROCESSABLE_ENTITY
+            return Reply(
+                error.status if isinstance(error, RefusedError) else status, str(error).encode(errors="replace")
+            )
+
+    def _take_a_turn(self, request: Request) -> Answer:
+        if self._edition != self._archive.edition:
+            self._annals, self._edition = Annals(self._archive), self._archive.edition
+            self._unfinished.clear()
+        key, began = msgspec.json.encode((request.question, request.sight), order="sorted"), time.monotonic()
+        reading, left_at = self._unfinished.pop(key, (None, 0.0))
+        if reading is None or began > left_at + _ABANDONED_SECONDS:
+            reading = self._answer(request.question, request.sight, request.now)
+        try:
+            next(reading)
+            while time.monotonic() < began + TURN_SECONDS:
+                next(reading)
+        except StopIteration as done:
+            answer: Answer = done.value
+            return answer
+        self._unfinished[key] = reading, time.monotonic()
+        if len(self._unfinished) > _MOST_UNFINISHED:
+            self._unfinished.popitem(last=False)
+        raise RefusedError(HTTPStatus.ACCEPTED, "the log is still being read; ask the same again")
+
+    def _answer(self, asked: AnyQuestion, sight: Sight, now: float) -> Reading[Answer]:
+        now = max(now, self._archive.present.state.time)
+        if isinstance(asked, AskEvents):
+            return feed.events(self._archive, asked, sight)
+        if isinstance(asked, AskUsage):
+            return (yield from usage(self._archive, asked, now))
+        past, then = yield from self._moment(asked, now)
+        memos = self._memos_for(past, present=then == now)
+        standpoint = Standpoint(past.state, then, memos.planner, sight)
+        match asked:
+            case AskOverview():
+                return listings.overview(standpoint, memos.roll.entries(past.state), self._archive.oldest, now)
+            case AskQueues():
+                return listings.queues(standpoint, asked)
+            case AskNodes():
+                return node_map.nodes(standpoint, asked)
+            case AskWorkloads():
+                return listings.workloads(standpoint, memos.roll.entries(past.state), asked)
+            case AskWhatIf():
+                return what_if(standpoint, memos.roll, asked)
+            case AskHistory():
+                return (yield from self._history(asked, standpoint))
+            case AskExplanation():
+                return (yield from self._explanation(asked, standpoint))
+
+    def _moment(self, asked: AnyQuestion, now: float) -> Reading[tuple[Past, float]]:
+        archive = self._archive
+        if isinstance(asked, Paged) and asked.continue_:
+            bookmark = Bookmark.of(asked.continue_)
+            if not archive.has(bookmark.seq, bookmark.time):
+                raise RefusedError(HTTPStatus.GONE, "the log no longer has the moment of this list; begin it again")
+            return (yield from archive.past(Until(seq=bookmark.seq))), bookmark.now
+        if (at := getattr(asked, "at", None)) is None:
+            if isinstance(asked, Paged):
+                archive.remember(archive.present)
+            return archive.present, now
+        if (then := at.timestamp()) > now + _FUTURE_SECONDS:
+            raise RefusedError(HTTPStatus.BAD_REQUEST, f"that time has yet to come; it is {timestamp(now, 'seconds')}")
+        archive.require(then)
+        # Times are shown, and so come back, in milliseconds.
+        past = yield from archive.past(Until(time=then + 1e-3))
+        return past, max(min(then, now), past.state.time)
+
+    def _memos_for(self, past: Past, *, present: bool) -> _Memos:
+        present |= past.state is self._archive.present.state
+        if present not in self._memos or self._memos[present].policy is not past.policy:
+            self._memos[present] = _Memos(past.policy, PacedPlanner(amendable(past.policy)), Roll(past.policy))
+        return self._memos[present]
+
+    def _history(self, asked: AskHistory, standpoint: Standpoint) -> Reading[Page[Happening]]:
+        ref, state = Ref(kind=asked.kind, namespace=asked.namespace, name=asked.name), standpoint.state
+        chronicle = yield from self._annals.chronicle(
+            ref, target := find(ref, state, standpoint.policy), standpoint.policy
+        )
+        entries = [each for each in chronicle.entries if each.seq <= state.seq]
+        if not (entries or target):
+            raise not_found(ref, state, standpoint.policy)
+        return page_of(
+            entries, lambda each: replace(each, message=standpoint.sight.told(each.message)), asked, standpoint
+        )
+
+    def _explanation(self, asked: AskExplanation, standpoint: Standpoint) -> Reading[Explanation]:
+        ref, state = Ref(kind=asked.kind, namespace=asked.namespace, name=asked.name), standpoint.state
+        if target := find(ref, state, standpoint.policy):
+            chronicle = yield from self._annals.if_ever_evicted(target, standpoint.policy)
+            eviction = yield from self._annals.last_eviction(chronicle, standpoint)
+            return replace(explain(standpoint, target), eviction=eviction)
+        chronicle = yield from self._annals.chronicle(ref, None, standpoint.policy)
+        if not (entries := [each for each in chronicle.entries if each.seq <= state.seq and each.about]):
+            raise not_found(ref, state, standpoint.policy)
+        return Explanation(
+            as_of=standpoint.moment,
+            workload=chronicle.about,
+            state="Gone",
+            reason="Deleted",
+            message=f"it was deleted at {entries[-1].time}",
+            eviction=(yield from self._annals.last_eviction(chronicle, standpoint)),
+        )

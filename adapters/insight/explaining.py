@@ -1,0 +1,140 @@
+"""Why a workload waits, when it should start, and what would start it now."""
+
+import dataclasses
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from moorage.adapters.insight import answers
+from moorage.adapters.insight.answers import Explanation, Objection, Suggestion, number
+from moorage.adapters.insight.forecast import NEEDS_A_CHANGE, Forecast, forecast
+from moorage.adapters.insight.goal import Goal
+from moorage.adapters.insight.happenings import some
+from moorage.adapters.insight.remedies import Remedies
+from moorage.adapters.insight.situation import NOT_CREATED, STOPPING, UNTRIED, Situation, job_of, situation_of
+from moorage.adapters.insight.standpoint import OutOfTimeError, Standpoint
+from moorage.adapters.insight.targets import Target, target_of
+from moorage.core.events import Admit, Bind
+from moorage.core.fold import advance
+from moorage.core.model.pod import Cause
+from moorage.core.model.quantity import timestamp
+from moorage.core.planning.diagnosis import Diagnosis, Shortage
+from moorage.core.reasons import PREEMPTING, WAITING_FOR_GANG
+
+_SUGGESTING_SECONDS = 2.0
+_MOST_OBJECTIONS = 20
+# A hold may have to lapse, and another to begin, before a workload has its reason.
+_MOST_DECISIONS = 4
+
+_FITS = Cause(UNTRIED, "it fits at present, and its turn has yet to come")
+_AHEAD = Forecast(None, "the scheduler is still working through those ahead of it")
+_OPERATOR = "`kubectl describe` shows what keeps pods from being created, such as a ResourceQuota or a webhook"
+
+
+def explain(standpoint: Standpoint, target: Target) -> Explanation:
+    state, planner = standpoint.state, standpoint.planner
+    situation = _with_its_booking(standpoint, target, situation_of(target, state, standpoint.policy))
+    diagnosis = _diagnose(standpoint, situation)
+    cause = diagnosis.verdict
+    assert isinstance(cause, Cause)
+    told = Explanation(
+        as_of=standpoint.moment,
+        workload=target.ref,
+        queue=situation.queue,
+        state=situation.state,
+        reason=cause.reason,
+        message=standpoint.sight.told(cause.message) or _running(situation),
+    )
+    if not situation.waits:
+        return told
+    line = planner.lines(state, standpoint.now, situation.queue).get(situation.queue, [])
+    key = situation.pending.workload_key if situation.pending else None
+    told = replace(
+        told,
+        shortages=list(map(_shortage, diagnosis.shortages)),
+        objections=_objections(diagnosis),
+        nodes=len(state.nodes),
+        place=line.index(key) + 1 if key and key in line else None,
+        waiting_in_queue=len(line),
+    )
+    if cause is _FITS:
+        return replace(told, outlook=_AHEAD.outlook)
+    goal, situation = Goal.of(target, state), situation._replace(cause=cause)
+    suggestions, complete = _suggest(standpoint, target, situation, diagnosis.shortages, goal)
+    ahead = _look_ahead(standpoint, target, situation, diagnosis, goal)
+    start = None if ahead.start is None else timestamp(ahead.start)
+    complete &= ahead.complete
+    return replace(told, suggestions=suggestions, expected_start=start, outlook=ahead.outlook, complete=complete)
+
+
+def _with_its_booking(standpoint: Standpoint, target: Target, situation: Situation) -> Situation:
+    """Some operators create no pods until their job's group has been let into its queue."""
+    source, state = target.source, standpoint.state
+    if source is None or situation.cause.reason != NOT_CREATED:
+        return situation
+    for kind, booking in standpoint.policy.bookings.items():
+        for group in (each for each in state.objects(kind).values() if each.namespace == source.namespace):
+            if group is source or any(owner.uid == source.uid for owner in group.owners):
+                cause = standpoint.planner.view(state).group(booking.group, group.name, group.namespace).cause
+                return situation._replace(cause=cause or situation.cause)
+    return situation
+
+
+def _diagnose(standpoint: Standpoint, situation: Situation) -> Diagnosis:
+    """Its verdict is a cause. The log may not yet have what the planner would decide for it, or be a standby's."""
+    state, now = standpoint.state, standpoint.now
+    for _ in range(_MOST_DECISIONS):
+        found = situation.pending and standpoint.planner.diagnose(state, now, situation.pending.pod.key)
+        if not found:
+            break
+        if isinstance(found.verdict, Cause):
+            return found
+        if isinstance(found.verdict, Admit | Bind):
+            return Diagnosis(_FITS)
+        state, _ = advance(state, found.verdict, now, standpoint.policy)
+    return Diagnosis(situation.cause)
+
+
+def _suggest(
+    standpoint: Standpoint, target: Target, situation: Situation, shortages: Sequence[Shortage], goal: Goal
+) -> tuple[list[Suggestion], bool]:
+    found: list[Suggestion] = []
+    with suppress(OutOfTimeError), standpoint.planner.within(_SUGGESTING_SECONDS):
+        # Whatever is due anyway is decided once, and is no change's doing.
+        (unchanged := standpoint.fork()).settle()
+        due = goal.is_met(unchanged.state) or goal.is_preempting(unchanged.state)
+        if not (due or situation.cause.reason in (PREEMPTING, STOPPING)):
+            at_rest = dataclasses.replace(standpoint, state=unchanged.state)
+            whole = target if target.source else target_of(goal.workload, unchanged.state) or target
+            for suggestion in Remedies(at_rest, whole, situation, shortages, goal).each():
+                found.append(suggestion)  # noqa: PERF402 - those so far are kept when the time runs out
+        return found, True
+    return found, False
+
+
+def _look_ahead(standpoint: Standpoint, target: Target, situation: Situation, found: Diagnosis, goal: Goal) -> Forecast:
+    reason = situation.cause.reason
+    if reason == NOT_CREATED or (reason == WAITING_FOR_GANG and job_of(target)):
+        return Forecast(None, _OPERATOR)
+    if reason == WAITING_FOR_GANG:
+        return Forecast(None, "it depends on when the rest of its pods are created")
+    if not (situation.pending or reason == STOPPING):
+        return Forecast(None, "it is not up to Moorage")
+    ahead = forecast(standpoint, goal)
+    return NEEDS_A_CHANGE if ahead.start is None and ahead.complete and found.stuck else ahead
+
+
+def _running(situation: Situation) -> str:
+    return f"{len(situation.placed)} pod(s) run on {some(member.pod.node for member in situation.placed)}"
+
+
+def _shortage(shortage: Shortage) -> answers.Shortage:
+    pool, resource = shortage.account
+    amounts = {name: number(resource, getattr(shortage, name)) for name in ("limit", "left", "needed", "short_by")}
+    return answers.Shortage(queue=shortage.queue, resource=resource, pool=pool, **amounts)
+
+
+def _objections(diagnosis: Diagnosis) -> list[Objection]:
+    commonest = sorted(diagnosis.objections.items(), key=lambda item: (-item[1], item[0]))[:_MOST_OBJECTIONS]
+    return [Objection(plugin=plugin, reason=reason, nodes=nodes) for (plugin, reason), nodes in commonest]

@@ -1,0 +1,47 @@
+"""When a workload will start: the planner is run ahead, with all work ending at its time limit and none arriving."""
+
+from typing import NamedTuple
+
+from moorage.adapters.insight.goal import Goal
+from moorage.adapters.insight.standpoint import OutOfTimeError, Standpoint
+from moorage.core.state import ClusterState
+
+_SECONDS = 1.0
+_ASSUMING = "if no new work arrives and all work runs to its time limit"
+
+
+class Forecast(NamedTuple):
+    start: float | None
+    # What that assumes, or why it is unknown.
+    outlook: str
+    complete: bool = True
+
+
+NEEDS_A_CHANGE = Forecast(None, "waiting alone will not start it")
+
+
+def forecast(standpoint: Standpoint, goal: Goal) -> Forecast:
+    fork = standpoint.fork()
+    try:
+        with standpoint.planner.within(_SECONDS):
+            start = next((now for now in fork.running() if goal.is_met(fork.state)), None)
+    except OutOfTimeError:
+        return _by_its_hold(standpoint, goal)
+    if start is not None:
+        return Forecast(start, _ASSUMING)
+    if not _has_endless_work(fork.state):
+        return NEEDS_A_CHANGE
+    return Forecast(None, "it needs room or quota that is used by work with no time limit")
+
+
+def _by_its_hold(standpoint: Standpoint, goal: Goal) -> Forecast:
+    state = standpoint.state
+    keys = (key for member in goal.members(state) for key in (member.workload_key, member.pod.key))
+    hold = next(filter(None, (state.holds.get(key or "") for key in keys)), None)
+    if hold and (start := standpoint.planner.expected_start(state, hold)) is not None:
+        return Forecast(start, "at the latest, since room is held for it", complete=False)
+    return Forecast(None, "too much comes before it to work through in the time that a question has", complete=False)
+
+
+def _has_endless_work(last: ClusterState) -> bool:
+    return bool(last.loads)

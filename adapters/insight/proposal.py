@@ -1,0 +1,145 @@
+"""Makes in a fork what a what-if asks for: its manifests, new nodes and drains."""
+
+import dataclasses
+from collections.abc import Iterator
+from http import HTTPStatus
+from typing import Any
+
+from msgspec.structs import replace
+
+from moorage.adapters.insight import amendments
+from moorage.adapters.insight.answers import Ref
+from moorage.adapters.insight.questions import MOST_NEW_NODES, AskWhatIf, RefusedError
+from moorage.adapters.insight.standpoint import Standpoint
+from moorage.adapters.insight.targets import find
+from moorage.adapters.manifests import Manifest, manifests_of
+from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.fork import Fork
+from moorage.adapters.simulator.intake import PRIORITY_CLASS, Arrival
+from moorage.core.errors import MoorageError, did_you_mean
+from moorage.core.events import Deleted, Observed
+from moorage.core.extensions.webhooks import WEBHOOKS
+from moorage.core.jobs.paths import dig
+from moorage.core.model.node import NO_LOAD, Node
+from moorage.core.model.objects import NAMESPACE, NODE
+from moorage.core.model.pod import Cause, Pod, is_fixture
+from moorage.core.model.workload import Member
+
+DRAIN = "moorage.dev/what-if-drain"
+DRAINED = "Drained"
+
+
+class Proposal:
+    def __init__(self, asked: AskWhatIf, standpoint: Standpoint) -> None:
+        self.notes: list[str] = []
+        self._asked = asked
+        self._standpoint = standpoint
+        self._state = standpoint.state
+        self._drains = list(asked.drain)
+        if sum(asked.clone.values()) > MOST_NEW_NODES:
+            raise MoorageError(f"a what-if may add {MOST_NEW_NODES:,} nodes")
+        self._arrivals = self._admit([self._completed(each) for each in self._manifests()])
+
+    def make(self, fork: Fork) -> list[Member]:
+        """Return the pods that are drained."""
+        for arrival in self._arrivals:
+            self._make_way(arrival, fork)
+        # So that what is drained can go to the nodes that are added.
+        for arrival in (each for each in self._arrivals if isinstance(each.object, Node) and each.time <= fork.now):
+            fork.record(Observed(arrival.object))
+        for name, count in sorted(self._asked.clone.items()):
+            amendments.clone(_node(name, fork), count, fork)
+        drained = [member for name in dict.fromkeys(self._drains) for member in self._drain(_node(name, fork), fork)]
+        fork.expect(each for each in self._arrivals if not isinstance(each.object, Node) or each.time > fork.now)
+        return drained
+
+    def _manifests(self) -> Iterator[Manifest]:
+        origins = self._asked.origins
+        for at, content in enumerate(self._asked.manifests):
+            for manifest in manifests_of([content], "manifest"):
+                yield dataclasses.replace(manifest, origin=origins[at] if at < len(origins) else f"manifests[{at}]")
+
+    def _completed(self, manifest: Manifest) -> Manifest:
+        metadata, kinds = manifest.content.get("metadata"), self._standpoint.policy.kinds
+        if not isinstance(metadata, dict):
+            return manifest
+        if manifest.kind_id == NODE.id and isinstance(annotations := metadata.get("annotations"), dict):
+            self._drains += [str(metadata.get("name"))] * (annotations.pop(DRAIN, "") in ("true", True))
+        metadata["namespace"] = metadata.get("namespace") or self._asked.namespace or "default"
+        kind = kinds.get(manifest.watched_as(self._standpoint.policy))
+        namespace = (
+            metadata.get("name") if kind is NAMESPACE else metadata["namespace"] if kind and kind.namespaced else ""
+        )
+        if not self._standpoint.sight.sees(str(namespace)):
+            raise RefusedError(
+                HTTPStatus.FORBIDDEN, f"{manifest.origin}: you may not list pods in namespace {namespace}"
+            )
+        return manifest
+
+    def _admit(self, manifests: list[Manifest]) -> list[Arrival]:
+        given = {(each.kind_id, str(dig(each.content, ("metadata", "name")))) for each in manifests}
+        namespaces = {str(dig(each.content, ("metadata", "namespace"))) for each in manifests}
+        context = [
+            each for each in self._context(namespaces) if (each.kind_id, each.content["metadata"]["name"]) not in given
+        ]
+        arrivals = admit([*context, *manifests], self._standpoint.policy, self.notes.append)
+
+        def is_new(arrival: Arrival) -> bool:
+            kind, name = arrival.object.kind, arrival.object.name
+            if kind not in (NAMESPACE.id, PRIORITY_CLASS, WEBHOOKS.id) or (kind, name) in given:
+                return True
+            return kind == NAMESPACE.id and name not in self._state.objects(kind)
+
+        return [self._dated(each) for each in arrivals if is_new(each)]
+
+    def _context(self, namespaces: set[str]) -> Iterator[Manifest]:
+        """The API server reads these as it takes a pod in."""
+        for name, found in sorted(self._state.objects(PRIORITY_CLASS).items()):
+            head = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": name}}
+            yield Manifest(f"PriorityClass {name}", {**head, "value": 0, **found.extra})
+        for found in filter(None, map(self._state.objects(NAMESPACE.id).get, sorted(namespaces))):
+            metadata = {"name": found.name, "labels": dict(found.labels)}
+            yield Manifest(f"Namespace {found.name}", {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+
+    def _dated(self, arrival: Arrival) -> Arrival:
+        time = self._standpoint.now + arrival.time
+        made: Any = replace(arrival.object, created=time)
+        known = self._state.objects(made.kind).get(made.key)
+        if known and not (arrival.job or isinstance(made, Pod)):
+            made = replace(
+                _as_applied(made, known) if isinstance(made, Node) else made, uid=known.uid, created=known.created
+            )
+        return dataclasses.replace(arrival, object=made, time=time)
+
+    def _make_way(self, arrival: Arrival, fork: Fork) -> None:
+        made, policy = arrival.object, fork.policy
+        if not (arrival.job or isinstance(made, Pod)) or (known := fork.state.objects(made.kind).get(made.key)) is None:
+            return
+        kind = policy.job_kinds[made.kind].name if arrival.job else made.kind
+        self.notes.append(f"{kind} {made.key} exists, and is taken to be deleted and submitted again")
+        target = find(Ref(kind=kind, namespace=made.namespace, name=made.name), fork.state, policy)
+        for pod in filter(None, (fork.state.pods.get(each.pod.key) for each in target.members)) if target else ():
+            fork.drop(pod)
+        fork.record(Deleted(made.kind, made.key, known.uid))
+
+    def _drain(self, node: Node, fork: Fork) -> list[Member]:
+        fork.record(Observed(replace(node, unschedulable=True)))
+        there = (fork.state.pods.get(pod.key) for pod in fork.state.loads.get(node.name, NO_LOAD).pods)
+        going = [fork.state.members[pod.key] for pod in there if pod and not (pod.terminating or is_fixture(pod))]
+        for member in going:
+            fork.delete(fork.state.pods[member.pod.key], Cause(DRAINED, f"node {node.name} is drained"))
+        return going
+
+
+def _as_applied(given: Node, known: Node) -> Node:
+    """A manifest of a node that exists need not repeat what that has."""
+    if given.allocatable.keys() - {"pods"}:
+        return given
+    taints = given.taints or known.taints
+    return replace(known, labels={**known.labels, **given.labels}, taints=taints, unschedulable=given.unschedulable)
+
+
+def _node(name: str, fork: Fork) -> Node:
+    if (node := fork.state.nodes.get(name)) is None:
+        raise RefusedError(HTTPStatus.NOT_FOUND, f"there is no node {name}{did_you_mean(name, fork.state.nodes)}")
+    return node

@@ -1,0 +1,255 @@
+"""The smallest changes that would start a workload now. Each is made in a fork, and kept only if the planner agrees."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
+
+from msgspec.structs import asdict, replace
+
+from moorage.adapters.insight import amendments
+from moorage.adapters.insight.amendments import GANG_SIZE, HOSTNAME, QUEUE, TIME_LIMIT, TOPOLOGY, Action
+from moorage.adapters.insight.answers import Change, Suggestion
+from moorage.adapters.insight.goal import Goal
+from moorage.adapters.insight.situation import Situation, job_of
+from moorage.adapters.insight.standpoint import Standpoint
+from moorage.adapters.insight.targets import Target
+from moorage.adapters.simulator.intake import PRIORITY_CLASS
+from moorage.core.errors import near_matches
+from moorage.core.model.gpus import cost_of
+from moorage.core.model.node import Node
+from moorage.core.model.pod import Pod
+from moorage.core.model.quantity import format_amount, format_seconds
+from moorage.core.model.queue import Queue
+from moorage.core.planning.diagnosis import Shortage
+from moorage.core.reasons import INVALID_QUEUE
+
+Changes = list[Change]
+
+_MOST_OF_A_KIND = 3
+# How many times its own need a limit may have to rise, since those ahead of it take what is added first.
+_MOST_TIMES = 64
+_STEPS = {"cpu": 100, "memory": 2**26, "ephemeral-storage": 2**30}
+# To ask for less than this part would be another job.
+_SMALLEST_PART = 8
+# From here on, classes are the system's and Moorage's own.
+_SYSTEM_PRIORITY = 1_000_000_000
+
+
+class Remedies:
+    def __init__(
+        self, standpoint: Standpoint, target: Target, situation: Situation, shortages: Sequence[Shortage], goal: Goal
+    ) -> None:
+        """`target` is the whole workload, even where the goal is one of its pods."""
+        self._standpoint = standpoint
+        self._state = standpoint.state
+        self._target = target
+        self._situation = situation
+        self._shortages = shortages
+        self._goal = goal
+        job = job_of(target)
+        waiting = [each.pod for each in target.members if not (each.pod.node or each.pod.finished)]
+        self._pods = waiting or [role.template for role in (job.roles if job else ())]
+        path = [each for each in standpoint.planner.view(self._state).queues() if each.spec.name == situation.queue]
+        self._queues: list[Queue] = [each.spec for each in path[0].path] if path else []
+        self._evicts: dict[tuple[Change, ...], int | None] = {}
+
+    def each(self) -> Iterator[Suggestion]:
+        """Those that its owner can make come first."""
+        if not self._pods:
+            return
+        own = [self._edits, self._time_limit]
+        # To submit it again would end the pods that run.
+        own += (
+            [] if self._situation.placed else [self._rewrites, self._lower_requests, self._fewer_pods, self._priority]
+        )
+        for search in (*own, self._queue_edits, self._more_quota_or_nodes, self._uncordoning):
+            for changes in search():
+                evicts = self._evicts[tuple(changes)] or 0
+                yield Suggestion(message=", and ".join(map(_worded, changes)), changes=changes, evicts=evicts)
+
+    def _works(self, changes: Changes) -> bool:
+        if (key := tuple(changes)) not in self._evicts:
+            fork = self._standpoint.fork()
+            for change in changes:
+                amendments.make(change, self._target, fork)
+            works = self._goal.is_met_now(fork)
+            self._evicts[key] = sum(len(evict.victims) for _, evict, _ in fork.evictions) if works else None
+        return self._evicts[key] is not None
+
+    def _working(self, changes: Iterator[Change]) -> Iterator[Changes]:
+        return filter(self._works, ([change] for change in changes))
+
+    def _least(self, changes: Callable[[int], Changes], most: int) -> Iterator[Changes]:
+        """Bisect for the first of so many steps that works, if the first or the last does."""
+        low, high = 0, 0 if self._works(changes(0)) else most
+        if high and not self._works(changes(high)):
+            return
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self._works(changes(middle)) else (middle, high)
+        yield changes(high)
+
+    def _edits(self) -> Iterator[Changes]:
+        job, changes = job_of(self._target), []
+        if job and job.suspended and self._target.source and not self._situation.pending:
+            changes.append(Change(action=Action.RESUME))
+        if self._situation.cause.reason == INVALID_QUEUE:
+            view = self._standpoint.planner.view(self._state)
+            leaves = [each.spec.name for each in view.queues() if each.declared and not each.children]
+            near = near_matches(self._situation.queue, leaves, _MOST_OF_A_KIND)
+            changes += [Change(action=Action.SET_QUEUE, value=name) for name in near]
+        if (pending := self._situation.pending) and pending.membership and pending.membership.topology:
+            changes.append(Change(action=Action.DROP_TOPOLOGY))
+        return self._working(iter(changes))
+
+    def _time_limit(self) -> Iterator[Changes]:
+        """Work that ends before a reservation begins may use its room."""
+        standpoint, pending = self._standpoint, self._situation.pending
+        own = (pending.membership.time_limit if pending and pending.membership else 0) or math.inf
+        starts = (standpoint.planner.expected_start(self._state, hold) for hold in self._state.holds.values())
+        # In whole minutes, less one in which to make the change.
+        limits = {(start - standpoint.now) // 60 * 60 - 60 for start in starts if start is not None}
+        longest = sorted((limit for limit in limits if 0 < limit < own), reverse=True)[:_MOST_OF_A_KIND]
+        changes = (Change(action=Action.SET_TIME_LIMIT, value=format_seconds(limit)) for limit in longest)
+        return islice(self._working(changes), 1)
+
+    def _rewrites(self) -> Iterator[Changes]:
+        pods, ours = self._pods, self._standpoint.policy.record.scheduler_names
+        if not self._situation.pending and any(pod.scheduler not in ours for pod in pods):
+            return self._working(iter([Change(action=Action.SET_SCHEDULER_NAME, value=ours[0])]))
+        changes = [Change(action=Action.DROP_NODE_SELECTOR)] * any(pod.node_terms is not None for pod in pods)
+        changes += [Change(action=Action.DROP_POD_AFFINITY)] * any(pod.affinity or pod.spread for pod in pods)
+        taints = {taint for node in self._state.nodes.values() for taint in node.taints}
+        # Kubernetes' own say that a node is unwell.
+        keys = {
+            each.key for each in taints if "kubernetes.io/" not in each.key and not all(map(each.tolerated_by, pods))
+        }
+        changes += [Change(action=Action.TOLERATE, target=key) for key in sorted(keys)[:_MOST_OF_A_KIND]]
+        return self._working(iter(changes))
+
+    def _lower_requests(self) -> Iterator[Changes]:
+        for resource in sorted({name for pod in self._pods for name in pod.requests} - {"pods"}):
+            step, asked = _STEPS.get(resource, 1), max(pod.requests.get(resource, 0) for pod in self._pods)
+            highest, lowest = (asked - 1) // step, max(-(-asked // _SMALLEST_PART // step), 1)
+            if highest >= lowest:
+                yield from self._least(partial(_lowered, resource, highest, step), highest - lowest)
+
+    def _fewer_pods(self) -> Iterator[Changes]:
+        job, pending = job_of(self._target), self._situation.pending
+        if job and job.roles and self._target.source:
+            role = max(job.roles, key=lambda role: role.count)
+            change, size = Change(action=Action.SHRINK, target=role.name), role.count
+        else:
+            change = Change(action=Action.SET_GANG_SIZE)
+            size = min(pending.membership.minimum, len(self._pods) + 1) if pending and pending.membership else 1
+        if size > 1:
+            yield from self._least(lambda step: [replace(change, value=str(size - 1 - step))], size - 2)
+
+    def _priority(self) -> Iterator[Changes]:
+        own = max(pod.priority for pod in self._pods)
+        classes = ((each.extra.get("value", 0), name) for name, each in self._state.objects(PRIORITY_CLASS).items())
+        if higher := [name for value, name in sorted(classes) if own < value < _SYSTEM_PRIORITY]:
+            yield from self._least(
+                lambda at: [Change(action=Action.SET_PRIORITY_CLASS, value=higher[at])], len(higher) - 1
+            )
+
+    def _queue_edits(self) -> Iterator[Changes]:
+        if closed := [
+            Change(action=Action.OPEN_QUEUE, target=each.name) for each in self._queues if each.state != "Open"
+        ]:
+            yield from filter(self._works, [closed])
+        for name, most in ((each.name, each.max_running) for each in self._queues if each.max_running is not None):
+            yield from self._least(partial(_more_running, name, most), _MOST_TIMES)
+
+    def _more_quota_or_nodes(self) -> Iterator[Changes]:
+        """Where a limit binds, nodes are sought only if lifting that is not enough."""
+        if self._shortages and (lifted := next(self._least(self._raised, _MOST_TIMES), None)):
+            yield lifted
+            return
+        first, most = self._raised(0), len(self._pods) + _MOST_TIMES
+        for node in self._models():
+            if found := next(self._least(partial(_with_nodes, first, node.name), most), None):
+                yield found
+                return
+
+    def _raised(self, times: int) -> Changes:
+        own, changes = self._queues[0] if self._queues else None, {}
+        for each in sorted(self._shortages, key=lambda each: each.short_by):
+            (pool, resource), more = each.account, each.short_by + times * each.needed
+            if own and own.admission:
+                action, queue, amount = Action.RAISE_QUOTA, own.name, own.guarantee.get(each.account, 0) + more
+            else:
+                action, queue, amount = Action.RAISE_LIMIT, each.queue, each.limit + more
+            value = format_amount(resource, amount)
+            changes[queue, each.account] = Change(
+                action=action, target=queue, resource=resource, pool=pool, value=value
+            )
+        return list(changes.values())
+
+    def _models(self) -> list[Node]:
+        """Choose one node of each of the smallest types that could take its largest pod."""
+        types: dict[object, Node] = {}
+        for _, node in sorted(self._state.nodes.items(), reverse=True):
+            if not node.unschedulable:
+                labels = frozenset(each for each in node.labels.items() if each[0] != HOSTNAME)
+                types[frozenset(node.allocatable.items()), labels, node.taints] = node
+        pod = max(self._pods, key=lambda pod: sorted(pod.requests.items(), reverse=True))
+        fitting = (node for node in types.values() if _could_take(node, pod))
+        return sorted(fitting, key=lambda node: (sorted(node.allocatable.items(), reverse=True), node.name))[
+            :_MOST_OF_A_KIND
+        ]
+
+    def _uncordoning(self) -> Iterator[Changes]:
+        cordoned = (node for _, node in sorted(self._state.nodes.items()) if node.unschedulable)
+        fitting = (node for node in cordoned if any(_could_take(node, pod) for pod in self._pods[:_MOST_TIMES]))
+        changes = (Change(action=Action.UNCORDON, target=node.name) for node in islice(fitting, _MOST_OF_A_KIND))
+        return islice(self._working(changes), 1)
+
+
+def _could_take(node: Node, pod: Pod) -> bool:
+    """It only spares trials."""
+    large = all(node.allocatable.get(name, 0) >= amount for name, amount in cost_of(pod).items())
+    taints = (each for each in node.taints if each.effect != "PreferNoSchedule" and "kubernetes.io/" not in each.key)
+    selected = pod.node_terms is None or any(term.matches(node.name, node.labels) for term in pod.node_terms)
+    # A flavor may give a job that is yet to be admitted its tolerations.
+    return large and selected and (pod.expected or all(taint.tolerated_by(pod) for taint in taints))
+
+
+def _lowered(resource: str, highest: int, size: int, step: int) -> Changes:
+    value = format_amount(resource, (highest - step) * size)
+    return [Change(action=Action.LOWER_REQUEST, resource=resource, value=value)]
+
+
+def _more_running(queue: str, most: int, step: int) -> Changes:
+    return [Change(action=Action.RAISE_MAX_RUNNING, target=queue, value=str(most + 1 + step))]
+
+
+def _with_nodes(first: Changes, node: str, step: int) -> Changes:
+    return [*first, Change(action=Action.ADD_NODES, target=node, value=str(step + 1))]
+
+
+_WORDS: Mapping[str, str] = {
+    Action.RAISE_LIMIT: "raise the limit of queue {target} to {value} {resource}{pool}",
+    Action.RAISE_QUOTA: "raise the quota of queue {target} to {value} {resource}{pool}",
+    Action.RAISE_MAX_RUNNING: "let queue {target} run {value} workloads at a time",
+    Action.OPEN_QUEUE: "open queue {target}",
+    Action.ADD_NODES: "add {value} node(s) like {target}",
+    Action.UNCORDON: "uncordon node {target}",
+    Action.SET_QUEUE: f"set its label {QUEUE} to {{value}}",
+    Action.SET_TIME_LIMIT: f"set its annotation {TIME_LIMIT} to {{value}}",
+    Action.SET_GANG_SIZE: f"let it start with fewer pods, by setting its annotation {GANG_SIZE} to {{value}}",
+    Action.DROP_TOPOLOGY: f"remove its annotation {TOPOLOGY}",
+    Action.RESUME: "resume it",
+    Action.LOWER_REQUEST: "submit it again with at most {value} {resource} for each pod",
+    Action.SHRINK: "submit it again with {value} pod(s) of {target}",
+    Action.DROP_NODE_SELECTOR: "submit it again without its node selector and required node affinity",
+    Action.DROP_POD_AFFINITY: "submit it again without its pod affinity and spread constraints",
+    Action.TOLERATE: "submit it again with a toleration for the taint {target}",
+    Action.SET_PRIORITY_CLASS: "submit it again with the PriorityClass {value}",
+    Action.SET_SCHEDULER_NAME: "submit it again with the schedulerName {value}",
+}
+
+
+def _worded(change: Change) -> str:
+    return _WORDS[change.action].format_map(asdict(change) | {"pool": f" in {change.pool}" if change.pool else ""})

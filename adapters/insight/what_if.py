@@ -1,0 +1,147 @@
+"""Runs the cluster on in two forks, with a change and without, and tells what differs."""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+from msgspec.structs import replace
+
+from moorage.adapters.insight.answers import Outcome, Prediction
+from moorage.adapters.insight.goal import LEAVING_SECONDS, Goal
+from moorage.adapters.insight.proposal import DRAINED, Proposal
+from moorage.adapters.insight.questions import AskWhatIf, RefusedError
+from moorage.adapters.insight.roll import Entry, Roll
+from moorage.adapters.insight.standpoint import OutOfTimeError, Standpoint
+from moorage.adapters.insight.targets import key_of, ref_of
+from moorage.core.events import Admit, Bind, BindFailed, Evict, Record
+from moorage.core.model.pod import Cause
+from moorage.core.model.quantity import timestamp
+from moorage.core.model.workload import Member
+from moorage.core.state import ClusterState
+
+SECONDS = 5.0
+_FORECAST_SECONDS = 1.0
+_MOST_FORECASTS = 50
+
+
+@dataclass
+class _Fate:
+    """What first befell a workload, and all the pods that it befell, with their nodes."""
+
+    time: float = 0.0
+    queue: str = ""
+    cause: Cause = Cause("", "")  # noqa: RUF009 - it is immutable
+    pods: dict[str, str] = field(default_factory=dict)
+    # Those that were only expected.
+    places: dict[str, str] = field(default_factory=dict)
+
+    def note(self, member: Member, time: float, cause: Cause | None = None) -> None:
+        if not (self.pods or self.places):
+            self.time, self.cause = time, cause or self.cause
+            self.queue = member.membership.queue if member.membership else ""
+        (self.places if member.pod.expected else self.pods)[member.pod.key] = (
+            "" if member.pod.gates else member.pod.node
+        )
+
+
+class _Run:
+    def __init__(self, standpoint: Standpoint, roll: Roll, proposal: Proposal | None) -> None:
+        self.starts: dict[str, _Fate] = defaultdict(_Fate)
+        self.evictions: dict[str, _Fate] = defaultdict(_Fate)
+        self._planner = standpoint.planner
+        self.fork = fork = standpoint.fork()
+        fork.witness = self
+        for member in proposal.make(fork) if proposal else ():
+            self.evictions[key_of(member)].note(member, fork.now, Cause(DRAINED, f"node {member.pod.node} is drained"))
+        for _ in fork.running(until=fork.now + LEAVING_SECONDS):
+            pass
+        fork.witness = standpoint.planner
+        self.waits = {each.target.key: each for each in roll.entries(fork.state) if each.situation.waits}
+
+    def saw(self, record: Record, before: ClusterState, after: ClusterState) -> None:
+        self._planner.saw(record, before, after)
+        match event := record.event:
+            case Bind(bindings=places):
+                for member in filter(None, (after.members.get(each.pod) for each in places)):
+                    self.starts[key_of(member)].note(member, record.time)
+            case Admit(workload):
+                for key, _, _ in after.jobs[workload].expected_keys():
+                    self.starts[workload].note(after.members[key], record.time)
+            case Evict(victims=victims):
+                for member in filter(None, (before.members.get(each.pod) for each in victims)):
+                    self.evictions[key_of(member)].note(member, record.time, Cause(event.ground, event.message))
+            case BindFailed(binding):
+                # It lost its room before it had started.
+                for fates in (self.starts, self.evictions):
+                    fates[key_of(before.members[binding.pod])].pods.pop(binding.pod, None)
+
+
+def what_if(standpoint: Standpoint, roll: Roll, asked: AskWhatIf) -> Prediction:
+    proposal = Proposal(asked, standpoint)
+    try:
+        with standpoint.planner.within(SECONDS):
+            anyway, changed = _Run(standpoint, roll, None), _Run(standpoint, roll, proposal)
+    except OutOfTimeError:
+        message = f"the planner did not come to rest in the {SECONDS:g} seconds that a what-if has"
+        raise RefusedError(HTTPStatus.UNPROCESSABLE_ENTITY, message) from None
+    set_back = {key for key, fate in anyway.starts.items() if _size(fate) > _size(changed.starts[key])}
+    waits = [entry for key, entry in changed.waits.items() if key not in anyway.waits or key in set_back]
+    starts = _expected_starts(standpoint, changed, waits[:_MOST_FORECASTS])
+    return Prediction(
+        as_of=standpoint.moment,
+        starts=_beyond(changed.starts, anyway.starts, standpoint),
+        waits=[_waiting(entry, starts.get(entry.target.key), standpoint) for entry in waits],
+        evictions=_beyond(changed.evictions, anyway.evictions, standpoint),
+        notes=proposal.notes,
+    )
+
+
+def _size(fate: _Fate) -> int:
+    return max(len(fate.pods), len(fate.places))
+
+
+def _beyond(fates: dict[str, _Fate], anyway: dict[str, _Fate], standpoint: Standpoint) -> list[Outcome]:
+    more = ((key, fate) for key, fate in sorted(fates.items()) if _size(fate) > _size(anyway.get(key) or _Fate()))
+    outcomes = (
+        Outcome(
+            workload=ref_of(key),
+            queue=fate.queue,
+            pods=_size(fate),
+            nodes=sorted({*(fate.pods or fate.places).values()} - {""}),
+            time=timestamp(fate.time),
+            reason=fate.cause.reason,
+            message=fate.cause.message,
+        )
+        for key, fate in more
+    )
+    return [_as_seen(each, standpoint) for each in outcomes]
+
+
+def _expected_starts(standpoint: Standpoint, run: _Run, waits: list[Entry]) -> dict[str, float]:
+    goals, starts = {each.target.key: Goal.of(each.target, run.fork.state) for each in waits}, dict[str, float]()
+    with suppress(OutOfTimeError), standpoint.planner.within(_FORECAST_SECONDS):
+        for now in run.fork.running() if goals else ():
+            starts |= {key: now for key, goal in goals.items() if key not in starts and goal.is_met(run.fork.state)}
+            if len(starts) == len(goals):
+                break
+    return starts
+
+
+def _waiting(entry: Entry, start: float | None, standpoint: Standpoint) -> Outcome:
+    target, situation = entry
+    outcome = Outcome(
+        workload=target.ref,
+        queue=situation.queue,
+        pods=sum(not (each.pod.node or each.pod.finished) for each in target.members),
+        time=None if start is None else timestamp(start),
+        reason=situation.cause.reason,
+        message=situation.cause.message,
+    )
+    return _as_seen(outcome, standpoint)
+
+
+def _as_seen(outcome: Outcome, standpoint: Standpoint) -> Outcome:
+    if outcome.workload and not standpoint.sight.sees(outcome.workload.namespace):
+        return replace(outcome, workload=None, message="")
+    return replace(outcome, message=standpoint.sight.told(outcome.message))

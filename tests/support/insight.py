@@ -1,0 +1,77 @@
+"""A simulation whose records go to a real log, which can then be asked about."""
+
+from contextlib import asynccontextmanager, contextmanager
+
+import msgspec
+from aiohttp import web
+
+from moorage.adapters.http.access import open_to_this_machine
+from moorage.adapters.http.api import add_api
+from moorage.adapters.http.page import add_page
+from moorage.adapters.insight.consultant import consulting
+from moorage.adapters.insight.desk import Desk
+from moorage.adapters.insight.questions import RefusedError
+from moorage.adapters.insight.wire import LogAddress, Request
+from moorage.adapters.listening import listening
+from moorage.adapters.manifests import manifests_of
+from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.simulation import Simulation
+from moorage.adapters.stores.sqlite import SqliteStore
+from moorage.adapters.testing.scenario import manifests, policy_with
+from moorage.core.config import LogConfig
+from moorage.core.events import Started
+from moorage.core.ports import Term
+from moorage.core.sight import EVERYTHING, Sight
+from moorage.core.snapshot import Snapshot
+
+
+def arrivals_of(objects, policy):
+    return admit(manifests_of(manifests(objects), "objects"), policy, lambda note: None)
+
+
+class Logged:
+    def __init__(self, store, address, objects, policy):
+        self.store, self.address, self.now = store, address, 0.0
+        self.simulation = Simulation(arrivals_of(objects, policy), policy)
+        self.simulation.witness = self
+        self._records, self._desk = [], Desk(address)
+        store.claim(Term())
+        self.simulation.record(Started(policy.record))
+
+    def saw(self, record, before, after):
+        self._records.append(record)
+
+    def run(self, until):
+        for _ in self.simulation.running(until):
+            pass
+        self.store.append(self._records)
+        self._records, self.now = [], until
+        return self
+
+    def snapshot(self):
+        self.store.save(Snapshot.of(self.simulation.state))
+
+    def ask(self, question, sees=None):
+        """Return the answer as JSON has it, or raise RefusedError."""
+        request = Request(question, EVERYTHING if sees is None else Sight(frozenset(sees)), self.now)
+        while (reply := self._desk.reply(request)).status == 202:
+            pass
+        if reply.status != 200:
+            raise RefusedError(reply.status, reply.body.decode())
+        return msgspec.json.decode(reply.body)
+
+    @asynccontextmanager
+    async def served(self):
+        """Give the URL of the API and the page."""
+        app = web.Application()
+        async with consulting(self.address, lambda: self.now) as consultant:
+            add_api(app, consultant.ask, open_to_this_machine)
+            add_page(app)
+            async with listening(app, "127.0.0.1", 0) as address:
+                yield f"http://127.0.0.1:{address['port']}"
+
+
+@contextmanager
+def logged(directory, *objects, policy=None, limits=None):
+    with SqliteStore.for_writing(directory, limits or LogConfig()) as store:
+        yield Logged(store, LogAddress(data_dir=str(directory)), objects, policy or policy_with())
