@@ -32,3 +32,7 @@ spec:
     - group: apiextensions.k8s.io
       kind: CustomResourceDefinition
       jsonPointers: [/spec/conversion/webhook/clientConfig/caBundle]
+    - group: apiregistration.k8s.io
+      kind: APIService
+      name: v1.insight.moorage.dev
+      jsonPointers: [/spec/caBundle]

@@ -164,6 +164,18 @@ rules:
       resourceflavors.kueue.x-k8s.io, topologies.kueue.x-k8s.io, workloadpriorityclasses.kueue.x-k8s.io,
       workloads.kueue.x-k8s.io]
     verbs: [list, patch, watch]
+  # For the API, which checks who asks and what they may see.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  # For --api, which publishes its certificates.
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    resourceNames: [v1.insight.moorage.dev]
+    verbs: [list, patch, watch]
   # For other plugins.
   - apiGroups:
     - scheduling.volcano.sh
@@ -174,6 +186,24 @@ rules:
     - list
     - patch
     - watch
+---
+# It only lets a question through the API server. Moorage then checks where the user may list pods.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: moorage-asker
+  labels:
+    app.kubernetes.io/name: moorage
+rules:
+  - apiGroups: [insight.moorage.dev]
+    resources: [events, explanation, history, nodes, overview, queues, usage, workloads]
+    verbs: [list]
+  - apiGroups: [insight.moorage.dev]
+    resources: [events]
+    verbs: [watch]
+  - apiGroups: [insight.moorage.dev]
+    resources: [whatif]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -189,6 +219,21 @@ subjects:
   - kind: ServiceAccount
     name: moorage
     namespace: "moorage-system"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: moorage-asker
+  labels:
+    app.kubernetes.io/name: moorage
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: moorage-asker
+subjects:
+  - apiGroup: rbac.authorization.k8s.io
+    kind: Group
+    name: system:authenticated
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -213,6 +258,23 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
   name: moorage-election
+subjects:
+  - kind: ServiceAccount
+    name: moorage
+    namespace: "moorage-system"
+---
+# For --api. This role is Kubernetes' own, and reads the one ConfigMap that says how to know the API server.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: moorage-authentication-reader
+  labels:
+    app.kubernetes.io/name: moorage
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: extension-apiserver-authentication-reader
 subjects:
   - kind: ServiceAccount
     name: moorage

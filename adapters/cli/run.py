@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import os
 import signal
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +30,7 @@ from moorage.core.control.replica import Replica, Surroundings
 from moorage.core.errors import MoorageError
 from moorage.core.model.objects import NAMESPACE
 from moorage.core.policy import Policy
-from moorage.core.ports import EventStore, Vitals, Watcher
+from moorage.core.ports import EventStore, Watcher
 from moorage.core.state import ClusterState
 
 log = logging.getLogger(__name__)
@@ -137,7 +136,7 @@ async def _serve(options: Options, policy: Policy, journal: Journal, data_dir: P
             )
         app = web.Application(handler_args={"max_field_size": _LONGEST_HEADER})
         if options.listen or options.api:
-            await stack.enter_async_context(_taking_questions(options, app, client, replica.vitals, data_dir))
+            await stack.enter_async_context(_taking_questions(options, app, client, lease, replica, data_dir))
         if options.listen:
             add_health(app, replica.lagging_kinds, webhook_is_ready, telemetry.scrape)
             log.info("listening", extra=await stack.enter_async_context(listening(app, *options.listen)))
@@ -147,10 +146,10 @@ async def _serve(options: Options, policy: Policy, journal: Journal, data_dir: P
 
 @asynccontextmanager
 async def _taking_questions(
-    options: Options, app: web.Application, client: Client, vitals: Callable[[], Vitals], data_dir: Path
+    options: Options, app: web.Application, client: Client, lease: Lease | None, replica: Replica, data_dir: Path
 ) -> AsyncIterator[None]:
-    """Give the application of `--listen` the page and the API."""
-    from moorage.adapters.http.access import is_loopback, open_to_this_machine
+    """Give the application of `--listen` the page and the API, and serve `--api`."""
+    from moorage.adapters.http.access import is_private, open_to_this_machine
     from moorage.adapters.http.api import add_api
     from moorage.adapters.http.desk import Desk
     from moorage.adapters.http.guard import Guard
@@ -163,14 +162,17 @@ async def _taking_questions(
         address = LogAddress(postgres=options.postgres, name=options.name)
     else:
         address = LogAddress(data_dir=str(data_dir))
-    # In a pod, a port-forward or a sidecar brings others to the loopback.
-    is_private = "KUBERNETES_SERVICE_HOST" not in os.environ and all(
-        is_loopback(host) for host, _ in filter(None, (options.listen, options.api, options.webhook))
-    )
-    guard = Guard(Reviews(client), lambda: vitals().state.objects(NAMESPACE.id))
+    hosts = [host for host, _ in filter(None, (options.listen, options.api, options.webhook))]
+    guard = Guard(Reviews(client), lambda: replica.vitals().state.objects(NAMESPACE.id))
     async with AsyncExitStack() as stack:
         consultant = await stack.enter_async_context(consulting(address))
-        desk = Desk(consultant.ask, lambda: vitals().log_failing)
+        desk = Desk(consultant.ask, lambda: replica.vitals().log_failing)
         add_page(app)
-        add_api(app, desk.ask, open_to_this_machine if is_private else guard.by_token)
+        add_api(app, desk.ask, open_to_this_machine if is_private(hosts) else guard.by_token)
+        if options.api:
+            from moorage.adapters.http.aggregated import serving_api
+
+            # A log in a database has the leader's decisions, whoever reads it.
+            relaying = None if options.postgres else lease
+            await stack.enter_async_context(serving_api(options.api, client, guard, desk, relaying, data_dir))
         yield

@@ -1,7 +1,8 @@
 """Who is asking, and what they may see."""
 
 import ipaddress
-from collections.abc import Awaitable, Callable
+import os
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from http import HTTPStatus
 
@@ -18,6 +19,11 @@ def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
+
+
+def is_private(listening_on: Iterable[str]) -> bool:
+    """Only then may identity be skipped. In a pod, a port-forward or a sidecar brings others to the loopback."""
+    return "KUBERNETES_SERVICE_HOST" not in os.environ and all(map(is_loopback, listening_on))
 
 
 def require_local_host(request: web.Request) -> None:

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 _WRITABLE, _RENEWAL, _ANSWER = 2 / 3, 2 / 15, 1 / 3
 _LOOK_SECONDS = 0.4
 _PARTING_SECONDS = 5.0
+# Where its holder takes the questions of the others.
+ADDRESS = "moorage.dev/api-address"
 
 Manifest = dict[str, Any]
 
@@ -30,6 +32,8 @@ class Lease(Election):
     def __init__(self, client: Client, fence: Fence, namespace: str, name: str, seconds: int) -> None:
         # A process that has been restarted is another holder, though its host is the same.
         self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        # As HOST:PORT. Each renewal publishes it.
+        self.address = ""
         self._client = client
         self._fence = fence
         self._namespace = namespace
@@ -44,6 +48,12 @@ class Lease(Election):
     @property
     def in_office(self) -> bool:
         return self._fence.is_open
+
+    def leaders_address(self) -> str:
+        """Return none unless another replica holds the lease."""
+        if self._known is None or self._free_in() <= 0:
+            return ""
+        return str(self._known["metadata"].get("annotations", {}).get(ADDRESS, ""))
 
     async def won(self) -> Term:
         while True:
@@ -127,7 +137,9 @@ class Lease(Election):
         began = time.monotonic()
         spec = lease.get("spec", {}) | changes | {"renewTime": timestamp(time.time(), "microseconds")}
         path = self._leases if method == "POST" else f"{self._leases}/{self._name}"
-        self._known = await self._request(method, path, lease | {"spec": spec})
+        annotations = {key: value for key, value in lease["metadata"].get("annotations", {}).items() if key != ADDRESS}
+        metadata = lease["metadata"] | {"annotations": annotations | ({ADDRESS: self.address} if self.address else {})}
+        self._known = await self._request(method, path, lease | {"metadata": metadata, "spec": spec})
         self._fence.open_until(began + _WRITABLE * self._seconds)
         self._complaint = ""
         return self._known

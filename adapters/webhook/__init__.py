@@ -1,1 +1,1 @@
-"""The admission and conversion webhooks: their server, its certificates, and their configuration."""
+"""The admission and conversion webhooks: their server and their configuration."""

@@ -13,6 +13,7 @@ from aiohttp import web
 
 from moorage.adapters.kubernetes.client import Client
 from moorage.adapters.listening import listening
+from moorage.adapters.tls.trust import Trust
 from moorage.adapters.webhook.address import CONVERT_PATH
 from moorage.adapters.webhook.callers import callers
 from moorage.adapters.webhook.configuration import names
@@ -20,13 +21,13 @@ from moorage.adapters.webhook.namespaces import Namespaces
 from moorage.adapters.webhook.owners import Owners
 from moorage.adapters.webhook.reviews import AdmissionRequest, UnreadableError, answer_admission, answer_conversion
 from moorage.adapters.webhook.steps import NamespaceLabels, ReadOwner, steps
-from moorage.adapters.webhook.trust import Trust
 from moorage.core.policy import Policy
 
 log = logging.getLogger(__name__)
 
 # The API server takes no object over 3 MiB, and an update brings two. A conversion can hold a whole list.
 LARGEST_ADMISSION, LARGEST_CONVERSION = 8 * 2**20, 32 * 2**20
+_IF_UNCALLED = "nothing calls the webhook yet; apply the output of `moorage webhooks`"
 
 
 @asynccontextmanager
@@ -34,7 +35,7 @@ async def serving_webhooks(
     host: str, port: int, client: Client, policy: Policy, scratch: Path
 ) -> AsyncIterator[Callable[[], bool]]:
     """Give the test of their readiness. They need nothing of the controller, whose first lists may need them."""
-    trust = Trust(client, callers(policy), scratch)
+    trust = Trust(client, callers(policy), scratch, _IF_UNCALLED)
     app = application(policy, Namespaces(client).labels, Owners(client).read)
     async with listening(app, host, port, trust.context) as address, asyncio.TaskGroup() as tasks:
         log.info("serving webhooks", extra=address)

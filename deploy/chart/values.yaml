@@ -45,6 +45,11 @@ webhook:
   # What `moorage webhooks` prints, for plugins that the chart does not know. Give it with --set-file.
   configuration: ""
 
+# Lets users ask questions through the API server, as `moorage explain` and `moorage dashboard` do.
+api:
+  enabled: true
+  port: 8443
+
 crds:
   # Queue and Pool.
   moorage: true

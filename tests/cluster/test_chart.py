@@ -18,6 +18,7 @@ from tests.support.webhook import CONFIGURATION, CRDS, attempt, dry_run, job
 
 QUEUES = collection("moorage.dev/v1alpha1", "Queue")
 DEPLOYMENT = f"{collection('apps/v1', 'Deployment', 'ops')}/moorage"
+API_SERVICE = f"{collection('apiregistration.k8s.io/v1', 'APIService')}/v1.insight.moorage.dev"
 EVERYTHING = {
     "serve": SYSTEMS,
     "shards": [{"name": "a100"}],
@@ -124,10 +125,13 @@ async def container_running(plane, admin, directory):
 
 
 async def bundles(admin):
-    """By the name of each webhook, and of a CRD that is converted."""
+    """By the name of each webhook, of a CRD that is converted, and of the API."""
     found = {each["name"]: each["clientConfig"] for each in (await admin.request("GET", CONFIGURATION))["webhooks"]}
     conversion = (await admin.request("GET", f"{CRDS}/workloads.kueue.x-k8s.io"))["spec"]["conversion"]
-    found |= {"workloads": conversion["webhook"]["clientConfig"]}
+    found |= {
+        "workloads": conversion["webhook"]["clientConfig"],
+        "api": (await admin.request("GET", API_SERVICE))["spec"],
+    }
     return {name: config.get("caBundle") for name, config in found.items()}
 
 
@@ -180,6 +184,8 @@ async def test_it_installs_schedules_upgrades_and_leaves_the_queues_behind(own_p
     assert [each["name"] for each in versions] == ["v1beta2"]
 
     await release("uninstall")
-    assert [await attempt(admin.request("GET", path)) for path in (CONFIGURATION, DEPLOYMENT)] == [None, None]
+    assert [await attempt(admin.request("GET", path)) for path in (CONFIGURATION, DEPLOYMENT, API_SERVICE)] == [
+        None
+    ] * 3
     for path in (f"{CRDS}/queues.moorage.dev", f"{QUEUES}/research", "/api/v1/namespaces/moorage-gpu-reservations"):
         assert "deletionTimestamp" not in (await admin.request("GET", path))["metadata"]

@@ -14,9 +14,11 @@ from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder
 from moorage.core.api import ALLOTTED, RESERVATIONS
 from tests.support.absurd import JSON, nested, tf_job
 from tests.support.actors import TF_JOBS, acting, kubelets, loose_crd
+from tests.support.helm import one, rendered
 from tests.support.kube import collection, eventually, pod_path
 from tests.support.kueue import VERSION, K, flavor, group, queue, thing
 from tests.support.proxy import refusal
+from tests.support.tenants import API_SERVICE
 from tests.support.webhook import CRDS, attempt, install_kueue_crds, put, service, webhook_called
 
 JOBS, WORKLOADS = collection("batch/v1", "Job", "default"), collection(VERSION, "Workload", "default")
@@ -246,3 +248,12 @@ async def test_it_goes_on_past_a_failure_and_loses_no_other_change(plane, kube, 
     assert [line.split(":")[1] for line in result.stderr.splitlines()] == [" Job default/a", " Job default/b"]
     assert await suspended(kube) == {"a", "b"}
     assert (await jobs(kube))["c"]["metadata"]["labels"]["note"] == "mine"
+
+
+async def test_the_api_service_goes_since_it_would_hold_up_the_deletion_of_namespaces(kube, release):
+    await kube.create(one(rendered(only=["api"]), "APIService", "v1.insight.moorage.dev"))
+    try:
+        assert actions(await release()) == {"APIService v1.insight.moorage.dev": "delete"}
+        assert await attempt(kube.request("GET", API_SERVICE)) is None
+    finally:
+        await attempt(kube.request("DELETE", API_SERVICE))

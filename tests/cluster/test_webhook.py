@@ -14,7 +14,7 @@ from cryptography import x509
 from moorage.adapters.kubernetes.client import connect
 from moorage.adapters.testing import OwnerBuilder, PodBuilder
 from moorage.adapters.testing.scenario import policy_with
-from moorage.adapters.webhook import trust
+from moorage.adapters.tls import trust
 from moorage.adapters.webhook.server import LARGEST_ADMISSION, serving_webhooks
 from tests.support.control_plane import free_port
 from tests.support.kube import KubeError, collection, eventually

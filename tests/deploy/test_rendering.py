@@ -123,7 +123,7 @@ def test_the_schema_knows_every_key_of_the_config():
         assert set(schema["properties"]) == set(struct.__struct_encode_fields__)
 
 
-def test_a_shard_has_its_own_pods_and_budget_and_no_part_in_the_webhook():
+def test_a_shard_has_its_own_pods_and_budget_and_no_part_in_the_webhook_or_the_api():
     shards = [{"name": "a100", "replicas": 3, "resources": {"limits": {"memory": "8Gi"}}}, {"name": "main"}]
     objects = rendered({"shards": shards, "serve": ["kai"], "delegate": ["volcano"], "nodePool": "tier in (a, b)"})
     pods = {name: pod(objects, name) for name in ("moorage", "moorage-a100", "moorage-main")}
@@ -134,15 +134,30 @@ def test_a_shard_has_its_own_pods_and_budget_and_no_part_in_the_webhook():
     for name, kind in ((name, kind) for name in pods for kind in ("Deployment", "PodDisruptionBudget")):
         assert selected(one(objects, kind, name)["spec"]["selector"]["matchLabels"]) == [name]
     assert selected(one(objects, "Service")["spec"]["selector"]) == ["moorage"]
+    assert selected(one(objects, "Service", "moorage-api")["spec"]["selector"]) == ["moorage"]
     assert selected(one(objects, "Service", "moorage-metrics")["spec"]["selector"]) == list(pods)
     assert [one(objects, "Deployment", name)["spec"]["replicas"] for name in pods] == [2, 3, 2]
     assert pods["moorage-a100"]["spec"]["containers"][0]["resources"] == shards[0]["resources"]
-    told = ("shard", "serve", "delegate", "webhook", "node_selector")
+    told = ("shard", "serve", "delegate", "webhook", "api", "node_selector")
     assert [[options[key] for key in told] for options in map(options_of, pods.values())] == [
-        ["", ("kai",), ("volcano",), ("", 9443), "tier in (a, b)"],
-        ["a100", (), (), None, "tier in (a, b)"],
-        ["main", (), (), None, "tier in (a, b)"],
+        ["", ("kai",), ("volcano",), ("", 9443), ("", 8443), "tier in (a, b)"],
+        ["a100", (), (), None, None, "tier in (a, b)"],
+        ["main", (), (), None, None, "tier in (a, b)"],
     ]
+
+
+def test_the_api_service_leads_to_the_port_of_the_api_unless_that_is_off():
+    objects = rendered({"api": {"port": 7443}}, "ops")
+    target = one(objects, "APIService", "v1.insight.moorage.dev")["spec"]["service"]
+    service = one(objects, "Service", target["name"])
+    (port,) = service["spec"]["ports"]
+    assert (service["metadata"]["namespace"], port["port"]) == (target["namespace"], target["port"])
+    assert {"name": port["targetPort"], "containerPort": 7443} in pod(objects)["spec"]["containers"][0]["ports"]
+    assert options_of(pod(objects))["api"] == ("", 7443)
+
+    without = rendered({"api": {"enabled": False}})
+    assert options_of(pod(without))["api"] is None
+    assert not re.search("insight|moorage-api|moorage-asker|authentication-reader", str(without))
 
 
 def test_each_replica_can_have_a_claim():
@@ -210,6 +225,8 @@ def test_the_alerts_and_the_dashboard_arrive_whole():
         ("storage: {storageClassName: fast}", "needs storage.persistent"),
         ("storage: {size: 1G}", "above config.log.maxSize"),
         ("webhook: {enabled: false, readyBeforeSync: true}", "need webhook.enabled"),
+        ("api: {port: 9443}", "must differ"),
+        ("api: {port: 8080}", "port"),
         ("webhook: {configuration: webhooks.yaml}", "what `moorage webhooks` prints"),
         (f"image: {{tag: '1', digest: 'sha256:{'0' * 64}'}}", "not both"),
     ],

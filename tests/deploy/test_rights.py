@@ -1,13 +1,18 @@
 """The chart's RBAC, held against what the policy does."""
 
 from itertools import product
+from typing import get_args
 
 import pytest
 
+from moorage.adapters.http.registration import REGISTRATION
+from moorage.adapters.insight.questions import GROUP, AnyQuestion, AskEvents, AskWhatIf
 from moorage.adapters.webhook.callers import callers
-from tests.support.helm import SYSTEMS, chosen_policy, rendered
+from tests.support.helm import SYSTEMS, chosen_policy, one, rendered
 
-BARE = {"webhook": {"enabled": False}}
+BARE = {"webhook": {"enabled": False}, "api": {"enabled": False}}
+FOR_USERS = ("moorage-submitter", "moorage-asker")
+REVIEWS = {("authentication.k8s.io", "tokenreviews", ""), ("authorization.k8s.io", "subjectaccessreviews", "")}
 
 
 def rights(values):
@@ -15,7 +20,7 @@ def rights(values):
     return {
         (role["metadata"].get("namespace", ""), *each)
         for role in rendered(values, "ops")
-        if role["kind"] in ("ClusterRole", "Role") and role["metadata"]["name"] != "moorage-submitter"
+        if role["kind"] in ("ClusterRole", "Role") and role["metadata"]["name"] not in FOR_USERS
         for rule in role["rules"]
         for each in product(rule["apiGroups"], rule["resources"], rule.get("resourceNames", [""]), rule["verbs"])
     }
@@ -51,7 +56,7 @@ def plain():
 )
 def test_it_may_watch_just_what_it_watches(values):
     policy, granted = chosen_policy(values), rights(values)
-    called = {subject(*each) for each in callers(policy) if "webhook" not in values}
+    called = {subject(each.kind, each.name) for each in (*callers(policy), REGISTRATION) if "webhook" not in values}
     watched = {subject(kind) for kind in policy.kinds.values()} | called
     assert allowing("list", granted) == allowing("watch", granted) == watched
     assert called <= allowing("patch", granted)
@@ -59,7 +64,7 @@ def test_it_may_watch_just_what_it_watches(values):
     assert {subject(each.kind) for each in policy.job_kinds.values() if each.suspend} <= allowing("update", granted)
     # So a dialect that is off has no right of any kind.
     unwatched = {(group, resource.partition("/")[0], name) for _, group, resource, name, _ in granted} - watched
-    assert unwatched == {("", "events", ""), ("coordination.k8s.io", "leases", "")}
+    assert unwatched == {("", "events", ""), ("coordination.k8s.io", "leases", ""), *(REVIEWS if called else ())}
 
 
 @pytest.mark.parametrize(
@@ -83,7 +88,8 @@ def test_what_is_switched_off_takes_its_rights_along(plain):
         ("moorage-gpu-reservations", "pods", "create"),
         ("", "nodes", "patch"),
         ("", "namespaces", "get"),
-        *(("", "mutatingwebhookconfigurations", verb) for verb in ("list", "patch", "watch")),
+        *product([""], ("mutatingwebhookconfigurations", "apiservices"), ("list", "patch", "watch")),
+        *product([""], ("tokenreviews", "subjectaccessreviews"), ["create"]),
     }
 
 
@@ -98,3 +104,10 @@ def test_it_makes_pods_and_leases_only_in_their_namespaces(plain):
 def test_a_plugin_can_be_given_more(plain):
     rule = {"apiGroups": ["example.com"], "resources": ["tariffs"], "verbs": ["list"]}
     assert rights({"rbac": {"extraRules": [rule]}}) ^ plain == {("", "example.com", "tariffs", "", "list")}
+
+
+def test_every_user_may_put_each_question_and_do_nothing_else():
+    rules = one(rendered(only=["rbac"]), "ClusterRole", "moorage-asker")["rules"]
+    granted = {each for rule in rules for each in product(rule["apiGroups"], rule["resources"], rule["verbs"])}
+    asked = {(GROUP, kind.resource, "create" if kind is AskWhatIf else "list") for kind in get_args(AnyQuestion)}
+    assert granted == {*asked, (GROUP, AskEvents.resource, "watch")}

@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 SERVICE_ACCOUNT = "system:serviceaccount:moorage-system:moorage"
+FRONT_PROXY = "front-proxy-client"
 
 
 def free_port():
@@ -99,6 +100,14 @@ class ControlPlane:
             f"--tls-private-key-file={here / 'server.pem'}",
             f"--token-auth-file={here / 'tokens.csv'}",
             f"--client-ca-file={self.ca}",
+            f"--requestheader-client-ca-file={here / 'proxy-ca.pem'}",
+            f"--requestheader-allowed-names={FRONT_PROXY}",
+            "--requestheader-username-headers=X-Remote-User",
+            "--requestheader-uid-headers=X-Remote-Uid",
+            "--requestheader-group-headers=X-Remote-Group",
+            "--requestheader-extra-headers-prefix=X-Remote-Extra-",
+            f"--proxy-client-cert-file={here / 'proxy.pem'}",
+            f"--proxy-client-key-file={here / 'proxy.pem'}",
             "--authorization-mode=RBAC",
             "--service-cluster-ip-range=10.0.0.0/24",
             "--service-account-issuer=https://kubernetes.default.svc",
@@ -148,6 +157,10 @@ class ControlPlane:
         self.authority = authority = trustme.CA()
         authority.cert_pem.write_to_path(self.ca)
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(self.directory / "server.pem")
+        self.proxy_authority = trustme.CA()
+        self.proxy_authority.cert_pem.write_to_path(self.directory / "proxy-ca.pem")
+        proxy = self.proxy_authority.issue_cert("proxy.invalid", common_name=FRONT_PROXY)
+        proxy.private_key_and_cert_chain_pem.write_to_path(self.directory / "proxy.pem")
         key = rsa.generate_private_key(public_exponent=65537, key_size=2048)
         pem = key.private_bytes(
             serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()

@@ -1,12 +1,13 @@
-"""Stops the API server from calling webhooks that nobody serves."""
+"""Stops the API server from calling webhooks, and an API, that nobody serves."""
 
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from moorage.adapters.cli.release.api import path
 from moorage.adapters.remote.connection import Connection
-from moorage.adapters.webhook.callers import Caller, Found
+from moorage.adapters.tls.callers import CRD, Caller, Found
 from moorage.core.errors import MoorageError
 from moorage.core.jobs.edits import Changed
 from moorage.core.leaving.steps import Step
@@ -16,10 +17,10 @@ from moorage.core.policy import Policy
 
 def for_caller(connection: Connection, caller: Caller, policy: Policy) -> Step | None:
     found = connection.find(path(caller.kind, name=caller.name))
-    if found is None or not _calls_us(found):
+    if found is None or not _calls_us(caller, found):
         return None
     target = Meta(name=caller.name, uid=found["metadata"]["uid"])
-    if "webhooks" in found:
+    if caller.kind is not CRD:
         return Step(caller.kind, target, "delete")
     watched = policy.kinds[f"{found['spec']['names']['kind']}.{found['spec']['group']}"].api_version.partition("/")[2]
     if older := sorted(set(found["status"]["storedVersions"]) - {watched}):
@@ -27,16 +28,16 @@ def for_caller(connection: Connection, caller: Caller, policy: Policy) -> Step |
             f"objects may be stored as {older[0]}, and would lose fields without a conversion; "
             "point spec.conversion at another webhook"
         )
-    return Step(caller.kind, target, f"stop converting, and serve {watched} alone", _stop_converting)
+    return Step(caller.kind, target, f"stop converting, and serve {watched} alone", partial(_stop_converting, caller))
 
 
-def _calls_us(manifest: dict[str, Any]) -> bool:
-    return any(msgspec.convert(manifest, Found).client_configs())
+def _calls_us(caller: Caller, manifest: dict[str, Any]) -> bool:
+    return any(caller.client_configs(msgspec.convert(manifest, Found)))
 
 
-def _stop_converting(crd: dict[str, Any]) -> Changed | None:
+def _stop_converting(caller: Caller, crd: dict[str, Any]) -> Changed | None:
     """Without a webhook the API server would only relabel an older version, and its renamed fields would be lost."""
-    if not _calls_us(crd):
+    if not _calls_us(caller, crd):
         return None
     crd["spec"]["conversion"] = {"strategy": "None"}
     for version in crd["spec"]["versions"]:

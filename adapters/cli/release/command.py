@@ -14,6 +14,7 @@ from moorage.adapters.cli.release.callers import for_caller
 from moorage.adapters.cli.release.leases import live_controllers
 from moorage.adapters.cli.release.survey import survey, systems_of
 from moorage.adapters.cli.text import complain, note
+from moorage.adapters.http.registration import REGISTRATION
 from moorage.adapters.registry import load_policy, without_systems
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.connection import Connection
@@ -85,7 +86,7 @@ def _refuse_if_alive(connection: Connection, *, dry_run: bool) -> None:
 
 
 def _for_callers(connection: Connection, whole: Policy, report: Report) -> Iterator[Step]:
-    for caller in callers(whole):
+    for caller in (*callers(whole), REGISTRATION):
         try:
             if step := for_caller(connection, caller, whole):
                 yield step

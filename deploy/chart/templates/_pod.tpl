@@ -1,7 +1,8 @@
 {{/* Takes the root, the shard and the labels that select its pods. */}}
 {{- define "moorage.pod" -}}
 {{- $v := .root.Values }}
-{{- $webhook := and $v.webhook.enabled (not .shard.name) -}}
+{{- $webhook := and $v.webhook.enabled (not .shard.name) }}
+{{- $api := and $v.api.enabled (not .shard.name) -}}
 metadata:
   labels: {{- merge dict .selector $v.podLabels | toYaml | nindent 4 }}
   annotations:
@@ -79,6 +80,9 @@ spec:
         {{- if $webhook }}
         - --webhook=:{{ $v.webhook.port }}
         {{- end }}
+        {{- if $api }}
+        - --api=:{{ $v.api.port }}
+        {{- end }}
       {{- if or $v.postgres.secretName $v.env }}
       env:
         {{- with $v.postgres.secretName }}
@@ -102,6 +106,10 @@ spec:
         - name: webhook
           containerPort: {{ $v.webhook.port }}
         {{- end }}
+        {{- if $api }}
+        - name: api
+          containerPort: {{ $v.api.port }}
+        {{- end }}
       startupProbe:
         httpGet: {path: /healthz, port: http}
         periodSeconds: 2
@@ -119,8 +127,8 @@ spec:
         periodSeconds: 5
         timeoutSeconds: 5
         failureThreshold: 12
-      {{- if $webhook }}
-      # The webhook fails closed, so it answers until the Service has stopped sending to it.
+      {{- if or $webhook $api }}
+      # It answers until the Services have stopped sending to it. The webhook fails closed.
       lifecycle:
         preStop:
           exec:

@@ -54,6 +54,9 @@
 {{- if and (not $v.webhook.enabled) (or $v.webhook.configuration $v.webhook.readyBeforeSync) }}
   {{- fail "webhook.configuration and webhook.readyBeforeSync need webhook.enabled" }}
 {{- end }}
+{{- if and $v.api.enabled $v.webhook.enabled (eq (int $v.api.port) (int $v.webhook.port)) }}
+  {{- fail "api.port and webhook.port must differ" }}
+{{- end }}
 {{- if and $v.image.tag $v.image.digest }}
   {{- fail "give image.tag or image.digest, not both" }}
 {{- end }}

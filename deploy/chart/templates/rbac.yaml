@@ -184,6 +184,20 @@ rules:
     verbs: [list, patch, watch]
   {{- end }}
   {{- end }}
+  {{- if .Values.api.enabled }}
+  # For the API, which checks who asks and what they may see.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  # For --api, which publishes its certificates.
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    resourceNames: [v1.insight.moorage.dev]
+    verbs: [list, patch, watch]
+  {{- end }}
   {{- with .Values.rbac.extraRules }}
   # For other plugins.
   {{- toYaml . | nindent 2 }}
@@ -225,3 +239,49 @@ subjects:
   - kind: ServiceAccount
     name: moorage
     namespace: {{ .Release.Namespace | quote }}
+{{- if .Values.api.enabled }}
+---
+# For --api. This role is Kubernetes' own, and reads the one ConfigMap that says how to know the API server.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "moorage.metadata" "moorage-authentication-reader" | nindent 2 }}
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: extension-apiserver-authentication-reader
+subjects:
+  - kind: ServiceAccount
+    name: moorage
+    namespace: {{ .Release.Namespace | quote }}
+---
+# It only lets a question through the API server. Moorage then checks where the user may list pods.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "moorage.metadata" "moorage-asker" | nindent 2 }}
+rules:
+  - apiGroups: [insight.moorage.dev]
+    resources: [events, explanation, history, nodes, overview, queues, usage, workloads]
+    verbs: [list]
+  - apiGroups: [insight.moorage.dev]
+    resources: [events]
+    verbs: [watch]
+  - apiGroups: [insight.moorage.dev]
+    resources: [whatif]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "moorage.metadata" "moorage-asker" | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: moorage-asker
+subjects:
+  - apiGroup: rbac.authorization.k8s.io
+    kind: Group
+    name: system:authenticated
+{{- end }}

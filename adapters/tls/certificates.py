@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import lru_cache
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -20,6 +21,8 @@ MOST_IN_A_BUNDLE = 32
 # The API server's clock may be behind ours.
 _BACKDATING = timedelta(hours=1)
 _PEM = serialization.Encoding.PEM
+# A standby is the leader's client.
+_USES = (ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH)
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Identity:
             .not_valid_after(now + lifetime)
             .add_extension(x509.SubjectAlternativeName(map(_alternative_name, sorted(hosts))), critical=False)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+            .add_extension(x509.ExtendedKeyUsage(_USES), critical=False)
             .sign(key, hashes.SHA256())
         )
         return cls(hosts, key, certificate)
@@ -70,6 +73,14 @@ def bundle_with(bundle: bytes, ours: Sequence[x509.Certificate], now: datetime) 
         return None
     kept = [*(each for each in valid if each not in ours), *ours][-MOST_IN_A_BUNDLE:]
     return b"".join(each.public_bytes(_PEM) for each in kept)
+
+
+@lru_cache(maxsize=1)
+def without_authorities(bundle: bytes) -> str:
+    """Return those that stand for one key each. An authority that somebody added may have signed for anybody."""
+    single = x509.BasicConstraints(ca=False, path_length=None)
+    kept = (each for each in _certificates(bundle) if any(part.value == single for part in each.extensions))
+    return b"".join(each.public_bytes(_PEM) for each in kept).decode()
 
 
 def _certificates(bundle: bytes) -> Iterator[x509.Certificate]:

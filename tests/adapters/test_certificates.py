@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
 
-from moorage.adapters.webhook.certificates import MOST_IN_A_BUNDLE, Identity, bundle_with
+from moorage.adapters.tls.certificates import MOST_IN_A_BUNDLE, Identity, bundle_with
 
 NOW, DAY = datetime(2030, 1, 1, tzinfo=UTC), timedelta(days=1)
 

@@ -15,8 +15,8 @@ from http import HTTPStatus
 from pathlib import Path
 
 from moorage.adapters.kubernetes.client import FAILURES, ApiError, Client, describe
-from moorage.adapters.webhook.callers import Caller, Found
-from moorage.adapters.webhook.certificates import Identity, bundle_with
+from moorage.adapters.tls.callers import Caller, ClientConfig, Found
+from moorage.adapters.tls.certificates import Identity, bundle_with
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +29,16 @@ _PAUSE_SECONDS = 0.2
 
 
 class Trust:
-    def __init__(self, client: Client, callers: Sequence[Caller], scratch: Path) -> None:
+    def __init__(self, client: Client, callers: Sequence[Caller], scratch: Path, if_uncalled: str) -> None:
         # It fails every handshake until a certificate has been published.
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.presented: Identity | None = None
         self._client = client
         self._callers = callers
         self._scratch = scratch
+        self._if_uncalled = if_uncalled
         self._found: dict[Caller, Found | None] = {}
         self._changed = asyncio.Event()
-        self._presented: Identity | None = None
         self._next: Identity | None = None
         self._next_published: datetime | None = None
         self._settled = False
@@ -45,6 +46,10 @@ class Trust:
     def is_ready(self) -> bool:
         """It has presented a published certificate, or has found that nothing calls it. An outage changes nothing."""
         return self._settled
+
+    def bundles(self) -> bytes:
+        """Return what the callers trust, which is the certificates of all the replicas."""
+        return b"".join(config.ca_bundle for config in self._client_configs())
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -63,24 +68,27 @@ class Trust:
         self._found[caller] = found
         self._changed.set()
 
+    def _client_configs(self) -> list[ClientConfig]:
+        return [config for each, found in self._found.items() if found for _, config in each.client_configs(found)]
+
     async def _tend(self, now: datetime) -> None:
-        calling = {caller: found for caller, found in self._found.items() if found and any(found.client_configs())}
-        hosts = frozenset(config.host for found in calling.values() for _, config in found.client_configs())
+        calling = {each: found for each, found in self._found.items() if found and any(each.client_configs(found))}
+        hosts = frozenset(config.host for config in self._client_configs())
         if not hosts:
             if not self._settled:
-                log.warning("nothing calls the webhook yet; apply the output of `moorage webhooks`")
+                log.warning(self._if_uncalled)
             self._settled = True
             return
-        newest = self._next or self._presented
+        newest = self._next or self.presented
         if newest is None or not hosts <= newest.hosts or newest.expiry - now < LIFETIME / 2:
             self._next, self._next_published = Identity.issue(hosts, now, LIFETIME), None
         published = await asyncio.gather(*(self._publish(caller, found, now) for caller, found in calling.items()))
         if self._next is None:
             return
         self._next_published = (self._next_published or now) if all(published) else None
-        if self._presented and self._presented.expiry > now and self._presented.hosts & hosts:
+        if self.presented and self.presented.expiry > now and self.presented.hosts & hosts:
             # The old one still serves somebody, so the new one waits until everybody trusts it.
-            patience = SPREADING if hosts <= self._presented.hosts else timedelta()
+            patience = SPREADING if hosts <= self.presented.hosts else timedelta()
             due = self._next_published is not None and now - self._next_published >= patience
         else:
             due = any(published)
@@ -88,10 +96,10 @@ class Trust:
             self._present(self._next)
 
     async def _publish(self, caller: Caller, found: Found, now: datetime) -> bool:
-        ours = [each.certificate for each in (self._presented, self._next) if each and each.expiry > now]
+        ours = [each.certificate for each in (self.presented, self._next) if each and each.expiry > now]
         bundles = {
             pointer: bundle
-            for pointer, config in found.client_configs()
+            for pointer, config in caller.client_configs(found)
             if (bundle := bundle_with(config.ca_bundle, ours, now))
         }
         if not bundles:
@@ -112,5 +120,5 @@ class Trust:
         except OSError as error:
             log.warning("cannot load the certificate", extra={"error": describe(error)})
             return
-        self._presented, self._next, self._settled = identity, None, True
+        self.presented, self._next, self._settled = identity, None, True
         log.info("certificate in use", extra={"hosts": sorted(identity.hosts), "expiry": identity.expiry.isoformat()})

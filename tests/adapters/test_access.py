@@ -1,0 +1,173 @@
+"""The gate and what it rests on, against a stand-in for the API server's reviews."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import trustme
+from aiohttp.test_utils import make_mocked_request
+from yarl import URL
+
+from moorage.adapters.http import recent
+from moorage.adapters.http.access import is_private
+from moorage.adapters.http.aggregated import _advertise
+from moorage.adapters.http.desk import Desk
+from moorage.adapters.http.front_proxy import Terms
+from moorage.adapters.http.guard import MOST_SURVEYED, Guard
+from moorage.adapters.http.recent import Recent
+from moorage.adapters.http.reviews import MOST_AT_ONCE, Reviews, User
+from moorage.adapters.insight.questions import AskEvents, AskNodes, AskUsage, AskWhatIf, RefusedError
+from moorage.adapters.kubernetes.client import ApiError
+from moorage.adapters.tls.certificates import Identity, bundle_with, without_authorities
+from moorage.core.sight import EVERYTHING, Sight
+
+ADA = User("ada", "7", ("staff",), {"example.com/scope": ["read"]})
+
+
+class Reviewer:
+    """It knows each token as Ada's, and lets anybody list pods in these namespaces."""
+
+    def __init__(self, *allowed, failure=None):
+        self.allowed, self.failure = allowed, failure
+        self.asked = []
+        self.under_way = self.most_under_way = 0
+
+    async def request(self, method, path, *, body):
+        self.asked.append(spec := msgspec.to_builtins(body["spec"]))
+        self.under_way += 1
+        self.most_under_way = max(self.most_under_way, self.under_way)
+        await asyncio.sleep(0)
+        self.under_way -= 1
+        if self.failure:
+            raise self.failure
+        if "token" in spec:
+            return msgspec.json.encode({"status": {"authenticated": True, "user": ADA}})
+        return msgspec.json.encode({"status": {"allowed": spec["resourceAttributes"]["namespace"] in self.allowed}})
+
+
+def guard(reviewer, namespaces=3):
+    return Guard(Reviews(reviewer), lambda: [f"n{index}" for index in range(namespaces)])
+
+
+def bearing(token):
+    return make_mocked_request("GET", "/", {"Authorization": f"Bearer {token}"})
+
+
+async def refusal(asking):
+    with pytest.raises(RefusedError) as refused:
+        await asking
+    return refused.value.status, str(refused.value)
+
+
+async def test_a_review_has_the_whole_user_and_one_is_enough_for_an_administrator():
+    reviewer = Reviewer("")
+    assert await guard(reviewer).by_token(bearing("t"), "n1") == EVERYTHING
+    pods = {"namespace": "", "verb": "list", "version": "v1", "resource": "pods"}
+    user = {"user": "ada", "uid": "7", "groups": ("staff",), "extra": {"example.com/scope": ["read"]}}
+    assert reviewer.asked == [{"token": "t"}, user | {"resourceAttributes": pods}]
+
+
+async def test_requests_share_their_reviews_but_users_who_differ_do_not():
+    reviewer = Reviewer("n0", "n2")
+    gate = guard(reviewer)
+    for _ in range(2):
+        sights = await asyncio.gather(*(gate.by_token(bearing("t"), "") for _ in range(20)))
+        assert (set(sights), len(reviewer.asked)) == ({Sight(frozenset(["n0", "n2"]))}, 5)
+    reviewer.allowed = ()
+    for other in ({"uid": "8"}, {"groups": ()}, {"extra": {}}):
+        assert (await refusal(gate.sight(msgspec.structs.replace(ADA, **other), "")))[0] == 403
+
+
+async def test_reviews_are_capped():
+    reviewer = Reviewer("n0")
+    gate = guard(reviewer, MOST_SURVEYED)
+    await asyncio.gather(*(gate.sight(User(f"user-{index}"), "") for index in range(12)))
+    assert reviewer.most_under_way == MOST_AT_ONCE
+
+
+async def test_among_many_namespaces_one_must_be_named():
+    reviewer = Reviewer("n0", "n2")
+    gate = guard(reviewer, MOST_SURVEYED + 1)
+    assert await gate.sight(ADA, "n2") == Sight(frozenset(["n2"]))
+    status, message = await refusal(gate.sight(ADA, ""))
+    assert (status, "name one" in message, len(reviewer.asked)) == (403, True, 2)
+
+
+async def test_nobody_is_told_that_they_have_no_rights_before_the_namespaces_are_known():
+    assert (await refusal(guard(Reviewer("n0"), 0).sight(ADA, "")))[0] == 503
+
+
+@pytest.mark.parametrize("failure", [ApiError(400, "cannot read hush"), ApiError(403, "hush"), TimeoutError()])
+async def test_a_review_that_fails_lets_nobody_in_and_quotes_no_token(failure, caplog):
+    gate = guard(Reviewer("", failure=failure))
+    refusals = [await refusal(gate.by_token(bearing("hush"), "")), await refusal(gate.sight(ADA, "n0"))]
+    assert [status for status, _ in refusals] == [503, 503]
+    assert len(caplog.records) == 2
+    assert "hush" not in str([refusals, *map(vars, caplog.records)])
+
+
+async def test_what_is_remembered_expires_and_is_bounded(monkeypatch):
+    monkeypatch.setattr(recent, "MOST_KEPT", 2)
+    now, fetched = 0, []
+    memory = Recent(10, lambda: now)
+
+    async def get(keys):
+        for key in keys:
+            await memory.get(key, lambda key=key: asyncio.sleep(0, fetched.append(key)))
+
+    await get("abacba")
+    now = 11
+    await get("a")
+    assert "".join(fetched) == "abcaa"
+
+
+async def test_one_who_gives_up_leaves_the_answer_to_the_others_and_a_crowd_is_turned_away(monkeypatch):
+    monkeypatch.setattr(recent, "MOST_UNDER_WAY", 1)
+    memory, answered = Recent(10), asyncio.Event()
+    impatient, patient = (asyncio.create_task(memory.get("a", answered.wait)) for _ in range(2))
+    await asyncio.sleep(0)
+    impatient.cancel()
+    assert (await refusal(memory.get("b", answered.wait)))[0] == 503
+    answered.set()
+    assert await patient
+
+
+def test_the_headers_are_those_that_the_api_server_names():
+    names = {"username-headers": '["Who"]', "group-headers": '["In"]', "extra-headers-prefix": '["More-"]'}
+    data = {f"requestheader-{key}": value for key, value in names.items()}
+    headers = {"X-Remote-User": "root", "X-Remote-Uid": "7", "who": "ada", "In": "staff"}
+    request = make_mocked_request("GET", "/", headers | {"More-Example.com%2Fscope": "read"})
+    assert Terms.of(data).user(request) == msgspec.structs.replace(ADA, uid="")
+    assert Terms.of(data | {"requestheader-uid-headers": '["X-Remote-Uid"]'}).user(request) == ADA
+
+
+def test_an_authority_in_the_bundle_makes_nobody_a_replica():
+    now = datetime.now(UTC)
+    ours = bundle_with(b"", [Identity.issue(frozenset(["a"]), now, timedelta(hours=1)).certificate], now)
+    assert without_authorities(trustme.CA().cert_pem.bytes() + ours) == ours.decode()
+
+
+@pytest.mark.parametrize("other", ["", "0.0.0.0", "::", "192.0.2.1", "localhost.example.com"])
+def test_one_listener_beyond_the_loopback_ends_privacy(other, monkeypatch):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    assert is_private(["127.0.0.1", "::1", "localhost"])
+    assert not is_private(["127.0.0.1", other])
+
+
+@pytest.mark.parametrize(("host", "address"), [("0.0.0.0", "127.0.0.1:8443"), ("::1", "[::1]:8443")])
+async def test_the_lease_gets_an_address_that_others_can_use(host, address, unused_udp_port):
+    lease = SimpleNamespace()
+    await _advertise(lease, URL(f"https://127.0.0.1:{unused_udp_port}"), host, 8443)
+    assert lease.address == address
+
+
+async def test_a_log_that_cannot_be_written_answers_only_about_the_past():
+    desk = Desk(lambda question, sight: asyncio.sleep(0, b"answer"), lambda: True)
+    past, future = (datetime.now(UTC) + timedelta(hours=hours) for hours in (-1, 1))
+    for question in (AskNodes(at=past), AskNodes(continue_="page"), AskUsage(until=past)):
+        assert await desk.ask(question, EVERYTHING) == b"answer"
+    for question in (AskNodes(), AskNodes(at=future), AskUsage(since=past), AskEvents(), AskWhatIf()):
+        status, message = await refusal(desk.ask(question, EVERYTHING))
+        assert (status, "cannot be written" in message) == (503, True)
