@@ -20,12 +20,23 @@ from moorage.core.fold import advance
 from moorage.core.model.pod import Cause
 from moorage.core.model.quantity import timestamp
 from moorage.core.planning.diagnosis import Diagnosis, Shortage
-from moorage.core.reasons import PREEMPTING, WAITING_FOR_GANG
+from moorage.core.reasons import (
+    INVALID_QUEUE,
+    INVALID_WORKLOAD,
+    NO_FLAVOR,
+    OVER_LIMIT,
+    PREEMPTING,
+    UNSCHEDULABLE,
+    WAITING_FOR_GANG,
+)
 
 _SUGGESTING_SECONDS = 2.0
 _MOST_OBJECTIONS = 20
 # A hold may have to lapse, and another to begin, before a workload has its reason.
 _MOST_DECISIONS = 4
+
+# A voter's objection is marked as stuck too, though it may pass as other work ends.
+_LASTING = (INVALID_QUEUE, INVALID_WORKLOAD, NO_FLAVOR, OVER_LIMIT, UNSCHEDULABLE)
 
 _FITS = Cause(UNTRIED, "it fits at present, and its turn has yet to come")
 _AHEAD = Forecast(None, "the scheduler is still working through those ahead of it")
@@ -64,7 +75,6 @@ def explain(standpoint: Standpoint, target: Target) -> Explanation:
     suggestions, complete = _suggest(standpoint, target, situation, diagnosis.shortages, goal)
     ahead = _look_ahead(standpoint, target, situation, diagnosis, goal)
     start = None if ahead.start is None else timestamp(ahead.start)
-    complete &= ahead.complete
     return replace(told, suggestions=suggestions, expected_start=start, outlook=ahead.outlook, complete=complete)
 
 
@@ -121,8 +131,7 @@ def _look_ahead(standpoint: Standpoint, target: Target, situation: Situation, fo
         return Forecast(None, "it depends on when the rest of its pods are created")
     if not (situation.pending or reason == STOPPING):
         return Forecast(None, "it is not up to Moorage")
-    ahead = forecast(standpoint, goal)
-    return NEEDS_A_CHANGE if ahead.start is None and ahead.complete and found.stuck else ahead
+    return NEEDS_A_CHANGE if found.stuck and reason in _LASTING else forecast(standpoint, goal)
 
 
 def _running(situation: Situation) -> str:

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from moorage.adapters.insight.goal import Goal
 from moorage.adapters.insight.standpoint import OutOfTimeError, Standpoint
-from moorage.core.state import ClusterState
 
-_SECONDS = 1.0
+_SECONDS = 2.0
 _ASSUMING = "if no new work arrives and all work runs to its time limit"
 
 
@@ -14,10 +13,12 @@ class Forecast(NamedTuple):
     start: float | None
     # What that assumes, or why it is unknown.
     outlook: str
-    complete: bool = True
 
 
 NEEDS_A_CHANGE = Forecast(None, "waiting alone will not start it")
+_BEHIND_ENDLESS_WORK = Forecast(
+    None, "it does not start when all work with a time limit has ended, and the rest has none"
+)
 
 
 def forecast(standpoint: Standpoint, goal: Goal) -> Forecast:
@@ -29,9 +30,7 @@ def forecast(standpoint: Standpoint, goal: Goal) -> Forecast:
         return _by_its_hold(standpoint, goal)
     if start is not None:
         return Forecast(start, _ASSUMING)
-    if not _has_endless_work(fork.state):
-        return NEEDS_A_CHANGE
-    return Forecast(None, "it needs room or quota that is used by work with no time limit")
+    return _BEHIND_ENDLESS_WORK if fork.state.loads else NEEDS_A_CHANGE
 
 
 def _by_its_hold(standpoint: Standpoint, goal: Goal) -> Forecast:
@@ -39,9 +38,5 @@ def _by_its_hold(standpoint: Standpoint, goal: Goal) -> Forecast:
     keys = (key for member in goal.members(state) for key in (member.workload_key, member.pod.key))
     hold = next(filter(None, (state.holds.get(key or "") for key in keys)), None)
     if hold and (start := standpoint.planner.expected_start(state, hold)) is not None:
-        return Forecast(start, "at the latest, since room is held for it", complete=False)
-    return Forecast(None, "too much comes before it to work through in the time that a question has", complete=False)
-
-
-def _has_endless_work(last: ClusterState) -> bool:
-    return bool(last.loads)
+        return Forecast(start, "at the latest, since room is held for it")
+    return Forecast(None, "too much comes before it to work through in the time that a question has")

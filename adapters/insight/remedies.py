@@ -8,7 +8,7 @@ from itertools import islice
 from msgspec.structs import asdict, replace
 
 from moorage.adapters.insight import amendments
-from moorage.adapters.insight.amendments import GANG_SIZE, HOSTNAME, QUEUE, TIME_LIMIT, TOPOLOGY, Action
+from moorage.adapters.insight.amendments import GANG_SIZE, QUEUE, TIME_LIMIT, TOPOLOGY, Action
 from moorage.adapters.insight.answers import Change, Suggestion
 from moorage.adapters.insight.goal import Goal
 from moorage.adapters.insight.situation import Situation, job_of
@@ -16,7 +16,7 @@ from moorage.adapters.insight.standpoint import Standpoint
 from moorage.adapters.insight.targets import Target
 from moorage.adapters.simulator.intake import PRIORITY_CLASS
 from moorage.core.errors import near_matches
-from moorage.core.model.gpus import cost_of
+from moorage.core.model.gpus import GPU_MODEL, cost_of
 from moorage.core.model.node import Node
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import format_amount, format_seconds
@@ -167,13 +167,14 @@ class Remedies:
         if self._shortages and (lifted := next(self._least(self._raised, _MOST_TIMES), None)):
             yield lifted
             return
-        first, most = self._raised(0), len(self._pods) + _MOST_TIMES
+        most = len(self._pods) + _MOST_TIMES
         for node in self._models():
-            if found := next(self._least(partial(_with_nodes, first, node.name), most), None):
-                yield found
+            plenty = _with_nodes([], node.name, most)
+            for *quota, _ in self._least(partial(self._raised, beside=plenty), _MOST_TIMES):
+                yield from self._least(partial(_with_nodes, quota, node.name), most)
                 return
 
-    def _raised(self, times: int) -> Changes:
+    def _raised(self, times: int, beside: Sequence[Change] = ()) -> Changes:
         own, changes = self._queues[0] if self._queues else None, {}
         for each in sorted(self._shortages, key=lambda each: each.short_by):
             (pool, resource), more = each.account, each.short_by + times * each.needed
@@ -185,20 +186,19 @@ class Remedies:
             changes[queue, each.account] = Change(
                 action=action, target=queue, resource=resource, pool=pool, value=value
             )
-        return list(changes.values())
+        return [*changes.values(), *beside]
 
     def _models(self) -> list[Node]:
         """Choose one node of each of the smallest types that could take its largest pod."""
-        types: dict[object, Node] = {}
-        for _, node in sorted(self._state.nodes.items(), reverse=True):
-            if not node.unschedulable:
-                labels = frozenset(each for each in node.labels.items() if each[0] != HOSTNAME)
-                types[frozenset(node.allocatable.items()), labels, node.taints] = node
         pod = max(self._pods, key=lambda pod: sorted(pod.requests.items(), reverse=True))
-        fitting = (node for node in types.values() if _could_take(node, pod))
-        return sorted(fitting, key=lambda node: (sorted(node.allocatable.items(), reverse=True), node.name))[
-            :_MOST_OF_A_KIND
-        ]
+        admission = self._queues[0].admission if self._queues else None
+        flavors = [flavor.labels for group in admission.groups for flavor in group.flavors] if admission else [{}]
+        types: dict[object, Node] = {}
+        for _, node in sorted(self._state.nodes.items()):
+            kind = (frozenset(node.allocatable.items()), node.labels.get(GPU_MODEL), node.taints)
+            if kind not in types and not node.unschedulable and _could_take(node, pod):
+                types |= {kind: node} if any(labels.items() <= node.labels.items() for labels in flavors) else {}
+        return sorted(types.values(), key=lambda node: sorted(node.allocatable.items(), reverse=True))[:_MOST_OF_A_KIND]
 
     def _uncordoning(self) -> Iterator[Changes]:
         cordoned = (node for _, node in sorted(self._state.nodes.items()) if node.unschedulable)

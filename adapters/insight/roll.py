@@ -1,12 +1,13 @@
 """Every workload with its situation, kept in step with whichever state it is given."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from sortedcontainers import SortedDict
 
 from moorage.adapters.insight.situation import NOT_SERVED, OTHER_SCHEDULER, Situation, situation_of
-from moorage.adapters.insight.targets import Target, key_of, target_of
+from moorage.adapters.insight.targets import Target, key_of, target_of, traced_to
+from moorage.core.jobs.claims import Reads
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import KUBE_SCHEDULER
 from moorage.core.policy import Policy
@@ -34,6 +35,8 @@ class Roll:
             pods = {key for kind, key in changes if kind in (POD.id, CAUSE)}
             members = filter(None, (each.members.get(key) for key in pods for each in (old, state)))
             keys = {*map(key_of, members), *(key for kind, key in changes if kind == JOB)}
+            claims = filter(None, (each.claims.get(key) for key in pods for each in (old, state)))
+            keys.update(job for claim in claims for job in self._jobs_in(claim.reads))
         for key in keys:
             if entry := self._entry(key, state):
                 self._entries[key] = entry
@@ -41,9 +44,16 @@ class Roll:
                 self._entries.pop(key, None)
         return self._entries.values()
 
+    def _jobs_in(self, reads: Reads) -> Iterator[str]:
+        kinds = self._policy.job_kinds
+        return (key.replace("/", f"/{kinds[kind].name}/", 1) for kind, key in reads if kind in kinds and "/" in key)
+
     def _entry(self, key: str, state: ClusterState) -> Entry | None:
         target = target_of(key, state)
         if target is None or any(key_of(member) != key for member in target.members[:1]):
+            return None
+        if not target.members and target.source and any(traced_to(target.source, state)):
+            # Its pods are listed under the group that they name.
             return None
         situation = situation_of(target, state, self._policy)
         # Others' work is listed only where it waits for a scheduler that may not be there.

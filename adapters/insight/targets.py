@@ -72,7 +72,8 @@ def find(asked: Ref, state: ClusterState, policy: Policy) -> Target | None:
             return target._replace(source=target.source or source)
         if source:
             ref = Ref(kind=kind, namespace=asked.namespace, name=asked.name)
-            return Target(ref, _by_name(_descendants(source, state, policy)), target and target.dossier, source)
+            members = _by_name(traced_to(source, state)) or _by_name(_descendants(source, state, policy))
+            return Target(ref, members, target and target.dossier, source)
     words = words_for(asked.kind)
     groups = (each for each in state.workloads if each.startswith(f"{asked.namespace}/") and each.endswith(asked.name))
     found = (each for each in groups if (ref := ref_of(each)).name == asked.name and ref.kind.lower() in words)
@@ -124,8 +125,14 @@ def object_kind(name: str, policy: Policy) -> Kind[Any] | None:
     return next((each.kind for each in policy.bookings.values() if each.group == name), None)
 
 
+def traced_to(source: Object[Any], state: ClusterState) -> Iterator[Member]:
+    """Yield the pods that looked it up, to find their job or their group."""
+    readers = state.readers.get((source.kind, source.key), ())
+    return (state.members[key] for key in readers if key in state.claims)
+
+
 def _descendants(source: Object[Any], state: ClusterState, policy: Policy) -> Iterator[Member]:
-    """The state traces no other scheduler's pod to its job, nor any pod to what is above its job."""
+    """The state does not trace another scheduler's pods."""
     lookup = Lookup(state.objects)
     for pod in (pod for pod in state.pods.values() if pod.namespace == source.namespace):
         line = ancestors(pod, policy, lookup)

@@ -8,6 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from moorage.core.control.crier import Crier
 from moorage.core.control.eviction import Eviction
 from moorage.core.control.intent import Intent
 from moorage.core.control.mirror import Mirror
@@ -52,6 +53,7 @@ class Dispatcher:
         self._mirror = mirror
         self._executor = executor
         self._workshop = Workshop(policy, recorder, mirror, executor) if executor else None
+        self._crier = Crier(recorder, executor) if executor else None
         # By workload, the decisions that are being prepared, in their order.
         self._preparing: dict[str, list[Intent]] = {}
         self._unsent: set[Binding] = set()
@@ -139,7 +141,10 @@ class Dispatcher:
     def _dispatch_wait(self, wait: Wait, now: float) -> None:
         level = logging.DEBUG if wait.review else logging.WARNING if wait.reason == SCHEDULER_ERROR else logging.INFO
         log.log(level, "waiting", extra={"workload": wait.workload, "reason": wait.reason, "detail": wait.message})
+        before = self._recorder.state
         self._record_and_report(wait, wait.pods, Cause(wait.reason, wait.message), now, announce=not wait.review)
+        if self._crier and self._recorder.state.jobs and not wait.review:
+            self._crier.cry(wait, before)
 
     def _record_and_report(
         self, event: Wait | BindFailed, pods: tuple[str, ...], cause: Cause, now: float, *, announce: bool
