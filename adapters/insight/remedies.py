@@ -65,7 +65,8 @@ class Remedies:
         )
         for search in (*own, self._queue_edits, self._more_quota_or_nodes, self._uncordoning):
             for changes in search():
-                evicts = self._evicts[tuple(changes)] or 0
+                evicts = self._evicts[tuple(changes)]
+                assert evicts is not None
                 yield Suggestion(message=", and ".join(map(_worded, changes)), changes=changes, evicts=evicts)
 
     def _works(self, changes: Changes) -> bool:
@@ -83,7 +84,7 @@ class Remedies:
     def _least(self, changes: Callable[[int], Changes], most: int) -> Iterator[Changes]:
         """Bisect for the first of so many steps that works, if the first or the last does."""
         low, high = 0, 0 if self._works(changes(0)) else most
-        if high and not self._works(changes(high)):
+        if not self._works(changes(high)):
             return
         while high - low > 1:
             middle = (low + high) // 2

@@ -14,7 +14,7 @@ from moorage.adapters.insight.questions import AskWhatIf, RefusedError
 from moorage.adapters.insight.roll import Entry, Roll
 from moorage.adapters.insight.standpoint import OutOfTimeError, Standpoint
 from moorage.adapters.insight.targets import key_of, ref_of
-from moorage.core.events import Admit, Bind, BindFailed, Evict, Record
+from moorage.core.events import Admit, Bind, Evict, Record
 from moorage.core.model.pod import Cause
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.workload import Member
@@ -44,6 +44,11 @@ class _Fate:
             "" if member.pod.gates else member.pod.node
         )
 
+    def withdraw(self, member: Member, time: float) -> bool:
+        """Say whether the pod was given its room only this instant, and so loses it before it has started."""
+        own = self.places if member.pod.expected else self.pods
+        return time == self.time and own.pop(member.pod.key, None) is not None
+
 
 class _Run:
     def __init__(self, standpoint: Standpoint, roll: Roll, proposal: Proposal | None) -> None:
@@ -70,11 +75,8 @@ class _Run:
                     self.starts[workload].note(after.members[key], record.time)
             case Evict(victims=victims):
                 for member in filter(None, (before.members.get(each.pod) for each in victims)):
-                    self.evictions[key_of(member)].note(member, record.time, Cause(event.ground, event.message))
-            case BindFailed(binding):
-                # It lost its room before it had started.
-                for fates in (self.starts, self.evictions):
-                    fates[key_of(before.members[binding.pod])].pods.pop(binding.pod, None)
+                    if not self.starts[key_of(member)].withdraw(member, record.time):
+                        self.evictions[key_of(member)].note(member, record.time, Cause(event.ground, event.message))
 
 
 def what_if(standpoint: Standpoint, roll: Roll, asked: AskWhatIf) -> Prediction:
