@@ -15,6 +15,10 @@ from moorage.core.sight import EVERYTHING, Sight
 Gate = Callable[[web.Request, str], Awaitable[Sight]]
 
 
+class NamespaceNeededError(RefusedError):
+    """The asker is known, but what they may see can be told only of a namespace that they name."""
+
+
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback

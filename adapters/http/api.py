@@ -8,7 +8,7 @@ from typing import Any, get_args
 import msgspec
 from aiohttp import web
 
-from moorage.adapters.http.access import Gate
+from moorage.adapters.http.access import Gate, NamespaceNeededError
 from moorage.adapters.http.stream import Ask, Streams
 from moorage.adapters.insight.questions import PREFIX, AnyQuestion, AskEvents, AskWhatIf, RefusedError
 from moorage.core.errors import FieldError
@@ -26,7 +26,12 @@ def add_api(app: web.Application, ask: Ask, gate: Gate) -> None:
 
     async def answer(kind: type[AnyQuestion], request: web.Request) -> web.StreamResponse:
         # Nothing is read for a stranger.
-        sight = await gate(request, request.query.get("namespace", ""))
+        try:
+            sight = await gate(request, request.query.get("namespace", ""))
+        except NamespaceNeededError:
+            # A what-if names it in its body.
+            if kind is not AskWhatIf:
+                raise
         question = await _question(kind, request)
         if isinstance(question, AskWhatIf):
             sight = await gate(request, question.namespace)

@@ -6,6 +6,7 @@ from http import HTTPStatus
 
 from aiohttp import web
 
+from moorage.adapters.http.access import NamespaceNeededError
 from moorage.adapters.http.reviews import Reviews, User
 from moorage.adapters.insight.questions import RefusedError
 from moorage.core.sight import EVERYTHING, Sight
@@ -44,9 +45,10 @@ class Guard:
             return Sight(named)
         if not known:
             raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, "Moorage has yet to list the namespaces; try again")
-        raise _forbidden(
-            user,
-            "in the whole cluster, which has too many namespaces to try each; name one, with --namespace or namespace=",
+        raise NamespaceNeededError(
+            HTTPStatus.FORBIDDEN,
+            f"the user {user.username!r} may not list pods in the whole cluster, which has too many namespaces to try "
+            "each; name one, with --namespace or namespace=",
         )
 
 

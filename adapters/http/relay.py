@@ -61,6 +61,7 @@ class Relay:
                 log.warning("cannot reach the leader; answering from this replica's log", extra=facts)
             return None
         self._complaint = ""
+        log.debug("question relayed", extra={"leader": address, "status": response.status})
         if refusal:
             raise RefusedError(response.status, refusal.message)
         return body

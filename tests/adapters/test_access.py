@@ -7,18 +7,20 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 import trustme
-from aiohttp.test_utils import make_mocked_request
+from aiohttp import web
+from aiohttp.test_utils import TestClient, TestServer, make_mocked_request
 from yarl import URL
 
 from moorage.adapters.http import recent
 from moorage.adapters.http.access import is_private
 from moorage.adapters.http.aggregated import _advertise
+from moorage.adapters.http.api import add_api
 from moorage.adapters.http.desk import Desk
 from moorage.adapters.http.front_proxy import Terms
 from moorage.adapters.http.guard import MOST_SURVEYED, Guard
 from moorage.adapters.http.recent import Recent
 from moorage.adapters.http.reviews import MOST_AT_ONCE, Reviews, User
-from moorage.adapters.insight.questions import AskEvents, AskNodes, AskUsage, AskWhatIf, RefusedError
+from moorage.adapters.insight.questions import PREFIX, AskEvents, AskNodes, AskUsage, AskWhatIf, RefusedError
 from moorage.adapters.kubernetes.client import ApiError
 from moorage.adapters.tls.certificates import Identity, bundle_with, without_authorities
 from moorage.core.sight import EVERYTHING, Sight
@@ -93,6 +95,15 @@ async def test_among_many_namespaces_one_must_be_named():
     assert await gate.sight(ADA, "n2") == Sight(frozenset(["n2"]))
     status, message = await refusal(gate.sight(ADA, ""))
     assert (status, "name one" in message, len(reviewer.asked)) == (403, True, 2)
+
+
+async def test_among_many_namespaces_a_what_if_names_one_in_its_body():
+    app, gate = web.Application(), guard(Reviewer("n2"), MOST_SURVEYED + 1)
+    add_api(app, lambda question, sight: asyncio.sleep(0, b"{}"), gate.by_token)
+    async with TestClient(TestServer(app), headers={"Authorization": "Bearer t"}) as client:
+        replies = [await client.post(f"{PREFIX}/whatif", json={"namespace": each}) for each in ("n2", "n1", "")]
+        replies.append(await client.get(f"{PREFIX}/nodes"))
+        assert [each.status for each in replies] == [200, 403, 403, 403]
 
 
 async def test_nobody_is_told_that_they_have_no_rights_before_the_namespaces_are_known():
