@@ -226,6 +226,14 @@ async def test_history_in_postgres_survives_a_failover_and_a_deposed_leader_adds
     deposed = await start(*BRIEF, "--postgres", url)
     await assert_unharmed(kube)
     successor = await start(*LONG, env={"MOORAGE_POSTGRES": url})
+
+    async def standby_knows_a_decision():
+        result = await asyncio.to_thread(moorage, "history", f"pod/{early}", "--server", server, "-n", "default")
+        assert result.returncode == 0, result.stderr
+        return "Placed" in result.stdout
+
+    early, server = min(await kube.nodes_of_pods()), f"127.0.0.1:{(await successor.says('listening'))['port']}"
+    await eventually(standby_knows_a_decision)
     deposed.process.send_signal(signal.SIGSTOP)
     await successor.says("leading")
     await kube.create(batch("late"))

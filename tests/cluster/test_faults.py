@@ -13,6 +13,7 @@ import pytest
 import yaml
 from aiohttp import web
 
+from moorage.adapters.insight.questions import PREFIX
 from moorage.adapters.kubernetes.client import ApiError, connect
 from moorage.adapters.testing import PodBuilder
 from tests.support.control_plane import write_kubeconfig
@@ -163,6 +164,8 @@ async def test_a_full_disk_costs_a_marked_gap_and_nothing_else(kube, start):
         await more_are_bound(kube, 4)
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (1, unlimited[1]))
         await scheduler.says(CANNOT_WRITE)
+        status, text = await scheduler.get(f"{PREFIX}/overview")
+        assert (status, "log cannot be written" in text) == (503, True)
         await more_are_bound(kube, 4)
         resource.prlimit(pid, resource.RLIMIT_FSIZE, unlimited)
         await scheduler.says("the log is written again")

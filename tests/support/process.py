@@ -70,10 +70,13 @@ class Running:
 
         return (await eventually(found))[-1]
 
-    async def status(self, path):
+    async def get(self, path):
         port = (await self.says("listening"))["port"]
         async with aiohttp.request("GET", f"http://127.0.0.1:{port}{path}") as response:
-            return response.status
+            return response.status, await response.text()
+
+    async def status(self, path):
+        return (await self.get(path))[0]
 
     async def ready(self, ready=True):
         async def answers():

@@ -64,6 +64,7 @@ class Site:
     def __init__(self, plane, kube, directory, session, stack):
         self.plane, self.kube, self.directory, self.session = plane, kube, directory, session
         self.api_server = Door(session, plane.url, plane.tls)
+        self.leader = self.standby = None
         self._stack = stack
 
     async def add(self, *objects):
@@ -85,6 +86,7 @@ class Site:
     async def tenant(self, namespace):
         """Return the token of one who may list pods there, as a member of a group."""
         await attempt(self.kube.create(thing("Namespace", namespace)))
+        self._stack.push_async_callback(self.remove, collection("v1", "Event", namespace))
         role = f"{namespace}-pod-lister"
         rules = [{"apiGroups": [""], "resources": ["pods"], "verbs": ["list"]}]
         await self.add(thing("ClusterRole", role, api_version=f"{RBAC}/v1", rules=rules))
@@ -134,6 +136,14 @@ class Site:
     async def point_at(self, process):
         await self.kube.patch(API_SERVICE, {"spec": {"service": {"port": await _api_port(process)}}})
 
+        async def arrives():
+            relayed = len(self.standby.logged("question relayed"))
+            reply = await self.api_server.ask(self.plane.admin_token, "overview")
+            by_standby = len(self.standby.logged("question relayed")) > relayed
+            return reply.status == 200 and by_standby == (process is self.standby)
+
+        await eventually(arrives)
+
     async def ask_until(self, status, door, *arguments, **options):
         async def answered():
             return (reply := await door.ask(*arguments, **options)).status == status and reply
@@ -151,4 +161,5 @@ async def building_site(plane, directory):
         site = Site(plane, kube, directory, session, stack)
         await site.remove(LEASE)
         stack.push_async_callback(site.remove, LEASE)
+        stack.push_async_callback(site.remove, collection("v1", "Event", "default"))
         yield site
