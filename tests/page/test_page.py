@@ -177,7 +177,9 @@ async def test_the_slider_takes_every_view_back(visit, lab):
 async def test_all_works_by_keyboard(visit, lab):
     page = await visit(lab)
     await expect(page.locator(WORKLOADS)).to_have_count(2)
+    await expect(page.locator(QUEUES)).to_have_count(4)
     await expect(page.locator(CURSOR)).to_be_attached()
+    await expect(page.get_by_role("slider")).to_be_enabled()
     await page.get_by_label("Resource").focus()
     await press(page, "Tab", "ArrowDown", "ArrowLeft")
     await expect(queue_row(page, "research")).to_be_focused()
