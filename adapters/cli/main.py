@@ -197,13 +197,27 @@ def demo(listen: tuple[str, int] | None, no_browser: bool) -> None:
 @click.option("--set-aside", type=click.IntRange(1, 9999), metavar="N", help="Read the Nth log that was set aside.")
 @click.option("--until", type=PointInLog(), help="A record's number, or a time such as 2026-03-01T09:30:00Z.")
 @click.option("--verify", is_flag=True, help="Plan every logged decision again, and fail if one differs.")
+@click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Instead, run the recorded arrivals again under this config, and compare.",
+)
 @output_option
 @why_option
-def replay(until: int | float | None, verify: bool, output: str, why: str | None, **source: Any) -> None:
-    """Show the cluster as the log has it, now or at a past point."""
+def replay(
+    until: int | float | None, verify: bool, config: Path | None, output: str, why: str | None, **source: Any
+) -> None:
+    """Show the cluster as the log has it, now or at a past point, or what another config would have made of it."""
+    if config and (verify or why):
+        raise click.UsageError("--config compares whole runs, so it cannot go with --verify or --why")
     from moorage.adapters.cli.replay import Source, replay
 
-    replay(Source(**source), until, verify=verify, output=output, why=why)
+    if config:
+        from moorage.adapters.cli.rerun import rerun
+
+        rerun(Source(**source), until, config, output)
+    else:
+        replay(Source(**source), until, verify=verify, output=output, why=why)
 
 
 @main.command()

@@ -56,10 +56,13 @@ class Source:
         return PostgresStore.for_reading(self.postgres, aside_name(name, self.set_aside) if self.set_aside else name)
 
 
+def point_of(until: int | float | None) -> Until:
+    return Until() if until is None else Until(seq=until) if isinstance(until, int) else Until(time=until)
+
+
 def replay(source: Source, until: int | float | None, *, verify: bool, output: str, why: str | None) -> None:
-    point = Until() if until is None else Until(seq=until) if isinstance(until, int) else Until(time=until)
     with source.open() as store:
-        history = Replay(store, partial(logged_policy, note=note, exact=verify), point)
+        history = Replay(store, partial(logged_policy, note=note, exact=verify), point_of(until))
         verification = history.verify() if verify else None
         state = history.state if verify else history.run()
         gaps = list(_gaps(store.gaps()))

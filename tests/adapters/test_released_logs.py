@@ -65,6 +65,14 @@ def test_it_folds_to_the_same_state(cli, version, how):
     assert [(hold["workload"], hold["expectedStart"]) for hold in state["holds"]] == holds
 
 
+def test_it_can_be_run_again(cli, version):
+    Path("c.yaml").write_text("{}")
+    comparison = json.loads(cli("replay", "--data-dir", ".", "--config", "c.yaml", "-o", "json").stdout)
+    recorded, rerun = (comparison[run]["total"] for run in ("recorded", "rerun"))
+    assert recorded["started"] > 0
+    assert all(rerun[field] == recorded[field] for field in ("started", "longestWait", "evictedPods", "waiting"))
+
+
 def test_a_controller_carries_on_from_it_in_the_current_format(cli, version, tmp_path):
     policy = default_policy()
     with SqliteStore.for_writing(tmp_path, LogConfig()) as store:

@@ -1,0 +1,26 @@
+"""The log of a simulation."""
+
+import math
+from types import SimpleNamespace
+
+from moorage.adapters.manifests import manifests_of
+from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.simulation import Simulation
+from moorage.adapters.testing.scenario import manifests
+from moorage.core.events import Started, Stopped
+from tests.support.scene import default_policy
+
+
+def simulated(*objects, policy=None, until=math.inf):
+    """With `until`, its controller stops then."""
+    policy = policy or default_policy()
+    simulation = Simulation(admit(manifests_of(manifests(objects), "test"), policy, lambda note: None), policy)
+    records = []
+    simulation.witness = SimpleNamespace(saw=lambda record, before, after: records.append(record))
+    simulation.record(Started(policy.record))
+    for _ in simulation.running(until):
+        pass
+    if until < math.inf:
+        simulation.now = until
+        simulation.record(Stopped())
+    return records
