@@ -21,6 +21,7 @@ from moorage.adapters.kubernetes.lease import Lease
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
 from moorage.adapters.kubernetes.watcher import KubernetesWatcher
 from moorage.adapters.listening import listening
+from moorage.adapters.memory import keep_trimming
 from moorage.adapters.registry import load_policy, without_systems
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.telemetry import Telemetry, log_as_json
@@ -141,6 +142,7 @@ async def _serve(options: Options, policy: Policy, journal: Journal, data_dir: P
             add_health(app, replica.lagging_kinds, webhook_is_ready, telemetry.scrape)
             log.info("listening", extra=await stack.enter_async_context(listening(app, *options.listen)))
         log.info("connecting", extra={"server": client.host, **({"identity": lease.identity} if lease else {})})
+        stack.callback(asyncio.create_task(keep_trimming()).cancel)
         await replica.run(stop)
 
 
@@ -151,10 +153,10 @@ async def _taking_questions(
     """Give the application of `--listen` the page and the API, and serve `--api`."""
     from moorage.adapters.http.access import is_private, open_to_this_machine
     from moorage.adapters.http.api import add_api
-    from moorage.adapters.http.desk import Desk
     from moorage.adapters.http.guard import Guard
     from moorage.adapters.http.page import add_page
     from moorage.adapters.http.reviews import Reviews
+    from moorage.adapters.http.switchboard import Switchboard
     from moorage.adapters.insight.consultant import consulting
     from moorage.adapters.insight.wire import LogAddress
 
@@ -166,13 +168,13 @@ async def _taking_questions(
     guard = Guard(Reviews(client), lambda: replica.vitals().state.objects(NAMESPACE.id))
     async with AsyncExitStack() as stack:
         consultant = await stack.enter_async_context(consulting(address))
-        desk = Desk(consultant.ask, lambda: replica.vitals().log_failing)
+        switchboard = Switchboard(consultant.ask, lambda: replica.vitals().log_failing)
         add_page(app)
-        add_api(app, desk.ask, open_to_this_machine if is_private(hosts) else guard.by_token)
+        add_api(app, switchboard.ask, open_to_this_machine if is_private(hosts) else guard.by_token)
         if options.api:
             from moorage.adapters.http.aggregated import serving_api
 
             # A log in a database has the leader's decisions, whoever reads it.
             relaying = None if options.postgres else lease
-            await stack.enter_async_context(serving_api(options.api, client, guard, desk, relaying, data_dir))
+            await stack.enter_async_context(serving_api(options.api, client, guard, switchboard, relaying, data_dir))
         yield

@@ -12,13 +12,13 @@ from aiohttp import web
 from yarl import URL
 
 from moorage.adapters.http.api import add_api
-from moorage.adapters.http.desk import Desk
 from moorage.adapters.http.discovery import add_discovery
 from moorage.adapters.http.front_proxy import FrontProxy
 from moorage.adapters.http.guard import Guard
 from moorage.adapters.http.handshakes import Handshakes
 from moorage.adapters.http.registration import REGISTRATION
 from moorage.adapters.http.relay import Relay, add_relayed
+from moorage.adapters.http.switchboard import Switchboard
 from moorage.adapters.kubernetes.client import Backoff, Client
 from moorage.adapters.kubernetes.lease import Lease
 from moorage.adapters.listening import listening
@@ -33,9 +33,9 @@ _MOST_HEADERS = 2048
 
 @asynccontextmanager
 async def serving_api(
-    place: tuple[str, int], client: Client, guard: Guard, desk: Desk, lease: Lease | None, scratch: Path
+    place: tuple[str, int], client: Client, guard: Guard, switchboard: Switchboard, lease: Lease | None, scratch: Path
 ) -> AsyncIterator[None]:
-    """With a lease, the desk of a standby relays to its holder."""
+    """With a lease, the switchboard of a standby relays to its holder."""
     proxy = FrontProxy()
     trust = Trust(client, [REGISTRATION], scratch, f"nothing calls --api yet; there is no {REGISTRATION}")
     handshakes = Handshakes(trust, proxy, scratch)
@@ -44,9 +44,9 @@ async def serving_api(
         return await guard.sight(handshakes.user(request), namespace)
 
     app = web.Application(handler_args={"max_headers": _MOST_HEADERS})
-    add_api(app, desk.ask, gate)
+    add_api(app, switchboard.ask, gate)
     add_discovery(app, handshakes.user)
-    add_relayed(app, desk.ask_here, handshakes)
+    add_relayed(app, switchboard.ask_here, handshakes)
     async with (
         aiohttp.ClientSession() as session,
         listening(app, *place, handshakes.context) as address,
@@ -55,7 +55,7 @@ async def serving_api(
         log.info("serving the aggregated API", extra=address)
         chores = [tasks.create_task(trust.run()), tasks.create_task(proxy.follow(client))]
         if lease:
-            desk.ask_leader = Relay(session, handshakes, lease.leaders_address).ask
+            switchboard.ask_leader = Relay(session, handshakes, lease.leaders_address).ask
             chores.append(tasks.create_task(_advertise(lease, URL(client.host), **address)))
         yield
         for chore in chores:

@@ -15,11 +15,11 @@ from moorage.adapters.http import recent
 from moorage.adapters.http.access import is_private
 from moorage.adapters.http.aggregated import _advertise
 from moorage.adapters.http.api import add_api
-from moorage.adapters.http.desk import Desk
 from moorage.adapters.http.front_proxy import Terms
 from moorage.adapters.http.guard import MOST_SURVEYED, Guard
 from moorage.adapters.http.recent import Recent
 from moorage.adapters.http.reviews import MOST_AT_ONCE, Reviews, User
+from moorage.adapters.http.switchboard import Switchboard
 from moorage.adapters.insight.questions import PREFIX, AskEvents, AskNodes, AskUsage, AskWhatIf, RefusedError
 from moorage.adapters.kubernetes.client import ApiError
 from moorage.adapters.tls.certificates import Identity, bundle_with, without_authorities
@@ -175,10 +175,10 @@ async def test_the_lease_gets_an_address_that_others_can_use(host, address, unus
 
 
 async def test_a_log_that_cannot_be_written_answers_only_about_the_past():
-    desk = Desk(lambda question, sight: asyncio.sleep(0, b"answer"), lambda: True)
+    switchboard = Switchboard(lambda question, sight: asyncio.sleep(0, b"answer"), lambda: True)
     past, future = (datetime.now(UTC) + timedelta(hours=hours) for hours in (-1, 1))
     for question in (AskNodes(at=past), AskNodes(continue_="page"), AskUsage(until=past)):
-        assert await desk.ask(question, EVERYTHING) == b"answer"
+        assert await switchboard.ask(question, EVERYTHING) == b"answer"
     for question in (AskNodes(), AskNodes(at=future), AskUsage(since=past), AskEvents(), AskWhatIf()):
-        status, message = await refusal(desk.ask(question, EVERYTHING))
+        status, message = await refusal(switchboard.ask(question, EVERYTHING))
         assert (status, "cannot be written" in message) == (503, True)

@@ -12,7 +12,7 @@ from moorage.core.sight import Sight
 AskLeader = Callable[[AnyQuestion, Sight], Awaitable[bytes | None]]
 
 
-class Desk:
+class Switchboard:
     def __init__(self, ask_log: Ask, log_is_failing: Callable[[], bool]) -> None:
         self.ask_leader: AskLeader | None = None
         self._ask_log = ask_log
