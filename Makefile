@@ -28,6 +28,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.backlog
 	$(BIN)/python -m benchmarks.admission
 	$(BIN)/python -m benchmarks.gangs
+	$(BIN)/python -m benchmarks.questions
 	$(BIN)/python -m benchmarks.failover --rounds 1
 	$(BIN)/python -m benchmarks.reclaim --rounds 1
 	$(BIN)/python -m benchmarks.backfill --seeds 1

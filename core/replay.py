@@ -53,21 +53,21 @@ class Replay:
 
     def run(self) -> ClusterState:
         """Fold from the nearest snapshot."""
-        for _ in self._records(start=self._starts()[-1]):
-            pass
+        for record in self._records(start=self._starts()[-1]):
+            self._fold(record)
         return self.state
 
     def catch_up(self) -> None:
         """Fold what has been written since, or from the last snapshot if some of that is gone."""
         following = next(self._store.records(after=self.state.seq), None)
         if self.state.seq and (following is None or following.seq == self.state.seq + 1):
-            for _ in self._records(start=0):
-                pass
+            for record in self._records(start=0):
+                self._fold(record)
         if not self.state.seq or self.state.seq < max((seq for seq, _ in self._store.checkpoints()), default=0):
             self.run()
 
-    def steps(self, since: float) -> Iterator[tuple[Record, ClusterState]]:
-        """Yield each record with the state before it, from the last snapshot by this time, or else the first.
+    def steps(self, since: float) -> Iterator[tuple[Record, ClusterState, ClusterState]]:
+        """Yield each record with the states round it, from the last snapshot by this time, or else the first.
 
         It goes on from the state that it has, unless that snapshot spares it much folding.
         """
@@ -75,20 +75,23 @@ class Replay:
         start = max((seq for seq in starts if times.get(seq, 0) <= since), default=starts[0])
         goes_on = self.state.seq >= max(starts[0], start - _CHEAPER_THAN_A_SNAPSHOT, 1)
         for record in self._records(start=0 if goes_on else start):
-            yield record, self.state
+            before = self.state
+            yield record, before, self._fold(record)
 
     def verify(self) -> Verification:
         """Fold all the history that is kept, and plan each decision again from the state before it."""
         result, planner, planned_under = Verification(), None, None
         for record in self._records(start=self._starts()[0]):
+            before = self.state
+            self._fold(record)
             if not isinstance(logged := record.event, Decision):
                 continue
             if planner is None or planned_under is not self.policy:
                 planner, planned_under = Planner(self.policy), self.policy
             if isinstance(logged, Wait) and logged.review:
-                replanned: Decision | None = planner.review(self.state, record.time, logged.pods[0])
+                replanned: Decision | None = planner.review(before, record.time, logged.pods[0])
             else:
-                replanned = planner.decide(self.state, record.time)
+                replanned = planner.decide(before, record.time)
             result.decisions += 1
             if replanned != logged:
                 result.mismatches.append(Mismatch(record, replanned))
@@ -107,7 +110,7 @@ class Replay:
         return starts or [0]
 
     def _records(self, start: int) -> Iterator[Record]:
-        """Yield each record while `self.state` is the state before it. With no snapshot to `start` from, it goes on."""
+        """Yield each record that is next to be folded. With no snapshot to `start` from, it goes on."""
         if start:
             self._restore(self._store.snapshot(start))
         for record in self._store.records(after=self.state.seq):
@@ -118,7 +121,10 @@ class Replay:
             if isinstance(record.event, Started):
                 self._change_policy(record.event.policy)
             yield record
-            self.state = apply(self.state, self.policy.typed_record(record), self.policy)
+
+    def _fold(self, record: Record) -> ClusterState:
+        self.state = apply(self.state, self.policy.typed_record(record), self.policy)
+        return self.state
 
     def _cross_gap(self, next_seq: int) -> None:
         if all(seq != next_seq - 1 for seq, _ in self._store.checkpoints()):

@@ -70,21 +70,23 @@ class Archive:
         return Past(self._following.state, self._following.policy)
 
     @property
+    def beginning(self) -> tuple[int, float]:
+        """The number and the time of the oldest state that it has. Before its first record, that is empty."""
+        first = next(self._store.records(after=0), None)
+        return (0, first.time) if first and first.seq == 1 else next(iter(self.checkpoints()), (0, 0.0))
+
+    @property
     def oldest(self) -> float:
-        first, checkpoints = next(self._store.records(after=0), None), self.checkpoints()
-        return checkpoints[0][1] if checkpoints and not (first and first.seq == 1) else first.time if first else 0.0
+        return self.beginning[1]
 
     def has(self, seq: int, time: float) -> bool:
         """Say whether this log, as far as it is kept, had this record at this time."""
         found = next(((each.seq, each.time) for each in self._store.search([""], seq - 1, seq)), None)
-        return any(each[0] == seq and abs(each[1] - time) < 1e-3 for each in ([found] if found else self.checkpoints()))
+        return any(each[0] == seq and abs(each[1] - time) < 1e-5 for each in ([found] if found else self.checkpoints()))
 
     def require(self, time: float) -> None:
         if time < self.oldest - 1e-3:
-            raise self.too_old()
-
-    def too_old(self) -> RefusedError:
-        return RefusedError(HTTPStatus.GONE, f"the log goes back only to {timestamp(self.oldest)}")
+            raise RefusedError(HTTPStatus.GONE, f"the log goes back only to {timestamp(self.oldest)}")
 
     def seq_before(self, time: float) -> int:
         """Return a record's number that is not after this time, or 0."""
@@ -104,9 +106,9 @@ class Archive:
         earlier = (each for each in self._remembered.values() if until.covers(each.state.seq, each.state.time))
         if nearest := max(earlier, key=lambda each: each.state.seq, default=None):
             replay.state, replay.policy = nearest
-        for record, before in replay.steps(math.inf):
+        for record, _, after in replay.steps(math.inf):
             if record.seq % _REMEMBER_EVERY == 0:
-                self.remember(Past(before, replay.policy))
+                self.remember(Past(after, replay.policy))
             yield
         self.remember(found := Past(replay.state, replay.policy))
         return found

@@ -10,7 +10,7 @@ from moorage.adapters.insight.roll import Entry
 from moorage.adapters.insight.standpoint import Standpoint
 from moorage.core.model.gpus import GPU, cost_of
 from moorage.core.model.quantity import timestamp
-from moorage.core.model.queue import CLUSTER
+from moorage.core.model.queue import CLUSTER, Account, Amounts
 from moorage.core.model.resources import total
 from moorage.core.planning.queues.info import QueueInfo
 from moorage.core.planning.view import View
@@ -93,7 +93,7 @@ def _with_descendants(queues: Iterable[QueueInfo]) -> Iterator[QueueInfo]:
 def _queue_row(queue: QueueInfo) -> QueueRow:
     spec, usage, pending = queue.spec, queue.usage, queue.pending
     # A queue that admits jobs has its own quota for its share, in each flavor.
-    share = queue.guarantee if spec.admission else queue.fair_share()
+    share = queue.guarantee if spec.admission else _share(queue)
     accounts = {*usage, *pending, *queue.guarantee, *spec.limit}
     accounts |= {account for account in share if account[0] == CLUSTER and account[1] in _HEADLINE}
     # Its usage in a pool matters only where it has quota there. Other accounts can be named after users.
@@ -103,7 +103,9 @@ def _queue_row(queue: QueueInfo) -> QueueRow:
             resource=resource,
             pool=pool,
             used=number(resource, usage.get(account := (pool, resource), 0)),
-            pending=number(resource, pending.get(account, 0)),
+            pending=number(
+                resource, pending.get((CLUSTER, resource) if _is_only_flavor(queue, account) else account, 0)
+            ),
             guarantee=number(resource, guaranteed := queue.guaranteed(account)),
             share=number(resource, guaranteed if spec.admission else share.get(account, 0)),
             limit=number(resource, spec.limit[account]) if account in spec.limit else None,
@@ -120,6 +122,19 @@ def _queue_row(queue: QueueInfo) -> QueueRow:
         waiting=queue.waiting,
         quotas=quotas,
     )
+
+
+def _share(queue: QueueInfo) -> Amounts:
+    """A tree with rules of its own takes what those give it."""
+    if not (queue.spec.apart and queue.children):
+        return queue.fair_share()
+    shares = [child.fair_share() for child in queue.children]
+    return {account: sum(each.get(account, 0) for each in shares) for account in set[Account]().union(*shares)}
+
+
+def _is_only_flavor(queue: QueueInfo, account: Account) -> bool:
+    """What waits has no flavor yet, unless there is but one."""
+    return bool(queue.spec.admission) and [each for each in queue.guarantee if each[1] == account[1]] == [account]
 
 
 def _workload_row(entry: Entry, place: int | None, standpoint: Standpoint) -> WorkloadRow:

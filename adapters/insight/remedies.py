@@ -27,7 +27,7 @@ from moorage.core.reasons import INVALID_QUEUE
 Changes = list[Change]
 
 _MOST_OF_A_KIND = 3
-# How many times its own need a limit may have to rise, since those ahead of it take what is added first.
+# Others that wait may take what is added first, so up to so many times its own need are tried.
 _MOST_TIMES = 64
 _STEPS = {"cpu": 100, "memory": 2**26, "ephemeral-storage": 2**30}
 # To ask for less than this part would be another job.
@@ -52,6 +52,7 @@ class Remedies:
         self._pods = waiting or [role.template for role in (job.roles if job else ())]
         path = [each for each in standpoint.planner.view(self._state).queues() if each.spec.name == situation.queue]
         self._queues: list[Queue] = [each.spec for each in path[0].path] if path else []
+        self._most_times = min(_MOST_TIMES, max(len(self._state.causes) - len(waiting), 0))
         self._evicts: dict[tuple[Change, ...], int | None] = {}
 
     def each(self) -> Iterator[Suggestion]:
@@ -161,17 +162,17 @@ class Remedies:
         ]:
             yield from filter(self._works, [closed])
         for name, most in ((each.name, each.max_running) for each in self._queues if each.max_running is not None):
-            yield from self._least(partial(_more_running, name, most), _MOST_TIMES)
+            yield from self._least(partial(_more_running, name, most), self._most_times)
 
     def _more_quota_or_nodes(self) -> Iterator[Changes]:
         """Where a limit binds, nodes are sought only if lifting that is not enough."""
-        if self._shortages and (lifted := next(self._least(self._raised, _MOST_TIMES), None)):
+        if self._shortages and (lifted := next(self._least(self._raised, self._most_times), None)):
             yield lifted
             return
-        most = len(self._pods) + _MOST_TIMES
+        most = len(self._pods) + self._most_times
         for node in self._models():
             plenty = _with_nodes([], node.name, most)
-            for *quota, _ in self._least(partial(self._raised, beside=plenty), _MOST_TIMES):
+            for *quota, _ in self._least(partial(self._raised, beside=plenty), self._most_times):
                 yield from self._least(partial(_with_nodes, quota, node.name), most)
                 return
 

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from moorage.adapters.insight.answers import Answer, Usage
 from moorage.adapters.insight.meter import Meter
@@ -10,11 +10,9 @@ from moorage.adapters.insight.rerun_reader import Reader
 from moorage.adapters.insight.rerun_script import Applicant
 from moorage.adapters.insight.rerun_stage import Stage
 from moorage.core.errors import MoorageError
-from moorage.core.events import Decision, PolicyRecord, Record, Started
-from moorage.core.fold import apply
+from moorage.core.events import Decision, PolicyRecord, Started
 from moorage.core.policy import Policy
 from moorage.core.replay import Replay
-from moorage.core.state import ClusterState
 
 _USUAL_GRACE = 30.0
 
@@ -41,7 +39,7 @@ def compare(history: Replay, alternative_to: Callable[[Policy], Policy]) -> Comp
     witnesses: tuple[Meter, Reader] | None = None
     policies: list[PolicyRecord] = []
     from_nothing = None
-    for record, before, after in _steps(history):
+    for record, before, after in history.steps(-math.inf):
         from_nothing = before.seq == 0 if from_nothing is None else from_nothing
         # Until its first decision, a new log only lists what was there before it.
         if witnesses is None and (isinstance(record.event, Decision) or not from_nothing):
@@ -67,17 +65,3 @@ def compare(history: Replay, alternative_to: Callable[[Policy], Policy]) -> Comp
         grace_seconds=grace,
         policies=len(policies),
     )
-
-
-def _steps(history: Replay) -> Iterator[tuple[Record, ClusterState, ClusterState]]:
-    """Yield each record that is kept, with the states before and after it."""
-    last: tuple[Record, ClusterState, Policy] | None = None
-    for record, state in history.steps(-math.inf):
-        if last:
-            earlier, before, policy = last
-            # Across a gap, the next state is a snapshot's.
-            follows = state.seq == earlier.seq
-            yield earlier, before, state if follows else apply(before, policy.typed_record(earlier), policy)
-        last = record, state, history.policy
-    if last:
-        yield last[0], last[1], history.state

@@ -15,14 +15,11 @@ def usage(archive: Archive, asked: AskUsage, now: float) -> Reading[Usage]:
     archive.require(since)
     if until < since:
         raise RefusedError(HTTPStatus.BAD_REQUEST, "the period ends before it begins")
+    first, oldest = archive.beginning
     replay = Replay(archive, policy_of, Until(time=until))
-    replay.state, replay.policy = yield from archive.past(Until(time=since))
-    meter, last = Meter(replay.state, since), None
-    for record, before in replay.steps(since):
-        if last:
-            meter.saw(*last, before)
-        last = record, before
+    replay.state, replay.policy = yield from archive.past(Until(time=since) if since > oldest else Until(seq=first))
+    meter = Meter(replay.state, since)
+    for step in replay.steps(max(since, oldest)):
+        meter.saw(*step)
         yield
-    if last:
-        meter.saw(*last, replay.state)
-    return meter.usage(replay.state, until)
+    return meter.usage(replay.state, until, next(archive.records(after=replay.state.seq), None))

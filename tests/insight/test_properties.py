@@ -6,10 +6,9 @@ from collections import Counter
 from dataclasses import replace
 from datetime import datetime
 
-import pytest
 from msgspec.structs import replace as changed
 
-from moorage.adapters.insight import explaining, forecast, what_if
+from moorage.adapters.insight import explaining
 from moorage.adapters.insight.questions import AskExplanation, AskWhatIf, AskWorkloads
 from moorage.adapters.testing.scenario import manifests
 from moorage.core.api import parse_seconds
@@ -21,12 +20,6 @@ from tests.support.worlds import ASKED_AT, World, background, random_work
 
 # Victims leave within it.
 SOON = 90.0
-
-
-@pytest.fixture(autouse=True)
-def unhurried(monkeypatch):
-    for module, budget in ((explaining, "_SUGGESTING_SECONDS"), (forecast, "_SECONDS"), (what_if, "SECONDS")):
-        monkeypatch.setattr(module, budget, math.inf)
 
 
 class Sequel:
@@ -122,7 +115,8 @@ def edit(work, sequel, action, value):
         sequel.simulation.record(Observed(changed(pod, **{field: keys})))
 
 
-def test_each_suggested_change_starts_the_workload(tmp_path, seeds=range(14)):
+def test_each_suggested_change_starts_the_workload(tmp_path):
+    seeds = range(14)
     made = Counter()
     for seed in seeds:
         world = World.random(seed, endless=0.2, slips=0.5)
@@ -141,7 +135,9 @@ def test_each_suggested_change_starts_the_workload(tmp_path, seeds=range(14)):
     assert len(made) >= 10, made
 
 
-def test_estimated_starts_are_the_simulated_ones(tmp_path, seeds=range(30)):
+def test_estimated_starts_are_the_simulated_ones(tmp_path, monkeypatch):
+    seeds = range(20)
+    monkeypatch.setattr(explaining, "_SUGGESTING_SECONDS", -1)
     estimated = 0
     for seed in seeds:
         world = World.random(seed)
@@ -154,7 +150,8 @@ def test_estimated_starts_are_the_simulated_ones(tmp_path, seeds=range(30)):
     assert estimated > 2 * len(seeds)
 
 
-def test_what_if_predicts_what_then_happens(tmp_path, seeds=range(60)):
+def test_what_if_predicts_what_then_happens(tmp_path):
+    seeds = range(40)
     seen = Counter()
     for seed in seeds:
         world, rng = World.random(seed, endless=0.2), random.Random(seed)

@@ -61,7 +61,11 @@ class Work:
         else:
             job = JobBuilder(self.name).parallelism(self.pods).completions(self.pods)
         job = job.requests(cpu=self.cpu, gpus=self.gpus)
-        job = job.template({"spec": {"tolerations": [{"key": "special", "operator": "Exists"}]}}) if self.tolerates else job
+        job = (
+            job.template({"spec": {"tolerations": [{"key": "special", "operator": "Exists"}]}})
+            if self.tolerates
+            else job
+        )
         if self.style == "kueue":
             return job.queue(self.queue)
         job = job.suspend(False).scheduler().moorage_queue(self.queue)

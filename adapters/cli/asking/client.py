@@ -29,6 +29,7 @@ class Client:
         self.namespace = namespace
         self._connection = connection
         self._direct = direct
+        self._is_confined = False
 
     def ask(self, question: Question, answer: type[T]) -> T:
         """Ask again for as long as the log is still being read, and a few times while the controller is busy."""
@@ -45,6 +46,18 @@ class Client:
                 time.sleep(1)
 
     def send(self, question: Question) -> dict[str, Any]:
+        """In a cluster of many namespaces, one who may not see them all must name one."""
+        if not (question.namespace or self._is_confined):
+            try:
+                return self._send(question)
+            except RemoteError as error:
+                if error.status != HTTPStatus.FORBIDDEN:
+                    raise
+        found = self._send(replace(question, namespace=question.namespace or self.namespace))
+        self._is_confined |= not question.namespace
+        return found
+
+    def _send(self, question: Question) -> dict[str, Any]:
         fields, path = msgspec.to_builtins(question), f"{PREFIX}/{question.resource}"
         query = {name: str(value) for name, value in fields.items() if value is not None and name != "type"}
         try:

@@ -1,12 +1,8 @@
 """Serves the dashboard on the demo's cluster, from a log that is written as a controller's is."""
 
 import asyncio
-import os
 import signal
-import sys
-import threading
 import time
-import webbrowser
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +10,7 @@ from tempfile import TemporaryDirectory
 import click
 from aiohttp import web
 
+from moorage.adapters.cli.browsing import open_browser, url_of
 from moorage.adapters.cli.demo.life import HOUR, MINUTE, DemoCluster
 from moorage.adapters.cli.demo.work import BUSTLE, STREAMS
 from moorage.adapters.http.access import is_loopback, open_to_this_machine
@@ -39,7 +36,7 @@ _TICK_SECONDS = 0.25
 _LEAP_SECONDS = 97
 
 
-class Chronicle:
+class LoggedCluster:
     """The demo's cluster, and its log."""
 
     def __init__(self, store: EventStore, present: float) -> None:
@@ -97,18 +94,15 @@ async def _serve(listen: tuple[str, int] | None, *, browser: bool) -> None:
         asyncio.get_running_loop().add_signal_handler(each, lambda: task.cancelling() or task.cancel())
     async with AsyncExitStack() as stack:
         directory = stack.enter_context(TemporaryDirectory(prefix="moorage-demo-"))
-        chronicle = Chronicle(stack.enter_context(SqliteStore.for_writing(Path(directory), _LIMITS)), time.time())
+        logged = LoggedCluster(stack.enter_context(SqliteStore.for_writing(Path(directory), _LIMITS)), time.time())
         address = LogAddress(data_dir=directory)
-        consultant = await stack.enter_async_context(consulting(address, lambda: chronicle.reached))
+        consultant = await stack.enter_async_context(consulting(address, lambda: logged.reached))
 
         async def listen_on(host: str, port: int) -> str:
             app = web.Application()
             add_api(app, consultant.ask, open_to_this_machine)
             add_page(app)
-            got = await stack.enter_async_context(listening(app, host, port))
-            return (
-                f"http://[{got['host']}]:{got['port']}" if ":" in got["host"] else f"http://{got['host']}:{got['port']}"
-            )
+            return url_of(await stack.enter_async_context(listening(app, host, port)))
 
         try:
             url = await listen_on(*listen or (_HOST, _PORT))
@@ -119,17 +113,11 @@ async def _serve(listen: tuple[str, int] | None, *, browser: bool) -> None:
         click.echo(
             "Simulating the last hour on a cluster that Volcano, KAI, YuniKorn and Kueue jobs share...", err=True
         )
-        await chronicle.catch_up(time.time())
+        await logged.catch_up(time.time())
         click.echo(f"The dashboard is at {url}/")
         click.echo(f"Or ask from another terminal: moorage queues --server {url}\nCtrl-C stops it.", err=True)
-        if browser and sys.stdout.isatty() and _has_display():
-            # Some browsers' launchers do not return until the browser ends.
-            threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+        if browser:
+            open_browser(url)
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            await chronicle.catch_up(time.time())
-
-
-def _has_display() -> bool:
-    """Without one, `webbrowser` would take over the terminal with a text browser."""
-    return sys.platform == "darwin" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+            await logged.catch_up(time.time())
