@@ -77,7 +77,7 @@ def moorage_asked_by(askers: Askers | None):
 
 
 @click.command()
-@click.option("--nodes", "node_count", default=1000, show_default=True)
+@click.option("--nodes", "node_count", default=1500, show_default=True)
 @click.option("--pods", "pod_count", default=10_000, show_default=True)
 @click.option("--rounds", default=1, show_default=True, help="Figures are medians over the rounds.")
 def main(node_count: int, pod_count: int, rounds: int) -> None:
