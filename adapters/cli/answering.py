@@ -16,13 +16,14 @@ from moorage.adapters.telemetry.logs import log_as_json
 
 log = logging.getLogger("moorage.answering")
 
-# Where it competes with scheduling for a core, it gets a tenth.
-_NICENESS = 10
+# It takes what scheduling leaves of the cores, and little more.
+_NICENESS = 19
 
 
 def answer(requests: BinaryIO, replies: BinaryIO) -> None:
     address = msgspec.msgpack.decode(_read(requests), type=LogAddress)
     desk = Desk(address)
+    gc.freeze()
     while encoded := _read(requests):
         try:
             reply = desk.reply(msgspec.msgpack.decode(encoded, type=Request))

@@ -122,6 +122,9 @@ class Archive:
     def search(self, texts: Collection[str], after: int, last: int) -> list[Record]:
         return self._store.search(texts, after, last)
 
+    def gaps(self) -> list[Record]:
+        return self._store.gaps()
+
     def checkpoints(self) -> list[tuple[int, float]]:
         return self._store.checkpoints()
 

@@ -12,7 +12,6 @@ from moorage.adapters.insight.answers import Happening, Ref, State
 from moorage.adapters.insight.archive import Archive, Reading
 from moorage.adapters.insight.happenings import happening, of_cluster, of_decision
 from moorage.adapters.insight.targets import LONE_POD, ref_of
-from moorage.adapters.stores.encoding import GAP_PREFIX
 from moorage.core.events import Admit, Bind, BindFailed, Decision, Deleted, Evict, Gap, Held, Observed, Record, Wait
 from moorage.core.model.objects import POD, Object
 from moorage.core.model.pod import Pod
@@ -49,6 +48,8 @@ class Chronicle:
             while not (texts := self._texts()) <= sought:
                 records, sought = archive.search(texts, after, last), sought | texts
                 self._known.update(key for record in records for key in self._pods_in(record))
+            gaps = {gap.seq: gap for gap in archive.gaps() if after < gap.seq <= last}
+            records = [each for _, each in sorted((gaps | {record.seq: record for record in records}).items())]
             # Another reading of it may have overtaken this one.
             for record in (record for record in records if record.seq > self._read):
                 self._take(record)
@@ -59,7 +60,7 @@ class Chronicle:
         name = self.about.name
         others = sorted({own for key in self._known if name not in (own := key.partition("/")[2])})
         names = [name, *(others if len(others) <= _MOST_TEXTS else [commonprefix(others)])]
-        return {GAP_PREFIX, *(msgspec.json.encode(each).decode()[1:-1] for each in names)}
+        return {msgspec.json.encode(each).decode()[1:-1] for each in names}
 
     def _is_its(self, workload: str) -> bool:
         ref, name = ref_of(workload), self.about.name

@@ -33,7 +33,6 @@ from moorage.adapters.insight.roll import Roll
 from moorage.adapters.insight.standpoint import PacedPlanner, Standpoint
 from moorage.adapters.insight.targets import find, not_found
 from moorage.adapters.insight.usage import usage
-from moorage.adapters.insight.what_if import what_if
 from moorage.adapters.insight.wire import LogAddress, Reply, Request
 from moorage.core.errors import MoorageError
 from moorage.core.model.quantity import timestamp
@@ -115,6 +114,9 @@ class Desk:
             case AskWorkloads():
                 return listings.workloads(standpoint, memos.roll.entries(past.state), asked)
             case AskWhatIf():
+                # It brings in Kubernetes' schema, which takes longer than all else here.
+                from moorage.adapters.insight.what_if import what_if
+
                 return what_if(standpoint, memos.roll, asked)
             case AskHistory():
                 return (yield from self._history(asked, standpoint))

@@ -59,15 +59,15 @@ def explain(standpoint: Standpoint, target: Target) -> Explanation:
     )
     if not situation.waits:
         return told
-    line = planner.lines(state, standpoint.now, situation.queue).get(situation.queue, [])
     key = situation.pending.workload_key if situation.pending else None
+    place, waiting = planner.place_of(state, standpoint.now, key or "") or (None, 0)
     told = replace(
         told,
         shortages=list(map(_shortage, diagnosis.shortages)),
         objections=_objections(diagnosis),
         nodes=len(state.nodes),
-        place=line.index(key) + 1 if key and key in line else None,
-        waiting_in_queue=len(line),
+        place=place,
+        waiting_in_queue=waiting,
     )
     if cause is _FITS:
         return replace(told, outlook=_AHEAD.outlook)

@@ -54,8 +54,7 @@ def workloads(standpoint: Standpoint, entries: Iterable[Entry], asked: AskWorklo
     hidden, sought = 0 if asked.search else len(matching) - len(seen), asked.search.lower()
     if sought:
         seen = [each for each in seen if sought in f"{each.target.ref.namespace}/{each.target.ref.name}".lower()]
-    lines = standpoint.planner.lines(state, standpoint.now) if asked.state in ("", "Waiting") else {}
-    places = {key: place for line in lines.values() for place, key in enumerate(line, start=1)}
+    places = standpoint.planner.places(state, standpoint.now)
 
     def place(entry: Entry) -> int | None:
         return places.get(pending.workload_key or "") if (pending := entry.situation.pending) else None

@@ -1,6 +1,7 @@
 """What to try next: the urgent, and then the first candidate of the queue whose turn it is."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -93,12 +94,19 @@ class Agenda:
         entry = self._entries.get(workload)
         return entry.candidates.get(_ALL_MEMBERS if entry.need.together else pod) if entry else None
 
-    def lines(self, only: str | None) -> dict[str, list[str]]:
-        needs = [entry.need for entry in self._entries.values() if only in (None, entry.need.workload.queue)]
-        lines: dict[str, list[str]] = {}
-        for need in sorted(needs, key=attrgetter("rank")):
-            lines.setdefault(need.workload.queue, []).append(need.key)
-        return lines
+    def places(self) -> dict[str, int]:
+        counts, places = Counter[str](), {}
+        for need in sorted((entry.need for entry in self._entries.values()), key=attrgetter("rank")):
+            counts[need.workload.queue] += 1
+            places[need.key] = counts[need.workload.queue]
+        return places
+
+    def place_of(self, workload: str) -> tuple[int, int] | None:
+        if (entry := self._entries.get(workload)) is None:
+            return None
+        queue, rank = entry.need.workload.queue, entry.need.rank
+        ahead = [need.rank < rank for each in self._entries.values() if (need := each.need).workload.queue == queue]
+        return ahead.count(True) + 1, len(ahead)
 
     def parked(self) -> Iterator[Candidate]:
         return self._parking.parked()

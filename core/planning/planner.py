@@ -126,10 +126,15 @@ class Planner:
         candidate = self._candidate_of(state, now, pod)
         return self._attempts.diagnose(candidate, now) if candidate else None
 
-    def lines(self, state: ClusterState, now: float, queue: str | None = None) -> dict[str, list[str]]:
-        """List the workloads that wait in each queue, or in this one, in the order of their turns."""
+    def places(self, state: ClusterState, now: float) -> dict[str, int]:
+        """Give each workload that waits its turn in its queue, from 1."""
         self._catch_up(state, now)
-        return self._agenda.lines(queue)
+        return self._agenda.places()
+
+    def place_of(self, state: ClusterState, now: float, workload: str) -> tuple[int, int] | None:
+        """The same for one, with how many wait in its queue."""
+        self._catch_up(state, now)
+        return self._agenda.place_of(workload)
 
     def _choose(self, state: ClusterState, now: float) -> Decision | Candidate | None:
         self._catch_up(state, now)
