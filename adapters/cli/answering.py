@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+from contextlib import suppress
 from http import HTTPStatus
 from typing import BinaryIO
 
@@ -42,6 +43,10 @@ def _read(requests: BinaryIO) -> bytes:
 
 def main() -> None:
     os.nice(_NICENESS)
+    if sys.platform == "linux":
+        # Whatever wakes then has its core at once, and need not wait for the end of a slice.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     # A terminal sends it to the whole group, and this process ends with its parent.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

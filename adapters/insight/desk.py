@@ -8,12 +8,13 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from moorage.adapters.insight import feed, listings, node_map
+from moorage.adapters.insight import feed, listings
 from moorage.adapters.insight.amendments import amendable
 from moorage.adapters.insight.annals import Annals
 from moorage.adapters.insight.answers import Answer, Explanation, Happening, Page, Ref
 from moorage.adapters.insight.archive import Archive, Past, Reading
 from moorage.adapters.insight.explaining import explain
+from moorage.adapters.insight.node_map import NodeMap
 from moorage.adapters.insight.paging import Bookmark, page_of
 from moorage.adapters.insight.questions import (
     AnyQuestion,
@@ -53,6 +54,7 @@ class _Memos(NamedTuple):
     policy: Policy
     planner: PacedPlanner
     roll: Roll
+    nodes: NodeMap
 
 
 class Desk:
@@ -110,7 +112,7 @@ class Desk:
             case AskQueues():
                 return listings.queues(standpoint, asked)
             case AskNodes():
-                return node_map.nodes(standpoint, asked)
+                return memos.nodes.page(standpoint, asked)
             case AskWorkloads():
                 return listings.workloads(standpoint, memos.roll.entries(past.state), asked)
             case AskWhatIf():
@@ -144,7 +146,9 @@ class Desk:
     def _memos_for(self, past: Past, *, present: bool) -> _Memos:
         present |= past.state is self._archive.present.state
         if present not in self._memos or self._memos[present].policy is not past.policy:
-            self._memos[present] = _Memos(past.policy, PacedPlanner(amendable(past.policy)), Roll(past.policy))
+            self._memos[present] = _Memos(
+                past.policy, PacedPlanner(amendable(past.policy)), Roll(past.policy), NodeMap()
+            )
         return self._memos[present]
 
     def _history(self, asked: AskHistory, standpoint: Standpoint) -> Reading[Page[Happening]]:

@@ -9,19 +9,35 @@ from moorage.adapters.insight.questions import AskNodes
 from moorage.adapters.insight.standpoint import Standpoint
 from moorage.adapters.insight.targets import key_of, ref_of
 from moorage.core.model.gpus import GPU, GPU_MODEL, RESERVATIONS, GpuSeat, cost_of, with_profiles
-from moorage.core.model.node import NO_LOAD, Node
+from moorage.core.model.node import NO_LOAD, Load, Node
 from moorage.core.model.pod import Pod
 from moorage.core.model.resources import total
+from moorage.core.sight import Sight
 
 _MOST_DEVICES = 256
+_MOST_ROWS = 20_000
 
 
-def nodes(standpoint: Standpoint, asked: AskNodes) -> Page[NodeRow]:
-    state = standpoint.state
-    held = {node for hold in state.holds.values() for node in hold.nodes}
-    return page_of(
-        sorted(state.nodes), lambda name: _row(state.nodes[name], standpoint, held=name in held), asked, standpoint
-    )
+class NodeMap:
+    """Most nodes are as they were at the last question, and keep their rows."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[str, Sight], tuple[Node, Load, NodeRow]] = {}
+
+    def page(self, standpoint: Standpoint, asked: AskNodes) -> Page[NodeRow]:
+        state = standpoint.state
+        held = {node for hold in state.holds.values() for node in hold.nodes}
+        if len(self._rows) > _MOST_ROWS:
+            self._rows.clear()
+
+        def row(name: str) -> NodeRow:
+            node, load, key = state.nodes[name], state.loads.get(name, NO_LOAD), (name, standpoint.sight)
+            known = self._rows.get(key)
+            if not (known and known[0] is node and known[1] is load and known[2].held == (name in held)):
+                known = self._rows[key] = node, load, _row(node, standpoint, held=name in held)
+            return known[2]
+
+        return page_of(sorted(state.nodes), row, asked, standpoint)
 
 
 def _row(node: Node, standpoint: Standpoint, *, held: bool) -> NodeRow:

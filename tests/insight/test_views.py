@@ -109,6 +109,11 @@ def test_nodes_show_whole_and_shared_devices(cluster):
     assert devices == {"a": [[0, 0.5]], "b": [[0, 0.5]], "c": [[1, 1], [2, 1]], None: [[3, 1]]}
 
 
+def test_a_nodes_row_follows_its_pods(cluster):
+    log = cluster(node(), pod("a").runs_for(150))
+    assert [names(log.run(until).ask(AskNodes())["items"][0]["tenants"]) for until in (100, 200)] == [["a"], []]
+
+
 def test_workloads_follow_the_log_and_go_back_in_time(cluster):
     objects = [
         pod("a", 4).runs_for(50),
