@@ -224,3 +224,9 @@ def test_no_log_that_was_set_aside_is_overwritten(log, store, cli):
         store.claim(Term())
     kept = [json.loads(cli("replay", *log.options, "--set-aside", number, "-o", "json").stdout) for number in (1, 2)]
     assert [each["seq"] for each in kept] == [1, 2]
+
+
+def test_a_search_takes_its_texts_literally_and_keeps_to_its_range(store):
+    store.append([*notes(1, 2, "a%b"), *notes(3, 4, "axb"), *notes(5, 6, "日本")])
+    found = [store.search(texts, 1, 5) for texts in (["a%b"], ["A%B"], ["日本", "x"], [""])]
+    assert [[record.seq for record in each] for each in found] == [[2], [], [3, 4, 5], [2, 3, 4, 5]]

@@ -1,6 +1,7 @@
 """Jobs on a real API server, with the real Job controller and kube-scheduler."""
 
 import asyncio
+import json
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, TFJobB
 from tests.support.actors import TF_JOBS, acting, kubelets, loose_crd, tf_operator
 from tests.support.kube import collection, eventually
 from tests.support.kueue import VERSION, K, flavor, group, priorities, queue, thing
+from tests.support.process import moorage
 from tests.support.proxy import refusal
 from tests.support.webhook import attempt, install_kueue_crds, put, webhook_called
 
@@ -331,3 +333,17 @@ async def test_a_time_limit_fails_a_job_for_good(kube, start):
 
     assert (await eventually(failed))[0]["reason"] == "DeadlineExceeded"
     assert "time limit of 1s" in (await job.read())["metadata"]["annotations"]["moorage.dev/ended"]
+
+
+async def test_a_waiting_job_has_the_short_answer_as_one_event(kube, start):
+    await with_queue(kube)
+    process = await start(*SERVE)
+    server = f"127.0.0.1:{(await process.says('listening'))['port']}"
+    separate, queued = batch("separate").requests(cpu=99).scheduler(), batch("queued").requests(cpu=2).queue("q")
+    for builder, reason in ((separate, "Unschedulable"), (queued.suspend(), "OverLimit")):
+        job = await Followed.submitted(kube, builder)
+        message = await job.told(reason)
+        result = await asyncio.to_thread(moorage, "explain", f"job/{job.name}", "--server", server, "-o", "json")
+        told = json.loads(result.stdout)
+        assert (told["reason"], told["message"]) == (reason, message)
+        assert [each for each in await kube.events(job.name) if each[1] == reason] == [("Warning", reason, message)]

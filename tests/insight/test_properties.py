@@ -5,15 +5,18 @@ import random
 from collections import Counter
 from dataclasses import replace
 from datetime import datetime
+from itertools import islice
 
 from msgspec.structs import replace as changed
 
 from moorage.adapters.insight import explaining
 from moorage.adapters.insight.questions import AskExplanation, AskWhatIf, AskWorkloads
+from moorage.adapters.insight.standpoint import PacedPlanner
 from moorage.adapters.testing.scenario import manifests
 from moorage.core.api import parse_seconds
 from moorage.core.events import Admit, Bind, Evict, Observed
 from moorage.core.model.pod import Cause
+from moorage.core.planning.planner import Planner
 from tests.support.insight import arrivals_of, logged
 from tests.support.scene import default_policy
 from tests.support.worlds import ASKED_AT, World, background, random_work
@@ -185,3 +188,20 @@ def test_what_if_predicts_what_then_happens(tmp_path):
             assert times(predicted["waits"])["new"] == later.get("new"), (seed, predicted)
         seen.update(name for name in ("starts", "evictions", "waits") if predicted[name])
     assert min(seen[name] for name in ("starts", "evictions", "waits")) > len(seeds) / 8, seen
+
+
+def test_a_memo_that_goes_from_fork_to_fork_decides_as_a_new_one(tmp_path, monkeypatch):
+    decide, decisions = PacedPlanner.decide, Counter()
+
+    def checked(planner, state, now):
+        decision = decide(planner, state, now)
+        assert decision == Planner(planner.policy).decide(state, now)
+        decisions[type(decision).__name__] += 1
+        return decision
+
+    monkeypatch.setattr(PacedPlanner, "decide", checked)
+    for seed in (0, 2):
+        world = World.random(seed)
+        with logged(tmp_path / str(seed), world.manifests(), policy=default_policy()) as log:
+            list(islice(explanations(log.run(ASKED_AT), world), 2))
+    assert len(decisions) > 4, decisions
