@@ -10,7 +10,7 @@ _WORKLOAD = re.compile(
     r"(?=, expected to start|; | and \d+ more| is ahead| of queue |\. \n|\Z)",
     re.DOTALL,
 )
-_POD = re.compile(r"\A(?P<namespace>[-a-z0-9]+)/\S+(?= was not evicted| is stuck in terminating)")
+_POD = re.compile(r"\A(?P<namespace>[-a-z0-9]+)/.+(?= was not evicted| is stuck in terminating)")
 
 
 class Sight(msgspec.Struct, frozen=True):

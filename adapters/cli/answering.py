@@ -7,6 +7,7 @@ import signal
 import sys
 from contextlib import suppress
 from http import HTTPStatus
+from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
@@ -47,6 +48,9 @@ def main() -> None:
         # Whatever wakes then has its core at once, and need not wait for the end of a slice.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        # If memory runs out, it is the first to go.
+        with suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
     # A terminal sends it to the whole group, and this process ends with its parent.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

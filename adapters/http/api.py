@@ -72,14 +72,19 @@ def refusing(handler: Handler) -> Handler:
 async def _question(kind: type[AnyQuestion], request: web.Request) -> AnyQuestion:
     # Kubernetes clients add `timeout`.
     fields: Any = {key: value for key, value in request.query.items() if key not in ("watch", "timeout")}
+    if kind is AskEvents and (resumed := request.headers.get("Last-Event-ID")):
+        fields["after"] = resumed
     try:
         if kind is AskWhatIf:
-            return msgspec.json.decode(await _body(request), type=kind)
-        question: AnyQuestion = msgspec.convert(fields, kind, strict=False)
+            question: AnyQuestion = msgspec.json.decode(await _body(request), type=kind)
+        else:
+            question = msgspec.convert(fields, kind, strict=False)
+        # It can hold a number, a time or a text that cannot be passed on.
+        msgspec.msgpack.decode(msgspec.msgpack.encode(question), type=kind)
     except msgspec.DecodeError as error:
         raise RefusedError(HTTPStatus.BAD_REQUEST, str(FieldError.of(error, kind))) from None
-    except (UnicodeError, RecursionError, web.RequestPayloadError) as error:
-        raise RefusedError(HTTPStatus.BAD_REQUEST, f"the request cannot be read: {error}") from None
+    except (ValueError, OverflowError, RecursionError, web.RequestPayloadError) as error:
+        raise RefusedError(HTTPStatus.BAD_REQUEST, f"the request cannot be read: {str(error)!a}") from None
     return question
 
 

@@ -1,6 +1,7 @@
 """`events?watch=true`, as server-sent events. Each message is one answer of `events`, and its id is the cursor."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from http import HTTPStatus
@@ -11,12 +12,13 @@ from msgspec.structs import replace
 
 from moorage.adapters.http.access import Gate
 from moorage.adapters.insight.questions import AnyQuestion, AskEvents, RefusedError
-from moorage.core.sight import Sight
+from moorage.core.sight import EVERYTHING, Sight
 
 # Gives the answer as JSON, or raises RefusedError.
 Ask = Callable[[AnyQuestion, Sight], Awaitable[bytes]]
 
-MOST_STREAMS = 100
+# In all, and of one tenant.
+MOST_STREAMS, MOST_OF_ONE = 100, 25
 _POLL_SECONDS = 1.0
 _PASSING = (HTTPStatus.ACCEPTED, HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 
@@ -30,18 +32,17 @@ class Streams:
     def __init__(self, ask: Ask, gate: Gate) -> None:
         self._ask = ask
         self._gate = gate
-        self._open = 0
+        self._open: Counter[Sight] = Counter()
         self._closing = asyncio.Event()
 
     async def close(self, app: web.Application) -> None:
         self._closing.set()
 
     async def serve(self, request: web.Request, question: AskEvents, sight: Sight) -> web.StreamResponse:
-        if self._open >= MOST_STREAMS:
-            raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, f"there may be {MOST_STREAMS} streams at a time")
-        self._open += 1
+        if self._open.total() >= MOST_STREAMS or (sight != EVERYTHING and self._open[sight] >= MOST_OF_ONE):
+            raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "too many streams are open")
+        self._open[sight] += 1
         try:
-            question = replace(question, after=request.headers.get("Last-Event-ID") or question.after)
             # Before the headers, so that a cursor that is too old gets its status.
             first = await self._ask(question, sight)
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-store"})
@@ -50,7 +51,7 @@ class Streams:
                 await self._follow(request, response, question, first)
             return response
         finally:
-            self._open -= 1
+            self._open -= Counter([sight])
 
     async def _follow(
         self, request: web.Request, response: web.StreamResponse, asked: AskEvents, answer: bytes

@@ -52,7 +52,8 @@ class Annals:
         return (yield from self.chronicle(target.ref, target, policy, since))
 
     def last_eviction(self, chronicle: Chronicle | None, standpoint: Standpoint) -> Reading[Eviction | None]:
-        earlier = [each for each in (chronicle.evictions if chronicle else ()) if each[0].seq <= standpoint.state.seq]
+        kept = range(self._archive.beginning[0] + 1, standpoint.state.seq + 1) if chronicle else ()
+        earlier = [each for each in (chronicle.evictions if chronicle else ()) if each[0].seq in kept]
         if not earlier:
             return None
         record, struck = earlier[-1]

@@ -76,7 +76,7 @@ class Consultant:
         try:
             async with asyncio.timeout(_HUNG_SECONDS):
                 reply = await self._exchange(Request(question, sight, self._clock()))
-        except (OSError, EOFError, TimeoutError) as error:
+        except Exception as error:  # noqa: BLE001 - the next question must have its turn
             log.warning("the process that answers questions has failed", extra={"error": repr(error)})
             await self._dismiss()
             reply = Reply(HTTPStatus.SERVICE_UNAVAILABLE, b"the process that answers questions has failed; try again")

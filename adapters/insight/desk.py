@@ -102,7 +102,7 @@ class Desk:
         if isinstance(asked, AskEvents):
             return feed.events(self._archive, asked, sight)
         if isinstance(asked, AskUsage):
-            return (yield from usage(self._archive, asked, now))
+            return (yield from usage(self._archive, asked, now, sight))
         past, then = yield from self._moment(asked, now)
         memos = self._memos_for(past, present=then == now)
         standpoint = Standpoint(past.state, then, memos.planner, sight)

@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Iterator
 from http import HTTPStatus
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
 
 from moorage.adapters.insight import amendments
 from moorage.adapters.insight.answers import Ref
-from moorage.adapters.insight.questions import MOST_NEW_NODES, AskWhatIf, RefusedError
+from moorage.adapters.insight.questions import MOST_MANIFESTS, MOST_NEW_NODES, AskWhatIf, RefusedError
 from moorage.adapters.insight.standpoint import Standpoint
 from moorage.adapters.insight.targets import find
 from moorage.adapters.manifests import Manifest, manifests_of
@@ -24,6 +25,7 @@ from moorage.core.model.node import NO_LOAD, Node
 from moorage.core.model.objects import NAMESPACE, NODE
 from moorage.core.model.pod import Cause, Pod, is_fixture
 from moorage.core.model.workload import Member
+from moorage.core.sight import EVERYTHING, Sight
 
 DRAIN = "moorage.dev/what-if-drain"
 DRAINED = "Drained"
@@ -38,7 +40,9 @@ class Proposal:
         self._drains = list(asked.drain)
         if sum(asked.clone.values()) > MOST_NEW_NODES:
             raise MoorageError(f"a what-if may add {MOST_NEW_NODES:,} nodes")
-        self._arrivals = self._admit([self._completed(each) for each in self._manifests()])
+        if len(manifests := list(islice(self._manifests(), MOST_MANIFESTS + 1))) > MOST_MANIFESTS:
+            raise MoorageError(f"a what-if may have {MOST_MANIFESTS:,} manifests")
+        self._arrivals = self._admit(list(map(self._completed, manifests)))
 
     def make(self, fork: Fork) -> list[Member]:
         """Return the pods that are drained."""
@@ -74,6 +78,9 @@ class Proposal:
             raise RefusedError(
                 HTTPStatus.FORBIDDEN, f"{manifest.origin}: you may not list pods in namespace {namespace}"
             )
+        if _looks_beyond(manifest.content, self._standpoint.sight):
+            message = f"{manifest.origin}: its pod affinity looks at namespaces in which you may not list pods"
+            raise RefusedError(HTTPStatus.FORBIDDEN, message)
         return manifest
 
     def _admit(self, manifests: list[Manifest]) -> list[Arrival]:
@@ -129,6 +136,21 @@ class Proposal:
         for member in going:
             fork.delete(fork.state.pods[member.pod.key], Cause(DRAINED, f"node {node.name} is drained"))
         return going
+
+
+def _looks_beyond(content: Any, sight: Sight) -> bool:
+    """Where such a pod would go would tell what labels others' pods have. A template can be anywhere in a manifest."""
+    parts = [content] if sight != EVERYTHING else []
+    while parts:
+        if isinstance(part := parts.pop(), list):
+            parts += part
+        elif isinstance(part, dict):
+            named = part.get("namespaces") if isinstance(part.get("namespaces"), list) else []
+            unseen = part.get("namespaceSelector") is not None or not all(sight.sees(str(each)) for each in named or ())
+            if unseen and "topologyKey" in part:
+                return True
+            parts += part.values()
+    return False
 
 
 def _as_applied(given: Node, known: Node) -> Node:

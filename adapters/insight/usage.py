@@ -2,14 +2,19 @@
 
 from http import HTTPStatus
 
+from msgspec.structs import replace
+
 from moorage.adapters.insight.answers import Usage
 from moorage.adapters.insight.archive import Archive, Reading, policy_of
 from moorage.adapters.insight.meter import Meter
 from moorage.adapters.insight.questions import AskUsage, RefusedError
+from moorage.core.model.workload import DEFAULT_QUEUE
+from moorage.core.planning.queues.tree import translate
 from moorage.core.replay import Replay, Until
+from moorage.core.sight import EVERYTHING, Sight
 
 
-def usage(archive: Archive, asked: AskUsage, now: float) -> Reading[Usage]:
+def usage(archive: Archive, asked: AskUsage, now: float, sight: Sight) -> Reading[Usage]:
     since = asked.since.timestamp() if asked.since else archive.oldest
     until = min(asked.until.timestamp(), now) if asked.until else now
     archive.require(since)
@@ -22,4 +27,11 @@ def usage(archive: Archive, asked: AskUsage, now: float) -> Reading[Usage]:
     for step in replay.steps(max(since, oldest)):
         meter.saw(*step)
         yield
-    return meter.usage(replay.state, until, next(archive.records(after=replay.state.seq), None))
+    report = meter.usage(replay.state, until, next(archive.records(after=replay.state.seq), None))
+    if sight == EVERYTHING:
+        return report
+    # The name of a queue that does not exist is its submitter's own text.
+    real = translate(replay.state, replay.policy)[0].keys() | {DEFAULT_QUEUE}
+    return replace(
+        report, items=[each for each in report.items if each.queue in real or each.started or each.cpu_hours]
+    )

@@ -1,7 +1,9 @@
 """Runs the cluster on in two forks, with a change and without, and tells what differs."""
 
+import signal
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -18,9 +20,11 @@ from moorage.core.events import Admit, Bind, Evict, Record
 from moorage.core.model.pod import Cause
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.workload import Member
+from moorage.core.reasons import INVALID_QUEUE
 from moorage.core.state import ClusterState
 
 SECONDS = 5.0
+_READING_SECONDS = 5.0
 _FORECAST_SECONDS = 1.0
 _MOST_FORECASTS = 50
 
@@ -80,7 +84,8 @@ class _Run:
 
 
 def what_if(standpoint: Standpoint, roll: Roll, asked: AskWhatIf) -> Prediction:
-    proposal = Proposal(asked, standpoint)
+    with _reading_within(_READING_SECONDS):
+        proposal = Proposal(asked, standpoint)
     try:
         with standpoint.planner.within(SECONDS):
             anyway, changed = _Run(standpoint, roll, None), _Run(standpoint, roll, proposal)
@@ -97,6 +102,28 @@ def what_if(standpoint: Standpoint, roll: Roll, asked: AskWhatIf) -> Prediction:
         evictions=_beyond(changed.evictions, anyway.evictions, standpoint),
         notes=proposal.notes,
     )
+
+
+class _Overdue(BaseException):
+    """No plugin's handler may take it for a failure of its own."""
+
+
+@contextmanager
+def _reading_within(seconds: float) -> Iterator[None]:
+    """Reading manifests has no steps between which to stop, but touches no memo, and so may be cut off anywhere."""
+
+    def cut_off(*_: object) -> None:
+        raise _Overdue
+
+    former = signal.signal(signal.SIGPROF, cut_off)
+    try:
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        yield
+    except _Overdue:
+        raise RefusedError(HTTPStatus.UNPROCESSABLE_ENTITY, "the manifests take too long to read; send fewer") from None
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, former)
 
 
 def _size(fate: _Fate) -> int:
@@ -145,5 +172,8 @@ def _waiting(entry: Entry, start: float | None, standpoint: Standpoint) -> Outco
 
 def _as_seen(outcome: Outcome, standpoint: Standpoint) -> Outcome:
     if outcome.workload and not standpoint.sight.sees(outcome.workload.namespace):
-        return replace(outcome, workload=None, message="")
+        # The name of a queue that does not exist is its submitter's own text.
+        return replace(
+            outcome, workload=None, message="", queue="" if outcome.reason == INVALID_QUEUE else outcome.queue
+        )
     return replace(outcome, message=standpoint.sight.told(outcome.message))

@@ -1,12 +1,13 @@
 """Plays the operator of a job that has no manifest here, from what the state has of the job."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from moorage.adapters.simulator.intake import Arrival
+from moorage.adapters.simulator.operator import MOST_PODS
 from moorage.core.events import Observed
 from moorage.core.extensions.jobs import JobKind
 from moorage.core.jobs.crew import Presence
@@ -69,7 +70,7 @@ class Understudy:
             self._due.remove(dossier.key)
             self._made.add(dossier.key)
             for role in (role for role in job.roles if not role.after):
-                for pod in list(self._missing(dossier, role)):
+                for pod in islice(self._missing(dossier, role), MOST_PODS):
                     cluster.create(Arrival(pod, runtime=self.runtimes.get(dossier.key)))
         elif dossier.key in self._made and crew.count(Presence.SUCCEEDED) and not crew.count(*_LIVE):
             self.end(dossier, "Succeeded")

@@ -253,3 +253,18 @@ def test_an_answer_whose_time_runs_out_says_so_and_spoils_no_other(cluster, monk
     assert (told["reason"], told["complete"], told["expectedStart"]) == ("Unschedulable", False, None)
     told = explain(log, "pod/b")
     assert (told["complete"], told["expectedStart"]) == (True, "1970-01-01T00:08:20.000Z")
+
+
+def test_a_job_of_two_billion_pods_is_explained_within_the_budget(cluster, monkeypatch):
+    monkeypatch.setattr(explaining, "_SUGGESTING_SECONDS", 0.2)
+    told = explain(without_its_operator(cluster(node()), job("j", 2 * 10**9).suspend()), "job/j")
+    assert (told["reason"], told["complete"]) == ("Suspended", False)
+
+
+def test_an_eviction_that_the_log_has_dropped_is_no_longer_told(cluster):
+    pods = [pod("low", 4).owner(d.OWNER), pod("high", 4).priority(9).arrives(10)]
+    log = cluster(node(), pods, [pod(f"p{at}").arrives(at) for at in (4000, 9000)], limits=LogConfig(retention="1h"))
+    assert explain(log, "pod/low")["eviction"]["rule"] == "Priority"
+    for until in (4000, 9000):
+        log.run(until).snapshot()
+    assert explain(log, "pod/low", sees=["default"])["eviction"] is None

@@ -226,6 +226,10 @@ def test_what_if_refuses_bad_input_and_more_than_it_has_time_for(cluster, monkey
     log = cluster(node())
     with pytest.raises(RefusedError, match=r"^jobs\.yaml: spec\.priorityClassName: no PriorityClass absent"):
         ask_what_if(log, pod("p").priority_class("absent"), origins=["jobs.yaml"])
+    with monkeypatch.context() as hurried:
+        hurried.setattr(what_if, "_READING_SECONDS", 0.001)
+        with pytest.raises(RefusedError, match="too long to read"):
+            ask_what_if(log, *pod("p").replicas(2000))
     monkeypatch.setattr(what_if, "SECONDS", -1)
     with pytest.raises(RefusedError, match="did not come to rest"):
         ask_what_if(log, pod("p"))
@@ -236,6 +240,7 @@ def test_a_tenant_learns_no_name_of_anothers(cluster):
         pod("secret-running", 3, "hidden").time_limit("2h"),
         pod("secret-gang", 2, "hidden").gang("secret-gang", 2).arrives(1).replicas(2),
         pod("secret-head", 4, "hidden").queue("strict").arrives(2),
+        pod("secret-lost", 1, "hidden").queue("secret-queue"),
     ]
     ours = [pod("blocked").arrives(700), pod("behind").queue("strict").arrives(700)]
     log = cluster(
@@ -247,6 +252,7 @@ def test_a_tenant_learns_no_name_of_anothers(cluster):
     questions = [
         AskWorkloads(),
         AskNodes(),
+        AskUsage(),
         AskEvents(after=cursor),
         AskWhatIf(manifests=[pod("new", 4).priority_class("high").build()]),
         *(kind(**each) for each in about for kind in (AskExplanation, AskHistory)),
@@ -255,8 +261,13 @@ def test_a_tenant_learns_no_name_of_anothers(cluster):
         assert "secret" in str(log.ask(question)), question
         told = str(log.ask(question, sees=["default"])).replace("'hidden':", "")
         assert not any(word in told for word in ("secret", "hidden")), told
-    assert [log.ask(AskWorkloads(search=each), ["default"])["hidden"] for each in ("", "secret")] == [3, 0]
-    for question in (AskWorkloads(namespace="hidden"), AskWhatIf(manifests=[pod("p", 1, "hidden").build()])):
+    assert [log.ask(AskWorkloads(search=each), ["default"])["hidden"] for each in ("", "secret")] == [4, 0]
+    term = {"topologyKey": "zone", "labelSelector": {}, "namespaces": ["hidden"]}
+    probe = pod("p").merge(
+        {"spec": {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}}
+    )
+    what_ifs = (AskWhatIf(manifests=[each.build()]) for each in (probe, pod("p", 1, "hidden")))
+    for question in (AskWorkloads(namespace="hidden"), *what_ifs):
         with pytest.raises(RefusedError) as refusal:
             log.ask(question, sees=["default"])
         assert refusal.value.status == 403
@@ -271,6 +282,7 @@ def test_a_tenant_learns_no_name_of_anothers(cluster):
         ),
         ("to make room for Job b/x of queue kueue/q", "to make room for another workload of queue kueue/q"),
         ("moved to open room for pod b/x", "moved to open room for another workload"),
+        ("b/x:main:00000 (Job, expected) was not evicted", "another pod was not evicted"),
         ("b/x-0 is stuck in terminating", "another pod is stuck in terminating"),
         ("queue kueue/q is limited to 4 example.com/fpga", "queue kueue/q is limited to 4 example.com/fpga"),
     ],
