@@ -60,6 +60,9 @@ def amendable(policy: Policy) -> Policy:
 
 
 def make(change: Change, target: Target, fork: Fork) -> None:
+    if target.source:
+        # An earlier change may have been to it too.
+        target = target._replace(source=fork.state.objects(target.source.kind)[target.source.key])
     match change.action:
         case Action.RAISE_LIMIT | Action.RAISE_QUOTA | Action.RAISE_MAX_RUNNING | Action.OPEN_QUEUE:
             _amend_queue(change, fork)

@@ -174,6 +174,8 @@ class Explanation(Answer, frozen=True, kw_only=True):
     workload: Ref
     queue: str = ""
     state: State | Literal["Gone"]
+    # How many of its pods have nodes.
+    placed: int = 0
     reason: str
     # The short answer.
     message: str

@@ -171,6 +171,11 @@ class Desk:
             return replace(explain(standpoint, target), eviction=eviction)
         chronicle = yield from self._annals.chronicle(ref, None, standpoint.policy)
         if not (entries := [each for each in chronicle.entries if each.seq <= state.seq and each.about]):
+            if chronicle.entries:
+                message = (
+                    f"{asked.kind}/{asked.name} did not exist yet; the log has it from {chronicle.entries[0].time}"
+                )
+                raise RefusedError(HTTPStatus.NOT_FOUND, message)
             raise not_found(ref, state, standpoint.policy)
         return Explanation(
             as_of=standpoint.moment,

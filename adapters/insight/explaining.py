@@ -1,20 +1,21 @@
 """Why a workload waits, when it should start, and what would start it now."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from moorage.adapters.insight import answers
-from moorage.adapters.insight.answers import Explanation, Objection, Suggestion, number
+from moorage.adapters.insight import amendments, answers
+from moorage.adapters.insight.answers import Change, Explanation, Objection, Suggestion, number
 from moorage.adapters.insight.forecast import NEEDS_A_CHANGE, Forecast, forecast
 from moorage.adapters.insight.goal import Goal
 from moorage.adapters.insight.happenings import some
 from moorage.adapters.insight.remedies import Remedies
 from moorage.adapters.insight.situation import NOT_CREATED, STOPPING, UNTRIED, Situation, job_of, situation_of
 from moorage.adapters.insight.standpoint import OutOfTimeError, Standpoint
-from moorage.adapters.insight.targets import Target, target_of
+from moorage.adapters.insight.targets import Target, find, target_of
+from moorage.adapters.insight.wording import worded
 from moorage.core.events import Admit, Bind
 from moorage.core.fold import advance
 from moorage.core.model.pod import Cause
@@ -54,6 +55,7 @@ def explain(standpoint: Standpoint, target: Target) -> Explanation:
         workload=target.ref,
         queue=situation.queue,
         state=situation.state,
+        placed=len(situation.placed),
         reason=cause.reason,
         message=standpoint.sight.told(cause.message) or _running(situation),
     )
@@ -117,10 +119,27 @@ def _suggest(
         if not (due or situation.cause.reason in (PREEMPTING, STOPPING)):
             at_rest = dataclasses.replace(standpoint, state=unchanged.state)
             whole = target if target.source else target_of(goal.workload, unchanged.state) or target
-            for suggestion in Remedies(at_rest, whole, situation, shortages, goal).each():
+            remedies = Remedies(at_rest, whole, situation, shortages, goal)
+            for suggestion in remedies.each():
                 found.append(suggestion)  # noqa: PERF402 - those so far are kept when the time runs out
+            for correction in () if found else remedies.corrections()[:1]:
+                found += _after(correction, at_rest, target, whole)
         return found, True
     return found, False
+
+
+def _after(correction: Change, standpoint: Standpoint, target: Target, whole: Target) -> Iterator[Suggestion]:
+    """Once it is in the right queue, or the right scheduler's, it may have to wait like any other."""
+    amendments.make(correction, whole, fork := standpoint.fork())
+    fork.settle()
+    corrected, state = dataclasses.replace(standpoint, state=fork.state), fork.state
+    if again := find(target.ref, state, standpoint.policy):
+        situation, goal = situation_of(again, state, standpoint.policy), Goal.of(again, state)
+        whole = again if again.source else target_of(goal.workload, state) or again
+        for each in Remedies(corrected, whole, situation, _diagnose(corrected, situation).shortages, goal).each():
+            yield replace(
+                each, message=f"{worded([correction])}, and {each.message}", changes=[correction, *each.changes]
+            )
 
 
 def _look_ahead(standpoint: Standpoint, target: Target, situation: Situation, found: Diagnosis, goal: Goal) -> Forecast:

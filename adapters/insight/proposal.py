@@ -6,6 +6,7 @@ from http import HTTPStatus
 from itertools import islice
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from moorage.adapters.insight import amendments
@@ -21,11 +22,14 @@ from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.events import Deleted, Observed
 from moorage.core.extensions.webhooks import WEBHOOKS
 from moorage.core.jobs.paths import dig
+from moorage.core.model.job import ENDED, REQUEUED, UNDO
 from moorage.core.model.node import NO_LOAD, Node
-from moorage.core.model.objects import NAMESPACE, NODE
-from moorage.core.model.pod import Cause, Pod, is_fixture
+from moorage.core.model.objects import NAMESPACE, NODE, POD
+from moorage.core.model.pod import ALLOTTED, Cause, Pod, is_fixture
+from moorage.core.model.quantity import format_amount
 from moorage.core.model.workload import Member
 from moorage.core.sight import EVERYTHING, Sight
+from moorage.core.state import ClusterState
 
 DRAIN = "moorage.dev/what-if-drain"
 DRAINED = "Drained"
@@ -52,8 +56,10 @@ class Proposal:
         for arrival in (each for each in self._arrivals if isinstance(each.object, Node) and each.time <= fork.now):
             fork.record(Observed(arrival.object))
         for name, count in sorted(self._asked.clone.items()):
-            amendments.clone(_node(name, fork), count, fork)
-        drained = [member for name in dict.fromkeys(self._drains) for member in self._drain(_node(name, fork), fork)]
+            amendments.clone(_node(name, fork.state), count, fork)
+        drained = [
+            member for name in dict.fromkeys(self._drains) for member in self._drain(_node(name, fork.state), fork)
+        ]
         fork.expect(each for each in self._arrivals if not isinstance(each.object, Node) or each.time > fork.now)
         return drained
 
@@ -67,8 +73,10 @@ class Proposal:
         metadata, kinds = manifest.content.get("metadata"), self._standpoint.policy.kinds
         if not isinstance(metadata, dict):
             return manifest
-        if manifest.kind_id == NODE.id and isinstance(annotations := metadata.get("annotations"), dict):
-            self._drains += [str(metadata.get("name"))] * (annotations.pop(DRAIN, "") in ("true", True))
+        if manifest.kind_id == NODE.id:
+            self._complete_node(manifest.content)
+        elif manifest.kind_id == POD.id or manifest.kind_id in self._standpoint.policy.job_kinds:
+            _make_new(manifest.content)
         metadata["namespace"] = metadata.get("namespace") or self._asked.namespace or "default"
         kind = kinds.get(manifest.watched_as(self._standpoint.policy))
         namespace = (
@@ -83,13 +91,32 @@ class Proposal:
             raise RefusedError(HTTPStatus.FORBIDDEN, message)
         return manifest
 
+    def _complete_node(self, content: dict[str, Any]) -> None:
+        """A manifest of a node that exists need not repeat what that has."""
+        metadata, name = content["metadata"], str(content["metadata"].get("name"))
+        if isinstance(annotations := metadata.get("annotations"), dict) and annotations.pop(DRAIN, "") in (
+            "true",
+            True,
+        ):
+            self._drains.append(_node(name, self._state).name)
+        known, spec, labels = self._state.nodes.get(name), content.get("spec") or {}, metadata.get("labels") or {}
+        offers = any(dig(content, ("status", field)) for field in ("allocatable", "capacity"))
+        if known and not offers and isinstance(spec, dict) and isinstance(labels, dict):
+            metadata["labels"] = {**known.labels, **labels}
+            content["spec"] = {"taints": msgspec.json.decode(msgspec.json.encode(known.taints)), **spec}
+            amounts = {resource: format_amount(resource, amount) for resource, amount in known.allocatable.items()}
+            content["status"] = {"allocatable": amounts}
+
     def _admit(self, manifests: list[Manifest]) -> list[Arrival]:
         given = {(each.kind_id, str(dig(each.content, ("metadata", "name")))) for each in manifests}
         namespaces = {str(dig(each.content, ("metadata", "namespace"))) for each in manifests}
         context = [
             each for each in self._context(namespaces) if (each.kind_id, each.content["metadata"]["name"]) not in given
         ]
-        arrivals = admit([*context, *manifests], self._standpoint.policy, self.notes.append)
+        try:
+            arrivals = admit([*context, *manifests], self._standpoint.policy, self.notes.append)
+        except MoorageError as error:
+            raise MoorageError(str(error).replace("is among the", "is in the cluster or among the")) from None
 
         def is_new(arrival: Arrival) -> bool:
             kind, name = arrival.object.kind, arrival.object.name
@@ -113,18 +140,25 @@ class Proposal:
         made: Any = replace(arrival.object, created=time)
         known = self._state.objects(made.kind).get(made.key)
         if known and not (arrival.job or isinstance(made, Pod)):
-            made = replace(
-                _as_applied(made, known) if isinstance(made, Node) else made, uid=known.uid, created=known.created
-            )
+            made = replace(made, uid=known.uid, created=known.created)
         return dataclasses.replace(arrival, object=made, time=time)
 
+    def submitted(self) -> Iterator[Ref]:
+        return filter(None, map(self._ref_of, self._arrivals))
+
+    def _ref_of(self, arrival: Arrival) -> Ref | None:
+        made = arrival.object
+        if not (arrival.job or isinstance(made, Pod)):
+            return None
+        kind = self._standpoint.policy.job_kinds[made.kind].name if arrival.job else made.kind
+        return Ref(kind=kind, namespace=made.namespace, name=made.name)
+
     def _make_way(self, arrival: Arrival, fork: Fork) -> None:
-        made, policy = arrival.object, fork.policy
-        if not (arrival.job or isinstance(made, Pod)) or (known := fork.state.objects(made.kind).get(made.key)) is None:
+        made, ref = arrival.object, self._ref_of(arrival)
+        if ref is None or (known := fork.state.objects(made.kind).get(made.key)) is None:
             return
-        kind = policy.job_kinds[made.kind].name if arrival.job else made.kind
-        self.notes.append(f"{kind} {made.key} exists, and is taken to be deleted and submitted again")
-        target = find(Ref(kind=kind, namespace=made.namespace, name=made.name), fork.state, policy)
+        self.notes.append(f"{ref.kind} {made.key} exists, and is taken to be deleted and submitted again")
+        target = find(ref, fork.state, fork.policy)
         for pod in filter(None, (fork.state.pods.get(each.pod.key) for each in target.members)) if target else ():
             fork.drop(pod)
         fork.record(Deleted(made.kind, made.key, known.uid))
@@ -153,15 +187,20 @@ def _looks_beyond(content: Any, sight: Sight) -> bool:
     return False
 
 
-def _as_applied(given: Node, known: Node) -> Node:
-    """A manifest of a node that exists need not repeat what that has."""
-    if given.allocatable.keys() - {"pods"}:
-        return given
-    taints = given.taints or known.taints
-    return replace(known, labels={**known.labels, **given.labels}, taints=taints, unschedulable=given.unschedulable)
+def _make_new(content: dict[str, Any]) -> None:
+    """What `kubectl get` printed is taken as what was once submitted."""
+    if content.pop("status", None) and content["kind"] == POD.name and isinstance(content.get("spec"), dict):
+        content["spec"].pop("nodeName", None)
+    for field in ("resourceVersion", "creationTimestamp", "deletionTimestamp"):
+        content["metadata"].pop(field, None)
+    if isinstance(annotations := content["metadata"].get("annotations"), dict):
+        ours = (ENDED, REQUEUED, UNDO, ALLOTTED)
+        content["metadata"]["annotations"] = {
+            key: text for key, text in annotations.items() if not key.startswith(ours)
+        }
 
 
-def _node(name: str, fork: Fork) -> Node:
-    if (node := fork.state.nodes.get(name)) is None:
-        raise RefusedError(HTTPStatus.NOT_FOUND, f"there is no node {name}{did_you_mean(name, fork.state.nodes)}")
+def _node(name: str, state: ClusterState) -> Node:
+    if (node := state.nodes.get(name)) is None:
+        raise RefusedError(HTTPStatus.NOT_FOUND, f"there is no node {name}{did_you_mean(name, state.nodes)}")
     return node

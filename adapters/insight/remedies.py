@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from moorage.adapters.insight import amendments
-from moorage.adapters.insight.amendments import GANG_SIZE, QUEUE, TIME_LIMIT, TOPOLOGY, Action
+from moorage.adapters.insight.amendments import Action
 from moorage.adapters.insight.answers import Change, Suggestion
 from moorage.adapters.insight.goal import Goal
 from moorage.adapters.insight.situation import Situation, job_of
 from moorage.adapters.insight.standpoint import Standpoint
 from moorage.adapters.insight.targets import Target
+from moorage.adapters.insight.wording import worded
 from moorage.adapters.simulator.intake import PRIORITY_CLASS
 from moorage.core.errors import near_matches
 from moorage.core.model.gpus import GPU_MODEL, cost_of
@@ -21,6 +22,7 @@ from moorage.core.model.node import Node
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import format_amount, format_seconds
 from moorage.core.model.queue import Queue
+from moorage.core.model.workload import Standing
 from moorage.core.planning.diagnosis import Shortage
 from moorage.core.reasons import INVALID_QUEUE
 
@@ -32,6 +34,7 @@ _MOST_TIMES = 64
 _STEPS = {"cpu": 100, "memory": 2**26, "ephemeral-storage": 2**30}
 # To ask for less than this part would be another job.
 _SMALLEST_PART = 8
+_PARTS = 40
 # From here on, classes are the system's and Moorage's own.
 _SYSTEM_PRIORITY = 1_000_000_000
 
@@ -53,7 +56,8 @@ class Remedies:
         path = [each for each in standpoint.planner.view(self._state).queues() if each.spec.name == situation.queue]
         self._queues: list[Queue] = [each.spec for each in path[0].path] if path else []
         self._most_times = min(_MOST_TIMES, max(len(self._state.causes) - len(waiting), 0))
-        self._evicts: dict[tuple[Change, ...], int | None] = {}
+        # For what works: how many pods it evicts, and how many of its own it leaves waiting.
+        self._effects: dict[tuple[Change, ...], tuple[int, int] | None] = {}
 
     def each(self) -> Iterator[Suggestion]:
         """Those that its owner can make come first."""
@@ -66,18 +70,38 @@ class Remedies:
         )
         for search in (*own, self._queue_edits, self._more_quota_or_nodes, self._uncordoning):
             for changes in search():
-                evicts = self._evicts[tuple(changes)]
-                assert evicts is not None
-                yield Suggestion(message=", and ".join(map(_worded, changes)), changes=changes, evicts=evicts)
+                yield self._suggestion(changes)
+
+    def corrections(self) -> Changes:
+        """List what must be put right first, even if that alone starts nothing."""
+        ours = self._standpoint.policy.record.scheduler_names
+        if self._situation.cause.reason == INVALID_QUEUE:
+            view = self._standpoint.planner.view(self._state)
+            leaves = [each.spec.name for each in view.queues() if each.declared and not each.children]
+            near = near_matches(self._situation.queue, leaves, _MOST_OF_A_KIND)
+            return [Change(action=Action.SET_QUEUE, value=name) for name in near]
+        astray = not (self._situation.pending or self._situation.placed) and any(
+            pod.scheduler not in ours for pod in self._pods
+        )
+        return [Change(action=Action.SET_SCHEDULER_NAME, value=ours[0])] if astray else []
+
+    def _suggestion(self, changes: Changes) -> Suggestion:
+        effects = self._effects[tuple(changes)]
+        assert effects is not None
+        evicts, left = effects
+        partly = f" (it starts in part, and {left} pod(s) still wait)" if left else ""
+        return Suggestion(message=worded(changes) + partly, changes=changes, evicts=evicts)
 
     def _works(self, changes: Changes) -> bool:
-        if (key := tuple(changes)) not in self._evicts:
+        if (key := tuple(changes)) not in self._effects:
             fork = self._standpoint.fork()
             for change in changes:
                 amendments.make(change, self._target, fork)
-            works = self._goal.is_met_now(fork)
-            self._evicts[key] = sum(len(evict.victims) for _, evict, _ in fork.evictions) if works else None
-        return self._evicts[key] is not None
+            self._effects[key] = None
+            if self._goal.is_met_now(fork):
+                left = sum(each.standing is Standing.PENDING for each in self._goal.members(fork.state))
+                self._effects[key] = sum(len(evict.victims) for _, evict, _ in fork.evictions), left
+        return self._effects[key] is not None
 
     def _working(self, changes: Iterator[Change]) -> Iterator[Changes]:
         return filter(self._works, ([change] for change in changes))
@@ -93,14 +117,9 @@ class Remedies:
         yield changes(high)
 
     def _edits(self) -> Iterator[Changes]:
-        job, changes = job_of(self._target), []
+        job, changes = job_of(self._target), self.corrections()
         if job and job.suspended and self._target.source and not self._situation.pending:
             changes.append(Change(action=Action.RESUME))
-        if self._situation.cause.reason == INVALID_QUEUE:
-            view = self._standpoint.planner.view(self._state)
-            leaves = [each.spec.name for each in view.queues() if each.declared and not each.children]
-            near = near_matches(self._situation.queue, leaves, _MOST_OF_A_KIND)
-            changes += [Change(action=Action.SET_QUEUE, value=name) for name in near]
         if (pending := self._situation.pending) and pending.membership and pending.membership.topology:
             changes.append(Change(action=Action.DROP_TOPOLOGY))
         return self._working(iter(changes))
@@ -117,9 +136,7 @@ class Remedies:
         return islice(self._working(changes), 1)
 
     def _rewrites(self) -> Iterator[Changes]:
-        pods, ours = self._pods, self._standpoint.policy.record.scheduler_names
-        if not self._situation.pending and any(pod.scheduler not in ours for pod in pods):
-            return self._working(iter([Change(action=Action.SET_SCHEDULER_NAME, value=ours[0])]))
+        pods = self._pods if self._situation.pending else []
         changes = [Change(action=Action.DROP_NODE_SELECTOR)] * any(pod.node_terms is not None for pod in pods)
         changes += [Change(action=Action.DROP_POD_AFFINITY)] * any(pod.affinity or pod.spread for pod in pods)
         taints = {taint for node in self._state.nodes.values() for taint in node.taints}
@@ -131,11 +148,20 @@ class Remedies:
         return self._working(iter(changes))
 
     def _lower_requests(self) -> Iterator[Changes]:
-        for resource in sorted({name for pod in self._pods for name in pod.requests} - {"pods"}):
-            step, asked = _STEPS.get(resource, 1), max(pod.requests.get(resource, 0) for pod in self._pods)
-            highest, lowest = (asked - 1) // step, max(-(-asked // _SMALLEST_PART // step), 1)
-            if highest >= lowest:
-                yield from self._least(partial(_lowered, resource, highest, step), highest - lowest)
+        """All are lowered in step only where no one by itself will do."""
+        resources = sorted({name for pod in self._pods for name in pod.requests} - {"pods"})
+        asked = {name: max(pod.requests.get(name, 0) for pod in self._pods) for name in resources}
+        alone = False
+        for resource, amount in asked.items():
+            step = _STEPS.get(resource, 1)
+            highest, lowest = (amount - 1) // step, max(-(-amount // _SMALLEST_PART // step), 1)
+            for changes in (
+                self._least(partial(_lowered, resource, highest, step), highest - lowest) if highest >= lowest else ()
+            ):
+                alone = True
+                yield changes
+        if not alone and len(_all_lowered(asked, _PARTS - 1 - _PARTS // _SMALLEST_PART)) > 1:
+            yield from self._least(partial(_all_lowered, asked), _PARTS - 1 - _PARTS // _SMALLEST_PART)
 
     def _fewer_pods(self) -> Iterator[Changes]:
         job, pending = job_of(self._target), self._situation.pending
@@ -223,35 +249,16 @@ def _lowered(resource: str, highest: int, size: int, step: int) -> Changes:
     return [Change(action=Action.LOWER_REQUEST, resource=resource, value=value)]
 
 
+def _all_lowered(asked: Mapping[str, int], step: int) -> Changes:
+    sizes = {name: _STEPS.get(name, 1) for name in asked}
+    units = {name: max(amount * (_PARTS - 1 - step) // _PARTS // sizes[name], 1) for name, amount in asked.items()}
+    lower = (name for name in asked if units[name] * sizes[name] < asked[name])
+    return [change for name in lower for change in _lowered(name, units[name], sizes[name], 0)]
+
+
 def _more_running(queue: str, most: int, step: int) -> Changes:
     return [Change(action=Action.RAISE_MAX_RUNNING, target=queue, value=str(most + 1 + step))]
 
 
 def _with_nodes(first: Changes, node: str, step: int) -> Changes:
     return [*first, Change(action=Action.ADD_NODES, target=node, value=str(step + 1))]
-
-
-_WORDS: Mapping[str, str] = {
-    Action.RAISE_LIMIT: "raise the limit of queue {target} to {value} {resource}{pool}",
-    Action.RAISE_QUOTA: "raise the quota of queue {target} to {value} {resource}{pool}",
-    Action.RAISE_MAX_RUNNING: "let queue {target} run {value} workloads at a time",
-    Action.OPEN_QUEUE: "open queue {target}",
-    Action.ADD_NODES: "add {value} node(s) like {target}",
-    Action.UNCORDON: "uncordon node {target}",
-    Action.SET_QUEUE: f"set its label {QUEUE} to {{value}}",
-    Action.SET_TIME_LIMIT: f"set its annotation {TIME_LIMIT} to {{value}}",
-    Action.SET_GANG_SIZE: f"let it start with fewer pods, by setting its annotation {GANG_SIZE} to {{value}}",
-    Action.DROP_TOPOLOGY: f"remove its annotation {TOPOLOGY}",
-    Action.RESUME: "resume it",
-    Action.LOWER_REQUEST: "submit it again with at most {value} {resource} for each pod",
-    Action.SHRINK: "submit it again with {value} pod(s) of {target}",
-    Action.DROP_NODE_SELECTOR: "submit it again without its node selector and required node affinity",
-    Action.DROP_POD_AFFINITY: "submit it again without its pod affinity and spread constraints",
-    Action.TOLERATE: "submit it again with a toleration for the taint {target}",
-    Action.SET_PRIORITY_CLASS: "submit it again with the PriorityClass {value}",
-    Action.SET_SCHEDULER_NAME: "submit it again with the schedulerName {value}",
-}
-
-
-def _worded(change: Change) -> str:
-    return _WORDS[change.action].format_map(asdict(change) | {"pool": f" in {change.pool}" if change.pool else ""})

@@ -15,6 +15,8 @@ from moorage.core.policy import Policy
 from moorage.core.sight import Sight
 from moorage.core.state import ClusterState
 
+_SLOWEST = 3
+
 
 class OutOfTimeError(Exception):
     pass
@@ -26,15 +28,16 @@ class PacedPlanner(Planner):
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self.policy = policy
-        self._deadline = math.inf
+        self._deadlines = math.inf, math.inf
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
-        self._deadline = time.monotonic() + seconds
+        """The seconds are of CPU, since a busy machine leaves this process little of that."""
+        self._deadlines = time.process_time() + seconds, time.monotonic() + _SLOWEST * seconds
         try:
             yield
         finally:
-            self._deadline = math.inf
+            self._deadlines = math.inf, math.inf
 
     def step(self, state: ClusterState, now: float) -> Decision | None:
         self._check()
@@ -44,7 +47,7 @@ class PacedPlanner(Planner):
         self._check()
 
     def _check(self) -> None:
-        if time.monotonic() > self._deadline:
+        if time.process_time() > self._deadlines[0] or time.monotonic() > self._deadlines[1]:
             raise OutOfTimeError
 
 

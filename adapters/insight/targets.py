@@ -93,6 +93,8 @@ def not_found(asked: Ref, state: ClusterState, policy: Policy) -> RefusedError:
     message = f"the log has no {title} in namespace {asked.namespace}"
     if not kinds_meant(asked.kind, policy) and (system := system_with_kind(lambda kind: _names(kind, asked.kind))):
         message += f"; that is a kind of {system}, which this controller does not serve"
+    elif not kinds_meant(asked.kind, policy) and "gang" not in words_for(asked.kind):
+        message += "; KIND is pod, gang, podgroup or a kind of job"
     keys = (key.removeprefix(prefix) for key in (*state.jobs, *state.workloads) if key.startswith(prefix))
     pods = (f"{LONE_POD}/{key.removeprefix(prefix)}" for key in state.pods if key.startswith(prefix))
     by_name: dict[str, str] = {}

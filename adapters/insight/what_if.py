@@ -1,8 +1,9 @@
 """Runs the cluster on in two forks, with a change and without, and tells what differs."""
 
+import math
 import signal
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -14,8 +15,9 @@ from moorage.adapters.insight.goal import LEAVING_SECONDS, Goal
 from moorage.adapters.insight.proposal import DRAINED, Proposal
 from moorage.adapters.insight.questions import AskWhatIf, RefusedError
 from moorage.adapters.insight.roll import Entry, Roll
+from moorage.adapters.insight.situation import situation_of
 from moorage.adapters.insight.standpoint import OutOfTimeError, Standpoint
-from moorage.adapters.insight.targets import key_of, ref_of
+from moorage.adapters.insight.targets import find, key_of, ref_of
 from moorage.core.events import Admit, Bind, Evict, Record
 from moorage.core.model.pod import Cause
 from moorage.core.model.quantity import timestamp
@@ -94,7 +96,14 @@ def what_if(standpoint: Standpoint, roll: Roll, asked: AskWhatIf) -> Prediction:
         raise RefusedError(HTTPStatus.UNPROCESSABLE_ENTITY, message) from None
     set_back = {key for key, fate in anyway.starts.items() if _size(fate) > _size(changed.starts[key])}
     waits = [entry for key, entry in changed.waits.items() if key not in anyway.waits or key in set_back]
-    starts = _expected_starts(standpoint, changed, waits[:_MOST_FORECASTS])
+    waits += _left_to_others(proposal, changed.fork.state, standpoint, changed.waits)
+    listed = {entry.target.key for entry in waits}
+    others = [entry for key, entry in changed.waits.items() if key not in listed and entry.situation.pending]
+    others = others[:_MOST_FORECASTS]
+    starts = _expected_starts(standpoint, changed, [*waits[:_MOST_FORECASTS], *others])
+    waits += _delayed(
+        others, _expected_starts(standpoint, anyway, [anyway.waits[each.target.key] for each in others]), starts
+    )
     return Prediction(
         as_of=standpoint.moment,
         starts=_beyond(changed.starts, anyway.starts, standpoint),
@@ -147,14 +156,33 @@ def _beyond(fates: dict[str, _Fate], anyway: dict[str, _Fate], standpoint: Stand
     return [_as_seen(each, standpoint) for each in outcomes]
 
 
+def _left_to_others(
+    proposal: Proposal, state: ClusterState, standpoint: Standpoint, listed: Collection[str]
+) -> Iterator[Entry]:
+    """The roll leaves out what is kube-scheduler's, which whoever submits it here will not expect."""
+    for target in filter(None, (find(ref, state, standpoint.policy) for ref in proposal.submitted())):
+        situation = situation_of(target, state, standpoint.policy)
+        if situation.waits and not situation.queue and {target.key, *map(key_of, target.members)}.isdisjoint(listed):
+            yield Entry(target, situation)
+
+
 def _expected_starts(standpoint: Standpoint, run: _Run, waits: list[Entry]) -> dict[str, float]:
+    """One that is found not to start has `math.inf`. One for which the time ran out is left out."""
     goals, starts = {each.target.key: Goal.of(each.target, run.fork.state) for each in waits}, dict[str, float]()
     with suppress(OutOfTimeError), standpoint.planner.within(_FORECAST_SECONDS):
         for now in run.fork.running() if goals else ():
             starts |= {key: now for key, goal in goals.items() if key not in starts and goal.is_met(run.fork.state)}
             if len(starts) == len(goals):
                 break
+        return dict.fromkeys(goals, math.inf) | starts
     return starts
+
+
+def _delayed(entries: list[Entry], anyway: Mapping[str, float], changed: Mapping[str, float]) -> Iterator[Entry]:
+    for target, situation in entries:
+        if (was := anyway.get(target.key, math.inf)) < changed.get(target.key, was):
+            cause = Cause("Delayed", f"it waits anyway, but would have started at {timestamp(was, 'seconds')}")
+            yield Entry(target, situation._replace(cause=cause))
 
 
 def _waiting(entry: Entry, start: float | None, standpoint: Standpoint) -> Outcome:
@@ -163,7 +191,7 @@ def _waiting(entry: Entry, start: float | None, standpoint: Standpoint) -> Outco
         workload=target.ref,
         queue=situation.queue,
         pods=sum(not (each.pod.node or each.pod.finished) for each in target.members),
-        time=None if start is None else timestamp(start),
+        time=None if start is None or start == math.inf else timestamp(start),
         reason=situation.cause.reason,
         message=situation.cause.message,
     )

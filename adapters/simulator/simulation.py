@@ -94,9 +94,13 @@ class Simulation:
 
     def settle(self) -> None:
         """Do all that is due at present."""
+        self.arrive()
+        self._plan()
+
+    def arrive(self) -> None:
+        """The same, but for the planner and the operators."""
         while self._timeline and self._timeline[0][0] <= round(self.now, _DIGITS):
             heapq.heappop(self._timeline)[2]()
-        self._plan()
 
     def review(self) -> None:
         """Bring the messages of those that wait up to date."""

@@ -217,7 +217,7 @@ def test_at_a_past_time(cluster):
         "Running",
         "Waiting",
     ]
-    with pytest.raises(RefusedError, match="has no pod/b"):
+    with pytest.raises(RefusedError, match="did not exist yet; the log has it from 1970-01-01T00:00:10"):
         explain(log, "pod/b", at=5)
     with pytest.raises(RefusedError, match="yet to come"):
         explain(log, "pod/b", at=1000)
@@ -268,3 +268,21 @@ def test_an_eviction_that_the_log_has_dropped_is_no_longer_told(cluster):
     for until in (4000, 9000):
         log.run(until).snapshot()
     assert explain(log, "pod/low", sees=["default"])["eviction"] is None
+
+
+def test_two_changes_where_one_will_not_do(cluster):
+    busy = [node(), QueueBuilder("vision"), pod("a", 4).non_preemptible()]
+    told = explain(cluster(busy, pod("p").queue("visoin").arrives(1)), "pod/p")
+    assert changes(told) == [[("SetQueue", "vision"), ("AddNodes", "n", "1")]]
+    told = explain(cluster(busy, job("j", 1).scheduler("morage").arrives(1)), "job/j")
+    assert changes(told) == [[("SetSchedulerName", "moorage"), ("AddNodes", "n", "1")]]
+    (lower,) = explain(cluster(node(), job("j", 1).requests(cpu=20, gpus=5)), "job/j")["suggestions"]
+    assert (
+        lower["message"] == f"submit it again with at most 16 cpu for each pod, and with at most 4 {GPU} for each pod"
+    )
+
+
+def test_a_change_that_starts_only_some_of_its_pods_says_so(cluster):
+    told = explain(cluster(node(), job("j", 20)), "job/j")
+    assert (told["state"], told["placed"]) == ("Running", 4)
+    assert told["suggestions"][0]["message"] == "add 1 node(s) like n (it starts in part, and 12 pod(s) still wait)"

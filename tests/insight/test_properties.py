@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 from datetime import datetime
+from functools import partial, reduce
 from itertools import islice
 
 from msgspec.structs import replace as changed
@@ -76,7 +77,7 @@ def seconds(time):
     return time and datetime.fromisoformat(time).timestamp()
 
 
-def make(change, work, world, sequel):
+def make(work, change, world, sequel):
     """As its user or an administrator would, from the words of the API's manual."""
     action, target, value = change["action"], change.get("target"), change.get("value")
     quota_fields = {"RaiseLimit": "limit", "RaiseQuota": "guarantee", "RaiseMaxRunning": "most_running"}
@@ -101,7 +102,9 @@ def make(change, work, world, sequel):
         for each in arrivals_of([background(), work.manifests()], sequel.simulation.policy):
             if each.object.namespace:
                 sequel.simulation.purge(each.object.kind, each.object.key)
-        sequel.add(replace(work, at=ASKED_AT, **fields[action]).manifests())
+        sequel.add((work := replace(work, at=ASKED_AT, **fields[action])).manifests())
+        sequel.simulation.arrive()
+    return replace(work, queue=value) if action == "SetQueue" else work
 
 
 def edit(work, sequel, action, value):
@@ -130,8 +133,7 @@ def test_each_suggested_change_starts_the_workload(tmp_path):
             assert work.name not in anyway
             with logged(tmp_path / f"{seed}-{made.total()}", world.manifests(), policy=default_policy()) as log:
                 sequel = Sequel(log.run(ASKED_AT))
-                for change in suggestion["changes"]:
-                    make(change, work, world, sequel)
+                reduce(partial(make, world=world, sequel=sequel), suggestion["changes"], work)
                 assert work.name in sequel.starts(ASKED_AT + SOON), (seed, work, suggestion)
                 assert bool(sequel.evicted) == bool(suggestion["evicts"]), (seed, work, suggestion)
             made.update(change["action"] for change in suggestion["changes"])

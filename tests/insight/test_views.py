@@ -211,7 +211,7 @@ def test_what_if_nodes_were_drained_and_added(cluster):
     assert [names(by_file[each]) for each in ("starts", "evictions", "waits")] == [[], ["bare", "owned"], ["owned"]]
     assert ask_what_if(log, drain=["n"], clone={"n": 1})["starts"][0]["nodes"] == ["n-new-1"]
     with pytest.raises(RefusedError, match=r"no node nn \(did you mean n\?\)"):
-        ask_what_if(log, drain=["nn"])
+        ask_what_if(log, NodeBuilder("nn").annotation("moorage.dev/what-if-drain", "true"))
 
 
 def test_what_if_a_job_that_exists_were_changed(cluster):
@@ -220,6 +220,26 @@ def test_what_if_a_job_that_exists_were_changed(cluster):
         ["j"],
         ["Job default/j exists, and is taken to be deleted and submitted again"],
     )
+
+
+def test_what_if_says_whom_it_delays_and_what_is_not_ours(cluster):
+    log = cluster(node(), pod("a", 4).time_limit(1000).non_preemptible(), pod("b", 4).time_limit(50).arrives(1))
+    waits = ask_what_if(log, pod("x", 4).priority(5).time_limit(600), JobBuilder("j").suspend(False))["waits"]
+    assert [(each["workload"]["name"], each["reason"], each["time"] and each["time"][14:19]) for each in waits] == [
+        ("x", "Unschedulable", "16:40"),
+        ("j", "OtherScheduler", None),
+        ("b", "Delayed", "26:40"),
+    ]
+
+
+def test_what_if_takes_what_kubectl_printed(cluster):
+    log = cluster(node())
+    done = JobBuilder("j").suspend(False).scheduler().condition("Complete")
+    predicted = ask_what_if(log, done, pod("p").on("n").phase("Succeeded"))
+    assert (names(predicted["starts"]), predicted["notes"]) == (["j", "p"], [])
+    cordon = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n"}, "spec": {"unschedulable": True}}
+    predicted = log.ask(AskWhatIf(manifests=[cordon, pod("p").build()]))
+    assert ("unschedulable" in predicted["waits"][0]["message"], predicted["notes"]) == (True, [])
 
 
 def test_what_if_refuses_bad_input_and_more_than_it_has_time_for(cluster, monkeypatch):

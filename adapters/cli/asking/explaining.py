@@ -25,7 +25,7 @@ def explain(options: Mapping[str, Any]) -> None:
         print_json(told)
         return
     headline = f"{title(told.workload)} {_VERBS[told.state]}" + (f" in queue {told.queue}" if told.queue else "")
-    headline += ", and some of its pods wait" if told.state == "Running" and told.reason else ""
+    headline += f" with {told.placed} pod(s), and others wait" if told.state == "Running" and told.reason else ""
     then = f", as of {moment(told.as_of.time)}" if options["at"] else ""
     click.secho(printable(one_line(f"{headline}{then}.")), bold=True)
     click.echo()
@@ -67,3 +67,5 @@ def _suggestions(told: Explanation) -> Iterator[str]:
         yield "or " * bool(at) + each.message + (f", which evicts {each.evicts} pod(s)" if each.evicts else "")
     if not told.complete:
         yield "(the time for this question ran out, and there may be other ways)"
+    elif told.place and not told.suggestions and told.reason not in ("Pending", "Preempting"):
+        yield "no small change was found that would start it"

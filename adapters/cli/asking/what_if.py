@@ -1,5 +1,6 @@
 """`moorage what-if`."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,12 +12,15 @@ from moorage.adapters.cli.output import print_json, print_table
 from moorage.adapters.cli.text import note
 from moorage.adapters.insight.answers import Outcome, Prediction
 from moorage.adapters.insight.happenings import some
-from moorage.adapters.insight.questions import AskWhatIf
+from moorage.adapters.insight.questions import MOST_NEW_NODES, AskWhatIf
 from moorage.adapters.manifests import read_manifests
 from moorage.core.errors import MoorageError
 
 
 def what_if(options: Mapping[str, Any]) -> None:
+    added = sum((Counter({node: count}) for node, count in options["clone"]), Counter[str]())
+    if added.total() > MOST_NEW_NODES:
+        raise MoorageError(f"a what-if may add {MOST_NEW_NODES:,} nodes")
     manifests = list(read_manifests(options["paths"], note))
     if options["paths"] and not manifests:
         raise MoorageError("the files hold no Kubernetes object")
@@ -34,7 +38,7 @@ def what_if(options: Mapping[str, Any]) -> None:
             manifests=[each.content for each in sent],
             origins=[each.origin for each in sent],
             drain=list(options["drain"]),
-            clone=dict(options["clone"]),
+            clone=dict(added),
         )
         predicted = client.ask(question, Prediction)
     for each in predicted.notes:
