@@ -31,6 +31,8 @@ from moorage.core.planning.view import View
 # Answers kept, over all columns. Each takes up to 17 bytes.
 _MOST_CELLS = 3_000_000
 _MOST_COLUMNS = 4096
+# Many shapes are one job's alone. Their columns go after so many changes to nodes, and do not slowly fill the cache.
+_UNASKED_TICKS = 50_000
 _NEVER = -1
 
 AnyRule = Filter | ArrayFilter | Scorer | ArrayScorer
@@ -49,6 +51,8 @@ class _Column:
     refusals: NDArray[np.object_] | None
     # False while every node has passed, or scored 0. Most rules have nothing to say about most pods.
     tells: bool = False
+    # The table's clock when it was last asked for.
+    asked: int = 0
 
 
 class Answers:
@@ -150,11 +154,17 @@ class Answers:
             return _blank_column(applied.rule, len(self._table))
         if column := self._columns.get(key):
             self._columns.move_to_end(key)
+            column.asked = self._table.clock
             return column
-        while len(self._columns) >= min(_MOST_COLUMNS, _MOST_CELLS // max(len(self._table), 1)):
+        most, forgotten = (
+            min(_MOST_COLUMNS, _MOST_CELLS // max(len(self._table), 1)),
+            self._table.clock - _UNASKED_TICKS,
+        )
+        while self._columns and (len(self._columns) >= most or next(iter(self._columns.values())).asked < forgotten):
             self._columns.popitem(last=False)
         self._used |= names_of(applied.rule.uses)
         column = self._columns[key] = _blank_column(applied.rule, len(self._table))
+        column.asked = self._table.clock
         return column
 
 
@@ -169,7 +179,9 @@ def _rearranged(column: _Column, former: Numbers) -> _Column:
         return np.append(array, np.array([blank], array.dtype))[former]
 
     refusals = None if column.refusals is None else moved(column.refusals, None)
-    return _Column(moved(column.values, 0), moved(column.answered, _NEVER), _NEVER, refusals, column.tells)
+    return _Column(
+        moved(column.values, 0), moved(column.answered, _NEVER), _NEVER, refusals, column.tells, column.asked
+    )
 
 
 def _checked(refusal: object) -> Refusal:
