@@ -137,9 +137,7 @@ def _after(correction: Change, standpoint: Standpoint, target: Target, whole: Ta
         situation, goal = situation_of(again, state, standpoint.policy), Goal.of(again, state)
         whole = again if again.source else target_of(goal.workload, state) or again
         for each in Remedies(corrected, whole, situation, _diagnose(corrected, situation).shortages, goal).each():
-            yield replace(
-                each, message=f"{worded([correction])}, and {each.message}", changes=[correction, *each.changes]
-            )
+            yield replace(each, message=worded([correction], each.message), changes=[correction, *each.changes])
 
 
 def _look_ahead(standpoint: Standpoint, target: Target, situation: Situation, found: Diagnosis, goal: Goal) -> Forecast:

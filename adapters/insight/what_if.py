@@ -190,7 +190,7 @@ def _waiting(entry: Entry, start: float | None, standpoint: Standpoint) -> Outco
     outcome = Outcome(
         workload=target.ref,
         queue=situation.queue,
-        pods=sum(not (each.pod.node or each.pod.finished) for each in target.members),
+        pods=sum(not (each.pod.node or each.pod.finished) for each in target.members) or len(target.members),
         time=None if start is None or start == math.inf else timestamp(start),
         reason=situation.cause.reason,
         message=situation.cause.message,

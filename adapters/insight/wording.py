@@ -25,7 +25,7 @@ _WORDS: Mapping[str, str] = {
     Action.DROP_NODE_SELECTOR: "submit it again without its node selector and required node affinity",
     Action.DROP_POD_AFFINITY: "submit it again without its pod affinity and spread constraints",
     Action.TOLERATE: "submit it again with a toleration for the taint {target}",
-    Action.SET_PRIORITY_CLASS: "submit it again with the PriorityClass {value}",
+    Action.SET_PRIORITY_CLASS: "submit it again with a higher priority, that of the PriorityClass {value}",
     Action.SET_SCHEDULER_NAME: "submit it again with the schedulerName {value}",
 }
 
@@ -34,6 +34,6 @@ def _worded(change: Change) -> str:
     return _WORDS[change.action].format_map(asdict(change) | {"pool": f" in {change.pool}" if change.pool else ""})
 
 
-def worded(changes: Iterable[Change]) -> str:
-    before, again, after = ", and ".join(map(_worded, changes)).partition(_AGAIN)
+def worded(changes: Iterable[Change], *more: str) -> str:
+    before, again, after = ", and ".join([*map(_worded, changes), *more]).partition(_AGAIN)
     return before + again + after.replace(_AGAIN, "")
