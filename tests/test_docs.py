@@ -87,6 +87,8 @@ def test_every_hook_and_every_method_of_the_view_is_documented():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / path if path else page).read_text()
+        target = page.parent / path if path else page
+        assert target.is_file(), path
+        text = target.read_text() if anchor else ""
         headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", text, re.MULTILINE)]
         assert not anchor or anchor in headings, f"{path}#{anchor}"

@@ -191,7 +191,7 @@ class Day(Simulation):
             self.seen[event.ground.value if isinstance(event, Evict) else type(event).__name__] += 1
             assert self.seen.total() < 5000, "it never settles"
             if self._thorough and not getattr(event, "review", False):
-                check_memo_is_disposable(self.state, self._now, self.policy, event)
+                check_memo_is_disposable(self.state, self.now, self.policy, event)
         if isinstance(event, Admit):
             check_quota(self._quotas, self.state, event)
         super().record(event)
