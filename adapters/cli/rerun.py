@@ -12,7 +12,7 @@ from moorage.adapters.cli.replay import Source, point_of
 from moorage.adapters.cli.text import note
 from moorage.adapters.documents import read_file
 from moorage.adapters.insight.answers import QueueUsage, Usage
-from moorage.adapters.insight.rerun import Comparison, compare
+from moorage.adapters.insight.rerun.comparison import Comparison, compare
 from moorage.adapters.registry import load_policy, load_registry, logged_policy, reading_config
 from moorage.core.extensions.systems import System
 from moorage.core.extensions.webhooks import Delegate

@@ -8,14 +8,19 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from moorage.adapters.insight import feed, listings
-from moorage.adapters.insight.amendments import amendable
-from moorage.adapters.insight.annals import Annals
 from moorage.adapters.insight.answers import Answer, Explanation, Happening, Page, Ref
 from moorage.adapters.insight.archive import Archive, Past, Reading
-from moorage.adapters.insight.explaining import explain
-from moorage.adapters.insight.node_map import NodeMap
-from moorage.adapters.insight.paging import Bookmark, page_of
+from moorage.adapters.insight.foresight.amendments import amendable
+from moorage.adapters.insight.foresight.explaining import explain
+from moorage.adapters.insight.history import feed
+from moorage.adapters.insight.history.annals import Annals
+from moorage.adapters.insight.history.usage import usage
+from moorage.adapters.insight.listings.nodes import NodeMap
+from moorage.adapters.insight.listings.overview import overview
+from moorage.adapters.insight.listings.paging import Bookmark, page_of
+from moorage.adapters.insight.listings.queues import queues
+from moorage.adapters.insight.listings.roll import Roll
+from moorage.adapters.insight.listings.workloads import workloads
 from moorage.adapters.insight.questions import (
     AnyQuestion,
     AskEvents,
@@ -30,10 +35,8 @@ from moorage.adapters.insight.questions import (
     Paged,
     RefusedError,
 )
-from moorage.adapters.insight.roll import Roll
 from moorage.adapters.insight.standpoint import PacedPlanner, Standpoint
 from moorage.adapters.insight.targets import find, not_found
-from moorage.adapters.insight.usage import usage
 from moorage.adapters.insight.wire import LogAddress, Reply, Request
 from moorage.core.errors import MoorageError
 from moorage.core.model.quantity import timestamp
@@ -108,16 +111,16 @@ class Desk:
         standpoint = Standpoint(past.state, then, memos.planner, sight)
         match asked:
             case AskOverview():
-                return listings.overview(standpoint, memos.roll.entries(past.state), self._archive.oldest, now)
+                return overview(standpoint, memos.roll.entries(past.state), self._archive.oldest, now)
             case AskQueues():
-                return listings.queues(standpoint, asked)
+                return queues(standpoint, asked)
             case AskNodes():
                 return memos.nodes.page(standpoint, asked)
             case AskWorkloads():
-                return listings.workloads(standpoint, memos.roll.entries(past.state), asked)
+                return workloads(standpoint, memos.roll.entries(past.state), asked)
             case AskWhatIf():
                 # It brings in Kubernetes' schema, which takes longer than all else here.
-                from moorage.adapters.insight.what_if import what_if
+                from moorage.adapters.insight.foresight.what_if import what_if
 
                 return what_if(standpoint, memos.roll, asked)
             case AskHistory():

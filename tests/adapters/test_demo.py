@@ -10,7 +10,7 @@ import pytest
 
 from moorage.adapters.cli.demo.life import HOUR, DemoCluster
 from moorage.adapters.cli.demo.work import STREAMS
-from moorage.adapters.insight.meter import Meter
+from moorage.adapters.insight.history.meter import Meter
 from moorage.adapters.insight.questions import PREFIX
 from moorage.core.state import ClusterState
 from tests.support.kube import eventually

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from moorage.adapters.insight.meter import Meter
+from moorage.adapters.insight.history.meter import Meter
 from moorage.adapters.testing import JobBuilder, NodeBuilder, OwnerBuilder, PodBuilder, QueueBuilder
 from moorage.core.events import BindFailed, EvictFailed, Gap, Record, Started, Stopped
 from moorage.core.fold import apply

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from moorage.adapters.insight.meter import Meter
+from moorage.adapters.insight.history.meter import Meter
 from moorage.adapters.registry import load_policy
 from moorage.adapters.stores.postgres import PostgresStore
 from moorage.adapters.stores.sqlite import SqliteStore

@@ -4,7 +4,7 @@ from itertools import count
 
 import pytest
 
-from moorage.adapters.insight import explaining, forecast, what_if
+from moorage.adapters.insight.foresight import explaining, forecast, what_if
 from tests.support.insight import logged
 from tests.support.scene import default_policy
 

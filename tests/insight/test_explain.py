@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from moorage.adapters.insight import explaining, forecast
+from moorage.adapters.insight.foresight import explaining, forecast
 from moorage.adapters.insight.questions import AskExplanation, RefusedError
 from moorage.adapters.registry import load_policy
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueBuilder

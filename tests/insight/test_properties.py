@@ -10,7 +10,7 @@ from itertools import islice
 
 from msgspec.structs import replace as changed
 
-from moorage.adapters.insight import explaining
+from moorage.adapters.insight.foresight import explaining
 from moorage.adapters.insight.questions import AskExplanation, AskWhatIf, AskWorkloads
 from moorage.adapters.insight.standpoint import PacedPlanner
 from moorage.adapters.testing.scenario import manifests

@@ -5,7 +5,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from moorage.adapters.insight import archive, desk, what_if
+from moorage.adapters.insight import archive, desk
+from moorage.adapters.insight.foresight import what_if
 from moorage.adapters.insight.questions import (
     AskEvents,
     AskExplanation,

@@ -11,7 +11,7 @@ from moorage.adapters.cli.asking.shown import one_line, relative, title
 from moorage.adapters.cli.output import print_json, print_table
 from moorage.adapters.cli.text import note
 from moorage.adapters.insight.answers import Outcome, Prediction
-from moorage.adapters.insight.happenings import some
+from moorage.adapters.insight.history.happenings import some
 from moorage.adapters.insight.questions import MOST_NEW_NODES, AskWhatIf
 from moorage.adapters.manifests import read_manifests
 from moorage.core.errors import MoorageError

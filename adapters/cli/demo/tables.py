@@ -10,7 +10,7 @@ from moorage.adapters.cli.demo.life import HOUR, DemoCluster
 from moorage.adapters.cli.demo.work import STREAMS
 from moorage.adapters.cli.output import clock, print_table, print_waiting, waits_of
 from moorage.adapters.insight.answers import Usage
-from moorage.adapters.insight.meter import Meter
+from moorage.adapters.insight.history.meter import Meter
 from moorage.core.model.gpus import GPU, cost_of
 from moorage.core.state import ClusterState
 

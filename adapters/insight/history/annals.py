@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from moorage.adapters.insight.answers import Eviction, Ref
 from moorage.adapters.insight.archive import Archive, Reading
-from moorage.adapters.insight.chronicle import Chronicle
-from moorage.adapters.insight.evictions import eviction_of
+from moorage.adapters.insight.history.chronicle import Chronicle
+from moorage.adapters.insight.history.evictions import eviction_of
 from moorage.adapters.insight.standpoint import PacedPlanner, Standpoint
 from moorage.adapters.insight.targets import Target, kinds_meant, object_kind, words_for
 from moorage.core.events import Evict

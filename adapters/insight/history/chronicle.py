@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from moorage.adapters.insight.answers import Happening, Ref, State
 from moorage.adapters.insight.archive import Archive, Reading
-from moorage.adapters.insight.happenings import happening, of_cluster, of_decision
+from moorage.adapters.insight.history.happenings import happening, of_cluster, of_decision
 from moorage.adapters.insight.targets import LONE_POD, ref_of
 from moorage.core.events import Admit, Bind, BindFailed, Decision, Deleted, Evict, Gap, Held, Observed, Record, Wait
 from moorage.core.model.objects import POD, Object

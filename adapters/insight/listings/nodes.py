@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import count, islice
 
 from moorage.adapters.insight.answers import NodeRow, Page, Tenant, numbers
-from moorage.adapters.insight.paging import page_of
+from moorage.adapters.insight.listings.paging import page_of
 from moorage.adapters.insight.questions import AskNodes
 from moorage.adapters.insight.standpoint import Standpoint
 from moorage.adapters.insight.targets import key_of, ref_of

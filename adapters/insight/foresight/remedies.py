@@ -7,14 +7,14 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from moorage.adapters.insight import amendments
-from moorage.adapters.insight.amendments import Action
 from moorage.adapters.insight.answers import Change, Suggestion
-from moorage.adapters.insight.goal import Goal
+from moorage.adapters.insight.foresight import amendments
+from moorage.adapters.insight.foresight.amendments import Action
+from moorage.adapters.insight.foresight.goal import Goal
+from moorage.adapters.insight.foresight.wording import worded
 from moorage.adapters.insight.situation import Situation, job_of
 from moorage.adapters.insight.standpoint import Standpoint
 from moorage.adapters.insight.targets import Target
-from moorage.adapters.insight.wording import worded
 from moorage.adapters.simulator.intake import PRIORITY_CLASS
 from moorage.core.errors import near_matches
 from moorage.core.model.gpus import GPU_MODEL, cost_of

@@ -11,10 +11,10 @@ from http import HTTPStatus
 from msgspec.structs import replace
 
 from moorage.adapters.insight.answers import Outcome, Prediction
-from moorage.adapters.insight.goal import LEAVING_SECONDS, Goal
-from moorage.adapters.insight.proposal import DRAINED, Proposal
+from moorage.adapters.insight.foresight.goal import LEAVING_SECONDS, Goal
+from moorage.adapters.insight.foresight.proposal import DRAINED, Proposal
+from moorage.adapters.insight.listings.roll import Entry, Roll
 from moorage.adapters.insight.questions import AskWhatIf, RefusedError
-from moorage.adapters.insight.roll import Entry, Roll
 from moorage.adapters.insight.situation import situation_of
 from moorage.adapters.insight.standpoint import OutOfTimeError, Standpoint
 from moorage.adapters.insight.targets import find, key_of, ref_of

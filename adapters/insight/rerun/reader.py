@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from moorage.adapters.insight.rerun_script import Applicant, Cleanup, Cue, Follower, Life, Script
+from moorage.adapters.insight.rerun.script import Applicant, Cleanup, Cue, Follower, Life, Script
 from moorage.core.events import (
     Admit,
     AnyObject,

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Callable
 
 from moorage.adapters.insight.answers import Answer, Usage
-from moorage.adapters.insight.meter import Meter
-from moorage.adapters.insight.rerun_reader import Reader
-from moorage.adapters.insight.rerun_script import Applicant
-from moorage.adapters.insight.rerun_stage import Stage
+from moorage.adapters.insight.history.meter import Meter
+from moorage.adapters.insight.rerun.reader import Reader
+from moorage.adapters.insight.rerun.script import Applicant
+from moorage.adapters.insight.rerun.stage import Stage
 from moorage.core.errors import MoorageError
 from moorage.core.events import Decision, PolicyRecord, Started
 from moorage.core.policy import Policy

@@ -6,7 +6,7 @@ from itertools import islice
 
 from moorage.adapters.insight.answers import Happening, Happenings
 from moorage.adapters.insight.archive import Archive
-from moorage.adapters.insight.happenings import happenings
+from moorage.adapters.insight.history.happenings import happenings
 from moorage.adapters.insight.questions import AskEvents, RefusedError
 from moorage.adapters.insight.standpoint import cursor_of
 from moorage.core.model.quantity import timestamp

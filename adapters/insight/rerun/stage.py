@@ -8,8 +8,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from moorage.adapters.insight.answers import Usage
-from moorage.adapters.insight.meter import Meter
-from moorage.adapters.insight.rerun_script import Applicant, Cleanup, Cue, Follower, Life, Script, Work
+from moorage.adapters.insight.history.meter import Meter
+from moorage.adapters.insight.rerun.script import Applicant, Cleanup, Cue, Follower, Life, Script, Work
 from moorage.adapters.simulator.fork import Fork
 from moorage.adapters.simulator.intake import Arrival
 from moorage.adapters.simulator.understudy import Understudy

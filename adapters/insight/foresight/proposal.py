@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from moorage.adapters.insight import amendments
 from moorage.adapters.insight.answers import Ref
+from moorage.adapters.insight.foresight import amendments
 from moorage.adapters.insight.questions import MOST_MANIFESTS, MOST_NEW_NODES, AskWhatIf, RefusedError
 from moorage.adapters.insight.standpoint import Standpoint
 from moorage.adapters.insight.targets import find

@@ -6,16 +6,17 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from moorage.adapters.insight import amendments, answers
+from moorage.adapters.insight import answers
 from moorage.adapters.insight.answers import Change, Explanation, Objection, Suggestion, number
-from moorage.adapters.insight.forecast import NEEDS_A_CHANGE, Forecast, forecast
-from moorage.adapters.insight.goal import Goal
-from moorage.adapters.insight.happenings import some
-from moorage.adapters.insight.remedies import Remedies
+from moorage.adapters.insight.foresight import amendments
+from moorage.adapters.insight.foresight.forecast import NEEDS_A_CHANGE, Forecast, forecast
+from moorage.adapters.insight.foresight.goal import Goal
+from moorage.adapters.insight.foresight.remedies import Remedies
+from moorage.adapters.insight.foresight.wording import worded
+from moorage.adapters.insight.history.happenings import some
 from moorage.adapters.insight.situation import NOT_CREATED, STOPPING, UNTRIED, Situation, job_of, situation_of
 from moorage.adapters.insight.standpoint import OutOfTimeError, Standpoint
 from moorage.adapters.insight.targets import Target, find, target_of
-from moorage.adapters.insight.wording import worded
 from moorage.core.events import Admit, Bind
 from moorage.core.fold import advance
 from moorage.core.model.pod import Cause

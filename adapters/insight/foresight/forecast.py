@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from moorage.adapters.insight.goal import Goal
+from moorage.adapters.insight.foresight.goal import Goal
 from moorage.adapters.insight.standpoint import OutOfTimeError, Standpoint
 
 _SECONDS = 2.0

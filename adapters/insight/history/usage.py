@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from moorage.adapters.insight.answers import Usage
 from moorage.adapters.insight.archive import Archive, Reading, policy_of
-from moorage.adapters.insight.meter import Meter
+from moorage.adapters.insight.history.meter import Meter
 from moorage.adapters.insight.questions import AskUsage, RefusedError
 from moorage.core.model.workload import DEFAULT_QUEUE
 from moorage.core.planning.queues.tree import translate

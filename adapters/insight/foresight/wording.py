@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import asdict
 
-from moorage.adapters.insight.amendments import GANG_SIZE, QUEUE, TIME_LIMIT, TOPOLOGY, Action
 from moorage.adapters.insight.answers import Change
+from moorage.adapters.insight.foresight.amendments import GANG_SIZE, QUEUE, TIME_LIMIT, TOPOLOGY, Action
 
 _AGAIN = "submit it again "
 _WORDS: Mapping[str, str] = {

@@ -1,0 +1,1 @@
+"""What would happen, found by running the planner in forks: expected starts, suggestions and what-ifs."""

@@ -1,0 +1,1 @@
+"""The lists of queues, workloads and nodes at one moment."""
