@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from moorage.adapters.cli.manifests import print_manifests
-from moorage.adapters.cli.text import note
+from moorage.adapters.cli.printing.manifests import print_manifests
+from moorage.adapters.cli.printing.text import note
 from moorage.adapters.manifests import Manifest, read_manifests
 from moorage.adapters.registry import load_policy
 from moorage.core.decode.job import read_job

@@ -26,8 +26,8 @@ from moorage.adapters.cli.options import (
     serve_option,
     why_option,
 )
+from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.cli.submit.commands import sbatch, submit
-from moorage.adapters.cli.text import printable
 from moorage.adapters.webhook.address import Service
 from moorage.core.errors import MoorageError
 
@@ -137,7 +137,7 @@ def simulate(paths: tuple[Path, ...], config: Path | None, output: str, why: str
     """
     tables = [path for path in paths if path.suffix.lower() == ".csv"]
     if tables and len(tables) == len(paths) and not why:
-        from moorage.adapters.cli.compare import Comparison, compare
+        from moorage.adapters.cli.simulate.traces import Comparison, compare
 
         compare(paths, config, Comparison(**comparison), output)
     elif tables or any(value not in (None, ()) for value in comparison.values()):
@@ -145,7 +145,7 @@ def simulate(paths: tuple[Path, ...], config: Path | None, output: str, why: str
             "--policy, --inflate, --seed and --runs need a trace's CSV files, which take no manifests and no --why"
         )
     else:
-        from moorage.adapters.cli.simulate import simulate
+        from moorage.adapters.cli.simulate.command import simulate
 
         simulate(paths, config, output, why)
 
@@ -210,10 +210,11 @@ def replay(
     """Show the cluster as the log has it, now or at a past point, or what another config would have made of it."""
     if config and (verify or why):
         raise click.UsageError("--config compares whole runs, so it cannot go with --verify or --why")
-    from moorage.adapters.cli.replay import Source, replay
+    from moorage.adapters.cli.replay.command import replay
+    from moorage.adapters.cli.replay.source import Source
 
     if config:
-        from moorage.adapters.cli.rerun import rerun
+        from moorage.adapters.cli.replay.rerun import rerun
 
         rerun(Source(**source), until, config, output)
     else:

@@ -122,3 +122,13 @@ def parse_time(text: str, otherwise: str) -> datetime:
     if time.tzinfo is None:
         raise ValueError(f"{text!r} has no time zone; write it as {time.isoformat()}Z for UTC, or with an offset")
     return time
+
+
+class Duration(click.ParamType[float]):
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            return parse_seconds(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)

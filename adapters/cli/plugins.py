@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from moorage.adapters.cli.output import print_json, print_table
+from moorage.adapters.cli.printing.tables import print_json, print_table
 from moorage.adapters.registry import installed, load_registry, reading_config
 
 

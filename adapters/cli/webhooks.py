@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from moorage.adapters.cli.manifests import print_manifests
+from moorage.adapters.cli.printing.manifests import print_manifests
 from moorage.adapters.registry import load_policy
 from moorage.adapters.webhook.address import Address
 from moorage.adapters.webhook.configuration import configuration

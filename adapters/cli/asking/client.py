@@ -10,7 +10,7 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from moorage.adapters.cli.jobs.options import connected
+from moorage.adapters.cli.cluster_options import connected
 from moorage.adapters.insight.answers import Page, Ref
 from moorage.adapters.insight.questions import PREFIX, AskWhatIf, Paged, Question
 from moorage.adapters.remote.cluster import connection_of

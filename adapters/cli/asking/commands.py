@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from moorage.adapters.cli.jobs.options import cluster_options
+from moorage.adapters.cli.cluster_options import cluster_options
 from moorage.adapters.cli.options import Listen, output_option, parse_time
 from moorage.core.model.quantity import parse_seconds
 

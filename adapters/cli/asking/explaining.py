@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from moorage.adapters.cli.asking.client import asking
-from moorage.adapters.cli.asking.shown import amount, moment, one_line, relative, title
-from moorage.adapters.cli.output import print_json
-from moorage.adapters.cli.text import printable
+from moorage.adapters.cli.asking.formats import amount, moment, one_line, relative, title
+from moorage.adapters.cli.printing.tables import print_json
+from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.insight.answers import Explanation
 from moorage.adapters.insight.questions import AskExplanation
 

@@ -7,8 +7,8 @@ import click
 import msgspec
 
 from moorage.adapters.cli.asking.client import asking
-from moorage.adapters.cli.asking.shown import Cell, amount, duration, moment, one_line, print_csv
-from moorage.adapters.cli.output import print_json, print_table
+from moorage.adapters.cli.asking.formats import Cell, amount, duration, moment, one_line, print_csv
+from moorage.adapters.cli.printing.tables import print_json, print_table
 from moorage.adapters.insight.answers import Happening, NodeRow, QueueRow, QueueUsage, Quota, Usage
 from moorage.adapters.insight.questions import MOST_ITEMS, AskHistory, AskNodes, AskQueues, AskUsage
 from moorage.core.model.gpus import GPU

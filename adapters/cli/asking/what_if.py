@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from moorage.adapters.cli.asking.client import asking
-from moorage.adapters.cli.asking.shown import one_line, relative, title
-from moorage.adapters.cli.output import print_json, print_table
-from moorage.adapters.cli.text import note
+from moorage.adapters.cli.asking.formats import one_line, relative, title
+from moorage.adapters.cli.printing.tables import print_json, print_table
+from moorage.adapters.cli.printing.text import note
 from moorage.adapters.insight.answers import Outcome, Prediction
 from moorage.adapters.insight.history.happenings import some
 from moorage.adapters.insight.questions import MOST_NEW_NODES, AskWhatIf

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from moorage.adapters.cli.manifests import print_manifests
+from moorage.adapters.cli.printing.manifests import print_manifests
 from moorage.adapters.webhook.address import CONVERT_PATH, Address, client_config
 from moorage.core.errors import MoorageError, did_you_mean
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from moorage.adapters.cli.demo import cluster
 from moorage.adapters.cli.demo.work import ELEMENT_SIZE, STREAMS, Stream
-from moorage.adapters.cli.text import note
+from moorage.adapters.cli.printing.text import note
 from moorage.adapters.manifests import Manifest, manifests_of
 from moorage.adapters.registry import load_policy
 from moorage.adapters.simulator.admission import admit

@@ -8,7 +8,8 @@ from rich.progress import track
 
 from moorage.adapters.cli.demo.life import HOUR, DemoCluster
 from moorage.adapters.cli.demo.work import STREAMS
-from moorage.adapters.cli.output import clock, print_table, print_waiting, waits_of
+from moorage.adapters.cli.printing.state import print_waiting, waits_of
+from moorage.adapters.cli.printing.tables import clock, print_table
 from moorage.adapters.insight.answers import Usage
 from moorage.adapters.insight.history.meter import Meter
 from moorage.core.model.gpus import GPU, cost_of

@@ -18,7 +18,7 @@ from wsproto.utilities import LocalProtocolError
 
 from moorage.adapters.cli.jobs.following import Narrator, follow
 from moorage.adapters.cli.jobs.tracking import Tracker
-from moorage.adapters.cli.text import note
+from moorage.adapters.cli.printing.text import note
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest, path_of, title_of

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
+from moorage.adapters.cli.cluster_options import cluster_options, connected, slurm_cluster_options
 from moorage.adapters.cli.completion import complete_jobs, complete_profiles
-from moorage.adapters.cli.jobs.options import Duration, cluster_options, connected, slurm_cluster_options
+from moorage.adapters.cli.options import Duration
 from moorage.integrations.kjob.keys import MODES
 
 _profile_option = click.option(

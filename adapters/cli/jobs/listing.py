@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import click
 import yaml
 
-from moorage.adapters.cli.jobs.tables import age, aligned, roughly
 from moorage.adapters.cli.jobs.targets import ALL_MODES, Filters, mode_of, modes_named, resource_of, select
-from moorage.adapters.cli.text import printable
+from moorage.adapters.cli.printing.kubectl_style import age, aligned, roughly
+from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.remote.cluster import Cluster
 from moorage.adapters.remote.paths import Manifest
 from moorage.integrations.kjob import keys

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from moorage.adapters.cli.jobs.following import follow_logs
 from moorage.adapters.cli.jobs.related import pods_of, workloads_of
 from moorage.adapters.cli.jobs.streaming import check_containers, sources, write
-from moorage.adapters.cli.text import note
+from moorage.adapters.cli.printing.text import note
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.logs import Log

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from moorage.adapters.cli.jobs.related import config_map_of, pods_of
 from moorage.adapters.cli.jobs.slurm_jobs import Criteria, Listing
-from moorage.adapters.cli.text import complain, note
+from moorage.adapters.cli.printing.text import complain, note
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest, path_of, title_of

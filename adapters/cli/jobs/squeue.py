@@ -5,7 +5,7 @@ import time
 import click
 
 from moorage.adapters.cli.jobs.slurm_jobs import Criteria, Listing
-from moorage.adapters.cli.jobs.tables import one_line
+from moorage.adapters.cli.printing.kubectl_style import one_line
 from moorage.adapters.remote.cluster import Cluster
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob.status import queue_of

@@ -8,7 +8,7 @@ from functools import partial
 from http import HTTPStatus
 
 from moorage.adapters.cli.jobs.tracking import Tracker
-from moorage.adapters.cli.text import note, printable
+from moorage.adapters.cli.printing.text import note, printable
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.logs import Log
 from moorage.adapters.remote.paths import Manifest, title_of

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Self
 
 from moorage.adapters.cli.jobs.related import WORKLOAD_VERSIONS, pods_of, workload_selector
-from moorage.adapters.cli.text import note
+from moorage.adapters.cli.printing.text import note
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest, collection_path, name_selector

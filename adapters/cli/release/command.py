@@ -8,12 +8,12 @@ from pathlib import Path
 import click
 import msgspec
 
-from moorage.adapters.cli.output import print_json, print_table
+from moorage.adapters.cli.printing.tables import print_json, print_table
+from moorage.adapters.cli.printing.text import complain, note
 from moorage.adapters.cli.release.api import carry_out
 from moorage.adapters.cli.release.callers import for_caller
 from moorage.adapters.cli.release.leases import live_controllers
 from moorage.adapters.cli.release.survey import survey, systems_of
-from moorage.adapters.cli.text import complain, note
 from moorage.adapters.http.registration import REGISTRATION
 from moorage.adapters.registry import load_policy, without_systems
 from moorage.adapters.remote.cluster import Cluster, connection_of

@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
+from moorage.adapters.cli.cluster_options import cluster_options
 from moorage.adapters.cli.completion import complete_profiles
-from moorage.adapters.cli.jobs.options import Duration, cluster_options
+from moorage.adapters.cli.options import Duration
 from moorage.adapters.cli.submit.options import counts, pairs
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]

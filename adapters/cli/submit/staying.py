@@ -6,7 +6,7 @@ from typing import Any
 
 from moorage.adapters.cli.jobs.attaching import attach
 from moorage.adapters.cli.jobs.following import follow, remove
-from moorage.adapters.cli.text import note
+from moorage.adapters.cli.printing.text import note
 from moorage.adapters.remote import Cluster
 
 

@@ -15,9 +15,9 @@ from typing import Any
 import click
 import msgspec
 
-from moorage.adapters.cli.manifests import print_manifests
+from moorage.adapters.cli.printing.manifests import print_manifests
+from moorage.adapters.cli.printing.text import note
 from moorage.adapters.cli.submit.sources import Both
-from moorage.adapters.cli.text import note
 from moorage.adapters.remote import Cluster, Files
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.kubeconfig import find_access

@@ -5,16 +5,9 @@ from pathlib import Path
 
 import click
 
-from moorage.adapters.cli.output import (
-    clock,
-    print_json,
-    print_nodes,
-    print_queues,
-    print_table,
-    print_waiting,
-    print_why,
-)
-from moorage.adapters.cli.text import note
+from moorage.adapters.cli.printing.state import print_nodes, print_queues, print_waiting, print_why
+from moorage.adapters.cli.printing.tables import clock, print_json, print_table
+from moorage.adapters.cli.printing.text import note
 from moorage.adapters.manifests import read_manifests
 from moorage.adapters.registry import load_policy
 from moorage.adapters.simulator.admission import admit

@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from moorage.adapters.cli.output import clock, print_json, print_table
-from moorage.adapters.cli.replay import Source, point_of
-from moorage.adapters.cli.text import note
+from moorage.adapters.cli.printing.tables import clock, print_json, print_table
+from moorage.adapters.cli.printing.text import note
+from moorage.adapters.cli.replay.source import Source, point_of
 from moorage.adapters.documents import read_file
 from moorage.adapters.insight.answers import QueueUsage, Usage
 from moorage.adapters.insight.rerun.comparison import Comparison, compare

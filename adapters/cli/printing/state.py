@@ -1,54 +1,25 @@
-"""Tables and JSON on standard output."""
+"""The nodes, queues and waits of a simulated or replayed state."""
 
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import click
-import msgspec
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from moorage.adapters.cli.text import printable
+from moorage.adapters.cli.printing.tables import print_json, print_table
+from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.simulator.report import QueueResult, why_unplaced
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.core.model.gpus import cost_of
+from moorage.core.model.gpus import GPU, cost_of
 from moorage.core.model.node import NO_LOAD, Node
 from moorage.core.model.objects import pod_key
 from moorage.core.model.pod import Cause
-from moorage.core.model.quantity import format_amount, format_seconds
+from moorage.core.model.quantity import format_amount
 from moorage.core.model.workload import DEFAULT_QUEUE
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.state import ClusterState
 
-_FIRST_RESOURCES = ("cpu", "memory", "nvidia.com/gpu", "pods")
-_PIPED_WIDTH = 400
-
-
-def console() -> Console:
-    """Piped output is not wrapped, so that it can be searched."""
-    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
-
-
-def print_json(value: Any) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(value)))
-
-
-def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
-    for header in headers:
-        table.add_column(Text(printable(header)), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    if table.row_count:
-        out = console()
-        with out.capture() as rendered:
-            out.print(Text(title, style="bold"), table, "")
-        click.echo("\n".join(line.rstrip() for line in rendered.get().splitlines()))
+_FIRST_RESOURCES = ("cpu", "memory", GPU, "pods")
 
 
 def print_nodes(state: ClusterState) -> None:
@@ -122,7 +93,3 @@ def print_why(state: ClusterState, policy: Policy, pod: str, output: str, absent
             for node, error in (errors.by_node if errors else {}).items()
         )
         print_table("By node", ["NODE", "PLUGIN", "DETAIL"], rows)
-
-
-def clock(seconds: float | None) -> str:
-    return "-" if seconds is None else format_seconds(seconds)

@@ -1,3 +1,5 @@
+"""Text that is safe for a terminal, and remarks on standard error."""
+
 import re
 
 import click

@@ -7,23 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from moorage.adapters.cli.text import note
-from moorage.core.model.quantity import parse_seconds
+from moorage.adapters.cli.printing.text import note
 
 if TYPE_CHECKING:
     from moorage.adapters.remote.cluster import Cluster
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
-
-
-class Duration(click.ParamType[float]):
-    name = "duration"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        try:
-            return parse_seconds(value)
-        except ValueError as error:
-            self.fail(str(error), param, ctx)
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from rich.bar import Bar
 from rich.table import Table
 from rich.text import Text
 
-from moorage.adapters.cli.output import console, print_json, print_table
-from moorage.adapters.cli.text import printable
+from moorage.adapters.cli.printing.tables import console, print_json, print_table
+from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.registry import load_policy, load_registry, reading_config
 from moorage.adapters.simulator.trace import Outcome, Trace, read_trace, replay
 from moorage.core.config import PluginConfig

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from moorage.adapters.cli.text import printable
+from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.insight.answers import Ref
 from moorage.core.model.quantity import format_seconds
 

@@ -1,63 +1,28 @@
 """`moorage replay`."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 
-from moorage.adapters.cli.output import (
-    print_json,
-    print_nodes,
-    print_queues,
-    print_table,
-    print_waiting,
-    print_why,
-    waits_of,
-)
-from moorage.adapters.cli.text import note, printable
+from moorage.adapters.cli.printing.state import print_nodes, print_queues, print_waiting, print_why, waits_of
+from moorage.adapters.cli.printing.tables import print_json, print_table
+from moorage.adapters.cli.printing.text import note, printable
+from moorage.adapters.cli.replay.source import Source, point_of
 from moorage.adapters.registry import logged_policy
 from moorage.adapters.simulator.report import QueueResult, quantities, queue_results, why_unplaced
-from moorage.adapters.stores.directory import aside_folder
-from moorage.adapters.stores.postgres import PostgresStore
-from moorage.adapters.stores.postgres_schema import aside_name
-from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.core.events import Gap, Record
 from moorage.core.model.node import NO_LOAD
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.workload import Member
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
-from moorage.core.replay import Replay, Until, Verification
+from moorage.core.replay import Replay, Verification
 from moorage.core.state import ClusterState
 
 _MISMATCHES_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Source:
-    data_dir: Path | None
-    postgres: str | None
-    shard: str
-    set_aside: int | None
-
-    def open(self) -> AbstractContextManager[SqliteStore | PostgresStore]:
-        if directory := self.data_dir:
-            if self.shard:
-                raise click.UsageError("--shard is for --postgres; a --data-dir holds one shard's log")
-            return SqliteStore.for_reading(aside_folder(directory, self.set_aside) if self.set_aside else directory)
-        if not self.postgres:
-            raise click.UsageError("give --data-dir or --postgres")
-        name = f"moorage-{self.shard}" if self.shard else "moorage"
-        return PostgresStore.for_reading(self.postgres, aside_name(name, self.set_aside) if self.set_aside else name)
-
-
-def point_of(until: int | float | None) -> Until:
-    return Until() if until is None else Until(seq=until) if isinstance(until, int) else Until(time=until)
 
 
 def replay(source: Source, until: int | float | None, *, verify: bool, output: str, why: str | None) -> None:

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from moorage.adapters.cli.text import printable
+from moorage.adapters.cli.printing.text import printable
 from moorage.integrations.kjob.pods import seconds_at
 
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))

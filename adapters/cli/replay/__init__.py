@@ -1,0 +1,1 @@
+"""`moorage replay`, which reads a log."""

@@ -1,0 +1,1 @@
+"""`moorage simulate`, which needs no cluster."""
