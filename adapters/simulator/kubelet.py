@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import count, islice
 
-from moorage.core.model.gpus import GpuSeat
+from moorage.core.model.gpus import GPU, GpuSeat
 from moorage.core.model.pod import Cause, Pod
 
-_GPUS = ("nvidia.com/gpu", "amd.com/gpu")
+_GPUS = (GPU, "amd.com/gpu")
 _MOST_DEVICES = 1024
 
 

@@ -14,6 +14,8 @@ from moorage.core.model.pod import ALLOTTED, Allotment, GpuShare, Pod
 from moorage.core.model.resources import Resources, add
 
 GPU = "nvidia.com/gpu"
+# Of the resources that are slices of a GPU.
+MIG_PREFIX = "nvidia.com/mig-"
 GPU_MODEL = "nvidia.com/gpu.product"
 # In MiB.
 GPU_MEMORY = "nvidia.com/gpu.memory"
@@ -23,8 +25,7 @@ RESERVATIONS, RESERVED_SLOT, RESERVED_UUID = "moorage-gpu-reservations", "moorag
 
 _SLOTS, _PART = f"{ALLOTTED}gpu-slots", f"{ALLOTTED}gpu-part"
 _SLOT_LIST = r"[0-9]{1,4}(,[0-9]{1,4}){0,1023}"
-_MIG = "nvidia.com/mig-"
-_MIG_PROFILE = re.compile(rf"{_MIG}(?:[0-9]+c\.)?([0-9]{{1,2}})g\.[0-9]+gb.*")
+_MIG_PROFILE = re.compile(rf"{MIG_PREFIX}(?:[0-9]+c\.)?([0-9]{{1,2}})g\.[0-9]+gb.*")
 
 
 class GpuSeat(NamedTuple):
@@ -78,6 +79,6 @@ def with_profiles(amounts: Resources) -> Resources:
     """A profile of g compute slices counts as g GPUs."""
     counted = amounts
     for name in amounts:
-        if name.startswith(_MIG) and (profile := _MIG_PROFILE.fullmatch(name)):
+        if name.startswith(MIG_PREFIX) and (profile := _MIG_PROFILE.fullmatch(name)):
             counted = add(counted, {GPU: int(profile[1]) * amounts[name]})
     return counted

@@ -48,6 +48,12 @@ class Topology(Value, frozen=True):
         require(self, required=tuple, preferred=tuple)
 
 
+def within_levels(asked: Topology, levels: tuple[str, ...]) -> Topology:
+    """A level's name may recur in another of the level above, so a domain is told by all the levels down to it."""
+    required, preferred = (max(map(levels.index, named), default=-1) + 1 for named in (asked.required, asked.preferred))
+    return Topology(levels[:required], levels[required:preferred])
+
+
 class Conduct(Value, frozen=True, cache_hash=True, kw_only=True):
     """Where a workload departs from the plugins' tactics and orders. Times are seconds; None leaves it to them."""
 

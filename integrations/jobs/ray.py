@@ -6,6 +6,10 @@ from dataclasses import replace
 from moorage.core.api import JobKind, JobSpec, Manifest, Path, RoleSpec, dig
 from moorage.integrations.jobs.reading import child, count, field, items, kind, outcome, role, text
 
+# Labels: of a pod, with the name of its group; and of a job.
+GROUP = "ray.io/group"
+PRIORITY_CLASS = "ray.io/priority-class-name"
+
 _VERSION = "ray.io/v1"
 _SUBMITTER = ("spec", "submitterPodTemplate")
 
@@ -16,11 +20,11 @@ def _read_cluster(job: Manifest, spec: Path = ("spec",), status: Path = ("status
         job,
         "head",
         (*spec, "headGroupSpec", "template"),
-        labels={"ray.io/node-type": "head", "ray.io/group": "headgroup"},
+        labels={"ray.io/node-type": "head", GROUP: "headgroup"},
     )
     return JobSpec(
         roles=[head, *_workers(job, spec, scaling=scaling)],
-        priority_class=text(job, ("metadata", "labels", "ray.io/priority-class-name")),
+        priority_class=text(job, ("metadata", "labels", PRIORITY_CLASS)),
         ready=text(job, (*status, "state")) == "ready",
         objection="a cluster with enableInTreeAutoscaling would outgrow its quota" if scaling else "",
     )
@@ -33,7 +37,7 @@ def _workers(job: Manifest, spec: Path, *, scaling: bool) -> Iterator[RoleSpec]:
         hosts = 0 if field(job, (*group, "suspend"), bool, False) else count(job, (*group, "numOfHosts"), 1)
         # What an autoscaler adds must not become a part of the gang, or a full cluster would end the whole of it.
         minimum = least if least or scaling else replicas
-        labels = {"ray.io/group": name}
+        labels = {GROUP: name}
         yield role(
             job, name.lower(), (*group, "template"), labels=labels, count=replicas * hosts, minimum=minimum * hosts
         )

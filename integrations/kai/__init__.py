@@ -32,11 +32,11 @@ from moorage.core.api import (
     normalize,
     parse_seconds,
 )
-from moorage.integrations import asking
-from moorage.integrations.common import PRIORITY_CLASS, PRIORITY_FIELDS
-from moorage.integrations.kai import filters, grouper, queues, sharing, status
+from moorage.integrations.kai import filters, groups, queues, sharing, status
 from moorage.integrations.kai.keys import ASKING, SCHEDULER, TIER
 from moorage.integrations.kai.objects import POD_GROUP, QUEUE, TOPOLOGY
+from moorage.integrations.shared import routing
+from moorage.integrations.shared.priorities import PRIORITY_CLASS, PRIORITY_FIELDS
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
@@ -72,7 +72,7 @@ def moorage_fields() -> list[Field]:
 @hookimpl
 def moorage_systems(settings: Settings) -> list[System]:
     labels = ({"app": "kai-scheduler-default"}, {"app": "scheduler"})
-    read = partial(grouper.read, conduct=settings.conduct())
+    read = partial(groups.read, conduct=settings.conduct())
     return [
         System(
             name="kai",
@@ -127,7 +127,7 @@ def moorage_projectors() -> list[Projector]:
 
 @hookimpl
 def moorage_webhooks() -> list[Mutator]:
-    return asking.mutators(SCHEDULER, ASKING, TIER)
+    return routing.mutators(SCHEDULER, ASKING, TIER)
 
 
 def _is_ours(pod: Pod) -> bool:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from moorage.core.api import About, Delegate, DelegatedJob, Mutator, hookimpl
-from moorage.integrations import asking
-from moorage.integrations.delegation import LABELS, give
 from moorage.integrations.kai.keys import ASKING, QUEUE, SCHEDULER, TIER
+from moorage.integrations.shared import routing
+from moorage.integrations.shared.delegation import LABELS, give
 
 
 @hookimpl
@@ -16,7 +16,7 @@ def moorage_about() -> About:
 @hookimpl
 def moorage_webhooks() -> list[Mutator | Delegate]:
     delegate = Delegate(scheduler=SCHEDULER, decorate=_decorate, prepared=((*LABELS, QUEUE),))
-    return [*asking.mutators(SCHEDULER, ASKING, TIER), delegate]
+    return [*routing.mutators(SCHEDULER, ASKING, TIER), delegate]
 
 
 def _decorate(pod: dict[str, Any], role: str, job: DelegatedJob) -> None:

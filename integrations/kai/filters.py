@@ -17,9 +17,10 @@ from moorage.core.api import (
     View,
     cost_of,
 )
+from moorage.core.model.gpus import MIG_PREFIX
 from moorage.integrations.kai.keys import NODE_POOL, SCHEDULER
 
-_MIG, _MIG_ENABLED, _STRATEGY = "nvidia.com/mig-", "node-role.kubernetes.io/mig-enabled", "nvidia.com/mig.strategy"
+_MIG_ENABLED, _STRATEGY = "node-role.kubernetes.io/mig-enabled", "nvidia.com/mig.strategy"
 _OTHER_POOL = Refusal("node(s) were in another node pool")
 
 
@@ -37,8 +38,8 @@ def _wants_a_gpu(pod: Pod) -> bool:
 
 def _check_strategy(pod: Pod, node: NodeInfo, view: View) -> Refusal | None:
     """A MIG node serves one sort of request."""
-    labels, asks_for_profile = node.node.labels, any(name.startswith(_MIG) for name in pod.requests)
-    has_profiles = any(name.startswith(_MIG) for name in node.node.allocatable)
+    labels, asks_for_profile = node.node.labels, any(name.startswith(MIG_PREFIX) for name in pod.requests)
+    has_profiles = any(name.startswith(MIG_PREFIX) for name in node.node.allocatable)
     if labels.get(_MIG_ENABLED, str(has_profiles)).lower() != "true":
         return None
     strategy = labels.get(_STRATEGY)

@@ -7,9 +7,8 @@ import msgspec
 
 from moorage.core.api import Kind, Object, parse_seconds
 from moorage.core.model.limits import MOST_ROLES, at_most
-from moorage.integrations.common import Loose
+from moorage.integrations.shared.schema import Count, Loose
 
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _MOST_LEVELS = 16
 
 
@@ -54,13 +53,13 @@ class Constraint(Loose, frozen=True):
 
 class SubGroup(Loose, frozen=True):
     name: Annotated[str, msgspec.Meta(min_length=1)]
-    min_member: _Count = 0
+    min_member: Count = 0
     parent: str | None = None
     topology_constraint: Constraint | None = None
 
 
 class GroupSpec(Loose, frozen=True):
-    min_member: _Count = 1
+    min_member: Count = 1
     queue: str = ""
     priority_class_name: str = ""
     preemptibility: str = ""

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable, Mapping
 
 from moorage.core.decode.gpus import SHARE_KEYS
+from moorage.core.model.gpus import GPU, MIG_PREFIX
 from moorage.integrations.kjob.order import Order
 from moorage.integrations.kjob.source import Manifest
 
@@ -35,8 +36,8 @@ def equip(pod: Manifest, *, shared_memory: bool) -> None:
     asked = {name for name, amount in amounts if str(amount) != "0"}
     # Such nodes are tainted with the name of the resource.
     taints = {name for name in asked if name.endswith("/gpu")}
-    if any(name.startswith("nvidia.com/mig-") for name in asked) or any(key in annotations for key in SHARE_KEYS):
-        taints.add("nvidia.com/gpu")
+    if any(name.startswith(MIG_PREFIX) for name in asked) or any(key in annotations for key in SHARE_KEYS):
+        taints.add(GPU)
     tolerated = {toleration.get("key") for toleration in spec.get("tolerations", ())}
     _extend(
         spec,

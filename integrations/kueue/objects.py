@@ -9,25 +9,22 @@ import msgspec
 from moorage.core.api import Kind, LabelSelector, Object, Taint, Toleration
 from moorage.core.errors import FieldError
 from moorage.integrations.kueue.keys import GROUP
+from moorage.integrations.shared.amounts import Quantity
+from moorage.integrations.shared.schema import Loose
 
 T = TypeVar("T")
 
 VERSION = f"{GROUP}/v1beta2"
 
-Quantity = str | int | float
 StopPolicy = Literal["None", "Hold", "HoldAndDrain"]
 _Search = Literal["MayStopSearch", "TryNextFlavor"]
 
 
-class _Loose(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+class _Strict(Loose, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class _Strict(_Loose, frozen=True, forbid_unknown_fields=True):
-    pass
-
-
-class Condition(_Loose, frozen=True):
+class Condition(Loose, frozen=True):
     type: str
     status: str
     last_transition_time: datetime
@@ -35,11 +32,11 @@ class Condition(_Loose, frozen=True):
     message: str = ""
 
 
-class _Conditions(_Loose, frozen=True):
+class _Conditions(Loose, frozen=True):
     conditions: tuple[Condition, ...] = ()
 
 
-class Specified(_Loose, frozen=True):
+class Specified(Loose, frozen=True):
     spec: Mapping[str, Any] = {}
     status: _Conditions = _Conditions()
 
@@ -86,7 +83,7 @@ class _Scope(_Strict, frozen=True):
     admission_mode: str = "NoAdmissionFairSharing"
 
 
-class _Checks(_Loose, frozen=True):
+class _Checks(Loose, frozen=True):
     admission_checks: tuple[Any, ...] = ()
 
 
@@ -131,18 +128,18 @@ class TopologySpec(_Strict, frozen=True):
     levels: Annotated[tuple[_Level, ...], msgspec.Meta(min_length=1, max_length=16)]
 
 
-class _PriorityClass(_Loose, frozen=True):
+class _PriorityClass(Loose, frozen=True):
     value: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
 
 
-class _WorkloadSpec(_Loose, frozen=True):
+class _WorkloadSpec(Loose, frozen=True):
     queue_name: str = ""
     priority: int = 0
     active: bool = True
     maximum_execution_time_seconds: int | None = None
 
 
-class Workload(_Loose, frozen=True):
+class Workload(Loose, frozen=True):
     """Its pod sets are left out, since their templates have env values and commands."""
 
     spec: _WorkloadSpec = _WorkloadSpec()

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from moorage.core.api import Account, Admission, Flavor, Lookup, Object, Queue, ResourceGroup, parse_amount
+from moorage.core.api import Account, Admission, Flavor, Lookup, Object, Queue, ResourceGroup
 from moorage.integrations.kueue.keys import cohort_name, ours
 from moorage.integrations.kueue.objects import (
     CLUSTER_QUEUE,
@@ -20,17 +20,16 @@ from moorage.integrations.kueue.objects import (
     FlavorSpec,
     Group,
     Preemption,
-    Quantity,
     Specified,
     TopologySpec,
     spec_of,
 )
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.sharing import Judge, Shares
+from moorage.integrations.shared.amounts import Quantity, amount_of
 
 SCALABLE = "moorage.dev/scalable"
 
-_LARGEST_AMOUNT = 2**62
 # Beyond this the tree refuses a queue anyway.
 _MOST_LEVELS = 64
 
@@ -173,20 +172,13 @@ def _read_quotas(draft: _Draft, groups: Sequence[Group]) -> None:
                     (draft.lending, quota.lending_limit),
                 )
                 for amounts, quantity in given:
-                    amounts |= {} if quantity is None else {account: _amount(quota.name, quantity, where)}
+                    amounts |= {} if quantity is None else {account: amount_of(quota.name, quantity, where)}
                 if not draft.queue.parent and (account in draft.borrowing or account in draft.lending):
                     raise ValueError(f"{where}: a borrowing or lending limit needs a cohort above it")
 
 
-def _amount(resource: str, quantity: Quantity, where: str) -> int:
-    try:
-        return min(parse_amount(resource, quantity), _LARGEST_AMOUNT)
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
-
-
 def _weight(quantity: Quantity) -> float:
-    return _amount("cpu", quantity, "spec.fairSharing.weight") / 1000
+    return amount_of("cpu", quantity, "spec.fairSharing.weight") / 1000
 
 
 def _path(name: str, drafts: Mapping[str, _Draft]) -> list[_Draft]:

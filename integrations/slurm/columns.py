@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from moorage.core.errors import MoorageError
+from moorage.core.model.gpus import GPU
 from moorage.core.model.quantity import parse_amount, parse_seconds
 from moorage.integrations.kjob import keys as kjob
 from moorage.integrations.kjob.pods import Manifest, annotations, labels, ran_between, seconds_at
@@ -124,7 +125,7 @@ def _where_or_why(row: Row) -> str:
 
 _FIELDS: dict[str, tuple[str, Callable[[Row], object]]] = {
     "A": ("JOBID", lambda row: id_of(row.job) + (0 if "[" in row.indexes else row.element.position)),
-    "b": ("TRES_PER_NODE", lambda row: f"gres/gpu:{gpus}" if (gpus := row.asks("nvidia.com/gpu")) else "N/A"),
+    "b": ("TRES_PER_NODE", lambda row: f"gres/gpu:{gpus}" if (gpus := row.asks(GPU)) else "N/A"),
     "B": ("EXEC_HOST", lambda row: next(iter(row.hosts), "n/a")),
     "C": ("CPUS", lambda row: nodes_of(row.job) * max(math.ceil(row.asks("cpu") / 1000), 1)),
     "D": ("NODES", lambda row: nodes_of(row.job)),

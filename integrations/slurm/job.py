@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+from moorage.core.decode.gpus import MODELS
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.integrations.slurm import files, keys, sizing
 from moorage.integrations.slurm.arrays import format_indexes
@@ -101,7 +102,7 @@ def _count(job: Manifest, batch: Batch) -> None:
 
 def _confine(template: Manifest, request: Request, gpu_model: str) -> None:
     if gpu_model:
-        template["metadata"]["annotations"]["moorage.dev/gpu-model"] = gpu_model
+        template["metadata"]["annotations"][MODELS] = gpu_model
     lists = {"In": request.only_nodes, "NotIn": request.excluded_nodes}
     demands = [
         {"key": "kubernetes.io/hostname", "operator": key, "values": [*names]} for key, names in lists.items() if names

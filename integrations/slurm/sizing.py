@@ -5,10 +5,11 @@ import re
 from typing import Any, NamedTuple
 
 from moorage.core.errors import MoorageError
+from moorage.core.model.gpus import GPU, MIG_PREFIX
 from moorage.core.model.quantity import format_amount, parse_amount
 from moorage.integrations.slurm.request import Gpus, Request
 
-_NVIDIA, _AMD = "nvidia.com/gpu", "amd.com/gpu"
+_AMD_GPU = "amd.com/gpu"
 _MIG_PROFILE = re.compile(r"(?:.*_)?((?:[0-9]+c\.)?[0-9]+g\.[0-9]+gb)", re.IGNORECASE)
 
 
@@ -46,7 +47,7 @@ def size(container: dict[str, Any], request: Request) -> Size:
     if not limits:
         del resources["limits"]
     devices = {name: parse_amount(name, amount) for name, amount in limits.items() if _is_gpu(name)}
-    variable = "CUDA_VISIBLE_DEVICES" if _NVIDIA in devices else "ROCR_VISIBLE_DEVICES" if _AMD in devices else ""
+    variable = "CUDA_VISIBLE_DEVICES" if GPU in devices else "ROCR_VISIBLE_DEVICES" if _AMD_GPU in devices else ""
     cpus = max(-(-millis // 1000), tasks * math.ceil(request.cpus_per_task))
     return Size(cpus, sum(devices.values()), variable, _model(request))
 
@@ -58,16 +59,16 @@ def _binary(size: int) -> str:
 
 
 def _is_gpu(resource: str) -> bool:
-    return resource.endswith("/gpu") or resource.startswith("nvidia.com/mig-")
+    return resource.endswith("/gpu") or resource.startswith(MIG_PREFIX)
 
 
 def _resource_of(gpus: Gpus) -> str:
     profile = _MIG_PROFILE.fullmatch(gpus.type)
-    return gpus.resource or (f"nvidia.com/mig-{profile[1].lower()}" if profile else _NVIDIA)
+    return gpus.resource or (MIG_PREFIX + profile[1].lower() if profile else GPU)
 
 
 def _model(request: Request) -> str:
-    model = next((gpus.type for gpus in request.gpus if gpus.type and _resource_of(gpus) == _NVIDIA), "")
+    model = next((gpus.type for gpus in request.gpus if gpus.type and _resource_of(gpus) == GPU), "")
     if model and not re.search("[A-Za-z0-9]", model):
         raise MoorageError(f"{model!r} names no model of GPU")
     return model

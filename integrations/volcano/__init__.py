@@ -21,8 +21,8 @@ from moorage.core.api import (
     System,
     hookimpl,
 )
-from moorage.integrations import asking
-from moorage.integrations.common import PRIORITY_CLASS, PRIORITY_FIELDS
+from moorage.integrations.shared import routing
+from moorage.integrations.shared.priorities import PRIORITY_CLASS, PRIORITY_FIELDS
 from moorage.integrations.volcano import enqueue, groups, job, queues, scoring, sharing, status, topology
 from moorage.integrations.volcano.conf import Source
 from moorage.integrations.volcano.keys import ASKING, SCHEDULER, TIER
@@ -101,4 +101,4 @@ def moorage_projectors() -> list[Projector]:
 
 @hookimpl
 def moorage_webhooks() -> list[Mutator]:
-    return asking.mutators(SCHEDULER, ASKING, TIER)
+    return routing.mutators(SCHEDULER, ASKING, TIER)

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from moorage.core.api import Kind, Lookup, Object, View, parse_seconds
-from moorage.integrations.common import Loose
-from moorage.integrations.configs import load
+from moorage.integrations.shared.configs import load
+from moorage.integrations.shared.schema import Loose
 
 KEY = "volcano-scheduler.conf"
 SLA = "sla-waiting-time"

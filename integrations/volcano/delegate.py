@@ -27,26 +27,27 @@ from moorage.core.api import (
 )
 from moorage.core.errors import FieldError
 from moorage.core.model.resources import add
-from moorage.integrations import asking
-from moorage.integrations.delegation import (
+from moorage.integrations.jobs import kubeflow, ray
+from moorage.integrations.shared import routing
+from moorage.integrations.shared.amounts import quantities
+from moorage.integrations.shared.delegation import (
     ANNOTATIONS,
     LABELS,
     digest,
     first_of,
     gang_of,
     give,
-    quantities,
     requests_of,
     roles_of,
     task_name,
     with_digest,
 )
-from moorage.integrations.jobs import kubeflow, ray
 from moorage.integrations.volcano.keys import (
     ASKING,
     GROUP_NAME,
     HIGHEST_TIER,
     HIGHEST_TIER_ALLOWED,
+    MIN_MEMBER,
     QUEUE_ANNOTATION,
     QUEUE_LABEL,
     SCHEDULER,
@@ -59,8 +60,6 @@ POD_GROUP: Kind[None] = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgr
 
 # Marks a group as ours, and tells what we last wrote to it.
 _WRITTEN = "moorage.dev/written"
-_PRIORITY_CLASS = "ray.io/priority-class-name"
-_MIN_MEMBER = "scheduling.volcano.sh/group-min-member"
 _VOLCANOS = ("volcano.sh/", "scheduling.volcano.sh/")
 _QUEUE_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _LONGEST_NAME = 253
@@ -102,12 +101,12 @@ def moorage_projectors() -> list[JobProjector]:
 @hookimpl
 def moorage_webhooks() -> list[Mutator | Delegate]:
     delegate = Delegate(scheduler=SCHEDULER, decorate=_decorate, prepared=((*ANNOTATIONS, GROUP_NAME),))
-    return [*asking.mutators(SCHEDULER, ASKING, TIER), delegate]
+    return [*routing.mutators(SCHEDULER, ASKING, TIER), delegate]
 
 
 def _decorate(pod: dict[str, Any], role: str, job: DelegatedJob) -> None:
     source = job.source
-    give(pod, LABELS, {key: source.labels.get(key, "") for key in (QUEUE_LABEL, _PRIORITY_CLASS)})
+    give(pod, LABELS, {key: source.labels.get(key, "") for key in (QUEUE_LABEL, ray.PRIORITY_CLASS)})
     # What a job makes as it goes, such as Ray's pod that cleans Redis, could never make up its gang.
     if not source.terminating and (job.terms.delegate == SCHEDULER or _named_group(source)):
         task = next((task_name(source, each) for each in roles_of(source) if each.name == role), "")
@@ -227,8 +226,8 @@ def _needs(info: JobInfo) -> tuple[int, Resources]:
 
 def _gang(info: JobInfo) -> list[tuple[Role, int]]:
     source, minimum = info.source, info.terms.minimum
-    if stated := source.annotations.get(_MIN_MEMBER):
-        minimum = _number(_MIN_MEMBER, stated)
+    if stated := source.annotations.get(MIN_MEMBER):
+        minimum = _number(MIN_MEMBER, stated)
     elif minimum is None and (path := _AUTOSCALING.get(source.owners[0].kind)) and not source.extra.get(path):
         # As KubeRay has it, a cluster that does not scale itself needs all its replicas.
         minimum = sum(role.count for role in info.job.roles)
@@ -247,7 +246,7 @@ def _queue(source: Object[Any]) -> str:
 
 def _priority_class(source: Object[Any], job: Job) -> str:
     """Volcano takes a job's priority from its group alone."""
-    stated = (source.labels.get(_PRIORITY_CLASS), job.priority_class, *(role.priority_class for role in job.roles))
+    stated = (source.labels.get(ray.PRIORITY_CLASS), job.priority_class, *(role.priority_class for role in job.roles))
     return next(filter(None, stated), "")
 
 

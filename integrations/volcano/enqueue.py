@@ -16,7 +16,7 @@ from moorage.core.api import (
     View,
     format_amount,
 )
-from moorage.integrations.common import amounts
+from moorage.integrations.shared.amounts import amounts
 from moorage.integrations.volcano.conf import Conf, Source
 from moorage.integrations.volcano.groups import GROUP, priority, queue_of
 from moorage.integrations.volcano.objects import POD_GROUP, PodGroup

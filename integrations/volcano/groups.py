@@ -20,7 +20,8 @@ from moorage.core.api import (
     View,
     parse_seconds,
 )
-from moorage.integrations.common import default_priority, priority_of, whole_number
+from moorage.integrations.shared.priorities import default_priority, priority_of
+from moorage.integrations.shared.schema import whole_number
 from moorage.integrations.volcano import keys
 from moorage.integrations.volcano.conf import SLA, Conf, Source
 from moorage.integrations.volcano.objects import POD_GROUP, GroupSpec, NetworkTopology
@@ -28,7 +29,6 @@ from moorage.integrations.volcano.topology import topology_of
 
 GROUP = "VolcanoGroup"
 
-_MIN_MEMBER = "scheduling.volcano.sh/group-min-member"
 _PREEMPTABLE, _TASK_PRIORITY = "volcano.sh/preemptable", "volcano.sh/task-priority"
 # Of the groups that Volcano's controller makes for pods that name none.
 _AUTOMATIC = "podgroup-"
@@ -103,7 +103,7 @@ def _group(name: str, spec: GroupSpec, task: str, conf: Conf) -> Membership:
 
 def _automatic(pod: Pod, owners: Sequence[Object[Any]]) -> Membership | None:
     """None leaves it to its job, if it has one."""
-    least = whole_number(owners[0].annotations.get(_MIN_MEMBER), 1) if owners else 1
+    least = whole_number(owners[0].annotations.get(keys.MIN_MEMBER), 1) if owners else 1
     if least <= 1 or (owner := pod.controller) is None:
         return None
     return Membership(kind=GROUP, name=_AUTOMATIC + owner.uid.replace("/", "-"), minimum=least)

@@ -5,6 +5,7 @@ SCHEDULER = "volcano"
 GROUP_NAME = "scheduling.k8s.io/group-name"
 QUEUE_ANNOTATION = "scheduling.volcano.sh/queue-name"
 QUEUE_LABEL = "volcano.sh/queue-name"
+MIN_MEMBER = "scheduling.volcano.sh/group-min-member"
 TASK = "volcano.sh/task-spec"
 TOPOLOGY_MODE = "volcano.sh/network-topology-mode"
 # On pods, and as KubeRay has it on jobs.

@@ -1,18 +1,16 @@
 """Volcano's kinds."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
-
-import msgspec
+from typing import Any, Literal
 
 from moorage.core.api import Kind, LabelSelector, Object
 from moorage.core.model.limits import MOST_RESOURCES, MOST_ROLES, at_most
-from moorage.integrations.common import Loose, Quantities, amounts
-from moorage.integrations.configs import go_pattern
+from moorage.integrations.shared.amounts import Quantities, amounts
+from moorage.integrations.shared.configs import go_pattern
+from moorage.integrations.shared.schema import Count, Loose
 
 VERSION = "scheduling.volcano.sh/v1beta1"
 
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _OF_OTHER_PLUGINS = (
     *("cooldown-time", "revocable-zone", "jdb-min-available", "jdb-max-unavailable", "numa-topology-policy"),
     *("hierarchy", "hierarchy-weights"),
@@ -26,8 +24,8 @@ class NetworkTopology(Loose, frozen=True):
 
 
 class GroupSpec(Loose, frozen=True):
-    min_member: _Count = 0
-    min_task_member: Mapping[str, _Count] = {}
+    min_member: Count = 0
+    min_task_member: Mapping[str, Count] = {}
     min_resources: Quantities = {}
     queue: str = ""
     priority_class_name: str = ""
@@ -66,7 +64,7 @@ class _Guarantee(Loose, frozen=True):
 
 
 class QueueSpec(Loose, frozen=True):
-    weight: _Count = 1
+    weight: Count = 1
     deserved: Quantities = {}
     guarantee: _Guarantee = _Guarantee()
     capability: Quantities = {}
@@ -115,7 +113,7 @@ class Member(Loose, frozen=True):
 
 
 class HyperNodeSpec(Loose, frozen=True):
-    tier: _Count
+    tier: Count
     tier_name: str = ""
     members: tuple[Member, ...] = ()
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from moorage.core.api import Lookup, Object, Queue, Resources
-from moorage.integrations.common import amounts, in_cluster
+from moorage.integrations.shared.amounts import amounts, in_cluster
 from moorage.integrations.volcano import objects
 from moorage.integrations.volcano.conf import Conf, Source
 from moorage.integrations.volcano.keys import DEFAULT, ROOT, ours

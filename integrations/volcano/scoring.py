@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from moorage.core.api import ArrayScorer, Depends, Nodes, Numbers, Pod, View
-from moorage.integrations.common import fullness
+from moorage.integrations.shared.scoring import fullness
 from moorage.integrations.volcano.conf import Source
 from moorage.integrations.volcano.keys import SCHEDULER
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from moorage.core.api import Lookup, Node, Object, Topology
-from moorage.integrations.configs import go_pattern
+from moorage.integrations.shared.configs import go_pattern
 from moorage.integrations.volcano.objects import HYPER_NODE, HyperNode, HyperNodeSpec, MemberSelector, NetworkTopology
 
 

@@ -29,8 +29,9 @@ from moorage.core.api import (
     Voter,
     hookimpl,
 )
-from moorage.integrations import asking
-from moorage.integrations.common import PRIORITY_CLASS, fullness
+from moorage.integrations.shared import routing
+from moorage.integrations.shared.priorities import PRIORITY_CLASS
+from moorage.integrations.shared.scoring import fullness
 from moorage.integrations.yunikorn import applications, limits, queues, sharing, task_groups
 from moorage.integrations.yunikorn.identity import CONTROLLERS, identity
 from moorage.integrations.yunikorn.keys import ASKING, SCHEDULER, TIER
@@ -109,7 +110,7 @@ def moorage_shields() -> list[Shield]:
 
 @hookimpl
 def moorage_webhooks(settings: Settings) -> list[Mutator | Identity]:
-    return [*asking.mutators(SCHEDULER, ASKING, TIER), identity(settings.trusted_users)]
+    return [*routing.mutators(SCHEDULER, ASKING, TIER), identity(settings.trusted_users)]
 
 
 def _is_ours(pod: Pod) -> bool:

@@ -7,7 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from moorage.core.api import NAMESPACE, Cause, Conduct, Lookup, Object, Pod, Reading
-from moorage.integrations.common import PRIORITY_CLASS, whole_number
+from moorage.integrations.shared.priorities import PRIORITY_CLASS
+from moorage.integrations.shared.schema import whole_number
 from moorage.integrations.yunikorn import keys
 from moorage.integrations.yunikorn.config import NAME, Config
 from moorage.integrations.yunikorn.identity import User, user_of

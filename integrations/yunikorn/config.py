@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from moorage.core.api import Resources, parse_seconds
-from moorage.integrations.configs import load
+from moorage.integrations.shared.configs import load
 from moorage.integrations.yunikorn import schema
 from moorage.integrations.yunikorn.identity import User
 from moorage.integrations.yunikorn.keys import ROOT

@@ -8,14 +8,14 @@ import msgspec
 
 from moorage.core.api import About, Delegate, DelegatedJob, Mutator, Role, dig, hookimpl, plant
 from moorage.core.model.pod import label_keys_selected_by
-from moorage.integrations import asking
-from moorage.integrations.delegation import (
+from moorage.integrations.shared import routing
+from moorage.integrations.shared.amounts import quantities
+from moorage.integrations.shared.delegation import (
     ANNOTATIONS,
     LABELS,
     first_of,
     gang_of,
     give,
-    quantities,
     requests_of,
     roles_of,
     task_name,
@@ -49,7 +49,7 @@ def moorage_webhooks() -> list[Mutator | Delegate]:
     delegate = Delegate(
         scheduler=SCHEDULER, decorate=_decorate, prepared=((*ANNOTATIONS, TASK_GROUPS), (*LABELS, LEGACY_APP_ID))
     )
-    return [*asking.mutators(SCHEDULER, ASKING, TIER), delegate]
+    return [*routing.mutators(SCHEDULER, ASKING, TIER), delegate]
 
 
 def _decorate(pod: dict[str, Any], role: str, job: DelegatedJob) -> None:

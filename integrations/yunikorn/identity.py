@@ -6,7 +6,7 @@ from functools import lru_cache
 import msgspec
 
 from moorage.core.api import WEBHOOKS, Identity, Lookup, Pod
-from moorage.integrations.asking import RAY_SCHEDULER
+from moorage.integrations.shared.routing import RAY_SCHEDULER
 from moorage.integrations.yunikorn.keys import ASKING, SCHEDULER, USER_INFO
 
 CONTROLLERS = "system:serviceaccount:kube-system:.*|system:kube-controller-manager"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from moorage.integrations.configs import go_pattern
+from moorage.integrations.shared.configs import go_pattern
 from moorage.integrations.yunikorn.identity import User
 from moorage.integrations.yunikorn.keys import ROOT
 from moorage.integrations.yunikorn.schema import Filter, Rule

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from moorage.core.api import Kind, Lookup, Object, View
-from moorage.integrations.common import Loose
+from moorage.integrations.shared.schema import Loose
 from moorage.integrations.yunikorn.config import Config
 
 _NAMES = ("yunikorn-defaults", "yunikorn-configs")

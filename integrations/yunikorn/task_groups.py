@@ -12,7 +12,8 @@ from moorage.core.api import Job, Pod, PodJobKind, Role
 from moorage.core.decode.pod import WirePod, decode_pod
 from moorage.core.errors import FieldError
 from moorage.core.model.limits import MOST_ROLES, at_most
-from moorage.integrations.common import Quantities
+from moorage.integrations.shared.amounts import Quantities
+from moorage.integrations.shared.schema import Count
 from moorage.integrations.yunikorn.keys import SCHEDULER, TASK_GROUP, TASK_GROUPS
 
 
@@ -20,7 +21,7 @@ class _TaskGroup(msgspec.Struct):
     """Its fields are in lower case, since they may be written in any."""
 
     name: Annotated[str, msgspec.Meta(min_length=1)]
-    minmember: Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+    minmember: Count
     minresource: Quantities
     labels: dict[str, str] | None = None
     annotations: dict[str, str] | None = None

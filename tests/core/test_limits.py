@@ -12,7 +12,7 @@ from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.jobs import backlog
 from moorage.core.planning.queues.tree import Tree
 from moorage.core.snapshot import audit
-from moorage.integrations import configs
+from moorage.integrations.shared import configs
 from tests.support import absurd
 from tests.support.absurd import JOB, POD, REQUIRED, Watched, asking, keys, pod_with, queued
 from tests.support.dialects import kai_group, task_group, volcano_group

@@ -2,7 +2,7 @@ import pytest
 
 from moorage.adapters.testing import JobBuilder, RayClusterBuilder, simulate
 from moorage.core.errors import MoorageError
-from moorage.integrations.filling import fill
+from moorage.integrations.shared.filling import fill
 from moorage.integrations.volcano.status import statuses
 from tests.support.dialects import (
     node,

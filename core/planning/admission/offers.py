@@ -13,7 +13,7 @@ from moorage.core.model.pod import Pod
 from moorage.core.model.queue import Account, Amounts
 from moorage.core.model.resources import Resources
 from moorage.core.model.tenure import Grant
-from moorage.core.model.workload import WHOLE, Member, Topology
+from moorage.core.model.workload import WHOLE, Member, Topology, within_levels
 from moorage.core.planning.admission.allowance import Allowance
 from moorage.core.planning.ask import Ask
 from moorage.core.planning.batches import Batch
@@ -206,14 +206,8 @@ class Offers:
         return f"has no topology with the level {lacking[0]}" if lacking else ""
 
     def _topology(self, flavors: Sequence[Flavor]) -> Topology | None:
-        """A level's name may recur in another of the level above, so a domain is told by all the levels down to it."""
         asked = self._dossier.charter.terms.topology
         if asked is None:
             return self._case.need.topology
         levels = next((each.levels for each in flavors if {*asked.required, *asked.preferred} <= {*each.levels}), None)
-        if levels is None:
-            return asked
-        required, preferred = (
-            max(map(levels.index, named), default=-1) + 1 for named in (asked.required, asked.preferred)
-        )
-        return Topology(levels[:required], levels[required:preferred])
+        return asked if levels is None else within_levels(asked, levels)

@@ -21,9 +21,12 @@ from moorage.core.api import (
     Topology,
     View,
 )
-from moorage.integrations.common import default_priority, priority_of, whole_number
+from moorage.core.model.workload import within_levels
+from moorage.integrations.jobs import ray
 from moorage.integrations.kai import keys
 from moorage.integrations.kai.objects import POD_GROUP, TOPOLOGY, Constraint, GroupSpec, SubGroup
+from moorage.integrations.shared.priorities import default_priority, priority_of
+from moorage.integrations.shared.schema import whole_number
 
 GROUP = "KaiGroup"
 
@@ -90,7 +93,7 @@ def _implied(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup) -> GroupSp
         return [each.labels[key] for each in keyed if each.labels.get(key)]
 
     project = [f"{name}-{pool}" if (pool := pod.labels.get(keys.NODE_POOL)) else name for name in labels("project")]
-    named = [*labels("ray.io/priority-class-name"), *labels(keys.PRIORITY_CLASS), pod.priority_class]
+    named = [*labels(ray.PRIORITY_CLASS), *labels(keys.PRIORITY_CLASS), pod.priority_class]
     asked = next(filter(None, named), "")
     said = (each for each in labels(keys.PREEMPTIBILITY) if each in ("preemptible", "non-preemptible"))
     placement = ("topology", "topology-required-placement", "topology-preferred-placement")
@@ -109,7 +112,6 @@ def _usual_class(pod: Pod, owners: Sequence[Object[Any]]) -> str:
 
 
 def _topology(asked: Constraint | None, lookup: Lookup) -> Topology | None:
-    """A level's name may recur in another of the level above, so a domain is told by all the levels down to it."""
     if asked is None or not (asked.topology and (asked.required_topology_level or asked.preferred_topology_level)):
         return None
     if (found := lookup.get(TOPOLOGY, asked.topology)) is None or found.body is None:
@@ -118,8 +120,7 @@ def _topology(asked: Constraint | None, lookup: Lookup) -> Topology | None:
     named = (asked.required_topology_level, asked.preferred_topology_level)
     if unknown := [level for level in named if level and level not in levels]:
         raise ValueError(f"Topology {found.name} has no level {unknown[0][:253]}")
-    required, preferred = (levels.index(level) + 1 if level else 0 for level in named)
-    return Topology(levels[:required], levels[required:preferred])
+    return within_levels(Topology(*((level,) if level else () for level in named)), levels)
 
 
 def _in_group(reading: Reading, pod: Pod, name: str, spec: GroupSpec, lookup: Lookup) -> Reading:

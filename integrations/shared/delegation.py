@@ -4,11 +4,11 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from moorage.core.api import Job, Object, Resources, Role, Terms, dig, format_amount, plant
+from moorage.core.api import Job, Object, Resources, Role, Terms, dig, plant
+from moorage.integrations.jobs import ray
 
 LABELS, ANNOTATIONS = ("metadata", "labels"), ("metadata", "annotations")
 _LONGEST_LABEL = 63
-_RAY_GROUP = "ray.io/group"
 
 
 def gang_of(job: Job, minimum: int | None, scheduler: str) -> list[tuple[Role, int]]:
@@ -24,13 +24,7 @@ def gang_of(job: Job, minimum: int | None, scheduler: str) -> list[tuple[Role, i
 
 
 def requests_of(role: Role, terms: Terms) -> Resources:
-    """The schedulers count pods for themselves."""
-    requests = terms.sizes.get(role.name, role.template.requests)
-    return {name: amount for name, amount in requests.items() if name != "pods"}
-
-
-def quantities(amounts: Resources) -> dict[str, str]:
-    return {name: format_amount(name, amount) for name, amount in sorted(amounts.items())}
+    return terms.sizes.get(role.name, role.template.requests)
 
 
 def roles_of(source: Object[Any]) -> tuple[Role, ...]:
@@ -40,7 +34,7 @@ def roles_of(source: Object[Any]) -> tuple[Role, ...]:
 def task_name(source: Object[Any], role: Role) -> str:
     """Ray's roles go by KubeRay's names for them."""
     if source.kind.endswith(".ray.io"):
-        return role.labels.get(_RAY_GROUP, f"{role.name}group")
+        return role.labels.get(ray.GROUP, f"{role.name}group")
     return role.name
 
 

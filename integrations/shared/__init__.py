@@ -1,0 +1,1 @@
+"""What several dialects have in common. It knows none of them."""
