@@ -6,33 +6,24 @@ from typing import Annotated, Any
 import msgspec
 
 from moorage.core.api import (
-    GPU,
     About,
     ArrayFilter,
     ArrayScorer,
     Conduct,
-    Depends,
     Field,
     Filter,
-    GpuSeat,
     Kind,
     Mutator,
-    NodeInfo,
-    Nodes,
-    Numbers,
-    Pod,
     Projector,
     QueueForest,
     Sharing,
     Shield,
     System,
-    View,
     Voter,
     hookimpl,
-    normalize,
     parse_seconds,
 )
-from moorage.integrations.kai import filters, groups, queues, sharing, status
+from moorage.integrations.kai import filters, groups, queues, scoring, sharing, status
 from moorage.integrations.kai.keys import ASKING, SCHEDULER, TIER
 from moorage.integrations.kai.objects import POD_GROUP, QUEUE, TOPOLOGY
 from moorage.integrations.shared import routing
@@ -107,12 +98,7 @@ def moorage_filters() -> list[ArrayFilter | Filter]:
 
 @hookimpl
 def moorage_scorers() -> list[ArrayScorer]:
-    fullest = partial(normalize, reverse=True)
-    return [
-        ArrayScorer(
-            _free, reads=("requests", "share", "allotted"), depends=Depends.LOAD, when=_is_ours, normalize=fullest
-        )
-    ]
+    return [scoring.SCORER]
 
 
 @hookimpl
@@ -128,19 +114,3 @@ def moorage_projectors() -> list[Projector]:
 @hookimpl
 def moorage_webhooks() -> list[Mutator]:
     return routing.mutators(SCHEDULER, ASKING, TIER)
-
-
-def _is_ours(pod: Pod) -> bool:
-    return pod.scheduler == SCHEDULER
-
-
-def _free(pod: Pod, nodes: Nodes, view: View) -> Numbers:
-    if not (pod.share or GPU in pod.requests):
-        return nodes.free("cpu").clip(0)
-    free: Numbers = nodes.free(GPU) * 1000 - nodes.summary(_shared).sum(axis=1)
-    return free.clip(0)
-
-
-def _shared(node: NodeInfo) -> list[int]:
-    """In thousandths of a GPU."""
-    return [int(sum(seat.part * len(seat.slots) for seat in filter(None, map(GpuSeat.of, node.pods))) * 1000)]

@@ -2,18 +2,10 @@
 
 from collections.abc import Mapping
 
-from moorage.core.api import (
-    CLUSTER,
-    Account,
-    Amounts,
-    Resources,
-    format_amount,
-    parse_amount,
-)
+from moorage.core.api import CLUSTER, Account, Amounts, Resources, format_amount, parse_amount
 
 Quantity = str | int | float
 Quantities = Mapping[str, Quantity]
-
 
 LARGEST_AMOUNT = 2**62
 

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import NamedTuple
 
 from moorage.core.errors import MoorageError
@@ -166,3 +167,9 @@ def numbers_in(ranges: str) -> set[int]:
     """Read the Job controller's 1,3-5."""
     bounds = (part.partition("-") for part in ranges.split(",") if part)
     return {number for first, _, last in bounds for number in range(int(first), int(last or first) + 1)}
+
+
+def as_ranges(rising: Sequence[int]) -> str:
+    """Write what `numbers_in` reads. Unlike Slurm's lists of indexes, a Job's have no steps."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(rising), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

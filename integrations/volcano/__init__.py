@@ -24,9 +24,9 @@ from moorage.core.api import (
 from moorage.integrations.shared import routing
 from moorage.integrations.shared.priorities import PRIORITY_CLASS, PRIORITY_FIELDS
 from moorage.integrations.volcano import enqueue, groups, job, queues, scoring, sharing, status, topology
-from moorage.integrations.volcano.conf import Source
 from moorage.integrations.volcano.keys import ASKING, SCHEDULER, TIER
 from moorage.integrations.volcano.objects import HYPER_NODE, POD_GROUP, QUEUE
+from moorage.integrations.volcano.source import Source
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):

@@ -17,10 +17,11 @@ from moorage.core.api import (
     format_amount,
 )
 from moorage.integrations.shared.amounts import amounts
-from moorage.integrations.volcano.conf import Conf, Source
+from moorage.integrations.volcano.conf import Conf
 from moorage.integrations.volcano.groups import GROUP, priority, queue_of
 from moorage.integrations.volcano.objects import POD_GROUP, PodGroup
 from moorage.integrations.volcano.sharing import dominant_share
+from moorage.integrations.volcano.source import Source
 
 NOT_ENQUEUED = "NotEnqueued"
 # In times the overcommitted cluster, which may have shrunk since the promises were made.

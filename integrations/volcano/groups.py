@@ -23,8 +23,9 @@ from moorage.core.api import (
 from moorage.integrations.shared.priorities import default_priority, priority_of
 from moorage.integrations.shared.schema import whole_number
 from moorage.integrations.volcano import keys
-from moorage.integrations.volcano.conf import SLA, Conf, Source
+from moorage.integrations.volcano.conf import SLA, Conf
 from moorage.integrations.volcano.objects import POD_GROUP, GroupSpec, NetworkTopology
+from moorage.integrations.volcano.source import Source
 from moorage.integrations.volcano.topology import topology_of
 
 GROUP = "VolcanoGroup"

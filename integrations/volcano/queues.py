@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from moorage.core.api import Lookup, Object, Queue, Resources
 from moorage.integrations.shared.amounts import amounts, in_cluster
 from moorage.integrations.volcano import objects
-from moorage.integrations.volcano.conf import Conf, Source
+from moorage.integrations.volcano.conf import Conf
 from moorage.integrations.volcano.keys import DEFAULT, ROOT, ours
+from moorage.integrations.volcano.source import Source
 
 _PREEMPTION = {(True, True): "Always", (True, False): "WithinQueue", (False, True): "AcrossQueues"}
 _DEFAULT = Object(kind=objects.QUEUE.id, name=DEFAULT, body=objects.Queue())

@@ -6,8 +6,8 @@ import numpy as np
 
 from moorage.core.api import ArrayScorer, Depends, Nodes, Numbers, Pod, View
 from moorage.integrations.shared.scoring import fullness
-from moorage.integrations.volcano.conf import Source
 from moorage.integrations.volcano.keys import SCHEDULER
+from moorage.integrations.volcano.source import Source
 
 # Each plugin gives up to so many points times its weight. With this weight too, a point is what it is to our scorers.
 _POINTS = 100

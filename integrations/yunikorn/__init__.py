@@ -5,34 +5,26 @@ from functools import partial
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from moorage.core.api import (
-    MAX_SCORE,
     NAMESPACE,
     WEBHOOKS,
     About,
     ArrayScorer,
-    Depends,
     Identity,
     Kind,
     Mutator,
-    Nodes,
-    Numbers,
-    Pod,
     PodJobKind,
     QueueForest,
     Sharing,
     Shield,
     System,
-    View,
     Voter,
     hookimpl,
 )
 from moorage.integrations.shared import routing
 from moorage.integrations.shared.priorities import PRIORITY_CLASS
-from moorage.integrations.shared.scoring import fullness
-from moorage.integrations.yunikorn import applications, limits, queues, sharing, task_groups
+from moorage.integrations.yunikorn import applications, limits, queues, scoring, sharing, task_groups
 from moorage.integrations.yunikorn.identity import CONTROLLERS, identity
 from moorage.integrations.yunikorn.keys import ASKING, SCHEDULER, TIER
 from moorage.integrations.yunikorn.source import Source
@@ -98,9 +90,7 @@ def moorage_voters() -> list[Voter]:
 
 @hookimpl
 def moorage_scorers(settings: Settings) -> list[ArrayScorer]:
-    source = Source(settings.namespace)
-    score = partial(_score, source=source)
-    return [ArrayScorer(score, reads=(), depends=Depends.LOAD, uses=source.kinds, when=_is_ours)]
+    return [scoring.scorer(Source(settings.namespace))]
 
 
 @hookimpl
@@ -111,13 +101,3 @@ def moorage_shields() -> list[Shield]:
 @hookimpl
 def moorage_webhooks(settings: Settings) -> list[Mutator | Identity]:
     return [*routing.mutators(SCHEDULER, ASKING, TIER), identity(settings.trusted_users)]
-
-
-def _is_ours(pod: Pod) -> bool:
-    return pod.scheduler == SCHEDULER
-
-
-def _score(pod: Pod, nodes: Nodes, view: View, source: Source) -> Numbers:
-    config = source.read(view).config
-    used = fullness(nodes, config.node_weights, {})
-    return ((used if config.packs else 1 - used) * MAX_SCORE).round().astype(np.int64)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from http import HTTPStatus
-from itertools import groupby
 
 from moorage.adapters.cli.jobs.related import config_map_of, pods_of
 from moorage.adapters.cli.jobs.slurm_jobs import Criteria, Listing
@@ -20,6 +19,7 @@ from moorage.integrations.slurm.elements import (
     Element,
     State,
     array_of,
+    as_ranges,
     cancelled_in,
     id_of,
     is_finished,
@@ -74,12 +74,7 @@ def _give_up(cluster: Cluster, job: Manifest, indexes: set[int]) -> None:
     if (live := connection_of(cluster).find(path_of(job))) is None or is_finished(live):
         return
     failed, done = (numbers_in(live.get("status", {}).get(each, "")) for each in ("failedIndexes", "completedIndexes"))
-    _patch(cluster, live, "/status", {"status": {"failedIndexes": _ranges(sorted(failed | indexes - done))}})
-
-
-def _ranges(rising: Sequence[int]) -> str:
-    runs = ([number for _, number in run] for _, run in groupby(enumerate(rising), lambda pair: pair[1] - pair[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    _patch(cluster, live, "/status", {"status": {"failedIndexes": as_ranges(sorted(failed | indexes - done))}})
 
 
 def _patch(cluster: Cluster, seen: Manifest, part: str, changes: Manifest) -> None:
