@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from moorage.adapters.documents import MOST_BYTES, parse, read_file
 from moorage.core.errors import FieldError, MoorageError
-from moorage.core.jobs.paths import dig
+from moorage.core.paths import dig
 
 if TYPE_CHECKING:
     from moorage.core.policy import Policy

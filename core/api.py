@@ -66,7 +66,6 @@ from moorage.core.extensions.webhooks import (
 )
 from moorage.core.extensions.workloads import Annotator, Grouper, Order
 from moorage.core.hookspecs import hookimpl
-from moorage.core.jobs.paths import dig, plant
 from moorage.core.model.gpus import GPU, RESERVATIONS, RESERVED_SLOT, RESERVED_UUID, GpuSeat, cost_of, gpu_memory
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.job import Job, Role
@@ -95,6 +94,7 @@ from moorage.core.model.stage import Step
 from moorage.core.model.tenure import Grant, Ground, Stop, Tenure
 from moorage.core.model.terms import Exchange, Readiness, Terms
 from moorage.core.model.workload import Allocation, Conduct, Membership, PodSet, Topology, Workload
+from moorage.core.paths import dig, plant
 from moorage.core.planning.fit_errors import FitError, FitErrors
 from moorage.core.planning.nodes import NodeInfo, Nodes
 from moorage.core.planning.pod_index import PodQuery

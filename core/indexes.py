@@ -12,7 +12,8 @@ from moorage.core.model.node import NO_LOAD
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import holds_room, label_keys_selected_by
 from moorage.core.model.resources import add
-from moorage.core.model.workload import Member, Roster, Standing
+from moorage.core.model.roster import Roster
+from moorage.core.model.workload import Member, Standing
 from moorage.core.policy import Policy
 from moorage.core.state import DEFERRAL, ClusterState
 

@@ -19,9 +19,10 @@ from moorage.core.model.node import Load
 from moorage.core.model.objects import NODE, POD
 from moorage.core.model.pod import Allotment, Cause, Pod, holds_room, label_keys_selected_by
 from moorage.core.model.resources import Resources, total
+from moorage.core.model.roster import Roster, Traits, eldest_of
 from moorage.core.model.stage import Founding, Stage
 from moorage.core.model.tenure import Tenure
-from moorage.core.model.workload import Member, Roster, Traits, eldest_of
+from moorage.core.model.workload import Member
 from moorage.core.policy import Policy
 from moorage.core.state import Bout, ClusterState, Deferral, Trail
 

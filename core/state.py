@@ -17,9 +17,10 @@ from moorage.core.model.node import Load, Node
 from moorage.core.model.objects import NODE, POD, Object
 from moorage.core.model.pod import Allotment, Cause, Pod
 from moorage.core.model.resources import Resources
+from moorage.core.model.roster import Roster
 from moorage.core.model.stage import Founding, Stage
 from moorage.core.model.tenure import Tenure
-from moorage.core.model.workload import Member, Roster
+from moorage.core.model.workload import Member
 
 if TYPE_CHECKING:
     from moorage.core.jobs.backlog import Backlog

@@ -8,7 +8,8 @@ from moorage.core.jobs.crew import Presence
 from moorage.core.jobs.dossier import Dossier
 from moorage.core.model.meta import Meta
 from moorage.core.model.objects import POD
-from moorage.core.model.workload import Member, Roster, Standing
+from moorage.core.model.roster import Roster
+from moorage.core.model.workload import Member, Standing
 from moorage.core.state import ClusterState
 
 DELETED, FAILED, SUCCEEDED = "Deleted", "Failed", "Succeeded"

@@ -13,10 +13,10 @@ from moorage.core.decode.job import read_job
 from moorage.core.errors import MoorageError
 from moorage.core.extensions import jobs
 from moorage.core.extensions.webhooks import Submission
-from moorage.core.jobs.delegation import is_a_job, makes_jobs_later, prepare
-from moorage.core.jobs.paths import dig, plant
-from moorage.core.jobs.submission import submit
+from moorage.core.paths import dig, plant
 from moorage.core.policy import Policy
+from moorage.core.webhooks.delegation import is_a_job, makes_jobs_later, prepare
+from moorage.core.webhooks.submission import submit
 
 _WRITTEN = ("metadata", "annotations", "moorage.dev/written")
 

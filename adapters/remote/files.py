@@ -6,8 +6,8 @@ from typing import Any
 
 from moorage.adapters.manifests import read_manifests
 from moorage.core.errors import MoorageError
-from moorage.core.jobs.paths import dig
 from moorage.core.model.selectors import Selector
+from moorage.core.paths import dig
 
 
 class Files:

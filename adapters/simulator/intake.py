@@ -15,12 +15,12 @@ from moorage.core.config import convert
 from moorage.core.decode.decoder import Decoder
 from moorage.core.errors import FieldError, did_you_mean
 from moorage.core.events import AnyObject
-from moorage.core.jobs import submission
-from moorage.core.jobs.paths import dig
 from moorage.core.model.objects import NAMESPACE, POD
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import parse_seconds
+from moorage.core.paths import dig
 from moorage.core.policy import Policy
+from moorage.core.webhooks import submission
 
 ARRIVAL = "moorage.dev/simulate-arrival"
 RUNTIME = "moorage.dev/simulate-runtime"

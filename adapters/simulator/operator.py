@@ -13,7 +13,7 @@ from moorage.adapters.simulator.intake import Arrival
 from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
 from moorage.core.extensions.jobs import JobKind, RoleSpec
-from moorage.core.jobs.edits import Change
+from moorage.core.jobs.changes import Change
 from moorage.core.model.job import ENDED, Job
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import Object

@@ -10,10 +10,10 @@ from moorage.adapters.simulator.intake import STORAGE, Arrival
 from moorage.core.decode.constraints import LabelSelector
 from moorage.core.events import AnyObject, Deleted, Event, Observed
 from moorage.core.extensions.preparation import Write
-from moorage.core.jobs.paths import dig, plant
 from moorage.core.model.node import Node
 from moorage.core.model.pod import Pod, VolumeClaim
 from moorage.core.model.quantity import parse_amount
+from moorage.core.paths import dig, plant
 
 _CLAIM, _VOLUME, _CLASS, _CAPACITY, _CSI_NODE = STORAGE
 

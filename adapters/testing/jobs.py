@@ -7,7 +7,7 @@ from typing import Any, Self
 from moorage.adapters.simulator.intake import RUNTIME
 from moorage.adapters.testing.builders import ObjectBuilder, Quantity, Resources, amounts_of, merged, requirements
 from moorage.core.extensions.jobs import Path
-from moorage.core.jobs.paths import dig, plant
+from moorage.core.paths import dig, plant
 
 _KUEUE = "kueue.x-k8s.io/"
 _IMAGE = "registry.k8s.io/pause:non-existing"

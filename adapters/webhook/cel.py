@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable
 
 from moorage.core.extensions.jobs import Path
-from moorage.core.jobs.submission import makers_of_parts
 from moorage.core.policy import Policy
+from moorage.core.webhooks.submission import makers_of_parts
 
 
 def at(root: str, path: Path, default: object) -> str:

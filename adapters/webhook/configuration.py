@@ -19,9 +19,9 @@ from moorage.adapters.webhook.address import (
     Service,
     client_config,
 )
-from moorage.core.jobs.submission import labels_of_parts, mutators, passes_labels_on
 from moorage.core.model.objects import POD, Kind
 from moorage.core.policy import Policy
+from moorage.core.webhooks.submission import labels_of_parts, mutators, passes_labels_on
 
 _TIMEOUT_SECONDS = 10
 

@@ -12,11 +12,11 @@ from moorage.adapters.webhook.reviews import User
 from moorage.core.errors import FieldError
 from moorage.core.extensions.jobs import Manifest, Path
 from moorage.core.extensions.webhooks import Identity
-from moorage.core.jobs.paths import dig, plant
-from moorage.core.jobs.submission import refusing
 from moorage.core.model.meta import Owner, kind_id
 from moorage.core.model.objects import POD, Kind
+from moorage.core.paths import dig, plant
 from moorage.core.policy import Policy
+from moorage.core.webhooks.submission import refusing
 
 _TEMPLATE = ("spec", "template")
 # Where each kind has its pod.

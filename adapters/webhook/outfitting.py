@@ -7,10 +7,10 @@ from moorage.adapters.webhook import cel
 from moorage.core.errors import FieldError
 from moorage.core.extensions.jobs import Manifest
 from moorage.core.extensions.webhooks import Outfitter
-from moorage.core.jobs.paths import dig, plant
-from moorage.core.jobs.submission import refusing
 from moorage.core.model.pod import ALLOTTED
+from moorage.core.paths import dig, plant
 from moorage.core.policy import Policy
+from moorage.core.webhooks.submission import refusing
 
 _ANNOTATIONS = ("metadata", "annotations")
 

@@ -9,8 +9,8 @@ import jsonpatch
 import msgspec
 
 from moorage.core.errors import FieldError
-from moorage.core.jobs.submission import convert
 from moorage.core.policy import Policy
+from moorage.core.webhooks.submission import convert
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from moorage.adapters.webhook.address import DELEGATE_PATH, IDENTIFY_PATH, MUTAT
 from moorage.adapters.webhook.identities import stamp
 from moorage.adapters.webhook.outfitting import outfit
 from moorage.adapters.webhook.reviews import AdmissionRequest, Step, UnreadableError
-from moorage.core.jobs.delegation import Family, awaits_delegate, decorate
-from moorage.core.jobs.submission import resubmit, submit
 from moorage.core.model.objects import POD, Kind
 from moorage.core.policy import Policy
+from moorage.core.webhooks.delegation import Family, awaits_delegate, decorate
+from moorage.core.webhooks.submission import resubmit, submit
 
 NamespaceLabels = Callable[[str], Awaitable[Mapping[str, str]]]
 # Is given a kind, a namespace and a name.

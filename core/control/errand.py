@@ -13,8 +13,9 @@ from moorage.core.control.editing import Live
 from moorage.core.counters import plugin_failures
 from moorage.core.decode.job import read_job
 from moorage.core.extensions.jobs import Companion, JobKind, JobProjector, Lookup, Manifest, Phase
+from moorage.core.jobs.changes import release
 from moorage.core.jobs.dossier import Dossier
-from moorage.core.jobs.edits import due_deletions, due_edit, due_failures, due_releases, release
+from moorage.core.jobs.edits import due_deletions, due_edit, due_failures, due_releases
 from moorage.core.model.job import REQUEUED
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding

@@ -7,11 +7,11 @@ from decimal import Decimal
 import msgspec
 
 from moorage.core.decode.metadata import Wire
-from moorage.core.jobs.paths import dig
 from moorage.core.model.gpus import GPU, GPU_MODEL, THOUSANDTHS, with_profiles
 from moorage.core.model.pod import GpuShare
 from moorage.core.model.resources import Resources
 from moorage.core.model.selectors import NodeTerm, Requirement
+from moorage.core.paths import dig
 
 FRACTION, MEMORY, DEVICES = SHARE_KEYS = ("gpu-fraction", "gpu-memory", "gpu-fraction-num-devices")
 MODELS = "moorage.dev/gpu-model"

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from moorage.core.decode.pod import WirePod, decode_pod
 from moorage.core.errors import FieldError
 from moorage.core.extensions.jobs import JobKind, JobSpec, Manifest, RoleSpec
-from moorage.core.jobs.paths import dig, spelt
 from moorage.core.jobs.undo import undo_of
 from moorage.core.model.job import Job, Role
 from moorage.core.model.limits import MOST_ENTRIES, MOST_ROLES, at_most
 from moorage.core.model.pod import Pod
+from moorage.core.paths import dig, spelt
 
 
 def read_job(kind: JobKind, manifest: Manifest) -> JobSpec:

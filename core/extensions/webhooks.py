@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from moorage.core.extensions.jobs import JobKind, JobSpec, Manifest, Path
-from moorage.core.jobs.paths import dig, plant
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.terms import Terms
+from moorage.core.paths import dig, plant
 
 
 class Submission(NamedTuple):

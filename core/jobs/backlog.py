@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from moorage.core.jobs.charter import Charter
 from moorage.core.jobs.crew import Crew, Presence
-from moorage.core.jobs.dossier import MOST_EXPECTED
+from moorage.core.jobs.treatment import MOST_EXPECTED
 from moorage.core.model.pod import Cause
 from moorage.core.model.tenure import Tenure
 from moorage.core.reasons import WAITING_IN_LINE

@@ -12,9 +12,10 @@ from moorage.core.jobs.backlog import Ticket, front, in_line, ticket_of
 from moorage.core.jobs.charter import Charter, charter_of, goes_by_its_eldest
 from moorage.core.jobs.claims import JobId, claim_of
 from moorage.core.jobs.crew import Crew
-from moorage.core.jobs.dossier import dossier_of, tenure_of
-from moorage.core.jobs.following import crew_member, plain_member
+from moorage.core.jobs.drafting import dossier_of, tenure_of
+from moorage.core.jobs.following import plain_member
 from moorage.core.jobs.gathering import eldest, lead_of
+from moorage.core.jobs.settling import crew_member
 from moorage.core.model.workload import Member
 from moorage.core.policy import Policy
 from moorage.core.state import EMPTY, ClusterState

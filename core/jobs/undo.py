@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from moorage.core.extensions.jobs import Manifest, Path
-from moorage.core.jobs.paths import dig
 from moorage.core.model.job import UNDO
 from moorage.core.model.tenure import Grant
+from moorage.core.paths import dig
 
 
 class Undo(msgspec.Struct):

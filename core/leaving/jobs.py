@@ -9,15 +9,15 @@ from msgspec.structs import replace
 from rpds import HashTrieMap
 
 from moorage.core.extensions.jobs import JobKind, Lookup
+from moorage.core.jobs.changes import Changed, release, restore, resume
 from moorage.core.jobs.charter import Charter, charter_of
 from moorage.core.jobs.claims import JobId, claim_of
 from moorage.core.jobs.crew import hand_of
-from moorage.core.jobs.edits import Changed, release, restore, resume
-from moorage.core.jobs.paths import dig, plant
 from moorage.core.leaving.steps import Left, Step, title
 from moorage.core.model.job import ENDED, RELEASED, REQUEUED
 from moorage.core.model.objects import POD
 from moorage.core.model.tenure import Grant, Tenure
+from moorage.core.paths import dig, plant
 from moorage.core.policy import Policy
 from moorage.core.state import ClusterState
 

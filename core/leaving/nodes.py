@@ -11,11 +11,11 @@ from moorage.core.events import AnyObject, Observed, Started
 from moorage.core.extensions.plugin import Projector
 from moorage.core.extensions.preparation import Site
 from moorage.core.fold import advance
-from moorage.core.jobs.edits import Changed
-from moorage.core.jobs.paths import dig, plant
+from moorage.core.jobs.changes import Changed
 from moorage.core.leaving.steps import Left, Step, title
 from moorage.core.model.gpus import RESERVATIONS, RESERVED_SLOT
 from moorage.core.model.objects import NODE, POD
+from moorage.core.paths import dig, plant
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.state import ClusterState

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from moorage.core.jobs.edits import Change
+from moorage.core.jobs.changes import Change
 from moorage.core.model.meta import Meta
 from moorage.core.model.objects import Kind
 

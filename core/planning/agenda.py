@@ -9,7 +9,8 @@ from operator import attrgetter
 from sortedcontainers import SortedDict
 
 from moorage.core.model.queue import CLUSTER
-from moorage.core.model.workload import Roster, Standing
+from moorage.core.model.roster import Roster
+from moorage.core.model.workload import Standing
 from moorage.core.planning.alarms import Alarms
 from moorage.core.planning.bench import Bench
 from moorage.core.planning.candidates import URGENT, Candidate, Need, Rank, need_of

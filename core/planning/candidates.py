@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from moorage.core.errors import PluginError
 from moorage.core.model.limits import MOST_MEMBERS
 from moorage.core.model.pod import Cause
+from moorage.core.model.roster import Roster
 from moorage.core.model.workload import (
     USUAL,
     WHOLE,
     Conduct,
     Member,
     Membership,
-    Roster,
     Standing,
     Topology,
     Workload,

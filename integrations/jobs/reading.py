@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from moorage.core.api import Kind, Manifest, Path, RoleSpec, dig
-from moorage.core.jobs.paths import spelt
 from moorage.core.model.job import Outcome
+from moorage.core.paths import spelt
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from moorage.adapters.webhook.identities import stamp
 from moorage.adapters.webhook.owners import Owners
 from moorage.adapters.webhook.reviews import UnreadableError, User
 from moorage.core.api import JobKind, JobSpec, Kind, Mutator, dig, hookimpl, plant
-from moorage.core.jobs.submission import resubmit, submit
+from moorage.core.webhooks.submission import resubmit, submit
 from tests.support.webhook import job, service
 
 QUEUE, INFO = "moorage.dev/queue", "yunikorn.apache.org/user.info"

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from moorage.adapters.remote.connection import Connection
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest
-from moorage.core.jobs.edits import Changed
+from moorage.core.jobs.changes import Changed
 from moorage.core.leaving.steps import Step
 from moorage.core.model.objects import Kind
 

@@ -21,13 +21,13 @@ from moorage.adapters.simulator.intake import PRIORITY_CLASS, Arrival
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.events import Deleted, Observed
 from moorage.core.extensions.webhooks import WEBHOOKS
-from moorage.core.jobs.paths import dig
 from moorage.core.model.job import ENDED, REQUEUED, UNDO
 from moorage.core.model.node import NO_LOAD, Node
 from moorage.core.model.objects import NAMESPACE, NODE, POD
 from moorage.core.model.pod import ALLOTTED, Cause, Pod, is_fixture
 from moorage.core.model.quantity import format_amount
 from moorage.core.model.workload import Member
+from moorage.core.paths import dig
 from moorage.core.sight import EVERYTHING, Sight
 from moorage.core.state import ClusterState
 

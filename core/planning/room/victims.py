@@ -10,7 +10,8 @@ from typing import NamedTuple
 from moorage.core.errors import PluginError
 from moorage.core.extensions.eviction import Budget, Shield, Victim
 from moorage.core.model.pod import Pod
-from moorage.core.model.workload import WHOLE, Member, Roster, Standing, enclosing_sets, minimums
+from moorage.core.model.roster import Roster
+from moorage.core.model.workload import WHOLE, Member, Standing, enclosing_sets, minimums
 from moorage.core.planning.case import Case
 from moorage.core.planning.queues.tenancy import Place
 from moorage.core.planning.queues.tree import Book

@@ -18,15 +18,15 @@ from moorage.core.extensions.webhooks import DelegatedJob
 from moorage.core.jobs.charter import Charter, charter_of
 from moorage.core.jobs.claims import Claim, Heritage, JobId, claim_of, is_part_of_a_job
 from moorage.core.jobs.crew import Crew
-from moorage.core.jobs.dossier import dossier_of
-from moorage.core.jobs.paths import dig, plant
-from moorage.core.jobs.submission import passes_labels_on, refusing
+from moorage.core.jobs.drafting import dossier_of
 from moorage.core.model.meta import kind_id
 from moorage.core.model.objects import POD, Kind, Object
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.terms import Terms
+from moorage.core.paths import dig, plant
 from moorage.core.policy import Policy
 from moorage.core.state import EMPTY, ClusterState
+from moorage.core.webhooks.submission import passes_labels_on, refusing
 
 _SCHEDULER = ("spec", "schedulerName")
 

@@ -11,9 +11,9 @@ from moorage.core.decode.metadata import Wire
 from moorage.core.errors import FieldError, PluginError
 from moorage.core.extensions.jobs import JobKind, Manifest
 from moorage.core.extensions.webhooks import Converter, Mutator, Submission
-from moorage.core.jobs.paths import dig, plant
 from moorage.core.model.meta import Owner, kind_id
 from moorage.core.model.objects import POD
+from moorage.core.paths import dig, plant
 from moorage.core.policy import Policy
 
 

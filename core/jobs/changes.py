@@ -1,0 +1,161 @@
+"""The changes to manifests that start, stop, requeue and end jobs.
+
+Each is made on the live object, in place, one write at a time, and says what it changed until nothing is left to do.
+"""
+
+import copy
+import enum
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from moorage.core.decode.job import read_job
+from moorage.core.extensions.jobs import JobKind, Manifest, Path
+from moorage.core.jobs.undo import Undo, digest, undo_of
+from moorage.core.model.job import ENDED, RELEASED, REQUEUED, UNDO
+from moorage.core.model.tenure import Grant
+from moorage.core.paths import dig, plant
+
+_ANNOTATIONS = ("metadata", "annotations")
+
+
+class Changed(enum.Enum):
+    OBJECT = enum.auto()
+    STATUS = enum.auto()
+
+
+Change = Callable[[dict[str, Any]], Changed | None]
+
+
+def release(pod: dict[str, Any], gate: str, grant: Grant, marks: Mapping[str, str]) -> Changed | None:
+    gates = pod["spec"].get("schedulingGates") or []
+    if all(each["name"] != gate for each in gates):
+        return None
+    for path, value in _confinement(pod, ("spec",), grant):
+        plant(pod, path, value)
+    pod["spec"]["schedulingGates"] = [each for each in gates if each["name"] != gate]
+    pod["metadata"]["labels"] = {**pod["metadata"].get("labels", {}), **marks}
+    return Changed.OBJECT
+
+
+def requeue(job: dict[str, Any], kind: JobKind, message: str) -> Changed | None:
+    """One that its owner has suspended stays so."""
+    if dig(job, kind.suspend):
+        return None
+    plant(job, kind.suspend, True)
+    plant(job, (*_ANNOTATIONS, REQUEUED), message)
+    return Changed.OBJECT
+
+
+def end(job: dict[str, Any], kind: JobKind, message: str) -> Changed | None:
+    if dig(job, (*_ANNOTATIONS, ENDED)):
+        return None
+    plant(job, (*_ANNOTATIONS, ENDED), message)
+    if kind.deadline:
+        plant(job, kind.deadline, 1)
+    elif kind.suspend and read_job(kind, job).suspendable:
+        plant(job, kind.suspend, True)
+    return Changed.OBJECT
+
+
+def resume(job: dict[str, Any], kind: JobKind) -> Changed | None:
+    if dig(job, (*_ANNOTATIONS, REQUEUED)) is None:
+        return None
+    plant(job, (*_ANNOTATIONS, REQUEUED), None)
+    if not dig(job, (*_ANNOTATIONS, ENDED)):
+        plant(job, kind.suspend, False)
+    return Changed.OBJECT
+
+
+def hand_over(job: dict[str, Any], kind: JobKind, labels: Mapping[str, str]) -> Changed | None:
+    if labels.items() <= (own := job["metadata"].get("labels") or {}).items():
+        return None
+    job["metadata"]["labels"] = {**own, **labels}
+    plant(job, kind.suspend, True)
+    return Changed.OBJECT
+
+
+def start(job: dict[str, Any], kind: JobKind, grants: Sequence[Grant], shrinkable: Collection[str]) -> Changed | None:
+    undo = undo_of(job)
+    if undo and undo.grants != digest(grants):
+        return stop(job, kind)
+    if not dig(job, kind.suspend) or _has_outgrown(job, kind, grants, shrinkable):
+        return None
+    if undo is None:
+        fields = [(path, value) for path, value in _admission(job, kind, grants) if dig(job, path) != value]
+        if fields and _unlatch(job, kind):
+            return Changed.STATUS
+        noted = [(path, dig(job, path), value if isinstance(value, int) else None) for path, value in fields]
+        plant(job, (*_ANNOTATIONS, UNDO), msgspec.json.encode(Undo(digest(grants), noted)).decode())
+        for path, value in fields:
+            plant(job, path, copy.deepcopy(value))
+        if fields and kind.through:
+            # Its operator passes the changes on to a job that takes them only while it is suspended.
+            return Changed.OBJECT
+    plant(job, (*_ANNOTATIONS, RELEASED), None)
+    plant(job, kind.suspend, False)
+    return Changed.OBJECT
+
+
+def _has_outgrown(job: Manifest, kind: JobKind, grants: Sequence[Grant], shrinkable: Collection[str]) -> bool:
+    """The watch will then show it, and the job is admitted anew."""
+    granted = {grant.role: grant.count for grant in grants}
+    roles = (role for role in read_job(kind, job).roles if role.name not in shrinkable)
+    return any(
+        min(role.count, role.count if role.left is None else role.left) > granted.get(role.name, 0) for role in roles
+    )
+
+
+def stop(job: dict[str, Any], kind: JobKind) -> Changed | None:
+    if not dig(job, kind.suspend):
+        plant(job, (*_ANNOTATIONS, RELEASED), None)
+        plant(job, kind.suspend, True)
+        return Changed.OBJECT
+    return restore(job, kind)
+
+
+def restore(job: dict[str, Any], kind: JobKind) -> Changed | None:
+    """Undo what its admission changed. That would restart the pods of a job that runs, so such a one is left."""
+    if not dig(job, kind.suspend) or (undo := undo_of(job)) is None:
+        return None
+    if undo.fields and _unlatch(job, kind):
+        return Changed.STATUS
+    for path, before, number in reversed(undo.fields):
+        # A count that its owner has changed meanwhile stays as it is.
+        if path[:1] == ("spec",) and isinstance(dig(job, path[:-1]), dict) and number in (None, dig(job, path)):
+            plant(job, path, before)
+    plant(job, (*_ANNOTATIONS, UNDO), None)
+    return Changed.OBJECT
+
+
+def _unlatch(job: dict[str, Any], kind: JobKind) -> bool:
+    latched = bool(kind.latch and dig(job, kind.latch))
+    if latched:
+        plant(job, kind.latch, None)
+    return latched
+
+
+def _admission(job: Manifest, kind: JobKind, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
+    granted = {grant.role: grant for grant in grants}
+    for role in read_job(kind, job).roles:
+        if role.path and (grant := granted.get(role.name)) and (grant.node_labels or grant.tolerations):
+            if dig(job, role.path) is None:
+                # Its operator would have made the template up, and it is written out to have somewhere to put these.
+                template = copy.deepcopy(dict(role.template))
+                for path, value in _confinement(template, ("spec",), grant):
+                    plant(template, path, value)
+                yield role.path[:-1], template
+            else:
+                yield from _confinement(job, role.path, grant)
+    yield from kind.adjust(job, grants) if kind.adjust else ()
+
+
+def _confinement(manifest: Manifest, spec: Path, grant: Grant) -> list[tuple[Path, Any]]:
+    selector, tolerations = dig(manifest, (*spec, "nodeSelector")) or {}, dig(manifest, (*spec, "tolerations")) or []
+    more = [each for each in msgspec.to_builtins(grant.tolerations) if each not in tolerations]
+    fields = {
+        "nodeSelector": grant.node_labels and {**selector, **grant.node_labels},
+        "tolerations": more and [*tolerations, *more],
+    }
+    return [((*spec, name), value) for name, value in fields.items() if value]

@@ -1,0 +1,131 @@
+"""What a job makes of its pods: their gangs and minimums, their queue, and what holds them back."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from moorage.core.extensions.jobs import Phase
+from moorage.core.jobs.charter import Charter
+from moorage.core.model.job import ENDED, Role
+from moorage.core.model.pod import Cause, Pod
+from moorage.core.model.reading import Reading
+from moorage.core.model.tenure import Grant, Ground, Tenure
+from moorage.core.model.terms import Exchange
+from moorage.core.model.workload import WHOLE, Membership, PodSet
+from moorage.core.policy import Policy
+from moorage.core.reasons import INVALID_WORKLOAD, NOT_ADMITTED, SUSPENDED
+
+# Each is a member, so this bounds what one manifest can cost.
+MOST_EXPECTED = 20_000
+# The usual grace period, for a stopped job's pods until the API server says theirs.
+_GRACE_SECONDS = 30.0
+
+
+class Treatment(NamedTuple):
+    """All of a job that its real pods' members depend on."""
+
+    # By role, and under WHOLE for a pod that has none.
+    memberships: Mapping[str, Membership]
+    priority: int | None
+    queue: str
+    grants: Mapping[str, Grant]
+    exchange: Exchange
+    # When its pods should have gone, if it is being stopped.
+    leaves: float | None
+    # Its eldest pod's, unless it needs admission; and whether its roles have ceased to be a gang.
+    reading: Reading | None
+    dissolved: bool
+
+
+def treatment_of(
+    charter: Charter, tenure: Tenure | None, phase: Phase, policy: Policy, reading: Reading | None, *, dissolved: bool
+) -> Treatment:
+    terms = charter.terms
+    granted = tenure if phase in (Phase.ADMITTED, Phase.STOPPING) and tenure and tenure.grants else None
+    grants = {grant.role: grant for grant in granted.grants} if granted else {}
+    leaves = granted.stop.time + _GRACE_SECONDS if granted and granted.stop else None
+    # No gang waits for a role that is another scheduler's. If all are, something else sets their pods' scheduler.
+    ours = [role for role in charter.job.roles if role.template.scheduler in policy.record.scheduler_names]
+    roles = () if dissolved else ours if ours and not terms.queue else charter.job.roles
+    memberships = dict(_memberships(charter, roles, phase, grants))
+    return Treatment(
+        memberships,
+        terms.priority,
+        granted.queue if granted else terms.queue,
+        grants,
+        terms.exchange,
+        leaves,
+        reading,
+        dissolved,
+    )
+
+
+def _memberships(
+    charter: Charter, every: Sequence[Role], phase: Phase, grants: Mapping[str, Grant]
+) -> Iterator[tuple[str, Membership]]:
+    job, identity = charter.job, charter.id
+    alone = Membership(kind=identity.kind, name=identity.title, obstacle=_obstacle(charter, phase))
+    if job.outcome or charter.source.terminating:
+        # Its pods may now go one by one.
+        yield WHOLE, alone
+        return
+    gangs: dict[tuple[str, ...], list[Role]] = {(): []}
+    for role in every:
+        gangs.setdefault(() if charter.terms.queue else role.after, []).append(role)
+    for after, roles in gangs.items():
+        least = {role.name: min(role.minimum, role.left) for role in roles}
+        whole = job.minimum if charter.terms.minimum is None else charter.terms.minimum
+        if roles and whole is not None:
+            whole = min(whole, sum(role.left for role in roles))
+        if grants:
+            # Its room is held, so those that come later need not be waited for.
+            early = {role.name: min(role.left, grants[role.name].count) for role in roles if _is_early(role, grants)}
+            least = {name: min(minimum, early.get(name, 0)) for name, minimum in least.items()}
+            whole = whole and min(whole, sum(early.values()))
+        gang = replace(
+            alone,
+            name="-after-".join([alone.name, "-".join(after)]) if after else alone.name,
+            minimum=max(whole or 0, sum(least.values()), 1),
+            # One role needs no set of its own, and a workload of single pods is cheaper without any.
+            pod_sets=tuple(PodSet(*each) for each in least.items())
+            if len(roles) > 1 or all(role.later for role in roles)
+            else (),
+            admission="Granted" if grants else "",
+        )
+        if not after:
+            yield WHOLE, gang
+        yield from ((role.name, replace(gang, pod_set=role.name) if gang.pod_sets else gang) for role in roles)
+
+
+def _is_early(role: Role, grants: Mapping[str, Grant]) -> bool:
+    return role.name in grants and not (role.later or role.after)
+
+
+def _obstacle(charter: Charter, phase: Phase) -> Cause | None:
+    title, terms = f"{charter.id.kind} {charter.id.namespace}/{charter.id.title}", charter.terms
+    if ended := charter.source.annotations.get(ENDED):
+        return Cause(Ground.TIME_LIMIT.value, ended)
+    if phase is Phase.ADMITTED:
+        return None
+    if phase is not Phase.FREE:
+        return terms.halt or terms.obstacle or Cause(NOT_ADMITTED, f"{title} is not admitted")
+    if charter.job.suspended:
+        return Cause(SUSPENDED, f"{title} is suspended")
+    if sum(role.minimum for role in charter.job.roles if role.later) > MOST_EXPECTED:
+        return too_large()
+    return terms.obstacle
+
+
+def too_large() -> Cause:
+    return Cause(INVALID_WORKLOAD, f"a job may have room held for at most {MOST_EXPECTED:,} pods")
+
+
+def unganged(membership: Membership) -> Membership:
+    """Return one that counts towards the minimums that others declare, and declares none itself."""
+    return replace(membership, minimum=1, pod_sets=tuple(replace(each, minimum=0) for each in membership.pod_sets))
+
+
+def with_annotators(pod: Pod, membership: Membership, queue: str, policy: Policy) -> Membership:
+    annotated = policy.annotated(pod, membership)
+    return replace(annotated, queue=queue, admission=membership.admission) if queue else annotated
