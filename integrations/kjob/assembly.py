@@ -19,8 +19,8 @@ from moorage.integrations.slurm.batch import Batch, earliest_id
 from moorage.integrations.slurm.job import run_in
 from moorage.integrations.slurm.keys import LAST_ID
 from moorage.integrations.slurm.pod.times import time_limit
-from moorage.integrations.slurm.reading import given, read_request
 from moorage.integrations.slurm.request import Request
+from moorage.integrations.slurm.sbatch.reading import given, read_request
 
 _FIRST_NODE_SECONDS = 60.0
 _LONGEST_LABEL = 63

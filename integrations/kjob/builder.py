@@ -14,7 +14,7 @@ from moorage.integrations.kjob.assembly import Assembly
 from moorage.integrations.kjob.keys import MODES
 from moorage.integrations.kjob.order import Order, Script
 from moorage.integrations.kjob.source import Manifest, Source
-from moorage.integrations.slurm.reading import given, split_command_line
+from moorage.integrations.slurm.sbatch.reading import given, split_command_line
 
 
 class Builder:

@@ -6,7 +6,7 @@ from importlib.metadata import version
 import click
 
 from moorage.adapters.cli.submit.submitting import spelt, submit
-from moorage.integrations.slurm.reading import split_command_line
+from moorage.integrations.slurm.sbatch.reading import split_command_line
 
 # Slurm has these too, or they would mean something else beside its own.
 _NOT_SHARED = ("--time", "--output", "--wait", "--wait-timeout", "--stream-container", "--rm", "--queue", "--dry-run")

@@ -27,7 +27,7 @@ from moorage.integrations.kjob.order import Script
 from moorage.integrations.kjob.source import Manifest, Source
 from moorage.integrations.slurm.files import MOST_BYTES
 from moorage.integrations.slurm.keys import JOB_ID
-from moorage.integrations.slurm.reading import Given, read_request, split_command_line, wrapped
+from moorage.integrations.slurm.sbatch.reading import Given, read_request, split_command_line, wrapped
 
 Flags = Mapping[str, Any]
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from moorage.core.errors import MoorageError
-from moorage.integrations.slurm.reading import read_request, split_command_line, wrapped
+from moorage.integrations.slurm.sbatch.reading import read_request, split_command_line, wrapped
 
 DATA = yaml.safe_load(Path(__file__).with_name("sbatch_cases.yaml").read_text(encoding="utf-8"))
 CASES = DATA["cases"]

@@ -8,10 +8,10 @@ import pytest
 
 from moorage.core.errors import MoorageError
 from moorage.integrations.slurm.arrays import format_indexes, parse_array
-from moorage.integrations.slurm.options import BY_NAME, OPTIONS, VARIABLES, Takes, Treatment
 from moorage.integrations.slurm.pod import hostlists
-from moorage.integrations.slurm.reading import given, read_request, split_command_line, wrapped
 from moorage.integrations.slurm.request import Alarm, Array, Export, Gpus
+from moorage.integrations.slurm.sbatch.options import BY_NAME, OPTIONS, VARIABLES, Takes, Treatment
+from moorage.integrations.slurm.sbatch.reading import given, read_request, split_command_line, wrapped
 
 GIB = 2**30
 OWN = {"image": True, "profile": True, "dry-run": False, "help": False, "partition-x": False}
@@ -312,7 +312,7 @@ def test_a_bad_host_list_is_a_value_error(text):
 
 
 def test_reading_imports_nothing_heavy():
-    code = "import sys, moorage.integrations.slurm.reading; print(*sys.modules)"
+    code = "import sys, moorage.integrations.slurm.sbatch.reading; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "moorage.core.api", "kubernetes_asyncio"} & set(modules)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.integrations.slurm.options import BY_LETTER, BY_NAME, Option, Takes
+from moorage.integrations.slurm.sbatch.options import BY_LETTER, BY_NAME, Option, Takes
 
 _LONGEST_SHOWN = 60
 

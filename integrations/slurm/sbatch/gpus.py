@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from moorage.integrations.slurm.choices import Choices
-from moorage.integrations.slurm.words import shown
+from moorage.integrations.slurm.sbatch.choices import Choices
+from moorage.integrations.slurm.sbatch.words import shown
 
 _COUNTED = re.compile(r"([0-9]{1,9})|([\w./+-]{1,317})(?::([0-9]{1,9}))?", re.ASCII)
 _RESOURCE = re.compile(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?/[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from moorage.core.errors import MoorageError
-from moorage.integrations.slurm.options import BY_NAME, HARMLESS, VARIABLES, Takes, Treatment
-from moorage.integrations.slurm.words import Given, checked
+from moorage.integrations.slurm.sbatch.options import BY_NAME, HARMLESS, VARIABLES, Takes, Treatment
+from moorage.integrations.slurm.sbatch.words import Given, checked
 
 T = TypeVar("T")
 

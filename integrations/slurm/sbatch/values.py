@@ -6,7 +6,7 @@ from fractions import Fraction
 from moorage.core.model.quantity import parse_amount
 from moorage.integrations.slurm.pod import hostlists
 from moorage.integrations.slurm.request import Alarm, Export
-from moorage.integrations.slurm.words import shown
+from moorage.integrations.slurm.sbatch.words import shown
 
 MIB = 2**20
 MOST_BYTES = 2**50

@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from moorage.core.errors import MoorageError
-from moorage.integrations.slurm import values
 from moorage.integrations.slurm.arrays import parse_array
-from moorage.integrations.slurm.choices import Choices
-from moorage.integrations.slurm.directives import HETEROGENEOUS, read_directives
-from moorage.integrations.slurm.gpus import read_gpus
-from moorage.integrations.slurm.layout import lay_out
-from moorage.integrations.slurm.options import BY_NAME
 from moorage.integrations.slurm.pod.times import time_limit
 from moorage.integrations.slurm.request import Alarm, Array, Export, Request
-from moorage.integrations.slurm.resources import size_up
-from moorage.integrations.slurm.variables import script_variables
-from moorage.integrations.slurm.words import Given, Scanner, UnknownOptionError, Word, checked, shown
+from moorage.integrations.slurm.sbatch import values
+from moorage.integrations.slurm.sbatch.choices import Choices
+from moorage.integrations.slurm.sbatch.directives import HETEROGENEOUS, read_directives
+from moorage.integrations.slurm.sbatch.gpus import read_gpus
+from moorage.integrations.slurm.sbatch.layout import lay_out
+from moorage.integrations.slurm.sbatch.options import BY_NAME
+from moorage.integrations.slurm.sbatch.resources import size_up
+from moorage.integrations.slurm.sbatch.variables import script_variables
+from moorage.integrations.slurm.sbatch.words import Given, Scanner, UnknownOptionError, Word, checked, shown
 
 __all__ = ["CommandLine", "Given", "given", "read_request", "split_command_line", "wrapped"]
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from moorage.integrations.slurm import values
-from moorage.integrations.slurm.choices import Choices
-from moorage.integrations.slurm.gpus import GpuDemand
+from moorage.integrations.slurm.sbatch import values
+from moorage.integrations.slurm.sbatch.choices import Choices
+from moorage.integrations.slurm.sbatch.gpus import GpuDemand
 
 MOST_NODES = 2048
 MOST_TASKS_PER_NODE = 512

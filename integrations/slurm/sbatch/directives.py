@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from moorage.core.errors import MoorageError
-from moorage.integrations.slurm.options import COMMAND_LINE_ONLY
-from moorage.integrations.slurm.words import Given, Scanner, UnknownOptionError, Word, look_alike, shown
+from moorage.integrations.slurm.sbatch.options import COMMAND_LINE_ONLY
+from moorage.integrations.slurm.sbatch.words import Given, Scanner, UnknownOptionError, Word, look_alike, shown
 
 HETEROGENEOUS = "heterogeneous jobs are not supported; submit each part as a job of its own"
 

@@ -2,14 +2,14 @@
 
 import math
 
-from moorage.integrations.slurm import values
 from moorage.integrations.slurm.arrays import stated_step
-from moorage.integrations.slurm.choices import Choices
-from moorage.integrations.slurm.layout import Layout
 from moorage.integrations.slurm.pod import gpu_binding
 from moorage.integrations.slurm.pod.step_variables import folded
 from moorage.integrations.slurm.request import Array
-from moorage.integrations.slurm.resources import Resources
+from moorage.integrations.slurm.sbatch import values
+from moorage.integrations.slurm.sbatch.choices import Choices
+from moorage.integrations.slurm.sbatch.layout import Layout
+from moorage.integrations.slurm.sbatch.resources import Resources
 
 _AS_TYPED = {
     "JOB_ACCOUNT": "account",

@@ -5,10 +5,10 @@ from fractions import Fraction
 
 import msgspec
 
-from moorage.integrations.slurm import values
-from moorage.integrations.slurm.choices import Choices
-from moorage.integrations.slurm.layout import Layout
 from moorage.integrations.slurm.request import Gpus
+from moorage.integrations.slurm.sbatch import values
+from moorage.integrations.slurm.sbatch.choices import Choices
+from moorage.integrations.slurm.sbatch.layout import Layout
 
 MOST_GPUS_PER_NODE = 1024
 
