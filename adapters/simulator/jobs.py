@@ -2,16 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from moorage.adapters.manifests import Manifest
+from moorage.adapters.simulator.cluster import Cluster
 from moorage.adapters.simulator.intake import Arrival
 from moorage.adapters.simulator.operator import Operator, Stored
 from moorage.adapters.simulator.understudy import Understudy, has_object
 from moorage.core.errors import FieldError
-from moorage.core.events import Event, Evict, Observed
+from moorage.core.events import Evict, Observed
 from moorage.core.jobs.claims import Heritage, JobId, is_part_of_a_job
 from moorage.core.jobs.dossier import Dossier
 from moorage.core.jobs.edits import Edit, due_deletions, due_edit, due_failures, due_releases, due_with_eviction
@@ -20,24 +20,6 @@ from moorage.core.model.workload import Member, Membership
 from moorage.core.policy import Policy
 from moorage.core.reasons import SUSPENDED
 from moorage.core.state import JOB, ClusterState
-
-
-class Cluster(Protocol):
-    state: ClusterState
-
-    def record(self, event: Event) -> None: ...
-
-    def is_taken(self, pod: str) -> bool: ...
-
-    def ours(self, pod: Pod) -> Pod: ...
-
-    def create(self, arrival: Arrival) -> None: ...
-
-    def update(self, pod: Pod) -> None: ...
-
-    def delete(self, pod: Pod, cause: Cause) -> None: ...
-
-    def fail(self, pod: Pod, cause: Cause) -> None: ...
 
 
 class Jobs:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import count, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
+from moorage.adapters.simulator.cluster import Cluster
 from moorage.adapters.simulator.intake import Arrival
 from moorage.adapters.simulator.operator import MOST_PODS
 from moorage.core.events import Observed
@@ -19,14 +20,11 @@ from moorage.core.model.meta import object_key
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.tenure import Ground
 
-if TYPE_CHECKING:
-    from moorage.adapters.simulator.jobs import Cluster
-
 _LIVE = (Presence.GATED, Presence.PENDING, Presence.PLACED)
 
 
 class Understudy:
-    def __init__(self, cluster: "Cluster") -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         # By job, how long the pods that are made here run. Without an entry, for ever.
         self.runtimes: dict[str, float] = {}

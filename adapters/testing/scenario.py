@@ -5,7 +5,7 @@ from typing import Any
 
 from moorage.adapters.manifests import manifests_of
 from moorage.adapters.registry import load_registry
-from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.arrivals import admit
 from moorage.adapters.simulator.report import (
     EvictionResult,
     PodResult,

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 from moorage.adapters.manifests import manifests_of
-from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.arrivals import admit
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.adapters.testing import PodBuilder, QueueBuilder, TFJobBuilder
 from moorage.adapters.testing.scenario import manifests

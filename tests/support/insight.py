@@ -14,7 +14,7 @@ from moorage.adapters.insight.questions import RefusedError
 from moorage.adapters.insight.wire import LogAddress, Request
 from moorage.adapters.listening import listening
 from moorage.adapters.manifests import manifests_of
-from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.arrivals import admit
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing.scenario import manifests, policy_with

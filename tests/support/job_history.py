@@ -6,7 +6,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from moorage.adapters.manifests import manifests_of
-from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.arrivals import admit
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.adapters.testing import NodeBuilder, PodBuilder, RayJobBuilder, TFJobBuilder
 from moorage.adapters.testing.builders import merged

@@ -4,7 +4,7 @@ import math
 from types import SimpleNamespace
 
 from moorage.adapters.manifests import manifests_of
-from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.arrivals import admit
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.adapters.testing.scenario import manifests
 from moorage.core.events import Started, Stopped

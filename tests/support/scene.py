@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage.adapters.manifests import manifests_of
-from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.arrivals import admit
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing.scenario import manifests, policy_with
 from moorage.core.api import WEBHOOKS

@@ -15,7 +15,7 @@ from moorage.adapters.cli.demo.work import ELEMENT_SIZE, STREAMS, Stream
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.manifests import Manifest, manifests_of
 from moorage.adapters.registry import load_policy
-from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.arrivals import admit
 from moorage.adapters.simulator.intake import Arrival, Intake
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.core.events import Observed, Started

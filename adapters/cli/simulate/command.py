@@ -10,7 +10,7 @@ from moorage.adapters.cli.printing.tables import clock, print_json, print_table
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.manifests import read_manifests
 from moorage.adapters.registry import load_policy
-from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.arrivals import admit
 from moorage.adapters.simulator.report import Report, report_of
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.core.errors import MoorageError

@@ -15,7 +15,7 @@ from moorage.adapters.insight.questions import MOST_MANIFESTS, MOST_NEW_NODES, A
 from moorage.adapters.insight.standpoint import Standpoint
 from moorage.adapters.insight.targets import find
 from moorage.adapters.manifests import Manifest, manifests_of
-from moorage.adapters.simulator.admission import admit
+from moorage.adapters.simulator.arrivals import admit
 from moorage.adapters.simulator.fork import Fork
 from moorage.adapters.simulator.intake import PRIORITY_CLASS, Arrival
 from moorage.core.errors import MoorageError, did_you_mean
