@@ -8,9 +8,8 @@ import msgspec
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.core.extensions.jobs import Phase
 from moorage.core.model.pod import Cause, Pod
-from moorage.core.model.quantity import format_amount
-from moorage.core.model.queue import CLUSTER, Amounts
-from moorage.core.model.resources import Resources
+from moorage.core.model.quantity import quantities
+from moorage.core.model.queue import of_cluster
 from moorage.core.model.workload import DEFAULT_QUEUE, Member, Membership
 from moorage.core.planning.queues.info import QueueInfo
 from moorage.core.planning.view import View
@@ -94,7 +93,9 @@ def queue_results(view: View, used: Collection[str]) -> tuple[QueueResult, ...]:
     """`default` is left out where it has no object and no pods, unless it is the only queue."""
     queues = view.queues()
     return tuple(
-        QueueResult(queue.spec.name, _of_cluster(queue.usage), _share(queue), queue.spec.parent, queue.problem)
+        QueueResult(
+            queue.spec.name, quantities(of_cluster(queue.usage)), _share(queue), queue.spec.parent, queue.problem
+        )
         for queue in queues
         if queue.declared or len(queues) == 1 or queue.running or (queue.spec.name in used and not queue.problem)
     )
@@ -119,16 +120,8 @@ def why_unplaced(state: ClusterState, pod: Pod) -> Cause:
 def _share(queue: QueueInfo) -> dict[str, str]:
     """That of a queue that admits jobs is its own quota, in all its flavors together."""
     if queue.spec.admission is None:
-        return _of_cluster(queue.fair_share())
+        return quantities(of_cluster(queue.fair_share()))
     quota: Counter[str] = Counter()
     for (_, resource), amount in queue.spec.guarantee.items():
         quota[resource] += amount
     return quantities(quota)
-
-
-def _of_cluster(amounts: Amounts) -> dict[str, str]:
-    return quantities({resource: amount for (pool, resource), amount in amounts.items() if pool == CLUSTER})
-
-
-def quantities(resources: Resources) -> dict[str, str]:
-    return {name: format_amount(name, amount) for name, amount in sorted(resources.items()) if name != "pods"}

@@ -11,7 +11,7 @@ from moorage.adapters.simulator.intake import Arrival
 from moorage.adapters.simulator.operator import MOST_PODS
 from moorage.core.events import Observed
 from moorage.core.extensions.jobs import JobKind
-from moorage.core.jobs.crew import Presence
+from moorage.core.jobs.crew import LIVE, Presence
 from moorage.core.jobs.dossier import Dossier
 from moorage.core.jobs.edits import Edit
 from moorage.core.jobs.undo import digest
@@ -19,8 +19,6 @@ from moorage.core.model.job import REQUEUED, Outcome, Role
 from moorage.core.model.meta import object_key
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.tenure import Ground
-
-_LIVE = (Presence.GATED, Presence.PENDING, Presence.PLACED)
 
 
 class Understudy:
@@ -62,7 +60,7 @@ class Understudy:
     def attend(self, dossier: Dossier) -> None:
         cluster, job, crew = self._cluster, dossier.charter.job, dossier.crew
         if job.suspended or job.outcome == "Failed":
-            for key in sorted(key for key, hand in crew.hands.items() if hand.presence in _LIVE):
+            for key in sorted(key for key, hand in crew.hands.items() if hand.presence in LIVE):
                 cluster.delete(cluster.state.pods[key], Cause("Ended", "its job had no more use for it"))
         elif dossier.key in self._due and not job.outcome:
             self._due.remove(dossier.key)
@@ -70,7 +68,7 @@ class Understudy:
             for role in (role for role in job.roles if not role.after):
                 for pod in islice(self._missing(dossier, role), MOST_PODS):
                     cluster.create(Arrival(pod, runtime=self.runtimes.get(dossier.key)))
-        elif dossier.key in self._made and crew.count(Presence.SUCCEEDED) and not crew.count(*_LIVE):
+        elif dossier.key in self._made and crew.count(Presence.SUCCEEDED) and not crew.count(*LIVE):
             self.end(dossier, "Succeeded")
 
     def _missing(self, dossier: Dossier, role: Role) -> Iterator[Pod]:
@@ -87,9 +85,7 @@ class Understudy:
         pod = cluster.ours(grant.confine(pod)) if grant else pod
         names = (f"{source.name}-{role.name}-{index}" for index in count())
         free = (name for name in names if not cluster.is_taken(object_key(source.namespace, name)))
-        for _ in range(
-            min(role.left, grant.count if grant else role.left) - dossier.crew.count(*_LIVE, role=role.name)
-        ):
+        for _ in range(min(role.left, grant.count if grant else role.left) - dossier.crew.count(*LIVE, role=role.name)):
             yield replace(pod, name=(name := next(free)), uid=f"Pod/{source.namespace}/{name}")
 
     def _rewrite(self, dossier: Dossier, requeued: str = "", **fields: Any) -> None:

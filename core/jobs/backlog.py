@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from moorage.core.jobs.charter import Charter
-from moorage.core.jobs.crew import Crew, Presence
+from moorage.core.jobs.crew import ARRIVED, Crew, Presence
 from moorage.core.jobs.treatment import MOST_EXPECTED
 from moorage.core.model.pod import Cause
 from moorage.core.model.tenure import Tenure
@@ -23,7 +23,6 @@ _BEHIND = Cause(
     WAITING_IN_LINE,
     f"its namespace's large jobs are tried {MOST_IN_A_NAMESPACE:,} pods at a time, and others are ahead",
 )
-_THERE = (Presence.GATED, Presence.PENDING, Presence.PLACED, Presence.SUCCEEDED)
 
 
 class Ticket(NamedTuple):
@@ -50,7 +49,7 @@ def ticket_of(charter: Charter, crew: Crew, tenure: Tenure | None) -> Ticket | N
         return None
     else:
         later = (role for role in job.roles if role.later)
-        pods = sum(max(min(role.minimum, role.left) - crew.count(*_THERE, role=role.name), 0) for role in later)
+        pods = sum(max(min(role.minimum, role.left) - crew.count(*ARRIVED, role=role.name), 0) for role in later)
     priority = terms.implied_priority if terms.priority is None else terms.priority
     rank = (not crew.count(Presence.PLACED), -priority, charter.source.created)
     return Ticket(rank, charter.id.key, pods) if SMALL < pods <= MOST_EXPECTED else None

@@ -26,6 +26,12 @@ class Presence(enum.StrEnum):
     GONE = enum.auto()
 
 
+# It runs, or still may.
+LIVE = (Presence.GATED, Presence.PENDING, Presence.PLACED)
+# It has its place in its role, so no other is expected for that.
+ARRIVED = (*LIVE, Presence.SUCCEEDED)
+
+
 class Hand(NamedTuple):
     role: str
     presence: Presence

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from moorage.core.extensions.jobs import Phase
 from moorage.core.jobs.charter import Charter
 from moorage.core.jobs.claims import Heritage
-from moorage.core.jobs.crew import Crew, Presence
+from moorage.core.jobs.crew import ARRIVED, Crew, Presence
 from moorage.core.jobs.dossier import Dossier, Expected
 from moorage.core.jobs.gathering import TIMED_OUT, Lead, is_dissolved
 from moorage.core.jobs.treatment import MOST_EXPECTED, too_large, treatment_of, unganged, with_annotators
@@ -109,8 +109,7 @@ def _expected_ranges(dossier: Dossier) -> Iterator[tuple[Role, int, int, int]]:
             # Where all its roles come later, any of its pods calls for them.
             fellows: list[str | None] = [other.name for other in roles if other.after == role.after and not other.later]
             if any(crew.count(Presence.PENDING, Presence.PLACED, role=name, ours=True) for name in fellows or [None]):
-                there = (Presence.GATED, Presence.PENDING, Presence.PLACED, Presence.SUCCEEDED)
-                first = crew.count(*there, role=role.name)
+                first = crew.count(*ARRIVED, role=role.name)
                 yield role, first, first, min(role.minimum, role.left)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from moorage.core.events import Evict
 from moorage.core.extensions.jobs import JobKind, Phase
 from moorage.core.jobs.changes import Change, end, hand_over, requeue, resume, start, stop
-from moorage.core.jobs.crew import Presence
+from moorage.core.jobs.crew import LIVE, Presence
 from moorage.core.jobs.dossier import Dossier
 from moorage.core.jobs.gathering import is_doomed
 from moorage.core.jobs.tenures import halt_of
@@ -19,8 +19,6 @@ from moorage.core.model.stage import Step
 from moorage.core.model.tenure import Grant, Ground
 from moorage.core.sharding import is_left_to_other_shards
 from moorage.core.state import ClusterState
-
-_LIVE = (Presence.GATED, Presence.PENDING, Presence.PLACED)
 
 
 class Edit(NamedTuple):
@@ -51,7 +49,7 @@ def due_edit(dossier: Dossier) -> Edit | None:
             f"it is left to be admitted, by {labels}",
             partial(hand_over, kind=kind, labels=terms.hand_over),
         )
-    there = dossier.crew.count(*_LIVE, Presence.LEAVING)
+    there = dossier.crew.count(*LIVE, Presence.LEAVING)
     if REQUEUED in source.annotations and not (job.suspended and there) and not is_left_to_other_shards(job):
         return Edit("Requeued", "its pods have gone, and new ones wait for room", partial(resume, kind=kind))
     return None
@@ -75,7 +73,7 @@ def due_releases(dossier: Dossier, state: ClusterState) -> Iterator[tuple[Pod, G
     gate, crew = dossier.charter.terms.gate, dossier.crew
     if dossier.phase is not Phase.ADMITTED or not (gate and crew.count(Presence.GATED)):
         return
-    live = [state.pods[key] for key, hand in crew.hands.items() if hand.presence in _LIVE]
+    live = [state.pods[key] for key, hand in crew.hands.items() if hand.presence in LIVE]
     for grant in dossier.treatment.grants.values():
         own = (pod for pod in live if crew.hands[pod.key].role == grant.role)
         covered = sorted(own, key=lambda pod: (gate in pod.gates, pod.created, pod.name))[: grant.count]
@@ -87,7 +85,7 @@ def due_deletions(dossier: Dossier, state: ClusterState) -> list[Pod]:
     gate = dossier.charter.terms.gate
     if dossier.phase is not Phase.STOPPING or not gate:
         return []
-    pods = (state.pods[key] for key, hand in sorted(dossier.crew.hands.items()) if hand.presence in _LIVE)
+    pods = (state.pods[key] for key, hand in sorted(dossier.crew.hands.items()) if hand.presence in LIVE)
     return [pod for pod in pods if gate not in pod.gates]
 
 

@@ -7,6 +7,7 @@ from fractions import Fraction
 from functools import lru_cache
 
 from moorage.core.model.gpus import GPU, THOUSANDTHS, exactly
+from moorage.core.model.resources import Resources
 
 _BINARY = {f"{letter}i": 1024**power for power, letter in enumerate("KMGTPE", start=1)}
 _DECIMAL = {letter.strip(): Fraction(1000) ** power for power, letter in enumerate("num kMGTPE", start=-3)}
@@ -62,6 +63,11 @@ def format_amount(resource: str, amount: int) -> str:
             if amount % scale == 0:
                 return f"{amount // scale}{suffix}"
     return str(amount)
+
+
+def quantities(resources: Resources) -> dict[str, str]:
+    """Write them for a manifest or a report, where the number of pods is not given as a resource."""
+    return {name: format_amount(name, amount) for name, amount in sorted(resources.items()) if name != "pods"}
 
 
 def format_seconds(seconds: float) -> str:

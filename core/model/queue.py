@@ -77,3 +77,11 @@ def charges(requests: Resources, pools: Iterable[str]) -> dict[Account, int]:
 def spoken(account: Account, amount: int) -> str:
     pool, resource = account
     return f"{format_amount(resource, amount)} {resource}" + (f" in pool {pool}" if pool else "")
+
+
+def in_cluster(resources: Resources) -> dict[Account, int]:
+    return {(CLUSTER, name): amount for name, amount in resources.items()}
+
+
+def of_cluster(figures: Amounts) -> dict[str, int]:
+    return {name: amount for (pool, name), amount in figures.items() if pool == CLUSTER}

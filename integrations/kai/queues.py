@@ -7,9 +7,10 @@ from fractions import Fraction
 
 from moorage.core.api import Lookup, Object, Queue, parse_seconds
 from moorage.core.model.gpus import GPU, THOUSANDTHS, exactly
+from moorage.core.model.queue import in_cluster
 from moorage.integrations.kai import objects
 from moorage.integrations.kai.keys import ROOT, ours
-from moorage.integrations.shared.amounts import LARGEST_AMOUNT, in_cluster
+from moorage.integrations.shared.amounts import LARGEST_AMOUNT
 
 # It counts CPU in millicores, as we do, and memory in millions of bytes.
 _UNITS = {"gpu": (GPU, 1), "cpu": ("cpu", 1), "memory": ("memory", 10**6)}

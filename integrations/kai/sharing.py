@@ -21,9 +21,9 @@ from moorage.core.api import (
     format_amount,
 )
 from moorage.core.model.gpus import exactly
+from moorage.core.model.queue import of_cluster
 from moorage.integrations.kai.division import Part, divide
 from moorage.integrations.kai.queues import Details
-from moorage.integrations.shared.amounts import of_cluster
 
 OVER_QUOTA = "NonPreemptibleOverQuota"
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from moorage.core.api import Cause, GroupInfo, Patch, View, cost_of
-from moorage.core.model.quantity import timestamp
+from moorage.core.model.quantity import quantities, timestamp
+from moorage.core.model.queue import of_cluster
 from moorage.core.model.resources import total
 from moorage.integrations.kai.groups import GROUP, standing
 from moorage.integrations.kai.keys import ours, theirs
 from moorage.integrations.kai.objects import POD_GROUP, QUEUE, GroupStatus, PodGroup
 from moorage.integrations.kai.sharing import OVER_QUOTA
-from moorage.integrations.shared.amounts import of_cluster, quantities
 
 _REASONS = {"InvalidQueue": "QueueDoesNotExist", "OverLimit": "OverLimit", OVER_QUOTA: OVER_QUOTA}
 _FIGURES = ("allocated", "allocatedNonPreemptible", "requested")

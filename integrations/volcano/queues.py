@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from moorage.core.api import Lookup, Object, Queue, Resources
-from moorage.integrations.shared.amounts import amounts, in_cluster
+from moorage.core.model.queue import in_cluster
+from moorage.integrations.shared.amounts import amounts
 from moorage.integrations.volcano import objects
 from moorage.integrations.volcano.conf import Conf
 from moorage.integrations.volcano.keys import DEFAULT, ROOT, ours

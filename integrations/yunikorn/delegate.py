@@ -8,8 +8,8 @@ import msgspec
 
 from moorage.core.api import About, Delegate, DelegatedJob, Mutator, Role, dig, hookimpl, plant
 from moorage.core.model.pod import label_keys_selected_by
+from moorage.core.model.quantity import quantities
 from moorage.integrations.shared import routing
-from moorage.integrations.shared.amounts import quantities
 from moorage.integrations.shared.delegation import (
     ANNOTATIONS,
     LABELS,

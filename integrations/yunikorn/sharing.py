@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from moorage.core.api import CLUSTER, Account, Amounts, Claim, QueueInfo, Share, Sharing, Victim, View
-from moorage.integrations.shared.amounts import of_cluster
+from moorage.core.model.queue import of_cluster
 from moorage.integrations.shared.filling import fill
 from moorage.integrations.yunikorn.config import Site
 

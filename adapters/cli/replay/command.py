@@ -12,10 +12,10 @@ from moorage.adapters.cli.printing.tables import print_json, print_table
 from moorage.adapters.cli.printing.text import note, printable
 from moorage.adapters.cli.replay.source import Source, point_of
 from moorage.adapters.registry import logged_policy
-from moorage.adapters.simulator.report import QueueResult, quantities, queue_results, why_unplaced
+from moorage.adapters.simulator.report import QueueResult, queue_results, why_unplaced
 from moorage.core.events import Gap, Record
 from moorage.core.model.node import NO_LOAD
-from moorage.core.model.quantity import timestamp
+from moorage.core.model.quantity import quantities, timestamp
 from moorage.core.model.workload import Member
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy

@@ -11,14 +11,13 @@ from moorage.adapters.insight.answers import Change
 from moorage.adapters.insight.targets import Target
 from moorage.adapters.simulator.fork import Fork
 from moorage.adapters.simulator.intake import PRIORITY_CLASS, Arrival
-from moorage.adapters.simulator.report import quantities
 from moorage.core.events import Deleted, Observed
 from moorage.core.extensions.queueing import QueueSource
 from moorage.core.model.job import Job, Role
 from moorage.core.model.node import NO_LOAD, Node
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Pod, Toleration, is_fixture
-from moorage.core.model.quantity import parse_amount, parse_quota
+from moorage.core.model.quantity import parse_amount, parse_quota, quantities
 from moorage.core.model.queue import Queue
 from moorage.core.planning.queues.tree import translate
 from moorage.core.policy import Policy

@@ -14,7 +14,7 @@ from moorage.adapters.simulator.fork import Fork
 from moorage.adapters.simulator.intake import Arrival
 from moorage.adapters.simulator.understudy import Understudy
 from moorage.core.events import Deleted, Evict, Observed, Record, Started, Stopped
-from moorage.core.jobs.crew import Presence
+from moorage.core.jobs.crew import LIVE, Presence
 from moorage.core.jobs.dossier import Dossier
 from moorage.core.model.gpus import RESERVATIONS
 from moorage.core.model.objects import POD
@@ -23,7 +23,7 @@ from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.snapshot import Snapshot
 
-_UNDER_WAY = (Presence.GATED, Presence.PENDING, Presence.PLACED, Presence.LEAVING)
+_UNDER_WAY = (*LIVE, Presence.LEAVING)
 
 
 class _Operators(Understudy):

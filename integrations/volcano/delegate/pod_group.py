@@ -5,9 +5,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.core.api import Companion, Field, JobInfo, Kind, Lookup, Object, Phase, Resources, Role, Terms
+from moorage.core.model.quantity import quantities
 from moorage.core.model.resources import add
 from moorage.integrations.jobs import kubeflow, ray
-from moorage.integrations.shared.amounts import quantities
 from moorage.integrations.shared.delegation import digest, gang_of, requests_of
 from moorage.integrations.volcano.delegate.asked import (
     KUBEFLOW_QUEUE,
