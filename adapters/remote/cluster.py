@@ -1,3 +1,5 @@
+"""The public client: it looks objects up, and submits them."""
+
 from collections.abc import Iterator, Mapping, Sequence
 from http import HTTPStatus
 from pathlib import Path

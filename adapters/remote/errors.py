@@ -1,3 +1,5 @@
+"""What goes wrong between us and a cluster."""
+
 from http import HTTPStatus
 
 from moorage.core.errors import MoorageError
