@@ -23,7 +23,3 @@ ROOT, DEFAULT = "root", "default"
 def ours(queue: str) -> str:
     """No name of a Kubernetes object has a slash, so these collide with nobody's."""
     return f"volcano/{queue}"
-
-
-def theirs(queue: str) -> str:
-    return queue.removeprefix("volcano/")
