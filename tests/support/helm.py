@@ -21,13 +21,13 @@ class HelmError(Exception):
 
 
 @cache
-def _program():
+def helm_program():
     with skipping_if_missing():
         return conda_programs(["helm"], ["kubernetes-helm==4.2.0"])["helm"]
 
 
 def helm(*arguments, values=None):
-    command = [_program(), *map(str, arguments), *([] if values is None else ["--values", "-"])]
+    command = [helm_program(), *map(str, arguments), *([] if values is None else ["--values", "-"])]
     # Some of them would go before --kubeconfig, and lead to the cluster of whoever runs the tests.
     env = {name: value for name, value in os.environ.items() if not name.startswith("HELM_")}
     result = subprocess.run(command, input=json.dumps(values), env=env, capture_output=True, text=True, timeout=120)

@@ -40,8 +40,10 @@ def find_programs():
 def conda_programs(names, packages, folder=None):
     """Return each program's path by name: from PATH if all are there, or else from the packages, installed once."""
     found = {name: shutil.which(name) for name in names}
-    if all(found.values()):
-        return found
+    return found if all(found.values()) else cached_programs(names, packages, folder)
+
+
+def cached_programs(names, packages, folder=None):
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moorage"
     return installed_programs(names, packages, cache / (folder or re.sub(r"[^\w.]+", "-", " ".join(packages))))
 
