@@ -1,6 +1,7 @@
 """Errors that are the user's to fix, and so are shown without a traceback."""
 
 import difflib
+import logging
 import re
 from bisect import bisect
 from collections.abc import Iterable
@@ -12,6 +13,8 @@ from msgspec.inspect import NoneType
 from moorage.core.counters import plugin_failures
 from moorage.core.model.pod import Cause
 from moorage.core.reasons import SCHEDULER_ERROR
+
+log = logging.getLogger(__name__)
 
 _MOST_COMPARED = 128
 _LONGEST_NAME = 253
@@ -53,6 +56,7 @@ class PluginError(Exception):
     def __init__(self, plugin: str, error: Exception) -> None:
         super().__init__(f"plugin {plugin} failed: {type(error).__name__}: {error}")
         plugin_failures[plugin] += 1
+        log.debug("a plugin raised", exc_info=error, extra={"plugin": plugin})
         self.cause = Cause(SCHEDULER_ERROR, str(self))
 
 

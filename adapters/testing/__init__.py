@@ -11,10 +11,12 @@ from moorage.adapters.testing.builders import (
 from moorage.adapters.testing.jobs import JobBuilder, RayClusterBuilder, RayJobBuilder, RayServiceBuilder, TFJobBuilder
 from moorage.adapters.testing.scenario import Result, simulate
 from moorage.adapters.testing.storage import ClaimBuilder, StorageCapacityBuilder, StorageClassBuilder, VolumeBuilder
+from moorage.core.errors import MoorageError
 
 __all__ = [
     "ClaimBuilder",
     "JobBuilder",
+    "MoorageError",
     "NodeBuilder",
     "OwnerBuilder",
     "PodBuilder",

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from moorage.adapters.manifests import manifests_of
+from moorage.adapters.manifests import Manifest, manifests_of
 from moorage.adapters.registry import load_registry
 from moorage.adapters.simulator.arrivals import admit
 from moorage.adapters.simulator.report import (
@@ -17,6 +17,8 @@ from moorage.adapters.simulator.report import (
 from moorage.adapters.simulator.simulation import Simulation
 from moorage.adapters.testing.builders import Builder
 from moorage.core.config import parse_config
+from moorage.core.errors import MoorageError
+from moorage.core.extensions.plugin import Patch, Projector
 from moorage.core.model.objects import pod_key
 from moorage.core.planning.fit_errors import FitErrors
 from moorage.core.policy import Policy
@@ -50,6 +52,12 @@ class Result:
         """Give the entries of `queues` by name."""
         return {queue.name: queue for queue in report_of(self._simulation).queues}
 
+    @property
+    def patches(self) -> list[Patch]:
+        """Give what the `Projector`s would write to a cluster in the state in which the simulation ended."""
+        view, projectors = self._simulation.view(), self._simulation.policy.projectors
+        return [patch for _, each in projectors if isinstance(each, Projector) for patch in each.project(view)]
+
     def fit_errors(self, pod: str) -> FitErrors | None:
         """Say node by node why a pod still waits, or None unless a lack of nodes is why."""
         return self._simulation.fit_errors(pod_key(pod))
@@ -61,8 +69,11 @@ def simulate(
     plugins: Mapping[str, object] | None = None,
 ) -> Result:
     """Schedule builders, manifests or lists of either, under the installed plugins and these further ones, by name."""
-    policy = policy_with(config, plugins)
-    return Result(Simulation(admit(manifests_of(manifests(objects), "objects"), policy, _refuse), policy).run())
+    return run(manifests_of(manifests(objects), "objects"), policy_with(config, plugins))
+
+
+def run(scenario: Iterable[Manifest], policy: Policy) -> Result:
+    return Result(Simulation(admit(scenario, policy, refuse), policy).run())
 
 
 def policy_with(config: Mapping[str, Any] | None = None, plugins: Mapping[str, object] | None = None) -> Policy:
@@ -79,10 +90,12 @@ def manifests(objects: Iterable[Item | Iterable[Item]]) -> Iterator[dict[str, An
             yield item.build()
         elif isinstance(item, Mapping):
             yield dict(item)
+        elif isinstance(item, str) or not isinstance(item, Iterable):
+            raise MoorageError(f"expected a builder, a manifest or a list of those, not {item!r}")
         else:
             yield from manifests(item)
 
 
-def _refuse(note: str) -> None:
+def refuse(note: str) -> None:
     """A skipped kind or a misspelt field would make a test check something other than it says."""
     raise ValueError(note)

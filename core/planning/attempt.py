@@ -40,7 +40,7 @@ class Attempts:
         try:
             outcome = self._attempt(candidate, now)
         except PluginError as error:
-            log.debug("a plugin failed", exc_info=error, extra={"workload": candidate.need.key})
+            log.debug("a plugin failed", extra={"workload": candidate.need.key})
             outcome = _alone(candidate, error.cause, Wakes(on_anything=True))
         if not isinstance(outcome, Setback):
             return outcome

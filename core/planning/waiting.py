@@ -77,7 +77,7 @@ class Waiting:
         try:
             return self._remedy(case, failure, pools, over_limit)
         except PluginError as error:
-            log.debug("a plugin failed", exc_info=error, extra={"workload": case.need.key})
+            log.debug("a plugin failed", extra={"workload": case.need.key})
             case.wakes.on_anything = True
             return self._setback(case, _fixed(error.cause))
 
