@@ -87,12 +87,12 @@ def test_a_third_party_package_changes_a_placement_until_it_is_disabled(clean, w
     clean.install(wheel)
     assert clean.node_of_job() == "dear"
 
-    clean.install(clean.source / "examples" / "cheapest-node")
+    clean.install(example := clean.source / "examples" / "cheapest-node")
     assert clean.node_of_job() == "thrifty"
     assert "moorage-cheapest-node 1.0.0" in clean.moorage("plugins")
 
     clean.install("pytest")
-    clean.run(clean.program.with_name("pytest"), "-c", os.devnull, "-p", "no:cacheprovider", clean.source / "examples")
+    clean.run(clean.program.with_name("pytest"), "-c", os.devnull, "-p", "no:cacheprovider", example)
 
     (tmp_path / "off.yaml").write_text("plugins: {cheapest-node: {enabled: false}}")
     assert clean.node_of_job("--config", tmp_path / "off.yaml") == "dear"
