@@ -1,19 +1,12 @@
-"""The manual's examples, run as they stand."""
+"""The examples for which a page promises an outcome, and the links. tests/manual has what holds for every page."""
 
 import re
-from pathlib import Path
 
 import pytest
 import yaml
 
 from moorage.adapters.testing import NodeBuilder, PodBuilder, simulate
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+from tests.support.manual import PAGES, ROOT, blocks, text_of
 
 
 def test_the_job_of_the_jobs_page():
@@ -23,14 +16,6 @@ def test_the_job_of_the_jobs_page():
     assert [(each.time, each.reason) for each in simulate(nodes, job).evictions] == [
         (4 * 3600, "TimeLimitExceeded")
     ] * 4
-
-
-@pytest.mark.parametrize("page", ["queues", "preemption", "reservation", "kueue"])
-def test_the_manifests_and_settings_of_the_sharing_pages(page):
-    documents = [document for block in blocks(f"docs/{page}.md", "yaml") for document in yaml.safe_load_all(block)]
-    config = next((document for document in documents if "plugins" in document), None)
-    result = simulate(NodeBuilder("n"), PodBuilder("p"), (each for each in documents if "kind" in each), config=config)
-    assert (result["p"].node, [each.message for each in result.queues.values() if each.message]) == ("n", [])
 
 
 def test_the_builder_of_the_submitting_page(monkeypatch):
@@ -44,10 +29,10 @@ def test_the_config_example():
     assert result.nodes == {"p-0": "a", "p-1": "b"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text_of(page)):
+        target = (ROOT / page).parent / path if path else ROOT / page
         assert target.is_file(), path
         text = target.read_text() if anchor else ""
         headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", text, re.MULTILINE)]

@@ -13,6 +13,7 @@ from moorage.adapters.webhook.address import Service
 from moorage.adapters.webhook.configuration import configuration
 from moorage.core.config import Config, LogConfig, PluginConfig
 from tests.support.helm import CHART, SYSTEMS, HelmError, chosen_policy, documents, one, rendered, template
+from tests.support.manual import blocks
 from tests.support.webhook import printed
 
 ROOT = CHART.parents[1]
@@ -238,7 +239,7 @@ def test_typos_and_contradictions_are_refused(values, saying):
 
 def test_the_examples_render():
     application = yaml.safe_load((ROOT / "deploy" / "argocd.yaml").read_text())
-    page = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "installing.md").read_text(), re.DOTALL)
+    page = blocks("docs/installing.md", "yaml")
     for values in (application["spec"]["source"]["helm"]["valuesObject"], *map(yaml.safe_load, page)):
         assert options_of(pod(rendered(values)))["serve"] == tuple(values.get("serve", ()))
 

@@ -11,7 +11,7 @@ import pytest
 
 from moorage.adapters.cli.main import main
 from moorage.adapters.registry import load_policy
-from tests.support.manual import NOT_RUN, PAGES, PLUGIN_GUIDE, ROOT, commands, fenced, spans, text_of
+from tests.support.manual import NOT_RUN, PAGES, PLUGIN_GUIDE, ROOT, blocks, commands, fenced, spans, text_of
 
 UNTYPED = sorted({each.text for page in PAGES if page != PLUGIN_GUIDE for each in commands(page) if not each.is_run})
 
@@ -72,6 +72,15 @@ def test_no_command_hides_in_a_block_that_is_not_read(page):
     }
     unread = [code for language, code in fenced(page) if language in ("text", "")]
     assert [code for code in unread if re.match(r"(\$ )?(moorage|kubectl|helm) ", code)] == []
+
+
+def test_python_is_only_on_pages_whose_python_is_run():
+    """tests/test_plugin_authors.py and tests/test_docs.py run it."""
+    assert {page for page in PAGES if blocks(page, "python")} == {
+        PLUGIN_GUIDE,
+        "docs/plugin-api.md",
+        "docs/submitting.md",
+    }
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -21,7 +21,8 @@ from tests.support.programs import KUBERNETES, cached_programs, conda_programs, 
 _READS = re.compile(r"kubectl get |curl |moorage (explain|what-if|history|replay) ")
 _ASSIGNMENT = re.compile(r"(?:export )?(\w+)=('[^']*'|\S+)")
 _PLAIN_MOORAGE = re.compile(r"moorage ([^|&>$]+)(?:\| (.*))?")
-_TIMES = re.compile(r"\d{4}-\d\d-\d\dT[\d:]+Z|\b(\d+[hms])+\b")
+# A moment with how far off it is, or the age that ends a row of kubectl's.
+_TIMES = re.compile(r"\d{4}-\d\d-\d\dT[\d:]+Z \(in [^)]*\)|\b(\d+[hms])+$", re.MULTILINE)
 
 
 class Reader:
@@ -38,6 +39,7 @@ class Reader:
             "TOKEN": plane.admin_token,
             "USER": "ada",
             "COLUMNS": "120",
+            "HELM_QPS": "1000",
         }
         self._adjustments = {
             "127.0.0.1:8080": f"127.0.0.1:{free_port()}",
