@@ -25,7 +25,7 @@ lint: install
 	$(BIN)/lint-imports
 
 benchmark: install
-	$(BIN)/python -m benchmarks.backlog
+	$(BIN)/python -m benchmarks.speed --rounds 1
 	$(BIN)/python -m benchmarks.admission
 	$(BIN)/python -m benchmarks.gangs
 	$(BIN)/python -m benchmarks.questions

@@ -19,7 +19,9 @@ import click
 import psutil
 import yaml
 
-from benchmarks.backlog import PATIENCE_SECONDS, RBAC, moorage_draining, sighting_times
+from benchmarks.speed.checks import sightings
+from benchmarks.speed.contestants import moorage_running
+from benchmarks.speed.stage import PATIENCE_SECONDS, RBAC
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing import JobBuilder, NodeBuilder
 from moorage.core.api import Admit
@@ -82,10 +84,8 @@ async def timed(kube: Kube, count: int):
     ):
 
         async def last() -> float:
-            resumed, told = await asyncio.gather(
-                sighting_times(jobs, count, "MODIFIED"), sighting_times(events, count, "ADDED")
-            )
-            return max(resumed[1], told[1])
+            resumed, told = await asyncio.gather(sightings(jobs, count, "MODIFIED"), sightings(events, count))
+            return max(*resumed.values(), *told.values())
 
         yield asyncio.create_task(last())
 
@@ -94,7 +94,7 @@ async def with_moorage(count: int) -> Run:
     async with (
         prepared(count) as (plane, kube),
         timed(kube, count) as ending,
-        moorage_draining(plane, "--serve", "kueue") as process,
+        moorage_running(plane, "--serve", "kueue") as process,
     ):
         ended = await ending + time.time() - time.monotonic()
         cpu = 1000 * sum(psutil.Process(process.pid).cpu_times()[:2]) / count

@@ -16,7 +16,7 @@ import click
 import msgspec
 import yaml
 
-from benchmarks.backlog import RBAC
+from benchmarks.speed.stage import RBAC
 from moorage.adapters.testing import PodBuilder
 from tests.support.control_plane import ControlPlane
 from tests.support.kube import Kube, administering

@@ -4,13 +4,16 @@ Run it as `python -m benchmarks.gangs`. docs/benchmarks.md has the method and th
 """
 
 import asyncio
-import statistics
 import sys
 from functools import partial
 
 import click
 
-from benchmarks.backlog import drain, moorage_draining, pods
+from benchmarks.speed.backlog import RATE, drain
+from benchmarks.speed.clusters import pods
+from benchmarks.speed.contestants import moorage_running
+from benchmarks.speed.figures import Figures, Rounds
+from benchmarks.speed.stage import staged
 from moorage.adapters.testing import PodBuilder
 from tests.support import dialects
 from tests.support.kube import Kube, collection, eventually
@@ -69,27 +72,28 @@ async def prepare(dialect, count: int, kube: Kube) -> None:
 DIALECTS = {each.__name__: each for each in (plain, volcano, kai, yunikorn)}
 
 
+async def race(node_count: int, count: int, rounds: int) -> dict[str, Figures]:
+    results = Rounds(f"{count} gangs of {GANG_SIZE}")
+    for _ in range(rounds):
+        for name, dialect in DIALECTS.items():
+            options = () if dialect is plain else ("--serve", name)
+
+            def contestant(plane, kube, options=options):
+                return moorage_running(plane, *options)
+
+            async with staged(node_count, partial(prepare, dialect, count)) as copy:
+                results.add(name, await drain(copy, contestant, count * GANG_SIZE))
+    return results.medians()
+
+
 @click.command()
 @click.option("--nodes", "node_count", default=1000, show_default=True)
 @click.option("--gangs", "count", default=250, show_default=True)
 @click.option("--rounds", default=1, show_default=True, help="Figures are medians over the rounds.")
 def main(node_count: int, count: int, rounds: int) -> None:
-    drains = {name: [] for name in DIALECTS}
-    for _ in range(rounds):
-        for name, dialect in DIALECTS.items():
-            options = () if dialect is plain else ("--serve", name)
-
-            def contestant(plane, *_, options=options):
-                return moorage_draining(plane, *options)
-
-            drains[name].append(
-                asyncio.run(drain(contestant, node_count, count * GANG_SIZE, partial(prepare, dialect, count)))
-            )
-            click.echo(f"{name}: {drains[name][-1]}", err=True)
-    rates = {name: statistics.median(each.pods_per_second for each in results) for name, results in drains.items()}
+    rates = {name: figures[RATE] for name, figures in asyncio.run(race(node_count, count, rounds)).items()}
     for name, rate in rates.items():
-        cpu = statistics.median(each.cpu_ms_per_pod for each in drains[name])
-        click.echo(f"{name:9} {rate:5.0f} pods/s, {cpu:.2f} ms of CPU a pod: {rate / rates['plain']:.0%} of plain pods")
+        click.echo(f"{name:9} {rate / rates['plain']:.0%} of the rate of plain pods")
     click.echo(f"Target: at least {TARGET:.0%}")
     sys.exit(min(rates.values()) < TARGET * rates["plain"])
 

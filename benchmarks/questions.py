@@ -9,15 +9,17 @@ import statistics
 import sys
 import time
 from collections import Counter
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from itertools import count
 
 import aiohttp
 import click
 
-from benchmarks.backlog import drain, moorage_draining
+from benchmarks.speed.backlog import RATE, drain
+from benchmarks.speed.clusters import pods
+from benchmarks.speed.contestants import free_address, is_ready, moorage_running
+from benchmarks.speed.stage import create, staged
 from moorage.adapters.insight.questions import PREFIX
-from tests.support.control_plane import free_port
 from tests.support.kube import eventually
 
 PER_SECOND = 10
@@ -53,19 +55,12 @@ class Askers:
         self.seconds += [time.monotonic() - began] * (response.status == 200)
 
 
-async def is_ready(session: aiohttp.ClientSession) -> bool:
-    with suppress(aiohttp.ClientError):
-        async with session.get("/readyz") as response:
-            return response.ok
-    return False
-
-
 def moorage_asked_by(askers: Askers | None):
     @asynccontextmanager
-    async def contestant(plane, kube, node_count: int, pod_count: int):
-        address = f"127.0.0.1:{free_port()}"
+    async def contestant(plane, kube):
+        address = free_address()
         async with (
-            moorage_draining(plane, "--listen", address) as process,
+            moorage_running(plane, "--listen", address) as process,
             aiohttp.ClientSession(f"http://{address}") as session,
             asyncio.TaskGroup() as tasks,
         ):
@@ -76,16 +71,24 @@ def moorage_asked_by(askers: Askers | None):
     return contestant
 
 
+async def race(askers: Askers, node_count: int, pod_count: int, rounds: int) -> tuple[list[float], list[float]]:
+    """Return the rates with nobody asking, and with questions."""
+    quiet, asked = [], []
+    async with staged(node_count, lambda kube: create(kube, pods(pod_count))) as copy:
+        for number in range(rounds):
+            for rates, who in [(quiet, None), (asked, askers)][:: -1 if number % 2 else 1]:
+                rates.append((await drain(copy, moorage_asked_by(who), pod_count))[RATE])
+            click.echo(f"quiet {quiet[-1]:.0f}, asked {asked[-1]:.0f} pods/s", err=True)
+    return quiet, asked
+
+
 @click.command()
 @click.option("--nodes", "node_count", default=1500, show_default=True)
 @click.option("--pods", "pod_count", default=10_000, show_default=True)
 @click.option("--rounds", default=1, show_default=True, help="Figures are medians over the rounds.")
 def main(node_count: int, pod_count: int, rounds: int) -> None:
-    askers, quiet, asked = Askers(pod_count), [], []
-    for number in range(rounds):
-        for rates, who in [(quiet, None), (asked, askers)][:: -1 if number % 2 else 1]:
-            rates.append(asyncio.run(drain(moorage_asked_by(who), node_count, pod_count)).pods_per_second)
-        click.echo(f"quiet {quiet[-1]:.0f}, asked {asked[-1]:.0f} pods/s", err=True)
+    askers = Askers(pod_count)
+    quiet, asked = asyncio.run(race(askers, node_count, pod_count, rounds))
     loss = 1 - statistics.median(asked) / statistics.median(quiet)
     waits, statuses = statistics.quantiles(askers.seconds, n=100), dict(askers.statuses)
     click.echo(

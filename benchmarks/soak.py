@@ -19,7 +19,8 @@ import psutil
 import uvloop
 import yaml
 
-from benchmarks.backlog import RBAC, moorage_draining
+from benchmarks.speed.contestants import moorage_running
+from benchmarks.speed.stage import RBAC
 from benchmarks.turnover import Turnover, cluster
 from moorage.adapters.stores.sqlite import FILE_NAME
 from tests.support.control_plane import ControlPlane, free_port
@@ -61,7 +62,7 @@ async def soak(lifetimes: int) -> list[Sample]:
         config.write_text(yaml.safe_dump({"log": {"maxSize": f"{LOG_MIB}Mi"}}))
         async with administering(plane) as kube:
             await prepare(kube)
-            async with moorage_draining(plane, "--config", str(config), "--listen", address) as process:
+            async with moorage_running(plane, "--config", str(config), "--listen", address) as process:
                 turnover = Turnover(kube)
                 async with asyncio.TaskGroup() as tasks:
                     running = tasks.create_task(turnover.run())

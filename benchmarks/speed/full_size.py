@@ -1,0 +1,70 @@
+"""Starts Moorage on the largest cluster that Kubernetes supports, and times how long its event loop stalls."""
+
+import asyncio
+import time
+from contextlib import asynccontextmanager
+from itertools import chain
+
+import aiohttp
+import click
+
+from benchmarks.speed.backlog import MEMORY, RATE
+from benchmarks.speed.checks import check_told, events_arrived, sightings, watching_binds
+from benchmarks.speed.clusters import pods, running_pods
+from benchmarks.speed.contestants import free_address, is_ready, moorage, peak_memory_mib
+from benchmarks.speed.figures import Figures, Rounds
+from benchmarks.speed.stage import create, staged
+from tests.support.kube import eventually
+
+STALL = "longest stall, s"
+PENDING = 5000
+PROBE_SECONDS = 0.05
+LEASE = "/apis/coordination.k8s.io/v1/namespaces/moorage-system/leases/moorage"
+
+
+async def carry(node_count: int, pod_count: int, rounds: int) -> Figures:
+    results = Rounds(f"{pod_count:,} pods on {node_count:,} nodes")
+    everybody = chain(running_pods(pod_count - PENDING, node_count), pods(PENDING))
+    async with staged(node_count, lambda kube: create(kube, everybody)) as copy:
+        for _ in range(rounds):
+            results.add("Moorage", await _one_life(copy))
+    return results.medians()["Moorage"]
+
+
+async def _one_life(copy) -> Figures:
+    address, stalls = free_address(), []
+    async with copy() as (plane, kube), watching_binds(kube) as watch:
+        began = time.monotonic()
+        async with moorage(plane, kube, listen=address) as process, _probing(address, stalls) as session:
+            first, *_, last = (await sightings(watch, PENDING)).values()
+            await events_arrived(kube, PENDING)
+            await check_told(kube, PENDING)
+            await eventually(lambda: is_ready(session))
+            async with session.get("/metrics", raise_for_status=True) as response:
+                await response.read()
+            if (await kube.request("GET", LEASE))["spec"].get("leaseTransitions"):
+                raise click.ClickException("the lease was lost")
+            figures = {MEMORY: peak_memory_mib(process), STALL: max(stalls)}
+    return figures | {"first bind, s": first - began, RATE: (PENDING - 1) / (last - first)}
+
+
+@asynccontextmanager
+async def _probing(address: str, stalls: list[float]):
+    """The loop that answers the probe also answers the webhook and renews the lease."""
+
+    async def probe() -> None:
+        while True:
+            await asyncio.sleep(PROBE_SECONDS)
+            sent = time.monotonic()
+            try:
+                async with session.get("/healthz", raise_for_status=True):
+                    stalls.append(time.monotonic() - sent)
+            except aiohttp.ClientConnectorError:
+                # It is not listening yet.
+                if stalls:
+                    raise
+
+    async with aiohttp.ClientSession(f"http://{address}") as session, asyncio.TaskGroup() as tasks:
+        probing = tasks.create_task(probe())
+        yield session
+        probing.cancel()

@@ -1,0 +1,66 @@
+"""A cluster that is filled once, of which each contestant gets a copy with a control plane of its own."""
+
+import asyncio
+import shutil
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import yaml
+
+from benchmarks.speed.clusters import nodes
+from tests.support.control_plane import ControlPlane
+from tests.support.kube import Kube, administering
+from tests.support.programs import find_programs
+
+RBAC = Path(__file__).parent.parent.parent / "deploy" / "rbac.yaml"
+PATIENCE_SECONDS = 900
+CREATED_AT_ONCE = 32
+
+
+async def create(kube: Kube, objects: Iterable) -> None:
+    """Unlike `Kube.create`, it holds only a few at a time."""
+    remaining = iter(objects)
+
+    async def create_some() -> None:
+        for each in remaining:
+            await kube.create(each)
+
+    await asyncio.gather(*(create_some() for _ in range(CREATED_AT_ONCE)))
+
+
+@asynccontextmanager
+async def staged(node_count: int, fill: Callable[[Kube], Awaitable[None]]):
+    """Give what makes a copy."""
+    with TemporaryDirectory() as original:
+        with ControlPlane(find_programs(), Path(original)) as plane:
+            async with administering(plane) as kube:
+                await kube.create(yaml.safe_load_all(RBAC.read_text()))
+                await create(kube, nodes(node_count))
+                await fill(kube)
+            # etcd is killed, and commits every tenth of a second.
+            await asyncio.sleep(1)
+
+        @asynccontextmanager
+        async def copy():
+            with TemporaryDirectory() as directory:
+                shutil.copytree(Path(original, "etcd"), Path(directory, "etcd"))
+                with ControlPlane(find_programs(), Path(directory)) as plane:
+                    async with administering(plane) as kube, asyncio.timeout(PATIENCE_SECONDS):
+                        await _caches_filled(kube)
+                        yield plane, kube
+
+        yield copy
+
+
+async def _caches_filled(kube: Kube) -> None:
+    """The API server is ready before it has read all, and that must not count against a contestant."""
+    for kind in ("pods", "nodes"):
+        params = {"resourceVersion": "0", "fieldSelector": "metadata.name=none"}
+        while True:
+            async with kube.session.get(f"/api/v1/{kind}", params=params) as response:
+                if response.ok:
+                    break
+            await asyncio.sleep(0.5)
+    await asyncio.sleep(2)
