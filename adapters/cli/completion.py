@@ -58,8 +58,8 @@ def _jobs(ctx: click.Context, mode: keys.Mode) -> Iterator[dict[str, Any]]:
 
 def _listed(ctx: click.Context, api_version: str, kind: str, labels: str = "") -> Iterator[dict[str, Any]]:
     """Yield the objects' metadata."""
+    from moorage.adapters.kubeconfig.files import find_access
     from moorage.adapters.remote.connection import Connection
-    from moorage.adapters.remote.kubeconfig import find_access
     from moorage.adapters.remote.paths import collection_path
 
     with suppress(MoorageError):

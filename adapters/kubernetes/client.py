@@ -3,22 +3,24 @@
 import asyncio
 import copy
 import random
-import urllib.request
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, closing, nullcontext, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import msgspec
-from kubernetes_asyncio.client import Configuration
 from yarl import URL
 
-from moorage.adapters.kubernetes.credentials import Credentials
+from moorage.adapters.kubeconfig.credentials import Credentials
+from moorage.adapters.kubernetes.express import Express, Reply
 from moorage.adapters.kubernetes.fence import Fence
+from moorage.adapters.kubernetes.login import Login
 from moorage.core.model.objects import Kind
+
+JSON = "application/json"
 
 _REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30)
 _UNFENCED = nullcontext()
@@ -69,26 +71,32 @@ class Backoff:
 
 
 class Client:
-    def __init__(self, credentials: Credentials, session: aiohttp.ClientSession) -> None:
-        self.host = str(credentials.configuration.host)
+    def __init__(self, login: Login, session: aiohttp.ClientSession) -> None:
+        server = login.access.server
+        self.host = server.url
         # By method and HTTP status, which is 0 where no answer came.
         self.failures: Counter[tuple[str, int]] = Counter()
         self._server = URL(self.host)
-        self._credentials = credentials
+        self._prefix = self._server.raw_path.rstrip("/")
+        self._login = login
         self._reads = self._writes = session
         self._fence: Fence | None = None
-        self._options: dict[str, Any] = {
-            "proxy": _proxy(credentials.configuration),
-            "server_hostname": credentials.configuration.tls_server_name,
-        }
+        self._route: dict[str, Any] = {"proxy": server.proxy(), "server_hostname": server.tls_server_name or None}
+        self._express = self._new_express()
+        self._heads: tuple[Credentials | None, bytes] = None, b""
 
     @asynccontextmanager
     async def behind(self, fence: Fence) -> AsyncIterator["Client"]:
         """Give a client whose writes go through the fence."""
-        async with _session(self._credentials, fence) as session:
+        async with _session(fence) as session:
             fenced = copy.copy(self)
             fenced._writes, fenced._fence = session, fence
-            yield fenced
+            fenced._express = fenced._new_express()
+            with closing(fenced):
+                yield fenced
+
+    def close(self) -> None:
+        self._express.close()
 
     async def request(
         self,
@@ -97,24 +105,39 @@ class Client:
         *,
         params: Mapping[str, str] | None = None,
         body: Any = None,
-        content_type: str = "application/json",
+        content_type: str = JSON,
     ) -> bytes:
-        data = None if body is None else msgspec.json.encode(body)
-        headers = await self._headers() | {"Content-Type": content_type}
-        reading = method == "GET"
-        with _UNFENCED if reading or self._fence is None else self._fence.passing():
+        data, reading = None if body is None else msgspec.json.encode(body), method == "GET"
+        with _UNFENCED if reading or self._fence is None else self._fence:
             try:
                 async with (self._reads if reading else self._writes).request(
                     method,
                     self._url(path),
                     params=params,
                     data=data,
-                    headers=headers,
+                    headers=[*self._headers(), ("Content-Type", content_type)],
                     timeout=_REQUEST_TIMEOUT,
-                    **self._options,
+                    ssl=self._login.credentials.tls,
+                    **self._route,
                 ) as response:
                     await _check(response)
                     return await response.read()
+            except FAILURES as failure:
+                self._note(method, failure)
+                raise
+
+    async def send(self, method: str, path: str, body: Any, content_type: str = JSON) -> None:
+        """Write at a fraction of the cost of `request`. The path must have only names that the API server gave."""
+        if self._route["proxy"] or self._server.user:
+            await self.request(method, path, body=body, content_type=content_type)
+            return
+        data = msgspec.json.encode(body)
+        start = f"{method} {self._prefix}{path} HTTP/1.1\r\nContent-Type: {content_type}\r\n"
+        request = b"%bContent-Length: %d\r\n%b\r\n%b" % (start.encode(), len(data), self._header_lines(), data)
+        with self._fence or _UNFENCED:
+            try:
+                if (reply := await self._express.send(request, _REQUEST_TIMEOUT.total or 0)).status >= 300:
+                    raise _refusal(reply)
             except FAILURES as failure:
                 self._note(method, failure)
                 raise
@@ -125,10 +148,10 @@ class Client:
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Give the lines of a reply as they come. A silence of so many seconds is a timeout."""
         timeout = aiohttp.ClientTimeout(connect=_REQUEST_TIMEOUT.total, sock_read=silence)
-        headers = await self._headers()
+        tls = self._login.credentials.tls
         try:
             async with self._reads.get(
-                self._url(path), params=params, headers=headers, timeout=timeout, **self._options
+                self._url(path), params=params, headers=self._headers(), timeout=timeout, ssl=tls, **self._route
             ) as response:
                 await _check(response)
                 yield _lines(response.content)
@@ -136,56 +159,59 @@ class Client:
             self._note("WATCH", failure)
             raise
 
+    def _new_express(self) -> Express:
+        name, new_socket = self._login.access.server.tls_server_name, self._fence.new_socket if self._fence else None
+        return Express(self._server, name, lambda: self._login.credentials.tls, new_socket)
+
     def _note(self, method: str, failure: Exception) -> None:
         status = failure.status if isinstance(failure, ApiError) else 0
         self.failures[method, status] += 1
         if status == HTTPStatus.UNAUTHORIZED:
-            self._credentials.note_refusal()
+            self._login.note_refusal()
 
     def _url(self, path: str) -> URL:
-        # Kubernetes names need no quoting, and parsing a whole URL for each bind is dear. A server may have a prefix.
-        return self._server.with_path(self._server.raw_path.rstrip("/") + path, encoded=True)
+        # Kubernetes names need no quoting.
+        return self._server.with_path(self._prefix + path, encoded=True)
 
-    async def _headers(self) -> dict[str, str]:
-        headers = {"Accept": "application/json", "User-Agent": "moorage"}
-        if token := await self._credentials.authorization():
-            headers["Authorization"] = token
-        return headers
+    def _headers(self) -> list[tuple[str, str]]:
+        own = [(name.decode(), value.decode()) for name, value in self._login.credentials.headers]
+        return [("Accept", JSON), ("User-Agent", "moorage"), *own]
+
+    def _header_lines(self) -> bytes:
+        if self._heads[0] is not self._login.credentials:
+            headers = [("Host", self._server.host_port_subcomponent), *self._headers()]
+            self._heads = self._login.credentials, "".join(f"{name}: {value}\r\n" for name, value in headers).encode()
+        return self._heads[1]
 
 
 @asynccontextmanager
 async def connect(kubeconfig: Path | None) -> AsyncIterator[Client]:
-    credentials = await Credentials.load(kubeconfig)
-    refreshing = asyncio.create_task(credentials.keep_fresh())
+    login = await Login.load(kubeconfig)
+    refreshing = asyncio.create_task(login.keep_fresh())
     try:
-        async with _session(credentials) as session:
-            yield Client(credentials, session)
+        async with _session() as session:
+            with closing(Client(login, session)) as client:
+                yield client
     finally:
         refreshing.cancel()
 
 
-def _session(credentials: Credentials, fence: Fence | None = None) -> aiohttp.ClientSession:
+def _session(fence: Fence | None = None) -> aiohttp.ClientSession:
     # Each lane bounds its own requests, and neither a watch nor the lease must ever queue behind binds.
-    connector = aiohttp.TCPConnector(limit=0, ssl=credentials.tls, socket_factory=fence.new_socket if fence else None)
+    connector = aiohttp.TCPConnector(limit=0, socket_factory=fence.new_socket if fence else None)
     return aiohttp.ClientSession(connector=connector, read_bufsize=2**21)
 
 
-def _proxy(configuration: Configuration) -> str | None:
-    server = URL(str(configuration.host))
-    bypassed = server.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(server.host or "")
-    proxy: str | None = configuration.proxy
-    return proxy or (None if bypassed else urllib.request.getproxies().get(server.scheme))
-
-
 async def _check(response: aiohttp.ClientResponse) -> None:
-    if response.status < 300:
-        return
-    body = await response.read()
-    message = body[:200].decode(errors="replace").strip()
+    if response.status >= 300:
+        raise _refusal(Reply(response.status, response.headers.get("Retry-After", ""), await response.read()))
+
+
+def _refusal(reply: Reply) -> ApiError:
+    message = reply.body[:200].decode(errors="replace").strip()
     with suppress(msgspec.DecodeError):
-        message = msgspec.json.decode(body, type=Status).message
-    retry_after = response.headers.get("Retry-After", "")
-    raise ApiError(response.status, message, float(retry_after) if retry_after.isdecimal() else 0.0)
+        message = msgspec.json.decode(reply.body, type=Status).message
+    return ApiError(reply.status, message, float(reply.retry_after) if reply.retry_after.isdecimal() else 0.0)
 
 
 async def _lines(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:

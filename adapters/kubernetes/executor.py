@@ -19,7 +19,7 @@ from moorage.adapters.kubernetes.client import (
     is_transient,
 )
 from moorage.adapters.kubernetes.evictor import Evictor
-from moorage.adapters.kubernetes.fence import FenceError
+from moorage.adapters.kubernetes.express import UnreachableError
 from moorage.adapters.kubernetes.objects import Objects
 from moorage.adapters.kubernetes.reporter import Reporter, pod_path
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
@@ -124,7 +124,7 @@ class KubernetesExecutor(Executor):
                         # An earlier request may have landed while we waited.
                         return await self._settle(binding) if tries else None
                     tries += 1
-                    await self._client.request("POST", f"{pod_path(binding.pod)}/binding", body=body)
+                    await self._client.send("POST", f"{pod_path(binding.pod)}/binding", body)
                 return BindSucceeded(binding)
             except FAILURES as failure:
                 log.debug("bind did not go through", extra={"pod": binding.pod, "error": describe(failure)})
@@ -135,7 +135,9 @@ class KubernetesExecutor(Executor):
     async def _after(self, failure: Exception, binding: Binding, tries: int) -> Outcome | None:
         """Return the outcome of a request that did not succeed, or None to send it again."""
         status = failure.status if isinstance(failure, ApiError) else None
-        if status == HTTPStatus.TOO_MANY_REQUESTS or isinstance(failure, aiohttp.ClientConnectorError | FenceError):
+        if status == HTTPStatus.TOO_MANY_REQUESTS or isinstance(
+            failure, aiohttp.ClientConnectorError | UnreachableError
+        ):
             return None
         if outcome := await self._settle(binding):
             return outcome

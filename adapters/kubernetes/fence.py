@@ -11,15 +11,14 @@ import signal
 import socket
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import aiohttp
 
+from moorage.adapters.kubernetes.express import UnreachableError
 
-class FenceError(aiohttp.ClientConnectionError):
-    """The request was not sent."""
 
+class FenceError(UnreachableError):
     def __init__(self) -> None:
         super().__init__("this replica does not hold the lease")
 
@@ -58,17 +57,16 @@ class Fence:
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
 
-    @contextmanager
-    def passing(self) -> Iterator[None]:
+    def __enter__(self) -> None:
+        """Scope one write."""
         if not self.is_open:
             raise FenceError
         self._under_way += 1
-        try:
-            yield
-        finally:
-            self._under_way -= 1
-            if not self._under_way:
-                self._quiet.set()
+
+    def __exit__(self, *exception: object) -> None:
+        self._under_way -= 1
+        if not self._under_way:
+            self._quiet.set()
 
     def new_socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
         self._sockets.add(made := socket.socket(*address[:3]))

@@ -208,7 +208,7 @@ class Reporter:
         backoff, refusals = Backoff(longest=5.0), 0
         while unless not in self._retracted:
             try:
-                await self._client.request(method, path, body=body, content_type=content_type)
+                await self._client.send(method, path, body, content_type)
             except FAILURES as failure:
                 status = failure.status if isinstance(failure, ApiError) else None
                 refusals += status not in (None, HTTPStatus.TOO_MANY_REQUESTS)

@@ -5,8 +5,8 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from moorage.adapters.kubeconfig.files import find_access
 from moorage.adapters.remote.errors import RemoteError
-from moorage.adapters.remote.kubeconfig import find_access
 from moorage.adapters.remote.paths import Manifest, collection_path, object_path
 from moorage.adapters.remote.submission import Submission
 

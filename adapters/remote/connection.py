@@ -3,7 +3,6 @@
 import re
 import threading
 import time
-import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http import HTTPStatus
@@ -13,9 +12,9 @@ from urllib.parse import urlencode
 import httpx2
 import msgspec
 
-from moorage.adapters.remote.credentials import obtain
+from moorage.adapters.kubeconfig.credentials import obtain
+from moorage.adapters.kubeconfig.files import Access, KubeconfigError
 from moorage.adapters.remote.errors import RemoteError, UnsentError
-from moorage.adapters.remote.kubeconfig import Access
 from moorage.adapters.remote.paths import Manifest
 from moorage.adapters.remote.traffic import Traffic, wake_reader
 from moorage.core.decode.nesting import pruned
@@ -38,8 +37,7 @@ class Connection:
         self.warnings: list[str] = []
         self._access = access
         self._patience = patience
-        address = access.server.server.rstrip("/")
-        self._url = address if "://" in address else f"https://{address}"
+        self._url = access.server.url
         self._extensions = {"sni_hostname": name} if (name := access.server.tls_server_name) else {}
         # The last has the newest credentials. The others may still be streaming.
         self._clients: list[httpx2.Client] = []
@@ -183,23 +181,19 @@ class Connection:
                 self._clients.pop().close()
 
     def _new_client(self) -> httpx2.Client:
-        credentials = obtain(self._access, patience=self._patience)
         try:
+            credentials = obtain(self._access, patience=self._patience)
             return httpx2.Client(
                 headers=[*credentials.headers, (b"User-Agent", b"moorage")],
                 verify=credentials.tls,
-                proxy=self._proxy(),
+                proxy=self._access.server.proxy(),
                 limits=httpx2.Limits(max_connections=None),
                 trust_env=False,
             )
+        except KubeconfigError as error:
+            raise UnsentError(str(error)) from None
         except (ValueError, httpx2.InvalidURL) as error:
             raise UnsentError(f"the address of the API server or its proxy is wrong: {error}") from None
-
-    def _proxy(self) -> str | None:
-        url = httpx2.URL(self._url)
-        direct = url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host)
-        proxy = self._access.server.proxy_url or (None if direct else urllib.request.getproxies().get(url.scheme))
-        return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
     def _refusal(self, reply: httpx2.Response) -> RemoteError:
         status, body = reply.status_code, reply.read()

@@ -23,7 +23,7 @@ def test_a_write_that_has_passed_is_never_sent_if_the_process_then_stalls_past_t
         (fence := Fence()).open_until(time.monotonic() + 60)
         (fenced := fence.new_socket((socket.AF_INET, socket.SOCK_STREAM, 0, "", address))).connect(address)
         _, writer = await asyncio.open_connection(sock=fenced)
-        with fence.passing():
+        with fence:
             fence.open_until(time.monotonic() + seconds_left)
             time.sleep(0.5)  # noqa: ASYNC251
             writer.write(b"bind")
@@ -38,10 +38,10 @@ def test_a_write_that_has_passed_is_never_sent_if_the_process_then_stalls_past_t
 
 async def test_once_it_is_closed_no_write_or_connection_begins():
     (fence := Fence()).open_until(time.monotonic() + 60)
-    with fence.passing():
+    with fence:
         closing = asyncio.create_task(fence.close(60))
         await asyncio.sleep(0)
-        with pytest.raises(FenceError), fence.passing():
+        with pytest.raises(FenceError), fence:
             pass
         assert not closing.done()
     await closing

@@ -253,8 +253,8 @@ async def test_a_token_that_is_refused_is_loaded_again(plane, tmp_path, monkeypa
         monkeypatch.delenv("KUBECONFIG")
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
         monkeypatch.setenv("KUBERNETES_SERVICE_PORT", plane.url.rpartition(":")[2])
-        monkeypatch.setattr("kubernetes_asyncio.config.incluster_config.SERVICE_TOKEN_FILENAME", str(token))
-        monkeypatch.setattr("kubernetes_asyncio.config.incluster_config.SERVICE_CERT_FILENAME", str(plane.ca))
+        monkeypatch.setattr("moorage.adapters.kubeconfig.files._SERVICE_ACCOUNT", tmp_path)
+        (tmp_path / "ca.crt").write_bytes(plane.ca.read_bytes())
 
     async def status_of(client):
         try:

@@ -11,6 +11,7 @@ import pytest
 import trustme
 import yaml
 
+from moorage.adapters.kubeconfig.files import KubeconfigError
 from moorage.adapters.remote import Cluster
 from moorage.adapters.remote.errors import RemoteError
 from tests.support.control_plane import free_port, write_kubeconfig
@@ -169,21 +170,21 @@ def test_of_several_files_the_first_wins_and_paths_are_relative_to_their_own(pla
     monkeypatch.setenv("KUBECONFIG", f"{tmp_path / 'absent'}:{tmp_path / 'first'}::{second}")
     assert reaches()
     assert (Cluster().namespace, Cluster(context="other").namespace) == ("of-test", "of-other")
-    with pytest.raises(RemoteError, match=r"no context 'othre' \(did you mean other"):
+    with pytest.raises(KubeconfigError, match=r"no context 'othre' \(did you mean other"):
         Cluster(context="othre")
 
 
 def test_a_pod_uses_its_service_account(plane, tmp_path, monkeypatch):
     for name, text in {"token": plane.admin_token, "ca.crt": plane.ca.read_text(), "namespace": "lab"}.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr("moorage.adapters.remote.kubeconfig._SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.setattr("moorage.adapters.kubeconfig.files._SERVICE_ACCOUNT", tmp_path)
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", plane.url.rpartition(":")[2])
     assert reaches()
     assert Cluster().namespace == "lab"
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
-    with pytest.raises(RemoteError, match="no kubeconfig at"):
+    with pytest.raises(KubeconfigError, match="no kubeconfig at"):
         Cluster()
 
 
@@ -256,9 +257,9 @@ STRANGER = base64.b64encode(trustme.CA().cert_pem.bytes()).decode()
     ],
 )
 def test_each_failure_says_what_is_wrong(plane, tmp_path, server, user, status, message):
-    with pytest.raises(RemoteError, match=message) as raised:
+    with pytest.raises((KubeconfigError, RemoteError), match=message) as raised:
         reaches(rewritten(plane, tmp_path / "config", server, user))
-    assert raised.value.status == status
+    assert getattr(raised.value, "status", 0) == status
 
 
 def test_a_user_without_rights_is_told_so(plane, tmp_path):

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from moorage.adapters.cli.cluster_options import connected
 from moorage.adapters.insight.answers import Page, Ref
 from moorage.adapters.insight.questions import PREFIX, AskWhatIf, Paged, Question
+from moorage.adapters.kubeconfig.files import Access, KubeconfigError, Server, User, find_access
 from moorage.adapters.remote.cluster import connection_of
 from moorage.adapters.remote.connection import Connection
 from moorage.adapters.remote.errors import RemoteError
-from moorage.adapters.remote.kubeconfig import Access, Server, User, find_access
 from moorage.core.errors import FieldError, MoorageError
 
 T = TypeVar("T")
@@ -107,6 +107,6 @@ def asking(options: Mapping[str, Any]) -> Iterator[Client]:
 
 def _usual_namespace(options: Mapping[str, Any]) -> str:
     """There need be no kubeconfig, unless one is asked for."""
-    with nullcontext() if options["kubeconfig"] or options["context"] else suppress(RemoteError):
+    with nullcontext() if options["kubeconfig"] or options["context"] else suppress(KubeconfigError):
         return find_access(options["kubeconfig"], options["context"]).namespace
     return "default"

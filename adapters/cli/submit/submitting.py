@@ -18,9 +18,9 @@ import msgspec
 from moorage.adapters.cli.printing.manifests import print_manifests
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.cli.submit.sources import Both
+from moorage.adapters.kubeconfig.files import KubeconfigError, find_access
 from moorage.adapters.remote import Cluster, Files
 from moorage.adapters.remote.errors import RemoteError
-from moorage.adapters.remote.kubeconfig import find_access
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob import Builder
 from moorage.integrations.kjob.order import Script
@@ -138,7 +138,7 @@ def _builder(mode: str, flags: Flags, cluster: Cluster | None) -> Builder:
 
 
 def _usual_namespace(flags: Flags) -> str:
-    with suppress(*(() if flags["kubeconfig"] or flags["context"] else (RemoteError,))):
+    with suppress(*(() if flags["kubeconfig"] or flags["context"] else (KubeconfigError,))):
         return find_access(flags["kubeconfig"], flags["context"]).namespace
     return "default"
 

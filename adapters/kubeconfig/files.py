@@ -6,16 +6,21 @@ files.
 """
 
 import os
+import urllib.parse
+import urllib.request
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from moorage.adapters.documents import read_file
-from moorage.adapters.remote.errors import UnsentError
 from moorage.core.errors import FieldError, MoorageError, did_you_mean
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+
+class KubeconfigError(MoorageError):
+    pass
 
 
 class Server(msgspec.Struct, rename="kebab"):
@@ -26,6 +31,16 @@ class Server(msgspec.Struct, rename="kebab"):
     tls_server_name: str = ""
     proxy_url: str = ""
     extensions: list[dict[str, Any]] = []
+
+    @property
+    def url(self) -> str:
+        return (self.server if "://" in self.server else f"https://{self.server}").rstrip("/")
+
+    def proxy(self) -> str | None:
+        url = urllib.parse.urlsplit(self.url)
+        direct = url.hostname in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.hostname or "")
+        proxy = self.proxy_url or (None if direct else urllib.request.getproxies().get(url.scheme))
+        return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 class _Variable(msgspec.Struct):
@@ -97,8 +112,8 @@ def find_access(kubeconfig: Path | str | None, context: str | None) -> Access:
     if paths := [Path(each) for each in listed.split(os.pathsep) if os.path.exists(each)]:  # noqa: PTH110
         return _choose(paths, context)
     if not context and os.environ.get("KUBERNETES_SERVICE_HOST") and (_SERVICE_ACCOUNT / "token").exists():
-        return _of_this_pod()
-    raise UnsentError(f"no kubeconfig at {listed}; give --kubeconfig or set $KUBECONFIG")
+        return access_of_this_pod()
+    raise KubeconfigError(f"no kubeconfig at {listed}; give --kubeconfig or set $KUBECONFIG")
 
 
 def _choose(paths: list[Path], name: str | None) -> Access:
@@ -109,15 +124,19 @@ def _choose(paths: list[Path], name: str | None) -> Access:
         entries: list[_Entry] = [entry for file in files for entry in getattr(file, f"{what}s")]
         if found := next((entry for entry in entries if entry.name == name), None):
             return found
-        raise UnsentError(f"{source} has no {what} {name!r}{did_you_mean(name, (each.name for each in entries))}")
+        raise KubeconfigError(f"{source} has no {what} {name!r}{did_you_mean(name, (each.name for each in entries))}")
 
     name = name or next((file.current_context for file in files if file.current_context), "")
     if not name:
-        raise UnsentError(f"{source} has no current-context; give --context")
+        raise KubeconfigError(f"{source} has no current-context; give --context")
     context = first("context", name).context
     server = first("cluster", context.cluster).cluster
     if not server.server:
-        raise UnsentError(f"{source}: the cluster {context.cluster!r} has no server")
+        raise KubeconfigError(f"{source}: the cluster {context.cluster!r} has no server")
+    try:
+        _ = urllib.parse.urlsplit(server.url).port
+    except ValueError as error:
+        raise KubeconfigError(f"{source}: the address of the cluster {context.cluster!r} is wrong: {error}") from None
     return Access(server, first("user", context.user).user if context.user else User(), context.namespace or "default")
 
 
@@ -125,9 +144,9 @@ def _read(path: Path) -> _File:
     try:
         file = msgspec.convert(next(iter(read_file(path)), None) or {}, _File)
     except msgspec.ValidationError as error:
-        raise UnsentError(f"{path} is not a kubeconfig: {FieldError.of(error)}") from None
+        raise KubeconfigError(f"{path} is not a kubeconfig: {FieldError.of(error)}") from None
     except MoorageError as error:
-        raise UnsentError(f"cannot read the kubeconfig {error}") from None
+        raise KubeconfigError(f"cannot read the kubeconfig {error}") from None
 
     def beside(name: str) -> str:
         return name and str(path.absolute().parent / name)
@@ -142,7 +161,7 @@ def _read(path: Path) -> _File:
     return file
 
 
-def _of_this_pod() -> Access:
+def access_of_this_pod() -> Access:
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "443")
     url = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
     namespace = _SERVICE_ACCOUNT / "namespace"

@@ -5,24 +5,28 @@ import os
 import ssl
 import subprocess
 import tempfile
+from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from moorage.adapters.remote.errors import UnsentError
-from moorage.adapters.remote.kubeconfig import Access, Plugin, Server, User
+from moorage.adapters.kubeconfig.files import Access, KubeconfigError, Plugin, Server, User
 
 
 class Credentials(NamedTuple):
     headers: list[tuple[bytes, bytes]]
     tls: ssl.SSLContext
+    # When a plugin said that they would, or else 0.
+    expires: float
 
 
 class _Issued(msgspec.Struct, rename="camel"):
     token: str = ""
     client_certificate_data: str = ""
     client_key_data: str = ""
+    expiration_timestamp: datetime | None = None
 
 
 class _ExecCredential(msgspec.Struct):
@@ -37,11 +41,12 @@ def obtain(access: Access, *, patience: float | None = None) -> Credentials:
         certificate = issued.client_certificate_data.encode() or user.client_certificate_data
         key = issued.client_key_data.encode() or user.client_key_data
         tls = _tls(access.server, certificate or _read(user.client_certificate), key or _read(user.client_key))
-        return Credentials(_headers(user, issued.token), tls)
+        expires = issued.expiration_timestamp.timestamp() if issued.expiration_timestamp else 0.0
+        return Credentials(_headers(user, issued.token), tls, expires)
     except (ssl.SSLError, ValueError) as error:
-        raise UnsentError(f"the kubeconfig has a certificate or key that cannot be used: {error}") from None
+        raise KubeconfigError(f"the kubeconfig has a certificate or key that cannot be used: {error}") from None
     except OSError as error:
-        raise UnsentError(f"cannot read {error.filename}, which the kubeconfig names: {error.strerror}") from None
+        raise KubeconfigError(f"cannot read {error.filename}, which the kubeconfig names: {error.strerror}") from None
 
 
 def _read(path: str) -> bytes:
@@ -60,18 +65,27 @@ def _headers(user: User, issued: str) -> list[tuple[bytes, bytes]]:
     ]
     # The HTTP library's own complaint would quote the token.
     if not all(value.isprintable() for _, value in headers):
-        raise UnsentError("the kubeconfig's token or user has a line break or another control character")
+        raise KubeconfigError("the kubeconfig's token or user has a line break or another control character")
     return [(name.encode(), value.encode()) for name, value in headers if value]
 
 
 def _tls(server: Server, certificate: bytes, key: bytes) -> ssl.SSLContext:
+    if server.insecure_skip_tls_verify:
+        return _context(None, certificate, key, plain=False)
+    authority = server.certificate_authority_data or _read(server.certificate_authority)
+    return _context(authority, certificate, key, plain=server.url.startswith("http://"))
+
+
+@lru_cache(maxsize=1)
+def _context(authority: bytes | None, certificate: bytes, key: bytes, *, plain: bool) -> ssl.SSLContext:
+    """While it stays the same object, so do the connections. With None for authority, nothing is verified."""
     # The default context is strict from Python 3.13 on, and refuses the authorities of many older clusters.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if server.insecure_skip_tls_verify:
+    if authority is None:
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-    elif authority := server.certificate_authority_data or _read(server.certificate_authority):
+    elif authority:
         tls.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
-    elif not server.server.startswith("http://"):
+    elif not plain:
         tls.load_default_certs()
     if certificate:
         # ssl takes a key only from a file.
@@ -103,11 +117,11 @@ def _run(plugin: Plugin, server: Server, patience: float | None) -> _Issued:
         )
         return msgspec.json.decode(reply.stdout, type=_ExecCredential).status
     except OSError as error:
-        raise UnsentError(f"cannot run {title}: {error.strerror}\n{plugin.install_hint}".strip()) from None
+        raise KubeconfigError(f"cannot run {title}: {error.strerror}\n{plugin.install_hint}".strip()) from None
     except subprocess.CalledProcessError as error:
-        raise UnsentError(f"{title} failed with exit code {error.returncode}") from None
+        raise KubeconfigError(f"{title} failed with exit code {error.returncode}") from None
     except (subprocess.TimeoutExpired, ValueError, msgspec.DecodeError):
-        raise UnsentError(f"{title} gave no credentials") from None
+        raise KubeconfigError(f"{title} gave no credentials") from None
 
 
 def _told(server: Server) -> dict[str, Any]:

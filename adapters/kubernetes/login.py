@@ -1,0 +1,88 @@
+"""Keeps the controller's credentials fresh."""
+
+import asyncio
+import logging
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from moorage.adapters.kubeconfig.credentials import Credentials, obtain
+from moorage.adapters.kubeconfig.files import Access, access_of_this_pod, find_access
+from moorage.core.errors import MoorageError
+
+log = logging.getLogger(__name__)
+
+_REFRESH_SECONDS = 60
+_LOADING_SECONDS = 30
+_LEAST_PAUSE_SECONDS = 1
+_EXPIRY_MARGIN_SECONDS = 300
+
+
+class Login:
+    access: Access
+    credentials: Credentials
+
+    def __init__(self, kubeconfig: Path | None) -> None:
+        self._kubeconfig = kubeconfig
+        self._refused = asyncio.Event()
+        self._provider: Any = None
+
+    @classmethod
+    async def load(cls, kubeconfig: Path | None) -> "Login":
+        """Use the given kubeconfig, else $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
+        login = cls(kubeconfig)
+        try:
+            await login._obtain(login._find())
+        except Exception as error:
+            source = kubeconfig or os.environ.get("KUBECONFIG") or "the default kubeconfig or service account"
+            raise MoorageError(f"cannot load credentials from {source}: {error}") from error
+        return login
+
+    def note_refusal(self) -> None:
+        self._refused.set()
+
+    async def keep_fresh(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._refused.wait(), _REFRESH_SECONDS)
+            try:
+                async with asyncio.timeout(_LOADING_SECONDS):
+                    await (self._reload() if self._refused.is_set() else self._renew())
+            except Exception as error:  # noqa: BLE001 - the old credentials may yet serve
+                log.warning("cannot refresh credentials", extra={"error": str(error) or type(error).__name__})
+            await asyncio.sleep(_LEAST_PAUSE_SECONDS)
+            self._refused.clear()
+
+    async def _renew(self) -> None:
+        if self.credentials.expires < time.time() + _EXPIRY_MARGIN_SECONDS:
+            await self._obtain(self.access)
+
+    async def _reload(self) -> None:
+        access, self._provider = await asyncio.to_thread(self._find), None
+        if access.server.url != self.access.server.url:
+            raise ValueError(f"the kubeconfig now leads to another server, {access.server.url}")
+        await self._obtain(access)
+
+    def _find(self) -> Access:
+        if self._kubeconfig is None and "KUBECONFIG" not in os.environ and "KUBERNETES_SERVICE_HOST" in os.environ:
+            return access_of_this_pod()
+        return find_access(self._kubeconfig, None)
+
+    async def _obtain(self, access: Access) -> None:
+        if access.user.auth_provider:
+            access.user.token = await self._provided_token()
+        self.credentials = await asyncio.to_thread(obtain, access, patience=_LOADING_SECONDS)
+        self.access = access
+
+    async def _provided_token(self) -> str:
+        """kubernetes-asyncio renews an auth-provider's. Its import costs as much as all the rest of starting up."""
+        from kubernetes_asyncio import client, config
+
+        loaded, path = client.Configuration(), self._kubeconfig and str(self._kubeconfig)
+        if self._provider:
+            await self._provider.load_and_set(loaded)
+        else:
+            self._provider = await config.load_kube_config(path, client_configuration=loaded, persist_config=False)
+        return str(loaded.api_key.get("BearerToken", "")).removeprefix("Bearer ")

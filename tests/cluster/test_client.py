@@ -1,0 +1,104 @@
+"""The controller's own way to the API server: who it says it is, and the express connections for its writes."""
+
+import asyncio
+import base64
+
+import aiohttp
+import pytest
+import yaml
+
+from moorage.adapters.kubernetes import client as client_module
+from moorage.adapters.kubernetes.client import ApiError, connect
+from moorage.adapters.kubernetes.express import UnreachableError
+from tests.support.control_plane import free_port, write_kubeconfig
+
+MAPS = "/api/v1/namespaces/default/configmaps"
+
+
+def rewritten(plane, path, server=None, user=None):
+    config = yaml.safe_load(plane.admin_kubeconfig.read_text())
+    config["clusters"][0]["cluster"] |= server or {}
+    config["users"][0]["user"] = user or config["users"][0]["user"]
+    path.write_text(yaml.safe_dump(config))
+    return path
+
+
+async def writes(kubeconfig):
+    """Say that a large write, and so a reply in chunks, goes through, and that a refusal has the server's words."""
+    async with connect(kubeconfig) as client:
+        await client.send("POST", MAPS, {"metadata": {"generateName": "a-"}, "data": {"a": "é" * 100_000}})
+        with pytest.raises(ApiError, match=r"422: ConfigMap .* is invalid"):
+            await client.send("POST", MAPS, {"metadata": {"name": "NOT A NAME"}})
+        return client.failures == {("POST", 422): 1} and await client.request("GET", MAPS, params={"limit": "1"})
+
+
+async def test_a_client_certificate_is_presented(plane, tmp_path):
+    issued = plane.authority.issue_cert("a.invalid", common_name="admin", organization_name="system:masters")
+    pems = {"client-certificate-data": issued.cert_chain_pems[0], "client-key-data": issued.private_key_pem}
+    user = {field: base64.b64encode(pem.bytes()).decode() for field, pem in pems.items()}
+    assert await writes(rewritten(plane, tmp_path / "config", user=user))
+
+
+async def test_an_auth_provider_gives_the_token(plane, tmp_path):
+    user = {"auth-provider": {"name": "gcp", "config": {"access-token": plane.admin_token}}}
+    assert await writes(rewritten(plane, tmp_path / "config", user=user))
+
+
+async def test_a_server_with_another_name_is_sent_nothing(plane, tmp_path):
+    async with connect(rewritten(plane, tmp_path / "config", {"tls-server-name": "other.invalid"})) as client:
+        with pytest.raises(UnreachableError, match="Hostname mismatch"):
+            await client.send("POST", MAPS, {})
+
+
+async def test_writes_go_through_a_proxy_too(plane, tmp_path):
+    async def copy(reader, writer):
+        while data := await reader.read(65536):
+            writer.write(data)
+        writer.close()
+
+    async def tunnel(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", plane.url.rpartition(":")[2])
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        await asyncio.gather(copy(reader, to_server), copy(from_server, writer), return_exceptions=True)
+
+    async with await asyncio.start_server(tunnel, "127.0.0.1", 0) as server:
+        proxy = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        settings = {"server": f"https://127.0.0.1:{free_port()}", "proxy-url": proxy}
+        assert await writes(rewritten(plane, tmp_path / "config", settings))
+
+
+CREATED = b"HTTP/1.1 201 Created\r\nContent-Length: 0\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("first_reply", "failure", "connections"),
+    [
+        (CREATED, None, 1),
+        (b"HTTP/1.1 100 Continue\r\n\r\n" + CREATED, None, 1),
+        (b"HTTP/1.1 201 Created\r\nConnection: close\r\nContent-Length: 0\r\n\r\n", None, 2),
+        (CREATED + b"HTTP/1.1 408 Timeout\r\nContent-Length: 0\r\n\r\n", None, 2),
+        (b"HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n", ApiError, 2),
+        (b"HTTP/1.1 201 Created\r\nContent-Length: 9\r\n\r\ncut", TimeoutError, 2),
+        (b"SSH-2.0\r\n", aiohttp.ClientPayloadError, 2),
+    ],
+)
+async def test_a_connection_is_used_again_only_if_its_last_reply_was_in_order(
+    tmp_path, monkeypatch, first_reply, failure, connections
+):
+    """What a load balancer before the API server may do."""
+    monkeypatch.setattr(client_module, "_REQUEST_TIMEOUT", aiohttp.ClientTimeout(total=1))
+    replies, starts = [first_reply, CREATED], {}
+
+    async def answer(reader, writer):
+        while request := await reader.read(65536):
+            starts[writer] = request.partition(b"\r\n")[0]
+            writer.write(replies.pop(0))
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/prefix/"
+        async with connect(write_kubeconfig(tmp_path / "config", url, "token")) as client:
+            (first,) = await asyncio.gather(client.send("POST", "/a", {}), return_exceptions=True)
+            await client.send("POST", "/a", {})
+    assert (first and type(first)) is failure
+    assert list(starts.values()) == [b"POST /prefix/a HTTP/1.1"] * connections
