@@ -12,7 +12,7 @@ from moorage.core.model.node import NO_LOAD
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import holds_room, label_keys_selected_by
 from moorage.core.model.resources import add
-from moorage.core.model.roster import Roster
+from moorage.core.model.roster import NOBODY, Roster
 from moorage.core.model.workload import Member, Standing
 from moorage.core.policy import Policy
 from moorage.core.state import DEFERRAL, ClusterState
@@ -26,17 +26,19 @@ def put_member(state: ClusterState, key: str, new: Member | None, policy: Policy
     old = state.members.get(key)
     if new is old or (new and new.job and new == old):
         return state
+    placed = new and holds_room(new.pod)
     if old and holds_room(old.pod):
         state = end_rests(state)
-        if not (new and holds_room(new.pod)):
+        if not placed:
             state = replace(state, vacated=state.time)
-    if not (new and new.membership and holds_room(new.pod)):
+    if not (placed and new and new.membership):
         state = replace(state, starts=state.starts.remove(key)) if key in state.starts else state
     elif key not in state.starts:
         state = replace(state, starts=state.starts.insert(key, start_of(key, state)))
     for member, times in ((old, -1), (new, 1)):
         if member:
-            state = _index(end_rests(state, only=member.workload_key or ""), member, times, policy)
+            state = end_rests(state, only=member.workload_key or "") if state.rests else state
+            state = _index(state, member, times, policy)
     if key in state.causes and (new is None or new.standing is not Standing.PENDING):
         state = replace(state, causes=state.causes.remove(key), stuck=state.stuck.discard(key))
     state = _follow_workloads(state, old, new)
@@ -72,7 +74,7 @@ def _index(state: ClusterState, member: Member, times: int, policy: Policy) -> C
             held = add(state.allocated.get(member.membership.queue, {}), cost_of(pod), times)
             state = replace(state, allocated=put(state.allocated, member.membership.queue, held or None))
     if workload := member.workload_key:
-        roster = workloads.get(workload) or Roster()
+        roster = workloads.get(workload, NOBODY)
         roster = roster.with_member(member) if times > 0 else roster.without_member(member)
         workloads = put(workloads, workload, roster if roster.groups else None)
     if (pod.affinity or pod.spread) and not pod.finished:
@@ -85,13 +87,17 @@ def _follow_workloads(state: ClusterState, old: Member | None, new: Member | Non
     # A gang whose succeeded members are cleaned up is finishing, not broken.
     finishing = bool(old and old.pod.succeeded and not new)
     for member in (old, new):
-        if member is None or (membership := member.membership) is None or (key := member.workload_key) is None:
+        if member is None or (membership := member.membership) is None:
             continue
+        is_gang = membership.minimum > 1 or membership.pod_sets
+        if not (is_gang or state.short_since or state.deferrals or state.requeued):
+            continue
+        key = member.workload_key or ""
         if member is old and key not in state.workloads and (state.deferrals or state.requeued):
             state = replace(state, deferrals=state.deferrals.discard(key), requeued=state.requeued.discard(key))
         if key in state.short_since:
             if not is_partly_bound(state.workloads.get(key)):
                 state = replace(state, short_since=state.short_since.remove(key))
-        elif (membership.minimum > 1 or membership.pod_sets) and is_partly_bound(state.workloads.get(key)):
+        elif is_gang and is_partly_bound(state.workloads.get(key)):
             state = replace(state, short_since=state.short_since.insert(key, None if finishing else state.time))
     return state

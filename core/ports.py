@@ -85,8 +85,8 @@ class Vitals(NamedTuple):
     """How a controller is at one moment."""
 
     state: ClusterState
-    # It may be used only on the loop, and only until the next await.
-    view: "Callable[[], View]"
+    # It may be used only on the loop, and only until the next await. It is None while the planner is catching up.
+    view: "Callable[[], View | None]"
     leading: bool
     # The kinds that are not in sync.
     lagging: Sequence[str]

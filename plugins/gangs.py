@@ -61,7 +61,7 @@ def _group(pod: Pod) -> Membership | None:
     name, size = pod.labels.get(_GANG), pod.annotations.get(_SIZE)
     if not name:
         # Half a declaration must not quietly start one pod of a gang alone.
-        declared = any(key in keys for key in (_GANG, _SIZE) for keys in (pod.labels, pod.annotations))
+        declared = name is not None or size is not None or _SIZE in pod.labels or _GANG in pod.annotations
         return _invalid("pod", pod.name, f"pod {pod.name} has no label {_GANG} to name its gang") if declared else None
     if size is None:
         return _invalid("gang", name, f"pod {pod.name} has the label {_GANG} but no annotation {_SIZE}")

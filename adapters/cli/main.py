@@ -103,6 +103,8 @@ def run(**options: Any) -> None:
         raise click.UsageError("--lease-namespace is empty")
     # Until the controller takes over the signal, there is nothing to finish.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # What is made at start-up lasts as long as the process. `run` turns the collector on again.
+    gc.disable()
     from moorage.adapters.cli.run import Options, run
 
     run(Options(**options))

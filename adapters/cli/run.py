@@ -1,6 +1,7 @@
 """`moorage run`."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import AsyncIterator
@@ -143,6 +144,8 @@ async def _serve(options: Options, policy: Policy, journal: Journal, data_dir: P
             log.info("listening", extra=await stack.enter_async_context(listening(app, *options.listen)))
         log.info("connecting", extra={"server": client.host, **({"identity": lease.identity} if lease else {})})
         stack.callback(asyncio.create_task(keep_trimming()).cancel)
+        gc.freeze()
+        gc.enable()
         await replica.run(stop)
 
 

@@ -14,6 +14,8 @@ from moorage.core.snapshot import Snapshot
 # How a Gap's JSON begins, by which a store indexes them.
 GAP_PREFIX = '{"type":"Gap"'
 
+_OBJECTS_AT_ONCE = 2000
+
 _encode = msgspec.json.Encoder().encode
 _decode_event = msgspec.json.Decoder(Event).decode
 
@@ -40,7 +42,12 @@ def decode_records(rows: Iterable[tuple[int, float, bytes]], log: str) -> Iterat
 
 def pack(snapshot: Snapshot) -> bytes:
     with _encoding():
-        return zlib.compress(_encode(snapshot), level=1)
+        # One call for all would keep the GIL from the event loop for about a second.
+        slices = (
+            snapshot.objects[at : at + _OBJECTS_AT_ONCE] for at in range(0, len(snapshot.objects), _OBJECTS_AT_ONCE)
+        )
+        encoded = [msgspec.Raw(_encode(some)[1:-1]) for some in slices]
+        return zlib.compress(_encode(msgspec.structs.replace(snapshot, objects=encoded)), level=1)
 
 
 def unpack(packed: bytes | None, seq: int, log: str) -> Snapshot:

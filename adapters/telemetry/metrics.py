@@ -50,9 +50,8 @@ class Metrics:
         """Call it on the loop."""
         vitals = self._vitals()
         own = self._of_the_process(vitals)
-        if not vitals.leading or vitals.lagging:
+        if not vitals.leading or vitals.lagging or (view := vitals.view()) is None:
             return Glance(own | self._tallies.figures())
-        view = vitals.view()
         queues, nodes = shown_queues(view), view.nodes
         names = dict.fromkeys(queue.spec.name for queue in queues)
         self._tallies.keep(names)

@@ -35,10 +35,9 @@ class Controller:
         self._incumbents = incumbents
         self._executor = executor
         self._dispatcher = Dispatcher(recorder, mirror, executor, policy)
-        self.planner = Planner(policy)
-        self._projection = executor and Projection(policy, self.planner, recorder, mirror, executor)
         self._clerk = Clerk(policy, recorder, mirror, executor) if executor else None
-        self._planning = PlanningLoop(self.planner, recorder, mirror, self._dispatcher, self._clerk)
+        self.planning = PlanningLoop(Planner(policy), recorder, mirror, self._dispatcher, self._clerk)
+        self._projection = executor and Projection(policy, self.planning.view, recorder, mirror, executor)
 
     async def run(self, stop: asyncio.Event, abandon: asyncio.Event) -> set[str] | None:
         """Schedule until `stop` is set, or other systems are live than its policy assumes, which it then names.
@@ -47,7 +46,7 @@ class Controller:
         """
         services = (each.run for each in (self._dispatcher, self._projection, self._clerk) if each)
         async with self.follower.following(*services) as tasks:
-            planning = tasks.create_task(self._planning.run())
+            planning = tasks.create_task(self.planning.run())
             stopping = tasks.create_task(stop.wait())
             changing = tasks.create_task(self._incumbents.changed(self._mirror.pods_listed))
             await asyncio.wait([stopping, changing], return_when=asyncio.FIRST_COMPLETED)

@@ -33,7 +33,7 @@ class Follower:
     @asynccontextmanager
     async def following(self, *others: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[asyncio.TaskGroup]:
         """Run the watches and the other services meanwhile, and afterwards write what is left."""
-        self.recorder.record(self._started)
+        await self.recorder.begin(self._started)
         self.recorder.mark_interruption()
         self._forget_unwatched_kinds()
         async with asyncio.TaskGroup() as tasks:

@@ -14,6 +14,7 @@ from moorage.core.control.recorder import Recorder
 from moorage.core.counters import cycle_seconds, plugin_failures
 from moorage.core.events import Admit, Bind, Decision, Deferred, Evict, Held, Released, Staged, Wait
 from moorage.core.planning.planner import Planner
+from moorage.core.planning.view import View
 
 log = logging.getLogger(__name__)
 tracer = trace.get_tracer("moorage")
@@ -44,6 +45,8 @@ class PlanningLoop:
         self._clerk = clerk
         # Even a span that does nothing costs more than all the metrics.
         self._tracing = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+        # Another thread has the planner.
+        self._lent = False
         self._to_review: list[str] = []
         self._reviewed_revision = 0
         self._reviewed_at = recorder.now()
@@ -54,7 +57,7 @@ class PlanningLoop:
             now = self._recorder.now()
             if self._paused:
                 await self._recorder.changed.wait()
-            elif self._planner.up_next(self._recorder.state, now):
+            elif await self._catch_up(now) or self._planner.up_next(self._recorder.state, now):
                 await self._cycle()
                 # It only slows down, since jobs that are slow to write must not stop the placing of pods.
                 await asyncio.sleep(_GIVE_WAY_SECONDS if self._clerk and self._clerk.behind else 0)
@@ -63,6 +66,20 @@ class PlanningLoop:
                 await asyncio.sleep(0)
             else:
                 await self._sleep(now, review_due, self._planner.next_timer)
+
+    def view(self) -> View | None:
+        """Give the planner's view of the present, unless the loop would have to wait for that."""
+        state = self._recorder.state
+        return None if self._lent or self._planner.is_far_behind(state) else self._planner.view(state)
+
+    async def _catch_up(self, now: float) -> bool:
+        """Say whether that took a thread, which leaves the loop to serve the lease and the webhooks."""
+        if not self._planner.is_far_behind(state := self._recorder.state):
+            return False
+        self._lent = True
+        await asyncio.to_thread(self._planner.up_next, state, now)
+        self._lent = False
+        return True
 
     @property
     def _paused(self) -> bool:
@@ -78,6 +95,7 @@ class PlanningLoop:
         attributes = {"moorage.seq": self._recorder.state.seq}
         span = tracer.start_as_current_span("cycle", attributes=attributes) if self._tracing else nullcontext()
         with self._mirror.held(), span:
+            await self._catch_up(self._recorder.now())
             began, now = time.monotonic(), self._recorder.now()
             while not self._turn(now, _TURN_SECONDS, until_decided=True):  # noqa: ASYNC110 - it only yields
                 await asyncio.sleep(0)
@@ -91,7 +109,7 @@ class PlanningLoop:
         now = max(now, self._recorder.state.time)
         deadline, processor_before = time.monotonic() + seconds, time.thread_time()
         traced = self._tracing and trace.get_current_span().is_recording()
-        while not self._paused and (workload := self._planner.up_next(self._recorder.state, now)):
+        while workload := self._up_next(now):
             began = time.time_ns()
             try:
                 decision = self._planner.step(self._recorder.state, now)
@@ -110,6 +128,10 @@ class PlanningLoop:
             if time.monotonic() > deadline:
                 return False
         return True
+
+    def _up_next(self, now: float) -> str | None:
+        state = self._recorder.state
+        return None if self._paused or self._planner.is_far_behind(state) else self._planner.up_next(state, now)
 
     def _set_aside(self, workload: str, now: float) -> None:
         """A fault of ours on one workload would otherwise end each replica in turn."""

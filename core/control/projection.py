@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 
 import msgspec
 
@@ -12,7 +13,7 @@ from moorage.core.control.recorder import Recorder
 from moorage.core.counters import plugin_failures
 from moorage.core.extensions.plugin import Patch, Projector
 from moorage.core.model.objects import NODE, POD
-from moorage.core.planning.planner import Planner
+from moorage.core.planning.view import View
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor
 
@@ -28,10 +29,10 @@ _PAUSE_PER_SECOND_SPENT = 4
 
 class Projection:
     def __init__(
-        self, policy: Policy, planner: Planner, recorder: Recorder, mirror: Mirror, executor: Executor
+        self, policy: Policy, view: Callable[[], View | None], recorder: Recorder, mirror: Mirror, executor: Executor
     ) -> None:
         self._projectors = [(plugin, each) for plugin, each in policy.projectors if isinstance(each, Projector)]
-        self._planner = planner
+        self._view = view
         # What every shard has, such as a queue, shows the figures of the one with no name.
         self._shard = policy.record.shard
         self._recorder = recorder
@@ -48,15 +49,16 @@ class Projection:
             state, began = self._recorder.state, time.monotonic()
             if self._mirror.lagging or (state.seq == shown and min(self._next_try.values(), default=math.inf) > began):
                 continue
-            wanted = self._wanted()
+            if (view := self._view()) is None:
+                continue
+            wanted = self._wanted(view)
             self._next_try = {key: self._next_try.get(key, began) for key in wanted}
             await asyncio.gather(*(self._send(key, wanted[key]) for key in wanted if self._next_try[key] <= began))
             spent = time.monotonic() - began
             shown, pause = state.seq, min(max(_PAUSE_SECONDS, spent * _PAUSE_PER_SECOND_SPENT), _LONGEST_PAUSE_SECONDS)
 
-    def _wanted(self) -> dict[bytes, Patch]:
-        state, wanted = self._recorder.state, {}
-        view = self._planner.view(state)
+    def _wanted(self, view: View) -> dict[bytes, Patch]:
+        wanted = {}
         for plugin, projector in self._projectors:
             try:
                 for patch in projector.project(view):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from moorage.core.control.journal import Journal
 from moorage.core.control.subscribers import Subscribers
-from moorage.core.events import Event, Gap, Record
+from moorage.core.events import Event, Gap, Record, Started
 from moorage.core.fold import advance
 from moorage.core.policy import Policy
 from moorage.core.ports import Witness
@@ -57,8 +57,14 @@ class Recorder:
         return max(self._clock(), self.state.time)
 
     def record(self, event: Event, *, at: float | None = None) -> None:
-        before = self.state
-        self.state, record = advance(before, event, self.now() if at is None else at, self._policy)
+        self._note(*advance(self.state, event, self.now() if at is None else at, self._policy))
+
+    async def begin(self, started: Started) -> None:
+        """Make the first record, while nothing else can. It rebuilds every index, so it is folded off the loop."""
+        self._note(*await asyncio.to_thread(advance, self.state, started, self.now(), self._policy))
+
+    def _note(self, state: ClusterState, record: Record) -> None:
+        before, self.state = self.state, state
         self._unwritten.append(record)
         if self._witness:
             self._witness.saw(record, before, self.state)

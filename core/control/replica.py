@@ -11,10 +11,10 @@ from moorage.core.control.follower import Follower
 from moorage.core.control.incumbents import Incumbents
 from moorage.core.control.journal import Journal
 from moorage.core.control.mirror import Mirror
+from moorage.core.control.planning_loop import PlanningLoop
 from moorage.core.control.recorder import Audience, Recorder
 from moorage.core.control.subscribers import Subscribers
 from moorage.core.extensions.systems import System
-from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.ports import Election, Executor, Term, Vitals, Watcher, Witness
 from moorage.core.state import ClusterState
@@ -48,19 +48,19 @@ class Replica:
         self._state = ClusterState()
         self._is_current = False
         self._follower: Follower | None = None
-        self._planner: Planner | None = None
+        self._planning: PlanningLoop | None = None
 
     def lagging_kinds(self) -> list[str]:
         """It decides nothing while there are any."""
         return sorted(self._follower.mirror.lagging if self._follower else self._policy.kinds)
 
     def vitals(self) -> Vitals:
-        election, planner = self._around.election, self._planner
+        election, planning = self._around.election, self._planning
         state = self._follower.recorder.state if self._follower else self._state
         return Vitals(
             state=state,
-            view=lambda: (planner or Planner(self._policy)).view(state),
-            leading=planner is not None and (election is None or election.in_office),
+            view=lambda: planning.view() if planning else None,
+            leading=planning is not None and (election is None or election.in_office),
             lagging=self.lagging_kinds(),
             log_lag=self._follower.recorder.lag if self._follower else 0.0,
             log_failing=self._journal.failing,
@@ -84,7 +84,7 @@ class Replica:
         shared = self._journal.shared
         recorder = Recorder(self._state, self._policy, None if shared else self._journal, time.time)
         mirror, watcher = Mirror(recorder, self._policy.kinds), self._around.watcher(self._seen())
-        self._follower, self._planner = Follower(self._policy, recorder, mirror, watcher, shadow=True), None
+        self._follower, self._planning = Follower(self._policy, recorder, mirror, watcher, shadow=True), None
         self._state = ClusterState()
         async with self._follower.following(*[self._journal.follow] * shared) as tasks:
             winning, stopping = tasks.create_task(election.won()), tasks.create_task(stop.wait())
@@ -127,7 +127,7 @@ class Replica:
             recorder = Recorder(resumed, self._policy, self._journal, time.time, audience)
             executor, incumbents = around.executor and around.executor(), Incumbents(self._systems, self._live)
             controller = Controller(self._policy, recorder, around.watcher(self._seen()), executor, incumbents)
-            self._follower, self._planner = controller.follower, controller.planner
+            self._follower, self._planning = controller.follower, controller.planning
             # Or these would be kept alive for the whole term.
             self._state = resumed = ClusterState()
             live = await controller.run(stop, abandon)

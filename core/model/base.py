@@ -5,11 +5,11 @@ from typing import Any, NoReturn
 import msgspec
 
 
-class Value(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
+class Value(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel", gc=False):
     """An immutable value that may be written to the log.
 
     Fields are stored by name and defaults are left out. So a new field needs a default, and neither the name nor the
-    default of a released field may change.
+    default of a released field may change. Being frozen, it is in no cycle, and the collector need not visit it.
     """
 
 

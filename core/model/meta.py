@@ -49,7 +49,8 @@ class Meta(Value, frozen=True, kw_only=True):
 
     @property
     def key(self) -> str:
-        return object_key(self.namespace, self.name)
+        # Asked for some thirty times a pod, so it spares the call to `object_key`.
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
 
     @property
     def controller(self) -> Owner | None:

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from msgspec.structs import force_setattr
 
-from moorage.core.model.base import NOTHING, Value, require, seal
+from moorage.core.model.base import NOTHING, ReadOnlyDict, Value, require, seal
 from moorage.core.model.limits import LONGEST_MESSAGE
 from moorage.core.model.meta import Meta
 from moorage.core.model.resources import Resources
@@ -147,7 +147,9 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     expected: bool = False
 
     def __post_init__(self) -> None:
-        seal(self, "labels", "annotations", "extra", "requests")
+        # A copy's are sealed already.
+        if not type(self.labels) is type(self.annotations) is type(self.extra) is type(self.requests) is ReadOnlyDict:
+            seal(self, "labels", "annotations", "extra", "requests")
 
 
 def holds_room(pod: Pod) -> bool:

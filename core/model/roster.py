@@ -53,6 +53,8 @@ class Roster(Value, frozen=True):
         return Roster(groups, self._allocated_with(member.pod, times=1), eldest)
 
     def without_member(self, member: Member) -> Roster:
+        if len(self.groups) == 1 == len(next(iter(self.groups.values()))):
+            return NOBODY
         traits = Traits.of(member)
         groups = dict(self.groups)
         if rest := groups.pop(traits).remove(member.pod.key):
@@ -124,3 +126,6 @@ class Roster(Value, frozen=True):
             for name in enclosing_sets(membership):
                 counts[name] += len(group)
         return counts
+
+
+NOBODY = Roster()

@@ -164,6 +164,9 @@ class Standing(enum.Enum):
     # Gated, failed or terminating.
     OUT = enum.auto()
 
+    # Enum's own is written in Python.
+    __hash__ = object.__hash__
+
 
 class Member(Value, frozen=True):
     """A pod as the planner sees it: on the node that was decided, even if the watch has not confirmed that yet."""

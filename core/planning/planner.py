@@ -11,6 +11,7 @@ from moorage.core.errors import PluginError
 from moorage.core.events import Admit, Bind, Decision, Record, Wait
 from moorage.core.fold import advance
 from moorage.core.model.hold import Hold
+from moorage.core.model.objects import NODE
 from moorage.core.model.pod import Allotment, Cause, Pod
 from moorage.core.model.workload import Standing
 from moorage.core.planning.agenda import Agenda
@@ -24,6 +25,9 @@ from moorage.core.planning.upkeep import Upkeep
 from moorage.core.planning.view import View
 from moorage.core.policy import Policy
 from moorage.core.state import ClusterState
+
+# Catching up with so many pods takes about half a second.
+_MANY_PODS = 10_000
 
 
 class Planner:
@@ -83,6 +87,15 @@ class Planner:
     def settled(self) -> bool:
         """Whether all that time alone could still bring is more requests for nodes that have failed to come."""
         return min(self._upkeep.next_timer(), self._agenda.next_timer) == math.inf
+
+    def is_far_behind(self, state: ClusterState) -> bool:
+        """Say whether catching up with the state may take long. A node or a queue can bear on every pod."""
+        if len(state.members) <= _MANY_PODS:
+            return False
+        changed, wide = state.trail.between(self._bench.state.trail), self._policy.queue_kinds
+        return (
+            changed is None or len(changed) > _MANY_PODS or any(kind == NODE.id or kind in wide for kind, _ in changed)
+        )
 
     def view(self, state: ClusterState) -> View:
         self._catch_up(state, max(state.time, self._now or state.time))

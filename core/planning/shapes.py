@@ -68,7 +68,7 @@ class Shapes:
         self._recent: deque[Shape] = deque(maxlen=_RECENT_SHAPES)
 
     def of(self, pod: Pod, selected_label_keys: frozenset[str]) -> Shape:
-        exempt = tuple(self._rules_not_for(pod))
+        exempt = self._rules_not_for(pod)
         if (fields := self._fields.get(exempt)) is None:
             read = _fields_read(rule for _, rule in self._rules if rule not in exempt)
             fields = self._fields[exempt] = tuple(sorted(read | self._always_read))
@@ -88,14 +88,15 @@ class Shapes:
             applied(policy.prechecks), applied(policy.filters), applied(policy.scorers), applied(policy.allotters)
         )
 
-    def _rules_not_for(self, pod: Pod) -> Iterable[Rule]:
+    def _rules_not_for(self, pod: Pod) -> tuple[Rule, ...]:
+        exempt = []
         for plugin, rule, when in self._conditional:
             try:
-                applies = bool(when(pod))
+                if not when(pod):
+                    exempt.append(rule)
             except Exception as error:
                 raise PluginError(plugin, error) from error
-            if not applies:
-                yield rule
+        return tuple(exempt)
 
 
 def _fields_read(rules: Iterable[Rule]) -> set[str]:

@@ -22,7 +22,7 @@ def check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
     devices = Devices.of(nodes)
     if pod.share is None:
         # Where even the sums say no, it is for the plugin `resources` to refuse.
-        if (short := devices.whole < pod.requests[GPU]).any():
+        if np.count_nonzero(short := devices.whole < pod.requests[GPU]):
             yield _SHARED, short & (nodes.free(GPU) >= pod.requests[GPU])
         return
     need, few = devices.need(pod.share), devices.total < pod.share.devices

@@ -24,14 +24,14 @@ class Fragmentation:
     given: Mix | None = None
 
     def score(self, pod: Pod, nodes: Nodes, view: View, ties: Numbers) -> Numbers:
-        shape, mix = Shape.of(pod), self.given or view.slice(ARRIVALS).mix
+        mix = self.given or view.slice(ARRIVALS).mix
         if not mix.weights:
             return ties
-        among = nodes.allocatable(GPU) > 0
-        if not shape.devices and among.any():
+        shape, among = Shape.of(pod), nodes.allocatable(GPU) > 0
+        if not shape.devices and np.count_nonzero(among):
             # Most such pods are kept off GPU nodes, which spares working those out.
             among &= nodes.count_taints(lambda taint: taint.effect == "NoSchedule" and not taint.tolerated_by(pod)) == 0
-        if not among.any():
+        if not np.count_nonzero(among):
             return ties
         added = np.full(len(nodes), _NOWHERE)
         for found in options(shape, nodes, among, mix, plain=bool(self.given)):
@@ -54,7 +54,7 @@ class Fragmentation:
 
 def normalize(raw: Numbers) -> Numbers:
     """The nodes that waste least get the upper half of the range, unless all are alike."""
-    least, most = int(raw.min()) >> _TIE_BITS, int(raw.max()) >> _TIE_BITS
+    least, most = raw.item(raw.argmin()) >> _TIE_BITS, raw.item(raw.argmax()) >> _TIE_BITS
     if least == most:
         return raw - (most << _TIE_BITS)
     saved, half = raw >> _TIE_BITS, MAX_SCORE // 2
