@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from moorage.core.control.clerk import Clerk
-from moorage.core.control.dispatcher import Dispatcher
+from moorage.core.control.dispatcher import ActingDispatcher, Dispatcher
 from moorage.core.control.follower import Follower
 from moorage.core.control.incumbents import Incumbents
 from moorage.core.control.mirror import Mirror
@@ -34,7 +34,7 @@ class Controller:
         self.follower = Follower(policy, recorder, mirror, watcher, shadow=executor is None)
         self._incumbents = incumbents
         self._executor = executor
-        self._dispatcher = Dispatcher(recorder, mirror, executor, policy)
+        self._dispatcher = ActingDispatcher(recorder, mirror, executor, policy) if executor else Dispatcher(recorder)
         self._clerk = Clerk(policy, recorder, mirror, executor) if executor else None
         self.planning = PlanningLoop(Planner(policy), recorder, mirror, self._dispatcher, self._clerk)
         self._projection = executor and Projection(policy, self.planning.view, recorder, mirror, executor)

@@ -1,14 +1,14 @@
-"""Says on a job why it waits, in an Event: once for each new reason, however many pods have that."""
+"""Says why work waits: on each pod, and in an Event on its job, once for each new reason."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
 from functools import partial
 
 from moorage.core.control.recorder import Recorder
-from moorage.core.events import Wait
+from moorage.core.events import BindFailed, Wait
 from moorage.core.model.meta import Owner
 from moorage.core.model.objects import POD
-from moorage.core.model.pod import Cause
+from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.workload import Member
 from moorage.core.ports import Executor
 from moorage.core.sight import Sight
@@ -25,8 +25,39 @@ class Crier:
         self._executor = executor
         # By the job's uid, its last reason, and when that was told.
         self._told: OrderedDict[str, tuple[str, float]] = OrderedDict()
+        # A hold makes the state forget what its pods were told.
+        self.has_held = False
 
-    def cry(self, wait: Wait, state: ClusterState) -> None:
+    def tell(self, wait: Wait, now: float) -> None:
+        before = self._recorder.state
+        self.tell_pods(wait, wait.pods, Cause(wait.reason, wait.message), now, announce=not wait.review)
+        if self._recorder.state.jobs and not wait.review:
+            self._tell_job(wait, before)
+
+    def tell_pods(
+        self, event: Wait | BindFailed, pods: tuple[str, ...], cause: Cause, now: float, *, announce: bool
+    ) -> None:
+        """Record the event, and report it once that is durable."""
+        state = self._recorder.state
+        nominated = state.nominations(event) if isinstance(event, Wait) else {}
+
+        def is_news(pod: Pod) -> bool:
+            # After a restart, a pod may already say this. Once we have written to it, the watch may be behind.
+            written = self.has_held or pod.key in state.causes
+            return written or (pod.reported, pod.nominated) != (cause, nominated.get(pod.key, ""))
+
+        news = [key for key in pods if key in state.pods and is_news(state.pods[key])]
+
+        def report() -> None:
+            latest = self._recorder.state
+            for key in news:
+                if latest.causes.get(key) == cause:
+                    self._executor.report(latest.pods[key], cause, nominated=nominated.get(key, ""), announce=announce)
+
+        self._recorder.record(event, at=now)
+        self._recorder.when_durable(report)
+
+    def _tell_job(self, wait: Wait, state: ClusterState) -> None:
         member, now = state.members[wait.pods[0]], self._recorder.now()
         # After a restart, a pod that already says so shows that its job has been told.
         if (pod := state.pods.get(member.pod.key)) and pod.reported == Cause(wait.reason, wait.message):

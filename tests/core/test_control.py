@@ -11,9 +11,22 @@ import pytest
 from msgspec.structs import replace
 
 from moorage.adapters.stores.sqlite import SqliteStore
-from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder
+from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueBuilder
 from moorage.adapters.testing.scenario import policy_with
-from moorage.core.api import Bind, BindFailed, Deferred, Evict, Filter, Refusal, Started, Subscriber, hookimpl
+from moorage.core.api import (
+    NODE,
+    Bind,
+    BindFailed,
+    Deferred,
+    Evict,
+    Filter,
+    Grouper,
+    Order,
+    Refusal,
+    Started,
+    Subscriber,
+    hookimpl,
+)
 from moorage.core.config import LogConfig
 from moorage.core.control import damper, planning_loop, subscribers
 from moorage.core.control.dispatcher import Dispatcher
@@ -23,6 +36,7 @@ from moorage.core.control.journal import Journal
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.planning_loop import PlanningLoop
 from moorage.core.control.recorder import Audience, Recorder
+from moorage.core.planning import planner
 from moorage.core.planning.attempt import Attempts
 from moorage.core.planning.planner import Planner
 from moorage.core.replay import Replay
@@ -85,7 +99,7 @@ async def test_a_workload_that_is_costly_to_retry_is_deferred_and_the_log_still_
     policy = policy_with(plugins={"slow": SimpleNamespace(moorage_filters=hookimpl(lambda: [never]))})
     recorder = recording(ClusterState(), policy, store, lambda: 0.0)
     mirror = Mirror(recorder, kinds=())
-    loop = PlanningLoop(Planner(policy), recorder, mirror, Dispatcher(recorder, mirror, None, policy))
+    loop = PlanningLoop(Planner(policy), recorder, mirror, Dispatcher(recorder))
     writing, planning = asyncio.create_task(recorder.run()), asyncio.create_task(loop.run())
     monkeypatch.setattr(planning_loop, "_REST_PER_SECOND_SPENT", 10**9)
 
@@ -133,7 +147,7 @@ async def test_a_fault_in_the_planner_costs_only_the_workload_that_met_it(store,
     scene = Scene(NodeBuilder("n"), PodBuilder("a"), PodBuilder("b"))
     recorder = recording(scene.state, scene.policy, store, lambda: 0.0)
     mirror = Mirror(recorder, kinds=())
-    loop = PlanningLoop(scene.planner, recorder, mirror, Dispatcher(recorder, mirror, None, scene.policy))
+    loop = PlanningLoop(scene.planner, recorder, mirror, Dispatcher(recorder))
     planning = asyncio.create_task(loop.run())
     await eventually(lambda: asyncio.sleep(0, recorder.state.assumed))
     planning.cancel()
@@ -149,7 +163,7 @@ async def test_a_cluster_that_changes_faster_than_its_backlog_is_retried_still_g
     scene.plan()
     recorder = recording(scene.state, scene.policy, store, lambda: 0.0)
     mirror = Mirror(recorder, kinds=())
-    loop = PlanningLoop(scene.planner, recorder, mirror, Dispatcher(recorder, mirror, None, scene.policy))
+    loop = PlanningLoop(scene.planner, recorder, mirror, Dispatcher(recorder))
     planning = asyncio.create_task(loop.run())
 
     mirror.changed(decoded(PodBuilder("z")))
@@ -161,6 +175,44 @@ async def test_a_cluster_that_changes_faster_than_its_backlog_is_retried_still_g
     planning.cancel()
     await asyncio.wait([planning])
     assert recorder.state.pods["default/busy"].annotations == {"beat": "99"}, "what was held back is not lost"
+
+
+@pytest.mark.parametrize("wide", [None, QueueBuilder("q")], ids=["first look", "queue"])
+async def test_the_loop_turns_while_the_planner_catches_up_with_a_large_cluster(store, monkeypatch, wide):
+    monkeypatch.setattr(planner, "_MANY_PODS", 2)
+    entered, go_on = threading.Event(), threading.Event()
+    slow = Order(lambda workload: entered.set() or go_on.wait(30))
+    policy = policy_with(plugins={"slow": SimpleNamespace(moorage_orders=hookimpl(lambda: [slow]))})
+    scene = Scene(PodBuilder("a").replicas(3), policy=policy)
+    if wide:
+        go_on.set()
+        scene.plan()
+        scene.add(wide)
+        entered.clear()
+        go_on.clear()
+    scene.add(NodeBuilder("n") if wide is None else [])
+    recorder, mirror = controlling(scene, store)
+    loop = PlanningLoop(scene.planner, recorder, mirror, Dispatcher(recorder))
+    planning = asyncio.create_task(loop.run())
+
+    await eventually(lambda: asyncio.sleep(0, entered.is_set()))
+    assert (loop.view(), len(recorder.state.assumed)) == (None, 0)
+    mirror.changed(decoded(NodeBuilder("late"), NODE))
+    go_on.set()
+    await eventually(lambda: asyncio.sleep(0, len(recorder.state.assumed) == 3))
+    assert "late" in [info.node.name for info in loop.view().nodes]
+    planning.cancel()
+
+
+async def test_the_loop_turns_while_the_indexes_are_rebuilt(store):
+    threads = set()
+    spy = Grouper(lambda pod: threads.add(threading.current_thread()))
+    policy = policy_with(plugins={"spy": SimpleNamespace(moorage_groupers=hookimpl(lambda: [spy]))})
+    recorder, _ = controlling(Scene(PodBuilder("a"), policy=policy), store)
+    threads.clear()
+    await recorder.begin(Started(policy.record))
+    assert len(threads) == 1
+    assert threading.current_thread() not in threads
 
 
 def controlling(scene, store, clock=lambda: 0.0):
@@ -181,9 +233,7 @@ async def test_more_costly_workloads_than_can_rest_at_once_still_come_to_rest(st
     scene.plan()
     # Each reading of the clock ends every rest.
     recorder, mirror = controlling(scene, store, clock=itertools.count(step=1000).__next__)
-    planning = asyncio.create_task(
-        PlanningLoop(Planner(policy), recorder, mirror, Dispatcher(recorder, mirror, None, policy)).run()
-    )
+    planning = asyncio.create_task(PlanningLoop(Planner(policy), recorder, mirror, Dispatcher(recorder)).run())
     asked.clear()
     for _ in range(50):
         await asyncio.sleep(0)
