@@ -19,7 +19,7 @@ import click
 import psutil
 import yaml
 
-from benchmarks.speed.checks import sightings
+from benchmarks.speed.checks import sightings, watching
 from benchmarks.speed.contestants import moorage_running
 from benchmarks.speed.stage import PATIENCE_SECONDS, RBAC
 from moorage.adapters.stores.sqlite import SqliteStore
@@ -77,11 +77,7 @@ async def prepared(count: int):
 @asynccontextmanager
 async def timed(kube: Kube, count: int):
     """Give a task that says when the last job has been resumed and has its Event."""
-    version = (await kube.request("GET", JOBS, limit="1"))["metadata"]["resourceVersion"]
-    async with (
-        kube.session.get(JOBS, params={"watch": "true", "resourceVersion": version}) as jobs,
-        kube.session.get(EVENTS, params={"watch": "true", "fieldSelector": "reason=Started"}) as events,
-    ):
+    async with watching(kube, JOBS) as jobs, watching(kube, EVENTS, "reason=Started") as events:
 
         async def last() -> float:
             resumed, told = await asyncio.gather(sightings(jobs, count, "MODIFIED"), sightings(events, count))

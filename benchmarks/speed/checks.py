@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 
 import click
 import msgspec
@@ -11,8 +12,9 @@ from moorage.core.model.quantity import parse_thousandths
 from tests.support.kube import Kube, eventually
 
 
-class _Metadata(msgspec.Struct):
+class _Metadata(msgspec.Struct, rename="camel"):
     name: str = ""
+    resource_version: str = ""
 
 
 class _Object(msgspec.Struct):
@@ -24,23 +26,39 @@ class _Change(msgspec.Struct):
     object: _Object
 
 
+_decode = msgspec.json.Decoder(_Change).decode
+
+
 @asynccontextmanager
-async def watching_binds(kube: Kube):
-    version = (await kube.request("GET", "/api/v1/pods", limit="1"))["metadata"]["resourceVersion"]
-    bound = {"watch": "true", "fieldSelector": "spec.nodeName!=", "resourceVersion": version}
-    async with kube.session.get("/api/v1/pods", params=bound) as watch:
+async def watching(kube: Kube, path: str, selector: str = ""):
+    """Give the changes from now on. The server drops a watcher that lags, and it then goes on where it was."""
+    version = (await kube.request("GET", path, limit="1"))["metadata"]["resourceVersion"]
+
+    async def changes(version: str) -> AsyncIterator[_Change]:
+        while True:
+            params = {"watch": "true", "fieldSelector": selector, "resourceVersion": version}
+            async with kube.session.get(path, params=params, raise_for_status=True) as watch:
+                async for line in watch.content:
+                    if (change := _decode(line)).type == "ERROR":
+                        raise click.ClickException(f"the watch failed: {line.decode()}")
+                    version = change.object.metadata.resource_version
+                    yield change
+
+    async with aclosing(changes(version)) as watch:
         yield watch
 
 
-async def sightings(watch, count: int, change_type: str = "ADDED") -> dict[str, float]:
+def watching_binds(kube: Kube):
+    return watching(kube, "/api/v1/pods", "spec.nodeName!=")
+
+
+async def sightings(watch: AsyncIterator[_Change], count: int, change_type: str = "ADDED") -> dict[str, float]:
     """Return when the watch showed such a change to each of so many objects, in that order."""
-    times, decode = {}, msgspec.json.Decoder(_Change).decode
-    async for line in watch.content:
-        if (change := decode(line)).type == change_type:
+    times = {}
+    while len(times) < count:
+        if (change := await anext(watch)).type == change_type:
             times.setdefault(change.object.metadata.name, time.monotonic())
-        if len(times) == count:
-            return times
-    raise click.ClickException(f"the watch ended after {len(times)} changes")
+    return times
 
 
 async def events_arrived(kube: Kube, count: int) -> float:

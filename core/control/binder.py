@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 
 # Deciding far ahead of the API server would put a late, urgent pod behind the whole backlog. The gap between the two
 # marks lets decisions be made, and logged, in batches.
-_PAUSE_AT = 256
-_RESUME_AT = 128
+_PAUSE_AT = 512
+_RESUME_AT = 384
 
 _GANG_RETRY_SECONDS = (1, 1, 2, 4, 8, 14, 30)
 _FIRST_RETRY_SECONDS = 1.0

@@ -19,7 +19,8 @@ from moorage.core.planning.view import View
 log = logging.getLogger(__name__)
 tracer = trace.get_tracer("moorage")
 
-_TURN_SECONDS = 0.02
+# An answered bind makes way for the next only between turns, so long ones leave the API server idle.
+_TURN_SECONDS = 0.005
 _LONGEST_TURN_SECONDS = 0.1
 _GIVE_WAY_SECONDS = 0.05
 

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # A successor is waiting, and will complete whatever is left half done.
 _HANDOVER_SECONDS = 1.0
+# A process that finds the lease free has won by then, and need not list everything first as a standby.
+_VACANCY_SECONDS = 0.2
 
 
 class Surroundings(NamedTuple):
@@ -76,10 +78,19 @@ class Replica:
         if election is None:
             await self._lead(stop, asyncio.Event())
         while election and not stop.is_set():
-            if term := await self._stand_by(election, stop):
+            if term := await self._campaign(election, stop):
                 await self._serve(election, term, stop)
 
-    async def _stand_by(self, election: Election, stop: asyncio.Event) -> Term | None:
+    async def _campaign(self, election: Election, stop: asyncio.Event) -> Term | None:
+        winning = asyncio.create_task(election.won())
+        try:
+            if self._follower is None and (await asyncio.wait([winning], timeout=_VACANCY_SECONDS))[0]:
+                return winning.result()
+            return await self._stand_by(election, winning, stop)
+        finally:
+            winning.cancel()
+
+    async def _stand_by(self, election: Election, winning: asyncio.Task[Term], stop: asyncio.Event) -> Term | None:
         log.info("standing by")
         shared = self._journal.shared
         recorder = Recorder(self._state, self._policy, None if shared else self._journal, time.time)
@@ -87,7 +98,7 @@ class Replica:
         self._follower, self._planning = Follower(self._policy, recorder, mirror, watcher, shadow=True), None
         self._state = ClusterState()
         async with self._follower.following(*[self._journal.follow] * shared) as tasks:
-            winning, stopping = tasks.create_task(election.won()), tasks.create_task(stop.wait())
+            stopping = tasks.create_task(stop.wait())
             await asyncio.wait([winning, stopping], return_when=asyncio.FIRST_COMPLETED)
             stopping.cancel()
             term = None if winning.cancel() else winning.result()
