@@ -48,10 +48,8 @@ def moorage_filters() -> list[ArrayFilter]:
 
 def _check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
     for resource, amount in sorted(pod.requests.items()):
-        allocatable = nodes.allocatable(resource)
-        short = allocatable - nodes.requested(resource) < amount
-        if np.count_nonzero(short):
-            too_small = allocatable < amount
+        if np.count_nonzero(short := nodes.free(resource) < amount):
+            too_small = nodes.allocatable(resource) < amount
             yield _shortage(resource, eviction_helps=False), too_small
             yield _shortage(resource, eviction_helps=True), short ^ too_small
 

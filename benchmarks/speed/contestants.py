@@ -1,6 +1,7 @@
 """Who binds the pods. Each is entered with a control plane, and gives its process if it has one."""
 
 import asyncio
+import math
 import sys
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ import psutil
 
 from benchmarks.speed.clusters import SCHEDULER_NAME, node_name, pod_name
 from tests.support.control_plane import ControlPlane, free_port, running
-from tests.support.kube import Kube
+from tests.support.kube import Kube, eventually
 
 BARE_BINDS_AT_ONCE = 64
 
@@ -37,23 +38,35 @@ async def bare_binds(node_count: int, pod_count: int, plane: ControlPlane, kube:
         yield None
 
 
-def moorage(plane: ControlPlane, kube: Kube, *options: str, listen: str = ""):
-    """With the flags that the chart gives it."""
-    servers = {"listen": listen, "webhook": "", "api": ""}
-    flags = [f"--{name}={address or free_address()}" for name, address in servers.items()]
-    return moorage_running(plane, "--leader-elect", *flags, *options)
+def moorage(plane: ControlPlane, kube: Kube):
+    return moorage_running(plane, *chart_flags(free_address()))
+
+
+def chart_flags(listen: str) -> list[str]:
+    return ["--leader-elect", f"--listen={listen}", f"--webhook={free_address()}", f"--api={free_address()}"]
 
 
 @asynccontextmanager
-async def moorage_running(plane: ControlPlane, *options: str):
-    """Afterwards its log must replay."""
+async def moorage_running(plane: ControlPlane, *options: str, verify: bool = True):
+    """It is killed at the end, and its log must then replay."""
     program, data = Path(sys.executable).with_name("moorage"), plane.directory / "data"
     command = [program, "run", "--kubeconfig", plane.moorage_kubeconfig, "--data-dir", data, *options]
-    with running(command, plane.directory / "moorage.log") as process:
-        yield process
-    verify = await asyncio.create_subprocess_exec(program, "replay", "--data-dir", data, "--verify", stdout=sys.stderr)
-    if await verify.wait():
-        raise click.ClickException("the log does not replay")
+    with running(command, log := plane.directory / "moorage.log") as process:
+        async with asyncio.TaskGroup() as tasks:
+            minding = tasks.create_task(_fail_once_it_ends(process, log))
+            yield process
+            minding.cancel()
+    if verify:
+        replay = await asyncio.create_subprocess_exec(
+            program, "replay", "--data-dir", data, "--verify", stdout=sys.stderr
+        )
+        if await replay.wait():
+            raise click.ClickException("the log does not replay")
+
+
+async def _fail_once_it_ends(process, log: Path) -> None:
+    await eventually(lambda: asyncio.sleep(0, process.poll() is not None), seconds=math.inf, every=1)
+    raise click.ClickException(f"Moorage ended:\n{await asyncio.to_thread(log.read_text)}"[-2000:])
 
 
 def free_address() -> str:

@@ -11,10 +11,10 @@ import click
 from benchmarks.speed.backlog import MEMORY, RATE
 from benchmarks.speed.checks import check_told, events_arrived, sightings, watching_binds
 from benchmarks.speed.clusters import pods, running_pods
-from benchmarks.speed.contestants import free_address, is_ready, moorage, peak_memory_mib
+from benchmarks.speed.contestants import chart_flags, free_address, moorage_running, peak_memory_mib
 from benchmarks.speed.figures import Figures, Rounds
 from benchmarks.speed.stage import create, staged
-from tests.support.kube import eventually
+from moorage.adapters.testing import PodBuilder
 
 STALL = "longest stall, s"
 PENDING = 5000
@@ -27,25 +27,43 @@ async def carry(node_count: int, pod_count: int, rounds: int) -> Figures:
     everybody = chain(running_pods(pod_count - PENDING, node_count), pods(PENDING))
     async with staged(node_count, lambda kube: create(kube, everybody)) as copy:
         for _ in range(rounds):
-            results.add("Moorage", await _one_life(copy))
+            results.add("Moorage", await _two_lives(copy))
     return results.medians()["Moorage"]
 
 
-async def _one_life(copy) -> Figures:
-    address, stalls = free_address(), []
+async def _two_lives(copy) -> Figures:
+    """The second resumes from the log, stands by until the first one's lease has run out, and takes over."""
+    figures, lives = {}, []
     async with copy() as (plane, kube), watching_binds(kube) as watch:
         began = time.monotonic()
-        async with moorage(plane, kube, listen=address) as process, _probing(address, stalls) as session:
+        async with _life(plane, kube, lives, term=0):
             first, *_, last = (await sightings(watch, PENDING)).values()
+            figures |= {"first bind, s": first - began, RATE: (PENDING - 1) / (last - first)}
             await events_arrived(kube, PENDING)
             await check_told(kube, PENDING)
-            await eventually(lambda: is_ready(session))
-            async with session.get("/metrics", raise_for_status=True) as response:
-                await response.read()
-            if (await kube.request("GET", LEASE))["spec"].get("leaseTransitions"):
-                raise click.ClickException("the lease was lost")
-            figures = {MEMORY: peak_memory_mib(process), STALL: max(stalls)}
-    return figures | {"first bind, s": first - began, RATE: (PENDING - 1) / (last - first)}
+        began = time.monotonic()
+        await kube.create(PodBuilder("late"))
+        async with _life(plane, kube, lives, term=1):
+            (bound,) = (await sightings(watch, 1)).values()
+            figures["bind after kill -9, s"] = bound - began
+    return {figure: max(life[figure] for life in lives) for figure in (MEMORY, STALL)} | figures
+
+
+@asynccontextmanager
+async def _life(plane, kube, lives: list[Figures], term: int):
+    address, stalls = free_address(), []
+    async with (
+        moorage_running(plane, *chart_flags(address), verify=bool(term)) as process,
+        _probing(address, stalls) as session,
+    ):
+        yield
+        async with session.get("/metrics", raise_for_status=True) as response:
+            await response.read()
+        lease = (await kube.request("GET", LEASE))["spec"]
+        if lease["leaseTransitions"] != term or "no longer leading" in (plane.directory / "moorage.log").read_text():
+            raise click.ClickException("the lease was lost")
+        lives.append({MEMORY: peak_memory_mib(process), STALL: max(stalls)})
+        click.echo(f"Life {term + 1}: {lives[-1]}", err=True)
 
 
 @asynccontextmanager

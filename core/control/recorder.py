@@ -109,7 +109,8 @@ class Recorder:
                     await self._any_unwritten.wait()
                     if not (self._urgent.is_set() or self._closing):
                         with suppress(TimeoutError):
-                            await asyncio.wait_for(self._urgent.wait(), _LINGER_SECONDS)
+                            async with asyncio.timeout(_LINGER_SECONDS):
+                                await self._urgent.wait()
                     await self._commit()
             if mending:
                 mending.cancel()

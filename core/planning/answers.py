@@ -34,6 +34,7 @@ _MOST_COLUMNS = 4096
 # Many shapes are one job's alone. Their columns go after so many changes to nodes, and do not slowly fill the cache.
 _UNASKED_TICKS = 50_000
 _NEVER = -1
+_NO_ROWS = np.zeros(0, np.int64)
 
 AnyRule = Filter | ArrayFilter | Scorer | ArrayScorer
 _ARRAY_RULES = (ArrayFilter, ArrayScorer)
@@ -111,9 +112,10 @@ class Answers:
         if column.all_answered == clock:
             return column
         if isinstance(rule, _ARRAY_RULES):
-            rows = (stamps > column.all_answered).nonzero()[0]
-            values = self._ask_of_many(rule, pod, Nodes(table, self._memo.index, rows))
-            column.values[rows] = isinstance(rule, ArrayFilter) if values is None else values
+            # Whole arrays are copied much faster than all their rows are picked.
+            some = None if column.all_answered == _NEVER else (stamps > column.all_answered).nonzero()[0]
+            values = self._ask_of_many(rule, pod, Nodes(table, self._memo.index, some))
+            column.values[... if some is None else some] = isinstance(rule, ArrayFilter) if values is None else values
             column.tells |= values is not None
             column.all_answered = clock
             return column
@@ -170,7 +172,7 @@ class Answers:
 
 def _blank_column(rule: AnyRule, size: int) -> _Column:
     values: NDArray[Any] = np.zeros(size, np.bool_ if isinstance(rule, FilterRule) else np.int64)
-    answered = np.full(size if isinstance(rule, Filter | Scorer) else 0, _NEVER, np.int64)
+    answered = _NO_ROWS if isinstance(rule, _ARRAY_RULES) else np.full(size, _NEVER, np.int64)
     return _Column(values, answered, _NEVER, np.full(size, None, object) if isinstance(rule, Filter) else None)
 
 

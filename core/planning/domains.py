@@ -1,5 +1,6 @@
 """The topology domains that an ask could go to, the tightest first."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,7 +34,12 @@ class Domains:
         self._table = table
         self._slots = slots
         self._topology = ask.topology or Topology()
-        self._main = max(range(len(ask.batches)), key=lambda at: len(ask.batches[at].pods))
+        # Members with a volume each are a batch each, yet compete for the same slots.
+        looks, alike = [each.tobytes() for each in slots], Counter[bytes]()
+        for look, batch in zip(looks, ask.batches, strict=True):
+            alike[look] += len(batch.pods)
+        commonest, self._main_pods = alike.most_common(1)[0]
+        self._main = looks.index(commonest)
         self._anchors = [row for node in ask.anchors if (row := table.rows.get(node)) is not None]
         self.depths = range(len(self._topology.preferred), -1, -1)
 
@@ -55,9 +61,7 @@ class Domains:
         sizes = _sums(codes, self._slots[self._main] if by is None else by)[enough]
         if by is None:
             # One that would leave no room for its extras comes after all that would, the roomiest first.
-            sizes = np.where(
-                sizes >= len(self._ask.batches[self._main].pods), sizes, 2 * sizes.max(initial=0) + 1 - sizes
-            )
+            sizes = np.where(sizes >= self._main_pods, sizes, 2 * sizes.max(initial=0) + 1 - sizes)
         return (codes == domain for domain in enough[np.argsort(sizes, kind="stable")])
 
     def roomiest(self) -> Mask:
@@ -87,7 +91,7 @@ class Domains:
     def _narrowed(self, mask: Mask, depth: int) -> Mask:
         """Keep as few of the narrower domains as will do: the roomiest, and then the tightest that takes the rest."""
         slots = self._slots[self._main]
-        wanted = min(len(self._ask.batches[self._main].pods), self._ask.size)
+        wanted = min(self._main_pods, self._ask.size)
         for level in range(depth + 1, len(self._topology.preferred) + 1):
             labels = self._topology.preferred[:level]
             codes = np.where(mask, self._combined(labels, labels[-1:]), NO_VALUE)

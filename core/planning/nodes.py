@@ -42,7 +42,7 @@ class Nodes:
         self._rows = rows
 
     def __len__(self) -> int:
-        return len(self._table if self._rows is None else self._rows)
+        return len(self._table.nodes if self._rows is None else self._rows)
 
     def __iter__(self) -> Iterator[NodeInfo]:
         rows = range(len(self._table)) if self._rows is None else self._rows.tolist()
@@ -56,7 +56,8 @@ class Nodes:
 
     def free(self, resource: str) -> Numbers:
         """It is negative on a node that is overcommitted."""
-        return self.allocatable(resource) - self.requested(resource)
+        allocatable, requested, rows = self._table.allocatable(resource), self._table.requested(resource), self._rows
+        return allocatable - requested if rows is None else allocatable[rows] - requested[rows]
 
     def in_pool(self) -> Mask:
         """Mark the nodes that `--node-selector` allows."""
@@ -105,8 +106,8 @@ class Nodes:
 
     def count_taints(self, where: Callable[[Taint], bool]) -> Numbers:
         taints = self._table.taints()
-        chosen = np.array([where(taint) for taint in taints.distinct], np.bool_)
-        return self._of_these(np.bincount(taints.rows[chosen[taints.codes]], minlength=len(self._table)))
+        chosen = tuple([bool(where(taint)) for taint in taints.distinct])
+        return self._of_these(self._table.taint_counts(chosen))
 
     def count_pods(self, query: PodQuery) -> Numbers:
         return self._of_these(self._index.count(query))

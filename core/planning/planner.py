@@ -28,6 +28,8 @@ from moorage.core.state import ClusterState
 
 # Catching up with so many pods takes about half a second.
 _MANY_PODS = 10_000
+# Only a plugin that is not pure has another reason each time. Nobody behind its workload would get a turn.
+_MOST_RETELLINGS = 100
 
 
 class Planner:
@@ -43,6 +45,8 @@ class Planner:
         self._agenda = Agenda(self._bench)
         self._attempts = Attempts(self._bench, self._agenda.head_of)
         self._upkeep = Upkeep(self._bench, self._agenda)
+        # How many times in a row the last candidate has been given another reason.
+        self._retellings: dict[str, int] = {}
         self._now: float | None = None
         self._next: Decision | Candidate | None = None
 
@@ -166,6 +170,7 @@ class Planner:
 
     def _try(self, candidate: Candidate, now: float) -> Decision | None:
         outcome, state = self._attempts.attempt(candidate, now), self._bench.state
+        retellings, self._retellings = self._retellings.get(candidate.key, 0), {}
         if not isinstance(outcome, Setback):
             return outcome
         told = ((key := member.pod.key, state.causes.get(key)) for member in candidate.members)
@@ -174,7 +179,8 @@ class Planner:
             for pod, cause in told
             if not cause or (cause.reason, pod in state.stuck) != (outcome.reason, outcome.stuck)
         )
-        if untold:
+        if untold and retellings < _MOST_RETELLINGS:
+            self._retellings = {candidate.key: retellings + 1}
             return Wait(candidate.need.key, untold, outcome.reason, message_of(outcome), stuck=outcome.stuck)
         self._agenda.park(candidate, outcome)
         return None

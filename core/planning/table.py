@@ -1,7 +1,7 @@
 """The nodes as arrays, a row for each in name order. Part of the memo."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,8 @@ class TaintColumn(NamedTuple):
     # An entry in each for every taint on every node.
     codes: Numbers
     rows: Numbers
+    # For each choice among the distinct ones, how many of those each row has.
+    counts: dict[tuple[bool, ...], Numbers]
 
 
 class NodeTable:
@@ -121,10 +123,17 @@ class NodeTable:
                 for taint in node.taints
             ]
             codes, rows = np.array(entries, np.int64).reshape(-1, 2).T
-            self._taints = TaintColumn(list(numbers), codes, rows)
+            self._taints = TaintColumn(list(numbers), codes, rows, {})
         return self._taints
 
+    def taint_counts(self, chosen: tuple[bool, ...]) -> Numbers:
+        _, codes, rows, counts = self.taints()
+        if chosen not in counts:
+            _make_room(counts)
+            counts[chosen] = np.bincount(rows[np.array(chosen, np.bool_)[codes]], minlength=len(self))
+        return counts[chosen]
 
-def _make_room(columns: dict[str, Numbers] | dict[str, LabelColumn]) -> None:
+
+def _make_room(columns: dict[Any, Any]) -> None:
     if len(columns) >= _MOST_COLUMNS:
         del columns[next(iter(columns))]

@@ -21,6 +21,7 @@ from moorage.plugins.packing.mix import MIB, Mix, Shape
 WHOLE_MIX = 2**14
 # More change the outcome by less than the noise, and each costs as much as any.
 _SHAPES_WEIGHED = 64
+_MANY_NODES = 64
 _RATE_BITS = 16
 _MOST_FREE, _UNBOUNDED = 2**24, 2**50
 
@@ -71,6 +72,14 @@ class Demand:
         return np.array(masks).T[:, self._term]
 
     def waste(self, room: Room, welcome: Mask | None) -> Numbers:
+        if len(room.cpu) < _MANY_NODES:
+            return self._waste(room, welcome)
+        # Nodes that are unused, or full, mostly stand side by side.
+        table = np.column_stack(room if welcome is None else (*room, welcome))
+        first, back = _runs((table[1:] != table[:-1]).any(axis=1))
+        return self._waste(room.at(first), None if welcome is None else welcome[first])[back]
+
+    def _waste(self, room: Room, welcome: Mask | None) -> Numbers:
         free = room.whole * THOUSANDTHS + room.rests.sum(axis=1)
         sums = self._tables[room.rests].sum(axis=1) + room.whole[:, None, None] * self._tables[THOUSANDTHS]
         fits = (sums[:, 0] >= self._devices)[:, self._group]
@@ -108,7 +117,8 @@ def options(shape: Shape, nodes: Nodes, among: Mask, mix: Mix, *, plain: bool) -
     for size in set(sizes[among].tolist()):
         rows, rests, after = _placed(shape, _part(shape, size), room, np.flatnonzero(among & (sizes == size)))
         if len(rows):
-            demand, (before, back) = _demand(mix, size, plain), np.unique(rows, return_inverse=True)
+            first, back = _runs(rows[1:] != rows[:-1])
+            demand, before = _demand(mix, size, plain), rows[first]
             welcome, unplaced = demand.welcome(nodes), room.at(before)
             padded = np.zeros((len(before), after.rests.shape[1]), np.int64)
             padded[:, : unplaced.rests.shape[1]] = unplaced.rests
@@ -139,6 +149,12 @@ def _placed(shape: Shape, part: int, room: Room, rows: Numbers) -> tuple[Numbers
         rests[:, shared:] *= taken[:, shared:]
         whole = here.whole - taken[:, shared:].sum(axis=1)
     return rows, chosen, Room(here.cpu - shape.cpu, here.memory - shape.memory, whole, rests)
+
+
+def _runs(differs: Mask) -> tuple[Numbers, Numbers]:
+    """Told which entries differ from the one before, return where each run begins, and the run of each entry."""
+    begins = np.concatenate([[True], differs])
+    return begins.nonzero()[0], begins.cumsum() - 1
 
 
 def _part(shape: Shape, gpu_memory: int) -> int:

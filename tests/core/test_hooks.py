@@ -289,3 +289,10 @@ def test_a_hook_without_a_test_is_caught(uses, message):
 def test_a_hook_without_a_doc_is_caught(spec, row, message):
     with pytest.raises(AssertionError, match=message):
         require_doc("moorage_orders", spec, row)
+
+
+def test_a_plugin_that_has_another_reason_each_time_holds_up_nobody_else():
+    reasons = (api.Cause(f"Reason{number}", "") for number in range(1000))
+    fickle = api.Precheck(lambda pod, view: next(reasons), when=lambda pod: pod.name == "p")
+    result = simulate(X, P, Q, plugins=plugin(prechecks=[fickle]))
+    assert (result["p"].reason[:6], result["q"].node) == ("Reason", "x")

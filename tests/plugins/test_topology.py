@@ -1,8 +1,10 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from moorage.adapters.testing import NodeBuilder, simulate
+from moorage.core.api import Filter, hookimpl
 from tests.support.scene import Scene
 from tests.support.shorthand import each, evicted, gang, gpu_pod, settings
 
@@ -43,6 +45,12 @@ CASES = {
 @pytest.mark.parametrize(("members", "expected"), CASES.values(), ids=CASES)
 def test_where_a_gang_goes(members, expected):
     assert racks(simulate(NODES, members)) == expected
+
+
+@pytest.mark.parametrize(("members", "expected"), CASES.values(), ids=CASES)
+def test_it_goes_there_too_if_no_two_members_count_as_alike(members, expected):
+    reads_all = SimpleNamespace(moorage_filters=hookimpl(lambda: [Filter(lambda pod, node, view: None)]))
+    assert racks(simulate(NODES, members, plugins={"reads-all": reads_all})) == expected
 
 
 def test_configured_levels_complete_what_a_gang_names():
