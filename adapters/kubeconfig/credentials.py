@@ -14,6 +14,8 @@ import msgspec
 
 from moorage.adapters.kubeconfig.files import Access, KubeconfigError, Plugin, Server, User
 
+_LONGEST_COMPLAINT = 1000
+
 
 class Credentials(NamedTuple):
     headers: list[tuple[bytes, bytes]]
@@ -38,9 +40,7 @@ def obtain(access: Access, *, patience: float | None = None) -> Credentials:
     user = access.user
     issued = _run(user.exec, access.server, patience) if user.exec and not user.token else _Issued()
     try:
-        certificate = issued.client_certificate_data.encode() or user.client_certificate_data
-        key = issued.client_key_data.encode() or user.client_key_data
-        tls = _tls(access.server, certificate or _read(user.client_certificate), key or _read(user.client_key))
+        tls = _tls(access.server, user, issued)
         expires = issued.expiration_timestamp.timestamp() if issued.expiration_timestamp else 0.0
         return Credentials(_headers(user, issued.token), tls, expires)
     except (ssl.SSLError, ValueError) as error:
@@ -53,9 +53,14 @@ def _read(path: str) -> bytes:
     return Path(path).read_bytes() if path else b""
 
 
+def _token(user: User) -> str:
+    is_missing = user.token and not Path(user.token_file).is_file()
+    return user.token if is_missing else _read(user.token_file).decode() or user.token
+
+
 def _headers(user: User, issued: str) -> list[tuple[bytes, bytes]]:
     provided = user.auth_provider.config.get("id-token", "") if user.auth_provider else ""
-    token = (issued or _read(user.token_file).decode() or user.token or provided).strip()
+    token = (issued or _token(user) or provided).strip()
     basic = base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
     headers = [
         ("Authorization", f"Bearer {token}" if token else f"Basic {basic}" if user.username else ""),
@@ -69,15 +74,23 @@ def _headers(user: User, issued: str) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode()) for name, value in headers if value]
 
 
-def _tls(server: Server, certificate: bytes, key: bytes) -> ssl.SSLContext:
-    if server.insecure_skip_tls_verify:
-        return _context(None, certificate, key, plain=False)
-    authority = server.certificate_authority_data or _read(server.certificate_authority)
-    return _context(authority, certificate, key, plain=server.url.startswith("http://"))
+def _tls(server: Server, user: User, issued: _Issued) -> ssl.SSLContext:
+    given = issued.client_certificate_data.encode() or base64.b64decode(user.client_certificate_data)
+    given_key = issued.client_key_data.encode() or base64.b64decode(user.client_key_data)
+    chain = (given or _read(user.client_certificate)) + b"\n" + (given_key or _read(user.client_key))
+    files = None if given or given_key else (user.client_certificate, user.client_key or None)
+    authority = None
+    if not server.insecure_skip_tls_verify:
+        authority = base64.b64decode(server.certificate_authority_data) or _read(server.certificate_authority)
+    return _context(
+        authority, chain if given or user.client_certificate else b"", files, server.url.startswith("http://")
+    )
 
 
 @lru_cache(maxsize=1)
-def _context(authority: bytes | None, certificate: bytes, key: bytes, *, plain: bool) -> ssl.SSLContext:
+def _context(
+    authority: bytes | None, chain: bytes, files: tuple[str, str | None] | None, plain: bool
+) -> ssl.SSLContext:
     """While it stays the same object, so do the connections. With None for authority, nothing is verified."""
     # The default context is strict from Python 3.13 on, and refuses the authorities of many older clusters.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -87,12 +100,13 @@ def _context(authority: bytes | None, certificate: bytes, key: bytes, *, plain: 
         tls.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
     elif not plain:
         tls.load_default_certs()
-    if certificate:
+    if chain and files:
+        tls.load_cert_chain(*files)
+    elif chain:
         # ssl takes a key only from a file.
-        with tempfile.NamedTemporaryFile() as chain:
-            chain.write(certificate + b"\n" + key)
-            chain.flush()
-            tls.load_cert_chain(chain.name)
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            file.write(chain)
+            tls.load_cert_chain(file.name)
     return tls
 
 
@@ -111,7 +125,7 @@ def _run(plugin: Plugin, server: Server, patience: float | None) -> _Issued:
             env=os.environ | variables,
             stdin=None if interactive else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=None if patience is None else subprocess.DEVNULL,
+            stderr=None if patience is None else subprocess.PIPE,
             timeout=patience,
             check=True,
         )
@@ -119,7 +133,8 @@ def _run(plugin: Plugin, server: Server, patience: float | None) -> _Issued:
     except OSError as error:
         raise KubeconfigError(f"cannot run {title}: {error.strerror}\n{plugin.install_hint}".strip()) from None
     except subprocess.CalledProcessError as error:
-        raise KubeconfigError(f"{title} failed with exit code {error.returncode}") from None
+        said = (error.stderr or b"").decode(errors="replace")[-_LONGEST_COMPLAINT:]
+        raise KubeconfigError(f"{title} failed with exit code {error.returncode}\n{said}".strip()) from None
     except (subprocess.TimeoutExpired, ValueError, msgspec.DecodeError):
         raise KubeconfigError(f"{title} gave no credentials") from None
 

@@ -26,7 +26,7 @@ class KubeconfigError(MoorageError):
 class Server(msgspec.Struct, rename="kebab"):
     server: str = ""
     certificate_authority: str = ""
-    certificate_authority_data: bytes = b""
+    certificate_authority_data: str = ""
     insecure_skip_tls_verify: bool = False
     tls_server_name: str = ""
     proxy_url: str = ""
@@ -49,8 +49,8 @@ class _Variable(msgspec.Struct):
 
 
 class Plugin(msgspec.Struct, rename="camel"):
-    command: str
-    api_version: str
+    command: str = ""
+    api_version: str = ""
     args: list[str] = []
     env: list[_Variable] = []
     install_hint: str = ""
@@ -59,18 +59,19 @@ class Plugin(msgspec.Struct, rename="camel"):
 
 
 class _Provider(msgspec.Struct):
-    config: dict[str, str] = {}
+    name: str = ""
+    config: dict[str, Any] = {}
 
 
 class User(msgspec.Struct, rename="kebab"):
     token: str = ""
     token_file: str = msgspec.field(name="tokenFile", default="")
     client_certificate: str = ""
-    client_certificate_data: bytes = b""
+    client_certificate_data: str = ""
     client_key: str = ""
-    client_key_data: bytes = b""
-    username: str = ""
-    password: str = ""
+    client_key_data: str = ""
+    username: str | int = ""
+    password: str | int = ""
     exec: Plugin | None = None
     auth_provider: _Provider | None = None
     as_user: str = msgspec.field(name="as", default="")
@@ -137,7 +138,9 @@ def _choose(paths: list[Path], name: str | None) -> Access:
         _ = urllib.parse.urlsplit(server.url).port
     except ValueError as error:
         raise KubeconfigError(f"{source}: the address of the cluster {context.cluster!r} is wrong: {error}") from None
-    return Access(server, first("user", context.user).user if context.user else User(), context.namespace or "default")
+    # As for kubectl, a user that is not there is anonymous.
+    user = next((entry.user for file in files for entry in file.users if entry.name == context.user), User())
+    return Access(server, user, context.namespace or "default")
 
 
 def _read(path: Path) -> _File:

@@ -92,12 +92,13 @@ class _Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._reply: asyncio.Future[Reply] | None = None
-        self._retry_after, self._body = "", b""
+        self._status, self._retry_after, self._body = 0, "", b""
 
     async def exchange(self, request: bytes, seconds: float) -> Reply:
         if self._transport.is_closing():
             raise UnreachableError("the server closed the connection")
-        self._reply, self._retry_after, self._body = self._loop.create_future(), "", b""
+        self._reply = self._loop.create_future()
+        self._status, self._retry_after, self._body = 0, "", b""
         timer = self._loop.call_later(seconds, self._fail, TimeoutError)
         try:
             self._transport.write(request)
@@ -115,6 +116,9 @@ class _Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         # The parser refers back to this, and the collector seldom runs.
         self._parser = None
+        # A reply without a length ends like this.
+        if self._status >= 200 and self._reply and not self._reply.done():
+            self._reply.set_result(Reply(self._status, self._retry_after, self._body))
         self._fail(aiohttp.ServerDisconnectedError)
 
     def data_received(self, data: bytes) -> None:
@@ -128,19 +132,23 @@ class _Connection(asyncio.Protocol):
         if name.lower() == b"retry-after":
             self._retry_after = value.decode("latin-1")
 
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None
+        self._status = self._parser.get_status_code()
+
     def on_body(self, body: bytes) -> None:
         self._body += body
 
     def on_message_complete(self) -> None:
         assert self._parser is not None
-        if (status := self._parser.get_status_code()) < 200:
+        if self._status < 200:
             return
         if self._reply is None or self._reply.done():
             # A proxy may say 408 before it closes an idle connection.
             self.close()
             return
         self.usable_until = time.monotonic() + _IDLE_SECONDS if self._parser.should_keep_alive() else 0.0
-        self._reply.set_result(Reply(status, self._retry_after, self._body))
+        self._reply.set_result(Reply(self._status, self._retry_after, self._body))
 
     def _fail(self, error: Exception | type[Exception]) -> None:
         self.close()

@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from moorage.adapters.kubeconfig.credentials import Credentials, obtain
 from moorage.adapters.kubeconfig.files import Access, access_of_this_pod, find_access
 from moorage.core.errors import MoorageError
@@ -16,6 +18,8 @@ log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 60
 _LOADING_SECONDS = 30
+# Somebody may have to log in with a browser.
+_FIRST_LOGIN_SECONDS = 600
 _LEAST_PAUSE_SECONDS = 1
 _EXPIRY_MARGIN_SECONDS = 300
 
@@ -34,7 +38,7 @@ class Login:
         """Use the given kubeconfig, else $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
         login = cls(kubeconfig)
         try:
-            await login._obtain(login._find())
+            await login._obtain(login._find(), _FIRST_LOGIN_SECONDS)
         except Exception as error:
             source = kubeconfig or os.environ.get("KUBECONFIG") or "the default kubeconfig or service account"
             raise MoorageError(f"cannot load credentials from {source}: {error}") from error
@@ -70,19 +74,24 @@ class Login:
             return access_of_this_pod()
         return find_access(self._kubeconfig, None)
 
-    async def _obtain(self, access: Access) -> None:
+    async def _obtain(self, access: Access, patience: float = _LOADING_SECONDS) -> None:
         if access.user.auth_provider:
-            access.user.token = await self._provided_token()
-        self.credentials = await asyncio.to_thread(obtain, access, patience=_LOADING_SECONDS)
+            access.user.token = await self._provided_token(msgspec.to_builtins(access.user.auth_provider))
+        self.credentials = await asyncio.to_thread(obtain, access, patience=patience)
         self.access = access
 
-    async def _provided_token(self) -> str:
+    async def _provided_token(self, provider: dict[str, Any]) -> str:
         """kubernetes-asyncio renews an auth-provider's. Its import costs as much as all the rest of starting up."""
-        from kubernetes_asyncio import client, config
+        from kubernetes_asyncio import client
+        from kubernetes_asyncio.config.kube_config import KubeConfigLoader
 
-        loaded, path = client.Configuration(), self._kubeconfig and str(self._kubeconfig)
-        if self._provider:
-            await self._provider.load_and_set(loaded)
-        else:
-            self._provider = await config.load_kube_config(path, client_configuration=loaded, persist_config=False)
+        # It chooses among several files by other rules, so it is shown this user alone.
+        alone = {
+            "current-context": "it",
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+            "clusters": [{"name": "it", "cluster": {"server": ""}}],
+            "users": [{"name": "it", "user": {"auth-provider": provider}}],
+        }
+        self._provider = self._provider or KubeConfigLoader(alone)
+        await self._provider.load_and_set(loaded := client.Configuration())
         return str(loaded.api_key.get("BearerToken", "")).removeprefix("Bearer ")

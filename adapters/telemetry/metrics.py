@@ -17,6 +17,7 @@ from moorage.core.counters import cycle_seconds, plugin_failures
 from moorage.core.events import PolicyRecord
 from moorage.core.model.gpus import GPU
 from moorage.core.planning.nodes import NodeInfo
+from moorage.core.planning.view import View
 from moorage.core.ports import Vitals
 from moorage.core.state import ClusterState
 
@@ -43,6 +44,7 @@ class Metrics:
         self._vitals = vitals
         self._tallies = tallies
         self._plugin_time = plugin_time
+        self._cluster: Glance | None = None
         self._counting = threading.Lock()
         self._waits, self._gpus, self._next_census = Waits(Counter(), {}), Figures(), 0.0
 
@@ -50,14 +52,22 @@ class Metrics:
         """Call it on the loop."""
         vitals = self._vitals()
         own = self._of_the_process(vitals)
-        if not vitals.leading or vitals.lagging or (view := vitals.view()) is None:
-            return Glance(own | self._tallies.figures())
+        if not vitals.leading or vitals.lagging:
+            self._cluster = None
+        # While the planner catches up, the last figures stand. A gap would reset the alerts that are pending.
+        elif view := vitals.view():
+            self._cluster = self._of_the_cluster(view)
+        own |= self._tallies.figures()
+        if self._cluster is None:
+            return Glance(own)
+        return self._cluster._replace(figures=own | self._cluster.figures, state=vitals.state)
+
+    def _of_the_cluster(self, view: View) -> Glance:
         queues, nodes = shown_queues(view), view.nodes
         names = dict.fromkeys(queue.spec.name for queue in queues)
         self._tallies.keep(names)
         ours = (nodes.in_pool() & (nodes.allocatable(GPU) > 0)).tolist()
-        gpu_nodes = list(compress(nodes, ours)) if any(ours) else []
-        return Glance(own | self._tallies.figures() | queue_figures(queues, view), vitals.state, names, gpu_nodes)
+        return Glance(queue_figures(queues, view), None, names, list(compress(nodes, ours)) if any(ours) else [])
 
     def complete(self, glance: Glance) -> Figures:
         if glance.state is None:

@@ -57,9 +57,11 @@ class Trials:
             yield Target(f"{name}, in kube-scheduler's", found[OURS][figure] / found[THEIRS][figure], "at most", 1)
 
     async def marginal(self) -> AsyncIterator[Target]:
-        cost = {name: figures[marginal.COST] for name, figures in marginal.race(self._rounds).items()}
-        yield Target("cost at ten times the size", cost[marginal.LARGE] / cost[marginal.SMALL], "at most", 2)
-        yield Target("cost with 50,000 waiting", cost[marginal.CROWDED] / cost[marginal.LARGE], "at most", 2)
+        found = marginal.race(self._rounds)
+        for figure in (marginal.COST, marginal.WITH_ENDS):
+            small, large, crowded = (found[name][figure] for name in (marginal.SMALL, marginal.LARGE, marginal.CROWDED))
+            yield Target(f"{figure}, at ten times the size", large / small, "at most", 2)
+            yield Target(f"{figure}, with 50,000 waiting", crowded / large, "at most", 2)
 
     async def idle(self) -> AsyncIterator[Target]:
         found = await idle.rest(1000, 5000, self._rounds)

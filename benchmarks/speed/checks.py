@@ -1,13 +1,14 @@
 """What a watch sees of the binds, and what must hold after them."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 import click
 import msgspec
 
+from benchmarks.speed.clusters import HOSTNAME, ZONE, ZONES
 from moorage.core.model.quantity import parse_thousandths
 from tests.support.kube import Kube, eventually
 
@@ -79,16 +80,32 @@ async def check_told(kube: Kube, pod_count: int) -> None:
 
 
 async def check_placement(kube: Kube) -> None:
-    """No node is oversold, and no two replicas that shun each other share one."""
-    offered = {node["metadata"]["name"]: node["status"]["allocatable"] for node in await kube.items("Node")}
-    used, replicas = Counter(), Counter()
+    """Judge every constraint that the benchmarks' pods have."""
+    nodes = {node["metadata"]["name"]: node for node in await kube.items("Node")}
+    used, services, faults = Counter(), defaultdict(list), []
     for pod in await kube.items("Pod"):
-        spec = pod["spec"]
+        spec, node = pod["spec"], nodes[pod["spec"]["nodeName"]]
         for resource, quantity in (spec["containers"][0]["resources"]["requests"] | {"pods": "1"}).items():
             used[spec["nodeName"], resource] += parse_thousandths(quantity)
-        if "podAntiAffinity" in spec.get("affinity", ()):
-            replicas[spec["nodeName"], pod["metadata"]["labels"]["app"]] += 1
-    if oversold := [key for key, amount in used.items() if amount > parse_thousandths(offered[key[0]].get(key[1], 0))]:
-        raise click.ClickException(f"oversold: {oversold}")
-    if together := [key for key, count in replicas.items() if count > 1]:
-        raise click.ClickException(f"not kept apart: {together}")
+        if not _may_run(spec, node):
+            faults.append(f"{pod['metadata']['name']} may not run on its node")
+        if "topologySpreadConstraints" in spec:
+            services[pod["metadata"]["labels"]["app"]].append(node["metadata"]["labels"])
+    for (name, resource), amount in used.items():
+        if amount > parse_thousandths(nodes[name]["status"]["allocatable"].get(resource, 0)):
+            faults.append(f"{name} is oversold in {resource}")
+    faults += [f"{service} is not spread" for service, labels in services.items() if not _is_spread(labels)]
+    if faults:
+        raise click.ClickException(", ".join(faults[:10]))
+
+
+def _may_run(spec: dict, node: dict) -> bool:
+    tolerated = {each.get("key") for each in spec.get("tolerations", ())}
+    is_selected = spec.get("nodeSelector", {}).items() <= node["metadata"]["labels"].items()
+    return is_selected and all(taint["key"] in tolerated for taint in node["spec"].get("taints", ()))
+
+
+def _is_spread(labels: list[dict]) -> bool:
+    zones = Counter(each[ZONE] for each in labels).values()
+    is_even = len(zones) == ZONES and max(zones) - min(zones) <= 1
+    return is_even and len({each[HOSTNAME] for each in labels}) == len(labels)

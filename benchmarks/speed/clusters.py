@@ -9,6 +9,7 @@ SCHEDULER_NAME = "moorage"
 HOSTNAME = "kubernetes.io/hostname"
 ZONE = "topology.kubernetes.io/zone"
 GPU = "nvidia.com/gpu"
+ZONES = 3
 REPLICAS = 50
 
 
@@ -22,7 +23,7 @@ def pod_name(index: int) -> str:
 
 def nodes(count: int) -> Iterator[NodeBuilder]:
     for index in range(count):
-        node = NodeBuilder(name := node_name(index)).label(HOSTNAME, name).label(ZONE, f"zone-{index % 3}")
+        node = NodeBuilder(name := node_name(index)).label(HOSTNAME, name).label(ZONE, f"zone-{index % ZONES}")
         if index % 4 == 0:
             yield node.allocatable(cpu=96, memory="768Gi", gpus=8).taint(GPU)
         else:
@@ -37,7 +38,7 @@ def pods(count: int) -> Iterator[PodBuilder]:
         pod = pod.requests(cpu=rng.choice(["250m", "500m", 1, 2, 3, 4]), memory=f"{rng.choice([1, 2, 4, 8, 16])}Gi")
         if rng.random() < 0.15:
             pod = pod.requests(gpus=rng.choice([1, 2])).tolerates(GPU)
-        yield pod.node_selector(ZONE, f"zone-{rng.randrange(3)}") if rng.random() < 0.3 else pod
+        yield pod.node_selector(ZONE, f"zone-{rng.randrange(ZONES)}") if rng.random() < 0.3 else pod
 
 
 def unlike_pods(count: int) -> Iterator[PodBuilder]:

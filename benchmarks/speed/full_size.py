@@ -10,11 +10,12 @@ import click
 
 from benchmarks.speed.backlog import MEMORY, RATE
 from benchmarks.speed.checks import check_told, events_arrived, sightings, watching_binds
-from benchmarks.speed.clusters import pods, running_pods
+from benchmarks.speed.clusters import ZONE, pods, running_pods
 from benchmarks.speed.contestants import chart_flags, free_address, moorage_running, peak_memory_mib
 from benchmarks.speed.figures import Figures, Rounds
 from benchmarks.speed.stage import create, staged
-from moorage.adapters.testing import PodBuilder
+from moorage.adapters.testing import NodeBuilder, PodBuilder, PoolBuilder, QueueBuilder
+from tests.support.webhook import printed
 
 STALL = "longest stall, s"
 PENDING = 5000
@@ -35,6 +36,7 @@ async def _two_lives(copy) -> Figures:
     """The second resumes from the log, stands by until the first one's lease has run out, and takes over."""
     figures, lives = {}, []
     async with copy() as (plane, kube), watching_binds(kube) as watch:
+        await kube.create(printed("crds"))
         began = time.monotonic()
         async with _life(plane, kube, lives, term=0):
             first, *_, last = (await sightings(watch, PENDING)).values()
@@ -46,7 +48,17 @@ async def _two_lives(copy) -> Figures:
         async with _life(plane, kube, lives, term=1):
             (bound,) = (await sightings(watch, 1)).values()
             figures["bind after kill -9, s"] = bound - began
+            figures["bind after a new pool, s"] = await _after_wide_changes(kube, watch)
     return {figure: max(life[figure] for life in lives) for figure in (MEMORY, STALL)} | figures
+
+
+async def _after_wide_changes(kube, watch) -> float:
+    """A new pool has every pod's quota worked out again."""
+    began = time.monotonic()
+    await kube.create(NodeBuilder("late"), PoolBuilder("first", {ZONE: "zone-0"}), QueueBuilder("late"))
+    await kube.create(PodBuilder("later").queue("late"))
+    (bound,) = (await sightings(watch, 1)).values()
+    return bound - began
 
 
 @asynccontextmanager

@@ -29,14 +29,13 @@ async def rest(node_count: int, pod_count: int, rounds: int) -> Figures:
     ):
         await events_arrived(kube, pod_count)
         await asyncio.sleep(SETTLING_SECONDS)
+        writes, records = await _writes(kube), _records(plane.directory / "data")
         for _ in range(rounds):
-            writes, records = await _writes(kube), _records(plane.directory / "data")
             began, cpu = time.monotonic(), cpu_seconds(process)
             await asyncio.sleep(SECONDS)
-            figures = {CPU: 100 * (cpu_seconds(process) - cpu) / (time.monotonic() - began)}
-            figures |= {WRITES: await _writes(kube) - writes, RECORDS: _records(plane.directory / "data") - records}
-            results.add("Moorage", figures)
-    return results.medians()["Moorage"]
+            results.add("Moorage", {CPU: 100 * (cpu_seconds(process) - cpu) / (time.monotonic() - began)})
+        totals = {WRITES: await _writes(kube) - writes, RECORDS: _records(plane.directory / "data") - records}
+    return results.medians()["Moorage"] | totals
 
 
 async def _writes(kube: Kube) -> float:

@@ -14,7 +14,7 @@ from tests.support.scene import Scene, decoded
 
 TIMED_PODS = 500
 PODS_PER_NODE = 30
-COST = "CPU, ms a pod"
+COST, WITH_ENDS = "CPU, ms a pod", "with its end"
 SMALL, LARGE, CROWDED = "15,000 on 500", "150,000 on 5,000", "and 50,000 waiting"
 
 
@@ -56,4 +56,9 @@ def _place(scene: Scene, arriving: list[Pod]) -> Figures:
         scene.record(BindSucceeded(Binding(pod.key, pod.uid, node)))
         scene.change(pod, node=node)
         scene.plan()
-    return {COST: 1000 * (time.process_time() - began) / len(arriving)}
+    placed = time.process_time()
+    for pod in arriving:
+        scene.delete(pod)
+        scene.plan()
+    ended = time.process_time()
+    return {COST: 1000 * (placed - began) / len(arriving), WITH_ENDS: 1000 * (ended - began) / len(arriving)}

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from moorage.core.control.controller import Controller
@@ -82,15 +83,13 @@ class Replica:
                 await self._serve(election, term, stop)
 
     async def _campaign(self, election: Election, stop: asyncio.Event) -> Term | None:
-        winning = asyncio.create_task(election.won())
-        try:
-            if self._follower is None and (await asyncio.wait([winning], timeout=_VACANCY_SECONDS))[0]:
-                return winning.result()
-            return await self._stand_by(election, winning, stop)
-        finally:
-            winning.cancel()
+        if self._follower is None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_VACANCY_SECONDS):
+                    return await election.won()
+        return await self._stand_by(election, stop)
 
-    async def _stand_by(self, election: Election, winning: asyncio.Task[Term], stop: asyncio.Event) -> Term | None:
+    async def _stand_by(self, election: Election, stop: asyncio.Event) -> Term | None:
         log.info("standing by")
         shared = self._journal.shared
         recorder = Recorder(self._state, self._policy, None if shared else self._journal, time.time)
@@ -98,7 +97,8 @@ class Replica:
         self._follower, self._planning = Follower(self._policy, recorder, mirror, watcher, shadow=True), None
         self._state = ClusterState()
         async with self._follower.following(*[self._journal.follow] * shared) as tasks:
-            stopping = tasks.create_task(stop.wait())
+            # Only now: nothing would renew a lease that was won while the indexes were rebuilt.
+            winning, stopping = tasks.create_task(election.won()), tasks.create_task(stop.wait())
             await asyncio.wait([winning, stopping], return_when=asyncio.FIRST_COMPLETED)
             stopping.cancel()
             term = None if winning.cancel() else winning.result()

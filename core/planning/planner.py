@@ -20,16 +20,16 @@ from moorage.core.planning.bench import Bench
 from moorage.core.planning.candidates import URGENT, Candidate
 from moorage.core.planning.diagnosis import Diagnosis
 from moorage.core.planning.fit_errors import FitErrors
-from moorage.core.planning.setback import Setback
+from moorage.core.planning.setback import Setback, Wakes
 from moorage.core.planning.upkeep import Upkeep
 from moorage.core.planning.view import View
 from moorage.core.policy import Policy
+from moorage.core.reasons import SCHEDULER_ERROR
 from moorage.core.state import ClusterState
 
 # Catching up with so many pods takes about half a second.
 _MANY_PODS = 10_000
-# Only a plugin that is not pure has another reason each time. Nobody behind its workload would get a turn.
-_MOST_RETELLINGS = 100
+_FICKLE = "a plugin gives another reason each time that it is asked"
 
 
 class Planner:
@@ -45,8 +45,6 @@ class Planner:
         self._agenda = Agenda(self._bench)
         self._attempts = Attempts(self._bench, self._agenda.head_of)
         self._upkeep = Upkeep(self._bench, self._agenda)
-        # How many times in a row the last candidate has been given another reason.
-        self._retellings: dict[str, int] = {}
         self._now: float | None = None
         self._next: Decision | Candidate | None = None
 
@@ -170,20 +168,27 @@ class Planner:
 
     def _try(self, candidate: Candidate, now: float) -> Decision | None:
         outcome, state = self._attempts.attempt(candidate, now), self._bench.state
-        retellings, self._retellings = self._retellings.get(candidate.key, 0), {}
         if not isinstance(outcome, Setback):
             return outcome
+        if (former := state.causes.get(candidate.members[0].pod.key)) and former.reason != outcome.reason:
+            outcome = self._unless_fickle(outcome, candidate, now)
         told = ((key := member.pod.key, state.causes.get(key)) for member in candidate.members)
         untold = tuple(
             pod
             for pod, cause in told
             if not cause or (cause.reason, pod in state.stuck) != (outcome.reason, outcome.stuck)
         )
-        if untold and retellings < _MOST_RETELLINGS:
-            self._retellings = {candidate.key: retellings + 1}
+        if untold:
             return Wait(candidate.need.key, untold, outcome.reason, message_of(outcome), stuck=outcome.stuck)
         self._agenda.park(candidate, outcome)
         return None
+
+    def _unless_fickle(self, setback: Setback, candidate: Candidate, now: float) -> Setback:
+        """A new reason is tried again at once, so one that never stays would leave nobody else a turn."""
+        again = self._attempts.attempt(candidate, now)
+        if isinstance(again, Setback) and again.reason == setback.reason:
+            return setback
+        return Setback(candidate, SCHEDULER_ERROR, lambda: _FICKLE, Wakes(on_anything=True))
 
     def _candidate_of(self, state: ClusterState, now: float, pod: str) -> Candidate | None:
         self._catch_up(state, now)

@@ -40,6 +40,16 @@ class Metered(WitnessedScene):
         return samples((await self.telemetry.scrape()).decode())
 
 
+async def test_the_last_figures_stand_while_the_planner_catches_up(monkeypatch):
+    scene = Metered(gpu_nodes(1), gpu_pod("a"))
+    scene.plan()
+    before = await scene.scraped()
+    monkeypatch.setattr(scene.planner, "view", lambda state: None)
+    assert (await scene.scraped()).keys() == before.keys()
+    scene.leading = False
+    assert (await scene.scraped()).keys() < before.keys()
+
+
 async def test_a_queues_usage_share_waits_and_evictions():
     scene = Metered(gpu_nodes(1), QueueBuilder("owner").guarantee(gpus=6), QueueBuilder("guest"))
     scene.add(gpu_pod("guest", 4, "guest").requests(cpu="500m", gpus=4).replicas(2))

@@ -10,6 +10,7 @@ import yaml
 from moorage.adapters.kubernetes import client as client_module
 from moorage.adapters.kubernetes.client import ApiError, connect
 from moorage.adapters.kubernetes.express import UnreachableError
+from moorage.core.errors import MoorageError
 from tests.support.control_plane import free_port, write_kubeconfig
 
 MAPS = "/api/v1/namespaces/default/configmaps"
@@ -32,16 +33,50 @@ async def writes(kubeconfig):
         return client.failures == {("POST", 422): 1} and await client.request("GET", MAPS, params={"limit": "1"})
 
 
-async def test_a_client_certificate_is_presented(plane, tmp_path):
+@pytest.mark.parametrize("inline", [True, False])
+async def test_a_client_certificate_is_presented(plane, tmp_path, inline):
     issued = plane.authority.issue_cert("a.invalid", common_name="admin", organization_name="system:masters")
-    pems = {"client-certificate-data": issued.cert_chain_pems[0], "client-key-data": issued.private_key_pem}
-    user = {field: base64.b64encode(pem.bytes()).decode() for field, pem in pems.items()}
+    user = {}
+    for field, pem in {"client-certificate": issued.cert_chain_pems[0], "client-key": issued.private_key_pem}.items():
+        pem.write_to_path(tmp_path / field)
+        user |= {f"{field}-data": base64.b64encode(pem.bytes()).decode()} if inline else {field: field}
     assert await writes(rewritten(plane, tmp_path / "config", user=user))
 
 
 async def test_an_auth_provider_gives_the_token(plane, tmp_path):
     user = {"auth-provider": {"name": "gcp", "config": {"access-token": plane.admin_token}}}
     assert await writes(rewritten(plane, tmp_path / "config", user=user))
+
+
+async def test_of_two_kubeconfigs_the_server_and_the_provider_come_from_the_same(plane, tmp_path, monkeypatch):
+    def provided(token):
+        return {"auth-provider": {"name": "gcp", "config": {"access-token": token}}}
+
+    first = rewritten(plane, tmp_path / "first", user=provided(plane.admin_token))
+    second = rewritten(plane, tmp_path / "second", user=provided("for another cluster"))
+    second.write_text(second.read_text().replace(": test", ": other"))
+    monkeypatch.setenv("KUBECONFIG", f"{first}:{second}")
+    assert await writes(None)
+
+
+async def test_a_kubeconfig_may_be_as_untidy_as_kubectl_allows(plane, tmp_path):
+    wrapped = {"certificate-authority-data": base64.encodebytes(plane.ca.read_bytes()).decode()}
+    path = rewritten(plane, tmp_path / "config", wrapped, {"token": plane.admin_token, "tokenFile": "absent"})
+    config = yaml.safe_load(path.read_text())
+    config["users"].append({"name": "unused", "user": {"exec": {"command": "true"}, "password": 1234}})
+    path.write_text(yaml.safe_dump(config))
+    assert await writes(path)
+
+    config["users"] = []
+    path.write_text(yaml.safe_dump(config))
+    with pytest.raises(ApiError, match="system:anonymous"):
+        await writes(path)
+
+
+async def test_a_credential_plugin_that_fails_is_quoted(plane, tmp_path):
+    plugin = {"apiVersion": "v1", "command": "sh", "args": ["-c", "echo log in again >&2; exit 3"]}
+    with pytest.raises(MoorageError, match="exit code 3\nlog in again"):
+        await writes(rewritten(plane, tmp_path / "config", user={"exec": plugin}))
 
 
 async def test_a_server_with_another_name_is_sent_nothing(plane, tmp_path):
@@ -68,6 +103,7 @@ async def test_writes_go_through_a_proxy_too(plane, tmp_path):
         assert await writes(rewritten(plane, tmp_path / "config", settings))
 
 
+UNTIL_CLOSED = b"HTTP/1.1 201 Created\r\n\r\n{}"
 CREATED = b"HTTP/1.1 201 Created\r\nContent-Length: 0\r\n\r\n"
 
 
@@ -78,6 +114,7 @@ CREATED = b"HTTP/1.1 201 Created\r\nContent-Length: 0\r\n\r\n"
         (b"HTTP/1.1 100 Continue\r\n\r\n" + CREATED, None, 1),
         (b"HTTP/1.1 201 Created\r\nConnection: close\r\nContent-Length: 0\r\n\r\n", None, 2),
         (CREATED + b"HTTP/1.1 408 Timeout\r\nContent-Length: 0\r\n\r\n", None, 2),
+        (UNTIL_CLOSED, None, 2),
         (b"HTTP/1.1 401 No\r\nContent-Length: 0\r\n\r\n", ApiError, 2),
         (b"HTTP/1.1 201 Created\r\nContent-Length: 9\r\n\r\ncut", TimeoutError, 2),
         (b"SSH-2.0\r\n", aiohttp.ClientPayloadError, 2),
@@ -93,7 +130,9 @@ async def test_a_connection_is_used_again_only_if_its_last_reply_was_in_order(
     async def answer(reader, writer):
         while request := await reader.read(65536):
             starts[writer] = request.partition(b"\r\n")[0]
-            writer.write(replies.pop(0))
+            writer.write(reply := replies.pop(0))
+            if reply is UNTIL_CLOSED:
+                writer.close()
 
     async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/prefix/"

@@ -295,4 +295,4 @@ def test_a_plugin_that_has_another_reason_each_time_holds_up_nobody_else():
     reasons = (api.Cause(f"Reason{number}", "") for number in range(1000))
     fickle = api.Precheck(lambda pod, view: next(reasons), when=lambda pod: pod.name == "p")
     result = simulate(X, P, Q, plugins={"fickle": SimpleNamespace(moorage_prechecks=api.hookimpl(lambda: [fickle]))})
-    assert (result["p"].reason[:6], result["q"].node) == ("Reason", "x")
+    assert result.nodes == {"p": None, "q": "x"}
