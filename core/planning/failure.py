@@ -1,7 +1,7 @@
 """Why pods found no nodes, and which changes could make it worth looking again."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from moorage.core.extensions.plugin import names_of
 from moorage.core.extensions.rules import NodeRule, Rule
@@ -27,6 +27,10 @@ class Failure:
         for rule in rules:
             self.retry_on |= names_of(rule.uses)
             self.undeclared |= rule.reads is None or (isinstance(rule, NodeRule) and rule.depends is None)
+
+    def whatever_ends(self) -> "Failure":
+        """Return it for pods that would not fit even if every other had ended."""
+        return replace(self, retry_on_room=False, needs_free=None)
 
     @property
     def restless(self) -> bool:

@@ -51,6 +51,8 @@ class Parking:
         self._lot_of: dict[Candidate, _Lot] = {}
         self._watchers: dict[Hashable, set[_Lot]] = defaultdict(set)
         self._yards: dict[Hashable, _Yard] = {}
+        # Those that freed room could help, and those that anything else could.
+        self._cramped: set[_Yard] = set()
         self._restless: set[_Yard] = set()
         self._awake: set[_Yard] = set()
         self.alarms: Alarms[_Lot | Candidate] = Alarms()
@@ -122,7 +124,7 @@ class Parking:
             self._wake_yards(changes)
 
     def _wake_yards(self, changes: Changes) -> None:
-        for yard in self._yards.values() if changes.loosened or changes.unreserved else self._restless:
+        for yard in self._restless | self._cramped if changes.loosened or changes.unreserved else self._restless:
             if (yard.on_unreserved and changes.unreserved) or yard.failure.worth_retrying(changes):
                 if len(yard.lots) > _SMALL_YARD:
                     self._awake.add(yard)
@@ -151,6 +153,7 @@ class Parking:
             yard.failure, yard.on_unreserved = wakes.failure, wakes.on_unreserved
             yard.lots.setdefault(lot.lane, set()).add(lot)
             self._awake.discard(yard)
+            (self._cramped.add if yard.failure.retry_on_room or yard.on_unreserved else self._cramped.discard)(yard)
             (self._restless.add if yard.failure.restless else self._restless.discard)(yard)
 
     def _unwatch(self, lot: _Lot) -> None:
@@ -167,6 +170,7 @@ class Parking:
                 del yard.lots[lot.lane]
             if not yard.lots:
                 del self._yards[key]
+                self._cramped.discard(yard)
                 self._restless.discard(yard)
                 self._awake.discard(yard)
 

@@ -67,7 +67,7 @@ class Waiting:
         """A failure of None means that a limit kept it from the nodes."""
         pools = provisioning.pools_for(case)
         stuck = self._is_stuck(case, pools)
-        case.wakes.failure = failure
+        case.wakes.failure = failure.whatever_ends() if stuck and failure else failure
         case.wakes.queues.update(book.name for book in case.book.limited)
         over_limit = self._over_limit(case)
         if stuck or case.candidate.members[0].pod.key in self._bench.state.stuck:

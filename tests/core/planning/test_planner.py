@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from moorage.adapters.testing import NodeBuilder, PodBuilder, simulate
+from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder, simulate
 from moorage.adapters.testing.scenario import policy_with
 from moorage.core.api import (
     ArrayFilter,
@@ -159,6 +159,20 @@ class TestMemo:
         scene.add(NodeBuilder("tainted").allocatable(cpu=9).taint("no"))
         scene.plan()
         assert set(tried) == {"small", "big-0"}
+
+    @pytest.mark.parametrize(
+        "waiting",
+        [PodBuilder("w").requests(cpu=2).gang("g", 2).replicas(2), PodBuilder("w").host_port(80)],
+        ids=["a gang", "a pod"],
+    )
+    def test_what_would_fit_no_empty_cluster_is_not_tried_when_a_pod_ends(self, waiting):
+        daemon = PodBuilder("daemon").requests(cpu=1).host_port(80).owner(OwnerBuilder("DaemonSet", "d", "apps/v1"))
+        scene = Scene(NodeBuilder("n").allocatable(cpu=4), daemon.on("n"), PodBuilder("passing").on("n"), waiting)
+        assert scene.plan() == {}
+        scene.finish("passing")
+        assert scene.planner.up_next(scene.state, scene.now) is None
+        scene.finish("daemon")
+        assert set(scene.plan().values()) == {"n"}
 
     def test_pods_parked_together_part_ways_when_a_label_comes_to_matter(self):
         pods = [PodBuilder(name).label("colour", name).requests(cpu=1) for name in ("blue", "red")]
