@@ -14,8 +14,6 @@ import msgspec
 
 from moorage.adapters.kubeconfig.files import Access, KubeconfigError, Plugin, Server, User
 
-_LONGEST_COMPLAINT = 1000
-
 
 class Credentials(NamedTuple):
     headers: list[tuple[bytes, bytes]]
@@ -53,6 +51,11 @@ def _read(path: str) -> bytes:
     return Path(path).read_bytes() if path else b""
 
 
+def _unwrapped(data: str) -> bytes:
+    """It must be strict: an authority that came out empty would mean the system's."""
+    return base64.b64decode("".join(data.split()), validate=True)
+
+
 def _token(user: User) -> str:
     is_missing = user.token and not Path(user.token_file).is_file()
     return user.token if is_missing else _read(user.token_file).decode() or user.token
@@ -75,13 +78,13 @@ def _headers(user: User, issued: str) -> list[tuple[bytes, bytes]]:
 
 
 def _tls(server: Server, user: User, issued: _Issued) -> ssl.SSLContext:
-    given = issued.client_certificate_data.encode() or base64.b64decode(user.client_certificate_data)
-    given_key = issued.client_key_data.encode() or base64.b64decode(user.client_key_data)
+    given = issued.client_certificate_data.encode() or _unwrapped(user.client_certificate_data)
+    given_key = issued.client_key_data.encode() or _unwrapped(user.client_key_data)
     chain = (given or _read(user.client_certificate)) + b"\n" + (given_key or _read(user.client_key))
     files = None if given or given_key else (user.client_certificate, user.client_key or None)
     authority = None
     if not server.insecure_skip_tls_verify:
-        authority = base64.b64decode(server.certificate_authority_data) or _read(server.certificate_authority)
+        authority = _unwrapped(server.certificate_authority_data) or _read(server.certificate_authority)
     return _context(
         authority, chain if given or user.client_certificate else b"", files, server.url.startswith("http://")
     )
@@ -125,7 +128,6 @@ def _run(plugin: Plugin, server: Server, patience: float | None) -> _Issued:
             env=os.environ | variables,
             stdin=None if interactive else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=None if patience is None else subprocess.PIPE,
             timeout=patience,
             check=True,
         )
@@ -133,8 +135,7 @@ def _run(plugin: Plugin, server: Server, patience: float | None) -> _Issued:
     except OSError as error:
         raise KubeconfigError(f"cannot run {title}: {error.strerror}\n{plugin.install_hint}".strip()) from None
     except subprocess.CalledProcessError as error:
-        said = (error.stderr or b"").decode(errors="replace")[-_LONGEST_COMPLAINT:]
-        raise KubeconfigError(f"{title} failed with exit code {error.returncode}\n{said}".strip()) from None
+        raise KubeconfigError(f"{title} failed with exit code {error.returncode}") from None
     except (subprocess.TimeoutExpired, ValueError, msgspec.DecodeError):
         raise KubeconfigError(f"{title} gave no credentials") from None
 

@@ -86,7 +86,7 @@ class _Context(msgspec.Struct):
 
 
 class _Entry(msgspec.Struct):
-    name: str
+    name: str = ""
     cluster: Server = msgspec.field(default_factory=Server)
     user: User = msgspec.field(default_factory=User)
     context: _Context = msgspec.field(default_factory=_Context)

@@ -140,7 +140,8 @@ class Agenda:
         if self._lines:
             self._find_heads(retold, changes)
         self._parking.stirred.update(changes.prospects & self._parking.due.keys())
-        self._parking.catch_up(changes, now, everybody=bool(changes.nodes or changes.touched & bench.votes.uses))
+        everybody = bool(changes.nodes or changes.namespaces or changes.touched & bench.votes.uses)
+        self._parking.catch_up(changes, now, everybody=everybody)
 
     def _start_over(self) -> None:
         self._entries, self._parking, self._heads = {}, Parking(), {}

@@ -43,7 +43,7 @@ class BareCluster:
     def catch_up(self, changes: Changes) -> None:
         self._nodes |= changes.nodes
         self._touched |= changes.touched
-        if changes.nodes or changes.tree or changes.touched & self._used:
+        if changes.nodes or changes.namespaces or changes.tree or changes.touched & self._used:
             self._verdicts.clear()
             self._slots.clear()
         if len(self._nodes) > 2 * len(self._real.table):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from moorage.core.model.objects import NODE, POD
+from moorage.core.model.objects import NAMESPACE, NODE, POD
 from moorage.core.model.pod import Pod
 from moorage.core.model.resources import Resources
 from moorage.core.planning.table import Numbers
@@ -48,6 +48,11 @@ class Changes:
     # The jobs whose dossiers changed, and the top queues below which the use of flavors did.
     jobs: set[str] = field(default_factory=set)
     trees: set[str] = field(default_factory=set)
+
+    @property
+    def namespaces(self) -> bool:
+        """Affinity terms select them by their labels, and no rule declares that."""
+        return NAMESPACE.id in self.touched
 
     @property
     def affect_placement(self) -> bool:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from moorage.core.extensions.systems import NodeLabeller
 from moorage.core.model.node import NO_LOAD, Load
-from moorage.core.model.objects import NAMESPACE, NODE, POD
+from moorage.core.model.objects import NODE, POD
 from moorage.core.model.pod import Allotment, Pod, holds_room, is_fixture
 from moorage.core.model.resources import add, total
 from moorage.core.model.selectors import Selector
@@ -56,7 +56,7 @@ class Memo:
         if state.selected_label_keys is not old.selected_label_keys:
             keys = frozenset(state.selected_label_keys.keys())
             changes.label_keys, self.selected_label_keys = set(keys ^ self.selected_label_keys), keys
-        changes.loosened = NAMESPACE.id in changes.touched
+        changes.loosened = changes.namespaces
         self.note_freed(vacated.union(nodes), changes)
         return changes
 

@@ -188,7 +188,8 @@ class Planner:
         again = self._attempts.attempt(candidate, now)
         if isinstance(again, Setback) and again.reason == setback.reason:
             return setback
-        return Setback(candidate, SCHEDULER_ERROR, lambda: _FICKLE, Wakes(on_anything=True))
+        stuck = bool(self._policy.queues)
+        return Setback(candidate, SCHEDULER_ERROR, lambda: _FICKLE, Wakes(on_anything=True), stuck=stuck)
 
     def _candidate_of(self, state: ClusterState, now: float, pod: str) -> Candidate | None:
         self._catch_up(state, now)

@@ -9,7 +9,7 @@ from moorage.core.planning.failure import Failure
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class Wakes:
-    """Every wait is also ended by a change to a node, a queue or a pool."""
+    """Every wait is also ended by a change to a node, a namespace, a queue or a pool."""
 
     # Its failure on the nodes or at a precheck, and a key that it shares with all that are sure to fail with it there.
     failure: Failure | None = None

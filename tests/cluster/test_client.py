@@ -63,7 +63,7 @@ async def test_a_kubeconfig_may_be_as_untidy_as_kubectl_allows(plane, tmp_path):
     wrapped = {"certificate-authority-data": base64.encodebytes(plane.ca.read_bytes()).decode()}
     path = rewritten(plane, tmp_path / "config", wrapped, {"token": plane.admin_token, "tokenFile": "absent"})
     config = yaml.safe_load(path.read_text())
-    config["users"].append({"name": "unused", "user": {"exec": {"command": "true"}, "password": 1234}})
+    config["users"].append({"user": {"exec": {"command": "true"}, "password": 1234}})
     path.write_text(yaml.safe_dump(config))
     assert await writes(path)
 
@@ -73,10 +73,16 @@ async def test_a_kubeconfig_may_be_as_untidy_as_kubectl_allows(plane, tmp_path):
         await writes(path)
 
 
-async def test_a_credential_plugin_that_fails_is_quoted(plane, tmp_path):
+async def test_a_credential_plugin_that_fails_is_heard(plane, tmp_path, capfd):
     plugin = {"apiVersion": "v1", "command": "sh", "args": ["-c", "echo log in again >&2; exit 3"]}
-    with pytest.raises(MoorageError, match="exit code 3\nlog in again"):
+    with pytest.raises(MoorageError, match="exit code 3"):
         await writes(rewritten(plane, tmp_path / "config", user={"exec": plugin}))
+    assert "log in again" in capfd.readouterr().err
+
+
+async def test_a_placeholder_for_the_authority_is_refused(plane, tmp_path):
+    with pytest.raises(MoorageError, match="certificate or key that cannot be used"):
+        await writes(rewritten(plane, tmp_path / "config", {"certificate-authority-data": "<...>"}))
 
 
 async def test_a_server_with_another_name_is_sent_nothing(plane, tmp_path):

@@ -291,8 +291,10 @@ def test_a_hook_without_a_doc_is_caught(spec, row, message):
         require_doc("moorage_orders", spec, row)
 
 
-def test_a_plugin_that_has_another_reason_each_time_holds_up_nobody_else():
+@pytest.mark.parametrize("order", ["FIFO", "StrictFIFO"])
+def test_a_plugin_that_has_another_reason_each_time_holds_up_nobody_else(order):
     reasons = (api.Cause(f"Reason{number}", "") for number in range(1000))
     fickle = api.Precheck(lambda pod, view: next(reasons), when=lambda pod: pod.name == "p")
-    result = simulate(X, P, Q, plugins={"fickle": SimpleNamespace(moorage_prechecks=api.hookimpl(lambda: [fickle]))})
+    plugins = {"fickle": SimpleNamespace(moorage_prechecks=api.hookimpl(lambda: [fickle]))}
+    result = simulate(X, QueueBuilder("line").spec(order=order), P.queue("line"), Q.queue("line"), plugins=plugins)
     assert result.nodes == {"p": None, "q": "x"}

@@ -174,6 +174,23 @@ class TestMemo:
         scene.finish("daemon")
         assert set(scene.plan().values()) == {"n"}
 
+    @pytest.mark.parametrize("config", [None, {"plugins": {"admission": {"enabled": False}}}])
+    def test_a_namespace_with_new_labels_can_make_a_stuck_gang_fit(self, config):
+        def namespace(tier):
+            return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "team", "labels": {"tier": tier}}}
+
+        selectors = {"labelSelector": {}, "namespaceSelector": {"matchLabels": {"tier": "apart"}}}
+        terms = {"requiredDuringSchedulingIgnoredDuringExecution": [selectors | {"topologyKey": "rack"}]}
+        pod = PodBuilder("w", "team").requests(cpu=1).merge({"spec": {"affinity": {"podAntiAffinity": terms}}})
+        node, hog = NodeBuilder("n").allocatable(cpu=4).label("rack", "1"), PodBuilder("hog").requests(cpu=4).on("n")
+        scene = Scene(node, hog, namespace("apart"), pod.gang("g", 2).replicas(2), policy=policy_with(config))
+        scene.plan()
+        assert len(scene.state.stuck) == 2
+        scene.add(namespace("together"))
+        scene.plan()
+        scene.finish("hog")
+        assert list(scene.plan().values()) == ["n", "n"]
+
     def test_pods_parked_together_part_ways_when_a_label_comes_to_matter(self):
         pods = [PodBuilder(name).label("colour", name).requests(cpu=1) for name in ("blue", "red")]
         scene = Scene(NodeBuilder("n").allocatable(cpu=1), PodBuilder("hog").requests(cpu=1).on("n"), pods)
