@@ -5,9 +5,7 @@ import logging
 import os
 import signal
 import sys
-from contextlib import suppress
 from http import HTTPStatus
-from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
@@ -17,9 +15,6 @@ from moorage.adapters.insight.wire import LENGTH_BYTES, LogAddress, Reply, Reque
 from moorage.adapters.telemetry.logs import log_as_json
 
 log = logging.getLogger("moorage.answering")
-
-# It takes what scheduling leaves of the cores, and little more.
-_NICENESS = 19
 
 
 def answer(requests: BinaryIO, replies: BinaryIO) -> None:
@@ -43,14 +38,6 @@ def _read(requests: BinaryIO) -> bytes:
 
 
 def main() -> None:
-    os.nice(_NICENESS)
-    if sys.platform == "linux":
-        # Whatever wakes then has its core at once, and need not wait for the end of a slice.
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-        # If memory runs out, it is the first to go.
-        with suppress(OSError):
-            Path("/proc/self/oom_score_adj").write_text("1000")
     # A terminal sends it to the whole group, and this process ends with its parent.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -5,11 +5,13 @@ It reads the log, and nothing of ours. It starts with the first question, and en
 
 import asyncio
 import logging
+import os
 import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
+from pathlib import Path
 
 import msgspec
 
@@ -25,6 +27,8 @@ PATIENCE_SECONDS = 25.0
 IDLE_SECONDS = 600.0
 # It keeps its own time budget, so this long a silence means that it hangs. Restoring a large snapshot is the slowest.
 _HUNG_SECONDS = 600.0
+# It takes what scheduling leaves of the cores, and little more.
+_NICENESS = 19
 _COMMAND = (sys.executable, "-P", "-m", "moorage.adapters.cli.answering")
 
 _Turn = tuple[AnyQuestion, "asyncio.Future[Reply]"]
@@ -88,6 +92,7 @@ class Consultant:
         if self._process is None or self._process.returncode is not None:
             pipe, greeting = asyncio.subprocess.PIPE, framed(self._address)
             self._process = await asyncio.create_subprocess_exec(*_COMMAND, stdin=pipe, stdout=pipe)
+            _make_give_way(self._process.pid)
         assert self._process.stdin is not None
         assert self._process.stdout is not None
         self._process.stdin.write(greeting + framed(request))
@@ -100,6 +105,19 @@ class Consultant:
             with suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
+
+
+def _make_give_way(pid: int) -> None:
+    """It could do this itself only after its imports, which take most of a second."""
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, pid, _NICENESS)
+    if sys.platform == "linux":
+        # Whatever wakes then has its core at once, and need not wait for the end of a slice.
+        with suppress(OSError):
+            os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
+        # If memory runs out, it is the first to go.
+        with suppress(OSError):
+            Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
 
 
 @asynccontextmanager
