@@ -5,9 +5,9 @@ from moorage.adapters.kubernetes import reporter
 from moorage.core.model.pod import Binding
 
 
-async def backlog_under_endless_binds(request):
+async def backlog_under_endless_binds(send):
     """Return the most Events that were unsent."""
-    events = reporter.Reporter(SimpleNamespace(request=request))
+    events = reporter.Reporter(SimpleNamespace(send=send))
     sending, most = asyncio.create_task(events.run()), 0
     for number in range(200):
         await events.caught_up()
@@ -20,7 +20,7 @@ async def backlog_under_endless_binds(request):
 
 async def test_binds_wait_for_events_that_are_far_behind(monkeypatch):
     monkeypatch.setattr(reporter, "_MOST_UNSENT", 20)
-    monkeypatch.setattr(reporter, "_STUCK_SECONDS", 600)
+    monkeypatch.setattr(reporter, "_STUCK_SECONDS", 30)
     assert await backlog_under_endless_binds(lambda *_, **__: asyncio.sleep(0)) == 21
 
 

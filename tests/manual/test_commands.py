@@ -45,7 +45,9 @@ class _ParsedError(Exception):
 @pytest.mark.parametrize("arguments", untyped(r"\.venv/bin/python -m (benchmarks\..*)"))
 def test_the_benchmark_takes_the_arguments(arguments, tmp_path, monkeypatch):
     module, *rest = shlex.split(arguments.replace("FOLDER", str(tmp_path)))
-    program, parse = import_module(module).main, argparse.ArgumentParser.parse_args
+    is_package = hasattr(import_module(module), "__path__")
+    program = import_module(f"{module}.__main__" if is_package else module).main
+    parse = argparse.ArgumentParser.parse_args
 
     def parse_and_stop(parser):
         parse(parser, rest)
