@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from moorage.core.api import About, Annotator, Grouper, JobKind, JobSpec, Manifest, dig, hookimpl
-from moorage.integrations.jobs import arrays, batch, kubeflow, ray, services
+from moorage.integrations.jobs import arrays, batch, kubeflow, ray, services, trainer
 
 _MULTI_KUEUE = "kueue.x-k8s.io/multikueue"
 
@@ -17,7 +17,7 @@ def moorage_about() -> About:
 @hookimpl
 def moorage_jobs() -> list[JobKind]:
     """A pod that has the labels of several is the first one's."""
-    kinds = [*kubeflow.KINDS, *ray.KINDS, *batch.SETS, *services.GANGS, *batch.JOBS, *services.APART]
+    kinds = [*kubeflow.KINDS, *ray.KINDS, *batch.SETS, *trainer.KINDS, *services.GANGS, *batch.JOBS, *services.APART]
     return [replace(kind, read=partial(_read_unless_remote, kind=kind)) if kind.suspend else kind for kind in kinds]
 
 

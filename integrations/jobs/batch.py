@@ -1,18 +1,15 @@
-"""Job and CronJob, and JobSet and TrainJob, which are made of Jobs."""
+"""Job and CronJob, and JobSet, which is made of Jobs."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import msgspec
-
-from moorage.core.api import Grant, JobKind, JobSpec, Manifest, Path, RoleSpec, dig, plant
+from moorage.core.api import Grant, JobKind, JobSpec, Manifest, Path, RoleSpec, dig
 from moorage.core.model.limits import MOST_ROLES, at_most
 from moorage.integrations.jobs.reading import child, conditions, count, items, kind, outcome, role, text
 
 JOB_NAME, INDEX = "batch.kubernetes.io/job-name", "batch.kubernetes.io/job-completion-index"
 
-_JOB_SET = kind("jobset.x-k8s.io/v1alpha2", "JobSet")
+JOB_SET = kind("jobset.x-k8s.io/v1alpha2", "JobSet")
 _EQUAL_COMPLETIONS = "kueue.x-k8s.io/job-completions-equal-parallelism"
 
 
@@ -103,42 +100,6 @@ def _prerequisites(job: Manifest, path: Path, earlier: dict[str, RoleSpec]) -> t
     return tuple(sorted(after)), awaited
 
 
-def _patch_runtime(job: Manifest, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
-    patches = []
-    for grant in (grant for grant in grants if grant.node_labels or grant.tolerations):
-        fields = {"nodeSelector": dict(grant.node_labels), "tolerations": msgspec.to_builtins(grant.tolerations)}
-        spec = {name: value for name, value in fields.items() if value}
-        patches.append({"name": grant.role, "template": {"spec": {"template": {"spec": spec}}}})
-    if patches:
-        ours = {
-            "manager": "moorage.dev/admission",
-            "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": patches}}},
-        }
-        yield ("spec", "runtimePatches"), [*(dig(job, ("spec", "runtimePatches")) or ()), ours]
-
-
-def _render(job: Manifest, runtimes: Sequence[Manifest]) -> Manifest:
-    """Only the number of nodes and their resources are taken from the TrainJob."""
-    name, wanted = text(job, ("spec", "runtimeRef", "name")), text(job, ("spec", "runtimeRef", "kind"))
-    wanted = wanted or "ClusterTrainingRuntime"
-    runtime = next(
-        (each for each in runtimes if (each["kind"], dig(each, ("metadata", "name"))) == (wanted, name)), None
-    )
-    if runtime is None:
-        raise ValueError(f"spec.runtimeRef: no {wanted} {name} is among the manifests")
-    job_set = child(job, _JOB_SET.api_version, "JobSet", copy.deepcopy(dig(runtime, ("spec", "template", "spec"))))
-    nodes = count(job, ("spec", "trainer", "numNodes"), count(runtime, ("spec", "mlPolicy", "numNodes"), 1))
-    for path in items(job_set, ("spec", "replicatedJobs")):
-        if text(job_set, (*path, "name")) == "node":
-            plant(job_set, (*path, "template", "spec", "parallelism"), nodes)
-            plant(job_set, (*path, "template", "spec", "completions"), nodes)
-            for container in items(job_set, (*path, "template", "spec", "template", "spec", "containers")):
-                resources = dig(job, ("spec", "trainer", "resourcesPerNode"))
-                if resources and text(job_set, (*container, "name")) == "node":
-                    plant(job_set, (*container, "resources"), resources)
-    return job_set
-
-
 JOBS = [
     JobKind(
         kind("batch/v1", "Job"),
@@ -157,15 +118,4 @@ JOBS = [
         spawn=_first_run,
     ),
 ]
-SETS = [
-    JobKind(_JOB_SET, _read_job_set, label="jobset.sigs.k8s.io/jobset-name", suspend=("spec", "suspend")),
-    JobKind(
-        kind("trainer.kubeflow.org/v1alpha1", "TrainJob"),
-        lambda job: JobSpec(outcome=outcome(conditions(job), "Complete")),
-        suspend=("spec", "suspend"),
-        through=_JOB_SET,
-        adjust=_patch_runtime,
-        spawn=_render,
-        draws_on=("ClusterTrainingRuntime.trainer.kubeflow.org", "TrainingRuntime.trainer.kubeflow.org"),
-    ),
-]
+SETS = [JobKind(JOB_SET, _read_job_set, label="jobset.sigs.k8s.io/jobset-name", suspend=("spec", "suspend"))]

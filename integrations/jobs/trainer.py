@@ -1,0 +1,60 @@
+"""Kubeflow Trainer's TrainJob, whose pods are those of a JobSet of the same name."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from moorage.core.api import Grant, JobKind, JobSpec, Manifest, Path, dig, plant
+from moorage.integrations.jobs.batch import JOB_SET
+from moorage.integrations.jobs.reading import child, conditions, count, items, kind, outcome, text
+
+
+def _patch_runtime(job: Manifest, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
+    patches = []
+    for grant in (grant for grant in grants if grant.node_labels or grant.tolerations):
+        fields = {"nodeSelector": dict(grant.node_labels), "tolerations": msgspec.to_builtins(grant.tolerations)}
+        spec = {name: value for name, value in fields.items() if value}
+        patches.append({"name": grant.role, "template": {"spec": {"template": {"spec": spec}}}})
+    if patches:
+        ours = {
+            "manager": "moorage.dev/admission",
+            "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": patches}}},
+        }
+        yield ("spec", "runtimePatches"), [*(dig(job, ("spec", "runtimePatches")) or ()), ours]
+
+
+def _render(job: Manifest, runtimes: Sequence[Manifest]) -> Manifest:
+    """Only the number of nodes and their resources are taken from the TrainJob."""
+    name, wanted = text(job, ("spec", "runtimeRef", "name")), text(job, ("spec", "runtimeRef", "kind"))
+    wanted = wanted or "ClusterTrainingRuntime"
+    runtime = next(
+        (each for each in runtimes if (each["kind"], dig(each, ("metadata", "name"))) == (wanted, name)), None
+    )
+    if runtime is None:
+        raise ValueError(f"spec.runtimeRef: no {wanted} {name} is among the manifests")
+    job_set = child(job, JOB_SET.api_version, "JobSet", copy.deepcopy(dig(runtime, ("spec", "template", "spec"))))
+    nodes = count(job, ("spec", "trainer", "numNodes"), count(runtime, ("spec", "mlPolicy", "numNodes"), 1))
+    for path in items(job_set, ("spec", "replicatedJobs")):
+        if text(job_set, (*path, "name")) == "node":
+            plant(job_set, (*path, "template", "spec", "parallelism"), nodes)
+            plant(job_set, (*path, "template", "spec", "completions"), nodes)
+            for container in items(job_set, (*path, "template", "spec", "template", "spec", "containers")):
+                resources = dig(job, ("spec", "trainer", "resourcesPerNode"))
+                if resources and text(job_set, (*container, "name")) == "node":
+                    plant(job_set, (*container, "resources"), resources)
+    return job_set
+
+
+KINDS = [
+    JobKind(
+        kind("trainer.kubeflow.org/v1alpha1", "TrainJob"),
+        lambda job: JobSpec(outcome=outcome(conditions(job), "Complete")),
+        suspend=("spec", "suspend"),
+        through=JOB_SET,
+        adjust=_patch_runtime,
+        spawn=_render,
+        draws_on=("ClusterTrainingRuntime.trainer.kubeflow.org", "TrainingRuntime.trainer.kubeflow.org"),
+    ),
+]
