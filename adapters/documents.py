@@ -46,12 +46,12 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
-def read_file(path: Path) -> list[Any]:
-    return parse(read_bytes(path), str(path), is_json=path.suffix.lower() == ".json")
+def read_file(path: Path, *, keep_nulls: bool = False) -> list[Any]:
+    return parse(read_bytes(path), str(path), is_json=path.suffix.lower() == ".json", keep_nulls=keep_nulls)
 
 
-def parse(data: bytes, source: str, *, is_json: bool = False) -> list[Any]:
-    """Return the documents, with None for an empty one. Keys whose value is null are left out."""
+def parse(data: bytes, source: str, *, is_json: bool = False, keep_nulls: bool = False) -> list[Any]:
+    """Return the documents, with None for an empty one. Keys whose value is null are left out, unless kept."""
     if len(data) > MOST_BYTES:
         raise MoorageError(f"{source}: larger than the limit of {MOST_BYTES // 2**20} MiB")
     documents: list[Any] = []
@@ -60,7 +60,8 @@ def parse(data: bytes, source: str, *, is_json: bool = False) -> list[Any]:
         if not is_json:
             _check_shape(data, source)
         for document in [json.loads(data)] if is_json else yaml.load_all(data, _Loader):
-            documents.append(_plain(document, budget, DEEPEST + 1))  # noqa: PERF401 - the count says where an error is
+            plain = _plain(document, budget, DEEPEST + 1, keep_nulls=keep_nulls)
+            documents.append(plain)
     except yaml.MarkedYAMLError as error:
         raise MoorageError(f"{source}, document {len(documents) + 1}{_located(error, data)}") from None
     except (yaml.reader.ReaderError, UnicodeDecodeError) as error:
@@ -97,13 +98,14 @@ def _located(error: yaml.MarkedYAMLError, data: bytes) -> str:
     return f", line {number + 1}: {problem}" + (f", in {line[:80]!r}" if line.strip() and "\0" not in line else "")
 
 
-def _plain(value: Any, budget: Iterator[int], depth: int) -> Any:
+def _plain(value: Any, budget: Iterator[int], depth: int, *, keep_nulls: bool) -> Any:
     if next(budget, None) is None:
         raise ValueError(f"its aliases expand to more than {MOST_EXPANSION:,} values")
     if depth == 0:
         raise ValueError(f"it is nested more than {DEEPEST} deep")
     if isinstance(value, dict):
-        return {key: _plain(item, budget, depth - 1) for key, item in value.items() if item is not None}
+        kept = ((key, item) for key, item in value.items() if keep_nulls or item is not None)
+        return {key: _plain(item, budget, depth - 1, keep_nulls=keep_nulls) for key, item in kept}
     if isinstance(value, list):
-        return [_plain(item, budget, depth - 1) for item in value]
+        return [_plain(item, budget, depth - 1, keep_nulls=keep_nulls) for item in value]
     return value

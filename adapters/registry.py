@@ -48,7 +48,7 @@ def load_registry(config: Config, also_known: Iterable[str] = ()) -> Registry:
 @contextmanager
 def reading_config(path: Path | None) -> Iterator[Config]:
     """Give the config, and put the file's name on any fault that is found in it meanwhile."""
-    documents = [document for document in read_file(path) if document is not None] if path else []
+    documents = [document for document in read_file(path, keep_nulls=True) if document is not None] if path else []
     if len(documents) > 1:
         raise MoorageError(f"{path}: a config file holds one document, not {len(documents)}")
     try:

@@ -1,5 +1,6 @@
 """The public API for plugins. Whatever is not listed here may change in any release."""
 
+from moorage.core.config import parse_timeout
 from moorage.core.decode.constraints import LabelSelector
 from moorage.core.decode.gpus import gpu_share
 from moorage.core.events import (
@@ -264,5 +265,6 @@ __all__ = [
     "parse_amount",
     "parse_quota",
     "parse_seconds",
+    "parse_timeout",
     "plant",
 ]

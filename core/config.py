@@ -1,6 +1,7 @@
 """The config file."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Container
 from typing import Annotated, Any
 
 import msgspec
@@ -41,14 +42,37 @@ class Config(Section, frozen=True):
 
 
 def parse_config(document: Any) -> Config:
-    # msgspec leaves a mapping's keys out of its error paths, so each plugin's section is checked by name first.
+    document = _with_empty_sections(document, ("plugins", "log"))
     if isinstance(document, dict) and isinstance(sections := document.get("plugins"), dict):
-        for name, section in sections.items():
+        sections = _with_empty_sections(sections, sections)
+        document["plugins"] = {name: _with_empty_sections(each, ("settings",)) for name, each in sections.items()}
+        # msgspec leaves a mapping's keys out of its error paths, so each plugin's section is checked by name first.
+        for name, section in document["plugins"].items():
             convert(section, PluginConfig, f"plugins.{name}")
     config: Config = convert(document, Config, "")
     _at_least("log.retention", "1s", config.log.retention, parse_seconds)
     _at_least("log.maxSize", "1Mi", config.log.max_size, parse_thousandths)
     return config
+
+
+def _with_empty_sections(parent: Any, sections: Container[str]) -> Any:
+    """Return a copy with {} for those of these sections that are null, which is how YAML reads a bare heading."""
+    if not isinstance(parent, dict):
+        return parent
+    return {key: {} if value is None and key in sections else value for key, value in parent.items()}
+
+
+def parse_timeout(duration: str | float | None) -> float:
+    """Read a setting that is a duration, or else `never` or null, which give infinity.
+
+    The word is needed because tools that merge values, such as Helm, may take a null as an order to delete the key.
+    """
+    if duration is None or duration == "never":
+        return math.inf
+    try:
+        return parse_seconds(duration)
+    except ValueError as error:
+        raise ValueError(f"{error}; for no limit, write never") from None
 
 
 def _at_least(field: str, least: str, given: str | float, parse: Callable[[str | float], float]) -> None:

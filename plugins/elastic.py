@@ -1,17 +1,17 @@
 """Starts minimums before extras, and releases a gang that stays below its minimum."""
 
+import math
+
 import msgspec
 
-from moorage.core.api import About, GangRelease, Order, hookimpl, parse_seconds
+from moorage.core.api import About, GangRelease, Order, hookimpl, parse_timeout
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
-    # None never releases.
     release_after: str | float | None = "1m"
 
     def __post_init__(self) -> None:
-        if self.release_after is not None:
-            parse_seconds(self.release_after)
+        parse_timeout(self.release_after)
 
 
 @hookimpl
@@ -26,4 +26,5 @@ def moorage_orders() -> list[Order]:
 
 @hookimpl
 def moorage_tactics(settings: Settings) -> list[GangRelease]:
-    return [] if settings.release_after is None else [GangRelease(after=parse_seconds(settings.release_after))]
+    after = parse_timeout(settings.release_after)
+    return [] if math.isinf(after) else [GangRelease(after=after)]

@@ -12,7 +12,7 @@ image:
 # The systems whose place Moorage takes, and those that it prepares jobs for: volcano, kai, yunikorn or kueue.
 serve: []
 delegate: []
-# The config file of `moorage run`. A change rolls the pods.
+# The config file of `moorage run`. A change rolls the pods. Helm may drop a null: for no time limit, write `never`.
 config: {}
 # Moorage places pods only on the nodes that match this, in kubectl's syntax.
 nodePool: ""

@@ -21,7 +21,7 @@ from moorage.core.api import (
     System,
     Voter,
     hookimpl,
-    parse_seconds,
+    parse_timeout,
 )
 from moorage.integrations.kai import filters, groups, queues, scoring, sharing, status
 from moorage.integrations.kai.keys import ASKING, SCHEDULER, TIER
@@ -33,7 +33,6 @@ from moorage.integrations.shared.priorities import PRIORITY_CLASS, PRIORITY_FIEL
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
     # Where KAI was installed.
     namespace: str = "kai-scheduler"
-    # None never evicts a stale gang.
     stale_after: str | float | None = "1m"
     max_moves: Annotated[int, msgspec.Meta(ge=0)] = 16
 
@@ -41,8 +40,7 @@ class Settings(msgspec.Struct, frozen=True, rename="camel"):
         self.conduct()
 
     def conduct(self) -> Conduct:
-        stale = float("inf") if self.stale_after is None else parse_seconds(self.stale_after)
-        return Conduct(release_after=stale, moves=self.max_moves)
+        return Conduct(release_after=parse_timeout(self.stale_after), moves=self.max_moves)
 
 
 @hookimpl

@@ -1,11 +1,12 @@
 """The parts of Kueue's Configuration that have a meaning here, under the names that it has for them."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
 import msgspec
 
-from moorage.core.api import Exchange, Readiness, parse_amount, parse_seconds
+from moorage.core.api import Exchange, Readiness, parse_amount, parse_timeout
 
 Strategy = Literal["LessThanOrEqualToFinalShare", "LessThanInitialShare"]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=2**31)]
@@ -55,21 +56,17 @@ class Settings(_Section, frozen=True):
     def __post_init__(self) -> None:
         self.exchange()
         if (readiness := self.readiness()) and min(readiness.timeout, readiness.recovery) < 1:
-            raise ValueError("waitForPodsReady: a timeout must be at least 1s; set the whole to null to wait for ever")
+            raise ValueError("waitForPodsReady: a timeout must be at least 1s; write never to wait for ever")
 
     def readiness(self) -> Readiness | None:
         if (wait := self.wait_for_pods_ready) is None:
             return None
-        recovery, again = (
-            wait.timeout if wait.recovery_timeout is None else wait.recovery_timeout,
-            wait.requeuing_strategy,
-        )
+        timeout, again = parse_timeout(wait.timeout), wait.requeuing_strategy
+        recovery = timeout if wait.recovery_timeout is None else parse_timeout(wait.recovery_timeout)
+        if math.isinf(min(timeout, recovery)):
+            return None
         return Readiness(
-            parse_seconds(wait.timeout),
-            parse_seconds(recovery),
-            again.backoff_base_seconds,
-            again.backoff_max_seconds,
-            again.backoff_limit_count,
+            timeout, recovery, again.backoff_base_seconds, again.backoff_max_seconds, again.backoff_limit_count
         )
 
     def exchange(self) -> Exchange:

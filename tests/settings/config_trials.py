@@ -200,7 +200,7 @@ TRIALS = {
         k.kueue_settings(waitForPodsReady=None),
     ),
     f"{READINESS}.timeout": requeuing_trial([(100, [100]), ("5m", [300])], backoffLimitCount=0),
-    f"{READINESS}.recoveryTimeout": Trial(deadline_after_losing_a_pod, [(UNSET, 1900), ("1m", 160)]),
+    f"{READINESS}.recoveryTimeout": Trial(deadline_after_losing_a_pod, [(UNSET, 1900), ("1m", 160), ("never", None)]),
     f"{READINESS}.requeuingStrategy.backoffBaseSeconds": requeuing_trial(
         [(UNSET, [100, 260, 480]), (10, [100, 210, 330])]
     ),

@@ -85,5 +85,6 @@ def _deadlines(dossier: Dossier) -> Iterator[Deadline]:
     if terms.readiness and not tenure.ready:
         fresh = tenure.ready_changed is None
         seconds = terms.readiness.timeout if fresh else terms.readiness.recovery
-        what = f"was not ready{'' if fresh else ' again'} within {format_seconds(seconds)}"
-        yield Deadline((tenure.ready_changed or tenure.since) + seconds, dossier.key, Ground.NOT_READY, what)
+        if seconds < math.inf:
+            what = f"was not ready{'' if fresh else ' again'} within {format_seconds(seconds)}"
+            yield Deadline((tenure.ready_changed or tenure.since) + seconds, dossier.key, Ground.NOT_READY, what)
