@@ -1,9 +1,12 @@
 """RayCluster, and RayJob and RayService, which each have one."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from moorage.core.api import JobKind, JobSpec, Manifest, Path, RoleSpec, dig
+from moorage.core.model.job import Outcome
+from moorage.core.paths import spelt
 from moorage.integrations.jobs.reading import child, count, field, items, kind, outcome, role, text
 
 # Labels: of a pod, with the name of its group; and of a job.
@@ -11,45 +14,72 @@ GROUP = "ray.io/group"
 PRIORITY_CLASS = "ray.io/priority-class-name"
 
 _VERSION = "ray.io/v1"
+_HEAD_GROUP = "headgroup"
 _SUBMITTER = ("spec", "submitterPodTemplate")
 
 
-def _read_cluster(job: Manifest, spec: Path = ("spec",), status: Path = ("status",)) -> JobSpec:
+def _read_cluster(
+    job: Manifest, spec: Path = ("spec",), status: Path = ("status",), other_roles: Collection[str] = ()
+) -> JobSpec:
     scaling = field(job, (*spec, "enableInTreeAutoscaling"), bool, False)
-    head = role(
-        job,
-        "head",
-        (*spec, "headGroupSpec", "template"),
-        labels={"ray.io/node-type": "head", GROUP: "headgroup"},
-    )
+    groups = _groups(job, spec)
+    names = _role_names(groups, taken={"head", *other_roles})
+    labels = {"ray.io/node-type": "head"} | ({} if _HEAD_GROUP in groups else {GROUP: _HEAD_GROUP})
+    head = role(job, "head", (*spec, "headGroupSpec", "template"), labels=labels)
     return JobSpec(
-        roles=[head, *_workers(job, spec, scaling=scaling)],
+        roles=[head, *(_workers(job, path, names[group], scaling=scaling) for group, path in groups.items())],
         priority_class=text(job, ("metadata", "labels", PRIORITY_CLASS)),
         ready=text(job, (*status, "state")) == "ready",
         objection="a cluster with enableInTreeAutoscaling would outgrow its quota" if scaling else "",
     )
 
 
-def _workers(job: Manifest, spec: Path, *, scaling: bool) -> Iterator[RoleSpec]:
-    for group in items(job, (*spec, "workerGroupSpecs")):
-        name, least = text(job, (*group, "groupName")), count(job, (*group, "minReplicas"), 0)
-        replicas = min(max(count(job, (*group, "replicas"), 0), least), count(job, (*group, "maxReplicas"), 2**31))
-        hosts = 0 if field(job, (*group, "suspend"), bool, False) else count(job, (*group, "numOfHosts"), 1)
-        # What an autoscaler adds must not become a part of the gang, or a full cluster would end the whole of it.
-        minimum = least if least or scaling else replicas
-        labels = {GROUP: name}
-        yield role(
-            job, name.lower(), (*group, "template"), labels=labels, count=replicas * hosts, minimum=minimum * hosts
-        )
+def _groups(job: Manifest, spec: Path) -> dict[str, Path]:
+    """Return the place of each worker group, by its name."""
+    groups: dict[str, Path] = {}
+    for path in items(job, (*spec, "workerGroupSpecs")):
+        if groups.setdefault(name := text(job, (*path, "groupName")), path) != path:
+            raise ValueError(f"{spelt(path)}.groupName: another group is named {name[:64]!r}")
+    return groups
+
+
+def _role_names(groups: Collection[str], taken: Collection[str]) -> dict[str, str]:
+    """Name each group's role: the group's name in lower case or, if that is taken, the same with a digest.
+
+    Admissions are recorded by role, so adding a group at the end must not rename the others.
+    """
+    names: dict[str, str] = {}
+    used = {"", *taken}
+    for group in groups:
+        if (name := group.lower()) in used:
+            name = f"{name[:48] or 'workers'}-{hashlib.sha256(group.encode()).hexdigest()[:8]}"
+        names[group] = name
+        used.add(name)
+    return names
+
+
+def _workers(job: Manifest, group: Path, name: str, *, scaling: bool) -> RoleSpec:
+    label, least = text(job, (*group, "groupName")), count(job, (*group, "minReplicas"), 0)
+    replicas = min(max(count(job, (*group, "replicas"), 0), least), count(job, (*group, "maxReplicas"), 2**31))
+    hosts = 0 if field(job, (*group, "suspend"), bool, False) else count(job, (*group, "numOfHosts"), 1)
+    # KubeRay calls a cluster ready only with all its replicas. What an autoscaler adds is no part of the gang.
+    minimum = (least if scaling else replicas) * hosts
+    if label == _HEAD_GROUP:
+        # KubeRay counts the head, which has that label too, as one of the group.
+        minimum = max(minimum - 1, 0)
+    return role(job, name, (*group, "template"), labels={GROUP: label}, count=replicas * hosts, minimum=minimum)
 
 
 def _read_job(job: Manifest) -> JobSpec:
-    ended = outcome({text(job, ("status", "jobDeploymentStatus"))}, "Complete")
+    state = text(job, ("status", "jobDeploymentStatus"))
+    ended: Outcome = "Failed" if state == "ValidationFailed" else outcome({state}, "Complete")
     submits = text(job, ("spec", "submissionMode")) in ("", "K8sJobMode")
     if dig(job, ("spec", "clusterSelector")):
         roles = [replace(_submitter(job), later=False)] if submits else []
         return JobSpec(roles=roles, outcome=ended, suspendable=False)
-    cluster = _read_cluster(job, ("spec", "rayClusterSpec"), ("status", "rayClusterStatus"))
+    cluster = _read_cluster(
+        job, ("spec", "rayClusterSpec"), ("status", "rayClusterStatus"), ["submitter"] if submits else []
+    )
     head, *workers = cluster.roles
     lasting = not field(job, ("spec", "shutdownAfterJobFinishes"), bool, False)
     return replace(
