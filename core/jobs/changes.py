@@ -140,7 +140,7 @@ def _admission(job: Manifest, kind: JobKind, grants: Sequence[Grant]) -> Iterato
     granted = {grant.role: grant for grant in grants}
     for role in read_job(kind, job).roles:
         if role.path and (grant := granted.get(role.name)) and (grant.node_labels or grant.tolerations):
-            if dig(job, role.path) is None:
+            if dig(job, role.path) is None and role.path[-1] == "spec":
                 # Its operator would have made the template up, and it is written out to have somewhere to put these.
                 template = copy.deepcopy(dict(role.template))
                 for path, value in _confinement(template, ("spec",), grant):

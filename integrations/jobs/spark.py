@@ -1,14 +1,14 @@
 """Makes a Spark driver and its executors one workload, and holds room for the executors as the driver starts."""
 
-import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from moorage.core.api import (
     About,
+    Grant,
     Job,
     JobKind,
     JobSpec,
@@ -22,14 +22,16 @@ from moorage.core.api import (
     hookimpl,
     parse_amount,
 )
-from moorage.integrations.jobs.reading import count, field, kind, outcome, text
+from moorage.integrations.jobs.reading import count, field, items, kind, outcome, text
+from moorage.integrations.jobs.spark_conf import SparkConf
 
-_APPLICATION, _ROLE = "spark-app-selector", "spark-role"
+APPLICATION = kind("sparkoperator.k8s.io/v1beta2", "SparkApplication")
+
+_APP_SELECTOR, _ROLE = "spark-app-selector", "spark-role"
 _EXECUTORS, _REQUESTS = "moorage.dev/spark-executors", "moorage.dev/spark-executor-requests"
-_LEAST_OVERHEAD_MIB = 384
-_MIB = {"k": 1 / 1024, "": 1, "m": 1, "g": 1024, "t": 1024**2}
-# Those that the operator has under the names that a pod has them.
-_POD_FIELDS = ("nodeSelector", "tolerations", "affinity", "schedulerName", "priorityClassName", "initContainers")
+_SHARED_SELECTOR = ("spec", "nodeSelector")
+# The operator adds a role's own to those of its template.
+_APPENDED = ("tolerations", "initContainers")
 
 
 @hookimpl
@@ -40,54 +42,106 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_jobs() -> list[JobKind | PodJobKind]:
-    application = kind("sparkoperator.k8s.io/v1beta2", "SparkApplication")
     return [
-        JobKind(application, _read_application, label="sparkoperator.k8s.io/app-name", suspend=("spec", "suspend")),
-        PodJobKind(name="Spark", label=_APPLICATION, name_of=lambda pod: pod.labels[_APPLICATION], read=_read_pods),
+        JobKind(
+            APPLICATION,
+            _read_application,
+            label="sparkoperator.k8s.io/app-name",
+            suspend=("spec", "suspend"),
+            adjust=_move_node_selector,
+        ),
+        PodJobKind(name="Spark", label=_APP_SELECTOR, name_of=lambda pod: pod.labels[_APP_SELECTOR], read=_read_pods),
     ]
 
 
 def _read_application(job: Manifest) -> JobSpec:
-    allocation = ("spec", "dynamicAllocation")
-    executors = least = count(job, ("spec", "executor", "instances"), 1)
-    if dynamic := field(job, (*allocation, "enabled"), bool, False):
-        least = count(job, (*allocation, "minExecutors"), 1)
-        executors = max(executors, least, count(job, (*allocation, "initialExecutors"), 0))
-    state = text(job, ("status", "applicationState", "state"))
+    conf, state = SparkConf(job), text(job, ("status", "applicationState", "state"))
+    executors, least = conf.executors()
     return JobSpec(
-        roles=[_role(job, "driver", leads=True), _role(job, "executor", count=executors, minimum=least, later=True)],
+        roles=[
+            _role(job, conf, "driver", leads=True),
+            _role(job, conf, "executor", count=executors, minimum=least, later=True),
+        ],
         outcome=outcome({state}, "COMPLETED", "FAILED"),
         ready=state == "RUNNING",
-        objection="an application with dynamicAllocation would outgrow its quota" if dynamic else "",
+        objection="an application with dynamicAllocation would outgrow its quota" if conf.is_dynamic else "",
     )
 
 
-def _role(job: Manifest, name: str, **fields: Any) -> RoleSpec:
-    path = ("spec", name)
-    own = field(job, path, dict[str, Any], dict[str, Any]())
-    memory = _mebibytes(job, (*path, "memory")) or 1024
-    usual = "0.4" if text(job, ("spec", "type")) in ("Python", "R") else "0.1"
-    factor = float(text(job, ("spec", "memoryOverheadFactor")) or usual)
-    overhead = _mebibytes(job, (*path, "memoryOverhead")) or max(int(memory * factor), _LEAST_OVERHEAD_MIB)
-    requests = {"cpu": own.get("coreRequest") or count(job, (*path, "cores"), 1), "memory": f"{memory + overhead}Mi"}
-    if device := text(job, (*path, "gpu", "name")):
-        requests[device] = count(job, (*path, "gpu", "quantity"), 0)
-    main = {"name": f"spark-kubernetes-{name}", "resources": {"requests": requests}}
-    spec = {**(dig(own, ("template", "spec")) or {}), **{key: own[key] for key in _POD_FIELDS if key in own}}
-    spec["containers"] = [main, *own.get("sidecars", ())]
-    spec["nodeSelector"] = {**(dig(job, ("spec", "nodeSelector")) or {}), **spec.get("nodeSelector", {})}
-    template = {"metadata": {key: own[key] for key in ("labels", "annotations") if key in own}, "spec": spec}
-    return RoleSpec(name=name, template=template, path=path, labels={_ROLE: name}, **fields)
+def _role(job: Manifest, conf: SparkConf, name: str, **fields: Any) -> RoleSpec:
+    """Build the pod in the order that it is built: the role's template, then Spark, then the operator's webhook."""
+    path, template = ("spec", name), ("spec", name, "template")
+    spec = {
+        **_mapping(job, (*template, "spec")),
+        **{key: value for key in ("affinity", "priorityClassName") if (value := dig(job, (*path, key)))},
+        **{key: _list(job, (*template, "spec", key)) + _list(job, (*path, key)) for key in _APPENDED},
+        "containers": _containers(job, conf, name),
+        "nodeSelector": {
+            **_mapping(job, (*template, "spec", "nodeSelector")),
+            **conf.under("spark.kubernetes.node.selector."),
+            **conf.under(f"spark.kubernetes.{name}.node.selector."),
+            **_mapping(job, (*path, "nodeSelector")),
+        },
+        "schedulerName": text(job, ("spec", "batchScheduler"))
+        or text(job, (*path, "schedulerName"))
+        or conf.text(f"spark.kubernetes.{name}.scheduler.name")
+        or conf.text("spark.kubernetes.scheduler.name")
+        or text(job, (*template, "spec", "schedulerName")),
+    }
+    metadata = {
+        keys: {
+            **_mapping(job, (*template, "metadata", keys)),
+            **conf.under(f"spark.kubernetes.{name}.{keys.removesuffix('s')}."),
+            **_mapping(job, (*path, keys)),
+        }
+        for keys in ("labels", "annotations")
+    }
+    pod = {"metadata": _without_empty(metadata), "spec": _without_empty(spec)}
+    return RoleSpec(name=name, template=pod, path=path, labels={_ROLE: name}, **fields)
 
 
-def _mebibytes(job: Manifest, path: Path) -> int:
-    if not (size := text(job, path)):
-        return 0
-    if (match := re.fullmatch(r"([0-9]{1,15})(?:([kmgt])b?)?", size.strip().lower())) is None:
-        raise ValueError(
-            f"{'.'.join(map(str, path))}: {size[:64]!r} is not a size as Spark takes it, such as 512m or 4g"
-        )
-    return math.ceil(int(match[1]) * _MIB[match[2] or ""])
+def _containers(job: Manifest, conf: SparkConf, role: str) -> list[dict[str, Any]]:
+    """Spark's own is the template's container of the usual name, or else its first."""
+    path, name = ("spec", role), f"spark-kubernetes-{role}"
+    places = sorted(
+        items(job, (*path, "template", "spec", "containers")), key=lambda at: text(job, (*at, "name")) != name
+    )
+    main: dict[str, Any] = _mapping(job, places[0]) if places else {"name": name}
+    requests, limits = (
+        _mapping(job, (*places[0], "resources", key)) if places else {} for key in ("requests", "limits")
+    )
+    requests |= conf.requests(role)
+    if (device := text(job, (*path, "gpu", "name"))) and (quantity := count(job, (*path, "gpu", "quantity"), 0)):
+        requests[device] = quantity
+    # A limit counts only where it stands in for a request.
+    main["resources"] = {"requests": limits | requests}
+    return [main, *(dig(job, at) for at in places[1:]), *_list(job, (*path, "sidecars"))]
+
+
+def _move_node_selector(job: Manifest, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
+    """Move `spec.nodeSelector` into the roles, since the operator refuses an application that has one in both."""
+    if dig(job, _SHARED_SELECTOR) is None or not any(grant.node_labels for grant in grants):
+        return
+    conf, shared = SparkConf(job), _mapping(job, _SHARED_SELECTOR)
+    flavors = {grant.role: grant.node_labels for grant in grants}
+    yield _SHARED_SELECTOR, None
+    for role in ("driver", "executor"):
+        overridden = conf.under(f"spark.kubernetes.{role}.node.selector.")
+        moved = {key: value for key, value in shared.items() if key not in overridden}
+        path = ("spec", role, "nodeSelector")
+        yield path, {**moved, **_mapping(job, path), **flavors.get(role, {})} or None
+
+
+def _mapping(job: Manifest, path: Path) -> dict[str, Any]:
+    return dict(field(job, path, dict[str, Any], dict[str, Any]()))
+
+
+def _list(job: Manifest, path: Path) -> list[Any]:
+    return [dig(job, each) for each in items(job, path)]
+
+
+def _without_empty(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value not in ("", [], {})}
 
 
 def _read_pods(pods: Collection[Pod]) -> Job:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from moorage.core.api import Companion, Field, JobInfo, Kind, Lookup, Object, Phase, Resources, Role, Terms
 from moorage.core.model.quantity import quantities
 from moorage.core.model.resources import add
-from moorage.integrations.jobs import kubeflow, ray
+from moorage.integrations.jobs import kubeflow, spark
 from moorage.integrations.shared.delegation import digest, gang_of, requests_of
 from moorage.integrations.volcano.delegate.asked import (
     KUBEFLOW_QUEUE,
@@ -25,11 +25,11 @@ POD_GROUP: Kind[None] = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgr
 _WRITTEN = "moorage.dev/written"
 _VOLCANOS = ("volcano.sh/", "scheduling.volcano.sh/")
 _MIN_RESOURCES = "spec.minResources"
-_AUTOSCALING = {"RayCluster": "spec.enableInTreeAutoscaling", "RayJob": "spec.rayClusterSpec.enableInTreeAutoscaling"}
+_BATCH_SCHEDULER = "spec.batchScheduler"
 FIELDS = [
+    Field(spark.APPLICATION, _BATCH_SCHEDULER),
     Field(POD_GROUP, _MIN_RESOURCES),
     *(Field(each.kind, KUBEFLOW_QUEUE) for each in kubeflow.KINDS),
-    *(Field(each.kind, _AUTOSCALING[each.name]) for each in ray.KINDS if each.name in _AUTOSCALING),
 ]
 
 
@@ -44,6 +44,9 @@ def translate(source: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
 def _asks(source: Object[Any]) -> bool:
     # A job that has no object, and so no API group, has pods that the webhook is never sent.
     if source.job is None or "." not in source.kind:
+        return False
+    if source.extra.get(_BATCH_SCHEDULER) and QUEUE_LABEL not in source.labels:
+        # Spark's operator then makes the group, from options that we do not read.
         return False
     if source.job.roles:
         return any(role.template.scheduler == SCHEDULER for role in source.job.roles)
@@ -129,7 +132,4 @@ def _gang(info: JobInfo) -> list[tuple[Role, int]]:
     source, minimum = info.source, info.terms.minimum
     if stated := source.annotations.get(MIN_MEMBER):
         minimum = stated_number(MIN_MEMBER, stated)
-    elif minimum is None and (path := _AUTOSCALING.get(source.owners[0].kind)) and not source.extra.get(path):
-        # As KubeRay has it, a cluster that does not scale itself needs all its replicas.
-        minimum = sum(role.count for role in info.job.roles)
     return gang_of(info.job, minimum, SCHEDULER)
