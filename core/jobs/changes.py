@@ -11,11 +11,12 @@ from typing import Any
 import msgspec
 
 from moorage.core.decode.job import read_job
+from moorage.core.errors import FieldError
 from moorage.core.extensions.jobs import JobKind, Manifest, Path
 from moorage.core.jobs.undo import Undo, digest, undo_of
 from moorage.core.model.job import ENDED, RELEASED, REQUEUED, UNDO
 from moorage.core.model.tenure import Grant
-from moorage.core.paths import dig, plant
+from moorage.core.paths import dig, plant, spelt
 
 _ANNOTATIONS = ("metadata", "annotations")
 
@@ -93,6 +94,9 @@ def start(job: dict[str, Any], kind: JobKind, grants: Sequence[Grant], shrinkabl
         if fields and kind.through:
             # Its operator passes the changes on to a job that takes them only while it is suspended.
             return Changed.OBJECT
+    elif kind.through and undo.fields and all(dig(job, path) == before for path, before, _ in undo.fields):
+        paths = ", ".join(spelt(path) for path, _, _ in undo.fields)
+        raise FieldError("", f"it stays suspended, since the API server did not keep its flavor in any of {paths}")
     plant(job, (*_ANNOTATIONS, RELEASED), None)
     plant(job, kind.suspend, False)
     return Changed.OBJECT

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from moorage.core.events import Evict
 from moorage.core.extensions.jobs import JobKind, Phase
 from moorage.core.jobs.changes import Change, end, hand_over, requeue, resume, start, stop
@@ -35,7 +37,9 @@ def due_edit(dossier: Dossier) -> Edit | None:
         return None
     tenure = dossier.tenure
     if dossier.phase is Phase.ADMITTED and tenure and (job.suspended or job.edited not in ("", digest(tenure.grants))):
-        change = partial(start, kind=kind, grants=tenure.grants, shrinkable=terms.least)
+        change = partial(
+            start, kind=kind, grants=_grants_to_write(dossier, kind, tenure.grants), shrinkable=terms.least
+        )
         return None if halt_of(dossier) else Edit("Started", f"admitted to queue {tenure.queue}", change)
     if dossier.phase is Phase.STOPPING and (job.edited or not job.suspended):
         why = tenure.stop.message if tenure and tenure.stop else f"it is not admitted to queue {terms.queue}"
@@ -53,6 +57,17 @@ def due_edit(dossier: Dossier) -> Edit | None:
     if REQUEUED in source.annotations and not (job.suspended and there) and not is_left_to_other_shards(job):
         return Edit("Requeued", "its pods have gone, and new ones wait for room", partial(resume, kind=kind))
     return None
+
+
+def _grants_to_write(dossier: Dossier, kind: JobKind, grants: tuple[Grant, ...]) -> tuple[Grant, ...]:
+    """Tolerations that are passed on to another job replace that one's own, so they must include them."""
+    own = {role.name: role.template.tolerations for role in dossier.charter.job.roles if kind.through}
+    return tuple(
+        replace(grant, tolerations=tuple(dict.fromkeys(own.get(grant.role, ()) + grant.tolerations)))
+        if grant.tolerations
+        else grant
+        for grant in grants
+    )
 
 
 def due_with_eviction(dossier: Dossier, evict: Evict, time: float) -> Edit | None:

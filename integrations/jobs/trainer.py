@@ -11,18 +11,29 @@ from moorage.integrations.jobs.batch import JOB_SET
 from moorage.integrations.jobs.reading import child, conditions, count, items, kind, outcome, text
 
 
-def _patch_runtime(job: Manifest, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
-    patches = []
+def _override_runtime(job: Manifest, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
+    """Give each role its flavors' node labels and tolerations, in the field of every release of Trainer.
+
+    Releases 2.0, 2.1 and 2.2 each have another under one API version, and the API server keeps only the one it serves.
+    """
+    specs: dict[str, dict[str, Any]] = {}
     for grant in (grant for grant in grants if grant.node_labels or grant.tolerations):
-        fields = {"nodeSelector": dict(grant.node_labels), "tolerations": msgspec.to_builtins(grant.tolerations)}
-        spec = {name: value for name, value in fields.items() if value}
-        patches.append({"name": grant.role, "template": {"spec": {"template": {"spec": spec}}}})
-    if patches:
-        ours = {
-            "manager": "moorage.dev/admission",
-            "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": patches}}},
-        }
-        yield ("spec", "runtimePatches"), [*(dig(job, ("spec", "runtimePatches")) or ()), ours]
+        fields = {"nodeSelector": dict(grant.node_labels), "tolerations": list(msgspec.to_builtins(grant.tolerations))}
+        specs[grant.role] = {name: value for name, value in fields.items() if value}
+    if not specs:
+        return
+    jobs = [{"name": role, "template": {"spec": {"template": {"spec": spec}}}} for role, spec in specs.items()]
+    patch = {
+        "manager": "moorage.dev/admission",
+        "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": jobs}}},
+    }
+    overrides: dict[str, list[Any]] = {
+        "runtimePatches": [patch],
+        "podTemplateOverrides": [{"targetJobs": [{"name": role}], "spec": spec} for role, spec in specs.items()],
+        "podSpecOverrides": [{"targetJobs": [{"name": role}], **spec} for role, spec in specs.items()],
+    }
+    for name, ours in overrides.items():
+        yield ("spec", name), [*(dig(job, ("spec", name)) or ()), *ours]
 
 
 def _render(job: Manifest, runtimes: Sequence[Manifest]) -> Manifest:
@@ -53,7 +64,7 @@ KINDS = [
         lambda job: JobSpec(outcome=outcome(conditions(job), "Complete")),
         suspend=("spec", "suspend"),
         through=JOB_SET,
-        adjust=_patch_runtime,
+        adjust=_override_runtime,
         spawn=_render,
         draws_on=("ClusterTrainingRuntime.trainer.kubeflow.org", "TrainingRuntime.trainer.kubeflow.org"),
     ),
