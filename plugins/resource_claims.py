@@ -17,5 +17,6 @@ def _refuse(pod: Pod, view: View) -> Cause:
     names = ", ".join(pod.resource_claims)
     return Cause(
         "ResourceClaimsUnsupported",
-        f"Moorage does not allocate dynamic resource claims ({names}); ask for the devices in resources.limits instead",
+        f"Moorage does not allocate dynamic resource claims ({names}). If a device plugin offers the devices, ask for"
+        " them in resources.limits instead; if only a DRA driver does, give the pod to default-scheduler",
     )

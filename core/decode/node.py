@@ -15,6 +15,7 @@ class Spec(Wire):
 class Status(Wire):
     allocatable: Quantities | None = None
     capacity: Quantities = {}
+    declared_features: tuple[str, ...] = ()
 
 
 class WireNode(Headed):
@@ -37,5 +38,6 @@ def decode_node(raw: bytes | msgspec.Raw) -> tuple[Node, str]:
         allocatable={name: min(amount, LARGEST_AMOUNT) for name, amount in whole_units(offered).items()},
         taints=wire.spec.taints,
         unschedulable=wire.spec.unschedulable,
+        features=wire.status.declared_features,
     )
     return node, wire.metadata.resource_version

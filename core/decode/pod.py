@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from moorage.core.decode.bounds import check_placement
 from moorage.core.decode.constraints import Affinity, Spread
+from moorage.core.decode.features import needed_features
 from moorage.core.decode.gpus import MODELS, gpu_share, of_models, reported_device
 from moorage.core.decode.metadata import Headed, Metadata, Wire
 from moorage.core.decode.sizing import SizedSpec, Status, size_pod
@@ -35,6 +36,10 @@ class Volume(Wire):
     ephemeral: Wire | None = None
 
 
+class SchedulingGroup(Wire):
+    pod_group_name: str = ""
+
+
 class Spec(SizedSpec):
     scheduler_name: str = ""
     node_name: str = ""
@@ -47,8 +52,12 @@ class Spec(SizedSpec):
     affinity: Affinity = msgspec.field(default_factory=Affinity)
     topology_spread_constraints: tuple[Spread, ...] = ()
     host_network: bool = False
+    host_users: bool = True
     volumes: tuple[Volume, ...] = ()
     resource_claims: tuple[Named, ...] = ()
+    # The second is the first's forerunner, in Kubernetes 1.35.
+    scheduling_group: SchedulingGroup | None = None
+    workload_ref: Named | None = None
 
 
 class WirePod(Headed):
@@ -98,6 +107,10 @@ def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
         host_ports=ports,
         volume_claims=tuple(_volume_claims(metadata.name, spec)),
         resource_claims=tuple(claim.name for claim in spec.resource_claims),
+        node_features=needed_features(
+            spec.init_containers + spec.containers, host_network=spec.host_network, host_users=spec.host_users
+        ),
+        scheduling_group=_scheduling_group(spec),
     )
     if metadata.namespace == RESERVATIONS and RESERVED_SLOT in metadata.labels:
         # Its GPU is counted through the pods that share it, so that evicting those frees it.
@@ -171,6 +184,12 @@ def _end_of_grace(deletion_timestamp: str) -> float:
     except ValueError:
         # A grace period has no upper bound, so this can lie past the year 9999.
         return END_OF_TIME
+
+
+def _scheduling_group(spec: Spec) -> str:
+    if spec.scheduling_group:
+        return spec.scheduling_group.pod_group_name
+    return spec.workload_ref.name if spec.workload_ref else ""
 
 
 def _host_ports(spec: Spec) -> Iterator[HostPort]:

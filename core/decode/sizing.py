@@ -25,11 +25,16 @@ class Port(Wire):
     host_ip: str = msgspec.field(default="", name="hostIP")
 
 
+class RestartRule(Wire):
+    action: str = ""
+
+
 class Container(Wire):
     name: str = ""
     resources: Requirements | None = None
     ports: tuple[Port, ...] = ()
     restart_policy: str = ""
+    restart_policy_rules: tuple[RestartRule, ...] = ()
 
     @property
     def is_sidecar(self) -> bool:
@@ -64,6 +69,9 @@ class Status(Wire):
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
+    # Those of the whole pod.
+    resources: Requirements | None = None
+    allocated_resources: Quantities = {}
 
     def condition(self, name: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == name), None)
@@ -73,7 +81,9 @@ def size_pod(spec: SizedSpec, status: Status) -> Resources:
     """Return the room that a pod takes on a node. It applies the API server's defaults, so a template can be sized."""
     total = _containers_request(spec, status)
     if spec.resources:
-        total = {**total, **_pod_level_request(spec.resources, spec)}
+        declared = _pod_level_request(spec.resources, spec)
+        held = _during_resize(status, "status", declared, status) if status.resources else declared
+        total = {**total, **{name: held.get(name, amount) for name, amount in declared.items()}}
     if spec.overhead:
         total = add(total, thousandths(spec.overhead, "spec.overhead"))
     requests = whole_units(total)
@@ -99,7 +109,7 @@ def _containers_request(spec: SizedSpec, status: Status) -> Resources:
                     starting[name] = max(starting.get(name, 0), running.get(name, 0) + amount)
                 continue
             if container.name in seen:
-                request = _during_resize(seen[container.name], request, status)
+                request = _during_resize(seen[container.name], "status.containerStatuses[]", request, status)
             for name, amount in request.items():
                 running[name] = running.get(name, 0) + amount
     return larger(running, starting) if starting else running
@@ -112,10 +122,11 @@ def _declared(container: Container, field: str) -> Resources:
     return {**limits, **thousandths(container.resources.requests, f"{field}.requests")}
 
 
-def _during_resize(seen: ContainerStatus, declared: Resources, status: Status) -> Resources:
+def _during_resize(seen: ContainerStatus | Status, field: str, declared: Resources, status: Status) -> Resources:
+    """Return the most that a container or a pod has, was allotted or will get, which is what the kubelet counts."""
     assert seen.resources is not None
-    actual = thousandths(seen.resources.requests, "status.containerStatuses[].resources.requests")
-    held = larger(actual, thousandths(seen.allocated_resources, "status.containerStatuses[].allocatedResources"))
+    actual = thousandths(seen.resources.requests, f"{field}.resources.requests")
+    held = larger(actual, thousandths(seen.allocated_resources, f"{field}.allocatedResources"))
     resize = status.condition("PodResizePending")
     return held if resize and resize.reason == "Infeasible" else larger(held, declared)
 

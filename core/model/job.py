@@ -17,7 +17,7 @@ RELEASED = "moorage.dev/released"
 
 _OF_A_TEMPLATE = (
     *("namespace", "labels", "annotations", "scheduler", "priority", "requests", "tolerations", "node_terms"),
-    *("node_preferences", "affinity", "spread", "host_ports", "never_preempts"),
+    *("node_preferences", "affinity", "spread", "host_ports", "never_preempts", "node_features"),
 )
 
 Outcome = Literal["", "Succeeded", "Failed"]

@@ -35,6 +35,8 @@ class Node(Meta, frozen=True, kw_only=True, tag="Node"):
     allocatable: Resources = NOTHING
     taints: tuple[Taint, ...] = ()
     unschedulable: bool = False
+    # Its `status.declaredFeatures`.
+    features: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         seal(self, "labels", "annotations", "extra", "allocatable")

@@ -145,6 +145,10 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     held: bool = False
     # Not created yet: it stands for a pod that its job will have.
     expected: bool = False
+    # What its node must declare.
+    node_features: tuple[str, ...] = ()
+    # The name of the PodGroup or Workload of Kubernetes' own gang API, which is only warned about.
+    scheduling_group: str = ""
 
     def __post_init__(self) -> None:
         # A copy's are sealed already.

@@ -20,6 +20,12 @@ def resizing(actual, allocated, reason):
     return POD_.requests(cpu=3).on("n").merge({"status": status})
 
 
+def resizing_whole(actual, allocated, reason):
+    status = {"resources": {"requests": {"cpu": actual, "memory": 9}}, "allocatedResources": {"cpu": allocated}}
+    status["conditions"] = [{"type": "PodResizePending", "reason": reason}]
+    return spec(POD_.requests(memory=1), resources={"requests": {"cpu": 3}}).on("n").merge({"status": status})
+
+
 SIZES = {
     "nothing": (POD_, {}),
     "containers add up": (POD_.requests(cpu=1).container(cpu="500m", memory=1), {"cpu": 1500, "memory": 1}),
@@ -52,6 +58,9 @@ SIZES = {
     "a resize counts the largest": (resizing(1, 4, "Deferred"), {"cpu": 4000}),
     "a deferred resize counts its spec": (resizing(1, 2, "Deferred"), {"cpu": 3000}),
     "an infeasible one does not": (resizing(1, 2, "Infeasible"), {"cpu": 2000}),
+    "a pod that shrinks counts what it has": (resizing_whole(6, 3, ""), {"cpu": 6000, "memory": 1}),
+    "a pod that grows counts its spec": (resizing_whole(1, 2, "Deferred"), {"cpu": 3000, "memory": 1}),
+    "unless that is infeasible": (resizing_whole(1, 2, "Infeasible"), {"cpu": 2000, "memory": 1}),
 }
 
 
