@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from moorage.core.extensions.jobs import JobKind, JobSpec, Manifest, Path
+from moorage.core.extensions.jobs import JobKind, JobSpec, Lookup, Manifest, Path
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.terms import Terms
 from moorage.core.paths import dig, plant
@@ -77,6 +77,8 @@ class DelegatedJob(NamedTuple):
     terms: Terms
     # Each role's pod template. There are none where its pods are workloads of their own, as a Deployment's are.
     templates: Mapping[str, Manifest]
+    # Finds those objects of the delegate's `reads` that translators looked up by name for this job.
+    lookup: Lookup | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +90,8 @@ class Delegate:
     decorate: Callable[[dict[str, Any], str, DelegatedJob], None]
     # A pod that has a value at each of these, such as annotations of its operator's, is left alone.
     prepared: tuple[Path, ...]
+    # Kinds other than jobs, of which the webhook reads what a translator looks up by name in the job's namespace.
+    reads: tuple[Kind[Any], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,6 @@ from moorage.core.jobs.charter import Charter, charter_of
 from moorage.core.jobs.claims import Claim, Heritage, JobId, claim_of, is_part_of_a_job
 from moorage.core.jobs.crew import Crew
 from moorage.core.jobs.drafting import dossier_of
-from moorage.core.model.meta import kind_id
 from moorage.core.model.objects import POD, Kind, Object
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.terms import Terms
@@ -58,25 +57,42 @@ class Family:
         # By kind's id and name, the nearest first.
         self._found: dict[tuple[str, str], tuple[Object[Any], Manifest]] = {}
         self._charter: Charter | None = None
+        # The kind that was last wanted, and whether that is a job of the pod's and not one that a translator looks up.
+        self._wanted: Kind[Any] = POD
+        self._is_own = True
+        delegate = policy.delegates.get(self._pod.scheduler)
+        self._other_kinds = {kind.id for kind in (delegate.reads if delegate else ())}
 
     def wanted(self) -> Wanted | None:
         claim = claim_of(self._pod, self._policy, Lookup(self._state.objects))
         self._charter = self._charter_by(claim) if claim else None
         reads = {read for each in (claim, self._charter) if each for read in each.reads}
-        for kind, key in sorted(reads - self._asked):
-            if kind in self._policy.job_kinds:
+        # The delegate's own kinds go first, since what they say may spare the reading of other jobs.
+        for kind, key in sorted(reads - self._asked, key=lambda read: (read[0] not in self._other_kinds, read)):
+            if kind in self._policy.job_kinds or kind in self._other_kinds:
                 self._asked.add((kind, key))
-                return Wanted(self._policy.job_kinds[kind].kind, key.partition("/")[2])
+                self._wanted, self._is_own = self._policy.kinds[kind], self._is_of_the_pod(kind, key, claim)
+                return Wanted(self._wanted, key.partition("/")[2])
         return None
 
     def add(self, manifest: Manifest | None) -> None:
-        if manifest is not None:
-            kind = self._policy.job_kinds[kind_id(manifest["apiVersion"], manifest["kind"])].kind
-            try:
-                found = _decoded(manifest, kind, self._policy)
-            except FieldError as error:
-                raise FieldError(f"{kind.name} {manifest['metadata']['name']} cannot be read", str(error)) from None
-            self._state, self._found[kind.id, found.name] = _having(self._state, found), (found, manifest)
+        """Take what was last wanted. Only the pod's own jobs must be readable."""
+        if manifest is None:
+            return
+        try:
+            found = _decoded(manifest, self._wanted, self._policy)
+        except FieldError as error:
+            if not self._is_own:
+                return
+            raise FieldError(f"{self._wanted.name} {manifest['metadata']['name']} cannot be read", str(error)) from None
+        self._state = _having(self._state, found)
+        if self._is_own:
+            self._found[found.kind, found.name] = (found, manifest)
+
+    def _is_of_the_pod(self, kind: str, key: str, claim: Claim | None) -> bool:
+        job = self._charter.kind if self._charter else None
+        through = job.through.id if isinstance(job, JobKind) and job.through else ""
+        return kind in self._policy.job_kinds and (kind == through or bool(claim and (kind, key) in claim.reads))
 
     def job(self) -> tuple[str, DelegatedJob] | None:
         """Return the pod's role and its job, or None if that has gone."""
@@ -84,7 +100,8 @@ class Family:
             maker = self._policy.job_kinds[kind.through.id] if kind.through else kind
             found = self._found.get((maker.kind.id, charter.id.name))
             templates = {role.name: role.template for role in read_job(maker, found[1]).roles} if found else {}
-            return charter.job.role_of(self._pod), DelegatedJob(charter.source, charter.terms, templates)
+            job = DelegatedJob(charter.source, charter.terms, templates, Lookup(self._state.objects))
+            return charter.job.role_of(self._pod), job
         line = [found for found, _ in self._found.values()]
         return ("", DelegatedJob(replace(Heritage.of(line).below(line[0]), job=None), Terms(), {})) if line else None
 

@@ -6,7 +6,8 @@ from moorage.core.api import About, Delegate, DelegatedJob, Field, JobProjector,
 from moorage.integrations.jobs import ray
 from moorage.integrations.shared import routing
 from moorage.integrations.shared.delegation import ANNOTATIONS, LABELS, give, roles_of, task_name
-from moorage.integrations.volcano.delegate.asked import asked_queue, asked_topology, named_group, our_name
+from moorage.integrations.volcano.delegate.asked import asked_queue, asked_topology, named_group
+from moorage.integrations.volcano.delegate.naming import POD_GROUP, our_name
 from moorage.integrations.volcano.delegate.pod_group import FIELDS, project, translate
 from moorage.integrations.volcano.keys import (
     ASKING,
@@ -48,7 +49,9 @@ def moorage_projectors() -> list[JobProjector]:
 
 @hookimpl
 def moorage_webhooks() -> list[Mutator | Delegate]:
-    delegate = Delegate(scheduler=SCHEDULER, decorate=_decorate, prepared=((*ANNOTATIONS, GROUP_NAME),))
+    delegate = Delegate(
+        scheduler=SCHEDULER, decorate=_decorate, prepared=((*ANNOTATIONS, GROUP_NAME),), reads=(POD_GROUP,)
+    )
     return [*routing.mutators(SCHEDULER, ASKING, TIER), delegate]
 
 
@@ -58,7 +61,7 @@ def _decorate(pod: dict[str, Any], role: str, job: DelegatedJob) -> None:
     # What a job makes as it goes, such as Ray's pod that cleans Redis, could never make up its gang.
     if not source.terminating and (job.terms.delegate == SCHEDULER or named_group(source)):
         task = next((task_name(source, each) for each in roles_of(source) if each.name == role), "")
-        give(pod, ANNOTATIONS, {GROUP_NAME: named_group(source) or our_name(source), TASK: task})
+        give(pod, ANNOTATIONS, {GROUP_NAME: named_group(source) or our_name(source, job.lookup), TASK: task})
         return
     # Volcano's controller makes a group for such a pod, from these.
     topology = asked_topology(source) or {}

@@ -5,8 +5,8 @@ from typing import Any
 
 from moorage.core.api import Job, Object
 from moorage.core.errors import FieldError
-from moorage.integrations.jobs import kubeflow, ray
-from moorage.integrations.shared.delegation import first_of, roles_of, with_digest
+from moorage.integrations.jobs import ray
+from moorage.integrations.shared.delegation import first_of, roles_of
 from moorage.integrations.volcano.keys import (
     GROUP_NAME,
     HIGHEST_TIER,
@@ -23,16 +23,6 @@ KUBEFLOW_QUEUE = "spec.runPolicy.schedulingPolicy.queue"
 
 def named_group(source: Object[Any]) -> str:
     return first_of([GROUP_NAME], source.annotations, *(role.template.annotations for role in roles_of(source)))
-
-
-def our_name(source: Object[Any]) -> str:
-    """It is the one that the job's operator would give, so that whoever comes second finds the other's group."""
-    kind, _, api_group = source.kind.partition(".")
-    if any(source.kind == each.kind.id for each in kubeflow.KINDS):
-        return source.name
-    prefix = {"ray.io": "ray", "sparkoperator.k8s.io": "spark"}.get(api_group, kind.lower())
-    name = f"{prefix}-{source.name}-pg"
-    return name if len(name) <= _LONGEST_NAME else with_digest(name, name)
 
 
 def asked_queue(source: Object[Any]) -> str:

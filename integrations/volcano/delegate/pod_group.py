@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from moorage.core.api import Companion, Field, JobInfo, Kind, Lookup, Object, Phase, Resources, Role, Terms
+from moorage.core.api import Companion, Field, JobInfo, Lookup, Object, Phase, Resources, Role, Terms
 from moorage.core.model.quantity import quantities
 from moorage.core.model.resources import add
 from moorage.integrations.jobs import kubeflow, spark
@@ -15,12 +15,11 @@ from moorage.integrations.volcano.delegate.asked import (
     asked_queue,
     asked_topology,
     named_group,
-    our_name,
     stated_number,
 )
+from moorage.integrations.volcano.delegate.naming import POD_GROUP, our_name, usual_name
 from moorage.integrations.volcano.keys import MIN_MEMBER, QUEUE_LABEL, SCHEDULER, TASK
 
-POD_GROUP: Kind[None] = Kind("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups", optional=True)
 # Marks a group as ours, and tells what we last wrote to it.
 _WRITTEN = "moorage.dev/written"
 _VOLCANOS = ("volcano.sh/", "scheduling.volcano.sh/")
@@ -34,7 +33,7 @@ FIELDS = [
 
 
 def translate(source: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
-    if not _asks(source) or named_group(source) not in ("", our_name(source)):
+    if not _asks(source) or named_group(source) not in ("", usual_name(source)):
         return terms
     # Looking them up has the job looked at again when one of them changes.
     _groups(source, lookup)
@@ -53,9 +52,13 @@ def _asks(source: Object[Any]) -> bool:
     return source.job.minimum is not None and QUEUE_LABEL in source.labels
 
 
+def _name(source: Object[Any], lookup: Lookup) -> str:
+    return named_group(source) or our_name(source, lookup)
+
+
 def _groups(source: Object[Any], lookup: Lookup) -> tuple[Object[None] | None, Object[None] | None]:
     """Find the group with our name, and the one that Volcano makes for pods that the webhook has missed."""
-    ours, volcanos = our_name(source), f"podgroup-{source.uid}"
+    ours, volcanos = _name(source, lookup), f"podgroup-{source.uid}"
     return lookup.get(POD_GROUP, ours, source.namespace), lookup.get(POD_GROUP, volcanos, source.namespace)
 
 
@@ -78,7 +81,7 @@ def project(info: JobInfo, lookup: Lookup) -> Companion | None:
         "networkTopology": asked_topology(source),
         **({"queue": queue} if (queue := asked_queue(source)) else {}),
     }
-    metadata = _metadata(source)
+    metadata = _metadata(source, _name(source, lookup))
     stamp = metadata["annotations"][_WRITTEN] = digest(spec, metadata)
     # We write when the job changes and not when the group does, so an operator that writes to it too is not fought.
     if group and group.annotations[_WRITTEN] == stamp:
@@ -93,7 +96,7 @@ def _is_ours(group: Object[None], source: Object[Any]) -> bool:
     return _WRITTEN in group.annotations and (owner is None or (owner.kind, owner.name) == (job.kind, job.name))
 
 
-def _metadata(source: Object[Any]) -> dict[str, Any]:
+def _metadata(source: Object[Any], name: str) -> dict[str, Any]:
     """It inherits only Volcano's own keys. With Argo CD's, it would be pruned as a stray part of the application."""
     owners = [
         {"apiVersion": each.api_version, "kind": each.kind, "name": each.name, "uid": each.uid}
@@ -103,7 +106,7 @@ def _metadata(source: Object[Any]) -> dict[str, Any]:
     ]
     annotations = {key: value for key, value in sorted(source.annotations.items()) if key.startswith(_VOLCANOS)}
     annotations.pop(TASK, None)
-    return {"name": our_name(source), "annotations": annotations} | ({"ownerReferences": owners} if owners else {})
+    return {"name": name, "annotations": annotations} | ({"ownerReferences": owners} if owners else {})
 
 
 def _created(metadata: dict[str, Any], spec: dict[str, Any]) -> dict[str, Any]:
