@@ -112,6 +112,9 @@ class Observer(Protocol):
     def connected(self, kind: Kind[Any], connected: bool) -> None:
         """Say whether changes to the kind are coming in."""
 
+    def unreadable(self, kind: Kind[Any], served: Sequence[str]) -> None:
+        """The kind is installed, but served only in these API versions, which it does not have."""
+
 
 class Watcher(Protocol):
     async def watch(self, decoder: Decoder, observer: Observer) -> None:

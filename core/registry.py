@@ -213,7 +213,10 @@ def _confined(rule: Rule, plugin: str, systems: list[tuple[str, Any]]) -> Rule:
 
 
 def _merged(known: Kind[Any], asked: Kind[Any]) -> Kind[Any]:
-    return dataclasses.replace(known if known.schema else asked, optional=known.optional and asked.optional)
+    kept = known if known.schema else asked
+    others = (each for each in (*known.other_versions, *asked.other_versions) if each != kept.api_version)
+    optional = known.optional and asked.optional
+    return dataclasses.replace(kept, optional=optional, other_versions=tuple(dict.fromkeys(others)))
 
 
 def _clashes(known: Kind[Any] | None, asked: Kind[Any]) -> bool:

@@ -149,6 +149,9 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [clusterqueues/status, cohorts/status, localqueues/status, workloads/status]
     verbs: [patch]
+  - apiGroups: [workload.codeflare.dev]
+    resources: [appwrappers]
+    verbs: [list, watch]
   # For --webhook, which reads the namespace of each submission and publishes its certificates.
   - apiGroups: [""]
     resources: [namespaces]
@@ -183,6 +186,7 @@ rules:
     - podgroups
     verbs:
     - create
+    - get
     - list
     - patch
     - watch

@@ -51,8 +51,8 @@ def describe(failure: Exception) -> str:
     return str(failure) or type(failure).__name__
 
 
-def collection_path(kind: Kind[Any], namespace: str = "") -> str:
-    group = f"/{'apis' if '/' in kind.api_version else 'api'}/{kind.api_version}"
+def collection_path(kind: Kind[Any], namespace: str = "", api_version: str = "") -> str:
+    group = f"/{'apis' if '/' in kind.api_version else 'api'}/{api_version or kind.api_version}"
     return f"{group}/namespaces/{namespace}/{kind.plural}" if namespace else f"{group}/{kind.plural}"
 
 

@@ -26,18 +26,20 @@ class Objects:
         self._client = client
 
     async def read(self, kind: Kind[Any], namespace: str, name: str) -> dict[str, Any] | None:
-        try:
-            reply = await self._client.request("GET", f"{collection_path(kind, namespace)}/{name}")
-            return msgspec.json.decode(reply, type=dict[str, Any])
-        except FAILURES as failure:
-            if _status(failure) == HTTPStatus.NOT_FOUND:
-                return None
-            raise WriteError(f"cannot read {kind.name} {name}: {describe(failure)}") from failure
+        for version in kind.api_versions:
+            try:
+                reply = await self._client.request("GET", f"{collection_path(kind, namespace, version)}/{name}")
+                return msgspec.json.decode(reply, type=dict[str, Any])
+            except FAILURES as failure:
+                if _status(failure) != HTTPStatus.NOT_FOUND:
+                    raise WriteError(f"cannot read {kind.name} {name}: {describe(failure)}") from failure
+        return None
 
     async def write(
         self, verb: Verb, kind: Kind[Any], namespace: str, name: str, body: Mapping[str, Any], *, status: bool = False
     ) -> dict[str, Any] | None:
-        path, (method, content_type) = collection_path(kind, namespace), _REQUESTS[verb]
+        version = body["apiVersion"] if body.get("apiVersion") in kind.other_versions else ""
+        path, (method, content_type) = collection_path(kind, namespace, version), _REQUESTS[verb]
         path += "" if verb == "create" else f"/{name}/status" if status or verb == "status" else f"/{name}"
         sent = [{"op": "add", "path": "/status", "value": body}] if verb == "status" else body
         try:

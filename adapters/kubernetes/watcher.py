@@ -22,6 +22,7 @@ from moorage.adapters.kubernetes.client import (
     describe,
     is_transient,
 )
+from moorage.adapters.kubernetes.discovery import served_versions
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
 from moorage.core.decode.decoder import Decoder
 from moorage.core.decode.nesting import at_any_depth
@@ -39,6 +40,7 @@ FEW_OBJECTS = 1000
 _WATCH_SECONDS, _VITAL_WATCH_SECONDS, _OVERDUE_SECONDS = (100, 145), (8, 10), 3
 _HEAD_START_SECONDS = 0.3
 _LOOK_FOR_CRD_SECONDS = 10.0
+_LOOK_FOR_VERSIONS_SECONDS = 60.0
 
 
 class _Position(msgspec.Struct, rename="camel"):
@@ -71,8 +73,8 @@ class KubernetesWatcher:
         """Return one that need not list the large kinds again, if it is given what this one had seen."""
         heir = KubernetesWatcher(self._client, self._suspended)
         for kind, watch in self._watches.items():
-            if seen and watch.version and len(seen.objects(kind)) > FEW_OBJECTS:
-                heir._inherited[kind] = _Heirloom(watch.version, seen.objects(kind))
+            if seen and watch.is_resumable and len(seen.objects(kind)) > FEW_OBJECTS:
+                heir._inherited[kind] = _Heirloom(watch.version or "", seen.objects(kind))
         return heir
 
     async def watch(self, decoder: Decoder, observer: Observer) -> None:
@@ -100,12 +102,20 @@ class _Watch:
         self._observer = observer
         self._kind = decoder.kind
         namespace, _, name = self._kind.only.rpartition("/")
-        self._path = collection_path(decoder.kind, namespace)
+        # One for each version that can be read. `_path` is the one that was last served.
+        self._paths = [collection_path(self._kind, namespace, version) for version in self._kind.api_versions]
+        self._path = self._paths[0]
+        self._next_discovery = 0.0
         self._selection = {"fieldSelector": f"metadata.name={name}"} if name else {}
         self._backoff = Backoff(longest=_LOOK_FOR_CRD_SECONDS)
         # Where to watch from, or None to list first.
         self.version: str | None = None
         self._absent = self._listed = False
+
+    @property
+    def is_resumable(self) -> bool:
+        """Say whether another watch can go on from its version. One of several paths would race its own list."""
+        return bool(self.version) and len(self._paths) == 1
 
     async def run(self) -> None:
         while True:
@@ -157,6 +167,7 @@ class _Watch:
         status = failure.status if isinstance(failure, ApiError) else None
         if status == HTTPStatus.NOT_FOUND and "/" in self._kind.api_version:
             await self._do_without(logging.INFO, "kind is not installed; it will be watched once it is")
+            await self._look_for_unread_versions()
         elif status == HTTPStatus.FORBIDDEN and self._kind.optional and not self._listed:
             await self._do_without(logging.WARNING, "kind may not be listed; it will be watched once it may")
         else:
@@ -174,8 +185,30 @@ class _Watch:
             await self._observer.listed(self._kind, [])
         self._absent = True
 
+    async def _look_for_unread_versions(self) -> None:
+        """Tell a kind that is not installed from one that is served only in versions that we cannot read."""
+        if time.monotonic() < self._next_discovery:
+            return
+        self._next_discovery = time.monotonic() + _LOOK_FOR_VERSIONS_SECONDS
+        with suppress(*FAILURES):
+            served = await served_versions(self._client, self._kind)
+            if served and set(served).isdisjoint(self._kind.api_versions):
+                self._observer.unreadable(self._kind, served)
+
     async def _fetched(self, after: float = 0.0) -> _Listing:
+        """List it in the first of its versions that is served."""
         await asyncio.sleep(after)
+        for path in self._paths[:-1]:
+            self._path = path
+            try:
+                return await self._listing()
+            except ApiError as failure:
+                if failure.status != HTTPStatus.NOT_FOUND:
+                    raise
+        self._path = self._paths[-1]
+        return await self._listing()
+
+    async def _listing(self) -> _Listing:
         objects: list[AnyObject] = []
         self._suspended.forget(self._kind)
         async for page in self._pages():

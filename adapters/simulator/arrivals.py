@@ -1,8 +1,9 @@
 """Turns a set of manifests into the objects that arrive in a simulation."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -12,9 +13,14 @@ from moorage.adapters.simulator.intake import NAME_LABEL, PRIORITY_CLASS, Arriva
 from moorage.adapters.simulator.slips import likely_slips
 from moorage.adapters.simulator.spelling import is_core_kind
 from moorage.core.errors import MoorageError, did_you_mean
+from moorage.core.events import AnyObject
+from moorage.core.extensions.jobs import Lookup
 from moorage.core.extensions.webhooks import WEBHOOKS, Identity, Webhooks
+from moorage.core.model.meta import Owner
 from moorage.core.model.objects import NAMESPACE, Object
 from moorage.core.model.pod import Pod
+from moorage.core.notices import notice_on_pod, remark_on_job
+from moorage.core.paths import dig
 from moorage.core.policy import Policy
 
 _LONG_AGO = -1e12
@@ -37,6 +43,8 @@ def admit(manifests: Iterable[Manifest], policy: Policy, note: Note) -> list[Arr
     arrivals = [arrival for _, arrival in admitted.values()]
     for slip in likely_slips([(manifest, arrival.object) for manifest, arrival in admitted.values()], policy.kinds):
         note(slip)
+    for notice in _notices(list(admitted.values()), policy):
+        note(notice)
     return _dated([*_implied_namespaces(arrivals), *_implied_webhooks(policy), *arrivals])
 
 
@@ -46,7 +54,12 @@ def _useful(manifests: Iterable[Manifest], policy: Policy, kinds: list[str], not
     for manifest in manifests:
         if "/" not in (version := manifest.content["apiVersion"]) and version != "v1":
             raise MoorageError(f"{manifest.origin}: apiVersion: expected v1 or GROUP/VERSION, not {version!r}")
-        if manifest.watched_as(policy) in kinds:
+        watched, labels = manifest.watched_as(policy), dig(manifest.content, ("metadata", "labels"))
+        if watched in policy.job_kinds or watched not in kinds:
+            keys = labels if isinstance(labels, dict) else ()
+            if remark := remark_on_job(version, manifest.content["kind"], keys, policy):
+                note(f"{manifest.origin}: {remark}")
+        if watched in kinds:
             yield manifest
             continue
         if version == "v1" and not is_core_kind(name := manifest.content["kind"]):
@@ -59,6 +72,28 @@ def _useful(manifests: Iterable[Manifest], policy: Policy, kinds: list[str], not
         alone = [name.removeprefix(f"{kind}:") for name in kinds if name.startswith(f"{kind}:")]
         but = f" other than {', '.join(alone)}" if alone else ""
         note(f"{first_skipped[kind].origin}{others}: skipped, as the simulator has no use for a {kind}{but}")
+
+
+def _notices(admitted: list[tuple[Manifest, Arrival]], policy: Policy) -> Iterator[str]:
+    """Yield what the owners of pods would be told in a cluster, each text once."""
+    objects: dict[str, dict[str, Object[Any]]] = defaultdict(dict)
+    for found in (arrival.object for _, arrival in admitted if isinstance(arrival.object, Object)):
+        objects[found.kind][found.key] = found
+    origins: dict[str, str] = {}
+    for manifest, arrival in admitted:
+        for pod in _pods_of(arrival.object, manifest):
+            if notice := notice_on_pod(pod, policy, Lookup(objects.__getitem__)):
+                origins.setdefault(notice.message, manifest.origin)
+    return (f"{origin}: {message}" for message, origin in origins.items())
+
+
+def _pods_of(found: AnyObject, manifest: Manifest) -> list[Pod]:
+    """Return the pod itself, or the templates of a job that name a scheduling group, as pods of that job."""
+    if not isinstance(found, Object):
+        return [found] if isinstance(found, Pod) else []
+    templates = (role.template for role in (found.job.roles if found.job else ()) if role.template.scheduling_group)
+    owner = Owner(manifest.content["apiVersion"], manifest.content["kind"], found.name, controller=True)
+    return [replace(template, owners=(owner,)) for template in templates]
 
 
 def _implied_namespaces(arrivals: list[Arrival]) -> Iterator[Arrival]:

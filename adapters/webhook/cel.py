@@ -21,6 +21,16 @@ def names_scheduler(names: Iterable[str]) -> str:
     return f"{at('object', ('spec', 'schedulerName'), '')} in {json.dumps(list(names))}"
 
 
+def may_come_to_name(names: Iterable[str], policy: Policy) -> str:
+    """Say whether a pod names one of these schedulers, or may be given the name by its operator's webhook.
+
+    That one may run after ours, and the API server calls again only the webhooks that it has called once.
+    """
+    keys = sorted(kind.label for kind in policy.job_kinds.values() if kind.webhook_names_scheduler and kind.label)
+    later = f"request.operation == 'CREATE' && {json.dumps(keys)}.exists(k, k in {labels('object')})"
+    return f"({names_scheduler(names)} || ({later}))" if keys else names_scheduler(names)
+
+
 def has_controller(kinds: Iterable[str], *, among: bool = True) -> str:
     """Say whether it has a controller whose kind's id is, or is not, among these."""
     kind = "(o.apiVersion.contains('/') ? o.kind + '.' + o.apiVersion.split('/')[0] : o.kind)"

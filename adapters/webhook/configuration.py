@@ -8,22 +8,24 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from moorage.adapters.webhook import cel, identities, outfitting, updates
+from moorage.adapters.webhook import cel, identities, outfitting, updates, warning
 from moorage.adapters.webhook.address import (
     CONFIGURATION_NAME,
     DELEGATE_PATH,
     IDENTIFY_PATH,
     MUTATE_PATH,
     OUTFIT_PATH,
+    WARN_PATH,
     Address,
     Service,
     client_config,
 )
 from moorage.core.model.objects import POD, Kind
+from moorage.core.notices import queue_labels
 from moorage.core.policy import Policy
 from moorage.core.webhooks.submission import labels_of_parts, mutators, passes_labels_on
 
-_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS, _WARNING_TIMEOUT_SECONDS = 10, 2
 
 
 def configuration(policy: Policy, address: Address) -> dict[str, Any]:
@@ -55,7 +57,7 @@ class _Hook(NamedTuple):
 def _hooks(policy: Policy) -> list[_Hook]:
     """They are called in this order, so an identity is given to what a mutator has just sent to its scheduler."""
     hooks = [*_for_submissions(policy), *_for_updates(policy), *_for_delegates(policy), *_for_identities(policy)]
-    return [*hooks, *_for_outfitters(policy)]
+    return [*_for_warnings(policy), *hooks, *_for_outfitters(policy)]
 
 
 def _webhook(hook: _Hook, address: Address, exempt: dict[str, Any]) -> dict[str, Any]:
@@ -70,10 +72,10 @@ def _webhook(hook: _Hook, address: Address, exempt: dict[str, Any]) -> dict[str,
         "namespaceSelector": {"matchExpressions": [] if guards else [exempt, *hook.of_namespace]},
         "objectSelector": {"matchExpressions": list(hook.of_object)},
         "matchConditions": [{"name": name, "expression": each} for name, each in hook.conditions.items()],
-        "failurePolicy": "Fail",
-        "reinvocationPolicy": "IfNeeded" if guards else "Never",
+        "failurePolicy": "Ignore" if hook.path == WARN_PATH else "Fail",
+        "reinvocationPolicy": "IfNeeded" if guards or hook.path == DELEGATE_PATH else "Never",
         "sideEffects": "None",
-        "timeoutSeconds": _TIMEOUT_SECONDS,
+        "timeoutSeconds": _WARNING_TIMEOUT_SECONDS if hook.path == WARN_PATH else _TIMEOUT_SECONDS,
         "admissionReviewVersions": ["v1"],
     }
 
@@ -105,7 +107,7 @@ def _for_updates(policy: Policy) -> Iterator[_Hook]:
 def _for_delegates(policy: Policy) -> Iterator[_Hook]:
     for scheduler, delegate in policy.delegates.items():
         conditions = {
-            "names-the-scheduler": cel.names_scheduler([scheduler]),
+            "names-the-scheduler": cel.may_come_to_name([scheduler], policy),
             "belongs-to-a-job": cel.belongs_to_a_job(policy),
             "is-not-prepared": " || ".join(f"{cel.at('object', path, '')} == ''" for path in delegate.prepared),
         }
@@ -115,13 +117,21 @@ def _for_delegates(policy: Policy) -> Iterator[_Hook]:
 def _for_identities(policy: Policy) -> Iterator[_Hook]:
     rules = _for_annotations_of(identities.TEMPLATES)
     for each in identities.identities(policy):
-        yield _Hook(each.webhook, IDENTIFY_PATH, rules, identities.conditions(each))
+        yield _Hook(each.webhook, IDENTIFY_PATH, rules, identities.conditions(each, policy))
 
 
 def _for_outfitters(policy: Policy) -> Iterator[_Hook]:
     if outfitting.outfitters(policy):
         conditions = {"asks-or-could-forge": outfitting.condition(policy)}
         yield _Hook(_name("pods", "outfit"), OUTFIT_PATH, _for_annotations_of([POD]), conditions)
+
+
+def _for_warnings(policy: Policy) -> Iterator[_Hook]:
+    """These match any kind that has a queue label. They change nothing, and so let it pass in an outage."""
+    anything = {"apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*"]}
+    rules = [{"operations": ["CREATE"], **anything, "scope": "Namespaced"}]
+    for label in queue_labels(policy):
+        yield _Hook(_name(label, "warn"), WARN_PATH, rules, warning.conditions(policy), [_expression(label, "Exists")])
 
 
 def _for_annotations_of(kinds: Iterable[Kind[Any]]) -> list[dict[str, Any]]:
@@ -160,7 +170,8 @@ def _expression(key: str, operator: str, values: Iterable[str] = ()) -> dict[str
 def _rules(kinds: Iterable[Kind[Any]], *operations: str) -> list[dict[str, Any]]:
     plurals: dict[str, list[str]] = defaultdict(list)
     for kind in kinds:
-        plurals[kind.api_version].append(kind.plural)
+        for api_version in kind.api_versions:
+            plurals[api_version].append(kind.plural)
     return [
         {
             "operations": list(operations),

@@ -56,7 +56,7 @@ def stamp(manifest: dict[str, Any], former: Manifest | None, user: User, policy:
                     plant(manifest, path, identity.encode(user.username, user.groups))
 
 
-def conditions(identity: Identity) -> dict[str, str]:
+def conditions(identity: Identity, policy: Policy) -> dict[str, str]:
     """The same rules, so that an outage stops no controller that only passes an identity on."""
     trusted = f"request.userInfo.?username.orValue('').matches({json.dumps(f'^(?:{identity.trusted})$')})"
     vouched = f"!{cel.has_controller(_GUARDED, among=False)}"
@@ -67,6 +67,7 @@ def conditions(identity: Identity) -> dict[str, str]:
         unchanged = f"request.operation == 'UPDATE' && {went} && {formerly} == {said}"
         passes = f"{trusted} && ({said} == '' ? {json.dumps(kind.name in _COPIES)} : {vouched})"
         if kind is POD:
+            goes = cel.may_come_to_name([identity.scheduler], policy)
             passes = f"request.operation == 'CREATE' && {passes}"
         due = f"{goes} && !({unchanged}) && !({passes})"
         found[f"could-mislead-in-a-{kind.name.lower()}"] = cel.for_kind(kind.name, due)

@@ -41,7 +41,7 @@ def condition(policy: Policy) -> str:
         f"(oldObject == null ? {{}} : {cel.at('oldObject', _ANNOTATIONS, {})})",
     )
     asking = json.dumps(sorted({key for _, each in outfitters(policy) for key in each.annotations}))
-    ours = cel.names_scheduler(policy.record.scheduler_names)
+    ours = cel.may_come_to_name(policy.record.scheduler_names, policy)
     matters = f"(k.startsWith({json.dumps(ALLOTTED)}) || (k in {asking} && {ours}))"
     kept = f"k in {old} && {old}[k] == {new}[k]"
     return f"{new}.exists(k, {matters} && !({kept})) || {old}.exists(k, {matters} && !(k in {new}))"

@@ -59,8 +59,8 @@ class _ConversionReview(_Wire):
     request: _ConversionRequest
 
 
-# Changes the request's object in place, or raises FieldError to refuse it.
-Step = Callable[[AdmissionRequest, dict[str, Any]], Awaitable[None]]
+# Changes the request's object in place, or raises FieldError to refuse it. It may return warnings for the submitter.
+Step = Callable[[AdmissionRequest, dict[str, Any]], Awaitable[list[str] | None]]
 
 
 class UnreadableError(Exception):
@@ -90,7 +90,7 @@ async def _verdict(request: AdmissionRequest, step: Step) -> dict[str, Any]:
     given = {**(request.object or {}), "metadata": {**head.metadata, "namespace": request.namespace}}
     changed = msgspec.json.decode(msgspec.json.encode(given))
     try:
-        await step(request, changed)
+        warnings = await step(request, changed)
     except UnreadableError as error:
         return _refusal(head, HTTPStatus.SERVICE_UNAVAILABLE, str(error))
     except FieldError as error:
@@ -100,7 +100,8 @@ async def _verdict(request: AdmissionRequest, step: Step) -> dict[str, Any]:
         encoded = msgspec.json.encode(patch)
     except TypeError as error:
         return _refusal(head, HTTPStatus.INTERNAL_SERVER_ERROR, f"a plugin wrote what is not JSON: {error}")
-    return {"allowed": True, "patchType": "JSONPatch", "patch": encoded} if patch else {"allowed": True}
+    verdict = {"allowed": True, "patchType": "JSONPatch", "patch": encoded} if patch else {"allowed": True}
+    return {**verdict, "warnings": warnings} if warnings else verdict
 
 
 def _refusal(head: _Head, code: HTTPStatus, cause: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from aiohttp import web
 from moorage.adapters.kubernetes.client import Client
 from moorage.adapters.listening import listening
 from moorage.adapters.tls.trust import Trust
-from moorage.adapters.webhook.address import CONVERT_PATH
+from moorage.adapters.webhook.address import CONVERT_PATH, WARN_PATH
 from moorage.adapters.webhook.callers import callers
 from moorage.adapters.webhook.configuration import names
 from moorage.adapters.webhook.namespaces import Namespaces
@@ -56,7 +56,8 @@ def application(policy: Policy, namespace_labels: NamespaceLabels, read_owner: R
     for path, step in steps(policy, namespace_labels, read_owner).items():
         for each in (path, *(f"{path}/{name}" for name in own)):
             app.router.add_post(each, _handler(partial(answer_admission, step=step), LARGEST_ADMISSION))
-        app.router.add_post(f"{path}/{{name}}", _handler(partial(answer_admission, step=unprepared), LARGEST_ADMISSION))
+        other = step if path == WARN_PATH else unprepared
+        app.router.add_post(f"{path}/{{name}}", _handler(partial(answer_admission, step=other), LARGEST_ADMISSION))
     app.router.add_post(CONVERT_PATH, _handler(convert, LARGEST_CONVERSION))
     return app
 

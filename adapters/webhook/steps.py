@@ -4,10 +4,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from moorage.adapters.kubernetes.client import FAILURES, describe
-from moorage.adapters.webhook.address import DELEGATE_PATH, IDENTIFY_PATH, MUTATE_PATH, OUTFIT_PATH
+from moorage.adapters.webhook.address import DELEGATE_PATH, IDENTIFY_PATH, MUTATE_PATH, OUTFIT_PATH, WARN_PATH
 from moorage.adapters.webhook.identities import stamp
 from moorage.adapters.webhook.outfitting import outfit
 from moorage.adapters.webhook.reviews import AdmissionRequest, Step, UnreadableError
+from moorage.adapters.webhook.warning import warnings_on
 from moorage.core.model.objects import POD, Kind
 from moorage.core.policy import Policy
 from moorage.core.webhooks.delegation import Family, awaits_delegate, decorate
@@ -45,4 +46,13 @@ def steps(policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwn
         if pod["kind"] == POD.name:
             outfit(pod, request.old_object, policy)
 
-    return {OUTFIT_PATH: fit_out, MUTATE_PATH: mutate, DELEGATE_PATH: delegate, IDENTIFY_PATH: identify}
+    async def warn(request: AdmissionRequest, manifest: dict[str, Any]) -> list[str]:
+        return warnings_on(manifest, policy)
+
+    return {
+        WARN_PATH: warn,
+        OUTFIT_PATH: fit_out,
+        MUTATE_PATH: mutate,
+        DELEGATE_PATH: delegate,
+        IDENTIFY_PATH: identify,
+    }

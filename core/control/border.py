@@ -43,6 +43,9 @@ class Border:
             self.settling.pop(observed.name)[1].cancel()
         self._mirror.deleted(observed)
 
+    def unreadable(self, kind: Kind[Any], served: Sequence[str]) -> None:
+        self._mirror.unreadable(kind, served)
+
     def connected(self, kind: Kind[Any], connected: bool) -> None:
         self._mirror.connected(kind, connected)
 

@@ -9,6 +9,7 @@ from moorage.core.control.dispatcher import ActingDispatcher, Dispatcher
 from moorage.core.control.follower import Follower
 from moorage.core.control.incumbents import Incumbents
 from moorage.core.control.mirror import Mirror
+from moorage.core.control.notifier import Notifier
 from moorage.core.control.planning_loop import PlanningLoop
 from moorage.core.control.projection import Projection
 from moorage.core.control.recorder import Recorder
@@ -30,7 +31,9 @@ class Controller:
     ) -> None:
         """With no executor it runs in shadow: it plans and logs, and writes nothing to the cluster."""
         self._policy = policy
-        mirror = self._mirror = Mirror(recorder, policy.kinds, incumbents, self._remark)
+        mirror = self._mirror = Mirror(
+            recorder, policy.kinds, incumbents, self._remark, Notifier(policy, recorder, executor)
+        )
         self.follower = Follower(policy, recorder, mirror, watcher, shadow=executor is None)
         self._incumbents = incumbents
         self._executor = executor

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from moorage.core.control.damper import Damper
 from moorage.core.control.incumbents import Incumbents
+from moorage.core.control.notifier import Notifier
 from moorage.core.control.recorder import Recorder
 from moorage.core.events import AnyObject, Deferred, Deleted, Observed
 from moorage.core.model.node import Node
@@ -31,10 +32,12 @@ class Mirror:
         kinds: Iterable[str],
         incumbents: Incumbents | None = None,
         remark: Callable[[Object[Any], Object[Any] | None], None] | None = None,
+        notifier: Notifier | None = None,
     ) -> None:
         """`remark` is told of each object of another kind that changes, and of what that was before."""
         self._incumbents = incumbents or Incumbents((), ())
         self._remark = remark
+        self._notifier = notifier
         self.pods_listed = asyncio.Event()
         self._recorder = recorder
         self._unlisted = set(kinds)
@@ -108,6 +111,8 @@ class Mirror:
         known = self._recorder.state.objects(observed.kind).get(observed.key)
         if isinstance(observed, Pod):
             self._incumbents.see(observed)
+            if self._notifier:
+                self._notifier.see(observed)
         elif isinstance(observed, Object) and self._remark:
             self._remark(observed, None if observed.kind in self._unlisted else known)
         if known == observed:
@@ -136,6 +141,10 @@ class Mirror:
             self._recorder.record(event)
             if isinstance(observed, Pod):
                 self._incumbents.see(observed, gone=True)
+
+    def unreadable(self, kind: Kind[Any], served: Sequence[str]) -> None:
+        if self._notifier:
+            self._notifier.unreadable(kind, served)
 
     def connected(self, kind: Kind[Any], connected: bool) -> None:
         # Once listed, other kinds may go stale without a node being oversold.

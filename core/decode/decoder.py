@@ -20,6 +20,10 @@ from moorage.core.model.objects import NODE, POD, Kind, Object
 _WIRE = {POD.id: WirePod, NODE.id: WireNode}
 
 
+class _Versioned(msgspec.Struct, rename="camel"):
+    api_version: Any = ""
+
+
 class Decoded(NamedTuple):
     object: AnyObject
     resource_version: str
@@ -59,7 +63,7 @@ class Decoder:
             return Decoded(*salvage_pod(raw, problem))
         metadata = msgspec.json.decode(raw, type=Headed).metadata
         fields: dict[str, Any] = metadata.common_fields() | {"problem": problem}
-        salvaged = Node(**fields) if self.kind is NODE else Object(kind=self.kind.id, **fields)
+        salvaged = Node(**fields) if self.kind is NODE else self._object(raw, **fields)
         return Decoded(salvaged, metadata.resource_version)
 
     def _decode(self, raw: bytes | msgspec.Raw) -> tuple[AnyObject, str]:
@@ -75,7 +79,12 @@ class Decoder:
         except Exception as error:
             raise FieldError("", f"a plugin's schema failed: {type(error).__name__}: {error}") from error
         job = decode_job(self._job, msgspec.json.decode(raw)) if self._job else None
-        return Object(kind=self.kind.id, body=body, job=job, **metadata.common_fields()), metadata.resource_version
+        return self._object(raw, body=body, job=job, **metadata.common_fields()), metadata.resource_version
+
+    def _object(self, raw: bytes | msgspec.Raw, **fields: Any) -> Object[Any]:
+        others = self.kind.other_versions
+        version = msgspec.json.decode(raw, type=_Versioned).api_version if others else ""
+        return Object(kind=self.kind.id, api_version=version if version in others else "", **fields)
 
 
 def _dig(value: Any, path: list[str]) -> Any:

@@ -96,6 +96,8 @@ class JobKind:
     draws_on: tuple[str, ...] = ()
     # What its jobs are called, where another kind has its name.
     title: str = ""
+    # Its operator's pod webhook, and not a template, gives the pods that have its `label` their scheduler name.
+    webhook_names_scheduler: bool = False
 
     @property
     def name(self) -> str:

@@ -79,7 +79,7 @@ def _object(identity: JobId, kind: JobKind, policy: Policy, lookup: Lookup) -> O
     job = found.job
     if job and kind.through and (child := lookup.get(kind.through, found.name, found.namespace)) and child.job:
         job = replace(job, roles=child.job.roles, minimum=child.job.minimum, ready=child.job.ready)
-    itself = Owner(kind.kind.api_version, kind.kind.name, found.name, found.uid, controller=True)
+    itself = Owner(found.api_version or kind.kind.api_version, kind.kind.name, found.name, found.uid, controller=True)
     source: Object[Any] = Heritage.of(ancestors(found, policy, lookup)).below(replace(found, job=job, owners=(itself,)))
     return source
 

@@ -23,6 +23,8 @@ class Object(Meta, Generic[Body], frozen=True, kw_only=True, tag="Object"):
     body: Body | None = None
     # Where its kind is a `JobKind`.
     job: Job | None = None
+    # Where it was read in one of its kind's `other_versions`.
+    api_version: str = ""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,12 @@ class Kind(Generic[Body]):
     only: str = ""
     # Names what an object sets that has no effect here. Each is told once, in the log and in an Event.
     remarks: Callable[[Object[Body]], Iterable[str]] | None = field(default=None, compare=False)
+    # API versions of the same group that are read in the same way, for a cluster that does not serve `api_version`.
+    other_versions: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def api_versions(self) -> tuple[str, ...]:
+        return (self.api_version, *self.other_versions)
 
     @cached_property
     def id(self) -> str:

@@ -19,6 +19,8 @@ _TABLE = {
     "JAXJob": ("v1", "jaxReplicaSpecs", ("Worker",)),
     "MPIJob": ("v2beta1", "mpiReplicaSpecs", ("Launcher", "Worker")),
 }
+# The training operator has an MPIJob of its own. A cluster has its CRD or the MPI operator's, since they share a name.
+_OTHER_VERSIONS = {"MPIJob": ("kubeflow.org/v1",)}
 # The job ends when the first of these that it has does.
 _LEADERS = ("chief", "master", "launcher", "worker")
 
@@ -67,7 +69,7 @@ def _minimum(name: str, available: int | None, elastic: int | None) -> int | Non
 
 KINDS = [
     JobKind(
-        kind(f"kubeflow.org/{version}", name),
+        kind(f"kubeflow.org/{version}", name, *_OTHER_VERSIONS.get(name, ())),
         partial(_read, specs=specs, types=types),
         label=f"{_PREFIX}job-name",
         suspend=("spec", "runPolicy", "suspend"),

@@ -14,8 +14,8 @@ T = TypeVar("T")
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
-def kind(api_version: str, name: str) -> Kind[None]:
-    return Kind(api_version, name, f"{name.lower()}s", optional=True)
+def kind(api_version: str, name: str, *other_versions: str) -> Kind[None]:
+    return Kind(api_version, name, f"{name.lower()}s", optional=True, other_versions=other_versions)
 
 
 def field(job: Manifest, path: Path, schema: Any, default: T) -> T:

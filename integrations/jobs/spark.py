@@ -49,6 +49,7 @@ def moorage_jobs() -> list[JobKind | PodJobKind]:
             label="sparkoperator.k8s.io/app-name",
             suspend=("spec", "suspend"),
             adjust=_move_node_selector,
+            webhook_names_scheduler=True,
         ),
         PodJobKind(name="Spark", label=_APP_SELECTOR, name_of=lambda pod: pod.labels[_APP_SELECTOR], read=_read_pods),
     ]

@@ -24,6 +24,7 @@ from moorage.integrations.kueue.queues import queues_of
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.status import statuses
 from moorage.integrations.kueue.terms import terms_of
+from moorage.integrations.kueue.unsupported import APP_WRAPPER
 from moorage.integrations.kueue.workloads import workload_of
 
 
@@ -34,7 +35,7 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_kinds() -> list[Kind[Any]]:
-    return list(KINDS)
+    return [*KINDS, APP_WRAPPER]
 
 
 @hookimpl

@@ -11,27 +11,30 @@ from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest
 from moorage.core.jobs.changes import Changed
 from moorage.core.leaving.steps import Step
-from moorage.core.model.objects import Kind
+from moorage.core.model.objects import Kind, Object
 
 _MOST_WRITES = 12
 # An API server goes on calling a webhook for a moment after its configuration has gone.
 _PAUSES = (0.1, 0.5, 2.0)
 
 
-def path(kind: Kind[Any], namespace: str = "", name: str = "") -> str:
-    root = f"/{'apis' if '/' in kind.api_version else 'api'}/{kind.api_version}"
+def path(kind: Kind[Any], namespace: str = "", name: str = "", api_version: str = "") -> str:
+    root = f"/{'apis' if '/' in kind.api_version else 'api'}/{api_version or kind.api_version}"
     scope = f"/namespaces/{namespace}" if namespace else ""
     return f"{root}{scope}/{kind.plural}" + (f"/{quote(name, safe='')}" if name else "")
 
 
 def listed(connection: Connection, kind: Kind[Any], labels: str = "") -> Iterator[Manifest]:
     """A kind that is not installed has no objects."""
-    try:
-        for page in connection.pages(path(kind), {"labelSelector": labels}):
-            yield from page["items"]
-    except RemoteError as error:
-        if error.status != HTTPStatus.NOT_FOUND:
-            raise
+    for version in kind.api_versions:
+        try:
+            for page in connection.pages(path(kind, api_version=version), {"labelSelector": labels}):
+                yield from page["items"]
+        except RemoteError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+        else:
+            return
 
 
 def carry_out(connection: Connection, step: Step) -> None:
@@ -48,7 +51,7 @@ def carry_out(connection: Connection, step: Step) -> None:
 def _attempt(connection: Connection, step: Step) -> None:
     """An object that has gone, or has given way to another of its name, needs nothing."""
     target = step.target
-    address = path(step.kind, target.namespace, target.name)
+    address = path(step.kind, target.namespace, target.name, target.api_version if isinstance(target, Object) else "")
     for _ in range(_MOST_WRITES):
         if (live := connection.find(address)) is None or live["metadata"]["uid"] != target.uid:
             return

@@ -128,7 +128,7 @@ rules:
   # For --delegate volcano.
   - apiGroups: [scheduling.volcano.sh]
     resources: [podgroups]
-    verbs: [create, list, patch, watch]
+    verbs: [create, get, list, patch, watch]
   {{- end }}
   {{- if has "kai" $serve }}
   # For --serve kai.
@@ -164,6 +164,9 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [clusterqueues/status, cohorts/status, localqueues/status, workloads/status]
     verbs: [patch]
+  - apiGroups: [workload.codeflare.dev]
+    resources: [appwrappers]
+    verbs: [list, watch]
   {{- end }}
   {{- if .Values.webhook.enabled }}
   # For --webhook, which reads the namespace of each submission and publishes its certificates.

@@ -1,0 +1,35 @@
+"""Warns whoever creates an object that has a queue label and is of a kind or version that is not read as a job."""
+
+import json
+import logging
+from typing import Any
+
+from moorage.adapters.webhook import cel
+from moorage.core.notices import operators_groups, remark_on_job
+from moorage.core.paths import dig
+from moorage.core.policy import Policy
+
+log = logging.getLogger(__name__)
+
+
+def warnings_on(manifest: dict[str, Any], policy: Policy) -> list[str]:
+    labels = dig(manifest, ("metadata", "labels"))
+    remark = remark_on_job(manifest["apiVersion"], manifest["kind"], labels if isinstance(labels, dict) else (), policy)
+    if not remark:
+        return []
+    metadata = manifest["metadata"]
+    key = f"{metadata['namespace']}/{metadata.get('name') or metadata.get('generateName', '')}"
+    log.warning("a kind or version is not read", extra={"kind": manifest["kind"], "key": key, "detail": remark})
+    return [remark]
+
+
+def conditions(policy: Policy) -> dict[str, str]:
+    """What has an owner was made by an operator, which copies labels and reads no warning."""
+    kinds = (each.kind for each in policy.job_kinds.values())
+    read = sorted(f"{version}/{kind.name}" for kind in kinds for version in kind.api_versions)
+    group, operators = "request.kind.group", json.dumps(operators_groups(policy))
+    return {
+        "is-of-a-crd": f"{group}.contains('.') && (!{group}.endsWith('.k8s.io') || {group} in {operators})",
+        "is-not-read-as-a-job": f"!(object.apiVersion + '/' + object.kind in {json.dumps(read)})",
+        "has-no-owner": f"size({cel.at('object', ('metadata', 'ownerReferences'), [])}) == 0",
+    }

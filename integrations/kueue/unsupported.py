@@ -1,0 +1,17 @@
+"""AppWrapper, which Kueue queues and Moorage does not. It is watched only so that each one can be told so."""
+
+from collections.abc import Iterator
+
+from moorage.core.api import Kind, Object
+from moorage.core.notices import unread_label
+from moorage.integrations.kueue.keys import QUEUE_NAME
+
+_VERSION, _NAME = "workload.codeflare.dev/v1beta2", "AppWrapper"
+
+
+def _remarks(wrapper: Object[None]) -> Iterator[str]:
+    if QUEUE_NAME in wrapper.labels:
+        yield unread_label(_VERSION, _NAME, QUEUE_NAME)
+
+
+APP_WRAPPER: Kind[None] = Kind(_VERSION, _NAME, "appwrappers", optional=True, remarks=_remarks)
