@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from moorage.core.extensions.jobs import JobKind, JobSpec, Lookup, Manifest, Path
+from moorage.core.extensions.jobs import JobKind, JobSpec, Manifest, Path
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.terms import Terms
 from moorage.core.paths import dig, plant
@@ -77,8 +77,6 @@ class DelegatedJob(NamedTuple):
     terms: Terms
     # Each role's pod template. There are none where its pods are workloads of their own, as a Deployment's are.
     templates: Mapping[str, Manifest]
-    # Finds those objects of the delegate's `reads` that translators looked up by name for this job.
-    lookup: Lookup | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -60,6 +60,8 @@ class Terms(Value, frozen=True, kw_only=True):
     hand_over: Mapping[str, str] = {}
     # The system that is to schedule it. The `JobProjector`s are then asked about it.
     delegate: str = ""
+    # The name of its group in that scheduler.
+    delegate_group: str = ""
 
     # If set, it must be admitted to this queue. The rest applies only then.
     queue: str = ""

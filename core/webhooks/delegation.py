@@ -100,8 +100,7 @@ class Family:
             maker = self._policy.job_kinds[kind.through.id] if kind.through else kind
             found = self._found.get((maker.kind.id, charter.id.name))
             templates = {role.name: role.template for role in read_job(maker, found[1]).roles} if found else {}
-            job = DelegatedJob(charter.source, charter.terms, templates, Lookup(self._state.objects))
-            return charter.job.role_of(self._pod), job
+            return charter.job.role_of(self._pod), DelegatedJob(charter.source, charter.terms, templates)
         line = [found for found, _ in self._found.values()]
         return ("", DelegatedJob(replace(Heritage.of(line).below(line[0]), job=None), Terms(), {})) if line else None
 

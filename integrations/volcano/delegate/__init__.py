@@ -7,7 +7,7 @@ from moorage.integrations.jobs import ray
 from moorage.integrations.shared import routing
 from moorage.integrations.shared.delegation import ANNOTATIONS, LABELS, give, roles_of, task_name
 from moorage.integrations.volcano.delegate.asked import asked_queue, asked_topology, named_group
-from moorage.integrations.volcano.delegate.naming import POD_GROUP, our_name
+from moorage.integrations.volcano.delegate.naming import POD_GROUP
 from moorage.integrations.volcano.delegate.pod_group import FIELDS, project, translate
 from moorage.integrations.volcano.keys import (
     ASKING,
@@ -61,7 +61,7 @@ def _decorate(pod: dict[str, Any], role: str, job: DelegatedJob) -> None:
     # What a job makes as it goes, such as Ray's pod that cleans Redis, could never make up its gang.
     if not source.terminating and (job.terms.delegate == SCHEDULER or named_group(source)):
         task = next((task_name(source, each) for each in roles_of(source) if each.name == role), "")
-        give(pod, ANNOTATIONS, {GROUP_NAME: named_group(source) or our_name(source, job.lookup), TASK: task})
+        give(pod, ANNOTATIONS, {GROUP_NAME: named_group(source) or job.terms.delegate_group, TASK: task})
         return
     # Volcano's controller makes a group for such a pod, from these.
     topology = asked_topology(source) or {}

@@ -24,14 +24,12 @@ def usual_name(source: Object[Any]) -> str:
     return name if len(name) <= _LONGEST_NAME else with_digest(name, name)
 
 
-def our_name(source: Object[Any], lookup: Lookup | None) -> str:
+def our_name(source: Object[Any], lookup: Lookup) -> str:
     """Return the usual name, or one with the job's kind and a digest if another job has that or will get it.
 
     A group that exists settles it, so a job's group does not change when the other job goes.
     """
     usual = usual_name(source)
-    if lookup is None:
-        return usual
     distinct = with_digest(f"{source.kind.partition('.')[0].lower()}-{source.name}", source.kind, source.name)
     if lookup.get(POD_GROUP, distinct, source.namespace):
         return distinct

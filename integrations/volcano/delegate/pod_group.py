@@ -35,9 +35,10 @@ FIELDS = [
 def translate(source: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
     if not _asks(source) or named_group(source) not in ("", usual_name(source)):
         return terms
+    name = named_group(source) or our_name(source, lookup)
     # Looking them up has the job looked at again when one of them changes.
-    _groups(source, lookup)
-    return replace(terms, delegate=SCHEDULER)
+    _groups(source, name, lookup)
+    return replace(terms, delegate=SCHEDULER, delegate_group=name)
 
 
 def _asks(source: Object[Any]) -> bool:
@@ -52,13 +53,9 @@ def _asks(source: Object[Any]) -> bool:
     return source.job.minimum is not None and QUEUE_LABEL in source.labels
 
 
-def _name(source: Object[Any], lookup: Lookup) -> str:
-    return named_group(source) or our_name(source, lookup)
-
-
-def _groups(source: Object[Any], lookup: Lookup) -> tuple[Object[None] | None, Object[None] | None]:
+def _groups(source: Object[Any], ours: str, lookup: Lookup) -> tuple[Object[None] | None, Object[None] | None]:
     """Find the group with our name, and the one that Volcano makes for pods that the webhook has missed."""
-    ours, volcanos = _name(source, lookup), f"podgroup-{source.uid}"
+    volcanos = f"podgroup-{source.uid}"
     return lookup.get(POD_GROUP, ours, source.namespace), lookup.get(POD_GROUP, volcanos, source.namespace)
 
 
@@ -66,7 +63,7 @@ def project(info: JobInfo, lookup: Lookup) -> Companion | None:
     source = info.source
     if info.terms.delegate != SCHEDULER or source.terminating:
         return None
-    group, volcanos = _groups(source, lookup)
+    group, volcanos = _groups(source, info.terms.delegate_group, lookup)
     if not _is_ours(group, source) if group else info.job.outcome:
         return None
     # Beside Volcano's own group, ours only takes the pods that come from now on, one by one.
@@ -81,7 +78,7 @@ def project(info: JobInfo, lookup: Lookup) -> Companion | None:
         "networkTopology": asked_topology(source),
         **({"queue": queue} if (queue := asked_queue(source)) else {}),
     }
-    metadata = _metadata(source, _name(source, lookup))
+    metadata = _metadata(source, info.terms.delegate_group)
     stamp = metadata["annotations"][_WRITTEN] = digest(spec, metadata)
     # We write when the job changes and not when the group does, so an operator that writes to it too is not fought.
     if group and group.annotations[_WRITTEN] == stamp:
