@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 SOURCES := $(sort $(shell find core plugins integrations adapters -name '*.py' -o -name '*.yaml' -o -name '*.sh' -o -path '*/assets/*'))
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: install demo test lint benchmark chart
+.PHONY: install demo test test-operators lint benchmark chart
 
 # pip compiles what it installs, but not an editable install. With PYTHONDONTWRITEBYTECODE, each start would then do it.
 install: $(INSTALLED)
@@ -17,6 +17,11 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Some operators listen on every address, so they get a network of their own. The control plane is installed before that.
+test-operators: install
+	$(BIN)/python -c 'from tests.support.programs import find_programs; find_programs()'
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest tests/operators $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
