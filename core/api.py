@@ -16,6 +16,7 @@ from moorage.core.events import (
     Gap,
     Held,
     Observed,
+    Overdue,
     Record,
     Released,
     Staged,
@@ -69,7 +70,7 @@ from moorage.core.extensions.workloads import Annotator, Grouper, Order
 from moorage.core.hookspecs import hookimpl
 from moorage.core.model.gpus import GPU, RESERVATIONS, RESERVED_SLOT, RESERVED_UUID, GpuSeat, cost_of, gpu_memory
 from moorage.core.model.hold import Hold, Purpose
-from moorage.core.model.job import Job, Role
+from moorage.core.model.job import Exclusive, Job, Role
 from moorage.core.model.meta import Owner
 from moorage.core.model.node import Node, Taint
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object
@@ -93,7 +94,7 @@ from moorage.core.model.resources import Resources
 from moorage.core.model.selectors import NodeTerm, Requirement, Selector
 from moorage.core.model.stage import Step
 from moorage.core.model.tenure import Grant, Ground, Stop, Tenure
-from moorage.core.model.terms import Exchange, Readiness, Terms
+from moorage.core.model.terms import Exchange, Placement, Readiness, Terms
 from moorage.core.model.workload import Allocation, Conduct, Membership, PodSet, Topology, Workload
 from moorage.core.paths import dig, plant
 from moorage.core.planning.fit_errors import FitError, FitErrors
@@ -154,6 +155,7 @@ __all__ = [
     "Evict",
     "EvictFailed",
     "Exchange",
+    "Exclusive",
     "Field",
     "Filter",
     "FitError",
@@ -194,10 +196,12 @@ __all__ = [
     "Observed",
     "Order",
     "Outfitter",
+    "Overdue",
     "Owner",
     "Patch",
     "Path",
     "Phase",
+    "Placement",
     "Pod",
     "PodJobKind",
     "PodQuery",

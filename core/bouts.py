@@ -25,7 +25,7 @@ _MEMORY_SECONDS = 600.0
 def lineage_of(member: Member) -> str:
     """Name what a pod has in common with its replacements."""
     pod, queue = member.pod, member.membership.queue if member.membership else ""
-    owner = next((owner.uid for owner in pod.owners if owner.controller), None)
+    owner = next((owner.uid or owner.name for owner in pod.owners if owner.controller), None)
     return f"{queue}/{pod.priority}/{pod.namespace}/{member.job or owner or member.workload_key}"
 
 

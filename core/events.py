@@ -130,6 +130,16 @@ class Staged(Value, frozen=True, tag="Staged"):
     step: Step
 
 
+class Overdue(Value, frozen=True, tag="Overdue"):
+    """The decision that these pods, which cannot finish terminating, no longer count in their job or their queue.
+
+    They may still be running, so they keep their room on their nodes.
+    """
+
+    workload: str
+    pods: tuple[Binding, ...]
+
+
 class BindSucceeded(Value, frozen=True, tag="BindSucceeded"):
     """The API server has the pod on this node, which differs from the decided one if another binder came first."""
 
@@ -163,7 +173,7 @@ class Deferred(Value, frozen=True, tag="Deferred"):
     costly: bool = False
 
 
-Decision = Admit | Bind | Wait | Evict | Held | Released | Staged
+Decision = Admit | Bind | Wait | Evict | Held | Released | Staged | Overdue
 Outcome = BindSucceeded | BindFailed
 Event = Started | Stopped | Gap | Observed | Deleted | Decision | Outcome | EvictFailed | Deferred
 

@@ -25,6 +25,7 @@ from moorage.core.events import (
     Gap,
     Held,
     Observed,
+    Overdue,
     Record,
     Released,
     Staged,
@@ -98,6 +99,8 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
             return _release(state, event)
         case Staged(workload, step):
             return stage(state, workload, step, policy)
+        case Overdue():
+            return _mark_overdue(state, event, policy)
         case Deferred():
             return _defer(state, event)
         case Started():
@@ -114,7 +117,8 @@ def _restart(state: ClusterState, started: Started, policy: Policy) -> ClusterSt
     # Nobody was there to complete a gang meanwhile, so each gets its whole grace time again.
     short = (key for key, roster in state.workloads.items() if is_partly_bound(roster))
     since = {key: None if state.short_since.get(key, 0) is None else state.time for key in short}
-    return replace(state, short_since=HashTrieMap(since))
+    raised = {key: minimum for key, minimum in state.raised_from.items() if key in since}
+    return replace(state, short_since=HashTrieMap(since), raised_from=HashTrieMap(raised))
 
 
 def _set_object(state: ClusterState, kind: str, key: str, observed: AnyObject | None, policy: Policy) -> ClusterState:
@@ -153,6 +157,8 @@ def _delete(state: ClusterState, deleted: Deleted, policy: Policy) -> ClusterSta
         assumed=state.assumed.discard(key),
         evicting=state.evicting.discard(key),
         spared=state.spared.discard(key),
+        orphans=state.orphans.discard(key),
+        overdue=state.overdue.discard(key),
     )
     return follow_pod(state, key, policy)
 
@@ -236,6 +242,13 @@ def _set_evicting(state: ClusterState, victims: Iterable[Binding], mark: bool | 
             state = seat(state, victim, None, policy) if mark else state
         elif pod.uid == victim.uid and not (pod.terminating or pod.finished):
             state = follow_pod(replace(state, evicting=put(state.evicting, pod.key, mark)), pod.key, policy)
+    return state
+
+
+def _mark_overdue(state: ClusterState, overdue: Overdue, policy: Policy) -> ClusterState:
+    for each in overdue.pods:
+        if (pod := state.pods.get(each.pod)) and pod.uid == each.uid:
+            state = follow_pod(replace(state, overdue=state.overdue.insert(pod.key, overdue.workload)), pod.key, policy)
     return state
 
 

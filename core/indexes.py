@@ -97,7 +97,18 @@ def _follow_workloads(state: ClusterState, old: Member | None, new: Member | Non
             state = replace(state, deferrals=state.deferrals.discard(key), requeued=state.requeued.discard(key))
         if key in state.short_since:
             if not is_partly_bound(state.workloads.get(key)):
-                state = replace(state, short_since=state.short_since.remove(key))
+                state = replace(
+                    state, short_since=state.short_since.remove(key), raised_from=state.raised_from.discard(key)
+                )
         elif is_gang and is_partly_bound(state.workloads.get(key)):
             state = replace(state, short_since=state.short_since.insert(key, None if finishing else state.time))
+            if former := _former_minimum(old, new):
+                state = replace(state, raised_from=state.raised_from.insert(key, former))
     return state
+
+
+def _former_minimum(old: Member | None, new: Member | None) -> int:
+    """If a member runs on in the same gang, only a higher minimum can have made that short. Otherwise return 0."""
+    if old and new and old.membership and old.workload_key == new.workload_key:
+        return old.membership.minimum if old.standing is new.standing is Standing.STARTED else 0
+    return 0

@@ -136,7 +136,9 @@ class Policy:
             return pod
         node, terminating = pod.node or assumed_node or "", pod.terminating or evicted
         allotted = state.allotments.get(key, ()) if assumed_node else pod.allotted
-        return replace(pod, node=node, allotted=allotted, terminating=terminating, reported=None, started=0.0)
+        return replace(
+            pod, node=node, allotted=allotted, terminating=terminating, reported=None, started=0.0, gang_minimum=0
+        )
 
     def membership(self, pod: Pod, *, grouping: Pod, group: Membership | None = None) -> Membership:
         """Groupers are given the pod without what it inherits."""

@@ -1,6 +1,6 @@
 """What the core needs from the outside world."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from moorage.core.decode.decoder import Decoder
@@ -148,6 +148,10 @@ class WriteError(Exception):
 
 Verb = Literal["create", "replace", "merge", "status", "delete"]
 
+# Awaited just before each try to evict a pod. It returns the resource version that the pod must still have, or nothing
+# if any will do. A WriteError counts as a refusal of that eviction.
+Prepare = Callable[[Binding], Awaitable[str]]
+
 
 class Executor(Protocol):
     """The only writer to the cluster."""
@@ -162,7 +166,11 @@ class Executor(Protocol):
         """
 
     async def evict(
-        self, evict: Evict, groups: Sequence[Sequence[Binding]], still_wanted: Callable[[], bool]
+        self,
+        evict: Evict,
+        groups: Sequence[Sequence[Binding]],
+        still_wanted: Callable[[], bool],
+        prepare: Prepare | None = None,
     ) -> EvictFailed | None:
         """Evict the victims, given by workload. If any is refused, as few as possible of the others are evicted."""
 
@@ -179,7 +187,15 @@ class Executor(Protocol):
         """Return the object as its watch last showed it, if that was kept. It may be out of date."""
 
     async def write(
-        self, verb: Verb, kind: Kind[Any], namespace: str, name: str, body: Mapping[str, Any], *, status: bool = False
+        self,
+        verb: Verb,
+        kind: Kind[Any],
+        namespace: str,
+        name: str,
+        body: Mapping[str, Any],
+        *,
+        status: bool = False,
+        dry_run: bool = False,
     ) -> dict[str, Any] | None:
         """Try once, and raise WriteError if that fails. Only `replace` returns the object.
 

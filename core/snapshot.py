@@ -17,6 +17,7 @@ from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold
 from moorage.core.model.node import Load
 from moorage.core.model.objects import NODE, POD
+from moorage.core.model.orphan import Orphan
 from moorage.core.model.pod import Allotment, Cause, Pod, holds_room, label_keys_selected_by
 from moorage.core.model.resources import Resources, total
 from moorage.core.model.roster import Roster, Traits, eldest_of
@@ -42,7 +43,7 @@ _INDEXES = (
 # The facts that are saved as they are.
 _MAPS = """
     assumed causes stuck deferrals rests holds requeued evicting spared starts short_since bouts tenures seats stages
-    foundings allotments
+    foundings allotments orphans overdue raised_from
 """
 _TIMES = ("vacated", "swept", "news")
 
@@ -70,6 +71,9 @@ class Snapshot(Value, frozen=True, kw_only=True):
     seats: Mapping[str, str] = {}
     stages: Mapping[str, Stage] = {}
     foundings: Mapping[str, Founding] = {}
+    orphans: Mapping[str, Orphan] = {}
+    overdue: Mapping[str, str] = {}
+    raised_from: Mapping[str, int] = {}
     vacated: float = 0.0
     swept: float = 0.0
     news: float = 0.0

@@ -15,6 +15,7 @@ from moorage.core.model.base import Value
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.node import Load, Node
 from moorage.core.model.objects import NODE, POD, Object
+from moorage.core.model.orphan import Orphan
 from moorage.core.model.pod import Allotment, Cause, Pod
 from moorage.core.model.resources import Resources
 from moorage.core.model.roster import Roster
@@ -153,6 +154,12 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     # By workload.
     stages: HashTrieMap[str, Stage] = EMPTY
     foundings: HashTrieMap[str, Founding] = EMPTY
+    # By pod key, the terms that a pod had when it lost an owner.
+    orphans: HashTrieMap[str, Orphan] = EMPTY
+    # The workload that each overdue pod was of.
+    overdue: HashTrieMap[str, str] = EMPTY
+    # By workload, the minimum that a gang had before an edit raised it above what runs.
+    raised_from: HashTrieMap[str, int] = EMPTY
 
     # Indexes, which follow from the facts.
     members: HashTrieMap[str, Member] = EMPTY

@@ -11,12 +11,13 @@ from moorage.core.model.job import ENDED, REQUEUED, Job
 from moorage.core.model.pod import Cause
 from moorage.core.model.tenure import Ground
 from moorage.core.model.workload import Member, Standing
+from moorage.core.planning.overdue import stuck_pods
 from moorage.core.policy import Policy
-from moorage.core.reasons import SUSPENDED
+from moorage.core.reasons import STOPPING, SUSPENDED
 from moorage.core.state import ClusterState
 
 OTHER_SCHEDULER, NOT_SERVED, DELEGATED = "OtherScheduler", "DialectNotServed", "Delegated"
-NOT_CREATED, STOPPING, GATED, UNTRIED = "PodsNotCreated", "Stopping", "SchedulingGated", "Pending"
+NOT_CREATED, GATED, UNTRIED = "PodsNotCreated", "SchedulingGated", "Pending"
 
 _UNTRIED = Cause(UNTRIED, "it has yet to be tried")
 _NOTHING = Cause("", "")
@@ -49,7 +50,7 @@ def situation_of(target: Target, state: ClusterState, policy: Policy) -> Situati
     elif unplaced := next((each for each in live if not each.pod.node), None):
         cause = _held_back(unplaced, target, policy)
     else:
-        cause = _NOTHING if placed else _without_pods(target, policy)
+        cause = _unreplaced(target, live, state) if placed else _without_pods(target, state, policy)
     return Situation("Running" if placed else "Waiting", cause, pending, placed, queue)
 
 
@@ -98,10 +99,28 @@ def _held_back(member: Member, target: Target, policy: Policy) -> Cause:
     return _for_another(pod.scheduler, policy)
 
 
-def _without_pods(target: Target, policy: Policy) -> Cause:
+def _unreplaced(target: Target, live: list[Member], state: ClusterState) -> Cause:
+    """Say that a running job lacks members that its operator has yet to replace, if it does."""
+    dossier = target.dossier
+    if dossier is None or not any(each.pod.expected for each in live):
+        return _NOTHING
+    early = (role.name for role in dossier.charter.job.roles if not role.later)
+    spans = filter(None, map(dossier.expected.get, early))
+    if not (missing := sum(span.end - span.yielded for span in spans)):
+        return _NOTHING
+    return Cause(NOT_CREATED, f"its operator has yet to create {missing} of its pods{stuck_pods(state, target.key)}")
+
+
+def _without_pods(target: Target, state: ClusterState, policy: Policy) -> Cause:
     job, dossier, source = job_of(target), target.dossier, target.source
-    if any(each.pod.terminating and not each.pod.finished for each in target.members):
-        return Cause(STOPPING, "its pods are being stopped, and it waits again once they have gone")
+    leaving = [each.pod for each in target.members if each.pod.terminating and not each.pod.finished]
+    # An overdue pod holds up only a job that reuses its name.
+    awaited = [pod for pod in leaving if pod.key not in state.overdue]
+    if awaited or (dossier and dossier.crew.in_the_way()):
+        down = next((pod for pod in awaited if (node := state.nodes.get(pod.node)) and node.is_down), None)
+        why = f"; node {down.node} is down, so {down.name} cannot finish terminating" if down else ""
+        message = "its pods are being stopped, and it waits again once they have gone"
+        return Cause(STOPPING, message + (why or stuck_pods(state, target.key)))
     if dossier and (obstacle := dossier.charter.terms.halt or dossier.charter.terms.obstacle):
         return obstacle
     admitted = bool(dossier and dossier.phase is Phase.ADMITTED)

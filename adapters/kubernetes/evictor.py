@@ -12,6 +12,7 @@ from moorage.core.events import Evict, EvictFailed
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding
 from moorage.core.model.tenure import Ground
+from moorage.core.ports import Prepare, WriteError
 
 _CONCURRENT_EVICTIONS = 16
 _MOST_TRIES = 4
@@ -25,7 +26,11 @@ class Evictor:
         self._pods = Decoder(POD)
 
     async def evict(
-        self, evict: Evict, groups: Sequence[Sequence[Binding]], still_wanted: Callable[[], bool]
+        self,
+        evict: Evict,
+        groups: Sequence[Sequence[Binding]],
+        still_wanted: Callable[[], bool],
+        prepare: Prepare | None,
     ) -> EvictFailed | None:
         """There is no eviction of several pods at once, so all are rehearsed first: one refusal then kills nobody."""
         refusals: dict[str, str] = {}
@@ -34,10 +39,13 @@ class Evictor:
 
         async def send(victim: Binding, *, dry_run: bool = False, wanted: Callable[[], bool] = lambda: True) -> None:
             try:
-                if await self._send(victim, evict.ground, wanted, dry_run=dry_run) and not dry_run:
+                if (
+                    await self._send(victim, evict.ground, wanted, None if dry_run else prepare, dry_run=dry_run)
+                    and not dry_run
+                ):
                     gone.add(victim)
                     self._reporter.evicted(victim, evict.ground, evict.message)
-            except ApiError as refusal:
+            except (ApiError, WriteError) as refusal:
                 refusals[victim.pod] = str(refusal)
 
         async def send_group(group: Sequence[Binding]) -> None:
@@ -48,7 +56,7 @@ class Evictor:
                     await asyncio.gather(*map(send, group[1:-1]))
                     await asyncio.gather(*map(send, group[1:][-1:]))
 
-        if len(evict.victims) > 1 and evict.ground is not Ground.TIME_LIMIT:
+        if (len(evict.victims) > 1 or prepare) and evict.ground is not Ground.TIME_LIMIT:
             await asyncio.gather(*(send(victim, dry_run=True) for victim in evict.victims))
         await asyncio.gather(*map(send_group, groups))
         if len(gone) == len(evict.victims):
@@ -59,14 +67,16 @@ class Evictor:
         refused = [victim.pod for victim in staying] if evict.ground is Ground.TIME_LIMIT else sorted(refusals)
         return EvictFailed(staying, tuple(refused), message)
 
-    async def _send(self, victim: Binding, ground: Ground, wanted: Callable[[], bool], *, dry_run: bool) -> bool:
+    async def _send(
+        self, victim: Binding, ground: Ground, wanted: Callable[[], bool], prepare: Prepare | None, *, dry_run: bool
+    ) -> bool:
         """Say whether the pod is gone or going, or raise the refusal."""
-        method, path, body = _request(victim, ground)
         backoff, tries, sent = Backoff(longest=5.0), 0, False
         while wanted():
             sent = True
             try:
                 async with self._turns:
+                    method, path, body = _request(victim, ground, await prepare(victim) if prepare else "")
                     await self._client.request(method, path, body=body, params={"dryRun": "All"} if dry_run else None)
                 return True
             except ApiError as failure:
@@ -93,8 +103,8 @@ class Evictor:
         return pod.uid != victim.uid or pod.terminating
 
 
-def _request(victim: Binding, ground: Ground) -> tuple[str, str, dict[str, Any]]:
-    options = {"preconditions": {"uid": victim.uid}}
+def _request(victim: Binding, ground: Ground, version: str) -> tuple[str, str, dict[str, Any]]:
+    options = {"preconditions": {"uid": victim.uid} | ({"resourceVersion": version} if version else {})}
     if ground is Ground.TIME_LIMIT:
         # No budget lengthens a limit. Nor is this a disruption, which a Job might be told to retry for ever.
         return "DELETE", pod_path(victim.pod), {"apiVersion": "v1", "kind": "DeleteOptions", **options}

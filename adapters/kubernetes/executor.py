@@ -30,7 +30,7 @@ from moorage.core.model.meta import Owner
 from moorage.core.model.objects import POD, Kind
 from moorage.core.model.pod import Binding, Cause, Pod, lasting
 from moorage.core.model.tenure import Ground
-from moorage.core.ports import Executor, Verb
+from moorage.core.ports import Executor, Prepare, Verb
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +53,13 @@ class KubernetesExecutor(Executor):
         self._reporter.waiting(pod, cause, nominated=nominated, announce=announce)
 
     async def evict(
-        self, evict: Evict, groups: Sequence[Sequence[Binding]], still_wanted: Callable[[], bool]
+        self,
+        evict: Evict,
+        groups: Sequence[Sequence[Binding]],
+        still_wanted: Callable[[], bool],
+        prepare: Prepare | None = None,
     ) -> EvictFailed | None:
-        return await self._evictor.evict(evict, groups, still_wanted)
+        return await self._evictor.evict(evict, groups, still_wanted, prepare)
 
     async def patch(self, patch: Patch) -> bool:
         path = f"{collection_path(patch.kind, patch.namespace)}/{patch.name}"
@@ -85,10 +89,18 @@ class KubernetesExecutor(Executor):
         return self._suspended.get(kind, namespace, name)
 
     async def write(
-        self, verb: Verb, kind: Kind[Any], namespace: str, name: str, body: Mapping[str, Any], *, status: bool = False
+        self,
+        verb: Verb,
+        kind: Kind[Any],
+        namespace: str,
+        name: str,
+        body: Mapping[str, Any],
+        *,
+        status: bool = False,
+        dry_run: bool = False,
     ) -> dict[str, Any] | None:
         with self._reporter.giving_way():
-            return await self._objects.write(verb, kind, namespace, name, body, status=status)
+            return await self._objects.write(verb, kind, namespace, name, body, status=status, dry_run=dry_run)
 
     def evicted(self, victim: Binding, ground: Ground, message: str) -> None:
         self._reporter.evicted(victim, ground, message)

@@ -36,14 +36,23 @@ class Objects:
         return None
 
     async def write(
-        self, verb: Verb, kind: Kind[Any], namespace: str, name: str, body: Mapping[str, Any], *, status: bool = False
+        self,
+        verb: Verb,
+        kind: Kind[Any],
+        namespace: str,
+        name: str,
+        body: Mapping[str, Any],
+        *,
+        status: bool = False,
+        dry_run: bool = False,
     ) -> dict[str, Any] | None:
         version = body["apiVersion"] if body.get("apiVersion") in kind.other_versions else ""
         path, (method, content_type) = collection_path(kind, namespace, version), _REQUESTS[verb]
         path += "" if verb == "create" else f"/{name}/status" if status or verb == "status" else f"/{name}"
         sent = [{"op": "add", "path": "/status", "value": body}] if verb == "status" else body
         try:
-            reply = await self._client.request(method, path, body=sent, content_type=content_type)
+            params = {"dryRun": "All"} if dry_run else None
+            reply = await self._client.request(method, path, body=sent, content_type=content_type, params=params)
             return msgspec.json.decode(reply, type=dict[str, Any]) if verb == "replace" else None
         except FAILURES as failure:
             if _status(failure) in _ALREADY.get(verb, ()):

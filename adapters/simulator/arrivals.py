@@ -111,12 +111,17 @@ def _implied_webhooks(policy: Policy) -> Iterator[Arrival]:
 
 
 def _dated(arrivals: list[Arrival]) -> list[Arrival]:
-    """Make each pod and job as old as its arrival. Those dumped from a cluster keep their order, before time 0."""
+    """Date each pod, job and group by its arrival. Those dumped from a cluster keep their order, before time 0."""
     newest = max((arrival.object.created for arrival in arrivals), default=0.0)
+    first: dict[tuple[str, str], float] = {}
 
     def dated(arrival: Arrival) -> Arrival:
         created = arrival.object
         age = newest - created.created if created.created and not arrival.time else 0.0
+        if isinstance(created, Object) and created.namespace and not arrival.job:
+            # A PodGroup's age is that of its workload, and an edit does not change it.
+            since = first.setdefault((created.kind, created.key), arrival.time - age)
+            return dataclasses.replace(arrival, object=replace(created, created=since))
         if arrival.job:
             return dataclasses.replace(arrival, object=replace(created, created=arrival.time - age))
         if not isinstance(created, Pod):

@@ -16,6 +16,9 @@ from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.state import ClusterState
 
+# A pod that is still there so long after its grace period is taken to be stuck.
+_LATE_SECONDS = 30.0
+
 
 class Fork(Simulation):
     def __init__(self, state: ClusterState, policy: Policy, planner: Planner, now: float, *, punctual: bool) -> None:
@@ -47,6 +50,8 @@ class Fork(Simulation):
         self._inherited = None
         self._jobs.look_at_all()
         for pod in [pod for pod in inherited.pods.values() if pod.terminating and not pod.finished]:
+            if pod.leaves and pod.leaves + _LATE_SECONDS < self.now:
+                continue
             # Its owner has replaced it already, if it ever will.
             self.schedule(max(pod.leaves, self.now), partial(self._remove, pod.key, pod.uid, returns=False))
         for key in sorted(filter(self.state.evicting.__contains__, inherited.evicting)):

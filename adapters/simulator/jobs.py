@@ -181,8 +181,8 @@ class Jobs:
             pod, dossier = arrival.object, self._dossier(operator, part)
             if dossier and (grant := dossier.treatment.grants.get(role)):
                 pod = cluster.ours(grant.confine(pod) if operator.job.kind.through else pod)
-            if dossier and role in dossier.charter.terms.sizes:
-                pod = replace(pod, requests=dossier.charter.terms.sizes[role])
+            if dossier:
+                pod = dossier.charter.terms.as_created(role, pod)
             self._by_pod[pod.key] = operator
             operator.enlist(pod)
             cluster.create(dataclasses.replace(arrival, object=pod))

@@ -15,7 +15,19 @@ from moorage.adapters.simulator.intake import Arrival
 from moorage.adapters.simulator.jobs import Jobs
 from moorage.adapters.simulator.kubelet import Kubelets
 from moorage.adapters.simulator.storage import Storage, with_own_claims
-from moorage.core.events import Bind, BindFailed, Decision, Deleted, Event, Evict, Held, Observed, Started, Wait
+from moorage.core.events import (
+    Bind,
+    BindFailed,
+    Decision,
+    Deleted,
+    Event,
+    Evict,
+    Held,
+    Observed,
+    Overdue,
+    Started,
+    Wait,
+)
 from moorage.core.extensions.preparation import Site
 from moorage.core.fold import advance
 from moorage.core.model.objects import POD
@@ -65,6 +77,8 @@ class Simulation:
         self._serial = count()
         self._timeline: list[tuple[float, int, Callable[[], None]]] = []
         self._given: set[str] = set()
+        # By node that is down, the removals of pods that wait for it to come back.
+        self._awaiting_kubelet: dict[str, list[Callable[[], None]]] = {}
         self.expect(arrivals)
 
     def expect(self, arrivals: Iterable[Arrival]) -> None:
@@ -245,6 +259,10 @@ class Simulation:
                         self.record(Observed(replace(pod, nominated=nominated)))
             case Evict():
                 self._evict(decision)
+            case Overdue(pods=overdue):
+                # Their operators replace them, as the Job controller does with a pod that is terminating.
+                for each in overdue:
+                    self._jobs.see(self.state.pods[each.pod], gone=True)
             case Held(hold=hold) if hold.start is not None:
                 for place in hold.places:
                     self.promises.setdefault(place.pod, round(hold.start, _DIGITS))
@@ -282,6 +300,8 @@ class Simulation:
                 arrival.budget.see(known)
         else:
             self.record(Observed(arrival.object))
+            for remove in self._awaiting_kubelet.pop(arrival.object.key, ()):
+                remove()
 
     def _admit(self, pod: Pod, arrival: Arrival, *, allot: bool = False) -> None:
         if allot:
@@ -302,6 +322,9 @@ class Simulation:
         pod = self.state.pods.get(key)
         # One that has finished made it within its grace period.
         if pod is None or pod.uid != uid or pod.finished:
+            return
+        if (node := self.state.nodes.get(pod.node)) and node.is_down:
+            self._awaiting_kubelet.setdefault(node.name, []).append(partial(self._remove, key, uid, returns=returns))
             return
         if pod.node and key in self.runs:
             self._kubelets.stop(pod, self.now)

@@ -76,11 +76,10 @@ class Understudy:
         kind, source = charter.kind, charter.source
         label = {kind.label: source.name} if kind.label and not kind.name_of else {}
         pod = replace(
-            role.template,
+            charter.terms.as_created(role.name, role.template),
             labels={**role.template.labels, **label, **role.labels},
             owners=source.owners,
             priority=charter.terms.implied_priority,
-            requests=dossier.requests(role),
         )
         pod = cluster.ours(grant.confine(pod)) if grant else pod
         names = (f"{source.name}-{role.name}-{index}" for index in count())

@@ -16,7 +16,7 @@ from moorage.core.ports import FencedError, LogError, Term, UnreadableLogError
 if TYPE_CHECKING:
     from moorage.adapters.stores.postgres_link import Link
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 IS_GAP = f"substr(event, 1, {len(GAP_PREFIX)}) = '{GAP_PREFIX}'::bytea"
 
@@ -151,8 +151,10 @@ class Schema:
 
     def _sign(self, term: Term) -> None:
         self._claims += 1
+        # Each version so far only adds kinds of event, so its number is all that an older log needs.
         self._link.execute(
-            f"UPDATE {self.sql}.head SET lease = %(lease)s, term = %(term)s, writer = %(writer)s, claim = %(claim)s",
+            f"UPDATE {self.sql}.head SET version = {FORMAT_VERSION}, "
+            "lease = %(lease)s, term = %(term)s, writer = %(writer)s, claim = %(claim)s",
             self.token | {"lease": term.lease, "term": term.number},
         )
 

@@ -70,7 +70,7 @@ class Binder:
         if self._outbox.accepting:
             self._preparing.setdefault(bind.workload, []).append(intent)
             membership = decided.members[bind.bindings[0].pod].membership
-            alone = membership is None or (membership.minimum <= 1 and not membership.pod_sets)
+            alone = membership is None or not membership.is_gang
             self._outbox.start(self._prepare(intent, bind, preparation, alone=alone))
 
     async def _prepare(self, intent: Intent, bind: Bind, preparation: Preparation, *, alone: bool) -> None:
@@ -101,7 +101,7 @@ class Binder:
 
         async def send(binding: Binding) -> None:
             outcome = await self._executor.bind(
-                binding, partial(intent.allows, binding), intent.annotations.get(binding.pod, {})
+                binding, partial(intent.allows, binding), intent.annotations_of(binding)
             )
             if isinstance(outcome, BindFailed) and outcome.refused:
                 log.warning("bind refused", extra={"pod": binding.pod, "detail": outcome.message})

@@ -131,9 +131,9 @@ def _urgency(dossier: Dossier) -> tuple[bool, float, str]:
 
 def _is_urgent(dossier: Dossier) -> bool:
     gated = dossier.phase is Phase.ADMITTED and dossier.crew.count(Presence.GATED)
-    return bool(gated or dossier.phase is Phase.STOPPING or due_edit(dossier))
+    return bool(gated or dossier.phase is Phase.STOPPING or dossier.crew.any_untracked or due_edit(dossier))
 
 
 def _needs_care(dossier: Dossier) -> bool:
     terms, failed = dossier.charter.terms, dossier.lead and dossier.lead.step is Step.FAILED
-    return bool(terms.queue or terms.delegate or failed or due_edit(dossier))
+    return bool(terms.queue or terms.delegate or failed or dossier.crew.any_untracked or due_edit(dossier))

@@ -3,9 +3,10 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 from moorage.core.control.recorder import Recorder
-from moorage.core.events import BindFailed, Wait
+from moorage.core.events import BindFailed, Overdue, Wait
 from moorage.core.model.meta import Owner
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Cause, Pod
@@ -56,6 +57,21 @@ class Crier:
 
         self._recorder.record(event, at=now)
         self._recorder.when_durable(report)
+
+    def tell_overdue(self, overdue: Overdue, before: ClusterState) -> None:
+        """Put a warning on each of our pods that is stuck, and on its job."""
+        for member in (before.members[each.pod] for each in overdue.pods):
+            pod = member.pod
+            message = (
+                f"pod {pod.name} has not finished terminating on node {pod.node}, and may still be running. It keeps "
+                "its room there, but no longer counts in its job or its queue"
+            )
+            subjects = [Owner(POD.api_version, POD.name, pod.name, pod.uid), *islice(_jobs_of(member, before), 1)]
+            for about in subjects if member.membership else ():
+                announce = partial(
+                    self._executor.announce, about, pod.namespace, "Warning", "StuckTerminating", message
+                )
+                self._recorder.when_durable(announce)
 
     def _tell_job(self, wait: Wait, state: ClusterState) -> None:
         member, now = state.members[wait.pods[0]], self._recorder.now()

@@ -11,7 +11,7 @@ from moorage.core.control.mirror import Mirror
 from moorage.core.control.outbox import Outbox
 from moorage.core.control.preparation import Workshop
 from moorage.core.control.recorder import Recorder
-from moorage.core.events import Admit, Bind, Decision, Evict, Held, Released, Staged, Wait
+from moorage.core.events import Admit, Bind, Decision, Evict, Held, Overdue, Released, Staged, Wait
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor
 from moorage.core.reasons import SCHEDULER_ERROR
@@ -47,6 +47,7 @@ class ActingDispatcher(Dispatcher):
     def __init__(self, recorder: Recorder, mirror: Mirror, executor: Executor, policy: Policy) -> None:
         super().__init__(recorder)
         self._executor = executor
+        self._policy = policy
         self._outbox = Outbox()
         self._crier = Crier(recorder, executor)
         self._workshop = Workshop(policy, recorder, mirror, executor)
@@ -73,9 +74,12 @@ class ActingDispatcher(Dispatcher):
         if isinstance(decision, Wait):
             self._crier.tell(decision, now)
             return
+        before = self._recorder.state
         self._recorder.record(decision, at=now)
         if isinstance(decision, Bind):
             self._binder.take(decision)
+        elif isinstance(decision, Overdue):
+            self._crier.tell_overdue(decision, before)
         elif isinstance(decision, Evict | Held | Released):
             self._crier.has_held = True
         if isinstance(decision, Evict):
@@ -84,7 +88,7 @@ class ActingDispatcher(Dispatcher):
 
     def _evict(self, evict: Evict) -> None:
         async def send() -> None:
-            await Eviction(evict, self._recorder, self._executor).run()
+            await Eviction(evict, self._recorder, self._executor, self._policy).run()
             self._outbox.close()
 
         if self._outbox.accepting:
@@ -107,5 +111,7 @@ def _say(decision: Decision, binds_at: int) -> None:
         case Held(workload, hold):
             facts = {"purpose": hold.purpose, "nodes": len(hold.nodes), "start": hold.start}
             log.info("holding", extra={"workload": workload, **facts})
+        case Overdue(workload, pods):
+            log.warning("pods are stuck terminating", extra={"workload": workload, "pods": [each.pod for each in pods]})
         case Released(workload, _, message):
             log.info("hold released", extra={"workload": workload, "detail": message})

@@ -32,6 +32,21 @@ class Live:
                 self._manifest, self.last_writer = found, _last_writer(found)
         return self._manifest
 
+    async def rehearse(self, change: Change) -> None:
+        """Raise WriteError if the API server would refuse the change's first write. Nothing is written."""
+        for _ in range(_MOST_WRITES):
+            manifest, self._manifest = await self.read(), None
+            if manifest is None or (changed := change(manifest)) is None:
+                return
+            try:
+                await self._executor.write(
+                    "replace", *self._address, manifest, status=changed is Changed.STATUS, dry_run=True
+                )
+                return
+            except WriteError as failure:
+                if not failure.conflict:
+                    raise
+
     async def edit(self, change: Change) -> bool:
         """Say whether anything was written."""
         written = False

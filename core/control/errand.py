@@ -13,9 +13,9 @@ from moorage.core.control.editing import Live
 from moorage.core.counters import plugin_failures
 from moorage.core.decode.job import read_job
 from moorage.core.extensions.jobs import Companion, JobKind, JobProjector, Lookup, Manifest, Phase
-from moorage.core.jobs.changes import release
+from moorage.core.jobs.changes import release, track
 from moorage.core.jobs.dossier import Dossier
-from moorage.core.jobs.edits import due_deletions, due_edit, due_failures, due_releases
+from moorage.core.jobs.edits import due_deletions, due_edit, due_failures, due_releases, due_tracking, pod_finalizer
 from moorage.core.model.job import REQUEUED
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding
@@ -82,6 +82,7 @@ class Errand:
                 await self._edit_it()
         else:
             await self._edit_it()
+            await self._track_pods()
             await self._fail_pods()
             await self._mirror_it()
         self._file.sent = {target: each for target, each in self._file.sent.items() if target in self._unconfirmed}
@@ -119,6 +120,12 @@ class Errand:
                 self._file.sent[pod.uid] = (("deleted", None), time.monotonic())
                 if dossier.tenure and (stop := dossier.tenure.stop):
                     self._executor.evicted(Binding(pod.key, pod.uid, pod.node), stop.ground, stop.message)
+
+    async def _track_pods(self) -> None:
+        for pod in due_tracking(self._dossier, self._state):
+            # The live pod says whether it is still due, so this is safe to repeat.
+            live = Live(self._executor, POD, pod.namespace, pod.name, pod.uid)
+            await live.edit(partial(track, finalizer=pod_finalizer(pod, self._policy)))
 
     async def _fail_pods(self) -> None:
         for pod, cause in due_failures(self._dossier, self._state):

@@ -1,10 +1,16 @@
-"""Carries out a decision to evict, as far as it still stands. Admitted jobs are left to the clerk."""
+"""Carries out a decision to evict, as far as it still stands, in a way that fails no job.
+
+An operator counts a pod that somebody else deletes as a failure. So a job that loses all its pods is suspended, and its
+operator deletes them. Where only some go, they are of roles that the job can lose, and a Job's pods first lose the
+finalizer by which they would be counted. Admitted jobs are left to the clerk, which suspends them.
+"""
 
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,99 +20,173 @@ from moorage.core.control.recorder import Recorder
 from moorage.core.errors import FieldError
 from moorage.core.events import Evict, EvictFailed
 from moorage.core.extensions.jobs import JobKind, Phase
-from moorage.core.jobs.edits import due_with_eviction
+from moorage.core.jobs.changes import Change, untrack
+from moorage.core.jobs.edits import Edit, are_replaceable, due_with_eviction, pod_finalizer
+from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding
 from moorage.core.model.tenure import Ground
 from moorage.core.model.workload import Standing
+from moorage.core.policy import Policy
 from moorage.core.ports import Executor, WriteError
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
-# For an operator to delete the pods of a job that we have suspended, before we do.
+# The pauses between tries of an edit that is refused, as while some webhook restarts.
+_RETRY_SECONDS = (0.25, 0.5, 1, 2, 4)
+# For an operator to delete the pods of a job that we have suspended. After the first we evict them, if that cannot fail
+# the job. After the second the planner looks for other victims.
 _OPERATOR_SECONDS = 30.0
+_STALLED_OPERATOR_SECONDS = 300.0
+
+_NOT_NEEDED = "its room was no longer needed"
+
+# Victims, by the key of their job or their workload.
+_Victims = Mapping[str, list[Binding]]
+_Write = Callable[[Live, Change], Awaitable[object]]
 
 
 class Eviction:
-    def __init__(self, evict: Evict, recorder: Recorder, executor: Executor) -> None:
+    def __init__(self, evict: Evict, recorder: Recorder, executor: Executor, policy: Policy) -> None:
         self._evict = evict
         self._recorder = recorder
         self._executor = executor
+        self._policy = policy
 
     async def run(self) -> None:
         victims = self._evict.victims
         # A victim's bind that has yet to be sent is withdrawn instead, which costs nobody anything.
         await self._until(lambda: not any(each.pod in self._recorder.state.assumed for each in self._staying(victims)))
+        self._tell_admitted_victims()
+        groups, jobs = self._divided()
+        # A gang that has lost members by such a withdrawal cannot stay, whatever becomes of the plan.
+        members = filter(None, (self._recorder.state.members.get(victim.pod) for victim in victims))
+        begun = {key for each in members if each.standing is Standing.PENDING for key in (each.workload_key, each.job)}
+        await asyncio.gather(
+            self._all_or_none(
+                {key: own for key, own in groups.items() if key not in begun},
+                {key: own for key, own in jobs.items() if key not in begun},
+            ),
+            *(self._evict_pods([own], _always) for key, own in groups.items() if key in begun),
+            *(self._stop_job(key, own, _always) for key, own in jobs.items() if key in begun),
+        )
+
+    def _tell_admitted_victims(self) -> None:
+        state = self._recorder.state
+        for victim in self._evict.victims:
+            dossier = state.jobs.get(state.members[victim.pod].job) if victim.pod in state.pods else None
+            if dossier and dossier.phase is Phase.STOPPING and not dossier.charter.terms.gate:
+                self._executor.evicted(victim, self._evict.ground, self._evict.message)
+
+    def _divided(self) -> tuple[_Victims, _Victims]:
+        """Return the victims that are evicted themselves, by workload; and those whose job is edited, by job."""
         state = self._recorder.state
         groups: dict[str, list[Binding]] = defaultdict(list)
         jobs: dict[str, list[Binding]] = defaultdict(list)
-        for victim in self._staying(victims):
+        edits: dict[str, Edit | None] = {"": None}
+        for victim in self._staying(self._evict.victims):
             member = state.members[victim.pod]
-            edited = member.job and due_with_eviction(state.jobs[member.job], self._evict, state.time)
-            (jobs[member.job] if edited else groups[member.workload_key or ""]).append(victim)
-        members = [(victim, state.members[victim.pod]) for victim in victims if victim.pod in state.members]
-        for victim, member in members:
-            dossier = state.jobs.get(member.job)
-            if (
-                dossier
-                and not member.pod.expected
-                and dossier.phase is Phase.STOPPING
-                and not dossier.charter.terms.gate
-            ):
-                self._executor.evicted(victim, self._evict.ground, self._evict.message)
-        # A gang that has lost members that way cannot stay, whatever becomes of the plan.
-        begun = {
-            name for _, each in members if each.standing is Standing.PENDING for name in (each.workload_key, each.job)
-        }
+            if member.job not in edits:
+                edits[member.job] = due_with_eviction(state.jobs[member.job], self._evict, state.time)
+            (jobs[member.job] if edits[member.job] else groups[member.workload_key or ""]).append(victim)
+        return groups, jobs
 
-        async def unless_refused() -> None:
-            went = await self._send([group for key, group in groups.items() if key not in begun], self._still_wanted)
-            wanted = went and self._still_wanted()
-            await asyncio.gather(*(self._take_job(key, own, wanted or key in begun) for key, own in jobs.items()))
+    async def _all_or_none(self, groups: _Victims, jobs: _Victims) -> None:
+        """Rehearse the edits where there are several parts, so that one refusal stops nobody for nothing."""
+        rehearsed = list(jobs) if len(groups) + len(jobs) > 1 and self._evict.hold else []
+        refusals = await asyncio.gather(*(self._edit_job(key, Live.rehearse, self._still_wanted) for key in rehearsed))
+        if refused := {key: refusal for key, refusal in zip(rehearsed, refusals, strict=True) if refusal}:
+            staying = [victim for own in (*groups.values(), *jobs.values()) for victim in own]
+            self._fail(staying, [victim for key in refused for victim in jobs[key]], refused[min(refused)])
+        elif await self._evict_pods(list(groups.values()), self._still_wanted):
+            await asyncio.gather(*(self._stop_job(key, own, self._still_wanted) for key, own in jobs.items()))
+        elif jobs:
+            self._fail([victim for own in jobs.values() for victim in own], [], _NOT_NEEDED)
 
-        await asyncio.gather(
-            unless_refused(), *(self._send([group], _always) for key, group in groups.items() if key in begun)
-        )
-
-    async def _take_job(self, key: str, victims: list[Binding], wanted: bool) -> None:
-        """An operator that deletes its own pods counts no failure against the job."""
+    async def _stop_job(self, key: str, victims: list[Binding], wanted: Callable[[], bool]) -> None:
+        """Suspend the job or, at its time limit, end it; and see that its pods go."""
         evict, dossier = self._evict, self._recorder.state.jobs.get(key)
-        if not wanted:
-            self._recorder.record(EvictFailed(tuple(victims), (), "its room was no longer needed"))
+        refusal = await self._edit_job(key, Live.edit, wanted)
+        if evict.ground is Ground.TIME_LIMIT:
+            if dossier and not refusal:
+                announce(self._executor, dossier, "Warning", evict.ground.value, evict.message)
+            await self._evict_pods([self._staying(victims)], _always)
             return
-        if (
-            dossier
-            and isinstance(kind := dossier.charter.kind, JobKind)
-            and (edit := due_with_eviction(dossier, evict, self._recorder.now()))
-        ):
+        if refusal:
+            self._fail(victims, [] if refusal == _NOT_NEEDED else victims, refusal)
+            return
+        if dossier:
+            announce(self._executor, dossier, "Normal", evict.ground.value, evict.message)
+        for victim in victims:
+            self._executor.evicted(victim, evict.ground, evict.message)
+        may_evict = dossier is None or are_replaceable(dossier, victims)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_OPERATOR_SECONDS if may_evict else _STALLED_OPERATOR_SECONDS):
+                await self._until(lambda: not self._staying(victims))
+        if may_evict:
+            await self._evict_pods([self._staying(victims)], _always)
+        elif dossier and (staying := self._staying(victims)):
+            message = f"{dossier.charter.id.full_title} is suspended, but its operator has not deleted its pods"
+            announce(self._executor, dossier, "Warning", "OperatorStalled", message)
+            self._fail(staying, staying, message)
+
+    async def _edit_job(self, key: str, write: _Write, wanted: Callable[[], bool]) -> str:
+        """Make or rehearse the edit that is due to the job, with retries. Return why that failed, or nothing."""
+        for pause in (*_RETRY_SECONDS, None):
+            dossier = self._recorder.state.jobs.get(key)
+            if dossier is None or not isinstance(kind := dossier.charter.kind, JobKind):
+                return ""
+            edit = due_with_eviction(dossier, self._evict, self._recorder.now())
+            if edit is None or not wanted():
+                return _NOT_NEEDED
             job = dossier.charter.id
             try:
-                await Live(self._executor, kind.kind, job.namespace, job.name, dossier.charter.source.uid).edit(
-                    edit.change
+                await write(
+                    Live(self._executor, kind.kind, job.namespace, job.name, dossier.charter.source.uid), edit.change
                 )
+                return ""
             except (WriteError, FieldError) as error:
+                refusal = f"{job.full_title} cannot be stopped: {error}"
                 log.warning("cannot update a job", extra={"job": key, "error": str(error)})
-            else:
-                ending = evict.ground is Ground.TIME_LIMIT
-                announce(self._executor, dossier, "Warning" if ending else "Normal", edit.reason, edit.message)
-                for victim in () if ending else victims:
-                    self._executor.evicted(victim, evict.ground, evict.message)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(0 if ending else _OPERATOR_SECONDS):
-                        await self._until(lambda: not self._staying(victims))
-        await self._send([self._staying(victims)], _always)
+            if pause is None:
+                announce(self._executor, dossier, "Warning", "WriteFailed", refusal)
+            await asyncio.sleep(pause or 0)
+        return refusal
 
-    async def _send(self, groups: list[list[Binding]], wanted: Callable[[], bool]) -> bool:
+    async def _evict_pods(self, groups: list[list[Binding]], wanted: Callable[[], bool]) -> bool:
+        """Evict these workloads' pods, and say whether all of them went."""
         groups = [sorted(group, key=self._goes_last) for group in groups if group]
-        victims = tuple(victim for group in groups for victim in group)
-        if victims and (failed := await self._executor.evict(replace(self._evict, victims=victims), groups, wanted)):
-            log.warning("eviction failed", extra={"workload": self._evict.workload, "detail": failed.message})
-            self._recorder.record(failed)
-            return False
-        return True
+        if not (victims := tuple(victim for group in groups for victim in group)):
+            return True
+        counted = self._evict.ground is not Ground.TIME_LIMIT and any(map(self._finalizer_of, victims))
+        evict = replace(self._evict, victims=victims)
+        if failed := await self._executor.evict(evict, groups, wanted, self._untrack if counted else None):
+            self._record(failed)
+        return failed is None
+
+    def _finalizer_of(self, victim: Binding) -> str:
+        pod = self._recorder.state.pods.get(victim.pod)
+        return pod_finalizer(pod, self._policy) if pod else ""
+
+    async def _untrack(self, victim: Binding) -> str:
+        """Take its job's finalizer off the pod, and return the version that it must still have when it is evicted."""
+        if not (finalizer := self._finalizer_of(victim)):
+            return ""
+        namespace, _, name = victim.pod.partition("/")
+        live = Live(self._executor, POD, namespace, name, victim.uid)
+        await live.edit(partial(untrack, finalizer=finalizer))
+        pod = await live.read()
+        return str(pod["metadata"]["resourceVersion"]) if pod else ""
+
+    def _fail(self, staying: list[Binding], refused: list[Binding], message: str) -> None:
+        self._record(EvictFailed(tuple(staying), tuple(victim.pod for victim in refused), message))
+
+    def _record(self, failed: EvictFailed) -> None:
+        log.warning("eviction failed", extra={"workload": self._evict.workload, "detail": failed.message})
+        self._recorder.record(failed)
 
     def _goes_last(self, victim: Binding) -> bool:
-        """Those that came first do, as a Spark driver must."""
+        """Return True for the pods to evict last: those that create the others, such as a Spark driver."""
         state = self._recorder.state
         dossier = state.jobs.get(state.members[victim.pod].job) if victim.pod in state.members else None
         role = dossier.crew.hands[victim.pod].role if dossier else None

@@ -1,9 +1,10 @@
 """Whether a decision should still be carried out, after waiting for its turn while the cluster moved on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from moorage.core.control.mirror import Mirror
 from moorage.core.events import Bind
+from moorage.core.model.job import GANG_MINIMUM
 from moorage.core.model.node import NO_LOAD
 from moorage.core.model.pod import Binding
 from moorage.core.model.resources import add
@@ -29,6 +30,13 @@ class Intent:
         # By pod, what its preparation wants written with its bind.
         self.annotations: dict[str, dict[str, str]] = {}
         unsent.update(bind.bindings)
+
+    def annotations_of(self, binding: Binding) -> Mapping[str, str]:
+        """Return what is written on the pod with its bind. A gang's minimum lets a later controller tell an edit."""
+        annotations, membership = self.annotations.get(binding.pod, {}), self._decided.members[binding.pod].membership
+        if membership is None or membership.minimum <= 1:
+            return annotations
+        return {**annotations, GANG_MINIMUM: str(membership.minimum)}
 
     def allows(self, binding: Binding) -> bool:
         """Ask just before each request."""
@@ -72,6 +80,9 @@ class Intent:
         if declared is None or (roster := state.workloads.get(self.workload)) is None:
             return False
         started = roster.count(Standing.STARTED)
+        # Where a pool can grow, the first pods start before there is room for those that come later.
+        for later, group in roster.having(Standing.PENDING):
+            started.update(dict.fromkeys(enclosing_sets(later), sum(each.pod.expected for each in group.values())))
         for membership in filter(None, (state.members[pod].membership for pod in without)):
             started.subtract(enclosing_sets(membership))
         return started[WHOLE] > 0 and any(started[name] < least for name, least in minimums(declared).items())
@@ -88,7 +99,7 @@ class Intent:
                 return False
         # A member beyond the minimum was decided on the strength of the others, whose decision may have been voided.
         membership = state.members[binding.pod].membership
-        alone = membership is None or (membership.minimum <= 1 and not membership.pod_sets)
+        alone = membership is None or membership.start_only or not membership.is_gang
         return alone or not self._is_partial(state, binding.pod)
 
     def _fits(self, binding: Binding, state: ClusterState) -> bool:

@@ -12,7 +12,7 @@ from moorage.core.control.dispatcher import Dispatcher
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.recorder import Recorder
 from moorage.core.counters import cycle_seconds, plugin_failures
-from moorage.core.events import Admit, Bind, Decision, Deferred, Evict, Held, Released, Staged, Wait
+from moorage.core.events import Admit, Bind, Decision, Deferred, Evict, Held, Overdue, Released, Staged, Wait
 from moorage.core.planning.planner import Planner
 from moorage.core.planning.view import View
 
@@ -190,6 +190,8 @@ def _trace(decision: Decision, seq: int, began: int) -> None:
             outcome, pods = decision.hold.purpose.value, len(decision.hold.places)
         case Released():
             outcome, pods = "Released", 0
+        case Overdue():
+            outcome, pods = "Overdue", len(decision.pods)
         case Staged():
             outcome, pods = decision.step.value, 0
     attributes: dict[str, str | int] = {

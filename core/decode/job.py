@@ -53,6 +53,9 @@ def decode_job(kind: JobKind, manifest: Manifest) -> Job:
         objection=spec.objection,
         suspendable=bool(kind.suspend and spec.suspendable),
         suspended=bool(kind.suspend and dig(manifest, kind.suspend)),
+        start_only=spec.start_only,
+        preemptible=spec.preemptible,
+        requeueable=bool(kind.suspend and spec.to_suspend),
         edited=undo.grants or "?" if (undo := undo_of(manifest)) else "",
     )
     try:
@@ -64,9 +67,14 @@ def decode_job(kind: JobKind, manifest: Manifest) -> Job:
 
 def _role(role: RoleSpec, namespace: str) -> Role:
     metadata, spec = role.template.get("metadata") or {}, role.template.get("spec") or {}
+    template = _template(role, namespace, metadata, spec)
     return Role(
         name=role.name,
-        template=_template(role, namespace, metadata, spec),
+        # An ephemeral volume's claim is named after its pod, and the others may wait for a first consumer.
+        template=replace(template, volume_claims=()),
+        claims=tuple(claim.name for claim in template.volume_claims if not claim.ephemeral),
+        replaceable=role.replaceable,
+        exclusive=role.exclusive,
         count=role.count,
         left=role.count if role.left is None else max(min(role.left, role.count), 0),
         minimum=role.count if role.minimum is None else min(role.minimum, role.count),
@@ -87,8 +95,7 @@ def _template(role: RoleSpec, namespace: str, metadata: Manifest, spec: Manifest
         problem = FieldError.of(error, WirePod) if isinstance(error, msgspec.ValidationError) else error
         where = spelt(role.path[:-1] if role.path[-1:] == ("spec",) else role.path) or f"role {role.name}"
         raise FieldError(where, str(problem)) from None
-    # An ephemeral volume's claim is named after its pod, and the others may wait for a first consumer.
-    return replace(pod, node="", started=0.0, gates=(), volume_claims=(), resource_claims=())
+    return replace(pod, node="", started=0.0, gates=(), resource_claims=())
 
 
 def _sizing(spec: Manifest) -> Mapping[str, Any]:

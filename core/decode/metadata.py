@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from moorage.core.errors import FieldError
-from moorage.core.model.job import UNDO
+from moorage.core.model.job import GANG_MINIMUM, UNDO
 from moorage.core.model.meta import Owner
 from moorage.core.model.quantity import parse_thousandths
 from moorage.core.model.resources import Resources
@@ -16,6 +16,8 @@ Quantities = Mapping[str, str | int | float]
 
 # Each holds a copy of the manifest or of parts of it, with env values and commands.
 _MANIFEST_COPIES = ("kubectl.kubernetes.io/last-applied-configuration", "kapp.k14s.io/original", UNDO)
+# A pod has the gang's minimum as a field, so that the watch's word on a bind changes nothing that plugins see.
+_LEFT_OUT = frozenset((*_MANIFEST_COPIES, GANG_MINIMUM))
 
 
 class Wire(msgspec.Struct, rename="camel", gc=False):
@@ -39,7 +41,7 @@ class Metadata(Wire):
             "namespace": self.namespace,
             "uid": self.uid,
             "labels": self.labels,
-            "annotations": {key: value for key, value in self.annotations.items() if key not in _MANIFEST_COPIES},
+            "annotations": {key: value for key, value in self.annotations.items() if key not in _LEFT_OUT},
             "owners": self.owner_references,
             "created": self.creation_timestamp.timestamp() if self.creation_timestamp else 0.0,
             "terminating": self.deletion_timestamp is not None,

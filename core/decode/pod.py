@@ -16,6 +16,7 @@ from moorage.core.decode.metadata import Headed, Metadata, Wire
 from moorage.core.decode.sizing import SizedSpec, Status, size_pod
 from moorage.core.errors import FieldError
 from moorage.core.model.gpus import GPU, RESERVATIONS, RESERVED_SLOT, RESERVED_UUID
+from moorage.core.model.job import GANG_MINIMUM
 from moorage.core.model.limits import MOST_CONTAINERS, MOST_ENTRIES, MOST_RESOURCES, at_most
 from moorage.core.model.pod import ALLOTTED, KUBE_SCHEDULER, Cause, HostPort, Pod, Toleration, VolumeClaim, lasting
 from moorage.core.model.quantity import END_OF_TIME
@@ -173,6 +174,8 @@ def _whereabouts(metadata: Metadata, spec: Spec | BareSpec, status: Status) -> d
     if spec.node_name:
         bound = scheduled.last_transition_time if scheduled and scheduled.status == "True" else None
         started = bound or status.start_time or metadata.creation_timestamp
+        if (minimum := metadata.annotations.get(GANG_MINIMUM, "")[:9]).isdecimal():
+            whereabouts["gang_minimum"] = int(minimum)
         return whereabouts | {"started": started.timestamp() if started else 0.0}
     reported = Cause(scheduled.reason, scheduled.message) if scheduled and scheduled.status == "False" else None
     return whereabouts | {"reported": reported, "nominated": status.nominated_node_name}

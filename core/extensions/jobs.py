@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar
 
-from moorage.core.model.job import Job, Outcome
+from moorage.core.model.job import Exclusive, Job, Outcome
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Cause, Pod
@@ -42,6 +42,11 @@ class RoleSpec:
     runs: int | None = None
     leads: bool = False
     index_label: str = ""
+    # False if its operator would fail the job, or spend a retry, when one of these pods is evicted. The job is then
+    # suspended instead, and so never loses such a pod alone.
+    replaceable: bool = True
+    # Set where its pods form groups that each have a topology domain to themselves.
+    exclusive: Exclusive | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +65,12 @@ class JobSpec:
     suspendable: bool = True
     # For simulations: how many parts it has.
     parts: int = 1
+    # It needs its minimum only to start, and goes on below that. Its gang is then never released.
+    start_only: bool = False
+    # False if it would fail however it was stopped. It then counts as not preemptible.
+    preemptible: bool = True
+    # For one that is not `suspendable`: the values that would make it so. They are set while it is requeued.
+    to_suspend: Sequence[tuple[Path, Any]] = ()
 
 
 @dataclass(frozen=True)
@@ -85,8 +96,18 @@ class JobKind:
     apart: bool = False
     # Where it has the template of those, if they are jobs and not pods.
     child: Path = ()
+    # A pod with one of these labels is a workload of its own, and starts even while the job is suspended or is being
+    # deleted, as one that cleans up after the job must.
+    standalone: Mapping[str, str] = field(default_factory=dict)
     # Each value of this pod label is a job of its own, with all the roles.
     part: str = ""
+    # Returns a part's job, given the whole one's and the part's pods, which may be of an earlier revision.
+    read_part: Callable[[Job, Sequence[Pod]], Job] | None = None
+    # Its controller counts a deleted pod as failed only if that has this finalizer, so an eviction takes it off first.
+    pod_finalizer: str = ""
+    # Its new pods take the old ones' names, and its operator counts an old one that is still terminating as a failure.
+    # A job that was stopped is then resumed only once all its old pods have gone, even one on a dead node.
+    reuses_pod_names: bool = False
     # Its roles are those of the job of this kind that has its name.
     through: Kind[Any] | None = None
     # The fields to set on admission, beside the roles' node selectors and tolerations.

@@ -6,6 +6,7 @@ Each is made on the live object, in place, one write at a time, and says what it
 import copy
 import enum
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
 from moorage.core.extensions.jobs import JobKind, Manifest, Path
 from moorage.core.jobs.undo import Undo, digest, undo_of
-from moorage.core.model.job import ENDED, RELEASED, REQUEUED, UNDO
+from moorage.core.model.job import ENDED, RELEASED, REQUEUED, RESTORE, UNDO, UNTRACKED
 from moorage.core.model.tenure import Grant
 from moorage.core.paths import dig, plant, spelt
 
@@ -44,6 +45,11 @@ def requeue(job: dict[str, Any], kind: JobKind, message: str) -> Changed | None:
     """One that its owner has suspended stays so."""
     if dig(job, kind.suspend):
         return None
+    if needed := read_job(kind, job).to_suspend:
+        former = [(path, dig(job, path)) for path, _ in needed]
+        plant(job, (*_ANNOTATIONS, RESTORE), msgspec.json.encode(former).decode())
+        for path, value in needed:
+            plant(job, path, value)
     plant(job, kind.suspend, True)
     plant(job, (*_ANNOTATIONS, REQUEUED), message)
     return Changed.OBJECT
@@ -66,7 +72,46 @@ def resume(job: dict[str, Any], kind: JobKind) -> Changed | None:
     plant(job, (*_ANNOTATIONS, REQUEUED), None)
     if not dig(job, (*_ANNOTATIONS, ENDED)):
         plant(job, kind.suspend, False)
+        _restore_requeued(job)
     return Changed.OBJECT
+
+
+def _restore_requeued(job: dict[str, Any]) -> None:
+    """Put back the fields that had to change for the job to be suspended."""
+    if (text := dig(job, (*_ANNOTATIONS, RESTORE))) is None:
+        return
+    plant(job, (*_ANNOTATIONS, RESTORE), None)
+    with suppress(msgspec.DecodeError, RecursionError):
+        for path, before in msgspec.json.decode(text, type=list[tuple[Path, Any]]):
+            if path[:1] == ("spec",) and len(path) > 1 and isinstance(dig(job, path[:-1]), dict):
+                plant(job, path, before)
+
+
+def untrack(pod: dict[str, Any], finalizer: str) -> Changed | None:
+    """Take off the finalizer by which a job's controller would count the pod's eviction as a failure.
+
+    A pod that has ended keeps it, so that its outcome is counted. The annotation lets `track` put it back.
+    """
+    finalizers = pod["metadata"].get("finalizers") or []
+    if finalizer not in finalizers or _is_ending(pod):
+        return None
+    pod["metadata"]["finalizers"] = [each for each in finalizers if each != finalizer]
+    plant(pod, (*_ANNOTATIONS, UNTRACKED), finalizer)
+    return Changed.OBJECT
+
+
+def track(pod: dict[str, Any], finalizer: str) -> Changed | None:
+    """Undo `untrack` for a pod that was not evicted after all. Without the finalizer its success would not count."""
+    if dig(pod, (*_ANNOTATIONS, UNTRACKED)) is None or _is_ending(pod):
+        return None
+    plant(pod, (*_ANNOTATIONS, UNTRACKED), None)
+    if finalizer:
+        pod["metadata"]["finalizers"] = list(dict.fromkeys([*pod["metadata"].get("finalizers", ()), finalizer]))
+    return Changed.OBJECT
+
+
+def _is_ending(pod: Manifest) -> bool:
+    return "deletionTimestamp" in pod["metadata"] or dig(pod, ("status", "phase")) in ("Succeeded", "Failed")
 
 
 def hand_over(job: dict[str, Any], kind: JobKind, labels: Mapping[str, str]) -> Changed | None:

@@ -1,18 +1,19 @@
 """What a job is and on what terms, from its objects or its pods."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from moorage.core.errors import PluginError
 from moorage.core.extensions.jobs import JobKind, Lookup, PodJobKind
-from moorage.core.jobs.claims import Heritage, JobId, Reads, ancestors, is_part_of_a_job
+from moorage.core.jobs.claims import Heritage, JobId, Reads, ancestors, is_part_of_a_job, missing_owner
 from moorage.core.model.job import Job
 from moorage.core.model.meta import Owner
 from moorage.core.model.objects import POD, Object
 from moorage.core.model.pod import Cause, Pod
+from moorage.core.model.resources import Resources
 from moorage.core.model.terms import Terms
 from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_WORKLOAD
@@ -32,6 +33,8 @@ class Charter(NamedTuple):
     reads: Reads
     # A pod that is older did not succeed for this job, but for an earlier one of its name.
     since: float = -math.inf
+    # For a part of a job: by role, the requests of its pods that have no node yet.
+    unplaced: Mapping[str, tuple[Resources, ...]] = {}
 
 
 def is_made_of_pods(identity: JobId, policy: Policy) -> bool:
@@ -57,6 +60,9 @@ def charter_of(identity: JobId, members: Iterable[str], state: ClusterState, pol
     terms = Terms()
     if source.problem:
         terms = Terms(obstacle=Cause(INVALID_WORKLOAD, f"{kind.name} {source.name} cannot be read: {source.problem}"))
+    elif isinstance(kind, JobKind) and (found := lookup.get(kind.kind, identity.name, identity.namespace)):
+        # The Job of a deleted CronJob, say, is about to be deleted too.
+        terms = Terms(obstacle=missing_owner(found, ancestors(found, policy, lookup), policy))
     source = replace(source, job=job)
     for plugin, translator in policy.translators:
         try:
@@ -69,7 +75,13 @@ def charter_of(identity: JobId, members: Iterable[str], state: ClusterState, pol
     since = -math.inf
     if goes_by_its_eldest(identity, policy):
         since = founding.created if (founding := state.foundings.get(identity.key)) else source.created
-    return Charter(identity, kind, source, job, terms, frozenset(lookup.reads), since)
+    unplaced = _unplaced(job, pods) if identity.part else {}
+    return Charter(identity, kind, source, job, terms, frozenset(lookup.reads), since, unplaced)
+
+
+def _unplaced(job: Job, pods: list[Pod]) -> dict[str, tuple[Resources, ...]]:
+    waiting = [pod for pod in pods if not (pod.node or pod.finished or pod.terminating)]
+    return {role.name: tuple(pod.requests for pod in waiting if job.role_of(pod) == role.name) for role in job.roles}
 
 
 def _object(identity: JobId, kind: JobKind, policy: Policy, lookup: Lookup) -> Object[Any] | None:
@@ -78,7 +90,8 @@ def _object(identity: JobId, kind: JobKind, policy: Policy, lookup: Lookup) -> O
         return None
     job = found.job
     if job and kind.through and (child := lookup.get(kind.through, found.name, found.namespace)) and child.job:
-        job = replace(job, roles=child.job.roles, minimum=child.job.minimum, ready=child.job.ready)
+        its = child.job
+        job = replace(job, roles=its.roles, minimum=its.minimum, ready=its.ready, preemptible=its.preemptible)
     itself = Owner(found.api_version or kind.kind.api_version, kind.kind.name, found.name, found.uid, controller=True)
     source: Object[Any] = Heritage.of(ancestors(found, policy, lookup)).below(replace(found, job=job, owners=(itself,)))
     return source
@@ -90,11 +103,13 @@ def _of_pods(
     live = [pod for pod in pods if not (pod.finished or pod.terminating)]
     eldest = state.claims[(live or pods)[0].key].heritage.below((live or pods)[0])
     job, problem = (whole.job, whole.problem) if whole else (None, "")
-    if isinstance(kind, PodJobKind):
-        try:
+    try:
+        if isinstance(kind, PodJobKind):
             job = kind.read(pods)
-        except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
-            problem = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+        elif job and kind.read_part:
+            job = kind.read_part(job, live or pods)
+    except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
+        problem = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
     if job:
         # Their readiness is not watched, so having nodes must do.
         started = sum(pod.succeeded or bool(pod.node and not (pod.finished or pod.terminating)) for pod in pods)

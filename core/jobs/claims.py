@@ -1,6 +1,6 @@
 """Traces a pod to its job, and a job to those that it descends from."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -10,13 +10,16 @@ from moorage.core.extensions.jobs import JobKind, Lookup, PodJobKind
 from moorage.core.model.limits import MOST_ENTRIES
 from moorage.core.model.meta import Meta, Owner
 from moorage.core.model.objects import Object
-from moorage.core.model.pod import Pod
+from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.reading import Reading
-from moorage.core.model.workload import DEFAULT_QUEUE, Membership
+from moorage.core.model.workload import DEFAULT_QUEUE, Member, Membership
 from moorage.core.policy import Policy
+from moorage.core.reasons import WAITING_FOR_OWNER
 
 # Controller references can form a circle.
 _MOST_GENERATIONS = 8
+# The API groups of Kubernetes' own controllers of pods.
+_BUILT_IN_GROUPS = ("", "apps", "batch")
 
 Reads = frozenset[tuple[str, str]]
 
@@ -33,9 +36,21 @@ class JobId(NamedTuple):
         return f"{self.name}-{self.part}" if self.part else self.name
 
     @property
+    def full_title(self) -> str:
+        return f"{self.kind} {self.namespace}/{self.title}"
+
+    @property
     def key(self) -> str:
         """It is that of its workload too, unless it has several."""
         return f"{self.namespace}/{self.kind}/{self.title}"
+
+
+class OwnerId(NamedTuple):
+    """An object of a job kind, in the namespace of the pod that descends from it."""
+
+    # Its `Kind.id`.
+    kind: str
+    name: str
 
 
 class Heritage(NamedTuple):
@@ -64,10 +79,27 @@ class Claim(NamedTuple):
     job: JobId | None
     heritage: Heritage
     reads: Reads
-    # Its controller or a label names a job that has not been seen.
+    # Its controller or a label names a job that is not in the state. It waits a little for that, and evicts nobody.
     orphan: bool = False
     # If it is another system's pod.
     reading: Reading | None = None
+    # The jobs that it descends from, less those that are being deleted.
+    owners: tuple[OwnerId, ...] = ()
+    # Why it must not start, if an owner is missing or is being deleted.
+    obstacle: Cause | None = None
+    # When its job was created, which gives the pod its place in its queue.
+    created: float | None = None
+
+    def applied(self, member: Member) -> Member:
+        """Return the member with its job's age, and without the rights that it could have only from a missing job."""
+        pod, membership = member.pod, member.membership
+        if membership is None:
+            return member
+        if self.obstacle:
+            membership = replace(membership, obstacle=self.obstacle)
+        if self.created is not None and (membership.created is None or self.created < membership.created):
+            membership = replace(membership, created=self.created)
+        return replace(member, pod=replace(pod, never_preempts=True) if self.orphan else pod, membership=membership)
 
     def alone(self, pod: Pod, policy: Policy) -> tuple[Pod, Membership]:
         """Return the pod and its membership, where it is not in its job's gang."""
@@ -88,26 +120,79 @@ def claim_of(pod: Pod, policy: Policy, lookup: Lookup) -> Claim | None:
     if not may_claim(pod, policy):
         return None
     line = ancestors(pod, policy, lookup)
-    job = _job_in(line, pod, policy)
+    if _is_standalone(pod, line, policy):
+        reading = _reading_of(pod, line, policy, lookup)
+        return Claim(None, Heritage.of(line), frozenset(lookup.reads), reading=reading)
+    job, top = _job_in(line, pod, policy), (line[-1] if line else pod).controller
+    orphan = job is None and is_part_of_a_job(top, policy)
+    # Every operator labels its pods. Without such a label the reference may be all that there ever was of the owner.
+    is_operated = line or not policy.job_labels.isdisjoint(pod.labels)
+    obstacle = missing_owner(pod, line, policy) if is_operated else None
     # A label may name a gang within something that is none, as a PodGroup's does.
     if job is None or not (_is_gang(job) or not policy.admitting_labels.isdisjoint(job.labels)):
         named = named_by_label(pod, line, policy, lookup)
         line, job = [*named, *line], _job_in(named, pod, policy) or job
+        obstacle = obstacle or (missing_owner(pod, named, policy) if named else None)
     heritage, reading = Heritage.of(line), _reading_of(pod, line, policy, lookup)
+    owners = tuple(OwnerId(each.kind, each.name) for each in line if not each.terminating)
+    created = job.created if job and not policy.job_kinds[job.kind].part else None
+    claim = Claim(None, heritage, frozenset(lookup.reads), False, reading, owners, obstacle, created)
     admitted = any(label in keys for label in policy.admitting_labels for keys in (pod.labels, heritage.labels))
     if reading and reading.job and not admitted:
-        return Claim(
-            JobId(reading.job[0], pod.namespace, reading.job[1]), heritage, frozenset(lookup.reads), False, reading
-        )
-    if job is None:
-        orphan = _lacks_owner(line[-1] if line else pod, policy)
-        awaited = orphan or any(kind.label in pod.labels and not kind.apart for kind in policy.job_kinds.values())
-        # A group that is named on the pod has its minimum, whether or not the job is known.
-        awaited &= not (reading and reading.group)
-        return Claim(None if orphan else _pod_job(pod, policy), heritage, frozenset(lookup.reads), awaited, reading)
-    kind = policy.job_kinds[job.kind]
-    identity = JobId(kind.name, pod.namespace, job.name, pod.labels.get(kind.part, ""))
-    return Claim(identity, heritage, frozenset(lookup.reads), False, reading)
+        return claim._replace(job=JobId(reading.job[0], pod.namespace, reading.job[1]))
+    if job:
+        kind = policy.job_kinds[job.kind]
+        return claim._replace(job=JobId(kind.name, pod.namespace, job.name, pod.labels.get(kind.part, "")))
+    claim = claim._replace(job=None if orphan else _pod_job(pod, policy))
+    if reading and reading.group:
+        # A group that is named on the pod has its queue and its minimum, whatever job the pod's labels name.
+        return claim
+    unseen = list(_named_but_unseen(pod, line, policy))
+    # A reference without a uid, which no API server takes, only tells a simulation that the pod returns if evicted.
+    awaited = bool(top and top.uid and top.kind_id in policy.job_kinds)
+    return claim._replace(orphan=awaited or bool(unseen), obstacle=obstacle or _label_obstacle(pod, unseen))
+
+
+def missing_owner(child: Meta, line: list[Object[Any]], policy: Policy) -> Cause | None:
+    """Name an owner that is being deleted or is not there. `line` has the child's ancestors, the nearest first."""
+    if going := next((each for each in line if each.terminating), None):
+        title = f"{policy.job_kinds[going.kind].name} {going.key}"
+        return Cause(WAITING_FOR_OWNER, f"its owner, {title}, is being deleted")
+    owner = (line[-1] if line else child).controller
+    kind = policy.job_kinds.get(owner.kind_id) if owner else None
+    # An owner of another API version may exist where our watch cannot see it.
+    if owner and kind and owner.api_version in kind.kind.api_versions:
+        return waiting_for_owner(child.namespace, kind.name, owner.name)
+    return None
+
+
+def waiting_for_owner(namespace: str, kind: str, name: str) -> Cause:
+    return Cause(WAITING_FOR_OWNER, f"its owner, {kind} {namespace}/{name}, is gone or has not been seen yet")
+
+
+def _is_standalone(pod: Pod, line: list[Object[Any]], policy: Policy) -> bool:
+    exempt = (policy.job_kinds[each.kind].standalone for each in line)
+    return any(labels and not pod.labels.items().isdisjoint(labels.items()) for labels in exempt)
+
+
+def _named_but_unseen(pod: Pod, line: list[Object[Any]], policy: Policy) -> Iterator[JobKind]:
+    """Yield each kind whose label on the pod names a job that is not among its ancestors."""
+    for kind in policy.job_kinds.values():
+        unseen = kind.label in pod.labels and all(policy.job_kinds[each.kind].label != kind.label for each in line)
+        if unseen and (_ask(kind, pod) if kind.name_of else pod.labels[kind.label]):
+            yield kind
+
+
+def _label_obstacle(pod: Pod, unseen: list[JobKind]) -> Cause | None:
+    """Hold back a pod whose label names a missing job, unless an operator that we do not know may have set it."""
+    kind, owner = next((kind for kind in unseen if not kind.apart), None), pod.controller
+    if kind is None or (owner and owner.api_version.rpartition("/")[0] not in _BUILT_IN_GROUPS):
+        return None
+    label = f"{kind.label}={pod.labels[kind.label]}"
+    return Cause(
+        WAITING_FOR_OWNER,
+        f"the job that its label {label} names is gone or has not been seen yet; remove the label to run it alone",
+    )
 
 
 def _reading_of(pod: Pod, line: list[Object[Any]], policy: Policy, lookup: Lookup) -> Reading | None:
@@ -147,7 +232,7 @@ def bears_on_claims(old: Object[Any] | None, new: Object[Any] | None, policy: Po
         return True
 
     def facts(each: Object[Any] | None) -> object:
-        return each and (each.uid, each.owners, each.labels, each.annotations, _is_gang(each))
+        return each and (each.uid, each.terminating, each.owners, each.labels, each.annotations, _is_gang(each))
 
     return facts(old) != facts(new)
 
@@ -163,10 +248,6 @@ def _job_in(line: list[Object[Any]], pod: Pod, policy: Policy) -> Object[Any] | 
 
 def _is_gang(job: Object[Any]) -> bool:
     return job.job is None or job.job.is_gang
-
-
-def _lacks_owner(last: Meta, policy: Policy) -> bool:
-    return is_part_of_a_job(last.controller, policy)
 
 
 def named_by_label(pod: Pod, line: list[Object[Any]], policy: Policy, lookup: Lookup) -> list[Object[Any]]:

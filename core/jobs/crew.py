@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from rpds import HashTrieMap
 
-from moorage.core.extensions.jobs import PodJobKind
+from moorage.core.extensions.jobs import JobKind, PodJobKind
 from moorage.core.jobs.charter import Charter
+from moorage.core.model.job import UNTRACKED
 from moorage.core.model.pod import Pod
 from moorage.core.model.resources import add
 from moorage.core.policy import Policy
@@ -23,6 +24,7 @@ class Presence(enum.StrEnum):
     # Terminating on a node.
     LEAVING = enum.auto()
     SUCCEEDED = enum.auto()
+    # Failed, deleted before it had a node, or overdue.
     GONE = enum.auto()
 
 
@@ -37,6 +39,14 @@ class Hand(NamedTuple):
     presence: Presence
     # We bind it, as a member of its job's workload.
     ours: bool
+    # We bind it, as a member of a gang that its labels or a dialect's group name.
+    grouped: bool
+    # Its role, or its exclusive group within that.
+    slot: str
+    # It runs without the finalizer that we took off for an eviction that did not happen.
+    untracked: bool
+    # It is being deleted, and its job cannot start again until it has gone.
+    in_the_way: bool
 
 
 class Crew(NamedTuple):
@@ -58,27 +68,52 @@ class Crew(NamedTuple):
             counts = add(counts, {each: times}) if each else counts  # type: ignore[arg-type,assignment,dict-item]
         return Crew(self.hands.insert(key, hand) if hand else self.hands.remove(key), counts)
 
-    def count(self, *presences: Presence, role: str | None = None, ours: bool | None = None) -> int:
+    def count(
+        self,
+        *presences: Presence,
+        role: str | None = None,
+        ours: bool | None = None,
+        grouped: bool | None = None,
+        slot: str | None = None,
+    ) -> int:
         return sum(
             count
             for hand, count in self.counts.items()
-            if hand.presence in presences and role in (None, hand.role) and ours in (None, hand.ours)
+            if hand.presence in presences
+            and role in (None, hand.role)
+            and slot in (None, hand.slot)
+            and ours in (None, hand.ours)
+            and grouped in (None, hand.grouped)
         )
+
+    @property
+    def any_untracked(self) -> bool:
+        return any(hand.untracked for hand in self.counts)
+
+    def in_the_way(self) -> list[str]:
+        """Name the pods that must have gone before the job starts again."""
+        if not any(hand.in_the_way for hand in self.counts):
+            return []
+        return sorted(key.partition("/")[2] for key, hand in self.hands.items() if hand.in_the_way)
 
 
 def hand_of(pod: Pod, charter: Charter, state: ClusterState, policy: Policy) -> Hand:
     placed, going = pod.node or pod.key in state.assumed, pod.terminating or pod.key in state.evicting
-    if pod.finished or (going and not placed):
+    if pod.finished or (going and (not placed or pod.key in state.overdue)):
         presence = Presence.SUCCEEDED if pod.succeeded and pod.created >= charter.since else Presence.GONE
     elif placed:
         presence = Presence.LEAVING if going else Presence.PLACED
     else:
         presence = Presence.GATED if pod.gates else Presence.PENDING
-    reading = state.claims[pod.key].reading
-    ours = pod.scheduler in policy.record.scheduler_names and bool(
-        charter.terms.queue or not ((reading and reading.group) or policy.grouped(pod))
-    )
-    return Hand(_role_of(pod, charter), presence, ours)
+    reading, bound_by_us = state.claims[pod.key].reading, pod.scheduler in policy.record.scheduler_names
+    grouped = bound_by_us and not charter.terms.queue and bool((reading and reading.group) or policy.grouped(pod))
+    role = slot = _role_of(pod, charter)
+    for each in charter.job.roles:
+        if each.exclusive and each.name == role:
+            slot = each.slot(pod.labels.get(each.exclusive.label, ""))
+    untracked = presence is Presence.PLACED and UNTRACKED in pod.annotations
+    in_the_way = pod.terminating and isinstance(charter.kind, JobKind) and charter.kind.reuses_pod_names
+    return Hand(role, presence, bound_by_us and not grouped, grouped, slot, untracked, in_the_way)
 
 
 def _role_of(pod: Pod, charter: Charter) -> str:

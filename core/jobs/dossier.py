@@ -1,11 +1,8 @@
 """All that is known of one job, and what follows for its pods: those that exist, and those that are expected.
 
 An expected pod is a member like any other, so the planner admits, places and evicts it without knowing better.
-
-- A job that waits for admission has all its pods expected, and pending.
-- An admitted job has those expected that have no node yet. They hold its quota, and their room if they were given any.
-  When a real one comes for us to bind, an expected one yields its room to that, and keeps the quota until it is bound.
-- Any other job expects the minimum of its `later` roles, so that its gang starts only with room for them.
+`expected.py` says which pods those are. When a real one comes for us to bind, an expected one yields its room to that.
+In an admitted job it keeps the quota until the real one is bound.
 """
 
 from collections.abc import Iterator, Mapping
@@ -44,6 +41,7 @@ class Dossier(NamedTuple):
     tenure: Tenure | None
     phase: Phase
     treatment: Treatment
+    # By slot, which is a role or one of its exclusive groups.
     expected: Mapping[str, Expected]
     lead: Lead | None
 
@@ -51,26 +49,26 @@ class Dossier(NamedTuple):
     def key(self) -> str:
         return self.charter.id.key
 
-    def expected_key(self, role: str, index: int) -> str:
+    def expected_key(self, slot: str, index: int) -> str:
         """No real pod can have it."""
         identity = self.charter.id
-        return f"{identity.namespace}/{identity.title}:{role}:{index:05} ({identity.kind}, expected)"
+        return f"{identity.namespace}/{identity.title}:{slot}:{index:05} ({identity.kind}, expected)"
 
     @staticmethod
     def numbered(expected_key: str) -> tuple[str, int]:
-        role, _, rest = expected_key.partition(":")[2].rpartition(":")
-        return role, int(rest.partition(" ")[0])
+        slot, _, rest = expected_key.partition(":")[2].rpartition(":")
+        return slot, int(rest.partition(" ")[0])
 
     def expected_keys(self) -> Iterator[tuple[str, str, int]]:
-        for role, expected in self.expected.items():
+        for slot, expected in self.expected.items():
             for index in range(expected.first, expected.end):
-                yield self.expected_key(role, index), role, index
+                yield self.expected_key(slot, index), slot, index
 
-    def expected_member(self, role: str, index: int, state: ClusterState) -> Member | None:
-        expected = self.expected.get(role)
+    def expected_member(self, slot: str, index: int, state: ClusterState) -> Member | None:
+        expected = self.expected.get(slot)
         if expected is None or not expected.first <= index < expected.end:
             return None
-        key, model = self.expected_key(role, index), expected.model
+        key, model = self.expected_key(slot, index), expected.model
         pod = replace(model.pod, name=key.partition("/")[2], uid=f"{self.charter.source.uid}/{key}")
         if node := state.assumed.get(key):
             pod = replace(pod, node=node, allotted=state.allotments.get(key, ()))
@@ -84,11 +82,17 @@ class Dossier(NamedTuple):
         treatment, hand = self.treatment, self.crew.hands[pod.key]
         claim = state.claims[pod.key]
         heir = claim.heritage.below(pod)
+        if treatment.finished:
+            pod = replace(pod, never_preempts=True)
+        if not pod.node and (seat := state.seats.get(pod.key)):
+            pod = replace(pod, nominated=seat)
         if pod.scheduler not in policy.record.scheduler_names:
             if not (treatment.grants and hand.presence in (Presence.PLACED, Presence.LEAVING)):
                 return Member(pod, None, self.key)
         elif not hand.ours:
-            return Member(*claim.alone(pod, policy), self.key)
+            pod, own = claim.alone(pod, policy)
+            own = replace(own, obstacle=treatment.stopped) if treatment.stopped else own
+            return Member(pod, treatment.guarded(hand.role, own), self.key)
         membership = treatment.memberships.get(hand.role) or treatment.memberships[WHOLE]
         membership = with_annotators(heir, membership if hand.ours else unganged(membership), treatment.queue, policy)
         if pod.finished and pod.created < self.charter.since:
@@ -99,11 +103,8 @@ class Dossier(NamedTuple):
             pod, membership = treatment.reading.for_member(claim.reading).applied(pod, membership)
         if treatment.leaves is not None and not pod.finished:
             pod = replace(pod, terminating=True, leaves=pod.leaves or treatment.leaves)
-        if not pod.node and (seat := state.seats.get(pod.key)):
-            pod = replace(pod, nominated=seat)
-        return Member(
-            pod, membership, self.key, treatment.exchange.charges(pod.requests, treatment.grants.get(hand.role))
-        )
+        charges = treatment.exchange.charges(pod.requests, treatment.grants.get(hand.role))
+        return Member(pod, treatment.guarded(hand.role, membership), self.key, charges)
 
     def requests(self, role: Role) -> Resources:
         return self.charter.terms.sizes.get(role.name, role.template.requests)

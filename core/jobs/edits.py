@@ -1,6 +1,6 @@
 """What is due to a job's object and its pods, as a pure function of its dossier."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -15,10 +15,11 @@ from moorage.core.jobs.gathering import is_doomed
 from moorage.core.jobs.tenures import halt_of
 from moorage.core.jobs.undo import digest
 from moorage.core.model.job import REQUEUED
-from moorage.core.model.pod import Cause, Pod
+from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.stage import Step
 from moorage.core.model.tenure import Grant, Ground
+from moorage.core.policy import Policy
 from moorage.core.sharding import is_left_to_other_shards
 from moorage.core.state import ClusterState
 
@@ -53,7 +54,7 @@ def due_edit(dossier: Dossier) -> Edit | None:
             f"it is left to be admitted, by {labels}",
             partial(hand_over, kind=kind, labels=terms.hand_over),
         )
-    there = dossier.crew.count(*LIVE, Presence.LEAVING)
+    there = dossier.crew.count(*LIVE, Presence.LEAVING) or dossier.crew.in_the_way()
     if REQUEUED in source.annotations and not (job.suspended and there) and not is_left_to_other_shards(job):
         return Edit("Requeued", "its pods have gone, and new ones wait for room", partial(resume, kind=kind))
     return None
@@ -77,10 +78,34 @@ def due_with_eviction(dossier: Dossier, evict: Evict, time: float) -> Edit | Non
         return None
     if evict.ground is Ground.TIME_LIMIT:
         return Edit(evict.ground.value, evict.message, partial(end, kind=kind, message=evict.message))
-    if dossier.charter.job.suspendable and not dossier.crew.count(Presence.PLACED):
+    job = dossier.charter.job
+    if job.outcome or dossier.charter.source.terminating:
+        # It can no longer fail, and its operator would ignore a suspend.
+        return None
+    survives = dossier.crew.count(Presence.PLACED) and are_replaceable(dossier, evict.victims)
+    if (job.suspendable or job.requeueable) and not survives:
         note = f"{timestamp(time)}: {evict.message}"
         return Edit(evict.ground.value, evict.message, partial(requeue, kind=kind, message=note))
     return None
+
+
+def are_replaceable(dossier: Dossier, victims: Iterable[Binding]) -> bool:
+    """Say whether the job's pods among these can be evicted without its operator counting a failure."""
+    hands = filter(None, (dossier.crew.hands.get(victim.pod) for victim in victims))
+    return dossier.treatment.irreplaceable.isdisjoint(hand.role for hand in hands)
+
+
+def pod_finalizer(pod: Pod, policy: Policy) -> str:
+    """Name the finalizer by which the pod's controller counts it, if there is one."""
+    kind = policy.job_kinds.get(owner.kind_id) if (owner := pod.controller) else None
+    return kind.pod_finalizer if kind else ""
+
+
+def due_tracking(dossier: Dossier, state: ClusterState) -> list[Pod]:
+    """List the pods that must get their finalizer back. A suspended job's controller wants it off."""
+    if dossier.charter.job.suspended or not dossier.crew.any_untracked:
+        return []
+    return [state.pods[key] for key, hand in sorted(dossier.crew.hands.items()) if hand.untracked]
 
 
 def due_releases(dossier: Dossier, state: ClusterState) -> Iterator[tuple[Pod, Grant]]:

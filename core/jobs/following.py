@@ -11,8 +11,9 @@ from moorage.core.extensions.jobs import Lookup, Phase
 from moorage.core.indexes import put, put_member
 from moorage.core.jobs import tenures
 from moorage.core.jobs.charter import goes_by_its_eldest
-from moorage.core.jobs.claims import JobId, bears_on_claims, claim_of, may_claim
+from moorage.core.jobs.claims import JobId, OwnerId, bears_on_claims, claim_of, may_claim
 from moorage.core.jobs.dossier import Dossier
+from moorage.core.jobs.orphans import follow_owners, remember_terms, with_former_terms
 from moorage.core.jobs.settling import NO_READS, refile, settle
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Binding, Pod
@@ -29,6 +30,7 @@ def follow_pod(state: ClusterState, key: str, policy: Policy, *, reclaim: bool =
         return put_member(state, key, plain_member(pod, state, policy, claimed=False) if pod else None, policy)
     new = None if pod is None else claim_of(pod, policy, Lookup(state.objects)) if reclaim else old
     if new != old:
+        state = follow_owners(state, key, old, new)
         readers = refile(state.readers, key, old.reads if old else NO_READS, new.reads if new else NO_READS)
         state = replace(state, claims=put(state.claims, key, new), readers=readers)
     if not (pod and new and new.job and not pod.node):
@@ -50,6 +52,11 @@ def follow_object(
     if (job_kind := policy.job_kinds.get(kind)) and not job_kind.part:
         jobs.add(JobId(job_kind.name, changed.namespace, changed.name))
     pods = sorted(key for key in readers if key in state.claims) if bears_on_claims(old, new, policy) else []
+    if new and new.terminating:
+        # Settling its job takes the pods' flavors away, so their terms are recorded first.
+        owner = OwnerId(kind, new.name)
+        for key in (key for key in pods if owner in state.claims[key].owners):
+            state = remember_terms(state, key, owner)
     for job in sorted(jobs):
         state = settle(state, job, policy, recharter=True)
     for key in pods:
@@ -65,12 +72,18 @@ def plain_member(pod: Pod, state: ClusterState, policy: Policy, *, claimed: bool
     """Unless it is or was `claimed`, its member follows from the pod alone."""
     claim = state.claims.get(pod.key) if claimed else None
     seen = policy.seen(pod, state)
+    if state.overdue and pod.key in state.overdue:
+        return Member(seen, None)
     former = state.members.get(pod.key)
     if former and former.pod == seen and not claimed:
         return former
     if pod.scheduler not in policy.record.scheduler_names:
-        return Member(seen, None)
-    member = Member(*claim.alone(seen, policy)) if claim else Member(seen, policy.membership(seen, grouping=seen))
+        member = Member(seen, None)
+    elif claim:
+        member = claim.applied(Member(*claim.alone(seen, policy)))
+    else:
+        member = Member(seen, policy.membership(seen, grouping=seen))
+    member = with_former_terms(member, state, policy) if state.orphans else member
     return former if former is not None and former == member else member
 
 

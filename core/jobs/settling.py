@@ -19,6 +19,7 @@ from moorage.core.jobs.crew import Crew, Presence, hand_of
 from moorage.core.jobs.dossier import Dossier
 from moorage.core.jobs.drafting import dossier_of, tenure_of
 from moorage.core.jobs.gathering import Lead, eldest, lead_of, progressed
+from moorage.core.jobs.orphans import with_former_terms
 from moorage.core.model.pod import Pod
 from moorage.core.model.workload import Member
 from moorage.core.policy import Policy
@@ -28,7 +29,10 @@ NO_READS: Reads = frozenset()
 
 
 def crew_member(pod: Pod, dossier: Dossier, state: ClusterState, policy: Policy) -> Member:
-    return dossier.member(policy.seen(pod, state), state, policy)
+    if pod.key in state.overdue:
+        return Member(policy.seen(pod, state), None, dossier.key)
+    member = state.claims[pod.key].applied(dossier.member(policy.seen(pod, state), state, policy))
+    return with_former_terms(member, state, policy) if state.orphans else member
 
 
 def settle(
@@ -120,7 +124,7 @@ def _with(crew: Crew, pod: Pod | None) -> Iterator[str]:
 
 
 def _counts_by(charter: Charter) -> object:
-    labels = [(role.name, role.labels) for role in charter.job.roles if role.labels]
+    labels = [(role.name, role.labels, role.exclusive) for role in charter.job.roles if role.labels or role.exclusive]
     return bool(charter.terms.queue), labels, charter.since
 
 
@@ -143,26 +147,28 @@ def _file(state: ClusterState, key: str, old: Dossier | None, new: Dossier | Non
 def _renew_expected(
     state: ClusterState, old: Dossier | None, new: Dossier, arrived: Pod | None, policy: Policy
 ) -> ClusterState:
-    for role, index in _stale(old, new):
-        key, expected = new.expected_key(role, index), new.expected.get(role)
+    hand = new.crew.hands[arrived.key] if arrived else None
+    waits_in = hand.slot if hand and hand.presence is Presence.PENDING and (hand.ours or hand.grouped) else None
+    for slot, index in _stale(old, new):
+        key, expected = new.expected_key(slot, index), new.expected.get(slot)
         keeps_room = expected and max(expected.first, expected.yielded) <= index < expected.end
         if (node := state.assumed.get(key)) and not (keeps_room and new.phase is not Phase.WAITING):
             state = replace(state, assumed=state.assumed.remove(key))
-            if arrived and new.crew.hands[arrived.key] == (role, Presence.PENDING, True):
+            if arrived and slot == waits_in:
                 state = replace(state, seats=state.seats.insert(arrived.key, node))
-        state = put_member(state, key, new.expected_member(role, index, state), policy)
+        state = put_member(state, key, new.expected_member(slot, index, state), policy)
     return state
 
 
 def _stale(old: Dossier | None, new: Dossier) -> Iterator[tuple[str, int]]:
     """Yield the expected pods that may have come, gone or changed."""
     before = old.expected if old else {}
-    for role in dict.fromkeys([*before, *new.expected]):
-        was, now = before.get(role), new.expected.get(role)
+    for slot in dict.fromkeys([*before, *new.expected]):
+        was, now = before.get(slot), new.expected.get(slot)
         spans: Iterable[tuple[int, int]] = [(each.first, each.end) for each in (was, now) if each]
         if old and was and now and was.model == now.model and old.charter.source.uid == new.charter.source.uid:
             spans = [(min(pair), max(pair)) for pair in zip(was[1:], now[1:], strict=True)]
-        yield from ((role, index) for index in sorted({index for span in spans for index in range(*span)}))
+        yield from ((slot, index) for index in sorted({index for span in spans for index in range(*span)}))
 
 
 def refile(readers: HashTrieMap[Any, Any], reader: str, old: Reads, new: Reads) -> HashTrieMap[Any, Any]:

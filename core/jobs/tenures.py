@@ -5,7 +5,9 @@ from msgspec.structs import replace
 from moorage.core.events import Admit, Evict
 from moorage.core.jobs.charter import Charter
 from moorage.core.jobs.dossier import Dossier
+from moorage.core.model.job import Role
 from moorage.core.model.pod import Cause
+from moorage.core.model.resources import Resources
 from moorage.core.model.tenure import Ground, Stop, Tenure
 from moorage.core.model.terms import Readiness
 
@@ -38,9 +40,20 @@ def halt_of(dossier: Dossier) -> Cause | None:
         if role.left > granted and not (charter.job.suspended and role.name in charter.terms.least):
             return Cause(OUT_OF_SYNC, f"it was admitted with {granted} pod(s) of {role.name}, and has {role.left}")
         size = dossier.tenure.sizes.get(role.name) if dossier.tenure else None
-        if size and (grown := [name for name, amount in role.template.requests.items() if amount > size.get(name, 0)]):
+        if size and (grown := _grown(charter, role, size)):
             return Cause(OUT_OF_SYNC, f"the pods of {role.name} ask for more {min(grown)} than it was admitted with")
     return charter.terms.halt
+
+
+def _grown(charter: Charter, role: Role, admitted: Resources) -> list[str]:
+    """Name the resources of which the role's pods now ask for more than they were admitted with."""
+    wanted = role.template.requests
+    grown = [name for name, amount in wanted.items() if amount > admitted.get(name, 0)]
+    if not charter.id.part:
+        return grown
+    # A rolling update replaces one part at a time, and a part keeps its old pods until it is its turn.
+    new_pods = charter.unplaced.get(role.name, ())
+    return [name for name in grown if any(requests.get(name, 0) >= wanted[name] for requests in new_pods)]
 
 
 def stopped(dossier: Dossier, evict: Evict, rival: str, time: float) -> Tenure:

@@ -36,6 +36,26 @@ class Treatment(NamedTuple):
     # Its eldest pod's, unless it needs admission; and whether its roles have ceased to be a gang.
     reading: Reading | None
     dissolved: bool
+    # Why none of its pods may start, whatever gang they are in; and whether it has finished, and so evicts nobody.
+    stopped: Cause | None
+    finished: bool
+    # By role, the gang that its pods join in place of the job's own: one that their labels or a dialect name.
+    gangs: Mapping[str, Membership]
+    # As the job has them; and the roles whose pods it cannot lose.
+    start_only: bool
+    preemptible: bool
+    irreplaceable: frozenset[str]
+
+    def guarded(self, role: str, membership: Membership) -> Membership:
+        """Add what keeps an eviction or a gang release from failing the job, whatever gang the pod is in."""
+        if self.preemptible and not (self.start_only or role in self.irreplaceable):
+            return membership
+        return replace(
+            membership,
+            start_only=self.start_only,
+            preemptible=membership.preemptible and self.preemptible,
+            replaceable=role not in self.irreplaceable,
+        )
 
 
 def treatment_of(
@@ -50,15 +70,31 @@ def treatment_of(
     roles = () if dissolved else ours if ours and not terms.queue else charter.job.roles
     memberships = dict(_memberships(charter, roles, phase, grants))
     return Treatment(
-        memberships,
-        terms.priority,
-        granted.queue if granted else terms.queue,
-        grants,
-        terms.exchange,
-        leaves,
-        reading,
-        dissolved,
+        memberships=memberships,
+        priority=terms.priority,
+        queue=granted.queue if granted else terms.queue,
+        grants=grants,
+        exchange=terms.exchange,
+        leaves=leaves,
+        reading=reading,
+        dissolved=dissolved,
+        stopped=_why_stopped(charter),
+        finished=bool(charter.job.outcome),
+        gangs={} if terms.queue else dict(_other_gangs(roles, reading, policy)),
+        start_only=charter.job.start_only,
+        preemptible=charter.job.preemptible or bool(charter.job.outcome),
+        irreplaceable=frozenset(role.name for role in charter.job.roles if not role.replaceable),
     )
+
+
+def _other_gangs(roles: Sequence[Role], reading: Reading | None, policy: Policy) -> Iterator[tuple[str, Membership]]:
+    for role in roles:
+        if reading and (group := reading.group):
+            # An operator names a PodGroup's tasks after its roles.
+            own = next((each.name for each in group.pod_sets if each.name.lower() == role.name.lower()), WHOLE)
+            yield role.name, replace(group, pod_set=own)
+        elif (gang := policy.grouped(role.template)) and not gang.obstacle and gang.minimum > 1:
+            yield role.name, gang
 
 
 def _memberships(
@@ -102,16 +138,22 @@ def _is_early(role: Role, grants: Mapping[str, Grant]) -> bool:
     return role.name in grants and not (role.later or role.after)
 
 
-def _obstacle(charter: Charter, phase: Phase) -> Cause | None:
-    title, terms = f"{charter.id.kind} {charter.id.namespace}/{charter.id.title}", charter.terms
+def _why_stopped(charter: Charter) -> Cause | None:
     if ended := charter.source.annotations.get(ENDED):
         return Cause(Ground.TIME_LIMIT.value, ended)
+    if charter.job.suspended and not charter.terms.queue:
+        return Cause(SUSPENDED, f"{charter.id.full_title} is suspended")
+    return None
+
+
+def _obstacle(charter: Charter, phase: Phase) -> Cause | None:
+    terms = charter.terms
+    if stopped := _why_stopped(charter):
+        return stopped
     if phase is Phase.ADMITTED:
         return None
     if phase is not Phase.FREE:
-        return terms.halt or terms.obstacle or Cause(NOT_ADMITTED, f"{title} is not admitted")
-    if charter.job.suspended:
-        return Cause(SUSPENDED, f"{title} is suspended")
+        return terms.halt or terms.obstacle or Cause(NOT_ADMITTED, f"{charter.id.full_title} is not admitted")
     if sum(role.minimum for role in charter.job.roles if role.later) > MOST_EXPECTED:
         return too_large()
     return terms.obstacle

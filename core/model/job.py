@@ -6,12 +6,18 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from moorage.core.model.base import NOTHING, Value, seal
-from moorage.core.model.pod import Pod
+from moorage.core.model.pod import AffinityTerm, Pod
+from moorage.core.model.selectors import Requirement, Selector
 
 # Our annotations on jobs. They let a controller that has lost its log finish what it began.
 UNDO = "moorage.dev/undo"
 REQUEUED = "moorage.dev/requeued"
 ENDED = "moorage.dev/ended"
+# The fields that had to change for a job to be requeued, with their former values.
+RESTORE = "moorage.dev/restore"
+# Our annotations on pods: the finalizer that was taken off for an eviction, and a gang's minimum when it was bound.
+UNTRACKED = "moorage.dev/untracked"
+GANG_MINIMUM = "moorage.dev/gang-minimum"
 # From `moorage release` on, only its owner suspends it.
 RELEASED = "moorage.dev/released"
 
@@ -21,6 +27,26 @@ _OF_A_TEMPLATE = (
 )
 
 Outcome = Literal["", "Succeeded", "Failed"]
+
+
+class Exclusive(Value, frozen=True, kw_only=True):
+    """A role's division into groups of equal size, each of which must have a topology domain to itself."""
+
+    # The node label whose values are the domains.
+    topology_key: str
+    # The pod label that names a pod's group, and its value for each group.
+    label: str
+    groups: tuple[str, ...]
+
+    def confine(self, pod: Pod, group: str) -> Pod:
+        """Return the pod as a member of this group: drawn to the group's other pods, and kept from other groups'."""
+        own = Selector((Requirement(self.label, "In", (group,)),))
+        others = Selector((Requirement(self.label, "Exists"), Requirement(self.label, "NotIn", (group,))))
+        terms = (
+            AffinityTerm(topology_key=self.topology_key, selector=selector, namespace_selector=Selector(), anti=anti)
+            for selector, anti in ((own, False), (others, True))
+        )
+        return replace(pod, labels={**pod.labels, self.label: group}, affinity=(*pod.affinity, *terms))
 
 
 class Role(Value, frozen=True, kw_only=True):
@@ -37,9 +63,17 @@ class Role(Value, frozen=True, kw_only=True):
     priority_class: str = ""
     # The template's resources by container, and its runtime class, to which a cluster's defaults apply.
     sizing: Mapping[str, Any] = NOTHING
+    # The PersistentVolumeClaims that the template names.
+    claims: tuple[str, ...] = ()
+    replaceable: bool = True
+    exclusive: Exclusive | None = None
 
     def __post_init__(self) -> None:
         seal(self, "labels", "sizing")
+
+    def slot(self, group: str) -> str:
+        """Name the set that its pods are counted in: the role, or one of its exclusive groups."""
+        return f"{self.name}#{group}" if self.exclusive and group else self.name
 
     @classmethod
     def like(
@@ -74,6 +108,10 @@ class Job(Value, frozen=True, kw_only=True):
     suspended: bool = False
     # The digest of the grants whose changes it has.
     edited: str = ""
+    start_only: bool = False
+    preemptible: bool = True
+    # It is not `suspendable` as it is, but can be made so for an eviction.
+    requeueable: bool = False
 
     @property
     def is_gang(self) -> bool:

@@ -10,6 +10,7 @@ from moorage.core.model.pod import Pod
 from moorage.core.model.resources import Resources, add
 
 _by_key = attrgetter("key")
+_DOWN = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
 
 class Taint(Value, frozen=True):
@@ -40,6 +41,11 @@ class Node(Meta, frozen=True, kw_only=True, tag="Node"):
 
     def __post_init__(self) -> None:
         seal(self, "labels", "annotations", "extra", "allocatable")
+
+    @property
+    def is_down(self) -> bool:
+        """Whether the node controller has tainted it as unreachable or not ready, so that its pods cannot end."""
+        return any(taint.key in _DOWN for taint in self.taints)
 
 
 class Load(Value, frozen=True):

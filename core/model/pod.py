@@ -149,6 +149,8 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     node_features: tuple[str, ...] = ()
     # The name of the PodGroup or Workload of Kubernetes' own gang API, which is only warned about.
     scheduling_group: str = ""
+    # Its gang's minimum when it was bound, as written on it then. Plugins always see 0.
+    gang_minimum: int = 0
 
     def __post_init__(self) -> None:
         # A copy's are sealed already.

@@ -29,7 +29,7 @@ class Traits(Value, frozen=True):
 
 
 def eldest_of(members: Iterable[Member]) -> tuple[float, int]:
-    times = [member.pod.created for member in members]
+    times = [member.created for member in members]
     earliest = min(times, default=math.inf)
     return earliest, times.count(earliest)
 
@@ -49,7 +49,7 @@ class Roster(Value, frozen=True):
         traits = Traits.of(member)
         groups = {**self.groups, traits: self.groups.get(traits, _NO_MEMBERS).insert(member.pod.key, member)}
         created, count = self.eldest
-        eldest = (created, count + 1) if member.pod.created == created else min(self.eldest, (member.pod.created, 1))
+        eldest = (created, count + 1) if member.created == created else min(self.eldest, (member.created, 1))
         return Roster(groups, self._allocated_with(member.pod, times=1), eldest)
 
     def without_member(self, member: Member) -> Roster:
@@ -60,7 +60,7 @@ class Roster(Value, frozen=True):
         if rest := groups.pop(traits).remove(member.pod.key):
             groups[traits] = rest
         created, count = self.eldest
-        eldest = (created, count - (member.pod.created == created))
+        eldest = (created, count - (member.created == created))
         if not eldest[1]:
             eldest = eldest_of(other for group in groups.values() for other in group.values())
         return Roster(groups, self._allocated_with(member.pod, times=-1), eldest)

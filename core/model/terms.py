@@ -1,13 +1,20 @@
 """How a job is to be treated, as plugins translate its labels and the objects round it."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from moorage.core.model.base import Value
-from moorage.core.model.pod import Cause
+from moorage.core.model.pod import Cause, Pod, Toleration
 from moorage.core.model.resources import Resources, add
+from moorage.core.model.selectors import NodeTerm
 from moorage.core.model.tenure import Grant, Tenure
 from moorage.core.model.workload import Charges, Topology
+
+# Combining constraints multiplies their terms. Dropping the rest only leaves a job fewer nodes.
+_MOST_TERMS = 256
 
 
 class Exchange(NamedTuple):
@@ -46,6 +53,24 @@ class Readiness(NamedTuple):
     retries: int | None = None
 
 
+class Placement(NamedTuple):
+    """What will decide a role's nodes beside its template: added tolerations, and further constraints."""
+
+    tolerations: tuple[Toleration, ...] = ()
+    # A node must match some term of each.
+    node_terms: tuple[tuple[NodeTerm, ...], ...] = ()
+
+    def plus(self, other: "Placement") -> "Placement":
+        return Placement(self.tolerations + other.tolerations, self.node_terms + other.node_terms)
+
+    def applied(self, pod: Pod) -> Pod:
+        terms = pod.node_terms
+        for more in dict.fromkeys(self.node_terms):
+            both = more if terms is None else (_both(one, other) for one in terms for other in more)
+            terms = tuple(islice(both, _MOST_TERMS))
+        return replace(pod, node_terms=terms, tolerations=tuple(dict.fromkeys(pod.tolerations + self.tolerations)))
+
+
 class Terms(Value, frozen=True, kw_only=True):
     # If set, it waits for this cause.
     obstacle: Cause | None = None
@@ -81,6 +106,22 @@ class Terms(Value, frozen=True, kw_only=True):
     marks: Mapping[str, str] = {}
     # Its admission as the cluster has it. That counts until this process has decided otherwise.
     recorded: Tenure | None = None
+    # By role, whether or not it must be admitted.
+    placements: Mapping[str, Placement] = {}
+
+    def as_created(self, role: str, pod: Pod) -> Pod:
+        """Return a pod from this role's template as it will be once the API server has admitted it."""
+        if placement := self.placements.get(role):
+            pod = placement.applied(pod)
+        return replace(pod, requests=self.sizes[role]) if role in self.sizes else pod
+
+
+def _both(one: NodeTerm, other: NodeTerm) -> NodeTerm:
+    """Return the term of the nodes that match both. One that is empty matches none."""
+    if NodeTerm() in (one, other):
+        return NodeTerm()
+    expressions = dict.fromkeys(one.match_expressions + other.match_expressions)
+    return NodeTerm(tuple(expressions), tuple(dict.fromkeys(one.match_fields + other.match_fields)))
 
 
 def _unit(resource: str) -> int:

@@ -97,6 +97,12 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
     # Among its workload's pods, the highest goes first. What it costs to evict is for a `Preemption` to weigh.
     precedence: int = 0
     worth: int = 0
+    # When its job or group was created. The workload is then that old, however new its pods are.
+    created: float | None = None
+    # Its workload needs its minimum only to start: it is never released, and gets missing members back one by one.
+    start_only: bool = False
+    # False if its job would fail for the loss of this pod, which is then evicted only with its whole workload.
+    replaceable: bool = True
 
     def __post_init__(self) -> None:
         require(self, kind=str, name=str, minimum=int, pod_sets=tuple, obstacle=_MaybeCause, queue=str)
@@ -113,6 +119,10 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
             known.add(pod_set.name)
         if self.pod_set not in known:
             raise ValueError(f"there is no pod set {self.pod_set!r}")
+
+    @property
+    def is_gang(self) -> bool:
+        return self.minimum > 1 or bool(self.pod_sets)
 
 
 def minimums(membership: Membership) -> dict[str, int]:
@@ -134,7 +144,7 @@ def _enclosing_sets(membership: Membership) -> tuple[str, ...]:
 
 
 class Workload(Value, frozen=True, kw_only=True):
-    """A workload as a whole: it has the highest priority and the earliest creation time of its members."""
+    """A workload as a whole: it has its members' highest priority, and is as old as its job or else its oldest pod."""
 
     kind: str
     namespace: str
@@ -183,6 +193,12 @@ class Member(Value, frozen=True):
         if self.membership is None:
             return None
         return f"{self.pod.namespace}/{self.membership.kind}/{self.membership.name}"
+
+    @property
+    def created(self) -> float:
+        """The time that gives it its place in its queue."""
+        membership = self.membership
+        return self.pod.created if membership is None or membership.created is None else membership.created
 
     @property
     def standing(self) -> Standing:

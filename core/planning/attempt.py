@@ -16,12 +16,13 @@ from moorage.core.planning.changes import Changes
 from moorage.core.planning.diagnosis import Diagnosis, Shortage
 from moorage.core.planning.failure import Failure
 from moorage.core.planning.fit_errors import FitErrors
+from moorage.core.planning.overdue import stuck_pods
 from moorage.core.planning.placer import unreadable
 from moorage.core.planning.queues.fence import Fence
 from moorage.core.planning.queues.tree import Book
 from moorage.core.planning.setback import Setback, Wakes
 from moorage.core.planning.waiting import Waiting
-from moorage.core.reasons import INVALID_QUEUE, OVER_LIMIT, UNSCHEDULABLE
+from moorage.core.reasons import INVALID_QUEUE, OVER_LIMIT, STOPPING, UNSCHEDULABLE, WAITING_FOR_GANG
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +119,8 @@ class Attempts:
     def _admit(self, candidate: Candidate, now: float) -> Case | Setback:
         bench, need = self._bench, candidate.need
         if cause := need.obstacle or unreadable(candidate):
+            if cause.reason in (STOPPING, WAITING_FOR_GANG):
+                cause = Cause(cause.reason, cause.message + stuck_pods(bench.state, need.key))
             return _alone(candidate, cause, Wakes())
         if cause := bench.queues.lobby.objection(need.key):
             return _alone(candidate, cause, Wakes(workload=need.key))

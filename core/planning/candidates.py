@@ -98,7 +98,9 @@ def need_of(key: str, roster: Roster, policy: Policy, usage_key: Callable[[str, 
     least = {} if obstacle else minimums(next(iter(declared)))
     shortfall = {name: minimum - started[name] for name, minimum in least.items() if minimum > started[name]}
     partly_bound = bool(shortfall and started)
-    if shortfall == {WHOLE: 1} and not partly_bound:
+    # One that works below its minimum has a use for each pod that fits.
+    one_by_one = all(each.start_only for each in declared) if partly_bound else shortfall == {WHOLE: 1}
+    if one_by_one:
         shortfall = {}
     if (conduct := roster.conduct).own_priorities:
         pending = (traits.priority for traits in roster.groups if traits.standing is Standing.PENDING)

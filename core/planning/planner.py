@@ -156,6 +156,7 @@ class Planner:
         if self._next is None:
             self._next = (
                 self._upkeep.lapsed_hold()
+                or self._upkeep.overdue_pods(now)
                 or self._upkeep.time_limit(now)
                 or self._upkeep.job_deadline(now)
                 or self._bench.queues.lobby.next()

@@ -19,11 +19,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from moorage.core.planning.batches import Batch
+from moorage.core.planning.batches import Batch, can_be_helped
 from moorage.core.planning.judge import Judge
 from moorage.core.planning.memo import Memo
 from moorage.core.planning.shapes import AppliedFilter
-from moorage.core.planning.table import Mask
+from moorage.core.planning.table import NO_VALUE, Mask
 
 # The budget counts judgements of one pod against all nodes. A small problem gets enough to be searched to its end;
 # a large one enough to try each node for its first member and then dive once.
@@ -62,7 +62,10 @@ class Search:
             before, stuck = len(self._moves), None
             for batch in self.batches:
                 while self._needed(batch):
-                    row = self._judge.best(batch.next_pod, batch.shape, self._open_nodes(batch, batch.shape.filters))
+                    nodes = self._open_nodes(batch, batch.shape.filters)
+                    if batch.next_pod.affinity and not batch.placed:
+                        nodes = self._with_room_for_fellows(batch, nodes)
+                    row = self._judge.best(batch.next_pod, batch.shape, nodes)
                     if row is None and (row := make_room(batch)) is None:
                         stuck = stuck or batch
                         break
@@ -71,6 +74,23 @@ class Search:
             if len(self._moves) == before:
                 return stuck
         return None
+
+    def _with_room_for_fellows(self, batch: Batch, nodes: Mask) -> Mask:
+        """Narrow the nodes to domains that could take all the members that the batch's affinity ties it to.
+
+        The first such member settles the domain for the rest, and in a large gang backtracking undoes that too late.
+        """
+        for term in batch.next_pod.affinity:
+            if term.anti or term.weight is not None or not term.selects(batch.next_pod, {}):
+                continue
+            fellows = [other for other in self.batches if self._needed(other) and term.selects(other.pods[0], {})]
+            most = max(fellows, key=lambda other: other.left)
+            slots = self._judge.slots(most.next_pod, [each for each in most.shape.filters if not can_be_helped(each)])
+            domains = self._memo.table.label(term.topology_key).codes - NO_VALUE
+            roomy = np.bincount(domains, weights=slots)[domains] >= sum(other.left for other in fellows)
+            if (nodes & roomy).any():
+                nodes = nodes & roomy
+        return nodes
 
     def _backtrack(self) -> bool:
         pods = sum(len(batch.pods) for batch in self.batches)

@@ -1,36 +1,38 @@
-"""The decisions that no candidate asks for: on time limits, broken gangs, and holds that have lost their pods."""
+"""The decisions that no candidate asks for: on time limits, broken gangs, overdue pods and holds without pods."""
 
 import math
 
-from moorage.core.errors import PluginError
-from moorage.core.events import Evict, Released, Staged
-from moorage.core.extensions.eviction import GangRelease, Victim
-from moorage.core.model.hold import Hold, Purpose, is_held_by
+from moorage.core.events import Evict, Overdue, Released, Staged
+from moorage.core.model.hold import Hold, is_held_by
 from moorage.core.model.quantity import format_seconds
 from moorage.core.model.stage import Step
 from moorage.core.model.tenure import Ground
-from moorage.core.model.workload import Member
 from moorage.core.planning.agenda import Agenda
 from moorage.core.planning.bench import Bench
 from moorage.core.planning.candidates import title_of
 from moorage.core.planning.changes import Changes
+from moorage.core.planning.gang_release import GangReleases
+from moorage.core.planning.overdue import OverduePods
 from moorage.core.planning.room.preemption import places_of
-from moorage.core.planning.room.victims import shielded_until
 
 
 class Upkeep:
     def __init__(self, bench: Bench, agenda: Agenda) -> None:
         self._bench = bench
         self._agenda = agenda
-        self._release_after = tactic.after if (tactic := bench.policy.tactic(GangRelease)) else math.inf
+        self._releases = GangReleases(bench)
+        self._overdue = OverduePods(bench.ledger.tenancy)
         self._unchecked: set[str] = set()
         self._deadlines = bench.deadlines
 
     def catch_up(self, changes: Changes) -> None:
         self._unchecked |= changes.holds
+        self._overdue.catch_up(self._bench.state, changes)
 
     def next_timer(self) -> float:
-        return min(self._next_time_limit()[0], self._next_release()[0], self._deadlines.first.time)
+        return min(
+            self._next_time_limit()[0], self._releases.first()[0], self._deadlines.first.time, self._overdue.next_time
+        )
 
     def lapsed_hold(self) -> Released | None:
         while self._unchecked:
@@ -61,15 +63,14 @@ class Upkeep:
     def gang_release(self, now: float) -> Evict | None:
         if not self._bench.state.short_since:
             return None
-        time, workload = self._next_release()
+        time, workload = self._releases.first()
         if time > now:
             return None
-        grace = format_seconds(self._grace(workload))
+        grace = format_seconds(round(time - (self._bench.state.short_since[workload] or 0.0)))
         return self._end(workload, Ground.GANG_RELEASED, f"stayed below its minimum for {grace}")
 
-    def _grace(self, workload: str) -> float:
-        own = self._bench.state.workloads[workload].conduct.release_after
-        return self._release_after if own is None else own
+    def overdue_pods(self, now: float) -> Overdue | None:
+        return self._overdue.due(now)
 
     def _is_wanted(self, hold: Hold) -> bool:
         members = [(place, self._bench.state.members.get(place.pod)) for place in hold.places]
@@ -85,34 +86,6 @@ class Upkeep:
                 break
             first = min(first, (max(deadline, state.spared.get(pod, deadline)), pod))
         return first
-
-    def _next_release(self) -> tuple[float, str]:
-        state, first = self._bench.state, (math.inf, "")
-        for workload, since in state.short_since.items() if state.short_since else ():
-            hold = state.holds.get(workload)
-            if since is None or (hold and hold.purpose is not Purpose.RESERVATION):
-                continue
-            due = since + self._grace(workload)
-            if due <= first[0] and due < math.inf and (running := state.workloads[workload].running()):
-                first = min(first, (max(due, *map(self._safe_until, running)), workload))
-        return first
-
-    def _safe_until(self, member: Member) -> float:
-        assert member.membership is not None
-        bench, pod = self._bench, member.pod
-        victim = Victim(
-            pod=pod,
-            queue=bench.queues.info(bench.ledger.book(member.membership.queue)),
-            priority=pod.priority,
-            preemptible=member.membership.preemptible,
-            started=bench.state.starts[pod.key],
-            extra=False,
-            broken=True,
-        )
-        try:
-            return shielded_until(victim, bench.state, bench.policy, bench.queues.view)
-        except PluginError:
-            return math.inf
 
     def _end(self, workload: str, ground: Ground, what: str) -> Evict:
         state = self._bench.state

@@ -143,6 +143,8 @@ class Waiting:
         pool, headroom = next((pool for pool in pools if pool.name == hold.pool), None), case.headroom(case.ignored)
         if pool is None or failure is None or headroom.exceeded(headroom.left(), (*case.sure_region, pool.name)):
             return self._setback(case, over_limit or (OVER_LIMIT, lambda: f"pool {hold.pool} will no longer take it"))
+        if bind := provisioning.start_first_pods(case):
+            return bind
         if case.now >= hold.since + pool.timeout:
             return provisioning.give_up(case, hold, pool)
         case.wakes.by(hold.since + pool.timeout, repeats=case.need.key in self._bench.state.requeued)

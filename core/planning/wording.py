@@ -23,7 +23,14 @@ def lack_of_nodes(case: Case, failure: Failure) -> str:
         failure = placed if isinstance(placed, Failure) else failure
     bench.holds.show(ignored)
     headroom = case.headroom(ignored)
-    return bench.placer.message(case.need, case.ask, failure, headroom.fence(headroom.left()))
+    message = bench.placer.message(case.need, case.ask, failure, headroom.fence(headroom.left()))
+    later = sum(pod.expected for pod in case.ask.pods())
+    if not later or case.need.begun or case.need.admission or bench.ledger.capacity.scalable:
+        return message
+    return (
+        f"{message.rstrip('.')}. \n{later} of its pods are created only later, so an autoscaler adds no node for them "
+        "unless a Pool with scaling lets the first ones start."
+    )
 
 
 def held_for_others(case: Case, place: Callable[[frozenset[str]], tuple[Binding, ...] | Failure | None]) -> str:

@@ -1,15 +1,21 @@
 """Job and CronJob, and JobSet, which is made of Jobs."""
 
+import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from moorage.core.api import Grant, JobKind, JobSpec, Manifest, Path, RoleSpec, dig
+from moorage.core.api import Exclusive, Grant, JobKind, JobSpec, Manifest, Path, RoleSpec, dig
 from moorage.core.model.limits import MOST_ROLES, at_most
-from moorage.integrations.jobs.reading import child, conditions, count, items, kind, outcome, role, text
+from moorage.integrations.jobs.reading import child, conditions, count, field, items, kind, outcome, role, text
 
 JOB_NAME, INDEX = "batch.kubernetes.io/job-name", "batch.kubernetes.io/job-completion-index"
 
 JOB_SET = kind("jobset.x-k8s.io/v1alpha2", "JobSet")
+_EXCLUSIVE, _BY_NODE_SELECTOR = (f"alpha.jobset.sigs.k8s.io/{name}" for name in ("exclusive-topology", "node-selector"))
+# The exit codes of a container that SIGTERM or SIGKILL ends.
+_CODES_OF_A_STOP = (143, 137)
+_MOST_EXCLUSIVE_JOBS = 256
 _EQUAL_COMPLETIONS = "kueue.x-k8s.io/job-completions-equal-parallelism"
 
 
@@ -29,7 +35,7 @@ def _read_job(job: Manifest, spec: Path = ("spec",)) -> JobSpec:
         "main",
         (*spec, "template"),
         count=width,
-        left=runs - succeeded,
+        left=runs - succeeded - _count_indexes(text(job, ("status", "failedIndexes"))),
         minimum=0,
         runs=runs,
         index_label=INDEX if indexed else "",
@@ -38,7 +44,40 @@ def _read_job(job: Manifest, spec: Path = ("spec",)) -> JobSpec:
     fixed = _has_equal_completions(job) and not indexed
     objection = f"{_EQUAL_COMPLETIONS} needs an Indexed Job, since no other's completions may change" if fixed else ""
     return JobSpec(
-        roles=[main], minimum=1, outcome=outcome(conditions(job), "Complete"), ready=ready, objection=objection
+        roles=[main],
+        minimum=1,
+        outcome=outcome(conditions(job), "Complete"),
+        ready=ready,
+        objection=objection,
+        preemptible=not _fails_when_stopped(job, spec),
+    )
+
+
+def _count_indexes(listed: str) -> int:
+    """Count those of a list such as 1,3-5."""
+    ranges = re.findall(r"([0-9]{1,10})(?:-([0-9]{1,10}))?", listed)
+    return sum(int(last or first) - int(first) + 1 for first, last in ranges)
+
+
+def _fails_when_stopped(job: Manifest, spec: Path) -> bool:
+    """Say whether a Job's podFailurePolicy fails it for a pod that is told to stop.
+
+    The controller applies that policy to every failed pod, even to one that it deleted itself for a suspend.
+    """
+    for code in _CODES_OF_A_STOP:
+        rules = items(job, (*spec, "podFailurePolicy", "rules"))
+        first = next((rule for rule in rules if _matches_a_stop(job, rule, code)), None)
+        if first and text(job, (*first, "action")) == "FailJob":
+            return True
+    return False
+
+
+def _matches_a_stop(job: Manifest, rule: Path, code: int) -> bool:
+    if operator := text(job, (*rule, "onExitCodes", "operator")):
+        return (code in field(job, (*rule, "onExitCodes", "values"), list[int], list[int]())) == (operator == "In")
+    return any(
+        text(job, (*each, "type")) == "DisruptionTarget" and text(job, (*each, "status")) in ("", "True")
+        for each in items(job, (*rule, "onPodConditions"))
     )
 
 
@@ -72,6 +111,8 @@ def _read_job_set(job: Manifest) -> JobSpec:
         (width, runs), status = _width(job, (*path, "template", "spec")), statuses.get(name, ("nowhere",))
         done = count(job, (*status, "succeeded"), 0)
         after, awaited = _prerequisites(job, path, roles)
+        exclusive = _exclusive(job, path, replicas) if width > 1 else None
+        waits = any(roles[other].after == after and roles[other].count for other in (roles if in_order else awaited))
         roles[name] = role(
             job,
             name,
@@ -80,13 +121,35 @@ def _read_job_set(job: Manifest) -> JobSpec:
             count=replicas * width,
             left=(replicas - done) * width,
             runs=replicas * runs,
-            later=any(roles[other].after == after and roles[other].count for other in (roles if in_order else awaited)),
+            # With an exclusive domain, a Job's other pods are refused until its first has a node.
+            later=waits or exclusive is not None,
+            exclusive=exclusive,
             after=after,
         )
         unfinished |= {name} if done < replicas else set()
         unready |= {name} if count(job, (*status, "ready"), 0) + done < replicas else set()
     ready = not any(unfinished.isdisjoint(roles[name].after) for name in unready)
-    return JobSpec(roles=list(roles.values()), outcome=outcome(conditions(job), "Completed"), ready=ready)
+    return JobSpec(
+        roles=list(roles.values()),
+        outcome=outcome(conditions(job), "Completed"),
+        ready=ready,
+        preemptible=not any(_fails_when_stopped(job, (*path, "template", "spec")) for path in paths),
+    )
+
+
+def _exclusive(job: Manifest, path: Path, replicas: int) -> Exclusive | None:
+    """Describe how each of a replicated job's Jobs gets a domain to itself, if JobSet's pod webhook sees to that."""
+    for annotations in ((*path, "template", "metadata", "annotations"), ("metadata", "annotations")):
+        if key := text(job, (*annotations, _EXCLUSIVE)):
+            if not replicas or dig(job, (*annotations, _BY_NODE_SELECTOR)) is not None:
+                return None
+            at_most(_MOST_EXCLUSIVE_JOBS, replicas, "Jobs with exclusive domains")
+            namespace, name = (text(job, ("metadata", each)) for each in ("namespace", "name"))
+            jobs = (f"{namespace}/{name}-{text(job, (*path, 'name'))}-{index}" for index in range(replicas))
+            # That is the label's value as JobSet computes it.
+            keys = tuple(hashlib.sha1(each.encode(), usedforsecurity=False).hexdigest() for each in jobs)
+            return Exclusive(topology_key=key, label="jobset.sigs.k8s.io/job-key", groups=keys)
+    return None
 
 
 def _prerequisites(job: Manifest, path: Path, earlier: dict[str, RoleSpec]) -> tuple[tuple[str, ...], list[str]]:
@@ -109,6 +172,7 @@ JOBS = [
         deadline=("spec", "activeDeadlineSeconds"),
         latch=("status", "startTime"),
         adjust=_shrink,
+        pod_finalizer="batch.kubernetes.io/job-tracking",
     ),
     JobKind(
         kind("batch/v1", "CronJob"),

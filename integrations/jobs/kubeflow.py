@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from moorage.core.api import JobKind, JobSpec, Manifest
+from moorage.core.api import JobKind, JobSpec, Manifest, dig
 from moorage.core.errors import did_you_mean
 from moorage.integrations.jobs.reading import conditions, count, field, kind, outcome, role, text
 
@@ -47,6 +47,7 @@ def _read(job: Manifest, specs: str, types: tuple[str, ...]) -> JobSpec:
             minimum=_minimum(name, available, elastic),
             later=staged and name == "launcher",
             leads=name == leader,
+            replaceable=_is_replaceable(job, specs, given[name]),
         )
         for name, number in replicas.items()
     ]
@@ -58,6 +59,18 @@ def _read(job: Manifest, specs: str, types: tuple[str, ...]) -> JobSpec:
         outcome=outcome(true, "Succeeded"),
         ready="Running" in true,
     )
+
+
+def _is_replaceable(job: Manifest, specs: str, name: str) -> bool:
+    """Say whether the operator takes the loss of such a pod without failing the job or spending a retry."""
+    if dig(job, ("spec", "runPolicy", "backoffLimit")) is not None:
+        return False
+    if specs == "tfReplicaSpecs":
+        return name.lower() == "worker" and field(job, ("spec", "enableDynamicWorker"), bool, False)
+    # By field, the restart policy that is the default of each kind that restarts at all.
+    usual = {"pytorchReplicaSpecs": "OnFailure", "paddleReplicaSpecs": "OnFailure", "jaxReplicaSpecs": "Never"}
+    policy = text(job, ("spec", specs, name, "restartPolicy")) or usual.get(specs)
+    return specs in usual and policy in ("OnFailure", "Always")
 
 
 def _minimum(name: str, available: int | None, elastic: int | None) -> int | None:
@@ -72,6 +85,7 @@ KINDS = [
         kind(f"kubeflow.org/{version}", name, *_OTHER_VERSIONS.get(name, ())),
         partial(_read, specs=specs, types=types),
         label=f"{_PREFIX}job-name",
+        reuses_pod_names=True,
         suspend=("spec", "runPolicy", "suspend"),
         deadline=("spec", "runPolicy", "activeDeadlineSeconds"),
     )

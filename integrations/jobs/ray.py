@@ -15,6 +15,7 @@ PRIORITY_CLASS = "ray.io/priority-class-name"
 
 _VERSION = "ray.io/v1"
 _HEAD_GROUP = "headgroup"
+_SHUTDOWN = ("spec", "shutdownAfterJobFinishes")
 _SUBMITTER = ("spec", "submitterPodTemplate")
 
 
@@ -31,6 +32,7 @@ def _read_cluster(
         priority_class=text(job, ("metadata", "labels", PRIORITY_CLASS)),
         ready=text(job, (*status, "state")) == "ready",
         objection="a cluster with enableInTreeAutoscaling would outgrow its quota" if scaling else "",
+        start_only=True,
     )
 
 
@@ -81,12 +83,16 @@ def _read_job(job: Manifest) -> JobSpec:
         job, ("spec", "rayClusterSpec"), ("status", "rayClusterStatus"), ["submitter"] if submits else []
     )
     head, *workers = cluster.roles
-    lasting = not field(job, ("spec", "shutdownAfterJobFinishes"), bool, False)
+    lasting = not field(job, _SHUTDOWN, bool, False)
     return replace(
         cluster,
-        roles=[replace(head, leads=not submits), *workers, *([_submitter(job)] if submits else [])],
+        roles=[replace(head, leads=not submits, replaceable=False), *workers, *([_submitter(job)] if submits else [])],
         outcome=ended,
         suspendable=not lasting,
+        # KubeRay refuses a suspend without the first, and the first beside the second.
+        to_suspend=[(_SHUTDOWN, True), (("spec", "deletionStrategy"), None)] if lasting else (),
+        # Until its cluster has been whole, nothing is submitted to that.
+        start_only=state != "Initializing",
         objection="a RayJob can be suspended only with shutdownAfterJobFinishes" if lasting else cluster.objection,
     )
 
@@ -110,7 +116,13 @@ def _its_cluster(service: Manifest, others: Sequence[Manifest]) -> Manifest:
 
 
 KINDS = [
-    JobKind(kind(_VERSION, "RayCluster"), _read_cluster, label="ray.io/cluster", suspend=("spec", "suspend")),
+    JobKind(
+        kind(_VERSION, "RayCluster"),
+        _read_cluster,
+        label="ray.io/cluster",
+        suspend=("spec", "suspend"),
+        standalone={"ray.io/node-type": "redis-cleanup"},
+    ),
     JobKind(
         kind(_VERSION, "RayJob"), _read_job, suspend=("spec", "suspend"), deadline=("spec", "activeDeadlineSeconds")
     ),

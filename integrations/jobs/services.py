@@ -1,10 +1,17 @@
 """Deployment and StatefulSet, pod by pod; LeaderWorkerSet, group by group; and the coscheduling PodGroup."""
 
-from moorage.core.api import JobKind, JobSpec, Manifest, Pod, dig
+import dataclasses
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from moorage.core.api import Exclusive, Job, JobKind, JobSpec, Manifest, Pod, RoleSpec, dig
 from moorage.integrations.jobs.reading import count, kind, role
 
 _HASH = "pod-template-hash"
 _LWS = "leaderworkerset.sigs.k8s.io/"
+_SIZE, _GROUP_KEY = f"{_LWS}size", f"{_LWS}group-key"
 
 
 def _read_replicas(job: Manifest) -> JobSpec:
@@ -20,13 +27,36 @@ def _deployment_of(pod: Pod) -> str:
 
 def _read_groups(job: Manifest) -> JobSpec:
     group = ("spec", "leaderWorkerTemplate")
+    size = count(job, (*group, "size"), 1)
     own = "leaderTemplate" if dig(job, (*group, "leaderTemplate")) else "workerTemplate"
-    leader = role(job, "leader", (*group, own), labels={f"{_LWS}worker-index": "0"})
+    leader = _sized(role(job, "leader", (*group, own), labels={f"{_LWS}worker-index": "0"}), size)
     # The workers' StatefulSet is made once the leader exists or, by some settings, has a node or is ready.
-    workers = role(
-        job, "worker", (*group, "workerTemplate"), count=max(count(job, (*group, "size"), 1) - 1, 0), later=True
-    )
+    workers = _sized(role(job, "worker", (*group, "workerTemplate"), count=max(size - 1, 0), later=True), size)
     return JobSpec(roles=[leader, workers] if workers.count else [leader], parts=count(job, ("spec", "replicas"), 1))
+
+
+def _sized(spec: RoleSpec, size: int) -> RoleSpec:
+    """Annotate the role's template with its group's size, as the operator does."""
+    metadata = spec.template.get("metadata") or {}
+    annotations = {**(metadata.get("annotations") or {}), _SIZE: str(size)}
+    return dataclasses.replace(spec, template={**spec.template, "metadata": {**metadata, "annotations": annotations}})
+
+
+def _read_group(whole: Job, pods: Sequence[Pod]) -> Job:
+    """A group keeps the size of the revision that it was made from, until a rolling update replaces it."""
+    leader, *others = whole.roles
+    first = next((pod for pod in pods if whole.role_of(pod) == leader.name), pods[0])
+    if not re.fullmatch("[1-9][0-9]{0,8}", size := first.annotations.get(_SIZE, "")):
+        return whole
+    if not (workers := int(size) - 1):
+        return replace(whole, roles=(leader,))
+    # The latest revision may have no workers.
+    worker = others[0] if others else replace(leader, name="worker", labels={}, later=True)
+    worker = replace(worker, count=workers, left=workers, minimum=workers)
+    if (key := first.annotations.get(f"{_LWS}exclusive-topology")) and (value := first.labels.get(_GROUP_KEY)):
+        # The workers will be confined to their leader's domain.
+        worker = replace(worker, exclusive=Exclusive(topology_key=key, label=_GROUP_KEY, groups=(value,)))
+    return replace(whole, roles=(leader, worker))
 
 
 GANGS = [
@@ -35,6 +65,7 @@ GANGS = [
         _read_groups,
         label=f"{_LWS}name",
         part=f"{_LWS}group-index",
+        read_part=_read_group,
     ),
     JobKind(
         kind("scheduling.x-k8s.io/v1alpha1", "PodGroup"),

@@ -1,5 +1,6 @@
-"""Sizes the pods that jobs will have as the API server will, by LimitRanges and RuntimeClasses."""
+"""Foresees what the API server will add to a job's pods: default requests, overhead, tolerations and node selectors."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -12,16 +13,21 @@ from moorage.core.api import (
     Field,
     Kind,
     Lookup,
+    NodeTerm,
     Object,
+    Placement,
     Resources,
     Role,
+    Selector,
     Terms,
+    Toleration,
     Translator,
     hookimpl,
 )
 from moorage.core.decode.sizing import SizedSpec, Status, size_pod
 from moorage.core.errors import FieldError
 
+_GANG = "moorage.dev/gang"
 _LIMIT_RANGE: Kind[None] = Kind("v1", "LimitRange", "limitranges", optional=True)
 _RUNTIME_CLASS: Kind[None] = Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses", namespaced=False, optional=True)
 
@@ -39,7 +45,8 @@ def moorage_kinds() -> list[Kind[Any]]:
 
 @hookimpl
 def moorage_fields() -> list[Field]:
-    return [Field(_LIMIT_RANGE, "spec.limits"), Field(_RUNTIME_CLASS, "overhead.podFixed")]
+    of_runtimes = ("overhead.podFixed", "scheduling.nodeSelector", "scheduling.tolerations")
+    return [Field(_LIMIT_RANGE, "spec.limits"), *(Field(_RUNTIME_CLASS, path) for path in of_runtimes)]
 
 
 @hookimpl
@@ -48,8 +55,11 @@ def moorage_translators() -> list[Translator]:
 
 
 def _translate(job: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
-    roles = [role for role in (job.job.roles if job.job else ()) if role.sizing and (terms.queue or role.later)]
-    if not roles:
+    assert job.job is not None
+    roles = [role for role in job.job.roles if role.sizing]
+    # Any other job never has expected pods.
+    is_gang = job.job.is_gang or terms.minimum or any(_GANG in role.template.labels for role in roles)
+    if not (roles and (terms.queue or is_gang)):
         return terms
     defaults: dict[str, Any] = {}
     for limit_range in (each for each in lookup.all(_LIMIT_RANGE) if each.namespace == job.namespace):
@@ -65,11 +75,31 @@ def _translate(job: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
     except FieldError as error:
         cause = Cause(INVALID_WORKLOAD, f"with its namespace's defaults, job {job.name} cannot be sized: {error}")
         return replace(terms, obstacle=terms.obstacle or cause)
-    return replace(terms, sizes=sizes)
+    placements = dict(terms.placements)
+    for role in roles:
+        if any(added := _placement(role, sizes.get(role.name, role.template.requests), lookup)):
+            placements[role.name] = placements.get(role.name, Placement()).plus(added)
+    return replace(terms, sizes=sizes, placements=placements)
+
+
+def _placement(role: Role, requests: Resources, lookup: Lookup) -> Placement:
+    """Return what the admission plugins ExtendedResourceToleration and RuntimeClass add to the role's pods."""
+    extended = (name for name in sorted(requests) if "/" in name and "kubernetes.io/" not in name)
+    tolerations = tuple(Toleration(name, "Exists", effect="NoSchedule") for name in extended)
+    if (runtime := _runtime_class(role, lookup)) is None:
+        return Placement(tolerations)
+    with suppress(msgspec.ValidationError):
+        tolerations += msgspec.convert(runtime.extra.get("scheduling.tolerations", ()), tuple[Toleration, ...])
+    selector = Selector.of(runtime.extra.get("scheduling.nodeSelector", {}))
+    return Placement(tolerations, ((NodeTerm(selector.requirements),),) if selector.requirements else ())
+
+
+def _runtime_class(role: Role, lookup: Lookup) -> Object[None] | None:
+    return lookup.get(_RUNTIME_CLASS, name) if (name := role.sizing.get("runtimeClassName")) else None
 
 
 def _size(role: Role, defaults: dict[str, Any], lookup: Lookup) -> Resources:
-    runtime = lookup.get(_RUNTIME_CLASS, name) if (name := role.sizing.get("runtimeClassName")) else None
+    runtime = _runtime_class(role, lookup)
     if not (defaults or runtime):
         return role.template.requests
     spec = {**role.sizing, "overhead": runtime.extra.get("overhead.podFixed", {}) if runtime else {}}

@@ -60,11 +60,12 @@ def _read_application(job: Manifest) -> JobSpec:
     executors, least = conf.executors()
     return JobSpec(
         roles=[
-            _role(job, conf, "driver", leads=True),
+            _role(job, conf, "driver", leads=True, replaceable=False),
             _role(job, conf, "executor", count=executors, minimum=least, later=True),
         ],
         outcome=outcome({state}, "COMPLETED", "FAILED"),
         ready=state == "RUNNING",
+        start_only=True,
         objection="an application with dynamicAllocation would outgrow its quota" if conf.is_dynamic else "",
     )
 
@@ -167,7 +168,9 @@ def _read_pods(pods: Collection[Pod]) -> Job:
         Role.like(driver, "driver", 1, labels={_ROLE: "driver"}),
         replace(Role.like(executor, "executor", int(least), labels={_ROLE: "executor"}), later=True),
     )
-    return Job(roles=roles, outcome="Succeeded" if driver.succeeded else "Failed" if driver.finished else "")
+    return Job(
+        roles=roles, start_only=True, outcome="Succeeded" if driver.succeeded else "Failed" if driver.finished else ""
+    )
 
 
 def _requests(listed: str) -> dict[str, int]:

@@ -59,7 +59,8 @@ def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, conduct: Condu
             raise ValueError(f"{_SEGMENTS} is not implemented")
         reading = replace(reading, topology=_topology(spec.topology_constraint, lookup))
         if found:
-            return _in_group(reading, pod, name, spec, lookup)
+            reading = _in_group(reading, pod, name, spec, lookup)
+            return replace(reading, group=reading.group and replace(reading.group, created=found.created))
     except ValueError as error:
         return replace(
             reading, obstacle=Cause(INVALID_WORKLOAD, str(error)), group=Membership(kind="pod", name=pod.name)

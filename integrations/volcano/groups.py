@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from moorage.core.api import (
     INVALID_WORKLOAD,
     NAMESPACE,
@@ -51,7 +53,7 @@ def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, source: Source
             queue=queue_of(spec.queue, pod.namespace, lookup),
             priority=priority(spec, lookup),
             topology=topology_of(spec.network_topology, lookup),
-            group=_group(name, spec, _key(pod, keys.TASK), conf),
+            group=replace(_group(name, spec, _key(pod, keys.TASK), conf), created=found.created),
         )
     queue = queue_of(_asked(pod, owners, keys.QUEUE_ANNOTATION, keys.QUEUE_LABEL), pod.namespace, lookup)
     if found or (name and not name.startswith(_AUTOMATIC)):

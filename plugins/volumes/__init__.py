@@ -18,6 +18,7 @@ from moorage.core.api import (
     Precheck,
     Preparer,
     Refusal,
+    Translator,
     View,
     hookimpl,
     nobody,
@@ -48,6 +49,11 @@ def moorage_about() -> About:
 @hookimpl
 def moorage_kinds() -> list[Kind[Any]]:
     return [*_MATCHED_BY, CSI_NODE, ATTACHMENT]
+
+
+@hookimpl
+def moorage_translators() -> list[Translator]:
+    return [Translator(claims.keep_within_reach)]
 
 
 @hookimpl

@@ -1,8 +1,11 @@
 """What holds a pod back on account of its claims, whatever the node; and where its bound volumes can be reached."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from moorage.core.api import Cause, Mask, Nodes, Object, Pod, Refusal, Site, View
+from msgspec.structs import replace
+
+from moorage.core.api import Cause, Lookup, Mask, Nodes, Object, Placement, Pod, Refusal, Site, Terms, View
 from moorage.plugins.volumes.objects import CLAIM, CLASS, VOLUME, Claim, class_of, is_bound
 
 WAITING = "WaitingForVolume"
@@ -67,6 +70,20 @@ def check_reach(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, M
         volume = view.get(VOLUME, claim.body.spec.volume_name) if claim.body else None
         if volume and volume.body and volume.body.reach is not None:
             yield _OUT_OF_REACH, ~nodes.matching(volume.body.reach)
+
+
+def keep_within_reach(job: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
+    """Hold room for a job's expected pods only on nodes that its bound volumes can be reached from."""
+    placements = dict(terms.placements)
+    for role in job.job.roles if job.job else ():
+        claims = filter(None, (lookup.get(CLAIM, name, job.namespace) for name in role.claims))
+        volumes = filter(
+            None,
+            (lookup.get(VOLUME, claim.body.spec.volume_name) for claim in claims if claim.body and is_bound(claim)),
+        )
+        if reaches := tuple(volume.body.reach for volume in volumes if volume.body and volume.body.reach is not None):
+            placements[role.name] = placements.get(role.name, Placement()).plus(Placement(node_terms=reaches))
+    return replace(terms, placements=placements) if placements else terms
 
 
 def check_exclusive(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:

@@ -35,6 +35,11 @@ STATES = {
         [("default/TFJob/owner", None)],
     ),
     "v4": ({"after": "Decided", "before": "Succeeded", "during": "Decided"}, [{"cpu": "2"}], []),
+    "v5": (
+        {"last": "Waiting", "next": "Decided", "orphan": "Bound", "stuck": "Terminating"},
+        [{"cpu": "1"}, {"cpu": "2"}],
+        [],
+    ),
 }
 
 

@@ -296,8 +296,10 @@ async def test_a_gang_that_lost_unsent_binds_to_an_eviction_goes_whole_though_th
     assert "high" in scene.plan()
     asked = []
 
-    async def send(evict, groups, still_wanted):
+    async def send(evict, groups, still_wanted, prepare):
         asked.append(([victim.pod for victim in evict.victims], still_wanted()))
 
-    await Eviction(evict, recording(scene.state, scene.policy, store, lambda: 0.0), SimpleNamespace(evict=send)).run()
+    await Eviction(
+        evict, recording(scene.state, scene.policy, store, lambda: 0.0), SimpleNamespace(evict=send), scene.policy
+    ).run()
     assert asked == [(["default/g-0"], True)]

@@ -84,7 +84,7 @@ def test_the_largest_request():
 
 def test_the_pods_that_room_is_held_for(monkeypatch):
     # The real number takes seconds.
-    monkeypatch.setattr("moorage.core.jobs.drafting.MOST_EXPECTED", 4)
+    monkeypatch.setattr("moorage.core.jobs.expected.MOST_EXPECTED", 4)
     monkeypatch.setattr("moorage.core.jobs.treatment.MOST_EXPECTED", 4)
     assert Watched(queued(JOB.parallelism(4))).state.tenures
     assert "at most 4 pods" in Watched(queued(JOB.parallelism(5))).says()

@@ -70,7 +70,9 @@ class Bed:
         kueue = self.queues == "kueue"
         for index in range(racks):
             node = NodeBuilder(f"ours-{index}").label("rack", f"r{index}")
-            node = node.allocatable(cpu=cpus // racks * (4 if kueue else 1), memory="1Ti").allocatable({"ephemeral-storage": "1Ti"})
+            node = node.allocatable(cpu=cpus // racks * (4 if kueue else 1), memory="1Ti").allocatable(
+                {"ephemeral-storage": "1Ti"}
+            )
             await self._create(node.label("for", "batch").taint("batch") if kueue else node)
         if kueue:
             await self._create(

@@ -191,7 +191,7 @@ class SharedHistory:
         )
         pod = pod.requests(cpu=pick([1, 1, 2, 4]), memory=pick([0, 0, 1, 3]), gpus=pick([0, 1, 1, 1, 2, 4]))
         if self.rng.random() < 0.7:
-            pod = pod.owner(OwnerBuilder("Job", f"job{self.scene.state.seq}", "batch/v1"))
+            pod = pod.owner(OwnerBuilder("Job", f"job{self.scene.state.seq}", "batch/v1").uid(""))
         options = [
             (0.5, lambda: pod.time_limit(pick([50, 150, 400, 1000]))),
             (0.15, lambda: pod.node_selector("model", pick("xy"))),

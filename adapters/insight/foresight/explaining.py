@@ -14,7 +14,7 @@ from moorage.adapters.insight.foresight.goal import Goal
 from moorage.adapters.insight.foresight.remedies import Remedies
 from moorage.adapters.insight.foresight.wording import worded
 from moorage.adapters.insight.history.happenings import some
-from moorage.adapters.insight.situation import NOT_CREATED, STOPPING, UNTRIED, Situation, job_of, situation_of
+from moorage.adapters.insight.situation import NOT_CREATED, UNTRIED, Situation, job_of, situation_of
 from moorage.adapters.insight.standpoint import OutOfTimeError, Standpoint
 from moorage.adapters.insight.targets import Target, find, target_of
 from moorage.core.events import Admit, Bind
@@ -28,6 +28,7 @@ from moorage.core.reasons import (
     NO_FLAVOR,
     OVER_LIMIT,
     PREEMPTING,
+    STOPPING,
     UNSCHEDULABLE,
     WAITING_FOR_GANG,
 )

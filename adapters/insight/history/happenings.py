@@ -15,6 +15,7 @@ from moorage.core.events import (
     Gap,
     Held,
     Observed,
+    Overdue,
     Record,
     Released,
     Started,
@@ -58,6 +59,9 @@ def of_decision(record: Record) -> Happening | None:
             return happening(record, "Preempting", ref_of(event.workload), f"it evicts {len(event.victims)} pod(s)")
         case Held(hold=hold) if hold.began is None:
             return happening(record, "Reserved", ref_of(event.workload), _held(hold), hold.purpose.value)
+        case Overdue(pods=pods):
+            message = f"{len(pods)} pod(s) cannot finish terminating on {some(pod.node for pod in pods)}"
+            return happening(record, "Overdue", ref_of(event.workload), message)
         case Released():
             return happening(record, "Released", ref_of(event.workload), event.message)
     return None

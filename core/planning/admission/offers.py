@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -140,12 +141,14 @@ class Offers:
     def ask(self, grants: Sequence[Grant], flavors: Sequence[Flavor]) -> Ask:
         placer, batches, shortfall = self._case.bench.placer, list[Batch](), dict[str, int]()
         for grant in grants:
-            if members := self._members.get(grant.role, [])[: grant.count]:
+            granted = self._members.get(grant.role, [])[: grant.count]
+            # A role's pods are alike, but for the affinity of its exclusive groups.
+            for members in (list(alike) for _, alike in groupby(granted, key=lambda member: member.pod.affinity)):
                 model = grant.confine(members[0].pod)
                 (batch,) = placer.batches([replace(members[0], pod=model)])
                 batch.pods[:] = (replace(model, name=member.pod.name, uid=member.pod.uid) for member in members)
                 batches.append(batch)
-                shortfall[grant.role] = len(members)
+                shortfall[grant.role] = len(granted)
         named = self._dossier.charter.terms.topology_roles
         exempt = tuple(role for role in shortfall if named and role not in named)
         topology = self._topology(flavors) if len(exempt) < len(shortfall) else None

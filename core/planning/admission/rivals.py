@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,6 +19,13 @@ from moorage.core.planning.queues.tenancy import Place
 from moorage.core.planning.queues.tree import Book
 from moorage.core.planning.room.leavers import Cost, Unit
 from moorage.core.planning.room.victims import Tenant, Victims
+
+
+class _Admitted(NamedTuple):
+    queue: str
+    # When it was admitted, and when it was created.
+    since: float
+    created: float
 
 
 class Rivals(Victims):
@@ -73,11 +81,21 @@ class Rivals(Victims):
         """Each queue's jobs, with the lowest priority last, and of those the one that was admitted last."""
         lines = defaultdict(list)
         for key in self._case.book.path[-1].total.running:
-            dossier = self._state.jobs.get(key)
-            if dossier and dossier.phase is Phase.ADMITTED and dossier.tenure:
-                place = (self._state.workloads[key].priority, -dossier.tenure.since, key)
-                lines[self._ledger.book(dossier.tenure.queue)].append(place)
+            if admitted := self._admitted(key):
+                place = (self._state.workloads[key].priority, -admitted.since, key)
+                lines[self._ledger.book(admitted.queue)].append(place)
         return {book: sorted(line, reverse=True) for book, line in lines.items() if self._is_exposed(book)}
+
+    def _admitted(self, workload: str) -> _Admitted | None:
+        """Describe a workload that holds quota: an admitted job, or what still runs of one that was deleted."""
+        dossier, roster = self._state.jobs.get(workload), self._state.workloads[workload]
+        if dossier and dossier.phase is Phase.ADMITTED and dossier.tenure:
+            return _Admitted(dossier.tenure.queue, dossier.tenure.since, dossier.charter.source.created)
+        orphans = [member for member in roster.holding() if member.pod.key in self._state.orphans]
+        if not orphans:
+            return None
+        first = orphans[0].pod.key
+        return _Admitted(self._state.orphans[first].queue, self._state.starts[first], roster.eldest[0])
 
     def _is_exposed(self, book: Book) -> bool:
         """Another queue is, while it borrows something contested at every level up to where their paths part."""
@@ -88,10 +106,9 @@ class Rivals(Victims):
         )
 
     def _judged(self, job: str) -> Cost | None:
-        dossier, mine = self._state.jobs.get(job), self._case.book
-        if dossier is None or dossier.phase is not Phase.ADMITTED or dossier.tenure is None:
+        if (admitted := self._admitted(job)) is None:
             return None
-        book = self._ledger.book(dossier.tenure.queue)
+        book, mine = self._ledger.book(admitted.queue), self._case.book
         if not self._is_exposed(book) or self._contested.isdisjoint(held := self._holdings(job)):
             return None
         ours = next((each for each in reversed(mine.path) if each not in book.path), mine)
@@ -99,7 +116,7 @@ class Rivals(Victims):
         contest = Contest(
             asker=self._case.need.workload,
             # It is as old as its job, and not as the pods that it has now.
-            victim=replace(self._state.workloads[job].workload(), created=dossier.charter.source.created),
+            victim=replace(self._state.workloads[job].workload(), created=admitted.created),
             asked=self._asked,
             held=held,
             ours=self._queues.info(ours),

@@ -73,9 +73,9 @@ class Shares:
         return moved
 
     def _update_realms(self, tops: list[Book]) -> None:
-        if not self._realms and any(book.realm for book in tops):
+        if not self._realms and any(book.queue.apart for book in tops):
             tops = [*tops, *self._root.children.values()]
-        self._realms.update(book for book in tops if book.realm)
+        self._realms.update(book for book in tops if book.queue.apart)
         self._realms = {book for book in self._realms if self._root.children.get(book.name) is book}
         for book in tops if self._realms or self._held else ():
             former, held = self._held.pop(book, {}), dict(book.total.usage())
@@ -126,7 +126,7 @@ class Shares:
             return self._queues.ledger.capacity.total(account)
         share = self.of(parent, account)
         total = parent.queue.limit.get(account) if share is None else share.amount
-        if parent.realm is parent:
+        if parent.realm is parent and parent.queue.apart:
             # Nobody can take from it nor it from anybody, so what the others merely want is no loss to it.
             others = self._held_by_all.get(account, 0) - self._held.get(parent, {}).get(account, 0)
             rest = self._queues.ledger.capacity.total(account) - others

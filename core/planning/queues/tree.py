@@ -33,7 +33,8 @@ class Book:
     # Itself and the queues above it, the root apart; and those of them that have a limit.
     path: tuple["Book", ...] = ()
     limited: tuple["Book", ...] = ()
-    # Those of them whose share binds them; and its top queue, if that is apart.
+    # Those of them whose share binds them; and its top queue, if that is apart or admits jobs. No eviction crosses
+    # from one such tree to another, or between it and the other queues.
     capped: tuple["Book", ...] = ()
     realm: "Book | None" = None
     # The children in or below which some guarantee is not all lent.
@@ -55,7 +56,8 @@ class Book:
         child.parent, child.path, self.children[child.name] = self, (child, *self.path), child
         child.limited = tuple(book for book in child.path if book.queue.limit and not book.queue.admission)
         child.capped = (child, *self.capped) if self.sharing and self.sharing[1].binding else self.capped
-        child.realm = self.realm or (child if child.queue.apart and not self.path else None)
+        isolated = child.queue.apart or child.queue.admission
+        child.realm = self.realm or (child if isolated and not self.path else None)
         inherited = {name: getattr(self.queue, name) for name in _INHERITED if getattr(child.queue, name) is None}
         child.queue = replace(child.queue, **inherited)
 

@@ -1,12 +1,16 @@
 """Admits work on quota alone where a pool can grow to take it."""
 
-from moorage.core.events import Held, Released
+from collections import Counter
+
+from moorage.core.events import Bind, Held, Released
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.model.quantity import format_amount, format_seconds
 from moorage.core.model.queue import Pool
 from moorage.core.planning import wording
+from moorage.core.planning.ask import Ask
+from moorage.core.planning.batches import Batch
 from moorage.core.planning.case import Case
 from moorage.core.reasons import OVER_LIMIT, POOL_AT_MAXIMUM, REQUEUED
 
@@ -40,6 +44,25 @@ def provision(case: Case, pools: list[Pool]) -> Held | Cause:
             return Held(case.need.key, case.new_hold(Purpose.PROVISIONING, places, pool=pool.name))
         causes.append(cause)
     return causes[0]
+
+
+def start_first_pods(case: Case) -> Bind | None:
+    """Bind the pods that exist, without room for those that come later, for a workload whose pool can grow.
+
+    An autoscaler adds nodes only for pods that exist, and the later ones are created only once these run.
+    """
+    ask, batches, shortfall = case.ask, list[Batch](), Counter(case.ask.shortfall)
+    for batch in ask.batches:
+        existing = [pod for pod in batch.pods if not pod.expected]
+        shortfall.subtract(dict.fromkeys(batch.sets, len(batch.pods) - len(existing)))
+        if existing:
+            batches.append(Batch(batch.shape, batch.sets, existing))
+    if not (batches and +shortfall) or shortfall == Counter(ask.shortfall):
+        return None
+    case.wakes.on_room = True
+    case.bench.holds.show(case.ignored)
+    bindings = case.bench.fitter.fit(Ask(batches, +shortfall, ask.topology, ask.anchors), case.fence())
+    return case.bind(bindings) if bindings else None
 
 
 def obstacle_in(pool: Pool, case: Case) -> Cause | None:

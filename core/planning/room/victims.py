@@ -31,6 +31,8 @@ class _Gang:
         self.priority = roster.priority
         self.allocated = roster.allocated
         self.size = self.taken = 0
+        # How many of the taken pods its job cannot do without.
+        self.vital_taken = 0
         self._whole = any(traits.membership.admission for traits in roster.groups)
         # How many members each pod set still has beyond its minimum.
         self.spare: dict[str, int] = {}
@@ -51,7 +53,7 @@ class _Gang:
 
     @property
     def viable(self) -> bool:
-        return min(self.spare.values()) >= 0
+        return not self.vital_taken and min(self.spare.values()) >= 0
 
 
 class Tenant(NamedTuple):
@@ -64,6 +66,7 @@ class Tenant(NamedTuple):
     preemptible: bool
     worth: int
     allowances: Mapping[str, int]
+    replaceable: bool
 
 
 class Victims(Leavers):
@@ -108,7 +111,8 @@ class Victims(Leavers):
         if (tenant := self._tenant(key)) is None:
             return None
         gang = tenant.gang
-        extra = gang.size - gang.taken > 1 and gang.viable and all(gang.spare[name] > 0 for name in tenant.sets)
+        can_go_on = tenant.replaceable and gang.size - gang.taken > 1 and gang.viable
+        extra = can_go_on and all(gang.spare[name] > 0 for name in tenant.sets)
         if (price := self._price(tenant, extra)) is None:
             return None
         pods, cost, started = {key: pod}, price, tenant.started
@@ -138,6 +142,7 @@ class Victims(Leavers):
     def _count(self, pods: Iterable[Pod], times: int) -> None:
         for tenant in filter(None, (self._tenant(pod.key) for pod in pods)):
             tenant.gang.taken += times
+            tenant.gang.vital_taken += 0 if tenant.replaceable else times
             for name in tenant.sets:
                 tenant.gang.spare[name] -= times
             for name in tenant.allowances:
@@ -166,6 +171,7 @@ class Victims(Leavers):
                     member.membership.preemptible,
                     member.membership.worth,
                     self._allowances(member.pod),
+                    member.membership.replaceable,
                 )
         return self._tenants[key]
 

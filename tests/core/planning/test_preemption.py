@@ -387,7 +387,7 @@ class TestLoops:
 
 
 def _owner(name):
-    return OwnerBuilder("Job", name, "batch/v1").uid(name)
+    return OwnerBuilder("ReplicaSet", name, "apps/v1").uid(name)
 
 
 def test_work_that_newcomers_keep_preempting_still_gets_its_guarantee_back():

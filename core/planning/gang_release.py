@@ -1,0 +1,97 @@
+"""Decides when a gang that runs below its minimum is evicted, so that it stops holding room that it cannot use.
+
+A release destroys the gang's progress, so there is none while the gang can still work or is about to be whole again.
+"""
+
+import math
+
+from moorage.core.errors import PluginError
+from moorage.core.extensions.eviction import GangRelease, Victim
+from moorage.core.extensions.jobs import JobKind
+from moorage.core.model.hold import Purpose
+from moorage.core.model.roster import Roster
+from moorage.core.model.workload import WHOLE, Member, Standing, minimums
+from moorage.core.planning.bench import Bench
+from moorage.core.planning.room.victims import shielded_until
+from moorage.core.state import ClusterState
+
+# For an operator to create a missing member. The Job controller's backoff is at most 10 minutes.
+REPLACEMENT_SECONDS = 900.0
+# After a member's grace period, for its room to free and its replacement to take that.
+_HANDOVER_SECONDS = 10.0
+
+
+class GangReleases:
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+        self._usual_grace = tactic.after if (tactic := bench.policy.tactic(GangRelease)) else math.inf
+
+    def first(self) -> tuple[float, str]:
+        """Return when the next release is due, and of which workload."""
+        state, first = self._bench.state, (math.inf, "")
+        for workload, since in state.short_since.items() if state.short_since else ():
+            if since is not None and since + self._grace(workload) <= first[0]:
+                first = min(first, (self._due(workload, since), workload))
+        return first
+
+    def _grace(self, workload: str) -> float:
+        own = self._bench.state.workloads[workload].conduct.release_after
+        return self._usual_grace if own is None else own
+
+    def _due(self, workload: str, since: float) -> float:
+        state, grace = self._bench.state, self._grace(workload)
+        roster, hold = state.workloads[workload], state.holds.get(workload)
+        if grace == math.inf or (hold and hold.purpose is not Purpose.RESERVATION):
+            return math.inf
+        if not (running := roster.running()) or _still_works(workload, running, state):
+            return math.inf
+        due = since + grace
+        if any(_has_operator(member, state) for member in running):
+            due = max(due, _replaced_by(roster, since, grace))
+        return max(due, *map(self._safe_until, running))
+
+    def _safe_until(self, member: Member) -> float:
+        assert member.membership is not None
+        bench, pod = self._bench, member.pod
+        victim = Victim(
+            pod=pod,
+            queue=bench.queues.info(bench.ledger.book(member.membership.queue)),
+            priority=pod.priority,
+            preemptible=member.membership.preemptible,
+            started=bench.state.starts[pod.key],
+            extra=False,
+            broken=True,
+        )
+        try:
+            return shielded_until(victim, bench.state, bench.policy, bench.queues.view)
+        except PluginError:
+            return math.inf
+
+
+def _still_works(workload: str, running: list[Member], state: ClusterState) -> bool:
+    """Say whether it needed its minimum only to start, or is short only because the minimum was raised."""
+    memberships = [member.membership for member in running if member.membership]
+    if any(membership.start_only for membership in memberships):
+        return True
+    # The pods' own record serves where the raise happened before this controller started.
+    pods = filter(None, (state.pods.get(member.pod.key) for member in running))
+    former = state.raised_from.get(workload) or max((pod.gang_minimum for pod in pods), default=0)
+    started = state.workloads[workload].count(Standing.STARTED)[WHOLE]
+    return 0 < former <= started and former < max(membership.minimum for membership in memberships)
+
+
+def _has_operator(member: Member, state: ClusterState) -> bool:
+    dossier = state.jobs.get(member.job)
+    return dossier is not None and isinstance(dossier.charter.kind, JobKind) and not dossier.charter.job.outcome
+
+
+def _replaced_by(roster: Roster, since: float, grace: float) -> float:
+    """Return the time by which the gang's operator and the planner should have made it whole, if there is room."""
+    present = roster.count(Standing.STARTED) + roster.count(Standing.PENDING)
+    declared = (minimums(membership) for membership, _ in roster.having(Standing.STARTED))
+    if any(present[name] < least for each in declared for name, least in each.items()):
+        return since + REPLACEMENT_SECONDS
+    out = (member.pod for _, group in roster.having(Standing.OUT) for member in group.values())
+    freeing = (pod.leaves + _HANDOVER_SECONDS for pod in out if pod.terminating and pod.node and not pod.finished)
+    arrived = (member.pod.created + grace for member in roster.pending() if not member.pod.expected)
+    return min(max([since, *freeing, *arrived]), since + REPLACEMENT_SECONDS)

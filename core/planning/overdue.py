@@ -1,0 +1,87 @@
+"""Decides when a terminating pod stops counting in its job and its queue.
+
+A pod on a dead node stays Terminating until somebody deletes the Node. Its job would wait for it for ever, and its
+queue would go on paying for it. It may still be running, so it is never force-deleted, and it keeps its room.
+"""
+
+import math
+from collections.abc import Iterator
+
+from sortedcontainers import SortedList
+
+from moorage.core.events import Overdue
+from moorage.core.model.node import NO_LOAD
+from moorage.core.model.pod import Binding, Pod
+from moorage.core.planning.changes import Changes
+from moorage.core.planning.queues.tenancy import Tenancy
+from moorage.core.planning.room.holds import OVERDUE_SECONDS
+from moorage.core.state import ClusterState
+
+# After the end of the grace period, where the node is unreachable or gone. It outlasts a kubelet's restart.
+UNREACHABLE_SECONDS = 60.0
+
+_MOST_NAMED = 3
+
+
+class OverduePods:
+    def __init__(self, tenancy: Tenancy) -> None:
+        self._tenancy = tenancy
+        self._state = ClusterState()
+        # When each terminating pod is overdue.
+        self._times: dict[str, float] = {}
+        self._in_order: SortedList[tuple[float, str]] = SortedList()
+
+    def catch_up(self, state: ClusterState, changes: Changes) -> None:
+        self._state, leaving = state, self._tenancy.leaving
+        if not (leaving or self._times):
+            return
+        moved = (pod.key for node in changes.nodes for pod in state.loads.get(node, NO_LOAD).pods)
+        for key in changes.pods.union(moved):
+            if key in self._times:
+                self._in_order.remove((self._times.pop(key), key))
+            if (pod := leaving.get(key)) and pod.leaves and self._counts(key):
+                node = state.nodes.get(pod.node)
+                self._times[key] = pod.leaves + (UNREACHABLE_SECONDS if not node or node.is_down else OVERDUE_SECONDS)
+                self._in_order.add((self._times[key], key))
+
+    @property
+    def next_time(self) -> float:
+        return next((time for time, _ in self._deleted()), math.inf)
+
+    def due(self, now: float) -> Overdue | None:
+        """Return the decision for one workload's overdue pods."""
+        if not self._times or self.next_time > now:
+            return None
+        pods: list[Pod] = []
+        for time, pod in self._deleted():
+            if time > now:
+                break
+            if not pods or self._workload_of(pod) == self._workload_of(pods[0]):
+                pods.append(pod)
+        return Overdue(self._workload_of(pods[0]), tuple(Binding(pod.key, pod.uid, pod.node) for pod in pods))
+
+    def _deleted(self) -> Iterator[tuple[float, Pod]]:
+        """Skip the pods of a stopped job that its operator has yet to delete: those are sure to be running."""
+        pods = ((time, self._state.pods.get(key)) for time, key in self._in_order)
+        return ((time, pod) for time, pod in pods if pod and pod.terminating)
+
+    def _counts(self, key: str) -> bool:
+        member = self._state.members[key]
+        return bool(member.membership or member.job) and key not in self._state.overdue
+
+    def _workload_of(self, pod: Pod) -> str:
+        member = self._state.members[pod.key]
+        return member.workload_key or member.job
+
+
+def stuck_pods(state: ClusterState, workload: str) -> str:
+    """Return a clause that names the workload's overdue pods, or nothing if it has none."""
+    pods = [state.pods[key] for key, own in sorted(state.overdue.items()) if own == workload]
+    if not pods:
+        return ""
+    named = ", ".join(f"{pod.name} on node {pod.node}" for pod in pods[:_MOST_NAMED])
+    more = f" and {len(pods) - _MOST_NAMED} more" if len(pods) > _MOST_NAMED else ""
+    return (
+        f"; {named}{more} cannot finish terminating, and an operator may wait for that. "
+        "Once such a node is known to be off, delete the Node"
+    )
