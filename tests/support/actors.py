@@ -41,7 +41,10 @@ async def acting(kube, *actors):
 
 
 async def kubelets(kube):
+    """Start each pod that is bound, and remove each that is deleted. A node whose name begins `dead` does neither."""
     for pod in await kube.items("Pod"):
+        if pod["spec"].get("nodeName", "").startswith("dead"):
+            continue
         name, phase = pod["metadata"]["name"], pod["status"]["phase"]
         if "deletionTimestamp" in pod["metadata"]:
             # A container that is told to stop exits with an error.

@@ -42,7 +42,7 @@ def service(kind, name, labels=None, **pod):
 
 def path_of(manifest):
     metadata = manifest["metadata"]
-    return f"{collection(manifest['apiVersion'], manifest['kind'], metadata['namespace'])}/{metadata['name']}"
+    return f"{collection(manifest['apiVersion'], manifest['kind'], metadata.get('namespace'))}/{metadata['name']}"
 
 
 async def dry_run(kube, manifest):
