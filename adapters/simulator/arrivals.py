@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -16,7 +16,7 @@ from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.events import AnyObject
 from moorage.core.extensions.jobs import Lookup
 from moorage.core.extensions.webhooks import WEBHOOKS, Identity, Webhooks
-from moorage.core.model.meta import Owner
+from moorage.core.model.meta import Owner, object_key
 from moorage.core.model.objects import NAMESPACE, Object
 from moorage.core.model.pod import Pod
 from moorage.core.notices import notice_on_pod, remark_on_job
@@ -26,7 +26,8 @@ from moorage.core.policy import Policy
 _LONG_AGO = -1e12
 
 
-def admit(manifests: Iterable[Manifest], policy: Policy, note: Note) -> list[Arrival]:
+def admit(manifests: Iterable[Manifest], policy: Policy, note: Note, *, partial_owners: bool = False) -> list[Arrival]:
+    """With `partial_owners`, a pod's job that is not among the manifests was left out, and is not gone."""
     drawn_on = [name for kind in policy.job_kinds.values() for name in kind.draws_on]
     intake = Intake(list(_useful(manifests, policy, [*policy.kinds, PRIORITY_CLASS, *drawn_on], note)), policy)
     admitted: dict[tuple[str, str, float], tuple[Manifest, Arrival]] = {}
@@ -45,7 +46,23 @@ def admit(manifests: Iterable[Manifest], policy: Policy, note: Note) -> list[Arr
         note(slip)
     for notice in _notices(list(admitted.values()), policy):
         note(notice)
+    jobs = {(each.object.kind, each.object.key) for each in arrivals if each.job}
+    # That is also so of a dump of a cluster's pods that has no job at all.
+    dumped = (dig(manifest.content, ("metadata", "resourceVersion")) for manifest, _ in admitted.values())
+    if partial_owners or (not jobs and any(dumped)):
+        arrivals = [_with_nominal_owner(each, jobs, policy) for each in arrivals]
     return _dated([*_implied_namespaces(arrivals), *_implied_webhooks(policy), *arrivals])
+
+
+def _with_nominal_owner(arrival: Arrival, jobs: Collection[tuple[str, str]], policy: Policy) -> Arrival:
+    """Take the uid out of the pod's reference to a controller that is not among these, so that it is not waited for."""
+    pod, owner = arrival.object, arrival.object.controller
+    if not (isinstance(pod, Pod) and owner) or (owner.kind_id, object_key(pod.namespace, owner.name)) in jobs:
+        return arrival
+    if owner.kind_id not in policy.job_kinds and policy.job_labels.isdisjoint(pod.labels):
+        return arrival
+    owners = tuple(replace(each, uid="") if each is owner else each for each in pod.owners)
+    return dataclasses.replace(arrival, object=replace(pod, owners=owners))
 
 
 def _useful(manifests: Iterable[Manifest], policy: Policy, kinds: list[str], note: Note) -> Iterator[Manifest]:

@@ -1,15 +1,11 @@
 """The simulator as a function."""
 
-import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-
-from msgspec.structs import replace
 
 from moorage.adapters.manifests import Manifest, manifests_of
 from moorage.adapters.registry import load_registry
 from moorage.adapters.simulator.arrivals import admit
-from moorage.adapters.simulator.intake import Arrival
 from moorage.adapters.simulator.report import (
     EvictionResult,
     PodResult,
@@ -23,9 +19,7 @@ from moorage.adapters.testing.builders import Builder
 from moorage.core.config import parse_config
 from moorage.core.errors import MoorageError
 from moorage.core.extensions.plugin import Patch, Projector
-from moorage.core.model.meta import object_key
 from moorage.core.model.objects import pod_key
-from moorage.core.model.pod import Pod
 from moorage.core.planning.fit_errors import FitErrors
 from moorage.core.policy import Policy
 
@@ -79,20 +73,8 @@ def simulate(
 
 
 def run(scenario: Iterable[Manifest], policy: Policy) -> Result:
-    arrivals = admit(scenario, policy, refuse)
-    given = {(each.object.kind, each.object.key) for each in arrivals}
-    return Result(Simulation([_with_nominal_owner(each, given, policy) for each in arrivals], policy).run())
-
-
-def _with_nominal_owner(arrival: Arrival, given: Collection[tuple[str, str]], policy: Policy) -> Arrival:
-    """A test gives a pod an owner that is not among its objects to make it return, and not to say that that is gone."""
-    pod, owner = arrival.object, arrival.object.controller
-    if not (isinstance(pod, Pod) and owner and owner.kind_id in policy.job_kinds):
-        return arrival
-    if (owner.kind_id, object_key(pod.namespace, owner.name)) in given:
-        return arrival
-    owners = tuple(replace(each, uid="") if each is owner else each for each in pod.owners)
-    return dataclasses.replace(arrival, object=replace(pod, owners=owners))
+    # A test gives a pod an owner that is not among its objects to make it return, not to say that the owner is gone.
+    return Result(Simulation(admit(scenario, policy, refuse, partial_owners=True), policy).run())
 
 
 def policy_with(config: Mapping[str, Any] | None = None, plugins: Mapping[str, object] | None = None) -> Policy:

@@ -144,13 +144,12 @@ def claim_of(pod: Pod, policy: Policy, lookup: Lookup) -> Claim | None:
         kind = policy.job_kinds[job.kind]
         return claim._replace(job=JobId(kind.name, pod.namespace, job.name, pod.labels.get(kind.part, "")))
     claim = claim._replace(job=None if orphan else _pod_job(pod, policy))
-    if reading and reading.group:
-        # A group that is named on the pod has its queue and its minimum, whatever job the pod's labels name.
+    # A group that is named on the pod has its queue and its minimum, whatever job the pod's labels name.
+    if (reading and reading.group) or _is_nominal(top):
         return claim
     unseen = list(_named_but_unseen(pod, line, policy))
-    # A reference without a uid, which no API server takes, only tells a simulation that the pod returns if evicted.
-    awaited = bool(top and top.uid and top.kind_id in policy.job_kinds)
-    return claim._replace(orphan=awaited or bool(unseen), obstacle=obstacle or _label_obstacle(pod, unseen))
+    awaited = bool(top and top.kind_id in policy.job_kinds)
+    return claim._replace(orphan=awaited or bool(unseen), obstacle=obstacle or _label_obstacle(pod, top, unseen))
 
 
 def missing_owner(child: Meta, line: list[Object[Any]], policy: Policy) -> Cause | None:
@@ -161,13 +160,18 @@ def missing_owner(child: Meta, line: list[Object[Any]], policy: Policy) -> Cause
     owner = (line[-1] if line else child).controller
     kind = policy.job_kinds.get(owner.kind_id) if owner else None
     # An owner of another API version may exist where our watch cannot see it.
-    if owner and kind and owner.api_version in kind.kind.api_versions:
+    if owner and kind and owner.api_version in kind.kind.api_versions and not _is_nominal(owner):
         return waiting_for_owner(child.namespace, kind.name, owner.name)
     return None
 
 
 def waiting_for_owner(namespace: str, kind: str, name: str) -> Cause:
     return Cause(WAITING_FOR_OWNER, f"its owner, {kind} {namespace}/{name}, is gone or has not been seen yet")
+
+
+def _is_nominal(owner: Owner | None) -> bool:
+    """Say whether it has no uid. No API server takes that, and in a simulation it only makes an evicted pod return."""
+    return owner is not None and not owner.uid
 
 
 def _is_standalone(pod: Pod, line: list[Object[Any]], policy: Policy) -> bool:
@@ -183,10 +187,10 @@ def _named_but_unseen(pod: Pod, line: list[Object[Any]], policy: Policy) -> Iter
             yield kind
 
 
-def _label_obstacle(pod: Pod, unseen: list[JobKind]) -> Cause | None:
+def _label_obstacle(pod: Pod, top: Owner | None, unseen: list[JobKind]) -> Cause | None:
     """Hold back a pod whose label names a missing job, unless an operator that we do not know may have set it."""
-    kind, owner = next((kind for kind in unseen if not kind.apart), None), pod.controller
-    if kind is None or (owner and owner.api_version.rpartition("/")[0] not in _BUILT_IN_GROUPS):
+    kind = next((kind for kind in unseen if not kind.apart), None)
+    if kind is None or (top and top.api_version.rpartition("/")[0] not in _BUILT_IN_GROUPS):
         return None
     label = f"{kind.label}={pod.labels[kind.label]}"
     return Cause(

@@ -1,11 +1,14 @@
 """A pod whose owner is gone, being deleted or not seen yet gains no right."""
 
+import json
+
 import pytest
 
 from moorage.adapters.testing import OwnerBuilder, PodBuilder, QueueBuilder, RayClusterBuilder, simulate
 from moorage.core.snapshot import Snapshot, audit
 from tests.support import kueue
 from tests.support.job_manifests import batch, manifest, node, ours, template
+from tests.support.process import moorage
 from tests.support.scene import Scene
 from tests.support.shorthand import evicted
 
@@ -159,3 +162,17 @@ def test_ray_s_clean_up_pod_starts_while_its_cluster_is_suspended_or_being_delet
 def test_in_a_plugin_s_test_an_owner_that_is_not_given_only_makes_the_pod_return():
     high = PodBuilder("high").requests(cpu=1).priority(9).owner(OwnerBuilder("Job", "x", "batch/v1")).arrives(1)
     assert evicted(simulate(node(1), PodBuilder("low").requests(cpu=1), high)) == ["low"]
+
+
+@pytest.mark.parametrize(("metadata", "reason"), [({"resourceVersion": "1"}, None), ({}, "WaitingForOwner")])
+def test_a_dump_of_pods_without_their_jobs_is_simulated_as_if_those_were_there(metadata, reason, tmp_path):
+    path = tmp_path / "dump.json"
+    items = [node(1).build(), pod_of("j", "p").merge({"metadata": metadata}).build()]
+    path.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+    assert json.loads(moorage("simulate", path, "-o", "json").stdout)["pods"][0]["reason"] == reason
+
+
+def test_the_pods_of_a_job_set_of_a_version_that_we_do_not_read_start():
+    owner = OwnerBuilder("JobSet", "set", "jobset.x-k8s.io/v9").build()
+    pod = pod_of("j", "p").label("jobset.sigs.k8s.io/jobset-name", "set")
+    assert Scene(node(1), batch(1).merge({"metadata": {"ownerReferences": [owner]}}), pod).plan() == {"p": "n"}
