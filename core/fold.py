@@ -36,7 +36,18 @@ from moorage.core.events import (
 from moorage.core.extensions.jobs import Phase
 from moorage.core.extensions.plugin import StateSlice
 from moorage.core.indexes import end_rests, is_partly_bound, put
-from moorage.core.jobs.following import admit, assume, follow_object, follow_pod, found, resume, seat, stage, stop
+from moorage.core.jobs.following import (
+    admit,
+    assume,
+    follow_object,
+    follow_pod,
+    found,
+    resume,
+    seat,
+    stage,
+    stop,
+    unseat_if_idle,
+)
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.objects import NODE, POD, Object
 from moorage.core.model.pod import Binding, Cause, Pod
@@ -84,8 +95,10 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
             return _assume(state, binding, binding.node, policy)
         case BindFailed(binding, message, refused):
             released = _assume(state, binding, None, policy)
-            blamed = (binding.pod,) if refused and released is not state else ()
-            return _blame(released, blamed, Cause(SCHEDULER_ERROR, message))
+            if released is state:
+                return state
+            released = unseat_if_idle(released, binding.pod, policy)
+            return _blame(released, (binding.pod,) if refused else (), Cause(SCHEDULER_ERROR, message))
         case Wait(pods=pods, reason=reason, message=message, stuck=stuck):
             return _blame(state, pods, Cause(reason, message), stuck=stuck)
         case Evict(victims=victims, hold=hold):

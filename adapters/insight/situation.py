@@ -114,9 +114,9 @@ def _unreplaced(target: Target, live: list[Member], state: ClusterState) -> Caus
 def _without_pods(target: Target, state: ClusterState, policy: Policy) -> Cause:
     job, dossier, source = job_of(target), target.dossier, target.source
     leaving = [each.pod for each in target.members if each.pod.terminating and not each.pod.finished]
-    # An overdue pod holds up only a job that reuses its name.
+    # An overdue pod holds up only a job whose operator waits for it.
     awaited = [pod for pod in leaving if pod.key not in state.overdue]
-    if awaited or (dossier and dossier.crew.in_the_way()):
+    if awaited or (dossier and dossier.crew.any_in_the_way):
         down = next((pod for pod in awaited if (node := state.nodes.get(pod.node)) and node.is_down), None)
         why = f"; node {down.node} is down, so {down.name} cannot finish terminating" if down else ""
         message = "its pods are being stopped, and it waits again once they have gone"

@@ -74,6 +74,7 @@ def _role(role: RoleSpec, namespace: str) -> Role:
         template=replace(template, volume_claims=()),
         claims=tuple(claim.name for claim in template.volume_claims if not claim.ephemeral),
         replaceable=role.replaceable,
+        blocks_restart=role.blocks_restart,
         exclusive=role.exclusive,
         count=role.count,
         left=role.count if role.left is None else max(min(role.left, role.count), 0),

@@ -45,6 +45,9 @@ class RoleSpec:
     # False if its operator would fail the job, or spend a retry, when one of these pods is evicted. The job is then
     # suspended instead, and so never loses such a pod alone.
     replaceable: bool = True
+    # True if its operator cannot start the job again while one of these pods is still terminating, as when the new pod
+    # would have its name. A job that was stopped is then resumed only once those have gone, even from a dead node.
+    blocks_restart: bool = False
     # Set where its pods form groups that each have a topology domain to themselves.
     exclusive: Exclusive | None = None
 
@@ -105,9 +108,6 @@ class JobKind:
     read_part: Callable[[Job, Sequence[Pod]], Job] | None = None
     # Its controller counts a deleted pod as failed only if that has this finalizer, so an eviction takes it off first.
     pod_finalizer: str = ""
-    # Its new pods take the old ones' names, and its operator counts an old one that is still terminating as a failure.
-    # A job that was stopped is then resumed only once all its old pods have gone, even one on a dead node.
-    reuses_pod_names: bool = False
     # Its roles are those of the job of this kind that has its name.
     through: Kind[Any] | None = None
     # The fields to set on admission, beside the roles' node selectors and tolerations.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rpds import HashTrieMap
 
-from moorage.core.extensions.jobs import JobKind, PodJobKind
+from moorage.core.extensions.jobs import PodJobKind
 from moorage.core.jobs.charter import Charter
 from moorage.core.model.job import UNTRACKED
 from moorage.core.model.pod import Pod
@@ -47,6 +47,8 @@ class Hand(NamedTuple):
     untracked: bool
     # It is being deleted, and its job cannot start again until it has gone.
     in_the_way: bool
+    # It has been terminating for so long that it counts only on its node.
+    overdue: bool
 
 
 class Crew(NamedTuple):
@@ -90,16 +92,20 @@ class Crew(NamedTuple):
     def any_untracked(self) -> bool:
         return any(hand.untracked for hand in self.counts)
 
-    def in_the_way(self) -> list[str]:
-        """Name the pods that must have gone before the job starts again."""
-        if not any(hand.in_the_way for hand in self.counts):
-            return []
-        return sorted(key.partition("/")[2] for key, hand in self.hands.items() if hand.in_the_way)
+    @property
+    def any_in_the_way(self) -> bool:
+        return any(hand.in_the_way for hand in self.counts)
+
+    def stuck_in_the_way(self) -> list[str]:
+        """Name the overdue pods that must have gone before the job starts again."""
+        stuck = {hand for hand in self.counts if hand.in_the_way and hand.overdue}
+        return sorted(key.partition("/")[2] for key, hand in self.hands.items() if hand in stuck) if stuck else []
 
 
 def hand_of(pod: Pod, charter: Charter, state: ClusterState, policy: Policy) -> Hand:
     placed, going = pod.node or pod.key in state.assumed, pod.terminating or pod.key in state.evicting
-    if pod.finished or (going and (not placed or pod.key in state.overdue)):
+    overdue = going and pod.key in state.overdue
+    if pod.finished or overdue or (going and not placed):
         presence = Presence.SUCCEEDED if pod.succeeded and pod.created >= charter.since else Presence.GONE
     elif placed:
         presence = Presence.LEAVING if going else Presence.PLACED
@@ -112,8 +118,13 @@ def hand_of(pod: Pod, charter: Charter, state: ClusterState, policy: Policy) -> 
         if each.exclusive and each.name == role:
             slot = each.slot(pod.labels.get(each.exclusive.label, ""))
     untracked = presence is Presence.PLACED and UNTRACKED in pod.annotations
-    in_the_way = pod.terminating and isinstance(charter.kind, JobKind) and charter.kind.reuses_pod_names
-    return Hand(role, presence, bound_by_us and not grouped, grouped, slot, untracked, in_the_way)
+    in_the_way = pod.terminating and _blocks_restart(charter, role)
+    return Hand(role, presence, bound_by_us and not grouped, grouped, slot, untracked, in_the_way, overdue)
+
+
+def _blocks_restart(charter: Charter, role: str) -> bool:
+    """A pod of no role, as one whose role an edit has removed, does if those of every role do."""
+    return {each.blocks_restart for each in charter.job.roles if role in ("", each.name)} == {True}
 
 
 def _role_of(pod: Pod, charter: Charter) -> str:

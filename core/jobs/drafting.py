@@ -37,7 +37,7 @@ def dossier_of(
         and _is_alike(former.charter, charter)
     ):
         treatment, models = former.treatment, {slot: each.model for slot, each in former.expected.items()}
-        if phase is Phase.WAITING and former.crew.in_the_way() != crew.in_the_way():
+        if phase is Phase.WAITING and former.crew.stuck_in_the_way() != crew.stuck_in_the_way():
             models = {}
     else:
         treatment, models = treatment_of(charter, tenure, phase, policy, reading, dissolved=dissolved), {}

@@ -41,7 +41,9 @@ def due_edit(dossier: Dossier) -> Edit | None:
         change = partial(
             start, kind=kind, grants=_grants_to_write(dossier, kind, tenure.grants), shrinkable=terms.least
         )
-        return None if halt_of(dossier) else Edit("Started", f"admitted to queue {tenure.queue}", change)
+        # A job is admitted once its old pods have ended, so that it keeps its place. They are deleted a moment later.
+        waits = halt_of(dossier) or (job.suspended and dossier.crew.any_in_the_way)
+        return None if waits else Edit("Started", f"admitted to queue {tenure.queue}", change)
     if dossier.phase is Phase.STOPPING and (job.edited or not job.suspended):
         why = tenure.stop.message if tenure and tenure.stop else f"it is not admitted to queue {terms.queue}"
         return Edit("Stopped", why, partial(stop, kind=kind))
@@ -54,7 +56,7 @@ def due_edit(dossier: Dossier) -> Edit | None:
             f"it is left to be admitted, by {labels}",
             partial(hand_over, kind=kind, labels=terms.hand_over),
         )
-    there = dossier.crew.count(*LIVE, Presence.LEAVING) or dossier.crew.in_the_way()
+    there = dossier.crew.count(*LIVE, Presence.LEAVING) or dossier.crew.any_in_the_way
     if REQUEUED in source.annotations and not (job.suspended and there) and not is_left_to_other_shards(job):
         return Edit("Requeued", "its pods have gone, and new ones wait for room", partial(resume, kind=kind))
     return None

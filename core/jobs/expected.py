@@ -137,7 +137,7 @@ def _refusal(dossier: Dossier) -> Cause | None:
         return cause
     if tenure and tenure.ended and tenure.stop:
         return Cause(tenure.stop.ground.value, tenure.stop.message)
-    if old := dossier.crew.in_the_way():
+    if old := dossier.crew.stuck_in_the_way():
         return Cause(STOPPING, f"it can start again only once its old pod {old[0]} has finished terminating")
     return too_large() if sum(role.left for role in dossier.charter.job.roles) > MOST_EXPECTED else None
 

@@ -12,6 +12,7 @@ from moorage.core.indexes import put, put_member
 from moorage.core.jobs import tenures
 from moorage.core.jobs.charter import goes_by_its_eldest
 from moorage.core.jobs.claims import JobId, OwnerId, bears_on_claims, claim_of, may_claim
+from moorage.core.jobs.crew import Presence
 from moorage.core.jobs.dossier import Dossier
 from moorage.core.jobs.orphans import follow_owners, remember_terms, with_former_terms
 from moorage.core.jobs.settling import NO_READS, refile, settle
@@ -100,6 +101,19 @@ def seat(state: ClusterState, place: Binding, node: str | None, policy: Policy) 
     state = assume(state, place, node)
     dossier = state.jobs[member.job]
     return put_member(state, place.pod, dossier.expected_member(*dossier.numbered(place.pod), state), policy)
+
+
+def unseat_if_idle(state: ClusterState, pod: str, policy: Policy) -> ClusterState:
+    """After this pod's bind has failed, free the room of its job's expected pods if no real one is placed.
+
+    They would otherwise keep room that they cannot use, while the pod that brings them waits for some.
+    """
+    member = state.members.get(pod)
+    dossier = state.jobs.get(member.job) if member else None
+    if dossier and dossier.phase is Phase.FREE and not dossier.crew.count(Presence.PLACED):
+        for key in [key for key, _, _ in dossier.expected_keys() if key in state.assumed]:
+            state = seat(state, Binding(key, state.members[key].pod.uid, ""), None, policy)
+    return state
 
 
 def admit(state: ClusterState, decision: Admit, policy: Policy) -> ClusterState:

@@ -66,6 +66,7 @@ class Role(Value, frozen=True, kw_only=True):
     # The PersistentVolumeClaims that the template names.
     claims: tuple[str, ...] = ()
     replaceable: bool = True
+    blocks_restart: bool = False
     exclusive: Exclusive | None = None
 
     def __post_init__(self) -> None:

@@ -106,10 +106,10 @@ def need_of(key: str, roster: Roster, policy: Policy, usage_key: Callable[[str, 
         pending = (traits.priority for traits in roster.groups if traits.standing is Standing.PENDING)
         workload = replace(workload, priority=max(pending))
     ranked = workload
-    if not (conduct.by_priority and conduct.by_minimum):
-        ranked = replace(
-            workload, priority=workload.priority * conduct.by_priority, running=workload.running and conduct.by_minimum
-        )
+    # Pods that have succeeded count towards the minimum, but a job with no others must not wait behind every new one.
+    has_minimum = workload.running and conduct.by_minimum and bool(roster.allocated)
+    if not conduct.by_priority or has_minimum != workload.running:
+        ranked = replace(workload, priority=workload.priority * conduct.by_priority, running=has_minimum)
     try:
         keys = _order_keys(ranked, policy)
     except PluginError as error:

@@ -48,6 +48,8 @@ def _read(job: Manifest, specs: str, types: tuple[str, ...]) -> JobSpec:
             later=staged and name == "launcher",
             leads=name == leader,
             replaceable=_is_replaceable(job, specs, given[name]),
+            # The operator would count an old pod of the same name as a failure.
+            blocks_restart=True,
         )
         for name, number in replicas.items()
     ]
@@ -85,7 +87,6 @@ KINDS = [
         kind(f"kubeflow.org/{version}", name, *_OTHER_VERSIONS.get(name, ())),
         partial(_read, specs=specs, types=types),
         label=f"{_PREFIX}job-name",
-        reuses_pod_names=True,
         suspend=("spec", "runPolicy", "suspend"),
         deadline=("spec", "runPolicy", "activeDeadlineSeconds"),
     )

@@ -36,6 +36,12 @@ def _read_cluster(
     )
 
 
+def _read_own_cluster(job: Manifest) -> JobSpec:
+    """KubeRay finishes a suspend, with all the pods gone, before it resumes. A RayJob gets a new cluster instead."""
+    cluster = _read_cluster(job)
+    return replace(cluster, roles=[replace(each, blocks_restart=True) for each in cluster.roles])
+
+
 def _groups(job: Manifest, spec: Path) -> dict[str, Path]:
     """Return the place of each worker group, by its name."""
     groups: dict[str, Path] = {}
@@ -118,7 +124,7 @@ def _its_cluster(service: Manifest, others: Sequence[Manifest]) -> Manifest:
 KINDS = [
     JobKind(
         kind(_VERSION, "RayCluster"),
-        _read_cluster,
+        _read_own_cluster,
         label="ray.io/cluster",
         suspend=("spec", "suspend"),
         standalone={"ray.io/node-type": "redis-cleanup"},

@@ -60,7 +60,7 @@ def _read_application(job: Manifest) -> JobSpec:
     executors, least = conf.executors()
     return JobSpec(
         roles=[
-            _role(job, conf, "driver", leads=True, replaceable=False),
+            _role(job, conf, "driver", leads=True, replaceable=False, blocks_restart=True),
             _role(job, conf, "executor", count=executors, minimum=least, later=True),
         ],
         outcome=outcome({state}, "COMPLETED", "FAILED"),

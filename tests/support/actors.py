@@ -17,7 +17,7 @@ def loose_crd(api_version, kind):
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{names['plural']}.{group}"},
+        "metadata": {"name": f"{names['plural']}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}},
         "spec": {"group": group, "scope": "Namespaced", "names": names, "versions": [served]},
     }
 

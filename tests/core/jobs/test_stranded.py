@@ -10,18 +10,20 @@ from moorage.adapters.testing import (
     OwnerBuilder,
     PodBuilder,
     QueueBuilder,
+    RayClusterBuilder,
     VolumeBuilder,
     simulate,
 )
-from moorage.core.api import Overdue
+from moorage.core.api import BindFailed, Binding, Overdue
 from moorage.core.jobs.edits import due_edit
 from moorage.core.snapshot import audit
 from tests.support import dialects, kueue
-from tests.support.job_manifests import batch, job_set, kubeflow, node, replicated, spark_application, tf_job
+from tests.support.job_manifests import batch, job_set, kubeflow, node, ours, replicated, spark_application, tf_job
 from tests.support.scene import Scene
 from tests.support.shorthand import GPU, evicted, running, started
 
 UNREACHABLE = "node.kubernetes.io/unreachable"
+SPARK = "sparkoperator.k8s.io/app-name"
 
 
 class TestADeadNode:
@@ -71,6 +73,23 @@ class TestADeadNode:
         scene.delete(scene.pod("j-chief-0"))
         assert due_edit(scene.state.jobs["default/TFJob/j"]).reason == "Requeued"
 
+    @pytest.mark.parametrize(
+        ("job", "labels", "resumed"),
+        [
+            (spark_application(1), {SPARK: "j", "spark-role": "driver"}, False),
+            (spark_application(1), {SPARK: "j", "spark-role": "executor"}, True),
+            (ours(RayClusterBuilder("j").workers("g", 1)), {"ray.io/cluster": "j", "ray.io/group": "g"}, False),
+        ],
+    )
+    def test_nor_is_one_whose_operator_would_wait_for_the_old_pod(self, job, labels, resumed):
+        requeued = job.merge({"spec": {"suspend": True}}).annotation("moorage.dev/requeued", "preempted")
+        old = PodBuilder("old").merge({"metadata": {"labels": labels}}).on("n")
+        scene = Scene(node(1).taint(UNREACHABLE), requeued, old)
+        scene.change(scene.pod("old"), terminating=True, leaves=30.0)
+        scene.now = 1000
+        scene.plan()
+        assert [bool(due_edit(dossier)) for dossier in scene.state.jobs.values()] == [resumed]
+
     def test_nor_is_it_admitted_and_its_cause_names_the_pod_and_the_node(self):
         owner = OwnerBuilder("TFJob", "j", "kubeflow.org/v1").uid("TFJob.kubeflow.org/default/j")
         job, old = tf_job(1).suspend().queue("q"), PodBuilder("j-chief-0").owner(owner).on("n")
@@ -98,6 +117,23 @@ class TestAge:
         result = simulate(node(2), blocker, first.suspend(), batch(2, "later").arrives(10), first.arrives(20))
         assert (running(result, "first"), started(result, "later")) == (2, {})
 
+    def test_so_does_one_whose_pods_run_one_after_another(self):
+        result = simulate(node(1), batch(1, "first").completions(3).runs_for(10), batch(1, "later").arrives(5))
+        assert started(result) == {"first-0": 0, "first-1": 10, "first-2": 20, "later-0": 30}
+
+    def test_and_so_does_one_whose_old_pod_has_ended_but_is_not_yet_deleted(self):
+        owner = OwnerBuilder("TFJob", "j", "kubeflow.org/v1").uid("TFJob.kubeflow.org/default/j")
+        old = PodBuilder("j-chief-0").requests(cpu=1).owner(owner).on("n")
+        scene = Scene(kueue.roomy(), kueue.queue("q", 2), node(1), tf_job(1).suspend().queue("q"), old)
+        scene.now = 10
+        scene.add(kueue.job("later"))
+        scene.change(scene.pod("j-chief-0"), terminating=True, leaves=30.0, finished=True)
+        scene.plan()
+        first = scene.state.jobs["default/TFJob/j"]
+        assert (first.phase.name, due_edit(first)) == ("ADMITTED", None)
+        scene.delete(scene.pod("j-chief-0"))
+        assert due_edit(scene.state.jobs["default/TFJob/j"]).reason == "Started"
+
     def test_a_pod_group_s_age_is_that_of_its_pods_however_often_they_are_made(self):
         def member(name):
             return (
@@ -108,6 +144,15 @@ class TestAge:
         blocker = PodBuilder("blocker").requests(cpu=2).runs_for(100)
         result = simulate(node(2), blocker, groups, member("later").arrives(10), member("first").arrives(20))
         assert started(result) == {"blocker": 0, "first": 100}
+
+
+def test_the_room_of_executors_is_freed_when_their_driver_s_bind_is_refused():
+    driver = PodBuilder("driver").requests(cpu=1).label(SPARK, "j").label("spark-role", "driver")
+    scene = Scene(node(3), spark_application(2), driver)
+    assert len(scene.plan()) == 3
+    scene.record(BindFailed(Binding("default/driver", scene.pod("driver").uid, "n"), "no", refused=True))
+    assert (dict(scene.state.assumed), audit(scene.state, scene.policy)) == ({}, [])
+    assert len(scene.plan()) == 3
 
 
 class TestWhatTheApiServerAdds:
