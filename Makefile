@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 SOURCES := $(sort $(shell find core plugins integrations adapters -name '*.py' -o -name '*.yaml' -o -name '*.sh' -o -path '*/assets/*'))
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: install demo test test-operators lint benchmark chart
+.PHONY: install demo test test-node test-operators lint benchmark chart
 
 # pip compiles what it installs, but not an editable install. With PYTHONDONTWRITEBYTECODE, each start would then do it.
 install: $(INSTALLED)
@@ -22,6 +22,9 @@ test: install
 test-operators: install
 	$(BIN)/python -c 'from tests.support.programs import find_programs; find_programs()'
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest tests/operators $(ARGS)
+
+test-node: install
+	$(BIN)/pytest tests/node --verbose --exitfirst
 
 lint: install
 	$(BIN)/ruff check .

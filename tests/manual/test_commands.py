@@ -59,7 +59,7 @@ def test_the_benchmark_takes_the_arguments(arguments, tmp_path, monkeypatch):
 
 
 def test_the_targets_exist():
-    targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert {*untyped(r"make (.*)")} <= {*targets}
 
 

@@ -1,0 +1,130 @@
+"""An administrator upgrades Moorage and later removes it, while containers run that must not notice."""
+
+import json
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.node.cluster import GPU, PATIENCE_SECONDS
+from tests.node.images import RELEASED_COMMIT
+from tests.node.jobs import JOBS, queue
+from tests.node.people import NAMESPACE
+
+KUEUE = {"serve": ["kueue"], "crds": {"dialects": ["kueue"]}}
+IN_KUEUE = {"kueue.x-k8s.io/queue-name": "team"}
+LONG = "echo began >>/shared/{0}; await {0}-done; echo ended >>/shared/{0}"
+
+
+def kueue_queues(gpus):
+    flavors = [{"name": "any", "resources": [{"name": GPU, "nominalQuota": gpus}, {"name": "cpu", "nominalQuota": 1}]}]
+    quota = {"namespaceSelector": {}, "resourceGroups": [{"coveredResources": [GPU, "cpu"], "flavors": flavors}]}
+    specs = [
+        ("ResourceFlavor", "any", {}),
+        ("ClusterQueue", "team", quota),
+        ("LocalQueue", "team", {"clusterQueue": "team"}),
+    ]
+    return [
+        {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": kind, "metadata": {"name": name}, "spec": spec}
+        for kind, name, spec in specs
+    ]
+
+
+@pytest.fixture
+def released(builds, cluster, new):
+    if version := builds[1].result():
+        cluster.load(version.archive)
+        return version
+    warnings.warn(f"git has no commit {RELEASED_COMMIT}, so this tree is upgraded to itself", stacklevel=1)
+    return new
+
+
+def test_an_upgrade_under_load_loses_nothing(cluster, admin, released, new, jobs):
+    admin.install(released, **KUEUE, podAnnotations={"example.com/before": "upgrade"})
+    admin.apply(queue("limited", limit={GPU: 2}), *kueue_queues(gpus=1))
+    limited = {"moorage.dev/queue": "limited"}
+    admin.create(
+        jobs.manifest("native", LONG.format("native"), pods=2, gpus=1, labels=limited),
+        jobs.manifest("admitted", LONG.format("admitted"), gpus=1, labels=IN_KUEUE),
+    )
+    jobs.written("native", 2)
+    jobs.written("admitted")
+    # A GPU is free, so only their quotas hold these back.
+    admin.create(
+        jobs.manifest("over-limit", "echo >>/shared/late", gpus=1, labels=limited),
+        jobs.manifest("over-quota", "echo >>/shared/late", gpus=1, labels=IN_KUEUE),
+    )
+    assert jobs.waiting("over-limit", 1) == {"OverLimit"}
+    old_replicas = {pod["metadata"]["uid"] for pod in admin.replicas()}
+
+    # Short gangs are submitted meanwhile. The webhook fails closed, so a gap in it would refuse a probe.
+    short = []
+    with ThreadPoolExecutor(1) as thread:
+        upgrade = thread.submit(admin.install, new, **KUEUE)
+
+        def upgraded():
+            probe = cluster.post(JOBS, jobs.manifest("probe", "true"), dryRun="All")
+            assert probe["spec"]["template"]["spec"]["schedulerName"] == "moorage"
+            if len(jobs.lines("short")) == 2 * len(short):
+                short.append(f"short-{len(short)}")
+                cluster.post(JOBS, jobs.manifest(short[-1], "sleep 3; echo >>/shared/short", pods=2))
+            return upgrade.done()
+
+        cluster.until("the upgrade is done", upgraded, 3 * PATIENCE_SECONDS)
+        upgrade.result()
+
+    assert old_replicas.isdisjoint(pod["metadata"]["uid"] for pod in admin.replicas())
+    assert {jobs.outcome(name) for name in short} == {"Complete"}
+    assert len(jobs.lines("short")) == 2 * len(short) > 2
+    assert jobs.lines("late") == []
+    assert "OverLimit" in admin.explain("job/over-limit")
+
+    jobs.let_go("native-done")
+    jobs.let_go("admitted-done")
+    assert {jobs.outcome(name) for name in ("native", "admitted", "over-limit", "over-quota")} == {"Complete"}
+    assert jobs.lines("native") == ["began", "began", "ended", "ended"]
+    assert jobs.lines("admitted") == ["began", "ended"]
+
+
+def test_release_and_uninstall_hand_the_cluster_back(cluster, admin, new, jobs, tmp_path):
+    admin.install(new, **KUEUE)
+    admin.apply(*kueue_queues(gpus=1))
+    admin.create(
+        jobs.manifest("native", LONG.format("native"), pods=2, gpus=1),
+        jobs.manifest("admitted", LONG.format("admitted"), gpus=1, labels=IN_KUEUE),
+    )
+    jobs.written("native", 2)
+    jobs.written("admitted")
+    admin.create(
+        jobs.manifest("over-quota", "echo >>/shared/late", gpus=1, labels=IN_KUEUE),
+        jobs.manifest("too-large", "true", gpus=8),
+    )
+    assert jobs.waiting("too-large", 1) == {"Unschedulable"}
+
+    # The steps of docs/leaving.md.
+    ours = [f"--namespace={NAMESPACE}", "--selector=app.kubernetes.io/name=moorage"]
+    config = tmp_path / "config.yaml"
+    config.write_text(admin.kubectl("get", "configmap", "moorage", ours[0], r"--output=jsonpath={.data.config\.yaml}"))
+    release = ["release", "--config", config, "--serve", "kueue"]
+    assert "over-quota" in admin.moorage(*release, "--dry-run")
+    refusal = admin.try_moorage(*release)
+    assert (refusal.returncode, "Lease" in refusal.stderr) == (1, True)
+    assert jobs.get("over-quota")["spec"]["suspend"]
+    admin.kubectl("scale", "deployment", *ours, "--replicas=0")
+    admin.kubectl("wait", "pod", *ours, "--for=delete", "--timeout=2m")
+    report = json.loads(admin.moorage(*release, "-o", "json"))
+    admin.helm("uninstall", "moorage")
+
+    assert report["failed"] == []
+    assert "too-large" in json.dumps(report["resubmit"])
+    assert jobs.outcome("over-quota") == "Complete"
+    admin.create(jobs.manifest("afterwards", "true"))
+    assert jobs.outcome("afterwards") == "Complete"
+    assert [pod["spec"]["schedulerName"] for pod in jobs.pods("afterwards")] == ["default-scheduler"]
+    jobs.let_go("native-done")
+    jobs.let_go("admitted-done")
+    assert (jobs.outcome("native"), jobs.outcome("admitted")) == ("Complete", "Complete")
+    assert jobs.lines("native") == ["began", "began", "ended", "ended"]
+    assert jobs.lines("admitted") == ["began", "ended"]
+    # An APIService with nobody behind it would hold this up for ever.
+    admin.kubectl("delete", "namespace", NAMESPACE, "--timeout=3m")
