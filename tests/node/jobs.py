@@ -69,17 +69,14 @@ class Jobs:
     def nodes(self, name):
         return sorted(pod["spec"].get("nodeName", "") for pod in self.pods(name))
 
-    def waiting(self, name, count):
-        """Wait until the scheduler has said of so many pods why they wait, and return its reasons."""
+    def waiting(self, name, count, reason):
+        """Wait until the scheduler gives that reason for so many pods. While they are made, it gives others."""
 
         def reasons():
             conditions = (each for pod in self.pods(name) for each in pod["status"].get("conditions", ()))
-            found = [
-                each["reason"] for each in conditions if (each["type"], each["status"]) == ("PodScheduled", "False")
-            ]
-            return len(found) == count and {*found}
+            return [each.get("reason") for each in conditions if each["type"] == "PodScheduled"]
 
-        return self._cluster.until(f"{count} pod(s) of {name} wait", reasons)
+        self._cluster.until(f"{count} pod(s) of {name} wait as {reason}", lambda: reasons() == [reason] * count)
 
     def outcome(self, name):
         """Wait until it has ended, and return Complete, or why it failed."""

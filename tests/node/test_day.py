@@ -17,7 +17,7 @@ from tests.node.jobs import PODS, queue
 from tests.node.people import NAMESPACE
 
 # Rank 0 adds up what the others send it, which they can only while all run and its name resolves.
-ADD_UP = """python - <<'END'
+ADD_UP = """python - >>/shared/sum <<'END'
 import os, socket, time
 rank = int(os.environ["JOB_COMPLETION_INDEX"])
 if rank == 0:
@@ -56,14 +56,14 @@ def test_the_replicas_run_unprivileged_on_a_read_only_root(admin, ada):
     assert said.split() == ["65532", "CapEff:", "0000000000000000", "Seccomp:", "2", "ro"]
 
 
-def test_a_gang_waits_whole_and_then_its_members_reach_each_other(admin, ada, jobs):
+def test_a_gang_waits_whole_and_then_its_members_reach_each_other(ada, jobs):
     ada.create(jobs.manifest("first", "echo >/shared/first; await done", gpus=1))
     jobs.written("first")
     headless = {"clusterIP": "None", "selector": {"batch.kubernetes.io/job-name": "gang"}}
     service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "gang"}, "spec": headless}
     ada.create(service, jobs.manifest("gang", ADD_UP, pods=4, gpus=1))
 
-    assert jobs.waiting("gang", 4) == {"Unschedulable"}
+    jobs.waiting("gang", 4, "Unschedulable")
     explanation = ada.explain("job/gang")
     assert "Job default/gang waits in queue default" in explanation
     assert "room for 3 of the 4 pod(s)" in explanation
@@ -72,7 +72,7 @@ def test_a_gang_waits_whole_and_then_its_members_reach_each_other(admin, ada, jo
     jobs.let_go("done")
     assert jobs.outcome("gang") == "Complete"
     assert jobs.nodes("gang") == sorted(NODES * 2)
-    assert "sum 1110" in admin.kubectl("logs", "--selector=batch.kubernetes.io/job-name=gang")
+    assert jobs.lines("sum") == ["sum 1110"]
 
 
 def test_a_preempted_gang_saves_its_work_and_returns_to_finish(admin, ada, jobs):
@@ -124,7 +124,7 @@ def test_sbatch_runs_tasks_on_two_nodes(cluster, ada, jobs, tmp_path):
 
 
 def test_logs_are_followed_while_the_job_runs(cluster, admin, ada, jobs, tmp_path):
-    script = "echo early $JOB_COMPLETION_INDEX; until [ -e /tmp/go ]; do sleep 0.2; done; seq 20000"
+    script = "echo early; until [ -e /tmp/go ]; do sleep 0.2; done; seq 50000"
     options = ["--image", BASE, "--parallelism=2", "--completions=2", "--cmd", f"bash -c '{script}'", "-o", "name"]
     name = ada.moorage("submit", "job", *options).strip().rpartition("/")[2]
     log = tmp_path / "log"
@@ -138,9 +138,10 @@ def test_logs_are_followed_while_the_job_runs(cluster, admin, ada, jobs, tmp_pat
         assert following.wait(PATIENCE_SECONDS) == 0
 
     for pod in pods:
-        first, *rest = re.findall(rf"^\[{pod}\] (.*)", log.read_text(), re.MULTILINE)
-        assert first.startswith("early")
-        assert rest == [str(number) for number in range(1, 20001)]
+        shown = re.findall(rf"^\[{pod}\] (.*)", log.read_text(), re.MULTILINE)
+        # containerd 1.6 drops what is still in its pipes when a container exits, so the node may lack the last lines.
+        assert shown == admin.kubectl("logs", pod).splitlines()
+        assert shown[:10_001] == ["early", *map(str, range(1, 10_001))]
 
 
 def test_a_terminal_is_attached_to_an_interactive_pod(cluster, ada, jobs):

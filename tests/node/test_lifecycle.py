@@ -54,7 +54,7 @@ def test_an_upgrade_under_load_loses_nothing(cluster, admin, released, new, jobs
         jobs.manifest("over-limit", "echo >>/shared/late", gpus=1, labels=limited),
         jobs.manifest("over-quota", "echo >>/shared/late", gpus=1, labels=IN_KUEUE),
     )
-    assert jobs.waiting("over-limit", 1) == {"OverLimit"}
+    jobs.waiting("over-limit", 1, "OverLimit")
     old_replicas = {pod["metadata"]["uid"] for pod in admin.replicas()}
 
     # Short gangs are submitted meanwhile. The webhook fails closed, so a gap in it would refuse a probe.
@@ -99,7 +99,7 @@ def test_release_and_uninstall_hand_the_cluster_back(cluster, admin, new, jobs, 
         jobs.manifest("over-quota", "echo >>/shared/late", gpus=1, labels=IN_KUEUE),
         jobs.manifest("too-large", "true", gpus=8),
     )
-    assert jobs.waiting("too-large", 1) == {"Unschedulable"}
+    jobs.waiting("too-large", 1, "Unschedulable")
 
     # The steps of docs/leaving.md.
     ours = [f"--namespace={NAMESPACE}", "--selector=app.kubernetes.io/name=moorage"]
