@@ -27,6 +27,19 @@ from tests.support.full_cluster.trial import Trial, errors_reported, policy
 SEEDS = range(14)
 HARD_CASES = [
     "Preempted in a native queue",
+    "Preempted in Kueue",
+    "PodsReadyTimeout in Kueue",
+    "a node dies",
+    "a job that can never start",
+    "a bind beside orphaned pods",
+    "a running job is scaled up",
+    "a restart without the log",
+    "background delete of a waiting job",
+    "cancel during an eviction",
+    "refuse writes during an eviction",
+    "stall operator during an eviction",
+    "the eviction of a Job's pod",
+    "a preempted job starts while a younger one waits",
 ]
 
 findings_of = cache(run_history)
