@@ -57,7 +57,8 @@ def end_rests(state: ClusterState, only: str | None = None) -> ClusterState:
 
 
 def is_partly_bound(roster: Roster | None) -> bool:
-    return roster is not None and bool(roster.allocated) and roster.below_minimum()
+    """Say whether it holds room and is below its minimum. Room that is held for a replacement does not make up that."""
+    return roster is not None and bool(roster.allocated) and roster.below_minimum(without=roster.replacements())
 
 
 def put(entries: HashTrieMap[str, V], key: str, value: V | None) -> HashTrieMap[str, V]:

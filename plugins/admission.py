@@ -78,4 +78,5 @@ def _vote_on_non_preemptible(applicant: Applicant) -> Vote | Cause:
 
 
 def _refusal(detail: str) -> Cause:
-    return Cause("OverGuarantee", f"non-preemptible work must fit in a guarantee, and {detail}")
+    why = "See its moorage.dev/preemptible, and whether its podFailurePolicy would fail it if it were stopped"
+    return Cause("OverGuarantee", f"non-preemptible work must fit in a guarantee, and {detail}. {why}")

@@ -13,12 +13,13 @@ from moorage.core.control.editing import Live
 from moorage.core.counters import plugin_failures
 from moorage.core.decode.job import read_job
 from moorage.core.extensions.jobs import Companion, JobKind, JobProjector, Lookup, Manifest, Phase
-from moorage.core.jobs.changes import release, track
+from moorage.core.jobs.changes import mark_disrupted, release, track
 from moorage.core.jobs.dossier import Dossier
 from moorage.core.jobs.edits import due_deletions, due_edit, due_failures, due_releases, due_tracking, pod_finalizer
 from moorage.core.model.job import REQUEUED
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding
+from moorage.core.model.quantity import timestamp
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor
 from moorage.core.state import ClusterState
@@ -106,7 +107,10 @@ class Errand:
         if self._live and (edit := due_edit(dossier)):
             target, seen = f"{dossier.charter.id.kind} {dossier.charter.id.name}", dossier.charter.source
             what = (edit.reason, dossier.tenure.since if dossier.tenure else seen.annotations.get(REQUEUED))
-            if self._is_due(target, what, seen) and await self._live.edit(edit.change):
+            is_due = self._is_due(target, what, seen)
+            if is_due and dossier.phase is Phase.STOPPING:
+                await mark_pods(self._executor, dossier, state, edit.message)
+            if is_due and await self._live.edit(edit.change):
                 announce(self._executor, dossier, "Normal", edit.reason, edit.message)
                 self._done(target, what, seen, rival=self._live.last_writer)
         for pod, grant in due_releases(dossier, state):
@@ -194,6 +198,16 @@ class Errand:
             ):
                 templates[hand.role] = pod
         return templates if all(role.name in templates for role in self._dossier.charter.job.roles) else None
+
+
+async def mark_pods(executor: Executor, dossier: Dossier, state: ClusterState, message: str) -> None:
+    """Give a job's running pods the condition DisruptionTarget, if its suspend would fail it otherwise."""
+    if not dossier.charter.job.needs_disruption_target or dossier.charter.job.suspended:
+        return
+    change = partial(mark_disrupted, message=f"moorage: {message}", time=timestamp(state.time, "seconds"))
+    for pod in map(state.pods.__getitem__, sorted(dossier.crew.hands)):
+        if pod.node and not pod.finished:
+            await Live(executor, POD, pod.namespace, pod.name, pod.uid).edit(change)
 
 
 def announce(executor: Executor, dossier: Dossier, severity: str, reason: str, message: str) -> None:

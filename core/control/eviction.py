@@ -15,12 +15,13 @@ from functools import partial
 from msgspec.structs import replace
 
 from moorage.core.control.editing import Live
-from moorage.core.control.errand import announce
+from moorage.core.control.errand import announce, mark_pods
 from moorage.core.control.recorder import Recorder
 from moorage.core.errors import FieldError
 from moorage.core.events import Evict, EvictFailed
 from moorage.core.extensions.jobs import JobKind, Phase
-from moorage.core.jobs.changes import Change, untrack
+from moorage.core.jobs.changes import Change, resume, untrack
+from moorage.core.jobs.dossier import Dossier
 from moorage.core.jobs.edits import Edit, are_replaceable, due_with_eviction, pod_finalizer
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding
@@ -34,10 +35,12 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
 # The pauses between tries of an edit that is refused, as while some webhook restarts.
 _RETRY_SECONDS = (0.25, 0.5, 1, 2, 4)
-# For an operator to delete the pods of a job that we have suspended. After the first we evict them, if that cannot fail
-# the job. After the second the planner looks for other victims.
+# For an operator to delete the pods of a job that we have suspended. We then evict them, if that cannot fail the job.
+# Otherwise we wait so many times as long, and the planner then looks for other victims.
 _OPERATOR_SECONDS = 30.0
-_STALLED_OPERATOR_SECONDS = 300.0
+_MOST_WAITS = 10
+# An owner that undoes so many suspends cannot keep its pods that way.
+_MOST_SUSPENDS = 3
 
 _NOT_NEEDED = "its room was no longer needed"
 
@@ -119,31 +122,69 @@ class Eviction:
             announce(self._executor, dossier, "Normal", evict.ground.value, evict.message)
         for victim in victims:
             self._executor.evicted(victim, evict.ground, evict.message)
-        may_evict = dossier is None or are_replaceable(dossier, victims)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_OPERATOR_SECONDS if may_evict else _STALLED_OPERATOR_SECONDS):
-                await self._until(lambda: not self._staying(victims))
-        if may_evict:
-            await self._evict_pods([self._staying(victims)], _always)
-        elif dossier and (staying := self._staying(victims)):
-            message = f"{dossier.charter.id.full_title} is suspended, but its operator has not deleted its pods"
-            announce(self._executor, dossier, "Warning", "OperatorStalled", message)
-            self._fail(staying, staying, message)
+        await self._see_pods_go(key, victims)
+
+    async def _see_pods_go(self, key: str, victims: list[Binding]) -> None:
+        """Wait for a suspended job's operator to delete its pods. Evict them if that is safe, or its owner resists."""
+        suspends = 1
+        for _ in range(_MOST_WAITS):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_OPERATOR_SECONDS):
+                    await self._until(lambda: not self._staying(victims))
+            dossier, staying = self._recorder.state.jobs.get(key), self._staying(victims)
+            if not (dossier and self._operator_must_delete(dossier, staying)):
+                break
+            with suppress(WriteError):
+                # This writes only if somebody has resumed the job since.
+                suspends += await self._suspend_again(dossier)
+            if suspends > _MOST_SUSPENDS:
+                message = f"{dossier.charter.id.full_title} keeps being resumed, so its pods are evicted"
+                announce(self._executor, dossier, "Warning", "Reverted", message)
+                break
+        else:
+            assert dossier is not None
+            await self._give_up(dossier, staying, untouched=staying == victims)
+            return
+        await self._evict_pods([staying], _always)
+
+    def _operator_must_delete(self, dossier: Dossier, victims: list[Binding]) -> bool:
+        """Say whether evicting these would fail the job. A pod that only has its labels is nobody's to delete."""
+        owners = ((victim, self._recorder.state.pods[victim.pod].controller) for victim in victims)
+        operated = [victim for victim, owner in owners if owner and owner.kind_id in self._policy.job_kinds]
+        return not are_replaceable(dossier, operated)
+
+    async def _suspend_again(self, dossier: Dossier) -> bool:
+        edit = due_with_eviction(dossier, self._evict, self._recorder.now())
+        return edit is not None and await self._live(dossier).edit(edit.change)
+
+    async def _give_up(self, dossier: Dossier, staying: list[Binding], *, untouched: bool) -> None:
+        """Resume a job that has all its pods yet, or it would die beside the victims that are chosen instead."""
+        message = f"{dossier.charter.id.full_title} was suspended, but its operator has not deleted its pods"
+        announce(self._executor, dossier, "Warning", "OperatorStalled", message)
+        if untouched and isinstance(kind := dossier.charter.kind, JobKind):
+            with suppress(WriteError):
+                await self._live(dossier).edit(partial(resume, kind=kind))
+        self._fail(staying, staying, message)
+
+    def _live(self, dossier: Dossier) -> Live:
+        kind, job = dossier.charter.kind, dossier.charter.id
+        assert isinstance(kind, JobKind)
+        return Live(self._executor, kind.kind, job.namespace, job.name, dossier.charter.source.uid)
 
     async def _edit_job(self, key: str, write: _Write, wanted: Callable[[], bool]) -> str:
         """Make or rehearse the edit that is due to the job, with retries. Return why that failed, or nothing."""
         for pause in (*_RETRY_SECONDS, None):
             dossier = self._recorder.state.jobs.get(key)
-            if dossier is None or not isinstance(kind := dossier.charter.kind, JobKind):
+            if dossier is None:
                 return ""
             edit = due_with_eviction(dossier, self._evict, self._recorder.now())
             if edit is None or not wanted():
                 return _NOT_NEEDED
             job = dossier.charter.id
             try:
-                await write(
-                    Live(self._executor, kind.kind, job.namespace, job.name, dossier.charter.source.uid), edit.change
-                )
+                if write is Live.edit and self._evict.ground is not Ground.TIME_LIMIT:
+                    await mark_pods(self._executor, dossier, self._recorder.state, edit.message)
+                await write(self._live(dossier), edit.change)
                 return ""
             except (WriteError, FieldError) as error:
                 refusal = f"{job.full_title} cannot be stopped: {error}"

@@ -55,6 +55,7 @@ def decode_job(kind: JobKind, manifest: Manifest) -> Job:
         suspended=bool(kind.suspend and dig(manifest, kind.suspend)),
         start_only=spec.start_only,
         preemptible=spec.preemptible,
+        needs_disruption_target=spec.needs_disruption_target,
         requeueable=bool(kind.suspend and spec.to_suspend),
         edited=undo.grants or "?" if (undo := undo_of(manifest)) else "",
     )
@@ -75,6 +76,7 @@ def _role(role: RoleSpec, namespace: str) -> Role:
         claims=tuple(claim.name for claim in template.volume_claims if not claim.ephemeral),
         replaceable=role.replaceable,
         blocks_restart=role.blocks_restart,
+        fewest=role.fewest,
         exclusive=role.exclusive,
         count=role.count,
         left=role.count if role.left is None else max(min(role.left, role.count), 0),

@@ -48,6 +48,8 @@ class RoleSpec:
     # True if its operator cannot start the job again while one of these pods is still terminating, as when the new pod
     # would have its name. A job that was stopped is then resumed only once those have gone, even from a dead node.
     blocks_restart: bool = False
+    # In a `start_only` job: how many must stay when some are preempted. None means its minimum.
+    fewest: int | None = None
     # Set where its pods form groups that each have a topology domain to themselves.
     exclusive: Exclusive | None = None
 
@@ -72,6 +74,8 @@ class JobSpec:
     start_only: bool = False
     # False if it would fail however it was stopped. It then counts as not preemptible.
     preemptible: bool = True
+    # It would fail unless its pods have the condition DisruptionTarget by the time that it is suspended.
+    needs_disruption_target: bool = False
     # For one that is not `suspendable`: the values that would make it so. They are set while it is requeued.
     to_suspend: Sequence[tuple[Path, Any]] = ()
 

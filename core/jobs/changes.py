@@ -20,6 +20,7 @@ from moorage.core.model.tenure import Grant
 from moorage.core.paths import dig, plant, spelt
 
 _ANNOTATIONS = ("metadata", "annotations")
+_DISRUPTION_TARGET = "DisruptionTarget"
 
 
 class Changed(enum.Enum):
@@ -72,19 +73,36 @@ def resume(job: dict[str, Any], kind: JobKind) -> Changed | None:
     plant(job, (*_ANNOTATIONS, REQUEUED), None)
     if not dig(job, (*_ANNOTATIONS, ENDED)):
         plant(job, kind.suspend, False)
-        _restore_requeued(job)
+        _restore_requeued(job, kind)
     return Changed.OBJECT
 
 
-def _restore_requeued(job: dict[str, Any]) -> None:
-    """Put back the fields that had to change for the job to be suspended."""
+def _restore_requeued(job: dict[str, Any], kind: JobKind) -> None:
+    """Put back the fields that had to change for the job to be suspended.
+
+    Its owner can write the annotation too, so that is followed only if it names just the fields that we would change.
+    """
     if (text := dig(job, (*_ANNOTATIONS, RESTORE))) is None:
         return
     plant(job, (*_ANNOTATIONS, RESTORE), None)
-    with suppress(msgspec.DecodeError, RecursionError):
-        for path, before in msgspec.json.decode(text, type=list[tuple[Path, Any]]):
-            if path[:1] == ("spec",) and len(path) > 1 and isinstance(dig(job, path[:-1]), dict):
-                plant(job, path, before)
+    with suppress(ValueError, RecursionError, FieldError):
+        former, restored = msgspec.json.decode(text, type=list[tuple[Path, Any]]), copy.deepcopy(job)
+        for path, before in former:
+            if path and isinstance(dig(restored, path[:-1]), dict):
+                plant(restored, path, before)
+        if [path for path, _ in former] == [path for path, _ in read_job(kind, restored).to_suspend]:
+            job.update(restored)
+
+
+def mark_disrupted(pod: dict[str, Any], message: str, time: str) -> Changed | None:
+    """Give a pod the condition by which a Job's podFailurePolicy tells an eviction from a failure."""
+    conditions = dig(pod, ("status", "conditions")) or []
+    if any((each.get("type"), each.get("status")) == (_DISRUPTION_TARGET, "True") for each in conditions):
+        return None
+    condition = {"type": _DISRUPTION_TARGET, "status": "True", "reason": "PreemptionByScheduler", "message": message}
+    others = [each for each in conditions if each.get("type") != _DISRUPTION_TARGET]
+    plant(pod, ("status", "conditions"), [*others, condition | {"lastTransitionTime": time}])
+    return Changed.STATUS
 
 
 def untrack(pod: dict[str, Any], finalizer: str) -> Changed | None:

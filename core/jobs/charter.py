@@ -92,6 +92,7 @@ def _object(identity: JobId, kind: JobKind, policy: Policy, lookup: Lookup) -> O
     if job and kind.through and (child := lookup.get(kind.through, found.name, found.namespace)) and child.job:
         its = child.job
         job = replace(job, roles=its.roles, minimum=its.minimum, ready=its.ready, preemptible=its.preemptible)
+        job = replace(job, needs_disruption_target=its.needs_disruption_target)
     itself = Owner(found.api_version or kind.kind.api_version, kind.kind.name, found.name, found.uid, controller=True)
     source: Object[Any] = Heritage.of(ancestors(found, policy, lookup)).below(replace(found, job=job, owners=(itself,)))
     return source

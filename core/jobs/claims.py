@@ -10,6 +10,7 @@ from moorage.core.extensions.jobs import JobKind, Lookup, PodJobKind
 from moorage.core.model.limits import MOST_ENTRIES
 from moorage.core.model.meta import Meta, Owner
 from moorage.core.model.objects import Object
+from moorage.core.model.orphan import Orphan
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.reading import Reading
 from moorage.core.model.workload import DEFAULT_QUEUE, Member, Membership
@@ -116,7 +117,8 @@ def may_claim(pod: Pod, policy: Policy) -> bool:
     return bool(pod.owners and (owner := pod.controller) and owner.kind_id in policy.job_kinds)
 
 
-def claim_of(pod: Pod, policy: Policy, lookup: Lookup) -> Claim | None:
+def claim_of(pod: Pod, policy: Policy, lookup: Lookup, lost: Orphan | None = None) -> Claim | None:
+    """Find the pod's job. `lost` names the owner that it has lost, if it has."""
     if not may_claim(pod, policy):
         return None
     line = ancestors(pod, policy, lookup)
@@ -131,6 +133,9 @@ def claim_of(pod: Pod, policy: Policy, lookup: Lookup) -> Claim | None:
     # A label may name a gang within something that is none, as a PodGroup's does.
     if job is None or not (_is_gang(job) or not policy.admitting_labels.isdisjoint(job.labels)):
         named = named_by_label(pod, line, policy, lookup)
+        if named and lost and named[0].kind == lost.kind and not policy.job_kinds[lost.kind].apart:
+            # A new job of the old name does not count the old pods, unless it adopts them by a controller reference.
+            named = []
         line, job = [*named, *line], _job_in(named, pod, policy) or job
         obstacle = obstacle or (missing_owner(pod, named, policy) if named else None)
     heritage, reading = Heritage.of(line), _reading_of(pod, line, policy, lookup)

@@ -103,10 +103,10 @@ def _needed_later(dossier: Dossier, role: Role) -> int:
 
 
 def _needed_to_go_on(dossier: Dossier, role: Role) -> int:
-    """Return how many pods of this role a gang that runs must have. It is 0 for one that does not run."""
+    """Return how many pods of this role a gang that runs must have. It is 0 if it does not run, or needs none."""
     charter, treatment, crew = dossier.charter, dossier.treatment, dossier.crew
     gang = treatment.gangs.get(role.name)
-    if not isinstance(charter.kind, JobKind) or (gang and treatment.reading):
+    if not isinstance(charter.kind, JobKind) or treatment.start_only or (gang and treatment.reading):
         return 0
     if gang:
         return gang.minimum if crew.count(Presence.PLACED, grouped=True) else 0
@@ -173,7 +173,7 @@ def _model(dossier: Dossier, span: _Span, policy: Policy) -> Member:
         pod, membership = grant.confine(pod), unganged(membership)
     elif not role.later:
         # The job may be about to fail for the loss, so nobody is evicted until the replacement exists.
-        pod = replace(pod, never_preempts=True)
+        pod, membership = replace(pod, never_preempts=True), replace(membership, replacement=True)
     membership = with_annotators(Heritage.of([source]).below(pod), membership, treatment.queue, policy)
     if treatment.reading:
         pod, membership = treatment.reading.applied(pod, membership)

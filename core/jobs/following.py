@@ -29,7 +29,9 @@ def follow_pod(state: ClusterState, key: str, policy: Policy, *, reclaim: bool =
     pod, old = state.pods.get(key), state.claims.get(key)
     if old is None and not (pod and reclaim and may_claim(pod, policy)):
         return put_member(state, key, plain_member(pod, state, policy, claimed=False) if pod else None, policy)
-    new = None if pod is None else claim_of(pod, policy, Lookup(state.objects)) if reclaim else old
+    new = old if pod else None
+    if pod and reclaim:
+        new = claim_of(pod, policy, Lookup(state.objects), state.orphans.get(key))
     if new != old:
         state = follow_owners(state, key, old, new)
         readers = refile(state.readers, key, old.reads if old else NO_READS, new.reads if new else NO_READS)

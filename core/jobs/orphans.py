@@ -5,6 +5,8 @@ or never if they were deleted with `--cascade=orphan`. Until then a running pod 
 pending one waits.
 """
 
+import math
+
 from msgspec.structs import replace
 
 from moorage.core.jobs.claims import Claim, OwnerId, waiting_for_owner
@@ -23,12 +25,22 @@ def remember_terms(state: ClusterState, pod: str, lost: OwnerId) -> ClusterState
         kind=lost.kind,
         name=lost.name,
         queue=member.membership.queue,
-        time_limit=member.membership.time_limit,
+        time_limit=_time_limit(member, state),
+        priority=member.pod.priority,
         preemptible=member.membership.preemptible,
         accounts=member.membership.accounts,
         charges=member.charges,
     )
     return replace(state, orphans=state.orphans.insert(pod, orphan))
+
+
+def _time_limit(member: Member, state: ClusterState) -> float | None:
+    """Return the pod's own limit or, if that ends sooner, what its job's admission leaves it from the pod's start."""
+    own, dossier = member.membership.time_limit if member.membership else None, state.jobs.get(member.job)
+    if not (dossier and dossier.tenure and (limit := dossier.charter.terms.time_limit)):
+        return own
+    ends = dossier.tenure.since + limit - dossier.tenure.spent
+    return min(max(ends - state.starts.get(member.pod.key, state.time), 1.0), own or math.inf)
 
 
 def follow_owners(state: ClusterState, pod: str, old: Claim | None, new: Claim | None) -> ClusterState:
@@ -62,4 +74,5 @@ def with_former_terms(member: Member, state: ClusterState, policy: Policy) -> Me
         preemptible=orphan.preemptible,
         accounts=orphan.accounts,
     )
-    return Member(replace(pod, never_preempts=True), membership, member.job, member.charges or orphan.charges)
+    pod = replace(pod, never_preempts=True, priority=orphan.priority)
+    return Member(pod, membership, member.job, member.charges or orphan.charges)

@@ -22,7 +22,11 @@ from moorage.core.state import EMPTY, ClusterState
 
 
 def with_members(state: ClusterState, policy: Policy) -> ClusterState:
-    claims = {key: claim for key, pod in state.pods.items() if (claim := claim_of(pod, policy, Lookup(state.objects)))}
+    claims = {
+        key: claim
+        for key, pod in state.pods.items()
+        if (claim := claim_of(pod, policy, Lookup(state.objects), state.orphans.get(key)))
+    }
     state = replace(state, claims=HashTrieMap(claims), members=EMPTY)
     crews: dict[JobId, list[str]] = defaultdict(list)
     for kind in (kind for kind in policy.job_kinds.values() if not kind.part):

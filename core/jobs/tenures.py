@@ -10,6 +10,7 @@ from moorage.core.model.pod import Cause
 from moorage.core.model.resources import Resources
 from moorage.core.model.tenure import Ground, Stop, Tenure
 from moorage.core.model.terms import Readiness
+from moorage.core.reasons import STOPPING
 
 OUT_OF_SYNC = "OutOfSync"
 
@@ -42,6 +43,8 @@ def halt_of(dossier: Dossier) -> Cause | None:
         size = dossier.tenure.sizes.get(role.name) if dossier.tenure else None
         if size and (grown := _grown(charter, role, size)):
             return Cause(OUT_OF_SYNC, f"the pods of {role.name} ask for more {min(grown)} than it was admitted with")
+    if charter.job.suspended and not charter.terms.halt and (old := dossier.crew.stuck_in_the_way()):
+        return Cause(STOPPING, f"its old pod {old[0]} is still there")
     return charter.terms.halt
 
 

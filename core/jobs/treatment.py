@@ -45,6 +45,7 @@ class Treatment(NamedTuple):
     start_only: bool
     preemptible: bool
     irreplaceable: frozenset[str]
+    fewest: Mapping[str, int | None]
 
     def guarded(self, role: str, membership: Membership) -> Membership:
         """Add what keeps an eviction or a gang release from failing the job, whatever gang the pod is in."""
@@ -55,6 +56,7 @@ class Treatment(NamedTuple):
             start_only=self.start_only,
             preemptible=membership.preemptible and self.preemptible,
             replaceable=role not in self.irreplaceable,
+            fewest=self.fewest.get(role) if membership.pod_set == role else None,
         )
 
 
@@ -84,6 +86,7 @@ def treatment_of(
         start_only=charter.job.start_only,
         preemptible=charter.job.preemptible or bool(charter.job.outcome),
         irreplaceable=frozenset(role.name for role in charter.job.roles if not role.replaceable),
+        fewest={role.name: role.fewest for role in charter.job.roles if charter.terms.minimum is None},
     )
 
 

@@ -67,6 +67,7 @@ class Role(Value, frozen=True, kw_only=True):
     claims: tuple[str, ...] = ()
     replaceable: bool = True
     blocks_restart: bool = False
+    fewest: int | None = None
     exclusive: Exclusive | None = None
 
     def __post_init__(self) -> None:
@@ -111,6 +112,7 @@ class Job(Value, frozen=True, kw_only=True):
     edited: str = ""
     start_only: bool = False
     preemptible: bool = True
+    needs_disruption_target: bool = False
     # It is not `suspendable` as it is, but can be made so for an eviction.
     requeueable: bool = False
 

@@ -19,3 +19,4 @@ class Orphan(Value, frozen=True, kw_only=True):
     preemptible: bool = True
     accounts: tuple[str, ...] = ()
     charges: Charges = ()
+    priority: int = 0

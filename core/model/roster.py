@@ -101,6 +101,10 @@ class Roster(Value, frozen=True):
         declared = map(minimums, distinct.values())
         return any(started[name] < least for each in declared for name, least in each.items())
 
+    def replacements(self) -> list[Membership]:
+        """List the membership of each expected pod that has room in the place of a lost member."""
+        return [each for each, group in self.having(Standing.STARTED) if each.replacement for _ in range(len(group))]
+
     def running(self) -> list[Member]:
         """List the members that are placed and have not ended."""
         members = (member for _, group in self.having(Standing.STARTED) for member in group.values())

@@ -103,6 +103,10 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
     start_only: bool = False
     # False if its job would fail for the loss of this pod, which is then evicted only with its whole workload.
     replaceable: bool = True
+    # How many pods of its set must stay when some are preempted, where that is fewer than the minimum to start.
+    fewest: int | None = None
+    # It is an expected pod that holds room for the replacement of a lost member.
+    replacement: bool = False
 
     def __post_init__(self) -> None:
         require(self, kind=str, name=str, minimum=int, pod_sets=tuple, obstacle=_MaybeCause, queue=str)

@@ -16,6 +16,7 @@ from moorage.core.planning.changes import Changes
 from moorage.core.planning.diagnosis import Diagnosis, Shortage
 from moorage.core.planning.failure import Failure
 from moorage.core.planning.fit_errors import FitErrors
+from moorage.core.planning.gang_release import goes_on
 from moorage.core.planning.overdue import stuck_pods
 from moorage.core.planning.placer import unreadable
 from moorage.core.planning.queues.fence import Fence
@@ -23,6 +24,7 @@ from moorage.core.planning.queues.tree import Book
 from moorage.core.planning.setback import Setback, Wakes
 from moorage.core.planning.waiting import Waiting
 from moorage.core.reasons import INVALID_QUEUE, OVER_LIMIT, STOPPING, UNSCHEDULABLE, WAITING_FOR_GANG
+from moorage.core.state import ClusterState
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +124,7 @@ class Attempts:
             if cause.reason in (STOPPING, WAITING_FOR_GANG):
                 cause = Cause(cause.reason, cause.message + stuck_pods(bench.state, need.key))
             return _alone(candidate, cause, Wakes())
-        if cause := bench.queues.lobby.objection(need.key):
+        if cause := _awaited_from_operator(candidate, bench.state) or bench.queues.lobby.objection(need.key):
             return _alone(candidate, cause, Wakes(workload=need.key))
         book = bench.ledger.book(need.workload.queue)
         granted = need.admission == "Granted"
@@ -155,6 +157,16 @@ class Attempts:
         if not (book.problem or book.children):
             return f"queue {queue} {'takes only jobs that it admits' if book.queue.admission else 'admits no jobs'}"
         return book.problem or f"queue {queue} has children, and work goes to those, such as {min(book.children)}"
+
+
+def _awaited_from_operator(candidate: Candidate, state: ClusterState) -> Cause | None:
+    """No room is held for the missing pods of a gang that goes on without them, since they might never come."""
+    if not candidate.need.partly_bound:
+        return None
+    missing = sum(bool(member.membership and member.membership.replacement) for member in candidate.members)
+    if missing and goes_on(candidate.need.key, state):
+        return Cause(WAITING_FOR_GANG, f"{candidate.need.title} waits for its operator to create more of its pods")
+    return None
 
 
 def _showing_holds_to_blame(case: Case) -> Fence | None:

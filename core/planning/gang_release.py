@@ -43,7 +43,7 @@ class GangReleases:
         roster, hold = state.workloads[workload], state.holds.get(workload)
         if grace == math.inf or (hold and hold.purpose is not Purpose.RESERVATION):
             return math.inf
-        if not (running := roster.running()) or _still_works(workload, running, state):
+        if not (running := roster.running()) or goes_on(workload, state) or _would_fail(running[0], state):
             return math.inf
         due = since + grace
         if any(_has_operator(member, state) for member in running):
@@ -68,16 +68,30 @@ class GangReleases:
             return math.inf
 
 
-def _still_works(workload: str, running: list[Member], state: ClusterState) -> bool:
-    """Say whether it needed its minimum only to start, or is short only because the minimum was raised."""
+def goes_on(workload: str, state: ClusterState) -> bool:
+    """Say whether a gang below its minimum has a use for its running pods, and so needs no room held for others.
+
+    That is so if it is finishing, needed its minimum only to start, or is short only because the minimum was raised.
+    """
+    if state.short_since.get(workload, 0.0) is None:
+        return True
+    roster = state.workloads[workload]
+    running = [member for member in roster.running() if not member.pod.expected]
     memberships = [member.membership for member in running if member.membership]
     if any(membership.start_only for membership in memberships):
-        return True
+        # Workers are of no use without their head or driver.
+        dossier = state.jobs.get(running[0].job)
+        return not (dossier and dossier.treatment.irreplaceable and all(each.replaceable for each in memberships))
     # The pods' own record serves where the raise happened before this controller started.
     pods = filter(None, (state.pods.get(member.pod.key) for member in running))
     former = state.raised_from.get(workload) or max((pod.gang_minimum for pod in pods), default=0)
-    started = state.workloads[workload].count(Standing.STARTED)[WHOLE]
-    return 0 < former <= started and former < max(membership.minimum for membership in memberships)
+    started = roster.count(Standing.STARTED)[WHOLE] - len(roster.replacements())
+    return 0 < former <= started and former < max((membership.minimum for membership in memberships), default=0)
+
+
+def _would_fail(member: Member, state: ClusterState) -> bool:
+    dossier = state.jobs.get(member.job)
+    return dossier is not None and not dossier.treatment.preemptible
 
 
 def _has_operator(member: Member, state: ClusterState) -> bool:
@@ -89,7 +103,7 @@ def _replaced_by(roster: Roster, since: float, grace: float) -> float:
     """Return the time by which the gang's operator and the planner should have made it whole, if there is room."""
     present = roster.count(Standing.STARTED) + roster.count(Standing.PENDING)
     declared = (minimums(membership) for membership, _ in roster.having(Standing.STARTED))
-    if any(present[name] < least for each in declared for name, least in each.items()):
+    if roster.replacements() or any(present[name] < least for each in declared for name, least in each.items()):
         return since + REPLACEMENT_SECONDS
     out = (member.pod for _, group in roster.having(Standing.OUT) for member in group.values())
     freeing = (pod.leaves + _HANDOVER_SECONDS for pod in out if pod.terminating and pod.node and not pod.finished)

@@ -33,13 +33,13 @@ class OverduePods:
 
     def catch_up(self, state: ClusterState, changes: Changes) -> None:
         self._state, leaving = state, self._tenancy.leaving
-        if not (leaving or self._times):
+        if not (leaving or self._times or changes.jobs):
             return
         moved = (pod.key for node in changes.nodes for pod in state.loads.get(node, NO_LOAD).pods)
         for key in changes.pods.union(moved):
             if key in self._times:
                 self._in_order.remove((self._times.pop(key), key))
-            if (pod := leaving.get(key)) and pod.leaves and self._counts(key):
+            if (pod := leaving.get(key) or self._in_the_way(key)) and pod.leaves and self._counts(key):
                 node = state.nodes.get(pod.node)
                 self._times[key] = pod.leaves + (UNREACHABLE_SECONDS if not node or node.is_down else OVERDUE_SECONDS)
                 self._in_order.add((self._times[key], key))
@@ -64,6 +64,13 @@ class OverduePods:
         """Skip the pods of a stopped job that its operator has yet to delete: those are sure to be running."""
         pods = ((time, self._state.pods.get(key)) for time, key in self._in_order)
         return ((time, pod) for time, pod in pods if pod and pod.terminating)
+
+    def _in_the_way(self, key: str) -> Pod | None:
+        """Return a pod that holds no room, as one that has ended, but whose job cannot start again while it exists."""
+        member = self._state.members.get(key)
+        dossier = self._state.jobs.get(member.job) if member and member.pod.terminating else None
+        hand = dossier.crew.hands.get(key) if dossier else None
+        return self._state.pods[key] if hand and hand.in_the_way else None
 
     def _counts(self, key: str) -> bool:
         member = self._state.members[key]

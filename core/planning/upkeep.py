@@ -12,7 +12,7 @@ from moorage.core.planning.bench import Bench
 from moorage.core.planning.candidates import title_of
 from moorage.core.planning.changes import Changes
 from moorage.core.planning.gang_release import GangReleases
-from moorage.core.planning.overdue import OverduePods
+from moorage.core.planning.overdue import OverduePods, stuck_pods
 from moorage.core.planning.room.preemption import places_of
 
 
@@ -89,7 +89,7 @@ class Upkeep:
 
     def _end(self, workload: str, ground: Ground, what: str) -> Evict:
         state = self._bench.state
-        roster = state.workloads.get(workload)
+        roster, what = state.workloads.get(workload), what + stuck_pods(state, workload)
         victims = places_of(member.pod for member in (roster.holding() if roster else ()))
         if roster:
             return Evict(workload, victims, ground, f"{title_of(roster.workload())} {what}")

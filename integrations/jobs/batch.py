@@ -13,8 +13,8 @@ JOB_NAME, INDEX = "batch.kubernetes.io/job-name", "batch.kubernetes.io/job-compl
 
 JOB_SET = kind("jobset.x-k8s.io/v1alpha2", "JobSet")
 _EXCLUSIVE, _BY_NODE_SELECTOR = (f"alpha.jobset.sigs.k8s.io/{name}" for name in ("exclusive-topology", "node-selector"))
-# The exit codes of a container that SIGTERM or SIGKILL ends.
-_CODES_OF_A_STOP = (143, 137)
+# The exit codes of a container that SIGTERM or SIGKILL ends. Launchers such as torchrun turn SIGTERM into 1.
+_CODES_OF_A_STOP = (143, 137, 1)
 _MOST_EXCLUSIVE_JOBS = 256
 _EQUAL_COMPLETIONS = "kueue.x-k8s.io/job-completions-equal-parallelism"
 
@@ -50,6 +50,7 @@ def _read_job(job: Manifest, spec: Path = ("spec",)) -> JobSpec:
         ready=ready,
         objection=objection,
         preemptible=not _fails_when_stopped(job, spec),
+        needs_disruption_target=bool(dig(job, (*spec, "podFailurePolicy"))),
     )
 
 
@@ -66,9 +67,12 @@ def _fails_when_stopped(job: Manifest, spec: Path) -> bool:
     """
     for code in _CODES_OF_A_STOP:
         rules = items(job, (*spec, "podFailurePolicy", "rules"))
-        first = next((rule for rule in rules if _matches_a_stop(job, rule, code)), None)
-        if first and text(job, (*first, "action")) == "FailJob":
-            return True
+        for rule in (rule for rule in rules if _matches_a_stop(job, rule, code)):
+            if text(job, (*rule, "action")) == "FailJob":
+                return True
+            # A rule for one container says nothing of how the others end.
+            if not text(job, (*rule, "onExitCodes", "containerName")):
+                break
     return False
 
 
@@ -134,6 +138,7 @@ def _read_job_set(job: Manifest) -> JobSpec:
         outcome=outcome(conditions(job), "Completed"),
         ready=ready,
         preemptible=not any(_fails_when_stopped(job, (*path, "template", "spec")) for path in paths),
+        needs_disruption_target=any(dig(job, (*path, "template", "spec", "podFailurePolicy")) for path in paths),
     )
 
 

@@ -16,6 +16,7 @@ PRIORITY_CLASS = "ray.io/priority-class-name"
 _VERSION = "ray.io/v1"
 _HEAD_GROUP = "headgroup"
 _SHUTDOWN = ("spec", "shutdownAfterJobFinishes")
+_FAULT_TOLERANT = ("metadata", "annotations", "ray.io/ft-enabled")
 _SUBMITTER = ("spec", "submitterPodTemplate")
 
 
@@ -26,7 +27,9 @@ def _read_cluster(
     groups = _groups(job, spec)
     names = _role_names(groups, taken={"head", *other_roles})
     labels = {"ray.io/node-type": "head"} | ({} if _HEAD_GROUP in groups else {GROUP: _HEAD_GROUP})
-    head = role(job, "head", (*spec, "headGroupSpec", "template"), labels=labels)
+    # With fault tolerance the workers outlive their head.
+    tolerant = dig(job, (*spec, "gcsFaultToleranceOptions")) or text(job, _FAULT_TOLERANT).lower() == "true"
+    head = role(job, "head", (*spec, "headGroupSpec", "template"), labels=labels, replaceable=bool(tolerant))
     return JobSpec(
         roles=[head, *(_workers(job, path, names[group], scaling=scaling) for group, path in groups.items())],
         priority_class=text(job, ("metadata", "labels", PRIORITY_CLASS)),
@@ -75,7 +78,8 @@ def _workers(job: Manifest, group: Path, name: str, *, scaling: bool) -> RoleSpe
     if label == _HEAD_GROUP:
         # KubeRay counts the head, which has that label too, as one of the group.
         minimum = max(minimum - 1, 0)
-    return role(job, name, (*group, "template"), labels={GROUP: label}, count=replicas * hosts, minimum=minimum)
+    sizes = {"count": replicas * hosts, "minimum": minimum, "fewest": least if hosts == 1 else None}
+    return role(job, name, (*group, "template"), labels={GROUP: label}, **sizes)
 
 
 def _read_job(job: Manifest) -> JobSpec:
@@ -88,7 +92,8 @@ def _read_job(job: Manifest) -> JobSpec:
     cluster = _read_cluster(
         job, ("spec", "rayClusterSpec"), ("status", "rayClusterStatus"), ["submitter"] if submits else []
     )
-    head, *workers = cluster.roles
+    # The loss of a worker may fail the program that it runs, while a suspend starts that again.
+    head, *workers = (replace(each, fewest=None) for each in cluster.roles)
     lasting = not field(job, _SHUTDOWN, bool, False)
     return replace(
         cluster,

@@ -61,7 +61,7 @@ def _read_application(job: Manifest) -> JobSpec:
     return JobSpec(
         roles=[
             _role(job, conf, "driver", leads=True, replaceable=False, blocks_restart=True),
-            _role(job, conf, "executor", count=executors, minimum=least, later=True),
+            _role(job, conf, "executor", count=executors, minimum=least, fewest=1, later=True),
         ],
         outcome=outcome({state}, "COMPLETED", "FAILED"),
         ready=state == "RUNNING",

@@ -82,7 +82,7 @@ def _deadlines(dossier: Dossier) -> Iterator[Deadline]:
     if limit := terms.time_limit:
         what = f"reached its time limit of {format_seconds(limit)}"
         yield Deadline(tenure.since + limit - tenure.spent, dossier.key, Ground.TIME_LIMIT, what)
-    if terms.readiness and not tenure.ready:
+    if terms.readiness and not tenure.ready and dossier.treatment.preemptible:
         fresh = tenure.ready_changed is None
         seconds = terms.readiness.timeout if fresh else terms.readiness.recovery
         if seconds < math.inf:

@@ -42,6 +42,10 @@ class _Gang:
             least |= {name: max(minimum, least.get(name, 0)) for name, minimum in minimums(membership).items()}
             for name in enclosing_sets(membership):
                 self.spare[name] = self.spare.get(name, 0) + len(group)
+        fewest = {each.pod_set: each.fewest for each, _ in roster.having(Standing.STARTED) if each.fewest is not None}
+        for name, count in fewest.items():
+            least[WHOLE] -= max(least[name] - count, 0)
+            least[name] = min(least[name], count)
         self.spare = {name: self.spare.get(name, 0) - minimum for name, minimum in least.items()}
         if self._whole:
             self.size = len(self.running)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from moorage.adapters.testing import PodBuilder, QueueBuilder, RayJobBuilder, simulate
+from moorage.adapters.testing import PodBuilder, QueueBuilder, RayClusterBuilder, RayJobBuilder, simulate
 from moorage.core.jobs.changes import requeue, resume, track, untrack
 from tests.support import kueue
-from tests.support.job_manifests import batch, kubeflow, node, ours
+from tests.support.job_manifests import batch, kubeflow, node, ours, spark_application
 from tests.support.scene import default_policy
 from tests.support.shorthand import evicted, running, started
 
@@ -34,6 +34,28 @@ def test_a_job_loses_an_extra_alone_only_if_its_operator_takes_that(job, victims
     assert (len(evicted(result)), running(result, "j")) == (victims, 3)
 
 
+@pytest.mark.parametrize(
+    ("job", "victims"),
+    [
+        (spark_application(3), 1),
+        (ours(RayClusterBuilder("j").workers("g", 3, least=2)), 1),
+        (ours(RayClusterBuilder("j").workers("g", 3)), 4),
+        (ours(RayJobBuilder("j").workers("g", 3, least=0).submission_mode("HTTPMode")), 4),
+    ],
+    ids=["Spark", "above minReplicas", "at minReplicas", "RayJob"],
+)
+def test_a_job_that_needs_its_size_only_to_start_loses_one_worker(job, victims):
+    result = simulate(node(4), job, URGENT)
+    assert (len(evicted(result)), running(result, "j")) == (victims, 4)
+
+
+def test_a_resume_sets_no_field_that_an_owner_names_in_the_annotation():
+    job = batch(1).suspend().annotation("moorage.dev/requeued", "preempted")
+    manifest = job.annotation("moorage.dev/restore", '[[["spec", "parallelism"], 500]]').build()
+    resume(manifest, default_policy().jobs_by_name["Job"])
+    assert (manifest["spec"]["suspend"], manifest["spec"]["parallelism"]) == (False, 1)
+
+
 def test_a_ray_job_that_keeps_its_cluster_is_suspended_all_the_same_and_restored():
     builder = ours(RayJobBuilder("j").workers("g", 1).submission_mode("HTTPMode")).shutdown_after_job_finishes(False)
     assert set(started(simulate(node(2), builder, URGENT), "j").values()) == {115}
@@ -53,6 +75,7 @@ def test_a_ray_job_that_keeps_its_cluster_is_suspended_all_the_same_and_restored
 
 
 IGNORE = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
+IGNORE_SIDECAR = {"action": "Ignore", "onExitCodes": {"containerName": "sidecar", "operator": "NotIn", "values": [42]}}
 
 
 def fail_on(operator, *codes):
@@ -66,6 +89,8 @@ def fail_on(operator, *codes):
         ([IGNORE, fail_on("NotIn", 42)], ["j-0"]),
         ([fail_on("NotIn", 42), IGNORE], []),
         ([fail_on("In", 137)], []),
+        ([fail_on("In", 1)], []),
+        ([IGNORE_SIDECAR, fail_on("NotIn", 42)], []),
         ([IGNORE | {"action": "FailJob"}], []),
     ],
 )

@@ -6,7 +6,7 @@ from moorage.adapters.testing import OwnerBuilder, PodBuilder, RayClusterBuilder
 from moorage.core.api import Started
 from moorage.core.snapshot import audit
 from tests.support import kueue
-from tests.support.job_manifests import batch, leader_workers, node, ours, spark_application
+from tests.support.job_manifests import batch, job_set, leader_workers, node, ours, replicated, spark_application
 from tests.support.scene import Scene
 from tests.support.shorthand import evicted, running
 
@@ -61,12 +61,23 @@ class TestWorkThatNeedsItsMinimumOnlyToStart:
         scene = Scene(node(1), job.merge({"status": {"jobDeploymentStatus": status}}), head.on("n"), worker)
         assert evicted_by(scene, 60) == released
 
+    @pytest.mark.parametrize(("tolerant", "released"), [("false", ["w-0", "w-1"]), ("true", [])])
+    def test_ray_s_workers_are_released_without_their_head_unless_they_outlive_it(self, tolerant, released):
+        cluster = ours(RayClusterBuilder("j").workers("g", 2)).annotation("ray.io/ft-enabled", tolerant)
+        head, *workers = ray_pods("RayCluster", 2)
+        assert evicted_by(Scene(node(2), cluster, [each.on("n") for each in workers], head), 60) == released
+
 
 class TestARaisedMinimum:
     def test_a_job_that_is_widened_runs_on_and_grows_when_there_is_room(self):
         job = batch(2).completions(9).gang()
         result = simulate(node(3), job, job.parallelism(4).arrives(100), node(1, "late").arrives(HOUR))
         assert (evicted(result), running(result), result["j-3"].started) == ([], 4, HOUR)
+
+    def test_no_room_is_held_for_new_pods_that_may_never_be_created(self):
+        scene = Scene(node(4), batch(2).gang(), job_pod("a").on("n"), job_pod("b").on("n"))
+        scene.add(batch(4).gang(), PodBuilder("other").requests(cpu=1))
+        assert (scene.plan(), evicted_by(scene, HOUR)) == ({"other": "n"}, [])
 
     def test_a_later_loss_still_releases_it(self):
         scene = Scene(node(1), node(1, "m"), batch(2).gang(), job_pod("a").on("n"), job_pod("b").on("m"))
@@ -112,7 +123,26 @@ class TestAMemberThatIsYetToBeReplaced:
         scene.change(scene.pod("b"), terminating=True, leaves=300.0)
         assert evicted_by(scene, 300) == []
         scene.delete(scene.pod("b"))
-        assert evicted_by(scene, HOUR) == []
+        assert evicted_by(scene, 899) == []
+
+    def test_a_replacement_that_never_comes_is_given_up_after_a_quarter_of_an_hour(self, member):
+        job, pod = member
+        scene = Scene(node(2), job, pod("a").on("n"))
+        assert (evicted_by(scene, 899), evicted_by(scene, 900)) == ([], ["a"])
+
+    def test_a_job_that_any_stop_would_fail_is_not_released(self):
+        rule = {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": [42]}}
+        job = batch(2).gang().merge({"spec": {"podFailurePolicy": {"rules": [rule]}}})
+        assert evicted_by(Scene(node(1), job, job_pod("a").on("n")), HOUR) == []
+
+    def test_no_room_is_held_for_a_member_that_succeeded_and_was_deleted(self):
+        labels = {"jobset.sigs.k8s.io/jobset-name": "j", "jobset.sigs.k8s.io/replicatedjob-name": "w"}
+        pods = [PodBuilder(name).requests(cpu=1).merge({"metadata": {"labels": labels}}).on("n") for name in "ab"]
+        scene = Scene(node(2), job_set(replicated("w", 1, 2)), pods)
+        scene.finish("b")
+        scene.delete(scene.pod("b"))
+        scene.add(PodBuilder("other").requests(cpu=1))
+        assert (scene.plan(), evicted_by(scene, HOUR)) == ({"other": "n"}, [])
 
     def test_an_admitted_job_waits_a_quarter_of_an_hour_for_its_operator(self):
         job = kueue.job("j", pods=2).gang().scheduler()

@@ -101,11 +101,44 @@ def test_a_pod_that_is_seen_before_its_job_waits_for_it_however_long():
     assert scene.plan() == {"j-0": "n", "j-1": "n"}
 
 
-def test_a_job_of_the_same_name_adopts_the_orphans():
+def test_a_job_of_the_same_name_has_the_orphans_only_once_it_controls_them():
     scene = Scene(node(8), QueueBuilder("a").limit(cpu=0), batch(1).moorage_queue("a"), pod_of("j", "j-0"))
     orphaning(scene)
     scene.add(batch(1))
+    assert (scene.plan(), scene.cause("j-0").reason, audit(scene.state, scene.policy)) == ({}, "WaitingForOwner", [])
+    scene.add(pod_of("j", "j-0"))
     assert (scene.plan(), dict(scene.state.orphans)) == ({"j-0": "n"}, {})
+
+
+def admitted_and_orphaned(job, pod):
+    queue = kueue.queue("q", 1, preemption={"withinClusterQueue": "LowerPriority"})
+    scene = Scene(kueue.roomy(), queue, kueue.priorities(1, 5, 9), job)
+    scene.plan()
+    scene.add(pod.on("big"))
+    orphaning(scene)
+    return scene
+
+
+def test_a_job_that_is_applied_again_does_not_get_the_quota_that_its_orphans_hold():
+    scene = admitted_and_orphaned(kueue.job("j"), pod_of("j", "j-0"))
+    scene.add(kueue.job("j").merge({"metadata": {"uid": "second"}}), kueue.job("next"))
+    scene.plan()
+    assert [job.phase.name for job in scene.state.jobs.values()] == ["WAITING", "WAITING"]
+
+
+@pytest.mark.parametrize(("of_job", "of_pod", "victims"), [(1, 100, ["j-0"]), (9, 0, [])])
+def test_an_orphan_keeps_its_job_s_priority(of_job, of_pod, victims):
+    scene = admitted_and_orphaned(kueue.job("j", priority=of_job), pod_of("j", "j-0").priority(of_pod))
+    scene.add(kueue.job("other", priority=5))
+    scene.plan()
+    assert scene.evicting() == victims
+
+
+def test_an_orphan_keeps_the_time_limit_of_its_admission():
+    scene = admitted_and_orphaned(kueue.job("j").label(f"{kueue.K}max-exec-time-seconds", "100"), pod_of("j", "j-0"))
+    for scene.now, victims in ((99, []), (100, ["j-0"])):
+        scene.plan()
+        assert scene.evicting() == victims
 
 
 def test_the_pods_of_a_deleted_deployment_stay_in_its_queue_and_evict_nobody():

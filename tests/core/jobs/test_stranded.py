@@ -90,6 +90,15 @@ class TestADeadNode:
         scene.plan()
         assert [bool(due_edit(dossier)) for dossier in scene.state.jobs.values()] == [resumed]
 
+    def test_an_admitted_job_gives_its_quota_back_if_a_pod_that_has_ended_never_goes(self):
+        owner = OwnerBuilder("TFJob", "j", "kubeflow.org/v1").uid("TFJob.kubeflow.org/default/j")
+        job, old = tf_job(1).suspend().queue("q"), PodBuilder("j-chief-0").owner(owner).on("n")
+        scene = Scene(kueue.roomy(), kueue.queue("q", 9), node(1).taint(UNREACHABLE), job, old)
+        scene.change(scene.pod("j-chief-0"), terminating=True, leaves=30.0, finished=True)
+        for scene.now, phase in ((89, "ADMITTED"), (90, "WAITING")):
+            scene.plan()
+            assert scene.state.jobs["default/TFJob/j"].phase.name == phase
+
     def test_nor_is_it_admitted_and_its_cause_names_the_pod_and_the_node(self):
         owner = OwnerBuilder("TFJob", "j", "kubeflow.org/v1").uid("TFJob.kubeflow.org/default/j")
         job, old = tf_job(1).suspend().queue("q"), PodBuilder("j-chief-0").owner(owner).on("n")
