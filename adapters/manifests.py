@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from moorage.adapters.documents import MOST_BYTES, parse, read_file
 from moorage.core.errors import FieldError, MoorageError
-from moorage.core.paths import dig
+from moorage.core.paths import get_path
 
 if TYPE_CHECKING:
     from moorage.core.policy import Policy
@@ -31,7 +31,7 @@ class Manifest:
 
     def watched_as(self, policy: "Policy") -> str:
         """Return the `Kind.id` that it has under this policy."""
-        namespace, name = (str(dig(self.content, ("metadata", field)) or "") for field in ("namespace", "name"))
+        namespace, name = (str(get_path(self.content, ("metadata", field)) or "") for field in ("namespace", "name"))
         return policy.kind_of(self.content["apiVersion"], self.content["kind"], namespace, name)
 
     @contextmanager

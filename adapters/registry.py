@@ -13,8 +13,8 @@ from moorage.adapters.documents import read_file
 from moorage.core.config import Config, parse_config
 from moorage.core.errors import FieldError, MoorageError
 from moorage.core.events import PolicyRecord
-from moorage.core.extensions.systems import System
-from moorage.core.hookspecs import PROJECT
+from moorage.core.framework.hookspecs import PROJECT
+from moorage.core.framework.systems import System
 from moorage.core.policy import Policy
 from moorage.core.registry import Registry, blaming, refuse_unknown
 

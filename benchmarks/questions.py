@@ -19,7 +19,7 @@ from benchmarks.speed.backlog import RATE, drain
 from benchmarks.speed.clusters import pods
 from benchmarks.speed.contestants import free_address, is_ready, moorage_running
 from benchmarks.speed.stage import create, staged
-from moorage.adapters.insight.questions import PREFIX
+from moorage.core.insight.questions import PREFIX
 from tests.support.kube import eventually
 
 PER_SECOND = 10

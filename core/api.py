@@ -24,9 +24,10 @@ from moorage.core.events import (
     Stopped,
     Wait,
 )
-from moorage.core.extensions.admission import Admission, Contest, Flavor, ResourceGroup
-from moorage.core.extensions.eviction import Budget, Consolidation, GangRelease, Preemption, Reservation, Shield, Victim
-from moorage.core.extensions.jobs import (
+from moorage.core.framework.admission import Admission, Contest, Flavor, ResourceGroup
+from moorage.core.framework.eviction import Budget, Consolidation, GangRelease, Preemption, Reservation, Shield, Victim
+from moorage.core.framework.hookspecs import hookimpl
+from moorage.core.framework.jobs import (
     Companion,
     JobInfo,
     JobKind,
@@ -40,10 +41,11 @@ from moorage.core.extensions.jobs import (
     RoleSpec,
     Translator,
 )
-from moorage.core.extensions.plugin import About, Field, Patch, Projector, StateSlice, Subscriber
-from moorage.core.extensions.preparation import Preparer, Progress, Site, Write
-from moorage.core.extensions.queueing import Applicant, Claim, QueueForest, QueueSource, Share, Sharing, Vote, Voter
-from moorage.core.extensions.rules import (
+from moorage.core.framework.plugin import About, Field, Patch, Projector, StateSlice, Subscriber
+from moorage.core.framework.preparation import Preparer, Progress, Site, Write
+from moorage.core.framework.queueing import Applicant, Claim, QueueForest, QueueSource, Share, Sharing, Vote, Voter
+from moorage.core.framework.rules import (
+    MAX_SCORE,
     SELECTED_LABELS,
     Allotter,
     ArrayFilter,
@@ -54,9 +56,10 @@ from moorage.core.extensions.rules import (
     Refusal,
     Scorer,
     nobody,
+    normalize,
 )
-from moorage.core.extensions.systems import Booking, BookingSource, NodeLabeller, System
-from moorage.core.extensions.webhooks import (
+from moorage.core.framework.systems import Booking, BookingSource, NodeLabeller, System
+from moorage.core.framework.webhooks import (
     WEBHOOKS,
     Converter,
     Delegate,
@@ -66,8 +69,8 @@ from moorage.core.extensions.webhooks import (
     Outfitter,
     Submission,
 )
-from moorage.core.extensions.workloads import Annotator, Grouper, Order
-from moorage.core.hookspecs import hookimpl
+from moorage.core.framework.workloads import Annotator, Grouper, Order
+from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Grant, Ground
 from moorage.core.model.gpus import GPU, RESERVATIONS, RESERVED_SLOT, RESERVED_UUID, GpuSeat, cost_of, gpu_memory
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.job import Exclusive, Job, Role
@@ -93,16 +96,14 @@ from moorage.core.model.reading import Reading
 from moorage.core.model.resources import Resources
 from moorage.core.model.selectors import NodeTerm, Requirement, Selector
 from moorage.core.model.stage import Step
-from moorage.core.model.tenure import Grant, Ground, Stop, Tenure
-from moorage.core.model.terms import Exchange, Placement, Readiness, Terms
+from moorage.core.model.terms import Placement, ResourceTransformations, Terms, WaitForPodsReady
 from moorage.core.model.workload import Allocation, Conduct, Membership, PodSet, Topology, Workload
-from moorage.core.paths import dig, plant
+from moorage.core.nodes.arrays import NodeInfo, Nodes
+from moorage.core.nodes.pod_index import PodQuery
+from moorage.core.nodes.table import IntArray, Mask
+from moorage.core.paths import get_path, set_path
 from moorage.core.planning.fit_errors import FitError, FitErrors
-from moorage.core.planning.nodes import NodeInfo, Nodes
-from moorage.core.planning.pod_index import PodQuery
 from moorage.core.planning.queues.info import QueueInfo
-from moorage.core.planning.scores import MAX_SCORE, normalize
-from moorage.core.planning.table import Mask, Numbers
 from moorage.core.planning.view import GroupInfo, View
 from moorage.core.reasons import INVALID_WORKLOAD
 
@@ -123,6 +124,7 @@ __all__ = [
     "About",
     "Account",
     "Admission",
+    "AdmissionStatus",
     "Admit",
     "AffinityTerm",
     "Allocation",
@@ -154,7 +156,7 @@ __all__ = [
     "Event",
     "Evict",
     "EvictFailed",
-    "Exchange",
+    "EvictionRecord",
     "Exclusive",
     "Field",
     "Filter",
@@ -173,6 +175,7 @@ __all__ = [
     "Hold",
     "HostPort",
     "Identity",
+    "IntArray",
     "Job",
     "JobInfo",
     "JobKind",
@@ -191,7 +194,6 @@ __all__ = [
     "NodePreference",
     "NodeTerm",
     "Nodes",
-    "Numbers",
     "Object",
     "Observed",
     "Order",
@@ -217,7 +219,6 @@ __all__ = [
     "QueueForest",
     "QueueInfo",
     "QueueSource",
-    "Readiness",
     "Reading",
     "Record",
     "Refusal",
@@ -225,6 +226,7 @@ __all__ = [
     "Requirement",
     "Reservation",
     "ResourceGroup",
+    "ResourceTransformations",
     "Resources",
     "Role",
     "RoleSpec",
@@ -239,13 +241,11 @@ __all__ = [
     "Started",
     "StateSlice",
     "Step",
-    "Stop",
     "Stopped",
     "Submission",
     "Subscriber",
     "System",
     "Taint",
-    "Tenure",
     "Terms",
     "Toleration",
     "Topology",
@@ -256,11 +256,12 @@ __all__ = [
     "Vote",
     "Voter",
     "Wait",
+    "WaitForPodsReady",
     "Workload",
     "Write",
     "cost_of",
-    "dig",
     "format_amount",
+    "get_path",
     "gpu_memory",
     "gpu_share",
     "hookimpl",
@@ -270,5 +271,5 @@ __all__ = [
     "parse_quota",
     "parse_seconds",
     "parse_timeout",
-    "plant",
+    "set_path",
 ]

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from moorage.core.model.admission import Grant, Ground
 from moorage.core.model.base import Value
 from moorage.core.model.hold import Hold
 from moorage.core.model.node import Node
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.model.stage import Step
-from moorage.core.model.tenure import Grant, Ground
 
 AnyObject = Pod | Node | Object[Any]
 

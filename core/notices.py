@@ -3,9 +3,9 @@
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
-from moorage.core.extensions.jobs import JobKind, Lookup
-from moorage.core.extensions.webhooks import Mutator
-from moorage.core.jobs.claims import claim_of
+from moorage.core.fold.jobs.claims import ownership_of
+from moorage.core.framework.jobs import JobKind, Lookup
+from moorage.core.framework.webhooks import Mutator
 from moorage.core.model.meta import Owner, kind_id
 from moorage.core.model.objects import POD, Kind
 from moorage.core.model.pod import Pod
@@ -50,7 +50,7 @@ def notice_on_pod(pod: Pod, policy: Policy, lookup: Lookup) -> Notice | None:
     notice = _on_controller(pod, policy)
     if not (notice or pod.scheduling_group):
         return None
-    claim = claim_of(pod, policy, lookup)
+    claim = ownership_of(pod, policy, lookup)
     if claim and claim.job:
         kind = policy.jobs_by_name[claim.job.kind]
         job = lookup.get(kind.kind, claim.job.name, pod.namespace) if isinstance(kind, JobKind) else None

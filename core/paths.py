@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from moorage.core.extensions.jobs import Path
+from moorage.core.framework.jobs import Path
 
 
-def dig(manifest: Any, path: Path) -> Any:
+def get_path(manifest: Any, path: Path) -> Any:
     """Return None where the path leads nowhere."""
     for step in path:
         if isinstance(step, int):
@@ -15,10 +15,10 @@ def dig(manifest: Any, path: Path) -> Any:
     return manifest
 
 
-def plant(manifest: Any, path: Path, value: Any) -> None:
+def set_path(manifest: Any, path: Path, value: Any) -> None:
     """Set the value, making the mappings on the way. None removes it."""
     if value is None:
-        if isinstance(parent := dig(manifest, path[:-1]), dict):
+        if isinstance(parent := get_path(manifest, path[:-1]), dict):
             parent.pop(path[-1], None)
         return
     for step in path[:-1]:
@@ -28,5 +28,5 @@ def plant(manifest: Any, path: Path, value: Any) -> None:
     manifest[path[-1]] = value
 
 
-def spelt(path: Path) -> str:
+def format_path(path: Path) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")

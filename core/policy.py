@@ -13,21 +13,21 @@ from msgspec.structs import replace
 from moorage.core.decode.decoder import Decoder
 from moorage.core.errors import FieldError, PluginError
 from moorage.core.events import AnyObject, Observed, PolicyRecord, Record
-from moorage.core.extensions.eviction import Budget, Shield, Tactic
-from moorage.core.extensions.jobs import JobKind, JobProjector, PodJobKind, Translator
-from moorage.core.extensions.plugin import Field, Projector, StateSlice, Subscriber
-from moorage.core.extensions.preparation import Preparer
-from moorage.core.extensions.queueing import QueueForest, QueueSource, Sharing, Voter
-from moorage.core.extensions.rules import Allotter, ArrayFilter, ArrayScorer, Filter, Precheck, Scorer
-from moorage.core.extensions.systems import BookingSource, NodeLabeller, System
-from moorage.core.extensions.webhooks import Delegate, Webhook
-from moorage.core.extensions.workloads import Annotator, Grouper, Order
+from moorage.core.framework.eviction import Budget, Shield, Tactic
+from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
+from moorage.core.framework.plugin import Field, Projector, StateSlice, Subscriber
+from moorage.core.framework.preparation import Preparer
+from moorage.core.framework.queueing import QueueForest, QueueSource, Sharing, Voter
+from moorage.core.framework.rules import Allotter, ArrayFilter, ArrayScorer, Filter, Precheck, Scorer
+from moorage.core.framework.systems import BookingSource, NodeLabeller, System
+from moorage.core.framework.webhooks import Delegate, Webhook
+from moorage.core.framework.workloads import Annotator, Grouper, Order
 from moorage.core.model.meta import kind_id, object_key
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Pod
 from moorage.core.model.selectors import Selector
 from moorage.core.model.workload import Membership
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 T = TypeVar("T")
 

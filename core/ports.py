@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 from moorage.core.decode.decoder import Decoder
 from moorage.core.errors import MoorageError
 from moorage.core.events import AnyObject, Evict, EvictFailed, Outcome, Record
-from moorage.core.extensions.plugin import Patch
+from moorage.core.fold.snapshot import Snapshot
+from moorage.core.framework.plugin import Patch
+from moorage.core.model.admission import Ground
 from moorage.core.model.meta import Owner
 from moorage.core.model.objects import Kind
 from moorage.core.model.pod import Binding, Cause, Pod
-from moorage.core.model.tenure import Ground
-from moorage.core.snapshot import Snapshot
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 if TYPE_CHECKING:
     from moorage.core.planning.view import View
@@ -76,12 +76,12 @@ class EventStore(EventSource, Protocol):
         """
 
 
-class Witness(Protocol):
+class RecordListener(Protocol):
     def saw(self, record: Record, before: ClusterState, after: ClusterState) -> None:
         """Take in one of the leader's records. It is called on the loop, so it must be quick and must not raise."""
 
 
-class Vitals(NamedTuple):
+class ControllerStatus(NamedTuple):
     """How a controller is at one moment."""
 
     state: ClusterState
@@ -125,7 +125,7 @@ class Election(Protocol):
     """At most one replica may write to the cluster at a time."""
 
     @property
-    def in_office(self) -> bool:
+    def is_leader(self) -> bool:
         """Whether this one may just now. While it may not, the executor's writes fail unsent."""
 
     async def won(self) -> Term: ...

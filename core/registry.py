@@ -11,12 +11,13 @@ import pluggy
 from moorage.core.config import Config, PluginConfig, convert
 from moorage.core.errors import FieldError, MoorageError, did_you_mean
 from moorage.core.events import PluginRecord, PolicyRecord
-from moorage.core.extensions.eviction import Budget, Consolidation, GangRelease, Preemption, Reservation, Shield
-from moorage.core.extensions.jobs import JobKind, JobProjector, PodJobKind, Translator
-from moorage.core.extensions.plugin import About, Field, Projector, StateSlice, Subscriber
-from moorage.core.extensions.preparation import Preparer
-from moorage.core.extensions.queueing import QueueForest, QueueSource, Sharing, Voter
-from moorage.core.extensions.rules import (
+from moorage.core.framework.eviction import Budget, Consolidation, GangRelease, Preemption, Reservation, Shield
+from moorage.core.framework.hookspecs import PROJECT, Hooks
+from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
+from moorage.core.framework.plugin import About, Field, Projector, StateSlice, Subscriber
+from moorage.core.framework.preparation import Preparer
+from moorage.core.framework.queueing import QueueForest, QueueSource, Sharing, Voter
+from moorage.core.framework.rules import (
     SELECTED_LABELS,
     Allotter,
     ArrayFilter,
@@ -27,10 +28,9 @@ from moorage.core.extensions.rules import (
     Scorer,
     ScoreRule,
 )
-from moorage.core.extensions.systems import BookingSource, NodeLabeller, System
-from moorage.core.extensions.webhooks import Converter, Delegate, Identity, Mutator, Outfitter
-from moorage.core.extensions.workloads import Annotator, Grouper, Order
-from moorage.core.hookspecs import PROJECT, Hooks
+from moorage.core.framework.systems import BookingSource, NodeLabeller, System
+from moorage.core.framework.webhooks import Converter, Delegate, Identity, Mutator, Outfitter
+from moorage.core.framework.workloads import Annotator, Grouper, Order
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind
 from moorage.core.model.pod import Pod
 from moorage.core.policy import Policy

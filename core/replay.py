@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from moorage.core.errors import MoorageError
 from moorage.core.events import Decision, PolicyRecord, Record, Started, Wait
-from moorage.core.fold import apply
+from moorage.core.fold.events import apply
+from moorage.core.fold.snapshot import Snapshot, audit
 from moorage.core.model.quantity import timestamp
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.ports import EventSource
-from moorage.core.snapshot import Snapshot, audit
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 PolicyFor = Callable[[PolicyRecord], Policy]
 

@@ -19,7 +19,7 @@ from moorage.adapters.webhook.address import Service
 from moorage.adapters.webhook.configuration import configuration
 from moorage.adapters.webhook.identities import identities
 from moorage.core.config import Config, PluginConfig
-from moorage.core.extensions.systems import System
+from moorage.core.framework.systems import System
 from moorage.core.policy import Policy
 from moorage.core.registry import Registry
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from moorage.core.api import About, Depends, Filter, NodeInfo, Nodes, Numbers, Pod, Refusal, View, hookimpl, nobody
+from moorage.core.api import About, Depends, Filter, IntArray, NodeInfo, Nodes, Pod, Refusal, View, hookimpl, nobody
 
 _ANY_ADDRESS = "0.0.0.0"
 _TAKEN = Refusal("node(s) didn't have free ports for the requested pod ports", eviction_helps=True)
@@ -31,7 +31,7 @@ def _check(pod: Pod, info: NodeInfo, view: View) -> Refusal | None:
     return _TAKEN if any(other.host_ports and _clash(pod, other) for other in info.pods) else None
 
 
-def _room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view: View) -> Numbers | None:
+def _room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view: View) -> IntArray | None:
     shared = set.intersection(*(set(pod.host_ports) for pod, _ in copies))
     return slots.clip(max=1) if shared else None
 

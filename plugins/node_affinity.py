@@ -9,9 +9,9 @@ from moorage.core.api import (
     ArrayFilter,
     ArrayScorer,
     Depends,
+    IntArray,
     Mask,
     Nodes,
-    Numbers,
     Pod,
     Refusal,
     View,
@@ -52,7 +52,7 @@ def _check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]
     yield _MISMATCH, ~nodes.matching(pod.node_terms or ())
 
 
-def _sum_preferences(pod: Pod, nodes: Nodes, view: View) -> Numbers:
+def _sum_preferences(pod: Pod, nodes: Nodes, view: View) -> IntArray:
     total = np.zeros(len(nodes), np.int64)
     for preferred in pod.node_preferences:
         total[nodes.matching([preferred.preference])] += preferred.weight

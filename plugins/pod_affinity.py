@@ -12,9 +12,9 @@ from moorage.core.api import (
     ArrayFilter,
     ArrayScorer,
     Depends,
+    IntArray,
     Mask,
     Nodes,
-    Numbers,
     Pod,
     PodQuery,
     Refusal,
@@ -94,7 +94,7 @@ def _check_anti_affinity(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[R
             yield _IS_SHUNNED, nodes.domain_totals(term.topology_key, carriers) > 0
 
 
-def _room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view: View) -> int | None:
+def _room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view: View) -> int | None:
     """Pods that all shun each other take a domain each. Nodes without the key take any number."""
     pods = [pod for pod, _ in copies]
     labels = view.namespace_labels(pods[0].namespace)
@@ -108,7 +108,7 @@ def _room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view:
     return min(bounds, default=None)
 
 
-def _score(pod: Pod, nodes: Nodes, view: View) -> Numbers | None:
+def _score(pod: Pod, nodes: Nodes, view: View) -> IntArray | None:
     pulls = [(term, _count_selected([term], nodes, view)) for term in pod.affinity if term.weight is not None]
     pulls += [
         (term, nodes.count_pods(PodQuery(carrying=term)))
@@ -124,11 +124,11 @@ def _score(pod: Pod, nodes: Nodes, view: View) -> Numbers | None:
     return total
 
 
-def _from_lowest(scores: Numbers) -> Numbers:
+def _from_lowest(scores: IntArray) -> IntArray:
     return normalize(scores - scores.min())
 
 
-def _count_selected(terms: Sequence[AffinityTerm], nodes: Nodes, view: View, *, held: bool = False) -> Numbers:
+def _count_selected(terms: Sequence[AffinityTerm], nodes: Nodes, view: View, *, held: bool = False) -> IntArray:
     """Count on each node the pods that all the terms select."""
     selectors = [term.selector for term in terms if term.selector is not None]
     if len(selectors) < len(terms):

@@ -10,10 +10,10 @@ from moorage.core.api import (
     About,
     ArrayFilter,
     Depends,
+    IntArray,
     Mask,
     NodeInfo,
     Nodes,
-    Numbers,
     Pod,
     Refusal,
     View,
@@ -70,7 +70,7 @@ def _detail(pod: Pod, info: NodeInfo) -> list[str]:
     return lines
 
 
-def _room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view: View) -> Numbers | int:
+def _room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view: View) -> IntArray | int:
     counts: Counter[tuple[tuple[str, int], ...]] = Counter()
     for pod, count in copies:
         counts[tuple(sorted(pod.requests.items()))] += count
@@ -86,8 +86,8 @@ def _room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view:
     return min(bounds)
 
 
-def _slots_of(size: Mapping[str, int], free: Mapping[str, Numbers]) -> Numbers:
-    slots: Numbers = np.minimum.reduce([free[name] // amount for name, amount in size.items()])
+def _slots_of(size: Mapping[str, int], free: Mapping[str, IntArray]) -> IntArray:
+    slots: IntArray = np.minimum.reduce([free[name] // amount for name, amount in size.items()])
     return slots
 
 

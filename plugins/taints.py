@@ -7,9 +7,9 @@ from moorage.core.api import (
     ArrayScorer,
     Depends,
     Filter,
+    IntArray,
     NodeInfo,
     Nodes,
-    Numbers,
     Pod,
     Refusal,
     View,
@@ -43,6 +43,6 @@ def _check(pod: Pod, info: NodeInfo, view: View) -> Refusal | None:
     return None
 
 
-def _count_soft_taints(pod: Pod, nodes: Nodes, view: View) -> Numbers | None:
+def _count_soft_taints(pod: Pod, nodes: Nodes, view: View) -> IntArray | None:
     counts = nodes.count_taints(lambda taint: taint.effect == "PreferNoSchedule" and not taint.tolerated_by(pod))
     return counts if counts.any() else None

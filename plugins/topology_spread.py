@@ -10,9 +10,9 @@ from moorage.core.api import (
     ArrayFilter,
     ArrayScorer,
     Depends,
+    IntArray,
     Mask,
     Nodes,
-    Numbers,
     Pod,
     PodQuery,
     Refusal,
@@ -73,7 +73,7 @@ def _check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]
         yield _SKEWED, labelled & (totals + _selects(constraint, pod) - fewest > constraint.max_skew)
 
 
-def _room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view: View) -> int | None:
+def _room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view: View) -> int | None:
     """No domain can get further ahead than the skew allows of the one that fills up first."""
     pods = [pod for pod, _ in copies]
     if len({(pod.spread, pod.node_terms, pod.tolerations) for pod in pods}) > 1:
@@ -95,7 +95,7 @@ def _room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view:
     return min(bounds, default=None)
 
 
-def _crowding(pod: Pod, nodes: Nodes, view: View) -> Numbers:
+def _crowding(pod: Pod, nodes: Nodes, view: View) -> IntArray:
     constraints = _soft(pod)
     labelled = _labelled(constraints, nodes)
     crowding = np.zeros(len(nodes), np.int64)
@@ -108,7 +108,7 @@ def _crowding(pod: Pod, nodes: Nodes, view: View) -> Numbers:
     return crowding
 
 
-def _least_first(crowding: Numbers) -> Numbers:
+def _least_first(crowding: IntArray) -> IntArray:
     return normalize(crowding - crowding.min(), reverse=True)
 
 
@@ -131,7 +131,7 @@ def _eligible(constraint: SpreadConstraint, pod: Pod, nodes: Nodes, labelled: Ma
     return eligible
 
 
-def _domain_totals(constraint: SpreadConstraint, pod: Pod, nodes: Nodes, eligible: Mask) -> Numbers:
+def _domain_totals(constraint: SpreadConstraint, pod: Pod, nodes: Nodes, eligible: Mask) -> IntArray:
     # Unlike elsewhere in Kubernetes, an empty selector counts no pods here.
     if constraint.selector is None or not constraint.selector.requirements:
         return np.zeros(len(nodes), np.int64)

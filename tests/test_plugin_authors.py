@@ -102,7 +102,7 @@ def test_the_examples_and_the_manual_use_the_public_api_alone():
         "from moorage.core.model.pod import Pod",
         "from moorage.core.api import Meta",
         "from moorage.core import fold",
-        "import moorage.core.state",
+        "import moorage.core.state.cluster",
         "from importlib import import_module",
         "def score(pod, info, view): return view._memo",
     ],

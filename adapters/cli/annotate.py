@@ -11,9 +11,9 @@ from moorage.adapters.manifests import Manifest, read_manifests
 from moorage.adapters.registry import load_policy
 from moorage.core.decode.job import read_job
 from moorage.core.errors import MoorageError
-from moorage.core.extensions import jobs
-from moorage.core.extensions.webhooks import Submission
-from moorage.core.paths import dig, plant
+from moorage.core.framework import jobs
+from moorage.core.framework.webhooks import Submission
+from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
 from moorage.core.webhooks.delegation import is_a_job, makes_jobs_later, prepare
 from moorage.core.webhooks.submission import submit
@@ -46,7 +46,7 @@ def _annotated(manifest: Manifest, system: str, policy: Policy) -> Iterator[tupl
             if obstacle:
                 note(f"{manifest.origin}: as far as can be told without a cluster, {obstacle.message}")
             for companion in map(dict, companions):
-                plant(companion, ("metadata", "namespace"), dig(content, ("metadata", "namespace")))
+                set_path(companion, ("metadata", "namespace"), get_path(content, ("metadata", "namespace")))
                 yield companion, True
             if remark := _remark(content, kind, system, policy, changed=before != msgspec.json.encode(content)):
                 note(f"{manifest.origin}: {remark}")
@@ -56,7 +56,7 @@ def _annotated(manifest: Manifest, system: str, policy: Policy) -> Iterator[tupl
 def _remark(content: jobs.Manifest, kind: jobs.JobKind, system: str, policy: Policy, *, changed: bool) -> str:
     if not policy.delegates:
         return "" if changed else f"unchanged, as it does not ask for {system} or is prepared already"
-    named = {dig(role.template, ("spec", "schedulerName")) for role in read_job(kind, content).roles}
+    named = {get_path(role.template, ("spec", "schedulerName")) for role in read_job(kind, content).roles}
     if not named:
         return f"a {kind.name} has no pod templates to prepare"
     if others := sorted(named - policy.delegates.keys()):
@@ -69,11 +69,11 @@ def _remark(content: jobs.Manifest, kind: jobs.JobKind, system: str, policy: Pol
 def _without_doubles(results: Sequence[tuple[jobs.Manifest, bool]]) -> list[jobs.Manifest]:
     """What an earlier run printed gives way to its successor, and that to an object of the user's own."""
     made = {_identity(each) for each, is_new in results if is_new}
-    own = {_identity(each) for each, is_new in results if not (is_new or dig(each, _WRITTEN))}
+    own = {_identity(each) for each, is_new in results if not (is_new or get_path(each, _WRITTEN))}
     ours = made - own
     return [each for each, is_new in results if (_identity(each) in ours) == is_new]
 
 
 def _identity(manifest: jobs.Manifest) -> str:
     fields = (("apiVersion",), ("kind",), ("metadata", "namespace"), ("metadata", "name"))
-    return repr([dig(manifest, path) for path in fields])
+    return repr([get_path(manifest, path) for path in fields])

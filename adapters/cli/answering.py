@@ -1,4 +1,4 @@
-"""The process that a `Consultant` starts. It reads requests on standard input until that ends."""
+"""The process that a `WorkerClient` starts. It reads requests on standard input until that ends."""
 
 import gc
 import logging
@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 import msgspec
 
-from moorage.adapters.insight.desk import Desk
-from moorage.adapters.insight.wire import LENGTH_BYTES, LogAddress, Reply, Request, framed
+from moorage.adapters.query_worker.router import Router
+from moorage.adapters.query_worker.wire import LENGTH_BYTES, LogAddress, Reply, Request, framed
 from moorage.adapters.telemetry.logs import log_as_json
 
 log = logging.getLogger("moorage.answering")
@@ -19,7 +19,7 @@ log = logging.getLogger("moorage.answering")
 
 def answer(requests: BinaryIO, replies: BinaryIO) -> None:
     address = msgspec.msgpack.decode(_read(requests), type=LogAddress)
-    desk = Desk(address)
+    desk = Router(address)
     gc.freeze()
     while encoded := _read(requests):
         try:
@@ -27,7 +27,7 @@ def answer(requests: BinaryIO, replies: BinaryIO) -> None:
         except Exception:
             log.exception("a question could not be answered")
             # Its memos may be half way through a change.
-            desk = Desk(address)
+            desk = Router(address)
             reply = Reply(HTTPStatus.INTERNAL_SERVER_ERROR, b"Moorage failed to answer this; its log has the cause")
         replies.write(framed(reply))
         replies.flush()

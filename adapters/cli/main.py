@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from moorage.adapters.cli.asking.commands import add_asking_commands
 from moorage.adapters.cli.jobs.commands import add_job_commands
 from moorage.adapters.cli.options import (
     DnsLabel,
@@ -27,6 +26,7 @@ from moorage.adapters.cli.options import (
     why_option,
 )
 from moorage.adapters.cli.printing.text import printable
+from moorage.adapters.cli.query.commands import add_asking_commands
 from moorage.adapters.cli.submit.commands import sbatch, submit
 from moorage.adapters.webhook.address import Service
 from moorage.core.errors import MoorageError

@@ -28,12 +28,12 @@ from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.telemetry import Telemetry, log_as_json
 from moorage.core.config import LogConfig
 from moorage.core.control.journal import Journal
-from moorage.core.control.replica import Replica, Surroundings
+from moorage.core.control.replica import Dependencies, Replica
 from moorage.core.errors import MoorageError
 from moorage.core.model.objects import NAMESPACE
 from moorage.core.policy import Policy
 from moorage.core.ports import EventStore, Watcher
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ async def _serve(options: Options, policy: Policy, journal: Journal, data_dir: P
             return (watcher := watcher.successor(seen))
 
         telemetry = Telemetry(policy.record, lambda: replica.vitals(), scraped=options.listen is not None)
-        around = Surroundings(
+        around = Dependencies(
             watcher=next_watcher,
             executor=None if options.shadow else partial(KubernetesExecutor, writer, suspended),
             without=lambda live: telemetry.timed(without_systems(live, policy)),
@@ -160,8 +160,8 @@ async def _taking_questions(
     from moorage.adapters.http.page import add_page
     from moorage.adapters.http.reviews import Reviews
     from moorage.adapters.http.switchboard import Switchboard
-    from moorage.adapters.insight.consultant import consulting
-    from moorage.adapters.insight.wire import LogAddress
+    from moorage.adapters.query_worker.client import consulting
+    from moorage.adapters.query_worker.wire import LogAddress
 
     if options.postgres:
         address = LogAddress(postgres=options.postgres, name=options.name)

@@ -8,11 +8,11 @@ from http import HTTPStatus
 
 from aiohttp import web
 
-from moorage.adapters.insight.questions import RefusedError
-from moorage.core.sight import EVERYTHING, Sight
+from moorage.core.insight.questions import RefusedError
+from moorage.core.visibility import EVERYTHING, Visibility
 
 # It is given the namespace that the question names, if any. It raises RefusedError unless they may see that.
-Gate = Callable[[web.Request, str], Awaitable[Sight]]
+Gate = Callable[[web.Request, str], Awaitable[Visibility]]
 
 
 class NamespaceNeededError(RefusedError):
@@ -38,6 +38,6 @@ def require_local_host(request: web.Request) -> None:
     raise RefusedError(HTTPStatus.FORBIDDEN, "the Host header must name this machine's loopback, as localhost does")
 
 
-async def open_to_this_machine(request: web.Request, namespace: str) -> Sight:
+async def open_to_this_machine(request: web.Request, namespace: str) -> Visibility:
     require_local_host(request)
     return EVERYTHING

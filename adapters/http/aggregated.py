@@ -23,7 +23,7 @@ from moorage.adapters.kubernetes.client import Backoff, Client
 from moorage.adapters.kubernetes.lease import Lease
 from moorage.adapters.listening import listening
 from moorage.adapters.tls.trust import Trust
-from moorage.core.sight import Sight
+from moorage.core.visibility import Visibility
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ async def serving_api(
     trust = Trust(client, [REGISTRATION], scratch, f"nothing calls --api yet; there is no {REGISTRATION}")
     handshakes = Handshakes(trust, proxy, scratch)
 
-    async def gate(request: web.Request, namespace: str) -> Sight:
-        return await guard.sight(handshakes.user(request), namespace)
+    async def gate(request: web.Request, namespace: str) -> Visibility:
+        return await guard.visibility(handshakes.user(request), namespace)
 
     app = web.Application(handler_args={"max_headers": _MOST_HEADERS})
     add_api(app, switchboard.ask, gate)

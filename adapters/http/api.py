@@ -10,8 +10,8 @@ from aiohttp import web
 
 from moorage.adapters.http.access import Gate, NamespaceNeededError
 from moorage.adapters.http.stream import Ask, Streams
-from moorage.adapters.insight.questions import PREFIX, AnyQuestion, AskEvents, AskWhatIf, RefusedError
 from moorage.core.errors import FieldError
+from moorage.core.insight.questions import PREFIX, AnyQuestion, AskEvents, AskWhatIf, RefusedError
 
 LARGEST_BODY = 3 * 2**20
 
@@ -27,17 +27,17 @@ def add_api(app: web.Application, ask: Ask, gate: Gate) -> None:
     async def answer(kind: type[AnyQuestion], request: web.Request) -> web.StreamResponse:
         # Nothing is read for a stranger.
         try:
-            sight = await gate(request, request.query.get("namespace", ""))
+            visibility = await gate(request, request.query.get("namespace", ""))
         except NamespaceNeededError:
             # A what-if names it in its body.
             if kind is not AskWhatIf:
                 raise
         question = await _question(kind, request)
         if isinstance(question, AskWhatIf):
-            sight = await gate(request, question.namespace)
+            visibility = await gate(request, question.namespace)
         elif isinstance(question, AskEvents) and request.query.get("watch") == "true":
-            return await streams.serve(request, question, sight)
-        return web.Response(body=await ask(question, sight), content_type="application/json", headers=_HEADERS)
+            return await streams.serve(request, question, visibility)
+        return web.Response(body=await ask(question, visibility), content_type="application/json", headers=_HEADERS)
 
     async def unknown(request: web.Request) -> web.StreamResponse:
         known = ", ".join(kind.resource for kind in get_args(AnyQuestion) if kind is not AskWhatIf)

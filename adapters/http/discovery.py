@@ -5,7 +5,7 @@ from collections.abc import Callable
 from aiohttp import web
 
 from moorage.adapters.http.api import refusing
-from moorage.adapters.insight.questions import GROUP, PREFIX, VERSION, AskWhatIf
+from moorage.core.insight.questions import GROUP, PREFIX, VERSION, AskWhatIf
 
 # Clients complain of an empty list. The other questions are left out, or `kubectl get workloads` could land here.
 # The garbage collector and the namespace controller pass over what cannot be listed and deleted.

@@ -8,8 +8,8 @@ from aiohttp import web
 
 from moorage.adapters.http.access import NamespaceNeededError
 from moorage.adapters.http.reviews import Reviews, User
-from moorage.adapters.insight.questions import RefusedError
-from moorage.core.sight import EVERYTHING, Sight
+from moorage.core.insight.questions import RefusedError
+from moorage.core.visibility import EVERYTHING, Visibility
 
 # Kubernetes cannot say where a user has a right, only whether they have it in one place.
 MOST_SURVEYED = 200
@@ -23,14 +23,14 @@ class Guard:
         self._reviews = reviews
         self._namespaces = namespaces
 
-    async def by_token(self, request: web.Request, namespace: str) -> Sight:
+    async def by_token(self, request: web.Request, namespace: str) -> Visibility:
         if not (bearer := _BEARER.fullmatch(request.headers.get("Authorization", ""))):
             raise RefusedError(HTTPStatus.UNAUTHORIZED, "give a Kubernetes token, as Authorization: Bearer TOKEN")
         if (user := await self._reviews.owner(bearer[1])) is None:
             raise RefusedError(HTTPStatus.UNAUTHORIZED, "the API server does not accept this token")
-        return await self.sight(user, namespace)
+        return await self.visibility(user, namespace)
 
-    async def sight(self, user: User, namespace: str) -> Sight:
+    async def visibility(self, user: User, namespace: str) -> Visibility:
         if await self._reviews.may_list_pods(user, ""):
             return EVERYTHING
         # Whether it exists is not looked at, so a refusal cannot tell.
@@ -39,10 +39,10 @@ class Guard:
         named, known = frozenset([namespace] if namespace else ()), self._namespaces()
         if 0 < len(known) <= MOST_SURVEYED:
             if allowed := named | await self._reviews.survey(user, known):
-                return Sight(allowed)
+                return Visibility(allowed)
             raise _forbidden(user, "in any namespace")
         if named:
-            return Sight(named)
+            return Visibility(named)
         if not known:
             raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, "Moorage has yet to list the namespaces; try again")
         raise NamespaceNeededError(

@@ -16,9 +16,9 @@ from aiohttp import web
 
 from moorage.adapters.http.front_proxy import FrontProxy
 from moorage.adapters.http.reviews import User
-from moorage.adapters.insight.questions import RefusedError
 from moorage.adapters.tls.certificates import Identity, without_authorities
 from moorage.adapters.tls.trust import Trust
+from moorage.core.insight.questions import RefusedError
 
 log = logging.getLogger(__name__)
 

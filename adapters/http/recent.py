@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from http import HTTPStatus
 from typing import Generic, TypeVar
 
-from moorage.adapters.insight.questions import RefusedError
+from moorage.core.insight.questions import RefusedError
 
 T = TypeVar("T")
 

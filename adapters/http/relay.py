@@ -11,10 +11,10 @@ from aiohttp import web
 from moorage.adapters.http.api import LARGEST_BODY, refusing
 from moorage.adapters.http.handshakes import PEER_NAME, Handshakes
 from moorage.adapters.http.stream import Ask
-from moorage.adapters.insight.consultant import PATIENCE_SECONDS
-from moorage.adapters.insight.questions import AnyQuestion, RefusedError
 from moorage.adapters.kubernetes.client import Status, describe
-from moorage.core.sight import Sight
+from moorage.adapters.query_worker.client import PATIENCE_SECONDS
+from moorage.core.insight.questions import AnyQuestion, RefusedError
+from moorage.core.visibility import Visibility
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,8 @@ _TIMEOUT = aiohttp.ClientTimeout(total=PATIENCE_SECONDS + 2, sock_connect=2)
 
 class _Relayed(msgspec.Struct, frozen=True):
     question: AnyQuestion
-    sight: Sight
+    # A replica of the last release calls it that.
+    visibility: Visibility = msgspec.field(name="sight")
 
 
 class Relay:
@@ -36,14 +37,14 @@ class Relay:
         self._leader = leader
         self._complaint = ""
 
-    async def ask(self, question: AnyQuestion, sight: Sight) -> bytes | None:
+    async def ask(self, question: AnyQuestion, visibility: Visibility) -> bytes | None:
         """Return None if there is no leader to reach."""
         if not (address := self._leader()) or (tls := self._handshakes.to_leader()) is None:
             return None
         try:
             async with self._session.post(
                 f"https://{address}{RELAY_PATH}",
-                data=msgspec.json.encode(_Relayed(question, sight)),
+                data=msgspec.json.encode(_Relayed(question, visibility)),
                 ssl=tls,
                 server_hostname=PEER_NAME,
                 timeout=_TIMEOUT,
@@ -76,6 +77,6 @@ def add_relayed(app: web.Application, ask_here: Ask, handshakes: Handshakes) -> 
             relayed = msgspec.json.decode(await request.clone(client_max_size=2 * LARGEST_BODY).read(), type=_Relayed)
         except msgspec.DecodeError as error:
             raise RefusedError(HTTPStatus.BAD_REQUEST, f"the leader cannot read this question: {error}") from None
-        return web.Response(body=await ask_here(relayed.question, relayed.sight), content_type="application/json")
+        return web.Response(body=await ask_here(relayed.question, relayed.visibility), content_type="application/json")
 
     app.router.add_post(RELAY_PATH, refusing(answer))

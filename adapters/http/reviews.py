@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from moorage.adapters.http.recent import Recent
-from moorage.adapters.insight.questions import RefusedError
 from moorage.adapters.kubernetes.client import FAILURES, ApiError, Client, collection_path, describe
+from moorage.core.insight.questions import RefusedError
 from moorage.core.model.objects import Kind
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from moorage.adapters.http.access import Gate
-from moorage.adapters.insight.questions import AnyQuestion, AskEvents, RefusedError
-from moorage.core.sight import EVERYTHING, Sight
+from moorage.core.insight.questions import AnyQuestion, AskEvents, RefusedError
+from moorage.core.visibility import EVERYTHING, Visibility
 
 # Gives the answer as JSON, or raises RefusedError.
-Ask = Callable[[AnyQuestion, Sight], Awaitable[bytes]]
+Ask = Callable[[AnyQuestion, Visibility], Awaitable[bytes]]
 
 # In all, and of one tenant.
 MOST_STREAMS, MOST_OF_ONE = 100, 25
@@ -32,26 +32,26 @@ class Streams:
     def __init__(self, ask: Ask, gate: Gate) -> None:
         self._ask = ask
         self._gate = gate
-        self._open: Counter[Sight] = Counter()
+        self._open: Counter[Visibility] = Counter()
         self._closing = asyncio.Event()
 
     async def close(self, app: web.Application) -> None:
         self._closing.set()
 
-    async def serve(self, request: web.Request, question: AskEvents, sight: Sight) -> web.StreamResponse:
-        if self._open.total() >= MOST_STREAMS or (sight != EVERYTHING and self._open[sight] >= MOST_OF_ONE):
+    async def serve(self, request: web.Request, question: AskEvents, visibility: Visibility) -> web.StreamResponse:
+        if self._open.total() >= MOST_STREAMS or (visibility != EVERYTHING and self._open[visibility] >= MOST_OF_ONE):
             raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "too many streams are open")
-        self._open[sight] += 1
+        self._open[visibility] += 1
         try:
             # Before the headers, so that a cursor that is too old gets its status.
-            first = await self._ask(question, sight)
+            first = await self._ask(question, visibility)
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-store"})
             with suppress(ConnectionError, RefusedError):
                 await response.prepare(request)
                 await self._follow(request, response, question, first)
             return response
         finally:
-            self._open -= Counter([sight])
+            self._open -= Counter([visibility])
 
     async def _follow(
         self, request: web.Request, response: web.StreamResponse, asked: AskEvents, answer: bytes

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 from moorage.adapters.http.stream import Ask
-from moorage.adapters.insight.questions import AnyQuestion, AskUsage, RefusedError
-from moorage.core.sight import Sight
+from moorage.core.insight.questions import AnyQuestion, AskUsage, RefusedError
+from moorage.core.visibility import Visibility
 
 # It gives None if there is no leader to reach.
-AskLeader = Callable[[AnyQuestion, Sight], Awaitable[bytes | None]]
+AskLeader = Callable[[AnyQuestion, Visibility], Awaitable[bytes | None]]
 
 
 class Switchboard:
@@ -18,17 +18,17 @@ class Switchboard:
         self._ask_log = ask_log
         self._log_is_failing = log_is_failing
 
-    async def ask(self, question: AnyQuestion, sight: Sight) -> bytes:
-        relayed = await self.ask_leader(question, sight) if self.ask_leader else None
-        return await self.ask_here(question, sight) if relayed is None else relayed
+    async def ask(self, question: AnyQuestion, visibility: Visibility) -> bytes:
+        relayed = await self.ask_leader(question, visibility) if self.ask_leader else None
+        return await self.ask_here(question, visibility) if relayed is None else relayed
 
-    async def ask_here(self, question: AnyQuestion, sight: Sight) -> bytes:
+    async def ask_here(self, question: AnyQuestion, visibility: Visibility) -> bytes:
         if self._log_is_failing() and not _is_about_the_past(question):
             raise RefusedError(
                 HTTPStatus.SERVICE_UNAVAILABLE,
                 "Moorage's log cannot be written, so it does not have the present; scheduling goes on",
             )
-        return await self._ask_log(question, sight)
+        return await self._ask_log(question, visibility)
 
 
 def _is_about_the_past(question: AnyQuestion) -> bool:

@@ -9,9 +9,9 @@ from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Clie
 from moorage.adapters.kubernetes.reporter import Reporter, pod_path
 from moorage.core.decode.decoder import Decoder
 from moorage.core.events import Evict, EvictFailed
+from moorage.core.model.admission import Ground
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding
-from moorage.core.model.tenure import Ground
 from moorage.core.ports import Prepare, WriteError
 
 _CONCURRENT_EVICTIONS = 16

@@ -25,11 +25,11 @@ from moorage.adapters.kubernetes.reporter import Reporter, pod_path
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
 from moorage.core.decode.decoder import Decoder
 from moorage.core.events import BindFailed, BindSucceeded, Evict, EvictFailed, Outcome
-from moorage.core.extensions.plugin import Patch
+from moorage.core.framework.plugin import Patch
+from moorage.core.model.admission import Ground
 from moorage.core.model.meta import Owner
 from moorage.core.model.objects import POD, Kind
 from moorage.core.model.pod import Binding, Cause, Pod, lasting
-from moorage.core.model.tenure import Ground
 from moorage.core.ports import Executor, Prepare, Verb
 
 log = logging.getLogger(__name__)

@@ -46,7 +46,7 @@ class Lease(Election):
         self._complaint = ""
 
     @property
-    def in_office(self) -> bool:
+    def is_leader(self) -> bool:
         return self._fence.is_open
 
     def leaders_address(self) -> str:

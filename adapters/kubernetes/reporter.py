@@ -11,9 +11,9 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, describe, is_transient
+from moorage.core.model.admission import Ground
 from moorage.core.model.meta import Owner
 from moorage.core.model.pod import Binding, Cause, Pod
-from moorage.core.model.tenure import Ground
 
 log = logging.getLogger(__name__)
 

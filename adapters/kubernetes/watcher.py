@@ -29,7 +29,7 @@ from moorage.core.decode.nesting import at_any_depth
 from moorage.core.events import AnyObject
 from moorage.core.model.objects import NODE, POD
 from moorage.core.ports import Observer
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 log = logging.getLogger(__name__)
 

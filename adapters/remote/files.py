@@ -7,7 +7,7 @@ from typing import Any
 from moorage.adapters.manifests import read_manifests
 from moorage.core.errors import MoorageError
 from moorage.core.model.selectors import Selector
-from moorage.core.paths import dig
+from moorage.core.paths import get_path
 
 
 class Files:
@@ -17,7 +17,7 @@ class Files:
         self.namespace = namespace
         self._objects = list(read_manifests(map(Path, paths), lambda skipped: None))
         for each in self._objects:
-            if not isinstance(dig(each.content, ("metadata", "name")), str):
+            if not isinstance(get_path(each.content, ("metadata", "name")), str):
                 raise MoorageError(f"{each.origin}: metadata.name: required, as text")
 
     def get(self, api_version: str, kind: str, name: str, namespace: str = "") -> dict[str, Any] | None:

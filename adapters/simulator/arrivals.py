@@ -9,19 +9,19 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage.adapters.manifests import Manifest, Note
-from moorage.adapters.simulator.intake import NAME_LABEL, PRIORITY_CLASS, Arrival, Intake
 from moorage.adapters.simulator.slips import likely_slips
 from moorage.adapters.simulator.spelling import is_core_kind
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.events import AnyObject
-from moorage.core.extensions.jobs import Lookup
-from moorage.core.extensions.webhooks import WEBHOOKS, Identity, Webhooks
+from moorage.core.framework.jobs import Lookup
+from moorage.core.framework.webhooks import WEBHOOKS, Identity, Webhooks
 from moorage.core.model.meta import Owner, object_key
 from moorage.core.model.objects import NAMESPACE, Object
 from moorage.core.model.pod import Pod
 from moorage.core.notices import notice_on_pod, remark_on_job
-from moorage.core.paths import dig
+from moorage.core.paths import get_path
 from moorage.core.policy import Policy
+from moorage.core.simulation.api_server import NAME_LABEL, PRIORITY_CLASS, Arrival, Intake
 
 _LONG_AGO = -1e12
 
@@ -48,7 +48,7 @@ def admit(manifests: Iterable[Manifest], policy: Policy, note: Note, *, partial_
         note(notice)
     jobs = {(each.object.kind, each.object.key) for each in arrivals if each.job}
     # That is also so of a dump of a cluster's pods that has no job at all.
-    dumped = (dig(manifest.content, ("metadata", "resourceVersion")) for manifest, _ in admitted.values())
+    dumped = (get_path(manifest.content, ("metadata", "resourceVersion")) for manifest, _ in admitted.values())
     if partial_owners or (not jobs and any(dumped)):
         arrivals = [_with_nominal_owner(each, jobs, policy) for each in arrivals]
     return _dated([*_implied_namespaces(arrivals), *_implied_webhooks(policy), *arrivals])
@@ -71,7 +71,7 @@ def _useful(manifests: Iterable[Manifest], policy: Policy, kinds: list[str], not
     for manifest in manifests:
         if "/" not in (version := manifest.content["apiVersion"]) and version != "v1":
             raise MoorageError(f"{manifest.origin}: apiVersion: expected v1 or GROUP/VERSION, not {version!r}")
-        watched, labels = manifest.watched_as(policy), dig(manifest.content, ("metadata", "labels"))
+        watched, labels = manifest.watched_as(policy), get_path(manifest.content, ("metadata", "labels"))
         if watched in policy.job_kinds or watched not in kinds:
             keys = labels if isinstance(labels, dict) else ()
             if remark := remark_on_job(version, manifest.content["kind"], keys, policy):

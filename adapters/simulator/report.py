@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
-from moorage.adapters.simulator.simulation import Simulation
-from moorage.core.extensions.jobs import Phase
+from moorage.core.framework.jobs import Phase
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.quantity import quantities
 from moorage.core.model.queue import of_cluster
 from moorage.core.model.workload import DEFAULT_QUEUE, Member, Membership
 from moorage.core.planning.queues.info import QueueInfo
 from moorage.core.planning.view import View
-from moorage.core.state import ClusterState
+from moorage.core.simulation.simulation import Simulation
+from moorage.core.state.cluster import ClusterState
 
 
 class PodResult(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
@@ -62,8 +62,10 @@ def report_of(simulation: Simulation) -> Report:
 def pod_result(simulation: Simulation, member: Member) -> PodResult:
     pod, membership, run = member.pod, member.membership, simulation.runs.get(member.pod.key)
     cause = run.evicted if run else simulation.absent.get(pod.key) or why_unplaced(simulation.state, pod)
-    if membership is None and (dossier := simulation.state.jobs.get(member.job)):
-        membership = Membership(kind="", name=dossier.charter.id.title, queue=dossier.treatment.queue or DEFAULT_QUEUE)
+    if membership is None and (job_state := simulation.state.jobs.get(member.job)):
+        membership = Membership(
+            kind="", name=job_state.resolved.id.title, queue=job_state.overrides.queue or DEFAULT_QUEUE
+        )
     return PodResult(
         namespace=pod.namespace,
         name=pod.name,
@@ -107,7 +109,11 @@ def why_unplaced(state: ClusterState, pod: Pod) -> Cause:
     if pod.finished or pod.terminating:
         return Cause("Ended", "it ended before it had a node")
     member = state.members[pod.key]
-    if (dossier := state.jobs.get(member.job)) and dossier.phase is Phase.WAITING and (cause := dossier.cause(state)):
+    if (
+        (job_state := state.jobs.get(member.job))
+        and job_state.phase is Phase.WAITING
+        and (cause := job_state.cause(state))
+    ):
         return cause
     if member.membership is None:
         ours = " or ".join(state.policy.scheduler_names)

@@ -15,7 +15,7 @@ import msgspec
 from moorage.adapters.documents import read_bytes
 from moorage.core.errors import MoorageError
 from moorage.core.events import Bind, Deleted, Event, Observed, Started
-from moorage.core.fold import advance
+from moorage.core.fold.events import advance
 from moorage.core.model.gpus import GPU, GPU_MODEL, THOUSANDTHS
 from moorage.core.model.node import Node
 from moorage.core.model.objects import POD
@@ -23,7 +23,7 @@ from moorage.core.model.pod import GpuShare, Pod
 from moorage.core.model.selectors import NodeTerm, Requirement
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 MOST_TASKS = 1_000_000
 

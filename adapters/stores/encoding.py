@@ -8,8 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from moorage.core.events import Event, Record
+from moorage.core.fold.snapshot import Snapshot
 from moorage.core.ports import LogError, UnreadableLogError
-from moorage.core.snapshot import Snapshot
 
 # How a Gap's JSON begins, by which a store indexes them.
 GAP_PREFIX = '{"type":"Gap"'

@@ -12,8 +12,8 @@ from moorage.adapters.stores.retention import Retention
 from moorage.core.config import LogConfig
 from moorage.core.errors import MoorageError
 from moorage.core.events import Record
+from moorage.core.fold.snapshot import Snapshot
 from moorage.core.ports import LogError, Term, UnreadableLogError
-from moorage.core.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from moorage.adapters.stores.postgres_link import Link

@@ -16,8 +16,8 @@ from moorage.adapters.telemetry.figures import (
 )
 from moorage.core.model.gpus import GPU, GPU_MODEL, GpuSeat
 from moorage.core.model.workload import Member
-from moorage.core.planning.nodes import NodeInfo
-from moorage.core.state import ClusterState
+from moorage.core.nodes.arrays import NodeInfo
+from moorage.core.state.cluster import ClusterState
 
 MOST_REASONS = 32
 MOST_MODELS = 64
@@ -56,8 +56,8 @@ class Waits(NamedTuple):
 
 
 def _waits_since(member: Member, state: ClusterState) -> float:
-    tenure = state.jobs[member.job].tenure if member.pod.expected else None
-    return tenure.stop.time if tenure and tenure.stop else member.pod.created
+    admission_status = state.jobs[member.job].admission_status if member.pod.expected else None
+    return admission_status.stop.time if admission_status and admission_status.stop else member.pod.created
 
 
 class _Gpus(NamedTuple):

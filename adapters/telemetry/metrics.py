@@ -16,10 +16,10 @@ from moorage.adapters.telemetry.tallies import Tallies
 from moorage.core.counters import cycle_seconds, plugin_failures
 from moorage.core.events import PolicyRecord
 from moorage.core.model.gpus import GPU
-from moorage.core.planning.nodes import NodeInfo
+from moorage.core.nodes.arrays import NodeInfo
 from moorage.core.planning.view import View
-from moorage.core.ports import Vitals
-from moorage.core.state import ClusterState
+from moorage.core.ports import ControllerStatus
+from moorage.core.state.cluster import ClusterState
 
 # Another thread still takes its time from the loop. So a census stands for so many times as long as it took.
 _REST_PER_SECOND_SPENT = 100
@@ -38,7 +38,7 @@ class Glance(NamedTuple):
 
 class Metrics:
     def __init__(
-        self, policy: PolicyRecord, vitals: Callable[[], Vitals], tallies: Tallies, plugin_time: PluginTime
+        self, policy: PolicyRecord, vitals: Callable[[], ControllerStatus], tallies: Tallies, plugin_time: PluginTime
     ) -> None:
         self._plugins = [plugin.name for plugin in policy.plugins]
         self._vitals = vitals
@@ -79,7 +79,7 @@ class Metrics:
                 self._next_census = time.monotonic() + (time.thread_time() - began) * _REST_PER_SECOND_SPENT
             return glance.figures | self._waits.figures(glance.queues, time.time()) | self._gpus
 
-    def _of_the_process(self, vitals: Vitals) -> Figures:
+    def _of_the_process(self, vitals: ControllerStatus) -> Figures:
         api_errors = {**_USUAL_API_ERRORS, **vitals.api_errors}
         # A policy that a queue names fails under that queue's name, which would be one more label without a bound.
         failures = Counter(dict.fromkeys(self._plugins, 0))

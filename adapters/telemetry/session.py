@@ -14,8 +14,8 @@ from moorage.adapters.telemetry.settings import export_wanted
 from moorage.adapters.telemetry.tallies import Tallies
 from moorage.core.events import PolicyRecord, Record
 from moorage.core.policy import Policy
-from moorage.core.ports import Vitals, Witness
-from moorage.core.state import ClusterState
+from moorage.core.ports import ControllerStatus, RecordListener
+from moorage.core.state.cluster import ClusterState
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +27,14 @@ _READING_SECONDS = 30.0
 class Telemetry:
     """It is the controller's Witness. Make it on the loop, and before any controller."""
 
-    def __init__(self, policy: PolicyRecord, vitals: Callable[[], Vitals], *, scraped: bool) -> None:
+    def __init__(self, policy: PolicyRecord, vitals: Callable[[], ControllerStatus], *, scraped: bool) -> None:
         self._policy = policy
         self._loop = asyncio.get_running_loop()
         self._pushed = export_wanted("METRICS")
         self._metered = scraped or self._pushed
         self._plugin_time, tallies = PluginTime(), Tallies()
         self._metrics = Metrics(policy, vitals, tallies, self._plugin_time)
-        self._witnesses: list[Witness] = [tallies] if self._metered else []
+        self._witnesses: list[RecordListener] = [tallies] if self._metered else []
         self._closers: list[Callable[[], object]] = []
         self._exposition: Callable[[], bytes] | None = None
         # Scrapes take turns, so that they cannot use up the threads that the log is written on.

@@ -7,7 +7,7 @@ from opentelemetry.trace import SpanContext, get_current_span
 from moorage.adapters.telemetry.outlet import Outlet
 from moorage.adapters.telemetry.spans import Attributes, Trace
 from moorage.core.events import Admit, Bind, Record, Wait
-from moorage.core.subjects import FAILED, Subject
+from moorage.core.fold.workload_view import FAILED, WorkloadView
 
 _MOST_NAMED = 16
 
@@ -24,7 +24,7 @@ class _Binds:
 
 
 class Story:
-    def __init__(self, subject: Subject, outlet: Outlet, *, shadow: bool) -> None:
+    def __init__(self, subject: WorkloadView, outlet: Outlet, *, shadow: bool) -> None:
         """It takes up from how the subject stands, whatever an earlier leader has told of it."""
         self.uid, self.created = subject.uid, subject.created
         seed = f"{'shadow/' if shadow else ''}{subject.key}/{self.uid or int(self.created)}"
@@ -82,7 +82,7 @@ class Story:
         if self._running is None:
             self._running = max(since, self._placed)
 
-    def follow(self, subject: Subject, now: float) -> None:
+    def follow(self, subject: WorkloadView, now: float) -> None:
         if not subject.has_nodes:
             self._stop_running(now)
         if subject.under_way:

@@ -14,8 +14,8 @@ from moorage.adapters.telemetry.figures import (
 )
 from moorage.core.counters import Distribution
 from moorage.core.events import Admit, BindFailed, BindSucceeded, Evict, EvictFailed, Record
-from moorage.core.model.tenure import Ground
-from moorage.core.state import ClusterState
+from moorage.core.model.admission import Ground
+from moorage.core.state.cluster import ClusterState
 
 # Creation times are in whole seconds, so nothing finer would mean anything.
 _WAIT_BOUNDS = (1, 2, 5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86400, 7 * 86400)
@@ -49,10 +49,10 @@ class Tallies:
             if (member := after.members.get(event.binding.pod)) and member.membership:
                 self._of(member.membership.queue).pod_waits.add(max(record.time - member.pod.created, 0.0))
         elif type(event) is Admit:
-            dossier = before.jobs[event.workload]
-            stop = dossier.tenure and dossier.tenure.stop
-            since = stop.time if stop else dossier.charter.source.created
-            self._of(dossier.charter.terms.queue).admission_waits.add(max(record.time - since, 0.0))
+            job_state = before.jobs[event.workload]
+            stop = job_state.admission_status and job_state.admission_status.stop
+            since = stop.time if stop else job_state.resolved.source.created
+            self._of(job_state.resolved.terms.queue).admission_waits.add(max(record.time - since, 0.0))
         elif type(event) is Evict:
             for member in filter(None, (before.members.get(victim.pod) for victim in event.victims)):
                 if member.membership and not member.pod.expected:

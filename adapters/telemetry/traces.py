@@ -23,9 +23,9 @@ from moorage.core.events import (
     Started,
     Wait,
 )
+from moorage.core.fold.workload_view import DELETED, WorkloadView, workload_view_key
 from moorage.core.model.objects import POD
-from moorage.core.state import JOB, ClusterState
-from moorage.core.subjects import DELETED, Subject, subject_key
+from moorage.core.state.cluster import JOB, ClusterState
 
 # Its pods have become those of another workload, as when their job is seen after them.
 _REGROUPED = "Regrouped"
@@ -56,14 +56,14 @@ class Traces:
         """What has finished is no news, unless its story is still open."""
         for state in states:
             member = state.members.get(pod)
-            if member and (key := subject_key(member)) and (key in self._stories or not member.pod.finished):
+            if member and (key := workload_view_key(member)) and (key in self._stories or not member.pod.finished):
                 yield key
 
     def _follow(self, key: str, pod: str, now: float, before: ClusterState, after: ClusterState) -> None:
-        story, subject = self._stories.get(key), Subject.of(key, after)
+        story, subject = self._stories.get(key), WorkloadView.of(key, after)
         if outcome := subject.outcome:
-            former = Subject.of(key, before)
-            regrouped = outcome == DELETED and pod in after.pods and former.dossier is None
+            former = WorkloadView.of(key, before)
+            regrouped = outcome == DELETED and pod in after.pods and former.job_state is None
             if not (story or regrouped or former.outcome or _is_orphan(pod, before)):
                 story = self._open(former)
             if story:
@@ -79,19 +79,19 @@ class Traces:
             story.run(observed.started or now)
         story.follow(subject, now)
 
-    def _take_up(self, subject: Subject, pod: str, before: ClusterState) -> Story | None:
+    def _take_up(self, subject: WorkloadView, pod: str, before: ClusterState) -> Story | None:
         """Half a list may show a pod without its job, or a gang without its eldest. Those wait for a decision."""
         if _is_orphan(pod, subject.state):
             return None
         # The pod that changed may have been its eldest, or the last to know since when it runs.
-        if subject_key(before.members.get(pod)) == subject.key:
-            former = Subject.of(subject.key, before)
+        if workload_view_key(before.members.get(pod)) == subject.key:
+            former = WorkloadView.of(subject.key, before)
             return self._open(subject if former.outcome else former)
         if subject.created < int(self._term_began) and (not subject.uid or subject.under_way):
             return None
         return self._open(subject)
 
-    def _open(self, subject: Subject) -> Story:
+    def _open(self, subject: WorkloadView) -> Story:
         story = self._stories[subject.key] = Story(subject, self._outlet, shadow=self._shadow)
         if subject.created >= self._term_began or subject.untouched:
             story.begin()
@@ -101,17 +101,21 @@ class Traces:
         """The workload of a decision may be one of several that its job has."""
         key: str | None = workload
         if workload not in state.jobs:
-            roster = state.workloads.get(workload)
-            key = subject_key(next(iter(next(iter(roster.groups.values())).values()))) if roster else None
+            workload_pods = state.workloads.get(workload)
+            key = (
+                workload_view_key(next(iter(next(iter(workload_pods.groups.values())).values())))
+                if workload_pods
+                else None
+            )
         if key is None or key in self._stories:
             return self._stories.get(key or "")
-        subject = Subject.of(key, state)
+        subject = WorkloadView.of(key, state)
         return None if subject.outcome else self._open(subject)
 
     def _tell(self, record: Record, before: ClusterState) -> None:
         match event := record.event:
             case BindSucceeded() | BindFailed():
-                if story := self._stories.get(subject_key(before.members.get(event.binding.pod)) or ""):
+                if story := self._stories.get(workload_view_key(before.members.get(event.binding.pod)) or ""):
                     story.settle(event.binding.pod, record.time, event.message if isinstance(event, BindFailed) else "")
             case Evict():
                 self._tell_eviction(record, event, before)
@@ -160,16 +164,16 @@ def _tell_decision(story: Story, record: Record, before: ClusterState) -> None:
 
 def _is_orphan(pod: str, state: ClusterState) -> bool:
     """Its job has yet to be seen, or has been deleted before it."""
-    claim = state.claims.get(pod)
+    claim = state.ownerships.get(pod)
     return claim is not None and claim.orphan
 
 
 def _changes(record: Record, before: ClusterState, after: ClusterState) -> Iterator[tuple[str, str]]:
-    """Unlike `Trail.since`, it also leads back to a trail that was empty, as a new leader's may be."""
-    # The watch's word on a bind changes no member, and so leaves no trail.
+    """Unlike `ChangeLog.since`, it also leads back to a change log that was empty, as a new leader's may be."""
+    # The watch's word on a bind changes no member, and so leaves no change log.
     if isinstance(record.event, Observed):
         yield record.event.object.kind, record.event.object.key
-    link = after.trail
-    while link.change is not None and link.earlier is not None and link.change is not before.trail.change:
+    link = after.change_log
+    while link.change is not None and link.earlier is not None and link.change is not before.change_log.change:
         yield link.change
         link = link.earlier

@@ -13,8 +13,8 @@ import numpy as np
 
 from moorage.adapters.manifests import Manifest
 from moorage.adapters.testing.scenario import run
-from moorage.core.extensions.plugin import StateSlice
-from moorage.core.extensions.rules import (
+from moorage.core.framework.plugin import StateSlice
+from moorage.core.framework.rules import (
     SELECTED_LABELS,
     ArrayFilter,
     ArrayScorer,
@@ -26,8 +26,8 @@ from moorage.core.extensions.rules import (
 )
 from moorage.core.model.objects import NAMESPACE
 from moorage.core.model.pod import Pod
-from moorage.core.planning.nodes import NodeInfo, Nodes
-from moorage.core.planning.table import Mask, Numbers
+from moorage.core.nodes.arrays import NodeInfo, Nodes
+from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.planning.view import View
 from moorage.core.policy import Contributed, Policy
 
@@ -107,8 +107,8 @@ class _Auditor:
         self._note(pod, view, zip(nodes, first, strict=True))
         return masks
 
-    def _array_scorer(self, pod: Pod, nodes: Nodes, view: View) -> Numbers | None:
-        scores: Numbers | None = self._rule.score(pod, nodes, view)
+    def _array_scorer(self, pod: Pod, nodes: Nodes, view: View) -> IntArray | None:
+        scores: IntArray | None = self._rule.score(pod, nodes, view)
         each = [0] * len(nodes) if scores is None else np.asarray(scores).tolist()
         self._note(pod, view, zip(nodes, each, strict=True))
         return scores

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from moorage.adapters.simulator.intake import ARRIVAL, RUNTIME
+from moorage.core.simulation.api_server import ARRIVAL, RUNTIME
 
 Quantity = str | int | float
 Labels = Mapping[str, str]

@@ -13,7 +13,7 @@ from moorage.adapters.testing.audit import contradiction
 from moorage.adapters.testing.scenario import Item, Result, manifests, policy_with, refuse, run
 from moorage.core.counters import plugin_failures
 from moorage.core.errors import MoorageError
-from moorage.core.hookspecs import PROJECT
+from moorage.core.framework.hookspecs import PROJECT
 from moorage.core.policy import Policy
 
 _MOST_SHOWN = 40

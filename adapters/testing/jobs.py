@@ -4,10 +4,10 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from moorage.adapters.simulator.intake import RUNTIME
 from moorage.adapters.testing.builders import ObjectBuilder, Quantity, Resources, amounts_of, merged, requirements
-from moorage.core.extensions.jobs import Path
-from moorage.core.paths import dig, plant
+from moorage.core.framework.jobs import Path
+from moorage.core.paths import get_path, set_path
+from moorage.core.simulation.api_server import RUNTIME
 
 _KUEUE = "kueue.x-k8s.io/"
 _IMAGE = "registry.k8s.io/pause:non-existing"
@@ -99,7 +99,7 @@ class _JobBuilder(ObjectBuilder):
 
     def _set(self, path: Path, value: Any) -> Self:
         changed = self.clone()
-        plant(changed._content, path, value)
+        set_path(changed._content, path, value)
         return changed
 
     def _merge_at(self, role: str, within: Path, fields: Mapping[str, Any]) -> Self:
@@ -108,7 +108,7 @@ class _JobBuilder(ObjectBuilder):
         if not paths:
             raise ValueError(f"it has no role {role or 'yet'}; its roles are {list(templates)}")
         for path in paths:
-            changed = changed._set((*path, *within), merged(dig(self._content, (*path, *within)), fields))
+            changed = changed._set((*path, *within), merged(get_path(self._content, (*path, *within)), fields))
         return changed
 
 
@@ -181,11 +181,11 @@ class TFJobBuilder(_JobBuilder):
         return self._set((*self._POLICY, "schedulingPolicy", "minAvailable"), pods)
 
     def _counted(self, role: str, count: int) -> Self:
-        spec = dig(self._content, (*self._SPECS, role)) or {"template": _template()}
+        spec = get_path(self._content, (*self._SPECS, role)) or {"template": _template()}
         return self._set((*self._SPECS, role), {**spec, "replicas": count})
 
     def _templates(self) -> Iterator[tuple[str, Path]]:
-        return ((role, (*self._SPECS, role, "template")) for role in dig(self._content, self._SPECS))
+        return ((role, (*self._SPECS, role, "template")) for role in get_path(self._content, self._SPECS))
 
 
 class _RayBuilder(_JobBuilder):
@@ -195,14 +195,16 @@ class _RayBuilder(_JobBuilder):
 
     def __init__(self, kind: str, name: str, namespace: str, spec: dict[str, Any]) -> None:
         super().__init__("ray.io/v1", kind, name, namespace, spec)
-        plant(self._content, (*self._CLUSTER, "headGroupSpec"), {"rayStartParams": {}, "template": _template("head")})
+        set_path(
+            self._content, (*self._CLUSTER, "headGroupSpec"), {"rayStartParams": {}, "template": _template("head")}
+        )
 
     def workers(
         self, group: str, replicas: int, *, hosts: int = 1, least: int | None = None, most: int | None = None
     ) -> Self:
         """Add a worker group, or resize it. `least` and `most` are by default `replicas`."""
         path = (*self._CLUSTER, "workerGroupSpecs")
-        groups = {each["groupName"]: each for each in dig(self._content, path) or ()}
+        groups = {each["groupName"]: each for each in get_path(self._content, path) or ()}
         bounds = {
             "minReplicas": replicas if least is None else least,
             "maxReplicas": replicas if most is None else most,
@@ -216,7 +218,7 @@ class _RayBuilder(_JobBuilder):
 
     def _templates(self) -> Iterator[tuple[str, Path]]:
         yield "head", (*self._CLUSTER, "headGroupSpec", "template")
-        for index, group in enumerate(dig(self._content, (*self._CLUSTER, "workerGroupSpecs")) or ()):
+        for index, group in enumerate(get_path(self._content, (*self._CLUSTER, "workerGroupSpecs")) or ()):
             yield group["groupName"], (*self._CLUSTER, "workerGroupSpecs", index, "template")
 
 

@@ -14,14 +14,14 @@ from moorage.adapters.simulator.report import (
     pod_result,
     report_of,
 )
-from moorage.adapters.simulator.simulation import Simulation
 from moorage.adapters.testing.builders import Builder
 from moorage.core.config import parse_config
 from moorage.core.errors import MoorageError
-from moorage.core.extensions.plugin import Patch, Projector
+from moorage.core.framework.plugin import Patch, Projector
 from moorage.core.model.objects import pod_key
 from moorage.core.planning.fit_errors import FitErrors
 from moorage.core.policy import Policy
+from moorage.core.simulation.simulation import Simulation
 
 Item = Builder | Mapping[str, Any]
 

@@ -2,7 +2,7 @@
 
 from moorage.adapters.tls.callers import CONFIGURATION, CRD, Caller
 from moorage.adapters.webhook.address import CONFIGURATION_NAME, CONVERT_PATH
-from moorage.core.extensions.webhooks import Converter
+from moorage.core.framework.webhooks import Converter
 from moorage.core.policy import Policy
 
 

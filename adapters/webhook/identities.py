@@ -10,11 +10,11 @@ import msgspec
 from moorage.adapters.webhook import cel
 from moorage.adapters.webhook.reviews import User
 from moorage.core.errors import FieldError
-from moorage.core.extensions.jobs import Manifest, Path
-from moorage.core.extensions.webhooks import Identity
+from moorage.core.framework.jobs import Manifest, Path
+from moorage.core.framework.webhooks import Identity
 from moorage.core.model.meta import Owner, kind_id
 from moorage.core.model.objects import POD, Kind
-from moorage.core.paths import dig, plant
+from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
 from moorage.core.webhooks.submission import refusing
 
@@ -51,9 +51,9 @@ def stamp(manifest: dict[str, Any], former: Manifest | None, user: User, policy:
             path = _annotation(place, identity)
             with refusing(plugin):
                 if former is not None and not place:
-                    plant(manifest, path, dig(former, path))
+                    set_path(manifest, path, get_path(former, path))
                 elif not (_is_unchanged(manifest, former, place, identity) or _passes(manifest, path, user, identity)):
-                    plant(manifest, path, identity.encode(user.username, user.groups))
+                    set_path(manifest, path, identity.encode(user.username, user.groups))
 
 
 def conditions(identity: Identity, policy: Policy) -> dict[str, str]:
@@ -79,8 +79,8 @@ def _annotation(place: Path, identity: Identity) -> Path:
 
 
 def _goes_to(identity: Identity, manifest: Manifest | None, place: Path) -> bool:
-    asks = any(label in (dig(manifest, _JOB_LABELS) or ()) for label in identity.labels)
-    return asks or dig(manifest, (*place, *_SCHEDULER)) == identity.scheduler
+    asks = any(label in (get_path(manifest, _JOB_LABELS) or ()) for label in identity.labels)
+    return asks or get_path(manifest, (*place, *_SCHEDULER)) == identity.scheduler
 
 
 def _goes_to_in_cel(identity: Identity, root: str, kind: Kind[None]) -> str:
@@ -91,17 +91,17 @@ def _goes_to_in_cel(identity: Identity, root: str, kind: Kind[None]) -> str:
 
 def _is_unchanged(manifest: Manifest, former: Manifest | None, place: Path, identity: Identity) -> bool:
     path = _annotation(place, identity)
-    return _goes_to(identity, former, place) and dig(former, path) == dig(manifest, path)
+    return _goes_to(identity, former, place) and get_path(former, path) == get_path(manifest, path)
 
 
 def _passes(manifest: Manifest, annotation: Path, user: User, identity: Identity) -> bool:
     """Say whether a trusted controller only hands on what a guarded template says."""
     if not re.fullmatch(identity.trusted, user.username):
         return False
-    if not dig(manifest, annotation):
+    if not get_path(manifest, annotation):
         return manifest["kind"] in _COPIES
     try:
-        owners = msgspec.convert(dig(manifest, ("metadata", "ownerReferences")) or (), tuple[Owner, ...])
+        owners = msgspec.convert(get_path(manifest, ("metadata", "ownerReferences")) or (), tuple[Owner, ...])
     except msgspec.ValidationError as error:
         raise FieldError.of(error, under="metadata.ownerReferences") from None
     return all(owner.kind_id in _GUARDED for owner in owners if owner.controller)

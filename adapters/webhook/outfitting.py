@@ -5,10 +5,10 @@ from typing import Any
 
 from moorage.adapters.webhook import cel
 from moorage.core.errors import FieldError
-from moorage.core.extensions.jobs import Manifest
-from moorage.core.extensions.webhooks import Outfitter
+from moorage.core.framework.jobs import Manifest
+from moorage.core.framework.webhooks import Outfitter
 from moorage.core.model.pod import ALLOTTED
-from moorage.core.paths import dig, plant
+from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
 from moorage.core.webhooks.submission import refusing
 
@@ -20,13 +20,13 @@ def outfitters(policy: Policy) -> list[tuple[str, Outfitter]]:
 
 
 def outfit(pod: dict[str, Any], former: Manifest | None, policy: Policy) -> None:
-    given, before = (dig(each, _ANNOTATIONS) or {} for each in (pod, former))
+    given, before = (get_path(each, _ANNOTATIONS) or {} for each in (pod, former))
     if not (isinstance(given, dict) and isinstance(before, dict)):
         raise FieldError("metadata.annotations", "expected a mapping")
     for key in sorted(key for key in {*given, *before} if key.startswith(ALLOTTED)):
-        plant(pod, (*_ANNOTATIONS, key), before.get(key))
+        set_path(pod, (*_ANNOTATIONS, key), before.get(key))
     for plugin, each in (
-        outfitters(policy) if dig(pod, ("spec", "schedulerName")) in policy.record.scheduler_names else ()
+        outfitters(policy) if get_path(pod, ("spec", "schedulerName")) in policy.record.scheduler_names else ()
     ):
         if former is None and not given.keys().isdisjoint(each.annotations):
             with refusing(plugin):

@@ -6,14 +6,14 @@ from typing import Any
 
 from moorage.adapters.webhook import cel
 from moorage.core.notices import operators_groups, remark_on_job
-from moorage.core.paths import dig
+from moorage.core.paths import get_path
 from moorage.core.policy import Policy
 
 log = logging.getLogger(__name__)
 
 
 def warnings_on(manifest: dict[str, Any], policy: Policy) -> list[str]:
-    labels = dig(manifest, ("metadata", "labels"))
+    labels = get_path(manifest, ("metadata", "labels"))
     remark = remark_on_job(manifest["apiVersion"], manifest["kind"], labels if isinstance(labels, dict) else (), policy)
     if not remark:
         return []

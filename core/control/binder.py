@@ -17,7 +17,7 @@ from moorage.core.control.recorder import Recorder
 from moorage.core.events import Bind, BindFailed, Deferred, Observed, Outcome
 from moorage.core.model.pod import Binding, Cause
 from moorage.core.reasons import SCHEDULER_ERROR
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from moorage.core.model.node import Node
 from moorage.core.model.objects import NODE, Kind
 from moorage.core.policy import Policy
 from moorage.core.sharding import SHARD, as_seen_by_shard
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 # By then the shard that had a node has seen it go, or has noticed that its watch is stalled and has stopped deciding.
 SETTLING_SECONDS = 15.0

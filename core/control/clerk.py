@@ -12,14 +12,14 @@ from moorage.core.control.errand import ECHO_SECONDS, Errand, File, announce
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.recorder import Recorder
 from moorage.core.errors import FieldError
-from moorage.core.extensions.jobs import Phase
-from moorage.core.jobs.crew import Presence
-from moorage.core.jobs.dossier import Dossier
-from moorage.core.jobs.edits import due_edit
+from moorage.core.fold.jobs.crew import PodPhase
+from moorage.core.fold.jobs.dossier import JobState
+from moorage.core.fold.jobs.edits import due_edit
+from moorage.core.framework.jobs import Phase
 from moorage.core.model.stage import Step
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor, WriteError
-from moorage.core.state import CAUSE, JOB, ClusterState
+from moorage.core.state.cluster import CAUSE, JOB, ClusterState
 
 log = logging.getLogger(__name__)
 
@@ -73,19 +73,19 @@ class Clerk:
                 self._running = False
 
     def _changed(self, seen: ClusterState, state: ClusterState) -> Iterable[str]:
-        changes = state.trail.since(seen.trail) if seen.jobs else None
+        changes = state.change_log.since(seen.change_log) if seen.jobs else None
         if changes is None:
             keys = {*state.jobs, *self._files}
         else:
             told = (state.members.get(key) for kind, key in changes if kind == CAUSE)
             keys = {key for kind, key in changes if kind == JOB} | {member.job for member in told if member}
         wanted = sorted(filter(_needs_care, filter(None, map(state.jobs.get, keys))), key=_urgency)
-        return dict.fromkeys([*(dossier.key for dossier in wanted), *(keys & self._files.keys())])
+        return dict.fromkeys([*(job_state.key for job_state in wanted), *(keys & self._files.keys())])
 
     def _take_up(self, jobs: Iterable[str], state: ClusterState | None = None) -> None:
         self._durable = state or self._durable
         for key in jobs:
-            if (dossier := self._durable.jobs.get(key)) and _is_urgent(dossier):
+            if (job_state := self._durable.jobs.get(key)) and _is_urgent(job_state):
                 self._routine.pop(key, None)
                 self._urgent[key] = None
             elif key not in self._urgent:
@@ -103,37 +103,41 @@ class Clerk:
         self._workers -= 1
 
     async def _attend(self, key: str) -> None:
-        file, dossier = self._files.setdefault(key, File()), self._durable.jobs.get(key)
+        file, job_state = self._files.setdefault(key, File()), self._durable.jobs.get(key)
         if file.timer:
             file.timer.cancel()
         again: float | None = None
         try:
-            if dossier and await Errand(self._executor, self._policy, self._durable, dossier, file).run():
+            if job_state and await Errand(self._executor, self._policy, self._durable, job_state, file).run():
                 again = ECHO_SECONDS
             file.failures = 0
         except Exception as error:
             again, file.failures = min(2.0 ** min(file.failures, 8) / 4, _LONGEST_RETRY_SECONDS), file.failures + 1
             expected = isinstance(error, WriteError | FieldError)
             log.warning("cannot update a job", exc_info=not expected, extra={"job": key, "error": str(error)})
-            if dossier and file.failures == _FAILURES_TO_ANNOUNCE:
-                announce(self._executor, dossier, "Warning", "WriteFailed", f"moorage cannot update it: {error}")
+            if job_state and file.failures == _FAILURES_TO_ANNOUNCE:
+                announce(self._executor, job_state, "Warning", "WriteFailed", f"moorage cannot update it: {error}")
         if again is not None:
             file.timer = asyncio.get_running_loop().call_later(again, self._take_up, [key])
-        elif dossier is None or not file.repeats:
+        elif job_state is None or not file.repeats:
             del self._files[key]
 
 
-def _urgency(dossier: Dossier) -> tuple[bool, float, str]:
+def _urgency(job_state: JobState) -> tuple[bool, float, str]:
     """What gives quota back goes before what takes it, and that before what only waits."""
-    since = dossier.tenure.since if dossier.tenure and dossier.phase is Phase.ADMITTED else math.inf
-    return dossier.phase is not Phase.STOPPING, since, dossier.key
+    since = (
+        job_state.admission_status.since
+        if job_state.admission_status and job_state.phase is Phase.ADMITTED
+        else math.inf
+    )
+    return job_state.phase is not Phase.STOPPING, since, job_state.key
 
 
-def _is_urgent(dossier: Dossier) -> bool:
-    gated = dossier.phase is Phase.ADMITTED and dossier.crew.count(Presence.GATED)
-    return bool(gated or dossier.phase is Phase.STOPPING or dossier.crew.any_untracked or due_edit(dossier))
+def _is_urgent(job_state: JobState) -> bool:
+    gated = job_state.phase is Phase.ADMITTED and job_state.pods.count(PodPhase.GATED)
+    return bool(gated or job_state.phase is Phase.STOPPING or job_state.pods.any_untracked or due_edit(job_state))
 
 
-def _needs_care(dossier: Dossier) -> bool:
-    terms, failed = dossier.charter.terms, dossier.lead and dossier.lead.step is Step.FAILED
-    return bool(terms.queue or terms.delegate or failed or dossier.crew.any_untracked or due_edit(dossier))
+def _needs_care(job_state: JobState) -> bool:
+    terms, failed = job_state.resolved.terms, job_state.lead and job_state.lead.step is Step.FAILED
+    return bool(terms.queue or terms.delegate or failed or job_state.pods.any_untracked or due_edit(job_state))

@@ -12,8 +12,8 @@ from moorage.core.model.objects import POD
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.workload import Member
 from moorage.core.ports import Executor
-from moorage.core.sight import Sight
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
+from moorage.core.visibility import Visibility
 
 _MOST_REMEMBERED = 10_000
 # A job whose pods come in waves is told the same again only after so long.
@@ -83,7 +83,7 @@ class Crier:
         reason, since = self._told.pop(job.uid, ("", 0.0))
         if reason != wait.reason or now > since + _REPEAT_SECONDS:
             since, namespace = now, member.pod.namespace
-            message = Sight(frozenset([namespace])).told(wait.message)
+            message = Visibility(frozenset([namespace])).told(wait.message)
             announce = partial(self._executor.announce, job, namespace, "Warning", wait.reason, message)
             self._recorder.when_durable(announce)
         self._told[job.uid] = wait.reason, since
@@ -93,7 +93,7 @@ class Crier:
 
 def _jobs_of(member: Member, state: ClusterState) -> Iterator[Owner]:
     """Its job's own object or, where its job is only pods, its controller."""
-    owners = state.jobs[member.job].charter.source.owners[:1] if member.job else ()
+    owners = state.jobs[member.job].resolved.source.owners[:1] if member.job else ()
     yield from (owner for owner in owners if owner.kind != POD.name)
-    if member.pod.key in state.claims and (controller := member.pod.controller):
+    if member.pod.key in state.ownerships and (controller := member.pod.controller):
         yield controller

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 
 from moorage.core.events import AnyObject
-from moorage.core.jobs.backlog import SMALL
+from moorage.core.fold.jobs.backlog import SMALL
 from moorage.core.model.objects import Object
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 _COSTLY_SECONDS = 0.05
 # Planning it then costs about as much again as folding it did.

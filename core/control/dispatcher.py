@@ -68,7 +68,7 @@ class ActingDispatcher(Dispatcher):
         await self._executor.drained()
 
     def dispatch(self, decision: Decision, now: float) -> None:
-        """An admission or a stage needs nothing here: the clerk goes by the state."""
+        """An admission or a stage needs nothing here: the job reconciler goes by the state."""
         # A line for each bind would cost a twentieth of the bind, and the event log has them all.
         _say(decision, binds_at=logging.DEBUG)
         if isinstance(decision, Wait):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moorage.core.jobs.changes import Change, Changed
+from moorage.core.fold.jobs.changes import Change, Changed
 from moorage.core.model.objects import Kind
 from moorage.core.ports import Executor, WriteError
 

@@ -12,17 +12,24 @@ from typing import Any
 from moorage.core.control.editing import Live
 from moorage.core.counters import plugin_failures
 from moorage.core.decode.job import read_job
-from moorage.core.extensions.jobs import Companion, JobKind, JobProjector, Lookup, Manifest, Phase
-from moorage.core.jobs.changes import mark_disrupted, release, track
-from moorage.core.jobs.dossier import Dossier
-from moorage.core.jobs.edits import due_deletions, due_edit, due_failures, due_releases, due_tracking, pod_finalizer
+from moorage.core.fold.jobs.changes import mark_disrupted, release, track
+from moorage.core.fold.jobs.dossier import JobState
+from moorage.core.fold.jobs.edits import (
+    due_deletions,
+    due_edit,
+    due_failures,
+    due_releases,
+    due_tracking,
+    pod_finalizer,
+)
+from moorage.core.framework.jobs import Companion, JobKind, JobProjector, Lookup, Manifest, Phase
 from moorage.core.model.job import REQUEUED
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding
 from moorage.core.model.quantity import timestamp
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 log = logging.getLogger(__name__)
 
@@ -61,15 +68,17 @@ class File:
 class Errand:
     """One look at one job."""
 
-    def __init__(self, executor: Executor, policy: Policy, state: ClusterState, dossier: Dossier, file: File) -> None:
+    def __init__(
+        self, executor: Executor, policy: Policy, state: ClusterState, job_state: JobState, file: File
+    ) -> None:
         self._executor = executor
         self._policy = policy
         self._state = state
-        self._dossier = dossier
+        self._job_state = job_state
         self._file = file
-        kind, job = dossier.charter.kind, dossier.charter.id
+        kind, job = job_state.resolved.kind, job_state.resolved.id
         self._live = (
-            Live(executor, kind.kind, job.namespace, job.name, dossier.charter.source.uid)
+            Live(executor, kind.kind, job.namespace, job.name, job_state.resolved.source.uid)
             if isinstance(kind, JobKind)
             else None
         )
@@ -77,7 +86,7 @@ class Errand:
 
     async def run(self) -> bool:
         """Say whether the state has yet to show some of it."""
-        if self._dossier.phase is Phase.ADMITTED:
+        if self._job_state.phase is Phase.ADMITTED:
             # Its admission must be on record before it runs, or a restart would take it for a trespasser.
             if await self._mirror_it():
                 await self._edit_it()
@@ -99,40 +108,43 @@ class Errand:
         self._file.count(target, what)
         if self._file.is_contested(target, what):
             message = f"{rival or 'somebody'} keeps undoing moorage's writes to {target}, which now pause"
-            log.warning("a write keeps being reverted", extra={"job": self._dossier.key, "detail": message})
-            announce(self._executor, self._dossier, "Warning", "Reverted", message)
+            log.warning("a write keeps being reverted", extra={"job": self._job_state.key, "detail": message})
+            announce(self._executor, self._job_state, "Warning", "Reverted", message)
 
     async def _edit_it(self) -> None:
-        dossier, state, terms = self._dossier, self._state, self._dossier.charter.terms
-        if self._live and (edit := due_edit(dossier)):
-            target, seen = f"{dossier.charter.id.kind} {dossier.charter.id.name}", dossier.charter.source
-            what = (edit.reason, dossier.tenure.since if dossier.tenure else seen.annotations.get(REQUEUED))
+        job_state, state, terms = self._job_state, self._state, self._job_state.resolved.terms
+        if self._live and (edit := due_edit(job_state)):
+            target, seen = f"{job_state.resolved.id.kind} {job_state.resolved.id.name}", job_state.resolved.source
+            what = (
+                edit.reason,
+                job_state.admission_status.since if job_state.admission_status else seen.annotations.get(REQUEUED),
+            )
             is_due = self._is_due(target, what, seen)
-            if is_due and dossier.phase is Phase.STOPPING:
-                await mark_pods(self._executor, dossier, state, edit.message)
+            if is_due and job_state.phase is Phase.STOPPING:
+                await mark_pods(self._executor, job_state, state, edit.message)
             if is_due and await self._live.edit(edit.change):
-                announce(self._executor, dossier, "Normal", edit.reason, edit.message)
+                announce(self._executor, job_state, "Normal", edit.reason, edit.message)
                 self._done(target, what, seen, rival=self._live.last_writer)
-        for pod, grant in due_releases(dossier, state):
+        for pod, grant in due_releases(job_state, state):
             if self._is_due(pod.uid, "released"):
                 live = Live(self._executor, POD, pod.namespace, pod.name, pod.uid)
                 await live.edit(partial(release, gate=terms.gate, grant=grant, marks=terms.marks))
                 self._file.sent[pod.uid] = (("released", None), time.monotonic())
-        for pod in due_deletions(dossier, state):
+        for pod in due_deletions(job_state, state):
             if self._is_due(pod.uid, "deleted"):
                 await self._executor.write("delete", POD, pod.namespace, pod.name, {"preconditions": {"uid": pod.uid}})
                 self._file.sent[pod.uid] = (("deleted", None), time.monotonic())
-                if dossier.tenure and (stop := dossier.tenure.stop):
+                if job_state.admission_status and (stop := job_state.admission_status.stop):
                     self._executor.evicted(Binding(pod.key, pod.uid, pod.node), stop.ground, stop.message)
 
     async def _track_pods(self) -> None:
-        for pod in due_tracking(self._dossier, self._state):
+        for pod in due_tracking(self._job_state, self._state):
             # The live pod says whether it is still due, so this is safe to repeat.
             live = Live(self._executor, POD, pod.namespace, pod.name, pod.uid)
             await live.edit(partial(track, finalizer=pod_finalizer(pod, self._policy)))
 
     async def _fail_pods(self) -> None:
-        for pod, cause in due_failures(self._dossier, self._state):
+        for pod, cause in due_failures(self._job_state, self._state):
             if self._is_due(pod.uid, "failed"):
                 status = {"phase": "Failed", "reason": cause.reason, "message": cause.message}
                 body = {"metadata": {"uid": pod.uid}, "status": status}
@@ -141,15 +153,15 @@ class Errand:
 
     async def _mirror_it(self) -> bool:
         """Say whether all is written."""
-        if not (self._dossier.charter.terms.queue or self._dossier.charter.terms.delegate):
+        if not (self._job_state.resolved.terms.queue or self._job_state.resolved.terms.delegate):
             return True
-        if (obstacle := self._dossier.charter.terms.obstacle) and not self._dossier.charter.job.roles:
+        if (obstacle := self._job_state.resolved.terms.obstacle) and not self._job_state.resolved.job.roles:
             # There is nothing to mirror, and so nowhere else to say why.
             if self._file.repeats.get("the job", [None])[0] != obstacle:
-                announce(self._executor, self._dossier, "Warning", obstacle.reason, obstacle.message)
+                announce(self._executor, self._job_state, "Warning", obstacle.reason, obstacle.message)
                 self._file.count("the job", obstacle)
             return True
-        info, lookup = self._dossier.info(self._state), Lookup(self._state.objects)
+        info, lookup = self._job_state.info(self._state), Lookup(self._state.objects)
         companions = []
         for plugin, projector in self._policy.projectors:
             try:
@@ -162,7 +174,7 @@ class Errand:
 
     async def _write(self, companion: Companion) -> bool:
         address, title = (
-            (companion.kind, self._dossier.charter.id.namespace, companion.name),
+            (companion.kind, self._job_state.resolved.id.namespace, companion.name),
             f"{companion.kind.name} {companion.name}",
         )
         if companion.body is not None and self._is_due(title, what := (companion.exists, companion.stamp)):
@@ -181,35 +193,35 @@ class Errand:
 
     async def _templates(self) -> Mapping[str, Manifest] | None:
         """Return None if the job has gone."""
-        kind, job = self._dossier.charter.kind, self._dossier.charter.id
+        kind, job = self._job_state.resolved.kind, self._job_state.resolved.id
         if self._live and isinstance(kind, JobKind):
             reader, live = kind, self._live
-            if kind.through:
+            if kind.child_kind:
                 reader, live = (
-                    self._policy.job_kinds[kind.through.id],
-                    Live(self._executor, kind.through, job.namespace, job.name),
+                    self._policy.job_kinds[kind.child_kind.id],
+                    Live(self._executor, kind.child_kind, job.namespace, job.name),
                 )
             manifest = await live.read()
             return {role.name: role.template for role in read_job(reader, manifest).roles} if manifest else None
         templates: dict[str, Any] = {}
-        for key, hand in sorted(self._dossier.crew.hands.items()):
-            if hand.role not in templates and (
+        for key, job_pod in sorted(self._job_state.pods.by_key.items()):
+            if job_pod.role not in templates and (
                 pod := await self._executor.read(POD, job.namespace, self._state.pods[key].name)
             ):
-                templates[hand.role] = pod
-        return templates if all(role.name in templates for role in self._dossier.charter.job.roles) else None
+                templates[job_pod.role] = pod
+        return templates if all(role.name in templates for role in self._job_state.resolved.job.roles) else None
 
 
-async def mark_pods(executor: Executor, dossier: Dossier, state: ClusterState, message: str) -> None:
+async def mark_pods(executor: Executor, job_state: JobState, state: ClusterState, message: str) -> None:
     """Give a job's running pods the condition DisruptionTarget, if its suspend would fail it otherwise."""
-    if not dossier.charter.job.needs_disruption_target or dossier.charter.job.suspended:
+    if not job_state.resolved.job.needs_disruption_target or job_state.resolved.job.suspended:
         return
     change = partial(mark_disrupted, message=f"moorage: {message}", time=timestamp(state.time, "seconds"))
-    for pod in map(state.pods.__getitem__, sorted(dossier.crew.hands)):
+    for pod in map(state.pods.__getitem__, sorted(job_state.pods.by_key)):
         if pod.node and not pod.finished:
             await Live(executor, POD, pod.namespace, pod.name, pod.uid).edit(change)
 
 
-def announce(executor: Executor, dossier: Dossier, severity: str, reason: str, message: str) -> None:
-    source = dossier.charter.source
+def announce(executor: Executor, job_state: JobState, severity: str, reason: str, message: str) -> None:
+    source = job_state.resolved.source
     executor.announce(source.owners[0], source.namespace, severity, reason, message)

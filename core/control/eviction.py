@@ -2,7 +2,7 @@
 
 An operator counts a pod that somebody else deletes as a failure. So a job that loses all its pods is suspended, and its
 operator deletes them. Where only some go, they are of roles that the job can lose, and a Job's pods first lose the
-finalizer by which they would be counted. Admitted jobs are left to the clerk, which suspends them.
+finalizer by which they would be counted. Admitted jobs are left to the job reconciler, which suspends them.
 """
 
 import asyncio
@@ -19,14 +19,14 @@ from moorage.core.control.errand import announce, mark_pods
 from moorage.core.control.recorder import Recorder
 from moorage.core.errors import FieldError
 from moorage.core.events import Evict, EvictFailed
-from moorage.core.extensions.jobs import JobKind, Phase
-from moorage.core.jobs.changes import Change, resume, untrack
-from moorage.core.jobs.dossier import Dossier
-from moorage.core.jobs.edits import Edit, are_replaceable, due_with_eviction, pod_finalizer
+from moorage.core.fold.jobs.changes import Change, resume, untrack
+from moorage.core.fold.jobs.dossier import JobState
+from moorage.core.fold.jobs.edits import Edit, are_replaceable, due_with_eviction, pod_finalizer
+from moorage.core.framework.jobs import JobKind, Phase
+from moorage.core.model.admission import Ground
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding
-from moorage.core.model.tenure import Ground
-from moorage.core.model.workload import Standing
+from moorage.core.model.workload import MemberPhase
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor, WriteError
 
@@ -64,7 +64,7 @@ class Eviction:
         groups, jobs = self._divided()
         # A gang that has lost members by such a withdrawal cannot stay, whatever becomes of the plan.
         members = filter(None, (self._recorder.state.members.get(victim.pod) for victim in victims))
-        begun = {key for each in members if each.standing is Standing.PENDING for key in (each.workload_key, each.job)}
+        begun = {key for each in members if each.phase is MemberPhase.PENDING for key in (each.workload_key, each.job)}
         await asyncio.gather(
             self._all_or_none(
                 {key: own for key, own in groups.items() if key not in begun},
@@ -77,8 +77,8 @@ class Eviction:
     def _tell_admitted_victims(self) -> None:
         state = self._recorder.state
         for victim in self._evict.victims:
-            dossier = state.jobs.get(state.members[victim.pod].job) if victim.pod in state.pods else None
-            if dossier and dossier.phase is Phase.STOPPING and not dossier.charter.terms.gate:
+            job_state = state.jobs.get(state.members[victim.pod].job) if victim.pod in state.pods else None
+            if job_state and job_state.phase is Phase.STOPPING and not job_state.resolved.terms.gate:
                 self._executor.evicted(victim, self._evict.ground, self._evict.message)
 
     def _divided(self) -> tuple[_Victims, _Victims]:
@@ -108,18 +108,18 @@ class Eviction:
 
     async def _stop_job(self, key: str, victims: list[Binding], wanted: Callable[[], bool]) -> None:
         """Suspend the job or, at its time limit, end it; and see that its pods go."""
-        evict, dossier = self._evict, self._recorder.state.jobs.get(key)
+        evict, job_state = self._evict, self._recorder.state.jobs.get(key)
         refusal = await self._edit_job(key, Live.edit, wanted)
         if evict.ground is Ground.TIME_LIMIT:
-            if dossier and not refusal:
-                announce(self._executor, dossier, "Warning", evict.ground.value, evict.message)
+            if job_state and not refusal:
+                announce(self._executor, job_state, "Warning", evict.ground.value, evict.message)
             await self._evict_pods([self._staying(victims)], _always)
             return
         if refusal:
             self._fail(victims, [] if refusal == _NOT_NEEDED else victims, refusal)
             return
-        if dossier:
-            announce(self._executor, dossier, "Normal", evict.ground.value, evict.message)
+        if job_state:
+            announce(self._executor, job_state, "Normal", evict.ground.value, evict.message)
         for victim in victims:
             self._executor.evicted(victim, evict.ground, evict.message)
         await self._see_pods_go(key, victims)
@@ -131,66 +131,66 @@ class Eviction:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_OPERATOR_SECONDS):
                     await self._until(lambda: not self._staying(victims))
-            dossier, staying = self._recorder.state.jobs.get(key), self._staying(victims)
-            if not (dossier and self._operator_must_delete(dossier, staying)):
+            job_state, staying = self._recorder.state.jobs.get(key), self._staying(victims)
+            if not (job_state and self._operator_must_delete(job_state, staying)):
                 break
             with suppress(WriteError):
                 # This writes only if somebody has resumed the job since.
-                suspends += await self._suspend_again(dossier)
+                suspends += await self._suspend_again(job_state)
             if suspends > _MOST_SUSPENDS:
-                message = f"{dossier.charter.id.full_title} keeps being resumed, so its pods are evicted"
-                announce(self._executor, dossier, "Warning", "Reverted", message)
+                message = f"{job_state.resolved.id.full_title} keeps being resumed, so its pods are evicted"
+                announce(self._executor, job_state, "Warning", "Reverted", message)
                 break
         else:
-            assert dossier is not None
-            await self._give_up(dossier, staying, untouched=staying == victims)
+            assert job_state is not None
+            await self._give_up(job_state, staying, untouched=staying == victims)
             return
         await self._evict_pods([staying], _always)
 
-    def _operator_must_delete(self, dossier: Dossier, victims: list[Binding]) -> bool:
+    def _operator_must_delete(self, job_state: JobState, victims: list[Binding]) -> bool:
         """Say whether evicting these would fail the job. A pod that only has its labels is nobody's to delete."""
         owners = ((victim, self._recorder.state.pods[victim.pod].controller) for victim in victims)
         operated = [victim for victim, owner in owners if owner and owner.kind_id in self._policy.job_kinds]
-        return not are_replaceable(dossier, operated)
+        return not are_replaceable(job_state, operated)
 
-    async def _suspend_again(self, dossier: Dossier) -> bool:
-        edit = due_with_eviction(dossier, self._evict, self._recorder.now())
-        return edit is not None and await self._live(dossier).edit(edit.change)
+    async def _suspend_again(self, job_state: JobState) -> bool:
+        edit = due_with_eviction(job_state, self._evict, self._recorder.now())
+        return edit is not None and await self._live(job_state).edit(edit.change)
 
-    async def _give_up(self, dossier: Dossier, staying: list[Binding], *, untouched: bool) -> None:
+    async def _give_up(self, job_state: JobState, staying: list[Binding], *, untouched: bool) -> None:
         """Resume a job that has all its pods yet, or it would die beside the victims that are chosen instead."""
-        message = f"{dossier.charter.id.full_title} was suspended, but its operator has not deleted its pods"
-        announce(self._executor, dossier, "Warning", "OperatorStalled", message)
-        if untouched and isinstance(kind := dossier.charter.kind, JobKind):
+        message = f"{job_state.resolved.id.full_title} was suspended, but its operator has not deleted its pods"
+        announce(self._executor, job_state, "Warning", "OperatorStalled", message)
+        if untouched and isinstance(kind := job_state.resolved.kind, JobKind):
             with suppress(WriteError):
-                await self._live(dossier).edit(partial(resume, kind=kind))
+                await self._live(job_state).edit(partial(resume, kind=kind))
         self._fail(staying, staying, message)
 
-    def _live(self, dossier: Dossier) -> Live:
-        kind, job = dossier.charter.kind, dossier.charter.id
+    def _live(self, job_state: JobState) -> Live:
+        kind, job = job_state.resolved.kind, job_state.resolved.id
         assert isinstance(kind, JobKind)
-        return Live(self._executor, kind.kind, job.namespace, job.name, dossier.charter.source.uid)
+        return Live(self._executor, kind.kind, job.namespace, job.name, job_state.resolved.source.uid)
 
     async def _edit_job(self, key: str, write: _Write, wanted: Callable[[], bool]) -> str:
         """Make or rehearse the edit that is due to the job, with retries. Return why that failed, or nothing."""
         for pause in (*_RETRY_SECONDS, None):
-            dossier = self._recorder.state.jobs.get(key)
-            if dossier is None:
+            job_state = self._recorder.state.jobs.get(key)
+            if job_state is None:
                 return ""
-            edit = due_with_eviction(dossier, self._evict, self._recorder.now())
+            edit = due_with_eviction(job_state, self._evict, self._recorder.now())
             if edit is None or not wanted():
                 return _NOT_NEEDED
-            job = dossier.charter.id
+            job = job_state.resolved.id
             try:
                 if write is Live.edit and self._evict.ground is not Ground.TIME_LIMIT:
-                    await mark_pods(self._executor, dossier, self._recorder.state, edit.message)
-                await write(self._live(dossier), edit.change)
+                    await mark_pods(self._executor, job_state, self._recorder.state, edit.message)
+                await write(self._live(job_state), edit.change)
                 return ""
             except (WriteError, FieldError) as error:
                 refusal = f"{job.full_title} cannot be stopped: {error}"
                 log.warning("cannot update a job", extra={"job": key, "error": str(error)})
             if pause is None:
-                announce(self._executor, dossier, "Warning", "WriteFailed", refusal)
+                announce(self._executor, job_state, "Warning", "WriteFailed", refusal)
             await asyncio.sleep(pause or 0)
         return refusal
 
@@ -229,9 +229,11 @@ class Eviction:
     def _goes_last(self, victim: Binding) -> bool:
         """Return True for the pods to evict last: those that create the others, such as a Spark driver."""
         state = self._recorder.state
-        dossier = state.jobs.get(state.members[victim.pod].job) if victim.pod in state.members else None
-        role = dossier.crew.hands[victim.pod].role if dossier else None
-        return dossier is not None and any(each.name == role and not each.later for each in dossier.charter.job.roles)
+        job_state = state.jobs.get(state.members[victim.pod].job) if victim.pod in state.members else None
+        role = job_state.pods.by_key[victim.pod].role if job_state else None
+        return job_state is not None and any(
+            each.name == role and not each.later for each in job_state.resolved.job.roles
+        )
 
     def _staying(self, victims: Iterable[Binding]) -> list[Binding]:
         state = self._recorder.state

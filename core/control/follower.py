@@ -9,9 +9,9 @@ from moorage.core.control.border import Border
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.recorder import Recorder
 from moorage.core.events import Deleted, Started, Stopped
+from moorage.core.fold.snapshot import plain_slices
 from moorage.core.policy import Policy
 from moorage.core.ports import Watcher
-from moorage.core.snapshot import plain_slices
 
 
 class Follower:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from moorage.core.extensions.systems import System
+from moorage.core.framework.systems import System
 from moorage.core.model.pod import Pod
 
 # One that is only being restarted is back by then.

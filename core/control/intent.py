@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from moorage.core.control.mirror import Mirror
 from moorage.core.events import Bind
 from moorage.core.model.job import GANG_MINIMUM
-from moorage.core.model.node import NO_LOAD
+from moorage.core.model.node import NO_USAGE
 from moorage.core.model.pod import Binding
 from moorage.core.model.resources import add
-from moorage.core.model.workload import WHOLE, Standing, enclosing_sets, minimums
+from moorage.core.model.workload import WHOLE, MemberPhase, enclosing_sets, minimums
 from moorage.core.sharding import SHARD
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 
 class Intent:
@@ -77,11 +77,11 @@ class Intent:
 
     def _is_partial(self, state: ClusterState, member: str, without: Iterable[str] = ()) -> bool:
         declared = state.members[member].membership
-        if declared is None or (roster := state.workloads.get(self.workload)) is None:
+        if declared is None or (workload_pods := state.workloads.get(self.workload)) is None:
             return False
-        started = roster.count(Standing.STARTED)
+        started = workload_pods.count(MemberPhase.STARTED)
         # Where a pool can grow, the first pods start before there is room for those that come later.
-        for later, group in roster.having(Standing.PENDING):
+        for later, group in workload_pods.having(MemberPhase.PENDING):
             started.update(dict.fromkeys(enclosing_sets(later), sum(each.pod.expected for each in group.values())))
         for membership in filter(None, (state.members[pod].membership for pod in without)):
             started.subtract(enclosing_sets(membership))
@@ -109,7 +109,7 @@ class Intent:
         moved = node.labels.get(SHARD) != self._decided.nodes[node.name].labels.get(SHARD)
         if moved or state.members[binding.pod].pod.terminating:
             return False
-        load = state.loads.get(node.name, NO_LOAD)
+        load = state.loads.get(node.name, NO_USAGE)
         if all(load.requested.get(name, 0) <= node.allocatable.get(name, 0) for name in pod.requests):
             return True
         excess, before = add(load.requested, node.allocatable, times=-1), self._decided.loads[node.name]

@@ -10,11 +10,11 @@ from typing import TypeVar
 
 from moorage.core.errors import MoorageError
 from moorage.core.events import Gap, Record, Stopped
+from moorage.core.fold.snapshot import Snapshot
 from moorage.core.policy import Policy
 from moorage.core.ports import EventStore, LogError, Term, UnreadableLogError
 from moorage.core.replay import Replay
-from moorage.core.snapshot import Snapshot
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 log = logging.getLogger(__name__)
 

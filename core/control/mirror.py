@@ -16,7 +16,7 @@ from moorage.core.events import AnyObject, Deferred, Deleted, Observed
 from moorage.core.model.node import Node
 from moorage.core.model.objects import NODE, POD, Kind, Object
 from moorage.core.model.pod import Pod
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ class Mirror:
     def _await_job(self, pod: Pod) -> None:
         """Watches overtake each other, and a pod that came before its job would start without its gang."""
         state = self._recorder.state
-        claim, seconds = state.claims.get(pod.key), min(pod.created - state.time, 0) + _JOB_SECONDS
+        claim, seconds = state.ownerships.get(pod.key), min(pod.created - state.time, 0) + _JOB_SECONDS
         if claim and claim.orphan and seconds > 0 and (workload := state.members[pod.key].workload_key):
             self._recorder.record(Deferred(workload, round(seconds, 3)))
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from moorage.core.control.recorder import Recorder
-from moorage.core.extensions.jobs import Lookup
+from moorage.core.framework.jobs import Lookup
 from moorage.core.model.objects import POD, Kind
 from moorage.core.model.pod import Pod
 from moorage.core.notices import Notice, notice_on_crd, notice_on_pod

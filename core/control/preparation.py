@@ -11,8 +11,8 @@ from moorage.core.control.mirror import Mirror
 from moorage.core.control.recorder import Recorder
 from moorage.core.counters import plugin_failures
 from moorage.core.errors import PluginError
-from moorage.core.extensions.preparation import Preparer, Progress, Site, Write
-from moorage.core.jobs.changes import Changed
+from moorage.core.fold.jobs.changes import Changed
+from moorage.core.framework.preparation import Preparer, Progress, Site, Write
 from moorage.core.model.meta import Owner
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding, Pod

@@ -11,7 +11,7 @@ import msgspec
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.recorder import Recorder
 from moorage.core.counters import plugin_failures
-from moorage.core.extensions.plugin import Patch, Projector
+from moorage.core.framework.plugin import Patch, Projector
 from moorage.core.model.objects import NODE, POD
 from moorage.core.planning.view import View
 from moorage.core.policy import Policy

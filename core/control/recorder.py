@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from moorage.core.control.journal import Journal
 from moorage.core.control.subscribers import Subscribers
 from moorage.core.events import Event, Gap, Record, Started
-from moorage.core.fold import advance
+from moorage.core.fold.events import advance
 from moorage.core.policy import Policy
-from moorage.core.ports import Witness
-from moorage.core.state import ClusterState
+from moorage.core.ports import RecordListener
+from moorage.core.state.cluster import ClusterState
 
 # How long records that nothing waits for may gather. Losing them costs history only: a relist brings the objects back.
 _LINGER_SECONDS = 0.5
@@ -23,7 +23,7 @@ _LINGER_SECONDS = 0.5
 class Audience(NamedTuple):
     """Who is told of the records: at once, and when they are durable."""
 
-    witness: Witness | None = None
+    witness: RecordListener | None = None
     subscribers: Subscribers | None = None
 
 

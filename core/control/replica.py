@@ -15,10 +15,10 @@ from moorage.core.control.mirror import Mirror
 from moorage.core.control.planning_loop import PlanningLoop
 from moorage.core.control.recorder import Audience, Recorder
 from moorage.core.control.subscribers import Subscribers
-from moorage.core.extensions.systems import System
+from moorage.core.framework.systems import System
 from moorage.core.policy import Policy
-from moorage.core.ports import Election, Executor, Term, Vitals, Watcher, Witness
-from moorage.core.state import ClusterState
+from moorage.core.ports import ControllerStatus, Election, Executor, RecordListener, Term, Watcher
+from moorage.core.state.cluster import ClusterState
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _HANDOVER_SECONDS = 1.0
 _VACANCY_SECONDS = 0.2
 
 
-class Surroundings(NamedTuple):
+class Dependencies(NamedTuple):
     # Given what the last watcher saw, the new one may go on from where that stopped.
     watcher: Callable[[ClusterState | None], Watcher]
     # None in shadow.
@@ -36,12 +36,12 @@ class Surroundings(NamedTuple):
     # The policy as it would be had these systems not been served.
     without: Callable[[Collection[str]], Policy]
     election: Election | None
-    witness: Witness | None
+    witness: RecordListener | None
     api_errors: Mapping[tuple[str, int], int]
 
 
 class Replica:
-    def __init__(self, policy: Policy, journal: Journal, around: Surroundings) -> None:
+    def __init__(self, policy: Policy, journal: Journal, around: Dependencies) -> None:
         self._journal = journal
         self._around = around
         self._systems = [each for _, each in policy.systems if isinstance(each, System) and around.executor]
@@ -57,13 +57,13 @@ class Replica:
         """It decides nothing while there are any."""
         return sorted(self._follower.mirror.lagging if self._follower else self._policy.kinds)
 
-    def vitals(self) -> Vitals:
+    def vitals(self) -> ControllerStatus:
         election, planning = self._around.election, self._planning
         state = self._follower.recorder.state if self._follower else self._state
-        return Vitals(
+        return ControllerStatus(
             state=state,
             view=lambda: planning.view() if planning else None,
-            leading=planning is not None and (election is None or election.in_office),
+            leading=planning is not None and (election is None or election.is_leader),
             lagging=self.lagging_kinds(),
             log_lag=self._follower.recorder.lag if self._follower else 0.0,
             log_failing=self._journal.failing,

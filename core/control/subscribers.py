@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from moorage.core.counters import plugin_failures
 from moorage.core.events import Record
-from moorage.core.extensions.plugin import Subscriber
+from moorage.core.framework.plugin import Subscriber
 from moorage.core.policy import Policy
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from moorage.core.decode.node import WireNode, decode_node
 from moorage.core.decode.pod import WirePod, decode_pod, salvage_pod
 from moorage.core.errors import FieldError
 from moorage.core.events import AnyObject
-from moorage.core.extensions.jobs import JobKind
+from moorage.core.framework.jobs import JobKind
 from moorage.core.model.node import Node
 from moorage.core.model.objects import NODE, POD, Kind, Object
 

@@ -11,7 +11,7 @@ from moorage.core.model.gpus import GPU, GPU_MODEL, THOUSANDTHS, with_profiles
 from moorage.core.model.pod import GpuShare
 from moorage.core.model.resources import Resources
 from moorage.core.model.selectors import NodeTerm, Requirement
-from moorage.core.paths import dig
+from moorage.core.paths import get_path
 
 FRACTION, MEMORY, DEVICES = SHARE_KEYS = ("gpu-fraction", "gpu-memory", "gpu-fraction-num-devices")
 MODELS = "moorage.dev/gpu-model"
@@ -53,7 +53,7 @@ def of_models(terms: tuple[NodeTerm, ...] | None, models: str) -> tuple[NodeTerm
 def reported_device(raw: bytes | msgspec.Raw) -> str:
     """Its init container leaves the UUID as its termination message, so the pod needs no credentials."""
     status = msgspec.json.decode(raw, type=_Reporting).status
-    return str(dig(status, ("initContainerStatuses", 0, "state", "terminated", "message")) or "").strip()[:200]
+    return str(get_path(status, ("initContainerStatuses", 0, "state", "terminated", "message")) or "").strip()[:200]
 
 
 def _thousandths(text: str) -> int:

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from moorage.core.decode.pod import WirePod, decode_pod
 from moorage.core.errors import FieldError
-from moorage.core.extensions.jobs import JobKind, JobSpec, Manifest, RoleSpec
-from moorage.core.jobs.undo import undo_of
+from moorage.core.fold.jobs.undo import undo_of
+from moorage.core.framework.jobs import JobKind, JobSpec, Manifest, RoleSpec
 from moorage.core.model.job import Job, Role
 from moorage.core.model.limits import MOST_ENTRIES, MOST_ROLES, at_most
 from moorage.core.model.pod import Pod
-from moorage.core.paths import dig, spelt
+from moorage.core.paths import format_path, get_path
 
 
 def read_job(kind: JobKind, manifest: Manifest) -> JobSpec:
@@ -52,7 +52,7 @@ def decode_job(kind: JobKind, manifest: Manifest) -> Job:
         ready=spec.ready,
         objection=spec.objection,
         suspendable=bool(kind.suspend and spec.suspendable),
-        suspended=bool(kind.suspend and dig(manifest, kind.suspend)),
+        suspended=bool(kind.suspend and get_path(manifest, kind.suspend)),
         start_only=spec.start_only,
         preemptible=spec.preemptible,
         needs_disruption_target=spec.needs_disruption_target,
@@ -96,7 +96,7 @@ def _template(role: RoleSpec, namespace: str, metadata: Manifest, spec: Manifest
         pod = decode_pod(msgspec.json.encode(manifest))[0]
     except (msgspec.ValidationError, FieldError, AttributeError) as error:
         problem = FieldError.of(error, WirePod) if isinstance(error, msgspec.ValidationError) else error
-        where = spelt(role.path[:-1] if role.path[-1:] == ("spec",) else role.path) or f"role {role.name}"
+        where = format_path(role.path[:-1] if role.path[-1:] == ("spec",) else role.path) or f"role {role.name}"
         raise FieldError(where, str(problem)) from None
     return replace(pod, node="", started=0.0, gates=(), resource_claims=())
 

@@ -2,10 +2,10 @@
 
 import enum
 
+from moorage.core.model.admission import Grant
 from moorage.core.model.base import Value
 from moorage.core.model.pod import Binding
-from moorage.core.model.tenure import Grant
-from moorage.core.model.workload import Member, Standing
+from moorage.core.model.workload import Member, MemberPhase
 
 
 class Purpose(enum.StrEnum):
@@ -50,4 +50,4 @@ class Hold(Value, frozen=True, kw_only=True):
 
 def is_held_by(hold: Hold, place: Binding, member: Member) -> bool:
     """Say whether the pod of that name is still the one that the place was meant for."""
-    return (member.pod.uid, member.workload_key, member.standing) == (place.uid, hold.workload, Standing.PENDING)
+    return (member.pod.uid, member.workload_key, member.phase) == (place.uid, hold.workload, MemberPhase.PENDING)

@@ -48,7 +48,7 @@ class Node(Meta, frozen=True, kw_only=True, tag="Node"):
         return any(taint.key in _DOWN for taint in self.taints)
 
 
-class Load(Value, frozen=True):
+class NodeUsage(Value, frozen=True):
     """The pods that hold room on one node, in key order, and their summed requests."""
 
     pods: tuple[Pod, ...] = ()
@@ -57,13 +57,13 @@ class Load(Value, frozen=True):
     def __post_init__(self) -> None:
         seal(self, "requested")
 
-    def with_pod(self, pod: Pod) -> "Load":
+    def with_pod(self, pod: Pod) -> "NodeUsage":
         at = bisect_left(self.pods, pod.key, key=_by_key)
-        return Load((*self.pods[:at], pod, *self.pods[at:]), add(self.requested, pod.requests))
+        return NodeUsage((*self.pods[:at], pod, *self.pods[at:]), add(self.requested, pod.requests))
 
-    def without_pod(self, pod: Pod) -> "Load":
+    def without_pod(self, pod: Pod) -> "NodeUsage":
         at = bisect_left(self.pods, pod.key, key=_by_key)
-        return Load(self.pods[:at] + self.pods[at + 1 :], add(self.requested, pod.requests, times=-1))
+        return NodeUsage(self.pods[:at] + self.pods[at + 1 :], add(self.requested, pod.requests, times=-1))
 
 
-NO_LOAD = Load()
+NO_USAGE = NodeUsage()

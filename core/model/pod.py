@@ -167,7 +167,7 @@ def lasting(allotment: Allotment) -> Allotment:
     return tuple(each for each in allotment if each[0].startswith(ALLOTTED))
 
 
-def is_fixture(pod: Pod) -> bool:
+def is_node_bound(pod: Pod) -> bool:
     """A DaemonSet's pod or a static one, which stays as long as its node."""
     return any(owner.kind in ("DaemonSet", "Node") for owner in pod.owners)
 

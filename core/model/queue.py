@@ -10,7 +10,7 @@ from moorage.core.model.resources import Resources
 from moorage.core.model.selectors import Selector
 
 if TYPE_CHECKING:
-    from moorage.core.extensions.admission import Admission
+    from moorage.core.framework.admission import Admission
 
 # Quota is kept by (pool, resource). A pod counts in the whole cluster, and in each pool that its node is in.
 Account = tuple[str, str]
@@ -46,7 +46,7 @@ class Queue:
     # How much of its guarantee in a flavor others may borrow. Of an account that is not listed, all.
     lending: Amounts = field(default_factory=dict)
     # What is kept for others: its limit is at most the cluster less this, though never below its guarantee.
-    withheld: Amounts = field(default_factory=dict)
+    reserved_for_others: Amounts = field(default_factory=dict)
     # For a top queue: its tree has rules of its own, and neither evicts nor is evicted by the others.
     apart: bool = False
     # Whatever else its plugin wants to know of it. It must compare equal where it means the same.

@@ -23,7 +23,7 @@ class Stage(Value, frozen=True):
     since: float
 
 
-class Founding(Value, frozen=True):
+class PinnedQueue(Value, frozen=True):
     """What a job that is only pods keeps from its first bind until all have ended, whichever come and go."""
 
     # Of its first pod. Those that succeeded and are older belong to an earlier job of its name.

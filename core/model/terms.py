@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from moorage.core.model.admission import AdmissionStatus, Grant
 from moorage.core.model.base import Value
 from moorage.core.model.pod import Cause, Pod, Toleration
 from moorage.core.model.resources import Resources, add
 from moorage.core.model.selectors import NodeTerm
-from moorage.core.model.tenure import Grant, Tenure
 from moorage.core.model.workload import Charges, Topology
 
 # Combining constraints multiplies their terms. Dropping the rest only leaves a job fewer nodes.
 _MOST_TERMS = 256
 
 
-class Exchange(NamedTuple):
+class ResourceTransformations(NamedTuple):
     """How requests become quota."""
 
     # The thousandths of each output that a whole unit of an input costs.
@@ -42,7 +42,7 @@ class Exchange(NamedTuple):
         return tuple(((flavors[name], name), amount) for name, amount in quota if name in flavors)
 
 
-class Readiness(NamedTuple):
+class WaitForPodsReady(NamedTuple):
     """In seconds: how long an admitted job's pods may take to be ready, at first and after a failure."""
 
     timeout: float
@@ -99,13 +99,13 @@ class Terms(Value, frozen=True, kw_only=True):
     topology_roles: tuple[str, ...] = ()
     # Seconds of admission, over all its admissions.
     time_limit: float | None = None
-    readiness: Readiness | None = None
-    exchange: Exchange = Exchange()
+    readiness: WaitForPodsReady | None = None
+    exchange: ResourceTransformations = ResourceTransformations()
     # For a job that cannot be suspended: the scheduling gate that holds its pods, and the labels that they get instead.
     gate: str = ""
     marks: Mapping[str, str] = {}
     # Its admission as the cluster has it. That counts until this process has decided otherwise.
-    recorded: Tenure | None = None
+    recorded: AdmissionStatus | None = None
     # By role, whether or not it must be admitted.
     placements: Mapping[str, Placement] = {}
 

@@ -171,7 +171,7 @@ class Allocation(Value, frozen=True):
         seal(self, "resources")
 
 
-class Standing(enum.Enum):
+class MemberPhase(enum.Enum):
     PENDING = enum.auto()
     # Placed or succeeded: it counts towards the minimum.
     STARTED = enum.auto()
@@ -205,10 +205,10 @@ class Member(Value, frozen=True):
         return self.pod.created if membership is None or membership.created is None else membership.created
 
     @property
-    def standing(self) -> Standing:
+    def phase(self) -> MemberPhase:
         pod = self.pod
         if pod.succeeded:
-            return Standing.STARTED
+            return MemberPhase.STARTED
         if pod.finished or pod.terminating or pod.gates:
-            return Standing.OUT
-        return Standing.STARTED if pod.node else Standing.PENDING
+            return MemberPhase.OUT
+        return MemberPhase.STARTED if pod.node else MemberPhase.PENDING

@@ -9,8 +9,8 @@ from operator import attrgetter
 from sortedcontainers import SortedDict
 
 from moorage.core.model.queue import CLUSTER
-from moorage.core.model.roster import Roster
-from moorage.core.model.workload import Standing
+from moorage.core.model.workload import MemberPhase
+from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.alarms import Alarms
 from moorage.core.planning.bench import Bench
 from moorage.core.planning.candidates import URGENT, Candidate, Need, Rank, need_of
@@ -151,8 +151,8 @@ class Agenda:
 
     def _update(self, key: str, pods: set[str]) -> None:
         state = self._bench.state
-        roster = state.workloads.get(key)
-        need = need_of(key, roster, self._bench.policy, self._usage_key) if roster else None
+        workload_pods = state.workloads.get(key)
+        need = need_of(key, workload_pods, self._bench.policy, self._usage_key) if workload_pods else None
         until = state.deferred_until(key) if need else -math.inf
         self._deferred.set(key, until if until > self._now else math.inf)
         if until > self._now and (refused := state.deferrals.get(key)) and refused.until > self._now:
@@ -165,8 +165,8 @@ class Agenda:
         if entry:
             for candidate in self._entries.pop(key).candidates.values():
                 self._remove(candidate)
-        if need and roster:
-            entry, pending = _Entry(need, resting), roster.pending()
+        if need and workload_pods:
+            entry, pending = _Entry(need, resting), workload_pods.pending()
             self._entries[key] = entry
             if need.admission == "Wanted":
                 # A job that has only just been suspended may still have real pods, which are about to go.
@@ -182,14 +182,14 @@ class Agenda:
             if old := entry.candidates.pop(pod, None):
                 self._remove(old)
             member = self._bench.state.members.get(pod)
-            if member and member.workload_key == entry.need.key and member.standing is Standing.PENDING:
+            if member and member.workload_key == entry.need.key and member.phase is MemberPhase.PENDING:
                 self._add(entry, pod, Candidate(entry.need, (member,)))
 
-    def _usage_key(self, queue: str, roster: Roster) -> float:
+    def _usage_key(self, queue: str, workload_pods: WorkloadPods) -> float:
         ledger = self._bench.ledger
-        if not roster.allocated or ledger.book(queue).queue.order != "Fair":
+        if not workload_pods.allocated or ledger.book(queue).queue.order != "Fair":
             return -math.inf
-        sizes = ((amount, ledger.capacity.size((CLUSTER, name))) for name, amount in roster.allocated.items())
+        sizes = ((amount, ledger.capacity.size((CLUSTER, name))) for name, amount in workload_pods.allocated.items())
         return round(_STEPS_PER_DOUBLING * math.log2(max(amount / max(size, 1) for amount, size in sizes)))
 
     def _reshape(self, label_keys: set[str]) -> None:

@@ -9,23 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions.plugin import names_of
-from moorage.core.extensions.rules import (
-    ArrayFilter,
-    ArrayScorer,
-    Depends,
-    Filter,
-    FilterRule,
-    Refusal,
-    Rule,
-    Scorer,
-)
+from moorage.core.framework.plugin import names_of
+from moorage.core.framework.rules import ArrayFilter, ArrayScorer, Depends, Filter, FilterRule, Refusal, Rule, Scorer
 from moorage.core.model.pod import Pod
+from moorage.core.nodes.arrays import Nodes, node_info
+from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.planning.changes import Changes
 from moorage.core.planning.memo import Memo
-from moorage.core.planning.nodes import Nodes, node_info
 from moorage.core.planning.shapes import Applied, AppliedFilter
-from moorage.core.planning.table import Mask, Numbers
 from moorage.core.planning.view import View
 
 # Answers kept, over all columns. Each takes up to 17 bytes.
@@ -46,7 +37,7 @@ class _Column:
 
     values: NDArray[Any]
     # The table's clock when each row was answered (kept for plain rules only), and when all last were.
-    answered: Numbers
+    answered: IntArray
     all_answered: int
     # A plain filter's refusals. An array filter is simply asked again.
     refusals: NDArray[np.object_] | None
@@ -176,7 +167,7 @@ def _blank_column(rule: AnyRule, size: int) -> _Column:
     return _Column(values, answered, _NEVER, np.full(size, None, object) if isinstance(rule, Filter) else None)
 
 
-def _rearranged(column: _Column, former: Numbers) -> _Column:
+def _rearranged(column: _Column, former: IntArray) -> _Column:
     def moved(array: NDArray[Any], blank: Any) -> NDArray[Any]:
         return np.append(array, np.array([blank], array.dtype))[former]
 

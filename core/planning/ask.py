@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from moorage.core.extensions.plugin import names_of
-from moorage.core.extensions.rules import Rule
+from moorage.core.framework.plugin import names_of
+from moorage.core.framework.rules import Rule
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.pod import Pod
 from moorage.core.model.resources import Resources, total

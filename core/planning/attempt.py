@@ -24,7 +24,7 @@ from moorage.core.planning.queues.tree import Book
 from moorage.core.planning.setback import Setback, Wakes
 from moorage.core.planning.waiting import Waiting
 from moorage.core.reasons import INVALID_QUEUE, OVER_LIMIT, STOPPING, UNSCHEDULABLE, WAITING_FOR_GANG
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from moorage.core.extensions.rules import Depends
-from moorage.core.model.node import NO_LOAD, Load
-from moorage.core.model.pod import is_fixture
+from moorage.core.framework.rules import Depends
+from moorage.core.model.node import NO_USAGE, NodeUsage
+from moorage.core.model.pod import is_node_bound
 from moorage.core.model.resources import total
 from moorage.core.model.selectors import Selector
+from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.planning.ask import Ask
 from moorage.core.planning.batches import Batch, can_be_helped
 from moorage.core.planning.changes import Changes
@@ -19,7 +20,6 @@ from moorage.core.planning.memo import Memo
 from moorage.core.planning.queues.fence import Fence
 from moorage.core.planning.queues.queues import Queues
 from moorage.core.planning.shapes import AppliedFilter
-from moorage.core.planning.table import Mask, Numbers
 from moorage.core.planning.view import View
 
 _MOST_VERDICTS = 4096
@@ -38,7 +38,7 @@ class BareCluster:
         self._touched: set[str] = set()
         self._used: set[str] = set()
         self._verdicts: dict[Hashable, bool] = {}
-        self._slots: dict[Hashable, list[Numbers]] = {}
+        self._slots: dict[Hashable, list[IntArray]] = {}
 
     def catch_up(self, changes: Changes) -> None:
         self._nodes |= changes.nodes
@@ -65,7 +65,7 @@ class BareCluster:
         usable: Mask = np.logical_or.reduce([slots > 0 for slots in self.slots(ask)])
         return usable
 
-    def slots(self, ask: Ask) -> list[Numbers]:
+    def slots(self, ask: Ask) -> list[IntArray]:
         if ask.signature not in self._slots:
             if sum(map(len, self._slots.values())) >= _MOST_COLUMNS:
                 self._slots.clear()
@@ -81,8 +81,8 @@ class BareCluster:
         if self._nodes:
             fixed = {node.name: load for node, load in zip(table.nodes, table.loads, strict=True)}
             for name in self._nodes:
-                pods = tuple(filter(is_fixture, state.loads.get(name, NO_LOAD).pods))
-                fixed[name] = Load(pods, total(pod.requests for pod in pods))
+                pods = tuple(filter(is_node_bound, state.loads.get(name, NO_USAGE).pods))
+                fixed[name] = NodeUsage(pods, total(pod.requests for pod in pods))
             changes.former_rows = table.set_nodes(self._real.labelling.of(self._nodes, state), fixed)
             self._memo.index.rows_moved()
             for name in self._nodes & table.rows.keys():

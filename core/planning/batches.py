@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions.rules import Depends, Rule, nobody
+from moorage.core.framework.rules import Depends, Rule, nobody
 from moorage.core.model.pod import Pod
 from moorage.core.planning.shapes import AppliedFilter, Shape, inputs_of
 

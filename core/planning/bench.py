@@ -1,6 +1,6 @@
 """The parts of the memo, in the order in which they catch up with a state."""
 
-from moorage.core.extensions.systems import NodeLabeller
+from moorage.core.framework.systems import NodeLabeller
 from moorage.core.planning.admission.deadlines import Deadlines
 from moorage.core.planning.bare import BareCluster
 from moorage.core.planning.changes import Changes
@@ -12,7 +12,7 @@ from moorage.core.planning.queues.queues import Queues
 from moorage.core.planning.queues.votes import Votes
 from moorage.core.planning.room.holds import Holds
 from moorage.core.policy import Policy
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 
 class Bench:
@@ -41,6 +41,6 @@ class Bench:
         self.deadlines.catch_up(state, changes)
         if not changes.affect_eviction:
             # A victim has the priority and the minimum of all its workload's members.
-            rosters = (state.workloads.get(key) for key, pods in changes.workloads.items() if pods)
-            changes.victims = any(roster and roster.allocated for roster in rosters)
+            each_workload_pods = (state.workloads.get(key) for key, pods in changes.workloads.items() if pods)
+            changes.victims = any(workload_pods and workload_pods.allocated for workload_pods in each_workload_pods)
         return changes

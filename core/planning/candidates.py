@@ -9,18 +9,18 @@ from msgspec.structs import replace
 from moorage.core.errors import PluginError
 from moorage.core.model.limits import MOST_MEMBERS
 from moorage.core.model.pod import Cause
-from moorage.core.model.roster import Roster
 from moorage.core.model.workload import (
     USUAL,
     WHOLE,
     Conduct,
     Member,
+    MemberPhase,
     Membership,
-    Standing,
     Topology,
     Workload,
     minimums,
 )
+from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.batches import Batch
 from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_WORKLOAD, WAITING_FOR_GANG
@@ -84,15 +84,17 @@ def title_of(workload: Workload) -> str:
     return f"{workload.kind} {workload.namespace}/{workload.name}"
 
 
-def need_of(key: str, roster: Roster, policy: Policy, usage_key: Callable[[str, Roster], float]) -> Need | None:
-    declared = {membership for membership, _ in roster.having(Standing.PENDING)}
+def need_of(
+    key: str, workload_pods: WorkloadPods, policy: Policy, usage_key: Callable[[str, WorkloadPods], float]
+) -> Need | None:
+    declared = {membership for membership, _ in workload_pods.having(MemberPhase.PENDING)}
     if not declared:
         return None
-    workload, started = roster.workload(), roster.count(Standing.STARTED)
+    workload, started = workload_pods.workload(), workload_pods.count(MemberPhase.STARTED)
     if wanting := {membership for membership in declared if membership.admission == "Wanted"}:
         # Whatever is left of an earlier admission has no part in the next.
         declared, started, workload = wanting, Counter(), replace(workload, running=False)
-    topologies = {traits.membership.topology for traits in roster.groups if traits.standing is not Standing.OUT}
+    topologies = {traits.membership.topology for traits in workload_pods.groups if traits.phase is not MemberPhase.OUT}
     topologies.discard(None)
     obstacle = _contradiction(workload, declared, len(topologies))
     least = {} if obstacle else minimums(next(iter(declared)))
@@ -102,24 +104,24 @@ def need_of(key: str, roster: Roster, policy: Policy, usage_key: Callable[[str, 
     one_by_one = all(each.start_only for each in declared) if partly_bound else shortfall == {WHOLE: 1}
     if one_by_one:
         shortfall = {}
-    if (conduct := roster.conduct).own_priorities:
-        pending = (traits.priority for traits in roster.groups if traits.standing is Standing.PENDING)
+    if (conduct := workload_pods.conduct).own_priorities:
+        pending = (traits.priority for traits in workload_pods.groups if traits.phase is MemberPhase.PENDING)
         workload = replace(workload, priority=max(pending))
     ranked = workload
     # Pods that have succeeded count towards the minimum, but a job with no others must not wait behind every new one.
-    has_minimum = workload.running and conduct.by_minimum and bool(roster.allocated)
+    has_minimum = workload.running and conduct.by_minimum and bool(workload_pods.allocated)
     if not conduct.by_priority or has_minimum != workload.running:
         ranked = replace(workload, priority=workload.priority * conduct.by_priority, running=has_minimum)
     try:
         keys = _order_keys(ranked, policy)
     except PluginError as error:
         keys, obstacle = [0] * len(policy.orders), error.cause
-    keys.append(usage_key(workload.queue, roster))
+    keys.append(usage_key(workload.queue, workload_pods))
     rank = (not partly_bound, *keys, workload.created, workload.namespace, workload.name, workload.kind)
     topology = topologies.pop() if len(topologies) == 1 else None
     admission = max(membership.admission for membership in declared)
     need = Need(key, workload, rank, shortfall, partly_bound, obstacle, topology, admission, conduct)
-    return need if obstacle or not shortfall else need._replace(obstacle=_absentees(need, least, roster))
+    return need if obstacle or not shortfall else need._replace(obstacle=_absentees(need, least, workload_pods))
 
 
 def _contradiction(workload: Workload, declared: set[Membership], topologies: int) -> Cause | None:
@@ -142,16 +144,16 @@ def _contradiction(workload: Workload, declared: set[Membership], topologies: in
     return Cause(INVALID_WORKLOAD, f"the pods of {title_of(workload)} disagree on its {what}")
 
 
-def _absentees(need: Need, least: Mapping[str, int], roster: Roster) -> Cause | None:
+def _absentees(need: Need, least: Mapping[str, int], workload_pods: WorkloadPods) -> Cause | None:
     if (size := max(least.values())) > MOST_MEMBERS:
         return Cause(INVALID_WORKLOAD, f"{need.title} needs {size:,} pods, and a gang may have {MOST_MEMBERS:,}")
-    pending = roster.count(Standing.PENDING)
+    pending = workload_pods.count(MemberPhase.PENDING)
     for name, missing in need.shortfall.items():
         if pending[name] < missing:
             present = least[name] - missing + pending[name]
             role = f" in {name}" if name else ""
             message = f"{need.title} has {present} of the {least[name]} pods that it needs{role}"
-            if out := roster.count(Standing.OUT)[name]:
+            if out := workload_pods.count(MemberPhase.OUT)[name]:
                 message += f", not counting {out} gated, failed or terminating"
             return Cause(WAITING_FOR_GANG, message)
     return None

@@ -4,10 +4,10 @@ import math
 from collections.abc import Collection, Hashable
 from functools import cached_property
 
-from moorage.core.bouts import barred_until
 from moorage.core.events import Bind
-from moorage.core.extensions.eviction import Reservation
-from moorage.core.extensions.queueing import Applicant
+from moorage.core.fold.preemption_backoff import barred_until
+from moorage.core.framework.eviction import Reservation
+from moorage.core.framework.queueing import Applicant
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Binding
 from moorage.core.model.queue import Amounts
@@ -22,7 +22,7 @@ from moorage.core.planning.queues.headroom import Headroom
 from moorage.core.planning.queues.tally import Entry, accrue
 from moorage.core.planning.room.rights import Rights, change_of
 from moorage.core.planning.setback import Wakes
-from moorage.core.state import Deferral
+from moorage.core.state.cluster import Deferral
 
 
 class Case:
@@ -75,7 +75,7 @@ class Case:
         state = self.bench.state
         until = (
             max(barred_until(state, member, self.hold) for member in self.candidate.members)
-            if state.bouts
+            if state.preemption_backoff
             else -math.inf
         )
         if until > self.now:
@@ -154,7 +154,9 @@ class Case:
         waiting = {
             key: self.bench.state.workloads[held[key][0].workload] for key in self.bench.holds.windows if held[key]
         }
-        return frozenset(key for key, roster in waiting.items() if roster.eldest[0] < self.need.workload.created)
+        return frozenset(
+            key for key, workload_pods in waiting.items() if workload_pods.eldest[0] < self.need.workload.created
+        )
 
     @cached_property
     def ignored(self) -> frozenset[str]:

@@ -6,8 +6,17 @@ from dataclasses import dataclass, field
 from moorage.core.model.objects import NAMESPACE, NODE, POD
 from moorage.core.model.pod import Pod
 from moorage.core.model.resources import Resources
-from moorage.core.planning.table import Numbers
-from moorage.core.state import BOUT, CAUSE, DEFERRAL, HOLD, JOB, SLICE, SPARED, ClusterState
+from moorage.core.nodes.table import IntArray
+from moorage.core.state.cluster import (
+    CAUSE,
+    DEFERRAL,
+    EVICTION_BACKOFF,
+    HOLD,
+    JOB,
+    PREEMPTION_BACKOFF,
+    SLICE,
+    ClusterState,
+)
 
 
 @dataclass(slots=True)
@@ -31,7 +40,7 @@ class Changes:
     # Label keys that came to be selected by, or ceased to.
     label_keys: set[str] = field(default_factory=set)
     # Each row's former number, if nodes came or went.
-    former_rows: Numbers | None = None
+    former_rows: IntArray | None = None
     holds: set[str] = field(default_factory=set)
     # The holds whose nodes or awaited pods changed; and whether a reservation ended or moved.
     shaken: set[str] = field(default_factory=set)
@@ -45,7 +54,7 @@ class Changes:
     # The queues whose figures changed, and those whose workloads may have gained a right to evict.
     queues: set[str] = field(default_factory=set)
     prospects: set[str] = field(default_factory=set)
-    # The jobs whose dossiers changed, and the top queues below which the use of flavors did.
+    # The jobs whose job states changed, and the top queues below which the use of flavors did.
     jobs: set[str] = field(default_factory=set)
     trees: set[str] = field(default_factory=set)
 
@@ -64,7 +73,7 @@ class Changes:
 
 
 def differences(old: ClusterState, new: ClusterState) -> Iterator[tuple[str, str]]:
-    """Compare two states that no trail joins: at the start, or after a long pause."""
+    """Compare two states that no change log joins: at the start, or after a long pause."""
     compared = [
         (POD.id, old.members, new.members),
         (POD.id, old.causes, new.causes),
@@ -72,18 +81,18 @@ def differences(old: ClusterState, new: ClusterState) -> Iterator[tuple[str, str
         (CAUSE, old.stuck, new.stuck),
         (NODE.id, old.nodes, new.nodes),
         (DEFERRAL, old.deferrals, new.deferrals),
-        (DEFERRAL, old.rests, new.rests),
+        (DEFERRAL, old.search_backoff, new.search_backoff),
         (DEFERRAL, old.requeued, new.requeued),
         (DEFERRAL, old.stages, new.stages),
         (JOB, old.jobs, new.jobs),
         (HOLD, old.holds, new.holds),
-        (SPARED, old.spared, new.spared),
-        (BOUT, old.bouts, new.bouts),
+        (EVICTION_BACKOFF, old.eviction_backoff, new.eviction_backoff),
+        (PREEMPTION_BACKOFF, old.preemption_backoff, new.preemption_backoff),
         (SLICE, old.slices, new.slices),
         *((kind, old.objects(kind), new.objects(kind)) for kind in {*old.others, *new.others}),
     ]
-    if old.news != new.news:
-        yield BOUT, ""
+    if old.last_outside_change != new.last_outside_change:
+        yield PREEMPTION_BACKOFF, ""
     for kind, before, after in compared:
         was, now = dict(before.items()), dict(after.items())
         yield from ((kind, key) for key in was.keys() | now.keys() if was.get(key) != now.get(key))

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from moorage.core.extensions.rules import ArrayFilter, Depends, Refusal, nobody
+from moorage.core.framework.rules import ArrayFilter, Depends, Refusal, nobody
 from moorage.core.model.workload import Topology
+from moorage.core.nodes.table import NO_VALUE, IntArray, Mask, NodeTable
 from moorage.core.planning.ask import Ask
 from moorage.core.planning.shapes import Applied, AppliedFilter
-from moorage.core.planning.table import NO_VALUE, Mask, NodeTable, Numbers
 
 _OUTSIDE = Refusal("node(s) were outside the workload's topology domain")
 
@@ -29,7 +29,7 @@ class Domains:
     It is given at most how many of each batch every node can take.
     """
 
-    def __init__(self, ask: Ask, table: NodeTable, slots: Sequence[Numbers]) -> None:
+    def __init__(self, ask: Ask, table: NodeTable, slots: Sequence[IntArray]) -> None:
         self._ask = ask
         self._table = table
         self._slots = slots
@@ -50,7 +50,7 @@ class Domains:
                     yield narrow
                 yield mask
 
-    def viable(self, depth: int, by: Numbers | None = None) -> Iterator[Mask]:
+    def viable(self, depth: int, by: IntArray | None = None) -> Iterator[Mask]:
         """Yield those that could have room for it all, with the fewest slots first, or the least of `by`."""
         codes = self._codes(depth)
         fitting = sum(
@@ -69,7 +69,7 @@ class Domains:
         mask: Mask = codes == _sums(codes, self._slots[self._main]).argmax()
         return mask
 
-    def _codes(self, depth: int) -> Numbers:
+    def _codes(self, depth: int) -> IntArray:
         """Number the domains from 0. A node that is in none, or not in the running members', has NO_VALUE."""
         required, preferred = self._topology.required, self._topology.preferred[:depth]
         codes = self._combined((*required, *preferred), (*required, *preferred[-1:]))
@@ -78,7 +78,7 @@ class Domains:
             codes = np.where((wide == home[0]) & np.isin(codes, codes[self._anchors]), codes, NO_VALUE)
         return codes
 
-    def _combined(self, labels: Sequence[str], essential: Sequence[str]) -> Numbers:
+    def _combined(self, labels: Sequence[str], essential: Sequence[str]) -> IntArray:
         """A rack's name may recur in another zone, so a domain is told by all its labels together."""
         codes = np.zeros(len(self._table), np.int64)
         for label in labels:
@@ -106,5 +106,5 @@ class Domains:
         return mask
 
 
-def _sums(codes: Numbers, amounts: Numbers) -> Numbers:
+def _sums(codes: IntArray, amounts: IntArray) -> IntArray:
     return np.bincount(codes - NO_VALUE, weights=amounts, minlength=2)[1:].astype(np.int64)

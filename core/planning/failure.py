@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from moorage.core.extensions.plugin import names_of
-from moorage.core.extensions.rules import NodeRule, Rule
+from moorage.core.framework.plugin import names_of
+from moorage.core.framework.rules import NodeRule, Rule
 from moorage.core.model.pod import Pod
 from moorage.core.model.resources import Resources
 from moorage.core.planning.changes import Changes

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from moorage.core.extensions.rules import Refusal
+from moorage.core.framework.rules import Refusal
 from moorage.core.model.base import Value
 
 NO_NODES = "no nodes with enough resources were found"

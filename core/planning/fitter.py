@@ -1,6 +1,7 @@
 """Finds nodes for an ask, as the memo stands."""
 
 from moorage.core.model.pod import Binding
+from moorage.core.nodes.table import IntArray
 from moorage.core.planning.ask import Ask
 from moorage.core.planning.batches import Batch, can_be_helped, find_helpers
 from moorage.core.planning.domains import Domains, within
@@ -9,7 +10,6 @@ from moorage.core.planning.memo import Memo
 from moorage.core.planning.queues.fence import Fence
 from moorage.core.planning.search import Search
 from moorage.core.planning.shapes import AppliedFilter
-from moorage.core.planning.table import Numbers
 
 # Each has had a whole budget.
 _MOST_SEARCHES_GIVEN_UP = 3
@@ -46,7 +46,7 @@ class Fitter:
         ask = ask.confined
         return Domains(ask, self.memo.table, [self.slots(batch) for batch in ask.fresh(self._applied(fence))])
 
-    def slots(self, batch: Batch) -> Numbers:
+    def slots(self, batch: Batch) -> IntArray:
         """Return at most how many of the batch each node can take, whatever its fellow members do."""
         return self.judge.slots(batch.pods[0], [each for each in batch.shape.filters if not can_be_helped(each)])
 

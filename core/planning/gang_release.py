@@ -6,14 +6,14 @@ A release destroys the gang's progress, so there is none while the gang can stil
 import math
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions.eviction import GangRelease, Victim
-from moorage.core.extensions.jobs import JobKind
+from moorage.core.framework.eviction import GangRelease, Victim
+from moorage.core.framework.jobs import JobKind
 from moorage.core.model.hold import Purpose
-from moorage.core.model.roster import Roster
-from moorage.core.model.workload import WHOLE, Member, Standing, minimums
+from moorage.core.model.workload import WHOLE, Member, MemberPhase, minimums
+from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.bench import Bench
 from moorage.core.planning.room.victims import shielded_until
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 # For an operator to create a missing member. The Job controller's backoff is at most 10 minutes.
 REPLACEMENT_SECONDS = 900.0
@@ -29,7 +29,7 @@ class GangReleases:
     def first(self) -> tuple[float, str]:
         """Return when the next release is due, and of which workload."""
         state, first = self._bench.state, (math.inf, "")
-        for workload, since in state.short_since.items() if state.short_since else ():
+        for workload, since in state.below_min_since.items() if state.below_min_since else ():
             if since is not None and since + self._grace(workload) <= first[0]:
                 first = min(first, (self._due(workload, since), workload))
         return first
@@ -40,14 +40,14 @@ class GangReleases:
 
     def _due(self, workload: str, since: float) -> float:
         state, grace = self._bench.state, self._grace(workload)
-        roster, hold = state.workloads[workload], state.holds.get(workload)
+        workload_pods, hold = state.workloads[workload], state.holds.get(workload)
         if grace == math.inf or (hold and hold.purpose is not Purpose.RESERVATION):
             return math.inf
-        if not (running := roster.running()) or goes_on(workload, state) or _would_fail(running[0], state):
+        if not (running := workload_pods.running()) or goes_on(workload, state) or _would_fail(running[0], state):
             return math.inf
         due = since + grace
         if any(_has_operator(member, state) for member in running):
-            due = max(due, _replaced_by(roster, since, grace))
+            due = max(due, _replaced_by(workload_pods, since, grace))
         return max(due, *map(self._safe_until, running))
 
     def _safe_until(self, member: Member) -> float:
@@ -73,39 +73,39 @@ def goes_on(workload: str, state: ClusterState) -> bool:
 
     That is so if it is finishing, needed its minimum only to start, or is short only because the minimum was raised.
     """
-    if state.short_since.get(workload, 0.0) is None:
+    if state.below_min_since.get(workload, 0.0) is None:
         return True
-    roster = state.workloads[workload]
-    running = [member for member in roster.running() if not member.pod.expected]
+    workload_pods = state.workloads[workload]
+    running = [member for member in workload_pods.running() if not member.pod.expected]
     memberships = [member.membership for member in running if member.membership]
     if any(membership.start_only for membership in memberships):
         # Workers are of no use without their head or driver.
-        dossier = state.jobs.get(running[0].job)
-        return not (dossier and dossier.treatment.irreplaceable and all(each.replaceable for each in memberships))
+        job_state = state.jobs.get(running[0].job)
+        return not (job_state and job_state.overrides.irreplaceable and all(each.replaceable for each in memberships))
     # The pods' own record serves where the raise happened before this controller started.
     pods = filter(None, (state.pods.get(member.pod.key) for member in running))
     former = state.raised_from.get(workload) or max((pod.gang_minimum for pod in pods), default=0)
-    started = roster.count(Standing.STARTED)[WHOLE] - len(roster.replacements())
+    started = workload_pods.count(MemberPhase.STARTED)[WHOLE] - len(workload_pods.replacements())
     return 0 < former <= started and former < max((membership.minimum for membership in memberships), default=0)
 
 
 def _would_fail(member: Member, state: ClusterState) -> bool:
-    dossier = state.jobs.get(member.job)
-    return dossier is not None and not dossier.treatment.preemptible
+    job_state = state.jobs.get(member.job)
+    return job_state is not None and not job_state.overrides.preemptible
 
 
 def _has_operator(member: Member, state: ClusterState) -> bool:
-    dossier = state.jobs.get(member.job)
-    return dossier is not None and isinstance(dossier.charter.kind, JobKind) and not dossier.charter.job.outcome
+    job_state = state.jobs.get(member.job)
+    return job_state is not None and isinstance(job_state.resolved.kind, JobKind) and not job_state.resolved.job.outcome
 
 
-def _replaced_by(roster: Roster, since: float, grace: float) -> float:
+def _replaced_by(workload_pods: WorkloadPods, since: float, grace: float) -> float:
     """Return the time by which the gang's operator and the planner should have made it whole, if there is room."""
-    present = roster.count(Standing.STARTED) + roster.count(Standing.PENDING)
-    declared = (minimums(membership) for membership, _ in roster.having(Standing.STARTED))
-    if roster.replacements() or any(present[name] < least for each in declared for name, least in each.items()):
+    present = workload_pods.count(MemberPhase.STARTED) + workload_pods.count(MemberPhase.PENDING)
+    declared = (minimums(membership) for membership, _ in workload_pods.having(MemberPhase.STARTED))
+    if workload_pods.replacements() or any(present[name] < least for each in declared for name, least in each.items()):
         return since + REPLACEMENT_SECONDS
-    out = (member.pod for _, group in roster.having(Standing.OUT) for member in group.values())
+    out = (member.pod for _, group in workload_pods.having(MemberPhase.OUT) for member in group.values())
     freeing = (pod.leaves + _HANDOVER_SECONDS for pod in out if pod.terminating and pod.node and not pod.finished)
-    arrived = (member.pod.created + grace for member in roster.pending() if not member.pod.expected)
+    arrived = (member.pod.created + grace for member in workload_pods.pending() if not member.pod.expected)
     return min(max([since, *freeing, *arrived]), since + REPLACEMENT_SECONDS)

@@ -7,15 +7,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions.rules import Depends, Refusal
+from moorage.core.framework.rules import MAX_SCORE, Depends, Refusal
 from moorage.core.model.pod import Allotment, Cause, Pod
+from moorage.core.nodes.arrays import Nodes, node_info
+from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.planning.answers import Answers
 from moorage.core.planning.fit_errors import FitError, FitErrors, summarize
 from moorage.core.planning.memo import Memo
-from moorage.core.planning.nodes import Nodes, node_info
-from moorage.core.planning.scores import MAX_SCORE
 from moorage.core.planning.shapes import AppliedFilter, Shape
-from moorage.core.planning.table import Mask, Numbers
 from moorage.core.planning.view import View
 
 OUTSIDE_POOL = Refusal("node(s) were outside the scheduler's node selector")
@@ -68,11 +67,11 @@ class Judge:
                 raise PluginError(applied.plugin, error) from error
         return tuple(sorted(picks.items())) if picks else ()
 
-    def ranking(self, pod: Pod, shape: Shape, feasible: Mask) -> Numbers:
+    def ranking(self, pod: Pod, shape: Shape, feasible: Mask) -> IntArray:
         rows = feasible.nonzero()[0]
         return rows[np.argsort(-self._scores(pod, shape, feasible, rows), kind="stable")] if len(rows) else rows
 
-    def _scores(self, pod: Pod, shape: Shape, feasible: Mask, rows: Numbers) -> Numbers:
+    def _scores(self, pod: Pod, shape: Shape, feasible: Mask, rows: IntArray) -> IntArray:
         total = np.zeros(len(rows), np.int64)
         for applied in shape.scorers:
             rule = applied.rule
@@ -90,13 +89,13 @@ class Judge:
         most, slots = self._bounds(copies, filters, feasible)
         return min(most, int(slots.sum()))
 
-    def slots(self, pod: Pod, filters: Sequence[AppliedFilter]) -> Numbers:
+    def slots(self, pod: Pod, filters: Sequence[AppliedFilter]) -> IntArray:
         """Return at most how many such pods each node can take."""
         return self._bounds([(pod, _ANY_NUMBER)], filters, self.feasible(pod, filters))[1]
 
     def _bounds(
         self, copies: Sequence[tuple[Pod, int]], filters: Iterable[AppliedFilter], feasible: Mask
-    ) -> tuple[int, Numbers]:
+    ) -> tuple[int, IntArray]:
         most = sum(count for _, count in copies)
         slots = feasible * most
         bounding = [applied for applied in filters if applied.rule.room]
@@ -112,7 +111,9 @@ class Judge:
                 bounding, totalled = bounding + totalled, []
         return most, slots
 
-    def _bound(self, applied: AppliedFilter, copies: Sequence[tuple[Pod, int]], slots: Numbers) -> Numbers | int | None:
+    def _bound(
+        self, applied: AppliedFilter, copies: Sequence[tuple[Pod, int]], slots: IntArray
+    ) -> IntArray | int | None:
         assert applied.rule.room is not None
         try:
             bound = applied.rule.room(copies, slots.copy(), self._view.nodes, self._view)

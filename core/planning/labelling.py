@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from msgspec.structs import replace
 
 from moorage.core.counters import plugin_failures
-from moorage.core.extensions.systems import NodeLabeller
+from moorage.core.framework.systems import NodeLabeller
 from moorage.core.model.node import Node
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 log = logging.getLogger(__name__)
 

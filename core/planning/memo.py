@@ -6,18 +6,27 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from moorage.core.extensions.systems import NodeLabeller
-from moorage.core.model.node import NO_LOAD, Load
+from moorage.core.framework.systems import NodeLabeller
+from moorage.core.model.node import NO_USAGE, NodeUsage
 from moorage.core.model.objects import NODE, POD
-from moorage.core.model.pod import Allotment, Pod, holds_room, is_fixture
+from moorage.core.model.pod import Allotment, Pod, holds_room, is_node_bound
 from moorage.core.model.resources import add, total
 from moorage.core.model.selectors import Selector
+from moorage.core.nodes.pod_index import PodIndex
+from moorage.core.nodes.table import NodeTable
 from moorage.core.planning.changes import Changes, differences
 from moorage.core.planning.labelling import Labelling
 from moorage.core.planning.pins import Pin, pinned
-from moorage.core.planning.pod_index import PodIndex
-from moorage.core.planning.table import NodeTable
-from moorage.core.state import BOUT, CAUSE, DEFERRAL, HOLD, JOB, SLICE, SPARED, ClusterState
+from moorage.core.state.cluster import (
+    CAUSE,
+    DEFERRAL,
+    EVICTION_BACKOFF,
+    HOLD,
+    JOB,
+    PREEMPTION_BACKOFF,
+    SLICE,
+    ClusterState,
+)
 
 
 class Memo:
@@ -31,12 +40,12 @@ class Memo:
         self.lifted: dict[str, Pod] = {}
         # By node, and then by hold. The table has the loads of these nodes as others must see them.
         self.pins: dict[str, dict[str, Pin]] = {}
-        self._unpinned: dict[str, Load] = {}
+        self._unpinned: dict[str, NodeUsage] = {}
 
     def catch_up(self, state: ClusterState) -> Changes:
         old, self.state = self.state, state
         changes, nodes, vacated = Changes(), {}, set[str]()
-        changed = state.trail.between(old.trail)
+        changed = state.change_log.between(old.change_log)
         for kind, key in set(differences(old, state)) if changed is None else changed:
             if kind == POD.id:
                 self._move_pod(key, old, changes, vacated)
@@ -52,7 +61,7 @@ class Memo:
             if changes.former_rows is not None:
                 self.index.rows_moved()
         for name in changes.loads.union(self.pins) if nodes else changes.loads:
-            self._set_load(name, state.loads.get(name, NO_LOAD))
+            self._set_load(name, state.loads.get(name, NO_USAGE))
         if state.selected_label_keys is not old.selected_label_keys:
             keys = frozenset(state.selected_label_keys.keys())
             changes.label_keys, self.selected_label_keys = set(keys ^ self.selected_label_keys), keys
@@ -80,17 +89,17 @@ class Memo:
                 changes.workloads.setdefault(workload, set()).add(key)
             if member.pod.node:
                 changes.loads.add(member.pod.node)
-                if member.pod.owners and is_fixture(member.pod):
+                if member.pod.owners and is_node_bound(member.pod):
                     changes.nodes.add(member.pod.node)
 
-    def load(self, node: str) -> Load:
+    def load(self, node: str) -> NodeUsage:
         """Return what is on the node in the plan in progress, without the room that is held."""
         if node in self._unpinned:
             return self._unpinned[node]
         row = self.table.rows.get(node)
-        return self.state.loads.get(node, NO_LOAD) if row is None else self.table.loads[row]
+        return self.state.loads.get(node, NO_USAGE) if row is None else self.table.loads[row]
 
-    def _set_load(self, node: str, load: Load) -> None:
+    def _set_load(self, node: str, load: NodeUsage) -> None:
         if pins := self.pins.get(node):
             self._unpinned[node], load = load, pinned(load, pins.values())
         if (row := self.table.rows.get(node)) is not None:
@@ -152,7 +161,7 @@ class Memo:
                 self.index.remove(pod)
             load, keys = self.load(node), {pod.key for pod in there}
             rest = tuple(pod for pod in load.pods if pod.key not in keys)
-            self._set_load(node, Load(rest, add(load.requested, total(pod.requests for pod in there), times=-1)))
+            self._set_load(node, NodeUsage(rest, add(load.requested, total(pod.requests for pod in there), times=-1)))
 
     def put_back(self, pods: Iterable[Pod]) -> None:
         for node, there in _by_node(pods).items():
@@ -161,7 +170,7 @@ class Memo:
                 self.index.add(pod)
             load = self.load(node)
             together = tuple(sorted((*load.pods, *there), key=lambda pod: pod.key))
-            self._set_load(node, Load(together, add(load.requested, total(pod.requests for pod in there))))
+            self._set_load(node, NodeUsage(together, add(load.requested, total(pod.requests for pod in there))))
 
 
 def _note(kind: str, key: str, changes: Changes) -> None:
@@ -174,7 +183,7 @@ def _note(kind: str, key: str, changes: Changes) -> None:
         changes.holds.add(key)
     elif kind == JOB:
         changes.jobs.add(key)
-    elif kind in (SPARED, BOUT):
+    elif kind in (EVICTION_BACKOFF, PREEMPTION_BACKOFF):
         changes.victims = True
     else:
         changes.touched.add(key if kind == SLICE else kind)

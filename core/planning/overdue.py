@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from sortedcontainers import SortedList
 
 from moorage.core.events import Overdue
-from moorage.core.model.node import NO_LOAD
+from moorage.core.model.node import NO_USAGE
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.planning.changes import Changes
 from moorage.core.planning.queues.tenancy import Tenancy
 from moorage.core.planning.room.holds import OVERDUE_SECONDS
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 # After the end of the grace period, where the node is unreachable or gone. It outlasts a kubelet's restart.
 UNREACHABLE_SECONDS = 60.0
@@ -35,7 +35,7 @@ class OverduePods:
         self._state, leaving = state, self._tenancy.leaving
         if not (leaving or self._times or changes.jobs):
             return
-        moved = (pod.key for node in changes.nodes for pod in state.loads.get(node, NO_LOAD).pods)
+        moved = (pod.key for node in changes.nodes for pod in state.loads.get(node, NO_USAGE).pods)
         for key in changes.pods.union(moved):
             if key in self._times:
                 self._in_order.remove((self._times.pop(key), key))
@@ -68,9 +68,9 @@ class OverduePods:
     def _in_the_way(self, key: str) -> Pod | None:
         """Return a pod that holds no room, as one that has ended, but whose job cannot start again while it exists."""
         member = self._state.members.get(key)
-        dossier = self._state.jobs.get(member.job) if member and member.pod.terminating else None
-        hand = dossier.crew.hands.get(key) if dossier else None
-        return self._state.pods[key] if hand and hand.in_the_way else None
+        job_state = self._state.jobs.get(member.job) if member and member.pod.terminating else None
+        job_pod = job_state.pods.by_key.get(key) if job_state else None
+        return self._state.pods[key] if job_pod and job_pod.in_the_way else None
 
     def _counts(self, key: str) -> bool:
         member = self._state.members[key]

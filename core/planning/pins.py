@@ -5,7 +5,7 @@ from functools import reduce
 from operator import attrgetter
 from typing import NamedTuple
 
-from moorage.core.model.node import Load
+from moorage.core.model.node import NodeUsage
 from moorage.core.model.pod import Pod
 from moorage.core.model.resources import Resources, add, larger, total
 
@@ -17,7 +17,7 @@ class Pin(NamedTuple):
     awaits: Callable[[Pod], bool]
 
 
-def pinned(load: Load, pins: Collection[Pin]) -> Load:
+def pinned(load: NodeUsage, pins: Collection[Pin]) -> NodeUsage:
     """Return a load that leaves free only what is free both now and once the holders have started."""
     nothing: Resources = {}
     surcharge = reduce(add, (_surcharge(load, [pin]) for pin in pins), nothing)
@@ -25,10 +25,10 @@ def pinned(load: Load, pins: Collection[Pin]) -> Load:
         # Several holds may count on one pod's room, and no hold may count on another's surplus.
         surcharge = larger(surcharge, _surcharge(load, pins))
     pods = sorted((*load.pods, *(pod for pin in pins for pod in pin.pods)), key=attrgetter("key"))
-    return Load(tuple(pods), add(load.requested, surcharge))
+    return NodeUsage(tuple(pods), add(load.requested, surcharge))
 
 
-def _surcharge(load: Load, pins: Collection[Pin]) -> Resources:
+def _surcharge(load: NodeUsage, pins: Collection[Pin]) -> Resources:
     going: Iterable[Pod] = (pod for pod in load.pods if any(pin.awaits(pod) for pin in pins))
     coming = total(pod.requests for pin in pins for pod in pin.pods)
     return larger({}, add(coming, total(pod.requests for pod in going), times=-1))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from moorage.core.extensions.rules import Refusal
+from moorage.core.framework.rules import Refusal
 from moorage.core.model.pod import Allotment, Binding, Cause, Pod
 from moorage.core.model.workload import WHOLE, Member, enclosing_sets
 from moorage.core.planning.ask import Ask

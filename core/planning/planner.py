@@ -9,11 +9,11 @@ from functools import partial
 
 from moorage.core.errors import PluginError
 from moorage.core.events import Admit, Bind, Decision, Record, Wait
-from moorage.core.fold import advance
+from moorage.core.fold.events import advance
 from moorage.core.model.hold import Hold
 from moorage.core.model.objects import NODE
 from moorage.core.model.pod import Allotment, Cause, Pod
-from moorage.core.model.workload import Standing
+from moorage.core.model.workload import MemberPhase
 from moorage.core.planning.agenda import Agenda
 from moorage.core.planning.attempt import Attempts, message_of
 from moorage.core.planning.bench import Bench
@@ -25,7 +25,7 @@ from moorage.core.planning.upkeep import Upkeep
 from moorage.core.planning.view import View
 from moorage.core.policy import Policy
 from moorage.core.reasons import SCHEDULER_ERROR
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 # Catching up with so many pods takes about half a second.
 _MANY_PODS = 10_000
@@ -94,7 +94,7 @@ class Planner:
         """Say whether catching up with the state may take long. A node or a queue can bear on every pod."""
         if len(state.members) <= _MANY_PODS:
             return False
-        changed, wide = state.trail.between(self._bench.state.trail), self._policy.queue_kinds
+        changed, wide = state.change_log.between(self._bench.state.change_log), self._policy.queue_kinds
         return (
             changed is None or len(changed) > _MANY_PODS or any(kind == NODE.id or kind in wide for kind, _ in changed)
         )
@@ -195,7 +195,7 @@ class Planner:
     def _candidate_of(self, state: ClusterState, now: float, pod: str) -> Candidate | None:
         self._catch_up(state, now)
         member = state.members.get(pod)
-        if member is None or member.workload_key is None or member.standing is not Standing.PENDING:
+        if member is None or member.workload_key is None or member.phase is not MemberPhase.PENDING:
             return None
         return self._agenda.candidate_of(member.workload_key, pod)
 

@@ -19,11 +19,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from moorage.core.nodes.table import NO_VALUE, Mask
 from moorage.core.planning.batches import Batch, can_be_helped
 from moorage.core.planning.judge import Judge
 from moorage.core.planning.memo import Memo
 from moorage.core.planning.shapes import AppliedFilter
-from moorage.core.planning.table import NO_VALUE, Mask
 
 # The budget counts judgements of one pod against all nodes. A small problem gets enough to be searched to its end;
 # a large one enough to try each node for its first member and then dive once.

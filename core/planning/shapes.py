@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions.rules import (
+from moorage.core.framework.rules import (
     SELECTED_LABELS,
     Allotter,
     ArrayFilter,

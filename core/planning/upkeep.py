@@ -3,10 +3,10 @@
 import math
 
 from moorage.core.events import Evict, Overdue, Released, Staged
+from moorage.core.model.admission import Ground
 from moorage.core.model.hold import Hold, is_held_by
 from moorage.core.model.quantity import format_seconds
 from moorage.core.model.stage import Step
-from moorage.core.model.tenure import Ground
 from moorage.core.planning.agenda import Agenda
 from moorage.core.planning.bench import Bench
 from moorage.core.planning.candidates import title_of
@@ -61,12 +61,12 @@ class Upkeep:
         return Staged(job, ground) if isinstance(ground, Step) else self._end(job, ground, what)
 
     def gang_release(self, now: float) -> Evict | None:
-        if not self._bench.state.short_since:
+        if not self._bench.state.below_min_since:
             return None
         time, workload = self._releases.first()
         if time > now:
             return None
-        grace = format_seconds(round(time - (self._bench.state.short_since[workload] or 0.0)))
+        grace = format_seconds(round(time - (self._bench.state.below_min_since[workload] or 0.0)))
         return self._end(workload, Ground.GANG_RELEASED, f"stayed below its minimum for {grace}")
 
     def overdue_pods(self, now: float) -> Overdue | None:
@@ -84,14 +84,14 @@ class Upkeep:
         for deadline, pod in self._bench.ledger.tenancy.deadlines:
             if deadline >= first[0]:
                 break
-            first = min(first, (max(deadline, state.spared.get(pod, deadline)), pod))
+            first = min(first, (max(deadline, state.eviction_backoff.get(pod, deadline)), pod))
         return first
 
     def _end(self, workload: str, ground: Ground, what: str) -> Evict:
         state = self._bench.state
-        roster, what = state.workloads.get(workload), what + stuck_pods(state, workload)
-        victims = places_of(member.pod for member in (roster.holding() if roster else ()))
-        if roster:
-            return Evict(workload, victims, ground, f"{title_of(roster.workload())} {what}")
-        job = state.jobs[workload].charter.id
+        workload_pods, what = state.workloads.get(workload), what + stuck_pods(state, workload)
+        victims = places_of(member.pod for member in (workload_pods.holding() if workload_pods else ()))
+        if workload_pods:
+            return Evict(workload, victims, ground, f"{title_of(workload_pods.workload())} {what}")
+        job = state.jobs[workload].resolved.id
         return Evict(workload, victims, ground, f"{job.kind} {job.namespace}/{job.title} {what}")

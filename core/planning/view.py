@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 
-from moorage.core.extensions.jobs import JobInfo
-from moorage.core.extensions.plugin import StateSlice
+from moorage.core.framework.jobs import JobInfo
+from moorage.core.framework.plugin import StateSlice
 from moorage.core.model.gpus import GPU, THOUSANDTHS, cost_of
 from moorage.core.model.hold import Hold
 from moorage.core.model.meta import object_key
@@ -18,9 +18,9 @@ from moorage.core.model.queue import Account, Pool
 from moorage.core.model.resources import add
 from moorage.core.model.selectors import Selector
 from moorage.core.model.workload import Allocation, Workload
+from moorage.core.nodes.arrays import NodeInfo, Nodes, node_info
+from moorage.core.nodes.pod_index import UNPREPARED, PodQuery
 from moorage.core.planning.memo import Memo
-from moorage.core.planning.nodes import NodeInfo, Nodes, node_info
-from moorage.core.planning.pod_index import UNPREPARED, PodQuery
 from moorage.core.planning.queues.info import QueueInfo
 
 if TYPE_CHECKING:
@@ -115,8 +115,10 @@ class View:
     def group(self, kind: str, name: str, namespace: str) -> GroupInfo:
         """Return how the workload of these names stands. It is for projectors."""
         state, key = self._memo.state, f"{namespace}/{kind}/{name}"
-        roster, unqueued = state.workloads.get(key), self._queues.lobby.objection(key)
-        members = [member for group in roster.groups.values() for member in group.values()] if roster else []
+        workload_pods, unqueued = state.workloads.get(key), self._queues.lobby.objection(key)
+        members = (
+            [member for group in workload_pods.groups.values() for member in group.values()] if workload_pods else []
+        )
         pods = sorted((state.pods[each.pod.key] for each in members if not each.pod.expected), key=_by_key)
         cause = unqueued or next(filter(None, (state.causes.get(pod.key) for pod in pods)), None)
         return GroupInfo(pods, unqueued is None, cause)
@@ -134,7 +136,7 @@ class View:
     def jobs(self) -> list[JobInfo]:
         """List the jobs that need admission."""
         state = self._memo.state
-        return [state.jobs[key].info(state) for key in sorted(state.jobs) if state.jobs[key].charter.terms.queue]
+        return [state.jobs[key].info(state) for key in sorted(state.jobs) if state.jobs[key].resolved.terms.queue]
 
     @property
     def time(self) -> float:

@@ -7,7 +7,7 @@ from functools import partial
 
 from moorage.core.errors import PluginError
 from moorage.core.events import Decision, Held
-from moorage.core.extensions.eviction import Consolidation
+from moorage.core.framework.eviction import Consolidation
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Cause
 from moorage.core.model.queue import Pool

@@ -13,30 +13,30 @@ from msgspec.structs import replace
 from moorage.core.decode.decoder import Decoder
 from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
-from moorage.core.extensions.jobs import JobKind, JobProjector, Lookup, Manifest, RoleSpec
-from moorage.core.extensions.webhooks import DelegatedJob
-from moorage.core.jobs.charter import Charter, charter_of
-from moorage.core.jobs.claims import Claim, Heritage, JobId, claim_of, is_part_of_a_job
-from moorage.core.jobs.crew import Crew
-from moorage.core.jobs.drafting import dossier_of
+from moorage.core.fold.jobs.charter import ResolvedJob, resolve_job
+from moorage.core.fold.jobs.claims import InheritedMetadata, JobId, PodOwnership, is_part_of_a_job, ownership_of
+from moorage.core.fold.jobs.crew import JobPods
+from moorage.core.fold.jobs.drafting import job_state_of
+from moorage.core.framework.jobs import JobKind, JobProjector, Lookup, Manifest, RoleSpec
+from moorage.core.framework.webhooks import DelegatedJob
 from moorage.core.model.objects import POD, Kind, Object
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.terms import Terms
-from moorage.core.paths import dig, plant
+from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
-from moorage.core.state import EMPTY, ClusterState
+from moorage.core.state.cluster import EMPTY, ClusterState
 from moorage.core.webhooks.submission import passes_labels_on, refusing
 
 _SCHEDULER = ("spec", "schedulerName")
 
 
 def awaits_delegate(pod: Manifest, policy: Policy) -> bool:
-    delegate = policy.delegates.get(str(dig(pod, _SCHEDULER)))
-    return delegate is not None and not all(dig(pod, path) for path in delegate.prepared)
+    delegate = policy.delegates.get(str(get_path(pod, _SCHEDULER)))
+    return delegate is not None and not all(get_path(pod, path) for path in delegate.prepared)
 
 
 def decorate(pod: dict[str, Any], role: str, job: DelegatedJob, policy: Policy) -> None:
-    delegate = policy.delegates[dig(pod, _SCHEDULER)]
+    delegate = policy.delegates[get_path(pod, _SCHEDULER)]
     with refusing(next(plugin for plugin, each in policy.webhooks if each is delegate)):
         delegate.decorate(pod, role, job)
 
@@ -56,7 +56,7 @@ class Family:
         self._asked: set[tuple[str, str]] = set()
         # By kind's id and name, the nearest first.
         self._found: dict[tuple[str, str], tuple[Object[Any], Manifest]] = {}
-        self._charter: Charter | None = None
+        self._resolved: ResolvedJob | None = None
         # The kind that was last wanted, and whether that is a job of the pod's and not one that a translator looks up.
         self._wanted: Kind[Any] = POD
         self._is_own = True
@@ -64,14 +64,14 @@ class Family:
         self._other_kinds = {kind.id for kind in (delegate.reads if delegate else ())}
 
     def wanted(self) -> Wanted | None:
-        claim = claim_of(self._pod, self._policy, Lookup(self._state.objects))
-        self._charter = self._charter_by(claim) if claim else None
-        reads = {read for each in (claim, self._charter) if each for read in each.reads}
+        ownership = ownership_of(self._pod, self._policy, Lookup(self._state.objects))
+        self._resolved = self._resolved_by(ownership) if ownership else None
+        reads = {read for each in (ownership, self._resolved) if each for read in each.reads}
         # The delegate's own kinds go first, since what they say may spare the reading of other jobs.
         for kind, key in sorted(reads - self._asked, key=lambda read: (read[0] not in self._other_kinds, read)):
             if kind in self._policy.job_kinds or kind in self._other_kinds:
                 self._asked.add((kind, key))
-                self._wanted, self._is_own = self._policy.kinds[kind], self._is_of_the_pod(kind, key, claim)
+                self._wanted, self._is_own = self._policy.kinds[kind], self._is_of_the_pod(kind, key, ownership)
                 return Wanted(self._wanted, key.partition("/")[2])
         return None
 
@@ -89,24 +89,30 @@ class Family:
         if self._is_own:
             self._found[found.kind, found.name] = (found, manifest)
 
-    def _is_of_the_pod(self, kind: str, key: str, claim: Claim | None) -> bool:
-        job = self._charter.kind if self._charter else None
-        through = job.through.id if isinstance(job, JobKind) and job.through else ""
-        return kind in self._policy.job_kinds and (kind == through or bool(claim and (kind, key) in claim.reads))
+    def _is_of_the_pod(self, kind: str, key: str, ownership: PodOwnership | None) -> bool:
+        job = self._resolved.kind if self._resolved else None
+        through = job.child_kind.id if isinstance(job, JobKind) and job.child_kind else ""
+        return kind in self._policy.job_kinds and (
+            kind == through or bool(ownership and (kind, key) in ownership.reads)
+        )
 
     def job(self) -> tuple[str, DelegatedJob] | None:
         """Return the pod's role and its job, or None if that has gone."""
-        if (charter := self._charter) and isinstance(kind := charter.kind, JobKind):
-            maker = self._policy.job_kinds[kind.through.id] if kind.through else kind
-            found = self._found.get((maker.kind.id, charter.id.name))
+        if (resolved := self._resolved) and isinstance(kind := resolved.kind, JobKind):
+            maker = self._policy.job_kinds[kind.child_kind.id] if kind.child_kind else kind
+            found = self._found.get((maker.kind.id, resolved.id.name))
             templates = {role.name: role.template for role in read_job(maker, found[1]).roles} if found else {}
-            return charter.job.role_of(self._pod), DelegatedJob(charter.source, charter.terms, templates)
+            return resolved.job.role_of(self._pod), DelegatedJob(resolved.source, resolved.terms, templates)
         line = [found for found, _ in self._found.values()]
-        return ("", DelegatedJob(replace(Heritage.of(line).below(line[0]), job=None), Terms(), {})) if line else None
+        return (
+            ("", DelegatedJob(replace(InheritedMetadata.of(line).below(line[0]), job=None), Terms(), {}))
+            if line
+            else None
+        )
 
-    def _charter_by(self, claim: Claim) -> Charter | None:
-        state = replace(self._state, claims=EMPTY.insert(self._pod.key, claim))
-        return charter_of(claim.job, [self._pod.key], state, self._policy) if claim.job else None
+    def _resolved_by(self, ownership: PodOwnership) -> ResolvedJob | None:
+        state = replace(self._state, ownerships=EMPTY.insert(self._pod.key, ownership))
+        return resolve_job(ownership.job, [self._pod.key], state, self._policy) if ownership.job else None
 
 
 def is_a_job(manifest: Manifest, kind: JobKind, policy: Policy) -> bool:
@@ -126,23 +132,23 @@ def prepare(manifest: dict[str, Any], kind: JobKind, policy: Policy) -> Prepared
     source = _decoded(manifest, kind.kind, policy)
     roles, state = read_job(kind, manifest).roles, _having(ClusterState(), source)
     templates = {role.name: copy.deepcopy(role.template) for role in roles}
-    named = dig(manifest, ("metadata", "name"))
+    named = get_path(manifest, ("metadata", "name"))
     identity = JobId(kind.name, source.namespace, source.name)
-    charter = charter_of(identity, (), state, policy) if named and not passes_labels_on(kind) else None
-    if charter:
-        job = DelegatedJob(charter.source, charter.terms, templates)
+    resolved = resolve_job(identity, (), state, policy) if named and not passes_labels_on(kind) else None
+    if resolved:
+        job = DelegatedJob(resolved.source, resolved.terms, templates)
     else:
         name = "" if makes_jobs_later(manifest, kind) else source.name
         job = DelegatedJob(replace(source, name=name, job=None), Terms(), {})
     for role in (role for role in roles if role.path and awaits_delegate(role.template, policy)):
         _decorate_template(manifest, role, job, policy)
-    companions = _companions(charter, templates, state, policy) if charter and job.terms.delegate else ()
+    companions = _companions(resolved, templates, state, policy) if resolved and job.terms.delegate else ()
     return Prepared(list(companions), job.terms.obstacle)
 
 
 def makes_jobs_later(manifest: Manifest, kind: JobKind) -> bool:
     """Say whether the names of its pods' jobs are unknown until it is in a cluster."""
-    return bool(kind.part or kind.spawn) or not dig(manifest, ("metadata", "name"))
+    return bool(kind.part or kind.spawn) or not get_path(manifest, ("metadata", "name"))
 
 
 def _decorate_template(manifest: dict[str, Any], role: RoleSpec, job: DelegatedJob, policy: Policy) -> None:
@@ -151,16 +157,16 @@ def _decorate_template(manifest: dict[str, Any], role: RoleSpec, job: DelegatedJ
     # Where a kind has no true template, its labels and annotations stand beside the fields of the pod's spec.
     metadata = (*role.path[:-1], "metadata") if role.path[-1] == "spec" else role.path
     for field in ("labels", "annotations"):
-        if keys := dig(pod, ("metadata", field)):
-            plant(manifest, (*metadata, field), keys)
-    if dig(pod, _SCHEDULER) != dig(role.template, _SCHEDULER):
-        plant(manifest, (*role.path, "schedulerName"), dig(pod, _SCHEDULER))
+        if keys := get_path(pod, ("metadata", field)):
+            set_path(manifest, (*metadata, field), keys)
+    if get_path(pod, _SCHEDULER) != get_path(role.template, _SCHEDULER):
+        set_path(manifest, (*role.path, "schedulerName"), get_path(pod, _SCHEDULER))
 
 
 def _companions(
-    charter: Charter, templates: Mapping[str, Manifest], state: ClusterState, policy: Policy
+    resolved: ResolvedJob, templates: Mapping[str, Manifest], state: ClusterState, policy: Policy
 ) -> Iterator[Manifest]:
-    info = dossier_of(charter, Crew(), None, None, policy, None).info(state)
+    info = job_state_of(resolved, JobPods(), None, None, policy, None).info(state)
     for plugin, projector in policy.projectors:
         with refusing(plugin):
             companion = projector.project(info, Lookup(state.objects)) if isinstance(projector, JobProjector) else None

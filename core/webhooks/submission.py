@@ -9,11 +9,11 @@ import msgspec
 from moorage.core.decode.job import read_job
 from moorage.core.decode.metadata import Wire
 from moorage.core.errors import FieldError, PluginError
-from moorage.core.extensions.jobs import JobKind, Manifest
-from moorage.core.extensions.webhooks import Converter, Mutator, Submission
+from moorage.core.framework.jobs import JobKind, Manifest
+from moorage.core.framework.webhooks import Converter, Mutator, Submission
 from moorage.core.model.meta import Owner, kind_id
 from moorage.core.model.objects import POD
-from moorage.core.paths import dig, plant
+from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
 
 
@@ -46,11 +46,11 @@ def resubmit(manifest: dict[str, Any], former: Manifest, namespace_labels: Mappi
     kind = policy.job_kinds.get(kind_id(manifest["apiVersion"], manifest["kind"]))
     if kind is None or not passes_labels_on(kind):
         return
-    suspended = dig(manifest, kind.suspend)
+    suspended = get_path(manifest, kind.suspend)
     submit(manifest, namespace_labels, policy, former)
     if kind.suspend:
         # To suspend on an update would undo an admission.
-        plant(manifest, kind.suspend, suspended)
+        set_path(manifest, kind.suspend, suspended)
 
 
 def submit(
@@ -63,10 +63,10 @@ def submit(
         return
     for plugin, mutator in _mutators_by_plugin(policy):
         if mutator.label:
-            matches = mutator.label in (dig(manifest, ("metadata", "labels")) or ())
+            matches = mutator.label in (get_path(manifest, ("metadata", "labels")) or ())
         else:
             matches = namespace_labels.get(mutator.namespace_label) not in (None, mutator.opt_out)
-            matches &= kind is not None or dig(manifest, ("spec", "schedulerName")) in scheduler
+            matches &= kind is not None or get_path(manifest, ("spec", "schedulerName")) in scheduler
         if matches and (kind or mutator.pods):
             spec = read_job(kind, manifest) if kind else None
             with refusing(plugin):
@@ -102,7 +102,7 @@ def _mutators_by_plugin(policy: Policy) -> list[tuple[str, Mutator]]:
 
 
 def _is_somebodys_part(manifest: dict[str, Any], policy: Policy, *, is_pod: bool) -> bool:
-    labels, owners = (dig(manifest, ("metadata", field)) for field in ("labels", "ownerReferences"))
+    labels, owners = (get_path(manifest, ("metadata", field)) for field in ("labels", "ownerReferences"))
     if not (labels or owners):
         return False
     try:

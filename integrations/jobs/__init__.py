@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from moorage.core.api import About, Annotator, Grouper, JobKind, JobSpec, Manifest, dig, hookimpl
+from moorage.core.api import About, Annotator, Grouper, JobKind, JobSpec, Manifest, get_path, hookimpl
 from moorage.integrations.jobs import arrays, batch, kubeflow, ray, services, trainer
 
 _MULTI_KUEUE = "kueue.x-k8s.io/multikueue"
@@ -33,6 +33,6 @@ def moorage_annotators() -> list[Annotator]:
 
 def _read_unless_remote(job: Manifest, kind: JobKind) -> JobSpec:
     """Each of these kinds has `managedBy` beside its suspend flag."""
-    if dig(job, (*kind.suspend[:-1], "managedBy")) == _MULTI_KUEUE:
+    if get_path(job, (*kind.suspend[:-1], "managedBy")) == _MULTI_KUEUE:
         return replace(kind.read(job), objection=f"managedBy {_MULTI_KUEUE} is not supported")
     return kind.read(job)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from moorage.core.api import Exclusive, Grant, JobKind, JobSpec, Manifest, Path, RoleSpec, dig
+from moorage.core.api import Exclusive, Grant, JobKind, JobSpec, Manifest, Path, RoleSpec, get_path
 from moorage.core.model.limits import MOST_ROLES, at_most
 from moorage.integrations.jobs.reading import child, conditions, count, field, items, kind, outcome, role, text
 
@@ -28,7 +28,7 @@ def _width(job: Manifest, spec: Path) -> tuple[int, int]:
 
 def _read_job(job: Manifest, spec: Path = ("spec",)) -> JobSpec:
     (width, runs), succeeded = _width(job, spec), count(job, ("status", "succeeded"), 0)
-    uncounted = len(dig(job, ("status", "uncountedTerminatedPods", "succeeded")) or ())
+    uncounted = len(get_path(job, ("status", "uncountedTerminatedPods", "succeeded")) or ())
     indexed = text(job, (*spec, "completionMode")) == "Indexed"
     main = role(
         job,
@@ -50,7 +50,7 @@ def _read_job(job: Manifest, spec: Path = ("spec",)) -> JobSpec:
         ready=ready,
         objection=objection,
         preemptible=not _fails_when_stopped(job, spec),
-        needs_disruption_target=bool(dig(job, (*spec, "podFailurePolicy"))),
+        needs_disruption_target=bool(get_path(job, (*spec, "podFailurePolicy"))),
     )
 
 
@@ -138,7 +138,7 @@ def _read_job_set(job: Manifest) -> JobSpec:
         outcome=outcome(conditions(job), "Completed"),
         ready=ready,
         preemptible=not any(_fails_when_stopped(job, (*path, "template", "spec")) for path in paths),
-        needs_disruption_target=any(dig(job, (*path, "template", "spec", "podFailurePolicy")) for path in paths),
+        needs_disruption_target=any(get_path(job, (*path, "template", "spec", "podFailurePolicy")) for path in paths),
     )
 
 
@@ -146,7 +146,7 @@ def _exclusive(job: Manifest, path: Path, replicas: int) -> Exclusive | None:
     """Describe how each of a replicated job's Jobs gets a domain to itself, if JobSet's pod webhook sees to that."""
     for annotations in ((*path, "template", "metadata", "annotations"), ("metadata", "annotations")):
         if key := text(job, (*annotations, _EXCLUSIVE)):
-            if not replicas or dig(job, (*annotations, _BY_NODE_SELECTOR)) is not None:
+            if not replicas or get_path(job, (*annotations, _BY_NODE_SELECTOR)) is not None:
                 return None
             at_most(_MOST_EXCLUSIVE_JOBS, replicas, "Jobs with exclusive domains")
             namespace, name = (text(job, ("metadata", each)) for each in ("namespace", "name"))
@@ -175,7 +175,7 @@ JOBS = [
         label=JOB_NAME,
         suspend=("spec", "suspend"),
         deadline=("spec", "activeDeadlineSeconds"),
-        latch=("status", "startTime"),
+        reset_status_field=("status", "startTime"),
         adjust=_shrink,
         pod_finalizer="batch.kubernetes.io/job-tracking",
     ),

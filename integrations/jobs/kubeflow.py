@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from moorage.core.api import JobKind, JobSpec, Manifest, dig
+from moorage.core.api import JobKind, JobSpec, Manifest, get_path
 from moorage.core.errors import did_you_mean
 from moorage.integrations.jobs.reading import conditions, count, field, kind, outcome, role, text
 
@@ -65,7 +65,7 @@ def _read(job: Manifest, specs: str, types: tuple[str, ...]) -> JobSpec:
 
 def _is_replaceable(job: Manifest, specs: str, name: str) -> bool:
     """Say whether the operator takes the loss of such a pod without failing the job or spending a retry."""
-    if dig(job, ("spec", "runPolicy", "backoffLimit")) is not None:
+    if get_path(job, ("spec", "runPolicy", "backoffLimit")) is not None:
         return False
     if specs == "tfReplicaSpecs":
         return name.lower() == "worker" and field(job, ("spec", "enableDynamicWorker"), bool, False)

@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from moorage.core.api import JobKind, JobSpec, Manifest, Path, RoleSpec, dig
+from moorage.core.api import JobKind, JobSpec, Manifest, Path, RoleSpec, get_path
 from moorage.core.model.job import Outcome
-from moorage.core.paths import spelt
+from moorage.core.paths import format_path
 from moorage.integrations.jobs.reading import child, count, field, items, kind, outcome, role, text
 
 # Labels: of a pod, with the name of its group; and of a job.
@@ -28,7 +28,7 @@ def _read_cluster(
     names = _role_names(groups, taken={"head", *other_roles})
     labels = {"ray.io/node-type": "head"} | ({} if _HEAD_GROUP in groups else {GROUP: _HEAD_GROUP})
     # With fault tolerance the workers outlive their head.
-    tolerant = dig(job, (*spec, "gcsFaultToleranceOptions")) or text(job, _FAULT_TOLERANT).lower() == "true"
+    tolerant = get_path(job, (*spec, "gcsFaultToleranceOptions")) or text(job, _FAULT_TOLERANT).lower() == "true"
     head = role(job, "head", (*spec, "headGroupSpec", "template"), labels=labels, replaceable=bool(tolerant))
     return JobSpec(
         roles=[head, *(_workers(job, path, names[group], scaling=scaling) for group, path in groups.items())],
@@ -50,7 +50,7 @@ def _groups(job: Manifest, spec: Path) -> dict[str, Path]:
     groups: dict[str, Path] = {}
     for path in items(job, (*spec, "workerGroupSpecs")):
         if groups.setdefault(name := text(job, (*path, "groupName")), path) != path:
-            raise ValueError(f"{spelt(path)}.groupName: another group is named {name[:64]!r}")
+            raise ValueError(f"{format_path(path)}.groupName: another group is named {name[:64]!r}")
     return groups
 
 
@@ -86,7 +86,7 @@ def _read_job(job: Manifest) -> JobSpec:
     state = text(job, ("status", "jobDeploymentStatus"))
     ended: Outcome = "Failed" if state == "ValidationFailed" else outcome({state}, "Complete")
     submits = text(job, ("spec", "submissionMode")) in ("", "K8sJobMode")
-    if dig(job, ("spec", "clusterSelector")):
+    if get_path(job, ("spec", "clusterSelector")):
         roles = [replace(_submitter(job), later=False)] if submits else []
         return JobSpec(roles=roles, outcome=ended, suspendable=False)
     cluster = _read_cluster(
@@ -109,9 +109,9 @@ def _read_job(job: Manifest) -> JobSpec:
 
 
 def _submitter(job: Manifest) -> RoleSpec:
-    if dig(job, _SUBMITTER):
+    if get_path(job, _SUBMITTER):
         return role(job, "submitter", _SUBMITTER, later=True, leads=True)
-    image = dig(job, ("spec", "rayClusterSpec", "headGroupSpec", "template", "spec", "containers", 0, "image"))
+    image = get_path(job, ("spec", "rayClusterSpec", "headGroupSpec", "template", "spec", "containers", 0, "image"))
     resources = {"requests": {"cpu": "500m", "memory": "200Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
     spec = {
         "containers": [{"name": "ray-job-submitter", "image": image, "resources": resources}],

@@ -5,9 +5,9 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from moorage.core.api import Kind, Manifest, Path, RoleSpec, dig
+from moorage.core.api import Kind, Manifest, Path, RoleSpec, get_path
 from moorage.core.model.job import Outcome
-from moorage.core.paths import spelt
+from moorage.core.paths import format_path
 
 T = TypeVar("T")
 
@@ -20,10 +20,10 @@ def kind(api_version: str, name: str, *other_versions: str) -> Kind[None]:
 
 def field(job: Manifest, path: Path, schema: Any, default: T) -> T:
     try:
-        value: T = default if (found := dig(job, path)) is None else msgspec.convert(found, schema)
+        value: T = default if (found := get_path(job, path)) is None else msgspec.convert(found, schema)
     except msgspec.ValidationError as error:
         problem = str(error)
-        raise ValueError(f"{spelt(path)}: {problem[:1].lower()}{problem[1:]}") from None
+        raise ValueError(f"{format_path(path)}: {problem[:1].lower()}{problem[1:]}") from None
     return value
 
 
@@ -42,13 +42,13 @@ def items(job: Manifest, path: Path) -> Iterator[Path]:
 
 def role(job: Manifest, name: str, template: Path, **fields: Any) -> RoleSpec:
     if not field(job, (*template, "spec", "containers"), list[dict[str, Any]], None):
-        raise ValueError(f"{spelt(template)}.spec.containers: required")
-    return RoleSpec(name=name, template=dig(job, template), path=(*template, "spec"), **fields)
+        raise ValueError(f"{format_path(template)}.spec.containers: required")
+    return RoleSpec(name=name, template=get_path(job, template), path=(*template, "spec"), **fields)
 
 
 def conditions(job: Manifest) -> set[str]:
     """Name those that are true."""
-    found = (dig(job, each) for each in items(job, ("status", "conditions")))
+    found = (get_path(job, each) for each in items(job, ("status", "conditions")))
     return {each.get("type") for each in found if each.get("status") == "True"}
 
 

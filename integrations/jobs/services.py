@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from moorage.core.api import Exclusive, Job, JobKind, JobSpec, Manifest, Pod, RoleSpec, dig
+from moorage.core.api import Exclusive, Job, JobKind, JobSpec, Manifest, Pod, RoleSpec, get_path
 from moorage.integrations.jobs.reading import count, kind, role
 
 _HASH = "pod-template-hash"
@@ -28,7 +28,7 @@ def _deployment_of(pod: Pod) -> str:
 def _read_groups(job: Manifest) -> JobSpec:
     group = ("spec", "leaderWorkerTemplate")
     size = count(job, (*group, "size"), 1)
-    own = "leaderTemplate" if dig(job, (*group, "leaderTemplate")) else "workerTemplate"
+    own = "leaderTemplate" if get_path(job, (*group, "leaderTemplate")) else "workerTemplate"
     leader = _sized(role(job, "leader", (*group, own), labels={f"{_LWS}worker-index": "0"}), size)
     # The workers' StatefulSet is made once the leader exists or, by some settings, has a node or is ready.
     workers = _sized(role(job, "worker", (*group, "workerTemplate"), count=max(size - 1, 0), later=True), size)

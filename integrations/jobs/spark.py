@@ -18,7 +18,7 @@ from moorage.core.api import (
     PodJobKind,
     Role,
     RoleSpec,
-    dig,
+    get_path,
     hookimpl,
     parse_amount,
 )
@@ -75,7 +75,7 @@ def _role(job: Manifest, conf: SparkConf, name: str, **fields: Any) -> RoleSpec:
     path, template = ("spec", name), ("spec", name, "template")
     spec = {
         **_mapping(job, (*template, "spec")),
-        **{key: value for key in ("affinity", "priorityClassName") if (value := dig(job, (*path, key)))},
+        **{key: value for key in ("affinity", "priorityClassName") if (value := get_path(job, (*path, key)))},
         **{key: _list(job, (*template, "spec", key)) + _list(job, (*path, key)) for key in _APPENDED},
         "containers": _containers(job, conf, name),
         "nodeSelector": {
@@ -117,12 +117,12 @@ def _containers(job: Manifest, conf: SparkConf, role: str) -> list[dict[str, Any
         requests[device] = quantity
     # A limit counts only where it stands in for a request.
     main["resources"] = {"requests": limits | requests}
-    return [main, *(dig(job, at) for at in places[1:]), *_list(job, (*path, "sidecars"))]
+    return [main, *(get_path(job, at) for at in places[1:]), *_list(job, (*path, "sidecars"))]
 
 
 def _move_node_selector(job: Manifest, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
     """Move `spec.nodeSelector` into the roles, since the operator refuses an application that has one in both."""
-    if dig(job, _SHARED_SELECTOR) is None or not any(grant.node_labels for grant in grants):
+    if get_path(job, _SHARED_SELECTOR) is None or not any(grant.node_labels for grant in grants):
         return
     conf, shared = SparkConf(job), _mapping(job, _SHARED_SELECTOR)
     flavors = {grant.role: grant.node_labels for grant in grants}
@@ -139,7 +139,7 @@ def _mapping(job: Manifest, path: Path) -> dict[str, Any]:
 
 
 def _list(job: Manifest, path: Path) -> list[Any]:
-    return [dig(job, each) for each in items(job, path)]
+    return [get_path(job, each) for each in items(job, path)]
 
 
 def _without_empty(fields: dict[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from moorage.core.api import Manifest, Path, dig, parse_amount
-from moorage.core.paths import spelt
+from moorage.core.api import Manifest, Path, get_path, parse_amount
+from moorage.core.paths import format_path
 from moorage.integrations.jobs.reading import field, text
 
 _CONF = ("spec", "sparkConf")
@@ -26,7 +26,7 @@ class SparkConf:
         self._job = job
         listed = field(job, _CONF, dict[str, Any], dict[str, Any]())
         self._places: dict[str, Path] = {key: (*_CONF, key) for key, value in listed.items() if value is not None}
-        self._places |= {key: path for key, path in _fields(job) if dig(job, path) not in (None, "")}
+        self._places |= {key: path for key, path in _fields(job) if get_path(job, path) not in (None, "")}
 
     @property
     def is_dynamic(self) -> bool:
@@ -116,7 +116,7 @@ class SparkConf:
         return int(match[1]) * _UNITS[match[2] or unit] // _MIB
 
     def _error(self, key: str, problem: str) -> ValueError:
-        return ValueError(f"{spelt(self._places[key])}: {self.text(key)[:64]!r} {problem}")
+        return ValueError(f"{format_path(self._places[key])}: {self.text(key)[:64]!r} {problem}")
 
 
 def _fields(job: Manifest) -> Iterator[tuple[str, Path]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from moorage.core.api import Grant, JobKind, JobSpec, Manifest, Path, dig, plant
+from moorage.core.api import Grant, JobKind, JobSpec, Manifest, Path, get_path, set_path
 from moorage.integrations.jobs.batch import JOB_SET
 from moorage.integrations.jobs.reading import child, conditions, count, items, kind, outcome, text
 
@@ -33,7 +33,7 @@ def _override_runtime(job: Manifest, grants: Sequence[Grant]) -> Iterator[tuple[
         "podSpecOverrides": [{"targetJobs": [{"name": role}], **spec} for role, spec in specs.items()],
     }
     for name, ours in overrides.items():
-        yield ("spec", name), [*(dig(job, ("spec", name)) or ()), *ours]
+        yield ("spec", name), [*(get_path(job, ("spec", name)) or ()), *ours]
 
 
 def _render(job: Manifest, runtimes: Sequence[Manifest]) -> Manifest:
@@ -41,20 +41,20 @@ def _render(job: Manifest, runtimes: Sequence[Manifest]) -> Manifest:
     name, wanted = text(job, ("spec", "runtimeRef", "name")), text(job, ("spec", "runtimeRef", "kind"))
     wanted = wanted or "ClusterTrainingRuntime"
     runtime = next(
-        (each for each in runtimes if (each["kind"], dig(each, ("metadata", "name"))) == (wanted, name)), None
+        (each for each in runtimes if (each["kind"], get_path(each, ("metadata", "name"))) == (wanted, name)), None
     )
     if runtime is None:
         raise ValueError(f"spec.runtimeRef: no {wanted} {name} is among the manifests")
-    job_set = child(job, JOB_SET.api_version, "JobSet", copy.deepcopy(dig(runtime, ("spec", "template", "spec"))))
+    job_set = child(job, JOB_SET.api_version, "JobSet", copy.deepcopy(get_path(runtime, ("spec", "template", "spec"))))
     nodes = count(job, ("spec", "trainer", "numNodes"), count(runtime, ("spec", "mlPolicy", "numNodes"), 1))
     for path in items(job_set, ("spec", "replicatedJobs")):
         if text(job_set, (*path, "name")) == "node":
-            plant(job_set, (*path, "template", "spec", "parallelism"), nodes)
-            plant(job_set, (*path, "template", "spec", "completions"), nodes)
+            set_path(job_set, (*path, "template", "spec", "parallelism"), nodes)
+            set_path(job_set, (*path, "template", "spec", "completions"), nodes)
             for container in items(job_set, (*path, "template", "spec", "template", "spec", "containers")):
-                resources = dig(job, ("spec", "trainer", "resourcesPerNode"))
+                resources = get_path(job, ("spec", "trainer", "resourcesPerNode"))
                 if resources and text(job_set, (*container, "name")) == "node":
-                    plant(job_set, (*container, "resources"), resources)
+                    set_path(job_set, (*container, "resources"), resources)
     return job_set
 
 
@@ -63,7 +63,7 @@ KINDS = [
         kind("trainer.kubeflow.org/v1alpha1", "TrainJob"),
         lambda job: JobSpec(outcome=outcome(conditions(job), "Complete")),
         suspend=("spec", "suspend"),
-        through=JOB_SET,
+        child_kind=JOB_SET,
         adjust=_override_runtime,
         spawn=_render,
         draws_on=("ClusterTrainingRuntime.trainer.kubeflow.org", "TrainingRuntime.trainer.kubeflow.org"),

@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from moorage.core.api import GPU, ArrayScorer, Depends, GpuSeat, NodeInfo, Nodes, Numbers, Pod, View, normalize
+from moorage.core.api import GPU, ArrayScorer, Depends, GpuSeat, IntArray, NodeInfo, Nodes, Pod, View, normalize
 from moorage.integrations.kai.keys import SCHEDULER
 
 
-def _free(pod: Pod, nodes: Nodes, view: View) -> Numbers:
+def _free(pod: Pod, nodes: Nodes, view: View) -> IntArray:
     if not (pod.share or GPU in pod.requests):
         return nodes.free("cpu").clip(0)
-    free: Numbers = nodes.free(GPU) * 1000 - nodes.summary(_shared).sum(axis=1)
+    free: IntArray = nodes.free(GPU) * 1000 - nodes.summary(_shared).sum(axis=1)
     return free.clip(0)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from moorage.core.api import Path, dig, plant
+from moorage.core.api import Path, get_path, set_path
 from moorage.integrations.kueue.keys import GROUP
 from moorage.integrations.kueue.objects import VERSION
 
@@ -35,7 +35,7 @@ def convert(manifest: dict[str, Any], version: str) -> None:
     for paths in _RENAMED.get(manifest["kind"], ()):
         source, target = paths if version == VERSION else reversed(paths)
         if (value := _taken(manifest, source)) is not None:
-            plant(manifest, target, value)
+            set_path(manifest, target, value)
     if manifest["kind"] == "ClusterQueue" and version == VERSION:
         _modernise_cluster_queue(manifest)
     elif manifest["kind"] == "Workload":
@@ -43,23 +43,25 @@ def convert(manifest: dict[str, Any], version: str) -> None:
 
 
 def _taken(manifest: Any, path: Path) -> Any:
-    value = dig(manifest, path)
-    plant(manifest, path, None)
+    value = get_path(manifest, path)
+    set_path(manifest, path, None)
     return value
 
 
 def _modernise_cluster_queue(queue: dict[str, Any]) -> None:
     if names := _taken(queue, ("spec", "admissionChecks")):
         rules = ("spec", "admissionChecksStrategy", "admissionChecks")
-        plant(queue, rules, [*(dig(queue, rules) or ()), *({"name": name} for name in names)])
+        set_path(queue, rules, [*(get_path(queue, rules) or ()), *({"name": name} for name in names)])
     for field, old in (("whenCanBorrow", "Borrow"), ("whenCanPreempt", "Preempt")):
-        if dig(queue, path := ("spec", "flavorFungibility", field)) == old:
-            plant(queue, path, "MayStopSearch")
+        if get_path(queue, path := ("spec", "flavorFungibility", field)) == old:
+            set_path(queue, path, "MayStopSearch")
 
 
 def _assigned_topologies(workload: dict[str, Any], having: str) -> Iterator[dict[str, Any]]:
-    assignments = dig(workload, ("status", "admission", "podSetAssignments")) or ()
-    return (each["topologyAssignment"] for each in assignments if dig(each, ("topologyAssignment", having)) is not None)
+    assignments = get_path(workload, ("status", "admission", "podSetAssignments")) or ()
+    return (
+        each["topologyAssignment"] for each in assignments if get_path(each, ("topologyAssignment", having)) is not None
+    )
 
 
 def _modernise_workload(workload: dict[str, Any]) -> None:
@@ -67,7 +69,7 @@ def _modernise_workload(workload: dict[str, Any]) -> None:
     if source and source not in _CLASSES:
         raise ValueError(f"spec.priorityClassSource: it is not one of {', '.join(_CLASSES)}")
     if name:
-        plant(workload, ("spec", "priorityClassRef"), {**_CLASSES[source or _POD_CLASS], "name": name})
+        set_path(workload, ("spec", "priorityClassRef"), {**_CLASSES[source or _POD_CLASS], "name": name})
     for topology in _assigned_topologies(workload, "domains"):
         topology["slices"] = [_slice(domains)] if (domains := topology.pop("domains")) else []
 
@@ -84,9 +86,9 @@ def _slice(domains: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _antiquate_workload(workload: dict[str, Any]) -> None:
     """A reference that v1beta1 cannot spell stays as it is, since one failure would fail a whole list."""
-    name = dig(workload, ("spec", "priorityClassRef", "name"))
+    name = get_path(workload, ("spec", "priorityClassRef", "name"))
     for source, kind in _CLASSES.items():
-        if dig(workload, ("spec", "priorityClassRef")) == {**kind, "name": name}:
+        if get_path(workload, ("spec", "priorityClassRef")) == {**kind, "name": name}:
             del workload["spec"]["priorityClassRef"]
             workload["spec"] |= {"priorityClassName": name, "priorityClassSource": source}
     for topology in _assigned_topologies(workload, "slices"):
@@ -99,7 +101,7 @@ def _domains(sliced: dict[str, Any]) -> Iterator[dict[str, Any]]:
         return str(f"{own.get('prefix', '')}{own['roots'][at]}{own.get('suffix', '')}" if own else level["universal"])
 
     counts, levels = sliced["podCounts"], sliced["valuesPerLevel"]
-    named = max((len(dig(level, ("individual", "roots")) or ()) for level in levels), default=0) or 1
+    named = max((len(get_path(level, ("individual", "roots")) or ()) for level in levels), default=0) or 1
     if sliced["domainCount"] != named:
         raise ValueError(f"topologyAssignment: a slice has a domainCount of {sliced['domainCount']}, and names {named}")
     for at in range(named):

@@ -15,9 +15,9 @@ from moorage.core.api import (
     Submission,
     Terms,
     Translator,
-    dig,
+    get_path,
     hookimpl,
-    plant,
+    set_path,
 )
 from moorage.integrations.kueue.keys import NATIVE_QUEUE, QUEUE_NAME
 from moorage.integrations.kueue.webhook import hold_back
@@ -61,13 +61,13 @@ def _out_of_our_queues(pod: Pod, membership: Membership) -> Membership:
 
 def _names_a_local_queue(submission: Submission) -> bool:
     """That is queue enough for a namespace that requires one, and it is all that a CronJob passes on to its Jobs."""
-    labels = dig(submission.manifest, ("metadata", "labels")) or {}
+    labels = get_path(submission.manifest, ("metadata", "labels")) or {}
     return bool(labels.get(QUEUE_NAME)) and NATIVE_QUEUE not in labels
 
 
 def _mutate(submission: Submission) -> bool:
-    labels = dig(submission.manifest, ("metadata", "labels"))
+    labels = get_path(submission.manifest, ("metadata", "labels"))
     if queue := labels.get(QUEUE_NAME) or labels[NATIVE_QUEUE]:
-        plant(submission.manifest, ("metadata", "labels", QUEUE_NAME), queue)
+        set_path(submission.manifest, ("metadata", "labels", QUEUE_NAME), queue)
         hold_back(submission)
     return True

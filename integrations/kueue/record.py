@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from moorage.core.api import Grant, Ground, Lookup, Object, Role, Stop, Tenure, parse_amount
+from moorage.core.api import AdmissionStatus, EvictionRecord, Grant, Ground, Lookup, Object, Role, parse_amount
 from moorage.integrations.kueue.keys import PREBUILT, ours
 from moorage.integrations.kueue.objects import WORKLOAD, Condition, Workload
 from moorage.integrations.kueue.pods import TOGETHER
@@ -73,7 +73,9 @@ def prebuilt_for(job: Object[Any]) -> str:
     return (job.labels.get(PREBUILT) or job.annotations.get(PREBUILT, "")) if job.owners[0].kind == "Pod" else ""
 
 
-def recorded_tenure(job: Object[Any], workload: Workload, lookup: Lookup, settings: Settings) -> Tenure | None:
+def recorded_admission_status(
+    job: Object[Any], workload: Workload, lookup: Lookup, settings: Settings
+) -> AdmissionStatus | None:
     status = msgspec.convert(workload.status, _Status)
     conditions = {each.type: each for each in status.conditions}
     evicted, ready, requeue = conditions.get("Evicted"), conditions.get("PodsReady"), status.requeue_state
@@ -88,7 +90,7 @@ def recorded_tenure(job: Object[Any], workload: Workload, lookup: Lookup, settin
     counts = {name: role.count for name, role in roles.items()}
     reserved = conditions.get("QuotaReserved")
     changed = ready if ready and (ready.status == "True" or ready.reason == RECOVERING) else None
-    return Tenure(
+    return AdmissionStatus(
         uid=job.uid,
         queue=ours(status.admission.cluster_queue) if status.admission else "",
         grants=tuple(_grant(each, counts.get(each.name, 0), lookup, settings) for each in assignments),
@@ -110,10 +112,12 @@ def _size(assignment: _Assignment, role: Role | None) -> dict[str, int]:
     return {"pods": 1, **(role.template.requests if role else {}), **each}
 
 
-def _stop(evicted: Condition, preempted: Condition | None) -> Stop:
+def _stop(evicted: Condition, preempted: Condition | None) -> EvictionRecord:
     ground = {"Preempted": Ground.PREEMPTED, "PodsReadyTimeout": Ground.NOT_READY}.get(evicted.reason, Ground.HALTED)
     reason = preempted.reason if preempted and ground is Ground.PREEMPTED else evicted.reason
-    return Stop(ground=ground, time=evicted.last_transition_time.timestamp(), message=evicted.message, reason=reason)
+    return EvictionRecord(
+        ground=ground, time=evicted.last_transition_time.timestamp(), message=evicted.message, reason=reason
+    )
 
 
 def _grant(assignment: _Assignment, count: int, lookup: Lookup, settings: Settings) -> Grant:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from moorage.core.api import Exchange, Readiness, parse_amount, parse_timeout
+from moorage.core.api import ResourceTransformations, WaitForPodsReady, parse_amount, parse_timeout
 
 Strategy = Literal["LessThanOrEqualToFinalShare", "LessThanInitialShare"]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=2**31)]
@@ -58,20 +58,20 @@ class Settings(_Section, frozen=True):
         if (readiness := self.readiness()) and min(readiness.timeout, readiness.recovery) < 1:
             raise ValueError("waitForPodsReady: a timeout must be at least 1s; write never to wait for ever")
 
-    def readiness(self) -> Readiness | None:
+    def readiness(self) -> WaitForPodsReady | None:
         if (wait := self.wait_for_pods_ready) is None:
             return None
         timeout, again = parse_timeout(wait.timeout), wait.requeuing_strategy
         recovery = timeout if wait.recovery_timeout is None else parse_timeout(wait.recovery_timeout)
         if math.isinf(min(timeout, recovery)):
             return None
-        return Readiness(
+        return WaitForPodsReady(
             timeout, recovery, again.backoff_base_seconds, again.backoff_max_seconds, again.backoff_limit_count
         )
 
-    def exchange(self) -> Exchange:
+    def exchange(self) -> ResourceTransformations:
         rules = self.resources.transformations
         # Read as CPU, a quantity comes in thousandths.
         rates = {rule.input: {name: parse_amount("cpu", rate) for name, rate in rule.outputs.items()} for rule in rules}
         replaced = tuple(rule.input for rule in rules if rule.strategy == "Replace")
-        return Exchange(rates, replaced, self.resources.exclude_resource_prefixes)
+        return ResourceTransformations(rates, replaced, self.resources.exclude_resource_prefixes)

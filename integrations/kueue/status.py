@@ -21,7 +21,7 @@ def statuses(view: View) -> Iterator[Patch]:
     by_queue: dict[str, list[JobInfo]] = defaultdict(list)
     by_local: dict[str, list[JobInfo]] = defaultdict(list)
     for job in view.jobs():
-        by_queue[job.tenure.queue if job.tenure and _reserves(job) else job.terms.queue].append(job)
+        by_queue[job.admission_status.queue if job.admission_status and _reserves(job) else job.terms.queue].append(job)
         by_local[f"{job.source.namespace}/{local_queue_name(job.source)}"].append(job)
     for found in view.objects(CLUSTER_QUEUE):
         queue = queues[ours(found.name)]
@@ -42,7 +42,9 @@ def statuses(view: View) -> Iterator[Patch]:
 
 
 def _reserves(job: JobInfo) -> bool:
-    return job.phase is Phase.ADMITTED or bool(job.phase is Phase.STOPPING and job.tenure and job.tenure.grants)
+    return job.phase is Phase.ADMITTED or bool(
+        job.phase is Phase.STOPPING and job.admission_status and job.admission_status.grants
+    )
 
 
 def _status(
@@ -108,7 +110,7 @@ def _usage(jobs: Sequence[JobInfo]) -> Amounts:
     usage: Counter[Account] = Counter()
     for job in filter(_reserves, jobs):
         for role in job.job.roles:
-            if job.tenure and (grant := job.tenure.grant(role.name)):
+            if job.admission_status and (grant := job.admission_status.grant(role.name)):
                 for name, flavor in grant.flavors.items():
                     usage[flavor, name] += job.quota[role.name].get(name, 0) * min(role.left, grant.count)
     return usage

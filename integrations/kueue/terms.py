@@ -5,7 +5,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from moorage.core.api import INVALID_WORKLOAD, Cause, Exchange, Job, Lookup, Object, Readiness, Terms, Topology
+from moorage.core.api import (
+    INVALID_WORKLOAD,
+    Cause,
+    Job,
+    Lookup,
+    Object,
+    ResourceTransformations,
+    Terms,
+    Topology,
+    WaitForPodsReady,
+)
 from moorage.core.errors import did_you_mean
 from moorage.integrations.kueue.keys import (
     ADMITTED,
@@ -27,7 +37,7 @@ from moorage.integrations.kueue.objects import (
     stop_policy,
 )
 from moorage.integrations.kueue.pods import ALONE, TOGETHER
-from moorage.integrations.kueue.record import find_workload, is_own, recorded_tenure, workload_name
+from moorage.integrations.kueue.record import find_workload, is_own, recorded_admission_status, workload_name
 from moorage.integrations.kueue.settings import Settings
 
 MIN_PARALLELISM = f"{GROUP}/job-min-parallelism"
@@ -52,7 +62,12 @@ def local_queue_name(job: Object[Any]) -> str:
 
 
 def terms_of(
-    job: Object[Any], terms: Terms, lookup: Lookup, settings: Settings, readiness: Readiness | None, exchange: Exchange
+    job: Object[Any],
+    terms: Terms,
+    lookup: Lookup,
+    settings: Settings,
+    readiness: WaitForPodsReady | None,
+    exchange: ResourceTransformations,
 ) -> Terms:
     assert job.job is not None
     gated = job.kind in (ALONE, TOGETHER) or (job.owners[0].kind == "Pod" and MANAGED in job.labels)
@@ -61,7 +76,7 @@ def terms_of(
     found = find_workload(job, lookup)
     workload = found.body if found and is_own(found, job) else None
     admitted = workload.spec if workload and workload.status.get("admission") else None
-    recorded = recorded_tenure(job, workload, lookup, settings) if workload else None
+    recorded = recorded_admission_status(job, workload, lookup, settings) if workload else None
     if gated and not (recorded or ADMITTED in job.labels or GATE in job.extra["gates"]):
         # Nothing holds its pods back, and to delete them would only bring others like them.
         return terms

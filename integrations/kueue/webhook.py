@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from moorage.core.api import Mutator, Submission, dig, plant
+from moorage.core.api import Mutator, Submission, get_path, set_path
 from moorage.integrations.kueue.keys import (
     GATE,
     MANAGED,
@@ -31,21 +31,21 @@ def hold_back(submission: Submission) -> None:
         return
     if not (kind.apart or kind.part):
         if kind.suspend and spec.suspendable:
-            plant(manifest, kind.suspend, True)
+            set_path(manifest, kind.suspend, True)
         return
-    labels = {key: value for key in _PASSED_ON if (value := dig(manifest, (*_LABELS, key)))}
+    labels = {key: value for key in _PASSED_ON if (value := get_path(manifest, (*_LABELS, key)))}
     for template in [kind.child] if kind.child else [role.path[:-1] for role in spec.roles]:
-        plant(manifest, (*template, *_LABELS), {**(dig(manifest, (*template, *_LABELS)) or {}), **labels})
+        set_path(manifest, (*template, *_LABELS), {**(get_path(manifest, (*template, *_LABELS)) or {}), **labels})
 
 
 def _default(submission: Submission) -> None:
-    labels = dig(submission.manifest, _LABELS) or {}
+    labels = get_path(submission.manifest, _LABELS) or {}
     if not (labels.get(QUEUE_NAME) or labels.get(NATIVE_QUEUE)):
-        plant(submission.manifest, (*_LABELS, QUEUE_NAME), submission.namespace_labels[_DEFAULT_QUEUE])
+        set_path(submission.manifest, (*_LABELS, QUEUE_NAME), submission.namespace_labels[_DEFAULT_QUEUE])
 
 
 def _mutate(submission: Submission) -> bool:
-    if not dig(submission.manifest, (*_LABELS, QUEUE_NAME)):
+    if not get_path(submission.manifest, (*_LABELS, QUEUE_NAME)):
         return False
     if submission.spec is None:
         _gate(submission.manifest)
@@ -62,12 +62,12 @@ def _gate(pod: dict[str, Any]) -> None:
         return
     if {"name": GATE} not in (gates := spec.get("schedulingGates") or []):
         spec["schedulingGates"] = [*gates, {"name": GATE}]
-    plant(pod, (*_LABELS, MANAGED), "true")
-    grouped = any(dig(pod, ("metadata", field, POD_GROUP)) for field in ("labels", "annotations"))
-    if grouped and not dig(pod, path := ("metadata", "annotations", ROLE_HASH)):
+    set_path(pod, (*_LABELS, MANAGED), "true")
+    grouped = any(get_path(pod, ("metadata", field, POD_GROUP)) for field in ("labels", "annotations"))
+    if grouped and not get_path(pod, path := ("metadata", "annotations", ROLE_HASH)):
         sizes = [each.get("resources") for field in ("initContainers", "containers") for each in spec.get(field) or ()]
         facts = msgspec.json.encode([sizes, [spec.get(field) for field in _PLACEMENT]], order="sorted")
-        plant(pod, path, hashlib.sha256(facts).hexdigest()[:8])
+        set_path(pod, path, hashlib.sha256(facts).hexdigest()[:8])
 
 
 MUTATORS = [

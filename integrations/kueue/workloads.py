@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 
 from moorage.core.api import (
+    AdmissionStatus,
     Companion,
+    EvictionRecord,
     Ground,
     JobInfo,
     Lookup,
@@ -16,8 +18,6 @@ from moorage.core.api import (
     Object,
     Phase,
     Role,
-    Stop,
-    Tenure,
     format_amount,
 )
 from moorage.core.model.quantity import timestamp
@@ -62,8 +62,10 @@ def workload_of(info: JobInfo, lookup: Lookup, settings: Settings) -> Companion 
 
 
 def _is_admitted(info: JobInfo) -> bool:
-    tenure = info.tenure
-    return bool(tenure and tenure.grants and (info.phase is Phase.STOPPING or not tenure.stop))
+    admission_status = info.admission_status
+    return bool(
+        admission_status and admission_status.grants and (info.phase is Phase.STOPPING or not admission_status.stop)
+    )
 
 
 def _gist(admission: Any) -> Any:
@@ -127,7 +129,7 @@ def _pod_set(role: Role, template: Manifest, info: JobInfo) -> dict[str, Any]:
 def _patch(info: JobInfo, found: Object[Workload], known: Workload, spec: Mapping[str, Any]) -> dict[str, Any]:
     """Return what may change whether or not it is admitted."""
     changes = {"priority": spec["priority"]} if known.spec.priority != spec["priority"] else {}
-    if info.tenure and info.tenure.ended and known.spec.active:
+    if info.admission_status and info.admission_status.ended and known.spec.active:
         changes["active"] = False
     patch: dict[str, Any] = {"spec": changes} if changes else {}
     owned = info.source.owners[0].uid in {owner.uid for owner in found.owners} or found.name == prebuilt_for(
@@ -140,7 +142,7 @@ def _patch(info: JobInfo, found: Object[Workload], known: Workload, spec: Mappin
 
 def _status(info: JobInfo, known: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     """It is empty until there is something to say."""
-    tenure, status = info.tenure, dict[str, Any]()
+    admission_status, status = info.admission_status, dict[str, Any]()
     before = {
         (each.get("type"), each.get("status")): each.get("lastTransitionTime") for each in known.get("conditions", ())
     }
@@ -156,24 +158,28 @@ def _status(info: JobInfo, known: Mapping[str, Any], settings: Settings) -> dict
         }
         for name, true, reason, message, time in _conditions(info, settings)
     ]
-    if tenure and _is_admitted(info):
+    if admission_status and _is_admitted(info):
         status["admission"] = {
-            "clusterQueue": theirs(tenure.queue),
-            "podSetAssignments": list(_assignments(info, tenure)),
+            "clusterQueue": theirs(admission_status.queue),
+            "podSetAssignments": list(_assignments(info, admission_status)),
         }
-        counts = {role.name: grant.count - role.left for role in info.job.roles if (grant := tenure.grant(role.name))}
+        counts = {
+            role.name: grant.count - role.left
+            for role in info.job.roles
+            if (grant := admission_status.grant(role.name))
+        }
         status["reclaimablePods"] = [{"name": name, "count": count} for name, count in counts.items() if count > 0]
-    if tenure and tenure.setbacks:
-        status["requeueState"] = {"count": tenure.setbacks}
-        if tenure.stop and tenure.not_before:
-            status["requeueState"]["requeueAt"] = timestamp(tenure.not_before, "seconds")
-    if tenure and info.terms.time_limit:
-        status["accumulatedPastExecutionTimeSeconds"] = int(tenure.spent)
+    if admission_status and admission_status.setbacks:
+        status["requeueState"] = {"count": admission_status.setbacks}
+        if admission_status.stop and admission_status.not_before:
+            status["requeueState"]["requeueAt"] = timestamp(admission_status.not_before, "seconds")
+    if admission_status and info.terms.time_limit:
+        status["accumulatedPastExecutionTimeSeconds"] = int(admission_status.spent)
     return {name: value for name, value in {"conditions": conditions, **status}.items() if value}
 
 
-def _assignments(info: JobInfo, tenure: Tenure) -> Iterator[dict[str, Any]]:
-    for grant in tenure.grants:
+def _assignments(info: JobInfo, admission_status: AdmissionStatus) -> Iterator[dict[str, Any]]:
+    for grant in admission_status.grants:
         assignment: dict[str, Any] = {"name": grant.role, "count": grant.count}
         if grant.flavors:
             quota = info.quota.get(grant.role, {})
@@ -185,33 +191,45 @@ def _assignments(info: JobInfo, tenure: Tenure) -> Iterator[dict[str, Any]]:
 
 
 def _conditions(info: JobInfo, settings: Settings) -> Iterator[tuple[str, bool, str, str, float | None]]:
-    tenure = info.tenure
-    if tenure and _is_admitted(info):
+    admission_status = info.admission_status
+    if admission_status and _is_admitted(info):
         yield (
             "QuotaReserved",
             True,
             "QuotaReserved",
-            f"it has quota in ClusterQueue {theirs(tenure.queue)}",
-            tenure.since,
+            f"it has quota in ClusterQueue {theirs(admission_status.queue)}",
+            admission_status.since,
         )
-        yield "Admitted", True, "Admitted", "it is admitted", tenure.since
+        yield "Admitted", True, "Admitted", "it is admitted", admission_status.since
         if info.terms.readiness:
-            reason = "Started" if tenure.ready else RECOVERING if tenure.ready_changed else "WaitForStart"
-            message = f"its pods are {'' if tenure.ready else 'not all '}ready"
-            yield "PodsReady", tenure.ready, reason, message, tenure.ready_changed or tenure.since
-    elif info.cause or (tenure and tenure.stop):
+            reason = (
+                "Started"
+                if admission_status.ready
+                else RECOVERING
+                if admission_status.ready_changed
+                else "WaitForStart"
+            )
+            message = f"its pods are {'' if admission_status.ready else 'not all '}ready"
+            yield (
+                "PodsReady",
+                admission_status.ready,
+                reason,
+                message,
+                admission_status.ready_changed or admission_status.since,
+            )
+    elif info.cause or (admission_status and admission_status.stop):
         reason = "Inadmissible" if info.terms.obstacle or info.terms.halt else "Pending"
         yield "QuotaReserved", False, reason, info.cause.message if info.cause else "it waits for its turn", None
-        if tenure:
+        if admission_status:
             yield "Admitted", False, "NoReservation", "it has no quota", None
-    if tenure and tenure.stop:
-        yield from _eviction(info, tenure, tenure.stop, settings)
+    if admission_status and admission_status.stop:
+        yield from _eviction(info, admission_status, admission_status.stop, settings)
     if info.job.outcome:
         yield "Finished", True, info.job.outcome, f"the job has {info.job.outcome.lower()}", None
 
 
 def _eviction(
-    info: JobInfo, tenure: Tenure, stop: Stop, settings: Settings
+    info: JobInfo, admission_status: AdmissionStatus, stop: EvictionRecord, settings: Settings
 ) -> Iterator[tuple[str, bool, str, str, float | None]]:
     preempted = stop.ground is Ground.PREEMPTED
     reason = _EVICTIONS.get(stop.ground) or ("" if preempted else stop.reason) or stop.ground.value
@@ -222,10 +240,10 @@ def _eviction(
         yield (
             "Preempted",
             True,
-            stop.reason or ("InClusterQueue" if stop.rival == tenure.queue else across),
+            stop.reason or ("InClusterQueue" if stop.rival == admission_status.queue else across),
             stop.message,
             stop.time,
         )
     if info.phase is Phase.WAITING:
-        waits = tenure.ended or bool(info.terms.halt) or tenure.not_before > info.time
+        waits = admission_status.ended or bool(info.terms.halt) or admission_status.not_before > info.time
         yield "Requeued", not waits, reason, stop.message, None

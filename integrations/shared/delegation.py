@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from moorage.core.api import Job, Object, Resources, Role, Terms, dig, plant
+from moorage.core.api import Job, Object, Resources, Role, Terms, get_path, set_path
 from moorage.integrations.jobs import ray
 
 LABELS, ANNOTATIONS = ("metadata", "labels"), ("metadata", "annotations")
@@ -45,8 +45,8 @@ def first_of(keys: Iterable[str], *places: Mapping[str, str]) -> str:
 def give(pod: dict[str, Any], where: tuple[str, ...], values: Mapping[str, str]) -> None:
     """Set those that are not empty, and that the pod lacks."""
     for key, value in values.items():
-        if value and not dig(pod, (*where, key)):
-            plant(pod, (*where, key), value)
+        if value and not get_path(pod, (*where, key)):
+            set_path(pod, (*where, key), value)
 
 
 def digest(*facts: object) -> str:

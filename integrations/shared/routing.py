@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from moorage.core.api import Mutator, Submission, dig
+from moorage.core.api import Mutator, Submission, get_path
 
 RAY_SCHEDULER = "ray.io/scheduler-name"
 
@@ -18,5 +18,5 @@ def _send(submission: Submission, scheduler: str) -> None:
 
 
 def _send_if_named(submission: Submission, scheduler: str) -> None:
-    if dig(submission.manifest, ("metadata", "labels", RAY_SCHEDULER)) == scheduler:
+    if get_path(submission.manifest, ("metadata", "labels", RAY_SCHEDULER)) == scheduler:
         submission.name_scheduler(scheduler)

@@ -133,13 +133,13 @@ def _word(pattern: str) -> str:
     values = {"A": "$slurm_first_id", "a": index, "b": f"$(({index} % 10))", "J": "$SLURM_JOB_ID", "j": "$SLURM_JOB_ID"}
     values |= {"N": "$SLURM_SUBMIT_HOST", "s": "batch", "u": "$SLURM_JOB_USER", "x": "$SLURM_JOB_NAME"}
 
-    def spelt(piece: str | patterns.Field) -> str:
+    def format_path(piece: str | patterns.Field) -> str:
         if isinstance(piece, str):
             return quote(piece)
         value = f'"{values.get(piece.letter, 0)}"'
         return f'"$(printf %0{piece.width}d {value})"' if piece.width and piece.letter != "s" else value
 
-    return "".join(map(spelt, patterns.pieces(pattern)))
+    return "".join(map(format_path, patterns.pieces(pattern)))
 
 
 def _exports(variables: Mapping[str, str]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from moorage.core.api import JobKind, JobSpec, Kind, Manifest, Path, RoleSpec, dig
+from moorage.core.api import JobKind, JobSpec, Kind, Manifest, Path, RoleSpec, get_path
 from moorage.integrations.jobs.reading import count, items, outcome, role, text
 from moorage.integrations.volcano.keys import HIGHEST_TIER, QUEUE_ANNOTATION, SCHEDULER, TASK, TOPOLOGY_MODE
 
@@ -29,7 +29,7 @@ def _task(job: Manifest, path: Path) -> RoleSpec:
     own = role(job, name, (*path, "template")).template
     metadata = own.get("metadata") or {}
     annotations = {**(metadata.get("annotations") or {}), QUEUE_ANNOTATION: text(job, ("spec", "queue"))}
-    if isinstance(asked := dig(job, ("spec", "networkTopology")), dict):
+    if isinstance(asked := get_path(job, ("spec", "networkTopology")), dict):
         annotations |= {
             TOPOLOGY_MODE: str(asked.get("mode", "hard")),
             HIGHEST_TIER: str(asked.get("highestTierAllowed", "")),
@@ -46,7 +46,7 @@ def _task(job: Manifest, path: Path) -> RoleSpec:
         labels={TASK: name},
         count=replicas,
         minimum=least,
-        later=bool(dig(job, (*path, "dependsOn", "name"))),
+        later=bool(get_path(job, (*path, "dependsOn", "name"))),
     )
 
 

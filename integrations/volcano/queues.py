@@ -46,9 +46,11 @@ def implied(name: str, lookup: Lookup, source: Source) -> Queue | None:
         return _root(lookup, source) if name == ours(ROOT) else None
     conf = source.read(lookup)
     siblings = (queue for each in lookup.all(objects.QUEUE) if (queue := _queue(each, conf)).parent == ours(ROOT))
-    withheld = sum((Counter(queue.guarantee) for queue in siblings), Counter())
-    limit = {account: max(most - withheld[account], 0) for account, most in _root(lookup, source).limit.items()}
-    return replace(_queue(_DEFAULT, conf), withheld=dict(withheld), limit=limit)
+    reserved_for_others = sum((Counter(queue.guarantee) for queue in siblings), Counter())
+    limit = {
+        account: max(most - reserved_for_others[account], 0) for account, most in _root(lookup, source).limit.items()
+    }
+    return replace(_queue(_DEFAULT, conf), reserved_for_others=dict(reserved_for_others), limit=limit)
 
 
 def _root(lookup: Lookup, source: Source) -> Queue:
@@ -95,7 +97,7 @@ def _queue(found: Object[objects.Queue], conf: Conf) -> Queue:
 def _below(
     parent: str,
     limit: Mapping[tuple[str, str], int],
-    withheld: Mapping[tuple[str, str], int],
+    reserved_for_others: Mapping[tuple[str, str], int],
     children: dict[str, list[Queue]],
 ) -> Iterator[Queue]:
     """Take its descendants out of `children`. Each may have what its parent may, less its siblings' guarantees."""
@@ -106,6 +108,6 @@ def _below(
         for account in others.keys() & limit.keys():
             most = max(limit[account] - others[account], queue.guarantee.get(account, 0))
             own[account] = min(most, own.get(account, most))
-        kept = dict(Counter(withheld) + others)
-        yield replace(queue, limit=own, withheld=kept)
+        kept = dict(Counter(reserved_for_others) + others)
+        yield replace(queue, limit=own, reserved_for_others=kept)
         yield from _below(queue.name, {**limit, **own}, kept, children)

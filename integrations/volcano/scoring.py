@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from moorage.core.api import ArrayScorer, Depends, Nodes, Numbers, Pod, View
+from moorage.core.api import ArrayScorer, Depends, IntArray, Nodes, Pod, View
 from moorage.integrations.shared.scoring import fullness
 from moorage.integrations.volcano.keys import SCHEDULER
 from moorage.integrations.volcano.source import Source
@@ -24,7 +24,7 @@ def scorer(source: Source) -> ArrayScorer:
     )
 
 
-def _score(pod: Pod, nodes: Nodes, view: View, source: Source) -> Numbers:
+def _score(pod: Pod, nodes: Nodes, view: View, source: Source) -> IntArray:
     conf = source.read(view)
     cpu, memory = (fullness(nodes, {name: 1}, pod.requests) for name in ("cpu", "memory"))
     mean, weights = (cpu + memory) / 2, conf.node_order

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from moorage.core.api import About, Delegate, DelegatedJob, Mutator, Role, dig, hookimpl, plant
+from moorage.core.api import About, Delegate, DelegatedJob, Mutator, Role, get_path, hookimpl, set_path
 from moorage.core.model.pod import label_keys_selected_by
 from moorage.core.model.quantity import quantities
 from moorage.integrations.shared import routing
@@ -65,14 +65,14 @@ def _decorate(pod: dict[str, Any], role: str, job: DelegatedJob) -> None:
         groups = [_group(job, each, count) for each, count in gang]
         give(pod, ANNOTATIONS, {TASK_GROUPS: msgspec.json.encode(groups).decode()})
         if own_role and any(each is own_role for each, _ in gang):
-            plant(pod, (*ANNOTATIONS, TASK_GROUP), _group_name(job, own_role))
+            set_path(pod, (*ANNOTATIONS, TASK_GROUP), _group_name(job, own_role))
     give(pod, ANNOTATIONS, {PARAMETERS: _stated(job, (PARAMETERS,))})
 
 
 def _name(pod: dict[str, Any], keys: tuple[str, str], value: str) -> None:
     """Every YuniKorn reads the legacy label. What no label could hold goes into the annotation."""
     current, legacy = keys
-    if not any(dig(pod, path) for path in ((*LABELS, current), (*ANNOTATIONS, current), (*LABELS, legacy))):
+    if not any(get_path(pod, path) for path in ((*LABELS, current), (*ANNOTATIONS, current), (*LABELS, legacy))):
         give(pod, *((LABELS, {legacy: value}) if _LABEL_VALUE.fullmatch(value) else (ANNOTATIONS, {current: value})))
 
 
@@ -102,7 +102,7 @@ def _gang(job: DelegatedJob) -> list[tuple[Role, int]]:
 
 
 def _group(job: DelegatedJob, role: Role, count: int) -> dict[str, Any]:
-    placement = {field: value for field in _PLACEMENT if (value := dig(job.templates[role.name], ("spec", field)))}
+    placement = {field: value for field in _PLACEMENT if (value := get_path(job.templates[role.name], ("spec", field)))}
     # Its placeholders must have the labels by which its pods attract or repel each other.
     selected, own = label_keys_selected_by(role.template), {**role.template.labels, **role.labels}
     if labels := {key: value for key, value in own.items() if key in selected}:

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from moorage.core.api import MAX_SCORE, ArrayScorer, Depends, Nodes, Numbers, Pod, View
+from moorage.core.api import MAX_SCORE, ArrayScorer, Depends, IntArray, Nodes, Pod, View
 from moorage.integrations.shared.scoring import fullness
 from moorage.integrations.yunikorn.keys import SCHEDULER
 from moorage.integrations.yunikorn.source import Source
@@ -20,7 +20,7 @@ def scorer(source: Source) -> ArrayScorer:
     )
 
 
-def _score(pod: Pod, nodes: Nodes, view: View, source: Source) -> Numbers:
+def _score(pod: Pod, nodes: Nodes, view: View, source: Source) -> IntArray:
     config = source.read(view).config
     used = fullness(nodes, config.node_weights, {})
     return ((used if config.packs else 1 - used) * MAX_SCORE).round().astype(np.int64)

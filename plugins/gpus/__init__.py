@@ -20,7 +20,7 @@ from moorage.core.api import (
     Preparer,
     StateSlice,
     View,
-    dig,
+    get_path,
     gpu_share,
     hookimpl,
     nobody,
@@ -107,11 +107,11 @@ def _check_share(pod: Pod, view: View) -> Cause | None:
 
 
 def _outfit(pod: dict[str, Any], runtime_class_name: str) -> None:
-    containers = [each for field in ("containers", "initContainers") for each in dig(pod, ("spec", field)) or ()]
-    limits = (dig(each, ("resources", "limits")) or {} for each in containers)
+    containers = [each for field in ("containers", "initContainers") for each in get_path(pod, ("spec", field)) or ()]
+    limits = (get_path(each, ("resources", "limits")) or {} for each in containers)
     asked = {name: 1 for each in limits for name, amount in each.items() if str(amount) != "0"}
     if (share := gpu_share(pod["metadata"]["annotations"], asked)) and share.problem:
         raise ValueError(share.problem)
-    if dig(pod, ("spec", "nodeName")):
+    if get_path(pod, ("spec", "nodeName")):
         raise ValueError("a pod that names its node is not scheduled, and so gets no share of a GPU")
     environment.wire(pod, runtime_class_name)

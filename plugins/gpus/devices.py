@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moorage.core.api import GPU, GpuSeat, GpuShare, NodeInfo, Nodes, Numbers, Pod, gpu_memory
+from moorage.core.api import GPU, GpuSeat, GpuShare, IntArray, NodeInfo, Nodes, Pod, gpu_memory
 
 THOUSANDTHS = 1000
 
@@ -14,13 +14,13 @@ THOUSANDTHS = 1000
 class Devices(NamedTuple):
     """Each has a row for each node."""
 
-    total: Numbers
+    total: IntArray
     # The MiB of each, or 0 where the node does not say.
-    memory: Numbers
+    memory: IntArray
     # How many nobody uses. It is negative where room is held that is not free yet.
-    whole: Numbers
+    whole: IntArray
     # What is left of each shared one, padded with zeros.
-    rests: Numbers
+    rests: IntArray
 
     @staticmethod
     def of(nodes: Nodes) -> "Devices":
@@ -30,10 +30,10 @@ class Devices(NamedTuple):
         return Devices(summary[:, 0], summary[:, 1], summary[:, 2], summary[:, 3:])
 
     @property
-    def size(self) -> Numbers:
+    def size(self) -> IntArray:
         return np.maximum(self.memory, 1) * THOUSANDTHS
 
-    def need(self, share: GpuShare) -> Numbers:
+    def need(self, share: GpuShare) -> IntArray:
         """Return what it takes of one device. Where the memory is not known, a size in MiB fits none."""
         if share.memory:
             return np.where(self.memory > 0, share.memory * THOUSANDTHS, self.size + 1)

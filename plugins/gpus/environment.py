@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from moorage.core.api import ALLOTTED, Cause, GpuSeat, Pod, Progress, dig, plant
+from moorage.core.api import ALLOTTED, Cause, GpuSeat, Pod, Progress, get_path, set_path
 
 CONTAINER = "gpu-fraction-container-name"
 
@@ -14,8 +14,8 @@ _UNWIRED = Cause("GpuNotExposed", "it was created without Moorage's webhook, so 
 
 
 def wire(pod: dict[str, Any], runtime_class_name: str) -> None:
-    containers = [each for field in ("containers", "initContainers") for each in dig(pod, ("spec", field)) or ()]
-    name = dig(pod, ("metadata", "annotations", CONTAINER))
+    containers = [each for field in ("containers", "initContainers") for each in get_path(pod, ("spec", field)) or ()]
+    name = get_path(pod, ("metadata", "annotations", CONTAINER))
     if (chosen := next((each for each in containers if name in (None, each.get("name"))), None)) is None:
         raise ValueError(f"{CONTAINER}: the pod has no container {name!r}")
     ours = [
@@ -27,7 +27,7 @@ def wire(pod: dict[str, Any], runtime_class_name: str) -> None:
     ]
     # They come first, so that the others can refer to them.
     chosen["env"] = [*ours, *(each for each in chosen.get("env") or () if each.get("name") not in _VARIABLES)]
-    plant(pod, ("metadata", "annotations", _WIRED), chosen.get("name"))
+    set_path(pod, ("metadata", "annotations", _WIRED), chosen.get("name"))
     if runtime_class_name:
         pod["spec"].setdefault("runtimeClassName", runtime_class_name)
 

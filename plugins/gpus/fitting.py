@@ -7,7 +7,7 @@ from itertools import count, islice
 
 import numpy as np
 
-from moorage.core.api import GPU, GpuSeat, Mask, NodeInfo, Nodes, Numbers, Pod, Refusal, View, gpu_memory
+from moorage.core.api import GPU, GpuSeat, IntArray, Mask, NodeInfo, Nodes, Pod, Refusal, View, gpu_memory
 from moorage.plugins.gpus.devices import THOUSANDTHS, Devices, rests_on
 
 _LACK = "node(s) didn't have enough resources: "
@@ -41,29 +41,29 @@ def check_slices(pod: Pod, node: NodeInfo, view: View) -> Refusal | None:
     return _SLICED if "-MIG-" in node.node.labels.get("nvidia.com/gpu.product", "") else None
 
 
-def room(copies: Sequence[tuple[Pod, int]], slots: Numbers, nodes: Nodes, view: View) -> Numbers:
+def room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view: View) -> IntArray:
     devices = Devices.of(nodes)
-    bounds: Numbers = np.minimum(
+    bounds: IntArray = np.minimum(
         sum(np.minimum(_copies(pod, devices), number) for pod, number in copies), _by_volume(copies, devices)
     )
     return bounds
 
 
-def _copies(pod: Pod, devices: Devices) -> Numbers:
+def _copies(pod: Pod, devices: Devices) -> IntArray:
     if pod.share is None:
         return np.floor_divide(np.maximum(devices.whole, 0), pod.requests[GPU], dtype=np.int64)
     need = np.maximum(devices.need(pod.share), 1)
-    places: Numbers = (devices.rests // need[:, None]).sum(axis=1) + devices.whole.clip(0, 2**20) * (
+    places: IntArray = (devices.rests // need[:, None]).sum(axis=1) + devices.whole.clip(0, 2**20) * (
         devices.size // need
     )
     places //= pod.share.devices
     return places
 
 
-def _by_volume(copies: Sequence[tuple[Pod, int]], devices: Devices) -> Numbers:
+def _by_volume(copies: Sequence[tuple[Pod, int]], devices: Devices) -> IntArray:
     """Unlike members take at least as much as the smallest each."""
     sizes = (devices.need(pod.share) * pod.share.devices if pod.share else devices.size for pod, _ in copies)
-    free: Numbers = devices.rests.sum(axis=1) + devices.whole.clip(0, 2**20) * devices.size
+    free: IntArray = devices.rests.sum(axis=1) + devices.whole.clip(0, 2**20) * devices.size
     free //= np.maximum(np.minimum.reduce(list(sizes)), 1)
     return free
 

@@ -14,8 +14,8 @@ from moorage.core.api import (
     Allotter,
     ArrayScorer,
     Depends,
+    IntArray,
     Nodes,
-    Numbers,
     Pod,
     StateSlice,
     View,
@@ -58,7 +58,7 @@ def moorage_scorers(settings: Settings) -> list[ArrayScorer]:
     if (wasting := _fragmentation(settings)) is None:
         return [ArrayScorer(fullness, reads=_READS, depends=Depends.LOAD)]
 
-    def score(pod: Pod, nodes: Nodes, view: View) -> Numbers:
+    def score(pod: Pod, nodes: Nodes, view: View) -> IntArray:
         ties = np.zeros(len(nodes), np.int64) if wasting.given else fullness(pod, nodes, view)
         return wasting.score(pod, nodes, view, ties)
 
@@ -78,7 +78,7 @@ def _fragmentation(settings: Settings) -> Fragmentation | None:
     return Fragmentation() if settings.strategy == "fragmentation" else None
 
 
-def _fullness(pod: Pod, nodes: Nodes, view: View, *, weights: dict[str, int], spread: bool) -> Numbers:
+def _fullness(pod: Pod, nodes: Nodes, view: View, *, weights: dict[str, int], spread: bool) -> IntArray:
     asked = sorted({*pod.requests, GPU} if pod.share else pod.requests)
     weighted = {resource: weight for resource in asked if (weight := weights.get(resource, 1))}
     # A pod that asks for nothing still takes a place.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moorage.core.api import GPU, MAX_SCORE, Nodes, Numbers, Pod, View
+from moorage.core.api import GPU, MAX_SCORE, IntArray, Nodes, Pod, View
 from moorage.plugins.gpus.devices import Devices
 from moorage.plugins.gpus.fitting import seat_on
 from moorage.plugins.packing.mix import ARRIVALS, Mix, Shape
@@ -23,7 +23,7 @@ class Fragmentation:
     # With a mix that is given in advance, it is plain FGD.
     given: Mix | None = None
 
-    def score(self, pod: Pod, nodes: Nodes, view: View, ties: Numbers) -> Numbers:
+    def score(self, pod: Pod, nodes: Nodes, view: View, ties: IntArray) -> IntArray:
         mix = self.given or view.slice(ARRIVALS).mix
         if not mix.weights:
             return ties
@@ -37,7 +37,7 @@ class Fragmentation:
         for found in options(shape, nodes, among, mix, plain=bool(self.given)):
             np.minimum.at(added, found.rows, found.added)
         saved = np.where(added == _NOWHERE, 0, -added)
-        scores: Numbers = ((saved // _PLAIN_STEP if self.given else saved) << _TIE_BITS) + ties
+        scores: IntArray = ((saved // _PLAIN_STEP if self.given else saved) << _TIE_BITS) + ties
         return scores
 
     def allot(self, pod: Pod, nodes: Nodes, view: View) -> Mapping[str, str]:
@@ -52,7 +52,7 @@ class Fragmentation:
         return {}
 
 
-def normalize(raw: Numbers) -> Numbers:
+def normalize(raw: IntArray) -> IntArray:
     """The nodes that waste least get the upper half of the range, unless all are alike."""
     least, most = raw.item(raw.argmin()) >> _TIE_BITS, raw.item(raw.argmax()) >> _TIE_BITS
     if least == most:

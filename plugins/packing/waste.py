@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moorage.core.api import Mask, Nodes, Numbers
+from moorage.core.api import IntArray, Mask, Nodes
 from moorage.plugins.gpus.devices import THOUSANDTHS, Devices
 from moorage.plugins.packing.mix import MIB, Mix, Shape
 
@@ -29,12 +29,12 @@ _MOST_FREE, _UNBOUNDED = 2**24, 2**50
 class Room(NamedTuple):
     """What is free on some nodes, a row for each. Rests are in thousandths."""
 
-    cpu: Numbers
-    memory: Numbers
-    whole: Numbers
-    rests: Numbers
+    cpu: IntArray
+    memory: IntArray
+    whole: IntArray
+    rests: IntArray
 
-    def at(self, rows: Numbers) -> "Room":
+    def at(self, rows: IntArray) -> "Room":
         return Room(*(each[rows] for each in self))
 
 
@@ -71,7 +71,7 @@ class Demand:
         masks = [np.ones(len(nodes), np.bool_) if terms is None else nodes.matching(terms) for terms in self._terms]
         return np.array(masks).T[:, self._term]
 
-    def waste(self, room: Room, welcome: Mask | None) -> Numbers:
+    def waste(self, room: Room, welcome: Mask | None) -> IntArray:
         if len(room.cpu) < _MANY_NODES:
             return self._waste(room, welcome)
         # Nodes that are unused, or full, mostly stand side by side.
@@ -79,7 +79,7 @@ class Demand:
         first, back = _runs((table[1:] != table[:-1]).any(axis=1))
         return self._waste(room.at(first), None if welcome is None else welcome[first])[back]
 
-    def _waste(self, room: Room, welcome: Mask | None) -> Numbers:
+    def _waste(self, room: Room, welcome: Mask | None) -> IntArray:
         free = room.whole * THOUSANDTHS + room.rests.sum(axis=1)
         sums = self._tables[room.rests].sum(axis=1) + room.whole[:, None, None] * self._tables[THOUSANDTHS]
         fits = (sums[:, 0] >= self._devices)[:, self._group]
@@ -88,22 +88,22 @@ class Demand:
             fits &= welcome
         usable = (free[:, None] - sums[:, 2])[:, self._group]
         if self._plain:
-            unusable: Numbers = (free[:, None] - usable * fits) @ self._weights
+            unusable: IntArray = (free[:, None] - usable * fits) @ self._weights
             return unusable
         by_cpu = (room.cpu[:, None] + 1) * self._by_cpu + (self._cpu == 0) * _UNBOUNDED
         fed = np.minimum(by_cpu, (room.memory[:, None] + 1) * self._by_memory + (self._memory == 0) * _UNBOUNDED)
         filled = np.minimum((sums[:, 1] // self._devices * self._sizes)[:, self._group], fed >> _RATE_BITS)
         stranded = np.maximum(free - ((room.cpu + 1) * self._feeds >> _RATE_BITS), 0)
-        waste: Numbers = (3 * free + stranded) * self._weights.sum() - ((2 * usable + filled) * fits) @ self._weights
+        waste: IntArray = (3 * free + stranded) * self._weights.sum() - ((2 * usable + filled) * fits) @ self._weights
         return waste
 
 
 class Options(NamedTuple):
     """Ways to place a pod: on which node, on a device with how much left, and how much waste that adds."""
 
-    rows: Numbers
-    rests: Numbers
-    added: Numbers
+    rows: IntArray
+    rests: IntArray
+    added: IntArray
 
 
 def options(shape: Shape, nodes: Nodes, among: Mask, mix: Mix, *, plain: bool) -> list[Options]:
@@ -128,7 +128,7 @@ def options(shape: Shape, nodes: Nodes, among: Mask, mix: Mix, *, plain: bool) -
     return found
 
 
-def _placed(shape: Shape, part: int, room: Room, rows: Numbers) -> tuple[Numbers, Numbers, Room]:
+def _placed(shape: Shape, part: int, room: Room, rows: IntArray) -> tuple[IntArray, IntArray, Room]:
     """Try each device for a share of one, and the fullest that have room for a share of several."""
     if not shape.devices or part == THOUSANDTHS:
         rows = rows[room.whole[rows] >= shape.devices]
@@ -151,7 +151,7 @@ def _placed(shape: Shape, part: int, room: Room, rows: Numbers) -> tuple[Numbers
     return rows, chosen, Room(here.cpu - shape.cpu, here.memory - shape.memory, whole, rests)
 
 
-def _runs(differs: Mask) -> tuple[Numbers, Numbers]:
+def _runs(differs: Mask) -> tuple[IntArray, IntArray]:
     """Told which entries differ from the one before, return where each run begins, and the run of each entry."""
     begins = np.concatenate([[True], differs])
     return begins.nonzero()[0], begins.cumsum() - 1

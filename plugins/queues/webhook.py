@@ -1,6 +1,6 @@
 """Sends jobs that name one of our queues to our scheduler, and lets a namespace give or demand a queue."""
 
-from moorage.core.api import Mutator, Submission, dig, plant
+from moorage.core.api import Mutator, Submission, get_path, set_path
 
 _QUEUE = "moorage.dev/queue"
 _DEFAULT, _REQUIRE = "moorage.dev/default-queue", "moorage.dev/require-queue"
@@ -9,12 +9,12 @@ _LABEL = ("metadata", "labels", _QUEUE)
 
 def _names_a_queue(submission: Submission) -> bool:
     templates = (role.template for role in (submission.spec.roles if submission.spec else ()))
-    return any(dig(each, _LABEL) for each in (submission.manifest, *templates))
+    return any(get_path(each, _LABEL) for each in (submission.manifest, *templates))
 
 
 def _default(submission: Submission) -> None:
     if not _names_a_queue(submission):
-        plant(submission.manifest, _LABEL, submission.namespace_labels[_DEFAULT])
+        set_path(submission.manifest, _LABEL, submission.namespace_labels[_DEFAULT])
 
 
 def _require(submission: Submission) -> None:
@@ -32,10 +32,10 @@ def _send_to_us(submission: Submission) -> None:
         return
     needed = any(key in submission.namespace_labels for key in (_DEFAULT, _REQUIRE))
     for template in [kind.child] if kind.child else [role.path[:-1] for role in spec.roles]:
-        own = dig(manifest, (*template, *_LABEL))
+        own = get_path(manifest, (*template, *_LABEL))
         # A copy of the job's label follows it, or it would keep the pods in the former queue.
-        if own == dig(submission.former, _LABEL) if own else needed:
-            plant(manifest, (*template, *_LABEL), dig(manifest, _LABEL))
+        if own == get_path(submission.former, _LABEL) if own else needed:
+            set_path(manifest, (*template, *_LABEL), get_path(manifest, _LABEL))
 
 
 MUTATORS = [

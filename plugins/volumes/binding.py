@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from moorage.core.api import Cause, Object, Pod, Progress, Site, Write, dig, plant
+from moorage.core.api import Cause, Object, Pod, Progress, Site, Write, get_path, set_path
 from moorage.plugins.volumes.claims import WAITING
 from moorage.plugins.volumes.matching import picks_of
 from moorage.plugins.volumes.objects import CLAIM, SELECTED_NODE, VOLUME, Claim, is_bound, spans_nodes
@@ -36,8 +36,8 @@ def _selecting(node: str, claim: Object[Claim]) -> list[Write]:
         return selected == node or (selected is not None and spans_nodes(claim))
 
     def select(manifest: dict[str, Any]) -> None:
-        if (selected := dig(manifest, path := ("metadata", "annotations", SELECTED_NODE))) is None:
-            plant(manifest, path, node)
+        if (selected := get_path(manifest, path := ("metadata", "annotations", SELECTED_NODE))) is None:
+            set_path(manifest, path, node)
         elif not will_do(selected):
             raise ValueError(f'persistentvolumeclaim "{claim.name}" is being provisioned for node {selected}')
 
@@ -58,9 +58,9 @@ def _reserving(name: str, claim: Object[Claim], site: Site) -> list[Write]:
 
 def _reserve(manifest: dict[str, Any], claim: Object[Claim], lost: str) -> None:
     ours = {"namespace": claim.namespace, "name": claim.name, "uid": claim.uid}
-    if holder := dig(manifest, ("spec", "claimRef")):
+    if holder := get_path(manifest, ("spec", "claimRef")):
         if any(holder.get(field) not in (None, "", value) for field, value in ours.items()):
             raise ValueError(lost)
     else:
-        plant(manifest, ("metadata", "annotations", "pv.kubernetes.io/bound-by-controller"), "yes")
-    plant(manifest, ("spec", "claimRef"), {"apiVersion": "v1", "kind": CLAIM.name, **(holder or {}), **ours})
+        set_path(manifest, ("metadata", "annotations", "pv.kubernetes.io/bound-by-controller"), "yes")
+    set_path(manifest, ("spec", "claimRef"), {"apiVersion": "v1", "kind": CLAIM.name, **(holder or {}), **ours})

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from moorage.core.api import Mask, Nodes, NodeTerm, Numbers, Object, Pod, Refusal, Requirement, View
+from moorage.core.api import IntArray, Mask, Nodes, NodeTerm, Object, Pod, Refusal, Requirement, View
 from moorage.plugins.volumes.claims import claims_of
 from moorage.plugins.volumes.objects import (
     CAPACITY,
@@ -53,7 +53,7 @@ class Matching:
         self._nodes, self._view = nodes, view
         self.refusals: list[tuple[Refusal, Mask]] = []
         # For each claim, its candidates and the place among them of each node's pick.
-        self._picks: dict[str, tuple[Sequence[str], Numbers]] = {}
+        self._picks: dict[str, tuple[Sequence[str], IntArray]] = {}
         unbound = [
             (claim.body.size, claim.name, claim) for claim in claims_of(pod, view) if claim.body and not is_bound(claim)
         ]
@@ -75,7 +75,7 @@ class Matching:
             PICK + claim: "" if picks[0] == _NEW else names[picks[0]] for claim, (names, picks) in self._picks.items()
         }
 
-    def _match(self, claim: Object[Claim]) -> tuple[Sequence[str], Numbers]:
+    def _match(self, claim: Object[Claim]) -> tuple[Sequence[str], IntArray]:
         picks, open_to = np.full(len(self._nodes), _NEW), self._reach(None)
         if pledge := self._pledges.claims.get(claim.key):
             node, name = pledge
@@ -136,7 +136,7 @@ class Matching:
                 (_NO_SPACE, needy & allowed & ~self._has_space(name, sizes.max(axis=0), sizes.sum(axis=0)))
             )
 
-    def _has_space(self, name: str, largest: Numbers, together: Numbers) -> Mask:
+    def _has_space(self, name: str, largest: IntArray, together: IntArray) -> Mask:
         roomy, pledged = ~self._reach(None), list(self._pledged(name))
         for space, terms in self._view.digest(CAPACITY, _spaces_by_class).get(name, ()):
             bound = space.capacity if space.maximum_volume_size is None else space.maximum_volume_size

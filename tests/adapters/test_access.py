@@ -20,10 +20,10 @@ from moorage.adapters.http.guard import MOST_SURVEYED, Guard
 from moorage.adapters.http.recent import Recent
 from moorage.adapters.http.reviews import MOST_AT_ONCE, Reviews, User
 from moorage.adapters.http.switchboard import Switchboard
-from moorage.adapters.insight.questions import PREFIX, AskEvents, AskNodes, AskUsage, AskWhatIf, RefusedError
 from moorage.adapters.kubernetes.client import ApiError
 from moorage.adapters.tls.certificates import Identity, bundle_with, without_authorities
-from moorage.core.sight import EVERYTHING, Sight
+from moorage.core.insight.questions import PREFIX, AskEvents, AskNodes, AskUsage, AskWhatIf, RefusedError
+from moorage.core.visibility import EVERYTHING, Visibility
 
 ADA = User("ada", "7", ("staff",), {"example.com/scope": ["read"]})
 
@@ -76,30 +76,30 @@ async def test_requests_share_their_reviews_but_users_who_differ_do_not():
     gate = guard(reviewer)
     for _ in range(2):
         sights = await asyncio.gather(*(gate.by_token(bearing("t"), "") for _ in range(20)))
-        assert (set(sights), len(reviewer.asked)) == ({Sight(frozenset(["n0", "n2"]))}, 5)
+        assert (set(sights), len(reviewer.asked)) == ({Visibility(frozenset(["n0", "n2"]))}, 5)
     reviewer.allowed = ()
     for other in ({"uid": "8"}, {"groups": ()}, {"extra": {}}):
-        assert (await refusal(gate.sight(msgspec.structs.replace(ADA, **other), "")))[0] == 403
+        assert (await refusal(gate.visibility(msgspec.structs.replace(ADA, **other), "")))[0] == 403
 
 
 async def test_reviews_are_capped():
     reviewer = Reviewer("n0")
     gate = guard(reviewer, MOST_SURVEYED)
-    await asyncio.gather(*(gate.sight(User(f"user-{index}"), "") for index in range(12)))
+    await asyncio.gather(*(gate.visibility(User(f"user-{index}"), "") for index in range(12)))
     assert reviewer.most_under_way == MOST_AT_ONCE
 
 
 async def test_among_many_namespaces_one_must_be_named():
     reviewer = Reviewer("n0", "n2")
     gate = guard(reviewer, MOST_SURVEYED + 1)
-    assert await gate.sight(ADA, "n2") == Sight(frozenset(["n2"]))
-    status, message = await refusal(gate.sight(ADA, ""))
+    assert await gate.visibility(ADA, "n2") == Visibility(frozenset(["n2"]))
+    status, message = await refusal(gate.visibility(ADA, ""))
     assert (status, "name one" in message, len(reviewer.asked)) == (403, True, 2)
 
 
 async def test_among_many_namespaces_a_what_if_names_one_in_its_body():
     app, gate = web.Application(), guard(Reviewer("n2"), MOST_SURVEYED + 1)
-    add_api(app, lambda question, sight: asyncio.sleep(0, b"{}"), gate.by_token)
+    add_api(app, lambda question, visibility: asyncio.sleep(0, b"{}"), gate.by_token)
     async with TestClient(TestServer(app), headers={"Authorization": "Bearer t"}) as client:
         replies = [await client.post(f"{PREFIX}/whatif", json={"namespace": each}) for each in ("n2", "n1", "")]
         replies.append(await client.get(f"{PREFIX}/nodes"))
@@ -107,13 +107,13 @@ async def test_among_many_namespaces_a_what_if_names_one_in_its_body():
 
 
 async def test_nobody_is_told_that_they_have_no_rights_before_the_namespaces_are_known():
-    assert (await refusal(guard(Reviewer("n0"), 0).sight(ADA, "")))[0] == 503
+    assert (await refusal(guard(Reviewer("n0"), 0).visibility(ADA, "")))[0] == 503
 
 
 @pytest.mark.parametrize("failure", [ApiError(400, "cannot read hush"), ApiError(403, "hush"), TimeoutError()])
 async def test_a_review_that_fails_lets_nobody_in_and_quotes_no_token(failure, caplog):
     gate = guard(Reviewer("", failure=failure))
-    refusals = [await refusal(gate.by_token(bearing("hush"), "")), await refusal(gate.sight(ADA, "n0"))]
+    refusals = [await refusal(gate.by_token(bearing("hush"), "")), await refusal(gate.visibility(ADA, "n0"))]
     assert [status for status, _ in refusals] == [503, 503]
     assert len(caplog.records) == 2
     assert "hush" not in str([refusals, *map(vars, caplog.records)])
@@ -175,7 +175,7 @@ async def test_the_lease_gets_an_address_that_others_can_use(host, address, unus
 
 
 async def test_a_log_that_cannot_be_written_answers_only_about_the_past():
-    switchboard = Switchboard(lambda question, sight: asyncio.sleep(0, b"answer"), lambda: True)
+    switchboard = Switchboard(lambda question, visibility: asyncio.sleep(0, b"answer"), lambda: True)
     past, future = (datetime.now(UTC) + timedelta(hours=hours) for hours in (-1, 1))
     for question in (AskNodes(at=past), AskNodes(continue_="page"), AskUsage(until=past)):
         assert await switchboard.ask(question, EVERYTHING) == b"answer"

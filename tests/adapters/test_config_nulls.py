@@ -7,7 +7,7 @@ import yaml
 
 from moorage.adapters.registry import load_policy, logged_policy
 from moorage.adapters.testing.scenario import manifests
-from moorage.core.extensions.eviction import GangRelease
+from moorage.core.framework.eviction import GangRelease
 from tests.settings.config_trials import KAI_HALF, node
 from tests.settings.paths import with_setting
 from tests.support import kueue as k

@@ -10,9 +10,9 @@ import pytest
 
 from moorage.adapters.cli.demo.life import HOUR, DemoCluster
 from moorage.adapters.cli.demo.work import STREAMS
-from moorage.adapters.insight.history.meter import Meter
-from moorage.adapters.insight.questions import PREFIX
-from moorage.core.state import ClusterState
+from moorage.core.insight.history.meter import Meter
+from moorage.core.insight.questions import PREFIX
+from moorage.core.state.cluster import ClusterState
 from tests.support.kube import eventually
 from tests.support.process import PROGRAM, moorage
 

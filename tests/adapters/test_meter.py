@@ -1,13 +1,13 @@
 import pytest
 from msgspec.structs import replace
 
-from moorage.adapters.insight.history.meter import Meter
 from moorage.adapters.testing import JobBuilder, NodeBuilder, OwnerBuilder, PodBuilder, QueueBuilder
 from moorage.core.events import BindFailed, EvictFailed, Gap, Record, Started, Stopped
-from moorage.core.fold import apply
+from moorage.core.fold.events import apply
+from moorage.core.fold.snapshot import Snapshot
+from moorage.core.insight.history.meter import Meter
 from moorage.core.model.pod import Binding
-from moorage.core.snapshot import Snapshot
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 from tests.support import kueue
 from tests.support.recording import simulated
 from tests.support.scene import Scene, default_policy

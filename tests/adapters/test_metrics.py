@@ -14,7 +14,7 @@ from moorage.adapters.testing import NodeBuilder, PodBuilder, QueueBuilder
 from moorage.adapters.testing.scenario import policy_with
 from moorage.core.api import Filter, StateSlice, hookimpl
 from moorage.core.events import BindSucceeded
-from moorage.core.ports import Vitals
+from moorage.core.ports import ControllerStatus
 from tests.support.scene import default_policy
 from tests.support.shorthand import GPU, gpu_nodes, gpu_pod
 from tests.support.telemetry import MONITORING, WitnessedScene, samples
@@ -32,7 +32,7 @@ class Metered(WitnessedScene):
         super().__init__(self.telemetry, *objects, policy=self.telemetry.timed(policy))
 
     def vitals(self):
-        return Vitals(
+        return ControllerStatus(
             self.state, lambda: self.planner.view(self.state), self.leading, [], 0.25, True, 1, {("PUT", 500): 3}
         )
 

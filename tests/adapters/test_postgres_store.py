@@ -18,8 +18,8 @@ from moorage.adapters.stores.postgres_schema import FORMAT_VERSION
 from moorage.core.config import LogConfig
 from moorage.core.errors import MoorageError
 from moorage.core.events import PolicyRecord
+from moorage.core.fold.snapshot import Snapshot
 from moorage.core.ports import FencedError, LogError, Term
-from moorage.core.snapshot import Snapshot
 from tests.support.histories import notes
 
 FIRST, SECOND = Term("lease", 1), Term("lease", 2)

@@ -9,7 +9,7 @@ import pytest
 from moorage.adapters.stores.sqlite import FORMAT_VERSION, SqliteStore
 from moorage.core.api import Started
 from moorage.core.config import LogConfig
-from moorage.core.fold import advance
+from moorage.core.fold.events import advance
 from moorage.core.planning.planner import Planner
 from moorage.core.replay import Replay
 from tests.support.scene import default_policy

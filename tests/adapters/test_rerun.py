@@ -5,7 +5,6 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from moorage.adapters.insight.history.meter import Meter
 from moorage.adapters.registry import load_policy
 from moorage.adapters.stores.postgres import PostgresStore
 from moorage.adapters.stores.sqlite import SqliteStore
@@ -13,10 +12,11 @@ from moorage.adapters.testing import JobBuilder, NodeBuilder, OwnerBuilder, PodB
 from moorage.adapters.testing.scenario import policy_with
 from moorage.core.config import LogConfig
 from moorage.core.events import Started, Stopped
-from moorage.core.fold import apply
+from moorage.core.fold.events import apply
+from moorage.core.fold.snapshot import Snapshot
+from moorage.core.insight.history.meter import Meter
 from moorage.core.ports import Term
-from moorage.core.snapshot import Snapshot
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 from tests.support import kueue
 from tests.support.recording import simulated
 from tests.support.scene import Scene, default_policy

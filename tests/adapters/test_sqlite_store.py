@@ -14,9 +14,9 @@ import pytest
 from moorage.adapters.stores.sqlite import FILE_NAME, SqliteStore
 from moorage.core.config import LogConfig
 from moorage.core.errors import MoorageError
+from moorage.core.fold.snapshot import Snapshot
 from moorage.core.ports import LogError, Term, UnreadableLogError
 from moorage.core.replay import Replay
-from moorage.core.snapshot import Snapshot
 from tests.support.histories import churn, notes
 from tests.support.scene import default_policy
 

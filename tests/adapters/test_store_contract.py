@@ -11,9 +11,9 @@ from moorage.adapters.stores.sqlite import FILE_NAME, SqliteStore
 from moorage.core.config import LogConfig
 from moorage.core.errors import MoorageError
 from moorage.core.events import Gap, PolicyRecord, Record, Started
+from moorage.core.fold.snapshot import Snapshot
 from moorage.core.ports import LogError, Term, UnreadableLogError
 from moorage.core.replay import Replay, Until
-from moorage.core.snapshot import Snapshot
 from tests.support.histories import churn, notes, with_a_gap
 from tests.support.scene import default_policy
 

@@ -12,7 +12,7 @@ from moorage.adapters.testing.scenario import policy_with
 from moorage.adapters.webhook.identities import stamp
 from moorage.adapters.webhook.owners import Owners
 from moorage.adapters.webhook.reviews import UnreadableError, User
-from moorage.core.api import JobKind, JobSpec, Kind, Mutator, dig, hookimpl, plant
+from moorage.core.api import JobKind, JobSpec, Kind, Mutator, get_path, hookimpl, set_path
 from moorage.core.webhooks.submission import resubmit, submit
 from tests.support.webhook import job, service
 
@@ -24,12 +24,12 @@ JOB, SOLVER = Kind("batch/v1", "Job", "jobs"), Kind("example.com/v1", "Solver", 
 def test_only_a_copy_of_the_queue_label_follows_an_update(own, expected):
     policy, namespace = policy_with(), {"moorage.dev/require-queue": "true"}
     former, label = service("Deployment", "d", {QUEUE: "first"}), ("spec", "template", "metadata", "labels", QUEUE)
-    plant(former, label, own)
+    set_path(former, label, own)
     submit(former, namespace, policy)
     updated = copy.deepcopy(former)
     updated["metadata"]["labels"][QUEUE] = "second"
     resubmit(updated, former, namespace, policy)
-    assert dig(updated, label) == expected
+    assert get_path(updated, label) == expected
 
 
 def test_no_mutator_suspends_on_an_update():

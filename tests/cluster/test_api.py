@@ -15,9 +15,9 @@ import trustme
 
 from moorage.adapters.http.handshakes import PEER_NAME
 from moorage.adapters.http.relay import RELAY_PATH
-from moorage.adapters.insight.questions import GROUP, PREFIX
 from moorage.adapters.testing import NodeBuilder, PodBuilder
 from moorage.adapters.tls.certificates import Identity
+from moorage.core.insight.questions import GROUP, PREFIX
 from tests.support.control_plane import FRONT_PROXY
 from tests.support.helm import one, rendered
 from tests.support.kube import collection, condition, eventually

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from moorage.adapters.testing import JobBuilder, NodeBuilder, OwnerBuilder, PodBuilder, RayClusterBuilder
-from moorage.core.api import dig
+from moorage.core.api import get_path
 from tests.support.actors import loose_crd
 from tests.support.kube import KubeError, administering, collection, eventually, pod_path
 from tests.support.webhook import CRDS, attempt, dry_run, install_kueue_crds, job, path_of, put, service, webhook_called
@@ -180,10 +180,10 @@ async def test_an_update_keeps_a_service_on_quota_and_scaling_outlives_the_webho
             await kube.create(manifest)
             for key, value in ((LOCAL_QUEUE, "first"), (LOCAL_QUEUE, "q"), ("kueue.x-k8s.io/priority-class", "p")):
                 labelled = await kube.patch(path_of(manifest), {"metadata": {"labels": {key: value}}})
-                assert dig(labelled["spec"], (*template, "metadata", "labels", key)) == value
+                assert get_path(labelled["spec"], (*template, "metadata", "labels", key)) == value
         for manifest, template in services({LOCAL_QUEUE: "q"}):
             replaced = await replace(kube, manifest)
-            assert dig(replaced["spec"], (*template, "metadata", "labels", LOCAL_QUEUE)) == "q"
+            assert get_path(replaced["spec"], (*template, "metadata", "labels", LOCAL_QUEUE)) == "q"
             assert not replaced["spec"].get("suspend")
         native = service("Deployment", "native", {"moorage.dev/queue": "default"})
         (created,) = await kube.create(native)

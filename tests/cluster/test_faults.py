@@ -13,9 +13,9 @@ import pytest
 import yaml
 from aiohttp import web
 
-from moorage.adapters.insight.questions import PREFIX
 from moorage.adapters.kubernetes.client import ApiError, connect
 from moorage.adapters.testing import PodBuilder
+from moorage.core.insight.questions import PREFIX
 from tests.support.control_plane import write_kubeconfig
 from tests.support.kube import eventually
 from tests.support.proxy import refusal

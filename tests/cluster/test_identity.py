@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from moorage.adapters.testing import OwnerBuilder, PodBuilder
-from moorage.core.api import dig, plant
+from moorage.core.api import get_path, set_path
 from tests.support.kube import KubeError, administering, collection, eventually, pod_path
 from tests.support.webhook import attempt, dry_run, job, path_of, service, webhook_called
 
@@ -46,13 +46,13 @@ async def acting_as(plane, name):
 
 
 def claiming(manifest, place=TEMPLATE, scheduler="yunikorn", said=FORGED):
-    plant(manifest, (*place, "spec", "schedulerName"), scheduler)
-    plant(manifest, (*place, *SAID), said)
+    set_path(manifest, (*place, "spec", "schedulerName"), scheduler)
+    set_path(manifest, (*place, *SAID), said)
     return manifest
 
 
 def user(manifest, place=()):
-    return json.loads(dig(manifest, (*place, *SAID)) or "{}").get("user")
+    return json.loads(get_path(manifest, (*place, *SAID)) or "{}").get("user")
 
 
 async def test_whatever_is_created_says_who_did_it(plane, webhook):
@@ -70,7 +70,7 @@ async def test_whatever_is_created_says_who_did_it(plane, webhook):
     async with acting_as(plane, "ann") as ann, acting_as(plane, CONTROLLER) as controller:
         for manifest, place in everything:
             assert user(await dry_run(ann, claiming(manifest, place)), place) == "ann"
-        assert "system:masters" in json.loads(dig(await dry_run(ann, pod.build()), SAID))["groups"]
+        assert "system:masters" in json.loads(get_path(await dry_run(ann, pod.build()), SAID))["groups"]
         assert user(await dry_run(ann, claiming(pod.build(), (), "other"))) == "boss"
 
         assert user(await dry_run(controller, claiming(owned.build(), ()))) == "boss"

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder
 from moorage.adapters.tls.certificates import Identity, bundle_with
-from moorage.core.api import dig
+from moorage.core.api import get_path
 from tests.support.actors import loose_crd
 from tests.support.control_plane import free_port
 from tests.support.kube import collection, eventually
@@ -87,7 +87,7 @@ async def until(kube, job, path, value):
 
     async def found():
         live = await kube.request("GET", path_of(job))
-        return dig(live, path) == value and live
+        return get_path(live, path) == value and live
 
     return await eventually(found)
 
@@ -125,13 +125,13 @@ async def test_the_training_operators_mpi_job_is_queued_and_released(plane, kube
     await kube.create(NodeBuilder("a").allocatable(cpu=8), flavor(), queue("q", 3))
     async with webhook_called(kube, start, *SERVE) as webhook:
         (first,) = await kube.create(mpi_job().label(QUEUE_NAME, "q"))
-        assert dig(first, suspend) is True
+        assert get_path(first, suspend) is True
         await until(kube, first, suspend, False)
         (workload,) = (await kube.request("GET", collection(VERSION, "Workload")))["items"]
         assert workload["metadata"]["ownerReferences"][0]["apiVersion"] == KUBEFLOW
         (second,) = await kube.create(mpi_job().merge({"metadata": {"name": "second"}}).label(QUEUE_NAME, "q"))
         await webhook.process.stop()
-    assert dig(await kube.request("GET", path_of(second)), suspend) is True
+    assert get_path(await kube.request("GET", path_of(second)), suspend) is True
     result = await asyncio.to_thread(moorage, "release", "--kubeconfig", plane.admin_kubeconfig)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "second" in result.stdout
@@ -215,7 +215,7 @@ async def submit_train_job(kube, install, fields):
 async def test_a_train_job_gets_its_flavor_in_the_field_that_is_served(kube, start, install, field):
     job = await submit_train_job(kube, install, [field])
     await start(*SERVE)
-    pod_spec = dig((await until(kube, job, ("spec", "suspend"), False))["spec"][field], OVERRIDES[field])
+    pod_spec = get_path((await until(kube, job, ("spec", "suspend"), False))["spec"][field], OVERRIDES[field])
     assert (pod_spec["nodeSelector"], pod_spec["tolerations"]) == ({"pool": "spot"}, [OWN, SPOT])
     await kube.patch(f"{collection(VERSION, 'ClusterQueue')}/q", {"spec": {"stopPolicy": "HoldAndDrain"}})
     await until(kube, job, ("spec",), job["spec"])

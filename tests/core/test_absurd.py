@@ -5,8 +5,8 @@ import pytest
 
 from moorage.adapters.testing import PodBuilder, QueueBuilder
 from moorage.core.events import Record
-from moorage.core.extensions.plugin import Projector
-from moorage.core.snapshot import Snapshot
+from moorage.core.fold.snapshot import Snapshot
+from moorage.core.framework.plugin import Projector
 from tests.support import absurd
 from tests.support.absurd import JOB, OF_JOB, OF_JOB_SET, OF_TF_JOB, POD, TEMPLATE, asking, pod_with, queued, tf_job
 from tests.support.dialects import (
@@ -131,7 +131,7 @@ def test_it_harms_nobody(case):
     ]
     scene.watch(volcano_group("fine", minResources={"cpu": "1"}), innocent, queued(JOB.named("admitted")))
     assert {pod.build()["metadata"]["name"] for pod in innocent} <= {key.split("/")[1] for key in scene.state.assumed}
-    assert "default/Job/admitted" in scene.state.tenures
+    assert "default/Job/admitted" in scene.state.admission_statuses
 
     logged = msgspec.json.decode(msgspec.json.encode(scene.records), type=list[Record])
     assert len(logged) == len(scene.records)

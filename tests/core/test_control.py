@@ -40,7 +40,7 @@ from moorage.core.planning import planner
 from moorage.core.planning.attempt import Attempts
 from moorage.core.planning.planner import Planner
 from moorage.core.replay import Replay
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 from tests.support.kube import eventually
 from tests.support.scene import Scene, decoded, default_policy
 from tests.support.shorthand import gang, gpu_nodes, gpu_pod

@@ -9,8 +9,8 @@ import pytest
 from moorage.adapters.testing import NodeBuilder, PodBuilder, QueueBuilder
 from moorage.adapters.testing.scenario import policy_with
 from moorage.core.api import GPU, Bind, Binding, GpuSeat
+from moorage.core.fold.snapshot import Snapshot, audit
 from moorage.core.planning.planner import Planner
-from moorage.core.snapshot import Snapshot, audit
 from tests.support.scene import Scene
 from tests.support.shorthand import JOB, settings
 

@@ -2,7 +2,7 @@ import pytest
 
 from moorage.adapters.testing import NodeBuilder, PodBuilder
 from moorage.core.api import BindFailed, Binding, BindSucceeded, Deleted, Started
-from moorage.core.state import Trail
+from moorage.core.state.cluster import ChangeLog
 from tests.support.scene import Scene
 
 
@@ -55,10 +55,10 @@ def test_a_restart_voids_unconfirmed_binds(scene):
 
 
 def test_a_trail_is_bounded_yet_leads_back_across_its_trimming():
-    start = trail = Trail().then("Pod", "first")
+    start = change_log = ChangeLog().then("Pod", "first")
     for index in range(100_000):
-        before, trail = trail, trail.then("Pod", str(index))
-        assert trail.since(before) == {("Pod", str(index))}
-    assert trail.length <= 20_000
-    assert trail.since(start) is None
-    assert trail.since(before.then("Pod", "a fork")) is None
+        before, change_log = change_log, change_log.then("Pod", str(index))
+        assert change_log.since(before) == {("Pod", str(index))}
+    assert change_log.length <= 20_000
+    assert change_log.since(start) is None
+    assert change_log.since(before.then("Pod", "a fork")) is None

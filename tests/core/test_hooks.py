@@ -24,9 +24,9 @@ from moorage.core.config import LogConfig
 from moorage.core.control.journal import Journal
 from moorage.core.control.recorder import Audience, Recorder
 from moorage.core.control.subscribers import Subscribers
-from moorage.core.hookspecs import Hooks
+from moorage.core.framework.hookspecs import Hooks
 from moorage.core.registry import CONTRIBUTIONS
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 HOOKS = {name: spec for name, spec in vars(Hooks).items() if hasattr(spec, "moorage_spec")}
 MANUAL = (Path(__file__).parents[2] / "docs" / "plugin-api.md").read_text()
@@ -186,7 +186,7 @@ def moorage_projectors(plugin):
 
 def moorage_webhooks(plugin):
     def pin(submission):
-        api.plant(submission.manifest, ("spec", "nodeSelector"), {"kubernetes.io/hostname": "y"})
+        api.set_path(submission.manifest, ("spec", "nodeSelector"), {"kubernetes.io/hostname": "y"})
 
     mutator = api.Mutator(pin, label="example.com/pinned", pods=True)
     assert simulate(X, Y, P.label("example.com/pinned", "yes"), plugins=plugin(webhooks=[mutator]))["p"].node == "y"

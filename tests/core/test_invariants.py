@@ -140,7 +140,7 @@ def test_invariants_hold_over_random_histories(batch, tmp_path):
             resumed = Replay(store, lambda _, policy=scene.policy: policy).run()
         assert (verification.mismatches, verification.unsound_indexes) == ([], [])
         assert verification.decisions == history.seen.total() - history.seen["completion"]
-        assert replace(resumed, trail=scene.state.trail) == scene.state
+        assert replace(resumed, change_log=scene.state.change_log) == scene.state
     assert all(seen[outcome] for outcome in ("pod", "gang", "completion", "Unschedulable", "WaitingForGang")), seen
 
 

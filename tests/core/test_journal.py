@@ -16,7 +16,7 @@ from moorage.core.control.recorder import Recorder
 from moorage.core.events import Gap, Observed, Started, Stopped
 from moorage.core.ports import LogError, Term
 from moorage.core.replay import Replay
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 from tests.support.kube import eventually
 from tests.support.scene import decoded, default_policy
 

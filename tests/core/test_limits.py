@@ -9,9 +9,9 @@ from moorage.adapters.testing import PodBuilder, QueueBuilder
 from moorage.core.api import Cause, Queue
 from moorage.core.decode import nesting
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.core.jobs import backlog
+from moorage.core.fold.jobs import backlog
+from moorage.core.fold.snapshot import audit
 from moorage.core.planning.queues.tree import Tree
-from moorage.core.snapshot import audit
 from moorage.integrations.shared import configs
 from tests.support import absurd
 from tests.support.absurd import JOB, POD, REQUIRED, Watched, asking, keys, pod_with, queued
@@ -84,9 +84,9 @@ def test_the_largest_request():
 
 def test_the_pods_that_room_is_held_for(monkeypatch):
     # The real number takes seconds.
-    monkeypatch.setattr("moorage.core.jobs.expected.MOST_EXPECTED", 4)
-    monkeypatch.setattr("moorage.core.jobs.treatment.MOST_EXPECTED", 4)
-    assert Watched(queued(JOB.parallelism(4))).state.tenures
+    monkeypatch.setattr("moorage.core.fold.jobs.expected.MOST_EXPECTED", 4)
+    monkeypatch.setattr("moorage.core.fold.jobs.treatment.MOST_EXPECTED", 4)
+    assert Watched(queued(JOB.parallelism(4))).state.admission_statuses
     assert "at most 4 pods" in Watched(queued(JOB.parallelism(5))).says()
 
 
@@ -174,7 +174,7 @@ class TestBacklog:
     @staticmethod
     def behind(scene):
         assert audit(scene.state, scene.policy) == []
-        obstacles = {job.charter.id.name: job.charter.terms.obstacle for job in scene.state.jobs.values()}
+        obstacles = {job.resolved.id.name: job.resolved.terms.obstacle for job in scene.state.jobs.values()}
         return {name for name, obstacle in obstacles.items() if obstacle and obstacle.reason == "WaitingInLine"}
 
     def test_jobs_past_the_limit_get_their_turn_as_others_leave(self):
@@ -183,10 +183,10 @@ class TestBacklog:
         scene.watch(queued(JOB.named("c").parallelism(3)), queued(JOB.named("small")))
         assert self.behind(scene) == {"c"}
         assert "others are ahead" in scene.says()
-        assert list(scene.state.tenures) == ["default/Job/small"]
+        assert list(scene.state.admission_statuses) == ["default/Job/small"]
         scene.delete(scene.state.objects("Job.batch")["default/a"])
         scene.plan()
-        assert (self.behind(scene), "default/Job/c" in scene.state.tenures) == (set(), True)
+        assert (self.behind(scene), "default/Job/c" in scene.state.admission_statuses) == (set(), True)
 
     def test_an_urgent_job_goes_to_the_front(self):
         scene = Watched(priorities(9), (queued(JOB.named(name).parallelism(5)) for name in "ab"))

@@ -12,8 +12,8 @@ from moorage.adapters.testing.scenario import policy_with
 from moorage.core import api
 from moorage.core.config import LogConfig
 from moorage.core.errors import MoorageError
+from moorage.core.fold.snapshot import Snapshot
 from moorage.core.replay import Replay
-from moorage.core.snapshot import Snapshot
 from tests.support.scene import Scene
 
 NODES = [NodeBuilder(name).allocatable(cpu=4) for name in ("x", "y")]

@@ -11,10 +11,10 @@ from moorage.core.control import border
 from moorage.core.control.intent import Intent
 from moorage.core.control.mirror import Mirror
 from moorage.core.control.recorder import Recorder
-from moorage.core.jobs.edits import due_edit
+from moorage.core.fold.jobs.edits import due_edit
 from moorage.core.model.objects import NODE
 from moorage.core.sharding import SHARD, pool_of
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 from tests.support.kube import eventually
 from tests.support.scene import Scene, decoded, default_policy
 
@@ -67,7 +67,7 @@ def test_only_its_own_shard_resumes_a_job():
         watch, recorder, policy = watching(shard)
         decoder = next(each for each in policy.decoders() if each.kind.id == "Job.batch")
         watch.changed(decoder.decode(msgspec.json.encode(job.build())).object)
-        resuming += [shard for dossier in recorder.state.jobs.values() if due_edit(dossier)]
+        resuming += [shard for job_state in recorder.state.jobs.values() if due_edit(job_state)]
     assert resuming == ["a"]
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from moorage.adapters.testing import QueueBuilder
 from moorage.adapters.testing.scenario import policy_with
-from moorage.core import bouts
+from moorage.core import preemption_backoff
 from moorage.core.api import Bind, Binding, Evict, Ground, Held, Hold, Purpose, Wait
 from moorage.core.replay import Replay
 from tests.support import sharing
@@ -32,7 +32,7 @@ def test_invariants_hold_over_random_histories(tmp_path):
             verification = Replay(store, lambda _, policy=scene.policy: policy).verify()
             resumed = Replay(store, lambda _, policy=scene.policy: policy).run()
         assert (verification.mismatches, verification.unsound_indexes) == ([], [])
-        assert replace(resumed, trail=scene.state.trail) == scene.state
+        assert replace(resumed, change_log=scene.state.change_log) == scene.state
     assert not [outcome for outcome in OUTCOMES.split() if not seen[outcome]]
 
 
@@ -149,7 +149,7 @@ class TestEachCheckerCanFail:
             sharing.check_only_nodes_are_asked_for(scene.state)
 
     def test_an_eviction_loop(self, monkeypatch):
-        monkeypatch.setattr(bouts, "_MOST_ROUNDS", 1000)
+        monkeypatch.setattr(preemption_backoff, "_MOST_ROUNDS", 1000)
         pods = [gpu_pod(name, 8, name).owner(JOB) for name in "ab"]
         history = SharedHistory(0)
         history.scene = Scene(

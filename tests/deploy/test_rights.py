@@ -6,8 +6,8 @@ from typing import get_args
 import pytest
 
 from moorage.adapters.http.registration import REGISTRATION
-from moorage.adapters.insight.questions import GROUP, AnyQuestion, AskEvents, AskWhatIf
 from moorage.adapters.webhook.callers import callers
+from moorage.core.insight.questions import GROUP, AnyQuestion, AskEvents, AskWhatIf
 from tests.support.helm import SYSTEMS, chosen_policy, one, rendered
 
 BARE = {"webhook": {"enabled": False}, "api": {"enabled": False}}

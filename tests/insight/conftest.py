@@ -4,7 +4,9 @@ from itertools import count
 
 import pytest
 
-from moorage.adapters.insight.foresight import explaining, forecast, what_if
+from moorage.core.insight.forecast import expected_start as forecast
+from moorage.core.insight.forecast import explain as explaining
+from moorage.core.insight.forecast import what_if
 from tests.support.insight import logged
 from tests.support.scene import default_policy
 

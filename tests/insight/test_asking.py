@@ -10,10 +10,10 @@ import psutil
 import pytest
 import yaml
 
-from moorage.adapters.insight import consultant
-from moorage.adapters.insight.questions import PREFIX, AskOverview, RefusedError
+from moorage.adapters.query_worker import client as consultant
 from moorage.adapters.testing import NodeBuilder, PodBuilder, QueueBuilder
-from moorage.core.sight import EVERYTHING, Sight
+from moorage.core.insight.questions import PREFIX, AskOverview, RefusedError
+from moorage.core.visibility import EVERYTHING, Visibility
 from tests.support.process import moorage
 
 HOSTILE = "=cmd|'/c calc'!A1\x1b[2J\u202e"
@@ -113,11 +113,11 @@ async def test_askers_take_turns_up_to_a_cap_and_a_dead_process_is_replaced(log,
     async with consultant.consulting(log.address, lambda: log.now) as desk:
         order = []
 
-        async def ask(sight):
-            await desk.ask(AskOverview(), sight)
-            order.append(sight)
+        async def ask(visibility):
+            await desk.ask(AskOverview(), visibility)
+            order.append(visibility)
 
-        tenant = Sight(frozenset(["default"]))
+        tenant = Visibility(frozenset(["default"]))
         asks = [*(ask(EVERYTHING) for _ in range(consultant.MOST_OF_ONE + 3)), ask(tenant)]
         refusals = [each for each in await asyncio.gather(*asks, return_exceptions=True) if each]
         assert ([each.status for each in refusals], order.index(tenant)) == ([429] * 3, 1)

@@ -2,12 +2,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from moorage.adapters.insight.foresight import explaining, forecast
-from moorage.adapters.insight.questions import AskExplanation, RefusedError
 from moorage.adapters.registry import load_policy
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueBuilder
 from moorage.core.config import LogConfig
 from moorage.core.events import Observed
+from moorage.core.insight.forecast import expected_start as forecast
+from moorage.core.insight.forecast import explain as explaining
+from moorage.core.insight.questions import AskExplanation, RefusedError
 from tests.support import dialects as d
 from tests.support import kueue
 from tests.support.insight import arrivals_of

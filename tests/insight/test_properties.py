@@ -10,12 +10,12 @@ from itertools import islice
 
 from msgspec.structs import replace as changed
 
-from moorage.adapters.insight.foresight import explaining
-from moorage.adapters.insight.questions import AskExplanation, AskWhatIf, AskWorkloads
-from moorage.adapters.insight.standpoint import PacedPlanner
 from moorage.adapters.testing.scenario import manifests
 from moorage.core.api import parse_seconds
 from moorage.core.events import Admit, Bind, Evict, Observed
+from moorage.core.insight.context import PacedPlanner
+from moorage.core.insight.forecast import explain as explaining
+from moorage.core.insight.questions import AskExplanation, AskWhatIf, AskWorkloads
 from moorage.core.model.pod import Cause
 from moorage.core.planning.planner import Planner
 from tests.support.insight import arrivals_of, logged

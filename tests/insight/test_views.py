@@ -5,9 +5,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from moorage.adapters.insight import archive, desk
-from moorage.adapters.insight.foresight import what_if
-from moorage.adapters.insight.questions import (
+from moorage.adapters.query_worker import router as desk
+from moorage.adapters.query_worker import state_history as archive
+from moorage.adapters.query_worker.wire import Request
+from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueBuilder
+from moorage.core.insight.forecast import what_if
+from moorage.core.insight.questions import (
     AskEvents,
     AskExplanation,
     AskHistory,
@@ -19,10 +22,8 @@ from moorage.adapters.insight.questions import (
     AskWorkloads,
     RefusedError,
 )
-from moorage.adapters.insight.wire import Request
-from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueBuilder
 from moorage.core.ports import Term
-from moorage.core.sight import EVERYTHING, Sight
+from moorage.core.visibility import EVERYTHING, Visibility
 from tests.support import dialects as d
 from tests.support import kueue
 
@@ -177,7 +178,7 @@ def test_a_long_read_takes_turns_with_other_questions(cluster, monkeypatch):
     log = cluster(node(), [pod(f"p{at}").arrives(at).runs_for(1) for at in range(20)])
     expected = log.ask(AskUsage())
     monkeypatch.setattr(desk, "TURN_SECONDS", 0)
-    fresh, turns = desk.Desk(log.address), 0
+    fresh, turns = desk.Router(log.address), 0
     while (reply := fresh.reply(Request(AskUsage(), EVERYTHING, log.now))).status == 202:
         assert fresh.reply(Request(AskOverview(), EVERYTHING, log.now)).status == 200
         turns += 1
@@ -309,4 +310,4 @@ def test_a_tenant_learns_no_name_of_anothers(cluster):
     ],
 )
 def test_messages_lose_the_names_that_are_out_of_sight(message, told):
-    assert Sight(frozenset("a")).told(message) == told
+    assert Visibility(frozenset("a")).told(message) == told

@@ -7,8 +7,8 @@ import pytest
 from moorage.adapters.testing import NodeBuilder, PodBuilder, TFJobBuilder, simulate
 from moorage.core.api import Phase
 from moorage.core.errors import MoorageError
-from moorage.core.jobs.edits import due_deletions
-from moorage.core.snapshot import audit
+from moorage.core.fold.jobs.edits import due_deletions
+from moorage.core.fold.snapshot import audit
 from tests.support.kueue import VERSION, K, flavor, job, priorities, queue, roomy, thing
 from tests.support.scene import Scene
 
@@ -32,7 +32,7 @@ def dumped(builder):
 
 
 def phases(scene):
-    return {dossier.charter.id.name: dossier.phase for dossier in scene.state.jobs.values()}
+    return {job_state.resolved.id.name: job_state.phase for job_state in scene.state.jobs.values()}
 
 
 def test_the_pods_of_a_job_that_was_suspended_late_have_no_part_in_its_admission():
@@ -60,8 +60,8 @@ def test_a_job_whose_requests_grow_is_admitted_anew():
     scene.plan()
     scene.add(sized(6))
     scene.plan()
-    (dossier,) = scene.state.jobs.values()
-    assert (dossier.phase, dossier.tenure.stop.reason) == (Phase.WAITING, "OutOfSync")
+    (job_state,) = scene.state.jobs.values()
+    assert (job_state.phase, job_state.admission_status.stop.reason) == (Phase.WAITING, "OutOfSync")
 
 
 @pytest.mark.parametrize("second_size", [1, 2], ids=["one role", "two roles"])
@@ -87,8 +87,8 @@ def test_a_group_finishes_though_a_pod_that_succeeded_was_deleted():
 
 def test_a_pod_that_only_has_kueues_mark_from_its_template_is_left_alone():
     scene = Scene(roomy(), queue("q", 2), dumped(QUEUED.label(f"{K}managed", "true")))
-    (dossier,) = scene.state.jobs.values()
-    assert (due_deletions(dossier, scene.state), scene.plan()) == ([], {"p": "big"})
+    (job_state,) = scene.state.jobs.values()
+    assert (due_deletions(job_state, scene.state), scene.plan()) == ([], {"p": "big"})
 
 
 def test_a_stateful_sets_pods_that_kueue_admitted_run_on_and_cost_quota():

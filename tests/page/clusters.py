@@ -7,8 +7,8 @@ from aiohttp import web
 from moorage.adapters.http.access import open_to_this_machine
 from moorage.adapters.http.api import add_api
 from moorage.adapters.http.page import add_page
-from moorage.adapters.insight.consultant import consulting
 from moorage.adapters.listening import listening
+from moorage.adapters.query_worker.client import consulting
 from moorage.adapters.testing import NodeBuilder, PodBuilder, QueueBuilder
 from tests.support.insight import arrivals_of, logged
 

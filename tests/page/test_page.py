@@ -10,9 +10,9 @@ import pytest_asyncio
 from playwright.async_api import expect
 
 from moorage.adapters.http.access import open_to_this_machine
-from moorage.adapters.insight.questions import RefusedError
 from moorage.adapters.testing import PodBuilder, QueueBuilder
-from moorage.core.sight import Sight
+from moorage.core.insight.questions import RefusedError
+from moorage.core.visibility import Visibility
 from tests.page.clusters import cluster_of, gpu_node, laboratory, pod
 from tests.support.browser import find_chromium, launched, new_tab
 from tests.support.programs import skipping_if_missing
@@ -235,7 +235,7 @@ async def test_a_token_is_asked_for_and_shows_only_its_namespace(visit, lab):
             raise RefusedError(HTTPStatus.UNAUTHORIZED, "this token is not accepted")
         if namespace != "lab":
             raise RefusedError(HTTPStatus.FORBIDDEN, "name a namespace")
-        return Sight(frozenset([namespace]))
+        return Visibility(frozenset([namespace]))
 
     page = await visit(lab, gate=gate, expected="40[13]")
     await expect(page.locator("#sign-in")).to_contain_text("moorage dashboard")
@@ -262,7 +262,7 @@ async def test_a_tenant_is_answered_in_the_end_and_told_what_is_out_of_sight(vis
     async def gate(request, namespace):
         if delays and request.path.endswith("/workloads"):
             raise RefusedError(delays.pop(), "ask again")
-        return Sight(frozenset(["shop"]))
+        return Visibility(frozenset(["shop"]))
 
     page = await visit(lab, "node=t4-0", gate=gate, expected="429")
     await expect(page.locator(WORKLOADS)).to_have_text(["giant"])

@@ -11,7 +11,7 @@ from moorage.adapters.testing.scenario import policy_with
 from moorage.adapters.webhook.identities import stamp
 from moorage.adapters.webhook.reviews import User
 from moorage.core.control.incumbents import Incumbents
-from moorage.core.extensions.systems import System
+from moorage.core.framework.systems import System
 from tests.settings.paths import UNSET
 from tests.support import dialects as d
 from tests.support import kueue as k

@@ -17,7 +17,7 @@ import msgspec
 
 from moorage.adapters.testing.checked import CheckedSimulator
 from moorage.core import api
-from moorage.core.hookspecs import Hooks
+from moorage.core.framework.hookspecs import Hooks
 from tests.support.api_changes import incompatibilities, parsed
 
 LISTING = Path(__file__).parents[1] / "public_api.txt"
@@ -112,7 +112,7 @@ class Describer:
     def _type(self, hint, *, expand=False):
         origin, arguments = typing.get_origin(hint), typing.get_args(hint)
         # NumPy spells these otherwise from one version to the next.
-        if array := next((name for name in ("Mask", "Numbers") if hint == getattr(api, name)), None):
+        if array := next((name for name in ("Mask", "IntArray") if hint == getattr(api, name)), None):
             return f"NDArray[{'bool' if array == 'Mask' else 'int64'}]" if expand else array
         if origin in (typing.Union, types.UnionType):
             return " | ".join(sorted(map(self._type, arguments), key=lambda each: (each == "None", each)))

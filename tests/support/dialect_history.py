@@ -5,12 +5,12 @@ from collections import Counter
 
 from moorage.adapters.manifests import manifests_of
 from moorage.adapters.simulator.arrivals import admit
-from moorage.adapters.simulator.simulation import Simulation
 from moorage.adapters.testing import PodBuilder, QueueBuilder, TFJobBuilder
 from moorage.adapters.testing.scenario import manifests
 from moorage.core.api import Evict, Staged
+from moorage.core.fold.snapshot import Snapshot, audit
 from moorage.core.planning.planner import Planner
-from moorage.core.snapshot import Snapshot, audit
+from moorage.core.simulation.simulation import Simulation
 from tests.support import dialects as d
 from tests.support import kueue
 from tests.support.scene import default_policy

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from moorage.adapters.testing import NodeBuilder, PodBuilder
 from moorage.core.events import Deleted, Gap, Observed, Record
-from moorage.core.snapshot import Snapshot
+from moorage.core.fold.snapshot import Snapshot
 from tests.support.scene import Scene, decoded
 
 

@@ -8,21 +8,21 @@ from aiohttp import web
 from moorage.adapters.http.access import open_to_this_machine
 from moorage.adapters.http.api import add_api
 from moorage.adapters.http.page import add_page
-from moorage.adapters.insight.consultant import consulting
-from moorage.adapters.insight.desk import Desk
-from moorage.adapters.insight.questions import RefusedError
-from moorage.adapters.insight.wire import LogAddress, Request
 from moorage.adapters.listening import listening
 from moorage.adapters.manifests import manifests_of
+from moorage.adapters.query_worker.client import consulting
+from moorage.adapters.query_worker.router import Router
+from moorage.adapters.query_worker.wire import LogAddress, Request
 from moorage.adapters.simulator.arrivals import admit
-from moorage.adapters.simulator.simulation import Simulation
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing.scenario import manifests, policy_with
 from moorage.core.config import LogConfig
 from moorage.core.events import Started
+from moorage.core.fold.snapshot import Snapshot
+from moorage.core.insight.questions import RefusedError
 from moorage.core.ports import Term
-from moorage.core.sight import EVERYTHING, Sight
-from moorage.core.snapshot import Snapshot
+from moorage.core.simulation.simulation import Simulation
+from moorage.core.visibility import EVERYTHING, Visibility
 
 
 def arrivals_of(objects, policy):
@@ -34,7 +34,7 @@ class Logged:
         self.store, self.address, self.now = store, address, 0.0
         self.simulation = Simulation(arrivals_of(objects, policy), policy)
         self.simulation.witness = self
-        self._records, self._desk = [], Desk(address)
+        self._records, self._desk = [], Router(address)
         store.claim(Term())
         self.simulation.record(Started(policy.record))
 
@@ -53,7 +53,7 @@ class Logged:
 
     def ask(self, question, sees=None):
         """Return the answer as JSON has it, or raise RefusedError."""
-        request = Request(question, EVERYTHING if sees is None else Sight(frozenset(sees)), self.now)
+        request = Request(question, EVERYTHING if sees is None else Visibility(frozenset(sees)), self.now)
         while (reply := self._desk.reply(request)).status == 202:
             pass
         if reply.status != 200:

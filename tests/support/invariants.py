@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from moorage.core.fold.snapshot import audit
 from moorage.core.planning.planner import Planner
-from moorage.core.snapshot import audit
 from tests.support.reference import World
 
 

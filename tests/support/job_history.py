@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from moorage.adapters.manifests import manifests_of
 from moorage.adapters.simulator.arrivals import admit
-from moorage.adapters.simulator.simulation import Simulation
 from moorage.adapters.testing import NodeBuilder, PodBuilder, RayJobBuilder, TFJobBuilder
 from moorage.adapters.testing.builders import merged
 from moorage.adapters.testing.scenario import manifests, policy_with
 from moorage.core.api import Admit, Bind, Evict, Lookup, Observed, Phase, Started
 from moorage.core.events import Decision
 from moorage.core.planning.planner import Planner
+from moorage.core.simulation.simulation import Simulation
 from moorage.integrations.kueue.objects import CLUSTER_QUEUE, WORKLOAD
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.workloads import workload_of
@@ -55,24 +55,28 @@ class Quotas:
 def usage(state):
     """An admitted job uses what it was granted and still needs, and a stopped one what its pods hold."""
     used = Counter()
-    for dossier in state.jobs.values():
+    for job_state in state.jobs.values():
         holding = [
-            state.pods[key] for key in dossier.crew.hands if state.pods[key].node and not state.pods[key].finished
+            state.pods[key] for key in job_state.pods.by_key if state.pods[key].node and not state.pods[key].finished
         ]
-        for role in dossier.charter.job.roles if dossier.tenure and dossier.phase is not Phase.FINISHED else ():
-            if grant := dossier.tenure.grant(role.name):
-                pods = sum(dossier.crew.hands[pod.key].role == role.name for pod in holding)
-                pods = max(pods, min(role.left, grant.count)) if dossier.phase is Phase.ADMITTED else pods
-                used[dossier.tenure.queue, grant.flavors["cpu"][-1]] += pods * role.template.requests["cpu"] // 1000
+        for role in (
+            job_state.resolved.job.roles if job_state.admission_status and job_state.phase is not Phase.FINISHED else ()
+        ):
+            if grant := job_state.admission_status.grant(role.name):
+                pods = sum(job_state.pods.by_key[pod.key].role == role.name for pod in holding)
+                pods = max(pods, min(role.left, grant.count)) if job_state.phase is Phase.ADMITTED else pods
+                used[job_state.admission_status.queue, grant.flavors["cpu"][-1]] += (
+                    pods * role.template.requests["cpu"] // 1000
+                )
     return used
 
 
 def check_quota(quotas, state, decision):
-    dossier, used, wanted = state.jobs[decision.workload], usage(state), Counter()
-    for role, grant in zip(dossier.charter.job.roles, decision.grants, strict=True):
+    job_state, used, wanted = state.jobs[decision.workload], usage(state), Counter()
+    for role, grant in zip(job_state.resolved.job.roles, decision.grants, strict=True):
         wanted[grant.flavors["cpu"][-1]] += min(role.left, grant.count) * role.template.requests["cpu"] // 1000
     for name, amount in wanted.items():
-        assert amount <= max(quotas.available(dossier.charter.terms.queue, name, used), 0), f"{name} is oversold"
+        assert amount <= max(quotas.available(job_state.resolved.terms.queue, name, used), 0), f"{name} is oversold"
 
 
 def check_nodes(state):
@@ -85,10 +89,10 @@ def check_nodes(state):
 
 def check_only_the_admitted_run(state, bind):
     for binding in bind.bindings:
-        dossier = state.jobs.get(state.members[binding.pod].job)
-        if dossier and dossier.charter.terms.queue:
-            assert dossier.phase is Phase.ADMITTED
-            grant = dossier.tenure.grant(dossier.crew.hands[binding.pod].role)
+        job_state = state.jobs.get(state.members[binding.pod].job)
+        if job_state and job_state.resolved.terms.queue:
+            assert job_state.phase is Phase.ADMITTED
+            grant = job_state.admission_status.grant(job_state.pods.by_key[binding.pod].role)
             assert state.nodes[binding.node].labels["type"] == grant.flavors["cpu"][-1], "it is outside its flavor"
 
 
@@ -98,21 +102,21 @@ def check_nothing_waits_that_fits(quotas, state):
         usage(state),
         any("stopPolicy" in each.body.spec for each in state.objects(CLUSTER_QUEUE.id).values()),
     )
-    for key, dossier in () if state.holds or stopped else state.jobs.items():
-        if dossier.phase is not Phase.WAITING or len(dossier.charter.job.roles) > 1 or not dossier.expected:
+    for key, job_state in () if state.holds or stopped else state.jobs.items():
+        if job_state.phase is not Phase.WAITING or len(job_state.resolved.job.roles) > 1 or not job_state.expected:
             continue
-        cause = dossier.cause(state)
+        cause = job_state.cause(state)
         assert cause, f"{key} has not been told why it waits"
-        (role,) = dossier.charter.job.roles
+        (role,) = job_state.resolved.job.roles
         for name in FLAVORS if cause.reason in ("OverLimit", "Unschedulable") else ():
-            size, pods = role.template.requests["cpu"], min(role.left, dossier.charter.terms.least.get("main", 99))
+            size, pods = role.template.requests["cpu"], min(role.left, job_state.resolved.terms.least.get("main", 99))
             nodes = (node for node in state.nodes.values() if node.labels["type"] == name)
             free = (
                 node.allocatable["cpu"] - getattr(state.loads.get(node.name), "requested", {}).get("cpu", 0)
                 for node in nodes
             )
             fits = sum(each // size for each in free) >= pods
-            assert not (fits and pods * size <= 1000 * quotas.available(dossier.charter.terms.queue, name, used)), (
+            assert not (fits and pods * size <= 1000 * quotas.available(job_state.resolved.terms.queue, name, used)), (
                 f"{key} waits though it fits: {cause}"
             )
 
@@ -203,7 +207,7 @@ class Day(Simulation):
 
     def _restart(self):
         def standing():
-            return {key: (each.phase, each.treatment.grants) for key, each in self.state.jobs.items()}
+            return {key: (each.phase, each.overrides.grants) for key, each in self.state.jobs.items()}
 
         before = standing()
         self._planner = Planner(self.policy)
@@ -216,18 +220,18 @@ class Day(Simulation):
     def _write_workloads(self):
         for _ in range(6):
             before = self.state
-            for key in sorted(key for key, each in self.state.jobs.items() if each.charter.terms.queue):
+            for key in sorted(key for key, each in self.state.jobs.items() if each.resolved.terms.queue):
                 self._write(self.state.jobs[key])
             if self.state is before:
                 return
             self._plan()
         raise AssertionError("Workloads are written for ever")
 
-    def _write(self, dossier):
-        due = workload_of(dossier.info(self.state), Lookup(self.state.objects), Settings())
+    def _write(self, job_state):
+        due = workload_of(job_state.info(self.state), Lookup(self.state.objects), Settings())
         if due is None or (due.body is None and due.status is None):
             return
-        templates = {role.name: {"spec": {}} for role in dossier.charter.job.roles}
+        templates = {role.name: {"spec": {}} for role in job_state.resolved.job.roles}
         body = due.body(templates) if callable(due.body) else due.body or {}
         stored = self._written.get(due.name, {"metadata": {"namespace": "default", "uid": due.name}})
         stored = merged(merged(stored, _without_lists(body)), body)

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 from moorage.adapters.manifests import manifests_of
 from moorage.adapters.simulator.arrivals import admit
-from moorage.adapters.simulator.simulation import Simulation
 from moorage.adapters.testing.scenario import manifests
 from moorage.core.events import Started, Stopped
+from moorage.core.simulation.simulation import Simulation
 from tests.support.scene import default_policy
 
 

@@ -13,12 +13,12 @@ from moorage.core.api import WEBHOOKS
 from moorage.core.config import LogConfig
 from moorage.core.decode.decoder import Decoder
 from moorage.core.events import Bind, Deleted, Observed, Started
-from moorage.core.fold import advance
+from moorage.core.fold.events import advance
+from moorage.core.fold.snapshot import Snapshot
 from moorage.core.model.objects import POD
 from moorage.core.planning.planner import Planner
 from moorage.core.replay import Replay, Until
-from moorage.core.snapshot import Snapshot
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 
 @cache

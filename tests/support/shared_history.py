@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder, PoolBuilder, QueueBuilder
 from moorage.adapters.testing.scenario import policy_with
 from moorage.core.api import Bind, BindFailed, Binding, Evict, EvictFailed, Held, Observed, Started, Wait
-from moorage.core.snapshot import plain_slices
+from moorage.core.fold.snapshot import plain_slices
 from tests.support import invariants, sharing
 from tests.support.scene import Scene
 
@@ -41,7 +41,7 @@ class SharedHistory:
         self.scene = Scene(pools, queues, [self.node(index) for index in range(3)], policy=policy(seed % len(CONFIGS)))
         self.seen = Counter()
         self.evicted = Counter()
-        self.short_since = {}
+        self.below_min_since = {}
 
     def chance(self, probability):
         return self.rng.random() < probability * self.spice
@@ -128,13 +128,13 @@ class SharedHistory:
         sharing.check_nothing_entitled_waits(scene.state)
         sharing.check_guarantees_are_returned(scene.state, scene.now)
         sharing.check_only_nodes_are_asked_for(scene.state)
-        sharing.check_no_gang_lingers(scene.state, scene.now, self.short_since)
+        sharing.check_no_gang_lingers(scene.state, scene.now, self.below_min_since)
         invariants.check_indexes(scene.state, scene.policy)
 
     def follow_gangs(self):
         groups = sharing.Facts(self.scene.state).groups if self.checking else {}
         short = [key for key, group in groups.items() if group.running and group.missing]
-        self.short_since = {key: self.short_since.get(key, self.scene.now) for key in short}
+        self.below_min_since = {key: self.below_min_since.get(key, self.scene.now) for key in short}
 
     def check_that_it_settles(self):
         """With no more input, victims go, and come back if they have an owner, until nothing is decided any more."""
@@ -299,4 +299,4 @@ class SharedHistory:
 
     def restart(self):
         self.scene.record(Started(self.scene.policy.record, slices=plain_slices(self.scene.state)))
-        self.short_since = {}
+        self.below_min_since = {}

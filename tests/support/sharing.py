@@ -205,12 +205,16 @@ def check_gangs_stay_whole(state, evict):
         assert count == len(group.running) or group.started - count >= group.size, f"{key} is cut below its minimum"
 
 
-def check_no_gang_lingers(state, now, short_since):
+def check_no_gang_lingers(state, now, below_min_since):
     """Whole gangs: at rest, none has been below its minimum for longer than the grace time, unless it has an excuse."""
-    for key, since in short_since.items():
+    for key, since in below_min_since.items():
         group = Facts(state).groups[key]
-        finishing = state.short_since.get(key, 0) is None
-        excused = finishing or key in state.holds or any(state.spared.get(pod.key, 0) > now for pod in group.running)
+        finishing = state.below_min_since.get(key, 0) is None
+        excused = (
+            finishing
+            or key in state.holds
+            or any(state.eviction_backoff.get(pod.key, 0) > now for pod in group.running)
+        )
         assert now < since + GRACE or excused, f"{key} lingers below its minimum"
 
 
@@ -339,14 +343,18 @@ def check_nothing_entitled_waits(state):
 def check_guarantees_are_returned(state, now):
     """No idling: a lone pod within a top-level guarantee gets the room of plain pods of queues that have none."""
     facts = Facts(state)
-    if state.holds or state.bouts or any(pod.terminating for pod in facts.world.placed):
+    if state.holds or state.preemption_backoff or any(pod.terminating for pod in facts.world.placed):
         return
     plain = {
         pod.key
         for group in facts.groups.values()
         for pod in group.running
         if len(group.members) == group.size == 1
-        and not (facts.has_guarantee(group.queue) or pod.labels.get("guarded") or state.spared.get(pod.key, 0) > now)
+        and not (
+            facts.has_guarantee(group.queue)
+            or pod.labels.get("guarded")
+            or state.eviction_backoff.get(pod.key, 0) > now
+        )
         and "moorage.dev/preemptible" not in pod.annotations
         and not any(facts.specs[queue].min_runtime for queue in facts.path(group.queue))
     }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import aiohttp
 
-from moorage.adapters.insight.questions import PREFIX
+from moorage.core.insight.questions import PREFIX
 from tests.support.control_plane import write_kubeconfig
 from tests.support.helm import one, rendered
 from tests.support.kube import administering, collection, eventually

@@ -16,11 +16,11 @@ from moorage.adapters.cli.printing.text import note
 from moorage.adapters.manifests import Manifest, manifests_of
 from moorage.adapters.registry import load_policy
 from moorage.adapters.simulator.arrivals import admit
-from moorage.adapters.simulator.intake import Arrival, Intake
-from moorage.adapters.simulator.simulation import Simulation
 from moorage.core.events import Observed, Started
 from moorage.core.model.pod import Pod
-from moorage.core.ports import Witness
+from moorage.core.ports import RecordListener
+from moorage.core.simulation.api_server import Arrival, Intake
+from moorage.core.simulation.simulation import Simulation
 
 MINUTE, HOUR = 60, 3600
 
@@ -40,7 +40,7 @@ class _Submission:
 
 
 class DemoCluster(Simulation):
-    def __init__(self, start: float, witness: Witness, slowness: float = 1.0) -> None:
+    def __init__(self, start: float, witness: RecordListener, slowness: float = 1.0) -> None:
         """`slowness` stretches all its times."""
         _, policy = load_policy(None, serve=None)
         super().__init__((), policy, now=start)

@@ -16,16 +16,16 @@ from moorage.adapters.cli.demo.work import BUSTLE, STREAMS
 from moorage.adapters.http.access import is_loopback, open_to_this_machine
 from moorage.adapters.http.api import add_api
 from moorage.adapters.http.page import add_page
-from moorage.adapters.insight.consultant import consulting
-from moorage.adapters.insight.wire import LogAddress
 from moorage.adapters.listening import listening
+from moorage.adapters.query_worker.client import consulting
+from moorage.adapters.query_worker.wire import LogAddress
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.core.config import LogConfig
 from moorage.core.errors import MoorageError
 from moorage.core.events import Record
+from moorage.core.fold.snapshot import Snapshot
 from moorage.core.ports import EventStore, Term
-from moorage.core.snapshot import Snapshot
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 _HOST, _PORT = "127.0.0.1", 8265
 _PAST = HOUR + 2 * MINUTE

@@ -10,10 +10,10 @@ from moorage.adapters.cli.demo.life import HOUR, DemoCluster
 from moorage.adapters.cli.demo.work import STREAMS
 from moorage.adapters.cli.printing.state import print_waiting, waits_of
 from moorage.adapters.cli.printing.tables import clock, print_table
-from moorage.adapters.insight.answers import Usage
-from moorage.adapters.insight.history.meter import Meter
+from moorage.core.insight.answers import Usage
+from moorage.core.insight.history.meter import Meter
 from moorage.core.model.gpus import GPU, cost_of
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 _BAR_WIDTH = 32
 _HOURS, _LEAPS_AN_HOUR = 8, 10

@@ -10,14 +10,14 @@ from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.simulator.report import QueueResult, why_unplaced
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.model.gpus import GPU, cost_of
-from moorage.core.model.node import NO_LOAD, Node
+from moorage.core.model.node import NO_USAGE, Node
 from moorage.core.model.objects import pod_key
 from moorage.core.model.pod import Cause
 from moorage.core.model.quantity import format_amount
 from moorage.core.model.workload import DEFAULT_QUEUE
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 _FIRST_RESOURCES = ("cpu", "memory", GPU, "pods")
 
@@ -29,7 +29,7 @@ def print_nodes(state: ClusterState) -> None:
     resources = [name for name in _FIRST_RESOURCES if name in offered] + sorted(asked & offered - set(_FIRST_RESOURCES))
 
     def usage(node: Node, resource: str) -> str:
-        pods, capacity = state.loads.get(node.name, NO_LOAD).pods, node.allocatable.get(resource, 0)
+        pods, capacity = state.loads.get(node.name, NO_USAGE).pods, node.allocatable.get(resource, 0)
         used = sum((cost_of(pod) if pod.share else pod.requests).get(resource, 0) for pod in pods)
         return f"{format_amount(resource, used)} / {format_amount(resource, capacity)}" if used or capacity else "-"
 

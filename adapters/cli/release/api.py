@@ -9,9 +9,9 @@ from urllib.parse import quote
 from moorage.adapters.remote.connection import Connection
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest
-from moorage.core.jobs.changes import Changed
-from moorage.core.leaving.steps import Step
+from moorage.core.fold.jobs.changes import Changed
 from moorage.core.model.objects import Kind, Object
+from moorage.core.release.steps import Step
 
 _MOST_WRITES = 12
 # An API server goes on calling a webhook for a moment after its configuration has gone.

@@ -9,10 +9,10 @@ from moorage.adapters.cli.release.api import path
 from moorage.adapters.remote.connection import Connection
 from moorage.adapters.tls.callers import CRD, Caller, Found
 from moorage.core.errors import MoorageError
-from moorage.core.jobs.changes import Changed
-from moorage.core.leaving.steps import Step
+from moorage.core.fold.jobs.changes import Changed
 from moorage.core.model.meta import Meta
 from moorage.core.policy import Policy
+from moorage.core.release.steps import Step
 
 
 def for_caller(connection: Connection, caller: Caller, policy: Policy) -> Step | None:

@@ -20,11 +20,11 @@ from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.connection import Connection
 from moorage.adapters.webhook.callers import callers
 from moorage.core.errors import MoorageError
-from moorage.core.leaving.jobs import for_gates, for_jobs
-from moorage.core.leaving.nodes import for_nodes
-from moorage.core.leaving.steps import Left, Step, title
-from moorage.core.leaving.stranded import Stranded, stranded
 from moorage.core.policy import Policy
+from moorage.core.release.jobs import for_gates, for_jobs
+from moorage.core.release.nodes import for_nodes
+from moorage.core.release.steps import Left, Step, title
+from moorage.core.release.stranded import Stranded, stranded
 
 _MOST_NAMES = 3
 

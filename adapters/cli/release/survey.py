@@ -12,10 +12,10 @@ from moorage.adapters.remote.connection import Connection
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest
 from moorage.core.control.incumbents import Incumbents
-from moorage.core.extensions.systems import System
+from moorage.core.framework.systems import System
 from moorage.core.model.objects import NODE, POD
 from moorage.core.policy import Policy
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 _FIELD_MANAGER = "moorage"
 

@@ -14,13 +14,13 @@ from moorage.adapters.cli.replay.source import Source, point_of
 from moorage.adapters.registry import logged_policy
 from moorage.adapters.simulator.report import QueueResult, queue_results, why_unplaced
 from moorage.core.events import Gap, Record
-from moorage.core.model.node import NO_LOAD
+from moorage.core.model.node import NO_USAGE
 from moorage.core.model.quantity import quantities, timestamp
 from moorage.core.model.workload import Member
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.replay import Replay, Verification
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 _MISMATCHES_SHOWN = 5
 
@@ -108,7 +108,7 @@ def _as_data(state: ClusterState, policy: Policy) -> dict[str, Any]:
         {
             "name": name,
             "allocatable": quantities(state.nodes[name].allocatable),
-            "requested": quantities(state.loads.get(name, NO_LOAD).requested),
+            "requested": quantities(state.loads.get(name, NO_USAGE).requested),
         }
         for name in sorted(state.nodes)
     ]

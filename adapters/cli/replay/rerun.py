@@ -11,11 +11,11 @@ from moorage.adapters.cli.printing.tables import clock, print_json, print_table
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.cli.replay.source import Source, point_of
 from moorage.adapters.documents import read_file
-from moorage.adapters.insight.answers import QueueUsage, Usage
-from moorage.adapters.insight.rerun.comparison import Comparison, compare
 from moorage.adapters.registry import load_policy, load_registry, logged_policy, reading_config
-from moorage.core.extensions.systems import System
-from moorage.core.extensions.webhooks import Delegate
+from moorage.core.framework.systems import System
+from moorage.core.framework.webhooks import Delegate
+from moorage.core.insight.answers import QueueUsage, Usage
+from moorage.core.insight.rerun.comparison import Comparison, compare
 from moorage.core.policy import Policy
 from moorage.core.replay import Replay
 

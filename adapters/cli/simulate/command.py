@@ -12,10 +12,10 @@ from moorage.adapters.manifests import read_manifests
 from moorage.adapters.registry import load_policy
 from moorage.adapters.simulator.arrivals import admit
 from moorage.adapters.simulator.report import Report, report_of
-from moorage.adapters.simulator.simulation import Simulation
 from moorage.core.errors import MoorageError
 from moorage.core.model.objects import pod_key
 from moorage.core.model.pod import Cause
+from moorage.core.simulation.simulation import Simulation
 
 
 def simulate(paths: Sequence[Path], config: Path | None, output: str, why: str | None) -> None:

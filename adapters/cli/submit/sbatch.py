@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import click
 
-from moorage.adapters.cli.submit.submitting import spelt, submit
+from moorage.adapters.cli.submit.submitting import format_path, submit
 from moorage.integrations.slurm.sbatch.reading import split_command_line
 
 # Slurm has these too, or they would mean something else beside its own.
@@ -31,6 +31,6 @@ def sbatch(words: Sequence[str], slurm: click.Command) -> None:
         f"--{name}={value}" if shared[name] else f"--{name}" for name in shared for value in line.extra.get(name, ())
     ]
     own += ["--dry-run=client", "--output=json"] if "dry-run" in line.extra else []
-    rest = [*spelt(line.options), *([] if line.script is None else ["--", line.script, *line.arguments])]
+    rest = [*format_path(line.options), *([] if line.script is None else ["--", line.script, *line.arguments])]
     flags = slurm.make_context("sbatch", [*own, "--", *rest], ctx.parent).params
     submit("Slurm", flags, as_sbatch=True)

@@ -81,7 +81,7 @@ def submit(mode: str, flags: Flags, *, as_sbatch: bool = False) -> None:
             sys.exit(stay_with(cluster, root, flags))
 
 
-def spelt(options: Iterable[Given]) -> list[str]:
+def format_path(options: Iterable[Given]) -> list[str]:
     return [f"--{each.name}" if each.value is None else f"--{each.name}={each.value}" for each in options]
 
 
@@ -100,7 +100,13 @@ def _with_script(flags: Flags, *, as_sbatch: bool) -> Flags:
     }
     asked |= {"dry_run": "server"} if request.test_only and flags["dry_run"] == "none" else {}
     # sbatch prints only the id, however long it waits.
-    return {**flags, **asked, "script": script, "sbatch_options": spelt(line.options), "silent": not flags["wait"]}
+    return {
+        **flags,
+        **asked,
+        "script": script,
+        "sbatch_options": format_path(line.options),
+        "silent": not flags["wait"],
+    }
 
 
 def _read(name: str) -> bytes:

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
-from moorage.core.extensions.jobs import Phase
-from moorage.core.jobs.crew import Presence
-from moorage.core.jobs.dossier import Dossier
-from moorage.core.jobs.tenures import halt_of
+from moorage.core.fold.jobs.crew import PodPhase
+from moorage.core.fold.jobs.dossier import JobState
+from moorage.core.fold.jobs.tenures import halt_of
+from moorage.core.framework.jobs import Phase
+from moorage.core.model.admission import Ground
 from moorage.core.model.quantity import format_seconds
 from moorage.core.model.stage import Step
-from moorage.core.model.tenure import Ground
 from moorage.core.planning.changes import Changes
 from moorage.core.planning.queues.tally import accrue
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 
 class Deadline(NamedTuple):
@@ -51,40 +51,45 @@ class Deadlines:
         for key in changes.jobs:
             if former := self._by_job.pop(key, None):
                 self._in_order.remove(former)
-            dossier = state.jobs.get(key)
-            if dossier and (deadline := min(_deadlines(dossier), default=None)):
+            job_state = state.jobs.get(key)
+            if job_state and (deadline := min(_deadlines(job_state), default=None)):
                 self._by_job[key] = deadline
                 self._in_order.add(deadline)
-            old, new = self._gathering.pop(key, ""), _gathers_in(dossier) if dossier else ""
+            old, new = self._gathering.pop(key, ""), _gathers_in(job_state) if job_state else ""
             self._gathering |= {key: new} if new else {}
             for queue, times in ((old, -1), (new, 1)) if old != new else ():
                 accrue(self._gatherers, {queue: bool(queue)}, times)
                 changes.queues.update(filter(None, [queue]))
 
 
-def _gathers_in(dossier: Dossier) -> str:
-    lead = dossier.lead
+def _gathers_in(job_state: JobState) -> str:
+    lead = job_state.lead
     return (
-        lead.reading.queue if lead and lead.step is Step.GATHERING and not dossier.crew.count(Presence.PLACED) else ""
+        lead.reading.queue if lead and lead.step is Step.GATHERING and not job_state.pods.count(PodPhase.PLACED) else ""
     )
 
 
-def _deadlines(dossier: Dossier) -> Iterator[Deadline]:
-    tenure, terms = dossier.tenure, dossier.charter.terms
-    if (lead := dossier.lead) and lead.stage and lead.step is Step.GATHERING:
-        fails = lead.reading.conduct.fails and not dossier.crew.count(Presence.PLACED, Presence.SUCCEEDED)
+def _deadlines(job_state: JobState) -> Iterator[Deadline]:
+    admission_status, terms = job_state.admission_status, job_state.resolved.terms
+    if (lead := job_state.lead) and lead.stage and lead.step is Step.GATHERING:
+        fails = lead.reading.conduct.fails and not job_state.pods.count(PodPhase.PLACED, PodPhase.SUCCEEDED)
         ends = lead.stage.since + (lead.reading.conduct.gathers or 0)
-        yield Deadline(ends, dossier.key, Step.FAILED if fails else Step.DISSOLVED, "")
-    if dossier.phase is not Phase.ADMITTED or tenure is None:
+        yield Deadline(ends, job_state.key, Step.FAILED if fails else Step.DISSOLVED, "")
+    if job_state.phase is not Phase.ADMITTED or admission_status is None:
         return
-    if halt := halt_of(dossier):
-        yield Deadline(-math.inf, dossier.key, Ground.HALTED, f"was stopped: {halt.message}")
+    if halt := halt_of(job_state):
+        yield Deadline(-math.inf, job_state.key, Ground.HALTED, f"was stopped: {halt.message}")
     if limit := terms.time_limit:
         what = f"reached its time limit of {format_seconds(limit)}"
-        yield Deadline(tenure.since + limit - tenure.spent, dossier.key, Ground.TIME_LIMIT, what)
-    if terms.readiness and not tenure.ready and dossier.treatment.preemptible:
-        fresh = tenure.ready_changed is None
+        yield Deadline(admission_status.since + limit - admission_status.spent, job_state.key, Ground.TIME_LIMIT, what)
+    if terms.readiness and not admission_status.ready and job_state.overrides.preemptible:
+        fresh = admission_status.ready_changed is None
         seconds = terms.readiness.timeout if fresh else terms.readiness.recovery
         if seconds < math.inf:
             what = f"was not ready{'' if fresh else ' again'} within {format_seconds(seconds)}"
-            yield Deadline((tenure.ready_changed or tenure.since) + seconds, dossier.key, Ground.NOT_READY, what)
+            yield Deadline(
+                (admission_status.ready_changed or admission_status.since) + seconds,
+                job_state.key,
+                Ground.NOT_READY,
+                what,
+            )

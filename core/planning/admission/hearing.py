@@ -7,11 +7,11 @@ from itertools import islice
 from msgspec.structs import replace
 
 from moorage.core.events import Admit, Decision, Evict, Held, Released
+from moorage.core.model.admission import Grant, Ground
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Binding, Cause
 from moorage.core.model.quantity import format_amount, timestamp
 from moorage.core.model.queue import spoken
-from moorage.core.model.tenure import Grant, Ground
 from moorage.core.planning import wording
 from moorage.core.planning.admission.offers import Fit, Offer, Offers
 from moorage.core.planning.admission.rivals import Rivals
@@ -40,17 +40,21 @@ class Hearing:
         self._case = case
         self._bench = case.bench
         self._admission = case.book.queue.admission
-        self._dossier = case.bench.state.jobs[case.need.key]
-        self._offers = Offers(case, self._admission, self._dossier)
+        self._job_state = case.bench.state.jobs[case.need.key]
+        self._offers = Offers(case, self._admission, self._job_state)
         self._contests = 0
 
     def run(self, head: Candidate | None) -> Decision | Setback:
         """`head` is the one that it may not overtake."""
-        case, tenure = self._case, self._dossier.tenure
-        if tenure and case.now < tenure.not_before:
-            case.wakes.by(tenure.not_before, repeats=True)
-            message = f"{tenure.stop.message if tenure.stop else 'it was requeued'}, and waits until "
-            return self._setback(REQUEUED, lambda: message + timestamp(tenure.not_before, "seconds"), stuck=True)
+        case, admission_status = self._case, self._job_state.admission_status
+        if admission_status and case.now < admission_status.not_before:
+            case.wakes.by(admission_status.not_before, repeats=True)
+            message = (
+                f"{admission_status.stop.message if admission_status.stop else 'it was requeued'}, and waits until "
+            )
+            return self._setback(
+                REQUEUED, lambda: message + timestamp(admission_status.not_before, "seconds"), stuck=True
+            )
         if obstacle := self._offers.obstacle():
             return self.refused(Cause(NO_FLAVOR, obstacle))
         if head and not self._is_stuck():
@@ -146,7 +150,7 @@ class Hearing:
 
     def _decide_in_part(self) -> Decision | None:
         """Bisect for the most pods that can be had, shrinking all the roles that may shrink in step."""
-        counts, least = self._offers.counts, self._dossier.charter.terms.least
+        counts, least = self._offers.counts, self._job_state.resolved.terms.least
         spare = {role: counts[role] - fewest for role, fewest in least.items() if 0 < fewest < counts.get(role, 0)}
         steps = max(spare.values(), default=0)
         best, low, high = None, 1, steps
@@ -238,7 +242,7 @@ class Hearing:
         return next((each for each in offers if stuck or self._offers.fit(each.wanted) is not Fit.EVICTING), None)
 
     def _fewest(self) -> dict[str, int]:
-        least = self._dossier.charter.terms.least
+        least = self._job_state.resolved.terms.least
         return {role: min(count, least.get(role) or count) for role, count in self._offers.counts.items()}
 
     def _is_stuck(self) -> bool:
@@ -282,14 +286,20 @@ class Hearing:
         return Setback(self._signature(), reason, message, case.wakes, stuck=stuck)
 
     def _signature(self) -> Hashable:
-        case, dossier, workload = self._case, self._dossier, self._case.need.workload
-        if case.singular or case.barred or dossier.tenure or self._bench.votes.undeclared:
+        case, job_state, workload = self._case, self._job_state, self._case.need.workload
+        if case.singular or case.barred or job_state.admission_status or self._bench.votes.undeclared:
             return case.candidate
         roles = (
-            (role.name, role.left, role.template.node_terms, role.template.tolerations, *dossier.requests(role).items())
-            for role in dossier.charter.job.roles
+            (
+                role.name,
+                role.left,
+                role.template.node_terms,
+                role.template.tolerations,
+                *job_state.requests(role).items(),
+            )
+            for role in job_state.resolved.job.roles
         )
-        terms = dossier.charter.terms
+        terms = job_state.resolved.terms
         return (
             case.ask.signature,
             *roles,

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.core.extensions.admission import Admission, Flavor
-from moorage.core.jobs.dossier import Dossier
+from moorage.core.fold.jobs.dossier import JobState
+from moorage.core.framework.admission import Admission, Flavor
+from moorage.core.model.admission import Grant
 from moorage.core.model.pod import Pod
 from moorage.core.model.queue import Account, Amounts
 from moorage.core.model.resources import Resources
-from moorage.core.model.tenure import Grant
 from moorage.core.model.workload import WHOLE, Member, Topology, within_levels
 from moorage.core.planning.admission.allowance import Allowance
 from moorage.core.planning.ask import Ask
@@ -59,17 +59,17 @@ class Offer:
 
 
 class Offers:
-    def __init__(self, case: Case, admission: Admission, dossier: Dossier) -> None:
+    def __init__(self, case: Case, admission: Admission, job_state: JobState) -> None:
         self._case = case
         self._admission = admission
-        self._dossier = dossier
+        self._job_state = job_state
         self._members: dict[str, list[Member]] = {}
         for member in case.candidate.members:
             assert member.membership is not None
             self._members.setdefault(member.membership.pod_set, []).append(member)
-        exchange, roles = dossier.charter.terms.exchange, dossier.charter.job.roles
+        exchange, roles = job_state.resolved.terms.exchange, job_state.resolved.job.roles
         self._roles = {role.name: role for role in roles}
-        self._quota = {role.name: exchange.quota(dossier.requests(role)) for role in roles}
+        self._quota = {role.name: exchange.quota(job_state.requests(role)) for role in roles}
         self.counts = {role.name: role.left for role in roles}
 
     def allowance(self, wanted: Amounts, unborrowed: Book | None = None) -> Allowance:
@@ -149,7 +149,7 @@ class Offers:
                 batch.pods[:] = (replace(model, name=member.pod.name, uid=member.pod.uid) for member in members)
                 batches.append(batch)
                 shortfall[grant.role] = len(granted)
-        named = self._dossier.charter.terms.topology_roles
+        named = self._job_state.resolved.terms.topology_roles
         exempt = tuple(role for role in shortfall if named and role not in named)
         topology = self._topology(flavors) if len(exempt) < len(shortfall) else None
         return Ask(batches, {WHOLE: sum(shortfall.values()), **shortfall}, topology, exempt=exempt)
@@ -203,13 +203,13 @@ class Offers:
             for term in pod.node_terms
         ):
             return "has labels that its node selector or affinity refuses"
-        terms = self._dossier.charter.terms
+        terms = self._job_state.resolved.terms
         asked = (terms.topology if role in terms.topology_roles else None) or Topology()
         lacking = [level for level in (*asked.required, *asked.preferred) if level not in flavor.levels]
         return f"has no topology with the level {lacking[0]}" if lacking else ""
 
     def _topology(self, flavors: Sequence[Flavor]) -> Topology | None:
-        asked = self._dossier.charter.terms.topology
+        asked = self._job_state.resolved.terms.topology
         if asked is None:
             return self._case.need.topology
         levels = next((each.levels for each in flavors if {*asked.required, *asked.preferred} <= {*each.levels}), None)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions.admission import Admission, Contest
-from moorage.core.extensions.eviction import Victim
-from moorage.core.extensions.jobs import Phase
+from moorage.core.framework.admission import Admission, Contest
+from moorage.core.framework.eviction import Victim
+from moorage.core.framework.jobs import Phase
 from moorage.core.model.pod import Pod
 from moorage.core.model.queue import Account, Amounts
 from moorage.core.planning.case import Case
@@ -88,14 +88,16 @@ class Rivals(Victims):
 
     def _admitted(self, workload: str) -> _Admitted | None:
         """Describe a workload that holds quota: an admitted job, or what still runs of one that was deleted."""
-        dossier, roster = self._state.jobs.get(workload), self._state.workloads[workload]
-        if dossier and dossier.phase is Phase.ADMITTED and dossier.tenure:
-            return _Admitted(dossier.tenure.queue, dossier.tenure.since, dossier.charter.source.created)
-        orphans = [member for member in roster.holding() if member.pod.key in self._state.orphans]
+        job_state, workload_pods = self._state.jobs.get(workload), self._state.workloads[workload]
+        if job_state and job_state.phase is Phase.ADMITTED and job_state.admission_status:
+            return _Admitted(
+                job_state.admission_status.queue, job_state.admission_status.since, job_state.resolved.source.created
+            )
+        orphans = [member for member in workload_pods.holding() if member.pod.key in self._state.orphans]
         if not orphans:
             return None
         first = orphans[0].pod.key
-        return _Admitted(self._state.orphans[first].queue, self._state.starts[first], roster.eldest[0])
+        return _Admitted(self._state.orphans[first].queue, self._state.starts[first], workload_pods.eldest[0])
 
     def _is_exposed(self, book: Book) -> bool:
         """Another queue is, while it borrows something contested at every level up to where their paths part."""

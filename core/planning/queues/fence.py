@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from moorage.core.extensions.rules import ArrayFilter, Depends, Refusal, nobody
+from moorage.core.framework.rules import ArrayFilter, Depends, Refusal, nobody
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.pod import Pod
 from moorage.core.model.queue import CLUSTER, Account
+from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.planning.memo import Memo
 from moorage.core.planning.queues.capacity import Capacity
 from moorage.core.planning.shapes import Applied, AppliedFilter
-from moorage.core.planning.table import Mask, Numbers
 
 
 class Fence:
@@ -44,7 +44,7 @@ class Fence:
                     masks[pool],
                 )
 
-        def room(copies: Sequence[tuple[Pod, int]], slots: Numbers, *_: Any) -> int:
+        def room(copies: Sequence[tuple[Pod, int]], slots: IntArray, *_: Any) -> int:
             mosts: dict[str, int] = {}
             for pool, most in most_of([pod for pod, _ in copies]):
                 mosts[pool] = min(most, mosts.get(pool, most))

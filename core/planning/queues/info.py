@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from moorage.core.extensions.queueing import Share
+from moorage.core.framework.queueing import Share
 from moorage.core.model.queue import CLUSTER, Account, Amounts, Queue
 from moorage.core.model.resources import Resources, total
 from moorage.core.planning.queues.tree import Book

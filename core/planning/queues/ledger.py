@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold, Purpose, is_held_by
-from moorage.core.model.node import NO_LOAD
+from moorage.core.model.node import NO_USAGE
 from moorage.core.model.pod import holds_room
 from moorage.core.model.queue import CLUSTER, Account, Pool, Queue
-from moorage.core.model.workload import Charges, Member, Standing
+from moorage.core.model.workload import Charges, Member, MemberPhase
 from moorage.core.planning.changes import Changes
 from moorage.core.planning.queues.capacity import Capacity
 from moorage.core.planning.queues.device_sizes import DeviceSizes
@@ -16,7 +16,7 @@ from moorage.core.planning.queues.tenancy import Tenancy
 from moorage.core.planning.queues.tree import Book, Tree, sprout, translate, within
 from moorage.core.policy import Policy
 from moorage.core.reasons import UNSCHEDULABLE
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 
 class Ledger:
@@ -74,7 +74,7 @@ class Ledger:
             pods, changes.tree = pods | self.sharers, True
         if resized := [name for name in nodes if self.capacity.set_node(name, state.nodes.get(name))]:
             self.resized = True
-            pods = pods.union(pod.key for name in resized for pod in state.loads.get(name, NO_LOAD).pods)
+            pods = pods.union(pod.key for name in resized for pod in state.loads.get(name, NO_USAGE).pods)
         if edited or resized:
             queues = {name: within(queue, self.capacity.size) for name, queue in self._declared[0].items()}
             regrown = any(self._sprout(name) != queue for name, queue in self.tree.sprouts.items())
@@ -101,9 +101,11 @@ class Ledger:
         self._recharged.clear()
         # An admitted job's priority bears on who may evict it.
         for key in changes.jobs:
-            dossier = self._state.jobs.get(key)
+            job_state = self._state.jobs.get(key)
             rank = (
-                (dossier.treatment.queue, dossier.treatment.priority) if dossier and dossier.treatment.grants else None
+                (job_state.overrides.queue, job_state.overrides.priority)
+                if job_state and job_state.overrides.grants
+                else None
             )
             if rank and self._ranks.get(key, rank) != rank and rank[0] in self.tree.books:
                 changes.trees.add(self.tree.books[rank[0]].path[-1].name)
@@ -155,7 +157,7 @@ class Ledger:
             return Entry(
                 membership.queue, workload, columns, region, cost_of(pod), None, member.charges, membership.accounts
             )
-        if member.standing is not Standing.PENDING:
+        if member.phase is not MemberPhase.PENDING:
             return None
         cause, stuck = self._state.causes.get(pod.key), pod.key in self._state.stuck
         columns = () if stuck else ("pending",)
@@ -213,7 +215,7 @@ class Ledger:
     def _charges(self, hold: Hold, member: Member) -> Charges:
         assert member.membership is not None
         grant = next((grant for grant in hold.grants if grant.role == member.membership.pod_set), None)
-        return self._state.jobs[member.job].charter.terms.exchange.charges(member.pod.requests, grant) if grant else ()
+        return self._state.jobs[member.job].resolved.terms.exchange.charges(member.pod.requests, grant) if grant else ()
 
     def _post_hold(self, entries: list[Entry], times: int, changes: Changes) -> None:
         for entry in entries:

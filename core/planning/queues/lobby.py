@@ -9,19 +9,19 @@ from sortedcontainers import SortedList
 from moorage.core.counters import plugin_failures
 from moorage.core.errors import PluginError
 from moorage.core.events import Staged
-from moorage.core.extensions.jobs import Lookup
-from moorage.core.extensions.systems import Booking, BookingSource
-from moorage.core.jobs.claims import ancestors
+from moorage.core.fold.jobs.claims import ancestors
+from moorage.core.framework.jobs import Lookup
+from moorage.core.framework.systems import Booking, BookingSource
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Cause
 from moorage.core.model.resources import Resources
 from moorage.core.model.stage import Step
-from moorage.core.model.workload import Standing
+from moorage.core.model.workload import MemberPhase
 from moorage.core.planning.changes import Changes
 from moorage.core.planning.queues.tally import accrue
 from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_QUEUE
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 if TYPE_CHECKING:
     from moorage.core.planning.queues.queues import Queues
@@ -130,9 +130,9 @@ class Lobby:
         )
 
     def _posting(self, workload: str, slip: _Slip) -> _Posting:
-        roster, wanted = self._state.workloads.get(workload), slip.booking.resources
-        held = roster.allocated if roster else {}
-        started = sum(len(group) for _, group in roster.having(Standing.STARTED)) if roster else 0
+        workload_pods, wanted = self._state.workloads.get(workload), slip.booking.resources
+        held = workload_pods.allocated if workload_pods else {}
+        started = sum(len(group) for _, group in workload_pods.having(MemberPhase.STARTED)) if workload_pods else 0
         waits = bool(wanted) and not (slip.booking.enqueued or held or started or workload in self._state.stages)
         # Once some of its pods have succeeded, it does not come back for their room.
         finishing = started > held.get("pods", 0)

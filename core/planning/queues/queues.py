@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions.plugin import names_of
-from moorage.core.extensions.queueing import Claim
+from moorage.core.framework.plugin import names_of
+from moorage.core.framework.queueing import Claim
 from moorage.core.model.queue import Account, Amounts
 from moorage.core.planning.changes import Changes
 from moorage.core.planning.memo import Memo

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from moorage.core.counters import plugin_failures
-from moorage.core.extensions.queueing import Share
+from moorage.core.framework.queueing import Share
 from moorage.core.model.queue import Account
 from moorage.core.planning.queues.info import QueueInfo
 from moorage.core.planning.queues.tally import accrue

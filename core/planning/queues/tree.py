@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from moorage.core.errors import PluginError, did_you_mean
-from moorage.core.extensions.eviction import Preemption
-from moorage.core.extensions.jobs import Lookup
-from moorage.core.extensions.queueing import QueueForest, QueueSource, Sharing
+from moorage.core.framework.eviction import Preemption
+from moorage.core.framework.jobs import Lookup
+from moorage.core.framework.queueing import QueueForest, QueueSource, Sharing
 from moorage.core.model.queue import CLUSTER, Account, Pool, Queue, spoken
 from moorage.core.model.workload import DEFAULT_QUEUE
 from moorage.core.planning.queues.tally import Tally, accrue
 from moorage.core.policy import Policy
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 MOST_LEVELS = 32
 MOST_QUEUES = 10_000
@@ -95,10 +95,10 @@ def sprout(name: str, state: ClusterState, policy: Policy) -> Queue | None:
 def within(queue: Queue, size: Callable[[Account], int]) -> Queue:
     """Turn what is withheld from it into limits."""
     limit = dict(queue.limit)
-    for account, amount in queue.withheld.items():
+    for account, amount in queue.reserved_for_others.items():
         most = max(size(account) - amount, queue.guarantee.get(account, 0))
         limit[account] = min(most, limit.get(account, most))
-    return replace(queue, limit=limit) if queue.withheld else queue
+    return replace(queue, limit=limit) if queue.reserved_for_others else queue
 
 
 def _translations(

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions.plugin import names_of
-from moorage.core.extensions.queueing import Applicant, Vote, Voter
+from moorage.core.framework.plugin import names_of
+from moorage.core.framework.queueing import Applicant, Vote, Voter
 from moorage.core.model.pod import Cause
 from moorage.core.planning.queues.info import QueueInfo
 from moorage.core.planning.view import View

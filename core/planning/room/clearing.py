@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from moorage.core.model.pod import Binding, Pod
+from moorage.core.nodes.table import Mask
 from moorage.core.planning.ask import Ask
 from moorage.core.planning.bare import BareCluster
 from moorage.core.planning.batches import Batch
@@ -26,7 +27,6 @@ from moorage.core.planning.queues.fence import Fence
 from moorage.core.planning.queues.headroom import Limit
 from moorage.core.planning.room.leavers import Leavers, Unit
 from moorage.core.planning.room.offers import Offers, Price
-from moorage.core.planning.table import Mask
 
 # Of each level, those with the most room.
 _MOST_DOMAINS = 16

@@ -8,12 +8,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from moorage.core.events import Bind, Evict, Held
-from moorage.core.extensions.eviction import Victim
-from moorage.core.model.node import NO_LOAD
+from moorage.core.framework.eviction import Victim
+from moorage.core.model.admission import Ground
+from moorage.core.model.node import NO_USAGE
 from moorage.core.model.pod import Binding
 from moorage.core.model.resources import Resources, add
-from moorage.core.model.tenure import Ground
 from moorage.core.model.workload import Member
+from moorage.core.nodes.table import Mask
 from moorage.core.planning.ask import Ask
 from moorage.core.planning.case import Case
 from moorage.core.planning.queues.headroom import Headroom
@@ -22,7 +23,6 @@ from moorage.core.planning.room.clearing import Clearing, Plan
 from moorage.core.planning.room.leavers import Cost
 from moorage.core.planning.room.preemption import decision_of
 from moorage.core.planning.room.victims import Tenant, Victims
-from moorage.core.planning.table import Mask
 from moorage.core.reasons import UNSCHEDULABLE
 
 _MOST_PLANS = 8
@@ -82,7 +82,7 @@ def _is_coveted(case: Case, bindings: tuple[Binding, ...]) -> bool:
     """Say whether some pod that already waits could take this room first, since it cannot be held."""
     bench, state = case.bench, case.bench.state
     nodes = {binding.node for binding in bindings}
-    spaces = [add(state.nodes[node].allocatable, state.loads.get(node, NO_LOAD).requested, times=-1) for node in nodes]
+    spaces = [add(state.nodes[node].allocatable, state.loads.get(node, NO_USAGE).requested, times=-1) for node in nodes]
     rows = [bench.memo.table.rows[node] for node in nodes]
     for key, entry in bench.ledger.pods.items():
         if "pending" not in entry.columns or entry.workload == case.need.key:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from msgspec.structs import replace
 
 from moorage.core.events import Decision, Held
-from moorage.core.extensions.rules import Depends
+from moorage.core.framework.rules import Depends
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Pod, holds_room
 from moorage.core.model.resources import total
@@ -142,8 +142,8 @@ class Holds:
 
     def _learn(self, hold: Hold) -> None:
         self._known[hold.key] = hold
-        roster = self._memo.state.workloads.get(hold.workload)
-        self.priorities[hold.key] = roster.priority if roster else 0
+        workload_pods = self._memo.state.workloads.get(hold.workload)
+        self.priorities[hold.key] = workload_pods.priority if workload_pods else 0
         for name in _concerns(hold):
             self._concerned[name].add(hold.key)
         if hold.purpose is Purpose.RESERVATION:

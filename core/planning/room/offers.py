@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from moorage.core.model.gpus import GPU, GpuSeat, cost_of
 from moorage.core.model.pod import Pod
+from moorage.core.nodes.table import Mask
 from moorage.core.planning.batches import Batch, can_be_helped
 from moorage.core.planning.fitter import Fitter
 from moorage.core.planning.room.leavers import Cost, Leavers, Unit
-from moorage.core.planning.table import Mask
 
 # A pod, what goes with it, and what that frees on its node.
 _Choice = tuple[Pod, Unit, dict[str, int]]

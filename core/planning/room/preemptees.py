@@ -7,8 +7,8 @@ from functools import cached_property
 from itertools import takewhile
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions.eviction import Reservation, Victim
-from moorage.core.extensions.queueing import Claim
+from moorage.core.framework.eviction import Reservation, Victim
+from moorage.core.framework.queueing import Claim
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.model.queue import Account, Amounts, charges

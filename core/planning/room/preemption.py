@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterable, Iterator
 from msgspec.structs import replace
 
 from moorage.core.events import Bind, Evict, Held
+from moorage.core.model.admission import Grant, Ground
 from moorage.core.model.hold import Purpose
 from moorage.core.model.pod import Binding, Pod
-from moorage.core.model.tenure import Grant, Ground
 from moorage.core.planning.case import Case
 from moorage.core.planning.room.clearing import Clearing, Plan
 from moorage.core.planning.room.precedence import outranked, outranked_at_home

@@ -7,9 +7,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from moorage.core.events import Bind, Decision, Held, Released
-from moorage.core.extensions.eviction import Reservation
+from moorage.core.framework.eviction import Reservation
 from moorage.core.model.hold import Hold, Purpose
-from moorage.core.model.pod import Pod, is_fixture
+from moorage.core.model.pod import Pod, is_node_bound
 from moorage.core.model.quantity import format_seconds
 from moorage.core.planning.case import Case
 from moorage.core.planning.room.clearing import Clearing
@@ -49,7 +49,7 @@ def starve(case: Case, *, sound: bool) -> Decision | None:
 
 
 def review_at(case: Case, hold: Hold) -> float:
-    return hold.since + _REVIEW_SECONDS if case.bench.state.vacated > hold.since else math.inf
+    return hold.since + _REVIEW_SECONDS if case.bench.state.last_freed_at > hold.since else math.inf
 
 
 def give_up(case: Case, hold: Hold, patience: float) -> Released | None:
@@ -132,7 +132,7 @@ class _Departures(Leavers):
         if member is None or not member.pod.node or overdue_at(pod) <= self._now:
             return None
         if end == math.inf and (
-            not member.membership or is_fixture(pod) or any(owner.kind in _SERVICES for owner in pod.owners)
+            not member.membership or is_node_bound(pod) or any(owner.kind in _SERVICES for owner in pod.owners)
         ):
             return None
         return Unit({pod.key: pod}, (max(end, self._now),), 1, pod.node not in self._held)

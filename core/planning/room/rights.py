@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from moorage.core.extensions.queueing import Claim
+from moorage.core.framework.queueing import Claim
 from moorage.core.model.queue import Account, Amounts, charges
 from moorage.core.model.resources import Resources
 from moorage.core.planning.queues.capacity import Region

@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from moorage.core.errors import PluginError
-from moorage.core.extensions.eviction import Budget, Shield, Victim
+from moorage.core.framework.eviction import Budget, Shield, Victim
 from moorage.core.model.pod import Pod
-from moorage.core.model.roster import Roster
-from moorage.core.model.workload import WHOLE, Member, Standing, enclosing_sets, minimums
+from moorage.core.model.workload import WHOLE, Member, MemberPhase, enclosing_sets, minimums
+from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.case import Case
 from moorage.core.planning.queues.tenancy import Place
 from moorage.core.planning.queues.tree import Book
@@ -19,30 +19,34 @@ from moorage.core.planning.room.holds import overdue_at
 from moorage.core.planning.room.leavers import Cost, Leavers, Unit
 from moorage.core.planning.view import View
 from moorage.core.policy import Policy
-from moorage.core.state import ClusterState
+from moorage.core.state.cluster import ClusterState
 
 # A terminating pod costs nothing to wait for, unless its grace period is longer than this. It is then the last resort.
 _SOON_SECONDS = 3600.0
 
 
 class _Gang:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
-        self.priority = roster.priority
-        self.allocated = roster.allocated
+    def __init__(self, workload_pods: WorkloadPods) -> None:
+        self._workload_pods = workload_pods
+        self.priority = workload_pods.priority
+        self.allocated = workload_pods.allocated
         self.size = self.taken = 0
         # How many of the taken pods its job cannot do without.
         self.vital_taken = 0
-        self._whole = any(traits.membership.admission for traits in roster.groups)
+        self._whole = any(traits.membership.admission for traits in workload_pods.groups)
         # How many members each pod set still has beyond its minimum.
         self.spare: dict[str, int] = {}
         least: dict[str, int] = {}
-        for membership, group in roster.having(Standing.STARTED):
+        for membership, group in workload_pods.having(MemberPhase.STARTED):
             self.size += len(group)
             least |= {name: max(minimum, least.get(name, 0)) for name, minimum in minimums(membership).items()}
             for name in enclosing_sets(membership):
                 self.spare[name] = self.spare.get(name, 0) + len(group)
-        fewest = {each.pod_set: each.fewest for each, _ in roster.having(Standing.STARTED) if each.fewest is not None}
+        fewest = {
+            each.pod_set: each.fewest
+            for each, _ in workload_pods.having(MemberPhase.STARTED)
+            if each.fewest is not None
+        }
         for name, count in fewest.items():
             least[WHOLE] -= max(least[name] - count, 0)
             least[name] = min(least[name], count)
@@ -53,7 +57,7 @@ class _Gang:
 
     @cached_property
     def running(self) -> list[Member]:
-        return self._roster.holding() if self._whole else self._roster.running()
+        return self._workload_pods.holding() if self._whole else self._workload_pods.running()
 
     @property
     def viable(self) -> bool:
@@ -228,7 +232,7 @@ class Victims(Leavers):
 
 
 def shielded_until(victim: Victim, state: ClusterState, policy: Policy, view: View) -> float:
-    until = state.spared.get(victim.pod.key, -math.inf)
+    until = state.eviction_backoff.get(victim.pod.key, -math.inf)
     for plugin, shield in policy.shields:
         try:
             if isinstance(shield, Shield) and (time := shield.until(victim, view)) is not None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from moorage.core.errors import MoorageError
-from moorage.integrations.slurm.sbatch.options import BY_NAME, HARMLESS, VARIABLES, Takes, Treatment
+from moorage.integrations.slurm.sbatch.options import BY_NAME, HARMLESS, VARIABLES, Support, Takes
 from moorage.integrations.slurm.sbatch.words import Given, checked
 
 T = TypeVar("T")
@@ -75,9 +75,9 @@ class Choices:
 
     def _judge(self, given: Given) -> None:
         option = BY_NAME[given.name]
-        if option.treatment is Treatment.NOTED:
+        if option.support is Support.NOTED:
             self.notes.append(given.remark(f"has no effect, as {option.reason}"))
-        elif option.treatment is Treatment.REFUSED and not _harmless(given):
+        elif option.support is Support.REFUSED and not _harmless(given):
             raise given.error(f"not supported: {option.reason}")
 
 

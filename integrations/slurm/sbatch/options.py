@@ -12,7 +12,7 @@ class Takes(Enum):
     OPTIONAL_VALUE = "[=]"
 
 
-class Treatment(Enum):
+class Support(Enum):
     IMPLEMENTED = auto()
     # It has no meaning here, and the job's results are the same without it.
     NOTED = auto()
@@ -24,7 +24,7 @@ class Option(msgspec.Struct, frozen=True):
     name: str
     letter: str
     takes: Takes
-    treatment: Treatment
+    support: Support
     reason: str
 
 
@@ -113,16 +113,16 @@ VARIABLES = {
 } | {f"SBATCH_{name.upper().replace('-', '_')}": name for name in _PLAINLY_NAMED_VARIABLES.split()}
 
 
-def _option(written: str, treatment: Treatment, reason: str) -> Option:
+def _option(written: str, support: Support, reason: str) -> Option:
     spelling = written.rstrip("[=]")
     name, _, letter = spelling.partition("/")
-    return Option(name, letter, Takes(written.removeprefix(spelling)), treatment, reason)
+    return Option(name, letter, Takes(written.removeprefix(spelling)), support, reason)
 
 
-_TABLES = {Treatment.IMPLEMENTED: {"": _IMPLEMENTED}, Treatment.NOTED: _NOTED, Treatment.REFUSED: _REFUSED}
+_TABLES = {Support.IMPLEMENTED: {"": _IMPLEMENTED}, Support.NOTED: _NOTED, Support.REFUSED: _REFUSED}
 OPTIONS = tuple(
-    _option(written, treatment, reason)
-    for treatment, table in _TABLES.items()
+    _option(written, support, reason)
+    for support, table in _TABLES.items()
     for reason, group in table.items()
     for written in group.split()
 )

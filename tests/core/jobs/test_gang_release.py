@@ -4,7 +4,7 @@ import pytest
 
 from moorage.adapters.testing import OwnerBuilder, PodBuilder, RayClusterBuilder, RayJobBuilder, simulate
 from moorage.core.api import Started
-from moorage.core.snapshot import audit
+from moorage.core.fold.snapshot import audit
 from tests.support import kueue
 from tests.support.job_manifests import batch, job_set, leader_workers, node, ours, replicated, spark_application
 from tests.support.scene import Scene
@@ -199,4 +199,4 @@ class TestAnEditedLeaderWorkerSet:
         scene.delete(scene.pod("j-0-0"))
         scene.add(gated(self.group(2, cpu=2))[0])
         scene.plan()
-        assert scene.state.jobs["default/LeaderWorkerSet/j-0"].tenure.stop.reason == "OutOfSync"
+        assert scene.state.jobs["default/LeaderWorkerSet/j-0"].admission_status.stop.reason == "OutOfSync"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from moorage.adapters.testing import OwnerBuilder, PodBuilder, QueueBuilder, RayClusterBuilder, simulate
-from moorage.core.snapshot import Snapshot, audit
+from moorage.core.fold.snapshot import Snapshot, audit
 from tests.support import kueue
 from tests.support.job_manifests import batch, manifest, node, ours, template
 from tests.support.process import moorage

@@ -15,8 +15,8 @@ from moorage.adapters.testing import (
     simulate,
 )
 from moorage.core.api import BindFailed, Binding, Overdue
-from moorage.core.jobs.edits import due_edit
-from moorage.core.snapshot import audit
+from moorage.core.fold.jobs.edits import due_edit
+from moorage.core.fold.snapshot import audit
 from tests.support import dialects, kueue
 from tests.support.job_manifests import batch, job_set, kubeflow, node, ours, replicated, spark_application, tf_job
 from tests.support.scene import Scene
@@ -88,7 +88,7 @@ class TestADeadNode:
         scene.change(scene.pod("old"), terminating=True, leaves=30.0)
         scene.now = 1000
         scene.plan()
-        assert [bool(due_edit(dossier)) for dossier in scene.state.jobs.values()] == [resumed]
+        assert [bool(due_edit(job_state)) for job_state in scene.state.jobs.values()] == [resumed]
 
     def test_an_admitted_job_gives_its_quota_back_if_a_pod_that_has_ended_never_goes(self):
         owner = OwnerBuilder("TFJob", "j", "kubeflow.org/v1").uid("TFJob.kubeflow.org/default/j")
@@ -188,7 +188,7 @@ class TestWhatTheApiServerAdds:
         )
         scene = Scene(nodes, flavors, storage, kueue.queue("q", groups=[kueue.group(a=8, b=8)]), job)
         scene.plan()
-        assert scene.state.jobs["default/Job/j"].tenure.grants[0].node_labels == {"zone": "b"}
+        assert scene.state.jobs["default/Job/j"].admission_status.grants[0].node_labels == {"zone": "b"}
 
 
 class TestExclusiveTopology:

@@ -18,7 +18,8 @@ from moorage.core.api import (
     nobody,
     normalize,
 )
-from moorage.core.planning import answers, pod_index
+from moorage.core.nodes import pod_index
+from moorage.core.planning import answers
 from tests.support.scene import Scene
 
 H = "no nodes with enough resources were found"

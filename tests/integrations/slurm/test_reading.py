@@ -10,7 +10,7 @@ from moorage.core.errors import MoorageError
 from moorage.integrations.slurm.arrays import format_indexes, parse_array
 from moorage.integrations.slurm.pod import hostlists
 from moorage.integrations.slurm.request import Alarm, Array, Export, Gpus
-from moorage.integrations.slurm.sbatch.options import BY_NAME, OPTIONS, VARIABLES, Takes, Treatment
+from moorage.integrations.slurm.sbatch.options import BY_NAME, OPTIONS, VARIABLES, Support, Takes
 from moorage.integrations.slurm.sbatch.reading import given, read_request, split_command_line, wrapped
 
 GIB = 2**30
@@ -219,11 +219,11 @@ def test_unknown_directives_can_be_ignored_but_refused_ones_cannot():
 
 
 @pytest.mark.parametrize(
-    "option", [each for each in OPTIONS if each.treatment is not Treatment.IMPLEMENTED], ids=lambda each: each.name
+    "option", [each for each in OPTIONS if each.support is not Support.IMPLEMENTED], ids=lambda each: each.name
 )
 def test_no_option_is_lost_in_silence(option):
     word = f"--{option.name}=1" if option.takes is Takes.VALUE else f"--{option.name}"
-    if option.treatment is Treatment.NOTED:
+    if option.support is Support.NOTED:
         assert read("", word).notes == (f"command line: {word}: has no effect, as {option.reason}",)
     else:
         assert refusal(read, "", word) == f"command line: {word}: not supported: {option.reason}"
@@ -330,7 +330,7 @@ PIECES = [
 def random_word(lots):
     if lots.random() < 0.7:
         return f"--{lots.choice(SHAPING)}={lots.choice([1, 1, 2, 2, 3, 4, 8, 600, 999999999])}"
-    implemented = [option for option in OPTIONS if option.treatment is Treatment.IMPLEMENTED]
+    implemented = [option for option in OPTIONS if option.support is Support.IMPLEMENTED]
     name = lots.choice(implemented if lots.random() < 0.8 else OPTIONS).name
     return lots.choice([f"--{name}="] * 6 + [f"--{name[:4]} ", "-"]) + "".join(
         lots.choices(PIECES, k=lots.randint(0, 3))

@@ -10,7 +10,7 @@ from tests.support.full_cluster.observations import Observations
 
 
 class DecisionChecks:
-    """A `Witness`. It holds against Moorage only what its watches had shown it by the time of the decision."""
+    """A `RecordListener`. It holds against Moorage only what its watches had shown it by the time of the decision."""
 
     def __init__(self, cluster, findings):
         self._cluster, self._findings = cluster, findings

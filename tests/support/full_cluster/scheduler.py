@@ -9,7 +9,7 @@ from moorage.adapters.kubernetes.executor import KubernetesExecutor
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
 from moorage.adapters.stores.encoding import decode_records, encode_records, pack, unpack
 from moorage.core.control.journal import Journal
-from moorage.core.control.replica import Replica, Surroundings
+from moorage.core.control.replica import Dependencies, Replica
 from tests.support.full_cluster.client import Client
 from tests.support.full_cluster.watch import Watch
 
@@ -89,7 +89,7 @@ class Scheduler:
         suspended = SuspendedJobs()
         self.watcher = MemoryWatcher(cluster, suspended, dice)
         self._client = Client(cluster, policy.kinds.values(), dice)
-        around = Surroundings(
+        around = Dependencies(
             watcher=lambda seen: self.watcher,
             executor=partial(KubernetesExecutor, self._client, suspended),
             without=lambda systems: policy,

@@ -1,0 +1,162 @@
+"""`moorage history`, `queues`, `nodes` and `usage`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import click
+import msgspec
+
+from moorage.adapters.cli.printing.tables import print_json, print_table
+from moorage.adapters.cli.query.client import asking
+from moorage.adapters.cli.query.formats import Cell, amount, duration, moment, one_line, print_csv
+from moorage.core.insight.answers import Happening, NodeRow, QueueRow, QueueUsage, Quota, Usage
+from moorage.core.insight.questions import MOST_ITEMS, AskHistory, AskNodes, AskQueues, AskUsage
+from moorage.core.model.gpus import GPU
+
+Options = Mapping[str, Any]
+
+_OF_NODES = ("cpu", "memory", GPU)
+
+
+def history(options: Options) -> None:
+    with asking(options) as client:
+        ref = client.ref(options["words"])
+        page = client.all_of(
+            AskHistory(namespace=ref.namespace, kind=ref.kind, name=ref.name, limit=MOST_ITEMS), Happening
+        )
+    if options["output"] == "json":
+        print_json(page)
+    elif options["output"] == "csv":
+        columns = ("seq", "time", "type", "state", "reason", "message")
+        print_csv(columns, ([getattr(each, name) for name in columns] for each in page.items))
+    elif page.items:
+        rows = ([moment(each.time), each.type, each.reason, one_line(each.message)] for each in page.items)
+        print_table("History", ["TIME", "EVENT", "REASON", "DETAIL"], rows)
+    else:
+        click.echo("Nothing has happened to it since the log began.")
+
+
+def queues(options: Options) -> None:
+    with asking(options) as client:
+        page = client.all_of(
+            AskQueues(namespace=options["namespace"] or "", at=options["at"], limit=MOST_ITEMS), QueueRow
+        )
+    if options["output"] == "json":
+        print_json(page)
+    elif options["output"] == "csv":
+        columns = ("queue", "parent", "state", "running", "waiting", *Quota.__struct_encode_fields__)
+        print_csv(columns, (line for row in page.items for line in _queue_lines(row)))
+    else:
+        _print_queues(page.items)
+
+
+def _queue_lines(queue: QueueRow) -> list[list[Cell]]:
+    head: list[Cell] = [queue.name, queue.parent, queue.state, queue.running, queue.waiting]
+    return [[*head, *msgspec.structs.astuple(quota)] for quota in queue.quotas] or [head]
+
+
+def _print_queues(queues: list[QueueRow]) -> None:
+    depths, rows = {"": -1}, []
+    for queue in queues:
+        depths[queue.name] = depths[queue.parent] + 1
+        state = one_line(queue.problem) or ("" if queue.state == "Open" else queue.state)
+        head = ["  " * depths[queue.name] + queue.name, str(queue.running), str(queue.waiting)]
+        for quota in _telling(queue.quotas):
+            figures = (quota.used, quota.guarantee or None, quota.share, quota.limit, quota.pending or None)
+            what = f"{quota.resource} in {quota.pool}" if quota.pool else quota.resource
+            rows.append([*head, what, *(amount(quota.resource, each) for each in figures), state])
+            head, state = [""] * len(head), ""
+        rows += [[*head, *[""] * 6, state]] if any(head) else []
+    print_table(
+        "Queues",
+        ["QUEUE", "RUNNING", "WAITING", "RESOURCE", "USED", "GUARANTEE", "SHARE", "LIMIT", "PENDING", ""],
+        rows,
+    )
+
+
+def _telling(quotas: list[Quota]) -> list[Quota]:
+    """Choose those that it has quota for, or else its GPUs, or else its cores."""
+    in_pools = {each.resource for each in quotas if each.pool}
+    declared = (each for each in quotas if each.guarantee or each.limit is not None)
+    used = [each for each in quotas if each.used or each.pending]
+    return (
+        [each for each in declared if each.pool or each.limit is not None or each.resource not in in_pools]
+        or [each for each in used if each.resource == GPU]
+        or [each for each in used if each.resource == "cpu"]
+    )
+
+
+def nodes(options: Options) -> None:
+    with asking(options) as client:
+        page = client.all_of(
+            AskNodes(namespace=options["namespace"] or "", at=options["at"], limit=MOST_ITEMS), NodeRow
+        )
+
+    def state(node: NodeRow) -> str:
+        return ", ".join(["cordoned"] * node.cordoned + ["held"] * node.held)
+
+    def queues_on(node: NodeRow) -> str:
+        return ", ".join(sorted({each.queue for each in node.tenants} - {""}))
+
+    def used(node: NodeRow, name: str) -> str:
+        whole = node.allocatable.get(name)
+        return f"{amount(name, node.used.get(name, 0))} / {amount(name, whole)}" if whole else "-"
+
+    if options["output"] == "json":
+        print_json(page)
+    elif options["output"] == "csv":
+        figures = [(column, name) for name in _OF_NODES for column in ("used", "allocatable")]
+        print_csv(
+            ["node", "gpuModel", "state", "queues", *(f"{name} {column}" for column, name in figures)],
+            (
+                [
+                    node.name,
+                    node.gpu_model,
+                    state(node),
+                    queues_on(node),
+                    *(getattr(node, c).get(n, 0) for c, n in figures),
+                ]
+                for node in page.items
+            ),
+        )
+    elif page.items:
+        rows = (
+            [node.name, node.gpu_model or "-", *(used(node, name) for name in _OF_NODES), queues_on(node), state(node)]
+            for node in page.items
+        )
+        print_table("Nodes", ["NODE", "GPU MODEL", "CPU", "MEMORY", "GPUS", "QUEUES", ""], rows)
+    else:
+        click.echo("There are no nodes.")
+
+
+def usage(options: Options) -> None:
+    with asking(options) as client:
+        question = AskUsage(namespace=options["namespace"] or "", since=options["since"], until=options["until"])
+        report = client.ask(question, Usage)
+    if options["output"] == "json":
+        print_json(report)
+    elif options["output"] == "csv":
+        print_csv(QueueUsage.__struct_encode_fields__, map(msgspec.structs.astuple, report.items))
+    else:
+        _print_usage(report)
+
+
+def _print_usage(report: Usage) -> None:
+    rows = (
+        [
+            "(all)" if each is report.total else each.queue,
+            *(f"{hours:,.1f}" for hours in (each.gpu_hours, each.cpu_hours)),
+            str(each.started),
+            *map(duration, (each.median_wait, each.p95_wait, each.longest_wait)),
+            str(each.evicted_pods),
+            str(each.waiting),
+        ]
+        for each in (*report.items, report.total)
+    )
+    columns = ["QUEUE", "GPU-HOURS", "CPU-HOURS", "STARTED", "MEDIAN WAIT", "P95", "LONGEST", "PODS EVICTED", "WAITING"]
+    print_table(f"From {moment(report.since)} to {moment(report.until)}", columns, rows)
+    parts = (("GPUs", report.gpu_utilisation), ("cores", report.cpu_utilisation))
+    if shares := " and ".join(f"{part:.1%} of the {what}" for what, part in parts if part is not None):
+        click.echo(f"Pods held {shares}.")
+    if report.missing:
+        click.echo(f"The log lacks {duration(report.missing)} of this period, which is not counted.")

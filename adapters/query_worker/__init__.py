@@ -1,0 +1,1 @@
+"""The subprocess that answers questions from the log, and its client."""

@@ -1,0 +1,1 @@
+"""Applies each event of the log to the cluster state."""

@@ -1,0 +1,123 @@
+"""Keeps the state's indexes, and the facts that hang on a member, in line with that member."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from msgspec.structs import replace
+from rpds import HashTrieMap
+
+from moorage.core.model.gpus import cost_of
+from moorage.core.model.node import NO_USAGE
+from moorage.core.model.objects import POD
+from moorage.core.model.pod import holds_room, label_keys_selected_by
+from moorage.core.model.resources import add
+from moorage.core.model.workload import Member, MemberPhase
+from moorage.core.model.workload_pods import NOBODY, WorkloadPods
+from moorage.core.policy import Policy
+from moorage.core.state.cluster import DEFERRAL, ClusterState
+
+V = TypeVar("V")
+
+
+def put_member(state: ClusterState, key: str, new: Member | None, policy: Policy) -> ClusterState:
+    if state.allotments and key in state.allotments and key not in state.assumed:
+        state = replace(state, allotments=state.allotments.remove(key))
+    old = state.members.get(key)
+    if new is old or (new and new.job and new == old):
+        return state
+    placed = new and holds_room(new.pod)
+    if old and holds_room(old.pod):
+        state = end_search_backoff(state)
+        if not placed:
+            state = replace(state, last_freed_at=state.time)
+    if not (placed and new and new.membership):
+        state = replace(state, starts=state.starts.remove(key)) if key in state.starts else state
+    elif key not in state.starts:
+        state = replace(state, starts=state.starts.insert(key, start_of(key, state)))
+    for member, times in ((old, -1), (new, 1)):
+        if member:
+            state = end_search_backoff(state, only=member.workload_key or "") if state.search_backoff else state
+            state = _index(state, member, times, policy)
+    if key in state.causes and (new is None or new.phase is not MemberPhase.PENDING):
+        state = replace(state, causes=state.causes.remove(key), stuck=state.stuck.discard(key))
+    state = _follow_workloads(state, old, new)
+    return replace(state, members=put(state.members, key, new), change_log=state.change_log.then(POD.id, key))
+
+
+def start_of(key: str, state: ClusterState) -> float:
+    return (pod.started if (pod := state.pods.get(key)) else 0.0) or state.time
+
+
+def end_search_backoff(state: ClusterState, only: str | None = None) -> ClusterState:
+    for workload in state.search_backoff or ():
+        if only in (None, workload):
+            state = replace(
+                state,
+                search_backoff=state.search_backoff.remove(workload),
+                change_log=state.change_log.then(DEFERRAL, workload),
+            )
+    return state
+
+
+def is_partly_bound(workload_pods: WorkloadPods | None) -> bool:
+    """Say whether it holds room and is below its minimum. Room that is held for a replacement does not make up that."""
+    return (
+        workload_pods is not None
+        and bool(workload_pods.allocated)
+        and workload_pods.below_minimum(without=workload_pods.replacements())
+    )
+
+
+def put(entries: HashTrieMap[str, V], key: str, value: V | None) -> HashTrieMap[str, V]:
+    return entries.discard(key) if value is None else entries.insert(key, value)
+
+
+def _index(state: ClusterState, member: Member, times: int, policy: Policy) -> ClusterState:
+    pod, loads, workloads, label_keys = member.pod, state.loads, state.workloads, state.selected_label_keys
+    if holds_room(pod):
+        load = loads.get(pod.node, NO_USAGE)
+        load = load.with_pod(pod) if times > 0 else load.without_pod(pod)
+        loads = put(loads, pod.node, load if load.pods else None)
+        if policy.meters and member.membership:
+            held = add(state.allocated.get(member.membership.queue, {}), cost_of(pod), times)
+            state = replace(state, allocated=put(state.allocated, member.membership.queue, held or None))
+    if workload := member.workload_key:
+        workload_pods = workloads.get(workload, NOBODY)
+        workload_pods = workload_pods.with_member(member) if times > 0 else workload_pods.without_member(member)
+        workloads = put(workloads, workload, workload_pods if workload_pods.groups else None)
+    if (pod.affinity or pod.spread) and not pod.finished:
+        for label in label_keys_selected_by(pod):
+            label_keys = put(label_keys, label, label_keys.get(label, 0) + times or None)
+    return replace(state, loads=loads, workloads=workloads, selected_label_keys=label_keys)
+
+
+def _follow_workloads(state: ClusterState, old: Member | None, new: Member | None) -> ClusterState:
+    # A gang whose succeeded members are cleaned up is finishing, not broken.
+    finishing = bool(old and old.pod.succeeded and not new)
+    for member in (old, new):
+        if member is None or (membership := member.membership) is None:
+            continue
+        is_gang = membership.minimum > 1 or membership.pod_sets
+        if not (is_gang or state.below_min_since or state.deferrals or state.requeued):
+            continue
+        key = member.workload_key or ""
+        if member is old and key not in state.workloads and (state.deferrals or state.requeued):
+            state = replace(state, deferrals=state.deferrals.discard(key), requeued=state.requeued.discard(key))
+        if key in state.below_min_since:
+            if not is_partly_bound(state.workloads.get(key)):
+                state = replace(
+                    state, below_min_since=state.below_min_since.remove(key), raised_from=state.raised_from.discard(key)
+                )
+        elif is_gang and is_partly_bound(state.workloads.get(key)):
+            state = replace(state, below_min_since=state.below_min_since.insert(key, None if finishing else state.time))
+            if former := _former_minimum(old, new):
+                state = replace(state, raised_from=state.raised_from.insert(key, former))
+    return state
+
+
+def _former_minimum(old: Member | None, new: Member | None) -> int:
+    """If a member runs on in the same gang, only a higher minimum can have made that short. Otherwise return 0."""
+    if old and new and old.membership and old.workload_key == new.workload_key:
+        return old.membership.minimum if old.phase is new.phase is MemberPhase.STARTED else 0
+    return 0

@@ -1,0 +1,1 @@
+"""Answers questions about the cluster from its logged states: listings, explanations, forecasts and history."""

@@ -1,0 +1,197 @@
+"""Makes a suggested change in a fork."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from enum import StrEnum
+from typing import Any
+
+from msgspec.structs import replace
+
+from moorage.core.events import Deleted, Observed
+from moorage.core.framework.queueing import QueueSource
+from moorage.core.insight.answers import Change
+from moorage.core.insight.targets import Target
+from moorage.core.model.job import Job, Role
+from moorage.core.model.node import NO_USAGE, Node
+from moorage.core.model.objects import Kind, Object
+from moorage.core.model.pod import Pod, Toleration, is_node_bound
+from moorage.core.model.quantity import parse_amount, parse_quota, quantities
+from moorage.core.model.queue import Queue
+from moorage.core.planning.queues.tree import translate
+from moorage.core.policy import Policy
+from moorage.core.simulation.api_server import PRIORITY_CLASS, Arrival
+from moorage.core.simulation.fork import Fork
+
+HOSTNAME = "kubernetes.io/hostname"
+QUEUE, TIME_LIMIT = "moorage.dev/queue", "moorage.dev/time-limit"
+GANG_SIZE, TOPOLOGY = "moorage.dev/gang-size", "moorage.dev/topology-required"
+
+_AMENDED: Kind[Any] = Kind("insight.moorage.dev/v1", "AmendedQueue", "amendedqueues", namespaced=False)
+
+
+class Action(StrEnum):
+    RAISE_LIMIT = "RaiseLimit"
+    RAISE_QUOTA = "RaiseQuota"
+    RAISE_MAX_RUNNING = "RaiseMaxRunning"
+    OPEN_QUEUE = "OpenQueue"
+    ADD_NODES = "AddNodes"
+    UNCORDON = "Uncordon"
+    # These edit the workload where it stands.
+    SET_QUEUE = "SetQueue"
+    SET_TIME_LIMIT = "SetTimeLimit"
+    SET_GANG_SIZE = "SetGangSize"
+    DROP_TOPOLOGY = "DropTopology"
+    RESUME = "Resume"
+    # These submit it again, which costs it its age.
+    LOWER_REQUEST = "LowerRequest"
+    SHRINK = "Shrink"
+    DROP_NODE_SELECTOR = "DropNodeSelector"
+    DROP_POD_AFFINITY = "DropPodAffinity"
+    TOLERATE = "Tolerate"
+    SET_PRIORITY_CLASS = "SetPriorityClass"
+    SET_SCHEDULER_NAME = "SetSchedulerName"
+
+
+def amendable(policy: Policy) -> Policy:
+    """Let a fork put a queue of its own in the place of any, whatever dialect that came from."""
+    source = QueueSource(_AMENDED, lambda found: [found.body] if found.body else [])
+    return dataclasses.replace(policy, queues=(("what-if", source), *policy.queues)) if policy.queues else policy
+
+
+def make(change: Change, target: Target, fork: Fork) -> None:
+    if target.source:
+        # An earlier change may have been to it too.
+        target = target._replace(source=fork.state.objects(target.source.kind)[target.source.key])
+    match change.action:
+        case Action.RAISE_LIMIT | Action.RAISE_QUOTA | Action.RAISE_MAX_RUNNING | Action.OPEN_QUEUE:
+            _amend_queue(change, fork)
+        case Action.ADD_NODES:
+            clone(fork.state.nodes[change.target], int(change.value), fork)
+        case Action.UNCORDON:
+            node = fork.state.nodes[change.target]
+            taints = tuple(each for each in node.taints if each.key != "node.kubernetes.io/unschedulable")
+            fork.record(Observed(replace(node, unschedulable=False, taints=taints)))
+        case Action.RESUME:
+            assert target.source is not None
+            assert target.source.job is not None
+            fork.start_job(target.key)
+            fork.record(Observed(replace(target.source, job=replace(target.source.job, suspended=False))))
+        case Action.SET_QUEUE:
+            _set_key(target, fork, "labels", QUEUE, change.value)
+        case Action.SET_TIME_LIMIT | Action.SET_GANG_SIZE | Action.DROP_TOPOLOGY:
+            keys: Mapping[str, str] = {Action.SET_TIME_LIMIT: TIME_LIMIT, Action.SET_GANG_SIZE: GANG_SIZE}
+            _set_key(target, fork, "annotations", keys.get(change.action, TOPOLOGY), change.value)
+        case _:
+            _resubmit(change, target, fork)
+
+
+def clone(node: Node, count: int, fork: Fork) -> None:
+    """Each new node has the pods that every node like it has."""
+    fixtures = [pod for pod in fork.state.loads.get(node.name, NO_USAGE).pods if is_node_bound(pod)]
+    for name in (f"{node.name}-new-{index}" for index in range(1, count + 1)):
+        labels = {**node.labels, HOSTNAME: name} if HOSTNAME in node.labels else node.labels
+        fork.record(Observed(replace(node, name=name, uid=f"Node//{name}", labels=labels, created=fork.now)))
+        for pod in fixtures:
+            fork.record(Observed(replace(pod, name=f"{pod.name}-{name}", uid=f"{pod.uid}/{name}", node=name)))
+
+
+def _amend_queue(change: Change, fork: Fork) -> None:
+    queues, account = translate(fork.state, fork.policy)[0], (change.pool, change.resource)
+    if (queue := queues.get(change.target)) is None:
+        return
+    amended: dict[str, Queue] = {}
+    if change.action == Action.OPEN_QUEUE:
+        amended[queue.name] = dataclasses.replace(queue, state="Open")
+    elif change.action == Action.RAISE_MAX_RUNNING:
+        amended[queue.name] = dataclasses.replace(queue, max_running=int(change.value))
+    elif change.action == Action.RAISE_LIMIT:
+        limit = {**queue.limit, account: parse_quota(change.resource, change.value)}
+        amended[queue.name] = dataclasses.replace(queue, limit=limit)
+    else:
+        # Quota that is added to a queue is added to all above it, and moves the limits that go by it.
+        more = parse_quota(change.resource, change.value) - queue.guarantee.get(account, 0)
+        while queue and queue.name not in amended:
+            guarantee = {**queue.guarantee, account: queue.guarantee.get(account, 0) + more}
+            limit = {key: amount + more * (key == account) for key, amount in queue.limit.items()}
+            amended[queue.name] = dataclasses.replace(queue, guarantee=guarantee, limit=limit)
+            queue = queues.get(queue.parent)
+    for name, each in amended.items():
+        fork.record(Observed(Object(kind=_AMENDED.id, name=name, body=each)))
+
+
+def _real_pods(target: Target, fork: Fork) -> list[Pod]:
+    pods = filter(None, (fork.state.pods.get(member.pod.key) for member in target.members))
+    return [pod for pod in pods if not (pod.node or pod.terminating or pod.finished)]
+
+
+def _set_key(target: Target, fork: Fork, field: str, key: str, value: str) -> None:
+    """An empty value removes it. A job passes its keys on, but a pod's own come first."""
+
+    def changed(meta: Any) -> Any:
+        others = {name: text for name, text in getattr(meta, field).items() if name != key}
+        return replace(meta, **{field: others | ({key: value} if value else {})})
+
+    def inheriting(pod: Pod) -> Pod:
+        result: Pod = changed(pod) if key in getattr(pod, field) or not target.source else pod
+        return result
+
+    if (source := target.source) and source.job:
+        roles = tuple(replace(role, template=inheriting(role.template)) for role in source.job.roles)
+        fork.record(Observed(replace(changed(source), job=replace(source.job, roles=roles))))
+    for pod in _real_pods(target, fork):
+        fork.record(Observed(inheriting(pod)))
+
+
+def _resubmit(change: Change, target: Target, fork: Fork) -> None:
+    pods, source, changed = _real_pods(target, fork), target.source, _pod_change(change, fork)
+    for pod in pods:
+        fork.drop(pod)
+    if source and source.job:
+        job = _changed_job(change, source.job, changed)
+        fork.record(Deleted(source.kind, source.key, source.uid))
+        fork.record(Observed(replace(source, created=fork.now, job=job)))
+        if change.action == Action.SHRINK:
+            own = [pod for pod in pods if job.role_of(pod) == change.target]
+            pods = [pod for pod in pods if pod not in own[int(change.value) :]]
+    for pod in pods:
+        fork.create(Arrival(changed(replace(pod, reported=None, nominated=""))))
+
+
+def _changed_job(change: Change, job: Job, changed: Callable[[Pod], Pod]) -> Job:
+    def changed_role(role: Role) -> Role:
+        if change.action == Action.SHRINK and role.name == change.target:
+            count = int(change.value)
+            return replace(role, count=count, left=min(role.left, count), minimum=min(role.minimum, count))
+        if change.action == Action.SET_PRIORITY_CLASS:
+            role = replace(role, priority_class=change.value)
+        if change.action == Action.LOWER_REQUEST:
+            # It would be sized from its containers again.
+            requests = quantities(changed(role.template).requests)
+            role = replace(role, sizing={"containers": [{"resources": {"requests": requests}}]})
+        return replace(role, template=changed(role.template))
+
+    own = change.value if job.priority_class and change.action == Action.SET_PRIORITY_CLASS else job.priority_class
+    return replace(job, roles=tuple(map(changed_role, job.roles)), priority_class=own)
+
+
+def _pod_change(change: Change, fork: Fork) -> Callable[[Pod], Pod]:
+    match change.action:
+        case Action.LOWER_REQUEST:
+            name, most = change.resource, parse_amount(change.resource, change.value)
+            return lambda pod: replace(
+                pod,
+                requests={key: min(amount, most) if key == name else amount for key, amount in pod.requests.items()},
+            )
+        case Action.DROP_NODE_SELECTOR:
+            return lambda pod: replace(pod, node_terms=None)
+        case Action.DROP_POD_AFFINITY:
+            return lambda pod: replace(pod, affinity=(), spread=())
+        case Action.TOLERATE:
+            return lambda pod: replace(pod, tolerations=(*pod.tolerations, Toleration(change.target, "Exists")))
+        case Action.SET_SCHEDULER_NAME:
+            return lambda pod: replace(pod, scheduler=change.value)
+        case Action.SET_PRIORITY_CLASS:
+            facts = fork.state.objects(PRIORITY_CLASS)[change.value].extra
+            never = facts.get("preemptionPolicy") == "Never"
+            return lambda pod: replace(pod, priority=facts["value"], priority_class=change.value, never_preempts=never)
+    return lambda pod: pod

@@ -1,0 +1,168 @@
+"""Why a workload waits, when it should start, and what would start it now."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from moorage.core.events import Admit, Bind
+from moorage.core.fold.events import advance
+from moorage.core.insight import answers
+from moorage.core.insight.answers import Change, Explanation, Objection, Suggestion, number
+from moorage.core.insight.context import OutOfTimeError, QueryContext
+from moorage.core.insight.forecast import changes as amendments
+from moorage.core.insight.forecast.expected_start import NEEDS_A_CHANGE, Forecast, forecast
+from moorage.core.insight.forecast.goal import Goal
+from moorage.core.insight.forecast.messages import worded
+from moorage.core.insight.forecast.suggestions import Remedies
+from moorage.core.insight.history.happenings import some
+from moorage.core.insight.status import NOT_CREATED, UNTRIED, Situation, job_of, situation_of
+from moorage.core.insight.targets import Target, find, target_of
+from moorage.core.model.pod import Cause
+from moorage.core.model.quantity import timestamp
+from moorage.core.planning.diagnosis import Diagnosis, Shortage
+from moorage.core.reasons import (
+    INVALID_QUEUE,
+    INVALID_WORKLOAD,
+    NO_FLAVOR,
+    OVER_LIMIT,
+    PREEMPTING,
+    STOPPING,
+    UNSCHEDULABLE,
+    WAITING_FOR_GANG,
+)
+
+_SUGGESTING_SECONDS = 2.0
+_MOST_OBJECTIONS = 20
+# A hold may have to lapse, and another to begin, before a workload has its reason.
+_MOST_DECISIONS = 4
+
+# A voter's objection is marked as stuck too, though it may pass as other work ends.
+_LASTING = (INVALID_QUEUE, INVALID_WORKLOAD, NO_FLAVOR, OVER_LIMIT, UNSCHEDULABLE)
+
+_FITS = Cause(UNTRIED, "it fits at present, and its turn has yet to come")
+_AHEAD = Forecast(None, "the scheduler is still working through those ahead of it")
+_OPERATOR = "`kubectl describe` shows what keeps pods from being created, such as a ResourceQuota or a webhook"
+
+
+def explain(context: QueryContext, target: Target) -> Explanation:
+    state, planner = context.state, context.planner
+    situation = _with_its_booking(context, target, situation_of(target, state, context.policy))
+    diagnosis = _diagnose(context, situation)
+    cause = diagnosis.verdict
+    assert isinstance(cause, Cause)
+    told = Explanation(
+        as_of=context.moment,
+        workload=target.ref,
+        queue=situation.queue,
+        state=situation.state,
+        placed=len(situation.placed),
+        reason=cause.reason,
+        message=context.visibility.told(cause.message) or _running(situation),
+    )
+    if not situation.waits:
+        return told
+    key = situation.pending.workload_key if situation.pending else None
+    place, waiting = planner.place_of(state, context.now, key or "") or (None, 0)
+    told = replace(
+        told,
+        shortages=list(map(_shortage, diagnosis.shortages)),
+        objections=_objections(diagnosis),
+        nodes=len(state.nodes),
+        place=place,
+        waiting_in_queue=waiting,
+    )
+    if cause is _FITS:
+        return replace(told, outlook=_AHEAD.outlook)
+    goal, situation = Goal.of(target, state), situation._replace(cause=cause)
+    suggestions, complete = _suggest(context, target, situation, diagnosis.shortages, goal)
+    ahead = _look_ahead(context, target, situation, diagnosis, goal)
+    start = None if ahead.start is None else timestamp(ahead.start)
+    return replace(told, suggestions=suggestions, expected_start=start, outlook=ahead.outlook, complete=complete)
+
+
+def _with_its_booking(context: QueryContext, target: Target, situation: Situation) -> Situation:
+    """Some operators create no pods until their job's group has been let into its queue."""
+    source, state = target.source, context.state
+    if source is None or situation.cause.reason != NOT_CREATED:
+        return situation
+    for kind, booking in context.policy.bookings.items():
+        for group in (each for each in state.objects(kind).values() if each.namespace == source.namespace):
+            if group is source or any(owner.uid == source.uid for owner in group.owners):
+                cause = context.planner.view(state).group(booking.group, group.name, group.namespace).cause
+                return situation._replace(cause=cause or situation.cause)
+    return situation
+
+
+def _diagnose(context: QueryContext, situation: Situation) -> Diagnosis:
+    """Its verdict is a cause. The log may not yet have what the planner would decide for it, or be a standby's."""
+    state, now = context.state, context.now
+    for _ in range(_MOST_DECISIONS):
+        found = situation.pending and context.planner.diagnose(state, now, situation.pending.pod.key)
+        if not found:
+            break
+        if isinstance(found.verdict, Cause):
+            return found
+        if isinstance(found.verdict, Admit | Bind):
+            return Diagnosis(_FITS)
+        state, _ = advance(state, found.verdict, now, context.policy)
+    return Diagnosis(situation.cause)
+
+
+def _suggest(
+    context: QueryContext, target: Target, situation: Situation, shortages: Sequence[Shortage], goal: Goal
+) -> tuple[list[Suggestion], bool]:
+    found: list[Suggestion] = []
+    with suppress(OutOfTimeError), context.planner.within(_SUGGESTING_SECONDS):
+        # Whatever is due anyway is decided once, and is no change's doing.
+        (unchanged := context.fork()).settle()
+        due = goal.is_met(unchanged.state) or goal.is_preempting(unchanged.state)
+        if not (due or situation.cause.reason in (PREEMPTING, STOPPING)):
+            at_rest = dataclasses.replace(context, state=unchanged.state)
+            whole = target if target.source else target_of(goal.workload, unchanged.state) or target
+            remedies = Remedies(at_rest, whole, situation, shortages, goal)
+            for suggestion in remedies.each():
+                found.append(suggestion)  # noqa: PERF402 - those so far are kept when the time runs out
+            for correction in () if found else remedies.corrections()[:1]:
+                found += _after(correction, at_rest, target, whole)
+        return found, True
+    return found, False
+
+
+def _after(correction: Change, context: QueryContext, target: Target, whole: Target) -> Iterator[Suggestion]:
+    """Once it is in the right queue, or the right scheduler's, it may have to wait like any other."""
+    amendments.make(correction, whole, fork := context.fork())
+    fork.settle()
+    corrected, state = dataclasses.replace(context, state=fork.state), fork.state
+    if again := find(target.ref, state, context.policy):
+        situation, goal = situation_of(again, state, context.policy), Goal.of(again, state)
+        whole = again if again.source else target_of(goal.workload, state) or again
+        for each in Remedies(corrected, whole, situation, _diagnose(corrected, situation).shortages, goal).each():
+            yield replace(each, message=worded([correction], each.message), changes=[correction, *each.changes])
+
+
+def _look_ahead(context: QueryContext, target: Target, situation: Situation, found: Diagnosis, goal: Goal) -> Forecast:
+    reason = situation.cause.reason
+    if reason == NOT_CREATED or (reason == WAITING_FOR_GANG and job_of(target)):
+        return Forecast(None, _OPERATOR)
+    if reason == WAITING_FOR_GANG:
+        return Forecast(None, "it depends on when the rest of its pods are created")
+    if not (situation.pending or reason == STOPPING):
+        return Forecast(None, "it is not up to Moorage")
+    return NEEDS_A_CHANGE if found.stuck and reason in _LASTING else forecast(context, goal)
+
+
+def _running(situation: Situation) -> str:
+    return f"{len(situation.placed)} pod(s) run on {some(member.pod.node for member in situation.placed)}"
+
+
+def _shortage(shortage: Shortage) -> answers.Shortage:
+    pool, resource = shortage.account
+    amounts = {name: number(resource, getattr(shortage, name)) for name in ("limit", "left", "needed", "short_by")}
+    return answers.Shortage(queue=shortage.queue, resource=resource, pool=pool, **amounts)
+
+
+def _objections(diagnosis: Diagnosis) -> list[Objection]:
+    commonest = sorted(diagnosis.objections.items(), key=lambda item: (-item[1], item[0]))[:_MOST_OBJECTIONS]
+    return [Objection(plugin=plugin, reason=reason, nodes=nodes) for (plugin, reason), nodes in commonest]

@@ -1,0 +1,175 @@
+"""One workload's history. It searches the log for its names, which is far quicker than folding that."""
+
+from collections import Counter, deque
+from collections.abc import Collection, Iterable
+from posixpath import commonprefix
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from moorage.adapters.query_worker.state_history import Archive, Reading
+from moorage.core.events import Admit, Bind, BindFailed, Decision, Deleted, Evict, Gap, Held, Observed, Record, Wait
+from moorage.core.insight.answers import Happening, Ref, State
+from moorage.core.insight.history.happenings import happening, of_cluster, of_decision
+from moorage.core.insight.targets import LONE_POD, ref_of
+from moorage.core.model.objects import POD, Object
+from moorage.core.model.pod import Pod
+
+MOST_ENTRIES = 5000
+_MOST_TEXTS = 32
+_MOST_EVICTIONS = 100
+# Pods to which the same happens within so many seconds share an entry.
+_TOGETHER_SECONDS = 10.0
+
+_Stage = Literal["pending", "placed", "leaving", "ended"]
+
+
+class Chronicle:
+    def __init__(self, about: Ref, kinds: Collection[str], sources: Collection[str], after: int) -> None:
+        """`kinds` are what its workload may be called, in small letters, and `sources` the ids of its object's kind."""
+        self.entries: deque[Happening] = deque(maxlen=MOST_ENTRIES)
+        # Each with its victims here.
+        self.evictions: deque[tuple[Record, list[str]]] = deque(maxlen=_MOST_EVICTIONS)
+        self.about = about
+        self._kinds, self._sources, self._read = kinds, sources, after
+        self._key = f"{about.namespace}/{about.name}"
+        self._known = {self._key} if LONE_POD in kinds else set()
+        self._stages: dict[str, _Stage] = {}
+        self._counts: Counter[_Stage] = Counter()
+        self._source: Object[object] | None = None
+        self._group: tuple[str, float, int] = ("", 0.0, 0)
+
+    def catch_up(self, archive: Archive, pods: Iterable[str]) -> Reading[None]:
+        """`pods` are known to be its own."""
+        self._known.update(pods)
+        for after, last in archive.stretches(self._read):
+            records, sought = list[Record](), set[str]()
+            while not (texts := self._texts()) <= sought:
+                records, sought = archive.search(texts, after, last), sought | texts
+                self._known.update(key for record in records for key in self._pods_in(record))
+            gaps = {gap.seq: gap for gap in archive.gaps() if after < gap.seq <= last}
+            records = [each for _, each in sorted((gaps | {record.seq: record for record in records}).items())]
+            # Another reading of it may have overtaken this one.
+            for record in (record for record in records if record.seq > self._read):
+                self._take(record)
+            self._read = max(self._read, last)
+            yield
+
+    def _texts(self) -> set[str]:
+        name = self.about.name
+        others = sorted({own for key in self._known if name not in (own := key.partition("/")[2])})
+        names = [name, *(others if len(others) <= _MOST_TEXTS else [commonprefix(others)])]
+        return {msgspec.json.encode(each).decode()[1:-1] for each in names}
+
+    def _is_its(self, workload: str) -> bool:
+        ref, name = ref_of(workload), self.about.name
+        named = ref.name == name or ref.name.startswith(f"{name}-after-")
+        if its := named and ref.namespace == self.about.namespace and ref.kind.lower() in self._kinds:
+            self.about = replace(self.about, kind=ref.kind)
+        return its
+
+    def _pods_in(self, record: Record) -> list[str]:
+        event = record.event
+        if isinstance(event, Observed) and isinstance(pod := event.object, Pod):
+            owned = any(owner.name == self.about.name and owner.kind_id in self._sources for owner in pod.owners)
+            return [pod.key] if owned and pod.namespace == self.about.namespace else []
+        return _pods_of(event) if isinstance(event, Decision) and self._is_its(event.workload) else []
+
+    def _take(self, record: Record) -> None:
+        match event := record.event:
+            case Observed(Pod() as pod) if pod.key in self._known:
+                self._see_pod(record, pod)
+            case Observed(Object() as found) if found.key == self._key and found.kind in self._sources:
+                self._see_source(record, found)
+            case Deleted(POD.id, key) if key in self._stages:
+                self._move(key, None)
+                self._count(record, "Deleted", "deleted")
+            case Deleted(kind, self._key) if kind in self._sources:
+                self._source = None
+                self._note(happening(record, "Deleted", self.about))
+            case BindFailed(binding) if binding.pod in self._stages:
+                self._move(binding.pod, "pending")
+                self._note(happening(record, "BindFailed", self.about, event.message))
+            case Gap() if self.entries and self.entries[-1].state != "Gone":
+                self._note(of_cluster(record))
+            case _ if isinstance(event, Decision):
+                self._see_decision(record, event)
+
+    def _see_decision(self, record: Record, decision: Decision) -> None:
+        if isinstance(decision, Evict) and (
+            struck := [each.pod for each in decision.victims if each.pod in self._known]
+        ):
+            for key in filter(self._stages.__contains__, struck):
+                self._move(key, "leaving")
+            self.evictions.append((record, struck))
+            message = f"{len(struck)} pod(s): {decision.message}"
+            self._note(happening(record, "Evicted", self.about, message, decision.ground))
+        if not (self._is_its(decision.workload) or not self._known.isdisjoint(_pods_of(decision))):
+            return
+        for key in filter(self._stages.__contains__, _pods_of(decision)) if isinstance(decision, Bind) else ():
+            self._move(key, "placed")
+        told, last = of_decision(record), self.entries[-1] if self.entries else None
+        if told and not (last and told.type == "Waiting" and (last.type, last.reason) == (told.type, told.reason)):
+            self._note(replace(told, about=self.about))
+
+    def _see_pod(self, record: Record, pod: Pod) -> None:
+        was = self._stages.get(pod.key)
+        if pod.finished and was != "ended":
+            self._move(pod.key, "ended")
+            self._count(record, outcome := "Succeeded" if pod.succeeded else "Failed", outcome.lower())
+        elif was is None:
+            self._move(pod.key, "placed" if pod.node else "pending")
+            # One that has its node already was there before the log began.
+            self._count(record, *(("Placed", "found running") if pod.node else ("Created", "created")))
+        elif pod.node and was == "pending":
+            self._move(pod.key, "placed")
+            self._count(record, "Placed", f"bound by {pod.scheduler}")
+
+    def _see_source(self, record: Record, found: Object[object]) -> None:
+        former, self._source = self._source, found
+        if former is None or former.uid != found.uid:
+            self._note(happening(record, "Created", self.about))
+        if found.job and found.job.outcome and not (former and former.job and former.job.outcome):
+            self._note(happening(record, found.job.outcome, self.about))
+
+    def _move(self, pod: str, stage: _Stage | None) -> None:
+        self._counts.subtract(filter(None, [self._stages.pop(pod, None)]))
+        if stage:
+            self._stages[pod] = stage
+            self._counts[stage] += 1
+
+    def _count(self, record: Record, kind: str, verb: str) -> None:
+        said, since, count = self._group
+        if said == verb and record.time < since + _TOGETHER_SECONDS:
+            self.entries.pop()
+        else:
+            since, count = record.time, 0
+        self._note(happening(record, kind, self.about, f"{count + 1} pod(s) {verb}"))
+        self._group = verb, since, count + 1
+
+    def _note(self, entry: Happening | None) -> None:
+        assert entry is not None
+        self._group = ("", 0.0, 0)
+        self.entries.append(replace(entry, state=self._state()))
+
+    def _state(self) -> State | Literal["Gone"]:
+        counts, job = self._counts, self._source.job if self._source else None
+        if job and job.outcome:
+            return "Finished"
+        if counts["placed"]:
+            return "Running"
+        if counts["pending"] or counts["leaving"] or self._source:
+            return "Waiting"
+        return "Finished" if counts["ended"] else "Gone"
+
+
+def _pods_of(decision: Decision) -> list[str]:
+    match decision:
+        case Wait(pods=pods):
+            return list(pods)
+        case Bind(bindings=places) | Admit(places=places):
+            return [place.pod for place in places]
+        case Held(hold=hold) | Evict(hold=hold) if hold:
+            return [place.pod for place in hold.places]
+    return []

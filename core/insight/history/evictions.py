@@ -1,0 +1,68 @@
+"""Who took a workload's room, and by which rule, from the state on which that was decided."""
+
+from moorage.core.events import Evict, Record
+from moorage.core.insight.answers import Eviction
+from moorage.core.insight.context import QueryContext
+from moorage.core.insight.targets import key_of, ref_of
+from moorage.core.model.admission import Ground
+from moorage.core.model.gpus import GPU, cost_of
+from moorage.core.model.quantity import format_amount, timestamp
+from moorage.core.model.queue import CLUSTER, Account
+from moorage.core.model.workload import Member, Workload
+from moorage.core.planning.queues.info import QueueInfo
+
+
+def eviction_of(record: Record, struck: list[str], before: QueryContext) -> Eviction:
+    evict, state, visibility = record.event, before.state, before.visibility
+    assert isinstance(evict, Evict)
+    rule, why, by, queue = evict.ground.value, "", None, ""
+    if evict.hold and (workload_pods := state.workloads.get(evict.workload)):
+        rival, victim = workload_pods.workload(), state.members.get(struck[0])
+        by = (
+            ref_of(key_of(workload_pods.pending()[0]))
+            if visibility.sees(rival.namespace) and workload_pods.pending()
+            else None
+        )
+        queue = rival.queue
+        if evict.ground is Ground.PREEMPTED and victim and victim.membership:
+            same = victim.membership.queue == queue
+            rule = "Priority" if same else "Reclaim"
+            why = _by_priority(victim, rival, seen=by is not None) if same else _by_reclaim(victim, rival, before)
+    message = "; ".join(filter(None, (visibility.told(evict.message), why)))
+    return Eviction(time=timestamp(record.time), pods=len(struck), rule=rule, by=by, by_queue=queue, message=message)
+
+
+def _by_priority(victim: Member, rival: Workload, *, seen: bool) -> str:
+    theirs = f", against {rival.priority}" if seen else ""
+    return f"within a queue priority decides, and its own was {victim.pod.priority}{theirs}"
+
+
+def _by_reclaim(victim: Member, rival: Workload, before: QueryContext) -> str:
+    """Two queues are compared where their paths part."""
+    assert victim.membership is not None
+    queues = {each.spec.name: each for each in before.planner.view(before.state).queues()}
+    paths = (reversed(queues[name].path) for name in (victim.membership.queue, rival.queue))
+    parted = ((ours, theirs) for ours, theirs in zip(*paths, strict=False) if ours.spec.name != theirs.spec.name)
+    if (pair := next(parted, None)) is None:
+        return ""
+    accounts = [account for account, _ in victim.charges] or [(CLUSTER, name) for name in cost_of(victim.pod)]
+
+    def excess(account: Account) -> tuple[bool, bool, bool]:
+        over = pair[0].usage.get(account, 0) > max(pair[0].guaranteed(account), _share(pair[0], account) or 0)
+        return over and account[1] != "pods", account[1] == GPU, account[1] == "cpu"
+
+    account = max(accounts, key=excess)
+    return ", and ".join(_standing(queue, account) for queue in pair)
+
+
+def _share(queue: QueueInfo, account: Account) -> int | None:
+    return None if queue.spec.admission else queue.fair_share().get(account, 0)
+
+
+def _standing(queue: QueueInfo, account: Account) -> str:
+    resource, share = account[1], _share(queue, account)
+    used, guarantee = (
+        format_amount(resource, each) for each in (queue.usage.get(account, 0), queue.guaranteed(account))
+    )
+    fair = "" if share is None else f", fair share {format_amount(resource, share)}"
+    return f"queue {queue.spec.name} had {used} {resource} (guarantee {guarantee}{fair})"

@@ -1,0 +1,147 @@
+"""How a workload stands, as far as the state shows without running the planner."""
+
+from typing import NamedTuple
+
+from moorage.core.fold.jobs.claims import InheritedMetadata
+from moorage.core.framework.jobs import Phase
+from moorage.core.insight.answers import State
+from moorage.core.insight.dialects import delegated_systems, system_with_label, system_with_scheduler
+from moorage.core.insight.targets import Target
+from moorage.core.model.admission import Ground
+from moorage.core.model.job import ENDED, REQUEUED, Job
+from moorage.core.model.pod import Cause
+from moorage.core.model.workload import Member, MemberPhase
+from moorage.core.planning.overdue import stuck_pods
+from moorage.core.policy import Policy
+from moorage.core.reasons import STOPPING, SUSPENDED
+from moorage.core.state.cluster import ClusterState
+
+OTHER_SCHEDULER, NOT_SERVED, DELEGATED = "OtherScheduler", "DialectNotServed", "Delegated"
+NOT_CREATED, GATED, UNTRIED = "PodsNotCreated", "SchedulingGated", "Pending"
+
+_UNTRIED = Cause(UNTRIED, "it has yet to be tried")
+_NOTHING = Cause("", "")
+
+
+class Situation(NamedTuple):
+    state: State
+    # Why it waits, or why some of its pods do while others run. Its reason is empty if none does.
+    cause: Cause
+    # The first that waits for the planner.
+    pending: Member | None
+    placed: list[Member]
+    queue: str
+
+    @property
+    def waits(self) -> bool:
+        return self.state != "Finished" and bool(self.cause.reason)
+
+
+def situation_of(target: Target, state: ClusterState, policy: Policy) -> Situation:
+    live = [each for each in target.members if not (each.pod.finished or each.pod.terminating)]
+    placed = [each for each in live if each.pod.node and not each.pod.expected]
+    pending = next((each for each in live if each.membership and each.phase is MemberPhase.PENDING), None)
+    memberships = filter(None, (each.membership for each in (*filter(None, [pending]), *target.members)))
+    queue = next((each.queue for each in memberships), "") or _queue_of_job(target, policy)
+    if (ending := _ending(target, live)) and not placed:
+        return Situation("Finished", ending, None, [], queue)
+    if pending:
+        cause = state.causes.get(pending.pod.key) or _UNTRIED
+    elif unplaced := next((each for each in live if not each.pod.node), None):
+        cause = _held_back(unplaced, target, policy)
+    else:
+        cause = _unreplaced(target, live, state) if placed else _without_pods(target, state, policy)
+    return Situation("Running" if placed else "Waiting", cause, pending, placed, queue)
+
+
+def job_of(target: Target) -> Job | None:
+    return target.job_state.resolved.job if target.job_state else target.source.job if target.source else None
+
+
+def _queue_of_job(target: Target, policy: Policy) -> str:
+    """It is empty unless its pods would be ours."""
+    if target.job_state is None:
+        return ""
+    resolved, admitting = target.job_state.resolved, target.job_state.overrides.queue
+    ours = (role.template for role in resolved.job.roles if role.template.scheduler in policy.record.scheduler_names)
+    if admitting or (template := next(ours, None)) is None:
+        return admitting
+    return policy.membership(InheritedMetadata.of([resolved.source]).below(template), grouping=template).queue
+
+
+def _ending(target: Target, live: list[Member]) -> Cause | None:
+    job, source = job_of(target), target.source
+    if source and (ended := source.annotations.get(ENDED)):
+        return Cause(Ground.TIME_LIMIT.value, ended)
+    if job and job.outcome:
+        return Cause(job.outcome, f"it has {job.outcome.lower()}")
+    if source and source.terminating:
+        return Cause("Terminating", "it is being deleted")
+    pods = [each.pod for each in target.members]
+    if live or not pods or (source and not all(pod.finished for pod in pods)):
+        return None
+    if all(pod.succeeded for pod in pods):
+        return Cause("Succeeded", "it has succeeded")
+    if all(pod.finished for pod in pods):
+        # A job's operator may yet try again.
+        return None if source else Cause("Failed", "it has failed")
+    return Cause("Terminating", "its pods are being stopped")
+
+
+def _held_back(member: Member, target: Target, policy: Policy) -> Cause:
+    pod = member.pod
+    if pod.gates:
+        system = system_with_label(pod.labels.keys() - policy.admitting_labels)
+        gated = f"it has scheduling gates: {', '.join(pod.gates)}"
+        return _not_served(system, gated, policy) if system else Cause(GATED, gated)
+    if target.job_state and target.job_state.phase is Phase.ADMITTED:
+        return Cause(OTHER_SCHEDULER, f"it is admitted, and {pod.scheduler} has yet to place its pods")
+    return _for_another(pod.scheduler, policy)
+
+
+def _unreplaced(target: Target, live: list[Member], state: ClusterState) -> Cause:
+    """Say that a running job lacks members that its operator has yet to replace, if it does."""
+    job_state = target.job_state
+    if job_state is None or not any(each.pod.expected for each in live):
+        return _NOTHING
+    early = (role.name for role in job_state.resolved.job.roles if not role.later)
+    spans = filter(None, map(job_state.expected.get, early))
+    if not (missing := sum(span.end - span.yielded for span in spans)):
+        return _NOTHING
+    return Cause(NOT_CREATED, f"its operator has yet to create {missing} of its pods{stuck_pods(state, target.key)}")
+
+
+def _without_pods(target: Target, state: ClusterState, policy: Policy) -> Cause:
+    job, job_state, source = job_of(target), target.job_state, target.source
+    leaving = [each.pod for each in target.members if each.pod.terminating and not each.pod.finished]
+    # An overdue pod holds up only a job whose operator waits for it.
+    awaited = [pod for pod in leaving if pod.key not in state.overdue]
+    if awaited or (job_state and job_state.pods.any_in_the_way):
+        down = next((pod for pod in awaited if (node := state.nodes.get(pod.node)) and node.is_down), None)
+        why = f"; node {down.node} is down, so {down.name} cannot finish terminating" if down else ""
+        message = "its pods are being stopped, and it waits again once they have gone"
+        return Cause(STOPPING, message + (why or stuck_pods(state, target.key)))
+    if job_state and (obstacle := job_state.resolved.terms.halt or job_state.resolved.terms.obstacle):
+        return obstacle
+    admitted = bool(job_state and job_state.phase is Phase.ADMITTED)
+    if job and source and job.suspended and not admitted and REQUEUED not in source.annotations:
+        system = system_with_label(source.labels.keys() - policy.admitting_labels)
+        return _not_served(system, "it is suspended", policy) if system else Cause(SUSPENDED, "it is suspended")
+    schedulers = sorted({role.template.scheduler for role in job.roles}) if job and not admitted else []
+    if schedulers and set(schedulers).isdisjoint(policy.record.scheduler_names):
+        other = _for_another(schedulers[0], policy)
+        return Cause(other.reason, f"{other.message}; and it has no pods")
+    return Cause(NOT_CREATED, f"{'it is admitted, but ' * admitted}its operator has created none of its pods")
+
+
+def _for_another(scheduler: str, policy: Policy) -> Cause:
+    names, fact = policy.record.scheduler_names, f"its schedulerName is {scheduler}"
+    if system := system_with_scheduler(scheduler):
+        return _not_served(system, fact, policy)
+    return Cause(OTHER_SCHEDULER, f"{fact}, not {' or '.join(names)}, so Moorage leaves it alone")
+
+
+def _not_served(system: str, fact: str, policy: Policy) -> Cause:
+    if system in delegated_systems(policy):
+        return Cause(DELEGATED, f"{fact}, and this controller leaves such work to {system} itself")
+    return Cause(NOT_SERVED, f"{fact}, and this controller does not serve {system} (see --serve {system})")

@@ -1,0 +1,77 @@
+"""A job's admission: what it was given, and how that ended."""
+
+import enum
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from moorage.core.model.base import Value
+from moorage.core.model.pod import Pod, Toleration
+from moorage.core.model.selectors import NodeTerm, Selector
+
+
+class Ground(enum.StrEnum):
+    """Why pods are evicted. The values are the reasons of their Events."""
+
+    PREEMPTED = "Preempted"
+    CONSOLIDATED = "Consolidated"
+    GANG_RELEASED = "GangReleased"
+    TIME_LIMIT = "TimeLimitExceeded"
+    NOT_READY = "PodsReadyTimeout"
+    HALTED = "Halted"
+
+
+class Grant(Value, frozen=True, kw_only=True):
+    """What one role of a job is admitted with."""
+
+    role: str
+    count: int
+    # By resource.
+    flavors: Mapping[str, str] = {}
+    node_labels: Mapping[str, str] = {}
+    tolerations: tuple[Toleration, ...] = ()
+
+    def confine(self, pod: Pod) -> Pod:
+        """Return the pod as it would be with these node labels and tolerations."""
+        terms, demanded = pod.node_terms, Selector.of(self.node_labels).requirements
+        if demanded:
+            terms = tuple(
+                NodeTerm(tuple(dict.fromkeys(demanded + term.match_expressions)), term.match_fields)
+                for term in ((NodeTerm(),) if terms is None else terms)
+            )
+        return replace(pod, node_terms=terms, tolerations=tuple(dict.fromkeys(pod.tolerations + self.tolerations)))
+
+
+class EvictionRecord(Value, frozen=True, kw_only=True):
+    ground: Ground
+    time: float
+    message: str
+    # That of `Terms.halt`.
+    reason: str = ""
+    # The queue of the workload that got its room, and whether that borrowed.
+    rival: str = ""
+    borrowing: bool = False
+
+
+class AdmissionStatus(Value, frozen=True, kw_only=True):
+    """The latest admission of a job. A stopped one keeps its grants, since its pods cost quota until they have gone."""
+
+    uid: str
+    queue: str = ""
+    grants: tuple[Grant, ...] = ()
+    # By role, what a pod's template asked for then.
+    sizes: Mapping[str, Mapping[str, int]] = {}
+    since: float = 0.0
+    # When its pods were last seen to become ready, or to cease to be.
+    ready: bool = False
+    ready_changed: float | None = None
+    stop: EvictionRecord | None = None
+    # The seconds of earlier admissions; how often it was requeued with a pause; and when that ends.
+    spent: float = 0.0
+    setbacks: int = 0
+    not_before: float = 0.0
+    # It is not admitted again until its translator has halted it, and then ceased to.
+    ended: bool = False
+
+    def grant(self, role: str) -> Grant | None:
+        return next((grant for grant in self.grants if grant.role == role), None)

@@ -1,0 +1,135 @@
+"""A workload's members as the state keeps them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from rpds import HashTrieMap
+
+from moorage.core.model.base import Value
+from moorage.core.model.gpus import cost_of
+from moorage.core.model.pod import Pod, holds_room
+from moorage.core.model.resources import Resources, add
+from moorage.core.model.workload import Conduct, Member, MemberPhase, Membership, Workload, enclosing_sets, minimums
+
+
+class MemberKey(Value, frozen=True):
+    membership: Membership
+    phase: MemberPhase
+    namespace: str
+    priority: int
+
+    @classmethod
+    def of(cls, member: Member) -> MemberKey:
+        assert member.membership is not None
+        pod = member.pod
+        return cls(member.membership, member.phase, pod.namespace, pod.priority)
+
+
+def eldest_of(members: Iterable[Member]) -> tuple[float, int]:
+    times = [member.created for member in members]
+    earliest = min(times, default=math.inf)
+    return earliest, times.count(earliest)
+
+
+_NO_MEMBERS: HashTrieMap[str, Member] = HashTrieMap()
+
+
+class WorkloadPods(Value, frozen=True):
+    """A workload's members, grouped so that its totals cost the same however many pods it has."""
+
+    groups: Mapping[MemberKey, HashTrieMap[str, Member]] = {}
+    allocated: Resources = {}
+    # The earliest creation time, and how many members have it.
+    eldest: tuple[float, int] = (math.inf, 0)
+
+    def with_member(self, member: Member) -> WorkloadPods:
+        traits = MemberKey.of(member)
+        groups = {**self.groups, traits: self.groups.get(traits, _NO_MEMBERS).insert(member.pod.key, member)}
+        created, count = self.eldest
+        eldest = (created, count + 1) if member.created == created else min(self.eldest, (member.created, 1))
+        return WorkloadPods(groups, self._allocated_with(member.pod, times=1), eldest)
+
+    def without_member(self, member: Member) -> WorkloadPods:
+        if len(self.groups) == 1 == len(next(iter(self.groups.values()))):
+            return NOBODY
+        traits = MemberKey.of(member)
+        groups = dict(self.groups)
+        if rest := groups.pop(traits).remove(member.pod.key):
+            groups[traits] = rest
+        created, count = self.eldest
+        eldest = (created, count - (member.created == created))
+        if not eldest[1]:
+            eldest = eldest_of(other for group in groups.values() for other in group.values())
+        return WorkloadPods(groups, self._allocated_with(member.pod, times=-1), eldest)
+
+    def _allocated_with(self, pod: Pod, times: int) -> Resources:
+        return add(self.allocated, cost_of(pod), times) if holds_room(pod) else self.allocated
+
+    def workload(self) -> Workload:
+        first = next(iter(self.groups))
+        return Workload(
+            kind=first.membership.kind,
+            namespace=first.namespace,
+            name=first.membership.name,
+            priority=self.priority,
+            created=self.eldest[0],
+            queue=min((traits.phase is not MemberPhase.PENDING, traits.membership.queue) for traits in self.groups)[1],
+            running=any(self.having(MemberPhase.STARTED)) and not self.below_minimum(),
+            accounts=min(traits.membership.accounts for traits in self.groups),
+        )
+
+    @property
+    def conduct(self) -> Conduct:
+        """Members seldom differ, and then any will do that does not depend on their order."""
+        every = {traits.membership.conduct for traits in self.groups}
+        return every.pop() if len(every) == 1 else min(every, key=repr)
+
+    @property
+    def priority(self) -> int:
+        return max(traits.priority for traits in self.groups)
+
+    def below_minimum(self, without: Iterable[Membership] = ()) -> bool:
+        """Say whether the started members, less these, fall short of a minimum that one of them declares."""
+        started = self.count(MemberPhase.STARTED)
+        for membership in without:
+            started.subtract(enclosing_sets(membership))
+        # A job's roles share one tuple of pod sets, and to go through it for each would be quadratic.
+        distinct = {(each.minimum, id(each.pod_sets)): each for each, _ in self.having(MemberPhase.STARTED)}
+        declared = map(minimums, distinct.values())
+        return any(started[name] < least for each in declared for name, least in each.items())
+
+    def replacements(self) -> list[Membership]:
+        """List the membership of each expected pod that has room in the place of a lost member."""
+        return [each for each, group in self.having(MemberPhase.STARTED) if each.replacement for _ in range(len(group))]
+
+    def running(self) -> list[Member]:
+        """List the members that are placed and have not ended."""
+        members = (member for _, group in self.having(MemberPhase.STARTED) for member in group.values())
+        return sorted((member for member in members if not member.pod.finished), key=lambda member: member.pod.name)
+
+    def holding(self) -> list[Member]:
+        """List the members that hold room or quota and are not leaving, whatever their standing."""
+        members = (member for group in self.groups.values() for member in group.values())
+        staying = (member for member in members if holds_room(member.pod) and not member.pod.terminating)
+        return sorted(staying, key=lambda member: member.pod.name)
+
+    def having(self, standing: MemberPhase) -> Iterator[tuple[Membership, HashTrieMap[str, Member]]]:
+        return ((traits.membership, group) for traits, group in self.groups.items() if traits.phase is standing)
+
+    def pending(self) -> list[Member]:
+        members = (member for _, group in self.having(MemberPhase.PENDING) for member in group.values())
+        return sorted(members, key=lambda member: member.pod.name)
+
+    def count(self, standing: MemberPhase) -> Counter[str]:
+        """Count such members in each pod set."""
+        counts: Counter[str] = Counter()
+        for membership, group in self.having(standing):
+            for name in enclosing_sets(membership):
+                counts[name] += len(group)
+        return counts
+
+
+NOBODY = WorkloadPods()

@@ -1,0 +1,1 @@
+"""The nodes and their pods as arrays, which the planner keeps and plugins read."""

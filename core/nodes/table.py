@@ -1,0 +1,139 @@
+"""The nodes as arrays, a row for each in name order. Part of the memo."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moorage.core.model.node import NO_USAGE, Node, NodeUsage, Taint
+from moorage.core.model.resources import LARGEST_AMOUNT
+from moorage.core.model.selectors import NodeTerm, Selector
+
+Mask = NDArray[np.bool_]
+IntArray = NDArray[np.int64]
+
+NO_VALUE = -1
+
+# Users choose resource names and label keys, so there is no natural bound on them.
+_MOST_COLUMNS = 256
+
+
+class LabelColumn(NamedTuple):
+    # For each row, the number of its value, or NO_VALUE.
+    codes: IntArray
+    numbers: Mapping[str, int]
+
+
+class TaintColumn(NamedTuple):
+    distinct: list[Taint]
+    # An entry in each for every taint on every node.
+    codes: IntArray
+    rows: IntArray
+    # For each choice among the distinct ones, how many of those each row has.
+    counts: dict[tuple[bool, ...], IntArray]
+
+
+class NodeTable:
+    """Each change stamps its row from a rising clock, which is how a cached answer is known to be out of date."""
+
+    def __init__(self, pool: Selector) -> None:
+        self._pool = pool
+        self.nodes: list[Node] = []
+        self.loads: list[NodeUsage] = []
+        self.rows: dict[str, int] = {}
+        self.in_pool: Mask = np.zeros(0, np.bool_)
+        self.clock = self.node_clock = 0
+        self.node_stamps: IntArray = np.zeros(0, np.int64)
+        self.load_stamps: IntArray = np.zeros(0, np.int64)
+        self._requested: dict[str, IntArray] = {}
+        self._allocatable: dict[str, IntArray] = {}
+        self._labels: dict[str, LabelColumn] = {}
+        self._taints: TaintColumn | None = None
+        self.matches: dict[tuple[NodeTerm, ...], Mask] = {}
+        # By the function that makes them: each row's numbers, and the clock when it was asked.
+        self.summaries: dict[object, tuple[IntArray, IntArray]] = {}
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def set_nodes(self, changed: Mapping[str, Node | None], loads: Mapping[str, NodeUsage]) -> IntArray | None:
+        """Add, replace and remove nodes. If rows moved, return each row's former number, or -1 for a new one."""
+        self.clock = self.node_clock = self.clock + 1
+        moved = any((node is None) == (name in self.rows) for name, node in changed.items())
+        former = self._lay_out(changed, loads) if moved else None
+        for name, node in changed.items():
+            if node is not None:
+                row = self.rows[name]
+                self.nodes[row] = node
+                self.in_pool[row] = self._pool.matches(node.labels)
+                self.node_stamps[row] = self.load_stamps[row] = self.clock
+        self._allocatable, self._labels, self._taints, self.matches = {}, {}, None, {}
+        return former
+
+    def _lay_out(self, changed: Mapping[str, Node | None], loads: Mapping[str, NodeUsage]) -> IntArray:
+        by_name: dict[str, Node | None] = {node.name: node for node in self.nodes}
+        by_name.update(changed)
+        self.nodes = [node for name in sorted(by_name) if (node := by_name[name]) is not None]
+        former = np.array([self.rows.get(node.name, -1) for node in self.nodes], np.int64)
+        self.rows = {node.name: row for row, node in enumerate(self.nodes)}
+        self.loads = [loads.get(node.name, NO_USAGE) for node in self.nodes]
+        self.in_pool = np.append(self.in_pool, False)[former]
+        self.node_stamps = np.append(self.node_stamps, 0)[former]
+        self.load_stamps = np.append(self.load_stamps, 0)[former]
+        self._requested, self.summaries = {}, {}
+        return former
+
+    def set_load(self, row: int, load: NodeUsage) -> None:
+        for resource in self.loads[row].requested.keys() | load.requested.keys():
+            if (column := self._requested.get(resource)) is not None:
+                column[row] = min(load.requested.get(resource, 0), LARGEST_AMOUNT)
+        self.loads[row] = load
+        self.clock += 1
+        self.load_stamps[row] = self.clock
+
+    def allocatable(self, resource: str) -> IntArray:
+        if resource not in self._allocatable:
+            _make_room(self._allocatable)
+            self._allocatable[resource] = np.array([node.allocatable.get(resource, 0) for node in self.nodes], np.int64)
+        return self._allocatable[resource]
+
+    def requested(self, resource: str) -> IntArray:
+        if resource not in self._requested:
+            _make_room(self._requested)
+            amounts = [min(load.requested.get(resource, 0), LARGEST_AMOUNT) for load in self.loads]
+            self._requested[resource] = np.array(amounts, np.int64)
+        return self._requested[resource]
+
+    def label(self, key: str) -> LabelColumn:
+        if key not in self._labels:
+            _make_room(self._labels)
+            numbers: dict[str, int] = {}
+            values = (node.labels.get(key) for node in self.nodes)
+            codes = [NO_VALUE if value is None else numbers.setdefault(value, len(numbers)) for value in values]
+            self._labels[key] = LabelColumn(np.array(codes, np.int64), numbers)
+        return self._labels[key]
+
+    def taints(self) -> TaintColumn:
+        if self._taints is None:
+            numbers: dict[Taint, int] = {}
+            entries = [
+                (numbers.setdefault(taint, len(numbers)), row)
+                for row, node in enumerate(self.nodes)
+                for taint in node.taints
+            ]
+            codes, rows = np.array(entries, np.int64).reshape(-1, 2).T
+            self._taints = TaintColumn(list(numbers), codes, rows, {})
+        return self._taints
+
+    def taint_counts(self, chosen: tuple[bool, ...]) -> IntArray:
+        _, codes, rows, counts = self.taints()
+        if chosen not in counts:
+            _make_room(counts)
+            counts[chosen] = np.bincount(rows[np.array(chosen, np.bool_)[codes]], minlength=len(self))
+        return counts[chosen]
+
+
+def _make_room(columns: dict[Any, Any]) -> None:
+    if len(columns) >= _MOST_COLUMNS:
+        del columns[next(iter(columns))]

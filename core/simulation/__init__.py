@@ -1,0 +1,1 @@
+"""A cluster on a virtual clock, with the real fold and planner."""

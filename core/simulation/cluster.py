@@ -1,0 +1,26 @@
+"""What those who play a job's operator may do to the simulated cluster."""
+
+from typing import Protocol
+
+from moorage.core.events import Event
+from moorage.core.model.pod import Cause, Pod
+from moorage.core.simulation.api_server import Arrival
+from moorage.core.state.cluster import ClusterState
+
+
+class Cluster(Protocol):
+    state: ClusterState
+
+    def record(self, event: Event) -> None: ...
+
+    def is_taken(self, pod: str) -> bool: ...
+
+    def ours(self, pod: Pod) -> Pod: ...
+
+    def create(self, arrival: Arrival) -> None: ...
+
+    def update(self, pod: Pod) -> None: ...
+
+    def delete(self, pod: Pod, cause: Cause) -> None: ...
+
+    def fail(self, pod: Pod, cause: Cause) -> None: ...

@@ -1,0 +1,85 @@
+"""A simulation that goes on from a state of a real cluster. Nothing that it does reaches that."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from msgspec.structs import replace
+
+from moorage.core.events import Decision, Deleted, Evict
+from moorage.core.model.admission import Ground
+from moorage.core.model.objects import POD
+from moorage.core.model.pod import Cause, Pod
+from moorage.core.planning.planner import Planner
+from moorage.core.policy import Policy
+from moorage.core.simulation.api_server import Arrival
+from moorage.core.simulation.simulation import Simulation
+from moorage.core.state.cluster import ClusterState
+
+# A pod that is still there so long after its grace period is taken to be stuck.
+_LATE_SECONDS = 30.0
+
+
+class Fork(Simulation):
+    def __init__(self, state: ClusterState, policy: Policy, planner: Planner, now: float, *, punctual: bool) -> None:
+        """If `punctual`, work ends by itself at its time limit, and takes no grace period after that."""
+        super().__init__((), policy, state=state, planner=planner, now=now)
+        self._punctual = punctual
+        self._inherited: ClusterState | None = state
+        for key in sorted(key for key in state.assumed if key in state.pods):
+            self._land(key, state.assumed[key])
+
+    def start_job(self, job: str, runtime: float | None = None) -> None:
+        """Have pods made for a job that was recorded here, and has no manifest."""
+        self._jobs.state_operator.start(job)
+        self._jobs.state_operator.runtimes |= {} if runtime is None else {job: runtime}
+
+    def drop(self, pod: Pod) -> None:
+        """Take a pod away at once and for good."""
+        self.record(Deleted(POD.id, pod.key, pod.uid))
+
+    def running(self, until: float = math.inf) -> Iterator[float]:
+        if self._inherited:
+            self._take_over(self._inherited)
+        self.settle()
+        yield self.now
+        yield from super().running(until)
+
+    def _take_over(self, inherited: ClusterState) -> None:
+        """Finish what was under way. It goes through every pod, and so waits until time is to pass."""
+        self._inherited = None
+        self._jobs.look_at_all()
+        for pod in [pod for pod in inherited.pods.values() if pod.terminating and not pod.finished]:
+            if pod.leaves and pod.leaves + _LATE_SECONDS < self.now:
+                continue
+            # Its owner has replaced it already, if it ever will.
+            self.schedule(max(pod.leaves, self.now), partial(self._remove, pod.key, pod.uid, returns=False))
+        for key in sorted(filter(self.state.evicting.__contains__, inherited.evicting)):
+            self.delete(self.state.pods[key], Cause(Ground.PREEMPTED.value, "it was being evicted"))
+
+    def _carry_out(self, decision: Decision) -> None:
+        before = self.state
+        if self._punctual and isinstance(decision, Evict) and decision.ground is Ground.TIME_LIMIT:
+            self._finish(decision)
+        if self.state is before:
+            super()._carry_out(decision)
+
+    def _finish(self, evict: Evict) -> None:
+        members = (self.state.members.get(victim.pod) for victim in evict.victims)
+        jobs = {evict.workload, *(member.job for member in members if member)}
+        for victim in evict.victims:
+            self._succeed(victim.pod, victim.uid)
+        for job_state in filter(None, map(self.state.jobs.get, () if evict.spares_job else sorted(jobs))):
+            self._jobs.state_operator.end(job_state, "Succeeded")
+
+    def _land(self, key: str, node: str) -> None:
+        """The volumes that it was given stay its own, since nothing here binds them."""
+        allotted = self.state.members[key].pod.allotted
+        self.update(replace(self.state.pods[key], node=node, allotted=allotted, reported=None, nominated=""))
+
+    def _origin(self, pod: Pod) -> Arrival:
+        if pod.key not in self._pods:
+            job_state = self.state.jobs.get(self.state.members[pod.key].job)
+            gates = (job_state.resolved.terms.gate,) if job_state and job_state.resolved.terms.gate else ()
+            self._pods[pod.key] = Arrival(replace(pod, terminating=False, leaves=0.0, started=0.0, gates=gates))
+        return self._pods[pod.key]

@@ -1,0 +1,216 @@
+"""Plays all that acts on jobs in a cluster: their operators, and the part of the controller that edits them."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from moorage.adapters.manifests import Manifest
+from moorage.core.errors import FieldError
+from moorage.core.events import Evict, Observed
+from moorage.core.fold.jobs.claims import InheritedMetadata, JobId, is_part_of_a_job
+from moorage.core.fold.jobs.dossier import JobState
+from moorage.core.fold.jobs.edits import Edit, due_deletions, due_edit, due_failures, due_releases, due_with_eviction
+from moorage.core.model.pod import Cause, Pod
+from moorage.core.model.workload import Member, Membership
+from moorage.core.policy import Policy
+from moorage.core.reasons import SUSPENDED
+from moorage.core.simulation.api_server import Arrival
+from moorage.core.simulation.cluster import Cluster
+from moorage.core.simulation.operator import Operator, Stored
+from moorage.core.simulation.state_operator import StateOperator, has_object
+from moorage.core.state.cluster import JOB, ClusterState
+
+
+class Jobs:
+    def __init__(self, cluster: Cluster, policy: Policy) -> None:
+        self._cluster = cluster
+        self._policy = policy
+        # By kind and key.
+        self._stored: dict[tuple[str, str], Stored] = {}
+        self._operators: dict[tuple[str, str], Operator] = {}
+        self._by_pod: dict[str, Operator] = {}
+        self._arrived: list[Stored] = []
+        self._strays: list[str] = []
+        self._stirred: dict[Operator, None] = {}
+        self._seen = cluster.state
+        self.state_operator = StateOperator(cluster)
+
+    def arrive(self, arrival: Arrival) -> None:
+        stored = Stored(arrival, self._policy.job_kinds[arrival.object.kind])
+        if former := self._stored.get(identity := (stored.object.kind, stored.object.key)):
+            stored.object = replace(stored.object, created=former.object.created)
+        self._stored[identity] = stored
+        self._arrived.append(stored)
+        self._cluster.record(Observed(stored.object))
+
+    def pods_of(self, kind: str, key: str) -> list[str]:
+        return operator.enlisted if (operator := self._operators.get((kind, key))) else []
+
+    def forget(self, kind: str, key: str) -> None:
+        self._stored.pop((kind, key), None)
+        if operator := self._operators.pop((kind, key), None):
+            self._stirred.pop(operator, None)
+            for pod in operator.enlisted:
+                self._by_pod.pop(pod, None)
+
+    def replaces(self, gone: Member) -> bool:
+        """Say whether it is for its job to have the pod again, or not."""
+        job_state = self._cluster.state.jobs.get(gone.job)
+        job = job_state.resolved.job if job_state and has_object(job_state) else None
+        return gone.pod.key in self._by_pod or bool(job and (job.suspended or job.outcome))
+
+    def look_at_all(self) -> None:
+        self._seen = ClusterState()
+
+    def offer(self, pod: Pod) -> None:
+        """Let a pod from the manifests count as one of its job's, if that is among them too."""
+        self._strays += [pod.key] if pod.key in self._cluster.state.ownerships else []
+
+    def see(self, pod: Pod, *, gone: bool = False, for_good: bool = False) -> None:
+        if operator := self._by_pod.get(pod.key):
+            operator.see(pod, gone=gone, for_good=for_good)
+            self._stirred[operator] = None
+
+    def evicting(self, job: str, evict: Evict) -> None:
+        job_state = self._cluster.state.jobs[job]
+        self._edit(job_state, due_with_eviction(job_state, evict, self._cluster.state.time))
+
+    def step(self) -> bool:
+        """Say whether anything was left to do."""
+        before = self._cluster.state
+        while self._arrived:
+            self._take_up(self._arrived.pop(0))
+        while self._strays:
+            self._adopt(self._strays.pop())
+        changes, self._seen = self._cluster.state.change_log.since(self._seen.change_log), self._cluster.state
+        for key in sorted(self._seen.jobs if changes is None else (key for kind, key in changes if kind == JOB)):
+            if job_state := self._cluster.state.jobs.get(key):
+                self._attend(job_state)
+        for operator in list(self._stirred):
+            del self._stirred[operator]
+            self._operate(operator)
+        return self._cluster.state is not before
+
+    def unborn(self) -> Iterator[tuple[Member, Cause]]:
+        for operator in self._operators.values():
+            source, job = operator.job.object, operator.maker.object.job
+            templates = {role.name: role.template for role in (job.roles if job else ())}
+            for slot, name in operator.unborn(self._cluster.is_taken):
+                job_state = self._job_state(operator, slot.part)
+                pod = InheritedMetadata.of([source]).below(replace(templates[slot.role], name=name))
+                title = job_state.resolved.id.title if job_state else source.name
+                membership = self._policy.annotated(pod, Membership(kind=operator.job.kind.name, name=title))
+                queue = (job_state.overrides.queue if job_state else "") or membership.queue
+                yield Member(pod, replace(membership, queue=queue)), _why_unborn(job_state, self._cluster.state)
+
+    def _take_up(self, stored: Stored) -> None:
+        if is_part_of_a_job(stored.object.controller, self._policy):
+            return
+        child = self._child(stored) if stored.kind.spawn else stored
+        if child is not stored and not stored.kind.child_kind:
+            return
+        operator = self._operators.setdefault((stored.object.kind, stored.object.key), Operator(stored, child))
+        operator.job, operator.maker = stored, child
+        self._stirred[operator] = None
+
+    def _child(self, parent: Stored) -> Stored:
+        """Return the job that it makes, making it unless it is there."""
+        assert parent.kind.spawn is not None
+        for stored in self._stored.values():
+            if (owner := stored.object.controller) and owner.uid == parent.object.uid:
+                return stored
+        others = [each.content for each in parent.intake.manifests if each.kind_id in parent.kind.draws_on]
+        with parent.manifest.blamed():
+            try:
+                content = dict(parent.kind.spawn(parent.manifest.content, others))
+            except ValueError as error:
+                raise FieldError("", str(error)) from None
+        content["metadata"] = {**content["metadata"], "ownerReferences": [parent.as_owner()]}
+        made = parent.intake.create(Manifest(f"{parent.manifest.origin}, its {content['kind']}", content))
+        runtime = parent.runtime if made.runtime is None else made.runtime
+        self.arrive(
+            dataclasses.replace(made, object=replace(made.object, created=parent.object.created), runtime=runtime)
+        )
+        return self._arrived[-1]
+
+    def _adopt(self, key: str) -> None:
+        state = self._cluster.state
+        claim = state.ownerships.get(key)
+        operators = (self._operators.get(read) for read in sorted(claim.reads if claim else ()))
+        if operator := next((each for each in operators if each and each.maker.spec.roles), None):
+            self._by_pod[key] = operator
+            operator.enlist(state.pods[key])
+            self.see(state.pods[key])
+
+    def _attend(self, job_state: JobState) -> None:
+        cluster, terms = self._cluster, job_state.resolved.terms
+        self._edit(job_state, due_edit(job_state))
+        for pod, grant in list(due_releases(job_state, cluster.state)):
+            gates = tuple(gate for gate in pod.gates if gate != terms.gate)
+            cluster.update(cluster.ours(replace(grant.confine(pod), gates=gates, labels={**pod.labels, **terms.marks})))
+        for pod in due_deletions(job_state, cluster.state):
+            cluster.delete(pod, _why_stopped(job_state))
+        for pod, cause in list(due_failures(job_state, cluster.state)):
+            cluster.fail(pod, cause)
+        if self._is_understudied(job_state) and (current := cluster.state.jobs.get(job_state.key)):
+            self.state_operator.attend(current)
+
+    def _is_understudied(self, job_state: JobState) -> bool:
+        return (
+            has_object(job_state)
+            and (job_state.resolved.source.kind, job_state.resolved.source.key) not in self._operators
+        )
+
+    def _edit(self, job_state: JobState, edit: Edit | None) -> None:
+        source = job_state.resolved.source
+        if edit and (operator := self._operators.get((source.kind, source.key))):
+            operator.job.edit(edit.change)
+            self._publish(operator)
+            self._stirred[operator] = None
+        elif edit and self._is_understudied(job_state):
+            self.state_operator.edit(job_state, edit)
+
+    def _operate(self, operator: Operator) -> None:
+        cluster = self._cluster
+        self._publish(operator)
+        for pod in list(operator.surplus()):
+            if operator.outcome == "Succeeded" and pod.node:
+                cluster.update(replace(pod, finished=True, succeeded=True))
+            else:
+                cluster.delete(pod, _why_stopped(self._job_state(operator)))
+        for (part, role), arrival in operator.missing(cluster.is_taken):
+            assert isinstance(arrival.object, Pod)
+            pod, job_state = arrival.object, self._job_state(operator, part)
+            if job_state and (grant := job_state.overrides.grants.get(role)):
+                pod = cluster.ours(grant.confine(pod) if operator.job.kind.child_kind else pod)
+            if job_state:
+                pod = job_state.resolved.terms.as_created(role, pod)
+            self._by_pod[pod.key] = operator
+            operator.enlist(pod)
+            cluster.create(dataclasses.replace(arrival, object=pod))
+
+    def _publish(self, operator: Operator) -> None:
+        for stored in operator.objects():
+            if self._cluster.state.objects(stored.kind).get(stored.key) != stored:
+                self._cluster.record(Observed(stored))
+
+    def _job_state(self, operator: Operator, part: int = 0) -> JobState | None:
+        kind, source = operator.job.kind, operator.job.object
+        return self._cluster.state.jobs.get(
+            JobId(kind.name, source.namespace, source.name, str(part) if kind.part else "").key
+        )
+
+
+def _why_unborn(job_state: JobState | None, state: ClusterState) -> Cause:
+    if job_state and (cause := job_state.cause(state)):
+        return cause
+    if job_state and job_state.resolved.job.suspended:
+        return Cause(SUSPENDED, f"{job_state.resolved.id.kind} {job_state.resolved.source.key} is suspended")
+    return Cause("NotCreated", "its operator creates it only after other pods of its job")
+
+
+def _why_stopped(job_state: JobState | None) -> Cause:
+    if job_state and job_state.admission_status and (stop := job_state.admission_status.stop):
+        return Cause(stop.ground.value, stop.message)
+    return Cause("Ended", "its job had no more use for it")

@@ -1,0 +1,340 @@
+"""Runs the controller's own fold and planner on a virtual clock, until nothing more can happen."""
+
+import dataclasses
+import heapq
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import count
+
+from msgspec.structs import replace
+
+from moorage.core.events import (
+    Bind,
+    BindFailed,
+    Decision,
+    Deleted,
+    Event,
+    Evict,
+    Held,
+    Observed,
+    Overdue,
+    Started,
+    Wait,
+)
+from moorage.core.fold.events import advance
+from moorage.core.framework.preparation import Site
+from moorage.core.model.admission import Ground
+from moorage.core.model.objects import POD
+from moorage.core.model.pod import KUBE_SCHEDULER, Cause, Pod, lasting
+from moorage.core.model.workload import Member
+from moorage.core.planning.fit_errors import FitErrors
+from moorage.core.planning.planner import Planner
+from moorage.core.planning.view import View
+from moorage.core.policy import Policy
+from moorage.core.ports import RecordListener
+from moorage.core.simulation.api_server import Arrival
+from moorage.core.simulation.budgets import Budget
+from moorage.core.simulation.jobs import Jobs
+from moorage.core.simulation.kubelet import Kubelets
+from moorage.core.simulation.storage import Storage, with_own_claims
+from moorage.core.state.cluster import ClusterState
+
+# Times are rounded, so that a pod that ends at 0.1 + 0.2 makes room for one that comes at 0.3.
+_DIGITS = 6
+
+
+class Simulation:
+    def __init__(
+        self,
+        arrivals: Iterable[Arrival],
+        policy: Policy,
+        *,
+        state: ClusterState | None = None,
+        planner: Planner | None = None,
+        now: float = 0.0,
+    ) -> None:
+        self.policy = policy
+        self.state = state or ClusterState()
+        self.now = now
+        self.witness: RecordListener | None = None
+        self._kubelets = Kubelets()
+        self.runs = self._kubelets.runs
+        # Each with its time, and the name of the workload that it was decided for.
+        self.evictions: list[tuple[float, Evict, str]] = []
+        # The first start that each pod's reservation expected.
+        self.promises: dict[str, float] = {}
+        # Why each pod that never had a node, and is not there at the end, had none.
+        self.absent: dict[str, Cause] = {}
+        self._departed: dict[str, Member] = {}
+        self._jobs = Jobs(self, policy)
+        self._storage = Storage(self.record)
+        self._planner = planner or Planner(policy)
+        self._pods: dict[str, Arrival] = {}
+        self._unsent: dict[str, str] = {}
+        self._budgets: dict[str, Budget] = {}
+        self._serial = count()
+        self._timeline: list[tuple[float, int, Callable[[], None]]] = []
+        self._given: set[str] = set()
+        # By node that is down, the removals of pods that wait for it to come back.
+        self._awaiting_kubelet: dict[str, list[Callable[[], None]]] = {}
+        self.expect(arrivals)
+
+    def expect(self, arrivals: Iterable[Arrival]) -> None:
+        for arrival in arrivals:
+            self._given.update([arrival.object.key] if isinstance(arrival.object, Pod) else ())
+            self.schedule(arrival.time, partial(self._arrive, arrival))
+
+    def instants(self) -> Iterator[float]:
+        """Run, yielding each moment once the cluster has come to rest in it."""
+        self.record(Started(self.policy.record))
+        yield from self.running()
+        self.review()
+        for member, cause in self._jobs.unborn():
+            if member.pod.key not in self.runs:
+                self._departed[member.pod.key], self.absent[member.pod.key] = member, cause
+
+    def running(self, until: float = math.inf) -> Iterator[float]:
+        """Go on from the present, as `instants` does, through the last moment that is no later than `until`."""
+        while self._timeline or not self._planner.settled:
+            event, timer = self._timeline[0][0] if self._timeline else math.inf, self._planner.next_timer
+            # A pod that ends as its time limit does has finished in time.
+            if (moment := event if timer is None or event <= round(timer, _DIGITS) else timer) > until:
+                return
+            self.now = max(self.now, moment)
+            self.settle()
+            yield self.now
+
+    def settle(self) -> None:
+        """Do all that is due at present."""
+        self.arrive()
+        self._plan()
+
+    def arrive(self) -> None:
+        """The same, but for the planner and the operators."""
+        while self._timeline and self._timeline[0][0] <= round(self.now, _DIGITS):
+            heapq.heappop(self._timeline)[2]()
+
+    def review(self) -> None:
+        """Bring the messages of those that wait up to date."""
+        for pod in self._planner.waiting(self.state, self.now):
+            if wait := self._planner.review(self.state, self.now, pod):
+                self.record(wait)
+
+    def run(self) -> "Simulation":
+        for _ in self.instants():
+            pass
+        return self
+
+    def member(self, key: str) -> Member:
+        """Return the latest pod of this name, even if it has gone."""
+        return self.state.members.get(key) or self._departed[key]
+
+    def members(self) -> list[Member]:
+        members = map(self.member, {*self.state.pods, *self._departed})
+        return sorted(members, key=lambda member: (member.pod.namespace, member.pod.name))
+
+    def view(self) -> View:
+        return self._planner.view(self.state)
+
+    def fit_errors(self, pod: str) -> FitErrors | None:
+        return self._planner.fit_errors(self.state, self.now, pod)
+
+    def record(self, event: Event) -> None:
+        before = self.state
+        self.state, record = advance(before, event, self.now, self.policy)
+        if self.witness:
+            self.witness.saw(record, before, self.state)
+
+    def ours(self, pod: Pod) -> Pod:
+        """No kube-scheduler runs here, so we bind what we have admitted for it."""
+        return replace(pod, scheduler=self.policy.record.scheduler_names[0]) if pod.scheduler == KUBE_SCHEDULER else pod
+
+    def is_taken(self, pod: str) -> bool:
+        return pod in self._given or pod in self.state.pods
+
+    def create(self, arrival: Arrival) -> None:
+        """Create a pod now, perhaps in the place of an earlier one of its name."""
+        pod = arrival.object
+        assert isinstance(pod, Pod)
+        pod = with_own_claims(pod, arrival)
+        self._pods[pod.key] = arrival
+        self.runs.pop(pod.key, None)
+        self.absent.pop(pod.key, None)
+        self.update(pod := replace(pod, uid=f"{pod.uid}/{next(self._serial)}", created=self.now))
+        self._storage.create_claims(pod, arrival)
+
+    def update(self, pod: Pod) -> None:
+        self.record(Observed(pod))
+        self._jobs.see(pod)
+        for budget in self._budgets.values():
+            budget.see(pod)
+        if pod.node and pod.key not in self.runs:
+            self._kubelets.start(pod, self.now)
+            if not pod.finished and (runtime := self._origin(pod).runtime) is not None:
+                self.schedule(self.now + runtime, partial(self._succeed, pod.key, pod.uid))
+        if pod.node and pod.finished:
+            self._kubelets.stop(pod, self.now)
+
+    def delete(self, pod: Pod, cause: Cause) -> None:
+        returns = cause.reason != Ground.TIME_LIMIT
+        if not pod.node:
+            self.absent[pod.key] = cause
+            self._remove(pod.key, pod.uid, returns=returns)
+            return
+        leaves = self.now + self._origin(pod).grace
+        self.update(replace(pod, terminating=True, leaves=leaves))
+        self.runs[pod.key].evicted = cause
+        self.schedule(leaves, partial(self._remove, pod.key, pod.uid, returns=returns))
+
+    def fail(self, pod: Pod, cause: Cause) -> None:
+        """End a pod that has no node. Its job gives it no other try, or that could go on for ever."""
+        self.absent[pod.key] = cause
+        self.update(replace(pod, finished=True))
+        self._jobs.see(pod, for_good=True)
+
+    def pods_of(self, kind: str, key: str) -> list[str]:
+        """Name every pod that a job from the manifests has had. A pod has itself."""
+        return [key] if kind == POD.id else self._jobs.pods_of(kind, key)
+
+    def purge(self, kind: str, key: str) -> None:
+        """Delete a pod, or a job with its pods, at once. Nothing is kept of them, so this can go on for ever."""
+        pods = self.pods_of(kind, key)
+        self._jobs.forget(kind, key)
+        for each, name in [*((POD.id, pod) for pod in pods), (kind, key)]:
+            if found := self.state.objects(each).get(name):
+                self.record(Deleted(each, name, found.uid))
+        for pod in pods:
+            self._kubelets.forget(pod)
+            self._given.discard(pod)
+            for kept in (self._pods, self._departed, self.absent):
+                kept.pop(pod, None)
+
+    def _plan(self) -> None:
+        """Binds land only once the planner is at rest, so that one can still be withdrawn, as in a cluster."""
+        self._operate()
+        while True:
+            for budget in self._budgets.values():
+                for updated in budget.updates():
+                    self.record(Observed(updated))
+            if decision := self._planner.decide(self.state, self.now):
+                self._carry_out(decision)
+            elif self._unsent:
+                for key in list(self._unsent):
+                    self._land(key, self._unsent.pop(key))
+            elif not self._operate():
+                return
+
+    def _land(self, key: str, node: str) -> None:
+        seen = self.state.members[key].pod
+        for _, preparer in self.policy.preparers if seen.allotted else ():
+            # Devices need nothing here, and a volume that an edit of the manifests has taken away stays unbound.
+            with suppress(ValueError):
+                for write in (
+                    preparer.prepare(seen, Site(self.state, self.policy.pool)).writes if preparer.when(seen) else ()
+                ):
+                    self._storage.write(write, self.state.nodes[node])
+        self.update(
+            replace(self.state.pods[key], node=node, allotted=lasting(seen.allotted), reported=None, nominated="")
+        )
+
+    def _operate(self) -> bool:
+        before = self.state
+        while self._jobs.step():
+            pass
+        return self.state is not before
+
+    def _carry_out(self, decision: Decision) -> None:
+        self.record(decision)
+        match decision:
+            case Bind(bindings=bindings):
+                self._unsent.update(
+                    (binding.pod, binding.node) for binding in bindings if binding.pod in self.state.pods
+                )
+            case Wait(pods=pods):
+                nominations = self.state.nominations(decision)
+                for pod in filter(None, map(self.state.pods.get, pods)):
+                    if pod.nominated != (nominated := nominations.get(pod.key, "")):
+                        self.record(Observed(replace(pod, nominated=nominated)))
+            case Evict():
+                self._evict(decision)
+            case Overdue(pods=overdue):
+                # Their operators replace them, as the Job controller does with a pod that is terminating.
+                for each in overdue:
+                    self._jobs.see(self.state.pods[each.pod], gone=True)
+            case Held(hold=hold) if hold.start is not None:
+                for place in hold.places:
+                    self.promises.setdefault(place.pod, round(hold.start, _DIGITS))
+
+    def _evict(self, evict: Evict) -> None:
+        state, workload_pods = self.state, self.state.workloads.get(evict.workload)
+        victims = [victim for victim in evict.victims if victim.pod in state.pods]
+        if workload_pods:
+            running = replace(evict, victims=tuple(victim for victim in victims if victim.pod not in self._unsent))
+            workload = workload_pods.workload()
+            self.evictions.append((round(self.now, _DIGITS), running, f"{workload.namespace}/{workload.name}"))
+        for job in sorted({state.members[victim.pod].job for victim in victims} - {""}):
+            self._jobs.evicting(job, evict)
+        for victim in victims:
+            if self._unsent.pop(victim.pod, None):
+                self.record(BindFailed(victim, "its room was taken before the bind was sent"))
+            else:
+                self.delete(self.state.pods[victim.pod], Cause(evict.ground.value, evict.message))
+
+    def _arrive(self, arrival: Arrival) -> None:
+        if isinstance(pod := arrival.object, Pod):
+            # A pod that already runs needs a device, and its node may come after it in the manifests.
+            lacks_device = pod.node and pod.share and not (pod.allotted or pod.share.problem)
+            if lacks_device:
+                self.schedule(self.now, partial(self._admit, pod, arrival, allot=True))
+            else:
+                self._admit(pod, arrival)
+        elif arrival.stored:
+            self._storage.arrive(arrival)
+        elif arrival.job:
+            self._jobs.arrive(arrival)
+        elif arrival.budget:
+            self._budgets[arrival.object.key] = arrival.budget
+            for known in self.state.pods.values():
+                arrival.budget.see(known)
+        else:
+            self.record(Observed(arrival.object))
+            for remove in self._awaiting_kubelet.pop(arrival.object.key, ()):
+                remove()
+
+    def _admit(self, pod: Pod, arrival: Arrival, *, allot: bool = False) -> None:
+        if allot:
+            pod = replace(pod, allotted=lasting(self._planner.allot(self.state, pod, pod.node)))
+        self._pods[pod.key] = arrival
+        self.update(pod)
+        self._storage.create_claims(pod, arrival)
+        self._jobs.offer(pod)
+
+    def _succeed(self, key: str, uid: str) -> None:
+        if (pod := self.state.pods.get(key)) and pod.uid == uid:
+            self.update(replace(pod, finished=True, succeeded=True))
+
+    def _origin(self, pod: Pod) -> Arrival:
+        return self._pods[pod.key]
+
+    def _remove(self, key: str, uid: str, *, returns: bool) -> None:
+        pod = self.state.pods.get(key)
+        # One that has finished made it within its grace period.
+        if pod is None or pod.uid != uid or pod.finished:
+            return
+        if (node := self.state.nodes.get(pod.node)) and node.is_down:
+            self._awaiting_kubelet.setdefault(node.name, []).append(partial(self._remove, key, uid, returns=returns))
+            return
+        if pod.node and key in self.runs:
+            self._kubelets.stop(pod, self.now)
+        first, member = self._origin(pod), self.state.members[key]
+        self._departed[key] = member
+        self.record(Deleted(POD.id, key, pod.uid))
+        self._storage.delete_claims(pod)
+        self._jobs.see(pod, gone=True, for_good=not returns)
+        if returns and pod.owners and not self._jobs.replaces(member):
+            self.create(dataclasses.replace(first, object=replace(first.object, node="", allotted=(), nominated="")))
+
+    def schedule(self, time: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._timeline, (round(time, _DIGITS), next(self._serial), action))

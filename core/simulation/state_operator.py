@@ -1,0 +1,111 @@
+"""Plays the operator of a job that has no manifest here, from what the state has of the job."""
+
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any
+
+from msgspec.structs import replace
+
+from moorage.core.events import Observed
+from moorage.core.fold.jobs.crew import LIVE, PodPhase
+from moorage.core.fold.jobs.dossier import JobState
+from moorage.core.fold.jobs.edits import Edit
+from moorage.core.fold.jobs.undo import digest
+from moorage.core.framework.jobs import JobKind
+from moorage.core.model.admission import Ground
+from moorage.core.model.job import REQUEUED, Outcome, Role
+from moorage.core.model.meta import object_key
+from moorage.core.model.pod import Cause, Pod
+from moorage.core.simulation.api_server import Arrival
+from moorage.core.simulation.cluster import Cluster
+from moorage.core.simulation.operator import MOST_PODS
+
+
+class StateOperator:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        # By job, how long the pods that are made here run. Without an entry, for ever.
+        self.runtimes: dict[str, float] = {}
+        # The jobs whose pods are still to be made; and those whose pods were, and that end with them.
+        self._due: set[str] = set()
+        self._made: set[str] = set()
+
+    def start(self, job: str) -> None:
+        """Let it have its pods as soon as it is not suspended."""
+        self._due.add(job)
+
+    def edit(self, job_state: JobState, edit: Edit) -> None:
+        match edit.reason:
+            case "Started":
+                assert job_state.admission_status is not None
+                self.start(job_state.key)
+                self._rewrite(job_state, suspended=False, edited=digest(job_state.admission_status.grants), ready=True)
+            case "Stopped":
+                self._rewrite(job_state, suspended=True, edited="", ready=False)
+            case "Suspended":
+                self._rewrite(job_state, suspended=True)
+            case "Requeued":
+                self.start(job_state.key)
+                self._rewrite(job_state, suspended=False)
+            case Ground.TIME_LIMIT:
+                self.end(job_state, "Failed")
+            case _:
+                self._rewrite(job_state, requeued=edit.message, suspended=True)
+
+    def end(self, job_state: JobState, outcome: Outcome) -> None:
+        if has_object(job_state) and not job_state.resolved.job.outcome:
+            self._made.discard(job_state.key)
+            self._rewrite(job_state, outcome=outcome)
+
+    def attend(self, job_state: JobState) -> None:
+        cluster, job, job_pods = self._cluster, job_state.resolved.job, job_state.pods
+        if job.suspended or job.outcome == "Failed":
+            for key in sorted(key for key, job_pod in job_pods.by_key.items() if job_pod.phase in LIVE):
+                cluster.delete(cluster.state.pods[key], Cause("Ended", "its job had no more use for it"))
+        elif job_state.key in self._due and not job.outcome:
+            self._due.remove(job_state.key)
+            self._made.add(job_state.key)
+            for role in (role for role in job.roles if not role.after):
+                for pod in islice(self._missing(job_state, role), MOST_PODS):
+                    cluster.create(Arrival(pod, runtime=self.runtimes.get(job_state.key)))
+        elif job_state.key in self._made and job_pods.count(PodPhase.SUCCEEDED) and not job_pods.count(*LIVE):
+            self.end(job_state, "Succeeded")
+
+    def _missing(self, job_state: JobState, role: Role) -> Iterator[Pod]:
+        resolved, grant, cluster = job_state.resolved, job_state.overrides.grants.get(role.name), self._cluster
+        kind, source = resolved.kind, resolved.source
+        label = {kind.label: source.name} if kind.label and not kind.name_of else {}
+        pod = replace(
+            resolved.terms.as_created(role.name, role.template),
+            labels={**role.template.labels, **label, **role.labels},
+            owners=source.owners,
+            priority=resolved.terms.implied_priority,
+        )
+        pod = cluster.ours(grant.confine(pod)) if grant else pod
+        names = (f"{source.name}-{role.name}-{index}" for index in count())
+        free = (name for name in names if not cluster.is_taken(object_key(source.namespace, name)))
+        for _ in range(
+            min(role.left, grant.count if grant else role.left) - job_state.pods.count(*LIVE, role=role.name)
+        ):
+            yield replace(pod, name=(name := next(free)), uid=f"Pod/{source.namespace}/{name}")
+
+    def _rewrite(self, job_state: JobState, requeued: str = "", **fields: Any) -> None:
+        source = job_state.resolved.source
+        stored = self._cluster.state.objects(source.kind)[source.key]
+        annotations = {key: value for key, value in stored.annotations.items() if key != REQUEUED}
+        changed = replace(
+            stored,
+            labels={**stored.labels, **job_state.resolved.terms.hand_over},
+            annotations=annotations | ({REQUEUED: requeued} if requeued else {}),
+            job=replace(stored.job, **fields),
+        )
+        self._cluster.record(Observed(changed))
+
+
+def has_object(job_state: JobState) -> bool:
+    """Say whether it is a job with an object all of its own, which an operator makes its pods from."""
+    return (
+        isinstance(job_state.resolved.kind, JobKind)
+        and not job_state.resolved.id.part
+        and bool(job_state.resolved.job.roles)
+    )

@@ -1,0 +1,1 @@
+"""The cluster state: immutable values that the fold makes and the planner reads."""
