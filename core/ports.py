@@ -89,7 +89,7 @@ class ControllerStatus(NamedTuple):
     view: "Callable[[], View | None]"
     leading: bool
     # The kinds that are not in sync.
-    lagging: Sequence[str]
+    unsynced: Sequence[str]
     # The age in seconds of the oldest record that has yet to be stored.
     log_lag: float
     # History is being lost; and how many logs this process has set aside.

@@ -27,8 +27,8 @@ from moorage.adapters.registry import load_policy, without_systems
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.telemetry import Telemetry, log_as_json
 from moorage.core.config import LogConfig
-from moorage.core.control.journal import Journal
-from moorage.core.control.replica import Dependencies, Replica
+from moorage.core.control.controller import Dependencies, Replica
+from moorage.core.control.log_writer import LogWriter
 from moorage.core.errors import MoorageError
 from moorage.core.model.objects import NAMESPACE
 from moorage.core.policy import Policy
@@ -74,11 +74,11 @@ def run(options: Options) -> None:
     )
     with ExitStack() as stack:
         data_dir = options.data_dir or Path(stack.enter_context(TemporaryDirectory(prefix="moorage-")))
-        journal = Journal(stack.enter_context(_store(options, data_dir, config.log)), policy)
+        log_writer = LogWriter(stack.enter_context(_store(options, data_dir, config.log)), policy)
         facts = {"version": policy.record.version, "policy": policy.fingerprint, "dataDir": str(data_dir)}
         log.info("starting", extra=facts | {"shadow": options.shadow, "shard": options.shard})
         try:
-            uvloop.run(_serve(options, policy, journal, data_dir))
+            uvloop.run(_serve(options, policy, log_writer, data_dir))
         except* MoorageError as failed:
             raise _first(failed) from None
     log.info("stopped")
@@ -99,7 +99,7 @@ def _first(error: BaseException) -> BaseException:
     return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
-async def _serve(options: Options, policy: Policy, journal: Journal, data_dir: Path) -> None:
+async def _serve(options: Options, policy: Policy, log_writer: LogWriter, data_dir: Path) -> None:
     stop = asyncio.Event()
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -118,16 +118,16 @@ async def _serve(options: Options, policy: Policy, journal: Journal, data_dir: P
             nonlocal watcher
             return (watcher := watcher.successor(seen))
 
-        telemetry = Telemetry(policy.record, lambda: replica.vitals(), scraped=options.listen is not None)
-        around = Dependencies(
+        telemetry = Telemetry(policy.record, lambda: replica.status(), scraped=options.listen is not None)
+        dependencies = Dependencies(
             watcher=next_watcher,
             executor=None if options.shadow else partial(KubernetesExecutor, writer, suspended),
             without=lambda live: telemetry.timed(without_systems(live, policy)),
             election=lease,
-            witness=telemetry,
+            listener=telemetry,
             api_errors=client.failures,
         )
-        replica: Replica = Replica(telemetry.timed(policy), journal, around)
+        replica: Replica = Replica(telemetry.timed(policy), log_writer, dependencies)
         await stack.enter_async_context(telemetry.exporting())
         webhook_is_ready = None
         if options.webhook:
@@ -140,7 +140,7 @@ async def _serve(options: Options, policy: Policy, journal: Journal, data_dir: P
         if options.listen or options.api:
             await stack.enter_async_context(_taking_questions(options, app, client, lease, replica, data_dir))
         if options.listen:
-            add_health(app, replica.lagging_kinds, webhook_is_ready, telemetry.scrape)
+            add_health(app, replica.unsynced_kinds, webhook_is_ready, telemetry.scrape)
             log.info("listening", extra=await stack.enter_async_context(listening(app, *options.listen)))
         log.info("connecting", extra={"server": client.host, **({"identity": lease.identity} if lease else {})})
         stack.callback(asyncio.create_task(keep_trimming()).cancel)
@@ -168,10 +168,10 @@ async def _taking_questions(
     else:
         address = LogAddress(data_dir=str(data_dir))
     hosts = [host for host, _ in filter(None, (options.listen, options.api, options.webhook))]
-    guard = Guard(Reviews(client), lambda: replica.vitals().state.objects(NAMESPACE.id))
+    guard = Guard(Reviews(client), lambda: replica.status().state.objects(NAMESPACE.id))
     async with AsyncExitStack() as stack:
         consultant = await stack.enter_async_context(consulting(address))
-        switchboard = Switchboard(consultant.ask, lambda: replica.vitals().log_failing)
+        switchboard = Switchboard(consultant.ask, lambda: replica.status().log_failing)
         add_page(app)
         add_api(app, switchboard.ask, open_to_this_machine if is_private(hosts) else guard.by_token)
         if options.api:

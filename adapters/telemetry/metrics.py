@@ -52,7 +52,7 @@ class Metrics:
         """Call it on the loop."""
         vitals = self._vitals()
         own = self._of_the_process(vitals)
-        if not vitals.leading or vitals.lagging:
+        if not vitals.leading or vitals.unsynced:
             self._cluster = None
         # While the planner catches up, the last figures stand. A gap would reset the alerts that are pending.
         elif view := vitals.view():
@@ -87,7 +87,7 @@ class Metrics:
             failures[plugin if plugin in failures else figures.OTHER] += count
         return {
             figures.LEADER: {(): int(vitals.leading)},
-            figures.OUT_OF_SYNC: {(): len(vitals.lagging)},
+            figures.OUT_OF_SYNC: {(): len(vitals.unsynced)},
             figures.API_ERRORS: {(method, str(code)): count for (method, code), count in api_errors.items()},
             figures.LOG_LAG: {(): vitals.log_lag},
             figures.LOG_FAILING: {(): int(vitals.log_failing)},

@@ -4,13 +4,12 @@ import asyncio
 import logging
 from functools import partial
 
-from moorage.core.control.binder import Binder
-from moorage.core.control.crier import Crier
+from moorage.core.control.binder import Binder, InFlightWrites
 from moorage.core.control.eviction import Eviction
-from moorage.core.control.mirror import Mirror
-from moorage.core.control.outbox import Outbox
-from moorage.core.control.preparation import Workshop
-from moorage.core.control.recorder import Recorder
+from moorage.core.control.informer import Informer
+from moorage.core.control.prebind import PreBinder
+from moorage.core.control.reporting import UnschedulableReporter
+from moorage.core.control.state_store import StateStore
 from moorage.core.events import Admit, Bind, Decision, Evict, Held, Overdue, Released, Staged, Wait
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor
@@ -22,8 +21,8 @@ log = logging.getLogger(__name__)
 class Dispatcher:
     """This one only logs, as a shadow does."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, state_store: StateStore) -> None:
+        self._state_store = state_store
 
     @property
     def saturated(self) -> bool:
@@ -35,35 +34,35 @@ class Dispatcher:
 
     async def drained(self) -> None:
         durable = asyncio.Event()
-        self._recorder.when_durable(durable.set)
+        self._state_store.when_durable(durable.set)
         await durable.wait()
 
     def dispatch(self, decision: Decision, now: float) -> None:
         _say(decision, binds_at=logging.INFO)
-        self._recorder.record(decision, at=now)
+        self._state_store.record(decision, at=now)
 
 
 class ActingDispatcher(Dispatcher):
-    def __init__(self, recorder: Recorder, mirror: Mirror, executor: Executor, policy: Policy) -> None:
-        super().__init__(recorder)
+    def __init__(self, state_store: StateStore, informer: Informer, executor: Executor, policy: Policy) -> None:
+        super().__init__(state_store)
         self._executor = executor
         self._policy = policy
-        self._outbox = Outbox()
-        self._crier = Crier(recorder, executor)
-        self._workshop = Workshop(policy, recorder, mirror, executor)
-        self._binder = Binder(recorder, mirror, self._workshop, self._crier, self._outbox)
+        self._in_flight = InFlightWrites()
+        self._reporter = UnschedulableReporter(state_store, executor)
+        self._prebinder = PreBinder(policy, state_store, informer, executor)
+        self._binder = Binder(state_store, informer, self._prebinder, self._reporter, self._in_flight)
 
     @property
     def saturated(self) -> bool:
         return self._binder.saturated
 
     async def run(self) -> None:
-        async with self._outbox.sending():
-            self._outbox.start(self._workshop.sweep())
+        async with self._in_flight.sending():
+            self._in_flight.start(self._prebinder.sweep())
             await self._executor.run()
 
     async def drained(self) -> None:
-        await self._outbox.empty.wait()
+        await self._in_flight.empty.wait()
         await super().drained()
         await self._executor.drained()
 
@@ -72,27 +71,27 @@ class ActingDispatcher(Dispatcher):
         # A line for each bind would cost a twentieth of the bind, and the event log has them all.
         _say(decision, binds_at=logging.DEBUG)
         if isinstance(decision, Wait):
-            self._crier.tell(decision, now)
+            self._reporter.tell(decision, now)
             return
-        before = self._recorder.state
-        self._recorder.record(decision, at=now)
+        before = self._state_store.state
+        self._state_store.record(decision, at=now)
         if isinstance(decision, Bind):
             self._binder.take(decision)
         elif isinstance(decision, Overdue):
-            self._crier.tell_overdue(decision, before)
+            self._reporter.tell_overdue(decision, before)
         elif isinstance(decision, Evict | Held | Released):
-            self._crier.has_held = True
+            self._reporter.has_held = True
         if isinstance(decision, Evict):
-            self._outbox.open()
-            self._recorder.when_durable(partial(self._evict, decision))
+            self._in_flight.open()
+            self._state_store.when_durable(partial(self._evict, decision))
 
     def _evict(self, evict: Evict) -> None:
         async def send() -> None:
-            await Eviction(evict, self._recorder, self._executor, self._policy).run()
-            self._outbox.close()
+            await Eviction(evict, self._state_store, self._executor, self._policy).run()
+            self._in_flight.close()
 
-        if self._outbox.accepting:
-            self._outbox.start(send())
+        if self._in_flight.accepting:
+            self._in_flight.start(send())
 
 
 def _say(decision: Decision, binds_at: int) -> None:

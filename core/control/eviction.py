@@ -14,9 +14,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from moorage.core.control.editing import Live
-from moorage.core.control.errand import announce, mark_pods
-from moorage.core.control.recorder import Recorder
+from moorage.core.control.job_reconciler import announce, mark_pods
+from moorage.core.control.state_store import StateStore
+from moorage.core.control.writes import ObjectCopy
 from moorage.core.errors import FieldError
 from moorage.core.events import Evict, EvictFailed
 from moorage.core.fold.jobs.changes import Change, resume, untrack
@@ -46,24 +46,26 @@ _NOT_NEEDED = "its room was no longer needed"
 
 # Victims, by the key of their job or their workload.
 _Victims = Mapping[str, list[Binding]]
-_Write = Callable[[Live, Change], Awaitable[object]]
+_Write = Callable[[ObjectCopy, Change], Awaitable[object]]
 
 
 class Eviction:
-    def __init__(self, evict: Evict, recorder: Recorder, executor: Executor, policy: Policy) -> None:
+    def __init__(self, evict: Evict, state_store: StateStore, executor: Executor, policy: Policy) -> None:
         self._evict = evict
-        self._recorder = recorder
+        self._state_store = state_store
         self._executor = executor
         self._policy = policy
 
     async def run(self) -> None:
         victims = self._evict.victims
         # A victim's bind that has yet to be sent is withdrawn instead, which costs nobody anything.
-        await self._until(lambda: not any(each.pod in self._recorder.state.assumed for each in self._staying(victims)))
+        await self._until(
+            lambda: not any(each.pod in self._state_store.state.assumed for each in self._staying(victims))
+        )
         self._tell_admitted_victims()
         groups, jobs = self._divided()
         # A gang that has lost members by such a withdrawal cannot stay, whatever becomes of the plan.
-        members = filter(None, (self._recorder.state.members.get(victim.pod) for victim in victims))
+        members = filter(None, (self._state_store.state.members.get(victim.pod) for victim in victims))
         begun = {key for each in members if each.phase is MemberPhase.PENDING for key in (each.workload_key, each.job)}
         await asyncio.gather(
             self._all_or_none(
@@ -75,7 +77,7 @@ class Eviction:
         )
 
     def _tell_admitted_victims(self) -> None:
-        state = self._recorder.state
+        state = self._state_store.state
         for victim in self._evict.victims:
             job_state = state.jobs.get(state.members[victim.pod].job) if victim.pod in state.pods else None
             if job_state and job_state.phase is Phase.STOPPING and not job_state.resolved.terms.gate:
@@ -83,7 +85,7 @@ class Eviction:
 
     def _divided(self) -> tuple[_Victims, _Victims]:
         """Return the victims that are evicted themselves, by workload; and those whose job is edited, by job."""
-        state = self._recorder.state
+        state = self._state_store.state
         groups: dict[str, list[Binding]] = defaultdict(list)
         jobs: dict[str, list[Binding]] = defaultdict(list)
         edits: dict[str, Edit | None] = {"": None}
@@ -97,7 +99,9 @@ class Eviction:
     async def _all_or_none(self, groups: _Victims, jobs: _Victims) -> None:
         """Rehearse the edits where there are several parts, so that one refusal stops nobody for nothing."""
         rehearsed = list(jobs) if len(groups) + len(jobs) > 1 and self._evict.hold else []
-        refusals = await asyncio.gather(*(self._edit_job(key, Live.rehearse, self._still_wanted) for key in rehearsed))
+        refusals = await asyncio.gather(
+            *(self._edit_job(key, ObjectCopy.rehearse, self._still_wanted) for key in rehearsed)
+        )
         if refused := {key: refusal for key, refusal in zip(rehearsed, refusals, strict=True) if refusal}:
             staying = [victim for own in (*groups.values(), *jobs.values()) for victim in own]
             self._fail(staying, [victim for key in refused for victim in jobs[key]], refused[min(refused)])
@@ -108,8 +112,8 @@ class Eviction:
 
     async def _stop_job(self, key: str, victims: list[Binding], wanted: Callable[[], bool]) -> None:
         """Suspend the job or, at its time limit, end it; and see that its pods go."""
-        evict, job_state = self._evict, self._recorder.state.jobs.get(key)
-        refusal = await self._edit_job(key, Live.edit, wanted)
+        evict, job_state = self._evict, self._state_store.state.jobs.get(key)
+        refusal = await self._edit_job(key, ObjectCopy.edit, wanted)
         if evict.ground is Ground.TIME_LIMIT:
             if job_state and not refusal:
                 announce(self._executor, job_state, "Warning", evict.ground.value, evict.message)
@@ -131,7 +135,7 @@ class Eviction:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_OPERATOR_SECONDS):
                     await self._until(lambda: not self._staying(victims))
-            job_state, staying = self._recorder.state.jobs.get(key), self._staying(victims)
+            job_state, staying = self._state_store.state.jobs.get(key), self._staying(victims)
             if not (job_state and self._operator_must_delete(job_state, staying)):
                 break
             with suppress(WriteError):
@@ -149,12 +153,12 @@ class Eviction:
 
     def _operator_must_delete(self, job_state: JobState, victims: list[Binding]) -> bool:
         """Say whether evicting these would fail the job. A pod that only has its labels is nobody's to delete."""
-        owners = ((victim, self._recorder.state.pods[victim.pod].controller) for victim in victims)
+        owners = ((victim, self._state_store.state.pods[victim.pod].controller) for victim in victims)
         operated = [victim for victim, owner in owners if owner and owner.kind_id in self._policy.job_kinds]
         return not are_replaceable(job_state, operated)
 
     async def _suspend_again(self, job_state: JobState) -> bool:
-        edit = due_with_eviction(job_state, self._evict, self._recorder.now())
+        edit = due_with_eviction(job_state, self._evict, self._state_store.now())
         return edit is not None and await self._live(job_state).edit(edit.change)
 
     async def _give_up(self, job_state: JobState, staying: list[Binding], *, untouched: bool) -> None:
@@ -166,24 +170,24 @@ class Eviction:
                 await self._live(job_state).edit(partial(resume, kind=kind))
         self._fail(staying, staying, message)
 
-    def _live(self, job_state: JobState) -> Live:
+    def _live(self, job_state: JobState) -> ObjectCopy:
         kind, job = job_state.resolved.kind, job_state.resolved.id
         assert isinstance(kind, JobKind)
-        return Live(self._executor, kind.kind, job.namespace, job.name, job_state.resolved.source.uid)
+        return ObjectCopy(self._executor, kind.kind, job.namespace, job.name, job_state.resolved.source.uid)
 
     async def _edit_job(self, key: str, write: _Write, wanted: Callable[[], bool]) -> str:
         """Make or rehearse the edit that is due to the job, with retries. Return why that failed, or nothing."""
         for pause in (*_RETRY_SECONDS, None):
-            job_state = self._recorder.state.jobs.get(key)
+            job_state = self._state_store.state.jobs.get(key)
             if job_state is None:
                 return ""
-            edit = due_with_eviction(job_state, self._evict, self._recorder.now())
+            edit = due_with_eviction(job_state, self._evict, self._state_store.now())
             if edit is None or not wanted():
                 return _NOT_NEEDED
             job = job_state.resolved.id
             try:
-                if write is Live.edit and self._evict.ground is not Ground.TIME_LIMIT:
-                    await mark_pods(self._executor, job_state, self._recorder.state, edit.message)
+                if write is ObjectCopy.edit and self._evict.ground is not Ground.TIME_LIMIT:
+                    await mark_pods(self._executor, job_state, self._state_store.state, edit.message)
                 await write(self._live(job_state), edit.change)
                 return ""
             except (WriteError, FieldError) as error:
@@ -206,7 +210,7 @@ class Eviction:
         return failed is None
 
     def _finalizer_of(self, victim: Binding) -> str:
-        pod = self._recorder.state.pods.get(victim.pod)
+        pod = self._state_store.state.pods.get(victim.pod)
         return pod_finalizer(pod, self._policy) if pod else ""
 
     async def _untrack(self, victim: Binding) -> str:
@@ -214,7 +218,7 @@ class Eviction:
         if not (finalizer := self._finalizer_of(victim)):
             return ""
         namespace, _, name = victim.pod.partition("/")
-        live = Live(self._executor, POD, namespace, name, victim.uid)
+        live = ObjectCopy(self._executor, POD, namespace, name, victim.uid)
         await live.edit(partial(untrack, finalizer=finalizer))
         pod = await live.read()
         return str(pod["metadata"]["resourceVersion"]) if pod else ""
@@ -224,11 +228,11 @@ class Eviction:
 
     def _record(self, failed: EvictFailed) -> None:
         log.warning("eviction failed", extra={"workload": self._evict.workload, "detail": failed.message})
-        self._recorder.record(failed)
+        self._state_store.record(failed)
 
     def _goes_last(self, victim: Binding) -> bool:
         """Return True for the pods to evict last: those that create the others, such as a Spark driver."""
-        state = self._recorder.state
+        state = self._state_store.state
         job_state = state.jobs.get(state.members[victim.pod].job) if victim.pod in state.members else None
         role = job_state.pods.by_key[victim.pod].role if job_state else None
         return job_state is not None and any(
@@ -236,14 +240,14 @@ class Eviction:
         )
 
     def _staying(self, victims: Iterable[Binding]) -> list[Binding]:
-        state = self._recorder.state
+        state = self._state_store.state
         return [
             victim for victim in victims if victim.pod in state.evicting and state.pods[victim.pod].uid == victim.uid
         ]
 
     def _still_wanted(self) -> bool:
         """The hold goes if its pods do, or find room elsewhere. Other plans may count on these victims too."""
-        holds, hold = self._recorder.state.holds, self._evict.hold
+        holds, hold = self._state_store.state.holds, self._evict.hold
         if hold is None or holds.get(hold.key) is hold:
             return True
         victims = set(self._evict.victims)

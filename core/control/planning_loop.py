@@ -7,10 +7,10 @@ from contextlib import nullcontext, suppress
 
 from opentelemetry import trace
 
-from moorage.core.control.clerk import Clerk
 from moorage.core.control.dispatcher import Dispatcher
-from moorage.core.control.mirror import Mirror
-from moorage.core.control.recorder import Recorder
+from moorage.core.control.informer import Informer
+from moorage.core.control.job_reconciler import JobReconciler
+from moorage.core.control.state_store import StateStore
 from moorage.core.counters import cycle_seconds, plugin_failures
 from moorage.core.events import Admit, Bind, Decision, Deferred, Evict, Held, Overdue, Released, Staged, Wait
 from moorage.core.planning.planner import Planner
@@ -37,31 +37,36 @@ _REVIEWED_PODS_PER_SECOND = 20
 
 class PlanningLoop:
     def __init__(
-        self, planner: Planner, recorder: Recorder, mirror: Mirror, dispatcher: Dispatcher, clerk: Clerk | None = None
+        self,
+        planner: Planner,
+        state_store: StateStore,
+        informer: Informer,
+        dispatcher: Dispatcher,
+        job_reconciler: JobReconciler | None = None,
     ) -> None:
         self._planner = planner
-        self._recorder = recorder
-        self._mirror = mirror
+        self._state_store = state_store
+        self._informer = informer
         self._dispatcher = dispatcher
-        self._clerk = clerk
+        self._job_reconciler = job_reconciler
         # Even a span that does nothing costs more than all the metrics.
         self._tracing = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
         # Another thread has the planner.
         self._lent = False
         self._to_review: list[str] = []
         self._reviewed_revision = 0
-        self._reviewed_at = recorder.now()
+        self._reviewed_at = state_store.now()
 
     async def run(self) -> None:
         while True:
-            self._recorder.changed.clear()
-            now = self._recorder.now()
+            self._state_store.changed.clear()
+            now = self._state_store.now()
             if self._paused:
-                await self._recorder.changed.wait()
-            elif await self._catch_up(now) or self._planner.up_next(self._recorder.state, now):
+                await self._state_store.changed.wait()
+            elif await self._catch_up(now) or self._planner.up_next(self._state_store.state, now):
                 await self._cycle()
                 # It only slows down, since jobs that are slow to write must not stop the placing of pods.
-                await asyncio.sleep(_GIVE_WAY_SECONDS if self._clerk and self._clerk.behind else 0)
+                await asyncio.sleep(_GIVE_WAY_SECONDS if self._job_reconciler and self._job_reconciler.behind else 0)
             elif (review_due := self._review_due()) is not None and review_due <= now:
                 self._review(now)
                 await asyncio.sleep(0)
@@ -70,12 +75,12 @@ class PlanningLoop:
 
     def view(self) -> View | None:
         """Give the planner's view of the present, unless the loop would have to wait for that."""
-        state = self._recorder.state
+        state = self._state_store.state
         return None if self._lent or self._planner.is_far_behind(state) else self._planner.view(state)
 
     async def _catch_up(self, now: float) -> bool:
         """Say whether that took a thread, which leaves the loop to serve the lease and the webhooks."""
-        if not self._planner.is_far_behind(state := self._recorder.state):
+        if not self._planner.is_far_behind(state := self._state_store.state):
             return False
         self._lent = True
         await asyncio.to_thread(self._planner.up_next, state, now)
@@ -84,7 +89,7 @@ class PlanningLoop:
 
     @property
     def _paused(self) -> bool:
-        return self._dispatcher.saturated or bool(self._mirror.lagging)
+        return self._dispatcher.saturated or bool(self._informer.unsynced)
 
     async def _cycle(self) -> None:
         """Retry whatever the last changes woke until something is decided, and then go on deciding for a turn.
@@ -93,11 +98,11 @@ class PlanningLoop:
         them, until the first decision: otherwise a cluster that changes faster than they can be retried would never get
         to the rest.
         """
-        attributes = {"moorage.seq": self._recorder.state.seq}
+        attributes = {"moorage.seq": self._state_store.state.seq}
         span = tracer.start_as_current_span("cycle", attributes=attributes) if self._tracing else nullcontext()
-        with self._mirror.held(), span:
-            await self._catch_up(self._recorder.now())
-            began, now = time.monotonic(), self._recorder.now()
+        with self._informer.held(), span:
+            await self._catch_up(self._state_store.now())
+            began, now = time.monotonic(), self._state_store.now()
             while not self._turn(now, _TURN_SECONDS, until_decided=True):  # noqa: ASYNC110 - it only yields
                 await asyncio.sleep(0)
             # Retries must not crowd out decisions either, so the longer they took, the longer the turn.
@@ -107,20 +112,20 @@ class PlanningLoop:
 
     def _turn(self, now: float, seconds: float, *, until_decided: bool) -> bool:
         """Take steps, and say whether they came to an end before the time did."""
-        now = max(now, self._recorder.state.time)
+        now = max(now, self._state_store.state.time)
         deadline, processor_before = time.monotonic() + seconds, time.thread_time()
         traced = self._tracing and trace.get_current_span().is_recording()
         while workload := self._up_next(now):
             began = time.time_ns()
             try:
-                decision = self._planner.step(self._recorder.state, now)
+                decision = self._planner.step(self._state_store.state, now)
             except Exception:  # noqa: BLE001 - it is logged there
                 self._set_aside(workload, now)
                 return True
             if decision:
                 self._dispatcher.dispatch(decision, now)
                 if traced:
-                    _trace(decision, self._recorder.state.seq, began)
+                    _trace(decision, self._state_store.state.seq, began)
                 if until_decided:
                     break
             elif (elapsed := (time.time_ns() - began) / 1e9) > _COSTLY_SECONDS:
@@ -131,7 +136,7 @@ class PlanningLoop:
         return True
 
     def _up_next(self, now: float) -> str | None:
-        state = self._recorder.state
+        state = self._state_store.state
         return None if self._paused or self._planner.is_far_behind(state) else self._planner.up_next(state, now)
 
     def _set_aside(self, workload: str, now: float) -> None:
@@ -139,28 +144,28 @@ class PlanningLoop:
         log.exception("planning failed; the workload is tried again later", extra={"workload": workload})
         plugin_failures["(core)"] += 1
         self._planner.forget()
-        self._recorder.record(Deferred(workload, _AFTER_A_FAULT_SECONDS), at=now)
+        self._state_store.record(Deferred(workload, _AFTER_A_FAULT_SECONDS), at=now)
 
     def _rest_if_costly(self, workload: str, spent: float, now: float) -> None:
         if spent > _COSTLY_SECONDS:
             # It is an event, so that a replay skips the workload exactly when this run did.
-            self._recorder.record(Deferred(workload, round(spent * _REST_PER_SECOND_SPENT, 3), costly=True), at=now)
+            self._state_store.record(Deferred(workload, round(spent * _REST_PER_SECOND_SPENT, 3), costly=True), at=now)
 
     def _review_due(self) -> float | None:
         if self._to_review:
             return 0.0
-        waiting = len(self._recorder.state.causes)
+        waiting = len(self._state_store.state.causes)
         if not waiting or self._planner.revision == self._reviewed_revision:
             return None
         return self._reviewed_at + max(_REVIEW_SECONDS, waiting / _REVIEWED_PODS_PER_SECOND)
 
     def _review(self, now: float) -> None:
         if not self._to_review:
-            self._to_review = self._planner.waiting(self._recorder.state, now)
+            self._to_review = self._planner.waiting(self._state_store.state, now)
             self._reviewed_revision, self._reviewed_at = self._planner.revision, now
         deadline = time.monotonic() + _TURN_SECONDS
         while self._to_review and time.monotonic() < deadline:
-            state, pod = self._recorder.state, self._to_review.pop()
+            state, pod = self._state_store.state, self._to_review.pop()
             try:
                 wait = self._planner.review(state, now, pod)
             except Exception:  # noqa: BLE001 - it is logged there
@@ -173,7 +178,7 @@ class PlanningLoop:
         seconds = min((timer - now for timer in timers if timer is not None), default=None)
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self._recorder.changed.wait()
+                await self._state_store.changed.wait()
 
 
 def _trace(decision: Decision, seq: int, began: int) -> None:

@@ -28,14 +28,16 @@ from moorage.core.api import (
     hookimpl,
 )
 from moorage.core.config import LogConfig
-from moorage.core.control import damper, planning_loop, subscribers
+from moorage.core.control import informer as informer_module
+from moorage.core.control import planning_loop
+from moorage.core.control import state_store as state_store_module
+from moorage.core.control.binder import PendingBind
 from moorage.core.control.dispatcher import Dispatcher
 from moorage.core.control.eviction import Eviction
-from moorage.core.control.intent import Intent
-from moorage.core.control.journal import Journal
-from moorage.core.control.mirror import Mirror
+from moorage.core.control.informer import Informer
+from moorage.core.control.log_writer import LogWriter
 from moorage.core.control.planning_loop import PlanningLoop
-from moorage.core.control.recorder import Audience, Recorder
+from moorage.core.control.state_store import Listeners, StateStore, Subscribers
 from moorage.core.planning import planner
 from moorage.core.planning.attempt import Attempts
 from moorage.core.planning.planner import Planner
@@ -53,40 +55,40 @@ def store(tmp_path):
 
 
 def recording(state, policy, store, clock):
-    return Recorder(state, policy, Journal(store, policy), clock, Audience(None, subscribers.Subscribers(policy)))
+    return StateStore(state, policy, LogWriter(store, policy), clock, Listeners(None, Subscribers(policy)))
 
 
-async def written(recorder, *events):
+async def written(state_store, *events):
     for event in events:
-        recorder.record(event)
+        state_store.record(event)
     durable = asyncio.Event()
-    recorder.when_durable(durable.set)
+    state_store.when_durable(durable.set)
     await durable.wait()
 
 
 async def test_time_never_runs_backwards_and_snapshots_fall_due(store):
     clock = iter([100, 50, 200])
-    recorder = recording(ClusterState(), default_policy(), store, lambda: next(clock))
-    writing = asyncio.create_task(recorder.run())
-    await written(recorder, *[Deferred("w", 1)] * 3)
-    recorder.close()
+    state_store = recording(ClusterState(), default_policy(), store, lambda: next(clock))
+    writing = asyncio.create_task(state_store.run())
+    await written(state_store, *[Deferred("w", 1)] * 3)
+    state_store.close()
     await writing
     assert [record.time for record in store.records(after=0)] == [100, 100, 200]
     assert store.checkpoints() == [(3, 200)]
 
 
 async def test_a_stuck_or_failing_subscriber_holds_up_neither_the_log_nor_other_subscribers(store, monkeypatch, caplog):
-    monkeypatch.setattr(subscribers, "MOST_BEHIND", 5)
+    monkeypatch.setattr(state_store_module, "MOST_BEHIND", 5)
     release, heard = threading.Event(), []
     feeds = [Subscriber(lambda record: release.wait()), Subscriber(lambda record: heard.append(record.seq) or 1 // 0)]
     policy = policy_with(plugins={"feeds": SimpleNamespace(moorage_subscribers=hookimpl(lambda: feeds))})
-    recorder = recording(ClusterState(), policy, store, time.time)
-    writing = asyncio.create_task(recorder.run())
+    state_store = recording(ClusterState(), policy, store, time.time)
+    writing = asyncio.create_task(state_store.run())
     for count in range(1, 11):
-        await written(recorder, Deferred("w", 1))
+        await written(state_store, Deferred("w", 1))
         await eventually(lambda count=count: asyncio.sleep(0, len(heard) == count), every=0.001)
     release.set()
-    recorder.close()
+    state_store.close()
     await writing
 
     assert heard == list(range(1, 11))
@@ -97,19 +99,19 @@ async def test_a_workload_that_is_costly_to_retry_is_deferred_and_the_log_still_
     monkeypatch.setattr(planning_loop, "_COSTLY_SECONDS", 0)
     never = Filter(lambda pod, info, view: Refusal("no"), when=lambda pod: pod.name == "costly")
     policy = policy_with(plugins={"slow": SimpleNamespace(moorage_filters=hookimpl(lambda: [never]))})
-    recorder = recording(ClusterState(), policy, store, lambda: 0.0)
-    mirror = Mirror(recorder, kinds=())
-    loop = PlanningLoop(Planner(policy), recorder, mirror, Dispatcher(recorder))
-    writing, planning = asyncio.create_task(recorder.run()), asyncio.create_task(loop.run())
+    state_store = recording(ClusterState(), policy, store, lambda: 0.0)
+    informer = Informer(state_store, kinds=())
+    loop = PlanningLoop(Planner(policy), state_store, informer, Dispatcher(state_store))
+    writing, planning = asyncio.create_task(state_store.run()), asyncio.create_task(loop.run())
     monkeypatch.setattr(planning_loop, "_REST_PER_SECOND_SPENT", 10**9)
 
     await written(
-        recorder, *(record.event for record in Scene(NodeBuilder("n"), PodBuilder("costly"), policy=policy).records)
+        state_store, *(record.event for record in Scene(NodeBuilder("n"), PodBuilder("costly"), policy=policy).records)
     )
-    mirror.changed(decoded(PodBuilder("later")))
-    await eventually(lambda: asyncio.sleep(0, recorder.state.assumed))
+    informer.changed(decoded(PodBuilder("later")))
+    await eventually(lambda: asyncio.sleep(0, state_store.state.assumed))
     planning.cancel()
-    recorder.close()
+    state_store.close()
     await writing
 
     events = [record.event for record in store.records(after=0)]
@@ -120,8 +122,8 @@ async def test_a_workload_that_is_costly_to_retry_is_deferred_and_the_log_still_
 
 
 async def test_costly_changes_to_a_suspended_job_are_taken_in_at_a_pace_and_only_the_last_counts(monkeypatch):
-    monkeypatch.setattr(damper, "_COSTLY_SECONDS", -1)
-    mirror = Mirror(recorder := Recorder(ClusterState(), default_policy(), None, time.time), kinds=())
+    monkeypatch.setattr(informer_module, "_COSTLY_SECONDS", -1)
+    informer = Informer(state_store := StateStore(ClusterState(), default_policy(), None, time.time), kinds=())
     decoder = next(each for each in default_policy().decoders() if each.kind.id == "Job.batch")
 
     def sized(pods, name="j", namespace="a"):
@@ -129,14 +131,14 @@ async def test_costly_changes_to_a_suspended_job_are_taken_in_at_a_pace_and_only
         return decoder.decode(msgspec.json.encode(job.build())).object
 
     def sizes():
-        return {key: each.job.roles[0].count for key, each in recorder.state.objects("Job.batch").items()}
+        return {key: each.job.roles[0].count for key, each in state_store.state.objects("Job.batch").items()}
 
     for job in (sized(201), sized(202), sized(203), sized(300, "gone"), sized(2, "small"), sized(400, namespace="b")):
-        mirror.changed(job)
-    mirror.deleted(sized(300, "gone"))
+        informer.changed(job)
+    informer.deleted(sized(300, "gone"))
     assert sizes() == {"a/j": 201, "a/small": 2, "b/j": 400}
-    await eventually(lambda: asyncio.sleep(0, not mirror.damper.waiting))
-    assert (sizes(), recorder.state.seq) == ({"a/j": 203, "a/small": 2, "b/j": 400}, 5)
+    await eventually(lambda: asyncio.sleep(0, not informer.throttle.waiting))
+    assert (sizes(), state_store.state.seq) == ({"a/j": 203, "a/small": 2, "b/j": 400}, 5)
 
 
 async def test_a_fault_in_the_planner_costs_only_the_workload_that_met_it(store, monkeypatch, caplog):
@@ -145,13 +147,13 @@ async def test_a_fault_in_the_planner_costs_only_the_workload_that_met_it(store,
 
     monkeypatch.setattr(Attempts, "attempt", attempt)
     scene = Scene(NodeBuilder("n"), PodBuilder("a"), PodBuilder("b"))
-    recorder = recording(scene.state, scene.policy, store, lambda: 0.0)
-    mirror = Mirror(recorder, kinds=())
-    loop = PlanningLoop(scene.planner, recorder, mirror, Dispatcher(recorder))
+    state_store = recording(scene.state, scene.policy, store, lambda: 0.0)
+    informer = Informer(state_store, kinds=())
+    loop = PlanningLoop(scene.planner, state_store, informer, Dispatcher(state_store))
     planning = asyncio.create_task(loop.run())
-    await eventually(lambda: asyncio.sleep(0, recorder.state.assumed))
+    await eventually(lambda: asyncio.sleep(0, state_store.state.assumed))
     planning.cancel()
-    assert (list(recorder.state.assumed), list(recorder.state.deferrals)) == (["default/b"], ["default/pod/a"])
+    assert (list(state_store.state.assumed), list(state_store.state.deferrals)) == (["default/b"], ["default/pod/a"])
     assert caplog.text.count("ZeroDivisionError") == 1
 
 
@@ -161,20 +163,20 @@ async def test_a_cluster_that_changes_faster_than_its_backlog_is_retried_still_g
     backlog = [PodBuilder(f"a{index}").affinity({"absent": str(index)}) for index in range(20)]
     scene = Scene(NodeBuilder("n"), PodBuilder("busy").on("n"), backlog)
     scene.plan()
-    recorder = recording(scene.state, scene.policy, store, lambda: 0.0)
-    mirror = Mirror(recorder, kinds=())
-    loop = PlanningLoop(scene.planner, recorder, mirror, Dispatcher(recorder))
+    state_store = recording(scene.state, scene.policy, store, lambda: 0.0)
+    informer = Informer(state_store, kinds=())
+    loop = PlanningLoop(scene.planner, state_store, informer, Dispatcher(state_store))
     planning = asyncio.create_task(loop.run())
 
-    mirror.changed(decoded(PodBuilder("z")))
+    informer.changed(decoded(PodBuilder("z")))
     for beat in range(100):
-        mirror.changed(replace(scene.pod("busy"), annotations={"beat": str(beat)}))
+        informer.changed(replace(scene.pod("busy"), annotations={"beat": str(beat)}))
         await asyncio.sleep(0)
-    assert dict(recorder.state.assumed) == {"default/z": "n"}
+    assert dict(state_store.state.assumed) == {"default/z": "n"}
 
     planning.cancel()
     await asyncio.wait([planning])
-    assert recorder.state.pods["default/busy"].annotations == {"beat": "99"}, "what was held back is not lost"
+    assert state_store.state.pods["default/busy"].annotations == {"beat": "99"}, "what was held back is not lost"
 
 
 @pytest.mark.parametrize("wide", [None, QueueBuilder("q")], ids=["first look", "queue"])
@@ -191,15 +193,15 @@ async def test_the_loop_turns_while_the_planner_catches_up_with_a_large_cluster(
         entered.clear()
         go_on.clear()
     scene.add(NodeBuilder("n") if wide is None else [])
-    recorder, mirror = controlling(scene, store)
-    loop = PlanningLoop(scene.planner, recorder, mirror, Dispatcher(recorder))
+    state_store, informer = controlling(scene, store)
+    loop = PlanningLoop(scene.planner, state_store, informer, Dispatcher(state_store))
     planning = asyncio.create_task(loop.run())
 
     await eventually(lambda: asyncio.sleep(0, entered.is_set()))
-    assert (loop.view(), len(recorder.state.assumed)) == (None, 0)
-    mirror.changed(decoded(NodeBuilder("late"), NODE))
+    assert (loop.view(), len(state_store.state.assumed)) == (None, 0)
+    informer.changed(decoded(NodeBuilder("late"), NODE))
     go_on.set()
-    await eventually(lambda: asyncio.sleep(0, len(recorder.state.assumed) == 3))
+    await eventually(lambda: asyncio.sleep(0, len(state_store.state.assumed) == 3))
     assert "late" in [info.node.name for info in loop.view().nodes]
     planning.cancel()
 
@@ -208,16 +210,16 @@ async def test_the_loop_turns_while_the_indexes_are_rebuilt(store):
     threads = set()
     spy = Grouper(lambda pod: threads.add(threading.current_thread()))
     policy = policy_with(plugins={"spy": SimpleNamespace(moorage_groupers=hookimpl(lambda: [spy]))})
-    recorder, _ = controlling(Scene(PodBuilder("a"), policy=policy), store)
+    state_store, _ = controlling(Scene(PodBuilder("a"), policy=policy), store)
     threads.clear()
-    await recorder.begin(Started(policy.record))
+    await state_store.begin(Started(policy.record))
     assert len(threads) == 1
     assert threading.current_thread() not in threads
 
 
 def controlling(scene, store, clock=lambda: 0.0):
-    recorder = recording(scene.state, scene.policy, store, clock)
-    return recorder, Mirror(recorder, kinds=())
+    state_store = recording(scene.state, scene.policy, store, clock)
+    return state_store, Informer(state_store, kinds=())
 
 
 async def test_more_costly_workloads_than_can_rest_at_once_still_come_to_rest(store, monkeypatch):
@@ -232,54 +234,60 @@ async def test_more_costly_workloads_than_can_rest_at_once_still_come_to_rest(st
     scene = Scene(NodeBuilder("n"), PodBuilder("a").replicas(5), policy=policy)
     scene.plan()
     # Each reading of the clock ends every rest.
-    recorder, mirror = controlling(scene, store, clock=itertools.count(step=1000).__next__)
-    planning = asyncio.create_task(PlanningLoop(Planner(policy), recorder, mirror, Dispatcher(recorder)).run())
+    state_store, informer = controlling(scene, store, clock=itertools.count(step=1000).__next__)
+    planning = asyncio.create_task(PlanningLoop(Planner(policy), state_store, informer, Dispatcher(state_store)).run())
     asked.clear()
     for _ in range(50):
         await asyncio.sleep(0)
     assert len(asked) == 5
 
-    mirror.changed(decoded(PodBuilder("z").priority(-1)))
-    await eventually(lambda: asyncio.sleep(0, recorder.state.assumed), seconds=5)
+    informer.changed(decoded(PodBuilder("z").priority(-1)))
+    await eventually(lambda: asyncio.sleep(0, state_store.state.assumed), seconds=5)
     planning.cancel()
 
 
-class TestIntent:
+class TestPendingBind:
     node = NodeBuilder("n").allocatable(cpu=4)
     foreign = decoded(PodBuilder("foreign").scheduler("other").requests(cpu=1).on("n"))
 
-    def intents(self, store, *objects):
+    def pending_binds(self, store, *objects):
         scene, unsent = Scene(*objects), set()
         decisions = list(scene.planner.plan(scene.state, 0))
         scene.state = decisions[-1][0]
-        recorder, mirror = controlling(scene, store)
-        intents = [(Intent(record.event, state, mirror, unsent), record.event.bindings) for state, record in decisions]
-        return recorder, mirror, intents
+        state_store, informer = controlling(scene, store)
+        pending_binds = [
+            (PendingBind(record.event, state, informer, unsent), record.event.bindings) for state, record in decisions
+        ]
+        return state_store, informer, pending_binds
 
     def test_it_sees_changes_that_are_held_back_from_the_planner(self, store):
-        recorder, mirror, [(intent, (binding,))] = self.intents(store, self.node, PodBuilder("p").requests(cpu=4))
-        with mirror.held():
-            mirror.changed(self.foreign)
-            assert "default/foreign" not in recorder.state.pods
-            assert not intent.allows(binding)
+        state_store, informer, [(pending, (binding,))] = self.pending_binds(
+            store, self.node, PodBuilder("p").requests(cpu=4)
+        )
+        with informer.held():
+            informer.changed(self.foreign)
+            assert "default/foreign" not in state_store.state.pods
+            assert not pending.allows(binding)
 
     @pytest.mark.parametrize("later_is_sent", [False, True])
     def test_of_two_decisions_on_a_node_that_fills_the_later_yields_unless_it_is_sent(self, store, later_is_sent):
-        _, mirror, intents = self.intents(store, self.node, PodBuilder("p").requests(cpu=2).replicas(2))
-        (earlier, (first,)), (later, (second,)) = intents
+        _, informer, pending_binds = self.pending_binds(store, self.node, PodBuilder("p").requests(cpu=2).replicas(2))
+        (earlier, (first,)), (later, (second,)) = pending_binds
         assert not later_is_sent or later.allows(second)
-        mirror.changed(self.foreign)
+        informer.changed(self.foreign)
         assert earlier.allows(first) != later_is_sent
         assert later_is_sent or not later.allows(second)
 
     def test_a_member_beyond_the_minimum_falls_with_the_minimum(self, store):
         cluster = [NodeBuilder(name).allocatable(pods=1) for name in "abc"]
-        recorder, mirror, intents = self.intents(store, cluster, PodBuilder("m").gang("g", 2).replicas(3))
-        (minimum, bindings), (spare, (extra,)) = intents
-        mirror.changed(replace(recorder.state.nodes["b"], unschedulable=True))
+        state_store, informer, pending_binds = self.pending_binds(
+            store, cluster, PodBuilder("m").gang("g", 2).replicas(3)
+        )
+        (minimum, bindings), (spare, (extra,)) = pending_binds
+        informer.changed(replace(state_store.state.nodes["b"], unschedulable=True))
         assert not minimum.allows(bindings[0])
         for binding in minimum.withdraw(bindings[0]):
-            recorder.record(BindFailed(binding, "withdrawn"))
+            state_store.record(BindFailed(binding, "withdrawn"))
         assert not spare.allows(extra)
         assert minimum.withdraw(bindings[1]) == ()
 

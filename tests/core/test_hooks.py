@@ -21,9 +21,8 @@ from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueB
 from moorage.adapters.testing.scenario import policy_with
 from moorage.core import api
 from moorage.core.config import LogConfig
-from moorage.core.control.journal import Journal
-from moorage.core.control.recorder import Audience, Recorder
-from moorage.core.control.subscribers import Subscribers
+from moorage.core.control.log_writer import LogWriter
+from moorage.core.control.state_store import Listeners, StateStore, Subscribers
 from moorage.core.framework.hookspecs import Hooks
 from moorage.core.registry import CONTRIBUTIONS
 from moorage.core.state.cluster import ClusterState
@@ -197,11 +196,11 @@ def moorage_subscribers(plugin):
     policy = policy_with(plugins=plugin(subscribers=[api.Subscriber(heard.append)]))
 
     async def record(store):
-        audience = Audience(None, Subscribers(policy))
-        recorder = Recorder(ClusterState(), policy, Journal(store, policy), time.time, audience)
-        recorder.record(event)
-        recorder.close()
-        await recorder.run()
+        listeners = Listeners(None, Subscribers(policy))
+        state_store = StateStore(ClusterState(), policy, LogWriter(store, policy), time.time, listeners)
+        state_store.record(event)
+        state_store.close()
+        await state_store.run()
 
     with TemporaryDirectory() as directory, SqliteStore.for_writing(Path(directory), LogConfig()) as store:
         asyncio.run(record(store))

@@ -7,10 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder
-from moorage.core.control import border
-from moorage.core.control.intent import Intent
-from moorage.core.control.mirror import Mirror
-from moorage.core.control.recorder import Recorder
+from moorage.core.control import informer as informer_module
+from moorage.core.control.binder import PendingBind
+from moorage.core.control.informer import Informer, ShardFilter
+from moorage.core.control.state_store import StateStore
 from moorage.core.fold.jobs.edits import due_edit
 from moorage.core.model.objects import NODE
 from moorage.core.sharding import SHARD, pool_of
@@ -23,8 +23,8 @@ SHARDS = ("", "a", "b")
 
 def watching(shard):
     policy = dataclasses.replace(default_policy(), record=replace(default_policy().record, shard=shard))
-    recorder = Recorder(ClusterState(), policy, None, time.time)
-    return border.Border(policy, Mirror(recorder, ()), lambda: recorder.state), recorder, policy
+    state_store = StateStore(ClusterState(), policy, None, time.time)
+    return ShardFilter(policy, Informer(state_store, ()), lambda: state_store.state), state_store, policy
 
 
 def confined(*terms):
@@ -48,9 +48,9 @@ def confined(*terms):
 def test_each_pod_is_one_shard_s(pod, owner):
     owners = []
     for shard in SHARDS:
-        watch, recorder, _ = watching(shard)
+        watch, state_store, _ = watching(shard)
         watch.changed(decoded(pod))
-        owners += [shard] * len(recorder.state.workloads)
+        owners += [shard] * len(state_store.state.workloads)
     assert owners == [owner]
 
 
@@ -64,39 +64,39 @@ def test_only_its_own_shard_resumes_a_job():
     job = JobBuilder("j").scheduler().node_selector(SHARD, "a").suspend().annotation("moorage.dev/requeued", "now")
     resuming = []
     for shard in SHARDS:
-        watch, recorder, policy = watching(shard)
+        watch, state_store, policy = watching(shard)
         decoder = next(each for each in policy.decoders() if each.kind.id == "Job.batch")
         watch.changed(decoder.decode(msgspec.json.encode(job.build())).object)
-        resuming += [shard for job_state in recorder.state.jobs.values() if due_edit(job_state)]
+        resuming += [shard for job_state in state_store.state.jobs.values() if due_edit(job_state)]
     assert resuming == ["a"]
 
 
 async def test_a_node_from_another_shard_is_left_alone_for_a_while(monkeypatch):
-    monkeypatch.setattr(border, "SETTLING_SECONDS", 0.01)
-    watch, recorder, _ = watching("a")
+    monkeypatch.setattr(informer_module, "SETTLING_SECONDS", 0.01)
+    watch, state_store, _ = watching("a")
     for node in (NodeBuilder("new").label(SHARD, "a"), NodeBuilder("n"), NodeBuilder("n").label(SHARD, "a")):
         watch.changed(decoded(node, NODE))
     watch.changed(decoded(NodeBuilder("n").label(SHARD, "a").label("later", "x"), NODE))
-    assert [recorder.state.nodes[name].unschedulable for name in ("new", "n")] == [False, True]
-    await eventually(lambda: asyncio.sleep(0, not recorder.state.nodes["n"].unschedulable))
-    assert "later" in recorder.state.nodes["n"].labels
+    assert [state_store.state.nodes[name].unschedulable for name in ("new", "n")] == [False, True]
+    await eventually(lambda: asyncio.sleep(0, not state_store.state.nodes["n"].unschedulable))
+    assert "later" in state_store.state.nodes["n"].labels
 
 
 async def test_a_successor_goes_on_leaving_it_alone():
-    former, recorder, policy = watching("a")
+    former, state_store, policy = watching("a")
     moved = decoded(NodeBuilder("n").label(SHARD, "a"), NODE)
     for node in (decoded(NodeBuilder("n"), NODE), moved):
         former.changed(node)
     former.close()
-    await (successor := border.Border(policy, Mirror(recorder, ()), lambda: recorder.state)).listed(NODE, [moved])
-    assert (recorder.state.nodes["n"].unschedulable, list(successor.settling)) == (True, ["n"])
+    await (successor := ShardFilter(policy, Informer(state_store, ()), lambda: state_store.state)).listed(NODE, [moved])
+    assert (state_store.state.nodes["n"].unschedulable, list(successor.settling)) == (True, ["n"])
 
 
 def test_a_gang_that_is_half_bound_lets_go_of_a_node_that_is_moved():
     scene = Scene(NodeBuilder("n"), PodBuilder("g").gang("g", 2).replicas(2))
     scene.plan()
-    recorder, bind = Recorder(scene.state, scene.policy, None, lambda: 0.0), scene.records[-1].event
-    intent = Intent(bind, scene.state, mirror := Mirror(recorder, ()), set())
-    assert intent.allows(bind.bindings[0])
-    mirror.changed(replace(scene.state.nodes["n"], labels={SHARD: "b"}))
-    assert not intent.allows(bind.bindings[1])
+    state_store, bind = StateStore(scene.state, scene.policy, None, lambda: 0.0), scene.records[-1].event
+    pending = PendingBind(bind, scene.state, informer := Informer(state_store, ()), set())
+    assert pending.allows(bind.bindings[0])
+    informer.changed(replace(scene.state.nodes["n"], labels={SHARD: "b"}))
+    assert not pending.allows(bind.bindings[1])

@@ -10,7 +10,7 @@ from moorage.adapters.testing import NodeBuilder, PodBuilder, simulate
 from moorage.adapters.testing.scenario import policy_with
 from moorage.adapters.webhook.identities import stamp
 from moorage.adapters.webhook.reviews import User
-from moorage.core.control.incumbents import Incumbents
+from moorage.core.control.informer import SchedulerConflictDetector
 from moorage.core.framework.systems import System
 from tests.settings.paths import UNSET
 from tests.support import dialects as d
@@ -70,9 +70,11 @@ def racks_of_a_gang(config):
 
 def noticed(labels, config):
     """Name the real schedulers that are found, with a pod of these labels in the namespace `elsewhere`."""
-    incumbents = Incumbents([each for _, each in policy_with(config).systems if isinstance(each, System)], ())
-    incumbents.see(decoded(PodBuilder("real", "elsewhere").merge({"metadata": {"labels": labels}})))
-    return incumbents.appeared
+    conflicts = SchedulerConflictDetector(
+        [each for _, each in policy_with(config).systems if isinstance(each, System)], ()
+    )
+    conflicts.see(decoded(PodBuilder("real", "elsewhere").merge({"metadata": {"labels": labels}})))
+    return conflicts.appeared
 
 
 def namespace_trial(system, labels):

@@ -11,7 +11,7 @@ from moorage.adapters.registry import without_systems
 from moorage.adapters.remote.connection import Connection
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest
-from moorage.core.control.incumbents import Incumbents
+from moorage.core.control.informer import SchedulerConflictDetector
 from moorage.core.framework.systems import System
 from moorage.core.model.objects import NODE, POD
 from moorage.core.policy import Policy
@@ -70,7 +70,7 @@ def _has_our_status(manifest: Manifest) -> bool:
 
 
 def _live(state: ClusterState, policy: Policy) -> dict[str, str]:
-    incumbents = Incumbents(systems_of(policy), ())
+    conflicts = SchedulerConflictDetector(systems_of(policy), ())
     for pod in state.pods.values():
-        incumbents.see(pod)
-    return dict(sorted(incumbents.pods))
+        conflicts.see(pod)
+    return dict(sorted(conflicts.pods))

@@ -8,8 +8,8 @@ import msgspec
 from moorage.adapters.kubernetes.executor import KubernetesExecutor
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
 from moorage.adapters.stores.encoding import decode_records, encode_records, pack, unpack
-from moorage.core.control.journal import Journal
-from moorage.core.control.replica import Dependencies, Replica
+from moorage.core.control.controller import Dependencies, Replica
+from moorage.core.control.log_writer import LogWriter
 from tests.support.full_cluster.client import Client
 from tests.support.full_cluster.watch import Watch
 
@@ -85,20 +85,20 @@ class MemoryWatcher:
 class Scheduler:
     """One run of the process, from its start until it is stopped or killed."""
 
-    def __init__(self, cluster, policy, store, witness, dice):
+    def __init__(self, cluster, policy, store, listener, dice):
         suspended = SuspendedJobs()
         self.watcher = MemoryWatcher(cluster, suspended, dice)
         self._client = Client(cluster, policy.kinds.values(), dice)
-        around = Dependencies(
+        dependencies = Dependencies(
             watcher=lambda seen: self.watcher,
             executor=partial(KubernetesExecutor, self._client, suspended),
             without=lambda systems: policy,
             election=None,
-            witness=witness,
+            listener=listener,
             api_errors={},
         )
         self._stop = asyncio.Event()
-        self.task = asyncio.create_task(Replica(policy, Journal(store, policy), around).run(self._stop))
+        self.task = asyncio.create_task(Replica(policy, LogWriter(store, policy), dependencies).run(self._stop))
 
     async def stop(self):
         self._stop.set()

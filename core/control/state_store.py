@@ -1,6 +1,13 @@
-"""Folds each event at once, and makes it durable soon after: in groups, off the loop."""
+"""Hands records to plugins' subscribers, each on its own thread, so that none can hold up the loop.
+
+Folds each event at once, and makes it durable soon after: in groups, off the loop.
+"""
 
 import asyncio
+import logging
+import queue
+import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from itertools import chain
@@ -8,49 +15,103 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.core.control.journal import Journal
-from moorage.core.control.subscribers import Subscribers
+from moorage.core.control.log_writer import LogWriter
+from moorage.core.counters import plugin_failures
 from moorage.core.events import Event, Gap, Record, Started
 from moorage.core.fold.events import advance
+from moorage.core.framework.plugin import Subscriber
 from moorage.core.policy import Policy
 from moorage.core.ports import RecordListener
 from moorage.core.state.cluster import ClusterState
+
+log = logging.getLogger(__name__)
+
+MOST_BEHIND = 100_000
+_PARTING_SECONDS = 1.0
+
+
+class Subscribers:
+    def __init__(self, policy: Policy) -> None:
+        self._feeds = [_Feed(plugin, subscriber) for plugin, subscriber in policy.subscribers]
+
+    def __enter__(self) -> None:
+        for feed in self._feeds:
+            feed.start()
+
+    def __exit__(self, *exception: object) -> None:
+        deadline = time.monotonic() + _PARTING_SECONDS
+        for feed in self._feeds:
+            feed.inbox.put(None)
+        for feed in self._feeds:
+            feed.join(deadline - time.monotonic())
+
+    def publish(self, records: Sequence[Record]) -> None:
+        for feed in self._feeds:
+            feed.offer(records)
+
+
+class _Feed(threading.Thread):
+    def __init__(self, plugin: str, subscriber: Subscriber) -> None:
+        super().__init__(name=f"subscriber-{plugin}", daemon=True)
+        self.inbox: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
+        self._plugin = plugin
+        self._subscriber = subscriber
+        self._lagging = False
+
+    def offer(self, records: Sequence[Record]) -> None:
+        room = max(0, MOST_BEHIND - self.inbox.qsize())
+        for record in records[:room]:
+            self.inbox.put(record)
+        if len(records) > room and not self._lagging:
+            log.warning(
+                "a subscriber lags and misses records", extra={"plugin": self._plugin, "seq": records[room].seq}
+            )
+        self._lagging = len(records) > room
+
+    def run(self) -> None:
+        for record in iter(self.inbox.get, None):
+            try:
+                self._subscriber.receive(record)
+            except Exception:
+                plugin_failures[self._plugin] += 1
+                log.exception("a subscriber failed", extra={"plugin": self._plugin, "seq": record.seq})
+
 
 # How long records that nothing waits for may gather. Losing them costs history only: a relist brings the objects back.
 _LINGER_SECONDS = 0.5
 
 
-class Audience(NamedTuple):
+class Listeners(NamedTuple):
     """Who is told of the records: at once, and when they are durable."""
 
-    witness: RecordListener | None = None
+    listener: RecordListener | None = None
     subscribers: Subscribers | None = None
 
 
-class Recorder:
+class StateStore:
     def __init__(
         self,
         state: ClusterState,
         policy: Policy,
-        journal: Journal | None,
+        log_writer: LogWriter | None,
         clock: Callable[[], float],
-        audience: Audience | None = None,
+        listeners: Listeners | None = None,
     ) -> None:
         """With no journal, nothing is stored."""
         self.state = state
         # Set with each record, for whoever waits on the state.
         self.changed = asyncio.Event()
         self._policy = policy
-        self._journal = journal
+        self._log_writer = log_writer
         self._clock = clock
-        self._witness, self._subscribers = audience or Audience()
+        self._listener, self._subscribers = listeners or Listeners()
         self._being_written: Sequence[Record] = ()
         self._unwritten: list[Record] = []
         self._when_durable: list[Callable[[], None]] = []
         self._any_unwritten = asyncio.Event()
         self._urgent = asyncio.Event()
         self._closing = False
-        self._listeners: list[asyncio.Event] = []
+        self._job_signals: list[asyncio.Event] = []
 
     def now(self) -> float:
         """The log's time never runs backwards, even if the clock does."""
@@ -66,15 +127,15 @@ class Recorder:
     def _note(self, state: ClusterState, record: Record) -> None:
         before, self.state = self.state, state
         self._unwritten.append(record)
-        if self._witness:
-            self._witness.saw(record, before, self.state)
+        if self._listener:
+            self._listener.saw(record, before, self.state)
         self._any_unwritten.set()
         self.changed.set()
-        for listener in self._listeners if self.state.jobs or before.jobs else ():
+        for listener in self._job_signals if self.state.jobs or before.jobs else ():
             listener.set()
 
     def mark_interruption(self) -> None:
-        if self._journal and (gap := self._journal.take_interruption()):
+        if self._log_writer and (gap := self._log_writer.take_interruption()):
             self.record(gap)
 
     @property
@@ -84,7 +145,7 @@ class Recorder:
 
     def listen(self) -> asyncio.Event:
         """Return an event that is set now, and with each record while there are jobs."""
-        self._listeners.append(listener := asyncio.Event())
+        self._job_signals.append(listener := asyncio.Event())
         listener.set()
         return listener
 
@@ -103,7 +164,9 @@ class Recorder:
     async def run(self) -> None:
         """Write until `close` is called and nothing is left."""
         async with asyncio.TaskGroup() as tasks:
-            mending = tasks.create_task(self._journal.mend(self._mark_gap, self._hurry)) if self._journal else None
+            recovering = (
+                tasks.create_task(self._log_writer.recover(self._mark_gap, self._hurry)) if self._log_writer else None
+            )
             with self._subscribers or nullcontext():
                 while self._unwritten or not self._closing:
                     await self._any_unwritten.wait()
@@ -112,8 +175,8 @@ class Recorder:
                             async with asyncio.timeout(_LINGER_SECONDS):
                                 await self._urgent.wait()
                     await self._commit()
-            if mending:
-                mending.cancel()
+            if recovering:
+                recovering.cancel()
 
     def close(self) -> None:
         self._closing = True
@@ -129,14 +192,14 @@ class Recorder:
         self._any_unwritten.clear()
         self._urgent.clear()
         self._being_written = records
-        wants_snapshot = self._journal and await self._journal.write(records)
+        wants_snapshot = self._log_writer and await self._log_writer.write(records)
         self._being_written = ()
         for action in actions:
             action()
         if self._subscribers:
             self._subscribers.publish(records)
-        if self._journal and wants_snapshot:
-            await self._journal.save(state)
+        if self._log_writer and wants_snapshot:
+            await self._log_writer.save(state)
 
     def _mark_gap(self, last_stored: int, gap: Gap) -> ClusterState:
         self.state = before = replace(self.state, seq=max(self.state.seq, last_stored + 1))

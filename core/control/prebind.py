@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from moorage.core.control.editing import Live
-from moorage.core.control.mirror import Mirror
-from moorage.core.control.recorder import Recorder
+from moorage.core.control.informer import Informer
+from moorage.core.control.state_store import StateStore
+from moorage.core.control.writes import ObjectCopy
 from moorage.core.counters import plugin_failures
 from moorage.core.errors import PluginError
 from moorage.core.fold.jobs.changes import Changed
@@ -32,21 +32,21 @@ class NotPreparedError(Exception):
     pass
 
 
-class Workshop:
+class PreBinder:
     """What all preparations share."""
 
-    def __init__(self, policy: Policy, recorder: Recorder, mirror: Mirror, executor: Executor) -> None:
+    def __init__(self, policy: Policy, state_store: StateStore, informer: Informer, executor: Executor) -> None:
         self.preparers = policy.preparers
         self.executor = executor
         self._pool = policy.pool
-        self._recorder = recorder
-        self._mirror = mirror
+        self._state_store = state_store
+        self._informer = informer
         self._turns = asyncio.Semaphore(_CONCURRENT_WRITES)
         # By uid, until the watch shows that they go. No pod may count on one of them meanwhile.
         self._swept: dict[str, Pod] = {}
 
     def site(self) -> Site:
-        return Site(self._recorder.state, self._pool, self._swept)
+        return Site(self._state_store.state, self._pool, self._swept)
 
     async def send(self, write: Write) -> None:
         def change(manifest: dict[str, Any]) -> Changed | None:
@@ -60,7 +60,7 @@ class Workshop:
                 if write.create is not None:
                     await self.executor.write("create", write.kind, write.namespace, write.name, write.create)
                 else:
-                    await Live(self.executor, write.kind, write.namespace, write.name, write.uid).edit(change)
+                    await ObjectCopy(self.executor, write.kind, write.namespace, write.name, write.uid).edit(change)
             except Exception as error:  # an edit is a plugin's code
                 raise NotPreparedError(str(error)) from error
 
@@ -68,8 +68,8 @@ class Workshop:
         seen = None
         while any(preparer.sweep for _, preparer in self.preparers):
             await asyncio.sleep(_SWEEP_SECONDS)
-            state = self._recorder.state
-            if state.seq != seen and not self._mirror.lagging:
+            state = self._state_store.state
+            if state.seq != seen and not self._informer.unsynced:
                 seen, self._swept = state.seq, self._swept | {pod.uid: pod for pod in self._unwanted()}
                 found = ((uid, state.pods.get(pod.key)) for uid, pod in self._swept.items())
                 self._swept = {uid: pod for uid, pod in found if pod and pod.uid == uid and not pod.terminating}
@@ -91,11 +91,11 @@ class Workshop:
                 log.warning("cannot delete a pod", extra={"pod": pod.key, "error": str(error)})
 
 
-class Preparation:
+class PreBindRun:
     """That of one decision."""
 
-    def __init__(self, workshop: Workshop, bindings: Sequence[Binding]) -> None:
-        self._workshop = workshop
+    def __init__(self, prebinder: PreBinder, bindings: Sequence[Binding]) -> None:
+        self._prebinder = prebinder
         self._bindings = bindings
         self._began = time.monotonic()
         self._sent: dict[tuple[str, str, str], float] = {}
@@ -104,19 +104,19 @@ class Preparation:
 
     def is_ready(self) -> bool:
         """Ask the preparers anew. Raise NotPreparedError if one gives up."""
-        site = self._workshop.site()
+        site = self._prebinder.site()
         self._progress = [
             (pod, progress)
             for pod in filter(None, (site.pod(binding.pod) for binding in self._bindings))
-            for plugin, preparer in self._workshop.preparers
+            for plugin, preparer in self._prebinder.preparers
             if (progress := self._ask(plugin, preparer, pod, site))
         ]
         return not any(progress.waiting for _, progress in self._progress)
 
-    async def run(self, stands: Callable[[], bool], may_start: Callable[[], bool]) -> bool:
+    async def run(self, still_valid: Callable[[], bool], may_start: Callable[[], bool]) -> bool:
         """Say whether all became ready while the decision stood. Raise NotPreparedError if they cannot."""
         pause = _FIRST_POLL_SECONDS
-        while stands():
+        while still_valid():
             if self.is_ready() and may_start():
                 return True
             self._tell()
@@ -134,7 +134,7 @@ class Preparation:
             annotations.setdefault(pod.key, {}).update(progress.annotations)
             if warning := progress.warning:
                 about = Owner(POD.api_version, POD.name, pod.name, pod.uid)
-                self._workshop.executor.announce(about, pod.namespace, "Warning", warning.reason, warning.message)
+                self._prebinder.executor.announce(about, pod.namespace, "Warning", warning.reason, warning.message)
         return annotations
 
     def _ask(self, plugin: str, preparer: Preparer, pod: Pod, site: Site) -> Progress | None:
@@ -159,7 +159,7 @@ class Preparation:
         return [write for address, write in wanted.items() if address not in self._sent]
 
     async def _send(self, write: Write) -> None:
-        await self._workshop.send(write)
+        await self._prebinder.send(write)
         self._sent[_address(write)] = time.monotonic()
 
     def _tell(self) -> None:
@@ -167,7 +167,7 @@ class Preparation:
         for key, (pod, cause) in causes.items() if time.monotonic() > self._began + _SETTLING_SECONDS else ():
             if self._told.get(key) != cause:
                 self._told[key] = cause
-                self._workshop.executor.report(pod, cause, nominated="", announce=True)
+                self._prebinder.executor.report(pod, cause, nominated="", announce=True)
 
 
 def _address(write: Write) -> tuple[str, str, str]:

@@ -1,16 +1,24 @@
-"""Says why work waits: on each pod, and in an Event on its job, once for each new reason."""
+"""Says why work waits: on each pod, and in an Event on its job, once for each new reason.
 
+Sends the notices on work that cannot be read as a job, each as a Warning Event and a line of the log.
+"""
+
+import logging
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from itertools import islice
+from typing import Any
 
-from moorage.core.control.recorder import Recorder
+from moorage.core.control.state_store import StateStore
 from moorage.core.events import BindFailed, Overdue, Wait
+from moorage.core.framework.jobs import Lookup
 from moorage.core.model.meta import Owner
-from moorage.core.model.objects import POD
+from moorage.core.model.objects import POD, Kind
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.workload import Member
+from moorage.core.notices import Notice, notice_on_crd, notice_on_pod
+from moorage.core.policy import Policy
 from moorage.core.ports import Executor
 from moorage.core.state.cluster import ClusterState
 from moorage.core.visibility import Visibility
@@ -20,9 +28,9 @@ _MOST_REMEMBERED = 10_000
 _REPEAT_SECONDS = 600.0
 
 
-class Crier:
-    def __init__(self, recorder: Recorder, executor: Executor) -> None:
-        self._recorder = recorder
+class UnschedulableReporter:
+    def __init__(self, state_store: StateStore, executor: Executor) -> None:
+        self._state_store = state_store
         self._executor = executor
         # By the job's uid, its last reason, and when that was told.
         self._told: OrderedDict[str, tuple[str, float]] = OrderedDict()
@@ -30,16 +38,16 @@ class Crier:
         self.has_held = False
 
     def tell(self, wait: Wait, now: float) -> None:
-        before = self._recorder.state
+        before = self._state_store.state
         self.tell_pods(wait, wait.pods, Cause(wait.reason, wait.message), now, announce=not wait.review)
-        if self._recorder.state.jobs and not wait.review:
+        if self._state_store.state.jobs and not wait.review:
             self._tell_job(wait, before)
 
     def tell_pods(
         self, event: Wait | BindFailed, pods: tuple[str, ...], cause: Cause, now: float, *, announce: bool
     ) -> None:
         """Record the event, and report it once that is durable."""
-        state = self._recorder.state
+        state = self._state_store.state
         nominated = state.nominations(event) if isinstance(event, Wait) else {}
 
         def is_news(pod: Pod) -> bool:
@@ -50,13 +58,13 @@ class Crier:
         news = [key for key in pods if key in state.pods and is_news(state.pods[key])]
 
         def report() -> None:
-            latest = self._recorder.state
+            latest = self._state_store.state
             for key in news:
                 if latest.causes.get(key) == cause:
                     self._executor.report(latest.pods[key], cause, nominated=nominated.get(key, ""), announce=announce)
 
-        self._recorder.record(event, at=now)
-        self._recorder.when_durable(report)
+        self._state_store.record(event, at=now)
+        self._state_store.when_durable(report)
 
     def tell_overdue(self, overdue: Overdue, before: ClusterState) -> None:
         """Put a warning on each of our pods that is stuck, and on its job."""
@@ -71,10 +79,10 @@ class Crier:
                 announce = partial(
                     self._executor.announce, about, pod.namespace, "Warning", "StuckTerminating", message
                 )
-                self._recorder.when_durable(announce)
+                self._state_store.when_durable(announce)
 
     def _tell_job(self, wait: Wait, state: ClusterState) -> None:
-        member, now = state.members[wait.pods[0]], self._recorder.now()
+        member, now = state.members[wait.pods[0]], self._state_store.now()
         # After a restart, a pod that already says so shows that its job has been told.
         if (pod := state.pods.get(member.pod.key)) and pod.reported == Cause(wait.reason, wait.message):
             return
@@ -85,7 +93,7 @@ class Crier:
             since, namespace = now, member.pod.namespace
             message = Visibility(frozenset([namespace])).told(wait.message)
             announce = partial(self._executor.announce, job, namespace, "Warning", wait.reason, message)
-            self._recorder.when_durable(announce)
+            self._state_store.when_durable(announce)
         self._told[job.uid] = wait.reason, since
         if len(self._told) > _MOST_REMEMBERED:
             self._told.popitem(last=False)
@@ -97,3 +105,43 @@ def _jobs_of(member: Member, state: ClusterState) -> Iterator[Owner]:
     yield from (owner for owner in owners if owner.kind != POD.name)
     if member.pod.key in state.ownerships and (controller := member.pod.controller):
         yield controller
+
+
+log = logging.getLogger(__name__)
+
+
+class UnreadableKindReporter:
+    """Each owner gets one Event, and the log gets one line for each kind of owner."""
+
+    def __init__(self, policy: Policy, state_store: StateStore, executor: Executor | None) -> None:
+        self._policy = policy
+        self._state_store = state_store
+        self._executor = executor
+        self._sent: OrderedDict[Hashable, None] = OrderedDict()
+
+    def see(self, pod: Pod) -> None:
+        if pod.node or not (pod.owners or pod.scheduling_group):
+            return
+        if notice := notice_on_pod(pod, self._policy, Lookup(self._state_store.state.objects)):
+            # Pods with no owner share the Event of the first of their group.
+            self._send(notice, pod.namespace, pod.scheduling_group if notice.about.kind == POD.name else notice.about)
+
+    def unreadable(self, kind: Kind[Any], served: Sequence[str]) -> None:
+        notice = notice_on_crd(kind, served, self._policy)
+        self._send(notice, "", notice.message, topic=kind.id)
+
+    def _send(self, notice: Notice, namespace: str, subject: Hashable, topic: str = "") -> None:
+        about, reason, message = notice
+        if self._is_new((reason, topic or about.kind_id)):
+            key = f"{namespace}/{about.name}".lstrip("/")
+            log.warning("a kind or version is not read", extra={"kind": about.kind_id, "key": key, "detail": message})
+        if self._executor and self._is_new((reason, namespace, subject)):
+            self._executor.announce(about, namespace, "Warning", reason, message)
+
+    def _is_new(self, key: Hashable) -> bool:
+        new = key not in self._sent
+        self._sent[key] = None
+        self._sent.move_to_end(key)
+        if len(self._sent) > _MOST_REMEMBERED:
+            self._sent.popitem(last=False)
+        return new

@@ -1,18 +1,28 @@
-"""One look at one job: the writes that are due for it, less those that are on their way or that somebody undoes."""
+"""One look at one job: the writes that are due for it, less those that are on their way or that somebody undoes.
+
+Makes jobs, and the objects that mirror them, agree with what is durable. It goes by the state and not by the
+decisions, so whatever a failure, a restart or another writer leaves undone is done when it is next looked at.
+"""
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any
 
-from moorage.core.control.editing import Live
+from moorage.core.control.informer import Informer
+from moorage.core.control.state_store import StateStore
+from moorage.core.control.writes import ObjectCopy
 from moorage.core.counters import plugin_failures
 from moorage.core.decode.job import read_job
+from moorage.core.errors import FieldError
 from moorage.core.fold.jobs.changes import mark_disrupted, release, track
+from moorage.core.fold.jobs.crew import PodPhase
 from moorage.core.fold.jobs.dossier import JobState
 from moorage.core.fold.jobs.edits import (
     due_deletions,
@@ -27,9 +37,10 @@ from moorage.core.model.job import REQUEUED
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding
 from moorage.core.model.quantity import timestamp
+from moorage.core.model.stage import Step
 from moorage.core.policy import Policy
-from moorage.core.ports import Executor
-from moorage.core.state.cluster import ClusterState
+from moorage.core.ports import Executor, WriteError
+from moorage.core.state.cluster import CAUSE, JOB, ClusterState
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +52,7 @@ _TRUCE_SECONDS = 600.0
 
 
 @dataclass
-class File:
+class WriteExpectations:
     """What has lately been written for one job."""
 
     # By what was written to: what, and when. It is not sent again while the watch catches up.
@@ -65,11 +76,11 @@ class File:
         self.repeats[target][1].append(time.monotonic())
 
 
-class Errand:
+class ReconcilePass:
     """One look at one job."""
 
     def __init__(
-        self, executor: Executor, policy: Policy, state: ClusterState, job_state: JobState, file: File
+        self, executor: Executor, policy: Policy, state: ClusterState, job_state: JobState, file: WriteExpectations
     ) -> None:
         self._executor = executor
         self._policy = policy
@@ -78,7 +89,7 @@ class Errand:
         self._file = file
         kind, job = job_state.resolved.kind, job_state.resolved.id
         self._live = (
-            Live(executor, kind.kind, job.namespace, job.name, job_state.resolved.source.uid)
+            ObjectCopy(executor, kind.kind, job.namespace, job.name, job_state.resolved.source.uid)
             if isinstance(kind, JobKind)
             else None
         )
@@ -88,13 +99,13 @@ class Errand:
         """Say whether the state has yet to show some of it."""
         if self._job_state.phase is Phase.ADMITTED:
             # Its admission must be on record before it runs, or a restart would take it for a trespasser.
-            if await self._mirror_it():
-                await self._edit_it()
+            if await self._sync_companions():
+                await self._edit_job()
         else:
-            await self._edit_it()
+            await self._edit_job()
             await self._track_pods()
             await self._fail_pods()
-            await self._mirror_it()
+            await self._sync_companions()
         self._file.sent = {target: each for target, each in self._file.sent.items() if target in self._unconfirmed}
         return bool(self._unconfirmed)
 
@@ -111,7 +122,7 @@ class Errand:
             log.warning("a write keeps being reverted", extra={"job": self._job_state.key, "detail": message})
             announce(self._executor, self._job_state, "Warning", "Reverted", message)
 
-    async def _edit_it(self) -> None:
+    async def _edit_job(self) -> None:
         job_state, state, terms = self._job_state, self._state, self._job_state.resolved.terms
         if self._live and (edit := due_edit(job_state)):
             target, seen = f"{job_state.resolved.id.kind} {job_state.resolved.id.name}", job_state.resolved.source
@@ -127,7 +138,7 @@ class Errand:
                 self._done(target, what, seen, rival=self._live.last_writer)
         for pod, grant in due_releases(job_state, state):
             if self._is_due(pod.uid, "released"):
-                live = Live(self._executor, POD, pod.namespace, pod.name, pod.uid)
+                live = ObjectCopy(self._executor, POD, pod.namespace, pod.name, pod.uid)
                 await live.edit(partial(release, gate=terms.gate, grant=grant, marks=terms.marks))
                 self._file.sent[pod.uid] = (("released", None), time.monotonic())
         for pod in due_deletions(job_state, state):
@@ -140,7 +151,7 @@ class Errand:
     async def _track_pods(self) -> None:
         for pod in due_tracking(self._job_state, self._state):
             # The live pod says whether it is still due, so this is safe to repeat.
-            live = Live(self._executor, POD, pod.namespace, pod.name, pod.uid)
+            live = ObjectCopy(self._executor, POD, pod.namespace, pod.name, pod.uid)
             await live.edit(partial(track, finalizer=pod_finalizer(pod, self._policy)))
 
     async def _fail_pods(self) -> None:
@@ -151,7 +162,7 @@ class Errand:
                 await self._executor.write("merge", POD, pod.namespace, pod.name, body, status=True)
                 self._file.sent[pod.uid] = (("failed", None), time.monotonic())
 
-    async def _mirror_it(self) -> bool:
+    async def _sync_companions(self) -> bool:
         """Say whether all is written."""
         if not (self._job_state.resolved.terms.queue or self._job_state.resolved.terms.delegate):
             return True
@@ -199,7 +210,7 @@ class Errand:
             if kind.child_kind:
                 reader, live = (
                     self._policy.job_kinds[kind.child_kind.id],
-                    Live(self._executor, kind.child_kind, job.namespace, job.name),
+                    ObjectCopy(self._executor, kind.child_kind, job.namespace, job.name),
                 )
             manifest = await live.read()
             return {role.name: role.template for role in read_job(reader, manifest).roles} if manifest else None
@@ -219,9 +230,129 @@ async def mark_pods(executor: Executor, job_state: JobState, state: ClusterState
     change = partial(mark_disrupted, message=f"moorage: {message}", time=timestamp(state.time, "seconds"))
     for pod in map(state.pods.__getitem__, sorted(job_state.pods.by_key)):
         if pod.node and not pod.finished:
-            await Live(executor, POD, pod.namespace, pod.name, pod.uid).edit(change)
+            await ObjectCopy(executor, POD, pod.namespace, pod.name, pod.uid).edit(change)
 
 
 def announce(executor: Executor, job_state: JobState, severity: str, reason: str, message: str) -> None:
     source = job_state.resolved.source
     executor.announce(source.owners[0], source.namespace, severity, reason, message)
+
+
+_WORKERS = 32
+# Changes gather for longer while it is busy anyway, so that the echoes of one job's writes cost one look.
+_GATHER_SECONDS, _BUSY_GATHER_SECONDS = 0.01, 0.1
+_BEHIND_AT = 128
+_LONGEST_RETRY_SECONDS = 60.0
+_FAILURES_TO_ANNOUNCE = 3
+
+
+class JobReconciler:
+    def __init__(self, policy: Policy, state_store: StateStore, informer: Informer, executor: Executor) -> None:
+        self._policy = policy
+        self._state_store = state_store
+        self._informer = informer
+        self._executor = executor
+        self._durable = ClusterState()
+        self._files: dict[str, WriteExpectations] = {}
+        # Each in order. What is to start or stop must not wait while a long backlog is mirrored.
+        self._urgent: dict[str, None] = {}
+        self._routine: dict[str, None] = {}
+        # A job is never worked on twice at once.
+        self._busy: set[str] = set()
+        self._tasks = asyncio.TaskGroup()
+        self._workers = 0
+        self._running = False
+
+    @property
+    def behind(self) -> bool:
+        """Whether decisions are made faster than they can be carried out."""
+        return len(self._urgent) > _BEHIND_AT
+
+    async def run(self) -> None:
+        stirred, seen = self._state_store.listen(), ClusterState()
+        async with self._tasks:
+            self._running = True
+            try:
+                while True:
+                    await stirred.wait()
+                    await asyncio.sleep(_BUSY_GATHER_SECONDS if self._workers == _WORKERS else _GATHER_SECONDS)
+                    stirred.clear()
+                    if self._informer.unsynced:
+                        stirred.set()
+                        await asyncio.sleep(_BUSY_GATHER_SECONDS)
+                    elif (state := self._state_store.state).jobs or seen.jobs:
+                        changed, seen = list(self._changed(seen, state)), state
+                        if changed:
+                            self._state_store.when_durable(partial(self._take_up, changed, state))
+            finally:
+                self._running = False
+
+    def _changed(self, seen: ClusterState, state: ClusterState) -> Iterable[str]:
+        changes = state.change_log.since(seen.change_log) if seen.jobs else None
+        if changes is None:
+            keys = {*state.jobs, *self._files}
+        else:
+            told = (state.members.get(key) for kind, key in changes if kind == CAUSE)
+            keys = {key for kind, key in changes if kind == JOB} | {member.job for member in told if member}
+        wanted = sorted(filter(_needs_care, filter(None, map(state.jobs.get, keys))), key=_urgency)
+        return dict.fromkeys([*(job_state.key for job_state in wanted), *(keys & self._files.keys())])
+
+    def _take_up(self, jobs: Iterable[str], state: ClusterState | None = None) -> None:
+        self._durable = state or self._durable
+        for key in jobs:
+            if (job_state := self._durable.jobs.get(key)) and _is_urgent(job_state):
+                self._routine.pop(key, None)
+                self._urgent[key] = None
+            elif key not in self._urgent:
+                self._routine[key] = None
+        for _ in range(min(len(self._urgent) + len(self._routine), _WORKERS - self._workers) if self._running else 0):
+            self._workers += 1
+            self._tasks.create_task(self._work())
+
+    async def _work(self) -> None:
+        while key := next((key for key in chain(self._urgent, self._routine) if key not in self._busy), None):
+            del (self._urgent if key in self._urgent else self._routine)[key]
+            self._busy.add(key)
+            await self._attend(key)
+            self._busy.remove(key)
+        self._workers -= 1
+
+    async def _attend(self, key: str) -> None:
+        file, job_state = self._files.setdefault(key, WriteExpectations()), self._durable.jobs.get(key)
+        if file.timer:
+            file.timer.cancel()
+        again: float | None = None
+        try:
+            if job_state and await ReconcilePass(self._executor, self._policy, self._durable, job_state, file).run():
+                again = ECHO_SECONDS
+            file.failures = 0
+        except Exception as error:
+            again, file.failures = min(2.0 ** min(file.failures, 8) / 4, _LONGEST_RETRY_SECONDS), file.failures + 1
+            expected = isinstance(error, WriteError | FieldError)
+            log.warning("cannot update a job", exc_info=not expected, extra={"job": key, "error": str(error)})
+            if job_state and file.failures == _FAILURES_TO_ANNOUNCE:
+                announce(self._executor, job_state, "Warning", "WriteFailed", f"moorage cannot update it: {error}")
+        if again is not None:
+            file.timer = asyncio.get_running_loop().call_later(again, self._take_up, [key])
+        elif job_state is None or not file.repeats:
+            del self._files[key]
+
+
+def _urgency(job_state: JobState) -> tuple[bool, float, str]:
+    """What gives quota back goes before what takes it, and that before what only waits."""
+    since = (
+        job_state.admission_status.since
+        if job_state.admission_status and job_state.phase is Phase.ADMITTED
+        else math.inf
+    )
+    return job_state.phase is not Phase.STOPPING, since, job_state.key
+
+
+def _is_urgent(job_state: JobState) -> bool:
+    gated = job_state.phase is Phase.ADMITTED and job_state.pods.count(PodPhase.GATED)
+    return bool(gated or job_state.phase is Phase.STOPPING or job_state.pods.any_untracked or due_edit(job_state))
+
+
+def _needs_care(job_state: JobState) -> bool:
+    terms, failed = job_state.resolved.terms, job_state.lead and job_state.lead.step is Step.FAILED
+    return bool(terms.queue or terms.delegate or failed or job_state.pods.any_untracked or due_edit(job_state))

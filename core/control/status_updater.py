@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from moorage.core.control.mirror import Mirror
-from moorage.core.control.recorder import Recorder
+from moorage.core.control.informer import Informer
+from moorage.core.control.state_store import StateStore
 from moorage.core.counters import plugin_failures
 from moorage.core.framework.plugin import Patch, Projector
 from moorage.core.model.objects import NODE, POD
@@ -27,16 +27,21 @@ _CONCURRENT_PATCHES = 4
 _PAUSE_PER_SECOND_SPENT = 4
 
 
-class Projection:
+class StatusUpdater:
     def __init__(
-        self, policy: Policy, view: Callable[[], View | None], recorder: Recorder, mirror: Mirror, executor: Executor
+        self,
+        policy: Policy,
+        view: Callable[[], View | None],
+        state_store: StateStore,
+        informer: Informer,
+        executor: Executor,
     ) -> None:
         self._projectors = [(plugin, each) for plugin, each in policy.projectors if isinstance(each, Projector)]
         self._view = view
         # What every shard has, such as a queue, shows the figures of the one with no name.
         self._shard = policy.record.shard
-        self._recorder = recorder
-        self._mirror = mirror
+        self._state_store = state_store
+        self._informer = informer
         self._executor = executor
         # For each patch that is wanted. It is never, once the patch has gone through.
         self._next_try: dict[bytes, float] = {}
@@ -46,8 +51,10 @@ class Projection:
         shown, pause = None, _PAUSE_SECONDS
         while self._projectors:
             await asyncio.sleep(pause)
-            state, began = self._recorder.state, time.monotonic()
-            if self._mirror.lagging or (state.seq == shown and min(self._next_try.values(), default=math.inf) > began):
+            state, began = self._state_store.state, time.monotonic()
+            if self._informer.unsynced or (
+                state.seq == shown and min(self._next_try.values(), default=math.inf) > began
+            ):
                 continue
             if (view := self._view()) is None:
                 continue

@@ -9,7 +9,7 @@ from moorage.core.ports import Executor, WriteError
 _MOST_WRITES = 8
 
 
-class Live:
+class ObjectCopy:
     """An object that is read at most once unless that proves stale."""
 
     def __init__(self, executor: Executor, kind: Kind[Any], namespace: str, name: str, uid: str = "") -> None:

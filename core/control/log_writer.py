@@ -26,7 +26,7 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 30.0
 _FOLLOW_SECONDS = 1.0
 
 
-class Journal:
+class LogWriter:
     def __init__(self, store: EventStore, policy: Policy) -> None:
         self.shared = store.shared
         self.logs_set_aside = 0
@@ -45,7 +45,7 @@ class Journal:
         self._retry_seconds = _FIRST_RETRY_SECONDS
         # The records after the snapshot that ends a gap, while that is saved; and its number.
         self._backlog: list[Record] | None = None
-        self._mended_at = 0
+        self._recovered_at = 0
 
     @property
     def failing(self) -> bool:
@@ -54,9 +54,9 @@ class Journal:
     async def open(self, term: Term) -> ClusterState | None:
         """Become the log's writer, and return its last state.
 
-        If that fails, there is a gap until `mend` ends it, and the state is the last that was read, if any was.
+        If that fails, there is a gap until `recover` ends it, and the state is the last that was read, if any was.
         """
-        self._term, self._gap, self._backlog, self._mended_at = term, None, None, 0
+        self._term, self._gap, self._backlog, self._recovered_at = term, None, None, 0
         self._broken.clear()
         try:
             if self._unreachable:
@@ -95,7 +95,7 @@ class Journal:
 
     async def write(self, records: Sequence[Record]) -> bool:
         """Return once they are durable or lost. Say whether a snapshot is due."""
-        fresh = [record for record in records if record.seq > self._mended_at] if self._mended_at else records
+        fresh = [record for record in records if record.seq > self._recovered_at] if self._recovered_at else records
         if self._broken.is_set():
             if self._backlog is not None:
                 self._backlog += fresh
@@ -107,8 +107,8 @@ class Journal:
             self._fail(error)
             return False
         if self._gap and fresh:
-            log.info("the log is written again", extra={"seq": self._mended_at})
-            self._gap, self._mended_at, self._retry_seconds = None, 0, _FIRST_RETRY_SECONDS
+            log.info("the log is written again", extra={"seq": self._recovered_at})
+            self._gap, self._recovered_at, self._retry_seconds = None, 0, _FIRST_RETRY_SECONDS
         return due
 
     async def save(self, state: ClusterState) -> bool:
@@ -119,7 +119,7 @@ class Journal:
             return False
         return True
 
-    async def mend(self, mark: Callable[[int, Gap], ClusterState], flush: Callable[[], None]) -> None:
+    async def recover(self, mark: Callable[[int, Gap], ClusterState], flush: Callable[[], None]) -> None:
         """End each gap as soon as the store allows, until cancelled.
 
         `mark` is given the log's last number. It records the gap with a later one, and returns the state before that.
@@ -135,7 +135,7 @@ class Journal:
                 continue
             assert self._gap is not None
             before = mark(last, self._gap)
-            self._backlog, self._mended_at = [], before.seq
+            self._backlog, self._recovered_at = [], before.seq
             if await self.save(before):
                 self._broken.clear()
                 flush()

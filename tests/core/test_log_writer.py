@@ -10,9 +10,9 @@ import pytest
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing import PodBuilder
 from moorage.core.config import LogConfig
-from moorage.core.control import journal as journal_module
-from moorage.core.control.journal import Journal
-from moorage.core.control.recorder import Recorder
+from moorage.core.control import log_writer as log_writer_module
+from moorage.core.control.log_writer import LogWriter
+from moorage.core.control.state_store import StateStore
 from moorage.core.events import Gap, Observed, Started, Stopped
 from moorage.core.ports import LogError, Term
 from moorage.core.replay import Replay
@@ -46,30 +46,32 @@ def down():
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal_module, "_FIRST_RETRY_SECONDS", 0.001)
-    monkeypatch.setattr(journal_module, "_LONGEST_RETRY_SECONDS", 0.004)
+    monkeypatch.setattr(log_writer_module, "_FIRST_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr(log_writer_module, "_LONGEST_RETRY_SECONDS", 0.004)
     with SqliteStore.for_writing(tmp_path, LogConfig()) as store:
         yield Unreliable(store)
 
 
 class Writer:
     def __init__(self, store):
-        self.journal = Journal(store, POLICY)
+        self.log_writer = LogWriter(store, POLICY)
 
     async def __aenter__(self):
-        self.recorder = Recorder(await self.journal.open(Term()) or ClusterState(), POLICY, self.journal, time.time)
-        self.recorder.record(Started(POLICY.record))
-        self._writing = asyncio.create_task(self.recorder.run())
+        self.state_store = StateStore(
+            await self.log_writer.open(Term()) or ClusterState(), POLICY, self.log_writer, time.time
+        )
+        self.state_store.record(Started(POLICY.record))
+        self._writing = asyncio.create_task(self.state_store.run())
         return self
 
     async def __aexit__(self, *exception):
-        await eventually(lambda: asyncio.sleep(0, not self.journal.failing), every=0.002)
-        self.recorder.close()
+        await eventually(lambda: asyncio.sleep(0, not self.log_writer.failing), every=0.002)
+        self.state_store.close()
         await self._writing
 
     async def see(self, name):
-        self.recorder.record(Observed(decoded(PodBuilder(name))))
-        self.recorder.when_durable((done := asyncio.Event()).set)
+        self.state_store.record(Observed(decoded(PodBuilder(name))))
+        self.state_store.when_durable((done := asyncio.Event()).set)
         await asyncio.wait_for(done.wait(), 30)
 
 
@@ -89,7 +91,7 @@ async def test_whichever_writes_fail_the_log_ends_at_the_true_state_with_its_gap
             await asyncio.sleep(0.001)
         store.trouble = lambda: None
     state, gaps = replayed(store)
-    assert (state.seq, len(state.pods), set(gaps)) == (writer.recorder.state.seq, 60, {"down"})
+    assert (state.seq, len(state.pods), set(gaps)) == (writer.state_store.state.seq, 60, {"down"})
 
 
 async def test_one_that_is_down_at_the_start_is_continued_after_its_last_record(store):
@@ -99,19 +101,19 @@ async def test_one_that_is_down_at_the_start_is_continued_after_its_last_record(
     store.trouble = down
     async with Writer(store) as writer:
         await writer.see("z")
-        assert writer.journal.failing
+        assert writer.log_writer.failing
         store.trouble = lambda: None
     state, gaps = replayed(store)
     assert (list(state.pods), gaps, state.seq) == (["default/z"], ["down"], 8)
 
 
 async def test_one_that_hangs_holds_up_no_decision_for_long(store, monkeypatch):
-    monkeypatch.setattr(journal_module, "_APPEND_SECONDS", 0.05)
+    monkeypatch.setattr(log_writer_module, "_APPEND_SECONDS", 0.05)
     async with Writer(store) as writer:
         store.trouble = (back := threading.Event()).wait
         for name in "ab":
             await writer.see(name)
-        monkeypatch.setattr(journal_module, "_APPEND_SECONDS", 30)
+        monkeypatch.setattr(log_writer_module, "_APPEND_SECONDS", 30)
         back.set()
     state, gaps = replayed(store)
     assert (len(state.pods), gaps) == (2, ["the store did not answer in time"])
@@ -119,26 +121,26 @@ async def test_one_that_hangs_holds_up_no_decision_for_long(store, monkeypatch):
 
 async def test_a_writer_that_ends_during_a_gap_leaves_the_mark_to_the_next(store):
     async def interruption():
-        await (journal := Journal(store, POLICY)).open(Term())
-        return journal.take_interruption()
+        await (log_writer := LogWriter(store, POLICY)).open(Term())
+        return log_writer.take_interruption()
 
     assert await interruption() is None
     async with Writer(store) as writer:
         await writer.see("a")
-    assert (await interruption()).since == writer.recorder.state.time
+    assert (await interruption()).since == writer.state_store.state.time
     async with Writer(store) as writer:
-        writer.recorder.record(Stopped())
+        writer.state_store.record(Stopped())
     assert await interruption() is None
 
 
 async def test_a_standby_that_cannot_claim_the_log_still_has_what_it_read(store):
     async with Writer(store) as writer:
         await writer.see("a")
-    store.shared, store.trouble, journal = True, down, Journal(store, POLICY)
-    following = asyncio.create_task(journal.follow())
-    await eventually(lambda: asyncio.sleep(0, journal._last_read))
+    store.shared, store.trouble, log_writer = True, down, LogWriter(store, POLICY)
+    following = asyncio.create_task(log_writer.follow())
+    await eventually(lambda: asyncio.sleep(0, log_writer._last_read))
     following.cancel()
-    assert (list((await journal.open(Term())).pods), journal.failing) == (["default/a"], True)
+    assert (list((await log_writer.open(Term())).pods), log_writer.failing) == (["default/a"], True)
 
 
 async def test_a_reader_keeps_up_across_a_gap(store):
@@ -151,6 +153,6 @@ async def test_a_reader_keeps_up_across_a_gap(store):
             store.trouble = lambda: None
         reader.catch_up()
         assert (reader.state.seq, dict(reader.state.pods.items())) == (
-            writer.recorder.state.seq,
-            dict(writer.recorder.state.pods.items()),
+            writer.state_store.state.seq,
+            dict(writer.state_store.state.pods.items()),
         )
