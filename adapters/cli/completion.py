@@ -1,21 +1,16 @@
 """Completes names from the cluster, for the shell and for kubectl. A failure gives no names, and no message."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
 import click
-from click.shell_completion import ShellComplete
 
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob import keys
 from moorage.integrations.slurm.keys import JOB_ID
 
 _PATIENCE_SECONDS = 2.0
-
-# Cobra's directives, with which a completion ends.
-_OFFER_FILES, _OFFER_NO_FILES, _OFFER_FOLDERS = 0, 4, 16
 
 
 def complete_profiles(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
@@ -36,20 +31,6 @@ def complete_jobs(ctx: click.Context, param: click.Parameter, incomplete: str) -
     else:
         choices = [] if typed else list(keys.MODES)
     return [choice for choice in choices if choice and choice.startswith(incomplete) and choice not in typed]
-
-
-def complete_for_kubectl() -> None:
-    """kubectl passes the words after `kubectl moorage`, of which the last is being typed."""
-    from moorage.adapters.cli.main import main
-
-    *words, incomplete = sys.argv[1:] or [""]
-    directive = _OFFER_NO_FILES
-    for item in ShellComplete(main, {}, "moorage", "").get_completions(words, incomplete):
-        if item.type == "plain":
-            click.echo("\t".join(filter(None, (item.value, (item.help or "").partition("\n")[0]))))
-        else:
-            directive = _OFFER_FOLDERS if item.type == "dir" else _OFFER_FILES
-    click.echo(f":{directive}")
 
 
 def _jobs(ctx: click.Context, mode: keys.Mode) -> Iterator[dict[str, Any]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.shell_completion import ShellComplete
 
 from moorage.adapters.cli.jobs.commands import add_job_commands
 from moorage.adapters.cli.options import (
@@ -30,6 +31,9 @@ from moorage.adapters.cli.query.commands import add_asking_commands
 from moorage.adapters.cli.submit.commands import sbatch, submit
 from moorage.adapters.webhook.address import Service
 from moorage.core.errors import MoorageError
+
+# Cobra's directives, with which a completion ends.
+_OFFER_FILES, _OFFER_NO_FILES, _OFFER_FOLDERS = 0, 4, 16
 
 
 class _Commands(click.Group):
@@ -287,3 +291,15 @@ def plugins(config: Path | None, output: str) -> None:
     from moorage.adapters.cli.plugins import list_plugins
 
     list_plugins(config, output)
+
+
+def complete_for_kubectl() -> None:
+    """kubectl passes the words after `kubectl moorage`, of which the last is being typed."""
+    *words, incomplete = sys.argv[1:] or [""]
+    directive = _OFFER_NO_FILES
+    for item in ShellComplete(main, {}, "moorage", "").get_completions(words, incomplete):
+        if item.type == "plain":
+            click.echo("\t".join(filter(None, (item.value, (item.help or "").partition("\n")[0]))))
+        else:
+            directive = _OFFER_FOLDERS if item.type == "dir" else _OFFER_FILES
+    click.echo(f":{directive}")

@@ -17,7 +17,7 @@ from aiohttp import web
 from moorage.adapters.health import add_health
 from moorage.adapters.kubernetes.client import Client, connect
 from moorage.adapters.kubernetes.executor import KubernetesExecutor
-from moorage.adapters.kubernetes.fence import Fence
+from moorage.adapters.kubernetes.fence import WriteFence
 from moorage.adapters.kubernetes.lease import Lease
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
 from moorage.adapters.kubernetes.watcher import KubernetesWatcher
@@ -107,8 +107,8 @@ async def _serve(options: Options, policy: Policy, log_writer: LogWriter, data_d
         client = writer = await stack.enter_async_context(connect(options.kubeconfig))
         lease = None
         if options.leader_elect:
-            fence = Fence()
-            stack.callback(fence.slam)
+            fence = WriteFence()
+            stack.callback(fence.abort)
             writer = await stack.enter_async_context(client.behind(fence))
             lease = Lease(client, fence, options.lease_namespace, options.name, options.lease_duration)
         suspended = SuspendedJobs()
@@ -156,10 +156,9 @@ async def _taking_questions(
     """Give the application of `--listen` the page and the API, and serve `--api`."""
     from moorage.adapters.http.access import is_private, open_to_this_machine
     from moorage.adapters.http.api import add_api
-    from moorage.adapters.http.guard import Guard
+    from moorage.adapters.http.authz import Authorizer, ReviewClient
     from moorage.adapters.http.page import add_page
-    from moorage.adapters.http.reviews import Reviews
-    from moorage.adapters.http.switchboard import Switchboard
+    from moorage.adapters.http.routing import ReplicaRouter
     from moorage.adapters.query_worker.client import consulting
     from moorage.adapters.query_worker.wire import LogAddress
 
@@ -168,16 +167,16 @@ async def _taking_questions(
     else:
         address = LogAddress(data_dir=str(data_dir))
     hosts = [host for host, _ in filter(None, (options.listen, options.api, options.webhook))]
-    guard = Guard(Reviews(client), lambda: replica.status().state.objects(NAMESPACE.id))
+    guard = Authorizer(ReviewClient(client), lambda: replica.status().state.objects(NAMESPACE.id))
     async with AsyncExitStack() as stack:
         consultant = await stack.enter_async_context(consulting(address))
-        switchboard = Switchboard(consultant.ask, lambda: replica.status().log_failing)
+        router = ReplicaRouter(consultant.ask, lambda: replica.status().log_failing)
         add_page(app)
-        add_api(app, switchboard.ask, open_to_this_machine if is_private(hosts) else guard.by_token)
+        add_api(app, router.ask, open_to_this_machine if is_private(hosts) else guard.by_token)
         if options.api:
             from moorage.adapters.http.aggregated import serving_api
 
             # A log in a database has the leader's decisions, whoever reads it.
             relaying = None if options.postgres else lease
-            await stack.enter_async_context(serving_api(options.api, client, guard, switchboard, relaying, data_dir))
+            await stack.enter_async_context(serving_api(options.api, client, guard, router, relaying, data_dir))
         yield

@@ -8,9 +8,9 @@ from urllib.parse import unquote
 import msgspec
 from aiohttp import web
 
-from moorage.adapters.http.reviews import User
+from moorage.adapters.http.authz import User
 from moorage.adapters.kubernetes.client import Client
-from moorage.adapters.kubernetes.named import follow
+from moorage.adapters.kubernetes.list_watch import follow
 from moorage.core.model.objects import Kind
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class _ConfigMap(msgspec.Struct, frozen=True):
     data: Mapping[str, str] = {}
 
 
-class Terms(NamedTuple):
+class RequestHeaderConfig(NamedTuple):
     # In PEM.
     authorities: str = ""
     # The common names that its certificate may have. With none, any will do.
@@ -34,7 +34,7 @@ class Terms(NamedTuple):
     extra_prefixes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, data: Mapping[str, str]) -> "Terms":
+    def of(cls, data: Mapping[str, str]) -> "RequestHeaderConfig":
         """The API server strips only these headers from what a user sends, so no other may be believed."""
         keys = ("allowed-names", "username-headers", "uid-headers", "group-headers", "extra-headers-prefix")
         lists = (msgspec.json.decode(data.get(f"requestheader-{key}") or "[]", type=list[str] | None) for key in keys)
@@ -60,15 +60,15 @@ class Terms(NamedTuple):
 
 class FrontProxy:
     def __init__(self) -> None:
-        self.terms = Terms()
+        self.terms = RequestHeaderConfig()
 
     async def follow(self, client: Client) -> None:
         await follow(client, _CONFIG_MAP, _KEY, _ConfigMap, self._seen)
 
     def _seen(self, found: _ConfigMap | None) -> None:
         # What cannot be read vouches for nobody.
-        self.terms = Terms()
-        self.terms = Terms.of(found.data if found else {})
+        self.terms = RequestHeaderConfig()
+        self.terms = RequestHeaderConfig.of(found.data if found else {})
         if self.terms.authorities:
             log.info("front proxy known", extra={"names": self.terms.names})
         else:

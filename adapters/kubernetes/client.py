@@ -15,10 +15,9 @@ import msgspec
 from yarl import URL
 
 from moorage.adapters.kubeconfig.credentials import Credentials
-from moorage.adapters.kubernetes.express import Express, Reply
-from moorage.adapters.kubernetes.fence import Fence
-from moorage.adapters.kubernetes.login import Login
-from moorage.core.model.objects import Kind
+from moorage.adapters.kubernetes.credentials import CredentialRefresher
+from moorage.adapters.kubernetes.fence import WriteFence
+from moorage.adapters.kubernetes.raw_http import RawHttpPool, Reply
 
 JSON = "application/json"
 
@@ -51,11 +50,6 @@ def describe(failure: Exception) -> str:
     return str(failure) or type(failure).__name__
 
 
-def collection_path(kind: Kind[Any], namespace: str = "", api_version: str = "") -> str:
-    group = f"/{'apis' if '/' in kind.api_version else 'api'}/{api_version or kind.api_version}"
-    return f"{group}/namespaces/{namespace}/{kind.plural}" if namespace else f"{group}/{kind.plural}"
-
-
 class Backoff:
     def __init__(self, first: float = 0.2, longest: float = 15.0) -> None:
         self._first = self._next = first
@@ -71,7 +65,7 @@ class Backoff:
 
 
 class Client:
-    def __init__(self, login: Login, session: aiohttp.ClientSession) -> None:
+    def __init__(self, login: CredentialRefresher, session: aiohttp.ClientSession) -> None:
         server = login.access.server
         self.host = server.url
         # By method and HTTP status, which is 0 where no answer came.
@@ -80,13 +74,13 @@ class Client:
         self._prefix = self._server.raw_path.rstrip("/")
         self._login = login
         self._reads = self._writes = session
-        self._fence: Fence | None = None
+        self._fence: WriteFence | None = None
         self._route: dict[str, Any] = {"proxy": server.proxy(), "server_hostname": server.tls_server_name or None}
         self._express = self._new_express()
         self._heads: tuple[Credentials | None, bytes] = None, b""
 
     @asynccontextmanager
-    async def behind(self, fence: Fence) -> AsyncIterator["Client"]:
+    async def behind(self, fence: WriteFence) -> AsyncIterator["Client"]:
         """Give a client whose writes go through the fence."""
         async with _session(fence) as session:
             fenced = copy.copy(self)
@@ -159,9 +153,9 @@ class Client:
             self._note("WATCH", failure)
             raise
 
-    def _new_express(self) -> Express:
+    def _new_express(self) -> RawHttpPool:
         name, new_socket = self._login.access.server.tls_server_name, self._fence.new_socket if self._fence else None
-        return Express(self._server, name, lambda: self._login.credentials.tls, new_socket)
+        return RawHttpPool(self._server, name, lambda: self._login.credentials.tls, new_socket)
 
     def _note(self, method: str, failure: Exception) -> None:
         status = failure.status if isinstance(failure, ApiError) else 0
@@ -186,7 +180,7 @@ class Client:
 
 @asynccontextmanager
 async def connect(kubeconfig: Path | None) -> AsyncIterator[Client]:
-    login = await Login.load(kubeconfig)
+    login = await CredentialRefresher.load(kubeconfig)
     refreshing = asyncio.create_task(login.keep_fresh())
     try:
         async with _session() as session:
@@ -196,7 +190,7 @@ async def connect(kubeconfig: Path | None) -> AsyncIterator[Client]:
         refreshing.cancel()
 
 
-def _session(fence: Fence | None = None) -> aiohttp.ClientSession:
+def _session(fence: WriteFence | None = None) -> aiohttp.ClientSession:
     # Each lane bounds its own requests, and neither a watch nor the lease must ever queue behind binds.
     connector = aiohttp.TCPConnector(limit=0, socket_factory=fence.new_socket if fence else None)
     return aiohttp.ClientSession(connector=connector, read_bufsize=2**21)

@@ -9,18 +9,11 @@ from typing import Any
 import aiohttp
 from msgspec.structs import replace
 
-from moorage.adapters.kubernetes.client import (
-    FAILURES,
-    ApiError,
-    Backoff,
-    Client,
-    collection_path,
-    describe,
-    is_transient,
-)
+from moorage.adapters.api_paths import kind_path
+from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, describe, is_transient
 from moorage.adapters.kubernetes.evictor import Evictor
-from moorage.adapters.kubernetes.express import UnreachableError
 from moorage.adapters.kubernetes.objects import Objects
+from moorage.adapters.kubernetes.raw_http import UnreachableError
 from moorage.adapters.kubernetes.reporter import Reporter, pod_path
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
 from moorage.core.decode.decoder import Decoder
@@ -62,7 +55,7 @@ class KubernetesExecutor(Executor):
         return await self._evictor.evict(evict, groups, still_wanted, prepare)
 
     async def patch(self, patch: Patch) -> bool:
-        path = f"{collection_path(patch.kind, patch.namespace)}/{patch.name}"
+        path = kind_path(patch.kind, patch.namespace, name=patch.name)
         try:
             if patch.status:
                 # Unlike a merge patch, this drops the keys that the new status lacks.

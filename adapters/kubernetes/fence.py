@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from moorage.adapters.kubernetes.express import UnreachableError
+from moorage.adapters.kubernetes.raw_http import UnreachableError
 
 
 class FenceError(UnreachableError):
@@ -23,13 +23,13 @@ class FenceError(UnreachableError):
         super().__init__("this replica does not hold the lease")
 
 
-class Fence:
+class WriteFence:
     def __init__(self) -> None:
         self._deadline = -math.inf
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._under_way = 0
         self._quiet = asyncio.Event()
-        signal.signal(signal.SIGALRM, lambda *_: self.slam())
+        signal.signal(signal.SIGALRM, lambda *_: self.abort())
 
     @property
     def is_open(self) -> bool:
@@ -48,9 +48,9 @@ class Fence:
             async with asyncio.timeout(patience):
                 if self._under_way:
                     await self._quiet.wait()
-        self.slam()
+        self.abort()
 
-    def slam(self) -> None:
+    def abort(self) -> None:
         self._deadline = -math.inf
         signal.setitimer(signal.ITIMER_REAL, 0)
         for each in list(self._sockets):

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from moorage.adapters.kubernetes.client import FAILURES, ApiError, Client, describe
-from moorage.adapters.kubernetes.fence import Fence
+from moorage.adapters.kubernetes.fence import WriteFence
 from moorage.core.model.quantity import timestamp
 from moorage.core.ports import Election, Term
 
@@ -29,7 +29,7 @@ Manifest = dict[str, Any]
 
 
 class Lease(Election):
-    def __init__(self, client: Client, fence: Fence, namespace: str, name: str, seconds: int) -> None:
+    def __init__(self, client: Client, fence: WriteFence, namespace: str, name: str, seconds: int) -> None:
         # A process that has been restarted is another holder, though its host is the same.
         self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         # As HOST:PORT. Each renewal publishes it.
@@ -74,7 +74,7 @@ class Lease(Election):
             try:
                 found = await self._read() if unsure else self._known
                 if found is None or _holder(found) != self.identity:
-                    self._fence.slam()
+                    self._fence.abort()
                     return
                 await self._hold("PUT", found, {})
                 unsure = False
@@ -86,7 +86,7 @@ class Lease(Election):
         await self._fence.close(_PARTING_SECONDS)
 
     async def resign(self) -> None:
-        self._fence.slam()
+        self._fence.abort()
         try:
             if (found := await self._read()) and _holder(found) == self.identity:
                 spec = found["spec"] | {"holderIdentity": "", "leaseDurationSeconds": 1}

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from moorage.adapters.kubernetes.client import FAILURES, ApiError, Client, collection_path, describe
+from moorage.adapters.api_paths import kind_path
+from moorage.adapters.kubernetes.client import FAILURES, ApiError, Client, describe
 from moorage.core.model.objects import Kind
 from moorage.core.ports import Verb, WriteError
 
@@ -28,7 +29,7 @@ class Objects:
     async def read(self, kind: Kind[Any], namespace: str, name: str) -> dict[str, Any] | None:
         for version in kind.api_versions:
             try:
-                reply = await self._client.request("GET", f"{collection_path(kind, namespace, version)}/{name}")
+                reply = await self._client.request("GET", kind_path(kind, namespace, api_version=version, name=name))
                 return msgspec.json.decode(reply, type=dict[str, Any])
             except FAILURES as failure:
                 if _status(failure) != HTTPStatus.NOT_FOUND:
@@ -47,7 +48,7 @@ class Objects:
         dry_run: bool = False,
     ) -> dict[str, Any] | None:
         version = body["apiVersion"] if body.get("apiVersion") in kind.other_versions else ""
-        path, (method, content_type) = collection_path(kind, namespace, version), _REQUESTS[verb]
+        path, (method, content_type) = kind_path(kind, namespace, api_version=version), _REQUESTS[verb]
         path += "" if verb == "create" else f"/{name}/status" if status or verb == "status" else f"/{name}"
         sent = [{"op": "add", "path": "/status", "value": body}] if verb == "status" else body
         try:

@@ -1,4 +1,7 @@
-"""List and watch: list a kind, follow its changes, and list again when the server has forgotten where we were."""
+"""List and watch: list a kind, follow its changes, and list again when the server has forgotten where we were.
+
+Asks the API server in which versions it serves a kind.
+"""
 
 import asyncio
 import logging
@@ -7,27 +10,18 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, suppress
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from rpds import HashTrieMap
 
-from moorage.adapters.kubernetes.client import (
-    FAILURES,
-    ApiError,
-    Backoff,
-    Client,
-    Status,
-    collection_path,
-    describe,
-    is_transient,
-)
-from moorage.adapters.kubernetes.discovery import served_versions
+from moorage.adapters.api_paths import kind_path
+from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, Status, describe, is_transient
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
 from moorage.core.decode.decoder import Decoder
 from moorage.core.decode.nesting import at_any_depth
 from moorage.core.events import AnyObject
-from moorage.core.model.objects import NODE, POD
+from moorage.core.model.objects import NODE, POD, Kind
 from moorage.core.ports import Observer
 from moorage.core.state.cluster import ClusterState
 
@@ -67,14 +61,14 @@ class KubernetesWatcher:
         self._client = client
         self._suspended = suspended
         self._watches: dict[str, _Watch] = {}
-        self._inherited: dict[str, _Heirloom] = {}
+        self._inherited: dict[str, _ResumePoint] = {}
 
     def successor(self, seen: ClusterState | None) -> "KubernetesWatcher":
         """Return one that need not list the large kinds again, if it is given what this one had seen."""
         heir = KubernetesWatcher(self._client, self._suspended)
         for kind, watch in self._watches.items():
             if seen and watch.is_resumable and len(seen.objects(kind)) > FEW_OBJECTS:
-                heir._inherited[kind] = _Heirloom(watch.version or "", seen.objects(kind))
+                heir._inherited[kind] = _ResumePoint(watch.version or "", seen.objects(kind))
         return heir
 
     async def watch(self, decoder: Decoder, observer: Observer) -> None:
@@ -84,7 +78,7 @@ class KubernetesWatcher:
         await watch.run()
 
 
-class _Heirloom(NamedTuple):
+class _ResumePoint(NamedTuple):
     version: str
     objects: "HashTrieMap[str, AnyObject]"
 
@@ -103,7 +97,7 @@ class _Watch:
         self._kind = decoder.kind
         namespace, _, name = self._kind.only.rpartition("/")
         # One for each version that can be read. `_path` is the one that was last served.
-        self._paths = [collection_path(self._kind, namespace, version) for version in self._kind.api_versions]
+        self._paths = [kind_path(self._kind, namespace, api_version=version) for version in self._kind.api_versions]
         self._path = self._paths[0]
         self._next_discovery = 0.0
         self._selection = {"fieldSelector": f"metadata.name={name}"} if name else {}
@@ -126,7 +120,7 @@ class _Watch:
             except FAILURES as failure:
                 await self._recover(failure)
 
-    async def catch_up(self, heirloom: _Heirloom) -> None:
+    async def catch_up(self, heirloom: _ResumePoint) -> None:
         """Do as a list would, by following the changes up to the version that a current list has.
 
         Nothing less shows every bind of the former leader. A quiet kind may never get that far, so a list races it.
@@ -148,7 +142,7 @@ class _Watch:
             await asyncio.gather(*rivals, return_exceptions=True)
         await self._take(listing)
 
-    async def _followed(self, heirloom: _Heirloom) -> _Listing:
+    async def _followed(self, heirloom: _ResumePoint) -> _Listing:
         reply = await self._client.request("GET", self._path, params={"limit": "1", **self._selection})
         current, (version, objects) = _decode_page(reply).metadata.resource_version, heirloom
         if _is_before(version, current):
@@ -277,3 +271,30 @@ class _Watch:
 def _is_before(version: str, other: str) -> bool:
     """Those of one kind are decimal numbers of any length."""
     return (len(version), version) < (len(other), other)
+
+
+class _Version(msgspec.Struct, rename="camel"):
+    group_version: str
+
+
+class _Group(msgspec.Struct):
+    versions: tuple[_Version, ...] = ()
+
+
+class _Resource(msgspec.Struct):
+    name: str
+
+
+class _Resources(msgspec.Struct):
+    resources: tuple[_Resource, ...] = ()
+
+
+async def served_versions(client: Client, kind: Kind[Any]) -> list[str]:
+    """Raise as the client does, with a 404 if no kind of its API group is installed."""
+    reply = await client.request("GET", f"/apis/{kind.api_version.rpartition('/')[0]}")
+    served = []
+    for version in msgspec.json.decode(reply, type=_Group).versions:
+        listed = msgspec.json.decode(await client.request("GET", f"/apis/{version.group_version}"), type=_Resources)
+        if any(resource.name == kind.plural for resource in listed.resources):
+            served.append(version.group_version)
+    return served

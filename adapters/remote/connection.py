@@ -14,9 +14,9 @@ import msgspec
 
 from moorage.adapters.kubeconfig.credentials import obtain
 from moorage.adapters.kubeconfig.files import Access, KubeconfigError
+from moorage.adapters.remote.close_guard import CloseGuard, wake_reader
 from moorage.adapters.remote.errors import RemoteError, UnsentError
 from moorage.adapters.remote.paths import Manifest
-from moorage.adapters.remote.traffic import Traffic, wake_reader
 from moorage.core.decode.nesting import pruned
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Connection:
         # The last has the newest credentials. The others may still be streaming.
         self._clients: list[httpx2.Client] = []
         self._lock = threading.Lock()
-        self._traffic = Traffic(self._close_clients)
+        self._traffic = CloseGuard(self._close_clients)
 
     def close(self) -> None:
         self._traffic.stop()

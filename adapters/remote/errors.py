@@ -14,7 +14,7 @@ class RemoteError(MoorageError):
         self.status = status
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         return self.status in (0, HTTPStatus.TOO_MANY_REQUESTS) or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 

@@ -3,21 +3,21 @@
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote
 
+from moorage.adapters.api_paths import api_path
 from moorage.adapters.remote.errors import RemoteError
 
 Manifest = dict[str, Any]
 
 
 def collection_path(api_version: str, kind: str, namespace: str = "") -> str:
-    group = f"/{'apis' if '/' in api_version else 'api'}/{quote(api_version)}"
-    scope = f"/namespaces/{_segment('namespace', namespace)}" if namespace else ""
-    return f"{group}{scope}/{_segment('kind', _plural(kind.lower()))}"
+    namespace = namespace and _checked("namespace", namespace)
+    return api_path(api_version, _checked("kind", _plural(kind.lower())), namespace)
 
 
 def object_path(api_version: str, kind: str, name: str, namespace: str = "") -> str:
-    return f"{collection_path(api_version, kind, namespace)}/{_segment(kind, name)}"
+    namespace = namespace and _checked("namespace", namespace)
+    return api_path(api_version, _checked("kind", _plural(kind.lower())), namespace, _checked(kind, name))
 
 
 def path_of(manifest: Mapping[str, Any]) -> str:
@@ -35,11 +35,11 @@ def name_selector(name: str) -> str:
     return f"metadata.name={escaped}"
 
 
-def _segment(what: str, name: str) -> str:
+def _checked(what: str, name: str) -> str:
     # Quoting is not enough: the server unquotes a path before it splits it.
     if name in ("", ".", "..") or "/" in name or "%" in name:
         raise RemoteError(f"no {what} can be named {name!r}", HTTPStatus.NOT_FOUND)
-    return quote(name, safe="", errors="replace")
+    return name
 
 
 def _plural(kind: str) -> str:

@@ -7,7 +7,8 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from moorage.adapters.stores.encoding import Row, decode_records, encode_records, pack, unpack
-from moorage.adapters.stores.postgres_schema import IS_GAP, DuplicateError, Schema
+from moorage.adapters.stores.postgres_errors import DuplicateError
+from moorage.adapters.stores.postgres_schema import IS_GAP, Schema
 from moorage.adapters.stores.retention import Retention
 from moorage.core.config import LogConfig
 from moorage.core.errors import MoorageError
@@ -16,7 +17,7 @@ from moorage.core.fold.snapshot import Snapshot
 from moorage.core.ports import LogError, Term, UnreadableLogError
 
 if TYPE_CHECKING:
-    from moorage.adapters.stores.postgres_link import Link
+    from moorage.adapters.stores.postgres_connection import Connection
 
 _BATCH_ROWS, _BATCH_BYTES = 1000, 2 * 2**20
 # A row's header, number, time and index entry. Sizes are summed, since files do not shrink when rows are deleted.
@@ -182,9 +183,9 @@ class PostgresStore:
         return bool(passed[0][0])
 
 
-def _link(url: str, name: str) -> "Link":
+def _link(url: str, name: str) -> "Connection":
     try:
-        from moorage.adapters.stores.postgres_link import Link
+        from moorage.adapters.stores.postgres_connection import Connection
     except ImportError as error:
         raise MoorageError(f"a log in PostgreSQL needs `pip install 'moorage[postgres]'`: {error}") from error
-    return Link(url, name)
+    return Connection(url, name)

@@ -11,10 +11,11 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moorage.adapters.stores.encoding import GAP_PREFIX, refuse_newer
+from moorage.adapters.stores.postgres_errors import BlockedError, DuplicateError
 from moorage.core.ports import FencedError, LogError, Term, UnreadableLogError
 
 if TYPE_CHECKING:
-    from moorage.adapters.stores.postgres_link import Link
+    from moorage.adapters.stores.postgres_connection import Connection
 
 FORMAT_VERSION = 2
 
@@ -49,14 +50,6 @@ _END_OTHER_WRITERS = """
 _LOCK_TRIES = 4
 
 
-class BlockedError(LogError):
-    """Another session holds a lock."""
-
-
-class DuplicateError(LogError):
-    """What was to be made is there already."""
-
-
 class _Head(NamedTuple):
     version: int
     lease: str
@@ -65,7 +58,7 @@ class _Head(NamedTuple):
 
 
 class Schema:
-    def __init__(self, link: "Link", name: str) -> None:
+    def __init__(self, link: "Connection", name: str) -> None:
         self.sql = f'"{name}"'
         # Each write selects from this. Its lock makes a claim wait for the write, or the write see the claim.
         self.fence = f"fence AS (SELECT FROM {self.sql}.head WHERE writer = %(writer)s AND claim = %(claim)s FOR SHARE)"

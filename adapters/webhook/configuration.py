@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from moorage.adapters.webhook import cel, identities, outfitting, updates, warning
+from moorage.adapters.webhook import cel, identities, pod_mutation, updates, warning
 from moorage.adapters.webhook.address import (
     CONFIGURATION_NAME,
     DELEGATE_PATH,
@@ -121,8 +121,8 @@ def _for_identities(policy: Policy) -> Iterator[_Hook]:
 
 
 def _for_outfitters(policy: Policy) -> Iterator[_Hook]:
-    if outfitting.outfitters(policy):
-        conditions = {"asks-or-could-forge": outfitting.condition(policy)}
+    if pod_mutation.outfitters(policy):
+        conditions = {"asks-or-could-forge": pod_mutation.condition(policy)}
         yield _Hook(_name("pods", "outfit"), OUTFIT_PATH, _for_annotations_of([POD]), conditions)
 
 

@@ -13,12 +13,11 @@ from aiohttp import web
 
 from moorage.adapters.kubernetes.client import Client
 from moorage.adapters.listening import listening
-from moorage.adapters.tls.trust import Trust
+from moorage.adapters.tls.rotation import CertificateRotator
 from moorage.adapters.webhook.address import CONVERT_PATH, WARN_PATH
-from moorage.adapters.webhook.callers import callers
+from moorage.adapters.webhook.ca_bundle import ca_bundle_targets
 from moorage.adapters.webhook.configuration import names
-from moorage.adapters.webhook.namespaces import Namespaces
-from moorage.adapters.webhook.owners import Owners
+from moorage.adapters.webhook.lookups import Namespaces, Owners
 from moorage.adapters.webhook.reviews import AdmissionRequest, UnreadableError, answer_admission, answer_conversion
 from moorage.adapters.webhook.steps import NamespaceLabels, ReadOwner, steps
 from moorage.core.policy import Policy
@@ -35,7 +34,7 @@ async def serving_webhooks(
     host: str, port: int, client: Client, policy: Policy, scratch: Path
 ) -> AsyncIterator[Callable[[], bool]]:
     """Give the test of their readiness. They need nothing of the controller, whose first lists may need them."""
-    trust = Trust(client, callers(policy), scratch, _IF_UNCALLED)
+    trust = CertificateRotator(client, ca_bundle_targets(policy), scratch, _IF_UNCALLED)
     app = application(policy, Namespaces(client).labels, Owners(client).read)
     async with listening(app, host, port, trust.context) as address, asyncio.TaskGroup() as tasks:
         log.info("serving webhooks", extra=address)

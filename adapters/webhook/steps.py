@@ -6,7 +6,7 @@ from typing import Any
 from moorage.adapters.kubernetes.client import FAILURES, describe
 from moorage.adapters.webhook.address import DELEGATE_PATH, IDENTIFY_PATH, MUTATE_PATH, OUTFIT_PATH, WARN_PATH
 from moorage.adapters.webhook.identities import stamp
-from moorage.adapters.webhook.outfitting import outfit
+from moorage.adapters.webhook.pod_mutation import outfit
 from moorage.adapters.webhook.reviews import AdmissionRequest, Step, UnreadableError
 from moorage.adapters.webhook.warning import warnings_on
 from moorage.core.model.objects import POD, Kind

@@ -11,15 +11,14 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer, make_mocked_request
 from yarl import URL
 
-from moorage.adapters.http import recent
+from moorage.adapters.http import ttl_cache
 from moorage.adapters.http.access import is_private
 from moorage.adapters.http.aggregated import _advertise
 from moorage.adapters.http.api import add_api
-from moorage.adapters.http.front_proxy import Terms
-from moorage.adapters.http.guard import MOST_SURVEYED, Guard
-from moorage.adapters.http.recent import Recent
-from moorage.adapters.http.reviews import MOST_AT_ONCE, Reviews, User
-from moorage.adapters.http.switchboard import Switchboard
+from moorage.adapters.http.authz import MOST_AT_ONCE, MOST_SURVEYED, Authorizer, ReviewClient, User
+from moorage.adapters.http.front_proxy import RequestHeaderConfig
+from moorage.adapters.http.routing import ReplicaRouter
+from moorage.adapters.http.ttl_cache import TtlCache
 from moorage.adapters.kubernetes.client import ApiError
 from moorage.adapters.tls.certificates import Identity, bundle_with, without_authorities
 from moorage.core.insight.questions import PREFIX, AskEvents, AskNodes, AskUsage, AskWhatIf, RefusedError
@@ -50,7 +49,7 @@ class Reviewer:
 
 
 def guard(reviewer, namespaces=3):
-    return Guard(Reviews(reviewer), lambda: [f"n{index}" for index in range(namespaces)])
+    return Authorizer(ReviewClient(reviewer), lambda: [f"n{index}" for index in range(namespaces)])
 
 
 def bearing(token):
@@ -120,9 +119,9 @@ async def test_a_review_that_fails_lets_nobody_in_and_quotes_no_token(failure, c
 
 
 async def test_what_is_remembered_expires_and_is_bounded(monkeypatch):
-    monkeypatch.setattr(recent, "MOST_KEPT", 2)
+    monkeypatch.setattr(ttl_cache, "MOST_KEPT", 2)
     now, fetched = 0, []
-    memory = Recent(10, lambda: now)
+    memory = TtlCache(10, lambda: now)
 
     async def get(keys):
         for key in keys:
@@ -135,8 +134,8 @@ async def test_what_is_remembered_expires_and_is_bounded(monkeypatch):
 
 
 async def test_one_who_gives_up_leaves_the_answer_to_the_others_and_a_crowd_is_turned_away(monkeypatch):
-    monkeypatch.setattr(recent, "MOST_UNDER_WAY", 1)
-    memory, answered = Recent(10), asyncio.Event()
+    monkeypatch.setattr(ttl_cache, "MOST_UNDER_WAY", 1)
+    memory, answered = TtlCache(10), asyncio.Event()
     impatient, patient = (asyncio.create_task(memory.get("a", answered.wait)) for _ in range(2))
     await asyncio.sleep(0)
     impatient.cancel()
@@ -150,8 +149,8 @@ def test_the_headers_are_those_that_the_api_server_names():
     data = {f"requestheader-{key}": value for key, value in names.items()}
     headers = {"X-Remote-User": "root", "X-Remote-Uid": "7", "who": "ada", "In": "staff"}
     request = make_mocked_request("GET", "/", headers | {"More-Example.com%2Fscope": "read"})
-    assert Terms.of(data).user(request) == msgspec.structs.replace(ADA, uid="")
-    assert Terms.of(data | {"requestheader-uid-headers": '["X-Remote-Uid"]'}).user(request) == ADA
+    assert RequestHeaderConfig.of(data).user(request) == msgspec.structs.replace(ADA, uid="")
+    assert RequestHeaderConfig.of(data | {"requestheader-uid-headers": '["X-Remote-Uid"]'}).user(request) == ADA
 
 
 def test_an_authority_in_the_bundle_makes_nobody_a_replica():
@@ -175,10 +174,10 @@ async def test_the_lease_gets_an_address_that_others_can_use(host, address, unus
 
 
 async def test_a_log_that_cannot_be_written_answers_only_about_the_past():
-    switchboard = Switchboard(lambda question, visibility: asyncio.sleep(0, b"answer"), lambda: True)
+    router = ReplicaRouter(lambda question, visibility: asyncio.sleep(0, b"answer"), lambda: True)
     past, future = (datetime.now(UTC) + timedelta(hours=hours) for hours in (-1, 1))
     for question in (AskNodes(at=past), AskNodes(continue_="page"), AskUsage(until=past)):
-        assert await switchboard.ask(question, EVERYTHING) == b"answer"
+        assert await router.ask(question, EVERYTHING) == b"answer"
     for question in (AskNodes(), AskNodes(at=future), AskUsage(since=past), AskEvents(), AskWhatIf()):
-        status, message = await refusal(switchboard.ask(question, EVERYTHING))
+        status, message = await refusal(router.ask(question, EVERYTHING))
         assert (status, "cannot be written" in message) == (503, True)

@@ -6,7 +6,7 @@ import time
 import pytest
 import uvloop
 
-from moorage.adapters.kubernetes.fence import Fence, FenceError
+from moorage.adapters.kubernetes.fence import FenceError, WriteFence
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,7 @@ def _handler_restored():
 @pytest.mark.parametrize(("seconds_left", "received"), [(60, b"bind"), (0.25, b"")], ids=["in time", "too late"])
 def test_a_write_that_has_passed_is_never_sent_if_the_process_then_stalls_past_the_deadline(seconds_left, received):
     async def write_and_stall(address):
-        (fence := Fence()).open_until(time.monotonic() + 60)
+        (fence := WriteFence()).open_until(time.monotonic() + 60)
         (fenced := fence.new_socket((socket.AF_INET, socket.SOCK_STREAM, 0, "", address))).connect(address)
         _, writer = await asyncio.open_connection(sock=fenced)
         with fence:
@@ -37,7 +37,7 @@ def test_a_write_that_has_passed_is_never_sent_if_the_process_then_stalls_past_t
 
 
 async def test_once_it_is_closed_no_write_or_connection_begins():
-    (fence := Fence()).open_until(time.monotonic() + 60)
+    (fence := WriteFence()).open_until(time.monotonic() + 60)
     with fence:
         closing = asyncio.create_task(fence.close(60))
         await asyncio.sleep(0)

@@ -12,7 +12,7 @@ import msgspec
 import psycopg
 import pytest
 
-from moorage.adapters.stores import postgres_link
+from moorage.adapters.stores import postgres_connection
 from moorage.adapters.stores.postgres import PostgresStore
 from moorage.adapters.stores.postgres_schema import FORMAT_VERSION
 from moorage.core.config import LogConfig
@@ -180,7 +180,7 @@ def test_a_batch_whose_answer_was_lost_may_be_sent_again(replica):
 def test_no_call_waits_long_for_a_frozen_server(postgres, replica, monkeypatch):
     store = replica(FIRST)
     postgres.freeze()
-    monkeypatch.setattr(postgres_link, "_SECONDS", 0.2)
+    monkeypatch.setattr(postgres_connection, "_SECONDS", 0.2)
     began = time.monotonic()
     for call in (lambda: store.append(notes(1, 1)), lambda: store.claim(FIRST), lambda: list(store.records(after=0))):
         with pytest.raises(LogError, match="timeout expired"):
@@ -236,7 +236,7 @@ def test_a_wrong_password_fails_only_its_use_and_is_not_quoted(postgres, url, re
 
 
 def test_without_psycopg_the_extra_is_named(url, cli, monkeypatch):
-    monkeypatch.delitem(sys.modules, postgres_link.__name__)
+    monkeypatch.delitem(sys.modules, postgres_connection.__name__)
     monkeypatch.setitem(sys.modules, "psycopg", None)
     assert "pip install 'moorage[postgres]'" in cli("replay", "--postgres", url).stderr
 

@@ -13,7 +13,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from moorage.adapters.kubernetes.client import ApiError
 from moorage.adapters.testing import PodBuilder
 from moorage.adapters.testing.scenario import policy_with
-from moorage.adapters.webhook.namespaces import Namespaces
+from moorage.adapters.webhook.lookups import Namespaces
 from moorage.adapters.webhook.server import LARGEST_ADMISSION, application
 from moorage.core.api import Mutator, hookimpl
 from moorage.integrations.kueue.objects import KINDS

@@ -10,7 +10,7 @@ from moorage.adapters.kubernetes.client import ApiError
 from moorage.adapters.testing import PodBuilder
 from moorage.adapters.testing.scenario import policy_with
 from moorage.adapters.webhook.identities import stamp
-from moorage.adapters.webhook.owners import Owners
+from moorage.adapters.webhook.lookups import Owners
 from moorage.adapters.webhook.reviews import UnreadableError, User
 from moorage.core.api import JobKind, JobSpec, Kind, Mutator, get_path, hookimpl, set_path
 from moorage.core.webhooks.submission import resubmit, submit

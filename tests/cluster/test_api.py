@@ -13,8 +13,8 @@ import pytest
 import pytest_asyncio
 import trustme
 
-from moorage.adapters.http.handshakes import PEER_NAME
-from moorage.adapters.http.relay import RELAY_PATH
+from moorage.adapters.http.leader_proxy import RELAY_PATH
+from moorage.adapters.http.tls import PEER_NAME
 from moorage.adapters.testing import NodeBuilder, PodBuilder
 from moorage.adapters.tls.certificates import Identity
 from moorage.core.insight.questions import GROUP, PREFIX

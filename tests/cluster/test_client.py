@@ -9,7 +9,7 @@ import yaml
 
 from moorage.adapters.kubernetes import client as client_module
 from moorage.adapters.kubernetes.client import ApiError, connect
-from moorage.adapters.kubernetes.express import UnreachableError
+from moorage.adapters.kubernetes.raw_http import UnreachableError
 from moorage.core.errors import MoorageError
 from tests.support.control_plane import free_port, write_kubeconfig
 

@@ -23,17 +23,17 @@ JOBS = collection("batch/v1", "Job", "default")
 # What `moorage submit` does once it has submitted.
 AFTER_SUBMITTING = """
 import sys
-from moorage.adapters.cli.jobs import attaching, following
+from moorage.adapters.cli.jobs import attach, wait
 from moorage.adapters.remote import Cluster
 from moorage.core.errors import MoorageError
 
 with Cluster() as cluster:
     try:
         if sys.argv[1] == "attach":
-            sys.exit(attaching.attach(cluster, cluster.get("v1", "Pod", "a", "default"), timeout=30))
+            sys.exit(attach.attach(cluster, cluster.get("v1", "Pod", "a", "default"), timeout=30))
         root = cluster.get("batch/v1", "Job", "a", "default")
-        code = following.follow(cluster, root, timeout=None, stream=True)
-        following.remove(cluster, root)
+        code = wait.follow(cluster, root, timeout=None, stream=True)
+        wait.remove(cluster, root)
         sys.exit(code)
     except MoorageError as error:
         sys.exit(str(error))

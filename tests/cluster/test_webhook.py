@@ -14,7 +14,7 @@ from cryptography import x509
 from moorage.adapters.kubernetes.client import connect
 from moorage.adapters.testing import OwnerBuilder, PodBuilder
 from moorage.adapters.testing.scenario import policy_with
-from moorage.adapters.tls import trust
+from moorage.adapters.tls import rotation
 from moorage.adapters.webhook.server import LARGEST_ADMISSION, serving_webhooks
 from tests.support.control_plane import free_port
 from tests.support.kube import KubeError, collection, eventually
@@ -199,8 +199,8 @@ async def test_a_configuration_that_comes_late_is_wiped_or_moves_to_a_service_is
 
 
 async def test_two_replicas_are_both_trusted_through_their_rotations(plane, kube, webhook, tmp_path, monkeypatch):
-    monkeypatch.setattr(trust, "LOOK_SECONDS", 0.05)
-    monkeypatch.setattr(trust, "SPREADING", timedelta(seconds=0.3))
+    monkeypatch.setattr(rotation, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(rotation, "SPREADING", timedelta(seconds=0.3))
     await webhook.configure()
     ports = [webhook.port, free_port()]
     async with AsyncExitStack() as stack:
@@ -214,7 +214,7 @@ async def test_two_replicas_are_both_trusted_through_their_rotations(plane, kube
         await eventually(ready)
         old = {await presented(kube, port) for port in ports}
         # The certificates that are in use have now less than half of a lifetime left.
-        monkeypatch.setattr(trust, "LIFETIME", 3 * trust.LIFETIME)
+        monkeypatch.setattr(rotation, "LIFETIME", 3 * rotation.LIFETIME)
 
         async def rotated():
             new = {await presented(kube, port) for port in ports}

@@ -5,8 +5,8 @@ from typing import get_args
 
 import pytest
 
-from moorage.adapters.http.registration import REGISTRATION
-from moorage.adapters.webhook.callers import callers
+from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE
+from moorage.adapters.webhook.ca_bundle import ca_bundle_targets
 from moorage.core.insight.questions import GROUP, AnyQuestion, AskEvents, AskWhatIf
 from tests.support.helm import SYSTEMS, chosen_policy, one, rendered
 
@@ -56,7 +56,11 @@ def plain():
 )
 def test_it_may_watch_just_what_it_watches(values):
     policy, granted = chosen_policy(values), rights(values)
-    called = {subject(each.kind, each.name) for each in (*callers(policy), REGISTRATION) if "webhook" not in values}
+    called = {
+        subject(each.kind, each.name)
+        for each in (*ca_bundle_targets(policy), OUR_API_SERVICE)
+        if "webhook" not in values
+    }
     watched = {subject(kind) for kind in policy.kinds.values()} | called
     assert allowing("list", granted) == allowing("watch", granted) == watched
     assert called <= allowing("patch", granted)

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import click
 from aiohttp import web
 
-from moorage.adapters.cli.browsing import open_browser, url_of
+from moorage.adapters.cli.browser import open_browser, url_of
 from moorage.adapters.cli.demo.life import HOUR, MINUTE, DemoCluster
 from moorage.adapters.cli.demo.work import BUSTLE, STREAMS
 from moorage.adapters.http.access import is_loopback, open_to_this_machine

@@ -6,9 +6,8 @@ from typing import Any
 
 import click
 
-from moorage.adapters.cli.cluster_options import cluster_options, connected, slurm_cluster_options
 from moorage.adapters.cli.completion import complete_jobs, complete_profiles
-from moorage.adapters.cli.options import Duration
+from moorage.adapters.cli.options import Duration, cluster_options, connected, slurm_cluster_options
 from moorage.integrations.kjob.keys import MODES
 
 _profile_option = click.option(
@@ -44,7 +43,7 @@ def list_jobs(mode: str | None, all_namespaces: bool, output: str | None, **opti
     MODE is job, interactive, rayjob, raycluster or slurm. By default all are listed.
     """
     from moorage.adapters.cli.jobs.listing import list_jobs
-    from moorage.adapters.cli.jobs.targets import Filters
+    from moorage.adapters.cli.jobs.lookup import Filters
 
     filters = Filters(*(options[name] for name in Filters._fields))
     with connected(options) as (cluster, namespace):
@@ -61,8 +60,8 @@ def describe(
     words: tuple[str, ...], profile: str | None, selector: str | None, all_namespaces: bool, **options: Any
 ) -> None:
     """Show a job, why it waits, its pods and its Events."""
-    from moorage.adapters.cli.jobs.describing import describe
-    from moorage.adapters.cli.jobs.targets import Filters
+    from moorage.adapters.cli.jobs.describe import describe
+    from moorage.adapters.cli.jobs.lookup import Filters
 
     with connected(options) as (cluster, namespace):
         describe(cluster, "" if all_namespaces else namespace, words, Filters(profile, selector=selector))
@@ -76,7 +75,7 @@ def describe(
 def logs(words: tuple[str, ...], follow: bool, containers: tuple[str, ...], **options: Any) -> None:
     """Print the logs of a job's pods."""
     from moorage.adapters.cli.jobs.logs import print_logs
-    from moorage.adapters.cli.jobs.targets import find, one_target
+    from moorage.adapters.cli.jobs.lookup import find, one_target
 
     target = one_target(words)
     with connected(options) as (cluster, namespace):
@@ -92,8 +91,8 @@ def wait(words: tuple[str, ...], timeout: float | None, **options: Any) -> None:
 
     That is 0, the exit code of the container that failed, or 1. A RayCluster is waited for until it is ready.
     """
-    from moorage.adapters.cli.jobs.following import follow
-    from moorage.adapters.cli.jobs.targets import find, one_target
+    from moorage.adapters.cli.jobs.lookup import find, one_target
+    from moorage.adapters.cli.jobs.wait import follow
 
     target = one_target(words)
     with connected(options) as (cluster, namespace):
@@ -113,8 +112,8 @@ def wait(words: tuple[str, ...], timeout: float | None, **options: Any) -> None:
 @cluster_options
 def delete(words: tuple[str, ...], cascade: str, dry_run: str, **options: Any) -> None:
     """Delete jobs, with their pods."""
-    from moorage.adapters.cli.jobs.deleting import delete_jobs
-    from moorage.adapters.cli.jobs.targets import parse_targets
+    from moorage.adapters.cli.jobs.delete import delete_jobs
+    from moorage.adapters.cli.jobs.lookup import parse_targets
 
     targets = parse_targets(words)
     with connected(options) as (cluster, namespace):
@@ -135,8 +134,7 @@ def delete(words: tuple[str, ...], cascade: str, dry_run: str, **options: Any) -
 @slurm_cluster_options
 def squeue(jobs: str | None, noheader: bool, array: bool, long: bool, **options: Any) -> None:
     """List Slurm jobs, as Slurm's squeue does."""
-    from moorage.adapters.cli.jobs.slurm_jobs import Criteria, listed, parse_ids, parse_states, users_of
-    from moorage.adapters.cli.jobs.squeue import squeue
+    from moorage.adapters.cli.jobs.slurm import Criteria, listed, parse_ids, parse_states, squeue, users_of
 
     criteria = Criteria(
         ids=parse_ids([] if jobs is None else [jobs]),
@@ -162,8 +160,7 @@ def scancel(ids: tuple[str, ...], name: str | None, state: str | None, **options
 
     An ID is as in 123, 123_4 or 123_[1-3]. A whole job is deleted, and its pods' logs go with it.
     """
-    from moorage.adapters.cli.jobs.scancel import scancel
-    from moorage.adapters.cli.jobs.slurm_jobs import Criteria, listed, parse_ids, parse_states, users_of
+    from moorage.adapters.cli.jobs.slurm import Criteria, listed, parse_ids, parse_states, scancel, users_of
 
     users, partitions = users_of(options["user"], options["me"]), listed(options["partition"])
     if not ids and all(each is None for each in (users, name, partitions, state)):

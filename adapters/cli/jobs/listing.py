@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import click
 import yaml
 
-from moorage.adapters.cli.jobs.targets import ALL_MODES, Filters, mode_of, modes_named, resource_of, select
+from moorage.adapters.cli.jobs.lookup import ALL_MODES, Filters, mode_of, modes_named, resource_of, select
 from moorage.adapters.cli.printing.kubectl_style import age, aligned, roughly
 from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.remote.cluster import Cluster

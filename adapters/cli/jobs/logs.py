@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from http import HTTPStatus
 
-from moorage.adapters.cli.jobs.following import follow_logs
-from moorage.adapters.cli.jobs.related import pods_of, workloads_of
-from moorage.adapters.cli.jobs.streaming import check_containers, sources, write
+from moorage.adapters.cli.jobs.log_streams import check_containers, sources, write
+from moorage.adapters.cli.jobs.lookup import pods_of, workloads_of
+from moorage.adapters.cli.jobs.wait import follow_logs
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.errors import RemoteError

@@ -10,7 +10,7 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from moorage.adapters.cli.cluster_options import connected
+from moorage.adapters.cli.options import connected
 from moorage.adapters.kubeconfig.files import Access, KubeconfigError, Server, User, find_access
 from moorage.adapters.remote.cluster import connection_of
 from moorage.adapters.remote.connection import Connection
@@ -41,7 +41,7 @@ class Client:
             except msgspec.ValidationError as error:
                 raise MoorageError(f"the answer is not Moorage's: {FieldError.of(error)}") from None
             except RemoteError as error:
-                if not error.status or not error.may_pass or (retries := retries + 1) > _MOST_RETRIES:
+                if not error.status or not error.is_transient or (retries := retries + 1) > _MOST_RETRIES:
                     raise
                 time.sleep(1)
 

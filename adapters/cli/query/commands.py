@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from moorage.adapters.cli.cluster_options import cluster_options
-from moorage.adapters.cli.options import Listen, output_option, parse_time
+from moorage.adapters.cli.options import Listen, cluster_options, output_option, parse_time
 from moorage.core.model.quantity import parse_seconds
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])

@@ -12,7 +12,7 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
-from moorage.adapters.cli.browsing import open_browser, url_of
+from moorage.adapters.cli.browser import open_browser, url_of
 from moorage.adapters.cli.query.client import Client, asking
 from moorage.adapters.http.access import is_loopback, open_to_this_machine
 from moorage.adapters.http.api import add_api

@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote
 
+from moorage.adapters.api_paths import kind_path
 from moorage.adapters.remote.connection import Connection
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest
@@ -18,17 +18,11 @@ _MOST_WRITES = 12
 _PAUSES = (0.1, 0.5, 2.0)
 
 
-def path(kind: Kind[Any], namespace: str = "", name: str = "", api_version: str = "") -> str:
-    root = f"/{'apis' if '/' in kind.api_version else 'api'}/{api_version or kind.api_version}"
-    scope = f"/namespaces/{namespace}" if namespace else ""
-    return f"{root}{scope}/{kind.plural}" + (f"/{quote(name, safe='')}" if name else "")
-
-
 def listed(connection: Connection, kind: Kind[Any], labels: str = "") -> Iterator[Manifest]:
     """A kind that is not installed has no objects."""
     for version in kind.api_versions:
         try:
-            for page in connection.pages(path(kind, api_version=version), {"labelSelector": labels}):
+            for page in connection.pages(kind_path(kind, api_version=version), {"labelSelector": labels}):
                 yield from page["items"]
         except RemoteError as error:
             if error.status != HTTPStatus.NOT_FOUND:
@@ -42,7 +36,7 @@ def carry_out(connection: Connection, step: Step) -> None:
         try:
             return _attempt(connection, step)
         except RemoteError as error:
-            if not error.may_pass:
+            if not error.is_transient:
                 raise
         time.sleep(pause)
     return _attempt(connection, step)
@@ -51,7 +45,8 @@ def carry_out(connection: Connection, step: Step) -> None:
 def _attempt(connection: Connection, step: Step) -> None:
     """An object that has gone, or has given way to another of its name, needs nothing."""
     target = step.target
-    address = path(step.kind, target.namespace, target.name, target.api_version if isinstance(target, Object) else "")
+    version = target.api_version if isinstance(target, Object) else ""
+    address = kind_path(step.kind, target.namespace, name=target.name, api_version=version)
     for _ in range(_MOST_WRITES):
         if (live := connection.find(address)) is None or live["metadata"]["uid"] != target.uid:
             return

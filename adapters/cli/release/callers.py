@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from moorage.adapters.cli.release.api import path
+from moorage.adapters.api_paths import kind_path
 from moorage.adapters.remote.connection import Connection
-from moorage.adapters.tls.callers import CRD, Caller, Found
+from moorage.adapters.tls.ca_bundle import CRD, CaBundleTarget, TargetObject
 from moorage.core.errors import MoorageError
 from moorage.core.fold.jobs.changes import Changed
 from moorage.core.model.meta import Meta
@@ -15,8 +15,8 @@ from moorage.core.policy import Policy
 from moorage.core.release.steps import Step
 
 
-def for_caller(connection: Connection, caller: Caller, policy: Policy) -> Step | None:
-    found = connection.find(path(caller.kind, name=caller.name))
+def for_caller(connection: Connection, caller: CaBundleTarget, policy: Policy) -> Step | None:
+    found = connection.find(kind_path(caller.kind, name=caller.name))
     if found is None or not _calls_us(caller, found):
         return None
     target = Meta(name=caller.name, uid=found["metadata"]["uid"])
@@ -31,11 +31,11 @@ def for_caller(connection: Connection, caller: Caller, policy: Policy) -> Step |
     return Step(caller.kind, target, f"stop converting, and serve {watched} alone", partial(_stop_converting, caller))
 
 
-def _calls_us(caller: Caller, manifest: dict[str, Any]) -> bool:
-    return any(caller.client_configs(msgspec.convert(manifest, Found)))
+def _calls_us(caller: CaBundleTarget, manifest: dict[str, Any]) -> bool:
+    return any(caller.client_configs(msgspec.convert(manifest, TargetObject)))
 
 
-def _stop_converting(caller: Caller, crd: dict[str, Any]) -> Changed | None:
+def _stop_converting(caller: CaBundleTarget, crd: dict[str, Any]) -> Changed | None:
     """Without a webhook the API server would only relabel an older version, and its renamed fields would be lost."""
     if not _calls_us(caller, crd):
         return None

@@ -14,11 +14,11 @@ from moorage.adapters.cli.release.api import carry_out
 from moorage.adapters.cli.release.callers import for_caller
 from moorage.adapters.cli.release.leases import live_controllers
 from moorage.adapters.cli.release.survey import survey, systems_of
-from moorage.adapters.http.registration import REGISTRATION
 from moorage.adapters.registry import load_policy, without_systems
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.connection import Connection
-from moorage.adapters.webhook.callers import callers
+from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE
+from moorage.adapters.webhook.ca_bundle import ca_bundle_targets
 from moorage.core.errors import MoorageError
 from moorage.core.policy import Policy
 from moorage.core.release.jobs import for_gates, for_jobs
@@ -86,7 +86,7 @@ def _refuse_if_alive(connection: Connection, *, dry_run: bool) -> None:
 
 
 def _for_callers(connection: Connection, whole: Policy, report: Report) -> Iterator[Step]:
-    for caller in (*callers(whole), REGISTRATION):
+    for caller in (*ca_bundle_targets(whole), OUR_API_SERVICE):
         try:
             if step := for_caller(connection, caller, whole):
                 yield step

@@ -1,5 +1,10 @@
-"""The flags. What acts on them is imported only when a command runs."""
+"""The types of `submit`'s values, as kjob reads them.
 
+The flags. What acts on them is imported only when a command runs.
+"""
+
+import csv
+import re
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
@@ -7,10 +12,33 @@ from typing import Any
 
 import click
 
-from moorage.adapters.cli.cluster_options import cluster_options
 from moorage.adapters.cli.completion import complete_profiles
-from moorage.adapters.cli.options import Duration
-from moorage.adapters.cli.submit.options import counts, pairs
+from moorage.adapters.cli.options import Duration, cluster_options
+
+
+def pairs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
+    """Read KEY=VALUE,... One pair by itself may have commas in its value, and among several it may be quoted."""
+    items = [item for text in values for item in ([text] if text.count("=") < 2 else _fields(text))]
+    for item in items:
+        if "=" not in item[1:]:
+            raise click.BadParameter(f"{item!r} is not KEY=VALUE")
+    return dict(item.split("=", 1) for item in items) or None
+
+
+def counts(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, int] | None:
+    found = pairs(ctx, param, values) or {}
+    for group, count in found.items():
+        if not re.fullmatch("[0-9]{1,10}", count):
+            raise click.BadParameter(f"{group} needs a number, not {count!r}")
+    return {group: int(count) for group, count in found.items()} or None
+
+
+def _fields(text: str) -> list[str]:
+    try:
+        return next(csv.reader([text], skipinitialspace=True))
+    except csv.Error:
+        raise click.BadParameter("give a pair that has a line break by itself") from None
+
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -77,7 +105,7 @@ _waiting = _together(
 
 
 def _submit(mode: str, flags: dict[str, Any]) -> None:
-    from moorage.adapters.cli.submit.submitting import submit
+    from moorage.adapters.cli.submit.create import submit
 
     submit(mode, flags)
 

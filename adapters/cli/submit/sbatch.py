@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import click
 
-from moorage.adapters.cli.submit.submitting import format_path, submit
+from moorage.adapters.cli.submit.create import format_path, submit
 from moorage.integrations.slurm.sbatch.reading import split_command_line
 
 # Slurm has these too, or they would mean something else beside its own.

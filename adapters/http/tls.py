@@ -14,10 +14,10 @@ from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
+from moorage.adapters.http.authz import User
 from moorage.adapters.http.front_proxy import FrontProxy
-from moorage.adapters.http.reviews import User
 from moorage.adapters.tls.certificates import Identity, without_authorities
-from moorage.adapters.tls.trust import Trust
+from moorage.adapters.tls.rotation import CertificateRotator
 from moorage.core.insight.questions import RefusedError
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ class _Makings(NamedTuple):
     trusted: str
 
 
-class Handshakes:
-    def __init__(self, trust: Trust, proxy: FrontProxy, scratch: Path) -> None:
+class ApiTls:
+    def __init__(self, trust: CertificateRotator, proxy: FrontProxy, scratch: Path) -> None:
         self._trust = trust
         self._proxy = proxy
         self._scratch = scratch

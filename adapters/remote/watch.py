@@ -42,7 +42,7 @@ def watch(connection: Connection, path: str, query: Query, stop: threading.Event
         except RemoteError as error:
             if error.status == HTTPStatus.GONE:
                 version = ""
-            elif not error.may_pass:
+            elif not error.is_transient:
                 raise
             # One cut connection is no news.
             elif failed:

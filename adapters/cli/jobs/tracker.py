@@ -8,12 +8,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Self
 
-from moorage.adapters.cli.jobs.related import WORKLOAD_VERSIONS, pods_of, workload_selector
+from moorage.adapters.cli.jobs.lookup import WORKLOAD_VERSIONS, pods_of, workload_selector
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest, collection_path, name_selector
-from moorage.adapters.remote.watching import Change, watch
+from moorage.adapters.remote.watch import Change, watch
 from moorage.integrations.kjob.keys import LOCAL_QUEUE
 from moorage.integrations.kjob.pods import Selection, labels, selections
 from moorage.integrations.kjob.status import Progress, progress

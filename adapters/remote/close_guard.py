@@ -15,7 +15,7 @@ def wake_reader(connected: socket.socket) -> None:
         socket.socket.shutdown(connected, socket.SHUT_RDWR)
 
 
-class Traffic:
+class CloseGuard:
     def __init__(self, close: Callable[[], None]) -> None:
         self._close = close
         self._requests = 0

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, Status, collection_path, describe
+from moorage.adapters.api_paths import kind_path
+from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, Status, describe
 from moorage.core.model.objects import Kind
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ async def follow(client: Client, kind: Kind[Any], key: str, shape: type[T], seen
 
     while True:
         try:
-            await _list_and_watch(client, collection_path(kind, namespace), name, tell)
+            await _list_and_watch(client, kind_path(kind, namespace), name, tell)
             backoff.reset()
             # A server that keeps closing at once must not be hammered.
             await asyncio.sleep(1)

@@ -1,18 +1,26 @@
-"""Asks the API server whose a token is, and where a user may list pods."""
+"""Asks the API server whose a token is, and where a user may list pods.
+
+Lets a Kubernetes user see the namespaces in which they may list pods.
+"""
 
 import asyncio
 import hashlib
 import logging
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from http import HTTPStatus
 from typing import Any
 
 import msgspec
+from aiohttp import web
 
-from moorage.adapters.http.recent import Recent
-from moorage.adapters.kubernetes.client import FAILURES, ApiError, Client, collection_path, describe
+from moorage.adapters.api_paths import kind_path
+from moorage.adapters.http.access import NamespaceNeededError
+from moorage.adapters.http.ttl_cache import TtlCache
+from moorage.adapters.kubernetes.client import FAILURES, ApiError, Client, describe
 from moorage.core.insight.questions import RefusedError
 from moorage.core.model.objects import Kind
+from moorage.core.visibility import EVERYTHING, Visibility
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +31,7 @@ _ACCESS: Kind[None] = Kind("authorization.k8s.io/v1", "SubjectAccessReview", "su
 REVIEW_SECONDS, SURVEY_SECONDS = 10.0, 30.0
 # Of each kind, so that strangers' tokens keep nobody else waiting; and of one survey, so that it does not either.
 MOST_AT_ONCE, _MOST_OF_A_SURVEY = 8, 4
-_PATIENCE_SECONDS = 10.0
+_TIMEOUT_SECONDS = 10.0
 
 
 class User(msgspec.Struct, frozen=True):
@@ -47,14 +55,14 @@ class _Review(msgspec.Struct, frozen=True):
     status: _Verdict = _Verdict()
 
 
-class Reviews:
+class ReviewClient:
     def __init__(self, client: Client) -> None:
         """A review changes nothing, and a standby needs it too, so the client must not be behind the fence."""
         self._client = client
         self._turns = {kind.name: asyncio.Semaphore(MOST_AT_ONCE) for kind in (_TOKEN, _ACCESS)}
-        self._tokens = Recent[_Verdict](REVIEW_SECONDS)
-        self._rights = Recent[bool](REVIEW_SECONDS)
-        self._surveys = Recent[frozenset[str]](SURVEY_SECONDS)
+        self._tokens = TtlCache[_Verdict](REVIEW_SECONDS)
+        self._rights = TtlCache[bool](REVIEW_SECONDS)
+        self._surveys = TtlCache[frozenset[str]](SURVEY_SECONDS)
         self._complaints: dict[str, str] = {}
 
     async def owner(self, token: str) -> User | None:
@@ -92,8 +100,8 @@ class Reviews:
     async def _review(self, kind: Kind[None], spec: Mapping[str, Any]) -> _Verdict:
         body = {"apiVersion": kind.api_version, "kind": kind.name, "spec": spec}
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS), self._turns[kind.name]:
-                reply = await self._client.request("POST", collection_path(kind), body=body)
+            async with asyncio.timeout(_TIMEOUT_SECONDS), self._turns[kind.name]:
+                reply = await self._client.request("POST", kind_path(kind), body=body)
             verdict = msgspec.json.decode(reply, type=_Review).status
         except FAILURES as failure:
             raise self._refusal(kind, failure) from None
@@ -111,3 +119,48 @@ class Reviews:
             self._complaints[kind.name] = error
             log.warning("questions are refused", extra={"why": why, "error": error})
         return RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, f"Moorage cannot check who may see what: {why}")
+
+
+# Kubernetes cannot say where a user has a right, only whether they have it in one place.
+MOST_SURVEYED = 200
+
+_BEARER = re.compile(r"bearer +([!-~]+)", re.IGNORECASE | re.ASCII)
+_NAMESPACE = re.compile(r"[-a-z0-9]{1,63}")
+
+
+class Authorizer:
+    def __init__(self, reviews: ReviewClient, namespaces: Callable[[], Collection[str]]) -> None:
+        self._reviews = reviews
+        self._namespaces = namespaces
+
+    async def by_token(self, request: web.Request, namespace: str) -> Visibility:
+        if not (bearer := _BEARER.fullmatch(request.headers.get("Authorization", ""))):
+            raise RefusedError(HTTPStatus.UNAUTHORIZED, "give a Kubernetes token, as Authorization: Bearer TOKEN")
+        if (user := await self._reviews.owner(bearer[1])) is None:
+            raise RefusedError(HTTPStatus.UNAUTHORIZED, "the API server does not accept this token")
+        return await self.visibility(user, namespace)
+
+    async def visibility(self, user: User, namespace: str) -> Visibility:
+        if await self._reviews.may_list_pods(user, ""):
+            return EVERYTHING
+        # Whether it exists is not looked at, so a refusal cannot tell.
+        if namespace and not (_NAMESPACE.fullmatch(namespace) and await self._reviews.may_list_pods(user, namespace)):
+            raise _forbidden(user, f"in the namespace {namespace!r}")
+        named, known = frozenset([namespace] if namespace else ()), self._namespaces()
+        if 0 < len(known) <= MOST_SURVEYED:
+            if allowed := named | await self._reviews.survey(user, known):
+                return Visibility(allowed)
+            raise _forbidden(user, "in any namespace")
+        if named:
+            return Visibility(named)
+        if not known:
+            raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, "Moorage has yet to list the namespaces; try again")
+        raise NamespaceNeededError(
+            HTTPStatus.FORBIDDEN,
+            f"the user {user.username!r} may not list pods in the whole cluster, which has too many namespaces to try "
+            "each; name one, with --namespace or namespace=",
+        )
+
+
+def _forbidden(user: User, where: str) -> RefusedError:
+    return RefusedError(HTTPStatus.FORBIDDEN, f"the user {user.username!r} may not list pods {where}")

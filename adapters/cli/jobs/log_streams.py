@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from http import HTTPStatus
 
-from moorage.adapters.cli.jobs.tracking import Tracker
+from moorage.adapters.cli.jobs.tracker import Tracker
 from moorage.adapters.cli.printing.text import note, printable
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.logs import Log

@@ -14,7 +14,7 @@ from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
-from moorage.adapters.stores.postgres_schema import BlockedError, DuplicateError
+from moorage.adapters.stores.postgres_errors import BlockedError, DuplicateError
 from moorage.core.errors import MoorageError
 from moorage.core.ports import LogError, UnreadableLogError
 
@@ -37,7 +37,7 @@ _LOST = (TransactionStatus.ACTIVE, TransactionStatus.UNKNOWN)
 _CORRUPTION = (errors.DataCorrupted, errors.IndexCorrupted, errors.UndefinedColumn)
 
 
-class _Connection(psycopg.Connection[tuple[Any, ...]]):
+class _TimedConnection(psycopg.Connection[tuple[Any, ...]]):
     """The server's own timeouts are no help when it is frozen."""
 
     seconds = _SECONDS
@@ -46,10 +46,10 @@ class _Connection(psycopg.Connection[tuple[Any, ...]]):
         return super().wait(gen, interval, self.seconds)
 
 
-class Link:
+class Connection:
     def __init__(self, url: str, log: str) -> None:
         self._parameters: dict[str, Any] = _DEFAULTS | _parse(url)
-        self._connection: _Connection | None = None
+        self._connection: _TimedConnection | None = None
         # Inside a transaction, a new connection is no substitute for a lost one.
         self._pinned = False
         # It names the log in messages, with no password.
@@ -101,15 +101,15 @@ class Link:
                 self.close()
             raise self._explain(error) from error
 
-    def _connect(self) -> _Connection:
+    def _connect(self) -> _TimedConnection:
         if self._pinned:
             raise psycopg.OperationalError("the connection was lost")
-        connected: Future[_Connection] = Future()
+        connected: Future[_TimedConnection] = Future()
 
         def connect() -> None:
             try:
                 # Prepared statements would not pass through every pooler.
-                connection = _Connection.connect(autocommit=True, prepare_threshold=None, **self._parameters)
+                connection = _TimedConnection.connect(autocommit=True, prepare_threshold=None, **self._parameters)
                 connection.execute(_SETTINGS)
                 connected.set_result(connection)
             except Exception as error:  # noqa: BLE001 - the caller raises it
@@ -137,7 +137,7 @@ class Link:
         return kind(f"cannot use the log {self.log}: {cause}")
 
 
-def _discard(connected: Future[_Connection]) -> None:
+def _discard(connected: Future[_TimedConnection]) -> None:
     if not connected.exception():
         connected.result().close()
 

@@ -15,7 +15,7 @@ MOST_KEPT, MOST_UNDER_WAY = 4096, 128
 _REFUSAL_SECONDS = 1.0
 
 
-class Recent(Generic[T]):
+class TtlCache(Generic[T]):
     def __init__(self, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._seconds = seconds
         self._clock = clock

@@ -24,7 +24,7 @@ _LEAST_PAUSE_SECONDS = 1
 _EXPIRY_MARGIN_SECONDS = 300
 
 
-class Login:
+class CredentialRefresher:
     access: Access
     credentials: Credentials
 
@@ -34,7 +34,7 @@ class Login:
         self._provider: Any = None
 
     @classmethod
-    async def load(cls, kubeconfig: Path | None) -> "Login":
+    async def load(cls, kubeconfig: Path | None) -> "CredentialRefresher":
         """Use the given kubeconfig, else $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
         login = cls(kubeconfig)
         try:

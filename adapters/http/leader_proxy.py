@@ -8,9 +8,8 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from moorage.adapters.http.api import LARGEST_BODY, refusing
-from moorage.adapters.http.handshakes import PEER_NAME, Handshakes
-from moorage.adapters.http.stream import Ask
+from moorage.adapters.http.api import LARGEST_BODY, Ask, refusing
+from moorage.adapters.http.tls import PEER_NAME, ApiTls
 from moorage.adapters.kubernetes.client import Status, describe
 from moorage.adapters.query_worker.client import PATIENCE_SECONDS
 from moorage.core.insight.questions import AnyQuestion, RefusedError
@@ -30,8 +29,8 @@ class _Relayed(msgspec.Struct, frozen=True):
     visibility: Visibility = msgspec.field(name="sight")
 
 
-class Relay:
-    def __init__(self, session: aiohttp.ClientSession, handshakes: Handshakes, leader: Callable[[], str]) -> None:
+class LeaderProxy:
+    def __init__(self, session: aiohttp.ClientSession, handshakes: ApiTls, leader: Callable[[], str]) -> None:
         self._session = session
         self._handshakes = handshakes
         self._leader = leader
@@ -68,7 +67,7 @@ class Relay:
         return body
 
 
-def add_relayed(app: web.Application, ask_here: Ask, handshakes: Handshakes) -> None:
+def add_relayed(app: web.Application, ask_here: Ask, handshakes: ApiTls) -> None:
     """The peer has checked the asker, so its word for their sight is taken."""
 
     async def answer(request: web.Request) -> web.StreamResponse:

@@ -1,4 +1,7 @@
-"""Builds a job from a command's flags, creates it, and stays with it if asked to."""
+"""Builds a job from a command's flags, creates it, and stays with it if asked to.
+
+Where the commands look things up.
+"""
 
 import itertools
 import os
@@ -17,7 +20,6 @@ import msgspec
 
 from moorage.adapters.cli.printing.manifests import print_manifests
 from moorage.adapters.cli.printing.text import note
-from moorage.adapters.cli.submit.sources import Both
 from moorage.adapters.kubeconfig.files import KubeconfigError, find_access
 from moorage.adapters.remote import Cluster, Files
 from moorage.adapters.remote.errors import RemoteError
@@ -76,7 +78,7 @@ def submit(mode: str, flags: Flags, *, as_sbatch: bool = False) -> None:
             root, children = _create(builder, cluster, dry_run=flags["dry_run"] == "server")
         _report([root, *children], flags, as_sbatch=as_sbatch)
         if cluster and flags["dry_run"] == "none" and (flags.get("wait") or mode == "Interactive"):
-            from moorage.adapters.cli.submit.staying import stay_with
+            from moorage.adapters.cli.submit.wait import stay_with
 
             sys.exit(stay_with(cluster, root, flags))
 
@@ -182,3 +184,31 @@ def _report(objects: list[Manifest], flags: Flags, *, as_sbatch: bool) -> None:
             group, metadata = each["apiVersion"].rpartition("/")[0], each["metadata"]
             name = f"{each['kind'].lower()}{group and '.'}{group}/{metadata.get('name') or metadata['generateName']}"
             click.echo(name if flags["output"] else f"{name} created{dry}")
+
+
+_OF_PROFILES = (
+    "ApplicationProfile",
+    "VolumeBundle",
+    "PodTemplate",
+    "JobTemplate",
+    "RayJobTemplate",
+    "RayClusterTemplate",
+)
+
+
+class Both:
+    """The profile is in files, and the queues and the other jobs in the cluster."""
+
+    def __init__(self, files: Files, cluster: Cluster) -> None:
+        self._files = files
+        self._cluster = cluster
+        self.namespace = cluster.namespace
+
+    def get(self, api_version: str, kind: str, name: str, namespace: str = "") -> dict[str, Any] | None:
+        return self._of(kind).get(api_version, kind, name, namespace)
+
+    def list(self, api_version: str, kind: str, namespace: str = "", labels: str = "") -> Iterable[dict[str, Any]]:
+        return self._of(kind).list(api_version, kind, namespace, labels)
+
+    def _of(self, kind: str) -> Files | Cluster:
+        return self._files if kind in _OF_PROFILES else self._cluster

@@ -29,7 +29,7 @@ class Reply(NamedTuple):
     body: bytes
 
 
-class Express:
+class RawHttpPool:
     def __init__(
         self,
         server: URL,

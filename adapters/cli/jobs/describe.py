@@ -7,8 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 import click
 
 from moorage.adapters.cli.jobs.listing import particulars, say_none_found
-from moorage.adapters.cli.jobs.related import config_map_of, if_allowed, pods_of, workloads_of
-from moorage.adapters.cli.jobs.targets import Filters, find, mode_of, modes_named, one_target, select
+from moorage.adapters.cli.jobs.lookup import (
+    Filters,
+    config_map_of,
+    find,
+    if_allowed,
+    mode_of,
+    modes_named,
+    one_target,
+    pods_of,
+    select,
+    workloads_of,
+)
 from moorage.adapters.cli.printing.kubectl_style import age, aligned
 from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.remote.cluster import Cluster

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import click
 
-from moorage.adapters.cli.jobs.streaming import Streams, check_containers
-from moorage.adapters.cli.jobs.tracking import Tracker
+from moorage.adapters.cli.jobs.log_streams import Streams, check_containers
+from moorage.adapters.cli.jobs.tracker import Tracker
 from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.paths import Manifest, title_of

@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
-from moorage.adapters.http.stream import Ask
+from moorage.adapters.http.api import Ask
 from moorage.core.insight.questions import AnyQuestion, AskUsage, RefusedError
 from moorage.core.visibility import Visibility
 
@@ -12,7 +12,7 @@ from moorage.core.visibility import Visibility
 AskLeader = Callable[[AnyQuestion, Visibility], Awaitable[bytes | None]]
 
 
-class Switchboard:
+class ReplicaRouter:
     def __init__(self, ask_log: Ask, log_is_failing: Callable[[], bool]) -> None:
         self.ask_leader: AskLeader | None = None
         self._ask_log = ask_log

@@ -15,7 +15,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from moorage.adapters.kubernetes.client import FAILURES, ApiError, Client, describe
-from moorage.adapters.tls.callers import Caller, ClientConfig, Found
+from moorage.adapters.tls.ca_bundle import CaBundleTarget, ClientConfig, TargetObject
 from moorage.adapters.tls.certificates import Identity, bundle_with
 
 log = logging.getLogger(__name__)
@@ -28,16 +28,18 @@ LOOK_SECONDS = 5.0
 _PAUSE_SECONDS = 0.2
 
 
-class Trust:
-    def __init__(self, client: Client, callers: Sequence[Caller], scratch: Path, if_uncalled: str) -> None:
+class CertificateRotator:
+    def __init__(
+        self, client: Client, ca_bundle_targets: Sequence[CaBundleTarget], scratch: Path, if_uncalled: str
+    ) -> None:
         # It fails every handshake until a certificate has been published.
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.presented: Identity | None = None
         self._client = client
-        self._callers = callers
+        self._callers = ca_bundle_targets
         self._scratch = scratch
         self._if_uncalled = if_uncalled
-        self._found: dict[Caller, Found | None] = {}
+        self._found: dict[CaBundleTarget, TargetObject | None] = {}
         self._changed = asyncio.Event()
         self._next: Identity | None = None
         self._next_published: datetime | None = None
@@ -64,7 +66,7 @@ class Trust:
                     await self._tend(datetime.now(UTC))
                     await asyncio.sleep(_PAUSE_SECONDS)
 
-    def _seen(self, caller: Caller, found: Found | None) -> None:
+    def _seen(self, caller: CaBundleTarget, found: TargetObject | None) -> None:
         self._found[caller] = found
         self._changed.set()
 
@@ -95,7 +97,7 @@ class Trust:
         if due:
             self._present(self._next)
 
-    async def _publish(self, caller: Caller, found: Found, now: datetime) -> bool:
+    async def _publish(self, caller: CaBundleTarget, found: TargetObject, now: datetime) -> bool:
         ours = [each.certificate for each in (self.presented, self._next) if each and each.expiry > now]
         bundles = {
             pointer: bundle

@@ -1,4 +1,7 @@
-"""The objects that make the API server call us: a MutatingWebhookConfiguration, a CRD, or an APIService."""
+"""The objects that make the API server call us: a MutatingWebhookConfiguration, a CRD, or an APIService.
+
+The object that makes the API server pass questions on.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -7,8 +10,10 @@ from typing import Any, NamedTuple
 import msgspec
 from yarl import URL
 
-from moorage.adapters.kubernetes.client import Client, collection_path
-from moorage.adapters.kubernetes.named import follow
+from moorage.adapters.api_paths import kind_path
+from moorage.adapters.kubernetes.client import Client
+from moorage.adapters.kubernetes.list_watch import follow
+from moorage.core.insight.questions import GROUP, VERSION
 from moorage.core.model.objects import Kind
 
 CONFIGURATION: Kind[None] = Kind(
@@ -62,7 +67,7 @@ class _Metadata(_Wire, frozen=True):
     resource_version: str
 
 
-class Found(_Wire, frozen=True):
+class TargetObject(_Wire, frozen=True):
     """An object of any of these kinds."""
 
     metadata: _Metadata
@@ -70,7 +75,7 @@ class Found(_Wire, frozen=True):
     spec: _Spec = _Spec()
 
 
-class Caller(NamedTuple):
+class CaBundleTarget(NamedTuple):
     kind: Kind[None]
     name: str
     # Where the object may as well lead to another system, the path that shows that it leads to us.
@@ -79,7 +84,7 @@ class Caller(NamedTuple):
     def __str__(self) -> str:
         return f"{self.kind.name}/{self.name}"
 
-    def client_configs(self, found: Found) -> Iterator[tuple[str, ClientConfig]]:
+    def client_configs(self, found: TargetObject) -> Iterator[tuple[str, ClientConfig]]:
         """Yield those that lead to us, each with its JSON pointer."""
         configs = {f"/webhooks/{index}/clientConfig": each.client_config for index, each in enumerate(found.webhooks)}
         configs["/spec/conversion/webhook/clientConfig"] = found.spec.conversion.webhook.client_config
@@ -88,14 +93,17 @@ class Caller(NamedTuple):
             if config.host and (config.service.path if config.service else config.url).endswith(self.path):
                 yield pointer, config
 
-    async def follow(self, client: Client, seen: Callable[[Found | None], None]) -> None:
-        await follow(client, self.kind, self.name, Found, seen)
+    async def follow(self, client: Client, seen: Callable[[TargetObject | None], None]) -> None:
+        await follow(client, self.kind, self.name, TargetObject, seen)
 
-    async def set_bundles(self, client: Client, found: Found, bundles: Mapping[str, bytes]) -> None:
+    async def set_bundles(self, client: Client, found: TargetObject, bundles: Mapping[str, bytes]) -> None:
         """It is a conflict if the object has changed since it was found, so that nobody's certificate is lost."""
         patch: list[dict[str, Any]] = [
             {"op": "replace", "path": "/metadata/resourceVersion", "value": found.metadata.resource_version},
             *({"op": "add", "path": f"{pointer}/caBundle", "value": bundle} for pointer, bundle in bundles.items()),
         ]
-        path = f"{collection_path(self.kind)}/{self.name}"
+        path = kind_path(self.kind, name=self.name)
         await client.request("PATCH", path, body=patch, content_type="application/json-patch+json")
+
+
+OUR_API_SERVICE = CaBundleTarget(API_SERVICE, f"{VERSION}.{GROUP}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import click
 
-from moorage.adapters.cli.jobs.targets import NoSuchJobError, Target, find, mode_of, resource_of
+from moorage.adapters.cli.jobs.lookup import NoSuchJobError, Target, find, mode_of, resource_of
 from moorage.adapters.cli.printing.text import complain
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.submission import delete

@@ -16,8 +16,8 @@ from enum import IntEnum
 from httpx2.websockets import HTTPXWSException, WebSocketSession
 from wsproto.utilities import LocalProtocolError
 
-from moorage.adapters.cli.jobs.following import Narrator, follow
-from moorage.adapters.cli.jobs.tracking import Tracker
+from moorage.adapters.cli.jobs.tracker import Tracker
+from moorage.adapters.cli.jobs.wait import Narrator, follow
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.errors import RemoteError

@@ -4,8 +4,8 @@ import signal
 from collections.abc import Mapping
 from typing import Any
 
-from moorage.adapters.cli.jobs.attaching import attach
-from moorage.adapters.cli.jobs.following import follow, remove
+from moorage.adapters.cli.jobs.attach import attach
+from moorage.adapters.cli.jobs.wait import follow, remove
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.remote import Cluster
 

@@ -1,0 +1,224 @@
+"""Finds the elements that squeue and scancel are asked about.
+
+`moorage squeue`.
+
+`moorage scancel`.
+"""
+
+import getpass
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from http import HTTPStatus
+from typing import NamedTuple
+
+import click
+
+from moorage.adapters.cli.jobs.lookup import config_map_of, pods_of
+from moorage.adapters.cli.printing.kubectl_style import one_line
+from moorage.adapters.cli.printing.text import complain, note
+from moorage.adapters.remote.cluster import Cluster, connection_of
+from moorage.adapters.remote.errors import RemoteError
+from moorage.adapters.remote.paths import Manifest, path_of, title_of
+from moorage.adapters.remote.submission import delete
+from moorage.core.errors import MoorageError
+from moorage.integrations.kjob import keys as kjob
+from moorage.integrations.kjob.pods import JOB_UID, annotations, has_ended, index_of, labels
+from moorage.integrations.kjob.status import nodes_of, queue_of
+from moorage.integrations.slurm import keys
+from moorage.integrations.slurm.columns import DEFAULT_FORMAT, LONG_FORMAT, Format, rows_of
+from moorage.integrations.slurm.elements import (
+    ACTIVE,
+    Element,
+    JobId,
+    State,
+    array_of,
+    as_ranges,
+    cancelled_in,
+    elements_of,
+    id_of,
+    is_finished,
+    numbers_in,
+)
+from moorage.integrations.slurm.keys import CANCELLED_KEY
+
+# Keeps a selector well within what proxies take for a URL.
+_JOBS_A_LIST = 50
+# Slurm has them, and scripts ask for them, but no job here is ever in one.
+_NEVER = (
+    "CF",
+    "CONFIGURING",
+    "BF",
+    "BOOT_FAIL",
+    "DL",
+    "DEADLINE",
+    "NF",
+    "NODE_FAIL",
+    "PR",
+    "PREEMPTED",
+    "RQ",
+    "REQUEUED",
+)
+
+
+class Criteria(NamedTuple):
+    """None lets all pass. An empty text, such as an unset variable leaves, lets none."""
+
+    ids: Sequence[JobId]
+    users: Collection[str] | None
+    names: Collection[str] | None
+    partitions: Collection[str] | None
+    states: Collection[State]
+
+    def admits(self, job: Manifest) -> bool:
+        tests = (
+            (self.users, annotations(job).get(keys.USER)),
+            (self.names, annotations(job).get(keys.JOB_NAME)),
+            (self.partitions, queue_of(job) or "default"),
+        )
+        may_match = not is_finished(job) or not ACTIVE.issuperset(self.states)
+        return may_match and all(wanted is None or value in wanted for wanted, value in tests)
+
+
+def listed(text: str | None) -> list[str] | None:
+    return None if text is None else text.split(",")
+
+
+def users_of(user: str | None, me: bool) -> list[str] | None:
+    try:
+        return [os.environ.get("USER") or getpass.getuser()] if me else listed(user)
+    except (KeyError, OSError):
+        raise MoorageError("--me cannot tell who you are; set $USER, or give --user") from None
+
+
+def parse_ids(words: Sequence[str]) -> list[JobId]:
+    """A comma parts ids, except in brackets."""
+    return [JobId.parse(text) for word in words for text in re.split(r",(?![^[]*\])", word)]
+
+
+def parse_states(text: str | None) -> Collection[State]:
+    if text is None:
+        return ACTIVE
+    known = {spelling: state for state in State for spelling in (state.name, state.value)}
+    words = text.upper().split(",")
+    for word in words:
+        if word not in (*known, *_NEVER, "ALL"):
+            raise MoorageError(f"{word!r} is not a state; they are {', '.join(state.name for state in State)} and ALL")
+    return set(State) if "ALL" in words else {known[word] for word in words if word in known}
+
+
+class Listing:
+    def __init__(self, cluster: Cluster, namespace: str, criteria: Criteria) -> None:
+        self._cluster = cluster
+        self._namespace = namespace
+        self._criteria = criteria
+        found = cluster.list("batch/v1", "Job", namespace, f"{kjob.MODE}={kjob.SLURM.name},{keys.JOB_ID}")
+        jobs = sorted(filter(id_of, found), key=id_of)
+        self.named = {job_id: job_id.positions(jobs) for job_id in criteria.ids}
+        self._positions = defaultdict[str, set[int]](set)
+        for job, positions in filter(None, self.named.values()):
+            self._positions[job["metadata"]["uid"]].update(positions)
+        self._jobs = [job for job in jobs if not criteria.ids or job["metadata"]["uid"] in self._positions]
+
+    def elements(self) -> Iterator[list[Element]]:
+        """Yield those that meet the criteria, job by job."""
+        jobs = [job for job in self._jobs if self._criteria.admits(job)]
+        pods = self._pods([job["metadata"]["uid"] for job in jobs])
+        for job in jobs:
+            uid = job["metadata"]["uid"]
+            cancelled = cancelled_in(config_map_of(self._cluster, job)) if keys.ARRAY in annotations(job) else ()
+            found = [each for each in elements_of(job, pods[uid], cancelled) if each.state in self._criteria.states]
+            if chosen := [each for each in found if not self._criteria.ids or each.position in self._positions[uid]]:
+                yield chosen
+
+    def _pods(self, uids: Sequence[str]) -> dict[str, list[Manifest]]:
+        pods = defaultdict[str, list[Manifest]](list)
+        for start in range(0, len(uids), _JOBS_A_LIST):
+            selector = f"{JOB_UID} in ({','.join(uids[start : start + _JOBS_A_LIST])})"
+            for pod in self._cluster.list("v1", "Pod", self._namespace, selector):
+                pods[labels(pod)[JOB_UID]].append(pod)
+        return pods
+
+
+def squeue(
+    cluster: Cluster, namespace: str, criteria: Criteria, layout: str | None, *, long: bool, header: bool, fold: bool
+) -> None:
+    columns = Format(layout or (LONG_FORMAT if long else DEFAULT_FORMAT), one_line)
+    listing, now = Listing(cluster, namespace, criteria), time.time()
+    # As in Slurm, of several ids the unknown ones are just left out.
+    if len(criteria.ids) == 1 and not listing.named[criteria.ids[0]]:
+        raise MoorageError(f"Invalid job id specified: no job {criteria.ids[0].text} in namespace {namespace}")
+    rows = [row for elements in listing.elements() for row in rows_of(elements, now, fold=fold)]
+    ranks = {state: rank for rank, state in enumerate(State)}
+    rows.sort(key=lambda row: (queue_of(row.job) or "default", ranks[row.element.state]))
+    heading = [*([time.ctime(now)] if long else []), columns.header()] if header else []
+    for line in (*heading, *map(columns.line, rows)):
+        click.echo(line)
+
+
+_MAX_TRIES = 30
+
+
+def scancel(cluster: Cluster, namespace: str, criteria: Criteria) -> bool:
+    """Return whether every id was known. What has finished is left, with its logs."""
+    if not (ACTIVE | {State.SUSPENDED}).issuperset(criteria.states):
+        raise MoorageError("only jobs that are PENDING or RUNNING can be cancelled")
+    listing = Listing(cluster, namespace, criteria)
+    for job_id, found in listing.named.items():
+        if found is None:
+            complain(f"Invalid job id specified: no job {job_id.text} in namespace {namespace}")
+        elif is_finished(found[0]):
+            note(f"job {job_id.text} has finished; `moorage delete slurm {id_of(found[0])}` removes it")
+    whole = {job_id.number for job_id in criteria.ids if job_id.indexes is None}
+    for elements in listing.elements():
+        job = dict(elements[0].job)
+        array, named_whole = array_of(job), not criteria.ids or id_of(job) in whole
+        if array is None or (named_whole and (criteria.states == ACTIVE or len(elements) == len(array.indexes))):
+            delete(connection_of(cluster), job)
+        else:
+            _cancel_elements(cluster, job, elements)
+    return all(listing.named.values())
+
+
+def _cancel_elements(cluster: Cluster, job: Manifest, elements: Sequence[Element]) -> None:
+    nodes, connection = nodes_of(job), connection_of(cluster)
+    indexes = {each.position * nodes + node for each in elements for node in range(nodes)}
+    _retrying(partial(_record, cluster, job, {each.array_index or 0 for each in elements}))
+    _retrying(partial(_give_up, cluster, job, indexes))
+    # Listed only now, so that a pod is either deleted here or finds itself in the record when it starts.
+    for pod in pods_of(cluster, job):
+        if index_of(pod) in indexes and not has_ended(pod):
+            delete(connection, pod)
+
+
+def _record(cluster: Cluster, job: Manifest, indexes: set[int]) -> None:
+    if (config_map := config_map_of(cluster, job)) is None:
+        raise MoorageError(f"{title_of(job)} has lost its ConfigMap, so it can only be cancelled whole")
+    listed = "".join(f"{index}\n" for index in sorted(indexes | cancelled_in(config_map)))
+    _patch(cluster, config_map, "", {"data": {CANCELLED_KEY: listed}})
+
+
+def _give_up(cluster: Cluster, job: Manifest, indexes: set[int]) -> None:
+    """The Job controller makes no pod for a failed index, so these neither queue nor preempt."""
+    if (live := connection_of(cluster).find(path_of(job))) is None or is_finished(live):
+        return
+    failed, done = (numbers_in(live.get("status", {}).get(each, "")) for each in ("failedIndexes", "completedIndexes"))
+    _patch(cluster, live, "/status", {"status": {"failedIndexes": as_ranges(sorted(failed | indexes - done))}})
+
+
+def _patch(cluster: Cluster, seen: Manifest, part: str, changes: Manifest) -> None:
+    unchanged = {"metadata": {"resourceVersion": seen["metadata"]["resourceVersion"]}}
+    connection_of(cluster).request("PATCH", path_of(seen) + part, body=unchanged | changes)
+
+
+def _retrying(edit: Callable[[], None]) -> None:
+    for tries_left in reversed(range(_MAX_TRIES)):
+        try:
+            return edit()
+        except RemoteError as error:
+            if error.status != HTTPStatus.CONFLICT or not tries_left:
+                raise
+    return None

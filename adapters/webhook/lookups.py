@@ -1,0 +1,76 @@
+"""The labels of the namespace that work is submitted to.
+
+The jobs that a pod descends from.
+"""
+
+import asyncio
+import re
+from typing import Any
+
+import msgspec
+
+from moorage.adapters.api_paths import kind_path
+from moorage.adapters.kubernetes.client import FAILURES, Client
+from moorage.adapters.kubernetes.objects import Objects
+from moorage.adapters.webhook.reviews import UnreadableError
+from moorage.core.model.objects import NAMESPACE, Kind
+from moorage.core.ports import WriteError
+
+_MOST_REMEMBERED = 1000
+_PATIENCE_SECONDS = 2.0
+
+
+class _Metadata(msgspec.Struct):
+    labels: dict[str, str] = {}
+
+
+class _Namespace(msgspec.Struct):
+    metadata: _Metadata
+
+
+class Namespaces:
+    """They are read for each request, since a watch would miss a namespace that was made or labelled a moment ago."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._last_read: dict[str, dict[str, str]] = {}
+
+    async def labels(self, name: str) -> dict[str, str]:
+        known = self._last_read.get(name)
+        try:
+            # In a burst, the requests that wait for us can take all the API server's seats, and starve this one.
+            async with asyncio.timeout(None if known is None else _PATIENCE_SECONDS):
+                reply = await self._client.request("GET", kind_path(NAMESPACE, name=name))
+            labels = msgspec.json.decode(reply, type=_Namespace).metadata.labels
+        except FAILURES:
+            if known is None:
+                raise
+            return known
+        self._last_read.pop(name, None)
+        self._last_read[name] = labels
+        if len(self._last_read) > _MOST_REMEMBERED:
+            del self._last_read[next(iter(self._last_read))]
+        return labels
+
+
+# A pod is not validated before we see it, and what it calls its owner becomes a part of a URL.
+_OBJECT_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
+
+
+class Owners:
+    """They are read for each request, since a watch can be behind their controller. Requests that overlap share one."""
+
+    def __init__(self, client: Client) -> None:
+        self._objects = Objects(client)
+        self._reading: dict[tuple[str, str, str], asyncio.Task[dict[str, Any] | None]] = {}
+
+    async def read(self, kind: Kind[Any], namespace: str, name: str) -> dict[str, Any] | None:
+        if not (namespace and _OBJECT_NAME.fullmatch(name)):
+            return None
+        if (key := (kind.id, namespace, name)) not in self._reading:
+            self._reading[key] = asyncio.create_task(self._objects.read(kind, namespace, name))
+            self._reading[key].add_done_callback(lambda _: self._reading.pop(key))
+        try:
+            return await asyncio.shield(self._reading[key])
+        except WriteError as error:
+            raise UnreadableError(str(error)) from error
