@@ -7,7 +7,7 @@ import msgspec
 
 from moorage.adapters.cli.printing.manifests import print_manifests
 from moorage.adapters.cli.printing.text import note
-from moorage.adapters.manifests import Manifest, read_manifests
+from moorage.adapters.manifests import read_manifests
 from moorage.adapters.registry import load_policy
 from moorage.core.decode.job import read_job
 from moorage.core.errors import MoorageError
@@ -15,6 +15,7 @@ from moorage.core.framework import jobs
 from moorage.core.framework.webhooks import Submission
 from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
+from moorage.core.simulation.manifest import Manifest
 from moorage.core.webhooks.delegation import is_a_job, makes_jobs_later, prepare
 from moorage.core.webhooks.submission import submit
 

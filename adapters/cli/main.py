@@ -27,7 +27,7 @@ from moorage.adapters.cli.options import (
     why_option,
 )
 from moorage.adapters.cli.printing.text import printable
-from moorage.adapters.cli.query.commands import add_asking_commands
+from moorage.adapters.cli.query.commands import add_query_commands
 from moorage.adapters.cli.submit.commands import sbatch, submit
 from moorage.adapters.webhook.address import Service
 from moorage.core.errors import MoorageError
@@ -57,7 +57,7 @@ def main() -> None:
 main.add_command(submit)
 main.add_command(sbatch)
 add_job_commands(main)
-add_asking_commands(main)
+add_query_commands(main)
 
 
 @main.command()

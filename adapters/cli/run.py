@@ -159,7 +159,7 @@ async def _taking_questions(
     from moorage.adapters.http.authz import Authorizer, ReviewClient
     from moorage.adapters.http.page import add_page
     from moorage.adapters.http.routing import ReplicaRouter
-    from moorage.adapters.query_worker.client import consulting
+    from moorage.adapters.query_worker.client import query_worker
     from moorage.adapters.query_worker.wire import LogAddress
 
     if options.postgres:
@@ -169,8 +169,8 @@ async def _taking_questions(
     hosts = [host for host, _ in filter(None, (options.listen, options.api, options.webhook))]
     guard = Authorizer(ReviewClient(client), lambda: replica.status().state.objects(NAMESPACE.id))
     async with AsyncExitStack() as stack:
-        consultant = await stack.enter_async_context(consulting(address))
-        router = ReplicaRouter(consultant.ask, lambda: replica.status().log_failing)
+        worker = await stack.enter_async_context(query_worker(address))
+        router = ReplicaRouter(worker.ask, lambda: replica.status().log_failing)
         add_page(app)
         add_api(app, router.ask, open_to_this_machine if is_private(hosts) else guard.by_token)
         if options.api:

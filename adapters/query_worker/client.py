@@ -29,7 +29,7 @@ IDLE_SECONDS = 600.0
 _HUNG_SECONDS = 600.0
 # It takes what scheduling leaves of the cores, and little more.
 _NICENESS = 19
-_COMMAND = (sys.executable, "-P", "-m", "moorage.adapters.cli.answering")
+_COMMAND = (sys.executable, "-P", "-m", "moorage.adapters.cli.worker")
 
 _Turn = tuple[AnyQuestion, "asyncio.Future[Reply]"]
 
@@ -124,11 +124,11 @@ def _make_give_way(pid: int) -> None:
 
 
 @asynccontextmanager
-async def consulting(address: LogAddress, clock: Callable[[], float] = time.time) -> AsyncIterator[WorkerClient]:
-    consultant = WorkerClient(address, clock)
-    running = asyncio.create_task(consultant.run())
+async def query_worker(address: LogAddress, clock: Callable[[], float] = time.time) -> AsyncIterator[WorkerClient]:
+    worker = WorkerClient(address, clock)
+    running = asyncio.create_task(worker.run())
     try:
-        yield consultant
+        yield worker
     finally:
         running.cancel()
         await asyncio.wait([running])

@@ -1,29 +1,33 @@
 """Takes each question to what answers it, with the state of its moment. A long read is done a turn at a time."""
 
+import logging
+import signal
 import time
 from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from http import HTTPStatus
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from moorage.adapters.query_worker.state_history import Archive, Past, Reading
 from moorage.adapters.query_worker.wire import LogAddress, Reply, Request
+from moorage.adapters.registry import installed, load_policy, logged_policy, registry_of
 from moorage.core.errors import MoorageError
 from moorage.core.insight.answers import Answer, Explanation, Happening, Page, Ref
-from moorage.core.insight.context import PacedPlanner, QueryContext
-from moorage.core.insight.forecast.changes import amendable
+from moorage.core.insight.context import DeadlinePlanner, QueryContext
+from moorage.core.insight.dialects import InstalledDialects
+from moorage.core.insight.forecast.changes import with_queue_overrides
 from moorage.core.insight.forecast.explain import explain
-from moorage.core.insight.history import feed
-from moorage.core.insight.history.annals import Annals
+from moorage.core.insight.forecast.proposal import Proposal
+from moorage.core.insight.forecast.what_if import what_if
+from moorage.core.insight.history.events import events
+from moorage.core.insight.history.state_history import LoggedState, LongRead, StateHistory
 from moorage.core.insight.history.usage import usage
-from moorage.core.insight.listings.nodes import NodeMap
-from moorage.core.insight.listings.overview import overview
-from moorage.core.insight.listings.paging import Bookmark, page_of
-from moorage.core.insight.listings.queues import queues
-from moorage.core.insight.listings.workload_index import Roll
-from moorage.core.insight.listings.workloads import workloads
+from moorage.core.insight.history.workload_history import HistoryCache
+from moorage.core.insight.listings import ContinueToken, NodeListing, overview, page_of, queues, workloads
 from moorage.core.insight.questions import (
     AnyQuestion,
     AskEvents,
@@ -39,13 +43,18 @@ from moorage.core.insight.questions import (
     RefusedError,
 )
 from moorage.core.insight.targets import find, not_found
+from moorage.core.insight.workload_index import WorkloadIndex
 from moorage.core.model.quantity import timestamp
 from moorage.core.policy import Policy
 from moorage.core.ports import LogError
 from moorage.core.replay import Until
 from moorage.core.visibility import Visibility
 
+log = logging.getLogger(__name__)
+
 TURN_SECONDS = 1.0
+_DECODING_SECONDS = 5.0
+_WALL_SECONDS_PER_CPU_SECOND = 3
 _MOST_UNFINISHED = 16
 # Nobody has come back for it, and one who asks the same later wants a newer answer.
 _ABANDONED_SECONDS = 30.0
@@ -53,26 +62,26 @@ _ABANDONED_SECONDS = 30.0
 _FUTURE_SECONDS = 60.0
 
 
-class _Memos(NamedTuple):
+class _Caches(NamedTuple):
     policy: Policy
-    planner: PacedPlanner
-    roll: Roll
-    nodes: NodeMap
+    planner: DeadlinePlanner
+    workloads: WorkloadIndex
+    nodes: NodeListing
 
 
 class Router:
     def __init__(self, address: LogAddress) -> None:
-        self._archive = Archive(address)
-        self._annals, self._edition = Annals(self._archive), 0
+        self._states = StateHistory(address.open, partial(logged_policy, note=log.warning))
+        self._histories, self._generation = HistoryCache(self._states), 0
         # By whether they follow the present, so that a look at the past does not make those start over.
-        self._memos: dict[bool, _Memos] = {}
-        self._unfinished: OrderedDict[bytes, tuple[Reading[Answer], float]] = OrderedDict()
+        self._caches: dict[bool, _Caches] = {}
+        self._unfinished: OrderedDict[bytes, tuple[LongRead[Answer], float]] = OrderedDict()
 
     def reply(self, request: Request) -> Reply:
         try:
             if not request.visibility.sees(request.question.namespace):
                 raise RefusedError(HTTPStatus.FORBIDDEN, f"you may not list pods in {request.question.namespace}")
-            with self._archive.opened():
+            with self._states.opened():
                 return Reply(HTTPStatus.OK, msgspec.json.encode(self._take_a_turn(request)))
         except MoorageError as error:
             status = HTTPStatus.SERVICE_UNAVAILABLE if isinstance(error, LogError) else HTTPStatus.UNPROCESSABLE_ENTITY
@@ -81,8 +90,8 @@ class Router:
             )
 
     def _take_a_turn(self, request: Request) -> Answer:
-        if self._edition != self._archive.edition:
-            self._annals, self._edition = Annals(self._archive), self._archive.edition
+        if self._generation != self._states.generation:
+            self._histories, self._generation = HistoryCache(self._states), self._states.generation
             self._unfinished.clear()
         key, began = msgspec.json.encode((request.question, request.visibility), order="sorted"), time.monotonic()
         reading, left_at = self._unfinished.pop(key, (None, 0.0))
@@ -100,89 +109,144 @@ class Router:
             self._unfinished.popitem(last=False)
         raise RefusedError(HTTPStatus.ACCEPTED, "the log is still being read; ask the same again")
 
-    def _answer(self, asked: AnyQuestion, visibility: Visibility, now: float) -> Reading[Answer]:
-        now = max(now, self._archive.present.state.time)
+    def _answer(self, asked: AnyQuestion, visibility: Visibility, now: float) -> LongRead[Answer]:
+        now = max(now, self._states.present.state.time)
         if isinstance(asked, AskEvents):
-            return feed.events(self._archive, asked, visibility)
+            return events(self._states, asked, visibility)
         if isinstance(asked, AskUsage):
-            return (yield from usage(self._archive, asked, now, visibility))
+            return (yield from usage(self._states, asked, now, visibility))
         past, then = yield from self._moment(asked, now)
-        memos = self._memos_for(past, present=then == now)
-        context = QueryContext(past.state, then, memos.planner, visibility)
+        caches = self._caches_for(past, present=then == now)
+        context = QueryContext(
+            past.state, then, caches.planner, visibility, InstalledDialects(_serving_all, _delegated_by)
+        )
         match asked:
             case AskOverview():
-                return overview(context, memos.roll.entries(past.state), self._archive.oldest, now)
+                return overview(context, caches.workloads.entries(past.state, context), self._states.oldest, now)
             case AskQueues():
                 return queues(context, asked)
             case AskNodes():
-                return memos.nodes.page(context, asked)
+                return caches.nodes.page(context, asked)
             case AskWorkloads():
-                return workloads(context, memos.roll.entries(past.state), asked)
+                return workloads(context, caches.workloads.entries(past.state, context), asked)
             case AskWhatIf():
-                # It brings in Kubernetes' schema, which takes longer than all else here.
-                from moorage.core.insight.forecast.what_if import what_if
-
-                return what_if(context, memos.roll, asked)
+                return what_if(context, caches.workloads, _proposal(asked, context))
             case AskHistory():
                 return (yield from self._history(asked, context))
             case AskExplanation():
                 return (yield from self._explanation(asked, context))
 
-    def _moment(self, asked: AnyQuestion, now: float) -> Reading[tuple[Past, float]]:
-        archive = self._archive
+    def _moment(self, asked: AnyQuestion, now: float) -> LongRead[tuple[LoggedState, float]]:
+        states = self._states
         if isinstance(asked, Paged) and asked.continue_:
-            bookmark = Bookmark.of(asked.continue_)
-            if not archive.has(bookmark.seq, bookmark.time):
+            token = ContinueToken.of(asked.continue_)
+            if not states.has(token.seq, token.time):
                 raise RefusedError(HTTPStatus.GONE, "the log no longer has the moment of this list; begin it again")
-            return (yield from archive.past(Until(seq=bookmark.seq))), bookmark.now
+            return (yield from states.past(Until(seq=token.seq))), token.now
         if (at := getattr(asked, "at", None)) is None:
             if isinstance(asked, Paged):
-                archive.remember(archive.present)
-            return archive.present, now
+                states.remember(states.present)
+            return states.present, now
         if (then := at.timestamp()) > now + _FUTURE_SECONDS:
             raise RefusedError(HTTPStatus.BAD_REQUEST, f"that time has yet to come; it is {timestamp(now, 'seconds')}")
-        archive.require(then)
+        states.require(then)
         # Times are shown, and so come back, in milliseconds.
-        past = yield from archive.past(Until(time=then + 1e-3))
+        past = yield from states.past(Until(time=then + 1e-3))
         return past, max(min(then, now), past.state.time)
 
-    def _memos_for(self, past: Past, *, present: bool) -> _Memos:
-        present |= past.state is self._archive.present.state
-        if present not in self._memos or self._memos[present].policy is not past.policy:
-            self._memos[present] = _Memos(
-                past.policy, PacedPlanner(amendable(past.policy)), Roll(past.policy), NodeMap()
+    def _caches_for(self, past: LoggedState, *, present: bool) -> _Caches:
+        present |= past.state is self._states.present.state
+        if present not in self._caches or self._caches[present].policy is not past.policy:
+            self._caches[present] = _Caches(
+                past.policy,
+                DeadlinePlanner(with_queue_overrides(past.policy), _start_timer),
+                WorkloadIndex(),
+                NodeListing(),
             )
-        return self._memos[present]
+        return self._caches[present]
 
-    def _history(self, asked: AskHistory, context: QueryContext) -> Reading[Page[Happening]]:
+    def _history(self, asked: AskHistory, context: QueryContext) -> LongRead[Page[Happening]]:
         ref, state = Ref(kind=asked.kind, namespace=asked.namespace, name=asked.name), context.state
-        chronicle = yield from self._annals.chronicle(ref, target := find(ref, state, context.policy), context.policy)
-        entries = [each for each in chronicle.entries if each.seq <= state.seq]
+        history = yield from self._histories.history(ref, target := find(ref, state, context.policy), context.policy)
+        entries = [each for each in history.entries if each.seq <= state.seq]
         if not (entries or target):
-            raise not_found(ref, state, context.policy)
+            raise not_found(ref, context)
         return page_of(
             entries, lambda each: replace(each, message=context.visibility.told(each.message)), asked, context
         )
 
-    def _explanation(self, asked: AskExplanation, context: QueryContext) -> Reading[Explanation]:
+    def _explanation(self, asked: AskExplanation, context: QueryContext) -> LongRead[Explanation]:
         ref, state = Ref(kind=asked.kind, namespace=asked.namespace, name=asked.name), context.state
         if target := find(ref, state, context.policy):
-            chronicle = yield from self._annals.if_ever_evicted(target, context.policy)
-            eviction = yield from self._annals.last_eviction(chronicle, context)
+            history = yield from self._histories.if_ever_evicted(target, context.policy)
+            eviction = yield from self._histories.last_eviction(history, context)
             return replace(explain(context, target), eviction=eviction)
-        chronicle = yield from self._annals.chronicle(ref, None, context.policy)
-        if not (entries := [each for each in chronicle.entries if each.seq <= state.seq and each.about]):
-            if chronicle.entries:
-                message = (
-                    f"{asked.kind}/{asked.name} did not exist yet; the log has it from {chronicle.entries[0].time}"
-                )
+        history = yield from self._histories.history(ref, None, context.policy)
+        if not (entries := [each for each in history.entries if each.seq <= state.seq and each.about]):
+            if history.entries:
+                message = f"{asked.kind}/{asked.name} did not exist yet; the log has it from {history.entries[0].time}"
                 raise RefusedError(HTTPStatus.NOT_FOUND, message)
-            raise not_found(ref, state, context.policy)
+            raise not_found(ref, context)
         return Explanation(
             as_of=context.moment,
-            workload=chronicle.about,
+            workload=history.about,
             state="Gone",
             reason="Deleted",
             message=f"it was deleted at {entries[-1].time}",
-            eviction=(yield from self._annals.last_eviction(chronicle, context)),
+            eviction=(yield from self._histories.last_eviction(history, context)),
         )
+
+
+def _start_timer(seconds: float) -> Callable[[], bool]:
+    """Count CPU time, since a busy machine leaves this process little of it. The wall clock sets a looser limit."""
+    cpu, wall = time.process_time() + seconds, time.monotonic() + _WALL_SECONDS_PER_CPU_SECOND * seconds
+    return lambda: time.process_time() > cpu or time.monotonic() > wall
+
+
+def _proposal(asked: AskWhatIf, context: QueryContext) -> Proposal:
+    # This imports Kubernetes' schema, which takes longer than all the other imports together.
+    from moorage.adapters.simulator.arrivals import to_arrivals
+
+    with _interrupted_after(_DECODING_SECONDS):
+        return Proposal(asked, context, partial(to_arrivals, in_cluster=True))
+
+
+class _Interrupted(BaseException):
+    """No plugin's handler may take it for a failure of its own."""
+
+
+@contextmanager
+def _interrupted_after(seconds: float) -> Iterator[None]:
+    """Reading manifests has no steps between which to stop, but touches no memo, and so may be cut off anywhere."""
+
+    def cut_off(*_: object) -> None:
+        raise _Interrupted
+
+    former = signal.signal(signal.SIGPROF, cut_off)
+    try:
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        yield
+    except _Interrupted:
+        raise RefusedError(HTTPStatus.UNPROCESSABLE_ENTITY, "the manifests take too long to read; send fewer") from None
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, former)
+
+
+def _delegated_by(policy: Policy) -> set[str]:
+    return _delegated(tuple(plugin.name for plugin in policy.record.plugins))
+
+
+@cache
+def _delegated(plugins: tuple[str, ...]) -> set[str]:
+    points = installed()
+    registry = registry_of(points[name] for name in plugins if name in points)
+    return {system for name in plugins if name in points and (system := registry.about(name).delegates)}
+
+
+@cache
+def _serving_all() -> Policy | None:
+    # A plugin that does not load may be one that the config switches off.
+    with suppress(MoorageError):
+        return load_policy(None, serve=None)[1]
+    return None

@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from moorage.adapters.manifests import Manifest, Note
-from moorage.adapters.simulator.slips import likely_slips
-from moorage.adapters.simulator.spelling import is_core_kind
+from moorage.adapters.manifests import Note
+from moorage.adapters.simulator.lint import is_core_kind, lint
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.events import AnyObject
 from moorage.core.framework.jobs import Lookup
@@ -21,34 +20,37 @@ from moorage.core.model.pod import Pod
 from moorage.core.notices import notice_on_pod, remark_on_job
 from moorage.core.paths import get_path
 from moorage.core.policy import Policy
-from moorage.core.simulation.api_server import NAME_LABEL, PRIORITY_CLASS, Arrival, Intake
+from moorage.core.simulation.api_server import NAME_LABEL, PRIORITY_CLASS, ApiServer, Arrival
+from moorage.core.simulation.manifest import Manifest
 
 _LONG_AGO = -1e12
 
 
-def admit(manifests: Iterable[Manifest], policy: Policy, note: Note, *, partial_owners: bool = False) -> list[Arrival]:
+def to_arrivals(
+    manifests: Iterable[Manifest], policy: Policy, note: Note, *, partial_owners: bool = False, in_cluster: bool = False
+) -> list[Arrival]:
     """With `partial_owners`, a pod's job that is not among the manifests was left out, and is not gone."""
     drawn_on = [name for kind in policy.job_kinds.values() for name in kind.draws_on]
-    intake = Intake(list(_useful(manifests, policy, [*policy.kinds, PRIORITY_CLASS, *drawn_on], note)), policy)
-    admitted: dict[tuple[str, str, float], tuple[Manifest, Arrival]] = {}
-    for manifest in (manifest for manifest in intake.manifests if manifest.watched_as(policy) in policy.kinds):
-        arrival = intake.create(manifest)
+    api_server = ApiServer(list(_useful(manifests, policy, [*policy.kinds, PRIORITY_CLASS, *drawn_on], note)), policy)
+    accepted: dict[tuple[str, str, float], tuple[Manifest, Arrival]] = {}
+    for manifest in (manifest for manifest in api_server.manifests if manifest.watched_as(policy) in policy.kinds):
+        arrival = api_server.create(manifest, in_cluster=in_cluster)
         created = arrival.object
         # An object that arrives again at another time is an edit. A pod cannot be edited.
         version = (created.kind, created.key, 0 if isinstance(created, Pod) else arrival.time)
-        first, earlier = admitted.setdefault(version, (manifest, arrival))
+        first, earlier = accepted.setdefault(version, (manifest, arrival))
         if earlier != arrival:
             raise MoorageError(
                 f"{manifest.origin}: metadata.name: {created.kind} {created.key} differs from the one in {first.origin}"
             )
-    arrivals = [arrival for _, arrival in admitted.values()]
-    for slip in likely_slips([(manifest, arrival.object) for manifest, arrival in admitted.values()], policy.kinds):
-        note(slip)
-    for notice in _notices(list(admitted.values()), policy):
+    arrivals = [arrival for _, arrival in accepted.values()]
+    for warning in lint([(manifest, arrival.object) for manifest, arrival in accepted.values()], policy.kinds):
+        note(warning)
+    for notice in _notices(list(accepted.values()), policy):
         note(notice)
     jobs = {(each.object.kind, each.object.key) for each in arrivals if each.job}
     # That is also so of a dump of a cluster's pods that has no job at all.
-    dumped = (get_path(manifest.content, ("metadata", "resourceVersion")) for manifest, _ in admitted.values())
+    dumped = (get_path(manifest.content, ("metadata", "resourceVersion")) for manifest, _ in accepted.values())
     if partial_owners or (not jobs and any(dumped)):
         arrivals = [_with_nominal_owner(each, jobs, policy) for each in arrivals]
     return _dated([*_implied_namespaces(arrivals), *_implied_webhooks(policy), *arrivals])
@@ -91,13 +93,13 @@ def _useful(manifests: Iterable[Manifest], policy: Policy, kinds: list[str], not
         note(f"{first_skipped[kind].origin}{others}: skipped, as the simulator has no use for a {kind}{but}")
 
 
-def _notices(admitted: list[tuple[Manifest, Arrival]], policy: Policy) -> Iterator[str]:
+def _notices(accepted: list[tuple[Manifest, Arrival]], policy: Policy) -> Iterator[str]:
     """Yield what the owners of pods would be told in a cluster, each text once."""
     objects: dict[str, dict[str, Object[Any]]] = defaultdict(dict)
-    for found in (arrival.object for _, arrival in admitted if isinstance(arrival.object, Object)):
+    for found in (arrival.object for _, arrival in accepted if isinstance(arrival.object, Object)):
         objects[found.kind][found.key] = found
     origins: dict[str, str] = {}
-    for manifest, arrival in admitted:
+    for manifest, arrival in accepted:
         for pod in _pods_of(arrival.object, manifest):
             if notice := notice_on_pod(pod, policy, Lookup(objects.__getitem__)):
                 origins.setdefault(notice.message, manifest.origin)

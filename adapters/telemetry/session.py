@@ -1,17 +1,21 @@
-"""The telemetry of one `moorage run`, as the command wires it in."""
+"""The telemetry of one `moorage run`, as the command wires it in.
+
+What OpenTelemetry's standard variables ask for.
+"""
 
 import asyncio
 import logging
+import os
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from typing import Literal
 
-from moorage.adapters.telemetry.figures import Figures
-from moorage.adapters.telemetry.metrics import Glance, Metrics
+from moorage.adapters.telemetry.counters import RecordCounters
+from moorage.adapters.telemetry.definitions import Samples
+from moorage.adapters.telemetry.metrics import LoopSnapshot, Metrics
 from moorage.adapters.telemetry.plugin_time import PluginTime
-from moorage.adapters.telemetry.settings import export_wanted
-from moorage.adapters.telemetry.tallies import Tallies
 from moorage.core.events import PolicyRecord, Record
 from moorage.core.policy import Policy
 from moorage.core.ports import ControllerStatus, RecordListener
@@ -20,7 +24,7 @@ from moorage.core.state.cluster import ClusterState
 log = logging.getLogger(__name__)
 
 # For the last spans and metrics to be sent.
-_PARTING_SECONDS = 2.0
+_SHUTDOWN_SECONDS = 2.0
 _READING_SECONDS = 30.0
 
 
@@ -32,9 +36,9 @@ class Telemetry:
         self._loop = asyncio.get_running_loop()
         self._pushed = export_wanted("METRICS")
         self._metered = scraped or self._pushed
-        self._plugin_time, tallies = PluginTime(), Tallies()
-        self._metrics = Metrics(policy, vitals, tallies, self._plugin_time)
-        self._witnesses: list[RecordListener] = [tallies] if self._metered else []
+        self._plugin_time, counters = PluginTime(), RecordCounters()
+        self._metrics = Metrics(policy, vitals, counters, self._plugin_time)
+        self._listeners: list[RecordListener] = [counters] if self._metered else []
         self._closers: list[Callable[[], object]] = []
         self._exposition: Callable[[], bytes] | None = None
         # Scrapes take turns, so that they cannot use up the threads that the log is written on.
@@ -47,9 +51,9 @@ class Telemetry:
         return self._plugin_time.timed(policy) if self._metered else policy
 
     def saw(self, record: Record, before: ClusterState, after: ClusterState) -> None:
-        for witness in self._witnesses:
+        for listener in self._listeners:
             try:
-                witness.saw(record, before, after)
+                listener.saw(record, before, after)
             except Exception:
                 log.exception("telemetry misses a record", extra={"seq": record.seq})
 
@@ -61,7 +65,7 @@ class Telemetry:
     async def exporting(self) -> AsyncIterator[None]:
         """Send metrics, if that is wanted, and at the end whatever is left. `vitals` must answer throughout."""
         if self._pushed:
-            from moorage.adapters.telemetry.readers import push
+            from moorage.adapters.telemetry.metric_readers import push
 
             self._closers.append(push(self._read, self._policy))
         try:
@@ -70,35 +74,53 @@ class Telemetry:
             await asyncio.to_thread(_close, self._closers)
 
     def _trace(self) -> None:
-        from moorage.adapters.telemetry.outlet import export_spans
+        from moorage.adapters.telemetry.exporter import export_spans
         from moorage.adapters.telemetry.traces import Traces
 
-        outlet, close = export_spans(self._policy)
-        self._witnesses.append(Traces(outlet))
+        sink, close = export_spans(self._policy)
+        self._listeners.append(Traces(sink))
         self._closers.append(close)
 
     def _expose(self) -> bytes:
-        from moorage.adapters.telemetry.readers import exposition
+        from moorage.adapters.telemetry.metric_readers import exposition
 
         self._exposition = self._exposition or exposition(self._read, self._policy)
         return self._exposition()
 
-    def _read(self) -> Figures:
+    def _read(self) -> Samples:
         """This is for other threads. They borrow the loop for no more than what cannot be done elsewhere."""
 
-        async def glance() -> Glance:
-            return self._metrics.glance()
+        async def snapshot() -> LoopSnapshot:
+            return self._metrics.snapshot()
 
-        return self._metrics.complete(asyncio.run_coroutine_threadsafe(glance(), self._loop).result(_READING_SECONDS))
+        return self._metrics.complete(asyncio.run_coroutine_threadsafe(snapshot(), self._loop).result(_READING_SECONDS))
 
 
 def _close(closers: Sequence[Callable[[], object]]) -> None:
     """The SDK would wait half a minute for a collector that hangs, so it is left behind."""
     threads = [threading.Thread(target=close, name="telemetry-close", daemon=True) for close in closers]
-    deadline = time.monotonic() + _PARTING_SECONDS
+    deadline = time.monotonic() + _SHUTDOWN_SECONDS
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(deadline - time.monotonic())
     if any(thread.is_alive() for thread in threads):
         log.warning("stopping with telemetry unsent")
+
+
+def export_wanted(signal: Literal["TRACES", "METRICS"]) -> bool:
+    if _setting("OTEL_SDK_DISABLED") == "true":
+        return False
+    if exporters := _setting(f"OTEL_{signal}_EXPORTER"):
+        wanted = "otlp" in (name.strip() for name in exporters.split(","))
+    else:
+        wanted = bool(_setting(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"))
+    protocol = _setting(f"OTEL_EXPORTER_OTLP_{signal}_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+    if wanted and protocol not in ("", "http/protobuf"):
+        log.warning("not exporting over OTLP: only http/protobuf is supported", extra={"protocol": protocol})
+        return False
+    return wanted
+
+
+def _setting(*names: str) -> str:
+    return next((value for name in names if (value := os.environ.get(name, "").strip().lower())), "")

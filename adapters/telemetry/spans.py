@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from moorage.adapters.telemetry.outlet import Outlet
+from moorage.adapters.telemetry.exporter import SpanSink
 from moorage.adapters.telemetry.resource import SCOPE
 
 ROOT = "lifetime"
@@ -28,25 +28,25 @@ _W3C = TraceContextTextMapPropagator()
 class Trace:
     """The SDK's tracer draws its own ids and costs several times as much, so the spans are made here, whole."""
 
-    __slots__ = ("_counts", "_outlet", "_seed", "_shared", "caller", "root", "sampled")
+    __slots__ = ("_counts", "_seed", "_shared", "_sink", "caller", "root", "sampled")
 
-    def __init__(self, outlet: Outlet, seed: str, annotations: Mapping[str, str], shared: Attributes) -> None:
+    def __init__(self, sink: SpanSink, seed: str, annotations: Mapping[str, str], shared: Attributes) -> None:
         """`shared` goes on every span."""
-        self._outlet, self._seed, self._shared = outlet, seed, shared
+        self._sink, self._seed, self._shared = sink, seed, shared
         self._counts: Counter[str] = Counter()
         headers = {key: annotations[key][:_LONGEST_TEXT] for key in ("traceparent", "tracestate") if key in annotations}
         context = _W3C.extract(headers) if headers else Context()
         caller = trace.get_current_span(context).get_span_context()
         self.caller = caller if caller.is_valid else None
         trace_id = caller.trace_id or _digest(seed, 16)
-        verdict = outlet.sampler.should_sample(context, trace_id, ROOT)
+        verdict = sink.sampler.should_sample(context, trace_id, ROOT)
         self.sampled = verdict.decision is Decision.RECORD_AND_SAMPLE
         self.root = SpanContext(trace_id, _digest(f"{seed}/{ROOT}", 8), False, _SAMPLED, verdict.trace_state)
 
     def reserve(self, name: str, mark: object) -> SpanContext | None:
         """Return the ids for a span that `mark` tells from others of its name, or None if it is not to be sent."""
         self._counts[name] += 1
-        if not self.sampled or self._counts[name] > MOST_OF_A_NAME or not self._outlet.has_room():
+        if not self.sampled or self._counts[name] > MOST_OF_A_NAME or not self._sink.has_capacity():
             return None
         span_id = _digest(f"{self._seed}/{name}/{mark}", 8)
         return SpanContext(self.root.trace_id, span_id, False, _SAMPLED, self.root.trace_state)
@@ -78,7 +78,7 @@ class Trace:
             name,
             context,
             self.caller if context is self.root else parent or self.root,
-            self._outlet.resource,
+            self._sink.resource,
             {**self._shared, **own},
             links=[Link(each) for each in links[:MOST_OF_A_NAME]],
             status=Status(StatusCode.ERROR, error[:_LONGEST_TEXT]) if error else _UNSET,
@@ -87,7 +87,7 @@ class Trace:
             end_time=int(end * 1e9),
             instrumentation_scope=SCOPE,
         )
-        self._outlet.send(span)
+        self._sink.send(span)
 
 
 def _digest(text: str, size: int) -> int:

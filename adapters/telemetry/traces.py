@@ -1,14 +1,18 @@
-"""Turns the leader's records into a trace for each workload.
+"""One workload's trace, told stage by stage.
+
+Turns the leader's records into a trace for each workload.
 
 A story is opened when a record first touches its workload, so a new leader has no list of pods to go through.
 """
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from moorage.adapters.telemetry.outlet import Outlet
-from moorage.adapters.telemetry.spans import Attributes
-from moorage.adapters.telemetry.story import Story
+from opentelemetry.trace import SpanContext, get_current_span
+
+from moorage.adapters.telemetry.exporter import SpanSink
+from moorage.adapters.telemetry.spans import Attributes, Trace
 from moorage.core.events import (
     Admit,
     Bind,
@@ -23,143 +27,250 @@ from moorage.core.events import (
     Started,
     Wait,
 )
-from moorage.core.fold.workload_view import DELETED, WorkloadView, workload_view_key
+from moorage.core.fold.workload_view import DELETED, FAILED, WorkloadView, workload_view_key
 from moorage.core.model.objects import POD
 from moorage.core.state.cluster import JOB, ClusterState
+
+_MOST_NAMED = 16
+
+
+@dataclass
+class _Binds:
+    """Those of one decision, while some have no outcome yet."""
+
+    placement: SpanContext
+    began: float
+    unsettled: set[str]
+    pods: int
+    error: str = ""
+
+
+class WorkloadTrace:
+    def __init__(self, workload: WorkloadView, sink: SpanSink, *, shadow: bool) -> None:
+        """It takes up from how the subject stands, whatever an earlier leader has told of it."""
+        self.uid, self.created = workload.uid, workload.created
+        seed = f"{'shadow/' if shadow else ''}{workload.key}/{self.uid or int(self.created)}"
+        shared = {
+            "moorage.workload": workload.key,
+            "moorage.queue": workload.queue,
+            "k8s.namespace.name": workload.key.partition("/")[0],
+        }
+        self.trace = Trace(sink, seed, workload.annotations, shared)
+        self._queued, self._running = workload.queued_since, workload.running_since
+        self._placed, self._reason = 0.0, ""
+        self._binds: list[_Binds] = []
+
+    def begin(self) -> None:
+        """A span is sent only once it has ended, so this one lets a workload be found meanwhile."""
+        self.trace.send(self.trace.reserve("created", ""), "created", self.created, self.created)
+
+    def wait(self, record: Record, wait: Wait) -> None:
+        if wait.reason != self._reason:
+            self._reason = wait.reason
+            self.note(record, "waiting", {"moorage.reason": wait.reason, "moorage.message": wait.message})
+
+    def note(self, record: Record, name: str, attributes: Attributes) -> SpanContext | None:
+        """Tell a decision, with a link to the planner's cycle that made it."""
+        context, cycle = self.trace.reserve(name, (record.time, record.seq)), get_current_span().get_span_context()
+        links = [cycle] if cycle.trace_flags.sampled else []
+        self.trace.send(context, name, record.time, record.time, {"moorage.seq": record.seq, **attributes}, links=links)
+        return context
+
+    def admit(self, record: Record, admit: Admit) -> None:
+        self._leave_queue(record.time)
+        flavors = sorted({flavor for grant in admit.grants for flavor in grant.flavors.values()})
+        pods = sum(grant.count for grant in admit.grants)
+        self.note(record, "admission", {"moorage.pods": pods, "moorage.flavors": flavors[:_MOST_NAMED]})
+
+    def place(self, record: Record, bind: Bind, real: set[str]) -> None:
+        """Only the `real` pods are bound. The others are expected, and only get room."""
+        self._leave_queue(record.time)
+        self._placed = record.time
+        nodes = sorted({binding.node for binding in bind.bindings})
+        attributes: Attributes = {"moorage.pods": len(bind.bindings), "moorage.nodes": nodes[:_MOST_NAMED]}
+        if (placement := self.note(record, "placement", attributes)) and real:
+            self._binds.append(_Binds(placement, record.time, real, len(real)))
+
+    def settle(self, pod: str, now: float, error: str) -> None:
+        if binds := next((each for each in self._binds if pod in each.unsettled), None):
+            binds.unsettled.remove(pod)
+            binds.error = binds.error or error
+            if not binds.unsettled:
+                self._binds.remove(binds)
+                self._send_binding_span(binds, now)
+
+    def run(self, since: float) -> None:
+        """The API server rounds the time down, which could put it before the placement."""
+        if self._running is None:
+            self._running = max(since, self._placed)
+
+    def follow(self, workload: WorkloadView, now: float) -> None:
+        if not workload.has_nodes:
+            self._stop_running(now)
+        if workload.under_way:
+            self._leave_queue(now)
+        elif self._queued is None:
+            self._queued = now
+
+    def end(self, now: float, outcome: str) -> None:
+        for binds in self._binds:
+            self._send_binding_span(binds, now)
+        self._stop_running(now)
+        # Between its last pod's end and its own, a job is not waiting for anything.
+        if self._reason or self._queued == self.created:
+            self._leave_queue(now)
+        self.trace.finish(self.created, now, {"moorage.outcome": outcome}, FAILED if outcome == FAILED else "")
+
+    def _leave_queue(self, now: float) -> None:
+        if self._queued is not None:
+            self.trace.add("queued", self._queued, now, {"moorage.reason": self._reason} if self._reason else None)
+            self._queued, self._reason = None, ""
+
+    def _stop_running(self, now: float) -> None:
+        if self._running is not None:
+            self.trace.add("running", self._running, now)
+            self._running = None
+
+    def _send_binding_span(self, binds: _Binds, now: float) -> None:
+        context, attributes = self.trace.reserve("binding", binds.placement.span_id), {"moorage.pods": binds.pods}
+        self.trace.send(context, "binding", binds.began, now, attributes, parent=binds.placement, error=binds.error)
+
 
 # Its pods have become those of another workload, as when their job is seen after them.
 _REGROUPED = "Regrouped"
 
 
 class Traces:
-    def __init__(self, outlet: Outlet) -> None:
-        self._outlet = outlet
-        self._stories: dict[str, Story] = {}
+    def __init__(self, sink: SpanSink) -> None:
+        self._sink = sink
+        self._open_traces: dict[str, WorkloadTrace] = {}
         self._term_began, self._shadow = 0.0, False
 
     def saw(self, record: Record, before: ClusterState, after: ClusterState) -> None:
         if isinstance(record.event, Started):
-            self._stories, self._term_began, self._shadow = {}, record.time, record.event.shadow
+            self._open_traces, self._term_began, self._shadow = {}, record.time, record.event.shadow
             return
-        self._tell(record, before)
+        self._add_spans(record, before)
         # By subject, one of its pods that changed, if any did.
         touched: dict[str, str] = {}
         for kind, key in _changes(record, before, after):
-            if kind == JOB and (key in self._stories or key in before.workloads):
+            if kind == JOB and (key in self._open_traces or key in before.workloads):
                 touched.setdefault(key, "")
             elif kind == POD.id:
-                touched |= dict.fromkeys(self._subjects_of(key, before, after), key)
+                touched |= dict.fromkeys(self._workloads_of(key, before, after), key)
         for key, pod in touched.items():
             self._follow(key, pod, record.time, before, after)
 
-    def _subjects_of(self, pod: str, *states: ClusterState) -> Iterator[str]:
+    def _workloads_of(self, pod: str, *states: ClusterState) -> Iterator[str]:
         """What has finished is no news, unless its story is still open."""
         for state in states:
             member = state.members.get(pod)
-            if member and (key := workload_view_key(member)) and (key in self._stories or not member.pod.finished):
+            if member and (key := workload_view_key(member)) and (key in self._open_traces or not member.pod.finished):
                 yield key
 
     def _follow(self, key: str, pod: str, now: float, before: ClusterState, after: ClusterState) -> None:
-        story, subject = self._stories.get(key), WorkloadView.of(key, after)
-        if outcome := subject.outcome:
+        traced, workload = self._open_traces.get(key), WorkloadView.of(key, after)
+        if outcome := workload.outcome:
             former = WorkloadView.of(key, before)
             regrouped = outcome == DELETED and pod in after.pods and former.job_state is None
-            if not (story or regrouped or former.outcome or _is_orphan(pod, before)):
-                story = self._open(former)
-            if story:
-                del self._stories[key]
-                story.end(now, _REGROUPED if regrouped else outcome)
+            if not (traced or regrouped or former.outcome or _is_orphan(pod, before)):
+                traced = self._open(former)
+            if traced:
+                del self._open_traces[key]
+                traced.end(now, _REGROUPED if regrouped else outcome)
             return
-        if story and (story.uid != subject.uid or subject.created < story.created):
-            self._stories.pop(key).end(now, _REGROUPED)
-            story = None
-        if story is None and not (story := self._take_up(subject, pod, before)):
+        if traced and (traced.uid != workload.uid or workload.created < traced.created):
+            self._open_traces.pop(key).end(now, _REGROUPED)
+            traced = None
+        if traced is None and not (traced := self._open_if_complete(workload, pod, before)):
             return
         if (observed := after.pods.get(pod)) and observed.node and not observed.finished:
-            story.run(observed.started or now)
-        story.follow(subject, now)
+            traced.run(observed.started or now)
+        traced.follow(workload, now)
 
-    def _take_up(self, subject: WorkloadView, pod: str, before: ClusterState) -> Story | None:
+    def _open_if_complete(self, workload: WorkloadView, pod: str, before: ClusterState) -> WorkloadTrace | None:
         """Half a list may show a pod without its job, or a gang without its eldest. Those wait for a decision."""
-        if _is_orphan(pod, subject.state):
+        if _is_orphan(pod, workload.state):
             return None
         # The pod that changed may have been its eldest, or the last to know since when it runs.
-        if workload_view_key(before.members.get(pod)) == subject.key:
-            former = WorkloadView.of(subject.key, before)
-            return self._open(subject if former.outcome else former)
-        if subject.created < int(self._term_began) and (not subject.uid or subject.under_way):
+        if workload_view_key(before.members.get(pod)) == workload.key:
+            former = WorkloadView.of(workload.key, before)
+            return self._open(workload if former.outcome else former)
+        if workload.created < int(self._term_began) and (not workload.uid or workload.under_way):
             return None
-        return self._open(subject)
+        return self._open(workload)
 
-    def _open(self, subject: WorkloadView) -> Story:
-        story = self._stories[subject.key] = Story(subject, self._outlet, shadow=self._shadow)
-        if subject.created >= self._term_began or subject.untouched:
-            story.begin()
-        return story
+    def _open(self, workload: WorkloadView) -> WorkloadTrace:
+        traced = self._open_traces[workload.key] = WorkloadTrace(workload, self._sink, shadow=self._shadow)
+        if workload.created >= self._term_began or workload.untouched:
+            traced.begin()
+        return traced
 
-    def _story(self, workload: str, state: ClusterState) -> Story | None:
+    def _trace_of(self, decided_for: str, state: ClusterState) -> WorkloadTrace | None:
         """The workload of a decision may be one of several that its job has."""
-        key: str | None = workload
-        if workload not in state.jobs:
-            workload_pods = state.workloads.get(workload)
+        key: str | None = decided_for
+        if decided_for not in state.jobs:
+            workload_pods = state.workloads.get(decided_for)
             key = (
                 workload_view_key(next(iter(next(iter(workload_pods.groups.values())).values())))
                 if workload_pods
                 else None
             )
-        if key is None or key in self._stories:
-            return self._stories.get(key or "")
-        subject = WorkloadView.of(key, state)
-        return None if subject.outcome else self._open(subject)
+        if key is None or key in self._open_traces:
+            return self._open_traces.get(key or "")
+        workload = WorkloadView.of(key, state)
+        return None if workload.outcome else self._open(workload)
 
-    def _tell(self, record: Record, before: ClusterState) -> None:
+    def _add_spans(self, record: Record, before: ClusterState) -> None:
         match event := record.event:
             case BindSucceeded() | BindFailed():
-                if story := self._stories.get(workload_view_key(before.members.get(event.binding.pod)) or ""):
-                    story.settle(event.binding.pod, record.time, event.message if isinstance(event, BindFailed) else "")
+                if traced := self._open_traces.get(workload_view_key(before.members.get(event.binding.pod)) or ""):
+                    traced.settle(
+                        event.binding.pod, record.time, event.message if isinstance(event, BindFailed) else ""
+                    )
             case Evict():
-                self._tell_eviction(record, event, before)
+                self._add_eviction_spans(record, event, before)
             case Wait() | Admit() | Bind() | Held() | Released() | Staged():
-                if story := self._story(event.workload, before):
-                    _tell_decision(story, record, before)
+                if traced := self._trace_of(event.workload, before):
+                    _add_decision_span(traced, record, before)
 
-    def _tell_eviction(self, record: Record, evict: Evict, before: ClusterState) -> None:
+    def _add_eviction_spans(self, record: Record, evict: Evict, before: ClusterState) -> None:
         """Each victim's span links to the span of the workload that gets its room, and that to each of theirs."""
         members = filter(None, (before.members.get(victim.pod) for victim in evict.victims))
-        struck: Counter[Story | None] = Counter()
+        victims: Counter[WorkloadTrace | None] = Counter()
         for workload, pods in Counter(member.workload_key or "" for member in members).items():
-            struck[self._story(workload, before)] += pods
-        own = self._story(evict.workload, before)
+            victims[self._trace_of(workload, before)] += pods
+        own = self._trace_of(evict.workload, before)
         if not evict.hold:
-            struck[own] += 0
+            victims[own] += 0
         mark, now = (record.time, record.seq), record.time
         why: Attributes = {"moorage.seq": record.seq, "moorage.ground": evict.ground.value}
         why = {**why, "moorage.message": evict.message}
         cause = own.trace.reserve("preemption", mark) if own and evict.hold else None
         effects = []
-        for story, pods in struck.items():
-            if story and (context := story.trace.reserve("eviction", mark)):
+        for traced, pods in victims.items():
+            if traced and (context := traced.trace.reserve("eviction", mark)):
                 effects.append(context)
                 attributes = {**why, "moorage.pods": pods, **({"moorage.for": evict.workload} if evict.hold else {})}
-                story.trace.send(context, "eviction", now, now, attributes, links=[cause] if cause else [])
+                traced.trace.send(context, "eviction", now, now, attributes, links=[cause] if cause else [])
         if own:
             own.trace.send(cause, "preemption", now, now, {**why, "moorage.pods": len(evict.victims)}, links=effects)
 
 
-def _tell_decision(story: Story, record: Record, before: ClusterState) -> None:
+def _add_decision_span(traced: WorkloadTrace, record: Record, before: ClusterState) -> None:
     match record.event:
         case Wait() as wait:
-            story.wait(record, wait)
+            traced.wait(record, wait)
         case Admit() as admit:
-            story.admit(record, admit)
+            traced.admit(record, admit)
         case Bind() as bind:
-            story.place(record, bind, {binding.pod for binding in bind.bindings if binding.pod in before.pods})
+            traced.place(record, bind, {binding.pod for binding in bind.bindings if binding.pod in before.pods})
         case Held(hold=hold) if hold.key not in before.holds:
-            story.note(record, "hold", {"moorage.purpose": hold.purpose.value, "moorage.pods": len(hold.places)})
+            traced.note(record, "hold", {"moorage.purpose": hold.purpose.value, "moorage.pods": len(hold.places)})
         case Released(message=message):
-            story.note(record, "release", {"moorage.message": message})
+            traced.note(record, "release", {"moorage.message": message})
         case Staged(step=step):
-            story.note(record, "stage", {"moorage.step": step.value})
+            traced.note(record, "stage", {"moorage.step": step.value})
 
 
 def _is_orphan(pod: str, state: ClusterState) -> bool:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from moorage.adapters.manifests import Manifest
 from moorage.adapters.testing.scenario import run
 from moorage.core.framework.plugin import StateSlice
 from moorage.core.framework.rules import (
@@ -30,6 +29,7 @@ from moorage.core.nodes.arrays import NodeInfo, Nodes
 from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.planning.view import View
 from moorage.core.policy import Contributed, Policy
+from moorage.core.simulation.manifest import Manifest
 
 Audited = Precheck | Filter | ArrayFilter | Scorer | ArrayScorer
 R = TypeVar("R", bound=Audited)

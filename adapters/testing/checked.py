@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from moorage.adapters.manifests import Manifest, manifests_of, read_manifests
+from moorage.adapters.manifests import read_manifests
 from moorage.adapters.registry import installed
 from moorage.adapters.testing.audit import contradiction
 from moorage.adapters.testing.scenario import Item, Result, manifests, policy_with, refuse, run
@@ -15,6 +15,7 @@ from moorage.core.counters import plugin_failures
 from moorage.core.errors import MoorageError
 from moorage.core.framework.hookspecs import PROJECT
 from moorage.core.policy import Policy
+from moorage.core.simulation.manifest import Manifest, manifests_of
 
 _MOST_SHOWN = 40
 

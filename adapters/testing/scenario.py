@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from moorage.adapters.manifests import Manifest, manifests_of
 from moorage.adapters.registry import load_registry
-from moorage.adapters.simulator.arrivals import admit
+from moorage.adapters.simulator.arrivals import to_arrivals
 from moorage.adapters.simulator.report import (
     EvictionResult,
     PodResult,
@@ -21,6 +20,7 @@ from moorage.core.framework.plugin import Patch, Projector
 from moorage.core.model.objects import pod_key
 from moorage.core.planning.fit_errors import FitErrors
 from moorage.core.policy import Policy
+from moorage.core.simulation.manifest import Manifest, manifests_of
 from moorage.core.simulation.simulation import Simulation
 
 Item = Builder | Mapping[str, Any]
@@ -74,7 +74,7 @@ def simulate(
 
 def run(scenario: Iterable[Manifest], policy: Policy) -> Result:
     # A test gives a pod an owner that is not among its objects to make it return, not to say that the owner is gone.
-    return Result(Simulation(admit(scenario, policy, refuse, partial_owners=True), policy).run())
+    return Result(Simulation(to_arrivals(scenario, policy, refuse, partial_owners=True), policy).run())
 
 
 def policy_with(config: Mapping[str, Any] | None = None, plugins: Mapping[str, object] | None = None) -> Policy:

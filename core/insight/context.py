@@ -1,13 +1,12 @@
 """What one question is answered from: a state, a time, a planner, and what the asker may see."""
 
-import math
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from moorage.core.events import Decision, Record
 from moorage.core.insight.answers import Moment
+from moorage.core.insight.dialects import InstalledDialects
 from moorage.core.model.quantity import timestamp
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
@@ -15,29 +14,30 @@ from moorage.core.simulation.fork import Fork
 from moorage.core.state.cluster import ClusterState
 from moorage.core.visibility import Visibility
 
-_SLOWEST = 3
+# Starts a timer of so many seconds, and returns a function that says whether it has expired.
+StartTimer = Callable[[float], Callable[[], bool]]
 
 
 class OutOfTimeError(Exception):
     pass
 
 
-class PacedPlanner(Planner):
+class DeadlinePlanner(Planner):
     """It gives up between two steps, or two records of a fork, where its memo is sound."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, start_timer: StartTimer) -> None:
         super().__init__(policy)
         self.policy = policy
-        self._deadlines = math.inf, math.inf
+        self.start_timer = start_timer
+        self._expired: Callable[[], bool] | None = None
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
-        """The seconds are of CPU, since a busy machine leaves this process little of that."""
-        self._deadlines = time.process_time() + seconds, time.monotonic() + _SLOWEST * seconds
+        self._expired = self.start_timer(seconds)
         try:
             yield
         finally:
-            self._deadlines = math.inf, math.inf
+            self._expired = None
 
     def step(self, state: ClusterState, now: float) -> Decision | None:
         self._check()
@@ -47,7 +47,7 @@ class PacedPlanner(Planner):
         self._check()
 
     def _check(self) -> None:
-        if time.process_time() > self._deadlines[0] or time.monotonic() > self._deadlines[1]:
+        if self._expired and self._expired():
             raise OutOfTimeError
 
 
@@ -55,8 +55,9 @@ class PacedPlanner(Planner):
 class QueryContext:
     state: ClusterState
     now: float
-    planner: PacedPlanner
+    planner: DeadlinePlanner
     visibility: Visibility
+    dialects: InstalledDialects
 
     @property
     def policy(self) -> Policy:
@@ -68,7 +69,7 @@ class QueryContext:
 
     def fork(self, state: ClusterState | None = None) -> Fork:
         fork = Fork(state or self.state, self.policy, self.planner, self.now, punctual=True)
-        fork.witness = self.planner
+        fork.listener = self.planner
         return fork
 
 

@@ -5,14 +5,13 @@ from typing import NamedTuple
 from moorage.core.fold.jobs.claims import InheritedMetadata
 from moorage.core.framework.jobs import Phase
 from moorage.core.insight.answers import State
-from moorage.core.insight.dialects import delegated_systems, system_with_label, system_with_scheduler
+from moorage.core.insight.context import QueryContext
 from moorage.core.insight.targets import Target
 from moorage.core.model.admission import Ground
 from moorage.core.model.job import ENDED, REQUEUED, Job
 from moorage.core.model.pod import Cause
 from moorage.core.model.workload import Member, MemberPhase
 from moorage.core.planning.overdue import stuck_pods
-from moorage.core.policy import Policy
 from moorage.core.reasons import STOPPING, SUSPENDED
 from moorage.core.state.cluster import ClusterState
 
@@ -23,7 +22,7 @@ _UNTRIED = Cause(UNTRIED, "it has yet to be tried")
 _NOTHING = Cause("", "")
 
 
-class Situation(NamedTuple):
+class Status(NamedTuple):
     state: State
     # Why it waits, or why some of its pods do while others run. Its reason is empty if none does.
     cause: Cause
@@ -37,36 +36,38 @@ class Situation(NamedTuple):
         return self.state != "Finished" and bool(self.cause.reason)
 
 
-def situation_of(target: Target, state: ClusterState, policy: Policy) -> Situation:
+def status_of(target: Target, state: ClusterState, context: QueryContext) -> Status:
     live = [each for each in target.members if not (each.pod.finished or each.pod.terminating)]
     placed = [each for each in live if each.pod.node and not each.pod.expected]
     pending = next((each for each in live if each.membership and each.phase is MemberPhase.PENDING), None)
     memberships = filter(None, (each.membership for each in (*filter(None, [pending]), *target.members)))
-    queue = next((each.queue for each in memberships), "") or _queue_of_job(target, policy)
+    queue = next((each.queue for each in memberships), "") or _queue_of_job(target, context)
     if (ending := _ending(target, live)) and not placed:
-        return Situation("Finished", ending, None, [], queue)
+        return Status("Finished", ending, None, [], queue)
     if pending:
         cause = state.causes.get(pending.pod.key) or _UNTRIED
     elif unplaced := next((each for each in live if not each.pod.node), None):
-        cause = _held_back(unplaced, target, policy)
+        cause = _held_back(unplaced, target, context)
     else:
-        cause = _unreplaced(target, live, state) if placed else _without_pods(target, state, policy)
-    return Situation("Running" if placed else "Waiting", cause, pending, placed, queue)
+        cause = _unreplaced(target, live, state) if placed else _without_pods(target, state, context)
+    return Status("Running" if placed else "Waiting", cause, pending, placed, queue)
 
 
 def job_of(target: Target) -> Job | None:
     return target.job_state.resolved.job if target.job_state else target.source.job if target.source else None
 
 
-def _queue_of_job(target: Target, policy: Policy) -> str:
+def _queue_of_job(target: Target, context: QueryContext) -> str:
     """It is empty unless its pods would be ours."""
     if target.job_state is None:
         return ""
     resolved, admitting = target.job_state.resolved, target.job_state.overrides.queue
-    ours = (role.template for role in resolved.job.roles if role.template.scheduler in policy.record.scheduler_names)
+    ours = (
+        role.template for role in resolved.job.roles if role.template.scheduler in context.policy.record.scheduler_names
+    )
     if admitting or (template := next(ours, None)) is None:
         return admitting
-    return policy.membership(InheritedMetadata.of([resolved.source]).below(template), grouping=template).queue
+    return context.policy.membership(InheritedMetadata.of([resolved.source]).below(template), grouping=template).queue
 
 
 def _ending(target: Target, live: list[Member]) -> Cause | None:
@@ -88,15 +89,15 @@ def _ending(target: Target, live: list[Member]) -> Cause | None:
     return Cause("Terminating", "its pods are being stopped")
 
 
-def _held_back(member: Member, target: Target, policy: Policy) -> Cause:
+def _held_back(member: Member, target: Target, context: QueryContext) -> Cause:
     pod = member.pod
     if pod.gates:
-        system = system_with_label(pod.labels.keys() - policy.admitting_labels)
+        system = context.dialects.with_label(pod.labels.keys() - context.policy.admitting_labels)
         gated = f"it has scheduling gates: {', '.join(pod.gates)}"
-        return _not_served(system, gated, policy) if system else Cause(GATED, gated)
+        return _not_served(system, gated, context) if system else Cause(GATED, gated)
     if target.job_state and target.job_state.phase is Phase.ADMITTED:
         return Cause(OTHER_SCHEDULER, f"it is admitted, and {pod.scheduler} has yet to place its pods")
-    return _for_another(pod.scheduler, policy)
+    return _for_another(pod.scheduler, context)
 
 
 def _unreplaced(target: Target, live: list[Member], state: ClusterState) -> Cause:
@@ -111,7 +112,7 @@ def _unreplaced(target: Target, live: list[Member], state: ClusterState) -> Caus
     return Cause(NOT_CREATED, f"its operator has yet to create {missing} of its pods{stuck_pods(state, target.key)}")
 
 
-def _without_pods(target: Target, state: ClusterState, policy: Policy) -> Cause:
+def _without_pods(target: Target, state: ClusterState, context: QueryContext) -> Cause:
     job, job_state, source = job_of(target), target.job_state, target.source
     leaving = [each.pod for each in target.members if each.pod.terminating and not each.pod.finished]
     # An overdue pod holds up only a job whose operator waits for it.
@@ -125,23 +126,23 @@ def _without_pods(target: Target, state: ClusterState, policy: Policy) -> Cause:
         return obstacle
     admitted = bool(job_state and job_state.phase is Phase.ADMITTED)
     if job and source and job.suspended and not admitted and REQUEUED not in source.annotations:
-        system = system_with_label(source.labels.keys() - policy.admitting_labels)
-        return _not_served(system, "it is suspended", policy) if system else Cause(SUSPENDED, "it is suspended")
+        system = context.dialects.with_label(source.labels.keys() - context.policy.admitting_labels)
+        return _not_served(system, "it is suspended", context) if system else Cause(SUSPENDED, "it is suspended")
     schedulers = sorted({role.template.scheduler for role in job.roles}) if job and not admitted else []
-    if schedulers and set(schedulers).isdisjoint(policy.record.scheduler_names):
-        other = _for_another(schedulers[0], policy)
+    if schedulers and set(schedulers).isdisjoint(context.policy.record.scheduler_names):
+        other = _for_another(schedulers[0], context)
         return Cause(other.reason, f"{other.message}; and it has no pods")
     return Cause(NOT_CREATED, f"{'it is admitted, but ' * admitted}its operator has created none of its pods")
 
 
-def _for_another(scheduler: str, policy: Policy) -> Cause:
-    names, fact = policy.record.scheduler_names, f"its schedulerName is {scheduler}"
-    if system := system_with_scheduler(scheduler):
-        return _not_served(system, fact, policy)
+def _for_another(scheduler: str, context: QueryContext) -> Cause:
+    names, fact = context.policy.record.scheduler_names, f"its schedulerName is {scheduler}"
+    if system := context.dialects.with_scheduler(scheduler):
+        return _not_served(system, fact, context)
     return Cause(OTHER_SCHEDULER, f"{fact}, not {' or '.join(names)}, so Moorage leaves it alone")
 
 
-def _not_served(system: str, fact: str, policy: Policy) -> Cause:
-    if system in delegated_systems(policy):
+def _not_served(system: str, fact: str, context: QueryContext) -> Cause:
+    if system in context.dialects.delegated_by(context.policy):
         return Cause(DELEGATED, f"{fact}, and this controller leaves such work to {system} itself")
     return Cause(NOT_SERVED, f"{fact}, and this controller does not serve {system} (see --serve {system})")

@@ -9,7 +9,7 @@ from moorage.core.fold.jobs.claims import ancestors, named_by_label
 from moorage.core.fold.jobs.dossier import JobState
 from moorage.core.framework.jobs import JobKind, Lookup
 from moorage.core.insight.answers import Ref
-from moorage.core.insight.dialects import system_with_kind
+from moorage.core.insight.context import QueryContext
 from moorage.core.insight.questions import RefusedError
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import POD, Kind, Object
@@ -91,13 +91,14 @@ def kinds_meant(word: str, policy: Policy) -> list[str]:
     return exact + [name for name in names if name not in exact and _answers_to(object_kind(name, policy), words)]
 
 
-def not_found(asked: Ref, state: ClusterState, policy: Policy) -> RefusedError:
+def not_found(asked: Ref, context: QueryContext) -> RefusedError:
     """Its near matches are all in the namespace that was asked about."""
+    state, is_known_kind = context.state, bool(kinds_meant(asked.kind, context.policy))
     title, prefix = f"{asked.kind}/{asked.name}", f"{asked.namespace}/"
     message = f"the log has no {title} in namespace {asked.namespace}"
-    if not kinds_meant(asked.kind, policy) and (system := system_with_kind(lambda kind: _names(kind, asked.kind))):
+    if not is_known_kind and (system := context.dialects.with_kind(lambda kind: _names(kind, asked.kind))):
         message += f"; that is a kind of {system}, which this controller does not serve"
-    elif not kinds_meant(asked.kind, policy) and "gang" not in words_for(asked.kind):
+    elif not is_known_kind and "gang" not in words_for(asked.kind):
         message += "; KIND is pod, gang, podgroup or a kind of job"
     keys = (key.removeprefix(prefix) for key in (*state.jobs, *state.workloads) if key.startswith(prefix))
     pods = (f"{LONE_POD}/{key.removeprefix(prefix)}" for key in state.pods if key.startswith(prefix))

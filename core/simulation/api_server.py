@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from moorage.adapters.manifests import Manifest
 from moorage.core.config import convert
 from moorage.core.decode.decoder import Decoder
 from moorage.core.errors import FieldError, did_you_mean
@@ -20,6 +19,7 @@ from moorage.core.model.quantity import parse_seconds
 from moorage.core.paths import get_path
 from moorage.core.policy import Policy
 from moorage.core.simulation import budgets
+from moorage.core.simulation.manifest import Manifest
 from moorage.core.webhooks import submission
 
 ARRIVAL = "moorage.dev/simulate-arrival"
@@ -45,7 +45,7 @@ class Arrival:
     grace: float = _DEFAULT_GRACE
     budget: budgets.Budget | None = dataclasses.field(default=None, compare=False)
     # For a job: its manifest as it was stored, and where its operator creates pods.
-    job: "tuple[Manifest, Intake] | None" = dataclasses.field(default=None, compare=False)
+    job: "tuple[Manifest, ApiServer] | None" = dataclasses.field(default=None, compare=False)
     # For storage, and for a pod with ephemeral volumes: its manifest, and how to decode what follows from it.
     stored: tuple[dict[str, Any], Callable[[dict[str, Any]], AnyObject]] | None = dataclasses.field(
         default=None, compare=False
@@ -66,7 +66,7 @@ class _PriorityClass(msgspec.Struct, rename="camel"):
 _Classes = dict[str, _PriorityClass]
 
 
-class Intake:
+class ApiServer:
     def __init__(self, manifests: Sequence[Manifest], policy: Policy) -> None:
         self.manifests = manifests
         self._policy = policy
@@ -76,14 +76,14 @@ class Intake:
         self._namespaces = {str(get_path(each, ("metadata", "name"))): each for each in namespaces}
         self._serial = count()
 
-    def create(self, manifest: Manifest) -> Arrival:
+    def create(self, manifest: Manifest, *, in_cluster: bool = False) -> Arrival:
         with manifest.blamed():
             content, kind = copy.deepcopy(manifest.content), manifest.watched_as(self._policy)
             _complete_metadata(content, next(self._serial), self._decoders[kind])
             submission.convert(content, None, self._policy)
             # Decoding first vouches for the structure that the mutators and the pod's own defaults go on to rely on.
             created = self.decode(content)
-            if self._mutate(content) | (kind == POD.id and _complete_pod(content, self._priorities)):
+            if self._mutate(content) | (kind == POD.id and _complete_pod(content, self._priorities, in_cluster)):
                 created = self.decode(content)
             arrival = Arrival(created, _seconds(created, ARRIVAL) or 0.0)
             if kind == budgets.KIND:
@@ -166,7 +166,7 @@ def _require_text(entries: Any, field: str) -> None:
             raise FieldError(f"{field}.{key}", "must be text, as the API server requires; put the value in quotes")
 
 
-def _complete_pod(content: dict[str, Any], priorities: _Classes) -> bool:
+def _complete_pod(content: dict[str, Any], priorities: _Classes, in_cluster: bool) -> bool:
     """Resolve the priority and merge label keys into affinity terms. Say whether that changed anything."""
     spec, changed = content["spec"], False
     if not spec.get("containers"):
@@ -174,9 +174,9 @@ def _complete_pod(content: dict[str, Any], priorities: _Classes) -> bool:
     if "priority" not in spec:
         name = str(spec.get("priorityClassName", ""))
         if name not in priorities:
+            where = "in the cluster or among the manifests" if in_cluster else "among the manifests"
             raise FieldError(
-                "spec.priorityClassName",
-                f"no PriorityClass {name} is among the manifests{did_you_mean(name, priorities)}",
+                "spec.priorityClassName", f"no PriorityClass {name} is {where}{did_you_mean(name, priorities)}"
             )
         spec["priority"] = priorities[name].value
         changed = bool(spec["priority"])

@@ -27,12 +27,12 @@ class Fork(Simulation):
         self._punctual = punctual
         self._inherited: ClusterState | None = state
         for key in sorted(key for key in state.assumed if key in state.pods):
-            self._land(key, state.assumed[key])
+            self.complete_bind(key, state.assumed[key])
 
     def start_job(self, job: str, runtime: float | None = None) -> None:
         """Have pods made for a job that was recorded here, and has no manifest."""
-        self._jobs.state_operator.start(job)
-        self._jobs.state_operator.runtimes |= {} if runtime is None else {job: runtime}
+        self.jobs.state_operator.start(job)
+        self.jobs.state_operator.runtimes |= {} if runtime is None else {job: runtime}
 
     def drop(self, pod: Pod) -> None:
         """Take a pod away at once and for good."""
@@ -40,46 +40,46 @@ class Fork(Simulation):
 
     def running(self, until: float = math.inf) -> Iterator[float]:
         if self._inherited:
-            self._take_over(self._inherited)
+            self._resume_inherited(self._inherited)
         self.settle()
         yield self.now
         yield from super().running(until)
 
-    def _take_over(self, inherited: ClusterState) -> None:
+    def _resume_inherited(self, inherited: ClusterState) -> None:
         """Finish what was under way. It goes through every pod, and so waits until time is to pass."""
         self._inherited = None
-        self._jobs.look_at_all()
+        self.jobs.resync()
         for pod in [pod for pod in inherited.pods.values() if pod.terminating and not pod.finished]:
             if pod.leaves and pod.leaves + _LATE_SECONDS < self.now:
                 continue
             # Its owner has replaced it already, if it ever will.
-            self.schedule(max(pod.leaves, self.now), partial(self._remove, pod.key, pod.uid, returns=False))
+            self.schedule(max(pod.leaves, self.now), partial(self.remove_pod, pod.key, pod.uid, returns=False))
         for key in sorted(filter(self.state.evicting.__contains__, inherited.evicting)):
             self.delete(self.state.pods[key], Cause(Ground.PREEMPTED.value, "it was being evicted"))
 
-    def _carry_out(self, decision: Decision) -> None:
+    def carry_out(self, decision: Decision) -> None:
         before = self.state
         if self._punctual and isinstance(decision, Evict) and decision.ground is Ground.TIME_LIMIT:
             self._finish(decision)
         if self.state is before:
-            super()._carry_out(decision)
+            super().carry_out(decision)
 
     def _finish(self, evict: Evict) -> None:
         members = (self.state.members.get(victim.pod) for victim in evict.victims)
         jobs = {evict.workload, *(member.job for member in members if member)}
         for victim in evict.victims:
-            self._succeed(victim.pod, victim.uid)
+            self.finish_pod(victim.pod, victim.uid)
         for job_state in filter(None, map(self.state.jobs.get, () if evict.spares_job else sorted(jobs))):
-            self._jobs.state_operator.end(job_state, "Succeeded")
+            self.jobs.state_operator.end(job_state, "Succeeded")
 
-    def _land(self, key: str, node: str) -> None:
+    def complete_bind(self, key: str, node: str) -> None:
         """The volumes that it was given stay its own, since nothing here binds them."""
         allotted = self.state.members[key].pod.allotted
         self.update(replace(self.state.pods[key], node=node, allotted=allotted, reported=None, nominated=""))
 
-    def _origin(self, pod: Pod) -> Arrival:
-        if pod.key not in self._pods:
+    def arrival_of(self, pod: Pod) -> Arrival:
+        if pod.key not in self.pod_arrivals:
             job_state = self.state.jobs.get(self.state.members[pod.key].job)
             gates = (job_state.resolved.terms.gate,) if job_state and job_state.resolved.terms.gate else ()
-            self._pods[pod.key] = Arrival(replace(pod, terminating=False, leaves=0.0, started=0.0, gates=gates))
-        return self._pods[pod.key]
+            self.pod_arrivals[pod.key] = Arrival(replace(pod, terminating=False, leaves=0.0, started=0.0, gates=gates))
+        return self.pod_arrivals[pod.key]

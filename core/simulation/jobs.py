@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from moorage.adapters.manifests import Manifest
 from moorage.core.errors import FieldError
 from moorage.core.events import Evict, Observed
 from moorage.core.fold.jobs.claims import InheritedMetadata, JobId, is_part_of_a_job
@@ -17,27 +16,28 @@ from moorage.core.policy import Policy
 from moorage.core.reasons import SUSPENDED
 from moorage.core.simulation.api_server import Arrival
 from moorage.core.simulation.cluster import Cluster
-from moorage.core.simulation.operator import Operator, Stored
+from moorage.core.simulation.manifest import Manifest
+from moorage.core.simulation.operator import Operator, StoredJob
 from moorage.core.simulation.state_operator import StateOperator, has_object
 from moorage.core.state.cluster import JOB, ClusterState
 
 
-class Jobs:
+class JobControllers:
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
         self._cluster = cluster
         self._policy = policy
         # By kind and key.
-        self._stored: dict[tuple[str, str], Stored] = {}
+        self._stored: dict[tuple[str, str], StoredJob] = {}
         self._operators: dict[tuple[str, str], Operator] = {}
         self._by_pod: dict[str, Operator] = {}
-        self._arrived: list[Stored] = []
-        self._strays: list[str] = []
-        self._stirred: dict[Operator, None] = {}
+        self._arrived: list[StoredJob] = []
+        self._unadopted: list[str] = []
+        self._dirty: dict[Operator, None] = {}
         self._seen = cluster.state
         self.state_operator = StateOperator(cluster)
 
     def arrive(self, arrival: Arrival) -> None:
-        stored = Stored(arrival, self._policy.job_kinds[arrival.object.kind])
+        stored = StoredJob(arrival, self._policy.job_kinds[arrival.object.kind])
         if former := self._stored.get(identity := (stored.object.kind, stored.object.key)):
             stored.object = replace(stored.object, created=former.object.created)
         self._stored[identity] = stored
@@ -45,13 +45,13 @@ class Jobs:
         self._cluster.record(Observed(stored.object))
 
     def pods_of(self, kind: str, key: str) -> list[str]:
-        return operator.enlisted if (operator := self._operators.get((kind, key))) else []
+        return operator.pod_keys if (operator := self._operators.get((kind, key))) else []
 
     def forget(self, kind: str, key: str) -> None:
         self._stored.pop((kind, key), None)
         if operator := self._operators.pop((kind, key), None):
-            self._stirred.pop(operator, None)
-            for pod in operator.enlisted:
+            self._dirty.pop(operator, None)
+            for pod in operator.pod_keys:
                 self._by_pod.pop(pod, None)
 
     def replaces(self, gone: Member) -> bool:
@@ -60,17 +60,17 @@ class Jobs:
         job = job_state.resolved.job if job_state and has_object(job_state) else None
         return gone.pod.key in self._by_pod or bool(job and (job.suspended or job.outcome))
 
-    def look_at_all(self) -> None:
+    def resync(self) -> None:
         self._seen = ClusterState()
 
     def offer(self, pod: Pod) -> None:
         """Let a pod from the manifests count as one of its job's, if that is among them too."""
-        self._strays += [pod.key] if pod.key in self._cluster.state.ownerships else []
+        self._unadopted += [pod.key] if pod.key in self._cluster.state.ownerships else []
 
     def see(self, pod: Pod, *, gone: bool = False, for_good: bool = False) -> None:
         if operator := self._by_pod.get(pod.key):
             operator.see(pod, gone=gone, for_good=for_good)
-            self._stirred[operator] = None
+            self._dirty[operator] = None
 
     def evicting(self, job: str, evict: Evict) -> None:
         job_state = self._cluster.state.jobs[job]
@@ -80,54 +80,54 @@ class Jobs:
         """Say whether anything was left to do."""
         before = self._cluster.state
         while self._arrived:
-            self._take_up(self._arrived.pop(0))
-        while self._strays:
-            self._adopt(self._strays.pop())
+            self._start_operator(self._arrived.pop(0))
+        while self._unadopted:
+            self._adopt(self._unadopted.pop())
         changes, self._seen = self._cluster.state.change_log.since(self._seen.change_log), self._cluster.state
         for key in sorted(self._seen.jobs if changes is None else (key for kind, key in changes if kind == JOB)):
             if job_state := self._cluster.state.jobs.get(key):
-                self._attend(job_state)
-        for operator in list(self._stirred):
-            del self._stirred[operator]
+                self._reconcile(job_state)
+        for operator in list(self._dirty):
+            del self._dirty[operator]
             self._operate(operator)
         return self._cluster.state is not before
 
-    def unborn(self) -> Iterator[tuple[Member, Cause]]:
+    def uncreated(self) -> Iterator[tuple[Member, Cause]]:
         for operator in self._operators.values():
-            source, job = operator.job.object, operator.maker.object.job
+            source, job = operator.job.object, operator.pod_owner.object.job
             templates = {role.name: role.template for role in (job.roles if job else ())}
-            for slot, name in operator.unborn(self._cluster.is_taken):
-                job_state = self._job_state(operator, slot.part)
-                pod = InheritedMetadata.of([source]).below(replace(templates[slot.role], name=name))
+            for role_key, name in operator.uncreated(self._cluster.is_taken):
+                job_state = self._job_state(operator, role_key.part)
+                pod = InheritedMetadata.of([source]).below(replace(templates[role_key.role], name=name))
                 title = job_state.resolved.id.title if job_state else source.name
                 membership = self._policy.annotated(pod, Membership(kind=operator.job.kind.name, name=title))
                 queue = (job_state.overrides.queue if job_state else "") or membership.queue
-                yield Member(pod, replace(membership, queue=queue)), _why_unborn(job_state, self._cluster.state)
+                yield Member(pod, replace(membership, queue=queue)), _why_uncreated(job_state, self._cluster.state)
 
-    def _take_up(self, stored: Stored) -> None:
+    def _start_operator(self, stored: StoredJob) -> None:
         if is_part_of_a_job(stored.object.controller, self._policy):
             return
         child = self._child(stored) if stored.kind.spawn else stored
         if child is not stored and not stored.kind.child_kind:
             return
         operator = self._operators.setdefault((stored.object.kind, stored.object.key), Operator(stored, child))
-        operator.job, operator.maker = stored, child
-        self._stirred[operator] = None
+        operator.job, operator.pod_owner = stored, child
+        self._dirty[operator] = None
 
-    def _child(self, parent: Stored) -> Stored:
+    def _child(self, parent: StoredJob) -> StoredJob:
         """Return the job that it makes, making it unless it is there."""
         assert parent.kind.spawn is not None
         for stored in self._stored.values():
             if (owner := stored.object.controller) and owner.uid == parent.object.uid:
                 return stored
-        others = [each.content for each in parent.intake.manifests if each.kind_id in parent.kind.draws_on]
+        others = [each.content for each in parent.api_server.manifests if each.kind_id in parent.kind.draws_on]
         with parent.manifest.blamed():
             try:
                 content = dict(parent.kind.spawn(parent.manifest.content, others))
             except ValueError as error:
                 raise FieldError("", str(error)) from None
         content["metadata"] = {**content["metadata"], "ownerReferences": [parent.as_owner()]}
-        made = parent.intake.create(Manifest(f"{parent.manifest.origin}, its {content['kind']}", content))
+        made = parent.api_server.create(Manifest(f"{parent.manifest.origin}, its {content['kind']}", content))
         runtime = parent.runtime if made.runtime is None else made.runtime
         self.arrive(
             dataclasses.replace(made, object=replace(made.object, created=parent.object.created), runtime=runtime)
@@ -138,12 +138,12 @@ class Jobs:
         state = self._cluster.state
         claim = state.ownerships.get(key)
         operators = (self._operators.get(read) for read in sorted(claim.reads if claim else ()))
-        if operator := next((each for each in operators if each and each.maker.spec.roles), None):
+        if operator := next((each for each in operators if each and each.pod_owner.spec.roles), None):
             self._by_pod[key] = operator
-            operator.enlist(state.pods[key])
+            operator.adopt(state.pods[key])
             self.see(state.pods[key])
 
-    def _attend(self, job_state: JobState) -> None:
+    def _reconcile(self, job_state: JobState) -> None:
         cluster, terms = self._cluster, job_state.resolved.terms
         self._edit(job_state, due_edit(job_state))
         for pod, grant in list(due_releases(job_state, cluster.state)):
@@ -153,10 +153,10 @@ class Jobs:
             cluster.delete(pod, _why_stopped(job_state))
         for pod, cause in list(due_failures(job_state, cluster.state)):
             cluster.fail(pod, cause)
-        if self._is_understudied(job_state) and (current := cluster.state.jobs.get(job_state.key)):
-            self.state_operator.attend(current)
+        if self._lacks_manifest(job_state) and (current := cluster.state.jobs.get(job_state.key)):
+            self.state_operator.reconcile(current)
 
-    def _is_understudied(self, job_state: JobState) -> bool:
+    def _lacks_manifest(self, job_state: JobState) -> bool:
         return (
             has_object(job_state)
             and (job_state.resolved.source.kind, job_state.resolved.source.key) not in self._operators
@@ -167,8 +167,8 @@ class Jobs:
         if edit and (operator := self._operators.get((source.kind, source.key))):
             operator.job.edit(edit.change)
             self._publish(operator)
-            self._stirred[operator] = None
-        elif edit and self._is_understudied(job_state):
+            self._dirty[operator] = None
+        elif edit and self._lacks_manifest(job_state):
             self.state_operator.edit(job_state, edit)
 
     def _operate(self, operator: Operator) -> None:
@@ -187,7 +187,7 @@ class Jobs:
             if job_state:
                 pod = job_state.resolved.terms.as_created(role, pod)
             self._by_pod[pod.key] = operator
-            operator.enlist(pod)
+            operator.adopt(pod)
             cluster.create(dataclasses.replace(arrival, object=pod))
 
     def _publish(self, operator: Operator) -> None:
@@ -202,7 +202,7 @@ class Jobs:
         )
 
 
-def _why_unborn(job_state: JobState | None, state: ClusterState) -> Cause:
+def _why_uncreated(job_state: JobState | None, state: ClusterState) -> Cause:
     if job_state and (cause := job_state.cause(state)):
         return cause
     if job_state and job_state.resolved.job.suspended:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.adapters.manifests import Manifest
 from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
 from moorage.core.fold.jobs.changes import Change
@@ -18,11 +17,12 @@ from moorage.core.model.meta import object_key
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Pod
 from moorage.core.simulation.api_server import Arrival
+from moorage.core.simulation.manifest import Manifest
 
 MOST_PODS = 100_000
 
 
-class Slot(NamedTuple):
+class RoleKey(NamedTuple):
     """A role, within one part of its job."""
 
     part: int
@@ -30,7 +30,7 @@ class Slot(NamedTuple):
 
 
 @dataclass
-class _Squad:
+class _RolePods:
     """The pods of one slot, by key."""
 
     # Those that are being deleted are still here.
@@ -39,14 +39,14 @@ class _Squad:
     started: int = 0
 
 
-class Stored:
+class StoredJob:
     """A job as the API server has it."""
 
     def __init__(self, arrival: Arrival, kind: JobKind) -> None:
         assert arrival.job is not None
         assert isinstance(arrival.object, Object)
         self.kind = kind
-        self.manifest, self.intake = arrival.job
+        self.manifest, self.api_server = arrival.job
         self.object = arrival.object
         self.runtime = arrival.runtime
         self.spec = read_job(kind, self.manifest.content)
@@ -58,7 +58,7 @@ class Stored:
         with self.manifest.blamed():
             while change(self.manifest.content):
                 pass
-            decoded = self.intake.decode(self.manifest.content)
+            decoded = self.api_server.decode(self.manifest.content)
         assert isinstance(decoded, Object)
         self.object, self.spec = (
             replace(decoded, created=self.object.created),
@@ -72,31 +72,31 @@ class Stored:
 
 
 class Operator:
-    def __init__(self, job: Stored, maker: Stored) -> None:
-        """`maker` has the roles. It is the job itself, unless that works through another."""
+    def __init__(self, job: StoredJob, pod_owner: StoredJob) -> None:
+        """`pod_owner` has the roles. It is the job itself, unless that works through another."""
         self.job = job
-        self.maker = maker
-        self._squads: dict[Slot, _Squad] = {}
-        self._slots: dict[str, Slot] = {}
-        self._models: dict[Slot, tuple[RoleSpec, Arrival]] = {}
+        self.pod_owner = pod_owner
+        self._pods: dict[RoleKey, _RolePods] = {}
+        self._role_keys: dict[str, RoleKey] = {}
+        self._templates: dict[RoleKey, tuple[RoleSpec, Arrival]] = {}
 
-    def enlist(self, pod: Pod) -> None:
-        assert self.maker.object.job is not None
-        part = pod.labels.get(self.maker.kind.part, "")
-        self._slots[pod.key] = Slot(int(part) if part.isdecimal() else 0, self.maker.object.job.role_of(pod))
+    def adopt(self, pod: Pod) -> None:
+        assert self.pod_owner.object.job is not None
+        part = pod.labels.get(self.pod_owner.kind.part, "")
+        self._role_keys[pod.key] = RoleKey(int(part) if part.isdecimal() else 0, self.pod_owner.object.job.role_of(pod))
 
     @property
-    def enlisted(self) -> list[str]:
-        return list(self._slots)
+    def pod_keys(self) -> list[str]:
+        return list(self._role_keys)
 
     def see(self, pod: Pod, *, gone: bool = False, for_good: bool = False) -> None:
-        squad = self._squad(self._slots[pod.key])
-        squad.started -= _is_running(squad.live.pop(pod.key, None))
+        pods = self._pods_of(self._role_keys[pod.key])
+        pods.started -= _is_running(pods.live.pop(pod.key, None))
         if for_good or (pod.succeeded):
-            squad.done.add(pod.key)
+            pods.done.add(pod.key)
         elif not (gone or pod.finished):
-            squad.live[pod.key] = pod
-            squad.started += _is_running(pod)
+            pods.live[pod.key] = pod
+            pods.started += _is_running(pod)
 
     @property
     def outcome(self) -> str:
@@ -106,14 +106,16 @@ class Operator:
         if ENDED in self.job.object.annotations:
             return "Failed"
         if any(role.leads for _, role in roles):
-            return "Succeeded" if any(role.leads and self._squad(slot).done for slot, role in roles) else ""
+            return "Succeeded" if any(role.leads and self._pods_of(role_key).done for role_key, role in roles) else ""
         return "Succeeded" if any(_runs(role) for _, role in roles) and all(self._is_done(*e) for e in roles) else ""
 
     def objects(self) -> Iterator[Object[Any]]:
         """Yield the job, and the one that it works through, with the status that the pods give them."""
-        ready = all(self._squad(slot).started >= self._left(slot, role) for slot, role in self._due_roles())
-        left = {role.name: self._left(slot, role) for slot, role in self._roles()}
-        for stored in dict.fromkeys([self.maker, self.job]):
+        ready = all(
+            self._pods_of(role_key).started >= self._left(role_key, role) for role_key, role in self._due_roles()
+        )
+        left = {role.name: self._left(role_key, role) for role_key, role in self._roles()}
+        for stored in dict.fromkeys([self.pod_owner, self.job]):
             job = stored.object.job
             assert job is not None
             if not (stored.kind.apart or stored.kind.part):
@@ -123,93 +125,100 @@ class Operator:
 
     def surplus(self) -> Iterator[Pod]:
         stopped, roles = self._own.suspended or self.outcome, dict(self._roles())
-        for slot, squad in self._squads.items():
-            wanted = 0 if stopped else roles[slot].count if slot in roles else 0 if slot.role else len(squad.live)
-            if len(squad.live) > wanted:
-                staying = (pod for pod in squad.live.values() if not pod.terminating)
+        for role_key, pods in self._pods.items():
+            wanted = (
+                0 if stopped else roles[role_key].count if role_key in roles else 0 if role_key.role else len(pods.live)
+            )
+            if len(pods.live) > wanted:
+                staying = (pod for pod in pods.live.values() if not pod.terminating)
                 yield from sorted(staying, key=lambda pod: (not pod.node, pod.created))[wanted:]
 
-    def missing(self, is_taken: Callable[[str], bool]) -> Iterator[tuple[Slot, Arrival]]:
+    def missing(self, is_taken: Callable[[str], bool]) -> Iterator[tuple[RoleKey, Arrival]]:
         if self._own.suspended or self.outcome:
             return
-        for slot, role in list(self._due_roles()):
-            squad = self._squad(slot)
-            if (lacking := self._left(slot, role) - len(squad.live)) > 0 and self._may_begin(slot, role):
-                model = self._model(slot, role)
+        for role_key, role in list(self._due_roles()):
+            pods = self._pods_of(role_key)
+            if (lacking := self._left(role_key, role) - len(pods.live)) > 0 and self._may_begin(role_key, role):
+                template = self._template(role_key, role)
                 numbers = range(_runs(role)) if role.index_label else count()
-                for number, name in list(islice(self._free_names(slot, numbers, is_taken), lacking)):
-                    labels = {**model.object.labels, **({role.index_label: str(number)} if role.index_label else {})}
-                    yield slot, dataclasses.replace(model, object=replace(model.object, name=name, labels=labels))
+                for number, name in list(islice(self._free_names(role_key, numbers, is_taken), lacking)):
+                    labels = {**template.object.labels, **({role.index_label: str(number)} if role.index_label else {})}
+                    yield (
+                        role_key,
+                        dataclasses.replace(template, object=replace(template.object, name=name, labels=labels)),
+                    )
 
-    def unborn(self, is_taken: Callable[[str], bool]) -> Iterator[tuple[Slot, str]]:
+    def uncreated(self, is_taken: Callable[[str], bool]) -> Iterator[tuple[RoleKey, str]]:
         """Yield the slot and name of each pod that the job has yet to be given."""
-        for slot, role in () if self.outcome else self._roles():
-            lacking = max(self._left(slot, role) - len(self._squad(slot).live), 0)
-            yield from ((slot, name) for _, name in islice(self._free_names(slot, count(), is_taken), lacking))
+        for role_key, role in () if self.outcome else self._roles():
+            lacking = max(self._left(role_key, role) - len(self._pods_of(role_key).live), 0)
+            yield from ((role_key, name) for _, name in islice(self._free_names(role_key, count(), is_taken), lacking))
 
     @property
     def _own(self) -> Job:
         assert self.job.object.job is not None
         return self.job.object.job
 
-    def _squad(self, slot: Slot) -> _Squad:
-        return self._squads.setdefault(slot, _Squad())
+    def _pods_of(self, role_key: RoleKey) -> _RolePods:
+        return self._pods.setdefault(role_key, _RolePods())
 
-    def _roles(self) -> Iterator[tuple[Slot, RoleSpec]]:
-        spec = self.maker.spec
-        return ((Slot(part, role.name), role) for part in range(spec.parts) for role in spec.roles)
+    def _roles(self) -> Iterator[tuple[RoleKey, RoleSpec]]:
+        spec = self.pod_owner.spec
+        return ((RoleKey(part, role.name), role) for part in range(spec.parts) for role in spec.roles)
 
-    def _due_roles(self) -> Iterator[tuple[Slot, RoleSpec]]:
-        by_name = {role.name: role for role in self.maker.spec.roles}
-        for slot, role in self._roles():
-            if all(self._is_done(slot._replace(role=name), by_name[name]) for name in role.after):
-                yield slot, role
+    def _due_roles(self) -> Iterator[tuple[RoleKey, RoleSpec]]:
+        by_name = {role.name: role for role in self.pod_owner.spec.roles}
+        for role_key, role in self._roles():
+            if all(self._is_done(role_key._replace(role=name), by_name[name]) for name in role.after):
+                yield role_key, role
 
-    def _left(self, slot: Slot, role: RoleSpec) -> int:
+    def _left(self, role_key: RoleKey, role: RoleSpec) -> int:
         left = role.count if role.left is None else min(role.left, role.count)
-        return max(min(left, _runs(role) - len(self._squad(slot).done)), 0)
+        return max(min(left, _runs(role) - len(self._pods_of(role_key).done)), 0)
 
-    def _is_done(self, slot: Slot, role: RoleSpec) -> bool:
-        return len(self._squad(slot).done) >= _runs(role) or (role.count > 0 and not self._left(slot, role))
+    def _is_done(self, role_key: RoleKey, role: RoleSpec) -> bool:
+        return len(self._pods_of(role_key).done) >= _runs(role) or (role.count > 0 and not self._left(role_key, role))
 
-    def _may_begin(self, slot: Slot, role: RoleSpec) -> bool:
+    def _may_begin(self, role_key: RoleKey, role: RoleSpec) -> bool:
         if not role.later:
             return True
-        early = (other for other in self.maker.spec.roles if other.after == role.after and not other.later)
+        early = (other for other in self.pod_owner.spec.roles if other.after == role.after and not other.later)
         return all(
-            self._squad(own := slot._replace(role=other.name)).started
+            self._pods_of(own := role_key._replace(role=other.name)).started
             >= min(self._left(own, other), other.count if other.minimum is None else other.minimum)
             for other in early
         )
 
     def _free_names(
-        self, slot: Slot, numbers: Iterable[int], is_taken: Callable[[str], bool]
+        self, role_key: RoleKey, numbers: Iterable[int], is_taken: Callable[[str], bool]
     ) -> Iterator[tuple[int, str]]:
-        own, squad = self.job.object, self._squad(slot)
-        stem = "-".join([own.name, *([str(slot.part)] if self.maker.kind.part else []), slot.role])
+        own, pods = self.job.object, self._pods_of(role_key)
+        stem = "-".join([own.name, *([str(role_key.part)] if self.pod_owner.kind.part else []), role_key.role])
         for index in numbers:
             key = object_key(own.namespace, name := f"{stem.removesuffix('-main')}-{index}")
-            if key not in squad.done and not is_taken(key):
+            if key not in pods.done and not is_taken(key):
                 yield index, name
 
-    def _model(self, slot: Slot, role: RoleSpec) -> Arrival:
-        if slot not in self._models or self._models[slot][0] is not role:
-            maker, kind, keys = self.maker, self.maker.kind, role.template.get("metadata") or {}
+    def _template(self, role_key: RoleKey, role: RoleSpec) -> Arrival:
+        if role_key not in self._templates or self._templates[role_key][0] is not role:
+            pod_owner, kind, keys = self.pod_owner, self.pod_owner.kind, role.template.get("metadata") or {}
             labels = {**(keys.get("labels") or {}), **role.labels}
-            labels |= {kind.label: maker.object.name} if kind.label and not kind.name_of else {}
-            labels |= {kind.part: str(slot.part)} if kind.part else {}
+            labels |= {kind.label: pod_owner.object.name} if kind.label and not kind.name_of else {}
+            labels |= {kind.part: str(role_key.part)} if kind.part else {}
             metadata = {
                 "name": role.name,
-                "namespace": maker.object.namespace,
+                "namespace": pod_owner.object.namespace,
                 "labels": labels,
                 "annotations": keys.get("annotations") or {},
-                "ownerReferences": [maker.as_owner()],
+                "ownerReferences": [pod_owner.as_owner()],
             }
             content = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": role.template["spec"]}
-            made = maker.intake.create(Manifest(f"{maker.manifest.origin}, the pods of {role.name}", content))
+            made = pod_owner.api_server.create(
+                Manifest(f"{pod_owner.manifest.origin}, the pods of {role.name}", content)
+            )
             runtime = self.job.runtime if made.runtime is None else made.runtime
-            self._models[slot] = (role, dataclasses.replace(made, runtime=runtime))
-        return self._models[slot][1]
+            self._templates[role_key] = (role, dataclasses.replace(made, runtime=runtime))
+        return self._templates[role_key][1]
 
 
 def _runs(role: RoleSpec) -> int:

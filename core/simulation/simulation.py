@@ -36,7 +36,7 @@ from moorage.core.policy import Policy
 from moorage.core.ports import RecordListener
 from moorage.core.simulation.api_server import Arrival
 from moorage.core.simulation.budgets import Budget
-from moorage.core.simulation.jobs import Jobs
+from moorage.core.simulation.jobs import JobControllers
 from moorage.core.simulation.kubelet import Kubelets
 from moorage.core.simulation.storage import Storage, with_own_claims
 from moorage.core.state.cluster import ClusterState
@@ -58,7 +58,7 @@ class Simulation:
         self.policy = policy
         self.state = state or ClusterState()
         self.now = now
-        self.witness: RecordListener | None = None
+        self.listener: RecordListener | None = None
         self._kubelets = Kubelets()
         self.runs = self._kubelets.runs
         # Each with its time, and the name of the workload that it was decided for.
@@ -68,10 +68,10 @@ class Simulation:
         # Why each pod that never had a node, and is not there at the end, had none.
         self.absent: dict[str, Cause] = {}
         self._departed: dict[str, Member] = {}
-        self._jobs = Jobs(self, policy)
+        self.jobs = JobControllers(self, policy)
         self._storage = Storage(self.record)
         self._planner = planner or Planner(policy)
-        self._pods: dict[str, Arrival] = {}
+        self.pod_arrivals: dict[str, Arrival] = {}
         self._unsent: dict[str, str] = {}
         self._budgets: dict[str, Budget] = {}
         self._serial = count()
@@ -91,7 +91,7 @@ class Simulation:
         self.record(Started(self.policy.record))
         yield from self.running()
         self.review()
-        for member, cause in self._jobs.unborn():
+        for member, cause in self.jobs.uncreated():
             if member.pod.key not in self.runs:
                 self._departed[member.pod.key], self.absent[member.pod.key] = member, cause
 
@@ -144,8 +144,8 @@ class Simulation:
     def record(self, event: Event) -> None:
         before = self.state
         self.state, record = advance(before, event, self.now, self.policy)
-        if self.witness:
-            self.witness.saw(record, before, self.state)
+        if self.listener:
+            self.listener.saw(record, before, self.state)
 
     def ours(self, pod: Pod) -> Pod:
         """No kube-scheduler runs here, so we bind what we have admitted for it."""
@@ -159,7 +159,7 @@ class Simulation:
         pod = arrival.object
         assert isinstance(pod, Pod)
         pod = with_own_claims(pod, arrival)
-        self._pods[pod.key] = arrival
+        self.pod_arrivals[pod.key] = arrival
         self.runs.pop(pod.key, None)
         self.absent.pop(pod.key, None)
         self.update(pod := replace(pod, uid=f"{pod.uid}/{next(self._serial)}", created=self.now))
@@ -167,13 +167,13 @@ class Simulation:
 
     def update(self, pod: Pod) -> None:
         self.record(Observed(pod))
-        self._jobs.see(pod)
+        self.jobs.see(pod)
         for budget in self._budgets.values():
             budget.see(pod)
         if pod.node and pod.key not in self.runs:
             self._kubelets.start(pod, self.now)
-            if not pod.finished and (runtime := self._origin(pod).runtime) is not None:
-                self.schedule(self.now + runtime, partial(self._succeed, pod.key, pod.uid))
+            if not pod.finished and (runtime := self.arrival_of(pod).runtime) is not None:
+                self.schedule(self.now + runtime, partial(self.finish_pod, pod.key, pod.uid))
         if pod.node and pod.finished:
             self._kubelets.stop(pod, self.now)
 
@@ -181,34 +181,34 @@ class Simulation:
         returns = cause.reason != Ground.TIME_LIMIT
         if not pod.node:
             self.absent[pod.key] = cause
-            self._remove(pod.key, pod.uid, returns=returns)
+            self.remove_pod(pod.key, pod.uid, returns=returns)
             return
-        leaves = self.now + self._origin(pod).grace
+        leaves = self.now + self.arrival_of(pod).grace
         self.update(replace(pod, terminating=True, leaves=leaves))
         self.runs[pod.key].evicted = cause
-        self.schedule(leaves, partial(self._remove, pod.key, pod.uid, returns=returns))
+        self.schedule(leaves, partial(self.remove_pod, pod.key, pod.uid, returns=returns))
 
     def fail(self, pod: Pod, cause: Cause) -> None:
         """End a pod that has no node. Its job gives it no other try, or that could go on for ever."""
         self.absent[pod.key] = cause
         self.update(replace(pod, finished=True))
-        self._jobs.see(pod, for_good=True)
+        self.jobs.see(pod, for_good=True)
 
     def pods_of(self, kind: str, key: str) -> list[str]:
         """Name every pod that a job from the manifests has had. A pod has itself."""
-        return [key] if kind == POD.id else self._jobs.pods_of(kind, key)
+        return [key] if kind == POD.id else self.jobs.pods_of(kind, key)
 
     def purge(self, kind: str, key: str) -> None:
         """Delete a pod, or a job with its pods, at once. Nothing is kept of them, so this can go on for ever."""
         pods = self.pods_of(kind, key)
-        self._jobs.forget(kind, key)
+        self.jobs.forget(kind, key)
         for each, name in [*((POD.id, pod) for pod in pods), (kind, key)]:
             if found := self.state.objects(each).get(name):
                 self.record(Deleted(each, name, found.uid))
         for pod in pods:
             self._kubelets.forget(pod)
             self._given.discard(pod)
-            for kept in (self._pods, self._departed, self.absent):
+            for kept in (self.pod_arrivals, self._departed, self.absent):
                 kept.pop(pod, None)
 
     def _plan(self) -> None:
@@ -219,14 +219,14 @@ class Simulation:
                 for updated in budget.updates():
                     self.record(Observed(updated))
             if decision := self._planner.decide(self.state, self.now):
-                self._carry_out(decision)
+                self.carry_out(decision)
             elif self._unsent:
                 for key in list(self._unsent):
-                    self._land(key, self._unsent.pop(key))
+                    self.complete_bind(key, self._unsent.pop(key))
             elif not self._operate():
                 return
 
-    def _land(self, key: str, node: str) -> None:
+    def complete_bind(self, key: str, node: str) -> None:
         seen = self.state.members[key].pod
         for _, preparer in self.policy.preparers if seen.allotted else ():
             # Devices need nothing here, and a volume that an edit of the manifests has taken away stays unbound.
@@ -241,11 +241,11 @@ class Simulation:
 
     def _operate(self) -> bool:
         before = self.state
-        while self._jobs.step():
+        while self.jobs.step():
             pass
         return self.state is not before
 
-    def _carry_out(self, decision: Decision) -> None:
+    def carry_out(self, decision: Decision) -> None:
         self.record(decision)
         match decision:
             case Bind(bindings=bindings):
@@ -258,16 +258,16 @@ class Simulation:
                     if pod.nominated != (nominated := nominations.get(pod.key, "")):
                         self.record(Observed(replace(pod, nominated=nominated)))
             case Evict():
-                self._evict(decision)
+                self.evict_victims(decision)
             case Overdue(pods=overdue):
                 # Their operators replace them, as the Job controller does with a pod that is terminating.
                 for each in overdue:
-                    self._jobs.see(self.state.pods[each.pod], gone=True)
+                    self.jobs.see(self.state.pods[each.pod], gone=True)
             case Held(hold=hold) if hold.start is not None:
                 for place in hold.places:
                     self.promises.setdefault(place.pod, round(hold.start, _DIGITS))
 
-    def _evict(self, evict: Evict) -> None:
+    def evict_victims(self, evict: Evict) -> None:
         state, workload_pods = self.state, self.state.workloads.get(evict.workload)
         victims = [victim for victim in evict.victims if victim.pod in state.pods]
         if workload_pods:
@@ -275,7 +275,7 @@ class Simulation:
             workload = workload_pods.workload()
             self.evictions.append((round(self.now, _DIGITS), running, f"{workload.namespace}/{workload.name}"))
         for job in sorted({state.members[victim.pod].job for victim in victims} - {""}):
-            self._jobs.evicting(job, evict)
+            self.jobs.evicting(job, evict)
         for victim in victims:
             if self._unsent.pop(victim.pod, None):
                 self.record(BindFailed(victim, "its room was taken before the bind was sent"))
@@ -287,13 +287,13 @@ class Simulation:
             # A pod that already runs needs a device, and its node may come after it in the manifests.
             lacks_device = pod.node and pod.share and not (pod.allotted or pod.share.problem)
             if lacks_device:
-                self.schedule(self.now, partial(self._admit, pod, arrival, allot=True))
+                self.schedule(self.now, partial(self.add_pod, pod, arrival, allot=True))
             else:
-                self._admit(pod, arrival)
+                self.add_pod(pod, arrival)
         elif arrival.stored:
             self._storage.arrive(arrival)
         elif arrival.job:
-            self._jobs.arrive(arrival)
+            self.jobs.arrive(arrival)
         elif arrival.budget:
             self._budgets[arrival.object.key] = arrival.budget
             for known in self.state.pods.values():
@@ -303,37 +303,37 @@ class Simulation:
             for remove in self._awaiting_kubelet.pop(arrival.object.key, ()):
                 remove()
 
-    def _admit(self, pod: Pod, arrival: Arrival, *, allot: bool = False) -> None:
+    def add_pod(self, pod: Pod, arrival: Arrival, *, allot: bool = False) -> None:
         if allot:
             pod = replace(pod, allotted=lasting(self._planner.allot(self.state, pod, pod.node)))
-        self._pods[pod.key] = arrival
+        self.pod_arrivals[pod.key] = arrival
         self.update(pod)
         self._storage.create_claims(pod, arrival)
-        self._jobs.offer(pod)
+        self.jobs.offer(pod)
 
-    def _succeed(self, key: str, uid: str) -> None:
+    def finish_pod(self, key: str, uid: str) -> None:
         if (pod := self.state.pods.get(key)) and pod.uid == uid:
             self.update(replace(pod, finished=True, succeeded=True))
 
-    def _origin(self, pod: Pod) -> Arrival:
-        return self._pods[pod.key]
+    def arrival_of(self, pod: Pod) -> Arrival:
+        return self.pod_arrivals[pod.key]
 
-    def _remove(self, key: str, uid: str, *, returns: bool) -> None:
+    def remove_pod(self, key: str, uid: str, *, returns: bool) -> None:
         pod = self.state.pods.get(key)
         # One that has finished made it within its grace period.
         if pod is None or pod.uid != uid or pod.finished:
             return
         if (node := self.state.nodes.get(pod.node)) and node.is_down:
-            self._awaiting_kubelet.setdefault(node.name, []).append(partial(self._remove, key, uid, returns=returns))
+            self._awaiting_kubelet.setdefault(node.name, []).append(partial(self.remove_pod, key, uid, returns=returns))
             return
         if pod.node and key in self.runs:
             self._kubelets.stop(pod, self.now)
-        first, member = self._origin(pod), self.state.members[key]
+        first, member = self.arrival_of(pod), self.state.members[key]
         self._departed[key] = member
         self.record(Deleted(POD.id, key, pod.uid))
         self._storage.delete_claims(pod)
-        self._jobs.see(pod, gone=True, for_good=not returns)
-        if returns and pod.owners and not self._jobs.replaces(member):
+        self.jobs.see(pod, gone=True, for_good=not returns)
+        if returns and pod.owners and not self.jobs.replaces(member):
             self.create(dataclasses.replace(first, object=replace(first.object, node="", allotted=(), nominated="")))
 
     def schedule(self, time: float, action: Callable[[], None]) -> None:

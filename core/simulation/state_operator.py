@@ -57,7 +57,7 @@ class StateOperator:
             self._made.discard(job_state.key)
             self._rewrite(job_state, outcome=outcome)
 
-    def attend(self, job_state: JobState) -> None:
+    def reconcile(self, job_state: JobState) -> None:
         cluster, job, job_pods = self._cluster, job_state.resolved.job, job_state.pods
         if job.suspended or job.outcome == "Failed":
             for key in sorted(key for key, job_pod in job_pods.by_key.items() if job_pod.phase in LIVE):

@@ -8,9 +8,9 @@ from datetime import datetime
 import aiohttp
 import pytest
 
-from moorage.adapters.cli.demo.life import HOUR, DemoCluster
-from moorage.adapters.cli.demo.work import STREAMS
-from moorage.core.insight.history.meter import Meter
+from moorage.adapters.cli.demo.driver import HOUR, DemoCluster
+from moorage.adapters.cli.demo.workloads import STREAMS
+from moorage.core.insight.history.usage import UsageMeter
 from moorage.core.insight.questions import PREFIX
 from moorage.core.state.cluster import ClusterState
 from tests.support.kube import eventually
@@ -51,7 +51,7 @@ async def test_it_serves_an_hour_of_every_dialect_goes_on_and_cleans_up(tmp_path
 
 
 def test_nothing_is_kept_of_work_that_has_been_deleted():
-    cluster = DemoCluster(0.0, Meter(ClusterState(), 0.0))
+    cluster = DemoCluster(0.0, UsageMeter(ClusterState(), 0.0))
     for stream in STREAMS:
         cluster.open(stream, 0.0, until=0.0)
     cluster.leap(0.0)

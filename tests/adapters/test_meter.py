@@ -5,7 +5,7 @@ from moorage.adapters.testing import JobBuilder, NodeBuilder, OwnerBuilder, PodB
 from moorage.core.events import BindFailed, EvictFailed, Gap, Record, Started, Stopped
 from moorage.core.fold.events import apply
 from moorage.core.fold.snapshot import Snapshot
-from moorage.core.insight.history.meter import Meter
+from moorage.core.insight.history.usage import UsageMeter
 from moorage.core.model.pod import Binding
 from moorage.core.state.cluster import ClusterState
 from tests.support import kueue
@@ -20,11 +20,11 @@ def metered(records, until, since=0.0, following=None):
     """It starts from the state as of `since`."""
     state, meter = ClusterState(), None
     for record in (record for record in records if record.time <= until):
-        meter = meter or (Meter(state, since) if record.time >= since else None)
+        meter = meter or (UsageMeter(state, since) if record.time >= since else None)
         before, state = state, apply(state, record, default_policy())
         if meter:
             meter.saw(record, before, state)
-    return (meter or Meter(state, since)).usage(state, until, following)
+    return (meter or UsageMeter(state, since)).usage(state, until, following)
 
 
 def by_queue(usage, *fields):
@@ -133,7 +133,7 @@ def test_the_time_between_two_controllers_is_missing():
 def test_it_counts_afresh_after_a_gap():
     scene = Scene(gpu_nodes(1), gpu_pod("gone", 2))
     scene.plan()
-    meter = Meter(first := scene.state, 0.0)
+    meter = UsageMeter(first := scene.state, 0.0)
     scene.delete(scene.pod("gone"))
     scene.add(gpu_pod("new", 4))
     scene.plan()

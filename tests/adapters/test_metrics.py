@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from moorage.adapters.telemetry import Telemetry, figures, log_as_json, metrics, queues, tallies
-from moorage.adapters.telemetry.figures import Measure
+from moorage.adapters.telemetry import Telemetry, counters, definitions, gauges, log_as_json, metrics
+from moorage.adapters.telemetry.definitions import MetricDefinition
 from moorage.adapters.testing import NodeBuilder, PodBuilder, QueueBuilder
 from moorage.adapters.testing.scenario import policy_with
 from moorage.core.api import Filter, StateSlice, hookimpl
@@ -21,7 +21,7 @@ from tests.support.telemetry import MONITORING, WitnessedScene, samples
 
 
 @pytest.fixture(autouse=True)
-def _fresh_census(monkeypatch):
+def _fresh_gauges(monkeypatch):
     monkeypatch.setattr(metrics, "_REST_PER_SECOND_SPENT", 0)
 
 
@@ -109,7 +109,7 @@ async def test_an_eviction_in_a_queue_that_has_gone_still_counts():
 
 
 async def test_beyond_the_most_queues_those_with_quota_are_shown(monkeypatch):
-    for module in (queues, tallies):
+    for module in (gauges, counters):
         monkeypatch.setattr(module, "MOST_QUEUES", 1)
     scene = Metered(gpu_nodes(1), QueueBuilder("a"), QueueBuilder("z").guarantee(gpus=1), gpu_pod("p", 1, "a"))
     await scene.scraped()
@@ -167,8 +167,8 @@ def test_every_metric_and_alert_is_documented():
     page = (MONITORING.parents[1] / "docs" / "monitoring.md").read_text()
     names = [
         each.name.removeprefix("moorage.").replace(".", "_")
-        for each in vars(figures).values()
-        if isinstance(each, Measure)
+        for each in vars(definitions).values()
+        if isinstance(each, MetricDefinition)
     ]
     names += re.findall(r"alert: Moorage(\w+)", (MONITORING / "alerts.yaml").read_text())
     assert [name for name in names if f"`{name}" not in page] == []

@@ -14,7 +14,7 @@ from moorage.core.config import LogConfig
 from moorage.core.events import Started, Stopped
 from moorage.core.fold.events import apply
 from moorage.core.fold.snapshot import Snapshot
-from moorage.core.insight.history.meter import Meter
+from moorage.core.insight.history.usage import UsageMeter
 from moorage.core.ports import Term
 from moorage.core.state.cluster import ClusterState
 from tests.support import kueue
@@ -60,7 +60,7 @@ def admitted(seed):
 
 
 def measured(records, policy):
-    meter = Meter(state := ClusterState(), 0.0)
+    meter = UsageMeter(state := ClusterState(), 0.0)
     for record in records:
         meter.saw(record, state, state := apply(state, record, policy))
     return msgspec.to_builtins(meter.usage(state, records[-1].time))

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace.sampling import DEFAULT_ON, ParentBasedTraceIdRatio
 
-from moorage.adapters.telemetry.outlet import Outlet
+from moorage.adapters.telemetry.exporter import SpanSink
 from moorage.adapters.telemetry.spans import MOST_OF_A_NAME
 from moorage.adapters.telemetry.traces import Traces
 from moorage.adapters.testing import JobBuilder, NodeBuilder, OwnerBuilder, PodBuilder
@@ -25,7 +25,7 @@ def traceparent(flags):
 class Traced(WitnessedScene):
     def __init__(self, *objects, sampler=DEFAULT_ON):
         self.spans, self._answered = [], 0
-        self.traces = Traces(Outlet(self.spans.append, sampler, Resource({})))
+        self.traces = Traces(SpanSink(self.spans.append, sampler, Resource({})))
         super().__init__(self.traces, *objects)
 
     def run(self):

@@ -4,16 +4,15 @@ from itertools import count
 
 import pytest
 
-from moorage.core.insight.forecast import expected_start as forecast
-from moorage.core.insight.forecast import explain as explaining
-from moorage.core.insight.forecast import what_if
+from moorage.core.insight.forecast import expected_start, what_if
+from moorage.core.insight.forecast import explain as explain_module
 from tests.support.insight import logged
 from tests.support.scene import default_policy
 
 
 @pytest.fixture(autouse=True)
 def unhurried(monkeypatch):
-    for module, budget in ((explaining, "_SUGGESTING_SECONDS"), (forecast, "_SECONDS"), (what_if, "SECONDS")):
+    for module, budget in ((explain_module, "_SUGGESTING_SECONDS"), (expected_start, "_SECONDS"), (what_if, "SECONDS")):
         monkeypatch.setattr(module, budget, math.inf)
 
 

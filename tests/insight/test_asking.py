@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from moorage.adapters.query_worker import client as consultant
+from moorage.adapters.query_worker import client as worker_client
 from moorage.adapters.testing import NodeBuilder, PodBuilder, QueueBuilder
 from moorage.core.insight.questions import PREFIX, AskOverview, RefusedError
 from moorage.core.visibility import EVERYTHING, Visibility
@@ -110,19 +110,19 @@ async def test_requests_that_are_refused_and_a_stream_that_resumes(log):
 
 
 async def test_askers_take_turns_up_to_a_cap_and_a_dead_process_is_replaced(log, monkeypatch):
-    async with consultant.consulting(log.address, lambda: log.now) as desk:
+    async with worker_client.query_worker(log.address, lambda: log.now) as worker:
         order = []
 
         async def ask(visibility):
-            await desk.ask(AskOverview(), visibility)
+            await worker.ask(AskOverview(), visibility)
             order.append(visibility)
 
         tenant = Visibility(frozenset(["default"]))
-        asks = [*(ask(EVERYTHING) for _ in range(consultant.MOST_OF_ONE + 3)), ask(tenant)]
+        asks = [*(ask(EVERYTHING) for _ in range(worker_client.MOST_OF_ONE + 3)), ask(tenant)]
         refusals = [each for each in await asyncio.gather(*asks, return_exceptions=True) if each]
         assert ([each.status for each in refusals], order.index(tenant)) == ([429] * 3, 1)
 
-        process = psutil.Process(desk._process.pid)
+        process = psutil.Process(worker._process.pid)
         assert process.nice() > psutil.Process().nice()
         process.suspend()
         asking = asyncio.create_task(ask(tenant))
@@ -130,6 +130,6 @@ async def test_askers_take_turns_up_to_a_cap_and_a_dead_process_is_replaced(log,
         process.kill()
         with pytest.raises(RefusedError, match="has failed"):
             await asking
-        monkeypatch.setattr(consultant, "IDLE_SECONDS", 0.2)
+        monkeypatch.setattr(worker_client, "IDLE_SECONDS", 0.2)
         await ask(tenant)
-        await asyncio.wait_for(desk._process.wait(), 30)
+        await asyncio.wait_for(worker._process.wait(), 30)

@@ -6,8 +6,8 @@ from moorage.adapters.registry import load_policy
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueBuilder
 from moorage.core.config import LogConfig
 from moorage.core.events import Observed
-from moorage.core.insight.forecast import expected_start as forecast
-from moorage.core.insight.forecast import explain as explaining
+from moorage.core.insight.forecast import expected_start
+from moorage.core.insight.forecast import explain as explain_module
 from moorage.core.insight.questions import AskExplanation, RefusedError
 from tests.support import dialects as d
 from tests.support import kueue
@@ -248,8 +248,8 @@ def test_an_unknown_name_gets_near_matches_of_its_own_namespace(cluster):
 def test_an_answer_whose_time_runs_out_says_so_and_spoils_no_other(cluster, monkeypatch):
     log = cluster(node(), pod("a", 4).time_limit(500), pod("b", 2).arrives(1))
     with monkeypatch.context() as hurried:
-        hurried.setattr(explaining, "_SUGGESTING_SECONDS", -1)
-        hurried.setattr(forecast, "_SECONDS", -1)
+        hurried.setattr(explain_module, "_SUGGESTING_SECONDS", -1)
+        hurried.setattr(expected_start, "_SECONDS", -1)
         told = explain(log, "pod/b")
     assert (told["reason"], told["complete"], told["expectedStart"]) == ("Unschedulable", False, None)
     told = explain(log, "pod/b")
@@ -257,7 +257,7 @@ def test_an_answer_whose_time_runs_out_says_so_and_spoils_no_other(cluster, monk
 
 
 def test_a_job_of_two_billion_pods_is_explained_within_the_budget(cluster, monkeypatch):
-    monkeypatch.setattr(explaining, "_SUGGESTING_SECONDS", 0.2)
+    monkeypatch.setattr(explain_module, "_SUGGESTING_SECONDS", 0.2)
     told = explain(without_its_operator(cluster(node()), job("j", 2 * 10**9).suspend()), "job/j")
     assert (told["reason"], told["complete"]) == ("Suspended", False)
 

@@ -13,8 +13,8 @@ from msgspec.structs import replace as changed
 from moorage.adapters.testing.scenario import manifests
 from moorage.core.api import parse_seconds
 from moorage.core.events import Admit, Bind, Evict, Observed
-from moorage.core.insight.context import PacedPlanner
-from moorage.core.insight.forecast import explain as explaining
+from moorage.core.insight.context import DeadlinePlanner
+from moorage.core.insight.forecast import explain as explain_module
 from moorage.core.insight.questions import AskExplanation, AskWhatIf, AskWorkloads
 from moorage.core.model.pod import Cause
 from moorage.core.planning.planner import Planner
@@ -31,7 +31,7 @@ class Sequel:
 
     def __init__(self, log):
         self.simulation = log.simulation
-        self.simulation.witness, self.simulation.now = self, ASKED_AT
+        self.simulation.listener, self.simulation.now = self, ASKED_AT
         self._starts, self.evicted = {}, set()
 
     def saw(self, record, before, after):
@@ -142,7 +142,7 @@ def test_each_suggested_change_starts_the_workload(tmp_path):
 
 def test_estimated_starts_are_the_simulated_ones(tmp_path, monkeypatch):
     seeds = range(20)
-    monkeypatch.setattr(explaining, "_SUGGESTING_SECONDS", -1)
+    monkeypatch.setattr(explain_module, "_SUGGESTING_SECONDS", -1)
     estimated = 0
     for seed in seeds:
         world = World.random(seed)
@@ -193,7 +193,7 @@ def test_what_if_predicts_what_then_happens(tmp_path):
 
 
 def test_a_memo_that_goes_from_fork_to_fork_decides_as_a_new_one(tmp_path, monkeypatch):
-    decide, decisions = PacedPlanner.decide, Counter()
+    decide, decisions = DeadlinePlanner.decide, Counter()
 
     def checked(planner, state, now):
         decision = decide(planner, state, now)
@@ -201,7 +201,7 @@ def test_a_memo_that_goes_from_fork_to_fork_decides_as_a_new_one(tmp_path, monke
         decisions[type(decision).__name__] += 1
         return decision
 
-    monkeypatch.setattr(PacedPlanner, "decide", checked)
+    monkeypatch.setattr(DeadlinePlanner, "decide", checked)
     for seed in (0, 2):
         world = World.random(seed)
         with logged(tmp_path / str(seed), world.manifests(), policy=default_policy()) as log:

@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from moorage.adapters.query_worker import router as desk
-from moorage.adapters.query_worker import state_history as archive
+from moorage.adapters.query_worker import router
 from moorage.adapters.query_worker.wire import Request
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueBuilder
 from moorage.core.insight.forecast import what_if
+from moorage.core.insight.history import state_history
 from moorage.core.insight.questions import (
     AskEvents,
     AskExplanation,
@@ -78,7 +78,7 @@ def test_a_jobs_history_from_creation_through_eviction_to_its_end(cluster):
 
 
 def test_the_history_of_a_gang_that_is_gone_and_whose_pods_had_other_names(cluster, monkeypatch):
-    monkeypatch.setattr(archive, "_SEARCHED_AT_ONCE", 7)
+    monkeypatch.setattr(state_history, "_SEARCHED_AT_ONCE", 7)
     log = cluster(node(), [pod(name).gang("crew", 2).time_limit(20) for name in ("x", "y")])
     assert history(log, "gang", "crew")[-3:] == [
         (0, "Placed", "Running"),
@@ -177,8 +177,8 @@ def test_usage_over_a_period(cluster):
 def test_a_long_read_takes_turns_with_other_questions(cluster, monkeypatch):
     log = cluster(node(), [pod(f"p{at}").arrives(at).runs_for(1) for at in range(20)])
     expected = log.ask(AskUsage())
-    monkeypatch.setattr(desk, "TURN_SECONDS", 0)
-    fresh, turns = desk.Router(log.address), 0
+    monkeypatch.setattr(router, "TURN_SECONDS", 0)
+    fresh, turns = router.Router(log.address), 0
     while (reply := fresh.reply(Request(AskUsage(), EVERYTHING, log.now))).status == 202:
         assert fresh.reply(Request(AskOverview(), EVERYTHING, log.now)).status == 200
         turns += 1
@@ -249,7 +249,7 @@ def test_what_if_refuses_bad_input_and_more_than_it_has_time_for(cluster, monkey
     with pytest.raises(RefusedError, match=r"^jobs\.yaml: spec\.priorityClassName: no PriorityClass absent"):
         ask_what_if(log, pod("p").priority_class("absent"), origins=["jobs.yaml"])
     with monkeypatch.context() as hurried:
-        hurried.setattr(what_if, "_READING_SECONDS", 0.001)
+        hurried.setattr(router, "_DECODING_SECONDS", 0.001)
         with pytest.raises(RefusedError, match="too long to read"):
             ask_what_if(log, *pod("p").replicas(2000))
     monkeypatch.setattr(what_if, "SECONDS", -1)

@@ -8,7 +8,7 @@ from moorage.adapters.http.access import open_to_this_machine
 from moorage.adapters.http.api import add_api
 from moorage.adapters.http.page import add_page
 from moorage.adapters.listening import listening
-from moorage.adapters.query_worker.client import consulting
+from moorage.adapters.query_worker.client import query_worker
 from moorage.adapters.testing import NodeBuilder, PodBuilder, QueueBuilder
 from tests.support.insight import arrivals_of, logged
 
@@ -66,5 +66,5 @@ class Cluster:
 async def cluster_of(directory, *objects, until=1800):
     with logged(directory, *objects) as log:
         log.run(until)
-        async with consulting(log.address, lambda: log.now) as consultant:
-            yield Cluster(log, consultant.ask)
+        async with query_worker(log.address, lambda: log.now) as worker:
+            yield Cluster(log, worker.ask)

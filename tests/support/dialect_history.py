@@ -3,13 +3,13 @@
 import random
 from collections import Counter
 
-from moorage.adapters.manifests import manifests_of
-from moorage.adapters.simulator.arrivals import admit
+from moorage.adapters.simulator.arrivals import to_arrivals
 from moorage.adapters.testing import PodBuilder, QueueBuilder, TFJobBuilder
 from moorage.adapters.testing.scenario import manifests
 from moorage.core.api import Evict, Staged
 from moorage.core.fold.snapshot import Snapshot, audit
 from moorage.core.planning.planner import Planner
+from moorage.core.simulation.manifest import manifests_of
 from moorage.core.simulation.simulation import Simulation
 from tests.support import dialects as d
 from tests.support import kueue
@@ -64,7 +64,7 @@ def live(seed):
     served = rng.sample([volcano, kai, yunikorn, others], rng.choice([1, 1, 2, 4]))
     objects = [d.node(f"n{at}", cpu=4, gpus=4).arrives(rng.choice([0, 0, 0, 50])) for at in range(rng.randint(1, 3))]
     objects += [d.priority_class("high", 9), *(each(rng, rng.randint(10, 16) // len(served)) for each in served)]
-    simulation = Simulation(admit(manifests_of(manifests(objects), "day"), policy, lambda note: None), policy)
+    simulation = Simulation(to_arrivals(manifests_of(manifests(objects), "day"), policy, lambda note: None), policy)
     planner = simulation._planner = CheckedPlanner(policy)
     simulation.run()
     return planner.seen

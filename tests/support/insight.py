@@ -9,11 +9,10 @@ from moorage.adapters.http.access import open_to_this_machine
 from moorage.adapters.http.api import add_api
 from moorage.adapters.http.page import add_page
 from moorage.adapters.listening import listening
-from moorage.adapters.manifests import manifests_of
-from moorage.adapters.query_worker.client import consulting
+from moorage.adapters.query_worker.client import query_worker
 from moorage.adapters.query_worker.router import Router
 from moorage.adapters.query_worker.wire import LogAddress, Request
-from moorage.adapters.simulator.arrivals import admit
+from moorage.adapters.simulator.arrivals import to_arrivals
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing.scenario import manifests, policy_with
 from moorage.core.config import LogConfig
@@ -21,20 +20,21 @@ from moorage.core.events import Started
 from moorage.core.fold.snapshot import Snapshot
 from moorage.core.insight.questions import RefusedError
 from moorage.core.ports import Term
+from moorage.core.simulation.manifest import manifests_of
 from moorage.core.simulation.simulation import Simulation
 from moorage.core.visibility import EVERYTHING, Visibility
 
 
 def arrivals_of(objects, policy):
-    return admit(manifests_of(manifests(objects), "objects"), policy, lambda note: None)
+    return to_arrivals(manifests_of(manifests(objects), "objects"), policy, lambda note: None)
 
 
 class Logged:
     def __init__(self, store, address, objects, policy):
         self.store, self.address, self.now = store, address, 0.0
         self.simulation = Simulation(arrivals_of(objects, policy), policy)
-        self.simulation.witness = self
-        self._records, self._desk = [], Router(address)
+        self.simulation.listener = self
+        self._records, self._router = [], Router(address)
         store.claim(Term())
         self.simulation.record(Started(policy.record))
 
@@ -54,7 +54,7 @@ class Logged:
     def ask(self, question, sees=None):
         """Return the answer as JSON has it, or raise RefusedError."""
         request = Request(question, EVERYTHING if sees is None else Visibility(frozenset(sees)), self.now)
-        while (reply := self._desk.reply(request)).status == 202:
+        while (reply := self._router.reply(request)).status == 202:
             pass
         if reply.status != 200:
             raise RefusedError(reply.status, reply.body.decode())
@@ -64,8 +64,8 @@ class Logged:
     async def served(self):
         """Give the URL of the API and the page."""
         app = web.Application()
-        async with consulting(self.address, lambda: self.now) as consultant:
-            add_api(app, consultant.ask, open_to_this_machine)
+        async with query_worker(self.address, lambda: self.now) as worker:
+            add_api(app, worker.ask, open_to_this_machine)
             add_page(app)
             async with listening(app, "127.0.0.1", 0) as address:
                 yield f"http://127.0.0.1:{address['port']}"

@@ -5,14 +5,14 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from moorage.adapters.manifests import manifests_of
-from moorage.adapters.simulator.arrivals import admit
+from moorage.adapters.simulator.arrivals import to_arrivals
 from moorage.adapters.testing import NodeBuilder, PodBuilder, RayJobBuilder, TFJobBuilder
 from moorage.adapters.testing.builders import merged
 from moorage.adapters.testing.scenario import manifests, policy_with
 from moorage.core.api import Admit, Bind, Evict, Lookup, Observed, Phase, Started
 from moorage.core.events import Decision
 from moorage.core.planning.planner import Planner
+from moorage.core.simulation.manifest import manifests_of
 from moorage.core.simulation.simulation import Simulation
 from moorage.integrations.kueue.objects import CLUSTER_QUEUE, WORKLOAD
 from moorage.integrations.kueue.settings import Settings
@@ -175,7 +175,7 @@ class Day(Simulation):
         objects = [nodes, priorities(1, 2, 3), [flavor(name, nodeLabels={"type": name}) for name in FLAVORS]]
         objects += [*_queues(dice, self._quotas), *(_job(dice, f"j{index}") for index in range(dice.randint(8, 20)))]
         policy = policy_with(kueue_settings(fairSharing={} if dice.random() < 0.3 else None))
-        super().__init__(admit(manifests_of(manifests(objects), "day"), policy, print), policy)
+        super().__init__(to_arrivals(manifests_of(manifests(objects), "day"), policy, print), policy)
 
     def live(self):
         for now in self.instants():

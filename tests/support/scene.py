@@ -5,8 +5,7 @@ from functools import cache
 import msgspec
 from msgspec.structs import replace
 
-from moorage.adapters.manifests import manifests_of
-from moorage.adapters.simulator.arrivals import admit
+from moorage.adapters.simulator.arrivals import to_arrivals
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing.scenario import manifests, policy_with
 from moorage.core.api import WEBHOOKS
@@ -18,6 +17,7 @@ from moorage.core.fold.snapshot import Snapshot
 from moorage.core.model.objects import POD
 from moorage.core.planning.planner import Planner
 from moorage.core.replay import Replay, Until
+from moorage.core.simulation.manifest import manifests_of
 from moorage.core.state.cluster import ClusterState
 
 
@@ -45,7 +45,7 @@ class Scene:
         self.records.append(record)
 
     def add(self, *objects):
-        for arrival in admit(manifests_of(manifests(objects), "test"), self.policy, lambda note: None):
+        for arrival in to_arrivals(manifests_of(manifests(objects), "test"), self.policy, lambda note: None):
             new = arrival.object
             implied = new.kind == WEBHOOKS.id or (
                 new.kind == "Namespace" and len(new.labels) == 1 and not new.annotations

@@ -11,13 +11,13 @@ import click
 from aiohttp import web
 
 from moorage.adapters.cli.browser import open_browser, url_of
-from moorage.adapters.cli.demo.life import HOUR, MINUTE, DemoCluster
-from moorage.adapters.cli.demo.work import BUSTLE, STREAMS
+from moorage.adapters.cli.demo.driver import HOUR, MINUTE, DemoCluster
+from moorage.adapters.cli.demo.workloads import SHORT_TASKS, STREAMS
 from moorage.adapters.http.access import is_loopback, open_to_this_machine
 from moorage.adapters.http.api import add_api
 from moorage.adapters.http.page import add_page
 from moorage.adapters.listening import listening
-from moorage.adapters.query_worker.client import consulting
+from moorage.adapters.query_worker.client import query_worker
 from moorage.adapters.query_worker.wire import LogAddress
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.core.config import LogConfig
@@ -48,7 +48,7 @@ class LoggedCluster:
         self.cluster = DemoCluster(start, self)
         for stream in STREAMS:
             self.cluster.open(stream, start)
-        self.cluster.open(BUSTLE, present - _LEAP_SECONDS / 4)
+        self.cluster.open(SHORT_TASKS, present - _LEAP_SECONDS / 4)
         self._review(present - 1)
         self.cluster.settle()
 
@@ -96,11 +96,11 @@ async def _serve(listen: tuple[str, int] | None, *, browser: bool) -> None:
         directory = stack.enter_context(TemporaryDirectory(prefix="moorage-demo-"))
         logged = LoggedCluster(stack.enter_context(SqliteStore.for_writing(Path(directory), _LIMITS)), time.time())
         address = LogAddress(data_dir=directory)
-        consultant = await stack.enter_async_context(consulting(address, lambda: logged.reached))
+        worker = await stack.enter_async_context(query_worker(address, lambda: logged.reached))
 
         async def listen_on(host: str, port: int) -> str:
             app = web.Application()
-            add_api(app, consultant.ask, open_to_this_machine)
+            add_api(app, worker.ask, open_to_this_machine)
             add_page(app)
             return url_of(await stack.enter_async_context(listening(app, host, port)))
 

@@ -6,12 +6,12 @@ import click
 from rich.console import Console
 from rich.progress import track
 
-from moorage.adapters.cli.demo.life import HOUR, DemoCluster
-from moorage.adapters.cli.demo.work import STREAMS
+from moorage.adapters.cli.demo.driver import HOUR, DemoCluster
+from moorage.adapters.cli.demo.workloads import STREAMS
 from moorage.adapters.cli.printing.state import print_waiting, waits_of
 from moorage.adapters.cli.printing.tables import clock, print_table
 from moorage.core.insight.answers import Usage
-from moorage.core.insight.history.meter import Meter
+from moorage.core.insight.history.usage import UsageMeter
 from moorage.core.model.gpus import GPU, cost_of
 from moorage.core.state.cluster import ClusterState
 
@@ -22,7 +22,7 @@ _SLOWNESS = 3
 
 
 def print_day() -> None:
-    meter = Meter(ClusterState(), 0.0)
+    meter = UsageMeter(ClusterState(), 0.0)
     cluster = DemoCluster(0.0, meter, _SLOWNESS)
     for stream in STREAMS:
         cluster.open(stream, 0.0)

@@ -94,7 +94,7 @@ class Client:
 
 
 @contextmanager
-def asking(options: Mapping[str, Any]) -> Iterator[Client]:
+def connect(options: Mapping[str, Any]) -> Iterator[Client]:
     """The kubeconfig's credentials go to no `--server`."""
     if not options.get("server"):
         with connected(options) as (cluster, namespace):

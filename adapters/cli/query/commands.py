@@ -37,7 +37,7 @@ class Clone(click.ParamType[tuple[str, int]]):
         return found[1], int(found[2])
 
 
-def _asking(command: _Command) -> _Command:
+def _connection_options(command: _Command) -> _Command:
     command = click.option(
         "--token", envvar="MOORAGE_TOKEN", show_envvar=True, help="A Kubernetes bearer token, for --server."
     )(command)
@@ -64,13 +64,13 @@ _workload_argument = click.argument("words", metavar="KIND/NAME", nargs=-1, requ
 @_workload_argument
 @_at_option
 @output_option
-@_asking
+@_connection_options
 def explain(**options: Any) -> None:
     """Say why a job or a pod waits, what would let it start, and when it should.
 
     KIND is pod, gang, podgroup, or a kind of job such as job or pytorchjob.
     """
-    from moorage.adapters.cli.query.explaining import explain
+    from moorage.adapters.cli.query.explain import explain
 
     explain(options)
 
@@ -88,7 +88,7 @@ def explain(**options: Any) -> None:
 @click.option("--drain", metavar="NODE", multiple=True, help="Cordon this node and evict its pods. Repeatable.")
 @click.option("--add", "clone", type=Clone(), multiple=True, help="Add so many nodes like this one. Repeatable.")
 @output_option
-@_asking
+@_connection_options
 def what_if(**options: Any) -> None:
     """Show who would start, wait or be evicted after a change, and write nothing."""
     if not (options["paths"] or options["drain"] or options["clone"]):
@@ -101,7 +101,7 @@ def what_if(**options: Any) -> None:
 @click.command()
 @_workload_argument
 @_table_option
-@_asking
+@_connection_options
 def history(**options: Any) -> None:
     """List what has happened to a job or a pod, even one that is gone."""
     from moorage.adapters.cli.query.reports import history
@@ -112,7 +112,7 @@ def history(**options: Any) -> None:
 @click.command()
 @_at_option
 @_table_option
-@_asking
+@_connection_options
 def queues(**options: Any) -> None:
     """List the queues, with their usage against guarantee, share and limit."""
     from moorage.adapters.cli.query.reports import queues
@@ -123,7 +123,7 @@ def queues(**options: Any) -> None:
 @click.command()
 @_at_option
 @_table_option
-@_asking
+@_connection_options
 def nodes(**options: Any) -> None:
     """List the nodes, with what is used of each and by which queues."""
     from moorage.adapters.cli.query.reports import nodes
@@ -135,7 +135,7 @@ def nodes(**options: Any) -> None:
 @click.option("--since", type=Time(), help="A time, or a duration ago such as 7d. By default, where the log begins.")
 @click.option("--until", type=Time(), help="By default, now.")
 @_table_option
-@_asking
+@_connection_options
 def usage(**options: Any) -> None:
     """Report GPU-hours and waits by queue."""
     from moorage.adapters.cli.query.reports import usage
@@ -154,6 +154,6 @@ def dashboard(**options: Any) -> None:
     dashboard(options)
 
 
-def add_asking_commands(group: click.Group) -> None:
+def add_query_commands(group: click.Group) -> None:
     for command in (explain, what_if, history, queues, nodes, usage, dashboard):
         group.add_command(command)

@@ -13,7 +13,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from moorage.adapters.cli.browser import open_browser, url_of
-from moorage.adapters.cli.query.client import Client, asking
+from moorage.adapters.cli.query.client import Client, connect
 from moorage.adapters.http.access import is_loopback, open_to_this_machine
 from moorage.adapters.http.api import add_api
 from moorage.adapters.http.page import add_page
@@ -27,7 +27,7 @@ from moorage.core.visibility import Visibility
 def dashboard(options: Mapping[str, Any]) -> None:
     if not is_loopback(options["listen"][0]):
         raise click.UsageError("--listen must be a loopback address, since whoever reaches it asks as you")
-    with asking(options) as client:
+    with connect(options) as client:
         # A refusal is clearer here than on the page.
         client.ask(AskOverview(namespace=options["namespace"] or ""), Overview)
         # Others who are logged in to this machine can reach its loopback too.

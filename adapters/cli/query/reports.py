@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from moorage.adapters.cli.printing.tables import print_json, print_table
-from moorage.adapters.cli.query.client import asking
+from moorage.adapters.cli.query.client import connect
 from moorage.adapters.cli.query.formats import Cell, amount, duration, moment, one_line, print_csv
 from moorage.core.insight.answers import Happening, NodeRow, QueueRow, QueueUsage, Quota, Usage
 from moorage.core.insight.questions import MOST_ITEMS, AskHistory, AskNodes, AskQueues, AskUsage
@@ -19,7 +19,7 @@ _OF_NODES = ("cpu", "memory", GPU)
 
 
 def history(options: Options) -> None:
-    with asking(options) as client:
+    with connect(options) as client:
         ref = client.ref(options["words"])
         page = client.all_of(
             AskHistory(namespace=ref.namespace, kind=ref.kind, name=ref.name, limit=MOST_ITEMS), Happening
@@ -37,7 +37,7 @@ def history(options: Options) -> None:
 
 
 def queues(options: Options) -> None:
-    with asking(options) as client:
+    with connect(options) as client:
         page = client.all_of(
             AskQueues(namespace=options["namespace"] or "", at=options["at"], limit=MOST_ITEMS), QueueRow
         )
@@ -61,7 +61,7 @@ def _print_queues(queues: list[QueueRow]) -> None:
         depths[queue.name] = depths[queue.parent] + 1
         state = one_line(queue.problem) or ("" if queue.state == "Open" else queue.state)
         head = ["  " * depths[queue.name] + queue.name, str(queue.running), str(queue.waiting)]
-        for quota in _telling(queue.quotas):
+        for quota in _notable(queue.quotas):
             figures = (quota.used, quota.guarantee or None, quota.share, quota.limit, quota.pending or None)
             what = f"{quota.resource} in {quota.pool}" if quota.pool else quota.resource
             rows.append([*head, what, *(amount(quota.resource, each) for each in figures), state])
@@ -74,7 +74,7 @@ def _print_queues(queues: list[QueueRow]) -> None:
     )
 
 
-def _telling(quotas: list[Quota]) -> list[Quota]:
+def _notable(quotas: list[Quota]) -> list[Quota]:
     """Choose those that it has quota for, or else its GPUs, or else its cores."""
     in_pools = {each.resource for each in quotas if each.pool}
     declared = (each for each in quotas if each.guarantee or each.limit is not None)
@@ -87,7 +87,7 @@ def _telling(quotas: list[Quota]) -> list[Quota]:
 
 
 def nodes(options: Options) -> None:
-    with asking(options) as client:
+    with connect(options) as client:
         page = client.all_of(
             AskNodes(namespace=options["namespace"] or "", at=options["at"], limit=MOST_ITEMS), NodeRow
         )
@@ -130,7 +130,7 @@ def nodes(options: Options) -> None:
 
 
 def usage(options: Options) -> None:
-    with asking(options) as client:
+    with connect(options) as client:
         question = AskUsage(namespace=options["namespace"] or "", since=options["since"], until=options["until"])
         report = client.ask(question, Usage)
     if options["output"] == "json":

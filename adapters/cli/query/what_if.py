@@ -8,12 +8,12 @@ import click
 
 from moorage.adapters.cli.printing.tables import print_json, print_table
 from moorage.adapters.cli.printing.text import note
-from moorage.adapters.cli.query.client import asking
+from moorage.adapters.cli.query.client import connect
 from moorage.adapters.cli.query.formats import one_line, relative, title
 from moorage.adapters.manifests import read_manifests
 from moorage.core.errors import MoorageError
 from moorage.core.insight.answers import Outcome, Prediction
-from moorage.core.insight.history.happenings import some
+from moorage.core.insight.history.events import abbreviated
 from moorage.core.insight.questions import MOST_NEW_NODES, AskWhatIf
 
 
@@ -28,7 +28,7 @@ def what_if(options: Mapping[str, Any]) -> None:
     for manifest in (each for each in manifests if each.kind_id == "Secret"):
         note(f"{manifest.origin}: skipped, as no Secret is sent")
     sent = [each for each in manifests if each.kind_id != "Secret"]
-    with asking(options) as client:
+    with connect(options) as client:
         for metadata in (each.content.get("metadata") for each in sent):
             if isinstance(metadata, dict):
                 # That of a kind which has none is ignored.
@@ -59,7 +59,7 @@ def _print(predicted: Prediction) -> None:
 
     columns = ["WORKLOAD", "QUEUE", "PODS"]
     print_table(
-        "Would start", [*columns, "WHEN", "NODES"], ([*row(each), some(each.nodes)] for each in predicted.starts)
+        "Would start", [*columns, "WHEN", "NODES"], ([*row(each), abbreviated(each.nodes)] for each in predicted.starts)
     )
     print_table(
         "Would be evicted", [*columns, "WHEN", "WHY"], ([*row(each), why(each)] for each in predicted.evictions)

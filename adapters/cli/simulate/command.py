@@ -10,7 +10,7 @@ from moorage.adapters.cli.printing.tables import clock, print_json, print_table
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.manifests import read_manifests
 from moorage.adapters.registry import load_policy
-from moorage.adapters.simulator.arrivals import admit
+from moorage.adapters.simulator.arrivals import to_arrivals
 from moorage.adapters.simulator.report import Report, report_of
 from moorage.core.errors import MoorageError
 from moorage.core.model.objects import pod_key
@@ -20,7 +20,7 @@ from moorage.core.simulation.simulation import Simulation
 
 def simulate(paths: Sequence[Path], config: Path | None, output: str, why: str | None) -> None:
     _, policy = load_policy(config, serve=None)
-    simulation = Simulation(admit(read_manifests(paths, note), policy, note), policy).run()
+    simulation = Simulation(to_arrivals(read_manifests(paths, note), policy, note), policy).run()
     report = report_of(simulation)
     for problem in dict.fromkeys(_problems(simulation)):
         note(problem)

@@ -1,11 +1,14 @@
-"""Makes a suggested change in a fork."""
+"""Makes a suggested change in a fork.
+
+Suggested changes in words.
+"""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from moorage.core.events import Deleted, Observed
 from moorage.core.framework.queueing import QueueSource
@@ -26,7 +29,7 @@ HOSTNAME = "kubernetes.io/hostname"
 QUEUE, TIME_LIMIT = "moorage.dev/queue", "moorage.dev/time-limit"
 GANG_SIZE, TOPOLOGY = "moorage.dev/gang-size", "moorage.dev/topology-required"
 
-_AMENDED: Kind[Any] = Kind("insight.moorage.dev/v1", "AmendedQueue", "amendedqueues", namespaced=False)
+_QUEUE_OVERRIDE: Kind[Any] = Kind("insight.moorage.dev/v1", "AmendedQueue", "amendedqueues", namespaced=False)
 
 
 class Action(StrEnum):
@@ -52,21 +55,21 @@ class Action(StrEnum):
     SET_SCHEDULER_NAME = "SetSchedulerName"
 
 
-def amendable(policy: Policy) -> Policy:
+def with_queue_overrides(policy: Policy) -> Policy:
     """Let a fork put a queue of its own in the place of any, whatever dialect that came from."""
-    source = QueueSource(_AMENDED, lambda found: [found.body] if found.body else [])
+    source = QueueSource(_QUEUE_OVERRIDE, lambda found: [found.body] if found.body else [])
     return dataclasses.replace(policy, queues=(("what-if", source), *policy.queues)) if policy.queues else policy
 
 
-def make(change: Change, target: Target, fork: Fork) -> None:
+def apply_change(change: Change, target: Target, fork: Fork) -> None:
     if target.source:
         # An earlier change may have been to it too.
         target = target._replace(source=fork.state.objects(target.source.kind)[target.source.key])
     match change.action:
         case Action.RAISE_LIMIT | Action.RAISE_QUOTA | Action.RAISE_MAX_RUNNING | Action.OPEN_QUEUE:
-            _amend_queue(change, fork)
+            _override_queue(change, fork)
         case Action.ADD_NODES:
-            clone(fork.state.nodes[change.target], int(change.value), fork)
+            clone_node(fork.state.nodes[change.target], int(change.value), fork)
         case Action.UNCORDON:
             node = fork.state.nodes[change.target]
             taints = tuple(each for each in node.taints if each.key != "node.kubernetes.io/unschedulable")
@@ -85,7 +88,7 @@ def make(change: Change, target: Target, fork: Fork) -> None:
             _resubmit(change, target, fork)
 
 
-def clone(node: Node, count: int, fork: Fork) -> None:
+def clone_node(node: Node, count: int, fork: Fork) -> None:
     """Each new node has the pods that every node like it has."""
     fixtures = [pod for pod in fork.state.loads.get(node.name, NO_USAGE).pods if is_node_bound(pod)]
     for name in (f"{node.name}-new-{index}" for index in range(1, count + 1)):
@@ -95,28 +98,28 @@ def clone(node: Node, count: int, fork: Fork) -> None:
             fork.record(Observed(replace(pod, name=f"{pod.name}-{name}", uid=f"{pod.uid}/{name}", node=name)))
 
 
-def _amend_queue(change: Change, fork: Fork) -> None:
+def _override_queue(change: Change, fork: Fork) -> None:
     queues, account = translate(fork.state, fork.policy)[0], (change.pool, change.resource)
     if (queue := queues.get(change.target)) is None:
         return
-    amended: dict[str, Queue] = {}
+    overrides: dict[str, Queue] = {}
     if change.action == Action.OPEN_QUEUE:
-        amended[queue.name] = dataclasses.replace(queue, state="Open")
+        overrides[queue.name] = dataclasses.replace(queue, state="Open")
     elif change.action == Action.RAISE_MAX_RUNNING:
-        amended[queue.name] = dataclasses.replace(queue, max_running=int(change.value))
+        overrides[queue.name] = dataclasses.replace(queue, max_running=int(change.value))
     elif change.action == Action.RAISE_LIMIT:
         limit = {**queue.limit, account: parse_quota(change.resource, change.value)}
-        amended[queue.name] = dataclasses.replace(queue, limit=limit)
+        overrides[queue.name] = dataclasses.replace(queue, limit=limit)
     else:
         # Quota that is added to a queue is added to all above it, and moves the limits that go by it.
         more = parse_quota(change.resource, change.value) - queue.guarantee.get(account, 0)
-        while queue and queue.name not in amended:
+        while queue and queue.name not in overrides:
             guarantee = {**queue.guarantee, account: queue.guarantee.get(account, 0) + more}
             limit = {key: amount + more * (key == account) for key, amount in queue.limit.items()}
-            amended[queue.name] = dataclasses.replace(queue, guarantee=guarantee, limit=limit)
+            overrides[queue.name] = dataclasses.replace(queue, guarantee=guarantee, limit=limit)
             queue = queues.get(queue.parent)
-    for name, each in amended.items():
-        fork.record(Observed(Object(kind=_AMENDED.id, name=name, body=each)))
+    for name, each in overrides.items():
+        fork.record(Observed(Object(kind=_QUEUE_OVERRIDE.id, name=name, body=each)))
 
 
 def _real_pods(target: Target, fork: Fork) -> list[Pod]:
@@ -195,3 +198,35 @@ def _pod_change(change: Change, fork: Fork) -> Callable[[Pod], Pod]:
             never = facts.get("preemptionPolicy") == "Never"
             return lambda pod: replace(pod, priority=facts["value"], priority_class=change.value, never_preempts=never)
     return lambda pod: pod
+
+
+_AGAIN = "submit it again "
+_WORDS: Mapping[str, str] = {
+    Action.RAISE_LIMIT: "raise the limit of queue {target} to {value} {resource}{pool}",
+    Action.RAISE_QUOTA: "raise the quota of queue {target} to {value} {resource}{pool}",
+    Action.RAISE_MAX_RUNNING: "let queue {target} run {value} workloads at a time",
+    Action.OPEN_QUEUE: "open queue {target}",
+    Action.ADD_NODES: "add {value} node(s) like {target}",
+    Action.UNCORDON: "uncordon node {target}",
+    Action.SET_QUEUE: f"set its label {QUEUE} to {{value}}",
+    Action.SET_TIME_LIMIT: f"set its annotation {TIME_LIMIT} to {{value}}",
+    Action.SET_GANG_SIZE: f"let it start with fewer pods, by setting its annotation {GANG_SIZE} to {{value}}",
+    Action.DROP_TOPOLOGY: f"remove its annotation {TOPOLOGY}",
+    Action.RESUME: "resume it",
+    Action.LOWER_REQUEST: "submit it again with at most {value} {resource} for each pod",
+    Action.SHRINK: "submit it again with {value} pod(s) of {target}",
+    Action.DROP_NODE_SELECTOR: "submit it again without its node selector and required node affinity",
+    Action.DROP_POD_AFFINITY: "submit it again without its pod affinity and spread constraints",
+    Action.TOLERATE: "submit it again with a toleration for the taint {target}",
+    Action.SET_PRIORITY_CLASS: "submit it again with a higher priority, that of the PriorityClass {value}",
+    Action.SET_SCHEDULER_NAME: "submit it again with the schedulerName {value}",
+}
+
+
+def _worded(change: Change) -> str:
+    return _WORDS[change.action].format_map(asdict(change) | {"pool": f" in {change.pool}" if change.pool else ""})
+
+
+def describe(changes: Iterable[Change], *more: str) -> str:
+    before, again, after = ", and ".join([*map(_worded, changes), *more]).partition(_AGAIN)
+    return before + again + after.replace(_AGAIN, "")

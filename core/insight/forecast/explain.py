@@ -11,13 +11,12 @@ from moorage.core.fold.events import advance
 from moorage.core.insight import answers
 from moorage.core.insight.answers import Change, Explanation, Objection, Suggestion, number
 from moorage.core.insight.context import OutOfTimeError, QueryContext
-from moorage.core.insight.forecast import changes as amendments
+from moorage.core.insight.forecast.changes import apply_change, describe
 from moorage.core.insight.forecast.expected_start import NEEDS_A_CHANGE, Forecast, forecast
 from moorage.core.insight.forecast.goal import Goal
-from moorage.core.insight.forecast.messages import worded
-from moorage.core.insight.forecast.suggestions import Remedies
-from moorage.core.insight.history.happenings import some
-from moorage.core.insight.status import NOT_CREATED, UNTRIED, Situation, job_of, situation_of
+from moorage.core.insight.forecast.suggestions import Suggester
+from moorage.core.insight.history.events import abbreviated
+from moorage.core.insight.status import NOT_CREATED, UNTRIED, Status, job_of, status_of
 from moorage.core.insight.targets import Target, find, target_of
 from moorage.core.model.pod import Cause
 from moorage.core.model.quantity import timestamp
@@ -48,22 +47,22 @@ _OPERATOR = "`kubectl describe` shows what keeps pods from being created, such a
 
 def explain(context: QueryContext, target: Target) -> Explanation:
     state, planner = context.state, context.planner
-    situation = _with_its_booking(context, target, situation_of(target, state, context.policy))
-    diagnosis = _diagnose(context, situation)
+    status = _with_its_booking(context, target, status_of(target, state, context))
+    diagnosis = _diagnose(context, status)
     cause = diagnosis.verdict
     assert isinstance(cause, Cause)
     told = Explanation(
         as_of=context.moment,
         workload=target.ref,
-        queue=situation.queue,
-        state=situation.state,
-        placed=len(situation.placed),
+        queue=status.queue,
+        state=status.state,
+        placed=len(status.placed),
         reason=cause.reason,
-        message=context.visibility.told(cause.message) or _running(situation),
+        message=context.visibility.told(cause.message) or _running(status),
     )
-    if not situation.waits:
+    if not status.waits:
         return told
-    key = situation.pending.workload_key if situation.pending else None
+    key = status.pending.workload_key if status.pending else None
     place, waiting = planner.place_of(state, context.now, key or "") or (None, 0)
     told = replace(
         told,
@@ -75,31 +74,31 @@ def explain(context: QueryContext, target: Target) -> Explanation:
     )
     if cause is _FITS:
         return replace(told, outlook=_AHEAD.outlook)
-    goal, situation = Goal.of(target, state), situation._replace(cause=cause)
-    suggestions, complete = _suggest(context, target, situation, diagnosis.shortages, goal)
-    ahead = _look_ahead(context, target, situation, diagnosis, goal)
+    goal, status = Goal.of(target, state), status._replace(cause=cause)
+    suggestions, complete = _suggest(context, target, status, diagnosis.shortages, goal)
+    ahead = _look_ahead(context, target, status, diagnosis, goal)
     start = None if ahead.start is None else timestamp(ahead.start)
     return replace(told, suggestions=suggestions, expected_start=start, outlook=ahead.outlook, complete=complete)
 
 
-def _with_its_booking(context: QueryContext, target: Target, situation: Situation) -> Situation:
+def _with_its_booking(context: QueryContext, target: Target, status: Status) -> Status:
     """Some operators create no pods until their job's group has been let into its queue."""
     source, state = target.source, context.state
-    if source is None or situation.cause.reason != NOT_CREATED:
-        return situation
+    if source is None or status.cause.reason != NOT_CREATED:
+        return status
     for kind, booking in context.policy.bookings.items():
         for group in (each for each in state.objects(kind).values() if each.namespace == source.namespace):
             if group is source or any(owner.uid == source.uid for owner in group.owners):
                 cause = context.planner.view(state).group(booking.group, group.name, group.namespace).cause
-                return situation._replace(cause=cause or situation.cause)
-    return situation
+                return status._replace(cause=cause or status.cause)
+    return status
 
 
-def _diagnose(context: QueryContext, situation: Situation) -> Diagnosis:
+def _diagnose(context: QueryContext, status: Status) -> Diagnosis:
     """Its verdict is a cause. The log may not yet have what the planner would decide for it, or be a standby's."""
     state, now = context.state, context.now
     for _ in range(_MOST_DECISIONS):
-        found = situation.pending and context.planner.diagnose(state, now, situation.pending.pod.key)
+        found = status.pending and context.planner.diagnose(state, now, status.pending.pod.key)
         if not found:
             break
         if isinstance(found.verdict, Cause):
@@ -107,24 +106,24 @@ def _diagnose(context: QueryContext, situation: Situation) -> Diagnosis:
         if isinstance(found.verdict, Admit | Bind):
             return Diagnosis(_FITS)
         state, _ = advance(state, found.verdict, now, context.policy)
-    return Diagnosis(situation.cause)
+    return Diagnosis(status.cause)
 
 
 def _suggest(
-    context: QueryContext, target: Target, situation: Situation, shortages: Sequence[Shortage], goal: Goal
+    context: QueryContext, target: Target, status: Status, shortages: Sequence[Shortage], goal: Goal
 ) -> tuple[list[Suggestion], bool]:
     found: list[Suggestion] = []
     with suppress(OutOfTimeError), context.planner.within(_SUGGESTING_SECONDS):
         # Whatever is due anyway is decided once, and is no change's doing.
         (unchanged := context.fork()).settle()
         due = goal.is_met(unchanged.state) or goal.is_preempting(unchanged.state)
-        if not (due or situation.cause.reason in (PREEMPTING, STOPPING)):
+        if not (due or status.cause.reason in (PREEMPTING, STOPPING)):
             at_rest = dataclasses.replace(context, state=unchanged.state)
             whole = target if target.source else target_of(goal.workload, unchanged.state) or target
-            remedies = Remedies(at_rest, whole, situation, shortages, goal)
-            for suggestion in remedies.each():
+            suggester = Suggester(at_rest, whole, status, shortages, goal)
+            for suggestion in suggester.each():
                 found.append(suggestion)  # noqa: PERF402 - those so far are kept when the time runs out
-            for correction in () if found else remedies.corrections()[:1]:
+            for correction in () if found else suggester.corrections()[:1]:
                 found += _after(correction, at_rest, target, whole)
         return found, True
     return found, False
@@ -132,29 +131,29 @@ def _suggest(
 
 def _after(correction: Change, context: QueryContext, target: Target, whole: Target) -> Iterator[Suggestion]:
     """Once it is in the right queue, or the right scheduler's, it may have to wait like any other."""
-    amendments.make(correction, whole, fork := context.fork())
+    apply_change(correction, whole, fork := context.fork())
     fork.settle()
     corrected, state = dataclasses.replace(context, state=fork.state), fork.state
     if again := find(target.ref, state, context.policy):
-        situation, goal = situation_of(again, state, context.policy), Goal.of(again, state)
+        status, goal = status_of(again, state, context), Goal.of(again, state)
         whole = again if again.source else target_of(goal.workload, state) or again
-        for each in Remedies(corrected, whole, situation, _diagnose(corrected, situation).shortages, goal).each():
-            yield replace(each, message=worded([correction], each.message), changes=[correction, *each.changes])
+        for each in Suggester(corrected, whole, status, _diagnose(corrected, status).shortages, goal).each():
+            yield replace(each, message=describe([correction], each.message), changes=[correction, *each.changes])
 
 
-def _look_ahead(context: QueryContext, target: Target, situation: Situation, found: Diagnosis, goal: Goal) -> Forecast:
-    reason = situation.cause.reason
+def _look_ahead(context: QueryContext, target: Target, status: Status, found: Diagnosis, goal: Goal) -> Forecast:
+    reason = status.cause.reason
     if reason == NOT_CREATED or (reason == WAITING_FOR_GANG and job_of(target)):
         return Forecast(None, _OPERATOR)
     if reason == WAITING_FOR_GANG:
         return Forecast(None, "it depends on when the rest of its pods are created")
-    if not (situation.pending or reason == STOPPING):
+    if not (status.pending or reason == STOPPING):
         return Forecast(None, "it is not up to Moorage")
     return NEEDS_A_CHANGE if found.stuck and reason in _LASTING else forecast(context, goal)
 
 
-def _running(situation: Situation) -> str:
-    return f"{len(situation.placed)} pod(s) run on {some(member.pod.node for member in situation.placed)}"
+def _running(status: Status) -> str:
+    return f"{len(status.placed)} pod(s) run on {abbreviated(member.pod.node for member in status.placed)}"
 
 
 def _shortage(shortage: Shortage) -> answers.Shortage:

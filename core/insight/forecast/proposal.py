@@ -1,7 +1,7 @@
 """Makes in a fork what a what-if asks for: its manifests, new nodes and drains."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from itertools import islice
 from typing import Any
@@ -9,14 +9,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from moorage.adapters.manifests import Manifest, manifests_of
-from moorage.adapters.simulator.arrivals import admit
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.events import Deleted, Observed
 from moorage.core.framework.webhooks import WEBHOOKS
 from moorage.core.insight.answers import Ref
 from moorage.core.insight.context import QueryContext
-from moorage.core.insight.forecast import changes as amendments
+from moorage.core.insight.forecast.changes import clone_node
 from moorage.core.insight.questions import MOST_MANIFESTS, MOST_NEW_NODES, AskWhatIf, RefusedError
 from moorage.core.insight.targets import find
 from moorage.core.model.job import ENDED, REQUEUED, UNDO
@@ -26,17 +24,22 @@ from moorage.core.model.pod import ALLOTTED, Cause, Pod, is_node_bound
 from moorage.core.model.quantity import format_amount
 from moorage.core.model.workload import Member
 from moorage.core.paths import get_path
+from moorage.core.policy import Policy
 from moorage.core.simulation.api_server import PRIORITY_CLASS, Arrival
 from moorage.core.simulation.fork import Fork
+from moorage.core.simulation.manifest import Manifest, manifests_of
 from moorage.core.state.cluster import ClusterState
 from moorage.core.visibility import EVERYTHING, Visibility
 
 DRAIN = "moorage.dev/what-if-drain"
 DRAINED = "Drained"
 
+# Validates and decodes manifests under a policy, and reports what is suspect in them to its last argument.
+ToArrivals = Callable[[list[Manifest], Policy, Callable[[str], None]], list[Arrival]]
+
 
 class Proposal:
-    def __init__(self, asked: AskWhatIf, context: QueryContext) -> None:
+    def __init__(self, asked: AskWhatIf, context: QueryContext, to_arrivals: ToArrivals) -> None:
         self.notes: list[str] = []
         self._asked = asked
         self._context = context
@@ -46,7 +49,7 @@ class Proposal:
             raise MoorageError(f"a what-if may add {MOST_NEW_NODES:,} nodes")
         if len(manifests := list(islice(self._manifests(), MOST_MANIFESTS + 1))) > MOST_MANIFESTS:
             raise MoorageError(f"a what-if may have {MOST_MANIFESTS:,} manifests")
-        self._arrivals = self._admit(list(map(self._completed, manifests)))
+        self._arrivals = self._decode(list(map(self._completed, manifests)), to_arrivals)
 
     def make(self, fork: Fork) -> list[Member]:
         """Return the pods that are drained."""
@@ -56,7 +59,7 @@ class Proposal:
         for arrival in (each for each in self._arrivals if isinstance(each.object, Node) and each.time <= fork.now):
             fork.record(Observed(arrival.object))
         for name, count in sorted(self._asked.clone.items()):
-            amendments.clone(_node(name, fork.state), count, fork)
+            clone_node(_node(name, fork.state), count, fork)
         drained = [
             member for name in dict.fromkeys(self._drains) for member in self._drain(_node(name, fork.state), fork)
         ]
@@ -107,7 +110,7 @@ class Proposal:
             amounts = {resource: format_amount(resource, amount) for resource, amount in known.allocatable.items()}
             content["status"] = {"allocatable": amounts}
 
-    def _admit(self, manifests: list[Manifest]) -> list[Arrival]:
+    def _decode(self, manifests: list[Manifest], to_arrivals: ToArrivals) -> list[Arrival]:
         given = {(each.kind_id, str(get_path(each.content, ("metadata", "name")))) for each in manifests}
         namespaces = {str(get_path(each.content, ("metadata", "namespace"))) for each in manifests}
         context = [
@@ -115,10 +118,7 @@ class Proposal:
             for each in self._objects_around(namespaces)
             if (each.kind_id, each.content["metadata"]["name"]) not in given
         ]
-        try:
-            arrivals = admit([*context, *manifests], self._context.policy, self.notes.append)
-        except MoorageError as error:
-            raise MoorageError(str(error).replace("is among the", "is in the cluster or among the")) from None
+        arrivals = to_arrivals([*context, *manifests], self._context.policy, self.notes.append)
 
         def is_new(arrival: Arrival) -> bool:
             kind, name = arrival.object.kind, arrival.object.name

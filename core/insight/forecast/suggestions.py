@@ -10,11 +10,9 @@ from msgspec.structs import replace
 from moorage.core.errors import near_matches
 from moorage.core.insight.answers import Change, Suggestion
 from moorage.core.insight.context import QueryContext
-from moorage.core.insight.forecast import changes as amendments
-from moorage.core.insight.forecast.changes import Action
+from moorage.core.insight.forecast.changes import Action, apply_change, describe
 from moorage.core.insight.forecast.goal import Goal
-from moorage.core.insight.forecast.messages import worded
-from moorage.core.insight.status import Situation, job_of
+from moorage.core.insight.status import Status, job_of
 from moorage.core.insight.targets import Target
 from moorage.core.model.gpus import GPU_MODEL, cost_of
 from moorage.core.model.node import Node
@@ -39,21 +37,21 @@ _PARTS = 40
 _SYSTEM_PRIORITY = 1_000_000_000
 
 
-class Remedies:
+class Suggester:
     def __init__(
-        self, context: QueryContext, target: Target, situation: Situation, shortages: Sequence[Shortage], goal: Goal
+        self, context: QueryContext, target: Target, status: Status, shortages: Sequence[Shortage], goal: Goal
     ) -> None:
         """`target` is the whole workload, even where the goal is one of its pods."""
         self._context = context
         self._state = context.state
         self._target = target
-        self._situation = situation
+        self._status = status
         self._shortages = shortages
         self._goal = goal
         job = job_of(target)
         waiting = [each.pod for each in target.members if not (each.pod.node or each.pod.finished)]
         self._pods = waiting or [role.template for role in (job.roles if job else ())]
-        path = [each for each in context.planner.view(self._state).queues() if each.spec.name == situation.queue]
+        path = [each for each in context.planner.view(self._state).queues() if each.spec.name == status.queue]
         self._queues: list[Queue] = [each.spec for each in path[0].path] if path else []
         self._most_times = min(_MOST_TIMES, max(len(self._state.causes) - len(waiting), 0))
         # For what works: how many pods it evicts, and how many of its own it leaves waiting.
@@ -65,9 +63,7 @@ class Remedies:
             return
         own = [self._edits, self._time_limit]
         # To submit it again would end the pods that run.
-        own += (
-            [] if self._situation.placed else [self._rewrites, self._lower_requests, self._fewer_pods, self._priority]
-        )
+        own += [] if self._status.placed else [self._rewrites, self._lower_requests, self._fewer_pods, self._priority]
         for search in (*own, self._queue_edits, self._more_quota_or_nodes, self._uncordoning):
             for changes in search():
                 yield self._suggestion(changes)
@@ -75,12 +71,12 @@ class Remedies:
     def corrections(self) -> Changes:
         """List what must be put right first, even if that alone starts nothing."""
         ours = self._context.policy.record.scheduler_names
-        if self._situation.cause.reason == INVALID_QUEUE:
+        if self._status.cause.reason == INVALID_QUEUE:
             view = self._context.planner.view(self._state)
             leaves = [each.spec.name for each in view.queues() if each.declared and not each.children]
-            near = near_matches(self._situation.queue, leaves, _MOST_OF_A_KIND)
+            near = near_matches(self._status.queue, leaves, _MOST_OF_A_KIND)
             return [Change(action=Action.SET_QUEUE, value=name) for name in near]
-        astray = not (self._situation.pending or self._situation.placed) and any(
+        astray = not (self._status.pending or self._status.placed) and any(
             pod.scheduler not in ours for pod in self._pods
         )
         return [Change(action=Action.SET_SCHEDULER_NAME, value=ours[0])] if astray else []
@@ -90,13 +86,13 @@ class Remedies:
         assert effects is not None
         evicts, left = effects
         partly = f" (it starts in part, and {left} pod(s) still wait)" if left else ""
-        return Suggestion(message=worded(changes) + partly, changes=changes, evicts=evicts)
+        return Suggestion(message=describe(changes) + partly, changes=changes, evicts=evicts)
 
     def _works(self, changes: Changes) -> bool:
         if (key := tuple(changes)) not in self._effects:
             fork = self._context.fork()
             for change in changes:
-                amendments.make(change, self._target, fork)
+                apply_change(change, self._target, fork)
             self._effects[key] = None
             if self._goal.is_met_now(fork):
                 left = sum(each.phase is MemberPhase.PENDING for each in self._goal.members(fork.state))
@@ -118,15 +114,15 @@ class Remedies:
 
     def _edits(self) -> Iterator[Changes]:
         job, changes = job_of(self._target), self.corrections()
-        if job and job.suspended and self._target.source and not self._situation.pending:
+        if job and job.suspended and self._target.source and not self._status.pending:
             changes.append(Change(action=Action.RESUME))
-        if (pending := self._situation.pending) and pending.membership and pending.membership.topology:
+        if (pending := self._status.pending) and pending.membership and pending.membership.topology:
             changes.append(Change(action=Action.DROP_TOPOLOGY))
         return self._working(iter(changes))
 
     def _time_limit(self) -> Iterator[Changes]:
         """Work that ends before a reservation begins may use its room."""
-        context, pending = self._context, self._situation.pending
+        context, pending = self._context, self._status.pending
         own = (pending.membership.time_limit if pending and pending.membership else 0) or math.inf
         starts = (context.planner.expected_start(self._state, hold) for hold in self._state.holds.values())
         # In whole minutes, less one in which to make the change.
@@ -136,7 +132,7 @@ class Remedies:
         return islice(self._working(changes), 1)
 
     def _rewrites(self) -> Iterator[Changes]:
-        pods = self._pods if self._situation.pending else []
+        pods = self._pods if self._status.pending else []
         changes = [Change(action=Action.DROP_NODE_SELECTOR)] * any(pod.node_terms is not None for pod in pods)
         changes += [Change(action=Action.DROP_POD_AFFINITY)] * any(pod.affinity or pod.spread for pod in pods)
         taints = {taint for node in self._state.nodes.values() for taint in node.taints}
@@ -164,7 +160,7 @@ class Remedies:
             yield from self._least(partial(_all_lowered, asked), _PARTS - 1 - _PARTS // _SMALLEST_PART)
 
     def _fewer_pods(self) -> Iterator[Changes]:
-        job, pending = job_of(self._target), self._situation.pending
+        job, pending = job_of(self._target), self._status.pending
         if job and job.roles and self._target.source:
             role = max(job.roles, key=lambda role: role.count)
             change, size = Change(action=Action.SHRINK, target=role.name), role.count

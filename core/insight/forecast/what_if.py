@@ -1,10 +1,9 @@
 """Runs the cluster on in two forks, with a change and without, and tells what differs."""
 
 import math
-import signal
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -15,10 +14,10 @@ from moorage.core.insight.answers import Outcome, Prediction
 from moorage.core.insight.context import OutOfTimeError, QueryContext
 from moorage.core.insight.forecast.goal import LEAVING_SECONDS, Goal
 from moorage.core.insight.forecast.proposal import DRAINED, Proposal
-from moorage.core.insight.listings.workload_index import Entry, Roll
-from moorage.core.insight.questions import AskWhatIf, RefusedError
-from moorage.core.insight.status import situation_of
+from moorage.core.insight.questions import RefusedError
+from moorage.core.insight.status import status_of
 from moorage.core.insight.targets import find, key_of, ref_of
+from moorage.core.insight.workload_index import Entry, WorkloadIndex
 from moorage.core.model.pod import Cause
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.workload import Member
@@ -26,13 +25,13 @@ from moorage.core.reasons import INVALID_QUEUE
 from moorage.core.state.cluster import ClusterState
 
 SECONDS = 5.0
-_READING_SECONDS = 5.0
+
 _FORECAST_SECONDS = 1.0
 _MOST_FORECASTS = 50
 
 
 @dataclass
-class _Fate:
+class _Effect:
     """What first befell a workload, and all the pods that it befell, with their nodes."""
 
     time: float = 0.0
@@ -57,18 +56,18 @@ class _Fate:
 
 
 class _Run:
-    def __init__(self, context: QueryContext, roll: Roll, proposal: Proposal | None) -> None:
-        self.starts: dict[str, _Fate] = defaultdict(_Fate)
-        self.evictions: dict[str, _Fate] = defaultdict(_Fate)
+    def __init__(self, context: QueryContext, index: WorkloadIndex, proposal: Proposal | None) -> None:
+        self.starts: dict[str, _Effect] = defaultdict(_Effect)
+        self.evictions: dict[str, _Effect] = defaultdict(_Effect)
         self._planner = context.planner
         self.fork = fork = context.fork()
-        fork.witness = self
+        fork.listener = self
         for member in proposal.make(fork) if proposal else ():
             self.evictions[key_of(member)].note(member, fork.now, Cause(DRAINED, f"node {member.pod.node} is drained"))
         for _ in fork.running(until=fork.now + LEAVING_SECONDS):
             pass
-        fork.witness = context.planner
-        self.waits = {each.target.key: each for each in roll.entries(fork.state) if each.situation.waits}
+        fork.listener = context.planner
+        self.waits = {each.target.key: each for each in index.entries(fork.state, context) if each.status.waits}
 
     def saw(self, record: Record, before: ClusterState, after: ClusterState) -> None:
         self._planner.saw(record, before, after)
@@ -85,20 +84,18 @@ class _Run:
                         self.evictions[key_of(member)].note(member, record.time, Cause(event.ground, event.message))
 
 
-def what_if(context: QueryContext, roll: Roll, asked: AskWhatIf) -> Prediction:
-    with _reading_within(_READING_SECONDS):
-        proposal = Proposal(asked, context)
+def what_if(context: QueryContext, index: WorkloadIndex, proposal: Proposal) -> Prediction:
     try:
         with context.planner.within(SECONDS):
-            anyway, changed = _Run(context, roll, None), _Run(context, roll, proposal)
+            anyway, changed = _Run(context, index, None), _Run(context, index, proposal)
     except OutOfTimeError:
         message = f"the planner did not come to rest in the {SECONDS:g} seconds that a what-if has"
         raise RefusedError(HTTPStatus.UNPROCESSABLE_ENTITY, message) from None
-    set_back = {key for key, fate in anyway.starts.items() if _size(fate) > _size(changed.starts[key])}
+    set_back = {key for key, effect in anyway.starts.items() if _size(effect) > _size(changed.starts[key])}
     waits = [entry for key, entry in changed.waits.items() if key not in anyway.waits or key in set_back]
     waits += _left_to_others(proposal, changed.fork.state, context, changed.waits)
     listed = {entry.target.key for entry in waits}
-    others = [entry for key, entry in changed.waits.items() if key not in listed and entry.situation.pending]
+    others = [entry for key, entry in changed.waits.items() if key not in listed and entry.status.pending]
     others = others[:_MOST_FORECASTS]
     starts = _expected_starts(context, changed, [*waits[:_MOST_FORECASTS], *others])
     waits += _delayed(
@@ -113,45 +110,25 @@ def what_if(context: QueryContext, roll: Roll, asked: AskWhatIf) -> Prediction:
     )
 
 
-class _Overdue(BaseException):
-    """No plugin's handler may take it for a failure of its own."""
+def _size(effect: _Effect) -> int:
+    return max(len(effect.pods), len(effect.places))
 
 
-@contextmanager
-def _reading_within(seconds: float) -> Iterator[None]:
-    """Reading manifests has no steps between which to stop, but touches no memo, and so may be cut off anywhere."""
-
-    def cut_off(*_: object) -> None:
-        raise _Overdue
-
-    former = signal.signal(signal.SIGPROF, cut_off)
-    try:
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        yield
-    except _Overdue:
-        raise RefusedError(HTTPStatus.UNPROCESSABLE_ENTITY, "the manifests take too long to read; send fewer") from None
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.signal(signal.SIGPROF, former)
-
-
-def _size(fate: _Fate) -> int:
-    return max(len(fate.pods), len(fate.places))
-
-
-def _beyond(fates: dict[str, _Fate], anyway: dict[str, _Fate], context: QueryContext) -> list[Outcome]:
-    more = ((key, fate) for key, fate in sorted(fates.items()) if _size(fate) > _size(anyway.get(key) or _Fate()))
+def _beyond(effects: dict[str, _Effect], anyway: dict[str, _Effect], context: QueryContext) -> list[Outcome]:
+    more = (
+        (key, effect) for key, effect in sorted(effects.items()) if _size(effect) > _size(anyway.get(key) or _Effect())
+    )
     outcomes = (
         Outcome(
             workload=ref_of(key),
-            queue=fate.queue,
-            pods=_size(fate),
-            nodes=sorted({*(fate.pods or fate.places).values()} - {""}),
-            time=timestamp(fate.time),
-            reason=fate.cause.reason,
-            message=fate.cause.message,
+            queue=effect.queue,
+            pods=_size(effect),
+            nodes=sorted({*(effect.pods or effect.places).values()} - {""}),
+            time=timestamp(effect.time),
+            reason=effect.cause.reason,
+            message=effect.cause.message,
         )
-        for key, fate in more
+        for key, effect in more
     )
     return [_as_seen(each, context) for each in outcomes]
 
@@ -161,9 +138,9 @@ def _left_to_others(
 ) -> Iterator[Entry]:
     """The roll leaves out what is kube-scheduler's, which whoever submits it here will not expect."""
     for target in filter(None, (find(ref, state, context.policy) for ref in proposal.submitted())):
-        situation = situation_of(target, state, context.policy)
-        if situation.waits and not situation.queue and {target.key, *map(key_of, target.members)}.isdisjoint(listed):
-            yield Entry(target, situation)
+        status = status_of(target, state, context)
+        if status.waits and not status.queue and {target.key, *map(key_of, target.members)}.isdisjoint(listed):
+            yield Entry(target, status)
 
 
 def _expected_starts(context: QueryContext, run: _Run, waits: list[Entry]) -> dict[str, float]:
@@ -179,21 +156,21 @@ def _expected_starts(context: QueryContext, run: _Run, waits: list[Entry]) -> di
 
 
 def _delayed(entries: list[Entry], anyway: Mapping[str, float], changed: Mapping[str, float]) -> Iterator[Entry]:
-    for target, situation in entries:
+    for target, status in entries:
         if (was := anyway.get(target.key, math.inf)) < changed.get(target.key, was):
             cause = Cause("Delayed", f"it waits anyway, but would have started at {timestamp(was, 'seconds')}")
-            yield Entry(target, situation._replace(cause=cause))
+            yield Entry(target, status._replace(cause=cause))
 
 
 def _waiting(entry: Entry, start: float | None, context: QueryContext) -> Outcome:
-    target, situation = entry
+    target, status = entry
     outcome = Outcome(
         workload=target.ref,
-        queue=situation.queue,
+        queue=status.queue,
         pods=sum(not (each.pod.node or each.pod.finished) for each in target.members) or len(target.members),
         time=None if start is None or start == math.inf else timestamp(start),
-        reason=situation.cause.reason,
-        message=situation.cause.message,
+        reason=status.cause.reason,
+        message=status.cause.message,
     )
     return _as_seen(outcome, context)
 

@@ -12,12 +12,12 @@ from moorage.core.model.workload import Member, Workload
 from moorage.core.planning.queues.info import QueueInfo
 
 
-def eviction_of(record: Record, struck: list[str], before: QueryContext) -> Eviction:
+def eviction_of(record: Record, victims: list[str], before: QueryContext) -> Eviction:
     evict, state, visibility = record.event, before.state, before.visibility
     assert isinstance(evict, Evict)
     rule, why, by, queue = evict.ground.value, "", None, ""
     if evict.hold and (workload_pods := state.workloads.get(evict.workload)):
-        rival, victim = workload_pods.workload(), state.members.get(struck[0])
+        rival, victim = workload_pods.workload(), state.members.get(victims[0])
         by = (
             ref_of(key_of(workload_pods.pending()[0]))
             if visibility.sees(rival.namespace) and workload_pods.pending()
@@ -29,7 +29,7 @@ def eviction_of(record: Record, struck: list[str], before: QueryContext) -> Evic
             rule = "Priority" if same else "Reclaim"
             why = _by_priority(victim, rival, seen=by is not None) if same else _by_reclaim(victim, rival, before)
     message = "; ".join(filter(None, (visibility.told(evict.message), why)))
-    return Eviction(time=timestamp(record.time), pods=len(struck), rule=rule, by=by, by_queue=queue, message=message)
+    return Eviction(time=timestamp(record.time), pods=len(victims), rule=rule, by=by, by_queue=queue, message=message)
 
 
 def _by_priority(victim: Member, rival: Workload, *, seen: bool) -> str:

@@ -1,33 +1,273 @@
-"""GPU-hours and waits over a period of the log."""
+"""GPU-hours and waits by queue, taken from records as they are folded.
 
+GPU-hours and waits over a period of the log.
+"""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 from http import HTTPStatus
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.adapters.query_worker.state_history import Archive, Reading, policy_of
-from moorage.core.insight.answers import Usage
-from moorage.core.insight.history.meter import Meter
+from moorage.core.events import Admit, Bind, BindFailed, Evict, EvictFailed, Gap, Record, Started, Stopped
+from moorage.core.fold.workload_view import WorkloadView, workload_view_key
+from moorage.core.insight.answers import QueueUsage, Usage
+from moorage.core.insight.history.state_history import LongRead, StateHistory
 from moorage.core.insight.questions import AskUsage, RefusedError
-from moorage.core.model.workload import DEFAULT_QUEUE
+from moorage.core.model.admission import Ground
+from moorage.core.model.gpus import GPU, RESERVATIONS, cost_of, with_profiles
+from moorage.core.model.objects import NODE, POD
+from moorage.core.model.pod import holds_room
+from moorage.core.model.quantity import timestamp
+from moorage.core.model.resources import Resources
+from moorage.core.model.workload import DEFAULT_QUEUE, Member, MemberPhase
 from moorage.core.planning.queues.tree import translate
 from moorage.core.replay import Replay, Until
+from moorage.core.state.cluster import JOB, ClusterState
 from moorage.core.visibility import EVERYTHING, Visibility
 
+_HOUR = 3600
 
-def usage(archive: Archive, asked: AskUsage, now: float, visibility: Visibility) -> Reading[Usage]:
-    since = asked.since.timestamp() if asked.since else archive.oldest
+
+class _Amounts(NamedTuple):
+    """They stay exact, since a share of a GPU is a Fraction."""
+
+    gpus: int = 0
+    millicores: int = 0
+
+    @classmethod
+    def of(cls, resources: Resources) -> "_Amounts":
+        return cls(resources.get(GPU, 0), resources.get("cpu", 0))
+
+    def plus(self, other: "_Amounts", times: int) -> "_Amounts":
+        return _Amounts(self.gpus + times * other.gpus, self.millicores + times * other.millicores)
+
+
+_NOTHING = _Amounts()
+
+
+@dataclass
+class _Integral:
+    """Amounts over time. It is brought up to date only when they change."""
+
+    rate: _Amounts = _NOTHING
+    as_of: float = 0.0
+    hours: tuple[float, float] = (0.0, 0.0)
+
+    def change(self, amounts: _Amounts, times: int, clock: float) -> None:
+        self.hours, self.as_of, self.rate = self.by(clock), clock, self.rate.plus(amounts, times)
+
+    def by(self, clock: float) -> tuple[float, float]:
+        """Return the GPU-hours and the core-hours."""
+        hours = (clock - self.as_of) / _HOUR
+        return self.hours[0] + self.rate.gpus * hours, self.hours[1] + self.rate.millicores * hours / 1000
+
+
+@dataclass
+class _Start:
+    queue: str
+    queued: float
+    # None if it came to nothing, as when its binds failed.
+    time: float | None = None
+
+
+class UsageMeter:
+    """A Witness. It may also be shown records from before `since`, which then count for nothing."""
+
+    def __init__(self, state: ClusterState, since: float) -> None:
+        self._since = self._time = since
+        # The seconds since then that the log covers, and those that it lacks.
+        self._clock = self._missing = 0.0
+        self._stopped = False
+        self._state = ClusterState()
+        self._queues: dict[str, _Integral] = defaultdict(_Integral)
+        self._used, self._offered = _Integral(), _Integral()
+        self._loads: dict[str, _Amounts] = defaultdict(_Amounts)
+        self._nodes: set[str] = set()
+        self._starts: list[_Start] = []
+        # By workload, the start that could still come to nothing.
+        self._latest: dict[str, _Start] = {}
+        # When a pod of each workload last gave up room.
+        self._vacated: dict[str, float] = {}
+        # The jobs that were seen to come, and have not run yet.
+        self._fresh: set[str] = set()
+        # By uid, the queue of each victim.
+        self._victims: dict[str, str] = {}
+        self._follow(state)
+        self._fresh.clear()
+
+    def saw(self, record: Record, before: ClusterState, after: ClusterState) -> None:
+        covered, missing = self._split(record.time, record)
+        self._clock, self._missing = self._clock + covered, self._missing + missing
+        self._time = max(self._time, record.time)
+        match event := record.event:
+            case Started() | Stopped():
+                self._stopped = isinstance(event, Stopped)
+            case Admit() | Bind():
+                self._note_start(event, before, after)
+            case BindFailed(binding):
+                self._victims.pop(binding.uid, None)
+            case Evict(ground=ground) if ground is not Ground.TIME_LIMIT and record.time >= self._since:
+                for member in filter(None, (before.members.get(victim.pod) for victim in event.victims)):
+                    if member.membership and holds_room(member.pod) and not member.pod.expected:
+                        self._victims[member.pod.uid] = member.membership.queue
+            case EvictFailed(victims):
+                for victim in victims:
+                    if (stays := after.members.get(victim.pod)) and not stays.pod.terminating:
+                        self._victims.pop(victim.uid, None)
+        self._follow(after)
+
+    def usage(self, state: ClusterState, until: float, following: Record | None = None) -> Usage:
+        """`following` is the log's next record, if any. Only that can tell that `until` lies in a gap."""
+        covered, missing = self._split(until, following)
+        clock = self._clock + covered
+        waits: dict[str, list[float]] = defaultdict(list)
+        for start in self._starts:
+            if start.time is not None and start.time >= self._since:
+                waits[start.queue].append(max(start.time - start.queued, 0.0))
+        evicted, waiting = Counter(self._victims.values()), Counter(dict(_waiting(state)).values())
+        hours = {queue: spent for queue, integral in self._queues.items() if any(spent := integral.by(clock))}
+
+        def row(name: str, queues: list[str]) -> QueueUsage:
+            waited = sorted(wait for queue in queues for wait in waits.get(queue, ()))
+            return QueueUsage(
+                queue=name,
+                gpu_hours=round(math.fsum(hours[queue][0] for queue in queues if queue in hours), 4),
+                cpu_hours=round(math.fsum(hours[queue][1] for queue in queues if queue in hours), 4),
+                started=len(waited),
+                median_wait=round(statistics.median(waited), 3) if waited else None,
+                p95_wait=round(waited[math.ceil(len(waited) * 95 / 100) - 1], 3) if waited else None,
+                longest_wait=round(waited[-1], 3) if waited else None,
+                evicted_pods=sum(evicted[queue] for queue in queues),
+                waiting=sum(waiting[queue] for queue in queues),
+            )
+
+        names = sorted({*hours, *waits, *evicted, *waiting})
+        parts = zip(self._used.by(clock), self._offered.by(clock), strict=True)
+        gpus, cores = (round(used / offered, 4) if offered else None for used, offered in parts)
+        return Usage(
+            since=timestamp(self._since),
+            until=timestamp(until),
+            items=[row(name, [name]) for name in names],
+            total=row("", names),
+            gpu_utilisation=gpus,
+            cpu_utilisation=cores,
+            missing=round(self._missing + missing, 3),
+        )
+
+    def _split(self, until: float, following: Record | None) -> tuple[float, float]:
+        """Divide the time since the last record into what the log covers, and what it lacks."""
+        passed, event = max(until - self._time, 0.0), following.event if following else None
+        if self._stopped or isinstance(event, Started):
+            return 0.0, passed
+        covered = min(max(event.since - self._time, 0.0), passed) if isinstance(event, Gap) else passed
+        return covered, passed - covered
+
+    def _follow(self, new: ClusterState) -> None:
+        old, self._state = self._state, new
+        changes = new.change_log.since(old.change_log)
+        for kind, key in _everything(old, new) if changes is None else changes:
+            if kind == POD.id:
+                self._count_pod(old, key, -1)
+                self._count_pod(new, key, 1)
+                self._note_loss(old.members.get(key), new.members.get(key), new)
+            elif kind == JOB and (key not in new.jobs or WorkloadView.of(key, new).under_way):
+                self._fresh.discard(key)
+            elif kind == JOB and key not in old.jobs:
+                self._fresh.add(key)
+            elif kind == NODE.id:
+                self._count_node(old, key, -1)
+                self._count_node(new, key, 1)
+
+    def _count_pod(self, state: ClusterState, key: str, times: int) -> None:
+        member = state.members.get(key)
+        if member is None or not _is_on_a_node(member, state):
+            return
+        amounts, node = _Amounts.of(cost_of(member.pod)), member.pod.node
+        if member.membership:
+            self._queues[member.membership.queue].change(amounts, times, self._clock)
+        self._loads[node] = self._loads[node].plus(amounts, times)
+        if node in self._nodes:
+            self._used.change(amounts, times, self._clock)
+
+    def _count_node(self, state: ClusterState, name: str, times: int) -> None:
+        """Its pods may outlast it, and are then no part of the utilisation."""
+        if node := state.nodes.get(name):
+            (self._nodes.add if times > 0 else self._nodes.remove)(name)
+            self._offered.change(_Amounts.of(with_profiles(node.allocatable)), times, self._clock)
+            self._used.change(self._loads[name], times, self._clock)
+
+    def _note_start(self, decision: Admit | Bind, before: ClusterState, after: ClusterState) -> None:
+        if isinstance(decision, Bind):
+            members = list(filter(None, (before.members.get(binding.pod) for binding in decision.bindings)))
+            key = workload_view_key(members[0]) if members else None
+        else:
+            members, key = [], decision.workload
+        if key is None or not WorkloadView.of(key, after).under_way:
+            return
+        subject = WorkloadView.of(key, before)
+        if (queued := subject.queued_since) is None:
+            return
+        if (start := self._latest.get(key)) is None or start.time is not None:
+            if members and key not in self._fresh:
+                # A job that lost its room before `since` got new pods then.
+                created = min((member.pod.created for member in members if not member.pod.expected), default=queued)
+                queued = max(created, self._vacated.get(key, created))
+            queue = members[0].membership.queue if members and members[0].membership else subject.queue
+            start = self._latest[key] = _Start(queue, queued)
+            self._starts.append(start)
+        # One that was deleted in between and has come again has waited no longer than it exists.
+        start.queued, start.time = max(start.queued, subject.created), after.time
+
+    def _note_loss(self, old: Member | None, new: Member | None, state: ClusterState) -> None:
+        if not (old and holds_room(old.pod) and (key := workload_view_key(old))) or (new and holds_room(new.pod)):
+            return
+        if new and new.phase is MemberPhase.PENDING and new.pod.uid == old.pod.uid:
+            if key in self._latest and not WorkloadView.of(key, state).under_way:
+                self._latest[key].time = None
+        elif not old.pod.expected:
+            self._vacated[key] = state.time
+            self._latest.pop(key, None)
+
+
+def _everything(*states: ClusterState) -> set[tuple[str, str]]:
+    indexes = ({POD.id: each.members.keys(), NODE.id: each.nodes.keys(), JOB: each.jobs.keys()} for each in states)
+    return {(kind, key) for each in indexes for kind, keys in each.items() for key in keys}
+
+
+def _is_on_a_node(member: Member, state: ClusterState) -> bool:
+    """A GPU that is reserved for sharing counts by its shares alone."""
+    pod = member.pod
+    return holds_room(pod) and (not pod.expected or pod.key in state.assumed) and pod.namespace != RESERVATIONS
+
+
+def _waiting(state: ClusterState) -> Iterator[tuple[str, str]]:
+    """Yield the key and the queue of each workload that has yet to start, perhaps several times."""
+    for workload_pods in state.workloads.values():
+        for membership, group in workload_pods.having(MemberPhase.PENDING):
+            for key in {workload_view_key(member) for member in group.values()}:
+                if key and not WorkloadView.of(key, state).under_way:
+                    yield key, membership.queue
+
+
+def usage(states: StateHistory, asked: AskUsage, now: float, visibility: Visibility) -> LongRead[Usage]:
+    since = asked.since.timestamp() if asked.since else states.oldest
     until = min(asked.until.timestamp(), now) if asked.until else now
-    archive.require(since)
+    states.require(since)
     if until < since:
         raise RefusedError(HTTPStatus.BAD_REQUEST, "the period ends before it begins")
-    first, oldest = archive.beginning
-    replay = Replay(archive, policy_of, Until(time=until))
-    replay.state, replay.policy = yield from archive.past(Until(time=since) if since > oldest else Until(seq=first))
-    meter = Meter(replay.state, since)
+    first, oldest = states.beginning
+    replay = Replay(states, states.policy_for, Until(time=until))
+    replay.state, replay.policy = yield from states.past(Until(time=since) if since > oldest else Until(seq=first))
+    meter = UsageMeter(replay.state, since)
     for step in replay.steps(max(since, oldest)):
         meter.saw(*step)
         yield
-    report = meter.usage(replay.state, until, next(archive.records(after=replay.state.seq), None))
+    report = meter.usage(replay.state, until, next(states.records(after=replay.state.seq), None))
     if visibility == EVERYTHING:
         return report
     # The name of a queue that does not exist is its submitter's own text.

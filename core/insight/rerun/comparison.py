@@ -7,10 +7,10 @@ from collections.abc import Callable
 from moorage.core.errors import MoorageError
 from moorage.core.events import Decision, PolicyRecord, Started
 from moorage.core.insight.answers import Answer, Usage
-from moorage.core.insight.history.meter import Meter
-from moorage.core.insight.rerun.reader import Reader
-from moorage.core.insight.rerun.script import Applicant
-from moorage.core.insight.rerun.stage import Stage
+from moorage.core.insight.history.usage import UsageMeter
+from moorage.core.insight.rerun.runner import TraceRunner
+from moorage.core.insight.rerun.trace import TracedJob
+from moorage.core.insight.rerun.trace_reader import TraceReader
 from moorage.core.policy import Policy
 from moorage.core.replay import Replay
 
@@ -36,30 +36,30 @@ class Comparison(Answer, frozen=True, kw_only=True):
 
 
 def compare(history: Replay, alternative_to: Callable[[Policy], Policy]) -> Comparison:
-    witnesses: tuple[Meter, Reader] | None = None
+    listeners: tuple[UsageMeter, TraceReader] | None = None
     policies: list[PolicyRecord] = []
     from_nothing = None
     for record, before, after in history.steps(-math.inf):
         from_nothing = before.seq == 0 if from_nothing is None else from_nothing
         # Until its first decision, a new log only lists what was there before it.
-        if witnesses is None and (isinstance(record.event, Decision) or not from_nothing):
+        if listeners is None and (isinstance(record.event, Decision) or not from_nothing):
             since = record.time if from_nothing else before.time
-            witnesses, policies = (Meter(before, since), Reader(before, since)), [before.policy]
-        for witness in witnesses or ():
-            witness.saw(record, before, after)
+            listeners, policies = (UsageMeter(before, since), TraceReader(before, since)), [before.policy]
+        for listener in listeners or ():
+            listener.saw(record, before, after)
         if isinstance(record.event, Started) and record.event.policy not in policies:
             policies.append(record.event.policy)
-    if witnesses is None:
+    if listeners is None:
         raise MoorageError("there is nothing to run again: the log has no decision by then")
-    meter, script = witnesses[0], witnesses[1].script
+    meter, trace = listeners[0], listeners[1].trace
     alternative = alternative_to(history.policy)
-    grace = round(statistics.median(script.graces or [_USUAL_GRACE]), 3)
-    jobs = [work.unknown for work in script.work if isinstance(work, Applicant)]
-    pods = [work.unknown for work in script.work if not isinstance(work, Applicant)]
+    grace = round(statistics.median(trace.graces or [_USUAL_GRACE]), 3)
+    jobs = [work.unknown for work in trace.work if isinstance(work, TracedJob)]
+    pods = [work.unknown for work in trace.work if not isinstance(work, TracedJob)]
     return Comparison(
-        recorded=meter.usage(history.state, script.until),
-        rerun=Stage(script, history.policy, grace).play(),
-        alternative=Stage(script, alternative, grace).play(),
+        recorded=meter.usage(history.state, trace.until),
+        rerun=TraceRunner(trace, history.policy, grace).measure(),
+        alternative=TraceRunner(trace, alternative, grace).measure(),
         pods=Runtimes(len(pods), sum(pods)),
         jobs=Runtimes(len(jobs), sum(jobs)),
         grace_seconds=grace,

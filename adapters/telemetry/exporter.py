@@ -22,25 +22,25 @@ log = logging.getLogger(__name__)
 _MOST_QUEUED = 8192
 
 
-class Outlet(NamedTuple):
+class SpanSink(NamedTuple):
     send: Callable[[ReadableSpan], None]
     sampler: Sampler
     resource: Resource
-    has_room: Callable[[], bool] = lambda: True
+    has_capacity: Callable[[], bool] = lambda: True
 
 
-def export_spans(policy: PolicyRecord) -> tuple[Outlet, Callable[[], object]]:
+def export_spans(policy: PolicyRecord) -> tuple[SpanSink, Callable[[], object]]:
     """Start sending, the planner's spans too. Return also what stops it."""
     try:
         provider = TracerProvider(resource=resource_of(policy), shutdown_on_exit=False)
         queue = _Queue(int(os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE") or _MOST_QUEUED))
     except ValueError as error:
         raise MoorageError(f"cannot export spans as the OTEL_ variables ask: {error}") from error
-    outlet = Outlet(queue.on_end, provider.sampler, provider.resource, queue.has_room)
-    provider.sampler = _WhileThereIsRoom(outlet)
+    sink = SpanSink(queue.on_end, provider.sampler, provider.resource, queue.has_capacity)
+    provider.sampler = _DropWhenFull(sink)
     provider.add_span_processor(queue)
     trace.set_tracer_provider(provider)
-    return outlet, provider.shutdown
+    return sink, provider.shutdown
 
 
 _USUAL_BATCH = 512
@@ -64,7 +64,7 @@ class _Queue(BatchSpanProcessor):
         batch = size if size < _USUAL_BATCH else None
         super().__init__(self._counting, max_queue_size=size, max_export_batch_size=batch)
 
-    def has_room(self) -> bool:
+    def has_capacity(self) -> bool:
         full = self._given - self._counting.taken >= self._size
         if full and not self._was_full:
             log.warning("spans are dropped, since the collector does not keep up")
@@ -72,19 +72,19 @@ class _Queue(BatchSpanProcessor):
         return not full
 
     def on_end(self, span: ReadableSpan) -> None:
-        if span.context.trace_flags.sampled and self.has_room():
+        if span.context.trace_flags.sampled and self.has_capacity():
             self._given += 1
             super().on_end(span)
 
 
-class _WhileThereIsRoom(Sampler):
-    def __init__(self, outlet: Outlet) -> None:
-        self._outlet = outlet
+class _DropWhenFull(Sampler):
+    def __init__(self, sink: SpanSink) -> None:
+        self._sink = sink
 
     def should_sample(self, *arguments: Any, **named: Any) -> SamplingResult:
-        if not self._outlet.has_room():
+        if not self._sink.has_capacity():
             return SamplingResult(Decision.DROP)
-        return self._outlet.sampler.should_sample(*arguments, **named)
+        return self._sink.sampler.should_sample(*arguments, **named)
 
     def get_description(self) -> str:
-        return self._outlet.sampler.get_description()
+        return self._sink.sampler.get_description()

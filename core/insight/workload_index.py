@@ -6,7 +6,8 @@ from typing import NamedTuple
 from sortedcontainers import SortedDict
 
 from moorage.core.fold.jobs.claims import Reads
-from moorage.core.insight.status import NOT_SERVED, OTHER_SCHEDULER, Situation, situation_of
+from moorage.core.insight.context import QueryContext
+from moorage.core.insight.status import NOT_SERVED, OTHER_SCHEDULER, Status, status_of
 from moorage.core.insight.targets import Target, key_of, target_of, traced_to
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import KUBE_SCHEDULER
@@ -16,16 +17,15 @@ from moorage.core.state.cluster import CAUSE, JOB, ClusterState
 
 class Entry(NamedTuple):
     target: Target
-    situation: Situation
+    status: Status
 
 
-class Roll:
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+class WorkloadIndex:
+    def __init__(self) -> None:
         self._state = ClusterState()
         self._entries: SortedDict[str, Entry] = SortedDict()
 
-    def entries(self, state: ClusterState) -> Iterable[Entry]:
+    def entries(self, state: ClusterState, context: QueryContext) -> Iterable[Entry]:
         """They go by namespace, kind and name."""
         old, self._state = self._state, state
         if (changes := state.change_log.between(old.change_log)) is None:
@@ -36,34 +36,35 @@ class Roll:
             members = filter(None, (each.members.get(key) for key in pods for each in (old, state)))
             keys = {*map(key_of, members), *(key for kind, key in changes if kind == JOB)}
             claims = filter(None, (each.ownerships.get(key) for key in pods for each in (old, state)))
-            keys.update(job for claim in claims for job in self._jobs_in(claim.reads))
+            keys.update(job for claim in claims for job in _jobs_in(claim.reads, context.policy))
         for key in keys:
-            if entry := self._entry(key, state):
+            if entry := self._entry(key, state, context):
                 self._entries[key] = entry
             else:
                 self._entries.pop(key, None)
         return self._entries.values()
 
-    def _jobs_in(self, reads: Reads) -> Iterator[str]:
-        kinds = self._policy.job_kinds
-        return (key.replace("/", f"/{kinds[kind].name}/", 1) for kind, key in reads if kind in kinds and "/" in key)
-
-    def _entry(self, key: str, state: ClusterState) -> Entry | None:
+    def _entry(self, key: str, state: ClusterState, context: QueryContext) -> Entry | None:
         target = target_of(key, state)
         if target is None or any(key_of(member) != key for member in target.members[:1]):
             return None
         if not target.members and target.source and any(traced_to(target.source, state)):
             # Its pods are listed under the group that they name.
             return None
-        situation = situation_of(target, state, self._policy)
+        status = status_of(target, state, context)
         # Others' work is listed only where it waits for a scheduler that may not be there.
-        astray = situation.cause.reason in (NOT_SERVED, OTHER_SCHEDULER) and (
+        astray = status.cause.reason in (NOT_SERVED, OTHER_SCHEDULER) and (
             any(member.pod.scheduler != KUBE_SCHEDULER for member in target.members)
-            or (situation.cause.reason == NOT_SERVED and not _has_pods_elsewhere(target))
+            or (status.cause.reason == NOT_SERVED and not _has_pods_elsewhere(target))
         )
-        return Entry(target, situation) if situation.queue or astray else None
+        return Entry(target, status) if status.queue or astray else None
 
 
 def _has_pods_elsewhere(target: Target) -> bool:
     """The state does not trace another scheduler's pods to their job, so one that is not suspended may have some."""
     return bool(target.job_state and not target.job_state.resolved.job.suspended)
+
+
+def _jobs_in(reads: Reads, policy: Policy) -> Iterator[str]:
+    kinds = policy.job_kinds
+    return (key.replace("/", f"/{kinds[kind].name}/", 1) for kind, key in reads if kind in kinds and "/" in key)

@@ -24,14 +24,14 @@ from opentelemetry.sdk.metrics.export import (
 )
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
-from moorage.adapters.telemetry.figures import Figures, Measure, Series
+from moorage.adapters.telemetry.definitions import MetricDefinition, Samples, Series
 from moorage.adapters.telemetry.resource import SCOPE, resource_of
 from moorage.core.counters import Distribution
 from moorage.core.errors import MoorageError
 from moorage.core.events import PolicyRecord
 
 
-def exposition(read: Callable[[], Figures], policy: PolicyRecord) -> Callable[[], bytes]:
+def exposition(read: Callable[[], Samples], policy: PolicyRecord) -> Callable[[], bytes]:
     """Return what gives the body of `/metrics`."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
@@ -39,7 +39,7 @@ def exposition(read: Callable[[], Figures], policy: PolicyRecord) -> Callable[[]
     return partial(generate_latest, registry)
 
 
-def push(read: Callable[[], Figures], policy: PolicyRecord) -> Callable[[], object]:
+def push(read: Callable[[], Samples], policy: PolicyRecord) -> Callable[[], object]:
     """Start sending over OTLP, and return what stops it."""
     from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 
@@ -62,30 +62,30 @@ class _Scraped(PrometheusMetricReader):
 
 
 class _Producer(MetricProducer):
-    def __init__(self, read: Callable[[], Figures], policy: PolicyRecord) -> None:
+    def __init__(self, read: Callable[[], Samples], policy: PolicyRecord) -> None:
         self._read = read
         self._shard = {"shard": policy.shard} if policy.shard else {}
         self._began = time.time_ns()
 
     def produce(self, timeout_millis: float = 10_000) -> Iterable[ScopeMetrics]:
         metrics = [
-            Metric(measure.name, measure.description, measure.unit, self._data(measure, series))
-            for measure, series in self._read().items()
+            Metric(metric.name, metric.description, metric.unit, self._data(metric, series))
+            for metric, series in self._read().items()
             if series
         ]
         return [ScopeMetrics(SCOPE, metrics, schema_url="")]
 
-    def _data(self, measure: Measure, series: Series) -> Gauge | Sum | Histogram:
+    def _data(self, metric: MetricDefinition, series: Series) -> Gauge | Sum | Histogram:
         now, numbers, histograms = time.time_ns(), [], []
         for labels, value in series.items():
-            attributes = dict(zip(measure.labels, labels, strict=True), **self._shard)
+            attributes = dict(zip(metric.labels, labels, strict=True), **self._shard)
             if isinstance(value, Distribution):
-                figures = (sum(value.counts), value.total, value.counts, value.bounds)
-                histograms.append(HistogramDataPoint(attributes, self._began, now, *figures, min=None, max=None))
+                samples = (sum(value.counts), value.total, value.counts, value.bounds)
+                histograms.append(HistogramDataPoint(attributes, self._began, now, *samples, min=None, max=None))
             else:
                 numbers.append(NumberDataPoint(attributes, self._began, now, float(value)))
-        if measure.kind == "histogram":
+        if metric.kind == "histogram":
             return Histogram(histograms, AggregationTemporality.CUMULATIVE)
-        if measure.kind == "counter":
+        if metric.kind == "counter":
             return Sum(numbers, AggregationTemporality.CUMULATIVE, is_monotonic=True)
         return Gauge(numbers)

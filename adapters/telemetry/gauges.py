@@ -1,22 +1,37 @@
-"""The figures that take a walk over pods. They read only what is immutable, so any thread may work them out."""
+"""The figures that take a walk over pods. They read only what is immutable, so any thread may work them out.
+
+The queues' figures, which only the planner's view has.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from heapq import nsmallest
 from typing import NamedTuple
 
-from moorage.adapters.telemetry.figures import (
+from moorage.adapters.telemetry.definitions import (
     GPU_ALLOCATED,
     GPU_CAPACITY,
     GPU_FRAGMENTED,
     GPU_LARGEST_FREE,
+    GUARANTEE,
+    LIMIT,
+    MOST_QUEUES,
     OLDEST_WAIT,
     OTHER,
+    PENDING,
     PODS_WAITING,
-    Figures,
+    SHARE,
+    USAGE,
+    WORKLOADS,
+    MetricDefinition,
+    Samples,
 )
 from moorage.core.model.gpus import GPU, GPU_MODEL, GpuSeat
-from moorage.core.model.workload import Member
+from moorage.core.model.queue import CLUSTER, Account
+from moorage.core.model.workload import DEFAULT_QUEUE, Member
 from moorage.core.nodes.arrays import NodeInfo
+from moorage.core.planning.queues.info import QueueInfo
+from moorage.core.planning.view import View
 from moorage.core.state.cluster import ClusterState
 
 MOST_REASONS = 32
@@ -43,7 +58,7 @@ class Waits(NamedTuple):
                 waits.oldest[queue] = min(since, waits.oldest.get(queue, since))
         return waits
 
-    def figures(self, queues: Collection[str], now: float) -> Figures:
+    def samples(self, queues: Collection[str], now: float) -> Samples:
         """It may be older than the list of queues."""
         waiting = self.by_queue_and_reason.items()
         return {
@@ -75,7 +90,7 @@ class _Gpus(NamedTuple):
         return cls(capacity, min(allocated, capacity), max(capacity - taken - len(shared), 0))
 
 
-def gpu_figures(nodes: Iterable[NodeInfo]) -> Figures:
+def gpu_gauges(nodes: Iterable[NodeInfo]) -> Samples:
     models: dict[tuple[str, ...], list[_Gpus]] = defaultdict(list)
     for node in nodes:
         if node.node.allocatable.get(GPU) and not node.node.unschedulable:
@@ -90,3 +105,36 @@ def gpu_figures(nodes: Iterable[NodeInfo]) -> Figures:
         },
         GPU_LARGEST_FREE: {model: max(each.whole for each in gpus) for model, gpus in models.items()},
     }
+
+
+MOST_ACCOUNTS = 16
+
+_USUAL_RESOURCES = ("cpu", "memory", GPU)
+_QUEUE_METRICS = (WORKLOADS, USAGE, PENDING, GUARANTEE, SHARE, LIMIT)
+
+
+def shown_queues(view: View) -> list[QueueInfo]:
+    """A pod may name any queue, and some dialects then make it. Those with quota go first, and then the upper ones."""
+    real = (queue for queue in view.queues() if queue.declared or queue.spec.name == DEFAULT_QUEUE)
+    return nsmallest(MOST_QUEUES, real, key=lambda queue: (not (queue.guarantee or queue.spec.limit), len(queue.path)))
+
+
+def queue_gauges(queues: list[QueueInfo], view: View) -> Samples:
+    usual = [(CLUSTER, resource) for resource in _USUAL_RESOURCES if view.capacity((CLUSTER, resource))]
+    found: dict[MetricDefinition, dict[tuple[str, ...], float]] = {each: {} for each in _QUEUE_METRICS}
+    for queue in queues:
+        names = (queue.spec.name, queue.spec.parent)
+        found[WORKLOADS] |= {(*names, "running"): queue.running, (*names, "waiting"): queue.waiting}
+        usage, pending, share, limit = queue.usage, queue.pending, queue.fair_share(), queue.spec.limit
+        for account in _accounts(queue, usual):
+            labels, unit = (*names, *account), 1000 if account[1] == "cpu" else 1
+            for metric, amounts in ((USAGE, usage), (PENDING, pending), (SHARE, share), (LIMIT, limit)):
+                if account in amounts or metric in (USAGE, PENDING):
+                    found[metric][labels] = float(amounts.get(account, 0)) / unit
+            found[GUARANTEE][labels] = float(queue.guaranteed(account)) / unit
+    return {**found}
+
+
+def _accounts(queue: QueueInfo, usual: list[Account]) -> list[Account]:
+    """What only a pod names is left out, since a pod may ask for anything."""
+    return list(dict.fromkeys([*usual, *sorted({*queue.guarantee, *queue.spec.limit})]))[:MOST_ACCOUNTS]

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Collection
 
-from moorage.adapters.telemetry.figures import (
+from moorage.adapters.telemetry.definitions import (
     ADMISSION_WAIT,
     EVICTIONS,
     MOST_QUEUES,
     OTHER,
     POD_WAIT,
     WRITE_FAILURES,
-    Figures,
+    Samples,
 )
 from moorage.core.counters import Distribution
 from moorage.core.events import Admit, BindFailed, BindSucceeded, Evict, EvictFailed, Record
@@ -21,14 +21,14 @@ from moorage.core.state.cluster import ClusterState
 _WAIT_BOUNDS = (1, 2, 5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86400, 7 * 86400)
 
 
-class _QueueTally:
+class _QueueCounters:
     def __init__(self) -> None:
         self.pod_waits = Distribution(_WAIT_BOUNDS)
         self.admission_waits = Distribution(_WAIT_BOUNDS)
         # A rate misses the first rise of a series that was not there before.
         self.evictions = Counter(dict.fromkeys(Ground, 0))
 
-    def absorb(self, other: "_QueueTally") -> None:
+    def absorb(self, other: "_QueueCounters") -> None:
         self.evictions.update(other.evictions)
         for own, theirs in ((self.pod_waits, other.pod_waits), (self.admission_waits, other.admission_waits)):
             own.counts, own.total = (
@@ -37,9 +37,9 @@ class _QueueTally:
             )
 
 
-class Tallies:
+class RecordCounters:
     def __init__(self) -> None:
-        self._queues: dict[str, _QueueTally] = {}
+        self._queues: dict[str, _QueueCounters] = {}
         self._shown: set[str] = set()
         self._unbound = self._unevicted = 0
 
@@ -64,26 +64,26 @@ class Tallies:
 
     def keep(self, queues: Collection[str]) -> None:
         """Have a tally for each of these queues. What was counted for any other and never shown goes under OTHER."""
-        other = self._queues.pop(OTHER, None) or _QueueTally()
+        other = self._queues.pop(OTHER, None) or _QueueCounters()
         for name in self._queues.keys() - self._shown - set(queues):
             other.absorb(self._queues[name])
         self._shown = set(queues)
-        self._queues = {name: self._queues.get(name) or _QueueTally() for name in queues} | {OTHER: other}
+        self._queues = {name: self._queues.get(name) or _QueueCounters() for name in queues} | {OTHER: other}
 
-    def figures(self) -> Figures:
+    def samples(self) -> Samples:
         queues = self._queues.items()
         return {
-            POD_WAIT: {(name,): tally.pod_waits.copy() for name, tally in queues},
-            ADMISSION_WAIT: {(name,): tally.admission_waits.copy() for name, tally in queues},
+            POD_WAIT: {(name,): counts.pod_waits.copy() for name, counts in queues},
+            ADMISSION_WAIT: {(name,): counts.admission_waits.copy() for name, counts in queues},
             EVICTIONS: {
-                (name, ground.value): count for name, tally in queues for ground, count in tally.evictions.items()
+                (name, ground.value): count for name, counts in queues for ground, count in counts.evictions.items()
             },
             WRITE_FAILURES: {("bind",): self._unbound, ("evict",): self._unevicted},
         }
 
-    def _of(self, queue: str) -> _QueueTally:
+    def _of(self, queue: str) -> _QueueCounters:
         if queue not in self._queues:
             queue = queue if len(self._queues) < MOST_QUEUES else OTHER
             if queue not in self._queues:
-                self._queues[queue] = _QueueTally()
+                self._queues[queue] = _QueueCounters()
         return self._queues[queue]

@@ -11,15 +11,15 @@ from itertools import count
 from msgspec.structs import replace
 
 from moorage.adapters.cli.demo import cluster
-from moorage.adapters.cli.demo.work import ELEMENT_SIZE, STREAMS, Stream
+from moorage.adapters.cli.demo.workloads import ELEMENT_SIZE, STREAMS, Stream
 from moorage.adapters.cli.printing.text import note
-from moorage.adapters.manifests import Manifest, manifests_of
 from moorage.adapters.registry import load_policy
-from moorage.adapters.simulator.arrivals import admit
+from moorage.adapters.simulator.arrivals import to_arrivals
 from moorage.core.events import Observed, Started
 from moorage.core.model.pod import Pod
 from moorage.core.ports import RecordListener
-from moorage.core.simulation.api_server import Arrival, Intake
+from moorage.core.simulation.api_server import ApiServer, Arrival
+from moorage.core.simulation.manifest import Manifest, manifests_of
 from moorage.core.simulation.simulation import Simulation
 
 MINUTE, HOUR = 60, 3600
@@ -40,11 +40,11 @@ class _Submission:
 
 
 class DemoCluster(Simulation):
-    def __init__(self, start: float, witness: RecordListener, slowness: float = 1.0) -> None:
+    def __init__(self, start: float, listener: RecordListener, slowness: float = 1.0) -> None:
         """`slowness` stretches all its times."""
         _, policy = load_policy(None, serve=None)
         super().__init__((), policy, now=start)
-        self.witness = witness
+        self.listener = listener
         self._slowness = slowness
         self._rng, self._numbers = random.Random(_SEED), count(101)
         namespaces = [
@@ -52,9 +52,9 @@ class DemoCluster(Simulation):
             for name in sorted({stream.namespace for stream in STREAMS})
         ]
         manifests = list(manifests_of([*namespaces, *cluster.manifests()], "demo"))
-        self._intake = Intake(manifests, policy)
+        self._api_server = ApiServer(manifests, policy)
         self.record(Started(policy.record))
-        self.expect(admit(manifests, policy, note))
+        self.expect(to_arrivals(manifests, policy, note))
         self._later(_CORDON_EVERY, self._cordon)
 
     def open(self, stream: Stream, since: float, until: float = math.inf) -> None:
@@ -62,7 +62,7 @@ class DemoCluster(Simulation):
 
         def begin() -> None:
             first = (self._submit(stream, self._rng.uniform(0.1, 1)) for _ in range(stream.most))
-            self._look(stream, list(first), until)
+            self._tend(stream, list(first), until)
 
         self.schedule(since, begin)
 
@@ -80,17 +80,17 @@ class DemoCluster(Simulation):
     def _later(self, seconds: float, action: Callable[[], None]) -> None:
         self.schedule(self.now + seconds * self._slowness, action)
 
-    def _look(self, stream: Stream, submissions: list[_Submission], until: float) -> None:
+    def _tend(self, stream: Stream, submissions: list[_Submission], until: float) -> None:
         submissions = [each for each in submissions if self._keeps(each)]
         if self.now < until and sum(each.ended == math.inf for each in submissions) < stream.most:
             submissions.append(self._submit(stream))
         if submissions or self.now < until:
             pause = MINUTE * stream.pause * self._rng.uniform(0.2, 1.8)
-            self._later(pause, partial(self._look, stream, submissions, until))
+            self._later(pause, partial(self._tend, stream, submissions, until))
 
     def _submit(self, stream: Stream, left: float = 1.0) -> _Submission:
         contents = stream.draw(self._rng, next(self._numbers), self._slowness, left)
-        arrivals = [self._intake.create(Manifest("demo", content)) for content in contents]
+        arrivals = [self._api_server.create(Manifest("demo", content)) for content in contents]
         self.expect(
             dataclasses.replace(each, object=replace(each.object, created=self.now), time=self.now) for each in arrivals
         )

@@ -1,6 +1,12 @@
-"""What a record says to a reader, by itself: there is no state to look anything up in."""
+"""What a record says to a reader, by itself: there is no state to look anything up in.
 
+The events after a cursor.
+"""
+
+import re
 from collections.abc import Iterable, Iterator
+from http import HTTPStatus
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -19,7 +25,10 @@ from moorage.core.events import (
     Started,
     Wait,
 )
-from moorage.core.insight.answers import Happening, Ref
+from moorage.core.insight.answers import Happening, Happenings, Ref
+from moorage.core.insight.context import cursor_of
+from moorage.core.insight.history.state_history import StateHistory
+from moorage.core.insight.questions import AskEvents, RefusedError
 from moorage.core.insight.targets import LONE_POD, ref_of
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.node import Node
@@ -49,10 +58,10 @@ def of_decision(record: Record) -> Happening | None:
         case Wait(review=False):
             return happening(record, "Waiting", ref_of(event.workload), event.message, event.reason)
         case Bind(bindings=bindings):
-            message = f"{len(bindings)} pod(s) on {some(binding.node for binding in bindings)}"
+            message = f"{len(bindings)} pod(s) on {abbreviated(binding.node for binding in bindings)}"
             return happening(record, "Placed", ref_of(event.workload), message)
         case Admit(grants=grants):
-            flavors = some(flavor for grant in grants for flavor in grant.flavors.values())
+            flavors = abbreviated(flavor for grant in grants for flavor in grant.flavors.values())
             message = f"{sum(grant.count for grant in grants)} pod(s)" + (f" in {flavors}" if flavors else "")
             return happening(record, "Admitted", ref_of(event.workload), message)
         case Evict(hold=Hold()):
@@ -60,7 +69,7 @@ def of_decision(record: Record) -> Happening | None:
         case Held(hold=hold) if hold.began is None:
             return happening(record, "Reserved", ref_of(event.workload), _held(hold), hold.purpose.value)
         case Overdue(pods=pods):
-            message = f"{len(pods)} pod(s) cannot finish terminating on {some(pod.node for pod in pods)}"
+            message = f"{len(pods)} pod(s) cannot finish terminating on {abbreviated(pod.node for pod in pods)}"
             return happening(record, "Overdue", ref_of(event.workload), message)
         case Released():
             return happening(record, "Released", ref_of(event.workload), event.message)
@@ -81,7 +90,7 @@ def pod_ref(key: str) -> Ref:
     return Ref(kind=LONE_POD, namespace=namespace, name=name)
 
 
-def some(names: Iterable[str]) -> str:
+def abbreviated(names: Iterable[str]) -> str:
     distinct = sorted(set(names))
     return ", ".join(distinct[:_MOST_NAMED]) + (f" and {more} more" if (more := len(distinct[_MOST_NAMED:])) else "")
 
@@ -108,5 +117,32 @@ def _all_of(record: Record) -> Iterator[Happening]:
 def _held(hold: Hold) -> str:
     if hold.purpose is Purpose.PROVISIONING:
         return f"it waits for pool {hold.pool} to grow"
-    what = f"room is held on {some(hold.nodes)}" if hold.nodes else "quota is held"
+    what = f"room is held on {abbreviated(hold.nodes)}" if hold.nodes else "quota is held"
     return what + ("" if hold.start is None else f", for a start by {timestamp(hold.start, 'seconds')}")
+
+
+_MOST_RECORDS = 5000
+
+
+def events(states: StateHistory, asked: AskEvents, visibility: Visibility) -> Happenings:
+    state = states.present.state
+    if not asked.after:
+        return Happenings(items=[], cursor=cursor_of(state.seq, state.time), more=False)
+    if (found := re.fullmatch("([0-9]{1,18})-([0-9]{1,18})", asked.after)) is None:
+        raise RefusedError(HTTPStatus.BAD_REQUEST, "after: it must be a cursor that an answer gave")
+    seq, cursor, items = int(found[1]), asked.after, list[Happening]()
+    if seq and not states.has(seq, int(found[2]) / 1e6):
+        message = (
+            f"that cursor is of another log, or older than this one, which goes back to {timestamp(states.oldest)}"
+        )
+        raise RefusedError(HTTPStatus.GONE, message)
+    for record in islice(states.records(after=seq), _MOST_RECORDS):
+        items += (each for each in happenings(record, visibility) if _concerns(each, asked.namespace))
+        seq, cursor = record.seq, cursor_of(record.seq, record.time)
+        if len(items) >= asked.limit:
+            break
+    return Happenings(items=items, cursor=cursor, more=seq < state.seq)
+
+
+def _concerns(happening: Happening, namespace: str) -> bool:
+    return not (namespace and happening.about) or happening.about.namespace in ("", namespace)

@@ -1,20 +1,29 @@
-"""One workload's history. It searches the log for its names, which is far quicker than folding that."""
+"""One workload's history. It searches the log for its names, which is far quicker than folding that.
 
-from collections import Counter, deque
-from collections.abc import Collection, Iterable
-from posixpath import commonprefix
+The chronicles that have lately been asked for, each of which need only read what is new.
+"""
+
+import dataclasses
+from collections import Counter, OrderedDict, deque
+from collections.abc import Collection, Iterable, Iterator
+from itertools import takewhile
 from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from moorage.adapters.query_worker.state_history import Archive, Reading
 from moorage.core.events import Admit, Bind, BindFailed, Decision, Deleted, Evict, Gap, Held, Observed, Record, Wait
-from moorage.core.insight.answers import Happening, Ref, State
-from moorage.core.insight.history.happenings import happening, of_cluster, of_decision
-from moorage.core.insight.targets import LONE_POD, ref_of
+from moorage.core.insight.answers import Eviction, Happening, Ref, State
+from moorage.core.insight.context import DeadlinePlanner, QueryContext
+from moorage.core.insight.history.events import happening, of_cluster, of_decision
+from moorage.core.insight.history.evictions import eviction_of
+from moorage.core.insight.history.state_history import LongRead, StateHistory
+from moorage.core.insight.targets import LONE_POD, Target, kinds_meant, object_kind, ref_of, words_for
 from moorage.core.model.objects import POD, Object
 from moorage.core.model.pod import Pod
+from moorage.core.policy import Policy
+from moorage.core.replay import Until
+from moorage.core.visibility import Visibility
 
 MOST_ENTRIES = 5000
 _MOST_TEXTS = 32
@@ -25,7 +34,7 @@ _TOGETHER_SECONDS = 10.0
 _Stage = Literal["pending", "placed", "leaving", "ended"]
 
 
-class Chronicle:
+class WorkloadHistory:
     def __init__(self, about: Ref, kinds: Collection[str], sources: Collection[str], after: int) -> None:
         """`kinds` are what its workload may be called, in small letters, and `sources` the ids of its object's kind."""
         self.entries: deque[Happening] = deque(maxlen=MOST_ENTRIES)
@@ -40,15 +49,15 @@ class Chronicle:
         self._source: Object[object] | None = None
         self._group: tuple[str, float, int] = ("", 0.0, 0)
 
-    def catch_up(self, archive: Archive, pods: Iterable[str]) -> Reading[None]:
+    def catch_up(self, states: StateHistory, pods: Iterable[str]) -> LongRead[None]:
         """`pods` are known to be its own."""
         self._known.update(pods)
-        for after, last in archive.stretches(self._read):
+        for after, last in states.ranges(self._read):
             records, sought = list[Record](), set[str]()
             while not (texts := self._texts()) <= sought:
-                records, sought = archive.search(texts, after, last), sought | texts
+                records, sought = states.search(texts, after, last), sought | texts
                 self._known.update(key for record in records for key in self._pods_in(record))
-            gaps = {gap.seq: gap for gap in archive.gaps() if after < gap.seq <= last}
+            gaps = {gap.seq: gap for gap in states.gaps() if after < gap.seq <= last}
             records = [each for _, each in sorted((gaps | {record.seq: record for record in records}).items())]
             # Another reading of it may have overtaken this one.
             for record in (record for record in records if record.seq > self._read):
@@ -59,7 +68,7 @@ class Chronicle:
     def _texts(self) -> set[str]:
         name = self.about.name
         others = sorted({own for key in self._known if name not in (own := key.partition("/")[2])})
-        names = [name, *(others if len(others) <= _MOST_TEXTS else [commonprefix(others)])]
+        names = [name, *(others if len(others) <= _MOST_TEXTS else [_common_prefix(others[0], others[-1])])]
         return {msgspec.json.encode(each).decode()[1:-1] for each in names}
 
     def _is_its(self, workload: str) -> bool:
@@ -98,12 +107,12 @@ class Chronicle:
 
     def _see_decision(self, record: Record, decision: Decision) -> None:
         if isinstance(decision, Evict) and (
-            struck := [each.pod for each in decision.victims if each.pod in self._known]
+            victims := [each.pod for each in decision.victims if each.pod in self._known]
         ):
-            for key in filter(self._stages.__contains__, struck):
+            for key in filter(self._stages.__contains__, victims):
                 self._move(key, "leaving")
-            self.evictions.append((record, struck))
-            message = f"{len(struck)} pod(s): {decision.message}"
+            self.evictions.append((record, victims))
+            message = f"{len(victims)} pod(s): {decision.message}"
             self._note(happening(record, "Evicted", self.about, message, decision.ground))
         if not (self._is_its(decision.workload) or not self._known.isdisjoint(_pods_of(decision))):
             return
@@ -173,3 +182,72 @@ def _pods_of(decision: Decision) -> list[str]:
         case Held(hold=hold) | Evict(hold=hold) if hold:
             return [place.pod for place in hold.places]
     return []
+
+
+def _common_prefix(first: str, last: str) -> str:
+    return "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False)))
+
+
+_MOST_CACHED = 64
+_EVICT_PREFIX = '{"type":"Evict"'
+# A pod that replaces an evicted one is younger than the eviction, by its grace period and its owner's backoff.
+_REPLACED_WITHIN_SECONDS = 3600.0
+
+
+class HistoryCache:
+    def __init__(self, states: StateHistory) -> None:
+        self._states = states
+        self._histories: OrderedDict[tuple[object, ...], WorkloadHistory] = OrderedDict()
+        # By namespace, when a pod was last evicted there; and how far the log has been searched for that.
+        self._evicted: dict[str, float] = {}
+        self._searched = 0
+        self._told: dict[tuple[int, str, Visibility], Eviction] = {}
+
+    def history(
+        self, asked: Ref, target: Target | None, policy: Policy, since: float = 0.0
+    ) -> LongRead[WorkloadHistory]:
+        """Of a job with an object, it begins with that object, and not with an earlier one of its name."""
+        kinds = [target.ref.kind] if target else kinds_meant(asked.kind, policy)
+        words = frozenset(map(str.lower, kinds)) or frozenset(words_for(asked.kind))
+        sources = {kind.id for name in kinds if (kind := object_kind(name, policy))}
+        after = self._states.seq_before(target.source.created if target and target.source else since)
+        key = (asked.namespace, asked.name, words, after)
+        history = self._histories.pop(key, None) or WorkloadHistory(
+            target.ref if target else asked, words, sources, after
+        )
+        self._histories[key] = history
+        if len(self._histories) > _MOST_CACHED:
+            self._histories.popitem(last=False)
+        yield from history.catch_up(self._states, (member.pod.key for member in target.members) if target else ())
+        return history
+
+    def if_ever_evicted(self, target: Target, policy: Policy) -> LongRead[WorkloadHistory | None]:
+        """Spare the search where nothing in its namespace has been evicted in its lifetime."""
+        yield from self._note_evictions()
+        since = target.created - _REPLACED_WITHIN_SECONDS
+        if self._evicted.get(target.ref.namespace, since) <= since:
+            return None
+        return (yield from self.history(target.ref, target, policy, since))
+
+    def last_eviction(self, history: WorkloadHistory | None, context: QueryContext) -> LongRead[Eviction | None]:
+        kept = range(self._states.beginning[0] + 1, context.state.seq + 1) if history else ()
+        earlier = [each for each in (history.evictions if history else ()) if each[0].seq in kept]
+        if not earlier:
+            return None
+        record, victims = earlier[-1]
+        if (key := (record.seq, victims[0], context.visibility)) not in self._told:
+            state, policy = yield from self._states.past(Until(seq=record.seq - 1))
+            self._told = {} if len(self._told) >= _MOST_CACHED else self._told
+            planner = DeadlinePlanner(policy, context.planner.start_timer)
+            before = dataclasses.replace(context, state=state, now=record.time, planner=planner)
+            self._told[key] = eviction_of(record, victims, before)
+        return self._told[key]
+
+    def _note_evictions(self) -> Iterator[None]:
+        for after, last in self._states.ranges(self._searched):
+            for record in self._states.search([_EVICT_PREFIX], after, last):
+                for victim in record.event.victims if isinstance(record.event, Evict) else ():
+                    namespace = victim.pod.partition("/")[0]
+                    self._evicted[namespace] = max(record.time, self._evicted.get(namespace, record.time))
+            self._searched = max(self._searched, last)
+            yield

@@ -15,7 +15,7 @@ _QUEUE, _KUEUE, _KAI = "moorage.dev/queue", "kueue.x-k8s.io/queue-name", "kai.sc
 _VOLCANO, _YUNIKORN = "volcano.sh/queue-name", "yunikorn.apache.org/queue"
 
 
-class Order(NamedTuple):
+class WorkloadSpec(NamedTuple):
     """One workload, before it is written down as some kind of object."""
 
     metadata: dict[str, Any]
@@ -24,59 +24,66 @@ class Order(NamedTuple):
     pod: dict[str, Any]
 
 
-def _job(order: Order) -> list[Content]:
-    spec = {"parallelism": order.pods, "completions": order.pods, "template": {"spec": order.pod}}
-    return [{"apiVersion": "batch/v1", "kind": "Job", "metadata": order.metadata, "spec": spec}]
+def _job(workload: WorkloadSpec) -> list[Content]:
+    spec = {"parallelism": workload.pods, "completions": workload.pods, "template": {"spec": workload.pod}}
+    return [{"apiVersion": "batch/v1", "kind": "Job", "metadata": workload.metadata, "spec": spec}]
 
 
-def _application(order: Order) -> list[Content]:
+def _application(workload: WorkloadSpec) -> list[Content]:
     """YuniKorn would otherwise take all of a namespace for one application."""
-    order.metadata["labels"]["yunikorn.apache.org/app-id"] = order.metadata["name"]
-    return _job(order)
+    workload.metadata["labels"]["yunikorn.apache.org/app-id"] = workload.metadata["name"]
+    return _job(workload)
 
 
-def _array(order: Order) -> list[Content]:
+def _array(workload: WorkloadSpec) -> list[Content]:
     """It is what `moorage sbatch --array` makes, with four tasks for each that may run at once."""
-    (job,) = _job(order)
-    job["spec"] |= {"completionMode": "Indexed", "completions": 4 * order.pods, "backoffLimitPerIndex": 0}
+    (job,) = _job(workload)
+    job["spec"] |= {"completionMode": "Indexed", "completions": 4 * workload.pods, "backoffLimitPerIndex": 0}
     job["spec"]["template"]["metadata"] = {"annotations": {ELEMENT_SIZE: "1"}}
     return [job]
 
 
-def _pytorch(order: Order) -> list[Content]:
-    counts = {"Master": 1, "Worker": order.pods - 1}
-    roles = {role: {"replicas": count, "template": {"spec": order.pod}} for role, count in counts.items() if count}
+def _pytorch(workload: WorkloadSpec) -> list[Content]:
+    counts = {"Master": 1, "Worker": workload.pods - 1}
+    roles = {role: {"replicas": count, "template": {"spec": workload.pod}} for role, count in counts.items() if count}
     spec = {"pytorchReplicaSpecs": roles}
-    return [{"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": order.metadata, "spec": spec}]
+    return [{"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": workload.metadata, "spec": spec}]
 
 
-def _ray(order: Order) -> list[Content]:
-    head = {**order.pod, "containers": [_container({"cpu": "2", "memory": "16Gi"})]}
-    workers = {"groupName": "gpu", "replicas": order.pods, "minReplicas": order.pods, "template": {"spec": order.pod}}
+def _ray(workload: WorkloadSpec) -> list[Content]:
+    head = {**workload.pod, "containers": [_container({"cpu": "2", "memory": "16Gi"})]}
+    workers = {
+        "groupName": "gpu",
+        "replicas": workload.pods,
+        "minReplicas": workload.pods,
+        "template": {"spec": workload.pod},
+    }
     spec = {
         "shutdownAfterJobFinishes": True,
         "submissionMode": "HTTPMode",
         "rayClusterSpec": {"headGroupSpec": {"template": {"spec": head}}, "workerGroupSpecs": [workers]},
     }
-    return [{"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": order.metadata, "spec": spec}]
+    return [{"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": workload.metadata, "spec": spec}]
 
 
-def _volcano_job(order: Order) -> list[Content]:
-    tasks = [{"name": "worker", "replicas": order.pods, "template": {"spec": order.pod}}]
-    spec = {"queue": order.metadata["labels"].pop(_VOLCANO), "minAvailable": order.pods, "tasks": tasks}
-    return [{"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job", "metadata": order.metadata, "spec": spec}]
+def _volcano_job(workload: WorkloadSpec) -> list[Content]:
+    tasks = [{"name": "worker", "replicas": workload.pods, "template": {"spec": workload.pod}}]
+    spec = {"queue": workload.metadata["labels"].pop(_VOLCANO), "minAvailable": workload.pods, "tasks": tasks}
+    return [{"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job", "metadata": workload.metadata, "spec": spec}]
 
 
-def _pod(order: Order) -> list[Content]:
-    return [{"apiVersion": "v1", "kind": "Pod", "metadata": order.metadata, "spec": order.pod}]
+def _pod(workload: WorkloadSpec) -> list[Content]:
+    return [{"apiVersion": "v1", "kind": "Pod", "metadata": workload.metadata, "spec": workload.pod}]
 
 
-def _short_gang(order: Order) -> list[Content]:
+def _short_gang(workload: WorkloadSpec) -> list[Content]:
     """Its last pod never comes."""
-    metadata, name = order.metadata, order.metadata["name"]
+    metadata, name = workload.metadata, workload.metadata["name"]
     metadata["labels"]["moorage.dev/gang"] = name
-    metadata["annotations"]["moorage.dev/gang-size"] = str(order.pods + 1)
-    return [_pod(order._replace(metadata=metadata | {"name": f"{name}-{index}"}))[0] for index in range(order.pods)]
+    metadata["annotations"]["moorage.dev/gang-size"] = str(workload.pods + 1)
+    return [
+        _pod(workload._replace(metadata=metadata | {"name": f"{name}-{index}"}))[0] for index in range(workload.pods)
+    ]
 
 
 def _container(amounts: Mapping[str, str]) -> dict[str, Any]:
@@ -91,7 +98,7 @@ class Stream:
     # The key of a label, and its value.
     queue: tuple[str, str]
     names: str
-    write: Callable[[Order], list[Content]]
+    write: Callable[[WorkloadSpec], list[Content]]
     pool: str
     most: int
     # How long one runs. The most is its time limit too, if it has one.
@@ -126,7 +133,7 @@ class Stream:
             "labels": dict([self.queue]),
             "annotations": annotations,
         }
-        return self.write(Order(metadata, rng.choice(self.pods), pod | {k: v for k, v in named.items() if v}))
+        return self.write(WorkloadSpec(metadata, rng.choice(self.pods), pod | {k: v for k, v in named.items() if v}))
 
 
 # fmt: off
@@ -167,6 +174,6 @@ STREAMS = (
     Stream("data", (_QUEUE, "default"), "graph-join", _job, "cpu", most=1, minutes=(20, 30), cores=96),
 )
 # Short tasks keep the page moving. An hour of them would take too long to simulate, so they begin in the present.
-BUSTLE = Stream("hpc", (_QUEUE, "hpc"), "monte-carlo param-scan lattice", _array, "slurm",
+SHORT_TASKS = Stream("hpc", (_QUEUE, "hpc"), "monte-carlo param-scan lattice", _array, "slurm",
                 most=3, minutes=(0.2, 0.7), pods=(5,), gpus=(1,), pause=0.1)
 # fmt: on

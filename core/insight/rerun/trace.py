@@ -18,13 +18,13 @@ class Work:
     # By when they began, how long the runs lasted that evictions cut short.
     interrupted: dict[float, float] = field(default_factory=dict)
     # Its time limit ended it.
-    limited: bool = False
+    hit_time_limit: bool = False
     # When its owner took it back while it waited.
     withdrawn: float | None = None
 
     @property
     def unknown(self) -> bool:
-        return self.runtime is None and not self.limited
+        return self.runtime is None and not self.hit_time_limit
 
     def left(self, done: float) -> float | None:
         """Say how long it has to go once earlier runs have lasted so long."""
@@ -34,27 +34,27 @@ class Work:
         return max(self.runtime + sum(self.interrupted.values()) - done, 0.0)
 
 
-class Follower(NamedTuple):
+class DependentPod(NamedTuple):
     """A pod that an operator made so many seconds after another had started or ended."""
 
     delay: float
-    life: "Life"
+    traced: "TracedPod"
 
 
 @dataclass(eq=False)
-class Life(Work):
+class TracedPod(Work):
     """A pod as it first came, standing also for those that replaced it after evictions."""
 
     pod: Pod
     succeeded: bool = False
     # When it was cleaned up after its end.
     deleted: float | None = None
-    after_start: list[Follower] = field(default_factory=list)
-    after_end: list[Follower] = field(default_factory=list)
+    after_start: list[DependentPod] = field(default_factory=list)
+    after_end: list[DependentPod] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class Applicant(Work):
+class TracedJob(Work):
     """A job that gets pods only once it is admitted."""
 
     key: str
@@ -67,19 +67,19 @@ class Cleanup(NamedTuple):
     deletion: Deleted
 
 
-Cue = Observed | Deleted | Cleanup | Life | Applicant
+TraceEvent = Observed | Deleted | Cleanup | TracedPod | TracedJob
 
 
 @dataclass
-class Script:
+class Trace:
     state: ClusterState
     since: float
     until: float
     # The work that the first state has, and all that came later, in order.
-    inherited: list[Life | Applicant] = field(default_factory=list)
-    cues: list[tuple[float, Cue]] = field(default_factory=list)
+    inherited: list[TracedPod | TracedJob] = field(default_factory=list)
+    events: list[tuple[float, TraceEvent]] = field(default_factory=list)
     # All of it, followers too.
-    work: list[Life | Applicant] = field(default_factory=list)
+    work: list[TracedPod | TracedJob] = field(default_factory=list)
     # The periods that the log lacks.
     gaps: list[tuple[float, float]] = field(default_factory=list)
     # How long each victim took to leave.

@@ -1,73 +1,73 @@
 """The log as states: the present one, which it follows, and past ones, of which it remembers a few."""
 
-import logging
 import math
 from collections import OrderedDict
-from collections.abc import Collection, Generator, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from http import HTTPStatus
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
-from moorage.adapters.query_worker.wire import LogAddress
-from moorage.adapters.registry import logged_policy
-from moorage.adapters.stores.postgres import PostgresStore
-from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.core.events import Record
 from moorage.core.fold.snapshot import Snapshot
 from moorage.core.insight.questions import RefusedError
 from moorage.core.model.quantity import timestamp
 from moorage.core.policy import Policy
-from moorage.core.replay import Replay, Until
+from moorage.core.ports import EventSource
+from moorage.core.replay import PolicyFor, Replay, Until
 from moorage.core.state.cluster import ClusterState
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 # A long read. It yields wherever it may be put aside for other questions.
-Reading = Generator[None, None, T]
+LongRead = Generator[None, None, T]
 
 _MOST_REMEMBERED = 24
 _REMEMBER_EVERY = 2000
 _RECORDS_AT_ONCE = 300
 _SEARCHED_AT_ONCE = 20_000
 
-policy_of = partial(logged_policy, note=log.warning)
+
+class SearchableLog(EventSource, Protocol):
+    def search(self, texts: Collection[str], after: int, last: int) -> list[Record]:
+        """List the records in this range whose JSON contains any of the texts."""
+
+    def gaps(self) -> list[Record]:
+        """List the `Gap` records."""
 
 
-class Past(NamedTuple):
+class LoggedState(NamedTuple):
     state: ClusterState
     policy: Policy
 
 
-class Archive:
+class StateHistory:
     """It may be read only while it is `opened`. Its readings go on from one opening to the next."""
 
-    def __init__(self, address: LogAddress) -> None:
-        self._address = address
-        self._store: SqliteStore | PostgresStore
-        self._following = Replay(self, policy_of)
-        self._remembered: OrderedDict[int, Past] = OrderedDict()
+    def __init__(self, open_log: Callable[[], AbstractContextManager[SearchableLog]], policy_for: PolicyFor) -> None:
+        self._open_log = open_log
+        self.policy_for = policy_for
+        self._store: SearchableLog
+        self._following = Replay(self, self.policy_for)
+        self._remembered: OrderedDict[int, LoggedState] = OrderedDict()
         # It rises when the log turns out to be another one, as after the first was set aside.
-        self.edition = 0
+        self.generation = 0
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """An open log would keep its writer from reusing the room of what is dropped."""
-        with self._address.open() as self._store:
+        with self._open_log() as self._store:
             state = self._following.state
             if state.seq and not self.has(state.seq, state.time):
-                self._following, self.edition = Replay(self, policy_of), self.edition + 1
+                self._following, self.generation = Replay(self, self.policy_for), self.generation + 1
                 self._remembered.clear()
             for _ in self._following.steps(math.inf):
                 pass
             yield
 
     @property
-    def present(self) -> Past:
-        return Past(self._following.state, self._following.policy)
+    def present(self) -> LoggedState:
+        return LoggedState(self._following.state, self._following.policy)
 
     @property
     def beginning(self) -> tuple[int, float]:
@@ -92,28 +92,28 @@ class Archive:
         """Return a record's number that is not after this time, or 0."""
         return max((seq for seq, saved in self.checkpoints() if saved < time), default=0)
 
-    def remember(self, past: Past) -> None:
+    def remember(self, past: LoggedState) -> None:
         self._remembered[past.state.seq] = past
         self._remembered.move_to_end(past.state.seq)
         if len(self._remembered) > _MOST_REMEMBERED:
             self._remembered.popitem(last=False)
 
-    def past(self, until: Until) -> Reading[Past]:
+    def past(self, until: Until) -> LongRead[LoggedState]:
         present = self.present
         if until.covers(present.state.seq, present.state.time):
             return present
-        replay = Replay(self, policy_of, until)
+        replay = Replay(self, self.policy_for, until)
         earlier = (each for each in self._remembered.values() if until.covers(each.state.seq, each.state.time))
         if nearest := max(earlier, key=lambda each: each.state.seq, default=None):
             replay.state, replay.policy = nearest
         for record, _, after in replay.steps(math.inf):
             if record.seq % _REMEMBER_EVERY == 0:
-                self.remember(Past(after, replay.policy))
+                self.remember(LoggedState(after, replay.policy))
             yield
-        self.remember(found := Past(replay.state, replay.policy))
+        self.remember(found := LoggedState(replay.state, replay.policy))
         return found
 
-    def stretches(self, after: int) -> Iterator[tuple[int, int]]:
+    def ranges(self, after: int) -> Iterator[tuple[int, int]]:
         """Divide what follows this record into ranges that are quick to search."""
         first, last = next(self._store.records(after), None), self.present.state.seq
         starts = range(first.seq - 1, last, _SEARCHED_AT_ONCE) if first else ()
@@ -133,6 +133,6 @@ class Archive:
 
     def records(self, after: int) -> Iterator[Record]:
         size = 1
-        while some := list(islice(self._store.records(after), size)):
-            yield from some
-            after, size = some[-1].seq, _RECORDS_AT_ONCE
+        while batch := list(islice(self._store.records(after), size)):
+            yield from batch
+            after, size = batch[-1].seq, _RECORDS_AT_ONCE

@@ -14,20 +14,20 @@ from moorage.adapters.query_worker.router import Router
 from moorage.adapters.query_worker.wire import LENGTH_BYTES, LogAddress, Reply, Request, framed
 from moorage.adapters.telemetry.logs import log_as_json
 
-log = logging.getLogger("moorage.answering")
+log = logging.getLogger("moorage.query_worker")
 
 
 def answer(requests: BinaryIO, replies: BinaryIO) -> None:
     address = msgspec.msgpack.decode(_read(requests), type=LogAddress)
-    desk = Router(address)
+    router = Router(address)
     gc.freeze()
     while encoded := _read(requests):
         try:
-            reply = desk.reply(msgspec.msgpack.decode(encoded, type=Request))
+            reply = router.reply(msgspec.msgpack.decode(encoded, type=Request))
         except Exception:
             log.exception("a question could not be answered")
             # Its memos may be half way through a change.
-            desk = Router(address)
+            router = Router(address)
             reply = Reply(HTTPStatus.INTERNAL_SERVER_ERROR, b"Moorage failed to answer this; its log has the cause")
         replies.write(framed(reply))
         replies.flush()

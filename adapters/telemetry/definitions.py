@@ -1,0 +1,71 @@
+"""Every metric that there is. Prometheus has underscores for the dots, and then the unit and `_total` as usual."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from moorage.core.counters import Distribution
+
+# Stands for all the names beyond a bound.
+OTHER = "(other)"
+MOST_QUEUES = 500
+
+
+class MetricDefinition(NamedTuple):
+    name: str
+    kind: Literal["gauge", "counter", "histogram"]
+    description: str
+    labels: tuple[str, ...] = ()
+    unit: str = ""
+
+
+# By the values of the measure's labels.
+Series = Mapping[tuple[str, ...], float | Distribution]
+Samples = dict[MetricDefinition, Series]
+
+_QUEUE, _MODEL = ("queue",), ("model",)
+_ACCOUNT = ("queue", "parent", "pool", "resource")
+
+LEADER = MetricDefinition("moorage.leader", "gauge", "1 on the replica that decides")
+OUT_OF_SYNC = MetricDefinition("moorage.kinds.out_of_sync", "gauge", "Kinds that are not listed or not watched")
+API_ERRORS = MetricDefinition(
+    "moorage.api.errors", "counter", "Failed requests; code 0 is no answer", ("method", "code")
+)
+LOG_LAG = MetricDefinition("moorage.log.lag", "gauge", "Age of the oldest record that is not stored yet", unit="s")
+LOG_FAILING = MetricDefinition("moorage.log.failing", "gauge", "1 while history is being lost")
+LOGS_SET_ASIDE = MetricDefinition(
+    "moorage.logs.set_aside", "counter", "Unreadable logs that this process has set aside"
+)
+CYCLE = MetricDefinition("moorage.cycle.duration", "histogram", "One turn of the planner", unit="s")
+PLUGIN_TIME = MetricDefinition(
+    "moorage.plugin.time", "counter", "Time in a plugin's functions", ("plugin", "hook"), "s"
+)
+PLUGIN_FAILURES = MetricDefinition(
+    "moorage.plugin.failures", "counter", "Calls that raised or answered wrongly", ("plugin",)
+)
+
+POD_WAIT = MetricDefinition("moorage.pod.wait", "histogram", "From a pod's creation to its bind", _QUEUE, "s")
+ADMISSION_WAIT = MetricDefinition(
+    "moorage.admission.wait", "histogram", "How long a job waited for admission", _QUEUE, "s"
+)
+EVICTIONS = MetricDefinition("moorage.evictions", "counter", "Pods whose eviction was decided", ("queue", "ground"))
+WRITE_FAILURES = MetricDefinition(
+    "moorage.decision.failures", "counter", "Pods that could not be bound or evicted", ("action",)
+)
+
+PODS_WAITING = MetricDefinition("moorage.pods.waiting", "gauge", "Pods that were tried and wait", ("queue", "reason"))
+OLDEST_WAIT = MetricDefinition(
+    "moorage.queue.oldest_wait", "gauge", "The longest wait that waiting could end", _QUEUE, "s"
+)
+WORKLOADS = MetricDefinition(
+    "moorage.queue.workloads", "gauge", "Workloads in and below it", ("queue", "parent", "state")
+)
+USAGE = MetricDefinition("moorage.queue.usage", "gauge", "What it holds", _ACCOUNT)
+PENDING = MetricDefinition("moorage.queue.pending", "gauge", "What its pending pods ask for", _ACCOUNT)
+GUARANTEE = MetricDefinition("moorage.queue.guarantee", "gauge", "What it is guaranteed", _ACCOUNT)
+SHARE = MetricDefinition("moorage.queue.share", "gauge", "Its fair share", _ACCOUNT)
+LIMIT = MetricDefinition("moorage.queue.limit", "gauge", "The most that it may hold", _ACCOUNT)
+
+GPU_CAPACITY = MetricDefinition("moorage.gpu.capacity", "gauge", "GPUs on nodes that are not cordoned", _MODEL)
+GPU_ALLOCATED = MetricDefinition("moorage.gpu.allocated", "gauge", "Those that any pods hold, shares included", _MODEL)
+GPU_FRAGMENTED = MetricDefinition("moorage.gpu.fragmented", "gauge", "Those that are free on partly used nodes", _MODEL)
+GPU_LARGEST_FREE = MetricDefinition("moorage.gpu.largest_free", "gauge", "The most whole GPUs free on one node", _MODEL)

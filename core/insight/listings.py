@@ -1,0 +1,280 @@
+"""Pages of a list. The token names the moment and the offset, so that the list stands still while it is read.
+
+The cluster in a few figures.
+
+The tree of queues as a list, with the quota of each.
+
+The list of workloads, filtered and in their order of waiting.
+
+The list of nodes, with who has which of their devices.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from http import HTTPStatus
+from itertools import count, islice
+from typing import NamedTuple, TypeVar
+
+from moorage.core.insight.answers import NodeRow, Overview, Page, QueueRow, Quota, Tenant, WorkloadRow, number, numbers
+from moorage.core.insight.context import QueryContext, cursor_of
+from moorage.core.insight.questions import AskNodes, AskQueues, AskWorkloads, Paged, RefusedError
+from moorage.core.insight.targets import key_of, ref_of
+from moorage.core.insight.workload_index import Entry
+from moorage.core.model.gpus import GPU, GPU_MODEL, RESERVATIONS, GpuSeat, cost_of, with_profiles
+from moorage.core.model.node import NO_USAGE, Node, NodeUsage
+from moorage.core.model.pod import Pod
+from moorage.core.model.quantity import timestamp
+from moorage.core.model.queue import CLUSTER, Account, Amounts
+from moorage.core.model.resources import total
+from moorage.core.planning.queues.info import QueueInfo
+from moorage.core.planning.view import View
+from moorage.core.visibility import Visibility
+
+T = TypeVar("T")
+Row = TypeVar("Row")
+
+_NUMBER = "([0-9]{1,18})"
+
+
+class ContinueToken(NamedTuple):
+    seq: int
+    # Of that record, and of the question.
+    time: float
+    now: float
+    offset: int
+
+    @classmethod
+    def of(cls, token: str) -> "ContinueToken":
+        if (found := re.fullmatch("-".join([_NUMBER] * 4), token)) is None:
+            raise RefusedError(HTTPStatus.BAD_REQUEST, "continue: it must be as the page before gave it")
+        return cls(int(found[1]), int(found[2]) / 1e6, int(found[3]) / 1e6, int(found[4]))
+
+
+def page_of(
+    items: Sequence[T], row: Callable[[T], Row], asked: Paged, context: QueryContext, hidden: int = 0
+) -> Page[Row]:
+    first = ContinueToken.of(asked.continue_).offset if asked.continue_ else 0
+    end, state = first + asked.limit, context.state
+    token = f"{cursor_of(state.seq, state.time)}-{round(context.now * 1e6)}-{end}" if end < len(items) else ""
+    rows = list(map(row, items[first:end]))
+    return Page(as_of=context.moment, items=rows, total=len(items), hidden=hidden, continue_=token)
+
+
+HEADLINE_RESOURCES = ("cpu", "memory", GPU)
+
+
+def overview(context: QueryContext, entries: Iterable[Entry], oldest: float, now: float) -> Overview:
+    view, visibility = context.planner.view(context.state), context.visibility
+    states = [entry.status.state for entry in entries]
+    return Overview(
+        as_of=context.moment,
+        oldest=timestamp(oldest),
+        now=timestamp(now),
+        namespaces=None if visibility.namespaces is None else sorted(visibility.namespaces),
+        nodes=len(context.state.nodes),
+        running=states.count("Running"),
+        waiting=states.count("Waiting"),
+        capacity=numbers({name: view.capacity((CLUSTER, name)) for name in HEADLINE_RESOURCES}),
+        used=numbers({name: view.taken((CLUSTER, name)) for name in HEADLINE_RESOURCES}),
+    )
+
+
+def queues(context: QueryContext, asked: AskQueues) -> Page[QueueRow]:
+    view = context.planner.view(context.state)
+    tops = [queue for queue in view.queues() if len(queue.path) == 1]
+    # One that only some pods name, and that does not exist, is a fact about those pods.
+    shown = [each for each in tops if each.declared or each.running or (each.waiting and not each.problem)] or [
+        each for each in tops if not each.problem
+    ]
+    return page_of(list(with_descendants(shown)), _queue_row, asked, context)
+
+
+def with_descendants(queues: Iterable[QueueInfo]) -> Iterator[QueueInfo]:
+    for queue in queues:
+        yield queue
+        yield from with_descendants(queue.children)
+
+
+def _queue_row(queue: QueueInfo) -> QueueRow:
+    spec, usage, pending = queue.spec, queue.usage, queue.pending
+    # A queue that admits jobs has its own quota for its share, in each flavor.
+    share = queue.guarantee if spec.admission else _share(queue)
+    accounts = {*usage, *pending, *queue.guarantee, *spec.limit}
+    accounts |= {account for account in share if account[0] == CLUSTER and account[1] in HEADLINE_RESOURCES}
+    # Its usage in a pool matters only where it has quota there. Other accounts can be named after users.
+    kept = (each for each in accounts if each[0] == CLUSTER or each in queue.guarantee or each in spec.limit)
+    quotas = [
+        Quota(
+            resource=resource,
+            pool=pool,
+            used=number(resource, usage.get(account := (pool, resource), 0)),
+            pending=number(
+                resource, pending.get((CLUSTER, resource) if _is_only_flavor(queue, account) else account, 0)
+            ),
+            guarantee=number(resource, guaranteed := queue.guaranteed(account)),
+            share=number(resource, guaranteed if spec.admission else share.get(account, 0)),
+            limit=number(resource, spec.limit[account]) if account in spec.limit else None,
+        )
+        for pool, resource in sorted(kept)
+        if resource != "pods" or (pool, resource) in spec.limit
+    ]
+    return QueueRow(
+        name=spec.name,
+        parent=queue.path[1].spec.name if len(queue.path) > 1 else "",
+        state=spec.state,
+        problem=queue.problem,
+        running=queue.running,
+        waiting=queue.waiting,
+        quotas=quotas,
+    )
+
+
+def _share(queue: QueueInfo) -> Amounts:
+    """A tree with rules of its own takes what those give it."""
+    if not (queue.spec.apart and queue.children):
+        return queue.fair_share()
+    shares = [child.fair_share() for child in queue.children]
+    return {account: sum(each.get(account, 0) for each in shares) for account in set[Account]().union(*shares)}
+
+
+def _is_only_flavor(queue: QueueInfo, account: Account) -> bool:
+    """What waits has no flavor yet, unless there is but one."""
+    return bool(queue.spec.admission) and [each for each in queue.guarantee if each[1] == account[1]] == [account]
+
+
+def workloads(context: QueryContext, entries: Iterable[Entry], asked: AskWorkloads) -> Page[WorkloadRow]:
+    state, visibility = context.state, context.visibility
+    matching = list(_matching(entries, asked, context.planner.view(state)))
+    seen = (
+        matching
+        if visibility.namespaces is None
+        else [each for each in matching if visibility.sees(each.target.ref.namespace)]
+    )
+    # A count of the hidden ones would let their names be guessed.
+    hidden, sought = 0 if asked.search else len(matching) - len(seen), asked.search.lower()
+    if sought:
+        seen = [each for each in seen if sought in f"{each.target.ref.namespace}/{each.target.ref.name}".lower()]
+    places = context.planner.places(state, context.now)
+
+    def place(entry: Entry) -> int | None:
+        return places.get(pending.workload_key or "") if (pending := entry.status.pending) else None
+
+    if asked.state == "Waiting":
+        seen.sort(key=lambda entry: (place(entry) or len(places) + 1, entry.status.queue))
+    return page_of(seen, lambda entry: _workload_row(entry, place(entry), context), asked, context, hidden)
+
+
+def _matching(entries: Iterable[Entry], asked: AskWorkloads, view: View) -> Iterable[Entry]:
+    @cache
+    def within() -> set[str]:
+        named = [queue for queue in view.queues() if queue.spec.name == asked.queue]
+        return {asked.queue, *(queue.spec.name for queue in with_descendants(named))}
+
+    if asked.state == "Waiting":
+        entries = (each for each in entries if each.status.waits)
+    elif asked.state:
+        entries = (each for each in entries if each.status.state == asked.state)
+    if asked.namespace:
+        entries = (each for each in entries if each.target.ref.namespace == asked.namespace)
+    if asked.queue:
+        entries = (each for each in entries if each.status.queue in within())
+    if asked.node:
+        entries = (each for each in entries if any(member.pod.node == asked.node for member in each.status.placed))
+    return entries
+
+
+def _workload_row(entry: Entry, place: int | None, context: QueryContext) -> WorkloadRow:
+    (target, status), state = entry, context.state
+    live = [member.pod for member in target.members if not member.pod.finished]
+    # A real pod that waits for its node stands beside the expected one that keeps its quota.
+    pods = live if status.pending and status.pending.pod.expected else [pod for pod in live if not pod.expected]
+    stop = target.job_state.admission_status.stop if target.job_state and target.job_state.admission_status else None
+    starts = (state.starts.get(member.pod.key, member.pod.created) for member in status.placed)
+    return WorkloadRow(
+        workload=target.ref,
+        queue=status.queue,
+        state=status.state,
+        priority=max((member.pod.priority for member in target.members), default=0),
+        pods=len(pods) or len(target.members),
+        placed=len(status.placed),
+        requests=numbers(total(map(cost_of, pods))),
+        created=timestamp(target.created),
+        since=timestamp(min(starts, default=stop.time if stop else target.created)),
+        place=place,
+        reason=status.cause.reason,
+        message=context.visibility.told(status.cause.message),
+    )
+
+
+_MOST_DEVICES = 256
+_MOST_ROWS = 20_000
+
+
+class NodeListing:
+    """Most nodes are as they were at the last question, and keep their rows."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[str, Visibility], tuple[Node, NodeUsage, NodeRow]] = {}
+
+    def page(self, context: QueryContext, asked: AskNodes) -> Page[NodeRow]:
+        state = context.state
+        held = {node for hold in state.holds.values() for node in hold.nodes}
+        if len(self._rows) > _MOST_ROWS:
+            self._rows.clear()
+
+        def row(name: str) -> NodeRow:
+            node, load, key = state.nodes[name], state.loads.get(name, NO_USAGE), (name, context.visibility)
+            known = self._rows.get(key)
+            if not (known and known[0] is node and known[1] is load and known[2].held == (name in held)):
+                known = self._rows[key] = node, load, _row(node, context, held=name in held)
+            return known[2]
+
+        return page_of(sorted(state.nodes), row, asked, context)
+
+
+def _row(node: Node, context: QueryContext, *, held: bool) -> NodeRow:
+    state, allocatable = context.state, with_profiles(node.allocatable)
+    gpus = min(allocatable.get(GPU, 0), _MOST_DEVICES)
+    # A reservation pod only keeps a device for those who share it.
+    pods = [pod for pod in state.loads.get(node.name, NO_USAGE).pods if pod.namespace != RESERVATIONS]
+    devices = _devices(pods, gpus) if gpus else {}
+    by_owner: dict[tuple[str, str], list[Pod]] = defaultdict(list)
+    for pod in pods:
+        member = state.members[pod.key]
+        shown = member.membership and context.visibility.sees(pod.namespace)
+        by_owner[member.membership.queue if member.membership else "", key_of(member) if shown else ""].append(pod)
+    tenants = [
+        Tenant(
+            queue=queue,
+            workload=ref_of(key) if key else None,
+            pods=len(own),
+            requests=numbers(total(map(cost_of, own))),
+            devices=[each for pod in own for each in devices.get(pod.key, ())],
+        )
+        for (queue, key), own in sorted(by_owner.items())
+    ]
+    return NodeRow(
+        name=node.name,
+        gpu_model=node.labels.get(GPU_MODEL, ""),
+        gpus=gpus,
+        cordoned=node.unschedulable,
+        held=held,
+        allocatable=numbers(allocatable),
+        used=numbers(total(map(cost_of, pods))),
+        tenants=tenants,
+    )
+
+
+def _devices(pods: list[Pod], gpus: int) -> dict[str, list[tuple[int, float]]]:
+    """Shared ones come first. The eldest pod has the first whole ones, so that few move as others come."""
+    seats = {pod.key: seat for pod in pods if (seat := GpuSeat.of(pod))}
+    slots = {slot: at for at, slot in enumerate(sorted({slot for seat in seats.values() for slot in seat.slots}))}
+    devices = {key: [(slots[slot], round(float(seat.part), 3)) for slot in seat.slots] for key, seat in seats.items()}
+    free = islice(count(len(slots)), max(gpus - len(slots), 0))
+    for pod in sorted((pod for pod in pods if pod.key not in seats), key=lambda pod: pod.created):
+        devices[pod.key] = [
+            (device, 1.0) for device in islice(free, min(with_profiles(pod.requests).get(GPU, 0), gpus))
+        ]
+    return devices

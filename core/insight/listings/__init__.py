@@ -1,1 +1,0 @@
-"""The lists of queues, workloads and nodes at one moment."""
