@@ -13,6 +13,10 @@ from moorage.core.model.stage import Step
 
 AnyObject = Pod | Node | Object[Any]
 
+# Raise this whenever the same state would give another decision or message. `replay --verify` then knows that a
+# difference in an older log is no fault.
+PLANNER_VERSION = 1
+
 
 class PluginRecord(Value, frozen=True):
     name: str
@@ -25,6 +29,8 @@ class PolicyRecord(Value, frozen=True, kw_only=True):
     """All that is needed to build the same policy again, with the plugins in their order."""
 
     version: str = ""
+    # The `PLANNER_VERSION` of the Moorage that made the decisions. Logs from before there was one have 0.
+    planner_version: int = 0
     plugins: tuple[PluginRecord, ...] = ()
     scheduler_names: tuple[str, ...] = ()
     node_selector: str = ""

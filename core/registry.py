@@ -10,7 +10,7 @@ import pluggy
 
 from moorage.core.config import Config, PluginConfig, convert
 from moorage.core.errors import FieldError, MoorageError, did_you_mean
-from moorage.core.events import PluginRecord, PolicyRecord
+from moorage.core.events import PLANNER_VERSION, PluginRecord, PolicyRecord
 from moorage.core.framework.eviction import Budget, Consolidation, GangRelease, Preemption, Reservation, Shield
 from moorage.core.framework.hookspecs import PROJECT, Hooks
 from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
@@ -128,6 +128,7 @@ class Registry:
         served = (system.scheduler for plugin in plugins for system in self.systems(plugin))
         return PolicyRecord(
             version=self._version,
+            planner_version=PLANNER_VERSION,
             plugins=tuple(plugins),
             scheduler_names=tuple(dict.fromkeys([*config.scheduler_names, *filter(None, served)])),
             node_selector=node_selector,

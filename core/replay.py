@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from moorage.core.errors import MoorageError
-from moorage.core.events import Decision, PolicyRecord, Record, Started, Wait
+from moorage.core.events import PLANNER_VERSION, Decision, PolicyRecord, Record, Started, Wait
 from moorage.core.fold.events import apply
 from moorage.core.fold.snapshot import Snapshot, audit
 from moorage.core.model.quantity import timestamp
@@ -31,16 +31,27 @@ class Until:
 
 @dataclass(frozen=True)
 class Mismatch:
+    """A logged decision, what the planner decides now in its place, and the version of the planner that logged it."""
+
     record: Record
     replanned: Decision | None
+    planner_version: int
 
 
 @dataclass
 class Verification:
+    """What `replay --verify` found.
+
+    `mismatches` are decisions of this planner version that it does not make again, and `unsound_indexes` are indexes
+    of the last state that differ from a rebuild. Both are faults. `version_differences` are decisions that differ too,
+    but that another version made, so they are not.
+    """
+
     decisions: int = 0
     mismatches: list[Mismatch] = field(default_factory=list)
-    # The indexes of the last state that differ from a rebuild.
     unsound_indexes: list[str] = field(default_factory=list)
+    version_differences: list[Mismatch] = field(default_factory=list)
+    planner_version: int = PLANNER_VERSION
 
 
 class Replay:
@@ -94,7 +105,9 @@ class Replay:
                 replanned = planner.decide(before, record.time)
             result.decisions += 1
             if replanned != logged:
-                result.mismatches.append(Mismatch(record, replanned))
+                version = before.policy.planner_version
+                found = result.mismatches if version == PLANNER_VERSION else result.version_differences
+                found.append(Mismatch(record, replanned, version))
         result.unsound_indexes = audit(self.state, self.policy)
         return result
 

@@ -202,7 +202,9 @@ def demo(listen: tuple[str, int] | None, no_browser: bool) -> None:
 @click.option("--shard", type=DnsLabel(40), default="", help="Read this shard's log in the database.")
 @click.option("--set-aside", type=click.IntRange(1, 9999), metavar="N", help="Read the Nth log that was set aside.")
 @click.option("--until", type=PointInLog(), help="A record's number, or a time such as 2026-03-01T09:30:00Z.")
-@click.option("--verify", is_flag=True, help="Plan every logged decision again, and fail if one differs.")
+@click.option(
+    "--verify", is_flag=True, help="Plan every logged decision again, and fail if one of this version's differs."
+)
 @click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),

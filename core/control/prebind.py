@@ -19,6 +19,7 @@ from moorage.core.model.pod import Binding, Pod
 from moorage.core.model.quantity import format_seconds
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor, WriteError
+from moorage.core.state.site import ClusterSite
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class PreBinder:
         self._swept: dict[str, Pod] = {}
 
     def site(self) -> Site:
-        return Site(self._state_store.state, self._pool, self._swept)
+        return ClusterSite(self._state_store.state, self._pool, self._swept)
 
     async def send(self, write: Write) -> None:
         def change(manifest: dict[str, Any]) -> Changed | None:

@@ -1,54 +1,36 @@
 """What must be done in the cluster between a decision and its binds."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
-
-from msgspec.structs import replace
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from moorage.core.framework.plugin import StateSlice
 from moorage.core.model.base import NOTHING
-from moorage.core.model.meta import object_key
-from moorage.core.model.node import NO_USAGE, Node
+from moorage.core.model.node import Node
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Cause, Pod
-from moorage.core.model.selectors import Selector
-
-if TYPE_CHECKING:
-    from moorage.core.state.cluster import ClusterState
 
 T = TypeVar("T")
 
 
-class Site:
-    """The cluster as it is now, with the pods whose binds are decided on their nodes."""
-
-    def __init__(self, state: "ClusterState", pool: Selector, swept: Collection[str] = ()) -> None:
-        self._state = state
-        self._pool = pool
-        self._swept = swept
+class Site(Protocol):
+    """What a `Preparer` sees: the cluster as it is now, with each pod whose bind is decided already on its node."""
 
     def get(self, kind: Kind[T], name: str, namespace: str = "") -> Object[T] | None:
-        return self._state.objects(kind.id).get(object_key(namespace, name))
+        """Return an object of a watched kind."""
 
-    def node(self, name: str) -> Node | None:
-        return self._state.nodes.get(name)
+    def node(self, name: str) -> Node | None: ...
 
     def is_ours(self, node: str) -> bool:
-        """False for one that `--node-selector` leaves to another instance."""
-        return (found := self.node(node)) is None or self._pool.matches(found.labels)
+        """Return False for a node that `--node-selector` leaves to another instance."""
 
     def pod(self, key: str) -> Pod | None:
-        """One that a sweep has picked is terminating from then on."""
-        pod = member.pod if (member := self._state.members.get(key)) else None
-        return replace(pod, terminating=True) if pod and pod.uid in self._swept else pod
+        """Return a pod by namespace/name. One that a sweep has picked counts as terminating from then on."""
 
-    def pods_on(self, node: str) -> tuple[Pod, ...]:
-        return self._state.loads.get(node, NO_USAGE).pods
+    def pods_on(self, node: str) -> tuple[Pod, ...]: ...
 
     def slice(self, owned: StateSlice[T]) -> T:
-        value: T = self._state.slices.get(owned.name, owned.initial)
-        return value
+        """Return the present value of a plugin's own state."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +44,14 @@ class Write:
     create: Mapping[str, Any] | None = None
     edit: Callable[[dict[str, Any]], None] | None = None
     uid: str = ""
+    # The edit is of the status subresource, and what it changes outside `status` is ignored.
+    status: bool = False
     # What it means if the write is still wanted some seconds after it went through.
     undone: str
+
+    def __post_init__(self) -> None:
+        if self.status and self.edit is None:
+            raise ValueError("a Write of a status needs an edit")
 
 
 class Progress(NamedTuple):

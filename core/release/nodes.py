@@ -11,7 +11,6 @@ from moorage.core.events import AnyObject, Observed, Started
 from moorage.core.fold.events import advance
 from moorage.core.fold.jobs.changes import Changed
 from moorage.core.framework.plugin import Projector
-from moorage.core.framework.preparation import Site
 from moorage.core.model.gpus import RESERVATIONS, RESERVED_SLOT
 from moorage.core.model.objects import NODE, POD
 from moorage.core.paths import get_path, set_path
@@ -19,6 +18,7 @@ from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.release.steps import Left, Step, title
 from moorage.core.state.cluster import ClusterState
+from moorage.core.state.site import ClusterSite
 
 
 def for_nodes(seen: ClusterState, policy: Policy) -> Iterator[Step | Left]:
@@ -50,7 +50,7 @@ def _remove(node: dict[str, Any], annotations: Mapping[str, str]) -> Changed | N
 
 
 def _own_pods(state: ClusterState, policy: Policy) -> Iterator[Step | Left]:
-    site = Site(state, policy.pool)
+    site = ClusterSite(state, policy.pool)
     unused = {pod.key for _, preparer in policy.preparers if preparer.sweep for pod in preparer.sweep(site)}
     for key, pod in sorted(state.pods.items()):
         if key in unused:

@@ -24,7 +24,6 @@ from moorage.core.events import (
     Wait,
 )
 from moorage.core.fold.events import advance
-from moorage.core.framework.preparation import Site
 from moorage.core.model.admission import Ground
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import KUBE_SCHEDULER, Cause, Pod, lasting
@@ -40,6 +39,7 @@ from moorage.core.simulation.jobs import JobControllers
 from moorage.core.simulation.kubelet import Kubelets
 from moorage.core.simulation.storage import Storage, with_own_claims
 from moorage.core.state.cluster import ClusterState
+from moorage.core.state.site import ClusterSite
 
 # Times are rounded, so that a pod that ends at 0.1 + 0.2 makes room for one that comes at 0.3.
 _DIGITS = 6
@@ -232,7 +232,9 @@ class Simulation:
             # Devices need nothing here, and a volume that an edit of the manifests has taken away stays unbound.
             with suppress(ValueError):
                 for write in (
-                    preparer.prepare(seen, Site(self.state, self.policy.pool)).writes if preparer.when(seen) else ()
+                    preparer.prepare(seen, ClusterSite(self.state, self.policy.pool)).writes
+                    if preparer.when(seen)
+                    else ()
                 ):
                     self._storage.write(write, self.state.nodes[node])
         self.update(

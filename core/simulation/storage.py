@@ -62,7 +62,7 @@ class Storage:
     def write(self, write: Write, node: Node) -> None:
         """Make an edit for a pod on this node, and then bind the claim that it was about."""
         key = f"{write.namespace}/{write.name}" if write.namespace else write.name
-        if not (write.edit and (manifest := self._stored.get(write.kind.id, {}).get(key))):
+        if write.status or not (write.edit and (manifest := self._stored.get(write.kind.id, {}).get(key))):
             return
         write.edit(manifest)
         volume = manifest if write.kind.id == _VOLUME else self._provision(key, manifest, node)

@@ -7,8 +7,10 @@ import msgspec
 import pytest
 
 from moorage.adapters.stores.sqlite import FORMAT_VERSION, SqliteStore
+from moorage.core import replay
 from moorage.core.api import Started
 from moorage.core.config import LogConfig
+from moorage.core.events import PLANNER_VERSION, Released
 from moorage.core.fold.events import advance
 from moorage.core.planning.planner import Planner
 from moorage.core.replay import Replay
@@ -92,3 +94,63 @@ def test_a_controller_carries_on_from_it_in_the_current_format(cli, version, tmp
         resumed.seq + 1 + len(decisions),
         [],
     )
+
+
+def reword_last_wait(planner_version=None):
+    """Give the log's last Wait a message that this planner would not write. Return the number of its record."""
+    with closing(sqlite3.connect("log.sqlite")) as db, db:
+        (seq,) = db.execute("SELECT max(seq) FROM records WHERE event ->> 'type' = 'Wait'").fetchone()
+        db.execute("UPDATE records SET event = json_set(event, '$.message', 'in other words') WHERE seq = ?", [seq])
+        if planner_version:
+            marked = "json_set(event, '$.policy.plannerVersion', ?)"
+            db.execute(f"UPDATE records SET event = {marked} WHERE event ->> 'type' = 'Started'", [planner_version])
+    return seq
+
+
+def verified(cli):
+    result = cli("replay", "--data-dir", ".", "--verify", "-o", "json")
+    return result.exit_code, json.loads(result.stdout)["verification"]
+
+
+def test_it_verifies_without_a_fault(cli, version):
+    status, found = verified(cli)
+    assert (status, found["mismatches"], found["unsound_indexes"]) == (0, [], [])
+
+
+@pytest.mark.parametrize("version", ["v1", "v5"], indirect=True)
+class TestADecisionThatDiffers:
+    @pytest.mark.parametrize("made_by", [0, PLANNER_VERSION + 1], ids=["older", "newer"])
+    def test_is_no_fault_if_another_version_made_it(self, cli, version, made_by):
+        seq = reword_last_wait(made_by)
+        status, found = verified(cli)
+        assert (status, found["mismatches"], found["planner_version"]) == (0, [], PLANNER_VERSION)
+        assert {each["record"]["seq"]: each["planner_version"] for each in found["version_differences"]}[seq] == made_by
+
+        result = cli("replay", "--data-dir", ".", "--verify")
+        assert result.exit_code == 0
+        assert "was decided otherwise by another version." in result.stdout
+        assert f"(planner version {made_by}; this is {PLANNER_VERSION}). That is expected" in result.stdout
+
+    def test_is_a_fault_if_this_version_made_it(self, cli, version):
+        seq = reword_last_wait(PLANNER_VERSION)
+        status, found = verified(cli)
+        assert (status, found["version_differences"]) == (1, [])
+        assert seq in [each["record"]["seq"] for each in found["mismatches"]]
+
+    def test_is_judged_by_the_version_in_force_at_its_record(self, cli, version, tmp_path):
+        old = reword_last_wait()
+        policy = default_policy()
+        with SqliteStore.for_writing(tmp_path, LogConfig()) as store:
+            resumed = Replay(store, lambda _: policy).run()
+            state, started = advance(resumed, Started(policy.record), resumed.time + 1, policy)
+            _, wrong = advance(state, Released("default/pod/none", "none", "made up"), state.time, policy)
+            store.append([started, wrong])
+        status, found = verified(cli)
+        assert (status, [each["record"]["seq"] for each in found["mismatches"]]) == (1, [wrong.seq])
+        assert old in [each["record"]["seq"] for each in found["version_differences"]]
+
+
+def test_an_unsound_index_is_a_fault_whichever_version_wrote_the_log(cli, version, monkeypatch):
+    monkeypatch.setattr(replay, "audit", lambda state, policy: ["loads"])
+    status, found = verified(cli)
+    assert (status, found["unsound_indexes"]) == (1, ["loads"])

@@ -19,7 +19,7 @@ from moorage.core.model.quantity import quantities, timestamp
 from moorage.core.model.workload import Member
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
-from moorage.core.replay import Replay, Verification
+from moorage.core.replay import Mismatch, Replay, Verification
 from moorage.core.state.cluster import ClusterState
 
 _MISMATCHES_SHOWN = 5
@@ -59,15 +59,25 @@ def _print_gaps(gaps: list[dict[str, Any]]) -> None:
 
 
 def _print_verification(verification: Verification, state: ClusterState) -> None:
-    for mismatch in verification.mismatches[:_MISMATCHES_SHOWN]:
-        logged, replanned = (
-            msgspec.json.encode(event).decode() for event in (mismatch.record.event, mismatch.replanned)
-        )
-        click.echo(printable(f"Record {mismatch.record.seq} differs.\n  logged:    {logged}\n  replanned: {replanned}"))
+    faults, differences = verification.mismatches, verification.version_differences
+    _print_mismatches(faults, "differs")
+    _print_mismatches(differences, "was decided otherwise by another version")
     if verification.unsound_indexes:
         click.echo(f"These indexes differ from a rebuild: {', '.join(verification.unsound_indexes)}.")
-    agreed = verification.decisions - len(verification.mismatches)
+    agreed = verification.decisions - len(faults) - len(differences)
     click.echo(f"{agreed} of {verification.decisions} decisions agree, up to record {state.seq}.")
+    if differences:
+        versions = ", ".join(map(str, sorted({each.planner_version for each in differences})))
+        click.echo(
+            f"Another version of Moorage made {len(differences)} of those that differ (planner version {versions}; "
+            f"this is {verification.planner_version}). That is expected, and is no sign of damage to the log."
+        )
+
+
+def _print_mismatches(mismatches: list[Mismatch], verdict: str) -> None:
+    for each in mismatches[:_MISMATCHES_SHOWN]:
+        logged, replanned = (msgspec.json.encode(event).decode() for event in (each.record.event, each.replanned))
+        click.echo(printable(f"Record {each.record.seq} {verdict}.\n  logged:    {logged}\n  replanned: {replanned}"))
 
 
 def _print_state(state: ClusterState, policy: Policy) -> None:

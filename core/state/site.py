@@ -1,0 +1,45 @@
+"""The cluster state as the plugins' preparers see it."""
+
+from collections.abc import Collection
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from moorage.core.framework.plugin import StateSlice
+from moorage.core.model.meta import object_key
+from moorage.core.model.node import NO_USAGE, Node
+from moorage.core.model.objects import Kind, Object
+from moorage.core.model.pod import Pod
+from moorage.core.model.selectors import Selector
+from moorage.core.state.cluster import ClusterState
+
+T = TypeVar("T")
+
+
+class ClusterSite:
+    """A `Site` over one state. `pool` selects our nodes, and `swept` has the uids of pods that are being deleted."""
+
+    def __init__(self, state: ClusterState, pool: Selector, swept: Collection[str] = ()) -> None:
+        self._state = state
+        self._pool = pool
+        self._swept = swept
+
+    def get(self, kind: Kind[T], name: str, namespace: str = "") -> Object[T] | None:
+        return self._state.objects(kind.id).get(object_key(namespace, name))
+
+    def node(self, name: str) -> Node | None:
+        return self._state.nodes.get(name)
+
+    def is_ours(self, node: str) -> bool:
+        return (found := self.node(node)) is None or self._pool.matches(found.labels)
+
+    def pod(self, key: str) -> Pod | None:
+        pod = member.pod if (member := self._state.members.get(key)) else None
+        return replace(pod, terminating=True) if pod and pod.uid in self._swept else pod
+
+    def pods_on(self, node: str) -> tuple[Pod, ...]:
+        return self._state.loads.get(node, NO_USAGE).pods
+
+    def slice(self, owned: StateSlice[T]) -> T:
+        value: T = self._state.slices.get(owned.name, owned.initial)
+        return value
