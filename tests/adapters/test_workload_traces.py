@@ -73,7 +73,7 @@ def test_a_pod_is_followed_from_creation_to_its_end(failing_over):
         ("lifetime", 0, 30),
     ]
     assert len(scene.trace_ids()) == 1
-    assert scene.traces._stories == {}
+    assert scene.traces._open_traces == {}
 
 
 def test_a_job_is_one_trace_through_admission_preemption_and_failover():
