@@ -22,7 +22,7 @@ import yaml
 from benchmarks.speed.contestants import moorage_running
 from benchmarks.speed.stage import RBAC
 from benchmarks.turnover import Turnover, cluster
-from moorage.adapters.stores.sqlite import FILE_NAME
+from moorage.adapters.stores.directory import FILE_NAME
 from tests.support.control_plane import ControlPlane, free_port
 from tests.support.kube import Kube, administering, eventually
 from tests.support.process import moorage

@@ -24,8 +24,8 @@ from moorage.core.events import (
     Stopped,
     Wait,
 )
-from moorage.core.framework.admission import Admission, Contest, Flavor, ResourceGroup
 from moorage.core.framework.eviction import Budget, Consolidation, GangRelease, Preemption, Reservation, Shield, Victim
+from moorage.core.framework.fit_errors import FitError, FitErrors
 from moorage.core.framework.hookspecs import hookimpl
 from moorage.core.framework.jobs import (
     Companion,
@@ -41,9 +41,10 @@ from moorage.core.framework.jobs import (
     RoleSpec,
     Translator,
 )
-from moorage.core.framework.plugin import About, Field, Patch, Projector, StateSlice, Subscriber
+from moorage.core.framework.plugin import About, Field, Patch, StateSlice, Subscriber
 from moorage.core.framework.preparation import Preparer, Progress, Site, Write
-from moorage.core.framework.queueing import Applicant, Claim, QueueForest, QueueSource, Share, Sharing, Vote, Voter
+from moorage.core.framework.queueing import Applicant, Claim, QueueForest, QueueSource, Sharing, Vote, Voter
+from moorage.core.framework.queues import Admission, Contest, Flavor, Queue, QueueInfo, ResourceGroup, Share
 from moorage.core.framework.rules import (
     MAX_SCORE,
     SELECTED_LABELS,
@@ -59,6 +60,7 @@ from moorage.core.framework.rules import (
     normalize,
 )
 from moorage.core.framework.systems import Booking, BookingSource, NodeLabeller, System
+from moorage.core.framework.view import GroupInfo, Projector, View
 from moorage.core.framework.webhooks import (
     WEBHOOKS,
     Converter,
@@ -91,7 +93,7 @@ from moorage.core.model.pod import (
     VolumeClaim,
 )
 from moorage.core.model.quantity import format_amount, parse_amount, parse_quota, parse_seconds
-from moorage.core.model.queue import CLUSTER, Account, Amounts, Pool, Queue
+from moorage.core.model.queue import CLUSTER, Account, Amounts, Pool
 from moorage.core.model.reading import Reading
 from moorage.core.model.resources import Resources
 from moorage.core.model.selectors import NodeTerm, Requirement, Selector
@@ -102,9 +104,6 @@ from moorage.core.nodes.arrays import NodeInfo, Nodes
 from moorage.core.nodes.pod_index import PodQuery
 from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.paths import get_path, set_path
-from moorage.core.planning.fit_errors import FitError, FitErrors
-from moorage.core.planning.queues.info import QueueInfo
-from moorage.core.planning.view import GroupInfo, View
 from moorage.core.reasons import INVALID_WORKLOAD
 
 __all__ = [

@@ -15,11 +15,12 @@ from moorage.core.errors import FieldError, PluginError
 from moorage.core.events import AnyObject, Observed, PolicyRecord, Record
 from moorage.core.framework.eviction import Budget, Shield, Tactic
 from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
-from moorage.core.framework.plugin import Field, Projector, StateSlice, Subscriber
+from moorage.core.framework.plugin import Field, StateSlice, Subscriber
 from moorage.core.framework.preparation import Preparer
 from moorage.core.framework.queueing import QueueForest, QueueSource, Sharing, Voter
 from moorage.core.framework.rules import Allotter, ArrayFilter, ArrayScorer, Filter, Precheck, Scorer
 from moorage.core.framework.systems import BookingSource, NodeLabeller, System
+from moorage.core.framework.view import Projector
 from moorage.core.framework.webhooks import Delegate, Webhook
 from moorage.core.framework.workloads import Annotator, Grouper, Order
 from moorage.core.model.meta import kind_id, object_key

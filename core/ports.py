@@ -1,21 +1,19 @@
 """What the core needs from the outside world."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from moorage.core.decode.decoder import Decoder
 from moorage.core.errors import MoorageError
 from moorage.core.events import AnyObject, Evict, EvictFailed, Outcome, Record
 from moorage.core.fold.snapshot import Snapshot
 from moorage.core.framework.plugin import Patch
+from moorage.core.framework.view import View
 from moorage.core.model.admission import Ground
 from moorage.core.model.meta import Owner
 from moorage.core.model.objects import Kind
 from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.state.cluster import ClusterState
-
-if TYPE_CHECKING:
-    from moorage.core.planning.view import View
 
 
 class LogError(MoorageError):
@@ -86,7 +84,7 @@ class ControllerStatus(NamedTuple):
 
     state: ClusterState
     # It may be used only on the loop, and only until the next await. It is None while the planner is catching up.
-    view: "Callable[[], View | None]"
+    view: Callable[[], View | None]
     leading: bool
     # The kinds that are not in sync.
     unsynced: Sequence[str]

@@ -14,7 +14,7 @@ from moorage.core.events import PLANNER_VERSION, PluginRecord, PolicyRecord
 from moorage.core.framework.eviction import Budget, Consolidation, GangRelease, Preemption, Reservation, Shield
 from moorage.core.framework.hookspecs import PROJECT, Hooks
 from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
-from moorage.core.framework.plugin import About, Field, Projector, StateSlice, Subscriber
+from moorage.core.framework.plugin import About, Field, StateSlice, Subscriber
 from moorage.core.framework.preparation import Preparer
 from moorage.core.framework.queueing import QueueForest, QueueSource, Sharing, Voter
 from moorage.core.framework.rules import (
@@ -29,6 +29,7 @@ from moorage.core.framework.rules import (
     ScoreRule,
 )
 from moorage.core.framework.systems import BookingSource, NodeLabeller, System
+from moorage.core.framework.view import Projector
 from moorage.core.framework.webhooks import Converter, Delegate, Identity, Mutator, Outfitter
 from moorage.core.framework.workloads import Annotator, Grouper, Order
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind

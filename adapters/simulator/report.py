@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 import msgspec
 
 from moorage.core.framework.jobs import Phase
+from moorage.core.framework.queues import QueueInfo
+from moorage.core.framework.view import View
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.quantity import quantities
 from moorage.core.model.queue import of_cluster
 from moorage.core.model.workload import DEFAULT_QUEUE, Member, Membership
-from moorage.core.planning.queues.info import QueueInfo
-from moorage.core.planning.view import View
 from moorage.core.simulation.simulation import Simulation
 from moorage.core.state.cluster import ClusterState
 

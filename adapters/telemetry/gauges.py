@@ -26,12 +26,12 @@ from moorage.adapters.telemetry.definitions import (
     MetricDefinition,
     Samples,
 )
+from moorage.core.framework.queues import QueueInfo
+from moorage.core.framework.view import View
 from moorage.core.model.gpus import GPU, GPU_MODEL, GpuSeat
 from moorage.core.model.queue import CLUSTER, Account
 from moorage.core.model.workload import DEFAULT_QUEUE, Member
 from moorage.core.nodes.arrays import NodeInfo
-from moorage.core.planning.queues.info import QueueInfo
-from moorage.core.planning.view import View
 from moorage.core.state.cluster import ClusterState
 
 MOST_REASONS = 32

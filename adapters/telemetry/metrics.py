@@ -14,9 +14,9 @@ from moorage.adapters.telemetry.gauges import Waits, gpu_gauges, queue_gauges, s
 from moorage.adapters.telemetry.plugin_time import PluginTime
 from moorage.core.counters import cycle_seconds, plugin_failures
 from moorage.core.events import PolicyRecord
+from moorage.core.framework.view import View
 from moorage.core.model.gpus import GPU
 from moorage.core.nodes.arrays import NodeInfo
-from moorage.core.planning.view import View
 from moorage.core.ports import ControllerStatus
 from moorage.core.state.cluster import ClusterState
 

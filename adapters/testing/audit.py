@@ -23,11 +23,11 @@ from moorage.core.framework.rules import (
     Refusal,
     Scorer,
 )
+from moorage.core.framework.view import View
 from moorage.core.model.objects import NAMESPACE
 from moorage.core.model.pod import Pod
 from moorage.core.nodes.arrays import NodeInfo, Nodes
 from moorage.core.nodes.table import IntArray, Mask
-from moorage.core.planning.view import View
 from moorage.core.policy import Contributed, Policy
 from moorage.core.simulation.manifest import Manifest
 

@@ -16,9 +16,10 @@ from moorage.adapters.simulator.report import (
 from moorage.adapters.testing.builders import Builder
 from moorage.core.config import parse_config
 from moorage.core.errors import MoorageError
-from moorage.core.framework.plugin import Patch, Projector
+from moorage.core.framework.fit_errors import FitErrors
+from moorage.core.framework.plugin import Patch
+from moorage.core.framework.view import Projector
 from moorage.core.model.objects import pod_key
-from moorage.core.planning.fit_errors import FitErrors
 from moorage.core.policy import Policy
 from moorage.core.simulation.manifest import Manifest, manifests_of
 from moorage.core.simulation.simulation import Simulation

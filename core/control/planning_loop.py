@@ -13,8 +13,8 @@ from moorage.core.control.job_reconciler import JobReconciler
 from moorage.core.control.state_store import StateStore
 from moorage.core.counters import cycle_seconds, plugin_failures
 from moorage.core.events import Admit, Bind, Decision, Deferred, Evict, Held, Overdue, Released, Staged, Wait
+from moorage.core.framework.view import View
 from moorage.core.planning.planner import Planner
-from moorage.core.planning.view import View
 
 log = logging.getLogger(__name__)
 tracer = trace.get_tracer("moorage")

@@ -11,9 +11,9 @@ import msgspec
 from moorage.core.control.informer import Informer
 from moorage.core.control.state_store import StateStore
 from moorage.core.counters import plugin_failures
-from moorage.core.framework.plugin import Patch, Projector
+from moorage.core.framework.plugin import Patch
+from moorage.core.framework.view import Projector, View
 from moorage.core.model.objects import NODE, POD
-from moorage.core.planning.view import View
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor
 

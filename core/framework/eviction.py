@@ -3,14 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING
 
 from moorage.core.framework.plugin import Uses
+from moorage.core.framework.queues import QueueInfo
+from moorage.core.framework.view import View
 from moorage.core.model.pod import Pod
-
-if TYPE_CHECKING:
-    from moorage.core.planning.queues.info import QueueInfo
-    from moorage.core.planning.view import View
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -18,7 +15,7 @@ class Victim:
     """A running pod of one of our workloads that could be evicted."""
 
     pod: Pod
-    queue: "QueueInfo"
+    queue: QueueInfo
     # Its workload's.
     priority: int
     preemptible: bool
@@ -30,7 +27,7 @@ class Victim:
     # Its `Membership.worth`.
     worth: int = 0
     # The queue and the priority of the workload that would get its room, unless it is broken.
-    asker: "QueueInfo | None" = None
+    asker: QueueInfo | None = None
     asker_priority: int = 0
 
 
@@ -38,7 +35,7 @@ class Victim:
 class Shield:
     """Returns the time until which a victim is safe, `math.inf` for ever, or None. It may read only what it `uses`."""
 
-    until: "Callable[[Victim, View], float | None]"
+    until: Callable[[Victim, View], float | None]
     _: KW_ONLY
     uses: Uses = ()
 
@@ -47,7 +44,7 @@ class Shield:
 class Budget:
     """Names the budgets that a pod's eviction draws on, each with how many evictions it allows in all."""
 
-    allowances: "Callable[[Pod, View], Mapping[str, int]]"
+    allowances: Callable[[Pod, View], Mapping[str, int]]
     _: KW_ONLY
     uses: Uses = ()
 

@@ -10,11 +10,12 @@ import pluggy
 
 from moorage.core.framework.eviction import Budget, Shield, Tactic
 from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
-from moorage.core.framework.plugin import About, Field, Projector, StateSlice, Subscriber
+from moorage.core.framework.plugin import About, Field, StateSlice, Subscriber
 from moorage.core.framework.preparation import Preparer
 from moorage.core.framework.queueing import QueueForest, QueueSource, Sharing, Voter
 from moorage.core.framework.rules import Allotter, ArrayFilter, ArrayScorer, Filter, Precheck, Scorer
 from moorage.core.framework.systems import BookingSource, NodeLabeller, System
+from moorage.core.framework.view import Projector
 from moorage.core.framework.webhooks import Webhook
 from moorage.core.framework.workloads import Annotator, Grouper, Order
 from moorage.core.model.objects import Kind

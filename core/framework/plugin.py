@@ -1,15 +1,12 @@
 """How a plugin is set up, what it keeps, and what it sends out."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from moorage.core.events import Record
 from moorage.core.model.objects import Kind
 from moorage.core.model.resources import Resources
-
-if TYPE_CHECKING:
-    from moorage.core.planning.view import View
 
 T = TypeVar("T")
 
@@ -78,10 +75,3 @@ class Patch:
     status: bool = False
     # Of a status that exists, the fields that it does not name stay.
     partial: bool = False
-
-
-@dataclass(frozen=True)
-class Projector:
-    """Says what objects should show. It is asked at most once a second, and a patch is sent when it is new."""
-
-    project: "Callable[[View], Iterable[Patch]]"

@@ -3,19 +3,17 @@
 import enum
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from moorage.core.framework.jobs import Lookup
 from moorage.core.framework.plugin import Uses
+from moorage.core.framework.queues import Queue, QueueInfo, Share
+from moorage.core.framework.view import View
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Cause
-from moorage.core.model.queue import Account, Amounts, Pool, Queue
+from moorage.core.model.queue import Account, Amounts, Pool
 from moorage.core.model.resources import Resources
 from moorage.core.model.workload import Workload
-
-if TYPE_CHECKING:
-    from moorage.core.planning.queues.info import QueueInfo
-    from moorage.core.planning.view import View
 
 
 @dataclass(frozen=True)
@@ -41,14 +39,6 @@ class QueueForest:
     sprout: Callable[[str, Lookup], Queue | None] | None = None
 
 
-class Share(NamedTuple):
-    """A queue's part of one account. It may reclaim up to `least`, and is safe from reclaim up to `most`."""
-
-    amount: int
-    least: int
-    most: int
-
-
 class Claim(enum.IntEnum):
     """How good a queue's right is to what a workload holds or asks for. It may reclaim where the right is less good."""
 
@@ -66,12 +56,12 @@ class Sharing:
     name: str
     # Divides a total of one account among queues that want more than that in all, each given with what it wants.
     # A queue whose `most` is below what it wants must get the same if it wants any other amount above that.
-    divide: "Callable[[Account, int, Sequence[tuple[QueueInfo, int]], View], Sequence[Share]]"
+    divide: Callable[[Account, int, Sequence[tuple[QueueInfo, int]], View], Sequence[Share]]
     # The queue with the lowest key goes next. It may read the queue's usage and the capacity, but no share.
-    order: "Callable[[QueueInfo, View], tuple[float, ...]]"
+    order: Callable[[QueueInfo, View], tuple[float, ...]]
     # Judges a queue's usage, with the workload, of the accounts that the workload uses. The flag is True for one that
     # asks and False for one that runs. Where no account has a share, no borrower makes way for a better claim.
-    claim: "Callable[[QueueInfo, Amounts, bool], Claim]"
+    claim: Callable[[QueueInfo, Amounts, bool], Claim]
     uses: Uses = ()
     # While a sibling waits below its share, a queue that holds anything borrows nothing more, even in free room.
     binding: bool = False
@@ -86,7 +76,7 @@ class Applicant:
     """A workload that asks to start: with its minimum or, once it has that, with one more pod."""
 
     workload: Workload
-    queue: "QueueInfo"
+    queue: QueueInfo
     # The least that starting would add to the queue's usage. It is nothing once a hold is counted there.
     requests: Resources
     # The pools that its pods are sure to land in, CLUSTER first.
@@ -113,12 +103,12 @@ class Voter:
     No vote lifts a queue's limit. The built-in voters are tier 0.
     """
 
-    vote: "Callable[[Applicant, View], Vote | Cause]"
+    vote: Callable[[Applicant, View], Vote | Cause]
     _: KW_ONLY
     tier: int = 1
     # If given, it is asked only about the queues for which this is true. It may read their spec, but no figures.
-    when: "Callable[[QueueInfo], object] | None" = None
+    when: Callable[[QueueInfo], object] | None = None
     # Picks the queues whose figures it reads, among the applicant's own and those above. It promises to read no others,
     # nor the workload's name or age. Without it, each waiting workload is put to the vote again after every change.
-    watches: "Callable[[Applicant, QueueInfo], object] | None" = None
+    watches: Callable[[Applicant, QueueInfo], object] | None = None
     uses: Uses = ()

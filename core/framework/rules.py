@@ -3,20 +3,16 @@
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from moorage.core.framework.plugin import Uses
+from moorage.core.framework.view import View
 from moorage.core.model.base import Value, require
 from moorage.core.model.pod import Cause, Pod
-from moorage.core.nodes.table import IntArray
-
-if TYPE_CHECKING:
-    from moorage.core.nodes.arrays import NodeInfo, Nodes
-    from moorage.core.nodes.table import IntArray, Mask
-    from moorage.core.planning.view import View
+from moorage.core.nodes.arrays import NodeInfo, Nodes
+from moorage.core.nodes.table import IntArray, Mask
 
 # Fine enough that a small pod still shows on a large node.
 MAX_SCORE = 10_000
@@ -92,7 +88,7 @@ class Rule:
 class Precheck(Rule):
     """Holds a pod back whatever the node, by returning the cause. It must not read nodes or other pods."""
 
-    check: "Callable[[Pod, View], Cause | None]"
+    check: Callable[[Pod, View], Cause | None]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -108,18 +104,18 @@ class FilterRule(NodeRule):
     # A bound that spares the search for a gang that cannot fit. It is given pods, each with its number of copies; at
     # most how many of them each node can take, by the filters before it; and all the nodes. It returns a tighter bound
     # for each node, or one for all together, or None.
-    room: "Callable[[Sequence[tuple[Pod, int]], IntArray, Nodes, View], IntArray | int | None] | None" = None
+    room: Callable[[Sequence[tuple[Pod, int]], IntArray, Nodes, View], IntArray | int | None] | None = None
     # True if it refuses every node that lacks the pod's requests, so that a retry can wait until some node has them.
     enforces_requests: bool = False
     # Says more about one refused node, when someone asks.
-    detail: "Callable[[Pod, NodeInfo], Sequence[str]] | None" = None
+    detail: Callable[[Pod, NodeInfo], Sequence[str]] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Filter(FilterRule):
     """Judges one node. It is spared those that earlier filters have refused, where that is already known."""
 
-    check: "Callable[[Pod, NodeInfo, View], Refusal | None]"
+    check: Callable[[Pod, NodeInfo, View], Refusal | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,28 +125,28 @@ class ArrayFilter(FilterRule):
     With `Depends.NODE` or `Depends.LOAD` it is given only the nodes that changed; otherwise, all.
     """
 
-    check: "Callable[[Pod, Nodes, View], Iterable[tuple[Refusal, Mask]]]"
+    check: Callable[[Pod, Nodes, View], Iterable[tuple[Refusal, Mask]]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ScoreRule(NodeRule):
     weight: int = 1
     # Maps the raw scores of the nodes that passed every filter onto 0..MAX_SCORE. Without it they are clipped.
-    normalize: "Callable[[IntArray], IntArray] | None" = None
+    normalize: Callable[[IntArray], IntArray] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Scorer(ScoreRule):
     """Scores one node that passed every filter. Higher is better."""
 
-    score: "Callable[[Pod, NodeInfo, View], int]"
+    score: Callable[[Pod, NodeInfo, View], int]
 
 
 @dataclass(frozen=True, eq=False)
 class ArrayScorer(ScoreRule):
     """Scores many nodes at once, refused ones too; it is given them as an `ArrayFilter` is. None means all zeros."""
 
-    score: "Callable[[Pod, Nodes, View], IntArray | None]"
+    score: Callable[[Pod, Nodes, View], IntArray | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,4 +156,4 @@ class Allotter(Rule):
     A later allotter's key replaces an earlier one's. A search does not try other picks.
     """
 
-    allot: "Callable[[Pod, Nodes, View], Mapping[str, str]]"
+    allot: Callable[[Pod, Nodes, View], Mapping[str, str]]

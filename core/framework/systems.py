@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from moorage.core.framework.jobs import Lookup
+from moorage.core.framework.queues import QueueInfo
+from moorage.core.framework.view import View
 from moorage.core.model.node import Node
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.reading import Reading
 from moorage.core.model.resources import Resources
-
-if TYPE_CHECKING:
-    from moorage.core.planning.queues.info import QueueInfo
-    from moorage.core.planning.view import View
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +57,9 @@ class BookingSource:
     # None needs no enqueueing and counts for nothing.
     read: Callable[[Object[Any], Lookup], Booking | None]
     # Says why these resources must wait. A bind must never lift that. It may read the figures, and what it `uses`.
-    vote: "Callable[[Resources, QueueInfo, View], Cause | None]"
+    vote: Callable[[Resources, QueueInfo, View], Cause | None]
     # The queue with the lowest key is asked first.
-    order: "Callable[[QueueInfo, View], tuple[float, ...]]"
+    order: Callable[[QueueInfo, View], tuple[float, ...]]
     uses: tuple[Kind[Any], ...] = ()
 
     def workload(self, key: str) -> str:

@@ -17,6 +17,8 @@ from http import HTTPStatus
 from itertools import count, islice
 from typing import NamedTuple, TypeVar
 
+from moorage.core.framework.queues import QueueInfo
+from moorage.core.framework.view import View
 from moorage.core.insight.answers import NodeRow, Overview, Page, QueueRow, Quota, Tenant, WorkloadRow, number, numbers
 from moorage.core.insight.context import QueryContext, cursor_of
 from moorage.core.insight.questions import AskNodes, AskQueues, AskWorkloads, Paged, RefusedError
@@ -28,8 +30,6 @@ from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.queue import CLUSTER, Account, Amounts
 from moorage.core.model.resources import total
-from moorage.core.planning.queues.info import QueueInfo
-from moorage.core.planning.view import View
 from moorage.core.visibility import Visibility
 
 T = TypeVar("T")

@@ -1,16 +1,13 @@
-"""Queues and pools: who may use how much of which nodes."""
+"""The terms of quota: accounts, and the sets of nodes that they are kept for."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
 
 from moorage.core.model.node import Taint
+from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import format_amount
 from moorage.core.model.resources import Resources
-from moorage.core.model.selectors import Selector
-
-if TYPE_CHECKING:
-    from moorage.core.framework.admission import Admission
+from moorage.core.model.selectors import NodeTerm
 
 # Quota is kept by (pool, resource). A pod counts in the whole cluster, and in each pool that its node is in.
 Account = tuple[str, str]
@@ -20,50 +17,28 @@ CLUSTER = ""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Queue:
-    """A node of the queue tree. Its limit, cap, state and namespaces bind all the queues below it too."""
+class NodeSet:
+    """The nodes that have these labels and taints, whether or not any exist yet. Quota is kept under its name."""
 
     name: str
-    parent: str = ""
-    # An account that is not listed has no guarantee, and no limit.
-    guarantee: Amounts = field(default_factory=dict)
-    limit: Amounts = field(default_factory=dict)
-    weight: float = 1
-    priority: int = 0
-    state: Literal["Open", "Draining", "Closed"] = "Open"
-    max_running: int | None = None
-    # A namespace may submit if it is listed or selected, or if both are None.
-    namespaces: tuple[str, ...] | None = None
-    namespace_selector: Selector | None = None
-    # For these four, None takes the parent's.
-    order: Literal["FIFO", "StrictFIFO", "Fair"] | None = None
-    min_runtime: float | None = None
-    # The names of the `Sharing` among its children, and of the `Preemption` that its workloads may use.
-    sharing: str | None = None
-    preemption: str | None = None
-    # If set, its quota is that of flavors, and it takes only jobs, which it admits before they have pods.
-    admission: "Admission | None" = None
-    # How much of its guarantee in a flavor others may borrow. Of an account that is not listed, all.
-    lending: Amounts = field(default_factory=dict)
-    # What is kept for others: its limit is at most the cluster less this, though never below its guarantee.
-    reserved_for_others: Amounts = field(default_factory=dict)
-    # For a top queue: its tree has rules of its own, and neither evicts nor is evicted by the others.
-    apart: bool = False
-    # Whatever else its plugin wants to know of it. It must compare equal where it means the same.
-    details: Any = None
-    # If set, nothing starts in or below it. What runs there keeps the guarantee.
-    problem: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    taints: tuple[Taint, ...] = ()
+
+    def untolerated_taint(self, pod: Pod) -> Taint | None:
+        barring = (taint for taint in self.taints if taint.effect != "PreferNoSchedule")
+        return next((taint for taint in barring if not taint.tolerated_by(pod)), None)
+
+    def could_match(self, term: NodeTerm) -> bool:
+        """Say whether one of its nodes could satisfy the term. Labels that it does not have may be anything."""
+        return all(each.accepts(self.labels[each.key]) for each in term.match_expressions if each.key in self.labels)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pool:
-    """The nodes that have these labels."""
+class Pool(NodeSet):
+    """Nodes in whose quota a pod counts because it runs on one of them."""
 
-    name: str
-    labels: Mapping[str, str]
-    # If given, an autoscaler can grow it to this size, with nodes that have the labels and these taints.
+    # If given, an autoscaler can grow it to this size.
     maximum: Resources | None = None
-    taints: tuple[Taint, ...] = ()
     # How many seconds work that was admitted on quota waits for those nodes.
     timeout: float = 900.0
     # If set, it does not count as scalable.

@@ -4,11 +4,14 @@ Where pods share GPUs, an amount of those in a queue's figures may be a Fraction
 """
 
 from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 Resources = Mapping[str, int]
 
 # A thousand of these still add up within the 64-bit integers of the node arrays.
 LARGEST_AMOUNT = 2**53
+
+K = TypeVar("K")
 
 
 def add(left: Resources, right: Resources, times: int = 1) -> Resources:
@@ -19,6 +22,15 @@ def add(left: Resources, right: Resources, times: int = 1) -> Resources:
         else:
             total.pop(name, None)
     return total
+
+
+def accrue(sums: dict[K, int], amounts: Mapping[K, int], times: int) -> None:
+    """Add `times` the amounts to the sums in place, and drop the keys that come to 0."""
+    for key, amount in amounts.items():
+        if new := sums.get(key, 0) + amount * times:
+            sums[key] = new
+        else:
+            sums.pop(key, None)
 
 
 def total(amounts: Iterable[Resources]) -> Resources:

@@ -11,8 +11,8 @@ from moorage.core.framework.jobs import JobKind
 from moorage.core.model.hold import Purpose
 from moorage.core.model.workload import WHOLE, Member, MemberPhase, minimums
 from moorage.core.model.workload_pods import WorkloadPods
-from moorage.core.planning.bench import Bench
-from moorage.core.planning.room.victims import shielded_until
+from moorage.core.planning.preemption.victims import shielded_until
+from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.state.cluster import ClusterState
 
 # For an operator to create a missing member. The Job controller's backoff is at most 10 minutes.
@@ -22,24 +22,24 @@ _HANDOVER_SECONDS = 10.0
 
 
 class GangReleases:
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
-        self._usual_grace = tactic.after if (tactic := bench.policy.tactic(GangRelease)) else math.inf
+    def __init__(self, cache: SchedulerCache) -> None:
+        self._cache = cache
+        self._usual_grace = tactic.after if (tactic := cache.policy.tactic(GangRelease)) else math.inf
 
     def first(self) -> tuple[float, str]:
         """Return when the next release is due, and of which workload."""
-        state, first = self._bench.state, (math.inf, "")
+        state, first = self._cache.state, (math.inf, "")
         for workload, since in state.below_min_since.items() if state.below_min_since else ():
             if since is not None and since + self._grace(workload) <= first[0]:
                 first = min(first, (self._due(workload, since), workload))
         return first
 
     def _grace(self, workload: str) -> float:
-        own = self._bench.state.workloads[workload].conduct.release_after
+        own = self._cache.state.workloads[workload].conduct.release_after
         return self._usual_grace if own is None else own
 
     def _due(self, workload: str, since: float) -> float:
-        state, grace = self._bench.state, self._grace(workload)
+        state, grace = self._cache.state, self._grace(workload)
         workload_pods, hold = state.workloads[workload], state.holds.get(workload)
         if grace == math.inf or (hold and hold.purpose is not Purpose.RESERVATION):
             return math.inf
@@ -52,18 +52,18 @@ class GangReleases:
 
     def _safe_until(self, member: Member) -> float:
         assert member.membership is not None
-        bench, pod = self._bench, member.pod
+        cache, pod = self._cache, member.pod
         victim = Victim(
             pod=pod,
-            queue=bench.queues.info(bench.ledger.book(member.membership.queue)),
+            queue=cache.queues.info(cache.quota_cache.queue_node(member.membership.queue)),
             priority=pod.priority,
             preemptible=member.membership.preemptible,
-            started=bench.state.starts[pod.key],
+            started=cache.state.starts[pod.key],
             extra=False,
             broken=True,
         )
         try:
-            return shielded_until(victim, bench.state, bench.policy, bench.queues.view)
+            return shielded_until(victim, cache.state, cache.policy, cache.queues.view)
         except PluginError:
             return math.inf
 

@@ -12,9 +12,9 @@ from sortedcontainers import SortedList
 from moorage.core.events import Overdue
 from moorage.core.model.node import NO_USAGE
 from moorage.core.model.pod import Binding, Pod
-from moorage.core.planning.changes import Changes
-from moorage.core.planning.queues.tenancy import Tenancy
-from moorage.core.planning.room.holds import OVERDUE_SECONDS
+from moorage.core.planning.cache.changes import Changes
+from moorage.core.planning.quota.holds import OVERDUE_SECONDS
+from moorage.core.planning.quota.usage import RunningPodIndex
 from moorage.core.state.cluster import ClusterState
 
 # After the end of the grace period, where the node is unreachable or gone. It outlasts a kubelet's restart.
@@ -24,15 +24,15 @@ _MOST_NAMED = 3
 
 
 class OverduePods:
-    def __init__(self, tenancy: Tenancy) -> None:
-        self._tenancy = tenancy
+    def __init__(self, running_pods: RunningPodIndex) -> None:
+        self._running_pods = running_pods
         self._state = ClusterState()
         # When each terminating pod is overdue.
         self._times: dict[str, float] = {}
         self._in_order: SortedList[tuple[float, str]] = SortedList()
 
     def catch_up(self, state: ClusterState, changes: Changes) -> None:
-        self._state, leaving = state, self._tenancy.leaving
+        self._state, leaving = state, self._running_pods.leaving
         if not (leaving or self._times or changes.jobs):
             return
         moved = (pod.key for node in changes.nodes for pod in state.loads.get(node, NO_USAGE).pods)

@@ -10,7 +10,7 @@ from typing import Any
 from moorage.core.events import AnyObject, Observed, Started
 from moorage.core.fold.events import advance
 from moorage.core.fold.jobs.changes import Changed
-from moorage.core.framework.plugin import Projector
+from moorage.core.framework.view import Projector
 from moorage.core.model.gpus import RESERVATIONS, RESERVED_SLOT
 from moorage.core.model.objects import NODE, POD
 from moorage.core.paths import get_path, set_path

@@ -24,13 +24,13 @@ from moorage.core.events import (
     Wait,
 )
 from moorage.core.fold.events import advance
+from moorage.core.framework.fit_errors import FitErrors
+from moorage.core.framework.view import View
 from moorage.core.model.admission import Ground
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import KUBE_SCHEDULER, Cause, Pod, lasting
 from moorage.core.model.workload import Member
-from moorage.core.planning.fit_errors import FitErrors
 from moorage.core.planning.planner import Planner
-from moorage.core.planning.view import View
 from moorage.core.policy import Policy
 from moorage.core.ports import RecordListener
 from moorage.core.simulation.api_server import Arrival

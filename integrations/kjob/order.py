@@ -6,7 +6,7 @@ import msgspec
 
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob.keys import INTERACTIVE, JOB, MODES, RAY_CLUSTER, RAY_JOB, SLURM, Mode
-from moorage.integrations.slurm.sbatch.reading import Given
+from moorage.integrations.slurm.sbatch.words import Given
 
 
 class Script(msgspec.Struct, frozen=True):

@@ -24,7 +24,7 @@ def priority_of(name: str, lookup: Lookup | View) -> int | None:
 def default_priority(lookup: Lookup | View) -> int | None:
     defaults = (
         each
-        for each in (lookup.objects if isinstance(lookup, View) else lookup.all)(PRIORITY_CLASS)
+        for each in (lookup.all if isinstance(lookup, Lookup) else lookup.objects)(PRIORITY_CLASS)
         if each.extra.get("globalDefault")
     )
     return min((int(each.extra.get("value", 0)) for each in defaults), default=None)

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from moorage.adapters.stores.sqlite import FILE_NAME, SqliteStore
+from moorage.adapters.stores.directory import FILE_NAME
+from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.core.config import LogConfig
 from moorage.core.errors import MoorageError
 from moorage.core.fold.snapshot import Snapshot

@@ -6,8 +6,9 @@ from contextlib import closing
 
 import pytest
 
+from moorage.adapters.stores.directory import FILE_NAME
 from moorage.adapters.stores.postgres import PostgresStore
-from moorage.adapters.stores.sqlite import FILE_NAME, SqliteStore
+from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.core.config import LogConfig
 from moorage.core.errors import MoorageError
 from moorage.core.events import Gap, PolicyRecord, Record, Started

@@ -12,8 +12,8 @@ import msgspec
 from aiohttp import web
 
 from moorage.core.events import Observed
-from moorage.core.planning.bench import Bench
-from moorage.core.planning.shapes import Shapes
+from moorage.core.planning.placement.shapes import Shapes
+from moorage.core.planning.scheduler_cache import SchedulerCache
 from tests.support.cases import Cases, namespaces
 from tests.support.kube import collection, condition, eventually, pod_path
 from tests.support.reference import World
@@ -142,17 +142,17 @@ async def verdicts_of_kube_scheduler(plane, kube, names):
 
 def verdicts_of_moorage(scene):
     """Return the feasible nodes of each pending pod, and the reasons that the other nodes of its case were refused."""
-    bench, shapes, verdicts, reasons = Bench(scene.policy), Shapes(scene.policy), {}, Counter()
-    bench.catch_up(scene.state)
-    memo, judge = bench.memo, bench.fitter.judge
+    cache, shapes, verdicts, reasons = SchedulerCache(scene.policy), Shapes(scene.policy), {}, Counter()
+    cache.catch_up(scene.state)
+    node_cache, rules = cache.node_cache, cache.node_finder.rules
     for pod in (pod for pod in scene.state.pods.values() if not pod.node):
-        shape = shapes.of(pod, memo.selected_label_keys)
-        rows = [] if judge.obstacle(pod, shape) else judge.feasible(pod, shape.filters).nonzero()[0]
-        verdicts[pod.name] = {memo.table.nodes[row].name for row in rows}
-        own_nodes = memo.table.label("case")
+        shape = shapes.of(pod, node_cache.selected_label_keys)
+        rows = [] if rules.obstacle(pod, shape) else rules.feasible(pod, shape.filters).nonzero()[0]
+        verdicts[pod.name] = {node_cache.table.nodes[row].name for row in rows}
+        own_nodes = node_cache.table.label("case")
         own = own_nodes.codes == own_nodes.numbers[pod.name.partition("-")[0]]
         for applied in shape.filters:
-            reasons.update(refusal.reason for refusal in judge.answers.refusals(applied, pod, own))
+            reasons.update(refusal.reason for refusal in rules.answers.refusals(applied, pod, own))
     return verdicts, reasons
 
 

@@ -6,7 +6,7 @@ import pytest
 from moorage.adapters.testing import PodBuilder, QueueBuilder
 from moorage.core.events import Record
 from moorage.core.fold.snapshot import Snapshot
-from moorage.core.framework.plugin import Projector
+from moorage.core.framework.view import Projector
 from tests.support import absurd
 from tests.support.absurd import JOB, OF_JOB, OF_JOB_SET, OF_TF_JOB, POD, TEMPLATE, asking, pod_with, queued, tf_job
 from tests.support.dialects import (

@@ -39,7 +39,7 @@ from moorage.core.control.log_writer import LogWriter
 from moorage.core.control.planning_loop import PlanningLoop
 from moorage.core.control.state_store import Listeners, StateStore, Subscribers
 from moorage.core.planning import planner
-from moorage.core.planning.attempt import Attempts
+from moorage.core.planning.cycle import Attempts
 from moorage.core.planning.planner import Planner
 from moorage.core.replay import Replay
 from moorage.core.state.cluster import ClusterState
@@ -143,7 +143,7 @@ async def test_costly_changes_to_a_suspended_job_are_taken_in_at_a_pace_and_only
 
 async def test_a_fault_in_the_planner_costs_only_the_workload_that_met_it(store, monkeypatch, caplog):
     def attempt(self, candidate, now, unharmed=Attempts.attempt):
-        return 1 // 0 if candidate.need.workload.name == "a" else unharmed(self, candidate, now)
+        return 1 // 0 if candidate.pending.workload.name == "a" else unharmed(self, candidate, now)
 
     monkeypatch.setattr(Attempts, "attempt", attempt)
     scene = Scene(NodeBuilder("n"), PodBuilder("a"), PodBuilder("b"))

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from moorage.adapters.testing import NodeBuilder, PodBuilder
 from moorage.adapters.testing.scenario import policy_with
-from moorage.core.events import Bind, BindFailed, Binding, BindSucceeded, Deferred, Started
+from moorage.core.events import Bind, BindFailed, BindSucceeded, Deferred, Started
+from moorage.core.model.pod import Binding
 from moorage.core.replay import Replay
 from tests.support import invariants
 from tests.support.cases import Cases, namespaces

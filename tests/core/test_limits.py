@@ -11,7 +11,7 @@ from moorage.core.decode import nesting
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.fold.jobs import backlog
 from moorage.core.fold.snapshot import audit
-from moorage.core.planning.queues.tree import Tree
+from moorage.core.planning.quota.tree import QueueTree
 from moorage.integrations.shared import configs
 from tests.support import absurd
 from tests.support.absurd import JOB, POD, REQUIRED, Watched, asking, keys, pod_with, queued
@@ -100,7 +100,7 @@ def test_a_running_pod_past_the_limits_keeps_its_room_and_its_ports():
 
 def test_the_number_of_queues():
     names = [f"a{index:05}" for index in range(10_001)]
-    tree = Tree({name: Queue(name=name) for name in names}, (), default_policy(), lambda name: None)
+    tree = QueueTree({name: Queue(name=name) for name in names}, (), default_policy(), lambda name: None)
     assert {name: book.problem for name, book in tree.books.items() if book.problem} == {
         names[-1]: f"queue {names[-1]} is invalid: the cluster has more than 10,000 queues"
     }

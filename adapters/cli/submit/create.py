@@ -29,7 +29,8 @@ from moorage.integrations.kjob.order import Script
 from moorage.integrations.kjob.source import Manifest, Source
 from moorage.integrations.slurm.files import MOST_BYTES
 from moorage.integrations.slurm.keys import JOB_ID
-from moorage.integrations.slurm.sbatch.reading import Given, read_request, split_command_line, wrapped
+from moorage.integrations.slurm.sbatch.reading import read_request, split_command_line, wrapped
+from moorage.integrations.slurm.sbatch.words import Given
 
 Flags = Mapping[str, Any]
 

@@ -12,6 +12,7 @@ from msgspec.structs import asdict, replace
 
 from moorage.core.events import Deleted, Observed
 from moorage.core.framework.queueing import QueueSource
+from moorage.core.framework.queues import Queue
 from moorage.core.insight.answers import Change
 from moorage.core.insight.targets import Target
 from moorage.core.model.job import Job, Role
@@ -19,8 +20,7 @@ from moorage.core.model.node import NO_USAGE, Node
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Pod, Toleration, is_node_bound
 from moorage.core.model.quantity import parse_amount, parse_quota, quantities
-from moorage.core.model.queue import Queue
-from moorage.core.planning.queues.tree import translate
+from moorage.core.planning.quota.tree import translate
 from moorage.core.policy import Policy
 from moorage.core.simulation.api_server import PRIORITY_CLASS, Arrival
 from moorage.core.simulation.fork import Fork

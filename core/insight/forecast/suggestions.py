@@ -8,6 +8,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from moorage.core.errors import near_matches
+from moorage.core.framework.queues import Queue
 from moorage.core.insight.answers import Change, Suggestion
 from moorage.core.insight.context import QueryContext
 from moorage.core.insight.forecast.changes import Action, apply_change, describe
@@ -18,7 +19,6 @@ from moorage.core.model.gpus import GPU_MODEL, cost_of
 from moorage.core.model.node import Node
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import format_amount, format_seconds
-from moorage.core.model.queue import Queue
 from moorage.core.model.workload import MemberPhase
 from moorage.core.planning.diagnosis import Shortage
 from moorage.core.reasons import INVALID_QUEUE

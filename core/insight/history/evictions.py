@@ -1,6 +1,7 @@
 """Who took a workload's room, and by which rule, from the state on which that was decided."""
 
 from moorage.core.events import Evict, Record
+from moorage.core.framework.queues import QueueInfo
 from moorage.core.insight.answers import Eviction
 from moorage.core.insight.context import QueryContext
 from moorage.core.insight.targets import key_of, ref_of
@@ -9,7 +10,6 @@ from moorage.core.model.gpus import GPU, cost_of
 from moorage.core.model.quantity import format_amount, timestamp
 from moorage.core.model.queue import CLUSTER, Account
 from moorage.core.model.workload import Member, Workload
-from moorage.core.planning.queues.info import QueueInfo
 
 
 def eviction_of(record: Record, victims: list[str], before: QueryContext) -> Eviction:

@@ -25,7 +25,7 @@ from moorage.core.model.pod import holds_room
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.resources import Resources
 from moorage.core.model.workload import DEFAULT_QUEUE, Member, MemberPhase
-from moorage.core.planning.queues.tree import translate
+from moorage.core.planning.quota.tree import translate
 from moorage.core.replay import Replay, Until
 from moorage.core.state.cluster import JOB, ClusterState
 from moorage.core.visibility import EVERYTHING, Visibility

@@ -12,19 +12,19 @@ from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Binding, Cause
 from moorage.core.model.quantity import format_amount, timestamp
 from moorage.core.model.queue import spoken
-from moorage.core.planning import wording
-from moorage.core.planning.admission.offers import Fit, Offer, Offers
-from moorage.core.planning.admission.rivals import Rivals
-from moorage.core.planning.batches import can_be_helped
-from moorage.core.planning.candidates import Candidate
-from moorage.core.planning.case import Case
+from moorage.core.planning import messages as wording
+from moorage.core.planning.actions.preempt import decision_of
+from moorage.core.planning.actions.reserve import starve
+from moorage.core.planning.context import CycleContext
 from moorage.core.planning.diagnosis import Diagnosis, Shortage
-from moorage.core.planning.failure import Failure
-from moorage.core.planning.room.clearing import Clearing, Plan
-from moorage.core.planning.room.holds import overdue_at, repeats
-from moorage.core.planning.room.preemption import decision_of
-from moorage.core.planning.room.reservation import starve
-from moorage.core.planning.setback import Setback
+from moorage.core.planning.flavors import Assignment, Fit, FlavorAssigner
+from moorage.core.planning.placement.placer import NoFit
+from moorage.core.planning.placement.request import can_be_helped
+from moorage.core.planning.preemption.cohort import CohortVictims
+from moorage.core.planning.preemption.search import Plan, VictimSearch
+from moorage.core.planning.quota.holds import overdue_at, repeats
+from moorage.core.planning.result import Setback
+from moorage.core.planning.unit import SchedulingUnit
 from moorage.core.reasons import NO_FLAVOR, OVER_LIMIT, PREEMPTING, REQUEUED, UNSCHEDULABLE, WAITING_IN_LINE
 
 # How many offers are tried on the nodes, and for how many of those victims are sought.
@@ -35,20 +35,20 @@ _MOST_CONTESTED = 8
 class Hearing:
     """Use once."""
 
-    def __init__(self, case: Case) -> None:
-        assert case.book.queue.admission is not None
-        self._case = case
-        self._bench = case.bench
-        self._admission = case.book.queue.admission
-        self._job_state = case.bench.state.jobs[case.need.key]
-        self._offers = Offers(case, self._admission, self._job_state)
+    def __init__(self, ctx: CycleContext) -> None:
+        assert ctx.queue_node.queue.admission is not None
+        self._ctx = ctx
+        self._cache = ctx.cache
+        self._admission = ctx.queue_node.queue.admission
+        self._job_state = ctx.cache.state.jobs[ctx.pending.key]
+        self._offers = FlavorAssigner(ctx, self._admission, self._job_state)
         self._contests = 0
 
-    def run(self, head: Candidate | None) -> Decision | Setback:
+    def run(self, head: SchedulingUnit | None) -> Decision | Setback:
         """`head` is the one that it may not overtake."""
-        case, admission_status = self._case, self._job_state.admission_status
-        if admission_status and case.now < admission_status.not_before:
-            case.wakes.by(admission_status.not_before, repeats=True)
+        ctx, admission_status = self._ctx, self._job_state.admission_status
+        if admission_status and ctx.now < admission_status.not_before:
+            ctx.wakes.by(admission_status.not_before, repeats=True)
             message = (
                 f"{admission_status.stop.message if admission_status.stop else 'it was requeued'}, and waits until "
             )
@@ -58,40 +58,42 @@ class Hearing:
         if obstacle := self._offers.obstacle():
             return self.refused(Cause(NO_FLAVOR, obstacle))
         if head and not self._is_stuck():
-            case.wakes.queues.add(case.book.name)
-            message = f"queue {case.book.name} admits its jobs strictly in order, and {head.need.title} is ahead"
+            ctx.wakes.queues.add(ctx.queue_node.name)
+            message = (
+                f"queue {ctx.queue_node.name} admits its jobs strictly in order, and {head.pending.title} is ahead"
+            )
             return self._setback(WAITING_IN_LINE, lambda: message)
-        case.wakes.tree = case.book.path[-1].name
+        ctx.wakes.tree = ctx.queue_node.path[-1].name
         lapse = ""
-        if case.hold and case.hold.purpose is Purpose.PREEMPTION:
-            if not isinstance(outcome := self._with_hold(case.hold), str):
+        if ctx.hold and ctx.hold.purpose is Purpose.PREEMPTION:
+            if not isinstance(outcome := self._with_hold(ctx.hold), str):
                 return outcome
             lapse = outcome
         decision = self._decide(self._offers.counts) or self._decide_in_part()
-        if decision and not (case.hold and repeats(decision, case.hold)):
+        if decision and not (ctx.hold and repeats(decision, ctx.hold)):
             return decision
         setback = self._why_not()
         setback.lapse, setback.holding = lapse, bool(decision)
-        case.wakes.on_anything |= bool(decision)
+        ctx.wakes.on_anything |= bool(decision)
         return setback if decision or setback.stuck else self._reserve(setback)
 
     def _reserve(self, setback: Setback) -> Decision | Setback:
         """One that has its quota and lacks only nodes starves as any workload does."""
-        case, offers = self._case, islice(self._offers.each(self._fewest()), _MOST_OFFERS)
+        ctx, offers = self._ctx, islice(self._offers.each(self._fewest()), _MOST_OFFERS)
         offer = next((each for each in offers if self._offers.fit(each.wanted) is not Fit.EVICTING), None)
         if offer is None:
             return setback
-        case.ask, hold = offer.ask, case.hold if case.hold and case.hold.purpose is Purpose.RESERVATION else None
-        setback.lapse = self._bench.holds.fault(hold, offer.ask, case.now) if hold else setback.lapse
-        decision = starve(case, sound=bool(hold and not setback.lapse))
+        ctx.request, hold = offer.request, ctx.hold if ctx.hold and ctx.hold.purpose is Purpose.RESERVATION else None
+        setback.lapse = self._cache.holds.fault(hold, offer.request, ctx.now) if hold else setback.lapse
+        decision = starve(ctx, sound=bool(hold and not setback.lapse))
         if isinstance(decision, Held | Released) and not (hold and setback.lapse and repeats(decision, hold)):
             return decision
         if hold and (decision or not setback.lapse):
             message = setback.message
-            case.wakes.on_anything, setback.holding = True, True
-            setback.message = lambda: wording.with_hold(case, hold, message())
-            for time in (time for time in map(overdue_at, self._bench.holds.awaited(hold)) if time > case.now):
-                case.wakes.by(time)
+            ctx.wakes.on_anything, setback.holding = True, True
+            setback.message = lambda: wording.with_hold(ctx, hold, message())
+            for time in (time for time in map(overdue_at, self._cache.holds.awaited(hold)) if time > ctx.now):
+                ctx.wakes.by(time)
         return setback
 
     def refused(self, cause: Cause) -> Setback:
@@ -101,13 +103,15 @@ class Hearing:
         """Add those of the offer that its wait is worded by."""
         counts = self._fewest()
         if offer := self._short_of_nodes(counts, stuck=found.stuck):
-            self._bench.holds.show(self._case.ignored)
-            return found._replace(objections=self._bench.placer.objections(offer.ask, None))
+            self._cache.holds.show(self._ctx.ignored)
+            return found._replace(objections=self._cache.placer.objections(offer.request, None))
         offer = next(self._offers.each(counts, hopeless=True))
         allowance = self._offers.allowance(offer.wanted)
         left = allowance.left()
         shortages = (
-            Shortage(limit.book.name, limit.account, allowance.most(limit), left[limit], offer.wanted[limit.account])
+            Shortage(
+                limit.queue_node.name, limit.account, allowance.most(limit), left[limit], offer.wanted[limit.account]
+            )
             for limit in allowance.tight(left)
         )
         return found._replace(shortages=tuple(shortages))
@@ -123,17 +127,17 @@ class Hearing:
 
     def _with_hold(self, hold: Hold) -> Decision | Setback | str:
         """Return a text where the hold no longer serves."""
-        case, holds = self._case, self._bench.holds
+        ctx, holds = self._ctx, self._cache.holds
         if (offer := self._offers.again(hold.grants)) is None:
             return "the job or its queue has changed"
         if self._offers.fit(offer.wanted) in (Fit.WITHIN, Fit.BORROWING) and (admit := self._admit(offer)):
             return admit
-        if fault := holds.fault(hold, offer.ask, case.now):
+        if fault := holds.fault(hold, offer.request, ctx.now):
             return fault
-        case.wakes.hold, case.wakes.on_room = hold.key, True
+        ctx.wakes.hold, ctx.wakes.on_room = hold.key, True
         for time in map(overdue_at, holds.awaited(hold)):
-            case.wakes.by(time)
-        setback = self._setback(PREEMPTING, partial(wording.preempting, case, hold))
+            ctx.wakes.by(time)
+        setback = self._setback(PREEMPTING, partial(wording.preempting, ctx, hold))
         setback.holding = True
         return setback
 
@@ -164,67 +168,69 @@ class Hearing:
                 low = cut + 1
         return best
 
-    def _place(self, offer: Offer, ignored: frozenset[str]) -> tuple[Binding, ...] | Failure:
-        self._bench.holds.show(ignored)
-        return self._bench.placer.place(offer.ask, None, ignored)
+    def _place(self, offer: Assignment, ignored: frozenset[str]) -> tuple[Binding, ...] | NoFit:
+        self._cache.holds.show(ignored)
+        return self._cache.placer.place(offer.request, None, ignored)
 
-    def _admit(self, offer: Offer) -> Admit | None:
-        placed = self._place(offer, self._case.ignored)
+    def _admit(self, offer: Assignment) -> Admit | None:
+        placed = self._place(offer, self._ctx.ignored)
         if isinstance(placed, tuple):
-            return Admit(self._case.need.key, self._pinned(offer, placed), placed)
+            return Admit(self._ctx.pending.key, self._pinned(offer, placed), placed)
         if offer.scalable:
-            return Admit(self._case.need.key, offer.grants)
+            return Admit(self._ctx.pending.key, offer.grants)
         self._watch(offer).gave_up |= placed.gave_up
         return None
 
-    def _pinned(self, offer: Offer, places: tuple[Binding, ...]) -> tuple[Grant, ...]:
+    def _pinned(self, offer: Assignment, places: tuple[Binding, ...]) -> tuple[Grant, ...]:
         """Keep the pods in their topology domain by its labels, since another scheduler may bind them."""
-        if (topology := offer.ask.topology) is None:
+        if (topology := offer.request.topology) is None:
             return offer.grants
-        confined, shared = {pod.key for pod in offer.ask.confined.pods()}, {}
-        nodes = [self._bench.state.nodes[node] for node in {place.node for place in places if place.pod in confined}]
+        confined, shared = {pod.key for pod in offer.request.confined.pods()}, {}
+        nodes = [self._cache.state.nodes[node] for node in {place.node for place in places if place.pod in confined}]
         for level in (*topology.required, *topology.preferred):
             values = {node.labels.get(level) for node in nodes}
             if len(values) > 1 or (value := values.pop()) is None:
                 break
             shared[level] = value
         return tuple(
-            grant if grant.role in offer.ask.exempt else replace(grant, node_labels={**grant.node_labels, **shared})
+            grant if grant.role in offer.request.exempt else replace(grant, node_labels={**grant.node_labels, **shared})
             for grant in offer.grants
         )
 
-    def _evict(self, offer: Offer) -> Decision | None:
-        case = self._case
+    def _evict(self, offer: Assignment) -> Decision | None:
+        ctx = self._ctx
         if self._admission.judge is None or self._contests >= _MOST_CONTESTED:
             return None
-        if case.barred:
-            case.wakes.on_victims = True
+        if ctx.barred:
+            ctx.wakes.on_victims = True
             return None
         self._contests += 1
         for plan, borrowing in self._plans(offer):
             if not plan.going:
-                return Admit(case.need.key, offer.grants)
-            message = f"evicted to make room for {case.need.title} of queue {case.book.name}"
-            decision = decision_of(case, plan, Ground.PREEMPTED, message, offer.grants)
+                return Admit(ctx.pending.key, offer.grants)
+            message = f"evicted to make room for {ctx.pending.title} of queue {ctx.queue_node.name}"
+            decision = decision_of(ctx, plan, Ground.PREEMPTED, message, offer.grants)
             return replace(decision, borrowing=borrowing) if isinstance(decision, Evict) else decision
         return None
 
-    def _plans(self, offer: Offer) -> Iterator[tuple[Plan, bool]]:
+    def _plans(self, offer: Assignment) -> Iterator[tuple[Plan, bool]]:
         """It first reclaims what its queue has lent, then what each one above has; and only then may it borrow."""
-        case, bench = self._case, self._bench
-        bench.holds.show(case.ignored)
-        for unborrowed in (*case.book.path[:-1], None):
+        ctx, cache = self._ctx, self._cache
+        cache.holds.show(ctx.ignored)
+        for unborrowed in (*ctx.queue_node.path[:-1], None):
             allowance = self._offers.allowance(offer.wanted, unborrowed)
             if allowance.exceeded(allowance.unused()):
                 continue
             contested = {limit.account for limit in allowance.tight(allowance.left())} or set(offer.wanted)
-            rivals = Rivals(case, self._admission, offer.wanted, contested, unborrowed)
+            rivals = CohortVictims(ctx, self._admission, offer.wanted, contested, unborrowed)
             if not rivals.any:
                 continue
-            case.wakes.on_victims = True
-            with bench.memo.lifting():
-                plan = Clearing(bench.fitter, bench.bare, offer.ask, allowance, rivals, nodes=not offer.scalable).run()
-            case.wakes.by(rivals.retry_at)
+            ctx.wakes.on_victims = True
+            with cache.node_cache.trial_removal():
+                plan = VictimSearch(
+                    cache.node_finder, cache.empty_cluster, offer.request, allowance, rivals, nodes=not offer.scalable
+                ).run()
+            ctx.wakes.by(rivals.retry_at)
             # To keep within a guarantee by its own queue's victims alone could cost more of them than borrowing.
             if plan and (unborrowed is None or rivals.any_foreign):
                 yield plan, unborrowed is None
@@ -237,7 +243,7 @@ class Hearing:
             return self.refused(Cause(NO_FLAVOR, "the flavors that its resources could have differ in a node label"))
         return self._setback(OVER_LIMIT, partial(self._lack_of_quota, first), stuck=stuck)
 
-    def _short_of_nodes(self, counts: Mapping[str, int], *, stuck: bool) -> Offer | None:
+    def _short_of_nodes(self, counts: Mapping[str, int], *, stuck: bool) -> Assignment | None:
         offers = islice(self._offers.each(counts), _MOST_OFFERS)
         return next((each for each in offers if stuck or self._offers.fit(each.wanted) is not Fit.EVICTING), None)
 
@@ -249,18 +255,20 @@ class Hearing:
         """Say whether it would not be admitted even if nothing else ran."""
         offers = islice(self._offers.each(self._fewest(), hopeless=True), _MOST_OFFERS)
         possible = (offer for offer in offers if self._offers.fit(offer.wanted) is not Fit.NEVER)
-        return not any(offer.scalable or self._bench.bare.could_fit(offer.ask) for offer in possible)
+        return not any(offer.scalable or self._cache.empty_cluster.could_fit(offer.request) for offer in possible)
 
-    def _lack_of_nodes(self, offer: Offer) -> str:
-        bench, need = self._bench, self._case.need
-        if held := wording.held_for_others(self._case, partial(self._place, offer)):
+    def _lack_of_nodes(self, offer: Assignment) -> str:
+        cache, pending = self._cache, self._ctx.pending
+        if held := wording.held_for_others(self._ctx, partial(self._place, offer)):
             return held
-        bench.holds.show(self._case.ignored)
-        summary = bench.placer.message(need._replace(shortfall=offer.ask.shortfall), offer.ask, Failure(), None)
+        cache.holds.show(self._ctx.ignored)
+        summary = cache.placer.message(
+            pending._replace(shortfall=offer.request.shortfall), offer.request, NoFit(), None
+        )
         names = ", ".join(dict.fromkeys(flavor.name for flavor in offer.flavors))
         return f"{summary.rstrip('.')}. \nIt lacks nodes" + (f" of {names}." if names else ".")
 
-    def _lack_of_quota(self, offer: Offer) -> str:
+    def _lack_of_quota(self, offer: Assignment) -> str:
         allowance = self._offers.allowance(offer.wanted)
         left = allowance.left()
         limit = allowance.exceeded(allowance.unused()) or allowance.exceeded(left)
@@ -268,27 +276,27 @@ class Hearing:
         (flavor, resource), wanted = limit.account, offer.wanted[limit.account]
         needed, free = spoken(("", resource), wanted), format_amount(resource, max(left[limit], 0))
         whole = format_amount(resource, allowance.most(limit))
-        return f"it needs {needed} of {flavor}, and queue {limit.book.name} has {free} left of its {whole}"
+        return f"it needs {needed} of {flavor}, and queue {limit.queue_node.name} has {free} left of its {whole}"
 
-    def _watch(self, offer: Offer) -> Failure:
-        failure = self._case.wakes.failure = self._case.wakes.failure or Failure(retry_on_room=True)
-        failure.watch(offer.ask.rules())
-        for batch in offer.ask.batches:
+    def _watch(self, offer: Assignment) -> NoFit:
+        failure = self._ctx.wakes.failure = self._ctx.wakes.failure or NoFit(retry_on_room=True)
+        failure.watch(offer.request.rules())
+        for batch in offer.request.batches:
             helpable = filter(can_be_helped, batch.shape.filters)
             failure.retry_on_arrival += [(applied.rule.helped_by, batch.pods[0]) for applied in helpable]
         return failure
 
     def _setback(self, reason: str, message: Callable[[], str], *, stuck: bool = False) -> Setback:
-        case, votes = self._case, self._bench.votes
-        if votes.concern(self._bench.queues.info(case.book)):
-            case.wakes.queues.update(votes.watched(case.applicant))
-            case.wakes.on_anything |= votes.undeclared
-        return Setback(self._signature(), reason, message, case.wakes, stuck=stuck)
+        ctx, votes = self._ctx, self._cache.votes
+        if votes.concern(self._cache.queues.info(ctx.queue_node)):
+            ctx.wakes.queues.update(votes.watched(ctx.applicant))
+            ctx.wakes.on_anything |= votes.undeclared
+        return Setback(self._signature(), reason, message, ctx.wakes, stuck=stuck)
 
     def _signature(self) -> Hashable:
-        case, job_state, workload = self._case, self._job_state, self._case.need.workload
-        if case.singular or case.barred or job_state.admission_status or self._bench.votes.undeclared:
-            return case.candidate
+        ctx, job_state, workload = self._ctx, self._job_state, self._ctx.pending.workload
+        if ctx.singular or ctx.barred or job_state.admission_status or self._cache.votes.undeclared:
+            return ctx.unit
         roles = (
             (
                 role.name,
@@ -301,7 +309,7 @@ class Hearing:
         )
         terms = job_state.resolved.terms
         return (
-            case.ask.signature,
+            ctx.request.signature,
             *roles,
             *terms.least.items(),
             terms.topology,
@@ -310,7 +318,7 @@ class Hearing:
             workload.queue,
             workload.namespace,
             workload.priority,
-            case.preemptible,
-            case.starved,
-            case.time_limit,
+            ctx.preemptible,
+            ctx.starved,
+            ctx.time_limit,
         )

@@ -19,7 +19,7 @@ from moorage.core.api import (
     normalize,
 )
 from moorage.core.nodes import pod_index
-from moorage.core.planning import answers
+from moorage.core.planning.placement import rules as answers
 from tests.support.scene import Scene
 
 H = "no nodes with enough resources were found"

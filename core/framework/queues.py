@@ -1,0 +1,185 @@
+"""Queues as plugins declare them and see them, and how one admits whole jobs on the quota of flavors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+from moorage.core.model.pod import Toleration
+from moorage.core.model.queue import Account, Amounts, NodeSet
+from moorage.core.model.resources import Resources
+from moorage.core.model.selectors import Selector
+from moorage.core.model.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flavor(NodeSet):
+    """Nodes whose quota a job is assigned on admission, whatever else they are in. No `Pool` may have its name."""
+
+    # The job's pods are given these.
+    tolerations: tuple[Toleration, ...] = ()
+    # An autoscaler adds its nodes, so quota alone admits a job.
+    scalable: bool = False
+    # The node labels of its topology, from wide to narrow.
+    levels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ResourceGroup:
+    """Each role gets one of these flavors for all of these resources."""
+
+    resources: tuple[str, ...]
+    flavors: tuple[Flavor, ...]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Contest:
+    """A job that asks to be admitted, and an admitted one whose going could help: its own queue's, or a borrower."""
+
+    asker: Workload
+    victim: Workload
+    asked: Amounts
+    held: Amounts
+    # The queues where their paths part, which are one if they have the same.
+    ours: "QueueInfo"
+    theirs: "QueueInfo"
+    # The usage of each, without the victims so far.
+    our_usage: Amounts
+    their_usage: Amounts
+    # The asker will stay within the guarantee of `ours`, or of a queue below that.
+    entitled: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Admission:
+    """How a queue admits. Its functions must compare equal where they do the same."""
+
+    # A resource that none covers keeps a job out, but for `pods`.
+    groups: tuple[ResourceGroup, ...] = ()
+    # Whether to take the first flavor that fits by borrowing, or by evicting, and not look for one that fits without.
+    borrow_first: bool = True
+    evict_first: bool = False
+    # Where none fits without, whether to evict rather than borrow.
+    rather_evict: bool = False
+    # Gives the cost of evicting the victim, the lowest going first, or None if it may stay. Without it, all may.
+    judge: Callable[[Contest], tuple[float, ...] | None] | None = None
+    # The child with the lowest key goes next. Without it, the jobs of all below it go as if they were in one queue.
+    order: "Callable[[QueueInfo], tuple[float, ...]] | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Queue:
+    """A node of the queue tree. Its limit, cap, state and namespaces bind all the queues below it too."""
+
+    name: str
+    parent: str = ""
+    # An account that is not listed has no guarantee, and no limit.
+    guarantee: Amounts = field(default_factory=dict)
+    limit: Amounts = field(default_factory=dict)
+    weight: float = 1
+    priority: int = 0
+    state: Literal["Open", "Draining", "Closed"] = "Open"
+    max_running: int | None = None
+    # A namespace may submit if it is listed or selected, or if both are None.
+    namespaces: tuple[str, ...] | None = None
+    namespace_selector: Selector | None = None
+    # For these four, None takes the parent's.
+    order: Literal["FIFO", "StrictFIFO", "Fair"] | None = None
+    min_runtime: float | None = None
+    # The names of the `Sharing` among its children, and of the `Preemption` that its workloads may use.
+    sharing: str | None = None
+    preemption: str | None = None
+    # If set, its quota is that of flavors, and it takes only jobs, which it admits before they have pods.
+    admission: Admission | None = None
+    # How much of its guarantee in a flavor others may borrow. Of an account that is not listed, all.
+    lending: Amounts = field(default_factory=dict)
+    # What is kept for others: its limit is at most the cluster less this, though never below its guarantee.
+    reserved_for_others: Amounts = field(default_factory=dict)
+    # For a top queue: its tree has rules of its own, and neither evicts nor is evicted by the others.
+    apart: bool = False
+    # Whatever else its plugin wants to know of it. It must compare equal where it means the same.
+    details: Any = None
+    # If set, nothing starts in or below it. What runs there keeps the guarantee.
+    problem: str = ""
+
+
+class Share(NamedTuple):
+    """A queue's part of one account. It may reclaim up to `least`, and is safe from reclaim up to `most`."""
+
+    amount: int
+    least: int
+    most: int
+
+
+class QueueInfo(Protocol):
+    """A live, read-only view. Its figures include the queues below it, and go by (pool, resource)."""
+
+    @property
+    def spec(self) -> Queue:
+        """The queue as it was declared, with what it inherits filled in."""
+
+    @property
+    def declared(self) -> bool:
+        """False for a `default` that has no object, and for a queue that only some pods name."""
+
+    @property
+    def problem(self) -> str:
+        """Why nothing starts in it, if that is so."""
+
+    @property
+    def path(self) -> list["QueueInfo"]:
+        """Itself, and then the queues above it."""
+
+    @property
+    def children(self) -> list["QueueInfo"]: ...
+
+    @property
+    def guarantee(self) -> Amounts:
+        """It is at least its children's together."""
+
+    def guaranteed(self, account: Account) -> int:
+        """Return its guarantee of one account. In the whole cluster, that is at least those of its pools together."""
+
+    @property
+    def usage(self) -> Amounts:
+        """What its pods hold, terminating ones apart, and what is held for those that preempt or await new nodes."""
+
+    @property
+    def non_preemptible(self) -> Amounts:
+        """The part of `usage` that cannot be taken back."""
+
+    @property
+    def pending(self) -> Amounts:
+        """What its pending pods ask for, apart from those that waiting alone would never start."""
+
+    @property
+    def running(self) -> int:
+        """How many workloads have pods on nodes, or are counted in `usage`."""
+
+    @property
+    def waiting(self) -> int:
+        """How many other workloads have pending pods."""
+
+    @property
+    def top_priority(self) -> int | None:
+        """The highest of the pods in `pending`."""
+
+    def running_in(self, account: str) -> int:
+        """Count the running workloads that have this among their own accounts."""
+
+    @property
+    def allocated(self) -> Resources:
+        """What its pods hold in the cluster, terminating ones too."""
+
+    @property
+    def in_queue(self) -> Resources:
+        """What its enqueued bookings have yet to be given."""
+
+    @property
+    def elastic(self) -> Resources:
+        """What its bookings' pods hold beyond those."""
+
+    def share(self, account: Account) -> Share | None:
+        """Return None where it and its siblings can all have what they want."""
+
+    def fair_share(self) -> Amounts:
+        """Return its share of every account, for show. Of what is not scarce, it has its want and some spare."""

@@ -1,0 +1,110 @@
+"""The topology domains that an ask could go to, the tightest first."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from moorage.core.framework.rules import ArrayFilter, Depends, Refusal, nobody
+from moorage.core.model.workload import Topology
+from moorage.core.nodes.table import NO_VALUE, IntArray, Mask, NodeTable
+from moorage.core.planning.placement.request import PlacementRequest
+from moorage.core.planning.placement.shapes import Applied, AppliedFilter
+
+_OUTSIDE = Refusal("node(s) were outside the workload's topology domain")
+
+
+def within(mask: Mask | None, refusal: Refusal = _OUTSIDE) -> AppliedFilter | None:
+    def check(*_: Any) -> list[tuple[Refusal, Mask]]:
+        return [] if mask is None else [(refusal, ~mask)]
+
+    rule = ArrayFilter(check, reads=(), depends=Depends.TOPOLOGY, helped_by=nobody)
+    return None if mask is None else Applied("topology", rule, None)
+
+
+class Domains:
+    """At depth 0 a domain shares the required labels, and at each depth beyond, one more of the preferred.
+
+    It is given at most how many of each batch every node can take.
+    """
+
+    def __init__(self, request: PlacementRequest, table: NodeTable, slots: Sequence[IntArray]) -> None:
+        self._ask = request
+        self._table = table
+        self._slots = slots
+        self._topology = request.topology or Topology()
+        # Members with a volume each are a batch each, yet compete for the same slots.
+        looks, alike = [each.tobytes() for each in slots], Counter[bytes]()
+        for look, batch in zip(looks, request.batches, strict=True):
+            alike[look] += len(batch.pods)
+        commonest, self._main_pods = alike.most_common(1)[0]
+        self._main = looks.index(commonest)
+        self._anchors = [row for node in request.anchors if (row := table.rows.get(node)) is not None]
+        self.depths = range(len(self._topology.preferred), -1, -1)
+
+    def __iter__(self) -> Iterator[Mask]:
+        for depth in self.depths:
+            for mask in self.viable(depth):
+                if depth < len(self._topology.preferred) and ((narrow := self._narrowed(mask, depth)) != mask).any():
+                    yield narrow
+                yield mask
+
+    def viable(self, depth: int, by: IntArray | None = None) -> Iterator[Mask]:
+        """Yield those that could have room for it all, with the fewest slots first, or the least of `by`."""
+        codes = self._codes(depth)
+        fitting = sum(
+            np.minimum(_sums(codes, slots), len(batch.pods))
+            for batch, slots in zip(self._ask.batches, self._slots, strict=True)
+        )
+        enough = np.flatnonzero(np.asarray(fitting) >= self._ask.size)
+        sizes = _sums(codes, self._slots[self._main] if by is None else by)[enough]
+        if by is None:
+            # One that would leave no room for its extras comes after all that would, the roomiest first.
+            sizes = np.where(sizes >= self._main_pods, sizes, 2 * sizes.max(initial=0) + 1 - sizes)
+        return (codes == domain for domain in enough[np.argsort(sizes, kind="stable")])
+
+    def roomiest(self) -> Mask:
+        codes = self._codes(0)
+        mask: Mask = codes == _sums(codes, self._slots[self._main]).argmax()
+        return mask
+
+    def _codes(self, depth: int) -> IntArray:
+        """Number the domains from 0. A node that is in none, or not in the running members', has NO_VALUE."""
+        required, preferred = self._topology.required, self._topology.preferred[:depth]
+        codes = self._combined((*required, *preferred), (*required, *preferred[-1:]))
+        wide = self._combined(required, required) if depth else codes
+        if home := [wide[row] for row in self._anchors if wide[row] != NO_VALUE]:
+            codes = np.where((wide == home[0]) & np.isin(codes, codes[self._anchors]), codes, NO_VALUE)
+        return codes
+
+    def _combined(self, labels: Sequence[str], essential: Sequence[str]) -> IntArray:
+        """A rack's name may recur in another zone, so a domain is told by all its labels together."""
+        codes = np.zeros(len(self._table), np.int64)
+        for label in labels:
+            column = self._table.label(label)
+            _, codes = np.unique(codes * (len(column.numbers) + 1) + column.codes + 1, return_inverse=True)
+        for label in essential:
+            codes[self._table.label(label).codes == NO_VALUE] = NO_VALUE
+        return codes
+
+    def _narrowed(self, mask: Mask, depth: int) -> Mask:
+        """Keep as few of the narrower domains as will do: the roomiest, and then the tightest that takes the rest."""
+        slots = self._slots[self._main]
+        wanted = min(self._main_pods, self._ask.size)
+        for level in range(depth + 1, len(self._topology.preferred) + 1):
+            labels = self._topology.preferred[:level]
+            codes = np.where(mask, self._combined(labels, labels[-1:]), NO_VALUE)
+            sizes = _sums(codes, slots)
+            if sizes.sum() < wanted:
+                continue
+            order = np.argsort(-sizes, kind="stable")
+            whole = int(np.searchsorted(sizes[order].cumsum(), wanted))
+            rest, others = wanted - sizes[order[:whole]].sum(), order[whole:]
+            last = min(others[sizes[others] >= rest], key=lambda domain: (sizes[domain], domain))
+            mask = np.isin(codes, [*order[:whole], last])
+        return mask
+
+
+def _sums(codes: IntArray, amounts: IntArray) -> IntArray:
+    return np.bincount(codes - NO_VALUE, weights=amounts, minlength=2)[1:].astype(np.int64)

@@ -1,0 +1,97 @@
+"""The decisions that no candidate asks for: on time limits, broken gangs, overdue pods and holds without pods."""
+
+import math
+
+from moorage.core.events import Evict, Overdue, Released, Staged
+from moorage.core.model.admission import Ground
+from moorage.core.model.hold import Hold, is_held_by
+from moorage.core.model.quantity import format_seconds
+from moorage.core.model.stage import Step
+from moorage.core.planning.actions.preempt import places_of
+from moorage.core.planning.cache.changes import Changes
+from moorage.core.planning.gang_release import GangReleases
+from moorage.core.planning.overdue import OverduePods, stuck_pods
+from moorage.core.planning.queue.scheduling_queue import SchedulingQueue
+from moorage.core.planning.scheduler_cache import SchedulerCache
+from moorage.core.planning.unit import title_of
+
+
+class Expiry:
+    def __init__(self, cache: SchedulerCache, scheduling_queue: SchedulingQueue) -> None:
+        self._cache = cache
+        self._scheduling_queue = scheduling_queue
+        self._releases = GangReleases(cache)
+        self._overdue = OverduePods(cache.quota_cache.running_pods)
+        self._unchecked: set[str] = set()
+        self._deadlines = cache.deadlines
+
+    def catch_up(self, changes: Changes) -> None:
+        self._unchecked |= changes.holds
+        self._overdue.catch_up(self._cache.state, changes)
+
+    def next_timer(self) -> float:
+        return min(
+            self._next_time_limit()[0], self._releases.first()[0], self._deadlines.first.time, self._overdue.next_time
+        )
+
+    def lapsed_hold(self) -> Released | None:
+        while self._unchecked:
+            hold = self._cache.state.holds.get(key := min(self._unchecked))
+            if hold and not self._is_wanted(hold):
+                return Released(hold.workload, key, "its pods no longer wait for it")
+            self._unchecked.remove(key)
+        return None
+
+    def time_limit(self, now: float) -> Evict | None:
+        time, pod = self._next_time_limit() if self._cache.quota_cache.running_pods.deadlines else (math.inf, "")
+        if time > now:
+            return None
+        member = self._cache.state.members[pod]
+        assert member.membership is not None
+        limit = format_seconds(member.membership.time_limit or 0)
+        workload, what = member.workload_key or "", f"reached its time limit of {limit}"
+        if member.membership.timed_alone:
+            return Evict(workload, places_of([member.pod]), Ground.TIME_LIMIT, f"pod {pod} {what}", spares_job=True)
+        return self._end(workload, Ground.TIME_LIMIT, what)
+
+    def job_deadline(self, now: float) -> Evict | Staged | None:
+        time, job, ground, what = self._deadlines.first
+        if time > now:
+            return None
+        return Staged(job, ground) if isinstance(ground, Step) else self._end(job, ground, what)
+
+    def gang_release(self, now: float) -> Evict | None:
+        if not self._cache.state.below_min_since:
+            return None
+        time, workload = self._releases.first()
+        if time > now:
+            return None
+        grace = format_seconds(round(time - (self._cache.state.below_min_since[workload] or 0.0)))
+        return self._end(workload, Ground.GANG_RELEASED, f"stayed below its minimum for {grace}")
+
+    def overdue_pods(self, now: float) -> Overdue | None:
+        return self._overdue.due(now)
+
+    def _is_wanted(self, hold: Hold) -> bool:
+        members = [(place, self._cache.state.members.get(place.pod)) for place in hold.places]
+        if not all(member and is_held_by(hold, place, member) for place, member in members):
+            return False
+        unit = self._scheduling_queue.unit_of(hold.workload, hold.places[0].pod)
+        return unit is not None and unit.key == hold.key
+
+    def _next_time_limit(self) -> tuple[float, str]:
+        state, first = self._cache.state, (math.inf, "")
+        for deadline, pod in self._cache.quota_cache.running_pods.deadlines:
+            if deadline >= first[0]:
+                break
+            first = min(first, (max(deadline, state.eviction_backoff.get(pod, deadline)), pod))
+        return first
+
+    def _end(self, workload: str, ground: Ground, what: str) -> Evict:
+        state = self._cache.state
+        workload_pods, what = state.workloads.get(workload), what + stuck_pods(state, workload)
+        victims = places_of(member.pod for member in (workload_pods.holding() if workload_pods else ()))
+        if workload_pods:
+            return Evict(workload, victims, ground, f"{title_of(workload_pods.workload())} {what}")
+        job = state.jobs[workload].resolved.id
+        return Evict(workload, victims, ground, f"{job.kind} {job.namespace}/{job.title} {what}")

@@ -1,0 +1,385 @@
+"""How plugins see a queue.
+
+What plugins may read of the plan in progress.
+
+The ledger, the shares and the line, kept in step with each other.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import attrgetter
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import msgspec
+
+from moorage.core.errors import PluginError
+from moorage.core.framework.jobs import JobInfo
+from moorage.core.framework.plugin import StateSlice, names_of
+from moorage.core.framework.queueing import Claim
+from moorage.core.framework.queues import Queue, QueueInfo, Share
+from moorage.core.framework.view import GroupInfo, View
+from moorage.core.model.gpus import GPU, THOUSANDTHS, cost_of
+from moorage.core.model.hold import Hold
+from moorage.core.model.meta import object_key
+from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object
+from moorage.core.model.pod import AffinityTerm, Pod
+from moorage.core.model.queue import CLUSTER, Account, Amounts, Pool
+from moorage.core.model.resources import Resources, add, total
+from moorage.core.model.selectors import Selector
+from moorage.core.model.workload import Allocation, Workload
+from moorage.core.nodes.arrays import NodeInfo, Nodes, node_info
+from moorage.core.nodes.pod_index import UNPREPARED, PodQuery
+from moorage.core.planning.cache.changes import Changes
+from moorage.core.planning.cache.node_cache import NodeCache
+from moorage.core.planning.quota.cache import QuotaCache
+from moorage.core.planning.quota.enqueue import Enqueuer
+from moorage.core.planning.quota.fair_share import QueueOrder, Shares
+from moorage.core.planning.quota.tree import QueueNode
+from moorage.core.policy import Policy
+
+
+class _QueueInfo:
+    """The planner's `QueueInfo`, which has the docstrings."""
+
+    __slots__ = ("_queue_node", "_queues")
+
+    def __init__(self, queue_node: QueueNode, queues: "Queues") -> None:
+        self._queue_node = queue_node
+        self._queues = queues
+
+    @property
+    def spec(self) -> Queue:
+        return self._queue_node.queue
+
+    @property
+    def declared(self) -> bool:
+        return self._queue_node.declared
+
+    @property
+    def problem(self) -> str:
+        return self._queue_node.problem
+
+    @property
+    def path(self) -> list[QueueInfo]:
+        return [_QueueInfo(queue_node, self._queues) for queue_node in self._queue_node.path]
+
+    @property
+    def children(self) -> list[QueueInfo]:
+        return [_QueueInfo(queue_node, self._queues) for _, queue_node in sorted(self._queue_node.children.items())]
+
+    @property
+    def guarantee(self) -> Amounts:
+        return MappingProxyType(self._queue_node.guarantee)
+
+    def guaranteed(self, account: Account) -> int:
+        guarantee, (pool, resource) = self._queue_node.guarantee, account
+        if pool or not guarantee:
+            return guarantee.get(account, 0)
+        return max(
+            guarantee.get(account, 0), sum(guarantee[each] for each in guarantee if each[0] and each[1] == resource)
+        )
+
+    @property
+    def usage(self) -> Amounts:
+        return MappingProxyType(self._queue_node.total.usage())
+
+    @property
+    def non_preemptible(self) -> Amounts:
+        return MappingProxyType(self._queue_node.total.non_preemptible)
+
+    @property
+    def pending(self) -> Amounts:
+        return MappingProxyType(self._queue_node.total.pending)
+
+    @property
+    def running(self) -> int:
+        return len(self._queue_node.total.running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue_node.total.waiting.keys() - self._queue_node.total.running.keys())
+
+    @property
+    def top_priority(self) -> int | None:
+        return max(self._queue_node.total.priorities, default=None)
+
+    def running_in(self, account: str) -> int:
+        return self._queue_node.total.running_in.get(account, 0)
+
+    @property
+    def allocated(self) -> Resources:
+        usage = self._queue_node.total
+        held = ((account, amount) for column in (usage.allocated, usage.leaving) for account, amount in column.items())
+        return total({resource: amount} for (pool, resource), amount in held if pool == CLUSTER)
+
+    @property
+    def in_queue(self) -> Resources:
+        return self._booked(self._queues.enqueuer.in_queue)
+
+    @property
+    def elastic(self) -> Resources:
+        return self._booked(self._queues.enqueuer.elastic)
+
+    def _booked(self, by_queue: Mapping[str, Resources]) -> Resources:
+        if self._queue_node.isolated_root is not self._queue_node and not self._queue_node.children:
+            return dict(by_queue.get(self._queue_node.name, {}))
+        paths = ((self._queues.peek(name).path, amounts) for name, amounts in by_queue.items())
+        return total(
+            amounts for path, amounts in paths if any(each.spec.name == self._queue_node.name for each in path)
+        )
+
+    def share(self, account: Account) -> Share | None:
+        return self._queues.shares.of(self._queue_node, account)
+
+    def fair_share(self) -> Amounts:
+        return self._queues.fair_shares().get(self._queue_node, {})
+
+
+T = TypeVar("T")
+D = TypeVar("D")
+
+_by_key = attrgetter("key")
+
+
+class LiveView:
+    """The planner's `View`, which has the docstrings."""
+
+    def __init__(self, node_cache: NodeCache, queues: "Queues") -> None:
+        self._node_cache = node_cache
+        self._queues = queues
+        # For each kind, the objects that it was made from.
+        self._by_namespace: dict[str, tuple[object, dict[str, list[Object[Any]]]]] = {}
+        self._digests: dict[object, tuple[object, Any]] = {}
+
+    @property
+    def nodes(self) -> Nodes:
+        return Nodes(self._node_cache.table, self._node_cache.index)
+
+    def node(self, name: str) -> NodeInfo | None:
+        row = self._node_cache.table.rows.get(name)
+        return None if row is None else node_info(self._node_cache.table, row)
+
+    def pods(
+        self,
+        selector: Selector | None = None,
+        *,
+        where: Callable[[Pod], bool] | None = None,
+        with_affinity: bool = False,
+    ) -> list[Pod]:
+        index, query = self._node_cache.index, PodQuery(selector=selector or Selector())
+        found = filter(query.matches, index.with_affinity.values()) if with_affinity else index.matching(query)
+        return sorted(filter(where, found), key=_by_key)
+
+    def claimants(self, namespace: str, claim: str) -> list[Pod]:
+        return self._node_cache.index.tagged(object_key(namespace, claim))
+
+    def unprepared(self) -> list[Pod]:
+        return self._node_cache.index.tagged(UNPREPARED)
+
+    def grain(self, resource: str) -> int:
+        return THOUSANDTHS if resource == GPU and self._queues.quota_cache.sharers else 1
+
+    def terms_selecting(self, pod: Pod) -> list[AffinityTerm]:
+        if not self._node_cache.index.with_affinity:
+            return []
+        terms, labels = self._node_cache.index.terms_that_may_select(pod), self.namespace_labels(pod.namespace)
+        return sorted((term for term in terms if term.selects(pod, labels)), key=msgspec.msgpack.encode)
+
+    def workload(self, pod: Pod) -> Workload | None:
+        key = self._workload_key(pod)
+        return self._node_cache.state.workloads[key].workload() if key else None
+
+    def allocation(self, pod: Pod) -> Allocation:
+        key = self._workload_key(pod)
+        if key is None:
+            return Allocation(0, {})
+        tentative = (cost_of(other) for other in self._node_cache.tentative if self._workload_key(other) == key)
+        held = reduce(add, tentative, self._node_cache.state.workloads[key].allocated)
+        return Allocation(held.get("pods", 0), held)
+
+    def queues(self) -> list[QueueInfo]:
+        return [
+            self._queues.info(queue_node) for _, queue_node in sorted(self._queues.quota_cache.tree.queue_nodes.items())
+        ]
+
+    def taken(self, account: Account) -> int:
+        usages = (queue_node.total for queue_node in self._queues.quota_cache.tree.root.children.values())
+        ours = sum(each.allocated.get(account, 0) + each.leaving.get(account, 0) for each in usages)
+        return ours + self._queues.quota_cache.capacity.foreign.get(account, 0)
+
+    def group(self, kind: str, name: str, namespace: str) -> GroupInfo:
+        state, key = self._node_cache.state, f"{namespace}/{kind}/{name}"
+        workload_pods, unqueued = state.workloads.get(key), self._queues.enqueuer.objection(key)
+        members = (
+            [member for group in workload_pods.groups.values() for member in group.values()] if workload_pods else []
+        )
+        pods = sorted((state.pods[each.pod.key] for each in members if not each.pod.expected), key=_by_key)
+        cause = unqueued or next(filter(None, (state.causes.get(pod.key) for pod in pods)), None)
+        return GroupInfo(pods, unqueued is None, cause)
+
+    def pools(self) -> list[Pool]:
+        return list(self._queues.quota_cache.capacity.pools.values())
+
+    def capacity(self, account: Account) -> int:
+        return self._queues.quota_cache.capacity.size(account)
+
+    def holds(self) -> list[Hold]:
+        return sorted(self._node_cache.state.holds.values(), key=_by_key)
+
+    def jobs(self) -> list[JobInfo]:
+        state = self._node_cache.state
+        return [state.jobs[key].info(state) for key in sorted(state.jobs) if state.jobs[key].resolved.terms.queue]
+
+    @property
+    def time(self) -> float:
+        return self._node_cache.state.time
+
+    def namespace_labels(self, name: str) -> Mapping[str, str]:
+        namespace = self.get(NAMESPACE, name)
+        return namespace.labels if namespace else {}
+
+    def get(self, kind: Kind[T], name: str, namespace: str = "") -> Object[T] | None:
+        return self._objects(kind).get(object_key(namespace, name))
+
+    def objects(self, kind: Kind[T], namespace: str | None = None) -> list[Object[T]]:
+        objects = self._objects(kind)
+        if namespace is None:
+            return sorted(objects.values(), key=_by_key)
+        if not objects:
+            return []
+        if kind.id not in self._by_namespace or self._by_namespace[kind.id][0] is not objects:
+            self._by_namespace[kind.id] = objects, {}
+            for each in self.objects(kind):
+                self._by_namespace[kind.id][1].setdefault(each.namespace, []).append(each)
+        return list(self._by_namespace[kind.id][1].get(namespace, ()))
+
+    def digest(self, kind: Kind[T], work_out: Callable[[list[Object[T]]], D]) -> D:
+        objects = self._objects(kind)
+        if work_out not in self._digests or self._digests[work_out][0] is not objects:
+            self._digests[work_out] = objects, work_out(self.objects(kind))
+        digest: D = self._digests[work_out][1]
+        return digest
+
+    def slice(self, owned: StateSlice[T]) -> T:
+        value: T = self._node_cache.state.slices.get(owned.name, owned.initial)
+        return value
+
+    def _objects(self, kind: Kind[Any]) -> Mapping[str, Object[Any]]:
+        if kind.id in (POD.id, NODE.id):
+            raise ValueError("pods and nodes have methods of their own")
+        return self._node_cache.state.objects(kind.id)
+
+    def _workload_key(self, pod: Pod) -> str | None:
+        member = self._node_cache.state.members.get(pod.key)
+        return member.workload_key if member else None
+
+
+class Queues:
+    def __init__(self, node_cache: NodeCache, policy: Policy) -> None:
+        self._node_cache = node_cache
+        self._used = names_of(tuple(used for _, sharing in policy.sharing for used in sharing.uses))
+        self._fair_shares: dict[QueueNode, dict[Account, int]] | None = None
+        self.has_flavors = bool(policy.admitting_labels)
+        self.has_other_accounts = bool(policy.admitting_labels or policy.readers)
+        self.quota_cache = QuotaCache(policy)
+        self.enqueuer = Enqueuer(self, policy)
+        self.view: View = LiveView(node_cache, self)
+        self.shares, self.line = Shares(self), QueueOrder(self)
+
+    @property
+    def several(self) -> bool:
+        return len(self.quota_cache.in_use) > 1
+
+    def info(self, queue_node: QueueNode) -> QueueInfo:
+        return _QueueInfo(queue_node, self)
+
+    def peek(self, name: str) -> QueueInfo:
+        """The same for a queue that may have no pods, and so no place in the tree."""
+        tree = self.quota_cache.tree
+        known = set(tree.sprouts)
+        queue_node = self.quota_cache.queue_node(name)
+        for each in queue_node.path:
+            if each.name in tree.sprouts and each.name not in known:
+                tree.remove(each)
+        return self.info(queue_node)
+
+    def catch_up(self, changes: Changes) -> None:
+        quota_cache, self._fair_shares = self.quota_cache, None
+        shared = bool(quota_cache.sharers)
+        quota_cache.catch_up(self._node_cache.state, changes)
+        self.enqueuer.catch_up(self._node_cache.state, changes)
+        if changes.tree:
+            self.shares, self.line = Shares(self), QueueOrder(self)
+        queue_nodes = quota_cache.tree.queue_nodes
+        changed = [queue_nodes[name] for name in changes.queues if name in queue_nodes]
+        self.shares.note([*changed, *quota_cache.dropped])
+        for queue_node in quota_cache.dropped:
+            self.line.forget(queue_node)
+        rejudged = bool(changes.touched & self._used) or shared != bool(quota_cache.sharers)
+        self.line.note(queue_nodes.values() if quota_cache.resized or rejudged else changed)
+        if quota_cache.resized or quota_cache.retotalled or rejudged:
+            self.shares.note_totals(everywhere=rejudged)
+        # One queue has nobody to share with.
+        if self.several or quota_cache.dropped:
+            scarce = set(self.shares.scarce)
+            moved = self.shares.refresh()
+            changes.victims |= bool(moved)
+            changes.prospects.update(queue_nodes if quota_cache.resized or scarce != set(self.shares.scarce) else moved)
+
+    def claim(self, queue_node: QueueNode, usage: Amounts, *, asking: bool) -> Claim:
+        """Judge this usage by the policy of the queue's parent. Without one, nobody borrows."""
+        if queue_node.parent is None or queue_node.parent.sharing is None:
+            return Claim.FAIR
+        plugin, sharing = queue_node.parent.sharing
+        try:
+            return Claim(sharing.claim(self.info(queue_node), usage, asking))
+        except Exception as error:
+            raise PluginError(plugin, error) from error
+
+    def fair_shares(self) -> dict[QueueNode, dict[Account, int]]:
+        if self._fair_shares is None:
+            self.shares.refresh()
+            self._fair_shares = defaultdict(dict)
+            capacity = self.quota_cache.capacity
+            for account in capacity.accounts():
+                self._spread(self.quota_cache.tree.root, account, capacity.total(account), self._fair_shares)
+        return self._fair_shares
+
+    def _spread(
+        self, parent: QueueNode, account: Account, total: int, result: dict[QueueNode, dict[Account, int]]
+    ) -> None:
+        every = list(parent.children.values())
+        queue_nodes = [
+            queue_node
+            for queue_node in every
+            if queue_node.declared or queue_node.total.running or queue_node.total.pending
+        ] or every
+        if self.shares.of(queue_nodes[0], account) is not None:
+            amounts = {
+                queue_node: share.amount for queue_node in queue_nodes if (share := self.shares.of(queue_node, account))
+            }
+        else:
+            amounts = _with_spare(
+                {queue_node: self.shares.want(queue_node, account) for queue_node in queue_nodes}, account, total
+            )
+        for queue_node, amount in amounts.items():
+            result[queue_node][account] = amount
+            if queue_node.children:
+                self._spread(queue_node, account, amount, result)
+
+
+def _with_spare(wants: dict[QueueNode, int], account: Account, total: int) -> dict[QueueNode, int]:
+    """Top up each want towards its guarantee, and then by weight, as far as the spare goes and its limit allows."""
+    amounts, spare = dict(wants), max(total - sum(wants.values()), 0)
+    queue_nodes = sorted(wants, key=lambda queue_node: queue_node.name)
+    for queue_node in queue_nodes:
+        extra = min(max(queue_node.guarantee.get(account, 0) - amounts[queue_node], 0), spare)
+        amounts[queue_node], spare = amounts[queue_node] + extra, spare - extra
+    weights = {queue_node: round(queue_node.queue.weight * 1000) for queue_node in queue_nodes}
+    whole = sum(weights.values()) or 1
+    return {
+        queue_node: min(amount + spare * weights[queue_node] // whole, queue_node.queue.limit.get(account, total))
+        for queue_node, amount in amounts.items()
+    }

@@ -1,0 +1,49 @@
+"""The parts of the memo, in the order in which they catch up with a state."""
+
+from functools import partial
+
+from moorage.core.framework.systems import NodeLabeller
+from moorage.core.planning.cache.changes import Changes
+from moorage.core.planning.cache.deadlines import Deadlines
+from moorage.core.planning.cache.node_cache import NodeCache
+from moorage.core.planning.placement.empty_cluster import EmptyCluster
+from moorage.core.planning.placement.placer import NodeFinder, Placer
+from moorage.core.planning.placement.rules import RuleRunner
+from moorage.core.planning.quota.holds import HoldCache
+from moorage.core.planning.quota.queues import LiveView, Queues
+from moorage.core.planning.quota.votes import Votes
+from moorage.core.policy import Policy
+from moorage.core.state.cluster import ClusterState
+
+
+class SchedulerCache:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.node_cache = NodeCache(
+            policy.pool, ((name, each) for name, each in policy.systems if isinstance(each, NodeLabeller))
+        )
+        self.queues = Queues(self.node_cache, policy)
+        self.quota_cache = self.queues.quota_cache
+        self.votes = Votes(policy, self.queues.view)
+        self.node_finder = NodeFinder(self.node_cache, RuleRunner(self.node_cache, self.queues.view))
+        self.holds = HoldCache(self.node_finder, self.quota_cache)
+        self.placer = Placer(self.node_finder, policy, self.quota_cache.sizes)
+        self.empty_cluster = EmptyCluster(self.node_cache, partial(LiveView, queues=self.queues), policy.pool)
+        self.deadlines = Deadlines()
+
+    @property
+    def state(self) -> ClusterState:
+        return self.node_cache.state
+
+    def catch_up(self, state: ClusterState) -> Changes:
+        changes = self.node_cache.catch_up(state)
+        self.queues.catch_up(changes)
+        self.holds.catch_up(changes)
+        self.placer.catch_up(changes)
+        self.empty_cluster.catch_up(changes)
+        self.deadlines.catch_up(state, changes)
+        if not changes.affect_eviction:
+            # A victim has the priority and the minimum of all its workload's members.
+            each_workload_pods = (state.workloads.get(key) for key, pods in changes.workloads.items() if pods)
+            changes.victims = any(workload_pods and workload_pods.allocated for workload_pods in each_workload_pods)
+        return changes

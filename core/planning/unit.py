@@ -1,0 +1,176 @@
+"""Splits a workload into what is placed in one go: its missing minimum, or else each pending pod alone."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from moorage.core.errors import PluginError
+from moorage.core.model.limits import MOST_MEMBERS
+from moorage.core.model.pod import Cause
+from moorage.core.model.workload import (
+    USUAL,
+    WHOLE,
+    Conduct,
+    Member,
+    MemberPhase,
+    Membership,
+    Topology,
+    Workload,
+    minimums,
+)
+from moorage.core.model.workload_pods import WorkloadPods
+from moorage.core.planning.placement.request import PodClass
+from moorage.core.policy import Policy
+from moorage.core.reasons import INVALID_WORKLOAD, WAITING_FOR_GANG
+
+Rank = tuple[Any, ...]
+
+# Candidates wait in their queue's lane, or in this one, which goes before them all.
+URGENT = ""
+
+
+class PendingWorkload(NamedTuple):
+    """What a workload with pending pods asks of the planner."""
+
+    key: str
+    workload: Workload
+    rank: Rank
+    # How many more pods must start together, in each pod set. Empty if they may start one by one.
+    shortfall: Mapping[str, int]
+    partly_bound: bool
+    obstacle: Cause | None
+    topology: Topology | None
+    admission: str
+    conduct: Conduct
+
+    @property
+    def together(self) -> bool:
+        return bool(self.shortfall or self.obstacle or self.admission == "Wanted")
+
+    @property
+    def begun(self) -> bool:
+        return self.partly_bound or self.workload.running
+
+    @property
+    def order_keys(self) -> Rank:
+        """What ranks it before its age and name do."""
+        return self.rank[:-4]
+
+    @property
+    def title(self) -> str:
+        return title_of(self.workload)
+
+
+class SchedulingUnit:
+    __slots__ = ("batches", "key", "lane", "members", "pending", "rank")
+
+    def __init__(self, pending: PendingWorkload, members: tuple[Member, ...]) -> None:
+        self.pending = pending
+        self.members = members
+        first = members[0]
+        self.rank: Rank = (*pending.rank, -first.membership.precedence if first.membership else 0, first.pod.name)
+        # That of its hold, if it has one.
+        self.key = pending.key if pending.together else members[0].pod.key
+        # A nominated pod has had victims, perhaps before a restart, and nobody else is to get their room.
+        urgent = (
+            pending.partly_bound or pending.admission == "Granted" or any(member.pod.nominated for member in members)
+        )
+        self.lane = URGENT if urgent else pending.workload.queue
+        # Its members by shape, and what of the cluster those shapes depend on.
+        self.batches: tuple[object, list[PodClass]] | None = None
+
+
+def title_of(workload: Workload) -> str:
+    return f"{workload.kind} {workload.namespace}/{workload.name}"
+
+
+def pending_workload_of(
+    key: str, workload_pods: WorkloadPods, policy: Policy, usage_key: Callable[[str, WorkloadPods], float]
+) -> PendingWorkload | None:
+    declared = {membership for membership, _ in workload_pods.having(MemberPhase.PENDING)}
+    if not declared:
+        return None
+    workload, started = workload_pods.workload(), workload_pods.count(MemberPhase.STARTED)
+    if wanting := {membership for membership in declared if membership.admission == "Wanted"}:
+        # Whatever is left of an earlier admission has no part in the next.
+        declared, started, workload = wanting, Counter(), replace(workload, running=False)
+    topologies = {traits.membership.topology for traits in workload_pods.groups if traits.phase is not MemberPhase.OUT}
+    topologies.discard(None)
+    obstacle = _contradiction(workload, declared, len(topologies))
+    least = {} if obstacle else minimums(next(iter(declared)))
+    shortfall = {name: minimum - started[name] for name, minimum in least.items() if minimum > started[name]}
+    partly_bound = bool(shortfall and started)
+    # One that works below its minimum has a use for each pod that fits.
+    one_by_one = all(each.start_only for each in declared) if partly_bound else shortfall == {WHOLE: 1}
+    if one_by_one:
+        shortfall = {}
+    if (conduct := workload_pods.conduct).own_priorities:
+        priorities = (traits.priority for traits in workload_pods.groups if traits.phase is MemberPhase.PENDING)
+        workload = replace(workload, priority=max(priorities))
+    ranked = workload
+    # Pods that have succeeded count towards the minimum, but a job with no others must not wait behind every new one.
+    has_minimum = workload.running and conduct.by_minimum and bool(workload_pods.allocated)
+    if not conduct.by_priority or has_minimum != workload.running:
+        ranked = replace(workload, priority=workload.priority * conduct.by_priority, running=has_minimum)
+    try:
+        keys = _order_keys(ranked, policy)
+    except PluginError as error:
+        keys, obstacle = [0] * len(policy.orders), error.cause
+    keys.append(usage_key(workload.queue, workload_pods))
+    rank = (not partly_bound, *keys, workload.created, workload.namespace, workload.name, workload.kind)
+    topology = topologies.pop() if len(topologies) == 1 else None
+    admission = max(membership.admission for membership in declared)
+    pending = PendingWorkload(key, workload, rank, shortfall, partly_bound, obstacle, topology, admission, conduct)
+    return (
+        pending if obstacle or not shortfall else pending._replace(obstacle=_absentees(pending, least, workload_pods))
+    )
+
+
+def _contradiction(workload: Workload, declared: set[Membership], topologies: int) -> Cause | None:
+    if obstacles := [membership.obstacle for membership in declared if membership.obstacle]:
+        return min(obstacles, key=lambda cause: (cause.reason, cause.message))
+    if len(declared) == 1 and topologies <= 1:
+        return None
+    if len(sizes := sorted({membership.minimum for membership in declared})) > 1:
+        what = f"size: {', '.join(map(str, sizes))}"
+    elif len({membership.pod_sets for membership in declared}) > 1:
+        what = "pod sets"
+    elif len(queues := sorted({membership.queue for membership in declared})) > 1:
+        what = f"queue: {', '.join(queues)}"
+    elif len({membership.preemptible for membership in declared if membership.conduct == USUAL}) > 1:
+        what = "being preemptible"
+    elif topologies > 1:
+        what = "topology"
+    else:
+        return None
+    return Cause(INVALID_WORKLOAD, f"the pods of {title_of(workload)} disagree on its {what}")
+
+
+def _absentees(pending: PendingWorkload, least: Mapping[str, int], workload_pods: WorkloadPods) -> Cause | None:
+    if (size := max(least.values())) > MOST_MEMBERS:
+        return Cause(INVALID_WORKLOAD, f"{pending.title} needs {size:,} pods, and a gang may have {MOST_MEMBERS:,}")
+    waiting = workload_pods.count(MemberPhase.PENDING)
+    for name, missing in pending.shortfall.items():
+        if waiting[name] < missing:
+            present = least[name] - missing + waiting[name]
+            role = f" in {name}" if name else ""
+            message = f"{pending.title} has {present} of the {least[name]} pods that it needs{role}"
+            if out := workload_pods.count(MemberPhase.OUT)[name]:
+                message += f", not counting {out} gated, failed or terminating"
+            return Cause(WAITING_FOR_GANG, message)
+    return None
+
+
+def _order_keys(workload: Workload, policy: Policy) -> list[float]:
+    keys = []
+    for plugin, order in policy.orders:
+        try:
+            key = order.key(workload)
+            if not isinstance(key, int | float) or key != key:
+                raise TypeError(f"an order's key must be a number, not {key!r}")
+        except Exception as error:
+            raise PluginError(plugin, error) from error
+        keys.append(key)
+    return keys
