@@ -34,8 +34,6 @@ from moorage.core.framework.jobs import (
     JobProjector,
     JobSpec,
     Lookup,
-    Manifest,
-    Path,
     Phase,
     PodJobKind,
     RoleSpec,
@@ -76,7 +74,7 @@ from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Grant,
 from moorage.core.model.gpus import GPU, RESERVATIONS, RESERVED_SLOT, RESERVED_UUID, GpuSeat, cost_of, gpu_memory
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.job import Exclusive, Job, Role
-from moorage.core.model.meta import Owner
+from moorage.core.model.meta import Manifest, Owner, Path
 from moorage.core.model.node import Node, Taint
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object
 from moorage.core.model.pod import (

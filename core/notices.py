@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
-from moorage.core.fold.jobs.claims import ownership_of
+from moorage.core.fold.jobs.ownership import ownership_of
 from moorage.core.framework.jobs import JobKind, Lookup
 from moorage.core.framework.webhooks import Mutator
 from moorage.core.model.meta import Owner, kind_id
@@ -25,7 +25,7 @@ class Notice(NamedTuple):
     message: str
 
 
-def operators_groups(policy: Policy) -> list[str]:
+def operator_api_groups(policy: Policy) -> list[str]:
     """List the API groups of job kinds that look like Kubernetes' own, as Spark's does."""
     groups = {kind.kind.api_version.rpartition("/")[0] for kind in policy.job_kinds.values()}
     return sorted(group for group in groups if group.endswith(".k8s.io"))
@@ -34,7 +34,7 @@ def operators_groups(policy: Policy) -> list[str]:
 def _is_built_in(api_version: str, policy: Policy) -> bool:
     """Say whether it is of one of Kubernetes' own API groups, and not of an operator's."""
     group = api_version.rpartition("/")[0]
-    return "." not in group or (group.endswith(".k8s.io") and group not in operators_groups(policy))
+    return "." not in group or (group.endswith(".k8s.io") and group not in operator_api_groups(policy))
 
 
 def queue_labels(policy: Policy) -> list[str]:
@@ -61,15 +61,15 @@ def notice_on_pod(pod: Pod, policy: Policy, lookup: Lookup) -> Notice | None:
     return _on_scheduling_group(pod) or notice
 
 
-def remark_on_job(api_version: str, kind: str, labels: Container[str], policy: Policy) -> str:
+def warning_for_job(api_version: str, kind: str, labels: Container[str], policy: Policy) -> str:
     """Return a warning for an object of a kind or version that is not read as a job, or else an empty string."""
     if known := policy.job_kinds.get(kind_id(api_version, kind)):
         return "" if api_version in known.kind.api_versions else _unread_version(known.kind, api_version)
     label = next((label for label in queue_labels(policy) if label in labels), None)
-    return unread_label(api_version, kind, label) if label and not _is_built_in(api_version, policy) else ""
+    return ignored_label_warning(api_version, kind, label) if label and not _is_built_in(api_version, policy) else ""
 
 
-def unread_label(api_version: str, kind: str, label: str) -> str:
+def ignored_label_warning(api_version: str, kind: str, label: str) -> str:
     return (
         f"Moorage does not read a {kind_id(api_version, kind)} as a job, so its label {label} does not queue it,"
         " and if it is suspended it stays so. See that the jobs or pods that it makes have the label, or add the kind"
@@ -93,7 +93,7 @@ def _on_controller(pod: Pod, policy: Policy) -> Notice | None:
     if (owner := pod.controller) is None or _is_built_in(owner.api_version, policy):
         return None
     if owner.kind_id in policy.job_kinds:
-        remark = remark_on_job(owner.api_version, owner.kind, (), policy)
+        remark = warning_for_job(owner.api_version, owner.kind, (), policy)
         return Notice(owner, UNKNOWN_VERSION, remark) if remark else None
     message = (
         f"Moorage does not read a {owner.kind_id} as a job, so its pods start and are evicted one by one, and get"

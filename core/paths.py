@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moorage.core.framework.jobs import Path
+from moorage.core.model.meta import Path
 
 
 def get_path(manifest: Any, path: Path) -> Any:

@@ -28,7 +28,6 @@ from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Pod
 from moorage.core.model.selectors import Selector
 from moorage.core.model.workload import Membership
-from moorage.core.state.cluster import ClusterState
 
 T = TypeVar("T")
 
@@ -39,7 +38,7 @@ Contributed = tuple[tuple[str, T], ...]
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     record: PolicyRecord
-    pool: Selector
+    node_selector: Selector
     kinds: Mapping[str, Kind[Any]]
     fields: Contributed[Field]
     slices: Contributed[StateSlice[Any]]
@@ -127,19 +126,6 @@ class Policy:
             )
             for kind in self.kinds.values()
         ]
-
-    @staticmethod
-    def seen(pod: Pod, state: ClusterState) -> Pod:
-        """Return the pod as the planner sees it. The watch's word on what we decided must then change nothing."""
-        key = pod.key
-        assumed_node, evicted = state.assumed.get(key), key in state.evicting
-        if not (assumed_node or evicted or pod.reported or pod.started):
-            return pod
-        node, terminating = pod.node or assumed_node or "", pod.terminating or evicted
-        allotted = state.allotments.get(key, ()) if assumed_node else pod.allotted
-        return replace(
-            pod, node=node, allotted=allotted, terminating=terminating, reported=None, started=0.0, gang_minimum=0
-        )
 
     def membership(self, pod: Pod, *, grouping: Pod, group: Membership | None = None) -> Membership:
         """Groupers are given the pod without what it inherits."""

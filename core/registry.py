@@ -35,7 +35,7 @@ from moorage.core.framework.workloads import Annotator, Grouper, Order
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind
 from moorage.core.model.pod import Pod
 from moorage.core.policy import Policy
-from moorage.core.sharding import pool_of
+from moorage.core.sharding import node_selector_of
 
 CONTRIBUTIONS: dict[str, tuple[type, ...]] = {
     "kinds": (Kind,),
@@ -160,7 +160,7 @@ class Registry:
         for hook in ("scorers", "allotters"):
             found[hook] = [(plugin, _confined(rule, plugin, found["systems"])) for plugin, rule in found[hook]]
         contributed: dict[str, Any] = {hook: tuple(items) for hook, items in found.items() if hook != "kinds"}
-        return Policy(record=record, pool=pool_of(record), kinds=kinds, **contributed)
+        return Policy(record=record, node_selector=node_selector_of(record), kinds=kinds, **contributed)
 
     def _contributions(self, plugin: PluginRecord, hook: str, settings: Any) -> Iterator[Any]:
         for items in self._hook(plugin.name, hook)(settings=settings):

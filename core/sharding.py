@@ -20,7 +20,7 @@ SHARD = "moorage.dev/shard"
 _ELSEWHERE = "@"
 
 
-def pool_of(record: PolicyRecord) -> Selector:
+def node_selector_of(record: PolicyRecord) -> Selector:
     given = Selector.parse(record.node_selector)
     if record.shard is None:
         return given

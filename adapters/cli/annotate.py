@@ -13,6 +13,7 @@ from moorage.core.decode.job import read_job
 from moorage.core.errors import MoorageError
 from moorage.core.framework import jobs
 from moorage.core.framework.webhooks import Submission
+from moorage.core.model import meta
 from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
 from moorage.core.simulation.manifest import Manifest
@@ -34,7 +35,7 @@ def annotate(system: str, paths: Sequence[Path], config: Path | None) -> None:
     print_manifests(_without_doubles(results))
 
 
-def _annotated(manifest: Manifest, system: str, policy: Policy) -> Iterator[tuple[jobs.Manifest, bool]]:
+def _annotated(manifest: Manifest, system: str, policy: Policy) -> Iterator[tuple[meta.Manifest, bool]]:
     """Yield what is made for it first, since a scheduler should know a group before its pods."""
     content, kind = manifest.content, policy.job_kinds.get(manifest.kind_id)
     with manifest.blamed():
@@ -54,7 +55,7 @@ def _annotated(manifest: Manifest, system: str, policy: Policy) -> Iterator[tupl
     yield content, False
 
 
-def _remark(content: jobs.Manifest, kind: jobs.JobKind, system: str, policy: Policy, *, changed: bool) -> str:
+def _remark(content: meta.Manifest, kind: jobs.JobKind, system: str, policy: Policy, *, changed: bool) -> str:
     if not policy.delegates:
         return "" if changed else f"unchanged, as it does not ask for {system} or is prepared already"
     named = {get_path(role.template, ("spec", "schedulerName")) for role in read_job(kind, content).roles}
@@ -67,7 +68,7 @@ def _remark(content: jobs.Manifest, kind: jobs.JobKind, system: str, policy: Pol
     return ""
 
 
-def _without_doubles(results: Sequence[tuple[jobs.Manifest, bool]]) -> list[jobs.Manifest]:
+def _without_doubles(results: Sequence[tuple[meta.Manifest, bool]]) -> list[meta.Manifest]:
     """What an earlier run printed gives way to its successor, and that to an object of the user's own."""
     made = {_identity(each) for each, is_new in results if is_new}
     own = {_identity(each) for each, is_new in results if not (is_new or get_path(each, _WRITTEN))}
@@ -75,6 +76,6 @@ def _without_doubles(results: Sequence[tuple[jobs.Manifest, bool]]) -> list[jobs
     return [each for each, is_new in results if (_identity(each) in ours) == is_new]
 
 
-def _identity(manifest: jobs.Manifest) -> str:
+def _identity(manifest: meta.Manifest) -> str:
     fields = (("apiVersion",), ("kind",), ("metadata", "namespace"), ("metadata", "name"))
     return repr([get_path(manifest, path) for path in fields])

@@ -22,7 +22,7 @@ from moorage.core.framework.plugin import Patch
 from moorage.core.model.admission import Ground
 from moorage.core.model.meta import Owner
 from moorage.core.model.objects import POD, Kind
-from moorage.core.model.pod import Binding, Cause, Pod, lasting
+from moorage.core.model.pod import Binding, Cause, Pod, persisted_part
 from moorage.core.ports import Executor, Prepare, Verb
 
 log = logging.getLogger(__name__)
@@ -175,7 +175,9 @@ class KubernetesExecutor(Executor):
 def _manifest(binding: Binding, annotations: Mapping[str, str]) -> dict[str, object]:
     namespace, _, name = binding.pod.partition("/")
     written = (
-        {"annotations": {**dict(lasting(binding.allotment)), **annotations}} if binding.allotment or annotations else {}
+        {"annotations": {**dict(persisted_part(binding.allotment)), **annotations}}
+        if binding.allotment or annotations
+        else {}
     )
     return {
         "apiVersion": "v1",

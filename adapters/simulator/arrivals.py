@@ -17,7 +17,7 @@ from moorage.core.framework.webhooks import WEBHOOKS, Identity, Webhooks
 from moorage.core.model.meta import Owner, object_key
 from moorage.core.model.objects import NAMESPACE, Object
 from moorage.core.model.pod import Pod
-from moorage.core.notices import notice_on_pod, remark_on_job
+from moorage.core.notices import notice_on_pod, warning_for_job
 from moorage.core.paths import get_path
 from moorage.core.policy import Policy
 from moorage.core.simulation.api_server import NAME_LABEL, PRIORITY_CLASS, ApiServer, Arrival
@@ -76,7 +76,7 @@ def _useful(manifests: Iterable[Manifest], policy: Policy, kinds: list[str], not
         watched, labels = manifest.watched_as(policy), get_path(manifest.content, ("metadata", "labels"))
         if watched in policy.job_kinds or watched not in kinds:
             keys = labels if isinstance(labels, dict) else ()
-            if remark := remark_on_job(version, manifest.content["kind"], keys, policy):
+            if remark := warning_for_job(version, manifest.content["kind"], keys, policy):
                 note(f"{manifest.origin}: {remark}")
         if watched in kinds:
             yield manifest

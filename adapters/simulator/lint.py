@@ -14,7 +14,7 @@ from msgspec import inspect
 from moorage.core.errors import did_you_mean
 from moorage.core.events import AnyObject
 from moorage.core.model.node import Node
-from moorage.core.model.objects import Kind, remarks_on
+from moorage.core.model.objects import Kind, warnings_for
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import parse_thousandths
 from moorage.core.simulation.manifest import Manifest
@@ -46,7 +46,7 @@ def lint(objects: Sequence[tuple[Manifest, AnyObject]], kinds: Mapping[str, Kind
         elif manifest.content["apiVersion"].startswith(_PREFIX):
             warnings += unread_fields(manifest.content, kinds[each.kind].schema)
         else:
-            warnings += (remark for _, remark in remarks_on(each, kinds[each.kind]))
+            warnings += (remark for _, remark in warnings_for(each, kinds[each.kind]))
         yield from (f"{manifest.origin}: {warning}" for warning in warnings)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
+from moorage.core.fold.jobs.building import wait_cause
 from moorage.core.framework.jobs import Phase
 from moorage.core.framework.queues import QueueInfo
 from moorage.core.framework.view import View
@@ -112,7 +113,7 @@ def why_unplaced(state: ClusterState, pod: Pod) -> Cause:
     if (
         (job_state := state.jobs.get(member.job))
         and job_state.phase is Phase.WAITING
-        and (cause := job_state.cause(state))
+        and (cause := wait_cause(job_state, state))
     ):
         return cause
     if member.membership is None:

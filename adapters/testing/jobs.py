@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from moorage.adapters.testing.builders import ObjectBuilder, Quantity, Resources, amounts_of, merged, requirements
-from moorage.core.framework.jobs import Path
+from moorage.core.model.meta import Path
 from moorage.core.paths import get_path, set_path
 from moorage.core.simulation.api_server import RUNTIME
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from moorage.core.framework.jobs import Path
+from moorage.core.model.meta import Path
 from moorage.core.policy import Policy
 from moorage.core.webhooks.submission import makers_of_parts
 

@@ -10,9 +10,8 @@ import msgspec
 from moorage.adapters.webhook import cel
 from moorage.adapters.webhook.reviews import User
 from moorage.core.errors import FieldError
-from moorage.core.framework.jobs import Manifest, Path
 from moorage.core.framework.webhooks import Identity
-from moorage.core.model.meta import Owner, kind_id
+from moorage.core.model.meta import Manifest, Owner, Path, kind_id
 from moorage.core.model.objects import POD, Kind
 from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy

@@ -5,8 +5,8 @@ from typing import Any
 
 from moorage.adapters.webhook import cel
 from moorage.core.errors import FieldError
-from moorage.core.framework.jobs import Manifest
 from moorage.core.framework.webhooks import Outfitter
+from moorage.core.model.meta import Manifest
 from moorage.core.model.pod import ALLOTTED
 from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy

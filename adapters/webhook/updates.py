@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 
 from moorage.adapters.webhook import cel
-from moorage.core.framework.jobs import JobKind, Path
+from moorage.core.framework.jobs import JobKind
+from moorage.core.model.meta import Path
 
 # A kind finds its pod templates in Python, which the API server cannot run. This stands for each item of a list.
 _EACH = "*"

@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from moorage.adapters.webhook import cel
-from moorage.core.notices import operators_groups, remark_on_job
+from moorage.core.notices import operator_api_groups, warning_for_job
 from moorage.core.paths import get_path
 from moorage.core.policy import Policy
 
@@ -14,7 +14,9 @@ log = logging.getLogger(__name__)
 
 def warnings_on(manifest: dict[str, Any], policy: Policy) -> list[str]:
     labels = get_path(manifest, ("metadata", "labels"))
-    remark = remark_on_job(manifest["apiVersion"], manifest["kind"], labels if isinstance(labels, dict) else (), policy)
+    remark = warning_for_job(
+        manifest["apiVersion"], manifest["kind"], labels if isinstance(labels, dict) else (), policy
+    )
     if not remark:
         return []
     metadata = manifest["metadata"]
@@ -27,7 +29,7 @@ def conditions(policy: Policy) -> dict[str, str]:
     """What has an owner was made by an operator, which copies labels and reads no warning."""
     kinds = (each.kind for each in policy.job_kinds.values())
     read = sorted(f"{version}/{kind.name}" for kind in kinds for version in kind.api_versions)
-    group, operators = "request.kind.group", json.dumps(operators_groups(policy))
+    group, operators = "request.kind.group", json.dumps(operator_api_groups(policy))
     return {
         "is-of-a-crd": f"{group}.contains('.') && (!{group}.endsWith('.k8s.io') || {group} in {operators})",
         "is-not-read-as-a-job": f"!(object.apiVersion + '/' + object.kind in {json.dumps(read)})",

@@ -24,7 +24,7 @@ from moorage.core.events import Deleted, Started, Stopped
 from moorage.core.fold.snapshot import plain_slices
 from moorage.core.framework.systems import System
 from moorage.core.model.meta import Owner
-from moorage.core.model.objects import Object, remarks_on
+from moorage.core.model.objects import Object, warnings_for
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.ports import ControllerStatus, Election, Executor, RecordListener, Term, Watcher
@@ -143,8 +143,8 @@ class Controller:
         kind = self._policy.kinds[found.kind]
         if kind.remarks is None:
             return
-        known = set(remarks_on(former, kind)) if former else set()
-        for reason, message in (each for each in remarks_on(found, kind) if each not in known):
+        known = set(warnings_for(former, kind)) if former else set()
+        for reason, message in (each for each in warnings_for(found, kind) if each not in known):
             log.warning("a setting has no effect", extra={"kind": kind.name, "key": found.key, "detail": message})
             if self._executor:
                 about = Owner(kind.api_version, kind.name, found.name, found.uid)

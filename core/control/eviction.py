@@ -19,9 +19,8 @@ from moorage.core.control.state_store import StateStore
 from moorage.core.control.writes import ObjectCopy
 from moorage.core.errors import FieldError
 from moorage.core.events import Evict, EvictFailed
-from moorage.core.fold.jobs.changes import Change, resume, untrack
-from moorage.core.fold.jobs.dossier import JobState
-from moorage.core.fold.jobs.edits import Edit, are_replaceable, due_with_eviction, pod_finalizer
+from moorage.core.fold.jobs.desired import JobEdit, are_replaceable, edit_for_eviction, pod_finalizer
+from moorage.core.fold.jobs.mutations import Mutation, resume, untrack
 from moorage.core.framework.jobs import JobKind, Phase
 from moorage.core.model.admission import Ground
 from moorage.core.model.objects import POD
@@ -29,6 +28,7 @@ from moorage.core.model.pod import Binding
 from moorage.core.model.workload import MemberPhase
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor, WriteError
+from moorage.core.state.jobs import JobState
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ _NOT_NEEDED = "its room was no longer needed"
 
 # Victims, by the key of their job or their workload.
 _Victims = Mapping[str, list[Binding]]
-_Write = Callable[[ObjectCopy, Change], Awaitable[object]]
+_Write = Callable[[ObjectCopy, Mutation], Awaitable[object]]
 
 
 class Eviction:
@@ -88,11 +88,11 @@ class Eviction:
         state = self._state_store.state
         groups: dict[str, list[Binding]] = defaultdict(list)
         jobs: dict[str, list[Binding]] = defaultdict(list)
-        edits: dict[str, Edit | None] = {"": None}
+        edits: dict[str, JobEdit | None] = {"": None}
         for victim in self._staying(self._evict.victims):
             member = state.members[victim.pod]
             if member.job not in edits:
-                edits[member.job] = due_with_eviction(state.jobs[member.job], self._evict, state.time)
+                edits[member.job] = edit_for_eviction(state.jobs[member.job], self._evict, state.time)
             (jobs[member.job] if edits[member.job] else groups[member.workload_key or ""]).append(victim)
         return groups, jobs
 
@@ -158,7 +158,7 @@ class Eviction:
         return not are_replaceable(job_state, operated)
 
     async def _suspend_again(self, job_state: JobState) -> bool:
-        edit = due_with_eviction(job_state, self._evict, self._state_store.now())
+        edit = edit_for_eviction(job_state, self._evict, self._state_store.now())
         return edit is not None and await self._live(job_state).edit(edit.change)
 
     async def _give_up(self, job_state: JobState, staying: list[Binding], *, untouched: bool) -> None:
@@ -181,7 +181,7 @@ class Eviction:
             job_state = self._state_store.state.jobs.get(key)
             if job_state is None:
                 return ""
-            edit = due_with_eviction(job_state, self._evict, self._state_store.now())
+            edit = edit_for_eviction(job_state, self._evict, self._state_store.now())
             if edit is None or not wanted():
                 return _NOT_NEEDED
             job = job_state.resolved.id

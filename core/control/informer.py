@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from moorage.core.control.reporting import UnreadableKindReporter
 from moorage.core.control.state_store import StateStore
 from moorage.core.events import AnyObject, Deferred, Deleted, Observed
-from moorage.core.fold.jobs.backlog import SMALL
+from moorage.core.fold.jobs.expected_pods import SMALL_JOB_PODS
 from moorage.core.framework.systems import System
 from moorage.core.model.node import Node
 from moorage.core.model.objects import NODE, POD, Kind, Object
@@ -113,7 +113,7 @@ class JobUpdateThrottle:
     def _can_wait(self, observed: AnyObject) -> bool:
         """One that stays suspended has no pods that could start without it."""
         job = observed.job if isinstance(observed, Object) else None
-        if not (job and job.suspended and sum(role.left for role in job.roles) > SMALL):
+        if not (job and job.suspended and sum(role.left for role in job.roles) > SMALL_JOB_PODS):
             return False
         known = self._state().objects(observed.kind).get(observed.key)
         return known is None or bool(known.job and known.job.suspended and known.job.edited == job.edited)

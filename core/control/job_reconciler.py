@@ -21,19 +21,19 @@ from moorage.core.control.writes import ObjectCopy
 from moorage.core.counters import plugin_failures
 from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
-from moorage.core.fold.jobs.changes import mark_disrupted, release, track
-from moorage.core.fold.jobs.crew import PodPhase
-from moorage.core.fold.jobs.dossier import JobState
-from moorage.core.fold.jobs.edits import (
-    due_deletions,
-    due_edit,
-    due_failures,
-    due_releases,
-    due_tracking,
+from moorage.core.fold.jobs.building import job_info
+from moorage.core.fold.jobs.desired import (
+    desired_edit,
     pod_finalizer,
+    pods_to_delete,
+    pods_to_fail,
+    pods_to_track,
+    pods_to_ungate,
 )
-from moorage.core.framework.jobs import Companion, JobKind, JobProjector, Lookup, Manifest, Phase
+from moorage.core.fold.jobs.mutations import mark_disrupted, track, ungate
+from moorage.core.framework.jobs import Companion, JobKind, JobProjector, Lookup, Phase
 from moorage.core.model.job import REQUEUED
+from moorage.core.model.meta import Manifest
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding
 from moorage.core.model.quantity import timestamp
@@ -41,6 +41,7 @@ from moorage.core.model.stage import Step
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor, WriteError
 from moorage.core.state.cluster import CAUSE, JOB, ClusterState
+from moorage.core.state.jobs import JobState, PodPhase
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +125,7 @@ class ReconcilePass:
 
     async def _edit_job(self) -> None:
         job_state, state, terms = self._job_state, self._state, self._job_state.resolved.terms
-        if self._live and (edit := due_edit(job_state)):
+        if self._live and (edit := desired_edit(job_state)):
             target, seen = f"{job_state.resolved.id.kind} {job_state.resolved.id.name}", job_state.resolved.source
             what = (
                 edit.reason,
@@ -136,12 +137,12 @@ class ReconcilePass:
             if is_due and await self._live.edit(edit.change):
                 announce(self._executor, job_state, "Normal", edit.reason, edit.message)
                 self._done(target, what, seen, rival=self._live.last_writer)
-        for pod, grant in due_releases(job_state, state):
+        for pod, grant in pods_to_ungate(job_state, state):
             if self._is_due(pod.uid, "released"):
                 live = ObjectCopy(self._executor, POD, pod.namespace, pod.name, pod.uid)
-                await live.edit(partial(release, gate=terms.gate, grant=grant, marks=terms.marks))
+                await live.edit(partial(ungate, gate=terms.gate, grant=grant, marks=terms.marks))
                 self._file.sent[pod.uid] = (("released", None), time.monotonic())
-        for pod in due_deletions(job_state, state):
+        for pod in pods_to_delete(job_state, state):
             if self._is_due(pod.uid, "deleted"):
                 await self._executor.write("delete", POD, pod.namespace, pod.name, {"preconditions": {"uid": pod.uid}})
                 self._file.sent[pod.uid] = (("deleted", None), time.monotonic())
@@ -149,13 +150,13 @@ class ReconcilePass:
                     self._executor.evicted(Binding(pod.key, pod.uid, pod.node), stop.ground, stop.message)
 
     async def _track_pods(self) -> None:
-        for pod in due_tracking(self._job_state, self._state):
+        for pod in pods_to_track(self._job_state, self._state):
             # The live pod says whether it is still due, so this is safe to repeat.
             live = ObjectCopy(self._executor, POD, pod.namespace, pod.name, pod.uid)
             await live.edit(partial(track, finalizer=pod_finalizer(pod, self._policy)))
 
     async def _fail_pods(self) -> None:
-        for pod, cause in due_failures(self._job_state, self._state):
+        for pod, cause in pods_to_fail(self._job_state, self._state):
             if self._is_due(pod.uid, "failed"):
                 status = {"phase": "Failed", "reason": cause.reason, "message": cause.message}
                 body = {"metadata": {"uid": pod.uid}, "status": status}
@@ -172,7 +173,7 @@ class ReconcilePass:
                 announce(self._executor, self._job_state, "Warning", obstacle.reason, obstacle.message)
                 self._file.count("the job", obstacle)
             return True
-        info, lookup = self._job_state.info(self._state), Lookup(self._state.objects)
+        info, lookup = job_info(self._job_state, self._state), Lookup(self._state.objects)
         companions = []
         for plugin, projector in self._policy.projectors:
             try:
@@ -350,9 +351,9 @@ def _urgency(job_state: JobState) -> tuple[bool, float, str]:
 
 def _is_urgent(job_state: JobState) -> bool:
     gated = job_state.phase is Phase.ADMITTED and job_state.pods.count(PodPhase.GATED)
-    return bool(gated or job_state.phase is Phase.STOPPING or job_state.pods.any_untracked or due_edit(job_state))
+    return bool(gated or job_state.phase is Phase.STOPPING or job_state.pods.any_untracked or desired_edit(job_state))
 
 
 def _needs_care(job_state: JobState) -> bool:
-    terms, failed = job_state.resolved.terms, job_state.lead and job_state.lead.step is Step.FAILED
-    return bool(terms.queue or terms.delegate or failed or job_state.pods.any_untracked or due_edit(job_state))
+    terms, failed = job_state.resolved.terms, job_state.oldest_pod and job_state.oldest_pod.step is Step.FAILED
+    return bool(terms.queue or terms.delegate or failed or job_state.pods.any_untracked or desired_edit(job_state))

@@ -11,7 +11,7 @@ from moorage.core.control.state_store import StateStore
 from moorage.core.control.writes import ObjectCopy
 from moorage.core.counters import plugin_failures
 from moorage.core.errors import PluginError
-from moorage.core.fold.jobs.changes import Changed
+from moorage.core.fold.jobs.mutations import Changed
 from moorage.core.framework.preparation import Preparer, Progress, Site, Write
 from moorage.core.model.meta import Owner
 from moorage.core.model.objects import POD
@@ -39,7 +39,7 @@ class PreBinder:
     def __init__(self, policy: Policy, state_store: StateStore, informer: Informer, executor: Executor) -> None:
         self.preparers = policy.preparers
         self.executor = executor
-        self._pool = policy.pool
+        self._pool = policy.node_selector
         self._state_store = state_store
         self._informer = informer
         self._turns = asyncio.Semaphore(_CONCURRENT_WRITES)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moorage.core.fold.jobs.changes import Change, Changed
+from moorage.core.fold.jobs.mutations import Changed, Mutation
 from moorage.core.model.objects import Kind
 from moorage.core.ports import Executor, WriteError
 
@@ -32,7 +32,7 @@ class ObjectCopy:
                 self._manifest, self.last_writer = found, _last_writer(found)
         return self._manifest
 
-    async def rehearse(self, change: Change) -> None:
+    async def rehearse(self, change: Mutation) -> None:
         """Raise WriteError if the API server would refuse the change's first write. Nothing is written."""
         for _ in range(_MOST_WRITES):
             manifest, self._manifest = await self.read(), None
@@ -47,7 +47,7 @@ class ObjectCopy:
                 if not failure.conflict:
                     raise
 
-    async def edit(self, change: Change) -> bool:
+    async def edit(self, change: Mutation) -> bool:
         """Say whether anything was written."""
         written = False
         for _ in range(_MOST_WRITES):

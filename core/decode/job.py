@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from moorage.core.decode.pod import WirePod, decode_pod
 from moorage.core.errors import FieldError
-from moorage.core.fold.jobs.undo import undo_of
-from moorage.core.framework.jobs import JobKind, JobSpec, Manifest, RoleSpec
-from moorage.core.model.job import Job, Role
+from moorage.core.framework.jobs import JobKind, JobSpec, RoleSpec
+from moorage.core.model.job import UNDO, Job, Role, Undo
 from moorage.core.model.limits import MOST_ENTRIES, MOST_ROLES, at_most
+from moorage.core.model.meta import Manifest
 from moorage.core.model.pod import Pod
 from moorage.core.paths import format_path, get_path
 
@@ -117,3 +117,12 @@ def _sized(part: Manifest, also: str) -> dict[str, Any]:
 
 def _runtime_class(spec: Manifest) -> str:
     return name if isinstance(name := spec.get("runtimeClassName"), str) else ""
+
+
+def undo_of(job: Manifest) -> Undo | None:
+    if (text := get_path(job, ("metadata", "annotations", UNDO))) is None:
+        return None
+    try:
+        return msgspec.json.decode(text, type=Undo)
+    except (msgspec.DecodeError, RecursionError):
+        return Undo("", [])

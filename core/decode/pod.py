@@ -1,6 +1,9 @@
-"""Pods, from JSON."""
+"""Pods, from JSON.
 
-from collections.abc import Iterator
+The features that a pod needs its node to declare in `status.declaredFeatures`, as kube-scheduler infers them.
+"""
+
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -8,17 +11,24 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from moorage.core.decode.bounds import check_placement
-from moorage.core.decode.constraints import Affinity, Spread
-from moorage.core.decode.features import needed_features
+from moorage.core.decode.constraints import Affinity, Spread, check_placement
 from moorage.core.decode.gpus import MODELS, gpu_share, of_models, reported_device
 from moorage.core.decode.metadata import Headed, Metadata, Wire
-from moorage.core.decode.sizing import SizedSpec, Status, size_pod
+from moorage.core.decode.sizing import Container, SizedSpec, Status, size_pod
 from moorage.core.errors import FieldError
 from moorage.core.model.gpus import GPU, RESERVATIONS, RESERVED_SLOT, RESERVED_UUID
 from moorage.core.model.job import GANG_MINIMUM
 from moorage.core.model.limits import MOST_CONTAINERS, MOST_ENTRIES, MOST_RESOURCES, at_most
-from moorage.core.model.pod import ALLOTTED, KUBE_SCHEDULER, Cause, HostPort, Pod, Toleration, VolumeClaim, lasting
+from moorage.core.model.pod import (
+    ALLOTTED,
+    KUBE_SCHEDULER,
+    Cause,
+    HostPort,
+    Pod,
+    Toleration,
+    VolumeClaim,
+    persisted_part,
+)
 from moorage.core.model.quantity import END_OF_TIME
 from moorage.core.model.resources import Resources
 
@@ -141,7 +151,7 @@ def _with_devices(pod: Pod) -> Pod:
     """Only a bind allots, so what an unbound pod says of that is dropped."""
     if models := pod.annotations.get(MODELS):
         pod = replace(pod, node_terms=of_models(pod.node_terms, models))
-    share, allotted = gpu_share(pod.annotations, pod.requests), lasting(tuple(pod.annotations.items()))
+    share, allotted = gpu_share(pod.annotations, pod.requests), persisted_part(tuple(pod.annotations.items()))
     if not (share or allotted):
         return pod
     others = {key: value for key, value in pod.annotations.items() if not key.startswith(ALLOTTED)}
@@ -208,3 +218,13 @@ def _volume_claims(pod_name: str, spec: Spec) -> Iterator[VolumeClaim]:
             yield VolumeClaim(volume.persistent_volume_claim.claim_name)
         elif volume.ephemeral is not None:
             yield VolumeClaim(f"{pod_name}-{volume.name}", ephemeral=True)
+
+
+def needed_features(containers: Iterable[Container], *, host_network: bool, host_users: bool) -> tuple[str, ...]:
+    """Other features bear only on updates of a pod that has a node, which the API server checks."""
+    features: tuple[str, ...] = ("UserNamespacesHostNetworkSupport",) if host_network and not host_users else ()
+    for container in containers:
+        for rule in container.restart_policy_rules:
+            if rule.action == "RestartAllContainers":
+                return ("RestartAllContainersOnContainerExits", *features)
+    return features

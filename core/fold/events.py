@@ -33,7 +33,7 @@ from moorage.core.events import (
     Wait,
 )
 from moorage.core.fold.indexes import end_search_backoff, is_partly_bound, put
-from moorage.core.fold.jobs.following import (
+from moorage.core.fold.jobs.index import (
     admit,
     assume,
     follow_object,
@@ -209,9 +209,9 @@ def _bind(state: ClusterState, bind: Bind, policy: Policy) -> ClusterState:
     if (
         job_state
         and job_state.expected
-        and job_state.lead
-        and job_state.lead.reading.conduct.gathers
-        and not job_state.lead.stage
+        and job_state.oldest_pod
+        and job_state.oldest_pod.reading.conduct.gathers
+        and not job_state.oldest_pod.stage
     ):
         # Room may be all that it gets, and that too must lapse.
         state = stage(state, bind.workload, Step.GATHERING, policy)

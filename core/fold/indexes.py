@@ -10,7 +10,7 @@ from rpds import HashTrieMap
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.node import NO_USAGE
 from moorage.core.model.objects import POD
-from moorage.core.model.pod import holds_room, label_keys_selected_by
+from moorage.core.model.pod import label_keys_selected_by, occupies_node
 from moorage.core.model.resources import add
 from moorage.core.model.workload import Member, MemberPhase
 from moorage.core.model.workload_pods import NOBODY, WorkloadPods
@@ -26,8 +26,8 @@ def put_member(state: ClusterState, key: str, new: Member | None, policy: Policy
     old = state.members.get(key)
     if new is old or (new and new.job and new == old):
         return state
-    placed = new and holds_room(new.pod)
-    if old and holds_room(old.pod):
+    placed = new and occupies_node(new.pod)
+    if old and occupies_node(old.pod):
         state = end_search_backoff(state)
         if not placed:
             state = replace(state, last_freed_at=state.time)
@@ -75,7 +75,7 @@ def put(entries: HashTrieMap[str, V], key: str, value: V | None) -> HashTrieMap[
 
 def _index(state: ClusterState, member: Member, times: int, policy: Policy) -> ClusterState:
     pod, loads, workloads, label_keys = member.pod, state.loads, state.workloads, state.selected_label_keys
-    if holds_room(pod):
+    if occupies_node(pod):
         load = loads.get(pod.node, NO_USAGE)
         load = load.with_pod(pod) if times > 0 else load.without_pod(pod)
         loads = put(loads, pod.node, load if load.pods else None)

@@ -29,7 +29,7 @@ def lineage_of(member: Member) -> str:
     return f"{queue}/{pod.priority}/{pod.namespace}/{member.job or owner or member.workload_key}"
 
 
-def barred_until(state: ClusterState, member: Member, hold: Hold | None) -> float:
+def preemption_blocked_until(state: ClusterState, member: Member, hold: Hold | None) -> float:
     """Return until when the pod may evict nobody. That is for ever if nothing else has happened since."""
     backoff = state.preemption_backoff.get(lineage_of(member))
     # A preemptor plans again only if it is losing its hold.

@@ -12,19 +12,18 @@ from rpds import HashTrieMap
 
 from moorage.core.events import AnyObject, PolicyRecord
 from moorage.core.fold.indexes import start_of
-from moorage.core.fold.jobs.rebuilding import with_members
+from moorage.core.fold.jobs.index import with_members
 from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.base import Value
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold
 from moorage.core.model.node import NodeUsage
 from moorage.core.model.objects import NODE, POD
-from moorage.core.model.orphan import Orphan
-from moorage.core.model.pod import Allotment, Cause, Pod, holds_room, label_keys_selected_by
+from moorage.core.model.pod import Allotment, Cause, Pod, label_keys_selected_by, occupies_node
 from moorage.core.model.resources import Resources, total
 from moorage.core.model.stage import PinnedQueue, Stage
-from moorage.core.model.workload import Member
-from moorage.core.model.workload_pods import MemberKey, WorkloadPods, eldest_of
+from moorage.core.model.workload import Member, Orphan
+from moorage.core.model.workload_pods import MemberKey, WorkloadPods, oldest_creation
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import ChangeLog, ClusterState, Deferral, PreemptionBackoff
 
@@ -38,8 +37,8 @@ _INDEXES = (
     "allocated",
     "jobs",
     "ownerships",
-    "readers",
-    "backlogs",
+    "dependents",
+    "budget_queues",
 )
 
 
@@ -131,7 +130,7 @@ def rebuild(state: ClusterState, policy: Policy) -> ClusterState:
     in_queue: dict[str, list[Pod]] = defaultdict(list)
     in_workload: dict[str, list[Member]] = defaultdict(list)
     for member in members.values():
-        if holds_room(member.pod):
+        if occupies_node(member.pod):
             on_node[member.pod.node].append(member.pod)
             if member.membership:
                 in_queue[member.membership.queue].append(member.pod)
@@ -166,5 +165,7 @@ def _workload_pods(members: list[Member]) -> WorkloadPods:
     groups: dict[MemberKey, dict[str, Member]] = defaultdict(dict)
     for member in members:
         groups[MemberKey.of(member)][member.pod.key] = member
-    allocated = total(cost_of(member.pod) for member in members if holds_room(member.pod))
-    return WorkloadPods({traits: HashTrieMap(group) for traits, group in groups.items()}, allocated, eldest_of(members))
+    allocated = total(cost_of(member.pod) for member in members if occupies_node(member.pod))
+    return WorkloadPods(
+        {traits: HashTrieMap(group) for traits, group in groups.items()}, allocated, oldest_creation(members)
+    )

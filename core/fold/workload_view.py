@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from moorage.core.fold.jobs.crew import PodPhase
-from moorage.core.fold.jobs.dossier import JobState
 from moorage.core.framework.jobs import Phase
 from moorage.core.model.meta import Meta
 from moorage.core.model.objects import POD
 from moorage.core.model.workload import Member, MemberPhase
 from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import JobState, PodPhase
 
 DELETED, FAILED, SUCCEEDED = "Deleted", "Failed", "Succeeded"
 
@@ -38,7 +37,7 @@ class WorkloadView(NamedTuple):
         if self.job_state:
             return self.job_state.resolved.source.created
         assert self.workload_pods is not None
-        return self.workload_pods.eldest[0]
+        return self.workload_pods.oldest[0]
 
     @property
     def uid(self) -> str:

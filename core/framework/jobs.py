@@ -7,17 +7,13 @@ from typing import Any, TypeVar
 
 from moorage.core.model.admission import AdmissionStatus, Grant
 from moorage.core.model.job import Exclusive, Job, Outcome
-from moorage.core.model.meta import object_key
+from moorage.core.model.meta import Manifest, Path, object_key
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.resources import Resources
 from moorage.core.model.terms import Terms
 
 T = TypeVar("T")
-
-# An object as JSON has it, and a place in one.
-Manifest = Mapping[str, Any]
-Path = tuple[str | int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from moorage.core.framework.jobs import JobKind, JobSpec, Manifest, Path
+from moorage.core.framework.jobs import JobKind, JobSpec
+from moorage.core.model.meta import Manifest, Path
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.terms import Terms
 from moorage.core.paths import get_path, set_path

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from moorage.core.fold.jobs.claims import InheritedMetadata
 from moorage.core.framework.jobs import Phase
 from moorage.core.insight.answers import State
 from moorage.core.insight.context import QueryContext
@@ -14,6 +13,7 @@ from moorage.core.model.workload import Member, MemberPhase
 from moorage.core.planning.overdue import stuck_pods
 from moorage.core.reasons import STOPPING, SUSPENDED
 from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import InheritedMetadata
 
 OTHER_SCHEDULER, NOT_SERVED, DELEGATED = "OtherScheduler", "DialectNotServed", "Delegated"
 NOT_CREATED, GATED, UNTRIED = "PodsNotCreated", "SchedulingGated", "Pending"
@@ -67,7 +67,9 @@ def _queue_of_job(target: Target, context: QueryContext) -> str:
     )
     if admitting or (template := next(ours, None)) is None:
         return admitting
-    return context.policy.membership(InheritedMetadata.of([resolved.source]).below(template), grouping=template).queue
+    return context.policy.membership(
+        InheritedMetadata.of([resolved.source]).merged_into(template), grouping=template
+    ).queue
 
 
 def _ending(target: Target, live: list[Member]) -> Cause | None:
@@ -117,7 +119,7 @@ def _without_pods(target: Target, state: ClusterState, context: QueryContext) ->
     leaving = [each.pod for each in target.members if each.pod.terminating and not each.pod.finished]
     # An overdue pod holds up only a job whose operator waits for it.
     awaited = [pod for pod in leaving if pod.key not in state.overdue]
-    if awaited or (job_state and job_state.pods.any_in_the_way):
+    if awaited or (job_state and job_state.pods.any_blocks_restart):
         down = next((pod for pod in awaited if (node := state.nodes.get(pod.node)) and node.is_down), None)
         why = f"; node {down.node} is down, so {down.name} cannot finish terminating" if down else ""
         message = "its pods are being stopped, and it waits again once they have gone"

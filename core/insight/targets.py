@@ -5,8 +5,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from moorage.core.errors import near_matches
-from moorage.core.fold.jobs.claims import ancestors, named_by_label
-from moorage.core.fold.jobs.dossier import JobState
+from moorage.core.fold.jobs.ownership import ancestors, named_by_label
 from moorage.core.framework.jobs import JobKind, Lookup
 from moorage.core.insight.answers import Ref
 from moorage.core.insight.context import QueryContext
@@ -16,6 +15,7 @@ from moorage.core.model.objects import POD, Kind, Object
 from moorage.core.model.workload import Member
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import JobState
 
 LONE_POD = "pod"
 _SHORT_NAMES = {"po": "pod", "vcjob": "volcanojob", "vj": "volcanojob", "pg": "podgroup", "deploy": "deployment"}
@@ -134,7 +134,7 @@ def object_kind(name: str, policy: Policy) -> Kind[Any] | None:
 
 def traced_to(source: Object[Any], state: ClusterState) -> Iterator[Member]:
     """Yield the pods that looked it up, to find their job or their group."""
-    readers = state.readers.get((source.kind, source.key), ())
+    readers = state.dependents.get((source.kind, source.key), ())
     return (state.members[key] for key in readers if key in state.ownerships)
 
 

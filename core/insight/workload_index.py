@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedDict
 
-from moorage.core.fold.jobs.claims import Reads
 from moorage.core.insight.context import QueryContext
 from moorage.core.insight.status import NOT_SERVED, OTHER_SCHEDULER, Status, status_of
 from moorage.core.insight.targets import Target, key_of, target_of, traced_to
@@ -13,6 +12,7 @@ from moorage.core.model.objects import POD
 from moorage.core.model.pod import KUBE_SCHEDULER
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import CAUSE, JOB, ClusterState
+from moorage.core.state.jobs import Reads
 
 
 class Entry(NamedTuple):

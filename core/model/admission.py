@@ -1,8 +1,10 @@
 """A job's admission: what it was given, and how that ended."""
 
 import enum
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
 
+import msgspec
 from msgspec.structs import replace
 
 from moorage.core.model.base import Value
@@ -73,5 +75,20 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
     # It is not admitted again until its translator has halted it, and then ceased to.
     ended: bool = False
 
+    @property
+    def holds_quota(self) -> bool:
+        """Whether quota is reserved for the job: it was granted some, and has not been evicted since."""
+        return bool(self.grants) and self.stop is None
+
+    @property
+    def readiness_clock_start(self) -> float:
+        """When `WaitForPodsReady` began to count: at the admission, or when the pods last ceased to be ready."""
+        return self.ready_changed or self.since
+
     def grant(self, role: str) -> Grant | None:
         return next((grant for grant in self.grants if grant.role == role), None)
+
+
+def grants_digest(grants: Sequence[Grant]) -> str:
+    facts = sorted((grant.role, grant.count, sorted(grant.flavors.items())) for grant in grants)
+    return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:12]

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import msgspec
 from msgspec.structs import replace
 
 from moorage.core.model.base import NOTHING, Value, seal
+from moorage.core.model.meta import Path
 from moorage.core.model.pod import AffinityTerm, Pod
 from moorage.core.model.selectors import Requirement, Selector
 
@@ -126,3 +128,9 @@ class Job(Value, frozen=True, kw_only=True):
         return next(
             (role.name for role in self.roles if not role.labels or not own.isdisjoint(role.labels.items())), ""
         )
+
+
+class Undo(msgspec.Struct):
+    grants: str
+    # Each field's path, its value before, and the number that it was set to, if it was one.
+    fields: list[tuple[Path, Any, int | None]]

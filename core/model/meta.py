@@ -55,3 +55,8 @@ class Meta(Value, frozen=True, kw_only=True):
     @property
     def controller(self) -> Owner | None:
         return next((owner for owner in self.owners if owner.controller), None)
+
+
+# An object as JSON has it, and a place in one.
+Manifest = Mapping[str, Any]
+Path = tuple[str | int, ...]

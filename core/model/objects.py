@@ -56,7 +56,7 @@ class Kind(Generic[Body]):
         return kind_id(self.api_version, self.name) + (f":{self.only}" if self.only else "")
 
 
-def remarks_on(found: Object[Body], kind: Kind[Body]) -> list[tuple[str, str]]:
+def warnings_for(found: Object[Body], kind: Kind[Body]) -> list[tuple[str, str]]:
     """List the reason and the message of each Event that it is due."""
     if found.problem:
         return [

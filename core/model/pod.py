@@ -158,12 +158,12 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
             seal(self, "labels", "annotations", "extra", "requests")
 
 
-def holds_room(pod: Pod) -> bool:
+def occupies_node(pod: Pod) -> bool:
     """A terminating pod still does."""
     return bool(pod.node) and not pod.finished
 
 
-def lasting(allotment: Allotment) -> Allotment:
+def persisted_part(allotment: Allotment) -> Allotment:
     return tuple(each for each in allotment if each[0].startswith(ALLOTTED))
 
 

@@ -1,4 +1,7 @@
-"""Workloads: pods that are scheduled together, in pod sets that each have a minimum."""
+"""Workloads: pods that are scheduled together, in pod sets that each have a minimum.
+
+What a pod keeps when its job is deleted before it.
+"""
 
 from __future__ import annotations
 
@@ -212,3 +215,21 @@ class Member(Value, frozen=True):
         if pod.finished or pod.terminating or pod.gates:
             return MemberPhase.OUT
         return MemberPhase.STARTED if pod.node else MemberPhase.PENDING
+
+
+class Orphan(Value, frozen=True, kw_only=True):
+    """The terms that a pod had from an owner that is gone or being deleted.
+
+    Without them the pod would fall into the queue `default`, which has no limit, and lose its time limit.
+    """
+
+    # The owner's `Kind.id` and name.
+    kind: str
+    name: str
+    # `Membership` and `Member` describe these.
+    queue: str
+    time_limit: float | None = None
+    preemptible: bool = True
+    accounts: tuple[str, ...] = ()
+    charges: Charges = ()
+    priority: int = 0

@@ -10,7 +10,7 @@ from rpds import HashTrieMap
 
 from moorage.core.model.base import Value
 from moorage.core.model.gpus import cost_of
-from moorage.core.model.pod import Pod, holds_room
+from moorage.core.model.pod import Pod, occupies_node
 from moorage.core.model.resources import Resources, add
 from moorage.core.model.workload import Conduct, Member, MemberPhase, Membership, Workload, enclosing_sets, minimums
 
@@ -28,7 +28,7 @@ class MemberKey(Value, frozen=True):
         return cls(member.membership, member.phase, pod.namespace, pod.priority)
 
 
-def eldest_of(members: Iterable[Member]) -> tuple[float, int]:
+def oldest_creation(members: Iterable[Member]) -> tuple[float, int]:
     times = [member.created for member in members]
     earliest = min(times, default=math.inf)
     return earliest, times.count(earliest)
@@ -43,14 +43,14 @@ class WorkloadPods(Value, frozen=True):
     groups: Mapping[MemberKey, HashTrieMap[str, Member]] = {}
     allocated: Resources = {}
     # The earliest creation time, and how many members have it.
-    eldest: tuple[float, int] = (math.inf, 0)
+    oldest: tuple[float, int] = (math.inf, 0)
 
     def with_member(self, member: Member) -> WorkloadPods:
         traits = MemberKey.of(member)
         groups = {**self.groups, traits: self.groups.get(traits, _NO_MEMBERS).insert(member.pod.key, member)}
-        created, count = self.eldest
-        eldest = (created, count + 1) if member.created == created else min(self.eldest, (member.created, 1))
-        return WorkloadPods(groups, self._allocated_with(member.pod, times=1), eldest)
+        created, count = self.oldest
+        oldest = (created, count + 1) if member.created == created else min(self.oldest, (member.created, 1))
+        return WorkloadPods(groups, self._allocated_with(member.pod, times=1), oldest)
 
     def without_member(self, member: Member) -> WorkloadPods:
         if len(self.groups) == 1 == len(next(iter(self.groups.values()))):
@@ -59,14 +59,14 @@ class WorkloadPods(Value, frozen=True):
         groups = dict(self.groups)
         if rest := groups.pop(traits).remove(member.pod.key):
             groups[traits] = rest
-        created, count = self.eldest
-        eldest = (created, count - (member.created == created))
-        if not eldest[1]:
-            eldest = eldest_of(other for group in groups.values() for other in group.values())
-        return WorkloadPods(groups, self._allocated_with(member.pod, times=-1), eldest)
+        created, count = self.oldest
+        oldest = (created, count - (member.created == created))
+        if not oldest[1]:
+            oldest = oldest_creation(other for group in groups.values() for other in group.values())
+        return WorkloadPods(groups, self._allocated_with(member.pod, times=-1), oldest)
 
     def _allocated_with(self, pod: Pod, times: int) -> Resources:
-        return add(self.allocated, cost_of(pod), times) if holds_room(pod) else self.allocated
+        return add(self.allocated, cost_of(pod), times) if occupies_node(pod) else self.allocated
 
     def workload(self) -> Workload:
         first = next(iter(self.groups))
@@ -75,7 +75,7 @@ class WorkloadPods(Value, frozen=True):
             namespace=first.namespace,
             name=first.membership.name,
             priority=self.priority,
-            created=self.eldest[0],
+            created=self.oldest[0],
             queue=min((traits.phase is not MemberPhase.PENDING, traits.membership.queue) for traits in self.groups)[1],
             running=any(self.having(MemberPhase.STARTED)) and not self.below_minimum(),
             accounts=min(traits.membership.accounts for traits in self.groups),
@@ -113,7 +113,7 @@ class WorkloadPods(Value, frozen=True):
     def holding(self) -> list[Member]:
         """List the members that hold room or quota and are not leaving, whatever their standing."""
         members = (member for group in self.groups.values() for member in group.values())
-        staying = (member for member in members if holds_room(member.pod) and not member.pod.terminating)
+        staying = (member for member in members if occupies_node(member.pod) and not member.pod.terminating)
         return sorted(staying, key=lambda member: member.pod.name)
 
     def having(self, standing: MemberPhase) -> Iterator[tuple[Membership, HashTrieMap[str, Member]]]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from moorage.core.model.base import Value
 from moorage.core.model.meta import object_key
-from moorage.core.model.pod import AffinityTerm, Pod, lasting
+from moorage.core.model.pod import AffinityTerm, Pod, persisted_part
 from moorage.core.model.selectors import Requirement, Selector
 from moorage.core.nodes.table import IntArray, NodeTable
 
@@ -161,7 +161,7 @@ class PodIndex:
 
 def _tags(pod: Pod) -> set[str]:
     claims = {object_key(pod.namespace, claim.name) for claim in pod.volume_claims}
-    return claims | {UNPREPARED} if pod.volume_claims and lasting(pod.allotted) != pod.allotted else claims
+    return claims | {UNPREPARED} if pod.volume_claims and persisted_part(pod.allotted) != pod.allotted else claims
 
 
 def _first_demand(selector: Selector) -> Requirement | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable
 from functools import cached_property
 
 from moorage.core.events import Bind
-from moorage.core.fold.preemption_backoff import barred_until
+from moorage.core.fold.preemption_backoff import preemption_blocked_until
 from moorage.core.framework.eviction import Reservation
 from moorage.core.framework.queueing import Applicant
 from moorage.core.model.hold import Hold, Purpose
@@ -76,7 +76,7 @@ class CycleContext:
         """Say whether it has too often lost its room and evicted others."""
         state = self.cache.state
         until = (
-            max(barred_until(state, member, self.hold) for member in self.unit.members)
+            max(preemption_blocked_until(state, member, self.hold) for member in self.unit.members)
             if state.preemption_backoff
             else -math.inf
         )
@@ -161,7 +161,7 @@ class CycleContext:
             key: self.cache.state.workloads[held[key][0].workload] for key in self.cache.holds.windows if held[key]
         }
         return frozenset(
-            key for key, workload_pods in waiting.items() if workload_pods.eldest[0] < self.pending.workload.created
+            key for key, workload_pods in waiting.items() if workload_pods.oldest[0] < self.pending.workload.created
         )
 
     @cached_property

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.core.fold.jobs.dossier import JobState
 from moorage.core.framework.queues import Admission, Flavor
 from moorage.core.model.admission import Grant
 from moorage.core.model.pod import Pod
@@ -19,6 +18,7 @@ from moorage.core.planning.admission.allowance import Allowance
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.placement.request import PlacementRequest, PodClass
 from moorage.core.planning.quota.tree import QueueNode
+from moorage.core.state.jobs import JobState
 
 # A job may have many roles, and each of those many flavors.
 _MOST_CHOICES = 1000

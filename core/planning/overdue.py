@@ -70,7 +70,7 @@ class OverduePods:
         member = self._state.members.get(key)
         job_state = self._state.jobs.get(member.job) if member and member.pod.terminating else None
         job_pod = job_state.pods.by_key.get(key) if job_state else None
-        return self._state.pods[key] if job_pod and job_pod.in_the_way else None
+        return self._state.pods[key] if job_pod and job_pod.blocks_restart else None
 
     def _counts(self, key: str) -> bool:
         member = self._state.members[key]

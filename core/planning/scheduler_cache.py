@@ -20,7 +20,7 @@ class SchedulerCache:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.node_cache = NodeCache(
-            policy.pool, ((name, each) for name, each in policy.systems if isinstance(each, NodeLabeller))
+            policy.node_selector, ((name, each) for name, each in policy.systems if isinstance(each, NodeLabeller))
         )
         self.queues = Queues(self.node_cache, policy)
         self.quota_cache = self.queues.quota_cache
@@ -28,7 +28,7 @@ class SchedulerCache:
         self.node_finder = NodeFinder(self.node_cache, RuleRunner(self.node_cache, self.queues.view))
         self.holds = HoldCache(self.node_finder, self.quota_cache)
         self.placer = Placer(self.node_finder, policy, self.quota_cache.sizes)
-        self.empty_cluster = EmptyCluster(self.node_cache, partial(LiveView, queues=self.queues), policy.pool)
+        self.empty_cluster = EmptyCluster(self.node_cache, partial(LiveView, queues=self.queues), policy.node_selector)
         self.deadlines = Deadlines()
 
     @property

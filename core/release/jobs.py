@@ -8,10 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 from rpds import HashTrieMap
 
-from moorage.core.fold.jobs.changes import Changed, release, restore, resume
-from moorage.core.fold.jobs.charter import ResolvedJob, resolve_job
-from moorage.core.fold.jobs.claims import JobId, ownership_of
-from moorage.core.fold.jobs.crew import job_pod_of
+from moorage.core.fold.jobs.building import job_pod_of, resolve_job
+from moorage.core.fold.jobs.mutations import Changed, restore, resume, ungate
+from moorage.core.fold.jobs.ownership import ownership_of
 from moorage.core.framework.jobs import JobKind, Lookup
 from moorage.core.model.admission import AdmissionStatus, Grant
 from moorage.core.model.job import ENDED, RELEASED, REQUEUED
@@ -20,6 +19,7 @@ from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
 from moorage.core.release.steps import Left, Step, title
 from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import JobId, ResolvedJob
 
 _ANNOTATIONS = ("metadata", "annotations")
 
@@ -121,14 +121,14 @@ def for_gates(state: ClusterState, policy: Policy) -> Iterator[Step | Left]:
                 continue
             # The rest of an admitted group goes where its first pods went.
             grant = admission_status.grant(job_pod_of(pod, resolved, state, policy).role) if admission_status else None
-            admitted = partial(release, gate=terms.gate, grant=grant, marks=terms.marks) if grant else None
+            admitted = partial(ungate, gate=terms.gate, grant=grant, marks=terms.marks) if grant else None
             lift = admitted or partial(_lift, gate=terms.gate, marks=terms.marks)
             yield Step(POD, pod, f"lift the gate {terms.gate}", lift)
 
 
 def _lift(pod: dict[str, Any], gate: str, marks: Collection[str]) -> Changed | None:
     """With the marks, whoever admits work next would take it for a trespasser."""
-    if changed := release(pod, gate, Grant(role="", count=1), {}):
+    if changed := ungate(pod, gate, Grant(role="", count=1), {}):
         for label in marks:
             set_path(pod, ("metadata", "labels", label), None)
     return changed

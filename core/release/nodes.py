@@ -9,7 +9,7 @@ from typing import Any
 
 from moorage.core.events import AnyObject, Observed, Started
 from moorage.core.fold.events import advance
-from moorage.core.fold.jobs.changes import Changed
+from moorage.core.fold.jobs.mutations import Changed
 from moorage.core.framework.view import Projector
 from moorage.core.model.gpus import RESERVATIONS, RESERVED_SLOT
 from moorage.core.model.objects import NODE, POD
@@ -50,7 +50,7 @@ def _remove(node: dict[str, Any], annotations: Mapping[str, str]) -> Changed | N
 
 
 def _own_pods(state: ClusterState, policy: Policy) -> Iterator[Step | Left]:
-    site = ClusterSite(state, policy.pool)
+    site = ClusterSite(state, policy.node_selector)
     unused = {pod.key for _, preparer in policy.preparers if preparer.sweep for pod in preparer.sweep(site)}
     for key, pod in sorted(state.pods.items()):
         if key in unused:

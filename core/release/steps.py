@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from moorage.core.fold.jobs.changes import Change
+from moorage.core.fold.jobs.mutations import Mutation
 from moorage.core.model.meta import Meta
 from moorage.core.model.objects import Kind
 
@@ -12,7 +12,7 @@ class Step(NamedTuple):
     target: Meta
     action: str
     # It is made on the live object until it changes nothing more. None deletes the object.
-    change: Change | None = None
+    change: Mutation | None = None
 
 
 class Left(NamedTuple):

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import msgspec
 
-from moorage.core.fold.jobs.claims import ancestors, named_by_label
+from moorage.core.fold.jobs.ownership import ancestors, named_by_label
 from moorage.core.framework.jobs import Lookup
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Pod

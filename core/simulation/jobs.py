@@ -7,9 +7,16 @@ from msgspec.structs import replace
 
 from moorage.core.errors import FieldError
 from moorage.core.events import Evict, Observed
-from moorage.core.fold.jobs.claims import InheritedMetadata, JobId, is_part_of_a_job
-from moorage.core.fold.jobs.dossier import JobState
-from moorage.core.fold.jobs.edits import Edit, due_deletions, due_edit, due_failures, due_releases, due_with_eviction
+from moorage.core.fold.jobs.building import wait_cause
+from moorage.core.fold.jobs.desired import (
+    JobEdit,
+    desired_edit,
+    edit_for_eviction,
+    pods_to_delete,
+    pods_to_fail,
+    pods_to_ungate,
+)
+from moorage.core.fold.jobs.ownership import is_part_of_a_job
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.workload import Member, Membership
 from moorage.core.policy import Policy
@@ -20,6 +27,7 @@ from moorage.core.simulation.manifest import Manifest
 from moorage.core.simulation.operator import Operator, StoredJob
 from moorage.core.simulation.state_operator import StateOperator, has_object
 from moorage.core.state.cluster import JOB, ClusterState
+from moorage.core.state.jobs import InheritedMetadata, JobId, JobState
 
 
 class JobControllers:
@@ -74,7 +82,7 @@ class JobControllers:
 
     def evicting(self, job: str, evict: Evict) -> None:
         job_state = self._cluster.state.jobs[job]
-        self._edit(job_state, due_with_eviction(job_state, evict, self._cluster.state.time))
+        self._edit(job_state, edit_for_eviction(job_state, evict, self._cluster.state.time))
 
     def step(self) -> bool:
         """Say whether anything was left to do."""
@@ -98,7 +106,7 @@ class JobControllers:
             templates = {role.name: role.template for role in (job.roles if job else ())}
             for role_key, name in operator.uncreated(self._cluster.is_taken):
                 job_state = self._job_state(operator, role_key.part)
-                pod = InheritedMetadata.of([source]).below(replace(templates[role_key.role], name=name))
+                pod = InheritedMetadata.of([source]).merged_into(replace(templates[role_key.role], name=name))
                 title = job_state.resolved.id.title if job_state else source.name
                 membership = self._policy.annotated(pod, Membership(kind=operator.job.kind.name, name=title))
                 queue = (job_state.overrides.queue if job_state else "") or membership.queue
@@ -145,13 +153,13 @@ class JobControllers:
 
     def _reconcile(self, job_state: JobState) -> None:
         cluster, terms = self._cluster, job_state.resolved.terms
-        self._edit(job_state, due_edit(job_state))
-        for pod, grant in list(due_releases(job_state, cluster.state)):
+        self._edit(job_state, desired_edit(job_state))
+        for pod, grant in list(pods_to_ungate(job_state, cluster.state)):
             gates = tuple(gate for gate in pod.gates if gate != terms.gate)
             cluster.update(cluster.ours(replace(grant.confine(pod), gates=gates, labels={**pod.labels, **terms.marks})))
-        for pod in due_deletions(job_state, cluster.state):
+        for pod in pods_to_delete(job_state, cluster.state):
             cluster.delete(pod, _why_stopped(job_state))
-        for pod, cause in list(due_failures(job_state, cluster.state)):
+        for pod, cause in list(pods_to_fail(job_state, cluster.state)):
             cluster.fail(pod, cause)
         if self._lacks_manifest(job_state) and (current := cluster.state.jobs.get(job_state.key)):
             self.state_operator.reconcile(current)
@@ -162,7 +170,7 @@ class JobControllers:
             and (job_state.resolved.source.kind, job_state.resolved.source.key) not in self._operators
         )
 
-    def _edit(self, job_state: JobState, edit: Edit | None) -> None:
+    def _edit(self, job_state: JobState, edit: JobEdit | None) -> None:
         source = job_state.resolved.source
         if edit and (operator := self._operators.get((source.kind, source.key))):
             operator.job.edit(edit.change)
@@ -203,7 +211,7 @@ class JobControllers:
 
 
 def _why_uncreated(job_state: JobState | None, state: ClusterState) -> Cause:
-    if job_state and (cause := job_state.cause(state)):
+    if job_state and (cause := wait_cause(job_state, state)):
         return cause
     if job_state and job_state.resolved.job.suspended:
         return Cause(SUSPENDED, f"{job_state.resolved.id.kind} {job_state.resolved.source.key} is suspended")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
-from moorage.core.fold.jobs.changes import Change
+from moorage.core.fold.jobs.mutations import Mutation
 from moorage.core.framework.jobs import JobKind, RoleSpec
 from moorage.core.model.job import ENDED, Job
 from moorage.core.model.meta import object_key
@@ -54,7 +54,7 @@ class StoredJob:
             with self.manifest.blamed():
                 raise FieldError("", f"it would make {pods:,} pods, and a simulated job may make {MOST_PODS:,}")
 
-    def edit(self, change: Change) -> None:
+    def edit(self, change: Mutation) -> None:
         with self.manifest.blamed():
             while change(self.manifest.content):
                 pass

@@ -28,7 +28,7 @@ from moorage.core.framework.fit_errors import FitErrors
 from moorage.core.framework.view import View
 from moorage.core.model.admission import Ground
 from moorage.core.model.objects import POD
-from moorage.core.model.pod import KUBE_SCHEDULER, Cause, Pod, lasting
+from moorage.core.model.pod import KUBE_SCHEDULER, Cause, Pod, persisted_part
 from moorage.core.model.workload import Member
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
@@ -232,13 +232,15 @@ class Simulation:
             # Devices need nothing here, and a volume that an edit of the manifests has taken away stays unbound.
             with suppress(ValueError):
                 for write in (
-                    preparer.prepare(seen, ClusterSite(self.state, self.policy.pool)).writes
+                    preparer.prepare(seen, ClusterSite(self.state, self.policy.node_selector)).writes
                     if preparer.when(seen)
                     else ()
                 ):
                     self._storage.write(write, self.state.nodes[node])
         self.update(
-            replace(self.state.pods[key], node=node, allotted=lasting(seen.allotted), reported=None, nominated="")
+            replace(
+                self.state.pods[key], node=node, allotted=persisted_part(seen.allotted), reported=None, nominated=""
+            )
         )
 
     def _operate(self) -> bool:
@@ -307,7 +309,7 @@ class Simulation:
 
     def add_pod(self, pod: Pod, arrival: Arrival, *, allot: bool = False) -> None:
         if allot:
-            pod = replace(pod, allotted=lasting(self._planner.allot(self.state, pod, pod.node)))
+            pod = replace(pod, allotted=persisted_part(self._planner.allot(self.state, pod, pod.node)))
         self.pod_arrivals[pod.key] = arrival
         self.update(pod)
         self._storage.create_claims(pod, arrival)

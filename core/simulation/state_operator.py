@@ -7,18 +7,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.core.events import Observed
-from moorage.core.fold.jobs.crew import LIVE, PodPhase
-from moorage.core.fold.jobs.dossier import JobState
-from moorage.core.fold.jobs.edits import Edit
-from moorage.core.fold.jobs.undo import digest
+from moorage.core.fold.jobs.desired import JobEdit
 from moorage.core.framework.jobs import JobKind
-from moorage.core.model.admission import Ground
+from moorage.core.model.admission import Ground, grants_digest
 from moorage.core.model.job import REQUEUED, Outcome, Role
 from moorage.core.model.meta import object_key
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.simulation.api_server import Arrival
 from moorage.core.simulation.cluster import Cluster
 from moorage.core.simulation.operator import MOST_PODS
+from moorage.core.state.jobs import LIVE, JobState, PodPhase
 
 
 class StateOperator:
@@ -34,12 +32,14 @@ class StateOperator:
         """Let it have its pods as soon as it is not suspended."""
         self._due.add(job)
 
-    def edit(self, job_state: JobState, edit: Edit) -> None:
+    def edit(self, job_state: JobState, edit: JobEdit) -> None:
         match edit.reason:
             case "Started":
                 assert job_state.admission_status is not None
                 self.start(job_state.key)
-                self._rewrite(job_state, suspended=False, edited=digest(job_state.admission_status.grants), ready=True)
+                self._rewrite(
+                    job_state, suspended=False, edited=grants_digest(job_state.admission_status.grants), ready=True
+                )
             case "Stopped":
                 self._rewrite(job_state, suspended=True, edited="", ready=False)
             case "Suspended":

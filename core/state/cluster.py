@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from rpds import HashTrieMap
@@ -16,17 +16,12 @@ from moorage.core.model.base import Value
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.node import Node, NodeUsage
 from moorage.core.model.objects import NODE, POD, Object
-from moorage.core.model.orphan import Orphan
 from moorage.core.model.pod import Allotment, Cause, Pod
 from moorage.core.model.resources import Resources
 from moorage.core.model.stage import PinnedQueue, Stage
-from moorage.core.model.workload import Member
+from moorage.core.model.workload import Member, Orphan
 from moorage.core.model.workload_pods import WorkloadPods
-
-if TYPE_CHECKING:
-    from moorage.core.fold.jobs.backlog import Backlog
-    from moorage.core.fold.jobs.claims import PodOwnership
-    from moorage.core.fold.jobs.dossier import JobState
+from moorage.core.state.jobs import BudgetQueue, JobState, PodOwnership
 
 EMPTY: HashTrieMap[str, Any] = HashTrieMap()
 
@@ -168,9 +163,9 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     # Each job; the job of each pod that may have one; and by (kind, key), the jobs and pods that looked an object up.
     jobs: HashTrieMap[str, JobState] = EMPTY
     ownerships: HashTrieMap[str, PodOwnership] = EMPTY
-    readers: HashTrieMap[tuple[str, str], HashTrieMap[str, bool]] = HashTrieMap()
+    dependents: HashTrieMap[tuple[str, str], HashTrieMap[str, bool]] = HashTrieMap()
     # By namespace, the large jobs whose pods are expected, or will be once it is their turn.
-    backlogs: HashTrieMap[str, Backlog] = EMPTY
+    budget_queues: HashTrieMap[str, BudgetQueue] = EMPTY
     # For each label key, how many unfinished pods select other pods by it.
     selected_label_keys: HashTrieMap[str, int] = EMPTY
     # What each queue's own pods hold. It is kept only if some slice has a meter.

@@ -13,18 +13,18 @@ from msgspec.structs import replace
 from moorage.core.decode.decoder import Decoder
 from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
-from moorage.core.fold.jobs.charter import ResolvedJob, resolve_job
-from moorage.core.fold.jobs.claims import InheritedMetadata, JobId, PodOwnership, is_part_of_a_job, ownership_of
-from moorage.core.fold.jobs.crew import JobPods
-from moorage.core.fold.jobs.drafting import job_state_of
-from moorage.core.framework.jobs import JobKind, JobProjector, Lookup, Manifest, RoleSpec
+from moorage.core.fold.jobs.building import job_info, job_state_of, resolve_job
+from moorage.core.fold.jobs.ownership import is_part_of_a_job, ownership_of
+from moorage.core.framework.jobs import JobKind, JobProjector, Lookup, RoleSpec
 from moorage.core.framework.webhooks import DelegatedJob
+from moorage.core.model.meta import Manifest
 from moorage.core.model.objects import POD, Kind, Object
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.terms import Terms
 from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import EMPTY, ClusterState
+from moorage.core.state.jobs import InheritedMetadata, JobId, JobPods, PodOwnership, ResolvedJob
 from moorage.core.webhooks.submission import passes_labels_on, refusing
 
 _SCHEDULER = ("spec", "schedulerName")
@@ -105,7 +105,7 @@ class Family:
             return resolved.job.role_of(self._pod), DelegatedJob(resolved.source, resolved.terms, templates)
         line = [found for found, _ in self._found.values()]
         return (
-            ("", DelegatedJob(replace(InheritedMetadata.of(line).below(line[0]), job=None), Terms(), {}))
+            ("", DelegatedJob(replace(InheritedMetadata.of(line).merged_into(line[0]), job=None), Terms(), {}))
             if line
             else None
         )
@@ -166,7 +166,7 @@ def _decorate_template(manifest: dict[str, Any], role: RoleSpec, job: DelegatedJ
 def _companions(
     resolved: ResolvedJob, templates: Mapping[str, Manifest], state: ClusterState, policy: Policy
 ) -> Iterator[Manifest]:
-    info = job_state_of(resolved, JobPods(), None, None, policy, None).info(state)
+    info = job_info(job_state_of(resolved, JobPods(), None, None, policy, None), state)
     for plugin, projector in policy.projectors:
         with refusing(plugin):
             companion = projector.project(info, Lookup(state.objects)) if isinstance(projector, JobProjector) else None

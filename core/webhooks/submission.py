@@ -9,9 +9,9 @@ import msgspec
 from moorage.core.decode.job import read_job
 from moorage.core.decode.metadata import Wire
 from moorage.core.errors import FieldError, PluginError
-from moorage.core.framework.jobs import JobKind, Manifest
+from moorage.core.framework.jobs import JobKind
 from moorage.core.framework.webhooks import Converter, Mutator, Submission
-from moorage.core.model.meta import Owner, kind_id
+from moorage.core.model.meta import Manifest, Owner, kind_id
 from moorage.core.model.objects import POD
 from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from moorage.core.api import Kind, Object
-from moorage.core.notices import unread_label
+from moorage.core.notices import ignored_label_warning
 from moorage.integrations.kueue.keys import QUEUE_NAME
 
 _VERSION, _NAME = "workload.codeflare.dev/v1beta2", "AppWrapper"
@@ -11,7 +11,7 @@ _VERSION, _NAME = "workload.codeflare.dev/v1beta2", "AppWrapper"
 
 def _remarks(wrapper: Object[None]) -> Iterator[str]:
     if QUEUE_NAME in wrapper.labels:
-        yield unread_label(_VERSION, _NAME, QUEUE_NAME)
+        yield ignored_label_warning(_VERSION, _NAME, QUEUE_NAME)
 
 
 APP_WRAPPER: Kind[None] = Kind(_VERSION, _NAME, "appwrappers", optional=True, remarks=_remarks)

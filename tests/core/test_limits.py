@@ -9,7 +9,7 @@ from moorage.adapters.testing import PodBuilder, QueueBuilder
 from moorage.core.api import Cause, Queue
 from moorage.core.decode import nesting
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.core.fold.jobs import backlog
+from moorage.core.fold.jobs import expected_pods
 from moorage.core.fold.snapshot import audit
 from moorage.core.planning.quota.tree import QueueTree
 from moorage.integrations.shared import configs
@@ -84,8 +84,8 @@ def test_the_largest_request():
 
 def test_the_pods_that_room_is_held_for(monkeypatch):
     # The real number takes seconds.
-    monkeypatch.setattr("moorage.core.fold.jobs.expected.MOST_EXPECTED", 4)
-    monkeypatch.setattr("moorage.core.fold.jobs.treatment.MOST_EXPECTED", 4)
+    monkeypatch.setattr("moorage.core.fold.jobs.expected_pods.MOST_EXPECTED", 4)
+    monkeypatch.setattr("moorage.core.fold.jobs.members.MOST_EXPECTED", 4)
     assert Watched(queued(JOB.parallelism(4))).state.admission_statuses
     assert "at most 4 pods" in Watched(queued(JOB.parallelism(5))).says()
 
@@ -168,8 +168,8 @@ def test_json_is_cut_only_where_it_is_too_deep():
 class TestBacklog:
     @pytest.fixture(autouse=True)
     def _small(self, monkeypatch):
-        monkeypatch.setattr(backlog, "SMALL", 2)
-        monkeypatch.setattr(backlog, "MOST_IN_A_NAMESPACE", 10)
+        monkeypatch.setattr(expected_pods, "SMALL_JOB_PODS", 2)
+        monkeypatch.setattr(expected_pods, "MOST_IN_A_NAMESPACE", 10)
 
     @staticmethod
     def behind(scene):

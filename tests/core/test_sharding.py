@@ -11,9 +11,9 @@ from moorage.core.control import informer as informer_module
 from moorage.core.control.binder import PendingBind
 from moorage.core.control.informer import Informer, ShardFilter
 from moorage.core.control.state_store import StateStore
-from moorage.core.fold.jobs.edits import due_edit
+from moorage.core.fold.jobs.desired import desired_edit
 from moorage.core.model.objects import NODE
-from moorage.core.sharding import SHARD, pool_of
+from moorage.core.sharding import SHARD, node_selector_of
 from moorage.core.state.cluster import ClusterState
 from tests.support.kube import eventually
 from tests.support.scene import Scene, decoded, default_policy
@@ -57,7 +57,7 @@ def test_each_pod_is_one_shard_s(pod, owner):
 @pytest.mark.parametrize("shard", SHARDS)
 def test_each_node_is_one_shard_s(shard):
     labels = {SHARD: shard} if shard else {}
-    assert [each for each in SHARDS if pool_of(watching(each)[2].record).matches(labels)] == [shard]
+    assert [each for each in SHARDS if node_selector_of(watching(each)[2].record).matches(labels)] == [shard]
 
 
 def test_only_its_own_shard_resumes_a_job():
@@ -67,7 +67,7 @@ def test_only_its_own_shard_resumes_a_job():
         watch, state_store, policy = watching(shard)
         decoder = next(each for each in policy.decoders() if each.kind.id == "Job.batch")
         watch.changed(decoder.decode(msgspec.json.encode(job.build())).object)
-        resuming += [shard for job_state in state_store.state.jobs.values() if due_edit(job_state)]
+        resuming += [shard for job_state in state_store.state.jobs.values() if desired_edit(job_state)]
     assert resuming == ["a"]
 
 

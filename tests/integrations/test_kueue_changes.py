@@ -7,7 +7,7 @@ import pytest
 from moorage.adapters.testing import NodeBuilder, PodBuilder, TFJobBuilder, simulate
 from moorage.core.api import Phase
 from moorage.core.errors import MoorageError
-from moorage.core.fold.jobs.edits import due_deletions
+from moorage.core.fold.jobs.desired import pods_to_delete
 from moorage.core.fold.snapshot import audit
 from tests.support.kueue import VERSION, K, flavor, job, priorities, queue, roomy, thing
 from tests.support.scene import Scene
@@ -88,7 +88,7 @@ def test_a_group_finishes_though_a_pod_that_succeeded_was_deleted():
 def test_a_pod_that_only_has_kueues_mark_from_its_template_is_left_alone():
     scene = Scene(roomy(), queue("q", 2), dumped(QUEUED.label(f"{K}managed", "true")))
     (job_state,) = scene.state.jobs.values()
-    assert (due_deletions(job_state, scene.state), scene.plan()) == ([], {"p": "big"})
+    assert (pods_to_delete(job_state, scene.state), scene.plan()) == ([], {"p": "big"})
 
 
 def test_a_stateful_sets_pods_that_kueue_admitted_run_on_and_cost_quota():

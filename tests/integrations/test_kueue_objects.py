@@ -2,6 +2,7 @@
 
 from moorage.adapters.testing import TFJobBuilder
 from moorage.core.api import Lookup
+from moorage.core.fold.jobs.building import job_info
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.status import statuses
 from moorage.integrations.kueue.workloads import workload_of
@@ -24,7 +25,7 @@ def test_a_workload_has_the_name_and_the_pod_sets_that_kueue_gives_it():
     tf = tf.requests("Worker", cpu=3).requests("PS", cpu=2).requests("Chief", cpu=1)
     scene = Scene(roomy(), queue("q", 20), tf.label("app.kubernetes.io/instance", "argo"))
     scene.plan()
-    info = scene.state.jobs["default/TFJob/mnist"].info(scene.state)
+    info = job_info(scene.state.jobs["default/TFJob/mnist"], scene.state)
     workload = workload_of(info, Lookup(scene.state.objects), Settings())
     body = workload.body({role: {"spec": {}} for role in ("chief", "ps", "worker")})
     assert workload.name == "tfjob-mnist-3d824"

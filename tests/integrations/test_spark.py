@@ -8,7 +8,7 @@ from moorage.adapters.testing import NodeBuilder, simulate
 from moorage.core.api import Grant
 from moorage.core.decode.job import decode_job, read_job
 from moorage.core.errors import MoorageError
-from moorage.core.fold.jobs.changes import start, stop
+from moorage.core.fold.jobs.mutations import start, stop
 from tests.support.kueue import thing
 from tests.support.scene import default_policy
 from tests.support.shorthand import running

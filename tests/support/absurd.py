@@ -5,6 +5,7 @@ import msgspec
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder
 from moorage.adapters.testing.scenario import manifests
 from moorage.core.events import Observed
+from moorage.core.fold.jobs.building import wait_cause
 from tests.support.dialects import in_task_group, kai_queue, yunikorn_pod
 from tests.support.kueue import K, flavor, queue, thing
 from tests.support.scene import Scene
@@ -36,7 +37,7 @@ class Watched(Scene):
 
     def says(self):
         """Give all the reasons why anything waits or cannot be read."""
-        causes = [*self.state.causes.values(), *(job.cause(self.state) for job in self.state.jobs.values())]
+        causes = [*self.state.causes.values(), *(wait_cause(job, self.state) for job in self.state.jobs.values())]
         problems = (each.problem for objects in self.state.others.values() for each in objects.values())
         return "\n".join([*(cause.message for cause in causes if cause), *problems]).strip()
 

@@ -11,6 +11,7 @@ from moorage.adapters.testing.builders import merged
 from moorage.adapters.testing.scenario import manifests, policy_with
 from moorage.core.api import Admit, Bind, Evict, Lookup, Observed, Phase, Started
 from moorage.core.events import Decision
+from moorage.core.fold.jobs.building import job_info, wait_cause
 from moorage.core.planning.planner import Planner
 from moorage.core.simulation.manifest import manifests_of
 from moorage.core.simulation.simulation import Simulation
@@ -105,7 +106,7 @@ def check_nothing_waits_that_fits(quotas, state):
     for key, job_state in () if state.holds or stopped else state.jobs.items():
         if job_state.phase is not Phase.WAITING or len(job_state.resolved.job.roles) > 1 or not job_state.expected:
             continue
-        cause = job_state.cause(state)
+        cause = wait_cause(job_state, state)
         assert cause, f"{key} has not been told why it waits"
         (role,) = job_state.resolved.job.roles
         for name in FLAVORS if cause.reason in ("OverLimit", "Unschedulable") else ():
@@ -228,7 +229,7 @@ class Day(Simulation):
         raise AssertionError("Workloads are written for ever")
 
     def _write(self, job_state):
-        due = workload_of(job_state.info(self.state), Lookup(self.state.objects), Settings())
+        due = workload_of(job_info(job_state, self.state), Lookup(self.state.objects), Settings())
         if due is None or (due.body is None and due.status is None):
             return
         templates = {role.name: {"spec": {}} for role in job_state.resolved.job.roles}

@@ -9,7 +9,7 @@ from moorage.adapters.api_paths import kind_path
 from moorage.adapters.remote.connection import Connection
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest
-from moorage.core.fold.jobs.changes import Changed
+from moorage.core.fold.jobs.mutations import Changed
 from moorage.core.model.objects import Kind, Object
 from moorage.core.release.steps import Step
 

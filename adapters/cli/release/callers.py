@@ -9,7 +9,7 @@ from moorage.adapters.api_paths import kind_path
 from moorage.adapters.remote.connection import Connection
 from moorage.adapters.tls.ca_bundle import CRD, CaBundleTarget, TargetObject
 from moorage.core.errors import MoorageError
-from moorage.core.fold.jobs.changes import Changed
+from moorage.core.fold.jobs.mutations import Changed
 from moorage.core.model.meta import Meta
 from moorage.core.policy import Policy
 from moorage.core.release.steps import Step

@@ -21,7 +21,7 @@ from moorage.core.insight.questions import AskUsage, RefusedError
 from moorage.core.model.admission import Ground
 from moorage.core.model.gpus import GPU, RESERVATIONS, cost_of, with_profiles
 from moorage.core.model.objects import NODE, POD
-from moorage.core.model.pod import holds_room
+from moorage.core.model.pod import occupies_node
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.resources import Resources
 from moorage.core.model.workload import DEFAULT_QUEUE, Member, MemberPhase
@@ -113,7 +113,7 @@ class UsageMeter:
                 self._victims.pop(binding.uid, None)
             case Evict(ground=ground) if ground is not Ground.TIME_LIMIT and record.time >= self._since:
                 for member in filter(None, (before.members.get(victim.pod) for victim in event.victims)):
-                    if member.membership and holds_room(member.pod) and not member.pod.expected:
+                    if member.membership and occupies_node(member.pod) and not member.pod.expected:
                         self._victims[member.pod.uid] = member.membership.queue
             case EvictFailed(victims):
                 for victim in victims:
@@ -224,7 +224,7 @@ class UsageMeter:
         start.queued, start.time = max(start.queued, subject.created), after.time
 
     def _note_loss(self, old: Member | None, new: Member | None, state: ClusterState) -> None:
-        if not (old and holds_room(old.pod) and (key := workload_view_key(old))) or (new and holds_room(new.pod)):
+        if not (old and occupies_node(old.pod) and (key := workload_view_key(old))) or (new and occupies_node(new.pod)):
             return
         if new and new.phase is MemberPhase.PENDING and new.pod.uid == old.pod.uid:
             if key in self._latest and not WorkloadView.of(key, state).under_way:
@@ -242,7 +242,7 @@ def _everything(*states: ClusterState) -> set[tuple[str, str]]:
 def _is_on_a_node(member: Member, state: ClusterState) -> bool:
     """A GPU that is reserved for sharing counts by its shares alone."""
     pod = member.pod
-    return holds_room(pod) and (not pod.expected or pod.key in state.assumed) and pod.namespace != RESERVATIONS
+    return occupies_node(pod) and (not pod.expected or pod.key in state.assumed) and pod.namespace != RESERVATIONS
 
 
 def _waiting(state: ClusterState) -> Iterator[tuple[str, str]]:

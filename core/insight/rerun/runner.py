@@ -8,8 +8,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from moorage.core.events import Deleted, Evict, Observed, Record, Started, Stopped
-from moorage.core.fold.jobs.crew import LIVE, PodPhase
-from moorage.core.fold.jobs.dossier import JobState
 from moorage.core.fold.snapshot import Snapshot
 from moorage.core.insight.answers import Usage
 from moorage.core.insight.history.usage import UsageMeter
@@ -22,6 +20,7 @@ from moorage.core.policy import Policy
 from moorage.core.simulation.api_server import Arrival
 from moorage.core.simulation.fork import Fork
 from moorage.core.simulation.state_operator import StateOperator
+from moorage.core.state.jobs import LIVE, JobState, PodPhase
 
 _ACTIVE = (*LIVE, PodPhase.LEAVING)
 
@@ -222,7 +221,7 @@ class TraceRunner(Fork):
         if (deletion := self._deferred_deletions.get((kind, key))) is None:
             return
         pods = self._pods_reading(kind, key)
-        jobs = list(filter(None, map(self.state.jobs.get, self.state.readers.get((kind, key), ()))))
+        jobs = list(filter(None, map(self.state.jobs.get, self.state.dependents.get((kind, key), ()))))
         traced_pods = [self._traced[pod.key] for pod in pods if pod.key in self._traced]
         if not (
             any(not pod.finished for pod in pods)
@@ -232,7 +231,7 @@ class TraceRunner(Fork):
             self._discard(kind, key, deletion.uid)
 
     def _pods_reading(self, kind: str, key: str) -> list[Pod]:
-        return list(filter(None, map(self.state.pods.get, sorted(self.state.readers.get((kind, key), ())))))
+        return list(filter(None, map(self.state.pods.get, sorted(self.state.dependents.get((kind, key), ())))))
 
     def _reads(self, pod: str) -> list[tuple[str, str]]:
         return sorted(claim.reads) if (claim := self.state.ownerships.get(pod)) else []

@@ -19,8 +19,6 @@ from moorage.core.events import (
     Record,
     Started,
 )
-from moorage.core.fold.jobs.crew import PodPhase
-from moorage.core.fold.jobs.dossier import JobState
 from moorage.core.framework.jobs import JobKind, Phase
 from moorage.core.insight.rerun.trace import Cleanup, DependentPod, Trace, TracedJob, TracedPod, TraceEvent
 from moorage.core.model.admission import Ground
@@ -29,6 +27,7 @@ from moorage.core.model.job import ENDED, REQUEUED, UNDO, Role
 from moorage.core.model.objects import POD, Object
 from moorage.core.model.pod import Pod
 from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import JobState, PodPhase
 
 # It records a job's admission. And each system that has these writes its decisions into their status.
 _WORKLOAD, _POD_GROUP = "Workload.kueue.x-k8s.io", "PodGroup."
@@ -152,7 +151,7 @@ class TraceReader:
         if seen.job.outcome:
             self._close(seen, self._state)
         elif first:
-            job_states = map(self._state.jobs.get, self._state.readers.get((seen.kind, seen.key), ()))
+            job_states = map(self._state.jobs.get, self._state.dependents.get((seen.kind, seen.key), ()))
             own = next((each for each in job_states if each and each.resolved.source.uid == seen.uid), None)
             needs_admission = own is not None and _needs_admission(own)
             # Whether it runs is for the re-run to decide. Where its owner held it back, its pods come that much later.

@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
-from moorage.core.fold.jobs.crew import PodPhase
-from moorage.core.fold.jobs.dossier import JobState
-from moorage.core.fold.jobs.tenures import halt_of
+from moorage.core.fold.jobs.admission import halt_cause
 from moorage.core.framework.jobs import Phase
 from moorage.core.model.admission import Ground
 from moorage.core.model.quantity import format_seconds
@@ -19,6 +17,7 @@ from moorage.core.model.resources import accrue
 from moorage.core.model.stage import Step
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import JobState, PodPhase
 
 
 class Deadline(NamedTuple):
@@ -63,21 +62,23 @@ class Deadlines:
 
 
 def _gathers_in(job_state: JobState) -> str:
-    lead = job_state.lead
+    oldest_pod = job_state.oldest_pod
     return (
-        lead.reading.queue if lead and lead.step is Step.GATHERING and not job_state.pods.count(PodPhase.PLACED) else ""
+        oldest_pod.reading.queue
+        if oldest_pod and oldest_pod.step is Step.GATHERING and not job_state.pods.count(PodPhase.PLACED)
+        else ""
     )
 
 
 def _deadlines(job_state: JobState) -> Iterator[Deadline]:
     admission_status, terms = job_state.admission_status, job_state.resolved.terms
-    if (lead := job_state.lead) and lead.stage and lead.step is Step.GATHERING:
-        fails = lead.reading.conduct.fails and not job_state.pods.count(PodPhase.PLACED, PodPhase.SUCCEEDED)
-        ends = lead.stage.since + (lead.reading.conduct.gathers or 0)
+    if (oldest_pod := job_state.oldest_pod) and oldest_pod.stage and oldest_pod.step is Step.GATHERING:
+        fails = oldest_pod.reading.conduct.fails and not job_state.pods.count(PodPhase.PLACED, PodPhase.SUCCEEDED)
+        ends = oldest_pod.stage.since + (oldest_pod.reading.conduct.gathers or 0)
         yield Deadline(ends, job_state.key, Step.FAILED if fails else Step.DISSOLVED, "")
     if job_state.phase is not Phase.ADMITTED or admission_status is None:
         return
-    if halt := halt_of(job_state):
+    if halt := halt_cause(job_state):
         yield Deadline(-math.inf, job_state.key, Ground.HALTED, f"was stopped: {halt.message}")
     if limit := terms.time_limit:
         what = f"reached its time limit of {format_seconds(limit)}"
@@ -88,7 +89,7 @@ def _deadlines(job_state: JobState) -> Iterator[Deadline]:
         if seconds < math.inf:
             what = f"was not ready{'' if fresh else ' again'} within {format_seconds(seconds)}"
             yield Deadline(
-                (admission_status.ready_changed or admission_status.since) + seconds,
+                admission_status.readiness_clock_start + seconds,
                 job_state.key,
                 Ground.NOT_READY,
                 what,

@@ -19,7 +19,7 @@ from moorage.core.counters import plugin_failures
 from moorage.core.framework.systems import NodeLabeller
 from moorage.core.model.node import NO_USAGE, Node, NodeUsage
 from moorage.core.model.objects import NODE, POD
-from moorage.core.model.pod import Allotment, Pod, holds_room, is_node_bound
+from moorage.core.model.pod import Allotment, Pod, is_node_bound, occupies_node
 from moorage.core.model.resources import Resources, add, larger, total
 from moorage.core.model.selectors import Selector
 from moorage.core.nodes.pod_index import PodIndex
@@ -145,10 +145,10 @@ class NodeCache:
     def _move_pod(self, key: str, before: ClusterState, changes: Changes, vacated: set[str]) -> None:
         old, new = before.members.get(key), self.state.members.get(key)
         changes.pods.add(key)
-        if old and holds_room(old.pod):
+        if old and occupies_node(old.pod):
             self.index.remove(old.pod)
             vacated.add(old.pod.node)
-        if new and holds_room(new.pod):
+        if new and occupies_node(new.pod):
             self.index.add(new.pod)
             changes.arrivals.append(new.pod)
         for member in filter(None, (old, new)):

@@ -103,7 +103,7 @@ class CohortVictims(EvictablePods):
         if not orphans:
             return None
         first = orphans[0].pod.key
-        return _Admitted(self._state.orphans[first].queue, self._state.starts[first], workload_pods.eldest[0])
+        return _Admitted(self._state.orphans[first].queue, self._state.starts[first], workload_pods.oldest[0])
 
     def _is_exposed(self, queue_node: QueueNode) -> bool:
         """Another queue is, while it borrows something contested at every level up to where their paths part."""

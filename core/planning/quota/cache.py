@@ -8,7 +8,7 @@ from moorage.core.framework.view import View
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold, Purpose, is_held_by
 from moorage.core.model.node import NO_USAGE
-from moorage.core.model.pod import holds_room
+from moorage.core.model.pod import occupies_node
 from moorage.core.model.queue import CLUSTER, Account, Pool
 from moorage.core.model.resources import accrue
 from moorage.core.model.workload import Charges, Member, MemberPhase
@@ -40,7 +40,7 @@ class QuotaCache:
         # The queues that have pods of their own.
         self.in_use: set[str] = set()
         self.tree = QueueTree({}, (), policy, self._sprout)
-        self.capacity = Capacity({}, policy.pool)
+        self.capacity = Capacity({}, policy.node_selector)
         self.running_pods = RunningPodIndex()
         self.sizes = DeviceSizes()
         # Our pods that have a part of a GPU, or ask for one.
@@ -70,7 +70,7 @@ class QuotaCache:
         edited, pools = bool(changes.touched & self._sources), self._declared[1]
         self._declared = translate(state, self._policy) if edited else self._declared
         if self._declared[1] != pools:
-            self.capacity = Capacity(self._declared[1], self._policy.pool)
+            self.capacity = Capacity(self._declared[1], self._policy.node_selector)
             pods, nodes, changes.tree = pods.union(state.members), nodes.union(state.nodes), True
         if self.sizes.catch_up(nodes, state.nodes) and self.sharers:
             pods, changes.tree = pods | self.sharers, True
@@ -135,7 +135,7 @@ class QuotaCache:
 
     def _enter_pod(self, key: str, changes: Changes) -> None:
         member, old = self._state.members.get(key), self.pods.pop(key, None)
-        placed = member.pod if member and holds_room(member.pod) else None
+        placed = member.pod if member and occupies_node(member.pod) else None
         self.retotalled |= self.capacity.set_foreign(key, placed if member and not member.membership else None)
         if new := self._entry(member) if member else None:
             self.pods[key] = new
@@ -157,7 +157,7 @@ class QuotaCache:
         if membership is None or workload is None:
             return None
         columns: tuple[Column, ...]
-        if holds_room(pod):
+        if occupies_node(pod):
             columns = (
                 ("leaving",)
                 if pod.terminating

@@ -9,7 +9,7 @@ from sortedcontainers import SortedList
 from moorage.core.counters import plugin_failures
 from moorage.core.errors import PluginError
 from moorage.core.events import Staged
-from moorage.core.fold.jobs.claims import ancestors
+from moorage.core.fold.jobs.ownership import ancestors
 from moorage.core.framework.jobs import Lookup
 from moorage.core.framework.systems import Booking, BookingSource
 from moorage.core.model.objects import Object

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from moorage.core.events import Decision, Held
 from moorage.core.framework.rules import Depends
 from moorage.core.model.hold import Hold, Purpose
-from moorage.core.model.pod import Pod, holds_room
+from moorage.core.model.pod import Pod, occupies_node
 from moorage.core.model.resources import total
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.cache.node_cache import NominatedPods
@@ -89,7 +89,7 @@ class HoldCache:
 
     def awaited(self, hold: Hold) -> list[Pod]:
         members = ((self._node_cache.state.members.get(each.pod), each.uid) for each in hold.awaits)
-        return [member.pod for member, uid in members if member and member.pod.uid == uid and holds_room(member.pod)]
+        return [member.pod for member, uid in members if member and member.pod.uid == uid and occupies_node(member.pod)]
 
     def end(self, pod: Pod) -> float:
         """Return when the pod will have gone, as far as is known."""

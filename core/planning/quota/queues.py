@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from moorage.core.errors import PluginError
+from moorage.core.fold.jobs.building import job_info
 from moorage.core.framework.jobs import JobInfo
 from moorage.core.framework.plugin import StateSlice, names_of
 from moorage.core.framework.queueing import Claim
@@ -230,7 +231,7 @@ class LiveView:
 
     def jobs(self) -> list[JobInfo]:
         state = self._node_cache.state
-        return [state.jobs[key].info(state) for key in sorted(state.jobs) if state.jobs[key].resolved.terms.queue]
+        return [job_info(state.jobs[key], state) for key in sorted(state.jobs) if state.jobs[key].resolved.terms.queue]
 
     @property
     def time(self) -> float:

@@ -3,7 +3,7 @@
 import pytest
 
 from moorage.adapters.testing import PodBuilder, QueueBuilder, RayClusterBuilder, RayJobBuilder, simulate
-from moorage.core.fold.jobs.changes import requeue, resume, track, untrack
+from moorage.core.fold.jobs.mutations import requeue, resume, track, untrack
 from tests.support import kueue
 from tests.support.job_manifests import batch, kubeflow, node, ours, spark_application
 from tests.support.scene import default_policy

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from moorage.adapters.testing import OwnerBuilder, PodBuilder, QueueBuilder, RayClusterBuilder, simulate
+from moorage.core.fold.jobs.building import wait_cause
 from moorage.core.fold.snapshot import Snapshot, audit
 from tests.support import kueue
 from tests.support.job_manifests import batch, manifest, node, ours, template
@@ -85,7 +86,7 @@ def test_the_running_pods_of_a_deleted_job_keep_costing_kueue_s_quota_and_can_be
     delete(scene)
     scene.add(kueue.job("next"))
     scene.plan()
-    assert scene.state.jobs["default/Job/next"].cause(scene.state).reason == "OverLimit"
+    assert wait_cause(scene.state.jobs["default/Job/next"], scene.state).reason == "OverLimit"
     scene.add(kueue.job("urgent", priority=9))
     scene.plan()
     assert scene.evicting() == ["j-0"]
@@ -160,7 +161,7 @@ def test_the_job_of_a_deleted_cron_job_is_not_admitted():
     owner = OwnerBuilder("CronJob", "nightly", "batch/v1").build()
     scene = Scene(kueue.roomy(), kueue.queue("q", 1), kueue.job("j").merge({"metadata": {"ownerReferences": [owner]}}))
     scene.plan()
-    assert scene.state.jobs["default/Job/j"].cause(scene.state).reason == "WaitingForOwner"
+    assert wait_cause(scene.state.jobs["default/Job/j"], scene.state).reason == "WaitingForOwner"
 
 
 @pytest.mark.parametrize("state", [lambda job: job.suspend(), lambda job: job.condition("Failed")])

@@ -15,7 +15,8 @@ from moorage.adapters.testing import (
     simulate,
 )
 from moorage.core.api import BindFailed, Binding, Overdue
-from moorage.core.fold.jobs.edits import due_edit
+from moorage.core.fold.jobs.building import wait_cause
+from moorage.core.fold.jobs.desired import desired_edit
 from moorage.core.fold.snapshot import audit
 from tests.support import dialects, kueue
 from tests.support.job_manifests import batch, job_set, kubeflow, node, ours, replicated, spark_application, tf_job
@@ -69,9 +70,9 @@ class TestADeadNode:
         scene.change(scene.pod("j-chief-0"), terminating=True, leaves=30.0, **old)
         scene.now = 1000
         scene.plan()
-        assert due_edit(scene.state.jobs["default/TFJob/j"]) is None
+        assert desired_edit(scene.state.jobs["default/TFJob/j"]) is None
         scene.delete(scene.pod("j-chief-0"))
-        assert due_edit(scene.state.jobs["default/TFJob/j"]).reason == "Requeued"
+        assert desired_edit(scene.state.jobs["default/TFJob/j"]).reason == "Requeued"
 
     @pytest.mark.parametrize(
         ("job", "labels", "resumed"),
@@ -88,7 +89,7 @@ class TestADeadNode:
         scene.change(scene.pod("old"), terminating=True, leaves=30.0)
         scene.now = 1000
         scene.plan()
-        assert [bool(due_edit(job_state)) for job_state in scene.state.jobs.values()] == [resumed]
+        assert [bool(desired_edit(job_state)) for job_state in scene.state.jobs.values()] == [resumed]
 
     def test_an_admitted_job_gives_its_quota_back_if_a_pod_that_has_ended_never_goes(self):
         owner = OwnerBuilder("TFJob", "j", "kubeflow.org/v1").uid("TFJob.kubeflow.org/default/j")
@@ -106,7 +107,9 @@ class TestADeadNode:
         scene.change(scene.pod("j-chief-0"), terminating=True, leaves=30.0)
         scene.now = 90
         scene.plan()
-        assert "j-chief-0 on node n cannot finish" in scene.state.jobs["default/TFJob/j"].cause(scene.state).message
+        assert (
+            "j-chief-0 on node n cannot finish" in wait_cause(scene.state.jobs["default/TFJob/j"], scene.state).message
+        )
         scene.delete(scene.pod("j-chief-0"))
         scene.plan()
         assert scene.state.jobs["default/TFJob/j"].phase.name == "ADMITTED"
@@ -139,9 +142,9 @@ class TestAge:
         scene.change(scene.pod("j-chief-0"), terminating=True, leaves=30.0, finished=True)
         scene.plan()
         first = scene.state.jobs["default/TFJob/j"]
-        assert (first.phase.name, due_edit(first)) == ("ADMITTED", None)
+        assert (first.phase.name, desired_edit(first)) == ("ADMITTED", None)
         scene.delete(scene.pod("j-chief-0"))
-        assert due_edit(scene.state.jobs["default/TFJob/j"]).reason == "Started"
+        assert desired_edit(scene.state.jobs["default/TFJob/j"]).reason == "Started"
 
     def test_a_pod_group_s_age_is_that_of_its_pods_however_often_they_are_made(self):
         def member(name):

@@ -11,12 +11,12 @@ from typing import Any
 
 import msgspec
 
-from moorage.core.decode.job import read_job
+from moorage.core.decode.job import read_job, undo_of
 from moorage.core.errors import FieldError
-from moorage.core.fold.jobs.undo import Undo, digest, undo_of
-from moorage.core.framework.jobs import JobKind, Manifest, Path
-from moorage.core.model.admission import Grant
-from moorage.core.model.job import ENDED, RELEASED, REQUEUED, RESTORE, UNDO, UNTRACKED
+from moorage.core.framework.jobs import JobKind
+from moorage.core.model.admission import Grant, grants_digest
+from moorage.core.model.job import ENDED, RELEASED, REQUEUED, RESTORE, UNDO, UNTRACKED, Undo
+from moorage.core.model.meta import Manifest, Path
 from moorage.core.paths import format_path, get_path, set_path
 
 _ANNOTATIONS = ("metadata", "annotations")
@@ -28,10 +28,10 @@ class Changed(enum.Enum):
     STATUS = enum.auto()
 
 
-Change = Callable[[dict[str, Any]], Changed | None]
+Mutation = Callable[[dict[str, Any]], Changed | None]
 
 
-def release(pod: dict[str, Any], gate: str, grant: Grant, marks: Mapping[str, str]) -> Changed | None:
+def ungate(pod: dict[str, Any], gate: str, grant: Grant, marks: Mapping[str, str]) -> Changed | None:
     gates = pod["spec"].get("schedulingGates") or []
     if all(each["name"] != gate for each in gates):
         return None
@@ -142,7 +142,7 @@ def hand_over(job: dict[str, Any], kind: JobKind, labels: Mapping[str, str]) -> 
 
 def start(job: dict[str, Any], kind: JobKind, grants: Sequence[Grant], shrinkable: Collection[str]) -> Changed | None:
     undo = undo_of(job)
-    if undo and undo.grants != digest(grants):
+    if undo and undo.grants != grants_digest(grants):
         return stop(job, kind)
     if not get_path(job, kind.suspend) or _has_outgrown(job, kind, grants, shrinkable):
         return None
@@ -151,7 +151,7 @@ def start(job: dict[str, Any], kind: JobKind, grants: Sequence[Grant], shrinkabl
         if fields and _unlatch(job, kind):
             return Changed.STATUS
         noted = [(path, get_path(job, path), value if isinstance(value, int) else None) for path, value in fields]
-        set_path(job, (*_ANNOTATIONS, UNDO), msgspec.json.encode(Undo(digest(grants), noted)).decode())
+        set_path(job, (*_ANNOTATIONS, UNDO), msgspec.json.encode(Undo(grants_digest(grants), noted)).decode())
         for path, value in fields:
             set_path(job, path, copy.deepcopy(value))
         if fields and kind.child_kind:

@@ -3,14 +3,13 @@
 from msgspec.structs import replace
 
 from moorage.core.events import Admit, Evict
-from moorage.core.fold.jobs.charter import ResolvedJob
-from moorage.core.fold.jobs.dossier import JobState
 from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Ground
 from moorage.core.model.job import Role
 from moorage.core.model.pod import Cause
 from moorage.core.model.resources import Resources
 from moorage.core.model.terms import WaitForPodsReady
 from moorage.core.reasons import STOPPING
+from moorage.core.state.jobs import JobState, ResolvedJob
 
 OUT_OF_SYNC = "OutOfSync"
 
@@ -32,7 +31,7 @@ def admitted(job_state: JobState, admit: Admit, time: float) -> AdmissionStatus:
     )
 
 
-def halt_of(job_state: JobState) -> Cause | None:
+def halt_cause(job_state: JobState) -> Cause | None:
     """Say why an admitted job must stop, whatever the time."""
     resolved, grants = job_state.resolved, job_state.overrides.grants
     for role in () if resolved.terms.halt else resolved.job.roles:
@@ -43,7 +42,7 @@ def halt_of(job_state: JobState) -> Cause | None:
         size = job_state.admission_status.sizes.get(role.name) if job_state.admission_status else None
         if size and (grown := _grown(resolved, role, size)):
             return Cause(OUT_OF_SYNC, f"the pods of {role.name} ask for more {min(grown)} than it was admitted with")
-    if resolved.job.suspended and not resolved.terms.halt and (old := job_state.pods.stuck_in_the_way()):
+    if resolved.job.suspended and not resolved.terms.halt and (old := job_state.pods.overdue_blockers()):
         return Cause(STOPPING, f"its old pod {old[0]} is still there")
     return resolved.terms.halt
 
@@ -61,7 +60,10 @@ def _grown(resolved: ResolvedJob, role: Role, admitted: Resources) -> list[str]:
 
 def stopped(job_state: JobState, evict: Evict, rival: str, time: float) -> AdmissionStatus:
     assert job_state.admission_status is not None
-    admission_status, halt = job_state.admission_status, halt_of(job_state) if evict.ground is Ground.HALTED else None
+    admission_status, halt = (
+        job_state.admission_status,
+        halt_cause(job_state) if evict.ground is Ground.HALTED else None,
+    )
     reason = halt.reason if halt else ""
     stop = EvictionRecord(
         ground=evict.ground, time=time, message=evict.message, reason=reason, rival=rival, borrowing=evict.borrowing

@@ -1,30 +1,15 @@
 """A job's eldest pod, whose reading it goes by; and gangs that last only for a time, or until all have come."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.core.fold.jobs.charter import ResolvedJob
-from moorage.core.fold.jobs.crew import JobPods, PodPhase
 from moorage.core.model.pod import Pod
-from moorage.core.model.reading import Reading
 from moorage.core.model.stage import Stage, Step
 from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import JobPods, OldestPod, PodPhase, ResolvedJob
 
 TIMED_OUT = "ResourceReservationTimeout"
-
-
-class Lead(NamedTuple):
-    """What a job has from its eldest pod."""
-
-    pod: str
-    reading: Reading
-    stage: Stage | None = None
-
-    @property
-    def step(self) -> Step | None:
-        return self.stage.step if self.stage else None
 
 
 def eldest(keys: Iterable[str], state: ClusterState) -> str:
@@ -34,14 +19,14 @@ def eldest(keys: Iterable[str], state: ClusterState) -> str:
     return min(ranks, default=("",))[-1]
 
 
-def lead_of(pod: str, job: str, state: ClusterState) -> Lead | None:
+def lead_of(pod: str, job: str, state: ClusterState) -> OldestPod | None:
     if (reading := state.ownerships[pod].reading if pod else None) is None:
         return None
     if founding := state.pinned_queues.get(job):
         unchanged = (state.pods[pod].created, reading.queue) == (founding.created, founding.queue)
         reading = reading if unchanged else replace(reading, queue=founding.queue, accounts=founding.accounts)
         reading = replace(reading, obstacle=None)
-    return Lead(pod, reading.shared(), state.stages.get(job))
+    return OldestPod(pod, reading.shared(), state.stages.get(job))
 
 
 def is_whole(resolved: ResolvedJob, job_pods: JobPods) -> bool:
@@ -49,9 +34,9 @@ def is_whole(resolved: ResolvedJob, job_pods: JobPods) -> bool:
     return all(job_pods.count(*started, role=role.name) >= role.minimum for role in resolved.job.roles)
 
 
-def is_dissolved(lead: Lead | None, resolved: ResolvedJob, job_pods: JobPods) -> bool:
+def is_dissolved(oldest_pod: OldestPod | None, resolved: ResolvedJob, job_pods: JobPods) -> bool:
     """One that has had all its members stays a gang for as long as it has them, which spares changing each."""
-    step = lead.step if lead else None
+    step = oldest_pod.step if oldest_pod else None
     return step is Step.DISSOLVED or (step is Step.GATHERED and not is_whole(resolved, job_pods))
 
 
@@ -60,9 +45,9 @@ def is_doomed(pod: Pod, stage: Stage) -> bool:
     return pod.created + 1 <= stage.since
 
 
-def progressed(lead: Lead, resolved: ResolvedJob, job_pods: JobPods, state: ClusterState) -> Stage | None:
-    stage, first, placed = lead.stage, state.pods[lead.pod], job_pods.count(PodPhase.PLACED)
-    if lead.reading.conduct.gathers is None or not resolved.job.roles:
+def progressed(oldest_pod: OldestPod, resolved: ResolvedJob, job_pods: JobPods, state: ClusterState) -> Stage | None:
+    stage, first, placed = oldest_pod.stage, state.pods[oldest_pod.pod], job_pods.count(PodPhase.PLACED)
+    if oldest_pod.reading.conduct.gathers is None or not resolved.job.roles:
         return None
     if not (placed or job_pods.count(PodPhase.GATED, PodPhase.PENDING)):
         return None
@@ -70,8 +55,8 @@ def progressed(lead: Lead, resolved: ResolvedJob, job_pods: JobPods, state: Clus
         return stage if is_doomed(first, stage) else None
     if not placed:
         # What comes back after it has lost all its room gathers again.
-        return None if lead.step is Step.GATHERED else stage
-    if lead.step not in (None, Step.GATHERING):
+        return None if oldest_pod.step is Step.GATHERED else stage
+    if oldest_pod.step not in (None, Step.GATHERING):
         return stage
     if is_whole(resolved, job_pods) and not any(key in state.assumed for key in job_pods.by_key):
         return Stage(Step.GATHERED, state.time)

@@ -7,14 +7,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from moorage.core.events import Evict
-from moorage.core.fold.jobs.changes import Change, end, hand_over, requeue, resume, start, stop
-from moorage.core.fold.jobs.crew import LIVE, PodPhase
-from moorage.core.fold.jobs.dossier import JobState
-from moorage.core.fold.jobs.gathering import is_doomed
-from moorage.core.fold.jobs.tenures import halt_of
-from moorage.core.fold.jobs.undo import digest
+from moorage.core.fold.jobs.admission import halt_cause
+from moorage.core.fold.jobs.gang_timeout import is_doomed
+from moorage.core.fold.jobs.mutations import Mutation, end, hand_over, requeue, resume, start, stop
 from moorage.core.framework.jobs import JobKind, Phase
-from moorage.core.model.admission import Grant, Ground
+from moorage.core.model.admission import Grant, Ground, grants_digest
 from moorage.core.model.job import REQUEUED
 from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.model.quantity import timestamp
@@ -22,16 +19,17 @@ from moorage.core.model.stage import Step
 from moorage.core.policy import Policy
 from moorage.core.sharding import is_left_to_other_shards
 from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import LIVE, JobState, PodPhase
 
 
-class Edit(NamedTuple):
+class JobEdit(NamedTuple):
     # Those of its Event.
     reason: str
     message: str
-    change: Change
+    change: Mutation
 
 
-def due_edit(job_state: JobState) -> Edit | None:
+def desired_edit(job_state: JobState) -> JobEdit | None:
     """Return what must be done to the job's own object, as far as the state shows."""
     kind, source, job, terms = (
         job_state.resolved.kind,
@@ -45,33 +43,33 @@ def due_edit(job_state: JobState) -> Edit | None:
     if (
         job_state.phase is Phase.ADMITTED
         and admission_status
-        and (job.suspended or job.edited not in ("", digest(admission_status.grants)))
+        and (job.suspended or job.edited not in ("", grants_digest(admission_status.grants)))
     ):
         change = partial(
             start, kind=kind, grants=_grants_to_write(job_state, kind, admission_status.grants), shrinkable=terms.least
         )
         # A job is admitted once its old pods have ended, so that it keeps its place. They are deleted a moment later.
-        waits = halt_of(job_state) or (job.suspended and job_state.pods.any_in_the_way)
-        return None if waits else Edit("Started", f"admitted to queue {admission_status.queue}", change)
+        waits = halt_cause(job_state) or (job.suspended and job_state.pods.any_blocks_restart)
+        return None if waits else JobEdit("Started", f"admitted to queue {admission_status.queue}", change)
     if job_state.phase is Phase.STOPPING and (job.edited or not job.suspended):
         why = (
             admission_status.stop.message
             if admission_status and admission_status.stop
             else f"it is not admitted to queue {terms.queue}"
         )
-        return Edit("Stopped", why, partial(stop, kind=kind))
+        return JobEdit("Stopped", why, partial(stop, kind=kind))
     if job_state.phase is not Phase.FREE or job.outcome:
         return None
     if not terms.hand_over.items() <= source.labels.items():
         labels = ", ".join(f"{key}={value}" for key, value in terms.hand_over.items())
-        return Edit(
+        return JobEdit(
             "Suspended",
             f"it is left to be admitted, by {labels}",
             partial(hand_over, kind=kind, labels=terms.hand_over),
         )
-    there = job_state.pods.count(*LIVE, PodPhase.LEAVING) or job_state.pods.any_in_the_way
+    there = job_state.pods.count(*LIVE, PodPhase.LEAVING) or job_state.pods.any_blocks_restart
     if REQUEUED in source.annotations and not (job.suspended and there) and not is_left_to_other_shards(job):
-        return Edit("Requeued", "its pods have gone, and new ones wait for room", partial(resume, kind=kind))
+        return JobEdit("Requeued", "its pods have gone, and new ones wait for room", partial(resume, kind=kind))
     return None
 
 
@@ -86,13 +84,13 @@ def _grants_to_write(job_state: JobState, kind: JobKind, grants: tuple[Grant, ..
     )
 
 
-def due_with_eviction(job_state: JobState, evict: Evict, time: float) -> Edit | None:
+def edit_for_eviction(job_state: JobState, evict: Evict, time: float) -> JobEdit | None:
     """Return what must be done to a job that needs no admission, once the state has the eviction of its pods."""
     kind = job_state.resolved.kind
     if job_state.phase is not Phase.FREE or not isinstance(kind, JobKind) or kind.part or evict.spares_job:
         return None
     if evict.ground is Ground.TIME_LIMIT:
-        return Edit(evict.ground.value, evict.message, partial(end, kind=kind, message=evict.message))
+        return JobEdit(evict.ground.value, evict.message, partial(end, kind=kind, message=evict.message))
     job = job_state.resolved.job
     if job.outcome or job_state.resolved.source.terminating:
         # It can no longer fail, and its operator would ignore a suspend.
@@ -100,7 +98,7 @@ def due_with_eviction(job_state: JobState, evict: Evict, time: float) -> Edit | 
     survives = job_state.pods.count(PodPhase.PLACED) and are_replaceable(job_state, evict.victims)
     if (job.suspendable or job.requeueable) and not survives:
         note = f"{timestamp(time)}: {evict.message}"
-        return Edit(evict.ground.value, evict.message, partial(requeue, kind=kind, message=note))
+        return JobEdit(evict.ground.value, evict.message, partial(requeue, kind=kind, message=note))
     return None
 
 
@@ -116,14 +114,14 @@ def pod_finalizer(pod: Pod, policy: Policy) -> str:
     return kind.pod_finalizer if kind else ""
 
 
-def due_tracking(job_state: JobState, state: ClusterState) -> list[Pod]:
+def pods_to_track(job_state: JobState, state: ClusterState) -> list[Pod]:
     """List the pods that must get their finalizer back. A suspended job's controller wants it off."""
     if job_state.resolved.job.suspended or not job_state.pods.any_untracked:
         return []
     return [state.pods[key] for key, job_pod in sorted(job_state.pods.by_key.items()) if job_pod.untracked]
 
 
-def due_releases(job_state: JobState, state: ClusterState) -> Iterator[tuple[Pod, Grant]]:
+def pods_to_ungate(job_state: JobState, state: ClusterState) -> Iterator[tuple[Pod, Grant]]:
     """Yield the gated pods that the job's admission covers."""
     gate, job_pods = job_state.resolved.terms.gate, job_state.pods
     if job_state.phase is not Phase.ADMITTED or not (gate and job_pods.count(PodPhase.GATED)):
@@ -135,7 +133,7 @@ def due_releases(job_state: JobState, state: ClusterState) -> Iterator[tuple[Pod
         yield from ((pod, grant) for pod in covered if gate in pod.gates)
 
 
-def due_deletions(job_state: JobState, state: ClusterState) -> list[Pod]:
+def pods_to_delete(job_state: JobState, state: ClusterState) -> list[Pod]:
     """List the pods that must go because their job is not admitted, and can be held back in no other way."""
     gate = job_state.resolved.terms.gate
     if job_state.phase is not Phase.STOPPING or not gate:
@@ -144,9 +142,9 @@ def due_deletions(job_state: JobState, state: ClusterState) -> list[Pod]:
     return [pod for pod in pods if gate not in pod.gates]
 
 
-def due_failures(job_state: JobState, state: ClusterState) -> Iterator[tuple[Pod, Cause]]:
+def pods_to_fail(job_state: JobState, state: ClusterState) -> Iterator[tuple[Pod, Cause]]:
     """Yield the waiting pods of a gang whose time has run out."""
-    stage, reading = job_state.lead.stage if job_state.lead else None, job_state.overrides.reading
+    stage, reading = job_state.oldest_pod.stage if job_state.oldest_pod else None, job_state.overrides.reading
     if stage and stage.step is Step.FAILED and reading and reading.obstacle:
         waiting = (
             key for key, job_pod in job_state.pods.by_key.items() if job_pod.phase in (PodPhase.GATED, PodPhase.PENDING)

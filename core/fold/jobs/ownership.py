@@ -1,114 +1,34 @@
-"""Traces a pod to its job, and a job to those that it descends from."""
+"""Traces a pod to its job, and a job to those that it descends from.
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+Keeps a pod from gaining any right because its owner is gone, being deleted, or not seen yet.
+
+A pod has its queue, its gang and its time limit from its owners. The garbage collector deletes it some time after them,
+or never if they were deleted with `--cascade=orphan`. Until then a running pod keeps the terms that it had, and a
+pending one waits.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
 from moorage.core.errors import PluginError
 from moorage.core.framework.jobs import JobKind, Lookup, PodJobKind
-from moorage.core.model.limits import MOST_ENTRIES
 from moorage.core.model.meta import Meta, Owner
 from moorage.core.model.objects import Object
-from moorage.core.model.orphan import Orphan
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.reading import Reading
-from moorage.core.model.workload import DEFAULT_QUEUE, Member, Membership
+from moorage.core.model.workload import DEFAULT_QUEUE, Member, Membership, Orphan
 from moorage.core.policy import Policy
 from moorage.core.reasons import WAITING_FOR_OWNER
+from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import InheritedMetadata, JobId, OwnerId, PodOwnership
 
 # Controller references can form a circle.
 _MOST_GENERATIONS = 8
 # The API groups of Kubernetes' own controllers of pods.
 _BUILT_IN_GROUPS = ("", "apps", "batch")
-
-Reads = frozenset[tuple[str, str]]
-
-
-class JobId(NamedTuple):
-    # The name of its `JobKind` or `PodJobKind`.
-    kind: str
-    namespace: str
-    name: str
-    part: str = ""
-
-    @property
-    def title(self) -> str:
-        return f"{self.name}-{self.part}" if self.part else self.name
-
-    @property
-    def full_title(self) -> str:
-        return f"{self.kind} {self.namespace}/{self.title}"
-
-    @property
-    def key(self) -> str:
-        """It is that of its workload too, unless it has several."""
-        return f"{self.namespace}/{self.kind}/{self.title}"
-
-
-class OwnerId(NamedTuple):
-    """An object of a job kind, in the namespace of the pod that descends from it."""
-
-    # Its `Kind.id`.
-    kind: str
-    name: str
-
-
-class InheritedMetadata(NamedTuple):
-    labels: Mapping[str, str] = {}
-    annotations: Mapping[str, str] = {}
-
-    @classmethod
-    def of(cls, nearest_first: Iterable[Meta]) -> "InheritedMetadata":
-        labels: dict[str, str] = {}
-        annotations: dict[str, str] = {}
-        # Each pod gets a copy, so nothing comes from a job that is past the limit, and is refused for it.
-        for each in (each for each in nearest_first if max(len(each.labels), len(each.annotations)) <= MOST_ENTRIES):
-            labels, annotations = {**each.labels, **labels}, {**each.annotations, **annotations}
-        return cls(labels, annotations)
-
-    def below(self, heir: Any) -> Any:
-        """Return the pod or object with these keys wherever it has none of its own."""
-        if not any(self):
-            return heir
-        return replace(
-            heir, labels={**self.labels, **heir.labels}, annotations={**self.annotations, **heir.annotations}
-        )
-
-
-class PodOwnership(NamedTuple):
-    job: JobId | None
-    inherited: InheritedMetadata
-    reads: Reads
-    # Its controller or a label names a job that is not in the state. It waits a little for that, and evicts nobody.
-    orphan: bool = False
-    # If it is another system's pod.
-    reading: Reading | None = None
-    # The jobs that it descends from, less those that are being deleted.
-    owners: tuple[OwnerId, ...] = ()
-    # Why it must not start, if an owner is missing or is being deleted.
-    obstacle: Cause | None = None
-    # When its job was created, which gives the pod its place in its queue.
-    created: float | None = None
-
-    def applied(self, member: Member) -> Member:
-        """Return the member with its job's age, and without the rights that it could have only from a missing job."""
-        pod, membership = member.pod, member.membership
-        if membership is None:
-            return member
-        if self.obstacle:
-            membership = replace(membership, obstacle=self.obstacle)
-        if self.created is not None and (membership.created is None or self.created < membership.created):
-            membership = replace(membership, created=self.created)
-        return replace(member, pod=replace(pod, never_preempts=True) if self.orphan else pod, membership=membership)
-
-    def alone(self, pod: Pod, policy: Policy) -> tuple[Pod, Membership]:
-        """Return the pod and its membership, where it is not in its job's gang."""
-        reading = self.reading
-        membership = policy.membership(
-            self.inherited.below(pod), grouping=pod, group=reading.group if reading else None
-        )
-        return reading.applied(pod, membership) if reading else (pod, membership)
 
 
 def may_have_job(pod: Pod, policy: Policy) -> bool:
@@ -286,3 +206,74 @@ def _ask(kind: JobKind | PodJobKind, pod: Pod) -> str:
         return str(kind.name_of(pod))
     except Exception:  # noqa: BLE001 - a pod that its kind cannot name is not of that kind
         return ""
+
+
+def own_membership(ownership: PodOwnership, pod: Pod, policy: Policy) -> tuple[Pod, Membership]:
+    """Return the pod and its membership, where it is not in its job's gang."""
+    reading = ownership.reading
+    membership = policy.membership(
+        ownership.inherited.merged_into(pod), grouping=pod, group=reading.group if reading else None
+    )
+    return reading.applied(pod, membership) if reading else (pod, membership)
+
+
+def remember_terms(state: ClusterState, pod: str, lost: OwnerId) -> ClusterState:
+    """Record the pod's present terms, as it is about to lose this owner."""
+    member = state.members.get(pod)
+    if member is None or member.membership is None or member.pod.finished or pod in state.orphans:
+        return state
+    orphan = Orphan(
+        kind=lost.kind,
+        name=lost.name,
+        queue=member.membership.queue,
+        time_limit=_time_limit(member, state),
+        priority=member.pod.priority,
+        preemptible=member.membership.preemptible,
+        accounts=member.membership.accounts,
+        charges=member.charges,
+    )
+    return replace(state, orphans=state.orphans.insert(pod, orphan))
+
+
+def _time_limit(member: Member, state: ClusterState) -> float | None:
+    """Return the pod's own limit or, if that ends sooner, what its job's admission leaves it from the pod's start."""
+    own, job_state = member.membership.time_limit if member.membership else None, state.jobs.get(member.job)
+    if not (job_state and job_state.admission_status and (limit := job_state.resolved.terms.time_limit)):
+        return own
+    ends = job_state.admission_status.since + limit - job_state.admission_status.spent
+    return min(max(ends - state.starts.get(member.pod.key, state.time), 1.0), own or math.inf)
+
+
+def follow_owners(state: ClusterState, pod: str, old: PodOwnership | None, new: PodOwnership | None) -> ClusterState:
+    """Record the pod's terms if it has lost an owner, and drop them if an owner of that name has adopted it."""
+    owners = new.owners if new else ()
+    if orphan := state.orphans.get(pod):
+        adopted = OwnerId(orphan.kind, orphan.name) in owners
+        return replace(state, orphans=state.orphans.remove(pod)) if adopted else state
+    lost = next((owner for owner in old.owners if owner not in owners), None) if old else None
+    return remember_terms(state, pod, lost) if lost and pod in state.pods else state
+
+
+def with_former_terms(member: Member, state: ClusterState, policy: Policy) -> Member:
+    """Return the member with the terms that were recorded when it lost an owner, if it has lost one."""
+    pod, membership = member.pod, member.membership
+    if (orphan := state.orphans.get(pod.key)) is None:
+        return member
+    if membership is None:
+        # Another scheduler bound it, and it counts in a queue only because we admitted its job.
+        if not (pod.node and orphan.charges):
+            return member
+        membership = Membership(kind="pod", name=pod.name)
+    kind = policy.job_kinds.get(orphan.kind)
+    # The pods of a Deployment, say, need no gang, and so can start without it.
+    obstacle = waiting_for_owner(pod.namespace, kind.name, orphan.name) if kind and not kind.apart else None
+    membership = replace(
+        membership,
+        obstacle=membership.obstacle or obstacle,
+        queue=orphan.queue,
+        time_limit=orphan.time_limit,
+        preemptible=orphan.preemptible,
+        accounts=orphan.accounts,
+    )
+    pod = replace(pod, never_preempts=True, priority=orphan.priority)
+    return Member(pod, membership, member.job, member.charges or orphan.charges)

@@ -3,28 +3,44 @@
 A job that waits for admission expects all its pods, and an admitted one those that have no node yet. Any other job
 expects two sorts: pods that its operator creates only once others run, such as a launcher; and replacements for the
 members that a running gang has lost, which an operator may create only after a backoff.
+
+Keeps the places of a group's missing pods, since their replacements are let through on its old admission.
+
+Bounds the expected pods of a namespace's large jobs, since a few lines of a manifest call for thousands of those.
+
+Such jobs stand in line. Those at its front are tried as usual, and the rest have an obstacle until they get there.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.core.fold.jobs.claims import InheritedMetadata
-from moorage.core.fold.jobs.crew import ARRIVED, PodPhase
-from moorage.core.fold.jobs.dossier import Expected, JobState
-from moorage.core.fold.jobs.treatment import MOST_EXPECTED, too_large, unganged, with_annotators
-from moorage.core.framework.jobs import JobKind, Phase
-from moorage.core.model.admission import Ground
+from moorage.core.fold.jobs.members import MOST_EXPECTED, too_large, unganged, with_annotators
+from moorage.core.framework.jobs import JobKind, Phase, PodJobKind
+from moorage.core.model.admission import AdmissionStatus, Ground
 from moorage.core.model.job import Role
 from moorage.core.model.pod import Cause
 from moorage.core.model.workload import WHOLE, Member, PodSet
 from moorage.core.policy import Policy
-from moorage.core.reasons import STOPPING
+from moorage.core.reasons import STOPPING, WAITING_IN_LINE
+from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import (
+    ARRIVED,
+    BudgetQueue,
+    BudgetRequest,
+    ExpectedPods,
+    InheritedMetadata,
+    JobPods,
+    JobState,
+    PodPhase,
+    ResolvedJob,
+)
 
 
 class _Span(NamedTuple):
-    """The expected pods of a role, or of one of its exclusive groups. `Expected` describes the numbers."""
+    """The expected pods of a role, or of one of its exclusive groups. `ExpectedPods` describes the numbers."""
 
     role: Role
     group: str
@@ -33,14 +49,14 @@ class _Span(NamedTuple):
     end: int
 
 
-def expected_pods(job_state: JobState, policy: Policy, models: Mapping[str, Member]) -> dict[str, Expected]:
+def expected_pods(job_state: JobState, policy: Policy, models: Mapping[str, Member]) -> dict[str, ExpectedPods]:
     """Return them by slot. `models` are those from before, if they still hold, and only spare work."""
     expected = {}
     for span in _spans(job_state):
         if span.first < span.end:
             slot = span.role.slot(span.group)
             model = models.get(slot) or _model(job_state, span, policy)
-            expected[slot] = Expected(model, span.first, span.yielded, span.end)
+            expected[slot] = ExpectedPods(model, span.first, span.yielded, span.end)
     return expected
 
 
@@ -137,7 +153,7 @@ def _refusal(job_state: JobState) -> Cause | None:
         return cause
     if admission_status and admission_status.ended and admission_status.stop:
         return Cause(admission_status.stop.ground.value, admission_status.stop.message)
-    if old := job_state.pods.stuck_in_the_way():
+    if old := job_state.pods.overdue_blockers():
         return Cause(STOPPING, f"it can start again only once its old pod {old[0]} has finished terminating")
     return too_large() if sum(role.left for role in job_state.resolved.job.roles) > MOST_EXPECTED else None
 
@@ -183,9 +199,102 @@ def _model(job_state: JobState, span: _Span, policy: Policy) -> Member:
     elif not role.later:
         # The job may be about to fail for the loss, so nobody is evicted until the replacement exists.
         pod, membership = replace(pod, never_preempts=True), replace(membership, replacement=True)
-    membership = with_annotators(InheritedMetadata.of([source]).below(pod), membership, overrides.queue, policy)
+    membership = with_annotators(InheritedMetadata.of([source]).merged_into(pod), membership, overrides.queue, policy)
     if overrides.reading:
         pod, membership = overrides.reading.applied(pod, membership)
     return Member(
         pod, overrides.guarded(role.name, membership), job_state.key, terms.exchange.charges(pod.requests, grant)
     )
+
+
+_NO_NODE = "(no node yet)"
+
+
+def expected_member(job_state: JobState, slot: str, index: int, state: ClusterState) -> Member | None:
+    expected = job_state.expected.get(slot)
+    if expected is None or not expected.first <= index < expected.end:
+        return None
+    key, model = job_state.expected_key(slot, index), expected.model
+    pod = replace(model.pod, name=key.partition("/")[2], uid=f"{job_state.resolved.source.uid}/{key}")
+    if node := state.assumed.get(key):
+        pod = replace(pod, node=node, allotted=state.allotments.get(key, ()))
+    elif job_state.phase is Phase.ADMITTED:
+        # The gate keeps it from counting towards its gang's minimum.
+        pod = replace(pod, node=f"{_NO_NODE} {job_state.key}".replace("/", " "), gates=(_NO_NODE,))
+    return replace(model, pod=pod)
+
+
+def with_absentees(resolved: ResolvedJob, admission_status: AdmissionStatus | None) -> ResolvedJob:
+    job = resolved.job
+    if (
+        not (isinstance(resolved.kind, PodJobKind) and admission_status and admission_status.grants and job.roles)
+        or admission_status.stop
+    ):
+        return resolved
+    roles = {role.name: role for role in job.roles}
+    for grant in admission_status.grants:
+        if role := roles.get(grant.role):
+            absent = max(grant.count - role.count, 0)
+            roles[role.name] = replace(role, count=role.count + absent, left=role.left + absent)
+        elif requests := admission_status.sizes.get(grant.role):
+            roles[grant.role] = Role.like(
+                replace(job.roles[0].template, requests=requests), grant.role, grant.count, minimum=0
+            )
+    return resolved._replace(job=replace(job, roles=tuple(roles.values())))
+
+
+MOST_IN_A_NAMESPACE = 50_000
+# A job of so many pods costs no more than its manifest could in other ways.
+SMALL_JOB_PODS = 100
+
+_BEHIND = Cause(
+    WAITING_IN_LINE,
+    f"its namespace's large jobs are tried {MOST_IN_A_NAMESPACE:,} pods at a time, and others are ahead",
+)
+
+
+def ticket_of(
+    resolved: ResolvedJob, job_pods: JobPods, admission_status: AdmissionStatus | None
+) -> BudgetRequest | None:
+    """It does not depend on the job's place in line."""
+    job, terms = resolved.job, resolved.terms
+    if (pods := sum(role.left for role in job.roles)) <= SMALL_JOB_PODS:
+        return None
+    if job.outcome or resolved.source.terminating or terms.halt or terms.obstacle not in (None, _BEHIND):
+        return None
+    if terms.queue:
+        if admission_status and (admission_status.ended or (admission_status.grants and not admission_status.stop)):
+            return None
+    elif job.suspended or not job_pods.count(PodPhase.PENDING, PodPhase.PLACED, ours=True):
+        return None
+    else:
+        later = (role for role in job.roles if role.later)
+        pods = sum(max(min(role.minimum, role.left) - job_pods.count(*ARRIVED, role=role.name), 0) for role in later)
+    priority = terms.implied_priority if terms.priority is None else terms.priority
+    rank = (not job_pods.count(PodPhase.PLACED), -priority, resolved.source.created)
+    return BudgetRequest(rank, resolved.id.key, pods) if SMALL_JOB_PODS < pods <= MOST_EXPECTED else None
+
+
+def exchanged(backlog: BudgetQueue, old: BudgetRequest | None, new: BudgetRequest | None) -> BudgetQueue:
+    tickets = list(backlog)
+    if old:
+        del tickets[bisect_left(tickets, old)]
+    if new:
+        tickets.insert(bisect_left(tickets, new), new)
+    return tuple(tickets)
+
+
+def front(backlog: BudgetQueue) -> set[str]:
+    """One that is too large for what is left holds up no smaller one."""
+    jobs, room = set(), MOST_IN_A_NAMESPACE
+    for ticket in backlog:
+        if ticket.pods <= room:
+            jobs.add(ticket.job)
+            room -= ticket.pods
+    return jobs
+
+
+def in_line(resolved: ResolvedJob, *, behind: bool) -> ResolvedJob:
+    if behind == (resolved.terms.obstacle is _BEHIND):
+        return resolved
+    return resolved._replace(terms=replace(resolved.terms, obstacle=_BEHIND if behind else None))

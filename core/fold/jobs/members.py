@@ -1,63 +1,25 @@
 """What a job makes of its pods: their gangs and minimums, their queue, and what holds them back."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.core.fold.jobs.charter import ResolvedJob
+from moorage.core.fold.jobs.ownership import own_membership
 from moorage.core.framework.jobs import Phase
 from moorage.core.model.admission import AdmissionStatus, Grant, Ground
 from moorage.core.model.job import ENDED, Role
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.reading import Reading
-from moorage.core.model.terms import ResourceTransformations
-from moorage.core.model.workload import WHOLE, Membership, PodSet
+from moorage.core.model.workload import WHOLE, Member, Membership, PodSet
 from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_WORKLOAD, NOT_ADMITTED, SUSPENDED
+from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import JobState, PodOverrides, PodPhase, ResolvedJob
 
 # Each is a member, so this bounds what one manifest can cost.
 MOST_EXPECTED = 20_000
 # The usual grace period, for a stopped job's pods until the API server says theirs.
 _GRACE_SECONDS = 30.0
-
-
-class PodOverrides(NamedTuple):
-    """All of a job that its real pods' members depend on."""
-
-    # By role, and under WHOLE for a pod that has none.
-    memberships: Mapping[str, Membership]
-    priority: int | None
-    queue: str
-    grants: Mapping[str, Grant]
-    exchange: ResourceTransformations
-    # When its pods should have gone, if it is being stopped.
-    leaves: float | None
-    # Its eldest pod's, unless it needs admission; and whether its roles have ceased to be a gang.
-    reading: Reading | None
-    dissolved: bool
-    # Why none of its pods may start, whatever gang they are in; and whether it has finished, and so evicts nobody.
-    stopped: Cause | None
-    finished: bool
-    # By role, the gang that its pods join in place of the job's own: one that their labels or a dialect name.
-    gangs: Mapping[str, Membership]
-    # As the job has them; and the roles whose pods it cannot lose.
-    start_only: bool
-    preemptible: bool
-    irreplaceable: frozenset[str]
-    fewest: Mapping[str, int | None]
-
-    def guarded(self, role: str, membership: Membership) -> Membership:
-        """Add what keeps an eviction or a gang release from failing the job, whatever gang the pod is in."""
-        if self.preemptible and not (self.start_only or role in self.irreplaceable):
-            return membership
-        return replace(
-            membership,
-            start_only=self.start_only,
-            preemptible=membership.preemptible and self.preemptible,
-            replaceable=role not in self.irreplaceable,
-            fewest=self.fewest.get(role) if membership.pod_set == role else None,
-        )
 
 
 def overrides_of(
@@ -184,3 +146,46 @@ def unganged(membership: Membership) -> Membership:
 def with_annotators(pod: Pod, membership: Membership, queue: str, policy: Policy) -> Membership:
     annotated = policy.annotated(pod, membership)
     return replace(annotated, queue=queue, admission=membership.admission) if queue else annotated
+
+
+def overridden_member(job_state: JobState, pod: Pod, state: ClusterState, policy: Policy) -> Member:
+    """`pod` is as `planner_pod` gives it."""
+    overrides, job_pod = job_state.overrides, job_state.pods.by_key[pod.key]
+    claim = state.ownerships[pod.key]
+    heir = claim.inherited.merged_into(pod)
+    if overrides.finished:
+        pod = replace(pod, never_preempts=True)
+    if not pod.node and (seat := state.nominated_nodes.get(pod.key)):
+        pod = replace(pod, nominated=seat)
+    if pod.scheduler not in policy.record.scheduler_names:
+        if not (overrides.grants and job_pod.phase in (PodPhase.PLACED, PodPhase.LEAVING)):
+            return Member(pod, None, job_state.key)
+    elif not job_pod.ours:
+        pod, own = own_membership(claim, pod, policy)
+        own = replace(own, obstacle=overrides.stopped) if overrides.stopped else own
+        return Member(pod, overrides.guarded(job_pod.role, own), job_state.key)
+    membership = overrides.memberships.get(job_pod.role) or overrides.memberships[WHOLE]
+    membership = with_annotators(heir, membership if job_pod.ours else unganged(membership), overrides.queue, policy)
+    if pod.finished and pod.created < job_state.resolved.since:
+        pod = replace(pod, succeeded=False, created=job_state.resolved.since)
+    if overrides.priority is not None:
+        pod = replace(pod, priority=overrides.priority)
+    if overrides.reading and claim.reading:
+        pod, membership = overrides.reading.for_member(claim.reading).applied(pod, membership)
+    if overrides.leaves is not None and not pod.finished:
+        pod = replace(pod, terminating=True, leaves=pod.leaves or overrides.leaves)
+    charges = overrides.exchange.charges(pod.requests, overrides.grants.get(job_pod.role))
+    return Member(pod, overrides.guarded(job_pod.role, membership), job_state.key, charges)
+
+
+def planner_pod(pod: Pod, state: ClusterState) -> Pod:
+    """Return the pod as the planner sees it. The watch's word on what we decided must then change nothing."""
+    key = pod.key
+    assumed_node, evicted = state.assumed.get(key), key in state.evicting
+    if not (assumed_node or evicted or pod.reported or pod.started):
+        return pod
+    node, terminating = pod.node or assumed_node or "", pod.terminating or evicted
+    allotted = state.allotments.get(key, ()) if assumed_node else pod.allotted
+    return replace(
+        pod, node=node, allotted=allotted, terminating=terminating, reported=None, started=0.0, gang_minimum=0
+    )
