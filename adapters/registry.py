@@ -17,6 +17,7 @@ from moorage.core.framework.hookspecs import PROJECT
 from moorage.core.framework.systems import System
 from moorage.core.policy import Policy
 from moorage.core.registry import Registry, blaming, refuse_unknown
+from moorage.plugins.vendors import BUILT_IN_DEVICES
 
 
 def installed() -> dict[str, EntryPoint]:
@@ -28,7 +29,7 @@ def installed() -> dict[str, EntryPoint]:
 
 
 def registry_of(points: Iterable[EntryPoint]) -> Registry:
-    registry = Registry(version(PROJECT))
+    registry = Registry(version(PROJECT), BUILT_IN_DEVICES)
     for point in points:
         with blaming(point.name):
             plugin = point.load()

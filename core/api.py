@@ -71,7 +71,15 @@ from moorage.core.framework.webhooks import (
 )
 from moorage.core.framework.workloads import Annotator, Grouper, Order
 from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Grant, Ground
-from moorage.core.model.gpus import GPU, RESERVATIONS, RESERVED_SLOT, RESERVED_UUID, GpuSeat, cost_of, gpu_memory
+from moorage.core.model.gpus import (
+    RESERVATIONS,
+    RESERVED_SLOT,
+    RESERVED_UUID,
+    DeviceType,
+    GpuSeat,
+    cost_of,
+    stated_memory,
+)
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.job import Exclusive, Job, Role
 from moorage.core.model.meta import Manifest, Owner, Path
@@ -150,6 +158,7 @@ __all__ = [
     "DelegatedJob",
     "Deleted",
     "Depends",
+    "DeviceType",
     "Event",
     "Evict",
     "EvictFailed",
@@ -270,3 +279,11 @@ __all__ = [
     "parse_timeout",
     "set_path",
 ]
+
+# The one vendor's name in core/, kept for plugins. Nothing else in core/ uses it.
+GPU = "nvidia.com/gpu"
+
+
+def gpu_memory(node: Node) -> int:
+    """Return the MiB of each `GPU` of the node, or 0 if it does not say."""
+    return stated_memory(node, f"{GPU}.memory")

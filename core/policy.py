@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage.core.decode.decoder import Decoder
+from moorage.core.decode.gpus import with_devices
 from moorage.core.errors import FieldError, PluginError
 from moorage.core.events import AnyObject, Observed, PolicyRecord, Record
 from moorage.core.framework.eviction import Budget, Shield, Tactic
@@ -23,6 +24,7 @@ from moorage.core.framework.systems import BookingSource, NodeLabeller, System
 from moorage.core.framework.view import Projector
 from moorage.core.framework.webhooks import Delegate, Webhook
 from moorage.core.framework.workloads import Annotator, Grouper, Order
+from moorage.core.model.gpus import DeviceTypes
 from moorage.core.model.meta import kind_id, object_key
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Pod
@@ -40,6 +42,7 @@ class Policy:
     record: PolicyRecord
     node_selector: Selector
     kinds: Mapping[str, Kind[Any]]
+    devices: DeviceTypes
     fields: Contributed[Field]
     slices: Contributed[StateSlice[Any]]
     groupers: Contributed[Grouper]
@@ -120,12 +123,11 @@ class Policy:
         return hashlib.sha256(msgspec.json.encode(self.record, order="sorted")).hexdigest()[:12]
 
     def decoders(self) -> list[Decoder]:
-        return [
-            Decoder(
-                kind, [field.path for _, field in self.fields if field.kind.id == kind.id], self.job_kinds.get(kind.id)
-            )
-            for kind in self.kinds.values()
-        ]
+        return [self.decoder(kind) for kind in self.kinds.values()]
+
+    def decoder(self, kind: Kind[Any]) -> Decoder:
+        fields = [field.path for _, field in self.fields if field.kind.id == kind.id]
+        return Decoder(kind, fields, self.job_kinds.get(kind.id), self.devices)
 
     def membership(self, pod: Pod, *, grouping: Pod, group: Membership | None = None) -> Membership:
         """Groupers are given the pod without what it inherits."""
@@ -156,7 +158,7 @@ class Policy:
 
     def typed(self, stored: AnyObject) -> AnyObject:
         """Give an object read from the log its body's type back. It stays plain data if no plugin watches its kind."""
-        kind = self.kinds.get(stored.kind)
+        kind, stored = self.kinds.get(stored.kind), with_devices(stored, self.devices)
         if not isinstance(stored, Object) or stored.body is None or kind is None or kind.schema is None:
             return stored
         try:
@@ -165,7 +167,7 @@ class Policy:
             return replace(stored, body=None, problem=str(FieldError.of(error)))
 
     def typed_record(self, record: Record) -> Record:
-        if isinstance(record.event, Observed) and isinstance(record.event.object, Object):
+        if isinstance(record.event, Observed) and isinstance(record.event.object, Object | Pod):
             return replace(record, event=Observed(self.typed(record.event.object)))
         return record
 

@@ -32,6 +32,7 @@ from moorage.core.framework.systems import BookingSource, NodeLabeller, System
 from moorage.core.framework.view import Projector
 from moorage.core.framework.webhooks import Converter, Delegate, Identity, Mutator, Outfitter
 from moorage.core.framework.workloads import Annotator, Grouper, Order
+from moorage.core.model.gpus import DeviceType, DeviceTypes
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind
 from moorage.core.model.pod import Pod
 from moorage.core.policy import Policy
@@ -39,6 +40,7 @@ from moorage.core.sharding import node_selector_of
 
 CONTRIBUTIONS: dict[str, tuple[type, ...]] = {
     "kinds": (Kind,),
+    "devices": (DeviceType,),
     "fields": (Field,),
     "slices": (StateSlice,),
     "groupers": (Grouper,),
@@ -69,8 +71,8 @@ _ENCLOSING |= {"postStart", "preStop", "livenessProbe", "readinessProbe", "start
 
 
 class Registry:
-    def __init__(self, version: str) -> None:
-        self._version = version
+    def __init__(self, version: str, devices: Sequence[DeviceType]) -> None:
+        self._version, self._devices = version, devices
         self._versions: dict[str, str] = {}
         # One for each, since a plugin is called with its own settings, and in an order that the config sets.
         self._managers: dict[str, pluggy.PluginManager] = {}
@@ -159,8 +161,11 @@ class Registry:
                 )
         for hook in ("scorers", "allotters"):
             found[hook] = [(plugin, _confined(rule, plugin, found["systems"])) for plugin, rule in found[hook]]
+        devices = DeviceTypes(*self._devices, *(each for _, each in found.pop("devices")))
         contributed: dict[str, Any] = {hook: tuple(items) for hook, items in found.items() if hook != "kinds"}
-        return Policy(record=record, node_selector=node_selector_of(record), kinds=kinds, **contributed)
+        return Policy(
+            record=record, node_selector=node_selector_of(record), kinds=kinds, devices=devices, **contributed
+        )
 
     def _contributions(self, plugin: PluginRecord, hook: str, settings: Any) -> Iterator[Any]:
         for items in self._hook(plugin.name, hook)(settings=settings):

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from moorage.adapters.documents import read_bytes
+from moorage.core.api import GPU
 from moorage.core.errors import MoorageError
 from moorage.core.events import Bind, Deleted, Event, Observed, Started
 from moorage.core.fold.events import advance
-from moorage.core.model.gpus import GPU, GPU_MODEL, THOUSANDTHS
+from moorage.core.model.gpus import THOUSANDTHS
 from moorage.core.model.node import Node
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import GpuShare, Pod
@@ -24,6 +25,7 @@ from moorage.core.model.selectors import NodeTerm, Requirement
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import ClusterState
+from moorage.plugins.vendors import NVIDIA
 
 MOST_TASKS = 1_000_000
 
@@ -50,7 +52,7 @@ class Task(NamedTuple):
 
     @property
     def node_terms(self) -> tuple[NodeTerm, ...] | None:
-        return (NodeTerm((Requirement(GPU_MODEL, "In", self.models),)),) if self.models else None
+        return (NodeTerm((Requirement(NVIDIA.model_label, "In", self.models),)),) if self.models else None
 
 
 class Trace(NamedTuple):
@@ -154,6 +156,7 @@ def _pod(task: Task, name: str, scheduler: str) -> Pod:
         scheduler=scheduler,
         requests={resource: amount for resource, amount in requests.items() if amount},
         share=GpuShare(thousandths=task.thousandths, devices=task.gpus) if shares else None,
+        shared_device=GPU if shares else "",
         node_terms=task.node_terms,
     )
 
@@ -182,7 +185,9 @@ def _node(row: Mapping[str, str], where: str) -> Node:
         raise MoorageError(f"{where}: sn: expected a node's name")
     offered = {"cpu": cpu, "memory": memory * _MIB, GPU: gpus, "pods": MOST_TASKS}
     allocatable = {resource: amount for resource, amount in offered.items() if amount}
-    return Node(name=row["sn"], uid=row["sn"], labels={GPU_MODEL: row.get("model", "")}, allocatable=allocatable)
+    return Node(
+        name=row["sn"], uid=row["sn"], labels={NVIDIA.model_label: row.get("model", "")}, allocatable=allocatable
+    )
 
 
 def _task(row: Mapping[str, str], where: str) -> Task:

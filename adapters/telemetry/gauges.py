@@ -26,13 +26,15 @@ from moorage.adapters.telemetry.definitions import (
     MetricDefinition,
     Samples,
 )
+from moorage.core.api import GPU
 from moorage.core.framework.queues import QueueInfo
 from moorage.core.framework.view import View
-from moorage.core.model.gpus import GPU, GPU_MODEL, GpuSeat
+from moorage.core.model.gpus import GpuSeat
 from moorage.core.model.queue import CLUSTER, Account
 from moorage.core.model.workload import DEFAULT_QUEUE, Member
 from moorage.core.nodes.arrays import NodeInfo
 from moorage.core.state.cluster import ClusterState
+from moorage.plugins.vendors import NVIDIA
 
 MOST_REASONS = 32
 MOST_MODELS = 64
@@ -94,7 +96,7 @@ def gpu_gauges(nodes: Iterable[NodeInfo]) -> Samples:
     models: dict[tuple[str, ...], list[_Gpus]] = defaultdict(list)
     for node in nodes:
         if node.node.allocatable.get(GPU) and not node.node.unschedulable:
-            model = (node.node.labels.get(GPU_MODEL, "unknown"),)
+            model = (node.node.labels.get(NVIDIA.model_label, "unknown"),)
             models[model if model in models or len(models) < MOST_MODELS else (OTHER,)].append(_Gpus.on(node))
     return {
         GPU_CAPACITY: {model: sum(each.capacity for each in gpus) for model, gpus in models.items()},

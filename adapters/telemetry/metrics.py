@@ -12,10 +12,10 @@ from moorage.adapters.telemetry.counters import RecordCounters
 from moorage.adapters.telemetry.definitions import Samples
 from moorage.adapters.telemetry.gauges import Waits, gpu_gauges, queue_gauges, shown_queues
 from moorage.adapters.telemetry.plugin_time import PluginTime
+from moorage.core.api import GPU
 from moorage.core.counters import cycle_seconds, plugin_failures
 from moorage.core.events import PolicyRecord
 from moorage.core.framework.view import View
-from moorage.core.model.gpus import GPU
 from moorage.core.nodes.arrays import NodeInfo
 from moorage.core.ports import ControllerStatus
 from moorage.core.state.cluster import ClusterState

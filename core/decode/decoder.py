@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from moorage.core.decode.gpus import with_devices
 from moorage.core.decode.job import decode_job
 from moorage.core.decode.metadata import Headed
 from moorage.core.decode.nesting import pruned
@@ -14,6 +15,7 @@ from moorage.core.decode.pod import WirePod, decode_pod, salvage_pod
 from moorage.core.errors import FieldError
 from moorage.core.events import AnyObject
 from moorage.core.framework.jobs import JobKind
+from moorage.core.model.gpus import DeviceTypes
 from moorage.core.model.node import Node
 from moorage.core.model.objects import NODE, POD, Kind, Object
 
@@ -30,7 +32,14 @@ class Decoded(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, kind: Kind[Any], extra_fields: Sequence[str] = (), job: JobKind | None = None) -> None:
+    def __init__(
+        self,
+        kind: Kind[Any],
+        extra_fields: Sequence[str] = (),
+        job: JobKind | None = None,
+        devices: DeviceTypes | None = None,
+    ) -> None:
+        self._devices = devices
         self.kind = kind
         self._job = job
         self._extra_fields = extra_fields
@@ -45,7 +54,7 @@ class Decoder:
             document = msgspec.json.decode(raw)
             found = {path: _dig(document, path.split(".")) for path in self._extra_fields}
             decoded = replace(decoded, extra={path: value for path, value in found.items() if value is not None})
-        return Decoded(decoded, version)
+        return self._with_devices(decoded, version)
 
     def decode_or_salvage(self, raw: bytes | msgspec.Raw) -> Decoded:
         """Return an undecodable object with `problem` set, so that it costs only what depends on it."""
@@ -60,11 +69,14 @@ class Decoder:
         except FieldError as error:
             problem = str(error)
         if self.kind is POD:
-            return Decoded(*salvage_pod(raw, problem))
+            return self._with_devices(*salvage_pod(raw, problem))
         metadata = msgspec.json.decode(raw, type=Headed).metadata
         fields: dict[str, Any] = metadata.common_fields() | {"problem": problem}
         salvaged = Node(**fields) if self.kind is NODE else self._object(raw, **fields)
         return Decoded(salvaged, metadata.resource_version)
+
+    def _with_devices(self, found: AnyObject, version: str) -> Decoded:
+        return Decoded(with_devices(found, self._devices) if self._devices else found, version)
 
     def _decode(self, raw: bytes | msgspec.Raw) -> tuple[AnyObject, str]:
         if self.kind is POD:

@@ -12,11 +12,11 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage.core.decode.constraints import Affinity, Spread, check_placement
-from moorage.core.decode.gpus import MODELS, gpu_share, of_models, reported_device
+from moorage.core.decode.gpus import gpu_share, reported_device
 from moorage.core.decode.metadata import Headed, Metadata, Wire
 from moorage.core.decode.sizing import Container, SizedSpec, Status, size_pod
 from moorage.core.errors import FieldError
-from moorage.core.model.gpus import GPU, RESERVATIONS, RESERVED_SLOT, RESERVED_UUID
+from moorage.core.model.gpus import RESERVATIONS, RESERVED_SLOT, RESERVED_UUID
 from moorage.core.model.job import GANG_MINIMUM
 from moorage.core.model.limits import MOST_CONTAINERS, MOST_ENTRIES, MOST_RESOURCES, at_most
 from moorage.core.model.pod import (
@@ -124,11 +124,9 @@ def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
         scheduling_group=_scheduling_group(spec),
     )
     if metadata.namespace == RESERVATIONS and RESERVED_SLOT in metadata.labels:
-        # Its GPU is counted through the pods that share it, so that evicting those frees it.
-        others = {name: amount for name, amount in requests.items() if name != GPU}
-        pod = replace(pod, requests=others, allotted=((RESERVED_UUID, reported_device(raw)),))
+        pod = replace(pod, allotted=((RESERVED_UUID, reported_device(raw)),))
     elif pod.annotations:
-        pod = _with_devices(pod)
+        pod = _with_share(pod)
     return pod, metadata.resource_version
 
 
@@ -147,11 +145,9 @@ def _check_size(wire: WirePod, requests: Resources, ports: tuple[HostPort, ...])
         raise FieldError("", str(error)) from None
 
 
-def _with_devices(pod: Pod) -> Pod:
+def _with_share(pod: Pod) -> Pod:
     """Only a bind allots, so what an unbound pod says of that is dropped."""
-    if models := pod.annotations.get(MODELS):
-        pod = replace(pod, node_terms=of_models(pod.node_terms, models))
-    share, allotted = gpu_share(pod.annotations, pod.requests), persisted_part(tuple(pod.annotations.items()))
+    share, allotted = gpu_share(pod.annotations), persisted_part(tuple(pod.annotations.items()))
     if not (share or allotted):
         return pod
     others = {key: value for key, value in pod.annotations.items() if not key.startswith(ALLOTTED)}
@@ -168,7 +164,7 @@ def salvage_pod(raw: bytes | msgspec.Raw, problem: str) -> tuple[Pod, str]:
         requests = {"pods": 1}
     whereabouts = _whereabouts(bare.metadata, bare.spec, bare.status)
     pod = Pod(**bare.metadata.common_fields(), **whereabouts, requests=requests, problem=problem)
-    return _with_devices(pod), bare.metadata.resource_version
+    return _with_share(pod), bare.metadata.resource_version
 
 
 def _whereabouts(metadata: Metadata, spec: Spec | BareSpec, status: Status) -> dict[str, Any]:

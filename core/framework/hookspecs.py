@@ -18,6 +18,7 @@ from moorage.core.framework.systems import BookingSource, NodeLabeller, System
 from moorage.core.framework.view import Projector
 from moorage.core.framework.webhooks import Webhook
 from moorage.core.framework.workloads import Annotator, Grouper, Order
+from moorage.core.model.gpus import DeviceType
 from moorage.core.model.objects import Kind
 
 PROJECT = "moorage"
@@ -37,6 +38,10 @@ class Hooks(Protocol):
 
         A kind whose CRD is absent has no objects until the CRD appears. Secrets are refused.
         """
+
+    @hookspec
+    def moorage_devices(self, settings: Any) -> Iterable[DeviceType]:
+        """Describe more vendors' devices, so that their partitions count in quota as whole ones."""
 
     @hookspec
     def moorage_fields(self, settings: Any) -> Iterable[Field]:

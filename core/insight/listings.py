@@ -24,7 +24,7 @@ from moorage.core.insight.context import QueryContext, cursor_of
 from moorage.core.insight.questions import AskNodes, AskQueues, AskWorkloads, Paged, RefusedError
 from moorage.core.insight.targets import key_of, ref_of
 from moorage.core.insight.workload_index import Entry
-from moorage.core.model.gpus import GPU, GPU_MODEL, RESERVATIONS, GpuSeat, cost_of, with_profiles
+from moorage.core.model.gpus import RESERVATIONS, GpuSeat, cost_of
 from moorage.core.model.node import NO_USAGE, Node, NodeUsage
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import timestamp
@@ -62,7 +62,8 @@ def page_of(
     return Page(as_of=context.moment, items=rows, total=len(items), hidden=hidden, continue_=token)
 
 
-HEADLINE_RESOURCES = ("cpu", "memory", GPU)
+def _headline_resources(context: QueryContext) -> tuple[str, ...]:
+    return "cpu", "memory", context.policy.devices.gpu.resource
 
 
 def overview(context: QueryContext, entries: Iterable[Entry], oldest: float, now: float) -> Overview:
@@ -76,8 +77,8 @@ def overview(context: QueryContext, entries: Iterable[Entry], oldest: float, now
         nodes=len(context.state.nodes),
         running=states.count("Running"),
         waiting=states.count("Waiting"),
-        capacity=numbers({name: view.capacity((CLUSTER, name)) for name in HEADLINE_RESOURCES}),
-        used=numbers({name: view.taken((CLUSTER, name)) for name in HEADLINE_RESOURCES}),
+        capacity=numbers({name: view.capacity((CLUSTER, name)) for name in _headline_resources(context)}),
+        used=numbers({name: view.taken((CLUSTER, name)) for name in _headline_resources(context)}),
     )
 
 
@@ -88,7 +89,7 @@ def queues(context: QueryContext, asked: AskQueues) -> Page[QueueRow]:
     shown = [each for each in tops if each.declared or each.running or (each.waiting and not each.problem)] or [
         each for each in tops if not each.problem
     ]
-    return page_of(list(with_descendants(shown)), _queue_row, asked, context)
+    return page_of(list(with_descendants(shown)), lambda queue: _queue_row(queue, context), asked, context)
 
 
 def with_descendants(queues: Iterable[QueueInfo]) -> Iterator[QueueInfo]:
@@ -97,12 +98,12 @@ def with_descendants(queues: Iterable[QueueInfo]) -> Iterator[QueueInfo]:
         yield from with_descendants(queue.children)
 
 
-def _queue_row(queue: QueueInfo) -> QueueRow:
+def _queue_row(queue: QueueInfo, context: QueryContext) -> QueueRow:
     spec, usage, pending = queue.spec, queue.usage, queue.pending
     # A queue that admits jobs has its own quota for its share, in each flavor.
     share = queue.guarantee if spec.admission else _share(queue)
     accounts = {*usage, *pending, *queue.guarantee, *spec.limit}
-    accounts |= {account for account in share if account[0] == CLUSTER and account[1] in HEADLINE_RESOURCES}
+    accounts |= {account for account in share if account[0] == CLUSTER and account[1] in _headline_resources(context)}
     # Its usage in a pool matters only where it has quota there. Other accounts can be named after users.
     kept = (each for each in accounts if each[0] == CLUSTER or each in queue.guarantee or each in spec.limit)
     quotas = [
@@ -235,11 +236,12 @@ class NodeListing:
 
 
 def _row(node: Node, context: QueryContext, *, held: bool) -> NodeRow:
-    state, allocatable = context.state, with_profiles(node.allocatable)
-    gpus = min(allocatable.get(GPU, 0), _MOST_DEVICES)
+    state, types = context.state, context.policy.devices
+    allocatable = types.with_partitions(node.allocatable)
+    gpus = min(allocatable.get(types.gpu.resource, 0), _MOST_DEVICES)
     # A reservation pod only keeps a device for those who share it.
     pods = [pod for pod in state.loads.get(node.name, NO_USAGE).pods if pod.namespace != RESERVATIONS]
-    devices = _devices(pods, gpus) if gpus else {}
+    devices = _devices(pods, types.gpu.resource, gpus) if gpus else {}
     by_owner: dict[tuple[str, str], list[Pod]] = defaultdict(list)
     for pod in pods:
         member = state.members[pod.key]
@@ -257,7 +259,7 @@ def _row(node: Node, context: QueryContext, *, held: bool) -> NodeRow:
     ]
     return NodeRow(
         name=node.name,
-        gpu_model=node.labels.get(GPU_MODEL, ""),
+        gpu_model=types.model_on(node),
         gpus=gpus,
         cordoned=node.unschedulable,
         held=held,
@@ -267,14 +269,12 @@ def _row(node: Node, context: QueryContext, *, held: bool) -> NodeRow:
     )
 
 
-def _devices(pods: list[Pod], gpus: int) -> dict[str, list[tuple[int, float]]]:
+def _devices(pods: list[Pod], resource: str, gpus: int) -> dict[str, list[tuple[int, float]]]:
     """Shared ones come first. The eldest pod has the first whole ones, so that few move as others come."""
     seats = {pod.key: seat for pod in pods if (seat := GpuSeat.of(pod))}
     slots = {slot: at for at, slot in enumerate(sorted({slot for seat in seats.values() for slot in seat.slots}))}
     devices = {key: [(slots[slot], round(float(seat.part), 3)) for slot in seat.slots] for key, seat in seats.items()}
     free = islice(count(len(slots)), max(gpus - len(slots), 0))
     for pod in sorted((pod for pod in pods if pod.key not in seats), key=lambda pod: pod.created):
-        devices[pod.key] = [
-            (device, 1.0) for device in islice(free, min(with_profiles(pod.requests).get(GPU, 0), gpus))
-        ]
+        devices[pod.key] = [(device, 1.0) for device in islice(free, min(int(cost_of(pod).get(resource, 0)), gpus))]
     return devices

@@ -1,35 +1,79 @@
-"""Shares of GPUs, and what they and MIG profiles cost in quota.
+"""Devices, their shares and partitions, and what those cost in quota. No vendor is known here.
 
-A node's shared devices go by slot. A slot is in use while it has a pod, and a reservation pod gives it a real GPU.
+A node's shared GPUs go by slot. A slot is in use while it has a pod, and a reservation pod gives it a real GPU.
 Whole GPUs are only counted, since the kubelet picks them.
 """
 
 import re
+from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple, cast
 
 from moorage.core.model.node import Node
-from moorage.core.model.pod import ALLOTTED, Allotment, GpuShare, Pod
+from moorage.core.model.pod import ALLOTTED, Allotment, GpuShare, Partitions, Pod
 from moorage.core.model.resources import Resources, add
 
-GPU = "nvidia.com/gpu"
-# Of the resources that are slices of a GPU.
-MIG_PREFIX = "nvidia.com/mig-"
-GPU_MODEL = "nvidia.com/gpu.product"
-# In MiB.
-GPU_MEMORY = "nvidia.com/gpu.memory"
 THOUSANDTHS = 1000
 
 RESERVATIONS, RESERVED_SLOT, RESERVED_UUID = "moorage-gpu-reservations", "moorage.dev/gpu-slot", "uuid"
 
 _SLOTS, _PART = f"{ALLOTTED}gpu-slots", f"{ALLOTTED}gpu-part"
 _SLOT_LIST = r"[0-9]{1,4}(,[0-9]{1,4}){0,1023}"
-_MIG_PROFILE = re.compile(rf"{MIG_PREFIX}(?:[0-9]+c\.)?([0-9]{{1,2}})g\.[0-9]+gb.*")
+
+
+@dataclass(frozen=True)
+class DeviceType:
+    """One vendor's kind of device, as its device plugin and its node labels present it.
+
+    Attributes:
+        resource: The extended resource of one whole device.
+        memory_label: The node label that gives the MiB of each device.
+        model_label: The node label that names their model.
+        partitions: A regular expression for the whole names of the resources that are partitions of a device. In
+            quota each also counts as `resource`: as many times as the first group says, or once if there is none.
+    """
+
+    resource: str
+    _: KW_ONLY
+    memory_label: str = ""
+    model_label: str = ""
+    partitions: str = ""
+
+    def __post_init__(self) -> None:
+        re.compile(self.partitions)
+
+
+class DeviceTypes:
+    """All the device types that a policy knows. `gpu` is the one that pods can share and that reports count."""
+
+    def __init__(self, gpu: DeviceType, *others: DeviceType) -> None:
+        self.gpu, self._all = gpu, (gpu, *others)
+        self.resources = frozenset(each.resource for each in self._all)
+        self._partitions = lru_cache(maxsize=4096)(self._find_partitions)
+
+    def partitions_in(self, amounts: Resources) -> Partitions:
+        return self._partitions(tuple(amounts))
+
+    def with_partitions(self, amounts: Resources) -> Resources:
+        """Return the amounts with their partitions also counted as whole devices."""
+        return _with_partitions(amounts, self.partitions_in(amounts))
+
+    def model_on(self, node: Node) -> str:
+        return next(filter(None, (node.labels.get(each.model_label) for each in self._all)), "")
+
+    def _find_partitions(self, names: tuple[str, ...]) -> Partitions:
+        found = []
+        for device in self._all:
+            for name in sorted(names):
+                if device.partitions and (match := re.fullmatch(device.partitions, name)):
+                    size = match[1] if match.lastindex else ""
+                    found.append((name, device.resource, int(size) if size and size.isdecimal() else 1))
+        return tuple(found)
 
 
 class GpuSeat(NamedTuple):
-    """The slots that a pod has on its node, and its part of each."""
+    """The shared GPUs that a pod was given: their slots on its node, and its part of each."""
 
     slots: tuple[int, ...]
     part: Fraction
@@ -50,35 +94,38 @@ def _seat(allotted: Allotment) -> GpuSeat | None:
     return GpuSeat(tuple(sorted({*map(int, slots.split(","))})), min(Fraction(part), Fraction(1)))
 
 
-def gpu_memory(node: Node) -> int:
-    """Return the MiB of each of its GPUs, or 0 if it does not say."""
-    stated = node.labels.get(GPU_MEMORY, "")
+def stated_memory(node: Node, label: str) -> int:
+    """Return the MiB that this label gives for each of the node's devices, or 0 if it does not say."""
+    stated = node.labels.get(label, "")
     return int(stated) if stated.isdecimal() and len(stated) < 10 else 0
 
 
 def part_of(share: GpuShare, memory: int) -> Fraction:
-    """Return what it would take of a device with so many MiB. With none, next to nothing: quota is not why it waits."""
+    """Return the part that a share takes of a device with so many MiB.
+
+    A share of memory is next to nothing where that size is unknown, so that quota is not given as why its pod waits.
+    """
     return Fraction(share.memory, memory) if share.memory and memory else Fraction(share.thousandths or 1, THOUSANDTHS)
 
 
 def exactly(amount: Fraction) -> int:
-    """In quota, and nowhere else, an amount of GPUs may be a Fraction. It mixes with integers and loses nothing."""
+    """Pass a Fraction off as an amount. Only quota may hold one; it mixes with integers and loses nothing."""
     return amount.numerator if amount.denominator == 1 else cast(int, amount)
 
 
 def cost_of(pod: Pod) -> Resources:
-    """Return what the pod counts in its queue: its requests, with its share and its MIG profiles as GPUs."""
-    if seat := GpuSeat.of(pod) if pod.allotted else None:
-        return add(pod.requests, {GPU: exactly(seat.part * len(seat.slots))})
+    """Return what the pod counts in its queue: its requests, with its share and its partitions as whole devices."""
+    cost = _with_partitions(pod.requests, pod.partitions) if pod.partitions else pod.requests
+    if not pod.shared_device:
+        return cost
+    if seat := GpuSeat.of(pod):
+        return add(cost, {pod.shared_device: exactly(seat.part * len(seat.slots))})
     if share := pod.share:
-        return add(pod.requests, {GPU: exactly(part_of(share, share.counted_on) * share.devices)})
-    return with_profiles(pod.requests)
+        return add(cost, {pod.shared_device: exactly(part_of(share, share.counted_on) * share.devices)})
+    return cost
 
 
-def with_profiles(amounts: Resources) -> Resources:
-    """A profile of g compute slices counts as g GPUs."""
-    counted = amounts
-    for name in amounts:
-        if name.startswith(MIG_PREFIX) and (profile := _MIG_PROFILE.fullmatch(name)):
-            counted = add(counted, {GPU: int(profile[1]) * amounts[name]})
-    return counted
+def _with_partitions(amounts: Resources, partitions: Partitions) -> Resources:
+    for name, device, size in partitions:
+        amounts = add(amounts, {device: size * amounts.get(name, 0)})
+    return amounts

@@ -16,6 +16,9 @@ from moorage.core.model.selectors import NodeTerm, Selector
 Allotment = tuple[tuple[str, str], ...]
 ALLOTTED = "allotted.moorage.dev/"
 
+# For each resource that is a partition of a device: its name, the whole device's, and how many of those it counts as.
+Partitions = tuple[tuple[str, str, int], ...]
+
 KUBE_SCHEDULER = "default-scheduler"
 
 
@@ -132,6 +135,9 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     resource_claims: tuple[str, ...] = ()
     share: GpuShare | None = None
     allotted: Allotment = ()
+    # From the policy's device types, for `cost_of`: the resource that its share is of, and its requests' partitions.
+    shared_device: str = ""
+    partitions: Partitions = ()
     # What the pod's status says now, so that it is written only on change. Plugins always see None.
     reported: Cause | None = None
     # When the API server says that it got its node. Plugins always see 0.

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from fractions import Fraction
 from functools import lru_cache
 
-from moorage.core.model.gpus import GPU, THOUSANDTHS, exactly
+from moorage.core.model.gpus import THOUSANDTHS, exactly
 from moorage.core.model.resources import Resources
 
 _BINARY = {f"{letter}i": 1024**power for power, letter in enumerate("KMGTPE", start=1)}
@@ -46,10 +46,10 @@ def parse_amount(resource: str, quantity: str | float) -> int:
     return thousandths if resource == "cpu" else -(-thousandths // 1000)
 
 
-def parse_quota(resource: str, quantity: str | float) -> int:
-    """The same for a guarantee or a limit, which may be a part of a GPU."""
+def parse_quota(resource: str, quantity: str | float, *, fractional: bool) -> int:
+    """Read a guarantee or a limit. A `fractional` one, as of shared GPUs, is kept to thousandths and not rounded up."""
     amount = parse_amount(resource, quantity)
-    return exactly(Fraction(parse_thousandths(quantity), THOUSANDTHS)) if resource == GPU else amount
+    return exactly(Fraction(parse_thousandths(quantity), THOUSANDTHS)) if fractional else amount
 
 
 def format_amount(resource: str, amount: int) -> str:

@@ -19,9 +19,8 @@ from moorage.core.state.cluster import ClusterState
 class SchedulerCache:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.node_cache = NodeCache(
-            policy.node_selector, ((name, each) for name, each in policy.systems if isinstance(each, NodeLabeller))
-        )
+        labellers = ((name, each) for name, each in policy.systems if isinstance(each, NodeLabeller))
+        self.node_cache = NodeCache(policy.node_selector, labellers, policy.devices.gpu.resource)
         self.queues = Queues(self.node_cache, policy)
         self.quota_cache = self.queues.quota_cache
         self.votes = Votes(policy, self.queues.view)

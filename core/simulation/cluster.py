@@ -4,12 +4,14 @@ from typing import Protocol
 
 from moorage.core.events import Event
 from moorage.core.model.pod import Cause, Pod
+from moorage.core.policy import Policy
 from moorage.core.simulation.api_server import Arrival
 from moorage.core.state.cluster import ClusterState
 
 
 class Cluster(Protocol):
     state: ClusterState
+    policy: Policy
 
     def record(self, event: Event) -> None: ...
 

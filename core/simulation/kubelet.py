@@ -4,10 +4,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import count, islice
 
-from moorage.core.model.gpus import GPU, GpuSeat
+from moorage.core.model.gpus import DeviceTypes, GpuSeat
 from moorage.core.model.pod import Cause, Pod
 
-_GPUS = (GPU, "amd.com/gpu")
 _MOST_DEVICES = 1024
 
 
@@ -23,7 +22,8 @@ class Run:
 
 
 class Kubelets:
-    def __init__(self) -> None:
+    def __init__(self, devices: DeviceTypes) -> None:
+        self._resources = devices.resources
         # Of the latest pod of each name.
         self.runs: dict[str, Run] = {}
         # By node, how many pods use each device; and the device of each slot that is shared.
@@ -33,7 +33,7 @@ class Kubelets:
     def start(self, pod: Pod, now: float) -> None:
         users, slots = self._users[pod.node], self._slots[pod.node]
         unused = (index for index in count() if not users[index])
-        devices = list(islice(unused, min(sum(pod.requests.get(gpu, 0) for gpu in _GPUS), _MOST_DEVICES)))
+        devices = list(islice(unused, min(sum(pod.requests.get(gpu, 0) for gpu in self._resources), _MOST_DEVICES)))
         for slot in seat.slots if (seat := GpuSeat.of(pod)) and not pod.finished else ():
             if slot not in slots:
                 slots[slot] = next(unused)

@@ -59,7 +59,7 @@ class Simulation:
         self.state = state or ClusterState()
         self.now = now
         self.listener: RecordListener | None = None
-        self._kubelets = Kubelets()
+        self._kubelets = Kubelets(policy.devices)
         self.runs = self._kubelets.runs
         # Each with its time, and the name of the workload that it was decided for.
         self.evictions: list[tuple[float, Evict, str]] = []

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from moorage.core.decode.gpus import pod_with_devices
 from moorage.core.events import Observed
 from moorage.core.fold.jobs.desired import JobEdit
 from moorage.core.framework.jobs import JobKind
@@ -81,6 +82,7 @@ class StateOperator:
             owners=source.owners,
             priority=resolved.terms.implied_priority,
         )
+        pod = pod_with_devices(pod, cluster.policy.devices)
         pod = cluster.ours(grant.confine(pod)) if grant else pod
         names = (f"{source.name}-{role.name}-{index}" for index in count())
         free = (name for name in names if not cluster.is_taken(object_key(source.namespace, name)))

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from moorage.core.decode.decoder import Decoder
 from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
 from moorage.core.fold.jobs.building import job_info, job_state_of, resolve_job
@@ -179,10 +178,8 @@ def _decoded(manifest: Manifest, kind: Kind[Any], policy: Policy) -> Any:
     if not isinstance(given := manifest.get("metadata"), dict):
         raise FieldError("metadata", "required, as a mapping")
     metadata = {**given, "name": given.get("name") or "-", "namespace": given.get("namespace") or "default"}
-    fields = [field.path for _, field in policy.fields if field.kind.id == kind.id]
-    decoder = Decoder(kind, fields, policy.job_kinds.get(kind.id))
     try:
-        return decoder.decode(msgspec.json.encode({**manifest, "metadata": metadata})).object
+        return policy.decoder(kind).decode(msgspec.json.encode({**manifest, "metadata": metadata})).object
     except UnicodeEncodeError as error:
         raise FieldError("", f"it holds text that is not Unicode: {error.reason}") from None
 

@@ -17,8 +17,8 @@ from moorage.core.api import (
     View,
     cost_of,
 )
-from moorage.core.model.gpus import MIG_PREFIX
 from moorage.integrations.kai.keys import NODE_POOL, SCHEDULER
+from moorage.integrations.shared.amounts import MIG_PREFIX
 
 _MIG_ENABLED, _STRATEGY = "node-role.kubernetes.io/mig-enabled", "nvidia.com/mig.strategy"
 _OTHER_POOL = Refusal("node(s) were in another node pool")

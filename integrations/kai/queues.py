@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from moorage.core.api import Lookup, Object, Queue, parse_seconds
-from moorage.core.model.gpus import GPU, THOUSANDTHS, exactly
+from moorage.core.api import GPU, Lookup, Object, Queue, parse_seconds
+from moorage.core.model.gpus import THOUSANDTHS, exactly
 from moorage.core.model.queue import in_cluster
 from moorage.integrations.kai import objects
 from moorage.integrations.kai.keys import ROOT, ours

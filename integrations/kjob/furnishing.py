@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Iterable, Mapping
 
+from moorage.core.api import GPU
 from moorage.core.decode.gpus import SHARE_KEYS
-from moorage.core.model.gpus import GPU, MIG_PREFIX
 from moorage.integrations.kjob.order import Order
 from moorage.integrations.kjob.source import Manifest
+from moorage.integrations.shared.amounts import MIG_PREFIX
 
 _SHARED_MEMORY = "/dev/shm"
 

@@ -7,6 +7,7 @@ from moorage.core.api import parse_amount
 Quantity = str | int | float
 Quantities = Mapping[str, Quantity]
 
+MIG_PREFIX = "nvidia.com/mig-"
 LARGEST_AMOUNT = 2**62
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from moorage.core.api import GPU
 from moorage.core.errors import MoorageError
-from moorage.core.model.gpus import GPU
 from moorage.core.model.quantity import parse_amount, parse_seconds
 from moorage.integrations.kjob import keys as kjob
 from moorage.integrations.kjob.pods import Manifest, annotations, labels, ran_between, seconds_at

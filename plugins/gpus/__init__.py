@@ -1,5 +1,6 @@
 """Shares GPUs by fraction or by memory, device by device."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,7 @@ from moorage.core.api import (
     parse_seconds,
 )
 from moorage.plugins.gpus import environment, fitting, reservations
+from moorage.plugins.vendors import NVIDIA
 
 _READS = ("requests", "share", "allotted")
 
@@ -109,8 +111,9 @@ def _check_share(pod: Pod, view: View) -> Cause | None:
 def _outfit(pod: dict[str, Any], runtime_class_name: str) -> None:
     containers = [each for field in ("containers", "initContainers") for each in get_path(pod, ("spec", field)) or ()]
     limits = (get_path(each, ("resources", "limits")) or {} for each in containers)
-    asked = {name: 1 for each in limits for name, amount in each.items() if str(amount) != "0"}
-    if (share := gpu_share(pod["metadata"]["annotations"], asked)) and share.problem:
+    asked = {name for each in limits for name, amount in each.items() if str(amount) != "0"}
+    also_whole = any(name == GPU or re.fullmatch(NVIDIA.partitions, name) for name in asked)
+    if (share := gpu_share(pod["metadata"]["annotations"], also_whole=also_whole)) and share.problem:
         raise ValueError(share.problem)
     if get_path(pod, ("spec", "nodeName")):
         raise ValueError("a pod that names its node is not scheduled, and so gets no share of a GPU")

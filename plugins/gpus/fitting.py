@@ -9,6 +9,7 @@ import numpy as np
 
 from moorage.core.api import GPU, GpuSeat, IntArray, Mask, NodeInfo, Nodes, Pod, Refusal, View, gpu_memory
 from moorage.plugins.gpus.devices import THOUSANDTHS, Devices, rests_on
+from moorage.plugins.vendors import NVIDIA
 
 _LACK = "node(s) didn't have enough resources: "
 _NONE, _SHARED = Refusal(f"{_LACK}GPUs"), Refusal(f"{_LACK}GPUs that nobody shares", eviction_helps=True)
@@ -38,7 +39,7 @@ def check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
 
 def check_slices(pod: Pod, node: NodeInfo, view: View) -> Refusal | None:
     """With the strategy `single`, slices are offered as GPUs."""
-    return _SLICED if "-MIG-" in node.node.labels.get("nvidia.com/gpu.product", "") else None
+    return _SLICED if "-MIG-" in node.node.labels.get(NVIDIA.model_label, "") else None
 
 
 def room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view: View) -> IntArray:

@@ -7,6 +7,7 @@ import msgspec
 
 from moorage.core.api import (
     CLUSTER,
+    GPU,
     Account,
     Kind,
     LabelSelector,
@@ -130,7 +131,7 @@ def _amounts(quantities: Quantities, field: str, problems: list[str]) -> dict[st
     amounts = {}
     for resource, quantity in sorted(quantities.items()):
         try:
-            amounts[resource] = min(parse_quota(resource, quantity), _LARGEST_AMOUNT)
+            amounts[resource] = min(parse_quota(resource, quantity, fractional=resource == GPU), _LARGEST_AMOUNT)
         except ValueError as error:
             problems.append(f"{field}.{resource}: {error}")
     return amounts

@@ -15,6 +15,7 @@ from moorage.core.insight.questions import PREFIX
 from moorage.core.state.cluster import ClusterState
 from tests.support.kube import eventually
 from tests.support.process import PROGRAM, moorage
+from tests.support.scene import default_policy
 
 
 async def test_it_serves_an_hour_of_every_dialect_goes_on_and_cleans_up(tmp_path):
@@ -51,7 +52,7 @@ async def test_it_serves_an_hour_of_every_dialect_goes_on_and_cleans_up(tmp_path
 
 
 def test_nothing_is_kept_of_work_that_has_been_deleted():
-    cluster = DemoCluster(0.0, UsageMeter(ClusterState(), 0.0))
+    cluster = DemoCluster(0.0, UsageMeter(ClusterState(), 0.0, default_policy().devices))
     for stream in STREAMS:
         cluster.open(stream, 0.0, until=0.0)
     cluster.leap(0.0)

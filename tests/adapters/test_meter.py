@@ -20,11 +20,11 @@ def metered(records, until, since=0.0, following=None):
     """It starts from the state as of `since`."""
     state, meter = ClusterState(), None
     for record in (record for record in records if record.time <= until):
-        meter = meter or (UsageMeter(state, since) if record.time >= since else None)
+        meter = meter or (UsageMeter(state, since, default_policy().devices) if record.time >= since else None)
         before, state = state, apply(state, record, default_policy())
         if meter:
             meter.saw(record, before, state)
-    return (meter or UsageMeter(state, since)).usage(state, until, following)
+    return (meter or UsageMeter(state, since, default_policy().devices)).usage(state, until, following)
 
 
 def by_queue(usage, *fields):
@@ -133,7 +133,7 @@ def test_the_time_between_two_controllers_is_missing():
 def test_it_counts_afresh_after_a_gap():
     scene = Scene(gpu_nodes(1), gpu_pod("gone", 2))
     scene.plan()
-    meter = UsageMeter(first := scene.state, 0.0)
+    meter = UsageMeter(first := scene.state, 0.0, default_policy().devices)
     scene.delete(scene.pod("gone"))
     scene.add(gpu_pod("new", 4))
     scene.plan()

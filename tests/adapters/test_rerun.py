@@ -60,7 +60,7 @@ def admitted(seed):
 
 
 def measured(records, policy):
-    meter = UsageMeter(state := ClusterState(), 0.0)
+    meter = UsageMeter(state := ClusterState(), 0.0, default_policy().devices)
     for record in records:
         meter.saw(record, state, state := apply(state, record, policy))
     return msgspec.to_builtins(meter.usage(state, records[-1].time))

@@ -53,6 +53,17 @@ def moorage_kinds(plugin):
     assert simulate(X, P, NO_CPU, plugins=plugin(kinds=[LIMIT], prechecks=[tell]))["p"].message == "Limit(cpu=0)"
 
 
+def moorage_devices(plugin):
+    npu = api.DeviceType("example.com/npu", partitions=r"example\.com/npu-([0-9])c")
+    node, queue = X.allocatable({"example.com/npu-3c": 4}), QueueBuilder("q").limit({"example.com/npu": 7})
+    pods = PodBuilder("p").queue("q").requests({"example.com/npu-3c": 1}).replicas(3)
+    job = JobBuilder("j").moorage_queue("q").parallelism(3).requests({"example.com/npu-3c": 1})
+    result = simulate(node, queue, pods, plugins=plugin(devices=[npu]))
+    assert result.nodes == {"p-0": "x", "p-1": "x", "p-2": None}
+    assert result.queues["q"].allocated["example.com/npu"] == "6"
+    assert simulate(node, queue, job, plugins=plugin(devices=[npu])).nodes == {"j-0": "x", "j-1": "x", "j-2": None}
+
+
 def moorage_fields(plugin):
     tell = api.Precheck(lambda pod, view: api.Cause("Seen", pod.extra.get("spec.hostname", "")))
     plugins = plugin(fields=[api.Field(api.POD, "spec.hostname")], prechecks=[tell])

@@ -85,10 +85,11 @@ def test_queues_share_one_gpu_fairly(kai):
     assert (running(result, "a"), running(result, "b"), len(result.evictions)) == (2, 2, 2)
 
 
-def test_a_mig_profile_costs_its_slices_in_quota():
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_mig_profile_costs_its_slices_in_quota_with_or_without_the_plugin(enabled):
     mig = NodeBuilder("n").allocatable(ResourceListBuilder().mig("3g.20gb", 4))
     pods = PodBuilder("p").queue("q").requests(ResourceListBuilder().mig("3g.20gb")).replicas(4)
-    result = simulate(mig, QueueBuilder("q").limit(gpus=7), pods)
+    result = simulate(mig, QueueBuilder("q").limit(gpus=7), pods, config={"plugins": {"gpus": {"enabled": enabled}}})
     assert (running(result), result.queues["q"].allocated[GPU]) == (2, "6")
 
 

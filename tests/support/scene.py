@@ -27,7 +27,9 @@ def default_policy():
 
 
 def decoded(builder, kind=POD):
-    return Decoder(kind).decode(msgspec.json.encode(next(manifests([builder])))).object
+    return (
+        Decoder(kind, devices=default_policy().devices).decode(msgspec.json.encode(next(manifests([builder])))).object
+    )
 
 
 class Scene:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from moorage.adapters.testing import NodeBuilder, QueueBuilder
-from moorage.core.model.gpus import GPU, GPU_MODEL
+from moorage.core.api import GPU
+from moorage.plugins.vendors import NVIDIA
 
 Content = dict[str, Any]
 
@@ -43,7 +44,7 @@ def _nodes() -> Iterator[NodeBuilder]:
     for name, (count, model, gpus, memory) in _GPU_POOLS.items():
         for node in pool(name, count):
             sized = node.allocatable(cpu=12 * gpus, memory=f"{128 * gpus}Gi", gpus=gpus)
-            yield sized.label(GPU_MODEL, model).gpu_memory(memory)
+            yield sized.label(NVIDIA.model_label, model).gpu_memory(memory)
     yield from (node.allocatable(cpu=64, memory="256Gi") for node in pool("cpu", _CPU_NODES))
 
 

@@ -10,10 +10,12 @@ from moorage.adapters.cli.demo.driver import HOUR, DemoCluster
 from moorage.adapters.cli.demo.workloads import STREAMS
 from moorage.adapters.cli.printing.state import print_waiting, waits_of
 from moorage.adapters.cli.printing.tables import clock, print_table
+from moorage.core.api import GPU
 from moorage.core.insight.answers import Usage
 from moorage.core.insight.history.usage import UsageMeter
-from moorage.core.model.gpus import GPU, cost_of
+from moorage.core.model.gpus import DeviceTypes, cost_of
 from moorage.core.state.cluster import ClusterState
+from moorage.plugins.vendors import NVIDIA
 
 _BAR_WIDTH = 32
 _HOURS, _LEAPS_AN_HOUR = 8, 10
@@ -22,7 +24,7 @@ _SLOWNESS = 3
 
 
 def print_day() -> None:
-    meter = UsageMeter(ClusterState(), 0.0)
+    meter = UsageMeter(ClusterState(), 0.0, DeviceTypes(NVIDIA))
     cluster = DemoCluster(0.0, meter, _SLOWNESS)
     for stream in STREAMS:
         cluster.open(stream, 0.0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moorage.adapters.cli.demo.cluster import POOL, Content
-from moorage.core.model.gpus import GPU
+from moorage.core.api import GPU
 from moorage.core.simulation.api_server import RUNTIME
 
 ELEMENT_SIZE = "moorage.dev/element-size"

@@ -8,8 +8,9 @@ import click
 from moorage.adapters.cli.printing.tables import print_json, print_table
 from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.simulator.report import QueueResult, why_unplaced
+from moorage.core.api import GPU
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.core.model.gpus import GPU, cost_of
+from moorage.core.model.gpus import cost_of
 from moorage.core.model.node import NO_USAGE, Node
 from moorage.core.model.objects import pod_key
 from moorage.core.model.pod import Cause

@@ -9,9 +9,9 @@ import msgspec
 from moorage.adapters.cli.printing.tables import print_json, print_table
 from moorage.adapters.cli.query.client import connect
 from moorage.adapters.cli.query.formats import Cell, amount, duration, moment, one_line, print_csv
+from moorage.core.api import GPU
 from moorage.core.insight.answers import Happening, NodeRow, QueueRow, QueueUsage, Quota, Usage
 from moorage.core.insight.questions import MOST_ITEMS, AskHistory, AskNodes, AskQueues, AskUsage
-from moorage.core.model.gpus import GPU
 
 Options = Mapping[str, Any]
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from moorage.core.decode.gpus import pod_with_devices
 from moorage.core.fold.jobs.members import MOST_EXPECTED, too_large, unganged, with_annotators
 from moorage.core.framework.jobs import JobKind, Phase, PodJobKind
 from moorage.core.model.admission import AdmissionStatus, Ground
@@ -180,6 +181,7 @@ def _model(job_state: JobState, span: _Span, policy: Policy) -> Member:
         priority=terms.implied_priority if terms.priority is None else terms.priority,
         expected=True,
     )
+    pod = pod_with_devices(pod, policy.devices)
     if role.exclusive and span.group:
         pod = role.exclusive.confine(pod, span.group)
     membership = overrides.gangs.get(role.name) or overrides.memberships[role.name]

@@ -103,16 +103,17 @@ def _override_queue(change: Change, fork: Fork) -> None:
     if (queue := queues.get(change.target)) is None:
         return
     overrides: dict[str, Queue] = {}
+    fractional = change.resource == fork.policy.devices.gpu.resource
     if change.action == Action.OPEN_QUEUE:
         overrides[queue.name] = dataclasses.replace(queue, state="Open")
     elif change.action == Action.RAISE_MAX_RUNNING:
         overrides[queue.name] = dataclasses.replace(queue, max_running=int(change.value))
     elif change.action == Action.RAISE_LIMIT:
-        limit = {**queue.limit, account: parse_quota(change.resource, change.value)}
+        limit = {**queue.limit, account: parse_quota(change.resource, change.value, fractional=fractional)}
         overrides[queue.name] = dataclasses.replace(queue, limit=limit)
     else:
         # Quota that is added to a queue is added to all above it, and moves the limits that go by it.
-        more = parse_quota(change.resource, change.value) - queue.guarantee.get(account, 0)
+        more = parse_quota(change.resource, change.value, fractional=fractional) - queue.guarantee.get(account, 0)
         while queue and queue.name not in overrides:
             guarantee = {**queue.guarantee, account: queue.guarantee.get(account, 0) + more}
             limit = {key: amount + more * (key == account) for key, amount in queue.limit.items()}

@@ -15,7 +15,7 @@ from moorage.core.insight.forecast.changes import Action, apply_change, describe
 from moorage.core.insight.forecast.goal import Goal
 from moorage.core.insight.status import Status, job_of
 from moorage.core.insight.targets import Target
-from moorage.core.model.gpus import GPU_MODEL, cost_of
+from moorage.core.model.gpus import cost_of
 from moorage.core.model.node import Node
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import format_amount, format_seconds
@@ -219,7 +219,7 @@ class Suggester:
         flavors = [flavor.labels for group in admission.groups for flavor in group.flavors] if admission else [{}]
         types: dict[object, Node] = {}
         for _, node in sorted(self._state.nodes.items()):
-            kind = (frozenset(node.allocatable.items()), node.labels.get(GPU_MODEL), node.taints)
+            kind = (frozenset(node.allocatable.items()), self._context.policy.devices.model_on(node), node.taints)
             if kind not in types and not node.unschedulable and _could_take(node, pod):
                 types |= {kind: node} if any(labels.items() <= node.labels.items() for labels in flavors) else {}
         return sorted(types.values(), key=lambda node: sorted(node.allocatable.items(), reverse=True))[:_MOST_OF_A_KIND]

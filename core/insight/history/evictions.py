@@ -6,7 +6,7 @@ from moorage.core.insight.answers import Eviction
 from moorage.core.insight.context import QueryContext
 from moorage.core.insight.targets import key_of, ref_of
 from moorage.core.model.admission import Ground
-from moorage.core.model.gpus import GPU, cost_of
+from moorage.core.model.gpus import cost_of
 from moorage.core.model.quantity import format_amount, timestamp
 from moorage.core.model.queue import CLUSTER, Account
 from moorage.core.model.workload import Member, Workload
@@ -49,7 +49,7 @@ def _by_reclaim(victim: Member, rival: Workload, before: QueryContext) -> str:
 
     def excess(account: Account) -> tuple[bool, bool, bool]:
         over = pair[0].usage.get(account, 0) > max(pair[0].guaranteed(account), _share(pair[0], account) or 0)
-        return over and account[1] != "pods", account[1] == GPU, account[1] == "cpu"
+        return over and account[1] != "pods", account[1] == before.policy.devices.gpu.resource, account[1] == "cpu"
 
     account = max(accounts, key=excess)
     return ", and ".join(_standing(queue, account) for queue in pair)

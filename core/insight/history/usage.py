@@ -19,7 +19,7 @@ from moorage.core.insight.answers import QueueUsage, Usage
 from moorage.core.insight.history.state_history import LongRead, StateHistory
 from moorage.core.insight.questions import AskUsage, RefusedError
 from moorage.core.model.admission import Ground
-from moorage.core.model.gpus import GPU, RESERVATIONS, cost_of, with_profiles
+from moorage.core.model.gpus import RESERVATIONS, DeviceTypes, cost_of
 from moorage.core.model.objects import NODE, POD
 from moorage.core.model.pod import occupies_node
 from moorage.core.model.quantity import timestamp
@@ -38,10 +38,6 @@ class _Amounts(NamedTuple):
 
     gpus: int = 0
     millicores: int = 0
-
-    @classmethod
-    def of(cls, resources: Resources) -> "_Amounts":
-        return cls(resources.get(GPU, 0), resources.get("cpu", 0))
 
     def plus(self, other: "_Amounts", times: int) -> "_Amounts":
         return _Amounts(self.gpus + times * other.gpus, self.millicores + times * other.millicores)
@@ -78,7 +74,8 @@ class _Start:
 class UsageMeter:
     """A Witness. It may also be shown records from before `since`, which then count for nothing."""
 
-    def __init__(self, state: ClusterState, since: float) -> None:
+    def __init__(self, state: ClusterState, since: float, devices: DeviceTypes) -> None:
+        self._devices = devices
         self._since = self._time = since
         # The seconds since then that the log covers, and those that it lacks.
         self._clock = self._missing = 0.0
@@ -183,11 +180,14 @@ class UsageMeter:
                 self._count_node(old, key, -1)
                 self._count_node(new, key, 1)
 
+    def _amounts(self, resources: Resources) -> _Amounts:
+        return _Amounts(resources.get(self._devices.gpu.resource, 0), resources.get("cpu", 0))
+
     def _count_pod(self, state: ClusterState, key: str, times: int) -> None:
         member = state.members.get(key)
         if member is None or not _is_on_a_node(member, state):
             return
-        amounts, node = _Amounts.of(cost_of(member.pod)), member.pod.node
+        amounts, node = self._amounts(cost_of(member.pod)), member.pod.node
         if member.membership:
             self._queues[member.membership.queue].change(amounts, times, self._clock)
         self._loads[node] = self._loads[node].plus(amounts, times)
@@ -198,7 +198,7 @@ class UsageMeter:
         """Its pods may outlast it, and are then no part of the utilisation."""
         if node := state.nodes.get(name):
             (self._nodes.add if times > 0 else self._nodes.remove)(name)
-            self._offered.change(_Amounts.of(with_profiles(node.allocatable)), times, self._clock)
+            self._offered.change(self._amounts(self._devices.with_partitions(node.allocatable)), times, self._clock)
             self._used.change(self._loads[name], times, self._clock)
 
     def _note_start(self, decision: Admit | Bind, before: ClusterState, after: ClusterState) -> None:
@@ -263,7 +263,7 @@ def usage(states: StateHistory, asked: AskUsage, now: float, visibility: Visibil
     first, oldest = states.beginning
     replay = Replay(states, states.policy_for, Until(time=until))
     replay.state, replay.policy = yield from states.past(Until(time=since) if since > oldest else Until(seq=first))
-    meter = UsageMeter(replay.state, since)
+    meter = UsageMeter(replay.state, since, replay.policy.devices)
     for step in replay.steps(max(since, oldest)):
         meter.saw(*step)
         yield

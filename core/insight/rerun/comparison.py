@@ -44,7 +44,10 @@ def compare(history: Replay, alternative_to: Callable[[Policy], Policy]) -> Comp
         # Until its first decision, a new log only lists what was there before it.
         if listeners is None and (isinstance(record.event, Decision) or not from_nothing):
             since = record.time if from_nothing else before.time
-            listeners, policies = (UsageMeter(before, since), TraceReader(before, since)), [before.policy]
+            listeners, policies = (
+                (UsageMeter(before, since, history.policy.devices), TraceReader(before, since)),
+                [before.policy],
+            )
         for listener in listeners or ():
             listener.saw(record, before, after)
         if isinstance(record.event, Started) and record.event.policy not in policies:

@@ -57,7 +57,7 @@ class TraceRunner(Fork):
         self._deferred_deletions: dict[tuple[str, str], Deleted] = {}
         super().__init__(state, policy, Planner(policy), trace.since, punctual=False)
         self.jobs.state_operator = _RerunOperator(self, self._restore)
-        self.listener = self._meter = UsageMeter(self.state, trace.since)
+        self.listener = self._meter = UsageMeter(self.state, trace.since, self.policy.devices)
 
     def measure(self) -> Usage:
         trace = self._trace

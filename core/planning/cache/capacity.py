@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.core.model.gpus import GPU, cost_of, gpu_memory, with_profiles
+from moorage.core.model.gpus import DeviceType, DeviceTypes, cost_of, stated_memory
 from moorage.core.model.node import Node, Taint
 from moorage.core.model.pod import Pod
 from moorage.core.model.queue import CLUSTER, Account, Pool, charges
@@ -33,14 +33,14 @@ _NOWHERE = _Site(NO_POOL, {})
 
 
 class Capacity:
-    def __init__(self, pools: Mapping[str, Pool], selector: Selector) -> None:
+    def __init__(self, pools: Mapping[str, Pool], selector: Selector, devices: DeviceTypes) -> None:
         self.pools = dict(sorted(pools.items()))
         self.scalable = [pool for pool in self.pools.values() if pool.maximum is not None and not pool.problem]
         # How many nodes each has.
         self.regions: dict[Region, int] = {}
         self.offered: dict[Account, int] = {}
         self.foreign: dict[Account, int] = {}
-        self._selector = selector
+        self._selector, self._devices = selector, devices
         self._sites: dict[str, _Site] = {}
         self._foreign_pods: dict[str, tuple[Region, Resources]] = {}
 
@@ -114,7 +114,7 @@ class Capacity:
         down = node.unschedulable or any(taint.key in _OUT_OF_SERVICE for taint in node.taints)
         return _Site(
             (CLUSTER, *pools),
-            with_profiles(node.allocatable) if self._selector.matches(node.labels) and not down else {},
+            self._devices.with_partitions(node.allocatable) if self._selector.matches(node.labels) and not down else {},
         )
 
 
@@ -125,7 +125,8 @@ _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 class DeviceSizes:
     """It counts on the smallest device that it could get, so no limit is broken wherever it lands."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: DeviceType) -> None:
+        self.gpu = gpu
         self._nodes: dict[str, tuple[int, Mapping[str, str], tuple[Taint, ...]]] = {}
         self._smallest: dict[object, int] = {}
         # Rises whenever an answer may have changed.
@@ -136,7 +137,11 @@ class DeviceSizes:
         before = self.revision
         for name in changed:
             former, node = self._nodes.pop(name, None), nodes.get(name)
-            if node and GPU in node.allocatable and (memory := gpu_memory(node)):
+            if (
+                node
+                and self.gpu.resource in node.allocatable
+                and (memory := stated_memory(node, self.gpu.memory_label))
+            ):
                 cordon = [_CORDON] if node.unschedulable else []
                 barriers = (taint for taint in (*node.taints, *cordon) if taint.effect != "PreferNoSchedule")
                 self._nodes[name] = memory, node.labels, tuple(barriers)

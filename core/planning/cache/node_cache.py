@@ -97,7 +97,9 @@ class Labelling:
 
 
 class NodeCache:
-    def __init__(self, pool: Selector, labellers: Iterable[tuple[str, NodeLabeller]] = ()) -> None:
+    def __init__(self, pool: Selector, labellers: Iterable[tuple[str, NodeLabeller]] = (), gpu: str = "") -> None:
+        # The resource of the device that pods can share.
+        self.gpu = gpu
         self.labelling = Labelling(labellers)
         self.state = ClusterState()
         self.table = NodeTable(pool)

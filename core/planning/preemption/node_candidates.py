@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from moorage.core.model.gpus import GPU, GpuSeat, cost_of
+from moorage.core.model.gpus import GpuSeat, cost_of
 from moorage.core.model.pod import Pod
 from moorage.core.nodes.table import Mask
 from moorage.core.planning.placement.placer import NodeFinder
@@ -40,6 +40,7 @@ class NodeCandidates:
         self._node_cache = node_finder.node_cache
         self._rules = node_finder.rules
         self._source = source
+        self._gpu = node_finder.node_cache.gpu
         self._batch = batch
         self._stream = stream
         self._next = next(stream, None)
@@ -115,14 +116,16 @@ class NodeCandidates:
     def _goes_by_device(self, row: int) -> bool:
         """Say whether sums cannot tell who is in the way."""
         pod = self._batch.next_pod
-        return bool(pod.share) or (GPU in pod.requests and any(map(GpuSeat.of, self._here(row))))
+        return bool(pod.share) or (self._gpu in pod.requests and any(map(GpuSeat.of, self._here(row))))
 
     def _take_fewest(self, row: int) -> list[VictimGroup] | None:
         """Take all, and give back each that the filters let stay: the dearest first, and of those the smallest."""
         units, needed = self._take_everything(row), list[VictimGroup]()
         if not self._opens(row, units):
             return None
-        for unit in sorted(units, key=lambda unit: (unit.cost, -_gpus(unit), unit.tiebreak), reverse=True):
+        for unit in sorted(
+            units, key=lambda unit: (unit.cost, -_cost_in(self._gpu, unit), unit.tiebreak), reverse=True
+        ):
             if self._spare(unit):
                 self._node_cache.restore_pods(unit.pods.values())
                 if self._rules.feasible(self._batch.next_pod, self._batch.shape.filters)[row]:
@@ -211,8 +214,8 @@ def _needed(
     return needed[::-1]
 
 
-def _gpus(unit: VictimGroup) -> int:
-    return sum(cost_of(pod).get(GPU, 0) for pod in unit.pods.values())
+def _cost_in(resource: str, unit: VictimGroup) -> int:
+    return sum(cost_of(pod).get(resource, 0) for pod in unit.pods.values())
 
 
 def _freed(unit: VictimGroup, here: tuple[Pod, ...], resources: dict[str, int]) -> dict[str, int]:

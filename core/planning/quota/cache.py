@@ -40,9 +40,9 @@ class QuotaCache:
         # The queues that have pods of their own.
         self.in_use: set[str] = set()
         self.tree = QueueTree({}, (), policy, self._sprout)
-        self.capacity = Capacity({}, policy.node_selector)
+        self.capacity = Capacity({}, policy.node_selector, policy.devices)
         self.running_pods = RunningPodIndex()
-        self.sizes = DeviceSizes()
+        self.sizes = DeviceSizes(policy.devices.gpu)
         # Our pods that have a part of a GPU, or ask for one.
         self.sharers: set[str] = set()
         # Whether the last changes took in the nodes' sizes, and other schedulers' pods.
@@ -70,7 +70,7 @@ class QuotaCache:
         edited, pools = bool(changes.touched & self._sources), self._declared[1]
         self._declared = translate(state, self._policy) if edited else self._declared
         if self._declared[1] != pools:
-            self.capacity = Capacity(self._declared[1], self._policy.node_selector)
+            self.capacity = Capacity(self._declared[1], self._policy.node_selector, self._policy.devices)
             pods, nodes, changes.tree = pods.union(state.members), nodes.union(state.nodes), True
         if self.sizes.catch_up(nodes, state.nodes) and self.sharers:
             pods, changes.tree = pods | self.sharers, True

@@ -21,7 +21,7 @@ from moorage.core.framework.plugin import StateSlice, names_of
 from moorage.core.framework.queueing import Claim
 from moorage.core.framework.queues import Queue, QueueInfo, Share
 from moorage.core.framework.view import GroupInfo, View
-from moorage.core.model.gpus import GPU, THOUSANDTHS, cost_of
+from moorage.core.model.gpus import THOUSANDTHS, cost_of
 from moorage.core.model.hold import Hold
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object
@@ -180,7 +180,11 @@ class LiveView:
         return self._node_cache.index.tagged(UNPREPARED)
 
     def grain(self, resource: str) -> int:
-        return THOUSANDTHS if resource == GPU and self._queues.quota_cache.sharers else 1
+        return (
+            THOUSANDTHS
+            if self._queues.quota_cache.sharers and resource == self._queues.quota_cache.sizes.gpu.resource
+            else 1
+        )
 
     def terms_selecting(self, pod: Pod) -> list[AffinityTerm]:
         if not self._node_cache.index.with_affinity:
