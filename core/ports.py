@@ -1,4 +1,4 @@
-"""What the core needs from the outside world."""
+"""The interfaces that the core needs from the outside world, which adapters/ implements."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -6,48 +6,50 @@ from typing import Any, Literal, NamedTuple, Protocol
 from moorage.core.decode.decoder import Decoder
 from moorage.core.errors import MoorageError
 from moorage.core.events import AnyObject, Evict, EvictFailed, Outcome, Record
+from moorage.core.fold.jobs.mutations import Mutation
 from moorage.core.fold.snapshot import Snapshot
-from moorage.core.framework.plugin import Patch
 from moorage.core.framework.view import View
 from moorage.core.model.admission import Ground
-from moorage.core.model.meta import Owner
+from moorage.core.model.base import NOTHING
+from moorage.core.model.meta import Meta, Owner
 from moorage.core.model.objects import Kind
 from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.state.cluster import ClusterState
 
 
 class LogError(MoorageError):
-    """The log cannot be used just now."""
+    """The event log cannot be used just now."""
 
 
 class UnreadableLogError(LogError):
-    """It is corrupt, or of a newer version, so waiting will not help."""
+    """The log is corrupt, or of a newer version, so waiting will not help."""
 
 
 class FencedError(LogError):
-    """It has a later writer."""
+    """A later leader has claimed the log."""
 
 
 class Term(NamedTuple):
-    """One leader's time in office: the uid of the Lease, and how often that had changed hands."""
+    """One leader's term: the uid of the Lease, and how often that had changed hands."""
 
     lease: str = ""
     number: int = 0
 
 
 class EventSource(Protocol):
-    """What a log is read by."""
+    """The read side of an event log."""
 
     def checkpoints(self) -> list[tuple[int, float]]:
         """List the sequence number and time of each snapshot, oldest first."""
 
     def snapshot(self, seq: int) -> Snapshot: ...
 
-    def records(self, after: int) -> Iterator[Record]: ...
+    def records(self, after: int) -> Iterator[Record]:
+        """Yield the records whose sequence number is higher, in order."""
 
 
 class EventStore(EventSource, Protocol):
-    """Calls may block, and fail only with a LogError. They come from one thread at a time."""
+    """An event log that can be written. Calls may block, fail only with a LogError, and come one at a time."""
 
     @property
     def shared(self) -> bool:
@@ -65,7 +67,8 @@ class EventStore(EventSource, Protocol):
     def append(self, records: Sequence[Record]) -> None:
         """Store all of the records or none, durably."""
 
-    def wants_snapshot(self) -> bool: ...
+    def wants_snapshot(self) -> bool:
+        """Say whether enough has been appended since the last snapshot for another to be due."""
 
     def save(self, snapshot: Snapshot) -> None:
         """Store the state, and drop the history that retention no longer covers.
@@ -75,33 +78,36 @@ class EventStore(EventSource, Protocol):
 
 
 class RecordListener(Protocol):
+    """Something that follows the records as they are made, such as the metrics."""
+
     def saw(self, record: Record, before: ClusterState, after: ClusterState) -> None:
         """Take in one of the leader's records. It is called on the loop, so it must be quick and must not raise."""
 
 
 class ControllerStatus(NamedTuple):
-    """How a controller is at one moment."""
+    """A replica's health at one moment, for probes and metrics.
+
+    `view` may be used only on the event loop, until the next await, and gives None while the planner catches up.
+    `unsynced` names the kinds whose watches are not in sync. `log_lag` is the age in seconds of the oldest record that
+    is not yet stored, and `log_failing` says that history is being lost. `logs_set_aside` and `api_errors` count from
+    the start of the process; the errors are by method and HTTP status, which is 0 where no answer came.
+    """
 
     state: ClusterState
-    # It may be used only on the loop, and only until the next await. It is None while the planner is catching up.
     view: Callable[[], View | None]
     leading: bool
-    # The kinds that are not in sync.
     unsynced: Sequence[str]
-    # The age in seconds of the oldest record that has yet to be stored.
     log_lag: float
-    # History is being lost; and how many logs this process has set aside.
     log_failing: bool
     logs_set_aside: int
-    # The requests that have failed since the process began, by method and HTTP status. 0 is no answer.
     api_errors: Mapping[tuple[str, int], int]
 
 
 class Observer(Protocol):
-    """Takes in what a watch sees."""
+    """The handler of a watch's events."""
 
     async def listed(self, kind: Kind[Any], objects: Iterable[AnyObject]) -> None:
-        """These are all the objects of the kind."""
+        """Take a complete list of the kind. Known objects that it lacks have been deleted."""
 
     def changed(self, observed: AnyObject) -> None: ...
 
@@ -111,48 +117,92 @@ class Observer(Protocol):
         """Say whether changes to the kind are coming in."""
 
     def unreadable(self, kind: Kind[Any], served: Sequence[str]) -> None:
-        """The kind is installed, but served only in these API versions, which it does not have."""
+        """Note that the kind's CRD is installed, but served only in these API versions, which we cannot read."""
 
 
 class Watcher(Protocol):
+    """The source of the cluster's objects."""
+
     async def watch(self, decoder: Decoder, observer: Observer) -> None:
-        """Follow one kind until cancelled, through any failure."""
+        """List and watch one kind until cancelled, through any failure."""
 
 
 class Election(Protocol):
-    """At most one replica may write to the cluster at a time."""
+    """Leader election. At most one replica may write to the cluster at a time."""
 
     @property
     def is_leader(self) -> bool:
-        """Whether this one may just now. While it may not, the executor's writes fail unsent."""
+        """Whether this replica may write just now. While it may not, the executor's writes fail unsent."""
 
-    async def won(self) -> Term: ...
+    async def won(self) -> Term:
+        """Wait until this replica is the leader."""
 
     async def lost(self) -> None:
-        """Stay in office for as long as can be, through any outage. Return once another has it."""
+        """Keep the lease for as long as can be, through any outage. Return once another replica has it."""
 
     async def stop_writing(self) -> None:
         """Let no write begin, and wait for those under way."""
 
-    async def resign(self) -> None: ...
+    async def resign(self) -> None:
+        """Give the lease up, so that a successor need not wait for it to expire."""
 
 
 class WriteError(Exception):
+    """A read or write of an object failed. `conflict` says that an update's copy was stale, so a new read may help."""
+
     def __init__(self, message: str, *, conflict: bool = False) -> None:
         super().__init__(message)
-        # The object has changed since it was read.
         self.conflict = conflict
 
 
-Verb = Literal["create", "replace", "merge", "status", "delete"]
+class ObjectRef(NamedTuple):
+    """The address of an object. A `uid` is a precondition: another object of that name is left alone."""
+
+    kind: Kind[Any]
+    namespace: str
+    name: str
+    uid: str = ""
+
+    @classmethod
+    def of(cls, kind: Kind[Any], observed: Meta) -> "ObjectRef":
+        return cls(kind, observed.namespace, observed.name, observed.uid)
+
+
+class ObjectWrite(NamedTuple):
+    """A write to one object or, with `status`, to its status subresource. `control.writes.send` carries it out.
+
+    - create: `body` is the object. It is no failure if it exists.
+    - update: a read-modify-write. `change` edits the manifest in place and says which part it changed. `send` reads
+      the object, and gives the executor the result as `body`, with its resourceVersion.
+    - merge: `body` is a JSON merge patch of the object, or of its status. In a status it may instead `overwrite` each
+      top-level field that it names, or all of the status, which drops the keys that it lacks.
+    - delete: it is no failure if the object is gone.
+
+    A `background` write only keeps an object informative. It does not hold back pod conditions and Events as other
+    writes do, it is no failure if the object is gone, and the executor logs any other.
+    """
+
+    verb: Literal["create", "update", "merge", "delete"]
+    target: ObjectRef
+    body: Mapping[str, Any] = NOTHING
+    change: Mutation | None = None
+    status: bool = False
+    overwrite: Literal["keys", "fields", "all"] = "keys"
+    dry_run: bool = False
+    background: bool = False
+
 
 # Awaited just before each try to evict a pod. It returns the resource version that the pod must still have, or nothing
 # if any will do. A WriteError counts as a refusal of that eviction.
-Prepare = Callable[[Binding], Awaitable[str]]
+BeforeEviction = Callable[[Binding], Awaitable[str]]
 
 
 class Executor(Protocol):
-    """The only writer to the cluster."""
+    """The only writer to the cluster.
+
+    Binds, evictions, pod conditions and Events are many, and each has a method that is tuned for it. All else is an
+    `ObjectWrite`.
+    """
 
     async def bind(
         self, binding: Binding, still_wanted: Callable[[], bool], annotations: Mapping[str, str]
@@ -168,46 +218,33 @@ class Executor(Protocol):
         evict: Evict,
         groups: Sequence[Sequence[Binding]],
         still_wanted: Callable[[], bool],
-        prepare: Prepare | None = None,
+        before: BeforeEviction | None = None,
     ) -> EvictFailed | None:
         """Evict the victims, given by workload. If any is refused, as few as possible of the others are evicted."""
 
-    def report(self, pod: Pod, cause: Cause, *, nominated: str, announce: bool) -> None:
-        """Write the cause and the nominated node on the pod in due course, and with `announce`, in an Event too."""
+    def report_waiting(self, pod: Pod, cause: Cause, *, nominated: str, with_event: bool) -> None:
+        """Queue the pod's `PodScheduled=False` condition and nominated node, and if asked an Event too."""
 
-    async def patch(self, patch: Patch) -> bool:
-        """Try once, and say whether there is no need to try again."""
+    async def read(self, target: ObjectRef) -> dict[str, Any] | None:
+        """Get the object of that name, or None if there is none. Try once, and raise WriteError if that fails."""
 
-    async def read(self, kind: Kind[Any], namespace: str, name: str) -> dict[str, Any] | None:
-        """Try once, and raise WriteError if that fails. Return None if there is no such object."""
-
-    def recall(self, kind: Kind[Any], namespace: str, name: str) -> dict[str, Any] | None:
+    def cached(self, target: ObjectRef) -> dict[str, Any] | None:
         """Return the object as its watch last showed it, if that was kept. It may be out of date."""
 
-    async def write(
-        self,
-        verb: Verb,
-        kind: Kind[Any],
-        namespace: str,
-        name: str,
-        body: Mapping[str, Any],
-        *,
-        status: bool = False,
-        dry_run: bool = False,
-    ) -> dict[str, Any] | None:
-        """Try once, and raise WriteError if that fails. Only `replace` returns the object.
+    async def write(self, write: ObjectWrite) -> dict[str, Any] | None:
+        """Make one request, and raise WriteError if it fails. Only an update returns the object.
 
-        To create what exists, or to delete what is gone, is no failure. The verb `status` sets the whole status.
+        Call `control.writes.send`, which does an update's reads and retries.
         """
 
-    def evicted(self, victim: Binding, ground: Ground, message: str) -> None:
-        """Say on the pod, in due course, why it goes."""
+    def report_evicted(self, victim: Binding, ground: Ground, message: str) -> None:
+        """Queue the condition and the Event that say why a pod is evicted."""
 
-    def announce(self, about: Owner, namespace: str, severity: str, reason: str, message: str) -> None:
-        """Write an Event in due course."""
+    def post_event(self, about: Owner, namespace: str, severity: str, reason: str, message: str) -> None:
+        """Queue a Kubernetes Event."""
 
     async def run(self) -> None:
-        """Send reports and Events until cancelled."""
+        """Send the queued conditions and Events until cancelled."""
 
     async def drained(self) -> None:
         """Return when none is left to send."""

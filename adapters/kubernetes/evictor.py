@@ -6,23 +6,26 @@ from http import HTTPStatus
 from typing import Any
 
 from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, is_transient
+from moorage.adapters.kubernetes.objects import status_of
 from moorage.adapters.kubernetes.reporter import Reporter, pod_path
 from moorage.core.decode.decoder import Decoder
 from moorage.core.events import Evict, EvictFailed
 from moorage.core.model.admission import Ground
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding
-from moorage.core.ports import Prepare, WriteError
+from moorage.core.ports import BeforeEviction, WriteError
 
 _CONCURRENT_EVICTIONS = 16
 _MOST_TRIES = 4
 
 
 class Evictor:
+    """The `evict` of the `Executor` port."""
+
     def __init__(self, client: Client, reporter: Reporter) -> None:
         self._client = client
         self._reporter = reporter
-        self._turns = asyncio.Semaphore(_CONCURRENT_EVICTIONS)
+        self._slots = asyncio.Semaphore(_CONCURRENT_EVICTIONS)
         self._pods = Decoder(POD)
 
     async def evict(
@@ -30,33 +33,34 @@ class Evictor:
         evict: Evict,
         groups: Sequence[Sequence[Binding]],
         still_wanted: Callable[[], bool],
-        prepare: Prepare | None,
+        before: BeforeEviction | None = None,
     ) -> EvictFailed | None:
-        """There is no eviction of several pods at once, so all are rehearsed first: one refusal then kills nobody."""
+        """Evict the victims, group by group.
+
+        The API cannot evict several pods at once, so each is first tried as a dry run: one refusal then costs no pod.
+        """
         refusals: dict[str, str] = {}
         gone: set[Binding] = set()
-        turns = asyncio.Semaphore(_CONCURRENT_EVICTIONS)
+        group_slots = asyncio.Semaphore(_CONCURRENT_EVICTIONS)
 
         async def send(victim: Binding, *, dry_run: bool = False, wanted: Callable[[], bool] = lambda: True) -> None:
             try:
-                if (
-                    await self._send(victim, evict.ground, wanted, None if dry_run else prepare, dry_run=dry_run)
-                    and not dry_run
-                ):
+                went = await self._send(victim, evict.ground, wanted, None if dry_run else before, dry_run=dry_run)
+                if went and not dry_run:
                     gone.add(victim)
-                    self._reporter.evicted(victim, evict.ground, evict.message)
+                    self._reporter.report_evicted(victim, evict.ground, evict.message)
             except (ApiError, WriteError) as refusal:
                 refusals[victim.pod] = str(refusal)
 
         async def send_group(group: Sequence[Binding]) -> None:
-            """Once a gang's first member has gone, the rest follow whatever happens to others. The last goes last."""
-            async with turns:
+            """Evict one workload's pods. Once its first has gone, the rest must follow, and its last goes last."""
+            async with group_slots:
                 await send(group[0], wanted=lambda: not refusals and still_wanted())
                 if group[0] in gone:
                     await asyncio.gather(*map(send, group[1:-1]))
                     await asyncio.gather(*map(send, group[1:][-1:]))
 
-        if (len(evict.victims) > 1 or prepare) and evict.ground is not Ground.TIME_LIMIT:
+        if (len(evict.victims) > 1 or before) and evict.ground is not Ground.TIME_LIMIT:
             await asyncio.gather(*(send(victim, dry_run=True) for victim in evict.victims))
         await asyncio.gather(*map(send_group, groups))
         if len(gone) == len(evict.victims):
@@ -68,15 +72,21 @@ class Evictor:
         return EvictFailed(staying, tuple(refused), message)
 
     async def _send(
-        self, victim: Binding, ground: Ground, wanted: Callable[[], bool], prepare: Prepare | None, *, dry_run: bool
+        self,
+        victim: Binding,
+        ground: Ground,
+        wanted: Callable[[], bool],
+        before: BeforeEviction | None,
+        *,
+        dry_run: bool,
     ) -> bool:
         """Say whether the pod is gone or going, or raise the refusal."""
         backoff, tries, sent = Backoff(longest=5.0), 0, False
         while wanted():
             sent = True
             try:
-                async with self._turns:
-                    method, path, body = _request(victim, ground, await prepare(victim) if prepare else "")
+                async with self._slots:
+                    method, path, body = _request(victim, ground, await before(victim) if before else "")
                     await self._client.request(method, path, body=body, params={"dryRun": "All"} if dry_run else None)
                 return True
             except ApiError as failure:
@@ -99,11 +109,12 @@ class Evictor:
         try:
             pod = self._pods.decode_or_salvage(await self._client.request("GET", pod_path(victim.pod))).object
         except FAILURES as failure:
-            return isinstance(failure, ApiError) and failure.status == HTTPStatus.NOT_FOUND
+            return status_of(failure) == HTTPStatus.NOT_FOUND
         return pod.uid != victim.uid or pod.terminating
 
 
 def _request(victim: Binding, ground: Ground, version: str) -> tuple[str, str, dict[str, Any]]:
+    """Return the method, path and body that remove a pod, if it still has its uid and this resource version."""
     options = {"preconditions": {"uid": victim.uid} | ({"resourceVersion": version} if version else {})}
     if ground is Ground.TIME_LIMIT:
         # No budget lengthens a limit. Nor is this a disruption, which a Job might be told to retry for ever.

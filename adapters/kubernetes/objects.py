@@ -1,66 +1,77 @@
 """Reads and writes whole objects, as JSON."""
 
-from collections.abc import Mapping
+import logging
 from http import HTTPStatus
 from typing import Any
 
 import msgspec
 
 from moorage.adapters.api_paths import kind_path
-from moorage.adapters.kubernetes.client import FAILURES, ApiError, Client, describe
-from moorage.core.model.objects import Kind
-from moorage.core.ports import Verb, WriteError
+from moorage.adapters.kubernetes.client import FAILURES, JSON, ApiError, Client, describe
+from moorage.core.ports import ObjectRef, ObjectWrite, WriteError
 
-_REQUESTS: Mapping[Verb, tuple[str, str]] = {
-    "create": ("POST", "application/json"),
-    "replace": ("PUT", "application/json"),
-    "merge": ("PATCH", "application/merge-patch+json"),
-    "status": ("PATCH", "application/json-patch+json"),
-    "delete": ("DELETE", "application/json"),
-}
-# What makes a write needless.
-_ALREADY = {"create": (HTTPStatus.CONFLICT,), "delete": (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)}
+log = logging.getLogger(__name__)
+
+_JSON_PATCH, _MERGE_PATCH = "application/json-patch+json", "application/merge-patch+json"
+# By verb, the answers that mean that the cluster already is as wanted.
+_ALREADY_DONE = {"create": (HTTPStatus.CONFLICT,), "delete": (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)}
 
 
-class Objects:
+class ObjectClient:
+    """The `read` and `write` of the `Executor` port. Each tries once."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    async def read(self, kind: Kind[Any], namespace: str, name: str) -> dict[str, Any] | None:
+    async def read(self, target: ObjectRef) -> dict[str, Any] | None:
+        kind, namespace, name, _ = target
         for version in kind.api_versions:
             try:
                 reply = await self._client.request("GET", kind_path(kind, namespace, api_version=version, name=name))
                 return msgspec.json.decode(reply, type=dict[str, Any])
             except FAILURES as failure:
-                if _status(failure) != HTTPStatus.NOT_FOUND:
+                if status_of(failure) != HTTPStatus.NOT_FOUND:
                     raise WriteError(f"cannot read {kind.name} {name}: {describe(failure)}") from failure
         return None
 
-    async def write(
-        self,
-        verb: Verb,
-        kind: Kind[Any],
-        namespace: str,
-        name: str,
-        body: Mapping[str, Any],
-        *,
-        status: bool = False,
-        dry_run: bool = False,
-    ) -> dict[str, Any] | None:
-        version = body["apiVersion"] if body.get("apiVersion") in kind.other_versions else ""
-        path, (method, content_type) = kind_path(kind, namespace, api_version=version), _REQUESTS[verb]
-        path += "" if verb == "create" else f"/{name}/status" if status or verb == "status" else f"/{name}"
-        sent = [{"op": "add", "path": "/status", "value": body}] if verb == "status" else body
+    async def write(self, write: ObjectWrite) -> dict[str, Any] | None:
+        kind, namespace, name, _ = write.target
+        version = write.body["apiVersion"] if write.body.get("apiVersion") in kind.other_versions else ""
+        path = kind_path(kind, namespace, api_version=version, name="" if write.verb == "create" else name)
+        method, content_type, body = _request(write)
+        url, params = f"{path}/status" if write.status else path, {"dryRun": "All"} if write.dry_run else None
         try:
-            params = {"dryRun": "All"} if dry_run else None
-            reply = await self._client.request(method, path, body=sent, content_type=content_type, params=params)
-            return msgspec.json.decode(reply, type=dict[str, Any]) if verb == "replace" else None
+            reply = await self._client.request(method, url, body=body, content_type=content_type, params=params)
+            return msgspec.json.decode(reply, type=dict[str, Any]) if write.verb == "update" else None
         except FAILURES as failure:
-            if _status(failure) in _ALREADY.get(verb, ()):
+            code = status_of(failure)
+            if code in _ALREADY_DONE.get(write.verb, ()) or (write.background and code == HTTPStatus.NOT_FOUND):
                 return None
-            stale = verb == "replace" and _status(failure) in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+            if write.background:
+                log.warning("cannot write", extra={"path": path, "error": describe(failure)})
+            stale = write.verb == "update" and code in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
             raise WriteError(f"cannot write {kind.name} {name}: {describe(failure)}", conflict=stale) from failure
 
 
-def _status(failure: Exception) -> int | None:
+def _request(write: ObjectWrite) -> tuple[str, str, object]:
+    """Return the HTTP method, content type and body of a write."""
+    body, uid = write.body, write.target.uid
+    if write.verb == "delete":
+        return "DELETE", JSON, {"preconditions": {"uid": uid} if uid else {}}
+    if write.verb != "merge":
+        return "POST" if write.verb == "create" else "PUT", JSON, body
+    if write.overwrite == "keys":
+        patch: dict[str, Any] = {"status": body} if write.status else dict(body)
+        if uid:
+            # A uid cannot be changed, which makes it a precondition.
+            patch["metadata"] = {**patch.get("metadata", {}), "uid": uid}
+        return "PATCH", _MERGE_PATCH, patch
+    parts = {"": body} if write.overwrite == "all" else {f"/{name}": value for name, value in body.items()}
+    steps: list[object] = [{"op": "test", "path": "/metadata/uid", "value": uid}] if uid else []
+    steps += [{"op": "add", "path": f"/status{part}", "value": value} for part, value in parts.items()]
+    return "PATCH", _JSON_PATCH, steps
+
+
+def status_of(failure: Exception) -> int | None:
+    """Return the HTTP status of a failed request, or None if no answer came."""
     return failure.status if isinstance(failure, ApiError) else None

@@ -1,4 +1,4 @@
-"""Suspended jobs as their watches last showed them, whole, so that resuming one costs no read. None of it is logged."""
+"""A cache of suspended jobs' whole manifests, filled by their watches, so that resuming one costs no read."""
 
 from typing import Any
 
@@ -7,18 +7,20 @@ import msgspec
 from moorage.core.events import AnyObject
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import Kind, Object
+from moorage.core.ports import ObjectRef
 
 _MOST_BYTES = 32 * 2**20
 
 
 class SuspendedJobs:
+    """Manifests by kind and key, up to a size limit. None of this is logged."""
+
     def __init__(self) -> None:
-        # By kind and key.
         self._manifests: dict[tuple[str, str], bytes] = {}
         self._bytes = 0
 
     def see(self, observed: AnyObject, raw: msgspec.Raw | None) -> None:
-        """`raw` is None for one that has gone. Once it is full it keeps the older ones, whose turn comes first."""
+        """Take a watch event; `raw` is None for a deletion. A full cache keeps the older jobs, which start first."""
         if not isinstance(observed, Object):
             return
         self._pop((observed.kind, observed.key))
@@ -31,7 +33,8 @@ class SuspendedJobs:
         for identity in [identity for identity in self._manifests if identity[0] == kind.id]:
             self._pop(identity)
 
-    def get(self, kind: Kind[Any], namespace: str, name: str) -> dict[str, Any] | None:
+    def get(self, target: ObjectRef) -> dict[str, Any] | None:
+        kind, namespace, name, _ = target
         if raw := self._manifests.get((kind.id, object_key(namespace, name))):
             # The items of a list of a built-in kind lack these two.
             return {"apiVersion": kind.api_version, "kind": kind.name, **msgspec.json.decode(raw)}

@@ -11,10 +11,10 @@ import msgspec
 
 from moorage.adapters.api_paths import kind_path
 from moorage.adapters.kubernetes.client import FAILURES, Client
-from moorage.adapters.kubernetes.objects import Objects
+from moorage.adapters.kubernetes.objects import ObjectClient
 from moorage.adapters.webhook.reviews import UnreadableError
 from moorage.core.model.objects import NAMESPACE, Kind
-from moorage.core.ports import WriteError
+from moorage.core.ports import ObjectRef, WriteError
 
 _MOST_REMEMBERED = 1000
 _PATIENCE_SECONDS = 2.0
@@ -61,14 +61,14 @@ class Owners:
     """They are read for each request, since a watch can be behind their controller. Requests that overlap share one."""
 
     def __init__(self, client: Client) -> None:
-        self._objects = Objects(client)
+        self._objects = ObjectClient(client)
         self._reading: dict[tuple[str, str, str], asyncio.Task[dict[str, Any] | None]] = {}
 
     async def read(self, kind: Kind[Any], namespace: str, name: str) -> dict[str, Any] | None:
         if not (namespace and _OBJECT_NAME.fullmatch(name)):
             return None
         if (key := (kind.id, namespace, name)) not in self._reading:
-            self._reading[key] = asyncio.create_task(self._objects.read(kind, namespace, name))
+            self._reading[key] = asyncio.create_task(self._objects.read(ObjectRef(kind, namespace, name)))
             self._reading[key].add_done_callback(lambda _: self._reading.pop(key))
         try:
             return await asyncio.shield(self._reading[key])

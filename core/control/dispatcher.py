@@ -1,4 +1,4 @@
-"""Logs each decision, and hands it to whatever carries it out once it is durable."""
+"""Records each of the planner's decisions, and hands it to the part that carries it out."""
 
 import asyncio
 import logging
@@ -19,38 +19,41 @@ log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    """This one only logs, as a shadow does."""
+    """Records decisions and does no more, as in shadow mode."""
 
-    def __init__(self, state_store: StateStore) -> None:
-        self._state_store = state_store
+    def __init__(self, store: StateStore) -> None:
+        self._store = store
 
     @property
     def saturated(self) -> bool:
-        """Whether enough is decided for the present."""
+        """Whether so many writes are under way that the planner should pause."""
         return False
 
     async def run(self) -> None:
-        """Own the writes under way until cancelled."""
+        """Run the background work that the writes need, until cancelled."""
 
     async def drained(self) -> None:
+        """Wait until all that was decided is durable and carried out."""
         durable = asyncio.Event()
-        self._state_store.when_durable(durable.set)
+        self._store.when_durable(durable.set)
         await durable.wait()
 
     def dispatch(self, decision: Decision, now: float) -> None:
-        _say(decision, binds_at=logging.INFO)
-        self._state_store.record(decision, at=now)
+        _log_decision(decision, bind_level=logging.INFO)
+        self._store.record(decision, at=now)
 
 
 class ActingDispatcher(Dispatcher):
-    def __init__(self, state_store: StateStore, informer: Informer, executor: Executor, policy: Policy) -> None:
-        super().__init__(state_store)
+    """Records decisions, and starts their binds, evictions and reports once they are durable."""
+
+    def __init__(self, store: StateStore, informer: Informer, executor: Executor, policy: Policy) -> None:
+        super().__init__(store)
         self._executor = executor
         self._policy = policy
         self._in_flight = InFlightWrites()
-        self._reporter = UnschedulableReporter(state_store, executor)
-        self._prebinder = PreBinder(policy, state_store, informer, executor)
-        self._binder = Binder(state_store, informer, self._prebinder, self._reporter, self._in_flight)
+        self._reporter = UnschedulableReporter(store, executor)
+        self._prebinder = PreBinder(policy, store, informer, executor)
+        self._binder = Binder(store, informer, self._prebinder, self._reporter, self._in_flight)
 
     @property
     def saturated(self) -> bool:
@@ -58,7 +61,7 @@ class ActingDispatcher(Dispatcher):
 
     async def run(self) -> None:
         async with self._in_flight.sending():
-            self._in_flight.start(self._prebinder.sweep())
+            self._in_flight.start(self._prebinder.collect_garbage())
             await self._executor.run()
 
     async def drained(self) -> None:
@@ -67,37 +70,37 @@ class ActingDispatcher(Dispatcher):
         await self._executor.drained()
 
     def dispatch(self, decision: Decision, now: float) -> None:
-        """An admission or a stage needs nothing here: the job reconciler goes by the state."""
-        # A line for each bind would cost a twentieth of the bind, and the event log has them all.
-        _say(decision, binds_at=logging.DEBUG)
+        """Record a decision and act on it. `Admit` and `Staged` need no action: the job reconciler sees the state."""
+        # A log line for each bind would cost a twentieth of the bind, and the event log has them all.
+        _log_decision(decision, bind_level=logging.DEBUG)
         if isinstance(decision, Wait):
-            self._reporter.tell(decision, now)
+            self._reporter.record_wait(decision, now)
             return
-        before = self._state_store.state
-        self._state_store.record(decision, at=now)
+        before = self._store.state
+        self._store.record(decision, at=now)
         if isinstance(decision, Bind):
-            self._binder.take(decision)
+            self._binder.submit(decision)
         elif isinstance(decision, Overdue):
-            self._reporter.tell_overdue(decision, before)
+            self._reporter.report_overdue(decision, before)
         elif isinstance(decision, Evict | Held | Released):
             self._reporter.has_held = True
         if isinstance(decision, Evict):
-            self._in_flight.open()
-            self._state_store.when_durable(partial(self._evict, decision))
+            self._in_flight.add()
+            self._store.when_durable(partial(self._evict, decision))
 
     def _evict(self, evict: Evict) -> None:
         async def send() -> None:
-            await Eviction(evict, self._state_store, self._executor, self._policy).run()
-            self._in_flight.close()
+            await Eviction(evict, self._store, self._executor, self._policy).run()
+            self._in_flight.done()
 
         if self._in_flight.accepting:
             self._in_flight.start(send())
 
 
-def _say(decision: Decision, binds_at: int) -> None:
+def _log_decision(decision: Decision, bind_level: int) -> None:
     match decision:
         case Bind(workload, bindings):
-            log.log(binds_at, "placed", extra={"workload": workload, "bindings": bindings})
+            log.log(bind_level, "placed", extra={"workload": workload, "bindings": bindings})
         case Admit(workload, grants):
             log.debug("admitted", extra={"workload": workload, "pods": sum(grant.count for grant in grants)})
         case Staged(workload, step):

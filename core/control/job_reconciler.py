@@ -1,7 +1,7 @@
-"""One look at one job: the writes that are due for it, less those that are on their way or that somebody undoes.
+"""The job reconciler: it suspends and resumes jobs, lifts scheduling gates, and writes companions such as Workloads.
 
-Makes jobs, and the objects that mirror them, agree with what is durable. It goes by the state and not by the
-decisions, so whatever a failure, a restart or another writer leaves undone is done when it is next looked at.
+It is level-triggered. It compares the durable state with the cluster and does not act on decisions, so whatever a
+failure, a restart or another writer leaves undone is done in the next pass.
 """
 
 import asyncio
@@ -13,11 +13,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import Any
 
 from moorage.core.control.informer import Informer
+from moorage.core.control.reporting import post_job_event
 from moorage.core.control.state_store import StateStore
-from moorage.core.control.writes import ObjectCopy
+from moorage.core.control.writes import ObjectCopy, send, update
 from moorage.core.counters import plugin_failures
 from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
@@ -39,37 +39,48 @@ from moorage.core.model.pod import Binding
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.stage import Step
 from moorage.core.policy import Policy
-from moorage.core.ports import Executor, WriteError
+from moorage.core.ports import Executor, ObjectRef, ObjectWrite, WriteError
 from moorage.core.state.cluster import CAUSE, JOB, ClusterState
 from moorage.core.state.jobs import JobState, PodPhase
 
 log = logging.getLogger(__name__)
 
-# A write that the watch has not shown by then is looked into.
-ECHO_SECONDS = 10.0
-# So many of the same write in so long, with no new decision, mean that somebody undoes it.
-_MOST_REPEATS = 3
-_TRUCE_SECONDS = 600.0
+_WORKERS = 32
+# Changes gather for longer while all workers are busy anyway, so that the echoes of one job's writes cost one pass.
+_GATHER_SECONDS, _BUSY_GATHER_SECONDS = 0.01, 0.1
+_BEHIND_AT = 128
+_LONGEST_RETRY_SECONDS = 60.0
+_FAILURES_BEFORE_EVENT = 3
+# A write that the watch has not shown by then is sent again.
+_ECHO_SECONDS = 10.0
+# So many of the same write in so long, with no new decision, mean that somebody reverts it.
+_MOST_REPEATS, _REPEAT_WINDOW_SECONDS = 3, 600.0
 
 
 @dataclass
 class WriteExpectations:
-    """What has lately been written for one job."""
+    """One job's recent writes, and its retry backoff.
 
-    # By what was written to: what, and when. It is not sent again while the watch catches up.
+    Writes are by target, such as the job, a pod or a companion's status, and `what` tells one from another. `sent` has
+    those that the watch has yet to show, with their times, so that they are not sent twice. `repeats` has the times at
+    which the same write was needed, so that we stop fighting a writer that reverts it.
+    """
+
     sent: dict[object, tuple[object, float]] = field(default_factory=dict)
-    # By the same: what, and each time that it had to be.
     repeats: dict[object, tuple[object, deque[float]]] = field(default_factory=dict)
     failures: int = 0
     timer: asyncio.TimerHandle | None = None
 
-    def awaits(self, target: object, what: object) -> bool:
+    def expect(self, target: object, what: object, seen: object = None) -> None:
+        self.sent[target] = ((what, seen), time.monotonic())
+
+    def is_expected(self, target: object, what: object, seen: object) -> bool:
         sent, when = self.sent.get(target, (None, 0.0))
-        return sent == what and time.monotonic() < when + ECHO_SECONDS
+        return sent == (what, seen) and time.monotonic() < when + _ECHO_SECONDS
 
     def is_contested(self, target: object, what: object) -> bool:
         sent, times = self.repeats.get(target, (None, deque()))
-        return sent == what and len(times) == _MOST_REPEATS and time.monotonic() < times[0] + _TRUCE_SECONDS
+        return sent == what and len(times) == _MOST_REPEATS and time.monotonic() < times[0] + _REPEAT_WINDOW_SECONDS
 
     def count(self, target: object, what: object) -> None:
         if target not in self.repeats or self.repeats[target][0] != what:
@@ -77,188 +88,22 @@ class WriteExpectations:
         self.repeats[target][1].append(time.monotonic())
 
 
-class ReconcilePass:
-    """One look at one job."""
-
-    def __init__(
-        self, executor: Executor, policy: Policy, state: ClusterState, job_state: JobState, file: WriteExpectations
-    ) -> None:
-        self._executor = executor
-        self._policy = policy
-        self._state = state
-        self._job_state = job_state
-        self._file = file
-        kind, job = job_state.resolved.kind, job_state.resolved.id
-        self._live = (
-            ObjectCopy(executor, kind.kind, job.namespace, job.name, job_state.resolved.source.uid)
-            if isinstance(kind, JobKind)
-            else None
-        )
-        self._unconfirmed: set[object] = set()
-
-    async def run(self) -> bool:
-        """Say whether the state has yet to show some of it."""
-        if self._job_state.phase is Phase.ADMITTED:
-            # Its admission must be on record before it runs, or a restart would take it for a trespasser.
-            if await self._sync_companions():
-                await self._edit_job()
-        else:
-            await self._edit_job()
-            await self._track_pods()
-            await self._fail_pods()
-            await self._sync_companions()
-        self._file.sent = {target: each for target, each in self._file.sent.items() if target in self._unconfirmed}
-        return bool(self._unconfirmed)
-
-    def _is_due(self, target: object, what: object, since: object = None) -> bool:
-        """A write is due again at once if `since` has changed, as the watch then has not merely fallen behind."""
-        self._unconfirmed.add(target)
-        return not (self._file.awaits(target, (what, since)) or self._file.is_contested(target, what))
-
-    def _done(self, target: object, what: object, since: object = None, *, rival: str = "") -> None:
-        self._file.sent[target] = ((what, since), time.monotonic())
-        self._file.count(target, what)
-        if self._file.is_contested(target, what):
-            message = f"{rival or 'somebody'} keeps undoing moorage's writes to {target}, which now pause"
-            log.warning("a write keeps being reverted", extra={"job": self._job_state.key, "detail": message})
-            announce(self._executor, self._job_state, "Warning", "Reverted", message)
-
-    async def _edit_job(self) -> None:
-        job_state, state, terms = self._job_state, self._state, self._job_state.resolved.terms
-        if self._live and (edit := desired_edit(job_state)):
-            target, seen = f"{job_state.resolved.id.kind} {job_state.resolved.id.name}", job_state.resolved.source
-            what = (
-                edit.reason,
-                job_state.admission_status.since if job_state.admission_status else seen.annotations.get(REQUEUED),
-            )
-            is_due = self._is_due(target, what, seen)
-            if is_due and job_state.phase is Phase.STOPPING:
-                await mark_pods(self._executor, job_state, state, edit.message)
-            if is_due and await self._live.edit(edit.change):
-                announce(self._executor, job_state, "Normal", edit.reason, edit.message)
-                self._done(target, what, seen, rival=self._live.last_writer)
-        for pod, grant in pods_to_ungate(job_state, state):
-            if self._is_due(pod.uid, "released"):
-                live = ObjectCopy(self._executor, POD, pod.namespace, pod.name, pod.uid)
-                await live.edit(partial(ungate, gate=terms.gate, grant=grant, marks=terms.marks))
-                self._file.sent[pod.uid] = (("released", None), time.monotonic())
-        for pod in pods_to_delete(job_state, state):
-            if self._is_due(pod.uid, "deleted"):
-                await self._executor.write("delete", POD, pod.namespace, pod.name, {"preconditions": {"uid": pod.uid}})
-                self._file.sent[pod.uid] = (("deleted", None), time.monotonic())
-                if job_state.admission_status and (stop := job_state.admission_status.stop):
-                    self._executor.evicted(Binding(pod.key, pod.uid, pod.node), stop.ground, stop.message)
-
-    async def _track_pods(self) -> None:
-        for pod in pods_to_track(self._job_state, self._state):
-            # The live pod says whether it is still due, so this is safe to repeat.
-            live = ObjectCopy(self._executor, POD, pod.namespace, pod.name, pod.uid)
-            await live.edit(partial(track, finalizer=pod_finalizer(pod, self._policy)))
-
-    async def _fail_pods(self) -> None:
-        for pod, cause in pods_to_fail(self._job_state, self._state):
-            if self._is_due(pod.uid, "failed"):
-                status = {"phase": "Failed", "reason": cause.reason, "message": cause.message}
-                body = {"metadata": {"uid": pod.uid}, "status": status}
-                await self._executor.write("merge", POD, pod.namespace, pod.name, body, status=True)
-                self._file.sent[pod.uid] = (("failed", None), time.monotonic())
-
-    async def _sync_companions(self) -> bool:
-        """Say whether all is written."""
-        if not (self._job_state.resolved.terms.queue or self._job_state.resolved.terms.delegate):
-            return True
-        if (obstacle := self._job_state.resolved.terms.obstacle) and not self._job_state.resolved.job.roles:
-            # There is nothing to mirror, and so nowhere else to say why.
-            if self._file.repeats.get("the job", [None])[0] != obstacle:
-                announce(self._executor, self._job_state, "Warning", obstacle.reason, obstacle.message)
-                self._file.count("the job", obstacle)
-            return True
-        info, lookup = job_info(self._job_state, self._state), Lookup(self._state.objects)
-        companions = []
-        for plugin, projector in self._policy.projectors:
-            try:
-                if isinstance(projector, JobProjector) and (companion := projector.project(info, lookup)):
-                    companions.append(companion)
-            except Exception:
-                plugin_failures[plugin] += 1
-                raise
-        return all([await self._write(companion) for companion in companions])
-
-    async def _write(self, companion: Companion) -> bool:
-        address, title = (
-            (companion.kind, self._job_state.resolved.id.namespace, companion.name),
-            f"{companion.kind.name} {companion.name}",
-        )
-        if companion.body is not None and self._is_due(title, what := (companion.exists, companion.stamp)):
-            body = companion.body
-            if callable(body):
-                if (templates := await self._templates()) is None:
-                    return False
-                body = body(templates)
-            await self._executor.write("merge" if companion.exists else "create", *address, body)
-            self._done(title, what)
-            self._file.sent.pop(f"the status of {title}", None)
-        if companion.status is not None and self._is_due(target := f"the status of {title}", companion.status):
-            await self._executor.write("status", *address, companion.status)
-            self._done(target, companion.status)
-        return companion.final
-
-    async def _templates(self) -> Mapping[str, Manifest] | None:
-        """Return None if the job has gone."""
-        kind, job = self._job_state.resolved.kind, self._job_state.resolved.id
-        if self._live and isinstance(kind, JobKind):
-            reader, live = kind, self._live
-            if kind.child_kind:
-                reader, live = (
-                    self._policy.job_kinds[kind.child_kind.id],
-                    ObjectCopy(self._executor, kind.child_kind, job.namespace, job.name),
-                )
-            manifest = await live.read()
-            return {role.name: role.template for role in read_job(reader, manifest).roles} if manifest else None
-        templates: dict[str, Any] = {}
-        for key, job_pod in sorted(self._job_state.pods.by_key.items()):
-            if job_pod.role not in templates and (
-                pod := await self._executor.read(POD, job.namespace, self._state.pods[key].name)
-            ):
-                templates[job_pod.role] = pod
-        return templates if all(role.name in templates for role in self._job_state.resolved.job.roles) else None
-
-
-async def mark_pods(executor: Executor, job_state: JobState, state: ClusterState, message: str) -> None:
-    """Give a job's running pods the condition DisruptionTarget, if its suspend would fail it otherwise."""
-    if not job_state.resolved.job.needs_disruption_target or job_state.resolved.job.suspended:
-        return
-    change = partial(mark_disrupted, message=f"moorage: {message}", time=timestamp(state.time, "seconds"))
-    for pod in map(state.pods.__getitem__, sorted(job_state.pods.by_key)):
-        if pod.node and not pod.finished:
-            await ObjectCopy(executor, POD, pod.namespace, pod.name, pod.uid).edit(change)
-
-
-def announce(executor: Executor, job_state: JobState, severity: str, reason: str, message: str) -> None:
-    source = job_state.resolved.source
-    executor.announce(source.owners[0], source.namespace, severity, reason, message)
-
-
-_WORKERS = 32
-# Changes gather for longer while it is busy anyway, so that the echoes of one job's writes cost one look.
-_GATHER_SECONDS, _BUSY_GATHER_SECONDS = 0.01, 0.1
-_BEHIND_AT = 128
-_LONGEST_RETRY_SECONDS = 60.0
-_FAILURES_TO_ANNOUNCE = 3
-
-
 class JobReconciler:
-    def __init__(self, policy: Policy, state_store: StateStore, informer: Informer, executor: Executor) -> None:
+    """A work queue of changed jobs, and the workers that run a `ReconcilePass` on each.
+
+    Workers see only durable state, and no job is worked on twice at once. Jobs that must start or stop are `_urgent`,
+    so that they do not wait while the companions of a long backlog are written. The dicts are ordered sets.
+    """
+
+    def __init__(self, policy: Policy, store: StateStore, informer: Informer, executor: Executor) -> None:
         self._policy = policy
-        self._state_store = state_store
+        self._store = store
         self._informer = informer
         self._executor = executor
         self._durable = ClusterState()
-        self._files: dict[str, WriteExpectations] = {}
-        # Each in order. What is to start or stop must not wait while a long backlog is mirrored.
+        self._expectations: dict[str, WriteExpectations] = {}
         self._urgent: dict[str, None] = {}
         self._routine: dict[str, None] = {}
-        # A job is never worked on twice at once.
         self._busy: set[str] = set()
         self._tasks = asyncio.TaskGroup()
         self._workers = 0
@@ -270,90 +115,252 @@ class JobReconciler:
         return len(self._urgent) > _BEHIND_AT
 
     async def run(self) -> None:
-        stirred, seen = self._state_store.listen(), ClusterState()
+        """Enqueue the jobs that change, once the change is durable, until cancelled."""
+        wakeup, seen = self._store.jobs_changed, ClusterState()
+        wakeup.set()
         async with self._tasks:
             self._running = True
             try:
                 while True:
-                    await stirred.wait()
+                    await wakeup.wait()
                     await asyncio.sleep(_BUSY_GATHER_SECONDS if self._workers == _WORKERS else _GATHER_SECONDS)
-                    stirred.clear()
+                    wakeup.clear()
                     if self._informer.unsynced:
-                        stirred.set()
+                        wakeup.set()
                         await asyncio.sleep(_BUSY_GATHER_SECONDS)
-                    elif (state := self._state_store.state).jobs or seen.jobs:
-                        changed, seen = list(self._changed(seen, state)), state
+                    elif (state := self._store.state).jobs or seen.jobs:
+                        changed, seen = self._changed_jobs(seen, state), state
                         if changed:
-                            self._state_store.when_durable(partial(self._take_up, changed, state))
+                            self._store.when_durable(partial(self._enqueue, changed, state))
             finally:
                 self._running = False
 
-    def _changed(self, seen: ClusterState, state: ClusterState) -> Iterable[str]:
+    def _changed_jobs(self, seen: ClusterState, state: ClusterState) -> list[str]:
+        """List the jobs that changed between two states and may need a write, the most urgent first."""
         changes = state.change_log.since(seen.change_log) if seen.jobs else None
         if changes is None:
-            keys = {*state.jobs, *self._files}
+            keys = {*state.jobs, *self._expectations}
         else:
-            told = (state.members.get(key) for kind, key in changes if kind == CAUSE)
-            keys = {key for kind, key in changes if kind == JOB} | {member.job for member in told if member}
-        wanted = sorted(filter(_needs_care, filter(None, map(state.jobs.get, keys))), key=_urgency)
-        return dict.fromkeys([*(job_state.key for job_state in wanted), *(keys & self._files.keys())])
+            waiting = (state.members.get(key) for kind, key in changes if kind == CAUSE)
+            keys = {key for kind, key in changes if kind == JOB} | {member.job for member in waiting if member}
+        jobs = sorted((job for key in keys if (job := state.jobs.get(key)) and _may_need_writes(job)), key=_urgency)
+        return list(dict.fromkeys([*(job.key for job in jobs), *(keys & self._expectations.keys())]))
 
-    def _take_up(self, jobs: Iterable[str], state: ClusterState | None = None) -> None:
+    def _enqueue(self, keys: Iterable[str], state: ClusterState | None = None) -> None:
         self._durable = state or self._durable
-        for key in jobs:
-            if (job_state := self._durable.jobs.get(key)) and _is_urgent(job_state):
+        for key in keys:
+            if (job := self._durable.jobs.get(key)) and _is_urgent(job):
                 self._routine.pop(key, None)
                 self._urgent[key] = None
             elif key not in self._urgent:
                 self._routine[key] = None
-        for _ in range(min(len(self._urgent) + len(self._routine), _WORKERS - self._workers) if self._running else 0):
-            self._workers += 1
-            self._tasks.create_task(self._work())
+        if self._running:
+            for _ in range(min(len(self._urgent) + len(self._routine), _WORKERS - self._workers)):
+                self._workers += 1
+                self._tasks.create_task(self._work())
 
     async def _work(self) -> None:
         while key := next((key for key in chain(self._urgent, self._routine) if key not in self._busy), None):
             del (self._urgent if key in self._urgent else self._routine)[key]
             self._busy.add(key)
-            await self._attend(key)
+            await self._reconcile(key)
             self._busy.remove(key)
         self._workers -= 1
 
-    async def _attend(self, key: str) -> None:
-        file, job_state = self._files.setdefault(key, WriteExpectations()), self._durable.jobs.get(key)
-        if file.timer:
-            file.timer.cancel()
-        again: float | None = None
+    async def _reconcile(self, key: str) -> None:
+        """Run one pass. Requeue the job with backoff if that fails, or to check that the watch shows its writes."""
+        expectations, job = self._expectations.setdefault(key, WriteExpectations()), self._durable.jobs.get(key)
+        if expectations.timer:
+            expectations.timer.cancel()
+        requeue_after: float | None = None
         try:
-            if job_state and await ReconcilePass(self._executor, self._policy, self._durable, job_state, file).run():
-                again = ECHO_SECONDS
-            file.failures = 0
+            if job and await ReconcilePass(self._executor, self._policy, self._durable, job, expectations).run():
+                requeue_after = _ECHO_SECONDS
+            expectations.failures = 0
         except Exception as error:
-            again, file.failures = min(2.0 ** min(file.failures, 8) / 4, _LONGEST_RETRY_SECONDS), file.failures + 1
-            expected = isinstance(error, WriteError | FieldError)
-            log.warning("cannot update a job", exc_info=not expected, extra={"job": key, "error": str(error)})
-            if job_state and file.failures == _FAILURES_TO_ANNOUNCE:
-                announce(self._executor, job_state, "Warning", "WriteFailed", f"moorage cannot update it: {error}")
-        if again is not None:
-            file.timer = asyncio.get_running_loop().call_later(again, self._take_up, [key])
-        elif job_state is None or not file.repeats:
-            del self._files[key]
+            requeue_after = min(2.0 ** min(expectations.failures, 8) / 4, _LONGEST_RETRY_SECONDS)
+            expectations.failures += 1
+            is_bug = not isinstance(error, WriteError | FieldError)
+            log.warning("cannot update a job", exc_info=is_bug, extra={"job": key, "error": str(error)})
+            if job and expectations.failures == _FAILURES_BEFORE_EVENT:
+                post_job_event(self._executor, job, "Warning", "WriteFailed", f"moorage cannot update it: {error}")
+        if requeue_after is not None:
+            expectations.timer = asyncio.get_running_loop().call_later(requeue_after, self._enqueue, [key])
+        elif job is None or not expectations.repeats:
+            del self._expectations[key]
 
 
-def _urgency(job_state: JobState) -> tuple[bool, float, str]:
-    """What gives quota back goes before what takes it, and that before what only waits."""
-    since = (
-        job_state.admission_status.since
-        if job_state.admission_status and job_state.phase is Phase.ADMITTED
-        else math.inf
-    )
-    return job_state.phase is not Phase.STOPPING, since, job_state.key
+def _urgency(job: JobState) -> tuple[bool, float, str]:
+    """A sort key: jobs that give quota back, then those that take it, oldest admission first, then the rest."""
+    since = job.admission_status.since if job.admission_status and job.phase is Phase.ADMITTED else math.inf
+    return job.phase is not Phase.STOPPING, since, job.key
 
 
-def _is_urgent(job_state: JobState) -> bool:
-    gated = job_state.phase is Phase.ADMITTED and job_state.pods.count(PodPhase.GATED)
-    return bool(gated or job_state.phase is Phase.STOPPING or job_state.pods.any_untracked or desired_edit(job_state))
+def _is_urgent(job: JobState) -> bool:
+    gated = job.phase is Phase.ADMITTED and job.pods.count(PodPhase.GATED)
+    return bool(gated or job.phase is Phase.STOPPING or job.pods.any_untracked or desired_edit(job))
 
 
-def _needs_care(job_state: JobState) -> bool:
-    terms, failed = job_state.resolved.terms, job_state.oldest_pod and job_state.oldest_pod.step is Step.FAILED
-    return bool(terms.queue or terms.delegate or failed or job_state.pods.any_untracked or desired_edit(job_state))
+def _may_need_writes(job: JobState) -> bool:
+    terms, failed = job.resolved.terms, job.oldest_pod and job.oldest_pod.step is Step.FAILED
+    return bool(terms.queue or terms.delegate or failed or job.pods.any_untracked or desired_edit(job))
+
+
+class ReconcilePass:
+    """One pass over one job: it makes the writes that are due, but for those already on their way or being reverted.
+
+    `fold.jobs.desired` says what is due. A job that consists only of pods has no object, and so no `_copy`.
+    """
+
+    def __init__(
+        self, executor: Executor, policy: Policy, state: ClusterState, job: JobState, expectations: WriteExpectations
+    ) -> None:
+        self._executor = executor
+        self._policy = policy
+        self._state = state
+        self._job = job
+        self._expectations = expectations
+        self._copy = ObjectCopy(executor, job_ref(job)) if isinstance(job.resolved.kind, JobKind) else None
+        self._unconfirmed: set[object] = set()
+
+    async def run(self) -> bool:
+        """Return True if the state has yet to show some of the writes."""
+        if self._job.phase is not Phase.ADMITTED:
+            await self._edit_job()
+            await self._release_or_delete_pods()
+            await self._track_or_fail_pods()
+            await self._write_companions()
+        # The admission must be in the cluster before the job runs, or a restart would find it running unadmitted.
+        elif await self._write_companions():
+            await self._edit_job()
+            await self._release_or_delete_pods()
+        sent = self._expectations.sent
+        self._expectations.sent = {target: sent[target] for target in sent if target in self._unconfirmed}
+        return bool(self._unconfirmed)
+
+    def _should_send(self, target: object, what: object, seen: object = None) -> bool:
+        """Note that the state lacks this write, and say whether to send it now.
+
+        `seen` is the object as the watch shows it. If that has changed since the write, the watch is not merely behind.
+        """
+        self._unconfirmed.add(target)
+        return not (self._expectations.is_expected(target, what, seen) or self._expectations.is_contested(target, what))
+
+    def _note_sent(self, target: object, what: object, seen: object = None, *, rival: str = "") -> None:
+        """Expect a write that others could revert, and warn if they keep doing so."""
+        self._expectations.expect(target, what, seen)
+        self._expectations.count(target, what)
+        if self._expectations.is_contested(target, what):
+            message = f"{rival or 'somebody'} keeps undoing moorage's writes to {target}, which now pause"
+            log.warning("a write keeps being reverted", extra={"job": self._job.key, "detail": message})
+            post_job_event(self._executor, self._job, "Warning", "Reverted", message)
+
+    async def _edit_job(self) -> None:
+        """Suspend, resume or otherwise edit the job's own object."""
+        job, copy = self._job, self._copy
+        if not (copy and (edit := desired_edit(job))):
+            return
+        target, seen = f"{job.resolved.id.kind} {job.resolved.id.name}", job.resolved.source
+        what = (edit.reason, job.admission_status.since if job.admission_status else seen.annotations.get(REQUEUED))
+        if self._should_send(target, what, seen):
+            if job.phase is Phase.STOPPING:
+                await mark_pods_disrupted(self._executor, job, self._state, edit.message)
+            if await send(self._executor, ObjectWrite("update", copy.target, change=edit.change), copy):
+                post_job_event(self._executor, job, "Normal", edit.reason, edit.message)
+                self._note_sent(target, what, seen, rival=copy.last_writer)
+
+    async def _release_or_delete_pods(self) -> None:
+        """For a job whose pods wait behind a scheduling gate: lift that to start them, and delete them to stop them."""
+        job, terms = self._job, self._job.resolved.terms
+        for pod, grant in pods_to_ungate(job, self._state):
+            if self._should_send(pod.uid, "released"):
+                await update(self._executor, POD, pod, partial(ungate, gate=terms.gate, grant=grant, marks=terms.marks))
+                self._expectations.expect(pod.uid, "released")
+        for pod in pods_to_delete(job, self._state):
+            if self._should_send(pod.uid, "deleted"):
+                await send(self._executor, ObjectWrite("delete", ObjectRef.of(POD, pod)))
+                self._expectations.expect(pod.uid, "deleted")
+                if job.admission_status and (stop := job.admission_status.stop):
+                    self._executor.report_evicted(Binding(pod.key, pod.uid, pod.node), stop.ground, stop.message)
+
+    async def _track_or_fail_pods(self) -> None:
+        """Give pods back the finalizer that a failed eviction took, and fail those of a gang that has timed out."""
+        for pod in pods_to_track(self._job, self._state):
+            # The pod as it is read says whether this is still due, so it is safe to repeat.
+            await update(self._executor, POD, pod, partial(track, finalizer=pod_finalizer(pod, self._policy)))
+        for pod, cause in pods_to_fail(self._job, self._state):
+            if self._should_send(pod.uid, "failed"):
+                status = {"phase": "Failed", "reason": cause.reason, "message": cause.message}
+                await send(self._executor, ObjectWrite("merge", ObjectRef.of(POD, pod), status, status=True))
+                self._expectations.expect(pod.uid, "failed")
+
+    async def _write_companions(self) -> bool:
+        """Write the objects that stand for the job, such as Kueue's Workload. Say whether they are complete."""
+        terms = self._job.resolved.terms
+        if not (terms.queue or terms.delegate):
+            return True
+        if (obstacle := terms.obstacle) and not self._job.resolved.job.roles:
+            # With no pod sets it gets no companion, so only an Event can say what is wrong.
+            if self._expectations.repeats.get("the job", [None])[0] != obstacle:
+                post_job_event(self._executor, self._job, "Warning", obstacle.reason, obstacle.message)
+                self._expectations.count("the job", obstacle)
+            return True
+        info, lookup = job_info(self._job, self._state), Lookup(self._state.objects)
+        companions = []
+        for plugin, projector in self._policy.projectors:
+            try:
+                if isinstance(projector, JobProjector) and (companion := projector.project(info, lookup)):
+                    companions.append(companion)
+            except Exception:
+                plugin_failures[plugin] += 1
+                raise
+        return all([await self._write_companion(companion) for companion in companions])
+
+    async def _write_companion(self, companion: Companion) -> bool:
+        ref = ObjectRef(companion.kind, self._job.resolved.id.namespace, companion.name)
+        title, body, status = f"{companion.kind.name} {companion.name}", companion.body, companion.status
+        if body is not None and self._should_send(title, what := (companion.exists, companion.stamp)):
+            if callable(body):
+                if (templates := await self._pod_templates()) is None:
+                    return False
+                body = body(templates)
+            await send(self._executor, ObjectWrite("merge" if companion.exists else "create", ref, body))
+            self._note_sent(title, what)
+            self._expectations.sent.pop(f"the status of {title}", None)
+        if status is not None and self._should_send(target := f"the status of {title}", status):
+            await send(self._executor, ObjectWrite("merge", ref, status, status=True, overwrite="all"))
+            self._note_sent(target, status)
+        return companion.final
+
+    async def _pod_templates(self) -> Mapping[str, Manifest] | None:
+        """Read each role's pod template, or one of its pods, as the state has neither. Return None if one is gone."""
+        kind, job_id = self._job.resolved.kind, self._job.resolved.id
+        if (copy := self._copy) and isinstance(kind, JobKind):
+            if child := kind.child_kind:
+                kind = self._policy.job_kinds[child.id]
+                copy = ObjectCopy(self._executor, ObjectRef(child, job_id.namespace, job_id.name))
+            manifest = await copy.read()
+            return {role.name: role.template for role in read_job(kind, manifest).roles} if manifest else None
+        templates: dict[str, Manifest] = {}
+        for key, job_pod in sorted(self._job.pods.by_key.items()):
+            ref = ObjectRef.of(POD, self._state.pods[key])
+            if job_pod.role not in templates and (pod := await self._executor.read(ref)):
+                templates[job_pod.role] = pod
+        return templates if all(role.name in templates for role in self._job.resolved.job.roles) else None
+
+
+def job_ref(job: JobState) -> ObjectRef:
+    """Return the address of a job's own object. It must have one."""
+    kind, job_id = job.resolved.kind, job.resolved.id
+    assert isinstance(kind, JobKind)
+    return ObjectRef(kind.kind, job_id.namespace, job_id.name, job.resolved.source.uid)
+
+
+async def mark_pods_disrupted(executor: Executor, job: JobState, state: ClusterState, message: str) -> None:
+    """Give a job's running pods the condition DisruptionTarget, if suspending it would otherwise fail it."""
+    if not job.resolved.job.needs_disruption_target or job.resolved.job.suspended:
+        return
+    change = partial(mark_disrupted, message=f"moorage: {message}", time=timestamp(state.time, "seconds"))
+    for pod in (state.pods[key] for key in sorted(job.pods.by_key)):
+        if pod.node and not pod.finished:
+            await update(executor, POD, pod, change)

@@ -1,4 +1,4 @@
-"""Stands between the controller and its store, so that a failure of that costs only history."""
+"""Writes the event log through an `EventStore`, in such a way that a failing store costs only history."""
 
 import asyncio
 import logging
@@ -27,23 +27,29 @@ _FOLLOW_SECONDS = 1.0
 
 
 class LogWriter:
-    def __init__(self, store: EventStore, policy: Policy) -> None:
-        self.shared = store.shared
+    """Wraps the `EventStore` so that scheduling goes on while that fails or hangs.
+
+    A failure sets `_broken` and opens a `_gap`, in which records are dropped. `recover` ends it by saving a snapshot,
+    numbered `_recovered_at`. Later records wait in `_backlog` meanwhile, and the gap lasts until its own record is
+    stored.
+
+    All calls of the store share one thread, because one that timed out is still using it.
+    """
+
+    def __init__(self, storage: EventStore, policy: Policy) -> None:
+        self.shared = storage.shared
         self.logs_set_aside = 0
-        self._store = store
+        self._storage = storage
         self._policy = policy
-        # A call that is given up on still has the store, and the next must wait for it.
-        self._thread = ThreadPoolExecutor(1, "journal")
+        self._thread = ThreadPoolExecutor(1, "log-writer")
         self._term = Term()
-        self._history: Replay | None = None
+        self._replay: Replay | None = None
         self._last_read: ClusterState | None = None
         self._interruption: Gap | None = None
         self._unreachable: Exception | None = None
-        # It stays until its record has been stored.
         self._gap: Gap | None = None
         self._broken = asyncio.Event()
         self._retry_seconds = _FIRST_RETRY_SECONDS
-        # The records after the snapshot that ends a gap, while that is saved; and its number.
         self._backlog: list[Record] | None = None
         self._recovered_at = 0
 
@@ -61,13 +67,13 @@ class LogWriter:
         try:
             if self._unreachable:
                 raise self._unreachable
-            resume = partial(self._unless_unreadable, self._resume)
-            state, self._interruption = await self._call(resume, _TAKEOVER_SECONDS if self._last_read else None)
+            resume = partial(self._or_set_aside, self._resume)
+            state, self._interruption = await self._in_thread(resume, _TAKEOVER_SECONDS if self._last_read else None)
         except (LogError, TimeoutError) as error:
             self._fail(error)
             return self._last_read
         finally:
-            self._history = self._last_read = self._unreachable = None
+            self._replay = self._last_read = self._unreachable = None
         return state
 
     def take_interruption(self) -> Gap | None:
@@ -77,14 +83,14 @@ class LogWriter:
 
     async def follow(self) -> None:
         """Keep up with what the leader writes to a shared log, so that `open` has little left to read."""
-        self._gap, self._history, unreadable = None, None, False
+        self._gap, self._replay, unreadable = None, None, False
         while True:
             try:
-                self._last_read = await self._call(self._read)
+                self._last_read = await self._in_thread(self._read)
                 self._unreachable, unreadable = None, False
             except UnreadableLogError:
                 # The leader may just have dropped what was being read, or be newer. Only a leader sets a log aside.
-                self._history = self._unreachable = None
+                self._replay = self._unreachable = None
                 await asyncio.sleep(_LONGEST_RETRY_SECONDS * unreadable)
                 unreadable = True
             except LogError as error:
@@ -94,7 +100,7 @@ class LogWriter:
             await asyncio.sleep(_FOLLOW_SECONDS)
 
     async def write(self, records: Sequence[Record]) -> bool:
-        """Return once they are durable or lost. Say whether a snapshot is due."""
+        """Append records, and return once they are durable or lost. Say whether a snapshot is due."""
         fresh = [record for record in records if record.seq > self._recovered_at] if self._recovered_at else records
         if self._broken.is_set():
             if self._backlog is not None:
@@ -102,7 +108,7 @@ class LogWriter:
             return False
         fresh, self._backlog = [*(self._backlog or ()), *fresh], None
         try:
-            due = await self._call(lambda: self._append(fresh), _APPEND_SECONDS)
+            due = await self._in_thread(lambda: self._append(fresh), _APPEND_SECONDS)
         except Exception as error:  # noqa: BLE001 - not even a record that cannot be encoded may stop scheduling
             self._fail(error)
             return False
@@ -112,8 +118,9 @@ class LogWriter:
         return due
 
     async def save(self, state: ClusterState) -> bool:
+        """Store a snapshot, and say whether that worked."""
         try:
-            await self._call(lambda: self._store.save(Snapshot.of(state)), _SAVE_SECONDS)
+            await self._in_thread(lambda: self._storage.save(Snapshot.of(state)), _SAVE_SECONDS)
         except Exception as error:  # noqa: BLE001 - as above
             self._fail(error)
             return False
@@ -129,7 +136,7 @@ class LogWriter:
             await asyncio.sleep(self._retry_seconds)
             self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
             try:
-                last = await self._call(lambda: self._unless_unreadable(lambda: self._store.claim(self._term)))
+                last = await self._in_thread(lambda: self._or_set_aside(lambda: self._storage.claim(self._term)))
             except LogError as error:
                 self._fail(error)
                 continue
@@ -148,7 +155,8 @@ class LogWriter:
         self._backlog = None
         self._broken.set()
 
-    async def _call(self, action: Callable[[], T], seconds: float | None = None) -> T:
+    async def _in_thread(self, action: Callable[[], T], seconds: float | None = None) -> T:
+        """Call the store, and raise TimeoutError if it has not answered in so many seconds."""
         running = asyncio.get_running_loop().run_in_executor(self._thread, action)
         if seconds is not None and not (await asyncio.wait([running], timeout=seconds))[0]:
             # It may have been the loop that was held up, as by a SIGSTOP.
@@ -156,41 +164,44 @@ class LogWriter:
         return await running
 
     def _append(self, records: Sequence[Record]) -> bool:
-        self._store.append(records)
-        return self._store.wants_snapshot()
+        self._storage.append(records)
+        return self._storage.wants_snapshot()
 
     def _resume(self) -> tuple[ClusterState, Gap | None]:
+        """Claim the log, and return its last state, with the gap that its last writer left, if any."""
         if not self.shared:
             # First, so that a file that cannot be read is set aside as it was found.
             self._read()
-        last = self._store.claim(self._term)
+        last = self._storage.claim(self._term)
         if (state := self._read()).seq != last:
             # It is another log than the one that was followed.
-            self._history = None
+            self._replay = None
             state = self._read()
-        final = next(self._store.records(after=max(last - 1, 0)), None)
+        final = next(self._storage.records(after=max(last - 1, 0)), None)
         if not last or (final and isinstance(final.event, Stopped)):
             return state, None
         return state, Gap(state.time, "its writer was killed or deposed, or could not write it")
 
     def _read(self) -> ClusterState:
-        history, self._history = self._history or Replay(self._store, lambda _: self._policy), None
+        """Fold what has been written since the last read."""
+        replay, self._replay = self._replay or Replay(self._storage, lambda _: self._policy), None
         try:
-            history.catch_up()
+            replay.catch_up()
         except LogError as error:
-            self._history = None if isinstance(error, UnreadableLogError) else history
+            self._replay = None if isinstance(error, UnreadableLogError) else replay
             raise
         except Exception as error:
             cause = error if isinstance(error, MoorageError) else f"{type(error).__name__}: {error}"
-            raise UnreadableLogError(f"record {history.state.seq + 1} cannot be replayed: {cause}") from error
-        self._history = history
-        return history.state
+            raise UnreadableLogError(f"record {replay.state.seq + 1} cannot be replayed: {cause}") from error
+        self._replay = replay
+        return replay.state
 
-    def _unless_unreadable(self, action: Callable[[], T]) -> T:
+    def _or_set_aside(self, action: Callable[[], T]) -> T:
+        """Run the action. If the log is unreadable, set it aside and run the action again, on a new one."""
         try:
             return action()
         except UnreadableLogError as error:
-            kept = self._store.set_aside(self._term)
+            kept = self._storage.set_aside(self._term)
             log.error("the log is set aside, and a new one begins", extra={"error": str(error), "keptAs": kept})
             self.logs_set_aside += 1
             return action()

@@ -1,4 +1,4 @@
-"""Runs the planner whenever something changed or a timer is due, in turns short enough to leave the loop responsive."""
+"""The scheduling loop: it calls the planner whenever the state has changed or a timer is due."""
 
 import asyncio
 import logging
@@ -19,14 +19,14 @@ from moorage.core.planning.planner import Planner
 log = logging.getLogger(__name__)
 tracer = trace.get_tracer("moorage")
 
-# An answered bind makes way for the next only between turns, so long ones leave the API server idle.
+# A turn is how long the planner keeps the event loop. Binds are sent only in between, so long ones idle the API server.
 _TURN_SECONDS = 0.005
 _LONGEST_TURN_SECONDS = 0.1
 _GIVE_WAY_SECONDS = 0.05
 
 # A search that costs more than this and fails is not repeated for each pod that is placed meanwhile.
 _COSTLY_SECONDS = 0.02
-_REST_PER_SECOND_SPENT = 20
+_BACKOFF_PER_SECOND_SPENT = 20
 _AFTER_A_FAULT_SECONDS = 300.0
 
 # The counts in waiting pods' messages drift as the cluster moves. They are reworded at most this often, and less
@@ -36,36 +36,40 @@ _REVIEWED_PODS_PER_SECOND = 20
 
 
 class PlanningLoop:
+    """Runs the `Planner`, which has no clock, in turns short enough to leave the event loop responsive.
+
+    When there is nothing to decide, it reviews the messages of waiting pods, and then sleeps.
+    """
+
     def __init__(
         self,
         planner: Planner,
-        state_store: StateStore,
+        store: StateStore,
         informer: Informer,
         dispatcher: Dispatcher,
         job_reconciler: JobReconciler | None = None,
     ) -> None:
         self._planner = planner
-        self._state_store = state_store
+        self._store = store
         self._informer = informer
         self._dispatcher = dispatcher
         self._job_reconciler = job_reconciler
         # Even a span that does nothing costs more than all the metrics.
         self._tracing = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
-        # Another thread has the planner.
-        self._lent = False
+        self._in_thread = False
         self._to_review: list[str] = []
         self._reviewed_revision = 0
-        self._reviewed_at = state_store.now()
+        self._reviewed_at = store.now()
 
     async def run(self) -> None:
         while True:
-            self._state_store.changed.clear()
-            now = self._state_store.now()
+            self._store.changed.clear()
+            now = self._store.now()
             if self._paused:
-                await self._state_store.changed.wait()
-            elif await self._catch_up(now) or self._planner.up_next(self._state_store.state, now):
+                await self._store.changed.wait()
+            elif await self._catch_up(now) or self._planner.up_next(self._store.state, now):
                 await self._cycle()
-                # It only slows down, since jobs that are slow to write must not stop the placing of pods.
+                # Slow down for the job reconciler, but never stop: slow job writes must not block binds.
                 await asyncio.sleep(_GIVE_WAY_SECONDS if self._job_reconciler and self._job_reconciler.behind else 0)
             elif (review_due := self._review_due()) is not None and review_due <= now:
                 self._review(now)
@@ -74,17 +78,20 @@ class PlanningLoop:
                 await self._sleep(now, review_due, self._planner.next_timer)
 
     def view(self) -> View | None:
-        """Give the planner's view of the present, unless the loop would have to wait for that."""
-        state = self._state_store.state
-        return None if self._lent or self._planner.is_far_behind(state) else self._planner.view(state)
+        """Return the planner's view of the present, or None while the planner is far behind it."""
+        state = self._store.state
+        return None if self._in_thread or self._planner.is_far_behind(state) else self._planner.view(state)
 
     async def _catch_up(self, now: float) -> bool:
-        """Say whether that took a thread, which leaves the loop to serve the lease and the webhooks."""
-        if not self._planner.is_far_behind(state := self._state_store.state):
+        """If the planner's caches are far behind, update them in a thread, and return True.
+
+        That leaves the event loop free to renew the lease and serve the webhooks.
+        """
+        if not self._planner.is_far_behind(state := self._store.state):
             return False
-        self._lent = True
+        self._in_thread = True
         await asyncio.to_thread(self._planner.up_next, state, now)
-        self._lent = False
+        self._in_thread = False
         return True
 
     @property
@@ -98,11 +105,11 @@ class PlanningLoop:
         them, until the first decision: otherwise a cluster that changes faster than they can be retried would never get
         to the rest.
         """
-        attributes = {"moorage.seq": self._state_store.state.seq}
+        attributes = {"moorage.seq": self._store.state.seq}
         span = tracer.start_as_current_span("cycle", attributes=attributes) if self._tracing else nullcontext()
         with self._informer.held(), span:
-            await self._catch_up(self._state_store.now())
-            began, now = time.monotonic(), self._state_store.now()
+            await self._catch_up(self._store.now())
+            began, now = time.monotonic(), self._store.now()
             while not self._turn(now, _TURN_SECONDS, until_decided=True):  # noqa: ASYNC110 - it only yields
                 await asyncio.sleep(0)
             # Retries must not crowd out decisions either, so the longer they took, the longer the turn.
@@ -111,65 +118,67 @@ class PlanningLoop:
             cycle_seconds.add(time.monotonic() - began)
 
     def _turn(self, now: float, seconds: float, *, until_decided: bool) -> bool:
-        """Take steps, and say whether they came to an end before the time did."""
-        now = max(now, self._state_store.state.time)
-        deadline, processor_before = time.monotonic() + seconds, time.thread_time()
+        """Try workloads and dispatch the decisions. Return False if the time ran out first."""
+        now = max(now, self._store.state.time)
+        deadline, cpu_before = time.monotonic() + seconds, time.thread_time()
         traced = self._tracing and trace.get_current_span().is_recording()
         while workload := self._up_next(now):
             began = time.time_ns()
             try:
-                decision = self._planner.step(self._state_store.state, now)
+                decision = self._planner.step(self._store.state, now)
             except Exception:  # noqa: BLE001 - it is logged there
-                self._set_aside(workload, now)
+                self._defer_after_fault(workload, now)
                 return True
             if decision:
                 self._dispatcher.dispatch(decision, now)
                 if traced:
-                    _trace(decision, self._state_store.state.seq, began)
+                    _trace(decision, self._store.state.seq, began)
                 if until_decided:
                     break
             elif (elapsed := (time.time_ns() - began) / 1e9) > _COSTLY_SECONDS:
-                # Time spent waiting for a core is not the workload's doing. This clock is too dear for each step.
-                self._rest_if_costly(workload, min(elapsed, time.thread_time() - processor_before), now)
+                # Time spent waiting for a core is not the workload's doing. This clock is too slow for each step.
+                self._defer_if_costly(workload, min(elapsed, time.thread_time() - cpu_before), now)
             if time.monotonic() > deadline:
                 return False
         return True
 
     def _up_next(self, now: float) -> str | None:
-        state = self._state_store.state
+        state = self._store.state
         return None if self._paused or self._planner.is_far_behind(state) else self._planner.up_next(state, now)
 
-    def _set_aside(self, workload: str, now: float) -> None:
-        """A fault of ours on one workload would otherwise end each replica in turn."""
+    def _defer_after_fault(self, workload: str, now: float) -> None:
+        """Defer a workload on which the planner raised, or that bug would crash each replica in turn."""
         log.exception("planning failed; the workload is tried again later", extra={"workload": workload})
         plugin_failures["(core)"] += 1
         self._planner.forget()
-        self._state_store.record(Deferred(workload, _AFTER_A_FAULT_SECONDS), at=now)
+        self._store.record(Deferred(workload, _AFTER_A_FAULT_SECONDS), at=now)
 
-    def _rest_if_costly(self, workload: str, spent: float, now: float) -> None:
+    def _defer_if_costly(self, workload: str, spent: float, now: float) -> None:
         if spent > _COSTLY_SECONDS:
             # It is an event, so that a replay skips the workload exactly when this run did.
-            self._state_store.record(Deferred(workload, round(spent * _REST_PER_SECOND_SPENT, 3), costly=True), at=now)
+            self._store.record(Deferred(workload, round(spent * _BACKOFF_PER_SECOND_SPENT, 3), costly=True), at=now)
 
     def _review_due(self) -> float | None:
+        """Return when the messages of waiting pods are next to be reviewed, or None if nothing has changed."""
         if self._to_review:
             return 0.0
-        waiting = len(self._state_store.state.causes)
+        waiting = len(self._store.state.causes)
         if not waiting or self._planner.revision == self._reviewed_revision:
             return None
         return self._reviewed_at + max(_REVIEW_SECONDS, waiting / _REVIEWED_PODS_PER_SECOND)
 
     def _review(self, now: float) -> None:
+        """Bring the messages of waiting pods up to date, for one turn."""
         if not self._to_review:
-            self._to_review = self._planner.waiting(self._state_store.state, now)
+            self._to_review = self._planner.waiting(self._store.state, now)
             self._reviewed_revision, self._reviewed_at = self._planner.revision, now
         deadline = time.monotonic() + _TURN_SECONDS
         while self._to_review and time.monotonic() < deadline:
-            state, pod = self._state_store.state, self._to_review.pop()
+            state, pod = self._store.state, self._to_review.pop()
             try:
                 wait = self._planner.review(state, now, pod)
             except Exception:  # noqa: BLE001 - it is logged there
-                self._set_aside(state.members[pod].workload_key or "", now)
+                self._defer_after_fault(state.members[pod].workload_key or "", now)
                 return
             if wait:
                 self._dispatcher.dispatch(wait, now)
@@ -178,10 +187,11 @@ class PlanningLoop:
         seconds = min((timer - now for timer in timers if timer is not None), default=None)
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self._state_store.changed.wait()
+                await self._store.changed.wait()
 
 
 def _trace(decision: Decision, seq: int, began: int) -> None:
+    """Emit the span of one decision."""
     match decision:
         case Bind():
             outcome, pods = "Bind", len(decision.bindings)

@@ -1,75 +1,76 @@
-"""Gets a decision's pods ready for their binds, and deletes what that has left behind."""
+"""The PreBind stage: runs the plugins' `Preparer`s between a decision and its binds, for volumes and shared GPUs."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from moorage.core.control.informer import Informer
+from moorage.core.control.reporting import warn_on_pod
 from moorage.core.control.state_store import StateStore
-from moorage.core.control.writes import ObjectCopy
+from moorage.core.control.writes import send
 from moorage.core.counters import plugin_failures
 from moorage.core.errors import PluginError
 from moorage.core.fold.jobs.mutations import Changed
 from moorage.core.framework.preparation import Preparer, Progress, Site, Write
-from moorage.core.model.meta import Owner
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.model.quantity import format_seconds
 from moorage.core.policy import Policy
-from moorage.core.ports import Executor, WriteError
+from moorage.core.ports import Executor, ObjectRef, ObjectWrite, WriteError
 from moorage.core.state.site import ClusterSite
 
 log = logging.getLogger(__name__)
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS, _SWEEP_SECONDS = 0.02, 1.0, 1.0
-# For a write to show in its watch. Only a wait that is longer is worth telling, too.
+# How long a write may take to show in its watch. A shorter wait is not reported on the pod, either.
 _SETTLING_SECONDS = 3.0
 _CONCURRENT_WRITES = 16
 
 
-class NotPreparedError(Exception):
-    pass
+class PreBindError(Exception):
+    """A pod cannot be made ready, so its decision is given up."""
 
 
 class PreBinder:
-    """What all preparations share."""
+    """What all `PreBindRun`s share: the preparers, a limit on concurrent writes, and garbage collection.
 
-    def __init__(self, policy: Policy, state_store: StateStore, informer: Informer, executor: Executor) -> None:
+    `_swept` has the pods that are to be deleted, by uid, until the watch shows them going. No pod may count on one of
+    them meanwhile.
+    """
+
+    def __init__(self, policy: Policy, store: StateStore, informer: Informer, executor: Executor) -> None:
         self.preparers = policy.preparers
         self.executor = executor
         self._pool = policy.node_selector
-        self._state_store = state_store
+        self._store = store
         self._informer = informer
-        self._turns = asyncio.Semaphore(_CONCURRENT_WRITES)
-        # By uid, until the watch shows that they go. No pod may count on one of them meanwhile.
+        self._slots = asyncio.Semaphore(_CONCURRENT_WRITES)
         self._swept: dict[str, Pod] = {}
 
     def site(self) -> Site:
-        return ClusterSite(self._state_store.state, self._pool, self._swept)
+        return ClusterSite(self._store.state, self._pool, self._swept)
 
     async def send(self, write: Write) -> None:
-        def change(manifest: dict[str, Any]) -> Changed | None:
-            before = repr(manifest)
-            assert write.edit is not None
-            write.edit(manifest)
-            return None if repr(manifest) == before else Changed.OBJECT
-
-        async with self._turns:
+        """Carry out a plugin's write. Raise PreBindError if it fails."""
+        target = ObjectRef(write.kind, write.namespace, write.name, write.uid)
+        async with self._slots:
             try:
                 if write.create is not None:
-                    await self.executor.write("create", write.kind, write.namespace, write.name, write.create)
+                    await send(self.executor, ObjectWrite("create", target, write.create))
                 else:
-                    await ObjectCopy(self.executor, write.kind, write.namespace, write.name, write.uid).edit(change)
+                    await send(self.executor, ObjectWrite("update", target, change=partial(_apply_edit, write)))
             except Exception as error:  # an edit is a plugin's code
-                raise NotPreparedError(str(error)) from error
+                raise PreBindError(str(error)) from error
 
-    async def sweep(self) -> None:
+    async def collect_garbage(self) -> None:
+        """Keep deleting the pods that the preparers created and no longer need, until cancelled."""
         seen = None
         while any(preparer.sweep for _, preparer in self.preparers):
             await asyncio.sleep(_SWEEP_SECONDS)
-            state = self._state_store.state
+            state = self._store.state
             if state.seq != seen and not self._informer.unsynced:
                 seen, self._swept = state.seq, self._swept | {pod.uid: pod for pod in self._unwanted()}
                 found = ((uid, state.pods.get(pod.key)) for uid, pod in self._swept.items())
@@ -85,26 +86,26 @@ class PreBinder:
                 log.exception("a sweep failed", extra={"plugin": plugin})
 
     async def _delete(self, pod: Pod) -> None:
-        async with self._turns:
+        async with self._slots:
             try:
-                await self.executor.write("delete", POD, pod.namespace, pod.name, {"preconditions": {"uid": pod.uid}})
+                await send(self.executor, ObjectWrite("delete", ObjectRef.of(POD, pod)))
             except WriteError as error:
                 log.warning("cannot delete a pod", extra={"pod": pod.key, "error": str(error)})
 
 
 class PreBindRun:
-    """That of one decision."""
+    """The PreBind of one decision: it polls the preparers, and sends their writes, until all its pods are ready."""
 
     def __init__(self, prebinder: PreBinder, bindings: Sequence[Binding]) -> None:
         self._prebinder = prebinder
         self._bindings = bindings
         self._began = time.monotonic()
-        self._sent: dict[tuple[str, str, str], float] = {}
-        self._told: dict[str, object] = {}
+        self._sent: dict[tuple[str, str, str, bool], float] = {}
+        self._reported: dict[str, object] = {}
         self._progress: list[tuple[Pod, Progress]] = []
 
     def is_ready(self) -> bool:
-        """Ask the preparers anew. Raise NotPreparedError if one gives up."""
+        """Ask the preparers anew whether all pods are ready. Raise PreBindError if one gives up."""
         site = self._prebinder.site()
         self._progress = [
             (pod, progress)
@@ -115,13 +116,16 @@ class PreBindRun:
         return not any(progress.waiting for _, progress in self._progress)
 
     async def run(self, still_valid: Callable[[], bool], may_start: Callable[[], bool]) -> bool:
-        """Say whether all became ready while the decision stood. Raise NotPreparedError if they cannot."""
+        """Return True once all pods are ready and may start, or False once the decision is no longer valid.
+
+        Raise PreBindError if they cannot be made ready.
+        """
         pause = _FIRST_POLL_SECONDS
         while still_valid():
             if self.is_ready() and may_start():
                 return True
-            self._tell()
-            outcomes = await asyncio.gather(*map(self._send, self._due()), return_exceptions=True)
+            self._report_waiting()
+            outcomes = await asyncio.gather(*map(self._send, self._unsent_writes()), return_exceptions=True)
             if failure := next(filter(None, outcomes), None):
                 raise failure
             await asyncio.sleep(pause)
@@ -134,8 +138,7 @@ class PreBindRun:
         for pod, progress in self._progress:
             annotations.setdefault(pod.key, {}).update(progress.annotations)
             if warning := progress.warning:
-                about = Owner(POD.api_version, POD.name, pod.name, pod.uid)
-                self._prebinder.executor.announce(about, pod.namespace, "Warning", warning.reason, warning.message)
+                warn_on_pod(self._prebinder.executor, pod, warning.reason, warning.message)
         return annotations
 
     def _ask(self, plugin: str, preparer: Preparer, pod: Pod, site: Site) -> Progress | None:
@@ -145,31 +148,45 @@ class PreBindRun:
             if not isinstance(progress := preparer.prepare(pod, site), Progress):
                 raise TypeError(f"a preparer must return Progress, not {progress!r}")
         except ValueError as error:
-            raise NotPreparedError(str(error)) from None
+            raise PreBindError(str(error)) from None
         except Exception as error:
-            raise NotPreparedError(str(PluginError(plugin, error))) from error
+            raise PreBindError(str(PluginError(plugin, error))) from error
         if progress.waiting and time.monotonic() > self._began + preparer.seconds:
-            raise NotPreparedError(f"after {format_seconds(preparer.seconds)}, {progress.waiting.message}")
+            raise PreBindError(f"after {format_seconds(preparer.seconds)}, {progress.waiting.message}")
         return progress
 
-    def _due(self) -> list[Write]:
+    def _unsent_writes(self) -> list[Write]:
+        """Return the wanted writes not yet sent. One that is still wanted well after it was sent has been undone."""
         wanted = {_address(write): write for _, progress in self._progress for write in progress.writes}
         for address in sorted(wanted.keys() & self._sent.keys()):
             if time.monotonic() > self._sent[address] + _SETTLING_SECONDS:
-                raise NotPreparedError(wanted[address].undone)
+                raise PreBindError(wanted[address].undone)
         return [write for address, write in wanted.items() if address not in self._sent]
 
     async def _send(self, write: Write) -> None:
         await self._prebinder.send(write)
         self._sent[_address(write)] = time.monotonic()
 
-    def _tell(self) -> None:
+    def _report_waiting(self) -> None:
+        """Say on each pod what it waits for, unless the wait is still short."""
+        if time.monotonic() <= self._began + _SETTLING_SECONDS:
+            return
         causes = {pod.key: (pod, progress.waiting) for pod, progress in self._progress if progress.waiting}
-        for key, (pod, cause) in causes.items() if time.monotonic() > self._began + _SETTLING_SECONDS else ():
-            if self._told.get(key) != cause:
-                self._told[key] = cause
-                self._prebinder.executor.report(pod, cause, nominated="", announce=True)
+        for key, (pod, cause) in causes.items():
+            if self._reported.get(key) != cause:
+                self._reported[key] = cause
+                self._prebinder.executor.report_waiting(pod, cause, nominated="", with_event=True)
 
 
-def _address(write: Write) -> tuple[str, str, str]:
-    return write.kind.id, write.namespace, write.name
+def _apply_edit(write: Write, manifest: dict[str, Any]) -> Changed | None:
+    """Make a plugin's edit, and say whether that changed the part of the object that it is for."""
+    assert write.edit is not None
+    before = repr(manifest.get("status") if write.status else manifest)
+    write.edit(manifest)
+    if repr(manifest.get("status") if write.status else manifest) == before:
+        return None
+    return Changed.STATUS if write.status else Changed.OBJECT
+
+
+def _address(write: Write) -> tuple[str, str, str, bool]:
+    return write.kind.id, write.namespace, write.name, write.status

@@ -1,7 +1,4 @@
-"""Says why work waits: on each pod, and in an Event on its job, once for each new reason.
-
-Sends the notices on work that cannot be read as a job, each as a Warning Event and a line of the log.
-"""
+"""What users are told through pod conditions and Kubernetes Events: why work waits, and what cannot be read."""
 
 import logging
 from collections import OrderedDict
@@ -14,117 +11,147 @@ from moorage.core.control.state_store import StateStore
 from moorage.core.events import BindFailed, Overdue, Wait
 from moorage.core.framework.jobs import Lookup
 from moorage.core.model.meta import Owner
-from moorage.core.model.objects import POD, Kind
+from moorage.core.model.objects import POD, Kind, Object, warnings_for
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.workload import Member
 from moorage.core.notices import Notice, notice_on_crd, notice_on_pod
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor
 from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import JobState
 from moorage.core.visibility import Visibility
 
+log = logging.getLogger(__name__)
+
 _MOST_REMEMBERED = 10_000
-# A job whose pods come in waves is told the same again only after so long.
+# A job whose pods come in waves gets an Event with the same reason again only after so long.
 _REPEAT_SECONDS = 600.0
 
 
+def post_job_event(executor: Executor, job: JobState, severity: str, reason: str, message: str) -> None:
+    source = job.resolved.source
+    executor.post_event(source.owners[0], source.namespace, severity, reason, message)
+
+
+def warn_on_pod(executor: Executor, pod: Pod, reason: str, message: str) -> None:
+    executor.post_event(Owner(POD.api_version, POD.name, pod.name, pod.uid), pod.namespace, "Warning", reason, message)
+
+
 class UnschedulableReporter:
-    def __init__(self, state_store: StateStore, executor: Executor) -> None:
-        self._state_store = state_store
+    """Says why work waits: in each pod's `PodScheduled=False`, and in an Event on its job for each new reason.
+
+    `_last_event` has the reason and time of each job's last Event, by uid. `has_held` is set by the first hold, since a
+    hold makes the state forget what its pods were told.
+    """
+
+    def __init__(self, store: StateStore, executor: Executor) -> None:
+        self._store = store
         self._executor = executor
-        # By the job's uid, its last reason, and when that was told.
-        self._told: OrderedDict[str, tuple[str, float]] = OrderedDict()
-        # A hold makes the state forget what its pods were told.
+        self._last_event: OrderedDict[str, tuple[str, float]] = OrderedDict()
         self.has_held = False
 
-    def tell(self, wait: Wait, now: float) -> None:
-        before = self._state_store.state
-        self.tell_pods(wait, wait.pods, Cause(wait.reason, wait.message), now, announce=not wait.review)
-        if self._state_store.state.jobs and not wait.review:
-            self._tell_job(wait, before)
+    def record_wait(self, wait: Wait, now: float) -> None:
+        before = self._store.state
+        self.record_and_report(wait, wait.pods, Cause(wait.reason, wait.message), now, with_event=not wait.review)
+        if self._store.state.jobs and not wait.review:
+            self._report_on_job(wait, before)
 
-    def tell_pods(
-        self, event: Wait | BindFailed, pods: tuple[str, ...], cause: Cause, now: float, *, announce: bool
+    def record_and_report(
+        self, event: Wait | BindFailed, pods: tuple[str, ...], cause: Cause, now: float, *, with_event: bool
     ) -> None:
-        """Record the event, and report it once that is durable."""
-        state = self._state_store.state
+        """Record the event and, once that is durable, write its cause on those of the pods that do not show it."""
+        state = self._store.state
         nominated = state.nominations(event) if isinstance(event, Wait) else {}
 
-        def is_news(pod: Pod) -> bool:
+        def needs_write(pod: Pod) -> bool:
             # After a restart, a pod may already say this. Once we have written to it, the watch may be behind.
             written = self.has_held or pod.key in state.causes
             return written or (pod.reported, pod.nominated) != (cause, nominated.get(pod.key, ""))
 
-        news = [key for key in pods if key in state.pods and is_news(state.pods[key])]
+        stale = [key for key in pods if key in state.pods and needs_write(state.pods[key])]
 
         def report() -> None:
-            latest = self._state_store.state
-            for key in news:
+            latest = self._store.state
+            for key in stale:
                 if latest.causes.get(key) == cause:
-                    self._executor.report(latest.pods[key], cause, nominated=nominated.get(key, ""), announce=announce)
+                    self._executor.report_waiting(
+                        latest.pods[key], cause, nominated=nominated.get(key, ""), with_event=with_event
+                    )
 
-        self._state_store.record(event, at=now)
-        self._state_store.when_durable(report)
+        self._store.record(event, at=now)
+        self._store.when_durable(report)
 
-    def tell_overdue(self, overdue: Overdue, before: ClusterState) -> None:
-        """Put a warning on each of our pods that is stuck, and on its job."""
-        for member in (before.members[each.pod] for each in overdue.pods):
+    def report_overdue(self, overdue: Overdue, before: ClusterState) -> None:
+        """Put a warning on each of our pods that is stuck terminating, and on its job."""
+        members = (before.members[each.pod] for each in overdue.pods)
+        for member in (each for each in members if each.membership):
             pod = member.pod
             message = (
                 f"pod {pod.name} has not finished terminating on node {pod.node}, and may still be running. It keeps "
                 "its room there, but no longer counts in its job or its queue"
             )
-            subjects = [Owner(POD.api_version, POD.name, pod.name, pod.uid), *islice(_jobs_of(member, before), 1)]
-            for about in subjects if member.membership else ():
-                announce = partial(
-                    self._executor.announce, about, pod.namespace, "Warning", "StuckTerminating", message
-                )
-                self._state_store.when_durable(announce)
+            for about in (Owner(POD.api_version, POD.name, pod.name, pod.uid), *islice(_jobs_of(member, before), 1)):
+                self._warn_when_durable(about, pod.namespace, "StuckTerminating", message)
 
-    def _tell_job(self, wait: Wait, state: ClusterState) -> None:
-        member, now = state.members[wait.pods[0]], self._state_store.now()
+    def _warn_when_durable(self, about: Owner, namespace: str, reason: str, message: str) -> None:
+        self._store.when_durable(partial(self._executor.post_event, about, namespace, "Warning", reason, message))
+
+    def _report_on_job(self, wait: Wait, state: ClusterState) -> None:
+        member, now = state.members[wait.pods[0]], self._store.now()
         # After a restart, a pod that already says so shows that its job has been told.
         if (pod := state.pods.get(member.pod.key)) and pod.reported == Cause(wait.reason, wait.message):
             return
         if (job := next(_jobs_of(member, state), None)) is None:
             return
-        reason, since = self._told.pop(job.uid, ("", 0.0))
+        reason, since = self._last_event.pop(job.uid, ("", 0.0))
         if reason != wait.reason or now > since + _REPEAT_SECONDS:
             since, namespace = now, member.pod.namespace
             message = Visibility(frozenset([namespace])).told(wait.message)
-            announce = partial(self._executor.announce, job, namespace, "Warning", wait.reason, message)
-            self._state_store.when_durable(announce)
-        self._told[job.uid] = wait.reason, since
-        if len(self._told) > _MOST_REMEMBERED:
-            self._told.popitem(last=False)
+            self._warn_when_durable(job, namespace, wait.reason, message)
+        self._last_event[job.uid] = wait.reason, since
+        if len(self._last_event) > _MOST_REMEMBERED:
+            self._last_event.popitem(last=False)
 
 
 def _jobs_of(member: Member, state: ClusterState) -> Iterator[Owner]:
-    """Its job's own object or, where its job is only pods, its controller."""
+    """Yield what may stand for a pod's job, best first: the job's own object, then the pod's controller."""
     owners = state.jobs[member.job].resolved.source.owners[:1] if member.job else ()
     yield from (owner for owner in owners if owner.kind != POD.name)
     if member.pod.key in state.ownerships and (controller := member.pod.controller):
         yield controller
 
 
-log = logging.getLogger(__name__)
+class ObjectWarner:
+    """Warns, in Events and in the process's log, of objects that Moorage cannot read or only partly honours.
 
+    Of work that cannot be read as a job, each owner gets one Event, and the log one line for each kind of owner.
+    """
 
-class UnreadableKindReporter:
-    """Each owner gets one Event, and the log gets one line for each kind of owner."""
-
-    def __init__(self, policy: Policy, state_store: StateStore, executor: Executor | None) -> None:
+    def __init__(self, policy: Policy, store: StateStore, executor: Executor | None) -> None:
         self._policy = policy
-        self._state_store = state_store
+        self._store = store
         self._executor = executor
         self._sent: OrderedDict[Hashable, None] = OrderedDict()
 
-    def see(self, pod: Pod) -> None:
+    def check_pod(self, pod: Pod) -> None:
+        """Warn if a pending pod belongs to a kind of job or group that is not read."""
         if pod.node or not (pod.owners or pod.scheduling_group):
             return
-        if notice := notice_on_pod(pod, self._policy, Lookup(self._state_store.state.objects)):
+        if notice := notice_on_pod(pod, self._policy, Lookup(self._store.state.objects)):
             # Pods with no owner share the Event of the first of their group.
             self._send(notice, pod.namespace, pod.scheduling_group if notice.about.kind == POD.name else notice.about)
+
+    def check_settings(self, found: Object[Any], former: Object[Any] | None) -> None:
+        """Warn of each of an object's settings that has no effect, unless its former version had it too."""
+        kind = self._policy.kinds[found.kind]
+        if kind.remarks is None:
+            return
+        known = set(warnings_for(former, kind)) if former else set()
+        for reason, message in (each for each in warnings_for(found, kind) if each not in known):
+            log.warning("a setting has no effect", extra={"kind": kind.name, "key": found.key, "detail": message})
+            if self._executor:
+                about = Owner(kind.api_version, kind.name, found.name, found.uid)
+                self._executor.post_event(about, found.namespace, "Warning", reason, message)
 
     def unreadable(self, kind: Kind[Any], served: Sequence[str]) -> None:
         notice = notice_on_crd(kind, served, self._policy)
@@ -136,7 +163,7 @@ class UnreadableKindReporter:
             key = f"{namespace}/{about.name}".lstrip("/")
             log.warning("a kind or version is not read", extra={"kind": about.kind_id, "key": key, "detail": message})
         if self._executor and self._is_new((reason, namespace, subject)):
-            self._executor.announce(about, namespace, "Warning", reason, message)
+            self._executor.post_event(about, namespace, "Warning", reason, message)
 
     def _is_new(self, key: Hashable) -> bool:
         new = key not in self._sent

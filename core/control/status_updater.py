@@ -1,4 +1,4 @@
-"""Keeps objects showing what the plugins' projectors say, at a pace that leaves the API server to the binds."""
+"""Writes the `Patch`es of the plugins' projectors, such as each queue's status."""
 
 import asyncio
 import logging
@@ -10,12 +10,13 @@ import msgspec
 
 from moorage.core.control.informer import Informer
 from moorage.core.control.state_store import StateStore
+from moorage.core.control.writes import send
 from moorage.core.counters import plugin_failures
 from moorage.core.framework.plugin import Patch
 from moorage.core.framework.view import Projector, View
 from moorage.core.model.objects import NODE, POD
 from moorage.core.policy import Policy
-from moorage.core.ports import Executor
+from moorage.core.ports import Executor, ObjectRef, ObjectWrite, WriteError
 
 log = logging.getLogger(__name__)
 
@@ -28,43 +29,49 @@ _PAUSE_PER_SECOND_SPENT = 4
 
 
 class StatusUpdater:
+    """A slow loop that asks the projectors what objects should show, and sends the patches that are new.
+
+    Its pace leaves the API server to the binds. `_next_try` has the time at which each wanted patch is due, which is
+    infinity once it has gone through.
+    """
+
     def __init__(
         self,
         policy: Policy,
         view: Callable[[], View | None],
-        state_store: StateStore,
+        store: StateStore,
         informer: Informer,
         executor: Executor,
     ) -> None:
         self._projectors = [(plugin, each) for plugin, each in policy.projectors if isinstance(each, Projector)]
         self._view = view
-        # What every shard has, such as a queue, shows the figures of the one with no name.
         self._shard = policy.record.shard
-        self._state_store = state_store
+        self._store = store
         self._informer = informer
         self._executor = executor
-        # For each patch that is wanted. It is never, once the patch has gone through.
         self._next_try: dict[bytes, float] = {}
-        self._turns = asyncio.Semaphore(_CONCURRENT_PATCHES)
+        self._slots = asyncio.Semaphore(_CONCURRENT_PATCHES)
 
     async def run(self) -> None:
-        shown, pause = None, _PAUSE_SECONDS
+        last_seq, pause = None, _PAUSE_SECONDS
         while self._projectors:
             await asyncio.sleep(pause)
-            state, began = self._state_store.state, time.monotonic()
-            if self._informer.unsynced or (
-                state.seq == shown and min(self._next_try.values(), default=math.inf) > began
-            ):
-                continue
-            if (view := self._view()) is None:
+            seq, began = self._store.state.seq, time.monotonic()
+            retry_due = min(self._next_try.values(), default=math.inf) <= began
+            if self._informer.unsynced or (seq == last_seq and not retry_due) or (view := self._view()) is None:
                 continue
             wanted = self._wanted(view)
             self._next_try = {key: self._next_try.get(key, began) for key in wanted}
             await asyncio.gather(*(self._send(key, wanted[key]) for key in wanted if self._next_try[key] <= began))
             spent = time.monotonic() - began
-            shown, pause = state.seq, min(max(_PAUSE_SECONDS, spent * _PAUSE_PER_SECOND_SPENT), _LONGEST_PAUSE_SECONDS)
+            last_seq, pause = seq, min(max(_PAUSE_SECONDS, spent * _PAUSE_PER_SECOND_SPENT), _LONGEST_PAUSE_SECONDS)
 
     def _wanted(self, view: View) -> dict[bytes, Patch]:
+        """Return the patches that are wanted now, by their content.
+
+        A named shard patches only nodes and pods. What all shards share, such as a queue, shows the unnamed shard's
+        figures.
+        """
         wanted = {}
         for plugin, projector in self._projectors:
             try:
@@ -77,6 +84,13 @@ class StatusUpdater:
         return wanted
 
     async def _send(self, key: bytes, patch: Patch) -> None:
-        async with self._turns:
-            done = await self._executor.patch(patch)
-        self._next_try[key] = math.inf if done else time.monotonic() + _RETRY_SECONDS
+        target = ObjectRef(patch.kind, patch.namespace, patch.name, patch.uid)
+        write = ObjectWrite("merge", target, patch.body, background=True)
+        if patch.status:
+            write = write._replace(status=True, overwrite="fields" if patch.partial else "all")
+        try:
+            async with self._slots:
+                await send(self._executor, write)
+            self._next_try[key] = math.inf
+        except WriteError:
+            self._next_try[key] = time.monotonic() + _RETRY_SECONDS

@@ -1,74 +1,90 @@
-"""Applies a change to a live object, reading it again whenever somebody else got in first."""
+"""The one way to write an object: describe it as an `ObjectWrite`, and `send` it.
+
+A plugin's `Patch`, `Companion` and `Write`, and the core's edits of jobs and pods, all come through here. `send`
+retries conflicts. When to try again after any other failure is for its caller to say.
+"""
 
 from typing import Any
 
 from moorage.core.fold.jobs.mutations import Changed, Mutation
+from moorage.core.model.meta import Meta
 from moorage.core.model.objects import Kind
-from moorage.core.ports import Executor, WriteError
+from moorage.core.ports import Executor, ObjectRef, ObjectWrite, WriteError
 
-_MOST_WRITES = 8
+_MOST_REQUESTS = 8
+
+
+async def send(executor: Executor, write: ObjectWrite, copy: "ObjectCopy | None" = None) -> bool:
+    """Carry out a write, and say whether anything was written. Raise WriteError if it fails.
+
+    An update applies its change again and again until that changes nothing, since a change may need several requests,
+    such as one for the status and one for the spec. After a conflict it reads the object anew. A dry run tries only
+    the first request. Pass a `copy` to share the reads with other code.
+    """
+    if write.change is None:
+        await executor.write(write)
+        return not write.dry_run
+    copy, written = copy or ObjectCopy(executor, write.target), False
+    for _ in range(_MOST_REQUESTS):
+        manifest = await copy.read()
+        if manifest is None or (changed := write.change(manifest)) is None:
+            if write.dry_run or not copy.is_cached:
+                return written
+            # A request would have shown whether the watch's copy was stale. Finding nothing to write does not.
+            copy.set(None)
+            continue
+        copy.set(None)
+        # Leaving them out keeps them as they are, and they are most of a small object.
+        manifest["metadata"].pop("managedFields", None)
+        try:
+            reply = await executor.write(write._replace(body=manifest, status=changed is Changed.STATUS))
+        except WriteError as failure:
+            if failure.conflict:
+                continue
+            raise
+        if write.dry_run:
+            return False
+        copy.set(reply)
+        written = True
+    if write.dry_run:
+        # Conflicts are no refusal.
+        return False
+    raise WriteError("it keeps changing as it is written")
+
+
+async def update(executor: Executor, kind: Kind[Any], observed: Meta, change: Mutation) -> bool:
+    """`send` an update of an object that is in the state."""
+    return await send(executor, ObjectWrite("update", ObjectRef.of(kind, observed), change=change))
 
 
 class ObjectCopy:
-    """An object that is read at most once unless that proves stale."""
+    """Our copy of one object's manifest, read at most once unless it proves stale.
 
-    def __init__(self, executor: Executor, kind: Kind[Any], namespace: str, name: str, uid: str = "") -> None:
-        self._executor = executor
-        self._address = (kind, namespace, name)
-        self._uid = uid
-        self._manifest: dict[str, Any] | None = None
-        # Whether it came from the watch, and whether the next may.
-        self._recalled, self._may_recall = False, True
-        # The field manager that wrote to it last before us.
+    The first read may come from the watch's cache, which `is_cached` tells. `last_writer` is the field manager, other
+    than us, that wrote to the object last.
+    """
+
+    def __init__(self, executor: Executor, target: ObjectRef) -> None:
+        self.target = target
+        self.is_cached = False
         self.last_writer = ""
+        self._executor = executor
+        self._manifest: dict[str, Any] | None = None
+        self._may_use_cache = True
 
     async def read(self) -> dict[str, Any] | None:
-        """Return None if it has gone, or is another object of that name."""
+        """Return None if the object is gone, or another has its name."""
         if self._manifest is None:
-            found = self._executor.recall(*self._address) if self._may_recall else None
-            self._recalled, self._may_recall = found is not None, False
-            found = found or await self._executor.read(*self._address)
-            if found and self._uid in ("", found["metadata"].get("uid")):
+            found = self._executor.cached(self.target) if self._may_use_cache else None
+            self.is_cached, self._may_use_cache = found is not None, False
+            found = found or await self._executor.read(self.target)
+            if found and self.target.uid in ("", found["metadata"].get("uid")):
                 self._manifest, self.last_writer = found, _last_writer(found)
         return self._manifest
 
-    async def rehearse(self, change: Mutation) -> None:
-        """Raise WriteError if the API server would refuse the change's first write. Nothing is written."""
-        for _ in range(_MOST_WRITES):
-            manifest, self._manifest = await self.read(), None
-            if manifest is None or (changed := change(manifest)) is None:
-                return
-            try:
-                await self._executor.write(
-                    "replace", *self._address, manifest, status=changed is Changed.STATUS, dry_run=True
-                )
-                return
-            except WriteError as failure:
-                if not failure.conflict:
-                    raise
-
-    async def edit(self, change: Mutation) -> bool:
-        """Say whether anything was written."""
-        written = False
-        for _ in range(_MOST_WRITES):
-            if (manifest := await self.read()) is None or (changed := change(manifest)) is None:
-                if not self._recalled:
-                    return written
-                # A write finds out if its copy was stale. Finding nothing to write does not.
-                self._manifest = None
-                continue
-            self._manifest, self._recalled = None, False
-            # Leaving them out keeps them as they are, and they are most of a small object.
-            manifest["metadata"].pop("managedFields", None)
-            try:
-                self._manifest = await self._executor.write(
-                    "replace", *self._address, manifest, status=changed is Changed.STATUS
-                )
-                written = True
-            except WriteError as failure:
-                if not failure.conflict:
-                    raise
-        raise WriteError("it keeps changing as it is written")
+    def set(self, manifest: dict[str, Any] | None) -> None:
+        """Keep the API server's reply to a write or, with None, have the next `read` ask it."""
+        self._manifest, self.is_cached = manifest, False
 
 
 def _last_writer(manifest: dict[str, Any]) -> str:

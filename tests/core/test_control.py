@@ -103,7 +103,7 @@ async def test_a_workload_that_is_costly_to_retry_is_deferred_and_the_log_still_
     informer = Informer(state_store, kinds=())
     loop = PlanningLoop(Planner(policy), state_store, informer, Dispatcher(state_store))
     writing, planning = asyncio.create_task(state_store.run()), asyncio.create_task(loop.run())
-    monkeypatch.setattr(planning_loop, "_REST_PER_SECOND_SPENT", 10**9)
+    monkeypatch.setattr(planning_loop, "_BACKOFF_PER_SECOND_SPENT", 10**9)
 
     await written(
         state_store, *(record.event for record in Scene(NodeBuilder("n"), PodBuilder("costly"), policy=policy).records)
@@ -222,7 +222,7 @@ def controlling(scene, store, clock=lambda: 0.0):
     return state_store, Informer(state_store, kinds=())
 
 
-async def test_more_costly_workloads_than_can_rest_at_once_still_come_to_rest(store, monkeypatch):
+async def test_more_costly_workloads_than_can_back_off_at_once_are_each_tried_once(store, monkeypatch):
     for setting in ("_COSTLY_SECONDS", "_TURN_SECONDS"):
         monkeypatch.setattr(planning_loop, setting, 0)
     asked = []
@@ -233,7 +233,7 @@ async def test_more_costly_workloads_than_can_rest_at_once_still_come_to_rest(st
     )
     scene = Scene(NodeBuilder("n"), PodBuilder("a").replicas(5), policy=policy)
     scene.plan()
-    # Each reading of the clock ends every rest.
+    # Each reading of the clock ends every backoff.
     state_store, informer = controlling(scene, store, clock=itertools.count(step=1000).__next__)
     planning = asyncio.create_task(PlanningLoop(Planner(policy), state_store, informer, Dispatcher(state_store)).run())
     asked.clear()
@@ -267,16 +267,16 @@ class TestPendingBind:
         with informer.held():
             informer.changed(self.foreign)
             assert "default/foreign" not in state_store.state.pods
-            assert not pending.allows(binding)
+            assert not pending.may_send(binding)
 
     @pytest.mark.parametrize("later_is_sent", [False, True])
     def test_of_two_decisions_on_a_node_that_fills_the_later_yields_unless_it_is_sent(self, store, later_is_sent):
         _, informer, pending_binds = self.pending_binds(store, self.node, PodBuilder("p").requests(cpu=2).replicas(2))
         (earlier, (first,)), (later, (second,)) = pending_binds
-        assert not later_is_sent or later.allows(second)
+        assert not later_is_sent or later.may_send(second)
         informer.changed(self.foreign)
-        assert earlier.allows(first) != later_is_sent
-        assert later_is_sent or not later.allows(second)
+        assert earlier.may_send(first) != later_is_sent
+        assert later_is_sent or not later.may_send(second)
 
     def test_a_member_beyond_the_minimum_falls_with_the_minimum(self, store):
         cluster = [NodeBuilder(name).allocatable(pods=1) for name in "abc"]
@@ -285,10 +285,10 @@ class TestPendingBind:
         )
         (minimum, bindings), (spare, (extra,)) = pending_binds
         informer.changed(replace(state_store.state.nodes["b"], unschedulable=True))
-        assert not minimum.allows(bindings[0])
+        assert not minimum.may_send(bindings[0])
         for binding in minimum.withdraw(bindings[0]):
             state_store.record(BindFailed(binding, "withdrawn"))
-        assert not spare.allows(extra)
+        assert not spare.may_send(extra)
         assert minimum.withdraw(bindings[1]) == ()
 
 
@@ -304,7 +304,7 @@ async def test_a_gang_that_lost_unsent_binds_to_an_eviction_goes_whole_though_th
     assert "high" in scene.plan()
     asked = []
 
-    async def send(evict, groups, still_wanted, prepare):
+    async def send(evict, groups, still_wanted, before):
         asked.append(([victim.pod for victim in evict.victims], still_wanted()))
 
     await Eviction(

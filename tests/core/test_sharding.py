@@ -97,6 +97,6 @@ def test_a_gang_that_is_half_bound_lets_go_of_a_node_that_is_moved():
     scene.plan()
     state_store, bind = StateStore(scene.state, scene.policy, None, lambda: 0.0), scene.records[-1].event
     pending = PendingBind(bind, scene.state, informer := Informer(state_store, ()), set())
-    assert pending.allows(bind.bindings[0])
+    assert pending.may_send(bind.bindings[0])
     informer.changed(replace(scene.state.nodes["n"], labels={SHARD: "b"}))
-    assert not pending.allows(bind.bindings[1])
+    assert not pending.may_send(bind.bindings[1])
