@@ -1,8 +1,15 @@
-"""The public API for plugins. Whatever is not listed here may change in any release."""
+"""The public API for plugins. docs/plugin-api.md describes each name, and says which are stable and which provisional.
+
+Whatever is not listed here may change in any release.
+"""
 
 from moorage.core.config import parse_timeout
 from moorage.core.decode.constraints import LabelSelector
 from moorage.core.decode.gpus import gpu_share
+from moorage.core.decode.nesting import DEEPEST, check_yaml
+from moorage.core.decode.pod import read_pod
+from moorage.core.decode.sizing import requests_of_spec
+from moorage.core.errors import FieldError, did_you_mean
 from moorage.core.events import (
     Admit,
     Bind,
@@ -10,7 +17,6 @@ from moorage.core.events import (
     BindSucceeded,
     Deferred,
     Deleted,
-    Event,
     Evict,
     EvictFailed,
     Gap,
@@ -25,7 +31,6 @@ from moorage.core.events import (
     Wait,
 )
 from moorage.core.framework.eviction import Budget, Consolidation, GangRelease, Preemption, Reservation, Shield, Victim
-from moorage.core.framework.fit_errors import FitError, FitErrors
 from moorage.core.framework.hookspecs import hookimpl
 from moorage.core.framework.jobs import (
     Companion,
@@ -78,11 +83,13 @@ from moorage.core.model.gpus import (
     DeviceType,
     GpuSeat,
     cost_of,
+    exactly,
     stated_memory,
 )
 from moorage.core.model.hold import Hold, Purpose
-from moorage.core.model.job import Exclusive, Job, Role
-from moorage.core.model.meta import Manifest, Owner, Path
+from moorage.core.model.job import Exclusive, Job, Outcome, Role
+from moorage.core.model.limits import MOST_MEMBERS, MOST_RESOURCES, MOST_ROLES, at_most
+from moorage.core.model.meta import Manifest, Path
 from moorage.core.model.node import Node, Taint
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object
 from moorage.core.model.pod import (
@@ -91,33 +98,36 @@ from moorage.core.model.pod import (
     Binding,
     Cause,
     GpuShare,
-    HostPort,
-    NodePreference,
     Pod,
     SpreadConstraint,
     Toleration,
-    VolumeClaim,
+    label_keys_selected_by,
 )
-from moorage.core.model.quantity import format_amount, parse_amount, parse_quota, parse_seconds
-from moorage.core.model.queue import CLUSTER, Account, Amounts, Pool
+from moorage.core.model.quantity import format_amount, parse_amount, parse_quota, parse_seconds, quantities, timestamp
+from moorage.core.model.queue import CLUSTER, Account, Amounts, Pool, in_cluster, of_cluster
 from moorage.core.model.reading import Reading
-from moorage.core.model.resources import Resources
+from moorage.core.model.resources import Resources, add, total
 from moorage.core.model.selectors import NodeTerm, Requirement, Selector
 from moorage.core.model.stage import Step
 from moorage.core.model.terms import Placement, ResourceTransformations, Terms, WaitForPodsReady
-from moorage.core.model.workload import Allocation, Conduct, Membership, PodSet, Topology, Workload
+from moorage.core.model.workload import Allocation, Conduct, Membership, PodSet, Topology, Workload, within_levels
 from moorage.core.nodes.arrays import NodeInfo, Nodes
 from moorage.core.nodes.pod_index import PodQuery
 from moorage.core.nodes.table import IntArray, Mask
-from moorage.core.paths import get_path, set_path
+from moorage.core.notices import ignored_label_warning
+from moorage.core.paths import format_path, get_path, set_path
 from moorage.core.reasons import INVALID_WORKLOAD
 
 __all__ = [
     "ALLOTTED",
     "CLUSTER",
+    "DEEPEST",
     "GPU",
     "INVALID_WORKLOAD",
     "MAX_SCORE",
+    "MOST_MEMBERS",
+    "MOST_RESOURCES",
+    "MOST_ROLES",
     "NAMESPACE",
     "NODE",
     "POD",
@@ -159,15 +169,13 @@ __all__ = [
     "Deleted",
     "Depends",
     "DeviceType",
-    "Event",
     "Evict",
     "EvictFailed",
     "EvictionRecord",
     "Exclusive",
     "Field",
+    "FieldError",
     "Filter",
-    "FitError",
-    "FitErrors",
     "Flavor",
     "GangRelease",
     "Gap",
@@ -179,7 +187,6 @@ __all__ = [
     "Grouper",
     "Held",
     "Hold",
-    "HostPort",
     "Identity",
     "IntArray",
     "Job",
@@ -197,15 +204,14 @@ __all__ = [
     "Node",
     "NodeInfo",
     "NodeLabeller",
-    "NodePreference",
     "NodeTerm",
     "Nodes",
     "Object",
     "Observed",
     "Order",
+    "Outcome",
     "Outfitter",
     "Overdue",
-    "Owner",
     "Patch",
     "Path",
     "Phase",
@@ -258,26 +264,41 @@ __all__ = [
     "Translator",
     "Victim",
     "View",
-    "VolumeClaim",
     "Vote",
     "Voter",
     "Wait",
     "WaitForPodsReady",
     "Workload",
     "Write",
+    "add",
+    "at_most",
+    "check_yaml",
     "cost_of",
+    "did_you_mean",
+    "exactly",
     "format_amount",
+    "format_path",
     "get_path",
     "gpu_memory",
     "gpu_share",
     "hookimpl",
+    "ignored_label_warning",
+    "in_cluster",
+    "label_keys_selected_by",
     "nobody",
     "normalize",
+    "of_cluster",
     "parse_amount",
     "parse_quota",
     "parse_seconds",
     "parse_timeout",
+    "quantities",
+    "read_pod",
+    "requests_of_spec",
     "set_path",
+    "timestamp",
+    "total",
+    "within_levels",
 ]
 
 # The one vendor's name in core/, kept for plugins. Nothing else in core/ uses it.

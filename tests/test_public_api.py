@@ -5,8 +5,9 @@ from types import ModuleType
 
 import pytest
 
+from moorage.core import api
 from tests.support.api_changes import incompatibilities, parsed
-from tests.support.api_listing import LISTING, Describer, current, update
+from tests.support.api_listing import LISTING, Describer, current, documented, update
 
 IMPORTS = """
 import abc, enum, msgspec, os
@@ -20,8 +21,12 @@ def test_the_api_is_compatible_with_its_listing():
     assert list(incompatibilities(parsed(LISTING.read_text()), current())) == []
 
 
-def test_nothing_is_public_that_is_not_listed():
+def test_nothing_is_stable_that_is_not_listed():
     assert current() == parsed(LISTING.read_text()), "if it is meant to last, run `python -m tests.support.api_listing`"
+
+
+def test_every_name_for_plugins_is_documented_as_either_stable_or_provisional():
+    assert sorted(documented("Stable") + documented("Provisional")) == sorted(api.__all__)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from moorage.core.decode.pod import WirePod, decode_pod
+from moorage.core.decode.pod import read_pod
 from moorage.core.errors import FieldError
 from moorage.core.framework.jobs import JobKind, JobSpec, RoleSpec
 from moorage.core.model.job import UNDO, Job, Role, Undo
@@ -93,11 +93,10 @@ def _template(role: RoleSpec, namespace: str, metadata: Manifest, spec: Manifest
     try:
         keys = {field: metadata.get(field) or {} for field in ("labels", "annotations")}
         manifest = {"metadata": {"name": role.name, "namespace": namespace, **keys}, "spec": spec}
-        pod = decode_pod(msgspec.json.encode(manifest))[0]
-    except (msgspec.ValidationError, FieldError, AttributeError) as error:
-        problem = FieldError.of(error, WirePod) if isinstance(error, msgspec.ValidationError) else error
+        pod = read_pod(manifest)
+    except (FieldError, AttributeError) as error:
         where = format_path(role.path[:-1] if role.path[-1:] == ("spec",) else role.path) or f"role {role.name}"
-        raise FieldError(where, str(problem)) from None
+        raise FieldError(where, str(error)) from None
     return replace(pod, node="", started=0.0, gates=(), resource_claims=())
 
 

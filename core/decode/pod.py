@@ -3,7 +3,7 @@
 The features that a pod needs its node to declare in `status.declaredFeatures`, as kube-scheduler infers them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -128,6 +128,14 @@ def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
     elif pod.annotations:
         pod = _with_share(pod)
     return pod, metadata.resource_version
+
+
+def read_pod(manifest: Mapping[str, Any]) -> Pod:
+    """Decode a pod's manifest, such as one made from a template. Raise FieldError if a field is wrong."""
+    try:
+        return decode_pod(msgspec.json.encode(manifest))[0]
+    except msgspec.ValidationError as error:
+        raise FieldError.of(error, WirePod) from None
 
 
 def _check_size(wire: WirePod, requests: Resources, ports: tuple[HostPort, ...]) -> None:

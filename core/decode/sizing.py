@@ -1,7 +1,8 @@
 """The one function that sizes a pod, and the fields that it reads."""
 
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -75,6 +76,11 @@ class Status(Wire):
 
     def condition(self, name: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == name), None)
+
+
+def requests_of_spec(spec: Mapping[str, Any]) -> Resources:
+    """Return the effective requests of a pod spec. Raise FieldError or msgspec.ValidationError if it is malformed."""
+    return size_pod(msgspec.convert(spec, SizedSpec), Status())
 
 
 def size_pod(spec: SizedSpec, status: Status) -> Resources:

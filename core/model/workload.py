@@ -69,6 +69,7 @@ class Conduct(Value, frozen=True, cache_hash=True, kw_only=True):
     # How long its job's roles are a gang, from when there is room for any. If none has started by then, it `fails`.
     gathers: float | None = None
     fails: bool = False
+    failure_reason: str = "GangTimeout"
 
 
 USUAL = Conduct()

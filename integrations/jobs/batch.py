@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from moorage.core.api import Exclusive, Grant, JobKind, JobSpec, Manifest, Path, RoleSpec, get_path
-from moorage.core.model.limits import MOST_ROLES, at_most
+from moorage.core.api import MOST_ROLES, Exclusive, Grant, JobKind, JobSpec, Manifest, Path, RoleSpec, at_most, get_path
 from moorage.integrations.jobs.reading import child, conditions, count, field, items, kind, outcome, role, text
 
 JOB_NAME, INDEX = "batch.kubernetes.io/job-name", "batch.kubernetes.io/job-completion-index"

@@ -3,8 +3,7 @@
 from functools import partial
 from typing import Any
 
-from moorage.core.api import JobKind, JobSpec, Manifest, get_path
-from moorage.core.errors import did_you_mean
+from moorage.core.api import JobKind, JobSpec, Manifest, did_you_mean, get_path
 from moorage.integrations.jobs.reading import conditions, count, field, kind, outcome, role, text
 
 _PREFIX = "training.kubeflow.org/"

@@ -4,9 +4,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from moorage.core.api import JobKind, JobSpec, Manifest, Path, RoleSpec, get_path
-from moorage.core.model.job import Outcome
-from moorage.core.paths import format_path
+from moorage.core.api import JobKind, JobSpec, Manifest, Outcome, Path, RoleSpec, format_path, get_path
 from moorage.integrations.jobs.reading import child, count, field, items, kind, outcome, role, text
 
 # Labels: of a pod, with the name of its group; and of a job.

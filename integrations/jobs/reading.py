@@ -5,9 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from moorage.core.api import Kind, Manifest, Path, RoleSpec, get_path
-from moorage.core.model.job import Outcome
-from moorage.core.paths import format_path
+from moorage.core.api import Kind, Manifest, Outcome, Path, RoleSpec, format_path, get_path
 
 T = TypeVar("T")
 

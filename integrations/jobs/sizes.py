@@ -11,6 +11,7 @@ from moorage.core.api import (
     About,
     Cause,
     Field,
+    FieldError,
     Kind,
     Lookup,
     NodeTerm,
@@ -23,9 +24,8 @@ from moorage.core.api import (
     Toleration,
     Translator,
     hookimpl,
+    requests_of_spec,
 )
-from moorage.core.decode.sizing import SizedSpec, Status, size_pod
-from moorage.core.errors import FieldError
 
 _GANG = "moorage.dev/gang"
 _LIMIT_RANGE: Kind[None] = Kind("v1", "LimitRange", "limitranges", optional=True)
@@ -105,7 +105,7 @@ def _size(role: Role, defaults: dict[str, Any], lookup: Lookup) -> Resources:
     spec = {**role.sizing, "overhead": runtime.extra.get("overhead.podFixed", {}) if runtime else {}}
     for field in ("containers", "initContainers"):
         spec[field] = [_defaulted(container, defaults) for container in role.sizing.get(field, ())]
-    return size_pod(msgspec.convert(spec, SizedSpec), Status())
+    return requests_of_spec(spec)
 
 
 def _defaulted(container: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

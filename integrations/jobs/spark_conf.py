@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from moorage.core.api import Manifest, Path, get_path, parse_amount
-from moorage.core.paths import format_path
+from moorage.core.api import Manifest, Path, format_path, get_path, parse_amount
 from moorage.integrations.jobs.reading import field, text
 
 _CONF = ("spec", "sparkConf")

@@ -20,8 +20,8 @@ from moorage.core.api import (
     Selector,
     Topology,
     View,
+    within_levels,
 )
-from moorage.core.model.workload import within_levels
 from moorage.integrations.jobs import ray
 from moorage.integrations.kai import keys
 from moorage.integrations.kai.objects import POD_GROUP, TOPOLOGY, Constraint, GroupSpec, SubGroup

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from moorage.core.api import Kind, Object, parse_seconds
-from moorage.core.model.limits import MOST_ROLES, at_most
+from moorage.core.api import MOST_ROLES, Kind, Object, at_most, parse_seconds
 from moorage.integrations.shared.schema import Count, Loose
 
 _MOST_LEVELS = 16

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from moorage.core.api import GPU, Lookup, Object, Queue, parse_seconds
-from moorage.core.model.gpus import THOUSANDTHS, exactly
-from moorage.core.model.queue import in_cluster
+from moorage.core.api import GPU, Lookup, Object, Queue, exactly, in_cluster, parse_seconds
 from moorage.integrations.kai import objects
 from moorage.integrations.kai.keys import ROOT, ours
 from moorage.integrations.shared.amounts import LARGEST_AMOUNT
@@ -61,5 +59,5 @@ def _queue(found: Object[objects.Queue]) -> Queue:
 def _amount(given: float, unit: int, name: str) -> float:
     if given < 0:
         return math.inf
-    grain = THOUSANDTHS if name == GPU else 1
+    grain = 1000 if name == GPU else 1
     return exactly(Fraction(math.floor(round(min(given * unit, LARGEST_AMOUNT) * grain, 6)), grain))

@@ -18,10 +18,10 @@ from moorage.core.api import (
     View,
     Vote,
     Voter,
+    exactly,
     format_amount,
+    of_cluster,
 )
-from moorage.core.model.gpus import exactly
-from moorage.core.model.queue import of_cluster
 from moorage.integrations.kai.division import Part, divide
 from moorage.integrations.kai.queues import Details
 

@@ -4,10 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from moorage.core.api import Cause, GroupInfo, Patch, View, cost_of
-from moorage.core.model.quantity import quantities, timestamp
-from moorage.core.model.queue import of_cluster
-from moorage.core.model.resources import total
+from moorage.core.api import Cause, GroupInfo, Patch, View, cost_of, of_cluster, quantities, timestamp, total
 from moorage.integrations.kai.groups import GROUP, standing
 from moorage.integrations.kai.keys import ours, theirs
 from moorage.integrations.kai.objects import POD_GROUP, QUEUE, GroupStatus, PodGroup

@@ -1,13 +1,13 @@
 """Kueue's kinds. A spec is kept as it is, and read strictly, so that no setting is ignored in silence."""
 
+import enum
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from moorage.core.api import Kind, LabelSelector, Object, Taint, Toleration
-from moorage.core.errors import FieldError
+from moorage.core.api import FieldError, Kind, LabelSelector, Object, Taint, Toleration
 from moorage.integrations.kueue.keys import GROUP
 from moorage.integrations.shared.amounts import Quantity
 from moorage.integrations.shared.schema import Loose
@@ -164,6 +164,27 @@ QUEUE_KINDS: tuple[Kind[Any], ...] = (CLUSTER_QUEUE, COHORT, FLAVOR, TOPOLOGY)
 KINDS: tuple[Kind[Any], ...] = (*QUEUE_KINDS, LOCAL_QUEUE, PRIORITY, WORKLOAD)
 
 
+class InactiveReason(enum.StrEnum):
+    """The reason of a ClusterQueue's condition `Active=False`. It is kept in `Queue.details`."""
+
+    INVALID = "Invalid"
+    FLAVOR_NOT_FOUND = "FlavorNotFound"
+    TOPOLOGY_NOT_FOUND = "TopologyNotFound"
+    NOT_SUPPORTED = "NotSupported"
+
+
+class InactiveError(ValueError):
+    """A fault in a queue's objects that has a reason of its own. Any other ValueError is `INVALID`."""
+
+    def __init__(self, reason: InactiveReason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def reason_of(error: ValueError) -> InactiveReason:
+    return error.reason if isinstance(error, InactiveError) else InactiveReason.INVALID
+
+
 def spec_of(found: Object[Specified], schema: type[T]) -> T:
     """Raise ValueError, naming the field."""
     if found.body is None:
@@ -172,7 +193,10 @@ def spec_of(found: Object[Specified], schema: type[T]) -> T:
         return msgspec.convert(found.body.spec, schema)
     except msgspec.ValidationError as error:
         problem = str(FieldError.of(error, schema, under="spec"))
-        raise ValueError(problem.replace("unknown key", "this setting is not supported")) from None
+        if str(error).startswith("Object contains unknown field"):
+            problem = problem.replace("unknown key", "this setting is not supported")
+            raise InactiveError(InactiveReason.NOT_SUPPORTED, problem) from None
+        raise ValueError(problem) from None
 
 
 def stop_policy(found: Object[Specified]) -> str:

@@ -5,8 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
-from moorage.core.api import Job, Pod, PodJobKind, Role
-from moorage.core.model.limits import MOST_MEMBERS, at_most
+from moorage.core.api import MOST_MEMBERS, Job, Pod, PodJobKind, Role, at_most
 from moorage.integrations.kueue.keys import GATE, GROUP, MANAGED, POD_GROUP, QUEUE_NAME, ROLE_HASH
 
 ALONE, TOGETHER = "Pod", "Pods"

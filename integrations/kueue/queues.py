@@ -19,9 +19,12 @@ from moorage.integrations.kueue.objects import (
     CohortSpec,
     FlavorSpec,
     Group,
+    InactiveError,
+    InactiveReason,
     Preemption,
     Specified,
     TopologySpec,
+    reason_of,
     spec_of,
 )
 from moorage.integrations.kueue.settings import Settings
@@ -65,7 +68,7 @@ def queues_of(lookup: Lookup, settings: Settings) -> Iterator[Queue]:
 def flavor_of(name: str, lookup: Lookup, settings: Settings) -> Flavor:
     """Raise ValueError where it, or its topology, is absent or cannot be read."""
     if (found := lookup.get(FLAVOR, name)) is None:
-        raise ValueError(f"there is no ResourceFlavor {name}")
+        raise InactiveError(InactiveReason.FLAVOR_NOT_FOUND, f"there is no ResourceFlavor {name}")
     try:
         spec = spec_of(found, FlavorSpec)
         levels = _levels(spec.topology_name, lookup) if spec.topology_name else ()
@@ -73,7 +76,7 @@ def flavor_of(name: str, lookup: Lookup, settings: Settings) -> Flavor:
         if scalable not in ("true", "false"):
             raise ValueError(f"its annotation {SCALABLE} is neither true nor false")
     except ValueError as error:
-        raise ValueError(f"ResourceFlavor {name}: {error}") from None
+        raise InactiveError(reason_of(error), f"ResourceFlavor {name}: {error}") from None
     return Flavor(
         name=ours(name),
         labels=spec.node_labels,
@@ -86,7 +89,7 @@ def flavor_of(name: str, lookup: Lookup, settings: Settings) -> Flavor:
 
 def _levels(name: str, lookup: Lookup) -> tuple[str, ...]:
     if (topology := lookup.get(TOPOLOGY, name)) is None:
-        raise ValueError(f"there is no Topology {name}")
+        raise InactiveError(InactiveReason.TOPOLOGY_NOT_FOUND, f"there is no Topology {name}")
     return tuple(level.node_label for level in spec_of(topology, TopologySpec).levels)
 
 
@@ -127,7 +130,7 @@ def _cluster_queue(found: Object[Specified], lookup: Lookup, settings: Settings)
             ),
         )
     except ValueError as error:
-        draft.queue = replace(draft.queue, problem=str(error))
+        draft.queue = replace(draft.queue, problem=str(error), details=reason_of(error))
     if draft.queue.problem or draft.queue.state == "Closed":
         draft.lending = dict.fromkeys(draft.nominal, 0)
     return draft
@@ -135,9 +138,11 @@ def _cluster_queue(found: Object[Specified], lookup: Lookup, settings: Settings)
 
 def _check(spec: ClusterQueueSpec) -> None:
     if spec.admission_checks_strategy.admission_checks:
-        raise ValueError("spec.admissionChecksStrategy: admission checks, and so MultiKueue, are not supported")
+        problem = "spec.admissionChecksStrategy: admission checks, and so MultiKueue, are not supported"
+        raise InactiveError(InactiveReason.NOT_SUPPORTED, problem)
     if spec.admission_scope.admission_mode != "NoAdmissionFairSharing":
-        raise ValueError("spec.admissionScope: fair sharing among LocalQueues is not supported")
+        problem = "spec.admissionScope: fair sharing among LocalQueues is not supported"
+        raise InactiveError(InactiveReason.NOT_SUPPORTED, problem)
     if spec.preemption.borrow_within_cohort.policy != "Never" and spec.preemption.reclaim_within_cohort == "Never":
         raise ValueError("spec.preemption.borrowWithinCohort: it needs a reclaimWithinCohort other than Never")
 
@@ -151,7 +156,7 @@ def _cohort(found: Object[Specified]) -> _Draft:
         )
         _read_quotas(draft, spec.resource_groups)
     except ValueError as error:
-        draft.queue = replace(draft.queue, problem=str(error))
+        draft.queue = replace(draft.queue, problem=str(error), details=reason_of(error))
     return draft
 
 

@@ -5,15 +5,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from moorage.core.api import Account, Amounts, JobInfo, Object, Patch, Phase, QueueInfo, View, format_amount
-from moorage.core.model.quantity import timestamp
+from moorage.core.api import Account, Amounts, JobInfo, Object, Patch, Phase, QueueInfo, View, format_amount, timestamp
 from moorage.integrations.kueue.keys import cohort_name, ours, theirs
-from moorage.integrations.kueue.objects import CLUSTER_QUEUE, COHORT, LOCAL_QUEUE, LocalQueueSpec, Specified, spec_of
+from moorage.integrations.kueue.objects import (
+    CLUSTER_QUEUE,
+    COHORT,
+    LOCAL_QUEUE,
+    InactiveReason,
+    LocalQueueSpec,
+    Specified,
+    spec_of,
+)
 from moorage.integrations.kueue.terms import local_queue_name
 
 _LARGEST_SHARE = 2**63 - 1
-# By what the problem says.
-_REASONS = {"no ResourceFlavor": "FlavorNotFound", "no Topology": "TopologyNotFound", "not supported": "NotSupported"}
 
 
 def statuses(view: View) -> Iterator[Patch]:
@@ -83,7 +88,9 @@ def _status(
 
 def _inactivity(queue: QueueInfo) -> tuple[str, str] | None:
     if queue.problem:
-        return next((reason for words, reason in _REASONS.items() if words in queue.problem), "Invalid"), queue.problem
+        # A cohort's problem is passed down to the queues in it.
+        *_, origin = (each for each in queue.path if each.problem == queue.problem)
+        return str(origin.spec.details or InactiveReason.INVALID), queue.problem
     return ("Stopped", "it is stopped") if queue.spec.state == "Closed" else None
 
 

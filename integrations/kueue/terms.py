@@ -15,8 +15,8 @@ from moorage.core.api import (
     Terms,
     Topology,
     WaitForPodsReady,
+    did_you_mean,
 )
-from moorage.core.errors import did_you_mean
 from moorage.integrations.kueue.keys import (
     ADMITTED,
     GATE,

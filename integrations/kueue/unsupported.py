@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from moorage.core.api import Kind, Object
-from moorage.core.notices import ignored_label_warning
+from moorage.core.api import Kind, Object, ignored_label_warning
 from moorage.integrations.kueue.keys import QUEUE_NAME
 
 _VERSION, _NAME = "workload.codeflare.dev/v1beta2", "AppWrapper"

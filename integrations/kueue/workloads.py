@@ -19,8 +19,8 @@ from moorage.core.api import (
     Phase,
     Role,
     format_amount,
+    timestamp,
 )
-from moorage.core.model.quantity import timestamp
 from moorage.integrations.kueue.keys import GROUP, theirs
 from moorage.integrations.kueue.objects import VERSION, WORKLOAD, Workload
 from moorage.integrations.kueue.record import RECOVERING, find_workload, is_own, prebuilt_for, workload_name

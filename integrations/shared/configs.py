@@ -8,8 +8,7 @@ import msgspec
 import re2
 import yaml
 
-from moorage.core.decode.nesting import DEEPEST, check_yaml
-from moorage.core.errors import FieldError
+from moorage.core.api import DEEPEST, FieldError, check_yaml
 
 T = TypeVar("T")
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from moorage.core.api import Kind, LabelSelector, Object
-from moorage.core.model.limits import MOST_RESOURCES, MOST_ROLES, at_most
+from moorage.core.api import MOST_RESOURCES, MOST_ROLES, Kind, LabelSelector, Object, at_most
 from moorage.integrations.shared.amounts import Quantities, amounts
 from moorage.integrations.shared.configs import go_pattern
 from moorage.integrations.shared.schema import Count, Loose

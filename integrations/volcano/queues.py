@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from moorage.core.api import Lookup, Object, Queue, Resources
-from moorage.core.model.queue import in_cluster
+from moorage.core.api import Lookup, Object, Queue, Resources, in_cluster
 from moorage.integrations.shared.amounts import amounts
 from moorage.integrations.volcano import objects
 from moorage.integrations.volcano.conf import Conf

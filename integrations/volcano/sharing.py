@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from moorage.core.api import CLUSTER, Account, Amounts, Claim, QueueInfo, Share, Sharing, Victim, View
-from moorage.core.model.queue import of_cluster
+from moorage.core.api import CLUSTER, Account, Amounts, Claim, QueueInfo, Share, Sharing, Victim, View, of_cluster
 from moorage.integrations.shared.filling import fill
 from moorage.integrations.volcano.queues import Details
 

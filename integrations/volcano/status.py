@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from moorage.core.api import GroupInfo, Object, Patch, View
-from moorage.core.model.quantity import quantities, timestamp
+from moorage.core.api import GroupInfo, Object, Patch, View, quantities, timestamp
 from moorage.integrations.volcano.groups import GROUP, queue_of
 from moorage.integrations.volcano.keys import ours
 from moorage.integrations.volcano.objects import POD_GROUP, QUEUE, Condition, GroupStatus, PodGroup

@@ -119,4 +119,5 @@ def _conduct(config: Config, path: str, parameters: str | None) -> Conduct:
         own_priorities=True,
         gathers=None if parameters is None else timeout,
         fails=given.get("gangSchedulingStyle") == "Hard",
+        failure_reason="ResourceReservationTimeout",
     )

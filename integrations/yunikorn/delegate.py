@@ -6,9 +6,18 @@ from typing import Any
 
 import msgspec
 
-from moorage.core.api import About, Delegate, DelegatedJob, Mutator, Role, get_path, hookimpl, set_path
-from moorage.core.model.pod import label_keys_selected_by
-from moorage.core.model.quantity import quantities
+from moorage.core.api import (
+    About,
+    Delegate,
+    DelegatedJob,
+    Mutator,
+    Role,
+    get_path,
+    hookimpl,
+    label_keys_selected_by,
+    quantities,
+    set_path,
+)
 from moorage.integrations.shared import routing
 from moorage.integrations.shared.delegation import (
     ANNOTATIONS,

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import msgspec
 
-from moorage.core.api import NAMESPACE, Lookup, Queue
-from moorage.core.model.queue import in_cluster
+from moorage.core.api import NAMESPACE, Lookup, Queue, in_cluster
 from moorage.integrations.shared.amounts import Quantities, amounts
 from moorage.integrations.shared.schema import whole_number
 from moorage.integrations.yunikorn.config import Config, Site

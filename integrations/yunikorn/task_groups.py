@@ -8,10 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.structs import replace
 
-from moorage.core.api import Job, Pod, PodJobKind, Role
-from moorage.core.decode.pod import WirePod, decode_pod
-from moorage.core.errors import FieldError
-from moorage.core.model.limits import MOST_ROLES, at_most
+from moorage.core.api import MOST_ROLES, FieldError, Job, Pod, PodJobKind, Role, at_most, read_pod
 from moorage.integrations.shared.amounts import Quantities
 from moorage.integrations.shared.schema import Count
 from moorage.integrations.yunikorn.keys import SCHEDULER, TASK_GROUP, TASK_GROUPS
@@ -81,10 +78,9 @@ def _role(group: _TaskGroup, namespace: str, priority: int) -> Role:
         "spec": spec | {field: value for field, value in placement.items() if value},
     }
     try:
-        template = decode_pod(msgspec.json.encode(manifest))[0]
-    except (msgspec.ValidationError, FieldError) as error:
-        problem = FieldError.of(error, WirePod) if isinstance(error, msgspec.ValidationError) else error
-        raise ValueError(f"group {name}: {problem}") from None
+        template = read_pod(manifest)
+    except FieldError as error:
+        raise ValueError(f"group {name}: {error}") from None
     return replace(Role.like(template, name, group.minmember), later=True)
 
 

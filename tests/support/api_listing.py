@@ -1,11 +1,12 @@
 """Describes the public API, a line for each name. `python -m tests.support.api_listing` brings the listing up to date.
 
-Lines name no module but the public ones, so moving a class changes nothing.
+Lines name no module but the public ones, so moving a class changes nothing. Provisional names are left out.
 """
 
 import dataclasses
 import enum
 import inspect
+import re
 import sys
 import types
 import typing
@@ -22,7 +23,8 @@ from tests.support.api_changes import incompatibilities, parsed
 
 LISTING = Path(__file__).parents[1] / "public_api.txt"
 MODULES = ("core.api", "adapters.testing", "integrations.kjob", "adapters.remote")
-HEADER = "# The public API. `python -m tests.support.api_listing` records additions, and refuses what would break.\n"
+REFERENCE = LISTING.parents[1] / "docs" / "plugin-api.md"
+HEADER = "# The stable API. `python -m tests.support.api_listing` records additions, and refuses what would break.\n"
 
 # Only Moorage constructs these, so their constructors may change.
 _HANDED_OUT = {"View", "Nodes", "QueueInfo", "Site", "Result"}
@@ -35,10 +37,10 @@ _EMPTY = inspect.Parameter.empty
 class Describer:
     """Describes what it is given and, under `reached`, each other class of the package that those lead to."""
 
-    def __init__(self, package):
+    def __init__(self, package, left_out=()):
         self._package = package
         self._lines = {}
-        self._described = set()
+        self._described = set(filter(inspect.isclass, left_out))
         self._reached = []
 
     def lines(self):
@@ -165,11 +167,22 @@ def _fields(cls):
     return {each.name: each.default if each.default_factory is missing else each.default_factory() for each in fields}
 
 
+def documented(group):
+    """List the names in the reference's table of "Stable" or of "Provisional" names."""
+    section = REFERENCE.read_text().partition(f"### {group} names\n")[2].partition("\n#")[0]
+    return [
+        name for cell in re.findall(r"^\|([^|]*)\|", section, re.MULTILINE) for name in re.findall(r"`(\w+)`", cell)
+    ]
+
+
 def current():
-    describer = Describer("moorage")
+    provisional = documented("Provisional")
+    describer = Describer("moorage", left_out=[getattr(api, name) for name in provisional])
     for name in MODULES:
         module = import_module(f"moorage.{name}")
         for exported in module.__all__:
+            if module is api and exported in provisional:
+                continue
             describer.add(f"{name.rpartition('.')[2]}.{exported}", getattr(module, exported))
     for name, spec in vars(Hooks).items():
         if hasattr(spec, "moorage_spec"):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from moorage.core.errors import PluginError
 from moorage.core.fold.jobs.expected_pods import expected_pods
-from moorage.core.fold.jobs.gang_timeout import TIMED_OUT, is_dissolved
+from moorage.core.fold.jobs.gang_timeout import is_dissolved
 from moorage.core.fold.jobs.members import overrides_of
 from moorage.core.fold.jobs.ownership import ancestors, is_part_of_a_job, missing_owner
 from moorage.core.framework.jobs import JobInfo, JobKind, Lookup, Phase, PodJobKind
@@ -218,11 +218,9 @@ def _reading(resolved: ResolvedJob, oldest_pod: OldestPod | None) -> Reading | N
     if oldest_pod is None or resolved.terms.queue:
         return None
     if oldest_pod.step is Step.FAILED:
-        seconds = format_seconds(oldest_pod.reading.conduct.gathers or 0)
-        return replace(
-            oldest_pod.reading,
-            obstacle=Cause(TIMED_OUT, f"{resolved.id.title} found no room for its gang in {seconds}"),
-        )
+        conduct = oldest_pod.reading.conduct
+        message = f"{resolved.id.title} found no room for its gang in {format_seconds(conduct.gathers or 0)}"
+        return replace(oldest_pod.reading, obstacle=Cause(conduct.failure_reason, message))
     return oldest_pod.reading
 
 

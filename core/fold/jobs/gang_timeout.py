@@ -9,8 +9,6 @@ from moorage.core.model.stage import Stage, Step
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import JobPods, OldestPod, PodPhase, ResolvedJob
 
-TIMED_OUT = "ResourceReservationTimeout"
-
 
 def eldest(keys: Iterable[str], state: ClusterState) -> str:
     """Of those that have a reading. One that goes on comes first, and then one that could found the job it names."""

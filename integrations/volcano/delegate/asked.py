@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from moorage.core.api import Job, Object
-from moorage.core.errors import FieldError
+from moorage.core.api import FieldError, Job, Object
 from moorage.integrations.jobs import ray
 from moorage.integrations.shared.delegation import first_of, roles_of
 from moorage.integrations.volcano.keys import (

@@ -4,9 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from moorage.core.api import Companion, Field, JobInfo, Lookup, Object, Phase, Resources, Role, Terms
-from moorage.core.model.quantity import quantities
-from moorage.core.model.resources import add
+from moorage.core.api import Companion, Field, JobInfo, Lookup, Object, Phase, Resources, Role, Terms, add, quantities
 from moorage.integrations.jobs import kubeflow, spark
 from moorage.integrations.shared.delegation import digest, gang_of, requests_of
 from moorage.integrations.volcano.delegate.asked import (
