@@ -1,4 +1,6 @@
-"""The process that a `WorkerClient` starts. It reads requests on standard input until that ends."""
+"""The main of the query worker, which a `WorkerClient` starts. It answers requests on standard input until that
+ends.
+"""
 
 import gc
 import logging
@@ -26,7 +28,7 @@ def answer(requests: BinaryIO, replies: BinaryIO) -> None:
             reply = router.reply(msgspec.msgpack.decode(encoded, type=Request))
         except Exception:
             log.exception("a question could not be answered")
-            # Its memos may be half way through a change.
+            # Its caches may be half way through a change.
             router = Router(address)
             reply = Reply(HTTPStatus.INTERNAL_SERVER_ERROR, b"Moorage failed to answer this; its log has the cause")
         replies.write(framed(reply))

@@ -1,6 +1,6 @@
-"""Puts questions to a process of their own, so that they share neither the loop nor the GIL with scheduling.
+"""Sends questions to a worker process, so that they share neither the event loop nor the GIL with scheduling.
 
-It reads the log, and nothing of ours. It starts with the first question, and ends when none has come for a while.
+The worker reads only the log. It starts with the first question, and is stopped when none has come for a while.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from moorage.core.visibility import Visibility
 
 log = logging.getLogger(__name__)
 
-# Of each asker's sight, so that one tenant cannot keep the others from their turns; and in all.
+# How many questions may wait with one visibility, so that no tenant starves the others; and in all.
 MOST_OF_ONE, MOST_WAITING = 16, 64
 PATIENCE_SECONDS = 25.0
 IDLE_SECONDS = 600.0
@@ -35,19 +35,18 @@ _Turn = tuple[AnyQuestion, "asyncio.Future[Reply]"]
 
 
 class WorkerClient:
+    """Owns the worker process, and sends it one question at a time. Askers with different visibility take turns."""
+
     def __init__(self, address: LogAddress, clock: Callable[[], float]) -> None:
         self._address = address
         self._clock = clock
-        # The sights take turns.
         self._waiting: dict[Visibility, list[_Turn]] = {}
         self._asked = asyncio.Event()
         self._process: asyncio.subprocess.Process | None = None
 
     async def ask(self, question: AnyQuestion, visibility: Visibility) -> bytes:
-        if (
-            len(self._waiting.get(visibility, ())) >= MOST_OF_ONE
-            or sum(map(len, self._waiting.values())) >= MOST_WAITING
-        ):
+        own, total = len(self._waiting.get(visibility, ())), sum(map(len, self._waiting.values()))
+        if own >= MOST_OF_ONE or total >= MOST_WAITING:
             raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "too many questions are waiting; try again")
         answered: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(visibility, []).append((question, answered))
@@ -65,15 +64,15 @@ class WorkerClient:
             while True:
                 self._asked.clear()
                 while self._waiting:
-                    await self._take_a_turn()
+                    await self._send_next()
                 try:
                     await asyncio.wait_for(self._asked.wait(), IDLE_SECONDS if self._process else None)
                 except TimeoutError:
-                    await self._dismiss()
+                    await self._stop_worker()
         finally:
-            await self._dismiss()
+            await self._stop_worker()
 
-    async def _take_a_turn(self) -> None:
+    async def _send_next(self) -> None:
         turns = self._waiting.pop(visibility := next(iter(self._waiting)))
         question, answered = turns.pop(0)
         if turns:
@@ -85,7 +84,7 @@ class WorkerClient:
                 reply = await self._exchange(Request(question, visibility, self._clock()))
         except Exception as error:  # noqa: BLE001 - the next question must have its turn
             log.warning("the process that answers questions has failed", extra={"error": repr(error)})
-            await self._dismiss()
+            await self._stop_worker()
             reply = Reply(HTTPStatus.SERVICE_UNAVAILABLE, b"the process that answers questions has failed; try again")
         if not answered.done():
             answered.set_result(reply)
@@ -95,14 +94,14 @@ class WorkerClient:
         if self._process is None or self._process.returncode is not None:
             pipe, greeting = asyncio.subprocess.PIPE, framed(self._address)
             self._process = await asyncio.create_subprocess_exec(*_COMMAND, stdin=pipe, stdout=pipe)
-            _make_give_way(self._process.pid)
+            _lower_priority(self._process.pid)
         assert self._process.stdin is not None
         assert self._process.stdout is not None
         self._process.stdin.write(greeting + framed(request))
         length = int.from_bytes(await self._process.stdout.readexactly(LENGTH_BYTES))
         return msgspec.msgpack.decode(await self._process.stdout.readexactly(length), type=Reply)
 
-    async def _dismiss(self) -> None:
+    async def _stop_worker(self) -> None:
         process, self._process = self._process, None
         if process:
             with suppress(ProcessLookupError):
@@ -110,8 +109,10 @@ class WorkerClient:
             await process.wait()
 
 
-def _make_give_way(pid: int) -> None:
-    """It could do this itself only after its imports, which take most of a second."""
+def _lower_priority(pid: int) -> None:
+    """Make the worker yield CPU and memory. It could do so itself only after its imports, which take most of a
+    second.
+    """
     with suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, pid, _NICENESS)
     if sys.platform == "linux":
@@ -125,6 +126,7 @@ def _make_give_way(pid: int) -> None:
 
 @asynccontextmanager
 async def query_worker(address: LogAddress, clock: Callable[[], float] = time.time) -> AsyncIterator[WorkerClient]:
+    """Run a `WorkerClient` for as long as this context lasts."""
     worker = WorkerClient(address, clock)
     running = asyncio.create_task(worker.run())
     try:

@@ -1,4 +1,7 @@
-"""Takes each question to what answers it, with the state of its moment. A long read is done a turn at a time."""
+"""Routes each question to the code in `core.insight` that answers it, with the state of its moment.
+
+It supplies what core may not have: the log store, the installed plugins and the clocks.
+"""
 
 import logging
 import signal
@@ -21,9 +24,9 @@ from moorage.core.insight.context import DeadlinePlanner, QueryContext
 from moorage.core.insight.dialects import InstalledDialects
 from moorage.core.insight.forecast.changes import with_queue_overrides
 from moorage.core.insight.forecast.explain import explain
-from moorage.core.insight.forecast.proposal import Proposal
+from moorage.core.insight.forecast.what_if import Proposal
 from moorage.core.insight.forecast.what_if import what_if
-from moorage.core.insight.history.events import events
+from moorage.core.insight.history.events import events_after
 from moorage.core.insight.history.state_history import LoggedState, LongRead, StateHistory
 from moorage.core.insight.history.usage import usage
 from moorage.core.insight.history.workload_history import HistoryCache
@@ -56,13 +59,15 @@ TURN_SECONDS = 1.0
 _DECODING_SECONDS = 5.0
 _WALL_SECONDS_PER_CPU_SECOND = 3
 _MOST_UNFINISHED = 16
-# Nobody has come back for it, and one who asks the same later wants a newer answer.
+# A paused read is dropped after this long: whoever asks the same later wants a newer answer.
 _ABANDONED_SECONDS = 30.0
 # Clocks differ a little.
 _FUTURE_SECONDS = 60.0
 
 
 class _Caches(NamedTuple):
+    """What is kept from one question to the next, for one policy."""
+
     policy: Policy
     planner: DeadlinePlanner
     workloads: WorkloadIndex
@@ -70,10 +75,15 @@ class _Caches(NamedTuple):
 
 
 class Router:
+    """Answers questions from one log. A long read runs for `TURN_SECONDS`, and resumes when the same is asked again.
+
+    There is one set of caches for the present and one for the past, so that a look at the past does not reset the
+    first.
+    """
+
     def __init__(self, address: LogAddress) -> None:
         self._states = StateHistory(address.open, partial(logged_policy, note=log.warning))
         self._histories, self._generation = HistoryCache(self._states), 0
-        # By whether they follow the present, so that a look at the past does not make those start over.
         self._caches: dict[bool, _Caches] = {}
         self._unfinished: OrderedDict[bytes, tuple[LongRead[Answer], float]] = OrderedDict()
 
@@ -85,9 +95,8 @@ class Router:
                 return Reply(HTTPStatus.OK, msgspec.json.encode(self._take_a_turn(request)))
         except MoorageError as error:
             status = HTTPStatus.SERVICE_UNAVAILABLE if isinstance(error, LogError) else HTTPStatus.UNPROCESSABLE_ENTITY
-            return Reply(
-                error.status if isinstance(error, RefusedError) else status, str(error).encode(errors="replace")
-            )
+            status = error.status if isinstance(error, RefusedError) else status
+            return Reply(status, str(error).encode(errors="replace"))
 
     def _take_a_turn(self, request: Request) -> Answer:
         if self._generation != self._states.generation:
@@ -112,7 +121,7 @@ class Router:
     def _answer(self, asked: AnyQuestion, visibility: Visibility, now: float) -> LongRead[Answer]:
         now = max(now, self._states.present.state.time)
         if isinstance(asked, AskEvents):
-            return events(self._states, asked, visibility)
+            return events_after(self._states, asked, visibility)
         if isinstance(asked, AskUsage):
             return (yield from usage(self._states, asked, now, visibility))
         past, then = yield from self._moment(asked, now)
@@ -137,6 +146,7 @@ class Router:
                 return (yield from self._explanation(asked, context))
 
     def _moment(self, asked: AnyQuestion, now: float) -> LongRead[tuple[LoggedState, float]]:
+        """Return the state that a question is about, and its time."""
         states = self._states
         if isinstance(asked, Paged) and asked.continue_:
             token = ContinueToken.of(asked.continue_)
@@ -157,12 +167,8 @@ class Router:
     def _caches_for(self, past: LoggedState, *, present: bool) -> _Caches:
         present |= past.state is self._states.present.state
         if present not in self._caches or self._caches[present].policy is not past.policy:
-            self._caches[present] = _Caches(
-                past.policy,
-                DeadlinePlanner(with_queue_overrides(past.policy), _start_timer),
-                WorkloadIndex(),
-                NodeListing(),
-            )
+            planner = DeadlinePlanner(with_queue_overrides(past.policy), _start_timer)
+            self._caches[present] = _Caches(past.policy, planner, WorkloadIndex(), NodeListing())
         return self._caches[present]
 
     def _history(self, asked: AskHistory, context: QueryContext) -> LongRead[Page[Happening]]:
@@ -212,12 +218,12 @@ def _proposal(asked: AskWhatIf, context: QueryContext) -> Proposal:
 
 
 class _Interrupted(BaseException):
-    """No plugin's handler may take it for a failure of its own."""
+    """Not an Exception, so that no plugin's handler takes it for a failure of its own."""
 
 
 @contextmanager
 def _interrupted_after(seconds: float) -> Iterator[None]:
-    """Reading manifests has no steps between which to stop, but touches no memo, and so may be cut off anywhere."""
+    """Interrupt the decoding of manifests by a signal. It has no steps to stop between, but touches no cache."""
 
     def cut_off(*_: object) -> None:
         raise _Interrupted

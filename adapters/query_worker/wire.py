@@ -1,7 +1,8 @@
-"""What passes between a server and the process that answers for it: MessagePack, each part after its length."""
+"""The protocol between a server and its query worker: MessagePack, each message after its length."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -10,34 +11,34 @@ from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.core.insight.questions import AnyQuestion
 from moorage.core.visibility import Visibility
 
-if TYPE_CHECKING:
-    from contextlib import AbstractContextManager
-
 LENGTH_BYTES = 4
 
 
 class LogAddress(msgspec.Struct, frozen=True, kw_only=True):
-    """A directory, or else a database and the log's name in it."""
+    """Where the log is: a directory, or else a database and the log's name in it."""
 
     data_dir: str = ""
     postgres: str = ""
     name: str = ""
 
-    def open(self) -> "AbstractContextManager[SqliteStore | PostgresStore]":
+    def open(self) -> AbstractContextManager[SqliteStore | PostgresStore]:
         if self.postgres:
             return PostgresStore.for_reading(self.postgres, self.name)
         return SqliteStore.for_reading(Path(self.data_dir))
 
 
 class Request(msgspec.Struct, frozen=True):
+    """A question, with what its asker may see, and the server's time."""
+
     question: AnyQuestion
     visibility: Visibility
     now: float
 
 
 class Reply(msgspec.Struct, frozen=True):
+    """An HTTP status, with the answer as JSON, or else the reason why there is none."""
+
     status: int
-    # The answer as JSON, or else why there is none.
     body: bytes
 
 

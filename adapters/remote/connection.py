@@ -15,7 +15,7 @@ import msgspec
 from moorage.adapters.kubeconfig.credentials import obtain
 from moorage.adapters.kubeconfig.files import Access, KubeconfigError
 from moorage.adapters.remote.close_guard import CloseGuard, wake_reader
-from moorage.adapters.remote.errors import RemoteError, UnsentError
+from moorage.adapters.remote.errors import PlainTextError, RemoteError, UnsentError
 from moorage.adapters.remote.paths import Manifest
 from moorage.core.decode.nesting import pruned
 
@@ -201,7 +201,7 @@ class Connection:
             return RemoteError(f"{self._url} does not accept the kubeconfig's credentials; log in again", status)
         with suppress(RemoteError, KeyError):
             return RemoteError(str(self.decode(body)["message"]), status)
-        return RemoteError(f"{self._url} answered {status}: {body[:200].decode(errors='replace').strip()}", status)
+        return PlainTextError(f"{self._url} answered {status}: {body[:200].decode(errors='replace').strip()}", status)
 
     def _stranger(self) -> RemoteError:
         return RemoteError(f"{self._url} does not answer as a Kubernetes API server does")

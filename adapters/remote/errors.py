@@ -18,5 +18,9 @@ class RemoteError(MoorageError):
         return self.status in (0, HTTPStatus.TOO_MANY_REQUESTS) or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 
+class PlainTextError(RemoteError):
+    """The refusal had no `Status` object in its body, as when it comes from a proxy."""
+
+
 class UnsentError(RemoteError):
     """The request never left, so it changed nothing."""

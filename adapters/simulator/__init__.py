@@ -1,1 +1,1 @@
-"""Stands in for the API server, the kubelets and the clock."""
+"""The input and output of `core.simulation`: manifests and traces in, reports out."""

@@ -29,7 +29,11 @@ _LONG_AGO = -1e12
 def to_arrivals(
     manifests: Iterable[Manifest], policy: Policy, note: Note, *, partial_owners: bool = False, in_cluster: bool = False
 ) -> list[Arrival]:
-    """With `partial_owners`, a pod's job that is not among the manifests was left out, and is not gone."""
+    """Validate and decode manifests, add the objects that they imply, and pass warnings to `note`.
+
+    With `partial_owners`, a pod's job that is not among the manifests was left out, and is not gone. `in_cluster` says
+    that they are to be added to a real cluster's state.
+    """
     drawn_on = [name for kind in policy.job_kinds.values() for name in kind.draws_on]
     api_server = ApiServer(list(_useful(manifests, policy, [*policy.kinds, PRIORITY_CLASS, *drawn_on], note)), policy)
     accepted: dict[tuple[str, str, float], tuple[Manifest, Arrival]] = {}
@@ -40,16 +44,15 @@ def to_arrivals(
         version = (created.kind, created.key, 0 if isinstance(created, Pod) else arrival.time)
         first, earlier = accepted.setdefault(version, (manifest, arrival))
         if earlier != arrival:
-            raise MoorageError(
-                f"{manifest.origin}: metadata.name: {created.kind} {created.key} differs from the one in {first.origin}"
-            )
+            problem = f"{created.kind} {created.key} differs from the one in {first.origin}"
+            raise MoorageError(f"{manifest.origin}: metadata.name: {problem}")
     arrivals = [arrival for _, arrival in accepted.values()]
     for warning in lint([(manifest, arrival.object) for manifest, arrival in accepted.values()], policy.kinds):
         note(warning)
     for notice in _notices(list(accepted.values()), policy):
         note(notice)
     jobs = {(each.object.kind, each.object.key) for each in arrivals if each.job}
-    # That is also so of a dump of a cluster's pods that has no job at all.
+    # Owners were also left out of a dump of a cluster's pods that has no job at all.
     dumped = (get_path(manifest.content, ("metadata", "resourceVersion")) for manifest, _ in accepted.values())
     if partial_owners or (not jobs and any(dumped)):
         arrivals = [_with_nominal_owner(each, jobs, policy) for each in arrivals]
@@ -68,6 +71,7 @@ def _with_nominal_owner(arrival: Arrival, jobs: Collection[tuple[str, str]], pol
 
 
 def _useful(manifests: Iterable[Manifest], policy: Policy, kinds: list[str], note: Note) -> Iterator[Manifest]:
+    """Yield the manifests of the watched kinds, and warn of the rest."""
     skipped: Counter[str] = Counter()
     first_skipped: dict[str, Manifest] = {}
     for manifest in manifests:
@@ -122,7 +126,7 @@ def _implied_namespaces(arrivals: list[Arrival]) -> Iterator[Arrival]:
 
 
 def _implied_webhooks(policy: Policy) -> Iterator[Arrival]:
-    """Nobody submits to a simulation, so what its manifests say of their users stands for the webhook's word."""
+    """Pretend that the identity webhook is installed, so that what the manifests say of their users is trusted."""
     if WEBHOOKS.id in policy.kinds:
         names = [{"name": each.webhook} for _, each in policy.webhooks if isinstance(each, Identity)]
         body = msgspec.convert({"webhooks": names}, Webhooks)

@@ -1,6 +1,6 @@
-"""Spots what can be simulated, but is probably not what its author meant.
+"""Warnings about manifests that can be simulated, but are probably not what their author meant.
 
-Spots misspelt fields, which the decoders would skip in silence, by the Kubernetes client's own schema.
+The decoders skip misspelt fields in silence, so those are found by the Kubernetes client's own schema.
 """
 
 import re
@@ -51,8 +51,8 @@ def lint(objects: Sequence[tuple[Manifest, AnyObject]], kinds: Mapping[str, Kind
 
 
 def _unread_keys(each: AnyObject) -> Iterator[str]:
-    for key in () if isinstance(each, Pod) else _OF_PODS_ALONE:
-        if key in each.annotations:
+    for key in _OF_PODS_ALONE:
+        if key in each.annotations and not isinstance(each, Pod):
             yield f"metadata.annotations.{key}: it counts only in a pod's template"
     for field, keys in (("labels", each.labels), ("annotations", each.annotations)):
         for key in keys:
@@ -100,7 +100,7 @@ def unknown_fields(content: dict[str, Any]) -> Iterator[str]:
 
 
 def unread_fields(content: dict[str, Any], schema: Any) -> Iterator[str]:
-    """The same for one of our own kinds, all of whose fields its schema reads."""
+    """Describe each field that the schema of one of Moorage's own kinds does not have."""
     yield from _unread({key: content[key] for key in content.keys() - _ENVELOPE}, inspect.type_info(schema), "")
 
 
@@ -134,6 +134,7 @@ def _unknown(value: Any, type_name: str, path: str) -> Iterator[str]:
 
 @cache
 def _fields(type_name: str) -> dict[str, str]:
+    """Map the fields of a model of the Kubernetes client to their types' names."""
     model = getattr(client, re.sub(r"^list\[(.*)\]$", r"\1", type_name, flags=re.IGNORECASE), None)
     if not hasattr(model, "attribute_map"):
         return {}

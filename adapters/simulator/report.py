@@ -1,11 +1,11 @@
-"""What a simulation came to, in the shape of `moorage simulate -o json`."""
+"""The result of a simulation, in the shape of `moorage simulate -o json`."""
 
+from moorage.core.fold.jobs.building import wait_cause
 from collections import Counter
 from collections.abc import Collection, Mapping
 
 import msgspec
 
-from moorage.core.fold.jobs.building import wait_cause
 from moorage.core.framework.jobs import Phase
 from moorage.core.framework.queues import QueueInfo
 from moorage.core.framework.view import View
@@ -18,6 +18,8 @@ from moorage.core.state.cluster import ClusterState
 
 
 class PodResult(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+    """Where and when a pod ran, or why it did not."""
+
     namespace: str
     name: str
     workload: str
@@ -32,24 +34,28 @@ class PodResult(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_
 
 
 class EvictionResult(msgspec.Struct, frozen=True, kw_only=True):
+    """One evicted pod. `for_` is the workload that got its capacity, if any did."""
+
     time: float
     namespace: str
     name: str
-    # The workload that got its room, if any did.
     for_: str | None = msgspec.field(name="for")
     reason: str
 
 
 class QueueResult(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    """A queue at the end. `message` says why it is invalid, if it is."""
+
     name: str
     allocated: Mapping[str, str]
     fair_share: Mapping[str, str]
     parent: str = ""
-    # Why it is invalid.
     message: str = ""
 
 
 class Report(msgspec.Struct, frozen=True):
+    """The whole output."""
+
     pods: tuple[PodResult, ...]
     evictions: tuple[EvictionResult, ...]
     queues: tuple[QueueResult, ...]
@@ -64,9 +70,8 @@ def pod_result(simulation: Simulation, member: Member) -> PodResult:
     pod, membership, run = member.pod, member.membership, simulation.runs.get(member.pod.key)
     cause = run.evicted if run else simulation.absent.get(pod.key) or why_unplaced(simulation.state, pod)
     if membership is None and (job_state := simulation.state.jobs.get(member.job)):
-        membership = Membership(
-            kind="", name=job_state.resolved.id.title, queue=job_state.overrides.queue or DEFAULT_QUEUE
-        )
+        queue = job_state.overrides.queue or DEFAULT_QUEUE
+        membership = Membership(kind="", name=job_state.resolved.id.title, queue=queue)
     return PodResult(
         namespace=pod.namespace,
         name=pod.name,
@@ -96,11 +101,9 @@ def queue_results(view: View, used: Collection[str]) -> tuple[QueueResult, ...]:
     """`default` is left out where it has no object and no pods, unless it is the only queue."""
     queues = view.queues()
     return tuple(
-        QueueResult(
-            queue.spec.name, quantities(of_cluster(queue.usage)), _share(queue), queue.spec.parent, queue.problem
-        )
-        for queue in queues
-        if queue.declared or len(queues) == 1 or queue.running or (queue.spec.name in used and not queue.problem)
+        QueueResult(each.spec.name, quantities(of_cluster(each.usage)), _share(each), each.spec.parent, each.problem)
+        for each in queues
+        if each.declared or len(queues) == 1 or each.running or (each.spec.name in used and not each.problem)
     )
 
 
@@ -110,11 +113,8 @@ def why_unplaced(state: ClusterState, pod: Pod) -> Cause:
     if pod.finished or pod.terminating:
         return Cause("Ended", "it ended before it had a node")
     member = state.members[pod.key]
-    if (
-        (job_state := state.jobs.get(member.job))
-        and job_state.phase is Phase.WAITING
-        and (cause := wait_cause(job_state, state))
-    ):
+    job_state = state.jobs.get(member.job)
+    if job_state and job_state.phase is Phase.WAITING and (cause := wait_cause(job_state, state)):
         return cause
     if member.membership is None:
         ours = " or ".join(state.policy.scheduler_names)
@@ -125,7 +125,7 @@ def why_unplaced(state: ClusterState, pod: Pod) -> Cause:
 
 
 def _share(queue: QueueInfo) -> dict[str, str]:
-    """That of a queue that admits jobs is its own quota, in all its flavors together."""
+    """Return its fair share. That of a queue that admits jobs is its own quota, summed over its flavors."""
     if queue.spec.admission is None:
         return quantities(of_cluster(queue.fair_share()))
     quota: Counter[str] = Counter()

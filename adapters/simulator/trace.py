@@ -30,19 +30,18 @@ from moorage.plugins.vendors import NVIDIA
 MOST_TASKS = 1_000_000
 
 _MIB = 2**20
-# About so many characters, which have no names of models or tasks among them.
+# The delimiter is guessed from so many characters, which hold only column names.
 _HEADER = 30
-_NODE_COLUMNS, _TASK_COLUMNS = (
-    ("sn", "cpu_milli", "memory_mib", "gpu"),
-    ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli"),
-)
+_NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu")
+_TASK_COLUMNS = ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 
 
 class Task(NamedTuple):
+    """One row of the task list. `thousandths` is its share of each of its GPUs."""
+
     cpu: int
     memory: int
     gpus: int
-    # Of each.
     thousandths: int
     models: tuple[str, ...]
 
@@ -56,6 +55,8 @@ class Task(NamedTuple):
 
 
 class Trace(NamedTuple):
+    """The nodes of a cluster, and the tasks in the order in which they arrive."""
+
     nodes: Sequence[Node]
     tasks: Sequence[Task]
 
@@ -83,22 +84,19 @@ class Trace(NamedTuple):
     def mix(self) -> list[Any]:
         """Give the frequencies of its shapes for FGD, which takes no account of memory."""
         counts = Counter(task._replace(memory=0) for task in self.tasks)
-        return [
-            [
-                {
-                    "cpu": task.cpu,
-                    "devices": task.gpus,
-                    "thousandths": task.thousandths,
-                    "nodeTerms": msgspec.to_builtins(task.node_terms),
-                },
-                count,
-            ]
-            for task, count in counts.most_common()
-        ]
+        mix = []
+        for task, count in counts.most_common():
+            shape = {"cpu": task.cpu, "devices": task.gpus, "thousandths": task.thousandths}
+            mix.append([{**shape, "nodeTerms": msgspec.to_builtins(task.node_terms)}, count])
+        return mix
 
 
 class Outcome(NamedTuple):
-    # In percent of capacity: how much GPU had been allocated when each whole percent had been offered, and at the end.
+    """The result of one replay, in percent of the GPUs.
+
+    `curve` has how much was allocated as each whole percent had been offered, and `allocated` how much at the end.
+    """
+
     curve: list[float]
     allocated: float
     unplaced: int
@@ -122,7 +120,7 @@ def read_trace(paths: Sequence[Path]) -> Trace:
 
 
 def replay(trace: Trace, policy: Policy) -> Outcome:
-    """Nothing ends. So a task that finds no room never would, and is withdrawn."""
+    """Offer each task to the planner once. No task ends, so one that does not fit never would, and is withdrawn."""
     began, planner, state = time.process_time(), Planner(policy), ClusterState()
     offered, allocated, unplaced, capacity, curve = 0, 0, 0, trace.capacity, list[float]()
 

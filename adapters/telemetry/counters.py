@@ -1,17 +1,10 @@
-"""Counts what the records say. It runs for each one, so it keeps to plain numbers."""
+"""The counters and histograms that are taken from records. This runs for every record, so it keeps to plain numbers."""
 
 from collections import Counter
 from collections.abc import Collection
 
-from moorage.adapters.telemetry.definitions import (
-    ADMISSION_WAIT,
-    EVICTIONS,
-    MOST_QUEUES,
-    OTHER,
-    POD_WAIT,
-    WRITE_FAILURES,
-    Samples,
-)
+from moorage.adapters.telemetry import definitions
+from moorage.adapters.telemetry.definitions import MOST_QUEUES, OTHER, Samples
 from moorage.core.counters import Distribution
 from moorage.core.events import Admit, BindFailed, BindSucceeded, Evict, EvictFailed, Record
 from moorage.core.model.admission import Ground
@@ -22,22 +15,23 @@ _WAIT_BOUNDS = (1, 2, 5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86400, 7 *
 
 
 class _QueueCounters:
+    """One queue's counts. Evictions start at 0 for each reason, since a rate misses the first rise of a new series."""
+
     def __init__(self) -> None:
         self.pod_waits = Distribution(_WAIT_BOUNDS)
         self.admission_waits = Distribution(_WAIT_BOUNDS)
-        # A rate misses the first rise of a series that was not there before.
         self.evictions = Counter(dict.fromkeys(Ground, 0))
 
     def absorb(self, other: "_QueueCounters") -> None:
         self.evictions.update(other.evictions)
         for own, theirs in ((self.pod_waits, other.pod_waits), (self.admission_waits, other.admission_waits)):
-            own.counts, own.total = (
-                [sum(pair) for pair in zip(own.counts, theirs.counts, strict=True)],
-                own.total + theirs.total,
-            )
+            own.counts = [sum(pair) for pair in zip(own.counts, theirs.counts, strict=True)]
+            own.total += theirs.total
 
 
 class RecordCounters:
+    """A `RecordListener` that counts waits, evictions and failed writes, for a bounded number of queues."""
+
     def __init__(self) -> None:
         self._queues: dict[str, _QueueCounters] = {}
         self._shown: set[str] = set()
@@ -63,7 +57,9 @@ class RecordCounters:
             self._unevicted += len(event.victims)
 
     def keep(self, queues: Collection[str]) -> None:
-        """Have a tally for each of these queues. What was counted for any other and never shown goes under OTHER."""
+        """Have counts for exactly these queues. What was counted for any other, and never exported, goes under
+        OTHER.
+        """
         other = self._queues.pop(OTHER, None) or _QueueCounters()
         for name in self._queues.keys() - self._shown - set(queues):
             other.absorb(self._queues[name])
@@ -73,12 +69,12 @@ class RecordCounters:
     def samples(self) -> Samples:
         queues = self._queues.items()
         return {
-            POD_WAIT: {(name,): counts.pod_waits.copy() for name, counts in queues},
-            ADMISSION_WAIT: {(name,): counts.admission_waits.copy() for name, counts in queues},
-            EVICTIONS: {
+            definitions.POD_WAIT: {(name,): counts.pod_waits.copy() for name, counts in queues},
+            definitions.ADMISSION_WAIT: {(name,): counts.admission_waits.copy() for name, counts in queues},
+            definitions.EVICTIONS: {
                 (name, ground.value): count for name, counts in queues for ground, count in counts.evictions.items()
             },
-            WRITE_FAILURES: {("bind",): self._unbound, ("evict",): self._unevicted},
+            definitions.WRITE_FAILURES: {("bind",): self._unbound, ("evict",): self._unevicted},
         }
 
     def _of(self, queue: str) -> _QueueCounters:

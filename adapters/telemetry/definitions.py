@@ -1,16 +1,18 @@
-"""Every metric that there is. Prometheus has underscores for the dots, and then the unit and `_total` as usual."""
+"""The definition of every metric. Prometheus has underscores for the dots, then the unit and `_total` as usual."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from moorage.core.counters import Distribution
 
-# Stands for all the names beyond a bound.
+# The label value that stands for all the names beyond a limit on cardinality.
 OTHER = "(other)"
 MOST_QUEUES = 500
 
 
 class MetricDefinition(NamedTuple):
+    """A metric's name, type, help text, label names and unit."""
+
     name: str
     kind: Literal["gauge", "counter", "histogram"]
     description: str
@@ -18,7 +20,7 @@ class MetricDefinition(NamedTuple):
     unit: str = ""
 
 
-# By the values of the measure's labels.
+# By the values of the metric's labels.
 Series = Mapping[tuple[str, ...], float | Distribution]
 Samples = dict[MetricDefinition, Series]
 

@@ -1,6 +1,7 @@
-"""The figures that take a walk over pods. They read only what is immutable, so any thread may work them out.
+"""The gauges of waiting pods, GPUs and queues.
 
-The queues' figures, which only the planner's view has.
+The first two scan pods, but read only immutable values, so any thread may compute them. The queues' gauges need the
+planner's view, and so the event loop.
 """
 
 from collections import Counter, defaultdict
@@ -8,24 +9,8 @@ from collections.abc import Collection, Iterable
 from heapq import nsmallest
 from typing import NamedTuple
 
-from moorage.adapters.telemetry.definitions import (
-    GPU_ALLOCATED,
-    GPU_CAPACITY,
-    GPU_FRAGMENTED,
-    GPU_LARGEST_FREE,
-    GUARANTEE,
-    LIMIT,
-    MOST_QUEUES,
-    OLDEST_WAIT,
-    OTHER,
-    PENDING,
-    PODS_WAITING,
-    SHARE,
-    USAGE,
-    WORKLOADS,
-    MetricDefinition,
-    Samples,
-)
+from moorage.adapters.telemetry import definitions
+from moorage.adapters.telemetry.definitions import MOST_QUEUES, OTHER, MetricDefinition, Samples, Series
 from moorage.core.api import GPU
 from moorage.core.framework.queues import QueueInfo
 from moorage.core.framework.view import View
@@ -41,8 +26,9 @@ MOST_MODELS = 64
 
 
 class Waits(NamedTuple):
+    """How many pods wait, and by queue, since when the oldest has waited that waiting could start."""
+
     by_queue_and_reason: Counter[tuple[str, ...]]
-    # By queue, when the oldest began that is not stuck.
     oldest: dict[str, float]
 
     @classmethod
@@ -61,15 +47,11 @@ class Waits(NamedTuple):
         return waits
 
     def samples(self, queues: Collection[str], now: float) -> Samples:
-        """It may be older than the list of queues."""
-        waiting = self.by_queue_and_reason.items()
-        return {
-            PODS_WAITING: {labels: count for labels, count in waiting if labels[0] in queues or labels[0] == OTHER},
-            OLDEST_WAIT: {
-                (queue,): max(now - self.oldest.get(queue, now), 0.0)
-                for queue in (*queues, *self.oldest.keys() & {OTHER})
-            },
-        }
+        """Return the gauges for these queues, which may have changed since the scan."""
+        waiting = {key: count for key, count in self.by_queue_and_reason.items() if key[0] in queues or key[0] == OTHER}
+        names = (*queues, *self.oldest.keys() & {OTHER})
+        ages: Series = {(queue,): max(now - self.oldest.get(queue, now), 0.0) for queue in names}
+        return {definitions.PODS_WAITING: waiting, definitions.OLDEST_WAIT: ages}
 
 
 def _waits_since(member: Member, state: ClusterState) -> float:
@@ -78,18 +60,22 @@ def _waits_since(member: Member, state: ClusterState) -> float:
 
 
 class _Gpus(NamedTuple):
+    """One node's GPUs. `whole` are those that nobody has any part of, and `fragmented` those free on a used node."""
+
     capacity: int
     allocated: float
-    # Those that nobody has any part of.
     whole: int
+    fragmented: float
 
     @classmethod
     def on(cls, node: NodeInfo) -> "_Gpus":
         capacity, taken = node.node.allocatable[GPU], node.requested.get(GPU, 0)
         seats = [seat for pod in node.pods if (seat := GpuSeat.of(pod))]
         shared = {slot for seat in seats for slot in seat.slots}
-        allocated = taken + float(sum(seat.part * len(seat.slots) for seat in seats))
-        return cls(capacity, min(allocated, capacity), max(capacity - taken - len(shared), 0))
+        allocated = min(taken + float(sum(seat.part * len(seat.slots) for seat in seats)), capacity)
+        return cls(
+            capacity, allocated, max(capacity - taken - len(shared), 0), capacity - allocated if allocated else 0
+        )
 
 
 def gpu_gauges(nodes: Iterable[NodeInfo]) -> Samples:
@@ -99,44 +85,45 @@ def gpu_gauges(nodes: Iterable[NodeInfo]) -> Samples:
             model = (node.node.labels.get(NVIDIA.model_label, "unknown"),)
             models[model if model in models or len(models) < MOST_MODELS else (OTHER,)].append(_Gpus.on(node))
     return {
-        GPU_CAPACITY: {model: sum(each.capacity for each in gpus) for model, gpus in models.items()},
-        GPU_ALLOCATED: {model: sum(each.allocated for each in gpus) for model, gpus in models.items()},
-        GPU_FRAGMENTED: {
-            model: sum(each.capacity - each.allocated for each in gpus if each.allocated)
-            for model, gpus in models.items()
-        },
-        GPU_LARGEST_FREE: {model: max(each.whole for each in gpus) for model, gpus in models.items()},
+        definitions.GPU_CAPACITY: {model: sum(each.capacity for each in gpus) for model, gpus in models.items()},
+        definitions.GPU_ALLOCATED: {model: sum(each.allocated for each in gpus) for model, gpus in models.items()},
+        definitions.GPU_FRAGMENTED: {model: sum(each.fragmented for each in gpus) for model, gpus in models.items()},
+        definitions.GPU_LARGEST_FREE: {model: max(each.whole for each in gpus) for model, gpus in models.items()},
     }
 
 
 MOST_ACCOUNTS = 16
 
 _USUAL_RESOURCES = ("cpu", "memory", GPU)
-_QUEUE_METRICS = (WORKLOADS, USAGE, PENDING, GUARANTEE, SHARE, LIMIT)
 
 
 def shown_queues(view: View) -> list[QueueInfo]:
-    """A pod may name any queue, and some dialects then make it. Those with quota go first, and then the upper ones."""
+    """Choose the queues to export, first those with quota and then the upper ones.
+
+    The number is limited, since a pod may name any queue, and some dialects then create it.
+    """
     real = (queue for queue in view.queues() if queue.declared or queue.spec.name == DEFAULT_QUEUE)
     return nsmallest(MOST_QUEUES, real, key=lambda queue: (not (queue.guarantee or queue.spec.limit), len(queue.path)))
 
 
 def queue_gauges(queues: list[QueueInfo], view: View) -> Samples:
     usual = [(CLUSTER, resource) for resource in _USUAL_RESOURCES if view.capacity((CLUSTER, resource))]
-    found: dict[MetricDefinition, dict[tuple[str, ...], float]] = {each: {} for each in _QUEUE_METRICS}
+    found: dict[MetricDefinition, dict[tuple[str, ...], float]] = defaultdict(dict)
     for queue in queues:
         names = (queue.spec.name, queue.spec.parent)
-        found[WORKLOADS] |= {(*names, "running"): queue.running, (*names, "waiting"): queue.waiting}
+        found[definitions.WORKLOADS] |= {(*names, "running"): queue.running, (*names, "waiting"): queue.waiting}
         usage, pending, share, limit = queue.usage, queue.pending, queue.fair_share(), queue.spec.limit
         for account in _accounts(queue, usual):
             labels, unit = (*names, *account), 1000 if account[1] == "cpu" else 1
-            for metric, amounts in ((USAGE, usage), (PENDING, pending), (SHARE, share), (LIMIT, limit)):
-                if account in amounts or metric in (USAGE, PENDING):
-                    found[metric][labels] = float(amounts.get(account, 0)) / unit
-            found[GUARANTEE][labels] = float(queue.guaranteed(account)) / unit
+            found[definitions.USAGE][labels] = float(usage.get(account, 0)) / unit
+            found[definitions.PENDING][labels] = float(pending.get(account, 0)) / unit
+            for metric, amounts in ((definitions.SHARE, share), (definitions.LIMIT, limit)):
+                if account in amounts:
+                    found[metric][labels] = float(amounts[account]) / unit
+            found[definitions.GUARANTEE][labels] = float(queue.guaranteed(account)) / unit
     return {**found}
 
 
 def _accounts(queue: QueueInfo, usual: list[Account]) -> list[Account]:
-    """What only a pod names is left out, since a pod may ask for anything."""
+    """Choose the pools and resources to export. What only a pod names is left out, as a pod may ask for anything."""
     return list(dict.fromkeys([*usual, *sorted({*queue.guarantee, *queue.spec.limit})]))[:MOST_ACCOUNTS]

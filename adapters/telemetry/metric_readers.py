@@ -1,4 +1,4 @@
-"""Hands the figures to OpenTelemetry's readers, for Prometheus and for OTLP.
+"""Hands the samples to OpenTelemetry's metric readers, for Prometheus and for OTLP.
 
 They go in by a producer and not by instruments, which have no histogram to observe and never forget a series.
 """
@@ -55,6 +55,8 @@ def _provider(reader: MetricReader, policy: PolicyRecord) -> MeterProvider:
 
 
 class _Scraped(PrometheusMetricReader):
+    """The Prometheus reader, fed by a producer."""
+
     def __init__(self, registry: CollectorRegistry, producer: MetricProducer) -> None:
         super().__init__(scope_info_enabled=False, registry=registry)
         # Its base takes producers, but it passes none on.
@@ -62,6 +64,8 @@ class _Scraped(PrometheusMetricReader):
 
 
 class _Producer(MetricProducer):
+    """Converts samples to OpenTelemetry's data points at each collection."""
+
     def __init__(self, read: Callable[[], Samples], policy: PolicyRecord) -> None:
         self._read = read
         self._shard = {"shard": policy.shard} if policy.shard else {}

@@ -1,4 +1,4 @@
-"""Gathers all the figures: a quick glance on the loop, and then the rest on the reader's thread."""
+"""Collects all metrics in two steps: a quick snapshot on the event loop, and the rest on the reader's thread."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ from moorage.core.nodes.arrays import NodeInfo
 from moorage.core.ports import ControllerStatus
 from moorage.core.state.cluster import ClusterState
 
-# Another thread still takes its time from the loop. So a census stands for so many times as long as it took.
+# A scan of the pods takes the GIL from the loop, so its result is reused for so many times as long as it took.
 _REST_PER_SECOND_SPENT = 100
 
 # These are there from the start, since a rate misses the first rise of a series that was not.
@@ -28,14 +28,17 @@ _USUAL_API_ERRORS = {(method, 0): 0 for method in ("GET", "POST", "PATCH")}
 
 
 class LoopSnapshot(NamedTuple):
+    """What must be read on the event loop. `state` is None unless this replica reports the cluster's metrics."""
+
     samples: Samples
-    # None unless this replica speaks for the cluster.
     state: ClusterState | None = None
     queues: Collection[str] = ()
     gpu_nodes: Sequence[NodeInfo] = ()
 
 
 class Metrics:
+    """The source of every sample. Only a leader that is in sync reports on the cluster."""
+
     def __init__(
         self,
         policy: PolicyRecord,
@@ -52,12 +55,12 @@ class Metrics:
         self._waits, self._gpus, self._next_scan = Waits(Counter(), {}), Samples(), 0.0
 
     def snapshot(self) -> LoopSnapshot:
-        """Call it on the loop."""
+        """Read what is cheap, or not thread-safe. Call it on the event loop."""
         vitals = self._vitals()
         own = self._of_the_process(vitals)
         if not vitals.leading or vitals.unsynced:
             self._cluster = None
-        # While the planner catches up, the last figures stand. A gap would reset the alerts that are pending.
+        # While the planner catches up, the last samples stand. A gap would reset the alerts that are pending.
         elif view := vitals.view():
             self._cluster = self._of_the_cluster(view)
         own |= self._counters.samples()
@@ -73,6 +76,7 @@ class Metrics:
         return LoopSnapshot(queue_gauges(queues, view), None, names, list(compress(nodes, ours)) if any(ours) else [])
 
     def complete(self, snapshot: LoopSnapshot) -> Samples:
+        """Add the gauges that take a scan of the pods. Call it on another thread."""
         if snapshot.state is None:
             return snapshot.samples
         with self._counting:

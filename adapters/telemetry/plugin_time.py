@@ -24,6 +24,8 @@ class _Stopwatch:
 
 
 class PluginTime:
+    """The time spent in plugins' functions, by plugin and hook."""
+
     def __init__(self) -> None:
         self._watches: dict[tuple[str, ...], _Stopwatch] = defaultdict(_Stopwatch)
 
@@ -32,7 +34,7 @@ class PluginTime:
         return {labels: watch.seconds for labels, watch in self._watches.items()}
 
     def timed(self, policy: Policy) -> Policy:
-        """Return a policy that decides the same."""
+        """Return a copy of the policy whose plugins' functions are timed."""
         contributed: dict[str, Any] = {
             hook: tuple((plugin, self._wrapped(item, plugin, hook)) for plugin, item in getattr(policy, hook))
             for hook in _HOOKS

@@ -1,7 +1,4 @@
-"""The telemetry of one `moorage run`, as the command wires it in.
-
-What OpenTelemetry's standard variables ask for.
-"""
+"""The telemetry of one `moorage run`, configured by OpenTelemetry's standard environment variables."""
 
 import asyncio
 import logging
@@ -29,7 +26,7 @@ _READING_SECONDS = 30.0
 
 
 class Telemetry:
-    """It is the controller's Witness. Make it on the loop, and before any controller."""
+    """A `RecordListener` that feeds metrics and traces. Create it on the event loop, before any controller."""
 
     def __init__(self, policy: PolicyRecord, vitals: Callable[[], ControllerStatus], *, scraped: bool) -> None:
         self._policy = policy
@@ -88,7 +85,7 @@ class Telemetry:
         return self._exposition()
 
     def _read(self) -> Samples:
-        """This is for other threads. They borrow the loop for no more than what cannot be done elsewhere."""
+        """Collect all samples. It is for other threads, and runs on the event loop only what must run there."""
 
         async def snapshot() -> LoopSnapshot:
             return self._metrics.snapshot()
@@ -97,7 +94,7 @@ class Telemetry:
 
 
 def _close(closers: Sequence[Callable[[], object]]) -> None:
-    """The SDK would wait half a minute for a collector that hangs, so it is left behind."""
+    """Flush the exporters, but abandon any that hangs: the SDK would wait half a minute for a collector."""
     threads = [threading.Thread(target=close, name="telemetry-close", daemon=True) for close in closers]
     deadline = time.monotonic() + _SHUTDOWN_SECONDS
     for thread in threads:
@@ -123,4 +120,5 @@ def export_wanted(signal: Literal["TRACES", "METRICS"]) -> bool:
 
 
 def _setting(*names: str) -> str:
+    """Return the first of these environment variables that is set, in lower case."""
     return next((value for name in names if (value := os.environ.get(name, "").strip().lower())), "")

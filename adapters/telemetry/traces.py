@@ -1,8 +1,6 @@
-"""One workload's trace, told stage by stage.
+"""Turns the leader's records into one OpenTelemetry trace for each workload.
 
-Turns the leader's records into a trace for each workload.
-
-A story is opened when a record first touches its workload, so a new leader has no list of pods to go through.
+A trace is opened when a record first touches its workload, so a new leader need not scan the pods.
 """
 
 from collections import Counter
@@ -12,21 +10,10 @@ from dataclasses import dataclass
 from opentelemetry.trace import SpanContext, get_current_span
 
 from moorage.adapters.telemetry.exporter import SpanSink
-from moorage.adapters.telemetry.spans import Attributes, Trace
-from moorage.core.events import (
-    Admit,
-    Bind,
-    BindFailed,
-    BindSucceeded,
-    Evict,
-    Held,
-    Observed,
-    Record,
-    Released,
-    Staged,
-    Started,
-    Wait,
-)
+from moorage.adapters.telemetry.exporter import Attributes
+from moorage.adapters.telemetry.exporter import Trace
+from moorage.core import events
+from moorage.core.events import Admit, Bind, BindFailed, BindSucceeded, Evict, Held, Record, Released, Staged, Wait
 from moorage.core.fold.workload_view import DELETED, FAILED, WorkloadView, workload_view_key
 from moorage.core.model.objects import POD
 from moorage.core.state.cluster import JOB, ClusterState
@@ -36,7 +23,7 @@ _MOST_NAMED = 16
 
 @dataclass
 class _Binds:
-    """Those of one decision, while some have no outcome yet."""
+    """The binds of one decision, while some have no outcome yet."""
 
     placement: SpanContext
     began: float
@@ -46,8 +33,10 @@ class _Binds:
 
 
 class WorkloadTrace:
+    """One workload's open trace. Each method notes a step of its life, and sends the spans that this ends."""
+
     def __init__(self, workload: WorkloadView, sink: SpanSink, *, shadow: bool) -> None:
-        """It takes up from how the subject stands, whatever an earlier leader has told of it."""
+        """Continue from the workload's present state, whatever spans an earlier leader has sent."""
         self.uid, self.created = workload.uid, workload.created
         seed = f"{'shadow/' if shadow else ''}{workload.key}/{self.uid or int(self.created)}"
         shared = {
@@ -61,7 +50,7 @@ class WorkloadTrace:
         self._binds: list[_Binds] = []
 
     def begin(self) -> None:
-        """A span is sent only once it has ended, so this one lets a workload be found meanwhile."""
+        """Send the `created` span. Spans are sent only once they end, so this lets a workload be found meanwhile."""
         self.trace.send(self.trace.reserve("created", ""), "created", self.created, self.created)
 
     def wait(self, record: Record, wait: Wait) -> None:
@@ -70,7 +59,7 @@ class WorkloadTrace:
             self.note(record, "waiting", {"moorage.reason": wait.reason, "moorage.message": wait.message})
 
     def note(self, record: Record, name: str, attributes: Attributes) -> SpanContext | None:
-        """Tell a decision, with a link to the planner's cycle that made it."""
+        """Send a decision's span, with a link to the planner's cycle that made it."""
         context, cycle = self.trace.reserve(name, (record.time, record.seq)), get_current_span().get_span_context()
         links = [cycle] if cycle.trace_flags.sampled else []
         self.trace.send(context, name, record.time, record.time, {"moorage.seq": record.seq, **attributes}, links=links)
@@ -83,7 +72,7 @@ class WorkloadTrace:
         self.note(record, "admission", {"moorage.pods": pods, "moorage.flavors": flavors[:_MOST_NAMED]})
 
     def place(self, record: Record, bind: Bind, real: set[str]) -> None:
-        """Only the `real` pods are bound. The others are expected, and only get room."""
+        """Note a placement. Only the `real` pods are bound: the others are expected, and only get capacity."""
         self._leave_queue(record.time)
         self._placed = record.time
         nodes = sorted({binding.node for binding in bind.bindings})
@@ -92,6 +81,7 @@ class WorkloadTrace:
             self._binds.append(_Binds(placement, record.time, real, len(real)))
 
     def settle(self, pod: str, now: float, error: str) -> None:
+        """Note the outcome of one pod's bind."""
         if binds := next((each for each in self._binds if pod in each.unsettled), None):
             binds.unsettled.remove(pod)
             binds.error = binds.error or error
@@ -100,11 +90,12 @@ class WorkloadTrace:
                 self._send_binding_span(binds, now)
 
     def run(self, since: float) -> None:
-        """The API server rounds the time down, which could put it before the placement."""
+        """Note that a pod runs. The API server rounds the time down, which could put it before the placement."""
         if self._running is None:
             self._running = max(since, self._placed)
 
     def follow(self, workload: WorkloadView, now: float) -> None:
+        """End or begin the `queued` and `running` spans to match the workload's state."""
         if not workload.has_nodes:
             self._stop_running(now)
         if workload.under_way:
@@ -141,17 +132,19 @@ _REGROUPED = "Regrouped"
 
 
 class Traces:
+    """A `RecordListener` that keeps the open traces, by workload key."""
+
     def __init__(self, sink: SpanSink) -> None:
         self._sink = sink
         self._open_traces: dict[str, WorkloadTrace] = {}
         self._term_began, self._shadow = 0.0, False
 
     def saw(self, record: Record, before: ClusterState, after: ClusterState) -> None:
-        if isinstance(record.event, Started):
+        if isinstance(record.event, events.Started):
             self._open_traces, self._term_began, self._shadow = {}, record.time, record.event.shadow
             return
         self._add_spans(record, before)
-        # By subject, one of its pods that changed, if any did.
+        # By workload, one of its pods that changed, if any did.
         touched: dict[str, str] = {}
         for kind, key in _changes(record, before, after):
             if kind == JOB and (key in self._open_traces or key in before.workloads):
@@ -162,13 +155,14 @@ class Traces:
             self._follow(key, pod, record.time, before, after)
 
     def _workloads_of(self, pod: str, *states: ClusterState) -> Iterator[str]:
-        """What has finished is no news, unless its story is still open."""
+        """Yield the pod's workload in each state. A finished pod matters only to a trace that is still open."""
         for state in states:
             member = state.members.get(pod)
             if member and (key := workload_view_key(member)) and (key in self._open_traces or not member.pod.finished):
                 yield key
 
     def _follow(self, key: str, pod: str, now: float, before: ClusterState, after: ClusterState) -> None:
+        """Open, update or end the trace of a workload that has changed."""
         traced, workload = self._open_traces.get(key), WorkloadView.of(key, after)
         if outcome := workload.outcome:
             former = WorkloadView.of(key, before)
@@ -189,7 +183,10 @@ class Traces:
         traced.follow(workload, now)
 
     def _open_if_complete(self, workload: WorkloadView, pod: str, before: ClusterState) -> WorkloadTrace | None:
-        """Half a list may show a pod without its job, or a gang without its eldest. Those wait for a decision."""
+        """Open a trace, unless a partial list may show a pod without its job, or a gang without its oldest pod.
+
+        Those are opened at their first decision.
+        """
         if _is_orphan(pod, workload.state):
             return None
         # The pod that changed may have been its eldest, or the last to know since when it runs.
@@ -207,15 +204,14 @@ class Traces:
         return traced
 
     def _trace_of(self, decided_for: str, state: ClusterState) -> WorkloadTrace | None:
-        """The workload of a decision may be one of several that its job has."""
+        """Find or open the trace for a decision's workload, which may be one of several that its job has."""
         key: str | None = decided_for
         if decided_for not in state.jobs:
             workload_pods = state.workloads.get(decided_for)
-            key = (
-                workload_view_key(next(iter(next(iter(workload_pods.groups.values())).values())))
-                if workload_pods
-                else None
+            members = (
+                (each for group in workload_pods.groups.values() for each in group.values()) if workload_pods else ()
             )
+            key = workload_view_key(next(iter(members), None))
         if key is None or key in self._open_traces:
             return self._open_traces.get(key or "")
         workload = WorkloadView.of(key, state)
@@ -235,7 +231,7 @@ class Traces:
                     _add_decision_span(traced, record, before)
 
     def _add_eviction_spans(self, record: Record, evict: Evict, before: ClusterState) -> None:
-        """Each victim's span links to the span of the workload that gets its room, and that to each of theirs."""
+        """Send a span for each victim workload and one for the preemptor, linked to each other."""
         members = filter(None, (before.members.get(victim.pod) for victim in evict.victims))
         victims: Counter[WorkloadTrace | None] = Counter()
         for workload, pods in Counter(member.workload_key or "" for member in members).items():
@@ -274,15 +270,15 @@ def _add_decision_span(traced: WorkloadTrace, record: Record, before: ClusterSta
 
 
 def _is_orphan(pod: str, state: ClusterState) -> bool:
-    """Its job has yet to be seen, or has been deleted before it."""
+    """Say whether the pod's job has yet to be seen, or was deleted before it."""
     claim = state.ownerships.get(pod)
     return claim is not None and claim.orphan
 
 
 def _changes(record: Record, before: ClusterState, after: ClusterState) -> Iterator[tuple[str, str]]:
     """Unlike `ChangeLog.since`, it also leads back to a change log that was empty, as a new leader's may be."""
-    # The watch's word on a bind changes no member, and so leaves no change log.
-    if isinstance(record.event, Observed):
+    # The watch event that confirms a bind changes no member, and so leaves no change log.
+    if isinstance(record.event, events.Observed):
         yield record.event.object.kind, record.event.object.key
     link = after.change_log
     while link.change is not None and link.earlier is not None and link.change is not before.change_log.change:

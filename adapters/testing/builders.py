@@ -16,6 +16,8 @@ _HOSTNAME = "kubernetes.io/hostname"
 
 
 class Builder:
+    """An immutable manifest, or a part of one."""
+
     def __init__(self, content: dict[str, Any]) -> None:
         self._content = content
 
@@ -31,6 +33,8 @@ class Builder:
 
 
 class ResourceListBuilder(Builder):
+    """Amounts by resource name."""
+
     def __init__(self) -> None:
         super().__init__({})
 
@@ -72,6 +76,8 @@ class OwnerBuilder(Builder):
 
 
 class ObjectBuilder(Builder):
+    """An object with metadata."""
+
     def label(self, key: str, value: str) -> Self:
         return self.merge({"metadata": {"labels": {key: value}}})
 
@@ -90,7 +96,7 @@ class ObjectBuilder(Builder):
 
 
 class NodeBuilder(ObjectBuilder):
-    """A node with its hostname label and room for 110 pods."""
+    """A node with its hostname label and capacity for 110 pods."""
 
     def __init__(self, name: str) -> None:
         metadata = {"name": name, "labels": {_HOSTNAME: name}}
@@ -113,6 +119,8 @@ class NodeBuilder(ObjectBuilder):
 
 
 class QueueBuilder(ObjectBuilder):
+    """A Queue of Moorage."""
+
     def __init__(self, name: str) -> None:
         super().__init__({"apiVersion": _OUR_API, "kind": "Queue", "metadata": {"name": name}, "spec": {}})
 
@@ -131,6 +139,8 @@ class QueueBuilder(ObjectBuilder):
 
 
 class PoolBuilder(ObjectBuilder):
+    """A Pool of Moorage: the nodes that have these labels."""
+
     def __init__(self, name: str, node_labels: Labels) -> None:
         spec = {"nodeLabels": dict(node_labels)}
         super().__init__({"apiVersion": _OUR_API, "kind": "Pool", "metadata": {"name": name}, "spec": spec})
@@ -144,9 +154,8 @@ class PodBuilder(ObjectBuilder):
 
     def __init__(self, name: str, namespace: str = "default") -> None:
         spec = {"schedulerName": "moorage", "containers": [_container("main", {})]}
-        super().__init__(
-            {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": namespace}, "spec": spec}
-        )
+        metadata = {"name": name, "namespace": namespace}
+        super().__init__({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
 
     def named(self, name: str) -> Self:
         return self.merge({"metadata": {"name": name}})
@@ -175,9 +184,8 @@ class PodBuilder(ObjectBuilder):
         return self._share("gpu-memory", mebibytes, devices)
 
     def host_port(self, port: int, protocol: str = "TCP", address: str = "") -> Self:
-        return self._first_container(
-            {"ports": [{"containerPort": port, "hostPort": port, "protocol": protocol, "hostIP": address}]}
-        )
+        entry = {"containerPort": port, "hostPort": port, "protocol": protocol, "hostIP": address}
+        return self._first_container({"ports": [entry]})
 
     def gang(self, name: str, size: int) -> Self:
         return self.label("moorage.dev/gang", name).annotation("moorage.dev/gang-size", str(size))

@@ -116,9 +116,8 @@ class JobBuilder(_JobBuilder):
     """A batch Job of one pod, whose role is `main`."""
 
     def __init__(self, name: str, namespace: str = "default") -> None:
-        super().__init__(
-            "batch/v1", "Job", name, namespace, {"suspend": True, "parallelism": 1, "template": _template()}
-        )
+        spec = {"suspend": True, "parallelism": 1, "template": _template()}
+        super().__init__("batch/v1", "Job", name, namespace, spec)
 
     def parallelism(self, pods: int) -> Self:
         return self._set(("spec", "parallelism"), pods)
@@ -195,9 +194,8 @@ class _RayBuilder(_JobBuilder):
 
     def __init__(self, kind: str, name: str, namespace: str, spec: dict[str, Any]) -> None:
         super().__init__("ray.io/v1", kind, name, namespace, spec)
-        set_path(
-            self._content, (*self._CLUSTER, "headGroupSpec"), {"rayStartParams": {}, "template": _template("head")}
-        )
+        head = {"rayStartParams": {}, "template": _template("head")}
+        set_path(self._content, (*self._CLUSTER, "headGroupSpec"), head)
 
     def workers(
         self, group: str, replicas: int, *, hosts: int = 1, least: int | None = None, most: int | None = None
@@ -205,12 +203,9 @@ class _RayBuilder(_JobBuilder):
         """Add a worker group, or resize it. `least` and `most` are by default `replicas`."""
         path = (*self._CLUSTER, "workerGroupSpecs")
         groups = {each["groupName"]: each for each in get_path(self._content, path) or ()}
-        bounds = {
-            "minReplicas": replicas if least is None else least,
-            "maxReplicas": replicas if most is None else most,
-        }
+        least, most = replicas if least is None else least, replicas if most is None else most
         known = groups.get(group) or {"groupName": group, "rayStartParams": {}, "template": _template("worker")}
-        groups[group] = {**known, "replicas": replicas, "numOfHosts": hosts, **bounds}
+        groups[group] = {**known, "replicas": replicas, "numOfHosts": hosts, "minReplicas": least, "maxReplicas": most}
         return self._set(path, list(groups.values()))
 
     def autoscaling(self) -> Self:

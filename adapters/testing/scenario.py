@@ -4,15 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from moorage.adapters.registry import load_registry
+from moorage.adapters.simulator import report
 from moorage.adapters.simulator.arrivals import to_arrivals
-from moorage.adapters.simulator.report import (
-    EvictionResult,
-    PodResult,
-    QueueResult,
-    eviction_results,
-    pod_result,
-    report_of,
-)
+from moorage.adapters.simulator.report import EvictionResult, PodResult, QueueResult
 from moorage.adapters.testing.builders import Builder
 from moorage.core.config import parse_config
 from moorage.core.errors import MoorageError
@@ -28,14 +22,14 @@ Item = Builder | Mapping[str, Any]
 
 
 class Result:
-    """Pods go by namespace/name, or by name alone in the namespace `default`."""
+    """The outcome of `simulate`. Pods go by namespace/name, or by name alone in the namespace `default`."""
 
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
 
     def __getitem__(self, pod: str) -> PodResult:
         """Give the pod's entry of `moorage simulate -o json`."""
-        return pod_result(self._simulation, self._simulation.member(pod_key(pod)))
+        return report.pod_result(self._simulation, self._simulation.member(pod_key(pod)))
 
     @property
     def nodes(self) -> dict[str, str | None]:
@@ -46,12 +40,12 @@ class Result:
     @property
     def evictions(self) -> tuple[EvictionResult, ...]:
         """Give the entries of `evictions`, whose `for` is `for_`."""
-        return eviction_results(self._simulation)
+        return report.eviction_results(self._simulation)
 
     @property
     def queues(self) -> dict[str, QueueResult]:
         """Give the entries of `queues` by name."""
-        return {queue.name: queue for queue in report_of(self._simulation).queues}
+        return {queue.name: queue for queue in report.report_of(self._simulation).queues}
 
     @property
     def patches(self) -> list[Patch]:
@@ -79,6 +73,7 @@ def run(scenario: Iterable[Manifest], policy: Policy) -> Result:
 
 
 def policy_with(config: Mapping[str, Any] | None = None, plugins: Mapping[str, object] | None = None) -> Policy:
+    """Build the policy of the installed plugins and these further ones, with every dialect served."""
     parsed = parse_config(dict(config or {}))
     registry = load_registry(parsed, also_known=plugins or ())
     for name, plugin in (plugins or {}).items():
@@ -99,5 +94,5 @@ def manifests(objects: Iterable[Item | Iterable[Item]]) -> Iterator[dict[str, An
 
 
 def refuse(note: str) -> None:
-    """A skipped kind or a misspelt field would make a test check something other than it says."""
+    """Raise on a warning: a skipped kind or a misspelt field would make a test check something other than it says."""
     raise ValueError(note)

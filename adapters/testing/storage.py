@@ -24,13 +24,8 @@ class StorageClassBuilder(ObjectBuilder):
 
     def driver(self) -> dict[str, Any]:
         """Return the CSIDriver by which its provisioner's capacity counts."""
-        metadata = {"name": self._content["provisioner"]}
-        return {
-            "apiVersion": _STORAGE_API,
-            "kind": "CSIDriver",
-            "metadata": metadata,
-            "spec": {"storageCapacity": True},
-        }
+        metadata, spec = {"name": self._content["provisioner"]}, {"storageCapacity": True}
+        return {"apiVersion": _STORAGE_API, "kind": "CSIDriver", "metadata": metadata, "spec": spec}
 
 
 class StorageCapacityBuilder(ObjectBuilder):
@@ -57,12 +52,11 @@ class _StorageBuilder(ObjectBuilder):
 
 
 class ClaimBuilder(_StorageBuilder):
+    """A PersistentVolumeClaim."""
+
     def __init__(self, name: str, storage_class: str, size: Quantity = "1Gi", namespace: str = "default") -> None:
-        spec = {
-            "storageClassName": storage_class,
-            "accessModes": ["ReadWriteOnce"],
-            "resources": {"requests": {"storage": str(size)}},
-        }
+        resources = {"requests": {"storage": str(size)}}
+        spec = {"storageClassName": storage_class, "accessModes": ["ReadWriteOnce"], "resources": resources}
         metadata = {"name": name, "namespace": namespace}
         super().__init__({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec})
 
@@ -71,6 +65,8 @@ class ClaimBuilder(_StorageBuilder):
 
 
 class VolumeBuilder(_StorageBuilder):
+    """A PersistentVolume of a CSI driver."""
+
     def __init__(self, name: str, storage_class: str, size: Quantity = "1Gi", driver: str = "csi.example.com") -> None:
         spec = {
             "storageClassName": storage_class,

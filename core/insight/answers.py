@@ -13,40 +13,47 @@ State = Literal["Waiting", "Running", "Finished"]
 
 
 class Answer(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
-    pass
+    """The base of all answers. Field names are camelCase in JSON."""
 
 
 class Moment(Answer, frozen=True):
-    """The last record that an answer knows of, and the time that it is about."""
+    """The last record that an answer knows of, and the time that it is about. `cursor` continues in `events`."""
 
     seq: int
     time: str
-    # For `events`, to go on from here.
     cursor: str
 
 
 class Page(Answer, Generic[T], frozen=True, kw_only=True):
+    """One page of a list.
+
+    `total` counts the items of all pages, and `hidden` those more in namespaces that the asker may not see. `continue_`
+    is empty on the last page.
+    """
+
     as_of: Moment
     items: list[T]
-    # In all its pages; and how many more there are in namespaces that the asker may not see.
     total: int
     hidden: int = 0
-    # Empty on the last page.
     continue_: str = msgspec.field(default="", name="continue")
 
 
 class Ref(Answer, frozen=True):
+    """Names a workload, a pod or a node."""
+
     kind: str
     namespace: str
     name: str
 
 
 class Overview(Answer, frozen=True, kw_only=True):
+    """The cluster's totals. `oldest` is how far back the log goes. `namespaces` are those the asker may see, or None
+    for all.
+    """
+
     as_of: Moment
-    # How far back the log goes, and the present.
     oldest: str
     now: str
-    # Those that the asker may see, or None for all.
     namespaces: list[str] | None
     nodes: int
     running: int
@@ -56,8 +63,9 @@ class Overview(Answer, frozen=True, kw_only=True):
 
 
 class Quota(Answer, frozen=True, kw_only=True):
+    """A queue's amounts of one resource. `pool` is a pool or a flavor, or empty for the whole cluster."""
+
     resource: str
-    # A pool or a flavor. Empty for the whole cluster.
     pool: str
     used: float
     pending: float
@@ -67,7 +75,7 @@ class Quota(Answer, frozen=True, kw_only=True):
 
 
 class QueueRow(Answer, frozen=True, kw_only=True):
-    """Each comes after its parent. Its figures include the queues below it."""
+    """A queue, listed after its parent. Its amounts include the queues below it."""
 
     name: str
     parent: str
@@ -79,24 +87,27 @@ class QueueRow(Answer, frozen=True, kw_only=True):
 
 
 class Tenant(Answer, frozen=True, kw_only=True):
-    """What one workload has of a node."""
+    """What one workload has of a node.
 
-    # Empty for another scheduler's pods.
+    For another scheduler's pods `queue` is empty. `workload` is None for those, and where the asker may not see it.
+    `devices` pairs a GPU's index with the share of it. The indexes are for display, since the kubelet picks the
+    devices.
+    """
+
     queue: str
-    # None for those, and where the asker may not see it.
     workload: Ref | None
     pods: int
     requests: Mapping[str, float]
-    # Pairs of a device and the part of it. The numbers are for show, since the kubelet picks the devices.
     devices: list[tuple[int, float]]
 
 
 class NodeRow(Answer, frozen=True, kw_only=True):
+    """A node. It is `held` if some of its capacity is kept for a workload that waits."""
+
     name: str
     gpu_model: str
     gpus: int
     cordoned: bool
-    # Some of its room is kept for a workload that waits.
     held: bool
     allocatable: Mapping[str, float]
     used: Mapping[str, float]
@@ -104,18 +115,20 @@ class NodeRow(Answer, frozen=True, kw_only=True):
 
 
 class WorkloadRow(Answer, frozen=True, kw_only=True):
+    """A workload. `requests` sums its pods that have not ended, and `since` is when it began to wait or to run.
+
+    If some of its pods wait, `place` is its place in its queue, from 1, and `reason` and `message` say why.
+    """
+
     workload: Ref
     queue: str
     state: State
     priority: int
     pods: int
     placed: int
-    # Of all its pods that have not ended.
     requests: Mapping[str, float]
     created: str
-    # When it began to wait or to run.
     since: str
-    # Where some of its pods wait: its place in its queue from 1, and why.
     place: int | None
     reason: str
     message: str
@@ -134,7 +147,7 @@ class Shortage(Answer, frozen=True, kw_only=True):
 
 
 class Objection(Answer, frozen=True, kw_only=True):
-    """Each node counts under the first filter that refuses it, once for each of that filter's reasons."""
+    """A reason why nodes refuse a pod. A node counts under the first filter that refuses it, once for each reason."""
 
     plugin: str
     reason: str
@@ -142,7 +155,7 @@ class Objection(Answer, frozen=True, kw_only=True):
 
 
 class Change(Answer, frozen=True, kw_only=True, omit_defaults=True):
-    """docs/api.md lists the actions, and what the other fields mean for each."""
+    """One suggested change. docs/api.md lists the actions, and what the other fields mean for each."""
 
     action: str
     target: str = ""
@@ -152,72 +165,85 @@ class Change(Answer, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Suggestion(Answer, frozen=True, kw_only=True):
+    """Changes that together would start a workload now, and how many pods that would evict."""
+
     message: str
     changes: list[Change]
-    # How many pods it would have evicted.
     evicts: int
 
 
 class Eviction(Answer, frozen=True, kw_only=True):
+    """An eviction of a workload's pods.
+
+    `rule` is Priority, Reclaim, or the reason of its Event where there was no preemptor. `by` is the preemptor, or None
+    if there was none or the asker may not see it.
+    """
+
     time: str
     pods: int
-    # Priority, Reclaim, or the reason of its Event where no rival was behind it.
     rule: str
-    # Who got the room. None if nobody did, or if the asker may not see it.
     by: Ref | None
     by_queue: str
     message: str
 
 
 class Explanation(Answer, frozen=True, kw_only=True):
+    """Why a workload is in its state. `message` is the short answer.
+
+    - `placed`: how many of its pods have nodes.
+    - `place`: from 1, among the `waiting_in_queue`.
+    - `outlook`: what `expected_start` assumes, or why that is unknown.
+    - `eviction`: the latest.
+    - `complete`: False if the time ran out, so that there may be more suggestions.
+    """
+
     as_of: Moment
     workload: Ref
     queue: str = ""
     state: State | Literal["Gone"]
-    # How many of its pods have nodes.
     placed: int = 0
     reason: str
-    # The short answer.
     message: str
     shortages: list[Shortage] = []
     objections: list[Objection] = []
     nodes: int = 0
-    # From 1, among so many that wait in its queue.
     place: int | None = None
     waiting_in_queue: int = 0
     expected_start: str | None = None
-    # What that assumes, or why it is unknown.
     outlook: str = ""
     suggestions: list[Suggestion] = []
-    # The latest.
     eviction: Eviction | None = None
-    # False if its time ran out, so that there may be more suggestions.
     complete: bool = True
 
 
 class Happening(Answer, frozen=True, kw_only=True):
+    """One event of the event feed, or of a workload's history.
+
+    - `type`: Created, Waiting, Reserved, Released, Admitted, Placed, BindFailed, Evicted, Preempting, Succeeded,
+      Failed, Deleted, NodeChanged, Changed, Restarted or Gap. Later versions may add more.
+    - `about`: None for what concerns the whole cluster.
+    - `state`: in a history, the workload's state from here on.
+    """
+
     seq: int
     time: str
-    # Created, Waiting, Reserved, Released, Admitted, Placed, BindFailed, Evicted, Preempting, Succeeded, Failed,
-    # Deleted, NodeChanged, Changed, Restarted or Gap. Later versions may add more.
     type: str
-    # None for what concerns the whole cluster.
     about: Ref | None
     reason: str = ""
     message: str = ""
-    # In a history, the workload's state from here on.
     state: State | Literal["Gone", ""] = ""
 
 
 class Happenings(Answer, frozen=True, kw_only=True):
+    """A part of the event feed. `cursor` is for `after`, and moves with every record, also those that give no item."""
+
     items: list[Happening]
-    # For `after`. It moves with every record, also those that give no item.
     cursor: str
     more: bool
 
 
 class QueueUsage(Answer, frozen=True, kw_only=True):
-    """Waits are seconds, of the workloads that started in the period."""
+    """A queue's usage in a period. Waits are seconds, of the workloads that started in it. `waiting` is at its end."""
 
     queue: str
     gpu_hours: float
@@ -227,29 +253,34 @@ class QueueUsage(Answer, frozen=True, kw_only=True):
     p95_wait: float | None
     longest_wait: float | None
     evicted_pods: int
-    # At the end of the period.
     waiting: int
 
 
 class Usage(Answer, frozen=True, kw_only=True):
+    """Usage by queue in a period, of which the log lacks `missing` seconds.
+
+    A utilisation is the part of the nodes' GPUs or cores that was allocated, or None if they had none.
+    """
+
     since: str
     until: str
     items: list[QueueUsage]
     total: QueueUsage
-    # The part of the nodes' GPUs and cores that was allocated, or None if they had none.
     gpu_utilisation: float | None
     cpu_utilisation: float | None
-    # The seconds of the period that the log lacks.
     missing: float
 
 
 class Outcome(Answer, frozen=True, kw_only=True):
-    # None where the asker may not see it.
+    """What a what-if does to one workload, which is None where the asker may not see it.
+
+    `time` is when it starts or is evicted, or for one that waits, when it is expected to start.
+    """
+
     workload: Ref | None
     queue: str
     pods: int
     nodes: list[str] = []
-    # When it starts or is evicted. For one that waits, when it is expected to start.
     time: str | None = None
     reason: str = ""
     message: str = ""
@@ -266,6 +297,7 @@ class Prediction(Answer, frozen=True, kw_only=True):
 
 
 def number(resource: str, amount: float) -> float:
+    """Convert an amount to the API's units: cores for millicores."""
     return round(amount / 1000 if resource == "cpu" else float(amount), 3)
 
 

@@ -19,11 +19,14 @@ StartTimer = Callable[[float], Callable[[], bool]]
 
 
 class OutOfTimeError(Exception):
-    pass
+    """A question has used up its time for planning."""
 
 
 class DeadlinePlanner(Planner):
-    """It gives up between two steps, or two records of a fork, where its memo is sound."""
+    """A planner with a time limit.
+
+    It raises `OutOfTimeError` only between two steps, or two records of a fork, where its caches are consistent.
+    """
 
     def __init__(self, policy: Policy, start_timer: StartTimer) -> None:
         super().__init__(policy)
@@ -33,6 +36,7 @@ class DeadlinePlanner(Planner):
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
+        """Limit all the planning in this block to so many seconds."""
         self._expired = self.start_timer(seconds)
         try:
             yield
@@ -53,6 +57,8 @@ class DeadlinePlanner(Planner):
 
 @dataclass(frozen=True)
 class QueryContext:
+    """The moment that a question is about, and the means to answer it."""
+
     state: ClusterState
     now: float
     planner: DeadlinePlanner
@@ -68,11 +74,12 @@ class QueryContext:
         return Moment(seq=self.state.seq, time=timestamp(self.now), cursor=cursor_of(self.state.seq, self.state.time))
 
     def fork(self, state: ClusterState | None = None) -> Fork:
+        """Start a simulation from this moment, under the planner's time limit."""
         fork = Fork(state or self.state, self.policy, self.planner, self.now, punctual=True)
         fork.listener = self.planner
         return fork
 
 
 def cursor_of(seq: int, time: float) -> str:
-    """The time tells one log's record from another's."""
+    """Name a record for the API. The time tells one log's record from another's."""
     return f"{seq}-{round(time * 1e6)}"

@@ -1,4 +1,4 @@
-"""What the installed plugins could serve, by which to recognise work that is meant for a system that is not served."""
+"""Recognises work that is meant for a dialect that is installed, but that this controller does not serve."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class InstalledDialects:
         return next((system.name for _, _, system in self._systems() if system.scheduler == name), "")
 
     def with_label(self, labels: Iterable[str]) -> str:
-        """Name the system that admits the jobs that have one of these."""
+        """Name the dialect that admits jobs that have one of these labels."""
         keys = set(labels)
         for policy, plugin, system in self._systems():
             if any(translator.label in keys for owner, translator in policy.translators if owner == plugin):

@@ -1,13 +1,4 @@
-"""Pages of a list. The token names the moment and the offset, so that the list stands still while it is read.
-
-The cluster in a few figures.
-
-The tree of queues as a list, with the quota of each.
-
-The list of workloads, filtered and in their order of waiting.
-
-The list of nodes, with who has which of their devices.
-"""
+"""The answers that list one moment of the cluster: the overview, and pages of queues, workloads and nodes."""
 
 import re
 from collections import defaultdict
@@ -39,8 +30,12 @@ _NUMBER = "([0-9]{1,18})"
 
 
 class ContinueToken(NamedTuple):
+    """Names the moment and the offset of a page, so that a list stands still while it is read.
+
+    `time` is that of the record `seq`, and `now` that of the question.
+    """
+
     seq: int
-    # Of that record, and of the question.
     time: float
     now: float
     offset: int
@@ -55,6 +50,7 @@ class ContinueToken(NamedTuple):
 def page_of(
     items: Sequence[T], row: Callable[[T], Row], asked: Paged, context: QueryContext, hidden: int = 0
 ) -> Page[Row]:
+    """Return the page that was asked for. Only its items are made into rows."""
     first = ContinueToken.of(asked.continue_).offset if asked.continue_ else 0
     end, state = first + asked.limit, context.state
     token = f"{cursor_of(state.seq, state.time)}-{round(context.now * 1e6)}-{end}" if end < len(items) else ""
@@ -83,12 +79,12 @@ def overview(context: QueryContext, entries: Iterable[Entry], oldest: float, now
 
 
 def queues(context: QueryContext, asked: AskQueues) -> Page[QueueRow]:
+    """List the tree of queues, each after its parent."""
     view = context.planner.view(context.state)
     tops = [queue for queue in view.queues() if len(queue.path) == 1]
-    # One that only some pods name, and that does not exist, is a fact about those pods.
-    shown = [each for each in tops if each.declared or each.running or (each.waiting and not each.problem)] or [
-        each for each in tops if not each.problem
-    ]
+    # A queue that does not exist, and that only some pods name, is not listed.
+    shown = [each for each in tops if each.declared or each.running or (each.waiting and not each.problem)]
+    shown = shown or [each for each in tops if not each.problem]
     return page_of(list(with_descendants(shown)), lambda queue: _queue_row(queue, context), asked, context)
 
 
@@ -112,7 +108,7 @@ def _queue_row(queue: QueueInfo, context: QueryContext) -> QueueRow:
             pool=pool,
             used=number(resource, usage.get(account := (pool, resource), 0)),
             pending=number(
-                resource, pending.get((CLUSTER, resource) if _is_only_flavor(queue, account) else account, 0)
+                resource, pending.get((CLUSTER, resource) if _has_one_flavor(queue, account) else account, 0)
             ),
             guarantee=number(resource, guaranteed := queue.guaranteed(account)),
             share=number(resource, guaranteed if spec.admission else share.get(account, 0)),
@@ -133,26 +129,24 @@ def _queue_row(queue: QueueInfo, context: QueryContext) -> QueueRow:
 
 
 def _share(queue: QueueInfo) -> Amounts:
-    """A tree with rules of its own takes what those give it."""
+    """Return its fair share. That of an isolated tree is the sum of its children's, by its own rules."""
     if not (queue.spec.apart and queue.children):
         return queue.fair_share()
     shares = [child.fair_share() for child in queue.children]
     return {account: sum(each.get(account, 0) for each in shares) for account in set[Account]().union(*shares)}
 
 
-def _is_only_flavor(queue: QueueInfo, account: Account) -> bool:
-    """What waits has no flavor yet, unless there is but one."""
+def _has_one_flavor(queue: QueueInfo, account: Account) -> bool:
+    """Say whether this is the resource's only flavor. Pending work has no flavor yet, but must get that one."""
     return bool(queue.spec.admission) and [each for each in queue.guarantee if each[1] == account[1]] == [account]
 
 
 def workloads(context: QueryContext, entries: Iterable[Entry], asked: AskWorkloads) -> Page[WorkloadRow]:
+    """List the workloads that match. Those that wait are in the order of their turns."""
     state, visibility = context.state, context.visibility
-    matching = list(_matching(entries, asked, context.planner.view(state)))
-    seen = (
-        matching
-        if visibility.namespaces is None
-        else [each for each in matching if visibility.sees(each.target.ref.namespace)]
-    )
+    seen = matching = list(_matching(entries, asked, context.planner.view(state)))
+    if visibility.namespaces is not None:
+        seen = [each for each in matching if visibility.sees(each.target.ref.namespace)]
     # A count of the hidden ones would let their names be guessed.
     hidden, sought = 0 if asked.search else len(matching) - len(seen), asked.search.lower()
     if sought:
@@ -214,7 +208,7 @@ _MOST_ROWS = 20_000
 
 
 class NodeListing:
-    """Most nodes are as they were at the last question, and keep their rows."""
+    """Lists nodes, and caches their rows, since most nodes do not change between two questions."""
 
     def __init__(self) -> None:
         self._rows: dict[tuple[str, Visibility], tuple[Node, NodeUsage, NodeRow]] = {}
@@ -229,13 +223,13 @@ class NodeListing:
             node, load, key = state.nodes[name], state.loads.get(name, NO_USAGE), (name, context.visibility)
             known = self._rows.get(key)
             if not (known and known[0] is node and known[1] is load and known[2].held == (name in held)):
-                known = self._rows[key] = node, load, _row(node, context, held=name in held)
+                known = self._rows[key] = node, load, _node_row(node, context, held=name in held)
             return known[2]
 
         return page_of(sorted(state.nodes), row, asked, context)
 
 
-def _row(node: Node, context: QueryContext, *, held: bool) -> NodeRow:
+def _node_row(node: Node, context: QueryContext, *, held: bool) -> NodeRow:
     state, types = context.state, context.policy.devices
     allocatable = types.with_partitions(node.allocatable)
     gpus = min(allocatable.get(types.gpu.resource, 0), _MOST_DEVICES)
@@ -270,7 +264,7 @@ def _row(node: Node, context: QueryContext, *, held: bool) -> NodeRow:
 
 
 def _devices(pods: list[Pod], resource: str, gpus: int) -> dict[str, list[tuple[int, float]]]:
-    """Shared ones come first. The eldest pod has the first whole ones, so that few move as others come."""
+    """Assign GPU indexes for display: shared GPUs first, then whole ones by pod age, so that few move as pods come."""
     seats = {pod.key: seat for pod in pods if (seat := GpuSeat.of(pod))}
     slots = {slot: at for at, slot in enumerate(sorted({slot for seat in seats.values() for slot in seat.slots}))}
     devices = {key: [(slots[slot], round(float(seat.part), 3)) for slot in seat.slots] for key, seat in seats.items()}

@@ -21,7 +21,7 @@ Time = Annotated[datetime, msgspec.Meta(tz=True)]
 
 
 class RefusedError(MoorageError):
-    """A question gets no answer, and this HTTP status."""
+    """A question is refused, with this HTTP status."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -29,20 +29,24 @@ class RefusedError(MoorageError):
 
 
 class Question(msgspec.Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True, tag=True):
-    # The last part of its path.
+    """The base of all questions. `resource` is the last part of its path. The asker must be allowed to see
+    `namespace`.
+    """
+
     resource: ClassVar[str]
-    # The asker must be allowed to see it.
     namespace: Text = ""
 
 
 class _Timed(Question, frozen=True, kw_only=True):
-    # None is the present.
+    """A question about the moment `at`, or about the present if that is None."""
+
     at: Time | None = None
 
 
 class Paged(_Timed, frozen=True, kw_only=True):
+    """A question for a list. `continue_` comes from the page before, and all the pages are of one moment."""
+
     limit: Annotated[int, msgspec.Meta(ge=1, le=MOST_ITEMS)] = 500
-    # From the page before. All the pages of a list are of one moment.
     continue_: Text = msgspec.field(default="", name="continue")
 
 
@@ -59,12 +63,12 @@ class AskNodes(Paged, frozen=True):
 
 
 class AskWorkloads(Paged, frozen=True, kw_only=True):
+    """`queue` includes the queues below it, and `search` is a part of NAMESPACE/NAME."""
+
     resource = "workloads"
     state: Literal["", "Waiting", "Running", "Finished"] = ""
-    # With those below it.
     queue: Text = ""
     node: Text = ""
-    # A part of NAMESPACE/NAME.
     search: Text = ""
 
 
@@ -83,28 +87,32 @@ class AskHistory(Paged, frozen=True, kw_only=True):
 
 
 class AskUsage(Question, frozen=True, kw_only=True):
+    """The period is by default all that the log has."""
+
     resource = "usage"
-    # By default, all that the log has.
     since: Time | None = None
     until: Time | None = None
 
 
 class AskEvents(Question, frozen=True, kw_only=True):
+    """`after` is a cursor. Without one the answer has no items, only the cursor of the present."""
+
     resource = "events"
-    # A cursor. Without one there are no items, and only the cursor of the present.
     after: Text = ""
     limit: Annotated[int, msgspec.Meta(ge=1, le=MOST_ITEMS)] = 500
 
 
 class AskWhatIf(Question, frozen=True, kw_only=True):
-    """It is the body of a POST. `namespace` is for the manifests that name none."""
+    """The body of a POST.
+
+    `namespace` is for the manifests that name none, and `origins` says where each came from, for messages. `clone` says
+    how many more nodes to add like each of these.
+    """
 
     resource = "whatif"
     manifests: Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MOST_MANIFESTS)] = []
-    # Where each came from, for messages.
     origins: list[str] = []
     drain: Annotated[list[Name], msgspec.Meta(max_length=MOST_NEW_NODES)] = []
-    # How many more nodes like each of these.
     clone: dict[Name, Annotated[int, msgspec.Meta(ge=1, le=MOST_NEW_NODES)]] = {}
 
 

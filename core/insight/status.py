@@ -1,4 +1,4 @@
-"""How a workload stands, as far as the state shows without running the planner."""
+"""A workload's status, as far as the state shows it without running the planner."""
 
 from typing import NamedTuple
 
@@ -23,10 +23,14 @@ _NOTHING = Cause("", "")
 
 
 class Status(NamedTuple):
+    """Whether a workload waits, runs or has finished.
+
+    `cause` says why it waits, or why some of its pods do while others run. Its reason is empty if none does. `pending`
+    is the first pod that waits for the planner.
+    """
+
     state: State
-    # Why it waits, or why some of its pods do while others run. Its reason is empty if none does.
     cause: Cause
-    # The first that waits for the planner.
     pending: Member | None
     placed: list[Member]
     queue: str
@@ -54,11 +58,13 @@ def status_of(target: Target, state: ClusterState, context: QueryContext) -> Sta
 
 
 def job_of(target: Target) -> Job | None:
-    return target.job_state.resolved.job if target.job_state else target.source.job if target.source else None
+    if target.job_state:
+        return target.job_state.resolved.job
+    return target.source.job if target.source else None
 
 
 def _queue_of_job(target: Target, context: QueryContext) -> str:
-    """It is empty unless its pods would be ours."""
+    """Return the queue that a job's pods would be in, or nothing if they would not be Moorage's."""
     if target.job_state is None:
         return ""
     resolved, admitting = target.job_state.resolved, target.job_state.overrides.queue
@@ -73,6 +79,7 @@ def _queue_of_job(target: Target, context: QueryContext) -> str:
 
 
 def _ending(target: Target, live: list[Member]) -> Cause | None:
+    """Say how the workload ended, or None if it has not."""
     job, source = job_of(target), target.source
     if source and (ended := source.annotations.get(ENDED)):
         return Cause(Ground.TIME_LIMIT.value, ended)
@@ -92,6 +99,7 @@ def _ending(target: Target, live: list[Member]) -> Cause | None:
 
 
 def _held_back(member: Member, target: Target, context: QueryContext) -> Cause:
+    """Say why a pod without a node is not before the planner."""
     pod = member.pod
     if pod.gates:
         system = context.dialects.with_label(pod.labels.keys() - context.policy.admitting_labels)
@@ -115,6 +123,7 @@ def _unreplaced(target: Target, live: list[Member], state: ClusterState) -> Caus
 
 
 def _without_pods(target: Target, state: ClusterState, context: QueryContext) -> Cause:
+    """Say why a workload that has not ended has no live pods."""
     job, job_state, source = job_of(target), target.job_state, target.source
     leaving = [each.pod for each in target.members if each.pod.terminating and not each.pod.finished]
     # An overdue pod holds up only a job whose operator waits for it.
@@ -138,6 +147,7 @@ def _without_pods(target: Target, state: ClusterState, context: QueryContext) ->
 
 
 def _for_another(scheduler: str, context: QueryContext) -> Cause:
+    """Explain that the pods name another scheduler."""
     names, fact = context.policy.record.scheduler_names, f"its schedulerName is {scheduler}"
     if system := context.dialects.with_scheduler(scheduler):
         return _not_served(system, fact, context)

@@ -1,4 +1,4 @@
-"""Finds what a user means by KIND/NAME, with all its pods."""
+"""Resolves the KIND/NAME that a user asks about to a workload, with all its pods."""
 
 from collections.abc import Iterable, Iterator
 from http import HTTPStatus
@@ -23,11 +23,11 @@ _SHORT_NAMES |= {"sts": "statefulset", "cj": "cronjob", "lws": "leaderworkerset"
 
 
 class Target(NamedTuple):
+    """The workload that a question is about. `members` are by name, with expected pods. `source` is its own object."""
+
     ref: Ref
-    # Expected pods too, by name.
     members: list[Member]
     job_state: JobState | None = None
-    # Its own object, if it has one.
     source: Object[Any] | None = None
 
     @property
@@ -40,33 +40,33 @@ class Target(NamedTuple):
 
 
 def ref_of(key: str) -> Ref:
+    """Parse NAMESPACE/KIND/NAME."""
     namespace, kind, name = key.split("/", 2)
     return Ref(kind=kind, namespace=namespace, name=name)
 
 
 def key_of(member: Member) -> str:
-    """Name its job, or else its workload, or else the pod itself."""
+    """Return the key of a pod's job, or else of its workload, or else of the pod itself."""
     return member.job or member.workload_key or f"{member.pod.namespace}/{LONE_POD}/{member.pod.name}"
 
 
 def target_of(key: str, state: ClusterState) -> Target | None:
+    """Look up a workload by its exact key."""
     ref, job_state, workload_pods = ref_of(key), state.jobs.get(key), state.workloads.get(key)
     if job_state:
         keys = [*job_state.pods.by_key, *(expected for expected, _, _ in job_state.expected_keys())]
         source = job_state.resolved.source
-        return Target(
-            ref, _by_name(map(state.members.get, keys)), job_state, state.objects(source.kind).get(source.key)
-        )
+        members = _by_name(map(state.members.get, keys))
+        return Target(ref, members, job_state, state.objects(source.kind).get(source.key))
     if ref.kind == LONE_POD and (member := state.members.get(object_key(ref.namespace, ref.name))):
         return Target(ref, [member])
-    return (
-        Target(ref, _by_name(each for group in workload_pods.groups.values() for each in group.values()))
-        if workload_pods
-        else None
-    )
+    if not workload_pods:
+        return None
+    return Target(ref, _by_name(each for group in workload_pods.groups.values() for each in group.values()))
 
 
 def find(asked: Ref, state: ClusterState, policy: Policy) -> Target | None:
+    """Look up a workload as a user names it, with the kind spelt in any way that kubectl takes."""
     key = object_key(asked.namespace, asked.name)
     for kind in kinds_meant(asked.kind, policy):
         target = target_of(f"{asked.namespace}/{kind}/{asked.name}", state)
@@ -85,14 +85,14 @@ def find(asked: Ref, state: ClusterState, policy: Policy) -> Target | None:
 
 
 def kinds_meant(word: str, policy: Policy) -> list[str]:
-    """Take whatever kubectl would, in any case. A kind of its very name comes first."""
+    """List the kinds that a user's word may mean, as kubectl would. An exact name comes first."""
     words, names = words_for(word), [LONE_POD, *policy.jobs_by_name, *(each.group for each in policy.bookings.values())]
     exact = [name for name in dict.fromkeys(names) if name.lower() in words]
     return exact + [name for name in names if name not in exact and _answers_to(object_kind(name, policy), words)]
 
 
 def not_found(asked: Ref, context: QueryContext) -> RefusedError:
-    """Its near matches are all in the namespace that was asked about."""
+    """Make the 404 error, with near matches from the namespace that was asked about and no other."""
     state, is_known_kind = context.state, bool(kinds_meant(asked.kind, context.policy))
     title, prefix = f"{asked.kind}/{asked.name}", f"{asked.namespace}/"
     message = f"the log has no {title} in namespace {asked.namespace}"
@@ -111,6 +111,7 @@ def not_found(asked: Ref, context: QueryContext) -> RefusedError:
 
 
 def words_for(word: str) -> set[str]:
+    """Expand a short name, and add the singular."""
     word = _SHORT_NAMES.get(word.lower(), word.lower())
     return {word, word.removesuffix("s")}
 
@@ -127,19 +128,20 @@ def _answers_to(kind: Kind[Any] | None, words: set[str]) -> bool:
 
 
 def object_kind(name: str, policy: Policy) -> Kind[Any] | None:
+    """Return the Kubernetes kind of the object behind a kind of workload, if it has one."""
     if isinstance(job := policy.jobs_by_name.get(name), JobKind):
         return job.kind
     return next((each.kind for each in policy.bookings.values() if each.group == name), None)
 
 
 def traced_to(source: Object[Any], state: ClusterState) -> Iterator[Member]:
-    """Yield the pods that looked it up, to find their job or their group."""
+    """Yield the pods whose job or group was resolved through this object."""
     readers = state.dependents.get((source.kind, source.key), ())
     return (state.members[key] for key in readers if key in state.ownerships)
 
 
 def _descendants(source: Object[Any], state: ClusterState, policy: Policy) -> Iterator[Member]:
-    """The state does not trace another scheduler's pods."""
+    """Find an object's pods by a scan. That is for another scheduler's pods, which the state does not index."""
     lookup = Lookup(state.objects)
     for pod in (pod for pod in state.pods.values() if pod.namespace == source.namespace):
         line = ancestors(pod, policy, lookup)

@@ -1,4 +1,4 @@
-"""Every workload with its situation, kept in step with whichever state it is given."""
+"""The index behind the list of workloads."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -16,17 +16,21 @@ from moorage.core.state.jobs import Reads
 
 
 class Entry(NamedTuple):
+    """A workload with its status."""
+
     target: Target
     status: Status
 
 
 class WorkloadIndex:
+    """Every workload with its status. It is updated from the change log of whichever state it is given."""
+
     def __init__(self) -> None:
         self._state = ClusterState()
         self._entries: SortedDict[str, Entry] = SortedDict()
 
     def entries(self, state: ClusterState, context: QueryContext) -> Iterable[Entry]:
-        """They go by namespace, kind and name."""
+        """Return the workloads of this state, by namespace, kind and name."""
         old, self._state = self._state, state
         if (changes := state.change_log.between(old.change_log)) is None:
             self._entries.clear()
@@ -53,11 +57,11 @@ class WorkloadIndex:
             return None
         status = status_of(target, state, context)
         # Others' work is listed only where it waits for a scheduler that may not be there.
-        astray = status.cause.reason in (NOT_SERVED, OTHER_SCHEDULER) and (
+        unserved = status.cause.reason in (NOT_SERVED, OTHER_SCHEDULER) and (
             any(member.pod.scheduler != KUBE_SCHEDULER for member in target.members)
             or (status.cause.reason == NOT_SERVED and not _has_pods_elsewhere(target))
         )
-        return Entry(target, status) if status.queue or astray else None
+        return Entry(target, status) if status.queue or unserved else None
 
 
 def _has_pods_elsewhere(target: Target) -> bool:
@@ -66,5 +70,6 @@ def _has_pods_elsewhere(target: Target) -> bool:
 
 
 def _jobs_in(reads: Reads, policy: Policy) -> Iterator[str]:
+    """Yield the keys of the jobs among the objects that a pod's ownership was resolved through."""
     kinds = policy.job_kinds
     return (key.replace("/", f"/{kinds[kind].name}/", 1) for kind, key in reads if kind in kinds and "/" in key)

@@ -1,1 +1,1 @@
-"""A cluster on a virtual clock, with the real fold and planner."""
+"""A simulated cluster on a virtual clock, run by the real fold and planner. Start at simulation.py."""

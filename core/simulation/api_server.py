@@ -1,4 +1,4 @@
-"""Does to one manifest what the API server and the webhooks would on creation, and then decodes it."""
+"""The simulated API server: defaults a manifest, runs the webhooks on it, and decodes it."""
 
 import copy
 import dataclasses
@@ -35,29 +35,35 @@ NAME_LABEL = "kubernetes.io/metadata.name"
 _SYSTEM_PRIORITIES = {"system-cluster-critical": 2_000_000_000, "system-node-critical": 2_000_001_000}
 _DEFAULT_GRACE = 30
 
+Decode = Callable[[dict[str, Any]], AnyObject]
+
 
 @dataclass(frozen=True)
 class Arrival:
+    """An object that is created in the simulated cluster at `time`.
+
+    - `runtime`: seconds for which a pod, or each pod of a job, runs. None is for ever.
+    - `grace`: seconds that a deleted pod takes to terminate.
+    - `budget`: for a PodDisruptionBudget, the controller that keeps its status.
+    - `job`: for a job, its stored manifest, and the API server through which its operator creates pods.
+    - `stored`: for storage, or a pod with ephemeral volumes, its manifest and a decoder for objects made from it.
+    """
+
     object: AnyObject
     time: float = 0.0
-    # None is for ever.
     runtime: float | None = None
     grace: float = _DEFAULT_GRACE
     budget: budgets.Budget | None = dataclasses.field(default=None, compare=False)
-    # For a job: its manifest as it was stored, and where its operator creates pods.
     job: "tuple[Manifest, ApiServer] | None" = dataclasses.field(default=None, compare=False)
-    # For storage, and for a pod with ephemeral volumes: its manifest, and how to decode what follows from it.
-    stored: tuple[dict[str, Any], Callable[[dict[str, Any]], AnyObject]] | None = dataclasses.field(
-        default=None, compare=False
-    )
+    stored: tuple[dict[str, Any], Decode] | None = dataclasses.field(default=None, compare=False)
 
 
-class _Name(msgspec.Struct):
+class _Metadata(msgspec.Struct):
     name: str
 
 
 class _PriorityClass(msgspec.Struct, rename="camel"):
-    metadata: _Name
+    metadata: _Metadata
     value: int
     global_default: bool = False
     preemption_policy: Literal["PreemptLowerPriority", "Never"] = "PreemptLowerPriority"
@@ -67,6 +73,8 @@ _Classes = dict[str, _PriorityClass]
 
 
 class ApiServer:
+    """Turns manifests into arrivals. It looks up PriorityClasses and Namespaces among `manifests`."""
+
     def __init__(self, manifests: Sequence[Manifest], policy: Policy) -> None:
         self.manifests = manifests
         self._policy = policy
@@ -77,13 +85,16 @@ class ApiServer:
         self._serial = count()
 
     def create(self, manifest: Manifest, *, in_cluster: bool = False) -> Arrival:
+        """Do what a real API server does on creation. `in_cluster` says that some manifests came from a cluster."""
         with manifest.blamed():
             content, kind = copy.deepcopy(manifest.content), manifest.watched_as(self._policy)
             _complete_metadata(content, next(self._serial), self._decoders[kind])
             submission.convert(content, None, self._policy)
-            # Decoding first vouches for the structure that the mutators and the pod's own defaults go on to rely on.
+            # Decode first: that validates the structure that the webhooks and the pod's defaults rely on.
             created = self.decode(content)
-            if self._mutate(content) | (kind == POD.id and _complete_pod(content, self._priorities, in_cluster)):
+            mutated = self._mutate(content)
+            defaulted = kind == POD.id and _complete_pod(content, self._priorities, in_cluster)
+            if mutated or defaulted:
                 created = self.decode(content)
             arrival = Arrival(created, _seconds(created, ARRIVAL) or 0.0)
             if kind == budgets.KIND:
@@ -114,7 +125,7 @@ class ApiServer:
                 raise FieldError(f"spec.volumes[{at}].ephemeral.volumeClaimTemplate", str(error)) from None
 
     def _mutate(self, content: dict[str, Any]) -> bool:
-        """Say whether it may have changed. What was dumped from a cluster has been through the webhook there."""
+        """Run the mutating webhooks, and say whether it may have changed. A cluster's dump has had them already."""
         metadata = content["metadata"]
         labels = get_path(self._namespaces.get(metadata["namespace"]), ("metadata", "labels"))
         labels = labels if isinstance(labels, dict) else {}
@@ -126,13 +137,13 @@ class ApiServer:
 
 def _priorities(manifests: Iterable[Manifest]) -> _Classes:
     """Give each class by name, and the default under the empty name."""
-    classes = {name: _PriorityClass(_Name(name), value) for name, value in _SYSTEM_PRIORITIES.items()}
+    classes = {name: _PriorityClass(_Metadata(name), value) for name, value in _SYSTEM_PRIORITIES.items()}
     for manifest in manifests:
         with manifest.blamed():
             declared = convert(manifest.content, _PriorityClass, "")
         classes[declared.metadata.name] = declared
     defaults = (each for each in classes.values() if each.global_default)
-    return classes | {"": min(defaults, key=lambda each: each.value, default=_PriorityClass(_Name(""), 0))}
+    return classes | {"": min(defaults, key=lambda each: each.value, default=_PriorityClass(_Metadata(""), 0))}
 
 
 def _grace(spec: dict[str, Any]) -> float:
@@ -141,6 +152,7 @@ def _grace(spec: dict[str, Any]) -> float:
 
 
 def _complete_metadata(content: dict[str, Any], serial: int, decoder: Decoder) -> None:
+    """Fill in the name, namespace and uid, and refuse metadata that an API server would."""
     if not isinstance(metadata := content.get("metadata"), dict):
         raise FieldError("metadata", "required, as a mapping")
     if "name" not in metadata and isinstance(metadata.get("generateName"), str):
@@ -153,15 +165,16 @@ def _complete_metadata(content: dict[str, Any], serial: int, decoder: Decoder) -
     spec = content.get("spec")
     _require_text(metadata.get("labels"), "metadata.labels")
     _require_text(metadata.get("annotations"), "metadata.annotations")
-    _require_text(
-        spec.get("nodeSelector") if decoder.kind is POD and isinstance(spec, dict) else None, "spec.nodeSelector"
-    )
+    if decoder.kind is POD and isinstance(spec, dict):
+        _require_text(spec.get("nodeSelector"), "spec.nodeSelector")
     if decoder.kind.id == NAMESPACE.id and isinstance(metadata.setdefault("labels", {}), dict):
         metadata["labels"][NAME_LABEL] = metadata.get("name")
 
 
 def _require_text(entries: Any, field: str) -> None:
-    for key, value in entries.items() if isinstance(entries, dict) else ():
+    if not isinstance(entries, dict):
+        return
+    for key, value in entries.items():
         if not isinstance(value, str):
             raise FieldError(f"{field}.{key}", "must be text, as the API server requires; put the value in quotes")
 

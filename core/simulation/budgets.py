@@ -1,4 +1,4 @@
-"""Plays the disruption controller: keeps each PodDisruptionBudget's status in step with its pods."""
+"""The simulated disruption controller, which keeps each PodDisruptionBudget's status in step with its pods."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -24,6 +24,8 @@ class _Spec(msgspec.Struct, rename="camel"):
 
 
 class Budget:
+    """Counts one budget's pods. An evicted pod stays expected, as it does while its owner's replicas are unchanged."""
+
     def __init__(self, content: dict[str, Any], decode: Callable[[dict[str, Any]], AnyObject]) -> None:
         self._content = content
         self._decode = decode
@@ -31,33 +33,31 @@ class Budget:
         if self._spec.min_available is not None and self._spec.max_unavailable is not None:
             raise FieldError("spec", "minAvailable and maxUnavailable cannot both be set")
         self._selector = self._spec.selector.selector() if self._spec.selector else None
-        # An evicted pod stays expected, as it does while its owner's replicas are unchanged.
         self._expected: set[str] = set()
         self._healthy: set[str] = set()
         self._allowed: int | None = None
 
     def see(self, pod: Pod) -> None:
-        if (
-            self._selector
-            and pod.namespace == self._content["metadata"]["namespace"]
-            and self._selector.matches(pod.labels)
-        ):
-            (self._expected.discard if pod.finished else self._expected.add)(pod.key)
-            (self._healthy.add if pod.node and not (pod.finished or pod.terminating) else self._healthy.discard)(
-                pod.key
-            )
+        in_namespace = pod.namespace == self._content["metadata"]["namespace"]
+        if not (self._selector and in_namespace and self._selector.matches(pod.labels)):
+            return
+        self._expected.discard(pod.key)
+        self._healthy.discard(pod.key)
+        if not pod.finished:
+            self._expected.add(pod.key)
+            if pod.node and not pod.terminating:
+                self._healthy.add(pod.key)
 
     def updates(self) -> Iterator[AnyObject]:
         """Yield the budget with its status, if that is new."""
         if (allowed := max(len(self._healthy) - self._desired(), 0)) != self._allowed:
             self._allowed = allowed
-            status = {
-                "disruptionsAllowed": allowed,
-                "observedGeneration": self._content["metadata"].get("generation", 0),
-            }
+            generation = self._content["metadata"].get("generation", 0)
+            status = {"disruptionsAllowed": allowed, "observedGeneration": generation}
             yield self._decode({**self._content, "status": status})
 
     def _desired(self) -> int:
+        """Return how many pods must stay healthy."""
         if self._spec.max_unavailable is not None:
             return len(self._expected) - self._count(self._spec.max_unavailable)
         return len(self._expected) if self._spec.min_available is None else self._count(self._spec.min_available)

@@ -10,6 +10,8 @@ from moorage.core.state.cluster import ClusterState
 
 
 class Cluster(Protocol):
+    """The part of `Simulation` that the simulated operators use. Its methods are documented there."""
+
     state: ClusterState
     policy: Policy
 

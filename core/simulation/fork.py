@@ -1,4 +1,4 @@
-"""A simulation that goes on from a state of a real cluster. Nothing that it does reaches that."""
+"""A simulation that continues from a state of a real cluster, to see what would happen next."""
 
 import math
 from collections.abc import Iterator
@@ -21,6 +21,8 @@ _LATE_SECONDS = 30.0
 
 
 class Fork(Simulation):
+    """A simulation that inherits its pods and jobs, and so has no manifests for them. It writes to no cluster."""
+
     def __init__(self, state: ClusterState, policy: Policy, planner: Planner, now: float, *, punctual: bool) -> None:
         """If `punctual`, work ends by itself at its time limit, and takes no grace period after that."""
         super().__init__((), policy, state=state, planner=planner, now=now)
@@ -29,10 +31,9 @@ class Fork(Simulation):
         for key in sorted(key for key in state.assumed if key in state.pods):
             self.complete_bind(key, state.assumed[key])
 
-    def start_job(self, job: str, runtime: float | None = None) -> None:
-        """Have pods made for a job that was recorded here, and has no manifest."""
+    def start_job(self, job: str) -> None:
+        """Have the state operator create a job's pods once the job is not suspended."""
         self.jobs.state_operator.start(job)
-        self.jobs.state_operator.runtimes |= {} if runtime is None else {job: runtime}
 
     def drop(self, pod: Pod) -> None:
         """Take a pod away at once and for good."""
@@ -46,7 +47,7 @@ class Fork(Simulation):
         yield from super().running(until)
 
     def _resume_inherited(self, inherited: ClusterState) -> None:
-        """Finish what was under way. It goes through every pod, and so waits until time is to pass."""
+        """Finish the deletions and evictions that were under way. It visits every pod, so it is done only on demand."""
         self._inherited = None
         self.jobs.resync()
         for pod in [pod for pod in inherited.pods.values() if pod.terminating and not pod.finished]:
@@ -60,24 +61,26 @@ class Fork(Simulation):
     def carry_out(self, decision: Decision) -> None:
         before = self.state
         if self._punctual and isinstance(decision, Evict) and decision.ground is Ground.TIME_LIMIT:
-            self._finish(decision)
+            self._finish_in_time(decision)
         if self.state is before:
             super().carry_out(decision)
 
-    def _finish(self, evict: Evict) -> None:
+    def _finish_in_time(self, evict: Evict) -> None:
+        """Let work that has reached its time limit succeed, in place of being evicted."""
         members = (self.state.members.get(victim.pod) for victim in evict.victims)
-        jobs = {evict.workload, *(member.job for member in members if member)}
+        jobs = set() if evict.spares_job else {evict.workload, *(member.job for member in members if member)}
         for victim in evict.victims:
             self.finish_pod(victim.pod, victim.uid)
-        for job_state in filter(None, map(self.state.jobs.get, () if evict.spares_job else sorted(jobs))):
+        for job_state in filter(None, map(self.state.jobs.get, sorted(jobs))):
             self.jobs.state_operator.end(job_state, "Succeeded")
 
     def complete_bind(self, key: str, node: str) -> None:
-        """The volumes that it was given stay its own, since nothing here binds them."""
+        """Put the pod on its node. It keeps its whole allocation, since no volume controller here binds its volumes."""
         allotted = self.state.members[key].pod.allotted
         self.update(replace(self.state.pods[key], node=node, allotted=allotted, reported=None, nominated=""))
 
     def arrival_of(self, pod: Pod) -> Arrival:
+        """An inherited pod has no arrival, so one is made up from the pod: it runs for ever."""
         if pod.key not in self.pod_arrivals:
             job_state = self.state.jobs.get(self.state.members[pod.key].job)
             gates = (job_state.resolved.terms.gate,) if job_state and job_state.resolved.terms.gate else ()

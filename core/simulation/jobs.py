@@ -1,4 +1,4 @@
-"""Plays all that acts on jobs in a cluster: their operators, and the part of the controller that edits them."""
+"""Everything that acts on jobs in a simulation: their operators, and a stand-in for the `JobReconciler`."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -31,10 +31,15 @@ from moorage.core.state.jobs import InheritedMetadata, JobId, JobState
 
 
 class JobControllers:
+    """Runs an `Operator` for each job that has a manifest, and the `StateOperator` for the others.
+
+    It also makes the edits, releases and deletions that are due to each job, as the controller would. Jobs are kept by
+    kind and key. `_dirty` is the work queue of operators.
+    """
+
     def __init__(self, cluster: Cluster, policy: Policy) -> None:
         self._cluster = cluster
         self._policy = policy
-        # By kind and key.
         self._stored: dict[tuple[str, str], StoredJob] = {}
         self._operators: dict[tuple[str, str], Operator] = {}
         self._by_pod: dict[str, Operator] = {}
@@ -45,6 +50,7 @@ class JobControllers:
         self.state_operator = StateOperator(cluster)
 
     def arrive(self, arrival: Arrival) -> None:
+        """Store a new job, or a new version of one."""
         stored = StoredJob(arrival, self._policy.job_kinds[arrival.object.kind])
         if former := self._stored.get(identity := (stored.object.kind, stored.object.key)):
             stored.object = replace(stored.object, created=former.object.created)
@@ -63,36 +69,41 @@ class JobControllers:
                 self._by_pod.pop(pod, None)
 
     def replaces(self, gone: Member) -> bool:
-        """Say whether it is for its job to have the pod again, or not."""
+        """Say whether a job decides if this pod is replaced. Otherwise the simulation replaces it."""
         job_state = self._cluster.state.jobs.get(gone.job)
         job = job_state.resolved.job if job_state and has_object(job_state) else None
         return gone.pod.key in self._by_pod or bool(job and (job.suspended or job.outcome))
 
     def resync(self) -> None:
+        """Have the next step reconcile every job, and not only those that changed."""
         self._seen = ClusterState()
 
     def offer(self, pod: Pod) -> None:
         """Let a pod from the manifests count as one of its job's, if that is among them too."""
-        self._unadopted += [pod.key] if pod.key in self._cluster.state.ownerships else []
+        if pod.key in self._cluster.state.ownerships:
+            self._unadopted.append(pod.key)
 
     def see(self, pod: Pod, *, gone: bool = False, for_good: bool = False) -> None:
+        """Tell a pod's operator that the pod has changed."""
         if operator := self._by_pod.get(pod.key):
             operator.see(pod, gone=gone, for_good=for_good)
             self._dirty[operator] = None
 
     def evicting(self, job: str, evict: Evict) -> None:
+        """Make the edit that an eviction calls for, such as requeuing the job."""
         job_state = self._cluster.state.jobs[job]
         self._edit(job_state, edit_for_eviction(job_state, evict, self._cluster.state.time))
 
     def step(self) -> bool:
-        """Say whether anything was left to do."""
+        """Do one round of work, and say whether it changed the state."""
         before = self._cluster.state
         while self._arrived:
             self._start_operator(self._arrived.pop(0))
         while self._unadopted:
             self._adopt(self._unadopted.pop())
         changes, self._seen = self._cluster.state.change_log.since(self._seen.change_log), self._cluster.state
-        for key in sorted(self._seen.jobs if changes is None else (key for kind, key in changes if kind == JOB)):
+        changed = self._seen.jobs if changes is None else (key for kind, key in changes if kind == JOB)
+        for key in sorted(changed):
             if job_state := self._cluster.state.jobs.get(key):
                 self._reconcile(job_state)
         for operator in list(self._dirty):
@@ -101,6 +112,7 @@ class JobControllers:
         return self._cluster.state is not before
 
     def uncreated(self) -> Iterator[tuple[Member, Cause]]:
+        """Yield each pod that an operator has yet to create, and why."""
         for operator in self._operators.values():
             source, job = operator.job.object, operator.pod_owner.object.job
             templates = {role.name: role.template for role in (job.roles if job else ())}
@@ -123,7 +135,7 @@ class JobControllers:
         self._dirty[operator] = None
 
     def _child(self, parent: StoredJob) -> StoredJob:
-        """Return the job that it makes, making it unless it is there."""
+        """Return the job that a parent job spawns, creating it if need be."""
         assert parent.kind.spawn is not None
         for stored in self._stored.values():
             if (owner := stored.object.controller) and owner.uid == parent.object.uid:
@@ -137,9 +149,8 @@ class JobControllers:
         content["metadata"] = {**content["metadata"], "ownerReferences": [parent.as_owner()]}
         made = parent.api_server.create(Manifest(f"{parent.manifest.origin}, its {content['kind']}", content))
         runtime = parent.runtime if made.runtime is None else made.runtime
-        self.arrive(
-            dataclasses.replace(made, object=replace(made.object, created=parent.object.created), runtime=runtime)
-        )
+        child = replace(made.object, created=parent.object.created)
+        self.arrive(dataclasses.replace(made, object=child, runtime=runtime))
         return self._arrived[-1]
 
     def _adopt(self, key: str) -> None:
@@ -152,6 +163,7 @@ class JobControllers:
             self.see(state.pods[key])
 
     def _reconcile(self, job_state: JobState) -> None:
+        """Make the writes that are due to a job and its pods."""
         cluster, terms = self._cluster, job_state.resolved.terms
         self._edit(job_state, desired_edit(job_state))
         for pod, grant in list(pods_to_ungate(job_state, cluster.state)):
@@ -165,10 +177,8 @@ class JobControllers:
             self.state_operator.reconcile(current)
 
     def _lacks_manifest(self, job_state: JobState) -> bool:
-        return (
-            has_object(job_state)
-            and (job_state.resolved.source.kind, job_state.resolved.source.key) not in self._operators
-        )
+        source = job_state.resolved.source
+        return has_object(job_state) and (source.kind, source.key) not in self._operators
 
     def _edit(self, job_state: JobState, edit: JobEdit | None) -> None:
         source = job_state.resolved.source
@@ -180,6 +190,7 @@ class JobControllers:
             self.state_operator.edit(job_state, edit)
 
     def _operate(self, operator: Operator) -> None:
+        """Update a job's status, delete its surplus pods, and create the missing ones."""
         cluster = self._cluster
         self._publish(operator)
         for pod in list(operator.surplus()):
@@ -199,15 +210,15 @@ class JobControllers:
             cluster.create(dataclasses.replace(arrival, object=pod))
 
     def _publish(self, operator: Operator) -> None:
+        """Record the operator's objects where they differ from the state's."""
         for stored in operator.objects():
             if self._cluster.state.objects(stored.kind).get(stored.key) != stored:
                 self._cluster.record(Observed(stored))
 
     def _job_state(self, operator: Operator, part: int = 0) -> JobState | None:
         kind, source = operator.job.kind, operator.job.object
-        return self._cluster.state.jobs.get(
-            JobId(kind.name, source.namespace, source.name, str(part) if kind.part else "").key
-        )
+        job_id = JobId(kind.name, source.namespace, source.name, str(part) if kind.part else "")
+        return self._cluster.state.jobs.get(job_id.key)
 
 
 def _why_uncreated(job_state: JobState | None, state: ClusterState) -> Cause:

@@ -1,4 +1,4 @@
-"""Plays the kubelets: notes when each pod ran, and on which GPUs."""
+"""The simulated kubelets, which record when each pod ran, and on which GPUs."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -22,11 +22,14 @@ class Run:
 
 
 class Kubelets:
+    """All the nodes' kubelets. `runs` has the run of the latest pod of each name.
+
+    For each node, `_users` counts the pods on each device, and `_slots` maps each shared GPU slot to its device.
+    """
+
     def __init__(self, devices: DeviceTypes) -> None:
         self._resources = devices.resources
-        # Of the latest pod of each name.
         self.runs: dict[str, Run] = {}
-        # By node, how many pods use each device; and the device of each slot that is shared.
         self._users: dict[str, Counter[int]] = defaultdict(Counter)
         self._slots: dict[str, dict[int, int]] = defaultdict(dict)
 
@@ -34,10 +37,9 @@ class Kubelets:
         users, slots = self._users[pod.node], self._slots[pod.node]
         unused = (index for index in count() if not users[index])
         devices = list(islice(unused, min(sum(pod.requests.get(gpu, 0) for gpu in self._resources), _MOST_DEVICES)))
-        for slot in seat.slots if (seat := GpuSeat.of(pod)) and not pod.finished else ():
-            if slot not in slots:
-                slots[slot] = next(unused)
-            devices.append(slots[slot])
+        if not pod.finished and (share := GpuSeat.of(pod)):
+            slots |= {slot: next(unused) for slot in dict.fromkeys(share.slots) if slot not in slots}
+            devices += (slots[slot] for slot in share.slots)
         run = self.runs[pod.key] = Run(pod.node, round(now, 6), () if pod.finished else tuple(sorted(devices)))
         users.update(run.devices)
 

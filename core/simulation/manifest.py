@@ -12,6 +12,8 @@ from moorage.core.policy import Policy
 
 @dataclass(frozen=True)
 class Manifest:
+    """One object's content. `origin` names its file and document, for error messages."""
+
     origin: str
     content: dict[str, Any]
 
@@ -27,6 +29,7 @@ class Manifest:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
+        """Prefix any `FieldError` raised meanwhile with this manifest's origin."""
         try:
             yield
         except FieldError as error:
@@ -34,6 +37,7 @@ class Manifest:
 
 
 def manifests_of(documents: Iterable[Any], source: str) -> Iterator[Manifest]:
+    """Yield the objects in parsed YAML or JSON documents, with lists unpacked."""
     for number, document in enumerate(documents, start=1):
         if document is not None:
             yield from _unpack(document, f"{source}, document {number}", {})

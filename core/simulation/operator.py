@@ -1,4 +1,4 @@
-"""Plays one job's operator: says which pods it would create and delete, and keeps its status."""
+"""The simulated operator of one job that has a manifest. state_operator.py is for jobs that have none."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +23,7 @@ MOST_PODS = 100_000
 
 
 class RoleKey(NamedTuple):
-    """A role, within one part of its job."""
+    """Names a role within one part of its job, such as one group of a LeaderWorkerSet."""
 
     part: int
     role: str
@@ -31,16 +31,15 @@ class RoleKey(NamedTuple):
 
 @dataclass
 class _RolePods:
-    """The pods of one slot, by key."""
+    """The pods of one role, by key. `live` includes those that are terminating, and `started` counts those that run."""
 
-    # Those that are being deleted are still here.
     live: dict[str, Pod] = field(default_factory=dict)
     done: set[str] = field(default_factory=set)
     started: int = 0
 
 
 class StoredJob:
-    """A job as the API server has it."""
+    """A job as the API server stores it: its manifest, and the object and spec that are decoded from that."""
 
     def __init__(self, arrival: Arrival, kind: JobKind) -> None:
         assert arrival.job is not None
@@ -60,20 +59,21 @@ class StoredJob:
                 pass
             decoded = self.api_server.decode(self.manifest.content)
         assert isinstance(decoded, Object)
-        self.object, self.spec = (
-            replace(decoded, created=self.object.created),
-            read_job(self.kind, self.manifest.content),
-        )
+        self.object = replace(decoded, created=self.object.created)
+        self.spec = read_job(self.kind, self.manifest.content)
 
     def as_owner(self) -> dict[str, Any]:
+        """Return the owner reference that its pods and child jobs carry."""
         content, own = self.manifest.content, self.object
         reference = {"apiVersion": content["apiVersion"], "kind": content["kind"], "name": own.name, "uid": own.uid}
         return reference | {"controller": True}
 
 
 class Operator:
+    """Works out which pods one job lacks or should lose, and its status. `JobControllers` acts on that."""
+
     def __init__(self, job: StoredJob, pod_owner: StoredJob) -> None:
-        """`pod_owner` has the roles. It is the job itself, unless that works through another."""
+        """`pod_owner` has the roles. It is the job itself, or the child job through which that makes its pods."""
         self.job = job
         self.pod_owner = pod_owner
         self._pods: dict[RoleKey, _RolePods] = {}
@@ -81,6 +81,7 @@ class Operator:
         self._templates: dict[RoleKey, tuple[RoleSpec, Arrival]] = {}
 
     def adopt(self, pod: Pod) -> None:
+        """Count a pod as one of the job's."""
         assert self.pod_owner.object.job is not None
         part = pod.labels.get(self.pod_owner.kind.part, "")
         self._role_keys[pod.key] = RoleKey(int(part) if part.isdecimal() else 0, self.pod_owner.object.job.role_of(pod))
@@ -90,9 +91,10 @@ class Operator:
         return list(self._role_keys)
 
     def see(self, pod: Pod, *, gone: bool = False, for_good: bool = False) -> None:
+        """Take in a change to an adopted pod. One that is gone `for_good` is not replaced."""
         pods = self._pods_of(self._role_keys[pod.key])
         pods.started -= _is_running(pods.live.pop(pod.key, None))
-        if for_good or (pod.succeeded):
+        if for_good or pod.succeeded:
             pods.done.add(pod.key)
         elif not (gone or pod.finished):
             pods.live[pod.key] = pod
@@ -100,6 +102,7 @@ class Operator:
 
     @property
     def outcome(self) -> str:
+        """Succeeded, Failed, or empty while the job has not ended."""
         roles = list(self._roles())
         if self._own.outcome or self.job.kind.apart or self.job.kind.part:
             return self._own.outcome
@@ -110,7 +113,7 @@ class Operator:
         return "Succeeded" if any(_runs(role) for _, role in roles) and all(self._is_done(*e) for e in roles) else ""
 
     def objects(self) -> Iterator[Object[Any]]:
-        """Yield the job, and the one that it works through, with the status that the pods give them."""
+        """Yield the job and its child job, with the status that the pods give them."""
         ready = all(
             self._pods_of(role_key).started >= self._left(role_key, role) for role_key, role in self._due_roles()
         )
@@ -124,16 +127,20 @@ class Operator:
             yield replace(stored.object, job=job)
 
     def surplus(self) -> Iterator[Pod]:
+        """Yield the pods to delete, sparing those that have nodes and then the oldest."""
         stopped, roles = self._own.suspended or self.outcome, dict(self._roles())
         for role_key, pods in self._pods.items():
-            wanted = (
-                0 if stopped else roles[role_key].count if role_key in roles else 0 if role_key.role else len(pods.live)
-            )
+            if stopped or role_key not in roles:
+                # A pod that matches no role stays for as long as the job runs.
+                wanted = 0 if stopped or role_key.role else len(pods.live)
+            else:
+                wanted = roles[role_key].count
             if len(pods.live) > wanted:
                 staying = (pod for pod in pods.live.values() if not pod.terminating)
                 yield from sorted(staying, key=lambda pod: (not pod.node, pod.created))[wanted:]
 
     def missing(self, is_taken: Callable[[str], bool]) -> Iterator[tuple[RoleKey, Arrival]]:
+        """Yield the pods to create now."""
         if self._own.suspended or self.outcome:
             return
         for role_key, role in list(self._due_roles()):
@@ -149,8 +156,10 @@ class Operator:
                     )
 
     def uncreated(self, is_taken: Callable[[str], bool]) -> Iterator[tuple[RoleKey, str]]:
-        """Yield the slot and name of each pod that the job has yet to be given."""
-        for role_key, role in () if self.outcome else self._roles():
+        """Yield the role and name of each pod that the job still lacks, whether or not it is due."""
+        if self.outcome:
+            return
+        for role_key, role in self._roles():
             lacking = max(self._left(role_key, role) - len(self._pods_of(role_key).live), 0)
             yield from ((role_key, name) for _, name in islice(self._free_names(role_key, count(), is_taken), lacking))
 
@@ -167,12 +176,14 @@ class Operator:
         return ((RoleKey(part, role.name), role) for part in range(spec.parts) for role in spec.roles)
 
     def _due_roles(self) -> Iterator[tuple[RoleKey, RoleSpec]]:
+        """Yield the roles whose predecessors have all finished."""
         by_name = {role.name: role for role in self.pod_owner.spec.roles}
         for role_key, role in self._roles():
             if all(self._is_done(role_key._replace(role=name), by_name[name]) for name in role.after):
                 yield role_key, role
 
     def _left(self, role_key: RoleKey, role: RoleSpec) -> int:
+        """Return how many pods the role should have now."""
         left = role.count if role.left is None else min(role.left, role.count)
         return max(min(left, _runs(role) - len(self._pods_of(role_key).done)), 0)
 
@@ -180,6 +191,7 @@ class Operator:
         return len(self._pods_of(role_key).done) >= _runs(role) or (role.count > 0 and not self._left(role_key, role))
 
     def _may_begin(self, role_key: RoleKey, role: RoleSpec) -> bool:
+        """A role that is created later waits until enough pods of the other roles run."""
         if not role.later:
             return True
         early = (other for other in self.pod_owner.spec.roles if other.after == role.after and not other.later)
@@ -200,6 +212,7 @@ class Operator:
                 yield index, name
 
     def _template(self, role_key: RoleKey, role: RoleSpec) -> Arrival:
+        """Return the pod that a role's pods are copies of, as the API server would have created it."""
         if role_key not in self._templates or self._templates[role_key][0] is not role:
             pod_owner, kind, keys = self.pod_owner, self.pod_owner.kind, role.template.get("metadata") or {}
             labels = {**(keys.get("labels") or {}), **role.labels}
@@ -222,6 +235,7 @@ class Operator:
 
 
 def _runs(role: RoleSpec) -> int:
+    """Return how many of the role's pods must succeed."""
     return role.count if role.runs is None else role.runs
 
 

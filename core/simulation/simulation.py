@@ -1,4 +1,7 @@
-"""Runs the controller's own fold and planner on a virtual clock, until nothing more can happen."""
+"""A discrete-event simulation of a cluster, around the controller's own fold and planner.
+
+It stands in for everything else: the API server, kubelets, operators, volume controllers and the clock.
+"""
 
 import dataclasses
 import heapq
@@ -41,11 +44,27 @@ from moorage.core.simulation.storage import Storage, with_own_claims
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.site import ClusterSite
 
-# Times are rounded, so that a pod that ends at 0.1 + 0.2 makes room for one that comes at 0.3.
+# Times are rounded, so that a pod that ends at 0.1 + 0.2 frees capacity for one that comes at 0.3.
 _DIGITS = 6
 
 
 class Simulation:
+    """A cluster on a virtual clock. `run` takes it to its end, and `running` one moment at a time.
+
+    Results, besides `state`:
+    - `runs`: when and where each pod ran.
+    - `evictions`: each with its time, and the name of the workload that it was decided for.
+    - `promises`: by pod, the first start that its reservation expected.
+    - `absent`: by pod, why one that is not there at the end never had a node.
+
+    A subclass may override these methods, and no others:
+    - `create` and `update`: a pod is created, or changes.
+    - `arrival_of`: how long a pod runs, how long it takes to terminate, and what replaces it.
+    - `carry_out`, and within it `evict_victims`: the planner has made a decision.
+    - `complete_bind`, `finish_pod` and `remove_pod`: a pod gets its node, ends by itself, or disappears.
+    - `record` and `running`: any event is folded, or time passes.
+    """
+
     def __init__(
         self,
         arrivals: Iterable[Arrival],
@@ -61,39 +80,37 @@ class Simulation:
         self.listener: RecordListener | None = None
         self._kubelets = Kubelets(policy.devices)
         self.runs = self._kubelets.runs
-        # Each with its time, and the name of the workload that it was decided for.
         self.evictions: list[tuple[float, Evict, str]] = []
-        # The first start that each pod's reservation expected.
         self.promises: dict[str, float] = {}
-        # Why each pod that never had a node, and is not there at the end, had none.
         self.absent: dict[str, Cause] = {}
-        self._departed: dict[str, Member] = {}
+        self._deleted: dict[str, Member] = {}
         self.jobs = JobControllers(self, policy)
         self._storage = Storage(self.record)
         self._planner = planner or Planner(policy)
         self.pod_arrivals: dict[str, Arrival] = {}
-        self._unsent: dict[str, str] = {}
+        self._unsent_binds: dict[str, str] = {}
         self._budgets: dict[str, Budget] = {}
         self._serial = count()
         self._timeline: list[tuple[float, int, Callable[[], None]]] = []
-        self._given: set[str] = set()
-        # By node that is down, the removals of pods that wait for it to come back.
-        self._awaiting_kubelet: dict[str, list[Callable[[], None]]] = {}
+        self._manifest_pods: set[str] = set()
+        self._removals_by_down_node: dict[str, list[Callable[[], None]]] = {}
         self.expect(arrivals)
 
     def expect(self, arrivals: Iterable[Arrival]) -> None:
+        """Schedule the creation of these objects."""
         for arrival in arrivals:
-            self._given.update([arrival.object.key] if isinstance(arrival.object, Pod) else ())
+            if isinstance(arrival.object, Pod):
+                self._manifest_pods.add(arrival.object.key)
             self.schedule(arrival.time, partial(self._arrive, arrival))
 
     def instants(self) -> Iterator[float]:
-        """Run, yielding each moment once the cluster has come to rest in it."""
+        """Run from the start to the end, yielding each moment once nothing more happens in it."""
         self.record(Started(self.policy.record))
         yield from self.running()
         self.review()
         for member, cause in self.jobs.uncreated():
             if member.pod.key not in self.runs:
-                self._departed[member.pod.key], self.absent[member.pod.key] = member, cause
+                self._deleted[member.pod.key], self.absent[member.pod.key] = member, cause
 
     def running(self, until: float = math.inf) -> Iterator[float]:
         """Go on from the present, as `instants` does, through the last moment that is no later than `until`."""
@@ -107,17 +124,18 @@ class Simulation:
             yield self.now
 
     def settle(self) -> None:
-        """Do all that is due at present."""
+        """Do all that is due now: scheduled actions, then the operators' work and the planner's."""
         self.arrive()
         self._plan()
 
     def arrive(self) -> None:
-        """The same, but for the planner and the operators."""
+        """Run the scheduled actions that are due now, but neither the planner nor the operators."""
         while self._timeline and self._timeline[0][0] <= round(self.now, _DIGITS):
-            heapq.heappop(self._timeline)[2]()
+            _, _, action = heapq.heappop(self._timeline)
+            action()
 
     def review(self) -> None:
-        """Bring the messages of those that wait up to date."""
+        """Refresh the reasons of the pods that wait."""
         for pod in self._planner.waiting(self.state, self.now):
             if wait := self._planner.review(self.state, self.now, pod):
                 self.record(wait)
@@ -129,10 +147,10 @@ class Simulation:
 
     def member(self, key: str) -> Member:
         """Return the latest pod of this name, even if it has gone."""
-        return self.state.members.get(key) or self._departed[key]
+        return self.state.members.get(key) or self._deleted[key]
 
     def members(self) -> list[Member]:
-        members = map(self.member, {*self.state.pods, *self._departed})
+        members = map(self.member, {*self.state.pods, *self._deleted})
         return sorted(members, key=lambda member: (member.pod.namespace, member.pod.name))
 
     def view(self) -> View:
@@ -142,17 +160,19 @@ class Simulation:
         return self._planner.fit_errors(self.state, self.now, pod)
 
     def record(self, event: Event) -> None:
+        """Fold an event into the state, and tell the listener."""
         before = self.state
         self.state, record = advance(before, event, self.now, self.policy)
         if self.listener:
             self.listener.saw(record, before, self.state)
 
     def ours(self, pod: Pod) -> Pod:
-        """No kube-scheduler runs here, so we bind what we have admitted for it."""
+        """Give a pod of kube-scheduler to Moorage, since no kube-scheduler runs here to bind what was admitted."""
         return replace(pod, scheduler=self.policy.record.scheduler_names[0]) if pod.scheduler == KUBE_SCHEDULER else pod
 
     def is_taken(self, pod: str) -> bool:
-        return pod in self._given or pod in self.state.pods
+        """Say whether a pod has this key, or one from the manifests will."""
+        return pod in self._manifest_pods or pod in self.state.pods
 
     def create(self, arrival: Arrival) -> None:
         """Create a pod now, perhaps in the place of an earlier one of its name."""
@@ -166,6 +186,7 @@ class Simulation:
         self._storage.create_claims(pod, arrival)
 
     def update(self, pod: Pod) -> None:
+        """Record a pod's new version, and let its operator, the budgets and the kubelets react."""
         self.record(Observed(pod))
         self.jobs.see(pod)
         for budget in self._budgets.values():
@@ -178,6 +199,7 @@ class Simulation:
             self._kubelets.stop(pod, self.now)
 
     def delete(self, pod: Pod, cause: Cause) -> None:
+        """Delete a pod: at once if it has no node, and otherwise after its grace period."""
         returns = cause.reason != Ground.TIME_LIMIT
         if not pod.node:
             self.absent[pod.key] = cause
@@ -189,7 +211,7 @@ class Simulation:
         self.schedule(leaves, partial(self.remove_pod, pod.key, pod.uid, returns=returns))
 
     def fail(self, pod: Pod, cause: Cause) -> None:
-        """End a pod that has no node. Its job gives it no other try, or that could go on for ever."""
+        """Fail a pod that has no node. Its job does not retry it, or that could go on for ever."""
         self.absent[pod.key] = cause
         self.update(replace(pod, finished=True))
         self.jobs.see(pod, for_good=True)
@@ -199,7 +221,7 @@ class Simulation:
         return [key] if kind == POD.id else self.jobs.pods_of(kind, key)
 
     def purge(self, kind: str, key: str) -> None:
-        """Delete a pod, or a job with its pods, at once. Nothing is kept of them, so this can go on for ever."""
+        """Delete a pod, or a job with its pods, at once. Nothing is kept of them, so that memory stays bounded."""
         pods = self.pods_of(kind, key)
         self.jobs.forget(kind, key)
         for each, name in [*((POD.id, pod) for pod in pods), (kind, key)]:
@@ -207,12 +229,15 @@ class Simulation:
                 self.record(Deleted(each, name, found.uid))
         for pod in pods:
             self._kubelets.forget(pod)
-            self._given.discard(pod)
-            for kept in (self.pod_arrivals, self._departed, self.absent):
+            self._manifest_pods.discard(pod)
+            for kept in (self.pod_arrivals, self._deleted, self.absent):
                 kept.pop(pod, None)
 
     def _plan(self) -> None:
-        """Binds land only once the planner is at rest, so that one can still be withdrawn, as in a cluster."""
+        """Run the operators and the planner until both are idle.
+
+        Binds complete only once the planner is idle, so that it can still withdraw one, as in a real cluster.
+        """
         self._operate()
         while True:
             for budget in self._budgets.values():
@@ -220,42 +245,38 @@ class Simulation:
                     self.record(Observed(updated))
             if decision := self._planner.decide(self.state, self.now):
                 self.carry_out(decision)
-            elif self._unsent:
-                for key in list(self._unsent):
-                    self.complete_bind(key, self._unsent.pop(key))
+            elif self._unsent_binds:
+                for key in list(self._unsent_binds):
+                    self.complete_bind(key, self._unsent_binds.pop(key))
             elif not self._operate():
                 return
 
     def complete_bind(self, key: str, node: str) -> None:
+        """Bind the pod's volumes, and put it on its node."""
         seen = self.state.members[key].pod
-        for _, preparer in self.policy.preparers if seen.allotted else ():
+        preparers = self.policy.preparers if seen.allotted else ()
+        for _, preparer in preparers:
             # Devices need nothing here, and a volume that an edit of the manifests has taken away stays unbound.
             with suppress(ValueError):
-                for write in (
-                    preparer.prepare(seen, ClusterSite(self.state, self.policy.node_selector)).writes
-                    if preparer.when(seen)
-                    else ()
-                ):
-                    self._storage.write(write, self.state.nodes[node])
-        self.update(
-            replace(
-                self.state.pods[key], node=node, allotted=persisted_part(seen.allotted), reported=None, nominated=""
-            )
-        )
+                if preparer.when(seen):
+                    for write in preparer.prepare(seen, ClusterSite(self.state, self.policy.node_selector)).writes:
+                        self._storage.write(write, self.state.nodes[node])
+        pod = self.state.pods[key]
+        self.update(replace(pod, node=node, allotted=persisted_part(seen.allotted), reported=None, nominated=""))
 
     def _operate(self) -> bool:
+        """Run the job controllers until they are idle, and say whether they changed anything."""
         before = self.state
         while self.jobs.step():
             pass
         return self.state is not before
 
     def carry_out(self, decision: Decision) -> None:
+        """Record a decision, and do what the controller's writes would."""
         self.record(decision)
         match decision:
             case Bind(bindings=bindings):
-                self._unsent.update(
-                    (binding.pod, binding.node) for binding in bindings if binding.pod in self.state.pods
-                )
+                self._unsent_binds |= {each.pod: each.node for each in bindings if each.pod in self.state.pods}
             case Wait(pods=pods):
                 nominations = self.state.nominations(decision)
                 for pod in filter(None, map(self.state.pods.get, pods)):
@@ -272,16 +293,19 @@ class Simulation:
                     self.promises.setdefault(place.pod, round(hold.start, _DIGITS))
 
     def evict_victims(self, evict: Evict) -> None:
+        """Delete the victims of a recorded eviction, or withdraw their binds if those are unsent."""
         state, workload_pods = self.state, self.state.workloads.get(evict.workload)
         victims = [victim for victim in evict.victims if victim.pod in state.pods]
         if workload_pods:
-            running = replace(evict, victims=tuple(victim for victim in victims if victim.pod not in self._unsent))
+            running = replace(
+                evict, victims=tuple(victim for victim in victims if victim.pod not in self._unsent_binds)
+            )
             workload = workload_pods.workload()
             self.evictions.append((round(self.now, _DIGITS), running, f"{workload.namespace}/{workload.name}"))
         for job in sorted({state.members[victim.pod].job for victim in victims} - {""}):
             self.jobs.evicting(job, evict)
         for victim in victims:
-            if self._unsent.pop(victim.pod, None):
+            if self._unsent_binds.pop(victim.pod, None):
                 self.record(BindFailed(victim, "its room was taken before the bind was sent"))
             else:
                 self.delete(self.state.pods[victim.pod], Cause(evict.ground.value, evict.message))
@@ -289,8 +313,7 @@ class Simulation:
     def _arrive(self, arrival: Arrival) -> None:
         if isinstance(pod := arrival.object, Pod):
             # A pod that already runs needs a device, and its node may come after it in the manifests.
-            lacks_device = pod.node and pod.share and not (pod.allotted or pod.share.problem)
-            if lacks_device:
+            if pod.node and pod.share and not (pod.allotted or pod.share.problem):
                 self.schedule(self.now, partial(self.add_pod, pod, arrival, allot=True))
             else:
                 self.add_pod(pod, arrival)
@@ -304,10 +327,11 @@ class Simulation:
                 arrival.budget.see(known)
         else:
             self.record(Observed(arrival.object))
-            for remove in self._awaiting_kubelet.pop(arrival.object.key, ()):
+            for remove in self._removals_by_down_node.pop(arrival.object.key, ()):
                 remove()
 
     def add_pod(self, pod: Pod, arrival: Arrival, *, allot: bool = False) -> None:
+        """Add a pod as it is, with its own uid and age. `allot` first gives it devices on its node."""
         if allot:
             pod = replace(pod, allotted=persisted_part(self._planner.allot(self.state, pod, pod.node)))
         self.pod_arrivals[pod.key] = arrival
@@ -316,24 +340,29 @@ class Simulation:
         self.jobs.offer(pod)
 
     def finish_pod(self, key: str, uid: str) -> None:
+        """End a pod's run, if that very pod is still there."""
         if (pod := self.state.pods.get(key)) and pod.uid == uid:
             self.update(replace(pod, finished=True, succeeded=True))
 
     def arrival_of(self, pod: Pod) -> Arrival:
+        """Return the arrival that a pod came from, which has its runtime and its grace period."""
         return self.pod_arrivals[pod.key]
 
     def remove_pod(self, key: str, uid: str, *, returns: bool) -> None:
+        """Take a deleted pod out of the cluster. If it `returns` and has an owner, it is replaced."""
         pod = self.state.pods.get(key)
-        # One that has finished made it within its grace period.
+        # A pod that finished within its grace period stays, as finished pods do.
         if pod is None or pod.uid != uid or pod.finished:
             return
         if (node := self.state.nodes.get(pod.node)) and node.is_down:
-            self._awaiting_kubelet.setdefault(node.name, []).append(partial(self.remove_pod, key, uid, returns=returns))
+            self._removals_by_down_node.setdefault(node.name, []).append(
+                partial(self.remove_pod, key, uid, returns=returns)
+            )
             return
         if pod.node and key in self.runs:
             self._kubelets.stop(pod, self.now)
         first, member = self.arrival_of(pod), self.state.members[key]
-        self._departed[key] = member
+        self._deleted[key] = member
         self.record(Deleted(POD.id, key, pod.uid))
         self._storage.delete_claims(pod)
         self.jobs.see(pod, gone=True, for_good=not returns)
@@ -341,4 +370,5 @@ class Simulation:
             self.create(dataclasses.replace(first, object=replace(first.object, node="", allotted=(), nominated="")))
 
     def schedule(self, time: float, action: Callable[[], None]) -> None:
+        """Have an action run at a virtual time."""
         heapq.heappush(self._timeline, (round(time, _DIGITS), next(self._serial), action))

@@ -1,4 +1,4 @@
-"""Plays the operator of a job that has no manifest here, from what the state has of the job."""
+"""The simulated operator of jobs that have no manifest, as in a fork: the log keeps only decoded objects."""
 
 from collections.abc import Iterator
 from itertools import count, islice
@@ -21,19 +21,22 @@ from moorage.core.state.jobs import LIVE, JobState, PodPhase
 
 
 class StateOperator:
+    """Creates and deletes pods for such jobs, from the roles that the state has. Its pods run for ever.
+
+    `_due` has the jobs whose pods are yet to be created, and `_made` those whose pods were, and that end with them.
+    """
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        # By job, how long the pods that are made here run. Without an entry, for ever.
-        self.runtimes: dict[str, float] = {}
-        # The jobs whose pods are still to be made; and those whose pods were, and that end with them.
         self._due: set[str] = set()
         self._made: set[str] = set()
 
     def start(self, job: str) -> None:
-        """Let it have its pods as soon as it is not suspended."""
+        """Let a job have its pods as soon as it is not suspended."""
         self._due.add(job)
 
     def edit(self, job_state: JobState, edit: JobEdit) -> None:
+        """Apply an edit to the decoded job. `edit.change` is of no use here, as it works on a manifest."""
         match edit.reason:
             case "Started":
                 assert job_state.admission_status is not None
@@ -59,6 +62,7 @@ class StateOperator:
             self._rewrite(job_state, outcome=outcome)
 
     def reconcile(self, job_state: JobState) -> None:
+        """Delete a stopped job's pods, create a started one's, or end a job whose pods have all succeeded."""
         cluster, job, job_pods = self._cluster, job_state.resolved.job, job_state.pods
         if job.suspended or job.outcome == "Failed":
             for key in sorted(key for key, job_pod in job_pods.by_key.items() if job_pod.phase in LIVE):
@@ -68,11 +72,12 @@ class StateOperator:
             self._made.add(job_state.key)
             for role in (role for role in job.roles if not role.after):
                 for pod in islice(self._missing(job_state, role), MOST_PODS):
-                    cluster.create(Arrival(pod, runtime=self.runtimes.get(job_state.key)))
+                    cluster.create(Arrival(pod))
         elif job_state.key in self._made and job_pods.count(PodPhase.SUCCEEDED) and not job_pods.count(*LIVE):
             self.end(job_state, "Succeeded")
 
     def _missing(self, job_state: JobState, role: Role) -> Iterator[Pod]:
+        """Yield the pods that a role lacks."""
         resolved, grant, cluster = job_state.resolved, job_state.overrides.grants.get(role.name), self._cluster
         kind, source = resolved.kind, resolved.source
         label = {kind.label: source.name} if kind.label and not kind.name_of else {}
@@ -86,12 +91,12 @@ class StateOperator:
         pod = cluster.ours(grant.confine(pod)) if grant else pod
         names = (f"{source.name}-{role.name}-{index}" for index in count())
         free = (name for name in names if not cluster.is_taken(object_key(source.namespace, name)))
-        for _ in range(
-            min(role.left, grant.count if grant else role.left) - job_state.pods.count(*LIVE, role=role.name)
-        ):
+        wanted = min(role.left, grant.count) if grant else role.left
+        for _ in range(wanted - job_state.pods.count(*LIVE, role=role.name)):
             yield replace(pod, name=(name := next(free)), uid=f"Pod/{source.namespace}/{name}")
 
     def _rewrite(self, job_state: JobState, requeued: str = "", **fields: Any) -> None:
+        """Record the job's object with these fields of its `Job` changed, and with `requeued` as that annotation."""
         source = job_state.resolved.source
         stored = self._cluster.state.objects(source.kind)[source.key]
         annotations = {key: value for key, value in stored.annotations.items() if key != REQUEUED}
@@ -105,9 +110,6 @@ class StateOperator:
 
 
 def has_object(job_state: JobState) -> bool:
-    """Say whether it is a job with an object all of its own, which an operator makes its pods from."""
-    return (
-        isinstance(job_state.resolved.kind, JobKind)
-        and not job_state.resolved.id.part
-        and bool(job_state.resolved.job.roles)
-    )
+    """Say whether the job has an object to itself, from which an operator creates its pods."""
+    resolved = job_state.resolved
+    return isinstance(resolved.kind, JobKind) and not resolved.id.part and bool(resolved.job.roles)

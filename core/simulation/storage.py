@@ -1,4 +1,4 @@
-"""Plays the volume controllers and the provisioners, which here never fail and take no time."""
+"""The simulated volume controllers and provisioners, which never fail and take no time."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +12,7 @@ from moorage.core.framework.preparation import Write
 from moorage.core.model.node import Node
 from moorage.core.model.pod import Pod, VolumeClaim
 from moorage.core.model.quantity import parse_amount
+from moorage.core.model.selectors import Selector
 from moorage.core.paths import get_path, set_path
 from moorage.core.simulation.api_server import STORAGE, Arrival
 
@@ -21,11 +22,16 @@ _Manifest = dict[str, Any]
 
 
 class Storage:
+    """Keeps the storage objects' manifests, and provisions and binds volumes.
+
+    `_spent` has, by claim, the CSIStorageCapacity that its volume came out of, and the size. `_ephemeral` has the
+    claims that were created for each pod, by its uid.
+    """
+
     def __init__(self, record: Callable[[Event], None]) -> None:
         self._record = record
         self._stored: dict[str, dict[str, _Manifest]] = {kind: {} for kind in STORAGE}
         self._decode: Callable[[_Manifest], AnyObject]
-        # By claim, the capacity that its volume came out of, and how much.
         self._spent: dict[str, tuple[_Manifest, int]] = {}
         self._ephemeral: dict[str, list[AnyObject]] = {}
 
@@ -35,7 +41,7 @@ class Storage:
         self._store(copy.deepcopy(manifest))
 
     def create_claims(self, pod: Pod, arrival: Arrival) -> None:
-        """Make those of its ephemeral volumes, unless the manifests have them."""
+        """Create the claims of a pod's ephemeral volumes, unless the manifests have them."""
         if arrival.stored is None:
             return
         manifest, self._decode = arrival.stored
@@ -43,12 +49,8 @@ class Storage:
         for volume in manifest["spec"]["volumes"]:
             name, spec = f"{pod.name}-{volume['name']}", get_path(volume, ("ephemeral", "volumeClaimTemplate", "spec"))
             if spec and f"{pod.namespace}/{name}" not in self._stored[_CLAIM]:
-                metadata = {
-                    "name": name,
-                    "namespace": pod.namespace,
-                    "uid": f"{pod.uid}/{name}",
-                    "ownerReferences": [owner],
-                }
+                uid = f"{pod.uid}/{name}"
+                metadata = {"name": name, "namespace": pod.namespace, "uid": uid, "ownerReferences": [owner]}
                 claim = {"apiVersion": "v1", "kind": _CLAIM, "metadata": metadata, "spec": copy.deepcopy(spec)}
                 self._ephemeral.setdefault(pod.uid, []).append(self._store(claim))
 
@@ -75,14 +77,17 @@ class Storage:
             self._store(each)
 
     def _provision(self, key: str, claim: _Manifest, node: Node) -> _Manifest:
+        """Return a new volume for a claim, and take its size out of a capacity that serves the node."""
         size = parse_amount("storage", get_path(claim, ("spec", "resources", "requests", "storage")) or 0)
         name = claim["spec"].get("storageClassName", "")
         storage_class = self._stored[_CLASS].get(name, {})
-        spaces = [each for each in self._stored[_CAPACITY].values() if _serves(each, name, node)]
-        if space := next((each for each in spaces if parse_amount("storage", each.get("capacity", 0)) >= size), None):
-            self._spent[key] = space, size
-            self._resize(space, -size)
-        labels = sorted(set(self._topology_keys(storage_class, spaces, node)) & node.labels.keys())
+        capacities = [each for each in self._stored[_CAPACITY].values() if _serves(each, name, node)]
+        if capacity := next(
+            (each for each in capacities if parse_amount("storage", each.get("capacity", 0)) >= size), None
+        ):
+            self._spent[key] = capacity, size
+            self._resize(capacity, -size)
+        labels = sorted(set(self._topology_keys(storage_class, capacities, node)) & node.labels.keys())
         term = {"matchExpressions": [{"key": key, "operator": "In", "values": [node.labels[key]]} for key in labels]}
         metadata = claim["metadata"]
         volume = f"pvc-{len(self._stored[_VOLUME])}-{metadata['name']}"
@@ -93,21 +98,19 @@ class Storage:
         }
         return {"apiVersion": "v1", "kind": _VOLUME, "metadata": {"name": volume, "uid": volume}, "spec": spec}
 
-    def _topology_keys(self, storage_class: _Manifest, spaces: list[_Manifest], node: Node) -> Iterator[str]:
-        """A new volume can be reached wherever these labels are as on its node."""
+    def _topology_keys(self, storage_class: _Manifest, capacities: list[_Manifest], node: Node) -> Iterator[str]:
+        """Yield the node labels that a new volume's node affinity is made of."""
         for term in storage_class.get("allowedTopologies", ()):
             yield from (each["key"] for each in term.get("matchLabelExpressions", ()))
-        for space in spaces:
-            yield from (
-                each.key for each in msgspec.convert(space["nodeTopology"], LabelSelector).selector().requirements
-            )
+        for capacity in capacities:
+            yield from (each.key for each in _topology(capacity).requirements)
         for driver in get_path(self._stored[_CSI_NODE].get(node.name), ("spec", "drivers")) or ():
             keys = driver.get("topologyKeys") if driver["name"] == storage_class.get("provisioner") else None
             yield from map(str, keys if isinstance(keys, list) else ())
 
-    def _resize(self, space: _Manifest, change: int) -> None:
-        space["capacity"] = parse_amount("storage", space.get("capacity", 0)) + change
-        self._store(space)
+    def _resize(self, capacity: _Manifest, change: int) -> None:
+        capacity["capacity"] = parse_amount("storage", capacity.get("capacity", 0)) + change
+        self._store(capacity)
 
     def _store(self, manifest: _Manifest) -> AnyObject:
         found = self._decode(manifest)
@@ -117,17 +120,19 @@ class Storage:
 
 
 def with_own_claims(pod: Pod, arrival: Arrival) -> Pod:
-    """A job's pods are copies of one that had another name, and an ephemeral claim is named after its pod."""
+    """Name the pod's ephemeral claims after it. A job's pods are copies of a template with another name."""
     if arrival.stored is None:
         return pod
     names = (each["name"] for each in arrival.stored[0]["spec"]["volumes"] if "ephemeral" in each)
     own = (VolumeClaim(f"{pod.name}-{name}", ephemeral=True) for name in names)
-    return msgspec.structs.replace(
-        pod, volume_claims=(*(each for each in pod.volume_claims if not each.ephemeral), *own)
-    )
+    shared = (each for each in pod.volume_claims if not each.ephemeral)
+    return msgspec.structs.replace(pod, volume_claims=(*shared, *own))
 
 
-def _serves(space: Mapping[str, Any], storage_class: str, node: Node) -> bool:
-    if space.get("storageClassName") != storage_class or "nodeTopology" not in space:
-        return False
-    return msgspec.convert(space["nodeTopology"], LabelSelector).selector().matches(node.labels)
+def _serves(capacity: Mapping[str, Any], storage_class: str, node: Node) -> bool:
+    of_class = capacity.get("storageClassName") == storage_class
+    return of_class and "nodeTopology" in capacity and _topology(capacity).matches(node.labels)
+
+
+def _topology(capacity: Mapping[str, Any]) -> Selector:
+    return msgspec.convert(capacity["nodeTopology"], LabelSelector).selector()

@@ -77,17 +77,10 @@ def _volcano() -> Iterator[Content]:
 
 
 def _kai() -> Iterator[Content]:
-    for name, parent, quota, limit in (
-        ("studio", "", 24, 24),
-        ("notebooks", "studio", 10, 14),
-        ("serving", "studio", 14, 16),
-    ):
-        unlimited = {"quota": -1, "limit": -1}
-        resources = {
-            "gpu": {"quota": quota, "limit": limit, "overQuotaWeight": 1},
-            "cpu": unlimited,
-            "memory": unlimited,
-        }
+    queues = (("studio", "", 24, 24), ("notebooks", "studio", 10, 14), ("serving", "studio", 14, 16))
+    for name, parent, quota, limit in queues:
+        gpu, unlimited = {"quota": quota, "limit": limit, "overQuotaWeight": 1}, {"quota": -1, "limit": -1}
+        resources = {"gpu": gpu, "cpu": unlimited, "memory": unlimited}
         yield _object("scheduling.run.ai/v2", "Queue", name, spec={"parentQueue": parent, "resources": resources})
 
 

@@ -1,4 +1,4 @@
-"""Plays the demo's users and its administrator, for ever. The seed is fixed, so every run is the same."""
+"""Drives the demo: submits and deletes its workloads, and cordons nodes. The seed is fixed, so runs are alike."""
 
 import dataclasses
 import math
@@ -32,14 +32,16 @@ _CORDON_EVERY, _CORDON_FOR = 11 * MINUTE, 7 * MINUTE
 
 @dataclass
 class _Submission:
-    # The kind and key of each.
+    """One submitted workload: the kind and key of its objects, and when it was submitted or last seen to run."""
+
     objects: list[tuple[str, str]]
-    # When it was last seen to run, or else was submitted.
     active: float
     ended: float = math.inf
 
 
 class DemoCluster(Simulation):
+    """A simulation that never ends, as its users keep submitting work."""
+
     def __init__(self, start: float, listener: RecordListener, slowness: float = 1.0) -> None:
         """`slowness` stretches all its times."""
         _, policy = load_policy(None, serve=None)
@@ -47,10 +49,8 @@ class DemoCluster(Simulation):
         self.listener = listener
         self._slowness = slowness
         self._rng, self._numbers = random.Random(_SEED), count(101)
-        namespaces = [
-            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
-            for name in sorted({stream.namespace for stream in STREAMS})
-        ]
+        names = sorted({stream.namespace for stream in STREAMS})
+        namespaces = [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}} for name in names]
         manifests = list(manifests_of([*namespaces, *cluster.manifests()], "demo"))
         self._api_server = ApiServer(manifests, policy)
         self.record(Started(policy.record))
@@ -67,12 +67,14 @@ class DemoCluster(Simulation):
         self.schedule(since, begin)
 
     def leap(self, to: float) -> None:
-        """Let all that is due by then happen at once. Each moment costs a try of all that waits, so this is quick."""
+        """Jump to a time, and let all that is due happen at once. That is quick, as every moment costs a planning
+        pass.
+        """
         self.now = to
         self.settle()
 
     def create(self, arrival: Arrival) -> None:
-        """An array's tasks would otherwise all end together."""
+        """Vary the runtimes of an array's tasks, which would otherwise all end together."""
         if ELEMENT_SIZE in arrival.object.annotations and arrival.runtime:
             arrival = dataclasses.replace(arrival, runtime=arrival.runtime * self._rng.uniform(0.5, 1))
         super().create(arrival)
@@ -81,6 +83,7 @@ class DemoCluster(Simulation):
         self.schedule(self.now + seconds * self._slowness, action)
 
     def _tend(self, stream: Stream, submissions: list[_Submission], until: float) -> None:
+        """Clean up a stream's old work, submit one more if it has too few, and schedule the next visit."""
         submissions = [each for each in submissions if self._keeps(each)]
         if self.now < until and sum(each.ended == math.inf for each in submissions) < stream.most:
             submissions.append(self._submit(stream))
@@ -97,12 +100,11 @@ class DemoCluster(Simulation):
         return _Submission([(each.object.kind, each.object.key) for each in arrivals], self.now)
 
     def _keeps(self, submission: _Submission) -> bool:
-        """Delete it if it has long ended, or long waited."""
+        """Delete a submission that has long ended or long waited. Say whether it stays."""
         kind, key = submission.objects[0]
         found = self.state.objects(kind).get(key)
-        if submission.active < self.now and (
-            found is None or (found.finished if isinstance(found, Pod) else found.job.outcome)
-        ):
+        ended = found is None or (found.finished if isinstance(found, Pod) else found.job.outcome)
+        if submission.active < self.now and ended:
             submission.ended = min(submission.ended, self.now)
         elif any(pod in self.state.starts for pod in self.pods_of(kind, key)):
             submission.active = self.now

@@ -37,10 +37,9 @@ _LEAP_SECONDS = 97
 
 
 class LoggedCluster:
-    """The demo's cluster, and its log."""
+    """The demo's cluster, and its log, which is complete up to the time `reached`."""
 
     def __init__(self, store: EventStore, present: float) -> None:
-        # The log is complete up to this time.
         self.reached = start = float(int(present - _PAST))
         self._store = store
         self._records: list[Record] = []

@@ -38,9 +38,8 @@ def print_day() -> None:
     cluster.review()
     gpus = sum(node.allocatable.get(GPU, 0) for node in cluster.state.nodes.values())
     click.echo(f"A simulated working day on {len(cluster.state.nodes)} nodes with {gpus} GPUs.\n")
-    print_table(
-        "Hour by hour", ["TIME", "GPUS IN USE", "", "RUNNING", "WAITING"], _hours(states[::_LEAPS_AN_HOUR], gpus)
-    )
+    hours = _hours(states[::_LEAPS_AN_HOUR], gpus)
+    print_table("Hour by hour", ["TIME", "GPUS IN USE", "", "RUNNING", "WAITING"], hours)
     headers = ["QUEUE", "GPU-HOURS", "STARTED", "MEDIAN WAIT", "LONGEST WAIT", "PODS EVICTED"]
     print_table("By team", headers, _teams(meter.usage(cluster.state, cluster.now)))
     print_waiting(waits_of(cluster.state))

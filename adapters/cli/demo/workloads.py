@@ -16,11 +16,10 @@ _VOLCANO, _YUNIKORN = "volcano.sh/queue-name", "yunikorn.apache.org/queue"
 
 
 class WorkloadSpec(NamedTuple):
-    """One workload, before it is written down as some kind of object."""
+    """One workload, before it is written as some kind of object. `pod` is the spec of each of its pods."""
 
     metadata: dict[str, Any]
     pods: int
-    # The spec of each pod.
     pod: dict[str, Any]
 
 
@@ -92,25 +91,27 @@ def _container(amounts: Mapping[str, str]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Stream:
-    """Workloads of one sort, of which a team has up to `most` unfinished. What has several values is drawn."""
+    """Workloads of one sort, of which a team has up to `most` unfinished. What has several values is drawn at random.
+
+    - `queue`: the key of a label, and its value.
+    - `minutes`: the range of runtimes. Its upper end is the time limit too, if the stream is `limited`.
+    - `gpus`: for each pod. A pod without any has `cores`.
+    - `pause`: the mean minutes until the team looks at its work again, and submits one more.
+    """
 
     namespace: str
-    # The key of a label, and its value.
     queue: tuple[str, str]
     names: str
     write: Callable[[WorkloadSpec], list[Content]]
     pool: str
     most: int
-    # How long one runs. The most is its time limit too, if it has one.
     minutes: tuple[float, float]
     pods: Sequence[int] = (1,)
-    # For each pod. Without any, it has `cores`.
     gpus: Sequence[float] = (0,)
     cores: int = 16
     priority: str = ""
     scheduler: str = ""
     limited: bool = True
-    # The mean minutes until the team looks at its work again, and submits one more.
     pause: float = 0.5
 
     def draw(self, rng: random.Random, number: int, slowness: float, left: float = 1.0) -> list[Content]:

@@ -1,4 +1,4 @@
-"""Puts questions to the API: through the API server with the kubeconfig, or straight to a `--server`."""
+"""The client of the query API: through the API server with the kubeconfig, or straight to a `--server`."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from moorage.adapters.cli.options import connected
 from moorage.adapters.kubeconfig.files import Access, KubeconfigError, Server, User, find_access
 from moorage.adapters.remote.cluster import connection_of
 from moorage.adapters.remote.connection import Connection
-from moorage.adapters.remote.errors import RemoteError
+from moorage.adapters.remote.errors import PlainTextError, RemoteError
 from moorage.core.errors import FieldError, MoorageError
 from moorage.core.insight.answers import Page, Ref
 from moorage.core.insight.questions import PREFIX, AskWhatIf, Paged, Question
@@ -25,6 +25,8 @@ _MOST_RETRIES = 2
 
 
 class Client:
+    """Sends questions and decodes answers. It is `direct` if it bypasses the API server."""
+
     def __init__(self, connection: Connection, namespace: str, *, direct: bool) -> None:
         self.namespace = namespace
         self._connection = connection
@@ -46,7 +48,7 @@ class Client:
                 time.sleep(1)
 
     def send(self, question: Question) -> dict[str, Any]:
-        """In a cluster of many namespaces, one who may not see them all must name one."""
+        """Send a question once. If one about all namespaces is forbidden, ask about the client's own from then on."""
         if not (question.namespace or self._is_confined):
             try:
                 return self._send(question)
@@ -68,6 +70,7 @@ class Client:
             raise self._explained(error) from None
 
     def all_of(self, question: Paged, row: type[T]) -> Page[T]:
+        """Fetch every page of a list."""
         kind = Page[row]  # type: ignore[valid-type]
         page = self.ask(question, kind)
         while page.continue_:
@@ -83,19 +86,20 @@ class Client:
         return Ref(kind=kind, namespace=self.namespace, name=name)
 
     def _explained(self, error: RemoteError) -> RemoteError:
+        """Reword an error that comes from the way to Moorage, with what to do about it."""
         if self._direct and error.status == HTTPStatus.UNAUTHORIZED:
             return RemoteError("that server needs a valid Kubernetes token, in --token or MOORAGE_TOKEN", error.status)
         if error.status == HTTPStatus.NOT_FOUND and ("page not found" in str(error) or "could not find" in str(error)):
             hint = "install the chart with api.enabled, or give the controller's --listen address as --server"
             return RemoteError(f"the cluster does not serve {PREFIX}; {hint}", error.status)
-        if error.status == HTTPStatus.SERVICE_UNAVAILABLE and " answered 503" in str(error):
+        if error.status == HTTPStatus.SERVICE_UNAVAILABLE and isinstance(error, PlainTextError):
             return RemoteError(f"the API server cannot reach Moorage: {error}", error.status)
         return error
 
 
 @contextmanager
 def connect(options: Mapping[str, Any]) -> Iterator[Client]:
-    """The kubeconfig's credentials go to no `--server`."""
+    """Make a client from the command's options. The kubeconfig's credentials are never sent to a `--server`."""
     if not options.get("server"):
         with connected(options) as (cluster, namespace):
             yield Client(connection_of(cluster), namespace, direct=False)
@@ -106,7 +110,7 @@ def connect(options: Mapping[str, Any]) -> Iterator[Client]:
 
 
 def _usual_namespace(options: Mapping[str, Any]) -> str:
-    """There need be no kubeconfig, unless one is asked for."""
+    """Return the kubeconfig's namespace. There need be no kubeconfig, unless the options name one."""
     with nullcontext() if options["kubeconfig"] or options["context"] else suppress(KubeconfigError):
         return find_access(options["kubeconfig"], options["context"]).namespace
     return "default"

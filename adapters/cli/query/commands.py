@@ -16,6 +16,8 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 
 class Time(click.ParamType[datetime]):
+    """A time, or a duration ago."""
+
     name = "time"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> datetime:
@@ -29,6 +31,8 @@ class Time(click.ParamType[datetime]):
 
 
 class Clone(click.ParamType[tuple[str, int]]):
+    """NODE=COUNT."""
+
     name = "node=count"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, int]:

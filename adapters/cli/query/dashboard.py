@@ -55,9 +55,8 @@ def _application(client: Client, namespace: str) -> web.Application:
         except RemoteError as error:
             # A 401 would make the page ask for a token, which is not what is sent.
             status = HTTPStatus.FORBIDDEN if error.status == HTTPStatus.UNAUTHORIZED else error.status
-            raise RefusedError(
-                status if status in list(HTTPStatus) else HTTPStatus.SERVICE_UNAVAILABLE, str(error)
-            ) from None
+            status = status if status in list(HTTPStatus) else HTTPStatus.SERVICE_UNAVAILABLE
+            raise RefusedError(status, str(error)) from None
         if found.get("kind") == "Status":
             raise RefusedError(HTTPStatus.ACCEPTED, str(found.get("message")))
         return msgspec.json.encode(found)

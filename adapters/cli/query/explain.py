@@ -20,56 +20,51 @@ def explain(options: Mapping[str, Any]) -> None:
     with connect(options) as client:
         ref = client.ref(options["words"])
         question = AskExplanation(namespace=ref.namespace, kind=ref.kind, name=ref.name, at=options["at"])
-        explanation = client.ask(question, Explanation)
+        answer = client.ask(question, Explanation)
     if options["output"] == "json":
-        print_json(explanation)
+        print_json(answer)
         return
-    headline = f"{title(explanation.workload)} {_VERBS[explanation.state]}" + (
-        f" in queue {explanation.queue}" if explanation.queue else ""
+    headline = f"{title(answer.workload)} {_VERBS[answer.state]}" + (
+        f" in queue {answer.queue}" if answer.queue else ""
     )
-    headline += (
-        f" with {explanation.placed} pod(s), and others wait"
-        if explanation.state == "Running" and explanation.reason
-        else ""
-    )
-    then = f", as of {moment(explanation.as_of.time)}" if options["at"] else ""
+    if answer.state == "Running" and answer.reason:
+        headline += f" with {answer.placed} pod(s), and others wait"
+    then = f", as of {moment(answer.as_of.time)}" if options["at"] else ""
     click.secho(printable(one_line(f"{headline}{then}.")), bold=True)
     click.echo()
-    for label, lines in _sections(explanation):
+    for label, lines in _sections(answer):
         for at, line in enumerate(lines):
             click.echo(click.style(("" if at else label).ljust(_LABEL_WIDTH), dim=True) + printable(one_line(line)))
 
 
-def _sections(explanation: Explanation) -> Iterator[tuple[str, list[str]]]:
-    waits = bool(explanation.outlook)
+def _sections(answer: Explanation) -> Iterator[tuple[str, list[str]]]:
+    """Yield the label and the lines of each part of the output."""
+    waits = bool(answer.outlook)
     yield (
         "Why" if waits else "State",
-        [f"{explanation.reason}: {explanation.message}" if explanation.reason else explanation.message],
+        [f"{answer.reason}: {answer.message}" if answer.reason else answer.message],
     )
-    yield "Short of", list(_shortages(explanation))
+    yield "Short of", list(_shortages(answer))
     yield (
         "Nodes",
-        [
-            f"{each.nodes} of {explanation.nodes}: {each.reason} ({each.plugin or 'pool'})"
-            for each in explanation.objections
-        ],
+        [f"{each.nodes} of {answer.nodes}: {each.reason} ({each.plugin or 'pool'})" for each in answer.objections],
     )
     yield (
         "Place",
-        [f"{explanation.place} of {explanation.waiting_in_queue} that wait in its queue"] if explanation.place else [],
+        [f"{answer.place} of {answer.waiting_in_queue} that wait in its queue"] if answer.place else [],
     )
-    if start := explanation.expected_start:
-        yield "Start", [f"{moment(start)} ({relative(start, explanation.as_of.time)}), {explanation.outlook}"]
+    if start := answer.expected_start:
+        yield "Start", [f"{moment(start)} ({relative(start, answer.as_of.time)}), {answer.outlook}"]
     elif waits:
-        yield "Start", [f"unknown: {explanation.outlook}"]
-    yield "Start now", list(_suggestions(explanation))
-    if eviction := explanation.eviction:
-        when = f"{moment(eviction.time)} ({relative(eviction.time, explanation.as_of.time)})"
+        yield "Start", [f"unknown: {answer.outlook}"]
+    yield "Start now", list(_suggestions(answer))
+    if eviction := answer.eviction:
+        when = f"{moment(eviction.time)} ({relative(eviction.time, answer.as_of.time)})"
         yield "Evicted", [f"{eviction.pods} pod(s) at {when}, by the rule {eviction.rule}", eviction.message]
 
 
-def _shortages(explanation: Explanation) -> Iterator[str]:
-    for each in explanation.shortages:
+def _shortages(answer: Explanation) -> Iterator[str]:
+    for each in answer.shortages:
         short, needed, left, limit = (
             amount(each.resource, number) for number in (each.short_by, each.needed, max(each.left, 0), each.limit)
         )
@@ -77,10 +72,10 @@ def _shortages(explanation: Explanation) -> Iterator[str]:
         yield f"{short} {what}: it needs {needed}, and queue {each.queue} has {left} left of {limit}"
 
 
-def _suggestions(explanation: Explanation) -> Iterator[str]:
-    for at, each in enumerate(explanation.suggestions):
+def _suggestions(answer: Explanation) -> Iterator[str]:
+    for at, each in enumerate(answer.suggestions):
         yield "or " * bool(at) + each.message + (f", which evicts {each.evicts} pod(s)" if each.evicts else "")
-    if not explanation.complete:
+    if not answer.complete:
         yield "(the time for this question ran out, and there may be other ways)"
-    elif explanation.place and not explanation.suggestions and explanation.reason not in ("Pending", "Preempting"):
+    elif answer.place and not answer.suggestions and answer.reason not in ("Pending", "Preempting"):
         yield "no small change was found that would start it"

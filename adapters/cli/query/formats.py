@@ -11,6 +11,7 @@ from moorage.core.model.quantity import format_seconds
 
 Cell = str | float | None
 
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 _BYTES = ("memory", "ephemeral-storage", "hugepages-")
 
 
@@ -21,8 +22,8 @@ def title(ref: Ref | None) -> str:
 def amount(resource: str, number: float | None) -> str:
     if number is None:
         return "-"
-    for power, suffix in ((4, "Ti"), (3, "Gi"), (2, "Mi")) if resource.startswith(_BYTES) else ():
-        if abs(number) >= 1024**power:
+    for power, suffix in ((4, "Ti"), (3, "Gi"), (2, "Mi")):
+        if resource.startswith(_BYTES) and abs(number) >= 1024**power:
             return f"{round(number / 1024**power, 1):g}{suffix}"
     return f"{number:.3f}".rstrip("0").rstrip(".")
 
@@ -34,7 +35,9 @@ def moment(time: str) -> str:
 
 def relative(time: str, now: str) -> str:
     seconds = round((datetime.fromisoformat(time) - datetime.fromisoformat(now)).total_seconds())
-    return "now" if not seconds else f"in {duration(seconds)}" if seconds > 0 else f"{duration(-seconds)} ago"
+    if not seconds:
+        return "now"
+    return f"in {duration(seconds)}" if seconds > 0 else f"{duration(-seconds)} ago"
 
 
 def duration(seconds: float | None) -> str:
@@ -53,10 +56,8 @@ def print_csv(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
 
 
 def _cell(value: Cell) -> Cell:
-    """A spreadsheet would run text that begins as a formula does."""
+    """Format a CSV cell. Text that begins as a formula does is quoted, or a spreadsheet would run it."""
     if not isinstance(value, str):
         return int(value) if isinstance(value, float) and value.is_integer() else value
     text = printable(one_line(value))
-    return (
-        f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")) else text
-    )
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

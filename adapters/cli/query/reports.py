@@ -21,9 +21,8 @@ _OF_NODES = ("cpu", "memory", GPU)
 def history(options: Options) -> None:
     with connect(options) as client:
         ref = client.ref(options["words"])
-        page = client.all_of(
-            AskHistory(namespace=ref.namespace, kind=ref.kind, name=ref.name, limit=MOST_ITEMS), Happening
-        )
+        question = AskHistory(namespace=ref.namespace, kind=ref.kind, name=ref.name, limit=MOST_ITEMS)
+        page = client.all_of(question, Happening)
     if options["output"] == "json":
         print_json(page)
     elif options["output"] == "csv":
@@ -38,9 +37,8 @@ def history(options: Options) -> None:
 
 def queues(options: Options) -> None:
     with connect(options) as client:
-        page = client.all_of(
-            AskQueues(namespace=options["namespace"] or "", at=options["at"], limit=MOST_ITEMS), QueueRow
-        )
+        question = AskQueues(namespace=options["namespace"] or "", at=options["at"], limit=MOST_ITEMS)
+        page = client.all_of(question, QueueRow)
     if options["output"] == "json":
         print_json(page)
     elif options["output"] == "csv":
@@ -67,15 +65,12 @@ def _print_queues(queues: list[QueueRow]) -> None:
             rows.append([*head, what, *(amount(quota.resource, each) for each in figures), state])
             head, state = [""] * len(head), ""
         rows += [[*head, *[""] * 6, state]] if any(head) else []
-    print_table(
-        "Queues",
-        ["QUEUE", "RUNNING", "WAITING", "RESOURCE", "USED", "GUARANTEE", "SHARE", "LIMIT", "PENDING", ""],
-        rows,
-    )
+    columns = ["QUEUE", "RUNNING", "WAITING", "RESOURCE", "USED", "GUARANTEE", "SHARE", "LIMIT", "PENDING", ""]
+    print_table("Queues", columns, rows)
 
 
 def _notable(quotas: list[Quota]) -> list[Quota]:
-    """Choose those that it has quota for, or else its GPUs, or else its cores."""
+    """Choose the rows worth showing: what the queue has quota for, or else its GPUs, or else its cores."""
     in_pools = {each.resource for each in quotas if each.pool}
     declared = (each for each in quotas if each.guarantee or each.limit is not None)
     used = [each for each in quotas if each.used or each.pending]
@@ -88,9 +83,8 @@ def _notable(quotas: list[Quota]) -> list[Quota]:
 
 def nodes(options: Options) -> None:
     with connect(options) as client:
-        page = client.all_of(
-            AskNodes(namespace=options["namespace"] or "", at=options["at"], limit=MOST_ITEMS), NodeRow
-        )
+        question = AskNodes(namespace=options["namespace"] or "", at=options["at"], limit=MOST_ITEMS)
+        page = client.all_of(question, NodeRow)
 
     def state(node: NodeRow) -> str:
         return ", ".join(["cordoned"] * node.cordoned + ["held"] * node.held)
@@ -105,20 +99,12 @@ def nodes(options: Options) -> None:
     if options["output"] == "json":
         print_json(page)
     elif options["output"] == "csv":
-        figures = [(column, name) for name in _OF_NODES for column in ("used", "allocatable")]
-        print_csv(
-            ["node", "gpuModel", "state", "queues", *(f"{name} {column}" for column, name in figures)],
-            (
-                [
-                    node.name,
-                    node.gpu_model,
-                    state(node),
-                    queues_on(node),
-                    *(getattr(node, c).get(n, 0) for c, n in figures),
-                ]
-                for node in page.items
-            ),
-        )
+        amounts = [(column, name) for name in _OF_NODES for column in ("used", "allocatable")]
+        lines: list[list[Cell]] = []
+        for node in page.items:
+            values = (getattr(node, column).get(name, 0) for column, name in amounts)
+            lines.append([node.name, node.gpu_model, state(node), queues_on(node), *values])
+        print_csv(["node", "gpuModel", "state", "queues", *(f"{name} {column}" for column, name in amounts)], lines)
     elif page.items:
         rows = (
             [node.name, node.gpu_model or "-", *(used(node, name) for name in _OF_NODES), queues_on(node), state(node)]

@@ -58,12 +58,10 @@ def _print(predicted: Prediction) -> None:
         return one_line(": ".join(filter(None, (outcome.reason, outcome.message))))
 
     columns = ["WORKLOAD", "QUEUE", "PODS"]
-    print_table(
-        "Would start", [*columns, "WHEN", "NODES"], ([*row(each), abbreviated(each.nodes)] for each in predicted.starts)
-    )
-    print_table(
-        "Would be evicted", [*columns, "WHEN", "WHY"], ([*row(each), why(each)] for each in predicted.evictions)
-    )
+    starts = ([*row(each), abbreviated(each.nodes)] for each in predicted.starts)
+    print_table("Would start", [*columns, "WHEN", "NODES"], starts)
+    evictions = ([*row(each), why(each)] for each in predicted.evictions)
+    print_table("Would be evicted", [*columns, "WHEN", "WHY"], evictions)
     print_table("Would wait", [*columns, "START", "WHY"], ([*row(each), why(each)] for each in predicted.waits))
     if not (predicted.starts or predicted.evictions or predicted.waits):
         click.echo("Nothing would start, wait or be evicted that will not anyway.")

@@ -43,23 +43,16 @@ def _problems(simulation: Simulation) -> Iterator[str]:
 
 
 def _gone(simulation: Simulation, key: str) -> Cause | None:
+    """Say why a pod that ran was evicted, if it is not there at the end."""
     return simulation.runs[key].evicted if key in simulation.runs and key not in simulation.state.pods else None
 
 
 def _print_tables(simulation: Simulation, report: Report) -> None:
     started = [pod for pod in report.pods if pod.node]
-    rows = (
-        [
-            pod.namespace,
-            pod.name,
-            pod.workload,
-            pod.node or "-",
-            ",".join(map(str, pod.devices)) or "-",
-            clock(pod.started),
-            clock(pod.finished),
-        ]
-        for pod in report.pods
-    )
+    rows = []
+    for pod in report.pods:
+        gpus, times = ",".join(map(str, pod.devices)) or "-", map(clock, (pod.started, pod.finished))
+        rows.append([pod.namespace, pod.name, pod.workload, pod.node or "-", gpus, *times])
     print_table("Pods", ["NAMESPACE", "POD", "WORKLOAD", "NODE", "GPUS", "STARTED", "FINISHED"], rows)
     evictions = (
         [clock(each.time), each.namespace, each.name, each.reason, each.for_ or "-"] for each in report.evictions
@@ -69,6 +62,5 @@ def _print_tables(simulation: Simulation, report: Report) -> None:
     print_waiting((f"{pod.namespace}/{pod.workload}", Cause(pod.reason or "", pod.message or "")) for pod in waiting)
     print_queues(report.queues)
     print_nodes(simulation.state)
-    click.echo(
-        f"{len(started)} of {len(report.pods)} pods started. Nothing more happens after {clock(simulation.state.time)}."
-    )
+    end = clock(simulation.state.time)
+    click.echo(f"{len(started)} of {len(report.pods)} pods started. Nothing more happens after {end}.")

@@ -26,7 +26,8 @@ _CHART_WIDTH = 50
 
 
 class Comparison(NamedTuple):
-    # Strategies of the plugin `packing`, or config files.
+    """The options of a comparison. `policies` are strategies of the plugin `packing`, or config files."""
+
     policies: tuple[str, ...]
     inflate: float | None
     seed: int | None
@@ -50,16 +51,10 @@ def compare(paths: Sequence[Path], config: Path | None, asked: Comparison, outpu
     if output == "json":
         print_json({"seeds": list(seeds), "inflate": asked.inflate, "policies": results})
         return
-    rows = (
-        [
-            each["name"],
-            f"{each['allocated']:.2f}%",
-            f"{min(each['runs']):.2f} to {max(each['runs']):.2f}",
-            f"{each['unplaced']:.0f}",
-            f"{each['cpuSeconds']:.1f} s",
-        ]
-        for each in results
-    )
+    rows = []
+    for each in results:
+        allocated = f"{each['allocated']:.2f}%", f"{min(each['runs']):.2f} to {max(each['runs']):.2f}"
+        rows.append([each["name"], *allocated, f"{each['unplaced']:.0f}", f"{each['cpuSeconds']:.1f} s"])
     title = f"{len(trace.nodes):,} nodes, {trace.capacity // 1000:,} GPUs, mean of {len(seeds)} run(s)"
     print_table(title, ["POLICY", "GPUS ALLOCATED", "RANGE", "TASKS UNPLACED", "CPU TIME"], rows)
     _print_chart(results, trace.capacity // 1000)
@@ -98,9 +93,8 @@ def _print_chart(results: Sequence[dict[str, Any]], gpus: int) -> None:
     idle = {each["name"]: (100 - each["allocated"]) * gpus / 100 for each in results}
     chart = Table.grid(padding=(0, 2))
     for name, amount in idle.items():
-        chart.add_row(
-            Text(printable(name)), Bar(max(idle.values()) or 1, 0, amount, width=_CHART_WIDTH), f"{amount:,.0f}"
-        )
+        bar = Bar(max(idle.values()) or 1, 0, amount, width=_CHART_WIDTH)
+        chart.add_row(Text(printable(name)), bar, f"{amount:,.0f}")
     out = console()
     with out.capture() as rendered:
         out.print(Text("GPUs left unallocated", style="bold"), chart)

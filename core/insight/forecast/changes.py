@@ -1,7 +1,4 @@
-"""Makes a suggested change in a fork.
-
-Suggested changes in words.
-"""
+"""The changes that can be suggested: how each is applied in a fork, and how it is described."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -33,19 +30,19 @@ _QUEUE_OVERRIDE: Kind[Any] = Kind("insight.moorage.dev/v1", "AmendedQueue", "ame
 
 
 class Action(StrEnum):
+    """The kinds of change, as docs/api.md lists them. Those in `_RESUBMITTING` cost the workload its age."""
+
     RAISE_LIMIT = "RaiseLimit"
     RAISE_QUOTA = "RaiseQuota"
     RAISE_MAX_RUNNING = "RaiseMaxRunning"
     OPEN_QUEUE = "OpenQueue"
     ADD_NODES = "AddNodes"
     UNCORDON = "Uncordon"
-    # These edit the workload where it stands.
     SET_QUEUE = "SetQueue"
     SET_TIME_LIMIT = "SetTimeLimit"
     SET_GANG_SIZE = "SetGangSize"
     DROP_TOPOLOGY = "DropTopology"
     RESUME = "Resume"
-    # These submit it again, which costs it its age.
     LOWER_REQUEST = "LowerRequest"
     SHRINK = "Shrink"
     DROP_NODE_SELECTOR = "DropNodeSelector"
@@ -56,7 +53,7 @@ class Action(StrEnum):
 
 
 def with_queue_overrides(policy: Policy) -> Policy:
-    """Let a fork put a queue of its own in the place of any, whatever dialect that came from."""
+    """Extend a policy so that a fork can replace any queue, whatever dialect that came from."""
     source = QueueSource(_QUEUE_OVERRIDE, lambda found: [found.body] if found.body else [])
     return dataclasses.replace(policy, queues=(("what-if", source), *policy.queues)) if policy.queues else policy
 
@@ -89,12 +86,12 @@ def apply_change(change: Change, target: Target, fork: Fork) -> None:
 
 
 def clone_node(node: Node, count: int, fork: Fork) -> None:
-    """Each new node has the pods that every node like it has."""
-    fixtures = [pod for pod in fork.state.loads.get(node.name, NO_USAGE).pods if is_node_bound(pod)]
+    """Add nodes like this one, each with copies of its DaemonSet and static pods."""
+    node_bound = [pod for pod in fork.state.loads.get(node.name, NO_USAGE).pods if is_node_bound(pod)]
     for name in (f"{node.name}-new-{index}" for index in range(1, count + 1)):
         labels = {**node.labels, HOSTNAME: name} if HOSTNAME in node.labels else node.labels
         fork.record(Observed(replace(node, name=name, uid=f"Node//{name}", labels=labels, created=fork.now)))
-        for pod in fixtures:
+        for pod in node_bound:
             fork.record(Observed(replace(pod, name=f"{pod.name}-{name}", uid=f"{pod.uid}/{name}", node=name)))
 
 
@@ -123,13 +120,16 @@ def _override_queue(change: Change, fork: Fork) -> None:
         fork.record(Observed(Object(kind=_QUEUE_OVERRIDE.id, name=name, body=each)))
 
 
-def _real_pods(target: Target, fork: Fork) -> list[Pod]:
+def _waiting_pods(target: Target, fork: Fork) -> list[Pod]:
     pods = filter(None, (fork.state.pods.get(member.pod.key) for member in target.members))
     return [pod for pod in pods if not (pod.node or pod.terminating or pod.finished)]
 
 
 def _set_key(target: Target, fork: Fork, field: str, key: str, value: str) -> None:
-    """An empty value removes it. A job passes its keys on, but a pod's own come first."""
+    """Set a label or an annotation, or remove it if the value is empty.
+
+    A job passes its keys on to its pods, but a pod's own come first, so those are changed too.
+    """
 
     def changed(meta: Any) -> Any:
         others = {name: text for name, text in getattr(meta, field).items() if name != key}
@@ -142,12 +142,13 @@ def _set_key(target: Target, fork: Fork, field: str, key: str, value: str) -> No
     if (source := target.source) and source.job:
         roles = tuple(replace(role, template=inheriting(role.template)) for role in source.job.roles)
         fork.record(Observed(replace(changed(source), job=replace(source.job, roles=roles))))
-    for pod in _real_pods(target, fork):
+    for pod in _waiting_pods(target, fork):
         fork.record(Observed(inheriting(pod)))
 
 
 def _resubmit(change: Change, target: Target, fork: Fork) -> None:
-    pods, source, changed = _real_pods(target, fork), target.source, _pod_change(change, fork)
+    """Delete the workload's job and waiting pods, and create them again with the change."""
+    pods, source, changed = _waiting_pods(target, fork), target.source, _pod_change(change, fork)
     for pod in pods:
         fork.drop(pod)
     if source and source.job:
@@ -179,12 +180,12 @@ def _changed_job(change: Change, job: Job, changed: Callable[[Pod], Pod]) -> Job
 
 
 def _pod_change(change: Change, fork: Fork) -> Callable[[Pod], Pod]:
+    """Return the function that makes a change to one pod or template."""
     match change.action:
         case Action.LOWER_REQUEST:
             name, most = change.resource, parse_amount(change.resource, change.value)
             return lambda pod: replace(
-                pod,
-                requests={key: min(amount, most) if key == name else amount for key, amount in pod.requests.items()},
+                pod, requests={k: min(v, most) if k == name else v for k, v in pod.requests.items()}
             )
         case Action.DROP_NODE_SELECTOR:
             return lambda pod: replace(pod, node_terms=None)
@@ -201,7 +202,6 @@ def _pod_change(change: Change, fork: Fork) -> Callable[[Pod], Pod]:
     return lambda pod: pod
 
 
-_AGAIN = "submit it again "
 _WORDS: Mapping[str, str] = {
     Action.RAISE_LIMIT: "raise the limit of queue {target} to {value} {resource}{pool}",
     Action.RAISE_QUOTA: "raise the quota of queue {target} to {value} {resource}{pool}",
@@ -214,20 +214,25 @@ _WORDS: Mapping[str, str] = {
     Action.SET_GANG_SIZE: f"let it start with fewer pods, by setting its annotation {GANG_SIZE} to {{value}}",
     Action.DROP_TOPOLOGY: f"remove its annotation {TOPOLOGY}",
     Action.RESUME: "resume it",
-    Action.LOWER_REQUEST: "submit it again with at most {value} {resource} for each pod",
-    Action.SHRINK: "submit it again with {value} pod(s) of {target}",
-    Action.DROP_NODE_SELECTOR: "submit it again without its node selector and required node affinity",
-    Action.DROP_POD_AFFINITY: "submit it again without its pod affinity and spread constraints",
-    Action.TOLERATE: "submit it again with a toleration for the taint {target}",
-    Action.SET_PRIORITY_CLASS: "submit it again with a higher priority, that of the PriorityClass {value}",
-    Action.SET_SCHEDULER_NAME: "submit it again with the schedulerName {value}",
+}
+_RESUBMITTING: Mapping[str, str] = {
+    Action.LOWER_REQUEST: "with at most {value} {resource} for each pod",
+    Action.SHRINK: "with {value} pod(s) of {target}",
+    Action.DROP_NODE_SELECTOR: "without its node selector and required node affinity",
+    Action.DROP_POD_AFFINITY: "without its pod affinity and spread constraints",
+    Action.TOLERATE: "with a toleration for the taint {target}",
+    Action.SET_PRIORITY_CLASS: "with a higher priority, that of the PriorityClass {value}",
+    Action.SET_SCHEDULER_NAME: "with the schedulerName {value}",
 }
 
 
-def _worded(change: Change) -> str:
-    return _WORDS[change.action].format_map(asdict(change) | {"pool": f" in {change.pool}" if change.pool else ""})
-
-
-def describe(changes: Iterable[Change], *more: str) -> str:
-    before, again, after = ", and ".join([*map(_worded, changes), *more]).partition(_AGAIN)
-    return before + again + after.replace(_AGAIN, "")
+def describe(changes: Iterable[Change]) -> str:
+    """Put changes into one sentence. Those that resubmit the workload share one "submit it again"."""
+    phrases, opening = [], "submit it again "
+    for change in changes:
+        if change.action in _RESUBMITTING:
+            template, opening = opening + _RESUBMITTING[change.action], ""
+        else:
+            template = _WORDS[change.action]
+        phrases.append(template.format_map(asdict(change) | {"pool": f" in {change.pool}" if change.pool else ""}))
+    return ", and ".join(phrases)

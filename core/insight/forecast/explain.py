@@ -1,19 +1,23 @@
 """Why a workload waits, when it should start, and what would start it now."""
 
+from moorage.core.reasons import UNSCHEDULABLE
 import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
 
+from moorage.core import reasons
 from moorage.core.events import Admit, Bind
 from moorage.core.fold.events import advance
 from moorage.core.insight import answers
 from moorage.core.insight.answers import Change, Explanation, Objection, Suggestion, number
 from moorage.core.insight.context import OutOfTimeError, QueryContext
-from moorage.core.insight.forecast.changes import apply_change, describe
-from moorage.core.insight.forecast.expected_start import NEEDS_A_CHANGE, Forecast, forecast
-from moorage.core.insight.forecast.goal import Goal
+from moorage.core.insight.forecast.changes import apply_change
+from moorage.core.insight.forecast.expected_start import NEEDS_A_CHANGE
+from moorage.core.insight.forecast.expected_start import Forecast
+from moorage.core.insight.forecast.expected_start import forecast
+from moorage.core.insight.forecast.expected_start import Goal
 from moorage.core.insight.forecast.suggestions import Suggester
 from moorage.core.insight.history.events import abbreviated
 from moorage.core.insight.status import NOT_CREATED, UNTRIED, Status, job_of, status_of
@@ -21,37 +25,28 @@ from moorage.core.insight.targets import Target, find, target_of
 from moorage.core.model.pod import Cause
 from moorage.core.model.quantity import timestamp
 from moorage.core.planning.diagnosis import Diagnosis, Shortage
-from moorage.core.reasons import (
-    INVALID_QUEUE,
-    INVALID_WORKLOAD,
-    NO_FLAVOR,
-    OVER_LIMIT,
-    PREEMPTING,
-    STOPPING,
-    UNSCHEDULABLE,
-    WAITING_FOR_GANG,
-)
 
 _SUGGESTING_SECONDS = 2.0
 _MOST_OBJECTIONS = 20
 # A hold may have to lapse, and another to begin, before a workload has its reason.
 _MOST_DECISIONS = 4
 
-# A voter's objection is marked as stuck too, though it may pass as other work ends.
-_LASTING = (INVALID_QUEUE, INVALID_WORKLOAD, NO_FLAVOR, OVER_LIMIT, UNSCHEDULABLE)
+# The reasons that waiting cannot cure. A plugin's veto is marked as stuck too, but may pass as other work ends.
+_LASTING = {reasons.INVALID_QUEUE, reasons.INVALID_WORKLOAD, reasons.NO_FLAVOR, reasons.OVER_LIMIT}
+_LASTING |= {reasons.UNSCHEDULABLE}
 
 _FITS = Cause(UNTRIED, "it fits at present, and its turn has yet to come")
-_AHEAD = Forecast(None, "the scheduler is still working through those ahead of it")
+_AHEAD = "the scheduler is still working through those ahead of it"
 _OPERATOR = "`kubectl describe` shows what keeps pods from being created, such as a ResourceQuota or a webhook"
 
 
 def explain(context: QueryContext, target: Target) -> Explanation:
     state, planner = context.state, context.planner
-    status = _with_its_booking(context, target, status_of(target, state, context))
+    status = _with_group_cause(context, target, status_of(target, state, context))
     diagnosis = _diagnose(context, status)
     cause = diagnosis.verdict
     assert isinstance(cause, Cause)
-    told = Explanation(
+    answer = Explanation(
         as_of=context.moment,
         workload=target.ref,
         queue=status.queue,
@@ -61,11 +56,11 @@ def explain(context: QueryContext, target: Target) -> Explanation:
         message=context.visibility.told(cause.message) or _running(status),
     )
     if not status.waits:
-        return told
+        return answer
     key = status.pending.workload_key if status.pending else None
     place, waiting = planner.place_of(state, context.now, key or "") or (None, 0)
-    told = replace(
-        told,
+    answer = replace(
+        answer,
         shortages=list(map(_shortage, diagnosis.shortages)),
         objections=_objections(diagnosis),
         nodes=len(state.nodes),
@@ -73,16 +68,16 @@ def explain(context: QueryContext, target: Target) -> Explanation:
         waiting_in_queue=waiting,
     )
     if cause is _FITS:
-        return replace(told, outlook=_AHEAD.outlook)
+        return replace(answer, outlook=_AHEAD)
     goal, status = Goal.of(target, state), status._replace(cause=cause)
     suggestions, complete = _suggest(context, target, status, diagnosis.shortages, goal)
     ahead = _look_ahead(context, target, status, diagnosis, goal)
     start = None if ahead.start is None else timestamp(ahead.start)
-    return replace(told, suggestions=suggestions, expected_start=start, outlook=ahead.outlook, complete=complete)
+    return replace(answer, suggestions=suggestions, expected_start=start, outlook=ahead.outlook, complete=complete)
 
 
-def _with_its_booking(context: QueryContext, target: Target, status: Status) -> Status:
-    """Some operators create no pods until their job's group has been let into its queue."""
+def _with_group_cause(context: QueryContext, target: Target, status: Status) -> Status:
+    """Take the reason from the job's PodGroup: some operators create no pods until that has been enqueued."""
     source, state = target.source, context.state
     if source is None or status.cause.reason != NOT_CREATED:
         return status
@@ -95,7 +90,10 @@ def _with_its_booking(context: QueryContext, target: Target, status: Status) -> 
 
 
 def _diagnose(context: QueryContext, status: Status) -> Diagnosis:
-    """Its verdict is a cause. The log may not yet have what the planner would decide for it, or be a standby's."""
+    """Ask the planner why the workload waits. The verdict is always a `Cause`.
+
+    The log will not do: it may not yet have the planner's decision, or be a standby's.
+    """
     state, now = context.state, context.now
     for _ in range(_MOST_DECISIONS):
         found = status.pending and context.planner.diagnose(state, now, status.pending.pod.key)
@@ -112,42 +110,43 @@ def _diagnose(context: QueryContext, status: Status) -> Diagnosis:
 def _suggest(
     context: QueryContext, target: Target, status: Status, shortages: Sequence[Shortage], goal: Goal
 ) -> tuple[list[Suggestion], bool]:
+    """Search for suggestions, and say whether the search finished in time."""
     found: list[Suggestion] = []
     with suppress(OutOfTimeError), context.planner.within(_SUGGESTING_SECONDS):
         # Whatever is due anyway is decided once, and is no change's doing.
         (unchanged := context.fork()).settle()
         due = goal.is_met(unchanged.state) or goal.is_preempting(unchanged.state)
-        if not (due or status.cause.reason in (PREEMPTING, STOPPING)):
+        if not (due or status.cause.reason in (reasons.PREEMPTING, reasons.STOPPING)):
             at_rest = dataclasses.replace(context, state=unchanged.state)
             whole = target if target.source else target_of(goal.workload, unchanged.state) or target
             suggester = Suggester(at_rest, whole, status, shortages, goal)
             for suggestion in suggester.each():
                 found.append(suggestion)  # noqa: PERF402 - those so far are kept when the time runs out
-            for correction in () if found else suggester.corrections()[:1]:
-                found += _after(correction, at_rest, target, whole)
+            if not found and (corrections := suggester.corrections()):
+                found += _suggest_after(corrections[0], at_rest, target, whole)
         return found, True
     return found, False
 
 
-def _after(correction: Change, context: QueryContext, target: Target, whole: Target) -> Iterator[Suggestion]:
-    """Once it is in the right queue, or the right scheduler's, it may have to wait like any other."""
+def _suggest_after(correction: Change, context: QueryContext, target: Target, whole: Target) -> Iterator[Suggestion]:
+    """Search again after a correction: in the right queue or scheduler, it may have to wait like any other."""
     apply_change(correction, whole, fork := context.fork())
     fork.settle()
     corrected, state = dataclasses.replace(context, state=fork.state), fork.state
     if again := find(target.ref, state, context.policy):
         status, goal = status_of(again, state, context), Goal.of(again, state)
         whole = again if again.source else target_of(goal.workload, state) or again
-        for each in Suggester(corrected, whole, status, _diagnose(corrected, status).shortages, goal).each():
-            yield replace(each, message=describe([correction], each.message), changes=[correction, *each.changes])
+        yield from Suggester(corrected, whole, status, _diagnose(corrected, status).shortages, goal).each(correction)
 
 
 def _look_ahead(context: QueryContext, target: Target, status: Status, found: Diagnosis, goal: Goal) -> Forecast:
+    """Forecast the start, unless the reason already shows that there is no telling."""
     reason = status.cause.reason
-    if reason == NOT_CREATED or (reason == WAITING_FOR_GANG and job_of(target)):
+    if reason == NOT_CREATED or (reason == reasons.WAITING_FOR_GANG and job_of(target)):
         return Forecast(None, _OPERATOR)
-    if reason == WAITING_FOR_GANG:
+    if reason == reasons.WAITING_FOR_GANG:
         return Forecast(None, "it depends on when the rest of its pods are created")
-    if not (status.pending or reason == STOPPING):
+    if not (status.pending or reason == reasons.STOPPING):
         return Forecast(None, "it is not up to Moorage")
     return NEEDS_A_CHANGE if found.stuck and reason in _LASTING else forecast(context, goal)
 

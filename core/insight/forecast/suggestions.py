@@ -1,7 +1,7 @@
 """The smallest changes that would start a workload now. Each is made in a fork, and kept only if the planner agrees."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 
@@ -12,7 +12,7 @@ from moorage.core.framework.queues import Queue
 from moorage.core.insight.answers import Change, Suggestion
 from moorage.core.insight.context import QueryContext
 from moorage.core.insight.forecast.changes import Action, apply_change, describe
-from moorage.core.insight.forecast.goal import Goal
+from moorage.core.insight.forecast.expected_start import Goal
 from moorage.core.insight.status import Status, job_of
 from moorage.core.insight.targets import Target
 from moorage.core.model.gpus import cost_of
@@ -38,6 +38,12 @@ _SYSTEM_PRIORITY = 1_000_000_000
 
 
 class Suggester:
+    """Searches for the changes that would start one workload.
+
+    `_effects` has each set of changes that was tried: None if it failed, or else how many pods it evicts and how many
+    of the workload's own it leaves waiting.
+    """
+
     def __init__(
         self, context: QueryContext, target: Target, status: Status, shortages: Sequence[Shortage], goal: Goal
     ) -> None:
@@ -54,41 +60,42 @@ class Suggester:
         path = [each for each in context.planner.view(self._state).queues() if each.spec.name == status.queue]
         self._queues: list[Queue] = [each.spec for each in path[0].path] if path else []
         self._most_times = min(_MOST_TIMES, max(len(self._state.causes) - len(waiting), 0))
-        # For what works: how many pods it evicts, and how many of its own it leaves waiting.
         self._effects: dict[tuple[Change, ...], tuple[int, int] | None] = {}
 
-    def each(self) -> Iterator[Suggestion]:
-        """Those that its owner can make come first."""
+    def each(self, *applied: Change) -> Iterator[Suggestion]:
+        """Yield the suggestions, first those that the workload's owner can make. Each begins with what is `applied`."""
         if not self._pods:
             return
         own = [self._edits, self._time_limit]
         # To submit it again would end the pods that run.
-        own += [] if self._status.placed else [self._rewrites, self._lower_requests, self._fewer_pods, self._priority]
+        if not self._status.placed:
+            own += [self._relaxed_constraints, self._lower_requests, self._fewer_pods, self._priority]
         for search in (*own, self._queue_edits, self._more_quota_or_nodes, self._uncordoning):
             for changes in search():
-                yield self._suggestion(changes)
+                yield self._suggestion(changes, applied)
 
     def corrections(self) -> Changes:
-        """List what must be put right first, even if that alone starts nothing."""
+        """List the fixes for a misspelt queue or scheduler, which must come first even if they alone start nothing."""
         ours = self._context.policy.record.scheduler_names
         if self._status.cause.reason == INVALID_QUEUE:
             view = self._context.planner.view(self._state)
             leaves = [each.spec.name for each in view.queues() if each.declared and not each.children]
             near = near_matches(self._status.queue, leaves, _MOST_OF_A_KIND)
             return [Change(action=Action.SET_QUEUE, value=name) for name in near]
-        astray = not (self._status.pending or self._status.placed) and any(
-            pod.scheduler not in ours for pod in self._pods
-        )
-        return [Change(action=Action.SET_SCHEDULER_NAME, value=ours[0])] if astray else []
+        if self._status.pending or self._status.placed or all(pod.scheduler in ours for pod in self._pods):
+            return []
+        return [Change(action=Action.SET_SCHEDULER_NAME, value=ours[0])]
 
-    def _suggestion(self, changes: Changes) -> Suggestion:
+    def _suggestion(self, changes: Changes, applied: Sequence[Change]) -> Suggestion:
         effects = self._effects[tuple(changes)]
         assert effects is not None
         evicts, left = effects
         partly = f" (it starts in part, and {left} pod(s) still wait)" if left else ""
+        changes = [*applied, *changes]
         return Suggestion(message=describe(changes) + partly, changes=changes, evicts=evicts)
 
     def _works(self, changes: Changes) -> bool:
+        """Try changes in a fork, and say whether the workload starts."""
         if (key := tuple(changes)) not in self._effects:
             fork = self._context.fork()
             for change in changes:
@@ -99,11 +106,11 @@ class Suggester:
                 self._effects[key] = sum(len(evict.victims) for _, evict, _ in fork.evictions), left
         return self._effects[key] is not None
 
-    def _working(self, changes: Iterator[Change]) -> Iterator[Changes]:
+    def _working(self, changes: Iterable[Change]) -> Iterator[Changes]:
         return filter(self._works, ([change] for change in changes))
 
-    def _least(self, changes: Callable[[int], Changes], most: int) -> Iterator[Changes]:
-        """Bisect for the first of so many steps that works, if the first or the last does."""
+    def _bisect(self, changes: Callable[[int], Changes], most: int) -> Iterator[Changes]:
+        """Yield the changes of the lowest step up to `most` that works. If neither end works, yield nothing."""
         low, high = 0, 0 if self._works(changes(0)) else most
         if not self._works(changes(high)):
             return
@@ -118,10 +125,10 @@ class Suggester:
             changes.append(Change(action=Action.RESUME))
         if (pending := self._status.pending) and pending.membership and pending.membership.topology:
             changes.append(Change(action=Action.DROP_TOPOLOGY))
-        return self._working(iter(changes))
+        return self._working(changes)
 
     def _time_limit(self) -> Iterator[Changes]:
-        """Work that ends before a reservation begins may use its room."""
+        """Try time limits with which it ends before a reservation begins, and so may backfill."""
         context, pending = self._context, self._status.pending
         own = (pending.membership.time_limit if pending and pending.membership else 0) or math.inf
         starts = (context.planner.expected_start(self._state, hold) for hold in self._state.holds.values())
@@ -131,33 +138,32 @@ class Suggester:
         changes = (Change(action=Action.SET_TIME_LIMIT, value=format_seconds(limit)) for limit in longest)
         return islice(self._working(changes), 1)
 
-    def _rewrites(self) -> Iterator[Changes]:
+    def _relaxed_constraints(self) -> Iterator[Changes]:
         pods = self._pods if self._status.pending else []
         changes = [Change(action=Action.DROP_NODE_SELECTOR)] * any(pod.node_terms is not None for pod in pods)
         changes += [Change(action=Action.DROP_POD_AFFINITY)] * any(pod.affinity or pod.spread for pod in pods)
         taints = {taint for node in self._state.nodes.values() for taint in node.taints}
-        # Kubernetes' own say that a node is unwell.
-        keys = {
-            each.key for each in taints if "kubernetes.io/" not in each.key and not all(map(each.tolerated_by, pods))
-        }
+        # Kubernetes' own taints say that a node is unhealthy, so they are never suggested.
+        untolerated = (each.key for each in taints if not all(map(each.tolerated_by, pods)))
+        keys = {key for key in untolerated if "kubernetes.io/" not in key}
         changes += [Change(action=Action.TOLERATE, target=key) for key in sorted(keys)[:_MOST_OF_A_KIND]]
-        return self._working(iter(changes))
+        return self._working(changes)
 
     def _lower_requests(self) -> Iterator[Changes]:
-        """All are lowered in step only where no one by itself will do."""
+        """Lower each request alone, or all together if no single one will do."""
         resources = sorted({name for pod in self._pods for name in pod.requests} - {"pods"})
         asked = {name: max(pod.requests.get(name, 0) for pod in self._pods) for name in resources}
         alone = False
         for resource, amount in asked.items():
             step = _STEPS.get(resource, 1)
             highest, lowest = (amount - 1) // step, max(-(-amount // _SMALLEST_PART // step), 1)
-            for changes in (
-                self._least(partial(_lowered, resource, highest, step), highest - lowest) if highest >= lowest else ()
-            ):
+            if highest < lowest:
+                continue
+            for changes in self._bisect(partial(_lowered, resource, highest, step), highest - lowest):
                 alone = True
                 yield changes
         if not alone and len(_all_lowered(asked, _PARTS - 1 - _PARTS // _SMALLEST_PART)) > 1:
-            yield from self._least(partial(_all_lowered, asked), _PARTS - 1 - _PARTS // _SMALLEST_PART)
+            yield from self._bisect(partial(_all_lowered, asked), _PARTS - 1 - _PARTS // _SMALLEST_PART)
 
     def _fewer_pods(self) -> Iterator[Changes]:
         job, pending = job_of(self._target), self._status.pending
@@ -168,37 +174,36 @@ class Suggester:
             change = Change(action=Action.SET_GANG_SIZE)
             size = min(pending.membership.minimum, len(self._pods) + 1) if pending and pending.membership else 1
         if size > 1:
-            yield from self._least(lambda step: [replace(change, value=str(size - 1 - step))], size - 2)
+            yield from self._bisect(lambda step: [replace(change, value=str(size - 1 - step))], size - 2)
 
     def _priority(self) -> Iterator[Changes]:
         own = max(pod.priority for pod in self._pods)
         classes = ((each.extra.get("value", 0), name) for name, each in self._state.objects(PRIORITY_CLASS).items())
         if higher := [name for value, name in sorted(classes) if own < value < _SYSTEM_PRIORITY]:
-            yield from self._least(
-                lambda at: [Change(action=Action.SET_PRIORITY_CLASS, value=higher[at])], len(higher) - 1
-            )
+            changes = [Change(action=Action.SET_PRIORITY_CLASS, value=name) for name in higher]
+            yield from self._bisect(lambda at: [changes[at]], len(changes) - 1)
 
     def _queue_edits(self) -> Iterator[Changes]:
-        if closed := [
-            Change(action=Action.OPEN_QUEUE, target=each.name) for each in self._queues if each.state != "Open"
-        ]:
-            yield from filter(self._works, [closed])
+        closed = [Change(action=Action.OPEN_QUEUE, target=each.name) for each in self._queues if each.state != "Open"]
+        if closed and self._works(closed):
+            yield closed
         for name, most in ((each.name, each.max_running) for each in self._queues if each.max_running is not None):
-            yield from self._least(partial(_more_running, name, most), self._most_times)
+            yield from self._bisect(partial(_more_running, name, most), self._most_times)
 
     def _more_quota_or_nodes(self) -> Iterator[Changes]:
-        """Where a limit binds, nodes are sought only if lifting that is not enough."""
-        if self._shortages and (lifted := next(self._least(self._raised, self._most_times), None)):
+        """Raise the limits that bind, and add nodes only if that is not enough."""
+        if self._shortages and (lifted := next(self._bisect(self._raised, self._most_times), None)):
             yield lifted
             return
         most = len(self._pods) + self._most_times
-        for node in self._models():
+        for node in self._node_types():
             plenty = _with_nodes([], node.name, most)
-            for *quota, _ in self._least(partial(self._raised, beside=plenty), self._most_times):
-                yield from self._least(partial(_with_nodes, quota, node.name), most)
+            for *quota, _ in self._bisect(partial(self._raised, beside=plenty), self._most_times):
+                yield from self._bisect(partial(_with_nodes, quota, node.name), most)
                 return
 
     def _raised(self, times: int, beside: Sequence[Change] = ()) -> Changes:
+        """Return the changes that cover each shortage, plus so many times the workload's own need."""
         own, changes = self._queues[0] if self._queues else None, {}
         for each in sorted(self._shortages, key=lambda each: each.short_by):
             (pool, resource), more = each.account, each.short_by + times * each.needed
@@ -206,13 +211,11 @@ class Suggester:
                 action, queue, amount = Action.RAISE_QUOTA, own.name, own.guarantee.get(each.account, 0) + more
             else:
                 action, queue, amount = Action.RAISE_LIMIT, each.queue, each.limit + more
-            value = format_amount(resource, amount)
-            changes[queue, each.account] = Change(
-                action=action, target=queue, resource=resource, pool=pool, value=value
-            )
+            change = Change(action=action, target=queue, resource=resource, pool=pool)
+            changes[queue, each.account] = replace(change, value=format_amount(resource, amount))
         return [*changes.values(), *beside]
 
-    def _models(self) -> list[Node]:
+    def _node_types(self) -> list[Node]:
         """Choose one node of each of the smallest types that could take its largest pod."""
         pod = max(self._pods, key=lambda pod: sorted(pod.requests.items(), reverse=True))
         admission = self._queues[0].admission if self._queues else None
@@ -220,8 +223,10 @@ class Suggester:
         types: dict[object, Node] = {}
         for _, node in sorted(self._state.nodes.items()):
             kind = (frozenset(node.allocatable.items()), self._context.policy.devices.model_on(node), node.taints)
-            if kind not in types and not node.unschedulable and _could_take(node, pod):
-                types |= {kind: node} if any(labels.items() <= node.labels.items() for labels in flavors) else {}
+            if kind in types or node.unschedulable or not _could_take(node, pod):
+                continue
+            if any(labels.items() <= node.labels.items() for labels in flavors):
+                types[kind] = node
         return sorted(types.values(), key=lambda node: sorted(node.allocatable.items(), reverse=True))[:_MOST_OF_A_KIND]
 
     def _uncordoning(self) -> Iterator[Changes]:
@@ -232,7 +237,7 @@ class Suggester:
 
 
 def _could_take(node: Node, pod: Pod) -> bool:
-    """It only spares trials."""
+    """Check roughly whether a pod could fit on the empty node. It only saves trials in forks."""
     large = all(node.allocatable.get(name, 0) >= amount for name, amount in cost_of(pod).items())
     taints = (each for each in node.taints if each.effect != "PreferNoSchedule" and "kubernetes.io/" not in each.key)
     selected = pod.node_terms is None or any(term.matches(node.name, node.labels) for term in pod.node_terms)

@@ -1,7 +1,4 @@
-"""What a record says to a reader, by itself: there is no state to look anything up in.
-
-The events after a cursor.
-"""
+"""The event feed: what each record means to a user. It works from the record alone, without any state."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,21 +7,8 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from moorage.core.events import (
-    Admit,
-    Bind,
-    BindFailed,
-    Deleted,
-    Evict,
-    Gap,
-    Held,
-    Observed,
-    Overdue,
-    Record,
-    Released,
-    Started,
-    Wait,
-)
+from moorage.core import events
+from moorage.core.events import Admit, Bind, BindFailed, Deleted, Evict, Held, Observed, Record, Released, Wait
 from moorage.core.insight.answers import Happening, Happenings, Ref
 from moorage.core.insight.context import cursor_of
 from moorage.core.insight.history.state_history import StateHistory
@@ -41,19 +25,19 @@ _MOST_NAMED = 4
 
 
 def happening(record: Record, kind: str, about: Ref | None, message: str = "", reason: str = "") -> Happening:
-    return Happening(
-        seq=record.seq, time=timestamp(record.time), type=kind, about=about, reason=reason, message=message
-    )
+    time = timestamp(record.time)
+    return Happening(seq=record.seq, time=time, type=kind, about=about, reason=reason, message=message)
 
 
 def happenings(record: Record, visibility: Visibility) -> Iterator[Happening]:
+    """Yield a record's events that the asker may see."""
     for each in _all_of(record):
         if each.about is None or visibility.sees(each.about.namespace):
             yield replace(each, message=visibility.told(each.message))
 
 
 def of_decision(record: Record) -> Happening | None:
-    """Tell it of the workload that it was made for."""
+    """Describe a decision, as an event of the workload that it was made for."""
     match event := record.event:
         case Wait(review=False):
             return happening(record, "Waiting", ref_of(event.workload), event.message, event.reason)
@@ -68,7 +52,7 @@ def of_decision(record: Record) -> Happening | None:
             return happening(record, "Preempting", ref_of(event.workload), f"it evicts {len(event.victims)} pod(s)")
         case Held(hold=hold) if hold.began is None:
             return happening(record, "Reserved", ref_of(event.workload), _held(hold), hold.purpose.value)
-        case Overdue(pods=pods):
+        case events.Overdue(pods=pods):
             message = f"{len(pods)} pod(s) cannot finish terminating on {abbreviated(pod.node for pod in pods)}"
             return happening(record, "Overdue", ref_of(event.workload), message)
         case Released():
@@ -77,10 +61,11 @@ def of_decision(record: Record) -> Happening | None:
 
 
 def of_cluster(record: Record) -> Happening | None:
+    """Describe a record that concerns the whole cluster."""
     match event := record.event:
-        case Gap():
+        case events.Gap():
             return happening(record, "Gap", None, f"the log lacks all from {timestamp(event.since)}: {event.message}")
-        case Started():
+        case events.Started():
             return happening(record, "Restarted", None, "a controller began")
     return None
 
@@ -91,6 +76,7 @@ def pod_ref(key: str) -> Ref:
 
 
 def abbreviated(names: Iterable[str]) -> str:
+    """Join the first few distinct names, and count the rest."""
     distinct = sorted(set(names))
     return ", ".join(distinct[:_MOST_NAMED]) + (f" and {more} more" if (more := len(distinct[_MOST_NAMED:])) else "")
 
@@ -99,9 +85,8 @@ def _all_of(record: Record) -> Iterator[Happening]:
     yield from filter(None, (of_decision(record), of_cluster(record)))
     match event := record.event:
         case Evict(victims=victims):
-            yield from (
-                happening(record, "Evicted", pod_ref(each.pod), event.message, event.ground) for each in victims
-            )
+            for victim in victims:
+                yield happening(record, "Evicted", pod_ref(victim.pod), event.message, event.ground)
         case BindFailed(binding):
             yield happening(record, "BindFailed", pod_ref(binding.pod), event.message)
         case Observed(Pod(finished=True) as pod):
@@ -124,7 +109,8 @@ def _held(hold: Hold) -> str:
 _MOST_RECORDS = 5000
 
 
-def events(states: StateHistory, asked: AskEvents, visibility: Visibility) -> Happenings:
+def events_after(states: StateHistory, asked: AskEvents, visibility: Visibility) -> Happenings:
+    """List the events after a cursor."""
     state = states.present.state
     if not asked.after:
         return Happenings(items=[], cursor=cursor_of(state.seq, state.time), more=False)

@@ -1,4 +1,4 @@
-"""Who took a workload's room, and by which rule, from the state on which that was decided."""
+"""Explains an eviction: who got the capacity, and by which rule, from the state on which it was decided."""
 
 from moorage.core.events import Evict, Record
 from moorage.core.framework.queues import QueueInfo
@@ -17,31 +17,30 @@ def eviction_of(record: Record, victims: list[str], before: QueryContext) -> Evi
     assert isinstance(evict, Evict)
     rule, why, by, queue = evict.ground.value, "", None, ""
     if evict.hold and (workload_pods := state.workloads.get(evict.workload)):
-        rival, victim = workload_pods.workload(), state.members.get(victims[0])
-        by = (
-            ref_of(key_of(workload_pods.pending()[0]))
-            if visibility.sees(rival.namespace) and workload_pods.pending()
-            else None
-        )
-        queue = rival.queue
+        preemptor, victim = workload_pods.workload(), state.members.get(victims[0])
+        if visibility.sees(preemptor.namespace) and (pending := workload_pods.pending()):
+            by = ref_of(key_of(pending[0]))
+        queue = preemptor.queue
         if evict.ground is Ground.PREEMPTED and victim and victim.membership:
             same = victim.membership.queue == queue
             rule = "Priority" if same else "Reclaim"
-            why = _by_priority(victim, rival, seen=by is not None) if same else _by_reclaim(victim, rival, before)
+            why = (
+                _by_priority(victim, preemptor, seen=by is not None) if same else _by_reclaim(victim, preemptor, before)
+            )
     message = "; ".join(filter(None, (visibility.told(evict.message), why)))
     return Eviction(time=timestamp(record.time), pods=len(victims), rule=rule, by=by, by_queue=queue, message=message)
 
 
-def _by_priority(victim: Member, rival: Workload, *, seen: bool) -> str:
-    theirs = f", against {rival.priority}" if seen else ""
+def _by_priority(victim: Member, preemptor: Workload, *, seen: bool) -> str:
+    theirs = f", against {preemptor.priority}" if seen else ""
     return f"within a queue priority decides, and its own was {victim.pod.priority}{theirs}"
 
 
-def _by_reclaim(victim: Member, rival: Workload, before: QueryContext) -> str:
-    """Two queues are compared where their paths part."""
+def _by_reclaim(victim: Member, preemptor: Workload, before: QueryContext) -> str:
+    """Compare the two queues where their paths from the root part, in the resource that best explains the reclaim."""
     assert victim.membership is not None
     queues = {each.spec.name: each for each in before.planner.view(before.state).queues()}
-    paths = (reversed(queues[name].path) for name in (victim.membership.queue, rival.queue))
+    paths = (reversed(queues[name].path) for name in (victim.membership.queue, preemptor.queue))
     parted = ((ours, theirs) for ours, theirs in zip(*paths, strict=False) if ours.spec.name != theirs.spec.name)
     if (pair := next(parted, None)) is None:
         return ""
@@ -52,17 +51,16 @@ def _by_reclaim(victim: Member, rival: Workload, before: QueryContext) -> str:
         return over and account[1] != "pods", account[1] == before.policy.devices.gpu.resource, account[1] == "cpu"
 
     account = max(accounts, key=excess)
-    return ", and ".join(_standing(queue, account) for queue in pair)
+    return ", and ".join(_describe_usage(queue, account) for queue in pair)
 
 
 def _share(queue: QueueInfo, account: Account) -> int | None:
     return None if queue.spec.admission else queue.fair_share().get(account, 0)
 
 
-def _standing(queue: QueueInfo, account: Account) -> str:
+def _describe_usage(queue: QueueInfo, account: Account) -> str:
     resource, share = account[1], _share(queue, account)
-    used, guarantee = (
-        format_amount(resource, each) for each in (queue.usage.get(account, 0), queue.guaranteed(account))
-    )
+    used = format_amount(resource, queue.usage.get(account, 0))
+    guarantee = format_amount(resource, queue.guaranteed(account))
     fair = "" if share is None else f", fair share {format_amount(resource, share)}"
     return f"queue {queue.spec.name} had {used} {resource} (guarantee {guarantee}{fair})"

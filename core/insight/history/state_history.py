@@ -1,4 +1,4 @@
-"""The log as states: the present one, which it follows, and past ones, of which it remembers a few."""
+"""The cluster's state at any point of a log."""
 
 import math
 from collections import OrderedDict
@@ -19,7 +19,7 @@ from moorage.core.state.cluster import ClusterState
 
 T = TypeVar("T")
 
-# A long read. It yields wherever it may be put aside for other questions.
+# A generator that returns its result, and yields wherever it may be paused for other questions.
 LongRead = Generator[None, None, T]
 
 _MOST_REMEMBERED = 24
@@ -29,6 +29,8 @@ _SEARCHED_AT_ONCE = 20_000
 
 
 class SearchableLog(EventSource, Protocol):
+    """A log that can also be searched as text, which is far quicker than folding it."""
+
     def search(self, texts: Collection[str], after: int, last: int) -> list[Record]:
         """List the records in this range whose JSON contains any of the texts."""
 
@@ -37,12 +39,18 @@ class SearchableLog(EventSource, Protocol):
 
 
 class LoggedState(NamedTuple):
+    """A state, with the policy that was in force."""
+
     state: ClusterState
     policy: Policy
 
 
 class StateHistory:
-    """It may be read only while it is `opened`. Its readings go on from one opening to the next."""
+    """Follows a log's present state, and rebuilds past ones, of which it caches a few. It is an `EventSource`.
+
+    It may be read only while it is `opened`, but a `LongRead` may continue in a later opening. `generation` rises when
+    the log turns out to be another one, as after the first was set aside.
+    """
 
     def __init__(self, open_log: Callable[[], AbstractContextManager[SearchableLog]], policy_for: PolicyFor) -> None:
         self._open_log = open_log
@@ -50,12 +58,11 @@ class StateHistory:
         self._store: SearchableLog
         self._following = Replay(self, self.policy_for)
         self._remembered: OrderedDict[int, LoggedState] = OrderedDict()
-        # It rises when the log turns out to be another one, as after the first was set aside.
         self.generation = 0
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """An open log would keep its writer from reusing the room of what is dropped."""
+        """Open the log and catch up with it. Left open, it would keep its writer from reusing freed space."""
         with self._open_log() as self._store:
             state = self._following.state
             if state.seq and not self.has(state.seq, state.time):
@@ -71,7 +78,7 @@ class StateHistory:
 
     @property
     def beginning(self) -> tuple[int, float]:
-        """The number and the time of the oldest state that it has. Before its first record, that is empty."""
+        """The sequence number and time of the oldest state that is kept. Before the first record, that is empty."""
         first = next(self._store.records(after=0), None)
         return (0, first.time) if first and first.seq == 1 else next(iter(self.checkpoints()), (0, 0.0))
 
@@ -85,11 +92,12 @@ class StateHistory:
         return any(each[0] == seq and abs(each[1] - time) < 1e-5 for each in ([found] if found else self.checkpoints()))
 
     def require(self, time: float) -> None:
+        """Refuse a time that is older than the log."""
         if time < self.oldest - 1e-3:
             raise RefusedError(HTTPStatus.GONE, f"the log goes back only to {timestamp(self.oldest)}")
 
     def seq_before(self, time: float) -> int:
-        """Return a record's number that is not after this time, or 0."""
+        """Return the sequence number of the last snapshot before this time, or 0."""
         return max((seq for seq, saved in self.checkpoints() if saved < time), default=0)
 
     def remember(self, past: LoggedState) -> None:
@@ -99,6 +107,7 @@ class StateHistory:
             self._remembered.popitem(last=False)
 
     def past(self, until: Until) -> LongRead[LoggedState]:
+        """Rebuild a past state, from the nearest cached state or snapshot."""
         present = self.present
         if until.covers(present.state.seq, present.state.time):
             return present
@@ -132,6 +141,7 @@ class StateHistory:
         return self._store.snapshot(seq)
 
     def records(self, after: int) -> Iterator[Record]:
+        """Read in batches, so that a paused read holds no cursor of a store that has since been closed."""
         size = 1
         while batch := list(islice(self._store.records(after), size)):
             yield from batch

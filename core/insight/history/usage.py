@@ -1,12 +1,9 @@
-"""GPU-hours and waits by queue, taken from records as they are folded.
-
-GPU-hours and waits over a period of the log.
-"""
+"""GPU-hours and waits by queue, measured from records as they are folded."""
 
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import NamedTuple
@@ -34,7 +31,7 @@ _HOUR = 3600
 
 
 class _Amounts(NamedTuple):
-    """They stay exact, since a share of a GPU is a Fraction."""
+    """GPUs and CPU. They stay exact, since a share of a GPU is a Fraction."""
 
     gpus: int = 0
     millicores: int = 0
@@ -48,7 +45,7 @@ _NOTHING = _Amounts()
 
 @dataclass
 class _Integral:
-    """Amounts over time. It is brought up to date only when they change."""
+    """The integral of amounts over time. It is brought up to date only when they change."""
 
     rate: _Amounts = _NOTHING
     as_of: float = 0.0
@@ -65,19 +62,26 @@ class _Integral:
 
 @dataclass
 class _Start:
+    """One start of a workload, and since when it was queued. `time` is None if it was undone, as by failed binds."""
+
     queue: str
     queued: float
-    # None if it came to nothing, as when its binds failed.
     time: float | None = None
 
 
 class UsageMeter:
-    """A Witness. It may also be shown records from before `since`, which then count for nothing."""
+    """A `RecordListener` that measures usage from `since` on. Earlier records count for nothing.
+
+    - `_clock` and `_missing`: the seconds since then that the log covers, and that it lacks.
+    - `_latest`: by workload, the start that could still be undone.
+    - `_vacated`: by workload, when one of its pods last gave up capacity.
+    - `_fresh`: the jobs that were seen to arrive, and have not run yet.
+    - `_victims`: by uid, the queue of each evicted pod.
+    """
 
     def __init__(self, state: ClusterState, since: float, devices: DeviceTypes) -> None:
         self._devices = devices
         self._since = self._time = since
-        # The seconds since then that the log covers, and those that it lacks.
         self._clock = self._missing = 0.0
         self._stopped = False
         self._state = ClusterState()
@@ -86,13 +90,9 @@ class UsageMeter:
         self._loads: dict[str, _Amounts] = defaultdict(_Amounts)
         self._nodes: set[str] = set()
         self._starts: list[_Start] = []
-        # By workload, the start that could still come to nothing.
         self._latest: dict[str, _Start] = {}
-        # When a pod of each workload last gave up room.
         self._vacated: dict[str, float] = {}
-        # The jobs that were seen to come, and have not run yet.
         self._fresh: set[str] = set()
-        # By uid, the queue of each victim.
         self._victims: dict[str, str] = {}
         self._follow(state)
         self._fresh.clear()
@@ -119,7 +119,7 @@ class UsageMeter:
         self._follow(after)
 
     def usage(self, state: ClusterState, until: float, following: Record | None = None) -> Usage:
-        """`following` is the log's next record, if any. Only that can tell that `until` lies in a gap."""
+        """Report up to `until`. `following` is the log's next record, which alone can tell that `until` is in a gap."""
         covered, missing = self._split(until, following)
         clock = self._clock + covered
         waits: dict[str, list[float]] = defaultdict(list)
@@ -165,9 +165,12 @@ class UsageMeter:
         return covered, passed - covered
 
     def _follow(self, new: ClusterState) -> None:
+        """Account for what differs between the last state and this one."""
         old, self._state = self._state, new
-        changes = new.change_log.since(old.change_log)
-        for kind, key in _everything(old, new) if changes is None else changes:
+        changes: Iterable[tuple[str, str]] | None = new.change_log.since(old.change_log)
+        if changes is None:
+            changes = _everything(old, new)
+        for kind, key in changes:
             if kind == POD.id:
                 self._count_pod(old, key, -1)
                 self._count_pod(new, key, 1)
@@ -195,7 +198,7 @@ class UsageMeter:
             self._used.change(amounts, times, self._clock)
 
     def _count_node(self, state: ClusterState, name: str, times: int) -> None:
-        """Its pods may outlast it, and are then no part of the utilisation."""
+        """Add or subtract a node. Its pods may outlast it, and are then no part of the utilisation."""
         if node := state.nodes.get(name):
             (self._nodes.add if times > 0 else self._nodes.remove)(name)
             self._offered.change(self._amounts(self._devices.with_partitions(node.allocatable)), times, self._clock)
@@ -209,21 +212,22 @@ class UsageMeter:
             members, key = [], decision.workload
         if key is None or not WorkloadView.of(key, after).under_way:
             return
-        subject = WorkloadView.of(key, before)
-        if (queued := subject.queued_since) is None:
+        workload = WorkloadView.of(key, before)
+        if (queued := workload.queued_since) is None:
             return
         if (start := self._latest.get(key)) is None or start.time is not None:
             if members and key not in self._fresh:
-                # A job that lost its room before `since` got new pods then.
+                # A job that lost its capacity before `since` got new pods then.
                 created = min((member.pod.created for member in members if not member.pod.expected), default=queued)
                 queued = max(created, self._vacated.get(key, created))
-            queue = members[0].membership.queue if members and members[0].membership else subject.queue
+            queue = members[0].membership.queue if members and members[0].membership else workload.queue
             start = self._latest[key] = _Start(queue, queued)
             self._starts.append(start)
         # One that was deleted in between and has come again has waited no longer than it exists.
-        start.queued, start.time = max(start.queued, subject.created), after.time
+        start.queued, start.time = max(start.queued, workload.created), after.time
 
     def _note_loss(self, old: Member | None, new: Member | None, state: ClusterState) -> None:
+        """Note a pod that no longer holds capacity: its bind was undone, or its run has ended."""
         if not (old and occupies_node(old.pod) and (key := workload_view_key(old))) or (new and occupies_node(new.pod)):
             return
         if new and new.phase is MemberPhase.PENDING and new.pod.uid == old.pod.uid:
@@ -240,7 +244,7 @@ def _everything(*states: ClusterState) -> set[tuple[str, str]]:
 
 
 def _is_on_a_node(member: Member, state: ClusterState) -> bool:
-    """A GPU that is reserved for sharing counts by its shares alone."""
+    """Say whether a pod counts as usage. A GPU reservation pod does not, as the shares of its GPU do."""
     pod = member.pod
     return occupies_node(pod) and (not pod.expected or pod.key in state.assumed) and pod.namespace != RESERVATIONS
 
@@ -255,6 +259,7 @@ def _waiting(state: ClusterState) -> Iterator[tuple[str, str]]:
 
 
 def usage(states: StateHistory, asked: AskUsage, now: float, visibility: Visibility) -> LongRead[Usage]:
+    """Measure a period by folding that part of the log."""
     since = asked.since.timestamp() if asked.since else states.oldest
     until = min(asked.until.timestamp(), now) if asked.until else now
     states.require(since)
@@ -272,6 +277,5 @@ def usage(states: StateHistory, asked: AskUsage, now: float, visibility: Visibil
         return report
     # The name of a queue that does not exist is its submitter's own text.
     real = translate(replay.state, replay.policy)[0].keys() | {DEFAULT_QUEUE}
-    return replace(
-        report, items=[each for each in report.items if each.queue in real or each.started or each.cpu_hours]
-    )
+    items = [each for each in report.items if each.queue in real or each.started or each.cpu_hours]
+    return replace(report, items=items)

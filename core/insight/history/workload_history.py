@@ -1,7 +1,4 @@
-"""One workload's history. It searches the log for its names, which is far quicker than folding that.
-
-The chronicles that have lately been asked for, each of which need only read what is new.
-"""
+"""One workload's history. It searches the log for the workload's names, which is far quicker than folding it."""
 
 import dataclasses
 from collections import Counter, OrderedDict, deque
@@ -35,10 +32,11 @@ _Stage = Literal["pending", "placed", "leaving", "ended"]
 
 
 class WorkloadHistory:
+    """The entries of one workload's history, as far as the log has been read, and its evictions with their victims."""
+
     def __init__(self, about: Ref, kinds: Collection[str], sources: Collection[str], after: int) -> None:
-        """`kinds` are what its workload may be called, in small letters, and `sources` the ids of its object's kind."""
+        """`kinds` are the workload's possible kinds, in lower case, and `sources` the ids of its object's kind."""
         self.entries: deque[Happening] = deque(maxlen=MOST_ENTRIES)
-        # Each with its victims here.
         self.evictions: deque[tuple[Record, list[str]]] = deque(maxlen=_MOST_EVICTIONS)
         self.about = about
         self._kinds, self._sources, self._read = kinds, sources, after
@@ -50,7 +48,7 @@ class WorkloadHistory:
         self._group: tuple[str, float, int] = ("", 0.0, 0)
 
     def catch_up(self, states: StateHistory, pods: Iterable[str]) -> LongRead[None]:
-        """`pods` are known to be its own."""
+        """Read the rest of the log. `pods` are known to be the workload's, and more are found on the way."""
         self._known.update(pods)
         for after, last in states.ranges(self._read):
             records, sought = list[Record](), set[str]()
@@ -59,19 +57,21 @@ class WorkloadHistory:
                 self._known.update(key for record in records for key in self._pods_in(record))
             gaps = {gap.seq: gap for gap in states.gaps() if after < gap.seq <= last}
             records = [each for _, each in sorted((gaps | {record.seq: record for record in records}).items())]
-            # Another reading of it may have overtaken this one.
+            # Another read of this history may have overtaken this one.
             for record in (record for record in records if record.seq > self._read):
                 self._take(record)
             self._read = max(self._read, last)
             yield
 
     def _texts(self) -> set[str]:
+        """Return the texts to search the log for, escaped as in JSON."""
         name = self.about.name
         others = sorted({own for key in self._known if name not in (own := key.partition("/")[2])})
         names = [name, *(others if len(others) <= _MOST_TEXTS else [_common_prefix(others[0], others[-1])])]
         return {msgspec.json.encode(each).decode()[1:-1] for each in names}
 
     def _is_its(self, workload: str) -> bool:
+        """Say whether a workload key is this workload's, and if so adopt its exact kind."""
         ref, name = ref_of(workload), self.about.name
         named = ref.name == name or ref.name.startswith(f"{name}-after-")
         if its := named and ref.namespace == self.about.namespace and ref.kind.lower() in self._kinds:
@@ -79,6 +79,7 @@ class WorkloadHistory:
         return its
 
     def _pods_in(self, record: Record) -> list[str]:
+        """List the pods that a record shows to be this workload's."""
         event = record.event
         if isinstance(event, Observed) and isinstance(pod := event.object, Pod):
             owned = any(owner.name == self.about.name and owner.kind_id in self._sources for owner in pod.owners)
@@ -106,21 +107,23 @@ class WorkloadHistory:
                 self._see_decision(record, event)
 
     def _see_decision(self, record: Record, decision: Decision) -> None:
-        if isinstance(decision, Evict) and (
-            victims := [each.pod for each in decision.victims if each.pod in self._known]
-        ):
+        if isinstance(decision, Evict):
+            self._see_eviction(record, decision)
+        if not (self._is_its(decision.workload) or not self._known.isdisjoint(_pods_of(decision))):
+            return
+        if isinstance(decision, Bind):
+            for key in filter(self._stages.__contains__, _pods_of(decision)):
+                self._move(key, "placed")
+        entry, last = of_decision(record), self.entries[-1] if self.entries else None
+        if entry and not (last and entry.type == "Waiting" and (last.type, last.reason) == (entry.type, entry.reason)):
+            self._note(replace(entry, about=self.about))
+
+    def _see_eviction(self, record: Record, evict: Evict) -> None:
+        if victims := [each.pod for each in evict.victims if each.pod in self._known]:
             for key in filter(self._stages.__contains__, victims):
                 self._move(key, "leaving")
             self.evictions.append((record, victims))
-            message = f"{len(victims)} pod(s): {decision.message}"
-            self._note(happening(record, "Evicted", self.about, message, decision.ground))
-        if not (self._is_its(decision.workload) or not self._known.isdisjoint(_pods_of(decision))):
-            return
-        for key in filter(self._stages.__contains__, _pods_of(decision)) if isinstance(decision, Bind) else ():
-            self._move(key, "placed")
-        told, last = of_decision(record), self.entries[-1] if self.entries else None
-        if told and not (last and told.type == "Waiting" and (last.type, last.reason) == (told.type, told.reason)):
-            self._note(replace(told, about=self.about))
+            self._note(happening(record, "Evicted", self.about, f"{len(victims)} pod(s): {evict.message}", evict.ground))
 
     def _see_pod(self, record: Record, pod: Pod) -> None:
         was = self._stages.get(pod.key)
@@ -149,6 +152,7 @@ class WorkloadHistory:
             self._counts[stage] += 1
 
     def _count(self, record: Record, kind: str, verb: str) -> None:
+        """Add an entry for one pod, or count it in the last entry if the same has just happened to others."""
         said, since, count = self._group
         if said == verb and record.time < since + _TOGETHER_SECONDS:
             self.entries.pop()
@@ -195,18 +199,22 @@ _REPLACED_WITHIN_SECONDS = 3600.0
 
 
 class HistoryCache:
+    """The histories that were lately asked for, so that each need only read what is new.
+
+    `_evicted` has, by namespace, when a pod was last evicted there, as far as the log has been `_searched`.
+    """
+
     def __init__(self, states: StateHistory) -> None:
         self._states = states
         self._histories: OrderedDict[tuple[object, ...], WorkloadHistory] = OrderedDict()
-        # By namespace, when a pod was last evicted there; and how far the log has been searched for that.
         self._evicted: dict[str, float] = {}
         self._searched = 0
-        self._told: dict[tuple[int, str, Visibility], Eviction] = {}
+        self._explained: dict[tuple[int, str, Visibility], Eviction] = {}
 
     def history(
         self, asked: Ref, target: Target | None, policy: Policy, since: float = 0.0
     ) -> LongRead[WorkloadHistory]:
-        """Of a job with an object, it begins with that object, and not with an earlier one of its name."""
+        """Return a workload's history. That of a job begins with its object, not with an earlier one of its name."""
         kinds = [target.ref.kind] if target else kinds_meant(asked.kind, policy)
         words = frozenset(map(str.lower, kinds)) or frozenset(words_for(asked.kind))
         sources = {kind.id for name in kinds if (kind := object_kind(name, policy))}
@@ -222,7 +230,9 @@ class HistoryCache:
         return history
 
     def if_ever_evicted(self, target: Target, policy: Policy) -> LongRead[WorkloadHistory | None]:
-        """Spare the search where nothing in its namespace has been evicted in its lifetime."""
+        """Return its history, or None if nothing in its namespace was evicted in its lifetime, which saves the
+        search.
+        """
         yield from self._note_evictions()
         since = target.created - _REPLACED_WITHIN_SECONDS
         if self._evicted.get(target.ref.namespace, since) <= since:
@@ -230,24 +240,27 @@ class HistoryCache:
         return (yield from self.history(target.ref, target, policy, since))
 
     def last_eviction(self, history: WorkloadHistory | None, context: QueryContext) -> LongRead[Eviction | None]:
-        kept = range(self._states.beginning[0] + 1, context.state.seq + 1) if history else ()
-        earlier = [each for each in (history.evictions if history else ()) if each[0].seq in kept]
+        """Explain the latest eviction in a history, up to the context's moment."""
+        if history is None:
+            return None
+        kept = range(self._states.beginning[0] + 1, context.state.seq + 1)
+        earlier = [each for each in history.evictions if each[0].seq in kept]
         if not earlier:
             return None
         record, victims = earlier[-1]
-        if (key := (record.seq, victims[0], context.visibility)) not in self._told:
+        if (key := (record.seq, victims[0], context.visibility)) not in self._explained:
             state, policy = yield from self._states.past(Until(seq=record.seq - 1))
-            self._told = {} if len(self._told) >= _MOST_CACHED else self._told
+            self._explained = {} if len(self._explained) >= _MOST_CACHED else self._explained
             planner = DeadlinePlanner(policy, context.planner.start_timer)
             before = dataclasses.replace(context, state=state, now=record.time, planner=planner)
-            self._told[key] = eviction_of(record, victims, before)
-        return self._told[key]
+            self._explained[key] = eviction_of(record, victims, before)
+        return self._explained[key]
 
     def _note_evictions(self) -> Iterator[None]:
         for after, last in self._states.ranges(self._searched):
             for record in self._states.search([_EVICT_PREFIX], after, last):
-                for victim in record.event.victims if isinstance(record.event, Evict) else ():
-                    namespace = victim.pod.partition("/")[0]
+                victims = record.event.victims if isinstance(record.event, Evict) else ()
+                for namespace in {victim.pod.partition("/")[0] for victim in victims}:
                     self._evicted[namespace] = max(record.time, self._evicted.get(namespace, record.time))
             self._searched = max(self._searched, last)
             yield

@@ -1,1 +1,1 @@
-"""Runs what a log saw arrive once more, under another policy: a reader makes a script, and a stage plays it."""
+"""Re-runs a log's workloads under another policy: `TraceReader` extracts a trace, and `TraceRunner` simulates it."""

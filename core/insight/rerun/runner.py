@@ -1,4 +1,4 @@
-"""Plays a script under one policy."""
+"""Simulates a trace, and compares the log's usage with two re-runs: under the recorded policy, and under another."""
 
 import dataclasses
 from collections import defaultdict
@@ -22,11 +22,24 @@ from moorage.core.simulation.fork import Fork
 from moorage.core.simulation.state_operator import StateOperator
 from moorage.core.state.jobs import LIVE, JobState, PodPhase
 
+import math
+import statistics
+from collections.abc import Callable
+
+from moorage.core.errors import MoorageError
+from moorage.core.events import Decision, PolicyRecord, Started
+from moorage.core.insight.answers import Answer, Usage
+from moorage.core.insight.history.usage import UsageMeter
+from moorage.core.insight.rerun.trace import TracedJob
+from moorage.core.insight.rerun.trace import TraceReader
+from moorage.core.policy import Policy
+from moorage.core.replay import Replay
+
 _ACTIVE = (*LIVE, PodPhase.LEAVING)
 
 
 class _RerunOperator(StateOperator):
-    """A job that needs no admission gets the pods back that it had, and no others."""
+    """Gives a requeued job that needs no admission the pods back that it had, and no others."""
 
     def __init__(self, runner: Fork, restore: Callable[[str], None]) -> None:
         super().__init__(runner)
@@ -41,25 +54,31 @@ class _RerunOperator(StateOperator):
 
 
 class TraceRunner(Fork):
+    """A fork of a trace's first state, in which the trace's events happen and its work runs as long as it did.
+
+    - `_traced` and `_traced_jobs`: what each pod and each job is in the trace, by key.
+    - `_begun` and `_ended`: the pods whose dependents have been scheduled.
+    - `_requeued`: by job, the pods that a requeue took away.
+    - `_done`: how long the runs lasted that were evicted here.
+    - `_deferred_deletions`: by kind and key, the objects to delete once their work has ended.
+    """
+
     def __init__(self, trace: Trace, policy: Policy, grace: float) -> None:
         state = replace(Snapshot.of(trace.state), policy=policy.record).restore(policy)
         self._trace, self._grace = trace, grace
-        # By key, the life of the latest pod; the lives that are over; and by job, those that a requeue has taken.
         self._traced: dict[str, TracedPod] = {}
         self._ended: set[TracedPod] = set()
         self._requeued: dict[str, list[TracedPod]] = defaultdict(list)
         self._begun: set[TracedPod] = set()
-        # By the key of their job states.
         self._traced_jobs: dict[str, TracedJob] = {}
-        # How long the runs have lasted that were evicted here.
         self._done: dict[Work, float] = defaultdict(float)
-        # By kind and key, what is to be deleted once its work has ended.
         self._deferred_deletions: dict[tuple[str, str], Deleted] = {}
         super().__init__(state, policy, Planner(policy), trace.since, punctual=False)
         self.jobs.state_operator = _RerunOperator(self, self._restore)
         self.listener = self._meter = UsageMeter(self.state, trace.since, self.policy.devices)
 
     def measure(self) -> Usage:
+        """Run the whole trace, and return its usage."""
         trace = self._trace
         # The simulated kubelets share GPUs without them.
         for pod in [pod for pod in self.state.pods.values() if pod.namespace == RESERVATIONS]:
@@ -113,7 +132,7 @@ class TraceRunner(Fork):
                 self._track(event)
 
     def _track(self, work: TracedPod | TracedJob) -> None:
-        """What runs already has only the rest of its time to go."""
+        """Start to track a pod or a job. If it runs already, it has only the rest of its time to go."""
         if isinstance(work, TracedPod):
             self._traced[work.pod.key], pods = work, [work.pod.key]
         else:
@@ -168,7 +187,7 @@ class TraceRunner(Fork):
             self._clean_up(*read)
 
     def _restore(self, job: str) -> None:
-        """Those that came only once others had started do so again."""
+        """Create a requeued job's pods again. Dependent pods follow once the others start, as before."""
         traced_pods = set(self._requeued.pop(job, ()))
         self._begun -= traced_pods
         later = {dependent.traced for traced in traced_pods for dependent in traced.after_start}
@@ -200,15 +219,17 @@ class TraceRunner(Fork):
             self.drop(pod)
 
     def _discard_namesake(self, kind: str, key: str, uid: str) -> None:
-        """An earlier job of its name had gone by now, though here it may be late."""
+        """Delete an earlier job of this name, which in the log had gone by now, though here it may be late."""
         if (former := self._deferred_deletions.get((kind, key))) and former.uid != uid:
             self._discard(kind, key, former.uid)
 
     def _discard(self, kind: str, key: str, uid: str) -> None:
+        """Delete a job or a group at once, with its pods."""
         self._deferred_deletions.pop((kind, key), None)
         if (found := self.state.objects(kind).get(key)) and found.uid == uid:
             for pod in self._pods_reading(kind, key):
-                self._ended.update([self._traced[pod.key]] if pod.key in self._traced else ())
+                if traced := self._traced.get(pod.key):
+                    self._ended.add(traced)
                 self.drop(pod)
             self.record(Deleted(kind, key, uid))
 
@@ -218,6 +239,7 @@ class TraceRunner(Fork):
             self.record(Deleted(POD.id, pod.key, pod.uid))
 
     def _clean_up(self, kind: str, key: str) -> None:
+        """Carry out a deferred deletion, if all the object's work has ended."""
         if (deletion := self._deferred_deletions.get((kind, key))) is None:
             return
         pods = self._pods_reading(kind, key)
@@ -235,3 +257,64 @@ class TraceRunner(Fork):
 
     def _reads(self, pod: str) -> list[tuple[str, str]]:
         return sorted(claim.reads) if (claim := self.state.ownerships.get(pod)) else []
+
+_USUAL_GRACE = 30.0
+
+
+class Runtimes(Answer, frozen=True):
+    """How many pods or jobs there are, and for how many of them the log shows no runtime."""
+
+    total: int
+    unknown: int
+
+
+class Comparison(Answer, frozen=True, kw_only=True):
+    """The usage that was recorded, and that of both re-runs.
+
+    - `rerun`: under the recorded policy, which shows how faithful a re-run is. `alternative` is under the other.
+    - `pods` and `jobs`: the pods that arrived, and the jobs that need admission, whose pods are made up.
+    - `policies`: how many the log was written under. The last is taken for the recorded one.
+    """
+
+    recorded: Usage
+    rerun: Usage
+    alternative: Usage
+    pods: Runtimes
+    jobs: Runtimes
+    grace_seconds: float
+    policies: int
+
+
+def compare(history: Replay, alternative_to: Callable[[Policy], Policy]) -> Comparison:
+    listeners: tuple[UsageMeter, TraceReader] | None = None
+    policies: list[PolicyRecord] = []
+    from_nothing = None
+    for record, before, after in history.steps(-math.inf):
+        from_nothing = before.seq == 0 if from_nothing is None else from_nothing
+        # Until its first decision, a new log only lists what was there before it.
+        if listeners is None and (isinstance(record.event, Decision) or not from_nothing):
+            since = record.time if from_nothing else before.time
+            listeners, policies = (
+                (UsageMeter(before, since, history.policy.devices), TraceReader(before, since)),
+                [before.policy],
+            )
+        for listener in listeners or ():
+            listener.saw(record, before, after)
+        if isinstance(record.event, Started) and record.event.policy not in policies:
+            policies.append(record.event.policy)
+    if listeners is None:
+        raise MoorageError("there is nothing to run again: the log has no decision by then")
+    meter, trace = listeners[0], listeners[1].trace
+    alternative = alternative_to(history.policy)
+    grace = round(statistics.median(trace.graces or [_USUAL_GRACE]), 3)
+    jobs = [work.unknown for work in trace.work if isinstance(work, TracedJob)]
+    pods = [work.unknown for work in trace.work if not isinstance(work, TracedJob)]
+    return Comparison(
+        recorded=meter.usage(history.state, trace.until),
+        rerun=TraceRunner(trace, history.policy, grace).measure(),
+        alternative=TraceRunner(trace, alternative, grace).measure(),
+        pods=Runtimes(len(pods), sum(pods)),
+        jobs=Runtimes(len(jobs), sum(jobs)),
+        grace_seconds=grace,
+        policies=len(policies),
+    )
