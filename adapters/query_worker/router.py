@@ -24,8 +24,7 @@ from moorage.core.insight.context import DeadlinePlanner, QueryContext
 from moorage.core.insight.dialects import InstalledDialects
 from moorage.core.insight.forecast.changes import with_queue_overrides
 from moorage.core.insight.forecast.explain import explain
-from moorage.core.insight.forecast.what_if import Proposal
-from moorage.core.insight.forecast.what_if import what_if
+from moorage.core.insight.forecast.what_if import Proposal, what_if
 from moorage.core.insight.history.events import events_after
 from moorage.core.insight.history.state_history import LoggedState, LongRead, StateHistory
 from moorage.core.insight.history.usage import usage

@@ -1,11 +1,11 @@
 """The result of a simulation, in the shape of `moorage simulate -o json`."""
 
-from moorage.core.fold.jobs.building import wait_cause
 from collections import Counter
 from collections.abc import Collection, Mapping
 
 import msgspec
 
+from moorage.core.fold.jobs.building import wait_cause
 from moorage.core.framework.jobs import Phase
 from moorage.core.framework.queues import QueueInfo
 from moorage.core.framework.view import View

@@ -5,32 +5,24 @@ A span's ids follow from what it is about, so that any leader adds to the same t
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExportResult
 from opentelemetry.sdk.trace.sampling import Decision, Sampler, SamplingResult
-
-from moorage.adapters.telemetry.resource import resource_of
-from moorage.core.errors import MoorageError
-from moorage.core.events import PolicyRecord
-
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from hashlib import blake2b
-
-from opentelemetry import trace
-from opentelemetry.context import Context
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from moorage.adapters.telemetry.resource import SCOPE
+from moorage.adapters.telemetry.resource import SCOPE, resource_of
+from moorage.core.errors import MoorageError
+from moorage.core.events import PolicyRecord
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +102,7 @@ class _DropWhenFull(Sampler):
 
     def get_description(self) -> str:
         return self._sink.sampler.get_description()
+
 
 ROOT = "lifetime"
 # In one trace, from one leader.

@@ -9,9 +9,7 @@ from dataclasses import dataclass
 
 from opentelemetry.trace import SpanContext, get_current_span
 
-from moorage.adapters.telemetry.exporter import SpanSink
-from moorage.adapters.telemetry.exporter import Attributes
-from moorage.adapters.telemetry.exporter import Trace
+from moorage.adapters.telemetry.exporter import Attributes, SpanSink, Trace
 from moorage.core import events
 from moorage.core.events import Admit, Bind, BindFailed, BindSucceeded, Evict, Held, Record, Released, Staged, Wait
 from moorage.core.fold.workload_view import DELETED, FAILED, WorkloadView, workload_view_key

@@ -7,30 +7,23 @@ question prove it wrong. Comparing the outcomes with and without the cache would
 to search better.
 """
 
+import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from moorage.adapters.manifests import read_manifests
 from moorage.adapters.registry import installed
 from moorage.adapters.testing.scenario import Item, Result, manifests, policy_with, refuse, run
 from moorage.core.counters import plugin_failures
 from moorage.core.errors import MoorageError
-from moorage.core.framework.hookspecs import PROJECT
-from moorage.core.policy import Policy
-from moorage.core.simulation.manifest import Manifest, manifests_of
-
-import dataclasses
-from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
-
-from moorage.adapters.testing.scenario import run
 from moorage.core.framework import rules
+from moorage.core.framework.hookspecs import PROJECT
 from moorage.core.framework.plugin import StateSlice
 from moorage.core.framework.rules import ArrayFilter, ArrayScorer, Depends, Filter, Precheck, Refusal, Scorer
 from moorage.core.framework.view import View
@@ -39,7 +32,7 @@ from moorage.core.model.pod import Pod
 from moorage.core.nodes.arrays import NodeInfo, Nodes
 from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.policy import Contributed, Policy
-from moorage.core.simulation.manifest import Manifest
+from moorage.core.simulation.manifest import Manifest, manifests_of
 
 _MOST_SHOWN = 40
 
@@ -134,6 +127,7 @@ def _table(result: Result) -> Iterator[str]:
         yield f"{pod} {fate}" + (f": {entry.reason}: {entry.message}" if entry.reason else "")
     if len(pods) > _MOST_SHOWN:
         yield f"and {len(pods) - _MOST_SHOWN} more"
+
 
 Audited = Precheck | Filter | ArrayFilter | Scorer | ArrayScorer
 R = TypeVar("R", bound=Audited)

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from moorage.core.decode.gpus import pod_with_devices
 from moorage.core.events import Observed
-from moorage.core.fold.jobs.desired import JobEdit
+from moorage.core.fold.jobs.desired import EditAction, JobEdit
 from moorage.core.framework.jobs import JobKind
-from moorage.core.model.admission import Ground, grants_digest
+from moorage.core.model.admission import grants_digest
 from moorage.core.model.job import REQUEUED, Outcome, Role
 from moorage.core.model.meta import object_key
 from moorage.core.model.pod import Cause, Pod
@@ -37,23 +37,22 @@ class StateOperator:
 
     def edit(self, job_state: JobState, edit: JobEdit) -> None:
         """Apply an edit to the decoded job. `edit.change` is of no use here, as it works on a manifest."""
-        match edit.reason:
-            case "Started":
+        match edit.action:
+            case EditAction.START:
                 assert job_state.admission_status is not None
                 self.start(job_state.key)
-                self._rewrite(
-                    job_state, suspended=False, edited=grants_digest(job_state.admission_status.grants), ready=True
-                )
-            case "Stopped":
+                digest = grants_digest(job_state.admission_status.grants)
+                self._rewrite(job_state, suspended=False, edited=digest, ready=True)
+            case EditAction.STOP:
                 self._rewrite(job_state, suspended=True, edited="", ready=False)
-            case "Suspended":
+            case EditAction.HAND_OVER:
                 self._rewrite(job_state, suspended=True)
-            case "Requeued":
+            case EditAction.RESUME:
                 self.start(job_state.key)
                 self._rewrite(job_state, suspended=False)
-            case Ground.TIME_LIMIT:
+            case EditAction.END:
                 self.end(job_state, "Failed")
-            case _:
+            case EditAction.REQUEUE:
                 self._rewrite(job_state, requeued=edit.message, suspended=True)
 
     def end(self, job_state: JobState, outcome: Outcome) -> None:

@@ -5,8 +5,7 @@ from msgspec.structs import replace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace.sampling import DEFAULT_ON, ParentBasedTraceIdRatio
 
-from moorage.adapters.telemetry.exporter import SpanSink
-from moorage.adapters.telemetry.exporter import MOST_OF_A_NAME
+from moorage.adapters.telemetry.exporter import MOST_OF_A_NAME, SpanSink
 from moorage.adapters.telemetry.traces import Traces
 from moorage.adapters.testing import JobBuilder, NodeBuilder, OwnerBuilder, PodBuilder
 from moorage.core.events import Bind, BindFailed, BindSucceeded, Observed, Started, Wait

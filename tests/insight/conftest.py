@@ -4,8 +4,7 @@ from itertools import count
 
 import pytest
 
-from moorage.core.insight.forecast import expected_start
-from moorage.core.insight.forecast import what_if
+from moorage.core.insight.forecast import expected_start, what_if
 from moorage.core.insight.forecast import explain as explain_module
 from tests.support.insight import logged
 from tests.support.scene import default_policy

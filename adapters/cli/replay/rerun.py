@@ -15,8 +15,7 @@ from moorage.adapters.registry import load_policy, load_registry, logged_policy,
 from moorage.core.framework.systems import System
 from moorage.core.framework.webhooks import Delegate
 from moorage.core.insight.answers import QueueUsage, Usage
-from moorage.core.insight.rerun.runner import Comparison
-from moorage.core.insight.rerun.runner import compare
+from moorage.core.insight.rerun.runner import Comparison, compare
 from moorage.core.policy import Policy
 from moorage.core.replay import Replay
 

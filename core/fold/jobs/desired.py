@@ -1,6 +1,7 @@
 """What is due to a job's object and its pods, as a pure function of its job state."""
 
 from collections.abc import Iterable, Iterator
+from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
@@ -22,11 +23,23 @@ from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import LIVE, JobState, PodPhase
 
 
+class EditAction(Enum):
+    """Which mutation an edit makes, for the simulator, which may have no manifest to run it on."""
+
+    START = auto()
+    STOP = auto()
+    HAND_OVER = auto()
+    RESUME = auto()
+    END = auto()
+    REQUEUE = auto()
+
+
 class JobEdit(NamedTuple):
     # Those of its Event.
     reason: str
     message: str
     change: Mutation
+    action: EditAction
 
 
 def desired_edit(job_state: JobState) -> JobEdit | None:
@@ -50,14 +63,15 @@ def desired_edit(job_state: JobState) -> JobEdit | None:
         )
         # A job is admitted once its old pods have ended, so that it keeps its place. They are deleted a moment later.
         waits = halt_cause(job_state) or (job.suspended and job_state.pods.any_blocks_restart)
-        return None if waits else JobEdit("Started", f"admitted to queue {admission_status.queue}", change)
+        message = f"admitted to queue {admission_status.queue}"
+        return None if waits else JobEdit("Started", message, change, EditAction.START)
     if job_state.phase is Phase.STOPPING and (job.edited or not job.suspended):
         why = (
             admission_status.stop.message
             if admission_status and admission_status.stop
             else f"it is not admitted to queue {terms.queue}"
         )
-        return JobEdit("Stopped", why, partial(stop, kind=kind))
+        return JobEdit("Stopped", why, partial(stop, kind=kind), EditAction.STOP)
     if job_state.phase is not Phase.FREE or job.outcome:
         return None
     if not terms.hand_over.items() <= source.labels.items():
@@ -66,10 +80,13 @@ def desired_edit(job_state: JobState) -> JobEdit | None:
             "Suspended",
             f"it is left to be admitted, by {labels}",
             partial(hand_over, kind=kind, labels=terms.hand_over),
+            EditAction.HAND_OVER,
         )
     there = job_state.pods.count(*LIVE, PodPhase.LEAVING) or job_state.pods.any_blocks_restart
     if REQUEUED in source.annotations and not (job.suspended and there) and not is_left_to_other_shards(job):
-        return JobEdit("Requeued", "its pods have gone, and new ones wait for room", partial(resume, kind=kind))
+        return JobEdit(
+            "Requeued", "its pods have gone, and new ones wait for room", partial(resume, kind=kind), EditAction.RESUME
+        )
     return None
 
 
@@ -90,7 +107,9 @@ def edit_for_eviction(job_state: JobState, evict: Evict, time: float) -> JobEdit
     if job_state.phase is not Phase.FREE or not isinstance(kind, JobKind) or kind.part or evict.spares_job:
         return None
     if evict.ground is Ground.TIME_LIMIT:
-        return JobEdit(evict.ground.value, evict.message, partial(end, kind=kind, message=evict.message))
+        return JobEdit(
+            evict.ground.value, evict.message, partial(end, kind=kind, message=evict.message), EditAction.END
+        )
     job = job_state.resolved.job
     if job.outcome or job_state.resolved.source.terminating:
         # It can no longer fail, and its operator would ignore a suspend.
@@ -98,7 +117,7 @@ def edit_for_eviction(job_state: JobState, evict: Evict, time: float) -> JobEdit
     survives = job_state.pods.count(PodPhase.PLACED) and are_replaceable(job_state, evict.victims)
     if (job.suspendable or job.requeueable) and not survives:
         note = f"{timestamp(time)}: {evict.message}"
-        return JobEdit(evict.ground.value, evict.message, partial(requeue, kind=kind, message=note))
+        return JobEdit(evict.ground.value, evict.message, partial(requeue, kind=kind, message=note), EditAction.REQUEUE)
     return None
 
 

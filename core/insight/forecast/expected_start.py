@@ -4,15 +4,12 @@ arrives.
 
 from typing import NamedTuple
 
+from moorage.core.insight.context import OutOfTimeError, QueryContext
 from moorage.core.insight.targets import LONE_POD, Target, key_of, target_of
 from moorage.core.model.hold import Purpose
 from moorage.core.model.workload import Member
 from moorage.core.simulation.fork import Fork
 from moorage.core.state.cluster import ClusterState
-
-from typing import NamedTuple
-
-from moorage.core.insight.context import OutOfTimeError, QueryContext
 
 # Victims take their grace period to leave, and their going may have to be followed by others'.
 LEAVING_SECONDS = 90.0
@@ -59,6 +56,7 @@ class Goal(NamedTuple):
         holds = (hold for hold in state.holds.values() if hold.purpose is Purpose.PREEMPTION)
         held = {place.pod for hold in holds for place in hold.places}
         return bool(held) and any(member.pod.key in held for member in self.members(state))
+
 
 _SECONDS = 2.0
 _ASSUMING = "if no new work arrives and all work runs to its time limit"

@@ -1,6 +1,5 @@
 """Why a workload waits, when it should start, and what would start it now."""
 
-from moorage.core.reasons import UNSCHEDULABLE
 import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,10 +13,7 @@ from moorage.core.insight import answers
 from moorage.core.insight.answers import Change, Explanation, Objection, Suggestion, number
 from moorage.core.insight.context import OutOfTimeError, QueryContext
 from moorage.core.insight.forecast.changes import apply_change
-from moorage.core.insight.forecast.expected_start import NEEDS_A_CHANGE
-from moorage.core.insight.forecast.expected_start import Forecast
-from moorage.core.insight.forecast.expected_start import forecast
-from moorage.core.insight.forecast.expected_start import Goal
+from moorage.core.insight.forecast.expected_start import NEEDS_A_CHANGE, Forecast, Goal, forecast
 from moorage.core.insight.forecast.suggestions import Suggester
 from moorage.core.insight.history.events import abbreviated
 from moorage.core.insight.status import NOT_CREATED, UNTRIED, Status, job_of, status_of

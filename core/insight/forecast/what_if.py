@@ -3,7 +3,11 @@ difference.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from itertools import islice
 from typing import Any
@@ -12,50 +16,30 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.core.events import Deleted, Observed
+from moorage.core.events import Admit, Bind, Deleted, Evict, Observed, Record
 from moorage.core.framework.webhooks import WEBHOOKS
-from moorage.core.insight.answers import Ref
-from moorage.core.insight.context import QueryContext
+from moorage.core.insight.answers import Outcome, Prediction, Ref
+from moorage.core.insight.context import OutOfTimeError, QueryContext
 from moorage.core.insight.forecast.changes import clone_node
+from moorage.core.insight.forecast.expected_start import LEAVING_SECONDS, Goal
 from moorage.core.insight.questions import MOST_MANIFESTS, MOST_NEW_NODES, AskWhatIf, RefusedError
-from moorage.core.insight.targets import find
+from moorage.core.insight.status import status_of
+from moorage.core.insight.targets import find, key_of, ref_of
+from moorage.core.insight.workload_index import Entry, WorkloadIndex
 from moorage.core.model.job import ENDED, REQUEUED, UNDO
 from moorage.core.model.node import NO_USAGE, Node
 from moorage.core.model.objects import NAMESPACE, NODE, POD
 from moorage.core.model.pod import ALLOTTED, Cause, Pod, is_node_bound
-from moorage.core.model.quantity import format_amount
+from moorage.core.model.quantity import format_amount, timestamp
 from moorage.core.model.workload import Member
 from moorage.core.paths import get_path
 from moorage.core.policy import Policy
+from moorage.core.reasons import INVALID_QUEUE
 from moorage.core.simulation.api_server import PRIORITY_CLASS, Arrival
 from moorage.core.simulation.fork import Fork
 from moorage.core.simulation.manifest import Manifest, manifests_of
 from moorage.core.state.cluster import ClusterState
 from moorage.core.visibility import EVERYTHING, Visibility
-
-import math
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
-from http import HTTPStatus
-
-from msgspec.structs import replace
-
-from moorage.core.events import Admit, Bind, Evict, Record
-from moorage.core.insight.answers import Outcome, Prediction
-from moorage.core.insight.context import OutOfTimeError, QueryContext
-from moorage.core.insight.forecast.expected_start import LEAVING_SECONDS
-from moorage.core.insight.forecast.expected_start import Goal
-from moorage.core.insight.questions import RefusedError
-from moorage.core.insight.status import status_of
-from moorage.core.insight.targets import find, key_of, ref_of
-from moorage.core.insight.workload_index import Entry, WorkloadIndex
-from moorage.core.model.pod import Cause
-from moorage.core.model.quantity import timestamp
-from moorage.core.model.workload import Member
-from moorage.core.reasons import INVALID_QUEUE
-from moorage.core.state.cluster import ClusterState
 
 DRAIN = "moorage.dev/what-if-drain"
 DRAINED = "Drained"
@@ -220,8 +204,8 @@ def _as_submitted(content: dict[str, Any]) -> None:
     """Strip what a cluster adds to an object, so that the output of `kubectl get` counts as a new submission."""
     if content.pop("status", None) and content["kind"] == POD.name and isinstance(content.get("spec"), dict):
         content["spec"].pop("nodeName", None)
-    for field in ("resourceVersion", "creationTimestamp", "deletionTimestamp"):
-        content["metadata"].pop(field, None)
+    for name in ("resourceVersion", "creationTimestamp", "deletionTimestamp"):
+        content["metadata"].pop(name, None)
     if isinstance(annotations := content["metadata"].get("annotations"), dict):
         ours = (ENDED, REQUEUED, UNDO, ALLOTTED)
         content["metadata"]["annotations"] = {key: annotations[key] for key in annotations if not key.startswith(ours)}
@@ -231,6 +215,7 @@ def _node(name: str, state: ClusterState) -> Node:
     if (node := state.nodes.get(name)) is None:
         raise RefusedError(HTTPStatus.NOT_FOUND, f"there is no node {name}{did_you_mean(name, state.nodes)}")
     return node
+
 
 SECONDS = 5.0
 

@@ -123,7 +123,9 @@ class WorkloadHistory:
             for key in filter(self._stages.__contains__, victims):
                 self._move(key, "leaving")
             self.evictions.append((record, victims))
-            self._note(happening(record, "Evicted", self.about, f"{len(victims)} pod(s): {evict.message}", evict.ground))
+            self._note(
+                happening(record, "Evicted", self.about, f"{len(victims)} pod(s): {evict.message}", evict.ground)
+            )
 
     def _see_pod(self, record: Record, pod: Pod) -> None:
         was = self._stages.get(pod.key)

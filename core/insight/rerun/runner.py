@@ -1,39 +1,39 @@
 """Simulates a trace, and compares the log's usage with two re-runs: under the recorded policy, and under another."""
 
 import dataclasses
+import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
 
-from moorage.core.events import Deleted, Evict, Observed, Record, Started, Stopped
+from moorage.core.errors import MoorageError
+from moorage.core.events import Decision, Deleted, Evict, Observed, PolicyRecord, Record, Started, Stopped
 from moorage.core.fold.snapshot import Snapshot
-from moorage.core.insight.answers import Usage
+from moorage.core.insight.answers import Answer, Usage
 from moorage.core.insight.history.usage import UsageMeter
-from moorage.core.insight.rerun.trace import Cleanup, DependentPod, Trace, TracedJob, TracedPod, TraceEvent, Work
+from moorage.core.insight.rerun.trace import (
+    Cleanup,
+    DependentPod,
+    Trace,
+    TracedJob,
+    TracedPod,
+    TraceEvent,
+    TraceReader,
+    Work,
+)
 from moorage.core.model.gpus import RESERVATIONS
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Pod
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
+from moorage.core.replay import Replay
 from moorage.core.simulation.api_server import Arrival
 from moorage.core.simulation.fork import Fork
 from moorage.core.simulation.state_operator import StateOperator
 from moorage.core.state.jobs import LIVE, JobState, PodPhase
-
-import math
-import statistics
-from collections.abc import Callable
-
-from moorage.core.errors import MoorageError
-from moorage.core.events import Decision, PolicyRecord, Started
-from moorage.core.insight.answers import Answer, Usage
-from moorage.core.insight.history.usage import UsageMeter
-from moorage.core.insight.rerun.trace import TracedJob
-from moorage.core.insight.rerun.trace import TraceReader
-from moorage.core.policy import Policy
-from moorage.core.replay import Replay
 
 _ACTIVE = (*LIVE, PodPhase.LEAVING)
 
@@ -257,6 +257,7 @@ class TraceRunner(Fork):
 
     def _reads(self, pod: str) -> list[tuple[str, str]]:
         return sorted(claim.reads) if (claim := self.state.ownerships.get(pod)) else []
+
 
 _USUAL_GRACE = 30.0
 

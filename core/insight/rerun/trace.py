@@ -3,17 +3,9 @@
 A trace is what would have happened under any policy: the log without the effects of its decisions.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-from moorage.core.events import Deleted, Observed
-from moorage.core.model.objects import Object
-from moorage.core.model.pod import Pod
-from moorage.core.state.cluster import ClusterState
-
-from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -110,6 +102,7 @@ class Trace:
     work: list[TracedPod | TracedJob] = field(default_factory=list)
     gaps: list[tuple[float, float]] = field(default_factory=list)
     graces: list[float] = field(default_factory=list)
+
 
 # These kinds hold the scheduler's own decisions, so their updates are no part of a trace.
 _WORKLOAD, _POD_GROUP = "Workload.kueue.x-k8s.io", "PodGroup."
