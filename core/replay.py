@@ -15,6 +15,7 @@ from moorage.core.state.cluster import ClusterState
 
 PolicyFor = Callable[[PolicyRecord], Policy]
 
+# Folding up to so many records is cheaper than restoring a snapshot.
 _CHEAPER_THAN_A_SNAPSHOT = 20_000
 
 
@@ -55,6 +56,8 @@ class Verification:
 
 
 class Replay:
+    """Folds a log into `state`, up to `until`. `policy_for` builds each policy that the log names."""
+
     def __init__(self, store: EventSource, policy_for: PolicyFor, until: Until = Until()) -> None:
         self._store = store
         self._policy_for = policy_for
@@ -63,7 +66,7 @@ class Replay:
         self.policy = policy_for(self.state.policy)
 
     def run(self) -> ClusterState:
-        """Fold from the nearest snapshot."""
+        """Fold from the last snapshot that `until` allows."""
         for record in self._records(start=self._starts()[-1]):
             self._fold(record)
         return self.state
@@ -78,7 +81,7 @@ class Replay:
             self.run()
 
     def steps(self, since: float) -> Iterator[tuple[Record, ClusterState, ClusterState]]:
-        """Yield each record with the states round it, from the last snapshot by this time, or else the first.
+        """Yield each record with the states before and after it, from the last snapshot by `since`, or else the first.
 
         It goes on from the state that it has, unless that snapshot spares it much folding.
         """
@@ -123,7 +126,7 @@ class Replay:
         return starts or [0]
 
     def _records(self, start: int) -> Iterator[Record]:
-        """Yield each record that is next to be folded. With no snapshot to `start` from, it goes on."""
+        """Yield the records to fold, from the snapshot numbered `start` or, given 0, from the present state."""
         if start:
             self._restore(self._store.snapshot(start))
         for record in self._store.records(after=self.state.seq):
@@ -140,6 +143,7 @@ class Replay:
         return self.state
 
     def _cross_gap(self, next_seq: int) -> None:
+        """Skip missing records by restoring the snapshot that the writer saved at the end of the gap."""
         if all(seq != next_seq - 1 for seq, _ in self._store.checkpoints()):
             raise MoorageError(f"the log lacks record {self.state.seq + 1}")
         self._restore(self._store.snapshot(next_seq - 1))

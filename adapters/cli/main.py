@@ -219,14 +219,14 @@ def replay(
     if config and (verify or why):
         raise click.UsageError("--config compares whole runs, so it cannot go with --verify or --why")
     from moorage.adapters.cli.replay.command import replay
-    from moorage.adapters.cli.replay.source import Source
+    from moorage.adapters.cli.replay.source import LogSource
 
     if config:
         from moorage.adapters.cli.replay.rerun import rerun
 
-        rerun(Source(**source), until, config, output)
+        rerun(LogSource(**source), until, config, output)
     else:
-        replay(Source(**source), until, verify=verify, output=output, why=why)
+        replay(LogSource(**source), until, verify=verify, output=output, why=why)
 
 
 @main.command()

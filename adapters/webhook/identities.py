@@ -15,7 +15,7 @@ from moorage.core.model.meta import Manifest, Owner, Path, kind_id
 from moorage.core.model.objects import POD, Kind
 from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
-from moorage.core.webhooks.submission import refusing
+from moorage.core.webhooks.submission import refuse_on_error
 
 _TEMPLATE = ("spec", "template")
 # Where each kind has its pod.
@@ -48,7 +48,7 @@ def stamp(manifest: dict[str, Any], former: Manifest | None, user: User, policy:
     for plugin, identity in policy.webhooks:
         if isinstance(identity, Identity) and _goes_to(identity, manifest, place):
             path = _annotation(place, identity)
-            with refusing(plugin):
+            with refuse_on_error(plugin):
                 if former is not None and not place:
                     set_path(manifest, path, get_path(former, path))
                 elif not (_is_unchanged(manifest, former, place, identity) or _passes(manifest, path, user, identity)):

@@ -10,7 +10,7 @@ from moorage.core.model.meta import Manifest
 from moorage.core.model.pod import ALLOTTED
 from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
-from moorage.core.webhooks.submission import refusing
+from moorage.core.webhooks.submission import refuse_on_error
 
 _ANNOTATIONS = ("metadata", "annotations")
 
@@ -29,7 +29,7 @@ def outfit(pod: dict[str, Any], former: Manifest | None, policy: Policy) -> None
         outfitters(policy) if get_path(pod, ("spec", "schedulerName")) in policy.record.scheduler_names else ()
     ):
         if former is None and not given.keys().isdisjoint(each.annotations):
-            with refusing(plugin):
+            with refuse_on_error(plugin):
                 each.outfit(pod)
         elif former and (changed := [key for key in each.annotations if given.get(key) != before.get(key)]):
             raise FieldError(f"metadata.annotations.{changed[0]}", "it cannot be changed once the pod exists")

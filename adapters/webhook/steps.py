@@ -11,7 +11,7 @@ from moorage.adapters.webhook.reviews import AdmissionRequest, Step, UnreadableE
 from moorage.adapters.webhook.warning import warnings_on
 from moorage.core.model.objects import POD, Kind
 from moorage.core.policy import Policy
-from moorage.core.webhooks.delegation import Family, awaits_delegate, decorate
+from moorage.core.webhooks.delegation import PodLineage, awaits_delegate, decorate
 from moorage.core.webhooks.submission import resubmit, submit
 
 NamespaceLabels = Callable[[str], Awaitable[Mapping[str, str]]]
@@ -33,10 +33,10 @@ def steps(policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwn
     async def delegate(request: AdmissionRequest, pod: dict[str, Any]) -> None:
         if request.old_object is not None or pod["kind"] != POD.name or not awaits_delegate(pod, policy):
             return
-        family = Family(pod, policy)
-        while wanted := family.wanted():
-            family.add(await read_owner(wanted.kind, request.namespace, wanted.name))
-        if found := family.job():
+        lineage = PodLineage(pod, policy)
+        while wanted := lineage.wanted():
+            lineage.add(await read_owner(wanted.kind, request.namespace, wanted.name))
+        if found := lineage.job():
             decorate(pod, *found, policy)
 
     async def identify(request: AdmissionRequest, manifest: dict[str, Any]) -> None:

@@ -30,8 +30,6 @@ log = logging.getLogger(__name__)
 
 # How long a shutdown waits for writes. With 10 seconds for a dead telemetry collector, it fits a grace period of 30.
 _DRAIN_SECONDS = 15.0
-
-
 # With an election it waits less, since a successor will complete whatever is left half done.
 _HANDOVER_SECONDS = 1.0
 # A process that finds the lease free has won by then, and need not list everything first as a standby.

@@ -92,7 +92,10 @@ class Eviction:
             member = state.members[victim.pod]
             if member.job not in edits:
                 edits[member.job] = edit_for_eviction(state.jobs[member.job], self._evict, state.time)
-            (jobs[member.job] if edits[member.job] else groups[member.workload_key or ""]).append(victim)
+            if edits[member.job]:
+                jobs[member.job].append(victim)
+            else:
+                groups[member.workload_key or ""].append(victim)
         return groups, jobs
 
     async def _all_or_none(self, groups: _Victims, jobs: _Victims) -> None:
@@ -210,9 +213,8 @@ class Eviction:
             return ""
         namespace, _, name = victim.pod.partition("/")
         copy = ObjectCopy(self._executor, ObjectRef(POD, namespace, name, victim.uid))
-        await send(
-            self._executor, ObjectWrite("update", copy.target, change=partial(untrack, finalizer=finalizer)), copy
-        )
+        change = partial(untrack, finalizer=finalizer)
+        await send(self._executor, ObjectWrite("update", copy.target, change=change), copy)
         pod = await copy.read()
         return str(pod["metadata"]["resourceVersion"]) if pod else ""
 

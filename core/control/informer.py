@@ -27,18 +27,12 @@ log = logging.getLogger(__name__)
 
 # A scheduler counts as running for so long after its last pod has gone, in case it is only being restarted.
 QUIET_SECONDS = 10.0
-
-
 # A job update that takes longer to fold pauses its namespace. Planning it then costs about as much again.
 _COSTLY_SECONDS = 0.05
 _PAUSE_PER_SECOND_SPENT = 10
-
-
 _OBJECTS_PER_TURN = 200
 # How long after its creation a pod waits for its job. A newly installed CRD is noticed sooner.
 _JOB_SECONDS = 15.0
-
-
 # By then the shard that had a node has seen it go, or has noticed that its watch is stalled and has stopped deciding.
 SETTLING_SECONDS = 15.0
 

@@ -26,8 +26,6 @@ log = logging.getLogger(__name__)
 # How many records a subscriber may be behind, and how long all have to finish at a shutdown.
 MOST_BEHIND = 100_000
 _SHUTDOWN_SECONDS = 1.0
-
-
 # How long records that nothing waits for may gather. Losing them costs history only: a relist brings the objects back.
 _LINGER_SECONDS = 0.5
 

@@ -1,1 +1,1 @@
-"""What must be undone for a cluster to do without Moorage, worked out from its objects alone."""
+"""Plans `moorage release`: what must be undone for a cluster to do without Moorage, worked out from its objects."""

@@ -1,4 +1,4 @@
-"""The work that names a scheduler which will be gone. A pod's scheduler name cannot be changed."""
+"""Finds the work that names a scheduler which will be gone. It must be resubmitted, as that name cannot be changed."""
 
 from collections import defaultdict
 
@@ -9,12 +9,13 @@ from moorage.core.framework.jobs import Lookup
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Pod
 from moorage.core.policy import Policy
-from moorage.core.release.steps import title
+from moorage.core.release.plan import title
 from moorage.core.state.cluster import ClusterState
 
 
 class Stranded(msgspec.Struct, frozen=True, rename="camel"):
-    # The topmost that is known. It is the pod itself where that has none.
+    """The topmost known owner of such pods, or the pod itself if it has none."""
+
     owner: str
     scheduler_names: list[str]
     pending_pods: list[str]
@@ -39,11 +40,11 @@ def stranded(state: ClusterState, policy: Policy) -> list[Stranded]:
 
 
 def _owner(pod: Pod, policy: Policy, lookup: Lookup) -> str:
-    """Return nothing for a pod that runs and that nobody would replace with one like it."""
-    line = ancestors(pod, policy, lookup) or named_by_label(pod, [], policy, lookup)
-    if line and (job := line[-1].job) and (job.roles or job.outcome):
+    """Name what must be resubmitted for a pod, or return "" if it runs and nobody would replace it with one like it."""
+    lineage = ancestors(pod, policy, lookup) or named_by_label(pod, [], policy, lookup)
+    if lineage and (job := lineage[-1].job) and (job.roles or job.outcome):
         # Its templates tell whether it would make more.
-        return "" if pod.node else title(policy.job_kinds[line[-1].kind].name, line[-1])
-    if owner := line[-1].controller if line and line[-1].controller else pod.controller:
+        return "" if pod.node else title(policy.job_kinds[lineage[-1].kind].name, lineage[-1])
+    if owner := lineage[-1].controller if lineage and lineage[-1].controller else pod.controller:
         return f"{owner.kind} {pod.namespace}/{owner.name}"
     return "" if pod.node else title(POD.name, pod)

@@ -1,4 +1,4 @@
-"""Puts a job or a pod that is being created, or an update of a job that passes labels on, to the plugins' mutators."""
+"""Runs the plugins' mutators and converters on a job or a pod that is submitted to the API server."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -27,22 +27,25 @@ def mutators(policy: Policy) -> list[Mutator]:
 
 
 def labels_of_parts(policy: Policy) -> list[str]:
-    """A pod with one of these is held back through its job. An operator may name a pod's owner only later."""
+    """List the labels that mark a pod as part of a job, which is held back by suspending that job.
+
+    Labels are needed because an operator may set a pod's owner only later.
+    """
     return sorted({kind.label for kind in policy.job_kinds.values() if kind.suspend and kind.label})
 
 
 def makers_of_parts(policy: Policy, *, pods: bool) -> list[str]:
-    """The ids of the kinds whose pods, or whose jobs, are not submitted."""
+    """List the kinds whose pods, or else whose child jobs, are parts of them, and so are not mutated."""
     return sorted(name for name, kind in policy.job_kinds.items() if not (kind.apart or (pods and kind.part)))
 
 
 def passes_labels_on(kind: JobKind) -> bool:
-    """What it makes is submitted in its stead, with only what its templates say."""
+    """Say whether the kind's children are queued in its place, and so need its labels in its templates."""
     return bool(kind.apart or kind.part)
 
 
 def resubmit(manifest: dict[str, Any], former: Manifest, namespace_labels: Mapping[str, str], policy: Policy) -> None:
-    """Change an update in place, or raise FieldError to refuse it."""
+    """Mutate an update of a job that passes labels on, in place, or raise FieldError to refuse it."""
     kind = policy.job_kinds.get(kind_id(manifest["apiVersion"], manifest["kind"]))
     if kind is None or not passes_labels_on(kind):
         return
@@ -56,7 +59,7 @@ def resubmit(manifest: dict[str, Any], former: Manifest, namespace_labels: Mappi
 def submit(
     manifest: dict[str, Any], namespace_labels: Mapping[str, str], policy: Policy, former: Manifest | None = None
 ) -> None:
-    """Change it in place, or raise FieldError to refuse it."""
+    """Mutate a new job or pod in place, or raise FieldError to refuse it."""
     name = kind_id(manifest["apiVersion"], manifest["kind"])
     kind, scheduler = policy.job_kinds.get(name), policy.record.scheduler_names
     if (kind is None and name != POD.id) or _is_somebodys_part(manifest, policy, is_pod=kind is None):
@@ -69,25 +72,25 @@ def submit(
             matches &= kind is not None or get_path(manifest, ("spec", "schedulerName")) in scheduler
         if matches and (kind or mutator.pods):
             spec = read_job(kind, manifest) if kind else None
-            with refusing(plugin):
+            with refuse_on_error(plugin):
                 if mutator.mutate(Submission(manifest, kind, spec, namespace_labels, scheduler[0], former)):
                     return
 
 
 def convert(manifest: dict[str, Any], version: str | None, policy: Policy) -> bool:
-    """Say whether any plugin converts its kind. By default, it becomes the version that is watched."""
+    """Convert a manifest in place, by default to the watched version. Return False if no plugin converts its kind."""
     name = kind_id(manifest["apiVersion"], manifest["kind"])
     for plugin, converter in policy.webhooks:
         if isinstance(converter, Converter) and converter.kind.id == name:
-            with refusing(plugin):
+            with refuse_on_error(plugin):
                 converter.convert(manifest, version or converter.kind.api_version)
             return True
     return False
 
 
 @contextmanager
-def refusing(plugin: str) -> Iterator[None]:
-    """A plugin's ValueError is meant for the user. Anything else is its own fault, and names it."""
+def refuse_on_error(plugin: str) -> Iterator[None]:
+    """Turn a plugin's exception into a refusal. A ValueError is meant for the user; any other names the plugin."""
     try:
         yield
     except (FieldError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Histories to put in a store, as the recorder would."""
+"""Histories to put in a store, as a controller would."""
 
 from msgspec.structs import replace
 

@@ -1,4 +1,4 @@
-"""Makes the whole plan, carries it out, and tells of it."""
+"""`moorage release`: makes the whole plan, carries it out, and prints what was done."""
 
 import sys
 from collections.abc import Iterator
@@ -10,10 +10,7 @@ import msgspec
 
 from moorage.adapters.cli.printing.tables import print_json, print_table
 from moorage.adapters.cli.printing.text import complain, note
-from moorage.adapters.cli.release.api import carry_out
-from moorage.adapters.cli.release.callers import for_caller
-from moorage.adapters.cli.release.leases import live_controllers
-from moorage.adapters.cli.release.survey import survey, systems_of
+from moorage.adapters.cli.release.cluster import apply_step, live_controllers, plan_unregistering, survey, systems_of
 from moorage.adapters.registry import load_policy, without_systems
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.connection import Connection
@@ -21,9 +18,7 @@ from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE
 from moorage.adapters.webhook.ca_bundle import ca_bundle_targets
 from moorage.core.errors import MoorageError
 from moorage.core.policy import Policy
-from moorage.core.release.jobs import for_gates, for_jobs
-from moorage.core.release.nodes import for_nodes
-from moorage.core.release.steps import Left, Step, title
+from moorage.core.release.plan import LeftAlone, ReleaseStep, plan_gates, plan_jobs, plan_nodes, title
 from moorage.core.release.stranded import Stranded, stranded
 
 _MOST_NAMES = 3
@@ -31,6 +26,8 @@ _MOST_NAMES = 3
 
 @dataclass(frozen=True)
 class Options:
+    """The command's options."""
+
     kubeconfig: Path | None
     context: str | None
     config: Path | None
@@ -42,6 +39,8 @@ class Options:
 
 
 class Report(msgspec.Struct, rename="camel"):
+    """What was changed, left alone and failed. This is the JSON output."""
+
     dry_run: bool
     served: list[str] = []
     scheduler_names: list[str] = []
@@ -63,13 +62,16 @@ def release(options: Options) -> None:
         if not options.force:
             _refuse_if_alive(connection, dry_run=options.dry_run)
         # The webhooks go first, since they would refuse the other writes.
-        plan = [*_for_callers(connection, whole, report), *_for_work(connection, given, whole, options, report)]
+        plan = [*_plan_webhooks(connection, whole, report), *_plan_work(connection, given, whole, options, report)]
         for each in plan:
-            if isinstance(each, Left):
+            if isinstance(each, LeftAlone):
                 report.left.append(each._asdict())
             else:
-                _take(connection, each, report)
-    print_json(report) if options.output == "json" else _print(report)
+                _apply_and_report(connection, each, report)
+    if options.output == "json":
+        print_json(report)
+    else:
+        _print(report)
     for failure in report.failed:
         complain(f"{failure['object']}: {failure['error']}")
     if report.failed:
@@ -85,38 +87,39 @@ def _refuse_if_alive(connection: Connection, *, dry_run: bool) -> None:
         note(f"a controller is alive, so this plan may change: {alive}")
 
 
-def _for_callers(connection: Connection, whole: Policy, report: Report) -> Iterator[Step]:
-    for caller in (*ca_bundle_targets(whole), OUR_API_SERVICE):
+def _plan_webhooks(connection: Connection, whole: Policy, report: Report) -> Iterator[ReleaseStep]:
+    for registration in (*ca_bundle_targets(whole), OUR_API_SERVICE):
         try:
-            if step := for_caller(connection, caller, whole):
+            if step := plan_unregistering(connection, registration, whole):
                 yield step
         except MoorageError as error:
-            report.fail(f"{caller.kind.name} {caller.name}", error)
+            report.fail(f"{registration.kind.name} {registration.name}", error)
 
 
-def _for_work(
+def _plan_work(
     connection: Connection, given: Policy, whole: Policy, options: Options, report: Report
-) -> Iterator[Step | Left]:
+) -> Iterator[ReleaseStep | LeftAlone]:
+    """Plan for jobs, pods and nodes. `given` is the policy that the options ask for; `whole` serves every system."""
     found = survey(connection, whole, report.fail)
     taken = found.served | {system.name for system in systems_of(given)}
     others = {*found.live, *options.delegate}
     report.served = sorted(taken - others - found.unknown)
     policy = without_systems({system.name for system in systems_of(whole)}.difference(report.served), whole)
     for name in sorted(taken & found.live.keys()):
-        yield Left(name, f"its own controller runs, as {found.live[name]}, and its work is left to it")
+        yield LeftAlone(name, f"its own controller runs, as {found.live[name]}, and its work is left to it")
     labels_of_others = whole.admitting_labels - without_systems(others, whole).admitting_labels
-    yield from for_jobs(found.state, policy, labels_of_others)
-    yield from for_gates(found.state, policy)
-    yield from for_nodes(found.state, policy)
+    yield from plan_jobs(found.state, policy, labels_of_others)
+    yield from plan_gates(found.state, policy)
+    yield from plan_nodes(found.state, policy)
     report.scheduler_names = list(policy.record.scheduler_names)
     report.resubmit = stranded(found.state, policy)
 
 
-def _take(connection: Connection, step: Step, report: Report) -> None:
+def _apply_and_report(connection: Connection, step: ReleaseStep, report: Report) -> None:
     name = title(step.kind.name, step.target)
     try:
         if not report.dry_run:
-            carry_out(connection, step)
+            apply_step(connection, step)
     except Exception as error:  # noqa: BLE001 - a user can write anything in a job's record of what to restore
         report.fail(name, error)
     else:
@@ -132,11 +135,13 @@ def _print(report: Report) -> None:
     if report.left:
         print_table("Left as it is", ["OBJECT", "WHY"], (list(each.values()) for each in report.left))
     if report.resubmit:
-        rows = ([each.owner, ", ".join(each.scheduler_names), _some(each.pending_pods)] for each in report.resubmit)
+        rows = (
+            [each.owner, ", ".join(each.scheduler_names), _abbreviated(each.pending_pods)] for each in report.resubmit
+        )
         print_table("To submit again, for another scheduler", ["OWNER", "NAMES", "PENDING PODS"], rows)
     click.echo(f"Pods count as Moorage's if they name {' or '.join(report.scheduler_names)}; --config gives others.")
 
 
-def _some(names: list[str]) -> str:
+def _abbreviated(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more or "none yet"

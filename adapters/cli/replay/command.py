@@ -1,4 +1,4 @@
-"""`moorage replay`."""
+"""`moorage replay`: prints the state at a point in a log, or verifies the log's decisions."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -10,7 +10,7 @@ import msgspec
 from moorage.adapters.cli.printing.state import print_nodes, print_queues, print_waiting, print_why, waits_of
 from moorage.adapters.cli.printing.tables import print_json, print_table
 from moorage.adapters.cli.printing.text import note, printable
-from moorage.adapters.cli.replay.source import Source, point_of
+from moorage.adapters.cli.replay.source import LogSource, point_of
 from moorage.adapters.registry import logged_policy
 from moorage.adapters.simulator.report import QueueResult, queue_results, why_unplaced
 from moorage.core.events import Gap, Record
@@ -25,7 +25,7 @@ from moorage.core.state.cluster import ClusterState
 _MISMATCHES_SHOWN = 5
 
 
-def replay(source: Source, until: int | float | None, *, verify: bool, output: str, why: str | None) -> None:
+def replay(source: LogSource, until: int | float | None, *, verify: bool, output: str, why: str | None) -> None:
     with source.open() as store:
         history = Replay(store, partial(logged_policy, note=note, exact=verify), point_of(until))
         verification = history.verify() if verify else None
@@ -102,6 +102,8 @@ def _print_state(state: ClusterState, policy: Policy) -> None:
 
 
 def _as_data(state: ClusterState, policy: Policy) -> dict[str, Any]:
+    """Return the JSON output for a state."""
+
     def pod(member: Member) -> dict[str, Any]:
         cause = None if member.pod.node else why_unplaced(state, member.pod)
         return {

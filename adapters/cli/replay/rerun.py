@@ -1,4 +1,4 @@
-"""`moorage replay --config`."""
+"""`moorage replay --config`: simulates a log's workloads again under another config, and prints the comparison."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from moorage.adapters.cli.printing.tables import clock, print_json, print_table
 from moorage.adapters.cli.printing.text import note
-from moorage.adapters.cli.replay.source import Source, point_of
+from moorage.adapters.cli.replay.source import LogSource, point_of
 from moorage.adapters.documents import read_file
 from moorage.adapters.registry import load_policy, load_registry, logged_policy, reading_config
 from moorage.core.framework.systems import System
@@ -20,15 +20,15 @@ from moorage.core.policy import Policy
 from moorage.core.replay import Replay
 
 
-def _wait(seconds: float | None) -> str:
+def _duration(seconds: float | None) -> str:
     return clock(None if seconds is None else round(seconds, 1 if seconds < 60 else None))
 
 
 _FIGURES: dict[str, Callable[[QueueUsage], str]] = {
     "Started": lambda each: str(each.started),
-    "Median wait": lambda each: _wait(each.median_wait),
-    "95th percentile": lambda each: _wait(each.p95_wait),
-    "Longest wait": lambda each: _wait(each.longest_wait),
+    "Median wait": lambda each: _duration(each.median_wait),
+    "95th percentile": lambda each: _duration(each.p95_wait),
+    "Longest wait": lambda each: _duration(each.longest_wait),
     "Still waiting": lambda each: str(each.waiting),
     "Pods evicted": lambda each: str(each.evicted_pods),
     "GPU-hours": lambda each: f"{each.gpu_hours:.1f}",
@@ -47,8 +47,8 @@ _IDLE = QueueUsage(
 )
 
 
-def rerun(source: Source, until: int | float | None, config: Path, output: str) -> None:
-    # A fault in it is told before a long log is read.
+def rerun(source: LogSource, until: int | float | None, config: Path, output: str) -> None:
+    # Report a fault in the config before a long log is read.
     load_policy(config)
     with source.open() as store:
         history = Replay(store, partial(logged_policy, note=note), point_of(until))
@@ -64,7 +64,10 @@ def rerun(source: Source, until: int | float | None, config: Path, output: str) 
 
 
 def _alternative(path: Path, logged: Policy) -> Policy:
-    """Give it what `run` got from its options, and the scheduler names, unless it says otherwise."""
+    """Build the policy of a config file.
+
+    It inherits from the logged policy what `run` got from its options, and the scheduler names unless it has its own.
+    """
     names_its_own = any(document and "schedulerNames" in document for document in read_file(path))
     served = {each.scheduler for _, each in logged.systems if isinstance(each, System)}
     own_names = tuple(name for name in logged.record.scheduler_names if name not in served)
@@ -88,7 +91,7 @@ def _in_total(runs: tuple[Usage, ...]) -> Iterator[list[str]]:
 
 
 def _by_queue(runs: tuple[Usage, ...]) -> Iterator[list[str]]:
-    """Figures that are nil in every run are left out."""
+    """Yield the rows of each queue, but for figures that are zero in every run."""
     indexes = [{each.queue: each for each in run.items} for run in runs]
     for queue in sorted({name for index in indexes for name in index}):
         label = queue
@@ -100,6 +103,7 @@ def _by_queue(runs: tuple[Usage, ...]) -> Iterator[list[str]]:
 
 
 def _assumptions(comparison: Comparison) -> Iterator[str]:
+    """Yield the sentences that say what the simulation had to assume."""
     yield "RE-RUN is under the recorded policy. Its distance from RECORDED is the error of the method."
     counts = ((comparison.pods, "pods"), (comparison.jobs, "jobs that need admission"))
     if unknown := " and ".join(f"{each.unknown} of {each.total} {what}" for each, what in counts if each.unknown):
@@ -107,9 +111,9 @@ def _assumptions(comparison: Comparison) -> Iterator[str]:
         yield "They are taken to run until their time limit, or until they were withdrawn, or else for ever."
     else:
         yield "Every run time is known."
-    grace = _wait(comparison.grace_seconds)
+    grace = _duration(comparison.grace_seconds)
     yield f"A victim is taken to leave after {grace}, and to start over unless it was seen to resume."
     if comparison.recorded.missing:
-        yield f"The log lacks {_wait(comparison.recorded.missing)} of this period, in which no usage is counted."
+        yield f"The log lacks {_duration(comparison.recorded.missing)} of this period, in which no usage is counted."
     if comparison.policies > 1:
         yield f"The log was written under {comparison.policies} policies, and RE-RUN has the last throughout."

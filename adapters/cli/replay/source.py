@@ -14,7 +14,9 @@ from moorage.core.replay import Until
 
 
 @dataclass(frozen=True)
-class Source:
+class LogSource:
+    """The options that name a log: a data directory or a database, and perhaps a log that was set aside there."""
+
     data_dir: Path | None
     postgres: str | None
     shard: str
@@ -32,4 +34,5 @@ class Source:
 
 
 def point_of(until: int | float | None) -> Until:
+    """Read `--until`: an int is a record's number, and a float is a time."""
     return Until() if until is None else Until(seq=until) if isinstance(until, int) else Until(time=until)
