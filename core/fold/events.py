@@ -1,6 +1,7 @@
-"""`apply(state, record, policy)`: the pure fold."""
+"""The fold: `apply` returns the state that follows from a state and one record of the log.
 
-from __future__ import annotations
+It is pure, so the same log always gives the same state. `_apply_event` has one case for each kind of event.
+"""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -34,25 +35,24 @@ from moorage.core.events import (
 )
 from moorage.core.fold.indexes import end_search_backoff, is_partly_bound, put
 from moorage.core.fold.jobs.index import (
-    admit,
-    assume,
-    follow_object,
-    follow_pod,
-    found,
-    resume,
-    seat,
-    stage,
-    stop,
-    unseat_if_idle,
+    admit_job,
+    before_bind,
+    index_object,
+    index_pod,
+    place_expected,
+    set_assumed,
+    set_stage,
+    stop_evicted_jobs,
+    unplace_expected_if_idle,
+    update_jobs,
 )
-from moorage.core.fold.preemption_backoff import lineage_of, note_eviction, note_lapse, note_outside_change
+from moorage.core.fold.preemption_backoff import backoff_key, note_eviction, note_lost_hold, note_outside_change
 from moorage.core.fold.snapshot import rebuild
 from moorage.core.framework.jobs import Phase
 from moorage.core.framework.plugin import StateSlice
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.objects import NODE, POD, Object
 from moorage.core.model.pod import Binding, Cause, Pod
-from moorage.core.model.stage import Step
 from moorage.core.model.workload import MemberPhase
 from moorage.core.policy import Policy
 from moorage.core.reasons import SCHEDULER_ERROR
@@ -61,10 +61,11 @@ from moorage.core.state.cluster import CAUSE, DEFERRAL, EMPTY, EVICTION_BACKOFF,
 log = logging.getLogger(__name__)
 
 # Long enough for a disruption budget's status to catch up, and for the next plan to look elsewhere.
-SPARED_SECONDS = 30.0
+_EVICTION_BACKOFF_SECONDS = 30.0
 
 
 def apply(state: ClusterState, record: Record, policy: Policy) -> ClusterState:
+    """Return the state after this record, with the plugins' slices updated too."""
     for plugin, owned in policy.meters:
         state = _update_slice(state, plugin, owned, owned.meter, record.time, state.allocated)
     state = _apply_event(replace(state, seq=record.seq, time=record.time), record.event, policy)
@@ -88,30 +89,31 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
         case Deleted():
             return _delete(state, event, policy)
         case Admit():
-            return _set_hold(admit(state, event, policy), event.workload, None)
+            return _set_hold(admit_job(state, event, policy), event.workload, None)
         case Bind():
             return _bind(state, event, policy)
         case BindSucceeded(binding):
             return _assume(state, binding, binding.node, policy)
         case BindFailed(binding, message, refused):
-            released = _assume(state, binding, None, policy)
-            if released is state:
+            unbound = _assume(state, binding, None, policy)
+            if unbound is state:
                 return state
-            released = unseat_if_idle(released, binding.pod, policy)
-            return _blame(released, (binding.pod,) if refused else (), Cause(SCHEDULER_ERROR, message))
+            unbound = unplace_expected_if_idle(unbound, binding.pod, policy)
+            return _set_cause(unbound, (binding.pod,) if refused else (), Cause(SCHEDULER_ERROR, message))
         case Wait(pods=pods, reason=reason, message=message, stuck=stuck):
-            return _blame(state, pods, Cause(reason, message), stuck=stuck)
+            return _set_cause(state, pods, Cause(reason, message), stuck=stuck)
         case Evict(victims=victims, hold=hold):
-            state = _set_evicting(stop(note_eviction(state, event), event, policy), victims, True, policy)
+            state = stop_evicted_jobs(note_eviction(state, event), event, policy)
+            state = _set_evicting(state, victims, True, policy)
             return _set_hold(state, hold.key, hold) if hold else state
         case EvictFailed():
-            return _spare(_set_evicting(state, event.victims, None, policy), event.refused)
+            return _back_off_evictions(_set_evicting(state, event.victims, None, policy), event.refused)
         case Held(hold=hold):
-            return _set_hold(note_lapse(state, hold.key), hold.key, hold)
+            return _set_hold(note_lost_hold(state, hold.key), hold.key, hold)
         case Released():
-            return _release(state, event)
+            return _release_hold(state, event)
         case Staged(workload, step):
-            return stage(state, workload, step, policy)
+            return set_stage(state, workload, step, policy)
         case Overdue():
             return _mark_overdue(state, event, policy)
         case Deferred():
@@ -123,12 +125,15 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
 
 
 def _restart(state: ClusterState, started: Started, policy: Policy) -> ClusterState:
-    voided = replace(
+    """Begin under a new controller: forget what the last one had decided but not seen done, and rebuild the indexes."""
+    cleared = replace(
         state, assumed=EMPTY, evicting=EMPTY, causes=EMPTY, stuck=EMPTY, deferrals=EMPTY, search_backoff=EMPTY
     )
-    voided = replace(voided, admission_statuses=EMPTY, nominated_nodes=EMPTY, allotments=EMPTY)
+    cleared = replace(cleared, admission_statuses=EMPTY, nominated_nodes=EMPTY, allotments=EMPTY)
     slices = HashTrieMap(policy.typed_slices(started.slices))
-    state = resume(rebuild(replace(voided, policy=started.policy, slices=slices), policy), policy)
+    state = rebuild(replace(cleared, policy=started.policy, slices=slices), policy)
+    # Take note of what has changed in each job since the cluster recorded its admission.
+    state = update_jobs(state, sorted(key for key, job in state.jobs.items() if job.admission_status), policy)
     # Nobody was there to complete a gang meanwhile, so each gets its whole grace time again.
     short = (key for key, workload_pods in state.workloads.items() if is_partly_bound(workload_pods))
     since = {key: None if state.below_min_since.get(key, 0) is None else state.time for key in short}
@@ -137,17 +142,13 @@ def _restart(state: ClusterState, started: Started, policy: Policy) -> ClusterSt
 
 
 def _set_object(state: ClusterState, kind: str, key: str, observed: AnyObject | None, policy: Policy) -> ClusterState:
+    """Store any object but a pod, or with None remove it."""
     came_or_went = kind == NODE.id and (observed is None or key not in state.nodes)
     if came_or_went or kind in policy.queue_kinds or (kind in policy.job_kinds and key not in state.objects(kind)):
         state = note_outside_change(state)
     state, former = end_search_backoff(state), state.objects(kind).get(key)
-    if (
-        isinstance(observed, Object)
-        and observed.problem
-        and former
-        and kind in policy.kinds
-        and policy.kinds[kind].only
-    ):
+    keeps_last_good_body = kind in policy.kinds and policy.kinds[kind].only
+    if keeps_last_good_body and former and isinstance(observed, Object) and observed.problem:
         observed = replace(observed, body=former.body)
     if observed is None and kind in policy.bookings:
         state = replace(state, stages=state.stages.discard(policy.bookings[kind].workload(key)))
@@ -157,7 +158,7 @@ def _set_object(state: ClusterState, kind: str, key: str, observed: AnyObject | 
         return replace(state, nodes=objects, change_log=change_log)
     assert observed is None or isinstance(observed, Object)
     state = replace(state, others=put(state.others, kind, objects or None), change_log=change_log)
-    return follow_object(state, kind, former, observed, policy)
+    return index_object(state, kind, former, observed, policy)
 
 
 def _delete(state: ClusterState, deleted: Deleted, policy: Policy) -> ClusterState:
@@ -167,7 +168,7 @@ def _delete(state: ClusterState, deleted: Deleted, policy: Policy) -> ClusterSta
     if deleted.kind != POD.id:
         return _set_object(state, deleted.kind, key, None, policy)
     state = replace(
-        _note_going(state, key),
+        _note_deletion(state, key),
         pods=state.pods.remove(key),
         assumed=state.assumed.discard(key),
         evicting=state.evicting.discard(key),
@@ -175,7 +176,7 @@ def _delete(state: ClusterState, deleted: Deleted, policy: Policy) -> ClusterSta
         orphans=state.orphans.discard(key),
         overdue=state.overdue.discard(key),
     )
-    return follow_pod(state, key, policy)
+    return index_pod(state, key, policy)
 
 
 def _observe_pod(state: ClusterState, pod: Pod, policy: Policy) -> ClusterState:
@@ -186,91 +187,90 @@ def _observe_pod(state: ClusterState, pod: Pod, policy: Policy) -> ClusterState:
         # A container that exits cleanly when it is told to stop has not done its work, and makes up no gang's minimum.
         pod = replace(pod, succeeded=False)
     if pod.terminating and key in state.pods:
-        state = _note_going(state, key)
+        state = _note_deletion(state, key)
     # An update from before our bind may arrive after it, so a pod that could still be bound stays assumed.
     assumed = state.assumed if _bindable(pod) else state.assumed.discard(key)
     evicting = state.evicting.discard(key) if pod.terminating or pod.finished else state.evicting
     state = replace(state, pods=state.pods.insert(key, pod), assumed=assumed, evicting=evicting)
-    state = follow_pod(state, key, policy, reclaim=True)
+    state = index_pod(state, key, policy, find_job=True)
     if state.preemption_backoff and not pod.terminating and (member := state.members[key]).membership:
-        arrived = not (known and known.uid == pod.uid) and lineage_of(member) not in state.preemption_backoff
+        arrived = not (known and known.uid == pod.uid) and backoff_key(member) not in state.preemption_backoff
         return note_outside_change(state) if arrived or pod.finished else state
     return state
 
 
-def _note_going(state: ClusterState, key: str) -> ClusterState:
+def _note_deletion(state: ClusterState, key: str) -> ClusterState:
+    """Tell the preemption backoff if one of our pods is being deleted, and not because we evicted it."""
     ours = state.preemption_backoff and state.members[key].membership
     return note_outside_change(state) if ours and not state.members[key].pod.terminating else state
 
 
 def _bind(state: ClusterState, bind: Bind, policy: Policy) -> ClusterState:
     if job_state := state.jobs.get(bind.workload):
-        state = found(state, job_state, policy)
-    if (
-        job_state
-        and job_state.expected
-        and job_state.oldest_pod
-        and job_state.oldest_pod.reading.conduct.gathers
-        and not job_state.oldest_pod.stage
-    ):
-        # Room may be all that it gets, and that too must lapse.
-        state = stage(state, bind.workload, Step.GATHERING, policy)
+        state = before_bind(state, job_state, policy)
     for binding in bind.bindings:
         state = _assume(state, binding, binding.node, policy)
-    for key in (bind.workload, bind.bindings[0].pod) if state.holds else ():
-        state = _set_hold(state, key, None)
+    if state.holds:
+        state = _set_hold(_set_hold(state, bind.workload, None), bind.bindings[0].pod, None)
     return state
 
 
 def _assume(state: ClusterState, binding: Binding, node: str | None, policy: Policy) -> ClusterState:
+    """Count a real or an expected pod as being on this node, or with None as pending again."""
     if (pod := state.pods.get(binding.pod)) is None:
-        return seat(state, binding, node, policy)
+        return place_expected(state, binding, node, policy)
     if pod.uid != binding.uid or not _bindable(pod) or state.assumed.get(binding.pod) == node:
         return state
     # A victim whose bind was never sent has nothing to lose, and simply waits again.
     evicting = state.evicting if node else state.evicting.discard(binding.pod)
-    return follow_pod(replace(assume(state, binding, node), evicting=evicting), binding.pod, policy)
+    return index_pod(replace(set_assumed(state, binding, node), evicting=evicting), binding.pod, policy)
 
 
 def _bindable(pod: Pod) -> bool:
     return not (pod.node or pod.terminating)
 
 
-def _blame(state: ClusterState, pods: Iterable[str], cause: Cause | None, *, stuck: bool = False) -> ClusterState:
+def _set_cause(state: ClusterState, pods: Iterable[str], cause: Cause | None, *, stuck: bool = False) -> ClusterState:
+    """Record why these pending pods wait. A new message for the same reason is not entered in the change log."""
     causes, stuck_pods, change_log = state.causes, state.stuck, state.change_log
     for key in pods:
         if (member := state.members.get(key)) and member.phase is MemberPhase.PENDING:
             former = causes.get(key)
-            if not (former and cause and former.reason == cause.reason and stuck == (key in stuck_pods)):
+            same_reason = former and cause and former.reason == cause.reason
+            if not same_reason or stuck != (key in stuck_pods):
                 change_log = change_log.then(CAUSE, key)
             causes, stuck_pods = put(causes, key, cause), put(stuck_pods, key, stuck or None)
     return replace(state, causes=causes, stuck=stuck_pods, change_log=change_log)
 
 
-def _set_evicting(state: ClusterState, victims: Iterable[Binding], mark: bool | None, policy: Policy) -> ClusterState:
+def _set_evicting(
+    state: ClusterState, victims: Iterable[Binding], is_evicting: bool | None, policy: Policy
+) -> ClusterState:
+    """With True, count the victims as terminating. With None, cease to."""
     for victim in victims:
         pod, member = state.pods.get(victim.pod), state.members.get(victim.pod)
         if member and member.job and state.jobs[member.job].phase is not Phase.FREE and member.pod.terminating:
-            # Its job has been stopped, and takes it along.
+            # Its job has been stopped, so it already counts as terminating.
             continue
         if pod is None:
-            state = seat(state, victim, None, policy) if mark else state
+            state = place_expected(state, victim, None, policy) if is_evicting else state
         elif pod.uid == victim.uid and not (pod.terminating or pod.finished):
-            state = follow_pod(replace(state, evicting=put(state.evicting, pod.key, mark)), pod.key, policy)
+            state = index_pod(replace(state, evicting=put(state.evicting, pod.key, is_evicting)), pod.key, policy)
     return state
 
 
 def _mark_overdue(state: ClusterState, overdue: Overdue, policy: Policy) -> ClusterState:
     for each in overdue.pods:
         if (pod := state.pods.get(each.pod)) and pod.uid == each.uid:
-            state = follow_pod(replace(state, overdue=state.overdue.insert(pod.key, overdue.workload)), pod.key, policy)
+            state = index_pod(replace(state, overdue=state.overdue.insert(pod.key, overdue.workload)), pod.key, policy)
     return state
 
 
-def _spare(state: ClusterState, pods: Iterable[str]) -> ClusterState:
+def _back_off_evictions(state: ClusterState, pods: Iterable[str]) -> ClusterState:
+    """Keep the planner from choosing these pods as victims for a while."""
     for key in filter(state.pods.__contains__, pods):
-        spared = state.eviction_backoff.insert(key, state.time + SPARED_SECONDS)
-        state = replace(state, eviction_backoff=spared, change_log=state.change_log.then(EVICTION_BACKOFF, key))
+        backoff = state.eviction_backoff.insert(key, state.time + _EVICTION_BACKOFF_SECONDS)
+        state = replace(state, eviction_backoff=backoff, change_log=state.change_log.then(EVICTION_BACKOFF, key))
     return state
 
 
@@ -278,21 +278,20 @@ def _set_hold(state: ClusterState, key: str, hold: Hold | None) -> ClusterState:
     former = state.holds.get(key)
     if former is hold:
         return state
-    # The pods are then told again, with their nominated nodes. A reservation that only moves is not news.
+    # Clearing the pods' causes has them reported again, with their nominated nodes. Not so if a reservation only moves.
     if not (former and hold and former.purpose is hold.purpose is Purpose.RESERVATION):
-        state = _blame(state, [place.pod for each in (former, hold) if each for place in each.places], None)
-    return replace(
-        end_search_backoff(state), holds=put(state.holds, key, hold), change_log=state.change_log.then(HOLD, key)
-    )
+        state = _set_cause(state, [place.pod for each in (former, hold) if each for place in each.places], None)
+    change_log = state.change_log.then(HOLD, key)
+    return replace(end_search_backoff(state), holds=put(state.holds, key, hold), change_log=change_log)
 
 
-def _release(state: ClusterState, released: Released) -> ClusterState:
+def _release_hold(state: ClusterState, released: Released) -> ClusterState:
     hold = state.holds.get(released.key)
-    state = _set_hold(note_lapse(state, released.key), released.key, None)
+    state = _set_hold(note_lost_hold(state, released.key), released.key, None)
     if not released.requeue or released.workload not in state.workloads:
         return state
-    pause = Deferral(state.time + released.requeue, released.requeue, hold.purpose if hold else Purpose.PROVISIONING)
-    requeued = state.requeued.insert(released.workload, pause)
+    backoff = Deferral(state.time + released.requeue, released.requeue, hold.purpose if hold else Purpose.PROVISIONING)
+    requeued = state.requeued.insert(released.workload, backoff)
     return replace(state, requeued=requeued, change_log=state.change_log.then(DEFERRAL, released.workload))
 
 
@@ -309,6 +308,7 @@ def _defer(state: ClusterState, deferred: Deferred) -> ClusterState:
 def _update_slice(
     state: ClusterState, plugin: str, owned: StateSlice[Any], update: Callable[..., Any] | None, *arguments: Any
 ) -> ClusterState:
+    """Run a plugin's reducer or meter on its slice. A change that is not `shown` stays out of the change log."""
     before = state.slices.get(owned.name, owned.initial)
     try:
         after = update(before, *arguments) if update else before

@@ -1,10 +1,8 @@
-"""Counts how often work that lost its room comes back and evicts, which is how every eviction loop goes round.
+"""Ends preemption loops, by counting how often work that was evicted comes back and evicts others.
 
-Claims are judged so that a victim has no right to strike back, but over several resources, pools and priorities they
-can still form a circle. The count is what guarantees an end.
+The rules of entitlement give a victim no right to evict its preemptor, but over several resources, pools and
+priorities workloads can still evict each other in a circle. Every such loop has that step, so a limit on it ends them.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Iterable
@@ -19,84 +17,74 @@ from moorage.core.model.workload import Member
 from moorage.core.state.cluster import PREEMPTION_BACKOFF, ClusterState, PreemptionBackoff
 
 _MOST_ROUNDS = 2
-_MEMORY_SECONDS = 600.0
+_EXPIRY_SECONDS = 600.0
 
 
-def lineage_of(member: Member) -> str:
-    """Name what a pod has in common with its replacements."""
+def backoff_key(member: Member) -> str:
+    """Return a key that a pod shares with its replacements: its queue, priority and owner."""
     pod, queue = member.pod, member.membership.queue if member.membership else ""
     owner = next((owner.uid or owner.name for owner in pod.owners if owner.controller), None)
     return f"{queue}/{pod.priority}/{pod.namespace}/{member.job or owner or member.workload_key}"
 
 
 def preemption_blocked_until(state: ClusterState, member: Member, hold: Hold | None) -> float:
-    """Return until when the pod may evict nobody. That is for ever if nothing else has happened since."""
-    backoff = state.preemption_backoff.get(lineage_of(member))
+    """Return until when the pod may evict nobody. That is for ever if nothing but evictions has happened since."""
+    backoff = state.preemption_backoff.get(backoff_key(member))
     # A preemptor plans again only if it is losing its hold.
     if backoff and backoff.rounds >= _MOST_ROUNDS and (backoff.lost or (hold and hold.purpose is Purpose.PREEMPTION)):
-        return _forgotten_at(state, backoff)
+        return _expiry(state, backoff)
     return -math.inf
 
 
 def note_eviction(state: ClusterState, evict: Evict) -> ClusterState:
+    """Count a round for a preemptor that had itself lost its capacity, and record that the victims have lost theirs."""
     if evict.hold is None:
         return state
-    state = note_lapse(state, evict.hold.key)
-    # An evictor that has never lost its room is part of no circle, and can evict only so many times.
-    newcomer = not any(backoff.lost or backoff.rounds for backoff in _bouts_of(state, evict.hold.places).values())
-    for lineage, backoff in _bouts_of(state, evict.hold.places).items():
+    state = note_lost_hold(state, evict.hold.key)
+    preemptors, entries = _entries_of(state, evict.hold.places), state.preemption_backoff
+    for key, backoff in preemptors.items():
         if backoff.lost:
-            state = replace(
-                state,
-                preemption_backoff=state.preemption_backoff.insert(
-                    lineage, PreemptionBackoff(backoff.rounds + 1, False, state.time)
-                ),
-            )
-    return _note_loss(state, evict.victims, afresh=newcomer)
+            entries = entries.insert(key, PreemptionBackoff(backoff.rounds + 1, False, state.time))
+    # A preemptor that has never lost its capacity is part of no circle, and can evict only so many times.
+    is_newcomer = not any(backoff.lost or backoff.rounds for backoff in preemptors.values())
+    return _note_loss(replace(state, preemption_backoff=entries), evict.victims, reset_rounds=is_newcomer)
 
 
-def note_lapse(state: ClusterState, key: str) -> ClusterState:
-    """A preemptor whose room is taken has lost it as a victim has. One whose eviction was refused has not."""
+def note_lost_hold(state: ClusterState, key: str) -> ClusterState:
+    """Count a preemptor whose hold ends unused as having been evicted, unless its own eviction was refused."""
     hold = state.holds.get(key)
-    if (
-        hold is None
-        or hold.purpose is not Purpose.PREEMPTION
-        or any(each.pod in state.eviction_backoff for each in hold.awaits)
-    ):
+    if hold is None or hold.purpose is not Purpose.PREEMPTION:
         return state
-    return _note_loss(state, hold.places)
+    refused = any(victim.pod in state.eviction_backoff for victim in hold.awaits)
+    return state if refused else _note_loss(state, hold.places)
 
 
 def note_outside_change(state: ClusterState) -> ClusterState:
-    """Something happened that no eviction caused."""
+    """Record that something happened that no eviction caused, which lets the present entries expire."""
     if not state.preemption_backoff or state.last_outside_change == state.time:
         return state
     return replace(state, last_outside_change=state.time, change_log=state.change_log.then(PREEMPTION_BACKOFF, ""))
 
 
-def _note_loss(state: ClusterState, pods: Iterable[Binding], *, afresh: bool = False) -> ClusterState:
-    preemption_backoff = state.preemption_backoff
-    if state.time >= state.backoff_pruned_at + _MEMORY_SECONDS:
-        preemption_backoff = HashTrieMap(
-            {key: backoff for key, backoff in preemption_backoff.items() if state.time < _forgotten_at(state, backoff)}
-        )
+def _note_loss(state: ClusterState, pods: Iterable[Binding], *, reset_rounds: bool = False) -> ClusterState:
+    """Record that these pods have lost their capacity. Expired entries are pruned here, now and then."""
+    entries = state.preemption_backoff
+    if state.time >= state.backoff_pruned_at + _EXPIRY_SECONDS:
+        entries = HashTrieMap({key: each for key, each in entries.items() if state.time < _expiry(state, each)})
         state = replace(state, backoff_pruned_at=state.time)
-    for lineage, backoff in _bouts_of(state, pods).items():
-        preemption_backoff = preemption_backoff.insert(
-            lineage, PreemptionBackoff(0 if afresh else backoff.rounds, True, state.time)
-        )
-    return replace(state, preemption_backoff=preemption_backoff)
+    for key, backoff in _entries_of(state, pods).items():
+        entries = entries.insert(key, PreemptionBackoff(0 if reset_rounds else backoff.rounds, True, state.time))
+    return replace(state, preemption_backoff=entries)
 
 
-def _bouts_of(state: ClusterState, pods: Iterable[Binding]) -> dict[str, PreemptionBackoff]:
-    lineages = {lineage_of(state.members[each.pod]) for each in pods if each.pod in state.members}
-    found = ((lineage, state.preemption_backoff.get(lineage)) for lineage in lineages)
-    fresh = PreemptionBackoff(0, False, state.time)
-    return {
-        lineage: backoff if backoff and state.time < _forgotten_at(state, backoff) else fresh
-        for lineage, backoff in found
-    }
+def _entries_of(state: ClusterState, pods: Iterable[Binding]) -> dict[str, PreemptionBackoff]:
+    """Return the entries of these pods, with a blank one for any that is missing or has expired."""
+    entries, blank = {}, PreemptionBackoff(0, False, state.time)
+    for key in {backoff_key(state.members[each.pod]) for each in pods if each.pod in state.members}:
+        backoff = state.preemption_backoff.get(key)
+        entries[key] = backoff if backoff and state.time < _expiry(state, backoff) else blank
+    return entries
 
 
-def _forgotten_at(state: ClusterState, backoff: PreemptionBackoff) -> float:
-    return backoff.time + _MEMORY_SECONDS if state.last_outside_change > backoff.time else math.inf
+def _expiry(state: ClusterState, backoff: PreemptionBackoff) -> float:
+    return backoff.time + _EXPIRY_SECONDS if state.last_outside_change > backoff.time else math.inf

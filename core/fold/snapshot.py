@@ -1,4 +1,4 @@
-"""The facts of a state, and the state that follows from them."""
+"""Snapshots: saves the facts of a state, and restores the state by rebuilding its indexes from them."""
 
 import logging
 from collections import Counter, defaultdict
@@ -12,7 +12,7 @@ from rpds import HashTrieMap
 
 from moorage.core.events import AnyObject, PolicyRecord
 from moorage.core.fold.indexes import start_of
-from moorage.core.fold.jobs.index import with_members
+from moorage.core.fold.jobs.index import rebuild_jobs
 from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.base import Value
 from moorage.core.model.gpus import cost_of
@@ -20,7 +20,7 @@ from moorage.core.model.hold import Hold
 from moorage.core.model.node import NodeUsage
 from moorage.core.model.objects import NODE, POD
 from moorage.core.model.pod import Allotment, Cause, Pod, label_keys_selected_by, occupies_node
-from moorage.core.model.resources import Resources, total
+from moorage.core.model.resources import total
 from moorage.core.model.stage import PinnedQueue, Stage
 from moorage.core.model.workload import Member, Orphan
 from moorage.core.model.workload_pods import MemberKey, WorkloadPods, oldest_creation
@@ -28,18 +28,6 @@ from moorage.core.policy import Policy
 from moorage.core.state.cluster import ChangeLog, ClusterState, Deferral, PreemptionBackoff
 
 log = logging.getLogger(__name__)
-
-_INDEXES = (
-    "members",
-    "workloads",
-    "loads",
-    "selected_label_keys",
-    "allocated",
-    "jobs",
-    "ownerships",
-    "dependents",
-    "budget_queues",
-)
 
 
 class Snapshot(Value, frozen=True, kw_only=True):
@@ -78,16 +66,9 @@ class Snapshot(Value, frozen=True, kw_only=True):
     def of(cls, state: ClusterState) -> "Snapshot":
         plain = {name: dict(getattr(state, name).items()) for name in _MAPS}
         plain |= {name: getattr(state, name) for name in _TIMES}
-        return replace(
-            cls(
-                seq=state.seq,
-                time=state.time,
-                policy=state.policy,
-                objects=tuple(state.all_objects()),
-                slices=plain_slices(state),
-            ),
-            **plain,
-        )
+        objects, slices = tuple(state.all_objects()), plain_slices(state)
+        snapshot = cls(seq=state.seq, time=state.time, policy=state.policy, objects=objects, slices=slices)
+        return replace(snapshot, **plain)
 
     def restore(self, policy: Policy) -> ClusterState:
         by_kind: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -109,6 +90,9 @@ class Snapshot(Value, frozen=True, kw_only=True):
 # The facts that a snapshot saves as they are. To save another, give both classes a field of that name.
 _MAPS = [each.name for each in fields(Snapshot) if get_origin(each.type) is Mapping and each.name != "slices"]
 _TIMES = [each.name for each in fields(Snapshot) if each.type is float and each.name != "time"]
+# The fields that `rebuild` works out.
+_INDEXES = ["members", "workloads", "loads", "selected_label_keys", "allocated"]
+_INDEXES += ["jobs", "ownerships", "dependents", "budget_queues"]
 
 
 def plain_slices(state: ClusterState) -> dict[str, Any]:
@@ -124,7 +108,7 @@ def plain_slices(state: ClusterState) -> dict[str, Any]:
 
 def rebuild(state: ClusterState, policy: Policy) -> ClusterState:
     """Compute every index from the facts alone, without the fold's increments."""
-    state = with_members(state, policy)
+    state = rebuild_jobs(state, policy)
     members = dict(sorted(state.members.items(), key=lambda item: item[0]))
     on_node: dict[str, list[Pod]] = defaultdict(list)
     in_queue: dict[str, list[Pod]] = defaultdict(list)
@@ -136,6 +120,7 @@ def rebuild(state: ClusterState, policy: Policy) -> ClusterState:
                 in_queue[member.membership.queue].append(member.pod)
         if member.workload_key:
             in_workload[member.workload_key].append(member)
+    usage = {node: NodeUsage(tuple(pods), total(pod.requests for pod in pods)) for node, pods in on_node.items()}
     unfinished = (member.pod for member in members.values() if not member.pod.finished)
     # Another policy may take other pods for ours, and a snapshot of format 1 has no start times.
     ours = [pod.key for pods in in_queue.values() for pod in pods]
@@ -143,7 +128,7 @@ def rebuild(state: ClusterState, policy: Policy) -> ClusterState:
         state,
         starts=HashTrieMap({key: state.starts.get(key, start_of(key, state)) for key in ours}),
         workloads=HashTrieMap({key: _workload_pods(found) for key, found in in_workload.items()}),
-        loads=HashTrieMap({node: NodeUsage(tuple(pods), _requested(pods)) for node, pods in on_node.items()}),
+        loads=HashTrieMap(usage),
         selected_label_keys=HashTrieMap(Counter(key for pod in unfinished for key in label_keys_selected_by(pod))),
         allocated=HashTrieMap({queue: total(map(cost_of, pods)) for queue, pods in in_queue.items() if policy.meters}),
         change_log=ChangeLog(),
@@ -151,14 +136,10 @@ def rebuild(state: ClusterState, policy: Policy) -> ClusterState:
 
 
 def audit(state: ClusterState, policy: Policy) -> list[str]:
-    """Name the indexes that differ from a rebuild."""
+    """Name the indexes in which the fold's increments have come to differ from a rebuild. Tests require none."""
     rebuilt = rebuild(state, policy)
     # HashTrieMap's own != is not the negation of its ==.
     return [name for name in _INDEXES if dict(getattr(state, name).items()) != dict(getattr(rebuilt, name).items())]
-
-
-def _requested(pods: list[Pod]) -> Resources:
-    return total(pod.requests for pod in pods)
 
 
 def _workload_pods(members: list[Member]) -> WorkloadPods:
@@ -166,6 +147,4 @@ def _workload_pods(members: list[Member]) -> WorkloadPods:
     for member in members:
         groups[MemberKey.of(member)][member.pod.key] = member
     allocated = total(cost_of(member.pod) for member in members if occupies_node(member.pod))
-    return WorkloadPods(
-        {traits: HashTrieMap(group) for traits, group in groups.items()}, allocated, oldest_creation(members)
-    )
+    return WorkloadPods({key: HashTrieMap(group) for key, group in groups.items()}, allocated, oldest_creation(members))

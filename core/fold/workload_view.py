@@ -15,10 +15,13 @@ DELETED, FAILED, SUCCEEDED = "Deleted", "Failed", "Succeeded"
 
 
 def workload_view_key(member: Member | None) -> str | None:
-    return member.job or member.workload_key if member and member.membership else None
+    """Return the key of the `WorkloadView` that this member is in. None for another scheduler's pod."""
+    return (member.job or member.workload_key) if member and member.membership else None
 
 
 class WorkloadView(NamedTuple):
+    """A read-only view of one workload in one state, for reports and traces. A job may have no pods yet."""
+
     key: str
     job_state: JobState | None
     workload_pods: WorkloadPods | None
@@ -41,7 +44,7 @@ class WorkloadView(NamedTuple):
 
     @property
     def uid(self) -> str:
-        """A gang of bare pods has none, and goes by its name and the creation of its eldest."""
+        """Its job's uid, or its lone pod's. A gang of bare pods has none, and is told by its name and `created`."""
         if self.job_state:
             return self.job_state.resolved.source.uid
         first = next(self._members())
@@ -51,11 +54,11 @@ class WorkloadView(NamedTuple):
     def queue(self) -> str:
         if self.job_state and self.job_state.resolved.terms.queue:
             return self.job_state.resolved.terms.queue
-        return min(traits.membership.queue for traits in self.workload_pods.groups) if self.workload_pods else ""
+        return min(key.membership.queue for key in self.workload_pods.groups) if self.workload_pods else ""
 
     @property
     def annotations(self) -> Mapping[str, str]:
-        """Those with its `traceparent`: the job's own, a template's or the eldest pod's."""
+        """The annotations that have its `traceparent`: the job's own, a template's or the oldest pod's."""
         objects: list[Meta] = []
         if self.job_state:
             objects = [self.job_state.resolved.source, *(role.template for role in self.job_state.resolved.job.roles)]
@@ -73,6 +76,7 @@ class WorkloadView(NamedTuple):
 
     @property
     def under_way(self) -> bool:
+        """Whether it has pods on nodes, or is admitted."""
         return self.has_nodes or bool(self.job_state and self.job_state.phase is Phase.ADMITTED)
 
     @property
@@ -85,7 +89,9 @@ class WorkloadView(NamedTuple):
 
     @property
     def running_since(self) -> float | None:
-        pods = (self.state.pods.get(member.pod.key) for member in self._members()) if self.has_nodes else ()
+        if not self.has_nodes:
+            return None
+        pods = (self.state.pods.get(member.pod.key) for member in self._members())
         return min((pod.started for pod in pods if pod and pod.started), default=None)
 
     @property
@@ -97,7 +103,7 @@ class WorkloadView(NamedTuple):
 
     @property
     def outcome(self) -> str:
-        """It is empty until the end."""
+        """Succeeded, Failed or Deleted, and empty until then."""
         if not self.exists:
             return DELETED
         if self.job_state:
@@ -110,7 +116,7 @@ class WorkloadView(NamedTuple):
         return FAILED if any(self.workload_pods.having(MemberPhase.OUT)) else SUCCEEDED
 
     def _members(self) -> Iterator[Member]:
-        """Those that have succeeded come last, so that a search for an unfinished one is short."""
+        """Yield its members. Those that may have succeeded come last, so that a search for a live one is short."""
         groups = self.workload_pods.groups.items() if self.workload_pods else ()
         for _, group in sorted(groups, key=lambda item: item[0].phase is MemberPhase.STARTED):
             yield from group.values()

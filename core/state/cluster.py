@@ -25,29 +25,32 @@ from moorage.core.state.jobs import BudgetQueue, JobState, PodOwnership
 
 EMPTY: HashTrieMap[str, Any] = HashTrieMap()
 
-# The kinds of change that are not an object's own kind.
+# The kinds of entry in the change log that are no object's kind.
 DEFERRAL = "<deferral>"
 SLICE = "<slice>"
 CAUSE = "<cause>"
 HOLD = "<hold>"
-EVICTION_BACKOFF = "<spared>"
-PREEMPTION_BACKOFF = "<bout>"
+EVICTION_BACKOFF = "<eviction backoff>"
+PREEMPTION_BACKOFF = "<preemption backoff>"
 JOB = "<job>"
 
-_LONGEST_TRAIL = 20_000
-_TRAIL_KEPT = 5_000
+_MOST_CHANGES = 20_000
+_CHANGES_KEPT = 5_000
 
 
 class ChangeLog(msgspec.Struct, frozen=True, eq=False):
-    """What changed lately, newest first, so that a memo can catch up without comparing whole states."""
+    """A linked list of what changed lately, newest first, by which a cache catches up without comparing states.
 
-    # (kind, key). The tuple's identity marks this point in this history, and outlives the trimming of the change log.
+    Each `change` is (kind, key). The tuple's identity marks that point in that history, and outlives trimming.
+    """
+
     change: tuple[str, str] | None = None
     earlier: ChangeLog | None = None
     length: int = 0
 
     def then(self, kind: str, key: str) -> ChangeLog:
-        change_log = self if self.length < _LONGEST_TRAIL else self._trimmed()
+        """Return the log with one more change."""
+        change_log = self if self.length < _MOST_CHANGES else self._trimmed()
         return ChangeLog((kind, key), change_log, change_log.length + 1)
 
     def since(self, other: ChangeLog) -> set[tuple[str, str]] | None:
@@ -62,7 +65,7 @@ class ChangeLog(msgspec.Struct, frozen=True, eq=False):
         return None
 
     def between(self, other: ChangeLog) -> set[tuple[str, str]] | None:
-        """The same for one that may have forked from this: the changes on both since then."""
+        """Like `since`, for a log that may have forked from this one: return the changes on both since the fork."""
         changes: set[tuple[str, str]] = set()
         ours, theirs = self, other
         while ours is not theirs:
@@ -83,23 +86,27 @@ class ChangeLog(msgspec.Struct, frozen=True, eq=False):
 
     def _trimmed(self) -> ChangeLog:
         change_log = ChangeLog()
-        for change in reversed(list(islice(self._changes(), _TRAIL_KEPT))):
+        for change in reversed(list(islice(self._changes(), _CHANGES_KEPT))):
             change_log = ChangeLog(change, change_log, change_log.length + 1)
         return change_log
 
     def __repr__(self) -> str:
-        return f"Trail(length={self.length})"
+        return f"ChangeLog(length={self.length})"
 
 
 class Deferral(Value, frozen=True):
+    """A backoff: when it ends, and how long it is. In `requeued`, `purpose` is that of the hold that expired."""
+
     until: float
     seconds: float
-    # For a requeued workload, that of the hold that came to nothing.
     purpose: Purpose = Purpose.PROVISIONING
 
 
 class PreemptionBackoff(Value, frozen=True):
-    """How often some pods have lost their room and then evicted others; which of the two was last, and when."""
+    """How many `rounds` an owner's pods have made of losing their capacity and then evicting others.
+
+    `lost` says that the last of the two was a loss, and `time` is when it happened.
+    """
 
     rounds: int
     lost: bool
@@ -107,87 +114,116 @@ class PreemptionBackoff(Value, frozen=True):
 
 
 class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
+    """All that the scheduler knows, after some record of the log. Only the fold makes new ones.
+
+    Facts come from events, and a `Snapshot` saves them. Indexes follow from facts, and `rebuild` recomputes them.
+    An object's key is `namespace/name`, and a workload's is `namespace/kind/name`.
+    """
+
     seq: int = 0
+    """The sequence number of the last record that was applied."""
     time: float = 0.0
+    """The time of that record, in seconds since the epoch."""
     policy: PolicyRecord = PolicyRecord()
+    """The plugins and settings that the controller last started with."""
 
-    # Facts, which a snapshot saves. Objects are as last observed, and go by namespace/name.
+    # Facts.
     pods: HashTrieMap[str, Pod] = EMPTY
+    """Every pod, as last observed."""
     nodes: HashTrieMap[str, Node] = EMPTY
+    """Every node, as last observed."""
     others: HashTrieMap[str, HashTrieMap[str, Object[Any]]] = EMPTY
-    # The node of each pod whose bind is decided, until the watch shows it; and of each expected pod that has room.
+    """All other watched objects, by `Kind.id` and then by key."""
     assumed: HashTrieMap[str, str] = EMPTY
-    # What those of them were given there that need anything.
+    """By pod, the node of a decided bind that the watch has not shown yet, or of an expected pod."""
     allotments: HashTrieMap[str, Allotment] = EMPTY
+    """By pod, the devices and volumes that were chosen for an assumed pod."""
     causes: HashTrieMap[str, Cause] = EMPTY
-    # The pending pods whose last wait was marked so.
+    """By pod, why a pending pod waits."""
     stuck: HashTrieMap[str, bool] = EMPTY
+    """The pending pods that would not start however long they waited for others."""
     deferrals: HashTrieMap[str, Deferral] = EMPTY
-    # The costly ones, which end early.
+    """By workload, a backoff: its binds were refused, planning it failed, or its job has not been seen yet."""
     search_backoff: HashTrieMap[str, Deferral] = EMPTY
+    """By workload, the backoff after a costly search. A change to it or freed capacity ends that."""
     slices: HashTrieMap[str, Any] = EMPTY
+    """By name, the state that plugins keep for themselves."""
     holds: HashTrieMap[str, Hold] = EMPTY
-    # The workloads whose holds came to nothing, and that may not hold again yet.
+    """By `Hold.key`, capacity and quota that are kept for pods that cannot take them yet."""
     requeued: HashTrieMap[str, Deferral] = EMPTY
-    # The pods whose eviction is decided, until the watch shows it; and until when those that were refused are spared.
+    """By workload, the backoff after a hold expired unused. It may not reserve or provision until that ends."""
     evicting: HashTrieMap[str, bool] = EMPTY
+    """The pods whose eviction is decided, until the watch shows it."""
     eviction_backoff: HashTrieMap[str, float] = EMPTY
-    # When each of our pods that holds room got it.
+    """By pod, until when it is not chosen as a victim, after its eviction was refused."""
     starts: HashTrieMap[str, float] = EMPTY
-    # Since when each partly bound gang has been below its minimum. None if it only lost members that had succeeded.
+    """By pod, when each of our pods that occupies a node got it."""
     below_min_since: HashTrieMap[str, float | None] = EMPTY
-    # When a pod last gave up room.
+    """By workload, since when a partly bound gang is below its minimum. None if it is finishing."""
     last_freed_at: float = 0.0
-    # By lineage; when old ones were last dropped; and when, since there were any, something else last happened.
+    """When a pod last ceased to occupy a node."""
     preemption_backoff: HashTrieMap[str, PreemptionBackoff] = EMPTY
+    """By `backoff_key`, the rounds of being evicted and then evicting that an owner's pods have made."""
     backoff_pruned_at: float = 0.0
+    """When expired entries were last pruned from `preemption_backoff`."""
     last_outside_change: float = 0.0
-    # By job, what this process has decided of its admission.
+    """When the last change that no eviction caused happened. It is kept only while `preemption_backoff` is in use."""
     admission_statuses: HashTrieMap[str, AdmissionStatus] = EMPTY
-    # The node on which room was held for each pending pod while it was expected.
+    """By job, its latest admission, where this controller has decided or observed anything of it."""
     nominated_nodes: HashTrieMap[str, str] = EMPTY
-    # By workload.
+    """By pod, the node that an expected pod held for a real one that is now pending."""
     stages: HashTrieMap[str, Stage] = EMPTY
+    """By workload, whether it is enqueued, or how far its gang timeout has come."""
     pinned_queues: HashTrieMap[str, PinnedQueue] = EMPTY
-    # By pod key, the terms that a pod had when it lost an owner.
+    """By job, the queue that a dialect's job of pods had at its first bind."""
     orphans: HashTrieMap[str, Orphan] = EMPTY
-    # The workload that each overdue pod was of.
+    """By pod, the terms that it had when it lost an owner."""
     overdue: HashTrieMap[str, str] = EMPTY
-    # By workload, the minimum that a gang had before an edit raised it above what runs.
+    """By pod, the workload of a pod that cannot finish terminating, and now counts only on its node."""
     raised_from: HashTrieMap[str, int] = EMPTY
+    """By workload, the minimum that a gang had before an edit raised it above what runs."""
 
-    # Indexes, which follow from the facts.
+    # Indexes.
     members: HashTrieMap[str, Member] = EMPTY
+    """By pod, each real or expected pod as the planner sees it."""
     workloads: HashTrieMap[str, WorkloadPods] = EMPTY
+    """By workload, its members."""
     loads: HashTrieMap[str, NodeUsage] = EMPTY
-    # Each job; the job of each pod that may have one; and by (kind, key), the jobs and pods that looked an object up.
+    """By node, the pods that occupy it and their summed requests."""
     jobs: HashTrieMap[str, JobState] = EMPTY
+    """By `JobId.key`, all that is known of each job."""
     ownerships: HashTrieMap[str, PodOwnership] = EMPTY
+    """By pod, its job and what it inherits, for each pod that may have a job."""
     dependents: HashTrieMap[tuple[str, str], HashTrieMap[str, bool]] = HashTrieMap()
-    # By namespace, the large jobs whose pods are expected, or will be once it is their turn.
+    """By (kind, key) of an object, the jobs and pods to work out again when it changes."""
     budget_queues: HashTrieMap[str, BudgetQueue] = EMPTY
-    # For each label key, how many unfinished pods select other pods by it.
+    """By namespace, the large jobs that have or await a share of its budget of expected pods."""
     selected_label_keys: HashTrieMap[str, int] = EMPTY
-    # What each queue's own pods hold. It is kept only if some slice has a meter.
+    """By label key, how many unfinished pods select other pods by it."""
     allocated: HashTrieMap[str, Resources] = EMPTY
+    """By queue, what its own pods occupy. It is kept only if some slice has a meter."""
 
     change_log: ChangeLog = msgspec.field(default_factory=ChangeLog)
+    """What changed lately, so that caches can catch up."""
 
     def objects(self, kind: str) -> HashTrieMap[str, Any]:
+        """Return the objects of the kind with this `Kind.id`, by key."""
         if kind == POD.id:
             return self.pods
         return self.nodes if kind == NODE.id else self.others.get(kind, EMPTY)
 
     def deferred_until(self, workload: str) -> float:
-        found = (
-            (self.deferrals.get(workload), self.search_backoff.get(workload))
-            if self.deferrals or self.search_backoff
-            else ()
-        )
+        """Return until when the workload is in a backoff, and is not to be tried."""
+        if not (self.deferrals or self.search_backoff):
+            return -math.inf
+        found = (self.deferrals.get(workload), self.search_backoff.get(workload))
         return max((deferral.until for deferral in found if deferral), default=-math.inf)
 
     def nominations(self, wait: Wait) -> dict[str, str]:
-        """Only a preemptor's pods are nominated: Karpenter would add no nodes for a starved one that was."""
+        """Return the `nominatedNodeName` of each of these waiting pods that has one.
+
+        Only a preemptor's pods do. Karpenter would add no nodes for a starved pod that was nominated.
+        """
         holds = filter(None, (self.holds.get(key) for key in (wait.workload, *wait.pods[:1])))
         return {place.pod: place.node for hold in holds if hold.purpose is Purpose.PREEMPTION for place in hold.places}
 

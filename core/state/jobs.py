@@ -1,4 +1,4 @@
-"""The plain data that the state keeps about jobs. `core/fold/jobs` works it out."""
+"""The plain data that the state keeps about jobs. `core/fold/jobs` works it out. Start at `JobState`, at the end."""
 
 from __future__ import annotations
 
@@ -18,16 +18,21 @@ from moorage.core.model.meta import Meta
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Cause
 from moorage.core.model.reading import Reading
-from moorage.core.model.resources import Resources, add
+from moorage.core.model.resources import Resources, accrue
 from moorage.core.model.stage import Stage, Step
 from moorage.core.model.terms import ResourceTransformations, Terms
 from moorage.core.model.workload import Member, Membership
 
+# The objects that were looked up to work something out, as (kind id, key). An empty key stands for the whole kind.
 Reads = frozenset[tuple[str, str]]
 
 
 class JobId(NamedTuple):
-    # The name of its `JobKind` or `PodJobKind`.
+    """The identity of a job. `kind` is the name of its `JobKind` or `PodJobKind`.
+
+    `part` is set where one object makes several jobs, as a LeaderWorkerSet makes one of each group.
+    """
+
     kind: str
     namespace: str
     name: str
@@ -43,19 +48,20 @@ class JobId(NamedTuple):
 
     @property
     def key(self) -> str:
-        """It is that of its workload too, unless it has several."""
+        """Its key in `ClusterState.jobs`. That is the key of its workload too, unless it has several."""
         return f"{self.namespace}/{self.kind}/{self.title}"
 
 
 class OwnerId(NamedTuple):
-    """An object of a job kind, in the namespace of the pod that descends from it."""
+    """An object of a job kind, by `Kind.id` and name, in the namespace of the pod that descends from it."""
 
-    # Its `Kind.id`.
     kind: str
     name: str
 
 
 class InheritedMetadata(NamedTuple):
+    """The labels and annotations that a pod or a job inherits from its owners. The nearest owner's value wins."""
+
     labels: Mapping[str, str] = {}
     annotations: Mapping[str, str] = {}
 
@@ -63,33 +69,41 @@ class InheritedMetadata(NamedTuple):
     def of(cls, nearest_first: Iterable[Meta]) -> InheritedMetadata:
         labels: dict[str, str] = {}
         annotations: dict[str, str] = {}
-        # Each pod gets a copy, so nothing comes from a job that is past the limit, and is refused for it.
-        for each in (each for each in nearest_first if max(len(each.labels), len(each.annotations)) <= MOST_ENTRIES):
-            labels, annotations = {**each.labels, **labels}, {**each.annotations, **annotations}
+        for owner in nearest_first:
+            # Each pod gets a copy, so nothing is inherited from a job that is refused for having too many.
+            if max(len(owner.labels), len(owner.annotations)) <= MOST_ENTRIES:
+                labels, annotations = {**owner.labels, **labels}, {**owner.annotations, **annotations}
         return cls(labels, annotations)
 
-    def merged_into(self, heir: Any) -> Any:
+    def merged_into(self, child: Any) -> Any:
         """Return the pod or object with these keys wherever it has none of its own."""
         if not any(self):
-            return heir
-        return replace(
-            heir, labels={**self.labels, **heir.labels}, annotations={**self.annotations, **heir.annotations}
-        )
+            return child
+        labels, annotations = {**self.labels, **child.labels}, {**self.annotations, **child.annotations}
+        return replace(child, labels=labels, annotations=annotations)
 
 
 class PodOwnership(NamedTuple):
+    """Which job a pod belongs to, and what it gets from its owners.
+
+    Attributes:
+        job: Its job, if it has one.
+        inherited: Its owners' labels and annotations.
+        reads: The objects that this was worked out from.
+        orphan: Its controller or a label names a job that is not in the state. It waits a little, and evicts nobody.
+        reading: What its dialect makes of it, if it names another system as its scheduler.
+        owners: The jobs that it descends from, less those that are being deleted.
+        obstacle: Why it must not start, if an owner is missing or is being deleted.
+        created: When its job was created, which gives the pod its place in its queue.
+    """
+
     job: JobId | None
     inherited: InheritedMetadata
     reads: Reads
-    # Its controller or a label names a job that is not in the state. It waits a little for that, and evicts nobody.
     orphan: bool = False
-    # If it is another system's pod.
     reading: Reading | None = None
-    # The jobs that it descends from, less those that are being deleted.
     owners: tuple[OwnerId, ...] = ()
-    # Why it must not start, if an owner is missing or is being deleted.
     obstacle: Cause | None = None
-    # When its job was created, which gives the pod its place in its queue.
     created: float | None = None
 
     def applied(self, member: Member) -> Member:
@@ -105,84 +119,106 @@ class PodOwnership(NamedTuple):
 
 
 class ResolvedJob(NamedTuple):
+    """A job's object and roles, with the settings that plugins give it.
+
+    Attributes:
+        source: Its object as translators are given it. For a job that is only pods, one is made up from those.
+        job: Its roles and its status.
+        terms: The translators' settings: its queue, priority, time limit and so on.
+        reads: The objects that this was worked out from.
+        since: A succeeded pod that is older than this belongs to an earlier job of the same name.
+        unplaced: Only for a part of a job: by role, the requests of its pods that have no node yet.
+    """
+
     id: JobId
     kind: JobKind | PodJobKind
-    # As translators are given it.
     source: Object[Any]
     job: Job
     terms: Terms
     reads: Reads
-    # A pod that is older did not succeed for this job, but for an earlier one of its name.
     since: float = -math.inf
-    # For a part of a job: by role, the requests of its pods that have no node yet.
     unplaced: Mapping[str, tuple[Resources, ...]] = {}
 
 
 class PodPhase(enum.StrEnum):
+    """How far a job's pod has come. A bind or an eviction counts from when it is decided."""
+
     GATED = enum.auto()
     PENDING = enum.auto()
     PLACED = enum.auto()
-    # Terminating on a node.
     LEAVING = enum.auto()
+    """Terminating on a node."""
     SUCCEEDED = enum.auto()
-    # Failed, deleted before it had a node, or overdue.
     GONE = enum.auto()
+    """Failed, deleted before it had a node, or overdue."""
 
 
-# It runs, or still may.
+# The pod runs, or still may.
 LIVE = (PodPhase.GATED, PodPhase.PENDING, PodPhase.PLACED)
-
-
-# It has its place in its role, so no other is expected for that.
+# The pod counts towards its role, so no other is expected in its place.
 ARRIVED = (*LIVE, PodPhase.SUCCEEDED)
 
 
 class JobPod(NamedTuple):
+    """What a job needs to know of one of its pods. Pods that are alike in this are counted together.
+
+    Attributes:
+        ours: We bind it, as a member of its job's workload.
+        grouped: We bind it, as a member of a gang that its labels or a dialect's group name.
+        slot: Its role, or its exclusive group within that role.
+        untracked: It runs without the finalizer that we took off for an eviction that did not happen.
+        blocks_restart: It is being deleted, and its job cannot start again until it has gone.
+        overdue: It has been terminating for so long that it counts only on its node.
+    """
+
     role: str
     phase: PodPhase
-    # We bind it, as a member of its job's workload.
     ours: bool
-    # We bind it, as a member of a gang that its labels or a dialect's group name.
     grouped: bool
-    # Its role, or its exclusive group within that.
     slot: str
-    # It runs without the finalizer that we took off for an eviction that did not happen.
     untracked: bool
-    # It is being deleted, and its job cannot start again until it has gone.
     blocks_restart: bool
-    # It has been terminating for so long that it counts only on its node.
     overdue: bool
 
 
 class JobPods(NamedTuple):
+    """A job's real pods by key, and how many there are of each sort, so that a count need not visit every pod."""
+
     by_key: HashTrieMap[str, JobPod] = HashTrieMap()
     counts: Mapping[JobPod, int] = {}
 
-    def having(self, key: str, job_pod: JobPod | None) -> JobPods:
+    def with_pod(self, key: str, job_pod: JobPod | None) -> JobPods:
+        """Add or replace the pod, or with None remove it. Return the same object if that changes nothing."""
         if (former := self.by_key.get(key)) == job_pod:
             return self
-        counts = self.counts
+        counts = dict(self.counts)
         for each, times in ((former, -1), (job_pod, 1)):
-            counts = add(counts, {each: times}) if each else counts  # type: ignore[arg-type,assignment,dict-item]
+            if each:
+                accrue(counts, {each: 1}, times)
         return JobPods(self.by_key.insert(key, job_pod) if job_pod else self.by_key.remove(key), counts)
 
     def count(
         self,
-        *presences: PodPhase,
+        *phases: PodPhase,
         role: str | None = None,
         ours: bool | None = None,
         grouped: bool | None = None,
         slot: str | None = None,
     ) -> int:
+        """Count the pods that are in one of the phases, and match each other argument that is given."""
         return sum(
             count
             for job_pod, count in self.counts.items()
-            if job_pod.phase in presences
+            if job_pod.phase in phases
             and role in (None, job_pod.role)
             and slot in (None, job_pod.slot)
             and ours in (None, job_pod.ours)
             and grouped in (None, job_pod.grouped)
         )
+
+    def keys_in(self, *phases: PodPhase) -> list[str]:
+        """List the keys of the pods that are in one of the phases, in order."""
+        return sorted(key for key, job_pod in self.by_key.items() if job_pod.phase in phases)
 
     @property
     def any_untracked(self) -> bool:
@@ -194,38 +230,48 @@ class JobPods(NamedTuple):
 
     def overdue_blockers(self) -> list[str]:
         """Name the overdue pods that must have gone before the job starts again."""
-        stuck = {job_pod for job_pod in self.counts if job_pod.blocks_restart and job_pod.overdue}
-        return (
-            sorted(key.partition("/")[2] for key, job_pod in self.by_key.items() if job_pod in stuck) if stuck else []
-        )
+        if not (stuck := {job_pod for job_pod in self.counts if job_pod.blocks_restart and job_pod.overdue}):
+            return []
+        return sorted(key.partition("/")[2] for key, job_pod in self.by_key.items() if job_pod in stuck)
 
 
 class PodOverrides(NamedTuple):
-    """All of a job that its real pods' members depend on."""
+    """What a job imposes on its pods. While this stays the same, their members need not be worked out again.
 
-    # By role, and under WHOLE for a pod that has none.
+    Attributes:
+        memberships: The gang of each role's pods, and under `WHOLE` that of a pod with no role.
+        priority: In place of each pod's own.
+        queue: The queue that admitted the job, or is to. Empty if the job needs no admission.
+        grants: By role, what the job was admitted with.
+        exchange: How requests become quota.
+        leaves: When its pods should have gone, if the job is being stopped.
+        reading: Its oldest pod's, unless the job needs admission.
+        dissolved: Its roles have ceased to be a gang. See `gang_timeout.py`.
+        stopped: Why none of its pods may start, whatever gang they are in.
+        finished: The job has finished, so its pods evict nobody.
+        named_gangs: By role, a gang that labels or a dialect name, which the pods join in place of the job's own.
+        start_only, preemptible: As in `JobSpec`.
+        irreplaceable: The roles of which the job cannot lose a pod.
+        fewest: By role, as in `RoleSpec`.
+    """
+
     memberships: Mapping[str, Membership]
     priority: int | None
     queue: str
     grants: Mapping[str, Grant]
     exchange: ResourceTransformations
-    # When its pods should have gone, if it is being stopped.
     leaves: float | None
-    # Its eldest pod's, unless it needs admission; and whether its roles have ceased to be a gang.
     reading: Reading | None
     dissolved: bool
-    # Why none of its pods may start, whatever gang they are in; and whether it has finished, and so evicts nobody.
     stopped: Cause | None
     finished: bool
-    # By role, the gang that its pods join in place of the job's own: one that their labels or a dialect name.
-    gangs: Mapping[str, Membership]
-    # As the job has them; and the roles whose pods it cannot lose.
+    named_gangs: Mapping[str, Membership]
     start_only: bool
     preemptible: bool
     irreplaceable: frozenset[str]
     fewest: Mapping[str, int | None]
 
-    def guarded(self, role: str, membership: Membership) -> Membership:
+    def with_eviction_limits(self, role: str, membership: Membership) -> Membership:
         """Add what keeps an eviction or a gang release from failing the job, whatever gang the pod is in."""
         if self.preemptible and not (self.start_only or role in self.irreplaceable):
             return membership
@@ -239,7 +285,7 @@ class PodOverrides(NamedTuple):
 
 
 class OldestPod(NamedTuple):
-    """What a job has from its eldest pod."""
+    """In a dialect's job: the key of the oldest pod, its reading, which all the pods follow, and the gang's stage."""
 
     pod: str
     reading: Reading
@@ -251,31 +297,38 @@ class OldestPod(NamedTuple):
 
 
 class BudgetRequest(NamedTuple):
+    """A large job's request for `pods` of its namespace's budget of expected pods. The lowest rank is served first."""
+
     rank: tuple[bool, int, float]
     job: str
     pods: int
 
 
-# In order.
+# One namespace's requests, sorted.
 BudgetQueue = tuple[BudgetRequest, ...]
 
 
 class ExpectedPods(NamedTuple):
-    """They are numbered from `first` to before `end`. Those before `yielded` have given their room up."""
+    """Pods that a job will have, and for which capacity and quota are held. Each is a copy of `prototype`.
 
-    model: Member
+    They are numbered from `first` to before `end`. Those before `yielded` have handed their node to a real pod that is
+    pending, and hold only quota until that is bound.
+    """
+
+    prototype: Member
     first: int
     yielded: int
     end: int
 
 
 class JobState(NamedTuple):
+    """All that is known of one job. `expected` goes by slot, which is a role or one of its exclusive groups."""
+
     resolved: ResolvedJob
     pods: JobPods
     admission_status: AdmissionStatus | None
     phase: Phase
     overrides: PodOverrides
-    # By slot, which is a role or one of its exclusive groups.
     expected: Mapping[str, ExpectedPods]
     oldest_pod: OldestPod | None
 
@@ -284,19 +337,21 @@ class JobState(NamedTuple):
         return self.resolved.id.key
 
     def expected_key(self, slot: str, index: int) -> str:
-        """No real pod can have it."""
-        identity = self.resolved.id
-        return f"{identity.namespace}/{identity.title}:{slot}:{index:05} ({identity.kind}, expected)"
+        """Return the key of an expected pod. No real pod can have such a name."""
+        job = self.resolved.id
+        return f"{job.namespace}/{job.title}:{slot}:{index:05} ({job.kind}, expected)"
 
     @staticmethod
-    def numbered(expected_key: str) -> tuple[str, int]:
-        slot, _, rest = expected_key.partition(":")[2].rpartition(":")
+    def parse_expected_key(key: str) -> tuple[str, int]:
+        slot, _, rest = key.partition(":")[2].rpartition(":")
         return slot, int(rest.partition(" ")[0])
 
     def expected_keys(self) -> Iterator[tuple[str, str, int]]:
+        """Yield the key, slot and index of each expected pod."""
         for slot, expected in self.expected.items():
             for index in range(expected.first, expected.end):
                 yield self.expected_key(slot, index), slot, index
 
     def requests(self, role: Role) -> Resources:
+        """Return what one pod of the role will request once the cluster's defaults are applied."""
         return self.resolved.terms.sizes.get(role.name, role.template.requests)

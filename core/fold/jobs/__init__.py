@@ -1,13 +1,19 @@
-"""Jobs in the state: whose pods are whose, the pods that are still to come, and the edits that start and stop them.
+"""Works out the `JobState` of each job, and the `Member` of each pod. `core/state/jobs.py` defines the data.
 
-The fold comes in by `following.py`. The nouns, in the order in which they are worked out:
+The planner knows only members. A job reaches it as the gang, queue and priority of its pods, and as expected pods:
+members that stand for pods that do not exist yet.
 
-- A `Claim` traces a pod to its job.
-- A `ResolvedJob` is the job itself: its object, its roles, and the terms that plugins give it.
-- A `JobPods` counts its real pods, with a `Hand` for each.
-- A `AdmissionStatus` is its latest admission, and how that ended.
-- A `PodOverrides` is what those make of its pods: their gangs, queue and priority.
-- A `JobState` holds all of them, and the pods that are expected.
+The fold calls only `index.py`, whose `update_job` is the function to read first. The rest, in the order of their use:
 
-From a job state, `edits.py` tells what is due to the job's object, and `changes.py` does that to a manifest.
+- `ownership.py`: which job a pod belongs to, and what a pod keeps when its owner is gone.
+- `building.py`: resolves a job's object and settings, counts its pods, and builds its `JobState`.
+- `admission.py`: a job's phase, and how decisions and observations change its `AdmissionStatus`.
+- `gang_timeout.py`: a dialect's job follows its oldest pod, and may have only so long to gather its gang.
+- `members.py`: what a job imposes on its pods, and each real pod as the planner sees it.
+- `expected_pods.py`: which pods a job will have, and each namespace's budget of them.
+
+The job reconciler and the simulator write to the cluster with the other two:
+
+- `desired.py`: which writes a job's object and pods need, as a function of its `JobState`.
+- `mutations.py`: makes each of those on a manifest.
 """

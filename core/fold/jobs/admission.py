@@ -1,53 +1,126 @@
-"""How decisions and sightings change a job's admission status."""
+"""Admission of a job on quota, as Kueue does it: the job's phase, and each change of its `AdmissionStatus`."""
 
 from msgspec.structs import replace
 
 from moorage.core.events import Admit, Evict
+from moorage.core.framework.jobs import Phase
 from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Ground
 from moorage.core.model.job import Role
 from moorage.core.model.pod import Cause
 from moorage.core.model.resources import Resources
 from moorage.core.model.terms import WaitForPodsReady
 from moorage.core.reasons import STOPPING
-from moorage.core.state.jobs import JobState, ResolvedJob
+from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import JobPods, JobState, PodPhase, ResolvedJob
 
 OUT_OF_SYNC = "OutOfSync"
 
-_USUAL = WaitForPodsReady(0, 0)
+_DEFAULT_READINESS = WaitForPodsReady(0, 0)
 # Two to the power of more would only overflow.
 _MOST_DOUBLINGS = 32
 
 
-def admitted(job_state: JobState, admit: Admit, time: float) -> AdmissionStatus:
-    past = job_state.admission_status or AdmissionStatus(uid="")
+def phase_of(resolved: ResolvedJob, job_pods: JobPods, status: AdmissionStatus | None) -> Phase:
+    """Work out a job's phase. Nothing else does, and no phase is stored: all others read `JobState.phase`.
+
+    A job that needs no admission is always FREE. Any other goes round, and is FINISHED once it ends or is deleted:
+
+        WAITING --Admit--> ADMITTED --Evict--> STOPPING --it is suspended, and its pods have gone--> WAITING
+
+    A job is ADMITTED as soon as it holds quota. One that runs without ever having been admitted is STOPPING too.
+    """
+    job = resolved.job
+    if not resolved.terms.queue:
+        return Phase.FREE
+    if job.outcome or resolved.source.terminating:
+        return Phase.FINISHED
+    if status and status.holds_quota:
+        return Phase.ADMITTED
+    # A job that cannot be suspended is held back by a scheduling gate on each pod.
+    held_back = (job.suspended and not job.edited) if job.suspendable else not job_pods.count(PodPhase.PENDING)
+    return Phase.WAITING if held_back and not job_pods.count(PodPhase.PLACED, PodPhase.LEAVING) else Phase.STOPPING
+
+
+def admission_status_of(resolved: ResolvedJob, state: ClusterState) -> AdmissionStatus | None:
+    """Return what this process has decided for the job or, failing that, what the cluster has recorded."""
+    if not resolved.terms.queue:
+        return None
+    decided = state.admission_statuses.get(resolved.id.key)
+    return decided if decided and decided.uid == resolved.source.uid else resolved.terms.recorded
+
+
+def status_after_admit(job_state: JobState, admit: Admit, time: float) -> AdmissionStatus:
+    resolved, former = job_state.resolved, job_state.admission_status or AdmissionStatus(uid="")
     return AdmissionStatus(
-        uid=job_state.resolved.source.uid,
-        queue=job_state.resolved.terms.queue,
+        uid=resolved.source.uid,
+        queue=resolved.terms.queue,
         grants=admit.grants,
-        sizes={role.name: dict(role.template.requests) for role in job_state.resolved.job.roles},
+        sizes={role.name: dict(role.template.requests) for role in resolved.job.roles},
         since=time,
-        spent=past.spent,
-        setbacks=past.setbacks,
+        spent=former.spent,
+        setbacks=former.setbacks,
     )
 
 
+def status_after_evict(job_state: JobState, evict: Evict, preemptor_queue: str, time: float) -> AdmissionStatus:
+    """Record the eviction. A job that was not ready in time, or outgrew its admission, is requeued with a backoff."""
+    status = job_state.admission_status
+    assert status is not None
+    halt = halt_cause(job_state) if evict.ground is Ground.HALTED else None
+    reason = halt.reason if halt else ""
+    stop = EvictionRecord(
+        ground=evict.ground,
+        time=time,
+        message=evict.message,
+        reason=reason,
+        rival=preemptor_queue,
+        borrowing=evict.borrowing,
+    )
+    spent = status.spent + time - status.since
+    status = replace(status, stop=stop, spent=spent, ended=evict.ground is Ground.TIME_LIMIT)
+    resized = reason == OUT_OF_SYNC
+    if not (resized or evict.ground is Ground.NOT_READY):
+        return status
+    readiness = job_state.resolved.terms.readiness or _DEFAULT_READINESS
+    if not resized and readiness.retries is not None and status.setbacks >= readiness.retries:
+        return replace(status, ended=True)
+    # A job that is resized once loses no time. One that somebody keeps resizing back does.
+    backoff = 0 if resized and not status.setbacks else readiness.backoff * 2 ** min(status.setbacks, _MOST_DOUBLINGS)
+    return replace(status, setbacks=status.setbacks + 1, not_before=time + min(backoff, readiness.longest))
+
+
+def status_after_observation(status: AdmissionStatus, resolved: ResolvedJob, time: float) -> AdmissionStatus:
+    """Record a change in the job's readiness, or start afresh once an ended job has been deactivated.
+
+    Return the same object if the job shows nothing new.
+    """
+    if status.ended and resolved.terms.halt:
+        return replace(status, ended=False, spent=0.0, setbacks=0, not_before=0.0)
+    ready = resolved.job.ready and not resolved.job.suspended
+    if status.holds_quota and status.ready != ready and not resolved.job.outcome:
+        return replace(status, ready=ready, ready_changed=time)
+    return status
+
+
 def halt_cause(job_state: JobState) -> Cause | None:
-    """Say why an admitted job must stop, whatever the time."""
-    resolved, grants = job_state.resolved, job_state.overrides.grants
-    for role in () if resolved.terms.halt else resolved.job.roles:
+    """Say why an admitted job must stop at once, if it must: it is halted, has grown, or an old pod blocks it."""
+    resolved, grants, status = job_state.resolved, job_state.overrides.grants, job_state.admission_status
+    if resolved.terms.halt:
+        return resolved.terms.halt
+    for role in resolved.job.roles:
         granted = grants[role.name].count if role.name in grants else 0
-        # One that was admitted in part shrinks only as it is resumed.
+        # A job that was admitted in part shrinks only as it is resumed.
         if role.left > granted and not (resolved.job.suspended and role.name in resolved.terms.least):
             return Cause(OUT_OF_SYNC, f"it was admitted with {granted} pod(s) of {role.name}, and has {role.left}")
-        size = job_state.admission_status.sizes.get(role.name) if job_state.admission_status else None
-        if size and (grown := _grown(resolved, role, size)):
+        size = status.sizes.get(role.name) if status else None
+        if size and (grown := _grown_resources(resolved, role, size)):
             return Cause(OUT_OF_SYNC, f"the pods of {role.name} ask for more {min(grown)} than it was admitted with")
-    if resolved.job.suspended and not resolved.terms.halt and (old := job_state.pods.overdue_blockers()):
+    if resolved.job.suspended and (old := job_state.pods.overdue_blockers()):
         return Cause(STOPPING, f"its old pod {old[0]} is still there")
-    return resolved.terms.halt
+    return None
 
 
-def _grown(resolved: ResolvedJob, role: Role, admitted: Resources) -> list[str]:
+def _grown_resources(resolved: ResolvedJob, role: Role, admitted: Resources) -> list[str]:
     """Name the resources of which the role's pods now ask for more than they were admitted with."""
     wanted = role.template.requests
     grown = [name for name, amount in wanted.items() if amount > admitted.get(name, 0)]
@@ -56,50 +129,3 @@ def _grown(resolved: ResolvedJob, role: Role, admitted: Resources) -> list[str]:
     # A rolling update replaces one part at a time, and a part keeps its old pods until it is its turn.
     new_pods = resolved.unplaced.get(role.name, ())
     return [name for name in grown if any(requests.get(name, 0) >= wanted[name] for requests in new_pods)]
-
-
-def stopped(job_state: JobState, evict: Evict, rival: str, time: float) -> AdmissionStatus:
-    assert job_state.admission_status is not None
-    admission_status, halt = (
-        job_state.admission_status,
-        halt_cause(job_state) if evict.ground is Ground.HALTED else None,
-    )
-    reason = halt.reason if halt else ""
-    stop = EvictionRecord(
-        ground=evict.ground, time=time, message=evict.message, reason=reason, rival=rival, borrowing=evict.borrowing
-    )
-    admission_status = replace(
-        admission_status,
-        stop=stop,
-        spent=admission_status.spent + time - admission_status.since,
-        ended=evict.ground is Ground.TIME_LIMIT,
-    )
-    if evict.ground is not Ground.NOT_READY and reason != OUT_OF_SYNC:
-        return admission_status
-    readiness = job_state.resolved.terms.readiness or _USUAL
-    if not reason and readiness.retries is not None and admission_status.setbacks >= readiness.retries:
-        return replace(admission_status, ended=True)
-    # A job that is resized once loses no time. One that somebody keeps resizing back does.
-    pause = (
-        0
-        if reason and not admission_status.setbacks
-        else readiness.backoff * 2 ** min(admission_status.setbacks, _MOST_DOUBLINGS)
-    )
-    return replace(
-        admission_status, setbacks=admission_status.setbacks + 1, not_before=time + min(pause, readiness.longest)
-    )
-
-
-def sighted(admission_status: AdmissionStatus, resolved: ResolvedJob, time: float) -> AdmissionStatus:
-    """Return the same one where the job shows nothing new."""
-    if admission_status.ended and resolved.terms.halt:
-        return replace(admission_status, ended=False, spent=0.0, setbacks=0, not_before=0.0)
-    ready = resolved.job.ready and not resolved.job.suspended
-    if (
-        admission_status.grants
-        and not admission_status.stop
-        and admission_status.ready != ready
-        and not resolved.job.outcome
-    ):
-        return replace(admission_status, ready=ready, ready_changed=time)
-    return admission_status

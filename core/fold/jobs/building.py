@@ -1,9 +1,4 @@
-"""What a job is and on what terms, from its objects or its pods.
-
-A job's real pods, counted by role and by how far they have come.
-
-Draws up a job's job state: its phase, and the pods that are expected of it.
-"""
+"""Builds a `JobState` in three steps: `resolve_job`, `job_pods_of` and `job_state_of`. None changes the state."""
 
 import math
 from collections.abc import Iterable
@@ -12,8 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.core.errors import PluginError
-from moorage.core.fold.jobs.expected_pods import expected_pods
-from moorage.core.fold.jobs.gang_timeout import is_dissolved
+from moorage.core.fold.jobs.admission import phase_of
+from moorage.core.fold.jobs.expected_pods import expected_pods_of
+from moorage.core.fold.jobs.gang_timeout import is_dissolved, job_reading
 from moorage.core.fold.jobs.members import overrides_of
 from moorage.core.fold.jobs.ownership import ancestors, is_part_of_a_job, missing_owner
 from moorage.core.framework.jobs import JobInfo, JobKind, Lookup, Phase, PodJobKind
@@ -22,10 +18,7 @@ from moorage.core.model.job import UNTRACKED, Job
 from moorage.core.model.meta import Owner
 from moorage.core.model.objects import POD, Object
 from moorage.core.model.pod import Cause, Pod
-from moorage.core.model.quantity import format_seconds
-from moorage.core.model.reading import Reading
 from moorage.core.model.resources import Resources
-from moorage.core.model.stage import Step
 from moorage.core.model.terms import Terms
 from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_WORKLOAD
@@ -41,37 +34,47 @@ from moorage.core.state.jobs import (
     ResolvedJob,
 )
 
-# Any of them keeps an object that mirrors the job from being collected.
+# An object that mirrors a job of pods is owned by so many of them. Any one keeps it from being garbage collected.
 _MOST_OWNERS = 8
 
 
-def is_made_of_pods(identity: JobId, policy: Policy) -> bool:
-    """Say whether it lasts only as long as it has pods."""
-    return bool(identity.part) or isinstance(policy.jobs_by_name[identity.kind], PodJobKind)
+def is_made_of_pods(job_id: JobId, policy: Policy) -> bool:
+    """Say whether the job has no object of its own, and so lasts only as long as it has pods."""
+    return bool(job_id.part) or isinstance(policy.jobs_by_name[job_id.kind], PodJobKind)
 
 
-def goes_by_its_eldest(identity: JobId, policy: Policy) -> bool:
-    return isinstance(kind := policy.jobs_by_name[identity.kind], PodJobKind) and not kind.label
+def is_read_from_oldest_pod(job_id: JobId, policy: Policy) -> bool:
+    """Say whether the job is one that a dialect names, such as a YuniKorn application."""
+    return isinstance(kind := policy.jobs_by_name[job_id.kind], PodJobKind) and not kind.label
 
 
-def resolve_job(identity: JobId, members: Iterable[str], state: ClusterState, policy: Policy) -> ResolvedJob | None:
-    kind, lookup = policy.jobs_by_name[identity.kind], Lookup(state.objects)
-    source = _object(identity, kind, policy, lookup) if isinstance(kind, JobKind) else None
-    if is_made_of_pods(identity, policy):
-        pods = sorted((state.pods[key] for key in members), key=lambda pod: (pod.created, pod.name))
-        if not pods or (source is None and identity.part):
+def resolve_job(job_id: JobId, pod_keys: Iterable[str], state: ClusterState, policy: Policy) -> ResolvedJob | None:
+    """Read the job from its object or its pods, and ask the translators for its terms. None if it does not exist."""
+    kind, lookup = policy.jobs_by_name[job_id.kind], Lookup(state.objects)
+    source = _source_from_object(job_id, kind, policy, lookup) if isinstance(kind, JobKind) else None
+    if is_made_of_pods(job_id, policy):
+        pods = sorted((state.pods[key] for key in pod_keys), key=lambda pod: (pod.created, pod.name))
+        if not pods or (source is None and job_id.part):
             return None
-        source = _of_pods(identity, kind, source, pods, state)
+        source = _source_from_pods(job_id, kind, source, pods, state)
     if source is None:
         return None
-    job = source.job or Job()
-    terms = Terms()
+    job, obstacle = source.job or Job(), None
     if source.problem:
-        terms = Terms(obstacle=Cause(INVALID_WORKLOAD, f"{kind.name} {source.name} cannot be read: {source.problem}"))
-    elif isinstance(kind, JobKind) and (found := lookup.get(kind.kind, identity.name, identity.namespace)):
+        obstacle = Cause(INVALID_WORKLOAD, f"{kind.name} {source.name} cannot be read: {source.problem}")
+    elif isinstance(kind, JobKind) and (found := lookup.get(kind.kind, job_id.name, job_id.namespace)):
         # The Job of a deleted CronJob, say, is about to be deleted too.
-        terms = Terms(obstacle=missing_owner(found, ancestors(found, policy, lookup), policy))
+        obstacle = missing_owner(found, ancestors(found, policy, lookup), policy)
     source = replace(source, job=job)
+    terms = _translate(source, Terms(obstacle=obstacle), policy, lookup)
+    since = -math.inf
+    if is_read_from_oldest_pod(job_id, policy):
+        since = (state.pinned_queues.get(job_id.key) or source).created
+    unplaced = _unplaced_requests(job, pods) if job_id.part else {}
+    return ResolvedJob(job_id, kind, source, job, terms, frozenset(lookup.reads), since, unplaced)
+
+
+def _translate(source: Object[Any], terms: Terms, policy: Policy, lookup: Lookup) -> Terms:
     for plugin, translator in policy.translators:
         try:
             translated = translator.translate(source, terms, lookup)
@@ -80,39 +83,36 @@ def resolve_job(identity: JobId, members: Iterable[str], state: ClusterState, po
         except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
             translated = replace(terms, obstacle=PluginError(plugin, error).cause)
         terms = translated
-    since = -math.inf
-    if goes_by_its_eldest(identity, policy):
-        since = founding.created if (founding := state.pinned_queues.get(identity.key)) else source.created
-    unplaced = _unplaced(job, pods) if identity.part else {}
-    return ResolvedJob(identity, kind, source, job, terms, frozenset(lookup.reads), since, unplaced)
+    return terms
 
 
-def _unplaced(job: Job, pods: list[Pod]) -> dict[str, tuple[Resources, ...]]:
+def _unplaced_requests(job: Job, pods: list[Pod]) -> dict[str, tuple[Resources, ...]]:
     waiting = [pod for pod in pods if not (pod.node or pod.finished or pod.terminating)]
     return {role.name: tuple(pod.requests for pod in waiting if job.role_of(pod) == role.name) for role in job.roles}
 
 
-def _object(identity: JobId, kind: JobKind, policy: Policy, lookup: Lookup) -> Object[Any] | None:
-    found = lookup.get(kind.kind, identity.name, identity.namespace)
+def _source_from_object(job_id: JobId, kind: JobKind, policy: Policy, lookup: Lookup) -> Object[Any] | None:
+    """Return the job's object with the metadata that it inherits, or None if it is no job in its own right."""
+    found = lookup.get(kind.kind, job_id.name, job_id.namespace)
     if found is None or kind.apart or is_part_of_a_job(found.controller, policy):
         return None
     job = found.job
     if job and kind.child_kind and (child := lookup.get(kind.child_kind, found.name, found.namespace)) and child.job:
-        its = child.job
-        job = replace(job, roles=its.roles, minimum=its.minimum, ready=its.ready, preemptible=its.preemptible)
-        job = replace(job, needs_disruption_target=its.needs_disruption_target)
+        fields = ("roles", "minimum", "ready", "preemptible", "needs_disruption_target")
+        job = replace(job, **{field: getattr(child.job, field) for field in fields})
     itself = Owner(found.api_version or kind.kind.api_version, kind.kind.name, found.name, found.uid, controller=True)
-    source: Object[Any] = InheritedMetadata.of(ancestors(found, policy, lookup)).merged_into(
-        replace(found, job=job, owners=(itself,))
-    )
+    inherited = InheritedMetadata.of(ancestors(found, policy, lookup))
+    source: Object[Any] = inherited.merged_into(replace(found, job=job, owners=(itself,)))
     return source
 
 
-def _of_pods(
-    identity: JobId, kind: JobKind | PodJobKind, whole: Object[Any] | None, pods: list[Pod], state: ClusterState
+def _source_from_pods(
+    job_id: JobId, kind: JobKind | PodJobKind, whole: Object[Any] | None, pods: list[Pod], state: ClusterState
 ) -> Object[Any]:
+    """Make up an object for a job from its pods, the oldest first. For a part of a job, `whole` is the real object."""
     live = [pod for pod in pods if not (pod.finished or pod.terminating)]
-    eldest = state.ownerships[(live or pods)[0].key].inherited.merged_into((live or pods)[0])
+    oldest = (live or pods)[0]
+    oldest = state.ownerships[oldest.key].inherited.merged_into(oldest)
     job, problem = (whole.job, whole.problem) if whole else (None, "")
     try:
         if isinstance(kind, PodJobKind):
@@ -122,17 +122,18 @@ def _of_pods(
     except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
         problem = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
     if job:
-        # Their readiness is not watched, so having nodes must do.
+        # The pods' readiness is not watched, so having a node counts as being ready.
         started = sum(pod.succeeded or bool(pod.node and not (pod.finished or pod.terminating)) for pod in pods)
         job = replace(job, ready=started >= sum(role.count for role in job.roles), suspendable=False, suspended=False)
-    alone = len(pods) == 1 and pods[0].name == identity.name and not identity.part
+    is_lone_pod = kind.name == POD.name and len(pods) == 1 and pods[0].name == job_id.name and not job_id.part
+    own_uid = pods[0].uid if is_lone_pod else ""
     return Object(
         kind=whole.kind if whole else kind.name,
-        name=identity.title,
-        namespace=identity.namespace,
-        uid=whole.uid if whole else pods[0].uid if alone and kind.name == POD.name else "",
-        labels=eldest.labels,
-        annotations=eldest.annotations,
+        name=job_id.title,
+        namespace=job_id.namespace,
+        uid=whole.uid if whole else own_uid,
+        labels=oldest.labels,
+        annotations=oldest.annotations,
         owners=tuple(Owner(POD.api_version, POD.name, pod.name, pod.uid) for pod in pods[:_MOST_OWNERS]),
         created=pods[0].created,
         extra={"gates": sorted({gate for pod in live for gate in pod.gates})},
@@ -141,13 +142,21 @@ def _of_pods(
     )
 
 
+def job_pods_of(keys: Iterable[str], resolved: ResolvedJob, state: ClusterState, policy: Policy) -> JobPods:
+    job_pods = JobPods()
+    for key in keys:
+        job_pods = job_pods.with_pod(key, job_pod_of(state.pods[key], resolved, state, policy))
+    return job_pods
+
+
 def job_pod_of(pod: Pod, resolved: ResolvedJob, state: ClusterState, policy: Policy) -> JobPod:
-    placed, going = pod.node or pod.key in state.assumed, pod.terminating or pod.key in state.evicting
-    overdue = going and pod.key in state.overdue
-    if pod.finished or overdue or (going and not placed):
+    """Classify one of the job's pods, taking the binds and evictions that are decided as done."""
+    placed, leaving = pod.node or pod.key in state.assumed, pod.terminating or pod.key in state.evicting
+    overdue = leaving and pod.key in state.overdue
+    if pod.finished or overdue or (leaving and not placed):
         phase = PodPhase.SUCCEEDED if pod.succeeded and pod.created >= resolved.since else PodPhase.GONE
     elif placed:
-        phase = PodPhase.LEAVING if going else PodPhase.PLACED
+        phase = PodPhase.LEAVING if leaving else PodPhase.PLACED
     else:
         phase = PodPhase.GATED if pod.gates else PodPhase.PENDING
     reading, bound_by_us = state.ownerships[pod.key].reading, pod.scheduler in policy.record.scheduler_names
@@ -162,7 +171,7 @@ def job_pod_of(pod: Pod, resolved: ResolvedJob, state: ClusterState, policy: Pol
 
 
 def _blocks_restart(resolved: ResolvedJob, role: str) -> bool:
-    """A pod of no role, as one whose role an edit has removed, does if those of every role do."""
+    """A pod with no role, as after an edit removed its role, blocks a restart only if the pods of every role do."""
     return {each.blocks_restart for each in resolved.job.roles if role in ("", each.name)} == {True}
 
 
@@ -175,80 +184,48 @@ def _role_of(pod: Pod, resolved: ResolvedJob) -> str:
     return resolved.job.role_of(pod)
 
 
-def job_pods_of(keys: Iterable[str], resolved: ResolvedJob, state: ClusterState, policy: Policy) -> JobPods:
-    job_pods = JobPods()
-    for key in keys:
-        job_pods = job_pods.having(key, job_pod_of(state.pods[key], resolved, state, policy))
-    return job_pods
-
-
-def admission_status_of(resolved: ResolvedJob, state: ClusterState) -> AdmissionStatus | None:
-    decided = state.admission_statuses.get(resolved.id.key)
-    admission_status = decided if decided and decided.uid == resolved.source.uid else resolved.terms.recorded
-    return admission_status if resolved.terms.queue else None
-
-
 def job_state_of(
     resolved: ResolvedJob,
     job_pods: JobPods,
-    admission_status: AdmissionStatus | None,
-    oldest_pod: OldestPod | None,
+    status: AdmissionStatus | None,
+    oldest: OldestPod | None,
     policy: Policy,
     former: JobState | None,
 ) -> JobState:
-    """`former` only spares work."""
-    phase, dissolved = _phase(resolved, job_pods, admission_status), is_dissolved(oldest_pod, resolved, job_pods)
-    reading = _reading(resolved, oldest_pod)
+    """Work out the job's phase, overrides and expected pods. `former` is only a cache, and changes no result."""
+    phase, dissolved = phase_of(resolved, job_pods, status), is_dissolved(oldest, resolved, job_pods)
+    reading, prototypes = job_reading(resolved, oldest), {}
     if (
         former
-        and (former.admission_status, former.phase) == (admission_status, phase)
+        and (former.admission_status, former.phase) == (status, phase)
         and (former.overrides.reading, former.overrides.dissolved) == (reading, dissolved)
-        and _is_alike(former.resolved, resolved)
+        and _is_unchanged(former.resolved, resolved)
     ):
-        overrides, models = former.overrides, {slot: each.model for slot, each in former.expected.items()}
-        if phase is Phase.WAITING and former.pods.overdue_blockers() != job_pods.overdue_blockers():
-            models = {}
+        overrides = former.overrides
+        # The obstacle of a waiting job's expected pods names an old pod that blocks it.
+        if phase is not Phase.WAITING or former.pods.overdue_blockers() == job_pods.overdue_blockers():
+            prototypes = {slot: each.prototype for slot, each in former.expected.items()}
     else:
-        overrides, models = overrides_of(resolved, admission_status, phase, policy, reading, dissolved=dissolved), {}
-    job_state = JobState(resolved, job_pods, admission_status, phase, overrides, {}, oldest_pod)
-    return job_state._replace(expected=expected_pods(job_state, policy, models))
+        overrides = overrides_of(resolved, status, phase, policy, reading, dissolved=dissolved)
+    job_state = JobState(resolved, job_pods, status, phase, overrides, {}, oldest)
+    return job_state._replace(expected=expected_pods_of(job_state, policy, prototypes))
 
 
-def _reading(resolved: ResolvedJob, oldest_pod: OldestPod | None) -> Reading | None:
-    if oldest_pod is None or resolved.terms.queue:
-        return None
-    if oldest_pod.step is Step.FAILED:
-        conduct = oldest_pod.reading.conduct
-        message = f"{resolved.id.title} found no room for its gang in {format_seconds(conduct.gathers or 0)}"
-        return replace(oldest_pod.reading, obstacle=Cause(conduct.failure_reason, message))
-    return oldest_pod.reading
-
-
-def _is_alike(former: ResolvedJob, resolved: ResolvedJob) -> bool:
-    """What the cluster has recorded counts only by way of the admission status."""
+def _is_unchanged(former: ResolvedJob, resolved: ResolvedJob) -> bool:
+    """`Terms.recorded` is ignored, since it counts only by way of the admission status."""
     return former is resolved or (
         former.source == resolved.source and replace(former.terms, recorded=resolved.terms.recorded) == resolved.terms
     )
 
 
-def _phase(resolved: ResolvedJob, job_pods: JobPods, admission_status: AdmissionStatus | None) -> Phase:
-    job = resolved.job
-    if not resolved.terms.queue:
-        return Phase.FREE
-    if job.outcome or resolved.source.terminating:
-        return Phase.FINISHED
-    if admission_status and admission_status.grants and not admission_status.stop:
-        return Phase.ADMITTED
-    held_back = job.suspended and not job.edited if job.suspendable else not job_pods.count(PodPhase.PENDING)
-    return Phase.WAITING if held_back and not job_pods.count(PodPhase.PLACED, PodPhase.LEAVING) else Phase.STOPPING
-
-
 def wait_cause(job_state: JobState, state: ClusterState) -> Cause | None:
+    """Say why the job waits: the planner's cause for its first expected pod, or else a translator's."""
     terms, first = job_state.resolved.terms, next(job_state.expected_keys(), None)
     return (state.causes.get(first[0]) if first else None) or terms.halt or terms.obstacle
 
 
 def job_info(job_state: JobState, state: ClusterState) -> JobInfo:
+    """Return the job as plugins are shown it."""
     resolved = job_state.resolved
     return JobInfo(
         source=resolved.source,

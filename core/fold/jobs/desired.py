@@ -1,4 +1,7 @@
-"""What is due to a job's object and its pods, as a pure function of its job state."""
+"""The writes that a job's object and its pods need, as pure functions of its `JobState`.
+
+The job reconciler makes them on a cluster, and the simulator on its own objects.
+"""
 
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
@@ -9,11 +12,11 @@ from msgspec.structs import replace
 
 from moorage.core.events import Evict
 from moorage.core.fold.jobs.admission import halt_cause
-from moorage.core.fold.jobs.gang_timeout import is_doomed
+from moorage.core.fold.jobs.gang_timeout import predates
 from moorage.core.fold.jobs.mutations import Mutation, end, hand_over, requeue, resume, start, stop
 from moorage.core.framework.jobs import JobKind, Phase
 from moorage.core.model.admission import Grant, Ground, grants_digest
-from moorage.core.model.job import REQUEUED
+from moorage.core.model.job import REQUEUED, Job
 from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.stage import Step
@@ -35,7 +38,8 @@ class EditAction(Enum):
 
 
 class JobEdit(NamedTuple):
-    # Those of its Event.
+    """A mutation of a job's object, with the reason and the message of the Event that reports it."""
+
     reason: str
     message: str
     change: Mutation
@@ -44,55 +48,37 @@ class JobEdit(NamedTuple):
 
 def desired_edit(job_state: JobState) -> JobEdit | None:
     """Return what must be done to the job's own object, as far as the state shows."""
-    kind, source, job, terms = (
-        job_state.resolved.kind,
-        job_state.resolved.source,
-        job_state.resolved.job,
-        job_state.resolved.terms,
-    )
+    resolved, status = job_state.resolved, job_state.admission_status
+    kind, source, job, terms = resolved.kind, resolved.source, resolved.job, resolved.terms
     if not (isinstance(kind, JobKind) and job.suspendable) or source.terminating:
         return None
-    admission_status = job_state.admission_status
-    if (
-        job_state.phase is Phase.ADMITTED
-        and admission_status
-        and (job.suspended or job.edited not in ("", grants_digest(admission_status.grants)))
-    ):
-        change = partial(
-            start, kind=kind, grants=_grants_to_write(job_state, kind, admission_status.grants), shrinkable=terms.least
-        )
+    admitted = job_state.phase is Phase.ADMITTED
+    if admitted and status and (job.suspended or job.edited not in ("", grants_digest(status.grants))):
         # A job is admitted once its old pods have ended, so that it keeps its place. They are deleted a moment later.
-        waits = halt_cause(job_state) or (job.suspended and job_state.pods.any_blocks_restart)
-        message = f"admitted to queue {admission_status.queue}"
-        return None if waits else JobEdit("Started", message, change, EditAction.START)
+        if halt_cause(job_state) or (job.suspended and job_state.pods.any_blocks_restart):
+            return None
+        grants = _grants_to_write(job, kind, status.grants)
+        mutation = partial(start, kind=kind, grants=grants, shrinkable=terms.least)
+        return JobEdit("Started", f"admitted to queue {status.queue}", mutation, EditAction.START)
     if job_state.phase is Phase.STOPPING and (job.edited or not job.suspended):
-        why = (
-            admission_status.stop.message
-            if admission_status and admission_status.stop
-            else f"it is not admitted to queue {terms.queue}"
-        )
+        why = status.stop.message if status and status.stop else f"it is not admitted to queue {terms.queue}"
         return JobEdit("Stopped", why, partial(stop, kind=kind), EditAction.STOP)
     if job_state.phase is not Phase.FREE or job.outcome:
         return None
     if not terms.hand_over.items() <= source.labels.items():
         labels = ", ".join(f"{key}={value}" for key, value in terms.hand_over.items())
-        return JobEdit(
-            "Suspended",
-            f"it is left to be admitted, by {labels}",
-            partial(hand_over, kind=kind, labels=terms.hand_over),
-            EditAction.HAND_OVER,
-        )
-    there = job_state.pods.count(*LIVE, PodPhase.LEAVING) or job_state.pods.any_blocks_restart
-    if REQUEUED in source.annotations and not (job.suspended and there) and not is_left_to_other_shards(job):
-        return JobEdit(
-            "Requeued", "its pods have gone, and new ones wait for room", partial(resume, kind=kind), EditAction.RESUME
-        )
+        why = f"it is left to be admitted, by {labels}"
+        return JobEdit("Suspended", why, partial(hand_over, kind=kind, labels=terms.hand_over), EditAction.HAND_OVER)
+    has_old_pods = job_state.pods.count(*LIVE, PodPhase.LEAVING) or job_state.pods.any_blocks_restart
+    if REQUEUED in source.annotations and not (job.suspended and has_old_pods) and not is_left_to_other_shards(job):
+        why = "its pods have gone, and new ones wait for room"
+        return JobEdit("Requeued", why, partial(resume, kind=kind), EditAction.RESUME)
     return None
 
 
-def _grants_to_write(job_state: JobState, kind: JobKind, grants: tuple[Grant, ...]) -> tuple[Grant, ...]:
-    """Tolerations that are passed on to another job replace that one's own, so they must include them."""
-    own = {role.name: role.template.tolerations for role in job_state.resolved.job.roles if kind.child_kind}
+def _grants_to_write(job: Job, kind: JobKind, grants: tuple[Grant, ...]) -> tuple[Grant, ...]:
+    """Add the templates' own tolerations where the operator passes ours on to a child job, in place of those."""
+    own = {role.name: role.template.tolerations for role in job.roles if kind.child_kind}
     return tuple(
         replace(grant, tolerations=tuple(dict.fromkeys(own.get(grant.role, ()) + grant.tolerations)))
         if grant.tolerations
@@ -103,28 +89,26 @@ def _grants_to_write(job_state: JobState, kind: JobKind, grants: tuple[Grant, ..
 
 def edit_for_eviction(job_state: JobState, evict: Evict, time: float) -> JobEdit | None:
     """Return what must be done to a job that needs no admission, once the state has the eviction of its pods."""
-    kind = job_state.resolved.kind
+    kind, job = job_state.resolved.kind, job_state.resolved.job
     if job_state.phase is not Phase.FREE or not isinstance(kind, JobKind) or kind.part or evict.spares_job:
         return None
+    reason, message = evict.ground.value, evict.message
     if evict.ground is Ground.TIME_LIMIT:
-        return JobEdit(
-            evict.ground.value, evict.message, partial(end, kind=kind, message=evict.message), EditAction.END
-        )
-    job = job_state.resolved.job
+        return JobEdit(reason, message, partial(end, kind=kind, message=message), EditAction.END)
     if job.outcome or job_state.resolved.source.terminating:
         # It can no longer fail, and its operator would ignore a suspend.
         return None
     survives = job_state.pods.count(PodPhase.PLACED) and are_replaceable(job_state, evict.victims)
     if (job.suspendable or job.requeueable) and not survives:
-        note = f"{timestamp(time)}: {evict.message}"
-        return JobEdit(evict.ground.value, evict.message, partial(requeue, kind=kind, message=note), EditAction.REQUEUE)
+        note = f"{timestamp(time)}: {message}"
+        return JobEdit(reason, message, partial(requeue, kind=kind, message=note), EditAction.REQUEUE)
     return None
 
 
 def are_replaceable(job_state: JobState, victims: Iterable[Binding]) -> bool:
     """Say whether the job's pods among these can be evicted without its operator counting a failure."""
-    hands = filter(None, (job_state.pods.by_key.get(victim.pod) for victim in victims))
-    return job_state.overrides.irreplaceable.isdisjoint(job_pod.role for job_pod in hands)
+    job_pods = filter(None, (job_state.pods.by_key.get(victim.pod) for victim in victims))
+    return job_state.overrides.irreplaceable.isdisjoint(job_pod.role for job_pod in job_pods)
 
 
 def pod_finalizer(pod: Pod, policy: Policy) -> str:
@@ -134,18 +118,18 @@ def pod_finalizer(pod: Pod, policy: Policy) -> str:
 
 
 def pods_to_track(job_state: JobState, state: ClusterState) -> list[Pod]:
-    """List the pods that must get their finalizer back. A suspended job's controller wants it off."""
+    """List the pods that must get their finalizer back. None do in a suspended job, whose controller wants it off."""
     if job_state.resolved.job.suspended or not job_state.pods.any_untracked:
         return []
     return [state.pods[key] for key, job_pod in sorted(job_state.pods.by_key.items()) if job_pod.untracked]
 
 
 def pods_to_ungate(job_state: JobState, state: ClusterState) -> Iterator[tuple[Pod, Grant]]:
-    """Yield the gated pods that the job's admission covers."""
+    """Yield the gated pods that the job's admission covers, each with its role's grant."""
     gate, job_pods = job_state.resolved.terms.gate, job_state.pods
     if job_state.phase is not Phase.ADMITTED or not (gate and job_pods.count(PodPhase.GATED)):
         return
-    live = [state.pods[key] for key, job_pod in job_pods.by_key.items() if job_pod.phase in LIVE]
+    live = [state.pods[key] for key in job_pods.keys_in(*LIVE)]
     for grant in job_state.overrides.grants.values():
         own = (pod for pod in live if job_pods.by_key[pod.key].role == grant.role)
         covered = sorted(own, key=lambda pod: (gate in pod.gates, pod.created, pod.name))[: grant.count]
@@ -153,20 +137,16 @@ def pods_to_ungate(job_state: JobState, state: ClusterState) -> Iterator[tuple[P
 
 
 def pods_to_delete(job_state: JobState, state: ClusterState) -> list[Pod]:
-    """List the pods that must go because their job is not admitted, and can be held back in no other way."""
+    """List the pods that must go because their job is not admitted, and a gate cannot be put back."""
     gate = job_state.resolved.terms.gate
     if job_state.phase is not Phase.STOPPING or not gate:
         return []
-    pods = (state.pods[key] for key, job_pod in sorted(job_state.pods.by_key.items()) if job_pod.phase in LIVE)
-    return [pod for pod in pods if gate not in pod.gates]
+    return [state.pods[key] for key in job_state.pods.keys_in(*LIVE) if gate not in state.pods[key].gates]
 
 
 def pods_to_fail(job_state: JobState, state: ClusterState) -> Iterator[tuple[Pod, Cause]]:
-    """Yield the waiting pods of a gang whose time has run out."""
+    """Yield the waiting pods of a gang whose time has run out, each with the cause."""
     stage, reading = job_state.oldest_pod.stage if job_state.oldest_pod else None, job_state.overrides.reading
     if stage and stage.step is Step.FAILED and reading and reading.obstacle:
-        waiting = (
-            key for key, job_pod in job_state.pods.by_key.items() if job_pod.phase in (PodPhase.GATED, PodPhase.PENDING)
-        )
-        pods = map(state.pods.__getitem__, sorted(waiting))
-        yield from ((pod, reading.obstacle) for pod in pods if is_doomed(pod, stage))
+        waiting = (state.pods[key] for key in job_state.pods.keys_in(PodPhase.GATED, PodPhase.PENDING))
+        yield from ((pod, reading.obstacle) for pod in waiting if predates(pod, stage))

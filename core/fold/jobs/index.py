@@ -1,11 +1,8 @@
-"""What each event means for jobs: the fold's way in to claims, job states and members.
+"""Keeps the state's `ownerships`, `jobs` and `members` up to date as events arrive.
 
-Brings one job's job state and its members up to date, redoing only what a change has touched.
-
-Works out claims, job states and members from the facts alone.
+The fold calls the functions at the top, and most of those end in `update_job`, which redoes only what has changed.
+`rebuild_jobs`, at the bottom, gets the same result from the facts alone.
 """
-
-from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,29 +13,33 @@ from rpds import HashTrieMap
 
 from moorage.core.events import Admit, Evict
 from moorage.core.fold.indexes import put, put_member
-from moorage.core.fold.jobs.admission import admitted, sighted, stopped
-from moorage.core.fold.jobs.building import (
+from moorage.core.fold.jobs.admission import (
     admission_status_of,
-    goes_by_its_eldest,
+    status_after_admit,
+    status_after_evict,
+    status_after_observation,
+)
+from moorage.core.fold.jobs.building import (
     is_made_of_pods,
+    is_read_from_oldest_pod,
     job_pod_of,
     job_pods_of,
     job_state_of,
     resolve_job,
 )
-from moorage.core.fold.jobs.expected_pods import exchanged, expected_member, front, in_line, ticket_of, with_absentees
-from moorage.core.fold.jobs.gang_timeout import eldest, lead_of, progressed
-from moorage.core.fold.jobs.members import overridden_member, planner_pod
-from moorage.core.fold.jobs.ownership import (
-    affects_ownership,
-    follow_owners,
-    may_have_job,
-    own_membership,
-    ownership_of,
-    remember_terms,
-    with_former_terms,
+from moorage.core.fold.jobs.expected_pods import (
+    budget_request_of,
+    expected_member,
+    jobs_within_budget,
+    replace_request,
+    with_budget_obstacle,
+    with_replacement_slots,
 )
+from moorage.core.fold.jobs.gang_timeout import find_oldest, next_stage, oldest_pod_of
+from moorage.core.fold.jobs.members import member_of_job, member_without_job
+from moorage.core.fold.jobs.ownership import affects_ownership, may_have_job, ownership_of, record_orphan, update_orphan
 from moorage.core.framework.jobs import Lookup, Phase
+from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.model.stage import PinnedQueue, Stage, Step
@@ -46,397 +47,384 @@ from moorage.core.model.workload import Member
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import DEFERRAL, EMPTY, JOB, ClusterState
 from moorage.core.state.jobs import (
+    BudgetQueue,
     BudgetRequest,
     JobId,
     JobPods,
     JobState,
-    OldestPod,
     OwnerId,
     PodPhase,
     Reads,
     ResolvedJob,
 )
 
+_NO_READS: Reads = frozenset()
 
-def follow_pod(state: ClusterState, key: str, policy: Policy, *, reclaim: bool = False) -> ClusterState:
-    """`reclaim` says that it may have another job than it had."""
+
+def index_pod(state: ClusterState, key: str, policy: Policy, *, find_job: bool = False) -> ClusterState:
+    """Update a pod's member and its job, after the pod has changed or gone. With `find_job`, its job may differ too."""
     pod, old = state.pods.get(key), state.ownerships.get(key)
-    if old is None and not (pod and reclaim and may_have_job(pod, policy)):
-        return put_member(state, key, plain_member(pod, state, policy, claimed=False) if pod else None, policy)
+    if old is None and not (pod and find_job and may_have_job(pod, policy)):
+        return put_member(state, key, member_without_job(pod, state, policy, ever_owned=False) if pod else None, policy)
     new = old if pod else None
-    if pod and reclaim:
+    if pod and find_job:
         new = ownership_of(pod, policy, Lookup(state.objects), state.orphans.get(key))
     if new != old:
-        state = follow_owners(state, key, old, new)
-        readers = refile(state.dependents, key, old.reads if old else NO_READS, new.reads if new else NO_READS)
-        state = replace(state, ownerships=put(state.ownerships, key, new), dependents=readers)
-    if not (pod and new and new.job and not pod.node):
-        state = (
-            replace(state, nominated_nodes=state.nominated_nodes.discard(key))
-            if key in state.nominated_nodes
-            else state
-        )
-    if old and old.job and not (new and new.job == old.job):
-        state = settle(state, old.job, policy, leaving=key)
-    if new and new.job:
-        return settle(state, new.job, policy, pod=pod)
-    return put_member(state, key, plain_member(pod, state, policy) if pod else None, policy)
+        state = update_orphan(state, key, old, new)
+        state = _move_dependent(state, key, old.reads if old else _NO_READS, new.reads if new else _NO_READS)
+        state = replace(state, ownerships=put(state.ownerships, key, new))
+    job = new.job if new else None
+    if key in state.nominated_nodes and not (pod and job and not pod.node):
+        state = replace(state, nominated_nodes=state.nominated_nodes.remove(key))
+    if old and old.job and old.job != job:
+        state = update_job(state, old.job, policy, removed_pod=key)
+    if job:
+        return update_job(state, job, policy, pod=pod)
+    return put_member(state, key, member_without_job(pod, state, policy) if pod else None, policy)
 
 
-def follow_object(
+def index_object(
     state: ClusterState, kind: str, old: Object[Any] | None, new: Object[Any] | None, policy: Policy
 ) -> ClusterState:
+    """Update the job that a changed object is, and the jobs and pods that were worked out from it."""
     changed = new or old
     assert changed is not None
-    readers = {*state.dependents.get((kind, changed.key), ()), *state.dependents.get((kind, ""), ())}
-    jobs = {state.jobs[key].resolved.id for key in readers if key in state.jobs}
+    dependents = {*state.dependents.get((kind, changed.key), ()), *state.dependents.get((kind, ""), ())}
+    jobs = {state.jobs[key].resolved.id for key in dependents if key in state.jobs}
     if (job_kind := policy.job_kinds.get(kind)) and not job_kind.part:
         jobs.add(JobId(job_kind.name, changed.namespace, changed.name))
-    pods = sorted(key for key in readers if key in state.ownerships) if affects_ownership(old, new, policy) else []
+    pods = sorted(key for key in dependents if key in state.ownerships) if affects_ownership(old, new, policy) else []
     if new and new.terminating:
-        # Settling its job takes the pods' flavors away, so their terms are recorded first.
+        # Updating the job takes the pods' flavors away, so their terms are recorded first.
         owner = OwnerId(kind, new.name)
-        for key in (key for key in pods if owner in state.ownerships[key].owners):
-            state = remember_terms(state, key, owner)
+        for key in pods:
+            if owner in state.ownerships[key].owners:
+                state = record_orphan(state, key, owner)
     for job in sorted(jobs):
-        state = settle(state, job, policy, resolve_again=True)
+        state = update_job(state, job, policy, resolve_again=True)
     for key in pods:
-        if (
-            state.ownerships[key].orphan
-            and (workload := state.members[key].workload_key)
-            and workload in state.deferrals
-        ):
-            state = replace(
-                state, deferrals=state.deferrals.remove(workload), change_log=state.change_log.then(DEFERRAL, workload)
-            )
-        state = follow_pod(state, key, policy, reclaim=True)
+        # A pod that was deferred to wait for its job is tried again at once.
+        workload = state.members[key].workload_key if state.ownerships[key].orphan else None
+        if workload and workload in state.deferrals:
+            change_log = state.change_log.then(DEFERRAL, workload)
+            state = replace(state, deferrals=state.deferrals.remove(workload), change_log=change_log)
+        state = index_pod(state, key, policy, find_job=True)
     return state
 
 
-def plain_member(pod: Pod, state: ClusterState, policy: Policy, *, claimed: bool = True) -> Member:
-    """Unless it is or was `claimed`, its member follows from the pod alone."""
-    claim = state.ownerships.get(pod.key) if claimed else None
-    seen = planner_pod(pod, state)
-    if state.overdue and pod.key in state.overdue:
-        return Member(seen, None)
-    former = state.members.get(pod.key)
-    if former and former.pod == seen and not claimed:
-        return former
-    if pod.scheduler not in policy.record.scheduler_names:
-        member = Member(seen, None)
-    elif claim:
-        member = claim.applied(Member(*own_membership(claim, seen, policy)))
-    else:
-        member = Member(seen, policy.membership(seen, grouping=seen))
-    member = with_former_terms(member, state, policy) if state.orphans else member
-    return former if former is not None and former == member else member
+def set_assumed(state: ClusterState, binding: Binding, node: str | None) -> ClusterState:
+    """Record the node that was decided for a pod, or with None forget it. The caller updates the pod's member."""
+    allotments = state.allotments
+    if node and binding.allotment:
+        allotments = allotments.insert(binding.pod, binding.allotment)
+    return replace(state, assumed=put(state.assumed, binding.pod, node), allotments=allotments)
 
 
-def assume(state: ClusterState, place: Binding, node: str | None) -> ClusterState:
-    allotments = state.allotments.insert(place.pod, place.allotment) if node and place.allotment else state.allotments
-    return replace(state, assumed=put(state.assumed, place.pod, node), allotments=allotments)
-
-
-def seat(state: ClusterState, place: Binding, node: str | None, policy: Policy) -> ClusterState:
-    """Give an expected pod room on a node, or take that away."""
-    member = state.members.get(place.pod)
-    if member is None or member.pod.uid != place.uid:
+def place_expected(state: ClusterState, binding: Binding, node: str | None, policy: Policy) -> ClusterState:
+    """Give an expected pod capacity on a node, or with None take that away."""
+    member = state.members.get(binding.pod)
+    if member is None or member.pod.uid != binding.uid:
         return state
-    state = assume(state, place, node)
-    job_state = state.jobs[member.job]
-    return put_member(state, place.pod, expected_member(job_state, *job_state.numbered(place.pod), state), policy)
+    state, job_state = set_assumed(state, binding, node), state.jobs[member.job]
+    slot, index = job_state.parse_expected_key(binding.pod)
+    return put_member(state, binding.pod, expected_member(job_state, slot, index, state), policy)
 
 
-def unseat_if_idle(state: ClusterState, pod: str, policy: Policy) -> ClusterState:
-    """After this pod's bind has failed, free the room of its job's expected pods if no real one is placed.
+def unplace_expected_if_idle(state: ClusterState, pod: str, policy: Policy) -> ClusterState:
+    """After this pod's bind has failed, free the nodes of its job's expected pods if no real pod is placed.
 
-    They would otherwise keep room that they cannot use, while the pod that brings them waits for some.
+    They would otherwise keep capacity that they cannot use, while the pod that is to create them waits for some.
     """
     member = state.members.get(pod)
     job_state = state.jobs.get(member.job) if member else None
     if job_state and job_state.phase is Phase.FREE and not job_state.pods.count(PodPhase.PLACED):
         for key in [key for key, _, _ in job_state.expected_keys() if key in state.assumed]:
-            state = seat(state, Binding(key, state.members[key].pod.uid, ""), None, policy)
+            state = place_expected(state, Binding(key, state.members[key].pod.uid, ""), None, policy)
     return state
 
 
-def admit(state: ClusterState, decision: Admit, policy: Policy) -> ClusterState:
-    job_state = state.jobs.get(decision.workload)
+def admit_job(state: ClusterState, admit: Admit, policy: Policy) -> ClusterState:
+    job_state = state.jobs.get(admit.workload)
     if job_state is None or job_state.phase is not Phase.WAITING:
         return state
-    for place in decision.places:
-        state = assume(state, place, place.node)
-    decided = state.admission_statuses.insert(job_state.key, admitted(job_state, decision, state.time))
-    return settle(replace(state, admission_statuses=decided), job_state.resolved.id, policy)
+    for place in admit.places:
+        state = set_assumed(state, place, place.node)
+    state = _set_status(state, job_state.key, status_after_admit(job_state, admit, state.time))
+    return update_job(state, job_state.resolved.id, policy)
 
 
-def stop(state: ClusterState, evict: Evict, policy: Policy) -> ClusterState:
-    """End the admission status of each admitted job that it strikes."""
+def stop_evicted_jobs(state: ClusterState, evict: Evict, policy: Policy) -> ClusterState:
+    """End the admission of each admitted job that the eviction hits."""
     if evict.spares_job:
         return state
-    struck = {member.job for victim in evict.victims if (member := state.members.get(victim.pod))}
-    workload_pods = state.workloads.get(evict.workload) if evict.hold else None
-    rival = workload_pods.workload().queue if workload_pods else ""
-    for key in sorted(struck if evict.hold else {*struck, evict.workload}):
+    jobs = {member.job for victim in evict.victims if (member := state.members.get(victim.pod))}
+    preemptor_queue = ""
+    if evict.hold is None:
+        jobs.add(evict.workload)
+    elif preemptor := state.workloads.get(evict.workload):
+        preemptor_queue = preemptor.workload().queue
+    for key in sorted(jobs):
         if (job_state := state.jobs.get(key)) and job_state.phase is Phase.ADMITTED:
-            decided = state.admission_statuses.insert(key, stopped(job_state, evict, rival, state.time))
-            state = settle(replace(state, admission_statuses=decided), job_state.resolved.id, policy)
+            state = _set_status(state, key, status_after_evict(job_state, evict, preemptor_queue, state.time))
+            state = update_job(state, job_state.resolved.id, policy)
     return state
 
 
-def stage(state: ClusterState, workload: str, step: Step, policy: Policy) -> ClusterState:
+def set_stage(state: ClusterState, workload: str, step: Step, policy: Policy) -> ClusterState:
     stages = state.stages.insert(workload, Stage(step, state.time))
     state = replace(state, stages=stages, change_log=state.change_log.then(DEFERRAL, workload))
-    return settle(state, state.jobs[workload].resolved.id, policy) if workload in state.jobs else state
+    return update_jobs(state, [workload], policy)
 
 
-def found(state: ClusterState, job_state: JobState, policy: Policy) -> ClusterState:
-    """Only a decision founds a job, since until all kinds are listed its pods may be read wrongly."""
-    if (
-        not (job_state.oldest_pod and goes_by_its_eldest(job_state.resolved.id, policy))
-        or job_state.key in state.pinned_queues
-    ):
+def before_bind(state: ClusterState, job_state: JobState, policy: Policy) -> ClusterState:
+    """At the first bind of a dialect's job, pin its queue and start its gang timeout.
+
+    The queue is pinned no sooner because, until the watches have synced, its pods may resolve to the wrong one. The
+    timeout starts now because the capacity that is held for the remaining pods must expire if they never arrive.
+    """
+    oldest, resolved = job_state.oldest_pod, job_state.resolved
+    if oldest is None:
         return state
-    founding = PinnedQueue(
-        job_state.resolved.source.created, job_state.oldest_pod.reading.queue, job_state.oldest_pod.reading.accounts
-    )
-    return replace(state, pinned_queues=state.pinned_queues.insert(job_state.key, founding))
-
-
-def resume(state: ClusterState, policy: Policy) -> ClusterState:
-    """Note what has changed since the admission statuses were recorded."""
-    for _, job_state in sorted(state.jobs.items(), key=lambda item: item[0]):
-        state = settle(state, job_state.resolved.id, policy) if job_state.admission_status else state
+    if is_read_from_oldest_pod(resolved.id, policy) and job_state.key not in state.pinned_queues:
+        pinned = PinnedQueue(resolved.source.created, oldest.reading.queue, oldest.reading.accounts)
+        state = replace(state, pinned_queues=state.pinned_queues.insert(job_state.key, pinned))
+    if job_state.expected and oldest.reading.conduct.gathers and not oldest.stage:
+        state = set_stage(state, job_state.key, Step.GATHERING, policy)
     return state
 
 
-NO_READS: Reads = frozenset()
+def update_jobs(state: ClusterState, keys: Iterable[str], policy: Policy) -> ClusterState:
+    """Update the jobs with these keys, as far as they exist."""
+    for key in keys:
+        if key in state.jobs:
+            state = update_job(state, state.jobs[key].resolved.id, policy)
+    return state
 
 
-def job_pods_member(pod: Pod, job_state: JobState, state: ClusterState, policy: Policy) -> Member:
-    if pod.key in state.overdue:
-        return Member(planner_pod(pod, state), None, job_state.key)
-    member = state.ownerships[pod.key].applied(overridden_member(job_state, planner_pod(pod, state), state, policy))
-    return with_former_terms(member, state, policy) if state.orphans else member
-
-
-def settle(
+def update_job(
     state: ClusterState,
     job: JobId,
     policy: Policy,
     *,
     pod: Pod | None = None,
-    leaving: str = "",
+    removed_pod: str = "",
     resolve_again: bool = False,
 ) -> ClusterState:
+    """Bring one job's `JobState` and members up to date, or remove the job if it no longer exists.
+
+    The keywords say what has changed: `pod` is new or different, `removed_pod` has left the job, or with
+    `resolve_again` an object that the job was read from has changed. With none, only facts in the state have.
+    """
     old = state.jobs.get(job.key)
     job_pods = old.pods if old else JobPods()
-    job_pods = job_pods.having(leaving, None) if leaving else job_pods
-    first = _eldest(old, job_pods, pod, state)
+    job_pods = job_pods.with_pod(removed_pod, None) if removed_pod else job_pods
+    oldest_key = _oldest_key(old, job_pods, pod, state)
+
+    # 1. Resolve the job's object and settings, if they may have changed.
     resolved = old.resolved if old else None
-    if goes_by_its_eldest(job, policy):
-        if job.key in state.pinned_queues and (not first or state.pods[first].finished):
+    if is_read_from_oldest_pod(job, policy):
+        if job.key in state.pinned_queues and (not oldest_key or state.pods[oldest_key].finished):
             state = replace(state, pinned_queues=state.pinned_queues.remove(job.key))
-        if resolve_again or not (old and old.oldest_pod and old.oldest_pod.pod == first) or (pod and pod.key == first):
-            resolved = _renewed(resolved, resolve_job(job, filter(None, [first]), state, policy))
+        same_oldest = old and old.oldest_pod and old.oldest_pod.pod == oldest_key
+        if resolve_again or not same_oldest or (pod and pod.key == oldest_key):
+            resolved = _reuse(resolved, resolve_job(job, filter(None, [oldest_key]), state, policy))
     elif old is None or resolve_again or is_made_of_pods(job, policy):
-        resolved = _renewed(resolved, resolve_job(job, _with(job_pods, pod), state, policy))
+        resolved = _reuse(resolved, resolve_job(job, _keys_with(job_pods, pod), state, policy))
     if resolved is None:
-        if old is None:
-            return state
-        state, moved = _line_up(state, job, old, None)
-        return _settle_all(_close(state, old, leaving, policy), moved, policy)
-    resolved = with_absentees(resolved, admission_status_of(resolved, state))
-    recounted = old is not None and _counts_by(old.resolved) != _counts_by(resolved)
+        return _remove_job(state, old, policy) if old else state
+    status = admission_status_of(resolved, state)
+    resolved = with_replacement_slots(resolved, status)
+
+    # 2. Count its pods.
+    recounted = old is not None and _counting_rules(old.resolved) != _counting_rules(resolved)
     job_pods = job_pods_of(job_pods.by_key, resolved, state, policy) if recounted else job_pods
-    job_pods = job_pods.having(pod.key, job_pod_of(pod, resolved, state, policy)) if pod else job_pods
-    if (admission_status := admission_status_of(resolved, state)) and (
-        seen := sighted(admission_status, resolved, state.time)
-    ) is not admission_status:
-        state, admission_status = (
-            replace(state, admission_statuses=state.admission_statuses.insert(job.key, seen)),
-            seen,
-        )
-    state, moved = _line_up(state, job, old, ticket := ticket_of(resolved, job_pods, admission_status))
-    resolved = in_line(resolved, behind=ticket is not None and job.key not in front(state.budget_queues[job.namespace]))
-    state, oldest_pod = _led(state, first, resolved, job_pods)
-    if (
-        old
-        and pod is None
-        and old.resolved is resolved
-        and old.pods is job_pods
-        and (old.admission_status, old.oldest_pod) == (admission_status, oldest_pod)
-    ):
-        # What mirrors it may have changed all the same.
+    job_pods = job_pods.with_pod(pod.key, job_pod_of(pod, resolved, state, policy)) if pod else job_pods
+
+    # 3. Update the facts that follow from those: its readiness, its request for budget, and its gang's stage.
+    if status and (observed := status_after_observation(status, resolved, state.time)) is not status:
+        state, status = _set_status(state, job.key, observed), observed
+    request = budget_request_of(resolved, job_pods, status)
+    state, displaced = _request_budget(state, job, old, request)
+    over_budget = request is not None and job.key not in jobs_within_budget(state.budget_queues[job.namespace])
+    resolved = with_budget_obstacle(resolved, over_budget=over_budget)
+    oldest = oldest_pod_of(job.key, oldest_key, state)
+    if oldest and (stage := next_stage(oldest, resolved, job_pods, state)) != oldest.stage:
+        state, oldest = replace(state, stages=put(state.stages, job.key, stage)), oldest._replace(stage=stage)
+
+    # 4. Build its state, and update the members that differ.
+    same_inputs = old and pod is None and old.resolved is resolved and old.pods is job_pods
+    if old and same_inputs and (old.admission_status, old.oldest_pod) == (status, oldest):
+        # An object that mirrors the job may have changed all the same.
         return replace(state, change_log=state.change_log.then(JOB, job.key))
-    new = job_state_of(resolved, job_pods, admission_status, oldest_pod, policy, old)
-    state = _file(state, job.key, old, new)
-    state = _renew_expected(state, old, new, pod, policy)
-    everybody = recounted or (old is not None and old.overrides != new.overrides)
-    for key in sorted(job_pods.by_key) if everybody else [pod.key] if pod else ():
-        state = put_member(state, key, job_pods_member(state.pods[key], new, state, policy), policy)
-    return _settle_all(state, moved, policy)
+    new = job_state_of(resolved, job_pods, status, oldest, policy, old)
+    state = _update_expected(_put_job(state, job.key, old, new), old, new, pod, policy)
+    stale = [pod.key] if pod else []
+    if recounted or (old and old.overrides != new.overrides):
+        stale = sorted(job_pods.by_key)
+    for key in stale:
+        state = put_member(state, key, member_of_job(state.pods[key], new, state, policy), policy)
+    return update_jobs(state, displaced, policy)
 
 
-def _line_up(
-    state: ClusterState, job: JobId, old: JobState | None, new: BudgetRequest | None
-) -> tuple[ClusterState, list[str]]:
-    """Also name the other jobs that have thereby come to the front of the line, or left it."""
-    if (former := ticket_of(old.resolved, old.pods, old.admission_status) if old else None) == new:
-        return state, []
-    after = exchanged(before := state.budget_queues.get(job.namespace, ()), former, new)
-    moved = (front(before) ^ front(after)) - {job.key}
-    return replace(state, budget_queues=put(state.budget_queues, job.namespace, after or None)), sorted(moved)
+def _oldest_key(old: JobState | None, job_pods: JobPods, pod: Pod | None, state: ClusterState) -> str:
+    """Find the job's oldest pod. All its pods are searched only if the former oldest has changed or gone."""
+    former = old.oldest_pod.pod if old and old.oldest_pod else ""
+    if former and (former not in job_pods.by_key or (pod and pod.key == former)):
+        return find_oldest(_keys_with(job_pods, pod), state)
+    return find_oldest(filter(None, [former, pod.key]), state) if pod else former
 
 
-def _settle_all(state: ClusterState, jobs: Iterable[str], policy: Policy) -> ClusterState:
-    for key in jobs:
-        state = settle(state, state.jobs[key].resolved.id, policy) if key in state.jobs else state
-    return state
-
-
-def _renewed(former: ResolvedJob | None, made: ResolvedJob | None) -> ResolvedJob | None:
-    return former if made == former else made
-
-
-def _eldest(old: JobState | None, job_pods: JobPods, pod: Pod | None, state: ClusterState) -> str:
-    former, others = old.oldest_pod.pod if old and old.oldest_pod else "", [pod.key] if pod else []
-    if former and (former not in job_pods.by_key or former in others):
-        return eldest(_with(job_pods, pod), state)
-    return eldest([*filter(None, [former]), *others], state) if others else former
-
-
-def _led(
-    state: ClusterState, first: str, resolved: ResolvedJob, job_pods: JobPods
-) -> tuple[ClusterState, OldestPod | None]:
-    oldest_pod = lead_of(first, resolved.id.key, state)
-    if oldest_pod and (stage := progressed(oldest_pod, resolved, job_pods, state)) != oldest_pod.stage:
-        return replace(state, stages=put(state.stages, resolved.id.key, stage)), oldest_pod._replace(stage=stage)
-    return state, oldest_pod
-
-
-def _with(job_pods: JobPods, pod: Pod | None) -> Iterator[str]:
+def _keys_with(job_pods: JobPods, pod: Pod | None) -> Iterator[str]:
     yield from job_pods.by_key
     if pod and pod.key not in job_pods.by_key:
         yield pod.key
 
 
-def _counts_by(resolved: ResolvedJob) -> object:
+def _reuse(former: ResolvedJob | None, new: ResolvedJob | None) -> ResolvedJob | None:
+    """Keep the former object if the two are equal, so that later comparisons can go by identity."""
+    return former if new == former else new
+
+
+def _counting_rules(resolved: ResolvedJob) -> object:
+    """Return what `job_pod_of` depends on. When that changes, all the job's pods are counted again."""
     labels = [(role.name, role.labels, role.exclusive) for role in resolved.job.roles if role.labels or role.exclusive]
     return bool(resolved.terms.queue), labels, resolved.since
 
 
-def _close(state: ClusterState, old: JobState, leaving: str, policy: Policy) -> ClusterState:
-    """Any pods that it still has are claimed anew straight after."""
-    state = _file(
-        replace(
-            state, admission_statuses=state.admission_statuses.discard(old.key), stages=state.stages.discard(old.key)
-        ),
-        old.key,
-        old,
-        None,
-    )
+def _set_status(state: ClusterState, job: str, status: AdmissionStatus) -> ClusterState:
+    return replace(state, admission_statuses=state.admission_statuses.insert(job, status))
+
+
+def _request_budget(
+    state: ClusterState, job: JobId, old: JobState | None, request: BudgetRequest | None
+) -> tuple[ClusterState, list[str]]:
+    """Replace the job's request. Also name the other jobs that have thereby come within the budget, or left it."""
+    former = budget_request_of(old.resolved, old.pods, old.admission_status) if old else None
+    if former == request:
+        return state, []
+    before = state.budget_queues.get(job.namespace, ())
+    after = replace_request(before, former, request)
+    displaced = (jobs_within_budget(before) ^ jobs_within_budget(after)) - {job.key}
+    return replace(state, budget_queues=put(state.budget_queues, job.namespace, after or None)), sorted(displaced)
+
+
+def _remove_job(state: ClusterState, old: JobState, policy: Policy) -> ClusterState:
+    """Remove the job and its expected pods. The caller then finds the ownership of any real pods anew."""
+    state, displaced = _request_budget(state, old.resolved.id, old, None)
+    statuses, stages = state.admission_statuses.discard(old.key), state.stages.discard(old.key)
+    state = _put_job(replace(state, admission_statuses=statuses, stages=stages), old.key, old, None)
     for key, _, _ in old.expected_keys():
         state = put_member(replace(state, assumed=state.assumed.discard(key)), key, None, policy)
-    return state
+    return update_jobs(state, displaced, policy)
 
 
-def _file(state: ClusterState, key: str, old: JobState | None, new: JobState | None) -> ClusterState:
-    reads = (each.resolved.reads if each else NO_READS for each in (old, new))
-    readers = refile(state.dependents, key, *reads)
-    return replace(
-        state, jobs=put(state.jobs, key, new), dependents=readers, change_log=state.change_log.then(JOB, key)
-    )
+def _put_job(state: ClusterState, key: str, old: JobState | None, new: JobState | None) -> ClusterState:
+    before, after = (each.resolved.reads if each else _NO_READS for each in (old, new))
+    state = _move_dependent(state, key, before, after)
+    return replace(state, jobs=put(state.jobs, key, new), change_log=state.change_log.then(JOB, key))
 
 
-def _renew_expected(
+def _move_dependent(state: ClusterState, key: str, old: Reads, new: Reads) -> ClusterState:
+    """Record that the job or pod with this key now depends on other objects."""
+    dependents = state.dependents
+    for read in old - new:
+        rest = dependents[read].remove(key)
+        dependents = dependents.insert(read, rest) if rest else dependents.remove(read)
+    for read in new - old:
+        dependents = dependents.insert(read, dependents.get(read, EMPTY).insert(key, True))
+    return state if dependents is state.dependents else replace(state, dependents=dependents)
+
+
+def _update_expected(
     state: ClusterState, old: JobState | None, new: JobState, arrived: Pod | None, policy: Policy
 ) -> ClusterState:
+    """Update the members of the job's expected pods. A pod that `arrived` is nominated to the node that one frees."""
     job_pod = new.pods.by_key[arrived.key] if arrived else None
-    waits_in = (
-        job_pod.slot if job_pod and job_pod.phase is PodPhase.PENDING and (job_pod.ours or job_pod.grouped) else None
-    )
-    for slot, index in _stale(old, new):
+    awaits_bind = job_pod and job_pod.phase is PodPhase.PENDING and (job_pod.ours or job_pod.grouped)
+    for slot, index in _changed_expected(old, new):
         key, expected = new.expected_key(slot, index), new.expected.get(slot)
-        keeps_room = expected and max(expected.first, expected.yielded) <= index < expected.end
-        if (node := state.assumed.get(key)) and not (keeps_room and new.phase is not Phase.WAITING):
+        keeps_node = expected and max(expected.first, expected.yielded) <= index < expected.end
+        if (node := state.assumed.get(key)) and (not keeps_node or new.phase is Phase.WAITING):
             state = replace(state, assumed=state.assumed.remove(key))
-            if arrived and slot == waits_in:
+            if arrived and job_pod and awaits_bind and slot == job_pod.slot:
                 state = replace(state, nominated_nodes=state.nominated_nodes.insert(arrived.key, node))
         state = put_member(state, key, expected_member(new, slot, index, state), policy)
     return state
 
 
-def _stale(old: JobState | None, new: JobState) -> Iterator[tuple[str, int]]:
-    """Yield the expected pods that may have come, gone or changed."""
+def _changed_expected(old: JobState | None, new: JobState) -> Iterator[tuple[str, int]]:
+    """Yield the slot and index of each expected pod that may have come, gone or changed."""
     before = old.expected if old else {}
+    same_job = old and old.resolved.source.uid == new.resolved.source.uid
     for slot in dict.fromkeys([*before, *new.expected]):
         was, now = before.get(slot), new.expected.get(slot)
-        spans: Iterable[tuple[int, int]] = [(each.first, each.end) for each in (was, now) if each]
-        if old and was and now and was.model == now.model and old.resolved.source.uid == new.resolved.source.uid:
-            spans = [(min(pair), max(pair)) for pair in zip(was[1:], now[1:], strict=True)]
-        yield from ((slot, index) for index in sorted({index for span in spans for index in range(*span)}))
+        if same_job and was and now and was.prototype == now.prototype:
+            # Only the pods that a bound has moved past.
+            bounds = ((was.first, now.first), (was.yielded, now.yielded), (was.end, now.end))
+            ranges = [range(min(pair), max(pair)) for pair in bounds]
+        else:
+            ranges = [range(each.first, each.end) for each in (was, now) if each]
+        yield from ((slot, index) for index in sorted({index for each in ranges for index in each}))
 
 
-def refile(readers: HashTrieMap[Any, Any], reader: str, old: Reads, new: Reads) -> HashTrieMap[Any, Any]:
-    for read in old - new:
-        rest = readers[read].remove(reader)
-        readers = readers.insert(read, rest) if rest else readers.remove(read)
-    for read in new - old:
-        readers = readers.insert(read, readers.get(read, EMPTY).insert(reader, True))
-    return readers
-
-
-def with_members(state: ClusterState, policy: Policy) -> ClusterState:
-    claims = {
-        key: claim
+def rebuild_jobs(state: ClusterState, policy: Policy) -> ClusterState:
+    """Work out `ownerships`, `jobs`, `members`, `dependents` and `budget_queues` from the facts alone."""
+    ownerships = {
+        key: ownership
         for key, pod in state.pods.items()
-        if (claim := ownership_of(pod, policy, Lookup(state.objects), state.orphans.get(key)))
+        if (ownership := ownership_of(pod, policy, Lookup(state.objects), state.orphans.get(key)))
     }
-    state = replace(state, ownerships=HashTrieMap(claims), members=EMPTY)
-    pods_by_job: dict[JobId, list[str]] = defaultdict(list)
-    for kind in (kind for kind in policy.job_kinds.values() if not kind.part):
-        pods_by_job.update(
-            (JobId(kind.name, each.namespace, each.name), []) for each in state.objects(kind.kind.id).values()
-        )
-    for key, claim in claims.items():
-        if claim.job:
-            pods_by_job[claim.job].append(key)
-    known: list[tuple[ResolvedJob, JobPods, str, BudgetRequest | None]] = []
-    lines: dict[str, list[BudgetRequest]] = defaultdict(list)
-    for job, keys in pods_by_job.items():
-        first = eldest(keys, state)
-        if resolved := resolve_job(job, [first] if goes_by_its_eldest(job, policy) else keys, state, policy):
-            resolved = with_absentees(resolved, admission_status_of(resolved, state))
-            job_pods = job_pods_of(keys, resolved, state, policy)
-            if ticket := ticket_of(resolved, job_pods, admission_status_of(resolved, state)):
-                lines[job.namespace].append(ticket)
-            known.append((resolved, job_pods, first, ticket))
-    budget_queues = {namespace: tuple(sorted(tickets)) for namespace, tickets in lines.items()}
-    ahead = {key for backlog in budget_queues.values() for key in front(backlog)}
-    members, jobs = dict[str, Member](), {}
-    for found, job_pods, first, ticket in known:
-        resolved, job = in_line(found, behind=ticket is not None and ticket.job not in ahead), found.id
-        job_state = jobs[job.key] = job_state_of(
-            resolved, job_pods, admission_status_of(resolved, state), lead_of(first, job.key, state), policy, None
-        )
-        members |= {key: job_pods_member(state.pods[key], job_state, state, policy) for key in pods_by_job[job]}
-        for key, role, index in job_state.expected_keys():
-            members[key] = expected_member(job_state, role, index, state) or members[key]
+    state = replace(state, ownerships=HashTrieMap(ownerships), members=EMPTY)
+    job_states, budget_queues = _rebuild_job_states(state, policy)
+    members: dict[str, Member] = {}
+    for job_state in job_states:
+        members |= {key: member_of_job(state.pods[key], job_state, state, policy) for key in job_state.pods.by_key}
+        for key, slot, index in job_state.expected_keys():
+            members[key] = expected_member(job_state, slot, index, state) or members[key]
     for key, pod in state.pods.items():
-        members[key] = members.get(key) or plain_member(pod, state, policy)
-    readers: dict[Any, dict[str, bool]] = defaultdict(dict)
-    reads = {key: claim.reads for key, claim in claims.items()} | {
-        key: each.resolved.reads for key, each in jobs.items()
-    }
-    for reader in reads:
-        for read in reads[reader]:
-            readers[read][reader] = True
-    indexed = HashTrieMap({read: HashTrieMap(found) for read, found in readers.items()})
+        members[key] = members.get(key) or member_without_job(pod, state, policy)
+    jobs = {job_state.key: job_state for job_state in job_states}
+    reads = {key: ownership.reads for key, ownership in ownerships.items()}
+    reads |= {key: job_state.resolved.reads for key, job_state in jobs.items()}
+    dependents: dict[tuple[str, str], dict[str, bool]] = defaultdict(dict)
+    for key, objects in reads.items():
+        for read in objects:
+            dependents[read][key] = True
     return replace(
         state,
         members=HashTrieMap(members),
         jobs=HashTrieMap(jobs),
-        dependents=indexed,
+        dependents=HashTrieMap({read: HashTrieMap(keys) for read, keys in dependents.items()}),
         budget_queues=HashTrieMap(budget_queues),
     )
+
+
+def _rebuild_job_states(state: ClusterState, policy: Policy) -> tuple[list[JobState], dict[str, BudgetQueue]]:
+    """It takes two passes, since whether a job is within its namespace's budget depends on all the others."""
+    pods_by_job: dict[JobId, list[str]] = {
+        JobId(kind.name, each.namespace, each.name): []
+        for kind in policy.job_kinds.values()
+        if not kind.part
+        for each in state.objects(kind.kind.id).values()
+    }
+    for key, ownership in state.ownerships.items():
+        if ownership.job:
+            pods_by_job.setdefault(ownership.job, []).append(key)
+    found = []
+    requests: dict[str, list[BudgetRequest]] = defaultdict(list)
+    for job, keys in pods_by_job.items():
+        oldest_key = find_oldest(keys, state)
+        if resolved := resolve_job(job, [oldest_key] if is_read_from_oldest_pod(job, policy) else keys, state, policy):
+            status = admission_status_of(resolved, state)
+            resolved = with_replacement_slots(resolved, status)
+            job_pods = job_pods_of(keys, resolved, state, policy)
+            if request := budget_request_of(resolved, job_pods, status):
+                requests[job.namespace].append(request)
+            found.append((resolved, job_pods, status, oldest_pod_of(job.key, oldest_key, state), request))
+    budget_queues = {namespace: tuple(sorted(each)) for namespace, each in requests.items()}
+    within_budget = {key for queue in budget_queues.values() for key in jobs_within_budget(queue)}
+    job_states = []
+    for resolved, job_pods, status, oldest, request in found:
+        resolved = with_budget_obstacle(resolved, over_budget=request is not None and request.job not in within_budget)
+        job_states.append(job_state_of(resolved, job_pods, status, oldest, policy, None))
+    return job_states, budget_queues

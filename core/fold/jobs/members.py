@@ -1,10 +1,13 @@
-"""What a job makes of its pods: their gangs and minimums, their queue, and what holds them back."""
+"""Turns each real pod into a `Member`, which is the pod as the planner sees it: with its gang, queue and priority.
+
+A job's pods get those from the job's `PodOverrides`, which are worked out here too.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from moorage.core.fold.jobs.ownership import own_membership
+from moorage.core.fold.jobs.ownership import with_orphan_terms
 from moorage.core.framework.jobs import Phase
 from moorage.core.model.admission import AdmissionStatus, Grant, Ground
 from moorage.core.model.job import ENDED, Role
@@ -14,55 +17,154 @@ from moorage.core.model.workload import WHOLE, Member, Membership, PodSet
 from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_WORKLOAD, NOT_ADMITTED, SUSPENDED
 from moorage.core.state.cluster import ClusterState
-from moorage.core.state.jobs import JobState, PodOverrides, PodPhase, ResolvedJob
+from moorage.core.state.jobs import JobState, PodOverrides, PodOwnership, PodPhase, ResolvedJob
 
-# Each is a member, so this bounds what one manifest can cost.
+# The most expected pods of one job. Each is a member, so this bounds what one manifest can cost.
 MOST_EXPECTED = 20_000
-# The usual grace period, for a stopped job's pods until the API server says theirs.
+# The usual grace period. It is assumed for a stopped job's pods until the API server gives theirs.
 _GRACE_SECONDS = 30.0
+
+
+def member_without_job(pod: Pod, state: ClusterState, policy: Policy, *, ever_owned: bool = True) -> Member:
+    """Return the member for a pod that is in no job.
+
+    `ever_owned=False` says that it neither has nor had a `PodOwnership`, so that its member follows from the pod alone.
+    """
+    ownership = state.ownerships.get(pod.key) if ever_owned else None
+    pod = _with_decisions(pod, state)
+    if state.overdue and pod.key in state.overdue:
+        return Member(pod, None)
+    former = state.members.get(pod.key)
+    if former and former.pod == pod and not ever_owned:
+        return former
+    if pod.scheduler not in policy.record.scheduler_names:
+        member = Member(pod, None)
+    elif ownership:
+        member = ownership.applied(Member(*_own_membership(pod, ownership, policy)))
+    else:
+        member = Member(pod, policy.membership(pod, grouping=pod))
+    member = with_orphan_terms(member, state, policy) if state.orphans else member
+    return former if former is not None and former == member else member
+
+
+def member_of_job(pod: Pod, job_state: JobState, state: ClusterState, policy: Policy) -> Member:
+    """Return the member for one of a job's pods."""
+    pod = _with_decisions(pod, state)
+    if pod.key in state.overdue:
+        return Member(pod, None, job_state.key)
+    member = state.ownerships[pod.key].applied(_with_overrides(pod, job_state, state, policy))
+    return with_orphan_terms(member, state, policy) if state.orphans else member
+
+
+def _with_decisions(pod: Pod, state: ClusterState) -> Pod:
+    """Return the pod as if its decided bind or eviction had been done, and without the fields that those writes set.
+
+    Its member then stays the same when the watch confirms what we decided, and no cache is invalidated.
+    """
+    key = pod.key
+    assumed_node, evicted = state.assumed.get(key), key in state.evicting
+    if not (assumed_node or evicted or pod.reported or pod.started):
+        return pod
+    node, terminating = pod.node or assumed_node or "", pod.terminating or evicted
+    allotted = state.allotments.get(key, ()) if assumed_node else pod.allotted
+    return replace(
+        pod, node=node, allotted=allotted, terminating=terminating, reported=None, started=0.0, gang_minimum=0
+    )
+
+
+def _own_membership(pod: Pod, ownership: PodOwnership, policy: Policy) -> tuple[Pod, Membership]:
+    """Return the pod and its membership as plugins and its dialect give them, for a pod outside any job's gang."""
+    reading = ownership.reading
+    group = reading.group if reading else None
+    membership = policy.membership(ownership.inherited.merged_into(pod), grouping=pod, group=group)
+    return reading.applied(pod, membership) if reading else (pod, membership)
+
+
+def _with_overrides(pod: Pod, job_state: JobState, state: ClusterState, policy: Policy) -> Member:
+    overrides, job_pod, ownership = job_state.overrides, job_state.pods.by_key[pod.key], state.ownerships[pod.key]
+    with_inherited = ownership.inherited.merged_into(pod)
+    if overrides.finished:
+        pod = replace(pod, never_preempts=True)
+    if not pod.node and (nominated := state.nominated_nodes.get(pod.key)):
+        pod = replace(pod, nominated=nominated)
+    if pod.scheduler not in policy.record.scheduler_names:
+        # Another scheduler's pod counts in a queue only while it has a node, in a job that we admitted.
+        if not (overrides.grants and job_pod.phase in (PodPhase.PLACED, PodPhase.LEAVING)):
+            return Member(pod, None, job_state.key)
+    elif job_pod.grouped:
+        pod, own = _own_membership(pod, ownership, policy)
+        own = replace(own, obstacle=overrides.stopped) if overrides.stopped else own
+        return Member(pod, overrides.with_eviction_limits(job_pod.role, own), job_state.key)
+    gang = overrides.memberships.get(job_pod.role) or overrides.memberships[WHOLE]
+    gang = gang if job_pod.ours else without_minimums(gang)
+    membership = with_annotators(with_inherited, gang, overrides.queue, policy)
+    if pod.finished and pod.created < job_state.resolved.since:
+        pod = replace(pod, succeeded=False, created=job_state.resolved.since)
+    if overrides.priority is not None:
+        pod = replace(pod, priority=overrides.priority)
+    if overrides.reading and ownership.reading:
+        pod, membership = overrides.reading.for_member(ownership.reading).applied(pod, membership)
+    if overrides.leaves is not None and not pod.finished:
+        pod = replace(pod, terminating=True, leaves=pod.leaves or overrides.leaves)
+    charges = overrides.exchange.charges(pod.requests, overrides.grants.get(job_pod.role))
+    return Member(pod, overrides.with_eviction_limits(job_pod.role, membership), job_state.key, charges)
+
+
+def without_minimums(membership: Membership) -> Membership:
+    """Return a membership that counts towards the minimums that others declare, and declares none itself."""
+    return replace(membership, minimum=1, pod_sets=tuple(replace(each, minimum=0) for each in membership.pod_sets))
+
+
+def with_annotators(pod: Pod, membership: Membership, queue: str, policy: Policy) -> Membership:
+    """Run the annotators on a job's pod. If the job needs admission, they cannot move it out of its `queue`."""
+    annotated = policy.annotated(pod, membership)
+    return replace(annotated, queue=queue, admission=membership.admission) if queue else annotated
 
 
 def overrides_of(
     resolved: ResolvedJob,
-    admission_status: AdmissionStatus | None,
+    status: AdmissionStatus | None,
     phase: Phase,
     policy: Policy,
     reading: Reading | None,
     *,
     dissolved: bool,
 ) -> PodOverrides:
-    terms = resolved.terms
-    granted = (
-        admission_status
-        if phase in (Phase.ADMITTED, Phase.STOPPING) and admission_status and admission_status.grants
-        else None
-    )
+    job, terms = resolved.job, resolved.terms
+    # A job that is stopping keeps its grants, since its pods cost quota until they have gone.
+    granted = status if phase in (Phase.ADMITTED, Phase.STOPPING) and status and status.grants else None
     grants = {grant.role: grant for grant in granted.grants} if granted else {}
-    leaves = granted.stop.time + _GRACE_SECONDS if granted and granted.stop else None
-    # No gang waits for a role that is another scheduler's. If all are, something else sets their pods' scheduler.
-    ours = [role for role in resolved.job.roles if role.template.scheduler in policy.record.scheduler_names]
-    roles = () if dissolved else ours if ours and not terms.queue else resolved.job.roles
-    memberships = dict(_memberships(resolved, roles, phase, grants))
+    gang_roles = () if dissolved else _gang_roles(resolved, policy)
     return PodOverrides(
-        memberships=memberships,
+        memberships=dict(_memberships(resolved, gang_roles, phase, grants)),
         priority=terms.priority,
         queue=granted.queue if granted else terms.queue,
         grants=grants,
         exchange=terms.exchange,
-        leaves=leaves,
+        leaves=granted.stop.time + _GRACE_SECONDS if granted and granted.stop else None,
         reading=reading,
         dissolved=dissolved,
         stopped=_why_stopped(resolved),
-        finished=bool(resolved.job.outcome),
-        gangs={} if terms.queue else dict(_other_gangs(roles, reading, policy)),
-        start_only=resolved.job.start_only,
-        preemptible=resolved.job.preemptible or bool(resolved.job.outcome),
-        irreplaceable=frozenset(role.name for role in resolved.job.roles if not role.replaceable),
-        fewest={role.name: role.fewest for role in resolved.job.roles if resolved.terms.minimum is None},
+        finished=bool(job.outcome),
+        named_gangs={} if terms.queue else dict(_named_gangs(gang_roles, reading, policy)),
+        start_only=job.start_only,
+        preemptible=job.preemptible or bool(job.outcome),
+        irreplaceable=frozenset(role.name for role in job.roles if not role.replaceable),
+        fewest={role.name: role.fewest for role in job.roles if terms.minimum is None},
     )
 
 
-def _other_gangs(roles: Sequence[Role], reading: Reading | None, policy: Policy) -> Iterator[tuple[str, Membership]]:
+def _gang_roles(resolved: ResolvedJob, policy: Policy) -> Sequence[Role]:
+    """Return the roles that the job's gang waits for. Unless it needs admission, it waits for no other scheduler's.
+
+    If no template names us, something else sets the pods' scheduler, and all the roles count.
+    """
+    ours = [role for role in resolved.job.roles if role.template.scheduler in policy.record.scheduler_names]
+    return ours if ours and not resolved.terms.queue else resolved.job.roles
+
+
+def _named_gangs(roles: Sequence[Role], reading: Reading | None, policy: Policy) -> Iterator[tuple[str, Membership]]:
+    """Yield each role whose pods join a dialect's group, or a gang that the template's labels name."""
     for role in roles:
         if reading and (group := reading.group):
             # An operator names a PodGroup's tasks after its roles.
@@ -73,44 +175,46 @@ def _other_gangs(roles: Sequence[Role], reading: Reading | None, policy: Policy)
 
 
 def _memberships(
-    resolved: ResolvedJob, every: Sequence[Role], phase: Phase, grants: Mapping[str, Grant]
+    resolved: ResolvedJob, gang_roles: Sequence[Role], phase: Phase, grants: Mapping[str, Grant]
 ) -> Iterator[tuple[str, Membership]]:
-    job, identity = resolved.job, resolved.id
-    alone = Membership(kind=identity.kind, name=identity.title, obstacle=_obstacle(resolved, phase))
-    if job.outcome or resolved.source.terminating:
+    """Yield each role with its gang. Roles that start after the same roles are one gang, as is an admitted job."""
+    base = Membership(kind=resolved.id.kind, name=resolved.id.title, obstacle=_obstacle(resolved, phase))
+    if resolved.job.outcome or resolved.source.terminating:
         # Its pods may now go one by one.
-        yield WHOLE, alone
+        yield WHOLE, base
         return
     gangs: dict[tuple[str, ...], list[Role]] = {(): []}
-    for role in every:
+    for role in gang_roles:
         gangs.setdefault(() if resolved.terms.queue else role.after, []).append(role)
     for after, roles in gangs.items():
-        least = {role.name: min(role.minimum, role.left) for role in roles}
-        whole = job.minimum if resolved.terms.minimum is None else resolved.terms.minimum
-        if roles and whole is not None:
-            whole = min(whole, sum(role.left for role in roles))
-        if grants:
-            # Its room is held, so those that come later need not be waited for.
-            early = {role.name: min(role.left, grants[role.name].count) for role in roles if _is_early(role, grants)}
-            least = {name: min(minimum, early.get(name, 0)) for name, minimum in least.items()}
-            whole = whole and min(whole, sum(early.values()))
+        minimum, by_role = _minimums(resolved, roles, grants)
+        # One role needs no pod set of its own, and a workload of single pods is cheaper without any.
+        has_sets = len(roles) > 1 or all(role.later for role in roles)
         gang = replace(
-            alone,
-            name="-after-".join([alone.name, "-".join(after)]) if after else alone.name,
-            minimum=max(whole or 0, sum(least.values()), 1),
-            # One role needs no set of its own, and a workload of single pods is cheaper without any.
-            pod_sets=tuple(PodSet(*each) for each in least.items())
-            if len(roles) > 1 or all(role.later for role in roles)
-            else (),
+            base,
+            name=f"{base.name}-after-{'-'.join(after)}" if after else base.name,
+            minimum=minimum,
+            pod_sets=tuple(PodSet(*each) for each in by_role.items()) if has_sets else (),
             admission="Granted" if grants else "",
         )
         if not after:
             yield WHOLE, gang
-        yield from ((role.name, replace(gang, pod_set=role.name) if gang.pod_sets else gang) for role in roles)
+        yield from ((role.name, replace(gang, pod_set=role.name) if has_sets else gang) for role in roles)
 
 
-def _is_early(role: Role, grants: Mapping[str, Grant]) -> bool:
-    return role.name in grants and not (role.later or role.after)
+def _minimums(resolved: ResolvedJob, roles: Sequence[Role], grants: Mapping[str, Grant]) -> tuple[int, dict[str, int]]:
+    """Return how many pods of these roles must start together: in all, and by role."""
+    by_role = {role.name: min(role.minimum, role.left) for role in roles}
+    overall = (resolved.job.minimum if resolved.terms.minimum is None else resolved.terms.minimum) or 0
+    if roles:
+        overall = min(overall, sum(role.left for role in roles))
+    if grants:
+        # An admitted job has capacity held for the pods that come later, so its first pods need not wait for them.
+        early = [role for role in roles if role.name in grants and not (role.later or role.after)]
+        counts = {role.name: min(role.left, grants[role.name].count) for role in early}
+        by_role = {name: min(minimum, counts.get(name, 0)) for name, minimum in by_role.items()}
+        overall = min(overall, sum(counts.values()))
+    return max(overall, sum(by_role.values()), 1), by_role
 
 
 def _why_stopped(resolved: ResolvedJob) -> Cause | None:
@@ -122,6 +226,7 @@ def _why_stopped(resolved: ResolvedJob) -> Cause | None:
 
 
 def _obstacle(resolved: ResolvedJob, phase: Phase) -> Cause | None:
+    """Say why the pods of the job's own gang must wait, if they must."""
     terms = resolved.terms
     if stopped := _why_stopped(resolved):
         return stopped
@@ -136,56 +241,3 @@ def _obstacle(resolved: ResolvedJob, phase: Phase) -> Cause | None:
 
 def too_large() -> Cause:
     return Cause(INVALID_WORKLOAD, f"a job may have room held for at most {MOST_EXPECTED:,} pods")
-
-
-def unganged(membership: Membership) -> Membership:
-    """Return one that counts towards the minimums that others declare, and declares none itself."""
-    return replace(membership, minimum=1, pod_sets=tuple(replace(each, minimum=0) for each in membership.pod_sets))
-
-
-def with_annotators(pod: Pod, membership: Membership, queue: str, policy: Policy) -> Membership:
-    annotated = policy.annotated(pod, membership)
-    return replace(annotated, queue=queue, admission=membership.admission) if queue else annotated
-
-
-def overridden_member(job_state: JobState, pod: Pod, state: ClusterState, policy: Policy) -> Member:
-    """`pod` is as `planner_pod` gives it."""
-    overrides, job_pod = job_state.overrides, job_state.pods.by_key[pod.key]
-    claim = state.ownerships[pod.key]
-    heir = claim.inherited.merged_into(pod)
-    if overrides.finished:
-        pod = replace(pod, never_preempts=True)
-    if not pod.node and (seat := state.nominated_nodes.get(pod.key)):
-        pod = replace(pod, nominated=seat)
-    if pod.scheduler not in policy.record.scheduler_names:
-        if not (overrides.grants and job_pod.phase in (PodPhase.PLACED, PodPhase.LEAVING)):
-            return Member(pod, None, job_state.key)
-    elif not job_pod.ours:
-        pod, own = own_membership(claim, pod, policy)
-        own = replace(own, obstacle=overrides.stopped) if overrides.stopped else own
-        return Member(pod, overrides.guarded(job_pod.role, own), job_state.key)
-    membership = overrides.memberships.get(job_pod.role) or overrides.memberships[WHOLE]
-    membership = with_annotators(heir, membership if job_pod.ours else unganged(membership), overrides.queue, policy)
-    if pod.finished and pod.created < job_state.resolved.since:
-        pod = replace(pod, succeeded=False, created=job_state.resolved.since)
-    if overrides.priority is not None:
-        pod = replace(pod, priority=overrides.priority)
-    if overrides.reading and claim.reading:
-        pod, membership = overrides.reading.for_member(claim.reading).applied(pod, membership)
-    if overrides.leaves is not None and not pod.finished:
-        pod = replace(pod, terminating=True, leaves=pod.leaves or overrides.leaves)
-    charges = overrides.exchange.charges(pod.requests, overrides.grants.get(job_pod.role))
-    return Member(pod, overrides.guarded(job_pod.role, membership), job_state.key, charges)
-
-
-def planner_pod(pod: Pod, state: ClusterState) -> Pod:
-    """Return the pod as the planner sees it. The watch's word on what we decided must then change nothing."""
-    key = pod.key
-    assumed_node, evicted = state.assumed.get(key), key in state.evicting
-    if not (assumed_node or evicted or pod.reported or pod.started):
-        return pod
-    node, terminating = pod.node or assumed_node or "", pod.terminating or evicted
-    allotted = state.allotments.get(key, ()) if assumed_node else pod.allotted
-    return replace(
-        pod, node=node, allotted=allotted, terminating=terminating, reported=None, started=0.0, gang_minimum=0
-    )

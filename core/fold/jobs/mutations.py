@@ -1,6 +1,7 @@
-"""The changes to manifests that start, stop, requeue and end jobs.
+"""The mutations of manifests that start, stop, requeue and end jobs, and those of their pods.
 
-Each is made on the live object, in place, one write at a time, and says what it changed until nothing is left to do.
+A `Mutation` changes a freshly read object in place, by as much as one write can carry, and says which write that is.
+The caller writes it and calls again, until the mutation returns None. So each is safe to repeat after a conflict.
 """
 
 import copy
@@ -24,6 +25,8 @@ _DISRUPTION_TARGET = "DisruptionTarget"
 
 
 class Changed(enum.Enum):
+    """What a mutation changed, and so whether to write the object or its status subresource."""
+
     OBJECT = enum.auto()
     STATUS = enum.auto()
 
@@ -32,10 +35,11 @@ Mutation = Callable[[dict[str, Any]], Changed | None]
 
 
 def ungate(pod: dict[str, Any], gate: str, grant: Grant, marks: Mapping[str, str]) -> Changed | None:
+    """Remove the pod's scheduling gate, and give it its flavor's node selector and tolerations and these labels."""
     gates = pod["spec"].get("schedulingGates") or []
     if all(each["name"] != gate for each in gates):
         return None
-    for path, value in _confinement(pod, ("spec",), grant):
+    for path, value in _flavor_fields(pod, ("spec",), grant):
         set_path(pod, path, value)
     pod["spec"]["schedulingGates"] = [each for each in gates if each["name"] != gate]
     pod["metadata"]["labels"] = {**pod["metadata"].get("labels", {}), **marks}
@@ -43,7 +47,7 @@ def ungate(pod: dict[str, Any], gate: str, grant: Grant, marks: Mapping[str, str
 
 
 def requeue(job: dict[str, Any], kind: JobKind, message: str) -> Changed | None:
-    """One that its owner has suspended stays so."""
+    """Suspend an evicted job that needs no admission, until `resume`. One that is suspended already stays so."""
     if get_path(job, kind.suspend):
         return None
     if needed := read_job(kind, job).to_suspend:
@@ -57,6 +61,7 @@ def requeue(job: dict[str, Any], kind: JobKind, message: str) -> Changed | None:
 
 
 def end(job: dict[str, Any], kind: JobKind, message: str) -> Changed | None:
+    """End a job that has reached its time limit: by its deadline field if it has one, or else by suspending it."""
     if get_path(job, (*_ANNOTATIONS, ENDED)):
         return None
     set_path(job, (*_ANNOTATIONS, ENDED), message)
@@ -68,6 +73,7 @@ def end(job: dict[str, Any], kind: JobKind, message: str) -> Changed | None:
 
 
 def resume(job: dict[str, Any], kind: JobKind) -> Changed | None:
+    """Undo `requeue`. A job that was ended meanwhile stays suspended."""
     if get_path(job, (*_ANNOTATIONS, REQUEUED)) is None:
         return None
     set_path(job, (*_ANNOTATIONS, REQUEUED), None)
@@ -133,6 +139,7 @@ def _is_ending(pod: Manifest) -> bool:
 
 
 def hand_over(job: dict[str, Any], kind: JobKind, labels: Mapping[str, str]) -> Changed | None:
+    """Suspend a job, and give it the labels by which another system admits it."""
     if labels.items() <= (own := job["metadata"].get("labels") or {}).items():
         return None
     job["metadata"]["labels"] = {**own, **labels}
@@ -141,21 +148,25 @@ def hand_over(job: dict[str, Any], kind: JobKind, labels: Mapping[str, str]) -> 
 
 
 def start(job: dict[str, Any], kind: JobKind, grants: Sequence[Grant], shrinkable: Collection[str]) -> Changed | None:
+    """Write an admitted job's flavors and counts into it, note how to undo that, and unsuspend it.
+
+    A job that still has the changes of an earlier admission is first stopped and restored.
+    """
     undo = undo_of(job)
     if undo and undo.grants != grants_digest(grants):
         return stop(job, kind)
     if not get_path(job, kind.suspend) or _has_outgrown(job, kind, grants, shrinkable):
         return None
     if undo is None:
-        fields = [(path, value) for path, value in _admission(job, kind, grants) if get_path(job, path) != value]
-        if fields and _unlatch(job, kind):
+        fields = [(path, value) for path, value in _admission_fields(job, kind, grants) if get_path(job, path) != value]
+        if fields and _reset_status(job, kind):
             return Changed.STATUS
-        noted = [(path, get_path(job, path), value if isinstance(value, int) else None) for path, value in fields]
-        set_path(job, (*_ANNOTATIONS, UNDO), msgspec.json.encode(Undo(grants_digest(grants), noted)).decode())
+        to_undo = [(path, get_path(job, path), value if isinstance(value, int) else None) for path, value in fields]
+        set_path(job, (*_ANNOTATIONS, UNDO), msgspec.json.encode(Undo(grants_digest(grants), to_undo)).decode())
         for path, value in fields:
             set_path(job, path, copy.deepcopy(value))
         if fields and kind.child_kind:
-            # Its operator passes the changes on to a job that takes them only while it is suspended.
+            # Its operator passes the changes on to a child job, which takes them only while it is suspended.
             return Changed.OBJECT
     elif kind.child_kind and undo.fields and all(get_path(job, path) == before for path, before, _ in undo.fields):
         paths = ", ".join(format_path(path) for path, _, _ in undo.fields)
@@ -166,15 +177,17 @@ def start(job: dict[str, Any], kind: JobKind, grants: Sequence[Grant], shrinkabl
 
 
 def _has_outgrown(job: Manifest, kind: JobKind, grants: Sequence[Grant], shrinkable: Collection[str]) -> bool:
-    """The watch will then show it, and the job is admitted anew."""
+    """Say whether the live job has more pods than were granted. The watch will show that, and it is admitted anew."""
     granted = {grant.role: grant.count for grant in grants}
-    roles = (role for role in read_job(kind, job).roles if role.name not in shrinkable)
-    return any(
-        min(role.count, role.count if role.left is None else role.left) > granted.get(role.name, 0) for role in roles
-    )
+    for role in read_job(kind, job).roles:
+        needed = role.count if role.left is None else min(role.count, role.left)
+        if role.name not in shrinkable and needed > granted.get(role.name, 0):
+            return True
+    return False
 
 
 def stop(job: dict[str, Any], kind: JobKind) -> Changed | None:
+    """Suspend a job that is not admitted and, in a later write, `restore` it."""
     if not get_path(job, kind.suspend):
         set_path(job, (*_ANNOTATIONS, RELEASED), None)
         set_path(job, kind.suspend, True)
@@ -183,50 +196,49 @@ def stop(job: dict[str, Any], kind: JobKind) -> Changed | None:
 
 
 def restore(job: dict[str, Any], kind: JobKind) -> Changed | None:
-    """Undo what its admission changed. That would restart the pods of a job that runs, so such a one is left."""
+    """Undo what `start` changed. A job that is not suspended is left alone, since that would restart its pods."""
     if not get_path(job, kind.suspend) or (undo := undo_of(job)) is None:
         return None
-    if undo.fields and _unlatch(job, kind):
+    if undo.fields and _reset_status(job, kind):
         return Changed.STATUS
     for path, before, number in reversed(undo.fields):
+        in_spec = path[:1] == ("spec",) and isinstance(get_path(job, path[:-1]), dict)
         # A count that its owner has changed meanwhile stays as it is.
-        if (
-            path[:1] == ("spec",)
-            and isinstance(get_path(job, path[:-1]), dict)
-            and number in (None, get_path(job, path))
-        ):
+        if in_spec and number in (None, get_path(job, path)):
             set_path(job, path, before)
     set_path(job, (*_ANNOTATIONS, UNDO), None)
     return Changed.OBJECT
 
 
-def _unlatch(job: dict[str, Any], kind: JobKind) -> bool:
-    latched = bool(kind.reset_status_field and get_path(job, kind.reset_status_field))
-    if latched:
+def _reset_status(job: dict[str, Any], kind: JobKind) -> bool:
+    """Clear the status field that keeps the job's templates from changing, and say whether it was set."""
+    is_set = bool(kind.reset_status_field and get_path(job, kind.reset_status_field))
+    if is_set:
         set_path(job, kind.reset_status_field, None)
-    return latched
+    return is_set
 
 
-def _admission(job: Manifest, kind: JobKind, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
+def _admission_fields(job: Manifest, kind: JobKind, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
+    """Yield the path and the value of each field that these grants set in the job."""
     granted = {grant.role: grant for grant in grants}
     for role in read_job(kind, job).roles:
         if role.path and (grant := granted.get(role.name)) and (grant.node_labels or grant.tolerations):
             if get_path(job, role.path) is None and role.path[-1] == "spec":
-                # Its operator would have made the template up, and it is written out to have somewhere to put these.
+                # The job leaves this template to its operator's defaults. It is written out, to hold the flavor.
                 template = copy.deepcopy(dict(role.template))
-                for path, value in _confinement(template, ("spec",), grant):
+                for path, value in _flavor_fields(template, ("spec",), grant):
                     set_path(template, path, value)
                 yield role.path[:-1], template
             else:
-                yield from _confinement(job, role.path, grant)
-    yield from kind.adjust(job, grants) if kind.adjust else ()
+                yield from _flavor_fields(job, role.path, grant)
+    if kind.adjust:
+        yield from kind.adjust(job, grants)
 
 
-def _confinement(manifest: Manifest, spec: Path, grant: Grant) -> list[tuple[Path, Any]]:
-    selector, tolerations = (
-        get_path(manifest, (*spec, "nodeSelector")) or {},
-        get_path(manifest, (*spec, "tolerations")) or [],
-    )
+def _flavor_fields(manifest: Manifest, spec: Path, grant: Grant) -> list[tuple[Path, Any]]:
+    """List the fields, with their values, that confine the pod spec at this path to the grant's flavors."""
+    selector = get_path(manifest, (*spec, "nodeSelector")) or {}
+    tolerations = get_path(manifest, (*spec, "tolerations")) or []
     more = [each for each in msgspec.to_builtins(grant.tolerations) if each not in tolerations]
     fields = {
         "nodeSelector": grant.node_labels and {**selector, **grant.node_labels},
