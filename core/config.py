@@ -1,4 +1,4 @@
-"""The config file."""
+"""The schema of the config file, and its checks."""
 
 import math
 from collections.abc import Callable, Container
@@ -11,17 +11,25 @@ from moorage.core.model.quantity import parse_seconds, parse_thousandths
 
 
 class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename="camel"):
-    pass
+    """A part of the config file, with camelCase keys and no unknown ones."""
 
 
 class PluginConfig(Section, frozen=True):
-    # None leaves it to the plugin.
+    """One plugin's section.
+
+    Attributes:
+        enabled: None leaves it to the plugin.
+        weight: Replaces the weight of its scorers.
+    """
+
     enabled: bool | None = None
     weight: Annotated[int, msgspec.Meta(ge=0, le=1000)] | None = None
     settings: dict[str, Any] = {}
 
 
 class LogConfig(Section, frozen=True):
+    """How much of the event log is kept."""
+
     retention: str | float = "7d"
     max_size: str | int = "1Gi"
 
@@ -35,6 +43,8 @@ class LogConfig(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
+    """The whole file. The plugins in `order` run first, and the rest by rank."""
+
     scheduler_names: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)] = ("moorage",)
     plugins: dict[str, PluginConfig] = {}
     order: tuple[str, ...] = ()
@@ -42,6 +52,7 @@ class Config(Section, frozen=True):
 
 
 def parse_config(document: Any) -> Config:
+    """Check a parsed YAML document, and raise FieldError for the first wrong field."""
     document = _with_empty_sections(document, ("plugins", "log"))
     if isinstance(document, dict) and isinstance(sections := document.get("plugins"), dict):
         sections = _with_empty_sections(sections, sections)
@@ -84,6 +95,7 @@ def _at_least(field: str, least: str, given: str | float, parse: Callable[[str |
 
 
 def convert(document: Any, schema: Any, field: str) -> Any:
+    """Convert plain data to a schema. A FieldError names the wrong field by its path below `field`."""
     try:
         return msgspec.convert(document, schema)
     except msgspec.ValidationError as error:

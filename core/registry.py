@@ -1,4 +1,4 @@
-"""The pluggy registry: from plugins and a config to a policy."""
+"""The plugin registry, which builds a policy from the plugins and a config."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -71,6 +71,11 @@ _ENCLOSING |= {"postStart", "preStop", "livenessProbe", "readinessProbe", "start
 
 
 class Registry:
+    """The loaded plugins. `resolve` settles which run, as a record for the log, and `build` makes that a `Policy`.
+
+    `devices` are the device types that every policy knows, whichever plugins run.
+    """
+
     def __init__(self, version: str, devices: Sequence[DeviceType]) -> None:
         self._version, self._devices = version, devices
         self._versions: dict[str, str] = {}
@@ -95,9 +100,11 @@ class Registry:
         return self._versions[name]
 
     def summary(self, name: str) -> str:
+        """Return the first line of the plugin's docstring."""
         return (self._managers[name].get_plugin(name).__doc__ or "").strip().partition("\n")[0]
 
     def hooks(self, name: str) -> list[str]:
+        """Name the hooks that the plugin implements."""
         return [hook for hook in CONTRIBUTIONS if self._hook(name, hook).get_hookimpls()]
 
     def ordered(self, config: Config) -> list[str]:
@@ -143,6 +150,7 @@ class Registry:
             return [each for each in self._contributions(plugin, "systems", settings) if isinstance(each, System)]
 
     def build(self, record: PolicyRecord) -> Policy:
+        """Call every hook of the recorded plugins, and check what they contribute."""
         kinds: dict[str, Kind[Any]] = {kind.id: kind for kind in (NODE, NAMESPACE, POD)}
         found: dict[str, list[tuple[str, Any]]] = {hook: [] for hook in CONTRIBUTIONS}
         for plugin in record.plugins:
@@ -197,6 +205,7 @@ class Registry:
 
 @contextmanager
 def blaming(plugin: str) -> Iterator[None]:
+    """Turn whatever is raised into a start-up error that names the plugin."""
     try:
         yield
     except Exception as error:
@@ -220,6 +229,7 @@ def _confined(rule: Rule, plugin: str, systems: list[tuple[str, Any]]) -> Rule:
 
 
 def _merged(known: Kind[Any], asked: Kind[Any]) -> Kind[Any]:
+    """Combine two plugins' requests to watch the same kind."""
     kept = known if known.schema else asked
     others = (each for each in (*known.other_versions, *asked.other_versions) if each != kept.api_version)
     optional = known.optional and asked.optional
@@ -227,11 +237,12 @@ def _merged(known: Kind[Any], asked: Kind[Any]) -> Kind[Any]:
 
 
 def _clashes(known: Kind[Any] | None, asked: Kind[Any]) -> bool:
-    """One that needs no schema can share a watch with any."""
+    """Say whether a kind cannot share the watch that there is. One that needs no schema can share any."""
     return bool(known and known.schema and asked.schema and known != asked) or asked.id in (POD.id, NODE.id)
 
 
 def _check(item: object, kinds: dict[str, Kind[Any]], found: dict[str, list[tuple[str, Any]]]) -> None:
+    """Raise if a contribution is malformed, unsafe, or in conflict with those that were found before it."""
     match item:
         case JobKind() | PodJobKind() if any(item.name == other.name for _, other in found["jobs"]):
             raise ValueError(f"there is already a job kind named {item.name}")

@@ -1,4 +1,4 @@
-"""What may be done for a workload that does not fit, and who is safe from it."""
+"""Eviction: which running pods are protected, and the settings of the built-in actions that evict or hold capacity."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,28 +12,36 @@ from moorage.core.model.pod import Pod
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Victim:
-    """A running pod of one of our workloads that could be evicted."""
+    """A running pod of one of our workloads, as a `Shield` or a `Preemption` sees it when it might be evicted.
+
+    Attributes:
+        priority, preemptible, started: Those of its workload.
+        extra: Its workload is above its minimum, and goes on without this pod.
+        broken: Its gang is below its minimum and is being released, so no other workload asks for its capacity.
+        worth: Its `Membership.worth`.
+        asker, asker_priority: The queue and the priority of the preempting workload, unless it is `broken`.
+    """
 
     pod: Pod
     queue: QueueInfo
-    # Its workload's.
     priority: int
     preemptible: bool
     started: float
-    # Its workload has more than its minimum, and goes on without it.
     extra: bool
-    # Its gang is below its minimum, and is being released for nobody's sake.
     broken: bool = False
-    # Its `Membership.worth`.
     worth: int = 0
-    # The queue and the priority of the workload that would get its room, unless it is broken.
     asker: QueueInfo | None = None
     asker_priority: int = 0
 
 
 @dataclass(frozen=True)
 class Shield:
-    """Returns the time until which a victim is safe, `math.inf` for ever, or None. It may read only what it `uses`."""
+    """A rule that protects running pods from eviction.
+
+    Attributes:
+        until: Returns the time until which the victim is safe, `math.inf` for ever, or None.
+        uses: The only kinds and slices that it may read.
+    """
 
     until: Callable[[Victim, View], float | None]
     _: KW_ONLY
@@ -42,7 +50,11 @@ class Shield:
 
 @dataclass(frozen=True)
 class Budget:
-    """Names the budgets that a pod's eviction draws on, each with how many evictions it allows in all."""
+    """A source of disruption budgets, such as PodDisruptionBudgets, which cap the evictions of a whole plan.
+
+    Attributes:
+        allowances: Names the budgets that a pod's eviction draws on, each with how many evictions it allows in all.
+    """
 
     allowances: Callable[[Pod, View], Mapping[str, int]]
     _: KW_ONLY
@@ -51,37 +63,47 @@ class Budget:
 
 @dataclass(frozen=True, kw_only=True)
 class Preemption:
-    """Whom a queue's workloads may evict. Queues name it; the first one serves those that name none."""
+    """A named policy of whom a queue's workloads may evict. The first one serves the queues that name none.
+
+    Attributes:
+        within: They may evict lower priorities in the same queue.
+        across: They may evict other queues' work that has a worse `Claim`.
+        cost: Ranks victims with equal claims, the cheapest going first. Among equals, the fewest and then the youngest
+            go.
+    """
 
     name: str
-    # Lower priorities in the same queue.
     within: bool
-    # Other queues' work that has a worse claim.
     across: bool
-    # The cheapest go first, after the worst claims. Among equals, the fewest and then the youngest.
     cost: Callable[[Victim], tuple[float, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Consolidation:
-    """Move up to so many pods for a waiting workload, if all of them fit elsewhere."""
+    """Switches on moving pods: up to `most` are evicted for a waiting workload, if all of them fit elsewhere."""
 
     most: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reservation:
-    """Hold room for a workload that has waited so many seconds, unless `depth` others hold nodes that it could use."""
+    """Switches on holding capacity for a starved workload, so that smaller ones cannot keep overtaking it.
+
+    Attributes:
+        after: How many seconds it must have waited.
+        depth: It gets no hold while this many others hold nodes that it could use.
+        patience: For how many seconds a hold with no expected start lasts. It then pauses for as long, and next lasts
+            twice that.
+    """
 
     after: float
     depth: int
-    # For how many seconds a hold with no expected start lasts. It then pauses for as long, and next lasts twice that.
     patience: float = math.inf
 
 
 @dataclass(frozen=True, kw_only=True)
 class GangRelease:
-    """Evict what is left of a gang that has been below its minimum for so many seconds."""
+    """Switches on evicting what is left of a gang that has been below its minimum for `after` seconds."""
 
     after: float
 

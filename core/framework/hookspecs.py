@@ -28,6 +28,8 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 
 
 class Hooks(Protocol):
+    """The pluggy specifications of the hooks that a plugin may implement."""
+
     @hookspec
     def moorage_about(self) -> About:
         """Give the plugin's settings type, its rank, and whether it runs unless the config file says otherwise."""

@@ -1,4 +1,4 @@
-"""Job kinds: how to read them, what to make of them, and what to write about them."""
+"""Job kinds: how a job's manifest is read, how its settings are resolved, and what is written about it."""
 
 import enum
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -18,106 +18,132 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class RoleSpec:
-    """The pods of a job that come from one template."""
+    """The pods of a job that come from one template, such as its workers. Kueue calls this a pod set.
+
+    Attributes:
+        path: Where the job has the template's pod spec, so that a node selector and a scheduler name can be written
+            there.
+        labels: Labels that identify its pods. A pod has the first role that has one of its labels, or has no labels.
+        count: How many pods run at once.
+        left: How many of those are still needed. None means `count`.
+        minimum: How many must start together. None means `count`.
+        later: Its pods are created only once the others run. Capacity for its minimum is held until then.
+        after: The roles that must have succeeded first. Those with the same ones are a gang of their own.
+        runs: For simulations: how many pods must succeed in all.
+        leads: For simulations: the job ends with these pods.
+        index_label: For simulations: the label that numbers them.
+        replaceable: False if its operator would fail the job, or spend a retry, when one of these pods is evicted. The
+            job is then suspended instead, and so never loses such a pod alone.
+        blocks_restart: True if its operator cannot start the job again while one of these pods is still terminating, as
+            when the new pod would have its name. A job that was stopped is then resumed only once those have gone, even
+            from a dead node.
+        fewest: In a `start_only` job: how many must stay when some are preempted. None means its minimum.
+        exclusive: Set where its pods form groups that each have a topology domain to themselves.
+    """
 
     name: str
     template: Manifest
-    # Where the job has the template's pod spec, so that a node selector and a scheduler name can be written there.
     path: Path = ()
-    # Labels that tell its pods. A pod is of the first role that has one of its labels, or none at all.
     labels: Mapping[str, str] = field(default_factory=dict)
-    # How many run at once; how many of those are still needed; and how many must start together. None means `count`.
     count: int = 1
     left: int | None = None
     minimum: int | None = None
-    # Its pods are created only once the others run. Room for its minimum is held until then.
     later: bool = False
-    # The roles that must have succeeded first. Those with the same ones are a gang of their own.
     after: tuple[str, ...] = ()
-    # For simulations: how many must succeed in all, whether the job ends with them, and the label that numbers them.
     runs: int | None = None
     leads: bool = False
     index_label: str = ""
-    # False if its operator would fail the job, or spend a retry, when one of these pods is evicted. The job is then
-    # suspended instead, and so never loses such a pod alone.
     replaceable: bool = True
-    # True if its operator cannot start the job again while one of these pods is still terminating, as when the new pod
-    # would have its name. A job that was stopped is then resumed only once those have gone, even from a dead node.
     blocks_restart: bool = False
-    # In a `start_only` job: how many must stay when some are preempted. None means its minimum.
     fewest: int | None = None
-    # Set where its pods form groups that each have a topology domain to themselves.
     exclusive: Exclusive | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobSpec:
+    """What a `JobKind` reads from one job's manifest.
+
+    Attributes:
+        minimum: How many pods must start together. None means the roles' minimums together.
+        priority_class: The PriorityClass of the whole job.
+        ready: Its pods are ready, as far as its status says.
+        objection: Why it cannot be admitted on quota. Empty if it can.
+        suspendable: False where this one job could not be suspended, though its kind can.
+        parts: For simulations: how many parts it has.
+        start_only: It needs its minimum only to start, and goes on below that. Its gang is then never released.
+        preemptible: False if it would fail however it was stopped. It then counts as not preemptible.
+        needs_disruption_target: It would fail unless its pods have the condition DisruptionTarget by the time that it
+            is suspended.
+        to_suspend: For one that is not `suspendable`: the values that would make it so. They are set while it is
+            requeued.
+    """
+
     roles: Sequence[RoleSpec] = ()
-    # How many pods must start together. None means the roles' minimums together.
     minimum: int | None = None
-    # The PriorityClass of the whole job.
     priority_class: str = ""
     outcome: Outcome = ""
-    # Its pods are ready, as far as its status says.
     ready: bool = False
-    # Why it cannot be admitted on quota, if that is so.
     objection: str = ""
-    # False where this one job could not be suspended, though its kind can.
     suspendable: bool = True
-    # For simulations: how many parts it has.
     parts: int = 1
-    # It needs its minimum only to start, and goes on below that. Its gang is then never released.
     start_only: bool = False
-    # False if it would fail however it was stopped. It then counts as not preemptible.
     preemptible: bool = True
-    # It would fail unless its pods have the condition DisruptionTarget by the time that it is suspended.
     needs_disruption_target: bool = False
-    # For one that is not `suspendable`: the values that would make it so. They are set while it is requeued.
     to_suspend: Sequence[tuple[Path, Any]] = ()
 
 
 @dataclass(frozen=True)
 class JobKind:
-    """A pod is a job's own if it descends from it by controller references, or else has its `label`.
+    """A kind of job with an object of its own, such as a Job or a RayCluster: how to read it and to suspend it.
 
-    A job that another job controls is a part of that one.
+    A pod belongs to a job if it descends from it by controller references, or else has its `label`. A job that another
+    job controls is a part of that one. An empty path means that the kind has no such field.
+
+    Attributes:
+        read: Reads a manifest. It may raise ValueError for a job that makes no sense.
+        label: The pod label that names the job.
+        name_of: Returns the name of a pod's job, where that is not the label's value.
+        suspend: The path of its suspend flag.
+        deadline: The path of a number of seconds after which its operator fails it.
+        reset_status_field: A field of its status that must be cleared before its templates may change.
+        apart: What it controls are independent workloads, as a Deployment's pods are. They only inherit its labels and
+            annotations.
+        child: For a kind that is `apart`: the path of the template of what it controls, if those are jobs and not pods.
+        standalone: A pod with one of these labels is a workload of its own, and starts even while the job is suspended
+            or is being deleted, as one that cleans up after the job must.
+        part: A pod label that splits the job, as a LeaderWorkerSet's groups do. Each value is a job of its own, with
+            all the roles.
+        read_part: Returns a part's job, given the whole one's and the part's pods, which may be of an earlier revision.
+        pod_finalizer: Its controller counts a deleted pod as failed only if that has this finalizer, so an eviction
+            takes it off first.
+        child_kind: Its roles are those of the job of this kind that has its name.
+        adjust: Returns the fields to set on admission, beside the roles' node selectors and tolerations.
+        spawn: For simulations: returns the job that its operator makes of it, given the manifests of the kinds in
+            `draws_on`.
+        title: What its jobs are called, where another kind has its name.
+        webhook_names_scheduler: Its operator's pod webhook, and not a template, gives the pods that have its `label`
+            their scheduler name.
     """
 
     kind: Kind[Any]
-    # It may raise ValueError for a job that makes no sense.
     read: Callable[[Manifest], JobSpec]
     _: KW_ONLY
-    # The pod label that names the job; and how to get the name, where that is not the label's value.
     label: str = ""
     name_of: Callable[[Pod], str] | None = None
     suspend: Path = ()
-    # A number of seconds after which its operator fails it.
     deadline: Path = ()
-    # A field of its status that must be cleared before its templates may change.
     reset_status_field: Path = ()
-    # What it controls are workloads of their own, which only inherit its labels and annotations.
     apart: bool = False
-    # Where it has the template of those, if they are jobs and not pods.
     child: Path = ()
-    # A pod with one of these labels is a workload of its own, and starts even while the job is suspended or is being
-    # deleted, as one that cleans up after the job must.
     standalone: Mapping[str, str] = field(default_factory=dict)
-    # Each value of this pod label is a job of its own, with all the roles.
     part: str = ""
-    # Returns a part's job, given the whole one's and the part's pods, which may be of an earlier revision.
     read_part: Callable[[Job, Sequence[Pod]], Job] | None = None
-    # Its controller counts a deleted pod as failed only if that has this finalizer, so an eviction takes it off first.
     pod_finalizer: str = ""
-    # Its roles are those of the job of this kind that has its name.
     child_kind: Kind[Any] | None = None
-    # The fields to set on admission, beside the roles' node selectors and tolerations.
     adjust: Callable[[Manifest, Sequence[Grant]], Iterable[tuple[Path, Any]]] | None = None
-    # For simulations: the job that its operator makes of it, given the manifests of the kinds in `draws_on`.
     spawn: Callable[[Manifest, Sequence[Manifest]], Manifest] | None = None
     draws_on: tuple[str, ...] = ()
-    # What its jobs are called, where another kind has its name.
     title: str = ""
-    # Its operator's pod webhook, and not a template, gives the pods that have its `label` their scheduler name.
     webhook_names_scheduler: bool = False
 
     @property
@@ -127,20 +153,27 @@ class JobKind:
 
 @dataclass(frozen=True, kw_only=True)
 class PodJobKind:
-    """Jobs that have no object but their pods. It is asked about the pods that are no `JobKind`'s, or are `apart`."""
+    """A kind of job that has no object, only pods, such as Kueue's pod groups.
+
+    It is asked about the pods that belong to no `JobKind`, or to one that is `apart`.
+
+    Attributes:
+        label: Only pods with this label are asked about. Without it, the kind has just the pods whose `Reading` names
+            it, and `read` is given the oldest alone.
+        name_of: Returns the name of the pod's job, or an empty name.
+        read: Builds the job from its pods.
+        role_of: Returns the name of a pod's role. By default, that goes by the roles' labels.
+    """
 
     name: str
-    # Only pods with this label are asked about. `name_of` names the pod's job, or returns an empty name.
-    # Without them it has just the pods whose `Reading` names it, and `read` is given the eldest alone.
     label: str = ""
     name_of: Callable[[Pod], str] | None = None
     read: Callable[[Collection[Pod]], Job]
-    # By default, it goes by the roles' labels.
     role_of: Callable[[Pod], str] | None = None
 
 
 class Lookup:
-    """Finds watched objects. Whatever was worked out with its help is worked out again when one of those changes."""
+    """Finds watched objects and records what was read, so that a result is computed again when that changes."""
 
     def __init__(self, objects: Callable[[str], Mapping[str, Object[Any]]]) -> None:
         self._objects = objects
@@ -157,19 +190,23 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Translator:
-    """Returns a job's terms, changed or not.
+    """Resolves a job's settings: it is given the job and its `Terms` so far, and returns those, changed or not.
 
-    The job has the labels and annotations of its owners below its own. Its `owners` are what stands for it in the
-    cluster: its object, or else its pods, whose scheduling gates are then in `extra["gates"]`.
+    The job has its owners' labels and annotations, under its own. Its `owners` are what stands for it in the cluster:
+    its object, or else its pods, whose scheduling gates are then in `extra["gates"]`.
+
+    Attributes:
+        label: The label of the jobs that it admits. Without one, other schedulers' pods are not traced to their jobs.
     """
 
     translate: Callable[[Object[Any], Terms, Lookup], Terms]
     _: KW_ONLY
-    # The label of the jobs that it admits. Without one, other schedulers' pods are not traced to their jobs.
     label: str = ""
 
 
 class Phase(enum.Enum):
+    """How far a job's admission has come."""
+
     FREE = enum.auto()
     """It needs no admission."""
     WAITING = enum.auto()
@@ -181,38 +218,50 @@ class Phase(enum.Enum):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class JobInfo:
-    # As translators were given it.
+    """A job with its settings and its admission, as projectors see it.
+
+    Attributes:
+        source: The job's object, as translators were given it.
+        quota: What one pod of each role costs in quota.
+        cause: Why it waits for admission, once it has been tried.
+        time: The time of the state.
+    """
+
     source: Object[Any]
     job: Job
     terms: Terms
     phase: Phase
     admission_status: AdmissionStatus | None
-    # What one pod of each role costs in quota.
     quota: Mapping[str, Resources]
-    # Why it waits for admission, once it has been tried.
     cause: Cause | None
-    # The time of the state.
     time: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Companion:
-    """What must be written for an object that mirrors a job to be up to date. It is in the job's namespace."""
+    """The write that brings a job's mirror object up to date, such as a Kueue Workload. That is in the job's namespace.
+
+    Attributes:
+        body: The object, or a merge patch if it exists. A function is given each role's pod template, as the cluster
+            has it.
+        stamp: Identifies the body, so that the same one is not sent twice.
+        final: False where more must be written once this has been.
+    """
 
     kind: Kind[Any]
     name: str
     exists: bool
-    # The object, or a merge patch if it exists. A function is given each role's pod template, as the cluster has it.
     body: Manifest | Callable[[Mapping[str, Manifest]], Manifest] | None = None
-    # Tells one body from another, so that none is sent twice.
     stamp: str = ""
     status: Manifest | None = None
-    # False where more must be written once this has been.
     final: bool = True
 
 
 @dataclass(frozen=True)
 class JobProjector:
-    """It is asked whenever a job that needs admission, or is delegated, changes. None resumes before its writes."""
+    """Keeps a mirror object for each job that needs admission or is delegated. It is asked whenever such a job changes.
+
+    A job is not unsuspended until these writes have succeeded.
+    """
 
     project: Callable[[JobInfo, Lookup], Companion | None]

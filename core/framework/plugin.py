@@ -13,21 +13,26 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class About:
-    """How a plugin is set up."""
+    """A plugin's description of itself: its settings, its place in the order, and when it runs.
 
-    # A msgspec struct whose fields all have defaults; the config file's `settings` are checked against it.
+    Attributes:
+        settings: A msgspec struct whose fields all have defaults; the config file's `settings` are checked against it.
+        rank: Plugins run in rising rank, then by name, unless the config file gives an order.
+        enabled: It runs unless the config file says otherwise.
+        serves: It also runs with `--serve` of this name, and in every simulation.
+        delegates: It also runs with `--delegate` of this name.
+    """
+
     settings: type | None = None
-    # Plugins run in rising rank, then by name, unless the config file gives an order.
     rank: int = 1000
     enabled: bool = True
-    # It runs with `--serve` of this name, and in every simulation; or with `--delegate` of that.
     serves: str = ""
     delegates: str = ""
 
 
 @dataclass(frozen=True)
 class Field:
-    """A field to keep in `extra`, by a dotted path such as `spec.runtimeClassName`."""
+    """One more field of a watched kind to keep in `extra`, by a dotted path such as `spec.runtimeClassName`."""
 
     kind: Kind[Any]
     path: str
@@ -35,17 +40,24 @@ class Field:
 
 @dataclass(frozen=True)
 class StateSlice(Generic[T]):
-    """State that a plugin owns. Its functions return the same object where nothing changes."""
+    """State that a plugin owns, which is folded from the log and saved in snapshots.
+
+    Its functions must return the same object where nothing changes.
+
+    Attributes:
+        type: A type that msgspec can encode, since the value is saved in snapshots.
+        reduce: Returns the value after one record.
+        meter: Called before each record with its time, and with what each queue's own pods have held since the last
+            one.
+        shown: Picks the part that rules may read. While that is the same object, their cached answers stand.
+    """
 
     name: str
     _: KW_ONLY
-    # A type that msgspec can encode, since the value is saved in snapshots.
     type: Any
     initial: T
     reduce: Callable[[T, Record], T] | None = None
-    # Called before each record with its time, and with what each queue's own pods have held since the last one.
     meter: Callable[[T, float, Mapping[str, Resources]], T] | None = None
-    # Picks the part that rules may read. While that is the same object, their answers stand.
     shown: Callable[[T], object] | None = None
 
 
@@ -65,7 +77,11 @@ class Subscriber:
 
 @dataclass(frozen=True, kw_only=True)
 class Patch:
-    """A JSON merge patch of one object or, with `status`, the whole of its new status."""
+    """A `Projector`'s write to one object: a JSON merge patch or, with `status`, the whole of its new status.
+
+    Attributes:
+        partial: The fields of an existing status that `body` does not name stay.
+    """
 
     kind: Kind[Any]
     name: str
@@ -73,5 +89,4 @@ class Patch:
     uid: str
     body: Mapping[str, Any]
     status: bool = False
-    # Of a status that exists, the fields that it does not name stay.
     partial: bool = False

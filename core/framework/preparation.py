@@ -55,24 +55,36 @@ class Write:
 
 
 class Progress(NamedTuple):
-    # None once the pod is ready. Each of the writes is sent once.
+    """A `Preparer`'s answer about one pod.
+
+    Attributes:
+        waiting: Why the pod cannot be bound yet. None once it is ready.
+        writes: What must be written meanwhile. Each is sent once.
+        annotations: For a pod that is ready: they are written on it with its bind.
+        warning: For a pod that is ready: it becomes an Event.
+    """
+
     waiting: Cause | None = None
     writes: Sequence[Write] = ()
-    # For a pod that is ready: they land on it with its bind, and the warning becomes an Event.
     annotations: Mapping[str, str] = NOTHING
     warning: Cause | None = None
 
 
 @dataclass(frozen=True)
 class Preparer:
-    """Is asked about a decided pod until it is ready. No member of a gang is bound before all are.
+    """Readies the cluster for a pod whose node is decided, like kube-scheduler's PreBind.
 
-    If it raises ValueError or runs out of time, the gang gives its room up and is tried again later.
+    It is asked again until the pod is ready, and no member of a gang is bound before all are. If it raises ValueError
+    or runs out of time, the gang gives its capacity up and is tried again later.
+
+    Attributes:
+        when: Picks the pods that it is asked about.
+        seconds: Its time limit.
+        sweep: Picks pods that it once created and that are now to be deleted. It is asked about once a second.
     """
 
     prepare: Callable[[Pod, Site], Progress]
     _: KW_ONLY
     when: Callable[[Pod], object]
     seconds: float
-    # Picks pods that it once created and that are now to be deleted. It is asked about once a second.
     sweep: Callable[[Site], Iterable[Pod]] | None = None

@@ -25,7 +25,7 @@ class Flavor(NodeSet):
 
 @dataclass(frozen=True)
 class ResourceGroup:
-    """Each role gets one of these flavors for all of these resources."""
+    """Resources that are granted together, as in Kueue: each role gets one of these flavors for all of them."""
 
     resources: tuple[str, ...]
     flavors: tuple[Flavor, ...]
@@ -33,36 +33,49 @@ class ResourceGroup:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Contest:
-    """A job that asks to be admitted, and an admitted one whose going could help: its own queue's, or a borrower."""
+    """A possible preemption: a job that asks to be admitted, and an admitted one of its own queue or of a borrower.
+
+    Attributes:
+        asked, held: The quota that the asker needs, and that the victim has.
+        ours, theirs: The asker's and the victim's queues where their paths part. They are one if the jobs share a
+            queue.
+        our_usage, their_usage: The usage of each, without the victims so far.
+        entitled: The asker will stay within the guarantee of `ours`, or of a queue below that.
+    """
 
     asker: Workload
     victim: Workload
     asked: Amounts
     held: Amounts
-    # The queues where their paths part, which are one if they have the same.
     ours: "QueueInfo"
     theirs: "QueueInfo"
-    # The usage of each, without the victims so far.
     our_usage: Amounts
     their_usage: Amounts
-    # The asker will stay within the guarantee of `ours`, or of a queue below that.
     entitled: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Admission:
-    """How a queue admits. Its functions must compare equal where they do the same."""
+    """The policy of a queue that admits whole jobs on the quota of flavors, as a Kueue ClusterQueue does.
 
-    # A resource that none covers keeps a job out, but for `pods`.
+    Its functions must compare equal where they do the same.
+
+    Attributes:
+        groups: A resource that none covers keeps a job out, but for `pods`.
+        borrow_first, evict_first: Whether to take the first flavor that fits by borrowing, or by evicting, and not look
+            for one that fits without.
+        rather_evict: Where none fits without, whether to evict rather than borrow.
+        judge: Gives the cost of evicting the victim, the lowest going first, or None if it may stay. Without it, all
+            may.
+        order: The child with the lowest key goes next. Without it, the jobs of all below it go as if they were in one
+            queue.
+    """
+
     groups: tuple[ResourceGroup, ...] = ()
-    # Whether to take the first flavor that fits by borrowing, or by evicting, and not look for one that fits without.
     borrow_first: bool = True
     evict_first: bool = False
-    # Where none fits without, whether to evict rather than borrow.
     rather_evict: bool = False
-    # Gives the cost of evicting the victim, the lowest going first, or None if it may stay. Without it, all may.
     judge: Callable[[Contest], tuple[float, ...] | None] | None = None
-    # The child with the lowest key goes next. Without it, the jobs of all below it go as if they were in one queue.
     order: "Callable[[QueueInfo], tuple[float, ...]] | None" = None
 
 

@@ -1,4 +1,4 @@
-"""The rules that judge pods and nodes."""
+"""The rules that judge pods and nodes: prechecks, filters, scorers and allotters."""
 
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -41,7 +41,7 @@ SELECTED_LABELS = "selected_labels"
 
 
 class Depends(enum.Enum):
-    """What of the cluster an answer about one node can change with."""
+    """Which part of the cluster a rule's answer about one node can change with. It decides how long that is cached."""
 
     NODE = enum.auto()
     """That Node object alone."""
@@ -52,11 +52,16 @@ class Depends(enum.Enum):
 
 
 class Refusal(Value, frozen=True):
-    """Why a node will not do. Nodes are counted by reason, so it should read like "node(s) were too hot"."""
+    """A filter's reason for rejecting a node.
+
+    Attributes:
+        reason: Nodes are counted by it, so it should read like "node(s) were too hot".
+        eviction_helps: Evicting pods from the node might lift it.
+        plugin: Filled in by the planner.
+    """
 
     reason: str
     eviction_helps: bool = False
-    # Filled in by the planner.
     plugin: str = ""
 
     def __post_init__(self) -> None:
@@ -64,6 +69,7 @@ class Refusal(Value, frozen=True):
 
 
 def anybody(pod: Pod, other: Pod) -> bool:
+    """The default of `helped_by`: placing any other pod might lift a refusal."""
     return True
 
 
@@ -74,46 +80,58 @@ def nobody(pod: Pod, other: Pod) -> bool:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Rule:
-    """What a rule declares so that its answers can be cached. What is undeclared is not cached."""
+    """The base of all rules: what one declares so that its answers can be cached. What is undeclared is not cached.
 
-    # The fields of `Pod` that it reads, of any pod. Pods that agree in them share answers.
+    Attributes:
+        reads: The fields of `Pod` that it reads, of any pod. Pods that agree in them share answers.
+        uses: The kinds and slices that it reads through the view.
+        when: If given, the rule is asked only about pods for which this is true.
+    """
+
     reads: tuple[str, ...] | None = None
-    # The kinds and slices that it reads through the view.
     uses: Uses = ()
-    # If given, the rule is asked only about pods for which this is true.
     when: Callable[[Pod], object] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Precheck(Rule):
-    """Holds a pod back whatever the node, by returning the cause. It must not read nodes or other pods."""
+    """Holds a pod back whatever the node, like kube-scheduler's PreFilter. It must not read nodes or other pods."""
 
     check: Callable[[Pod, View], Cause | None]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class NodeRule(Rule):
+    """The base of the rules that answer for each node."""
+
     depends: Depends | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FilterRule(NodeRule):
-    # Whether placing `other` might lift a refusal of `pod`. It decides which arrivals cause a retry, and in which
-    # orders a gang's members are tried. `other.node` is empty if it is a fellow member that has yet to be placed.
+    """The base of `Filter` and `ArrayFilter`: optional hints that spare the planner work, or explain a refusal.
+
+    Attributes:
+        helped_by: Whether placing `other` might lift a refusal of `pod`. It decides which arrivals cause a retry, and
+            in which orders a gang's members are tried. `other.node` is empty if it is a fellow member that has yet to
+            be placed.
+        room: A bound that spares the search for a gang that cannot fit. It is given pods, each with its number of
+            copies; at most how many of them each node can take, by the filters before it; and all the nodes. It returns
+            a tighter bound for each node, or one for all together, or None.
+        enforces_requests: True if it refuses every node that lacks the pod's requests, so that a retry can wait until
+            some node has them.
+        detail: Says more about one refused node, for `--why`.
+    """
+
     helped_by: Callable[[Pod, Pod], bool] = anybody
-    # A bound that spares the search for a gang that cannot fit. It is given pods, each with its number of copies; at
-    # most how many of them each node can take, by the filters before it; and all the nodes. It returns a tighter bound
-    # for each node, or one for all together, or None.
     room: Callable[[Sequence[tuple[Pod, int]], IntArray, Nodes, View], IntArray | int | None] | None = None
-    # True if it refuses every node that lacks the pod's requests, so that a retry can wait until some node has them.
     enforces_requests: bool = False
-    # Says more about one refused node, when someone asks.
     detail: Callable[[Pod, NodeInfo], Sequence[str]] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Filter(FilterRule):
-    """Judges one node. It is spared those that earlier filters have refused, where that is already known."""
+    """Accepts or refuses one node. It is not asked about nodes that earlier filters are known to have refused."""
 
     check: Callable[[Pod, NodeInfo, View], Refusal | None]
 
@@ -130,8 +148,14 @@ class ArrayFilter(FilterRule):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ScoreRule(NodeRule):
+    """The base of `Scorer` and `ArrayScorer`. A node's total is the sum of `weight` times its normalised score.
+
+    Attributes:
+        normalize: Maps the raw scores of the nodes that passed every filter onto 0..MAX_SCORE. Without it they are
+            clipped.
+    """
+
     weight: int = 1
-    # Maps the raw scores of the nodes that passed every filter onto 0..MAX_SCORE. Without it they are clipped.
     normalize: Callable[[IntArray], IntArray] | None = None
 
 
@@ -151,9 +175,9 @@ class ArrayScorer(ScoreRule):
 
 @dataclass(frozen=True, eq=False)
 class Allotter(Rule):
-    """Picks what a pod gets on the one node that it is given, which has passed the filters. It becomes `allotted`.
+    """Picks a pod's devices or volumes on the node that was chosen for it. The result becomes the pod's `allotted`.
 
-    A later allotter's key replaces an earlier one's. A search does not try other picks.
+    It is given that node alone. A later allotter's key replaces an earlier one's. A search does not try other picks.
     """
 
     allot: Callable[[Pod, Nodes, View], Mapping[str, str]]

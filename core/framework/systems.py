@@ -1,4 +1,4 @@
-"""Other schedulers whose place we take: how their pods are read, and how their groups are let in."""
+"""Dialects: how the pods, the groups and the topology of a scheduler whose place we take are read."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,49 +16,67 @@ from moorage.core.model.resources import Resources
 
 @dataclass(frozen=True, kw_only=True)
 class System:
-    """While a pod in `namespace` has all of any of `labels`, the real one is live, and its plugin is switched off."""
+    """Another scheduler whose place a plugin takes, such as Volcano.
+
+    Attributes:
+        namespace, labels: How to detect the real one. While a pod in that namespace has all of any one set of labels,
+            the real one is running, and the plugin is switched off.
+        scheduler: Its scheduler name, which becomes one of ours.
+        read: Reads each pod with that scheduler name. It is also given the jobs that the pod descends from, the nearest
+            first.
+        unscored_by: The plugins whose scorers and allotters skip those pods, since this one has its own.
+    """
 
     name: str
     namespace: str
     labels: tuple[Mapping[str, str], ...]
-    # Its scheduler name, which becomes one of ours.
     scheduler: str = ""
-    # Is given each pod with that name, and the jobs that it descends from, the nearest first.
     read: Callable[[Pod, Sequence[Object[Any]], Lookup], Reading] | None = None
-    # The plugins whose scorers leave those pods to its own.
     unscored_by: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class NodeLabeller:
-    """Gives nodes more labels in the planner's eyes, for a topology that objects of this kind describe."""
+    """Gives nodes more labels, which only the planner sees, for a topology that objects of this kind describe.
+
+    Attributes:
+        prepare: Is given all those objects whenever one changes, and returns a function that gives a node's added
+            labels.
+    """
 
     kind: Kind[Any]
-    # Is given all those objects whenever one changes.
     prepare: Callable[[Sequence[Object[Any]]], Callable[[Node], Mapping[str, str]]]
 
 
 class Booking(NamedTuple):
-    """What a group says that it will need, perhaps before it has pods. Its pods wait until it is enqueued."""
+    """A group's request to be enqueued, such as a PodGroup's `minResources`. Its pods, if any, wait until it is.
+
+    Attributes:
+        enqueued: Its object in the cluster says that it is enqueued already.
+    """
 
     queue: str
     resources: Resources
     priority: int = 0
-    # The cluster has it as enqueued already.
     enqueued: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class BookingSource:
-    """Each object of the kind stands for the workload that has its name, and `group` as its kind."""
+    """A kind of group that must be enqueued before its pods run, with the policy for that, as Volcano's enqueue action.
+
+    Attributes:
+        group: Each object stands for the workload that has its name, and this as its `Membership.kind`.
+        read: Returns None for an object that needs no enqueueing and counts for nothing.
+        vote: Says why these resources must wait. A bind must never lift that. It may read the queues' figures, and what
+            it `uses`.
+        order: The queue with the lowest key is asked first.
+    """
 
     kind: Kind[Any]
     group: str
-    # None needs no enqueueing and counts for nothing.
     read: Callable[[Object[Any], Lookup], Booking | None]
-    # Says why these resources must wait. A bind must never lift that. It may read the figures, and what it `uses`.
     vote: Callable[[Resources, QueueInfo, View], Cause | None]
-    # The queue with the lowest key is asked first.
     order: Callable[[QueueInfo, View], tuple[float, ...]]
     uses: tuple[Kind[Any], ...] = ()
 

@@ -1,4 +1,4 @@
-"""What the admission and conversion webhooks do."""
+"""What plugins add to the admission and conversion webhooks."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -15,24 +15,26 @@ from moorage.core.paths import get_path, set_path
 
 
 class Submission(NamedTuple):
-    """A job or a pod that is being created, or an update of a job whose kind is `apart` or has parts.
+    """What a `Mutator` is given: a new job or pod, or an update of a job whose kind is `apart` or has parts.
 
     Jobs and pods that are part of another job are never submitted.
+
+    Attributes:
+        manifest: To be changed in place.
+        kind, spec: The job's kind, and what that read from it. None for a pod.
+        scheduler: The first of our scheduler names.
+        former: What an update replaces.
     """
 
-    # To be changed in place.
     manifest: dict[str, Any]
-    # None for a pod.
     kind: JobKind | None
     spec: JobSpec | None
     namespace_labels: Mapping[str, str]
-    # The first of our scheduler names.
     scheduler: str
-    # What an update replaces.
     former: Manifest | None = None
 
     def name_scheduler(self, name: str) -> None:
-        """Set it in each of a job's pod templates that names none, or the default one."""
+        """Set this scheduler name in each of a job's pod templates that names none, or the default one."""
         for role in (role for role in (self.spec.roles if self.spec else ()) if role.path):
             if get_path(self.manifest, role.path) is None and role.path[-1] == "spec":
                 set_path(self.manifest, role.path[:-1], copy.deepcopy(dict(role.template)))
@@ -42,68 +44,87 @@ class Submission(NamedTuple):
 
 @dataclass(frozen=True)
 class Mutator:
-    """Changes a submission, idempotently, or raises ValueError to refuse it. If it returns True, no later one is asked.
+    """A step of the mutating webhook for jobs, and optionally for pods.
 
-    The API server sends only what has its `label` or, without one, is in a namespace that has its `namespace_label`.
-    Of updates, it sends those that set that label, or that take from a template what it was given.
+    The API server sends only what has its `label` or, without one, is in a namespace that has its `namespace_label`. Of
+    updates, it sends those that set that label, or that take from a template what it was given.
+
+    Attributes:
+        mutate: Changes a submission, idempotently, or raises ValueError to refuse it. If it returns True, no later one
+            is asked.
+        opt_out: A value of the namespace's label that counts as its absence.
+        pods: It is given pods too: by namespace, only those that name one of our schedulers.
+        tier: They are asked in rising order. Moorage's own give a default queue at 2, and set the scheduler name at 4.
+        passes_on: The labels that it always copies into templates. An update that leaves a template without one is sent
+            too.
     """
 
     mutate: Callable[[Submission], bool | None]
     _: KW_ONLY
     label: str = ""
     namespace_label: str = ""
-    # A value of the namespace's label that counts as its absence.
     opt_out: str | None = None
-    # It is given pods too: by namespace, only those that name one of our schedulers.
     pods: bool = False
-    # They are asked in rising order. Moorage's own give a default queue at 2, and set the scheduler name at 4.
     tier: int = 5
-    # The labels that it always copies into templates. An update that leaves a template without one is sent too.
     passes_on: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Converter:
-    """Changes an object of a watched kind, in place, from its own `apiVersion` into another."""
+    """The conversion webhook of a watched kind: it changes an object, in place, into the given `apiVersion`."""
 
     kind: Kind[Any]
     convert: Callable[[dict[str, Any], str], None]
 
 
 class DelegatedJob(NamedTuple):
-    """The job that a pod belongs to."""
+    """The job that a pod belongs to, as a `Delegate` sees it.
 
-    # As translators are given it. It has no name where a template is prepared for jobs that are yet to be made.
+    Attributes:
+        source: Its object, as translators are given it. It has no name where a template is prepared for jobs that are
+            yet to be made.
+        templates: Each role's pod template. There are none where its pods are workloads of their own, as a Deployment's
+            are.
+    """
+
     source: Object[Any]
     terms: Terms
-    # Each role's pod template. There are none where its pods are workloads of their own, as a Deployment's are.
     templates: Mapping[str, Manifest]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Delegate:
-    """Prepares each pod that a job makes for another scheduler, in place and idempotently, or raises ValueError."""
+    """Prepares the pods that jobs make for another scheduler that really runs, as `--delegate` asks.
+
+    Attributes:
+        decorate: Is given the pod or its template, the name of its role if it has one, and its job. It changes the
+            first in place and idempotently, or raises ValueError.
+        prepared: A pod that has a value at each of these, such as annotations of its operator's, is left alone.
+        reads: Kinds other than jobs, of which the webhook reads what a translator looks up by name in the job's
+            namespace.
+    """
 
     scheduler: str
-    # Is given the pod or its template, the name of its role if it has one, and its job.
     decorate: Callable[[dict[str, Any], str, DelegatedJob], None]
-    # A pod that has a value at each of these, such as annotations of its operator's, is left alone.
     prepared: tuple[Path, ...]
-    # Kinds other than jobs, of which the webhook reads what a translator looks up by name in the job's namespace.
     reads: tuple[Kind[Any], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Identity:
-    """Keeps an annotation on a scheduler's pods that says who submitted them, and that nobody else can set."""
+    """A webhook that records who submitted a scheduler's pods, in an annotation that nobody else can set.
+
+    Attributes:
+        encode: Makes the annotation's value from the user's name and groups.
+        trusted: A regular expression for the whole names of the controllers that may pass on what a template says.
+        labels: A job with one of these may be given the scheduler's name, so a CronJob that would make one counts as
+            its.
+    """
 
     scheduler: str
     annotation: str
-    # Is given the user's name and groups.
     encode: Callable[[str, Sequence[str]], str]
-    # Matches the whole names of the controllers that may pass on what a template says.
     trusted: str
-    # A job with one of these may be given the scheduler's name, so a CronJob that would make one counts as its.
     labels: tuple[str, ...] = ()
 
     @property
@@ -114,9 +135,9 @@ class Identity:
 
 @dataclass(frozen=True)
 class Outfitter:
-    """Changes each new pod of ours that has one of these annotations, whoever made it, or raises ValueError.
+    """A mutator of single pods: it changes each new pod of ours that has one of these annotations, whoever made it.
 
-    Those annotations cannot be changed afterwards.
+    It may raise ValueError to refuse the pod. Those annotations cannot be changed afterwards.
     """
 
     outfit: Callable[[dict[str, Any]], None]
@@ -128,6 +149,8 @@ class _Named(msgspec.Struct, frozen=True):
 
 
 class Webhooks(msgspec.Struct, frozen=True):
+    """The schema of a MutatingWebhookConfiguration, of which only the webhooks' names are kept."""
+
     webhooks: tuple[_Named, ...] = ()
 
 

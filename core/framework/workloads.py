@@ -9,20 +9,20 @@ from moorage.core.model.workload import Membership, Workload
 
 @dataclass(frozen=True)
 class Grouper:
-    """Says which workload a pod belongs to, or None to leave it to the next grouper."""
+    """Gathers pods into workloads: `group` returns a pod's `Membership`, or None to leave it to the next grouper."""
 
     group: Callable[[Pod], Membership | None]
 
 
 @dataclass(frozen=True)
 class Annotator:
-    """Adds what the pod says of its queue, time limit and the like. It returns the membership, changed or not."""
+    """Fills in a pod's `Membership` with its queue, time limit and the like. It writes no annotation."""
 
     annotate: Callable[[Pod, Membership], Membership]
 
 
 @dataclass(frozen=True)
 class Order:
-    """Workloads with a lower key are tried first."""
+    """A sort key for the workloads of one queue. Those with a lower key are tried first."""
 
     key: Callable[[Workload], float]

@@ -26,7 +26,7 @@ MODULES = ("core.api", "adapters.testing", "integrations.kjob", "adapters.remote
 REFERENCE = LISTING.parents[1] / "docs" / "plugin-api.md"
 HEADER = "# The stable API. `python -m tests.support.api_listing` records additions, and refuses what would break.\n"
 
-# Only Moorage constructs these, so their constructors may change.
+# Only Moorage constructs these, so their constructors may change, and they may gain methods.
 _HANDED_OUT = {"View", "Nodes", "QueueInfo", "Site", "Result"}
 _SPECIAL_METHODS = {"__call__", "__getitem__", "__iter__", "__len__", "__contains__", "__enter__", "__exit__"}
 _PROMISED_BASES = (Exception, ValueError, tuple, int, str, enum.Enum, msgspec.Struct)
@@ -78,7 +78,8 @@ class Describer:
             if not key.startswith("_"):
                 self._lines[f"{name}.{key}"] = f"attribute {self._type(hint)}"
         members = [line.removeprefix(f"{name}.") for line in self._lines if line.startswith(f"{name}.")]
-        for key in members if typing.Protocol in cls.__bases__ else getattr(cls, "__abstractmethods__", ()):
+        is_for_subclassing = typing.Protocol in cls.__bases__ and cls.__name__ not in _HANDED_OUT
+        for key in members if is_for_subclassing else getattr(cls, "__abstractmethods__", ()):
             self._lines[f"{name}.{key}.abstract"] = "abstract"
 
     def _add_member(self, name, member):
