@@ -125,9 +125,8 @@ class Router:
             return (yield from usage(self._states, asked, now, visibility))
         past, then = yield from self._moment(asked, now)
         caches = self._caches_for(past, present=then == now)
-        context = QueryContext(
-            past.state, then, caches.planner, visibility, InstalledDialects(_serving_all, _delegated_by)
-        )
+        dialects = InstalledDialects(_serving_all, _delegated_by)
+        context = QueryContext(past.state, then, caches.planner, visibility, dialects)
         match asked:
             case AskOverview():
                 return overview(context, caches.workloads.entries(past.state, context), self._states.oldest, now)

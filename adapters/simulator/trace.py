@@ -165,7 +165,8 @@ def _rows(path: Path) -> Iterator[tuple[str, Mapping[str, str]]]:
         lines = csv.reader(io.StringIO(text, newline=""), delimiter=max(",;\t", key=text[:_HEADER].count))
         rows = ([cell.strip() for cell in line] for line in lines if any(map(str.strip, line)))
         header = [name.lower() for name in next(rows, [])]
-        if lacking := [name for name in (_NODE_COLUMNS if "sn" in header else _TASK_COLUMNS) if name not in header]:
+        required = _NODE_COLUMNS if "sn" in header else _TASK_COLUMNS
+        if lacking := [name for name in required if name not in header]:
             raise MoorageError(f"{path}: its first line must name the columns, and lacks {lacking[0]}")
         for row in rows:
             if any(row[len(header) :]):

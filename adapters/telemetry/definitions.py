@@ -10,7 +10,7 @@ OTHER = "(other)"
 MOST_QUEUES = 500
 
 
-class MetricDefinition(NamedTuple):
+class Definition(NamedTuple):
     """A metric's name, type, help text, label names and unit."""
 
     name: str
@@ -22,52 +22,38 @@ class MetricDefinition(NamedTuple):
 
 # By the values of the metric's labels.
 Series = Mapping[tuple[str, ...], float | Distribution]
-Samples = dict[MetricDefinition, Series]
+Samples = dict[Definition, Series]
 
 _QUEUE, _MODEL = ("queue",), ("model",)
 _ACCOUNT = ("queue", "parent", "pool", "resource")
 
-LEADER = MetricDefinition("moorage.leader", "gauge", "1 on the replica that decides")
-OUT_OF_SYNC = MetricDefinition("moorage.kinds.out_of_sync", "gauge", "Kinds that are not listed or not watched")
-API_ERRORS = MetricDefinition(
-    "moorage.api.errors", "counter", "Failed requests; code 0 is no answer", ("method", "code")
-)
-LOG_LAG = MetricDefinition("moorage.log.lag", "gauge", "Age of the oldest record that is not stored yet", unit="s")
-LOG_FAILING = MetricDefinition("moorage.log.failing", "gauge", "1 while history is being lost")
-LOGS_SET_ASIDE = MetricDefinition(
-    "moorage.logs.set_aside", "counter", "Unreadable logs that this process has set aside"
-)
-CYCLE = MetricDefinition("moorage.cycle.duration", "histogram", "One turn of the planner", unit="s")
-PLUGIN_TIME = MetricDefinition(
-    "moorage.plugin.time", "counter", "Time in a plugin's functions", ("plugin", "hook"), "s"
-)
-PLUGIN_FAILURES = MetricDefinition(
-    "moorage.plugin.failures", "counter", "Calls that raised or answered wrongly", ("plugin",)
-)
+LEADER = Definition("moorage.leader", "gauge", "1 on the replica that decides")
+OUT_OF_SYNC = Definition("moorage.kinds.out_of_sync", "gauge", "Kinds that are not listed or not watched")
+API_ERRORS = Definition("moorage.api.errors", "counter", "Failed requests; code 0 is no answer", ("method", "code"))
+LOG_LAG = Definition("moorage.log.lag", "gauge", "Age of the oldest record that is not stored yet", unit="s")
+LOG_FAILING = Definition("moorage.log.failing", "gauge", "1 while history is being lost")
+LOGS_SET_ASIDE = Definition("moorage.logs.set_aside", "counter", "Unreadable logs that this process has set aside")
+CYCLE = Definition("moorage.cycle.duration", "histogram", "One turn of the planner", unit="s")
+PLUGIN_TIME = Definition("moorage.plugin.time", "counter", "Time in a plugin's functions", ("plugin", "hook"), "s")
+PLUGIN_FAILURES = Definition("moorage.plugin.failures", "counter", "Calls that raised or answered wrongly", ("plugin",))
 
-POD_WAIT = MetricDefinition("moorage.pod.wait", "histogram", "From a pod's creation to its bind", _QUEUE, "s")
-ADMISSION_WAIT = MetricDefinition(
-    "moorage.admission.wait", "histogram", "How long a job waited for admission", _QUEUE, "s"
-)
-EVICTIONS = MetricDefinition("moorage.evictions", "counter", "Pods whose eviction was decided", ("queue", "ground"))
-WRITE_FAILURES = MetricDefinition(
+POD_WAIT = Definition("moorage.pod.wait", "histogram", "From a pod's creation to its bind", _QUEUE, "s")
+ADMISSION_WAIT = Definition("moorage.admission.wait", "histogram", "How long a job waited for admission", _QUEUE, "s")
+EVICTIONS = Definition("moorage.evictions", "counter", "Pods whose eviction was decided", ("queue", "ground"))
+WRITE_FAILURES = Definition(
     "moorage.decision.failures", "counter", "Pods that could not be bound or evicted", ("action",)
 )
 
-PODS_WAITING = MetricDefinition("moorage.pods.waiting", "gauge", "Pods that were tried and wait", ("queue", "reason"))
-OLDEST_WAIT = MetricDefinition(
-    "moorage.queue.oldest_wait", "gauge", "The longest wait that waiting could end", _QUEUE, "s"
-)
-WORKLOADS = MetricDefinition(
-    "moorage.queue.workloads", "gauge", "Workloads in and below it", ("queue", "parent", "state")
-)
-USAGE = MetricDefinition("moorage.queue.usage", "gauge", "What it holds", _ACCOUNT)
-PENDING = MetricDefinition("moorage.queue.pending", "gauge", "What its pending pods ask for", _ACCOUNT)
-GUARANTEE = MetricDefinition("moorage.queue.guarantee", "gauge", "What it is guaranteed", _ACCOUNT)
-SHARE = MetricDefinition("moorage.queue.share", "gauge", "Its fair share", _ACCOUNT)
-LIMIT = MetricDefinition("moorage.queue.limit", "gauge", "The most that it may hold", _ACCOUNT)
+PODS_WAITING = Definition("moorage.pods.waiting", "gauge", "Pods that were tried and wait", ("queue", "reason"))
+OLDEST_WAIT = Definition("moorage.queue.oldest_wait", "gauge", "The longest wait that waiting could end", _QUEUE, "s")
+WORKLOADS = Definition("moorage.queue.workloads", "gauge", "Workloads in and below it", ("queue", "parent", "state"))
+USAGE = Definition("moorage.queue.usage", "gauge", "What it holds", _ACCOUNT)
+PENDING = Definition("moorage.queue.pending", "gauge", "What its pending pods ask for", _ACCOUNT)
+GUARANTEE = Definition("moorage.queue.guarantee", "gauge", "What it is guaranteed", _ACCOUNT)
+SHARE = Definition("moorage.queue.share", "gauge", "Its fair share", _ACCOUNT)
+LIMIT = Definition("moorage.queue.limit", "gauge", "The most that it may hold", _ACCOUNT)
 
-GPU_CAPACITY = MetricDefinition("moorage.gpu.capacity", "gauge", "GPUs on nodes that are not cordoned", _MODEL)
-GPU_ALLOCATED = MetricDefinition("moorage.gpu.allocated", "gauge", "Those that any pods hold, shares included", _MODEL)
-GPU_FRAGMENTED = MetricDefinition("moorage.gpu.fragmented", "gauge", "Those that are free on partly used nodes", _MODEL)
-GPU_LARGEST_FREE = MetricDefinition("moorage.gpu.largest_free", "gauge", "The most whole GPUs free on one node", _MODEL)
+GPU_CAPACITY = Definition("moorage.gpu.capacity", "gauge", "GPUs on nodes that are not cordoned", _MODEL)
+GPU_ALLOCATED = Definition("moorage.gpu.allocated", "gauge", "Those that any pods hold, shares included", _MODEL)
+GPU_FRAGMENTED = Definition("moorage.gpu.fragmented", "gauge", "Those that are free on partly used nodes", _MODEL)
+GPU_LARGEST_FREE = Definition("moorage.gpu.largest_free", "gauge", "The most whole GPUs free on one node", _MODEL)

@@ -10,7 +10,7 @@ from heapq import nsmallest
 from typing import NamedTuple
 
 from moorage.adapters.telemetry import definitions
-from moorage.adapters.telemetry.definitions import MOST_QUEUES, OTHER, MetricDefinition, Samples, Series
+from moorage.adapters.telemetry.definitions import MOST_QUEUES, OTHER, Definition, Samples, Series
 from moorage.core.api import GPU
 from moorage.core.framework.queues import QueueInfo
 from moorage.core.framework.view import View
@@ -73,9 +73,8 @@ class _Gpus(NamedTuple):
         seats = [seat for pod in node.pods if (seat := GpuSeat.of(pod))]
         shared = {slot for seat in seats for slot in seat.slots}
         allocated = min(taken + float(sum(seat.part * len(seat.slots) for seat in seats)), capacity)
-        return cls(
-            capacity, allocated, max(capacity - taken - len(shared), 0), capacity - allocated if allocated else 0
-        )
+        whole = max(capacity - taken - len(shared), 0)
+        return cls(capacity, allocated, whole, fragmented=capacity - allocated if allocated else 0)
 
 
 def gpu_gauges(nodes: Iterable[NodeInfo]) -> Samples:
@@ -108,7 +107,7 @@ def shown_queues(view: View) -> list[QueueInfo]:
 
 def queue_gauges(queues: list[QueueInfo], view: View) -> Samples:
     usual = [(CLUSTER, resource) for resource in _USUAL_RESOURCES if view.capacity((CLUSTER, resource))]
-    found: dict[MetricDefinition, dict[tuple[str, ...], float]] = defaultdict(dict)
+    found: dict[Definition, dict[tuple[str, ...], float]] = defaultdict(dict)
     for queue in queues:
         names = (queue.spec.name, queue.spec.parent)
         found[definitions.WORKLOADS] |= {(*names, "running"): queue.running, (*names, "waiting"): queue.waiting}

@@ -24,7 +24,7 @@ from opentelemetry.sdk.metrics.export import (
 )
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
-from moorage.adapters.telemetry.definitions import MetricDefinition, Samples, Series
+from moorage.adapters.telemetry.definitions import Definition, Samples, Series
 from moorage.adapters.telemetry.resource import SCOPE, resource_of
 from moorage.core.counters import Distribution
 from moorage.core.errors import MoorageError
@@ -79,7 +79,7 @@ class _Producer(MetricProducer):
         ]
         return [ScopeMetrics(SCOPE, metrics, schema_url="")]
 
-    def _data(self, metric: MetricDefinition, series: Series) -> Gauge | Sum | Histogram:
+    def _data(self, metric: Definition, series: Series) -> Gauge | Sum | Histogram:
         now, numbers, histograms = time.time_ns(), [], []
         for labels, value in series.items():
             attributes = dict(zip(metric.labels, labels, strict=True), **self._shard)

@@ -42,12 +42,12 @@ class Metrics:
     def __init__(
         self,
         policy: PolicyRecord,
-        vitals: Callable[[], ControllerStatus],
+        status: Callable[[], ControllerStatus],
         counters: RecordCounters,
         plugin_time: PluginTime,
     ) -> None:
         self._plugins = [plugin.name for plugin in policy.plugins]
-        self._vitals = vitals
+        self._status = status
         self._counters = counters
         self._plugin_time = plugin_time
         self._cluster: LoopSnapshot | None = None
@@ -56,17 +56,17 @@ class Metrics:
 
     def snapshot(self) -> LoopSnapshot:
         """Read what is cheap, or not thread-safe. Call it on the event loop."""
-        vitals = self._vitals()
-        own = self._of_the_process(vitals)
-        if not vitals.leading or vitals.unsynced:
+        status = self._status()
+        own = self._of_the_process(status)
+        if not status.leading or status.unsynced:
             self._cluster = None
         # While the planner catches up, the last samples stand. A gap would reset the alerts that are pending.
-        elif view := vitals.view():
+        elif view := status.view():
             self._cluster = self._of_the_cluster(view)
         own |= self._counters.samples()
         if self._cluster is None:
             return LoopSnapshot(own)
-        return self._cluster._replace(samples=own | self._cluster.samples, state=vitals.state)
+        return self._cluster._replace(samples=own | self._cluster.samples, state=status.state)
 
     def _of_the_cluster(self, view: View) -> LoopSnapshot:
         queues, nodes = shown_queues(view), view.nodes
@@ -86,19 +86,19 @@ class Metrics:
                 self._next_scan = time.monotonic() + (time.thread_time() - began) * _REST_PER_SECOND_SPENT
             return snapshot.samples | self._waits.samples(snapshot.queues, time.time()) | self._gpus
 
-    def _of_the_process(self, vitals: ControllerStatus) -> Samples:
-        api_errors = {**_USUAL_API_ERRORS, **vitals.api_errors}
+    def _of_the_process(self, status: ControllerStatus) -> Samples:
+        api_errors = {**_USUAL_API_ERRORS, **status.api_errors}
         # A policy that a queue names fails under that queue's name, which would be one more label without a bound.
         failures = Counter(dict.fromkeys(self._plugins, 0))
         for plugin, count in list(plugin_failures.items()):
             failures[plugin if plugin in failures else definitions.OTHER] += count
         return {
-            definitions.LEADER: {(): int(vitals.leading)},
-            definitions.OUT_OF_SYNC: {(): len(vitals.unsynced)},
+            definitions.LEADER: {(): int(status.leading)},
+            definitions.OUT_OF_SYNC: {(): len(status.unsynced)},
             definitions.API_ERRORS: {(method, str(code)): count for (method, code), count in api_errors.items()},
-            definitions.LOG_LAG: {(): vitals.log_lag},
-            definitions.LOG_FAILING: {(): int(vitals.log_failing)},
-            definitions.LOGS_SET_ASIDE: {(): vitals.logs_set_aside},
+            definitions.LOG_LAG: {(): status.log_lag},
+            definitions.LOG_FAILING: {(): int(status.log_failing)},
+            definitions.LOGS_SET_ASIDE: {(): status.logs_set_aside},
             definitions.CYCLE: {(): cycle_seconds.copy()},
             definitions.PLUGIN_TIME: self._plugin_time.seconds(),
             definitions.PLUGIN_FAILURES: {(plugin,): count for plugin, count in failures.items()},

@@ -17,6 +17,8 @@ _PREDICATES = ("when", "helped_by", "watches", "shown")
 
 
 class _Stopwatch:
+    """The total of one plugin's hook, in a cell that its wrappers share."""
+
     __slots__ = ("seconds",)
 
     def __init__(self) -> None:

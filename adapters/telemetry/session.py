@@ -28,13 +28,13 @@ _READING_SECONDS = 30.0
 class Telemetry:
     """A `RecordListener` that feeds metrics and traces. Create it on the event loop, before any controller."""
 
-    def __init__(self, policy: PolicyRecord, vitals: Callable[[], ControllerStatus], *, scraped: bool) -> None:
+    def __init__(self, policy: PolicyRecord, status: Callable[[], ControllerStatus], *, scraped: bool) -> None:
         self._policy = policy
         self._loop = asyncio.get_running_loop()
         self._pushed = export_wanted("METRICS")
         self._metered = scraped or self._pushed
         self._plugin_time, counters = PluginTime(), RecordCounters()
-        self._metrics = Metrics(policy, vitals, counters, self._plugin_time)
+        self._metrics = Metrics(policy, status, counters, self._plugin_time)
         self._listeners: list[RecordListener] = [counters] if self._metered else []
         self._closers: list[Callable[[], object]] = []
         self._exposition: Callable[[], bytes] | None = None
@@ -60,7 +60,7 @@ class Telemetry:
 
     @asynccontextmanager
     async def exporting(self) -> AsyncIterator[None]:
-        """Send metrics, if that is wanted, and at the end whatever is left. `vitals` must answer throughout."""
+        """Send metrics, if that is wanted, and at the end whatever is left. `status` must answer throughout."""
         if self._pushed:
             from moorage.adapters.telemetry.metric_readers import push
 

@@ -206,10 +206,8 @@ class Traces:
         key: str | None = decided_for
         if decided_for not in state.jobs:
             workload_pods = state.workloads.get(decided_for)
-            members = (
-                (each for group in workload_pods.groups.values() for each in group.values()) if workload_pods else ()
-            )
-            key = workload_view_key(next(iter(members), None))
+            groups = workload_pods.groups.values() if workload_pods else ()
+            key = workload_view_key(next((member for group in groups for member in group.values()), None))
         if key is None or key in self._open_traces:
             return self._open_traces.get(key or "")
         workload = WorkloadView.of(key, state)
@@ -219,9 +217,8 @@ class Traces:
         match event := record.event:
             case BindSucceeded() | BindFailed():
                 if traced := self._open_traces.get(workload_view_key(before.members.get(event.binding.pod)) or ""):
-                    traced.settle(
-                        event.binding.pod, record.time, event.message if isinstance(event, BindFailed) else ""
-                    )
+                    error = event.message if isinstance(event, BindFailed) else ""
+                    traced.settle(event.binding.pod, record.time, error)
             case Evict():
                 self._add_eviction_spans(record, event, before)
             case Wait() | Admit() | Bind() | Held() | Released() | Staged():

@@ -87,6 +87,8 @@ def _run_without_faults(scenario: list[Manifest], policy: Policy) -> Result:
 
 
 class _ErrorCollector(logging.Handler):
+    """Keeps the exceptions of the records that are logged."""
+
     def __init__(self) -> None:
         super().__init__()
         self.errors: list[BaseException | None] = []

@@ -46,6 +46,8 @@ class StorageCapacityBuilder(ObjectBuilder):
 
 
 class _StorageBuilder(ObjectBuilder):
+    """What claims and volumes have in common."""
+
     def access(self, *modes: str) -> Self:
         """In place of ReadWriteOnce."""
         return self.merge({"spec": {"accessModes": None}}).merge({"spec": {"accessModes": list(modes)}})

@@ -51,19 +51,25 @@ class Paged(_Timed, frozen=True, kw_only=True):
 
 
 class AskOverview(_Timed, frozen=True):
+    """The cluster's totals."""
+
     resource = "overview"
 
 
 class AskQueues(Paged, frozen=True):
+    """The list of queues."""
+
     resource = "queues"
 
 
 class AskNodes(Paged, frozen=True):
+    """The list of nodes."""
+
     resource = "nodes"
 
 
 class AskWorkloads(Paged, frozen=True, kw_only=True):
-    """`queue` includes the queues below it, and `search` is a part of NAMESPACE/NAME."""
+    """The list of workloads. `queue` includes the queues below it, and `search` is a part of NAMESPACE/NAME."""
 
     resource = "workloads"
     state: Literal["", "Waiting", "Running", "Finished"] = ""
@@ -73,6 +79,8 @@ class AskWorkloads(Paged, frozen=True, kw_only=True):
 
 
 class AskExplanation(_Timed, frozen=True, kw_only=True):
+    """Why one workload is in its state."""
+
     resource = "explanation"
     namespace: Name
     kind: Name
@@ -80,6 +88,8 @@ class AskExplanation(_Timed, frozen=True, kw_only=True):
 
 
 class AskHistory(Paged, frozen=True, kw_only=True):
+    """What has happened to one workload."""
+
     resource = "history"
     namespace: Name
     kind: Name
@@ -87,7 +97,7 @@ class AskHistory(Paged, frozen=True, kw_only=True):
 
 
 class AskUsage(Question, frozen=True, kw_only=True):
-    """The period is by default all that the log has."""
+    """Usage in a period, which is by default all that the log has."""
 
     resource = "usage"
     since: Time | None = None
@@ -95,7 +105,7 @@ class AskUsage(Question, frozen=True, kw_only=True):
 
 
 class AskEvents(Question, frozen=True, kw_only=True):
-    """`after` is a cursor. Without one the answer has no items, only the cursor of the present."""
+    """The events after a cursor. Without one the answer has no items, only the cursor of the present."""
 
     resource = "events"
     after: Text = ""

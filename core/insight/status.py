@@ -11,6 +11,7 @@ from moorage.core.model.job import ENDED, REQUEUED, Job
 from moorage.core.model.pod import Cause
 from moorage.core.model.workload import Member, MemberPhase
 from moorage.core.planning.overdue import stuck_pods
+from moorage.core.policy import Policy
 from moorage.core.reasons import STOPPING, SUSPENDED
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import InheritedMetadata
@@ -45,7 +46,7 @@ def status_of(target: Target, state: ClusterState, context: QueryContext) -> Sta
     placed = [each for each in live if each.pod.node and not each.pod.expected]
     pending = next((each for each in live if each.membership and each.phase is MemberPhase.PENDING), None)
     memberships = filter(None, (each.membership for each in (*filter(None, [pending]), *target.members)))
-    queue = next((each.queue for each in memberships), "") or _queue_of_job(target, context)
+    queue = next((each.queue for each in memberships), "") or _queue_of_job(target, context.policy)
     if (ending := _ending(target, live)) and not placed:
         return Status("Finished", ending, None, [], queue)
     if pending:
@@ -63,19 +64,15 @@ def job_of(target: Target) -> Job | None:
     return target.source.job if target.source else None
 
 
-def _queue_of_job(target: Target, context: QueryContext) -> str:
+def _queue_of_job(target: Target, policy: Policy) -> str:
     """Return the queue that a job's pods would be in, or nothing if they would not be Moorage's."""
     if target.job_state is None:
         return ""
     resolved, admitting = target.job_state.resolved, target.job_state.overrides.queue
-    ours = (
-        role.template for role in resolved.job.roles if role.template.scheduler in context.policy.record.scheduler_names
-    )
+    ours = (role.template for role in resolved.job.roles if role.template.scheduler in policy.record.scheduler_names)
     if admitting or (template := next(ours, None)) is None:
         return admitting
-    return context.policy.membership(
-        InheritedMetadata.of([resolved.source]).merged_into(template), grouping=template
-    ).queue
+    return policy.membership(InheritedMetadata.of([resolved.source]).merged_into(template), grouping=template).queue
 
 
 def _ending(target: Target, live: list[Member]) -> Cause | None:

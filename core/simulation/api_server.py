@@ -59,10 +59,14 @@ class Arrival:
 
 
 class _Metadata(msgspec.Struct):
+    """The one field of its metadata that is read."""
+
     name: str
 
 
 class _PriorityClass(msgspec.Struct, rename="camel"):
+    """The fields of a PriorityClass that default a pod's."""
+
     metadata: _Metadata
     value: int
     global_default: bool = False
@@ -188,9 +192,8 @@ def _complete_pod(content: dict[str, Any], priorities: _Classes, in_cluster: boo
         name = str(spec.get("priorityClassName", ""))
         if name not in priorities:
             where = "in the cluster or among the manifests" if in_cluster else "among the manifests"
-            raise FieldError(
-                "spec.priorityClassName", f"no PriorityClass {name} is {where}{did_you_mean(name, priorities)}"
-            )
+            hint = did_you_mean(name, priorities)
+            raise FieldError("spec.priorityClassName", f"no PriorityClass {name} is {where}{hint}")
         spec["priority"] = priorities[name].value
         changed = bool(spec["priority"])
     declared = priorities.get(str(spec.get("priorityClassName", "")))

@@ -18,6 +18,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0)] | Annotated[str, msgspec.Meta(patter
 
 
 class _Spec(msgspec.Struct, rename="camel"):
+    """A PodDisruptionBudget's spec."""
+
     selector: LabelSelector | None = None
     min_available: _Count | None = None
     max_unavailable: _Count | None = None

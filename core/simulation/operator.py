@@ -114,9 +114,7 @@ class Operator:
 
     def objects(self) -> Iterator[Object[Any]]:
         """Yield the job and its child job, with the status that the pods give them."""
-        ready = all(
-            self._pods_of(role_key).started >= self._left(role_key, role) for role_key, role in self._due_roles()
-        )
+        ready = all(self._pods_of(key).started >= self._left(key, role) for key, role in self._due_roles())
         left = {role.name: self._left(role_key, role) for role_key, role in self._roles()}
         for stored in dict.fromkeys([self.pod_owner, self.job]):
             job = stored.object.job
@@ -150,10 +148,8 @@ class Operator:
                 numbers = range(_runs(role)) if role.index_label else count()
                 for number, name in list(islice(self._free_names(role_key, numbers, is_taken), lacking)):
                     labels = {**template.object.labels, **({role.index_label: str(number)} if role.index_label else {})}
-                    yield (
-                        role_key,
-                        dataclasses.replace(template, object=replace(template.object, name=name, labels=labels)),
-                    )
+                    pod = replace(template.object, name=name, labels=labels)
+                    yield role_key, dataclasses.replace(template, object=pod)
 
     def uncreated(self, is_taken: Callable[[str], bool]) -> Iterator[tuple[RoleKey, str]]:
         """Yield the role and name of each pod that the job still lacks, whether or not it is due."""
@@ -226,9 +222,8 @@ class Operator:
                 "ownerReferences": [pod_owner.as_owner()],
             }
             content = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": role.template["spec"]}
-            made = pod_owner.api_server.create(
-                Manifest(f"{pod_owner.manifest.origin}, the pods of {role.name}", content)
-            )
+            origin = f"{pod_owner.manifest.origin}, the pods of {role.name}"
+            made = pod_owner.api_server.create(Manifest(origin, content))
             runtime = self.job.runtime if made.runtime is None else made.runtime
             self._templates[role_key] = (role, dataclasses.replace(made, runtime=runtime))
         return self._templates[role_key][1]

@@ -297,9 +297,8 @@ class Simulation:
         state, workload_pods = self.state, self.state.workloads.get(evict.workload)
         victims = [victim for victim in evict.victims if victim.pod in state.pods]
         if workload_pods:
-            running = replace(
-                evict, victims=tuple(victim for victim in victims if victim.pod not in self._unsent_binds)
-            )
+            bound = tuple(victim for victim in victims if victim.pod not in self._unsent_binds)
+            running = replace(evict, victims=bound)
             workload = workload_pods.workload()
             self.evictions.append((round(self.now, _DIGITS), running, f"{workload.namespace}/{workload.name}"))
         for job in sorted({state.members[victim.pod].job for victim in victims} - {""}):
@@ -355,9 +354,8 @@ class Simulation:
         if pod is None or pod.uid != uid or pod.finished:
             return
         if (node := self.state.nodes.get(pod.node)) and node.is_down:
-            self._removals_by_down_node.setdefault(node.name, []).append(
-                partial(self.remove_pod, key, uid, returns=returns)
-            )
+            retry = partial(self.remove_pod, key, uid, returns=returns)
+            self._removals_by_down_node.setdefault(node.name, []).append(retry)
             return
         if pod.node and key in self.runs:
             self._kubelets.stop(pod, self.now)

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from moorage.adapters.telemetry import Telemetry, counters, definitions, gauges, log_as_json, metrics
-from moorage.adapters.telemetry.definitions import MetricDefinition
+from moorage.adapters.telemetry.definitions import Definition
 from moorage.adapters.testing import NodeBuilder, PodBuilder, QueueBuilder
 from moorage.adapters.testing.scenario import policy_with
 from moorage.core.api import Filter, StateSlice, hookimpl
@@ -28,10 +28,10 @@ def _fresh_gauges(monkeypatch):
 class Metered(WitnessedScene):
     def __init__(self, *objects, policy=None, shard=""):
         policy, self.leading = policy or default_policy(), True
-        self.telemetry = Telemetry(replace(policy.record, shard=shard), self.vitals, scraped=True)
+        self.telemetry = Telemetry(replace(policy.record, shard=shard), self.status, scraped=True)
         super().__init__(self.telemetry, *objects, policy=self.telemetry.timed(policy))
 
-    def vitals(self):
+    def status(self):
         return ControllerStatus(
             self.state, lambda: self.planner.view(self.state), self.leading, [], 0.25, True, 1, {("PUT", 500): 3}
         )
@@ -168,7 +168,7 @@ def test_every_metric_and_alert_is_documented():
     names = [
         each.name.removeprefix("moorage.").replace(".", "_")
         for each in vars(definitions).values()
-        if isinstance(each, MetricDefinition)
+        if isinstance(each, Definition)
     ]
     names += re.findall(r"alert: Moorage(\w+)", (MONITORING / "alerts.yaml").read_text())
     assert [name for name in names if f"`{name}" not in page] == []

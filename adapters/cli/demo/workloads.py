@@ -51,17 +51,10 @@ def _pytorch(workload: WorkloadSpec) -> list[Content]:
 
 def _ray(workload: WorkloadSpec) -> list[Content]:
     head = {**workload.pod, "containers": [_container({"cpu": "2", "memory": "16Gi"})]}
-    workers = {
-        "groupName": "gpu",
-        "replicas": workload.pods,
-        "minReplicas": workload.pods,
-        "template": {"spec": workload.pod},
-    }
-    spec = {
-        "shutdownAfterJobFinishes": True,
-        "submissionMode": "HTTPMode",
-        "rayClusterSpec": {"headGroupSpec": {"template": {"spec": head}}, "workerGroupSpecs": [workers]},
-    }
+    pods = workload.pods
+    workers = {"groupName": "gpu", "replicas": pods, "minReplicas": pods, "template": {"spec": workload.pod}}
+    cluster = {"headGroupSpec": {"template": {"spec": head}}, "workerGroupSpecs": [workers]}
+    spec = {"shutdownAfterJobFinishes": True, "submissionMode": "HTTPMode", "rayClusterSpec": cluster}
     return [{"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": workload.metadata, "spec": spec}]
 
 

@@ -24,9 +24,8 @@ def explain(options: Mapping[str, Any]) -> None:
     if options["output"] == "json":
         print_json(answer)
         return
-    headline = f"{title(answer.workload)} {_VERBS[answer.state]}" + (
-        f" in queue {answer.queue}" if answer.queue else ""
-    )
+    queue = f" in queue {answer.queue}" if answer.queue else ""
+    headline = f"{title(answer.workload)} {_VERBS[answer.state]}{queue}"
     if answer.state == "Running" and answer.reason:
         headline += f" with {answer.placed} pod(s), and others wait"
     then = f", as of {moment(answer.as_of.time)}" if options["at"] else ""
@@ -40,19 +39,12 @@ def explain(options: Mapping[str, Any]) -> None:
 def _sections(answer: Explanation) -> Iterator[tuple[str, list[str]]]:
     """Yield the label and the lines of each part of the output."""
     waits = bool(answer.outlook)
-    yield (
-        "Why" if waits else "State",
-        [f"{answer.reason}: {answer.message}" if answer.reason else answer.message],
-    )
+    yield "Why" if waits else "State", [f"{answer.reason}: {answer.message}" if answer.reason else answer.message]
     yield "Short of", list(_shortages(answer))
-    yield (
-        "Nodes",
-        [f"{each.nodes} of {answer.nodes}: {each.reason} ({each.plugin or 'pool'})" for each in answer.objections],
-    )
-    yield (
-        "Place",
-        [f"{answer.place} of {answer.waiting_in_queue} that wait in its queue"] if answer.place else [],
-    )
+    refusals = ((each.nodes, each.reason, each.plugin or "pool") for each in answer.objections)
+    yield "Nodes", [f"{nodes} of {answer.nodes}: {reason} ({plugin})" for nodes, reason, plugin in refusals]
+    if answer.place:
+        yield "Place", [f"{answer.place} of {answer.waiting_in_queue} that wait in its queue"]
     if start := answer.expected_start:
         yield "Start", [f"{moment(start)} ({relative(start, answer.as_of.time)}), {answer.outlook}"]
     elif waits:

@@ -60,9 +60,9 @@ def _print_queues(queues: list[QueueRow]) -> None:
         state = one_line(queue.problem) or ("" if queue.state == "Open" else queue.state)
         head = ["  " * depths[queue.name] + queue.name, str(queue.running), str(queue.waiting)]
         for quota in _notable(queue.quotas):
-            figures = (quota.used, quota.guarantee or None, quota.share, quota.limit, quota.pending or None)
+            amounts = (quota.used, quota.guarantee or None, quota.share, quota.limit, quota.pending or None)
             what = f"{quota.resource} in {quota.pool}" if quota.pool else quota.resource
-            rows.append([*head, what, *(amount(quota.resource, each) for each in figures), state])
+            rows.append([*head, what, *(amount(quota.resource, each) for each in amounts), state])
             head, state = [""] * len(head), ""
         rows += [[*head, *[""] * 6, state]] if any(head) else []
     columns = ["QUEUE", "RUNNING", "WAITING", "RESOURCE", "USED", "GUARANTEE", "SHARE", "LIMIT", "PENDING", ""]

@@ -179,14 +179,16 @@ def _changed_job(change: Change, job: Job, changed: Callable[[Pod], Pod]) -> Job
     return replace(job, roles=tuple(map(changed_role, job.roles)), priority_class=own)
 
 
+def _capped(requests: Mapping[str, int], resource: str, most: int) -> dict[str, int]:
+    return {name: min(amount, most) if name == resource else amount for name, amount in requests.items()}
+
+
 def _pod_change(change: Change, fork: Fork) -> Callable[[Pod], Pod]:
     """Return the function that makes a change to one pod or template."""
     match change.action:
         case Action.LOWER_REQUEST:
             name, most = change.resource, parse_amount(change.resource, change.value)
-            return lambda pod: replace(
-                pod, requests={k: min(v, most) if k == name else v for k, v in pod.requests.items()}
-            )
+            return lambda pod: replace(pod, requests=_capped(pod.requests, name, most))
         case Action.DROP_NODE_SELECTOR:
             return lambda pod: replace(pod, node_terms=None)
         case Action.DROP_POD_AFFINITY:

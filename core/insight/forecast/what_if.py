@@ -312,9 +312,7 @@ def _size(effect: _Effect) -> int:
 
 def _beyond(effects: dict[str, _Effect], anyway: dict[str, _Effect], context: QueryContext) -> list[Outcome]:
     """List the effects that reach more pods than they do without the proposal."""
-    more = (
-        (key, effect) for key, effect in sorted(effects.items()) if _size(effect) > _size(anyway.get(key) or _Effect())
-    )
+    more = ((key, each) for key, each in sorted(effects.items()) if _size(each) > _size(anyway.get(key) or _Effect()))
     outcomes = (
         Outcome(
             workload=ref_of(key),

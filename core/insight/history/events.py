@@ -118,9 +118,8 @@ def events_after(states: StateHistory, asked: AskEvents, visibility: Visibility)
         raise RefusedError(HTTPStatus.BAD_REQUEST, "after: it must be a cursor that an answer gave")
     seq, cursor, items = int(found[1]), asked.after, list[Happening]()
     if seq and not states.has(seq, int(found[2]) / 1e6):
-        message = (
-            f"that cursor is of another log, or older than this one, which goes back to {timestamp(states.oldest)}"
-        )
+        oldest = timestamp(states.oldest)
+        message = f"that cursor is of another log, or older than this one, which goes back to {oldest}"
         raise RefusedError(HTTPStatus.GONE, message)
     for record in islice(states.records(after=seq), _MOST_RECORDS):
         items += (each for each in happenings(record, visibility) if _concerns(each, asked.namespace))

@@ -22,11 +22,10 @@ def eviction_of(record: Record, victims: list[str], before: QueryContext) -> Evi
             by = ref_of(key_of(pending[0]))
         queue = preemptor.queue
         if evict.ground is Ground.PREEMPTED and victim and victim.membership:
-            same = victim.membership.queue == queue
-            rule = "Priority" if same else "Reclaim"
-            why = (
-                _by_priority(victim, preemptor, seen=by is not None) if same else _by_reclaim(victim, preemptor, before)
-            )
+            if victim.membership.queue == queue:
+                rule, why = "Priority", _by_priority(victim, preemptor, seen=by is not None)
+            else:
+                rule, why = "Reclaim", _by_reclaim(victim, preemptor, before)
     message = "; ".join(filter(None, (visibility.told(evict.message), why)))
     return Eviction(time=timestamp(record.time), pods=len(victims), rule=rule, by=by, by_queue=queue, message=message)
 

@@ -88,8 +88,8 @@ class StateHistory:
 
     def has(self, seq: int, time: float) -> bool:
         """Say whether this log, as far as it is kept, had this record at this time."""
-        found = next(((each.seq, each.time) for each in self._store.search([""], seq - 1, seq)), None)
-        return any(each[0] == seq and abs(each[1] - time) < 1e-5 for each in ([found] if found else self.checkpoints()))
+        known = [(each.seq, each.time) for each in self._store.search([""], seq - 1, seq)] or self.checkpoints()
+        return any(its_seq == seq and abs(its_time - time) < 1e-5 for its_seq, its_time in known)
 
     def require(self, time: float) -> None:
         """Refuse a time that is older than the log."""

@@ -28,7 +28,7 @@ _MOST_EVICTIONS = 100
 # Pods to which the same happens within so many seconds share an entry.
 _TOGETHER_SECONDS = 10.0
 
-_Stage = Literal["pending", "placed", "leaving", "ended"]
+_Phase = Literal["pending", "placed", "leaving", "ended"]
 
 
 class WorkloadHistory:
@@ -42,8 +42,8 @@ class WorkloadHistory:
         self._kinds, self._sources, self._read = kinds, sources, after
         self._key = f"{about.namespace}/{about.name}"
         self._known = {self._key} if LONE_POD in kinds else set()
-        self._stages: dict[str, _Stage] = {}
-        self._counts: Counter[_Stage] = Counter()
+        self._phases: dict[str, _Phase] = {}
+        self._counts: Counter[_Phase] = Counter()
         self._source: Object[object] | None = None
         self._group: tuple[str, float, int] = ("", 0.0, 0)
 
@@ -59,7 +59,7 @@ class WorkloadHistory:
             records = [each for _, each in sorted((gaps | {record.seq: record for record in records}).items())]
             # Another read of this history may have overtaken this one.
             for record in (record for record in records if record.seq > self._read):
-                self._take(record)
+                self._see(record)
             self._read = max(self._read, last)
             yield
 
@@ -70,13 +70,13 @@ class WorkloadHistory:
         names = [name, *(others if len(others) <= _MOST_TEXTS else [_common_prefix(others[0], others[-1])])]
         return {msgspec.json.encode(each).decode()[1:-1] for each in names}
 
-    def _is_its(self, workload: str) -> bool:
+    def _is_own(self, workload: str) -> bool:
         """Say whether a workload key is this workload's, and if so adopt its exact kind."""
         ref, name = ref_of(workload), self.about.name
         named = ref.name == name or ref.name.startswith(f"{name}-after-")
-        if its := named and ref.namespace == self.about.namespace and ref.kind.lower() in self._kinds:
+        if own_key := named and ref.namespace == self.about.namespace and ref.kind.lower() in self._kinds:
             self.about = replace(self.about, kind=ref.kind)
-        return its
+        return own_key
 
     def _pods_in(self, record: Record) -> list[str]:
         """List the pods that a record shows to be this workload's."""
@@ -84,22 +84,22 @@ class WorkloadHistory:
         if isinstance(event, Observed) and isinstance(pod := event.object, Pod):
             owned = any(owner.name == self.about.name and owner.kind_id in self._sources for owner in pod.owners)
             return [pod.key] if owned and pod.namespace == self.about.namespace else []
-        return _pods_of(event) if isinstance(event, Decision) and self._is_its(event.workload) else []
+        return _pods_of(event) if isinstance(event, Decision) and self._is_own(event.workload) else []
 
-    def _take(self, record: Record) -> None:
+    def _see(self, record: Record) -> None:
         match event := record.event:
             case Observed(Pod() as pod) if pod.key in self._known:
                 self._see_pod(record, pod)
             case Observed(Object() as found) if found.key == self._key and found.kind in self._sources:
                 self._see_source(record, found)
-            case Deleted(POD.id, key) if key in self._stages:
-                self._move(key, None)
+            case Deleted(POD.id, key) if key in self._phases:
+                self._set_phase(key, None)
                 self._count(record, "Deleted", "deleted")
             case Deleted(kind, self._key) if kind in self._sources:
                 self._source = None
                 self._note(happening(record, "Deleted", self.about))
-            case BindFailed(binding) if binding.pod in self._stages:
-                self._move(binding.pod, "pending")
+            case BindFailed(binding) if binding.pod in self._phases:
+                self._set_phase(binding.pod, "pending")
                 self._note(happening(record, "BindFailed", self.about, event.message))
             case Gap() if self.entries and self.entries[-1].state != "Gone":
                 self._note(of_cluster(record))
@@ -109,35 +109,34 @@ class WorkloadHistory:
     def _see_decision(self, record: Record, decision: Decision) -> None:
         if isinstance(decision, Evict):
             self._see_eviction(record, decision)
-        if not (self._is_its(decision.workload) or not self._known.isdisjoint(_pods_of(decision))):
+        if not (self._is_own(decision.workload) or not self._known.isdisjoint(_pods_of(decision))):
             return
         if isinstance(decision, Bind):
-            for key in filter(self._stages.__contains__, _pods_of(decision)):
-                self._move(key, "placed")
+            for key in filter(self._phases.__contains__, _pods_of(decision)):
+                self._set_phase(key, "placed")
         entry, last = of_decision(record), self.entries[-1] if self.entries else None
         if entry and not (last and entry.type == "Waiting" and (last.type, last.reason) == (entry.type, entry.reason)):
             self._note(replace(entry, about=self.about))
 
     def _see_eviction(self, record: Record, evict: Evict) -> None:
         if victims := [each.pod for each in evict.victims if each.pod in self._known]:
-            for key in filter(self._stages.__contains__, victims):
-                self._move(key, "leaving")
+            for key in filter(self._phases.__contains__, victims):
+                self._set_phase(key, "leaving")
             self.evictions.append((record, victims))
-            self._note(
-                happening(record, "Evicted", self.about, f"{len(victims)} pod(s): {evict.message}", evict.ground)
-            )
+            message = f"{len(victims)} pod(s): {evict.message}"
+            self._note(happening(record, "Evicted", self.about, message, evict.ground))
 
     def _see_pod(self, record: Record, pod: Pod) -> None:
-        was = self._stages.get(pod.key)
+        was = self._phases.get(pod.key)
         if pod.finished and was != "ended":
-            self._move(pod.key, "ended")
+            self._set_phase(pod.key, "ended")
             self._count(record, outcome := "Succeeded" if pod.succeeded else "Failed", outcome.lower())
         elif was is None:
-            self._move(pod.key, "placed" if pod.node else "pending")
+            self._set_phase(pod.key, "placed" if pod.node else "pending")
             # One that has its node already was there before the log began.
             self._count(record, *(("Placed", "found running") if pod.node else ("Created", "created")))
         elif pod.node and was == "pending":
-            self._move(pod.key, "placed")
+            self._set_phase(pod.key, "placed")
             self._count(record, "Placed", f"bound by {pod.scheduler}")
 
     def _see_source(self, record: Record, found: Object[object]) -> None:
@@ -147,11 +146,11 @@ class WorkloadHistory:
         if found.job and found.job.outcome and not (former and former.job and former.job.outcome):
             self._note(happening(record, found.job.outcome, self.about))
 
-    def _move(self, pod: str, stage: _Stage | None) -> None:
-        self._counts.subtract(filter(None, [self._stages.pop(pod, None)]))
-        if stage:
-            self._stages[pod] = stage
-            self._counts[stage] += 1
+    def _set_phase(self, pod: str, phase: _Phase | None) -> None:
+        self._counts.subtract(filter(None, [self._phases.pop(pod, None)]))
+        if phase:
+            self._phases[pod] = phase
+            self._counts[phase] += 1
 
     def _count(self, record: Record, kind: str, verb: str) -> None:
         """Add an entry for one pod, or count it in the last entry if the same has just happened to others."""
@@ -222,9 +221,8 @@ class HistoryCache:
         sources = {kind.id for name in kinds if (kind := object_kind(name, policy))}
         after = self._states.seq_before(target.source.created if target and target.source else since)
         key = (asked.namespace, asked.name, words, after)
-        history = self._histories.pop(key, None) or WorkloadHistory(
-            target.ref if target else asked, words, sources, after
-        )
+        about = target.ref if target else asked
+        history = self._histories.pop(key, None) or WorkloadHistory(about, words, sources, after)
         self._histories[key] = history
         if len(self._histories) > _MOST_CACHED:
             self._histories.popitem(last=False)

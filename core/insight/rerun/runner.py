@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from msgspec.structs import replace
@@ -14,16 +14,7 @@ from moorage.core.events import Decision, Deleted, Evict, Observed, PolicyRecord
 from moorage.core.fold.snapshot import Snapshot
 from moorage.core.insight.answers import Answer, Usage
 from moorage.core.insight.history.usage import UsageMeter
-from moorage.core.insight.rerun.trace import (
-    Cleanup,
-    DependentPod,
-    Trace,
-    TracedJob,
-    TracedPod,
-    TraceEvent,
-    TraceReader,
-    Work,
-)
+from moorage.core.insight.rerun.trace import Cleanup, Trace, TracedJob, TracedPod, TraceEvent, TraceReader, Work
 from moorage.core.model.gpus import RESERVATIONS
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Pod
@@ -206,7 +197,7 @@ class TraceRunner(Fork):
             self._ended.add(traced)
             self._schedule_dependents(traced.after_end)
 
-    def _schedule_dependents(self, dependents: list[DependentPod]) -> None:
+    def _schedule_dependents(self, dependents: Iterable[tuple[float, TracedPod]]) -> None:
         for delay, traced in dependents:
             self.schedule(self.now + delay, partial(self._create, traced))
 
@@ -295,10 +286,8 @@ def compare(history: Replay, alternative_to: Callable[[Policy], Policy]) -> Comp
         # Until its first decision, a new log only lists what was there before it.
         if listeners is None and (isinstance(record.event, Decision) or not from_nothing):
             since = record.time if from_nothing else before.time
-            listeners, policies = (
-                (UsageMeter(before, since, history.policy.devices), TraceReader(before, since)),
-                [before.policy],
-            )
+            listeners = UsageMeter(before, since, history.policy.devices), TraceReader(before, since)
+            policies = [before.policy]
         for listener in listeners or ():
             listener.saw(record, before, after)
         if isinstance(record.event, Started) and record.event.policy not in policies:

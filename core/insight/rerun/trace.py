@@ -317,11 +317,8 @@ class TraceReader:
 
     def _follows(self, traced: TracedPod, owner_role: _OwnerRole | None, job: str, role: Role | None) -> bool:
         """Tie a pod to the one whose start or end its operator waited for. Say whether there is one."""
-        ended = (
-            [each for each in self._ended.pop(owner_role, ()) if each[0] >= self._now - _PROMPT_SECONDS]
-            if owner_role
-            else []
-        )
+        candidates = self._ended.pop(owner_role, []) if owner_role else []
+        ended = [(time, other) for time, other in candidates if time >= self._now - _PROMPT_SECONDS]
         if owner_role and ended:
             (time, other), *self._ended[owner_role] = ended
             other.after_end.append(DependentPod(self._now - time, traced))
