@@ -11,7 +11,7 @@ from typing import Any
 from moorage.core.policy import Policy
 from moorage.core.registry import CONTRIBUTIONS
 
-_HOOKS = [hook for hook in CONTRIBUTIONS if hook not in ("kinds", "fields", "webhooks")]
+_HOOKS = [hook for hook in CONTRIBUTIONS if hook not in ("kinds", "devices", "fields", "webhooks")]
 # Timing these would cost more than they do. And the planner knows some values of `helped_by` by their identity.
 _PREDICATES = ("when", "helped_by", "watches", "shown")
 

@@ -59,7 +59,7 @@ def test_nothing_is_kept_of_work_that_has_been_deleted():
     assert cluster.runs
     for hour in range(1, 16):
         cluster.leap(hour * HOUR)
-    held = {name: value for owner in (cluster, cluster._jobs) for name, value in vars(owner).items()}
+    held = {name: value for owner in (cluster, cluster.jobs) for name, value in vars(owner).items()}
     assert [name for name, value in held.items() if isinstance(value, dict | set) and value] == []
     assert [*cluster.state.members, *cluster.state.jobs] == []
 
