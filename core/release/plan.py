@@ -102,7 +102,7 @@ def _why_suspended(resolved: ResolvedJob) -> str:
 def _admission(resolved: ResolvedJob) -> AdmissionStatus | None:
     """Return the admission that the cluster has on record for the job, if it still stands."""
     admission_status = resolved.terms.recorded
-    return admission_status if admission_status and admission_status.grants and not admission_status.stop else None
+    return admission_status if admission_status and admission_status.holds_quota else None
 
 
 def _restore_and_resume(job: dict[str, Any], kind: JobKind, *, resumed: bool) -> Changed | None:
