@@ -10,7 +10,7 @@ from aiohttp import web
 
 from moorage.adapters.http.authz import User
 from moorage.adapters.kubernetes.client import Client
-from moorage.adapters.kubernetes.list_watch import follow
+from moorage.adapters.kubernetes.list_watch import ObjectWatch
 from moorage.core.model.objects import Kind
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class FrontProxy:
         self.terms = RequestHeaderConfig()
 
     async def follow(self, client: Client) -> None:
-        await follow(client, _CONFIG_MAP, _KEY, _ConfigMap, self._seen)
+        await ObjectWatch(client, _CONFIG_MAP, _KEY, _ConfigMap, self._seen).run()
 
     def _seen(self, found: _ConfigMap | None) -> None:
         # What cannot be read vouches for nobody.

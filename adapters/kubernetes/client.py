@@ -138,10 +138,10 @@ class Client:
 
     @asynccontextmanager
     async def stream(
-        self, path: str, params: Mapping[str, str], *, silence: float
+        self, path: str, params: Mapping[str, str], *, read_timeout: float
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Give the lines of a reply as they come. A silence of so many seconds is a timeout."""
-        timeout = aiohttp.ClientTimeout(connect=_REQUEST_TIMEOUT.total, sock_read=silence)
+        timeout = aiohttp.ClientTimeout(connect=_REQUEST_TIMEOUT.total, sock_read=read_timeout)
         tls = self._login.credentials.tls
         try:
             async with self._reads.get(

@@ -1,70 +1,170 @@
-"""Follows one object by its name, apart from the controller's watches."""
+"""The list-and-watch loop, as in client-go's Reflector, and its simplest user: a watch of one object by name."""
 
-import asyncio
 import logging
-from collections.abc import Callable
-from typing import Any, TypeVar
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from http import HTTPStatus
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from moorage.adapters.api_paths import kind_path
-from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, Status, describe
+from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, Status, describe, is_transient
+from moorage.core.decode.nesting import at_any_depth
 from moorage.core.model.objects import Kind
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_WATCH_SECONDS = 300
+PAGE_SIZE = 500
+# Bookmarks are not promised, so the only sure sign of a stalled watch is that the server fails to end it on time.
+_OVERDUE_SECONDS = 3
+_OBJECT_WATCH_SECONDS = 300
 
 
-class _Metadata(msgspec.Struct, frozen=True, rename="camel"):
-    resource_version: str
+class _ListMeta(msgspec.Struct, rename="camel"):
+    resource_version: str = ""
+    next_page: str = msgspec.field(default="", name="continue")
 
 
-class _List(msgspec.Struct, frozen=True):
-    metadata: _Metadata
-    items: tuple[msgspec.Raw, ...] | None = None
+class Page(msgspec.Struct):
+    """One page of a list, with its items left undecoded. A bookmark's object has this shape too."""
+
+    metadata: _ListMeta
+    items: list[msgspec.Raw] | None = None
 
 
-class _Change(msgspec.Struct, frozen=True):
+class WatchEvent(msgspec.Struct):
+    """One line of a watch."""
+
     type: str
     object: msgspec.Raw
 
+    def error(self) -> ApiError:
+        """Return the error that an event of the type ERROR carries."""
+        status = msgspec.json.decode(self.object, type=Status)
+        return ApiError(status.code, status.message)
 
-async def follow(client: Client, kind: Kind[Any], key: str, shape: type[T], seen: Callable[[T | None], None]) -> None:
-    """Tell of [NAMESPACE/]NAME, or its absence, and of each change, until cancelled."""
-    namespace, _, name = key.rpartition("/")
-    backoff = Backoff(longest=5)
 
-    def tell(found: msgspec.Raw | None) -> None:
-        seen(None if found is None else msgspec.json.decode(found, type=shape))
+decode_page = at_any_depth(msgspec.json.Decoder(Page).decode)
+decode_event = at_any_depth(msgspec.json.Decoder(WatchEvent).decode)
 
-    while True:
-        try:
-            await _list_and_watch(client, kind_path(kind, namespace), name, tell)
-            backoff.reset()
+
+class ListWatch(ABC):
+    """Lists a collection, watches it from the list's resourceVersion, and lists again if that version has expired.
+
+    `version` is where the next watch starts, or None if a list must come first. Subclasses keep it up to date.
+    Given a `name`, it selects that one object, for which a role that lists only that resourceName is enough.
+    """
+
+    def __init__(self, client: Client, path: str, name: str, backoff: Backoff) -> None:
+        self.version: str | None = None
+        self._client = client
+        self._path = path
+        self._selector = {"fieldSelector": f"metadata.name={name}"} if name else {}
+        self._backoff = backoff
+
+    async def run(self) -> None:
+        """Run until cancelled."""
+        while True:
+            try:
+                if self.version is None:
+                    await self._list()
+                await self._watch(self._watch_seconds())
+            except FAILURES as failure:
+                await self._on_failure(failure)
+                # A 504 can mean a version from the future, as after a restore of etcd; waiting would never mend that.
+                if not is_transient(failure) or getattr(failure, "status", 0) == HTTPStatus.GATEWAY_TIMEOUT:
+                    self.version = None
+                await self._backoff.wait(failure)
+
+    @abstractmethod
+    async def _list(self) -> None: ...
+
+    @abstractmethod
+    def _watch_seconds(self) -> int: ...
+
+    @abstractmethod
+    def _on_event(self, event: WatchEvent) -> None: ...
+
+    @abstractmethod
+    async def _on_failure(self, failure: Exception) -> None: ...
+
+    def _on_connected(self) -> None:  # noqa: B027 - optional
+        """Called when the server has accepted a watch."""
+
+    async def _pages(self) -> AsyncIterator[Page]:
+        """List with no resourceVersion, which is a consistent read: it shows every bind of an earlier process."""
+        params = {"limit": str(PAGE_SIZE), **self._selector}
+        while True:
+            try:
+                page = decode_page(await self._client.request("GET", self._path, params=params))
+            except ApiError as failure:
+                if failure.status != HTTPStatus.TOO_MANY_REQUESTS:
+                    raise
+                # Retry this page, since starting over would only add to the load.
+                await self._backoff.wait(failure)
+                continue
+            yield page
+            if not page.metadata.next_page:
+                return
+            params["continue"] = page.metadata.next_page
+
+    async def _watch(self, seconds: int) -> None:
+        began = time.monotonic()
+        async with self._stream(self.version or "", seconds) as lines:
+            self._on_connected()
+            async for line in lines:
+                if (event := decode_event(line)).type == "ERROR":
+                    raise event.error()
+                self._on_event(event)
+                self._backoff.reset()
+        if time.monotonic() - began < 1:
             # A server that keeps closing at once must not be hammered.
-            await asyncio.sleep(1)
-        except FAILURES as failure:
-            log.warning("watch interrupted", extra={"object": f"{kind.name}/{key}", "error": describe(failure)})
-            await backoff.wait(failure)
+            await self._backoff.wait()
+        else:
+            self._backoff.reset()
+
+    def _stream(self, version: str, seconds: int) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
+        params = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
+        params |= {"resourceVersion": version, **self._selector}
+        return self._client.stream(self._path, params, read_timeout=seconds + _OVERDUE_SECONDS)
 
 
-async def _list_and_watch(client: Client, path: str, name: str, tell: Callable[[msgspec.Raw | None], None]) -> None:
-    # With this selector, a role that names the one object may list and watch.
-    params = {"fieldSelector": f"metadata.name={name}"}
-    listed = msgspec.json.decode(await client.request("GET", path, params=params), type=_List)
-    tell(listed.items[0] if listed.items else None)
-    params |= {
-        "watch": "true",
-        "resourceVersion": listed.metadata.resource_version,
-        "timeoutSeconds": str(_WATCH_SECONDS),
-    }
-    async with client.stream(path, params, silence=_WATCH_SECONDS + 10) as lines:
-        async for line in lines:
-            change = msgspec.json.decode(line, type=_Change)
-            if change.type == "ERROR":
-                status = msgspec.json.decode(change.object, type=Status)
-                raise ApiError(status.code, status.message)
-            tell(None if change.type == "DELETED" else change.object)
+class ObjectWatch(ListWatch, Generic[T]):
+    """Calls `on_change` with each version of the object [NAMESPACE/]NAME, as a `schema`, or None while it is absent."""
+
+    def __init__(
+        self, client: Client, kind: Kind[Any], key: str, schema: type[T], on_change: Callable[[T | None], None]
+    ) -> None:
+        namespace, _, name = key.rpartition("/")
+        super().__init__(client, kind_path(kind, namespace), name, Backoff(longest=5))
+        self._title = f"{kind.name}/{key}"
+        self._schema = schema
+        self._on_change = on_change
+
+    async def _list(self) -> None:
+        pages = [page async for page in self._pages()]
+        found = [msgspec.json.decode(item, type=self._schema) for page in pages for item in page.items or ()]
+        self._on_change(found[0] if found else None)
+        self.version = pages[-1].metadata.resource_version
+
+    def _watch_seconds(self) -> int:
+        return _OBJECT_WATCH_SECONDS
+
+    async def _watch(self, seconds: int) -> None:
+        """List again after every watch. That is cheap for one object, so the version need not be tracked."""
+        try:
+            await super()._watch(seconds)
+        finally:
+            self.version = None
+
+    def _on_event(self, event: WatchEvent) -> None:
+        if event.type != "BOOKMARK":
+            self._on_change(None if event.type == "DELETED" else msgspec.json.decode(event.object, type=self._schema))
+
+    async def _on_failure(self, failure: Exception) -> None:
+        log.warning("watch interrupted", extra={"object": self._title, "error": describe(failure)})

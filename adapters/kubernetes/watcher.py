@@ -1,14 +1,10 @@
-"""List and watch: list a kind, follow its changes, and list again when the server has forgotten where we were.
-
-Asks the API server in which versions it serves a kind.
-"""
+"""The controller's watches, one for each kind. They decode what the API server sends and pass it to an `Observer`."""
 
 import asyncio
 import logging
 import random
 import time
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -16,10 +12,10 @@ import msgspec
 from rpds import HashTrieMap
 
 from moorage.adapters.api_paths import kind_path
-from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, Status, describe, is_transient
+from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, describe
+from moorage.adapters.kubernetes.list_watch import ListWatch, WatchEvent, decode_event, decode_page
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
 from moorage.core.decode.decoder import Decoder
-from moorage.core.decode.nesting import at_any_depth
 from moorage.core.events import AnyObject
 from moorage.core.model.objects import NODE, POD, Kind
 from moorage.core.ports import Observer
@@ -27,128 +23,105 @@ from moorage.core.state.cluster import ClusterState
 
 log = logging.getLogger(__name__)
 
-PAGE_SIZE = 500
-# So many are listed in a moment.
+# A kind with no more objects than this is quicker to list again than to resume.
 FEW_OBJECTS = 1000
-# Bookmarks are not promised, so the server's ending a watch on time is the only sure sign that it has not stalled.
-_WATCH_SECONDS, _VITAL_WATCH_SECONDS, _OVERDUE_SECONDS = (100, 145), (8, 10), 3
+# Ranges for a watch's timeoutSeconds. A stall shows only at the timeout, so that of pods and nodes is short.
+_WATCH_SECONDS, _VITAL_WATCH_SECONDS = (100, 145), (8, 10)
 _HEAD_START_SECONDS = 0.3
 _LOOK_FOR_CRD_SECONDS = 10.0
 _LOOK_FOR_VERSIONS_SECONDS = 60.0
 
 
-class _Position(msgspec.Struct, rename="camel"):
-    resource_version: str = ""
-    next_page: str = msgspec.field(default="", name="continue")
-
-
-class _Page(msgspec.Struct):
-    metadata: _Position
-    items: list[msgspec.Raw] | None = None
-
-
-class _Change(msgspec.Struct):
-    type: str
-    object: msgspec.Raw
-
-
-_decode_page = at_any_depth(msgspec.json.Decoder(_Page).decode)
-_decode_change = at_any_depth(msgspec.json.Decoder(_Change).decode)
-
-
 class KubernetesWatcher:
+    """The `Watcher` port on a real API server."""
+
     def __init__(self, client: Client, suspended: SuspendedJobs) -> None:
         self._client = client
         self._suspended = suspended
-        self._watches: dict[str, _Watch] = {}
-        self._inherited: dict[str, _ResumePoint] = {}
+        self._watches: dict[str, _KindWatch] = {}
+        self._resume_points: dict[str, _ResumePoint] = {}
 
     def successor(self, seen: ClusterState | None) -> "KubernetesWatcher":
-        """Return one that need not list the large kinds again, if it is given what this one had seen."""
-        heir = KubernetesWatcher(self._client, self._suspended)
+        """Return a watcher to replace this one. Given the state that this one fed, it resumes the large kinds."""
+        successor = KubernetesWatcher(self._client, self._suspended)
         for kind, watch in self._watches.items():
             if seen and watch.is_resumable and len(seen.objects(kind)) > FEW_OBJECTS:
-                heir._inherited[kind] = _ResumePoint(watch.version or "", seen.objects(kind))
-        return heir
+                successor._resume_points[kind] = _ResumePoint(watch.version or "", seen.objects(kind))
+        return successor
 
     async def watch(self, decoder: Decoder, observer: Observer) -> None:
-        watch = self._watches[decoder.kind.id] = _Watch(self._client, self._suspended, decoder, observer)
-        if decoder.kind.id in self._inherited:
-            await watch.catch_up(self._inherited.pop(decoder.kind.id))
+        watch = self._watches[decoder.kind.id] = _KindWatch(self._client, self._suspended, decoder, observer)
+        if decoder.kind.id in self._resume_points:
+            await watch.resume(self._resume_points.pop(decoder.kind.id))
         await watch.run()
 
 
 class _ResumePoint(NamedTuple):
+    """The resourceVersion at which an earlier watch stopped, and the objects that it had then."""
+
     version: str
     objects: "HashTrieMap[str, AnyObject]"
 
 
 class _Listing(NamedTuple):
+    """All the objects of a kind, at one resourceVersion."""
+
     version: str
     objects: list[AnyObject]
 
 
-class _Watch:
+class _KindWatch(ListWatch):
+    """Lists and watches one kind, in the first of its API versions that is served. A missing CRD counts as empty."""
+
     def __init__(self, client: Client, suspended: SuspendedJobs, decoder: Decoder, observer: Observer) -> None:
-        self._client = client
         self._suspended = suspended
         self._decoder = decoder
         self._observer = observer
         self._kind = decoder.kind
         namespace, _, name = self._kind.only.rpartition("/")
-        # One for each version that can be read. `_path` is the one that was last served.
         self._paths = [kind_path(self._kind, namespace, api_version=version) for version in self._kind.api_versions]
-        self._path = self._paths[0]
         self._next_discovery = 0.0
-        self._selection = {"fieldSelector": f"metadata.name={name}"} if name else {}
-        self._backoff = Backoff(longest=_LOOK_FOR_CRD_SECONDS)
-        # Where to watch from, or None to list first.
-        self.version: str | None = None
-        self._absent = self._listed = False
+        self._absent = self._ever_listed = False
+        super().__init__(client, self._paths[0], name, Backoff(longest=_LOOK_FOR_CRD_SECONDS))
 
     @property
     def is_resumable(self) -> bool:
-        """Say whether another watch can go on from its version. One of several paths would race its own list."""
+        """False for a kind with several API versions, since `resume`'s list would change the path under its watch."""
         return bool(self.version) and len(self._paths) == 1
 
-    async def run(self) -> None:
-        while True:
-            try:
-                if self.version is None:
-                    await self._take(await self._fetched())
-                await self._follow()
-            except FAILURES as failure:
-                await self._recover(failure)
+    async def resume(self, point: _ResumePoint) -> None:
+        """Get what a list would give, by watching from `point` up to the resourceVersion of a current list.
 
-    async def catch_up(self, heirloom: _ResumePoint) -> None:
-        """Do as a list would, by following the changes up to the version that a current list has.
-
-        Nothing less shows every bind of the former leader. A quiet kind may never get that far, so a list races it.
+        Stopping sooner could miss a bind of the former leader. The watch of a quiet kind may never reach that version,
+        so a real list races it. If both fail, `run` begins with a list as usual.
         """
-        rivals = [
-            asyncio.create_task(self._followed(heirloom)),
-            asyncio.create_task(self._fetched(after=_HEAD_START_SECONDS)),
+        attempts = [
+            asyncio.create_task(self._catch_up(point)),
+            asyncio.create_task(self._list_any_version(delay=_HEAD_START_SECONDS)),
         ]
         try:
-            for rival in asyncio.as_completed(rivals):
+            for attempt in asyncio.as_completed(attempts):
                 with suppress(*FAILURES):
-                    listing = await rival
+                    listing = await attempt
                     break
             else:
                 return
         finally:
-            for task in rivals:
+            for task in attempts:
                 task.cancel()
-            await asyncio.gather(*rivals, return_exceptions=True)
-        await self._take(listing)
+            await asyncio.gather(*attempts, return_exceptions=True)
+        await self._deliver(listing)
 
-    async def _followed(self, heirloom: _ResumePoint) -> _Listing:
-        reply = await self._client.request("GET", self._path, params={"limit": "1", **self._selection})
-        current, (version, objects) = _decode_page(reply).metadata.resource_version, heirloom
+    async def _catch_up(self, point: _ResumePoint) -> _Listing:
+        reply = await self._client.request("GET", self._path, params={"limit": "1", **self._selector})
+        current = decode_page(reply).metadata.resource_version
+        version, objects = point
         if _is_before(version, current):
             async with self._stream(version, _WATCH_SECONDS[0]) as lines:
                 async for line in lines:
-                    observed, gone, version = self._read(_decode_change(line))
+                    if (event := decode_event(line)).type == "ERROR":
+                        raise event.error()
+                    observed, gone, version = self._decode(event)
                     if observed:
                         objects = objects.discard(observed.key) if gone else objects.insert(observed.key, observed)
                     if not _is_before(version, current):
@@ -157,52 +130,22 @@ class _Watch:
                     raise TimeoutError
         return _Listing(version, sorted(objects.values(), key=lambda each: each.key))
 
-    async def _recover(self, failure: Exception) -> None:
-        status = failure.status if isinstance(failure, ApiError) else None
-        if status == HTTPStatus.NOT_FOUND and "/" in self._kind.api_version:
-            await self._do_without(logging.INFO, "kind is not installed; it will be watched once it is")
-            await self._look_for_unread_versions()
-        elif status == HTTPStatus.FORBIDDEN and self._kind.optional and not self._listed:
-            await self._do_without(logging.WARNING, "kind may not be listed; it will be watched once it may")
-        else:
-            self._observer.connected(self._kind, False)
-            level = logging.INFO if status == HTTPStatus.GONE else logging.WARNING
-            log.log(level, "watch interrupted", extra={"kind": self._kind.id, "error": describe(failure)})
-        # A 504 can mean a version from the future, as after a restore of etcd; waiting would never mend that.
-        if not is_transient(failure) or status == HTTPStatus.GATEWAY_TIMEOUT:
-            self.version = None
-        await self._backoff.wait(failure)
+    async def _list(self) -> None:
+        await self._deliver(await self._list_any_version())
 
-    async def _do_without(self, level: int, why: str) -> None:
-        if not self._absent:
-            log.log(level, why, extra={"kind": self._kind.id})
-            await self._observer.listed(self._kind, [])
-        self._absent = True
-
-    async def _look_for_unread_versions(self) -> None:
-        """Tell a kind that is not installed from one that is served only in versions that we cannot read."""
-        if time.monotonic() < self._next_discovery:
-            return
-        self._next_discovery = time.monotonic() + _LOOK_FOR_VERSIONS_SECONDS
-        with suppress(*FAILURES):
-            served = await served_versions(self._client, self._kind)
-            if served and set(served).isdisjoint(self._kind.api_versions):
-                self._observer.unreadable(self._kind, served)
-
-    async def _fetched(self, after: float = 0.0) -> _Listing:
-        """List it in the first of its versions that is served."""
-        await asyncio.sleep(after)
+    async def _list_any_version(self, delay: float = 0.0) -> _Listing:
+        """List the first API version that is served, and leave `_path` at it."""
+        await asyncio.sleep(delay)
         for path in self._paths[:-1]:
-            self._path = path
             try:
-                return await self._listing()
+                return await self._list_at(path)
             except ApiError as failure:
                 if failure.status != HTTPStatus.NOT_FOUND:
                     raise
-        self._path = self._paths[-1]
-        return await self._listing()
+        return await self._list_at(self._paths[-1])
 
-    async def _listing(self) -> _Listing:
+    async def _list_at(self, path: str) -> _Listing:
+        self._path = path
         objects: list[AnyObject] = []
         self._suspended.forget(self._kind)
         async for page in self._pages():
@@ -211,90 +154,88 @@ class _Watch:
                 self._suspended.see(objects[-1], item)
         return _Listing(page.metadata.resource_version, objects)
 
-    async def _take(self, listing: _Listing) -> None:
+    async def _deliver(self, listing: _Listing) -> None:
         await self._observer.listed(self._kind, listing.objects)
         log.info("listed", extra={"kind": self._kind.id, "objects": len(listing.objects)})
-        self.version, self._absent, self._listed = listing.version, False, True
+        self.version, self._absent, self._ever_listed = listing.version, False, True
 
-    async def _pages(self) -> AsyncIterator[_Page]:
-        """With no resourceVersion the list is current, so it shows every bind that an earlier process made."""
-        params = {"limit": str(PAGE_SIZE), **self._selection}
-        while True:
-            try:
-                page = _decode_page(await self._client.request("GET", self._path, params=params))
-            except ApiError as failure:
-                if failure.status != HTTPStatus.TOO_MANY_REQUESTS:
-                    raise
-                # Starting over would only add to the load.
-                await self._backoff.wait(failure)
-                continue
-            yield page
-            if not page.metadata.next_page:
-                return
-            params["continue"] = page.metadata.next_page
+    def _watch_seconds(self) -> int:
+        return random.randint(*(_VITAL_WATCH_SECONDS if self._kind.id in (POD.id, NODE.id) else _WATCH_SECONDS))
 
-    async def _follow(self) -> None:
-        began = time.monotonic()
-        seconds = random.randint(*(_VITAL_WATCH_SECONDS if self._kind.id in (POD.id, NODE.id) else _WATCH_SECONDS))
-        async with self._stream(self.version or "", seconds) as lines:
-            self._observer.connected(self._kind, True)
-            async for line in lines:
-                observed, gone, self.version = self._read(_decode_change(line))
-                if observed:
-                    (self._observer.deleted if gone else self._observer.changed)(observed)
-                self._backoff.reset()
-        if time.monotonic() - began < 1:
-            # A server that keeps closing at once must not be hammered.
-            await self._backoff.wait()
-        else:
-            self._backoff.reset()
+    def _on_connected(self) -> None:
+        self._observer.connected(self._kind, True)
 
-    def _stream(self, version: str, seconds: int) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
-        terms = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
-        silence = seconds + _OVERDUE_SECONDS
-        return self._client.stream(
-            self._path, {**terms, "resourceVersion": version, **self._selection}, silence=silence
-        )
+    def _on_event(self, event: WatchEvent) -> None:
+        observed, gone, self.version = self._decode(event)
+        if observed:
+            (self._observer.deleted if gone else self._observer.changed)(observed)
 
-    def _read(self, change: _Change) -> tuple[AnyObject | None, bool, str]:
-        """Return the object, unless it is a bookmark; whether it has gone; and the version."""
-        if change.type == "ERROR":
-            status = msgspec.json.decode(change.object, type=Status)
-            raise ApiError(status.code, status.message)
-        if change.type == "BOOKMARK":
-            return None, False, _decode_page(change.object).metadata.resource_version
-        (observed, version), gone = self._decoder.decode_or_salvage(change.object), change.type == "DELETED"
-        self._suspended.see(observed, None if gone else change.object)
+    def _decode(self, event: WatchEvent) -> tuple[AnyObject | None, bool, str]:
+        """Return the object (None for a bookmark), whether it was deleted, and the resourceVersion."""
+        if event.type == "BOOKMARK":
+            return None, False, decode_page(event.object).metadata.resource_version
+        observed, version = self._decoder.decode_or_salvage(event.object)
+        gone = event.type == "DELETED"
+        self._suspended.see(observed, None if gone else event.object)
         return observed, gone, version
+
+    async def _on_failure(self, failure: Exception) -> None:
+        status = failure.status if isinstance(failure, ApiError) else None
+        if status == HTTPStatus.NOT_FOUND and "/" in self._kind.api_version:
+            await self._treat_as_empty(logging.INFO, "kind is not installed; it will be watched once it is")
+            await self._report_unreadable_versions()
+        elif status == HTTPStatus.FORBIDDEN and self._kind.optional and not self._ever_listed:
+            await self._treat_as_empty(logging.WARNING, "kind may not be listed; it will be watched once it may")
+        else:
+            self._observer.connected(self._kind, False)
+            level = logging.INFO if status == HTTPStatus.GONE else logging.WARNING
+            log.log(level, "watch interrupted", extra={"kind": self._kind.id, "error": describe(failure)})
+
+    async def _treat_as_empty(self, level: int, why: str) -> None:
+        if not self._absent:
+            log.log(level, why, extra={"kind": self._kind.id})
+            await self._observer.listed(self._kind, [])
+        self._absent = True
+
+    async def _report_unreadable_versions(self) -> None:
+        """Tell the observer if the kind is installed after all, but served only in versions that we cannot read."""
+        if time.monotonic() < self._next_discovery:
+            return
+        self._next_discovery = time.monotonic() + _LOOK_FOR_VERSIONS_SECONDS
+        with suppress(*FAILURES):
+            served = await _served_versions(self._client, self._kind)
+            if served and set(served).isdisjoint(self._kind.api_versions):
+                self._observer.unreadable(self._kind, served)
 
 
 def _is_before(version: str, other: str) -> bool:
-    """Those of one kind are decimal numbers of any length."""
+    """Compare two resourceVersions of one kind, which are decimal numbers of any length."""
     return (len(version), version) < (len(other), other)
 
 
-class _Version(msgspec.Struct, rename="camel"):
+class _GroupVersion(msgspec.Struct, rename="camel"):
     group_version: str
-
-
-class _Group(msgspec.Struct):
-    versions: tuple[_Version, ...] = ()
 
 
 class _Resource(msgspec.Struct):
     name: str
 
 
-class _Resources(msgspec.Struct):
+class _Discovery(msgspec.Struct):
+    """An APIGroup, which has versions, or an APIResourceList, which has resources."""
+
+    versions: tuple[_GroupVersion, ...] = ()
     resources: tuple[_Resource, ...] = ()
 
 
-async def served_versions(client: Client, kind: Kind[Any]) -> list[str]:
-    """Raise as the client does, with a 404 if no kind of its API group is installed."""
-    reply = await client.request("GET", f"/apis/{kind.api_version.rpartition('/')[0]}")
+async def _served_versions(client: Client, kind: Kind[Any]) -> list[str]:
+    """Ask the discovery API in which versions a kind is served. It raises a 404 if the whole group is missing."""
+
+    async def discover(path: str) -> _Discovery:
+        return msgspec.json.decode(await client.request("GET", f"/apis/{path}"), type=_Discovery)
+
     served = []
-    for version in msgspec.json.decode(reply, type=_Group).versions:
-        listed = msgspec.json.decode(await client.request("GET", f"/apis/{version.group_version}"), type=_Resources)
-        if any(resource.name == kind.plural for resource in listed.resources):
+    for version in (await discover(kind.api_version.rpartition("/")[0])).versions:
+        if any(resource.name == kind.plural for resource in (await discover(version.group_version)).resources):
             served.append(version.group_version)
     return served

@@ -71,11 +71,11 @@ class Connection:
             if not (onward := page["metadata"].get("continue")):
                 return
 
-    def lines(self, path: str, query: Query, *, silence: float = _SECONDS) -> Iterator[list[bytes]]:
+    def lines(self, path: str, query: Query, *, read_timeout: float = _SECONDS) -> Iterator[list[bytes]]:
         """Yield the reply's lines, with their ends, in the batches in which they come."""
         with (
             self._exchange(),
-            closing(self._send("GET", path, query, None, silence)) as reply,
+            closing(self._send("GET", path, query, None, read_timeout)) as reply,
             self._traffic.stream(reply.extensions["network_stream"].get_extra_info("socket")),
         ):
             rest = bytearray()
@@ -135,13 +135,13 @@ class Connection:
                 return page
             raise RemoteError("the object is nested too deep to be read", HTTPStatus.UNPROCESSABLE_ENTITY) from None
 
-    def _send(self, method: str, path: str, query: Query | None, body: Any, silence: float) -> httpx2.Response:
+    def _send(self, method: str, path: str, query: Query | None, body: Any, read_timeout: float) -> httpx2.Response:
         try:
             content = None if body is None else msgspec.json.encode(body)
         except (TypeError, UnicodeEncodeError) as error:
             raise UnsentError(f"the object cannot be written as JSON: {error}") from None
         headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
-        timeout = httpx2.Timeout(silence, connect=self._patience or _CONNECT_SECONDS)
+        timeout = httpx2.Timeout(read_timeout, connect=self._patience or _CONNECT_SECONDS)
         client, renewed, tries = self._client(), False, _MOST_TRIES if self._patience else 1
         while True:
             url = self._address(path, query)

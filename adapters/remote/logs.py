@@ -23,7 +23,9 @@ class Log:
         """Yield batches of the lines that no earlier call gave."""
         repeats = self._of_that_second.copy()
         query = {"container": self._container, "timestamps": "true", "sinceTime": self._second.decode()}
-        for lines in self._connection.lines(self._path, query | {"follow": "true" * follow}, silence=_SILENCE_SECONDS):
+        for lines in self._connection.lines(
+            self._path, query | {"follow": "true" * follow}, read_timeout=_SILENCE_SECONDS
+        ):
             fresh = []
             for line in lines:
                 if repeats[line]:

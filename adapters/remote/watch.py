@@ -54,7 +54,9 @@ def watch(connection: Connection, path: str, query: Query, stop: threading.Event
 
 def _events(connection: Connection, path: str, query: Query, version: str) -> Iterator[tuple[str, Manifest]]:
     terms = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
-    for lines in connection.lines(path, {**query, **terms, "resourceVersion": version}, silence=_WATCH_SECONDS + 30):
+    for lines in connection.lines(
+        path, {**query, **terms, "resourceVersion": version}, read_timeout=_WATCH_SECONDS + 30
+    ):
         for event in map(connection.decode, lines):
             if event["type"] == "ERROR":
                 raise RemoteError(event["object"].get("message", ""), event["object"].get("code", 0))

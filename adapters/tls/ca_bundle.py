@@ -12,7 +12,7 @@ from yarl import URL
 
 from moorage.adapters.api_paths import kind_path
 from moorage.adapters.kubernetes.client import Client
-from moorage.adapters.kubernetes.list_watch import follow
+from moorage.adapters.kubernetes.list_watch import ObjectWatch
 from moorage.core.insight.questions import GROUP, VERSION
 from moorage.core.model.objects import Kind
 
@@ -94,7 +94,7 @@ class CaBundleTarget(NamedTuple):
                 yield pointer, config
 
     async def follow(self, client: Client, seen: Callable[[TargetObject | None], None]) -> None:
-        await follow(client, self.kind, self.name, TargetObject, seen)
+        await ObjectWatch(client, self.kind, self.name, TargetObject, seen).run()
 
     async def set_bundles(self, client: Client, found: TargetObject, bundles: Mapping[str, bytes]) -> None:
         """It is a conflict if the object has changed since it was found, so that nobody's certificate is lost."""

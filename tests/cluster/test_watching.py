@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import msgspec
 import pytest
 
-from moorage.adapters.kubernetes import watcher
+from moorage.adapters.kubernetes import list_watch, watcher
 from moorage.adapters.kubernetes.client import connect
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
 from moorage.adapters.kubernetes.watcher import KubernetesWatcher
@@ -40,7 +40,7 @@ async def test_nothing_is_decided_before_every_kind_is_listed(kube, start, proxy
 
 
 async def test_lists_are_paged_and_survive_throttling_and_an_expired_page(kube, start, proxy):
-    count = watcher.PAGE_SIZE + 1
+    count = list_watch.PAGE_SIZE + 1
     await kube.create([NodeBuilder(f"n{index:03}") for index in range(count)], at_once=32)
     await kube.create(PodBuilder("p").node_selector("kubernetes.io/hostname", f"n{count - 1}"))
     for fault in (lambda call, forward: forward(), refusal(429, **{"Retry-After": "1"}), refusal(410)):
