@@ -15,6 +15,8 @@ MOST_BYTES = 256 * 2**20
 
 
 class _Loader(yaml.CSafeLoader):
+    """A safe YAML loader that refuses duplicate keys, and reads every key as text."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         # PyYAML keeps the last of two equal keys, so a forgotten `---` would silently lose an object.
         seen = set()
@@ -47,6 +49,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_file(path: Path, *, keep_nulls: bool = False) -> list[Any]:
+    """Return the documents of a YAML or JSON file, as `parse` does."""
     return parse(read_bytes(path), str(path), is_json=path.suffix.lower() == ".json", keep_nulls=keep_nulls)
 
 
@@ -58,12 +61,12 @@ def parse(data: bytes, source: str, *, is_json: bool = False, keep_nulls: bool =
     budget = iter(range(len(data) + MOST_EXPANSION))
     try:
         if not is_json:
-            _check_shape(data, source)
+            _check_limits(data, source)
         for document in [json.loads(data)] if is_json else yaml.load_all(data, _Loader):
-            plain = _plain(document, budget, DEEPEST + 1, keep_nulls=keep_nulls)
+            plain = _expand(document, budget, DEEPEST + 1, keep_nulls=keep_nulls)
             documents.append(plain)
     except yaml.MarkedYAMLError as error:
-        raise MoorageError(f"{source}, document {len(documents) + 1}{_located(error, data)}") from None
+        raise MoorageError(f"{source}, document {len(documents) + 1}{_describe_error(error, data)}") from None
     except (yaml.reader.ReaderError, UnicodeDecodeError) as error:
         raise MoorageError(f"{source}: not UTF-8 or UTF-16 text: {error.reason}") from None
     except (ValueError, RecursionError) as error:
@@ -71,7 +74,8 @@ def parse(data: bytes, source: str, *, is_json: bool = False, keep_nulls: bool =
     return documents
 
 
-def _check_shape(data: bytes, source: str) -> None:
+def _check_limits(data: bytes, source: str) -> None:
+    """Refuse YAML that is nested too deep or expands too far, before it is loaded."""
     number = 0
 
     def events() -> Iterator[yaml.Event]:
@@ -88,7 +92,8 @@ def _check_shape(data: bytes, source: str) -> None:
         raise MoorageError(f"{source}, document {number}: {error}") from None
 
 
-def _located(error: yaml.MarkedYAMLError, data: bytes) -> str:
+def _describe_error(error: yaml.MarkedYAMLError, data: bytes) -> str:
+    """Return the end of an error message: the line number, the problem, and the line itself."""
     problem = ", ".join(filter(None, (error.context, error.problem)))
     if error.problem_mark is None:
         return f": {problem}"
@@ -98,14 +103,15 @@ def _located(error: yaml.MarkedYAMLError, data: bytes) -> str:
     return f", line {number + 1}: {problem}" + (f", in {line[:80]!r}" if line.strip() and "\0" not in line else "")
 
 
-def _plain(value: Any, budget: Iterator[int], depth: int, *, keep_nulls: bool) -> Any:
+def _expand(value: Any, budget: Iterator[int], depth: int, *, keep_nulls: bool) -> Any:
+    """Copy a value with its aliases expanded, within limits of depth and size. Each value uses one of `budget`."""
     if next(budget, None) is None:
         raise ValueError(f"its aliases expand to more than {MOST_EXPANSION:,} values")
     if depth == 0:
         raise ValueError(f"it is nested more than {DEEPEST} deep")
     if isinstance(value, dict):
         kept = ((key, item) for key, item in value.items() if keep_nulls or item is not None)
-        return {key: _plain(item, budget, depth - 1, keep_nulls=keep_nulls) for key, item in kept}
+        return {key: _expand(item, budget, depth - 1, keep_nulls=keep_nulls) for key, item in kept}
     if isinstance(value, list):
-        return [_plain(item, budget, depth - 1, keep_nulls=keep_nulls) for item in value]
+        return [_expand(item, budget, depth - 1, keep_nulls=keep_nulls) for item in value]
     return value

@@ -10,17 +10,19 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 def add_health(
     app: web.Application,
-    lagging_kinds: Callable[[], Sequence[str]],
+    unsynced_kinds: Callable[[], Sequence[str]],
     webhook_is_ready: Callable[[], bool] | None,
     scrape: Callable[[], Awaitable[bytes]],
 ) -> None:
+    """Add the probes and the metrics to an application. `webhook_is_ready` is None without `--webhook`."""
+
     async def healthz(request: web.Request) -> web.Response:
-        """An answer shows that the loop turns. Losing the API server is no reason to be restarted."""
+        """Any answer shows that the event loop runs. Losing the API server is no reason for a restart."""
         return web.Response(text="ok\n")
 
     async def readyz(request: web.Request) -> web.Response:
-        if lagging := lagging_kinds():
-            return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=f"not in sync: {', '.join(lagging)}\n")
+        if unsynced := unsynced_kinds():
+            return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=f"not in sync: {', '.join(unsynced)}\n")
         return await webhook_readyz(request)
 
     async def webhook_readyz(request: web.Request) -> web.Response:

@@ -16,8 +16,8 @@ from moorage.core.errors import MoorageError
 async def listening(
     app: web.Application, host: str, port: int, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[dict[str, Any]]:
-    """Give the host and port that it got."""
-    logging.getLogger("aiohttp.server").addFilter(_without_the_request)
+    """Serve the application, and yield the host and port that were bound."""
+    logging.getLogger("aiohttp.server").addFilter(_redact_request)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
@@ -30,8 +30,8 @@ async def listening(
         await runner.cleanup()
 
 
-def _without_the_request(record: logging.LogRecord) -> bool:
-    """aiohttp quotes the line that it cannot parse, which may hold a token."""
+def _redact_request(record: logging.LogRecord) -> bool:
+    """Drop a parse error's traceback from the log: aiohttp quotes the line, which may hold a token."""
     if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
         record.exc_info, record.error = None, type(error).__name__
     return True

@@ -21,6 +21,7 @@ from moorage.plugins.vendors import BUILT_IN_DEVICES
 
 
 def installed() -> dict[str, EntryPoint]:
+    """Return the entry points of the installed plugins by name, without importing them."""
     points: dict[str, EntryPoint] = {}
     for point in entry_points(group=PROJECT):
         if points.setdefault(point.name, point).value != point.value:
@@ -29,6 +30,7 @@ def installed() -> dict[str, EntryPoint]:
 
 
 def registry_of(points: Iterable[EntryPoint]) -> Registry:
+    """Import and register these plugins."""
     registry = Registry(version(PROJECT), BUILT_IN_DEVICES)
     for point in points:
         with blaming(point.name):
@@ -38,7 +40,7 @@ def registry_of(points: Iterable[EntryPoint]) -> Registry:
 
 
 def load_registry(config: Config, also_known: Iterable[str] = ()) -> Registry:
-    """A plugin that the config disables is not imported, so that a broken one can be switched off."""
+    """Register the installed plugins. One that the config disables is not imported, since it may be broken."""
     points = installed()
     for field, names in (("plugins", config.plugins), ("order", config.order)):
         refuse_unknown(names, [*points, *also_known], field, "no such plugin is installed")
@@ -48,7 +50,7 @@ def load_registry(config: Config, also_known: Iterable[str] = ()) -> Registry:
 
 @contextmanager
 def reading_config(path: Path | None) -> Iterator[Config]:
-    """Give the config, and put the file's name on any fault that is found in it meanwhile."""
+    """Yield the parsed config, and add the file's name to any FieldError that the block raises."""
     documents = [document for document in read_file(path, keep_nulls=True) if document is not None] if path else []
     if len(documents) > 1:
         raise MoorageError(f"{path}: a config file holds one document, not {len(documents)}")
@@ -66,7 +68,7 @@ def load_policy(
     delegate: Collection[str] = (),
     shard: str | None = None,
 ) -> tuple[Config, Policy]:
-    """`serve=None` serves every dialect."""
+    """Read the config file and build the policy from the installed plugins. `serve=None` serves every dialect."""
     with reading_config(path) as config:
         registry = load_registry(config)
         record = registry.resolve(config, node_selector, also=registry.take_up(serve, delegate))

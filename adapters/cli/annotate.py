@@ -1,4 +1,4 @@
-"""`moorage annotate`."""
+"""`moorage annotate`: prepares manifests for another scheduler, as the webhook of `run --delegate` would."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -32,11 +32,14 @@ def annotate(system: str, paths: Sequence[Path], config: Path | None) -> None:
         note("the manifests hold no job")
     # All is worked out first, so that an error leaves no half of it to be applied.
     results = [each for manifest in manifests for each in _annotated(manifest, system, policy)]
-    print_manifests(_without_doubles(results))
+    print_manifests(_deduplicated(results))
 
 
 def _annotated(manifest: Manifest, system: str, policy: Policy) -> Iterator[tuple[meta.Manifest, bool]]:
-    """Yield what is made for it first, since a scheduler should know a group before its pods."""
+    """Yield the objects that a job needs and then the job itself, each with whether it is new.
+
+    They go first, since a scheduler should know a group before its pods.
+    """
     content, kind = manifest.content, policy.job_kinds.get(manifest.kind_id)
     with manifest.blamed():
         if kind and is_a_job(content, kind, policy):
@@ -56,6 +59,7 @@ def _annotated(manifest: Manifest, system: str, policy: Policy) -> Iterator[tupl
 
 
 def _remark(content: meta.Manifest, kind: jobs.JobKind, system: str, policy: Policy, *, changed: bool) -> str:
+    """Return a note on why the job could not be prepared in full, if there is one."""
     if not policy.delegates:
         return "" if changed else f"unchanged, as it does not ask for {system} or is prepared already"
     named = {get_path(role.template, ("spec", "schedulerName")) for role in read_job(kind, content).roles}
@@ -68,8 +72,8 @@ def _remark(content: meta.Manifest, kind: jobs.JobKind, system: str, policy: Pol
     return ""
 
 
-def _without_doubles(results: Sequence[tuple[meta.Manifest, bool]]) -> list[meta.Manifest]:
-    """What an earlier run printed gives way to its successor, and that to an object of the user's own."""
+def _deduplicated(results: Sequence[tuple[meta.Manifest, bool]]) -> list[meta.Manifest]:
+    """Keep one object of each name: the user's own, or else a new one, or else one from an earlier run."""
     made = {_identity(each) for each, is_new in results if is_new}
     own = {_identity(each) for each, is_new in results if not (is_new or get_path(each, _WRITTEN))}
     ours = made - own

@@ -1,4 +1,4 @@
-"""For the commands that serve a page on this machine."""
+"""Opens the dashboard, for the commands that serve it on this machine."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ def url_of(address: Mapping[str, Any]) -> str:
 
 
 def open_browser(url: str) -> None:
-    """Without a display, `webbrowser` would take over the terminal with a text browser."""
+    """Open the URL if there is a display. Without one, `webbrowser` would start a text browser in the terminal."""
     has_display = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     if sys.stdout.isatty() and has_display:
         # Some browsers' launchers do not return until the browser ends.

@@ -10,7 +10,7 @@ from moorage.core.errors import MoorageError
 from moorage.integrations.kjob import keys
 from moorage.integrations.slurm.keys import JOB_ID
 
-_PATIENCE_SECONDS = 2.0
+_TIMEOUT_SECONDS = 2.0
 
 
 def complete_profiles(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
@@ -49,7 +49,7 @@ def _listed(ctx: click.Context, api_version: str, kind: str, labels: str = "") -
             return
         access = find_access(ctx.params.get("kubeconfig"), ctx.params.get("context"))
         path = collection_path(api_version, kind, ctx.params.get("namespace") or access.namespace)
-        with closing(Connection(access, patience=_PATIENCE_SECONDS)) as connection:
+        with closing(Connection(access, timeout=_TIMEOUT_SECONDS)) as connection:
             for page in connection.pages(path, {"labelSelector": labels}):
                 yield from (item["metadata"] for item in page["items"])
 

@@ -12,6 +12,7 @@ from click.shell_completion import ShellComplete
 
 from moorage.adapters.cli.jobs.commands import add_job_commands
 from moorage.adapters.cli.options import (
+    EXISTING_FILE,
     DnsLabel,
     HttpsUrl,
     LeaseSeconds,
@@ -20,7 +21,9 @@ from moorage.adapters.cli.options import (
     SelectorText,
     ServiceName,
     config_option,
+    context_option,
     delegate_option,
+    kubeconfig_option,
     one_address,
     output_option,
     serve_option,
@@ -32,11 +35,14 @@ from moorage.adapters.cli.submit.commands import sbatch, submit
 from moorage.adapters.webhook.address import Service
 from moorage.core.errors import MoorageError
 
+_INPUT = click.Path(exists=True, allow_dash=True, path_type=Path)
 # Cobra's directives, with which a completion ends.
 _OFFER_FILES, _OFFER_NO_FILES, _OFFER_FOLDERS = 0, 4, 16
 
 
 class _Commands(click.Group):
+    """A group that prints a MoorageError as a plain message, with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -62,9 +68,7 @@ add_query_commands(main)
 
 @main.command()
 @click.option(
-    "--kubeconfig",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="By default $KUBECONFIG, the pod's service account, or ~/.kube/config.",
+    "--kubeconfig", type=EXISTING_FILE, help="By default $KUBECONFIG, the pod's service account, or ~/.kube/config."
 )
 @click.option(
     "--data-dir",
@@ -97,11 +101,11 @@ add_query_commands(main)
 )
 def run(**options: Any) -> None:
     """Schedule the cluster's pods that have schedulerName: moorage."""
-    for flag in ("webhook", "api", "leader-elect", "postgres") if options["shadow"] else ():
-        if options[flag.replace("-", "_")]:
+    for flag in ("webhook", "api", "leader-elect", "postgres"):
+        if options["shadow"] and options[flag.replace("-", "_")]:
             raise click.UsageError(f"--{flag} changes what others see, so it cannot go with --shadow")
-    for flag in ("serve", "delegate", "webhook", "api") if options["shard"] else ():
-        if options[flag]:
+    for flag in ("serve", "delegate", "webhook", "api"):
+        if options["shard"] and options[flag]:
             raise click.UsageError(f"--{flag} is for the whole cluster, so it belongs to the process without --shard")
     if not options["lease_namespace"]:
         raise click.UsageError("--lease-namespace is empty")
@@ -115,9 +119,7 @@ def run(**options: Any) -> None:
 
 
 @main.command()
-@click.argument(
-    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(exists=True, allow_dash=True, path_type=Path)
-)
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=_INPUT)
 @config_option
 @output_option
 @why_option
@@ -158,9 +160,7 @@ def simulate(paths: tuple[Path, ...], config: Path | None, output: str, why: str
 
 @main.command()
 @click.option("--for", "system", metavar="NAME", required=True, help="volcano, kai, yunikorn or kueue.")
-@click.argument(
-    "paths", metavar="FILE...", nargs=-1, required=True, type=click.Path(exists=True, allow_dash=True, path_type=Path)
-)
+@click.argument("paths", metavar="FILE...", nargs=-1, required=True, type=_INPUT)
 @config_option
 def annotate(system: str, paths: tuple[Path, ...], config: Path | None) -> None:
     """Print manifests with their jobs prepared as `run --delegate NAME` would, with no cluster.
@@ -206,9 +206,7 @@ def demo(listen: tuple[str, int] | None, no_browser: bool) -> None:
     "--verify", is_flag=True, help="Plan every logged decision again, and fail if one of this version's differs."
 )
 @click.option(
-    "--config",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Instead, run the recorded arrivals again under this config, and compare.",
+    "--config", type=EXISTING_FILE, help="Instead, run the recorded arrivals again under this config, and compare."
 )
 @output_option
 @why_option
@@ -262,12 +260,8 @@ def webhooks(
 
 
 @main.command()
-@click.option(
-    "--kubeconfig",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="By default $KUBECONFIG, ~/.kube/config, or the pod's service account.",
-)
-@click.option("--context", metavar="NAME", help="By default the kubeconfig's current one.")
+@kubeconfig_option
+@context_option
 @config_option
 @serve_option
 @delegate_option
@@ -296,7 +290,7 @@ def plugins(config: Path | None, output: str) -> None:
 
 
 def complete_for_kubectl() -> None:
-    """kubectl passes the words after `kubectl moorage`, of which the last is being typed."""
+    """The program `kubectl_complete-moorage`. It gets the words typed so far, of which the last is unfinished."""
     *words, incomplete = sys.argv[1:] or [""]
     directive = _OFFER_NO_FILES
     for item in ShellComplete(main, {}, "moorage", "").get_completions(words, incomplete):

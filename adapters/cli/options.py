@@ -1,7 +1,4 @@
-"""Options that commands share, and the types of their values.
-
-Options of the commands that talk to a cluster.
-"""
+"""The options that commands share, the types of their values, and the connection that the cluster options choose."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -20,11 +17,13 @@ from moorage.core.model.selectors import Selector
 if TYPE_CHECKING:
     from moorage.adapters.remote.cluster import Cluster
 
-config_option = click.option(
-    "--config",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A file that enables, orders and configures plugins.",
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+kubeconfig_option = click.option(
+    "--kubeconfig", type=EXISTING_FILE, help="By default $KUBECONFIG, ~/.kube/config, or the pod's service account."
 )
+context_option = click.option("--context", metavar="NAME", help="By default the kubeconfig's current one.")
+config_option = click.option("--config", type=EXISTING_FILE, help="A file that enables, orders and configures plugins.")
 output_option = click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", show_default=True)
 why_option = click.option("--why", metavar="[NAMESPACE/]POD", help="Instead, say node by node why this pod waits.")
 serve_option = click.option(
@@ -36,6 +35,8 @@ delegate_option = click.option(
 
 
 class Listen(click.ParamType[tuple[str, int]]):
+    """HOST:PORT, as a tuple. An empty host means every address."""
+
     name = "host:port"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, int]:
@@ -46,6 +47,8 @@ class Listen(click.ParamType[tuple[str, int]]):
 
 
 class DnsLabel(click.ParamType[str]):
+    """A name of the form of a DNS label, or an empty one."""
+
     name = "name"
 
     def __init__(self, longest: int) -> None:
@@ -58,6 +61,8 @@ class DnsLabel(click.ParamType[str]):
 
 
 class LeaseSeconds(click.ParamType[int]):
+    """A lease's duration, in whole seconds."""
+
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
@@ -70,6 +75,8 @@ class LeaseSeconds(click.ParamType[int]):
 
 
 class ServiceName(click.ParamType[Service]):
+    """The Service in front of the webhook."""
+
     name = "namespace/name[:port]"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Service:
@@ -81,6 +88,8 @@ class ServiceName(click.ParamType[Service]):
 
 
 class HttpsUrl(click.ParamType[str]):
+    """The webhook's address outside the cluster."""
+
     name = "https://host[:port]"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
@@ -91,12 +100,15 @@ class HttpsUrl(click.ParamType[str]):
 
 
 def one_address(service: Service | None, url: str | None) -> Address | None:
+    """Return whichever of `--service` and `--url` was given."""
     if service and url:
         raise click.UsageError("give --service or --url, not both")
     return service or url
 
 
 class SelectorText(click.ParamType[str]):
+    """A label selector, which is validated but stays text."""
+
     name = "selector"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
@@ -122,7 +134,7 @@ class PointInLog(click.ParamType[int | float]):
 
 
 def parse_time(text: str, otherwise: str) -> datetime:
-    """`otherwise` is what else it could have been."""
+    """Parse a time that has a zone. `otherwise` says, for the error, what else the text could have been."""
     try:
         time = datetime.fromisoformat(text)
     except ValueError:
@@ -133,6 +145,8 @@ def parse_time(text: str, otherwise: str) -> datetime:
 
 
 class Duration(click.ParamType[float]):
+    """Seconds, or a duration such as 1h30m."""
+
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
@@ -170,9 +184,4 @@ def slurm_cluster_options(command: _Command) -> _Command:
 
 def _with_cluster(command: _Command, *namespace_flags: str) -> _Command:
     command = click.option(*namespace_flags, metavar="NAME", help="By default the context's.")(command)
-    command = click.option("--context", metavar="NAME", help="By default the kubeconfig's current one.")(command)
-    return click.option(
-        "--kubeconfig",
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        help="By default $KUBECONFIG, ~/.kube/config, or the pod's service account.",
-    )(command)
+    return kubeconfig_option(context_option(command))

@@ -1,4 +1,4 @@
-"""`moorage plugins`."""
+"""`moorage plugins`: lists the installed plugins."""
 
 from pathlib import Path
 
@@ -9,6 +9,8 @@ from moorage.adapters.registry import installed, load_registry, reading_config
 
 
 class _Listing(msgspec.Struct):
+    """One plugin's row, or its object in the JSON."""
+
     name: str
     package: str
     enabled: bool = False

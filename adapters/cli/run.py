@@ -1,4 +1,4 @@
-"""`moorage run`."""
+"""`moorage run`: builds the controller from its adapters, and runs it until a signal stops it."""
 
 import asyncio
 import gc
@@ -44,6 +44,8 @@ _LONGEST_HEADER = 2**15
 
 @dataclass(frozen=True)
 class Options:
+    """The command's flags."""
+
     kubeconfig: Path | None
     data_dir: Path | None
     listen: tuple[str, int] | None
@@ -63,7 +65,7 @@ class Options:
 
     @property
     def name(self) -> str:
-        """That of its lease, and of its log in a database."""
+        """The name of its Lease, and of its log in a database."""
         return f"moorage-{self.shard}" if self.shard else "moorage"
 
 
@@ -80,7 +82,7 @@ def run(options: Options) -> None:
         try:
             uvloop.run(_serve(options, policy, log_writer, data_dir))
         except* MoorageError as failed:
-            raise _first(failed) from None
+            raise _first_error(failed) from None
     log.info("stopped")
 
 
@@ -89,17 +91,19 @@ def _store(options: Options, data_dir: Path, limits: LogConfig) -> AbstractConte
         return SqliteStore.for_writing(data_dir, limits)
     from moorage.adapters.stores.postgres import PostgresStore
 
-    # The webhook's key passes through it.
+    # The webhook's key is still loaded through a temporary file in the data directory.
     with suppress(OSError):
         data_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
     return PostgresStore.for_writing(options.postgres, options.name, limits)
 
 
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def _first_error(error: BaseException) -> BaseException:
+    """Return the first leaf of nested exception groups."""
+    return _first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 async def _serve(options: Options, policy: Policy, log_writer: LogWriter, data_dir: Path) -> None:
+    """Connect to the cluster, start the servers that the flags ask for, and run the replica."""
     stop = asyncio.Event()
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -109,7 +113,7 @@ async def _serve(options: Options, policy: Policy, log_writer: LogWriter, data_d
         if options.leader_elect:
             fence = WriteFence()
             stack.callback(fence.abort)
-            writer = await stack.enter_async_context(client.behind(fence))
+            writer = await stack.enter_async_context(client.fenced(fence))
             lease = Lease(client, fence, options.lease_namespace, options.name, options.lease_duration)
         suspended = SuspendedJobs()
         watcher = KubernetesWatcher(client, suspended)
@@ -138,7 +142,7 @@ async def _serve(options: Options, policy: Policy, log_writer: LogWriter, data_d
             )
         app = web.Application(handler_args={"max_field_size": _LONGEST_HEADER})
         if options.listen or options.api:
-            await stack.enter_async_context(_taking_questions(options, app, client, lease, replica, data_dir))
+            await stack.enter_async_context(_serving_queries(options, app, client, lease, replica, data_dir))
         if options.listen:
             add_health(app, replica.unsynced_kinds, webhook_is_ready, telemetry.scrape)
             log.info("listening", extra=await stack.enter_async_context(listening(app, *options.listen)))
@@ -150,10 +154,10 @@ async def _serve(options: Options, policy: Policy, log_writer: LogWriter, data_d
 
 
 @asynccontextmanager
-async def _taking_questions(
+async def _serving_queries(
     options: Options, app: web.Application, client: Client, lease: Lease | None, replica: Replica, data_dir: Path
 ) -> AsyncIterator[None]:
-    """Give the application of `--listen` the page and the API, and serve `--api`."""
+    """Start the query worker, add the dashboard and the API to `--listen`'s application, and serve `--api`."""
     from moorage.adapters.http.access import is_private, open_to_this_machine
     from moorage.adapters.http.api import add_api
     from moorage.adapters.http.authz import Authorizer, ReviewClient
@@ -167,16 +171,18 @@ async def _taking_questions(
     else:
         address = LogAddress(data_dir=str(data_dir))
     hosts = [host for host, _ in filter(None, (options.listen, options.api, options.webhook))]
-    guard = Authorizer(ReviewClient(client), lambda: replica.status().state.objects(NAMESPACE.id))
+    authorizer = Authorizer(ReviewClient(client), lambda: replica.status().state.objects(NAMESPACE.id))
     async with AsyncExitStack() as stack:
         worker = await stack.enter_async_context(query_worker(address))
         router = ReplicaRouter(worker.ask, lambda: replica.status().log_failing)
         add_page(app)
-        add_api(app, router.ask, open_to_this_machine if is_private(hosts) else guard.by_token)
+        add_api(app, router.ask, open_to_this_machine if is_private(hosts) else authorizer.by_token)
         if options.api:
             from moorage.adapters.http.aggregated import serving_api
 
             # A log in a database has the leader's decisions, whoever reads it.
-            relaying = None if options.postgres else lease
-            await stack.enter_async_context(serving_api(options.api, client, guard, router, relaying, data_dir))
+            forwarding_lease = None if options.postgres else lease
+            await stack.enter_async_context(
+                serving_api(options.api, client, authorizer, router, forwarding_lease, data_dir)
+            )
         yield

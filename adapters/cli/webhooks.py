@@ -1,4 +1,4 @@
-"""`moorage webhooks`."""
+"""`moorage webhooks`: prints the MutatingWebhookConfiguration."""
 
 from collections.abc import Collection
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Who is asking, and what they may see."""
+"""What every way of authorizing a request shares, and the way for a server that only this machine can reach."""
 
 import ipaddress
 import os
@@ -11,12 +11,12 @@ from aiohttp import web
 from moorage.core.insight.questions import RefusedError
 from moorage.core.visibility import EVERYTHING, Visibility
 
-# It is given the namespace that the question names, if any. It raises RefusedError unless they may see that.
-Gate = Callable[[web.Request, str], Awaitable[Visibility]]
+# Takes a request and the namespace that it names, if any. Returns what the user may see, or raises RefusedError.
+Authorize = Callable[[web.Request, str], Awaitable[Visibility]]
 
 
 class NamespaceNeededError(RefusedError):
-    """The asker is known, but what they may see can be told only of a namespace that they name."""
+    """The user is authenticated, but must name a namespace before their rights can be checked."""
 
 
 def is_loopback(host: str) -> bool:
@@ -26,12 +26,15 @@ def is_loopback(host: str) -> bool:
 
 
 def is_private(listening_on: Iterable[str]) -> bool:
-    """Only then may identity be skipped. In a pod, a port-forward or a sidecar brings others to the loopback."""
+    """Say whether only this machine's users can connect, so that authentication may be skipped.
+
+    That is never so in a pod, where a port-forward or a sidecar brings others to the loopback address.
+    """
     return "KUBERNETES_SERVICE_HOST" not in os.environ and all(map(is_loopback, listening_on))
 
 
 def require_local_host(request: web.Request) -> None:
-    """A web page could otherwise reach us by pointing its own name at the loopback address."""
+    """Guard against DNS rebinding, by which a web page points its own name at the loopback address."""
     with suppress(ValueError):
         if is_loopback(request.url.host or ""):
             return
@@ -39,5 +42,6 @@ def require_local_host(request: web.Request) -> None:
 
 
 async def open_to_this_machine(request: web.Request, namespace: str) -> Visibility:
+    """The `Authorize` of a private server: every local user sees everything."""
     require_local_host(request)
     return EVERYTHING

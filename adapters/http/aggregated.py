@@ -1,7 +1,4 @@
-"""`--api`: the server behind the APIService.
-
-What the API server asks of an aggregated API about itself.
-"""
+"""`--api`: the aggregated API server behind Moorage's APIService, with its discovery documents."""
 
 import asyncio
 import ipaddress
@@ -14,10 +11,10 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from moorage.adapters.http.api import add_api, refusing
+from moorage.adapters.http.api import add_api, with_status_errors
 from moorage.adapters.http.authz import Authorizer
 from moorage.adapters.http.front_proxy import FrontProxy
-from moorage.adapters.http.leader_proxy import LeaderProxy, add_relayed
+from moorage.adapters.http.leader_proxy import LeaderProxy, add_leader_route
 from moorage.adapters.http.routing import ReplicaRouter
 from moorage.adapters.http.tls import ApiTls
 from moorage.adapters.kubernetes.client import Backoff, Client
@@ -31,44 +28,49 @@ from moorage.core.visibility import Visibility
 log = logging.getLogger(__name__)
 
 # Each of a user's groups has a header of its own.
-_MOST_HEADERS = 2048
+_MAX_HEADERS = 2048
 
 
 @asynccontextmanager
 async def serving_api(
-    place: tuple[str, int], client: Client, guard: Authorizer, router: ReplicaRouter, lease: Lease | None, scratch: Path
+    listen: tuple[str, int],
+    client: Client,
+    authorizer: Authorizer,
+    router: ReplicaRouter,
+    lease: Lease | None,
+    temp_dir: Path,
 ) -> AsyncIterator[None]:
-    """With a lease, the switchboard of a standby relays to its holder."""
+    """Serve the API at this host and port. Given a lease, a standby forwards questions to its holder."""
     proxy = FrontProxy()
-    trust = CertificateRotator(
-        client, [OUR_API_SERVICE], scratch, f"nothing calls --api yet; there is no {OUR_API_SERVICE}"
+    rotator = CertificateRotator(
+        client, [OUR_API_SERVICE], temp_dir, f"nothing calls --api yet; there is no {OUR_API_SERVICE}"
     )
-    handshakes = ApiTls(trust, proxy, scratch)
+    api_tls = ApiTls(rotator, proxy, temp_dir)
 
-    async def gate(request: web.Request, namespace: str) -> Visibility:
-        return await guard.visibility(handshakes.user(request), namespace)
+    async def authorize(request: web.Request, namespace: str) -> Visibility:
+        return await authorizer.visibility(api_tls.user(request), namespace)
 
-    app = web.Application(handler_args={"max_headers": _MOST_HEADERS})
-    add_api(app, router.ask, gate)
-    add_discovery(app, handshakes.user)
-    add_relayed(app, router.ask_here, handshakes)
+    app = web.Application(handler_args={"max_headers": _MAX_HEADERS})
+    add_api(app, router.ask, authorize)
+    add_discovery(app, api_tls.user)
+    add_leader_route(app, router.ask_here, api_tls)
     async with (
         aiohttp.ClientSession() as session,
-        listening(app, *place, handshakes.context) as address,
+        listening(app, *listen, api_tls.context) as address,
         asyncio.TaskGroup() as tasks,
     ):
         log.info("serving the aggregated API", extra=address)
-        chores = [tasks.create_task(trust.run()), tasks.create_task(proxy.follow(client))]
+        background = [tasks.create_task(rotator.run()), tasks.create_task(proxy.watch(client))]
         if lease:
-            router.ask_leader = LeaderProxy(session, handshakes, lease.leaders_address).ask
-            chores.append(tasks.create_task(_advertise(lease, URL(client.host), **address)))
+            router.ask_leader = LeaderProxy(session, api_tls, lease.leaders_address).ask
+            background.append(tasks.create_task(_advertise(lease, URL(client.host), **address)))
         yield
-        for chore in chores:
-            chore.cancel()
+        for task in background:
+            task.cancel()
 
 
 async def _advertise(lease: Lease, api_server: URL, host: str, port: int) -> None:
-    """Of all this machine's addresses, take the one from which it reaches the API server: in a pod, the pod's."""
+    """Give the lease our address. For a wildcard host, use the one that reaches the API server: in a pod, its IP."""
     backoff = Backoff()
     while ipaddress.ip_address(host).is_unspecified:
         try:
@@ -101,11 +103,11 @@ _DOCUMENTS = {
 
 
 def add_discovery(app: web.Application, identify: Callable[[web.Request], object]) -> None:
-    """Any user may have them, as with Kubernetes' own."""
+    """Serve the discovery documents to any authenticated user, as Kubernetes does its own."""
 
     async def send(request: web.Request) -> web.StreamResponse:
         identify(request)
         return web.json_response(_DOCUMENTS[request.path])
 
     for path in _DOCUMENTS:
-        app.router.add_get(path, refusing(send))
+        app.router.add_get(path, with_status_errors(send))

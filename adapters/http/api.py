@@ -1,7 +1,4 @@
-"""`events?watch=true`, as server-sent events. Each message is one answer of `events`, and its id is the cursor.
-
-The API's routes. Each turns a request into a question, and sends the answer as it comes.
-"""
+"""The routes of the read-only API. Each turns a request into a question, and sends the answer's JSON unchanged."""
 
 import asyncio
 from collections import Counter
@@ -15,29 +12,32 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
-from moorage.adapters.http.access import Gate, NamespaceNeededError
+from moorage.adapters.http.access import Authorize, NamespaceNeededError
 from moorage.core.errors import FieldError
 from moorage.core.insight.questions import PREFIX, AnyQuestion, AskEvents, AskWhatIf, RefusedError
 from moorage.core.visibility import EVERYTHING, Visibility
 
-# Gives the answer as JSON, or raises RefusedError.
+# Returns the answer as JSON, or raises RefusedError.
 Ask = Callable[[AnyQuestion, Visibility], Awaitable[bytes]]
 
-# In all, and of one tenant.
-MOST_STREAMS, MOST_OF_ONE = 100, 25
+MAX_STREAMS, MAX_STREAMS_PER_TENANT = 100, 25
 _POLL_SECONDS = 1.0
 _WORTH_RETRYING = (HTTPStatus.ACCEPTED, HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
-class _Progress(msgspec.Struct):
+class _Cursor(msgspec.Struct):
+    """The fields of an `events` answer that say where to go on."""
+
     cursor: str
     more: bool
 
 
-class Streams:
-    def __init__(self, ask: Ask, gate: Gate) -> None:
+class EventStreams:
+    """Serves `events?watch=true` as server-sent events. Each message is one answer, and its id is the cursor."""
+
+    def __init__(self, ask: Ask, authorize: Authorize) -> None:
         self._ask = ask
-        self._gate = gate
+        self._authorize = authorize
         self._open: Counter[Visibility] = Counter()
         self._closing = asyncio.Event()
 
@@ -45,7 +45,8 @@ class Streams:
         self._closing.set()
 
     async def serve(self, request: web.Request, question: AskEvents, visibility: Visibility) -> web.StreamResponse:
-        if self._open.total() >= MOST_STREAMS or (visibility != EVERYTHING and self._open[visibility] >= MOST_OF_ONE):
+        tenant_is_at_limit = visibility != EVERYTHING and self._open[visibility] >= MAX_STREAMS_PER_TENANT
+        if self._open.total() >= MAX_STREAMS or tenant_is_at_limit:
             raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "too many streams are open")
         self._open[visibility] += 1
         try:
@@ -54,26 +55,26 @@ class Streams:
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-store"})
             with suppress(ConnectionError, RefusedError):
                 await response.prepare(request)
-                await self._follow(request, response, question, first)
+                await self._poll(request, response, question, first)
             return response
         finally:
             self._open -= Counter([visibility])
 
-    async def _follow(
-        self, request: web.Request, response: web.StreamResponse, asked: AskEvents, answer: bytes
-    ) -> None:
-        told = None
+    async def _poll(self, request: web.Request, response: web.StreamResponse, asked: AskEvents, answer: bytes) -> None:
+        last_cursor = None
         while not self._closing.is_set():
-            progress = msgspec.json.decode(answer, type=_Progress)
-            # A comment finds out whether anybody still listens.
-            news = b"id: %s\ndata: %s\n\n" % (progress.cursor.encode(), answer)
-            await response.write(b":\n\n" if progress.cursor == told else news)
+            position = msgspec.json.decode(answer, type=_Cursor)
+            # With nothing new, send an SSE comment, which fails if the client has gone.
+            message = b"id: %s\ndata: %s\n\n" % (position.cursor.encode(), answer)
+            await response.write(b":\n\n" if position.cursor == last_cursor else message)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), _POLL_SECONDS / 10 if progress.more else _POLL_SECONDS)
-            told = progress.cursor
+                await asyncio.wait_for(self._closing.wait(), _POLL_SECONDS / 10 if position.more else _POLL_SECONDS)
+            last_cursor = position.cursor
             try:
-                # Rights can be taken away while it lasts.
-                answer = await self._ask(replace(asked, after=told), await self._gate(request, asked.namespace))
+                # Authorize each poll, since rights can be revoked while the stream lasts.
+                answer = await self._ask(
+                    replace(asked, after=last_cursor), await self._authorize(request, asked.namespace)
+                )
             except RefusedError as error:
                 if error.status not in _WORTH_RETRYING:
                     raise
@@ -86,20 +87,21 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
-def add_api(app: web.Application, ask: Ask, gate: Gate) -> None:
-    streams = Streams(ask, gate)
+def add_api(app: web.Application, ask: Ask, authorize: Authorize) -> None:
+    """Add a route for each kind of question."""
+    streams = EventStreams(ask, authorize)
 
     async def answer(kind: type[AnyQuestion], request: web.Request) -> web.StreamResponse:
-        # Nothing is read for a stranger.
+        # Authorize first, so that no body is read for an unauthenticated user.
         try:
-            visibility = await gate(request, request.query.get("namespace", ""))
+            visibility = await authorize(request, request.query.get("namespace", ""))
         except NamespaceNeededError:
             # A what-if names it in its body.
             if kind is not AskWhatIf:
                 raise
-        question = await _question(kind, request)
+        question = await _parse_question(kind, request)
         if isinstance(question, AskWhatIf):
-            visibility = await gate(request, question.namespace)
+            visibility = await authorize(request, question.namespace)
         elif isinstance(question, AskEvents) and request.query.get("watch") == "true":
             return await streams.serve(request, question, visibility)
         return web.Response(body=await ask(question, visibility), content_type="application/json", headers=_HEADERS)
@@ -110,13 +112,13 @@ def add_api(app: web.Application, ask: Ask, gate: Gate) -> None:
 
     for kind in get_args(AnyQuestion):
         method = "POST" if kind is AskWhatIf else "GET"
-        app.router.add_route(method, f"{PREFIX}/{kind.resource}", refusing(partial(answer, kind)))
-    app.router.add_route("*", f"{PREFIX}/{{rest:.+}}", refusing(unknown))
+        app.router.add_route(method, f"{PREFIX}/{kind.resource}", with_status_errors(partial(answer, kind)))
+    app.router.add_route("*", f"{PREFIX}/{{rest:.+}}", with_status_errors(unknown))
     app.on_shutdown.append(streams.close)
 
 
-def refusing(handler: Handler) -> Handler:
-    """Send a RefusedError as Kubernetes sends a failure."""
+def with_status_errors(handler: Handler) -> Handler:
+    """Wrap a handler so that it sends a RefusedError as a Kubernetes Status."""
 
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
@@ -134,17 +136,18 @@ def refusing(handler: Handler) -> Handler:
     return handle
 
 
-async def _question(kind: type[AnyQuestion], request: web.Request) -> AnyQuestion:
+async def _parse_question(kind: type[AnyQuestion], request: web.Request) -> AnyQuestion:
+    """Parse and validate the question in the query string or, for a what-if, in the body."""
     # Kubernetes clients add `timeout`.
     fields: Any = {key: value for key, value in request.query.items() if key not in ("watch", "timeout")}
     if kind is AskEvents and (resumed := request.headers.get("Last-Event-ID")):
         fields["after"] = resumed
     try:
         if kind is AskWhatIf:
-            question: AnyQuestion = msgspec.json.decode(await _body(request), type=kind)
+            question: AnyQuestion = msgspec.json.decode(await _read_body(request), type=kind)
         else:
             question = msgspec.convert(fields, kind, strict=False)
-        # It can hold a number, a time or a text that cannot be passed on.
+        # Refuse a number, a time or a text that could not be sent to the worker process.
         msgspec.msgpack.decode(msgspec.msgpack.encode(question), type=kind)
     except msgspec.DecodeError as error:
         raise RefusedError(HTTPStatus.BAD_REQUEST, str(FieldError.of(error, kind))) from None
@@ -153,8 +156,8 @@ async def _question(kind: type[AnyQuestion], request: web.Request) -> AnyQuestio
     return question
 
 
-async def _body(request: web.Request) -> bytes:
-    # A form on another site can send no such type.
+async def _read_body(request: web.Request) -> bytes:
+    # This stops cross-site forms, which cannot send this type.
     if request.content_type != "application/json":
         raise RefusedError(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "the Content-Type must be application/json")
     too_large = RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"a request may have {LARGEST_BODY // 2**20} MiB")

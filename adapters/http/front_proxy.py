@@ -1,4 +1,4 @@
-"""How the API server vouches for a user, as its ConfigMap for extension servers describes."""
+"""Request-header authentication: as a front proxy, the API server names the user in headers of what it passes on."""
 
 import logging
 from collections.abc import Mapping
@@ -24,9 +24,13 @@ class _ConfigMap(msgspec.Struct, frozen=True):
 
 
 class RequestHeaderConfig(NamedTuple):
-    # In PEM.
+    """The API server's `--requestheader-*` flags, as it publishes them for extension servers.
+
+    `authorities` are the CAs of its client certificate, in PEM. `names` are the common names that the certificate may
+    have; with none, any will do.
+    """
+
     authorities: str = ""
-    # The common names that its certificate may have. With none, any will do.
     names: tuple[str, ...] = ()
     username_headers: tuple[str, ...] = ()
     uid_headers: tuple[str, ...] = ()
@@ -35,16 +39,19 @@ class RequestHeaderConfig(NamedTuple):
 
     @classmethod
     def of(cls, data: Mapping[str, str]) -> "RequestHeaderConfig":
-        """The API server strips only these headers from what a user sends, so no other may be believed."""
+        """Parse the ConfigMap. The API server strips only these headers from a request, so trust no others."""
         keys = ("allowed-names", "username-headers", "uid-headers", "group-headers", "extra-headers-prefix")
         lists = (msgspec.json.decode(data.get(f"requestheader-{key}") or "[]", type=list[str] | None) for key in keys)
         return cls(data.get("requestheader-client-ca-file", ""), *(tuple(each or ()) for each in lists))
 
     def allow(self, certificate: Mapping[str, Any]) -> bool:
+        """Say whether a verified client certificate has an allowed common name."""
         names = [value for part in certificate["subject"] for key, value in part if key == "commonName"]
         return not self.names or (bool(names) and names[-1] in self.names)
 
     def user(self, request: web.Request) -> User | None:
+        """Return the user whom the headers name. The caller must have checked the client certificate."""
+
         def values(headers: tuple[str, ...]) -> tuple[str, ...]:
             return tuple(value for header in headers for value in request.headers.getall(header, ()) if value)
 
@@ -59,17 +66,19 @@ class RequestHeaderConfig(NamedTuple):
 
 
 class FrontProxy:
+    """Keeps the `RequestHeaderConfig` up to date, by watching its ConfigMap."""
+
     def __init__(self) -> None:
-        self.terms = RequestHeaderConfig()
+        self.config = RequestHeaderConfig()
 
-    async def follow(self, client: Client) -> None:
-        await ObjectWatch(client, _CONFIG_MAP, _KEY, _ConfigMap, self._seen).run()
+    async def watch(self, client: Client) -> None:
+        await ObjectWatch(client, _CONFIG_MAP, _KEY, _ConfigMap, self._on_change).run()
 
-    def _seen(self, found: _ConfigMap | None) -> None:
-        # What cannot be read vouches for nobody.
-        self.terms = RequestHeaderConfig()
-        self.terms = RequestHeaderConfig.of(found.data if found else {})
-        if self.terms.authorities:
-            log.info("front proxy known", extra={"names": self.terms.names})
+    def _on_change(self, found: _ConfigMap | None) -> None:
+        # Cleared first, so that a ConfigMap that cannot be parsed authenticates nobody.
+        self.config = RequestHeaderConfig()
+        self.config = RequestHeaderConfig.of(found.data if found else {})
+        if self.config.authorities:
+            log.info("front proxy known", extra={"names": self.config.names})
         else:
             log.warning("the API server has no --requestheader-client-ca-file, so it cannot pass questions on")

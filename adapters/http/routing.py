@@ -1,4 +1,4 @@
-"""Where a replica's questions go: to its own log, unless another has the decisions or it is out of date."""
+"""Chooses which replica answers a question."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -8,11 +8,13 @@ from moorage.adapters.http.api import Ask
 from moorage.core.insight.questions import AnyQuestion, AskUsage, RefusedError
 from moorage.core.visibility import Visibility
 
-# It gives None if there is no leader to reach.
+# Returns None if there is no leader to reach.
 AskLeader = Callable[[AnyQuestion, Visibility], Awaitable[bytes | None]]
 
 
 class ReplicaRouter:
+    """Sends a question to the leader, if `ask_leader` is set and reaches one, and otherwise to our own log."""
+
     def __init__(self, ask_log: Ask, log_is_failing: Callable[[], bool]) -> None:
         self.ask_leader: AskLeader | None = None
         self._ask_log = ask_log
@@ -23,6 +25,7 @@ class ReplicaRouter:
         return await self.ask_here(question, visibility) if relayed is None else relayed
 
     async def ask_here(self, question: AnyQuestion, visibility: Visibility) -> bytes:
+        """Answer from our own log. While that cannot be written it is stale, so it serves only the past."""
         if self._log_is_failing() and not _is_about_the_past(question):
             raise RefusedError(
                 HTTPStatus.SERVICE_UNAVAILABLE,

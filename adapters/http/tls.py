@@ -1,7 +1,7 @@
-"""The TLS of `--api`. It has two kinds of client, the API server and other replicas, and neither may pass as the other.
+"""Mutual TLS for `--api`. Its clients are the API server and other replicas, and neither may pass as the other.
 
-So the name that a client asks for chooses a context that trusts only that kind. A context cannot forget an authority,
-so a change makes a new one.
+So the name that a client asks for (SNI) chooses a context that trusts only that kind of client. An SSLContext cannot
+forget a CA, so each change makes a new one.
 """
 
 import logging
@@ -27,84 +27,91 @@ PEER_NAME = "replica.moorage.invalid"
 _PROXY, _PEER, _LEADER = "proxy", "peer", "leader"
 
 
-class _Makings(NamedTuple):
-    # Who is at the other end.
-    other: str
+class _ContextInputs(NamedTuple):
+    """What an SSLContext was built from: who is at the other end, our certificate, and the PEM that it trusts."""
+
+    remote: str
     identity: Identity
     trusted: str
 
 
 class ApiTls:
-    def __init__(self, trust: CertificateRotator, proxy: FrontProxy, scratch: Path) -> None:
-        self._trust = trust
+    """The TLS contexts of `--api`, and the checks of a request's client certificate."""
+
+    def __init__(self, rotator: CertificateRotator, proxy: FrontProxy, temp_dir: Path) -> None:
+        self._rotator = rotator
         self._proxy = proxy
-        self._scratch = scratch
+        self._temp_dir = temp_dir
         self._latest: dict[str, ssl.SSLContext] = {}
-        self._makings: WeakKeyDictionary[ssl.SSLContext, _Makings] = WeakKeyDictionary()
-        # It has no certificate, and only hands over.
+        self._inputs: WeakKeyDictionary[ssl.SSLContext, _ContextInputs] = WeakKeyDictionary()
+        # The listening context has no certificate. It only picks another by SNI.
         self.context = _new_context(ssl.PROTOCOL_TLS_SERVER)
-        self.context.sni_callback = self._hand_over
+        self.context.sni_callback = self._select_context
 
     def to_leader(self) -> ssl.SSLContext | None:
+        """Return the client context for calling the leader, or None while we have no certificate."""
         return self._context_for(_LEADER)
 
     def user(self, request: web.Request) -> User:
-        """Return the one for whom the API server vouches."""
-        terms, (trusted, certificate) = self._proxy.terms, self._client(request, _PROXY)
-        if certificate and trusted != terms.authorities:
-            # It will shake hands again, under the present authorities.
+        """Return the user whom the API server names, or raise RefusedError if the client is not the API server."""
+        config = self._proxy.config
+        trusted, certificate = self._client_certificate(request, _PROXY)
+        if certificate and trusted != config.authorities:
+            # The CAs have changed since the handshake, so make the client connect again.
             request.protocol.close()
-        elif certificate and terms.allow(certificate) and (user := terms.user(request)):
+        elif certificate and config.allow(certificate) and (user := config.user(request)):
             return user
         raise RefusedError(HTTPStatus.UNAUTHORIZED, "this port takes only what the API server passes on")
 
     def require_peer(self, request: web.Request) -> None:
-        if self._client(request, _PEER)[1]:
+        """Raise RefusedError unless the client is another replica, with a certificate that is still trusted."""
+        if self._client_certificate(request, _PEER)[1]:
             shown = request.get_extra_info("ssl_object").getpeercert(binary_form=True)
             if ssl.DER_cert_to_PEM_cert(shown) in self._trusted(_PEER):
                 return
         raise RefusedError(HTTPStatus.UNAUTHORIZED, "this route is for Moorage's other replicas")
 
-    def _client(self, request: web.Request, other: str) -> tuple[str, dict[str, Any] | None]:
+    def _client_certificate(self, request: web.Request, remote: str) -> tuple[str, dict[str, Any] | None]:
         """Return what was trusted in the handshake, and the client's certificate if it is of this kind."""
         connection = request.get_extra_info("ssl_object")
-        makings = self._makings.get(connection.context) if connection else None
-        if makings is None or makings.other != other or not (certificate := connection.getpeercert()):
+        inputs = self._inputs.get(connection.context) if connection else None
+        if inputs is None or inputs.remote != remote or not (certificate := connection.getpeercert()):
             return "", None
         if ssl.cert_time_to_seconds(certificate["notAfter"]) < time.time():
             request.protocol.close()
             return "", None
-        return makings.trusted, certificate
+        return inputs.trusted, certificate
 
-    def _hand_over(self, connection: ssl.SSLObject, name: str | None, _: ssl.SSLContext) -> int | None:
+    def _select_context(self, connection: ssl.SSLObject, name: str | None, _: ssl.SSLContext) -> int | None:
         if (context := self._context_for(_PEER if name == PEER_NAME else _PROXY)) is None:
             return ssl.ALERT_DESCRIPTION_HANDSHAKE_FAILURE
         connection.context = context
         return None
 
-    def _trusted(self, other: str) -> str:
-        return self._proxy.terms.authorities if other == _PROXY else without_authorities(self._trust.bundles())
+    def _trusted(self, remote: str) -> str:
+        return self._proxy.config.authorities if remote == _PROXY else without_authorities(self._rotator.bundles())
 
-    def _context_for(self, other: str) -> ssl.SSLContext | None:
-        if (identity := self._trust.presented) is None:
+    def _context_for(self, remote: str) -> ssl.SSLContext | None:
+        """Return the context for this kind of peer, built anew if our certificate or its CAs have changed."""
+        if (identity := self._rotator.presented) is None:
             return None
-        makings = _Makings(other, identity, self._trusted(other))
-        if other not in self._latest or self._makings[self._latest[other]] != makings:
-            context = _new_context(ssl.PROTOCOL_TLS_CLIENT if other == _LEADER else ssl.PROTOCOL_TLS_SERVER)
+        inputs = _ContextInputs(remote, identity, self._trusted(remote))
+        if remote not in self._latest or self._inputs[self._latest[remote]] != inputs:
+            context = _new_context(ssl.PROTOCOL_TLS_CLIENT if remote == _LEADER else ssl.PROTOCOL_TLS_SERVER)
             try:
-                identity.load_into(context, self._scratch)
-                if makings.trusted:
-                    context.load_verify_locations(cadata=makings.trusted.encode("ascii", "ignore").decode())
+                identity.load_into(context, self._temp_dir)
+                if inputs.trusted:
+                    context.load_verify_locations(cadata=inputs.trusted.encode("ascii", "ignore").decode())
             except OSError as error:
                 log.warning("cannot load the certificates", extra={"error": str(error)})
                 return None
-            self._latest[other], self._makings[context] = context, makings
-        return self._latest[other]
+            self._latest[remote], self._inputs[context] = context, inputs
+        return self._latest[remote]
 
 
 def _new_context(protocol: int) -> ssl.SSLContext:
     context = ssl.SSLContext(protocol)
-    # A replica is known by its very certificate, and not by a name.
+    # A replica is recognised by its exact certificate, and not by a name.
     context.check_hostname = False
     # As in Kubernetes, an authority need not be a root.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN

@@ -1,4 +1,4 @@
-"""Remembers answers briefly. Whoever asks while one is being fetched waits for that one."""
+"""A small cache for the results of reviews."""
 
 import asyncio
 import time
@@ -10,29 +10,33 @@ from moorage.core.insight.questions import RefusedError
 
 T = TypeVar("T")
 
-MOST_KEPT, MOST_UNDER_WAY = 4096, 128
+MAX_ENTRIES, MAX_IN_FLIGHT = 4096, 128
 # Long enough that an API server in trouble is not asked again for each request.
 _REFUSAL_SECONDS = 1.0
 
 
 class TtlCache(Generic[T]):
+    """Keeps each result for `seconds`, and a RefusedError briefly. Concurrent callers of one key share one fetch.
+
+    `_entries` maps each key to its expiry and its result, oldest first.
+    """
+
     def __init__(self, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._seconds = seconds
         self._clock = clock
-        # Oldest first, each with its expiry.
-        self._kept: dict[Hashable, tuple[float, T | RefusedError]] = {}
-        self._under_way: dict[Hashable, asyncio.Task[T | RefusedError]] = {}
+        self._entries: dict[Hashable, tuple[float, T | RefusedError]] = {}
+        self._in_flight: dict[Hashable, asyncio.Task[T | RefusedError]] = {}
 
     async def get(self, key: Hashable, fetch: Callable[[], Awaitable[T]]) -> T:
-        if (kept := self._kept.get(key)) and kept[0] > self._clock():
-            outcome = kept[1]
+        if (entry := self._entries.get(key)) and entry[0] > self._clock():
+            outcome = entry[1]
         else:
-            if key not in self._under_way:
-                if len(self._under_way) >= MOST_UNDER_WAY:
+            if key not in self._in_flight:
+                if len(self._in_flight) >= MAX_IN_FLIGHT:
                     raise RefusedError(HTTPStatus.SERVICE_UNAVAILABLE, "too many askers are being checked; try again")
-                self._under_way[key] = asyncio.create_task(self._fetch(key, fetch))
-            # One who gives up must not take the answer from the others.
-            outcome = await asyncio.shield(self._under_way[key])
+                self._in_flight[key] = asyncio.create_task(self._fetch(key, fetch))
+            # Shielded, so that one cancelled caller does not cancel the fetch for the others.
+            outcome = await asyncio.shield(self._in_flight[key])
         if isinstance(outcome, RefusedError):
             raise RefusedError(outcome.status, str(outcome))
         return outcome
@@ -44,9 +48,9 @@ class TtlCache(Generic[T]):
         except RefusedError as refusal:
             outcome, seconds = refusal, _REFUSAL_SECONDS
         finally:
-            del self._under_way[key]
-        self._kept.pop(key, None)
-        self._kept[key] = (self._clock() + seconds, outcome)
-        if len(self._kept) > MOST_KEPT:
-            del self._kept[next(iter(self._kept))]
+            del self._in_flight[key]
+        self._entries.pop(key, None)
+        self._entries[key] = (self._clock() + seconds, outcome)
+        if len(self._entries) > MAX_ENTRIES:
+            del self._entries[next(iter(self._entries))]
         return outcome

@@ -1,1 +1,1 @@
-"""How the controller and the commands alike find a cluster, and prove who they are."""
+"""Loads a kubeconfig or a pod's service account, for both the controller and the commands."""

@@ -12,17 +12,20 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from moorage.adapters.kubeconfig.files import Access, KubeconfigError, Plugin, Server, User
+from moorage.adapters.kubeconfig.files import Access, ExecPlugin, KubeconfigError, Server, User
 
 
 class Credentials(NamedTuple):
+    """What authenticates a request. `expires` is the Unix time that an exec plugin gave, or else 0."""
+
     headers: list[tuple[bytes, bytes]]
     tls: ssl.SSLContext
-    # When a plugin said that they would, or else 0.
     expires: float
 
 
-class _Issued(msgspec.Struct, rename="camel"):
+class _ExecStatus(msgspec.Struct, rename="camel"):
+    """The `status` of an ExecCredential, which an exec plugin prints."""
+
     token: str = ""
     client_certificate_data: str = ""
     client_key_data: str = ""
@@ -30,13 +33,13 @@ class _Issued(msgspec.Struct, rename="camel"):
 
 
 class _ExecCredential(msgspec.Struct):
-    status: _Issued
+    status: _ExecStatus
 
 
-def obtain(access: Access, *, patience: float | None = None) -> Credentials:
-    """With `patience`, a plugin gets that many seconds and no terminal."""
+def load_credentials(access: Access, *, timeout: float | None = None) -> Credentials:
+    """Read the user's files and run their exec plugin, if any. With a `timeout`, the plugin gets no terminal."""
     user = access.user
-    issued = _run(user.exec, access.server, patience) if user.exec and not user.token else _Issued()
+    issued = _run_plugin(user.exec, access.server, timeout) if user.exec and not user.token else _ExecStatus()
     try:
         tls = _tls(access.server, user, issued)
         expires = issued.expiration_timestamp.timestamp() if issued.expiration_timestamp else 0.0
@@ -51,22 +54,26 @@ def _read(path: str) -> bytes:
     return Path(path).read_bytes() if path else b""
 
 
-def _unwrapped(data: str) -> bytes:
-    """It must be strict: an authority that came out empty would mean the system's."""
+def _decode_base64(data: str) -> bytes:
+    """Decode base64 strictly: a CA that silently came out empty would mean trusting the system's CAs."""
     return base64.b64decode("".join(data.split()), validate=True)
 
 
 def _token(user: User) -> str:
-    is_missing = user.token and not Path(user.token_file).is_file()
-    return user.token if is_missing else _read(user.token_file).decode() or user.token
+    """`tokenFile` wins over `token`, as for kubectl, unless the file is missing or empty."""
+    if user.token and not Path(user.token_file).is_file():
+        return user.token
+    return _read(user.token_file).decode() or user.token
 
 
 def _headers(user: User, issued: str) -> list[tuple[bytes, bytes]]:
     provided = user.auth_provider.config.get("id-token", "") if user.auth_provider else ""
     token = (issued or _token(user) or provided).strip()
-    basic = base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
+    authorization = token and f"Bearer {token}"
+    if user.username and not token:
+        authorization = "Basic " + base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
     headers = [
-        ("Authorization", f"Bearer {token}" if token else f"Basic {basic}" if user.username else ""),
+        ("Authorization", authorization),
         ("Impersonate-User", user.as_user),
         ("Impersonate-Uid", user.as_uid),
         *(("Impersonate-Group", group) for group in user.as_groups),
@@ -77,24 +84,27 @@ def _headers(user: User, issued: str) -> list[tuple[bytes, bytes]]:
     return [(name.encode(), value.encode()) for name, value in headers if value]
 
 
-def _tls(server: Server, user: User, issued: _Issued) -> ssl.SSLContext:
-    given = issued.client_certificate_data.encode() or _unwrapped(user.client_certificate_data)
-    given_key = issued.client_key_data.encode() or _unwrapped(user.client_key_data)
-    chain = (given or _read(user.client_certificate)) + b"\n" + (given_key or _read(user.client_key))
-    files = None if given or given_key else (user.client_certificate, user.client_key or None)
+def _tls(server: Server, user: User, issued: _ExecStatus) -> ssl.SSLContext:
+    certificate = issued.client_certificate_data.encode() or _decode_base64(user.client_certificate_data)
+    key = issued.client_key_data.encode() or _decode_base64(user.client_key_data)
+    chain = (certificate or _read(user.client_certificate)) + b"\n" + (key or _read(user.client_key))
+    files = None if certificate or key else (user.client_certificate, user.client_key or None)
     authority = None
     if not server.insecure_skip_tls_verify:
-        authority = _unwrapped(server.certificate_authority_data) or _read(server.certificate_authority)
-    return _context(
-        authority, chain if given or user.client_certificate else b"", files, server.url.startswith("http://")
-    )
+        authority = _decode_base64(server.certificate_authority_data) or _read(server.certificate_authority)
+    has_certificate = certificate or user.client_certificate
+    return _context(authority, chain if has_certificate else b"", files, server.url.startswith("http://"))
 
 
 @lru_cache(maxsize=1)
 def _context(
     authority: bytes | None, chain: bytes, files: tuple[str, str | None] | None, plain: bool
 ) -> ssl.SSLContext:
-    """While it stays the same object, so do the connections. With None for authority, nothing is verified."""
+    """Build the TLS context. It is cached, since aiohttp reuses connections only for the same context object.
+
+    An `authority` of None turns verification off. `chain` is the client's certificate and key, and `files` are the
+    paths that they were read from, if any.
+    """
     # The default context is strict from Python 3.13 on, and refuses the authorities of many older clusters.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if authority is None:
@@ -113,11 +123,11 @@ def _context(
     return tls
 
 
-def _run(plugin: Plugin, server: Server, patience: float | None) -> _Issued:
-    interactive = patience is None and plugin.interactive_mode != "Never" and os.isatty(0)
+def _run_plugin(plugin: ExecPlugin, server: Server, timeout: float | None) -> _ExecStatus:
+    interactive = timeout is None and plugin.interactive_mode != "Never" and os.isatty(0)
     spec: dict[str, Any] = {"interactive": interactive}
     if plugin.provide_cluster_info:
-        spec["cluster"] = _told(server)
+        spec["cluster"] = _cluster_info(server)
     request = msgspec.json.encode({"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec})
     variables = {each.name: each.value for each in plugin.env} | {"KUBERNETES_EXEC_INFO": request.decode()}
     title = f"the kubeconfig's credential plugin {plugin.command}"
@@ -128,7 +138,7 @@ def _run(plugin: Plugin, server: Server, patience: float | None) -> _Issued:
             env=os.environ | variables,
             stdin=None if interactive else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            timeout=patience,
+            timeout=timeout,
             check=True,
         )
         return msgspec.json.decode(reply.stdout, type=_ExecCredential).status
@@ -140,10 +150,11 @@ def _run(plugin: Plugin, server: Server, patience: float | None) -> _Issued:
         raise KubeconfigError(f"{title} gave no credentials") from None
 
 
-def _told(server: Server) -> dict[str, Any]:
-    told: dict[str, Any] = msgspec.to_builtins(server)
-    del told["certificate-authority"]
-    for extension in told.pop("extensions"):
+def _cluster_info(server: Server) -> dict[str, Any]:
+    """Return `spec.cluster`, for a plugin that sets provideClusterInfo."""
+    info: dict[str, Any] = msgspec.to_builtins(server)
+    del info["certificate-authority"]
+    for extension in info.pop("extensions"):
         if extension.get("name") == "client.authentication.k8s.io/exec":
-            told["config"] = extension.get("extension")
-    return {key: value for key, value in told.items() if value}
+            info["config"] = extension.get("extension")
+    return {key: value for key, value in info.items() if value}

@@ -1,8 +1,7 @@
-"""Finds the server, the user and the namespace, by kubectl's rules.
+"""Finds the server, the user and the namespace in kubeconfig files, by kubectl's rules.
 
-No library does for this. kubernetes-asyncio and lightkube import their generated models first. kr8s lets the last of
-several files win, takes the namespace from the current context whichever was asked for, and leaves keys in temporary
-files.
+No library follows those. In kubernetes-asyncio and kr8s the last of several files sets the current context, where
+kubectl takes the first. kubernetes-asyncio also ignores impersonation, and it and lightkube are slow to import.
 """
 
 import os
@@ -20,10 +19,12 @@ _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 class KubeconfigError(MoorageError):
-    pass
+    """The kubeconfig is missing or wrong, or its credentials cannot be had."""
 
 
 class Server(msgspec.Struct, rename="kebab"):
+    """A kubeconfig's `cluster`."""
+
     server: str = ""
     certificate_authority: str = ""
     certificate_authority_data: str = ""
@@ -37,33 +38,40 @@ class Server(msgspec.Struct, rename="kebab"):
         return (self.server if "://" in self.server else f"https://{self.server}").rstrip("/")
 
     def proxy(self) -> str | None:
+        """Return `proxy-url`, or else the environment's proxy unless the server is on loopback or in $NO_PROXY."""
         url = urllib.parse.urlsplit(self.url)
         direct = url.hostname in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.hostname or "")
         proxy = self.proxy_url or (None if direct else urllib.request.getproxies().get(url.scheme))
         return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
-class _Variable(msgspec.Struct):
+class _EnvVar(msgspec.Struct):
     name: str
     value: str = ""
 
 
-class Plugin(msgspec.Struct, rename="camel"):
+class ExecPlugin(msgspec.Struct, rename="camel"):
+    """A user's `exec`: a program that prints credentials."""
+
     command: str = ""
     api_version: str = ""
     args: list[str] = []
-    env: list[_Variable] = []
+    env: list[_EnvVar] = []
     install_hint: str = ""
     interactive_mode: str = "IfAvailable"
     provide_cluster_info: bool = False
 
 
-class _Provider(msgspec.Struct):
+class _AuthProvider(msgspec.Struct):
+    """A user's legacy `auth-provider`, such as oidc."""
+
     name: str = ""
     config: dict[str, Any] = {}
 
 
 class User(msgspec.Struct, rename="kebab"):
+    """A kubeconfig's `user`."""
+
     token: str = ""
     token_file: str = msgspec.field(name="tokenFile", default="")
     client_certificate: str = ""
@@ -72,8 +80,8 @@ class User(msgspec.Struct, rename="kebab"):
     client_key_data: str = ""
     username: str | int = ""
     password: str | int = ""
-    exec: Plugin | None = None
-    auth_provider: _Provider | None = None
+    exec: ExecPlugin | None = None
+    auth_provider: _AuthProvider | None = None
     as_user: str = msgspec.field(name="as", default="")
     as_uid: str = ""
     as_groups: list[str] = []
@@ -86,6 +94,8 @@ class _Context(msgspec.Struct):
 
 
 class _Entry(msgspec.Struct):
+    """An item of `clusters`, `users` or `contexts`. It sets only the field that goes with its list."""
+
     name: str = ""
     cluster: Server = msgspec.field(default_factory=Server)
     user: User = msgspec.field(default_factory=User)
@@ -100,6 +110,8 @@ class _File(msgspec.Struct, rename="kebab"):
 
 
 class Access(NamedTuple):
+    """A context with its cluster and user looked up: all that is needed to connect."""
+
     server: Server
     user: User
     namespace: str
@@ -108,16 +120,17 @@ class Access(NamedTuple):
 def find_access(kubeconfig: Path | str | None, context: str | None) -> Access:
     """Use the given file, else those in $KUBECONFIG, else ~/.kube/config, else the pod's service account."""
     if kubeconfig:
-        return _choose([Path(os.path.expanduser(kubeconfig))], context)  # noqa: PTH111 - Path's raises for ~nobody
+        return _resolve_context([Path(os.path.expanduser(kubeconfig))], context)  # noqa: PTH111 - Path's raises for ~nobody
     listed = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")  # noqa: PTH111
     if paths := [Path(each) for each in listed.split(os.pathsep) if os.path.exists(each)]:  # noqa: PTH110
-        return _choose(paths, context)
+        return _resolve_context(paths, context)
     if not context and os.environ.get("KUBERNETES_SERVICE_HOST") and (_SERVICE_ACCOUNT / "token").exists():
         return access_of_this_pod()
     raise KubeconfigError(f"no kubeconfig at {listed}; give --kubeconfig or set $KUBECONFIG")
 
 
-def _choose(paths: list[Path], name: str | None) -> Access:
+def _resolve_context(paths: list[Path], name: str | None) -> Access:
+    """Resolve a context. Of several files, the first that has a name or a current-context wins."""
     files = [_read(path) for path in paths]
     source = os.pathsep.join(map(str, paths))
 
@@ -144,6 +157,7 @@ def _choose(paths: list[Path], name: str | None) -> Access:
 
 
 def _read(path: Path) -> _File:
+    """Parse one file, and make the paths in it absolute, since they are relative to that file."""
     try:
         file = msgspec.convert(next(iter(read_file(path)), None) or {}, _File)
     except msgspec.ValidationError as error:
@@ -151,20 +165,21 @@ def _read(path: Path) -> _File:
     except MoorageError as error:
         raise KubeconfigError(f"cannot read the kubeconfig {error}") from None
 
-    def beside(name: str) -> str:
+    def absolute(name: str) -> str:
         return name and str(path.absolute().parent / name)
 
     for server in (entry.cluster for entry in file.clusters):
-        server.certificate_authority = beside(server.certificate_authority)
+        server.certificate_authority = absolute(server.certificate_authority)
     for user in (entry.user for entry in file.users):
-        user.token_file = beside(user.token_file)
-        user.client_certificate, user.client_key = beside(user.client_certificate), beside(user.client_key)
+        user.token_file = absolute(user.token_file)
+        user.client_certificate, user.client_key = absolute(user.client_certificate), absolute(user.client_key)
         if user.exec and os.sep in user.exec.command:
-            user.exec.command = beside(user.exec.command)
+            user.exec.command = absolute(user.exec.command)
     return file
 
 
 def access_of_this_pod() -> Access:
+    """Return the access that the pod's service account gives."""
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ.get("KUBERNETES_SERVICE_PORT", "443")
     url = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
     namespace = _SERVICE_ACCOUNT / "namespace"

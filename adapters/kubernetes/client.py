@@ -1,4 +1,7 @@
-"""Requests to the API server, as raw bytes."""
+"""The controller's Kubernetes client. Replies stay raw bytes, so that callers decode only the fields that they need.
+
+benchmarks/client.py measures why this is not kubernetes-asyncio's.
+"""
 
 import asyncio
 import copy
@@ -26,11 +29,15 @@ _UNFENCED = nullcontext()
 
 
 class Status(msgspec.Struct):
+    """The body of an error from the API server."""
+
     code: int = 0
     message: str = ""
 
 
 class ApiError(Exception):
+    """The API server answered with an error status."""
+
     def __init__(self, status: int, message: str, retry_after: float = 0.0) -> None:
         super().__init__(f"{status}: {message}")
         self.status = status
@@ -42,15 +49,19 @@ FAILURES = (ApiError, aiohttp.ClientError, TimeoutError, msgspec.DecodeError)
 
 
 def is_transient(failure: Exception) -> bool:
-    # A 401 passes when the credentials are next refreshed.
+    """Say whether the same request may succeed later."""
+    # A 401 ends when the credentials are next refreshed.
     return not isinstance(failure, ApiError) or failure.status in (401, 408, 429) or failure.status >= 500
 
 
 def describe(failure: Exception) -> str:
+    """Return the message of an error or, as for a timeout, its type if it has none."""
     return str(failure) or type(failure).__name__
 
 
 class Backoff:
+    """Exponential backoff with jitter, which honours Retry-After."""
+
     def __init__(self, first: float = 0.2, longest: float = 15.0) -> None:
         self._first = self._next = first
         self._longest = longest
@@ -65,32 +76,36 @@ class Backoff:
 
 
 class Client:
-    def __init__(self, login: CredentialRefresher, session: aiohttp.ClientSession) -> None:
-        server = login.access.server
+    """Sends requests to one API server. Its methods raise one of `FAILURES`.
+
+    `failures` counts them for the metrics, by method and HTTP status, which is 0 if no answer came.
+    """
+
+    def __init__(self, refresher: CredentialRefresher, session: aiohttp.ClientSession) -> None:
+        server = refresher.access.server
         self.host = server.url
-        # By method and HTTP status, which is 0 where no answer came.
         self.failures: Counter[tuple[str, int]] = Counter()
         self._server = URL(self.host)
         self._prefix = self._server.raw_path.rstrip("/")
-        self._login = login
+        self._refresher = refresher
         self._reads = self._writes = session
         self._fence: WriteFence | None = None
         self._route: dict[str, Any] = {"proxy": server.proxy(), "server_hostname": server.tls_server_name or None}
-        self._express = self._new_express()
-        self._heads: tuple[Credentials | None, bytes] = None, b""
+        self._raw_http = self._new_raw_http()
+        self._header_cache: tuple[Credentials | None, bytes] = None, b""
 
     @asynccontextmanager
-    async def behind(self, fence: WriteFence) -> AsyncIterator["Client"]:
-        """Give a client whose writes go through the fence."""
+    async def fenced(self, fence: WriteFence) -> AsyncIterator["Client"]:
+        """Yield a copy of this client whose writes have connections of their own, which the fence controls."""
         async with _session(fence) as session:
-            fenced = copy.copy(self)
-            fenced._writes, fenced._fence = session, fence
-            fenced._express = fenced._new_express()
-            with closing(fenced):
-                yield fenced
+            client = copy.copy(self)
+            client._writes, client._fence = session, fence
+            client._raw_http = client._new_raw_http()
+            with closing(client):
+                yield client
 
     def close(self) -> None:
-        self._express.close()
+        self._raw_http.close()
 
     async def request(
         self,
@@ -101,7 +116,9 @@ class Client:
         body: Any = None,
         content_type: str = JSON,
     ) -> bytes:
-        data, reading = None if body is None else msgspec.json.encode(body), method == "GET"
+        """Send a request through aiohttp, and return the body of the reply."""
+        data = None if body is None else msgspec.json.encode(body)
+        reading = method == "GET"
         with _UNFENCED if reading or self._fence is None else self._fence:
             try:
                 async with (self._reads if reading else self._writes).request(
@@ -111,17 +128,20 @@ class Client:
                     data=data,
                     headers=[*self._headers(), ("Content-Type", content_type)],
                     timeout=_REQUEST_TIMEOUT,
-                    ssl=self._login.credentials.tls,
+                    ssl=self._refresher.credentials.tls,
                     **self._route,
                 ) as response:
-                    await _check(response)
+                    await _raise_for_status(response)
                     return await response.read()
             except FAILURES as failure:
-                self._note(method, failure)
+                self._count_failure(method, failure)
                 raise
 
     async def send(self, method: str, path: str, body: Any, content_type: str = JSON) -> None:
-        """Write at a fraction of the cost of `request`. The path must have only names that the API server gave."""
+        """Write through `RawHttpPool`, at about a third of the CPU time of `request`, and drop the reply.
+
+        The path is not escaped, so it must hold only names that came from the API server.
+        """
         if self._route["proxy"] or self._server.user:
             await self.request(method, path, body=body, content_type=content_type)
             return
@@ -130,78 +150,85 @@ class Client:
         request = b"%bContent-Length: %d\r\n%b\r\n%b" % (start.encode(), len(data), self._header_lines(), data)
         with self._fence or _UNFENCED:
             try:
-                if (reply := await self._express.send(request, _REQUEST_TIMEOUT.total or 0)).status >= 300:
-                    raise _refusal(reply)
+                reply = await self._raw_http.send(request, _REQUEST_TIMEOUT.total or 0)
+                if reply.status >= 300:
+                    raise _api_error(reply)
             except FAILURES as failure:
-                self._note(method, failure)
+                self._count_failure(method, failure)
                 raise
 
     @asynccontextmanager
     async def stream(
         self, path: str, params: Mapping[str, str], *, read_timeout: float
     ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """Give the lines of a reply as they come. A silence of so many seconds is a timeout."""
+        """Yield the lines of a streaming GET, such as a watch. It times out after `read_timeout` silent seconds."""
         timeout = aiohttp.ClientTimeout(connect=_REQUEST_TIMEOUT.total, sock_read=read_timeout)
-        tls = self._login.credentials.tls
+        tls = self._refresher.credentials.tls
         try:
             async with self._reads.get(
                 self._url(path), params=params, headers=self._headers(), timeout=timeout, ssl=tls, **self._route
             ) as response:
-                await _check(response)
+                await _raise_for_status(response)
                 yield _lines(response.content)
         except FAILURES as failure:
-            self._note("WATCH", failure)
+            self._count_failure("WATCH", failure)
             raise
 
-    def _new_express(self) -> RawHttpPool:
-        name, new_socket = self._login.access.server.tls_server_name, self._fence.new_socket if self._fence else None
-        return RawHttpPool(self._server, name, lambda: self._login.credentials.tls, new_socket)
+    def _new_raw_http(self) -> RawHttpPool:
+        name = self._refresher.access.server.tls_server_name
+        new_socket = self._fence.new_socket if self._fence else None
+        return RawHttpPool(self._server, name, lambda: self._refresher.credentials.tls, new_socket)
 
-    def _note(self, method: str, failure: Exception) -> None:
+    def _count_failure(self, method: str, failure: Exception) -> None:
         status = failure.status if isinstance(failure, ApiError) else 0
         self.failures[method, status] += 1
         if status == HTTPStatus.UNAUTHORIZED:
-            self._login.note_refusal()
+            self._refresher.on_unauthorized()
 
     def _url(self, path: str) -> URL:
-        # Kubernetes names need no quoting.
+        # Paths come quoted already.
         return self._server.with_path(self._prefix + path, encoded=True)
 
     def _headers(self) -> list[tuple[str, str]]:
-        own = [(name.decode(), value.decode()) for name, value in self._login.credentials.headers]
+        own = [(name.decode(), value.decode()) for name, value in self._refresher.credentials.headers]
         return [("Accept", JSON), ("User-Agent", "moorage"), *own]
 
     def _header_lines(self) -> bytes:
-        if self._heads[0] is not self._login.credentials:
+        """Return the headers as bytes, cached until the credentials change."""
+        if self._header_cache[0] is not self._refresher.credentials:
             headers = [("Host", self._server.host_port_subcomponent), *self._headers()]
-            self._heads = self._login.credentials, "".join(f"{name}: {value}\r\n" for name, value in headers).encode()
-        return self._heads[1]
+            self._header_cache = (
+                self._refresher.credentials,
+                "".join(f"{name}: {value}\r\n" for name, value in headers).encode(),
+            )
+        return self._header_cache[1]
 
 
 @asynccontextmanager
 async def connect(kubeconfig: Path | None) -> AsyncIterator[Client]:
-    login = await CredentialRefresher.load(kubeconfig)
-    refreshing = asyncio.create_task(login.keep_fresh())
+    """Yield a client whose credentials are refreshed in the background."""
+    refresher = await CredentialRefresher.load(kubeconfig)
+    refreshing = asyncio.create_task(refresher.run())
     try:
         async with _session() as session:
-            with closing(Client(login, session)) as client:
+            with closing(Client(refresher, session)) as client:
                 yield client
     finally:
         refreshing.cancel()
 
 
 def _session(fence: WriteFence | None = None) -> aiohttp.ClientSession:
-    # Each lane bounds its own requests, and neither a watch nor the lease must ever queue behind binds.
+    # No connection limit: callers limit themselves, and a watch or the lease must never queue behind binds.
     connector = aiohttp.TCPConnector(limit=0, socket_factory=fence.new_socket if fence else None)
     return aiohttp.ClientSession(connector=connector, read_bufsize=2**21)
 
 
-async def _check(response: aiohttp.ClientResponse) -> None:
+async def _raise_for_status(response: aiohttp.ClientResponse) -> None:
     if response.status >= 300:
-        raise _refusal(Reply(response.status, response.headers.get("Retry-After", ""), await response.read()))
+        raise _api_error(Reply(response.status, response.headers.get("Retry-After", ""), await response.read()))
 
 
-def _refusal(reply: Reply) -> ApiError:
+def _api_error(reply: Reply) -> ApiError:
     message = reply.body[:200].decode(errors="replace").strip()
     with suppress(msgspec.DecodeError):
         message = msgspec.json.decode(reply.body, type=Status).message

@@ -1,4 +1,4 @@
-"""Keeps the controller's credentials fresh."""
+"""Loads the controller's credentials, and refreshes them while it runs."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from moorage.adapters.kubeconfig.credentials import Credentials, obtain
+from moorage.adapters.kubeconfig.credentials import Credentials, load_credentials
 from moorage.adapters.kubeconfig.files import Access, access_of_this_pod, find_access
 from moorage.core.errors import MoorageError
 
@@ -20,68 +20,73 @@ _REFRESH_SECONDS = 60
 _LOADING_SECONDS = 30
 # Somebody may have to log in with a browser.
 _FIRST_LOGIN_SECONDS = 600
-_LEAST_PAUSE_SECONDS = 1
+_MIN_PAUSE_SECONDS = 1
 _EXPIRY_MARGIN_SECONDS = 300
 
 
 class CredentialRefresher:
+    """Holds the current credentials. It renews them each minute, unless an exec plugin's are far from expiry.
+
+    After a 401 it reads the whole kubeconfig again at once.
+    """
+
     access: Access
     credentials: Credentials
 
     def __init__(self, kubeconfig: Path | None) -> None:
         self._kubeconfig = kubeconfig
-        self._refused = asyncio.Event()
+        self._unauthorized = asyncio.Event()
         self._provider: Any = None
 
     @classmethod
     async def load(cls, kubeconfig: Path | None) -> "CredentialRefresher":
         """Use the given kubeconfig, else $KUBECONFIG, else the pod's service account, else ~/.kube/config."""
-        login = cls(kubeconfig)
+        refresher = cls(kubeconfig)
         try:
-            await login._obtain(login._find(), _FIRST_LOGIN_SECONDS)
+            await refresher._load(refresher._find(), _FIRST_LOGIN_SECONDS)
         except Exception as error:
             source = kubeconfig or os.environ.get("KUBECONFIG") or "the default kubeconfig or service account"
             raise MoorageError(f"cannot load credentials from {source}: {error}") from error
-        return login
+        return refresher
 
-    def note_refusal(self) -> None:
-        self._refused.set()
+    def on_unauthorized(self) -> None:
+        self._unauthorized.set()
 
-    async def keep_fresh(self) -> None:
+    async def run(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._refused.wait(), _REFRESH_SECONDS)
+                await asyncio.wait_for(self._unauthorized.wait(), _REFRESH_SECONDS)
             try:
                 async with asyncio.timeout(_LOADING_SECONDS):
-                    await (self._reload() if self._refused.is_set() else self._renew())
+                    await (self._reload() if self._unauthorized.is_set() else self._renew())
             except Exception as error:  # noqa: BLE001 - the old credentials may yet serve
                 log.warning("cannot refresh credentials", extra={"error": str(error) or type(error).__name__})
-            await asyncio.sleep(_LEAST_PAUSE_SECONDS)
-            self._refused.clear()
+            await asyncio.sleep(_MIN_PAUSE_SECONDS)
+            self._unauthorized.clear()
 
     async def _renew(self) -> None:
         if self.credentials.expires < time.time() + _EXPIRY_MARGIN_SECONDS:
-            await self._obtain(self.access)
+            await self._load(self.access)
 
     async def _reload(self) -> None:
         access, self._provider = await asyncio.to_thread(self._find), None
         if access.server.url != self.access.server.url:
             raise ValueError(f"the kubeconfig now leads to another server, {access.server.url}")
-        await self._obtain(access)
+        await self._load(access)
 
     def _find(self) -> Access:
         if self._kubeconfig is None and "KUBECONFIG" not in os.environ and "KUBERNETES_SERVICE_HOST" in os.environ:
             return access_of_this_pod()
         return find_access(self._kubeconfig, None)
 
-    async def _obtain(self, access: Access, patience: float = _LOADING_SECONDS) -> None:
+    async def _load(self, access: Access, seconds: float = _LOADING_SECONDS) -> None:
         if access.user.auth_provider:
             access.user.token = await self._provided_token(msgspec.to_builtins(access.user.auth_provider))
-        self.credentials = await asyncio.to_thread(obtain, access, patience=patience)
+        self.credentials = await asyncio.to_thread(load_credentials, access, timeout=seconds)
         self.access = access
 
     async def _provided_token(self, provider: dict[str, Any]) -> str:
-        """kubernetes-asyncio renews an auth-provider's. Its import costs as much as all the rest of starting up."""
+        """Get a legacy auth-provider's token from kubernetes-asyncio, which is imported only now since that is slow."""
         from kubernetes_asyncio import client
         from kubernetes_asyncio.config.kube_config import KubeConfigLoader
 

@@ -19,16 +19,20 @@ from moorage.adapters.kubernetes.raw_http import UnreachableError
 
 
 class FenceError(UnreachableError):
+    """A write was stopped before it was sent, since this replica is not the leader."""
+
     def __init__(self) -> None:
         super().__init__("this replica does not hold the lease")
 
 
 class WriteFence:
+    """Open until a deadline, which each renewal of the lease extends. Every write runs inside `with fence:`."""
+
     def __init__(self) -> None:
         self._deadline = -math.inf
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-        self._under_way = 0
-        self._quiet = asyncio.Event()
+        self._in_flight = 0
+        self._idle = asyncio.Event()
         signal.signal(signal.SIGALRM, lambda *_: self.abort())
 
     @property
@@ -40,17 +44,18 @@ class WriteFence:
             signal.setitimer(signal.ITIMER_REAL, seconds)
             self._deadline = deadline
 
-    async def close(self, patience: float) -> None:
-        """Let the writes that are under way end first."""
+    async def close(self, seconds: float) -> None:
+        """Refuse new writes, give those in flight so many seconds to end, and then abort."""
         self._deadline = -math.inf
-        self._quiet.clear()
+        self._idle.clear()
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
-                if self._under_way:
-                    await self._quiet.wait()
+            async with asyncio.timeout(seconds):
+                if self._in_flight:
+                    await self._idle.wait()
         self.abort()
 
     def abort(self) -> None:
+        """Close at once, and shut down every connection that writes."""
         self._deadline = -math.inf
         signal.setitimer(signal.ITIMER_REAL, 0)
         for each in list(self._sockets):
@@ -58,19 +63,20 @@ class WriteFence:
                 each.shutdown(socket.SHUT_RDWR)
 
     def __enter__(self) -> None:
-        """Scope one write."""
+        """Count one write as in flight, or raise FenceError."""
         if not self.is_open:
             raise FenceError
-        self._under_way += 1
+        self._in_flight += 1
 
     def __exit__(self, *exception: object) -> None:
-        self._under_way -= 1
-        if not self._under_way:
-            self._quiet.set()
+        self._in_flight -= 1
+        if not self._in_flight:
+            self._idle.set()
 
     def new_socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
-        self._sockets.add(made := socket.socket(*address[:3]))
+        """Create a socket that `abort` will shut down. It is registered before the check, to leave no gap."""
+        self._sockets.add(created := socket.socket(*address[:3]))
         if not self.is_open:
-            made.close()
+            created.close()
             raise ConnectionAbortedError(str(FenceError()))
-        return made
+        return created

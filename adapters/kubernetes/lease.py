@@ -1,4 +1,4 @@
-"""Election by a Lease. Clocks need not agree: each replica times a lease from when it last saw that change."""
+"""Leader election by a Lease. Clocks need not agree: each replica times the lease from when it last saw it change."""
 
 import asyncio
 import logging
@@ -18,21 +18,26 @@ from moorage.core.ports import Election, Term
 
 log = logging.getLogger(__name__)
 
-# As parts of the duration. Writing stops a third of it before another may start, for what is still on its way.
-_WRITABLE, _RENEWAL, _ANSWER = 2 / 3, 2 / 15, 1 / 3
-_LOOK_SECONDS = 0.4
-_PARTING_SECONDS = 5.0
-# Where its holder takes the questions of the others.
+# Fractions of the lease's duration. Writes stop a third before another may lead, to let those in flight land.
+_WRITABLE_FOR, _RENEW_EVERY, _REQUEST_TIMEOUT = 2 / 3, 2 / 15, 1 / 3
+_POLL_SECONDS = 0.4
+_DRAIN_SECONDS = 5.0
+# The annotation with the address at which the leader takes questions from standbys.
 ADDRESS = "moorage.dev/api-address"
 
 Manifest = dict[str, Any]
 
 
 class Lease(Election):
+    """The `Election` port. It keeps the `WriteFence` open for as long as this replica is sure to hold the lease.
+
+    `address` is this replica's HOST:PORT, which each renewal publishes. `_known` is the Lease as last seen, and
+    `_since` is when its spec was first seen so.
+    """
+
     def __init__(self, client: Client, fence: WriteFence, namespace: str, name: str, seconds: int) -> None:
         # A process that has been restarted is another holder, though its host is the same.
         self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
-        # As HOST:PORT. Each renewal publishes it.
         self.address = ""
         self._client = client
         self._fence = fence
@@ -40,18 +45,17 @@ class Lease(Election):
         self._name = name
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._seconds = seconds
-        # As last seen, and when it was first seen so.
         self._known: Manifest | None = None
         self._since = 0.0
-        self._complaint = ""
+        self._last_error = ""
 
     @property
     def is_leader(self) -> bool:
         return self._fence.is_open
 
     def leaders_address(self) -> str:
-        """Return none unless another replica holds the lease."""
-        if self._known is None or self._free_in() <= 0:
+        """Return the leader's HOST:PORT, or "" unless another replica holds the lease."""
+        if self._known is None or self._seconds_left() <= 0:
             return ""
         return str(self._known["metadata"].get("annotations", {}).get(ADDRESS, ""))
 
@@ -59,31 +63,35 @@ class Lease(Election):
         while True:
             try:
                 found = await self._read()
-                if self._free_in() <= 0:
+                if self._seconds_left() <= 0:
                     taken = await (self._take(found) if found else self._create())
                     return Term(taken["metadata"]["uid"], taken["spec"]["leaseTransitions"])
             except FAILURES as failure:
-                self._complain("cannot take the lease", failure)
-            await asyncio.sleep(min(self._free_in(), _LOOK_SECONDS) if self._free_in() > 0 else _LOOK_SECONDS)
+                self._warn_once("cannot take the lease", failure)
+            left = self._seconds_left()
+            await asyncio.sleep(left if 0 < left < _POLL_SECONDS else _POLL_SECONDS)
 
     async def lost(self) -> None:
-        """A renewal is conditional on the last, so even a late one proves that nobody has led in between."""
-        unsure = False
+        """Renew the lease until another holds it.
+
+        A renewal carries the last one's resourceVersion, so even a late one proves that nobody has led in between.
+        """
+        must_reread = False
         while True:
-            await asyncio.sleep(min(_RENEWAL * self._seconds, _LOOK_SECONDS if unsure else math.inf))
+            await asyncio.sleep(min(_RENEW_EVERY * self._seconds, _POLL_SECONDS if must_reread else math.inf))
             try:
-                found = await self._read() if unsure else self._known
+                found = await self._read() if must_reread else self._known
                 if found is None or _holder(found) != self.identity:
                     self._fence.abort()
                     return
-                await self._hold("PUT", found, {})
-                unsure = False
+                await self._renew("PUT", found, {})
+                must_reread = False
             except FAILURES as failure:
-                self._complain("cannot renew the lease", failure)
-                unsure = True
+                self._warn_once("cannot renew the lease", failure)
+                must_reread = True
 
     async def stop_writing(self) -> None:
-        await self._fence.close(_PARTING_SECONDS)
+        await self._fence.close(_DRAIN_SECONDS)
 
     async def resign(self) -> None:
         self._fence.abort()
@@ -92,10 +100,10 @@ class Lease(Election):
                 spec = found["spec"] | {"holderIdentity": "", "leaseDurationSeconds": 1}
                 await self._request("PUT", f"{self._leases}/{self._name}", found | {"spec": spec})
         except FAILURES as failure:
-            self._complain("cannot give up the lease", failure)
+            self._warn_once("cannot give up the lease", failure)
 
-    def _free_in(self) -> float:
-        """One that has been deleted still counts, since its holder may not have noticed."""
+    def _seconds_left(self) -> float:
+        """Return the seconds until the lease may be taken. A deleted one still counts: its holder may not know yet."""
         if self._known is None or _holder(self._known) in ("", self.identity):
             return 0.0
         return self._since + float(self._known["spec"].get("leaseDurationSeconds", self._seconds)) - time.monotonic()
@@ -116,16 +124,17 @@ class Lease(Election):
         metadata = {"name": self._name, "labels": {"app.kubernetes.io/name": "moorage"}}
         blank = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata}
         try:
-            return await self._hold("POST", blank, self._acquisition(0))
+            return await self._renew("POST", blank, self._acquisition(0))
         except ApiError as failure:
             if failure.status == HTTPStatus.NOT_FOUND:
                 await self._request("POST", "/api/v1/namespaces", {"metadata": {"name": self._namespace}})
             raise
 
     async def _take(self, found: Manifest) -> Manifest:
-        return await self._hold("PUT", found, self._acquisition(found.get("spec", {}).get("leaseTransitions", 0) + 1))
+        return await self._renew("PUT", found, self._acquisition(found.get("spec", {}).get("leaseTransitions", 0) + 1))
 
     def _acquisition(self, transitions: int) -> Manifest:
+        """Return the fields of the spec that make this replica the holder."""
         return {
             "holderIdentity": self.identity,
             "leaseDurationSeconds": self._seconds,
@@ -133,27 +142,28 @@ class Lease(Election):
             "leaseTransitions": transitions,
         }
 
-    async def _hold(self, method: str, lease: Manifest, changes: Manifest) -> Manifest:
+    async def _renew(self, method: str, lease: Manifest, changes: Manifest) -> Manifest:
+        """Write the lease as renewed, and open the fence, counting from before the request was sent."""
         began = time.monotonic()
         spec = lease.get("spec", {}) | changes | {"renewTime": timestamp(time.time(), "microseconds")}
         path = self._leases if method == "POST" else f"{self._leases}/{self._name}"
         annotations = {key: value for key, value in lease["metadata"].get("annotations", {}).items() if key != ADDRESS}
         metadata = lease["metadata"] | {"annotations": annotations | ({ADDRESS: self.address} if self.address else {})}
         self._known = await self._request(method, path, lease | {"metadata": metadata, "spec": spec})
-        self._fence.open_until(began + _WRITABLE * self._seconds)
-        self._complaint = ""
+        self._fence.open_until(began + _WRITABLE_FOR * self._seconds)
+        self._last_error = ""
         return self._known
 
     async def _request(self, method: str, path: str, body: Manifest | None = None) -> Manifest:
-        async with asyncio.timeout(_ANSWER * self._seconds):
+        async with asyncio.timeout(_REQUEST_TIMEOUT * self._seconds):
             return msgspec.json.decode(await self._client.request(method, path, body=body), type=Manifest)
 
-    def _complain(self, what: str, failure: Exception) -> None:
-        """A conflict only means that another was quicker."""
+    def _warn_once(self, what: str, failure: Exception) -> None:
+        """Log each new error once. A conflict is none: it only means that another replica was quicker."""
         conflict = isinstance(failure, ApiError) and failure.status == HTTPStatus.CONFLICT
-        if not conflict and self._complaint != (complaint := describe(failure)):
-            self._complaint = complaint
-            log.warning(what, extra={"lease": f"{self._namespace}/{self._name}", "error": complaint})
+        if not conflict and self._last_error != (error := describe(failure)):
+            self._last_error = error
+            log.warning(what, extra={"lease": f"{self._namespace}/{self._name}", "error": error})
 
 
 def _holder(lease: Manifest) -> str:

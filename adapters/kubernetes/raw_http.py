@@ -1,6 +1,7 @@
-"""Sends the writes that every pod needs, as ready-made bytes on connections that stay open.
+"""A minimal HTTP/1.1 client for the writes that every pod needs: its bind, its condition and its Events.
 
-aiohttp spends more on a request than the planner does on a pod. httptools reads the replies.
+It sends ready-made bytes on keep-alive connections, and httptools parses the replies. aiohttp takes over three times
+the CPU for a request (benchmarks/client.py), which is more than the planner spends on a pod.
 """
 
 import asyncio
@@ -24,12 +25,16 @@ class UnreachableError(aiohttp.ClientConnectionError):
 
 
 class Reply(NamedTuple):
+    """The parts of an HTTP response that the client uses."""
+
     status: int
     retry_after: str
     body: bytes
 
 
 class RawHttpPool:
+    """A pool of connections to one server. `new_socket` lets a `WriteFence` create the sockets."""
+
     def __init__(
         self,
         server: URL,
@@ -50,7 +55,7 @@ class RawHttpPool:
         except BaseException:
             connection.close()
             raise
-        # A client's certificate is judged with each request, so one that has expired must not be kept.
+        # The server checks the client certificate on each request, so a connection with an expired one is useless.
         if reply.status == 401:
             connection.close()
         else:
@@ -83,7 +88,7 @@ class RawHttpPool:
 
 
 class _Connection(asyncio.Protocol):
-    """One request at a time. The methods named `on_` are the parser's callbacks."""
+    """One connection, with one request at a time. The `on_` methods are the parser's callbacks."""
 
     _transport: asyncio.Transport
 
@@ -114,7 +119,7 @@ class _Connection(asyncio.Protocol):
         self._transport = transport  # type: ignore[assignment]
 
     def connection_lost(self, error: Exception | None) -> None:
-        # The parser refers back to this, and the collector seldom runs.
+        # Break the reference cycle with the parser, since the garbage collector seldom runs.
         self._parser = None
         # A reply without a length ends like this.
         if self._status >= 200 and self._reply and not self._reply.done():

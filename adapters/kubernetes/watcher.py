@@ -236,6 +236,7 @@ async def _served_versions(client: Client, kind: Kind[Any]) -> list[str]:
 
     served = []
     for version in (await discover(kind.api_version.rpartition("/")[0])).versions:
-        if any(resource.name == kind.plural for resource in (await discover(version.group_version)).resources):
+        listed = await discover(version.group_version)
+        if any(resource.name == kind.plural for resource in listed.resources):
             served.append(version.group_version)
     return served

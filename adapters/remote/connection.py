@@ -1,4 +1,4 @@
-"""Requests to one API server. Whatever goes wrong is a RemoteError. Threads may share a connection."""
+"""The blocking HTTP client under `Cluster` and the commands. It needs no event loop, so it works in a notebook."""
 
 import re
 import threading
@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 import httpx2
 import msgspec
 
-from moorage.adapters.kubeconfig.credentials import obtain
+from moorage.adapters.kubeconfig.credentials import load_credentials
 from moorage.adapters.kubeconfig.files import Access, KubeconfigError
 from moorage.adapters.remote.close_guard import CloseGuard, wake_reader
 from moorage.adapters.remote.errors import PlainTextError, RemoteError, UnsentError
@@ -26,32 +26,38 @@ Query = Mapping[str, str]
 
 _SECONDS = 30.0
 _CONNECT_SECONDS = 10.0
-_MOST_TRIES = 4
+_MAX_RETRIES = 3
 _PAGE = "500"
 _WARNING = re.compile(r'299 \S+ "((?:[^"\\]|\\.)*)"')
 
 
 class Connection:
-    def __init__(self, access: Access, *, patience: float | None = None) -> None:
-        """With `patience`, no step takes more seconds than that, and the user is asked nothing."""
+    """Sends requests to one API server. Every failure is a RemoteError. Threads may share it.
+
+    With a `timeout`, as for shell completion, no step takes longer, a 429 is not retried, and the user is asked
+    nothing. `warnings` collects the server's Warning headers.
+    """
+
+    def __init__(self, access: Access, *, timeout: float | None = None) -> None:
         self.warnings: list[str] = []
         self._access = access
-        self._patience = patience
+        self._timeout = timeout
         self._url = access.server.url
         self._extensions = {"sni_hostname": name} if (name := access.server.tls_server_name) else {}
-        # The last has the newest credentials. The others may still be streaming.
+        # One for each renewal of the credentials. Older ones are kept, since they may still be streaming.
         self._clients: list[httpx2.Client] = []
         self._lock = threading.Lock()
-        self._traffic = CloseGuard(self._close_clients)
+        self._close_guard = CloseGuard(self._close_clients)
 
     def close(self) -> None:
-        self._traffic.stop()
+        self._close_guard.stop()
 
     def request(self, method: str, path: str, query: Query | None = None, body: Any = None) -> Manifest:
-        with self._exchange(), closing(self._send(method, path, query, body, self._patience or _SECONDS)) as reply:
+        with self._guarded(), closing(self._send(method, path, query, body, self._timeout or _SECONDS)) as reply:
             return self.decode(reply.read())
 
     def find(self, path: str) -> Manifest | None:
+        """GET an object, or return None if there is none."""
         try:
             return self.request("GET", path)
         except RemoteError as error:
@@ -60,48 +66,50 @@ class Connection:
             raise
 
     def pages(self, path: str, query: Query) -> Iterator[Manifest]:
-        onward = ""
+        """List a collection, page by page."""
+        next_page = ""
         while True:
-            page = self.request("GET", path, {**query, "limit": _PAGE, "continue": onward})
+            page = self.request("GET", path, {**query, "limit": _PAGE, "continue": next_page})
             if "items" not in page:
-                raise self._stranger()
+                raise self._not_kubernetes()
             # The items of built-in kinds do not say what they are.
             identity = {"apiVersion": page["apiVersion"], "kind": page["kind"].removesuffix("List")}
             yield page | {"items": [identity | item for item in page["items"] or ()]}
-            if not (onward := page["metadata"].get("continue")):
+            if not (next_page := page["metadata"].get("continue")):
                 return
 
     def lines(self, path: str, query: Query, *, read_timeout: float = _SECONDS) -> Iterator[list[bytes]]:
         """Yield the reply's lines, with their ends, in the batches in which they come."""
         with (
-            self._exchange(),
+            self._guarded(),
             closing(self._send("GET", path, query, None, read_timeout)) as reply,
-            self._traffic.stream(reply.extensions["network_stream"].get_extra_info("socket")),
+            self._close_guard.stream(reply.extensions["network_stream"].get_extra_info("socket")),
         ):
             rest = bytearray()
             for chunk in reply.iter_bytes():
-                whole, newline, begun = chunk.rpartition(b"\n")
+                whole, newline, partial_line = chunk.rpartition(b"\n")
                 if newline:
                     yield [line + b"\n" for line in (bytes(rest) + whole).split(b"\n")]
                     rest.clear()
-                rest += begun
+                rest += partial_line
             if rest:
                 yield [bytes(rest)]
 
     @contextmanager
     def websocket(self, path: str, query: Query, protocol: str) -> Iterator["WebSocketSession"]:
+        """Open a WebSocket, as for attaching to a container."""
         from httpx2.websockets import HTTPXWSException
 
         def check(reply: httpx2.Response) -> None:
             # Only a hook can still read why the upgrade was refused.
             if reply.status_code != HTTPStatus.SWITCHING_PROTOCOLS:
-                raise self._refusal(reply)
+                raise self._error_from(reply)
 
         with ExitStack() as stack:
             client = stack.enter_context(self._new_client())
             client.event_hooks["response"].append(check)
             try:
-                with self._exchange():
+                with self._guarded():
                     session = stack.enter_context(
                         client.websocket(
                             self._address(path, query),
@@ -114,7 +122,7 @@ class Connection:
                         )
                     )
             except HTTPXWSException:
-                raise self._stranger() from None
+                raise self._not_kubernetes() from None
             try:
                 yield session
             finally:
@@ -128,21 +136,23 @@ class Connection:
         try:
             return msgspec.json.decode(data, type=Manifest)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            raise self._stranger() from None
+            raise self._not_kubernetes() from None
         except RecursionError:
-            # One object must not hide a whole list. But by itself it might be written back without what was cut.
+            # Prune a list, so that one object cannot hide the rest. A lone object is refused: it might be written back.
             if "items" in (page := self.decode(pruned(data))):
                 return page
             raise RemoteError("the object is nested too deep to be read", HTTPStatus.UNPROCESSABLE_ENTITY) from None
 
     def _send(self, method: str, path: str, query: Query | None, body: Any, read_timeout: float) -> httpx2.Response:
+        """Return a successful reply, unread. Renew the credentials once after a 401, and retry after a 429."""
         try:
             content = None if body is None else msgspec.json.encode(body)
         except (TypeError, UnicodeEncodeError) as error:
             raise UnsentError(f"the object cannot be written as JSON: {error}") from None
         headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
-        timeout = httpx2.Timeout(read_timeout, connect=self._patience or _CONNECT_SECONDS)
-        client, renewed, tries = self._client(), False, _MOST_TRIES if self._patience else 1
+        timeout = httpx2.Timeout(read_timeout, connect=self._timeout or _CONNECT_SECONDS)
+        client, renewed = self._client(), False
+        retries_left = 0 if self._timeout else _MAX_RETRIES
         while True:
             url = self._address(path, query)
             request = client.build_request(
@@ -155,21 +165,23 @@ class Connection:
             if reply.is_success:
                 return reply
             with closing(reply):
-                refusal = self._refusal(reply)
+                failure = self._error_from(reply)
             user = self._access.user
-            if refusal.status == HTTPStatus.UNAUTHORIZED and not renewed and (user.exec or user.token_file):
+            if failure.status == HTTPStatus.UNAUTHORIZED and not renewed and (user.exec or user.token_file):
                 client, renewed = self._client(stale=client), True
-            elif refusal.status == HTTPStatus.TOO_MANY_REQUESTS and tries < _MOST_TRIES:
-                asked, tries = reply.headers.get("Retry-After", ""), tries + 1
+            elif failure.status == HTTPStatus.TOO_MANY_REQUESTS and retries_left:
+                retries_left -= 1
+                asked = reply.headers.get("Retry-After", "")
                 time.sleep(min(int(asked), 10) if asked.isdecimal() else 1)
             else:
-                raise refusal
+                raise failure
 
     def _address(self, path: str, query: Query | None) -> str:
         given = urlencode({key: value for key, value in (query or {}).items() if value}, errors="replace")
         return f"{self._url}{path}?{given}" if given else self._url + path
 
     def _client(self, stale: httpx2.Client | None = None) -> httpx2.Client:
+        """Return the current HTTP client, or a new one with fresh credentials if the current one is `stale`."""
         with self._lock:
             if not self._clients or self._clients[-1] is stale:
                 self._clients.append(self._new_client())
@@ -182,7 +194,7 @@ class Connection:
 
     def _new_client(self) -> httpx2.Client:
         try:
-            credentials = obtain(self._access, patience=self._patience)
+            credentials = load_credentials(self._access, timeout=self._timeout)
             return httpx2.Client(
                 headers=[*credentials.headers, (b"User-Agent", b"moorage")],
                 verify=credentials.tls,
@@ -195,7 +207,7 @@ class Connection:
         except (ValueError, httpx2.InvalidURL) as error:
             raise UnsentError(f"the address of the API server or its proxy is wrong: {error}") from None
 
-    def _refusal(self, reply: httpx2.Response) -> RemoteError:
+    def _error_from(self, reply: httpx2.Response) -> RemoteError:
         status, body = reply.status_code, reply.read()
         if status == HTTPStatus.UNAUTHORIZED:
             return RemoteError(f"{self._url} does not accept the kubeconfig's credentials; log in again", status)
@@ -203,14 +215,14 @@ class Connection:
             return RemoteError(str(self.decode(body)["message"]), status)
         return PlainTextError(f"{self._url} answered {status}: {body[:200].decode(errors='replace').strip()}", status)
 
-    def _stranger(self) -> RemoteError:
+    def _not_kubernetes(self) -> RemoteError:
         return RemoteError(f"{self._url} does not answer as a Kubernetes API server does")
 
     @contextmanager
-    def _exchange(self) -> Iterator[None]:
-        """Count as traffic, and put failures in words."""
+    def _guarded(self) -> Iterator[None]:
+        """Keep the sockets open during a request, and turn its failures into RemoteErrors."""
         try:
-            with self._traffic.request():
+            with self._close_guard.request():
                 yield
         except (
             httpx2.ConnectError,

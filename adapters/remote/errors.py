@@ -1,4 +1,4 @@
-"""What goes wrong between us and a cluster."""
+"""The errors of the blocking client."""
 
 from http import HTTPStatus
 
@@ -6,15 +6,15 @@ from moorage.core.errors import MoorageError
 
 
 class RemoteError(MoorageError):
-    """The cluster could not be reached, or refused."""
+    """The cluster could not be reached, or refused. `status` is the HTTP code, or 0 if no answer came."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
-        # The HTTP code, or 0 where no answer came.
         self.status = status
 
     @property
     def is_transient(self) -> bool:
+        """Whether the same request may succeed later."""
         return self.status in (0, HTTPStatus.TOO_MANY_REQUESTS) or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 

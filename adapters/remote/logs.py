@@ -1,4 +1,4 @@
-"""Reads a container's log, and goes on where it left off."""
+"""Reads a container's log, and resumes it after a dropped connection."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,24 +7,28 @@ from moorage.adapters.remote.connection import Connection
 from moorage.adapters.remote.paths import Manifest, path_of
 
 # A quiet container cannot be told from a dead connection, and asking again costs little.
-_SILENCE_SECONDS = 300
+_READ_TIMEOUT_SECONDS = 300
 
 
-class Log:
+class ContainerLog:
+    """One container's log, and how far it has been read.
+
+    `sinceTime` takes whole seconds, so the lines of the latest second come again. They are remembered, and skipped.
+    """
+
     def __init__(self, connection: Connection, pod: Manifest, container: str) -> None:
         self._connection = connection
         self._path = f"{path_of(pod)}/log"
         self._container = container
-        # A log can be asked for only from a whole second on, so the lines of the latest one come again.
         self._second = b""
-        self._of_that_second: Counter[bytes] = Counter()
+        self._lines_of_that_second: Counter[bytes] = Counter()
 
     def read(self, *, follow: bool) -> Iterator[list[bytes]]:
         """Yield batches of the lines that no earlier call gave."""
-        repeats = self._of_that_second.copy()
+        repeats = self._lines_of_that_second.copy()
         query = {"container": self._container, "timestamps": "true", "sinceTime": self._second.decode()}
         for lines in self._connection.lines(
-            self._path, query | {"follow": "true" * follow}, read_timeout=_SILENCE_SECONDS
+            self._path, query | {"follow": "true" * follow}, read_timeout=_READ_TIMEOUT_SECONDS
         ):
             fresh = []
             for line in lines:
@@ -37,14 +41,15 @@ class Log:
                 yield fresh
 
     def _take(self, line: bytes) -> bytes:
+        """Remember a line as read, and return it without its timestamp."""
         stamp, _, text = line.partition(b" ")
         whole, point, fraction = stamp.partition(b".")
         if not (point and whole[:4].isdigit() and stamp.isascii()):
-            # The kubelet's own complaint.
-            self._of_that_second[line] += 1
+            # A line with no timestamp is an error message from the kubelet.
+            self._lines_of_that_second[line] += 1
             return line
         second = whole + fraction.lstrip(b"0123456789")
         if second > self._second:
-            self._second, self._of_that_second = second, Counter()
-        self._of_that_second[line] += 1
+            self._second, self._lines_of_that_second = second, Counter()
+        self._lines_of_that_second[line] += 1
         return text

@@ -1,4 +1,6 @@
-"""Where the API server keeps an object."""
+"""API paths for objects that are known only by the text of their apiVersion, kind and name, which a user may have
+typed.
+"""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -26,16 +28,19 @@ def path_of(manifest: Mapping[str, Any]) -> str:
 
 
 def title_of(manifest: Mapping[str, Any]) -> str:
+    """Name an object in a message, as in `Job default/train`."""
     metadata = manifest["metadata"]
     return f"{manifest['kind']} {'/'.join(filter(None, (metadata.get('namespace'), metadata['name'])))}"
 
 
 def name_selector(name: str) -> str:
+    """Return the field selector for one name."""
     escaped = name.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")
     return f"metadata.name={escaped}"
 
 
 def _checked(what: str, name: str) -> str:
+    """Return the name, unless it would change the meaning of the path."""
     # Quoting is not enough: the server unquotes a path before it splits it.
     if name in ("", ".", "..") or "/" in name or "%" in name:
         raise RemoteError(f"no {what} can be named {name!r}", HTTPStatus.NOT_FOUND)
@@ -43,7 +48,9 @@ def _checked(what: str, name: str) -> str:
 
 
 def _plural(kind: str) -> str:
-    """Guess as Kubernetes' own tools do, which saves asking the server."""
+    """Guess the resource's name as Kubernetes' own tools do, which saves a discovery request."""
     if kind.endswith("y") and not kind.endswith(("ay", "ey")):
         return f"{kind[:-1]}ies"
-    return kind if kind == "endpoints" else f"{kind}es" if kind.endswith("s") else f"{kind}s"
+    if kind == "endpoints":
+        return kind
+    return f"{kind}es" if kind.endswith("s") else f"{kind}s"

@@ -1,4 +1,4 @@
-"""Follows some objects, through dropped connections."""
+"""The blocking list-and-watch loop of the commands. The controller's is in kubernetes/list_watch.py."""
 
 import threading
 from collections.abc import Iterator
@@ -15,13 +15,14 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 10.0
 
 
 class Change(NamedTuple):
+    """The objects that were listed, added or modified, and those that were deleted, as they last were."""
+
     present: list[Manifest]
-    # As they last were.
     gone: list[Manifest]
 
 
 def watch(connection: Connection, path: str, query: Query, stop: threading.Event) -> Iterator[Change | RemoteError]:
-    """Yield what there is and then each change, and any error after which it tries again. Others are raised."""
+    """Yield the objects, then each change, until `stop` is set. Transient errors are yielded; others are raised."""
     known: dict[str, Manifest] = {}
     version, pause, failed = "", _FIRST_PAUSE_SECONDS, False
     while not stop.is_set():
@@ -44,7 +45,7 @@ def watch(connection: Connection, path: str, query: Query, stop: threading.Event
                 version = ""
             elif not error.is_transient:
                 raise
-            # One cut connection is no news.
+            # Report only a second failure in a row, since one dropped connection is normal.
             elif failed:
                 yield error
             failed = True

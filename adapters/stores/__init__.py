@@ -1,1 +1,1 @@
-"""Event stores."""
+"""The `EventStore` port, which keeps the event log, in SQLite and in PostgreSQL."""

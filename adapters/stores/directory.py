@@ -14,20 +14,22 @@ from moorage.core.ports import LogError
 
 FILE_NAME = "log.sqlite"
 
-_COMPANIONS = ("-wal", "-shm", "-journal")
-_ROOM_FOR_WAL = 16 * 2**20
+_SIDE_FILES = ("-wal", "-shm", "-journal")
+_WAL_MARGIN = 16 * 2**20
 # These say that the disk is in trouble, not that the path is wrong.
-_PASSING_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_TRANSIENT_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
 class DataDirectory:
+    """The folder of `--data-dir`. A file lock keeps a second controller out of it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.log = path / FILE_NAME
         self._lock: IO[str] | None = None
 
     def lock(self) -> None:
-        """Become its only user, if not yet. A LogError means that a later try may work."""
+        """Take the lock, unless it is held already. A LogError means that a later try may work."""
         if self._lock:
             return
         try:
@@ -42,7 +44,7 @@ class DataDirectory:
         except BlockingIOError:
             raise MoorageError(f"another controller is using {self.path}") from None
         except OSError as error:
-            kind = LogError if error.errno in _PASSING_ERRORS else MoorageError
+            kind = LogError if error.errno in _TRANSIENT_ERRORS else MoorageError
             raise kind(f"cannot use the log {self.log}: {error}") from error
         self._lock = lock
 
@@ -54,11 +56,11 @@ class DataDirectory:
     def has_log(self) -> bool:
         return self.log.exists() and (_size(self.log) > 0 or _size(Path(f"{self.log}-wal")) > 0)
 
-    def room(self) -> int:
-        """Say how large the log could grow. On a disk that is quite full, SQLite cannot even delete."""
+    def capacity(self) -> int:
+        """Return the size to which the log could grow, less a margin: on a full disk SQLite cannot even delete."""
         disk = shutil.disk_usage(self.path)
         # Some file systems report no size.
-        return sum(map(_size, _files(self.log))) + disk.free - _ROOM_FOR_WAL if disk.total else sys.maxsize
+        return sum(map(_size, _files(self.log))) + disk.free - _WAL_MARGIN if disk.total else sys.maxsize
 
     def draft(self) -> Path:
         """Return a free path at which to build a new log, so that a crash leaves no half of one."""
@@ -67,12 +69,14 @@ class DataDirectory:
         return draft
 
     def adopt(self, draft: Path) -> None:
+        """Make the finished draft the log."""
         # SQLite would take the WAL of a deleted log for the new one's.
         _remove(self.log)
         draft.rename(self.log)
         _sync(self.path)
 
     def set_aside(self) -> Path:
+        """Move an unreadable log into a new numbered folder, and return that."""
         folder = next(path for number in count(1) if not (path := aside_folder(self.path, number)).exists())
         folder.mkdir(mode=0o700)
         for file in _files(self.log):
@@ -95,8 +99,8 @@ def aside_folder(directory: Path, number: int) -> Path:
 
 
 def _files(database: Path) -> list[Path]:
-    """The database comes last: while it is there, nothing takes the others for leftovers."""
-    return [*(Path(f"{database}{suffix}") for suffix in _COMPANIONS), database]
+    """List a database's files. It comes last itself: while it is there, nothing takes the others for leftovers."""
+    return [*(Path(f"{database}{suffix}") for suffix in _SIDE_FILES), database]
 
 
 def _remove(database: Path) -> None:

@@ -21,6 +21,8 @@ _decode_event = msgspec.json.Decoder(Event).decode
 
 
 class Row(NamedTuple):
+    """A record as it is stored, with its event in JSON."""
+
     seq: int
     time: float
     event: bytes
@@ -32,6 +34,7 @@ def encode_records(records: Iterable[Record]) -> list[Row]:
 
 
 def decode_records(rows: Iterable[tuple[int, float, bytes]], log: str) -> Iterator[Record]:
+    """Decode rows. `log` names the log in errors."""
     for seq, time, event in rows:
         try:
             record = Record(seq, float(time), _decode_event(event))
@@ -41,6 +44,7 @@ def decode_records(rows: Iterable[tuple[int, float, bytes]], log: str) -> Iterat
 
 
 def pack(snapshot: Snapshot) -> bytes:
+    """Encode a snapshot as compressed JSON."""
     with _encoding():
         # One call for all would keep the GIL from the event loop for about a second.
         slices = (
@@ -51,6 +55,7 @@ def pack(snapshot: Snapshot) -> bytes:
 
 
 def unpack(packed: bytes | None, seq: int, log: str) -> Snapshot:
+    """Decode a snapshot. `packed` is None if the store lacks it."""
     if packed is None:
         raise UnreadableLogError(f"cannot use the log {log}: it lacks snapshot {seq}")
     try:
@@ -60,6 +65,7 @@ def unpack(packed: bytes | None, seq: int, log: str) -> Snapshot:
 
 
 def refuse_newer(version: int, newest: int, log: str) -> None:
+    """Raise if the log's format version is newer than this release can read."""
     if version > newest:
         raise UnreadableLogError(f"the log {log} has format version {version}, and this Moorage reads up to {newest}")
 

@@ -24,14 +24,14 @@ _BATCH_ROWS, _BATCH_BYTES = 1000, 2 * 2**20
 _ROW_OVERHEAD = 72
 
 # Each write is one statement, so one round trip and one transaction. It returns a row if it passed the fence.
-_FOLLOWS_ON = """(
+_IS_CONTIGUOUS = """(
     %(before)s = 0 OR EXISTS (SELECT FROM {0}.records WHERE seq = %(before)s)
     OR EXISTS (SELECT FROM {0}.snapshots WHERE seq = %(before)s)
 )"""
 _APPEND = f"""
     INSERT INTO {{0}}.records SELECT seq, time, event
     FROM fence, unnest(%(seqs)b::bigint[], %(times)b::float8[], %(events)b::bytea[]) AS batch (seq, time, event)
-    WHERE {_FOLLOWS_ON}
+    WHERE {_IS_CONTIGUOUS}
 """
 _SAVE = f"""
     INSERT INTO {{0}}.snapshots SELECT %(seq)s, %(time)s, %(state)b, (
@@ -63,16 +63,21 @@ _TAIL = f"""
 
 
 class PostgresStore:
+    """The `EventStore` port in PostgreSQL. Writes are fenced, so a deposed leader's fail.
+
+    In its SQL, `{0}` stands for the schema.
+    """
+
     shared = True
 
     def __init__(self, url: str, name: str, limits: LogConfig) -> None:
         if not re.fullmatch("[-.a-z0-9]{1,63}", name):
             raise MoorageError(f"{name!r} cannot be the name of a log")
-        self._link = _link(url, name)
-        self._schema = Schema(self._link, name)
+        self._connection = _new_connection(url, name)
+        self._schema = Schema(self._connection, name)
         self._retention = Retention(limits)
-        # A write can run into corruption where no claim would look.
-        self._damage: UnreadableLogError | None = None
+        # Corruption that a write met. The next claim raises it, since it would not find it by itself.
+        self._corruption: UnreadableLogError | None = None
 
     @classmethod
     @contextmanager
@@ -86,24 +91,24 @@ class PostgresStore:
     def for_reading(cls, url: str, name: str) -> Iterator["PostgresStore"]:
         """Read the log as it is at this moment, even while a controller writes to it."""
         with closing(cls(url, name, LogConfig())) as store:
-            store._link.hold_one_moment()
+            store._connection.begin_consistent_read()
             if not store._schema.exists():
                 raise MoorageError(f"that database holds no log named {name}")
             yield store
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     def claim(self, term: Term) -> int:
-        if self._damage:
-            raise self._damage
+        if self._corruption:
+            raise self._corruption
         self._schema.claim(term)
         last, size, began = self._query(_TAIL)[0]
         self._retention.begin_segment(size, began)
         return int(last)
 
     def set_aside(self, term: Term) -> str:
-        aside, self._damage = self._schema.set_aside(term), None
+        aside, self._corruption = self._schema.set_aside(term), None
         return aside
 
     def append(self, records: Sequence[Record]) -> None:
@@ -112,12 +117,12 @@ class PostgresStore:
         seqs, times, events = map(list, zip(*rows, strict=True))
         try:
             batch = {"seqs": seqs, "times": times, "events": events, "before": seqs[0] - 1}
-            if not self._write(_APPEND, size=sum(map(len, events)), asking=_FOLLOWS_ON, **batch):
+            if not self._write(_APPEND, size=sum(map(len, events)), returning=_IS_CONTIGUOUS, **batch):
                 # As when a replica that was behind has been promoted. After a hole, nothing would replay.
-                raise LogError(f"the log {self._link.log} has lost record {seqs[0] - 1}")
+                raise LogError(f"the log {self._connection.log} has lost record {seqs[0] - 1}")
         except DuplicateError:
-            # It is sent again if the connection breaks, which may have been after the commit.
-            if not self._holds(rows):
+            # A write is retried if the connection breaks, which may have happened after the commit.
+            if not self._contains(rows):
                 raise
         self._retention.appended(rows, _ROW_OVERHEAD)
 
@@ -138,21 +143,23 @@ class PostgresStore:
         query = "SELECT octet_length(state) FROM {0}.snapshots WHERE seq = %(seq)s"
         if found := self._schema.exists() and self._query(query, seq=seq):
             found = self._query("SELECT state FROM {0}.snapshots WHERE seq = %(seq)s", size=found[0][0], seq=seq)
-        return unpack(found[0][0] if found else None, seq, self._link.log)
+        return unpack(found[0][0] if found else None, seq, self._connection.log)
 
     def records(self, after: int) -> Iterator[Record]:
         if self._schema.exists():
-            yield from decode_records(self._rows(after), self._link.log)
+            yield from decode_records(self._rows(after), self._connection.log)
 
     def search(self, texts: Collection[str], after: int, last: int) -> list[Record]:
         """List the records in this range whose JSON has any of the texts."""
         rows = self._query(_SEARCH, after=after, last=last, texts=[text.encode() for text in texts])
-        return list(decode_records(rows, self._link.log))
+        return list(decode_records(rows, self._connection.log))
 
     def gaps(self) -> list[Record]:
         # The condition has a brace, so it cannot be formatted.
         query = f"SELECT seq, time, event FROM {self._schema.sql}.records WHERE {IS_GAP} ORDER BY seq"
-        return list(decode_records(self._link.execute(query), self._link.log)) if self._schema.exists() else []
+        return (
+            list(decode_records(self._connection.execute(query), self._connection.log)) if self._schema.exists() else []
+        )
 
     def _rows(self, after: int) -> Iterator[tuple[int, float, bytes]]:
         while rows := self._query(_BATCH, after=after):
@@ -161,29 +168,31 @@ class PostgresStore:
                 return
             after = rows[-1][0]
 
-    def _holds(self, rows: list[Row]) -> bool:
+    def _contains(self, rows: list[Row]) -> bool:
         return list(islice(self._rows(after=rows[0].seq - 1), len(rows))) == rows
 
     def _bytes_used(self) -> int:
         return int(self._query("SELECT sum(segment_bytes + octet_length(state)) FROM {0}.snapshots")[0][0] or 0)
 
     def _query(self, query: str, *, size: int = 0, **values: Any) -> list[Any]:
-        return self._link.execute(query.format(self._schema.sql), values, size=size)
+        return self._connection.execute(query.format(self._schema.sql), values, size=size)
 
-    def _write(self, *changes: str, size: int, asking: str = "true", **values: Any) -> bool:
+    def _write(self, *changes: str, size: int, returning: str = "true", **values: Any) -> bool:
+        """Run the changes as one fenced statement, and return the value of the SQL condition `returning`."""
         steps = ", ".join(f"step{index} AS ({change})" for index, change in enumerate(changes))
-        query = f"WITH {self._schema.fence}, {steps} SELECT {asking} FROM fence"
+        query = f"WITH {self._schema.fence}, {steps} SELECT {returning} FROM fence"
         try:
             passed = self._query(query, size=size, **values, **self._schema.token)
         except UnreadableLogError as error:
-            self._damage = error
+            self._corruption = error
             raise
         if not passed:
-            raise self._schema.refusal()
+            raise self._schema.fence_error()
         return bool(passed[0][0])
 
 
-def _link(url: str, name: str) -> "Connection":
+def _new_connection(url: str, name: str) -> "Connection":
+    """Import psycopg only now, since it is an optional dependency."""
     try:
         from moorage.adapters.stores.postgres_connection import Connection
     except ImportError as error:

@@ -38,7 +38,7 @@ _CORRUPTION = (errors.DataCorrupted, errors.IndexCorrupted, errors.UndefinedColu
 
 
 class _TimedConnection(psycopg.Connection[tuple[Any, ...]]):
-    """The server's own timeouts are no help when it is frozen."""
+    """A psycopg connection with a client-side timeout. The server's own are no help when it is frozen."""
 
     seconds = _SECONDS
 
@@ -47,12 +47,15 @@ class _TimedConnection(psycopg.Connection[tuple[Any, ...]]):
 
 
 class Connection:
+    """Connects on first use, and again after a failure, except inside a transaction.
+
+    `log` names the log in messages, with no password.
+    """
+
     def __init__(self, url: str, log: str) -> None:
         self._parameters: dict[str, Any] = _DEFAULTS | _parse(url)
         self._connection: _TimedConnection | None = None
-        # Inside a transaction, a new connection is no substitute for a lost one.
-        self._pinned = False
-        # It names the log in messages, with no password.
+        self._in_transaction = False
         self.log = f"{log} in PostgreSQL"
 
     def close(self) -> None:
@@ -61,8 +64,9 @@ class Connection:
             self._connection = None
 
     def execute(self, query: str, values: Mapping[str, Any] | None = None, *, size: int = 0) -> list[Any]:
-        """Run what is safe to run twice, allowing time to move `size` bytes. Without values, it may be a script."""
-        began, may_be_stale = monotonic(), self._connection is not None and not self._pinned
+        """Run an idempotent query, with extra time to move `size` bytes. Without values, it may be a script."""
+        began = monotonic()
+        may_be_stale = self._connection is not None and not self._in_transaction
         try:
             return self._execute(query, values, size)
         except LogError:
@@ -71,15 +75,15 @@ class Connection:
                 raise
         return self._execute(query, values, size)
 
-    def hold_one_moment(self) -> None:
-        """From now on, only read, and see nothing that is written later."""
+    def begin_consistent_read(self) -> None:
+        """Begin a read-only transaction that lasts until `close`, and sees nothing written later."""
         self.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-        self._pinned = True
+        self._in_transaction = True
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
         self.execute("BEGIN")
-        self._pinned = True
+        self._in_transaction = True
         try:
             yield
             self.execute("COMMIT")
@@ -88,7 +92,7 @@ class Connection:
             self.close()
             raise
         finally:
-            self._pinned = False
+            self._in_transaction = False
 
     def _execute(self, query: str, values: Mapping[str, Any] | None, size: int) -> list[Any]:
         try:
@@ -99,10 +103,10 @@ class Connection:
         except (psycopg.Error, OSError, UnicodeError) as error:
             if self._connection and self._connection.info.transaction_status in _LOST:
                 self.close()
-            raise self._explain(error) from error
+            raise self._as_log_error(error) from error
 
     def _connect(self) -> _TimedConnection:
-        if self._pinned:
+        if self._in_transaction:
             raise psycopg.OperationalError("the connection was lost")
         connected: Future[_TimedConnection] = Future()
 
@@ -124,7 +128,7 @@ class Connection:
             raise psycopg.OperationalError("connection timeout expired") from None
         return self._connection
 
-    def _explain(self, error: Exception) -> LogError:
+    def _as_log_error(self, error: Exception) -> LogError:
         kind = LogError
         if isinstance(error, _CORRUPTION):
             kind = UnreadableLogError
@@ -138,12 +142,16 @@ class Connection:
 
 
 def _discard(connected: Future[_TimedConnection]) -> None:
+    """Close a connection that was made after we had stopped waiting for it."""
     if not connected.exception():
         connected.result().close()
 
 
 def _parse(url: str) -> dict[str, Any]:
-    """libpq's complaints quote the URL, and it takes part of a password with a bare @ or / for a host or a port."""
+    """Parse the URL without leaking its password.
+
+    libpq's errors quote the URL, and it takes part of a password with a bare @ or / for a host or a port.
+    """
     with suppress(psycopg.Error, UnicodeError):
         parts: dict[str, Any] = conninfo_to_dict(url)
         if (

@@ -22,7 +22,7 @@ FORMAT_VERSION = 2
 IS_GAP = f"substr(event, 1, {len(GAP_PREFIX)}) = '{GAP_PREFIX}'::bytea"
 
 _TABLES = {"head", "records", "snapshots"}
-# A segment is dropped at once and its room is soon wanted again, so vacuum comes early. It does not truncate, which
+# A segment is dropped at once and its space is soon wanted again, so vacuum comes early. It does not truncate, which
 # would lock writers out. Events are bytes, so that neither \u0000 nor the database's encoding can refuse one.
 _CREATE = """
     CREATE TABLE {0}.head (version integer NOT NULL, lease text NOT NULL, term bigint NOT NULL,
@@ -51,6 +51,8 @@ _LOCK_TRIES = 4
 
 
 class _Head(NamedTuple):
+    """The one row of the table `head`: the format version, and the term and writer of the last claim."""
+
     version: int
     lease: str
     term: int
@@ -58,52 +60,59 @@ class _Head(NamedTuple):
 
 
 class Schema:
-    def __init__(self, link: "Connection", name: str) -> None:
+    """Creates a log's tables, and fences its writers: a claim records this writer in `head`, and writes check that."""
+
+    def __init__(self, connection: "Connection", name: str) -> None:
         self.sql = f'"{name}"'
         # Each write selects from this. Its lock makes a claim wait for the write, or the write see the claim.
         self.fence = f"fence AS (SELECT FROM {self.sql}.head WHERE writer = %(writer)s AND claim = %(claim)s FOR SHARE)"
-        self._link = link
+        self._connection = connection
         self._name = name
         self._writer = uuid.uuid4().hex
-        # They are counted so that a write that was given up on cannot land after the next.
+        # Each claim has a new number, so that a write that timed out cannot land after the next claim.
         self._claims = 0
         self._term: Term | None = None
         self._fenced_in: Term | None = None
 
     @property
     def token(self) -> dict[str, Any]:
-        """The values that `fence` takes."""
+        """The values for the parameters of `fence`."""
         return {"writer": self._writer, "claim": self._claims}
 
     def exists(self) -> bool:
-        """Say whether there is a log, and raise if it is none that can be read."""
+        """Say whether there is a log. Raise if there is one that cannot be read."""
         if not (tables := self._tables()):
             return False
-        self._check(self._head(), tables)
+        self._check_format(self._head(), tables)
         return True
 
     def claim(self, term: Term) -> None:
+        """Become the log's only writer, unless a later term has claimed it."""
         with self._exclusively(term) as head:
-            self._check(head, self._tables())
-            self._sign(term)
+            self._check_format(head, self._tables())
+            self._record_claim(term)
         self._term = term
 
     def set_aside(self, term: Term) -> str:
+        """Rename an unreadable log's schema, claim a new one in its place, and return the old one's new name."""
         with self._exclusively(term):
-            taken = {name for (name,) in self._link.execute("SELECT nspname::text FROM pg_namespace")}
+            taken = {name for (name,) in self._connection.execute("SELECT nspname::text FROM pg_namespace")}
             aside = next(name for number in count(1) if (name := aside_name(self._name, number)) not in taken)
-            self._link.execute(f'ALTER SCHEMA {self.sql} RENAME TO "{aside}"')
+            self._connection.execute(f'ALTER SCHEMA {self.sql} RENAME TO "{aside}"')
             # The term passes to the new log, so that no earlier one can claim that.
             self._create()
-            self._sign(term)
+            self._record_claim(term)
         self._term = term
         return aside
 
-    def refusal(self) -> LogError:
-        """Say why a write did not pass the fence. The database may only have lost our claim."""
+    def fence_error(self) -> LogError:
+        """Return the error for a write that the fence stopped, or raise FencedError if there is a later writer.
+
+        There may be none, if the database has only lost our claim.
+        """
         if self._term is not None:
-            self._yield_to(self._head(), self._term)
-        return LogError(f"the log {self._link.log} must be claimed first")
+            self._check_term(self._head(), self._term)
+        return LogError(f"the log {self._connection.log} must be claimed first")
 
     @contextmanager
     def _exclusively(self, term: Term) -> Iterator[_Head]:
@@ -113,23 +122,23 @@ class Schema:
         if not self._tables():
             with suppress(DuplicateError):
                 self._create()
-        with self._link.transaction():
+        with self._connection.transaction():
             self._lock_head(term)
-            self._yield_to(head := self._head(), term)
+            self._check_term(head := self._head(), term)
             yield head
 
     def _lock_head(self, term: Term) -> None:
         for _ in range(_LOCK_TRIES):
             with suppress(BlockedError):
-                self._link.execute(_LOCK_HEAD.format(self.sql))
+                self._connection.execute(_LOCK_HEAD.format(self.sql))
                 return
-            self._link.execute("ROLLBACK TO SAVEPOINT unlocked")
-            # A writer that is frozen inside a transaction would keep its lock for good. Only its heir may end it.
-            self._yield_to(self._head(), term)
-            self._link.execute(_END_OTHER_WRITERS.format(self.sql))
-        raise BlockedError(f"cannot use the log {self._link.log}: another role's session has it locked")
+            self._connection.execute("ROLLBACK TO SAVEPOINT unlocked")
+            # A writer frozen in a transaction would keep its lock for good. Only a later leader may end its session.
+            self._check_term(self._head(), term)
+            self._connection.execute(_END_OTHER_WRITERS.format(self.sql))
+        raise BlockedError(f"cannot use the log {self._connection.log}: another role's session has it locked")
 
-    def _yield_to(self, head: _Head, term: Term) -> None:
+    def _check_term(self, head: _Head, term: Term) -> None:
         """Raise FencedError if the last claim beats one for this term."""
         later = head.lease == term.lease and head.term > term.number
         if term == self._term and head.writer not in ("", self._writer):
@@ -140,12 +149,15 @@ class Schema:
 
     def _fenced(self, term: Term) -> FencedError:
         self._fenced_in = term
-        return FencedError(f"the log {self._link.log} has a later writer; if none runs, delete the Lease or restart")
+        return FencedError(
+            f"the log {self._connection.log} has a later writer; if none runs, delete the Lease or restart"
+        )
 
-    def _sign(self, term: Term) -> None:
+    def _record_claim(self, term: Term) -> None:
+        """Record this writer and term in `head`."""
         self._claims += 1
         # Each version so far only adds kinds of event, so its number is all that an older log needs.
-        self._link.execute(
+        self._connection.execute(
             f"UPDATE {self.sql}.head SET version = {FORMAT_VERSION}, "
             "lease = %(lease)s, term = %(term)s, writer = %(writer)s, claim = %(claim)s",
             self.token | {"lease": term.lease, "term": term.number},
@@ -153,27 +165,29 @@ class Schema:
 
     def _create(self) -> None:
         # An administrator may have made the schema for a role that cannot, and even IF NOT EXISTS needs that right.
-        schema = "" if self._link.execute(_LIST_TABLES, {"name": self._name}) else f"CREATE SCHEMA {self.sql};"
-        self._link.execute(schema + _CREATE.format(self.sql, version=FORMAT_VERSION, is_gap=IS_GAP))
+        schema = "" if self._connection.execute(_LIST_TABLES, {"name": self._name}) else f"CREATE SCHEMA {self.sql};"
+        self._connection.execute(schema + _CREATE.format(self.sql, version=FORMAT_VERSION, is_gap=IS_GAP))
 
     def _tables(self) -> set[str]:
-        tables = {name for (name,) in self._link.execute(_LIST_TABLES, {"name": self._name}) if name}
+        tables = {name for (name,) in self._connection.execute(_LIST_TABLES, {"name": self._name}) if name}
         if tables and "head" not in tables:
             # Not "unreadable", which would have another program's schema renamed.
-            raise LogError(f"cannot use the log {self._link.log}: that schema has other tables, and no Moorage log")
+            raise LogError(
+                f"cannot use the log {self._connection.log}: that schema has other tables, and no Moorage log"
+            )
         return tables
 
     def _head(self) -> _Head:
-        rows = self._link.execute(f"SELECT version, lease, term, writer FROM {self.sql}.head")
+        rows = self._connection.execute(f"SELECT version, lease, term, writer FROM {self.sql}.head")
         return _Head(*rows[0]) if rows else _Head(0, "", 0, "")
 
-    def _check(self, head: _Head, tables: set[str]) -> None:
-        refuse_newer(head.version, FORMAT_VERSION, self._link.log)
+    def _check_format(self, head: _Head, tables: set[str]) -> None:
+        refuse_newer(head.version, FORMAT_VERSION, self._connection.log)
         if not head.version or not tables >= _TABLES:
             lacking = ", ".join(sorted(_TABLES - tables)) or "format version"
-            raise UnreadableLogError(f"cannot use the log {self._link.log}: it has lost its {lacking}")
+            raise UnreadableLogError(f"cannot use the log {self._connection.log}: it has lost its {lacking}")
 
 
 def aside_name(name: str, number: int) -> str:
-    """No log's own name has a dot, and the longest leaves room for this within PostgreSQL's 63 bytes."""
+    """Name a log that was set aside. No log's own name has a dot, and this fits PostgreSQL's 63 bytes."""
     return f"{name}.set-aside-{number}"

@@ -38,7 +38,7 @@ _SCHEMA = f"""
     COMMIT;
     PRAGMA journal_mode = WAL;
 """
-# Some builds overwrite what is deleted, which takes as much room in the WAL as it frees.
+# Some builds overwrite what is deleted, which takes as much space in the WAL as it frees.
 _SETTINGS = """
     PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8388608;
     PRAGMA secure_delete = FAST;
@@ -50,6 +50,8 @@ _ROWS_PER_STATEMENT = 300
 
 
 class SqliteStore:
+    """The `EventStore` port in a data directory, which one controller has to itself."""
+
     shared = False
 
     def __init__(self, directory: Path, limits: LogConfig) -> None:
@@ -59,13 +61,13 @@ class SqliteStore:
         self._reader: sqlite3.Connection | None = None
         self._writer: sqlite3.Connection | None = None
         self._outdated = self._unreadable = False
-        # A write can run into corruption where no claim would look.
-        self._damage: UnreadableLogError | None = None
+        # Corruption that a write met. The next claim raises it, since it would not find it by itself.
+        self._corruption: UnreadableLogError | None = None
 
     @classmethod
     @contextmanager
     def for_writing(cls, directory: Path, limits: LogConfig) -> Iterator["SqliteStore"]:
-        """Fail at once only for another controller or a bad path. The methods tell of all else."""
+        """Open the store. Only another controller or a bad path fails now; other trouble shows on use."""
         with closing(cls(directory, limits)) as store:
             with suppress(LogError):
                 store._directory.lock()
@@ -76,10 +78,10 @@ class SqliteStore:
     def for_reading(cls, directory: Path) -> Iterator["SqliteStore"]:
         """Read the log as it is at this moment, even while a controller writes to it."""
         with closing(cls(directory, LogConfig())) as store:
-            with store._explained():
+            with store._as_log_errors():
                 if not store._directory.has_log():
                     raise MoorageError(f"{directory} holds no {FILE_NAME}; give the --data-dir of a `moorage run`")
-                store._open_reader(one_moment=True)
+                store._open_reader(consistent=True)
             yield store
 
     def close(self) -> None:
@@ -87,20 +89,20 @@ class SqliteStore:
         self._directory.unlock()
 
     def claim(self, term: Term) -> int:
-        """The directory's lock keeps other writers out, so the term is of no account."""
-        if self._damage:
-            raise self._damage
-        with self._explained():
+        """Open the log for writing, and return its last seq. The directory's lock stands in for the term."""
+        if self._corruption:
+            raise self._corruption
+        with self._as_log_errors():
             self._open_writer()
         last = "SELECT max(seq) AS seq FROM records UNION ALL SELECT max(seq) FROM snapshots"
         return int(self._read(f"SELECT coalesce(max(seq), 0) FROM ({last})")[0][0])
 
     def set_aside(self, term: Term) -> str:
-        with self._explained():
+        with self._as_log_errors():
             self._lock()
             self._disconnect(intact=True)
             folder = self._directory.set_aside()
-        self._unreadable, self._damage = False, None
+        self._unreadable, self._corruption = False, None
         return str(folder)
 
     def append(self, records: Sequence[Record]) -> None:
@@ -120,7 +122,7 @@ class SqliteStore:
     def save(self, snapshot: Snapshot) -> None:
         packed = pack(snapshot)
         with self._transaction() as db:
-            self._retention.fit(self._directory.room())
+            self._retention.fit(self._directory.capacity())
             db.execute("INSERT OR REPLACE INTO snapshots VALUES (?, ?, ?)", (snapshot.seq, snapshot.time, packed))
             for seq in self._retention.cuts(db.execute(_CHECKPOINTS).fetchall(), len(packed), lambda: _bytes_used(db)):
                 db.execute("DELETE FROM records WHERE seq <= ?", (seq,))
@@ -132,15 +134,14 @@ class SqliteStore:
 
     def snapshot(self, seq: int) -> Snapshot:
         found = self._read("SELECT state FROM snapshots WHERE seq = ?", seq)
-        with self._explained():
+        with self._as_log_errors():
             return unpack(found[0][0] if found else None, seq, self._name)
 
     def records(self, after: int) -> Iterator[Record]:
         # In batches, since an open cursor would keep the WAL from being reused.
-        while rows := self._read(
-            f"SELECT * FROM records WHERE seq > ? ORDER BY seq LIMIT {_ROWS_PER_STATEMENT}", after
-        ):
-            with self._explained():
+        query = f"SELECT * FROM records WHERE seq > ? ORDER BY seq LIMIT {_ROWS_PER_STATEMENT}"
+        while rows := self._read(query, after):
+            with self._as_log_errors():
                 yield from decode_records(rows, self._name)
             after = rows[-1][0]
 
@@ -154,7 +155,7 @@ class SqliteStore:
         return list(decode_records(self._read(f"SELECT * FROM records WHERE {_IS_GAP} ORDER BY seq"), self._name))
 
     def _read(self, query: str, *values: int | str) -> list[Any]:
-        with self._explained():
+        with self._as_log_errors():
             if not self._reader:
                 self._lock()
                 if not self._directory.has_log():
@@ -164,13 +165,14 @@ class SqliteStore:
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            with self._explained(), self._writer or self._open_writer() as db:
+            with self._as_log_errors(), self._writer or self._open_writer() as db:
                 db.execute("BEGIN IMMEDIATE")
-                for statement in _UPGRADE if self._outdated else ():
-                    db.execute(statement)
+                if self._outdated:
+                    for statement in _UPGRADE:
+                        db.execute(statement)
                 yield db
         except UnreadableLogError as error:
-            self._damage = error
+            self._corruption = error
             raise
         self._outdated = False
 
@@ -180,7 +182,7 @@ class SqliteStore:
         except MoorageError as error:
             raise LogError(str(error)) from error
 
-    def _open_reader(self, *, one_moment: bool = False) -> sqlite3.Connection:
+    def _open_reader(self, *, consistent: bool = False) -> sqlite3.Connection:
         path = self._directory.log
         if not path.stat().st_size:
             # SQLite would delete the WAL.
@@ -188,7 +190,7 @@ class SqliteStore:
         db = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True, check_same_thread=False)
         try:
             db.text_factory = bytes
-            if one_moment:
+            if consistent:
                 db.execute("BEGIN")
             if db.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
                 raise UnreadableLogError(f"{path} is not a Moorage log")
@@ -209,20 +211,22 @@ class SqliteStore:
             self._directory.adopt(draft)
         tail = "FROM records WHERE seq > (SELECT coalesce(max(seq), 0) FROM snapshots)"
         size, began = self._read(f"SELECT total(length(event)), CAST(min(time) AS REAL) {tail}")[0]
-        self._retention.fit(self._directory.room())
+        self._retention.fit(self._directory.capacity())
         self._retention.begin_segment(int(size), began)
         self._writer = db = sqlite3.connect(self._directory.log, check_same_thread=False)
         db.executescript(_SETTINGS)
         return db
 
     def _disconnect(self, *, intact: bool) -> None:
-        for db in (self._writer, self._reader) if intact else (self._reader, self._writer):
-            if db:
-                db.close()
+        """Close both connections. With `intact` the writer closes first, so that the files stay as they are."""
+        order = (self._writer, self._reader) if intact else (self._reader, self._writer)
+        for db in filter(None, order):
+            db.close()
         self._reader = self._writer = None
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_log_errors(self) -> Iterator[None]:
+        """Turn SQLite's and the system's errors into LogErrors, and note whether the log is corrupt."""
         try:
             yield
         except UnreadableLogError:

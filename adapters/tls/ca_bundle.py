@@ -1,6 +1,6 @@
-"""The objects that make the API server call us: a MutatingWebhookConfiguration, a CRD, or an APIService.
+"""The objects that make the API server call us, and so need our certificate in their caBundle.
 
-The object that makes the API server pass questions on.
+They are a MutatingWebhookConfiguration, the CRDs that we convert, and an APIService.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +26,7 @@ API_SERVICE: Kind[None] = Kind("apiregistration.k8s.io/v1", "APIService", "apise
 
 
 class _Wire(msgspec.Struct, frozen=True, rename="camel"):
-    pass
+    """A struct with camelCase fields."""
 
 
 class _Service(_Wire, frozen=True):
@@ -36,13 +36,15 @@ class _Service(_Wire, frozen=True):
 
 
 class ClientConfig(_Wire, frozen=True):
+    """Where the API server calls, and whom it trusts there."""
+
     url: str = ""
     service: _Service | None = None
     ca_bundle: bytes = b""
 
     @property
     def host(self) -> str:
-        """The name that the API server looks for in the certificate, or none if the address makes no sense."""
+        """The name that the API server looks for in the certificate, or "" if the address is invalid."""
         url = f"https://{self.service.name}.{self.service.namespace}.svc" if self.service else self.url
         with suppress(ValueError):
             return URL(url).raw_host or ""
@@ -58,7 +60,7 @@ class _Conversion(_Wire, frozen=True):
 
 
 class _Spec(ClientConfig, frozen=True):
-    """An APIService has the Service and the bundle right here."""
+    """The spec of a CRD, which has a conversion, or of an APIService, which is itself a ClientConfig."""
 
     conversion: _Conversion = _Conversion()
 
@@ -68,7 +70,7 @@ class _Metadata(_Wire, frozen=True):
 
 
 class TargetObject(_Wire, frozen=True):
-    """An object of any of these kinds."""
+    """The fields that we read of an object of any of the three kinds."""
 
     metadata: _Metadata
     webhooks: tuple[_Webhook, ...] = ()
@@ -76,16 +78,17 @@ class TargetObject(_Wire, frozen=True):
 
 
 class CaBundleTarget(NamedTuple):
+    """Names one such object. If it might lead to another system, `path` is the URL suffix that shows it is ours."""
+
     kind: Kind[None]
     name: str
-    # Where the object may as well lead to another system, the path that shows that it leads to us.
     path: str = ""
 
     def __str__(self) -> str:
         return f"{self.kind.name}/{self.name}"
 
     def client_configs(self, found: TargetObject) -> Iterator[tuple[str, ClientConfig]]:
-        """Yield those that lead to us, each with its JSON pointer."""
+        """Yield the client configs that lead to us, each with its JSON pointer."""
         configs = {f"/webhooks/{index}/clientConfig": each.client_config for index, each in enumerate(found.webhooks)}
         configs["/spec/conversion/webhook/clientConfig"] = found.spec.conversion.webhook.client_config
         configs["/spec"] = found.spec
@@ -93,11 +96,11 @@ class CaBundleTarget(NamedTuple):
             if config.host and (config.service.path if config.service else config.url).endswith(self.path):
                 yield pointer, config
 
-    async def follow(self, client: Client, seen: Callable[[TargetObject | None], None]) -> None:
-        await ObjectWatch(client, self.kind, self.name, TargetObject, seen).run()
+    async def watch(self, client: Client, on_change: Callable[[TargetObject | None], None]) -> None:
+        await ObjectWatch(client, self.kind, self.name, TargetObject, on_change).run()
 
     async def set_bundles(self, client: Client, found: TargetObject, bundles: Mapping[str, bytes]) -> None:
-        """It is a conflict if the object has changed since it was found, so that nobody's certificate is lost."""
+        """Patch caBundles by JSON pointer. It fails if the object has changed, to lose no certificate."""
         patch: list[dict[str, Any]] = [
             {"op": "replace", "path": "/metadata/resourceVersion", "value": found.metadata.resource_version},
             *({"op": "add", "path": f"{pointer}/caBundle", "value": bundle} for pointer, bundle in bundles.items()),

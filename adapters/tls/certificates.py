@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-MOST_IN_A_BUNDLE = 32
+MAX_BUNDLE_ENTRIES = 32
 # The API server's clock may be behind ours.
 _BACKDATING = timedelta(hours=1)
 _PEM = serialization.Encoding.PEM
@@ -27,13 +27,15 @@ _USES = (ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH)
 
 @dataclass(frozen=True)
 class Identity:
+    """A private key, and its self-signed certificate for some hosts."""
+
     hosts: frozenset[str]
     key: ec.EllipticCurvePrivateKey
     certificate: x509.Certificate
 
     @classmethod
     def issue(cls, hosts: frozenset[str], now: datetime, lifetime: timedelta) -> "Identity":
-        """It is no authority, so to trust it is to trust this one key for these hosts."""
+        """Make a new one. It is not a CA, so to trust it is to trust this one key for these hosts."""
         key = ec.generate_private_key(ec.SECP256R1())
         # Verifiers look a certificate up by its subject, so each has its own.
         name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"moorage-{secrets.token_hex(8)}")])
@@ -52,11 +54,11 @@ class Identity:
     def expiry(self) -> datetime:
         return self.certificate.not_valid_after_utc
 
-    def load_into(self, context: ssl.SSLContext, scratch: Path) -> None:
-        """`ssl` takes a key only from a file, so it passes through one, under a password that is kept nowhere."""
+    def load_into(self, context: ssl.SSLContext, temp_dir: Path) -> None:
+        """Give it to a context. `ssl` takes a key only from a file, so that is encrypted with a one-time password."""
         password = secrets.token_hex().encode()
         encryption = serialization.BestAvailableEncryption(password)
-        with NamedTemporaryFile(dir=scratch, buffering=0) as file:
+        with NamedTemporaryFile(dir=temp_dir, buffering=0) as file:
             file.write(self.key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, encryption))
             file.write(self.certificate.public_bytes(_PEM))
             context.load_cert_chain(file.name, password=password)
@@ -65,26 +67,26 @@ class Identity:
 def bundle_with(bundle: bytes, ours: Sequence[x509.Certificate], now: datetime) -> bytes | None:
     """Return the bundle with our certificates last, or None if it can stay as it is.
 
-    The first give way when it is full. Ours move back before their turn comes, so that a process that keeps
-    restarting pushes out only its own earlier lives.
+    A full bundle drops its first entries. A live process moves its own back to the end once they leave the newer half,
+    so a process that keeps restarting pushes out only its own old certificates.
     """
     valid = [each for each in _certificates(bundle) if each.not_valid_after_utc > now]
-    if all(each in valid[-MOST_IN_A_BUNDLE // 2 :] for each in ours):
+    if all(each in valid[-MAX_BUNDLE_ENTRIES // 2 :] for each in ours):
         return None
-    kept = [*(each for each in valid if each not in ours), *ours][-MOST_IN_A_BUNDLE:]
+    kept = [*(each for each in valid if each not in ours), *ours][-MAX_BUNDLE_ENTRIES:]
     return b"".join(each.public_bytes(_PEM) for each in kept)
 
 
 @lru_cache(maxsize=1)
 def without_authorities(bundle: bytes) -> str:
-    """Return those that stand for one key each. An authority that somebody added may have signed for anybody."""
+    """Return the bundle's certificates that are not CAs. A CA that someone added may have signed for anybody."""
     single = x509.BasicConstraints(ca=False, path_length=None)
     kept = (each for each in _certificates(bundle) if any(part.value == single for part in each.extensions))
     return b"".join(each.public_bytes(_PEM) for each in kept).decode()
 
 
 def _certificates(bundle: bytes) -> Iterator[x509.Certificate]:
-    """One at a time, since a broken entry must not cost the others their place."""
+    """Parse a bundle's entries one by one, so that a broken one does not lose the others."""
     for block in re.findall(rb"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----", bundle):
         with suppress(ValueError, x509.InvalidVersion):
             yield x509.load_pem_x509_certificate(block)

@@ -10,17 +10,18 @@ OUTFIT_PATH, WARN_PATH = "/moorage/outfit", "/moorage/warn"
 
 
 class Service(NamedTuple):
+    """The Kubernetes Service in front of the webhooks."""
+
     namespace: str = "moorage-system"
     name: str = "moorage"
     port: int = 443
 
 
-# Or a URL.
-Address = Service | str
+Address = Service | str  # a string is a URL
 
 
 def client_config(address: Address, path: str) -> dict[str, Any]:
-    """It has no caBundle, which the running processes fill."""
+    """Return a webhook's clientConfig. The running processes add the caBundle."""
     if isinstance(address, Service):
         return {"service": {**address._asdict(), "path": path}}
     return {"url": address + path}

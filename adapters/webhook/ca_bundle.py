@@ -7,6 +7,7 @@ from moorage.core.policy import Policy
 
 
 def ca_bundle_targets(policy: Policy) -> list[CaBundleTarget]:
+    """List the objects whose caBundle must have the webhook server's certificate."""
     converted = (each.kind for _, each in policy.webhooks if isinstance(each, Converter))
     names = sorted({f"{kind.plural}.{kind.api_version.partition('/')[0]}" for kind in converted})
     return [

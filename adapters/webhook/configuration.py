@@ -1,6 +1,7 @@
-"""The MutatingWebhookConfiguration that a policy needs.
+"""Builds the MutatingWebhookConfiguration that a policy needs.
 
-An outage stops whatever it matches, so it matches as little as it can: what we might change or refuse.
+While Moorage is down, the API server refuses whatever a webhook matches. So each matches as little as it can: only what
+we might change or refuse.
 """
 
 import re
@@ -29,6 +30,7 @@ _TIMEOUT_SECONDS, _WARNING_TIMEOUT_SECONDS = 10, 2
 
 
 def configuration(policy: Policy, address: Address) -> dict[str, Any]:
+    """Return the manifest."""
     home = [address.namespace] if isinstance(address, Service) else []
     exempt = _expression("kubernetes.io/metadata.name", "NotIn", {"kube-system", Service().namespace, *home})
     return {
@@ -40,40 +42,41 @@ def configuration(policy: Policy, address: Address) -> dict[str, Any]:
 
 
 def names(policy: Policy) -> set[str]:
-    """Each is the end of its webhook's path."""
+    """Return the names of the policy's webhooks. Each is also the last segment of its webhook's path."""
     return {hook.name for hook in _hooks(policy)}
 
 
 class _Hook(NamedTuple):
+    """One webhook: its rules, its CEL matchConditions by name, and the expressions of its two label selectors."""
+
     name: str
     path: str
     rules: list[dict[str, Any]]
-    # CEL, by name. All must hold.
     conditions: Mapping[str, str]
-    of_object: Sequence[Any] = ()
-    of_namespace: Sequence[Any] = ()
+    object_selector: Sequence[Any] = ()
+    namespace_selector: Sequence[Any] = ()
 
 
 def _hooks(policy: Policy) -> list[_Hook]:
-    """They are called in this order, so an identity is given to what a mutator has just sent to its scheduler."""
-    hooks = [*_for_submissions(policy), *_for_updates(policy), *_for_delegates(policy), *_for_identities(policy)]
-    return [*_for_warnings(policy), *hooks, *_for_outfitters(policy)]
+    """List the webhooks in the order of their calls. Identities come after the mutators that set a pod's scheduler."""
+    makers = (_for_warnings, _for_submissions, _for_updates, _for_delegates, _for_identities, _for_outfitters)
+    return [hook for make in makers for hook in make(policy)]
 
 
 def _webhook(hook: _Hook, address: Address, exempt: dict[str, Any]) -> dict[str, Any]:
-    # An exempt namespace, or a later webhook, would be a way to forge an identity or a device.
-    guards = hook.path in (IDENTIFY_PATH, OUTFIT_PATH)
+    # These guard a user's identity or a pod's devices, which an exempt namespace or a later webhook could forge.
+    is_guard = hook.path in (IDENTIFY_PATH, OUTFIT_PATH)
     return {
         "name": hook.name,
         "clientConfig": client_config(address, f"{hook.path}/{hook.name}"),
         "rules": hook.rules,
         # A job that is sent in another version of its kind is converted for us.
         "matchPolicy": "Equivalent",
-        "namespaceSelector": {"matchExpressions": [] if guards else [exempt, *hook.of_namespace]},
-        "objectSelector": {"matchExpressions": list(hook.of_object)},
+        "namespaceSelector": {"matchExpressions": [] if is_guard else [exempt, *hook.namespace_selector]},
+        "objectSelector": {"matchExpressions": list(hook.object_selector)},
         "matchConditions": [{"name": name, "expression": each} for name, each in hook.conditions.items()],
         "failurePolicy": "Ignore" if hook.path == WARN_PATH else "Fail",
-        "reinvocationPolicy": "IfNeeded" if guards or hook.path == DELEGATE_PATH else "Never",
+        "reinvocationPolicy": "IfNeeded" if is_guard or hook.path == DELEGATE_PATH else "Never",
         "sideEffects": "None",
         "timeoutSeconds": _WARNING_TIMEOUT_SECONDS if hook.path == WARN_PATH else _TIMEOUT_SECONDS,
         "admissionReviewVersions": ["v1"],
@@ -81,30 +84,41 @@ def _webhook(hook: _Hook, address: Address, exempt: dict[str, Any]) -> dict[str,
 
 
 def _for_submissions(policy: Policy) -> Iterator[_Hook]:
+    """Yield the webhooks for new jobs and pods."""
     for what, kinds in (("jobs", [kind.kind for kind in policy.job_kinds.values()]), ("pods", [POD])):
+        if not kinds:
+            continue
         pods = what == "pods"
         parts = [_expression(label, "DoesNotExist") for label in labels_of_parts(policy) if pods]
-        for label, of_object, of_namespace in _selections(policy, pods=pods) if kinds else ():
+        for label, object_selector, namespace_selector in _selections(policy, pods=pods):
             conditions = cel.is_nobodys_part(policy, pods=pods)
-            if pods and of_namespace:
+            if pods and namespace_selector:
                 conditions["names-our-scheduler"] = cel.names_scheduler(policy.record.scheduler_names)
-            name, rules = _name(label, f"namespace-{what}" if of_namespace else what), _rules(kinds, "CREATE")
-            yield _Hook(name, MUTATE_PATH, rules, conditions, [*of_object, *parts], of_namespace)
+            name, rules = _name(label, f"namespace-{what}" if namespace_selector else what), _rules(kinds, "CREATE")
+            yield _Hook(name, MUTATE_PATH, rules, conditions, [*object_selector, *parts], namespace_selector)
 
 
 def _for_updates(policy: Policy) -> Iterator[_Hook]:
-    """A selector matches the old object as well as the new, so no webhook can leave an update to another."""
+    """Yield the webhooks for updates of jobs that pass labels on to their templates.
+
+    A selector matches the old object as well as the new, so unlike on creation, none excludes another's label.
+    """
     kinds = [kind for kind in policy.job_kinds.values() if passes_labels_on(kind)]
+    if not kinds:
+        return
     rules = _rules((kind.kind for kind in kinds), "UPDATE")
-    for label, _, of_namespace in _selections(policy, pods=False) if kinds else ():
-        own = "" if of_namespace else label
+    for label, _, namespace_selector in _selections(policy, pods=False):
+        own = "" if namespace_selector else label
         copied = sorted({key for each in mutators(policy) if own and each.label == own for key in each.passes_on})
         conditions = cel.is_nobodys_part(policy, pods=False) | updates.would_pass_on(kinds, own, copied)
         name = _name(label, "updates" if own else "namespace-updates")
-        yield _Hook(name, MUTATE_PATH, rules, conditions, [_expression(own, "Exists")] if own else [], of_namespace)
+        yield _Hook(
+            name, MUTATE_PATH, rules, conditions, [_expression(own, "Exists")] if own else [], namespace_selector
+        )
 
 
 def _for_delegates(policy: Policy) -> Iterator[_Hook]:
+    """Yield the webhooks that prepare pods for a scheduler of `--delegate`."""
     for scheduler, delegate in policy.delegates.items():
         conditions = {
             "names-the-scheduler": cel.may_come_to_name([scheduler], policy),
@@ -127,7 +141,7 @@ def _for_outfitters(policy: Policy) -> Iterator[_Hook]:
 
 
 def _for_warnings(policy: Policy) -> Iterator[_Hook]:
-    """These match any kind that has a queue label. They change nothing, and so let it pass in an outage."""
+    """Yield the webhooks for any kind with a queue label. They change nothing, so they fail open."""
     anything = {"apiGroups": ["*"], "apiVersions": ["*"], "resources": ["*"]}
     rules = [{"operations": ["CREATE"], **anything, "scope": "Namespaced"}]
     for label in queue_labels(policy):
@@ -135,7 +149,7 @@ def _for_warnings(policy: Policy) -> Iterator[_Hook]:
 
 
 def _for_annotations_of(kinds: Iterable[Kind[Any]]) -> list[dict[str, Any]]:
-    """A write to a pod's status can change its annotations too."""
+    """Return rules for every write that can change annotations, which includes one to a pod's status."""
     status = [rule | {"resources": ["pods/status"]} for rule in _rules([POD], "UPDATE")]
     return _rules(kinds, "CREATE", "UPDATE") + status
 
@@ -145,9 +159,9 @@ def _name(subject: str, purpose: str) -> str:
 
 
 def _selections(policy: Policy, *, pods: bool) -> Iterator[tuple[str, list[Any], list[Any]]]:
-    """Yield each label, with what it asks of the object and of its namespace.
+    """Yield each mutator's label, with the object selector and the namespace selector for it.
 
-    Selectors have no "or", so each label needs a webhook. One call asks every mutator, so a webhook leaves out the
+    Selectors have no "or", so each label needs a webhook. One call runs every mutator, so a webhook leaves out the
     objects that an earlier one's label matches.
     """
     asked = [each for each in mutators(policy) if each.pods or not pods]
@@ -156,11 +170,12 @@ def _selections(policy: Policy, *, pods: bool) -> Iterator[tuple[str, list[Any],
         yield label, [_expression(label, "Exists"), *taken], []
         taken.append(_expression(label, "DoesNotExist"))
     opt_outs: dict[str, set[str | None]] = defaultdict(set)
-    for each in (each for each in asked if not each.label):
-        opt_outs[each.namespace_label].add(each.opt_out)
+    for each in asked:
+        if not each.label:
+            opt_outs[each.namespace_label].add(each.opt_out)
     for label, (opt_out, *others) in opt_outs.items():
-        spared = [] if opt_out is None or others else [_expression(label, "NotIn", [opt_out])]
-        yield label, taken, [_expression(label, "Exists"), *spared]
+        opted_out = [] if opt_out is None or others else [_expression(label, "NotIn", [opt_out])]
+        yield label, taken, [_expression(label, "Exists"), *opted_out]
 
 
 def _expression(key: str, operator: str, values: Iterable[str] = ()) -> dict[str, Any]:

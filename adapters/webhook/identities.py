@@ -1,4 +1,7 @@
-"""Keeps the annotation of an `Identity` true, and tells in CEL which requests could make it false."""
+"""Records who submitted a pod in the annotation of an `Identity`, and keeps users from forging it.
+
+The rules are here twice: in Python for the webhook, and in CEL to choose the requests that must reach it.
+"""
 
 import json
 import re
@@ -18,7 +21,7 @@ from moorage.core.policy import Policy
 from moorage.core.webhooks.submission import refuse_on_error
 
 _TEMPLATE = ("spec", "template")
-# Where each kind has its pod.
+# The path of the pod, or of the pod template, in each kind.
 TEMPLATES: Mapping[Kind[None], Path] = {
     POD: (),
     Kind("v1", "ReplicationController", "replicationcontrollers"): _TEMPLATE,
@@ -29,11 +32,11 @@ TEMPLATES: Mapping[Kind[None], Path] = {
     Kind("batch/v1", "CronJob", "cronjobs"): ("spec", "jobTemplate", *_TEMPLATE),
     Kind("batch/v1", "Job", "jobs"): _TEMPLATE,
 }
-_PLACES = {kind.id: path for kind, path in TEMPLATES.items()}
+_TEMPLATE_PATHS = {kind.id: path for kind, path in TEMPLATES.items()}
 # A controller makes these from a template, and may make another if the copy differs from that.
 _COPIES = ("Job", "ReplicaSet")
-# No other kind's templates are guarded, so what one of those passes on is only what its submitter wrote.
-_GUARDED = _PLACES.keys() - {POD.id}
+# Only these kinds' templates are checked. An annotation that any other owner hands on is its submitter's own claim.
+_GUARDED = _TEMPLATE_PATHS.keys() - {POD.id}
 _JOB_LABELS = ("spec", "jobTemplate", "metadata", "labels")
 _SCHEDULER = ("spec", "schedulerName")
 
@@ -43,57 +46,67 @@ def identities(policy: Policy) -> list[Identity]:
 
 
 def stamp(manifest: dict[str, Any], former: Manifest | None, user: User, policy: Policy) -> None:
-    if (place := _PLACES.get(kind_id(manifest["apiVersion"], manifest["kind"]))) is None:
+    """Set each identity's annotation to the requesting user, unless it is unchanged or a controller only hands it on.
+
+    `former` is the object before an update. A pod's annotation never changes once the pod exists.
+    """
+    if (template := _TEMPLATE_PATHS.get(kind_id(manifest["apiVersion"], manifest["kind"]))) is None:
         return
     for plugin, identity in policy.webhooks:
-        if isinstance(identity, Identity) and _goes_to(identity, manifest, place):
-            path = _annotation(place, identity)
+        if isinstance(identity, Identity) and _uses_scheduler(identity, manifest, template):
+            path = _annotation(template, identity)
             with refuse_on_error(plugin):
-                if former is not None and not place:
+                if former is not None and not template:
                     set_path(manifest, path, get_path(former, path))
-                elif not (_is_unchanged(manifest, former, place, identity) or _passes(manifest, path, user, identity)):
+                elif not (
+                    _is_unchanged(manifest, former, template, identity) or _is_handed_on(manifest, path, user, identity)
+                ):
                     set_path(manifest, path, identity.encode(user.username, user.groups))
 
 
 def conditions(identity: Identity, policy: Policy) -> dict[str, str]:
-    """The same rules, so that an outage stops no controller that only passes an identity on."""
+    """Return `stamp`'s rules in CEL, so that an outage blocks no controller that only hands an identity on."""
     trusted = f"request.userInfo.?username.orValue('').matches({json.dumps(f'^(?:{identity.trusted})$')})"
-    vouched = f"!{cel.has_controller(_GUARDED, among=False)}"
+    owner_is_guarded = f"!{cel.has_controller(_GUARDED, among=False)}"
     found = {}
-    for kind, place in TEMPLATES.items():
-        goes, went = (_goes_to_in_cel(identity, root, kind) for root in ("object", "oldObject"))
-        said, formerly = (cel.at(root, _annotation(place, identity), "") for root in ("object", "oldObject"))
-        unchanged = f"request.operation == 'UPDATE' && {went} && {formerly} == {said}"
-        passes = f"{trusted} && ({said} == '' ? {json.dumps(kind.name in _COPIES)} : {vouched})"
+    for kind, template in TEMPLATES.items():
+        uses, used = (
+            _uses_scheduler_in_cel(identity, "object", kind),
+            _uses_scheduler_in_cel(identity, "oldObject", kind),
+        )
+        value, old_value = (cel.at(root, _annotation(template, identity), "") for root in ("object", "oldObject"))
+        unchanged = f"request.operation == 'UPDATE' && {used} && {old_value} == {value}"
+        handed_on = f"{trusted} && ({value} == '' ? {json.dumps(kind.name in _COPIES)} : {owner_is_guarded})"
         if kind is POD:
-            goes = cel.may_come_to_name([identity.scheduler], policy)
-            passes = f"request.operation == 'CREATE' && {passes}"
-        due = f"{goes} && !({unchanged}) && !({passes})"
+            uses = cel.may_come_to_name([identity.scheduler], policy)
+            handed_on = f"request.operation == 'CREATE' && {handed_on}"
+        due = f"{uses} && !({unchanged}) && !({handed_on})"
         found[f"could-mislead-in-a-{kind.name.lower()}"] = cel.for_kind(kind.name, due)
     return found
 
 
-def _annotation(place: Path, identity: Identity) -> Path:
-    return (*place, "metadata", "annotations", identity.annotation)
+def _annotation(template: Path, identity: Identity) -> Path:
+    return (*template, "metadata", "annotations", identity.annotation)
 
 
-def _goes_to(identity: Identity, manifest: Manifest | None, place: Path) -> bool:
+def _uses_scheduler(identity: Identity, manifest: Manifest | None, template: Path) -> bool:
+    """Say whether the pods go to the identity's scheduler, by name or by a label of a CronJob's job template."""
     asks = any(label in (get_path(manifest, _JOB_LABELS) or ()) for label in identity.labels)
-    return asks or get_path(manifest, (*place, *_SCHEDULER)) == identity.scheduler
+    return asks or get_path(manifest, (*template, *_SCHEDULER)) == identity.scheduler
 
 
-def _goes_to_in_cel(identity: Identity, root: str, kind: Kind[None]) -> str:
+def _uses_scheduler_in_cel(identity: Identity, root: str, kind: Kind[None]) -> str:
     named = f"{cel.at(root, (*TEMPLATES[kind], *_SCHEDULER), '')} == {json.dumps(identity.scheduler)}"
     asks = f"{json.dumps(identity.labels)}.exists(k, k in {cel.at(root, _JOB_LABELS, {})})"
     return f"({named} || {asks})" if kind.name == "CronJob" else named
 
 
-def _is_unchanged(manifest: Manifest, former: Manifest | None, place: Path, identity: Identity) -> bool:
-    path = _annotation(place, identity)
-    return _goes_to(identity, former, place) and get_path(former, path) == get_path(manifest, path)
+def _is_unchanged(manifest: Manifest, former: Manifest | None, template: Path, identity: Identity) -> bool:
+    path = _annotation(template, identity)
+    return _uses_scheduler(identity, former, template) and get_path(former, path) == get_path(manifest, path)
 
 
-def _passes(manifest: Manifest, annotation: Path, user: User, identity: Identity) -> bool:
+def _is_handed_on(manifest: Manifest, annotation: Path, user: User, identity: Identity) -> bool:
     """Say whether a trusted controller only hands on what a guarded template says."""
     if not re.fullmatch(identity.trusted, user.username):
         return False

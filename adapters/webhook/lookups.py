@@ -1,7 +1,4 @@
-"""The labels of the namespace that work is submitted to.
-
-The jobs that a pod descends from.
-"""
+"""The webhook's reads from the API server. They are made for each request, since a watch could be a moment behind."""
 
 import asyncio
 import re
@@ -16,8 +13,8 @@ from moorage.adapters.webhook.reviews import UnreadableError
 from moorage.core.model.objects import NAMESPACE, Kind
 from moorage.core.ports import ObjectRef, WriteError
 
-_MOST_REMEMBERED = 1000
-_PATIENCE_SECONDS = 2.0
+_MAX_CACHED = 1000
+_TIMEOUT_SECONDS = 2.0
 
 
 class _Metadata(msgspec.Struct):
@@ -29,7 +26,7 @@ class _Namespace(msgspec.Struct):
 
 
 class Namespaces:
-    """They are read for each request, since a watch would miss a namespace that was made or labelled a moment ago."""
+    """Reads a namespace's labels. If the API server is slow or fails, the labels that were last read are used."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -38,8 +35,8 @@ class Namespaces:
     async def labels(self, name: str) -> dict[str, str]:
         known = self._last_read.get(name)
         try:
-            # In a burst, the requests that wait for us can take all the API server's seats, and starve this one.
-            async with asyncio.timeout(None if known is None else _PATIENCE_SECONDS):
+            # In a burst, requests that wait for us can fill the API server's concurrency limit, and starve this one.
+            async with asyncio.timeout(None if known is None else _TIMEOUT_SECONDS):
                 reply = await self._client.request("GET", kind_path(NAMESPACE, name=name))
             labels = msgspec.json.decode(reply, type=_Namespace).metadata.labels
         except FAILURES:
@@ -48,7 +45,7 @@ class Namespaces:
             return known
         self._last_read.pop(name, None)
         self._last_read[name] = labels
-        if len(self._last_read) > _MOST_REMEMBERED:
+        if len(self._last_read) > _MAX_CACHED:
             del self._last_read[next(iter(self._last_read))]
         return labels
 
@@ -58,7 +55,7 @@ _OBJECT_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
 
 
 class Owners:
-    """They are read for each request, since a watch can be behind their controller. Requests that overlap share one."""
+    """Reads the jobs that a pod descends from. Concurrent requests for the same object share one read."""
 
     def __init__(self, client: Client) -> None:
         self._objects = ObjectClient(client)

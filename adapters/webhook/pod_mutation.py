@@ -1,4 +1,4 @@
-"""Fits out the pods that ask for it, and keeps what only a bind may write on a pod from being written otherwise."""
+"""Runs the plugins' pod mutators (`Outfitter`), and protects the annotations that only a bind may write."""
 
 import json
 from typing import Any
@@ -19,15 +19,19 @@ def outfitters(policy: Policy) -> list[tuple[str, Outfitter]]:
     return [(plugin, each) for plugin, each in policy.webhooks if isinstance(each, Outfitter)]
 
 
-def outfit(pod: dict[str, Any], former: Manifest | None, policy: Policy) -> None:
+def mutate_pod(pod: dict[str, Any], former: Manifest | None, policy: Policy) -> None:
+    """Undo any change to a bind's annotations, and mutate a new pod whose annotations ask for it.
+
+    `former` is the pod before an update, which may not change the annotations that ask.
+    """
     given, before = (get_path(each, _ANNOTATIONS) or {} for each in (pod, former))
     if not (isinstance(given, dict) and isinstance(before, dict)):
         raise FieldError("metadata.annotations", "expected a mapping")
     for key in sorted(key for key in {*given, *before} if key.startswith(ALLOTTED)):
         set_path(pod, (*_ANNOTATIONS, key), before.get(key))
-    for plugin, each in (
-        outfitters(policy) if get_path(pod, ("spec", "schedulerName")) in policy.record.scheduler_names else ()
-    ):
+    if get_path(pod, ("spec", "schedulerName")) not in policy.record.scheduler_names:
+        return
+    for plugin, each in outfitters(policy):
         if former is None and not given.keys().isdisjoint(each.annotations):
             with refuse_on_error(plugin):
                 each.outfit(pod)
@@ -36,10 +40,9 @@ def outfit(pod: dict[str, Any], former: Manifest | None, policy: Policy) -> None
 
 
 def condition(policy: Policy) -> str:
-    new, old = (
-        cel.at("object", _ANNOTATIONS, {}),
-        f"(oldObject == null ? {{}} : {cel.at('oldObject', _ANNOTATIONS, {})})",
-    )
+    """Return CEL for whether a request adds, changes or removes an annotation that `mutate_pod` cares about."""
+    new = cel.at("object", _ANNOTATIONS, {})
+    old = f"(oldObject == null ? {{}} : {cel.at('oldObject', _ANNOTATIONS, {})})"
     asking = json.dumps(sorted({key for _, each in outfitters(policy) for key in each.annotations}))
     ours = cel.may_come_to_name(policy.record.scheduler_names, policy)
     matters = f"(k.startsWith({json.dumps(ALLOTTED)}) || (k in {asking} && {ours}))"

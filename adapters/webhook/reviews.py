@@ -16,27 +16,32 @@ log = logging.getLogger(__name__)
 
 
 class _Wire(msgspec.Struct, rename="camel"):
-    pass
+    """A struct with camelCase fields."""
 
 
 class _Head(_Wire):
+    """The fields that every object has."""
+
     api_version: str
     kind: str
     metadata: dict[str, Any] = {}
 
 
 class User(msgspec.Struct, frozen=True):
+    """The UserInfo of whoever made the request."""
+
     username: str = ""
     groups: tuple[str, ...] = ()
 
 
 class AdmissionRequest(_Wire):
+    """An AdmissionReview's `request`. Only an update has an `old_object`."""
+
     uid: str
     operation: str
     # It becomes a part of a URL.
     namespace: Annotated[str, msgspec.Meta(pattern=r"^[-a-z0-9]{0,63}\Z")] = ""
     object: dict[str, Any] | None = None
-    # Only an update has one.
     old_object: dict[str, Any] | None = None
     user_info: User = User()
 
@@ -68,20 +73,21 @@ class UnreadableError(Exception):
 
 
 async def answer_admission(body: bytes, step: Step) -> dict[str, Any]:
-    """Raise msgspec.DecodeError if the body is no review."""
+    """Return the reply to an AdmissionReview. Raise msgspec.DecodeError if the body is not one."""
     review = msgspec.json.decode(body, type=_AdmissionReview)
     verdict = await _verdict(review.request, step)
     return {"apiVersion": review.api_version, "kind": review.kind, "response": {"uid": review.request.uid, **verdict}}
 
 
 def answer_conversion(body: bytes, policy: Policy) -> dict[str, Any]:
-    """Raise msgspec.DecodeError if the body is no review."""
+    """Return the reply to a ConversionReview. Raise msgspec.DecodeError if the body is not one."""
     review = msgspec.json.decode(body, type=_ConversionReview)
     outcome = _converted(review.request, policy)
     return {"apiVersion": review.api_version, "kind": review.kind, "response": {"uid": review.request.uid, **outcome}}
 
 
 async def _verdict(request: AdmissionRequest, step: Step) -> dict[str, Any]:
+    """Run the step on a copy of the object, and return its changes as a JSON patch, or its refusal."""
     if request.operation not in ("CREATE", "UPDATE"):
         return {"allowed": True}
     head = msgspec.convert(request.object, _Head)
@@ -122,5 +128,5 @@ def _converted(request: _ConversionRequest, policy: Policy) -> dict[str, Any]:
 
 
 def _title(head: _Head) -> str:
-    """A generated name is given only after admission."""
+    """Name an object in a message. One with a generateName has no name until after admission."""
     return f"{head.kind}/{head.metadata.get('name') or head.metadata.get('generateName', '')}"

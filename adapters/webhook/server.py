@@ -1,4 +1,4 @@
-"""The webhooks' HTTP side."""
+"""The HTTPS server of the admission and conversion webhooks."""
 
 import asyncio
 import logging
@@ -31,31 +31,39 @@ _IF_UNCALLED = "nothing calls the webhook yet; apply the output of `moorage webh
 
 @asynccontextmanager
 async def serving_webhooks(
-    host: str, port: int, client: Client, policy: Policy, scratch: Path
+    host: str, port: int, client: Client, policy: Policy, temp_dir: Path
 ) -> AsyncIterator[Callable[[], bool]]:
-    """Give the test of their readiness. They need nothing of the controller, whose first lists may need them."""
-    trust = CertificateRotator(client, ca_bundle_targets(policy), scratch, _IF_UNCALLED)
+    """Serve them, and yield their readiness check.
+
+    They do not depend on the controller, whose first lists may need a conversion.
+    """
+    rotator = CertificateRotator(client, ca_bundle_targets(policy), temp_dir, _IF_UNCALLED)
     app = application(policy, Namespaces(client).labels, Owners(client).read)
-    async with listening(app, host, port, trust.context) as address, asyncio.TaskGroup() as tasks:
+    async with listening(app, host, port, rotator.context) as address, asyncio.TaskGroup() as tasks:
         log.info("serving webhooks", extra=address)
-        tending = tasks.create_task(trust.run())
-        yield trust.is_ready
-        tending.cancel()
+        rotating = tasks.create_task(rotator.run())
+        yield rotator.is_ready
+        rotating.cancel()
 
 
 def application(policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwner) -> web.Application:
+    """Route each webhook's path to its step."""
+
     async def convert(body: bytes) -> dict[str, Any]:
         return answer_conversion(body, policy)
 
-    async def unprepared(request: AdmissionRequest, manifest: dict[str, Any]) -> None:
-        """As in a rollout that adds a system. To let it through would be to let it past that system's quota."""
+    async def refuse_unknown(request: AdmissionRequest, manifest: dict[str, Any]) -> None:
+        """Refuse a webhook that this replica's policy lacks, as during a rollout that adds a system.
+
+        To allow the object would let it bypass that system's quota.
+        """
         raise UnreadableError("this replica of Moorage was started without what this needs; try again")
 
     app, own = web.Application(), sorted(names(policy))
     for path, step in steps(policy, namespace_labels, read_owner).items():
         for each in (path, *(f"{path}/{name}" for name in own)):
             app.router.add_post(each, _handler(partial(answer_admission, step=step), LARGEST_ADMISSION))
-        other = step if path == WARN_PATH else unprepared
+        other = step if path == WARN_PATH else refuse_unknown
         app.router.add_post(f"{path}/{{name}}", _handler(partial(answer_admission, step=other), LARGEST_ADMISSION))
     app.router.add_post(CONVERT_PATH, _handler(convert, LARGEST_CONVERSION))
     return app

@@ -6,7 +6,7 @@ from typing import Any
 from moorage.adapters.kubernetes.client import FAILURES, describe
 from moorage.adapters.webhook.address import DELEGATE_PATH, IDENTIFY_PATH, MUTATE_PATH, OUTFIT_PATH, WARN_PATH
 from moorage.adapters.webhook.identities import stamp
-from moorage.adapters.webhook.pod_mutation import outfit
+from moorage.adapters.webhook.pod_mutation import mutate_pod
 from moorage.adapters.webhook.reviews import AdmissionRequest, Step, UnreadableError
 from moorage.adapters.webhook.warning import warnings_on
 from moorage.core.model.objects import POD, Kind
@@ -15,11 +15,13 @@ from moorage.core.webhooks.delegation import PodLineage, awaits_delegate, decora
 from moorage.core.webhooks.submission import resubmit, submit
 
 NamespaceLabels = Callable[[str], Awaitable[Mapping[str, str]]]
-# Is given a kind, a namespace and a name.
+# Takes a kind, a namespace and a name.
 ReadOwner = Callable[[Kind[Any], str, str], Awaitable[dict[str, Any] | None]]
 
 
 def steps(policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwner) -> dict[str, Step]:
+    """Return the step for each path."""
+
     async def mutate(request: AdmissionRequest, manifest: dict[str, Any]) -> None:
         try:
             labels = await namespace_labels(request.namespace) if request.namespace else {}
@@ -42,16 +44,16 @@ def steps(policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwn
     async def identify(request: AdmissionRequest, manifest: dict[str, Any]) -> None:
         stamp(manifest, request.old_object, request.user_info, policy)
 
-    async def fit_out(request: AdmissionRequest, pod: dict[str, Any]) -> None:
+    async def mutate_if_pod(request: AdmissionRequest, pod: dict[str, Any]) -> None:
         if pod["kind"] == POD.name:
-            outfit(pod, request.old_object, policy)
+            mutate_pod(pod, request.old_object, policy)
 
     async def warn(request: AdmissionRequest, manifest: dict[str, Any]) -> list[str]:
         return warnings_on(manifest, policy)
 
     return {
         WARN_PATH: warn,
-        OUTFIT_PATH: fit_out,
+        OUTFIT_PATH: mutate_if_pod,
         MUTATE_PATH: mutate,
         DELEGATE_PATH: delegate,
         IDENTIFY_PATH: identify,

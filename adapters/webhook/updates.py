@@ -1,4 +1,4 @@
-"""Tells, in CEL, the updates in which a mutator would pass something on to a job's templates."""
+"""CEL that matches only those updates of a job in which a mutator would copy something to its pod templates."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +7,7 @@ from moorage.adapters.webhook import cel
 from moorage.core.framework.jobs import JobKind
 from moorage.core.model.meta import Path
 
-# A kind finds its pod templates in Python, which the API server cannot run. This stands for each item of a list.
+# The paths of pod templates, since CEL cannot run a JobKind's Python. `_EACH` stands for each item of a list.
 _EACH = "*"
 _GROUP, _CLUSTER = ("spec", "leaderWorkerTemplate"), ("spec", "rayClusterConfig")
 _TEMPLATES: Mapping[str, Sequence[Path]] = {
@@ -22,7 +22,11 @@ _UNNAMED = f"{cel.at('t', ('spec', 'schedulerName'), '')} in ['', 'default-sched
 
 
 def would_pass_on(kinds: Iterable[JobKind], label: str, copied: Sequence[str]) -> dict[str, str]:
-    """`label` is the mutators' own, unless they go by namespace, and `copied` are those that they pass on."""
+    """Return the matchConditions.
+
+    `label` selects the mutators' objects, and is empty if they select by namespace. `copied` are the labels that they
+    copy to templates.
+    """
     conditions = {"keeps-the-label": f"{json.dumps(label)} in {_NEW}"} if label else {}
     for kind in kinds:
         reasons = [*([_differs(_OLD, json.dumps(label))] if label else []), *_of_templates(kind, copied)]
@@ -31,6 +35,7 @@ def would_pass_on(kinds: Iterable[JobKind], label: str, copied: Sequence[str]) -
 
 
 def _of_templates(kind: JobKind, copied: Sequence[str]) -> list[str]:
+    """Return CEL for each way in which an update can leave the templates in need of the mutator."""
     if (pods := _TEMPLATES.get(kind.kind.id)) is None:
         return [f"{cel.at('object', ('spec',), {})} != {cel.at('oldObject', ('spec',), {})}"]
     new, old = (_listed(root, [kind.child] if kind.child else pods) for root in ("object", "oldObject"))
@@ -47,11 +52,12 @@ def _of_templates(kind: JobKind, copied: Sequence[str]) -> list[str]:
 
 
 def _differs(labels: str, key: str) -> str:
+    """CEL for whether a label differs from the new object's."""
     return f"{labels}[?{key}].orValue('') != {_NEW}[{key}]"
 
 
 def _listed(root: str, paths: Sequence[Path]) -> str:
-    """Give the list of the templates that are there."""
+    """CEL for the list of the templates that exist at these paths."""
     lists = []
     for path in paths:
         if _EACH in path:

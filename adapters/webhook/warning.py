@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def warnings_on(manifest: dict[str, Any], policy: Policy) -> list[str]:
+    """Return the warnings for the submitter, and log them."""
     labels = get_path(manifest, ("metadata", "labels"))
     remark = warning_for_job(
         manifest["apiVersion"], manifest["kind"], labels if isinstance(labels, dict) else (), policy
@@ -26,7 +27,7 @@ def warnings_on(manifest: dict[str, Any], policy: Policy) -> list[str]:
 
 
 def conditions(policy: Policy) -> dict[str, str]:
-    """What has an owner was made by an operator, which copies labels and reads no warning."""
+    """Return the matchConditions. Owned objects are skipped: an operator made them, and reads no warning."""
     kinds = (each.kind for each in policy.job_kinds.values())
     read = sorted(f"{version}/{kind.name}" for kind in kinds for version in kind.api_versions)
     group, operators = "request.kind.group", json.dumps(operator_api_groups(policy))

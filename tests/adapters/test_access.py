@@ -1,4 +1,4 @@
-"""The gate and what it rests on, against a stand-in for the API server's reviews."""
+"""The API's authorization and what it rests on, against a stand-in for the API server's reviews."""
 
 import asyncio
 from datetime import UTC, datetime, timedelta
@@ -15,7 +15,7 @@ from moorage.adapters.http import ttl_cache
 from moorage.adapters.http.access import is_private
 from moorage.adapters.http.aggregated import _advertise
 from moorage.adapters.http.api import add_api
-from moorage.adapters.http.authz import MOST_AT_ONCE, MOST_SURVEYED, Authorizer, ReviewClient, User
+from moorage.adapters.http.authz import MAX_CONCURRENT_REVIEWS, MAX_SURVEYED, Authorizer, ReviewClient, User
 from moorage.adapters.http.front_proxy import RequestHeaderConfig
 from moorage.adapters.http.routing import ReplicaRouter
 from moorage.adapters.http.ttl_cache import TtlCache
@@ -33,14 +33,14 @@ class Reviewer:
     def __init__(self, *allowed, failure=None):
         self.allowed, self.failure = allowed, failure
         self.asked = []
-        self.under_way = self.most_under_way = 0
+        self.in_flight = self.max_in_flight = 0
 
     async def request(self, method, path, *, body):
         self.asked.append(spec := msgspec.to_builtins(body["spec"]))
-        self.under_way += 1
-        self.most_under_way = max(self.most_under_way, self.under_way)
+        self.in_flight += 1
+        self.max_in_flight = max(self.max_in_flight, self.in_flight)
         await asyncio.sleep(0)
-        self.under_way -= 1
+        self.in_flight -= 1
         if self.failure:
             raise self.failure
         if "token" in spec:
@@ -48,7 +48,7 @@ class Reviewer:
         return msgspec.json.encode({"status": {"allowed": spec["resourceAttributes"]["namespace"] in self.allowed}})
 
 
-def guard(reviewer, namespaces=3):
+def authorizer_with(reviewer, namespaces=3):
     return Authorizer(ReviewClient(reviewer), lambda: [f"n{index}" for index in range(namespaces)])
 
 
@@ -64,7 +64,7 @@ async def refusal(asking):
 
 async def test_a_review_has_the_whole_user_and_one_is_enough_for_an_administrator():
     reviewer = Reviewer("")
-    assert await guard(reviewer).by_token(bearing("t"), "n1") == EVERYTHING
+    assert await authorizer_with(reviewer).by_token(bearing("t"), "n1") == EVERYTHING
     pods = {"namespace": "", "verb": "list", "version": "v1", "resource": "pods"}
     user = {"user": "ada", "uid": "7", "groups": ("staff",), "extra": {"example.com/scope": ["read"]}}
     assert reviewer.asked == [{"token": "t"}, user | {"resourceAttributes": pods}]
@@ -72,33 +72,33 @@ async def test_a_review_has_the_whole_user_and_one_is_enough_for_an_administrato
 
 async def test_requests_share_their_reviews_but_users_who_differ_do_not():
     reviewer = Reviewer("n0", "n2")
-    gate = guard(reviewer)
+    authorizer = authorizer_with(reviewer)
     for _ in range(2):
-        sights = await asyncio.gather(*(gate.by_token(bearing("t"), "") for _ in range(20)))
-        assert (set(sights), len(reviewer.asked)) == ({Visibility(frozenset(["n0", "n2"]))}, 5)
+        visibilities = await asyncio.gather(*(authorizer.by_token(bearing("t"), "") for _ in range(20)))
+        assert (set(visibilities), len(reviewer.asked)) == ({Visibility(frozenset(["n0", "n2"]))}, 5)
     reviewer.allowed = ()
     for other in ({"uid": "8"}, {"groups": ()}, {"extra": {}}):
-        assert (await refusal(gate.visibility(msgspec.structs.replace(ADA, **other), "")))[0] == 403
+        assert (await refusal(authorizer.visibility(msgspec.structs.replace(ADA, **other), "")))[0] == 403
 
 
 async def test_reviews_are_capped():
     reviewer = Reviewer("n0")
-    gate = guard(reviewer, MOST_SURVEYED)
-    await asyncio.gather(*(gate.visibility(User(f"user-{index}"), "") for index in range(12)))
-    assert reviewer.most_under_way == MOST_AT_ONCE
+    authorizer = authorizer_with(reviewer, MAX_SURVEYED)
+    await asyncio.gather(*(authorizer.visibility(User(f"user-{index}"), "") for index in range(12)))
+    assert reviewer.max_in_flight == MAX_CONCURRENT_REVIEWS
 
 
 async def test_among_many_namespaces_one_must_be_named():
     reviewer = Reviewer("n0", "n2")
-    gate = guard(reviewer, MOST_SURVEYED + 1)
-    assert await gate.visibility(ADA, "n2") == Visibility(frozenset(["n2"]))
-    status, message = await refusal(gate.visibility(ADA, ""))
+    authorizer = authorizer_with(reviewer, MAX_SURVEYED + 1)
+    assert await authorizer.visibility(ADA, "n2") == Visibility(frozenset(["n2"]))
+    status, message = await refusal(authorizer.visibility(ADA, ""))
     assert (status, "name one" in message, len(reviewer.asked)) == (403, True, 2)
 
 
 async def test_among_many_namespaces_a_what_if_names_one_in_its_body():
-    app, gate = web.Application(), guard(Reviewer("n2"), MOST_SURVEYED + 1)
-    add_api(app, lambda question, visibility: asyncio.sleep(0, b"{}"), gate.by_token)
+    app, authorizer = web.Application(), authorizer_with(Reviewer("n2"), MAX_SURVEYED + 1)
+    add_api(app, lambda question, visibility: asyncio.sleep(0, b"{}"), authorizer.by_token)
     async with TestClient(TestServer(app), headers={"Authorization": "Bearer t"}) as client:
         replies = [await client.post(f"{PREFIX}/whatif", json={"namespace": each}) for each in ("n2", "n1", "")]
         replies.append(await client.get(f"{PREFIX}/nodes"))
@@ -106,26 +106,29 @@ async def test_among_many_namespaces_a_what_if_names_one_in_its_body():
 
 
 async def test_nobody_is_told_that_they_have_no_rights_before_the_namespaces_are_known():
-    assert (await refusal(guard(Reviewer("n0"), 0).visibility(ADA, "")))[0] == 503
+    assert (await refusal(authorizer_with(Reviewer("n0"), 0).visibility(ADA, "")))[0] == 503
 
 
 @pytest.mark.parametrize("failure", [ApiError(400, "cannot read hush"), ApiError(403, "hush"), TimeoutError()])
 async def test_a_review_that_fails_lets_nobody_in_and_quotes_no_token(failure, caplog):
-    gate = guard(Reviewer("", failure=failure))
-    refusals = [await refusal(gate.by_token(bearing("hush"), "")), await refusal(gate.visibility(ADA, "n0"))]
+    authorizer = authorizer_with(Reviewer("", failure=failure))
+    refusals = [
+        await refusal(authorizer.by_token(bearing("hush"), "")),
+        await refusal(authorizer.visibility(ADA, "n0")),
+    ]
     assert [status for status, _ in refusals] == [503, 503]
     assert len(caplog.records) == 2
     assert "hush" not in str([refusals, *map(vars, caplog.records)])
 
 
 async def test_what_is_remembered_expires_and_is_bounded(monkeypatch):
-    monkeypatch.setattr(ttl_cache, "MOST_KEPT", 2)
+    monkeypatch.setattr(ttl_cache, "MAX_ENTRIES", 2)
     now, fetched = 0, []
-    memory = TtlCache(10, lambda: now)
+    cache = TtlCache(10, lambda: now)
 
     async def get(keys):
         for key in keys:
-            await memory.get(key, lambda key=key: asyncio.sleep(0, fetched.append(key)))
+            await cache.get(key, lambda key=key: asyncio.sleep(0, fetched.append(key)))
 
     await get("abacba")
     now = 11
@@ -134,12 +137,12 @@ async def test_what_is_remembered_expires_and_is_bounded(monkeypatch):
 
 
 async def test_one_who_gives_up_leaves_the_answer_to_the_others_and_a_crowd_is_turned_away(monkeypatch):
-    monkeypatch.setattr(ttl_cache, "MOST_UNDER_WAY", 1)
-    memory, answered = TtlCache(10), asyncio.Event()
-    impatient, patient = (asyncio.create_task(memory.get("a", answered.wait)) for _ in range(2))
+    monkeypatch.setattr(ttl_cache, "MAX_IN_FLIGHT", 1)
+    cache, answered = TtlCache(10), asyncio.Event()
+    impatient, patient = (asyncio.create_task(cache.get("a", answered.wait)) for _ in range(2))
     await asyncio.sleep(0)
     impatient.cancel()
-    assert (await refusal(memory.get("b", answered.wait)))[0] == 503
+    assert (await refusal(cache.get("b", answered.wait)))[0] == 503
     answered.set()
     assert await patient
 

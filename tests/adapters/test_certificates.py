@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
 
-from moorage.adapters.tls.certificates import MOST_IN_A_BUNDLE, Identity, bundle_with
+from moorage.adapters.tls.certificates import MAX_BUNDLE_ENTRIES, Identity, bundle_with
 
 NOW, DAY = datetime(2030, 1, 1, tzinfo=UTC), timedelta(days=1)
 
@@ -24,8 +24,8 @@ def test_expired_and_broken_entries_go_and_those_of_others_stay():
 def test_a_process_that_keeps_restarting_neither_fills_the_bundle_nor_pushes_out_a_living_one():
     living = issued()
     bundle = bundle_with(b"", [living], NOW)
-    for _ in range(3 * MOST_IN_A_BUNDLE):
+    for _ in range(3 * MAX_BUNDLE_ENTRIES):
         bundle = bundle_with(bundle, [issued()], NOW)
         assert living in x509.load_pem_x509_certificates(bundle)
         bundle = bundle_with(bundle, [living], NOW) or bundle
-    assert len(x509.load_pem_x509_certificates(bundle)) == MOST_IN_A_BUNDLE
+    assert len(x509.load_pem_x509_certificates(bundle)) == MAX_BUNDLE_ENTRIES

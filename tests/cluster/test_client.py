@@ -1,4 +1,4 @@
-"""The controller's own way to the API server: who it says it is, and the express connections for its writes."""
+"""The controller's own way to the API server: who it says it is, and the raw HTTP connections for its writes."""
 
 import asyncio
 import base64

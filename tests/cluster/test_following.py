@@ -23,7 +23,7 @@ JOBS = collection("batch/v1", "Job", "default")
 # What `moorage submit` does once it has submitted.
 AFTER_SUBMITTING = """
 import sys
-from moorage.adapters.cli.jobs import attach, wait
+from moorage.adapters.cli.jobs import attach, follow
 from moorage.adapters.remote import Cluster
 from moorage.core.errors import MoorageError
 
@@ -32,8 +32,8 @@ with Cluster() as cluster:
         if sys.argv[1] == "attach":
             sys.exit(attach.attach(cluster, cluster.get("v1", "Pod", "a", "default"), timeout=30))
         root = cluster.get("batch/v1", "Job", "a", "default")
-        code = wait.follow(cluster, root, timeout=None, stream=True)
-        wait.remove(cluster, root)
+        code = follow.follow(cluster, root, timeout=None, stream=True)
+        follow.remove(cluster, root)
         sys.exit(code)
     except MoorageError as error:
         sys.exit(str(error))

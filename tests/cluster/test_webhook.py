@@ -199,8 +199,8 @@ async def test_a_configuration_that_comes_late_is_wiped_or_moves_to_a_service_is
 
 
 async def test_two_replicas_are_both_trusted_through_their_rotations(plane, kube, webhook, tmp_path, monkeypatch):
-    monkeypatch.setattr(rotation, "LOOK_SECONDS", 0.05)
-    monkeypatch.setattr(rotation, "SPREADING", timedelta(seconds=0.3))
+    monkeypatch.setattr(rotation, "RESYNC_SECONDS", 0.05)
+    monkeypatch.setattr(rotation, "PROPAGATION_DELAY", timedelta(seconds=0.3))
     await webhook.configure()
     ports = [webhook.port, free_port()]
     async with AsyncExitStack() as stack:

@@ -1,4 +1,4 @@
-"""`moorage crds`."""
+"""`moorage crds`: prints the CRDs in this folder."""
 
 from collections.abc import Sequence
 from importlib.resources import files
@@ -22,12 +22,15 @@ def print_crds(names: Sequence[str], webhook: Address | None) -> None:
     texts = (known[name].read_text(encoding="utf-8") for name in dict.fromkeys(names or ["moorage"]) if name in known)
     crds = [crd for text in texts for crd in yaml.safe_load_all(text)]
     for crd in crds:
-        _settle_versions(crd["spec"], webhook)
+        _configure_conversion(crd["spec"], webhook)
     print_manifests(crds)
 
 
-def _settle_versions(spec: dict[str, Any], webhook: Address | None) -> None:
-    """Without a webhook the API server would only relabel an older version, and its renamed fields would be lost."""
+def _configure_conversion(spec: dict[str, Any], webhook: Address | None) -> None:
+    """Add the conversion webhook or, if there is none, keep only the storage version.
+
+    Without a webhook the API server would only relabel an older version, and its renamed fields would be lost.
+    """
     if webhook is None:
         spec["versions"] = [version for version in spec["versions"] if version["storage"]]
     elif len(spec["versions"]) > 1:

@@ -1,1 +1,1 @@
-"""The commands with which a researcher follows and manages jobs."""
+"""The commands that follow and manage submitted jobs. In them, `root` is a job's top object, such as its Job."""

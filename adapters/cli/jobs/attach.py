@@ -16,8 +16,8 @@ from enum import IntEnum
 from httpx2.websockets import HTTPXWSException, WebSocketSession
 from wsproto.utilities import LocalProtocolError
 
+from moorage.adapters.cli.jobs.follow import ProgressReporter, follow
 from moorage.adapters.cli.jobs.tracker import Tracker
-from moorage.adapters.cli.jobs.wait import Narrator, follow
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.errors import RemoteError
@@ -34,6 +34,8 @@ _POLL_SECONDS = 0.1
 
 
 class _Channel(IntEnum):
+    """The first byte of each WebSocket message, which says what stream it belongs to."""
+
     STDIN, STDOUT, STDERR, STATUS, RESIZE = range(5)
 
 
@@ -41,14 +43,14 @@ def attach(cluster: Cluster, pod: Manifest, *, timeout: float) -> int:
     """Wait so long for the pod to run, attach to it, and return its container's exit code."""
     container = pod["spec"]["containers"][0]
     with Tracker(cluster, pod) as tracker:
-        if Narrator(tracker).until(timeout, None, Phase.RUNNING).phase is not Phase.RUNNING:
-            return _too_late(cluster, tracker.root)
+        if ProgressReporter(tracker).until(timeout, None, Phase.RUNNING).phase is not Phase.RUNNING:
+            return _show_ended(cluster, tracker.root)
         try:
-            trouble = _converse(cluster, pod, container)
+            failure = _copy_streams(cluster, pod, container)
         except RemoteError as error:
             if _exit_code(tracker, container["name"], seconds=2) is None:
                 raise RemoteError(f"cannot attach to {title_of(pod)}: {error}", error.status) from None
-            return _too_late(cluster, tracker.root)
+            return _show_ended(cluster, tracker.root)
         # Unlike exec, attach does not pass on the exit code.
         code = _exit_code(tracker, container["name"], _REPORT_SECONDS)
     if code is not None:
@@ -56,15 +58,16 @@ def attach(cluster: Cluster, pod: Manifest, *, timeout: float) -> int:
     if tracker.deleted:
         raise MoorageError(f"{title_of(pod)} was deleted")
     again = f"kubectl attach -it -n {pod['metadata']['namespace']} {pod['metadata']['name']}"
-    raise MoorageError(f"{trouble or 'the connection ended'}, but {title_of(pod)} runs on; go back with `{again}`")
+    raise MoorageError(f"{failure or 'the connection ended'}, but {title_of(pod)} runs on; go back with `{again}`")
 
 
-def _too_late(cluster: Cluster, pod: Manifest) -> int:
-    """Show what it wrote before we could attach."""
+def _show_ended(cluster: Cluster, pod: Manifest) -> int:
+    """For a container that ended before we could attach, print its log and return its exit code."""
     return follow(cluster, pod, timeout=_REPORT_SECONDS, stream=True, containers=[pod["spec"]["containers"][0]["name"]])
 
 
 def _exit_code(tracker: Tracker, container: str, seconds: float) -> int | None:
+    """Wait up to so many seconds for the container's exit code."""
     changes = tracker.changes(time.monotonic() + seconds)
     while (code := exit_code_of(tracker.root, container)) is None and not tracker.deleted:
         if next(changes, False) is False:
@@ -72,8 +75,8 @@ def _exit_code(tracker: Tracker, container: str, seconds: float) -> int | None:
     return code
 
 
-def _converse(cluster: Cluster, pod: Manifest, container: Manifest) -> str:
-    """Copy both ways until the connection ends, and return the kubelet's complaint if it had one."""
+def _copy_streams(cluster: Cluster, pod: Manifest, container: Manifest) -> str:
+    """Copy input and output until the connection ends, and return the kubelet's error message, if any."""
     has_stdin, has_tty = bool(container.get("stdin")), bool(container.get("tty"))
     # A terminal has no separate stderr.
     streams = {"stdin": has_stdin, "stdout": True, "stderr": not has_tty, "tty": has_tty}
@@ -96,6 +99,7 @@ def _converse(cluster: Cluster, pod: Manifest, container: Manifest) -> str:
 
 
 def _receive(session: WebSocketSession) -> str:
+    """Print the container's output until it ends, and return the kubelet's error message, if any."""
     outputs = {_Channel.STDOUT: sys.stdout.buffer, _Channel.STDERR: sys.stderr.buffer}
     with suppress(HTTPXWSException):
         while True:
@@ -114,6 +118,7 @@ def _receive(session: WebSocketSession) -> str:
 
 
 def _send(session: WebSocketSession, done: threading.Event, has_tty: bool, is_terminal: bool) -> None:
+    """Send standard input, and changes of the terminal's size, until `done` is set."""
     size, last = os.terminal_size((0, 0)), b"\n"
     with suppress(HTTPXWSException, LocalProtocolError, OSError):
         while not done.is_set():
@@ -133,6 +138,7 @@ def _send(session: WebSocketSession, done: threading.Event, has_tty: bool, is_te
 
 @contextmanager
 def _raw_mode(wanted: bool) -> Iterator[None]:
+    """Put the terminal in raw mode if that is wanted, and restore it however the block ends."""
     if not wanted:
         yield
         return

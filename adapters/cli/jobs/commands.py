@@ -1,4 +1,4 @@
-"""Each command imports its machinery only when it runs, so `--help` is quick."""
+"""The flags of the job commands. Each imports its machinery only when it runs, so `--help` is quick."""
 
 import sys
 from collections.abc import Callable
@@ -42,8 +42,8 @@ def list_jobs(mode: str | None, all_namespaces: bool, output: str | None, **opti
 
     MODE is job, interactive, rayjob, raycluster or slurm. By default all are listed.
     """
-    from moorage.adapters.cli.jobs.listing import list_jobs
     from moorage.adapters.cli.jobs.lookup import Filters
+    from moorage.adapters.cli.jobs.show import list_jobs
 
     filters = Filters(*(options[name] for name in Filters._fields))
     with connected(options) as (cluster, namespace):
@@ -60,8 +60,8 @@ def describe(
     words: tuple[str, ...], profile: str | None, selector: str | None, all_namespaces: bool, **options: Any
 ) -> None:
     """Show a job, why it waits, its pods and its Events."""
-    from moorage.adapters.cli.jobs.describe import describe
     from moorage.adapters.cli.jobs.lookup import Filters
+    from moorage.adapters.cli.jobs.show import describe
 
     with connected(options) as (cluster, namespace):
         describe(cluster, "" if all_namespaces else namespace, words, Filters(profile, selector=selector))
@@ -74,7 +74,7 @@ def describe(
 @cluster_options
 def logs(words: tuple[str, ...], follow: bool, containers: tuple[str, ...], **options: Any) -> None:
     """Print the logs of a job's pods."""
-    from moorage.adapters.cli.jobs.logs import print_logs
+    from moorage.adapters.cli.jobs.follow import print_logs
     from moorage.adapters.cli.jobs.lookup import find, one_target
 
     target = one_target(words)
@@ -91,8 +91,8 @@ def wait(words: tuple[str, ...], timeout: float | None, **options: Any) -> None:
 
     That is 0, the exit code of the container that failed, or 1. A RayCluster is waited for until it is ready.
     """
+    from moorage.adapters.cli.jobs.follow import follow
     from moorage.adapters.cli.jobs.lookup import find, one_target
-    from moorage.adapters.cli.jobs.wait import follow
 
     target = one_target(words)
     with connected(options) as (cluster, namespace):
@@ -134,13 +134,13 @@ def delete(words: tuple[str, ...], cascade: str, dry_run: str, **options: Any) -
 @slurm_cluster_options
 def squeue(jobs: str | None, noheader: bool, array: bool, long: bool, **options: Any) -> None:
     """List Slurm jobs, as Slurm's squeue does."""
-    from moorage.adapters.cli.jobs.slurm import Criteria, listed, parse_ids, parse_states, squeue, users_of
+    from moorage.adapters.cli.jobs.slurm import Criteria, parse_ids, parse_states, split_list, squeue, users_of
 
     criteria = Criteria(
         ids=parse_ids([] if jobs is None else [jobs]),
         users=users_of(options["user"], options["me"]),
-        names=listed(options["name"]),
-        partitions=listed(options["partition"]),
+        names=split_list(options["name"]),
+        partitions=split_list(options["partition"]),
         states=parse_states(options["states"]),
     )
     with connected(options) as (cluster, namespace):
@@ -160,9 +160,9 @@ def scancel(ids: tuple[str, ...], name: str | None, state: str | None, **options
 
     An ID is as in 123, 123_4 or 123_[1-3]. A whole job is deleted, and its pods' logs go with it.
     """
-    from moorage.adapters.cli.jobs.slurm import Criteria, listed, parse_ids, parse_states, scancel, users_of
+    from moorage.adapters.cli.jobs.slurm import Criteria, parse_ids, parse_states, scancel, split_list, users_of
 
-    users, partitions = users_of(options["user"], options["me"]), listed(options["partition"])
+    users, partitions = users_of(options["user"], options["me"]), split_list(options["partition"])
     if not ids and all(each is None for each in (users, name, partitions, state)):
         raise click.UsageError("say which jobs: by id, --me, --user, --name, --partition or --state")
     criteria = Criteria(parse_ids(ids), users, None if name is None else [name], partitions, parse_states(state))

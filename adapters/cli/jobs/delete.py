@@ -6,8 +6,7 @@ import click
 
 from moorage.adapters.cli.jobs.lookup import NoSuchJobError, Target, find, mode_of, resource_of
 from moorage.adapters.cli.printing.text import complain
-from moorage.adapters.remote.cluster import Cluster, connection_of
-from moorage.adapters.remote.submission import delete
+from moorage.adapters.remote.cluster import Cluster, connection_of, delete
 
 
 def delete_jobs(cluster: Cluster, namespace: str, targets: Sequence[Target], cascade: str, dry_run: str) -> bool:

@@ -1,6 +1,5 @@
-"""Finds the jobs that a command line names. Only objects with the mode label count as jobs.
-
-Reads the objects that belong to a job.
+"""Finds the jobs that a command line names, and the objects that belong to them. Only objects with the mode label are
+jobs.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,15 +22,19 @@ ALL_MODES = tuple(MODES.values())
 
 
 class NoSuchJobError(MoorageError):
-    pass
+    """A name matches no job, or several."""
 
 
 class Target(NamedTuple):
+    """A job's name as it was typed, and the kjob modes in which to look for it."""
+
     modes: Sequence[Mode]
     name: str
 
 
 class Filters(NamedTuple):
+    """The flags that narrow a list of jobs."""
+
     profile: str | None = None
     localqueue: str | None = None
     selector: str | None = None
@@ -39,7 +42,7 @@ class Filters(NamedTuple):
 
 
 def resource_of(mode: Mode) -> str:
-    """As kubectl writes it: job.batch."""
+    """Name a mode's kind as kubectl does: job.batch."""
     return ".".join(filter(None, (mode.kind.lower(), mode.api_version.rpartition("/")[0])))
 
 
@@ -48,7 +51,7 @@ def mode_of(root: Manifest) -> Mode:
 
 
 def modes_named(word: str) -> Sequence[Mode]:
-    """Take what `-o name` prints too."""
+    """Return the modes for a word, which is a mode's name or a resource as `-o name` prints it."""
     if word.lower() in MODES:
         return [MODES[word.lower()]]
     if modes := [mode for mode in ALL_MODES if resource_of(mode) == word]:
@@ -75,8 +78,9 @@ def one_target(words: Sequence[str]) -> Target:
 
 
 def find(cluster: Cluster, namespace: str, target: Target) -> Manifest:
+    """Return the one job that the target names."""
     found: list[Manifest] = []
-    refusals, hint = [], ""
+    errors, hint = [], ""
     for mode in target.modes:
         is_id = mode is keys.SLURM and target.name.isascii() and target.name.isdecimal() and len(target.name) < 19
         try:
@@ -84,7 +88,7 @@ def find(cluster: Cluster, namespace: str, target: Target) -> Manifest:
                 mode.api_version, mode.kind, job_name(int(target.name)) if is_id else target.name, namespace
             )
         except RemoteError as error:
-            refusals.append(_unless_final(error))
+            errors.append(_raise_unless_per_mode(error))
             continue
         if root and (actual := labels(root).get(keys.MODE)) == mode.name:
             found.append(root)
@@ -95,20 +99,21 @@ def find(cluster: Cluster, namespace: str, target: Target) -> Manifest:
     if found:
         choices = " or ".join(f"{mode_of(root).name.lower()}/{root['metadata']['name']}" for root in found)
         raise NoSuchJobError(f"several jobs are named {target.name}: say {choices}")
-    if len(refusals) == len(target.modes):
-        raise refusals[0]
+    if len(errors) == len(target.modes):
+        raise errors[0]
     what = "job" if target.modes[1:] or target.modes[0] is keys.JOB else f"{target.modes[0].name.lower()} job"
     raise NoSuchJobError(f"no {what} {target.name!r} in namespace {namespace}{hint}")
 
 
 def select(cluster: Cluster, namespace: str, modes: Sequence[Mode], filters: Filters) -> Iterator[Manifest]:
-    refusals = []
+    """Yield the jobs of these modes that pass the filters."""
+    errors = []
     for mode in modes:
         selector = ",".join(filter(None, (f"{keys.MODE}={mode.name}", filters.selector)))
         try:
             roots = list(cluster.list(mode.api_version, mode.kind, namespace, selector, filters.field_selector or ""))
         except RemoteError as error:
-            refusals.append(_unless_final(error))
+            errors.append(_raise_unless_per_mode(error))
             continue
         # Not by selector: the queue has two labels, and a name must not be read as a selector.
         yield from (
@@ -117,12 +122,15 @@ def select(cluster: Cluster, namespace: str, modes: Sequence[Mode], filters: Fil
             if filters.profile in (None, labels(root).get(keys.PROFILE))
             and filters.localqueue in (None, queue_of(root))
         )
-    if len(refusals) == len(modes):
-        raise refusals[0]
+    if len(errors) == len(modes):
+        raise errors[0]
 
 
-def _unless_final(error: RemoteError) -> RemoteError:
-    """Of several modes some may be forbidden, as Ray's are where it is not installed, or lack a selected field."""
+def _raise_unless_per_mode(error: RemoteError) -> RemoteError:
+    """Return an error that concerns only one mode, and raise any other.
+
+    A mode may be forbidden, as Ray's are where it is not installed, or lack a selected field.
+    """
     if error.status == HTTPStatus.FORBIDDEN or str(error).startswith("field label"):
         return error
     if error.status == HTTPStatus.BAD_REQUEST:
@@ -144,13 +152,14 @@ def workload_selector(root: Manifest) -> str:
 
 
 def workloads_of(cluster: Cluster, root: Manifest) -> list[Manifest]:
+    """Return the job's Kueue Workloads, in whichever version is served."""
     namespace, selector = root["metadata"]["namespace"], workload_selector(root)
     found = (if_allowed(cluster.list(version, "Workload", namespace, selector)) for version in WORKLOAD_VERSIONS)
     return next(filter(None, found), [])
 
 
 def config_map_of(cluster: Cluster, job: Manifest) -> Manifest | None:
-    """Another's of the same name is not the job's."""
+    """Return a Slurm job's ConfigMap. One of the same name that the job does not own is ignored."""
     metadata = job["metadata"]
     found = cluster.get("v1", "ConfigMap", metadata["name"], metadata["namespace"])
     owners = found["metadata"].get("ownerReferences", ()) if found else ()
@@ -158,7 +167,7 @@ def config_map_of(cluster: Cluster, job: Manifest) -> Manifest | None:
 
 
 def if_allowed(listing: Iterable[Manifest]) -> list[Manifest]:
-    """For what only adds detail."""
+    """Return the list, or an empty one if it is forbidden. It is for what only adds detail."""
     try:
         return list(listing)
     except RemoteError as error:

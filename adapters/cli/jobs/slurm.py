@@ -1,9 +1,4 @@
-"""Finds the elements that squeue and scancel are asked about.
-
-`moorage squeue`.
-
-`moorage scancel`.
-"""
+"""`moorage squeue` and `moorage scancel`. An element is one task of a job array, or the whole of any other job."""
 
 import getpass
 import os
@@ -20,10 +15,9 @@ import click
 from moorage.adapters.cli.jobs.lookup import config_map_of, pods_of
 from moorage.adapters.cli.printing.kubectl_style import one_line
 from moorage.adapters.cli.printing.text import complain, note
-from moorage.adapters.remote.cluster import Cluster, connection_of
+from moorage.adapters.remote.cluster import Cluster, connection_of, delete
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest, path_of, title_of
-from moorage.adapters.remote.submission import delete
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob import keys as kjob
 from moorage.integrations.kjob.pods import JOB_UID, annotations, has_ended, index_of, labels
@@ -46,26 +40,16 @@ from moorage.integrations.slurm.elements import (
 from moorage.integrations.slurm.keys import CANCELLED_KEY
 
 # Keeps a selector well within what proxies take for a URL.
-_JOBS_A_LIST = 50
+_JOBS_PER_LIST = 50
 # Slurm has them, and scripts ask for them, but no job here is ever in one.
-_NEVER = (
-    "CF",
-    "CONFIGURING",
-    "BF",
-    "BOOT_FAIL",
-    "DL",
-    "DEADLINE",
-    "NF",
-    "NODE_FAIL",
-    "PR",
-    "PREEMPTED",
-    "RQ",
-    "REQUEUED",
+_UNUSED_STATES = (
+    *("CF", "CONFIGURING", "BF", "BOOT_FAIL", "DL", "DEADLINE"),
+    *("NF", "NODE_FAIL", "PR", "PREEMPTED", "RQ", "REQUEUED"),
 )
 
 
 class Criteria(NamedTuple):
-    """None lets all pass. An empty text, such as an unset variable leaves, lets none."""
+    """The filters of squeue and scancel. None matches all; an empty text, as an unset variable leaves, matches none."""
 
     ids: Sequence[JobId]
     users: Collection[str] | None
@@ -73,29 +57,31 @@ class Criteria(NamedTuple):
     partitions: Collection[str] | None
     states: Collection[State]
 
-    def admits(self, job: Manifest) -> bool:
+    def may_match(self, job: Manifest) -> bool:
+        """Say whether any of the job's elements could match."""
         tests = (
             (self.users, annotations(job).get(keys.USER)),
             (self.names, annotations(job).get(keys.JOB_NAME)),
             (self.partitions, queue_of(job) or "default"),
         )
-        may_match = not is_finished(job) or not ACTIVE.issuperset(self.states)
-        return may_match and all(wanted is None or value in wanted for wanted, value in tests)
+        state_may_match = not is_finished(job) or not ACTIVE.issuperset(self.states)
+        return state_may_match and all(wanted is None or value in wanted for wanted, value in tests)
 
 
-def listed(text: str | None) -> list[str] | None:
+def split_list(text: str | None) -> list[str] | None:
+    """Split a flag's value at its commas."""
     return None if text is None else text.split(",")
 
 
 def users_of(user: str | None, me: bool) -> list[str] | None:
     try:
-        return [os.environ.get("USER") or getpass.getuser()] if me else listed(user)
+        return [os.environ.get("USER") or getpass.getuser()] if me else split_list(user)
     except (KeyError, OSError):
         raise MoorageError("--me cannot tell who you are; set $USER, or give --user") from None
 
 
 def parse_ids(words: Sequence[str]) -> list[JobId]:
-    """A comma parts ids, except in brackets."""
+    """Parse job ids. A comma separates them, except in brackets."""
     return [JobId.parse(text) for word in words for text in re.split(r",(?![^[]*\])", word)]
 
 
@@ -105,12 +91,14 @@ def parse_states(text: str | None) -> Collection[State]:
     known = {spelling: state for state in State for spelling in (state.name, state.value)}
     words = text.upper().split(",")
     for word in words:
-        if word not in (*known, *_NEVER, "ALL"):
+        if word not in (*known, *_UNUSED_STATES, "ALL"):
             raise MoorageError(f"{word!r} is not a state; they are {', '.join(state.name for state in State)} and ALL")
     return set(State) if "ALL" in words else {known[word] for word in words if word in known}
 
 
-class Listing:
+class SlurmJobs:
+    """The Slurm jobs that match the criteria. `named` maps each id to its job and positions, or None if unknown."""
+
     def __init__(self, cluster: Cluster, namespace: str, criteria: Criteria) -> None:
         self._cluster = cluster
         self._namespace = namespace
@@ -125,7 +113,7 @@ class Listing:
 
     def elements(self) -> Iterator[list[Element]]:
         """Yield those that meet the criteria, job by job."""
-        jobs = [job for job in self._jobs if self._criteria.admits(job)]
+        jobs = [job for job in self._jobs if self._criteria.may_match(job)]
         pods = self._pods([job["metadata"]["uid"] for job in jobs])
         for job in jobs:
             uid = job["metadata"]["uid"]
@@ -136,8 +124,8 @@ class Listing:
 
     def _pods(self, uids: Sequence[str]) -> dict[str, list[Manifest]]:
         pods = defaultdict[str, list[Manifest]](list)
-        for start in range(0, len(uids), _JOBS_A_LIST):
-            selector = f"{JOB_UID} in ({','.join(uids[start : start + _JOBS_A_LIST])})"
+        for start in range(0, len(uids), _JOBS_PER_LIST):
+            selector = f"{JOB_UID} in ({','.join(uids[start : start + _JOBS_PER_LIST])})"
             for pod in self._cluster.list("v1", "Pod", self._namespace, selector):
                 pods[labels(pod)[JOB_UID]].append(pod)
         return pods
@@ -146,8 +134,9 @@ class Listing:
 def squeue(
     cluster: Cluster, namespace: str, criteria: Criteria, layout: str | None, *, long: bool, header: bool, fold: bool
 ) -> None:
+    """Print the matching elements. With `fold`, the pending elements of an array share a line."""
     columns = Format(layout or (LONG_FORMAT if long else DEFAULT_FORMAT), one_line)
-    listing, now = Listing(cluster, namespace, criteria), time.time()
+    listing, now = SlurmJobs(cluster, namespace, criteria), time.time()
     # As in Slurm, of several ids the unknown ones are just left out.
     if len(criteria.ids) == 1 and not listing.named[criteria.ids[0]]:
         raise MoorageError(f"Invalid job id specified: no job {criteria.ids[0].text} in namespace {namespace}")
@@ -163,10 +152,10 @@ _MAX_TRIES = 30
 
 
 def scancel(cluster: Cluster, namespace: str, criteria: Criteria) -> bool:
-    """Return whether every id was known. What has finished is left, with its logs."""
+    """Cancel the matching elements, and return whether every id was known. Finished jobs stay, with their logs."""
     if not (ACTIVE | {State.SUSPENDED}).issuperset(criteria.states):
         raise MoorageError("only jobs that are PENDING or RUNNING can be cancelled")
-    listing = Listing(cluster, namespace, criteria)
+    listing = SlurmJobs(cluster, namespace, criteria)
     for job_id, found in listing.named.items():
         if found is None:
             complain(f"Invalid job id specified: no job {job_id.text} in namespace {namespace}")
@@ -184,25 +173,27 @@ def scancel(cluster: Cluster, namespace: str, criteria: Criteria) -> bool:
 
 
 def _cancel_elements(cluster: Cluster, job: Manifest, elements: Sequence[Element]) -> None:
+    """Cancel some elements of an array, and let the rest go on."""
     nodes, connection = nodes_of(job), connection_of(cluster)
     indexes = {each.position * nodes + node for each in elements for node in range(nodes)}
-    _retrying(partial(_record, cluster, job, {each.array_index or 0 for each in elements}))
-    _retrying(partial(_give_up, cluster, job, indexes))
+    _retry_on_conflict(partial(_record_cancelled, cluster, job, {each.array_index or 0 for each in elements}))
+    _retry_on_conflict(partial(_fail_indexes, cluster, job, indexes))
     # Listed only now, so that a pod is either deleted here or finds itself in the record when it starts.
     for pod in pods_of(cluster, job):
         if index_of(pod) in indexes and not has_ended(pod):
             delete(connection, pod)
 
 
-def _record(cluster: Cluster, job: Manifest, indexes: set[int]) -> None:
+def _record_cancelled(cluster: Cluster, job: Manifest, indexes: set[int]) -> None:
+    """Add the indexes to the ConfigMap's list of cancelled elements, which each pod checks when it starts."""
     if (config_map := config_map_of(cluster, job)) is None:
         raise MoorageError(f"{title_of(job)} has lost its ConfigMap, so it can only be cancelled whole")
-    listed = "".join(f"{index}\n" for index in sorted(indexes | cancelled_in(config_map)))
-    _patch(cluster, config_map, "", {"data": {CANCELLED_KEY: listed}})
+    lines = "".join(f"{index}\n" for index in sorted(indexes | cancelled_in(config_map)))
+    _patch(cluster, config_map, "", {"data": {CANCELLED_KEY: lines}})
 
 
-def _give_up(cluster: Cluster, job: Manifest, indexes: set[int]) -> None:
-    """The Job controller makes no pod for a failed index, so these neither queue nor preempt."""
+def _fail_indexes(cluster: Cluster, job: Manifest, indexes: set[int]) -> None:
+    """Mark the indexes as failed. The Job controller makes no pod for those, so they neither queue nor preempt."""
     if (live := connection_of(cluster).find(path_of(job))) is None or is_finished(live):
         return
     failed, done = (numbers_in(live.get("status", {}).get(each, "")) for each in ("failedIndexes", "completedIndexes"))
@@ -210,11 +201,12 @@ def _give_up(cluster: Cluster, job: Manifest, indexes: set[int]) -> None:
 
 
 def _patch(cluster: Cluster, seen: Manifest, part: str, changes: Manifest) -> None:
+    """Patch the object or its subresource `part`, on condition that it has not changed since it was read."""
     unchanged = {"metadata": {"resourceVersion": seen["metadata"]["resourceVersion"]}}
     connection_of(cluster).request("PATCH", path_of(seen) + part, body=unchanged | changes)
 
 
-def _retrying(edit: Callable[[], None]) -> None:
+def _retry_on_conflict(edit: Callable[[], None]) -> None:
     for tries_left in reversed(range(_MAX_TRIES)):
         try:
             return edit()

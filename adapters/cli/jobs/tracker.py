@@ -1,4 +1,4 @@
-"""Keeps up with a job, its pods and its Events. Threads do the reading, and the caller's thread all the rest."""
+"""A client-side cache of one job, its pods, and its Events and Workloads."""
 
 import queue
 import threading
@@ -21,48 +21,55 @@ from moorage.integrations.kjob.status import Progress, progress
 Step = Callable[[], object]
 
 # Bounded, so that a slow reader of our output holds back the logs.
-_MOST_STEPS = 256
+_MAX_STEPS = 256
 _PAUSES_SECONDS = (0, 0.5, 2)
 
 
 class Tracker:
+    """Watches a job. Threads do the reading, and queue steps that the caller's thread runs in `changes`.
+
+    `pods` and `_notices`, its Events and Workloads, are by uid. `_before_deletion` has the pods as they were before
+    anyone deleted them, so that being killed does not count as failing. `_unsynced` counts the needed watches that have
+    yet to list.
+    """
+
     def __init__(self, cluster: Cluster, root: Manifest) -> None:
         self.connection = connection_of(cluster)
         self.root = root
         self.deleted = False
         self.stopped = threading.Event()
-        # By uid.
         self.pods: dict[str, Manifest] = {}
         self._notices: dict[str, Manifest] = {}
-        # Pods as they were before anyone deleted them: how those ended is their own doing.
-        self._undisturbed: dict[str, Manifest] = {}
+        self._before_deletion: dict[str, Manifest] = {}
         self._cluster = cluster
-        self._steps: queue.Queue[Step] = queue.Queue(_MOST_STEPS)
+        self._steps: queue.Queue[Step] = queue.Queue(_MAX_STEPS)
         self._watched: set[Selection] = set()
-        self._unlisted = 0
+        self._unsynced = 0
         self._caught_up = False
-        self._trouble = ""
+        self._last_error = ""
 
     def __enter__(self) -> Self:
         selection = Selection(fields=name_selector(self.root["metadata"]["name"]))
-        self._watch(self.root["apiVersion"], self.root["kind"], selection, self._see_root)
+        self._watch(self.root["apiVersion"], self.root["kind"], selection, self._on_root)
         about_it = Selection(fields=f"involvedObject.uid={_uid(self.root)}")
-        self._watch("v1", "Event", about_it, self._see_notices, needed=False)
-        for version in WORKLOAD_VERSIONS if LOCAL_QUEUE in labels(self.root) else ():
-            self._watch(version, "Workload", Selection(workload_selector(self.root)), self._see_notices, needed=False)
+        self._watch("v1", "Event", about_it, self._on_notices, needed=False)
+        if LOCAL_QUEUE in labels(self.root):
+            workloads = Selection(workload_selector(self.root))
+            for version in WORKLOAD_VERSIONS:
+                self._watch(version, "Workload", workloads, self._on_notices, needed=False)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.stopped.set()
 
     def progress(self) -> Progress:
-        past = [pod for uid, pod in self._undisturbed.items() if uid not in self.pods]
-        live = [self._undisturbed.get(uid, pod) if _leaving(pod) else pod for uid, pod in self.pods.items()]
-        staying = [pod for pod in self.pods.values() if not _leaving(pod)]
+        past = [pod for uid, pod in self._before_deletion.items() if uid not in self.pods]
+        live = [self._before_deletion.get(uid, pod) if _is_terminating(pod) else pod for uid, pod in self.pods.items()]
+        staying = [pod for pod in self.pods.values() if not _is_terminating(pod)]
         return progress(self.root, staying, list(self._notices.values()), ever=past + live)
 
     def changes(self, deadline: float | None) -> Iterator[None]:
-        """Yield whenever something has happened, from the first full picture on, until the deadline."""
+        """Run the queued steps until the deadline. Yield after each batch, once every needed watch has listed."""
         while True:
             left = None if deadline is None else deadline - time.monotonic()
             try:
@@ -71,20 +78,20 @@ class Tracker:
                 return
             for _ in range(self._steps.qsize()):
                 self._steps.get()()
-            if not self._unlisted:
+            if not self._unsynced:
                 yield
             if left is not None and left <= 0:
                 return
 
     def catch_up(self) -> None:
-        """Watches are in no order among themselves, so at a job's end its pods' may lag. Later news is dropped."""
+        """List the pods once more, and ignore their watch from now on. At a job's end it may lag behind the job's."""
         self._caught_up = True
         for pause in _PAUSES_SECONDS:
             time.sleep(pause)
             with suppress(RemoteError):
                 listed = {_uid(pod): pod for pod in pods_of(self._cluster, self.root)}
                 gone = [pod for uid, pod in self.pods.items() if uid not in listed]
-                self._see_pods(Change(list(listed.values()), gone))
+                self._on_pods(Change(list(listed.values()), gone))
                 return
 
     def start(self, work: Step) -> None:
@@ -94,69 +101,76 @@ class Tracker:
             try:
                 work()
             except Exception as error:  # noqa: BLE001 - handed over
-                self.hand_over(partial(_raise, error))
+                self.call_in_main_thread(partial(_raise, error))
 
         threading.Thread(target=run, daemon=True).start()
 
-    def hand_over(self, step: Step) -> None:
-        """Have the caller's thread take the step."""
+    def call_in_main_thread(self, step: Step) -> None:
+        """Queue a step for the caller's thread."""
         while not self.stopped.is_set():
             with suppress(queue.Full):
                 self._steps.put(step, timeout=1)
                 return
 
     def _watch(
-        self, api_version: str, kind: str, selection: Selection, see: Callable[[Change], None], *, needed: bool = True
+        self,
+        api_version: str,
+        kind: str,
+        selection: Selection,
+        handle: Callable[[Change], None],
+        *,
+        needed: bool = True,
     ) -> None:
+        """Start a watch. Unless it is `needed`, its errors are ignored and its first list is not waited for."""
         path = collection_path(api_version, kind, self.root["metadata"]["namespace"])
         query = {"labelSelector": selection.labels, "fieldSelector": selection.fields}
 
         def take(change: Change, *, first: bool) -> None:
-            self._trouble = ""
-            see(change)
-            self._unlisted -= first and needed
+            self._last_error = ""
+            handle(change)
+            self._unsynced -= first and needed
 
         def run() -> None:
             first = True
             try:
-                for news in watch(self.connection, path, query, self.stopped):
-                    if isinstance(news, Change):
-                        self.hand_over(partial(take, news, first=first))
+                for update in watch(self.connection, path, query, self.stopped):
+                    if isinstance(update, Change):
+                        self.call_in_main_thread(partial(take, update, first=first))
                         first = False
                     elif needed:
-                        self.hand_over(partial(self._report, news))
+                        self.call_in_main_thread(partial(self._report, update))
             except RemoteError:
                 if needed:
                     raise
 
-        self._unlisted += needed
+        self._unsynced += needed
         self.start(run)
 
     def _report(self, error: RemoteError) -> None:
-        if str(error) != self._trouble:
-            self._trouble = str(error)
+        if str(error) != self._last_error:
+            self._last_error = str(error)
             note(f"{error}; trying again")
 
-    def _see_root(self, change: Change) -> None:
+    def _on_root(self, change: Change) -> None:
         uid = self.root["metadata"]["uid"]
         self.root = next((each for each in (*change.gone, *change.present) if _uid(each) == uid), self.root)
         self.deleted |= not any(_uid(each) == uid for each in change.present)
         # A RayJob names its cluster only once it has started.
         for selection in set(selections(self.root)) - self._watched:
             self._watched.add(selection)
-            self._watch("v1", "Pod", selection, self._see_watched_pods)
+            self._watch("v1", "Pod", selection, self._on_watched_pods)
 
-    def _see_watched_pods(self, change: Change) -> None:
+    def _on_watched_pods(self, change: Change) -> None:
         if not self._caught_up:
-            self._see_pods(change)
+            self._on_pods(change)
 
-    def _see_pods(self, change: Change) -> None:
+    def _on_pods(self, change: Change) -> None:
         self.pods |= {_uid(pod): pod for pod in change.present}
-        self._undisturbed |= {_uid(pod): pod for pod in change.present if not _leaving(pod)}
+        self._before_deletion |= {_uid(pod): pod for pod in change.present if not _is_terminating(pod)}
         for pod in change.gone:
             self.pods.pop(_uid(pod), None)
 
-    def _see_notices(self, change: Change) -> None:
+    def _on_notices(self, change: Change) -> None:
         self._notices |= {_uid(notice): notice for notice in change.present}
 
 
@@ -164,7 +178,7 @@ def _uid(manifest: Manifest) -> str:
     return str(manifest["metadata"]["uid"])
 
 
-def _leaving(pod: Manifest) -> bool:
+def _is_terminating(pod: Manifest) -> bool:
     return "deletionTimestamp" in pod["metadata"]
 
 

@@ -11,18 +11,20 @@ _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
 def one_line(text: str) -> str:
+    """Make text printable, with its line breaks spelt out."""
     return printable(text).replace("\n", "\\n")
 
 
 def aligned(rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """Yield the rows as lines, in aligned columns."""
     cells = [[one_line(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         yield "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
-def roughly(seconds: float) -> str:
-    """In its two largest units at most: 45s, 3m20s, 2d."""
+def short_duration(seconds: float) -> str:
+    """Format a duration in its two largest units at most: 45s, 3m20s, 2d."""
     whole = max(int(seconds), 0)
     for (unit, size), (lesser, lesser_size) in itertools.pairwise(_UNITS):
         if whole >= size:
@@ -32,4 +34,4 @@ def roughly(seconds: float) -> str:
 
 
 def age(timestamp: str) -> str:
-    return roughly(time.time() - seconds_at(timestamp))
+    return short_duration(time.time() - seconds_at(timestamp))

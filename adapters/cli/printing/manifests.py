@@ -8,8 +8,9 @@ import yaml
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes no YAML aliases, so that whoever edits one place of the output does not change another."""
+
     def ignore_aliases(self, data: Any) -> bool:
-        """Whoever edits one place of the output must not change another."""
         return True
 
 

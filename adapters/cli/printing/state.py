@@ -24,6 +24,7 @@ _FIRST_RESOURCES = ("cpu", "memory", GPU, "pods")
 
 
 def print_nodes(state: ClusterState) -> None:
+    """Print each node's used and allocatable resources."""
     nodes = sorted(state.nodes.values(), key=lambda node: node.name)
     asked = {name for member in state.members.values() for name in member.pod.requests}
     offered = {name for node in nodes for name in node.allocatable}
@@ -40,7 +41,7 @@ def print_nodes(state: ClusterState) -> None:
 
 
 def print_queues(queues: Sequence[QueueResult]) -> None:
-    """A lone `default` has the whole cluster, which the nodes show."""
+    """Print each queue's allocation and fair share, unless the only queue is `default`."""
     if [queue.name for queue in queues] == [DEFAULT_QUEUE] and not queues[0].message:
         return
     offered = {name for queue in queues for name in queue.fair_share}
@@ -74,7 +75,7 @@ def print_waiting(waits: Iterable[tuple[str, Cause]]) -> None:
 
 
 def print_why(state: ClusterState, policy: Policy, pod: str, output: str, absent: Cause | None = None) -> None:
-    """`absent` is why a job has not created it."""
+    """Print where a pod is or, node by node, why it waits. `absent` is why its job has not created it."""
     key = pod_key(pod)
     if (member := state.members.get(key)) is None and absent is None:
         raise MoorageError(f"there is no pod {key}{did_you_mean(key, state.pods)}")

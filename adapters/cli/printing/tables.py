@@ -18,7 +18,7 @@ _PIPED_WIDTH = 400
 
 
 def console() -> Console:
-    """Piped output is not wrapped, so that it can be searched."""
+    """Return a rich console. Piped output is not wrapped, so that it can be searched."""
     return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPED_WIDTH)
 
 
@@ -27,6 +27,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Print a table, unless it has no rows."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim")
     for header in headers:
         table.add_column(Text(printable(header)), overflow="fold")
@@ -40,4 +41,5 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]
 
 
 def clock(seconds: float | None) -> str:
+    """Format a number of seconds, or a dash for None."""
     return "-" if seconds is None else format_seconds(seconds)

@@ -14,6 +14,7 @@ def printable(text: str) -> str:
 
 
 def note(message: str) -> None:
+    """Print a remark on standard error."""
     click.echo(f"Note: {printable(message)}", err=True)
 
 

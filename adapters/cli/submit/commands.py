@@ -1,7 +1,4 @@
-"""The types of `submit`'s values, as kjob reads them.
-
-The flags. What acts on them is imported only when a command runs.
-"""
+"""The flags of `moorage submit` and `moorage sbatch`. What acts on them is imported only when a command runs."""
 
 import csv
 import re
@@ -16,8 +13,8 @@ from moorage.adapters.cli.completion import complete_profiles
 from moorage.adapters.cli.options import Duration, cluster_options
 
 
-def pairs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
-    """Read KEY=VALUE,... One pair by itself may have commas in its value, and among several it may be quoted."""
+def _parse_pairs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
+    """Parse KEY=VALUE,... as kjob does. A lone pair may have commas in its value, and one of several may be quoted."""
     items = [item for text in values for item in ([text] if text.count("=") < 2 else _fields(text))]
     for item in items:
         if "=" not in item[1:]:
@@ -25,8 +22,9 @@ def pairs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -
     return dict(item.split("=", 1) for item in items) or None
 
 
-def counts(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, int] | None:
-    found = pairs(ctx, param, values) or {}
+def _parse_counts(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, int] | None:
+    """Parse GROUP=N,..."""
+    found = _parse_pairs(ctx, param, values) or {}
     for group, count in found.items():
         if not re.fullmatch("[0-9]{1,10}", count):
             raise click.BadParameter(f"{group} needs a number, not {count!r}")
@@ -43,15 +41,17 @@ def _fields(text: str) -> list[str]:
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
-def _together(*options: Decorator) -> Decorator:
+def _combined(*options: Decorator) -> Decorator:
+    """Combine option decorators into one."""
     return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
-def _pairs(flag: str, text: str, metavar: str = "KEY=VALUE,...", callback: Any = pairs) -> Decorator:
+def _pairs_option(flag: str, text: str, metavar: str = "KEY=VALUE,...", callback: Any = _parse_pairs) -> Decorator:
+    """Return a repeatable option that takes KEY=VALUE pairs."""
     return click.option(flag, metavar=metavar, multiple=True, callback=callback, help=text)
 
 
-_common = _together(
+_common = _combined(
     click.option(
         "-p",
         "--profile",
@@ -75,8 +75,8 @@ _common = _together(
     click.option("--skip-localqueue-validation", is_flag=True, help="Do not check that the queue exists."),
     click.option("--skip-priority-validation", is_flag=True, help="Do not check that the class exists."),
     click.option("-t", "--time", metavar="LIMIT", help="Minutes, m:s, h:m:s, d-h, d-h:m or d-h:m:s."),
-    _pairs("--pod-template-label", "Labels for its pods."),
-    _pairs("--pod-template-annotation", "Annotations for its pods."),
+    _pairs_option("--pod-template-label", "Labels for its pods."),
+    _pairs_option("--pod-template-annotation", "Annotations for its pods."),
     click.option(
         "--dry-run",
         type=click.Choice(["none", "client", "server"]),
@@ -89,14 +89,14 @@ _common = _together(
     cluster_options,
 )
 _command = click.option("--cmd", help="The command, which is split into words as a shell would.")
-_request = _pairs("--request", "The first container's requests.", "cpu=1,memory=4Gi,...")
-_groups = _together(
+_request = _pairs_option("--request", "The first container's requests.", "cpu=1,memory=4Gi,...")
+_groups = _combined(
     *(
-        _pairs(f"--{flag}", f"{text} of each worker group.", "GROUP=N,...", counts)
+        _pairs_option(f"--{flag}", f"{text} of each worker group.", "GROUP=N,...", _parse_counts)
         for flag, text in (("replicas", "The size"), ("min-replicas", "The least"), ("max-replicas", "The most"))
     )
 )
-_waiting = _together(
+_waiting = _combined(
     click.option("--wait", is_flag=True, help="Show its progress and its logs, and exit with its result."),
     click.option("--wait-timeout", type=Duration(), help="Stop waiting after so long."),
     click.option("--stream-container", metavar="NAME", multiple=True, help="Show only this one's log. Repeatable."),
@@ -116,7 +116,7 @@ def submit() -> None:
 
 
 @submit.command()
-@_together(
+@_combined(
     _command,
     _request,
     click.option("--parallelism", type=int, help="How many pods run at once."),
@@ -130,7 +130,7 @@ def job(**flags: Any) -> None:
 
 
 @submit.command()
-@_together(
+@_combined(
     _command,
     _request,
     click.option("--pod-running-timeout", type=Duration(), default="1m", show_default=True, help="To wait for it."),
@@ -143,7 +143,7 @@ def interactive(**flags: Any) -> None:
 
 
 @submit.command()
-@_together(
+@_combined(
     click.option("--cmd", help="The entrypoint."),
     click.option("--raycluster", metavar="NAME", help="Run on this cluster, which is there already."),
     _groups,
@@ -156,14 +156,14 @@ def rayjob(**flags: Any) -> None:
 
 
 @submit.command()
-@_together(_groups, _waiting, _common)
+@_combined(_groups, _waiting, _common)
 def raycluster(**flags: Any) -> None:
     """Start a Ray cluster."""
     _submit("RayCluster", flags)
 
 
 @submit.command()
-@_together(
+@_combined(
     click.option("--ignore-unknown-flags", is_flag=True, help="Let an unknown directive give only a note."),
     click.option("--worker-container", metavar="NAME", multiple=True, help="The one that runs the script."),
     click.option("--init-image", help="Of a container that writes the variables to /slurm/env/slurm.env."),
@@ -179,6 +179,8 @@ def slurm(**flags: Any) -> None:
 
 
 class _Unparsed(click.Command):
+    """A command that gets its words as they were typed."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """click would take `--` and the script's own options for its own."""
         ctx.params["words"] = args
@@ -204,6 +206,6 @@ def sbatch(words: list[str]) -> None:
     --first-node-ip, --first-node-ip-timeout, --pod-template-label, --pod-template-annotation, --ignore-unknown-flags,
     --skip-localqueue-validation and --skip-priority-validation.
     """
-    from moorage.adapters.cli.submit.sbatch import sbatch
+    from moorage.adapters.cli.submit.create import sbatch
 
     sbatch(words, slurm)

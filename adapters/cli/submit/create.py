@@ -1,18 +1,16 @@
-"""Builds a job from a command's flags, creates it, and stays with it if asked to.
-
-Where the commands look things up.
-"""
+"""`moorage submit` and `moorage sbatch`: builds a job from the flags, creates it, and waits for it if asked to."""
 
 import itertools
 import os
 import random
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import datetime
 from functools import cache
 from http import HTTPStatus
+from importlib.metadata import version
 from typing import Any
 
 import click
@@ -63,10 +61,11 @@ _METHODS: Mapping[str, Callable[[Builder, Any], Builder]] = {
     "sbatch_options": lambda builder, words: builder.sbatch_options(*words),
 }
 # Others may take the id that we had in mind, as when a loop submits in the background.
-_MOST_TRIES = 50
+_MAX_TRIES = 50
 
 
 def submit(mode: str, flags: Flags, *, as_sbatch: bool = False) -> None:
+    """Submit a job of this kjob mode. With `as_sbatch`, reply as sbatch does."""
     flags = _with_script(flags, as_sbatch=as_sbatch) if mode == "Slurm" else flags
     _check(mode, flags)
     with ExitStack() as stack:
@@ -79,12 +78,13 @@ def submit(mode: str, flags: Flags, *, as_sbatch: bool = False) -> None:
             root, children = _create(builder, cluster, dry_run=flags["dry_run"] == "server")
         _report([root, *children], flags, as_sbatch=as_sbatch)
         if cluster and flags["dry_run"] == "none" and (flags.get("wait") or mode == "Interactive"):
-            from moorage.adapters.cli.submit.wait import stay_with
+            from moorage.adapters.cli.submit.wait import wait_for
 
-            sys.exit(stay_with(cluster, root, flags))
+            sys.exit(wait_for(cluster, root, flags))
 
 
-def format_path(options: Iterable[Given]) -> list[str]:
+def _as_words(options: Iterable[Given]) -> list[str]:
+    """Turn parsed sbatch options back into command-line words."""
     return [f"--{each.name}" if each.value is None else f"--{each.name}={each.value}" for each in options]
 
 
@@ -96,18 +96,15 @@ def _with_script(flags: Flags, *, as_sbatch: bool) -> Flags:
     name = line.script or "-"
     script = Script(_read(name) if line.wrap is None else wrapped(line.wrap), name, line.arguments)
     request = read_request(script.content, name, line.options, os.environ, ignore_unknown=flags["ignore_unknown_flags"])
-    asked: dict[str, object] = {
-        "parsable": request.parsable,
-        "quiet": request.quiet,
-        "wait": flags["wait"] or request.wait,
-    }
-    asked |= {"dry_run": "server"} if request.test_only and flags["dry_run"] == "none" else {}
-    # sbatch prints only the id, however long it waits.
     return {
         **flags,
-        **asked,
         "script": script,
-        "sbatch_options": format_path(line.options),
+        "sbatch_options": _as_words(line.options),
+        "parsable": request.parsable,
+        "quiet": request.quiet,
+        "dry_run": "server" if request.test_only and flags["dry_run"] == "none" else flags["dry_run"],
+        "wait": flags["wait"] or request.wait,
+        # sbatch prints only the id, however long it waits.
         "silent": not flags["wait"],
     }
 
@@ -124,19 +121,21 @@ def _read(name: str) -> bytes:
 
 
 def _check(mode: str, flags: Flags) -> None:
-    for flag in ("wait_timeout", "stream_container", "rm") if mode != "Interactive" and not flags["wait"] else ():
-        if flags[flag]:
+    waits = mode == "Interactive" or flags["wait"]
+    for flag in ("wait_timeout", "stream_container", "rm"):
+        if not waits and flags[flag]:
             raise click.UsageError(f"--{flag.replace('_', '-')} needs --wait")
     if flags["files"] and not flags["profile"]:
         raise click.UsageError("--from needs --profile")
 
 
 def _builder(mode: str, flags: Flags, cluster: Cluster | None) -> Builder:
+    """Return a builder with the flags applied. Without a cluster, queues and priorities are not validated."""
     source: Source
     if cluster:
-        source = Both(Files(*flags["files"]), cluster) if flags["files"] else cluster
+        source = FilesAndCluster(Files(*flags["files"]), cluster) if flags["files"] else cluster
     else:
-        source = Files(*flags["files"], namespace=_usual_namespace(flags))
+        source = Files(*flags["files"], namespace=_default_namespace(flags))
         flags = {**flags, "skip_localqueue_validation": True, "skip_priority_validation": True}
     once = cache(lambda message: None if flags.get("quiet") else note(message))
     builder = Builder(source, datetime.now().astimezone(), note=once).mode(mode)
@@ -146,18 +145,20 @@ def _builder(mode: str, flags: Flags, cluster: Cluster | None) -> Builder:
     return builder
 
 
-def _usual_namespace(flags: Flags) -> str:
+def _default_namespace(flags: Flags) -> str:
+    """Return the kubeconfig's namespace, or `default` if there is no kubeconfig and none was asked for."""
     with suppress(*(() if flags["kubeconfig"] or flags["context"] else (KubeconfigError,))):
         return find_access(flags["kubeconfig"], flags["context"]).namespace
     return "default"
 
 
 def _create(builder: Builder, cluster: Cluster, *, dry_run: bool) -> tuple[Manifest, list[Manifest]]:
+    """Submit the job. If its name is taken, build it again, which picks another."""
     for tries in itertools.count(1):
         try:
             created = cluster.submit(*builder.build(), dry_run=dry_run)
         except RemoteError as error:
-            if error.status != HTTPStatus.CONFLICT or tries == _MOST_TRIES:
+            if error.status != HTTPStatus.CONFLICT or tries == _MAX_TRIES:
                 raise
             time.sleep(random.uniform(0, 0.02 * tries))
         else:
@@ -168,6 +169,7 @@ def _create(builder: Builder, cluster: Cluster, *, dry_run: bool) -> tuple[Manif
 
 
 def _report(objects: list[Manifest], flags: Flags, *, as_sbatch: bool) -> None:
+    """Print what was created, in the format that the flags ask for."""
     dry = {"none": "", "client": " (dry run)", "server": " (server dry run)"}[flags["dry_run"]]
     if flags["output"] == "json":
         whole = {"apiVersion": "v1", "kind": "List", "items": objects} if len(objects) > 1 else objects[0]
@@ -197,8 +199,8 @@ _OF_PROFILES = (
 )
 
 
-class Both:
-    """The profile is in files, and the queues and the other jobs in the cluster."""
+class FilesAndCluster:
+    """A `Source` that reads profiles and their templates from files, and all else from the cluster."""
 
     def __init__(self, files: Files, cluster: Cluster) -> None:
         self._files = files
@@ -213,3 +215,30 @@ class Both:
 
     def _of(self, kind: str) -> Files | Cluster:
         return self._files if kind in _OF_PROFILES else self._cluster
+
+
+# Slurm has these too, or they would mean something else beside its own.
+_NOT_SHARED = ("--time", "--output", "--wait", "--wait-timeout", "--stream-container", "--rm", "--queue", "--dry-run")
+
+
+def sbatch(words: Sequence[str], slurm: click.Command) -> None:
+    """Split the words into Moorage's own flags and sbatch's, and run the command `slurm` with them."""
+    shared = {
+        flag.removeprefix("--"): not option.is_flag
+        for option in slurm.params
+        if isinstance(option, click.Option)
+        for flag in option.opts
+        if flag.startswith("--") and flag not in _NOT_SHARED
+    }
+    line = split_command_line(words, shared | dict.fromkeys(("dry-run", "help", "version"), False))
+    ctx = click.get_current_context()
+    if "help" in line.extra or "version" in line.extra:
+        click.echo(ctx.get_help() if "help" in line.extra else f"moorage {version('moorage')}")
+        return
+    own = [
+        f"--{name}={value}" if shared[name] else f"--{name}" for name in shared for value in line.extra.get(name, ())
+    ]
+    own += ["--dry-run=client", "--output=json"] if "dry-run" in line.extra else []
+    rest = [*_as_words(line.options), *([] if line.script is None else ["--", line.script, *line.arguments])]
+    flags = slurm.make_context("sbatch", [*own, "--", *rest], ctx.parent).params
+    submit("Slurm", flags, as_sbatch=True)

@@ -1,17 +1,17 @@
-"""Stays with a job that has just been submitted."""
+"""`moorage submit --wait` and `submit interactive`: what happens once the job has been created."""
 
 import signal
 from collections.abc import Mapping
 from typing import Any
 
 from moorage.adapters.cli.jobs.attach import attach
-from moorage.adapters.cli.jobs.wait import follow, remove
+from moorage.adapters.cli.jobs.follow import follow, remove
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.remote import Cluster
 
 
-def stay_with(cluster: Cluster, root: dict[str, Any], flags: Mapping[str, Any]) -> int:
-    """Return the status to exit with."""
+def wait_for(cluster: Cluster, root: dict[str, Any], flags: Mapping[str, Any]) -> int:
+    """Wait for the job or attach to its pod, delete it if `--rm` applies, and return the exit status."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     interactive = root["kind"] == "Pod"
@@ -20,14 +20,8 @@ def stay_with(cluster: Cluster, root: dict[str, Any], flags: Mapping[str, Any]) 
         if interactive:
             status = attach(cluster, root, timeout=flags["pod_running_timeout"])
         else:
-            stream = not flags.get("silent")
-            status = follow(
-                cluster,
-                root,
-                timeout=flags["wait_timeout"] or None,
-                stream=stream,
-                containers=flags["stream_container"],
-            )
+            timeout, stream = flags["wait_timeout"] or None, not flags.get("silent")
+            status = follow(cluster, root, timeout=timeout, stream=stream, containers=flags["stream_container"])
         ended = True
     finally:
         if flags["rm"] and (interactive or not ended):

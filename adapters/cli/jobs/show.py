@@ -1,13 +1,17 @@
-"""`moorage describe`."""
+"""`moorage list` and `moorage describe`."""
 
 import base64
+import itertools
+import json
 import shlex
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 import click
+import yaml
 
-from moorage.adapters.cli.jobs.listing import particulars, say_none_found
 from moorage.adapters.cli.jobs.lookup import (
+    ALL_MODES,
     Filters,
     config_map_of,
     find,
@@ -16,23 +20,109 @@ from moorage.adapters.cli.jobs.lookup import (
     modes_named,
     one_target,
     pods_of,
+    resource_of,
     select,
     workloads_of,
 )
-from moorage.adapters.cli.printing.kubectl_style import age, aligned
+from moorage.adapters.cli.printing.kubectl_style import age, aligned, short_duration
 from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.remote.cluster import Cluster
 from moorage.adapters.remote.paths import Manifest
 from moorage.integrations.kjob import keys
-from moorage.integrations.kjob.pods import annotations, failure_code, labels, obstacle, order, state
+from moorage.integrations.kjob.pods import (
+    annotations,
+    condition,
+    failure_code,
+    labels,
+    obstacle,
+    order,
+    seconds_at,
+    state,
+    status,
+)
 from moorage.integrations.kjob.status import progress, queue_of, time_of
 from moorage.integrations.slurm import keys as slurm
 from moorage.integrations.slurm.arrays import format_indexes
 from moorage.integrations.slurm.elements import cancelled_in
 
+_FROM_STATUS = {
+    "RayJob": {
+        "Ray Cluster Name": "rayClusterName",
+        "Job Status": "jobStatus",
+        "Deployment Status": "jobDeploymentStatus",
+        "Start Time": "startTime",
+        "End Time": "endTime",
+    },
+    "RayCluster": {
+        "Desired Workers": "desiredWorkerReplicas",
+        "Available Workers": "availableWorkerReplicas",
+        "CPUs": "desiredCPU",
+        "Memory": "desiredMemory",
+        "GPUs": "desiredGPU",
+        "Status": "state",
+    },
+}
+
+
+def list_jobs(cluster: Cluster, namespace: str, mode: str | None, filters: Filters, output: str | None) -> None:
+    """Print a table for each mode, or the objects. An empty namespace means every namespace."""
+    roots = list(select(cluster, namespace, modes_named(mode) if mode else ALL_MODES, filters))
+    if output in ("json", "yaml"):
+        for root in roots:
+            root["metadata"].pop("managedFields", None)
+        document = {"apiVersion": "v1", "kind": "List", "items": roots}
+        click.echo(json.dumps(document, indent=2) if output == "json" else yaml.safe_dump(document).rstrip("\n"))
+    elif not roots:
+        _say_none_found(namespace)
+    elif output == "name":
+        click.echo("\n".join(f"{resource_of(mode_of(root))}/{root['metadata']['name']}" for root in roots))
+    else:
+        groups = itertools.groupby(roots, key=mode_of)
+        click.echo("\n\n".join(_table(list(group), not namespace, not mode) for _, group in groups))
+
+
+def _say_none_found(namespace: str) -> None:
+    click.echo(printable(f"No jobs found in namespace {namespace}.") if namespace else "No jobs found.", err=True)
+
+
+def _kind_columns(root: Manifest) -> dict[str, object]:
+    """Return the columns that only this job's kind has."""
+    if root["kind"] == "Pod":
+        return {"Status": state(root)}
+    if root["kind"] == "Job":
+        completions = f"{status(root).get('succeeded', 0)}/{root['spec'].get('completions', 1)}"
+        return {"Completions": completions, "Duration": _duration(root)}
+    columns = _FROM_STATUS[root["kind"]]
+    return {title: status(root).get(key, 0 if key.endswith("Replicas") else "") for title, key in columns.items()}
+
+
+def _duration(job: Manifest) -> str:
+    if not (start := status(job).get("startTime")):
+        return ""
+    end = status(job).get("completionTime") or condition(job, "Failed").get("lastTransitionTime")
+    return short_duration((seconds_at(end) if end else time.time()) - seconds_at(start))
+
+
+def _table(roots: Sequence[Manifest], with_namespace: bool, with_mode: bool) -> str:
+    def row(root: Manifest) -> dict[str, object]:
+        metadata = root["metadata"]
+        return {
+            **({"Namespace": metadata["namespace"]} if with_namespace else {}),
+            "Name": f"{mode_of(root).name.lower()}/{metadata['name']}" if with_mode else metadata["name"],
+            "Profile": labels(root).get(keys.PROFILE, ""),
+            "Local Queue": queue_of(root),
+            **_kind_columns(root),
+            "Age": age(metadata["creationTimestamp"]),
+        }
+
+    rows = [row(root) for root in roots]
+    # No cell is empty, so that awk counts them right.
+    cells = (["-" if cell == "" else cell for cell in each.values()] for each in rows)
+    return "\n".join(aligned([[title.upper() for title in rows[0]], *cells]))
+
 
 def describe(cluster: Cluster, namespace: str, words: Sequence[str], filters: Filters) -> None:
-    """An empty namespace means all."""
+    """Describe the named job, or all those of a mode. An empty namespace means every namespace."""
     if len(words) == 1 and words[0].lower() in keys.MODES:
         roots = list(select(cluster, namespace, modes_named(words[0]), filters))
     elif namespace and filters == Filters():
@@ -40,7 +130,7 @@ def describe(cluster: Cluster, namespace: str, words: Sequence[str], filters: Fi
     else:
         raise click.UsageError("-p, -l and -A choose among a mode's jobs, so they cannot go with a name")
     if not roots:
-        say_none_found(namespace)
+        _say_none_found(namespace)
     events = {
         each: if_allowed(cluster.list("v1", "Event", each))
         for each in {root["metadata"]["namespace"] for root in roots}
@@ -51,6 +141,7 @@ def describe(cluster: Cluster, namespace: str, words: Sequence[str], filters: Fi
 
 
 def _lines(cluster: Cluster, root: Manifest, all_events: Sequence[Manifest]) -> Iterator[str]:
+    """Yield the description of one job."""
     pods = sorted(pods_of(cluster, root), key=order)
     uids = {each["metadata"]["uid"] for each in (root, *pods)}
     events = sorted((each for each in all_events if each["involvedObject"].get("uid") in uids), key=time_of)
@@ -73,7 +164,7 @@ def _lines(cluster: Cluster, root: Manifest, all_events: Sequence[Manifest]) -> 
         "Cancelled": format_indexes(cancelled_in(config_map)),
         "Entrypoint": root.get("spec", {}).get("entrypoint"),
         "Created": f"{created} ({age(created)} ago)",
-        **particulars(root),
+        **_kind_columns(root),
         "Status": str(progress(root, pods, [*own_events, *workloads_of(cluster, root)])),
     }
     yield from aligned((f"{title}:", value) for title, value in facts.items() if value not in (None, ""))
