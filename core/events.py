@@ -19,6 +19,8 @@ PLANNER_VERSION = 1
 
 
 class PluginRecord(Value, frozen=True):
+    """An enabled plugin, with its version and settings."""
+
     name: str
     version: str
     weight: int | None = None
@@ -34,7 +36,7 @@ class PolicyRecord(Value, frozen=True, kw_only=True):
     plugins: tuple[PluginRecord, ...] = ()
     scheduler_names: tuple[str, ...] = ()
     node_selector: str = ""
-    # None has the nodes and pods of every shard, as a simulation does.
+    # With None, the nodes and pods of every shard are seen, as in a simulation.
     shard: str | None = None
 
 
@@ -73,14 +75,14 @@ class Deleted(Value, frozen=True, tag="Deleted"):
 
 
 class Bind(Value, frozen=True, tag="Bind"):
-    """The decision to bind these pods of one workload. They hold their room from here on."""
+    """The decision to bind these pods of one workload. They occupy their nodes from here on."""
 
     workload: str
     bindings: tuple[Binding, ...]
 
 
 class Admit(Value, frozen=True, tag="Admit"):
-    """The decision to let a job start in these flavors. `places` hold room for its pods, unless nodes are to come."""
+    """The decision to let a job start in these flavors. `places` hold nodes for its pods, unless those are to come."""
 
     workload: str
     grants: tuple[Grant, ...]
@@ -88,7 +90,7 @@ class Admit(Value, frozen=True, tag="Admit"):
 
 
 class Wait(Value, frozen=True, tag="Wait"):
-    """The decision that these pods wait. A review only brings the message of an earlier one up to date."""
+    """The decision that these pods wait. With `review`, it only brings an earlier one's message up to date."""
 
     workload: str
     pods: tuple[str, ...]
@@ -100,7 +102,7 @@ class Wait(Value, frozen=True, tag="Wait"):
 
 
 class Evict(Value, frozen=True, tag="Evict"):
-    """The decision to evict pods: to make the room that `hold` keeps for the workload, or else its own."""
+    """The decision to evict pods: to free the capacity that `hold` keeps for the workload, or else its own pods."""
 
     workload: str
     victims: tuple[Binding, ...]
@@ -114,14 +116,14 @@ class Evict(Value, frozen=True, tag="Evict"):
 
 
 class Held(Value, frozen=True, tag="Held"):
-    """The decision to hold room, in place of any earlier hold with that key. A `Bind` of its pods consumes it."""
+    """The decision to hold capacity, in place of any earlier hold with that key. A `Bind` of its pods consumes it."""
 
     workload: str
     hold: Hold
 
 
 class Released(Value, frozen=True, tag="Released"):
-    """The decision that a hold lapses. For `requeue` seconds, the workload may neither reserve nor grow a pool."""
+    """The decision that a hold ends unused. For `requeue` seconds, the workload may neither reserve nor grow a pool."""
 
     workload: str
     key: str
@@ -130,7 +132,7 @@ class Released(Value, frozen=True, tag="Released"):
 
 
 class Staged(Value, frozen=True, tag="Staged"):
-    """The decision that a workload is enqueued, or that its time to gather its gang begins or has run out."""
+    """The decision that a workload is enqueued, or that its gang timeout starts or has run out."""
 
     workload: str
     step: Step
@@ -139,7 +141,7 @@ class Staged(Value, frozen=True, tag="Staged"):
 class Overdue(Value, frozen=True, tag="Overdue"):
     """The decision that these pods, which cannot finish terminating, no longer count in their job or their queue.
 
-    They may still be running, so they keep their room on their nodes.
+    They may still be running, so they still occupy their nodes.
     """
 
     workload: str
@@ -153,7 +155,7 @@ class BindSucceeded(Value, frozen=True, tag="BindSucceeded"):
 
 
 class BindFailed(Value, frozen=True, tag="BindFailed"):
-    """The pod is known not to be bound, and its room is free again. If `refused`, the API server forbade it."""
+    """The pod is known not to be bound, and its capacity is free again. If `refused`, the API server forbade it."""
 
     binding: Binding
     message: str
@@ -161,7 +163,7 @@ class BindFailed(Value, frozen=True, tag="BindFailed"):
 
 
 class EvictFailed(Value, frozen=True, tag="EvictFailed"):
-    """These victims stay. The API server refused to evict the pods in `refused`, which are then spared for a while."""
+    """These victims stay. The API server refused to evict the pods in `refused`, which then get a backoff."""
 
     victims: tuple[Binding, ...]
     refused: tuple[str, ...]
@@ -169,9 +171,9 @@ class EvictFailed(Value, frozen=True, tag="EvictFailed"):
 
 
 class Deferred(Value, frozen=True, tag="Deferred"):
-    """The workload is not tried for a while: its binds are refused or, with `costly`, searching for it is dear.
+    """The workload is not tried for a while: a backoff after a failure or, with `costly`, after a slow search.
 
-    A costly one is tried again sooner if it changes or room frees, so that it does not lose its turn.
+    A costly one is tried again sooner if it changes or capacity frees, so that it does not lose its turn.
     """
 
     workload: str

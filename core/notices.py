@@ -19,7 +19,8 @@ _GANG_KEYS = "the label moorage.dev/gang and the annotation moorage.dev/gang-siz
 
 
 class Notice(NamedTuple):
-    # The object that gets the Event.
+    """A warning Event, and the object that is to get it."""
+
     about: Owner
     reason: str
     message: str
@@ -44,32 +45,33 @@ def queue_labels(policy: Policy) -> list[str]:
 
 
 def notice_on_pod(pod: Pod, policy: Policy, lookup: Lookup) -> Notice | None:
-    """Return the notice that is due if this pod of ours is scheduled alone, though it seems to be one of several."""
+    """Return a notice if this pod of ours is scheduled alone, though it seems to be one of several."""
     if pod.node or pod.finished or pod.terminating or pod.scheduler not in policy.record.scheduler_names:
         return None
-    notice = _on_controller(pod, policy)
+    notice = _notice_on_controller(pod, policy)
     if not (notice or pod.scheduling_group):
         return None
-    claim = ownership_of(pod, policy, lookup)
-    if claim and claim.job:
-        kind = policy.jobs_by_name[claim.job.kind]
-        job = lookup.get(kind.kind, claim.job.name, pod.namespace) if isinstance(kind, JobKind) else None
+    ownership = ownership_of(pod, policy, lookup)
+    if ownership and ownership.job:
+        kind = policy.jobs_by_name[ownership.job.kind]
+        job = lookup.get(kind.kind, ownership.job.name, pod.namespace) if isinstance(kind, JobKind) else None
         is_gang = job is None or job.job is None or job.job.is_gang or "moorage.dev/gang" in job.labels
-        return None if is_gang or policy.grouped(pod) else _on_scheduling_group(pod)
-    if (claim and claim.reading and claim.reading.group) or policy.grouped(pod):
+        return None if is_gang or policy.grouped(pod) else _notice_on_scheduling_group(pod)
+    if (ownership and ownership.reading and ownership.reading.group) or policy.grouped(pod):
         return None
-    return _on_scheduling_group(pod) or notice
+    return _notice_on_scheduling_group(pod) or notice
 
 
 def warning_for_job(api_version: str, kind: str, labels: Container[str], policy: Policy) -> str:
     """Return a warning for an object of a kind or version that is not read as a job, or else an empty string."""
     if known := policy.job_kinds.get(kind_id(api_version, kind)):
-        return "" if api_version in known.kind.api_versions else _unread_version(known.kind, api_version)
+        return "" if api_version in known.kind.api_versions else _version_warning(known.kind, api_version)
     label = next((label for label in queue_labels(policy) if label in labels), None)
     return ignored_label_warning(api_version, kind, label) if label and not _is_built_in(api_version, policy) else ""
 
 
 def ignored_label_warning(api_version: str, kind: str, label: str) -> str:
+    """Word the warning for a queue label on an object of a kind that is not read as a job."""
     return (
         f"Moorage does not read a {kind_id(api_version, kind)} as a job, so its label {label} does not queue it,"
         " and if it is suspended it stays so. See that the jobs or pods that it makes have the label, or add the kind"
@@ -89,12 +91,12 @@ def notice_on_crd(kind: Kind[Any], served: Iterable[str], policy: Policy) -> Not
     return Notice(Owner("apiextensions.k8s.io/v1", "CustomResourceDefinition", name), UNKNOWN_VERSION, message)
 
 
-def _on_controller(pod: Pod, policy: Policy) -> Notice | None:
+def _notice_on_controller(pod: Pod, policy: Policy) -> Notice | None:
     if (owner := pod.controller) is None or _is_built_in(owner.api_version, policy):
         return None
     if owner.kind_id in policy.job_kinds:
-        remark = warning_for_job(owner.api_version, owner.kind, (), policy)
-        return Notice(owner, UNKNOWN_VERSION, remark) if remark else None
+        warning = warning_for_job(owner.api_version, owner.kind, (), policy)
+        return Notice(owner, UNKNOWN_VERSION, warning) if warning else None
     message = (
         f"Moorage does not read a {owner.kind_id} as a job, so its pods start and are evicted one by one, and get"
         f" nothing from its labels. To start them together, give them {_GANG_KEYS}, or add the kind with a plugin"
@@ -102,7 +104,7 @@ def _on_controller(pod: Pod, policy: Policy) -> Notice | None:
     return Notice(owner, UNKNOWN_KIND, message)
 
 
-def _on_scheduling_group(pod: Pod) -> Notice | None:
+def _notice_on_scheduling_group(pod: Pod) -> Notice | None:
     message = (
         f"Moorage does not read Kubernetes' scheduling groups, so the pods of the group {pod.scheduling_group} start"
         f" and are evicted one by one. To start them together, give them {_GANG_KEYS}"
@@ -111,7 +113,7 @@ def _on_scheduling_group(pod: Pod) -> Notice | None:
     return Notice(about, UNKNOWN_GROUP, message) if pod.scheduling_group else None
 
 
-def _unread_version(kind: Kind[Any], api_version: str) -> str:
+def _version_warning(kind: Kind[Any], api_version: str) -> str:
     return (
         f"Moorage reads a {kind.name} only as {_versions(kind)}, and this one is {api_version}. Unless the cluster"
         " serves both, the job gets no gang and no queue; then install a release of its operator that does"

@@ -1,4 +1,4 @@
-"""Places in manifests."""
+"""Reads, writes and formats the field at a `Path` in a manifest."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from moorage.core.model.meta import Path
 
 
 def get_path(manifest: Any, path: Path) -> Any:
-    """Return None where the path leads nowhere."""
+    """Return the value at the path, or None where that leads nowhere."""
     for step in path:
         if isinstance(step, int):
             manifest = manifest[step] if isinstance(manifest, list) and step < len(manifest) else None

@@ -33,12 +33,18 @@ from moorage.core.model.workload import Membership
 
 T = TypeVar("T")
 
-# Each with the name of its plugin.
+# Contributions in order, each with the name of its plugin.
 Contributed = tuple[tuple[str, T], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
+    """What the enabled plugins contribute, by type, and lookups derived from that. `registry.py` builds it.
+
+    `record` is enough to build it again, `node_selector` selects the nodes that we schedule on, and `kinds` has the
+    watched kinds by `Kind.id`.
+    """
+
     record: PolicyRecord
     node_selector: Selector
     kinds: Mapping[str, Kind[Any]]
@@ -67,11 +73,12 @@ class Policy:
 
     @cached_property
     def meters(self) -> Contributed[StateSlice[Any]]:
+        """The slices that have a meter."""
         return tuple((plugin, owned) for plugin, owned in self.slices if owned.meter)
 
     @cached_property
     def job_kinds(self) -> Mapping[str, JobKind]:
-        """By `Kind.id`."""
+        """The kinds of job that have an object, by `Kind.id`."""
         return {kind.kind.id: kind for _, kind in self.jobs if isinstance(kind, JobKind)}
 
     @cached_property
@@ -85,22 +92,23 @@ class Policy:
 
     @cached_property
     def admitting_labels(self) -> frozenset[str]:
+        """The labels that mark a job as needing admission, such as Kueue's queue name."""
         return frozenset(translator.label for _, translator in self.translators if translator.label)
 
     @cached_property
     def readers(self) -> Mapping[str, tuple[str, System]]:
-        """By scheduler name, the system that reads its pods."""
+        """By scheduler name, the dialect that reads its pods, with the name of its plugin."""
         systems = ((plugin, each) for plugin, each in self.systems if isinstance(each, System))
         return {each.scheduler: (plugin, each) for plugin, each in systems if each.read}
 
     @cached_property
     def delegates(self) -> Mapping[str, Delegate]:
-        """By scheduler name."""
+        """The schedulers that jobs are delegated to, by scheduler name."""
         return {each.scheduler: each for _, each in self.webhooks if isinstance(each, Delegate)}
 
     @cached_property
     def bookings(self) -> Mapping[str, BookingSource]:
-        """By `Kind.id`."""
+        """The sources of groups that must be enqueued, by `Kind.id`."""
         return {each.kind.id: each for _, each in self.systems if isinstance(each, BookingSource)}
 
     def kind_of(self, api_version: str, kind: str, namespace: str, name: str) -> str:
@@ -120,6 +128,7 @@ class Policy:
 
     @property
     def fingerprint(self) -> str:
+        """A short hash of `record`, which tells one policy from another."""
         return hashlib.sha256(msgspec.json.encode(self.record, order="sorted")).hexdigest()[:12]
 
     def decoders(self) -> list[Decoder]:
@@ -130,10 +139,14 @@ class Policy:
         return Decoder(kind, fields, self.job_kinds.get(kind.id), self.devices)
 
     def membership(self, pod: Pod, *, grouping: Pod, group: Membership | None = None) -> Membership:
-        """Groupers are given the pod without what it inherits."""
+        """Return the pod's membership: `group` or else a grouper's, or a workload of its own; then annotated.
+
+        Groupers are given `grouping`, which is the pod without the metadata that it inherits.
+        """
         return self.annotated(pod, group or self.grouped(grouping) or Membership(kind="pod", name=pod.name))
 
     def annotated(self, pod: Pod, membership: Membership) -> Membership:
+        """Pass the membership through each annotator. One that fails leaves an obstacle."""
         for plugin, annotator in self.annotators:
             try:
                 annotated = annotator.annotate(pod, membership)
@@ -145,6 +158,7 @@ class Policy:
         return membership
 
     def grouped(self, pod: Pod) -> Membership | None:
+        """Return the membership from the first grouper that has one. One that fails leaves an obstacle."""
         for plugin, grouper in self.groupers:
             try:
                 membership = grouper.group(pod)
@@ -167,12 +181,13 @@ class Policy:
             return replace(stored, body=None, problem=str(FieldError.of(error)))
 
     def typed_record(self, record: Record) -> Record:
+        """Apply `typed` to the object of a record that was read from the log."""
         if isinstance(record.event, Observed) and isinstance(record.event.object, Object | Pod):
             return replace(record, event=Observed(self.typed(record.event.object)))
         return record
 
     def typed_slices(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The same for slices. One whose type has changed beyond recognition starts afresh."""
+        """Give stored slices their types back. One that no longer fits its type starts afresh."""
         slices = dict(stored)
         for _, owned in self.slices:
             if owned.name in slices:

@@ -1,7 +1,4 @@
-"""A pod's affinity and spread constraints.
-
-Refuses a pod that would cost everybody's time to place.
-"""
+"""Decodes a pod's affinity and spread constraints, and refuses those that are too large to place cheaply."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal
@@ -83,6 +80,7 @@ class Affinity(Wire):
     pod_anti_affinity: PodAffinity | None = None
 
     def node_terms(self, node_selector: Mapping[str, str]) -> tuple[NodeTerm, ...] | None:
+        """Combine the node selector and the required node affinity, as `Pod.node_terms` has them."""
         demanded = Selector.of(node_selector).requirements
         if self.node_affinity is None or self.node_affinity.required is None:
             return (NodeTerm(demanded),) if demanded else None
@@ -104,6 +102,8 @@ class Affinity(Wire):
 
 
 class Spread(Wire):
+    """An entry of `spec.topologySpreadConstraints`."""
+
     max_skew: Positive
     topology_key: str
     when_unsatisfiable: Literal["DoNotSchedule", "ScheduleAnyway"]
@@ -127,12 +127,15 @@ class Spread(Wire):
 
 
 def check_placement(node_selector: int, affinity: Affinity, spread: Sequence[Spread]) -> None:
-    """It goes by the wire's structs, since the model has a copy of the node selector in each required term."""
+    """Raise ValueError if a pod has too many rules or values. `node_selector` is the number of its labels.
+
+    The JSON is counted, and not the model, which has a copy of the node selector in each required term.
+    """
     nodes = affinity.node_affinity
     required = (nodes.required.node_selector_terms if nodes and nodes.required else None) or ()
     rules, values = node_selector * max(len(required), 1), 0
     terms = [*required, *(each.preference for each in (nodes.preferred if nodes else ()))]
-    for count, requirements, names in (*map(_of_nodes, terms), *_of_pods(affinity, spread)):
+    for count, requirements, names in (*map(_node_term_size, terms), *_pod_term_sizes(affinity, spread)):
         rules += max(count + len(requirements), 1)
         values += names + sum(len(each.values) for each in requirements)
     at_most(MOST_ENTRIES, rules, "rules in its node selector, affinity and spread constraints")
@@ -143,23 +146,23 @@ def check_placement(node_selector: int, affinity: Affinity, spread: Sequence[Spr
 _Size = tuple[int, Sequence[Requirement], int]
 
 
-def _of_nodes(term: NodeTerm) -> _Size:
+def _node_term_size(term: NodeTerm) -> _Size:
     requirements = term.match_expressions + term.match_fields
     if any(each.operator == "Spells" for each in requirements):
-        # It is ours and costly, and no API server checks a custom resource's templates.
+        # This operator is our own, and costly. No API server keeps it out of a custom resource's templates.
         raise ValueError("Spells is no operator of node affinity")
     return 0, requirements, 0
 
 
-def _of_pods(affinity: Affinity, spread: Sequence[Spread]) -> Iterator[_Size]:
+def _pod_term_sizes(affinity: Affinity, spread: Sequence[Spread]) -> Iterator[_Size]:
     for side in filter(None, (affinity.pod_affinity, affinity.pod_anti_affinity)):
         for term in (*side.required, *(each.pod_affinity_term for each in side.preferred)):
-            yield *_of_selectors(term.label_selector, term.namespace_selector), len(term.namespaces)
+            yield *_selector_sizes(term.label_selector, term.namespace_selector), len(term.namespaces)
     for constraint in spread:
-        labels, requirements = _of_selectors(constraint.label_selector)
+        labels, requirements = _selector_sizes(constraint.label_selector)
         yield labels + len(constraint.match_label_keys), requirements, 0
 
 
-def _of_selectors(*selectors: LabelSelector | None) -> tuple[int, list[Requirement]]:
+def _selector_sizes(*selectors: LabelSelector | None) -> tuple[int, list[Requirement]]:
     given = [each for each in selectors if each]
     return sum(len(each.match_labels) for each in given), [one for each in given for one in each.match_expressions]

@@ -1,4 +1,4 @@
-"""One door for the watch and the simulator alike: JSON of some kind in, a small frozen struct out."""
+"""`Decoder`, which the watch and the simulator both use: JSON of some kind in, a small frozen struct out."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from moorage.core.decode.gpus import with_devices
 from moorage.core.decode.job import decode_job
-from moorage.core.decode.metadata import Headed
+from moorage.core.decode.metadata import WireObject
 from moorage.core.decode.nesting import pruned
 from moorage.core.decode.node import WireNode, decode_node
 from moorage.core.decode.pod import WirePod, decode_pod, salvage_pod
@@ -27,11 +27,15 @@ class _Versioned(msgspec.Struct, rename="camel"):
 
 
 class Decoded(NamedTuple):
+    """An object, and the `metadata.resourceVersion` that the model leaves out."""
+
     object: AnyObject
     resource_version: str
 
 
 class Decoder:
+    """Decodes the objects of one kind. `extra_fields` are the paths that plugins asked to have kept in `extra`."""
+
     def __init__(
         self,
         kind: Kind[Any],
@@ -70,7 +74,7 @@ class Decoder:
             problem = str(error)
         if self.kind is POD:
             return self._with_devices(*salvage_pod(raw, problem))
-        metadata = msgspec.json.decode(raw, type=Headed).metadata
+        metadata = msgspec.json.decode(raw, type=WireObject).metadata
         fields: dict[str, Any] = metadata.common_fields() | {"problem": problem}
         salvaged = Node(**fields) if self.kind is NODE else self._object(raw, **fields)
         return Decoded(salvaged, metadata.resource_version)
@@ -83,7 +87,7 @@ class Decoder:
             return decode_pod(raw)
         if self.kind is NODE:
             return decode_node(raw)
-        metadata = msgspec.json.decode(raw, type=Headed).metadata
+        metadata = msgspec.json.decode(raw, type=WireObject).metadata
         try:
             body = msgspec.json.decode(raw, type=self.kind.schema) if self.kind.schema else None
         except msgspec.DecodeError:

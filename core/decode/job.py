@@ -1,4 +1,4 @@
-"""Jobs, from JSON."""
+"""Decodes jobs: a `JobKind` reads the manifest into a `JobSpec`, which is checked and made a `Job`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ from moorage.core.paths import format_path, get_path
 
 
 def read_job(kind: JobKind, manifest: Manifest) -> JobSpec:
-    """Raise FieldError whatever goes wrong, since few CRDs check their templates."""
+    """Call the kind's `read`. Raise FieldError whatever goes wrong, since few CRDs check their templates."""
     try:
         spec = kind.read(manifest)
         if not isinstance(spec, JobSpec):
@@ -44,6 +44,7 @@ def decode_job(kind: JobKind, manifest: Manifest) -> Job:
             at_most(MOST_ENTRIES, len(metadata.get(field) or ()), field)
     except ValueError as error:
         raise FieldError("", str(error)) from None
+    undo = undo_of(manifest)
     job = Job(
         roles=tuple(_role(role, metadata.get("namespace", "")) for role in spec.roles),
         minimum=spec.minimum,
@@ -57,7 +58,7 @@ def decode_job(kind: JobKind, manifest: Manifest) -> Job:
         preemptible=spec.preemptible,
         needs_disruption_target=spec.needs_disruption_target,
         requeueable=bool(kind.suspend and spec.to_suspend),
-        edited=undo.grants or "?" if (undo := undo_of(manifest)) else "",
+        edited=(undo.grants or "?") if undo else "",
     )
     try:
         # msgspec's constructors check no types, and a wrong one could be logged and never be read back.
@@ -101,8 +102,10 @@ def _template(role: RoleSpec, namespace: str, metadata: Manifest, spec: Manifest
 
 
 def _sizing(spec: Manifest) -> Mapping[str, Any]:
-    """It goes into the log, so it takes nothing that decoding the template has not vouched for."""
-    kept = _sized(spec, "overhead") | ({"runtimeClassName": name} if (name := _runtime_class(spec)) else {})
+    """Keep what `Role.sizing` needs. That goes into the log, so only fields that decoding has checked are kept."""
+    kept = _sized(spec, "overhead")
+    if (runtime_class := spec.get("runtimeClassName")) and isinstance(runtime_class, str):
+        kept["runtimeClassName"] = runtime_class
     for field in ("containers", "initContainers"):
         if containers := spec.get(field):
             kept[field] = [_sized(each, "restartPolicy") for each in containers]
@@ -110,15 +113,13 @@ def _sizing(spec: Manifest) -> Mapping[str, Any]:
 
 
 def _sized(part: Manifest, also: str) -> dict[str, Any]:
+    """Keep the requests and limits of a container or a pod spec, and its field `also`."""
     resources = {key: value for key, value in (part.get("resources") or {}).items() if key in ("requests", "limits")}
     return {key: value for key, value in (("resources", resources), (also, part.get(also))) if value}
 
 
-def _runtime_class(spec: Manifest) -> str:
-    return name if isinstance(name := spec.get("runtimeClassName"), str) else ""
-
-
 def undo_of(job: Manifest) -> Undo | None:
+    """Read the job's `UNDO` annotation. One that cannot be read counts as having nothing to undo."""
     if (text := get_path(job, ("metadata", "annotations", UNDO))) is None:
         return None
     try:

@@ -16,7 +16,7 @@ Quantities = Mapping[str, str | int | float]
 
 # Each holds a copy of the manifest or of parts of it, with env values and commands.
 _MANIFEST_COPIES = ("kubectl.kubernetes.io/last-applied-configuration", "kapp.k14s.io/original", UNDO)
-# A pod has the gang's minimum as a field, so that the watch's word on a bind changes nothing that plugins see.
+# The gang's minimum becomes a field of the pod, so that its annotations stay the same when the watch confirms a bind.
 _LEFT_OUT = frozenset((*_MANIFEST_COPIES, GANG_MINIMUM))
 
 
@@ -36,6 +36,7 @@ class Metadata(Wire):
     deletion_timestamp: str | None = None
 
     def common_fields(self) -> dict[str, Any]:
+        """Return the arguments of `Meta`."""
         return {
             "name": self.name,
             "namespace": self.namespace,
@@ -48,11 +49,14 @@ class Metadata(Wire):
         }
 
 
-class Headed(Wire):
+class WireObject(Wire):
+    """Any object, as far as its metadata."""
+
     metadata: Metadata
 
 
 def thousandths(quantities: Quantities, field: str) -> Resources:
+    """Parse quantities into thousandths. `field` is their path, for errors."""
     amounts = {}
     for name, quantity in quantities.items():
         try:
@@ -65,4 +69,5 @@ def thousandths(quantities: Quantities, field: str) -> Resources:
 
 
 def whole_units(in_thousandths: Resources) -> dict[str, int]:
+    """Round thousandths up to the units of `Resources`, and drop zeros."""
     return {name: amount if name == "cpu" else -(-amount // 1000) for name, amount in in_thousandths.items() if amount}

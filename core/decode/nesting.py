@@ -15,7 +15,10 @@ _TOKEN = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"|([\[{])|([\]}])')
 
 
 def at_any_depth(decode: Callable[[Any], T]) -> Callable[[Any], T]:
-    """The API server stores JSON of ten times the depth that Python can decode, or even skip."""
+    """Wrap a decoder so that it prunes JSON that is too deep for it.
+
+    The API server stores JSON of ten times the depth that Python can decode, or even skip.
+    """
 
     def retrying(json: Any) -> T:
         try:
@@ -38,7 +41,10 @@ def pruned(json: bytes) -> bytes:
 
 
 def check_yaml(events: Iterable[Any], most_values: float = float("inf")) -> None:
-    """Raise ValueError by PyYAML's events, since building the document could overflow the stack or never end."""
+    """Raise ValueError if a YAML document is too deep or too large.
+
+    It goes by PyYAML's events, since building the document could overflow the stack or never end.
+    """
     size = added = 0
     sizes: dict[str | None, int] = {}
     begun: list[tuple[str | None, int]] = []

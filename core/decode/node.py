@@ -1,8 +1,8 @@
-"""Nodes, from JSON."""
+"""Decodes nodes."""
 
 import msgspec
 
-from moorage.core.decode.metadata import Headed, Quantities, Wire, thousandths, whole_units
+from moorage.core.decode.metadata import Quantities, Wire, WireObject, thousandths, whole_units
 from moorage.core.model.node import Node, Taint
 from moorage.core.model.resources import LARGEST_AMOUNT
 
@@ -18,7 +18,7 @@ class Status(Wire):
     declared_features: tuple[str, ...] = ()
 
 
-class WireNode(Headed):
+class WireNode(WireObject):
     spec: Spec = msgspec.field(default_factory=Spec)
     status: Status = msgspec.field(default_factory=Status)
 
@@ -27,6 +27,7 @@ _decode = msgspec.json.Decoder(WireNode).decode
 
 
 def decode_node(raw: bytes | msgspec.Raw) -> tuple[Node, str]:
+    """Return the node and its resource version."""
     wire = _decode(raw)
     if wire.status.allocatable is None:
         offered = thousandths(wire.status.capacity, "status.capacity")

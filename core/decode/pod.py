@@ -1,7 +1,4 @@
-"""Pods, from JSON.
-
-The features that a pod needs its node to declare in `status.declaredFeatures`, as kube-scheduler infers them.
-"""
+"""Decodes pods."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -13,7 +10,7 @@ from msgspec.structs import replace
 
 from moorage.core.decode.constraints import Affinity, Spread, check_placement
 from moorage.core.decode.gpus import gpu_share, reported_device
-from moorage.core.decode.metadata import Headed, Metadata, Wire
+from moorage.core.decode.metadata import Metadata, Wire, WireObject
 from moorage.core.decode.sizing import Container, SizedSpec, Status, size_pod
 from moorage.core.errors import FieldError
 from moorage.core.model.gpus import RESERVATIONS, RESERVED_SLOT, RESERVED_UUID
@@ -66,12 +63,12 @@ class Spec(SizedSpec):
     host_users: bool = True
     volumes: tuple[Volume, ...] = ()
     resource_claims: tuple[Named, ...] = ()
-    # The second is the first's forerunner, in Kubernetes 1.35.
+    # `workloadRef` is what Kubernetes 1.35 has in place of `schedulingGroup`.
     scheduling_group: SchedulingGroup | None = None
     workload_ref: Named | None = None
 
 
-class WirePod(Headed):
+class WirePod(WireObject):
     spec: Spec
     status: Status = msgspec.field(default_factory=Status)
 
@@ -82,7 +79,9 @@ class BareSpec(Wire):
     scheduling_gates: tuple[Named, ...] = ()
 
 
-class BarePod(Headed):
+class BarePod(WireObject):
+    """The few fields that are still read of a pod that cannot be decoded in full."""
+
     spec: BareSpec
     status: Status = msgspec.field(default_factory=Status)
 
@@ -96,6 +95,7 @@ _NO_AFFINITY = Affinity()
 
 
 def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
+    """Return the pod and its resource version."""
     wire = _decode(raw)
     metadata, spec = wire.metadata, wire.spec
     requests, ports = size_pod(spec, wire.status), tuple(_host_ports(spec))
@@ -105,7 +105,7 @@ def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
         _check_size(wire, requests, ports)
     pod = Pod(
         **metadata.common_fields(),
-        **_whereabouts(metadata, spec, wire.status),
+        **_scheduling_status(metadata, spec, wire.status),
         priority=spec.priority,
         priority_class=spec.priority_class_name,
         never_preempts=spec.preemption_policy == "Never",
@@ -118,7 +118,7 @@ def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
         host_ports=ports,
         volume_claims=tuple(_volume_claims(metadata.name, spec)),
         resource_claims=tuple(claim.name for claim in spec.resource_claims),
-        node_features=needed_features(
+        node_features=_needed_features(
             spec.init_containers + spec.containers, host_network=spec.host_network, host_users=spec.host_users
         ),
         scheduling_group=_scheduling_group(spec),
@@ -146,7 +146,7 @@ def _check_size(wire: WirePod, requests: Resources, ports: tuple[HostPort, ...])
         at_most(MOST_ENTRIES, len(wire.metadata.labels), "labels")
         at_most(MOST_ENTRIES, len(spec.tolerations), "tolerations")
         at_most(MOST_ENTRIES, len(spec.volumes), "volumes")
-        # The ports of one that runs must be kept clear of, however many they are.
+        # Other pods must avoid the ports of a pod that runs, however many those are.
         at_most(MOST_ENTRIES, 0 if spec.node_name else len(ports), "host ports")
         check_placement(len(spec.node_selector), spec.affinity, spec.topology_spread_constraints)
     except ValueError as error:
@@ -154,7 +154,7 @@ def _check_size(wire: WirePod, requests: Resources, ports: tuple[HostPort, ...])
 
 
 def _with_share(pod: Pod) -> Pod:
-    """Only a bind allots, so what an unbound pod says of that is dropped."""
+    """Read the pod's share of a GPU and its allotment from its annotations. An unbound pod's allotment is dropped."""
     share, allotted = gpu_share(pod.annotations), persisted_part(tuple(pod.annotations.items()))
     if not (share or allotted):
         return pod
@@ -163,21 +163,22 @@ def _with_share(pod: Pod) -> Pod:
 
 
 def salvage_pod(raw: bytes | msgspec.Raw, problem: str) -> tuple[Pod, str]:
-    """Keep enough of an undecodable pod to tell its owner, and to count its room if it runs."""
+    """Keep enough of an undecodable pod to tell its owner, and to count its requests if it runs."""
     bare = msgspec.json.decode(raw, type=BarePod)
     requests: Resources = {"pods": 1}
     with suppress(msgspec.ValidationError, FieldError):
         requests = size_pod(msgspec.json.decode(raw, type=SizedPod).spec, bare.status)
     if len(requests) > MOST_RESOURCES + 1 and not bare.spec.node_name:
         requests = {"pods": 1}
-    whereabouts = _whereabouts(bare.metadata, bare.spec, bare.status)
-    pod = Pod(**bare.metadata.common_fields(), **whereabouts, requests=requests, problem=problem)
+    fields = _scheduling_status(bare.metadata, bare.spec, bare.status)
+    pod = Pod(**bare.metadata.common_fields(), **fields, requests=requests, problem=problem)
     return _with_share(pod), bare.metadata.resource_version
 
 
-def _whereabouts(metadata: Metadata, spec: Spec | BareSpec, status: Status) -> dict[str, Any]:
+def _scheduling_status(metadata: Metadata, spec: Spec | BareSpec, status: Status) -> dict[str, Any]:
+    """Return the fields of `Pod` that say who schedules it, and how far it has come."""
     scheduled = status.condition("PodScheduled")
-    whereabouts: dict[str, Any] = {
+    fields: dict[str, Any] = {
         "scheduler": spec.scheduler_name or KUBE_SCHEDULER,
         "node": spec.node_name,
         "gates": tuple(gate.name for gate in spec.scheduling_gates),
@@ -189,10 +190,10 @@ def _whereabouts(metadata: Metadata, spec: Spec | BareSpec, status: Status) -> d
         bound = scheduled.last_transition_time if scheduled and scheduled.status == "True" else None
         started = bound or status.start_time or metadata.creation_timestamp
         if (minimum := metadata.annotations.get(GANG_MINIMUM, "")[:9]).isdecimal():
-            whereabouts["gang_minimum"] = int(minimum)
-        return whereabouts | {"started": started.timestamp() if started else 0.0}
+            fields["gang_minimum"] = int(minimum)
+        return fields | {"started": started.timestamp() if started else 0.0}
     reported = Cause(scheduled.reason, scheduled.message) if scheduled and scheduled.status == "False" else None
-    return whereabouts | {"reported": reported, "nominated": status.nominated_node_name}
+    return fields | {"reported": reported, "nominated": status.nominated_node_name}
 
 
 def _end_of_grace(deletion_timestamp: str) -> float:
@@ -224,8 +225,11 @@ def _volume_claims(pod_name: str, spec: Spec) -> Iterator[VolumeClaim]:
             yield VolumeClaim(f"{pod_name}-{volume.name}", ephemeral=True)
 
 
-def needed_features(containers: Iterable[Container], *, host_network: bool, host_users: bool) -> tuple[str, ...]:
-    """Other features bear only on updates of a pod that has a node, which the API server checks."""
+def _needed_features(containers: Iterable[Container], *, host_network: bool, host_users: bool) -> tuple[str, ...]:
+    """List the features that the pod's node must have in `status.declaredFeatures`, as kube-scheduler infers them.
+
+    Other features bear only on updates of a pod that has a node, which the API server checks.
+    """
     features: tuple[str, ...] = ("UserNamespacesHostNetworkSupport",) if host_network and not host_users else ()
     for container in containers:
         for rule in container.restart_policy_rules:

@@ -1,4 +1,4 @@
-"""The one function that sizes a pod, and the fields that it reads."""
+"""`size_pod`, the one function that works out a pod's effective requests, and the fields that it reads."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -84,7 +84,7 @@ def requests_of_spec(spec: Mapping[str, Any]) -> Resources:
 
 
 def size_pod(spec: SizedSpec, status: Status) -> Resources:
-    """Return the room that a pod takes on a node. It applies the API server's defaults, so a template can be sized."""
+    """Return a pod's effective requests. It applies the API server's defaults, so a template can be sized too."""
     total = _containers_request(spec, status)
     if spec.resources:
         declared = _pod_level_request(spec.resources, spec)
@@ -102,7 +102,10 @@ def size_pod(spec: SizedSpec, status: Status) -> Resources:
 
 
 def _containers_request(spec: SizedSpec, status: Status) -> Resources:
-    """Its time is linear in the pod's size, since even a pod that is past the limits is sized if it runs."""
+    """Return the larger of what runs together and what any init container needs.
+
+    It takes linear time, since even a pod that is past the limits is sized if it runs.
+    """
     running: dict[str, int] = {}
     starting: dict[str, int] = {}
     statuses = status.container_statuses + status.init_container_statuses
@@ -122,6 +125,7 @@ def _containers_request(spec: SizedSpec, status: Status) -> Resources:
 
 
 def _declared(container: Container, field: str) -> Resources:
+    """Return the container's requests, which default to its limits."""
     if container.resources is None:
         return {}
     limits = thousandths(container.resources.limits, f"{field}.limits")
@@ -138,6 +142,7 @@ def _during_resize(seen: ContainerStatus | Status, field: str, declared: Resourc
 
 
 def _pod_level_request(declared: Requirements, spec: SizedSpec) -> Resources:
+    """Return the requests of `spec.resources`, defaulted as the API server does."""
     # A container that asks for 0 of something still decides it.
     containers = {name for each in spec.init_containers + spec.containers for name in _declared(each, "")}
     # Huge pages cannot be overcommitted, so their limit is their request whatever the containers ask for.

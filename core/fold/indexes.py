@@ -13,7 +13,7 @@ from moorage.core.model.objects import POD
 from moorage.core.model.pod import label_keys_selected_by, occupies_node
 from moorage.core.model.resources import add
 from moorage.core.model.workload import Member, MemberPhase
-from moorage.core.model.workload_pods import NOBODY, WorkloadPods
+from moorage.core.model.workload_pods import NO_PODS, WorkloadPods
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import DEFERRAL, ClusterState
 
@@ -83,7 +83,7 @@ def _count_member(state: ClusterState, member: Member, times: int, policy: Polic
             held = add(state.allocated.get(member.membership.queue, {}), cost_of(pod), times)
             state = replace(state, allocated=put(state.allocated, member.membership.queue, held or None))
     if workload := member.workload_key:
-        workload_pods = workloads.get(workload, NOBODY)
+        workload_pods = workloads.get(workload, NO_PODS)
         workload_pods = workload_pods.with_member(member) if times > 0 else workload_pods.without_member(member)
         workloads = put(workloads, workload, workload_pods if workload_pods.groups else None)
     if (pod.affinity or pod.spread) and not pod.finished:

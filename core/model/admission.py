@@ -1,4 +1,4 @@
-"""A job's admission: what it was given, and how that ended."""
+"""A job's admission on quota: what it was given, and how that ended."""
 
 import enum
 import hashlib
@@ -24,11 +24,10 @@ class Ground(enum.StrEnum):
 
 
 class Grant(Value, frozen=True, kw_only=True):
-    """What one role of a job is admitted with."""
+    """What one role of a job is admitted with, like Kueue's PodSetAssignment. `flavors` goes by resource."""
 
     role: str
     count: int
-    # By resource.
     flavors: Mapping[str, str] = {}
     node_labels: Mapping[str, str] = {}
     tolerations: tuple[Toleration, ...] = ()
@@ -45,34 +44,49 @@ class Grant(Value, frozen=True, kw_only=True):
 
 
 class EvictionRecord(Value, frozen=True, kw_only=True):
+    """How a job's admission ended.
+
+    Attributes:
+        reason: The reason of the cause that halted it, if one did.
+        rival: The queue of the workload that preempted it.
+        borrowing: That workload borrowed quota.
+    """
+
     ground: Ground
     time: float
     message: str
-    # That of `Terms.halt`.
     reason: str = ""
-    # The queue of the workload that got its room, and whether that borrowed.
     rival: str = ""
     borrowing: bool = False
 
 
 class AdmissionStatus(Value, frozen=True, kw_only=True):
-    """The latest admission of a job. A stopped one keeps its grants, since its pods cost quota until they have gone."""
+    """The latest admission of a job. A stopped one keeps its grants, since its pods cost quota until they have gone.
+
+    Attributes:
+        uid: The job's, so that a later job of the same name does not inherit this.
+        sizes: By role, what the template requested at the admission.
+        since: When it was admitted.
+        ready: Its pods are ready.
+        ready_changed: When `ready` last changed. None until they have been ready once.
+        stop: The eviction that ended this admission, if one has.
+        spent: The seconds for which it was admitted before, which count towards its time limit.
+        setbacks: How often it has been requeued with a backoff.
+        not_before: When that backoff ends.
+        ended: It is deactivated. It is not admitted again until its translator has halted it, and then ceased to.
+    """
 
     uid: str
     queue: str = ""
     grants: tuple[Grant, ...] = ()
-    # By role, what a pod's template asked for then.
     sizes: Mapping[str, Mapping[str, int]] = {}
     since: float = 0.0
-    # When its pods were last seen to become ready, or to cease to be.
     ready: bool = False
     ready_changed: float | None = None
     stop: EvictionRecord | None = None
-    # The seconds of earlier admissions; how often it was requeued with a pause; and when that ends.
     spent: float = 0.0
     setbacks: int = 0
     not_before: float = 0.0
-    # It is not admitted again until its translator has halted it, and then ceased to.
     ended: bool = False
 
     @property
@@ -90,5 +104,6 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
 
 
 def grants_digest(grants: Sequence[Grant]) -> str:
+    """Return a short hash of the counts and flavors, which tells whether a job has been edited for these grants."""
     facts = sorted((grant.role, grant.count, sorted(grant.flavors.items())) for grant in grants)
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:12]

@@ -1,4 +1,4 @@
-"""What the model's structs are made of."""
+"""The base class of the model's structs, and checks for their constructors."""
 
 from typing import Any, NoReturn
 
@@ -38,8 +38,10 @@ def seal(value: Value, *fields: str) -> None:
 
 
 def require(value: Value, **types: Any) -> None:
-    """For `__post_init__` of what plugins build: msgspec's constructors check no types, and a wrong one could be
-    written to the log and never be read back."""
+    """For `__post_init__` of what plugins build: raise TypeError unless these fields have these types.
+
+    msgspec's constructors check no types, and a wrong one could be written to the log and never be read back.
+    """
     for field, wanted in types.items():
         if not isinstance(found := getattr(value, field), wanted):
             raise TypeError(

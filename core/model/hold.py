@@ -1,4 +1,4 @@
-"""Holds: room that is kept for pods that cannot take it yet."""
+"""Holds: capacity and quota that are kept for pods that cannot take them yet."""
 
 import enum
 
@@ -9,6 +9,8 @@ from moorage.core.model.workload import Member, MemberPhase
 
 
 class Purpose(enum.StrEnum):
+    """Why a workload has a hold."""
+
     PREEMPTION = "Preemption"
     """Its victims have yet to go."""
     RESERVATION = "Reservation"
@@ -18,29 +20,33 @@ class Purpose(enum.StrEnum):
 
 
 class Hold(Value, frozen=True, kw_only=True):
-    """It charges the workload's queue, and pins the nodes that its places name."""
+    """Capacity kept for a workload. It counts in the workload's queue, and on the nodes that its places name.
 
-    # The workload's key if its minimum is held, and the pod's for a pod that starts alone.
+    Attributes:
+        key: The workload's key if its minimum is held, and the pod's for a pod that starts alone.
+        places: The node of each pod. A place with no node holds only quota, in `pool` if that is given.
+        awaits: The pods that must go first.
+        start: When their time limits say that they will have gone, as of the decision.
+        seq, since: The state and the time that it was decided on.
+        began: When the first hold was decided, if this one renews it.
+        grants: For a job that is to be admitted, the flavors whose quota it holds.
+    """
+
     key: str
     workload: str
     purpose: Purpose
-    # A place with no node holds quota alone, in `pool` if that is given.
     places: tuple[Binding, ...]
     pool: str = ""
-    # The pods that must go first.
     awaits: tuple[Binding, ...] = ()
-    # When time limits say that they will have, as of the decision.
     start: float | None = None
-    # The state and the time that it was decided on.
     seq: int = 0
     since: float = 0.0
-    # When the first was, if this one renews it.
     began: float | None = None
-    # The flavors whose quota it holds, for a job that is to be admitted.
     grants: tuple[Grant, ...] = ()
 
     @property
     def first_held(self) -> float:
+        """When it began, counting the earlier holds that it renews."""
         return self.since if self.began is None else self.began
 
     @property

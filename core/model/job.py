@@ -11,7 +11,7 @@ from moorage.core.model.meta import Path
 from moorage.core.model.pod import AffinityTerm, Pod
 from moorage.core.model.selectors import Requirement, Selector
 
-# Our annotations on jobs. They let a controller that has lost its log finish what it began.
+# Our annotations on jobs, by which a controller that has lost its log can finish what it began.
 UNDO = "moorage.dev/undo"
 REQUEUED = "moorage.dev/requeued"
 ENDED = "moorage.dev/ended"
@@ -20,7 +20,7 @@ RESTORE = "moorage.dev/restore"
 # Our annotations on pods: the finalizer that was taken off for an eviction, and a gang's minimum when it was bound.
 UNTRACKED = "moorage.dev/untracked"
 GANG_MINIMUM = "moorage.dev/gang-minimum"
-# From `moorage release` on, only its owner suspends it.
+# On a job that `moorage release` has handed back. From then on, only its owner suspends it.
 RELEASED = "moorage.dev/released"
 
 _OF_A_TEMPLATE = (
@@ -52,7 +52,12 @@ class Exclusive(Value, frozen=True, kw_only=True):
 
 
 class Role(Value, frozen=True, kw_only=True):
-    """Pods of one template. `RoleSpec` describes the fields that both have."""
+    """The pods of a job that come from one template: a decoded `RoleSpec`, which describes the fields that both have.
+
+    Attributes:
+        sizing: The template's resources by container, and its runtime class, to which a cluster's defaults apply.
+        claims: The PersistentVolumeClaims that the template names.
+    """
 
     name: str
     template: Pod
@@ -63,9 +68,7 @@ class Role(Value, frozen=True, kw_only=True):
     later: bool = False
     after: tuple[str, ...] = ()
     priority_class: str = ""
-    # The template's resources by container, and its runtime class, to which a cluster's defaults apply.
     sizing: Mapping[str, Any] = NOTHING
-    # The PersistentVolumeClaims that the template names.
     claims: tuple[str, ...] = ()
     replaceable: bool = True
     blocks_restart: bool = False
@@ -100,7 +103,12 @@ class Role(Value, frozen=True, kw_only=True):
 
 
 class Job(Value, frozen=True, kw_only=True):
-    """`JobSpec` describes the fields that both have."""
+    """A job's roles and status: a decoded `JobSpec`, which describes the fields that both have.
+
+    Attributes:
+        edited: The `grants_digest` of the admission whose changes its object has, if it has any.
+        requeueable: It is not `suspendable` as it is, but can be made so for an eviction.
+    """
 
     roles: tuple[Role, ...] = ()
     minimum: int | None = None
@@ -110,12 +118,10 @@ class Job(Value, frozen=True, kw_only=True):
     objection: str = ""
     suspendable: bool = False
     suspended: bool = False
-    # The digest of the grants whose changes it has.
     edited: str = ""
     start_only: bool = False
     preemptible: bool = True
     needs_disruption_target: bool = False
-    # It is not `suspendable` as it is, but can be made so for an eviction.
     requeueable: bool = False
 
     @property
@@ -123,7 +129,7 @@ class Job(Value, frozen=True, kw_only=True):
         return self.minimum != 1 or any(role.minimum for role in self.roles)
 
     def role_of(self, pod: Pod) -> str:
-        """Return an empty name if it has none."""
+        """Name the pod's role by its labels, or return an empty name."""
         own = pod.labels.items()
         return next(
             (role.name for role in self.roles if not role.labels or not own.isdisjoint(role.labels.items())), ""
@@ -131,6 +137,12 @@ class Job(Value, frozen=True, kw_only=True):
 
 
 class Undo(msgspec.Struct):
+    """The annotation `UNDO`, which says what an admission changed in a job.
+
+    Attributes:
+        grants: The `grants_digest` of that admission.
+        fields: Each field's path, its value before, and the number that it was set to, if it was set to one.
+    """
+
     grants: str
-    # Each field's path, its value before, and the number that it was set to, if it was one.
     fields: list[tuple[Path, Any, int | None]]

@@ -1,14 +1,14 @@
-"""How large what a tenant writes may be. Each is far above real use, and docs/limits.md has them all."""
+"""Limits on the size of what a tenant writes. Each is far above real use, and docs/limits.md has them all."""
 
 # Kubernetes itself is made for no more pods than this.
 MOST_MEMBERS = 150_000
-# Of a job, and likewise the pod sets of a group. Much of what is done for one role looks at all the others.
+# The roles of a job, or the pod sets of a group. Much of the work for one role looks at all the others.
 MOST_ROLES = 512
 
-# Of a pod or a template.
+# In one pod or template.
 MOST_CONTAINERS = 256
 MOST_RESOURCES = 64
-# Of each: labels, tolerations, volumes, host ports, and rules of placement. Each is tried on every node.
+# For each of: labels, tolerations, volumes, host ports, and rules of placement. They are tried on every node.
 MOST_ENTRIES = 1024
 MOST_VALUES = 10_000
 
@@ -17,5 +17,6 @@ LONGEST_MESSAGE = 8192
 
 
 def at_most(most: int, count: int, what: str) -> None:
+    """Raise ValueError if the count of `what` is over the limit."""
     if count > most:
         raise ValueError(f"it has {count:,} {what}, and the limit is {most:,}")

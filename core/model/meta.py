@@ -1,4 +1,4 @@
-"""What all observed objects share."""
+"""The metadata that all observed objects share, and the keys of objects and kinds."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ def object_key(namespace: str, name: str) -> str:
 
 
 def kind_id(api_version: str, kind: str) -> str:
-    """The name with its API group, since several groups have a `Queue`."""
+    """Return the kind's name with its API group, since several groups have a `Queue`."""
     group = api_version.rpartition("/")[0]
     return f"{kind}.{group}" if group else kind
 
@@ -31,6 +31,8 @@ class Owner(Value, frozen=True):
 
 
 class Meta(Value, frozen=True, kw_only=True):
+    """The base class of all observed objects: what scheduling keeps of `metadata`."""
+
     name: str
     namespace: str = ""
     uid: str = ""
@@ -49,7 +51,7 @@ class Meta(Value, frozen=True, kw_only=True):
 
     @property
     def key(self) -> str:
-        # Asked for some thirty times a pod, so it spares the call to `object_key`.
+        # This is read some thirty times a pod, so `object_key` is inlined.
         return f"{self.namespace}/{self.name}" if self.namespace else self.name
 
     @property
@@ -57,6 +59,6 @@ class Meta(Value, frozen=True, kw_only=True):
         return next((owner for owner in self.owners if owner.controller), None)
 
 
-# An object as JSON has it, and a place in one.
+# An object as plain JSON, and the keys and indexes that lead to one of its fields.
 Manifest = Mapping[str, Any]
 Path = tuple[str | int, ...]

@@ -1,4 +1,4 @@
-"""Nodes, and the pods that load them."""
+"""Nodes, and the pods that occupy them."""
 
 from bisect import bisect_left
 from operator import attrgetter
@@ -14,6 +14,8 @@ _DOWN = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 
 
 class Taint(Value, frozen=True):
+    """An entry of a node's `spec.taints`."""
+
     key: str
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
     value: str = ""
@@ -31,6 +33,8 @@ class Taint(Value, frozen=True):
 
 
 class Node(Meta, frozen=True, kw_only=True, tag="Node"):
+    """What scheduling needs to know of a node."""
+
     kind: ClassVar[str] = "Node"
 
     allocatable: Resources = NOTHING
@@ -49,7 +53,7 @@ class Node(Meta, frozen=True, kw_only=True, tag="Node"):
 
 
 class NodeUsage(Value, frozen=True):
-    """The pods that hold room on one node, in key order, and their summed requests."""
+    """The pods that occupy one node, in key order, and their summed requests."""
 
     pods: tuple[Pod, ...] = ()
     requested: Resources = NOTHING

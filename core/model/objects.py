@@ -41,7 +41,7 @@ class Kind(Generic[Body]):
     optional: bool = field(default=False, compare=False)
     # Only the object with this key is watched, as `namespace/name`. While it cannot be read, its last body stays.
     only: str = ""
-    # Names what an object sets that has no effect here. Each is told once, in the log and in an Event.
+    # Names what an object sets that has no effect here. Each is reported once, in the log and in an Event.
     remarks: Callable[[Object[Body]], Iterable[str]] | None = field(default=None, compare=False)
     # API versions of the same group that are read in the same way, for a cluster that does not serve `api_version`.
     other_versions: tuple[str, ...] = field(default=(), compare=False)
@@ -57,16 +57,12 @@ class Kind(Generic[Body]):
 
 
 def warnings_for(found: Object[Body], kind: Kind[Body]) -> list[tuple[str, str]]:
-    """List the reason and the message of each Event that it is due."""
+    """List the reason and message of each warning Event that the object should get: it is invalid, or sets no-ops."""
     if found.problem:
-        return [
-            (
-                "Invalid",
-                f"it is refused{', and the last good one stays in force' if kind.only else ''}: {found.problem}",
-            )
-        ]
+        fallback = ", and the last good one stays in force" if kind.only else ""
+        return [("Invalid", f"it is refused{fallback}: {found.problem}")]
     try:
-        return [("NotImplemented", str(remark)) for remark in (kind.remarks(found) if kind.remarks else ())]
+        return [("NotImplemented", str(remark)) for remark in kind.remarks(found)] if kind.remarks else []
     except Exception as error:  # noqa: BLE001 - a plugin's remarks must not stop a watch
         return [("NotImplemented", f"its plugin could not check it: {error}")]
 

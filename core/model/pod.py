@@ -23,6 +23,8 @@ KUBE_SCHEDULER = "default-scheduler"
 
 
 class Toleration(Value, frozen=True):
+    """An entry of a pod's `spec.tolerations`."""
+
     key: str = ""
     operator: Literal["", "Equal", "Exists", "Gt", "Lt"] = ""
     value: str = ""
@@ -30,12 +32,16 @@ class Toleration(Value, frozen=True):
 
 
 class HostPort(Value, frozen=True):
+    """A port that a pod takes on its node."""
+
     port: int
     protocol: str = "TCP"
     address: str = "0.0.0.0"
 
 
 class NodePreference(Value, frozen=True):
+    """A preferred term of node affinity."""
+
     weight: int
     preference: NodeTerm = NodeTerm()
 
@@ -73,6 +79,8 @@ class SpreadConstraint(Value, frozen=True, kw_only=True):
 
 
 class VolumeClaim(Value, frozen=True):
+    """A PersistentVolumeClaim that a pod uses. An `ephemeral` one is created for the pod."""
+
     name: str
     ephemeral: bool = False
 
@@ -85,7 +93,7 @@ class GpuShare(Value, frozen=True, kw_only=True):
     devices: int = 1
     # Why it cannot be given.
     problem: str = ""
-    # The planner's: the MiB of the device that it is charged for until it has one.
+    # Set by the planner: the MiB of the device that it is charged for until it has one.
     counted_on: int = 0
 
 
@@ -102,6 +110,8 @@ class Cause(Value, frozen=True):
 
 
 class Binding(Value, frozen=True):
+    """A pod, by key and uid, with a node and what was picked for it there. Holds and evictions name pods so too."""
+
     pod: str
     uid: str
     node: str
@@ -113,6 +123,8 @@ class Binding(Value, frozen=True):
 
 
 class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
+    """What scheduling needs to know of a pod. Templates, expected pods and held capacity have this form too."""
+
     kind: ClassVar[str] = "Pod"
 
     scheduler: str = KUBE_SCHEDULER
@@ -147,11 +159,11 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     # `status.nominatedNodeName`, while it has no node.
     nominated: str = ""
     never_preempts: bool = False
-    # Not there yet: it stands for room that is held on its node.
+    # Not on its node yet: it stands for capacity that a hold keeps there.
     held: bool = False
     # Not created yet: it stands for a pod that its job will have.
     expected: bool = False
-    # What its node must declare.
+    # The features that its node must declare.
     node_features: tuple[str, ...] = ()
     # The name of the PodGroup or Workload of Kubernetes' own gang API, which is only warned about.
     scheduling_group: str = ""
@@ -165,16 +177,17 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
 
 
 def occupies_node(pod: Pod) -> bool:
-    """A terminating pod still does."""
+    """Say whether the pod takes up capacity on a node. A terminating pod still does."""
     return bool(pod.node) and not pod.finished
 
 
 def persisted_part(allotment: Allotment) -> Allotment:
+    """Return the entries that are written on the pod as annotations, and so outlast its bind."""
     return tuple(each for each in allotment if each[0].startswith(ALLOTTED))
 
 
 def is_node_bound(pod: Pod) -> bool:
-    """A DaemonSet's pod or a static one, which stays as long as its node."""
+    """Say whether it is a DaemonSet's pod or a static one, which stays as long as its node."""
     return any(owner.kind in ("DaemonSet", "Node") for owner in pod.owners)
 
 

@@ -66,7 +66,7 @@ def format_amount(resource: str, amount: int) -> str:
 
 
 def quantities(resources: Resources) -> dict[str, str]:
-    """Write them for a manifest or a report, where the number of pods is not given as a resource."""
+    """Format the amounts for a manifest or a report, leaving out the count of `pods`."""
     return {name: format_amount(name, amount) for name, amount in sorted(resources.items()) if name != "pods"}
 
 
@@ -79,6 +79,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def timestamp(time: float, precision: str = "milliseconds") -> str:
+    """Format seconds since the epoch as RFC 3339, in UTC."""
     return datetime.fromtimestamp(min(time, END_OF_TIME), UTC).isoformat(timespec=precision).replace("+00:00", "Z")
 
 

@@ -1,4 +1,4 @@
-"""What another scheduler's keys on a pod mean in our model."""
+"""What a dialect makes of a pod that was written for another scheduler."""
 
 from collections.abc import Mapping
 
@@ -10,22 +10,29 @@ from moorage.core.model.workload import USUAL, Conduct, Membership, Topology
 
 
 class Reading(Value, frozen=True, kw_only=True):
-    """The pods of a job all go by the reading of its eldest, but for the fields that are each pod's own."""
+    """A pod's queue, priority and group, as a dialect reads them from its labels and annotations.
+
+    All the pods of a job follow the reading of its oldest pod, but for the last five fields, which are each pod's own.
+
+    Attributes:
+        priority: In place of the pod's priority.
+        topology: In place of what Moorage's own keys say.
+        group: In place of its job's gang. Only its names, minimum and pod sets count.
+        job: In place of its job: the name of a `PodJobKind`, and that of a job of that kind.
+        queue, obstacle, conduct, accounts, preemptible, precedence, worth: As in `Membership`.
+        labels, affinity: The planner sees the pod with these added.
+    """
 
     queue: str
     obstacle: Cause | None = None
-    # In place of its pods' priority, and of what our own keys say of a topology.
     priority: int | None = None
     topology: Topology | None = None
     conduct: Conduct = USUAL
     accounts: tuple[str, ...] = ()
 
-    # In place of its job's gang. Only its names, minimum and pod sets count.
     group: Membership | None = None
-    # In place of its job: the name of a `PodJobKind`, and that of a job of it.
     job: tuple[str, str] | None = None
 
-    # Each pod's own. `Membership` describes the first three; the planner sees the pod with the last two added.
     preemptible: bool = True
     precedence: int = 0
     worth: int = 0
@@ -38,13 +45,16 @@ class Reading(Value, frozen=True, kw_only=True):
             raise ValueError("a queue must have a name")
 
     def shared(self) -> "Reading":
+        """Return the part that all the pods of a job share."""
         return replace(self, precedence=0, worth=0, labels=NOTHING, affinity=())
 
     def for_member(self, own: "Reading") -> "Reading":
+        """Return this job's reading with the fields that are the pod's own taken from `own`."""
         mine = ("preemptible", "precedence", "worth", "labels", "affinity")
         return self if own == self else replace(self, **{field: getattr(own, field) for field in mine})
 
     def applied(self, pod: Pod, membership: Membership) -> tuple[Pod, Membership]:
+        """Return the pod and its membership with these values, which override other plugins'."""
         if self.priority not in (None, pod.priority):
             pod = replace(pod, priority=self.priority)
         if self.labels or self.affinity:

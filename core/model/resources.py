@@ -15,6 +15,7 @@ K = TypeVar("K")
 
 
 def add(left: Resources, right: Resources, times: int = 1) -> Resources:
+    """Return `left` plus `times` times `right`, without zeros."""
     total = dict(left)
     for name, amount in right.items():
         if new := total.get(name, 0) + amount * times:

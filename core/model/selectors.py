@@ -51,6 +51,7 @@ class Requirement(Value, frozen=True, cache_hash=True):
 
     @property
     def well_formed(self) -> bool:
+        """Whether it has as many values as its operator takes."""
         if self.operator in ("Gt", "Lt"):
             return len(self.values) == 1 and _int64(self.values[0]) is not None
         return bool(self.values) == (self.operator in ("In", "NotIn", "Spells"))
@@ -83,7 +84,7 @@ class NodeTerm(Value, frozen=True):
     match_fields: tuple[Requirement, ...] = ()
 
     def matches(self, name: str, labels: Mapping[str, str]) -> bool:
-        """For one node."""
+        """Test one node. A term that is empty or malformed matches none."""
         tests = [(each, labels.get(each.key)) for each in self.match_expressions]
         tests += [(each, name) for each in self.match_fields]
         return bool(tests) and all(each.well_formed and each.accepts(value) for each, value in tests)

@@ -1,4 +1,4 @@
-"""How far a workload has come and how it began, where its pods do not show that."""
+"""Facts about a workload's progress that its pods do not show."""
 
 import enum
 
@@ -6,27 +6,33 @@ from moorage.core.model.base import Value
 
 
 class Step(enum.StrEnum):
+    """Whether a group is enqueued, as in Volcano, or how far its gang timeout has come, as in YuniKorn."""
+
     ENQUEUED = "Enqueued"
-    """Its booking is granted."""
+    """Its `Booking` is granted, so its pods may be scheduled."""
     GATHERING = "Gathering"
-    """Its time to gather its gang runs."""
+    """Its gang timeout is running."""
     GATHERED = "Gathered"
     """It has had all its members."""
     DISSOLVED = "Dissolved"
-    """The time ran out, and its pods go one by one."""
+    """The time ran out, and its pods are scheduled one by one."""
     FAILED = "Failed"
-    """The time ran out, and so have its pods."""
+    """The time ran out, and its waiting pods are failed."""
 
 
 class Stage(Value, frozen=True):
+    """The step that a workload is at, and when it got there."""
+
     step: Step
     since: float
 
 
 class PinnedQueue(Value, frozen=True):
-    """What a job that is only pods keeps from its first bind until all have ended, whichever come and go."""
+    """The queue that a job of pods alone keeps from its first bind until all have ended, whichever come and go.
 
-    # Of its first pod. Those that succeeded and are older belong to an earlier job of its name.
+    `created` is that of its first pod. Succeeded pods that are older belong to an earlier job of its name.
+    """
+
     created: float
     queue: str
     accounts: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""How a job is to be treated, as plugins translate its labels and the objects round it."""
+"""A job's settings, as plugins translate them from its labels and from other objects."""
 
 from collections.abc import Mapping
 from itertools import islice
@@ -27,6 +27,7 @@ class ResourceTransformations(NamedTuple):
     free_prefixes: tuple[str, ...] = ()
 
     def quota(self, requests: Resources) -> Resources:
+        """Return the quota that these requests cost."""
         if not any(self):
             return requests
         counted = {name: amount for name, amount in requests.items() if not name.startswith(self.free_prefixes)}
@@ -37,6 +38,7 @@ class ResourceTransformations(NamedTuple):
         return quota
 
     def charges(self, requests: Resources, grant: Grant | None) -> Charges:
+        """Return that quota by the flavor that each resource was granted in."""
         flavors = grant.flavors if grant else {}
         quota = sorted(self.quota(requests).items()) if flavors else ()
         return tuple(((flavors[name], name), amount) for name, amount in quota if name in flavors)
@@ -72,41 +74,50 @@ class Placement(NamedTuple):
 
 
 class Terms(Value, frozen=True, kw_only=True):
-    # If set, it waits for this cause.
+    """The settings that translators give a job. Those from `halt` to `recorded` apply only if `queue` is set.
+
+    Attributes:
+        obstacle: If set, the job waits for this cause.
+        priority: In place of its pods' priority.
+        implied_priority: The priority that its templates imply.
+        minimum: In place of the job's own minimum.
+        sizes: By role, in place of the template's requests.
+        hand_over: It is to get these labels and be suspended, for another system to admit.
+        delegate: The system that is to schedule it. The `JobProjector`s are then asked about it.
+        delegate_group: The name of its group in that system.
+        queue: If set, it must be admitted to this queue before it runs.
+        halt: It must not run, even if it has been admitted.
+        least: The least count of each role that may be admitted in part.
+        topology, topology_roles: The pods of these roles share one domain.
+        time_limit: For how many seconds it may be admitted, over all its admissions.
+        readiness: How soon its pods must be ready.
+        exchange: How its requests become quota.
+        gate: For a job that cannot be suspended, the scheduling gate that holds its pods back.
+        marks: The labels that those pods get when the gate is removed.
+        recorded: Its admission as the cluster has it. That counts until this process has decided otherwise.
+        placements: By role, what will confine its pods beside their template.
+    """
+
     obstacle: Cause | None = None
-    # In place of its pods' priority; and the priority that its templates imply.
     priority: int | None = None
     implied_priority: int = 0
-    # In place of the job's own.
     minimum: int | None = None
-    # By role, in place of the template's requests.
     sizes: Mapping[str, Resources] = {}
-    # It is to get these labels and be suspended, for somebody else to admit.
     hand_over: Mapping[str, str] = {}
-    # The system that is to schedule it. The `JobProjector`s are then asked about it.
     delegate: str = ""
-    # The name of its group in that scheduler.
     delegate_group: str = ""
 
-    # If set, it must be admitted to this queue. The rest applies only then.
     queue: str = ""
-    # It must not run, even if it has been admitted.
     halt: Cause | None = None
-    # The least count of each role that may be admitted in part.
     least: Mapping[str, int] = {}
-    # The roles that it names share one domain.
     topology: Topology | None = None
     topology_roles: tuple[str, ...] = ()
-    # Seconds of admission, over all its admissions.
     time_limit: float | None = None
     readiness: WaitForPodsReady | None = None
     exchange: ResourceTransformations = ResourceTransformations()
-    # For a job that cannot be suspended: the scheduling gate that holds its pods, and the labels that they get instead.
     gate: str = ""
     marks: Mapping[str, str] = {}
-    # Its admission as the cluster has it. That counts until this process has decided otherwise.
     recorded: AdmissionStatus | None = None
-    # By role, whether or not it must be admitted.
     placements: Mapping[str, Placement] = {}
 
     def as_created(self, role: str, pod: Pod) -> Pod:
@@ -125,4 +136,5 @@ def _both(one: NodeTerm, other: NodeTerm) -> NodeTerm:
 
 
 def _unit(resource: str) -> int:
+    """Return the amount that makes one whole unit of the resource."""
     return 1000 if resource == "cpu" else 1

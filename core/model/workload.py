@@ -1,7 +1,4 @@
-"""Workloads: pods that are scheduled together, in pod sets that each have a minimum.
-
-What a pod keeps when its job is deleted before it.
-"""
+"""Workloads: pods that are scheduled together, in pod sets that each have a minimum."""
 
 from __future__ import annotations
 
@@ -47,26 +44,37 @@ class Topology(Value, frozen=True):
 
 
 def within_levels(asked: Topology, levels: tuple[str, ...]) -> Topology:
-    """A level's name may recur in another of the level above, so a domain is told by all the levels down to it."""
+    """Expand the asked levels with all the `levels` above them.
+
+    A domain's name may recur under another domain of the level above, so it takes all those levels to tell it.
+    """
     required, preferred = (max(map(levels.index, named), default=-1) + 1 for named in (asked.required, asked.preferred))
     return Topology(levels[:required], levels[required:preferred])
 
 
 class Conduct(Value, frozen=True, cache_hash=True, kw_only=True):
-    """Where a workload departs from the plugins' tactics and orders. Times are seconds; None leaves it to them."""
+    """Overrides of the plugins' policy for one workload. Times are in seconds. None leaves a value to the plugins.
 
-    # After how long it holds room; may evict; and, below its minimum, is released. `math.inf` is never.
+    Attributes:
+        starves_after: How long it waits before capacity is reserved for it. Here and below, `math.inf` is never.
+        evicts_after: How long it waits before it may preempt.
+        release_after: How long it may be below its minimum before its pods are evicted.
+        moves: How many pods may be moved to consolidate capacity for it.
+        by_priority: Its priority counts for its place in its queue.
+        by_minimum: Whether it has its minimum counts for that place.
+        own_priorities: Each pod asks with its own priority, and not with the highest of the workload.
+        gathers: The gang timeout: how long its job's roles are a gang, from when there is capacity for any.
+        fails: If no pod has started by then, its pods fail, and are not scheduled one by one.
+        failure_reason: The reason that they then fail with.
+    """
+
     starves_after: float | None = None
     evicts_after: float = 0.0
     release_after: float | None = None
-    # How many pods may be moved for it.
     moves: int | None = None
-    # Whether its turn goes by its priority, and by whether it has its minimum.
     by_priority: bool = True
     by_minimum: bool = True
-    # Each pod asks with its own priority, and those that have started lend it none.
     own_priorities: bool = False
-    # How long its job's roles are a gang, from when there is room for any. If none has started by then, it `fails`.
     gathers: float | None = None
     fails: bool = False
     failure_reason: str = "GangTimeout"
@@ -76,40 +84,46 @@ USUAL = Conduct()
 
 
 class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
-    """Where a pod belongs. Pods of one namespace with the same `kind` and `name` are one workload."""
+    """The workload and queue that a pod belongs to. Pods of one namespace with one `kind` and `name` are one workload.
+
+    Attributes:
+        minimum: How many of the workload's pods must start together.
+        pod_sets: All of the workload's pod sets, each after its parent.
+        pod_set: The one that this pod is in.
+        obstacle: If set, the workload waits for this cause.
+        time_limit: Seconds after this pod's start at which its whole workload is ended.
+        timed_alone: Only this pod is ended then, and its job goes on.
+        admission: The core sets this for a job that needs admission. An admitted one is evicted whole or not at all.
+        accounts: Further names under which its queue counts its pods, as it does for pools. One may be a user, say.
+        precedence: Among its workload's pods, the highest is scheduled first.
+        worth: What it costs to evict this pod, for a `Preemption` to weigh.
+        created: When its job or group was created. The workload is then that old, however new its pods are.
+        start_only: The minimum is needed only to start. The gang is never released, and regains members one by one.
+        replaceable: False if its job would fail for the loss of this pod, which is then evicted only with all others.
+        fewest: How many pods of its set must stay when some are preempted, where that is fewer than the minimum.
+        replacement: It is an expected pod that holds capacity for the replacement of a lost member.
+    """
 
     kind: str
     name: str
     minimum: int = 1
-    # All of the workload's pod sets, each after its parent, and the one that this pod is in.
     pod_sets: tuple[PodSet, ...] = ()
     pod_set: str = WHOLE
-    # If set, the workload waits for this cause.
     obstacle: Cause | None = None
     queue: str = DEFAULT_QUEUE
-    # Seconds after this pod's start at which its whole workload is ended.
     time_limit: float | None = None
-    # Only this pod is ended then, and its job goes on.
     timed_alone: bool = False
     topology: Topology | None = None
     preemptible: bool = True
-    # The core sets this for a job that must be admitted. One that is admitted is evicted whole or not at all.
     admission: Literal["", "Wanted", "Granted"] = ""
     conduct: Conduct = USUAL
-    # Its pods count in these too, as in pools, in its queue's figures. They keep a user's usage, say.
     accounts: tuple[str, ...] = ()
-    # Among its workload's pods, the highest goes first. What it costs to evict is for a `Preemption` to weigh.
     precedence: int = 0
     worth: int = 0
-    # When its job or group was created. The workload is then that old, however new its pods are.
     created: float | None = None
-    # Its workload needs its minimum only to start: it is never released, and gets missing members back one by one.
     start_only: bool = False
-    # False if its job would fail for the loss of this pod, which is then evicted only with its whole workload.
     replaceable: bool = True
-    # How many pods of its set must stay when some are preempted, where that is fewer than the minimum to start.
     fewest: int | None = None
-    # It is an expected pod that holds room for the replacement of a lost member.
     replacement: bool = False
 
     def __post_init__(self) -> None:
@@ -134,6 +148,7 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
 
 
 def minimums(membership: Membership) -> dict[str, int]:
+    """Return the minimum of each pod set, with the workload's own under `WHOLE`."""
     return {WHOLE: membership.minimum} | {pod_set.name: pod_set.minimum for pod_set in membership.pod_sets}
 
 
@@ -176,6 +191,8 @@ class Allocation(Value, frozen=True):
 
 
 class MemberPhase(enum.Enum):
+    """Whether a member waits, counts towards its gang's minimum, or does neither."""
+
     PENDING = enum.auto()
     # Placed or succeeded: it counts towards the minimum.
     STARTED = enum.auto()
@@ -221,13 +238,12 @@ class Member(Value, frozen=True):
 class Orphan(Value, frozen=True, kw_only=True):
     """The terms that a pod had from an owner that is gone or being deleted.
 
-    Without them the pod would fall into the queue `default`, which has no limit, and lose its time limit.
+    Without them the pod would fall into the queue `default`, which has no limit, and lose its time limit. `kind` and
+    `name` are the owner's, the first as a `Kind.id`. `Membership` and `Member` describe the rest.
     """
 
-    # The owner's `Kind.id` and name.
     kind: str
     name: str
-    # `Membership` and `Member` describe these.
     queue: str
     time_limit: float | None = None
     preemptible: bool = True

@@ -16,6 +16,8 @@ from moorage.core.model.workload import Conduct, Member, MemberPhase, Membership
 
 
 class MemberKey(Value, frozen=True):
+    """What the members of one group in `WorkloadPods` have in common."""
+
     membership: Membership
     phase: MemberPhase
     namespace: str
@@ -29,6 +31,7 @@ class MemberKey(Value, frozen=True):
 
 
 def oldest_creation(members: Iterable[Member]) -> tuple[float, int]:
+    """Return the earliest creation time, and how many members have it."""
     times = [member.created for member in members]
     earliest = min(times, default=math.inf)
     return earliest, times.count(earliest)
@@ -46,19 +49,19 @@ class WorkloadPods(Value, frozen=True):
     oldest: tuple[float, int] = (math.inf, 0)
 
     def with_member(self, member: Member) -> WorkloadPods:
-        traits = MemberKey.of(member)
-        groups = {**self.groups, traits: self.groups.get(traits, _NO_MEMBERS).insert(member.pod.key, member)}
+        key = MemberKey.of(member)
+        groups = {**self.groups, key: self.groups.get(key, _NO_MEMBERS).insert(member.pod.key, member)}
         created, count = self.oldest
         oldest = (created, count + 1) if member.created == created else min(self.oldest, (member.created, 1))
         return WorkloadPods(groups, self._allocated_with(member.pod, times=1), oldest)
 
     def without_member(self, member: Member) -> WorkloadPods:
         if len(self.groups) == 1 == len(next(iter(self.groups.values()))):
-            return NOBODY
-        traits = MemberKey.of(member)
+            return NO_PODS
+        key = MemberKey.of(member)
         groups = dict(self.groups)
-        if rest := groups.pop(traits).remove(member.pod.key):
-            groups[traits] = rest
+        if rest := groups.pop(key).remove(member.pod.key):
+            groups[key] = rest
         created, count = self.oldest
         oldest = (created, count - (member.created == created))
         if not oldest[1]:
@@ -69,6 +72,7 @@ class WorkloadPods(Value, frozen=True):
         return add(self.allocated, cost_of(pod), times) if occupies_node(pod) else self.allocated
 
     def workload(self) -> Workload:
+        """Sum the members up as a `Workload`. If they differ in their queue, a pending member's counts."""
         first = next(iter(self.groups))
         return Workload(
             kind=first.membership.kind,
@@ -76,20 +80,20 @@ class WorkloadPods(Value, frozen=True):
             name=first.membership.name,
             priority=self.priority,
             created=self.oldest[0],
-            queue=min((traits.phase is not MemberPhase.PENDING, traits.membership.queue) for traits in self.groups)[1],
+            queue=min((key.phase is not MemberPhase.PENDING, key.membership.queue) for key in self.groups)[1],
             running=any(self.having(MemberPhase.STARTED)) and not self.below_minimum(),
-            accounts=min(traits.membership.accounts for traits in self.groups),
+            accounts=min(key.membership.accounts for key in self.groups),
         )
 
     @property
     def conduct(self) -> Conduct:
-        """Members seldom differ, and then any will do that does not depend on their order."""
-        every = {traits.membership.conduct for traits in self.groups}
+        """The members' `Conduct`. If they differ, one is picked in a way that does not depend on their order."""
+        every = {key.membership.conduct for key in self.groups}
         return every.pop() if len(every) == 1 else min(every, key=repr)
 
     @property
     def priority(self) -> int:
-        return max(traits.priority for traits in self.groups)
+        return max(key.priority for key in self.groups)
 
     def below_minimum(self, without: Iterable[Membership] = ()) -> bool:
         """Say whether the started members, less these, fall short of a minimum that one of them declares."""
@@ -102,7 +106,7 @@ class WorkloadPods(Value, frozen=True):
         return any(started[name] < least for each in declared for name, least in each.items())
 
     def replacements(self) -> list[Membership]:
-        """List the membership of each expected pod that has room in the place of a lost member."""
+        """List the membership of each expected pod that holds a node in the place of a lost member."""
         return [each for each, group in self.having(MemberPhase.STARTED) if each.replacement for _ in range(len(group))]
 
     def running(self) -> list[Member]:
@@ -111,25 +115,26 @@ class WorkloadPods(Value, frozen=True):
         return sorted((member for member in members if not member.pod.finished), key=lambda member: member.pod.name)
 
     def holding(self) -> list[Member]:
-        """List the members that hold room or quota and are not leaving, whatever their standing."""
+        """List the members that hold capacity or quota and are not terminating, whatever their phase."""
         members = (member for group in self.groups.values() for member in group.values())
         staying = (member for member in members if occupies_node(member.pod) and not member.pod.terminating)
         return sorted(staying, key=lambda member: member.pod.name)
 
-    def having(self, standing: MemberPhase) -> Iterator[tuple[Membership, HashTrieMap[str, Member]]]:
-        return ((traits.membership, group) for traits, group in self.groups.items() if traits.phase is standing)
+    def having(self, phase: MemberPhase) -> Iterator[tuple[Membership, HashTrieMap[str, Member]]]:
+        """Yield the membership and the members of each group that is in this phase."""
+        return ((key.membership, group) for key, group in self.groups.items() if key.phase is phase)
 
     def pending(self) -> list[Member]:
         members = (member for _, group in self.having(MemberPhase.PENDING) for member in group.values())
         return sorted(members, key=lambda member: member.pod.name)
 
-    def count(self, standing: MemberPhase) -> Counter[str]:
-        """Count such members in each pod set."""
+    def count(self, phase: MemberPhase) -> Counter[str]:
+        """Count the members in this phase, by pod set."""
         counts: Counter[str] = Counter()
-        for membership, group in self.having(standing):
+        for membership, group in self.having(phase):
             for name in enclosing_sets(membership):
                 counts[name] += len(group)
         return counts
 
 
-NOBODY = WorkloadPods()
+NO_PODS = WorkloadPods()

@@ -88,7 +88,7 @@ def test_a_bad_field_is_named(pod, message):
     assert str(raised.value).startswith(message)
 
 
-def test_an_undecodable_running_pod_still_holds_its_room():
+def test_an_undecodable_running_pod_still_occupies_its_node():
     raw = msgspec.json.encode(POD_.requests(cpu=2).on("n").tolerates("a", effect="FromTheFuture").build())
     pod = Decoder(POD).decode_or_salvage(raw).object
     assert (pod.node, pod.requests["cpu"]) == ("n", 2000)

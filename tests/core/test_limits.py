@@ -165,7 +165,7 @@ def test_json_is_cut_only_where_it_is_too_deep():
     assert nesting.at_any_depth(json.loads)(deep.encode()) == json.loads(document("null, null"))
 
 
-class TestBacklog:
+class TestExpectedPodBudget:
     @pytest.fixture(autouse=True)
     def _small(self, monkeypatch):
         monkeypatch.setattr(expected_pods, "SMALL_JOB_PODS", 2)
