@@ -1,1 +1,1 @@
-"""Built-in policy. Each module is a plugin, registered as any other is."""
+"""Built-in policy. Each module but `keys` and `vendors` is a plugin, registered as any other is."""

@@ -26,6 +26,7 @@ def moorage_voters() -> list[Voter]:
 
 
 def _watches(applicant: Applicant, queue: QueueInfo) -> bool:
+    """Say whether the vote reads this queue's figures."""
     return queue.spec.max_running is not None or not (applicant.preemptible or queue.path[-1].spec.apart)
 
 
@@ -38,27 +39,24 @@ def _vote(applicant: Applicant, view: View) -> Vote | Cause:
             return Cause("QueueClosed", f"queue {queue.name} is closed")
         if queue.state == "Draining" and not applicant.admitted:
             return Cause("QueueClosed", f"queue {queue.name} is draining, and starts no new workloads")
-    for info in () if applicant.admitted else path:
-        if (most := info.spec.max_running) is not None and info.running >= most:
+    for info in path:
+        if not applicant.admitted and (most := info.spec.max_running) is not None and info.running >= most:
             return Cause("TooManyRunning", f"queue {info.spec.name} may run {most} workload(s) at once")
-    return (
-        Vote.ABSTAIN
-        if applicant.preemptible or path[-1].spec.apart or path[0].spec.admission
-        else _vote_on_non_preemptible(applicant)
-    )
+    if applicant.preemptible or path[-1].spec.apart or path[0].spec.admission:
+        return Vote.ABSTAIN
+    return _vote_on_non_preemptible(applicant)
 
 
 def _admits(queue: Queue, namespace: str, view: View) -> bool:
     if queue.namespaces is None and queue.namespace_selector is None:
         return True
-    selected = queue.namespace_selector is not None and queue.namespace_selector.matches(
-        view.namespace_labels(namespace)
-    )
+    selector = queue.namespace_selector
+    selected = selector is not None and selector.matches(view.namespace_labels(namespace))
     return selected or namespace in (queue.namespaces or ())
 
 
 def _vote_on_non_preemptible(applicant: Applicant) -> Vote | Cause:
-    """What cannot be taken back must not be borrowed, or others could not get their guarantees."""
+    """Keep non-preemptible work within guarantees. If it could borrow, other queues could not get theirs back."""
     if not applicant.requests:
         return Vote.ABSTAIN
     covered = set()

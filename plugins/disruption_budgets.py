@@ -50,6 +50,7 @@ def _allowances(pod: Pod, view: View) -> dict[str, int]:
 
 
 def _covers(budget: Object[_Budget], pod: Pod) -> bool:
+    """Say whether the budget selects the pod. One that cannot be read is taken to select all."""
     if budget.body is None:
         return True
     selector = budget.body.spec.selector
@@ -57,5 +58,6 @@ def _covers(budget: Object[_Budget], pod: Pod) -> bool:
 
 
 def _allowed(budget: _Budget | None) -> int:
+    """Return how many evictions it allows: none while its status is out of date."""
     current = budget is not None and budget.status.observed_generation >= budget.metadata.generation
     return budget.status.disruptions_allowed if budget and current else 0

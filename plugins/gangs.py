@@ -36,11 +36,11 @@ def moorage_groupers() -> list[Grouper]:
 
 @hookimpl
 def moorage_translators() -> list[Translator]:
-    return [Translator(_on_request)]
+    return [Translator(_gang_of_job)]
 
 
-def _on_request(job: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
-    """Either key on a job makes a gang of it, or sets the size of the gang that it is."""
+def _gang_of_job(job: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
+    """Make a job a gang, or set the size of the gang that it is, if it has either key."""
     assert job.job is not None
     if job.owners[0].kind == "Pod":
         return terms

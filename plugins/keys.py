@@ -9,8 +9,11 @@ from moorage.core.api import INVALID_WORKLOAD, Annotator, Cause, Membership, Pod
 PREFIX = "moorage.dev/"
 
 
-def reading(name: str, apply: Callable[[Membership, str], Membership], *, label: bool = False) -> Annotator:
-    """`apply` raises ValueError for a malformed value. That, or a key in the wrong place, holds the workload back."""
+def key_annotator(name: str, apply: Callable[[Membership, str], Membership], *, label: bool = False) -> Annotator:
+    """Return an annotator that reads the annotation, or the label, `moorage.dev/<name>`.
+
+    `apply` raises ValueError for a malformed value. That, or a key in the wrong place, holds the workload back.
+    """
     key = PREFIX + name
 
     def annotate(pod: Pod, membership: Membership) -> Membership:

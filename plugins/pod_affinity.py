@@ -27,9 +27,9 @@ from moorage.core.api import (
 
 _READS = ("affinity", "namespace", SELECTED_LABELS)
 
-_NO_COMPANY = Refusal("node(s) didn't match pod affinity rules")
-_SHUNS = Refusal("node(s) didn't match pod anti-affinity rules", eviction_helps=True)
-_IS_SHUNNED = Refusal("node(s) didn't satisfy existing pods anti-affinity rules", eviction_helps=True)
+_NO_MATCH = Refusal("node(s) didn't match pod affinity rules")
+_OWN_ANTI_AFFINITY = Refusal("node(s) didn't match pod anti-affinity rules", eviction_helps=True)
+_OTHERS_ANTI_AFFINITY = Refusal("node(s) didn't satisfy existing pods anti-affinity rules", eviction_helps=True)
 
 # How much a placed pod's required affinity draws the pods that it selects; kube-scheduler's default.
 _REQUIRED_AFFINITY_WEIGHT = 1
@@ -44,7 +44,7 @@ def moorage_about() -> About:
 def moorage_filters() -> list[ArrayFilter]:
     return [
         ArrayFilter(
-            _check_affinity, when=_attractions, reads=_READS, depends=Depends.TOPOLOGY, helped_by=_gives_company
+            _check_affinity, when=_required_affinity, reads=_READS, depends=Depends.TOPOLOGY, helped_by=_may_satisfy
         ),
         # No `when`: a placed pod's anti-affinity also binds pods that have no affinity of their own.
         ArrayFilter(_check_anti_affinity, reads=_READS, depends=Depends.TOPOLOGY, helped_by=nobody, room=_room),
@@ -56,50 +56,56 @@ def moorage_scorers() -> list[ArrayScorer]:
     return [ArrayScorer(_score, reads=_READS, depends=Depends.TOPOLOGY, weight=2, normalize=_from_lowest)]
 
 
-def _attractions(pod: Pod) -> list[AffinityTerm]:
+def _required_affinity(pod: Pod) -> list[AffinityTerm]:
     return [term for term in pod.affinity if term.weight is None and not term.anti]
 
 
-def _repulsions(pod: Pod) -> list[AffinityTerm]:
+def _required_anti_affinity(pod: Pod) -> list[AffinityTerm]:
     return [term for term in pod.affinity if term.weight is None and term.anti]
 
 
 def _check_affinity(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
-    terms = _attractions(pod)
+    terms = _required_affinity(pod)
     # Only a pod that matches all the terms counts for any of them.
-    company = _count_selected(terms, nodes, view)
-    has_company = [nodes.domain_totals(term.topology_key, company) > 0 for term in terms]
+    matches = _count_selected(terms, nodes, view)
+    has_match = [nodes.domain_totals(term.topology_key, matches) > 0 for term in terms]
     labels = view.namespace_labels(pod.namespace)
-    if not np.any(has_company) and all(term.selects(pod, labels) for term in terms):
+    if not np.any(has_match) and all(term.selects(pod, labels) for term in terms):
         # The first of a series that wants its own kind for company may go wherever the keys are.
-        has_company = [nodes.domains(term.topology_key) >= 0 for term in terms]
-    yield _NO_COMPANY, ~np.logical_and.reduce(has_company)
+        has_match = [nodes.domains(term.topology_key) >= 0 for term in terms]
+    yield _NO_MATCH, ~np.logical_and.reduce(has_match)
 
 
-def _gives_company(pod: Pod, other: Pod) -> bool:
-    terms = _attractions(pod)
+def _may_satisfy(pod: Pod, other: Pod) -> bool:
+    """Say whether placing the other pod could satisfy this one's required affinity."""
+    terms = _required_affinity(pod)
     if not all(term.selector and term.selector.matches(other.labels) for term in terms):
         return False
     # A fellow member under the same terms can only go where this pod already could.
-    twin = not other.node and _attractions(other) == terms
+    twin = not other.node and _required_affinity(other) == terms
     return not (twin and all(term.selector and term.selector.matches(pod.labels) for term in terms))
 
 
 def _check_anti_affinity(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
-    for term in _repulsions(pod):
-        yield _SHUNS, nodes.domain_totals(term.topology_key, _count_selected([term], nodes, view, held=True)) > 0
+    for term in _required_anti_affinity(pod):
+        yield (
+            _OWN_ANTI_AFFINITY,
+            nodes.domain_totals(term.topology_key, _count_selected([term], nodes, view, held=True)) > 0,
+        )
     for term in view.terms_selecting(pod):
         if term.anti and term.weight is None:
             carriers = nodes.count_pods(PodQuery(carrying=term, with_held=True))
-            yield _IS_SHUNNED, nodes.domain_totals(term.topology_key, carriers) > 0
+            yield _OTHERS_ANTI_AFFINITY, nodes.domain_totals(term.topology_key, carriers) > 0
 
 
 def _room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view: View) -> int | None:
-    """Pods that all shun each other take a domain each. Nodes without the key take any number."""
+    """Bound pods that all repel each other to one for each domain. Nodes without the key take any number."""
     pods = [pod for pod, _ in copies]
     labels = view.namespace_labels(pods[0].namespace)
     mutual = (
-        term for term in _repulsions(pods[0]) if all(term in pod.affinity and term.selects(pod, labels) for pod in pods)
+        term
+        for term in _required_anti_affinity(pods[0])
+        if all(term in pod.affinity and term.selects(pod, labels) for pod in pods)
     )
     labelings = (nodes.domains(term.topology_key) for term in mutual)
     bounds = (
@@ -109,16 +115,16 @@ def _room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view
 
 
 def _score(pod: Pod, nodes: Nodes, view: View) -> IntArray | None:
-    pulls = [(term, _count_selected([term], nodes, view)) for term in pod.affinity if term.weight is not None]
-    pulls += [
+    counted_terms = [(term, _count_selected([term], nodes, view)) for term in pod.affinity if term.weight is not None]
+    counted_terms += [
         (term, nodes.count_pods(PodQuery(carrying=term)))
         for term in view.terms_selecting(pod)
         if term.weight is not None or not term.anti
     ]
-    if not pulls:
+    if not counted_terms:
         return None
     total = np.zeros(len(nodes), np.int64)
-    for term, counts in pulls:
+    for term, counts in counted_terms:
         weight = term.weight or _REQUIRED_AFFINITY_WEIGHT
         total += nodes.domain_totals(term.topology_key, counts) * (-weight if term.anti else weight)
     return total
@@ -140,7 +146,7 @@ def _count_selected(terms: Sequence[AffinityTerm], nodes: Nodes, view: View, *, 
 
 
 def _namespaces(term: AffinityTerm, view: View) -> frozenset[str] | None:
-    """Return None for all."""
+    """Return the namespaces that the term selects, or None for all."""
     if term.namespace_selector is None:
         return frozenset(term.namespaces)
     if not term.namespace_selector.requirements:

@@ -25,8 +25,5 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_tactics(settings: Settings) -> list[Reservation]:
-    return [
-        Reservation(
-            after=parse_seconds(settings.after), depth=settings.depth, patience=parse_seconds(settings.patience)
-        )
-    ]
+    after, patience = parse_seconds(settings.after), parse_seconds(settings.patience)
+    return [Reservation(after=after, depth=settings.depth, patience=patience)]

@@ -22,7 +22,7 @@ from moorage.core.api import (
     nobody,
 )
 
-_SPOKEN = {"cpu": "CPU cores", "nvidia.com/gpu": "GPUs"}
+_DISPLAY_NAMES = {"cpu": "CPU cores", "nvidia.com/gpu": "GPUs"}
 _SIZES_BOUNDED = 8
 
 
@@ -56,7 +56,7 @@ def _check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]
 
 @lru_cache(maxsize=256)
 def _shortage(resource: str, *, eviction_helps: bool) -> Refusal:
-    return Refusal(f"node(s) didn't have enough resources: {_SPOKEN.get(resource, resource)}", eviction_helps)
+    return Refusal(f"node(s) didn't have enough resources: {_DISPLAY_NAMES.get(resource, resource)}", eviction_helps)
 
 
 def _detail(pod: Pod, info: NodeInfo) -> list[str]:
@@ -66,11 +66,12 @@ def _detail(pod: Pod, info: NodeInfo) -> list[str]:
         if used + asked > capacity:
             figures = (format_amount(resource, amount) for amount in (asked, used, capacity))
             template = "Node didn't have enough resources: {}, requested: {}, used: {}, capacity: {}"
-            lines.append(template.format(_SPOKEN.get(resource, resource), *figures))
+            lines.append(template.format(_DISPLAY_NAMES.get(resource, resource), *figures))
     return lines
 
 
 def _room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view: View) -> IntArray | int:
+    """Bound how many of these pods fit: for each node if they are of one size, and else for all nodes together."""
     counts: Counter[tuple[tuple[str, int], ...]] = Counter()
     for pod, count in copies:
         counts[tuple(sorted(pod.requests.items()))] += count
@@ -92,7 +93,7 @@ def _slots_of(size: Mapping[str, int], free: Mapping[str, IntArray]) -> IntArray
 
 
 def _bound_by_total(resource: str, sizes: Sequence[tuple[Mapping[str, int], int]], free: int) -> int:
-    """Even if the nodes were one, only so many would fit, smallest first."""
+    """Count the pods that would fit, smallest first, if the nodes were one."""
     fitted = 0
     for amount, count in sorted((size.get(resource, 0), count) for size, count in sizes):
         taken = min(count, free // amount) if amount else count

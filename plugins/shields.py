@@ -5,7 +5,7 @@ import math
 from msgspec.structs import replace
 
 from moorage.core.api import About, Annotator, Membership, Shield, Victim, View, hookimpl
-from moorage.plugins.keys import reading
+from moorage.plugins.keys import key_annotator
 
 # That of system-cluster-critical. Users' classes stop at half of it.
 _SYSTEM_PRIORITY = 2_000_000_000
@@ -18,7 +18,7 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_annotators() -> list[Annotator]:
-    return [reading("preemptible", _with_preemptible)]
+    return [key_annotator("preemptible", _with_preemptible)]
 
 
 @hookimpl

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from moorage.core.api import About, Annotator, Membership, hookimpl, parse_seconds
-from moorage.plugins.keys import reading
+from moorage.plugins.keys import key_annotator
 
 _LONGEST_DAYS = 3650
 
@@ -15,7 +15,7 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_annotators() -> list[Annotator]:
-    return [reading("time-limit", _with_limit)]
+    return [key_annotator("time-limit", _with_limit)]
 
 
 def _with_limit(membership: Membership, text: str) -> Membership:

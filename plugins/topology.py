@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage.core.api import About, Annotator, Membership, Topology, hookimpl
-from moorage.plugins.keys import reading
+from moorage.plugins.keys import key_annotator
 
 _MOST_LEVELS = 16
 _LABEL = r"([a-z0-9][-a-z0-9.]{0,252}/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -29,8 +29,8 @@ def moorage_about() -> About:
 @hookimpl
 def moorage_annotators(settings: Settings) -> list[Annotator]:
     return [
-        reading("topology-required", partial(_require, levels=settings.levels)),
-        reading("topology-preferred", partial(_prefer, levels=settings.levels)),
+        key_annotator("topology-required", partial(_require, levels=settings.levels)),
+        key_annotator("topology-preferred", partial(_prefer, levels=settings.levels)),
     ]
 
 

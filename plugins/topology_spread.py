@@ -74,7 +74,7 @@ def _check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]
 
 
 def _room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view: View) -> int | None:
-    """No domain can get further ahead than the skew allows of the one that fills up first."""
+    """Bound how many of these pods fit: no domain can get more than the skew ahead of the one that fills up first."""
     pods = [pod for pod, _ in copies]
     if len({(pod.spread, pod.node_terms, pod.tolerations) for pod in pods}) > 1:
         return None
@@ -96,6 +96,7 @@ def _room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view
 
 
 def _crowding(pod: Pod, nodes: Nodes, view: View) -> IntArray:
+    """Score each node by the matching pods in its domains. Lower is better."""
     constraints = _soft(pod)
     labelled = _labelled(constraints, nodes)
     crowding = np.zeros(len(nodes), np.int64)

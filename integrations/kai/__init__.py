@@ -23,11 +23,11 @@ from moorage.core.api import (
     hookimpl,
     parse_timeout,
 )
-from moorage.integrations.kai import filters, groups, queues, scoring, sharing, status
-from moorage.integrations.kai.keys import ASKING, SCHEDULER, TIER
+from moorage.integrations.kai import groups, placement, queues, sharing, status
+from moorage.integrations.kai.keys import ROUTING_LABELS, ROUTING_TIER, SCHEDULER
 from moorage.integrations.kai.objects import POD_GROUP, QUEUE, TOPOLOGY
-from moorage.integrations.shared import routing
-from moorage.integrations.shared.priorities import PRIORITY_CLASS, PRIORITY_FIELDS
+from moorage.integrations.shared.delegation import routing_mutators
+from moorage.integrations.shared.policies import PRIORITY_CLASS, PRIORITY_FIELDS
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
@@ -91,12 +91,12 @@ def moorage_voters() -> list[Voter]:
 
 @hookimpl
 def moorage_filters() -> list[ArrayFilter | Filter]:
-    return list(filters.FILTERS)
+    return list(placement.FILTERS)
 
 
 @hookimpl
 def moorage_scorers() -> list[ArrayScorer]:
-    return [scoring.SCORER]
+    return [placement.SCORER]
 
 
 @hookimpl
@@ -111,4 +111,4 @@ def moorage_projectors() -> list[Projector]:
 
 @hookimpl
 def moorage_webhooks() -> list[Mutator]:
-    return routing.mutators(SCHEDULER, ASKING, TIER)
+    return routing_mutators(SCHEDULER, ROUTING_LABELS, ROUTING_TIER)

@@ -3,9 +3,8 @@
 from typing import Any
 
 from moorage.core.api import About, Delegate, DelegatedJob, Mutator, hookimpl
-from moorage.integrations.kai.keys import ASKING, QUEUE, SCHEDULER, TIER
-from moorage.integrations.shared import routing
-from moorage.integrations.shared.delegation import LABELS, give
+from moorage.integrations.kai.keys import QUEUE, ROUTING_LABELS, ROUTING_TIER, SCHEDULER
+from moorage.integrations.shared.delegation import LABELS, routing_mutators, set_missing
 
 
 @hookimpl
@@ -16,7 +15,7 @@ def moorage_about() -> About:
 @hookimpl
 def moorage_webhooks() -> list[Mutator | Delegate]:
     delegate = Delegate(scheduler=SCHEDULER, decorate=_decorate, prepared=((*LABELS, QUEUE),))
-    return [*routing.mutators(SCHEDULER, ASKING, TIER), delegate]
+    return [*routing_mutators(SCHEDULER, ROUTING_LABELS, ROUTING_TIER), delegate]
 
 
 def _decorate(pod: dict[str, Any], role: str, job: DelegatedJob) -> None:
@@ -24,4 +23,4 @@ def _decorate(pod: dict[str, Any], role: str, job: DelegatedJob) -> None:
         # KAI's grouper has no subgroup for it, and would never bind it.
         pod["spec"]["schedulerName"] = "default-scheduler"
         return
-    give(pod, LABELS, {QUEUE: job.source.labels.get(QUEUE, "")})
+    set_missing(pod, LABELS, {QUEUE: job.source.labels.get(QUEUE, "")})

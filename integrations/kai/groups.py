@@ -25,7 +25,7 @@ from moorage.core.api import (
 from moorage.integrations.jobs import ray
 from moorage.integrations.kai import keys
 from moorage.integrations.kai.objects import POD_GROUP, TOPOLOGY, Constraint, GroupSpec, SubGroup
-from moorage.integrations.shared.priorities import default_priority, priority_of
+from moorage.integrations.shared.policies import default_priority, priority_of
 from moorage.integrations.shared.schema import whole_number
 
 GROUP = "KaiGroup"
@@ -41,10 +41,11 @@ _OF_GROUP = f"{_PREFIX}pod-group"
 
 
 def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, conduct: Conduct) -> Reading:
+    """Read a KAI pod. `owners` are the jobs that it descends from, the nearest first."""
     name = pod.annotations.get(keys.GROUP_NAME, "")
     found = lookup.get(POD_GROUP, name, pod.namespace) if name else None
     spec = found.body.spec if found and found.body else _implied(pod, owners, lookup)
-    priority, preemptible = standing(spec, lookup)
+    priority, preemptible = priority_and_preemptibility(spec, lookup)
     reading = Reading(
         queue=keys.ours(spec.queue or "default-queue"),
         priority=priority,
@@ -73,7 +74,7 @@ def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, conduct: Condu
     return reading
 
 
-def standing(spec: GroupSpec, lookup: Lookup | View) -> tuple[int, bool]:
+def priority_and_preemptibility(spec: GroupSpec, lookup: Lookup | View) -> tuple[int, bool]:
     """Return its priority, and whether it is preemptible."""
     priority = _class(spec.priority_class_name, lookup)
     priority = default_priority(lookup) if priority is None else priority
@@ -87,7 +88,7 @@ def _class(name: str, lookup: Lookup | View) -> int | None:
 
 
 def _implied(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup) -> GroupSpec:
-    """Its minimum is left to its job's kind."""
+    """Return the PodGroup spec that KAI's grouper would write. The minimum is left to the job's kind."""
     keyed: list[Object[Any] | Pod] = [*owners[-1:], pod]
 
     def labels(key: str) -> list[str]:
@@ -137,16 +138,16 @@ def _in_group(reading: Reading, pod: Pod, name: str, spec: GroupSpec, lookup: Lo
     group = Membership(
         kind=GROUP, name=name, minimum=max(sum(each.minimum for each in sets), 1), pod_sets=sets, pod_set=own
     )
-    line = [every[own]]
-    while line[-1].parent:
-        line.append(every[line[-1].parent])
-    terms = tuple(term for each in line for term in _together(each, name, pod.namespace, lookup))
-    labels = {f"{_OF_GROUP}/{each.name}": name for each in line} if terms else {}
+    ancestry = [every[own]]
+    while ancestry[-1].parent:
+        ancestry.append(every[ancestry[-1].parent])
+    terms = tuple(term for each in ancestry for term in _affinity_within(each, name, pod.namespace, lookup))
+    labels = {f"{_OF_GROUP}/{each.name}": name for each in ancestry} if terms else {}
     return replace(reading, group=group, labels=labels, affinity=terms)
 
 
-def _together(subgroup: SubGroup, group: str, namespace: str, lookup: Lookup) -> Iterator[AffinityTerm]:
-    """A workload has one topology, so a subgroup's is its pods' affinity to each other."""
+def _affinity_within(subgroup: SubGroup, group: str, namespace: str, lookup: Lookup) -> Iterator[AffinityTerm]:
+    """Express a subgroup's topology as its pods' affinity to each other, since a workload has only one topology."""
     topology = _topology(subgroup.topology_constraint, lookup) or Topology()
     selector = Selector((Requirement(f"{_OF_GROUP}/{subgroup.name}", "In", (group,)),))
     for levels, weight in ((topology.required, None), (topology.preferred, 100)):

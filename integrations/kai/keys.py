@@ -9,16 +9,17 @@ SUBGROUP = "kai.scheduler/subgroup-name"
 PRIORITY_CLASS = "priorityClassName"
 PREEMPTIBILITY = "kai.scheduler/preemptibility"
 
-# The labels by which a job asks for it, and where those stand among the other systems'.
-ASKING, TIER = (QUEUE,), 7
+# The labels that send a job to this scheduler, and the webhook tier at which they count.
+ROUTING_LABELS, ROUTING_TIER = (QUEUE,), 7
 
 
 def ours(queue: str) -> str:
-    """No name of a Kubernetes object has a slash, so these collide with nobody's."""
+    """Return a queue's name in our tree. No Kubernetes name has a slash, so it collides with no other queue's."""
     return f"kai/{queue}"
 
 
 def theirs(queue: str) -> str:
+    """Undo `ours`."""
     return queue.removeprefix("kai/")
 
 

@@ -1,4 +1,4 @@
-"""KAI's kinds."""
+"""The schemas of KAI's Queue, PodGroup and Topology."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -12,7 +12,7 @@ _MOST_LEVELS = 16
 
 
 class Quota(Loose, frozen=True):
-    """Each is in the resource's own unit, and a negative quota or limit is none."""
+    """A queue's figures for one resource, in KAI's unit for that. A negative quota or limit means none."""
 
     quota: float = 0
     limit: float = 0
@@ -72,6 +72,7 @@ class GroupSpec(Loose, frozen=True):
         self.parents_first()
 
     def parents_first(self) -> dict[str, SubGroup]:
+        """Return the subgroups by name, each after its parent. Raise ValueError if they form no tree."""
         ordered, rest = dict[str, SubGroup](), list(self.sub_groups)
         if len({each.name for each in rest}) < len(rest):
             raise ValueError("subGroups: each needs a name of its own")

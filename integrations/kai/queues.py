@@ -8,7 +8,7 @@ from fractions import Fraction
 from moorage.core.api import GPU, Lookup, Object, Queue, exactly, in_cluster, parse_seconds
 from moorage.integrations.kai import objects
 from moorage.integrations.kai.keys import ROOT, ours
-from moorage.integrations.shared.amounts import LARGEST_AMOUNT
+from moorage.integrations.shared.schema import LARGEST_AMOUNT
 
 # It counts CPU in millicores, as we do, and memory in millions of bytes.
 _UNITS = {"gpu": (GPU, 1), "cpu": ("cpu", 1), "memory": ("memory", 10**6)}
@@ -16,7 +16,12 @@ _UNITS = {"gpu": (GPU, 1), "cpu": ("cpu", 1), "memory": ("memory", 10**6)}
 
 @dataclass(frozen=True)
 class Details:
-    """By resource, for the three that it shares out. An unlimited quota is infinite."""
+    """What a KAI queue has beyond our `Queue`.
+
+    Attributes:
+        quotas, weights: By resource, for the three that KAI shares out. An unlimited quota is infinite.
+        preempt_after, reclaim_after: Its minimum runtimes, in seconds.
+    """
 
     quotas: Mapping[str, float] = field(default_factory=dict)
     weights: Mapping[str, float] = field(default_factory=dict)
@@ -59,5 +64,6 @@ def _queue(found: Object[objects.Queue]) -> Queue:
 def _amount(given: float, unit: int, name: str) -> float:
     if given < 0:
         return math.inf
+    # Only GPUs may be given in parts, down to a thousandth.
     grain = 1000 if name == GPU else 1
     return exactly(Fraction(math.floor(round(min(given * unit, LARGEST_AMOUNT) * grain, 6)), grain))

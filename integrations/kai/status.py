@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from moorage.core.api import Cause, GroupInfo, Patch, View, cost_of, of_cluster, quantities, timestamp, total
-from moorage.integrations.kai.groups import GROUP, standing
+from moorage.integrations.kai.groups import GROUP, priority_and_preemptibility
 from moorage.integrations.kai.keys import ours, theirs
 from moorage.integrations.kai.objects import POD_GROUP, QUEUE, GroupStatus, PodGroup
 from moorage.integrations.kai.sharing import OVER_QUOTA
@@ -43,8 +43,8 @@ def _known(status: GroupStatus) -> dict[str, Any]:
 def _status(known: PodGroup, group: GroupInfo, view: View) -> dict[str, Any]:
     live = [pod for pod in group.pods if not pod.finished]
     allocated = total(cost_of(pod) for pod in live if pod.node)
-    firm = {} if standing(known.spec, view)[1] else allocated
-    figures = map(quantities, (allocated, firm, total(map(cost_of, live))))
+    non_preemptible = {} if priority_and_preemptibility(known.spec, view)[1] else allocated
+    figures = map(quantities, (allocated, non_preemptible, total(map(cost_of, live))))
     conditions = [_condition(group.cause, known.status, view.time)] if group.cause else []
     return {"resourcesStatus": dict(zip(_FIGURES, figures, strict=True)), "schedulingConditions": conditions}
 

@@ -1,4 +1,4 @@
-"""From an order to its objects."""
+"""Builds a job's objects from its options and its profile."""
 
 import getpass
 from collections.abc import Callable, Mapping
@@ -9,13 +9,14 @@ from typing import Any
 
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob import keys
-from moorage.integrations.kjob.furnishing import equip, furnish
-from moorage.integrations.kjob.modes import SHAPERS
-from moorage.integrations.kjob.order import Order, checked_mode
+from moorage.integrations.kjob.modes import APPLY_FLAGS
+from moorage.integrations.kjob.options import JobOptions, checked_mode
+from moorage.integrations.kjob.pod_defaults import add_common_settings, add_gpu_support
 from moorage.integrations.kjob.profiles import profile_of_image, read_profile
-from moorage.integrations.kjob.queues import Queues
+from moorage.integrations.kjob.queues import QueueResolver
 from moorage.integrations.kjob.source import Manifest, Source
-from moorage.integrations.slurm.batch import Batch, earliest_id
+from moorage.integrations.slurm.request import Batch
+from moorage.integrations.slurm.request import earliest_id
 from moorage.integrations.slurm.job import run_in
 from moorage.integrations.slurm.keys import LAST_ID
 from moorage.integrations.slurm.pod.times import time_limit
@@ -29,67 +30,73 @@ _LONGEST_PREFIX = 42
 
 
 @dataclass(frozen=True)
-class Assembly:
+class JobAssembler:
+    """Does the work of `Builder.build`, with the arguments of the builder's constructor."""
+
     source: Source
     time: datetime
     environment: Mapping[str, str]
     note: Callable[[str], None]
 
-    def build(self, order: Order) -> tuple[Manifest, list[Manifest]]:
-        mode, namespace = checked_mode(order), order.namespace or self.source.namespace
-        if order.profile:
-            profile = read_profile(self.source, namespace, order.profile, mode)
+    def build(self, options: JobOptions) -> tuple[Manifest, list[Manifest]]:
+        mode, namespace = checked_mode(options), options.namespace or self.source.namespace
+        if options.profile:
+            profile = read_profile(self.source, namespace, options.profile, mode)
         else:
-            profile = profile_of_image(order.image or "", mode)
-        request = self._request(order) if mode is keys.SLURM else None
-        if missing := [
-            flag for flag in profile.required_flags if flag not in order.given | (request.given if request else set())
-        ]:
-            raise MoorageError(f"no {missing[0]} specified; the profile {order.profile} needs --{', --'.join(missing)}")
+            profile = profile_of_image(options.image or "", mode)
+        request = self._request(options) if mode is keys.SLURM else None
+        given_flags = options.given | (request.given if request else set())
+        if missing := [flag for flag in profile.required_flags if flag not in given_flags]:
+            raise MoorageError(
+                f"no {missing[0]} specified; the profile {options.profile} needs --{', --'.join(missing)}"
+            )
 
-        root = _root(profile.template, order, mode, namespace)
-        pods = SHAPERS[mode](root, order)
+        root = _root(profile.template, options, mode, namespace)
+        pods = APPLY_FLAGS[mode](root, options)
         for pod in pods:
-            furnish(pod, order, profile.bundles, self._variables(namespace, order.profile or mode.name.lower()))
-        labels, queues = root["metadata"]["labels"], Queues(self.source, namespace, self.note)
-        queues.enqueue(labels, order, request.partition if request else "")
-        queues.prioritise(labels, pods, order)
+            add_common_settings(
+                pod, options, profile.bundles, self._variables(namespace, options.profile or mode.name.lower())
+            )
+        labels, queues = root["metadata"]["labels"], QueueResolver(self.source, namespace, self.note)
+        queues.enqueue(labels, options, request.partition if request else "")
+        queues.prioritise(labels, pods, options)
         if keys.LOCAL_QUEUE in labels and _can_be_suspended(root):
             # With no webhook, it would otherwise start pods before it is admitted.
             root["spec"]["suspend"] = True
-        _limit_time(root["metadata"], order, request)
-        children = self._run_script(root, order, request) if request else []
+        _limit_time(root["metadata"], options, request)
+        children = self._run_script(root, options, request) if request else []
         for pod in pods:
-            equip(pod, shared_memory=request is not None)
+            add_gpu_support(pod, shared_memory=request is not None)
         return _as_text(root), _as_text(children)
 
-    def _request(self, order: Order) -> Request:
-        if order.script is None:
+    def _request(self, options: JobOptions) -> Request:
+        if options.script is None:
             raise MoorageError("no script specified")
-        options = [*([] if order.time is None else [given("time", order.time)]), *(order.sbatch_options or ())]
-        script, lenient = order.script, bool(order.ignore_unknown_flags)
-        request = read_request(script.content, script.name, options, self.environment, ignore_unknown=lenient)
+        given_options = [
+            *([] if options.time is None else [given("time", options.time)]),
+            *(options.sbatch_options or ()),
+        ]
+        script, lenient = options.script, bool(options.ignore_unknown_flags)
+        request = read_request(script.content, script.name, given_options, self.environment, ignore_unknown=lenient)
         for note in request.notes:
             self.note(note)
         return request
 
-    def _run_script(self, job: Manifest, order: Order, request: Request) -> list[Manifest]:
-        assert order.script is not None
-        metadata = job["metadata"]
+    def _run_script(self, job: Manifest, options: JobOptions, request: Request) -> list[Manifest]:
+        assert options.script is not None
+        metadata, timeout = job["metadata"], options.first_node_ip_timeout
         batch = Batch(
-            script=order.script.content,
-            arguments=order.script.arguments,
+            script=options.script.content,
+            arguments=options.script.arguments,
             request=request,
-            job_id=order.job_id or self._free_id(metadata["namespace"]),
+            job_id=options.job_id or self._free_id(metadata["namespace"]),
             user=self._user,
             environment=self.environment,
-            container=order.worker_container or "",
-            init_image=order.init_image or "",
-            first_node_timeout=_FIRST_NODE_SECONDS
-            if order.first_node_ip_timeout is None
-            else order.first_node_ip_timeout,
+            container=options.worker_container or "",
+            init_image=options.init_image or "",
+            first_node_timeout=_FIRST_NODE_SECONDS if timeout is None else timeout,
         )
-        metadata["annotations"][keys.SCRIPT] = order.script.name
+        metadata["annotations"][keys.SCRIPT] = options.script.name
         children = run_in(job, batch, self.note)
         # Kueue admits a Job whole, so a wide array might never start.
         if (at_once := job["spec"]["parallelism"] // batch.nodes) > 1 and keys.LOCAL_QUEUE in metadata["labels"]:
@@ -98,7 +105,7 @@ class Assembly:
             else:
                 self.note(f"its LocalQueue must have room for {at_once} elements at once; --array=...%N lowers that")
         for child in children:
-            child["metadata"]["labels"] |= _own_labels(order, keys.SLURM)
+            child["metadata"]["labels"] |= _own_labels(options, keys.SLURM)
         return children
 
     def _free_id(self, namespace: str) -> int:
@@ -114,6 +121,7 @@ class Assembly:
         return ""
 
     def _variables(self, namespace: str, profile: str) -> dict[str, str]:
+        """Return the environment variables that kjob gives every container."""
         stamp = self.time.isoformat(timespec="seconds").replace("+00:00", "Z")
         task = f"{namespace}_{profile}"
         return {
@@ -125,13 +133,14 @@ class Assembly:
         }
 
 
-def _root(template: Manifest, order: Order, mode: keys.Mode, namespace: str) -> Manifest:
+def _root(template: Manifest, options: JobOptions, mode: keys.Mode, namespace: str) -> Manifest:
+    """Return the job's root object, from the profile's template."""
     own, ending = template.get("metadata", {}), f"{mode.name.lower()}-"
-    start = f"{order.profile[: _LONGEST_PREFIX - len(ending) - 1].rstrip('.-')}-" if order.profile else ""
+    start = f"{options.profile[: _LONGEST_PREFIX - len(ending) - 1].rstrip('.-')}-" if options.profile else ""
     metadata = {
         "generateName": start + ending,
         "namespace": namespace,
-        "labels": {**own.get("labels", {}), **_own_labels(order, mode)},
+        "labels": {**own.get("labels", {}), **_own_labels(options, mode)},
         "annotations": dict(own.get("annotations", {})),
     }
     return {"apiVersion": mode.api_version, "kind": mode.kind, "metadata": metadata, "spec": template["spec"]}
@@ -141,15 +150,16 @@ def _can_be_suspended(root: Manifest) -> bool:
     return root["kind"] in ("Job", "RayCluster") or bool(root["spec"].get("shutdownAfterJobFinishes"))
 
 
-def _own_labels(order: Order, mode: keys.Mode) -> dict[str, str]:
-    if len(order.profile or "") > _LONGEST_LABEL:
+def _own_labels(options: JobOptions, mode: keys.Mode) -> dict[str, str]:
+    if len(options.profile or "") > _LONGEST_LABEL:
         raise MoorageError(f"a profile's name becomes a label, which has at most {_LONGEST_LABEL} characters")
-    return {**({keys.PROFILE: order.profile} if order.profile else {}), keys.MODE: mode.name}
+    return {**({keys.PROFILE: options.profile} if options.profile else {}), keys.MODE: mode.name}
 
 
-def _limit_time(metadata: Manifest, order: Order, request: Request | None) -> None:
+def _limit_time(metadata: Manifest, options: JobOptions, request: Request | None) -> None:
     try:
-        seconds = request.seconds if request else None if order.time is None else time_limit(order.time)
+        asked = None if request or options.time is None else time_limit(options.time)
+        seconds = request.seconds if request else asked
     except ValueError as error:
         raise MoorageError(f"--time: {error}") from None
     if seconds:
@@ -160,7 +170,7 @@ def _limit_time(metadata: Manifest, order: Order, request: Request | None) -> No
 
 
 def _as_text(value: Any) -> Any:
-    """A name from the command line may hold bytes that are no UTF-8, which JSON cannot carry."""
+    """Replace the bytes that are no UTF-8, which a name from the command line may hold and JSON cannot carry."""
     if isinstance(value, str):
         return value.encode(errors="surrogateescape").decode(errors="replace")
     if isinstance(value, dict):

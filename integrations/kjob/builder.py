@@ -1,4 +1,4 @@
-"""The public face of submitting."""
+"""The public builder of jobs."""
 
 import copy
 import os
@@ -10,9 +10,9 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.integrations.kjob.assembly import Assembly
+from moorage.integrations.kjob.assembly import JobAssembler
 from moorage.integrations.kjob.keys import MODES
-from moorage.integrations.kjob.order import Order, Script
+from moorage.integrations.kjob.options import JobOptions, Script
 from moorage.integrations.kjob.source import Manifest, Source
 from moorage.integrations.slurm.sbatch.reading import given, split_command_line
 
@@ -32,12 +32,12 @@ class Builder:
         environment: Mapping[str, str] = os.environ,
         note: Callable[[str], None] = warnings.warn,
     ) -> None:
-        self._assembly = Assembly(source, time if time.tzinfo else time.astimezone(), environment, note)
-        self._order = Order()
+        self._assembler = JobAssembler(source, time if time.tzinfo else time.astimezone(), environment, note)
+        self._options = JobOptions()
 
     def build(self) -> tuple[Manifest, list[Manifest]]:
         """Return the root object, and the children that it is to own."""
-        return self._assembly.build(self._order)
+        return self._assembler.build(self._options)
 
     def namespace(self, name: str) -> Self:
         """By default, the source's."""
@@ -128,7 +128,7 @@ class Builder:
             for name, value in options.items()
             if value is not None and value is not False
         ]
-        return self._with(sbatch_options=(*(self._order.sbatch_options or ()), *typed.options, *added))
+        return self._with(sbatch_options=(*(self._options.sbatch_options or ()), *typed.options, *added))
 
     def job_id(self, number: int) -> Self:
         """By default, the next that the time and the namespace's other jobs leave free."""
@@ -159,5 +159,5 @@ class Builder:
 
     def _with(self, **changes: Any) -> Self:
         changed = copy.copy(self)
-        changed._order = replace(self._order, **changes)
+        changed._options = replace(self._options, **changes)
         return changed

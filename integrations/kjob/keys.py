@@ -18,8 +18,13 @@ TIME_LIMIT = "moorage.dev/time-limit"
 
 
 class Mode(NamedTuple):
+    """A kind of job that kjob can make.
+
+    Attributes:
+        api_version, kind: Those of its root object.
+    """
+
     name: str
-    # Of the root object.
     api_version: str
     kind: str
     template_kind: str

@@ -6,41 +6,41 @@ from collections.abc import Callable, Mapping
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.model.quantity import parse_amount
 from moorage.integrations.kjob import keys
-from moorage.integrations.kjob.order import Order
+from moorage.integrations.kjob.options import JobOptions
 from moorage.integrations.kjob.source import Manifest
 
 
-def _job(job: Manifest, order: Order) -> list[Manifest]:
-    counts = {"parallelism": order.parallelism, "completions": order.completions}
+def _job(job: Manifest, options: JobOptions) -> list[Manifest]:
+    counts = {"parallelism": options.parallelism, "completions": options.completions}
     job["spec"] |= {field: _count(field, count) for field, count in counts.items() if count is not None}
-    _run(job["spec"]["template"]["spec"], order)
+    _run(job["spec"]["template"]["spec"], options)
     return [job["spec"]["template"]]
 
 
-def _interactive(pod: Manifest, order: Order) -> list[Manifest]:
-    _run(pod["spec"], order)
+def _interactive(pod: Manifest, options: JobOptions) -> list[Manifest]:
+    _run(pod["spec"], options)
     pod["spec"]["containers"][0] |= {"tty": True, "stdin": True}
     return [pod]
 
 
-def _ray_job(job: Manifest, order: Order) -> list[Manifest]:
+def _ray_job(job: Manifest, options: JobOptions) -> list[Manifest]:
     spec = job["spec"]
-    if order.cmd is not None:
-        spec["entrypoint"] = order.cmd if isinstance(order.cmd, str) else shlex.join(order.cmd)
-    if order.raycluster:
+    if options.cmd is not None:
+        spec["entrypoint"] = options.cmd if isinstance(options.cmd, str) else shlex.join(options.cmd)
+    if options.raycluster:
         spec.pop("rayClusterSpec", None)
-        spec["clusterSelector"] = {**spec.get("clusterSelector", {}), "ray.io/cluster": order.raycluster}
+        spec["clusterSelector"] = {**spec.get("clusterSelector", {}), "ray.io/cluster": options.raycluster}
         job["metadata"]["labels"].pop(keys.LOCAL_QUEUE, None)
     submitter = [spec["submitterPodTemplate"]] if "submitterPodTemplate" in spec else []
-    return [*_ray_groups(spec.get("rayClusterSpec", {}), order), *submitter]
+    return [*_ray_groups(spec.get("rayClusterSpec", {}), options), *submitter]
 
 
-def _ray_groups(cluster: Manifest, order: Order) -> list[Manifest]:
+def _ray_groups(cluster: Manifest, options: JobOptions) -> list[Manifest]:
     groups = {group["groupName"]: group for group in cluster.get("workerGroupSpecs", ())}
     sizes = (
-        ("replicas", "replicas", order.replicas),
-        ("min-replicas", "minReplicas", order.min_replicas),
-        ("max-replicas", "maxReplicas", order.max_replicas),
+        ("replicas", "replicas", options.replicas),
+        ("min-replicas", "minReplicas", options.min_replicas),
+        ("max-replicas", "maxReplicas", options.max_replicas),
     )
     for flag, field, counts in sizes:
         for name, count in (counts or {}).items():
@@ -49,24 +49,25 @@ def _ray_groups(cluster: Manifest, order: Order) -> list[Manifest]:
                 raise MoorageError(f"--{flag}: the template has no worker group {name}{hint}")
             groups[name][field] = _count(flag, count)
     pods = [group["template"] for group in (cluster["headGroupSpec"], *groups.values())] if cluster else []
-    for pod in pods if order.image else ():
-        pod["spec"]["containers"][0]["image"] = order.image
+    if options.image:
+        for pod in pods:
+            pod["spec"]["containers"][0]["image"] = options.image
     return pods
 
 
-def _run(pod: Manifest, order: Order) -> None:
+def _run(pod: Manifest, options: JobOptions) -> None:
     # Left unsaid it is Always, which no Job may have and which would keep a finished shell's GPUs.
     pod.setdefault("restartPolicy", "Never")
     containers = pod["containers"]
-    container = next((each for each in containers if each["name"] == order.worker_container), containers[0])
-    if order.image:
-        container["image"] = order.image
-    if order.cmd is not None:
-        container["command"] = _words(order.cmd)
-    if order.request:
+    container = next((each for each in containers if each["name"] == options.worker_container), containers[0])
+    if options.image:
+        container["image"] = options.image
+    if options.cmd is not None:
+        container["command"] = _words(options.cmd)
+    if options.request:
         resources = container.setdefault("resources", {})
-        resources["requests"] = dict(order.request)
-        if limits := _limits(resources.get("limits", {}), order.request):
+        resources["requests"] = dict(options.request)
+        if limits := _limits(resources.get("limits", {}), options.request):
             resources["limits"] = limits
 
 
@@ -81,7 +82,7 @@ def _words(command: str | tuple[str, ...]) -> list[str]:
 
 
 def _limits(limits: Mapping[str, str], requests: Mapping[str, str]) -> dict[str, str]:
-    """The API server wants a device's limit to equal its request, and no limit to be below one."""
+    """Raise the limits to suit the requests: a device's must equal its request, and none may be below one."""
     raised = dict(limits)
     for name, quantity in requests.items():
         try:
@@ -103,10 +104,10 @@ def _count(flag: str, count: int) -> int:
     return count
 
 
-SHAPERS: Mapping[keys.Mode, Callable[[Manifest, Order], list[Manifest]]] = {
+APPLY_FLAGS: Mapping[keys.Mode, Callable[[Manifest, JobOptions], list[Manifest]]] = {
     keys.JOB: _job,
     keys.INTERACTIVE: _interactive,
     keys.RAY_JOB: _ray_job,
-    keys.RAY_CLUSTER: lambda cluster, order: _ray_groups(cluster["spec"], order),
+    keys.RAY_CLUSTER: lambda cluster, options: _ray_groups(cluster["spec"], options),
     keys.SLURM: _job,
 }

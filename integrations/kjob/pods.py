@@ -13,6 +13,8 @@ _RAY_CLUSTER, _RAY_ROLE = "ray.io/cluster", "ray.io/node-type"
 
 
 class Selection(NamedTuple):
+    """A label selector and a field selector that list some of a job's pods."""
+
     labels: str = ""
     fields: str = ""
 
@@ -30,7 +32,7 @@ def status(manifest: Manifest) -> Manifest:
 
 
 def condition(manifest: Manifest, kind: str, value: str = "True") -> Manifest:
-    """Return an empty one unless it has that value."""
+    """Return the condition of this type if it has that status, or else an empty one."""
     found = status(manifest).get("conditions") or ()
     return next((each for each in found if (each.get("type"), each.get("status")) == (kind, value)), {})
 
@@ -51,7 +53,7 @@ def selections(root: Manifest) -> list[Selection]:
 
 
 def speaks_for(root: Manifest, pod: Manifest) -> bool:
-    """Ray gathers a job's output in its submitter, and a cluster's in its head."""
+    """Say whether the pod has the job's output. Ray gathers a job's in its submitter, and a cluster's in its head."""
     if root["kind"] == "RayJob":
         return _JOB_NAME in labels(pod)
     return root["kind"] != "RayCluster" or labels(pod).get(_RAY_ROLE) == "head"
@@ -62,7 +64,7 @@ def has_several(root: Manifest) -> bool:
 
 
 def container_names(root: Manifest) -> list[str]:
-    """Empty for Ray's kinds, whose operator adds containers."""
+    """Name the job's containers. Ray's kinds give none, since their operator adds some."""
     spec = root["spec"].get("template", {}).get("spec", {}) if root["kind"] == "Job" else root.get("spec", {})
     return [each["name"] for each in (*spec.get("containers", ()), *spec.get("initContainers", ()))]
 
@@ -73,7 +75,7 @@ def index_of(pod: Manifest) -> int | None:
 
 
 def order(pod: Manifest) -> tuple[int, str, bool, str]:
-    """By index, then the earlier attempt first. Times are whole seconds, and of two the failed one came first."""
+    """Sort by index, then the earlier attempt first. Times are whole seconds, and of two the failed one came first."""
     metadata = pod["metadata"]
     failed = status(pod).get("phase") == "Failed"
     return index_of(pod) or 0, metadata.get("creationTimestamp", ""), not failed, metadata["name"]
@@ -94,18 +96,19 @@ def with_logs(pod: Manifest, wanted: Sequence[str]) -> Iterator[str]:
 
 
 def is_over(pod: Manifest, container: str) -> bool:
-    """Whether it will write no more."""
+    """Say whether the container will write no more."""
     ended = any(each["name"] == container and "terminated" in each.get("state", {}) for each in _statuses(pod))
     return has_ended(pod) or (ended and pod["spec"].get("restartPolicy") == "Never")
 
 
 def exit_code_of(pod: Manifest, container: str) -> int | None:
-    """Of its latest run that has ended."""
+    """Return the exit code of the container's latest run that has ended."""
     return next((_code(each) for each in _statuses(pod) if each["name"] == container), None)
 
 
 def failure_code(pod: Manifest) -> int:
-    """Of the first container that failed, or 0. Sidecars are killed at the end as a matter of course."""
+    """Return the exit code of the first container that failed, or 0. Sidecars, which are always killed, do not count.
+    """
     codes = (_code(each) for each in _statuses(pod) if each["name"] not in _sidecars(pod))
     code = next(filter(None, codes), 0)
     # A shell would read 256 as success.
@@ -123,7 +126,7 @@ def obstacle(pod: Manifest) -> tuple[str, str]:
 
 
 def state(pod: Manifest) -> str:
-    """One word, much as `kubectl get pods` has it."""
+    """Return the pod's state in one word, much as `kubectl get pods` has it."""
     if "deletionTimestamp" in pod["metadata"] and not has_ended(pod):
         return "Terminating"
     phase = status(pod).get("phase", "Pending")
@@ -138,7 +141,7 @@ def seconds_at(timestamp: str) -> float:
 
 
 def ran_between(pods: Sequence[Manifest]) -> tuple[float | None, float | None]:
-    """When the first started, and when the last ended if all have."""
+    """Return when the first pod started, and when the last ended if all have."""
     starts = [seconds_at(start) for pod in pods if (start := status(pod).get("startTime"))]
     runs = (each.get("state", {}).get("terminated", {}) for pod in pods for each in _statuses(pod))
     ends = [seconds_at(run["finishedAt"]) for run in runs if run.get("finishedAt")]

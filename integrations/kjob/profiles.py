@@ -15,10 +15,15 @@ T = TypeVar("T")
 
 
 class Profile(NamedTuple):
-    # The metadata and spec of the root object, which are the caller's to change.
+    """What an ApplicationProfile gives for one mode.
+
+    Attributes:
+        template: The metadata and spec of the root object, which are the caller's to change.
+        bundles: The spec of each VolumeBundle.
+    """
+
     template: Manifest
     required_flags: tuple[str, ...] = ()
-    # The spec of each.
     bundles: tuple[Manifest, ...] = ()
 
 
@@ -62,7 +67,7 @@ def profile_of_image(image: str, mode: Mode) -> Profile:
 
 
 def hint(source: Source, api_version: str, kind: str, name: str, namespace: str = "") -> str:
-    """Whoever may not list them gets none."""
+    """Suggest names for an object that was not found. A user who may not list them gets no hint."""
     with suppress(MoorageError):
         names = sorted(each["metadata"]["name"] for each in source.list(api_version, kind, namespace))
         return did_you_mean(name, names) or (f" (there are: {', '.join(names[:10])})" if names else "")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob import keys
-from moorage.integrations.kjob.order import Order
+from moorage.integrations.kjob.options import JobOptions
 from moorage.integrations.kjob.profiles import hint
 from moorage.integrations.kjob.source import Manifest, Source
 
@@ -20,16 +20,19 @@ _LABEL_VALUE = re.compile("[a-z0-9]([-a-z0-9.]{0,61}[a-z0-9])?")
 _FORBIDDEN = 403
 
 
-class Queues:
+class QueueResolver:
+    """Finds out which kind of queue or priority class a name means, and labels the job with it."""
+
     def __init__(self, source: Source, namespace: str, note: Callable[[str], None]) -> None:
         self._source = source
         self._namespace = namespace
         self._note = note
 
-    def enqueue(self, labels: dict[str, str], order: Order, partition: str) -> None:
-        """A partition is a Queue or a LocalQueue. If there are both, the template's labels say which is meant."""
+    def enqueue(self, labels: dict[str, str], options: JobOptions, partition: str) -> None:
+        """Label the job with its queue. Where a partition could be a Queue or a LocalQueue, the template's labels decide.
+        """
         flag, name = next(
-            (each for each in (("localqueue", order.localqueue), ("queue", order.queue)) if each[1]),
+            (each for each in (("localqueue", options.localqueue), ("queue", options.queue)) if each[1]),
             ("partition", partition),
         )
         if not name:
@@ -38,27 +41,27 @@ class Queues:
             self._note(f"--{flag} {name} takes the place of the partition {partition}")
         either = ["LocalQueue", "Queue"] if keys.LOCAL_QUEUE in labels else ["Queue", "LocalQueue"]
         kinds = {"localqueue": ["LocalQueue"], "queue": ["Queue"]}.get(flag, either)
-        kind = self._kind_of(flag, name, kinds, skip=order.skip_localqueue_validation)
+        kind = self._kind_of(flag, name, kinds, skip=options.skip_localqueue_validation)
         labels.pop(keys.LOCAL_QUEUE, None)
         labels.pop(keys.QUEUE, None)
         labels[keys.LOCAL_QUEUE if kind == "LocalQueue" else keys.QUEUE] = name
 
-    def prioritise(self, labels: dict[str, str], pods: list[Manifest], order: Order) -> None:
-        """Kueue's classes count only in its queues, so elsewhere a PriorityClass of the name comes first."""
-        if not order.priority:
+    def prioritise(self, labels: dict[str, str], pods: list[Manifest], options: JobOptions) -> None:
+        """Give the job its priority class. Kueue's classes count only in its queues, so elsewhere they come second."""
+        if not options.priority:
             return
         kinds = ["WorkloadPriorityClass", "PriorityClass"]
-        in_kueue = keys.LOCAL_QUEUE in labels or order.skip_priority_validation
+        in_kueue = keys.LOCAL_QUEUE in labels or options.skip_priority_validation
         kind = self._kind_of(
-            "priority", order.priority, kinds if in_kueue else kinds[::-1], skip=order.skip_priority_validation
+            "priority", options.priority, kinds if in_kueue else kinds[::-1], skip=options.skip_priority_validation
         )
         if kind == "PriorityClass":
             for pod in pods:
-                pod["spec"]["priorityClassName"] = order.priority
+                pod["spec"]["priorityClassName"] = options.priority
             return
-        labels[keys.PRIORITY_CLASS] = order.priority
+        labels[keys.PRIORITY_CLASS] = options.priority
         if keys.LOCAL_QUEUE not in labels:
-            self._note(f"the WorkloadPriorityClass {order.priority} counts only in a LocalQueue")
+            self._note(f"the WorkloadPriorityClass {options.priority} counts only in a LocalQueue")
 
     def _kind_of(self, flag: str, name: str, kinds: list[str], *, skip: bool | None) -> str:
         """Return the first kind that has the name, or else the first that may not be read."""

@@ -24,6 +24,11 @@ from moorage.integrations.slurm.keys import NODES
 
 
 class Phase(enum.StrEnum):
+    """The state of a submitted job.
+
+    Only a RayCluster, which has no end, is ever READY.
+    """
+
     WAITING = enum.auto()
     SUSPENDED = enum.auto()
     RUNNING = enum.auto()
@@ -35,11 +40,16 @@ class Phase(enum.StrEnum):
 
 
 class Progress(NamedTuple):
+    """A job's phase, with why it is in that.
+
+    Attributes:
+        tally: How many of its pods are done, such as "2/5 done".
+        result: Its exit code.
+    """
+
     phase: Phase
     why: str = ""
-    # Such as "2/5 done".
     tally: str = ""
-    # An exit code.
     result: int = 0
 
     def __str__(self) -> str:
@@ -50,10 +60,10 @@ class Progress(NamedTuple):
 def progress(
     root: Manifest, pods: Sequence[Manifest], notices: Sequence[Manifest] = (), *, ever: Sequence[Manifest] = ()
 ) -> Progress:
-    """`notices` are the root's Events and Kueue Workload. `ever` has the pods that have gone too, for exit codes."""
+    """Return how far a job has come. `notices` are its Events and its Workload; `ever` has its deleted pods too."""
     pods = [root] if root["kind"] == "Pod" else pods
     tally, ended = _tally(root), annotations(root).get(ENDED, "")
-    phase, why = _verdict(root)
+    phase, why = _final_phase(root)
     if phase is Phase.FAILED or (phase is None and ended and _is_suspended(root)):
         return Progress(
             Phase.FAILED, ended or why, tally, _result(root, pods if root["kind"] == "Pod" else ever or pods)
@@ -61,17 +71,17 @@ def progress(
     if phase:
         return Progress(phase, tally=tally)
     if _is_suspended(root):
-        return Progress(Phase.SUSPENDED, annotations(root).get(REQUEUED) or _latest_news(notices), tally)
+        return Progress(Phase.SUSPENDED, annotations(root).get(REQUEUED) or _latest_message(notices), tally)
     live = sorted((pod for pod in pods if not has_ended(pod)), key=order)
     stuck = next((": ".join(filter(None, why)) for why in map(obstacle, live) if any(why)), "")
     if any(pod["spec"].get("schedulingGates") for pod in live):
-        stuck = _latest_news(notices) or stuck
+        stuck = _latest_message(notices) or stuck
     if any(state(pod) == "Running" for pod in live):
         return Progress(Phase.RUNNING, stuck and f"others wait: {stuck}", tally)
     # Between the last pod's end and the controller's verdict.
     if pods and not live and not status(root).get("active"):
         return Progress(Phase.RUNNING, tally=tally)
-    return Progress(Phase.WAITING, stuck or ("" if live else _latest_news(notices)), tally)
+    return Progress(Phase.WAITING, stuck or ("" if live else _latest_message(notices)), tally)
 
 
 def queue_of(root: Manifest) -> str:
@@ -79,7 +89,7 @@ def queue_of(root: Manifest) -> str:
 
 
 def nodes_of(job: Manifest) -> int:
-    """The pods of each element of a Slurm job."""
+    """Return how many pods each element of a Slurm job has."""
     text = annotations(job).get(NODES, "")
     return max(int(text), 1) if text.isdecimal() and len(text) < 10 else 1
 
@@ -93,7 +103,7 @@ def _is_suspended(root: Manifest) -> bool:
     return bool(root.get("spec", {}).get("suspend"))
 
 
-def _verdict(root: Manifest) -> tuple[Phase | None, str]:
+def _final_phase(root: Manifest) -> tuple[Phase | None, str]:
     now = status(root)
     why = now.get("message") or now.get("reason", "")
     match root["kind"]:
@@ -132,12 +142,12 @@ def _result(root: Manifest, pods: Sequence[Manifest]) -> int:
     return next(filter(None, map(failure_code, newest_first)), 1)
 
 
-def _latest_news(notices: Sequence[Manifest]) -> str:
+def _latest_message(notices: Sequence[Manifest]) -> str:
     for workload in (each for each in notices if each["kind"] == "Workload"):
         if message := condition(workload, "QuotaReserved", "False").get("message"):
             return str(message)
     # The Job controller's own routine says nothing of why.
     routine = ("Suspended", "Resumed", "SuccessfulCreate", "SuccessfulDelete")
-    telling = [each for each in notices if each["kind"] == "Event" and each.get("reason") not in routine]
-    latest = max(telling, key=lambda event: (time_of(event), event["metadata"]["name"]), default={})
+    informative = [each for each in notices if each["kind"] == "Event" and each.get("reason") not in routine]
+    latest = max(informative, key=lambda event: (time_of(event), event["metadata"]["name"]), default={})
     return str(latest.get("message", ""))

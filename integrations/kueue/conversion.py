@@ -25,6 +25,7 @@ _CLASSES = {
 
 
 def convert(manifest: dict[str, Any], version: str) -> None:
+    """Change the manifest, in place, into that API version."""
     if (given := manifest["apiVersion"]) == version:
         return
     if {given, version} != {_OLD, VERSION}:
@@ -34,22 +35,22 @@ def convert(manifest: dict[str, Any], version: str) -> None:
     manifest["apiVersion"] = version
     for paths in _RENAMED.get(manifest["kind"], ()):
         source, target = paths if version == VERSION else reversed(paths)
-        if (value := _taken(manifest, source)) is not None:
+        if (value := _pop_path(manifest, source)) is not None:
             set_path(manifest, target, value)
     if manifest["kind"] == "ClusterQueue" and version == VERSION:
-        _modernise_cluster_queue(manifest)
+        _upgrade_cluster_queue(manifest)
     elif manifest["kind"] == "Workload":
-        (_modernise_workload if version == VERSION else _antiquate_workload)(manifest)
+        (_upgrade_workload if version == VERSION else _downgrade_workload)(manifest)
 
 
-def _taken(manifest: Any, path: Path) -> Any:
+def _pop_path(manifest: Any, path: Path) -> Any:
     value = get_path(manifest, path)
     set_path(manifest, path, None)
     return value
 
 
-def _modernise_cluster_queue(queue: dict[str, Any]) -> None:
-    if names := _taken(queue, ("spec", "admissionChecks")):
+def _upgrade_cluster_queue(queue: dict[str, Any]) -> None:
+    if names := _pop_path(queue, ("spec", "admissionChecks")):
         rules = ("spec", "admissionChecksStrategy", "admissionChecks")
         set_path(queue, rules, [*(get_path(queue, rules) or ()), *({"name": name} for name in names)])
     for field, old in (("whenCanBorrow", "Borrow"), ("whenCanPreempt", "Preempt")):
@@ -64,8 +65,8 @@ def _assigned_topologies(workload: dict[str, Any], having: str) -> Iterator[dict
     )
 
 
-def _modernise_workload(workload: dict[str, Any]) -> None:
-    name, source = (_taken(workload, ("spec", field)) for field in ("priorityClassName", "priorityClassSource"))
+def _upgrade_workload(workload: dict[str, Any]) -> None:
+    name, source = (_pop_path(workload, ("spec", field)) for field in ("priorityClassName", "priorityClassSource"))
     if source and source not in _CLASSES:
         raise ValueError(f"spec.priorityClassSource: it is not one of {', '.join(_CLASSES)}")
     if name:
@@ -75,7 +76,7 @@ def _modernise_workload(workload: dict[str, Any]) -> None:
 
 
 def _slice(domains: list[dict[str, Any]]) -> dict[str, Any]:
-    """One holds them all, since Kueue's CRD allows fewer slices than a job can have nodes."""
+    """Put all the domains in one slice, since Kueue's CRD allows fewer slices than a job can have nodes."""
     levels = zip(*(domain["values"] for domain in domains), strict=True)
     return {
         "domainCount": len(domains),
@@ -84,8 +85,8 @@ def _slice(domains: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _antiquate_workload(workload: dict[str, Any]) -> None:
-    """A reference that v1beta1 cannot spell stays as it is, since one failure would fail a whole list."""
+def _downgrade_workload(workload: dict[str, Any]) -> None:
+    """Convert to v1beta1. A reference that it cannot spell stays, since one failure would fail a whole list."""
     name = get_path(workload, ("spec", "priorityClassRef", "name"))
     for source, kind in _CLASSES.items():
         if get_path(workload, ("spec", "priorityClassRef")) == {**kind, "name": name}:

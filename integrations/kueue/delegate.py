@@ -20,7 +20,7 @@ from moorage.core.api import (
     set_path,
 )
 from moorage.integrations.kueue.keys import NATIVE_QUEUE, QUEUE_NAME
-from moorage.integrations.kueue.webhook import hold_back
+from moorage.integrations.kueue.webhook import suspend_or_label
 
 _REQUIRE_QUEUE = "moorage.dev/require-queue"
 
@@ -49,18 +49,18 @@ def moorage_webhooks() -> list[Mutator]:
 
 
 def _translate(job: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
-    """This catches what the webhook has not seen."""
+    """Have the controller hand over a job that the webhook has not seen."""
     queue = "" if QUEUE_NAME in job.labels else job.labels.get(NATIVE_QUEUE)
     return replace(terms, hand_over={QUEUE_NAME: queue}) if queue else terms
 
 
 def _out_of_our_queues(pod: Pod, membership: Membership) -> Membership:
-    """Its label names a LocalQueue, where Kueue has charged it, and not a Queue of ours."""
+    """Keep a pod that Kueue has charged out of our queues: its label names a LocalQueue, not a Queue of ours."""
     return replace(membership, queue="default") if QUEUE_NAME in pod.labels else membership
 
 
 def _names_a_local_queue(submission: Submission) -> bool:
-    """That is queue enough for a namespace that requires one, and it is all that a CronJob passes on to its Jobs."""
+    """Let a LocalQueue satisfy a namespace that requires a queue. It is all that a CronJob passes on to its Jobs."""
     labels = get_path(submission.manifest, ("metadata", "labels")) or {}
     return bool(labels.get(QUEUE_NAME)) and NATIVE_QUEUE not in labels
 
@@ -69,5 +69,5 @@ def _mutate(submission: Submission) -> bool:
     labels = get_path(submission.manifest, ("metadata", "labels"))
     if queue := labels.get(QUEUE_NAME) or labels[NATIVE_QUEUE]:
         set_path(submission.manifest, ("metadata", "labels", QUEUE_NAME), queue)
-        hold_back(submission)
+        suspend_or_label(submission)
     return True

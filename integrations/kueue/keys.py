@@ -20,11 +20,12 @@ _PREFIX = "kueue/"
 
 
 def ours(name: str) -> str:
-    """Of a ClusterQueue or a ResourceFlavor."""
+    """Return our name of a ClusterQueue or a ResourceFlavor."""
     return _PREFIX + name
 
 
 def theirs(name: str) -> str:
+    """Undo `ours`."""
     return name.removeprefix(_PREFIX)
 
 

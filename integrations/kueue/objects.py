@@ -1,4 +1,7 @@
-"""Kueue's kinds. A spec is kept as it is, and read strictly, so that no setting is ignored in silence."""
+"""Kueue's kinds. A spec is kept as it is, and read strictly, so that no setting is ignored in silence.
+
+AppWrapper, which Kueue queues and Moorage does not, is watched only so that each one gets a warning.
+"""
 
 import enum
 from collections.abc import Iterator, Mapping
@@ -7,10 +10,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from moorage.core.api import FieldError, Kind, LabelSelector, Object, Taint, Toleration
-from moorage.integrations.kueue.keys import GROUP
-from moorage.integrations.shared.amounts import Quantity
-from moorage.integrations.shared.schema import Loose
+from moorage.core.api import FieldError, Kind, LabelSelector, Object, Taint, Toleration, ignored_label_warning
+from moorage.integrations.kueue.keys import GROUP, QUEUE_NAME
+from moorage.integrations.shared.schema import Loose, Quantity
 
 T = TypeVar("T")
 
@@ -36,7 +38,9 @@ class _Conditions(Loose, frozen=True):
     conditions: tuple[Condition, ...] = ()
 
 
-class Specified(Loose, frozen=True):
+class RawObject(Loose, frozen=True):
+    """One of Kueue's queue objects, with its spec unread. `spec_of` reads that."""
+
     spec: Mapping[str, Any] = {}
     status: _Conditions = _Conditions()
 
@@ -140,23 +144,23 @@ class _WorkloadSpec(Loose, frozen=True):
 
 
 class Workload(Loose, frozen=True):
-    """Its pod sets are left out, since their templates have env values and commands."""
+    """A Workload without its pod sets, since their templates have env values and commands."""
 
     spec: _WorkloadSpec = _WorkloadSpec()
     status: Mapping[str, Any] = {}
 
 
-def _remarks_on_local_queue(found: Object[Specified]) -> Iterator[str]:
+def _remarks_on_local_queue(found: Object[RawObject]) -> Iterator[str]:
     if found.name == "default":
         label = "moorage.dev/default-local-queue=default"
         yield f"jobs that name no queue come here only if namespace {found.namespace} has the label {label}"
 
 
-CLUSTER_QUEUE = Kind(VERSION, "ClusterQueue", "clusterqueues", schema=Specified, namespaced=False)
-COHORT = Kind(VERSION, "Cohort", "cohorts", schema=Specified, namespaced=False)
-FLAVOR = Kind(VERSION, "ResourceFlavor", "resourceflavors", schema=Specified, namespaced=False)
-TOPOLOGY = Kind(VERSION, "Topology", "topologies", schema=Specified, namespaced=False)
-LOCAL_QUEUE = Kind(VERSION, "LocalQueue", "localqueues", schema=Specified, remarks=_remarks_on_local_queue)
+CLUSTER_QUEUE = Kind(VERSION, "ClusterQueue", "clusterqueues", schema=RawObject, namespaced=False)
+COHORT = Kind(VERSION, "Cohort", "cohorts", schema=RawObject, namespaced=False)
+FLAVOR = Kind(VERSION, "ResourceFlavor", "resourceflavors", schema=RawObject, namespaced=False)
+TOPOLOGY = Kind(VERSION, "Topology", "topologies", schema=RawObject, namespaced=False)
+LOCAL_QUEUE = Kind(VERSION, "LocalQueue", "localqueues", schema=RawObject, remarks=_remarks_on_local_queue)
 PRIORITY = Kind(VERSION, "WorkloadPriorityClass", "workloadpriorityclasses", schema=_PriorityClass, namespaced=False)
 WORKLOAD = Kind(VERSION, "Workload", "workloads", schema=Workload)
 
@@ -185,8 +189,8 @@ def reason_of(error: ValueError) -> InactiveReason:
     return error.reason if isinstance(error, InactiveError) else InactiveReason.INVALID
 
 
-def spec_of(found: Object[Specified], schema: type[T]) -> T:
-    """Raise ValueError, naming the field."""
+def spec_of(found: Object[RawObject], schema: type[T]) -> T:
+    """Read an object's spec strictly, or raise ValueError that names the field."""
     if found.body is None:
         raise ValueError(found.problem)
     try:
@@ -199,6 +203,19 @@ def spec_of(found: Object[Specified], schema: type[T]) -> T:
         raise ValueError(problem) from None
 
 
-def stop_policy(found: Object[Specified]) -> str:
-    """Return it even where the rest cannot be read."""
+def stop_policy(found: Object[RawObject]) -> str:
+    """Return a queue's `stopPolicy`, even where the rest of it cannot be read."""
     return str(found.body.spec.get("stopPolicy", "None")) if found.body else "None"
+
+
+_WRAPPER_VERSION, _WRAPPER_NAME = "workload.codeflare.dev/v1beta2", "AppWrapper"
+
+
+def _remarks_on_app_wrapper(wrapper: Object[None]) -> Iterator[str]:
+    if QUEUE_NAME in wrapper.labels:
+        yield ignored_label_warning(_WRAPPER_VERSION, _WRAPPER_NAME, QUEUE_NAME)
+
+
+APP_WRAPPER: Kind[None] = Kind(
+    _WRAPPER_VERSION, _WRAPPER_NAME, "appwrappers", optional=True, remarks=_remarks_on_app_wrapper
+)

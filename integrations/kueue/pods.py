@@ -21,12 +21,12 @@ def _is_managed(pod: Pod) -> bool:
     return GATE in pod.gates or MANAGED in pod.labels
 
 
-def _says(pod: Pod, annotation: str, value: str) -> bool:
+def _is_annotated(pod: Pod, annotation: str, value: str) -> bool:
     return pod.annotations.get(f"{GROUP}/{annotation}", "").strip().lower() == value
 
 
 def _role_of(pod: Pod) -> str:
-    """Without the webhook's annotation only the requests tell roles apart, since admission changes the rest."""
+    """Name a pod's role: by the webhook's annotation, or else by its requests, since admission changes the rest."""
     given = pod.annotations.get(ROLE_HASH, "")
     if re.fullmatch(r"[a-z0-9]{1,63}", given):
         return given
@@ -41,14 +41,17 @@ def _read_one(pods: Collection[Pod]) -> Job:
 
 
 def _read_group(pods: Collection[Pod]) -> Job:
+    """Build the job of a pod group from the pods that it has now."""
     first, total = next(iter(pods)), _total(pods)
-    done = [] if _says(first, "pod-group-serving", "true") else [pod for pod in pods if pod.succeeded]
+    done = [] if _is_annotated(first, "pod-group-serving", "true") else [pod for pod in pods if pod.succeeded]
     live = [pod for pod in pods if not (pod.finished or pod.terminating)]
     # Nothing keeps a pod that has succeeded from being deleted before the others have.
     succeeded = len(done) >= min(total, len(pods))
-    if succeeded or (not live and any(pod.finished and _says(pod, "retriable-in-group", "false") for pod in pods)):
+    if succeeded or (
+        not live and any(pod.finished and _is_annotated(pod, "retriable-in-group", "false") for pod in pods)
+    ):
         return Job(roles=(Role.like(first, _role_of(first), total),), outcome="Succeeded" if succeeded else "Failed")
-    if _says(first, "pod-group-fast-admission", "true"):
+    if _is_annotated(first, "pod-group-fast-admission", "true"):
         return Job(roles=(Role.like(first, _role_of(first), total, left=total - len(done), minimum=0),), minimum=1)
     # A failed pod keeps its place until another takes it, and the youngest of too many stay gated.
     failed = [pod for pod in pods if pod.finished and not (pod.terminating or (pod.succeeded and done))]

@@ -22,14 +22,14 @@ from moorage.integrations.kueue.objects import (
     InactiveError,
     InactiveReason,
     Preemption,
-    Specified,
+    RawObject,
     TopologySpec,
     reason_of,
     spec_of,
 )
 from moorage.integrations.kueue.settings import Settings
-from moorage.integrations.kueue.sharing import Judge, Shares
-from moorage.integrations.shared.amounts import Quantity, amount_of
+from moorage.integrations.kueue.sharing import DominantShare, VictimPolicy
+from moorage.integrations.shared.schema import Quantity, amount_of
 
 SCALABLE = "moorage.dev/scalable"
 
@@ -38,13 +38,18 @@ _MOST_LEVELS = 64
 
 
 @dataclass
-class _Draft:
+class _QueueDraft:
+    """A queue under construction, with Kueue's own figures, from which its guarantee and limit follow.
+
+    Attributes:
+        total: The nominal quota of itself and all below it.
+    """
+
     queue: Queue
     preemption: Preemption = field(default_factory=Preemption)
     nominal: dict[Account, int] = field(default_factory=dict)
     borrowing: dict[Account, int] = field(default_factory=dict)
     lending: dict[Account, int] = field(default_factory=dict)
-    # Of itself and all below it.
     total: dict[Account, int] = field(default_factory=dict)
 
 
@@ -53,7 +58,7 @@ def queues_of(lookup: Lookup, settings: Settings) -> Iterator[Queue]:
     drafts += map(_cohort, lookup.all(COHORT))
     by_name = {draft.queue.name: draft for draft in drafts}
     for parent in sorted({draft.queue.parent for draft in drafts} - by_name.keys() - {""}):
-        by_name[parent] = _Draft(Queue(name=parent, admission=Admission()))
+        by_name[parent] = _QueueDraft(Queue(name=parent, admission=Admission()))
     paths = {name: _path(name, by_name) for name in by_name}
     for name, draft in by_name.items():
         for each in paths[name]:
@@ -61,12 +66,12 @@ def queues_of(lookup: Lookup, settings: Settings) -> Iterator[Queue]:
                 each.total[account] = each.total.get(account, 0) + amount
     lendable = _lendable(paths)
     for name, draft in by_name.items():
-        shares = Shares(lendable[paths[name][-1].queue.name]) if settings.fair_sharing else None
+        shares = DominantShare(lendable[paths[name][-1].queue.name]) if settings.fair_sharing else None
         yield _finished(draft, shares, settings)
 
 
 def flavor_of(name: str, lookup: Lookup, settings: Settings) -> Flavor:
-    """Raise ValueError where it, or its topology, is absent or cannot be read."""
+    """Read a ResourceFlavor. Raise ValueError where it, or its topology, is absent or cannot be read."""
     if (found := lookup.get(FLAVOR, name)) is None:
         raise InactiveError(InactiveReason.FLAVOR_NOT_FOUND, f"there is no ResourceFlavor {name}")
     try:
@@ -93,14 +98,11 @@ def _levels(name: str, lookup: Lookup) -> tuple[str, ...]:
     return tuple(level.node_label for level in spec_of(topology, TopologySpec).levels)
 
 
-def _cluster_queue(found: Object[Specified], lookup: Lookup, settings: Settings) -> _Draft:
-    """An inactive one keeps its place and its quota where it can, since its jobs run on."""
+def _cluster_queue(found: Object[RawObject], lookup: Lookup, settings: Settings) -> _QueueDraft:
+    """Read a ClusterQueue. An inactive one keeps its place and its quota where it can, since its jobs run on."""
     parent = found.body.spec.get("cohortName") if found.body else None
-    draft = _Draft(
-        Queue(
-            name=ours(found.name), parent=cohort_name(parent if isinstance(parent, str) else ""), admission=Admission()
-        )
-    )
+    cohort = cohort_name(parent if isinstance(parent, str) else "")
+    draft = _QueueDraft(Queue(name=ours(found.name), parent=cohort, admission=Admission()))
     try:
         spec = spec_of(found, ClusterQueueSpec)
         _read_quotas(draft, spec.resource_groups)
@@ -112,9 +114,7 @@ def _cluster_queue(found: Object[Specified], lookup: Lookup, settings: Settings)
             for group in spec.resource_groups
         )
         fungibility = spec.flavor_fungibility
-        draft.preemption, draft.queue = (
-            spec.preemption,
-            replace(
+        draft.queue = (replace(
                 draft.queue,
                 weight=_weight(spec.fair_sharing.weight),
                 state="Open" if spec.stop_policy == "None" else "Closed",
@@ -125,10 +125,8 @@ def _cluster_queue(found: Object[Specified], lookup: Lookup, settings: Settings)
                     groups=groups,
                     borrow_first=fungibility.when_can_borrow == "MayStopSearch",
                     evict_first=fungibility.when_can_preempt == "MayStopSearch",
-                    rather_evict=fungibility.preference == "PreemptionOverBorrowing",
-                ),
-            ),
-        )
+                    rather_evict=fungibility.preference == "PreemptionOverBorrowing",)))
+        draft.preemption = spec.preemption
     except ValueError as error:
         draft.queue = replace(draft.queue, problem=str(error), details=reason_of(error))
     if draft.queue.problem or draft.queue.state == "Closed":
@@ -147,8 +145,8 @@ def _check(spec: ClusterQueueSpec) -> None:
         raise ValueError("spec.preemption.borrowWithinCohort: it needs a reclaimWithinCohort other than Never")
 
 
-def _cohort(found: Object[Specified]) -> _Draft:
-    draft = _Draft(Queue(name=cohort_name(found.name), admission=Admission()))
+def _cohort(found: Object[RawObject]) -> _QueueDraft:
+    draft = _QueueDraft(Queue(name=cohort_name(found.name), admission=Admission()))
     try:
         spec = spec_of(found, CohortSpec)
         draft.queue = replace(
@@ -160,7 +158,7 @@ def _cohort(found: Object[Specified]) -> _Draft:
     return draft
 
 
-def _read_quotas(draft: _Draft, groups: Sequence[Group]) -> None:
+def _read_quotas(draft: _QueueDraft, groups: Sequence[Group]) -> None:
     resources = [name for group in groups for name in group.covered_resources]
     for names in (resources, [flavor.name for group in groups for flavor in group.flavors]):
         if twice := [name for name, times in Counter(names).items() if times > 1]:
@@ -177,7 +175,8 @@ def _read_quotas(draft: _Draft, groups: Sequence[Group]) -> None:
                     (draft.lending, quota.lending_limit),
                 )
                 for amounts, quantity in given:
-                    amounts |= {} if quantity is None else {account: amount_of(quota.name, quantity, where)}
+                    if quantity is not None:
+                        amounts[account] = amount_of(quota.name, quantity, where)
                 if not draft.queue.parent and (account in draft.borrowing or account in draft.lending):
                     raise ValueError(f"{where}: a borrowing or lending limit needs a cohort above it")
 
@@ -186,15 +185,15 @@ def _weight(quantity: Quantity) -> float:
     return amount_of("cpu", quantity, "spec.fairSharing.weight") / 1000
 
 
-def _path(name: str, drafts: Mapping[str, _Draft]) -> list[_Draft]:
-    """The tree reports a cycle, which here only ends the path."""
+def _path(name: str, drafts: Mapping[str, _QueueDraft]) -> list[_QueueDraft]:
+    """List a queue and those above it. A cycle only ends the list, since the tree reports it."""
     names: dict[str, None] = {}
     while name and name not in names and len(names) < _MOST_LEVELS:
         names[name], name = None, drafts[name].queue.parent
     return [drafts[each] for each in names]
 
 
-def _lendable(paths: Mapping[str, list[_Draft]]) -> dict[str, Counter[str]]:
+def _lendable(paths: Mapping[str, list[_QueueDraft]]) -> dict[str, Counter[str]]:
     """Return what each root has to lend, by resource."""
     lent: dict[str, Counter[Account]] = defaultdict(Counter)
     lendable: dict[str, Counter[str]] = defaultdict(Counter)
@@ -208,11 +207,11 @@ def _lendable(paths: Mapping[str, list[_Draft]]) -> dict[str, Counter[str]]:
     return lendable
 
 
-def _finished(draft: _Draft, shares: Shares | None, settings: Settings) -> Queue:
+def _finished(draft: _QueueDraft, shares: DominantShare | None, settings: Settings) -> Queue:
     assert draft.queue.admission is not None
     limit = {account: draft.total[account] + amount for account, amount in draft.borrowing.items()}
     strategies = settings.fair_sharing.preemption_strategies if settings.fair_sharing else ()
-    judge = None if draft.preemption == Preemption() else Judge(draft.preemption, shares, strategies)
+    judge = None if draft.preemption == Preemption() else VictimPolicy(draft.preemption, shares, strategies)
     return replace(
         draft.queue,
         guarantee=draft.total,

@@ -47,7 +47,7 @@ class _Status(_Part):
 
 
 def workload_name(job: Object[Any]) -> str:
-    """It is the name that Kueue gives it, so that its Workloads are taken over."""
+    """Return the name that Kueue would give the job's Workload, so that Kueue's own are taken over."""
     if job.kind == TOGETHER:
         return job.name
     if name := prebuilt_for(job):
@@ -62,20 +62,21 @@ def find_workload(job: Object[Any], lookup: Lookup) -> Object[Workload] | None:
 
 
 def is_own(workload: Object[Workload], job: Object[Any]) -> bool:
-    """An earlier group of pods may have left one of the same name."""
+    """Say whether the Workload is this job's. An earlier group of pods may have left one of the same name."""
     if workload.name == prebuilt_for(job):
         return True
     return not {owner.uid for owner in workload.owners}.isdisjoint(owner.uid for owner in job.owners)
 
 
 def prebuilt_for(job: Object[Any]) -> str:
-    """Kueue makes the Workloads of a StatefulSet's or a LeaderWorkerSet's pods itself, and names them on those."""
+    """Return the Workload that a job's pods name, as Kueue has a StatefulSet's or a LeaderWorkerSet's do."""
     return (job.labels.get(PREBUILT) or job.annotations.get(PREBUILT, "")) if job.owners[0].kind == "Pod" else ""
 
 
 def recorded_admission_status(
     job: Object[Any], workload: Workload, lookup: Lookup, settings: Settings
 ) -> AdmissionStatus | None:
+    """Read a job's admission back from its Workload's status."""
     status = msgspec.convert(workload.status, _Status)
     conditions = {each.type: each for each in status.conditions}
     evicted, ready, requeue = conditions.get("Evicted"), conditions.get("PodsReady"), status.requeue_state
@@ -106,7 +107,7 @@ def recorded_admission_status(
 
 
 def _size(assignment: _Assignment, role: Role | None) -> dict[str, int]:
-    """The record has only what costs quota."""
+    """Return the requests of one pod of the assignment. The Workload has only those that cost quota."""
     count, usage = assignment.count or 0, assignment.resource_usage
     each = {name: -(-parse_amount(name, amount) // count) for name, amount in usage.items()} if count else {}
     return {"pods": 1, **(role.template.requests if role else {}), **each}

@@ -45,12 +45,17 @@ class _Resources(_Section, frozen=True):
 
 
 class Settings(_Section, frozen=True):
+    """The plugin's settings.
+
+    Attributes:
+        scalable: Every flavor is scalable, and not only those that are annotated so.
+        namespace: Where Kueue was installed.
+    """
+
     fair_sharing: _FairSharing | None = None
     wait_for_pods_ready: _WaitForPodsReady | None = _WaitForPodsReady()
     resources: _Resources = _Resources()
-    # Every flavor is, and not only those that are annotated so.
     scalable: bool = False
-    # Where Kueue was installed.
     namespace: str = "kueue-system"
 
     def __post_init__(self) -> None:

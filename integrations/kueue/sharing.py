@@ -14,8 +14,8 @@ _OWN = 2
 
 
 @dataclass(frozen=True)
-class Shares:
-    """A queue's share is the greatest part that it borrows of what its tree lends of any resource, by its weight."""
+class DominantShare:
+    """Kueue's fair-share value: the greatest part that a queue borrows of what its tree lends, over its weight."""
 
     lendable: Mapping[str, int]
 
@@ -35,10 +35,15 @@ class Shares:
 
 
 @dataclass(frozen=True)
-class Judge:
+class VictimPolicy:
+    """A ClusterQueue's preemption policy, as an `Admission.judge`: it returns a victim's cost, or None if it stays.
+
+    Attributes:
+        shares: Set with fair sharing.
+    """
+
     policy: Preemption
-    # With fair sharing.
-    shares: Shares | None
+    shares: DominantShare | None
     strategies: tuple[Strategy, ...]
 
     def __call__(self, contest: Contest) -> tuple[float, ...] | None:
@@ -49,9 +54,9 @@ class Judge:
             return None
         if self.shares:
             strategy = 0 if contest.entitled else self._strategy(contest, self.shares)
-            return (
-                None if strategy is None else (strategy, -self.shares.of(contest.theirs, contest.their_usage), priority)
-            )
+            if strategy is None:
+                return None
+            return strategy, -self.shares.of(contest.theirs, contest.their_usage), priority
         borrowing = self.policy.borrow_within_cohort
         cheap = borrowing.max_priority_threshold is None or priority <= borrowing.max_priority_threshold
         return (0, priority) if contest.entitled or (borrowing.policy != "Never" and lower and cheap) else None
@@ -64,12 +69,10 @@ class Judge:
         nominal = all(amount <= contest.ours.guarantee.get(account, 0) for account, amount in contest.asked.items())
         return nominal or self.shares is not None or self.policy.borrow_within_cohort.policy != "Never"
 
-    def _strategy(self, contest: Contest, shares: Shares) -> int | None:
-        """Return the place of the first that allows it."""
+    def _strategy(self, contest: Contest, shares: DominantShare) -> int | None:
+        """Return the index of the first fair-sharing strategy that allows the preemption."""
         ours = shares.of(contest.ours, Counter(contest.our_usage) + Counter(contest.asked))
-        allows = {
-            "LessThanOrEqualToFinalShare": ours
-            <= shares.of(contest.theirs, Counter(contest.their_usage) - Counter(contest.held)),
-            "LessThanInitialShare": ours < shares.of(contest.theirs, contest.their_usage),
-        }
+        final = shares.of(contest.theirs, Counter(contest.their_usage) - Counter(contest.held))
+        initial = shares.of(contest.theirs, contest.their_usage)
+        allows = {"LessThanOrEqualToFinalShare": ours <= final, "LessThanInitialShare": ours < initial}
         return next((place for place, strategy in enumerate(dict.fromkeys(self.strategies)) if allows[strategy]), None)

@@ -13,7 +13,7 @@ from moorage.integrations.kueue.objects import (
     LOCAL_QUEUE,
     InactiveReason,
     LocalQueueSpec,
-    Specified,
+    RawObject,
     spec_of,
 )
 from moorage.integrations.kueue.terms import local_queue_name
@@ -53,7 +53,7 @@ def _reserves(job: JobInfo) -> bool:
 
 
 def _status(
-    found: Object[Specified],
+    found: Object[RawObject],
     jobs: Sequence[JobInfo],
     inactivity: tuple[str, str] | None,
     flavors: list[Any],
@@ -95,7 +95,7 @@ def _inactivity(queue: QueueInfo) -> tuple[str, str] | None:
 
 
 def _cluster_of(
-    local: Object[Specified], queues: dict[str, QueueInfo]
+    local: Object[RawObject], queues: dict[str, QueueInfo]
 ) -> tuple[QueueInfo | None, tuple[str, str] | None]:
     try:
         spec = spec_of(local, LocalQueueSpec)

@@ -69,6 +69,7 @@ def terms_of(
     readiness: WaitForPodsReady | None,
     exchange: ResourceTransformations,
 ) -> Terms:
+    """Return the job's terms under Kueue, or those that were given if it is not Kueue's."""
     assert job.job is not None
     gated = job.kind in (ALONE, TOGETHER) or (job.owners[0].kind == "Pod" and MANAGED in job.labels)
     if job.namespace == "kube-system" or not (gated or job.job.suspendable or job.job.objection or job.problem):
@@ -142,7 +143,7 @@ def _route(name: str, namespace: str, lookup: Lookup) -> tuple[str, Cause | None
 
 
 def _priority(job: Object[Any], terms: Terms, begun: Workload | None, lookup: Lookup) -> int | None:
-    """One that has been admitted keeps its priority if its class is deleted."""
+    """Return the job's priority. One that has been admitted keeps it if its class is deleted."""
     if not (name := priority_class(job, lookup)):
         return terms.priority
     if (found := lookup.get(PRIORITY, name)) and found.body:

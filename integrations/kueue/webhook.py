@@ -24,7 +24,7 @@ _PASSED_ON = (QUEUE_NAME, PRIORITY_CLASS, MAX_EXEC_TIME)
 _PLACEMENT = ("nodeSelector", "affinity", "tolerations", "runtimeClassName", "priority", "topologySpreadConstraints")
 
 
-def hold_back(submission: Submission) -> None:
+def suspend_or_label(submission: Submission) -> None:
     """Suspend a job, or pass the labels on to what it makes."""
     manifest, kind, spec = submission.manifest, submission.kind, submission.spec
     if kind is None or spec is None:
@@ -52,7 +52,7 @@ def _mutate(submission: Submission) -> bool:
     elif submission.spec.objection:
         raise ValueError(f"it cannot have the label {QUEUE_NAME}: {submission.spec.objection}")
     else:
-        hold_back(submission)
+        suspend_or_label(submission)
     return True
 
 

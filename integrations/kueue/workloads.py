@@ -34,12 +34,10 @@ _EVICTIONS = {Ground.TIME_LIMIT: "DeactivatedDueToMaximumExecutionTimeExceeded",
 
 
 def workload_of(info: JobInfo, lookup: Lookup, settings: Settings) -> Companion | None:
+    """Return the write that brings the job's Workload up to date, if it needs one."""
     found = find_workload(info.source, lookup)
-    if (
-        not (info.terms.queue and info.job.roles)
-        or info.source.terminating
-        or (found is None and info.phase is Phase.FINISHED)
-    ):
+    is_over = info.source.terminating or (found is None and info.phase is Phase.FINISHED)
+    if is_over or not (info.terms.queue and info.job.roles):
         return None
     write = partial(Companion, kind=WORKLOAD, name=workload_name(info.source), exists=found is not None)
     known = (found.body if found else None) or Workload()
@@ -53,7 +51,7 @@ def workload_of(info: JobInfo, lookup: Lookup, settings: Settings) -> Companion 
     outdated = found.annotations.get(_DIGEST) != digest and not settled
     if outdated and not reserved:
         return write(body=whole, stamp=digest, status=None if status == known.status else status)
-    if outdated and _is_admitted(info) and _gist(reserved) != _gist(status["admission"]):
+    if outdated and _is_admitted(info) and _queue_and_counts(reserved) != _queue_and_counts(status["admission"]):
         # Its pod sets may change only while it has no admission.
         return write(status={}, final=False)
     patch = _patch(info, found, known, spec)
@@ -68,13 +66,14 @@ def _is_admitted(info: JobInfo) -> bool:
     )
 
 
-def _gist(admission: Any) -> Any:
+def _queue_and_counts(admission: Any) -> Any:
     assignments = admission.get("podSetAssignments", ())
     return admission.get("clusterQueue"), [(each.get("name"), each.get("count")) for each in assignments]
 
 
 def _spec(info: JobInfo, lookup: Lookup) -> dict[str, Any]:
-    """None takes a field away in a merge patch, and means nothing in a new object."""
+    """Return the spec, but for the pod sets. None removes a field in a merge patch, and means nothing in a new object.
+    """
     named = info.job.priority_class or next(filter(None, (role.priority_class for role in info.job.roles)), "")
     reference = {"group": "scheduling.k8s.io", "kind": "PriorityClass", "name": named} if named else None
     if own := priority_class(info.source, lookup):
@@ -95,7 +94,8 @@ def _digest(info: JobInfo, spec: Mapping[str, Any]) -> str:
 
 
 def _manifest(info: JobInfo, spec: Mapping[str, Any], digest: str, templates: Mapping[str, Manifest]) -> Manifest:
-    """It has none of the job's labels or annotations, which would make a tool such as Argo CD take it for its own."""
+    """Return the whole Workload. It has none of the job's labels or annotations, or Argo CD would take it for its own.
+    """
     source = info.source
     metadata = {
         "name": workload_name(source),
@@ -132,16 +132,15 @@ def _patch(info: JobInfo, found: Object[Workload], known: Workload, spec: Mappin
     if info.admission_status and info.admission_status.ended and known.spec.active:
         changes["active"] = False
     patch: dict[str, Any] = {"spec": changes} if changes else {}
-    owned = info.source.owners[0].uid in {owner.uid for owner in found.owners} or found.name == prebuilt_for(
-        info.source
-    )
+    is_prebuilt = found.name == prebuilt_for(info.source)
+    owned = is_prebuilt or info.source.owners[0].uid in {owner.uid for owner in found.owners}
     if not (owned and is_own(found, info.source)):
         patch["metadata"] = {"ownerReferences": _owners(info.source)}
     return patch
 
 
 def _status(info: JobInfo, known: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    """It is empty until there is something to say."""
+    """Return the Workload's status, which is empty until there is something to say."""
     admission_status, status = info.admission_status, dict[str, Any]()
     before = {
         (each.get("type"), each.get("status")): each.get("lastTransitionTime") for each in known.get("conditions", ())
@@ -191,32 +190,18 @@ def _assignments(info: JobInfo, admission_status: AdmissionStatus) -> Iterator[d
 
 
 def _conditions(info: JobInfo, settings: Settings) -> Iterator[tuple[str, bool, str, str, float | None]]:
+    """Yield each condition's type, truth, reason, message and, where it is known, time."""
     admission_status = info.admission_status
     if admission_status and _is_admitted(info):
-        yield (
-            "QuotaReserved",
-            True,
-            "QuotaReserved",
-            f"it has quota in ClusterQueue {theirs(admission_status.queue)}",
-            admission_status.since,
-        )
+        message = f"it has quota in ClusterQueue {theirs(admission_status.queue)}"
+        yield "QuotaReserved", True, "QuotaReserved", message, admission_status.since
         yield "Admitted", True, "Admitted", "it is admitted", admission_status.since
         if info.terms.readiness:
-            reason = (
-                "Started"
-                if admission_status.ready
-                else RECOVERING
-                if admission_status.ready_changed
-                else "WaitForStart"
-            )
+            unready = RECOVERING if admission_status.ready_changed else "WaitForStart"
+            reason = "Started" if admission_status.ready else unready
             message = f"its pods are {'' if admission_status.ready else 'not all '}ready"
-            yield (
-                "PodsReady",
-                admission_status.ready,
-                reason,
-                message,
-                admission_status.ready_changed or admission_status.since,
-            )
+            since = admission_status.ready_changed or admission_status.since
+            yield "PodsReady", admission_status.ready, reason, message, since
     elif info.cause or (admission_status and admission_status.stop):
         reason = "Inadmissible" if info.terms.obstacle or info.terms.halt else "Pending"
         yield "QuotaReserved", False, reason, info.cause.message if info.cause else "it waits for its turn", None
@@ -237,13 +222,8 @@ def _eviction(
     if preempted:
         across = "InCohortReclaimWhileBorrowing" if stop.borrowing else "InCohortReclamation"
         across = "InCohortFairSharing" if stop.borrowing and settings.fair_sharing else across
-        yield (
-            "Preempted",
-            True,
-            stop.reason or ("InClusterQueue" if stop.rival == admission_status.queue else across),
-            stop.message,
-            stop.time,
-        )
+        scope = "InClusterQueue" if stop.rival == admission_status.queue else across
+        yield "Preempted", True, stop.reason or scope, stop.message, stop.time
     if info.phase is Phase.WAITING:
         waits = admission_status.ended or bool(info.terms.halt) or admission_status.not_before > info.time
         yield "Requeued", not waits, reason, stop.message, None

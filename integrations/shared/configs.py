@@ -16,7 +16,7 @@ _MOST_VALUES = 1_000_000
 
 
 def load(text: str, schema: type[T]) -> T:
-    """Raise ValueError, with the path of the bad field."""
+    """Read YAML into a schema, or raise ValueError with the path of the bad field."""
     try:
         check_yaml(yaml.parse(text, yaml.CSafeLoader), _MOST_VALUES)
         document = _plain(yaml.compose(text, yaml.CSafeLoader), iter(range(_MOST_VALUES)), DEEPEST + 1)
@@ -32,7 +32,7 @@ def load(text: str, schema: type[T]) -> T:
 
 
 def _plain(node: yaml.Node | None, budget: Iterator[int], depth: int) -> Any:
-    """Every scalar stays text, and what is null is left out."""
+    """Turn a YAML node into plain data. Every scalar stays text, and what is null is left out."""
     if next(budget, None) is None or not depth:
         raise ValueError(f"it has more than {_MOST_VALUES:,} values, or is nested more than {DEEPEST} deep")
     if isinstance(node, yaml.SequenceNode):

@@ -25,10 +25,13 @@ _WITH_A_REASON = (State.PENDING, State.FAILED, State.TIMEOUT, State.OUT_OF_MEMOR
 
 
 class Row(NamedTuple):
-    """Of one element, or of the first of several that wait."""
+    """A row of squeue: one element, or the first of several that wait.
+
+    Attributes:
+        indexes: As in 4 or [5-9%2]. Empty outside an array.
+    """
 
     element: Element
-    # As in 4 or [5-9%2]. Empty outside an array.
     indexes: str
     now: float
 
@@ -64,14 +67,14 @@ class Row(NamedTuple):
         return [pod["spec"]["nodeName"] for pod in placed if pod["spec"].get("nodeName")]
 
     def asks(self, resource: str) -> int:
-        """For each node."""
+        """Return how much of the resource it requests on each node."""
         stated = (each.get("resources", {}) for each in self.job["spec"]["template"]["spec"]["containers"])
         amounts = ((each.get("limits", {}) | each.get("requests", {})).get(resource, 0) for each in stated)
         return sum(parse_amount(resource, amount) for amount in amounts)
 
 
 def rows_of(elements: Sequence[Element], now: float, *, fold: bool) -> Iterator[Row]:
-    """The elements are of one job."""
+    """Yield the rows of one job's elements. With `fold`, those that wait share one."""
     array = array_of(elements[0].job) if elements else None
     folded = [each for each in elements if each.state is State.PENDING] if array and fold else []
     if array and folded:
@@ -154,6 +157,8 @@ _NEVER_CUT = "NR"
 
 
 class Format:
+    """A format of squeue, such as `%.18i %R`."""
+
     def __init__(self, text: str, escape: Callable[[str], str]) -> None:
         """Each value goes through `escape` before it is measured."""
         for match in _FIELD.finditer(text):

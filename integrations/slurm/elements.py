@@ -23,7 +23,7 @@ _SLURM_REASONS = {"Unschedulable": "Resources", WAITING_IN_LINE: "Priority"}
 
 
 class State(enum.Enum):
-    """In the order in which squeue sorts them."""
+    """Slurm's job states, in the order in which squeue sorts them."""
 
     COMPLETING = "CG"
     PENDING = "PD"
@@ -41,18 +41,23 @@ ACTIVE = frozenset({State.COMPLETING, State.PENDING, State.RUNNING})
 
 
 class Element(NamedTuple):
+    """A job, or one element of a job array, with its state.
+
+    Attributes:
+        array_index: None outside an array.
+        pods: The latest attempt on each of its nodes.
+    """
+
     job: Manifest
     position: int
-    # None outside an array.
     array_index: int | None
     state: State
     reason: str
-    # The latest attempt on each of its nodes.
     pods: Sequence[Manifest]
 
 
 class JobId(NamedTuple):
-    """As it was typed: 123, 123_4 or 123_[1-3]."""
+    """A job id as it was typed: 123, 123_4 or 123_[1-3]."""
 
     text: str
     number: int

@@ -11,7 +11,7 @@ from typing import Any
 from moorage.core.errors import MoorageError
 from moorage.integrations.slurm import keys
 from moorage.integrations.slurm.arrays import format_indexes
-from moorage.integrations.slurm.batch import Batch
+from moorage.integrations.slurm.request import Batch
 from moorage.integrations.slurm.pod import patterns
 from moorage.integrations.slurm.pod.step_variables import NO_INDEX, folded
 from moorage.integrations.slurm.sizing import Size
@@ -31,11 +31,11 @@ _OF_THIS_MACHINE = """
 
 def config_map_fields(batch: Batch, size: Size) -> dict[str, Any]:
     contents = {**dict(_runtime()), "job.sh": _bytes("\n".join(_settings(batch, size)) + "\n")}
-    room = MOST_BYTES - sum(map(len, contents.values()))
-    if len(batch.script) > room:
+    spare_bytes = MOST_BYTES - sum(map(len, contents.values()))
+    if len(batch.script) > spare_bytes:
         raise MoorageError(
             f"the script has {len(batch.script):,} bytes, and beside its arguments a ConfigMap has room for "
-            f"{max(room, 0):,}; put the bulk of it in the image or on a volume"
+            f"{max(spare_bytes, 0):,}; put the bulk of it in the image or on a volume"
         )
     fields: dict[str, dict[str, str]] = {}
     for name, content in {keys.SCRIPT_KEY: batch.script, **contents}.items():
@@ -47,6 +47,7 @@ def config_map_fields(batch: Batch, size: Size) -> dict[str, Any]:
 
 
 def copied_environment(batch: Batch) -> bytes:
+    """Return the shell lines that export what --export copies from the submitter's environment."""
     export, patterns = batch.request.export, _OF_THIS_MACHINE.split()
     copied = {
         name: value
@@ -70,7 +71,7 @@ def _runtime() -> Iterator[tuple[str, bytes]]:
 
 
 def _settings(batch: Batch, size: Size) -> Iterator[str]:
-    """It is POSIX sh, as an init image may have no other."""
+    """Yield the lines of job.sh. It is POSIX sh, as an init image may have no other shell."""
     request, alarm = batch.request, batch.request.alarm if batch.request.seconds else None
     yield from _exports(_variables(batch, size))
     numbers = {
@@ -120,7 +121,9 @@ def _variables(batch: Batch, size: Size) -> dict[str, str]:
 
 
 def _ranges(batch: Batch) -> Iterator[str]:
-    for part in format_indexes(batch.request.array.indexes).split(",") if batch.request.array else ():
+    if not batch.request.array:
+        return
+    for part in format_indexes(batch.request.array.indexes).split(","):
         first, last, step = (
             int(each) for each in [*re.split("[-:]", part if "-" in part else f"{part}-{part}"), "1"][:3]
         )
@@ -133,13 +136,13 @@ def _word(pattern: str) -> str:
     values = {"A": "$slurm_first_id", "a": index, "b": f"$(({index} % 10))", "J": "$SLURM_JOB_ID", "j": "$SLURM_JOB_ID"}
     values |= {"N": "$SLURM_SUBMIT_HOST", "s": "batch", "u": "$SLURM_JOB_USER", "x": "$SLURM_JOB_NAME"}
 
-    def format_path(piece: str | patterns.Field) -> str:
+    def shell_text(piece: str | patterns.Field) -> str:
         if isinstance(piece, str):
             return quote(piece)
         value = f'"{values.get(piece.letter, 0)}"'
         return f'"$(printf %0{piece.width}d {value})"' if piece.width and piece.letter != "s" else value
 
-    return "".join(map(format_path, patterns.pieces(pattern)))
+    return "".join(map(shell_text, patterns.pieces(pattern)))
 
 
 def _exports(variables: Mapping[str, str]) -> Iterator[str]:

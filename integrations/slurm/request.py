@@ -1,9 +1,15 @@
-"""What a batch script asks for, once its options are settled."""
+"""What sbatch's options ask for, and a script as it is submitted with them."""
 
 from collections.abc import Mapping
 from fractions import Fraction
 
 import msgspec
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+import msgspec
+
 
 
 class Array(msgspec.Struct, frozen=True):
@@ -74,3 +80,36 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     # The long names of the options that were given, wherever that was.
     given: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
+
+_EPOCH = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+class Batch(msgspec.Struct, frozen=True, kw_only=True):
+    """A submission: the script, what its options ask for, and who submitted it.
+
+    Attributes:
+        environment: The submitter's.
+    """
+
+    script: bytes
+    arguments: tuple[str, ...]
+    request: Request
+    job_id: int
+    user: str
+    environment: Mapping[str, str]
+    container: str
+    init_image: str
+    first_node_timeout: float
+
+    @property
+    def nodes(self) -> int:
+        return len(self.request.tasks)
+
+    @property
+    def elements(self) -> int:
+        return len(self.request.array.indexes) if self.request.array else 1
+
+
+def earliest_id(time: datetime) -> int:
+    """Return the lowest job id for this time. Ids rise with the clock, so that no counter need be kept."""
+    return max(int(time.timestamp() - _EPOCH.timestamp()), 1)

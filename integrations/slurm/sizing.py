@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from moorage.core.api import GPU
 from moorage.core.errors import MoorageError
 from moorage.core.model.quantity import format_amount, parse_amount
-from moorage.integrations.shared.amounts import MIG_PREFIX
+from moorage.integrations.shared.schema import MIG_PREFIX
 from moorage.integrations.slurm.request import Gpus, Request
 
 _AMD_GPU = "amd.com/gpu"
@@ -25,7 +25,7 @@ class Size(NamedTuple):
 
 
 def size(container: dict[str, Any], request: Request) -> Size:
-    """What the options say nothing of stays as the template has it."""
+    """Set the container's resources from the request. What the options say nothing of stays as the template has it."""
     resources = container.setdefault("resources", {})
     requests, limits = resources.setdefault("requests", {}), resources.setdefault("limits", {})
     tasks = max(request.tasks)

@@ -21,12 +21,12 @@ from moorage.core.api import (
     System,
     hookimpl,
 )
-from moorage.integrations.shared import routing
-from moorage.integrations.shared.priorities import PRIORITY_CLASS, PRIORITY_FIELDS
-from moorage.integrations.volcano import enqueue, groups, job, queues, scoring, sharing, status, topology
-from moorage.integrations.volcano.keys import ASKING, SCHEDULER, TIER
+from moorage.integrations.shared.delegation import routing_mutators
+from moorage.integrations.shared.policies import PRIORITY_CLASS, PRIORITY_FIELDS
+from moorage.integrations.volcano import enqueue, groups, job, placement, queues, sharing, status
+from moorage.integrations.volcano.conf import ConfSource
+from moorage.integrations.volcano.keys import ROUTING_LABELS, ROUTING_TIER, SCHEDULER
 from moorage.integrations.volcano.objects import HYPER_NODE, POD_GROUP, QUEUE
-from moorage.integrations.volcano.source import Source
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
@@ -35,8 +35,8 @@ class Settings(msgspec.Struct, frozen=True, rename="camel"):
     config_map: str = "volcano-scheduler-configmap"
 
     @property
-    def conf(self) -> Source:
-        return Source(self.namespace, self.config_map)
+    def conf(self) -> ConfSource:
+        return ConfSource(self.namespace, self.config_map)
 
 
 @hookimpl
@@ -69,7 +69,7 @@ def moorage_systems(settings: Settings) -> list[System | BookingSource | NodeLab
         read=partial(groups.read, source=settings.conf),
         unscored_by=("packing",),
     )
-    return [system, enqueue.bookings(settings.conf), NodeLabeller(HYPER_NODE, topology.labeller)]
+    return [system, enqueue.bookings(settings.conf), NodeLabeller(HYPER_NODE, placement.labeller)]
 
 
 @hookimpl
@@ -86,7 +86,7 @@ def moorage_sharing() -> list[Sharing]:
 
 @hookimpl
 def moorage_scorers(settings: Settings) -> list[ArrayScorer]:
-    return [scoring.scorer(settings.conf)]
+    return [placement.scorer(settings.conf)]
 
 
 @hookimpl
@@ -101,4 +101,4 @@ def moorage_projectors() -> list[Projector]:
 
 @hookimpl
 def moorage_webhooks() -> list[Mutator]:
-    return routing.mutators(SCHEDULER, ASKING, TIER)
+    return routing_mutators(SCHEDULER, ROUTING_LABELS, ROUTING_TIER)

@@ -1,14 +1,16 @@
-"""volcano-scheduler.conf: its actions and tiers, as what they mean for our plugins."""
+"""volcano-scheduler.conf: its ConfigMap, its default, and what its actions and tiers mean for our plugins."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import msgspec
 
-from moorage.core.api import parse_seconds
+from moorage.core.api import Kind, Lookup, Object, View, parse_seconds
 from moorage.integrations.shared.configs import load
+from moorage.integrations.shared.schema import Loose
 
 SLA = "sla-waiting-time"
 
@@ -52,6 +54,8 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Plugin:
+    """One plugin's entry in the conf. `path` is its place there, for messages."""
+
     name: str
     tier: int
     path: str
@@ -68,6 +72,8 @@ class Plugin:
 
 
 class Conf:
+    """A parsed and checked conf."""
+
     def __init__(self, text: str) -> None:
         """Raise ValueError, with the path of the bad field."""
         document = self._document = load(text, _Document)
@@ -93,6 +99,7 @@ class Conf:
         self.packed = self._packed()
 
     def on(self, plugin: str, switch: str, *, default: bool = True) -> bool:
+        """Say whether the plugin is listed, with this switch on."""
         return plugin in self.plugins and self.plugins[plugin].switches.get(switch, default)
 
     @property
@@ -104,11 +111,12 @@ class Conf:
         return "reclaim" in self.actions and self.on(self.shares_by, "enableReclaimable")
 
     def spares_minimums(self, switch: str, decider: str) -> bool:
-        """Gang has a say only in its own tier: where that offers no victim, another decides alone."""
+        """Say whether gang keeps the decider from taking a group's minimum. Gang has a say only in its own tier."""
         gang, other = self.plugins.get("gang"), self.plugins.get(decider)
         return bool(gang and other and self.on("gang", switch) and gang.tier == other.tier)
 
     def remarks(self) -> Iterator[str]:
+        """Yield a warning for each setting that has no effect here."""
         yield from (f"the action {action} is not implemented" for action in self.actions if action not in _ACTIONS)
         for name, there in (("allocate", self.actions), ("predicates", self.plugins), ("conformance", self.plugins)):
             if name not in there:
@@ -174,3 +182,54 @@ def _plugin(given: Mapping[str, Any], tier: int, path: str) -> Plugin:
             raise ValueError(f"{path}.{key}: expected true or false")
         switches[key] = on
     return Plugin(name, tier, path, switches, arguments)
+
+
+KEY = "volcano-scheduler.conf"
+_DEFAULT = """
+actions: enqueue, allocate, backfill
+tiers:
+- plugins: [{name: priority}, {name: gang}, {name: conformance}]
+- plugins: [{name: overcommit}, {name: drf}, {name: predicates}, {name: proportion}, {name: nodeorder}]
+"""
+_parse = lru_cache(maxsize=8)(Conf)
+
+
+class _ConfigMap(Loose, frozen=True):
+    data: Mapping[str, str] = {}
+
+    def __post_init__(self) -> None:
+        if KEY not in self.data:
+            raise ValueError(f"data: it has no key {KEY}")
+        try:
+            _parse(self.data[KEY])
+        except ValueError as error:
+            raise ValueError(f"{KEY}: {error}") from None
+
+
+@dataclass(frozen=True)
+class ConfSource:
+    """The ConfigMap that has the conf."""
+
+    namespace: str
+    name: str
+
+    @cached_property
+    def kind(self) -> Kind[_ConfigMap]:
+        only = f"{self.namespace}/{self.name}"
+        return Kind("v1", "ConfigMap", "configmaps", schema=_ConfigMap, only=only, remarks=_remarks)
+
+    def read(self, lookup: Lookup | View) -> Conf:
+        return _conf_in(lookup.get(self.kind, self.name, self.namespace))
+
+    def problem(self, lookup: Lookup) -> str:
+        """Say why there is no conf to go by, which happens if the first one that was seen is refused."""
+        found = lookup.get(self.kind, self.name, self.namespace)
+        return f"ConfigMap {found.key} is refused: {found.problem}" if found and found.body is None else ""
+
+
+def _conf_in(found: Object[_ConfigMap] | None) -> Conf:
+    return _parse(found.body.data[KEY] if found and found.body else _DEFAULT)
+
+
+def _remarks(found: Object[_ConfigMap]) -> Iterator[str]:
+    return (f"{KEY}: {remark}" for remark in _conf_in(found).remarks())

@@ -16,24 +16,23 @@ from moorage.core.api import (
     View,
     format_amount,
 )
-from moorage.integrations.shared.amounts import amounts
-from moorage.integrations.volcano.conf import Conf
+from moorage.integrations.shared.schema import amounts
+from moorage.integrations.volcano.conf import Conf, ConfSource
 from moorage.integrations.volcano.groups import GROUP, priority, queue_of
 from moorage.integrations.volcano.objects import POD_GROUP, PodGroup
 from moorage.integrations.volcano.sharing import dominant_share
-from moorage.integrations.volcano.source import Source
 
 NOT_ENQUEUED = "NotEnqueued"
 # In times the overcommitted cluster, which may have shrunk since the promises were made.
 _CREDIBLE = 2
 
 
-def bookings(source: Source) -> BookingSource:
+def bookings(source: ConfSource) -> BookingSource:
     read, vote = partial(_read, source=source), partial(_vote, source=source)
     return BookingSource(kind=POD_GROUP, group=GROUP, read=read, vote=vote, order=_order, uses=(source.kind,))
 
 
-def _read(found: Object[PodGroup], lookup: Lookup, source: Source) -> Booking | None:
+def _read(found: Object[PodGroup], lookup: Lookup, source: ConfSource) -> Booking | None:
     if found.body is None or found.body.status.phase == "Completed":
         return None
     spec, asked = found.body.spec, "enqueue" in source.read(lookup).actions
@@ -51,8 +50,8 @@ def _order(queue: QueueInfo, view: View) -> tuple[float, ...]:
     return -queue.spec.priority, dominant_share(dict(Counter(queue.allocated) + Counter(queue.in_queue)), queue, view)
 
 
-def _vote(resources: Resources, queue: QueueInfo, view: View, source: Source) -> Cause | None:
-    """The first tier that has a voter decides."""
+def _vote(resources: Resources, queue: QueueInfo, view: View, source: ConfSource) -> Cause | None:
+    """Say why a group may not be enqueued. The first tier that has a voter decides."""
     if closed := next((each.spec.name for each in queue.path if each.spec.state != "Open"), None):
         return Cause("QueueClosed", f"queue {closed} is closed")
     conf, voters = source.read(view), {"overcommit": _overcommitted, "proportion": _beyond_capability}
@@ -85,7 +84,10 @@ def _overcommitted(resources: Resources, queue: QueueInfo, view: View, conf: Con
 
 
 def _promised(queue: QueueInfo, view: View, conf: Conf) -> Resources:
-    """A group's minResources can be raised once it is enqueued. What no vote could have promised must block nobody."""
+    """Return what the queue's enqueued groups have yet to get, without amounts that no vote could have promised.
+
+    A group's minResources can be raised once it is enqueued, and that must block nobody.
+    """
     most = _CREDIBLE * max(conf.overcommit, 1)
     return {name: amount for name, amount in queue.in_queue.items() if amount <= view.capacity((CLUSTER, name)) * most}
 

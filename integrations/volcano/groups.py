@@ -22,13 +22,12 @@ from moorage.core.api import (
     View,
     parse_seconds,
 )
-from moorage.integrations.shared.priorities import default_priority, priority_of
+from moorage.integrations.shared.policies import default_priority, priority_of
 from moorage.integrations.shared.schema import whole_number
 from moorage.integrations.volcano import keys
-from moorage.integrations.volcano.conf import SLA, Conf
+from moorage.integrations.volcano.conf import SLA, Conf, ConfSource
 from moorage.integrations.volcano.objects import POD_GROUP, GroupSpec, NetworkTopology
-from moorage.integrations.volcano.source import Source
-from moorage.integrations.volcano.topology import topology_of
+from moorage.integrations.volcano.placement import topology_of
 
 GROUP = "VolcanoGroup"
 
@@ -37,7 +36,8 @@ _PREEMPTABLE, _TASK_PRIORITY = "volcano.sh/preemptable", "volcano.sh/task-priori
 _AUTOMATIC = "podgroup-"
 
 
-def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, source: Source) -> Reading:
+def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, source: ConfSource) -> Reading:
+    """Read a Volcano pod. `owners` are the jobs that it descends from, the nearest first."""
     conf, name = source.read(lookup), pod.annotations.get(keys.GROUP_NAME, "")
     found = lookup.get(POD_GROUP, name, pod.namespace) if name else None
     reading = partial(
@@ -82,7 +82,7 @@ def _key(pod: Pod, key: str) -> str:
 
 
 def _asked(pod: Pod, owners: Sequence[Object[Any]], annotation: str, label: str) -> str:
-    """The label counts on a job, where KubeRay reads it."""
+    """Return a setting from the pod or its jobs. The label counts only on a job, where KubeRay reads it."""
     given = (each.annotations.get(annotation) or each.labels.get(label) for each in owners)
     return pod.annotations.get(annotation) or next(filter(None, given), "")
 
@@ -105,7 +105,7 @@ def _group(name: str, spec: GroupSpec, task: str, conf: Conf) -> Membership:
 
 
 def _automatic(pod: Pod, owners: Sequence[Object[Any]]) -> Membership | None:
-    """None leaves it to its job, if it has one."""
+    """Return the group that Volcano's controller would make, or None to leave the pod to its job."""
     least = whole_number(owners[0].annotations.get(keys.MIN_MEMBER), 1) if owners else 1
     if least <= 1 or (owner := pod.controller) is None:
         return None

@@ -24,7 +24,7 @@ def _read(job: Manifest) -> JobSpec:
 
 
 def _task(job: Manifest, path: Path) -> RoleSpec:
-    """Its template is as the controller completes it."""
+    """Read a task, with its template as Volcano's controller completes it."""
     name, replicas = text(job, (*path, "name")) or f"default{path[-1]}", count(job, (*path, "replicas"), 0)
     own = role(job, name, (*path, "template")).template
     metadata = own.get("metadata") or {}

@@ -14,12 +14,12 @@ HIGHEST_TIER, HIGHEST_TIER_ALLOWED = (
     "volcano.sh/network-topology-highest-tier-allowed",
 )
 
-# The labels by which a job asks for it, and where those stand among the other systems'.
-ASKING, TIER = (QUEUE_LABEL,), 6
+# The labels that send a job to this scheduler, and the webhook tier at which they count.
+ROUTING_LABELS, ROUTING_TIER = (QUEUE_LABEL,), 6
 
 ROOT, DEFAULT = "root", "default"
 
 
 def ours(queue: str) -> str:
-    """No name of a Kubernetes object has a slash, so these collide with nobody's."""
+    """Return a queue's name in our tree. No Kubernetes name has a slash, so it collides with no other queue's."""
     return f"volcano/{queue}"

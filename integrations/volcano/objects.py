@@ -1,12 +1,11 @@
-"""Volcano's kinds."""
+"""The schemas of Volcano's PodGroup, Queue and HyperNode."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from moorage.core.api import MOST_RESOURCES, MOST_ROLES, Kind, LabelSelector, Object, at_most
-from moorage.integrations.shared.amounts import Quantities, amounts
 from moorage.integrations.shared.configs import go_pattern
-from moorage.integrations.shared.schema import Count, Loose
+from moorage.integrations.shared.schema import Count, Loose, Quantities, amounts
 
 VERSION = "scheduling.volcano.sh/v1beta1"
 
@@ -127,20 +126,20 @@ def _remarks(found: Object[Any], fields: Mapping[str, object]) -> Iterator[str]:
     yield from (f"the annotation {key} is not implemented" for key in keys if key in found.annotations)
 
 
-def _on_group(found: Object[PodGroup]) -> Iterator[str]:
+def _remarks_on_group(found: Object[PodGroup]) -> Iterator[str]:
     assert found.body is not None
     return _remarks(found, {"subGroupPolicy": found.body.spec.sub_group_policy})
 
 
-def _on_queue(found: Object[Queue]) -> Iterator[str]:
+def _remarks_on_queue(found: Object[Queue]) -> Iterator[str]:
     assert found.body is not None
     spec = found.body.spec
     unread = {"affinity": spec.affinity, "extendClusters": spec.extend_clusters}
     return _remarks(found, unread | {"dequeueStrategy": spec.dequeue_strategy != "traverse"})
 
 
-POD_GROUP = Kind(VERSION, "PodGroup", "podgroups", schema=PodGroup, remarks=_on_group)
-QUEUE = Kind(VERSION, "Queue", "queues", schema=Queue, namespaced=False, remarks=_on_queue)
+POD_GROUP = Kind(VERSION, "PodGroup", "podgroups", schema=PodGroup, remarks=_remarks_on_group)
+QUEUE = Kind(VERSION, "Queue", "queues", schema=Queue, namespaced=False, remarks=_remarks_on_queue)
 HYPER_NODE = Kind(
     "topology.volcano.sh/v1alpha1", "HyperNode", "hypernodes", schema=HyperNode, namespaced=False, remarks=lambda _: ()
 )

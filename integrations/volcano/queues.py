@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from moorage.core.api import Lookup, Object, Queue, Resources, in_cluster
-from moorage.integrations.shared.amounts import amounts
+from moorage.integrations.shared.schema import amounts
 from moorage.integrations.volcano import objects
-from moorage.integrations.volcano.conf import Conf
+from moorage.integrations.volcano.conf import Conf, ConfSource
 from moorage.integrations.volcano.keys import DEFAULT, ROOT, ours
-from moorage.integrations.volcano.source import Source
 
 _PREEMPTION = {(True, True): "Always", (True, False): "WithinQueue", (False, True): "AcrossQueues"}
 _DEFAULT = Object(kind=objects.QUEUE.id, name=DEFAULT, body=objects.Queue())
@@ -17,14 +16,19 @@ _DEFAULT = Object(kind=objects.QUEUE.id, name=DEFAULT, body=objects.Queue())
 
 @dataclass(frozen=True)
 class Details:
+    """What a Volcano queue has beyond our `Queue`.
+
+    Attributes:
+        spares_minimums: Whether only the pods beyond a group's minimum may go: for its own queue, and for another.
+    """
+
     deserved: Resources = field(default_factory=dict)
     reclaimable: bool = True
-    # Whether only the pods beyond a group's minimum may go: for its own queue, and for another.
     spares_minimums: tuple[bool, bool] = (False, False)
 
 
-def declared(lookup: Lookup, source: Source) -> Iterator[Queue]:
-    """The root and `default` need no object, as Volcano's scheduler makes them."""
+def declared(lookup: Lookup, source: ConfSource) -> Iterator[Queue]:
+    """Yield the tree of queues. The root and `default` need no object, as Volcano's scheduler makes them."""
     found = {each.name: each for each in lookup.all(objects.QUEUE) if each.name != ROOT}
     if not found:
         return
@@ -40,7 +44,8 @@ def declared(lookup: Lookup, source: Source) -> Iterator[Queue]:
     yield from (queue for queues in children.values() for queue in queues)
 
 
-def implied(name: str, lookup: Lookup, source: Source) -> Queue | None:
+def implied(name: str, lookup: Lookup, source: ConfSource) -> Queue | None:
+    """Return the root or `default`, for a pod that needs one that no object declares."""
     if name != ours(DEFAULT):
         return _root(lookup, source) if name == ours(ROOT) else None
     conf = source.read(lookup)
@@ -52,7 +57,7 @@ def implied(name: str, lookup: Lookup, source: Source) -> Queue | None:
     return replace(_queue(_DEFAULT, conf), reserved_for_others=dict(reserved_for_others), limit=limit)
 
 
-def _root(lookup: Lookup, source: Source) -> Queue:
+def _root(lookup: Lookup, source: ConfSource) -> Queue:
     conf, found = source.read(lookup), lookup.get(objects.QUEUE, ROOT)
     return Queue(
         name=ours(ROOT),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from moorage.core.api import CLUSTER, Account, Amounts, Claim, QueueInfo, Share, Sharing, Victim, View, of_cluster
-from moorage.integrations.shared.filling import fill
+from moorage.integrations.shared.policies import water_fill
 from moorage.integrations.volcano.queues import Details
 
 
@@ -23,7 +23,9 @@ def dominant_share(held: dict[str, int], queue: QueueInfo, view: View) -> float:
 
 
 def _divide_by_weight(account: Account, total: int, wants: Sequence[tuple[QueueInfo, int]], view: View) -> list[Share]:
-    return fill(total, [(queue.guaranteed(account), want, max(round(queue.spec.weight), 1)) for queue, want in wants])
+    return water_fill(
+        total, [(queue.guaranteed(account), want, max(round(queue.spec.weight), 1)) for queue, want in wants]
+    )
 
 
 def _order_by_weight(queue: QueueInfo, view: View) -> tuple[float, ...]:
@@ -44,7 +46,7 @@ def _divide_by_deserved(
     account: Account, total: int, wants: Sequence[tuple[QueueInfo, int]], view: View
 ) -> list[Share]:
     floors = (0 if account[0] else _deserved(queue).get(account[1], 0) for queue, _ in wants)
-    return fill(total, [(min(floor, want), want, 1) for floor, (_, want) in zip(floors, wants, strict=True)])
+    return water_fill(total, [(min(floor, want), want, 1) for floor, (_, want) in zip(floors, wants, strict=True)])
 
 
 def _order_by_deserved(queue: QueueInfo, view: View) -> tuple[float, ...]:

@@ -5,29 +5,36 @@ from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from moorage.core.api import (
+    MAX_SCORE,
     NAMESPACE,
     WEBHOOKS,
     About,
     ArrayScorer,
+    Depends,
     Identity,
+    IntArray,
     Kind,
     Mutator,
+    Nodes,
+    Pod,
     PodJobKind,
     QueueForest,
     Sharing,
     Shield,
     System,
+    View,
     Voter,
     hookimpl,
 )
-from moorage.integrations.shared import routing
-from moorage.integrations.shared.priorities import PRIORITY_CLASS
-from moorage.integrations.yunikorn import applications, limits, queues, scoring, sharing, task_groups
+from moorage.integrations.shared.delegation import routing_mutators
+from moorage.integrations.shared.policies import PRIORITY_CLASS, fullness
+from moorage.integrations.yunikorn import applications, queues, sharing, task_groups
 from moorage.integrations.yunikorn.identity import CONTROLLERS, identity
-from moorage.integrations.yunikorn.keys import ASKING, SCHEDULER, TIER
-from moorage.integrations.yunikorn.source import Source
+from moorage.integrations.yunikorn.keys import ROUTING_LABELS, ROUTING_TIER, SCHEDULER
+from moorage.integrations.yunikorn.source import ConfigSource
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
@@ -50,7 +57,7 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_kinds(settings: Settings) -> list[Kind[Any]]:
-    return [*Source(settings.namespace).kinds, WEBHOOKS, PRIORITY_CLASS]
+    return [*ConfigSource(settings.namespace).kinds, WEBHOOKS, PRIORITY_CLASS]
 
 
 @hookimpl
@@ -65,7 +72,7 @@ def moorage_systems(settings: Settings) -> list[System]:
         namespace=settings.namespace,
         labels=({"component": "yunikorn-scheduler"},),
         scheduler=SCHEDULER,
-        read=partial(applications.read, source=Source(settings.namespace)),
+        read=partial(applications.read, source=ConfigSource(settings.namespace)),
         unscored_by=("packing",),
     )
     return [system]
@@ -73,7 +80,7 @@ def moorage_systems(settings: Settings) -> list[System]:
 
 @hookimpl
 def moorage_queues(settings: Settings) -> list[QueueForest]:
-    source = Source(settings.namespace)
+    source = ConfigSource(settings.namespace)
     translate, sprout = partial(queues.declared, source=source), partial(queues.dynamic, source=source)
     return [QueueForest((*source.kinds, NAMESPACE), translate, sprout=sprout)]
 
@@ -85,12 +92,12 @@ def moorage_sharing() -> list[Sharing]:
 
 @hookimpl
 def moorage_voters() -> list[Voter]:
-    return [limits.VOTER]
+    return [sharing.VOTER]
 
 
 @hookimpl
 def moorage_scorers(settings: Settings) -> list[ArrayScorer]:
-    return [scoring.scorer(Source(settings.namespace))]
+    return [_scorer(ConfigSource(settings.namespace))]
 
 
 @hookimpl
@@ -100,4 +107,21 @@ def moorage_shields() -> list[Shield]:
 
 @hookimpl
 def moorage_webhooks(settings: Settings) -> list[Mutator | Identity]:
-    return [*routing.mutators(SCHEDULER, ASKING, TIER), identity(settings.trusted_users)]
+    return [*routing_mutators(SCHEDULER, ROUTING_LABELS, ROUTING_TIER), identity(settings.trusted_users)]
+
+
+def _scorer(source: ConfigSource) -> ArrayScorer:
+    return ArrayScorer(
+        partial(_score, source=source),
+        reads=(),
+        depends=Depends.LOAD,
+        uses=source.kinds,
+        when=lambda pod: pod.scheduler == SCHEDULER,
+    )
+
+
+def _score(pod: Pod, nodes: Nodes, view: View, source: ConfigSource) -> IntArray:
+    """Score by the node sorting policy: the emptiest node wins, or the fullest."""
+    config = source.read(view).config
+    used = fullness(nodes, config.node_weights, {})
+    return ((used if config.packs else 1 - used) * MAX_SCORE).round().astype(np.int64)

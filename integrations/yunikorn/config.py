@@ -27,13 +27,20 @@ _CHOICES = {
 
 
 class Limit(NamedTuple):
+    """The most that one user or group may have in a queue. Zero applications means no limit."""
+
     resources: Resources
     applications: int
 
 
 @dataclass(frozen=True)
-class Site:
-    """A queue of the file, or the template of those that are made below one."""
+class QueueEntry:
+    """A queue of the file with what it inherits, or the template of the dynamic queues below one.
+
+    Attributes:
+        user_limits, group_limits: By name, or `*`.
+        users, groups: Who may submit to it, by its own lists or those above it.
+    """
 
     path: str
     leaf: bool = True
@@ -46,13 +53,11 @@ class Site:
     priority_fence: bool = False
     preemption: str = "default"
     delay: float = 30.0
-    # By name, or `*`.
     user_limits: Mapping[str, Limit] = field(default_factory=dict)
     group_limits: Mapping[str, Limit] = field(default_factory=dict)
-    # Who may submit to it, by its own lists or those above it.
     users: frozenset[str] = frozenset()
     groups: frozenset[str] = frozenset()
-    template: "Site | None" = None
+    template: "QueueEntry | None" = None
 
     def admits(self, who: User) -> bool:
         return (
@@ -61,10 +66,12 @@ class Site:
 
 
 class Config:
+    """A parsed and checked queues.yaml. `remarks` has a warning for each setting that has no effect here."""
+
     def __init__(self, text: str) -> None:
         """Raise ValueError, with the path of the bad field."""
         self.remarks: list[str] = []
-        self.sites: dict[str, Site] = {}
+        self.entries: dict[str, QueueEntry] = {}
         partition, path = self._partition(load(text, schema.Document))
         self.rules = partition.placementrules or (schema.Rule("provided"),)
         for at, rule in enumerate(partition.placementrules):
@@ -81,22 +88,22 @@ class Config:
         self._add_root(partition, path)
         for at, rule in enumerate(partition.placementrules):
             self._check_target(fixed_path(rule), f"{path}.placementrules[{at}]", create=rule.create)
-        self.has_limits = any(site.user_limits or site.group_limits for site in self.sites.values())
+        self.has_limits = any(entry.user_limits or entry.group_limits for entry in self.entries.values())
 
-    def line(self, path: str) -> Iterator[Site]:
+    def ancestry(self, path: str) -> Iterator[QueueEntry]:
         """Yield the queues of the file that are at or above this path, the nearest first."""
         while path:
-            if site := self.sites.get(path):
-                yield site
+            if entry := self.entries.get(path):
+                yield entry
             path = path.rpartition(".")[0]
 
-    def site(self, path: str) -> Site:
-        """One that is not in the file is a leaf, by the template above it."""
-        nearest = next(self.line(path))
-        return nearest if nearest.path == path else replace(nearest.template or Site(""), path=path)
+    def entry(self, path: str) -> QueueEntry:
+        """Return the queue at this path. One that is not in the file is a leaf, made from the template above it."""
+        nearest = next(self.ancestry(path))
+        return nearest if nearest.path == path else replace(nearest.template or QueueEntry(""), path=path)
 
     def _check_target(self, path: str, where: str, *, create: bool) -> None:
-        if (nearest := next(self.line(path), None)) is None:
+        if (nearest := next(self.ancestry(path), None)) is None:
             return
         # YuniKorn lets a rule name a parent that is one only by having children, and passes over it.
         if path == ROOT or (nearest.leaf and nearest.path != path):
@@ -125,29 +132,29 @@ class Config:
         if root.limits and partition.limits and root.limits != partition.limits:
             raise ValueError(f"{path}.limits: they differ from those of the root queue, which they stand for")
         limits, limits_at = (root.limits, where) if root.limits else (partition.limits, path)
-        site = self._site(root, Site("", leaf=False), where)
-        self._add(root, self._limited(replace(site, path=ROOT, leaf=False), limits, limits_at), {}, where)
+        entry = self._entry(root, QueueEntry("", leaf=False), where)
+        self._add(root, self._with_limits(replace(entry, path=ROOT, leaf=False), limits, limits_at), {}, where)
 
-    def _add(self, queue: schema.Queue, site: Site, ceiling: Resources, where: str) -> Counter[str]:
+    def _add(self, queue: schema.Queue, entry: QueueEntry, ceiling: Resources, where: str) -> Counter[str]:
         """Return what it guarantees, itself or below it. `ceiling` is the least maximum above it."""
-        _check_within(site.guaranteed, site.most, f"{where}.resources.guaranteed", "its max")
-        _check_within(site.most, ceiling, f"{where}.resources.max", "the max above it")
-        self.sites[site.path], below, ceiling = site, Counter[str](), {**ceiling, **site.most}
-        if site.path.count(".") >= _DEEPEST:
+        _check_within(entry.guaranteed, entry.most, f"{where}.resources.guaranteed", "its max")
+        _check_within(entry.most, ceiling, f"{where}.resources.max", "the max above it")
+        self.entries[entry.path], below, ceiling = entry, Counter[str](), {**ceiling, **entry.most}
+        if entry.path.count(".") >= _DEEPEST:
             raise ValueError(f"{where}: it is more than {_DEEPEST} levels deep")
         for at, child in enumerate(queue.queues):
             here = f"{where}.queues[{at}]"
-            own = self._limited(self._site(child, site, here), child.limits, here)
-            if own.path in self.sites:
+            own = self._with_limits(self._entry(child, entry, here), child.limits, here)
+            if own.path in self.entries:
                 raise ValueError(f"{here}.name: {child.name} is there twice")
-            if site.applications and not 0 < own.applications <= site.applications:
-                raise ValueError(f"{here}.maxapplications: it must be from 1 to its parent's {site.applications}")
+            if entry.applications and not 0 < own.applications <= entry.applications:
+                raise ValueError(f"{here}.maxapplications: it must be from 1 to its parent's {entry.applications}")
             below += self._add(child, own, ceiling, here)
-        for bounds, whose in ((site.guaranteed, "its guaranteed"), (ceiling, "its max")):
+        for bounds, whose in ((entry.guaranteed, "its guaranteed"), (ceiling, "its max")):
             _check_within(below, bounds, f"{where}.queues", whose, what="their guarantees together are")
-        return Counter(site.guaranteed) | below
+        return Counter(entry.guaranteed) | below
 
-    def _site(self, queue: schema.Queue, parent: Site, where: str) -> Site:
+    def _entry(self, queue: schema.Queue, parent: QueueEntry, where: str) -> QueueEntry:
         if not NAME.fullmatch(queue.name):
             raise ValueError(f"{where}.name: {queue.name[:80]!r} is not 1 to 64 of a-z, A-Z, 0-9 and _:#/@-")
         users, groups = parent.users, parent.groups
@@ -158,7 +165,7 @@ class Config:
                 known | set(filter(None, each.split(",")))
                 for known, each in zip((users, groups), [*lists, ""], strict=False)
             )
-        inherited = Site(
+        inherited = QueueEntry(
             f"{parent.path}.{queue.name.lower()}",
             leaf=not (queue.parent or queue.queues),
             fair=parent.fair,
@@ -167,31 +174,31 @@ class Config:
             preemption="disabled" if parent.preemption == "disabled" else "default",
             users=users,
             groups=groups,
-            template=self._filled(Site(""), queue.childtemplate, f"{where}.childtemplate")
+            template=self._with_template(QueueEntry(""), queue.childtemplate, f"{where}.childtemplate")
             if queue.childtemplate
             else parent.template,
         )
-        return self._filled(inherited, queue, where)
+        return self._with_template(inherited, queue, where)
 
-    def _filled(self, site: Site, given: schema.Template, where: str) -> Site:
+    def _with_template(self, entry: QueueEntry, given: schema.Template, where: str) -> QueueEntry:
         properties = dict(self._properties(given.properties, f"{where}.properties"))
         return replace(
-            site,
+            entry,
             guaranteed=self._resources(given.resources.guaranteed, f"{where}.resources.guaranteed"),
             most=self._resources(given.resources.max, f"{where}.resources.max"),
             applications=given.maxapplications,
-            fair=properties[_SORT] == "fair" if _SORT in properties else site.fair,
+            fair=properties[_SORT] == "fair" if _SORT in properties else entry.fair,
             by_priority=properties[_SORT_BY_PRIORITY] == "enabled"
             if _SORT_BY_PRIORITY in properties
-            else site.by_priority,
+            else entry.by_priority,
             offset=int(properties.get(_OFFSET, 0)),
             priority_fence=properties.get(_PRIORITY) == "fence",
-            preemption=properties.get(_PREEMPTION, site.preemption),
-            delay=parse_seconds(properties[_DELAY]) if _DELAY in properties else site.delay,
+            preemption=properties.get(_PREEMPTION, entry.preemption),
+            delay=parse_seconds(properties[_DELAY]) if _DELAY in properties else entry.delay,
         )
 
     def _properties(self, given: Mapping[str, str], where: str) -> Iterator[tuple[str, str]]:
-        """YuniKorn takes the default for a value that it cannot read, and so refuses no file for one."""
+        """Yield the known properties. YuniKorn takes the default for a value that it cannot read, and so do we."""
         for name, text in given.items():
             value = text if name == _SORT else text.strip().lower()
             if name not in (*_CHOICES, _OFFSET, _DELAY):
@@ -207,16 +214,16 @@ class Config:
             self.remarks.append(f"{where}.cpu limits nothing; YuniKorn's name for it is vcore")
         return schema.resources(given, where)
 
-    def _limited(self, site: Site, limits: tuple[schema.Limit, ...], where: str) -> Site:
+    def _with_limits(self, entry: QueueEntry, limits: tuple[schema.Limit, ...], where: str) -> QueueEntry:
         users, groups = dict[str, Limit](), dict[str, Limit]()
         for at, given in enumerate(limits):
             here = f"{where}.limits[{at}]"
             limit = Limit(self._resources(given.maxresources, f"{here}.maxresources"), given.maxapplications)
             if not (given.users or given.groups) or not (given.maxresources or given.maxapplications):
                 raise ValueError(f"{here}: it needs users or groups, and maxresources or maxapplications")
-            _check_within(limit.resources, site.most, f"{here}.maxresources", "the queue's max")
-            if site.applications and limit.applications > site.applications:
-                raise ValueError(f"{here}.maxapplications: it is above the queue's {site.applications}")
+            _check_within(limit.resources, entry.most, f"{here}.maxresources", "the queue's max")
+            if entry.applications and limit.applications > entry.applications:
+                raise ValueError(f"{here}.maxapplications: it is above the queue's {entry.applications}")
             for kind, names, known in (("users", given.users, users), ("groups", given.groups, groups)):
                 for name in names:
                     if name in known or "*" in known:
@@ -224,7 +231,7 @@ class Config:
                     known[name] = limit
         if list(groups) == ["*"]:
             raise ValueError(f"{where}.limits: the group * needs a named group beside it")
-        return replace(site, user_limits=users, group_limits=groups)
+        return replace(entry, user_limits=users, group_limits=groups)
 
 
 def _is_valid(name: str, value: str) -> bool:

@@ -18,30 +18,30 @@ from moorage.core.api import (
     quantities,
     set_path,
 )
-from moorage.integrations.shared import routing
 from moorage.integrations.shared.delegation import (
     ANNOTATIONS,
     LABELS,
     first_of,
     gang_of,
-    give,
     requests_of,
     roles_of,
+    routing_mutators,
+    set_missing,
     task_name,
     with_digest,
 )
 from moorage.integrations.yunikorn.keys import (
     APP_ID,
-    ASKING,
     LEGACY_APP_ID,
     LEGACY_QUEUE,
     PARAMETERS,
     QUEUE,
     RAY_GANG,
+    ROUTING_LABELS,
+    ROUTING_TIER,
     SCHEDULER,
     TASK_GROUP,
     TASK_GROUPS,
-    TIER,
 )
 
 _PLACEMENT = ("nodeSelector", "tolerations", "affinity", "topologySpreadConstraints")
@@ -58,7 +58,7 @@ def moorage_webhooks() -> list[Mutator | Delegate]:
     delegate = Delegate(
         scheduler=SCHEDULER, decorate=_decorate, prepared=((*ANNOTATIONS, TASK_GROUPS), (*LABELS, LEGACY_APP_ID))
     )
-    return [*routing.mutators(SCHEDULER, ASKING, TIER), delegate]
+    return [*routing_mutators(SCHEDULER, ROUTING_LABELS, ROUTING_TIER), delegate]
 
 
 def _decorate(pod: dict[str, Any], role: str, job: DelegatedJob) -> None:
@@ -69,30 +69,31 @@ def _decorate(pod: dict[str, Any], role: str, job: DelegatedJob) -> None:
         return
     own_role = next((each for each in roles_of(source) if each.name == role), None)
     if own := _stated(job, (TASK_GROUPS,)):
-        give(pod, ANNOTATIONS, {TASK_GROUPS: own, TASK_GROUP: _group_name(job, own_role) if own_role else ""})
+        set_missing(pod, ANNOTATIONS, {TASK_GROUPS: own, TASK_GROUP: _group_name(job, own_role) if own_role else ""})
     elif gang := _gang(job):
         groups = [_group(job, each, count) for each, count in gang]
-        give(pod, ANNOTATIONS, {TASK_GROUPS: msgspec.json.encode(groups).decode()})
+        set_missing(pod, ANNOTATIONS, {TASK_GROUPS: msgspec.json.encode(groups).decode()})
         if own_role and any(each is own_role for each, _ in gang):
             set_path(pod, (*ANNOTATIONS, TASK_GROUP), _group_name(job, own_role))
-    give(pod, ANNOTATIONS, {PARAMETERS: _stated(job, (PARAMETERS,))})
+    set_missing(pod, ANNOTATIONS, {PARAMETERS: _stated(job, (PARAMETERS,))})
 
 
 def _name(pod: dict[str, Any], keys: tuple[str, str], value: str) -> None:
-    """Every YuniKorn reads the legacy label. What no label could hold goes into the annotation."""
+    """Set a value that the pod lacks in the legacy label, which every YuniKorn reads, or else in the annotation."""
     current, legacy = keys
     if not any(get_path(pod, path) for path in ((*LABELS, current), (*ANNOTATIONS, current), (*LABELS, legacy))):
-        give(pod, *((LABELS, {legacy: value}) if _LABEL_VALUE.fullmatch(value) else (ANNOTATIONS, {current: value})))
+        where, key = (LABELS, legacy) if _LABEL_VALUE.fullmatch(value) else (ANNOTATIONS, current)
+        set_missing(pod, where, {key: value})
 
 
 def _stated(job: DelegatedJob, keys: Sequence[str]) -> str:
-    """YuniKorn reads an application's first pod alone, so what one template says must hold for all."""
+    """Return a value from the job or any template. YuniKorn reads only the first pod, so all must have it."""
     places = [job.source, *(role.template for role in roles_of(job.source))]
     return next(filter(None, (first_of(keys, each.labels, each.annotations) for each in places)), "")
 
 
 def _application(job: DelegatedJob) -> str:
-    """Without one, all of a namespace would share an application, with the queue and the gang of its first pod."""
+    """Return the application's id. Without one, a whole namespace would share its first pod's queue and gang."""
     source, stated = job.source, _stated(job, (APP_ID, LEGACY_APP_ID))
     if not source.name:
         return stated
@@ -121,7 +122,7 @@ def _group(job: DelegatedJob, role: Role, count: int) -> dict[str, Any]:
 
 
 def _group_name(job: DelegatedJob, role: Role) -> str:
-    """It becomes a part of its placeholders' names, and no two groups may share one."""
+    """Return a task group's name, which must be unique and fit in the names of its placeholders."""
 
     def asked(each: Role) -> str:
         return each.template.annotations.get(TASK_GROUP) or task_name(job.source, each)

@@ -6,31 +6,37 @@ from functools import lru_cache
 import msgspec
 
 from moorage.core.api import WEBHOOKS, Identity, Lookup, Pod
-from moorage.integrations.shared.routing import RAY_SCHEDULER
-from moorage.integrations.yunikorn.keys import ASKING, SCHEDULER, USER_INFO
+from moorage.integrations.shared.delegation import RAY_SCHEDULER
+from moorage.integrations.yunikorn.keys import ROUTING_LABELS, SCHEDULER, USER_INFO
 
 CONTROLLERS = "system:serviceaccount:kube-system:.*|system:kube-controller-manager"
 
 
 class User(msgspec.Struct, frozen=True):
+    """Who submitted a pod, as its annotation has it."""
+
     user: str = "nobody"
     groups: tuple[str, ...] = ()
 
 
 def identity(trusted: str = CONTROLLERS) -> Identity:
     return Identity(
-        scheduler=SCHEDULER, annotation=USER_INFO, encode=_encode, trusted=trusted, labels=(*ASKING, RAY_SCHEDULER)
+        scheduler=SCHEDULER,
+        annotation=USER_INFO,
+        encode=_encode,
+        trusted=trusted,
+        labels=(*ROUTING_LABELS, RAY_SCHEDULER),
     )
 
 
 def user_of(pod: Pod, lookup: Lookup) -> User:
-    """A pod that already ran when the webhook came was YuniKorn's, and has nothing to gain any more."""
+    """Return the pod's user, if our webhook vouched for that or the pod already ran when the webhook came."""
     if USER_INFO not in pod.annotations:
         return User()
-    guard = lookup.get(WEBHOOKS, WEBHOOKS.only)
-    if not (guard and guard.body and any(each.name == _WEBHOOK for each in guard.body.webhooks)):
+    webhooks = lookup.get(WEBHOOKS, WEBHOOKS.only)
+    if not (webhooks and webhooks.body and any(each.name == _WEBHOOK for each in webhooks.body.webhooks)):
         return User()
-    vouched = pod.created >= guard.created or 0 < pod.started < guard.created
+    vouched = pod.created >= webhooks.created or 0 < pod.started < webhooks.created
     return _decode(pod.annotations[USER_INFO]) if vouched else User()
 
 

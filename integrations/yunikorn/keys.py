@@ -10,16 +10,17 @@ PARAMETERS = f"{PREFIX}schedulingPolicyParameters"
 USER_INFO = f"{PREFIX}user.info"
 RAY_GANG = "ray.io/gang-scheduling-enabled"
 
-# The labels by which a job asks for it, and where those stand among the other systems'.
-ASKING, TIER = (QUEUE, APP_ID), 8
+# The labels that send a job to this scheduler, and the webhook tier at which they count.
+ROUTING_LABELS, ROUTING_TIER = (QUEUE, APP_ID), 8
 
 ROOT = "root"
 
 
 def ours(path: str) -> str:
-    """No name of a Kubernetes object has a slash, so these collide with nobody's."""
+    """Return a queue's name in our tree. No Kubernetes name has a slash, so it collides with no other queue's."""
     return f"yunikorn/{path}"
 
 
 def theirs(queue: str) -> str:
+    """Undo `ours`."""
     return queue.removeprefix("yunikorn/")

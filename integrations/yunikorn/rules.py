@@ -12,9 +12,15 @@ from moorage.integrations.yunikorn.schema import Filter, Rule
 _SPECIAL = re.compile(r"[\^$*+?()\[{}|]")
 
 
-class Applicant(NamedTuple):
+class Application(NamedTuple):
+    """What a placement rule is given.
+
+    Attributes:
+        queue: The queue that its first pod asks for.
+        tags: What its namespace gives.
+    """
+
     user: User
-    # What its first pod asks for, and what its namespace gives.
     queue: str
     tags: Mapping[str, str]
 
@@ -36,7 +42,7 @@ def check_rule(rule: Rule, where: str) -> None:
 
 
 def fixed_path(rule: Rule) -> str:
-    """Return nothing if it depends on the application."""
+    """Return the path that a rule always gives, or nothing if that depends on the application."""
     if rule.name.lower() != "fixed":
         return ""
     if f"{(path := rule.value.lower())}.".startswith(f"{ROOT}."):
@@ -45,18 +51,18 @@ def fixed_path(rule: Rule) -> str:
     return parent and f"{parent}.{path}"
 
 
-def path_by(rule: Rule, applicant: Applicant, is_leaf: Callable[[str], bool | None]) -> str:
+def path_by(rule: Rule, application: Application, is_leaf: Callable[[str], bool | None]) -> str:
     """Return nothing to leave it to the next rule, or raise ValueError to reject it.
 
     `is_leaf` gives None for a queue that the file does not have.
     """
     name = rule.name.lower()
-    tag = applicant.tags.get(rule.value.lower(), "")
-    path = {"provided": applicant.queue, "user": applicant.user.user, "fixed": rule.value, "tag": tag}[name].lower()
-    if not (path and _allows(rule.filter, applicant.user)):
+    tag = application.tags.get(rule.value.lower(), "")
+    path = {"provided": application.queue, "user": application.user.user, "fixed": rule.value, "tag": tag}[name].lower()
+    if not (path and _allows(rule.filter, application.user)):
         return ""
     if name == "user" or not (path.startswith(f"{ROOT}.") or (name, path) == ("fixed", ROOT)):
-        parent = path_by(rule.parent, applicant, is_leaf) if rule.parent else ROOT
+        parent = path_by(rule.parent, application, is_leaf) if rule.parent else ROOT
         if not parent:
             return ""
         if is_leaf(parent):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from moorage.integrations.shared.amounts import LARGEST_AMOUNT
+from moorage.integrations.shared.schema import LARGEST_AMOUNT
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 

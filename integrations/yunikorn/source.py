@@ -32,7 +32,7 @@ class _ConfigMap(Loose, frozen=True):
 
     @property
     def key(self) -> str:
-        """That of its queues, unless the other ConfigMap names another."""
+        """The key of its queues, unless the other ConfigMap names another."""
         return f"{self.data.get(_POLICY_GROUP, '').strip() or 'queues'}.yaml"
 
     def names(self) -> list[str]:
@@ -47,18 +47,25 @@ class _ConfigMap(Loose, frozen=True):
             raise ValueError(f"{key}: {error}") from None
 
 
-class InForce(NamedTuple):
+class EffectiveConfig(NamedTuple):
+    """What the two ConfigMaps say together.
+
+    Attributes:
+        problem: Why there is no config to go by, which happens if the first one that was seen is refused.
+        given: False for the config that is built in.
+    """
+
     config: Config
     unique_ids: bool = False
     gangs: bool = True
-    # Why there is no config to go by: the first that was seen is refused.
     problem: str = ""
-    # False for the one that is built in.
     given: bool = False
 
 
 @dataclass(frozen=True)
-class Source:
+class ConfigSource:
+    """The two ConfigMaps in YuniKorn's namespace."""
+
     namespace: str
 
     @cached_property
@@ -68,10 +75,10 @@ class Source:
             for name in _NAMES
         )
 
-    def read(self, lookup: Lookup | View) -> InForce:
+    def read(self, lookup: Lookup | View) -> EffectiveConfig:
         found = [lookup.get(kind, name, self.namespace) for kind, name in zip(self.kinds, _NAMES, strict=True)]
         if refused := next((each for each in found if each and each.body is None), None):
-            return InForce(_parse(_DEFAULT), problem=f"ConfigMap {refused.key} is refused: {refused.problem}")
+            return EffectiveConfig(_parse(_DEFAULT), problem=f"ConfigMap {refused.key} is refused: {refused.problem}")
         bodies = [each.body for each in reversed(found) if each and each.body]
 
         def setting(key: str) -> str:
@@ -81,9 +88,9 @@ class Source:
         try:
             config = next(filter(None, (body.config(key) for body in bodies)), None)
         except ValueError as error:
-            return InForce(_parse(_DEFAULT), problem=f"the policy group's config is refused: {error}")
+            return EffectiveConfig(_parse(_DEFAULT), problem=f"the policy group's config is refused: {error}")
         unique, gangs = setting(_UNIQUE_IDS).lower() == "true", setting(_NO_GANGS).lower() != "true"
-        return InForce(config or _parse(_DEFAULT), unique, gangs, given=config is not None)
+        return EffectiveConfig(config or _parse(_DEFAULT), unique, gangs, given=config is not None)
 
 
 _parse = lru_cache(maxsize=8)(Config)

@@ -1,4 +1,4 @@
-"""An application's task groups, as roles whose room is held until their pods come."""
+"""An application's task groups, as roles whose capacity is held until their pods come."""
 
 import re
 from collections.abc import Collection
@@ -9,13 +9,12 @@ import msgspec
 from msgspec.structs import replace
 
 from moorage.core.api import MOST_ROLES, FieldError, Job, Pod, PodJobKind, Role, at_most, read_pod
-from moorage.integrations.shared.amounts import Quantities
-from moorage.integrations.shared.schema import Count
+from moorage.integrations.shared.schema import Count, Quantities
 from moorage.integrations.yunikorn.keys import SCHEDULER, TASK_GROUP, TASK_GROUPS
 
 
 class _TaskGroup(msgspec.Struct):
-    """Its fields are in lower case, since they may be written in any."""
+    """One task group. Its fields are in lower case, since they may be written in any."""
 
     name: Annotated[str, msgspec.Meta(min_length=1)]
     minmember: Count
@@ -29,7 +28,7 @@ class _TaskGroup(msgspec.Struct):
 
 
 def as_name(text: str) -> str:
-    """It comes from an annotation, and becomes a part of keys."""
+    """Make text from an annotation safe to use in keys."""
     return re.sub(r"[^\w.-]", "_", text[:253])
 
 

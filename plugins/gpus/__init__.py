@@ -27,19 +27,24 @@ from moorage.core.api import (
     nobody,
     parse_seconds,
 )
-from moorage.plugins.gpus import environment, fitting, reservations
+from moorage.plugins.gpus import devices, reservations
 from moorage.plugins.vendors import NVIDIA
 
 _READS = ("requests", "share", "allotted")
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
-    # Of reservation pods. It needs a shell, and a C library that nvidia-smi runs on.
+    """How the reservation pods are made, which keep shared GPUs from the device plugin.
+
+    Attributes:
+        image: Their image. It needs a shell, and a C library that nvidia-smi runs on.
+        runtime_class_name: For them and for the pods that share, where NVIDIA's runtime is not the default.
+        timeout: How long one may take to report its GPU.
+    """
+
     image: str = "debian:12-slim"
     priority_class_name: str = "moorage-gpu-reservation"
-    # For them and for the pods that share, where NVIDIA's runtime is not the default.
     runtime_class_name: str = ""
-    # For a reservation pod to report.
     timeout: str | float = "3m"
 
     def __post_init__(self) -> None:
@@ -66,26 +71,28 @@ def moorage_prechecks() -> list[Precheck]:
 def moorage_filters() -> list[ArrayFilter | Filter]:
     return [
         ArrayFilter(
-            fitting.check,
+            devices.check,
             when=_wants_a_gpu,
             reads=_READS,
             depends=Depends.LOAD,
             helped_by=nobody,
-            room=fitting.room,
-            detail=fitting.detail,
+            room=devices.room,
+            detail=devices.detail,
         ),
-        Filter(fitting.check_slices, when=_shares, reads=(), depends=Depends.NODE),
+        Filter(devices.check_slices, when=_shares, reads=(), depends=Depends.NODE),
     ]
 
 
 @hookimpl
 def moorage_allotters() -> list[Allotter]:
-    return [Allotter(fitting.allot, when=_shares, reads=_READS)]
+    return [Allotter(devices.allot, when=_shares, reads=_READS)]
 
 
 @hookimpl
 def moorage_preparers(settings: Settings) -> list[Preparer]:
-    template = reservations.Template(settings.image, settings.runtime_class_name, settings.priority_class_name)
+    template = reservations.ReservationTemplate(
+        settings.image, settings.runtime_class_name, settings.priority_class_name
+    )
     prepare = partial(reservations.prepare, template=template)
     return [Preparer(prepare, when=_wants_a_gpu, seconds=parse_seconds(settings.timeout), sweep=reservations.sweep)]
 
@@ -93,7 +100,7 @@ def moorage_preparers(settings: Settings) -> list[Preparer]:
 @hookimpl
 def moorage_webhooks(settings: Settings) -> list[Outfitter]:
     asking = ("gpu-fraction", "gpu-memory", "gpu-fraction-num-devices")
-    return [Outfitter(partial(_outfit, runtime_class_name=settings.runtime_class_name), asking)]
+    return [Outfitter(partial(_mutate_pod, runtime_class_name=settings.runtime_class_name), asking)]
 
 
 def _shares(pod: Pod) -> bool:
@@ -108,7 +115,8 @@ def _check_share(pod: Pod, view: View) -> Cause | None:
     return Cause(INVALID_WORKLOAD, pod.share.problem) if pod.share and pod.share.problem else None
 
 
-def _outfit(pod: dict[str, Any], runtime_class_name: str) -> None:
+def _mutate_pod(pod: dict[str, Any], runtime_class_name: str) -> None:
+    """Refuse a new pod whose share cannot be given, or else expose the share to its container."""
     containers = [each for field in ("containers", "initContainers") for each in get_path(pod, ("spec", field)) or ()]
     limits = (get_path(each, ("resources", "limits")) or {} for each in containers)
     asked = {name for each in limits for name, amount in each.items() if str(amount) != "0"}
@@ -117,4 +125,4 @@ def _outfit(pod: dict[str, Any], runtime_class_name: str) -> None:
         raise ValueError(share.problem)
     if get_path(pod, ("spec", "nodeName")):
         raise ValueError("a pod that names its node is not scheduled, and so gets no share of a GPU")
-    environment.wire(pod, runtime_class_name)
+    reservations.expose_share(pod, runtime_class_name)

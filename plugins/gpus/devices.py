@@ -1,26 +1,35 @@
-"""What is free on each node's GPUs, in units of which a device has 1,000 for each of its MiB."""
+"""What is free on each node's GPUs, which nodes have devices for a pod, and which of those it gets.
+
+Amounts are in units of which a device has 1,000 for each of its MiB. A remainder is what is left of a shared device.
+"""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
 
-from moorage.core.api import GPU, GpuSeat, GpuShare, IntArray, NodeInfo, Nodes, Pod, gpu_memory
+from moorage.core.api import GPU, GpuSeat, GpuShare, IntArray, Mask, NodeInfo, Nodes, Pod, Refusal, View, gpu_memory
+from moorage.plugins.vendors import NVIDIA
 
 THOUSANDTHS = 1000
 
 
 class Devices(NamedTuple):
-    """Each has a row for each node."""
+    """The GPUs of some nodes, as arrays with a row for each node.
+
+    Attributes:
+        memory: The MiB of each, or 0 where the node does not say.
+        whole: How many nobody uses. It is negative where capacity is held that is not free yet.
+        remainders: What is left of each shared one, padded with zeros.
+    """
 
     total: IntArray
-    # The MiB of each, or 0 where the node does not say.
     memory: IntArray
-    # How many nobody uses. It is negative where room is held that is not free yet.
     whole: IntArray
-    # What is left of each shared one, padded with zeros.
-    rests: IntArray
+    remainders: IntArray
 
     @staticmethod
     def of(nodes: Nodes) -> "Devices":
@@ -40,21 +49,119 @@ class Devices(NamedTuple):
         return np.maximum(self.memory, 1) * share.thousandths
 
 
-def rests_on(node: NodeInfo) -> dict[int, int]:
+def remainders_on(node: NodeInfo) -> dict[int, int]:
     """Give what is left of each slot that is in use."""
-    size, rests = max(gpu_memory(node.node), 1) * THOUSANDTHS, dict[int, int]()
-    for seat in seats(node.pods):
+    size, remainders = max(gpu_memory(node.node), 1) * THOUSANDTHS, dict[int, int]()
+    for seat in seats_of(node.pods):
         taken = math.ceil(seat.part * size)
         for slot in seat.slots:
-            rests[slot] = max(rests.get(slot, size) - taken, 0)
-    return rests
+            remainders[slot] = max(remainders.get(slot, size) - taken, 0)
+    return remainders
 
 
-def seats(pods: Iterable[Pod]) -> list[GpuSeat]:
+def seats_of(pods: Iterable[Pod]) -> list[GpuSeat]:
     return [seat for pod in pods if pod.allotted and (seat := GpuSeat.of(pod))]
 
 
 def _summarize(node: NodeInfo) -> list[int]:
-    count, rests = node.node.allocatable.get(GPU, 0), rests_on(node)
-    whole = count - node.requested.get(GPU, 0) - len(rests)
-    return [count, gpu_memory(node.node), whole, *filter(None, rests.values())]
+    count, remainders = node.node.allocatable.get(GPU, 0), remainders_on(node)
+    whole = count - node.requested.get(GPU, 0) - len(remainders)
+    return [count, gpu_memory(node.node), whole, *filter(None, remainders.values())]
+
+
+_LACK = "node(s) didn't have enough resources: "
+_NONE, _SHARED = Refusal(f"{_LACK}GPUs"), Refusal(f"{_LACK}GPUs that nobody shares", eviction_helps=True)
+_FULL = Refusal(f"{_LACK}room on one GPU", eviction_helps=True)
+_SMALL = Refusal(f"{_LACK}GPU memory")
+_UNSTATED = Refusal("node(s) didn't state their GPU memory in the label nvidia.com/gpu.memory, which gpu-memory needs")
+_SLICED = Refusal("node(s) had only MIG slices, which cannot be shared")
+
+
+def check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
+    """Refuse the nodes that lack an unshared GPU, or enough left of one, for the pod."""
+    devices = Devices.of(nodes)
+    if pod.share is None:
+        # Where even the sums say no, it is for the plugin `resources` to refuse.
+        if np.count_nonzero(short := devices.whole < pod.requests[GPU]):
+            yield _SHARED, short & (nodes.free(GPU) >= pod.requests[GPU])
+        return
+    need, few = devices.need(pod.share), devices.total < pod.share.devices
+    unfit = few | (need > devices.size)
+    if unfit.any():
+        yield _NONE, few
+        yield _UNSTATED, unfit & ~few & (devices.memory == 0)
+        yield _SMALL, unfit & ~few & (devices.memory > 0)
+    able = (devices.remainders >= need[:, None]).sum(axis=1) + devices.whole
+    # While a hold waits for a device, joining any could keep it from coming free.
+    yield _FULL, ~unfit & ((able < pod.share.devices) | (devices.whole < 0))
+
+
+def check_slices(pod: Pod, node: NodeInfo, view: View) -> Refusal | None:
+    """Refuse to share on a node with the MIG strategy `single`, which offers slices as if they were GPUs."""
+    return _SLICED if "-MIG-" in node.node.labels.get(NVIDIA.model_label, "") else None
+
+
+def room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view: View) -> IntArray:
+    """Bound how many of these pods fit on each node's GPUs."""
+    devices = Devices.of(nodes)
+    bounds: IntArray = np.minimum(
+        sum(np.minimum(_copies(pod, devices), number) for pod, number in copies), _by_volume(copies, devices)
+    )
+    return bounds
+
+
+def _copies(pod: Pod, devices: Devices) -> IntArray:
+    if pod.share is None:
+        return np.floor_divide(np.maximum(devices.whole, 0), pod.requests[GPU], dtype=np.int64)
+    need = np.maximum(devices.need(pod.share), 1)
+    on_shared = (devices.remainders // need[:, None]).sum(axis=1)
+    places: IntArray = on_shared + devices.whole.clip(0, 2**20) * (devices.size // need)
+    places //= pod.share.devices
+    return places
+
+
+def _by_volume(copies: Sequence[tuple[Pod, int]], devices: Devices) -> IntArray:
+    """Bound the pods by all that is free together: each takes at least as much as the smallest."""
+    sizes = (devices.need(pod.share) * pod.share.devices if pod.share else devices.size for pod, _ in copies)
+    free: IntArray = devices.remainders.sum(axis=1) + devices.whole.clip(0, 2**20) * devices.size
+    free //= np.maximum(np.minimum.reduce(list(sizes)), 1)
+    return free
+
+
+def detail(pod: Pod, node: NodeInfo) -> list[str]:
+    remainders, memory = remainders_on(node), gpu_memory(node.node)
+    unused = max(node.node.allocatable.get(GPU, 0) - node.requested.get(GPU, 0) - len(remainders), 0)
+    in_memory = bool(pod.share and pod.share.memory and memory)
+
+    def formatted(units: int) -> str:
+        return f"{units // THOUSANDTHS} MiB" if in_memory else f"{units // max(memory, 1) / THOUSANDTHS:g}"
+
+    asked = f"{pod.requests.get(GPU, 0)} whole"
+    if share := pod.share:
+        each = f"{share.memory} MiB" if share.memory else f"{share.thousandths / THOUSANDTHS:g}"
+        asked = f"{share.devices} x {each}"
+    left = ", ".join(map(formatted, sorted(remainders.values(), reverse=True))) or "none"
+    size = f"{memory} MiB" if memory else "not stated"
+    figures = f"requested: {asked}, unused: {unused}, left of shared: {left}, memory: {size}"
+    return [f"Node didn't have enough resources: GPUs, {figures}"]
+
+
+def allot(pod: Pod, nodes: Nodes, view: View) -> Mapping[str, str]:
+    """Give a share the fullest devices on which it fits."""
+    (node,) = nodes
+    return pick_devices(node, pod, first=None)
+
+
+def pick_devices(node: NodeInfo, pod: Pod, first: int | None) -> Mapping[str, str]:
+    """Return the allotment of a share on a node. `first` prefers a device that has so many thousandths left."""
+    assert pod.share is not None
+    memory, remainders = gpu_memory(node.node), remainders_on(node)
+    part = Fraction(pod.share.thousandths, THOUSANDTHS)
+    if pod.share.memory:
+        part = Fraction(pod.share.memory, max(memory, pod.share.memory))
+    need = math.ceil(part * max(memory, 1) * THOUSANDTHS)
+    unused = islice((slot for slot in count() if slot not in remainders), pod.share.devices)
+    options = [(remainder // max(memory, 1), slot) for slot, remainder in remainders.items() if remainder >= need]
+    options += [(THOUSANDTHS, slot) for slot in unused]
+    options.sort(key=lambda option: (option[0] != first, option))
+    return GpuSeat(tuple(slot for _, slot in options[: pod.share.devices]), part).allotment()

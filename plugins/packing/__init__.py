@@ -22,8 +22,8 @@ from moorage.core.api import (
     hookimpl,
 )
 from moorage.plugins.gpus.devices import Devices
-from moorage.plugins.packing.fragmentation import Fragmentation, normalize
 from moorage.plugins.packing.mix import ARRIVALS, Arrivals, Mix, Shape
+from moorage.plugins.packing.waste import Fragmentation, normalize
 
 # Stranded GPUs cost far more than stranded cores.
 _DEFAULT_WEIGHTS = {"nvidia.com/gpu": 4, "amd.com/gpu": 4, "pods": 0}
@@ -31,10 +31,15 @@ _READS = ("requests", "share", "allotted")
 
 
 class Settings(msgspec.Struct, frozen=True):
+    """The strategy, and how much each resource counts in a node's fullness.
+
+    Attributes:
+        weights: A resource listed neither here nor in the defaults weighs 1.
+        mix: For `fgd`, which learns nothing: each shape with how often it will come.
+    """
+
     strategy: Literal["fragmentation", "fgd", "binpack", "spread"] = "fragmentation"
-    # A resource listed neither here nor in the defaults weighs 1.
     weights: dict[str, Annotated[int, msgspec.Meta(ge=0, le=1000)]] = {}
-    # For `fgd`, which learns nothing: each shape with how often it will come.
     mix: tuple[tuple[Shape, Annotated[int, msgspec.Meta(ge=1, le=2**32)]], ...] = ()
 
     def __post_init__(self) -> None:
@@ -55,12 +60,12 @@ def moorage_slices(settings: Settings) -> list[StateSlice[Arrivals]]:
 @hookimpl
 def moorage_scorers(settings: Settings) -> list[ArrayScorer]:
     fullness = partial(_fullness, weights=_DEFAULT_WEIGHTS | settings.weights, spread=settings.strategy == "spread")
-    if (wasting := _fragmentation(settings)) is None:
+    if (fragmentation := _fragmentation(settings)) is None:
         return [ArrayScorer(fullness, reads=_READS, depends=Depends.LOAD)]
 
     def score(pod: Pod, nodes: Nodes, view: View) -> IntArray:
-        ties = np.zeros(len(nodes), np.int64) if wasting.given else fullness(pod, nodes, view)
-        return wasting.score(pod, nodes, view, ties)
+        ties = np.zeros(len(nodes), np.int64) if fragmentation.given else fullness(pod, nodes, view)
+        return fragmentation.score(pod, nodes, view, ties)
 
     uses = tuple(moorage_slices(settings))
     return [ArrayScorer(score, reads=(*_READS, "tolerations"), uses=uses, depends=Depends.LOAD, normalize=normalize)]
@@ -68,8 +73,8 @@ def moorage_scorers(settings: Settings) -> list[ArrayScorer]:
 
 @hookimpl
 def moorage_allotters(settings: Settings) -> list[Allotter]:
-    wasting, uses = _fragmentation(settings), tuple(moorage_slices(settings))
-    return [Allotter(wasting.allot, when=lambda pod: pod.share, reads=_READS, uses=uses)] if wasting else []
+    fragmentation, uses = _fragmentation(settings), tuple(moorage_slices(settings))
+    return [Allotter(fragmentation.allot, when=lambda pod: pod.share, reads=_READS, uses=uses)] if fragmentation else []
 
 
 def _fragmentation(settings: Settings) -> Fragmentation | None:
@@ -92,9 +97,9 @@ def _fullness(pod: Pod, nodes: Nodes, view: View, *, weights: dict[str, int], sp
 
 
 def _gpus_used(pod: Pod, nodes: Nodes) -> NDArray[np.float64]:
-    """With the pod."""
+    """Return how many of each node's GPUs would be in use with the pod."""
     devices = Devices.of(nodes)
     size = devices.size
     asked = np.maximum(devices.need(pod.share), 1) * pod.share.devices / size if pod.share else pod.requests[GPU]
-    used: NDArray[np.float64] = devices.total - devices.whole - devices.rests.sum(axis=1) / size + asked
+    used: NDArray[np.float64] = devices.total - devices.whole - devices.remainders.sum(axis=1) / size + asked
     return used

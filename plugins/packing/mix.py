@@ -20,10 +20,15 @@ _MOST_SHAPES = 256
 
 
 class Shape(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
-    # Millicores and MiB.
+    """The size of a GPU pod, as far as fragmentation depends on it.
+
+    Attributes:
+        cpu, memory: In millicores and MiB.
+        devices, thousandths, gpu_memory: So many devices, and of each so many thousandths or MiB.
+    """
+
     cpu: _Count = 0
     memory: _Count = 0
-    # So many devices, and of each so many thousandths or MiB.
     devices: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 0
     thousandths: Annotated[int, msgspec.Meta(ge=0, le=1000)] = 1000
     gpu_memory: _Count = 0
@@ -38,18 +43,25 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
 
 
 def _models(pod: Pod) -> tuple[NodeTerm, ...] | None:
-    """Keep what its node affinity says of GPUs. With zones in, the least wanted would be filled first."""
+    """Keep what the pod's node affinity says of GPUs. If zones counted, the least wanted would be filled first."""
     asked = (term.match_expressions for term in pod.node_terms or ())
     terms = [tuple(each for each in term if "gpu" in each.key or "accelerator" in each.key) for term in asked]
     return tuple(map(NodeTerm, terms)) if terms and all(terms) else None
 
 
 class Mix(msgspec.Struct, frozen=True, cache_hash=True):
-    # The most common first.
+    """How common each shape is, with the most common first.
+
+    Attributes:
+        weights: Each shape with its weight.
+    """
+
     weights: tuple[tuple[Shape, _Count], ...] = ()
 
 
 class Arrivals(msgspec.Struct, frozen=True):
+    """The mix that has been learnt, and the batch of pods that is not in it yet."""
+
     mix: Mix = Mix()
     batch: tuple[Shape, ...] = ()
 

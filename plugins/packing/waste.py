@@ -8,14 +8,16 @@ Three measures are summed, each in thousandths of a GPU and as a mean over the m
 3. Stranded: what is free beyond what the free CPU could feed, at the mix's own ratio of CPU to GPU.
 """
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from moorage.core.api import IntArray, Mask, Nodes
-from moorage.plugins.gpus.devices import THOUSANDTHS, Devices
-from moorage.plugins.packing.mix import MIB, Mix, Shape
+from moorage.core.api import GPU, MAX_SCORE, IntArray, Mask, Nodes, Pod, View
+from moorage.plugins.gpus.devices import THOUSANDTHS, Devices, pick_devices
+from moorage.plugins.packing.mix import ARRIVALS, MIB, Mix, Shape
 
 # The weights of a mix add up to about this.
 WHOLE_MIX = 2**14
@@ -26,20 +28,20 @@ _RATE_BITS = 16
 _MOST_FREE, _UNBOUNDED = 2**24, 2**50
 
 
-class Room(NamedTuple):
-    """What is free on some nodes, a row for each. Rests are in thousandths."""
+class FreeResources(NamedTuple):
+    """What is free on some nodes, a row for each. What is left of shared GPUs is in thousandths."""
 
     cpu: IntArray
     memory: IntArray
     whole: IntArray
-    rests: IntArray
+    remainders: IntArray
 
-    def at(self, rows: IntArray) -> "Room":
-        return Room(*(each[rows] for each in self))
+    def at(self, rows: IntArray) -> "FreeResources":
+        return FreeResources(*(each[rows] for each in self))
 
 
-class Demand:
-    """A mix as arrays, for devices of one size."""
+class WasteModel:
+    """A mix as arrays for devices of one size, from which the waste of many nodes is computed at once."""
 
     def __init__(self, mix: Mix, gpu_memory: int, *, plain: bool) -> None:
         """`plain` keeps to the first measure."""
@@ -52,8 +54,10 @@ class Demand:
         groups, self._group = np.unique(np.array(asks, np.int64), axis=0, return_inverse=True)
         parts, self._devices = groups.T
         # By what is left of a device and by group: whether it has room, how many times over, and what is too small.
-        rests = np.arange(THOUSANDTHS + 1)[:, None]
-        self._tables = np.stack([rests >= parts, rests // parts, rests * (rests < parts)], axis=1).astype(np.int32)
+        remainders = np.arange(THOUSANDTHS + 1)[:, None]
+        self._tables = np.stack(
+            [remainders >= parts, remainders // parts, remainders * (remainders < parts)], axis=1
+        ).astype(np.int32)
         self._sizes = parts * self._devices
         sizes = self._sizes[self._group]
         self._by_cpu, self._by_memory = (
@@ -64,79 +68,93 @@ class Demand:
         self._terms = list(dict.fromkeys(shape.node_terms for shape in shapes))
         self._term = np.array([self._terms.index(shape.node_terms) for shape in shapes])
 
-    def welcome(self, nodes: Nodes) -> Mask | None:
+    def allowed(self, nodes: Nodes) -> Mask | None:
         """Mark, by node and shape, where its node affinity lets it go. None is everywhere."""
         if self._terms == [None]:
             return None
         masks = [np.ones(len(nodes), np.bool_) if terms is None else nodes.matching(terms) for terms in self._terms]
         return np.array(masks).T[:, self._term]
 
-    def waste(self, room: Room, welcome: Mask | None) -> IntArray:
-        if len(room.cpu) < _MANY_NODES:
-            return self._waste(room, welcome)
+    def waste(self, free_resources: FreeResources, allowed: Mask | None) -> IntArray:
+        if len(free_resources.cpu) < _MANY_NODES:
+            return self._waste(free_resources, allowed)
         # Nodes that are unused, or full, mostly stand side by side.
-        table = np.column_stack(room if welcome is None else (*room, welcome))
+        table = np.column_stack(free_resources if allowed is None else (*free_resources, allowed))
         first, back = _runs((table[1:] != table[:-1]).any(axis=1))
-        return self._waste(room.at(first), None if welcome is None else welcome[first])[back]
+        return self._waste(free_resources.at(first), None if allowed is None else allowed[first])[back]
 
-    def _waste(self, room: Room, welcome: Mask | None) -> IntArray:
-        free = room.whole * THOUSANDTHS + room.rests.sum(axis=1)
-        sums = self._tables[room.rests].sum(axis=1) + room.whole[:, None, None] * self._tables[THOUSANDTHS]
+    def _waste(self, free_resources: FreeResources, allowed: Mask | None) -> IntArray:
+        free = free_resources.whole * THOUSANDTHS + free_resources.remainders.sum(axis=1)
+        sums = (
+            self._tables[free_resources.remainders].sum(axis=1)
+            + free_resources.whole[:, None, None] * self._tables[THOUSANDTHS]
+        )
         fits = (sums[:, 0] >= self._devices)[:, self._group]
-        fits &= (room.cpu[:, None] >= self._cpu) & (room.memory[:, None] >= self._memory)
-        if welcome is not None:
-            fits &= welcome
+        fits &= (free_resources.cpu[:, None] >= self._cpu) & (free_resources.memory[:, None] >= self._memory)
+        if allowed is not None:
+            fits &= allowed
         usable = (free[:, None] - sums[:, 2])[:, self._group]
         if self._plain:
             unusable: IntArray = (free[:, None] - usable * fits) @ self._weights
             return unusable
-        by_cpu = (room.cpu[:, None] + 1) * self._by_cpu + (self._cpu == 0) * _UNBOUNDED
-        fed = np.minimum(by_cpu, (room.memory[:, None] + 1) * self._by_memory + (self._memory == 0) * _UNBOUNDED)
+        by_cpu = (free_resources.cpu[:, None] + 1) * self._by_cpu + (self._cpu == 0) * _UNBOUNDED
+        fed = np.minimum(
+            by_cpu, (free_resources.memory[:, None] + 1) * self._by_memory + (self._memory == 0) * _UNBOUNDED
+        )
         filled = np.minimum((sums[:, 1] // self._devices * self._sizes)[:, self._group], fed >> _RATE_BITS)
-        stranded = np.maximum(free - ((room.cpu + 1) * self._feeds >> _RATE_BITS), 0)
+        stranded = np.maximum(free - ((free_resources.cpu + 1) * self._feeds >> _RATE_BITS), 0)
         waste: IntArray = (3 * free + stranded) * self._weights.sum() - ((2 * usable + filled) * fits) @ self._weights
         return waste
 
 
-class Options(NamedTuple):
+class Placements(NamedTuple):
     """Ways to place a pod: on which node, on a device with how much left, and how much waste that adds."""
 
     rows: IntArray
-    rests: IntArray
+    remainders: IntArray
     added: IntArray
 
 
-def options(shape: Shape, nodes: Nodes, among: Mask, mix: Mix, *, plain: bool) -> list[Options]:
-    """Give those of each size of device, on the marked nodes that have GPUs and room for it."""
+def placements(shape: Shape, nodes: Nodes, among: Mask, mix: Mix, *, plain: bool) -> list[Placements]:
+    """List the ways to place the shape on the marked nodes, for each size of device."""
     devices, cpu = Devices.of(nodes), np.minimum(nodes.free("cpu"), _MOST_FREE)
     memory = np.minimum(nodes.free("memory") // MIB, _MOST_FREE)
     among = among & (devices.total > 0) & (devices.whole >= 0) & (cpu >= shape.cpu) & (memory >= shape.memory)
-    room = Room(cpu, memory, np.minimum(devices.whole, 1024), devices.rests // np.maximum(devices.memory, 1)[:, None])
+    free_resources = FreeResources(
+        cpu, memory, np.minimum(devices.whole, 1024), devices.remainders // np.maximum(devices.memory, 1)[:, None]
+    )
     sizes = devices.memory if shape.gpu_memory or _goes_by_memory(mix) else np.zeros_like(cpu)
     found = []
     for size in set(sizes[among].tolist()):
-        rows, rests, after = _placed(shape, _part(shape, size), room, np.flatnonzero(among & (sizes == size)))
+        rows, remainders, after = _placed(
+            shape, _part(shape, size), free_resources, np.flatnonzero(among & (sizes == size))
+        )
         if len(rows):
             first, back = _runs(rows[1:] != rows[:-1])
-            demand, before = _demand(mix, size, plain), rows[first]
-            welcome, unplaced = demand.welcome(nodes), room.at(before)
-            padded = np.zeros((len(before), after.rests.shape[1]), np.int64)
-            padded[:, : unplaced.rests.shape[1]] = unplaced.rests
-            both = Room(*map(np.concatenate, zip(after, unplaced._replace(rests=padded), strict=True)))
-            waste = demand.waste(both, None if welcome is None else welcome[np.concatenate([rows, before])])
-            found.append(Options(rows, rests, waste[: len(rows)] - waste[len(rows) :][back]))
+            model, before = _waste_model(mix, size, plain), rows[first]
+            allowed, unplaced = model.allowed(nodes), free_resources.at(before)
+            padded = np.zeros((len(before), after.remainders.shape[1]), np.int64)
+            padded[:, : unplaced.remainders.shape[1]] = unplaced.remainders
+            both = FreeResources(*map(np.concatenate, zip(after, unplaced._replace(remainders=padded), strict=True)))
+            waste = model.waste(both, None if allowed is None else allowed[np.concatenate([rows, before])])
+            found.append(Placements(rows, remainders, waste[: len(rows)] - waste[len(rows) :][back]))
     return found
 
 
-def _placed(shape: Shape, part: int, room: Room, rows: IntArray) -> tuple[IntArray, IntArray, Room]:
+def _placed(
+    shape: Shape, part: int, free_resources: FreeResources, rows: IntArray
+) -> tuple[IntArray, IntArray, FreeResources]:
     """Try each device for a share of one, and the fullest that have room for a share of several."""
     if not shape.devices or part == THOUSANDTHS:
-        rows = rows[room.whole[rows] >= shape.devices]
-        here, chosen = room.at(rows), np.full(len(rows), THOUSANDTHS)
-        whole, rests = here.whole - shape.devices, here.rests
+        rows = rows[free_resources.whole[rows] >= shape.devices]
+        here, chosen = free_resources.at(rows), np.full(len(rows), THOUSANDTHS)
+        whole, remainders = here.whole - shape.devices, here.remainders
     else:
-        shared, unused = room.rests.shape[1], np.arange(min(shape.devices, 64)) < room.whole[rows, None]
-        offered = np.hstack([room.rests[rows], unused * THOUSANDTHS])
+        shared, unused = (
+            free_resources.remainders.shape[1],
+            np.arange(min(shape.devices, 64)) < free_resources.whole[rows, None],
+        )
+        offered = np.hstack([free_resources.remainders[rows], unused * THOUSANDTHS])
         if shape.devices == 1:
             at, column = np.nonzero(offered >= part)
             taken = column[:, None] == np.arange(offered.shape[1])
@@ -145,10 +163,14 @@ def _placed(shape: Shape, part: int, room: Room, rows: IntArray) -> tuple[IntArr
             fullest = np.where(offered[at] >= part, offered[at], 2 * THOUSANDTHS).argsort(axis=1, kind="stable")
             taken = fullest.argsort(axis=1) < shape.devices
         rows, offered = rows[at], offered[at]
-        here, chosen, rests = room.at(rows), (offered * taken).max(axis=1, initial=0), offered - taken * part
-        rests[:, shared:] *= taken[:, shared:]
+        here, chosen, remainders = (
+            free_resources.at(rows),
+            (offered * taken).max(axis=1, initial=0),
+            offered - taken * part,
+        )
+        remainders[:, shared:] *= taken[:, shared:]
         whole = here.whole - taken[:, shared:].sum(axis=1)
-    return rows, chosen, Room(here.cpu - shape.cpu, here.memory - shape.memory, whole, rests)
+    return rows, chosen, FreeResources(here.cpu - shape.cpu, here.memory - shape.memory, whole, remainders)
 
 
 def _runs(differs: Mask) -> tuple[IntArray, IntArray]:
@@ -171,5 +193,63 @@ def _goes_by_memory(mix: Mix) -> bool:
 
 
 @lru_cache(maxsize=32)
-def _demand(mix: Mix, gpu_memory: int, plain: bool) -> Demand:
-    return Demand(mix, gpu_memory, plain=plain)
+def _waste_model(mix: Mix, gpu_memory: int, plain: bool) -> WasteModel:
+    return WasteModel(mix, gpu_memory, plain=plain)
+
+
+# A raw score has the waste that is saved above these bits, and in them a score that breaks ties.
+_TIE_BITS = 14
+# FGD's published scores are whole percents of a sigmoid, and one is about 40 thousandths of a GPU.
+_PLAIN_STEP = 40 * WHOLE_MIX
+_NOWHERE = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True)
+class Fragmentation:
+    """The scorer and the allotter that go by the waste that a pod would add.
+
+    Attributes:
+        given: With a mix that is given in advance, it is plain FGD.
+    """
+
+    given: Mix | None = None
+
+    def score(self, pod: Pod, nodes: Nodes, view: View, ties: IntArray) -> IntArray:
+        mix = self.given or view.slice(ARRIVALS).mix
+        if not mix.weights:
+            return ties
+        shape, among = Shape.of(pod), nodes.allocatable(GPU) > 0
+        if not shape.devices and np.count_nonzero(among):
+            # Most such pods are kept off GPU nodes, which spares working those out.
+            among &= nodes.count_taints(lambda taint: taint.effect == "NoSchedule" and not taint.tolerated_by(pod)) == 0
+        if not np.count_nonzero(among):
+            return ties
+        added = np.full(len(nodes), _NOWHERE)
+        for found in placements(shape, nodes, among, mix, plain=bool(self.given)):
+            np.minimum.at(added, found.rows, found.added)
+        saved = np.where(added == _NOWHERE, 0, -added)
+        scores: IntArray = ((saved // _PLAIN_STEP if self.given else saved) << _TIE_BITS) + ties
+        return scores
+
+    def allot(self, pod: Pod, nodes: Nodes, view: View) -> Mapping[str, str]:
+        """Pick the device that wastes least. A share of several, or one with no choice, is left to the plugin `gpus`.
+        """
+        shape, mix = Shape.of(pod), self.given or view.slice(ARRIVALS).mix
+        if shape.devices > 1 or not (mix.weights and Devices.of(nodes).remainders.any()):
+            return {}
+        for found in placements(shape, nodes, np.ones(1, np.bool_), mix, plain=bool(self.given)):
+            _, remainder = min(zip(found.added.tolist(), found.remainders.tolist(), strict=True))
+            (node,) = nodes
+            return pick_devices(node, pod, first=remainder)
+        return {}
+
+
+def normalize(raw: IntArray) -> IntArray:
+    """Give the nodes that waste least the upper half of the range, unless all are alike."""
+    least, most = raw.item(raw.argmin()) >> _TIE_BITS, raw.item(raw.argmax()) >> _TIE_BITS
+    if least == most:
+        return raw - (most << _TIE_BITS)
+    saved, half = raw >> _TIE_BITS, MAX_SCORE // 2
+    return np.where(
+        saved == most, half + (raw - (most << _TIE_BITS)) // 2, (saved - least) * (half - 1) // (most - least)
+    )

@@ -1,7 +1,7 @@
-"""The Queue and Pool kinds, and their translation. A bad value spoils only its own field, and marks the object."""
+"""The Queue and Pool kinds: their translation, and their status. A bad value spoils only its own field."""
 
-from collections.abc import Mapping
-from typing import Annotated, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -9,12 +9,17 @@ from moorage.core.api import (
     CLUSTER,
     GPU,
     Account,
+    Amounts,
     Kind,
     LabelSelector,
     Object,
+    Patch,
     Pool,
     Queue,
+    QueueInfo,
     Taint,
+    View,
+    format_amount,
     parse_quota,
     parse_seconds,
 )
@@ -143,3 +148,40 @@ def _seconds(duration: str | float, field: str, problems: list[str]) -> float:
     except ValueError as error:
         problems.append(f"{field}: {error}")
         return 0.0
+
+
+def statuses(view: View) -> Iterator[Patch]:
+    for queue in view.queues():
+        if found := view.get(QUEUE, queue.spec.name):
+            yield Patch(kind=QUEUE, name=found.name, uid=found.uid, body=_status(queue), status=True)
+    for pool in view.pools():
+        if declared := view.get(POOL, pool.name):
+            status = {"state": "Invalid", "message": pool.problem} if pool.problem else {"state": "Ready"}
+            yield Patch(kind=POOL, name=pool.name, uid=declared.uid, body=status, status=True)
+
+
+def _status(queue: QueueInfo) -> dict[str, Any]:
+    figures = {"allocated": queue.usage, "pending": queue.pending, "fairShare": queue.fair_share()}
+    states = {each.spec.state for each in queue.path}
+    state = next((each for each in ("Closed", "Draining") if each in states), "Open")
+    status: dict[str, Any] = {
+        "state": "Invalid" if queue.problem else state,
+        "running": queue.running,
+        "waiting": queue.waiting,
+        **_of_pool(figures, CLUSTER),
+    }
+    pools = {pool for amounts in (queue.usage, queue.pending, queue.guarantee, queue.spec.limit) for pool, _ in amounts}
+    if pools := pools - {CLUSTER}:
+        status["pools"] = {pool: _of_pool(figures, pool) for pool in sorted(pools)}
+    return status | {"message": queue.problem} if queue.problem else status
+
+
+def _of_pool(figures: dict[str, Amounts], wanted: str) -> dict[str, dict[str, str]]:
+    return {
+        name: {
+            resource: format_amount(resource, amount)
+            for (pool, resource), amount in sorted(amounts.items())
+            if pool == wanted and resource != "pods"
+        }
+        for name, amounts in figures.items()
+    }

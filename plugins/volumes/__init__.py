@@ -25,7 +25,7 @@ from moorage.core.api import (
     parse_seconds,
 )
 from moorage.plugins.volumes import attaching, binding, claims
-from moorage.plugins.volumes.matching import Matching
+from moorage.plugins.volumes.matching import VolumeMatcher
 from moorage.plugins.volumes.objects import ATTACHMENT, CAPACITY, CLAIM, CLASS, CSI_NODE, DRIVER, VOLUME
 
 _READS = ("namespace", "volume_claims")
@@ -91,8 +91,8 @@ def _has_claims(pod: Pod) -> object:
 
 
 def _check_unbound(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
-    yield from Matching(pod, nodes, view).refusals
+    yield from VolumeMatcher(pod, nodes, view).refusals
 
 
 def _allot(pod: Pod, nodes: Nodes, view: View) -> Mapping[str, str]:
-    return Matching(pod, nodes, view).allotment()
+    return VolumeMatcher(pod, nodes, view).allotment()

@@ -17,10 +17,8 @@ _Handle = tuple[str, str]
 
 def check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
     if (limits := view.digest(CSI_NODE, _limits)) and (wanted := set(_handles(pod, view))):
-        yield (
-            _TOO_MANY,
-            np.array([_exceeds(wanted, node, limits.get(node.node.name), view) for node in nodes], np.bool_),
-        )
+        exceeded = [_exceeds(wanted, node, limits.get(node.node.name), view) for node in nodes]
+        yield _TOO_MANY, np.array(exceeded, np.bool_)
 
 
 def _exceeds(wanted: set[_Handle], node: NodeInfo, limits: Mapping[str, int] | None, view: View) -> bool:

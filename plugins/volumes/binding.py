@@ -6,7 +6,7 @@ from typing import Any
 from moorage.core.api import Cause, Object, Pod, Progress, Site, Write, get_path, set_path
 from moorage.plugins.volumes.claims import WAITING
 from moorage.plugins.volumes.matching import picks_of
-from moorage.plugins.volumes.objects import CLAIM, SELECTED_NODE, VOLUME, Claim, is_bound, spans_nodes
+from moorage.plugins.volumes.objects import CLAIM, SELECTED_NODE, VOLUME, Pvc, is_bound, spans_nodes
 
 
 def prepare(pod: Pod, site: Site) -> Progress:
@@ -22,7 +22,7 @@ def prepare(pod: Pod, site: Site) -> Progress:
 
 
 def _is_within_reach(name: str, node: str, site: Site) -> bool:
-    """False until its watch shows it."""
+    """Say whether the node can reach the volume. It is False until the watch shows the volume."""
     volume, found = site.get(VOLUME, name), site.node(node)
     if not (volume and volume.body and found):
         return False
@@ -31,7 +31,8 @@ def _is_within_reach(name: str, node: str, site: Site) -> bool:
     raise ValueError(f'persistentvolume "{name}" cannot be reached from node {node}')
 
 
-def _selecting(node: str, claim: Object[Claim]) -> list[Write]:
+def _selecting(node: str, claim: Object[Pvc]) -> list[Write]:
+    """Return the write that asks the provisioner for a volume on this node, unless that is done."""
     def will_do(selected: str | None) -> bool:
         return selected == node or (selected is not None and spans_nodes(claim))
 
@@ -47,7 +48,8 @@ def _selecting(node: str, claim: Object[Claim]) -> list[Write]:
     return [] if done else [Write(CLAIM, claim.name, claim.namespace, edit=select, uid=claim.uid, undone=undone)]
 
 
-def _reserving(name: str, claim: Object[Claim], site: Site) -> list[Write]:
+def _reserving(name: str, claim: Object[Pvc], site: Site) -> list[Write]:
+    """Return the write that points an existing volume at the claim, unless that is done."""
     lost = f'persistentvolume "{name}" is no longer there for persistentvolumeclaim "{claim.name}"'
     if (volume := site.get(VOLUME, name)) is None or volume.body is None:
         raise ValueError(lost)
@@ -56,7 +58,7 @@ def _reserving(name: str, claim: Object[Claim], site: Site) -> list[Write]:
     return [Write(VOLUME, name, edit=partial(_reserve, claim=claim, lost=lost), uid=volume.uid, undone=lost)]
 
 
-def _reserve(manifest: dict[str, Any], claim: Object[Claim], lost: str) -> None:
+def _reserve(manifest: dict[str, Any], claim: Object[Pvc], lost: str) -> None:
     ours = {"namespace": claim.namespace, "name": claim.name, "uid": claim.uid}
     if holder := get_path(manifest, ("spec", "claimRef")):
         if any(holder.get(field) not in (None, "", value) for field, value in ours.items()):

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.core.api import Cause, Lookup, Mask, Nodes, Object, Placement, Pod, Refusal, Site, Terms, View
-from moorage.plugins.volumes.objects import CLAIM, CLASS, VOLUME, Claim, class_of, is_bound
+from moorage.plugins.volumes.objects import CLAIM, CLASS, VOLUME, Pvc, class_of, is_bound
 
 WAITING = "WaitingForVolume"
 
@@ -14,7 +14,7 @@ _OUT_OF_REACH = Refusal("node(s) didn't match PersistentVolume's node affinity")
 _IN_USE = Refusal("node(s) could not mount a ReadWriteOncePod claim that another pod has", eviction_helps=True)
 
 
-def claims_of(pod: Pod, view: View | Site) -> list[Object[Claim]]:
+def claims_of(pod: Pod, view: View | Site) -> list[Object[Pvc]]:
     found = (view.get(CLAIM, name, pod.namespace) for name in dict.fromkeys(each.name for each in pod.volume_claims))
     return [claim for claim in found if claim and claim.body]
 
@@ -38,7 +38,7 @@ def check_usable(pod: Pod, view: View | Site) -> Cause | None:
     return None
 
 
-def _trouble_with(claim: Object[Claim] | None, view: View | Site) -> str | None:
+def _trouble_with(claim: Object[Pvc] | None, view: View | Site) -> str | None:
     if claim is None:
         return "not found"
     if claim.body is None:
@@ -73,14 +73,12 @@ def check_reach(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, M
 
 
 def keep_within_reach(job: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
-    """Hold room for a job's expected pods only on nodes that its bound volumes can be reached from."""
+    """Hold capacity for a job's expected pods only on nodes that its bound volumes can be reached from."""
     placements = dict(terms.placements)
     for role in job.job.roles if job.job else ():
         claims = filter(None, (lookup.get(CLAIM, name, job.namespace) for name in role.claims))
-        volumes = filter(
-            None,
-            (lookup.get(VOLUME, claim.body.spec.volume_name) for claim in claims if claim.body and is_bound(claim)),
-        )
+        names = (claim.body.spec.volume_name for claim in claims if claim.body and is_bound(claim))
+        volumes = filter(None, (lookup.get(VOLUME, name) for name in names))
         if reaches := tuple(volume.body.reach for volume in volumes if volume.body and volume.body.reach is not None):
             placements[role.name] = placements.get(role.name, Placement()).plus(Placement(node_terms=reaches))
     return replace(terms, placements=placements) if placements else terms
@@ -88,9 +86,6 @@ def keep_within_reach(job: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
 
 def check_exclusive(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
     for claim in claims_of(pod, view):
-        if (
-            claim.body
-            and "ReadWriteOncePod" in claim.body.spec.access_modes
-            and view.claimants(pod.namespace, claim.name)
-        ):
+        is_exclusive = claim.body and "ReadWriteOncePod" in claim.body.spec.access_modes
+        if is_exclusive and view.claimants(pod.namespace, claim.name):
             yield _IN_USE, nodes.allocatable("pods") >= 0

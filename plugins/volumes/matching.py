@@ -1,4 +1,4 @@
-"""Finds each unbound claim a free volume, or else room to provision one, on each node."""
+"""Finds each unbound claim a free volume, or else the space to provision one, on each node."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from moorage.plugins.volumes.objects import (
     SELECTED_NODE,
     VOLUME,
     Capacity,
-    Claim,
+    Pvc,
     Volume,
     class_of,
     is_bound,
@@ -32,7 +32,7 @@ _NO_SPACE = Refusal("node(s) did not have enough free storage")
 _NEW = -1
 
 
-class Pledges:
+class AssumedVolumes:
     """What decisions have taken that the claims do not show yet: volumes, and the space for new ones."""
 
     def __init__(self, view: View) -> None:
@@ -46,8 +46,11 @@ class Pledges:
                     self.volumes.add(volume)
 
 
-class Matching:
-    """As kube-scheduler does it: the smallest claim first, each taking the smallest volume that will do."""
+class VolumeMatcher:
+    """Matches one pod's unbound claims on many nodes at once.
+
+    As in kube-scheduler, the smallest claim goes first, and each takes the smallest volume that will do.
+    """
 
     def __init__(self, pod: Pod, nodes: Nodes, view: View) -> None:
         self._nodes, self._view = nodes, view
@@ -59,7 +62,7 @@ class Matching:
         ]
         if not unbound:
             return
-        self._pledges = Pledges(view)
+        self._assumed = AssumedVolumes(view)
         self._own = {claim.key for _, _, claim in unbound}
         self._taken: dict[str, Mask] = {}
         new: dict[str, list[tuple[int, Mask]]] = defaultdict(list)
@@ -70,15 +73,15 @@ class Matching:
             self._provision(name, wanted)
 
     def allotment(self) -> Mapping[str, str]:
-        """For the first node."""
+        """Return the picks for the first node."""
         return {
             PICK + claim: "" if picks[0] == _NEW else names[picks[0]] for claim, (names, picks) in self._picks.items()
         }
 
-    def _match(self, claim: Object[Claim]) -> tuple[Sequence[str], IntArray]:
+    def _match(self, claim: Object[Pvc]) -> tuple[Sequence[str], IntArray]:
         picks, open_to = np.full(len(self._nodes), _NEW), self._reach(None)
-        if pledge := self._pledges.claims.get(claim.key):
-            node, name = pledge
+        if assumed := self._assumed.claims.get(claim.key):
+            node, name = assumed
             taken = self._view.get(VOLUME, name)
             named = (NodeTerm(match_fields=(Requirement("metadata.name", "In", (node,)),)),)
             # Others could join it once it is bound, but a gang's first member is not bound without them.
@@ -93,7 +96,7 @@ class Matching:
                     break
         return [name for name, _ in candidates], picks
 
-    def _candidates(self, claim: Object[Claim]) -> list[tuple[str, Volume]]:
+    def _candidates(self, claim: Object[Pvc]) -> list[tuple[str, Volume]]:
         assert claim.body is not None
         wanted, size, found = claim.body.spec, claim.body.size, []
         selector = wanted.selector.selector() if wanted.selector else None
@@ -102,54 +105,49 @@ class Matching:
             modes = (spec.volume_mode, spec.volume_attributes_class_name)
             if capacity < size or modes != (wanted.volume_mode, wanted.volume_attributes_class_name):
                 continue
-            if (
-                holder
-                and (holder.namespace, holder.name) == (claim.namespace, claim.name)
-                and holder.uid in ("", claim.uid)
-            ):
+            is_named = holder and (holder.namespace, holder.name) == (claim.namespace, claim.name)
+            if holder and is_named and holder.uid in ("", claim.uid):
                 return [(each.name, volume)]
             # Only a manifest has no phase, and it need not name the claim that names it.
             phase = volume.status.phase or ("Bound" if each.name in self._view.digest(CLAIM, _named) else "Available")
-            free = not holder and phase == "Available" and each.name not in self._pledges.volumes
-            if (
-                free
-                and set(wanted.access_modes) <= set(spec.access_modes)
-                and (not selector or selector.matches(each.labels))
-            ):
+            free = not holder and phase == "Available" and each.name not in self._assumed.volumes
+            suits = free and set(wanted.access_modes) <= set(spec.access_modes)
+            if suits and (not selector or selector.matches(each.labels)):
                 found.append((each.name, volume))
         return found
 
     def _provision(self, name: str, wanted: Sequence[tuple[int, Mask]]) -> None:
-        """`wanted` has the size of each claim of the class, and the nodes on which it has no volume."""
-        if not (needy := np.logical_or.reduce([where for _, where in wanted])).any():
+        """Refuse the nodes where the class cannot provision. `wanted` has each claim's size, and where it has no volume.
+        """
+        if not (lacking := np.logical_or.reduce([where for _, where in wanted])).any():
             return
         found = self._view.get(CLASS, name)
         if found is None or found.body is None or found.body.provisioner in ("", "kubernetes.io/no-provisioner"):
-            self.refusals.append((_NO_VOLUME, needy))
+            self.refusals.append((_NO_VOLUME, lacking))
             return
         allowed = self._reach(found.body.reach)
-        self.refusals.append((_NO_VOLUME, needy & ~allowed))
+        self.refusals.append((_NO_VOLUME, lacking & ~allowed))
         driver = self._view.get(DRIVER, found.body.provisioner)
         if driver and driver.body and driver.body.spec.storage_capacity:
             sizes = np.array([np.where(where, min(size, 2**56), 0) for size, where in wanted])
             self.refusals.append(
-                (_NO_SPACE, needy & allowed & ~self._has_space(name, sizes.max(axis=0), sizes.sum(axis=0)))
+                (_NO_SPACE, lacking & allowed & ~self._has_space(name, sizes.max(axis=0), sizes.sum(axis=0)))
             )
 
     def _has_space(self, name: str, largest: IntArray, together: IntArray) -> Mask:
-        roomy, pledged = ~self._reach(None), list(self._pledged(name))
+        has_space, promised = ~self._reach(None), list(self._promised(name))
         for space, terms in self._view.digest(CAPACITY, _spaces_by_class).get(name, ()):
             bound = space.capacity if space.maximum_volume_size is None else space.maximum_volume_size
             fits = self._reach(terms) & (largest <= min(size_of(bound or 0), 2**62))
             if space.capacity is not None and fits.any():
-                taken = sum(size for labels, size in pledged if terms is None or terms[0].matches("", labels))
+                taken = sum(size for labels, size in promised if terms is None or terms[0].matches("", labels))
                 fits &= together <= max(min(size_of(space.capacity) - taken, 2**62), -1)
-            roomy |= fits
-        return roomy
+            has_space |= fits
+        return has_space
 
-    def _pledged(self, name: str) -> Iterator[tuple[Mapping[str, str], int]]:
+    def _promised(self, name: str) -> Iterator[tuple[Mapping[str, str], int]]:
         """Yield the labels of the node, and the size, of each other volume of the class that is yet to be made."""
-        for key, (node, volume) in self._pledges.claims.items():
+        for key, (node, volume) in self._assumed.claims.items():
             namespace, _, claim_name = key.partition("/")
             claim, there = self._view.get(CLAIM, claim_name, namespace), self._view.node(node)
             if not volume and key not in self._own and there and claim and claim.body and class_of(claim) == name:
@@ -160,14 +158,15 @@ class Matching:
 
 
 def picks_of(pod: Pod) -> dict[str, str]:
+    """Return, by claim, the volume that was picked for the pod, or an empty name for a new one."""
     return {key.removeprefix(PICK): volume for key, volume in pod.allotted if key.startswith(PICK)}
 
 
-def _named(claims: list[Object[Claim]]) -> set[str]:
+def _named(claims: list[Object[Pvc]]) -> set[str]:
     return {claim.body.spec.volume_name for claim in claims if claim.body}
 
 
-def _provisioning(claims: list[Object[Claim]]) -> list[Object[Claim]]:
+def _provisioning(claims: list[Object[Pvc]]) -> list[Object[Pvc]]:
     return [claim for claim in claims if SELECTED_NODE in claim.annotations and not is_bound(claim)]
 
 

@@ -1,4 +1,4 @@
-"""The kinds that storage is made of."""
+"""The schemas of Kubernetes' storage kinds, with only the fields that scheduling reads."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -47,7 +47,9 @@ class _Status(_Fields, frozen=True):
     phase: str = ""
 
 
-class Claim(_Fields, frozen=True):
+class Pvc(_Fields, frozen=True):
+    """A PersistentVolumeClaim."""
+
     spec: _ClaimSpec = msgspec.field(default_factory=_ClaimSpec)
     status: _Status = _Status()
 
@@ -83,12 +85,14 @@ class _VolumeSpec(_Common, frozen=True):
 
 
 class Volume(_Fields, frozen=True):
+    """A PersistentVolume."""
+
     spec: _VolumeSpec = msgspec.field(default_factory=_VolumeSpec)
     status: _Status = _Status()
 
     @property
     def reach(self) -> tuple[NodeTerm, ...] | None:
-        """None is everywhere."""
+        """The nodes from which it can be used. None means all."""
         return required.node_selector_terms if (required := self.spec.node_affinity.required) else None
 
 
@@ -102,6 +106,8 @@ class _TopologyTerm(_Fields, frozen=True):
 
 
 class StorageClass(_Fields, frozen=True):
+    """A StorageClass. Its `reach` is the nodes for which it can provision, where None means all."""
+
     provisioner: str = ""
     volume_binding_mode: str = "Immediate"
     allowed_topologies: tuple[_TopologyTerm, ...] = ()
@@ -123,8 +129,13 @@ class _Driver(_Fields, frozen=True):
 
 
 class Capacity(_Fields, frozen=True):
+    """A CSIStorageCapacity.
+
+    Attributes:
+        node_topology: None selects no node.
+    """
+
     storage_class_name: str = ""
-    # None selects no node.
     node_topology: LabelSelector | None = None
     capacity: _Quantity | None = None
     maximum_volume_size: _Quantity | None = None
@@ -143,6 +154,8 @@ class _CsiNodeSpec(_Fields, frozen=True):
 
 
 class CsiNode(_Fields, frozen=True):
+    """A CSINode, with each driver's limit of attached volumes."""
+
     spec: _CsiNodeSpec = _CsiNodeSpec()
 
 
@@ -156,10 +169,12 @@ class _AttachmentSpec(_Fields, frozen=True):
 
 
 class Attachment(_Fields, frozen=True):
+    """A VolumeAttachment."""
+
     spec: _AttachmentSpec = _AttachmentSpec()
 
 
-CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", schema=Claim)
+CLAIM = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", schema=Pvc)
 VOLUME = Kind("v1", "PersistentVolume", "persistentvolumes", schema=Volume, namespaced=False)
 CLASS = Kind(_STORAGE_API, "StorageClass", "storageclasses", schema=StorageClass, namespaced=False, optional=True)
 DRIVER = Kind(_STORAGE_API, "CSIDriver", "csidrivers", schema=_Driver, namespaced=False, optional=True)
@@ -175,13 +190,14 @@ def size_of(quantity: _Quantity) -> int:
 
 
 def class_of(found: Object[Any]) -> str:
-    """Of a claim or a volume."""
+    """Return the storage class of a claim or a volume."""
     return found.annotations.get(_BETA_CLASS, found.body.spec.storage_class_name if found.body else "")
 
 
-def is_bound(claim: Object[Claim]) -> bool:
+def is_bound(claim: Object[Pvc]) -> bool:
     return bool(claim.body and claim.body.spec.volume_name and _BIND_COMPLETED in claim.annotations)
 
 
-def spans_nodes(claim: Object[Claim]) -> bool:
+def spans_nodes(claim: Object[Pvc]) -> bool:
+    """Say whether several nodes may mount the claim at once."""
     return bool(claim.body and {"ReadWriteMany", "ReadOnlyMany"} & {*claim.body.spec.access_modes})

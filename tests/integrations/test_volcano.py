@@ -2,7 +2,7 @@ import pytest
 
 from moorage.adapters.testing import JobBuilder, RayClusterBuilder, simulate
 from moorage.core.errors import MoorageError
-from moorage.integrations.shared.filling import fill
+from moorage.integrations.shared.policies import water_fill
 from moorage.integrations.volcano.status import statuses
 from tests.support.dialects import (
     node,
@@ -62,7 +62,7 @@ def test_example_2_a_guarantee_is_not_lent():
     ],
 )
 def test_filling(total, parts, amounts):
-    assert [share.amount for share in fill(total, parts)] == amounts
+    assert [share.amount for share in water_fill(total, parts)] == amounts
 
 
 def test_freed_room_is_kept_for_the_gang_of_a_queue_below_its_share():

@@ -4,7 +4,7 @@ from fractions import Fraction
 import pytest
 
 from moorage.adapters.testing import NodeBuilder, PodBuilder, QueueBuilder, simulate
-from moorage.plugins.fair_share.division import Part, divide
+from moorage.plugins.fair_share import Part, divide
 from tests.support.shorthand import GPU, JOB, each, evicted, gang, gpu_nodes, gpu_pod, running, settings
 
 A, B, C = (QueueBuilder(name) for name in "abc")

@@ -23,7 +23,7 @@ from moorage.adapters.remote import Cluster, Files
 from moorage.adapters.remote.errors import RemoteError
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob import Builder
-from moorage.integrations.kjob.order import Script
+from moorage.integrations.kjob.options import Script
 from moorage.integrations.kjob.source import Manifest, Source
 from moorage.integrations.slurm.files import MOST_BYTES
 from moorage.integrations.slurm.keys import JOB_ID

@@ -13,13 +13,16 @@ _RESOURCE = re.compile(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?/[A-Za-z0-9]([\w.-]{0,61}
 
 
 class GpuDemand(msgspec.Struct, frozen=True):
-    """Each count is 0 where it was not given."""
+    """The GPUs that the options ask for. Each count is 0 where it was not given.
+
+    Attributes:
+        resources: kjob's spelling: counts for each task by resource name.
+    """
 
     type: str
     total: int
     per_node: int
     per_task: int
-    # kjob's spelling: counts for each task by resource name.
     resources: dict[str, int]
 
 

@@ -20,8 +20,14 @@ _SHAPING = ("nodes", "ntasks", "nodelist", "ntasks-per-node", "ntasks-per-gpu", 
 
 
 class Layout(msgspec.Struct, frozen=True):
+    """The shape of a job.
+
+    Attributes:
+        tasks: How many run on each node.
+        gpus: The GPUs that were asked for, with any that --ntasks-per-gpu implies.
+    """
+
     tasks: tuple[int, ...]
-    # With any that --ntasks-per-gpu implies.
     gpus: GpuDemand
 
 
@@ -38,8 +44,8 @@ def lay_out(choices: Choices, gpus: GpuDemand, listed_nodes: int) -> Layout:
         total, per_node = _agreed(choices, total, per_gpu * gpus.total), per_gpu * gpus.per_node
     if gpus.total and gpus.per_task:
         total = _agreed(choices, total, _quotient(choices, "gpus", gpus.total, gpus.per_task, "GPUs for each task"))
-    room = _room(choices, gpus, per_node)
-    needed = -(-total // room) if room else 1
+    most_tasks = _most_tasks_per_node(choices, gpus, per_node)
+    needed = -(-total // most_tasks) if most_tasks else 1
     if "nodes" in choices:
         needed = max(needed, -(-total // MOST_TASKS_PER_NODE))
     nodes = _nodes(choices, gpus, total, needed, listed_nodes)
@@ -47,7 +53,7 @@ def lay_out(choices: Choices, gpus: GpuDemand, listed_nodes: int) -> Layout:
     if tasks[0] > MOST_TASKS_PER_NODE:
         problem = f"{tasks[0]:,} tasks on a node are over the limit of {MOST_TASKS_PER_NODE}; ask for more --nodes"
         raise choices.first("ntasks-per-node", "ntasks", "ntasks-per-gpu", "gpus").error(problem)
-    if nodes == 1 and not (room or listed_nodes or "nodes" in choices):
+    if nodes == 1 and not (most_tasks or listed_nodes or "nodes" in choices):
         _note_one_node(choices, tasks[0], gpus)
     return Layout(tasks, gpus)
 
@@ -82,7 +88,7 @@ def _gpus_for_tasks(choices: Choices, gpus: GpuDemand, tasks: int, per_gpu: int)
     raise choices["ntasks-per-gpu"].error("needs GPUs, --ntasks or --nodes")
 
 
-def _room(choices: Choices, gpus: GpuDemand, per_node: int) -> int:
+def _most_tasks_per_node(choices: Choices, gpus: GpuDemand, per_node: int) -> int:
     """Return the most tasks that a node may have, or 0 if nothing says."""
     if not (gpus.per_node and gpus.per_task):
         return per_node

@@ -6,6 +6,8 @@ import msgspec
 
 
 class Takes(Enum):
+    """Whether an option takes a value."""
+
     NOTHING = ""
     VALUE = "="
     # Only a joined one: --nice=5, never --nice 5.
@@ -13,6 +15,8 @@ class Takes(Enum):
 
 
 class Support(Enum):
+    """What becomes of an option here."""
+
     IMPLEMENTED = auto()
     # It has no meaning here, and the job's results are the same without it.
     NOTED = auto()
@@ -21,6 +25,8 @@ class Support(Enum):
 
 
 class Option(msgspec.Struct, frozen=True):
+    """One of sbatch's options. `reason` says why one that is not implemented is not."""
+
     name: str
     letter: str
     takes: Takes

@@ -1,4 +1,4 @@
-"""A command line, an environment and a batch script into a Request."""
+"""Reads a command line, an environment and a batch script into a Request."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +14,7 @@ from moorage.integrations.slurm.sbatch.directives import HETEROGENEOUS, read_dir
 from moorage.integrations.slurm.sbatch.gpus import read_gpus
 from moorage.integrations.slurm.sbatch.layout import lay_out
 from moorage.integrations.slurm.sbatch.options import BY_NAME
-from moorage.integrations.slurm.sbatch.resources import size_up
+from moorage.integrations.slurm.sbatch.resources import node_resources
 from moorage.integrations.slurm.sbatch.variables import script_variables
 from moorage.integrations.slurm.sbatch.words import Given, Scanner, UnknownOptionError, Word, checked, shown
 
@@ -29,8 +29,13 @@ _ABOUT_THE_COMMAND = {"help": "help", "usage": "help", "version": "version"}
 
 
 class CommandLine(msgspec.Struct, frozen=True):
+    """sbatch's command line, split into options, script and arguments.
+
+    Attributes:
+        extra: The caller's own options that were given. One that takes no value has an empty string for each time.
+    """
+
     options: tuple[Given, ...]
-    # The caller's own options that were given. One that takes no value has an empty string for each time.
     extra: dict[str, list[str]]
     script: str | None
     arguments: tuple[str, ...]
@@ -38,7 +43,7 @@ class CommandLine(msgspec.Struct, frozen=True):
 
 
 def split_command_line(words: Sequence[str], extra: Mapping[str, bool]) -> CommandLine:
-    """`extra` has the caller's own long options, and whether each takes a value."""
+    """Split sbatch's command line. `extra` has the caller's own long options, and whether each takes a value."""
     scanner = Scanner([Word(word, _COMMAND_LINE) for word in words], extra)
     scanner.scan()
     options, wrap = [], None
@@ -67,6 +72,7 @@ def given(name: str, value: str | None) -> Given:
 
 
 def wrapped(command: str) -> bytes:
+    """Return the script that --wrap makes of a command."""
     try:
         return f"#!/bin/sh\n{command}\n".encode(errors="surrogateescape")
     except UnicodeEncodeError:
@@ -81,7 +87,7 @@ def read_request(
     *,
     ignore_unknown: bool = False,
 ) -> Request:
-    """`source` is the script's path as it was typed, or - for standard input."""
+    """Return all that a submission asks for. `source` is the script's path as it was typed, or - for standard input."""
     notes: list[str] = []
     unnamed = source in ("", "-")
     directives = read_directives(script, "script" if unnamed else source, notes, ignore_unknown=ignore_unknown)
@@ -91,7 +97,7 @@ def read_request(
     choices.read("requeue", values.requeue_mode)
     only_nodes, excluded_nodes = _node_lists(choices)
     layout = lay_out(choices, read_gpus(choices), len(only_nodes))
-    resources = size_up(choices, layout)
+    resources = node_resources(choices, layout)
     array = _array(choices, len(layout.tasks))
     name = _name(choices, "sbatch" if unnamed else source.rpartition("/")[2])
     seconds = choices.read("time", time_limit)

@@ -24,7 +24,7 @@ class Resources(msgspec.Struct, frozen=True):
     whole_cpus: tuple[int, ...]
 
 
-def size_up(choices: Choices, layout: Layout) -> Resources:
+def node_resources(choices: Choices, layout: Layout) -> Resources:
     gpus = _gpus(choices, layout)
     gpu_count = sum(each.per_node for each in gpus)
     per_task = choices.read("cpus-per-task", values.cpus) or Fraction(1)

@@ -1,4 +1,4 @@
-"""Words into options, by the rules of getopt_long."""
+"""Splits words into options, by the rules of getopt_long."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -34,6 +34,8 @@ def look_alike(text: str) -> str:
 
 
 class Word(msgspec.Struct, frozen=True):
+    """A word of a command line or a directive, with where it came from."""
+
     text: str
     origin: str
 
@@ -56,6 +58,8 @@ class Given(msgspec.Struct, frozen=True):
 
 
 class UnknownOptionError(MoorageError):
+    """An option that sbatch does not have."""
+
     def __init__(self, spelling: str, origin: str, own: Iterable[str] = ()) -> None:
         known = [f"--{name}" for name in (*BY_NAME, *own)]
         near = did_you_mean(shown(spelling), known) if spelling.startswith("--") else ""

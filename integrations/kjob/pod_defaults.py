@@ -5,18 +5,20 @@ from collections.abc import Iterable, Mapping
 
 from moorage.core.api import GPU
 from moorage.core.decode.gpus import SHARE_KEYS
-from moorage.integrations.kjob.order import Order
+from moorage.integrations.kjob.options import JobOptions
 from moorage.integrations.kjob.source import Manifest
-from moorage.integrations.shared.amounts import MIG_PREFIX
+from moorage.integrations.shared.schema import MIG_PREFIX
 
 _SHARED_MEMORY = "/dev/shm"
 
 
-def furnish(pod: Manifest, order: Order, bundles: Iterable[Manifest], variables: Mapping[str, str]) -> None:
-    """`pod` is a template, or the pod itself."""
+def add_common_settings(
+    pod: Manifest, options: JobOptions, bundles: Iterable[Manifest], variables: Mapping[str, str]
+) -> None:
+    """Give a pod or a template its labels, scheduler name, volume bundles and environment variables."""
     metadata, spec = pod.setdefault("metadata", {}), pod["spec"]
-    metadata["labels"] = {**metadata.get("labels", {}), **(order.pod_template_label or {})}
-    metadata["annotations"] = {**metadata.get("annotations", {}), **(order.pod_template_annotation or {})}
+    metadata["labels"] = {**metadata.get("labels", {}), **(options.pod_template_label or {})}
+    metadata["annotations"] = {**metadata.get("annotations", {}), **(options.pod_template_annotation or {})}
     spec.setdefault("schedulerName", "moorage")
     containers = [*spec["containers"], *spec.get("initContainers", ())]
     # The kubelet would expand $(NAME).
@@ -28,8 +30,8 @@ def furnish(pod: Manifest, order: Order, bundles: Iterable[Manifest], variables:
             _extend(container, "env", bundle.get("envVars", ()))
 
 
-def equip(pod: Manifest, *, shared_memory: bool) -> None:
-    """Give it what GPUs need, if it asks for any. A container's usual 64 MiB of shared memory is too little."""
+def add_gpu_support(pod: Manifest, *, shared_memory: bool) -> None:
+    """Give a pod that asks for GPUs their tolerations, and more shared memory than a container's usual 64 MiB."""
     spec, annotations = pod["spec"], pod["metadata"]["annotations"]
     amounts = (
         each for container in spec["containers"] for each in container.get("resources", {}).get("limits", {}).items()

@@ -1,4 +1,4 @@
-"""All that a builder has been told."""
+"""The options that a builder has been given, and which of them each mode takes."""
 
 from collections.abc import Mapping
 
@@ -10,13 +10,15 @@ from moorage.integrations.slurm.sbatch.words import Given
 
 
 class Script(msgspec.Struct, frozen=True):
+    """A batch script, with its name and its arguments."""
+
     content: bytes
     name: str
     arguments: tuple[str, ...]
 
 
-class Order(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
-    """Each field is named after its flag. None means that it was not given."""
+class JobOptions(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
+    """The options of one submission. Each field is named after its flag, and None means that it was not given."""
 
     namespace: str | None = None
     profile: str | None = None
@@ -65,16 +67,16 @@ _OWN_FLAGS = {
 }
 
 
-def checked_mode(order: Order) -> Mode:
-    """Refuse whatever would be ignored."""
-    if order.mode is None:
+def checked_mode(options: JobOptions) -> Mode:
+    """Return the mode, having refused any option that it would ignore."""
+    if options.mode is None:
         raise MoorageError(f"no mode specified; there are {', '.join(mode.name for mode in MODES.values())}")
-    if not (order.profile or order.image):
+    if not (options.profile or options.image):
         raise MoorageError("no profile specified; give --profile, or --image to do without one")
-    if alien := sorted(order.given & set[str]().union(*_OWN_FLAGS.values()) - _OWN_FLAGS[order.mode]):
-        raise MoorageError(f"the mode {order.mode.name} takes no --{alien[0]}")
-    if order.localqueue and order.queue:
+    if foreign := sorted(options.given & set[str]().union(*_OWN_FLAGS.values()) - _OWN_FLAGS[options.mode]):
+        raise MoorageError(f"the mode {options.mode.name} takes no --{foreign[0]}")
+    if options.localqueue and options.queue:
         raise MoorageError("give --localqueue or --queue, not both")
-    if order.raycluster and (clash := sorted(order.given & {"localqueue", "queue", *_OF_GROUPS})):
+    if options.raycluster and (clash := sorted(options.given & {"localqueue", "queue", *_OF_GROUPS})):
         raise MoorageError(f"--raycluster uses a cluster that is there already, so it cannot go with --{clash[0]}")
-    return order.mode
+    return options.mode

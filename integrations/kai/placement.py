@@ -1,12 +1,16 @@
-"""The nodes that KAI keeps a pod from, beyond Kubernetes' own rules."""
+"""Where KAI places a pod: its filters by node pool and MIG strategy, and its bin packing."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from moorage.core.api import (
     GPU,
     ArrayFilter,
+    ArrayScorer,
     Depends,
     Filter,
+    GpuSeat,
+    IntArray,
     Mask,
     NodeInfo,
     Nodes,
@@ -16,9 +20,10 @@ from moorage.core.api import (
     Requirement,
     View,
     cost_of,
+    normalize,
 )
 from moorage.integrations.kai.keys import NODE_POOL, SCHEDULER
-from moorage.integrations.shared.amounts import MIG_PREFIX
+from moorage.integrations.shared.schema import MIG_PREFIX
 
 _MIG_ENABLED, _STRATEGY = "node-role.kubernetes.io/mig-enabled", "nvidia.com/mig.strategy"
 _OTHER_POOL = Refusal("node(s) were in another node pool")
@@ -37,7 +42,7 @@ def _wants_a_gpu(pod: Pod) -> bool:
 
 
 def _check_strategy(pod: Pod, node: NodeInfo, view: View) -> Refusal | None:
-    """A MIG node serves one sort of request."""
+    """Refuse a MIG node whose strategy does not serve the pod's sort of request."""
     labels, asks_for_profile = node.node.labels, any(name.startswith(MIG_PREFIX) for name in pod.requests)
     has_profiles = any(name.startswith(MIG_PREFIX) for name in node.node.allocatable)
     if labels.get(_MIG_ENABLED, str(has_profiles)).lower() != "true":
@@ -51,4 +56,26 @@ def _check_strategy(pod: Pod, node: NodeInfo, view: View) -> Refusal | None:
 FILTERS = (
     ArrayFilter(_check_pool, when=_names_a_pool, reads=("labels",), depends=Depends.NODE),
     Filter(_check_strategy, when=_wants_a_gpu, reads=("requests", "share"), depends=Depends.NODE),
+)
+
+
+def _free(pod: Pod, nodes: Nodes, view: View) -> IntArray:
+    """Return each node's free GPUs or, for a pod without any, its free cores. The fewest win."""
+    if not (pod.share or GPU in pod.requests):
+        return nodes.free("cpu").clip(0)
+    free: IntArray = nodes.free(GPU) * 1000 - nodes.summary(_shared).sum(axis=1)
+    return free.clip(0)
+
+
+def _shared(node: NodeInfo) -> list[int]:
+    """Return how much of the node's GPUs is given to shares, in thousandths."""
+    return [int(sum(seat.part * len(seat.slots) for seat in filter(None, map(GpuSeat.of, node.pods))) * 1000)]
+
+
+SCORER = ArrayScorer(
+    _free,
+    reads=("requests", "share", "allotted"),
+    depends=Depends.LOAD,
+    when=lambda pod: pod.scheduler == SCHEDULER,
+    normalize=partial(normalize, reverse=True),
 )

@@ -1,9 +1,15 @@
-"""HyperNodes, as a label for each tier on the nodes below them."""
+"""Where Volcano places a pod: HyperNodes, as a node label for each tier; and the scores of binpack and nodeorder."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
-from moorage.core.api import Lookup, Node, Object, Topology
+import numpy as np
+
+from moorage.core.api import ArrayScorer, Depends, IntArray, Lookup, Node, Nodes, Object, Pod, Topology, View
 from moorage.integrations.shared.configs import go_pattern
+from moorage.integrations.shared.policies import fullness
+from moorage.integrations.volcano.conf import ConfSource
+from moorage.integrations.volcano.keys import SCHEDULER
 from moorage.integrations.volcano.objects import HYPER_NODE, HyperNode, HyperNodeSpec, MemberSelector, NetworkTopology
 
 
@@ -23,22 +29,25 @@ def topology_of(asked: NetworkTopology | None, lookup: Lookup) -> Topology | Non
 
 
 def labeller(objects: Sequence[Object[HyperNode]]) -> Callable[[Node], Mapping[str, str]]:
+    """Return a function that gives a node the label of each tier."""
     specs = _specs(objects)
     tiers = sorted({spec.tier for spec in specs.values()})
-    of_nodes, of_hyper_nodes = _Holders(specs, "Node"), _Holders(specs, "HyperNode")
+    of_nodes, of_hyper_nodes = _ParentIndex(specs, "Node"), _ParentIndex(specs, "HyperNode")
     parents = {each.name: of_hyper_nodes.of(each.name, each.labels) for each in objects}
 
     def labels(node: Node) -> dict[str, str]:
         """At each tier it is in the highest HyperNode above it that is no higher."""
-        line, name = dict[int, str](), of_nodes.of(node.name, node.labels)
-        while name and specs[name].tier > max(line, default=-1):
-            line[specs[name].tier], name = name, parents[name]
-        return {_label(tier): line[max(low)] for tier in tiers if (low := [each for each in line if each <= tier])}
+        ancestry, name = dict[int, str](), of_nodes.of(node.name, node.labels)
+        while name and specs[name].tier > max(ancestry, default=-1):
+            ancestry[specs[name].tier], name = name, parents[name]
+        return {
+            _label(tier): ancestry[max(low)] for tier in tiers if (low := [each for each in ancestry if each <= tier])
+        }
 
     return labels
 
 
-class _Holders:
+class _ParentIndex:
     """Finds the HyperNode that has a member of one type. Most members are named, and those cost no search."""
 
     def __init__(self, specs: Mapping[str, HyperNodeSpec], member_type: str) -> None:
@@ -50,7 +59,7 @@ class _Holders:
         self._others = [(name, _matcher(each)) for name, each in members if not each.exact_match]
 
     def of(self, name: str, labels: Mapping[str, str]) -> str:
-        return self._named.get(name) or next((holder for holder, has in self._others if has(name, labels)), "")
+        return self._named.get(name) or next((parent for parent, has in self._others if has(name, labels)), "")
 
 
 def _matcher(member: MemberSelector) -> Callable[[str, Mapping[str, str]], object]:
@@ -67,3 +76,30 @@ def _specs(objects: Sequence[Object[HyperNode]]) -> dict[str, HyperNodeSpec]:
 
 def _label(tier: int) -> str:
     return f"topology.volcano.sh/tier-{tier}"
+
+
+# Each plugin gives up to so many points times its weight. With this weight too, a point is what it is to our scorers.
+_POINTS = 100
+
+
+def scorer(source: ConfSource) -> ArrayScorer:
+    return ArrayScorer(
+        partial(_score, source=source),
+        reads=("requests",),
+        depends=Depends.LOAD,
+        uses=(source.kind,),
+        when=lambda pod: pod.scheduler == SCHEDULER,
+        weight=_POINTS,
+    )
+
+
+def _score(pod: Pod, nodes: Nodes, view: View, source: ConfSource) -> IntArray:
+    conf = source.read(view)
+    cpu, memory = (fullness(nodes, {name: 1}, pod.requests) for name in ("cpu", "memory"))
+    mean, weights = (cpu + memory) / 2, conf.node_order
+    score = weights["leastrequested"] * (1 - mean) + weights["mostrequested"] * mean
+    score += weights["balancedresource"] * (1 - abs(cpu - memory) / 2)
+    if conf.binpack:
+        packed = {name: weight for name, weight in conf.packed.items() if name in pod.requests}
+        score += conf.binpack * fullness(nodes, packed, pod.requests)
+    return (score * _POINTS).round().astype(np.int64)
