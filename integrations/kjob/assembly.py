@@ -15,12 +15,10 @@ from moorage.integrations.kjob.pod_defaults import add_common_settings, add_gpu_
 from moorage.integrations.kjob.profiles import profile_of_image, read_profile
 from moorage.integrations.kjob.queues import QueueResolver
 from moorage.integrations.kjob.source import Manifest, Source
-from moorage.integrations.slurm.request import Batch
-from moorage.integrations.slurm.request import earliest_id
 from moorage.integrations.slurm.job import run_in
 from moorage.integrations.slurm.keys import LAST_ID
 from moorage.integrations.slurm.pod.times import time_limit
-from moorage.integrations.slurm.request import Request
+from moorage.integrations.slurm.request import Batch, Request, earliest_id
 from moorage.integrations.slurm.sbatch.reading import given, read_request
 
 _FIRST_NODE_SECONDS = 60.0

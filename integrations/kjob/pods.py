@@ -107,8 +107,7 @@ def exit_code_of(pod: Manifest, container: str) -> int | None:
 
 
 def failure_code(pod: Manifest) -> int:
-    """Return the exit code of the first container that failed, or 0. Sidecars, which are always killed, do not count.
-    """
+    """Return the exit code of the first container that failed, or 0. Sidecars are always killed, and do not count."""
     codes = (_code(each) for each in _statuses(pod) if each["name"] not in _sidecars(pod))
     code = next(filter(None, codes), 0)
     # A shell would read 256 as success.

@@ -29,8 +29,7 @@ class QueueResolver:
         self._note = note
 
     def enqueue(self, labels: dict[str, str], options: JobOptions, partition: str) -> None:
-        """Label the job with its queue. Where a partition could be a Queue or a LocalQueue, the template's labels decide.
-        """
+        """Label the job with its queue. If a partition could be of either kind, the template's labels decide."""
         flag, name = next(
             (each for each in (("localqueue", options.localqueue), ("queue", options.queue)) if each[1]),
             ("partition", partition),

@@ -114,18 +114,20 @@ def _cluster_queue(found: Object[RawObject], lookup: Lookup, settings: Settings)
             for group in spec.resource_groups
         )
         fungibility = spec.flavor_fungibility
-        draft.queue = (replace(
-                draft.queue,
-                weight=_weight(spec.fair_sharing.weight),
-                state="Open" if spec.stop_policy == "None" else "Closed",
-                namespaces=(),
-                namespace_selector=spec.namespace_selector.selector() if spec.namespace_selector else None,
-                order="StrictFIFO" if spec.queueing_strategy == "StrictFIFO" else "FIFO",
-                admission=Admission(
-                    groups=groups,
-                    borrow_first=fungibility.when_can_borrow == "MayStopSearch",
-                    evict_first=fungibility.when_can_preempt == "MayStopSearch",
-                    rather_evict=fungibility.preference == "PreemptionOverBorrowing",)))
+        draft.queue = replace(
+            draft.queue,
+            weight=_weight(spec.fair_sharing.weight),
+            state="Open" if spec.stop_policy == "None" else "Closed",
+            namespaces=(),
+            namespace_selector=spec.namespace_selector.selector() if spec.namespace_selector else None,
+            order="StrictFIFO" if spec.queueing_strategy == "StrictFIFO" else "FIFO",
+            admission=Admission(
+                groups=groups,
+                borrow_first=fungibility.when_can_borrow == "MayStopSearch",
+                evict_first=fungibility.when_can_preempt == "MayStopSearch",
+                rather_evict=fungibility.preference == "PreemptionOverBorrowing",
+            ),
+        )
         draft.preemption = spec.preemption
     except ValueError as error:
         draft.queue = replace(draft.queue, problem=str(error), details=reason_of(error))

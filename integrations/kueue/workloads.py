@@ -60,10 +60,8 @@ def workload_of(info: JobInfo, lookup: Lookup, settings: Settings) -> Companion 
 
 
 def _is_admitted(info: JobInfo) -> bool:
-    admission_status = info.admission_status
-    return bool(
-        admission_status and admission_status.grants and (info.phase is Phase.STOPPING or not admission_status.stop)
-    )
+    record = info.admission_status
+    return bool(record and record.grants and (info.phase is Phase.STOPPING or not record.stop))
 
 
 def _queue_and_counts(admission: Any) -> Any:
@@ -72,8 +70,7 @@ def _queue_and_counts(admission: Any) -> Any:
 
 
 def _spec(info: JobInfo, lookup: Lookup) -> dict[str, Any]:
-    """Return the spec, but for the pod sets. None removes a field in a merge patch, and means nothing in a new object.
-    """
+    """Return the spec without pod sets. None removes a field in a merge patch, and means nothing in a new object."""
     named = info.job.priority_class or next(filter(None, (role.priority_class for role in info.job.roles)), "")
     reference = {"group": "scheduling.k8s.io", "kind": "PriorityClass", "name": named} if named else None
     if own := priority_class(info.source, lookup):
@@ -94,8 +91,7 @@ def _digest(info: JobInfo, spec: Mapping[str, Any]) -> str:
 
 
 def _manifest(info: JobInfo, spec: Mapping[str, Any], digest: str, templates: Mapping[str, Manifest]) -> Manifest:
-    """Return the whole Workload. It has none of the job's labels or annotations, or Argo CD would take it for its own.
-    """
+    """Return the whole Workload, without the job's labels or annotations, lest Argo CD take it for its own."""
     source = info.source
     metadata = {
         "name": workload_name(source),
@@ -141,7 +137,7 @@ def _patch(info: JobInfo, found: Object[Workload], known: Workload, spec: Mappin
 
 def _status(info: JobInfo, known: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     """Return the Workload's status, which is empty until there is something to say."""
-    admission_status, status = info.admission_status, dict[str, Any]()
+    record, status = info.admission_status, dict[str, Any]()
     before = {
         (each.get("type"), each.get("status")): each.get("lastTransitionTime") for each in known.get("conditions", ())
     }
@@ -157,28 +153,24 @@ def _status(info: JobInfo, known: Mapping[str, Any], settings: Settings) -> dict
         }
         for name, true, reason, message, time in _conditions(info, settings)
     ]
-    if admission_status and _is_admitted(info):
+    if record and _is_admitted(info):
         status["admission"] = {
-            "clusterQueue": theirs(admission_status.queue),
-            "podSetAssignments": list(_assignments(info, admission_status)),
+            "clusterQueue": theirs(record.queue),
+            "podSetAssignments": list(_assignments(info, record)),
         }
-        counts = {
-            role.name: grant.count - role.left
-            for role in info.job.roles
-            if (grant := admission_status.grant(role.name))
-        }
+        counts = {role.name: grant.count - role.left for role in info.job.roles if (grant := record.grant(role.name))}
         status["reclaimablePods"] = [{"name": name, "count": count} for name, count in counts.items() if count > 0]
-    if admission_status and admission_status.setbacks:
-        status["requeueState"] = {"count": admission_status.setbacks}
-        if admission_status.stop and admission_status.not_before:
-            status["requeueState"]["requeueAt"] = timestamp(admission_status.not_before, "seconds")
-    if admission_status and info.terms.time_limit:
-        status["accumulatedPastExecutionTimeSeconds"] = int(admission_status.spent)
+    if record and record.setbacks:
+        status["requeueState"] = {"count": record.setbacks}
+        if record.stop and record.not_before:
+            status["requeueState"]["requeueAt"] = timestamp(record.not_before, "seconds")
+    if record and info.terms.time_limit:
+        status["accumulatedPastExecutionTimeSeconds"] = int(record.spent)
     return {name: value for name, value in {"conditions": conditions, **status}.items() if value}
 
 
-def _assignments(info: JobInfo, admission_status: AdmissionStatus) -> Iterator[dict[str, Any]]:
-    for grant in admission_status.grants:
+def _assignments(info: JobInfo, record: AdmissionStatus) -> Iterator[dict[str, Any]]:
+    for grant in record.grants:
         assignment: dict[str, Any] = {"name": grant.role, "count": grant.count}
         if grant.flavors:
             quota = info.quota.get(grant.role, {})
@@ -191,30 +183,30 @@ def _assignments(info: JobInfo, admission_status: AdmissionStatus) -> Iterator[d
 
 def _conditions(info: JobInfo, settings: Settings) -> Iterator[tuple[str, bool, str, str, float | None]]:
     """Yield each condition's type, truth, reason, message and, where it is known, time."""
-    admission_status = info.admission_status
-    if admission_status and _is_admitted(info):
-        message = f"it has quota in ClusterQueue {theirs(admission_status.queue)}"
-        yield "QuotaReserved", True, "QuotaReserved", message, admission_status.since
-        yield "Admitted", True, "Admitted", "it is admitted", admission_status.since
+    record = info.admission_status
+    if record and _is_admitted(info):
+        message = f"it has quota in ClusterQueue {theirs(record.queue)}"
+        yield "QuotaReserved", True, "QuotaReserved", message, record.since
+        yield "Admitted", True, "Admitted", "it is admitted", record.since
         if info.terms.readiness:
-            unready = RECOVERING if admission_status.ready_changed else "WaitForStart"
-            reason = "Started" if admission_status.ready else unready
-            message = f"its pods are {'' if admission_status.ready else 'not all '}ready"
-            since = admission_status.ready_changed or admission_status.since
-            yield "PodsReady", admission_status.ready, reason, message, since
-    elif info.cause or (admission_status and admission_status.stop):
+            unready = RECOVERING if record.ready_changed else "WaitForStart"
+            reason = "Started" if record.ready else unready
+            message = f"its pods are {'' if record.ready else 'not all '}ready"
+            since = record.ready_changed or record.since
+            yield "PodsReady", record.ready, reason, message, since
+    elif info.cause or (record and record.stop):
         reason = "Inadmissible" if info.terms.obstacle or info.terms.halt else "Pending"
         yield "QuotaReserved", False, reason, info.cause.message if info.cause else "it waits for its turn", None
-        if admission_status:
+        if record:
             yield "Admitted", False, "NoReservation", "it has no quota", None
-    if admission_status and admission_status.stop:
-        yield from _eviction(info, admission_status, admission_status.stop, settings)
+    if record and record.stop:
+        yield from _eviction(info, record, record.stop, settings)
     if info.job.outcome:
         yield "Finished", True, info.job.outcome, f"the job has {info.job.outcome.lower()}", None
 
 
 def _eviction(
-    info: JobInfo, admission_status: AdmissionStatus, stop: EvictionRecord, settings: Settings
+    info: JobInfo, record: AdmissionStatus, stop: EvictionRecord, settings: Settings
 ) -> Iterator[tuple[str, bool, str, str, float | None]]:
     preempted = stop.ground is Ground.PREEMPTED
     reason = _EVICTIONS.get(stop.ground) or ("" if preempted else stop.reason) or stop.ground.value
@@ -222,8 +214,8 @@ def _eviction(
     if preempted:
         across = "InCohortReclaimWhileBorrowing" if stop.borrowing else "InCohortReclamation"
         across = "InCohortFairSharing" if stop.borrowing and settings.fair_sharing else across
-        scope = "InClusterQueue" if stop.rival == admission_status.queue else across
+        scope = "InClusterQueue" if stop.rival == record.queue else across
         yield "Preempted", True, stop.reason or scope, stop.message, stop.time
     if info.phase is Phase.WAITING:
-        waits = admission_status.ended or bool(info.terms.halt) or admission_status.not_before > info.time
+        waits = record.ended or bool(info.terms.halt) or record.not_before > info.time
         yield "Requeued", not waits, reason, stop.message, None

@@ -7,15 +7,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from moorage.core.api import (
-    Field,
-    Kind,
-    Lookup,
-    Nodes,
-    Resources,
-    Share,
-    View,
-)
+from moorage.core.api import Field, Kind, Lookup, Nodes, Resources, Share, View
 
 PRIORITY_CLASS: Kind[None] = Kind(
     "scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", namespaced=False, optional=True
@@ -32,11 +24,8 @@ def priority_of(name: str, lookup: Lookup | View) -> int | None:
 
 
 def default_priority(lookup: Lookup | View) -> int | None:
-    defaults = (
-        each
-        for each in (lookup.all if isinstance(lookup, Lookup) else lookup.objects)(PRIORITY_CLASS)
-        if each.extra.get("globalDefault")
-    )
+    classes = lookup.all(PRIORITY_CLASS) if isinstance(lookup, Lookup) else lookup.objects(PRIORITY_CLASS)
+    defaults = (each for each in classes if each.extra.get("globalDefault"))
     return min((int(each.extra.get("value", 0)) for each in defaults), default=None)
 
 

@@ -10,8 +10,7 @@ from moorage.core.decode.gpus import MODELS
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.integrations.slurm import files, keys, sizing
 from moorage.integrations.slurm.arrays import format_indexes
-from moorage.integrations.slurm.request import Batch
-from moorage.integrations.slurm.request import Request
+from moorage.integrations.slurm.request import Batch, Request
 
 Manifest = dict[str, Any]
 

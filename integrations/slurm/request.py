@@ -1,15 +1,10 @@
 """What sbatch's options ask for, and a script as it is submitted with them."""
 
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from fractions import Fraction
 
 import msgspec
-
-from collections.abc import Mapping
-from datetime import UTC, datetime
-
-import msgspec
-
 
 
 class Array(msgspec.Struct, frozen=True):
@@ -80,6 +75,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     # The long names of the options that were given, wherever that was.
     given: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
+
 
 _EPOCH = datetime(2026, 1, 1, tzinfo=UTC)
 

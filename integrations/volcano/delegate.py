@@ -263,8 +263,7 @@ def project(info: JobInfo, lookup: Lookup) -> Companion | None:
 
 
 def _is_ours(group: Object[None], source: Object[Any]) -> bool:
-    """Say whether we keep this group. One that `annotate` printed has no owner, and an earlier job's has another uid.
-    """
+    """Say whether we keep this group. One from `annotate` has no owner, and an earlier job's has another uid."""
     owner, job = group.controller, source.owners[0]
     return _WRITTEN in group.annotations and (owner is None or (owner.kind, owner.name) == (job.kind, job.name))
 

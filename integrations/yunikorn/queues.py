@@ -59,8 +59,7 @@ def _parent(path: str, config: Config) -> str:
 
 
 def _with_quota(entry: QueueEntry, lookup: Lookup) -> QueueEntry:
-    """Give a queue that has a namespace's name the quota in that namespace's annotations, in place of the template's.
-    """
+    """Give a queue that has a namespace's name the quota in that one's annotations, in place of the template's."""
     if (namespace := lookup.get(NAMESPACE, entry.path.rpartition(".")[2])) is None:
         return entry
     said = {key.removeprefix(f"{PREFIX}namespace."): value for key, value in namespace.annotations.items()}

@@ -62,7 +62,9 @@ KEYS = StateSlice[frozenset[str]](
 
 
 def prepare(pod: Pod, site: Site, template: ReservationTemplate) -> Progress:
-    """Create the reservation pods that a share needs, and wait for their GPUs. A pod of whole GPUs waits for leftovers.
+    """Create the reservation pods that a share needs, and wait for their GPUs.
+
+    A pod that asks for whole GPUs only waits for leftover reservations to go.
     """
     there = site.pods_on(pod.node)
     if not any(other.allotted for other in there):

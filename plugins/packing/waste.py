@@ -232,8 +232,7 @@ class Fragmentation:
         return scores
 
     def allot(self, pod: Pod, nodes: Nodes, view: View) -> Mapping[str, str]:
-        """Pick the device that wastes least. A share of several, or one with no choice, is left to the plugin `gpus`.
-        """
+        """Pick the device that wastes least. The plugin `gpus` picks for a share of several, or with no choice."""
         shape, mix = Shape.of(pod), self.given or view.slice(ARRIVALS).mix
         if shape.devices > 1 or not (mix.weights and Devices.of(nodes).remainders.any()):
             return {}

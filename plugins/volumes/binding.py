@@ -33,6 +33,7 @@ def _is_within_reach(name: str, node: str, site: Site) -> bool:
 
 def _selecting(node: str, claim: Object[Pvc]) -> list[Write]:
     """Return the write that asks the provisioner for a volume on this node, unless that is done."""
+
     def will_do(selected: str | None) -> bool:
         return selected == node or (selected is not None and spans_nodes(claim))
 

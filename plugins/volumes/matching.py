@@ -117,8 +117,7 @@ class VolumeMatcher:
         return found
 
     def _provision(self, name: str, wanted: Sequence[tuple[int, Mask]]) -> None:
-        """Refuse the nodes where the class cannot provision. `wanted` has each claim's size, and where it has no volume.
-        """
+        """Refuse the nodes where the class cannot provision. `wanted` has each claim's size and lacking nodes."""
         if not (lacking := np.logical_or.reduce([where for _, where in wanted])).any():
             return
         found = self._view.get(CLASS, name)
