@@ -8,6 +8,8 @@ from moorage.core.api import About, Consolidation, hookimpl
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
+    """How many pods may be moved for one workload."""
+
     max_moves: Annotated[int, msgspec.Meta(ge=1)] = 16
 
 

@@ -8,6 +8,8 @@ from moorage.core.api import About, GangRelease, Order, hookimpl, parse_timeout
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
+    """How long a gang may stay below its minimum."""
+
     release_after: str | float | None = "1m"
 
     def __post_init__(self) -> None:

@@ -8,6 +8,8 @@ from moorage.core.api import About, Reservation, hookimpl, parse_seconds
 
 
 class Settings(msgspec.Struct, frozen=True):
+    """The fields of `Reservation`, with durations as text."""
+
     after: str | float = "10m"
     depth: Annotated[int, msgspec.Meta(ge=1, le=100)] = 1
     patience: str | float = "12h"

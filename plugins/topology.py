@@ -15,7 +15,13 @@ _LABEL = r"([a-z0-9][-a-z0-9.]{0,252}/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0
 
 
 class Settings(msgspec.Struct, frozen=True):
-    # The cluster's node labels from wide to narrow. A gang that names one of them is then packed by the others too.
+    """The plugin's settings.
+
+    Attributes:
+        levels: The cluster's node labels from wide to narrow. A gang that names one of them is then packed by the
+            others too.
+    """
+
     levels: Annotated[
         tuple[Annotated[str, msgspec.Meta(pattern=f"^{_LABEL}$")], ...], msgspec.Meta(max_length=_MOST_LEVELS)
     ] = ()

@@ -23,7 +23,7 @@ from moorage.core.api import (
     hookimpl,
     parse_timeout,
 )
-from moorage.integrations.kai import groups, placement, queues, sharing, status
+from moorage.integrations.kai import groups, placement, queues, status
 from moorage.integrations.kai.keys import ROUTING_LABELS, ROUTING_TIER, SCHEDULER
 from moorage.integrations.kai.objects import POD_GROUP, QUEUE, TOPOLOGY
 from moorage.integrations.shared.delegation import routing_mutators
@@ -31,7 +31,8 @@ from moorage.integrations.shared.policies import PRIORITY_CLASS, PRIORITY_FIELDS
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
-    # Where KAI was installed.
+    """`namespace` is where KAI was installed. The others are its stale gang eviction and its consolidation."""
+
     namespace: str = "kai-scheduler"
     stale_after: str | float | None = "1m"
     max_moves: Annotated[int, msgspec.Meta(ge=0)] = 16
@@ -81,12 +82,12 @@ def moorage_queues() -> list[QueueForest]:
 
 @hookimpl
 def moorage_sharing() -> list[Sharing]:
-    return [sharing.SHARING]
+    return [queues.SHARING]
 
 
 @hookimpl
 def moorage_voters() -> list[Voter]:
-    return [sharing.VOTER]
+    return [queues.VOTER]
 
 
 @hookimpl
@@ -101,7 +102,7 @@ def moorage_scorers() -> list[ArrayScorer]:
 
 @hookimpl
 def moorage_shields() -> list[Shield]:
-    return [Shield(sharing.safe_until)]
+    return [Shield(queues.safe_until)]
 
 
 @hookimpl

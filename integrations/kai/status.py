@@ -8,7 +8,7 @@ from moorage.core.api import Cause, GroupInfo, Patch, View, cost_of, of_cluster,
 from moorage.integrations.kai.groups import GROUP, priority_and_preemptibility
 from moorage.integrations.kai.keys import ours, theirs
 from moorage.integrations.kai.objects import POD_GROUP, QUEUE, GroupStatus, PodGroup
-from moorage.integrations.kai.sharing import OVER_QUOTA
+from moorage.integrations.kai.queues import OVER_QUOTA
 
 _REASONS = {"InvalidQueue": "QueueDoesNotExist", "OverLimit": "OverLimit", OVER_QUOTA: OVER_QUOTA}
 _FIGURES = ("allocated", "allocatedNonPreemptible", "requested")

@@ -9,12 +9,10 @@ from typing import Any
 
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob import keys
-from moorage.integrations.kjob.modes import APPLY_FLAGS
 from moorage.integrations.kjob.options import JobOptions, checked_mode
-from moorage.integrations.kjob.pod_defaults import add_common_settings, add_gpu_support
-from moorage.integrations.kjob.profiles import profile_of_image, read_profile
+from moorage.integrations.kjob.profiles import Manifest, Source, profile_of_image, read_profile
 from moorage.integrations.kjob.queues import QueueResolver
-from moorage.integrations.kjob.source import Manifest, Source
+from moorage.integrations.kjob.templates import APPLY_FLAGS, add_common_settings, add_gpu_support
 from moorage.integrations.slurm.job import run_in
 from moorage.integrations.slurm.keys import LAST_ID
 from moorage.integrations.slurm.pod.times import time_limit

@@ -13,7 +13,7 @@ from moorage.core.errors import MoorageError, did_you_mean
 from moorage.integrations.kjob.assembly import JobAssembler
 from moorage.integrations.kjob.keys import MODES
 from moorage.integrations.kjob.options import JobOptions, Script
-from moorage.integrations.kjob.source import Manifest, Source
+from moorage.integrations.kjob.profiles import Manifest, Source
 from moorage.integrations.slurm.sbatch.reading import given, split_command_line
 
 

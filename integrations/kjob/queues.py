@@ -6,8 +6,7 @@ from collections.abc import Callable
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob import keys
 from moorage.integrations.kjob.options import JobOptions
-from moorage.integrations.kjob.profiles import hint
-from moorage.integrations.kjob.source import Manifest, Source
+from moorage.integrations.kjob.profiles import Manifest, Source, hint
 
 _KUEUE = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
 _VERSIONS = {

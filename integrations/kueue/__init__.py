@@ -17,13 +17,13 @@ from moorage.core.api import (
     hookimpl,
 )
 from moorage.integrations.kueue import pods, webhook
-from moorage.integrations.kueue.conversion import convert
 from moorage.integrations.kueue.keys import QUEUE_NAME
 from moorage.integrations.kueue.objects import APP_WRAPPER, KINDS, QUEUE_KINDS
 from moorage.integrations.kueue.queues import queues_of
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.status import statuses
 from moorage.integrations.kueue.terms import terms_of
+from moorage.integrations.kueue.webhook import convert
 from moorage.integrations.kueue.workloads import workload_of
 
 

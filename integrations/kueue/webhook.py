@@ -1,13 +1,15 @@
-"""Holds back work that has Kueue's queue label as it is created, and keeps that label in the templates of services."""
+"""Kueue's webhooks: holding back new work that has its queue label, and converting between v1beta1 and v1beta2."""
 
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from moorage.core.api import Mutator, Submission, get_path, set_path
+from moorage.core.api import Mutator, Path, Submission, get_path, set_path
 from moorage.integrations.kueue.keys import (
     GATE,
+    GROUP,
     MANAGED,
     MAX_EXEC_TIME,
     NATIVE_QUEUE,
@@ -16,6 +18,7 @@ from moorage.integrations.kueue.keys import (
     QUEUE_NAME,
     ROLE_HASH,
 )
+from moorage.integrations.kueue.objects import VERSION
 
 _DEFAULT_QUEUE = "moorage.dev/default-local-queue"
 _LABELS = ("metadata", "labels")
@@ -74,3 +77,107 @@ MUTATORS = [
     Mutator(_default, namespace_label=_DEFAULT_QUEUE, tier=0),
     Mutator(_mutate, label=QUEUE_NAME, pods=True, tier=1, passes_on=_PASSED_ON),
 ]
+
+_OLD = f"{GROUP}/v1beta1"
+
+# By kind, as v1beta1 and v1beta2 have them.
+_RENAMED: dict[str, list[tuple[Path, Path]]] = {
+    "ClusterQueue": [(("spec", "cohort"), ("spec", "cohortName"))],
+    "LocalQueue": [(("status", "flavorUsage"), ("status", "flavorsUsage"))],
+    "Workload": [
+        (("status", "accumulatedPastExexcutionTimeSeconds"), ("status", "accumulatedPastExecutionTimeSeconds"))
+    ],
+}
+_POD_CLASS = "scheduling.k8s.io/priorityclass"
+_CLASSES = {
+    f"{GROUP}/workloadpriorityclass": {"group": GROUP, "kind": "WorkloadPriorityClass"},
+    _POD_CLASS: {"group": "scheduling.k8s.io", "kind": "PriorityClass"},
+}
+
+
+def convert(manifest: dict[str, Any], version: str) -> None:
+    """Change the manifest, in place, into that API version."""
+    if (given := manifest["apiVersion"]) == version:
+        return
+    if {given, version} != {_OLD, VERSION}:
+        raise ValueError(
+            f"apiVersion: only {_OLD} and {VERSION} are known, not {given if version == VERSION else version}"
+        )
+    manifest["apiVersion"] = version
+    for paths in _RENAMED.get(manifest["kind"], ()):
+        source, target = paths if version == VERSION else reversed(paths)
+        if (value := _pop_path(manifest, source)) is not None:
+            set_path(manifest, target, value)
+    if manifest["kind"] == "ClusterQueue" and version == VERSION:
+        _upgrade_cluster_queue(manifest)
+    elif manifest["kind"] == "Workload":
+        (_upgrade_workload if version == VERSION else _downgrade_workload)(manifest)
+
+
+def _pop_path(manifest: Any, path: Path) -> Any:
+    value = get_path(manifest, path)
+    set_path(manifest, path, None)
+    return value
+
+
+def _upgrade_cluster_queue(queue: dict[str, Any]) -> None:
+    if names := _pop_path(queue, ("spec", "admissionChecks")):
+        rules = ("spec", "admissionChecksStrategy", "admissionChecks")
+        set_path(queue, rules, [*(get_path(queue, rules) or ()), *({"name": name} for name in names)])
+    for field, old in (("whenCanBorrow", "Borrow"), ("whenCanPreempt", "Preempt")):
+        if get_path(queue, path := ("spec", "flavorFungibility", field)) == old:
+            set_path(queue, path, "MayStopSearch")
+
+
+def _assigned_topologies(workload: dict[str, Any], having: str) -> Iterator[dict[str, Any]]:
+    assignments = get_path(workload, ("status", "admission", "podSetAssignments")) or ()
+    return (
+        each["topologyAssignment"] for each in assignments if get_path(each, ("topologyAssignment", having)) is not None
+    )
+
+
+def _upgrade_workload(workload: dict[str, Any]) -> None:
+    name, source = (_pop_path(workload, ("spec", field)) for field in ("priorityClassName", "priorityClassSource"))
+    if source and source not in _CLASSES:
+        raise ValueError(f"spec.priorityClassSource: it is not one of {', '.join(_CLASSES)}")
+    if name:
+        set_path(workload, ("spec", "priorityClassRef"), {**_CLASSES[source or _POD_CLASS], "name": name})
+    for topology in _assigned_topologies(workload, "domains"):
+        topology["slices"] = [_slice(domains)] if (domains := topology.pop("domains")) else []
+
+
+def _slice(domains: list[dict[str, Any]]) -> dict[str, Any]:
+    """Put all the domains in one slice, since Kueue's CRD allows fewer slices than a job can have nodes."""
+    levels = zip(*(domain["values"] for domain in domains), strict=True)
+    return {
+        "domainCount": len(domains),
+        "podCounts": {"individual": [domain["count"] for domain in domains]},
+        "valuesPerLevel": [{"individual": {"roots": list(values)}} for values in levels],
+    }
+
+
+def _downgrade_workload(workload: dict[str, Any]) -> None:
+    """Convert to v1beta1. A reference that it cannot spell stays, since one failure would fail a whole list."""
+    name = get_path(workload, ("spec", "priorityClassRef", "name"))
+    for source, kind in _CLASSES.items():
+        if get_path(workload, ("spec", "priorityClassRef")) == {**kind, "name": name}:
+            del workload["spec"]["priorityClassRef"]
+            workload["spec"] |= {"priorityClassName": name, "priorityClassSource": source}
+    for topology in _assigned_topologies(workload, "slices"):
+        topology["domains"] = [domain for each in topology.pop("slices") for domain in _domains(each)]
+
+
+def _domains(sliced: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def value(level: dict[str, Any], at: int) -> str:
+        own = level.get("individual")
+        return str(f"{own.get('prefix', '')}{own['roots'][at]}{own.get('suffix', '')}" if own else level["universal"])
+
+    counts, levels = sliced["podCounts"], sliced["valuesPerLevel"]
+    named = max((len(get_path(level, ("individual", "roots")) or ()) for level in levels), default=0) or 1
+    if sliced["domainCount"] != named:
+        raise ValueError(f"topologyAssignment: a slice has a domainCount of {sliced['domainCount']}, and names {named}")
+    for at in range(named):
+        yield {
+            "values": [value(level, at) for level in levels],
+            "count": counts["individual"][at] if "individual" in counts else counts["universal"],
+        }

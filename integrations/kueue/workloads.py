@@ -23,9 +23,18 @@ from moorage.core.api import (
 )
 from moorage.integrations.kueue.keys import GROUP, theirs
 from moorage.integrations.kueue.objects import VERSION, WORKLOAD, Workload
-from moorage.integrations.kueue.record import RECOVERING, find_workload, is_own, prebuilt_for, workload_name
 from moorage.integrations.kueue.settings import Settings
-from moorage.integrations.kueue.terms import PREFERRED, REQUIRED, local_queue_name, priority_class
+from moorage.integrations.kueue.terms import (
+    PREFERRED,
+    RECOVERING,
+    REQUIRED,
+    find_workload,
+    is_own,
+    local_queue_name,
+    prebuilt_for,
+    priority_class,
+    workload_name,
+)
 
 # Of what its spec was made from, since the pod sets are not watched.
 _DIGEST = "moorage.dev/digest"

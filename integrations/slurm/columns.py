@@ -15,8 +15,8 @@ from moorage.integrations.kjob import keys as kjob
 from moorage.integrations.kjob.pods import Manifest, annotations, labels, ran_between, seconds_at
 from moorage.integrations.kjob.status import nodes_of, queue_of
 from moorage.integrations.slurm import keys
-from moorage.integrations.slurm.arrays import format_indexes
 from moorage.integrations.slurm.elements import Element, State, array_of, id_of
+from moorage.integrations.slurm.request import format_indexes
 
 DEFAULT_FORMAT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 LONG_FORMAT = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"

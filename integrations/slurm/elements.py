@@ -16,8 +16,7 @@ from moorage.integrations.kjob import pods as reading
 from moorage.integrations.kjob.pods import Manifest, annotations, condition, labels, status
 from moorage.integrations.kjob.status import nodes_of
 from moorage.integrations.slurm import keys
-from moorage.integrations.slurm.arrays import parse_array
-from moorage.integrations.slurm.request import Array
+from moorage.integrations.slurm.request import Array, parse_array
 
 _SLURM_REASONS = {"Unschedulable": "Resources", WAITING_IN_LINE: "Priority"}
 

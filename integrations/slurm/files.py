@@ -10,10 +10,9 @@ from typing import Any
 
 from moorage.core.errors import MoorageError
 from moorage.integrations.slurm import keys
-from moorage.integrations.slurm.arrays import format_indexes
 from moorage.integrations.slurm.pod import patterns
 from moorage.integrations.slurm.pod.step_variables import NO_INDEX, folded
-from moorage.integrations.slurm.request import Batch
+from moorage.integrations.slurm.request import Batch, format_indexes
 from moorage.integrations.slurm.sizing import Size
 
 # Of a ConfigMap's or a Secret's values together.

@@ -9,8 +9,7 @@ from typing import Any
 from moorage.core.decode.gpus import MODELS
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.integrations.slurm import files, keys, sizing
-from moorage.integrations.slurm.arrays import format_indexes
-from moorage.integrations.slurm.request import Batch, Request
+from moorage.integrations.slurm.request import Batch, Request, format_indexes
 
 Manifest = dict[str, Any]
 
@@ -25,7 +24,7 @@ def run_in(job: Manifest, batch: Batch, note: Callable[[str], None]) -> list[Man
     """Change the Job, and return its children."""
     name, template = keys.job_name(batch.job_id), job["spec"]["template"]
     container = _worker(template["spec"], batch.container, note)
-    size = sizing.size(container, batch.request)
+    size = sizing.size_container(container, batch.request)
     _identify(job["metadata"], name, batch)
     _count(job, batch)
     if batch.elements > 1 and batch.nodes > 1 and batch.request.requeue:

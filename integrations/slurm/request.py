@@ -1,78 +1,105 @@
-"""What sbatch's options ask for, and a script as it is submitted with them."""
+"""What sbatch's options ask for, a script as it is submitted with them, and a job array's indexes."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from fractions import Fraction
 
 import msgspec
 
+from moorage.core.errors import MoorageError
+
 
 class Array(msgspec.Struct, frozen=True):
-    # Rising, with none twice.
+    """A job array.
+
+    Attributes:
+        indexes: Rising, with none twice.
+        throttle: How many may run at once. None means all.
+    """
+
     indexes: tuple[int, ...]
-    # How many may run at once. None means all.
     throttle: int | None = None
 
 
 class Gpus(msgspec.Struct, frozen=True):
+    """The GPUs of one kind that each node needs.
+
+    Attributes:
+        type: A model or a MIG profile, as it was typed.
+        resource: kjob's spelling names the resource instead, as in nvidia.com/gpu.
+        per_task: Above 0 where each task is to see only so many.
+    """
+
     per_node: int
-    # A model or a MIG profile, as it was typed.
     type: str = ""
-    # kjob's spelling names the resource instead, as in nvidia.com/gpu.
     resource: str = ""
-    # Above 0 where each task is to see only so many.
     per_task: int = 0
 
 
 class Export(msgspec.Struct, frozen=True):
-    # Whether to copy the whole of the submitter's environment, and which names to copy in any case.
+    """What --export asks for.
+
+    Attributes:
+        everything: Whether to copy the whole of the submitter's environment.
+        names: The variables to copy in any case.
+    """
+
     everything: bool = False
     names: tuple[str, ...] = ()
     values: Mapping[str, str] = {}
 
 
 class Alarm(msgspec.Struct, frozen=True):
-    """A signal before the time limit."""
+    """A signal before the time limit, as --signal asks.
+
+    Attributes:
+        to_script: It goes to the script, and not to the tasks of srun.
+    """
 
     signal: int
     seconds_before: int
-    # It goes to the script, and not to the tasks of srun.
     to_script: bool
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """All that sbatch's options ask for.
+
+    Attributes:
+        tasks: The number of tasks on each node.
+        cpus, memory_bytes: For the fullest node, as every pod is alike. None leaves it to the template.
+        overcommit: A step may have more tasks than there are CPUs.
+        chdir, input, output, error: Paths and patterns as they were typed. Empty where none was given.
+        variables: The SLURM_* variables of the script that follow from the options alone.
+        parsable, quiet, wait, test_only: What sbatch itself is to do.
+        given: The long names of the options that were given, wherever that was.
+    """
+
     name: str
     partition: str = ""
     array: Array | None = None
-    # The number of tasks on each node.
     tasks: tuple[int, ...] = (1,)
     cpus_per_task: Fraction = Fraction(1)
-    # For the fullest node, as every pod is alike. None leaves it to the template.
     cpus: Fraction | None = None
     memory_bytes: int | None = None
     gpus: tuple[Gpus, ...] = ()
-    # A step may have more tasks than there are CPUs.
     overcommit: bool = False
     only_nodes: tuple[str, ...] = ()
     excluded_nodes: tuple[str, ...] = ()
     seconds: int | None = None
     alarm: Alarm | None = None
     requeue: bool = True
-    # Paths and patterns as they were typed. Empty where none was given.
     chdir: str = ""
     input: str = ""
     output: str = ""
     error: str = ""
     append: bool = False
     export: Export = Export()
-    # The SLURM_* variables of the script that follow from the options alone.
     variables: Mapping[str, str] = {}
-    # What sbatch itself is to do.
     parsable: bool = False
     quiet: bool = False
     wait: bool = False
     test_only: bool = False
-    # The long names of the options that were given, wherever that was.
     given: frozenset[str] = frozenset()
     notes: tuple[str, ...] = ()
 
@@ -109,3 +136,72 @@ class Batch(msgspec.Struct, frozen=True, kw_only=True):
 def earliest_id(time: datetime) -> int:
     """Return the lowest job id for this time. Ids rise with the clock, so that no counter need be kept."""
     return max(int(time.timestamp() - _EPOCH.timestamp()), 1)
+
+
+MOST_ELEMENTS = 100_000
+# Ranges may overlap, so their sizes only bound the work of merging them.
+_MOST_LISTED = 10 * MOST_ELEMENTS
+
+_NUMBER = "([0-9]{1,9})"
+_PART = re.compile(rf"\s*\[?{_NUMBER}(?:-{_NUMBER}(?::{_NUMBER})?)?\]?")
+
+
+def parse_array(text: str) -> Array:
+    listed, throttled, throttle = text.partition("%")
+    if throttled and not re.fullmatch(rf"{_NUMBER}\]?", throttle):
+        raise MoorageError("% comes last, with the number of elements that may run at once, as in 0-15%4")
+    ranges = [_range(part) for part in listed.split(",") if part]
+    if not ranges:
+        raise MoorageError("expected indexes, such as 0,6,16-32:4")
+    sizes = [len(each) for each in ranges]
+    too_many = MoorageError(f"an array has at most {MOST_ELEMENTS:,} elements")
+    if max(sizes) > MOST_ELEMENTS or sum(sizes) > _MOST_LISTED:
+        raise too_many
+    indexes = set[int]().union(*ranges)
+    if len(indexes) > MOST_ELEMENTS:
+        raise too_many
+    return Array(tuple(sorted(indexes)), int(throttle.rstrip("]") or 0) or None)
+
+
+def _range(part: str) -> range:
+    match = _PART.fullmatch(part)
+    if not match:
+        raise MoorageError(f"{part[:40]!r} is not an index of up to nine digits, nor a range such as 0-15 or 0-15:4")
+    first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
+    if last < first:
+        raise MoorageError(f"the range {first}-{last} runs backwards")
+    if not step:
+        raise MoorageError("a step is at least 1")
+    return range(first, last + 1, step)
+
+
+def stated_step(text: str) -> int:
+    """Return SLURM_ARRAY_TASK_STEP, which is the first step written, whatever the gaps between the indexes."""
+    match = re.search(f":{_NUMBER}", text)
+    return int(match[1]) if match else 1
+
+
+def format_indexes(indexes: Iterable[int]) -> str:
+    rising = sorted(set(indexes))
+    parts = []
+    start = 0
+    while start < len(rising):
+        end = _end_of_run(rising, start)
+        step = rising[start + 1] - rising[start] if end > start else 0
+        if step == 1:
+            parts.append(f"{rising[start]}-{rising[end]}")
+        elif end - start >= 2:
+            parts.append(f"{rising[start]}-{rising[end]}:{step}")
+        else:
+            parts.append(str(rising[start]))
+            end = start
+        start = end + 1
+    return ",".join(parts)
+
+
+def _end_of_run(rising: list[int], start: int) -> int:
+    """Return the last position up to which the indexes are evenly spaced."""
+    end = min(start + 1, len(rising) - 1)
+    while end + 1 < len(rising) and rising[end + 1] - rising[end] == rising[start + 1] - rising[start]:
+        end += 1
+    return end

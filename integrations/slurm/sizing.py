@@ -15,16 +15,19 @@ _MIG_PROFILE = re.compile(r"(?:.*_)?((?:[0-9]+c\.)?[0-9]+g\.[0-9]+gb)", re.IGNOR
 
 
 class Size(NamedTuple):
-    """What steps have to share on each node."""
+    """What srun's steps have to share on each node.
+
+    Attributes:
+        gpu_variable: The variable that picks among them, where they are whole devices.
+    """
 
     cpus: int
     gpus: int
-    # The variable that picks among them, where they are whole devices.
     gpu_variable: str
     gpu_model: str
 
 
-def size(container: dict[str, Any], request: Request) -> Size:
+def size_container(container: dict[str, Any], request: Request) -> Size:
     """Set the container's resources from the request. What the options say nothing of stays as the template has it."""
     resources = container.setdefault("resources", {})
     requests, limits = resources.setdefault("requests", {}), resources.setdefault("limits", {})

@@ -23,14 +23,15 @@ from moorage.core.api import (
 )
 from moorage.integrations.shared.delegation import routing_mutators
 from moorage.integrations.shared.policies import PRIORITY_CLASS, PRIORITY_FIELDS
-from moorage.integrations.volcano import enqueue, groups, job, placement, queues, sharing, status
+from moorage.integrations.volcano import groups, job, placement, queues, status
 from moorage.integrations.volcano.conf import ConfSource
 from moorage.integrations.volcano.keys import ROUTING_LABELS, ROUTING_TIER, SCHEDULER
 from moorage.integrations.volcano.objects import HYPER_NODE, POD_GROUP, QUEUE
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
-    # Where Volcano was installed.
+    """Where Volcano was installed, and the name of its scheduler's ConfigMap."""
+
     namespace: str = "volcano-system"
     config_map: str = "volcano-scheduler-configmap"
 
@@ -69,7 +70,7 @@ def moorage_systems(settings: Settings) -> list[System | BookingSource | NodeLab
         read=partial(groups.read, source=settings.conf),
         unscored_by=("packing",),
     )
-    return [system, enqueue.bookings(settings.conf), NodeLabeller(HYPER_NODE, placement.labeller)]
+    return [system, groups.bookings(settings.conf), NodeLabeller(HYPER_NODE, placement.labeller)]
 
 
 @hookimpl
@@ -81,7 +82,7 @@ def moorage_queues(settings: Settings) -> list[QueueForest]:
 
 @hookimpl
 def moorage_sharing() -> list[Sharing]:
-    return [sharing.PROPORTION, sharing.CAPACITY]
+    return [queues.PROPORTION, queues.CAPACITY]
 
 
 @hookimpl
@@ -91,7 +92,7 @@ def moorage_scorers(settings: Settings) -> list[ArrayScorer]:
 
 @hookimpl
 def moorage_shields() -> list[Shield]:
-    return [Shield(sharing.safe_until)]
+    return [Shield(queues.safe_until)]
 
 
 @hookimpl

@@ -31,16 +31,21 @@ from moorage.core.api import (
 )
 from moorage.integrations.shared.delegation import routing_mutators
 from moorage.integrations.shared.policies import PRIORITY_CLASS, fullness
-from moorage.integrations.yunikorn import applications, queues, sharing, task_groups
+from moorage.integrations.yunikorn import applications, queues
+from moorage.integrations.yunikorn.config import ConfigSource
 from moorage.integrations.yunikorn.identity import CONTROLLERS, identity
 from moorage.integrations.yunikorn.keys import ROUTING_LABELS, ROUTING_TIER, SCHEDULER
-from moorage.integrations.yunikorn.source import ConfigSource
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
-    # Where YuniKorn was installed.
+    """The plugin's settings.
+
+    Attributes:
+        namespace: Where YuniKorn was installed.
+        trusted_users: Matches the controllers whose pods are those of whoever submitted their template.
+    """
+
     namespace: str = "yunikorn"
-    # Matches the controllers whose pods are those of whoever submitted their template.
     trusted_users: str = CONTROLLERS
 
     def __post_init__(self) -> None:
@@ -62,7 +67,7 @@ def moorage_kinds(settings: Settings) -> list[Kind[Any]]:
 
 @hookimpl
 def moorage_jobs() -> list[PodJobKind]:
-    return [task_groups.APPLICATION, task_groups.WITHOUT_GANGS]
+    return [applications.APPLICATION, applications.WITHOUT_GANGS]
 
 
 @hookimpl
@@ -87,12 +92,12 @@ def moorage_queues(settings: Settings) -> list[QueueForest]:
 
 @hookimpl
 def moorage_sharing() -> list[Sharing]:
-    return [sharing.SHARING]
+    return [queues.SHARING]
 
 
 @hookimpl
 def moorage_voters() -> list[Voter]:
-    return [sharing.VOTER]
+    return [queues.VOTER]
 
 
 @hookimpl
@@ -102,7 +107,7 @@ def moorage_scorers(settings: Settings) -> list[ArrayScorer]:
 
 @hookimpl
 def moorage_shields() -> list[Shield]:
-    return [Shield(sharing.safe_until)]
+    return [Shield(queues.safe_until)]
 
 
 @hookimpl

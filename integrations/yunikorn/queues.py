@@ -1,16 +1,41 @@
-"""The queues of the file, and those that placement rules make, as a tree of ours."""
+"""YuniKorn's queues as a tree of ours, with their order, preemption within fences, and limits on users and groups.
 
-from collections.abc import Iterator
+Each user and group is an account of its own, which every queue above the pods keeps.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import msgspec
 
-from moorage.core.api import NAMESPACE, Lookup, Queue, in_cluster
+from moorage.core.api import (
+    CLUSTER,
+    NAMESPACE,
+    Account,
+    Amounts,
+    Applicant,
+    Cause,
+    Claim,
+    Lookup,
+    Queue,
+    QueueInfo,
+    Share,
+    Sharing,
+    Victim,
+    View,
+    Vote,
+    Voter,
+    format_amount,
+    in_cluster,
+    of_cluster,
+)
+from moorage.integrations.shared.policies import water_fill
 from moorage.integrations.shared.schema import Quantities, amounts, whole_number
-from moorage.integrations.yunikorn.config import Config, QueueEntry
+from moorage.integrations.yunikorn.config import Config, ConfigSource, EffectiveConfig, Limit, QueueEntry
+from moorage.integrations.yunikorn.identity import User
 from moorage.integrations.yunikorn.keys import PREFIX, ROOT, ours, theirs
-from moorage.integrations.yunikorn.source import ConfigSource, EffectiveConfig
 
 # It ends the name of a parent that a rule has made. That has no template, and another rule may make a leaf of its name.
 _MADE_PARENT = "."
@@ -77,3 +102,127 @@ def _resources(text: str | None, where: str) -> dict[str, int]:
     with suppress(msgspec.DecodeError):
         return amounts(msgspec.json.decode(text or "{}", type=Quantities), where)
     raise ValueError(f'{where}: expected JSON such as {{"cpu": "4", "memory": "8Gi"}}')
+
+
+_PLAIN = QueueEntry("")
+
+
+def safe_until(victim: Victim, view: View) -> float | None:
+    """Protect a victim for ever, unless the preemption would restore a guarantee and no fence is in the way."""
+    if not isinstance(victim.queue.spec.details, QueueEntry) or victim.asker is None:
+        return None
+    ours, theirs = ([_entry(queue) for queue in each.path] for each in (victim.asker, victim.queue))
+    shared = {entry.path for entry in ours} & {entry.path for entry in theirs}
+    up, down = ([entry for entry in ancestry if entry.path not in shared] for ancestry in (ours, theirs[::-1]))
+    fenced = any(entry.preemption == "fence" for entry in up)
+    entitled = any(entry.guaranteed for entry in up)
+    exposed = theirs[0].preemption != "disabled" and _outranks(victim.asker_priority, victim.pod.priority, up, down)
+    return None if entitled and exposed and not fenced else math.inf
+
+
+def _outranks(priority: int, victims: int, up: Sequence[QueueEntry], down: Sequence[QueueEntry]) -> bool:
+    """Compare priorities along the path between two queues. Equal is enough, and a fence shows only its offset."""
+    for entry in up:
+        priority = entry.offset + (0 if entry.priority_fence else priority)
+    for entry in down:
+        if entry.priority_fence:
+            return entry.offset <= priority
+        priority -= entry.offset
+    return victims <= priority
+
+
+def _entry(queue: QueueInfo) -> QueueEntry:
+    return entry if isinstance(entry := queue.spec.details, QueueEntry) else _PLAIN
+
+
+def _priority(queue: QueueInfo) -> float:
+    entry, children = _entry(queue), queue.children
+    if (top := queue.top_priority) is None:
+        return -math.inf
+    highest = max(map(_priority, children)) if children else top
+    return min(max(entry.offset + (0 if entry.priority_fence else highest), -(2**31)), 2**31 - 1)
+
+
+def _order(queue: QueueInfo, view: View) -> tuple[float, ...]:
+    entry, path, share = _entry(queue), queue.path, 0.0
+    for name, amount in of_cluster(queue.usage).items():
+        maxima = (most[name] for each in path if name in (most := _entry(each).most))
+        measure = entry.guaranteed[name] if name in entry.guaranteed else next(maxima, view.capacity((CLUSTER, name)))
+        share = max(share, amount / measure if measure else 1)
+    priority = -_priority(queue)
+    return (priority, share) if len(path) < 2 or _entry(path[1]).by_priority else (share, priority)
+
+
+def _divide(account: Account, total: int, wants: Sequence[tuple[QueueInfo, int]], view: View) -> list[Share]:
+    """Divide an account evenly above the guarantees. This is only shown: no claim goes by it."""
+    return water_fill(total, [(min(queue.guaranteed(account), want), want, 1) for queue, want in wants])
+
+
+def _claim(queue: QueueInfo, usage: Amounts, asking: bool) -> Claim:
+    """Judge usage by the guarantee. A queue with none neither gives a right, nor blocks one from above or below."""
+    guaranteed = _entry(queue).guaranteed
+    if within := [amount <= guaranteed[name] for name, amount in of_cluster(usage).items() if name in guaranteed]:
+        return Claim.GUARANTEED if all(within) else Claim.BORROWED
+    if not asking:
+        return Claim.BORROWED
+    above = (name for each in queue.path[1:] for name in _entry(each).guaranteed if (CLUSTER, name) in usage)
+    return Claim.GUARANTEED if queue.children or any(above) else Claim.BORROWED
+
+
+SHARING = Sharing(name="YuniKorn", divide=_divide, order=_order, claim=_claim, by_default=False)
+
+# With the space, no pool can have such a name.
+_USER, _GROUP = "user ", "group "
+
+
+def accounts_of(who: User, path: str, config: Config) -> tuple[str, ...]:
+    """Return the user's account, and that of one group: the first that a limit names, from the queue upwards."""
+    if not config.has_limits:
+        return ()
+    named = (
+        name
+        for entry in config.ancestry(path)
+        for name in entry.group_limits
+        if name in who.groups or (name == "*" and who.groups)
+    )
+    group = next(named, None)
+    return (_USER + who.user,) if group is None else (_USER + who.user, _GROUP + group)
+
+
+def _has_limits(queue: QueueInfo) -> bool:
+    return isinstance(entry := queue.spec.details, QueueEntry) and bool(entry.user_limits or entry.group_limits)
+
+
+def _limit(entry: QueueEntry, account: str) -> Limit | None:
+    if account.startswith(_GROUP):
+        return entry.group_limits.get(account.removeprefix(_GROUP))
+    return entry.user_limits.get(account.removeprefix(_USER)) or entry.user_limits.get("*")
+
+
+def _vote(applicant: Applicant, view: View) -> Vote | Cause:
+    for queue in filter(_has_limits, applicant.queue.path):
+        for account in applicant.workload.accounts:
+            if (limit := _limit(queue.spec.details, account)) and (excess := _excess(applicant, queue, account, limit)):
+                return Cause("OverUserLimit", f"in queue {queue.spec.name}, {account} {excess}")
+    return Vote.ABSTAIN
+
+
+def _excess(applicant: Applicant, queue: QueueInfo, account: str, limit: Limit) -> str:
+    if limit.applications and not applicant.allocated and queue.running_in(account) >= limit.applications:
+        return f"may run {limit.applications} application(s) at once"
+    usage = queue.usage
+    for name, most in sorted(limit.resources.items()):
+        if (wanted := applicant.requests.get(name, 0)) and (taken := usage.get((account, name), 0)) + wanted > most:
+            figures = [format_amount(name, each) for each in (most, taken, wanted)]
+            return (
+                f"is limited to {figures[0]} {name}, of which {figures[1]} are taken, and {figures[2]} more are needed"
+            )
+    return ""
+
+
+VOTER = Voter(
+    _vote,
+    tier=0,
+    when=lambda queue: isinstance(queue.spec.details, QueueEntry) and any(map(_has_limits, queue.path)),
+    watches=lambda applicant, queue: _has_limits(queue),
+)

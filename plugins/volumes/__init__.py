@@ -24,7 +24,7 @@ from moorage.core.api import (
     nobody,
     parse_seconds,
 )
-from moorage.plugins.volumes import attaching, binding, claims
+from moorage.plugins.volumes import claims, matching
 from moorage.plugins.volumes.matching import VolumeMatcher
 from moorage.plugins.volumes.objects import ATTACHMENT, CAPACITY, CLAIM, CLASS, CSI_NODE, DRIVER, VOLUME
 
@@ -33,7 +33,8 @@ _MATCHED_BY = (CLAIM, VOLUME, CLASS, DRIVER, CAPACITY)
 
 
 class Settings(msgspec.Struct, frozen=True):
-    # For a decided pod's claims to be bound.
+    """How long a decided pod may wait for its claims to be bound."""
+
     timeout: str | float = "10m"
 
     def __post_init__(self) -> None:
@@ -72,7 +73,7 @@ def moorage_filters() -> list[ArrayFilter]:
         rule(claims.check_reach, uses=(CLAIM, VOLUME), depends=Depends.NODE),
         rule(claims.check_exclusive, uses=(CLAIM,), depends=Depends.TOPOLOGY),
         rule(_check_unbound, uses=_MATCHED_BY, depends=Depends.TOPOLOGY),
-        rule(attaching.check, uses=(CLAIM, VOLUME, CLASS, CSI_NODE, ATTACHMENT), depends=Depends.LOAD),
+        rule(claims.check_attach_limits, uses=(CLAIM, VOLUME, CLASS, CSI_NODE, ATTACHMENT), depends=Depends.LOAD),
     ]
 
 
@@ -83,7 +84,7 @@ def moorage_allotters() -> list[Allotter]:
 
 @hookimpl
 def moorage_preparers(settings: Settings) -> list[Preparer]:
-    return [Preparer(binding.prepare, when=_has_claims, seconds=parse_seconds(settings.timeout))]
+    return [Preparer(matching.prepare, when=_has_claims, seconds=parse_seconds(settings.timeout))]
 
 
 def _has_claims(pod: Pod) -> object:

@@ -1,12 +1,25 @@
-"""What holds a pod back on account of its claims, whatever the node; and where its bound volumes can be reached."""
+"""The checks of a pod's claims: whether they are usable, where their volumes reach, and how many a node can attach."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
-from moorage.core.api import Cause, Lookup, Mask, Nodes, Object, Placement, Pod, Refusal, Site, Terms, View
-from moorage.plugins.volumes.objects import CLAIM, CLASS, VOLUME, Pvc, class_of, is_bound
+from moorage.core.api import Cause, Lookup, Mask, NodeInfo, Nodes, Object, Placement, Pod, Refusal, Site, Terms, View
+from moorage.plugins.volumes.objects import (
+    ATTACHMENT,
+    CLAIM,
+    CLASS,
+    CSI_NODE,
+    VOLUME,
+    Attachment,
+    CsiNode,
+    Pvc,
+    class_of,
+    is_bound,
+)
 
 WAITING = "WaitingForVolume"
 
@@ -89,3 +102,56 @@ def check_exclusive(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusa
         is_exclusive = claim.body and "ReadWriteOncePod" in claim.body.spec.access_modes
         if is_exclusive and view.claimants(pod.namespace, claim.name):
             yield _IN_USE, nodes.allocatable("pods") >= 0
+
+
+_TOO_MANY = Refusal("node(s) exceed max volume count", eviction_helps=True)
+
+# Its driver, and what tells it from that driver's others.
+_Handle = tuple[str, str]
+
+
+def check_attach_limits(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
+    if (limits := view.digest(CSI_NODE, _limits)) and (wanted := set(_handles(pod, view))):
+        exceeded = [_exceeds(wanted, node, limits.get(node.node.name), view) for node in nodes]
+        yield _TOO_MANY, np.array(exceeded, np.bool_)
+
+
+def _exceeds(wanted: set[_Handle], node: NodeInfo, limits: Mapping[str, int] | None, view: View) -> bool:
+    attachments = view.digest(ATTACHMENT, _by_node).get(node.node.name, [])
+    most = len(wanted) + len(attachments) + sum([len(other.volume_claims) for other in node.pods])
+    if not limits or most <= min(limits.values()):
+        return False
+    there = {handle for other in node.pods for handle in _handles(other, view)}
+    there.update(filter(None, (_handle(name, view) for name in attachments)))
+    counts = Counter(driver for driver, _ in there | wanted)
+    return any(counts[driver] > limits[driver] for driver, _ in wanted - there if driver in limits)
+
+
+def _handles(pod: Pod, view: View) -> Iterator[_Handle]:
+    for claim in claims_of(pod, view):
+        name = claim.body.spec.volume_name if claim.body else ""
+        if view.get(VOLUME, name):
+            yield from filter(None, [_handle(name, view)])
+        elif (found := view.get(CLASS, class_of(claim))) and found.body:
+            yield found.body.provisioner, f"for {claim.key}"
+
+
+def _handle(name: str, view: View) -> _Handle | None:
+    csi = volume.body.spec.csi if (volume := view.get(VOLUME, name)) and volume.body else None
+    return (csi.driver, csi.volume_handle) if csi else None
+
+
+def _limits(nodes: list[Object[CsiNode]]) -> Mapping[str, Mapping[str, int]]:
+    drivers = ((node.name, node.body.spec.drivers or ()) for node in nodes if node.body)
+    counts = (
+        (name, {each.name: each.allocatable["count"] for each in own if "count" in each.allocatable})
+        for name, own in drivers
+    )
+    return {name: limits for name, limits in counts if limits}
+
+
+def _by_node(attachments: list[Object[Attachment]]) -> Mapping[str, list[str]]:
+    by_node = defaultdict(list)
+    for spec in (each.body.spec for each in attachments if each.body):
+        by_node[spec.node_name].append(spec.source.persistent_volume_name)
+    return by_node

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from moorage.integrations.kueue.conversion import convert
+from moorage.integrations.kueue.webhook import convert
 
 OLD, NEW = "kueue.x-k8s.io/v1beta1", "kueue.x-k8s.io/v1beta2"
 USAGE = [{"name": "spot", "resources": [{"name": "cpu", "total": "3"}]}]

@@ -1,7 +1,7 @@
 import pytest
 
 from moorage.adapters.testing import JobBuilder, RayJobBuilder, TFJobBuilder, simulate
-from moorage.integrations.kai.sharing import Part, divide
+from moorage.integrations.kai.queues import Part, divide
 from moorage.integrations.kai.status import statuses
 from tests.support.dialects import OWNER, kai_group, kai_pod, kai_queue, node, priority_class
 from tests.support.kueue import thing

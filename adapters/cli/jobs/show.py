@@ -42,8 +42,8 @@ from moorage.integrations.kjob.pods import (
 )
 from moorage.integrations.kjob.status import progress, queue_of, time_of
 from moorage.integrations.slurm import keys as slurm
-from moorage.integrations.slurm.arrays import format_indexes
 from moorage.integrations.slurm.elements import cancelled_in
+from moorage.integrations.slurm.request import format_indexes
 
 _FROM_STATUS = {
     "RayJob": {

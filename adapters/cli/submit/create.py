@@ -24,7 +24,7 @@ from moorage.adapters.remote.errors import RemoteError
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob import Builder
 from moorage.integrations.kjob.options import Script
-from moorage.integrations.kjob.source import Manifest, Source
+from moorage.integrations.kjob.profiles import Manifest, Source
 from moorage.integrations.slurm.files import MOST_BYTES
 from moorage.integrations.slurm.keys import JOB_ID
 from moorage.integrations.slurm.sbatch.reading import read_request, split_command_line, wrapped

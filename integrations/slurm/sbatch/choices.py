@@ -15,6 +15,8 @@ _SWITCHED_ON = re.compile(r"|yes|[+-]?0*[1-9][0-9]*", re.IGNORECASE)
 
 
 class Choices:
+    """The options in force: the command line over the environment over the script."""
+
     def __init__(
         self, script: Sequence[Given], environment: Mapping[str, str], command_line: Sequence[Given], notes: list[str]
     ) -> None:

@@ -7,9 +7,8 @@ from fractions import Fraction
 import pytest
 
 from moorage.core.errors import MoorageError
-from moorage.integrations.slurm.arrays import format_indexes, parse_array
 from moorage.integrations.slurm.pod import hostlists
-from moorage.integrations.slurm.request import Alarm, Array, Export, Gpus
+from moorage.integrations.slurm.request import Alarm, Array, Export, Gpus, format_indexes, parse_array
 from moorage.integrations.slurm.sbatch.options import BY_NAME, OPTIONS, VARIABLES, Support, Takes
 from moorage.integrations.slurm.sbatch.reading import given, read_request, split_command_line, wrapped
 
