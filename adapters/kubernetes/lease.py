@@ -159,7 +159,7 @@ class Lease(Election):
             return msgspec.json.decode(await self._client.request(method, path, body=body), type=Manifest)
 
     def _warn_once(self, what: str, failure: Exception) -> None:
-        """Log each new error once. A conflict is none: it only means that another replica was quicker."""
+        """Log each new error once, but never a conflict, which only means that another replica was quicker."""
         conflict = isinstance(failure, ApiError) and failure.status == HTTPStatus.CONFLICT
         if not conflict and self._last_error != (error := describe(failure)):
             self._last_error = error

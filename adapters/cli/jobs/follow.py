@@ -215,10 +215,11 @@ def print_logs(cluster: Cluster, root: Manifest, containers: Sequence[str], *, f
     _check_containers(root, containers)
     if follow:
         return _follow_logs(cluster, root, containers)
-    pods, whole = pods_of(cluster, root), True
-    found = list(_log_sources(root, pods, containers))
+    job_pods, whole = pods_of(cluster, root), True
+    found = list(_log_sources(root, job_pods, containers))
     if not found:
-        note(f"{title_of(root)} has no log to show; its state is {progress(root, pods, workloads_of(cluster, root))}")
+        state = progress(root, job_pods, workloads_of(cluster, root))
+        note(f"{title_of(root)} has no log to show; its state is {state}")
     for pod, container, prefix in found:
         try:
             for lines in ContainerLog(connection_of(cluster), pod, container).read(follow=False):
