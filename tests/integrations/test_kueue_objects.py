@@ -1,5 +1,7 @@
 """What is written to Workloads and to the queues' status."""
 
+import pytest
+
 from moorage.adapters.testing import TFJobBuilder
 from moorage.core.api import Lookup
 from moorage.core.fold.jobs.building import job_info
@@ -73,6 +75,27 @@ def test_an_unsupported_setting_makes_its_queue_inactive():
         ("False", "NotSupported"),
         ("False", "ClusterQueueIsInactive"),
     ]
+
+
+def kueue_object(kind, name, **spec):
+    return {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+@pytest.mark.parametrize(
+    ("others", "reason"),
+    [
+        ([], "FlavorNotFound"),
+        ([kueue_object("ResourceFlavor", "f", topologyName="t")], "TopologyNotFound"),
+        ([kueue_object("ResourceFlavor", "f", novelty=1)], "NotSupported"),
+        ([kueue_object("ResourceFlavor", "f", nodeLabels=1)], "Invalid"),
+        ([kueue_object("ResourceFlavor", "f"), kueue_object("Cohort", "c", novelty=1)], "NotSupported"),
+    ],
+)
+def test_an_inactive_queue_has_kueues_reason(others, reason):
+    flavor = {"name": "f", "resources": [{"name": "cpu", "nominalQuota": 1}]}
+    groups = [{"coveredResources": ["cpu"], "flavors": [flavor]}]
+    scene = Scene(kueue_object("ClusterQueue", "q", cohortName="c", resourceGroups=groups), *others)
+    assert status_of(scene, "q")["conditions"][0]["reason"] == reason
 
 
 def test_field_fault_12_a_job_set_that_restarts_is_charged_in_full_again():

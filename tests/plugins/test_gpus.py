@@ -1,9 +1,12 @@
 """Shares of GPUs and MIG profiles, in placement, quota and eviction."""
 
 import pytest
+from msgspec.structs import replace
 
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueBuilder, ResourceListBuilder, simulate
+from moorage.core.api import cost_of
 from tests.support.dialects import kai_pod, kai_queue
+from tests.support.scene import decoded, default_policy
 from tests.support.shorthand import GPU, JOB, evicted, gpu_pod, running, settings
 
 
@@ -91,6 +94,14 @@ def test_a_mig_profile_costs_its_slices_in_quota_with_or_without_the_plugin(enab
     pods = PodBuilder("p").queue("q").requests(ResourceListBuilder().mig("3g.20gb")).replicas(4)
     result = simulate(mig, QueueBuilder("q").limit(gpus=7), pods, config={"plugins": {"gpus": {"enabled": enabled}}})
     assert (running(result), result.queues["q"].allocated[GPU]) == (2, "6")
+
+
+@pytest.mark.parametrize(
+    ("pod", "gpus"), [(PodBuilder("p").requests(ResourceListBuilder().mig("3g.20gb")), 3), (share("p", 0.5), 0.5)]
+)
+def test_a_pod_from_a_log_that_knew_no_device_types_costs_the_same(pod, gpus):
+    logged = replace(decoded(pod), shared_device="", partitions=())
+    assert cost_of(default_policy().typed(logged))[GPU] == gpus
 
 
 def test_a_whole_gpu_is_cleared_of_the_fewest_shares():
