@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moorage.core.errors import FieldError, MoorageError
 from moorage.core.paths import get_path
-from moorage.core.policy import Policy
+
+if TYPE_CHECKING:
+    # `moorage submit` reads manifests, and must not wait for the policy to import NumPy.
+    from moorage.core.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Manifest:
         group = self.content["apiVersion"].rpartition("/")[0]
         return f"{self.content['kind']}.{group}" if group else str(self.content["kind"])
 
-    def watched_as(self, policy: Policy) -> str:
+    def watched_as(self, policy: "Policy") -> str:
         """Return the `Kind.id` that it has under this policy."""
         namespace, name = (str(get_path(self.content, ("metadata", field)) or "") for field in ("namespace", "name"))
         return policy.kind_of(self.content["apiVersion"], self.content["kind"], namespace, name)
