@@ -30,7 +30,17 @@ from moorage.core.events import (
     Stopped,
     Wait,
 )
-from moorage.core.framework.eviction import Budget, Consolidation, GangRelease, Preemption, Reservation, Shield, Victim
+from moorage.core.framework.eviction import (
+    Action,
+    ActionContext,
+    Budget,
+    Consolidation,
+    GangRelease,
+    Preemption,
+    Reservation,
+    Shield,
+    Victim,
+)
 from moorage.core.framework.hookspecs import hookimpl
 from moorage.core.framework.jobs import (
     Companion,
@@ -138,6 +148,8 @@ __all__ = [
     "WEBHOOKS",
     "About",
     "Account",
+    "Action",
+    "ActionContext",
     "Admission",
     "AdmissionStatus",
     "Admit",

@@ -8,7 +8,7 @@ from moorage.core.model.base import Value
 from moorage.core.model.hold import Hold
 from moorage.core.model.node import Node
 from moorage.core.model.objects import Object
-from moorage.core.model.pod import Binding, Pod
+from moorage.core.model.pod import Binding, Mention, Pod
 from moorage.core.model.stage import Step
 
 AnyObject = Pod | Node | Object[Any]
@@ -99,6 +99,7 @@ class Wait(Value, frozen=True, tag="Wait"):
     review: bool = False
     # No amount of waiting for others would start them, so they are no part of their queue's demand.
     stuck: bool = False
+    mentions: tuple[Mention, ...] | None = None
 
 
 class Evict(Value, frozen=True, tag="Evict"):
@@ -113,6 +114,7 @@ class Evict(Value, frozen=True, tag="Evict"):
     borrowing: bool = False
     # The victims' job goes on without them.
     spares_job: bool = False
+    mentions: tuple[Mention, ...] | None = None
 
 
 class Held(Value, frozen=True, tag="Held"):
@@ -129,6 +131,7 @@ class Released(Value, frozen=True, tag="Released"):
     key: str
     message: str
     requeue: float = 0.0
+    mentions: tuple[Mention, ...] | None = None
 
 
 class Staged(Value, frozen=True, tag="Staged"):

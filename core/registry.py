@@ -11,7 +11,7 @@ import pluggy
 from moorage.core.config import Config, PluginConfig, convert
 from moorage.core.errors import FieldError, MoorageError, did_you_mean
 from moorage.core.events import PLANNER_VERSION, PluginRecord, PolicyRecord
-from moorage.core.framework.eviction import Budget, Consolidation, GangRelease, Preemption, Reservation, Shield
+from moorage.core.framework.eviction import Action, Budget, Consolidation, GangRelease, Preemption, Reservation, Shield
 from moorage.core.framework.hookspecs import PROJECT, Hooks
 from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
 from moorage.core.framework.plugin import About, Field, StateSlice, Subscriber
@@ -57,7 +57,7 @@ CONTRIBUTIONS: dict[str, tuple[type, ...]] = {
     "scorers": (Scorer, ArrayScorer),
     "allotters": (Allotter,),
     "preparers": (Preparer,),
-    "tactics": (Preemption, Consolidation, Reservation, GangRelease),
+    "tactics": (Preemption, Consolidation, Reservation, GangRelease, Action),
     "shields": (Shield, Budget),
     "projectors": (Projector, JobProjector),
     "webhooks": (Mutator, Converter, Delegate, Identity, Outfitter),

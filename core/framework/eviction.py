@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal, Protocol, get_args
 
+from moorage.core.events import Decision
 from moorage.core.framework.plugin import Uses
 from moorage.core.framework.queues import QueueInfo
 from moorage.core.framework.view import View
-from moorage.core.model.pod import Pod
+from moorage.core.model.pod import Cause, Pod
+from moorage.core.model.workload import Workload
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -108,4 +111,40 @@ class GangRelease:
     after: float
 
 
-Tactic = Preemption | Consolidation | Reservation | GangRelease
+class ActionContext(Protocol):
+    """A workload that does not fit, as an `Action` is given it.
+
+    pods: those that must start together. A job that waits for admission has only expected ones.
+    over_quota: it lacks quota, and not only nodes.
+    """
+
+    workload: Workload
+    pods: list[Pod]
+    queue: QueueInfo
+    view: View
+    over_quota: bool
+
+    def evict(self, cost: Callable[[Victim], tuple[float, ...] | None]) -> Decision | None:
+        """Return the decision to evict the cheapest victims that let it start, or None if there are none.
+
+        A victim whose cost is None stays. Gangs, shields and disruption budgets are respected as in any preemption.
+        """
+
+
+@dataclass(frozen=True)
+class Action:
+    """Something to try for a workload that does not fit, just before one of the built-in actions.
+
+    `run` returns what `evict` gave it; or a Cause, to wait for that reason and try no other action; or None to go on.
+    """
+
+    run: Callable[[ActionContext], Decision | Cause | None]
+    _: KW_ONLY
+    before: Literal["provision", "consolidate", "preempt", "shrink", "reserve"] = "reserve"
+
+    def __post_init__(self) -> None:
+        if self.before not in (names := get_args(Action.__annotations__["before"])):
+            raise ValueError(f"an action goes before one of {', '.join(names)}, not {self.before!r}")
+
+
+Tactic = Preemption | Consolidation | Reservation | GangRelease | Action

@@ -97,11 +97,20 @@ class GpuShare(Value, frozen=True, kw_only=True):
     counted_on: int = 0
 
 
+class Mention(Value, frozen=True):
+    """A workload or a pod that a message names, spelt as it is there. It is hidden from other namespaces' readers."""
+
+    namespace: str
+    name: str
+    what: Literal["workload", "pod"]
+
+
 class Cause(Value, frozen=True):
     """Why a pod waits: the reason and message of its `PodScheduled=False` condition."""
 
     reason: str
     message: str
+    mentions: tuple[Mention, ...] = ()
 
     def __post_init__(self) -> None:
         require(self, reason=str, message=str)

@@ -1,149 +1,278 @@
-"""One candidate in one state: what it asks, of which queue, and which holds it must respect."""
+"""The context of one scheduling cycle: one unit, in one state, at one time."""
 
 import math
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cached_property
+from typing import Any, ClassVar, TypeVar
 
-from moorage.core.events import Bind
+from msgspec.structs import replace
+
+from moorage.core.events import Decision, Held
 from moorage.core.fold.preemption_backoff import preemption_blocked_until
 from moorage.core.framework.eviction import Reservation
 from moorage.core.framework.queueing import Applicant
+from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold, Purpose
-from moorage.core.model.pod import Binding
-from moorage.core.model.queue import Amounts
+from moorage.core.model.pod import Binding, Cause, Pod
+from moorage.core.model.queue import Amounts, Pool
 from moorage.core.model.resources import Resources, accrue
+from moorage.core.model.workload import Workload
 from moorage.core.planning.cache.capacity import Region
+from moorage.core.planning.cache.changes import ANY_CHANGE, CAPACITY_FREED, QUEUE, VICTIMS_CHANGED, WORKLOAD
+from moorage.core.planning.flavors import Assignment, FlavorAssigner, NoFlavors
+from moorage.core.planning.messages import Detail, Message
 from moorage.core.planning.placement.placer import NoFit
 from moorage.core.planning.placement.quota_filter import QuotaFilter
 from moorage.core.planning.placement.request import PlacementRequest
-from moorage.core.planning.quota.available import AvailableQuota
+from moorage.core.planning.quota.available import AvailableQuota, Limit
 from moorage.core.planning.quota.entitlement import Entitlement, change_of
 from moorage.core.planning.quota.usage import Charge
-from moorage.core.planning.result import Wakes
+from moorage.core.planning.result import NEVER, RetryOn, Unschedulable, on
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import SchedulingUnit
 from moorage.core.state.cluster import Deferral
 
+T = TypeVar("T", covariant=True)
+
+
+class trait(cached_property[T]):  # noqa: N801 - a decorator, like cached_property
+    """A fact about the unit on which a cycle's outcome may depend. Each is part of the equivalence key.
+
+    Units with equal traits are taken to fail alike, and only the first of them is tried again. So a stage that goes by
+    something new about the unit must read that through a trait.
+    """
+
+    names: ClassVar[list[str]] = []
+
+    def __set_name__(self, owner: type[Any], name: str) -> None:
+        super().__set_name__(owner, name)
+        self.names.append(name)
+
 
 class CycleContext:
-    def __init__(self, cache: SchedulerCache, unit: SchedulingUnit, now: float) -> None:
+    """What the stages of a cycle ask about its unit, each worked out once. It is kube-scheduler's CycleState.
+
+    `head` is the unit that nobody in its queue may overtake, if the queue is StrictFIFO.
+    """
+
+    def __init__(
+        self, cache: SchedulerCache, unit: SchedulingUnit, now: float, head: SchedulingUnit | None = None
+    ) -> None:
         self.cache = cache
+        self.state = cache.state
         self.unit = unit
         self.pending = unit.pending
         self.now = now
+        self.head = head
         self.queue_node = cache.quota_cache.queue_node(self.pending.workload.queue)
-        self.request: PlacementRequest = cache.placer.request(unit)
-        # The whole ask, if a precheck has left members out of it.
-        self.left_out: PlacementRequest | None = None
-        self.hold = cache.state.holds.get(unit.key)
-        self.wakes = Wakes()
+        self.hold = self.state.holds.get(unit.key)
+        # It is a job that has no pods yet, and asks to be admitted on the quota of flavors.
+        self.wants_admission = self.pending.admission == "Wanted"
 
-    @property
-    def own_charges(self) -> list[Charge]:
-        """What its hold already adds to its queue's usage."""
-        return [entry for entry in self.cache.quota_cache.held[self.hold.key] if entry.columns] if self.hold else []
+    # The unit's traits.
 
-    @cached_property
-    def time_limit(self) -> float:
-        limits = (member.membership.time_limit if member.membership else None for member in self.unit.members)
-        return max(limit or math.inf for limit in limits)
+    @trait
+    def workload_traits(self) -> Workload:
+        """Its workload, without what tells one from another."""
+        return replace(self.pending.workload, kind="", name="", created=0.0)
 
-    @property
+    @trait
+    def pod_traits(self) -> Hashable:
+        return self.flavors.signature, self.all_pods.signature, self.unit.lane, self.pending.conduct
+
+    @trait
     def priority(self) -> int:
         if self.pending.conduct.own_priorities:
             return max(member.pod.priority for member in self.unit.members)
         return self.pending.workload.priority
 
-    @property
-    def may_evict(self) -> bool:
-        never = any(member.pod.never_preempts for member in self.unit.members)
-        return not (self.barred or never or self.now < self.evicts_at)
+    @trait
+    def time_limit(self) -> float:
+        limits = (member.membership.time_limit if member.membership else None for member in self.unit.members)
+        return max(limit or math.inf for limit in limits)
 
-    @cached_property
-    def evicts_at(self) -> float:
-        delay = self.pending.conduct.evicts_after
-        return min(member.pod.created for member in self.unit.members) + delay if delay else -math.inf
-
-    @property
-    def untimed(self) -> bool:
-        """Say whether it is a gang whose time to gather has yet to begin."""
-        return bool(
-            self.pending.conduct.gathers and self.pending.shortfall and self.pending.key not in self.cache.state.stages
-        )
-
-    @cached_property
-    def barred(self) -> bool:
-        """Say whether it has too often lost its room and evicted others."""
-        state = self.cache.state
-        until = (
-            max(preemption_blocked_until(state, member, self.hold) for member in self.unit.members)
-            if state.preemption_backoff
-            else -math.inf
-        )
-        if until > self.now:
-            self.wakes.by(until)
-        return until > self.now
-
-    @property
+    @trait
     def preemptible(self) -> bool:
         return all(member.membership and member.membership.preemptible for member in self.unit.members)
+
+    @trait
+    def may_evict(self) -> bool:
+        never = any(member.pod.never_preempts for member in self.unit.members)
+        return not (never or self.in_preemption_backoff or self.now < self.may_evict_at)
+
+    @trait
+    def starved(self) -> bool:
+        return self.starves_at <= self.now
+
+    @trait
+    def reclaim_order(self) -> Hashable:
+        """Its sort keys, so that the first of its class is the oldest, which can override the most reservations."""
+        return self.could_reclaim and self.pending.order_keys
+
+    @trait
+    def asks_for_nodes(self) -> str | None:
+        """Its present reason, since under a limit only so many pods may be Unschedulable."""
+        cause = self.state.causes.get(self.unit.members[0].pod.key) if self.queue_node.limited else None
+        return cause and cause.reason
+
+    @trait
+    def identity(self) -> Hashable:
+        """What sets it apart from every other unit, if its outcome depends on more than its other traits."""
+        if self.cache.votes.undeclared or self.cache.plugin_actions:
+            return self.unit
+        return (self.has_history or self.in_preemption_backoff) and (self.pending.key, self.hold and self.hold.key)
+
+    @cached_property
+    def equivalence_key(self) -> Hashable:
+        return tuple([getattr(self, name) for name in trait.names])
+
+    @property
+    def has_history(self) -> bool:
+        """Say whether its outcome depends on what has happened to its workload so far."""
+        key = self.pending.key
+        was_admitted = self.wants_admission and self.state.jobs[key].admission_status
+        return bool(self.pending.begun or self.hold or self.awaits_gang_timeout or was_admitted or self.last_requeue)
+
+    @property
+    def awaits_gang_timeout(self) -> bool:
+        """Say whether it is a gang with a timeout that has not begun."""
+        pending = self.pending
+        return bool(pending.conduct.gathers and pending.shortfall and pending.key not in self.state.stages)
+
+    @property
+    def last_requeue(self) -> Deferral | None:
+        """The pause that it was given when a hold of its own last came to nothing."""
+        return self.state.requeued.get(self.pending.key)
 
     @cached_property
     def starves_at(self) -> float:
         reservation = self.cache.policy.tactic(Reservation)
         if reservation is None or self.pending.begun:
             return math.inf
-        after = self.pending.conduct.starves_after
-        return min(member.pod.created for member in self.unit.members) + (reservation.after if after is None else after)
+        own = self.pending.conduct.starves_after
+        return self._created + (reservation.after if own is None else own)
 
     @property
-    def starved(self) -> bool:
-        return self.starves_at <= self.now
-
-    def last_pause(self, purpose: Purpose) -> Deferral | None:
-        pause = self.cache.state.requeued.get(self.pending.key)
-        return pause if pause and pause.purpose is purpose else None
+    def may_evict_at(self) -> float:
+        delay = self.pending.conduct.evicts_after
+        return self._created + delay if delay else -math.inf
 
     @property
-    def pausing(self) -> Deferral | None:
-        """Return its pause, if a hold of its own has lately come to nothing."""
-        pause = self.cache.state.requeued.get(self.pending.key)
-        if pause is None or pause.until <= self.now:
-            return None
-        self.wakes.by(pause.until, repeats=True)
-        return pause
+    def _created(self) -> float:
+        return min(member.pod.created for member in self.unit.members)
+
+    @cached_property
+    def preemption_backoff_ends(self) -> float:
+        if not self.state.preemption_backoff:
+            return -math.inf
+        return max(preemption_blocked_until(self.state, member, self.hold) for member in self.unit.members)
+
+    @property
+    def in_preemption_backoff(self) -> bool:
+        """Say whether it has too often been evicted and then evicted others, and so may evict nobody for now."""
+        return self.now < self.preemption_backoff_ends
+
+    # What it asks for.
+
+    @cached_property
+    def all_pods(self) -> PlacementRequest:
+        return self.cache.placer.request(self.unit)
+
+    @cached_property
+    def prechecked(self) -> PlacementRequest | Cause:
+        """The pods that pass the plugins' prechecks or, if those are too few, why the others do not."""
+        return self.all_pods if self.wants_admission else self.cache.placer.precheck(self.pending, self.all_pods)
+
+    @property
+    def request(self) -> PlacementRequest:
+        """The pods to place. For a job that wants admission they have no flavors yet: each assignment has its own."""
+        prechecked = self.prechecked
+        return self.all_pods if isinstance(prechecked, Cause) else prechecked
+
+    @cached_property
+    def flavors(self) -> NoFlavors | FlavorAssigner:
+        if self.wants_admission:
+            return FlavorAssigner(self.cache, self.unit, preemptible=self.preemptible)
+        return NoFlavors(self.request)
+
+    @cached_property
+    def sure_region(self) -> Region:
+        """The pools that its pods are sure to land in."""
+        return self.cache.quota_cache.capacity.confining_all(batch.pods[0] for batch in self.request.batches)
+
+    @cached_property
+    def scalable_pools(self) -> list[Pool]:
+        """The pools that an autoscaler can grow, and whose nodes would suit most of its pods."""
+        scalable = self.cache.quota_cache.capacity.scalable
+        if not scalable or self.wants_admission:
+            return []
+        pod = max(self.request.batches, key=lambda batch: len(batch.pods)).pods[0]
+        return [pool for pool in scalable if _suits_a_new_node(pool, pod)]
 
     @cached_property
     def applicant(self) -> Applicant:
-        workload, nothing = self.pending.workload, dict[str, int]()
-        requests: Resources = self.request.requests
+        """The unit as voters see it."""
+        workload, requests = self.pending.workload, self.request.requests
         return Applicant(
             workload=workload,
             queue=self.cache.queues.info(self.queue_node),
-            requests=nothing if self.own_charges else requests,
+            requests={} if self.own_charges else requests,
             pools=self.sure_region,
-            allocated=self.cache.state.workloads[self.pending.key].allocated,
-            in_queue=nothing if workload.running else requests,
+            allocated=self.state.workloads[self.pending.key].allocated,
+            in_queue={} if workload.running else requests,
             admitted=self.pending.key in self.queue_node.own.running,
             preemptible=self.preemptible,
         )
 
-    def entitlement(self, less: Amounts | None = None, requests: Resources | None = None) -> Entitlement:
-        """Judge it without its own hold, and without this much more of its queue's usage."""
-        change = change_of(self.cache.queues, self.own_charges, -1)
-        for queue_node in self.queue_node.path if less else ():
-            accrue(change[queue_node], less or {}, -1)
-        return Entitlement(
-            self.cache.queues,
-            self.queue_node,
-            self.pending.workload.priority,
-            requests or self.request.requests,
-            change,
-        )
+    # Quota and nodes.
+
+    def quota(self, request: PlacementRequest, ignored: Collection[str]) -> AvailableQuota:
+        """Return the quota for these pods in pools, without the ignored holds."""
+        reserved = (key for key in self.cache.holds.windows if key not in ignored)
+        return AvailableQuota(self.cache.quota_cache, self.queue_node, request, ignored, reserved)
+
+    @property
+    def _has_limits(self) -> bool:
+        return bool(self.queue_node.limited or self.cache.quota_cache.growing)
+
+    def quota_filter(self) -> QuotaFilter | None:
+        if self.wants_admission or not self._has_limits:
+            return None
+        quota = self.quota(self.request, self.ignored_holds)
+        return quota.node_filter(quota.left())
+
+    def place(self, assignment: Assignment, ignored: frozenset[str]) -> tuple[Binding, ...] | NoFit | None:
+        """Decide quota and nodes together, without the ignored holds. None means that a limit forbids it."""
+        quota, quota_filter = assignment.quota, None
+        if quota is None and self._has_limits:
+            quota = self.quota(assignment.request, ignored)
+        if quota:
+            if quota.exceeded(left := quota.left()):
+                return None
+            quota_filter = quota.node_filter(left)
+        self.cache.holds.show(ignored)
+        return self.cache.placer.place(assignment.request, quota_filter, ignored)
 
     @cached_property
-    def sure_region(self) -> Region:
-        return self.cache.quota_cache.capacity.confining_all(batch.pods[0] for batch in self.request.batches)
+    def limit_reached(self) -> Limit | None:
+        """The limit that is to blame for a wait. That of a pool is, if it would keep the pods off even empty nodes."""
+        if not self.queue_node.limited or self.wants_admission:
+            return None
+        quota, could_fit = self.quota(self.request, self.ignored_holds), self.cache.empty_cluster.could_fit
+        if limit := quota.exceeded(left := quota.left()):
+            return limit
+        quota_filter = quota.node_filter(left, growing_pools=False)
+        is_to_blame = quota_filter and not could_fit(self.request, quota_filter) and could_fit(self.request)
+        return quota.tight(left)[0] if is_to_blame else None
+
+    def entitlement(self, less: Amounts | None = None, requests: Resources | None = None) -> Entitlement:
+        """Return its claim against other queues without its own hold, and with this much less in its queue's usage."""
+        change = change_of(self.cache.queues, self.own_charges, -1)
+        if less:
+            for queue_node in self.queue_node.path:
+                accrue(change[queue_node], less, -1)
+        priority = self.pending.workload.priority
+        return Entitlement(self.cache.queues, self.queue_node, priority, requests or self.request.requests, change)
 
     @cached_property
     def plain_entitlement(self) -> Entitlement:
@@ -151,110 +280,123 @@ class CycleContext:
 
     @cached_property
     def could_reclaim(self) -> bool:
-        return self.cache.queues.several and self.plain_entitlement.could_reclaim(self.sure_region)
+        """Whether its queue has a claim to capacity that others may have borrowed."""
+        can_reach_others = self.cache.queues.several and self.queue_node.preemption is not None
+        return can_reach_others and self.plain_entitlement.could_reclaim(self.sure_region)
 
-    @cached_property
-    def seniors(self) -> frozenset[str]:
-        """Name the reservations of workloads that have waited longer than this one."""
-        held = self.cache.quota_cache.held
-        waiting = {
-            key: self.cache.state.workloads[held[key][0].workload] for key in self.cache.holds.windows if held[key]
-        }
-        return frozenset(
-            key for key, workload_pods in waiting.items() if workload_pods.oldest[0] < self.pending.workload.created
-        )
-
-    @cached_property
-    def ignored(self) -> frozenset[str]:
-        """Name the holds that would not bind it now: its own, later reservations, and those that it ends before."""
-        holds, windows = self.cache.state.holds, self.cache.holds.windows
-        if not (self.hold or windows):
-            return frozenset()
-        ignored = {key for key, window in windows.items() if self.now <= window - self.time_limit}
-        for key in ignored if self.queue_node.limited else ():
-            # From then on that reservation's quota counts against it, which may change its reason.
-            self.wakes.by(math.nextafter(windows[key] - self.time_limit, math.inf))
-        if self.hold:
-            ignored.update([self.hold.key, *(key for key in windows if holds[key].seq > self.hold.seq)])
-        return frozenset(ignored)
-
-    def quota(self, ignored: Collection[str]) -> AvailableQuota:
-        reserved = (key for key in self.cache.holds.windows if key not in ignored)
-        return AvailableQuota(self.cache.quota_cache, self.queue_node, self.request, ignored, reserved)
+    # Holds.
 
     @property
-    def bounded(self) -> bool:
-        return bool(self.queue_node.limited or self.cache.quota_cache.growing)
+    def own_charges(self) -> list[Charge]:
+        """What its hold already adds to its queue's usage."""
+        return [each for each in self.cache.quota_cache.held[self.hold.key] if each.columns] if self.hold else []
 
-    def quota_filter(self) -> QuotaFilter | None:
-        if not self.bounded:
+    @cached_property
+    def _backfillable(self) -> dict[str, float]:
+        """The reservations whose capacity it may use, since it ends in time; each with the last time that it could."""
+        starts = ((key, window - self.time_limit) for key, window in self.cache.holds.windows.items())
+        return {key: last_start for key, last_start in starts if self.now <= last_start}
+
+    @cached_property
+    def ignored_holds(self) -> frozenset[str]:
+        """The holds that do not bind it: its own, later reservations, and those that it can backfill."""
+        if self.hold is None:
+            return frozenset(self._backfillable if self.cache.holds.windows else ())
+        later = (key for key in self.cache.holds.windows if self.state.holds[key].seq > self.hold.seq)
+        return frozenset([self.hold.key, *later, *self._backfillable])
+
+    @cached_property
+    def older_reservations(self) -> frozenset[str]:
+        """The reservations of workloads that have waited longer than this one."""
+        held, workloads = self.cache.quota_cache.held, self.state.workloads
+        ages = ((key, workloads[held[key][0].workload].eldest[0]) for key in self.cache.holds.windows if held[key])
+        return frozenset(key for key, created in ages if created < self.pending.workload.created)
+
+    @cached_property
+    def hold_fault(self) -> Message | None:
+        """Why its preemption or reservation no longer serves it, if it has one. Ask only once it has failed to fit."""
+        if (hold := self.hold) is None:
             return None
-        quota = self.quota(self.ignored)
-        return quota.quota_filter(quota.left())
+        if (assignment := self.flavors.held_by(hold)) is None:
+            return Message("the job or its queue has changed" if hold.grants else "it no longer has its quota")
+        if hold.purpose is Purpose.RESERVATION and not self.starved:
+            return Message("it is no longer starved")
+        if not (hold.nodes or hold.grants or self.limit_reached):
+            return Message("it has its quota, and lacks nodes")
+        return self.cache.holds.fault(hold, assignment.request, self.now)
 
-    def place(self, ignored: frozenset[str]) -> tuple[Binding, ...] | NoFit | None:
-        """Decide quota and nodes together. None means that a limit forbids it, wherever it went."""
-        quota_filter = None
-        if self.bounded:
-            quota = self.quota(ignored)
-            if quota.exceeded(left := quota.left()):
-                return None
-            quota_filter = quota.quota_filter(left)
-        self.cache.holds.show(ignored)
-        return self.cache.placer.place(self.request, quota_filter, ignored)
+    def new_hold(self, purpose: Purpose, places: tuple[Binding, ...], **fields: Any) -> Hold:
+        began = self.hold.first_held if self.hold and self.hold.purpose is purpose else None
+        decided = {"key": self.unit.key, "workload": self.pending.key, "seq": self.state.seq, "since": self.now}
+        return Hold(purpose=purpose, places=places, began=began, **decided, **fields)  # type: ignore[arg-type]
 
-    def bind(self, bindings: tuple[Binding, ...]) -> Bind:
-        return Bind(self.pending.key, bindings)
+    def repeats_faulty_hold(self, decision: Decision) -> bool:
+        """Say whether planning again gave the hold that it has. That is no decision, or it would be made for ever."""
+        if not (self.hold and isinstance(decision, Held) and self.hold_fault):
+            return False
+        old, new = self.hold, decision.hold
+        return (old.purpose, old.places, old.awaits, old.grants) == (new.purpose, new.places, new.awaits, new.grants)
 
-    def new_hold(
-        self,
-        purpose: Purpose,
-        places: tuple[Binding, ...],
-        awaits: tuple[Binding, ...] = (),
-        start: float | None = None,
-        pool: str = "",
-    ) -> Hold:
-        renewed = self.hold if self.hold and self.hold.purpose is purpose else None
-        return Hold(
-            key=self.unit.key,
-            workload=self.pending.key,
-            purpose=purpose,
-            places=places,
-            pool=pool,
-            awaits=awaits,
-            start=start,
-            seq=self.cache.state.seq,
-            since=self.now,
-            began=renewed.first_held if renewed else None,
-        )
+    # The result of a failure.
 
     @property
-    def singular(self) -> bool:
-        """Say whether its verdict hangs on more of its workload than its signature could hold."""
-        return bool(self.pending.begun or self.hold or self.untimed or self.pending.key in self.cache.state.requeued)
+    def timer(self) -> float:
+        """When the passing of time alone next changes what this context answers."""
+        ends = [self.preemption_backoff_ends] if self.in_preemption_backoff else []
+        if self.queue_node.limited and self._backfillable:
+            # From then on that reservation's quota counts against it, which may change its reason.
+            ends.append(math.nextafter(min(self._backfillable.values()), math.inf))
+        return min(ends, default=math.inf)
 
-    @cached_property
-    def signature(self) -> Hashable:
-        workload, first = self.pending.workload, self.unit.members[0].pod
-        cause = self.cache.state.causes.get(first.key) if self.queue_node.limited else None
-        return (
-            self.request.signature,
-            self.left_out and self.left_out.signature,
-            self.unit.lane,
-            workload.queue,
-            workload.namespace,
-            self.priority,
-            workload.accounts,
-            self.pending.conduct,
-            self.time_limit,
-            self.may_evict,
-            self.barred and self.pending.key,
-            # With equal keys the first of a lot is its oldest, who may take the most reservations' room.
-            self.could_reclaim and self.pending.order_keys,
-            self.preemptible,
-            self.starved,
-            cause and cause.reason,
-            self.singular and self.pending.key,
-            self.hold and self.hold.key,
-            self.cache.votes.undeclared and self.unit,
-        )
+    def unschedulable(
+        self,
+        reason: str,
+        details: Callable[[], Sequence[Detail]],
+        retry: RetryOn = NEVER,
+        *,
+        stuck: bool = False,
+        lacks_only_nodes: bool = False,
+        **fields: Any,
+    ) -> Unschedulable:
+        """Return the result of a stage that has turned the unit away, with the retries that this context adds."""
+        cache, events = self.cache, list[Hashable]()
+        if cache.votes.concern(cache.queues.info(self.queue_node)):
+            events += [(QUEUE, queue) for queue in cache.votes.watched(self.applicant)]
+            events += [ANY_CHANGE] if cache.votes.undeclared else []
+        if self.has_history:
+            events.append((WORKLOAD, self.pending.key))
+        if self.pending.begun and self.queue_node.queue.order == "StrictFIFO":
+            # It has no place in the strict order, so nothing else tells it that a head has come or gone.
+            events.append((QUEUE, self.queue_node.name))
+        if self.in_preemption_backoff:
+            events.append(VICTIMS_CHANGED)
+        quota_filter = self.quota_filter()
+        # What a growing pool has left changes with every queue's holds.
+        in_growing_pool = bool(quota_filter and cache.quota_cache.growing)
+        if in_growing_pool:
+            events.append(CAPACITY_FREED)
+        own_timer = self.may_evict_at if self.now < self.may_evict_at else math.inf
+        retry |= on(*events)._replace(at=self.timer, own_timer=own_timer)
+        is_like_others = self.request is self.all_pods and not (self.has_history or in_growing_pool)
+        if lacks_only_nodes and retry.no_fit and is_like_others and not self.wants_admission:
+            nodes = self.request.signature, quota_filter and quota_filter.key
+            fields["failure_key"] = nodes, self.time_limit, self.starved, stuck
+        else:
+            # What its rules read bears on whether it is stuck, and on which pods pass the prechecks.
+            retry = retry._replace(no_fit=(retry.no_fit or NoFit()).watching(self.all_pods.rules()))
+        # Without queues there is no demand to leave a stuck unit out of.
+        stuck &= bool(cache.policy.queues)
+        return Unschedulable(reason, details, retry, self.equivalence_key, stuck=stuck, **fields)
+
+    def refused(self, cause: Cause, retry: RetryOn = NEVER, **fields: Any) -> Unschedulable:
+        """The same for a cause that has no structured details, as a plugin's."""
+        return self.unschedulable(cause.reason, lambda: [Message(cause.message)], retry, **fields)
+
+
+def _suits_a_new_node(pool: Pool, pod: Pod) -> bool:
+    """Of a node that the pool would add, only the pool's resources, labels and taints are known."""
+    offered, wanted = pool.maximum or {}, cost_of(pod) if pod.share else pod.requests
+    if offered.keys().isdisjoint(wanted) or any("/" in name and name not in offered for name in wanted):
+        return False
+    by_labels = (term for term in pod.node_terms or () if term.match_expressions and not term.match_fields)
+    return not pool.untolerated_taint(pod) and (pod.node_terms is None or any(map(pool.could_match, by_labels)))

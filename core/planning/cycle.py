@@ -1,228 +1,328 @@
-"""Tries one candidate: admission, then quota and nodes together, and failing that, whatever can be done for it."""
+"""One scheduling cycle: what becomes of one unit, which is a pod, a gang's minimum, or a job that wants admission.
 
-import logging
-from collections.abc import Callable
-from contextlib import suppress
+Read `schedule_one` first. The stages follow it in the order in which they run. A cycle changes nothing: it returns a
+decision, which the fold applies, or an `Unschedulable`, which says why the unit waits and when to try it again.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 from moorage.core.errors import PluginError, did_you_mean
-from moorage.core.events import Admit, Bind, Decision, Released
-from moorage.core.framework.fit_errors import FitErrors
-from moorage.core.model.pod import Cause
-from moorage.core.planning import gathering
-from moorage.core.planning.admission.hearing import Hearing
-from moorage.core.planning.cache.changes import Changes
+from moorage.core.events import Admit, Bind, Decision, Released, Staged
+from moorage.core.model.hold import Purpose
+from moorage.core.model.pod import Binding, Cause
+from moorage.core.model.quantity import timestamp
+from moorage.core.model.stage import Step
+from moorage.core.planning import diagnosis
+from moorage.core.planning.actions.consolidate import consolidate
+from moorage.core.planning.actions.plugin import run_plugin_action
+from moorage.core.planning.actions.preempt import MOST_SEARCHES, preempt, preempt_in_cohort
+from moorage.core.planning.actions.provision import await_nodes, could_ever_take, provision
+from moorage.core.planning.actions.reserve import reserve
+from moorage.core.planning.cache.changes import ANY_CHANGE, CAPACITY_FREED, QUEUE, QUEUE_TREE, WORKLOAD
 from moorage.core.planning.context import CycleContext
-from moorage.core.planning.diagnosis import Diagnosis, Shortage
+from moorage.core.planning.flavors import Assignment, FlavorAssigner
 from moorage.core.planning.gang_release import goes_on
+from moorage.core.planning.messages import BehindHead, Message
 from moorage.core.planning.overdue import stuck_pods
-from moorage.core.planning.placement.placer import NoFit, unreadable
-from moorage.core.planning.placement.quota_filter import QuotaFilter
-from moorage.core.planning.quota.tree import QueueNode
-from moorage.core.planning.result import Setback, Wakes
-from moorage.core.planning.scheduler_cache import SchedulerCache
-from moorage.core.planning.unit import URGENT, SchedulingUnit
-from moorage.core.planning.waiting import Waiting
-from moorage.core.reasons import INVALID_QUEUE, OVER_LIMIT, STOPPING, UNSCHEDULABLE, WAITING_FOR_GANG
-from moorage.core.state.cluster import ClusterState
+from moorage.core.planning.placement.placer import NoFit
+from moorage.core.planning.placement.request import PlacementRequest, PodClass
+from moorage.core.planning.quota.available import AvailableQuota
+from moorage.core.planning.result import NEVER, Attempt, RetryOn, Unschedulable, on
+from moorage.core.planning.unit import URGENT, unreadable
+from moorage.core.reasons import (
+    INVALID_QUEUE,
+    NO_FLAVOR,
+    OVER_SHARE,
+    REQUEUED,
+    STOPPING,
+    WAITING_FOR_GANG,
+    WAITING_IN_LINE,
+)
 
-log = logging.getLogger(__name__)
+# Something that can be done for a unit that does not fit. It is given the attempt so far, and returns its own part.
+Action = Callable[[CycleContext, Attempt], Attempt]
 
 
-class Attempts:
-    def __init__(self, cache: SchedulerCache, head_of: Callable[[str], SchedulingUnit | None]) -> None:
-        """`head_of` gives the candidate that nobody in a queue may overtake."""
-        self._cache = cache
-        self._head_of = head_of
-        self._waiting = Waiting(cache)
+def schedule_one(ctx: CycleContext) -> Decision | Unschedulable:
+    # 1. May it be tried at all?
+    if why := validate(ctx) or pre_filter(ctx) or vote(ctx) or check_flavors(ctx) or blocked_by_queue_head(ctx):
+        return why
 
-    def catch_up(self, changes: Changes) -> None:
-        self._waiting.catch_up(changes)
+    # 2. Assign flavors, check quota and find nodes. Most units end here, with a Bind or an Admit.
+    attempt = assign_and_place(ctx, ctx.flavors.counts)
+    if isinstance(attempt.decision, Bind | Admit):
+        return attempt.decision
 
-    def attempt(self, unit: SchedulingUnit, now: float) -> Decision | Setback:
-        try:
-            outcome = self._attempt(unit, now)
-        except PluginError as error:
-            log.debug("a plugin failed", extra={"workload": unit.pending.key})
-            outcome = _alone(unit, error.cause, Wakes(on_anything=True))
-        if not isinstance(outcome, Setback):
-            return outcome
-        # Without queues there is no demand to leave it out of.
-        outcome.stuck &= bool(self._cache.policy.queues)
-        if not outcome.holding and unit.key in self._cache.state.holds:
-            return Released(unit.pending.key, unit.key, outcome.lapse or message_of(outcome))
+    # 3. It does not fit. Is there anything to do for it but wait?
+    if not attempt.is_over:
+        attempt = attempt.then(start_gang_timeout(ctx))
+    if not attempt.is_over and (outcome := if_stuck(ctx, attempt) or wait_on_hold(ctx, attempt)):
         return outcome
 
-    def borrows(self, unit: SchedulingUnit, bind: Admit | Bind, now: float) -> bool:
-        """Say whether the bind would take its queue beyond its share."""
-        cache = self._cache
-        if isinstance(bind, Admit):
-            return cache.queues.several and Hearing(CycleContext(cache, unit, now)).borrows(bind)
-        if (
-            unit.pending.partly_bound
-            or unit.pending.admission
-            or not (cache.queues.several and cache.queues.shares.scarce)
-        ):
-            return False
-        try:
-            return (
-                CycleContext(cache, unit, now)
-                .entitlement()
-                .borrows(cache.quota_cache.capacity.region(bind.bindings[0].node))
-            )
-        except PluginError:
-            return True
+    # 4. Try each action in turn: provision, consolidate, preempt, shrink, reserve.
+    try:
+        for action in actions(ctx):
+            if attempt.is_over:
+                break
+            attempt = attempt.then(action(ctx, attempt))
+    except PluginError as error:
+        return ctx.refused(error.cause, attempt.retry | on(ANY_CHANGE))
 
-    def could_reclaim(self, unit: SchedulingUnit, now: float) -> bool:
-        try:
-            if unit.pending.obstacle or unreadable(unit):
-                return False
-            ctx = CycleContext(self._cache, unit, now)
-            if unit.pending.admission == "Wanted" and ctx.queue_node.queue.admission:
-                return Hearing(ctx).could_do_without_borrowing()
-            return ctx.could_reclaim
-        except PluginError:
-            return False
-
-    def fit_errors(self, unit: SchedulingUnit, now: float) -> FitErrors | None:
-        """Say node by node why the candidate does not fit, if it is admitted and does not."""
-        ctx = self._admit(unit, now)
-        if (
-            isinstance(ctx, Setback)
-            or ctx.pending.admission == "Wanted"
-            or not isinstance(ctx.place(ctx.ignored), NoFit)
-        ):
-            return None
-        return self._cache.placer.fit_errors(ctx.request, _showing_holds_to_blame(ctx))
-
-    def diagnose(self, unit: SchedulingUnit, now: float) -> Diagnosis:
-        outcome = self.attempt(unit, now)
-        if not isinstance(outcome, Setback):
-            return Diagnosis(outcome)
-        found = Diagnosis(Cause(outcome.reason, message_of(outcome)), outcome.stuck)
-        with suppress(PluginError):
-            if outcome.reason in (OVER_LIMIT, UNSCHEDULABLE) and isinstance(
-                ctx := self._admit(unit, now), CycleContext
-            ):
-                return Hearing(ctx).figures(found) if ctx.pending.admission == "Wanted" else _figures(ctx, found)
-        return found
-
-    def _attempt(self, unit: SchedulingUnit, now: float) -> Decision | Setback:
-        if isinstance(ctx := self._admit(unit, now), Setback):
-            return ctx
-        if ctx.pending.admission == "Wanted":
-            head = (
-                self._head_of(ctx.queue_node.name)
-                if ctx.queue_node.queue.order == "StrictFIFO" and not ctx.hold
-                else None
-            )
-            return Hearing(ctx).run(head if head and head.rank < unit.rank else None)
-        if ctx.queue_node.queue.order == "StrictFIFO" and unit.lane != URGENT and not ctx.hold:
-            if ctx.pending.begun:
-                ctx.wakes.queues.add(ctx.queue_node.name)
-            if (head := self._head_of(ctx.queue_node.name)) and head.rank < unit.rank:
-                return self._waiting.behind(ctx, head)
-        placed = ctx.place(ctx.ignored)
-        if not isinstance(placed, tuple):
-            return gathering.begin(ctx) or self._waiting.unplaced(ctx, placed)
-        queue_node = _bound_by_its_share(ctx, placed[0].node)
-        return self._waiting.beyond_its_share(ctx, queue_node) if queue_node else ctx.bind(placed)
-
-    def _admit(self, unit: SchedulingUnit, now: float) -> CycleContext | Setback:
-        cache, pending = self._cache, unit.pending
-        if cause := pending.obstacle or unreadable(unit):
-            if cause.reason in (STOPPING, WAITING_FOR_GANG):
-                cause = Cause(cause.reason, cause.message + stuck_pods(cache.state, pending.key))
-            return _alone(unit, cause, Wakes())
-        if cause := _awaited_from_operator(unit, cache.state) or cache.queues.enqueuer.objection(pending.key):
-            return _alone(unit, cause, Wakes(workload=pending.key))
-        queue_node = cache.quota_cache.queue_node(pending.workload.queue)
-        granted = pending.admission == "Granted"
-        if not granted and (
-            queue_node.problem or queue_node.children or bool(queue_node.queue.admission) != bool(pending.admission)
-        ):
-            return _alone(unit, Cause(INVALID_QUEUE, self._refusal_by(queue_node.name)), Wakes())
-        ctx = CycleContext(cache, unit, now)
-        if pending.admission == "Wanted":
-            cause = self._objection(ctx)
-            return Hearing(ctx).refused(cause) if cause else ctx
-        prechecked = cache.placer.precheck(pending, ctx.request)
-        if isinstance(prechecked, Cause):
-            ctx.wakes.failure = NoFit()
-            ctx.wakes.failure.watch(applied.rule for batch in ctx.request.batches for applied in batch.shape.prechecks)
-            return self._waiting.refused(ctx, prechecked)
-        if prechecked is not ctx.request:
-            ctx.left_out, ctx.request = ctx.request, prechecked
-        if not granted and (cause := self._objection(ctx)):
-            return self._waiting.refused(ctx, cause)
-        return ctx
-
-    def _objection(self, ctx: CycleContext) -> Cause | None:
-        votes = self._cache.votes
-        return votes.objection(ctx.applicant) if votes.concern(self._cache.queues.info(ctx.queue_node)) else None
-
-    def _refusal_by(self, queue: str) -> str:
-        queue_nodes = self._cache.quota_cache.tree.queue_nodes
-        queue_node = queue_nodes[queue]
-        if not queue_node.declared and queue_node.problem:
-            return queue_node.problem + did_you_mean(
-                queue, (name for name, other in queue_nodes.items() if other.declared)
-            )
-        if not (queue_node.problem or queue_node.children):
-            return (
-                f"queue {queue} {'takes only jobs that it admits' if queue_node.queue.admission else 'admits no jobs'}"
-            )
-        return (
-            queue_node.problem
-            or f"queue {queue} has children, and work goes to those, such as {min(queue_node.children)}"
-        )
+    # 5. Decide, or say why it waits.
+    if attempt.decision and not ctx.repeats_faulty_hold(attempt.decision):
+        return attempt.decision
+    return diagnosis.why_it_waits(ctx, attempt)
 
 
-def _awaited_from_operator(unit: SchedulingUnit, state: ClusterState) -> Cause | None:
-    """No room is held for the missing pods of a gang that goes on without them, since they might never come."""
-    if not unit.pending.partly_bound:
-        return None
-    missing = sum(bool(member.membership and member.membership.replacement) for member in unit.members)
-    if missing and goes_on(unit.pending.key, state):
-        return Cause(WAITING_FOR_GANG, f"{unit.pending.title} waits for its operator to create more of its pods")
+def run_cycle(ctx: CycleContext) -> Decision | Unschedulable:
+    """Run `schedule_one` so that a plugin's failure costs only this unit, and release a hold that it has lost."""
+    try:
+        outcome = schedule_one(ctx)
+    except PluginError as error:
+        outcome = invalid(ctx, error.cause, on(ANY_CHANGE))
+    if isinstance(outcome, Unschedulable) and ctx.hold and not outcome.keeps_hold:
+        text, mentions = outcome.hold_fault or diagnosis.message(outcome)
+        return Released(ctx.pending.key, ctx.unit.key, text, mentions=mentions)
+    return outcome
+
+
+# 1. May it be tried at all?
+
+
+def validate(ctx: CycleContext) -> Unschedulable | None:
+    """Turn away a unit that is incomplete, unreadable or not enqueued, or whose queue cannot take it."""
+    pending = ctx.pending
+    if cause := pending.obstacle or unreadable(ctx.unit):
+        if cause.reason in (STOPPING, WAITING_FOR_GANG):
+            cause = Cause(cause.reason, cause.message + stuck_pods(ctx.state, pending.key))
+        return invalid(ctx, cause)
+    if cause := _awaits_its_operator(ctx) or ctx.cache.queues.enqueuer.objection(pending.key):
+        return invalid(ctx, cause, on((WORKLOAD, pending.key)))
+    if pending.admission != "Granted" and (problem := _problem_of_queue(ctx)):
+        return invalid(ctx, Cause(INVALID_QUEUE, problem))
     return None
 
 
-def _showing_holds_to_blame(ctx: CycleContext) -> QuotaFilter | None:
-    """Held room is counted only where it is the cause. Return the case's fence."""
-    cache, quota_filter = ctx.cache, ctx.quota_filter()
-    cache.holds.show(cache.holds.pins)
-    if cache.node_finder.fit(ctx.request, quota_filter):
-        cache.holds.show(ctx.ignored)
-    return quota_filter
+def invalid(ctx: CycleContext, cause: Cause, retry: RetryOn = NEVER) -> Unschedulable:
+    """Return the result for a unit whose traits cannot be worked out, and which therefore waits by itself."""
+    stuck = bool(ctx.cache.policy.queues)
+    return Unschedulable(cause.reason, lambda: [Message(cause.message)], retry, ctx.unit, stuck=stuck)
 
 
-def _figures(ctx: CycleContext, found: Diagnosis) -> Diagnosis:
-    left = ctx.quota(ctx.ignored).left()
-    limits = (Shortage(limit.queue_node.name, limit.account, limit.amount, amount, 0) for limit, amount in left.items())
-    wanted = (each._replace(needed=ctx.request.requests.get(each.account[1], 0)) for each in limits)
-    found = found._replace(shortages=tuple(each for each in wanted if each.needed > max(each.left, 0)))
-    if not isinstance(ctx.place(ctx.ignored), NoFit):
-        return found
-    return found._replace(objections=ctx.cache.placer.objections(ctx.request, _showing_holds_to_blame(ctx)))
+def _awaits_its_operator(ctx: CycleContext) -> Cause | None:
+    """No capacity is held for the missing pods of a gang that goes on without them, since they might never come."""
+    memberships = (member.membership for member in ctx.unit.members if member.membership)
+    if (
+        ctx.pending.partly_bound
+        and any(each.replacement for each in memberships)
+        and goes_on(ctx.pending.key, ctx.state)
+    ):
+        return Cause(WAITING_FOR_GANG, f"{ctx.pending.title} waits for its operator to create more of its pods")
+    return None
 
 
-def _bound_by_its_share(ctx: CycleContext, node: str) -> QueueNode | None:
-    """A queue that holds nothing may start one workload, or gangs larger than their shares would wait for ever."""
-    if not (ctx.queue_node.capped and ctx.cache.queues.several) or ctx.hold or ctx.pending.partly_bound:
+def _problem_of_queue(ctx: CycleContext) -> str:
+    queue_node, name = ctx.queue_node, ctx.queue_node.name
+    if queue_node.problem:
+        declared = (each.name for each in ctx.cache.quota_cache.tree.queue_nodes.values() if each.declared)
+        return queue_node.problem + ("" if queue_node.declared else did_you_mean(name, declared))
+    if queue_node.children:
+        return f"queue {name} has children, and work goes to those, such as {min(queue_node.children)}"
+    if bool(queue_node.queue.admission) != ctx.wants_admission:
+        return f"queue {name} {'admits no jobs' if ctx.wants_admission else 'takes only jobs that it admits'}"
+    return ""
+
+
+def pre_filter(ctx: CycleContext) -> Unschedulable | None:
+    """Ask the plugins' prechecks, which hold pods back whatever the node, as for a volume claim that is missing."""
+    return ctx.refused(ctx.prechecked, stuck=True) if isinstance(ctx.prechecked, Cause) else None
+
+
+def vote(ctx: CycleContext) -> Unschedulable | None:
+    """Ask the plugins' voters, which apply a queue's rules, such as its namespaces. An admitted job has passed them."""
+    votes = ctx.cache.votes
+    if ctx.pending.admission == "Granted" or not votes.concern(ctx.cache.queues.info(ctx.queue_node)):
         return None
+    cause = votes.objection(ctx.applicant)
+    return ctx.refused(cause, stuck=True) if cause else None
+
+
+def check_flavors(ctx: CycleContext) -> Unschedulable | None:
+    """Turn away a job that is in its backoff after a requeue, or that no flavor of its queue could ever suit."""
+    if not isinstance(ctx.flavors, FlavorAssigner):
+        return None
+    status = ctx.state.jobs[ctx.pending.key].admission_status
+    if status and ctx.now < status.not_before:
+        why, until = status.stop.message if status.stop else "it was requeued", timestamp(status.not_before, "seconds")
+        retry = RetryOn(at=status.not_before, repeats=True)
+        return ctx.refused(Cause(REQUEUED, f"{why}, and waits until {until}"), retry, stuck=True)
+    obstacle = ctx.flavors.obstacle()
+    return ctx.refused(Cause(NO_FLAVOR, obstacle), stuck=True) if obstacle else None
+
+
+def blocked_by_queue_head(ctx: CycleContext) -> Unschedulable | None:
+    """Keep a StrictFIFO queue in order. A unit that could never start goes on, so that its owner is told that."""
+    head = ctx.head
+    if head is None or head.rank >= ctx.unit.rank or ctx.hold or ctx.unit.lane == URGENT or is_stuck(ctx):
+        return None
+    detail = BehindHead(ctx.queue_node.name, head.pending.mention, ctx.wants_admission)
+    return ctx.unschedulable(WAITING_IN_LINE, lambda: [detail])
+
+
+# 2. Assign flavors, check quota and find nodes.
+
+
+def assign_and_place(ctx: CycleContext, counts: Mapping[str, int]) -> Attempt:
+    """Try each assignment of flavors to so many pods of each role. A queue without flavors has exactly one."""
+    retry, short_of_nodes, searches = NEVER, list[Assignment](), 0
+    for assignment in _assignments(ctx, counts):
+        placed = ctx.place(assignment, ctx.ignored_holds)
+        if isinstance(placed, tuple):
+            return _commit(ctx, assignment, placed)
+        if isinstance(placed, NoFit) and assignment.scalable:
+            # An autoscaler adds this flavor's nodes once the job has pods, so its quota is enough.
+            return Attempt(Admit(ctx.pending.key, assignment.grants))
+        if isinstance(placed, NoFit):
+            retry |= RetryOn(no_fit=placed)
+            short_of_nodes += [] if assignment.is_held else [assignment]
+        elif ctx.wants_admission and not assignment.is_held and searches < MOST_SEARCHES:
+            # The queue ranks preempting for this flavor's quota above whatever the later assignments offer.
+            preempted, searches = preempt_in_cohort(ctx, assignment), searches + 1
+            retry |= preempted.retry
+            if preempted.decision:
+                return Attempt(preempted.decision, retry=retry | _on_usage(ctx))
+    return Attempt(retry=retry | _on_usage(ctx), short_of_nodes=tuple(short_of_nodes[: MOST_SEARCHES - searches]))
+
+
+def _assignments(ctx: CycleContext, counts: Mapping[str, int]) -> Iterator[Assignment]:
+    """A job that has preempted for some flavors keeps to those, for as long as its hold serves it."""
+    if ctx.hold and ctx.hold.grants:
+        if counts is ctx.flavors.counts and (held := ctx.flavors.held_by(ctx.hold)):
+            yield held
+        if not ctx.hold_fault:
+            return
+    yield from ctx.flavors.assignments(counts)
+
+
+def _on_usage(ctx: CycleContext) -> RetryOn:
+    """Retry when the usage changes that its limits count."""
+    if ctx.wants_admission:
+        return on((QUEUE_TREE, ctx.queue_node.path[-1].name))
+    return on(*((QUEUE, each.name) for each in ctx.queue_node.limited)) if ctx.queue_node.limited else NEVER
+
+
+def _commit(ctx: CycleContext, assignment: Assignment, places: tuple[Binding, ...]) -> Attempt:
+    """Bind the pods or, for a job that has none yet, admit it and hold these places for them."""
+    if ctx.wants_admission:
+        return Attempt(Admit(ctx.pending.key, assignment.grants_within_domain(places, ctx.state.nodes), places))
+    if queue := _queue_at_its_share(ctx, places[0].node):
+        message = f"queue {queue} has its share, and the room that is free is due to other queues"
+        return Attempt(cause=Cause(OVER_SHARE, message), retry=on(ANY_CHANGE))
+    return Attempt(Bind(ctx.pending.key, places))
+
+
+def _queue_at_its_share(ctx: CycleContext, node: str) -> str:
+    """Name a queue that may not borrow while a sibling waits below its share, where the sharing policy says so.
+
+    A queue that holds nothing may start one workload, or gangs larger than their shares would wait for ever.
+    """
+    if not (ctx.queue_node.capped and ctx.cache.queues.several) or ctx.hold or ctx.pending.partly_bound:
+        return ""
     region = ctx.cache.quota_cache.capacity.region(node)
-    busy = (queue_node for queue_node in ctx.queue_node.capped if queue_node.total.running)
-    return next(
-        (queue_node for queue_node in busy if ctx.plain_entitlement.takes_from_a_sibling(queue_node, region)), None
-    )
+    busy = (each for each in ctx.queue_node.capped if each.total.running)
+    return next((each.name for each in busy if ctx.plain_entitlement.takes_from_a_sibling(each, region)), "")
 
 
-def message_of(setback: Setback) -> str:
-    try:
-        return setback.message()
-    except PluginError as error:
-        return error.cause.message
+# 3. It does not fit. Is there anything to do for it but wait?
 
 
-def _alone(unit: SchedulingUnit, cause: Cause, wakes: Wakes) -> Setback:
-    return Setback(unit, cause.reason, lambda: cause.message, wakes, stuck=True)
+def start_gang_timeout(ctx: CycleContext) -> Attempt:
+    """Start a gang's timeout once any one of its pods would fit, and for one gang of a queue at a time."""
+    if not ctx.awaits_gang_timeout:
+        return Attempt()
+    cache, whole = ctx.cache, ctx.quota(ctx.request, ())
+    if not (cache.deadlines.is_anybody_gathering(ctx.queue_node.name) or whole.exceeded(whole.left_if_idle())):
+        cache.holds.show(ctx.ignored_holds)
+        for batch in ctx.request.batches:
+            one_pod = PlacementRequest([PodClass(batch.shape, batch.sets, batch.pods[:1])], {})
+            quota = AvailableQuota(cache.quota_cache, ctx.queue_node, one_pod, ctx.ignored_holds)
+            if not quota.exceeded(quota.left()) and cache.node_finder.fit(one_pod):
+                return Attempt(Staged(ctx.pending.key, Step.GATHERING))
+    return Attempt(retry=on(CAPACITY_FREED, (QUEUE, ctx.queue_node.name)))
+
+
+def if_stuck(ctx: CycleContext, attempt: Attempt) -> Unschedulable | None:
+    """No action can help a unit that is stuck.
+
+    Pods that were stuck and no longer are must be told so first, since only then does their queue's share count them.
+    """
+    stuck = is_stuck(ctx)
+    was_stuck = ctx.unit.members[0].pod.key in ctx.state.stuck and not ctx.wants_admission
+    return diagnosis.why_nothing_helps(ctx, attempt, stuck=stuck) if stuck or was_stuck else None
+
+
+def is_stuck(ctx: CycleContext) -> bool:
+    """Say whether it would lack quota or nodes even if all other work ended."""
+
+    def could_start(assignment: Assignment) -> bool:
+        quota = assignment.quota or ctx.quota(assignment.request, ())
+        if quota.exceeded(left := quota.left_if_idle()):
+            return False
+        if assignment.scalable or any(could_ever_take(ctx, pool) for pool in ctx.scalable_pools):
+            return True
+        return ctx.cache.empty_cluster.could_fit(assignment.request, quota.node_filter(left, growing_pools=False))
+
+    # Without queues there is no demand to leave it out of.
+    smallest = ctx.flavors.assignments(ctx.flavors.fewest, hopeless=True)
+    return bool(ctx.cache.policy.queues) and not any(map(could_start, smallest))
+
+
+def wait_on_hold(ctx: CycleContext, attempt: Attempt) -> Decision | Unschedulable | None:
+    """Wait for the nodes that a pool was asked for, or for the victims that were evicted, while that may still work."""
+    if ctx.hold and ctx.hold.purpose is Purpose.PROVISIONING:
+        waited = attempt.then(await_nodes(ctx, ctx.hold, attempt))
+        return waited.decision or diagnosis.waits_for_nodes(ctx, ctx.hold, waited)
+    if ctx.hold and ctx.hold.purpose is Purpose.PREEMPTION and not ctx.hold_fault:
+        return diagnosis.waits_for_victims(ctx, ctx.hold, attempt)
+    return None
+
+
+# 4. The actions. All but `shrink` are in actions/.
+
+
+def shrink(ctx: CycleContext, attempt: Attempt) -> Attempt:
+    """Admit a job with fewer pods, if it allows that. It bisects for the most, shrinking all its roles in step."""
+    counts = ctx.flavors.counts
+    spare = {role: counts[role] - fewest for role, fewest in ctx.flavors.fewest.items() if fewest < counts[role]}
+    steps = max(spare.values(), default=0)
+    best, retry, low, high = None, NEVER, 1, steps
+    while low <= high:
+        # The fewest are tried first, since a job that waits mostly cannot have even those.
+        cut = (low + high) // 2 if best else high
+        smaller = assign_and_place(
+            ctx, {**counts, **{role: counts[role] - spare[role] * cut // steps for role in spare}}
+        )
+        if not smaller.decision:
+            smaller = smaller.then(preempt(ctx, smaller))
+        retry |= smaller.retry
+        best, low, high = (smaller.decision, low, cut - 1) if smaller.decision else (best, cut + 1, high)
+    return Attempt(best, retry=retry)
+
+
+BUILT_IN_ACTIONS: Mapping[str, Action] = {
+    "provision": provision,
+    "consolidate": consolidate,
+    "preempt": preempt,
+    "shrink": shrink,
+    "reserve": reserve,
+}
+
+
+def actions(ctx: CycleContext) -> Iterator[Action]:
+    """Yield the built-in actions, each after the plugins' own that ask to go before it."""
+    for name, built_in in BUILT_IN_ACTIONS.items():
+        for plugin, action in ctx.cache.plugin_actions:
+            if action.before == name:
+                yield partial(run_plugin_action, plugin, action)
+        yield built_in

@@ -1,181 +1,260 @@
-"""The ways in which a job could be given flavors, the queue's favourite first."""
+"""The stage of the cycle that assigns flavors, as Kueue's flavorassigner does.
+
+A job that wants admission gets a flavor for each role and group of resources. Its quota then counts in those flavors,
+and its pods are confined to their nodes. Any other unit has one assignment, with no flavors.
+"""
+
+from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
-from itertools import groupby
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from dataclasses import replace as replace_fields
+from functools import cached_property, partial
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.core.framework.queues import Admission, Flavor
+from moorage.core.framework.queues import Flavor
 from moorage.core.model.admission import Grant
-from moorage.core.model.pod import Pod
+from moorage.core.model.hold import Hold
+from moorage.core.model.node import Node
+from moorage.core.model.pod import Binding
 from moorage.core.model.queue import Account, Amounts
 from moorage.core.model.resources import Resources, accrue
 from moorage.core.model.workload import WHOLE, Member, Topology, within_levels
-from moorage.core.planning.admission.allowance import Allowance
-from moorage.core.planning.context import CycleContext
 from moorage.core.planning.placement.request import PlacementRequest, PodClass
+from moorage.core.planning.quota.available import AvailableQuota
 from moorage.core.planning.quota.tree import QueueNode
-from moorage.core.state.jobs import JobState
+from moorage.core.planning.scheduler_cache import SchedulerCache
+from moorage.core.planning.unit import SchedulingUnit
 
-# A job may have many roles, and each of those many flavors.
+# A job may have many roles, and each of those many flavors. These bound the search, and what is tried of its results.
 _MOST_CHOICES = 1000
+_MOST_ASSIGNMENTS = 64
 
 
-class Fit(enum.Enum):
-    """What it takes to get the quota."""
+@dataclass
+class Assignment:
+    """One way to start a unit: flavors for all of its roles, or none.
 
-    WITHIN = enum.auto()
-    BORROWING = enum.auto()
-    EVICTING = enum.auto()
+    make_request: gives its pods, confined to the flavors. That is costly, so it waits until nodes are tried.
+    amounts, quota: what it takes of the flavors, and what their limits leave. Without flavors there is no such quota.
+    is_held: the job has already preempted for it, and does not do so again.
+    """
+
+    make_request: Callable[[], PlacementRequest]
+    grants: tuple[Grant, ...] = ()
+    flavors: Sequence[Flavor] = ()
+    amounts: Amounts | None = None
+    quota: AvailableQuota | None = None
+    is_held: bool = False
+
+    @cached_property
+    def request(self) -> PlacementRequest:
+        return self.make_request()
+
+    @property
+    def scalable(self) -> bool:
+        return any(flavor.scalable for flavor in self.flavors)
+
+    def grants_within_domain(self, places: Sequence[Binding], nodes: Mapping[str, Node]) -> tuple[Grant, ...]:
+        """Return the grants with the labels of these places' topology domain, since another scheduler may bind."""
+        if (topology := self.request.topology) is None:
+            return self.grants
+        confined, shared = {pod.key for pod in self.request.confined.pods()}, {}
+        used = [nodes[node] for node in {place.node for place in places if place.pod in confined}]
+        for level in (*topology.required, *topology.preferred):
+            values = {node.labels.get(level) for node in used}
+            if len(values) > 1 or (value := values.pop()) is None:
+                break
+            shared[level] = value
+        return tuple(
+            grant if grant.role in self.request.exempt else replace(grant, node_labels={**grant.node_labels, **shared})
+            for grant in self.grants
+        )
+
+
+class NoFlavors:
+    """The stage for pods, whose quota counts in whichever pools they land in. `FlavorAssigner` describes it."""
+
+    counts: Mapping[str, int] = {}
+    fewest: Mapping[str, int] = {}
+
+    def __init__(self, request: PlacementRequest) -> None:
+        self._only = Assignment(lambda: request)
+        self._only.request = request
+
+    @property
+    def signature(self) -> Hashable:
+        return self._only.request.signature
+
+    def assignments(self, counts: Mapping[str, int], *, hopeless: bool = False) -> Iterator[Assignment]:
+        return iter([self._only])
+
+    def closest(self, *, stuck: bool = False) -> Assignment | None:
+        return self._only
+
+    def held_by(self, hold: Hold) -> Assignment | None:
+        return self._only
+
+
+class _Mode(enum.Enum):
+    """What it takes to get some quota."""
+
+    FIT = enum.auto()
+    BORROW = enum.auto()
+    PREEMPT = enum.auto()
     NEVER = enum.auto()
+
+    @classmethod
+    def of(cls, quota: AvailableQuota) -> _Mode:
+        if not quota.exceeded(quota.left()):
+            return cls.BORROW if quota.borrows() else cls.FIT
+        return cls.NEVER if quota.exceeded(quota.left_if_idle()) else cls.PREEMPT
 
 
 class _Want(NamedTuple):
-    """One role's need of one group of resources."""
+    """What one role needs of one group of resources, and the flavors that suit it."""
 
     role: str
     quota: Resources
     flavors: Sequence[Flavor]
 
 
-class Assignment:
-    """Flavors for all of a job's roles."""
-
-    def __init__(self, offers: "FlavorAssigner", grants: tuple[Grant, ...], flavors: Sequence[Flavor]) -> None:
-        self._offers = offers
-        self.grants = grants
-        self.flavors = flavors
-        self.scalable = any(flavor.scalable for flavor in flavors)
-        self.wanted = offers.cost(grants)
-
-    @cached_property
-    def request(self) -> PlacementRequest:
-        return self._offers.request(self.grants, self.flavors)
-
-
 class FlavorAssigner:
-    def __init__(self, ctx: CycleContext, admission: Admission, job_state: JobState) -> None:
-        self._ctx = ctx
-        self._admission = admission
-        self._job_state = job_state
+    """The stage for a job that wants admission. `counts` has all its pods by role, and `fewest` the least it takes."""
+
+    def __init__(self, cache: SchedulerCache, unit: SchedulingUnit, *, preemptible: bool) -> None:
+        self._cache, self._unit, self._preemptible = cache, unit, preemptible
+        self._queue_node = cache.quota_cache.queue_node(unit.pending.workload.queue)
+        assert self._queue_node.queue.admission is not None
+        self.policy = self._queue_node.queue.admission
+        self._job_state = job_state = cache.state.jobs[unit.pending.key]
+        self._terms = terms = job_state.resolved.terms
+        self._roles = {role.name: role for role in job_state.resolved.job.roles}
+        self._pod_quota = {name: terms.exchange.quota(job_state.requests(role)) for name, role in self._roles.items()}
         self._members: dict[str, list[Member]] = {}
-        for member in ctx.unit.members:
+        for member in unit.members:
             assert member.membership is not None
             self._members.setdefault(member.membership.pod_set, []).append(member)
-        exchange, roles = job_state.resolved.terms.exchange, job_state.resolved.job.roles
-        self._roles = {role.name: role for role in roles}
-        self._quota = {role.name: exchange.quota(job_state.requests(role)) for role in roles}
-        self.counts = {role.name: role.left for role in roles}
+        self.counts = {name: role.left for name, role in self._roles.items()}
+        self.fewest = {name: min(count, terms.least.get(name) or count) for name, count in self.counts.items()}
 
-    def allowance(self, wanted: Amounts, unborrowed: QueueNode | None = None) -> Allowance:
-        """What cannot be taken back must not be borrowed."""
-        ctx = self._ctx
-        unborrowed = unborrowed if ctx.preemptible else ctx.queue_node
-        return Allowance(ctx.cache.quota_cache, ctx.queue_node, wanted, ctx.hold.key if ctx.hold else None, unborrowed)
+    @property
+    def signature(self) -> Hashable:
+        """All that it reads of the job. Jobs of one queue with the same signature get the same assignments."""
+        roles = (
+            (name, role.left, self.fewest[name], role.template.node_terms, role.template.tolerations)
+            for name, role in self._roles.items()
+        )
+        quota = (tuple(amounts.items()) for amounts in self._pod_quota.values())
+        return *roles, *quota, self._terms.topology, self._terms.topology_roles
 
     def obstacle(self) -> str:
-        """Say why no flavors could ever suit it, if that is so."""
-        covered = {"pods"}.union(*(group.resources for group in self._admission.groups))
+        """Say why no flavors could ever suit the job, if that is so."""
+        queue, groups = self._queue_node.name, self.policy.groups
+        covered = {"pods"}.union(*(group.resources for group in groups))
         for role in self._members:
-            if uncovered := sorted(self._quota[role].keys() - covered):
-                return f"queue {self._ctx.queue_node.name} has no quota for {uncovered[0]}, which {role} requests"
-            for group in self._admission.groups:
-                if not self._quota[role].keys().isdisjoint(group.resources):
-                    misfits = [f"{flavor.name} {self._misfit(flavor, role)}" for flavor in group.flavors]
-                    if all(self._misfit(flavor, role) for flavor in group.flavors):
-                        return f"no flavor of queue {self._ctx.queue_node.name} suits {role}: {'; '.join(misfits[:4])}"
+            if uncovered := sorted(self._pod_quota[role].keys() - covered):
+                return f"queue {queue} has no quota for {uncovered[0]}, which {role} requests"
+            for group in (group for group in groups if not self._pod_quota[role].keys().isdisjoint(group.resources)):
+                if all(self._misfit(flavor, role) for flavor in group.flavors):
+                    misfits = [f"{flavor.name} {self._misfit(flavor, role)}" for flavor in group.flavors[:4]]
+                    return f"no flavor of queue {queue} suits {role}: {'; '.join(misfits)}"
         return ""
 
-    def each(self, counts: Mapping[str, int], *, hopeless: bool = False) -> Iterator[Assignment]:
-        """Yield those that the limits could ever allow or, with `hopeless`, all."""
+    def assignments(self, counts: Mapping[str, int], *, hopeless: bool = False) -> Iterator[Assignment]:
+        """Yield those that the limits could ever allow or, with `hopeless`, all; the queue's first choice first."""
         wants = list(self._wants(counts))
-        # A stack of generators, each choosing for one want.
-        chosen: list[Flavor] = []
-        stack = [iter(self._choices(wants, chosen, hopeless))] if wants else []
-        if not wants:
-            yield self._offer(counts, wants, chosen)
-        budget = _MOST_CHOICES
-        while stack and (budget := budget - 1):
-            del chosen[len(stack) - 1 :]
-            if (flavor := next(stack[-1], None)) is None:
-                stack.pop()
-                continue
-            chosen.append(flavor)
-            if len(chosen) == len(wants):
-                yield self._offer(counts, wants, chosen)
-            else:
-                stack.append(iter(self._choices(wants, chosen, hopeless)))
+        chosen = islice(self._combinations(wants, hopeless), _MOST_ASSIGNMENTS)
+        return (self._assignment(counts, wants, flavors) for flavors in chosen)
 
-    def again(self, grants: tuple[Grant, ...]) -> Assignment | None:
-        """Return the offer that a hold was made for, if the queue and the job still have what it names."""
-        counts = {grant.role: min(grant.count, self.counts.get(grant.role, 0)) for grant in grants}
-        named = {grant.role: grant.flavors for grant in grants}
+    def closest(self, *, stuck: bool = False) -> Assignment | None:
+        """Return the first for the fewest pods that has its quota now or, if the job is stuck, that ever could."""
+        smallest = self.assignments(self.fewest)
+        return next((each for each in smallest if stuck or self._mode(each.amounts) is not _Mode.PREEMPT), None)
+
+    def held_by(self, hold: Hold) -> Assignment | None:
+        """Return the one that a hold is for, if the queue and the job still have it. A reservation names none."""
+        if not hold.grants:
+            return self.closest()
+        counts = {grant.role: min(grant.count, self.counts.get(grant.role, 0)) for grant in hold.grants}
         if counts.keys() != self.counts.keys():
             return None
-        wants, chosen = list(self._wants(counts)), []
-        for want in wants:
-            name = named[want.role].get(next(iter(want.quota)))
-            chosen += [flavor for flavor in want.flavors if flavor.name == name]
-        offer = self._offer(counts, wants, chosen) if len(chosen) == len(wants) else None
-        return offer if offer and offer.grants == grants else None
+        named, wants = {grant.role: grant.flavors for grant in hold.grants}, list(self._wants(counts))
+        names = [named[want.role].get(next(iter(want.quota))) for want in wants]
+        chosen = [each for want, name in zip(wants, names, strict=True) for each in want.flavors if each.name == name]
+        found = self._assignment(counts, wants, chosen) if len(chosen) == len(wants) else None
+        return replace_fields(found, is_held=True) if found and found.grants == hold.grants else None
 
-    def fit(self, wanted: Amounts) -> Fit:
-        allowance = self.allowance(wanted)
-        if not allowance.exceeded(allowance.left()):
-            return Fit.BORROWING if allowance.borrows() else Fit.WITHIN
-        return Fit.NEVER if allowance.exceeded(allowance.unused()) else Fit.EVICTING
+    def quota(self, amounts: Amounts, no_borrowing: QueueNode | None = None) -> AvailableQuota:
+        """Return the quota for these amounts. Work that cannot be preempted may not borrow."""
+        own_hold = [self._unit.key] if self._unit.key in self._cache.state.holds else []
+        no_borrowing = no_borrowing if self._preemptible else self._queue_node
+        return AvailableQuota(self._cache.quota_cache, self._queue_node, amounts, own_hold, (), no_borrowing)
 
-    def cost(self, grants: Sequence[Grant]) -> dict[Account, int]:
-        wanted: dict[Account, int] = {}
+    def amounts(self, grants: Sequence[Grant]) -> dict[Account, int]:
+        amounts: dict[Account, int] = {}
         for grant in grants:
-            quota = self._quota[grant.role]
-            amounts = {(flavor, name): quota[name] for name, flavor in grant.flavors.items()}
-            accrue(wanted, amounts, min(grant.count, self.counts[grant.role]))
-        return wanted
+            of_one_pod = {(flavor, name): self._pod_quota[grant.role][name] for name, flavor in grant.flavors.items()}
+            accrue(amounts, of_one_pod, min(grant.count, self.counts[grant.role]))
+        return amounts
 
-    def request(self, grants: Sequence[Grant], flavors: Sequence[Flavor]) -> PlacementRequest:
-        placer, batches, shortfall = self._ctx.cache.placer, list[PodClass](), dict[str, int]()
-        for grant in grants:
-            granted = self._members.get(grant.role, [])[: grant.count]
-            # A role's pods are alike, but for the affinity of its exclusive groups.
-            for members in (list(alike) for _, alike in groupby(granted, key=lambda member: member.pod.affinity)):
-                model = grant.confine(members[0].pod)
-                (batch,) = placer.batches([replace(members[0], pod=model)])
-                batch.pods[:] = (replace(model, name=member.pod.name, uid=member.pod.uid) for member in members)
-                batches.append(batch)
-                shortfall[grant.role] = len(granted)
-        named = self._job_state.resolved.terms.topology_roles
-        exempt = tuple(role for role in shortfall if named and role not in named)
-        topology = self._topology(flavors) if len(exempt) < len(shortfall) else None
-        return PlacementRequest(batches, {WHOLE: sum(shortfall.values()), **shortfall}, topology, exempt=exempt)
+    def _mode(self, amounts: Amounts | None) -> _Mode:
+        return _Mode.of(self.quota(amounts or {}))
 
     def _wants(self, counts: Mapping[str, int]) -> Iterator[_Want]:
         """A role that is done for now is given flavors too, since its job may restart it."""
         for role, count in counts.items():
-            for group in self._admission.groups:
-                if quota := {name: each * count for name, each in self._quota[role].items() if name in group.resources}:
+            for group in self.policy.groups:
+                quota = {name: each * count for name, each in self._pod_quota[role].items() if name in group.resources}
+                if quota:
                     yield _Want(role, quota, [flavor for flavor in group.flavors if not self._misfit(flavor, role)])
 
-    def _choices(self, wants: Sequence[_Want], chosen: Sequence[Flavor], hopeless: bool) -> list[Flavor]:
-        want, admission, so_far = wants[len(chosen)], self._admission, dict[Account, int]()
-        labels: dict[str, str] = {}
+    def _combinations(self, wants: Sequence[_Want], hopeless: bool) -> Iterator[list[Flavor]]:
+        """Yield a flavor for each want, by a depth-first search. The stack has the flavors left to try for each."""
+        if not wants:
+            yield []
+            return
+        chosen: list[Flavor] = []
+        stack = [iter(self._ranked_flavors(wants, chosen, hopeless))]
+        for _ in range(_MOST_CHOICES - 1):
+            del chosen[len(stack) - 1 :]
+            if (flavor := next(stack[-1], None)) is None:
+                stack.pop()
+                if not stack:
+                    return
+            elif len(stack) == len(wants):
+                yield [*chosen, flavor]
+            else:
+                chosen.append(flavor)
+                stack.append(iter(self._ranked_flavors(wants, chosen, hopeless)))
+
+    def _ranked_flavors(self, wants: Sequence[_Want], chosen: Sequence[Flavor], hopeless: bool) -> list[Flavor]:
+        """Order the next want's flavors by the queue's policy, which is Kueue's flavor fungibility."""
+        want, policy, so_far, labels = wants[len(chosen)], self.policy, dict[Account, int](), dict[str, str]()
         for earlier, flavor in zip(wants, chosen, strict=False):
             accrue(so_far, {(flavor.name, name): amount for name, amount in earlier.quota.items()}, 1)
-            labels |= flavor.labels if earlier.role == want.role else {}
-        at_once = {Fit.WITHIN: True, Fit.BORROWING: admission.borrow_first, Fit.EVICTING: admission.evict_first}
-        ranked: list[tuple[tuple[bool, ...], int, Flavor]] = []
+            if earlier.role == want.role:
+                labels |= flavor.labels
+        rank = {
+            _Mode.FIT: 0,
+            _Mode.BORROW: 0 if policy.borrow_first else 2 if policy.rather_evict else 1,
+            _Mode.PREEMPT: 0 if policy.evict_first else 1 if policy.rather_evict else 2,
+            _Mode.NEVER: 3,
+        }
+        modes = []
         for flavor in want.flavors:
             accounts = {(flavor.name, name): amount for name, amount in want.quota.items()}
-            fit = self.fit({account: amount + so_far.get(account, 0) for account, amount in accounts.items()})
-            if (hopeless or fit is not Fit.NEVER) and all(labels.get(key, v) == v for key, v in flavor.labels.items()):
-                later = (fit is Fit.NEVER, (fit is Fit.EVICTING) != admission.rather_evict)
-                ranked.append(((False, False, False) if at_once.get(fit) else (True, *later), len(ranked), flavor))
-        return [flavor for *_, flavor in sorted(ranked)]
+            mode = self._mode({account: amount + so_far.get(account, 0) for account, amount in accounts.items()})
+            labels_agree = all(labels.get(key, value) == value for key, value in flavor.labels.items())
+            if labels_agree and (hopeless or mode is not _Mode.NEVER):
+                modes.append((flavor, mode))
+        return [flavor for flavor, _ in sorted(modes, key=lambda pair: rank[pair[1]])]
 
-    def _offer(self, counts: Mapping[str, int], wants: Sequence[_Want], chosen: Sequence[Flavor]) -> Assignment:
+    def _assignment(self, counts: Mapping[str, int], wants: Sequence[_Want], chosen: Sequence[Flavor]) -> Assignment:
         grants = []
         for role, count in counts.items():
             own = [(want, flavor) for want, flavor in zip(wants, chosen, strict=True) if want.role == role]
@@ -188,27 +267,39 @@ class FlavorAssigner:
                 tolerations=tuple(dict.fromkeys(each for _, flavor in own for each in flavor.tolerations)),
             )
             grants.append(grant)
-        return Assignment(self, tuple(grants), list(chosen))
+        amounts = self.amounts(grants)
+        return Assignment(partial(self._request, grants, chosen), tuple(grants), chosen, amounts, self.quota(amounts))
+
+    def _request(self, grants: Sequence[Grant], flavors: Sequence[Flavor]) -> PlacementRequest:
+        batches, shortfall = list[PodClass](), dict[str, int]()
+        for grant in grants:
+            granted = self._members.get(grant.role, [])[: grant.count]
+            # A role's pods are alike, but for the affinity of its exclusive groups.
+            for members in (list(alike) for _, alike in groupby(granted, key=lambda member: member.pod.affinity)):
+                model = grant.confine(members[0].pod)
+                (batch,) = self._cache.placer.batches([replace(members[0], pod=model)])
+                batch.pods[:] = (replace(model, name=member.pod.name, uid=member.pod.uid) for member in members)
+                batches.append(batch)
+                shortfall[grant.role] = len(granted)
+        named = self._terms.topology_roles
+        exempt = tuple(role for role in shortfall if named and role not in named)
+        topology = self._topology(flavors) if len(exempt) < len(shortfall) else None
+        return PlacementRequest(batches, {WHOLE: sum(shortfall.values()), **shortfall}, topology, exempt=exempt)
 
     def _misfit(self, flavor: Flavor, role: str) -> str:
-        pod: Pod = self._roles[role].template
+        """Say why a role's pods could never run on a flavor's nodes, if that is so."""
+        pod = self._roles[role].template
         tolerant = replace(pod, tolerations=pod.tolerations + flavor.tolerations) if flavor.taints else pod
-        for taint in flavor.taints:
-            if taint.effect != "PreferNoSchedule" and not taint.tolerated_by(tolerant):
-                return f"has the taint {taint.key}, which it does not tolerate"
-        if pod.node_terms and not any(
-            all(each.accepts(flavor.labels[each.key]) for each in term.match_expressions if each.key in flavor.labels)
-            for term in pod.node_terms
-        ):
+        if taint := flavor.untolerated_taint(tolerant):
+            return f"has the taint {taint.key}, which it does not tolerate"
+        if pod.node_terms and not any(map(flavor.could_match, pod.node_terms)):
             return "has labels that its node selector or affinity refuses"
-        terms = self._job_state.resolved.terms
-        asked = (terms.topology if role in terms.topology_roles else None) or Topology()
+        asked = (self._terms.topology if role in self._terms.topology_roles else None) or Topology()
         lacking = [level for level in (*asked.required, *asked.preferred) if level not in flavor.levels]
         return f"has no topology with the level {lacking[0]}" if lacking else ""
 
     def _topology(self, flavors: Sequence[Flavor]) -> Topology | None:
-        asked = self._job_state.resolved.terms.topology
-        if asked is None:
-            return self._ctx.pending.topology
+        if (asked := self._terms.topology) is None:
+            return self._unit.pending.topology
         levels = next((each.levels for each in flavors if {*asked.required, *asked.preferred} <= {*each.levels}), None)
         return asked if levels is None else within_levels(asked, levels)

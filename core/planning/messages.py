@@ -1,94 +1,166 @@
-"""The messages of waits that involve limits and holds."""
+"""The structured details of why a unit waits, and the messages that are made from them.
 
-from collections.abc import Callable
+A message that names another workload or pod lists it among its `mentions`. That is how the name is hidden from other
+tenants, so put a name in a message only by way of a `Mention`.
+"""
 
-from moorage.core.model.hold import Hold, Purpose
-from moorage.core.model.pod import Binding
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from moorage.core.framework.fit_errors import summarize
+from moorage.core.model.pod import Mention
 from moorage.core.model.quantity import format_amount, timestamp
-from moorage.core.planning.context import CycleContext
-from moorage.core.planning.placement.placer import NoFit
-from moorage.core.planning.quota.available import Limit
-from moorage.core.planning.unit import title_of
+from moorage.core.model.queue import Account, spoken
 
 _MOST_NAMES = 3
 
 
-def lack_of_nodes(ctx: CycleContext, failure: NoFit) -> str:
-    """Held room is the cause only if it would fit there. Otherwise the nodes are described without their holds."""
-    cache, ignored = ctx.cache, ctx.ignored
-    if held := held_for_others(ctx, ctx.place):
-        return held
-    if cache.quota_cache.held.keys() - ignored:
-        placed = ctx.place(ignored := frozenset(cache.quota_cache.held))
-        failure = placed if isinstance(placed, NoFit) else failure
-    cache.holds.show(ignored)
-    quota = ctx.quota(ignored)
-    message = cache.placer.message(ctx.pending, ctx.request, failure, quota.quota_filter(quota.left()))
-    later = sum(pod.expected for pod in ctx.request.pods())
-    if not later or ctx.pending.begun or ctx.pending.admission or cache.quota_cache.capacity.scalable:
-        return message
-    return (
-        f"{message.rstrip('.')}. \n{later} of its pods are created only later, so an autoscaler adds no node for them "
-        "unless a Pool with scaling lets the first ones start."
-    )
+class Message(NamedTuple):
+    """Text for users, with the names in it that belong to some namespace. It also serves as a detail with no fields."""
+
+    text: str
+    mentions: tuple[Mention, ...] = ()
+
+    def message(self) -> "Message":
+        return self
 
 
-def held_for_others(ctx: CycleContext, place: Callable[[frozenset[str]], tuple[Binding, ...] | NoFit | None]) -> str:
-    """Return nothing unless it would fit but for holds. `place` is given those to ignore."""
-    held, pins = ctx.cache.quota_cache.held, ctx.cache.holds.pins
-    if not ((binding := held.keys() - ctx.ignored) and isinstance(placed := place(frozenset(held)), tuple)):
-        return ""
-    nodes = {each.node for each in placed}
-    there = [key for key in binding if not nodes.isdisjoint(pins.get(key, ()))]
-    return f"the room that it would fit is held for {_holders(ctx, there or list(binding))}"
+class Detail(Protocol):
+    """One fact about a wait, which makes one sentence of its message."""
+
+    def message(self) -> Message: ...
 
 
-def barred(message: Callable[[], str]) -> str:
-    return f"{message().rstrip('.')}. \nIt has traded places with other work too often, so for now it evicts nobody."
+def message_of(details: Iterable[Detail]) -> Message:
+    *first, last = messages = [detail.message() for detail in details]
+    text = ". \n".join([*(each.text.rstrip(".") for each in first), last.text])
+    return Message(text, tuple(mention for each in messages for mention in each.mentions))
 
 
-def over_limit(ctx: CycleContext, limit: Limit) -> str:
-    """As with nodes, holds are named only where they are the cause."""
-    held = ctx.cache.quota_cache.held
-    quota = ctx.quota(held)
-    left, wanted = quota.left()[limit], ctx.request.requests.get(limit.account[1], 0)
-    holders = [key for key in held.keys() - ctx.ignored if quota.counts(held[key], [limit])]
-    if holders and wanted <= left:
-        return f"{limit}, and what is left of that is held for {_holders(ctx, holders)}"
-    taken, needed = (format_amount(limit.account[1], amount) for amount in (limit.amount - left, wanted))
-    return f"{limit}, of which {taken} are taken, and {needed} more are needed"
+class BehindHead(NamedTuple):
+    """Another workload is ahead of it in a StrictFIFO queue."""
+
+    queue: str
+    head: Mention
+    admits_jobs: bool
+
+    def message(self) -> Message:
+        does = "admits its jobs" if self.admits_jobs else "starts its workloads"
+        return Message(f"queue {self.queue} {does} strictly in order, and {self.head.name} is ahead", (self.head,))
 
 
-def preempting(ctx: CycleContext, hold: Hold) -> str:
-    leaving = len(ctx.cache.holds.awaited(hold))
-    return f"{ctx.pending.title} waits for {leaving} pod(s) to leave the room that it has been given"
+class Holder(NamedTuple):
+    """A workload that capacity is held for, and when it is expected to start."""
+
+    workload: Mention
+    start: float | None
 
 
-def with_hold(ctx: CycleContext, hold: Hold, message: str) -> str:
-    if hold.purpose is Purpose.PREEMPTION:
-        return message
-    if hold.purpose is Purpose.PROVISIONING:
-        return f"{message.rstrip('.')}. \nIt is admitted on quota, and waits for pool {hold.pool} to grow."
-    what, when = f"Room on {len(hold.nodes)} node(s)" if hold.nodes else "Quota", _when(ctx, hold)
-    if not (when or ctx.pending.shortfall):
-        return message
-    return (
-        f"{message.rstrip('.')}. \n{what} is held for it{when or ', but not all that it waits for has a time limit'}."
-    )
+class NodesHeld(NamedTuple):
+    """It would fit, but for capacity that is held for others."""
+
+    holders: Sequence[Holder]
+
+    def message(self) -> Message:
+        return _naming("the room that it would fit is held for", self.holders)
 
 
-def _holders(ctx: CycleContext, keys: list[str]) -> str:
-    state = ctx.cache.state
-    holds = {state.holds[key].workload: state.holds[key] for key in sorted(keys)}
-    named = [
-        title_of(state.workloads[key].workload()) + _when(ctx, hold)
-        for key, hold in holds.items()
-        if key in state.workloads
-    ]
-    more = f" and {len(named) - _MOST_NAMES} more" if len(named) > _MOST_NAMES else ""
-    return "; ".join(named[:_MOST_NAMES]) + more
+class Shortage(NamedTuple):
+    """A limit that leaves too little. One with no queue is the cluster, less the guarantees that are not lent."""
+
+    queue: str
+    account: Account
+    limit: int
+    left: int
+    needed: int
+
+    @property
+    def short_by(self) -> int:
+        return self.needed - self.left
+
+    @property
+    def subject(self) -> str:
+        amount = spoken(self.account, self.limit)
+        return f"queue {self.queue} is limited to {amount}" if self.queue else f"the cluster has {amount}"
+
+    def message(self) -> Message:
+        taken, needed = (format_amount(self.account[1], each) for each in (self.limit - self.left, self.needed))
+        how = "taken" if self.queue else "taken or kept by other queues' lending limits"
+        return Message(f"{self.subject}, of which {taken} are {how}, and {needed} more are needed")
 
 
-def _when(ctx: CycleContext, hold: Hold) -> str:
-    start = ctx.cache.holds.expected_start(hold)
+class QuotaHeld(NamedTuple):
+    """A limit leaves enough, but for quota that is held for others."""
+
+    shortage: Shortage
+    holders: Sequence[Holder]
+
+    def message(self) -> Message:
+        return _naming(f"{self.shortage.subject}, and what is left of that is held for", self.holders)
+
+
+class FlavorShortage(NamedTuple):
+    """A limit in a flavor that leaves too little."""
+
+    shortage: Shortage
+
+    def message(self) -> Message:
+        queue, (flavor, resource), limit, left, needed = self.shortage
+        figures = f"{format_amount(resource, max(left, 0))} left of its {format_amount(resource, limit)}"
+        return Message(f"it needs {spoken(('', resource), needed)} of {flavor}, and queue {queue} has {figures}")
+
+
+class NodeShortage(NamedTuple):
+    """How many nodes refuse a pod, by plugin and reason. `member` names the pod if it is one of a gang."""
+
+    refusals: Mapping[tuple[str, str], int]
+    member: str = ""
+
+    def message(self) -> Message:
+        by_reason: Counter[str] = Counter()
+        for (_, reason), nodes in self.refusals.items():
+            by_reason[reason] += nodes
+        return Message((f"For {self.member}, " if self.member else "") + summarize(by_reason))
+
+
+class GangShortage(NamedTuple):
+    """How many of a gang's pods found nodes, in one domain of the `topology` labels if it has any."""
+
+    title: str
+    partly_bound: bool
+    fitted: int
+    needed: int
+    topology: Sequence[str]
+    gave_up: bool
+
+    def message(self) -> Message:
+        subject = f"{self.title} is partly bound, and" if self.partly_bound else self.title
+        where = f" in one {' and '.join(self.topology)}" if self.topology else ""
+        caveat = ", though the search was too large to finish" if self.gave_up else ""
+        return Message(
+            f"{subject} has room for {self.fitted} of the {self.needed} pod(s) that must start together{where}{caveat}"
+        )
+
+
+class Reserved(NamedTuple):
+    """Capacity on so many nodes, or else only quota, is reserved for it."""
+
+    nodes: int
+    start: float | None
+
+    def message(self) -> Message:
+        what = f"Room on {self.nodes} node(s)" if self.nodes else "Quota"
+        when = _expected(self.start) or ", but not all that it waits for has a time limit"
+        return Message(f"{what} is held for it{when}.")
+
+
+def _naming(lead: str, holders: Sequence[Holder]) -> Message:
+    named = holders[:_MOST_NAMES]
+    names = "; ".join(holder.workload.name + _expected(holder.start) for holder in named)
+    more = f" and {len(holders) - len(named)} more" if len(holders) > len(named) else ""
+    return Message(f"{lead} {names}{more}", tuple(holder.workload for holder in named))
+
+
+def _expected(start: float | None) -> str:
     return "" if start is None else f", expected to start by {timestamp(start, 'seconds')}"

@@ -1,11 +1,12 @@
 """The planner: the next decision is a pure function of a state and a time.
 
-A Planner object holds only a memo. A new one and one that has run for months decide the same.
+It picks what to deal with next, and runs one scheduling cycle for it (`cycle.py`). All that a Planner holds is a cache,
+so a new one and one that has run for months decide the same.
 """
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from contextlib import suppress
 
 from moorage.core.errors import PluginError
 from moorage.core.events import Admit, Bind, Decision, Record, Wait
@@ -16,23 +17,29 @@ from moorage.core.model.hold import Hold
 from moorage.core.model.objects import NODE
 from moorage.core.model.pod import Allotment, Cause, Pod
 from moorage.core.model.workload import MemberPhase
-from moorage.core.planning.cycle import Attempts, message_of
+from moorage.core.planning import diagnosis
+from moorage.core.planning.cache.changes import ANY_CHANGE
+from moorage.core.planning.context import CycleContext
+from moorage.core.planning.cycle import invalid, pre_filter, run_cycle, validate, vote
 from moorage.core.planning.diagnosis import Diagnosis
+from moorage.core.planning.flavors import FlavorAssigner
 from moorage.core.planning.queue.expiry import Expiry
 from moorage.core.planning.queue.scheduling_queue import SchedulingQueue
-from moorage.core.planning.result import Setback, Wakes
+from moorage.core.planning.result import Unschedulable, on
 from moorage.core.planning.scheduler_cache import SchedulerCache
-from moorage.core.planning.unit import URGENT, SchedulingUnit
+from moorage.core.planning.unit import URGENT, SchedulingUnit, unreadable
 from moorage.core.policy import Policy
 from moorage.core.reasons import SCHEDULER_ERROR
 from moorage.core.state.cluster import ClusterState
 
 # Catching up with so many pods takes about half a second.
 _MANY_PODS = 10_000
-_FICKLE = "a plugin gives another reason each time that it is asked"
+_UNSTEADY = Cause(SCHEDULER_ERROR, "a plugin gives another reason each time that it is asked")
 
 
 class Planner:
+    """Makes decisions, and answers questions about those that it would make."""
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         # Rises with each change that could alter a waiting pod's message.
@@ -40,10 +47,9 @@ class Planner:
         self.forget()
 
     def forget(self) -> None:
-        """Throw the memo away. That changes no decision."""
+        """Throw the caches away. That changes no decision."""
         self._cache = SchedulerCache(self._policy)
         self._scheduling_queue = SchedulingQueue(self._cache)
-        self._attempts = Attempts(self._cache, self._scheduling_queue.head_of)
         self._expiry = Expiry(self._cache, self._scheduling_queue)
         self._now: float | None = None
         self._next: Decision | SchedulingUnit | None = None
@@ -71,11 +77,11 @@ class Planner:
         chosen, self._next = self._choose(state, now), None
         if not isinstance(chosen, SchedulingUnit):
             return chosen
-        decision = self._try(chosen, now)
-        if isinstance(decision, Admit | Bind) and self._attempts.borrows(chosen, decision, now):
-            # Whoever could take the room straight back goes first, so that nothing starts only to be evicted.
-            while rival := self._scheduling_queue.rival(chosen, partial(self._attempts.could_reclaim, now=now)):
-                if overriding := self._try(rival, now):
+        decision = self._try(ctx := self._context(chosen, now))
+        if isinstance(decision, Admit | Bind) and self._cache.queues.several and _borrows(ctx, decision):
+            # Whoever could take the capacity straight back goes first, so that nothing starts only to be evicted.
+            while rival := self._scheduling_queue.rival(chosen, lambda unit: _could_reclaim(self._context(unit, now))):
+                if overriding := self._try(self._context(rival, now)):
                     return overriding
         return decision
 
@@ -115,31 +121,41 @@ class Planner:
         return self._cache.holds.expected_start(hold)
 
     def waiting(self, state: ClusterState, now: float) -> list[str]:
-        """Name a pod of each parked candidate, for `review`."""
+        """Name a pod of each parked unit, for `review`."""
         self._catch_up(state, now)
         return sorted(unit.members[0].pod.key for unit in self._scheduling_queue.parked())
 
     def review(self, state: ClusterState, now: float, pod: str) -> Wait | None:
         """Reword the wait of this pod and those that wait with it, if the cluster has moved on since it was worded."""
-        unit = self._unit_of(state, now, pod)
-        if unit is None or not isinstance(setback := self._attempts.attempt(unit, now), Setback):
+        ctx = self._context_of(state, now, pod)
+        if ctx is None or not isinstance(result := run_cycle(ctx), Unschedulable):
             return None
-        cause = Cause(setback.reason, message_of(setback))
-        stale = tuple(member.pod.key for member in unit.members if state.causes.get(member.pod.key) != cause)
-        return Wait(unit.pending.key, stale, cause.reason, cause.message, True, setback.stuck) if stale else None
+        cause = _cause_of(result)
+        stale = tuple(member.pod.key for member in ctx.unit.members if state.causes.get(member.pod.key) != cause)
+        return _wait(ctx, stale, cause, stuck=result.stuck, review=True) if stale else None
 
     def fit_errors(self, state: ClusterState, now: float, pod: str) -> FitErrors | None:
-        """Say node by node why a pod, or the member that its gang is stuck on, does not fit."""
-        unit = self._unit_of(state, now, pod)
+        """Say node by node why a pod does not fit, or else the member that its gang fails on, if it may be tried."""
+        ctx = self._context_of(state, now, pod)
         try:
-            return self._attempts.fit_errors(unit, now) if unit else None
+            if ctx is None or ctx.wants_admission or validate(ctx) or pre_filter(ctx) or vote(ctx):
+                return None
+            (assignment,) = ctx.flavors.assignments({})
+            lacks_nodes = diagnosis.show_why_no_fit(ctx, assignment)
+            return self._cache.placer.fit_errors(ctx.request, ctx.quota_filter()) if lacks_nodes else None
         except PluginError as error:
             return FitErrors({}, str(error))
 
     def diagnose(self, state: ClusterState, now: float, pod: str) -> Diagnosis | None:
         """Try a pod and those that wait with it out of turn. None means that it is not to be tried at present."""
-        unit = self._unit_of(state, now, pod)
-        return self._attempts.diagnose(unit, now) if unit else None
+        if (ctx := self._context_of(state, now, pod)) is None:
+            return None
+        if not isinstance(result := run_cycle(ctx), Unschedulable):
+            return Diagnosis(result)
+        found = Diagnosis(_cause_of(result), result.stuck)
+        with suppress(PluginError):
+            return diagnosis.with_figures(ctx, found, result.assignment) if result.assignment else found
+        return found
 
     def places(self, state: ClusterState, now: float) -> dict[str, int]:
         """Give each workload that waits its turn in its queue, from 1."""
@@ -167,46 +183,78 @@ class Planner:
                 self._next = self._expiry.gang_release(now) or self._next
         return self._next
 
-    def _try(self, unit: SchedulingUnit, now: float) -> Decision | None:
-        outcome, state = self._attempts.attempt(unit, now), self._cache.state
-        if not isinstance(outcome, Setback):
-            return outcome
-        if (former := state.causes.get(unit.members[0].pod.key)) and former.reason != outcome.reason:
-            outcome = self._unless_fickle(outcome, unit, now)
-        told = ((key := member.pod.key, state.causes.get(key)) for member in unit.members)
-        untold = tuple(
-            pod
-            for pod, cause in told
-            if not cause or (cause.reason, pod in state.stuck) != (outcome.reason, outcome.stuck)
-        )
-        if untold:
-            return Wait(unit.pending.key, untold, outcome.reason, message_of(outcome), stuck=outcome.stuck)
-        self._scheduling_queue.park(unit, outcome)
+    def _try(self, ctx: CycleContext) -> Decision | None:
+        """Run a cycle. A unit that cannot start is told why if that is news to it, and is otherwise parked."""
+        if not isinstance(result := run_cycle(ctx), Unschedulable):
+            return result
+        causes, pods = ctx.state.causes, [member.pod.key for member in ctx.unit.members]
+        if (former := causes.get(pods[0])) and former.reason != result.reason:
+            # A unit with a new reason is tried again at once, so one whose reason never stays would block all others.
+            again = run_cycle(self._context(ctx.unit, ctx.now))
+            if not (isinstance(again, Unschedulable) and again.reason == result.reason):
+                result = invalid(ctx, _UNSTEADY, on(ANY_CHANGE))
+        verdicts = ((pod, (cause := causes.get(pod)) and (cause.reason, pod in ctx.state.stuck)) for pod in pods)
+        if untold := tuple(pod for pod, told in verdicts if told != (result.reason, result.stuck)):
+            return _wait(ctx, untold, _cause_of(result), stuck=result.stuck)
+        self._scheduling_queue.park(ctx.unit, result)
         return None
 
-    def _unless_fickle(self, setback: Setback, unit: SchedulingUnit, now: float) -> Setback:
-        """A new reason is tried again at once, so one that never stays would leave nobody else a turn."""
-        again = self._attempts.attempt(unit, now)
-        if isinstance(again, Setback) and again.reason == setback.reason:
-            return setback
-        stuck = bool(self._policy.queues)
-        return Setback(unit, SCHEDULER_ERROR, lambda: _FICKLE, Wakes(on_anything=True), stuck=stuck)
+    def _context(self, unit: SchedulingUnit, now: float) -> CycleContext:
+        return CycleContext(self._cache, unit, now, self._scheduling_queue.head_of(unit.pending.workload.queue))
 
-    def _unit_of(self, state: ClusterState, now: float, pod: str) -> SchedulingUnit | None:
+    def _context_of(self, state: ClusterState, now: float, pod: str) -> CycleContext | None:
         self._catch_up(state, now)
         member = state.members.get(pod)
         if member is None or member.workload_key is None or member.phase is not MemberPhase.PENDING:
             return None
-        return self._scheduling_queue.unit_of(member.workload_key, pod)
+        unit = self._scheduling_queue.unit_of(member.workload_key, pod)
+        return unit and self._context(unit, now)
 
     def _catch_up(self, state: ClusterState, now: float) -> None:
         if state is self._cache.state and now == self._now:
             return
-        changes = self._cache.catch_up(state)
-        # What was futile later may not have been earlier.
-        changes.victims |= self._now is not None and now < self._now
+        changes = self._cache.catch_up(state, went_back=self._now is not None and now < self._now)
         self._now, self._next = now, None
         self.revision += bool(changes.affect_placement or changes.workloads)
-        self._attempts.catch_up(changes)
         self._scheduling_queue.catch_up(changes, now)
         self._expiry.catch_up(changes)
+
+
+def _cause_of(result: Unschedulable) -> Cause:
+    return Cause(result.reason, *diagnosis.message(result))
+
+
+def _wait(ctx: CycleContext, pods: tuple[str, ...], cause: Cause, *, stuck: bool, review: bool = False) -> Wait:
+    return Wait(ctx.pending.key, pods, cause.reason, cause.message, review, stuck, cause.mentions)
+
+
+def _borrows(ctx: CycleContext, decision: Admit | Bind) -> bool:
+    """Say whether the decision would take its queue beyond its guarantee in a flavor, or else beyond its share."""
+    if isinstance(decision, Admit) and isinstance(flavors := ctx.flavors, FlavorAssigner):
+        return flavors.quota(flavors.amounts(decision.grants)).borrows()
+    if (
+        isinstance(decision, Admit)
+        or ctx.pending.partly_bound
+        or ctx.pending.admission
+        or not ctx.cache.queues.shares.scarce
+    ):
+        return False
+    try:
+        return ctx.plain_entitlement.borrows(ctx.cache.quota_cache.capacity.region(decision.bindings[0].node))
+    except PluginError:
+        return True
+
+
+def _could_reclaim(ctx: CycleContext) -> bool:
+    """Say whether the unit could start without borrowing, and so could evict a borrower."""
+    try:
+        if ctx.pending.obstacle or unreadable(ctx.unit):
+            return False
+        if not (ctx.wants_admission and ctx.queue_node.queue.admission):
+            return ctx.could_reclaim
+        flavors = ctx.flavors
+        assert isinstance(flavors, FlavorAssigner)
+        quotas = (each.quota for each in flavors.assignments(flavors.counts))
+        return not flavors.obstacle() and any(quota and not quota.borrows() for quota in quotas)
+    except PluginError:
+        return False

@@ -1,53 +1,100 @@
-"""Why a candidate waits, and what could change that."""
+"""What the stages of a scheduling cycle return. Each is an immutable value, and they are combined and never changed."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
+from moorage.core.events import Decision
+from moorage.core.model.pod import Cause
+from moorage.core.planning.flavors import Assignment
+from moorage.core.planning.messages import Detail, Message
 from moorage.core.planning.placement.placer import NoFit
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class Wakes:
-    """Every wait is also ended by a change to a node, a namespace, a queue or a pool."""
+class RetryOn(NamedTuple):
+    """What would justify trying a unit again, like kube-scheduler's queueing hints. Combine them with `|`.
 
-    # Its failure on the nodes or at a precheck, and a key that it shares with all that are sure to fail with it there.
-    failure: NoFit | None = None
-    yard: Hashable = None
-    # A change to the figures of these queues, to this workload, or to this hold's nodes.
-    queues: set[str] = field(default_factory=set)
-    workload: str | None = None
-    hold: str | None = None
-    # A change in the use of flavors below this top queue.
-    tree: str | None = None
-    # Any room that frees; the end of any reservation; anything that victims are judged by; anything at all.
-    on_room: bool = False
-    on_unreserved: bool = False
-    on_victims: bool = False
-    on_anything: bool = False
-    # Asked when its queue's prospects change: whether it might now evict.
-    prospect: Callable[[], bool] | None = None
+    A stage that turns a unit away must name everything that could change its answer, or the unit waits for ever. A
+    change to a node, a namespace, a queue's spec or the unit's own pods always causes a retry, and needs no naming.
+
+    events: any of those that `Changes.events` yields.
+    at: the time of a retry. `repeats` says that it only renews a request that may fail for ever, so that a simulation
+        need not wait for it.
+    own_timer: the time of a retry that is this unit's alone, and not that of its equivalence class.
+    no_fit: how it failed on the nodes, which says what changes there could help.
+    may_preempt: asked when the entitlement of its queue changes. It is tried again if that returns True.
+    """
+
+    events: frozenset[Hashable] = frozenset()
     at: float = math.inf
-    # The time is only that of another request for nodes, and those go on for ever.
     repeats: bool = False
-    # Unlike the rest, this is the candidate's own: when it starves, or may begin to evict.
-    starves_at: float = math.inf
+    own_timer: float = math.inf
+    no_fit: NoFit | None = None
+    may_preempt: Callable[[], bool] | None = None
 
-    def by(self, time: float, *, repeats: bool = False) -> None:
-        if time < self.at:
-            self.at, self.repeats = time, repeats
+    def __or__(self, other: RetryOn) -> RetryOn:
+        if other is NEVER or self is NEVER:
+            return self if other is NEVER else other
+        sooner = self if self.at <= other.at else other
+        return RetryOn(
+            self.events | other.events,
+            sooner.at,
+            sooner.repeats,
+            min(self.own_timer, other.own_timer),
+            self.no_fit | other.no_fit if self.no_fit and other.no_fit else self.no_fit or other.no_fit,
+            self.may_preempt or other.may_preempt,
+        )
 
 
-@dataclass(eq=False, slots=True)
-class Setback:
-    # Candidates with the same signature, reason and `stuck` wait and wake together.
-    signature: Hashable
+NEVER = RetryOn()
+
+
+def on(*events: Hashable) -> RetryOn:
+    return RetryOn(frozenset(events))
+
+
+class Attempt(NamedTuple):
+    """How far a cycle has come. It is over once it has a decision or a cause.
+
+    cause: why the unit waits, if a stage has settled that and no action is to be tried.
+    retry: what could change the outcome of the stages so far.
+    short_of_nodes: the assignments that have their quota and lack nodes.
+    """
+
+    decision: Decision | None = None
+    cause: Cause | None = None
+    retry: RetryOn = NEVER
+    short_of_nodes: tuple[Assignment, ...] = ()
+
+    @property
+    def is_over(self) -> bool:
+        return self.decision is not None or self.cause is not None
+
+    def then(self, later: Attempt) -> Attempt:
+        """Add the outcome of a later stage."""
+        return Attempt(later.decision, later.cause, self.retry | later.retry, self.short_of_nodes)
+
+
+class Unschedulable(NamedTuple):
+    """Why a unit waits, and what could change that.
+
+    reason: that of the pods' condition PodScheduled.
+    details: gives the facts that the message is made from. Finding them is costly, and most retries need no message.
+    equivalence_key: units that have the same one, and the same reason, are tried again together.
+    failure_key: is shared across queues by the units that lack the same nodes, if that is all that this one lacks.
+    stuck: it would not start even if all other work ended, so it is no part of its queue's demand.
+    keeps_hold: otherwise any hold that it has is released, for `hold_fault` or else for the reason that it waits.
+    assignment: the one that the details are about, if it got as far as quota and nodes.
+    """
+
     reason: str
-    # Wording can be dear, and is seldom needed.
-    message: Callable[[], str]
-    wakes: Wakes
+    details: Callable[[], Sequence[Detail]]
+    retry: RetryOn
+    equivalence_key: Hashable
+    failure_key: Hashable = None
     stuck: bool = False
-    # Whether the candidate keeps its hold.
-    holding: bool = False
-    # Why it does not, where that is not its reason for waiting.
-    lapse: str = ""
+    keeps_hold: bool = False
+    hold_fault: Message | None = None
+    assignment: Assignment | None = None

@@ -1,7 +1,9 @@
 """The parts of the memo, in the order in which they catch up with a state."""
 
+from collections.abc import Hashable
 from functools import partial
 
+from moorage.core.framework.eviction import Action
 from moorage.core.framework.systems import NodeLabeller
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.cache.deadlines import Deadlines
@@ -14,6 +16,8 @@ from moorage.core.planning.quota.queues import LiveView, Queues
 from moorage.core.planning.quota.votes import Votes
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import ClusterState
+
+_MOST_FUTILE_SEARCHES = 4096
 
 
 class SchedulerCache:
@@ -29,12 +33,16 @@ class SchedulerCache:
         self.placer = Placer(self.node_finder, policy, self.quota_cache.sizes)
         self.empty_cluster = EmptyCluster(self.node_cache, partial(LiveView, queues=self.queues), policy.node_selector)
         self.deadlines = Deadlines()
+        self.plugin_actions = [(plugin, each) for plugin, each in policy.tactics if isinstance(each, Action)]
+        # The searches for victims that have failed, each with the time at which to try it again.
+        self.futile_searches: dict[Hashable, float] = {}
 
     @property
     def state(self) -> ClusterState:
         return self.node_cache.state
 
-    def catch_up(self, state: ClusterState) -> Changes:
+    def catch_up(self, state: ClusterState, *, went_back: bool = False) -> Changes:
+        """Bring every part up to date, and return what changed. `went_back` says that the time has."""
         changes = self.node_cache.catch_up(state)
         self.queues.catch_up(changes)
         self.holds.catch_up(changes)
@@ -45,4 +53,8 @@ class SchedulerCache:
             # A victim has the priority and the minimum of all its workload's members.
             each_workload_pods = (state.workloads.get(key) for key, pods in changes.workloads.items() if pods)
             changes.victims = any(workload_pods and workload_pods.allocated for workload_pods in each_workload_pods)
+        # What was futile later may not have been earlier.
+        changes.victims |= went_back
+        if self.futile_searches and (changes.affect_eviction or len(self.futile_searches) > _MOST_FUTILE_SEARCHES):
+            self.futile_searches.clear()
         return changes

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from moorage.core.errors import PluginError
 from moorage.core.model.limits import MOST_MEMBERS
-from moorage.core.model.pod import Cause
+from moorage.core.model.pod import Cause, Mention
 from moorage.core.model.workload import (
     USUAL,
     WHOLE,
@@ -18,6 +18,7 @@ from moorage.core.model.workload import (
     Membership,
     Topology,
     Workload,
+    enclosing_sets,
     minimums,
 )
 from moorage.core.model.workload_pods import WorkloadPods
@@ -62,6 +63,10 @@ class PendingWorkload(NamedTuple):
     def title(self) -> str:
         return title_of(self.workload)
 
+    @property
+    def mention(self) -> Mention:
+        return mention_of(self.workload)
+
 
 class SchedulingUnit:
     __slots__ = ("batches", "key", "lane", "members", "pending", "rank")
@@ -84,6 +89,10 @@ class SchedulingUnit:
 
 def title_of(workload: Workload) -> str:
     return f"{workload.kind} {workload.namespace}/{workload.name}"
+
+
+def mention_of(workload: Workload) -> Mention:
+    return Mention(workload.namespace, title_of(workload), "workload")
 
 
 def pending_workload_of(
@@ -174,3 +183,15 @@ def _order_keys(workload: Workload, policy: Policy) -> list[float]:
             raise PluginError(plugin, error) from error
         keys.append(key)
     return keys
+
+
+def unreadable(unit: SchedulingUnit) -> Cause | None:
+    """Blame a pod that could not be decoded, unless its gang can do without it."""
+    broken = next((member.pod for member in unit.members if member.pod.problem), None)
+    if broken is None:
+        return None
+    memberships = [member.membership for member in unit.members if not member.pod.problem]
+    readable = Counter(name for membership in memberships if membership for name in enclosing_sets(membership))
+    if Counter(unit.pending.shortfall or {WHOLE: 1}) <= readable:
+        return None
+    return Cause(INVALID_WORKLOAD, f"pod {broken.name} cannot be read: {broken.problem}")

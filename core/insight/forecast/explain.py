@@ -20,7 +20,8 @@ from moorage.core.insight.status import NOT_CREATED, UNTRIED, Status, job_of, st
 from moorage.core.insight.targets import Target, find, target_of
 from moorage.core.model.pod import Cause
 from moorage.core.model.quantity import timestamp
-from moorage.core.planning.diagnosis import Diagnosis, Shortage
+from moorage.core.planning.diagnosis import Diagnosis
+from moorage.core.planning.messages import Shortage
 
 _SUGGESTING_SECONDS = 2.0
 _MOST_OBJECTIONS = 20

@@ -20,7 +20,7 @@ from moorage.core.model.node import Node
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import format_amount, format_seconds
 from moorage.core.model.workload import MemberPhase
-from moorage.core.planning.diagnosis import Shortage
+from moorage.core.planning.messages import Shortage
 from moorage.core.reasons import INVALID_QUEUE
 from moorage.core.simulation.api_server import PRIORITY_CLASS
 

@@ -1,4 +1,4 @@
-"""Moves pods out of a waiting workload's way, if each of them fits elsewhere."""
+"""The action `consolidate`: moves pods out of a waiting workload's way, if each of them fits elsewhere."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -7,55 +7,73 @@ from itertools import takewhile
 import numpy as np
 from msgspec.structs import replace
 
-from moorage.core.events import Bind, Evict, Held
-from moorage.core.framework.eviction import Victim
+from moorage.core.framework.eviction import Consolidation, Victim
 from moorage.core.model.admission import Ground
 from moorage.core.model.node import NO_USAGE
 from moorage.core.model.pod import Binding
 from moorage.core.model.resources import Resources, add
 from moorage.core.model.workload import Member
 from moorage.core.nodes.table import Mask
-from moorage.core.planning.actions.preempt import decision_of
+from moorage.core.planning.actions.preempt import decision_of, unless_futile
+from moorage.core.planning.cache.changes import ANY_CHANGE
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.placement.request import PlacementRequest
 from moorage.core.planning.preemption.search import Plan, VictimSearch
 from moorage.core.planning.preemption.victims import Cost, EvictablePods, RunningPod
 from moorage.core.planning.quota.available import AvailableQuota
-from moorage.core.planning.quota.usage import VictimRank, merged
+from moorage.core.planning.quota.usage import VictimRank
+from moorage.core.planning.result import NEVER, Attempt, RetryOn, on
 from moorage.core.reasons import UNSCHEDULABLE
 
 _MOST_PLANS = 8
 
 
-def consolidate(ctx: CycleContext, most: int) -> Bind | Evict | Held | None:
-    cache, table = ctx.cache, ctx.cache.node_cache.table
-    cache.holds.show(ctx.ignored)
+def consolidate(ctx: CycleContext, attempt: Attempt) -> Attempt:
+    if (
+        ctx.wants_admission
+        or ctx.limit_reached
+        or ctx.pending.workload.running
+        or not (_most_moves(ctx) and ctx.may_evict)
+    ):
+        return Attempt()
+    return unless_futile(ctx, attempt, _move_pods)
+
+
+def _most_moves(ctx: CycleContext) -> int:
+    own, settings = ctx.pending.conduct.moves, ctx.cache.policy.tactic(Consolidation)
+    return (settings.most if settings else 0) if own is None else own
+
+
+def _move_pods(ctx: CycleContext) -> Attempt:
+    cache, table, retry = ctx.cache, ctx.cache.node_cache.table, NEVER
+    cache.holds.show(ctx.ignored_holds)
     for name, amount in ctx.request.requests.items():
-        # What a MIG profile costs in GPUs, no node need have.
-        if (
-            any(name in pod.requests for pod in ctx.request.pods())
-            and sum((table.allocatable(name) - table.requested(name)).clip(0)[table.in_pool].tolist()) < amount
-        ):
-            return None
+        # Moving frees nothing in all. What a partition of a device costs in whole devices, no node need have.
+        if any(name in pod.requests for pod in ctx.request.pods()):
+            free = (table.allocatable(name) - table.requested(name)).clip(0)[table.in_pool]
+            if sum(free.tolist()) < amount:
+                return Attempt()
     immovable: set[str] = set()
     for _ in range(_MOST_PLANS):
         movables = _Movables(ctx, immovable)
         with cache.node_cache.trial_removal():
-            plan = VictimSearch(
-                cache.node_finder, cache.empty_cluster, ctx.request, ctx.quota(ctx.ignored), movables
-            ).run()
-            ctx.wakes.by(movables.retry_at)
-            if plan is None or sum(not pod.terminating for pod in plan.going) > most:
-                return None
-            homeless = _homeless(ctx, plan)
+            plan = VictimSearch(cache, ctx.request, ctx.quota(ctx.request, ctx.ignored_holds), movables).run()
+            retry |= RetryOn(at=movables.retry_at)
+            if plan is None or sum(not pod.terminating for pod in plan.going) > _most_moves(ctx):
+                break
+            homeless, coveted = _homeless(ctx, plan)
         if not homeless:
-            return decision_of(ctx, plan, Ground.CONSOLIDATED, f"moved to open room for {ctx.pending.title}")
+            return Attempt(decision_of(ctx, plan, Ground.CONSOLIDATED), retry=retry)
+        retry |= on(ANY_CHANGE) if coveted else NEVER
         immovable.update(homeless)
-    return None
+    return Attempt(retry=retry)
 
 
-def _homeless(ctx: CycleContext, plan: Plan) -> list[str]:
-    """Place the asker, and then each workload's moved pods. Name those of the first workload that do not fit."""
+def _homeless(ctx: CycleContext, plan: Plan) -> tuple[list[str], bool]:
+    """Place the unit, and then each workload's moved pods. Name those of the first workload that have nowhere to go.
+
+    Also say whether that is only because a waiting pod could take their new place first.
+    """
     cache, moved = ctx.cache, defaultdict[str, list[Member]](list)
     for pod in plan.going:
         if not pod.terminating and (workload := (member := cache.state.members[pod.key]).workload_key):
@@ -75,12 +93,12 @@ def _homeless(ctx: CycleContext, plan: Plan) -> list[str]:
                 cache.holds.windows,
             )
             left = quota.left(cache.state.members[member.pod.key].pod for member in members)
-            quota_filter = quota.quota_filter(left)
+            quota_filter = quota.node_filter(left)
             bindings = None if quota.exceeded(left) else cache.node_finder.fit(request, quota_filter)
             if bindings is None or _is_coveted(ctx, bindings):
-                return [member.pod.key for member in members]
+                return [member.pod.key for member in members], bindings is not None
             _settle(ctx, request, bindings)
-    return []
+    return [], False
 
 
 def _is_coveted(ctx: CycleContext, bindings: tuple[Binding, ...]) -> bool:
@@ -98,7 +116,6 @@ def _is_coveted(ctx: CycleContext, bindings: tuple[Binding, ...]) -> bool:
         if fits and (told is None or (alone and told.reason == UNSCHEDULABLE)):
             for batch in cache.placer.batches([member]):
                 if cache.node_finder.slots(batch)[rows].any():
-                    ctx.wakes.on_anything = True
                     return True
     return False
 
@@ -121,10 +138,7 @@ class _Movables(EvictablePods):
         self._roomy: dict[tuple[tuple[str, int], ...], Mask] = {}
 
     def _places(self) -> Iterator[VictimRank]:
-        lists = (
-            places for footprints in self._quota_cache.running_pods.by_queue.values() for places in footprints.values()
-        )
-        return takewhile(lambda place: place[0] <= self._priority, merged(lists))
+        return takewhile(lambda place: place[0] <= self._priority, self._quota_cache.running_pods.of_every_queue())
 
     def _standing(self, tenant: RunningPod, extra: bool) -> int | None:
         pod, queue_node, priority = tenant.pod, tenant.queue_node, tenant.gang.priority

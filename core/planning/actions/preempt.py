@@ -1,119 +1,186 @@
-"""Whose held room a candidate may take: that of whoever it could evict, were they running.
+"""The action `preempt`: evicts lower priorities in the unit's own queue, and reclaims what other queues borrowed.
 
-Preemption within a queue and reclaim across queues, in one plan.
+The queue's policy says who may go: fair shares for pods, and Kueue's cohort rules for a job that wants admission. Both
+use the same `VictimSearch`.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
-from moorage.core.events import Bind, Evict, Held
+from moorage.core.errors import PluginError
+from moorage.core.events import Admit, Bind, Decision, Evict, Held
 from moorage.core.model.admission import Grant, Ground
 from moorage.core.model.hold import Purpose
-from moorage.core.model.pod import Binding, Pod
 from moorage.core.model.resources import total
+from moorage.core.planning.cache.changes import ANY_CHANGE, VICTIMS_CHANGED
 from moorage.core.planning.context import CycleContext
+from moorage.core.planning.flavors import Assignment, FlavorAssigner
+from moorage.core.planning.preemption.cohort import CohortVictims
 from moorage.core.planning.preemption.fair_share import FairShareVictims
-from moorage.core.planning.preemption.search import Plan, VictimSearch
+from moorage.core.planning.preemption.search import Plan, find_victims, places_of
 from moorage.core.planning.quota.entitlement import Entitlement
-from moorage.core.planning.quota.usage import Charge
+from moorage.core.planning.result import NEVER, Attempt, RetryOn, on
+from moorage.core.planning.scheduler_cache import SchedulerCache
+from moorage.core.planning.unit import SchedulingUnit
 
-
-def outranked_at_home(ctx: CycleContext) -> frozenset[str]:
-    if not (ctx.queue_node.preemption and ctx.queue_node.preemption[1].within):
-        return frozenset()
-    holds, priority = ctx.cache.holds, ctx.pending.workload.priority
-    return frozenset(
-        key for key in ctx.cache.quota_cache.held_in.get(ctx.queue_node.name, ()) if holds.priorities[key] < priority
-    )
-
-
-def outranked(ctx: CycleContext) -> frozenset[str]:
-    quota_cache = ctx.cache.quota_cache
-    elsewhere = (key for queue, keys in quota_cache.held_in.items() if queue != ctx.queue_node.name for key in keys)
-    if not (quota_cache.held_in and ctx.could_reclaim):
-        return outranked_at_home(ctx)
-    return outranked_at_home(ctx).union(key for key in elsewhere if _outranks(ctx, key, quota_cache.held[key]))
-
-
-def _outranks(ctx: CycleContext, key: str, held: list[Charge]) -> bool:
-    if held[0].workload == ctx.pending.key or not ctx.plain_entitlement.outranks(held):
-        return False
-    other, requests = ctx.cache.quota_cache.queue_node(held[0].queue), total(entry.requests for entry in held)
-    return not (key in ctx.seniors and ctx.plain_entitlement.yields_to(other, requests, held[0].pools))
-
-
+# For how many of a job's assignments victims are sought; and how often a plan is made again without unjust victims.
+MOST_SEARCHES = 8
 _MOST_PLANS = 4
 
 
-def conceivable(ctx: CycleContext) -> bool:
-    """Say from its own queue's figures whether it could evict anybody, or take anybody's held room."""
+def preempt(ctx: CycleContext, attempt: Attempt) -> Attempt:
+    if ctx.wants_admission:
+        result = Attempt()
+        for assignment in attempt.short_of_nodes:
+            if (result := result.then(preempt_in_cohort(ctx, assignment))).decision:
+                break
+        return result
+    if not may_preempt(ctx):
+        return Attempt(retry=RetryOn(may_preempt=partial(_may_preempt_now, ctx.cache, ctx.unit, ctx.now)))
+    return unless_futile(ctx, attempt, _preempt_by_fair_share)
+
+
+def unless_futile(ctx: CycleContext, attempt: Attempt, search: Callable[[CycleContext], Attempt]) -> Attempt:
+    """Run a search for victims, unless it has failed for an equivalent unit and nothing has changed since."""
+    key, futile = (search, ctx.equivalence_key, ctx.older_reservations), ctx.cache.futile_searches
+    if (again := futile.get(key, ctx.now)) > ctx.now:
+        return Attempt(retry=RetryOn(frozenset([VICTIMS_CHANGED]), at=again))
+    result, no_fit = search(ctx), attempt.retry.no_fit
+    if not (result.decision or ANY_CHANGE in result.retry.events or (no_fit and no_fit.undeclared)):
+        futile[key] = min(result.retry.at, ctx.timer)
+    return result._replace(retry=result.retry | on(VICTIMS_CHANGED))
+
+
+def decision_of(ctx: CycleContext, plan: Plan, ground: Ground, grants: tuple[Grant, ...] = ()) -> Decision:
+    """Evict a plan's victims and hold their capacity. If all are terminating already, only hold; with none, start."""
+    key, asker = ctx.pending.key, ctx.pending.mention
+    if not plan.going:
+        return Admit(key, grants) if grants else Bind(key, plan.bindings)
+    hold = ctx.new_hold(Purpose.PREEMPTION, plan.bindings, awaits=places_of(plan.going), grants=grants)
+    message = f"evicted to make room for {asker.name} of queue {ctx.queue_node.name}"
+    if ground is Ground.CONSOLIDATED:
+        message = f"moved to open room for {asker.name}"
+    victims = places_of(pod for pod in plan.going if not pod.terminating)
+    return Evict(key, victims, ground, message, hold, mentions=(asker,)) if victims else Held(key, hold)
+
+
+# A job that wants admission.
+
+
+def preempt_in_cohort(ctx: CycleContext, assignment: Assignment) -> Attempt:
+    """First reclaim what its queue has lent, then what each queue above it has. Only then may it borrow."""
+    flavors, amounts, retry = ctx.flavors, assignment.amounts, NEVER
+    assert isinstance(flavors, FlavorAssigner)
+    if amounts is None or flavors.policy.judge is None or ctx.in_preemption_backoff:
+        return Attempt()
+    ctx.cache.holds.show(ctx.ignored_holds)
+    for no_borrowing in (*ctx.queue_node.path[:-1], None):
+        quota = flavors.quota(amounts, no_borrowing)
+        if quota.exceeded(quota.left_if_idle()):
+            continue
+        contested = {limit.account for limit in quota.tight(quota.left())} or set(amounts)
+        victims = CohortVictims(ctx, flavors.policy, amounts, contested, no_borrowing)
+        if not victims.any:
+            continue
+        plan = find_victims(ctx.cache, assignment.request, quota, victims, nodes=not assignment.scalable)
+        retry |= RetryOn(frozenset([VICTIMS_CHANGED]), at=victims.retry_at)
+        # To keep within a guarantee by its own queue's victims alone could cost more of them than borrowing.
+        if plan and (no_borrowing is None or victims.any_foreign):
+            decision = decision_of(ctx, plan, Ground.PREEMPTED, assignment.grants)
+            if isinstance(decision, Evict):
+                decision = replace(decision, borrowing=no_borrowing is None)
+            return Attempt(decision, retry=retry)
+    return Attempt(retry=retry)
+
+
+# Pods.
+
+
+def may_preempt(ctx: CycleContext) -> bool:
+    """Say from its own queue's figures whether it could evict anybody, or take capacity that is held for anybody."""
     if ctx.queue_node.preemption is None:
         return False
     lowest = ctx.cache.quota_cache.running_pods.lowest_priority(ctx.queue_node.name)
     if ctx.queue_node.preemption[1].within and lowest < ctx.pending.workload.priority:
         return True
-    return any(member.pod.nominated for member in ctx.unit.members) or ctx.could_reclaim or bool(outranked_at_home(ctx))
+    is_nominated = any(member.pod.nominated for member in ctx.unit.members)
+    return is_nominated or ctx.could_reclaim or bool(outranked_in_own_queue(ctx))
 
 
-def preempt(ctx: CycleContext) -> Bind | Evict | Held | None:
-    ignored = ctx.ignored | outranked(ctx)
-    if ignored != ctx.ignored and isinstance(bindings := ctx.place(ignored), tuple):
-        return ctx.bind(bindings)
+def _may_preempt_now(cache: SchedulerCache, unit: SchedulingUnit, now: float) -> bool:
+    try:
+        return may_preempt(CycleContext(cache, unit, now))
+    except PluginError:
+        return True
+
+
+def _preempt_by_fair_share(ctx: CycleContext) -> Attempt:
+    ignored = ctx.ignored_holds | outranked(ctx)
+    if ignored != ctx.ignored_holds:
+        (assignment,) = ctx.flavors.assignments({})
+        if isinstance(bindings := ctx.place(assignment, ignored), tuple):
+            return Attempt(Bind(ctx.pending.key, bindings))
     if not ctx.may_evict:
-        return None
-    plan = _plan(ctx, ignored)
+        return Attempt()
+    plan, retry = _plan(ctx, ignored)
     # Claims and priorities together can form a circle, round which holds that cost nothing would be taken for ever.
-    narrower = ctx.ignored | outranked_at_home(ctx)
+    narrower = ctx.ignored_holds | outranked_in_own_queue(ctx)
     if plan and plan.going and ignored != narrower and all(pod.terminating for pod in plan.going):
-        plan = _plan(ctx, narrower)
-        plan = plan if plan and all(pod.terminating for pod in plan.going) else None
-    message = f"evicted to make room for {ctx.pending.title} of queue {ctx.queue_node.name}"
-    return decision_of(ctx, plan, Ground.PREEMPTED, message) if plan else None
+        plan, more = _plan(ctx, narrower)
+        plan, retry = plan if plan and all(pod.terminating for pod in plan.going) else None, retry | more
+    return Attempt(plan and decision_of(ctx, plan, Ground.PREEMPTED), retry=retry)
 
 
-def decision_of(
-    ctx: CycleContext, plan: Plan, ground: Ground, message: str, grants: tuple[Grant, ...] = ()
-) -> Bind | Evict | Held:
-    if not plan.going:
-        return ctx.bind(plan.bindings)
-    hold = replace(ctx.new_hold(Purpose.PREEMPTION, plan.bindings, places_of(plan.going)), grants=grants)
-    victims = places_of(pod for pod in plan.going if not pod.terminating)
-    return Evict(ctx.pending.key, victims, ground, message, hold) if victims else Held(ctx.pending.key, hold)
-
-
-def places_of(pods: Iterable[Pod]) -> tuple[Binding, ...]:
-    return tuple(Binding(pod.key, pod.uid, pod.node) for pod in pods)
-
-
-def _plan(ctx: CycleContext, ignored: frozenset[str]) -> Plan | None:
-    cache = ctx.cache
-    cache.holds.show(ignored)
-    for entitlement, across, on_credit in _ways(ctx):
+def _plan(ctx: CycleContext, ignored: frozenset[str]) -> tuple[Plan | None, RetryOn]:
+    """Find victims of whom none could come back and evict the unit in turn."""
+    ctx.cache.holds.show(ignored)
+    retry = NEVER
+    for entitlement, across, on_credit in _entitlements(ctx):
         spared: set[Hashable] = set()
         for _ in range(_MOST_PLANS):
             victims = FairShareVictims(ctx, entitlement, across=across, on_credit=on_credit, spared=spared)
-            with cache.node_cache.trial_removal():
-                plan = VictimSearch(
-                    cache.node_finder, cache.empty_cluster, ctx.request, ctx.quota(ignored), victims
-                ).run()
-            ctx.wakes.by(victims.retry_at)
+            plan = find_victims(ctx.cache, ctx.request, ctx.quota(ctx.request, ignored), victims)
+            retry |= RetryOn(at=victims.retry_at)
             if plan is None:
                 break
-            if not (wrong := victims.in_the_wrong(plan.bindings)):
-                return plan
-            spared |= wrong
-    return None
+            if not (unjust := victims.in_the_wrong(plan.bindings)):
+                return plan, retry
+            spared |= unjust
+    return None, retry
 
 
-def _ways(ctx: CycleContext) -> Iterator[tuple[Entitlement, bool, bool]]:
-    """Yield its rights, whether they reach other queues, and whether they are on credit."""
-    entitlement, reclaiming = ctx.plain_entitlement, ctx.could_reclaim
-    yield entitlement, reclaiming, False
-    if entitlement.within and entitlement.across and not reclaiming:
+def _entitlements(ctx: CycleContext) -> Iterator[tuple[Entitlement, bool, bool]]:
+    """Yield each with whether it reaches other queues, and whether it assumes that its own lower priorities go."""
+    entitlement = ctx.plain_entitlement
+    yield entitlement, ctx.could_reclaim, False
+    if entitlement.within and entitlement.across and not ctx.could_reclaim:
         # It may be over its share only on account of work that it could itself replace.
-        entitlement = ctx.entitlement(
-            less=ctx.cache.quota_cache.running_pods.below(ctx.queue_node.name, entitlement.priority)
-        )
-        if entitlement.could_reclaim(ctx.sure_region):
+        lower = ctx.cache.quota_cache.running_pods.below(ctx.queue_node.name, entitlement.priority)
+        if (entitlement := ctx.entitlement(less=lower)).could_reclaim(ctx.sure_region):
             yield entitlement, True, True
+
+
+def outranked(ctx: CycleContext) -> frozenset[str]:
+    """Name the holds whose capacity it may take: those of whoever it could evict, were they running."""
+    held_in = ctx.cache.quota_cache.held_in
+    if not (held_in and ctx.could_reclaim):
+        return outranked_in_own_queue(ctx)
+    elsewhere = (key for queue, keys in held_in.items() if queue != ctx.queue_node.name for key in keys)
+    return outranked_in_own_queue(ctx).union(key for key in elsewhere if _outranks(ctx, key))
+
+
+def outranked_in_own_queue(ctx: CycleContext) -> frozenset[str]:
+    if not (ctx.queue_node.preemption and ctx.queue_node.preemption[1].within):
+        return frozenset()
+    keys = ctx.cache.quota_cache.held_in.get(ctx.queue_node.name, ())
+    return frozenset(key for key in keys if ctx.cache.holds.priorities[key] < ctx.pending.workload.priority)
+
+
+def _outranks(ctx: CycleContext, hold: str) -> bool:
+    held = ctx.cache.quota_cache.held[hold]
+    if held[0].workload == ctx.pending.key or not ctx.plain_entitlement.outranks(held):
+        return False
+    other, requests = ctx.cache.quota_cache.queue_node(held[0].queue), total(charge.requests for charge in held)
+    return not (hold in ctx.older_reservations and ctx.plain_entitlement.yields_to(other, requests, held[0].pools))

@@ -1,4 +1,4 @@
-"""Holds, for a starved workload, the room that frees soonest."""
+"""The action `reserve`: holds, for a starved unit, the capacity that frees soonest. Others may backfill it."""
 
 import math
 from collections.abc import Iterator
@@ -6,16 +6,19 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from moorage.core.events import Bind, Decision, Held, Released
+from moorage.core.events import Bind, Held, Released
 from moorage.core.framework.eviction import Reservation
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Pod, is_node_bound
 from moorage.core.model.quantity import format_seconds
-from moorage.core.planning.actions.preempt import outranked, outranked_at_home, places_of
+from moorage.core.planning.actions.preempt import outranked, outranked_in_own_queue
+from moorage.core.planning.cache.changes import CAPACITY_FREED, RESERVATION_ENDED, VICTIMS_CHANGED
 from moorage.core.planning.context import CycleContext
-from moorage.core.planning.preemption.search import VictimSearch
+from moorage.core.planning.placement.request import PlacementRequest
+from moorage.core.planning.preemption.search import find_victims, places_of
 from moorage.core.planning.preemption.victims import VictimGroup, VictimSource
 from moorage.core.planning.quota.holds import overdue_at
+from moorage.core.planning.result import NEVER, Attempt, RetryOn, on
 
 # Pods end before their limits, so other nodes may come to free sooner than the held ones.
 _REVIEW_SECONDS = 60.0
@@ -24,80 +27,69 @@ _REVIEW_SECONDS = 60.0
 _SERVICES = ("ReplicaSet", "ReplicationController", "StatefulSet")
 
 
-def starve(ctx: CycleContext, *, sound: bool) -> Decision | None:
-    """Begin, renew or end its reservation, if it is time. `sound` says that the one that it has still serves."""
-    hold, reservation = ctx.hold if sound else None, ctx.cache.policy.tactic(Reservation)
-    if reservation is None or not ctx.starved:
-        ctx.wakes.starves_at = ctx.starves_at
-        return None
-    if hold is None:
-        return None if ctx.pausing else reserve(ctx, reservation.depth)
-    if released := give_up(ctx, hold, reservation.patience):
-        return released
-    if ctx.now < (review := review_at(ctx, hold)):
-        ctx.wakes.by(review)
-        return None
-    better, promised = reserve(ctx, reservation.depth), ctx.cache.holds.expected_start(hold)
-    if (
-        isinstance(better, Held)
-        and promised is not None
-        and (better.hold.start or promised + 1) > max(promised, ctx.now)
-    ):
-        better = None
-    return better or Held(ctx.pending.key, replace(hold, since=ctx.now, began=hold.first_held))
+def reserve(ctx: CycleContext, attempt: Attempt) -> Attempt:
+    """Begin, renew or end the unit's reservation. A job that wants admission must have its quota to get one."""
+    settings = ctx.cache.policy.tactic(Reservation)
+    if settings is None or not ctx.starved:
+        return Attempt(retry=RetryOn(own_timer=ctx.starves_at))
+    if (assignment := ctx.flavors.closest()) is None:
+        return Attempt()
+    if ctx.hold and not ctx.hold_fault:
+        return _review(ctx, ctx.hold, assignment.request, settings)
+    if (pause := ctx.last_requeue) and ctx.now < pause.until:
+        return Attempt(retry=RetryOn(at=pause.until, repeats=True))
+    return _plan(ctx, assignment.request, settings.depth)
 
 
-def review_at(ctx: CycleContext, hold: Hold) -> float:
-    return hold.since + _REVIEW_SECONDS if ctx.cache.state.last_freed_at > hold.since else math.inf
+def _review(ctx: CycleContext, hold: Hold, request: PlacementRequest, settings: Reservation) -> Attempt:
+    """Give up a reservation that has lasted too long, or move it to nodes that now free sooner."""
+    retry = NEVER
+    if hold.start is None:
+        # Nodes must not idle for ever behind a pod that never ends, nor a gang starve behind pods that are just long.
+        last = ctx.last_requeue
+        lasts = max(settings.patience, 2 * last.seconds if last and last.purpose is Purpose.RESERVATION else 0)
+        if ctx.now >= hold.first_held + lasts:
+            message = f"after {format_seconds(lasts)}, the pods that it waits for still run, and have no time limit"
+            return Attempt(Released(ctx.pending.key, hold.key, message, requeue=lasts, mentions=()))
+        retry = RetryOn(at=hold.first_held + lasts, repeats=True)
+    due = hold.since + _REVIEW_SECONDS if ctx.state.last_freed_at > hold.since else math.inf
+    if ctx.now < due:
+        return Attempt(retry=retry | RetryOn(at=due))
+    better, promised = _plan(ctx, request, settings.depth).decision, ctx.cache.holds.expected_start(hold)
+    if isinstance(better, Held) and promised is not None:
+        is_later = (better.hold.start or promised + 1) > max(promised, ctx.now)
+        better = None if is_later else better
+    return Attempt(better or Held(ctx.pending.key, replace(hold, since=ctx.now, began=hold.first_held)))
 
 
-def give_up(ctx: CycleContext, hold: Hold, patience: float) -> Released | None:
-    """Nodes must not idle for ever behind a pod that never ends, nor a gang starve behind pods that are merely long."""
-    if hold.start is not None:
-        return None
-    last = ctx.last_pause(Purpose.RESERVATION)
-    lasts = max(patience, 2 * last.seconds if last else 0)
-    if ctx.now < hold.first_held + lasts:
-        ctx.wakes.by(hold.first_held + lasts, repeats=True)
-        return None
-    message = f"after {format_seconds(lasts)}, the pods that it waits for still run, and have no time limit"
-    return Released(ctx.pending.key, hold.key, message, requeue=lasts)
-
-
-def reserve(ctx: CycleContext, depth: int) -> Bind | Held | None:
-    cache, wakes = ctx.cache, ctx.wakes
+def _plan(ctx: CycleContext, request: PlacementRequest, depth: int) -> Attempt:
+    """Hold the capacity that frees soonest, unless `depth` other reservations have what the unit could use."""
     # It will start later, so it can backfill nothing. Another queue's hold is not its to take, but costs it no turn.
     own = frozenset([ctx.hold.key] if ctx.hold else [])
-    ignored = outranked_at_home(ctx) | own
-    wakes.on_unreserved = True
-    if len(rivals := _rivals(ctx) - own) >= depth and len(rivals - outranked(ctx)) >= depth:
-        return None
-    wakes.on_room, wakes.on_victims = True, wakes.on_victims or len(ctx.request.batches) > 1
-    cache.holds.show(ignored)
-    with cache.node_cache.trial_removal():
-        clearing = VictimSearch(
-            cache.node_finder, cache.empty_cluster, ctx.request, ctx.quota(ignored), _Departures(ctx)
-        )
-        plan = clearing.run()
-    if plan is None:
-        return None
+    ignored = outranked_in_own_queue(ctx) | own
+    if len(rivals := _rivals(ctx, request) - own) >= depth and len(rivals - outranked(ctx)) >= depth:
+        return Attempt(retry=on(RESERVATION_ENDED))
+    retry = on(RESERVATION_ENDED, CAPACITY_FREED, *([VICTIMS_CHANGED] if len(request.batches) > 1 else []))
+    ctx.cache.holds.show(ignored)
+    plan = find_victims(ctx.cache, request, ctx.quota(request, ignored), _Departures(ctx))
+    if plan is None or (ctx.wants_admission and not plan.going):
+        return Attempt(retry=retry)
     if not plan.going:
-        return ctx.bind(plan.bindings)
+        return Attempt(Bind(ctx.pending.key, plan.bindings))
+    # If it lacks only quota, it holds no nodes.
     places = (
-        plan.bindings
-        if clearing.lacked_nodes
-        else tuple(replace(each, node="", allotment=()) for each in plan.bindings)
+        plan.bindings if plan.lacked_nodes else tuple(replace(each, node="", allotment=()) for each in plan.bindings)
     )
-    start = max(ctx.now, *map(cache.holds.end, plan.going))
-    return Held(
-        ctx.pending.key,
-        ctx.new_hold(Purpose.RESERVATION, places, places_of(plan.going), start if start < math.inf else None),
+    start = max(ctx.now, *map(ctx.cache.holds.end, plan.going))
+    hold = ctx.new_hold(
+        Purpose.RESERVATION, places, awaits=places_of(plan.going), start=start if start < math.inf else None
     )
+    return Attempt(Held(ctx.pending.key, hold), retry=retry)
 
 
-def _rivals(ctx: CycleContext) -> set[str]:
+def _rivals(ctx: CycleContext, request: PlacementRequest) -> set[str]:
     """Name the reservations of nodes that it could use, or of quota alone under a limit that it shares."""
-    cache, rows, usable = ctx.cache, ctx.cache.node_cache.table.rows, ctx.cache.empty_cluster.usable(ctx.request)
+    cache, rows, usable = ctx.cache, ctx.cache.node_cache.table.rows, ctx.cache.empty_cluster.usable(request)
 
     def is_rival(key: str) -> bool:
         if pins := cache.holds.pins.get(key):

@@ -1,6 +1,6 @@
 """How a state differs from the last one, in the terms that decide what is worth trying again."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from moorage.core.model.objects import NAMESPACE, NODE, POD
@@ -17,6 +17,16 @@ from moorage.core.state.cluster import (
     SLICE,
     ClusterState,
 )
+
+# The events that a unit can wait for; see `RetryOn`. The first four are paired with a name, as in (QUEUE, "research").
+# They are changes: to a queue's figures; to a workload's pods; to what a hold waits for; to the use of flavors below a
+# top queue.
+QUEUE, WORKLOAD, HOLD_OF, QUEUE_TREE = "queue", "workload", "hold", "queue tree"
+CAPACITY_FREED = "capacity freed"
+RESERVATION_ENDED = "reservation ended"
+# Anything changed that a search for victims goes by.
+VICTIMS_CHANGED = "victims changed"
+ANY_CHANGE = "any change"
 
 
 @dataclass(slots=True)
@@ -70,6 +80,22 @@ class Changes:
     @property
     def affect_eviction(self) -> bool:
         return self.affect_placement or self.victims
+
+    def events(self) -> Iterator[Hashable]:
+        """Yield the events that have happened. RESERVATION_ENDED goes by `unreserved`, to wake a group at once."""
+        for kind, names in (
+            (QUEUE, self.queues),
+            (WORKLOAD, self.workloads),
+            (HOLD_OF, self.shaken),
+            (QUEUE_TREE, self.trees),
+        ):
+            yield from ((kind, name) for name in names)
+        if self.loosened or self.released:
+            yield CAPACITY_FREED
+        if self.affect_eviction:
+            yield VICTIMS_CHANGED
+        if self.affect_eviction or self.queues or self.workloads or self.pods:
+            yield ANY_CHANGE
 
 
 def differences(old: ClusterState, new: ClusterState) -> Iterator[tuple[str, str]]:

@@ -7,15 +7,16 @@ The nodes' side of an attempt: what a candidate asks, whether that fits, and in 
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from moorage.core.framework.fit_errors import FitErrors
 from moorage.core.framework.plugin import names_of
 from moorage.core.framework.rules import NodeRule, Refusal, Rule
 from moorage.core.model.pod import Allotment, Binding, Cause, Pod
 from moorage.core.model.resources import Resources
-from moorage.core.model.workload import WHOLE, Member, enclosing_sets
+from moorage.core.model.workload import Member, enclosing_sets
 from moorage.core.nodes.table import IntArray
 from moorage.core.planning.cache.capacity import DeviceSizes
 from moorage.core.planning.cache.changes import Changes
@@ -28,26 +29,42 @@ from moorage.core.planning.placement.shapes import AppliedFilter, Shape, Shapes
 from moorage.core.planning.placement.topology import Domains, within
 from moorage.core.planning.unit import PendingWorkload, SchedulingUnit
 from moorage.core.policy import Policy
-from moorage.core.reasons import INVALID_WORKLOAD
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class NoFit:
-    # How many members fitted, the place of one that did not, and why. The wording is dear and seldom needed.
-    dead_end: tuple[int, int, str] | None = None
-    # A search that gave up proved nothing, and a rule that declared nothing may read anything.
+    """A failure to find nodes, and the changes there that could make another search worth while.
+
+    gave_up: the search was too large to finish, and so proved nothing.
+    undeclared: some rule did not declare what it reads, so any change may help.
+    retry_on_room: capacity that frees may help. `needs_free` narrows that to a node that now has so much free.
+    retry_on: the ids of the kinds and the names of the slices that its rules read.
+    retry_on_arrival: each filter's test of whether placing another pod might help this one.
+    """
+
     gave_up: bool = False
     undeclared: bool = False
     retry_on_room: bool = False
-    # Narrows that: each node refused the pod by itself, so only one that changed and has this much free can help.
     needs_free: Resources | None = None
-    retry_on: set[str] = field(default_factory=set)
-    retry_on_arrival: list[tuple[Callable[[Pod, Pod], bool], Pod]] = field(default_factory=list)
+    retry_on: frozenset[str] = frozenset()
+    retry_on_arrival: tuple[tuple[Callable[[Pod, Pod], bool], Pod], ...] = ()
 
-    def watch(self, rules: Iterable[Rule]) -> None:
+    def __or__(self, other: "NoFit") -> "NoFit":
+        return NoFit(
+            gave_up=self.gave_up or other.gave_up,
+            undeclared=self.undeclared or other.undeclared,
+            retry_on_room=self.retry_on_room or other.retry_on_room,
+            retry_on=self.retry_on | other.retry_on,
+            retry_on_arrival=self.retry_on_arrival + other.retry_on_arrival,
+        )
+
+    def watching(self, rules: Iterable[Rule]) -> "NoFit":
+        """Return it with a retry on whatever these rules read."""
+        uses, undeclared = set(self.retry_on), self.undeclared
         for rule in rules:
-            self.retry_on |= names_of(rule.uses)
-            self.undeclared |= rule.reads is None or (isinstance(rule, NodeRule) and rule.depends is None)
+            uses |= names_of(rule.uses)
+            undeclared |= rule.reads is None or (isinstance(rule, NodeRule) and rule.depends is None)
+        return replace(self, retry_on=frozenset(uses), undeclared=undeclared)
 
     def whatever_ends(self) -> "NoFit":
         """Return it for pods that would not fit even if every other had ended."""
@@ -143,6 +160,7 @@ class Placer:
         self._shapes = Shapes(policy)
         # Good until the next change that affects placement.
         self._failures: dict[Hashable, NoFit] = {}
+        self._dead_ends: WeakKeyDictionary[NoFit, tuple[int, int, Counter[tuple[str, str]]]] = WeakKeyDictionary()
 
     def catch_up(self, changes: Changes) -> None:
         self._rules.answers.catch_up(changes)
@@ -214,39 +232,33 @@ class Placer:
         return failure
 
     def _lack_of_nodes(self, request: PlacementRequest) -> NoFit:
-        failure = NoFit(retry_on_room=True, gave_up=self._node_finder.gave_up)
-        failure.watch(request.rules())
-        # A gang's search tries one pick for each member, and any change may lead to others.
-        failure.undeclared |= bool(request.shortfall) and any(batch.shape.allotters for batch in request.batches)
-        for batch in request.batches:
-            helpable = filter(can_be_helped, batch.shape.filters)
-            failure.retry_on_arrival += [(applied.rule.helped_by, batch.pods[0]) for applied in helpable]
+        first, needs_free = request.batches[0], None
         if not request.shortfall:
-            pod, local = (
-                request.batches[0].pods[0],
-                [each for each in request.batches[0].shape.filters if each.cache_key],
-            )
-            if any(applied.rule.enforces_requests for applied in local) and not self._rules.feasible(pod, local).any():
-                failure.needs_free = pod.requests
-        return failure
+            # If each node refused the pod by itself, only one that changed and now has its requests can help.
+            local = [each for each in first.shape.filters if each.cache_key]
+            if (
+                any(each.rule.enforces_requests for each in local)
+                and not self._rules.feasible(first.pods[0], local).any()
+            ):
+                needs_free = first.pods[0].requests
+        helpable = ((each, batch) for batch in request.batches for each in batch.shape.filters if can_be_helped(each))
+        return NoFit(
+            gave_up=self._node_finder.gave_up,
+            # A gang's search tries one pick of devices for each member, and any change may lead to others.
+            undeclared=bool(request.shortfall) and any(batch.shape.allotters for batch in request.batches),
+            retry_on_room=True,
+            needs_free=needs_free,
+            retry_on_arrival=tuple((each.rule.helped_by, batch.pods[0]) for each, batch in helpable),
+        ).watching(request.rules())
 
-    def message(
-        self, pending: PendingWorkload, request: PlacementRequest, failure: NoFit, quota_filter: QuotaFilter | None
-    ) -> str:
-        if failure.dead_end is None:
-            failure.dead_end = self._at_dead_end(request, quota_filter, self._rules.summary)
-        fitted, stuck_at, summary = failure.dead_end
-        if not pending.shortfall:
-            return summary
-        lead = f"{pending.title} {'is partly bound, and ' if pending.partly_bound else ''}has room for {fitted} of the"
-        needed = f"{max(*pending.shortfall.values(), fitted + 1)} pod(s) that must start together"
-        where = (
-            f" in one {' and '.join(request.topology.required)}"
-            if request.topology and request.topology.required
-            else ""
-        )
-        caveat = ", though the search was too large to finish" if failure.gave_up else ""
-        return f"{lead} {needed}{where}{caveat}. \nFor {request.batches[stuck_at].pods[-1].name}, {summary}"
+    def dead_end(
+        self, request: PlacementRequest, no_fit: NoFit, quota_filter: QuotaFilter | None
+    ) -> tuple[int, str, Counter[tuple[str, str]]]:
+        """Return how many pods fit, the name of one that does not, and how many nodes refuse that for each reason."""
+        if no_fit not in self._dead_ends:
+            self._dead_ends[no_fit] = self._at_dead_end(request, quota_filter, self._rules.objections)
+        fitted, at, refusals = self._dead_ends[no_fit]
+        return fitted, request.batches[at].pods[-1].name, refusals
 
     def fit_errors(self, request: PlacementRequest, quota_filter: QuotaFilter | None) -> FitErrors:
         return self._at_dead_end(request, quota_filter, self._rules.fit_errors)[2]
@@ -269,15 +281,3 @@ class Placer:
             stuck = search.place_greedily() or search.batches[0]
             at = next(at for at, batch in enumerate(request.batches) if batch.pods is stuck.pods)
             return len(self._node_cache.tentative), at, question(stuck.pods[-1], stuck.shape)
-
-
-def unreadable(unit: SchedulingUnit) -> Cause | None:
-    """Blame a pod that could not be decoded, unless its gang can do without it."""
-    broken = next((member.pod for member in unit.members if member.pod.problem), None)
-    if broken is None:
-        return None
-    memberships = [member.membership for member in unit.members if not member.pod.problem]
-    readable = Counter(name for membership in memberships if membership for name in enclosing_sets(membership))
-    if Counter(unit.pending.shortfall or {WHOLE: 1}) <= readable:
-        return None
-    return Cause(INVALID_WORKLOAD, f"pod {broken.name} cannot be read: {broken.problem}")

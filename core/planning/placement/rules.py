@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from moorage.core.errors import PluginError
-from moorage.core.framework.fit_errors import FitError, FitErrors, summarize
+from moorage.core.framework.fit_errors import FitError, FitErrors
 from moorage.core.framework.plugin import names_of
 from moorage.core.framework.rules import (
     MAX_SCORE,
@@ -326,12 +326,6 @@ class RuleRunner:
                 for refusal, rows in self.answers.refusals(applied, pod, curable).items():
                     curable[rows] &= refusal.eviction_helps
         return curable
-
-    def summary(self, pod: Pod, shape: Shape) -> str:
-        counts: Counter[str] = Counter()
-        for _, refusal, rows in self._refusals(pod, shape):
-            counts[refusal.reason] += len(rows)
-        return summarize(counts)
 
     def objections(self, pod: Pod, shape: Shape) -> Counter[tuple[str, str]]:
         """Count the nodes that refuse it, by plugin and reason."""

@@ -10,22 +10,20 @@ differ only in who may go and at what cost.
    cost that nearly all are needed; the rest are tried in halves.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.nodes.table import Mask
-from moorage.core.planning.placement.empty_cluster import EmptyCluster
-from moorage.core.planning.placement.placer import NodeFinder
-from moorage.core.planning.placement.quota_filter import QuotaFilter
 from moorage.core.planning.placement.request import PlacementRequest, PodClass
 from moorage.core.planning.placement.topology import Domains, within
 from moorage.core.planning.preemption.node_candidates import NodeCandidates, Price
 from moorage.core.planning.preemption.victims import VictimGroup, VictimSource
-from moorage.core.planning.quota.available import Limit
+from moorage.core.planning.quota.available import AvailableQuota, Limit
+from moorage.core.planning.scheduler_cache import SchedulerCache
 
 # Of each level, those with the most room.
 _MOST_DOMAINS = 16
@@ -35,70 +33,73 @@ _MOST_GUESSES = 2048
 _REPRIEVE_BUDGET = 20_000
 
 
-class Quota(Protocol):
-    """A `AvailableQuota` or, for a job that is to be admitted, an `Allowance`."""
-
-    limits: list[Limit]
-
-    def left(self, without: Iterable[Pod] = ()) -> dict[Limit, int]: ...
-    def exceeded(self, left: Mapping[Limit, int]) -> Limit | None: ...
-    def tight(self, left: Mapping[Limit, int]) -> list[Limit]: ...
-    def quota_filter(self, left: Mapping[Limit, int], without: Collection[Pod] = ()) -> QuotaFilter | None: ...
-    def eases(self, pod: Pod, limits: Iterable[Limit]) -> bool: ...
-
-
 class Plan(NamedTuple):
+    """Where the request goes once these pods have. `lacked_nodes` is False if they are needed only for their quota."""
+
     bindings: tuple[Binding, ...]
     going: list[Pod]
+    lacked_nodes: bool
+
+
+def find_victims(
+    cache: SchedulerCache, request: PlacementRequest, quota: AvailableQuota, source: VictimSource, *, nodes: bool = True
+) -> Plan | None:
+    """Run a `VictimSearch`, and leave the node cache as it was."""
+    with cache.node_cache.trial_removal():
+        return VictimSearch(cache, request, quota, source, nodes=nodes).run()
+
+
+def places_of(pods: Iterable[Pod]) -> tuple[Binding, ...]:
+    return tuple(Binding(pod.key, pod.uid, pod.node) for pod in pods)
 
 
 class VictimSearch:
-    """Use once, within `memo.lifting()`. After a success, those who go are lifted."""
+    """One search, to be run within `NodeCache.trial_removal`. After a success the victims are still removed there.
+
+    Without `nodes` it frees only quota.
+    """
 
     def __init__(
         self,
-        node_finder: NodeFinder,
-        empty_cluster: EmptyCluster,
+        cache: SchedulerCache,
         request: PlacementRequest,
-        quota: Quota,
+        quota: AvailableQuota,
         source: VictimSource,
         *,
         nodes: bool = True,
     ) -> None:
-        """Without `nodes`, only quota is cleared."""
         self._nodes = nodes
-        self._node_finder = node_finder
-        self._node_cache = node_finder.node_cache
-        self._empty_cluster = empty_cluster
-        self._ask = request
+        self._node_finder = cache.node_finder
+        self._node_cache = cache.node_cache
+        self._empty_cluster = cache.empty_cluster
+        self._charges = cache.quota_cache.pods
+        self._request = request
         self._quota = quota
         self._source = source
         self._units: list[VictimGroup] = []
         self._bindings: tuple[Binding, ...] = ()
         self._budget = _REPRIEVE_BUDGET
-        # Whether any pod had to go for want of nodes, and not of quota alone.
-        self.lacked_nodes = False
 
     def run(self) -> Plan | None:
         if not self._nodes:
-            self._bindings = tuple(Binding(pod.key, pod.uid, "") for pod in self._ask.pods())
+            self._bindings = tuple(Binding(pod.key, pod.uid, "") for pod in self._request.pods())
         dived = not self._nodes or (
-            self._dive_in_domains() if self._ask.topology else self._dive(self._source.stream, None)
+            self._dive_in_domains() if self._request.topology else self._dive(self._source.stream, None)
         )
-        self.lacked_nodes = bool(self._units) or not dived
+        lacked_nodes = bool(self._units) or not dived
         # A plain dive's own placements still stand, so there is no need to search again.
         plain = (
-            not (self._ask.topology or self._quota.limits or self._quota.quota_filter({}) or self._is_intricate())
+            not (self._request.topology or self._quota.limits or self._quota.node_filter({}) or self._is_intricate())
             and self._source.justified()
         )
         if not (dived and (plain or self._fits())) and not self._top_up(dived=dived):
             return None
         self._reprieve()
-        return Plan(self._bindings, sorted(self._source.taken.values(), key=lambda pod: pod.key))
+        return Plan(self._bindings, sorted(self._source.taken.values(), key=lambda pod: pod.key), lacked_nodes)
 
     def _dive(self, stream: Callable[[], Iterator[Pod]], domain: Mask | None) -> bool:
         """First keep to the pools where the limits leave room as things are, and then count on evictions for that."""
-        quota_filter = self._quota.quota_filter(self._quota.left())
+        quota_filter = self._quota.node_filter(self._quota.left())
         for limits in (quota_filter, None) if quota_filter else (None,):
             offers: dict[PodClass, NodeCandidates] = {}
 
@@ -109,12 +110,12 @@ class VictimSearch:
                         self._source,
                         batch,
                         stream(),
-                        None if batch.sets[0] in self._ask.exempt else domain,
+                        None if batch.sets[0] in self._request.exempt else domain,
                     )
                 return offers[batch].open(self._units)
 
             with self._node_cache.trial():
-                search = self._node_finder.search(self._ask, limits, within(domain))
+                search = self._node_finder.search(self._request, limits, within(domain))
                 search.batches.sort(key=lambda batch: -len(batch.pods))
                 if search.place_greedily(make_room) is None:
                     self._bindings = tuple(map(Binding.of, self._node_cache.tentative))
@@ -126,14 +127,16 @@ class VictimSearch:
         """A narrower domain wins only if it costs no more."""
         table, pods = self._node_cache.table, list(self._source.stream())
         rows = np.array([table.rows.get(pod.node, -1) for pod in pods], np.int64)
-        domains = Domains(self._ask.confined, table, self._empty_cluster.slots(self._ask.confined))
-        room = sum((self._node_finder.slots(batch) for batch in self._ask.batches), np.zeros(len(table), np.int64))
+        domains = Domains(self._request.confined, table, self._empty_cluster.slots(self._request.confined))
+        room = sum((self._node_finder.slots(batch) for batch in self._request.batches), np.zeros(len(table), np.int64))
         best: tuple[tuple[object, ...], list[VictimGroup]] | None = None
         for depth in domains.depths:
             found = 0
             for domain in domains.viable(depth, by=-room):
                 inside = (
-                    pods if self._ask.exempt else [pods[at] for at in np.flatnonzero(np.append(domain, False)[rows])]
+                    pods
+                    if self._request.exempt
+                    else [pods[at] for at in np.flatnonzero(np.append(domain, False)[rows])]
                 )
                 if self._dive(inside.__iter__, domain):
                     price = Price.of(self._units)
@@ -152,7 +155,7 @@ class VictimSearch:
             helping = (
                 pod
                 for pod in self._source.stream()
-                if self._quota.eases(pod, tight) or (unjustified and self._source.justifies(pod))
+                if self._frees_quota(pod, tight) or (unjustified and self._source.justifies(pod))
             )
             size = 1
             while self._take_from(helping, size):
@@ -163,27 +166,30 @@ class VictimSearch:
             return False
         return self._take_from(self._source.stream(), _MOST_GUESSES) and self._fits()
 
+    def _frees_quota(self, pod: Pod, limits: list[Limit]) -> bool:
+        return pod.key in self._charges and self._quota.counts_against([self._charges[pod.key]], limits)
+
     def _could_all_suffice(self) -> bool:
         """Say whether each batch would have its requests if every pod in the stream went, whatever that cost."""
-        table, freed = self._node_cache.table, {name: [0] * len(self._node_cache.table) for name in self._ask.most}
+        table, freed = self._node_cache.table, {name: [0] * len(self._node_cache.table) for name in self._request.most}
         for pod in self._source.stream():
             if (row := table.rows.get(pod.node)) is not None:
                 for name, amounts in freed.items():
                     amounts[row] += pod.requests.get(name, 0)
         free = {name: table.allocatable(name) - table.requested(name) + amounts for name, amounts in freed.items()}
-        for batch, empty_cluster in zip(self._ask.batches, self._empty_cluster.slots(self._ask), strict=True):
+        for batch, empty_cluster in zip(self._request.batches, self._empty_cluster.slots(self._request), strict=True):
             if any(applied.rule.enforces_requests for applied in batch.shape.filters):
                 slots = np.minimum.reduce(
                     [empty_cluster, *(free[name] // amount for name, amount in batch.pods[0].requests.items())]
                 )
-                if slots.clip(0).sum() < self._ask.needed_of(batch):
+                if slots.clip(0).sum() < self._request.needed_of(batch):
                     return False
         return True
 
     def _is_intricate(self) -> bool:
         """Say whether a dive could miss a plan: the members differ, or they mind who their neighbours are."""
-        pod = self._ask.batches[0].pods[0]
-        return len(self._ask.batches) > 1 or bool(
+        pod = self._request.batches[0].pods[0]
+        return len(self._request.batches) > 1 or bool(
             pod.affinity or pod.spread or any(self._node_cache.index.terms_that_may_select(pod))
         )
 
@@ -206,13 +212,13 @@ class VictimSearch:
     def _surely_needed(self) -> set[str]:
         """Name the pods that, if they stayed, would leave some batch too few slots."""
         table, needed, anywhere = self._node_cache.table, set[str](), np.ones(len(self._node_cache.table), np.bool_)
-        if self._ask.topology and not self._ask.exempt:
-            anywhere = np.logical_or.reduce([~anywhere, *self._node_finder.domains(self._ask).viable(0)])
-        for batch in self._ask.batches:
+        if self._request.topology and not self._request.exempt:
+            anywhere = np.logical_or.reduce([~anywhere, *self._node_finder.domains(self._request).viable(0)])
+        for batch in self._request.batches:
             if not any(applied.rule.enforces_requests for applied in batch.shape.filters):
                 continue
             slots, requests = self._node_finder.slots(batch) * anywhere, batch.pods[0].requests
-            slack = int(slots.sum()) - self._ask.needed_of(batch)
+            slack = int(slots.sum()) - self._request.needed_of(batch)
             for key, pod in self._source.taken.items():
                 if (row := table.rows.get(pod.node)) is not None and pod.node not in self._node_cache.pins:
                     offered, used = table.nodes[row].allocatable, table.loads[row].requested
@@ -234,7 +240,7 @@ class VictimSearch:
             return True
         self._source.give_back(pods)
         if self._source.coherent(pods):
-            self._budget -= self._ask.size
+            self._budget -= self._request.size
             self._node_cache.restore_pods(pods)
             if self._fits():
                 return True
@@ -248,8 +254,8 @@ class VictimSearch:
             return False
         if not self._nodes:
             return True
-        quota_filter = self._quota.quota_filter(left, self._source.taken.values())
-        bindings = self._node_finder.fit(self._ask, quota_filter)
+        quota_filter = self._quota.node_filter(left, self._source.taken.values())
+        bindings = self._node_finder.fit(self._request, quota_filter)
         self._bindings = bindings or self._bindings
         return bindings is not None
 

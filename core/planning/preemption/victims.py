@@ -163,7 +163,8 @@ class EvictablePods(VictimSource):
         """Return how good the pod's right to stay is, the lowest going first; or None if it is too good."""
 
     @abstractmethod
-    def _cost(self, victim: Victim) -> Cost: ...
+    def _cost(self, victim: Victim) -> Cost | None:
+        """Return what its eviction costs, the lowest going first; or None if it may not go."""
 
     def stream(self) -> Iterator[Pod]:
         yield from (pod for _, pod in sorted(self._quota_cache.running_pods.leaving.items()))

@@ -7,10 +7,10 @@ from moorage.core.model.admission import Ground
 from moorage.core.model.hold import Hold, is_held_by
 from moorage.core.model.quantity import format_seconds
 from moorage.core.model.stage import Step
-from moorage.core.planning.actions.preempt import places_of
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.gang_release import GangReleases
 from moorage.core.planning.overdue import OverduePods, stuck_pods
+from moorage.core.planning.preemption.search import places_of
 from moorage.core.planning.queue.scheduling_queue import SchedulingQueue
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import title_of
@@ -38,7 +38,7 @@ class Expiry:
         while self._unchecked:
             hold = self._cache.state.holds.get(key := min(self._unchecked))
             if hold and not self._is_wanted(hold):
-                return Released(hold.workload, key, "its pods no longer wait for it")
+                return Released(hold.workload, key, "its pods no longer wait for it", mentions=())
             self._unchecked.remove(key)
         return None
 
@@ -51,7 +51,9 @@ class Expiry:
         limit = format_seconds(member.membership.time_limit or 0)
         workload, what = member.workload_key or "", f"reached its time limit of {limit}"
         if member.membership.timed_alone:
-            return Evict(workload, places_of([member.pod]), Ground.TIME_LIMIT, f"pod {pod} {what}", spares_job=True)
+            return Evict(
+                workload, places_of([member.pod]), Ground.TIME_LIMIT, f"pod {pod} {what}", spares_job=True, mentions=()
+            )
         return self._end(workload, Ground.TIME_LIMIT, what)
 
     def job_deadline(self, now: float) -> Evict | Staged | None:
@@ -92,6 +94,6 @@ class Expiry:
         workload_pods, what = state.workloads.get(workload), what + stuck_pods(state, workload)
         victims = places_of(member.pod for member in (workload_pods.holding() if workload_pods else ()))
         if workload_pods:
-            return Evict(workload, victims, ground, f"{title_of(workload_pods.workload())} {what}")
+            return Evict(workload, victims, ground, f"{title_of(workload_pods.workload())} {what}", mentions=())
         job = state.jobs[workload].resolved.id
-        return Evict(workload, victims, ground, f"{job.kind} {job.namespace}/{job.title} {what}")
+        return Evict(workload, victims, ground, f"{job.kind} {job.namespace}/{job.title} {what}", mentions=())

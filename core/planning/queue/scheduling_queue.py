@@ -13,7 +13,7 @@ from moorage.core.model.workload import MemberPhase
 from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.queue.unschedulable_pool import Timers, UnschedulablePool
-from moorage.core.planning.result import Setback
+from moorage.core.planning.result import Unschedulable
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import URGENT, PendingWorkload, Rank, SchedulingUnit, pending_workload_of
 
@@ -79,12 +79,12 @@ class SchedulingQueue:
     def rival(self, of: SchedulingUnit, could_reclaim: Callable[[SchedulingUnit], bool]) -> SchedulingUnit | None:
         """Return the first due candidate of another queue that could reclaim. Such a one is never asleep in a yard."""
         pool, queue_node = self._pool, self._cache.quota_cache.queue_node
-        others = pool.stirred - {URGENT, own := of.pending.workload.queue}
+        others = pool.newly_due - {URGENT, own := of.pending.workload.queue}
         lanes = (lane for lane in others if queue_node(lane).isolated_root is queue_node(own).isolated_root)
         for lane in sorted(lanes, key=self._cache.queues.line.position):
             if found := next(filter(could_reclaim, pool.due[lane].values()), None):
                 return found
-            pool.stirred.remove(lane)
+            pool.newly_due.remove(lane)
         return None
 
     def head_of(self, queue: str) -> SchedulingUnit | None:
@@ -113,8 +113,8 @@ class SchedulingQueue:
     def parked(self) -> Iterator[SchedulingUnit]:
         return self._pool.parked()
 
-    def park(self, unit: SchedulingUnit, setback: Setback) -> None:
-        self._pool.park(unit, setback)
+    def park(self, unit: SchedulingUnit, result: Unschedulable) -> None:
+        self._pool.park(unit, result)
 
     def catch_up(self, changes: Changes, now: float) -> None:
         cache, workloads = self._cache, changes.workloads
@@ -140,7 +140,7 @@ class SchedulingQueue:
                 self._pool.make_due(unit)
         if self._lines:
             self._find_heads(retold, changes)
-        self._pool.stirred.update(changes.prospects & self._pool.due.keys())
+        self._pool.newly_due.update(changes.prospects & self._pool.due.keys())
         everybody = bool(changes.nodes or changes.namespaces or changes.touched & cache.votes.uses)
         self._pool.catch_up(changes, now, everybody=everybody)
 

@@ -1,26 +1,30 @@
-"""Where candidates wait while they are sure to fail as they did before.
+"""The units that are due to be tried, and those that are parked because they would fail as they did before.
 
-Those that failed alike share a lot. When something happens that could help, only the first of the lot is due, and the
-next only if that one fares otherwise. So a backlog that cannot run costs as much as its distinct shapes.
+It is kube-scheduler's activeQ and unschedulable pods, with two levels of sharing:
 
-Lots that lack the same nodes share a yard, across queues. Room that frees wakes the yard as a whole, and the first
-failure puts it back to sleep. So it does not cost more for being spread over a thousand queues.
+- Units that failed alike form an equivalence class. When something happens that could help, only the first of the
+  class is due, and the next only if that one fares otherwise. So a backlog costs as much as its distinct shapes.
+- Classes that lack the same nodes form a failure group, across queues. Freed capacity wakes the group as a whole, and
+  the first failure parks it again. So a backlog costs no more for being spread over a thousand queues.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Generic, TypeVar
 
 from sortedcontainers import SortedDict
 
-from moorage.core.planning.cache.changes import Changes
+from moorage.core.planning.cache.changes import RESERVATION_ENDED, Changes
 from moorage.core.planning.placement.placer import NoFit
-from moorage.core.planning.result import Setback, Wakes
+from moorage.core.planning.result import NEVER, RetryOn, Unschedulable
 from moorage.core.planning.unit import Rank, SchedulingUnit
 
 T = TypeVar("T")
+
+# With a queue's name, the key of the classes whose `may_preempt` is asked when that queue's entitlement changes.
+_ENTITLEMENT = "entitlement"
 
 
 class Timers(Generic[T]):
@@ -52,166 +56,174 @@ class Timers(Generic[T]):
             yield thing
 
 
-# Up to here, it is cheaper to wake a yard's lots one by one.
-_SMALL_YARD = 8
+# A failure group with classes in up to so many lanes wakes them one by one, which is cheaper.
+_FEW_LANES = 8
 
 
 @dataclass(eq=False)
 class _EquivalenceClass:
+    """Parked units that fail alike. `representative` is the one that is due on behalf of all, if the class is awake."""
+
     key: Hashable
     lane: str
-    wakes: Wakes
+    retry: RetryOn = NEVER
+    failure_key: Hashable = None
     parked: "SortedDict[Rank, SchedulingUnit]" = field(default_factory=SortedDict)
-    # The one that is due on behalf of all.
     representative: SchedulingUnit | None = None
     # Its keys in the index of watchers.
-    watching: list[Hashable] = field(default_factory=list)
+    watching: Collection[Hashable] = ()
 
 
 @dataclass(eq=False)
 class _FailureGroup:
-    failure: NoFit
-    on_unreserved: bool = False
-    lots: dict[str, set[_EquivalenceClass]] = field(default_factory=dict)
+    """The classes, by lane, that failed on the nodes in the same way."""
+
+    no_fit: NoFit
+    awaits_reservation: bool = False
+    classes: dict[str, set[_EquivalenceClass]] = field(default_factory=dict)
 
 
 class UnschedulablePool:
+    """Every unit that is not in a backoff. `due` has those that are to be tried, by lane and in order."""
+
     def __init__(self) -> None:
         self.due: dict[str, SortedDict[Rank, SchedulingUnit]] = {}
-        # The lanes in which some candidate has become due since the caller last struck them out.
-        self.stirred: set[str] = set()
-        self._lots: dict[Hashable, _EquivalenceClass] = {}
-        self._lot_of: dict[SchedulingUnit, _EquivalenceClass] = {}
-        self._watchers: dict[Hashable, set[_EquivalenceClass]] = defaultdict(set)
-        self._yards: dict[Hashable, _FailureGroup] = {}
-        # Those that freed room could help, and those that anything else could.
-        self._cramped: set[_FailureGroup] = set()
-        self._restless: set[_FailureGroup] = set()
-        self._awake: set[_FailureGroup] = set()
+        # The lanes in which some unit has become due since the caller last took them out of this set.
+        self.newly_due: set[str] = set()
         self.timers: Timers[_EquivalenceClass | SchedulingUnit] = Timers()
         self.repeating: Timers[_EquivalenceClass | SchedulingUnit] = Timers()
+        self._classes: dict[Hashable, _EquivalenceClass] = {}
+        self._class_of: dict[SchedulingUnit, _EquivalenceClass] = {}
+        self._watchers: dict[Hashable, set[_EquivalenceClass]] = defaultdict(set)
+        self._groups: dict[Hashable, _FailureGroup] = {}
+        # The groups that freed capacity could help; those that some other change could; and those that are awake.
+        self._awaiting_capacity: set[_FailureGroup] = set()
+        self._awaiting_others: set[_FailureGroup] = set()
+        self._awake: set[_FailureGroup] = set()
 
     def parked(self) -> Iterator[SchedulingUnit]:
-        return iter(self._lot_of)
+        return iter(self._class_of)
 
     def lanes(self) -> list[Iterable[str]]:
-        """Name, some more than once, the lanes in which anybody is due."""
-        return [self.due, *(yard.lots for yard in self._awake)]
+        """Name, some more than once, the lanes in which any unit is due."""
+        return [self.due, *(group.classes for group in self._awake)]
 
     def count_lanes(self) -> int:
-        return len(self.due) + sum(len(yard.lots) for yard in self._awake)
+        return len(self.due) + sum(len(group.classes) for group in self._awake)
 
     def first_in(self, lane: str) -> SchedulingUnit | None:
         if not self._awake:
             return self.due[lane].peekitem(0)[1] if lane in self.due else None
-        queues = [lot.parked for yard in self._awake for lot in yard.lots.get(lane, ())]
-        firsts = (queue.peekitem(0) for queue in (*queues, self.due.get(lane)) if queue)
+        awake = [each.parked for group in self._awake for each in group.classes.get(lane, ())]
+        firsts = (units.peekitem(0) for units in (*awake, self.due.get(lane)) if units)
         return min(firsts, key=lambda first: first[0], default=(None, None))[1]
 
     def make_due(self, unit: SchedulingUnit) -> None:
-        if unit in self._lot_of:
+        if unit in self._class_of:
             self.remove(unit)
         self._add_due(unit)
 
     def remove(self, unit: SchedulingUnit) -> None:
         self._drop_due(unit)
-        if (lot := self._lot_of.pop(unit, None)) is None:
+        if (its_class := self._class_of.pop(unit, None)) is None:
             return
         self.timers.cancel(unit)
-        del lot.parked[unit.rank]
-        if not lot.parked:
-            self._unwatch(self._lots.pop(lot.key))
-        elif lot.representative is unit:
-            lot.representative = None
-            self._wake([lot])
+        del its_class.parked[unit.rank]
+        if not its_class.parked:
+            self._unwatch(self._classes.pop(its_class.key))
+        elif its_class.representative is unit:
+            its_class.representative = None
+            self._wake([its_class])
 
-    def park(self, unit: SchedulingUnit, setback: Setback) -> None:
+    def park(self, unit: SchedulingUnit, result: Unschedulable) -> None:
+        """Park the unit, and with it the rest of its class, which would have failed in the same way."""
         self.remove(unit)
-        key = (setback.signature, setback.reason, setback.stuck)
-        if lot := self._lots.get(key):
-            self._unwatch(lot)
-            lot.wakes = setback.wakes
+        key = (result.equivalence_key, result.reason, result.stuck)
+        if its_class := self._classes.get(key):
+            self._unwatch(its_class)
         else:
-            lot = self._lots[key] = _EquivalenceClass(key, unit.lane, setback.wakes)
-        if lot.representative is not None:
-            self._drop_due(lot.representative)
-        lot.representative, lot.parked[unit.rank], self._lot_of[unit] = None, unit, lot
-        self.timers.set(unit, setback.wakes.starves_at)
-        self._watch(lot)
+            its_class = self._classes[key] = _EquivalenceClass(key, unit.lane)
+        if its_class.representative is not None:
+            self._drop_due(its_class.representative)
+        its_class.retry, its_class.failure_key, its_class.representative = result.retry, result.failure_key, None
+        its_class.parked[unit.rank], self._class_of[unit] = unit, its_class
+        self.timers.set(unit, result.retry.own_timer)
+        self._watch(its_class, unit.pending.workload.queue)
 
     def catch_up(self, changes: Changes, now: float, *, everybody: bool) -> None:
-        if not self._lots:
+        """Wake the classes that these changes, or the time, could help."""
+        if not self._classes:
             return
         for thing in (*self.timers.due(now), *self.repeating.due(now)):
             if isinstance(thing, SchedulingUnit):
                 self.make_due(thing)
             else:
                 self._wake([thing])
-        self._wake(self._lots.values() if everybody else ())
-        for key in _happenings(changes):
-            self._wake(self._watchers.get(key, ()))
+        if everybody:
+            self._wake(self._classes.values())
+        for event in changes.events():
+            self._wake(self._watchers.get(event, ()))
         for queue in changes.prospects:
-            asleep = [lot for lot in self._watchers.get(("prospect", queue), ()) if lot.representative is None]
-            self._wake(lot for lot in asleep if lot.wakes.prospect and lot.wakes.prospect())
+            asleep = [each for each in self._watchers.get((_ENTITLEMENT, queue), ()) if each.representative is None]
+            self._wake(each for each in asleep if each.retry.may_preempt and each.retry.may_preempt())
         if changes.affect_placement:
-            self._wake_yards(changes)
+            self._wake_groups(changes)
 
-    def _wake_yards(self, changes: Changes) -> None:
-        for yard in self._restless | self._cramped if changes.loosened or changes.unreserved else self._restless:
-            if (yard.on_unreserved and changes.unreserved) or yard.failure.worth_retrying(changes):
-                if len(yard.lots) > _SMALL_YARD:
-                    self._awake.add(yard)
+    def _wake_groups(self, changes: Changes) -> None:
+        freed = changes.loosened or changes.unreserved
+        for group in self._awaiting_others | self._awaiting_capacity if freed else self._awaiting_others:
+            if (group.awaits_reservation and changes.unreserved) or group.no_fit.worth_retrying(changes):
+                if len(group.classes) > _FEW_LANES:
+                    self._awake.add(group)
                 else:
-                    self._wake(lot for lots in yard.lots.values() for lot in lots)
+                    self._wake(each for classes in group.classes.values() for each in classes)
 
-    def _wake(self, lots: Iterable[_EquivalenceClass]) -> None:
-        for lot in lots:
-            if lot.representative is None and lot.parked:
-                lot.representative = lot.parked.peekitem(0)[1]
-                self._add_due(lot.representative)
+    def _wake(self, classes: Iterable[_EquivalenceClass]) -> None:
+        for each in classes:
+            if each.representative is None and each.parked:
+                each.representative = each.parked.peekitem(0)[1]
+                self._add_due(each.representative)
 
-    def _watch(self, lot: _EquivalenceClass) -> None:
-        wakes = lot.wakes
-        lot.watching = [("queue", queue) for queue in wakes.queues]
-        named = (("workload", wakes.workload), ("hold", wakes.hold), ("tree", wakes.tree))
-        lot.watching += [(kind, name) for kind, name in named if name]
-        lot.watching += [flag for flag in ("on_room", "on_victims", "on_anything") if getattr(wakes, flag)]
-        if wakes.prospect:
-            lot.watching.append(("prospect", lot.parked.peekitem(0)[1].pending.workload.queue))
-        for key in lot.watching:
-            self._watchers[key].add(lot)
-        (self.repeating if wakes.repeats else self.timers).set(lot, wakes.at)
-        if wakes.failure:
-            yard = self._yards.setdefault(wakes.yard or lot, _FailureGroup(wakes.failure))
-            yard.failure, yard.on_unreserved = wakes.failure, wakes.on_unreserved
-            yard.lots.setdefault(lot.lane, set()).add(lot)
-            self._awake.discard(yard)
-            (self._cramped.add if yard.failure.retry_on_room or yard.on_unreserved else self._cramped.discard)(yard)
-            (self._restless.add if yard.failure.restless else self._restless.discard)(yard)
+    def _watch(self, its_class: _EquivalenceClass, queue: str) -> None:
+        retry = its_class.retry
+        its_class.watching = retry.events | {(_ENTITLEMENT, queue)} if retry.may_preempt else retry.events
+        for key in its_class.watching:
+            self._watchers[key].add(its_class)
+        (self.repeating if retry.repeats else self.timers).set(its_class, retry.at)
+        if retry.no_fit:
+            group = self._groups.setdefault(its_class.failure_key or its_class, _FailureGroup(retry.no_fit))
+            group.no_fit, group.awaits_reservation = retry.no_fit, RESERVATION_ENDED in retry.events
+            group.classes.setdefault(its_class.lane, set()).add(its_class)
+            self._unlist(group)
+            if group.no_fit.retry_on_room or group.awaits_reservation:
+                self._awaiting_capacity.add(group)
+            if group.no_fit.restless:
+                self._awaiting_others.add(group)
 
-    def _unwatch(self, lot: _EquivalenceClass) -> None:
-        for key in lot.watching:
-            self._watchers[key].remove(lot)
+    def _unwatch(self, its_class: _EquivalenceClass) -> None:
+        for key in its_class.watching:
+            self._watchers[key].remove(its_class)
             if not self._watchers[key]:
                 del self._watchers[key]
-        self.timers.cancel(lot)
-        self.repeating.cancel(lot)
-        if lot.wakes.failure:
-            yard = self._yards[key := lot.wakes.yard or lot]
-            yard.lots[lot.lane].remove(lot)
-            if not yard.lots[lot.lane]:
-                del yard.lots[lot.lane]
-            if not yard.lots:
-                del self._yards[key]
-                self._cramped.discard(yard)
-                self._restless.discard(yard)
-                self._awake.discard(yard)
+        self.timers.cancel(its_class)
+        self.repeating.cancel(its_class)
+        if its_class.retry.no_fit:
+            group = self._groups[key := its_class.failure_key or its_class]
+            group.classes[its_class.lane].remove(its_class)
+            if not group.classes[its_class.lane]:
+                del group.classes[its_class.lane]
+            if not group.classes:
+                self._unlist(self._groups.pop(key))
+
+    def _unlist(self, group: _FailureGroup) -> None:
+        for groups in (self._awake, self._awaiting_capacity, self._awaiting_others):
+            groups.discard(group)
 
     def _add_due(self, unit: SchedulingUnit) -> None:
         if unit.lane not in self.due:
             self.due[unit.lane] = SortedDict()
         self.due[unit.lane][unit.rank] = unit
-        self.stirred.add(unit.lane)
+        self.newly_due.add(unit.lane)
 
     def _drop_due(self, unit: SchedulingUnit) -> None:
         if (due := self.due.get(unit.lane)) is None:
@@ -219,17 +231,4 @@ class UnschedulablePool:
         due.pop(unit.rank, None)
         if not due:
             del self.due[unit.lane]
-            self.stirred.discard(unit.lane)
-
-
-def _happenings(changes: Changes) -> Iterator[Hashable]:
-    yield from (("queue", queue) for queue in changes.queues)
-    yield from (("workload", workload) for workload in changes.workloads)
-    yield from (("hold", hold) for hold in changes.shaken)
-    yield from (("tree", queue) for queue in changes.trees)
-    if changes.loosened or changes.released:
-        yield "on_room"
-    if changes.affect_eviction:
-        yield "on_victims"
-    if changes.affect_eviction or changes.queues or changes.workloads or changes.pods:
-        yield "on_anything"
+            self.newly_due.discard(unit.lane)

@@ -1,130 +1,212 @@
-"""What a queue's limits, and those above it, leave for one ask."""
+"""The one quota calculator: what the limits of a queue, and of those above it, leave for one unit."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from moorage.core.model.pod import Pod
-from moorage.core.model.queue import CLUSTER, Account, charges, spoken
-from moorage.core.model.resources import Resources, accrue
+from moorage.core.model.queue import CLUSTER, Account, Amounts
+from moorage.core.model.resources import LARGEST_AMOUNT, Resources
 from moorage.core.planning.cache.capacity import Region
+from moorage.core.planning.messages import Shortage
 from moorage.core.planning.placement.quota_filter import QuotaFilter
 from moorage.core.planning.placement.request import PlacementRequest
 from moorage.core.planning.quota.cache import QuotaCache
 from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.planning.quota.usage import Charge
 
+_Sums = Mapping[tuple[QueueNode, Account], int]
+
 
 class Limit(NamedTuple):
+    """The most of one account that a queue may use, together with those below it."""
+
     queue_node: QueueNode
     account: Account
-
-    @property
-    def amount(self) -> int:
-        return self.queue_node.queue.limit[self.account]
-
-    def __str__(self) -> str:
-        return f"queue {self.queue_node.name} is limited to {spoken(self.account, self.amount)}"
+    amount: int
 
 
 class AvailableQuota:
-    """A terminating pod keeps its quota until it has gone, and a hold may count on it without being charged twice."""
+    """The limits that bind one unit, and how much each leaves.
+
+    `wanted` is a placement request for pods, which count in the pools that they land in. For a job that is to be
+    admitted it is the amounts of its flavors. Three things count as used: what pods hold, terminating ones too; what
+    holds have been promised; and the idle part of another queue's guarantee that is beyond its lending limit.
+
+    The holds in `ignored` do not count, and the reservations in `reserved` do. With `no_borrowing`, that queue's
+    guarantee binds as a limit.
+    """
 
     def __init__(
         self,
         quota_cache: QuotaCache,
         queue_node: QueueNode,
-        request: PlacementRequest,
+        wanted: PlacementRequest | Amounts,
         ignored: Iterable[str] = (),
         reserved: Iterable[str] = (),
+        no_borrowing: QueueNode | None = None,
     ) -> None:
-        """`ignored` names holds that it need not respect, and `reserved` the reservations that it must."""
         self._quota_cache = quota_cache
-        self._ask = request
-        self.limits = [
-            Limit(each, account)
-            for each in queue_node.limited
-            for account in sorted(each.queue.limit)
-            if account[1] in request.most
-        ]
-        self._ignored = [entry for key in ignored for entry in quota_cache.held[key] if entry.columns]
-        self._unpromised = self._sums(self._ignored)
-        self._reserved = self._sums(entry for key in reserved for entry in quota_cache.held[key])
+        self._queue_node = queue_node
+        # By account, the least and the most that it could take. They differ for a gang with more pods than it needs.
+        self._least: Amounts
+        self._most: Amounts
+        if isinstance(wanted, PlacementRequest):
+            self._request: PlacementRequest | None = wanted
+            self.limits = [limit for limit in self._limits_in_pools() if limit.account[1] in wanted.most]
+            self._least = {account: wanted.requests.get(account[1], 0) for _, account, _ in self.limits}
+            self._most = {account: wanted.most[account[1]] for _, account, _ in self.limits}
+        else:
+            self._request, self._least, self._most = None, wanted, wanted
+            self.limits = list(self._limits_in_flavors(no_borrowing))
+        self._ignored = [charge for key in ignored for charge in quota_cache.held[key] if charge.columns]
+        self._ignored_sums = self._sums(self._ignored)
+        self._reserved_sums = self._sums(charge for key in reserved for charge in quota_cache.held[key])
+
+    def _limits_in_pools(self) -> Iterator[Limit]:
+        for each in self._queue_node.limited:
+            if each.parent:
+                yield from (Limit(each, account, amount) for account, amount in sorted(each.queue.limit.items()))
+            else:
+                # The root is listed only if some queue has a lending limit. Its own limit is then the cluster.
+                kept = (account for account in each.not_all_lent if self._never_lent(each, account))
+                yield from (Limit(each, account, self._quota_cache.capacity.total(account)) for account in kept)
+
+    def _limits_in_flavors(self, no_borrowing: QueueNode | None) -> Iterator[Limit]:
+        for each in self._queue_node.path:
+            for account in sorted(self._least):
+                if each is no_borrowing:
+                    yield Limit(each, account, each.guarantee.get(account, 0))
+                elif account in each.queue.limit:
+                    yield Limit(each, account, each.queue.limit[account])
 
     def left(self, without: Iterable[Pod] = ()) -> dict[Limit, int]:
-        """Return what each limit would leave if these pods had gone."""
-        gone = [entry for pod in without if (entry := self._quota_cache.pods.get(pod.key))] if self.limits else []
-        staying = self._sums(entry for entry in gone if "leaving" not in entry.columns)
-        leaving = self._sums(entry for entry in gone if "leaving" in entry.columns)
-        left = {}
+        """Return what each limit leaves, or would leave if these pods had gone."""
+        if not self.limits:
+            return {}
+        gone = [charge for pod in without if (charge := self._quota_cache.pods.get(pod.key))]
+        running_gone = self._sums(charge for charge in gone if "leaving" not in charge.columns)
+        leaving_gone = self._sums(charge for charge in gone if "leaving" in charge.columns)
+
+        def used(queue_node: QueueNode, account: Account, later: bool) -> int:
+            """Now it includes terminating pods, and later the holds that wait for those. It never has both."""
+            usage, key = queue_node.total, (queue_node, account)
+            passing, less = (usage.promised, self._ignored_sums) if later else (usage.leaving, leaving_gone)
+            running = usage.allocated.get(account, 0) - running_gone.get(key, 0)
+            return running + passing.get(account, 0) - less.get(key, 0)
+
+        def not_lent(queue_node: QueueNode, account: Account, later: bool) -> int:
+            """Return how much other queues at or below this one keep idle."""
+            below = sum(not_lent(child, account, later) for child in queue_node.lenders) if queue_node.lenders else 0
+            kept = self._kept_by(queue_node, account)
+            return max(below, kept - used(queue_node, account, later)) if kept else below
+
+        def left_at(limit: Limit, later: bool) -> int:
+            queue_node, account, amount = limit
+            free = amount - used(queue_node, account, later) - self._reserved_sums.get((queue_node, account), 0)
+            idle = not_lent(queue_node, account, later)
+            if queue_node.parent:
+                return free - idle
+            # A full cluster is for the nodes to refuse. And no lending limit keeps a queue from its own guarantee.
+            own = self._queue_node.guarantee.get(account, 0) - used(self._queue_node, account, later)
+            return max(free - idle, min(free, own)) if idle else LARGEST_AMOUNT
+
+        return {limit: min(left_at(limit, False), left_at(limit, True)) for limit in self.limits}
+
+    def left_if_idle(self) -> dict[Limit, int]:
+        """Return what each limit would leave if nothing ran."""
+        left = {limit: limit.amount - self._never_lent(limit.queue_node, limit.account) for limit in self.limits}
         for limit in self.limits:
-            usage, account = limit.queue_node.total, limit.account
-            passing = max(
-                usage.leaving.get(account, 0) - leaving.get(limit, 0),
-                usage.promised.get(account, 0) - self._unpromised.get(limit, 0),
-            )
-            held = usage.allocated.get(account, 0) - staying.get(limit, 0) + passing + self._reserved.get(limit, 0)
-            left[limit] = limit.amount - held
+            if not limit.queue_node.parent:
+                left[limit] = max(left[limit], self._queue_node.guarantee.get(limit.account, 0))
         return left
 
-    def unused(self) -> dict[Limit, int]:
-        return {limit: limit.amount for limit in self.limits}
-
-    def left_by_marks(self, own: Resources, *, stuck: bool) -> dict[Limit, int]:
-        """Return what would be left if the other pods that ask for more nodes got them."""
+    def left_for_new_nodes(self, own: Resources, *, stuck: bool) -> dict[Limit, int]:
+        """Return what each queue's limit would leave if the other pods that ask an autoscaler for nodes got them."""
         left = {}
-        for limit in self.limits:
+        for limit in filter(lambda limit: limit.queue_node.parent, self.limits):
             usage, account = limit.queue_node.total, limit.account
-            marked = usage.marked.get(account, 0) + stuck * usage.marked_stuck.get(account, 0)
-            others = max(marked - own.get(account[1], 0), 0)
-            left[limit] = limit.amount - usage.allocated.get(account, 0) - others
+            asking = usage.marked.get(account, 0) + stuck * usage.marked_stuck.get(account, 0)
+            left[limit] = limit.amount - usage.allocated.get(account, 0) - max(asking - own.get(account[1], 0), 0)
         return left
 
     def exceeded(self, left: Mapping[Limit, int], region: Region | None = None) -> Limit | None:
-        """Return a limit that the ask would break in these pools; by default, in those that it cannot avoid."""
-        if not left:
-            return None
-        region = region or self._quota_cache.capacity.confining_all(batch.pods[0] for batch in self._ask.batches)
-        requests = self._ask.requests
-        short = (limit for limit, amount in left.items() if requests.get(limit.account[1], 0) > max(amount, 0))
-        return next((limit for limit in short if limit.account[0] in region), None)
+        """Return a limit that the unit would break in these pools; by default, in those that it cannot avoid."""
+        short = [limit for limit, amount in left.items() if self._least[limit.account] > max(amount, 0)]
+        if short and self._request:
+            region = region or self._quota_cache.capacity.confining_all(each.pods[0] for each in self._request.batches)
+            short = [limit for limit in short if limit.account[0] in region]
+        return short[0] if short else None
 
     def tight(self, left: Mapping[Limit, int]) -> list[Limit]:
-        """List the limits that would not let all of the ask's members start."""
-        return [limit for limit, amount in left.items() if amount < self._ask.most[limit.account[1]]]
+        """List the limits that would not let all of the unit's pods start."""
+        return [limit for limit, amount in left.items() if amount < self._most[limit.account]]
 
-    def quota_filter(
-        self, left: Mapping[Limit, int], without: Collection[Pod] = (), *, of_pools: bool = True
+    def shortage(self, limit: Limit, left: Mapping[Limit, int]) -> Shortage:
+        return Shortage(limit.queue_node.name, limit.account, limit.amount, left[limit], self._least[limit.account])
+
+    def borrows(self) -> bool:
+        """Say whether these flavors would take the queue beyond its guarantee."""
+        own, usage = self._queue_node, self._queue_node.total.usage()
+        return any(
+            usage.get(account, 0) - self._ignored_sums.get((own, account), 0) + amount > own.guarantee.get(account, 0)
+            for account, amount in self._least.items()
+        )
+
+    def node_filter(
+        self, left: Mapping[Limit, int], without: Collection[Pod] = (), *, growing_pools: bool = True
     ) -> QuotaFilter | None:
-        """Return None where `exceeded` has said all that there is to say."""
-        request, tightest = self._ask, dict[Account, int]()
+        """Return a filter for the limits that depend on where the pods go, or on which of them start, if any do."""
+        if (request := self._request) is None:
+            return None
         caps = [(limit.account, amount) for limit, amount in left.items()]
-        for (pool, resource), amount in (*caps, *self._left_of_growing_pools(without)) if of_pools else caps:
+        if growing_pools:
+            caps += self._left_of_growing_pools(request, without)
+        tightest: dict[Account, int] = {}
+        for (pool, resource), amount in caps:
             settled = pool == CLUSTER and (len(request.batches) == 1 or request.requests == request.most)
             if not settled and amount < request.most[resource]:
                 tightest[pool, resource] = min(max(amount, 0), tightest.get((pool, resource), request.most[resource]))
         return QuotaFilter(tightest, self._quota_cache.capacity) if tightest else None
 
-    def _left_of_growing_pools(self, without: Collection[Pod]) -> Iterator[tuple[Account, int]]:
-        """Nodes come one at a time, and the first must not go to work that the pool has no room to admit."""
-        for pool in self._quota_cache.capacity.scalable:
-            for resource, most in (pool.maximum or {}).items() if pool.name in self._quota_cache.growing else ():
-                if resource in self._ask.most:
-                    gone = filter(None, (self._quota_cache.pods.get(pod.key) for pod in without if not pod.terminating))
-                    entries = (entry for entry in (*self._ignored, *gone) if pool.name in entry.pools)
-                    own = sum(entry.requests.get(resource, 0) for entry in entries)
-                    size = max(most, self._quota_cache.capacity.offered.get((pool.name, resource), 0))
-                    yield (pool.name, resource), size - self._quota_cache.taken_of((pool.name, resource)) + own
+    def _left_of_growing_pools(
+        self, request: PlacementRequest, without: Collection[Pod]
+    ) -> Iterator[tuple[Account, int]]:
+        """Nodes come one at a time, and the first must not go to other work than that which the pool grows for."""
+        cache = self._quota_cache
+        for pool in (pool for pool in cache.capacity.scalable if pool.name in cache.growing):
+            gone = filter(None, (cache.pods.get(pod.key) for pod in without if not pod.terminating))
+            freed = [charge for charge in (*self._ignored, *gone) if pool.name in charge.pools]
+            for resource, most in (pool.maximum or {}).items():
+                if resource in request.most:
+                    size = max(most, cache.capacity.offered.get(account := (pool.name, resource), 0))
+                    yield (
+                        account,
+                        size - cache.taken_of(account) + sum(each.requests.get(resource, 0) for each in freed),
+                    )
 
-    def eases(self, pod: Pod, limits: Iterable[Limit]) -> bool:
-        """Say whether the pod's going would free some of these."""
-        return pod.key in self._quota_cache.pods and self.counts([self._quota_cache.pods[pod.key]], limits)
+    def counts_against(self, charges: Iterable[Charge], limits: Iterable[Limit]) -> bool:
+        sums = self._sums(charges)
+        return any((limit.queue_node, limit.account) in sums for limit in limits)
 
-    def counts(self, entries: Iterable[Charge], against: Iterable[Limit]) -> bool:
-        return not self._sums(entries).keys().isdisjoint(against)
+    def _kept_by(self, queue_node: QueueNode, account: Account) -> int:
+        """Return how much of its guarantee a queue does not lend to this unit's."""
+        lending = queue_node.queue.lending.get(account)
+        if lending is None or queue_node in self._queue_node.path:
+            return 0
+        return queue_node.guarantee.get(account, 0) - lending
 
-    def _sums(self, entries: Iterable[Charge]) -> dict[Limit, int]:
-        sums: dict[Limit, int] = {}
-        for entry in entries if self.limits else ():
-            path, amounts = self._quota_cache.queue_node(entry.queue).path, charges(entry.requests, entry.pools)
-            accrue(sums, {limit: amounts.get(limit.account, 0) for limit in self.limits if limit.queue_node in path}, 1)
+    def _never_lent(self, queue_node: QueueNode, account: Account) -> int:
+        below = sum(self._never_lent(child, account) for child in queue_node.lenders)
+        return max(self._kept_by(queue_node, account), below)
+
+    def _sums(self, charges: Iterable[Charge]) -> _Sums:
+        """Add up the charges in the accounts that the unit wants, for each queue that they count in."""
+        sums: dict[tuple[QueueNode, Account], int] = defaultdict(int)
+        for charge in charges if self._least else ():
+            path = self._quota_cache.queue_node(charge.queue).counted_in
+            for account in self._least:
+                if amount := charge.amount_in(account):
+                    for each in path:
+                        sums[each, account] += amount
         return sums

@@ -90,6 +90,8 @@ class QuotaCache:
             self._enter_holds(changes)
         if self._recharged or changes.jobs:
             self._note_flavors(changes)
+        if self.retotalled:
+            changes.queues.update(root.name for root in self.tree.root.counted_in)
         self.dropped = []
         for name in sorted(
             changes.queues & self.tree.sprouts.keys(), key=lambda name: -len(self.queue_node(name).path)
@@ -129,7 +131,7 @@ class QuotaCache:
         self._planted, self.tree = queues, QueueTree(queues, self._declared[1], self._policy, self._sprout)
         for name, usage in usages.items():
             self.queue_node(name).own = usage
-        for queue_node in reversed(self.tree.queue_nodes.values()):
+        for queue_node in (*reversed(self.tree.queue_nodes.values()), *self.tree.root.counted_in):
             parts = [queue_node.own, *(child.total for child in queue_node.children.values())]
             queue_node.total = QueueUsage(parts) if queue_node.children else queue_node.own
 
@@ -235,7 +237,7 @@ class QuotaCache:
             if entry.columns:
                 self._post(entry, times, changes)
             else:
-                changes.queues.update(queue_node.name for queue_node in self.queue_node(entry.queue).path)
+                changes.queues.update(queue_node.name for queue_node in self.queue_node(entry.queue).counted_in)
 
     def _post(self, entry: Charge | None, times: int, changes: Changes) -> None:
         if entry is None:
@@ -247,7 +249,7 @@ class QuotaCache:
             )
         if queue_node.children:
             queue_node.own.post(entry, times)
-        for each in queue_node.path:
+        for each in queue_node.counted_in:
             each.total.post(entry, times)
             changes.queues.add(each.name)
         (self.in_use.add if queue_node.own.running or queue_node.own.waiting else self.in_use.discard)(entry.queue)

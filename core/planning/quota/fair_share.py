@@ -109,6 +109,11 @@ class Shares:
             pools = self._queues.quota_cache.capacity.pools
             wants = {account: amount for account, amount in wants.items() if not account[0] or account[0] in pools}
         accrue(wants, self._wanted.get(queue_node, {}), 1)
+        if not queue_node.queue.admission:
+            for account, lending in queue_node.queue.lending.items():
+                # What it does not lend is its own, whether or not it uses that.
+                if (kept := queue_node.guarantee.get(account, 0) - lending) > wants.get(account, 0):
+                    wants[account] = kept
         for account, limit in queue_node.queue.limit.items():
             if wants.get(account, 0) > limit:
                 wants[account] = limit

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from moorage.core.events import Decision, Held
 from moorage.core.framework.rules import Depends
 from moorage.core.model.hold import Hold, Purpose
-from moorage.core.model.pod import Pod, occupies_node
+from moorage.core.model.pod import Mention, Pod, occupies_node
 from moorage.core.model.resources import total
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.cache.node_cache import NominatedPods
+from moorage.core.planning.messages import Message
 from moorage.core.planning.placement.placer import NodeFinder
 from moorage.core.planning.placement.request import PlacementRequest
 from moorage.core.planning.quota.cache import QuotaCache
@@ -25,17 +25,8 @@ def overdue_at(pod: Pod) -> float:
     return pod.leaves + OVERDUE_SECONDS if pod.leaves else math.inf
 
 
-def repeats(decision: Decision, hold: Hold) -> bool:
-    """A new plan that is the old one again is no decision, or it would be made for ever."""
-    if not isinstance(decision, Held):
-        return False
-    again = decision.hold
-    return (again.purpose, again.places, again.awaits, again.grants) == (
-        hold.purpose,
-        hold.places,
-        hold.awaits,
-        hold.grants,
-    )
+def _about(pod: Pod, what: str) -> Message:
+    return Message(f"{pod.key} {what}", (Mention(pod.namespace, pod.key, "pod"),))
 
 
 class HoldCache:
@@ -99,16 +90,16 @@ class HoldCache:
         start = self._last_end(hold)
         return start if hold.start is not None and hold.since < start < math.inf else hold.start
 
-    def fault(self, hold: Hold, request: PlacementRequest, now: float) -> str:
+    def fault(self, hold: Hold, request: PlacementRequest, now: float) -> Message | None:
         """Say why a hold whose pods do not fit yet will no longer serve them, if that is so."""
         awaited = self.awaited(hold)
         if not awaited:
-            return "the pods that it waited for have gone, and it still does not fit"
+            return Message("the pods that it waited for have gone, and it still does not fit")
         for pod in awaited:
             if hold.purpose is Purpose.PREEMPTION and not pod.terminating:
-                return f"{pod.key} was not evicted"
+                return _about(pod, "was not evicted")
             if overdue_at(pod) <= now:
-                return f"{pod.key} is stuck in terminating"
+                return _about(pod, "is stuck in terminating")
         nodes, rows = {place.pod: place.node for place in hold.places if place.node}, self._node_cache.table.rows
         for batch in request.batches if nodes else ():
             filters = batch.shape.filters
@@ -118,10 +109,10 @@ class HoldCache:
             bounded = any(each.rule.enforces_requests for each in filters)
             for node in sorted({nodes[pod.key] for pod in batch.pods if pod.key in nodes}):
                 if node not in rows or not willing[rows[node]]:
-                    return f"node {node} no longer takes it"
+                    return Message(f"node {node} no longer takes it")
                 if bounded and self._is_taken(hold, node):
-                    return f"its room on node {node} was taken"
-        return ""
+                    return Message(f"its room on node {node} was taken")
+        return None
 
     def _is_taken(self, hold: Hold, node: str) -> bool:
         """A later hold either respected this one or outranked it, so it is this one that must yield."""
@@ -141,7 +132,7 @@ class HoldCache:
         return (
             queue_node.name
             for entry in self._quota_cache.held[key][:1]
-            for queue_node in self._quota_cache.queue_node(entry.queue).path
+            for queue_node in self._quota_cache.queue_node(entry.queue).counted_in
         )
 
     def _learn(self, hold: Hold) -> None:

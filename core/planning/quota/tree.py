@@ -1,6 +1,6 @@
 """The queue tree, from whatever plugins translated. A fault in one queue costs only the work in and below it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -35,6 +35,9 @@ class QueueNode:
     # Itself and the queues above it, the root apart; and those of them that have a limit.
     path: tuple["QueueNode", ...] = ()
     limited: tuple["QueueNode", ...] = ()
+    # Those whose usage includes its own. The root keeps a usage, and is a limit, only if `not_all_lent` has accounts.
+    counted_in: tuple["QueueNode", ...] = ()
+    not_all_lent: Sequence[Account] = ()
     # Those of them whose share binds them; and its top queue, if that is apart or admits jobs. No eviction crosses
     # from one such tree to another, or between it and the other queues.
     capped: tuple["QueueNode", ...] = ()
@@ -56,9 +59,12 @@ class QueueNode:
 
     def adopt(self, child: "QueueNode") -> None:
         child.parent, child.path, self.children[child.name] = self, (child, *self.path), child
-        child.limited = tuple(
-            queue_node for queue_node in child.path if queue_node.queue.limit and not queue_node.queue.admission
-        )
+        child.counted_in = (child, *self.counted_in)
+        if child.queue.admission:
+            # Its quota is that of flavors, which lend within their own tree.
+            child.limited = tuple(each for each in self.limited if each.parent)
+        else:
+            child.limited = (child, *self.limited) if child.queue.limit else self.limited
         child.capped = (child, *self.capped) if self.sharing and self.sharing[1].binding else self.capped
         isolated = child.queue.apart or child.queue.admission
         child.isolated_root = self.isolated_root or (child if isolated and not self.path else None)
@@ -134,13 +140,16 @@ class QueueTree:
             preemption=preemptions[0][1].name if preemptions else None,
         )
         self.root = QueueNode(defaults, sharing=self._sharings.get(defaults.sharing or ""))
+        lending = {account for queue in queues.values() if not queue.admission for account in queue.lending}
+        self.root.not_all_lent = sorted(lending)
+        self.root.limited = self.root.counted_in = (self.root,) if lending else ()
         # Each after its parent.
         self.queue_nodes: dict[str, QueueNode] = {}
         every = {DEFAULT_QUEUE: Queue(name=DEFAULT_QUEUE), **queues}
         for name in sorted(every):
             self._add_with_ancestors(name, every)
         self.queue_nodes[DEFAULT_QUEUE].declared = DEFAULT_QUEUE in queues
-        for queue_node in reversed(self.queue_nodes.values()):
+        for queue_node in (*reversed(self.queue_nodes.values()), self.root):
             queue_node.guarantee = _guarantee(queue_node)
             queue_node.lenders = [
                 child for child in queue_node.children.values() if child.queue.lending or child.lenders
@@ -210,7 +219,7 @@ class QueueTree:
             if amount > queue.limit.get(account, amount):
                 limit = spoken(account, queue.limit[account])
                 return f"its guarantee of {spoken(account, amount)} is above its limit of {limit}"
-        pools = () if queue.admission else (pool for pool, _ in (*queue.guarantee, *queue.limit))
+        pools = () if queue.admission else (pool for pool, _ in (*queue.guarantee, *queue.limit, *queue.lending))
         if unknown := sorted(set(pools) - self._pools):
             return f"there is no pool {unknown[0]}{did_you_mean(unknown[0], self._pools)}"
         # With the plugins off, a queue that names their policies simply does without.

@@ -37,6 +37,12 @@ class Charge(NamedTuple):
     accounts: tuple[str, ...] = ()
     priority: int = 0
 
+    def amount_in(self, account: Account) -> int:
+        """Return what it counts in the account of a pool, or of a flavor."""
+        if account[0] in self.pools:
+            return self.requests.get(account[1], 0)
+        return next((amount for own, amount in self.charges if own == account), 0)
+
 
 class QueueUsage:
     def __init__(self, parts: Iterable["QueueUsage"] = ()) -> None:
@@ -180,6 +186,9 @@ class RunningPodIndex:
         for theirs in self._priorities.get(queue, ()):
             accrue(amounts, self._amounts[queue, theirs], theirs < priority)
         return amounts
+
+    def of_every_queue(self) -> Iterator[VictimRank]:
+        return merged(ranks for footprints in self.by_queue.values() for ranks in footprints.values())
 
     def of_queue(self, queue: str) -> Iterator[VictimRank]:
         return merged(self.by_queue.get(queue, {}).values())

@@ -1,0 +1,81 @@
+"""Runs a plugin's own action. It can evict only through the victim search, so it cannot break an invariant."""
+
+from collections.abc import Callable, Iterator
+
+from moorage.core.errors import PluginError
+from moorage.core.events import Decision
+from moorage.core.framework.eviction import Action, Victim
+from moorage.core.model.admission import Ground
+from moorage.core.model.pod import Cause
+from moorage.core.planning.actions.preempt import decision_of
+from moorage.core.planning.cache.changes import ANY_CHANGE
+from moorage.core.planning.context import CycleContext
+from moorage.core.planning.preemption.search import find_victims
+from moorage.core.planning.preemption.victims import Cost, EvictablePods, RunningPod
+from moorage.core.planning.quota.usage import VictimRank
+from moorage.core.planning.result import Attempt, RetryOn, on
+
+_CostOf = Callable[[Victim], Cost | None]
+
+
+def run_plugin_action(plugin: str, action: Action, ctx: CycleContext, attempt: Attempt) -> Attempt:
+    context = _ActionContext(ctx, attempt)
+    try:
+        outcome = action.run(context)
+        if not (isinstance(outcome, Cause | None) or outcome in context.decisions):
+            raise TypeError(f"an action must return what `evict` gave it, a Cause or None, not {outcome!r}")
+    except PluginError:
+        raise
+    except Exception as error:
+        raise PluginError(plugin, error) from error
+    # It may have read anything.
+    retry = context.retry | on(ANY_CHANGE)
+    return Attempt(cause=outcome, retry=retry) if isinstance(outcome, Cause) else Attempt(outcome, retry=retry)
+
+
+class _ActionContext:
+    """The planner's `ActionContext`, which has the docstrings."""
+
+    def __init__(self, ctx: CycleContext, attempt: Attempt) -> None:
+        self._ctx = ctx
+        self._assignment = next(iter(attempt.short_of_nodes), None) or next(
+            ctx.flavors.assignments(ctx.flavors.counts), None
+        )
+        self.workload = ctx.pending.workload
+        self.pods = list(ctx.request.pods())
+        self.queue = ctx.cache.queues.info(ctx.queue_node)
+        self.view = ctx.cache.queues.view
+        self.over_quota = not attempt.short_of_nodes or ctx.limit_reached is not None
+        self.decisions: list[Decision] = []
+        self.retry = RetryOn()
+        ctx.cache.holds.show(ctx.ignored_holds)
+
+    def evict(self, cost: _CostOf) -> Decision | None:
+        ctx, assignment = self._ctx, self._assignment
+        if assignment is None or not ctx.may_evict:
+            return None
+        victims, quota = _ChosenVictims(ctx, cost), assignment.quota or ctx.quota(ctx.request, ctx.ignored_holds)
+        plan = find_victims(ctx.cache, assignment.request, quota, victims, nodes=not assignment.scalable)
+        self.retry |= RetryOn(at=victims.retry_at)
+        if plan is None:
+            return None
+        self.decisions.append(decision_of(ctx, plan, Ground.PREEMPTED, assignment.grants))
+        return self.decisions[-1]
+
+
+class _ChosenVictims(EvictablePods):
+    """The running pods to which a plugin gives a cost."""
+
+    def __init__(self, ctx: CycleContext, cost: _CostOf) -> None:
+        super().__init__(ctx)
+        self._cost_of = cost
+
+    def _places(self) -> Iterator[VictimRank]:
+        return self._quota_cache.running_pods.of_every_queue()
+
+    def _standing(self, tenant: RunningPod, extra: bool) -> int:
+        return 0
+
+    def _cost(self, victim: Victim) -> Cost | None:
+        cost = self._cost_of(victim)
+        return None if cost is None else tuple(map(float, cost))
