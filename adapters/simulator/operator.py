@@ -1,6 +1,7 @@
 """Plays one job's operator: says which pods it would create and delete, and keeps its status."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -14,7 +15,7 @@ from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
 from moorage.core.extensions.jobs import JobKind, RoleSpec
 from moorage.core.jobs.changes import Change
-from moorage.core.model.job import ENDED, Job
+from moorage.core.model.job import ENDED, Exclusive, Job
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Pod
@@ -136,10 +137,14 @@ class Operator:
             squad = self._squad(slot)
             if (lacking := self._left(slot, role) - len(squad.live)) > 0 and self._may_begin(slot, role):
                 model = self._model(slot, role)
-                numbers = range(_runs(role)) if role.index_label else count()
-                for number, name in list(islice(self._free_names(slot, numbers, is_taken), lacking)):
-                    labels = {**model.object.labels, **({role.index_label: str(number)} if role.index_label else {})}
-                    yield slot, dataclasses.replace(model, object=replace(model.object, name=name, labels=labels))
+                assert isinstance(model.object, Pod)
+                pods = (
+                    self._exclusive_pods(slot, role, role.exclusive, model.object, is_taken)
+                    if role.exclusive
+                    else self._numbered_pods(slot, role, model.object, is_taken)
+                )
+                for pod in list(islice(pods, lacking)):
+                    yield slot, dataclasses.replace(model, object=self._mutated(pod))
 
     def unborn(self, is_taken: Callable[[str], bool]) -> Iterator[tuple[Slot, str]]:
         """Yield the slot and name of each pod that the job has yet to be given."""
@@ -181,6 +186,28 @@ class Operator:
             >= min(self._left(own, other), other.count if other.minimum is None else other.minimum)
             for other in early
         )
+
+    def _numbered_pods(self, slot: Slot, role: RoleSpec, model: Pod, is_taken: Callable[[str], bool]) -> Iterator[Pod]:
+        for number, name in self._free_names(slot, range(_runs(role)) if role.index_label else count(), is_taken):
+            labels = {**model.labels, **({role.index_label: str(number)} if role.index_label else {})}
+            yield replace(model, name=name, labels=labels)
+
+    def _exclusive_pods(
+        self, slot: Slot, role: RoleSpec, exclusive: Exclusive, model: Pod, is_taken: Callable[[str], bool]
+    ) -> Iterator[Pod]:
+        """A group's other pods are refused until its first has a node."""
+        live = self._squad(slot).live.values()
+        present = Counter(pod.labels.get(exclusive.label) for pod in live)
+        placed = {pod.labels.get(exclusive.label) for pod in live if _is_running(pod)}
+        width, runs = (total // len(exclusive.groups) for total in (role.count, _runs(role)))
+        for index, group in enumerate(exclusive.groups):
+            names = self._free_names(slot, range(index * runs, (index + 1) * runs), is_taken)
+            for _, name in islice(names, max((width if group in placed else 1) - present[group], 0)):
+                yield exclusive.confine(replace(model, name=name), group)
+
+    def _mutated(self, pod: Pod) -> Pod:
+        mutate = self.maker.kind.mutate_pod
+        return mutate(self.maker.manifest.content, pod) if mutate else pod
 
     def _free_names(
         self, slot: Slot, numbers: Iterable[int], is_taken: Callable[[str], bool]

@@ -119,6 +119,8 @@ class JobKind:
     # For simulations: the job that its operator makes of it, given the manifests of the kinds in `draws_on`.
     spawn: Callable[[Manifest, Sequence[Manifest]], Manifest] | None = None
     draws_on: tuple[str, ...] = ()
+    # For simulations: what its operator's webhook makes of a new pod, given the job.
+    mutate_pod: Callable[[Manifest, Pod], Pod] | None = None
     # What its jobs are called, where another kind has its name.
     title: str = ""
     # Its operator's pod webhook, and not a template, gives the pods that have its `label` their scheduler name.

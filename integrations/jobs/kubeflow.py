@@ -88,7 +88,8 @@ KINDS = [
         partial(_read, specs=specs, types=types),
         label=f"{_PREFIX}job-name",
         suspend=("spec", "runPolicy", "suspend"),
-        deadline=("spec", "runPolicy", "activeDeadlineSeconds"),
+        # The MPI operator reads the deadline only when it creates the launcher.
+        deadline=() if name == "MPIJob" else ("spec", "runPolicy", "activeDeadlineSeconds"),
     )
     for name, (version, specs, types) in _TABLE.items()
 ]

@@ -1,17 +1,19 @@
 """Deployment and StatefulSet, pod by pod; LeaderWorkerSet, group by group; and the coscheduling PodGroup."""
 
 import dataclasses
+import hashlib
 import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from moorage.core.api import Exclusive, Job, JobKind, JobSpec, Manifest, Pod, RoleSpec, dig
-from moorage.integrations.jobs.reading import count, kind, role
+from moorage.integrations.jobs.reading import count, kind, role, text
 
 _HASH = "pod-template-hash"
 _LWS = "leaderworkerset.sigs.k8s.io/"
-_SIZE, _GROUP_KEY = f"{_LWS}size", f"{_LWS}group-key"
+_SIZE, _GROUP_KEY, _GROUP_INDEX = f"{_LWS}size", f"{_LWS}group-key", f"{_LWS}group-index"
+_EXCLUSIVE = f"{_LWS}exclusive-topology"
 
 
 def _read_replicas(job: Manifest) -> JobSpec:
@@ -53,10 +55,19 @@ def _read_group(whole: Job, pods: Sequence[Pod]) -> Job:
     # The latest revision may have no workers.
     worker = others[0] if others else replace(leader, name="worker", labels={}, later=True)
     worker = replace(worker, count=workers, left=workers, minimum=workers)
-    if (key := first.annotations.get(f"{_LWS}exclusive-topology")) and (value := first.labels.get(_GROUP_KEY)):
+    if (key := first.annotations.get(_EXCLUSIVE)) and (value := first.labels.get(_GROUP_KEY)):
         # The workers will be confined to their leader's domain.
         worker = replace(worker, exclusive=Exclusive(topology_key=key, label=_GROUP_KEY, groups=(value,)))
     return replace(whole, roles=(leader, worker))
+
+
+def _confine_to_group(job: Manifest, pod: Pod) -> Pod:
+    if not (key := text(job, ("metadata", "annotations", _EXCLUSIVE))):
+        return pod
+    leader = f"{pod.namespace}/{text(job, ('metadata', 'name'))}-{pod.labels[_GROUP_INDEX]}"
+    group = hashlib.sha1(leader.encode(), usedforsecurity=False).hexdigest()
+    exclusive = Exclusive(topology_key=key, label=_GROUP_KEY, groups=(group,))
+    return exclusive.confine(replace(pod, annotations={**pod.annotations, _EXCLUSIVE: key}), group)
 
 
 GANGS = [
@@ -64,8 +75,9 @@ GANGS = [
         kind("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet"),
         _read_groups,
         label=f"{_LWS}name",
-        part=f"{_LWS}group-index",
+        part=_GROUP_INDEX,
         read_part=_read_group,
+        mutate_pod=_confine_to_group,
     ),
     JobKind(
         kind("scheduling.x-k8s.io/v1alpha1", "PodGroup"),

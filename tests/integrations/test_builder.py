@@ -134,7 +134,7 @@ def test_ray_s_groups_are_sized_by_name(lab, mode):
     assert [pod["template"]["spec"]["volumes"][0]["name"] for pod in (cluster["headGroupSpec"], group)] == ["home"] * 2
     root["metadata"]["name"] = "ray"
     del group["template"]["spec"]["volumes"][0], cluster["headGroupSpec"]["template"]["spec"]["volumes"][0]
-    assert [sum(map(bool, simulate(gpu_nodes(1, gpus), root).nodes.values())) > 0 for gpus in (1, 2)] == [False, True]
+    assert [sum(map(bool, simulate(gpu_nodes(1, gpus), root).nodes.values())) > 0 for gpus in (2, 3)] == [False, True]
 
 
 def test_a_ray_job_on_a_cluster_that_is_there(lab):

@@ -16,6 +16,8 @@ from moorage.adapters.testing import (
 )
 from moorage.core import api
 from moorage.core.errors import MoorageError
+from moorage.core.jobs.changes import end
+from moorage.integrations.jobs.kubeflow import KINDS as KUBEFLOW
 from tests.support.job_manifests import (
     batch,
     job_set,
@@ -105,6 +107,14 @@ def test_a_job_passes_its_queue_and_its_time_limit_on_to_its_pods():
         ("team", 65, "TimeLimitExceeded")
     }
     assert len(result.evictions) == 3
+
+
+@pytest.mark.parametrize("version", ["v2beta1", "v1"])
+def test_an_mpi_job_is_suspended_at_its_time_limit_since_its_operator_may_ignore_a_new_deadline(version):
+    job = kubeflow("MPIJob", "mpi", version, Launcher=1, Worker=1).build()
+    (kind,) = (each for each in KUBEFLOW if each.name == "MPIJob")
+    end(job, kind, "it reached its time limit")
+    assert job["spec"]["runPolicy"] == {"suspend": True}
 
 
 def test_the_webhook_sends_a_job_with_our_queue_label_to_us():

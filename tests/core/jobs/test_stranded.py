@@ -18,7 +18,17 @@ from moorage.core.api import BindFailed, Binding, Overdue
 from moorage.core.jobs.edits import due_edit
 from moorage.core.snapshot import audit
 from tests.support import dialects, kueue
-from tests.support.job_manifests import batch, job_set, kubeflow, node, ours, replicated, spark_application, tf_job
+from tests.support.job_manifests import (
+    batch,
+    job_set,
+    kubeflow,
+    leader_workers,
+    node,
+    ours,
+    replicated,
+    spark_application,
+    tf_job,
+)
 from tests.support.scene import Scene
 from tests.support.shorthand import GPU, evicted, running, started
 
@@ -246,6 +256,17 @@ class TestExclusiveTopology:
     def test_none_starts_unless_each_job_has_a_domain(self):
         scene = Scene(self.racks(a=6, b=2), self.job_set(2, 3), self.pod(0, 0), self.pod(1, 0))
         assert (scene.plan(), scene.cause("j-w-0-0").reason) == ({}, "Unschedulable")
+
+    @pytest.mark.parametrize("queued", [False, True])
+    @pytest.mark.parametrize("kind", ["JobSet", "LeaderWorkerSet"])
+    def test_the_simulated_operator_gives_each_group_a_domain(self, kind, queued):
+        made = self.job_set(2, 3)
+        if kind == "LeaderWorkerSet":
+            made = leader_workers(2, 3).build()
+            made["metadata"]["annotations"] = {"leaderworkerset.sigs.k8s.io/exclusive-topology": "rack"}
+        made["metadata"]["labels"] = {f"{kueue.K}queue-name": "q"} if queued else {}
+        result = simulate(self.racks(a=2, b=3, c=1, d=6), kueue.flavor(), kueue.queue("q", 9), made)
+        assert "".join(place[0] for _, place in sorted(result.nodes.items())) in ("bbbddd", "dddbbb")
 
     def test_many_jobs_find_the_few_domains_that_are_whole(self):
         sizes = {f"r{index:02}-": 8 if index % 3 == 2 else 7 for index in range(48)}
