@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import yaml
 
-from moorage.adapters.testing import NodeBuilder
+from moorage.adapters.testing import NodeBuilder, PodBuilder
 from tests.operators.containers import is_live, labels
 from tests.operators.kinds import JOB, PART, Order
 from tests.operators.operators import Installation, install_crds
@@ -113,6 +113,18 @@ class Bed:
         await self._create(job)
         return Job(self, job)
 
+    async def intrude(self):
+        """Start an urgent pod of one CPU in the native queue, and return its path once it has a node."""
+        pod = PodBuilder(f"intruder{next(_NUMBERS)}").requests(cpu=1).label("moorage.dev/queue", "q")
+        await self._create(pod.merge({"spec": {"priorityClassName": "urgent"}}))
+        made = self._made[-1]
+
+        async def bound():
+            return made["metadata"]["uid"] in self.nodes.bound
+
+        await eventually(bound, PATIENCE)
+        return _path(made)
+
     async def describe(self):
         """Say what a person needs to understand a failure."""
         lines = []
@@ -173,18 +185,20 @@ class Job:
     async def outcome(self):
         return self._kind.outcome(await self.read()) if self._kind.outcome else ""
 
-    async def runs(self, count=None, without=frozenset()):
-        """Wait until it has so many pods, all running and none of those given, and return their uids."""
+    async def runs(self, count=None, without=frozenset(), waiting=0):
+        """Wait until so many pods run, none of those given, and so many more wait. Return the uids of the former."""
         count = count or self._kind.pods
 
         async def running():
             assert not await self.outcome()
-            return [pod["status"]["phase"] for pod in self.pods()] == ["Running"] * count and not self.uids() & without
+            phases = sorted(pod["status"]["phase"] for pod in self.pods())
+            return phases == ["Pending"] * waiting + ["Running"] * count and not self.uids() & without
 
         await eventually(running, PATIENCE, every=0.2)
-        assert all(pod["spec"]["nodeName"].startswith("ours") for pod in self.pods())
+        placed = [pod for pod in self.pods() if pod["spec"].get("nodeName")]
+        assert [pod["spec"]["nodeName"].startswith("ours") for pod in placed] == [True] * count
         assert {pod["spec"]["schedulerName"] for pod in self.pods()} == {self._bed.scheduler}
-        return self.uids()
+        return {pod["metadata"]["uid"] for pod in placed}
 
     async def waits(self):
         """Wait until Moorage has said that there is no room for it, and see that it has started nothing."""

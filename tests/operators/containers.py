@@ -1,6 +1,7 @@
 """Plays what would run on the nodes: the kubelet, a Spark driver, and Ray's dashboard."""
 
 import re
+import time
 import uuid
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
@@ -11,6 +12,8 @@ from tests.operators.operators import DASHBOARD_PORT
 from tests.support.kube import KubeError, collection, pod_path
 
 _TERMINATED = 143
+# How long a deleted pod is left as Failed, so that its operator sees it so.
+_LINGER_SECONDS = 1
 
 
 def is_live(pod):
@@ -30,6 +33,7 @@ class Nodes:
         self.pods = []
         # Each pod that ever had a node, by uid.
         self.bound = {}
+        self._stopped = {}
 
     async def __call__(self, kube):
         self.pods = await kube.items("Pod")
@@ -44,11 +48,11 @@ class Nodes:
         await self._report(pod, "Failed" if code else "Succeeded", state)
 
     async def _tend(self, pod):
-        phase = pod["status"]["phase"]
+        phase, now = pod["status"]["phase"], time.monotonic()
         if "deletionTimestamp" in pod["metadata"]:
             if phase in ("Pending", "Running"):
                 await self.exit(pod, _TERMINATED)
-            else:
+            elif now > self._stopped.setdefault(pod["metadata"]["uid"], now) + _LINGER_SECONDS:
                 options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}}
                 await self._kube.request("DELETE", pod_path(pod["metadata"]["name"]), options)
         elif phase == "Pending":

@@ -1,8 +1,10 @@
 """A short description of each job kind, for the scenarios that all of them go through."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+
+import pytest
 
 from tests.operators.operators import JOB_SET, KUBERAY, LWS, MPI, SPARK, TRAINER, TRAINING, Operator
 
@@ -106,7 +108,9 @@ def leader_worker_set(order):
 
 def _kubeflow(kind, version, field, container, leader, order):
     def replicas(part, count):
-        policy = "OnFailure" if order.retries else "Never"
+        # With any other policy, these two fail for a pod that is deleted.
+        retrying = "ExitCode" if (kind, version) in (("XGBoostJob", "v1"), ("MPIJob", "v1")) else "OnFailure"
+        policy = retrying if order.retries else "Never"
         return {"replicas": count, "restartPolicy": policy, "template": order.template(part, container)}
 
     specs = {leader: replicas("leader", 1)} if leader else {}
@@ -214,3 +218,7 @@ _ALL = [
     ),
 ]
 KINDS = {kind.name: kind for kind in _ALL}
+
+
+def of(name, **changes):
+    return pytest.mark.parametrize("kind", [replace(KINDS[name], **changes)], ids=[name])

@@ -1,20 +1,14 @@
 """What only one kind's operator does."""
 
-from dataclasses import replace
-
 import pytest
 
 from tests.operators.bed import PATIENCE
 from tests.operators.containers import labels
-from tests.operators.kinds import KINDS
+from tests.operators.kinds import of
 from tests.operators.operators import MPI_WITH_VOLCANO
 from tests.support.kube import collection, eventually
 
 both_queues = pytest.mark.parametrize("queues", ["native", "kueue"])
-
-
-def of(name, **changes):
-    return pytest.mark.parametrize("kind", [replace(KINDS[name], **changes)], ids=[name])
 
 
 def launcher_last(job):
@@ -73,6 +67,20 @@ async def test_a_launcher_that_waits_for_its_workers_starts_in_the_operators_pod
     groups = collection("scheduling.volcano.sh/v1beta1", "PodGroup", "default")
     assert (await bed.kube.request("GET", f"{groups}/{job.name}"))["spec"]["minMember"] == 3
     await job.finish()
+
+
+@both_queues
+@of("LeaderWorkerSet", pods=6)
+async def test_each_group_of_a_leader_worker_set_with_exclusive_topology_gets_a_rack(bed):
+    def exclusive(job):
+        job["metadata"]["annotations"]["leaderworkerset.sigs.k8s.io/exclusive-topology"] = "rack"
+        job["spec"]["replicas"] = 2
+
+    await bed.open(12, racks=2)
+    job = await bed.submit("job", change=exclusive)
+    await job.runs()
+    places = {(labels(pod)["leaderworkerset.sigs.k8s.io/group-index"], pod["spec"]["nodeName"]) for pod in job.pods()}
+    assert len(places) == len({node for _, node in places}) == 2
 
 
 @both_queues
