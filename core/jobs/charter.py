@@ -116,6 +116,7 @@ def _of_pods(
         started = sum(pod.succeeded or bool(pod.node and not (pod.finished or pod.terminating)) for pod in pods)
         job = replace(job, ready=started >= sum(role.count for role in job.roles), suspendable=False, suspended=False)
     alone = len(pods) == 1 and pods[0].name == identity.name and not identity.part
+    owners = sorted(pods, key=lambda pod: pod.terminating)[:_MOST_OWNERS]
     return Object(
         kind=whole.kind if whole else kind.name,
         name=identity.title,
@@ -123,7 +124,7 @@ def _of_pods(
         uid=whole.uid if whole else pods[0].uid if alone and kind.name == POD.name else "",
         labels=eldest.labels,
         annotations=eldest.annotations,
-        owners=tuple(Owner(POD.api_version, POD.name, pod.name, pod.uid) for pod in pods[:_MOST_OWNERS]),
+        owners=tuple(Owner(POD.api_version, POD.name, pod.name, pod.uid) for pod in owners),
         created=pods[0].created,
         extra={"gates": sorted({gate for pod in live for gate in pod.gates})},
         problem=problem,

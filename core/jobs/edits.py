@@ -113,7 +113,7 @@ def due_tracking(dossier: Dossier, state: ClusterState) -> list[Pod]:
 def due_releases(dossier: Dossier, state: ClusterState) -> Iterator[tuple[Pod, Grant]]:
     """Yield the gated pods that the job's admission covers."""
     gate, crew = dossier.charter.terms.gate, dossier.crew
-    if dossier.phase is not Phase.ADMITTED or not (gate and crew.count(Presence.GATED)):
+    if dossier.phase is not Phase.ADMITTED or not (gate and crew.count(Presence.GATED)) or halt_of(dossier):
         return
     live = [state.pods[key] for key, hand in crew.hands.items() if hand.presence in LIVE]
     for grant in dossier.treatment.grants.values():

@@ -55,6 +55,9 @@ def _grown(charter: Charter, role: Role, admitted: Resources) -> list[str]:
     if not charter.id.part:
         return grown
     # A rolling update replaces one part at a time, and a part keeps its old pods until it is its turn.
+    if role.later and any(charter.unplaced.get(other.name) for other in charter.job.roles if not other.later):
+        # Its turn has come, and these pods will follow.
+        return grown
     new_pods = charter.unplaced.get(role.name, ())
     return [name for name in grown if any(requests.get(name, 0) >= wanted[name] for requests in new_pods)]
 

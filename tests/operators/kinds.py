@@ -144,6 +144,10 @@ def ray_cluster(order):
     return [order.manifest("ray.io/v1", "RayCluster", _ray_spec(order))]
 
 
+def ray_service(order):
+    return [order.manifest("ray.io/v1", "RayService", {"rayClusterConfig": _ray_spec(order)})]
+
+
 def ray_job(order):
     spec = {
         "entrypoint": "true",
@@ -194,6 +198,7 @@ _ALL = [
     _kubeflow_kind("MPIJob", "mpiReplicaSpecs", "mpi", "Launcher", **_MPI),
     _kubeflow_kind("MPIJob", "mpiReplicaSpecs", "mpi", "Launcher", "v2beta1", MPI, **_MPI),
     Kind("RayCluster", (KUBERAY,), ray_cluster, outcome=None, workers="/spec/workerGroupSpecs/0/replicas"),
+    Kind("RayService", (KUBERAY,), ray_service, outcome=None),
     Kind(
         "RayJob",
         (KUBERAY,),

@@ -2,7 +2,10 @@
 
 import pytest
 
+from tests.operators.bed import PATIENCE
+from tests.operators.containers import labels
 from tests.operators.kinds import KINDS, of
+from tests.support.kube import eventually
 
 pytestmark = pytest.mark.parametrize("queues", ["native"])
 
@@ -32,6 +35,26 @@ async def test_a_kubeflow_job_loses_an_extra_worker_alone_only_if_its_operator_r
     await bed.open(3)
     job = await bed.submit("job", retries=retries, change=two_suffice)
     await yields_a_pod(bed, job, alone=retries and kind.name in REPLACE_WORKERS)
+
+
+@pytest.mark.parametrize("kind", [KINDS["PyTorchJob"], KINDS["MPIJob.v2beta1"]], ids=["PyTorchJob", "MPIJob.v2beta1"])
+async def test_a_kubeflow_job_with_a_backoff_limit_of_zero_is_preempted_whole(bed):
+    def strict(job):
+        two_suffice(job)
+        job["spec"]["runPolicy"]["backoffLimit"] = 0
+
+    await bed.open(3)
+    await yields_a_pod(bed, await bed.submit("job", retries=True, change=strict), alone=False)
+
+
+@of("PyTorchJob")
+async def test_an_elastic_pytorch_job_loses_a_worker_alone(bed):
+    def elastic(job):
+        del job["spec"]["pytorchReplicaSpecs"]["Master"]
+        job["spec"]["elasticPolicy"] = {"minReplicas": 2, "maxReplicas": 3}
+
+    await bed.open(3)
+    await yields_a_pod(bed, await bed.submit("job", workers=3, retries=True, change=elastic), alone=True)
 
 
 @of("TFJob")
@@ -84,6 +107,25 @@ async def test_a_ray_job_that_keeps_its_cluster_is_preempted_and_gets_its_settin
     await bed.kube.request("DELETE", intruder)
     await job.runs(without=before)
     assert not (await job.read())["spec"].get("shutdownAfterJobFinishes")
+
+
+@of("RayJob")
+async def test_a_preempted_ray_job_cleans_up_in_redis_and_returns(bed):
+    def tolerant(job):
+        job["spec"]["rayClusterSpec"]["gcsFaultToleranceOptions"] = {"redisAddress": "redis:6379"}
+
+    async def cleaners():
+        running = (pod for pod in job.pods() if pod["status"]["phase"] == "Running")
+        return [pod for pod in running if labels(pod).get("ray.io/node-type") == "redis-cleanup"]
+
+    await bed.open(4)
+    job = await bed.submit("job", change=tolerant)
+    before = await job.runs()
+    intruder = await bed.intrude()
+    (cleaner,) = await eventually(cleaners, PATIENCE)
+    await bed.nodes.exit(cleaner)
+    await bed.kube.request("DELETE", intruder)
+    await job.runs(without=before | {cleaner["metadata"]["uid"]})
 
 
 @of("PyTorchJob")

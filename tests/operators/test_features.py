@@ -58,6 +58,18 @@ async def test_room_is_held_for_a_launcher_that_waits_for_its_workers(bed):
     await take_turns(bed, launcher_last)
 
 
+@both_queues
+@of("PyTorchJob")
+async def test_a_job_that_its_operator_fails_for_a_lost_worker_leaves_its_room(bed):
+    await bed.open(3)
+    job = await bed.submit("job")
+    await job.runs()
+    await bed.nodes.exit(job.pods("worker")[0], 1)
+    await job.ends("Failed")
+    await (await bed.submit("next")).runs()
+    assert len(job.ever_bound()) == 3
+
+
 @pytest.mark.parametrize("queues", ["volcano"])
 @of("MPIJob.v2beta1", operators=(MPI_WITH_VOLCANO,))
 async def test_a_launcher_that_waits_for_its_workers_starts_in_the_operators_pod_group(bed):
@@ -98,6 +110,7 @@ async def test_a_rolling_update_replaces_one_group_at_a_time(bed):
 
     await eventually(replaced, PATIENCE)
     assert len(job.ever_bound()) == 12
+    assert "Reverted" not in {each["reason"] for each in await bed.kube.items("Event")}
 
 
 @pytest.mark.parametrize("queues", ["native"])

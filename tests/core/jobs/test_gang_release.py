@@ -4,9 +4,19 @@ import pytest
 
 from moorage.adapters.testing import OwnerBuilder, PodBuilder, RayClusterBuilder, RayJobBuilder, simulate
 from moorage.core.api import Started
+from moorage.core.jobs.edits import due_releases
 from moorage.core.snapshot import audit
 from tests.support import kueue
-from tests.support.job_manifests import batch, job_set, leader_workers, node, ours, replicated, spark_application
+from tests.support.job_manifests import (
+    batch,
+    job_set,
+    leader_workers,
+    node,
+    ours,
+    replicated,
+    spark_application,
+    template,
+)
 from tests.support.scene import Scene
 from tests.support.shorthand import evicted, running
 
@@ -176,10 +186,12 @@ class TestAnEditedLeaderWorkerSet:
         assert evicted_by(scene, HOUR) == []
         assert {each.membership.minimum for each in scene.state.members.values()} == {2}
 
-    def test_under_kueue_a_group_is_admitted_anew_only_when_its_own_pods_grow(self):
+    @pytest.mark.parametrize("leader_cpu", [2, 1], ids=["its leader grows too", "only its workers grow"])
+    def test_under_kueue_a_group_is_admitted_anew_only_when_its_own_pods_grow(self, leader_cpu):
         def edited(cpu):
             made = leader_workers(1, 2).build()
             made["metadata"]["labels"] = {f"{kueue.K}queue-name": "q"}
+            made["spec"]["leaderWorkerTemplate"]["leaderTemplate"] = template(min(cpu, leader_cpu))
             made["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]["containers"][0]["resources"] = {
                 "requests": {"cpu": cpu}
             }
@@ -197,6 +209,10 @@ class TestAnEditedLeaderWorkerSet:
         scene.plan()
         assert scene.state.jobs["default/LeaderWorkerSet/j-0"].phase.name == "ADMITTED"
         scene.delete(scene.pod("j-0-0"))
-        scene.add(gated(self.group(2, cpu=2))[0])
+        scene.change(scene.pod("j-0-1"), terminating=True)
+        scene.add(gated(self.group(2, cpu=leader_cpu))[0])
+        dossier = scene.state.jobs["default/LeaderWorkerSet/j-0"]
+        assert list(due_releases(dossier, scene.state)) == []
+        assert dossier.charter.source.owners[0].name == "j-0-0"
         scene.plan()
         assert scene.state.jobs["default/LeaderWorkerSet/j-0"].tenure.stop.reason == "OutOfSync"
