@@ -18,7 +18,7 @@ from tests.support.kueue import VERSION, K, flavor, group, priorities, queue, th
 from tests.support.webhook import attempt, path_of, printed, webhook_called
 
 # An operator may wait out a backoff, and spark-submit starts a JVM.
-PATIENCE = 60
+PATIENCE = 120
 _CONTROLLERS = ("job-controller", "statefulset-controller", "garbage-collector-controller")
 _NUMBERS = itertools.count()
 

@@ -219,7 +219,7 @@ _ALL = [
         exiting=("leader",),
         workers="/spec/executor/instances",
         growth="restarts",
-        seconds=30,
+        seconds=45,
     ),
 ]
 KINDS = {kind.name: kind for kind in _ALL}
