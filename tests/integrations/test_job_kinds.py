@@ -84,9 +84,10 @@ def test_others_start_pod_by_pod(job):
     assert (len(result.nodes), running(result)) == (5, 4)
 
 
-@pytest.mark.parametrize("job", GANGS.values(), ids=GANGS)
-def test_a_preempted_gang_goes_whole_and_comes_back(job):
-    result = simulate(node(5), job, urgent(1))
+@pytest.mark.parametrize("name", GANGS)
+def test_a_preempted_gang_goes_whole_and_comes_back(name):
+    # Spark gives up all but its driver and one executor first.
+    result = simulate(node(5), GANGS[name], urgent(4 if name == "SparkApplication" else 1))
     assert len(result.evictions) == 5
     assert set(started(result, "j").values()) == {result["urgent"].finished}
     assert running(result, "j") == 5

@@ -171,6 +171,15 @@ class Job:
     async def read(self):
         return await self._kube.request("GET", self.path)
 
+    async def read_workload(self):
+        """Return the object that Moorage suspends."""
+        job = await self.read()
+        if not self._kind.acts_through:
+            return job
+        made = await self._kube.request("GET", collection(job["apiVersion"], self._kind.acts_through, "default"))
+        (own,) = (each for each in made["items"] if each["metadata"]["ownerReferences"][0]["name"] == self.name)
+        return own
+
     def pods(self, *parts):
         """Its pods that are neither finished nor being deleted."""
         own = (pod for pod in self._bed.nodes.pods if labels(pod).get(JOB) == self.name and is_live(pod))

@@ -66,6 +66,10 @@ class Kind:
     growth: str = "adds"
     # The operator replaces all pods when one is lost.
     restarts_whole: bool = False
+    # It is preempted whole only if its workers' room is not enough.
+    sheds_workers: bool = False
+    # The kind of the job that it makes, if Moorage acts on that one.
+    acts_through: str = ""
     fails_at_time_limit: bool = False
     # A time limit that it can start within.
     seconds: int = 5
@@ -197,8 +201,15 @@ _ALL = [
     _kubeflow_kind("JAXJob", "jaxReplicaSpecs", "jax", None),
     _kubeflow_kind("MPIJob", "mpiReplicaSpecs", "mpi", "Launcher", **_MPI),
     _kubeflow_kind("MPIJob", "mpiReplicaSpecs", "mpi", "Launcher", "v2beta1", MPI, **_MPI),
-    Kind("RayCluster", (KUBERAY,), ray_cluster, outcome=None, workers="/spec/workerGroupSpecs/0/replicas"),
-    Kind("RayService", (KUBERAY,), ray_service, outcome=None),
+    Kind(
+        "RayCluster",
+        (KUBERAY,),
+        ray_cluster,
+        outcome=None,
+        workers="/spec/workerGroupSpecs/0/replicas",
+        sheds_workers=True,
+    ),
+    Kind("RayService", (KUBERAY,), ray_service, outcome=None, acts_through="RayCluster", sheds_workers=True),
     Kind(
         "RayJob",
         (KUBERAY,),
@@ -219,6 +230,7 @@ _ALL = [
         exiting=("leader",),
         workers="/spec/executor/instances",
         growth="restarts",
+        sheds_workers=True,
         seconds=45,
     ),
 ]

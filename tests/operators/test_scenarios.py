@@ -30,7 +30,7 @@ async def test_a_job_starts_whole_and_the_next_waits_until_it_has_finished(bed, 
 
 
 async def test_a_preempted_job_that_has_no_retries_returns_and_finishes(bed, kind):
-    await bed.open(one_pod_short_of_two(kind))
+    await bed.open(kind.pods if kind.sheds_workers else one_pod_short_of_two(kind))
     low = await bed.submit("low")
     before = await low.runs()
     high = await bed.submit("high", urgent=True)
@@ -95,7 +95,7 @@ async def test_a_job_is_stopped_at_its_time_limit(bed, kind, queues):
     await (await bed.submit("next")).runs()
     assert job.ever_bound() == pods
     if queues == "native":
-        assert "time limit" in (await job.read())["metadata"]["annotations"]["moorage.dev/ended"]
+        assert "time limit" in (await job.read_workload())["metadata"]["annotations"]["moorage.dev/ended"]
         if kind.fails_at_time_limit:
             await job.ends("Failed")
     if not kind.restarts_whole:
