@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from moorage.core.migration import mentions_in_old
 from moorage.core.model.admission import Grant, Ground
 from moorage.core.model.base import Value
 from moorage.core.model.hold import Hold
 from moorage.core.model.node import Node
 from moorage.core.model.objects import Object
-from moorage.core.model.pod import Binding, Mention, Pod
+from moorage.core.model.pod import Binding, Cause, Mention, Pod
 from moorage.core.model.stage import Step
 
 AnyObject = Pod | Node | Object[Any]
@@ -16,6 +17,13 @@ AnyObject = Pod | Node | Object[Any]
 # Raise this whenever the same state would give another decision or message. `replay --verify` then knows that a
 # difference in an older log is no fault.
 PLANNER_VERSION = 1
+
+# The other workloads and pods that a decision's message names. It is None in logs of planner version 0.
+_Mentions = tuple[Mention, ...] | None
+
+
+def _cause(reason: str, message: str, mentions: _Mentions) -> Cause:
+    return Cause(reason, message, mentions_in_old(message) if mentions is None else mentions)
 
 
 class PluginRecord(Value, frozen=True):
@@ -99,7 +107,11 @@ class Wait(Value, frozen=True, tag="Wait"):
     review: bool = False
     # No amount of waiting for others would start them, so they are no part of their queue's demand.
     stuck: bool = False
-    mentions: tuple[Mention, ...] | None = None
+    mentions: _Mentions = None
+
+    @property
+    def cause(self) -> Cause:
+        return _cause(self.reason, self.message, self.mentions)
 
 
 class Evict(Value, frozen=True, tag="Evict"):
@@ -114,7 +126,11 @@ class Evict(Value, frozen=True, tag="Evict"):
     borrowing: bool = False
     # The victims' job goes on without them.
     spares_job: bool = False
-    mentions: tuple[Mention, ...] | None = None
+    mentions: _Mentions = None
+
+    @property
+    def cause(self) -> Cause:
+        return _cause(self.ground.value, self.message, self.mentions)
 
 
 class Held(Value, frozen=True, tag="Held"):
@@ -131,7 +147,11 @@ class Released(Value, frozen=True, tag="Released"):
     key: str
     message: str
     requeue: float = 0.0
-    mentions: tuple[Mention, ...] | None = None
+    mentions: _Mentions = None
+
+    @property
+    def cause(self) -> Cause:
+        return _cause("", self.message, self.mentions)
 
 
 class Staged(Value, frozen=True, tag="Staged"):

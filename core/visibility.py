@@ -1,33 +1,35 @@
-"""Which namespaces somebody may see the details of."""
+"""Which namespaces somebody may see the details of, and the hiding of other tenants' names in messages."""
 
-import re
+from collections.abc import Iterable
 
 import msgspec
 
-# The places where the planner's messages name a workload or a pod other than the one that they are about.
-_WORKLOAD = re.compile(
-    r"(?:(?<=held for )|(?<=; )|(?<=order, and )|(?<=room for ))\S+ (?P<namespace>[-a-z0-9]+)/.*?"
-    r"(?=, expected to start|; | and \d+ more| is ahead| of queue |\. \n|\Z)",
-    re.DOTALL,
-)
-_POD = re.compile(r"\A(?P<namespace>[-a-z0-9]+)/.+(?= was not evicted| is stuck in terminating)")
+from moorage.core.model.pod import Cause, Mention
 
 
 class Visibility(msgspec.Struct, frozen=True):
-    # None is all of them.
+    """The namespaces that a reader may see. None is all of them."""
+
     namespaces: frozenset[str] | None
 
     def sees(self, namespace: str) -> bool:
         return self.namespaces is None or not namespace or namespace in self.namespaces
 
-    def told(self, message: str) -> str:
-        """Return the planner's message without the names that are out of sight."""
-        if self.namespaces is None:
-            return message
-        message = _WORKLOAD.sub(
-            lambda found: found[0] if self.sees(found["namespace"]) else "another workload", message
-        )
-        return _POD.sub(lambda found: found[0] if self.sees(found["namespace"]) else "another pod", message)
+    def redact(self, message: str, mentions: Iterable[Mention]) -> str:
+        """Return the message without the names that it mentions and that this reader may not see."""
+        hidden = (each for each in mentions if not self.sees(each.namespace))
+        # Longest first, since one name may begin with another.
+        for mention in sorted(hidden, key=lambda each: -len(each.name)):
+            message = message.replace(mention.name, f"another {mention.what}")
+        return message
+
+    def message_of(self, cause: Cause) -> str:
+        return self.redact(cause.message, cause.mentions)
 
 
 EVERYTHING = Visibility(None)
+
+
+def as_seen_in(namespace: str, cause: Cause) -> Cause:
+    """Return the cause as it may be written on an object in this namespace, where that tenant can read it."""
+    return Cause(cause.reason, Visibility(frozenset([namespace])).message_of(cause)) if cause.mentions else cause

@@ -175,9 +175,7 @@ class Router:
         entries = [each for each in history.entries if each.seq <= state.seq]
         if not (entries or target):
             raise not_found(ref, context)
-        return page_of(
-            entries, lambda each: replace(each, message=context.visibility.told(each.message)), asked, context
-        )
+        return page_of(entries, lambda each: history.as_seen(each, context.visibility), asked, context)
 
     def _explanation(self, asked: AskExplanation, context: QueryContext) -> LongRead[Explanation]:
         ref, state = Ref(kind=asked.kind, namespace=asked.namespace, name=asked.name), context.state

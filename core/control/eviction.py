@@ -30,6 +30,7 @@ from moorage.core.model.workload import MemberPhase
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor, ObjectRef, ObjectWrite, WriteError
 from moorage.core.state.jobs import JobState
+from moorage.core.visibility import as_seen_in
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,10 @@ class Eviction:
         for victim in self._evict.victims:
             job = state.jobs.get(state.members[victim.pod].job) if victim.pod in state.pods else None
             if job and job.phase is Phase.STOPPING and not job.resolved.terms.gate:
-                self._executor.report_evicted(victim, self._evict.ground, self._evict.message)
+                self._report_evicted(victim)
+
+    def _report_evicted(self, victim: Binding) -> None:
+        self._executor.report_evicted(victim, self._evict.ground, _message_for(victim.pod, self._evict))
 
     def _split_victims(self) -> tuple[_Victims, _Victims]:
         """Return the victims that are evicted as pods, by workload; and those whose job is suspended, by job."""
@@ -123,9 +127,9 @@ class Eviction:
             self._fail(victims, [] if refusal == _NOT_NEEDED else victims, refusal)
             return
         if job:
-            post_job_event(self._executor, job, "Normal", evict.ground.value, evict.message)
+            post_job_event(self._executor, job, "Normal", evict.ground.value, _message_for(key, evict))
         for victim in victims:
-            self._executor.report_evicted(victim, evict.ground, evict.message)
+            self._report_evicted(victim)
         await self._await_deletion(key, victims)
 
     async def _await_deletion(self, key: str, victims: list[Binding]) -> None:
@@ -253,6 +257,11 @@ class Eviction:
     async def _until(done: Callable[[], bool]) -> None:
         while not done():  # noqa: ASYNC110 - the state has no event for this
             await asyncio.sleep(_POLL_SECONDS)
+
+
+def _message_for(key: str, evict: Evict) -> str:
+    """Return the eviction's message as the tenant of this pod or job may read it."""
+    return as_seen_in(key.partition("/")[0], evict.cause).message
 
 
 def _always() -> bool:

@@ -19,7 +19,7 @@ from moorage.core.policy import Policy
 from moorage.core.ports import Executor
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import JobState
-from moorage.core.visibility import Visibility
+from moorage.core.visibility import as_seen_in
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class UnschedulableReporter:
 
     def record_wait(self, wait: Wait, now: float) -> None:
         before = self._store.state
-        self.record_and_report(wait, wait.pods, Cause(wait.reason, wait.message), now, with_event=not wait.review)
+        self.record_and_report(wait, wait.pods, wait.cause, now, with_event=not wait.review)
         if self._store.state.jobs and not wait.review:
             self._report_on_job(wait, before)
 
@@ -63,10 +63,12 @@ class UnschedulableReporter:
         state = self._store.state
         nominated = state.nominations(event) if isinstance(event, Wait) else {}
 
+        shown = as_seen_in(pods[0].partition("/")[0], cause)
+
         def needs_write(pod: Pod) -> bool:
             # After a restart, a pod may already say this. Once we have written to it, the watch may be behind.
             written = self.has_held or pod.key in state.causes
-            return written or (pod.reported, pod.nominated) != (cause, nominated.get(pod.key, ""))
+            return written or (pod.reported, pod.nominated) != (shown, nominated.get(pod.key, ""))
 
         stale = [key for key in pods if key in state.pods and needs_write(state.pods[key])]
 
@@ -75,7 +77,7 @@ class UnschedulableReporter:
             for key in stale:
                 if latest.causes.get(key) == cause:
                     self._executor.report_waiting(
-                        latest.pods[key], cause, nominated=nominated.get(key, ""), with_event=with_event
+                        latest.pods[key], shown, nominated=nominated.get(key, ""), with_event=with_event
                     )
 
         self._store.record(event, at=now)
@@ -98,16 +100,16 @@ class UnschedulableReporter:
 
     def _report_on_job(self, wait: Wait, state: ClusterState) -> None:
         member, now = state.members[wait.pods[0]], self._store.now()
+        shown = as_seen_in(member.pod.namespace, wait.cause)
         # After a restart, a pod that already says so shows that its job has been told.
-        if (pod := state.pods.get(member.pod.key)) and pod.reported == Cause(wait.reason, wait.message):
+        if (pod := state.pods.get(member.pod.key)) and pod.reported == shown:
             return
         if (job := next(_jobs_of(member, state), None)) is None:
             return
         reason, since = self._last_event.pop(job.uid, ("", 0.0))
         if reason != wait.reason or now > since + _REPEAT_SECONDS:
-            since, namespace = now, member.pod.namespace
-            message = Visibility(frozenset([namespace])).told(wait.message)
-            self._warn_when_durable(job, namespace, wait.reason, message)
+            since = now
+            self._warn_when_durable(job, member.pod.namespace, wait.reason, shown.message)
         self._last_event[job.uid] = wait.reason, since
         if len(self._last_event) > _MOST_REMEMBERED:
             self._last_event.popitem(last=False)

@@ -100,8 +100,8 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
                 return state
             unbound = unplace_expected_if_idle(unbound, binding.pod, policy)
             return _set_cause(unbound, (binding.pod,) if refused else (), Cause(SCHEDULER_ERROR, message))
-        case Wait(pods=pods, reason=reason, message=message, stuck=stuck):
-            return _set_cause(state, pods, Cause(reason, message), stuck=stuck)
+        case Wait():
+            return _set_cause(state, event.pods, event.cause, stuck=event.stuck)
         case Evict(victims=victims, hold=hold):
             state = stop_evicted_jobs(note_eviction(state, event), event, policy)
             state = _set_evicting(state, victims, True, policy)
@@ -281,8 +281,8 @@ def _set_hold(state: ClusterState, key: str, hold: Hold | None) -> ClusterState:
     # Clearing the pods' causes has them reported again, with their nominated nodes. Not so if a reservation only moves.
     if not (former and hold and former.purpose is hold.purpose is Purpose.RESERVATION):
         state = _set_cause(state, [place.pod for each in (former, hold) if each for place in each.places], None)
-    change_log = state.change_log.then(HOLD, key)
-    return replace(end_search_backoff(state), holds=put(state.holds, key, hold), change_log=change_log)
+    state = end_search_backoff(state)
+    return replace(state, holds=put(state.holds, key, hold), change_log=state.change_log.then(HOLD, key))
 
 
 def _release_hold(state: ClusterState, released: Released) -> ClusterState:

@@ -13,6 +13,7 @@ from rpds import HashTrieMap
 from moorage.core.events import AnyObject, PolicyRecord
 from moorage.core.fold.indexes import start_of
 from moorage.core.fold.jobs.index import rebuild_jobs
+from moorage.core.migration import mentions_in_old
 from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.base import Value
 from moorage.core.model.gpus import cost_of
@@ -84,7 +85,12 @@ class Snapshot(Value, frozen=True, kw_only=True):
             slices=HashTrieMap(policy.typed_slices(self.slices)),
             **{name: getattr(self, name) for name in _TIMES},
         )
-        return rebuild(replace(facts, **{name: HashTrieMap(getattr(self, name)) for name in _MAPS}), policy)
+        maps = {name: getattr(self, name) for name in _MAPS}
+        if not self.policy.planner_version:
+            maps["causes"] = {
+                key: replace(old, mentions=mentions_in_old(old.message)) for key, old in self.causes.items()
+            }
+        return rebuild(replace(facts, **{name: HashTrieMap(each) for name, each in maps.items()}), policy)
 
 
 # The facts that a snapshot saves as they are. To save another, give both classes a field of that name.

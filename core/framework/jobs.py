@@ -120,6 +120,7 @@ class JobKind:
         adjust: Returns the fields to set on admission, beside the roles' node selectors and tolerations.
         spawn: For simulations: returns the job that its operator makes of it, given the manifests of the kinds in
             `draws_on`.
+        mutate_pod: For simulations: returns what its operator's webhook makes of a new pod, given the job.
         title: What its jobs are called, where another kind has its name.
         webhook_names_scheduler: Its operator's pod webhook, and not a template, gives the pods that have its `label`
             their scheduler name.
@@ -143,6 +144,7 @@ class JobKind:
     adjust: Callable[[Manifest, Sequence[Grant]], Iterable[tuple[Path, Any]]] | None = None
     spawn: Callable[[Manifest, Sequence[Manifest]], Manifest] | None = None
     draws_on: tuple[str, ...] = ()
+    mutate_pod: Callable[[Manifest, Pod], Pod] | None = None
     title: str = ""
     webhook_names_scheduler: bool = False
 

@@ -199,7 +199,7 @@ def _workload_row(entry: Entry, place: int | None, context: QueryContext) -> Wor
         since=timestamp(min(starts, default=stop.time if stop else target.created)),
         place=place,
         reason=status.cause.reason,
-        message=context.visibility.told(status.cause.message),
+        message=context.visibility.message_of(status.cause),
     )
 
 

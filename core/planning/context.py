@@ -113,7 +113,7 @@ class CycleContext:
     def asks_for_nodes(self) -> str | None:
         """Its present reason, since under a limit only so many pods may be Unschedulable."""
         cause = self.state.causes.get(self.unit.members[0].pod.key) if self.queue_node.limited else None
-        return cause and cause.reason
+        return cause.reason if cause else None
 
     @trait
     def identity(self) -> Hashable:
@@ -309,7 +309,7 @@ class CycleContext:
     def older_reservations(self) -> frozenset[str]:
         """The reservations of workloads that have waited longer than this one."""
         held, workloads = self.cache.quota_cache.held, self.state.workloads
-        ages = ((key, workloads[held[key][0].workload].eldest[0]) for key in self.cache.holds.windows if held[key])
+        ages = ((key, workloads[held[key][0].workload].oldest[0]) for key in self.cache.holds.windows if held[key])
         return frozenset(key for key, created in ages if created < self.pending.workload.created)
 
     @cached_property
@@ -356,7 +356,6 @@ class CycleContext:
         *,
         stuck: bool = False,
         lacks_only_nodes: bool = False,
-        **fields: Any,
     ) -> Unschedulable:
         """Return the result of a stage that has turned the unit away, with the retries that this context adds."""
         cache, events = self.cache, list[Hashable]()
@@ -378,19 +377,20 @@ class CycleContext:
         own_timer = self.may_evict_at if self.now < self.may_evict_at else math.inf
         retry |= on(*events)._replace(at=self.timer, own_timer=own_timer)
         is_like_others = self.request is self.all_pods and not (self.has_history or in_growing_pool)
+        failure_key = None
         if lacks_only_nodes and retry.no_fit and is_like_others and not self.wants_admission:
             nodes = self.request.signature, quota_filter and quota_filter.key
-            fields["failure_key"] = nodes, self.time_limit, self.starved, stuck
+            failure_key = nodes, self.time_limit, self.starved, stuck
         else:
             # What its rules read bears on whether it is stuck, and on which pods pass the prechecks.
             retry = retry._replace(no_fit=(retry.no_fit or NoFit()).watching(self.all_pods.rules()))
         # Without queues there is no demand to leave a stuck unit out of.
         stuck &= bool(cache.policy.queues)
-        return Unschedulable(reason, details, retry, self.equivalence_key, stuck=stuck, **fields)
+        return Unschedulable(reason, details, retry, self.equivalence_key, failure_key, stuck)
 
-    def refused(self, cause: Cause, retry: RetryOn = NEVER, **fields: Any) -> Unschedulable:
+    def refused(self, cause: Cause, retry: RetryOn = NEVER, *, stuck: bool = False) -> Unschedulable:
         """The same for a cause that has no structured details, as a plugin's."""
-        return self.unschedulable(cause.reason, lambda: [Message(cause.message)], retry, **fields)
+        return self.unschedulable(cause.reason, lambda: [Message(cause.message, cause.mentions)], retry, stuck=stuck)
 
 
 def _suits_a_new_node(pool: Pool, pod: Pod) -> bool:

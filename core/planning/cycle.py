@@ -107,7 +107,7 @@ def validate(ctx: CycleContext) -> Unschedulable | None:
 def invalid(ctx: CycleContext, cause: Cause, retry: RetryOn = NEVER) -> Unschedulable:
     """Return the result for a unit whose traits cannot be worked out, and which therefore waits by itself."""
     stuck = bool(ctx.cache.policy.queues)
-    return Unschedulable(cause.reason, lambda: [Message(cause.message)], retry, ctx.unit, stuck=stuck)
+    return Unschedulable(cause.reason, lambda: [Message(cause.message, cause.mentions)], retry, ctx.unit, stuck=stuck)
 
 
 def _awaits_its_operator(ctx: CycleContext) -> Cause | None:

@@ -53,6 +53,12 @@ class _Why(NamedTuple):
     def adding(self, more: Callable[[], Sequence[Detail]]) -> "_Why":
         return self._replace(details=lambda: [*self.details(), *more()])
 
+    def result(
+        self, ctx: CycleContext, retry: RetryOn, *, stuck: bool = False, lacks_only_nodes: bool = False
+    ) -> Unschedulable:
+        result = ctx.unschedulable(self.reason, self.details, retry, stuck=stuck, lacks_only_nodes=lacks_only_nodes)
+        return result._replace(assignment=self.assignment)
+
 
 def message(result: Unschedulable) -> Message:
     try:
@@ -73,8 +79,8 @@ def why_it_waits(ctx: CycleContext, attempt: Attempt) -> Unschedulable:
         return _holding(ctx, ctx.hold, why, attempt.retry)
     # A starved unit under a limit also waits for the reservations of that limit's quota to end.
     lacks_only_nodes = not (ctx.scalable_pools or (ctx.starved and ctx.queue_node.limited))
-    fields = {"assignment": why.assignment, "hold_fault": ctx.hold_fault}
-    return ctx.unschedulable(why.reason, why.details, attempt.retry, lacks_only_nodes=lacks_only_nodes, **fields)
+    result = why.result(ctx, attempt.retry, lacks_only_nodes=lacks_only_nodes)
+    return result._replace(hold_fault=ctx.hold_fault)
 
 
 def why_nothing_helps(ctx: CycleContext, attempt: Attempt, *, stuck: bool) -> Unschedulable:
@@ -84,8 +90,7 @@ def why_nothing_helps(ctx: CycleContext, attempt: Attempt, *, stuck: bool) -> Un
         retry = retry._replace(no_fit=retry.no_fit.whatever_ends())
     if ctx.scalable_pools:
         retry |= on(VICTIMS_CHANGED)
-    fields = {"assignment": why.assignment, "stuck": stuck}
-    return ctx.unschedulable(why.reason, why.details, retry, lacks_only_nodes=not ctx.scalable_pools, **fields)
+    return why.result(ctx, retry, stuck=stuck, lacks_only_nodes=not ctx.scalable_pools)
 
 
 def waits_for_victims(ctx: CycleContext, hold: Hold, attempt: Attempt) -> Unschedulable:
@@ -98,7 +103,7 @@ def waits_for_nodes(ctx: CycleContext, hold: Hold, attempt: Attempt) -> Unschedu
     """Return the result for a unit that has asked a pool to grow. With a cause, it has lost its quota there."""
     if attempt.cause:
         why = _obstacle(ctx, stuck=False) if ctx.limit_reached else _Why.stated(OVER_LIMIT, attempt.cause.message)
-        return ctx.unschedulable(why.reason, why.details, attempt.retry, assignment=why.assignment)
+        return why.result(ctx, attempt.retry)
     (assignment,) = attempt.short_of_nodes
     why = _Why(UNSCHEDULABLE, partial(_lack_of_nodes, ctx, assignment), assignment)
     return _holding(ctx, hold, why, attempt.retry)
@@ -110,8 +115,7 @@ def _holding(ctx: CycleContext, hold: Hold, why: _Why, retry: RetryOn) -> Unsche
     retry |= on((HOLD_OF, hold.key)) | RetryOn(at=min(overdue, default=math.inf))
     if hold.purpose is Purpose.RESERVATION or ctx.wants_admission:
         retry |= on(CAPACITY_FREED)
-    why = why.adding(partial(_about_hold, ctx, hold))
-    return ctx.unschedulable(why.reason, why.details, retry, keeps_hold=True, assignment=why.assignment)
+    return why.adding(partial(_about_hold, ctx, hold)).result(ctx, retry)._replace(keeps_hold=True)
 
 
 def _about_hold(ctx: CycleContext, hold: Hold) -> list[Detail]:

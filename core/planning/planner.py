@@ -208,7 +208,7 @@ class Planner:
         if member is None or member.workload_key is None or member.phase is not MemberPhase.PENDING:
             return None
         unit = self._scheduling_queue.unit_of(member.workload_key, pod)
-        return unit and self._context(unit, now)
+        return self._context(unit, now) if unit else None
 
     def _catch_up(self, state: ClusterState, now: float) -> None:
         if state is self._cache.state and now == self._now:

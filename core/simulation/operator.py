@@ -1,6 +1,7 @@
 """The simulated operator of one job that has a manifest. state_operator.py is for jobs that have none."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
@@ -12,7 +13,7 @@ from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
 from moorage.core.fold.jobs.mutations import Mutation
 from moorage.core.framework.jobs import JobKind, RoleSpec
-from moorage.core.model.job import ENDED, Job
+from moorage.core.model.job import ENDED, Exclusive, Job
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Pod
@@ -145,11 +146,14 @@ class Operator:
             pods = self._pods_of(role_key)
             if (lacking := self._left(role_key, role) - len(pods.live)) > 0 and self._may_begin(role_key, role):
                 template = self._template(role_key, role)
-                numbers = range(_runs(role)) if role.index_label else count()
-                for number, name in list(islice(self._free_names(role_key, numbers, is_taken), lacking)):
-                    labels = {**template.object.labels, **({role.index_label: str(number)} if role.index_label else {})}
-                    pod = replace(template.object, name=name, labels=labels)
-                    yield role_key, dataclasses.replace(template, object=pod)
+                assert isinstance(template.object, Pod)
+                new_pods = (
+                    self._exclusive_pods(role_key, role, role.exclusive, template.object, is_taken)
+                    if role.exclusive
+                    else self._numbered_pods(role_key, role, template.object, is_taken)
+                )
+                for pod in list(islice(new_pods, lacking)):
+                    yield role_key, dataclasses.replace(template, object=self._mutated(pod))
 
     def uncreated(self, is_taken: Callable[[str], bool]) -> Iterator[tuple[RoleKey, str]]:
         """Yield the role and name of each pod that the job still lacks, whether or not it is due."""
@@ -196,6 +200,30 @@ class Operator:
             >= min(self._left(own, other), other.count if other.minimum is None else other.minimum)
             for other in early
         )
+
+    def _numbered_pods(
+        self, role_key: RoleKey, role: RoleSpec, template: Pod, is_taken: Callable[[str], bool]
+    ) -> Iterator[Pod]:
+        for number, name in self._free_names(role_key, range(_runs(role)) if role.index_label else count(), is_taken):
+            labels = {**template.labels, **({role.index_label: str(number)} if role.index_label else {})}
+            yield replace(template, name=name, labels=labels)
+
+    def _exclusive_pods(
+        self, role_key: RoleKey, role: RoleSpec, exclusive: Exclusive, template: Pod, is_taken: Callable[[str], bool]
+    ) -> Iterator[Pod]:
+        """A group's other pods are refused until its first has a node."""
+        live = self._pods_of(role_key).live.values()
+        present = Counter(pod.labels.get(exclusive.label) for pod in live)
+        placed = {pod.labels.get(exclusive.label) for pod in live if _is_running(pod)}
+        width, runs = (total // len(exclusive.groups) for total in (role.count, _runs(role)))
+        for index, group in enumerate(exclusive.groups):
+            names = self._free_names(role_key, range(index * runs, (index + 1) * runs), is_taken)
+            for _, name in islice(names, max((width if group in placed else 1) - present[group], 0)):
+                yield exclusive.confine(replace(template, name=name), group)
+
+    def _mutated(self, pod: Pod) -> Pod:
+        mutate = self.pod_owner.kind.mutate_pod
+        return mutate(self.pod_owner.manifest.content, pod) if mutate else pod
 
     def _free_names(
         self, role_key: RoleKey, numbers: Iterable[int], is_taken: Callable[[str], bool]

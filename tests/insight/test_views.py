@@ -3,11 +3,13 @@
 import json
 from datetime import UTC, datetime
 
+import msgspec
 import pytest
 
 from moorage.adapters.query_worker import router
 from moorage.adapters.query_worker.wire import Request
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueBuilder
+from moorage.core.events import Wait
 from moorage.core.insight.forecast import what_if
 from moorage.core.insight.history import state_history
 from moorage.core.insight.questions import (
@@ -22,6 +24,7 @@ from moorage.core.insight.questions import (
     AskWorkloads,
     RefusedError,
 )
+from moorage.core.model.pod import Mention
 from moorage.core.ports import Term
 from moorage.core.visibility import EVERYTHING, Visibility
 from tests.support import dialects as d
@@ -309,5 +312,13 @@ def test_a_tenant_learns_no_name_of_anothers(cluster):
         ("queue kueue/q is limited to 4 example.com/fpga", "queue kueue/q is limited to 4 example.com/fpga"),
     ],
 )
-def test_messages_lose_the_names_that_are_out_of_sight(message, told):
-    assert Visibility(frozenset("a")).told(message) == told
+def test_messages_in_old_logs_lose_the_names_that_are_out_of_sight(message, told):
+    old = msgspec.convert({"type": "Wait", "workload": "a/pod/p", "pods": [], "reason": "R", "message": message}, Wait)
+    assert Visibility(frozenset("a")).message_of(old.cause) == told
+
+
+def test_only_the_names_that_a_message_lists_are_hidden_whatever_its_wording():
+    mentions = (Mention("b", "Job b/x", "workload"), Mention("b", "Job b/x2", "workload"), Mention("a", "a/p", "pod"))
+    wait = Wait("a/pod/p", (), "R", "Job b/x2 and Job b/x displace a/p; see c/d", mentions=mentions)
+    seen = Visibility(frozenset("a")).message_of(wait.cause)
+    assert seen == "another workload and another workload displace a/p; see c/d"

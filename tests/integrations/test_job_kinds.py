@@ -16,6 +16,8 @@ from moorage.adapters.testing import (
 )
 from moorage.core import api
 from moorage.core.errors import MoorageError
+from moorage.core.jobs.changes import end
+from moorage.integrations.jobs.kubeflow import KINDS as KUBEFLOW
 from tests.support.job_manifests import (
     batch,
     job_set,
@@ -82,9 +84,10 @@ def test_others_start_pod_by_pod(job):
     assert (len(result.nodes), running(result)) == (5, 4)
 
 
-@pytest.mark.parametrize("job", GANGS.values(), ids=GANGS)
-def test_a_preempted_gang_goes_whole_and_comes_back(job):
-    result = simulate(node(5), job, urgent(1))
+@pytest.mark.parametrize("name", GANGS)
+def test_a_preempted_gang_goes_whole_and_comes_back(name):
+    # Spark gives up all but its driver and one executor first.
+    result = simulate(node(5), GANGS[name], urgent(4 if name == "SparkApplication" else 1))
     assert len(result.evictions) == 5
     assert set(started(result, "j").values()) == {result["urgent"].finished}
     assert running(result, "j") == 5
@@ -105,6 +108,14 @@ def test_a_job_passes_its_queue_and_its_time_limit_on_to_its_pods():
         ("team", 65, "TimeLimitExceeded")
     }
     assert len(result.evictions) == 3
+
+
+@pytest.mark.parametrize("version", ["v2beta1", "v1"])
+def test_an_mpi_job_is_suspended_at_its_time_limit_since_its_operator_may_ignore_a_new_deadline(version):
+    job = kubeflow("MPIJob", "mpi", version, Launcher=1, Worker=1).build()
+    (kind,) = (each for each in KUBEFLOW if each.name == "MPIJob")
+    end(job, kind, "it reached its time limit")
+    assert job["spec"]["runPolicy"] == {"suspend": True}
 
 
 def test_the_webhook_sends_a_job_with_our_queue_label_to_us():

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import yaml
 
-from moorage.adapters.testing import NodeBuilder
+from moorage.adapters.testing import NodeBuilder, PodBuilder
 from tests.operators.containers import is_live, labels
 from tests.operators.kinds import JOB, PART, Order
 from tests.operators.operators import Installation, install_crds
@@ -18,7 +18,7 @@ from tests.support.kueue import VERSION, K, flavor, group, priorities, queue, th
 from tests.support.webhook import attempt, path_of, printed, webhook_called
 
 # An operator may wait out a backoff, and spark-submit starts a JVM.
-PATIENCE = 60
+PATIENCE = 120
 _CONTROLLERS = ("job-controller", "statefulset-controller", "garbage-collector-controller")
 _NUMBERS = itertools.count()
 
@@ -113,6 +113,18 @@ class Bed:
         await self._create(job)
         return Job(self, job)
 
+    async def intrude(self):
+        """Start an urgent pod of one CPU in the native queue, and return its path once it has a node."""
+        pod = PodBuilder(f"intruder{next(_NUMBERS)}").requests(cpu=1).label("moorage.dev/queue", "q")
+        await self._create(pod.merge({"spec": {"priorityClassName": "urgent"}}))
+        made = self._made[-1]
+
+        async def bound():
+            return made["metadata"]["uid"] in self.nodes.bound
+
+        await eventually(bound, PATIENCE)
+        return _path(made)
+
     async def describe(self):
         """Say what a person needs to understand a failure."""
         lines = []
@@ -159,6 +171,15 @@ class Job:
     async def read(self):
         return await self._kube.request("GET", self.path)
 
+    async def read_workload(self):
+        """Return the object that Moorage suspends."""
+        job = await self.read()
+        if not self._kind.acts_through:
+            return job
+        made = await self._kube.request("GET", collection(job["apiVersion"], self._kind.acts_through, "default"))
+        (own,) = (each for each in made["items"] if each["metadata"]["ownerReferences"][0]["name"] == self.name)
+        return own
+
     def pods(self, *parts):
         """Its pods that are neither finished nor being deleted."""
         own = (pod for pod in self._bed.nodes.pods if labels(pod).get(JOB) == self.name and is_live(pod))
@@ -173,18 +194,20 @@ class Job:
     async def outcome(self):
         return self._kind.outcome(await self.read()) if self._kind.outcome else ""
 
-    async def runs(self, count=None, without=frozenset()):
-        """Wait until it has so many pods, all running and none of those given, and return their uids."""
+    async def runs(self, count=None, without=frozenset(), waiting=0):
+        """Wait until so many pods run, none of those given, and so many more wait. Return the uids of the former."""
         count = count or self._kind.pods
 
         async def running():
             assert not await self.outcome()
-            return [pod["status"]["phase"] for pod in self.pods()] == ["Running"] * count and not self.uids() & without
+            phases = sorted(pod["status"]["phase"] for pod in self.pods())
+            return phases == ["Pending"] * waiting + ["Running"] * count and not self.uids() & without
 
         await eventually(running, PATIENCE, every=0.2)
-        assert all(pod["spec"]["nodeName"].startswith("ours") for pod in self.pods())
+        placed = [pod for pod in self.pods() if pod["spec"].get("nodeName")]
+        assert [pod["spec"]["nodeName"].startswith("ours") for pod in placed] == [True] * count
         assert {pod["spec"]["schedulerName"] for pod in self.pods()} == {self._bed.scheduler}
-        return self.uids()
+        return {pod["metadata"]["uid"] for pod in placed}
 
     async def waits(self):
         """Wait until Moorage has said that there is no room for it, and see that it has started nothing."""

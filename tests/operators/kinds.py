@@ -1,8 +1,10 @@
 """A short description of each job kind, for the scenarios that all of them go through."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+
+import pytest
 
 from tests.operators.operators import JOB_SET, KUBERAY, LWS, MPI, SPARK, TRAINER, TRAINING, Operator
 
@@ -64,6 +66,10 @@ class Kind:
     growth: str = "adds"
     # The operator replaces all pods when one is lost.
     restarts_whole: bool = False
+    # It is preempted whole only if its workers' room is not enough.
+    sheds_workers: bool = False
+    # The kind of the job that it makes, if Moorage acts on that one.
+    acts_through: str = ""
     fails_at_time_limit: bool = False
     # A time limit that it can start within.
     seconds: int = 5
@@ -106,7 +112,9 @@ def leader_worker_set(order):
 
 def _kubeflow(kind, version, field, container, leader, order):
     def replicas(part, count):
-        policy = "OnFailure" if order.retries else "Never"
+        # With any other policy, these two fail for a pod that is deleted.
+        retrying = "ExitCode" if (kind, version) in (("XGBoostJob", "v1"), ("MPIJob", "v1")) else "OnFailure"
+        policy = retrying if order.retries else "Never"
         return {"replicas": count, "restartPolicy": policy, "template": order.template(part, container)}
 
     specs = {leader: replicas("leader", 1)} if leader else {}
@@ -138,6 +146,10 @@ def _ray_spec(order):
 
 def ray_cluster(order):
     return [order.manifest("ray.io/v1", "RayCluster", _ray_spec(order))]
+
+
+def ray_service(order):
+    return [order.manifest("ray.io/v1", "RayService", {"rayClusterConfig": _ray_spec(order)})]
 
 
 def ray_job(order):
@@ -189,7 +201,15 @@ _ALL = [
     _kubeflow_kind("JAXJob", "jaxReplicaSpecs", "jax", None),
     _kubeflow_kind("MPIJob", "mpiReplicaSpecs", "mpi", "Launcher", **_MPI),
     _kubeflow_kind("MPIJob", "mpiReplicaSpecs", "mpi", "Launcher", "v2beta1", MPI, **_MPI),
-    Kind("RayCluster", (KUBERAY,), ray_cluster, outcome=None, workers="/spec/workerGroupSpecs/0/replicas"),
+    Kind(
+        "RayCluster",
+        (KUBERAY,),
+        ray_cluster,
+        outcome=None,
+        workers="/spec/workerGroupSpecs/0/replicas",
+        sheds_workers=True,
+    ),
+    Kind("RayService", (KUBERAY,), ray_service, outcome=None, acts_through="RayCluster", sheds_workers=True),
     Kind(
         "RayJob",
         (KUBERAY,),
@@ -210,7 +230,12 @@ _ALL = [
         exiting=("leader",),
         workers="/spec/executor/instances",
         growth="restarts",
-        seconds=30,
+        sheds_workers=True,
+        seconds=45,
     ),
 ]
 KINDS = {kind.name: kind for kind in _ALL}
+
+
+def of(name, **changes):
+    return pytest.mark.parametrize("kind", [replace(KINDS[name], **changes)], ids=[name])

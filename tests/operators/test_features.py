@@ -1,20 +1,14 @@
 """What only one kind's operator does."""
 
-from dataclasses import replace
-
 import pytest
 
 from tests.operators.bed import PATIENCE
 from tests.operators.containers import labels
-from tests.operators.kinds import KINDS
+from tests.operators.kinds import of
 from tests.operators.operators import MPI_WITH_VOLCANO
 from tests.support.kube import collection, eventually
 
 both_queues = pytest.mark.parametrize("queues", ["native", "kueue"])
-
-
-def of(name, **changes):
-    return pytest.mark.parametrize("kind", [replace(KINDS[name], **changes)], ids=[name])
 
 
 def launcher_last(job):
@@ -64,6 +58,18 @@ async def test_room_is_held_for_a_launcher_that_waits_for_its_workers(bed):
     await take_turns(bed, launcher_last)
 
 
+@both_queues
+@of("PyTorchJob")
+async def test_a_job_that_its_operator_fails_for_a_lost_worker_leaves_its_room(bed):
+    await bed.open(3)
+    job = await bed.submit("job")
+    await job.runs()
+    await bed.nodes.exit(job.pods("worker")[0], 1)
+    await job.ends("Failed")
+    await (await bed.submit("next")).runs()
+    assert len(job.ever_bound()) == 3
+
+
 @pytest.mark.parametrize("queues", ["volcano"])
 @of("MPIJob.v2beta1", operators=(MPI_WITH_VOLCANO,))
 async def test_a_launcher_that_waits_for_its_workers_starts_in_the_operators_pod_group(bed):
@@ -73,6 +79,20 @@ async def test_a_launcher_that_waits_for_its_workers_starts_in_the_operators_pod
     groups = collection("scheduling.volcano.sh/v1beta1", "PodGroup", "default")
     assert (await bed.kube.request("GET", f"{groups}/{job.name}"))["spec"]["minMember"] == 3
     await job.finish()
+
+
+@both_queues
+@of("LeaderWorkerSet", pods=6)
+async def test_each_group_of_a_leader_worker_set_with_exclusive_topology_gets_a_rack(bed):
+    def exclusive(job):
+        job["metadata"]["annotations"]["leaderworkerset.sigs.k8s.io/exclusive-topology"] = "rack"
+        job["spec"]["replicas"] = 2
+
+    await bed.open(12, racks=2)
+    job = await bed.submit("job", change=exclusive)
+    await job.runs()
+    places = {(labels(pod)["leaderworkerset.sigs.k8s.io/group-index"], pod["spec"]["nodeName"]) for pod in job.pods()}
+    assert len(places) == len({node for _, node in places}) == 2
 
 
 @both_queues
@@ -90,6 +110,7 @@ async def test_a_rolling_update_replaces_one_group_at_a_time(bed):
 
     await eventually(replaced, PATIENCE)
     assert len(job.ever_bound()) == 12
+    assert "Reverted" not in {each["reason"] for each in await bed.kube.items("Event")}
 
 
 @pytest.mark.parametrize("queues", ["native"])

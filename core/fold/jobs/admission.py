@@ -12,6 +12,7 @@ from moorage.core.model.terms import WaitForPodsReady
 from moorage.core.reasons import STOPPING
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import JobPods, JobState, PodPhase, ResolvedJob
+from moorage.core.visibility import as_seen_in
 
 OUT_OF_SYNC = "OutOfSync"
 
@@ -71,7 +72,7 @@ def status_after_evict(job_state: JobState, evict: Evict, preemptor_queue: str, 
     stop = EvictionRecord(
         ground=evict.ground,
         time=time,
-        message=evict.message,
+        message=as_seen_in(job_state.resolved.id.namespace, evict.cause).message,
         reason=reason,
         rival=preemptor_queue,
         borrowing=evict.borrowing,
@@ -127,5 +128,8 @@ def _grown_resources(resolved: ResolvedJob, role: Role, admitted: Resources) -> 
     if not resolved.id.part:
         return grown
     # A rolling update replaces one part at a time, and a part keeps its old pods until it is its turn.
+    if role.later and any(resolved.unplaced.get(other.name) for other in resolved.job.roles if not other.later):
+        # Its turn has come, and these pods will follow.
+        return grown
     new_pods = resolved.unplaced.get(role.name, ())
     return [name for name in grown if any(requests.get(name, 0) >= wanted[name] for requests in new_pods)]

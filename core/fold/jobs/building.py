@@ -33,6 +33,7 @@ from moorage.core.state.jobs import (
     PodPhase,
     ResolvedJob,
 )
+from moorage.core.visibility import as_seen_in
 
 # An object that mirrors a job of pods is owned by so many of them. Any one keeps it from being garbage collected.
 _MOST_OWNERS = 8
@@ -127,6 +128,7 @@ def _source_from_pods(
         job = replace(job, ready=started >= sum(role.count for role in job.roles), suspendable=False, suspended=False)
     is_lone_pod = kind.name == POD.name and len(pods) == 1 and pods[0].name == job_id.name and not job_id.part
     own_uid = pods[0].uid if is_lone_pod else ""
+    owners = sorted(pods, key=lambda pod: pod.terminating)[:_MOST_OWNERS]
     return Object(
         kind=whole.kind if whole else kind.name,
         name=job_id.title,
@@ -134,7 +136,7 @@ def _source_from_pods(
         uid=whole.uid if whole else own_uid,
         labels=oldest.labels,
         annotations=oldest.annotations,
-        owners=tuple(Owner(POD.api_version, POD.name, pod.name, pod.uid) for pod in pods[:_MOST_OWNERS]),
+        owners=tuple(Owner(POD.api_version, POD.name, pod.name, pod.uid) for pod in owners),
         created=pods[0].created,
         extra={"gates": sorted({gate for pod in live for gate in pod.gates})},
         problem=problem,
@@ -221,7 +223,8 @@ def _is_unchanged(former: ResolvedJob, resolved: ResolvedJob) -> bool:
 def wait_cause(job_state: JobState, state: ClusterState) -> Cause | None:
     """Say why the job waits: the planner's cause for its first expected pod, or else a translator's."""
     terms, first = job_state.resolved.terms, next(job_state.expected_keys(), None)
-    return (state.causes.get(first[0]) if first else None) or terms.halt or terms.obstacle
+    cause = state.causes.get(first[0]) if first else None
+    return as_seen_in(job_state.resolved.id.namespace, cause) if cause else terms.halt or terms.obstacle
 
 
 def job_info(job_state: JobState, state: ClusterState) -> JobInfo:

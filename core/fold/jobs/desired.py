@@ -24,6 +24,7 @@ from moorage.core.policy import Policy
 from moorage.core.sharding import is_left_to_other_shards
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import LIVE, JobState, PodPhase
+from moorage.core.visibility import as_seen_in
 
 
 class EditAction(Enum):
@@ -92,7 +93,7 @@ def edit_for_eviction(job_state: JobState, evict: Evict, time: float) -> JobEdit
     kind, job = job_state.resolved.kind, job_state.resolved.job
     if job_state.phase is not Phase.FREE or not isinstance(kind, JobKind) or kind.part or evict.spares_job:
         return None
-    reason, message = evict.ground.value, evict.message
+    reason, message = evict.ground.value, as_seen_in(job_state.resolved.id.namespace, evict.cause).message
     if evict.ground is Ground.TIME_LIMIT:
         return JobEdit(reason, message, partial(end, kind=kind, message=message), EditAction.END)
     if job.outcome or job_state.resolved.source.terminating:
@@ -127,7 +128,7 @@ def pods_to_track(job_state: JobState, state: ClusterState) -> list[Pod]:
 def pods_to_ungate(job_state: JobState, state: ClusterState) -> Iterator[tuple[Pod, Grant]]:
     """Yield the gated pods that the job's admission covers, each with its role's grant."""
     gate, job_pods = job_state.resolved.terms.gate, job_state.pods
-    if job_state.phase is not Phase.ADMITTED or not (gate and job_pods.count(PodPhase.GATED)):
+    if job_state.phase is not Phase.ADMITTED or not (gate and job_pods.count(PodPhase.GATED)) or halt_cause(job_state):
         return
     live = [state.pods[key] for key in job_pods.keys_in(*LIVE)]
     for grant in job_state.overrides.grants.values():

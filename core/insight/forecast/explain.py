@@ -50,7 +50,7 @@ def explain(context: QueryContext, target: Target) -> Explanation:
         state=status.state,
         placed=len(status.placed),
         reason=cause.reason,
-        message=context.visibility.told(cause.message) or _running(status),
+        message=context.visibility.message_of(cause) or _running(status),
     )
     if not status.waits:
         return answer

@@ -278,7 +278,7 @@ class _Run:
             case Evict(victims=victims):
                 for member in filter(None, (before.members.get(each.pod) for each in victims)):
                     if not self.starts[key_of(member)].withdraw(member, record.time):
-                        self.evictions[key_of(member)].note(member, record.time, Cause(event.ground, event.message))
+                        self.evictions[key_of(member)].note(member, record.time, event.cause)
 
 
 def what_if(context: QueryContext, index: WorkloadIndex, proposal: Proposal) -> Prediction:
@@ -321,7 +321,7 @@ def _beyond(effects: dict[str, _Effect], anyway: dict[str, _Effect], context: Qu
             nodes=sorted({*(effect.pods or effect.places).values()} - {""}),
             time=timestamp(effect.time),
             reason=effect.cause.reason,
-            message=effect.cause.message,
+            message=context.visibility.message_of(effect.cause),
         )
         for key, effect in more
     )
@@ -368,7 +368,7 @@ def _waiting(entry: Entry, start: float | None, context: QueryContext) -> Outcom
         pods=sum(not (each.pod.node or each.pod.finished) for each in target.members) or len(target.members),
         time=None if start is None or start == math.inf else timestamp(start),
         reason=status.cause.reason,
-        message=status.cause.message,
+        message=context.visibility.message_of(status.cause),
     )
     return _as_seen(outcome, context)
 
@@ -379,4 +379,4 @@ def _as_seen(outcome: Outcome, context: QueryContext) -> Outcome:
         # The name of a queue that does not exist is its submitter's own text.
         queue = "" if outcome.reason == INVALID_QUEUE else outcome.queue
         return replace(outcome, workload=None, message="", queue=queue)
-    return replace(outcome, message=context.visibility.told(outcome.message))
+    return outcome

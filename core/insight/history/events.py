@@ -17,7 +17,7 @@ from moorage.core.insight.targets import LONE_POD, ref_of
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.node import Node
 from moorage.core.model.objects import NODE, POD
-from moorage.core.model.pod import Pod
+from moorage.core.model.pod import Mention, Pod
 from moorage.core.model.quantity import timestamp
 from moorage.core.visibility import Visibility
 
@@ -33,7 +33,12 @@ def happenings(record: Record, visibility: Visibility) -> Iterator[Happening]:
     """Yield a record's events that the asker may see."""
     for each in _all_of(record):
         if each.about is None or visibility.sees(each.about.namespace):
-            yield replace(each, message=visibility.told(each.message))
+            yield replace(each, message=visibility.redact(each.message, mentions_of(record)))
+
+
+def mentions_of(record: Record) -> tuple[Mention, ...]:
+    """Return the other workloads and pods that the messages of a record's events may name."""
+    return record.event.cause.mentions if isinstance(record.event, Wait | Evict | Released) else ()
 
 
 def of_decision(record: Record) -> Happening | None:

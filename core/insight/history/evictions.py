@@ -26,7 +26,7 @@ def eviction_of(record: Record, victims: list[str], before: QueryContext) -> Evi
                 rule, why = "Priority", _by_priority(victim, preemptor, seen=by is not None)
             else:
                 rule, why = "Reclaim", _by_reclaim(victim, preemptor, before)
-    message = "; ".join(filter(None, (visibility.told(evict.message), why)))
+    message = "; ".join(filter(None, (visibility.message_of(evict.cause), why)))
     return Eviction(time=timestamp(record.time), pods=len(victims), rule=rule, by=by, by_queue=queue, message=message)
 
 

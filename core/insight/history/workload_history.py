@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from moorage.core.events import Admit, Bind, BindFailed, Decision, Deleted, Evict, Gap, Held, Observed, Record, Wait
 from moorage.core.insight.answers import Eviction, Happening, Ref, State
 from moorage.core.insight.context import DeadlinePlanner, QueryContext
-from moorage.core.insight.history.events import happening, of_cluster, of_decision
+from moorage.core.insight.history.events import happening, mentions_of, of_cluster, of_decision
 from moorage.core.insight.history.evictions import eviction_of
 from moorage.core.insight.history.state_history import LongRead, StateHistory
 from moorage.core.insight.targets import LONE_POD, Target, kinds_meant, object_kind, ref_of, words_for
 from moorage.core.model.objects import POD, Object
-from moorage.core.model.pod import Pod
+from moorage.core.model.pod import Mention, Pod
 from moorage.core.policy import Policy
 from moorage.core.replay import Until
 from moorage.core.visibility import Visibility
@@ -39,6 +39,8 @@ class WorkloadHistory:
         self.entries: deque[Happening] = deque(maxlen=MOST_ENTRIES)
         self.evictions: deque[tuple[Record, list[str]]] = deque(maxlen=_MOST_EVICTIONS)
         self.about = about
+        # The names that entries may have to hide, by the entries' sequence number.
+        self._mentions: dict[int, tuple[Mention, ...]] = {}
         self._kinds, self._sources, self._read = kinds, sources, after
         self._key = f"{about.namespace}/{about.name}"
         self._known = {self._key} if LONE_POD in kinds else set()
@@ -62,6 +64,9 @@ class WorkloadHistory:
                 self._see(record)
             self._read = max(self._read, last)
             yield
+
+    def as_seen(self, entry: Happening, visibility: Visibility) -> Happening:
+        return replace(entry, message=visibility.redact(entry.message, self._mentions.get(entry.seq, ())))
 
     def _texts(self) -> set[str]:
         """Return the texts to search the log for, escaped as in JSON."""
@@ -105,6 +110,8 @@ class WorkloadHistory:
                 self._note(of_cluster(record))
             case _ if isinstance(event, Decision):
                 self._see_decision(record, event)
+                if self.entries and self.entries[-1].seq == record.seq and (mentions := mentions_of(record)):
+                    self._mentions[record.seq] = mentions
 
     def _see_decision(self, record: Record, decision: Decision) -> None:
         if isinstance(decision, Evict):
@@ -165,6 +172,8 @@ class WorkloadHistory:
     def _note(self, entry: Happening | None) -> None:
         assert entry is not None
         self._group = ("", 0.0, 0)
+        if len(self.entries) == MOST_ENTRIES and self.entries[0].seq != self.entries[1].seq:
+            self._mentions.pop(self.entries[0].seq, None)
         self.entries.append(replace(entry, state=self._state()))
 
     def _state(self) -> State | Literal["Gone"]:

@@ -92,15 +92,17 @@ class QuotaCache:
             self._note_flavors(changes)
         if self.retotalled:
             changes.queues.update(root.name for root in self.tree.root.counted_in)
+        self._drop_unused(changes.queues & self.tree.sprouts.keys())
+        if several != (len(self.in_use) > 1):
+            changes.prospects.update(self.tree.queue_nodes)
+
+    def _drop_unused(self, undeclared: set[str]) -> None:
+        """Remove those of these undeclared queues that have neither pods nor children, the deepest first."""
         self.dropped = []
-        for name in sorted(
-            changes.queues & self.tree.sprouts.keys(), key=lambda name: -len(self.queue_node(name).path)
-        ):
+        for name in sorted(undeclared, key=lambda name: -len(self.queue_node(name).path)):
             if name not in self.in_use and not self.queue_node(name).children:
                 self.dropped.append(self.queue_node(name))
                 self.tree.remove(self.dropped[-1])
-        if several != (len(self.in_use) > 1):
-            changes.prospects.update(self.tree.queue_nodes)
 
     def _note_flavors(self, changes: Changes) -> None:
         changes.trees.update(tree for tree, *_ in self._recharged)

@@ -89,21 +89,13 @@ class Shares:
             for isolated_root in self._realms - {queue_node} if held != former else ():
                 self._stale[isolated_root].update(self._wanted[isolated_root])
 
-    def _update_wants(self, queue_node: QueueNode) -> None:
-        assert queue_node.parent is not None
+    def _demand(self, queue_node: QueueNode) -> dict[Account, int]:
+        """Return what the queue and those below it use or wait for, up to its limit."""
         wants = dict(queue_node.own.allocated)
-        if queue_node.children and wants != self._own.get(queue_node, {}):
-            self._own[queue_node] = dict(wants)
-            self._stale[queue_node].update(self._wanted[queue_node])
         if not queue_node.children:
             # A hold's pods are pending too, but it may have put them in a pool that they do not name.
-            promised = queue_node.own.promised
-            accrue(
-                wants,
-                queue_node.own.pending
-                | {key: max(promised[key], queue_node.own.pending.get(key, 0)) for key in promised},
-                1,
-            )
+            pending, promised = queue_node.own.pending, queue_node.own.promised
+            accrue(wants, pending | {key: max(promised[key], pending.get(key, 0)) for key in promised}, 1)
         if self._queues.has_other_accounts:
             # Flavors and workloads' own accounts are not shared out.
             pools = self._queues.quota_cache.capacity.pools
@@ -117,7 +109,15 @@ class Shares:
         for account, limit in queue_node.queue.limit.items():
             if wants.get(account, 0) > limit:
                 wants[account] = limit
-        former = self._wants.pop(queue_node, {})
+        return wants
+
+    def _update_wants(self, queue_node: QueueNode) -> None:
+        """Take in the queue's new demand, and mark as stale the divisions that it could change."""
+        assert queue_node.parent is not None
+        if queue_node.children and queue_node.own.allocated != self._own.get(queue_node, {}):
+            self._own[queue_node] = dict(queue_node.own.allocated)
+            self._stale[queue_node].update(self._wanted[queue_node])
+        wants, former = self._demand(queue_node), self._wants.pop(queue_node, {})
         if wants:
             self._wants[queue_node] = wants
         for account in wants.keys() | former.keys() if wants != former else ():

@@ -39,6 +39,7 @@ from moorage.core.planning.quota.enqueue import Enqueuer
 from moorage.core.planning.quota.fair_share import QueueOrder, Shares
 from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.policy import Policy
+from moorage.core.visibility import as_seen_in
 
 
 class _QueueInfo:
@@ -222,7 +223,7 @@ class LiveView:
         )
         pods = sorted((state.pods[each.pod.key] for each in members if not each.pod.expected), key=_by_key)
         cause = unqueued or next(filter(None, (state.causes.get(pod.key) for pod in pods)), None)
-        return GroupInfo(pods, unqueued is None, cause)
+        return GroupInfo(pods, unqueued is None, cause and as_seen_in(namespace, cause))
 
     def pools(self) -> list[Pool]:
         return list(self._queues.quota_cache.capacity.pools.values())
