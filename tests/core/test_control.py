@@ -39,7 +39,6 @@ from moorage.core.control.log_writer import LogWriter
 from moorage.core.control.planning_loop import PlanningLoop
 from moorage.core.control.state_store import Listeners, StateStore, Subscribers
 from moorage.core.planning import planner
-from moorage.core.planning.cycle import Attempts
 from moorage.core.planning.planner import Planner
 from moorage.core.replay import Replay
 from moorage.core.state.cluster import ClusterState
@@ -142,10 +141,12 @@ async def test_costly_changes_to_a_suspended_job_are_taken_in_at_a_pace_and_only
 
 
 async def test_a_fault_in_the_planner_costs_only_the_workload_that_met_it(store, monkeypatch, caplog):
-    def attempt(self, candidate, now, unharmed=Attempts.attempt):
-        return 1 // 0 if candidate.pending.workload.name == "a" else unharmed(self, candidate, now)
+    def run_cycle(ctx, unharmed=planner.run_cycle):
+        if ctx.pending.workload.name == "a":
+            raise ZeroDivisionError
+        return unharmed(ctx)
 
-    monkeypatch.setattr(Attempts, "attempt", attempt)
+    monkeypatch.setattr(planner, "run_cycle", run_cycle)
     scene = Scene(NodeBuilder("n"), PodBuilder("a"), PodBuilder("b"))
     state_store = recording(scene.state, scene.policy, store, lambda: 0.0)
     informer = Informer(state_store, kinds=())

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from moorage.adapters.testing import QueueBuilder
 from moorage.adapters.testing.scenario import policy_with
-from moorage.core import preemption_backoff
 from moorage.core.api import Bind, Binding, Evict, Ground, Held, Hold, Purpose, Wait
+from moorage.core.fold import preemption_backoff
 from moorage.core.replay import Replay
 from tests.support import sharing
 from tests.support.scene import Scene, stored

@@ -16,7 +16,7 @@ from moorage.adapters.testing import (
 )
 from moorage.core import api
 from moorage.core.errors import MoorageError
-from moorage.core.jobs.changes import end
+from moorage.core.fold.jobs.mutations import end
 from moorage.integrations.jobs.kubeflow import KINDS as KUBEFLOW
 from tests.support.job_manifests import (
     batch,

@@ -11,13 +11,12 @@ from moorage.core.api import (
     Deferred,
     Depends,
     Filter,
-    FitError,
-    FitErrors,
     Refusal,
     hookimpl,
     nobody,
     normalize,
 )
+from moorage.core.framework.fit_errors import FitError, FitErrors
 from moorage.core.nodes import pod_index
 from moorage.core.planning.placement import rules as answers
 from tests.support.scene import Scene
