@@ -22,7 +22,6 @@ from moorage.core.model.workload import (
     minimums,
 )
 from moorage.core.model.workload_pods import WorkloadPods
-from moorage.core.planning.placement.request import PodClass
 from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_WORKLOAD, WAITING_FOR_GANG
 
@@ -83,8 +82,8 @@ class SchedulingUnit:
             pending.partly_bound or pending.admission == "Granted" or any(member.pod.nominated for member in members)
         )
         self.lane = URGENT if urgent else pending.workload.queue
-        # Its members by shape, and what of the cluster those shapes depend on.
-        self.batches: tuple[object, list[PodClass]] | None = None
+        # The placer's cache: what of the cluster its members' shapes depend on, and their `PodClass`es.
+        self.batches: tuple[object, list[Any]] | None = None
 
 
 def title_of(workload: Workload) -> str:
