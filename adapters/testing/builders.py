@@ -130,6 +130,9 @@ class QueueBuilder(ObjectBuilder):
     def limit(self, resources: Resources = None, /, *, pool: str = "", **named: Quantity) -> Self:
         return self._quota(pool, limit=amounts_of(resources, named))
 
+    def lending_limit(self, resources: Resources = None, /, *, pool: str = "", **named: Quantity) -> Self:
+        return self._quota(pool, lendingLimit=amounts_of(resources, named))
+
     def spec(self, **fields: Any) -> Self:
         """Set fields by their names in the manifest, such as `parent`, `weight` or `maxRunning`."""
         return self.merge({"spec": fields})

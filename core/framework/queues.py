@@ -81,37 +81,40 @@ class Admission:
 
 @dataclass(frozen=True, kw_only=True)
 class Queue:
-    """A node of the queue tree. Its limit, cap, state and namespaces bind all the queues below it too."""
+    """A node of the queue tree. Its limit, cap, state and namespaces bind all the queues below it too.
+
+    Attributes:
+        guarantee, limit: What it can always get back, and the most that it may use. An unlisted account has neither.
+        lending: How much of its guarantee other queues may borrow. Of an unlisted account, all.
+        reserved_for_others: Its limit is at most the cluster less this, though never below its guarantee.
+        namespaces, namespace_selector: A namespace may submit if it is listed or selected, or if both are None.
+        sharing, preemption: The names of the `Sharing` among its children, and of the `Preemption` that its workloads
+            may use. For these, `order` and `min_runtime`, None takes the parent's.
+        admission: If set, its quota is that of flavors, and it takes only jobs, which it admits before they have pods.
+        apart: For a top queue: its tree has rules of its own, and neither evicts nor is evicted by the others.
+        details: Whatever else its plugin wants to know of it. It must compare equal where it means the same.
+        problem: If set, nothing starts in or below it. What runs there keeps the guarantee.
+    """
 
     name: str
     parent: str = ""
-    # An account that is not listed has no guarantee, and no limit.
     guarantee: Amounts = field(default_factory=dict)
     limit: Amounts = field(default_factory=dict)
     weight: float = 1
     priority: int = 0
     state: Literal["Open", "Draining", "Closed"] = "Open"
     max_running: int | None = None
-    # A namespace may submit if it is listed or selected, or if both are None.
     namespaces: tuple[str, ...] | None = None
     namespace_selector: Selector | None = None
-    # For these four, None takes the parent's.
     order: Literal["FIFO", "StrictFIFO", "Fair"] | None = None
     min_runtime: float | None = None
-    # The names of the `Sharing` among its children, and of the `Preemption` that its workloads may use.
     sharing: str | None = None
     preemption: str | None = None
-    # If set, its quota is that of flavors, and it takes only jobs, which it admits before they have pods.
     admission: Admission | None = None
-    # How much of its guarantee in a flavor others may borrow. Of an account that is not listed, all.
     lending: Amounts = field(default_factory=dict)
-    # What is kept for others: its limit is at most the cluster less this, though never below its guarantee.
     reserved_for_others: Amounts = field(default_factory=dict)
-    # For a top queue: its tree has rules of its own, and neither evicts nor is evicted by the others.
     apart: bool = False
-    # Whatever else its plugin wants to know of it. It must compare equal where it means the same.
     details: Any = None
-    # If set, nothing starts in or below it. What runs there keeps the guarantee.
     problem: str = ""
 
 

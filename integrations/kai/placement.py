@@ -23,7 +23,7 @@ from moorage.core.api import (
     normalize,
 )
 from moorage.integrations.kai.keys import NODE_POOL, SCHEDULER
-from moorage.integrations.shared.schema import MIG_PREFIX
+from moorage.integrations.shared.gpus import MIG_PREFIX
 
 _MIG_ENABLED, _STRATEGY = "node-role.kubernetes.io/mig-enabled", "nvidia.com/mig.strategy"
 _OTHER_POOL = Refusal("node(s) were in another node pool")

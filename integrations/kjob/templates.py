@@ -4,14 +4,13 @@ import copy
 import shlex
 from collections.abc import Callable, Iterable, Mapping
 
-from moorage.core.api import GPU
 from moorage.core.decode.gpus import SHARE_KEYS
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.core.model.quantity import parse_amount
 from moorage.integrations.kjob import keys
 from moorage.integrations.kjob.options import JobOptions
 from moorage.integrations.kjob.profiles import Manifest
-from moorage.integrations.shared.schema import MIG_PREFIX
+from moorage.integrations.shared.gpus import GPU, MIG_PREFIX
 
 
 def _job(job: Manifest, options: JobOptions) -> list[Manifest]:

@@ -25,7 +25,6 @@ def whole_number(text: Any, default: int) -> int:
 Quantity = str | int | float
 Quantities = Mapping[str, Quantity]
 
-MIG_PREFIX = "nvidia.com/mig-"
 LARGEST_AMOUNT = 2**62
 
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from moorage.core.api import GPU
 from moorage.core.errors import MoorageError
 from moorage.core.model.quantity import parse_amount, parse_seconds
 from moorage.integrations.kjob import keys as kjob
 from moorage.integrations.kjob.pods import Manifest, annotations, labels, ran_between, seconds_at
 from moorage.integrations.kjob.status import nodes_of, queue_of
+from moorage.integrations.shared.gpus import GPU
 from moorage.integrations.slurm import keys
 from moorage.integrations.slurm.elements import Element, State, array_of, id_of
 from moorage.integrations.slurm.request import format_indexes

@@ -4,10 +4,9 @@ import math
 import re
 from typing import Any, NamedTuple
 
-from moorage.core.api import GPU
 from moorage.core.errors import MoorageError
 from moorage.core.model.quantity import format_amount, parse_amount
-from moorage.integrations.shared.schema import MIG_PREFIX
+from moorage.integrations.shared.gpus import GPU, MIG_PREFIX
 from moorage.integrations.slurm.request import Gpus, Request
 
 _AMD_GPU = "amd.com/gpu"

@@ -37,6 +37,7 @@ class _Part(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
 class _Quota(_Part, frozen=True):
     guarantee: Quantities = {}
     limit: Quantities = {}
+    lending_limit: Quantities = {}
 
 
 class _QueueSpec(_Quota, frozen=True):
@@ -84,11 +85,11 @@ def queue_of(found: Object[_Queue]) -> Queue:
     quotas = [(CLUSTER, "spec", spec), *((pool, f"spec.pools.{pool}", quota) for pool, quota in spec.pools.items())]
     guarantee: dict[Account, int] = {}
     limit: dict[Account, int] = {}
+    lending: dict[Account, int] = {}
     for pool, field, quota in quotas:
-        for amounts, given, name in ((guarantee, quota.guarantee, "guarantee"), (limit, quota.limit, "limit")):
-            amounts |= {
-                (pool, resource): amount for resource, amount in _amounts(given, f"{field}.{name}", problems).items()
-            }
+        guarantee |= _in_pool(pool, _amounts(quota.guarantee, f"{field}.guarantee", problems))
+        limit |= _in_pool(pool, _amounts(quota.limit, f"{field}.limit", problems))
+        lending |= _in_pool(pool, _amounts(quota.lending_limit, f"{field}.lendingLimit", problems))
     if foreign := "/" in spec.parent:
         problems.append(f"spec.parent: {spec.parent} is in another system's tree")
     min_runtime = None if spec.min_runtime is None else _seconds(spec.min_runtime, "spec.minRuntime", problems)
@@ -97,6 +98,7 @@ def queue_of(found: Object[_Queue]) -> Queue:
         parent="" if foreign else spec.parent,
         guarantee=guarantee,
         limit=limit,
+        lending=lending,
         weight=spec.weight,
         priority=spec.priority,
         state=spec.state,
@@ -140,6 +142,10 @@ def _amounts(quantities: Quantities, field: str, problems: list[str]) -> dict[st
         except ValueError as error:
             problems.append(f"{field}.{resource}: {error}")
     return amounts
+
+
+def _in_pool(pool: str, amounts: Mapping[str, int]) -> dict[Account, int]:
+    return {(pool, resource): amount for resource, amount in amounts.items()}
 
 
 def _seconds(duration: str | float, field: str, problems: list[str]) -> float:

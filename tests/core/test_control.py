@@ -143,7 +143,7 @@ async def test_costly_changes_to_a_suspended_job_are_taken_in_at_a_pace_and_only
 async def test_a_fault_in_the_planner_costs_only_the_workload_that_met_it(store, monkeypatch, caplog):
     def run_cycle(ctx, unharmed=planner.run_cycle):
         if ctx.pending.workload.name == "a":
-            raise ZeroDivisionError
+            raise ValueError("a fault")
         return unharmed(ctx)
 
     monkeypatch.setattr(planner, "run_cycle", run_cycle)
@@ -155,7 +155,7 @@ async def test_a_fault_in_the_planner_costs_only_the_workload_that_met_it(store,
     await eventually(lambda: asyncio.sleep(0, state_store.state.assumed))
     planning.cancel()
     assert (list(state_store.state.assumed), list(state_store.state.deferrals)) == (["default/b"], ["default/pod/a"])
-    assert caplog.text.count("ZeroDivisionError") == 1
+    assert caplog.text.count("ValueError: a fault") == 1
 
 
 async def test_a_cluster_that_changes_faster_than_its_backlog_is_retried_still_gets_to_new_pods(store, monkeypatch):

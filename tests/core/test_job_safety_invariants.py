@@ -24,7 +24,7 @@ from tests.support.full_cluster.jobs import Job
 from tests.support.full_cluster.objects import JOB_TRACKING, is_active, name_of, node_of, uid_of
 from tests.support.full_cluster.trial import Trial, errors_reported, policy
 
-SEEDS = range(14)
+SEEDS = range(20)
 HARD_CASES = [
     "Preempted in a native queue",
     "Preempted in Kueue",

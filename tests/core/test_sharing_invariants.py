@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from moorage.adapters.testing import QueueBuilder
+from moorage.adapters.testing import OwnerBuilder, QueueBuilder
 from moorage.adapters.testing.scenario import policy_with
 from moorage.core.api import Bind, Binding, Evict, Ground, Held, Hold, Purpose, Wait
 from moorage.core.fold import preemption_backoff
@@ -13,7 +13,7 @@ from moorage.core.replay import Replay
 from tests.support import sharing
 from tests.support.scene import Scene, stored
 from tests.support.shared_history import SharedHistory
-from tests.support.shorthand import GRABBING, JOB, budget, gang, gpu_nodes, gpu_pod
+from tests.support.shorthand import GRABBING, budget, gang, gpu_nodes, gpu_pod
 
 OUTCOMES = """
     Bind Preempted minimal Consolidated GangReleased TimeLimitExceeded Reservation Provisioning Released
@@ -150,7 +150,7 @@ class TestEachCheckerCanFail:
 
     def test_an_eviction_loop(self, monkeypatch):
         monkeypatch.setattr(preemption_backoff, "_MOST_ROUNDS", 1000)
-        pods = [gpu_pod(name, 8, name).owner(JOB) for name in "ab"]
+        pods = [gpu_pod(name, 8, name).owner(OwnerBuilder("ReplicaSet", name, "apps/v1")) for name in "ab"]
         history = SharedHistory(0)
         history.scene = Scene(
             gpu_nodes(1), map(QueueBuilder, "ab"), pods, policy=policy_with({"order": ["grabbing"]}, GRABBING)

@@ -166,6 +166,7 @@ BAD_QUEUES = {
     ),
     "no parent": ([Q.spec(parent="god")], "queue q is invalid: its parent god does not exist (did you mean good?)"),
     "guarantee above limit": ([Q.guarantee(cpu=2).limit(cpu=1)], "its guarantee of 2 cpu is above its limit of 1 cpu"),
+    "lends more than it has": ([Q.guarantee(cpu=1).lending_limit(cpu=2)], "lending limit of 2 cpu is above its guar"),
     "bad quantity": ([Q.limit(memory="4GB")], "spec.limit.memory: '4GB' is not a quantity"),
     "negative": ([Q.guarantee(cpu=-1)], "spec.guarantee.cpu: -1 is negative"),
     "bad duration": ([Q.spec(minRuntime="soon")], "spec.minRuntime: 'soon' is neither seconds nor a duration"),

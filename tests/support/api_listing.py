@@ -27,7 +27,7 @@ REFERENCE = LISTING.parents[1] / "docs" / "plugin-api.md"
 HEADER = "# The stable API. `python -m tests.support.api_listing` records additions, and refuses what would break.\n"
 
 # Only Moorage constructs these, so their constructors may change, and they may gain methods.
-_HANDED_OUT = {"View", "Nodes", "QueueInfo", "Site", "Result"}
+_HANDED_OUT = {"ActionContext", "View", "Nodes", "QueueInfo", "Site", "Result"}
 _SPECIAL_METHODS = {"__call__", "__getitem__", "__iter__", "__len__", "__contains__", "__enter__", "__exit__"}
 _PROMISED_BASES = (Exception, ValueError, tuple, int, str, enum.Enum, msgspec.Struct)
 _LITERALS = (type(None), bool, int, float, str, bytes, tuple, list)

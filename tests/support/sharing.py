@@ -99,8 +99,11 @@ class Facts:
             node = self.state.nodes.get(pod.node)
             return not pool or (node and pool in self.pools and self.pools[pool].items() <= node.labels.items())
 
-        ours = (pod for pod in pods if pod.scheduler == "moorage" and queue in self.path(queue_of(pod)))
-        return sum(pod.requests.get(resource, 0) for pod in ours if in_pool(pod))
+        return sum(pod.requests.get(resource, 0) for pod in pods if self.counts_in(queue, pod) and in_pool(pod))
+
+    def counts_in(self, queue, pod):
+        """An overdue pod counts only on its node."""
+        return pod.scheduler == "moorage" and queue in self.path(queue_of(pod)) and pod.key not in self.state.overdue
 
     def has_guarantee(self, queue):
         """A parent has its children's."""
@@ -169,11 +172,7 @@ class Facts:
             return False
         for queue in path:
             spec, limits = self.specs[queue], self.quotas(queue, "limit")
-            running = {
-                workload_of(pod)
-                for pod in self.world.placed
-                if pod.scheduler == "moorage" and queue in self.path(queue_of(pod))
-            }
+            running = {workload_of(pod) for pod in self.world.placed if self.counts_in(queue, pod)}
             if any(amount > limits.get(account, amount) for account, amount in self.quotas(queue, "guarantee").items()):
                 return False
             if spec.state == "Closed" or (

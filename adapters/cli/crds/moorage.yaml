@@ -51,6 +51,10 @@ spec:
                   description: The most that it and the queues below it may hold. An unlisted resource has no limit.
                   type: object
                   additionalProperties: *quantity
+                lendingLimit: &lendingLimit
+                  description: How much of its idle guarantee others may use. Of an unlisted resource, all.
+                  type: object
+                  additionalProperties: *quantity
                 pools:
                   description: Guarantees and limits within pools, by the name of the Pool.
                   type: object
@@ -59,6 +63,7 @@ spec:
                     properties:
                       guarantee: *guarantee
                       limit: *limit
+                      lendingLimit: *lendingLimit
                 weight:
                   description: Its part of what is left after guarantees. By default 1.
                   type: number

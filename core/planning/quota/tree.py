@@ -219,6 +219,10 @@ class QueueTree:
             if amount > queue.limit.get(account, amount):
                 limit = spoken(account, queue.limit[account])
                 return f"its guarantee of {spoken(account, amount)} is above its limit of {limit}"
+        for account, amount in () if queue.admission else sorted(queue.lending.items()):
+            if amount > (guarantee := queue.guarantee.get(account, 0)):
+                lent, guaranteed = spoken(account, amount), spoken(account, guarantee)
+                return f"its lending limit of {lent} is above its guarantee of {guaranteed}"
         pools = () if queue.admission else (pool for pool, _ in (*queue.guarantee, *queue.limit, *queue.lending))
         if unknown := sorted(set(pools) - self._pools):
             return f"there is no pool {unknown[0]}{did_you_mean(unknown[0], self._pools)}"

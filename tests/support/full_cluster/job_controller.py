@@ -64,7 +64,8 @@ class JobController(Operator):
         seconds = min(_FIRST_BACKOFF_SECONDS * 2 ** self._failures_in_a_row[job.name], _LONGEST_BACKOFF_SECONDS)
         self._failures_in_a_row[job.name] += 1
         job.backoff_until = now() + seconds
-        later(seconds, self.enqueue, job.name)
+        # A little later, since the virtual clock rounds.
+        later(seconds + 0.001, self.enqueue, job.name)
 
     def _report(self, job, manifest, pods):
         terminating = sum(is_terminating(pod) and not is_finished(pod) for pod in pods)

@@ -1,0 +1,4 @@
+"""NVIDIA's resource names. This imports nothing, so that `moorage submit` can use them and still start quickly."""
+
+GPU = "nvidia.com/gpu"
+MIG_PREFIX = "nvidia.com/mig-"
