@@ -7,7 +7,7 @@ from moorage.core.fold.jobs.ownership import ownership_of
 from moorage.core.framework.jobs import JobKind, Lookup
 from moorage.core.framework.webhooks import Mutator
 from moorage.core.model.meta import Owner, kind_id
-from moorage.core.model.objects import POD, Kind
+from moorage.core.model.objects import Kind, pod_reference
 from moorage.core.model.pod import Pod
 from moorage.core.policy import Policy
 
@@ -109,7 +109,7 @@ def _notice_on_scheduling_group(pod: Pod) -> Notice | None:
         f"Moorage does not read Kubernetes' scheduling groups, so the pods of the group {pod.scheduling_group} start"
         f" and are evicted one by one. To start them together, give them {_GANG_KEYS}"
     )
-    about = pod.controller or Owner(POD.api_version, POD.name, pod.name, pod.uid)
+    about = pod.controller or pod_reference(pod)
     return Notice(about, UNKNOWN_GROUP, message) if pod.scheduling_group else None
 
 

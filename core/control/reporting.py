@@ -11,7 +11,7 @@ from moorage.core.control.state_store import StateStore
 from moorage.core.events import BindFailed, Overdue, Wait
 from moorage.core.framework.jobs import Lookup
 from moorage.core.model.meta import Owner
-from moorage.core.model.objects import POD, Kind, Object, warnings_for
+from moorage.core.model.objects import POD, Kind, Object, pod_reference, warnings_for
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.workload import Member
 from moorage.core.notices import Notice, notice_on_crd, notice_on_pod
@@ -34,7 +34,7 @@ def post_job_event(executor: Executor, job: JobState, severity: str, reason: str
 
 
 def warn_on_pod(executor: Executor, pod: Pod, reason: str, message: str) -> None:
-    executor.post_event(Owner(POD.api_version, POD.name, pod.name, pod.uid), pod.namespace, "Warning", reason, message)
+    executor.post_event(pod_reference(pod), pod.namespace, "Warning", reason, message)
 
 
 class UnschedulableReporter:
@@ -92,7 +92,7 @@ class UnschedulableReporter:
                 f"pod {pod.name} has not finished terminating on node {pod.node}, and may still be running. It keeps "
                 "its room there, but no longer counts in its job or its queue"
             )
-            for about in (Owner(POD.api_version, POD.name, pod.name, pod.uid), *islice(_jobs_of(member, before), 1)):
+            for about in (pod_reference(pod), *islice(_jobs_of(member, before), 1)):
                 self._warn_when_durable(about, pod.namespace, "StuckTerminating", message)
 
     def _warn_when_durable(self, about: Owner, namespace: str, reason: str, message: str) -> None:

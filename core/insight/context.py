@@ -73,9 +73,9 @@ class QueryContext:
     def moment(self) -> Moment:
         return Moment(seq=self.state.seq, time=timestamp(self.now), cursor=cursor_of(self.state.seq, self.state.time))
 
-    def fork(self, state: ClusterState | None = None) -> Fork:
+    def fork(self) -> Fork:
         """Start a simulation from this moment, under the planner's time limit."""
-        fork = Fork(state or self.state, self.policy, self.planner, self.now, punctual=True)
+        fork = Fork(self.state, self.policy, self.planner, self.now, punctual=True)
         fork.listener = self.planner
         return fork
 

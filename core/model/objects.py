@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Generic, TypeVar
 
 from moorage.core.model.job import Job
-from moorage.core.model.meta import Meta, kind_id
+from moorage.core.model.meta import Meta, Owner, kind_id
 
 Body = TypeVar("Body")
 
@@ -54,6 +54,11 @@ class Kind(Generic[Body]):
     def id(self) -> str:
         """The name with its API group, since several groups have a `Queue`."""
         return kind_id(self.api_version, self.name) + (f":{self.only}" if self.only else "")
+
+
+def pod_reference(pod: Meta) -> Owner:
+    """Refer to a pod, as an ownerReference or an Event does."""
+    return Owner(POD.api_version, POD.name, pod.name, pod.uid)
 
 
 def warnings_for(found: Object[Body], kind: Kind[Body]) -> list[tuple[str, str]]:

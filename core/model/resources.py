@@ -16,13 +16,9 @@ K = TypeVar("K")
 
 def add(left: Resources, right: Resources, times: int = 1) -> Resources:
     """Return `left` plus `times` times `right`, without zeros."""
-    total = dict(left)
-    for name, amount in right.items():
-        if new := total.get(name, 0) + amount * times:
-            total[name] = new
-        else:
-            total.pop(name, None)
-    return total
+    sums = dict(left)
+    accrue(sums, right, times)
+    return sums
 
 
 def accrue(sums: dict[K, int], amounts: Mapping[K, int], times: int) -> None:

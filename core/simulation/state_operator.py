@@ -64,7 +64,7 @@ class StateOperator:
         """Delete a stopped job's pods, create a started one's, or end a job whose pods have all succeeded."""
         cluster, job, job_pods = self._cluster, job_state.resolved.job, job_state.pods
         if job.suspended or job.outcome == "Failed":
-            for key in sorted(key for key, job_pod in job_pods.by_key.items() if job_pod.phase in LIVE):
+            for key in job_pods.keys_in(*LIVE):
                 cluster.delete(cluster.state.pods[key], Cause("Ended", "its job had no more use for it"))
         elif job_state.key in self._due and not job.outcome:
             self._due.remove(job_state.key)

@@ -16,7 +16,7 @@ from moorage.core.framework.jobs import JobInfo, JobKind, Lookup, Phase, PodJobK
 from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.job import UNTRACKED, Job
 from moorage.core.model.meta import Owner
-from moorage.core.model.objects import POD, Object
+from moorage.core.model.objects import POD, Object, pod_reference
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.resources import Resources
 from moorage.core.model.terms import Terms
@@ -136,7 +136,7 @@ def _source_from_pods(
         uid=whole.uid if whole else own_uid,
         labels=oldest.labels,
         annotations=oldest.annotations,
-        owners=tuple(Owner(POD.api_version, POD.name, pod.name, pod.uid) for pod in owners),
+        owners=tuple(map(pod_reference, owners)),
         created=pods[0].created,
         extra={"gates": sorted({gate for pod in live for gate in pod.gates})},
         problem=problem,

@@ -185,10 +185,12 @@ class TraceRunner(Fork):
         for traced in sorted(traced_pods - later, key=lambda traced: traced.pod.name):
             self._create(traced)
 
+    def _pod_of(self, traced: TracedPod) -> Pod | None:
+        """Return the pod that now stands for it, and not a namesake."""
+        return self.state.pods.get(traced.pod.key) if self._traced.get(traced.pod.key) is traced else None
+
     def _create(self, traced: TracedPod) -> None:
-        if not (
-            traced in self._ended or (self._traced.get(traced.pod.key) is traced and traced.pod.key in self.state.pods)
-        ):
+        if not (traced in self._ended or self._pod_of(traced)):
             self._traced[traced.pod.key] = traced
             self.create(Arrival(replace(traced.pod, node="", allotted=(), started=0.0)))
 
@@ -206,7 +208,7 @@ class TraceRunner(Fork):
             self._discard(work.object.kind, work.object.key, work.object.uid)
             return
         self._ended.add(work)
-        if self._traced.get(work.pod.key) is work and (pod := self.state.pods.get(work.pod.key)):
+        if pod := self._pod_of(work):
             self.drop(pod)
 
     def _discard_namesake(self, kind: str, key: str, uid: str) -> None:
@@ -225,7 +227,7 @@ class TraceRunner(Fork):
             self.record(Deleted(kind, key, uid))
 
     def _clean_up_pod(self, traced: TracedPod) -> None:
-        pod = self.state.pods.get(traced.pod.key) if self._traced.get(traced.pod.key) is traced else None
+        pod = self._pod_of(traced)
         if pod and pod.finished and traced.deleted is not None and round(traced.deleted, 6) <= self.now:
             self.record(Deleted(POD.id, pod.key, pod.uid))
 
