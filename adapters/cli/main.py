@@ -254,9 +254,13 @@ def webhooks(
 
     Give it the same --config, --serve and --delegate as `run`.
     """
-    from moorage.adapters.cli.webhooks import print_webhooks
+    from moorage.adapters.cli.printing.manifests import print_manifests
+    from moorage.adapters.registry import load_policy
+    from moorage.adapters.webhook.configuration import configuration
 
-    print_webhooks(config, serve, delegate, one_address(service, url) or Service())
+    address = one_address(service, url) or Service()
+    _, policy = load_policy(config, serve=serve, delegate=delegate)
+    print_manifests([configuration(policy, address)])
 
 
 @main.command()
