@@ -18,6 +18,7 @@ from moorage.core.insight.answers import QueueUsage, Usage
 from moorage.core.insight.rerun.runner import Comparison, compare
 from moorage.core.policy import Policy
 from moorage.core.replay import Replay
+from moorage.integrations.kueue.objects import WORKLOAD
 
 
 def _duration(seconds: float | None) -> str:
@@ -52,7 +53,7 @@ def rerun(source: LogSource, until: int | float | None, config: Path, output: st
     load_policy(config)
     with source.open() as store:
         history = Replay(store, partial(logged_policy, note=note), point_of(until))
-        comparison = compare(history, partial(_alternative, config))
+        comparison = compare(history, partial(_alternative, config), mirror_kinds={WORKLOAD.id})
     if output == "json":
         print_json(comparison)
         return

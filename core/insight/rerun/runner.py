@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 
 from msgspec.structs import replace
@@ -279,7 +279,7 @@ class Comparison(Answer, frozen=True, kw_only=True):
     policies: int
 
 
-def compare(history: Replay, alternative_to: Callable[[Policy], Policy]) -> Comparison:
+def compare(history: Replay, alternative_to: Callable[[Policy], Policy], mirror_kinds: Container[str]) -> Comparison:
     listeners: tuple[UsageMeter, TraceReader] | None = None
     policies: list[PolicyRecord] = []
     from_nothing = None
@@ -288,7 +288,7 @@ def compare(history: Replay, alternative_to: Callable[[Policy], Policy]) -> Comp
         # Until its first decision, a new log only lists what was there before it.
         if listeners is None and (isinstance(record.event, Decision) or not from_nothing):
             since = record.time if from_nothing else before.time
-            listeners = UsageMeter(before, since, history.policy.devices), TraceReader(before, since)
+            listeners = UsageMeter(before, since, history.policy.devices), TraceReader(before, since, mirror_kinds)
             policies = [before.policy]
         for listener in listeners or ():
             listener.saw(record, before, after)

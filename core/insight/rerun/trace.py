@@ -4,6 +4,7 @@ A trace is what would have happened under any policy: the log without the effect
 """
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -105,7 +106,7 @@ class Trace:
 
 
 # These kinds hold the scheduler's own decisions, so their updates are no part of a trace.
-_WORKLOAD, _POD_GROUP = "Workload.kueue.x-k8s.io", "PodGroup."
+_POD_GROUP = "PodGroup."
 # A pod that comes later than this after another of its owner's has ended has some other cause.
 _PROMPT_SECONDS = 60.0
 
@@ -128,6 +129,8 @@ class _PodInstance:
 class TraceReader:
     """A `RecordListener` that builds a trace. Its work is to tell new pods from those that decisions caused.
 
+    `mirror_kinds` has the ids of the kinds that we write to mirror jobs. Of those, only what users made is traced.
+
     - `_instances`, `_foreign` and `_made`: by uid, the traced pods, other schedulers' pods, and admitted jobs' pods.
     - `_victims`: by uid, when each victim that is still there was evicted.
     - `_traced_jobs` and `_by_job_state`: the jobs that need admission, by kind and key, and by job key.
@@ -137,8 +140,9 @@ class TraceReader:
     - `_last_start` and `_last_end`: by job, the pod that last started or ended, and when.
     """
 
-    def __init__(self, state: ClusterState, since: float) -> None:
+    def __init__(self, state: ClusterState, since: float, mirror_kinds: Container[str]) -> None:
         self.trace = Trace(state, since, since)
+        self._mirror_kinds = mirror_kinds
         self._state, self._now = state, since
         self._instances: dict[str, _PodInstance] = {}
         self._foreign: set[str] = set()
@@ -201,7 +205,7 @@ class TraceReader:
             self._see_pod(seen)
         elif isinstance(seen, Object) and seen.job:
             self._see_job(seen, first=former is None)
-        elif seen.kind == _WORKLOAD:
+        elif seen.kind in self._mirror_kinds:
             # One that a user built has no owner until we adopt it.
             if not (former or seen.owners):
                 self._emit(Observed(seen))
@@ -222,7 +226,7 @@ class TraceReader:
         elif isinstance(gone, Object) and (gone.job or gone.kind.startswith(_POD_GROUP)):
             self._close(gone, before)
             self._emit(Cleanup(deletion))
-        elif gone.kind != _WORKLOAD:
+        elif gone.kind not in self._mirror_kinds:
             self._emit(deletion)
 
     def _see_job(self, seen: Object[Any], *, first: bool) -> None:
