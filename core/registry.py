@@ -164,16 +164,14 @@ class Registry:
                             kinds[kind.id] = _merged(kinds.get(kind.id, kind), kind)
         for _, each in found["webhooks"]:
             if isinstance(each, Delegate) and each.scheduler in record.scheduler_names:
-                raise FieldError(
-                    "schedulerNames", f"{each.scheduler} is delegated to, so its pods are not ours to bind"
-                )
+                problem = f"{each.scheduler} is delegated to, so its pods are not ours to bind"
+                raise FieldError("schedulerNames", problem)
         for hook in ("scorers", "allotters"):
             found[hook] = [(plugin, _confined(rule, plugin, found["systems"])) for plugin, rule in found[hook]]
         devices = DeviceTypes(*self._devices, *(each for _, each in found.pop("devices")))
         contributed: dict[str, Any] = {hook: tuple(items) for hook, items in found.items() if hook != "kinds"}
-        return Policy(
-            record=record, node_selector=node_selector_of(record), kinds=kinds, devices=devices, **contributed
-        )
+        selector = node_selector_of(record)
+        return Policy(record=record, node_selector=selector, kinds=kinds, devices=devices, **contributed)
 
     def _contributions(self, plugin: PluginRecord, hook: str, settings: Any) -> Iterator[Any]:
         for items in self._hook(plugin.name, hook)(settings=settings):

@@ -82,9 +82,8 @@ def _divide(
     if history is None:
         return plain
     past = [borrowed_lately(queue, view.slice(history)).get(account, 0) for queue, _ in wants]
-    remembered = divide_finely(
-        total, [part._replace(head_start=start) for part, start in zip(parts, past, strict=True)], grain
-    )
+    with_past = [part._replace(head_start=start) for part, start in zip(parts, past, strict=True)]
+    remembered = divide_finely(total, with_past, grain)
     # The past may decide who goes next, but only what both divisions agree on is worth an eviction.
     return [
         Share(later.amount, min(now.least, later.least), max(now.most, later.most))
@@ -247,10 +246,8 @@ def _meter(history: History, time: float, allocated: Mapping[str, Resources], ha
 
 def borrowed_lately(queue: QueueInfo, history: History) -> dict[Account, int]:
     """Return the queue's average usage beyond its guarantee. Use within that is not held against it."""
-    beyond = {
-        (CLUSTER, name): amount - queue.guaranteed((CLUSTER, name))
-        for name, amount in _averages(queue, history).items()
-    }
+    averages = _averages(queue, history)
+    beyond = {(CLUSTER, name): amount - queue.guaranteed((CLUSTER, name)) for name, amount in averages.items()}
     return {account: round(amount) for account, amount in beyond.items() if amount > 0}
 
 

@@ -88,10 +88,8 @@ def _may_satisfy(pod: Pod, other: Pod) -> bool:
 
 def _check_anti_affinity(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
     for term in _required_anti_affinity(pod):
-        yield (
-            _OWN_ANTI_AFFINITY,
-            nodes.domain_totals(term.topology_key, _count_selected([term], nodes, view, held=True)) > 0,
-        )
+        selected = _count_selected([term], nodes, view, held=True)
+        yield _OWN_ANTI_AFFINITY, nodes.domain_totals(term.topology_key, selected) > 0
     for term in view.terms_selecting(pod):
         if term.anti and term.weight is None:
             carriers = nodes.count_pods(PodQuery(carrying=term, with_held=True))
@@ -102,11 +100,8 @@ def _room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view
     """Bound pods that all repel each other to one for each domain. Nodes without the key take any number."""
     pods = [pod for pod, _ in copies]
     labels = view.namespace_labels(pods[0].namespace)
-    mutual = (
-        term
-        for term in _required_anti_affinity(pods[0])
-        if all(term in pod.affinity and term.selects(pod, labels) for pod in pods)
-    )
+    terms = _required_anti_affinity(pods[0])
+    mutual = (term for term in terms if all(term in pod.affinity and term.selects(pod, labels) for pod in pods))
     labelings = (nodes.domains(term.topology_key) for term in mutual)
     bounds = (
         len(np.unique(domains[(domains >= 0) & (slots > 0)])) + int(slots[domains < 0].sum()) for domains in labelings
@@ -151,7 +146,5 @@ def _namespaces(term: AffinityTerm, view: View) -> frozenset[str] | None:
         return frozenset(term.namespaces)
     if not term.namespace_selector.requirements:
         return None
-    selected = (
-        namespace.name for namespace in view.objects(NAMESPACE) if term.namespace_selector.matches(namespace.labels)
-    )
+    selected = (each.name for each in view.objects(NAMESPACE) if term.namespace_selector.matches(each.labels))
     return frozenset((*term.namespaces, *selected))

@@ -65,6 +65,5 @@ def _translate(source: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
     missing = Cause(INVALID_WORKLOAD, f"there is no PriorityClass {name}") if found is None else None
     if own:
         return replace(terms, priority=value, implied_priority=value, obstacle=terms.obstacle or missing)
-    return replace(
-        terms, implied_priority=value, obstacle=terms.obstacle or (missing if source.job.suspended else None)
-    )
+    obstacle = terms.obstacle or (missing if source.job.suspended else None)
+    return replace(terms, implied_priority=value, obstacle=obstacle)

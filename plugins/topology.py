@@ -51,9 +51,8 @@ def _prefer(membership: Membership, text: str, levels: tuple[str, ...]) -> Membe
     required, preferred = (membership.topology or Topology()).required, _labels(text)
     if len(preferred) == 1 and preferred[0] in levels:
         preferred = levels[: levels.index(preferred[0]) + 1]
-    return replace(
-        membership, topology=Topology(required, tuple(label for label in preferred if label not in required))
-    )
+    others = tuple(label for label in preferred if label not in required)
+    return replace(membership, topology=Topology(required, others))
 
 
 def _labels(text: str) -> tuple[str, ...]:

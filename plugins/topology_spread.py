@@ -82,9 +82,8 @@ def _room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view
     labelled = _labelled(constraints, nodes)
     for constraint in constraints:
         eligible = _eligible(constraint, pods[0], nodes, labelled)
-        counted = (
-            constraint.selector and constraint.selector.requirements and all(_selects(constraint, pod) for pod in pods)
-        )
+        selector = constraint.selector
+        counted = selector and selector.requirements and all(_selects(constraint, pod) for pod in pods)
         if not counted or (labelled & (slots > 0) & ~eligible).any():
             continue
         _, one_of_each = np.unique(nodes.domains(constraint.topology_key)[eligible], return_index=True)
@@ -126,9 +125,10 @@ def _eligible(constraint: SpreadConstraint, pod: Pod, nodes: Nodes, labelled: Ma
         if pod.node_terms is not None:
             eligible &= nodes.matching(pod.node_terms)
     if constraint.honor_taints:
-        eligible &= (
-            nodes.count_taints(lambda taint: taint.effect != "PreferNoSchedule" and not taint.tolerated_by(pod)) == 0
+        untolerated = nodes.count_taints(
+            lambda taint: taint.effect != "PreferNoSchedule" and not taint.tolerated_by(pod)
         )
+        eligible &= untolerated == 0
     return eligible
 
 

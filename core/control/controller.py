@@ -158,9 +158,8 @@ class Replica:
             store = StateStore(resumed, self._policy, self._log_writer, time.time, listeners)
             executor = dependencies.executor and dependencies.executor()
             conflicts = SchedulerConflictDetector(self._systems, self._rivals)
-            controller = Controller(
-                self._policy, store, dependencies.watcher(self._watched_state()), executor, conflicts
-            )
+            watcher = dependencies.watcher(self._watched_state())
+            controller = Controller(self._policy, store, watcher, executor, conflicts)
             self._watches, self._planning = controller.watches, controller.planning
             # Drop the old state, which would otherwise stay in memory for the whole term.
             self._state = resumed = ClusterState()

@@ -76,9 +76,8 @@ class UnschedulableReporter:
             latest = self._store.state
             for key in stale:
                 if latest.causes.get(key) == cause:
-                    self._executor.report_waiting(
-                        latest.pods[key], shown, nominated=nominated.get(key, ""), with_event=with_event
-                    )
+                    node = nominated.get(key, "")
+                    self._executor.report_waiting(latest.pods[key], shown, nominated=node, with_event=with_event)
 
         self._store.record(event, at=now)
         self._store.when_durable(report)

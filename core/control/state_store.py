@@ -113,11 +113,8 @@ class StateStore:
     async def run(self) -> None:
         """Write until `close` is called and nothing is left."""
         async with asyncio.TaskGroup() as tasks:
-            recovering = (
-                tasks.create_task(self._log_writer.recover(self._mark_gap, self._flush_soon))
-                if self._log_writer
-                else None
-            )
+            writer = self._log_writer
+            recovering = tasks.create_task(writer.recover(self._mark_gap, self._flush_soon)) if writer else None
             with self._subscribers or nullcontext():
                 while self._unwritten or not self._closing:
                     await self._any_unwritten.wait()

@@ -95,9 +95,8 @@ def size_pod(spec: SizedSpec, status: Status) -> Resources:
     requests = whole_units(total)
     for name, amount in requests.items():
         if amount > LARGEST_AMOUNT:
-            raise FieldError(
-                "spec", f"the request for {name} is over the limit of {format_amount(name, LARGEST_AMOUNT)}"
-            )
+            limit = format_amount(name, LARGEST_AMOUNT)
+            raise FieldError("spec", f"the request for {name} is over the limit of {limit}")
     return requests | {"pods": 1}
 
 
@@ -146,11 +145,8 @@ def _pod_level_request(declared: Requirements, spec: SizedSpec) -> Resources:
     # A container that asks for 0 of something still decides it.
     containers = {name for each in spec.init_containers + spec.containers for name in _declared(each, "")}
     # Huge pages cannot be overcommitted, so their limit is their request whatever the containers ask for.
-    implied = {
-        name: limit
-        for name, limit in thousandths(declared.limits, "spec.resources.limits").items()
-        if name not in containers or name.startswith("hugepages-")
-    }
+    limits = thousandths(declared.limits, "spec.resources.limits")
+    implied = {name: limit for name, limit in limits.items() if name not in containers or name.startswith("hugepages-")}
     amounts = {**implied, **thousandths(declared.requests, "spec.resources.requests")}
     return {
         name: amount for name, amount in amounts.items() if name in ("cpu", "memory") or name.startswith("hugepages-")

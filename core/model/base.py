@@ -44,6 +44,5 @@ def require(value: Value, **types: Any) -> None:
     """
     for field, wanted in types.items():
         if not isinstance(found := getattr(value, field), wanted):
-            raise TypeError(
-                f"{type(value).__name__}.{field} must be {getattr(wanted, '__name__', wanted)}, not {found!r}"
-            )
+            type_name = getattr(wanted, "__name__", wanted)
+            raise TypeError(f"{type(value).__name__}.{field} must be {type_name}, not {found!r}")

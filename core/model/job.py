@@ -131,9 +131,8 @@ class Job(Value, frozen=True, kw_only=True):
     def role_of(self, pod: Pod) -> str:
         """Name the pod's role by its labels, or return an empty name."""
         own = pod.labels.items()
-        return next(
-            (role.name for role in self.roles if not role.labels or not own.isdisjoint(role.labels.items())), ""
-        )
+        matching = (role.name for role in self.roles if not role.labels or not own.isdisjoint(role.labels.items()))
+        return next(matching, "")
 
 
 class Undo(msgspec.Struct):

@@ -191,9 +191,8 @@ def _plan_annotations(state: ClusterState, policy: Policy) -> Iterator[ReleaseSt
     for patch in (patch for projector in projectors for patch in projector.project(view) if patch.kind == NODE):
         node, asked = state.nodes[patch.name], get_path(patch.body, ("metadata", "annotations")) or {}
         if ours := {key: value for key, value in node.annotations.items() if key in asked and asked[key] is None}:
-            yield ReleaseStep(
-                NODE, node, f"remove {', '.join(sorted(ours))}", partial(_remove_annotations, annotations=ours)
-            )
+            change = partial(_remove_annotations, annotations=ours)
+            yield ReleaseStep(NODE, node, f"remove {', '.join(sorted(ours))}", change)
 
 
 def _remove_annotations(node: dict[str, Any], annotations: Mapping[str, str]) -> Changed | None:
@@ -212,6 +211,5 @@ def _plan_own_pods(state: ClusterState, policy: Policy) -> Iterator[ReleaseStep 
         if key in unused:
             yield ReleaseStep(POD, pod, "delete")
         elif pod.namespace == RESERVATIONS and RESERVED_SLOT in pod.labels and not pod.terminating:
-            yield LeftAlone(
-                title(POD.name, pod), "its GPU is in use; release again once the pods that share it have ended"
-            )
+            why = "its GPU is in use; release again once the pods that share it have ended"
+            yield LeftAlone(title(POD.name, pod), why)

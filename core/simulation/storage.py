@@ -82,9 +82,8 @@ class Storage:
         name = claim["spec"].get("storageClassName", "")
         storage_class = self._stored[_CLASS].get(name, {})
         capacities = [each for each in self._stored[_CAPACITY].values() if _serves(each, name, node)]
-        if capacity := next(
-            (each for each in capacities if parse_amount("storage", each.get("capacity", 0)) >= size), None
-        ):
+        large_enough = (each for each in capacities if parse_amount("storage", each.get("capacity", 0)) >= size)
+        if capacity := next(large_enough, None):
             self._spent[key] = capacity, size
             self._resize(capacity, -size)
         labels = sorted(set(self._topology_keys(storage_class, capacities, node)) & node.labels.keys())

@@ -104,9 +104,8 @@ def check_slices(pod: Pod, node: NodeInfo, view: View) -> Refusal | None:
 def room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view: View) -> IntArray:
     """Bound how many of these pods fit on each node's GPUs."""
     devices = Devices.of(nodes)
-    bounds: IntArray = np.minimum(
-        sum(np.minimum(_copies(pod, devices), number) for pod, number in copies), _by_volume(copies, devices)
-    )
+    by_count = sum(np.minimum(_copies(pod, devices), number) for pod, number in copies)
+    bounds: IntArray = np.minimum(by_count, _by_volume(copies, devices))
     return bounds
 
 

@@ -148,9 +148,8 @@ def _creation(node: str, slot: int, template: ReservationTemplate) -> Write:
     }
     metadata = {"name": (name := _name(node, slot)), "labels": {RESERVED_SLOT: str(slot)}}
     manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
-    return Write(
-        POD, name, RESERVATIONS, create=manifest, undone=f"{RESERVATIONS}/{name} went before it reported a GPU"
-    )
+    undone = f"{RESERVATIONS}/{name} went before it reported a GPU"
+    return Write(POD, name, RESERVATIONS, create=manifest, undone=undone)
 
 
 CONTAINER = "gpu-fraction-container-name"

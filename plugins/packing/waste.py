@@ -55,14 +55,12 @@ class WasteModel:
         parts, self._devices = groups.T
         # By what is left of a device and by group: whether it has room, how many times over, and what is too small.
         remainders = np.arange(THOUSANDTHS + 1)[:, None]
-        self._tables = np.stack(
-            [remainders >= parts, remainders // parts, remainders * (remainders < parts)], axis=1
-        ).astype(np.int32)
+        tables = [remainders >= parts, remainders // parts, remainders * (remainders < parts)]
+        self._tables = np.stack(tables, axis=1).astype(np.int32)
         self._sizes = parts * self._devices
         sizes = self._sizes[self._group]
-        self._by_cpu, self._by_memory = (
-            (sizes << _RATE_BITS) // np.maximum(each, 1) for each in (self._cpu, self._memory)
-        )
+        self._by_cpu = (sizes << _RATE_BITS) // np.maximum(self._cpu, 1)
+        self._by_memory = (sizes << _RATE_BITS) // np.maximum(self._memory, 1)
         self._feeds = (int(sizes @ self._weights) << _RATE_BITS) // max(int(self._cpu @ self._weights), 1)
         self._feeds = min(self._feeds, 2**36)
         self._terms = list(dict.fromkeys(shape.node_terms for shape in shapes))
@@ -75,35 +73,33 @@ class WasteModel:
         masks = [np.ones(len(nodes), np.bool_) if terms is None else nodes.matching(terms) for terms in self._terms]
         return np.array(masks).T[:, self._term]
 
-    def waste(self, free_resources: FreeResources, allowed: Mask | None) -> IntArray:
-        if len(free_resources.cpu) < _MANY_NODES:
-            return self._waste(free_resources, allowed)
+    def waste(self, free: FreeResources, allowed: Mask | None) -> IntArray:
+        if len(free.cpu) < _MANY_NODES:
+            return self._waste(free, allowed)
         # Nodes that are unused, or full, mostly stand side by side.
-        table = np.column_stack(free_resources if allowed is None else (*free_resources, allowed))
+        table = np.column_stack(free if allowed is None else (*free, allowed))
         first, back = _runs((table[1:] != table[:-1]).any(axis=1))
-        return self._waste(free_resources.at(first), None if allowed is None else allowed[first])[back]
+        return self._waste(free.at(first), None if allowed is None else allowed[first])[back]
 
-    def _waste(self, free_resources: FreeResources, allowed: Mask | None) -> IntArray:
-        free = free_resources.whole * THOUSANDTHS + free_resources.remainders.sum(axis=1)
-        sums = (
-            self._tables[free_resources.remainders].sum(axis=1)
-            + free_resources.whole[:, None, None] * self._tables[THOUSANDTHS]
-        )
+    def _waste(self, free: FreeResources, allowed: Mask | None) -> IntArray:
+        free_gpu = free.whole * THOUSANDTHS + free.remainders.sum(axis=1)
+        sums = self._tables[free.remainders].sum(axis=1) + free.whole[:, None, None] * self._tables[THOUSANDTHS]
         fits = (sums[:, 0] >= self._devices)[:, self._group]
-        fits &= (free_resources.cpu[:, None] >= self._cpu) & (free_resources.memory[:, None] >= self._memory)
+        fits &= (free.cpu[:, None] >= self._cpu) & (free.memory[:, None] >= self._memory)
         if allowed is not None:
             fits &= allowed
-        usable = (free[:, None] - sums[:, 2])[:, self._group]
+        usable = (free_gpu[:, None] - sums[:, 2])[:, self._group]
         if self._plain:
-            unusable: IntArray = (free[:, None] - usable * fits) @ self._weights
+            unusable: IntArray = (free_gpu[:, None] - usable * fits) @ self._weights
             return unusable
-        by_cpu = (free_resources.cpu[:, None] + 1) * self._by_cpu + (self._cpu == 0) * _UNBOUNDED
-        fed = np.minimum(
-            by_cpu, (free_resources.memory[:, None] + 1) * self._by_memory + (self._memory == 0) * _UNBOUNDED
-        )
+        by_cpu = (free.cpu[:, None] + 1) * self._by_cpu + (self._cpu == 0) * _UNBOUNDED
+        by_memory = (free.memory[:, None] + 1) * self._by_memory + (self._memory == 0) * _UNBOUNDED
+        fed = np.minimum(by_cpu, by_memory)
         filled = np.minimum((sums[:, 1] // self._devices * self._sizes)[:, self._group], fed >> _RATE_BITS)
-        stranded = np.maximum(free - ((free_resources.cpu + 1) * self._feeds >> _RATE_BITS), 0)
-        waste: IntArray = (3 * free + stranded) * self._weights.sum() - ((2 * usable + filled) * fits) @ self._weights
+        stranded = np.maximum(free_gpu - ((free.cpu + 1) * self._feeds >> _RATE_BITS), 0)
+        waste: IntArray = (3 * free_gpu + stranded) * self._weights.sum() - (
+            (2 * usable + filled) * fits
+        ) @ self._weights
         return waste
 
 
@@ -120,19 +116,16 @@ def placements(shape: Shape, nodes: Nodes, among: Mask, mix: Mix, *, plain: bool
     devices, cpu = Devices.of(nodes), np.minimum(nodes.free("cpu"), _MOST_FREE)
     memory = np.minimum(nodes.free("memory") // MIB, _MOST_FREE)
     among = among & (devices.total > 0) & (devices.whole >= 0) & (cpu >= shape.cpu) & (memory >= shape.memory)
-    free_resources = FreeResources(
-        cpu, memory, np.minimum(devices.whole, 1024), devices.remainders // np.maximum(devices.memory, 1)[:, None]
-    )
+    left_of_shared = devices.remainders // np.maximum(devices.memory, 1)[:, None]
+    free = FreeResources(cpu, memory, np.minimum(devices.whole, 1024), left_of_shared)
     sizes = devices.memory if shape.gpu_memory or _goes_by_memory(mix) else np.zeros_like(cpu)
     found = []
     for size in set(sizes[among].tolist()):
-        rows, remainders, after = _placed(
-            shape, _part(shape, size), free_resources, np.flatnonzero(among & (sizes == size))
-        )
+        rows, remainders, after = _placed(shape, _part(shape, size), free, np.flatnonzero(among & (sizes == size)))
         if len(rows):
             first, back = _runs(rows[1:] != rows[:-1])
             model, before = _waste_model(mix, size, plain), rows[first]
-            allowed, unplaced = model.allowed(nodes), free_resources.at(before)
+            allowed, unplaced = model.allowed(nodes), free.at(before)
             padded = np.zeros((len(before), after.remainders.shape[1]), np.int64)
             padded[:, : unplaced.remainders.shape[1]] = unplaced.remainders
             both = FreeResources(*map(np.concatenate, zip(after, unplaced._replace(remainders=padded), strict=True)))
@@ -141,20 +134,16 @@ def placements(shape: Shape, nodes: Nodes, among: Mask, mix: Mix, *, plain: bool
     return found
 
 
-def _placed(
-    shape: Shape, part: int, free_resources: FreeResources, rows: IntArray
-) -> tuple[IntArray, IntArray, FreeResources]:
+def _placed(shape: Shape, part: int, free: FreeResources, rows: IntArray) -> tuple[IntArray, IntArray, FreeResources]:
     """Try each device for a share of one, and the fullest that have room for a share of several."""
     if not shape.devices or part == THOUSANDTHS:
-        rows = rows[free_resources.whole[rows] >= shape.devices]
-        here, chosen = free_resources.at(rows), np.full(len(rows), THOUSANDTHS)
+        rows = rows[free.whole[rows] >= shape.devices]
+        here, chosen = free.at(rows), np.full(len(rows), THOUSANDTHS)
         whole, remainders = here.whole - shape.devices, here.remainders
     else:
-        shared, unused = (
-            free_resources.remainders.shape[1],
-            np.arange(min(shape.devices, 64)) < free_resources.whole[rows, None],
-        )
-        offered = np.hstack([free_resources.remainders[rows], unused * THOUSANDTHS])
+        shared = free.remainders.shape[1]
+        unused = np.arange(min(shape.devices, 64)) < free.whole[rows, None]
+        offered = np.hstack([free.remainders[rows], unused * THOUSANDTHS])
         if shape.devices == 1:
             at, column = np.nonzero(offered >= part)
             taken = column[:, None] == np.arange(offered.shape[1])
@@ -163,11 +152,8 @@ def _placed(
             fullest = np.where(offered[at] >= part, offered[at], 2 * THOUSANDTHS).argsort(axis=1, kind="stable")
             taken = fullest.argsort(axis=1) < shape.devices
         rows, offered = rows[at], offered[at]
-        here, chosen, remainders = (
-            free_resources.at(rows),
-            (offered * taken).max(axis=1, initial=0),
-            offered - taken * part,
-        )
+        here, chosen = free.at(rows), (offered * taken).max(axis=1, initial=0)
+        remainders = offered - taken * part
         remainders[:, shared:] *= taken[:, shared:]
         whole = here.whole - taken[:, shared:].sum(axis=1)
     return rows, chosen, FreeResources(here.cpu - shape.cpu, here.memory - shape.memory, whole, remainders)
@@ -249,6 +235,5 @@ def normalize(raw: IntArray) -> IntArray:
     if least == most:
         return raw - (most << _TIE_BITS)
     saved, half = raw >> _TIE_BITS, MAX_SCORE // 2
-    return np.where(
-        saved == most, half + (raw - (most << _TIE_BITS)) // 2, (saved - least) * (half - 1) // (most - least)
-    )
+    ties = raw - (most << _TIE_BITS)
+    return np.where(saved == most, half + ties // 2, (saved - least) * (half - 1) // (most - least))

@@ -76,7 +76,7 @@ class VolumeMatcher:
         # For each claim, its candidates and the place among them of each node's pick.
         self._picks: dict[str, tuple[Sequence[str], IntArray]] = {}
         unbound = [
-            (claim.body.size, claim.name, claim) for claim in claims_of(pod, view) if claim.body and not is_bound(claim)
+            (each.body.size, each.name, each) for each in claims_of(pod, view) if each.body and not is_bound(each)
         ]
         if not unbound:
             return
@@ -147,9 +147,8 @@ class VolumeMatcher:
         driver = self._view.get(DRIVER, found.body.provisioner)
         if driver and driver.body and driver.body.spec.storage_capacity:
             sizes = np.array([np.where(where, min(size, 2**56), 0) for size, where in wanted])
-            self.refusals.append(
-                (_NO_SPACE, lacking & allowed & ~self._has_space(name, sizes.max(axis=0), sizes.sum(axis=0)))
-            )
+            has_space = self._has_space(name, sizes.max(axis=0), sizes.sum(axis=0))
+            self.refusals.append((_NO_SPACE, lacking & allowed & ~has_space))
 
     def _has_space(self, name: str, largest: IntArray, together: IntArray) -> Mask:
         has_space, promised = ~self._reach(None), list(self._promised(name))

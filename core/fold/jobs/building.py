@@ -215,9 +215,8 @@ def job_state_of(
 
 def _is_unchanged(former: ResolvedJob, resolved: ResolvedJob) -> bool:
     """`Terms.recorded` is ignored, since it counts only by way of the admission status."""
-    return former is resolved or (
-        former.source == resolved.source and replace(former.terms, recorded=resolved.terms.recorded) == resolved.terms
-    )
+    old, new = former.terms, resolved.terms
+    return former is resolved or (former.source == resolved.source and replace(old, recorded=new.recorded) == new)
 
 
 def wait_cause(job_state: JobState, state: ClusterState) -> Cause | None:

@@ -337,13 +337,11 @@ class TraceReader:
         return True
 
     def _note_start(self, pod: Pod) -> None:
-        job = self._state.members[pod.key].job
+        job, instance = self._state.members[pod.key].job, self._instances.get(pod.uid)
         if job in self._starting and (traced_job := self._by_job_state.get(job)):
             self._starting.remove(job)
             traced_job.started = self._now
-        elif (
-            (instance := self._instances.get(pod.uid)) and instance.traced.started is None and not instance.replaceable
-        ):
+        elif instance and instance.traced.started is None and not instance.replaceable:
             instance.traced.started, instance.evicted = self._now, False
             self._last_start[job] = self._now, instance.traced
 
