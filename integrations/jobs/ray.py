@@ -87,9 +87,8 @@ def _read_job(job: Manifest) -> JobSpec:
     if get_path(job, ("spec", "clusterSelector")):
         roles = [replace(_submitter(job), later=False)] if submits else []
         return JobSpec(roles=roles, outcome=ended, suspendable=False)
-    cluster = _read_cluster(
-        job, ("spec", "rayClusterSpec"), ("status", "rayClusterStatus"), ["submitter"] if submits else []
-    )
+    other_roles = ["submitter"] if submits else []
+    cluster = _read_cluster(job, ("spec", "rayClusterSpec"), ("status", "rayClusterStatus"), other_roles)
     # The loss of a worker may fail the program that it runs, while a suspend starts that again.
     head, *workers = (replace(each, fewest=None) for each in cluster.roles)
     lasting = not field(job, _SHUTDOWN, bool, False)

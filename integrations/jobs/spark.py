@@ -105,9 +105,8 @@ def _role(job: Manifest, conf: SparkConf, name: str, **fields: Any) -> RoleSpec:
 def _containers(job: Manifest, conf: SparkConf, role: str) -> list[dict[str, Any]]:
     """Spark's own is the template's container of the usual name, or else its first."""
     path, name = ("spec", role), f"spark-kubernetes-{role}"
-    places = sorted(
-        items(job, (*path, "template", "spec", "containers")), key=lambda at: text(job, (*at, "name")) != name
-    )
+    containers = items(job, (*path, "template", "spec", "containers"))
+    places = sorted(containers, key=lambda at: text(job, (*at, "name")) != name)
     main: dict[str, Any] = _mapping(job, places[0]) if places else {"name": name}
     requests, limits = (
         _mapping(job, (*places[0], "resources", key)) if places else {} for key in ("requests", "limits")

@@ -40,9 +40,8 @@ def _render(job: Manifest, runtimes: Sequence[Manifest]) -> Manifest:
     """Only the number of nodes and their resources are taken from the TrainJob."""
     name, wanted = text(job, ("spec", "runtimeRef", "name")), text(job, ("spec", "runtimeRef", "kind"))
     wanted = wanted or "ClusterTrainingRuntime"
-    runtime = next(
-        (each for each in runtimes if (each["kind"], get_path(each, ("metadata", "name"))) == (wanted, name)), None
-    )
+    matching = (each for each in runtimes if (each["kind"], get_path(each, ("metadata", "name"))) == (wanted, name))
+    runtime = next(matching, None)
     if runtime is None:
         raise ValueError(f"spec.runtimeRef: no {wanted} {name} is among the manifests")
     job_set = child(job, JOB_SET.api_version, "JobSet", copy.deepcopy(get_path(runtime, ("spec", "template", "spec"))))

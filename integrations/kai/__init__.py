@@ -61,18 +61,15 @@ def moorage_fields() -> list[Field]:
 
 @hookimpl
 def moorage_systems(settings: Settings) -> list[System]:
-    labels = ({"app": "kai-scheduler-default"}, {"app": "scheduler"})
-    read = partial(groups.read, conduct=settings.conduct())
-    return [
-        System(
-            name="kai",
-            namespace=settings.namespace,
-            labels=labels,
-            scheduler=SCHEDULER,
-            read=read,
-            unscored_by=("packing",),
-        )
-    ]
+    system = System(
+        name="kai",
+        namespace=settings.namespace,
+        labels=({"app": "kai-scheduler-default"}, {"app": "scheduler"}),
+        scheduler=SCHEDULER,
+        read=partial(groups.read, conduct=settings.conduct()),
+        unscored_by=("packing",),
+    )
+    return [system]
 
 
 @hookimpl

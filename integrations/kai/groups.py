@@ -63,9 +63,8 @@ def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, conduct: Condu
             reading = _in_group(reading, pod, name, spec, lookup)
             return replace(reading, group=reading.group and replace(reading.group, created=found.created))
     except ValueError as error:
-        return replace(
-            reading, obstacle=Cause(INVALID_WORKLOAD, str(error)), group=Membership(kind="pod", name=pod.name)
-        )
+        invalid = Cause(INVALID_WORKLOAD, str(error))
+        return replace(reading, obstacle=invalid, group=Membership(kind="pod", name=pod.name))
     if name and not pod.owners:
         missing = Cause("WaitingForGang", f"there is no PodGroup {pod.namespace}/{name[:253]}")
         return replace(reading, obstacle=missing, group=Membership(kind=GROUP, name=name))
@@ -135,9 +134,8 @@ def _in_group(reading: Reading, pod: Pod, name: str, spec: GroupSpec, lookup: Lo
     sets = tuple(
         PodSet(each.name, 0 if each.name in parents else each.min_member, each.parent or "") for each in every.values()
     )
-    group = Membership(
-        kind=GROUP, name=name, minimum=max(sum(each.minimum for each in sets), 1), pod_sets=sets, pod_set=own
-    )
+    minimum = max(sum(each.minimum for each in sets), 1)
+    group = Membership(kind=GROUP, name=name, minimum=minimum, pod_sets=sets, pod_set=own)
     ancestry = [every[own]]
     while ancestry[-1].parent:
         ancestry.append(every[ancestry[-1].parent])

@@ -174,9 +174,8 @@ def _vote(applicant: Applicant, view: View) -> Vote | Cause:
             if wanted and taken + wanted > quota:
                 most, held, asked = (format_amount(name, exactly(Fraction(each))) for each in (quota, taken, wanted))
                 figures = f"{most} {name}, of which {held} are taken, and {asked} more are needed"
-                return Cause(
-                    OVER_QUOTA, f"non-preemptible work must fit in a quota, and queue {queue.spec.name}'s is {figures}"
-                )
+                message = f"non-preemptible work must fit in a quota, and queue {queue.spec.name}'s is {figures}"
+                return Cause(OVER_QUOTA, message)
     return Vote.ABSTAIN
 
 

@@ -43,16 +43,14 @@ class JobAssembler:
         request = self._request(options) if mode is keys.SLURM else None
         given_flags = options.given | (request.given if request else set())
         if missing := [flag for flag in profile.required_flags if flag not in given_flags]:
-            raise MoorageError(
-                f"no {missing[0]} specified; the profile {options.profile} needs --{', --'.join(missing)}"
-            )
+            needed = ", ".join(f"--{flag}" for flag in missing)
+            raise MoorageError(f"no {missing[0]} specified; the profile {options.profile} needs {needed}")
 
         root = _root(profile.template, options, mode, namespace)
         pods = APPLY_FLAGS[mode](root, options)
         for pod in pods:
-            add_common_settings(
-                pod, options, profile.bundles, self._variables(namespace, options.profile or mode.name.lower())
-            )
+            variables = self._variables(namespace, options.profile or mode.name.lower())
+            add_common_settings(pod, options, profile.bundles, variables)
         labels, queues = root["metadata"]["labels"], QueueResolver(self.source, namespace, self.note)
         queues.enqueue(labels, options, request.partition if request else "")
         queues.prioritise(labels, pods, options)

@@ -152,9 +152,8 @@ def read_profile(source: Source, namespace: str, name: str, mode: Mode) -> Profi
     def read(kind: str, name: str, schema: type[T]) -> tuple[Manifest, T]:
         api_version = "v1" if kind == "PodTemplate" else API_VERSION
         if (found := source.get(api_version, kind, name, namespace)) is None:
-            raise MoorageError(
-                f"namespace {namespace} has no {kind} {name}{hint(source, api_version, kind, name, namespace)}"
-            )
+            advice = hint(source, api_version, kind, name, namespace)
+            raise MoorageError(f"namespace {namespace} has no {kind} {name}{advice}")
         try:
             return copy.deepcopy(found), msgspec.convert(found, schema)
         except msgspec.ValidationError as error:

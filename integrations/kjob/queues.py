@@ -29,10 +29,8 @@ class QueueResolver:
 
     def enqueue(self, labels: dict[str, str], options: JobOptions, partition: str) -> None:
         """Label the job with its queue. If a partition could be of either kind, the template's labels decide."""
-        flag, name = next(
-            (each for each in (("localqueue", options.localqueue), ("queue", options.queue)) if each[1]),
-            ("partition", partition),
-        )
+        flags = (("localqueue", options.localqueue), ("queue", options.queue))
+        flag, name = next((each for each in flags if each[1]), ("partition", partition))
         if not name:
             return
         if partition and partition != name:
@@ -49,10 +47,9 @@ class QueueResolver:
         if not options.priority:
             return
         kinds = ["WorkloadPriorityClass", "PriorityClass"]
-        in_kueue = keys.LOCAL_QUEUE in labels or options.skip_priority_validation
-        kind = self._kind_of(
-            "priority", options.priority, kinds if in_kueue else kinds[::-1], skip=options.skip_priority_validation
-        )
+        skip = options.skip_priority_validation
+        in_kueue = keys.LOCAL_QUEUE in labels or skip
+        kind = self._kind_of("priority", options.priority, kinds if in_kueue else kinds[::-1], skip=skip)
         if kind == "PriorityClass":
             for pod in pods:
                 pod["spec"]["priorityClassName"] = options.priority

@@ -65,9 +65,8 @@ def progress(
     tally, ended = _tally(root), annotations(root).get(ENDED, "")
     phase, why = _final_phase(root)
     if phase is Phase.FAILED or (phase is None and ended and _is_suspended(root)):
-        return Progress(
-            Phase.FAILED, ended or why, tally, _result(root, pods if root["kind"] == "Pod" else ever or pods)
-        )
+        result = _result(root, pods if root["kind"] == "Pod" else ever or pods)
+        return Progress(Phase.FAILED, ended or why, tally, result)
     if phase:
         return Progress(phase, tally=tally)
     if _is_suspended(root):

@@ -148,11 +148,8 @@ def add_gpu_support(pod: Manifest, *, shared_memory: bool) -> None:
     if any(name.startswith(MIG_PREFIX) for name in asked) or any(key in annotations for key in SHARE_KEYS):
         taints.add(GPU)
     tolerated = {toleration.get("key") for toleration in spec.get("tolerations", ())}
-    _extend(
-        spec,
-        "tolerations",
-        [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in sorted(taints - tolerated)],
-    )
+    lacking = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in sorted(taints - tolerated)]
+    _extend(spec, "tolerations", lacking)
     lacking = [each for each in spec["containers"] if not _mounts_shared_memory(each)]
     if (taints or shared_memory) and lacking and not spec.get("hostIPC"):
         _extend(spec, "volumes", [{"name": "moorage-shm", "emptyDir": {"medium": "Memory"}}])

@@ -47,9 +47,8 @@ def _read_group(pods: Collection[Pod]) -> Job:
     live = [pod for pod in pods if not (pod.finished or pod.terminating)]
     # Nothing keeps a pod that has succeeded from being deleted before the others have.
     succeeded = len(done) >= min(total, len(pods))
-    if succeeded or (
-        not live and any(pod.finished and _is_annotated(pod, "retriable-in-group", "false") for pod in pods)
-    ):
+    not_retriable = (pod.finished and _is_annotated(pod, "retriable-in-group", "false") for pod in pods)
+    if succeeded or (not live and any(not_retriable)):
         return Job(roles=(Role.like(first, _role_of(first), total),), outcome="Succeeded" if succeeded else "Failed")
     if _is_annotated(first, "pod-group-fast-admission", "true"):
         return Job(roles=(Role.like(first, _role_of(first), total, left=total - len(done), minimum=0),), minimum=1)

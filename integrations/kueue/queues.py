@@ -60,10 +60,8 @@ class DominantShare:
         for account, amount in usage.items():
             if account in queue.path[-1].spec.limit:
                 borrowed[account[1]] += max(amount - queue.guarantee.get(account, 0), 0)
-        part = max(
-            (1000 * amount / self.lendable[name] for name, amount in borrowed.items() if self.lendable.get(name)),
-            default=0,
-        )
+        parts = (1000 * amount / self.lendable[name] for name, amount in borrowed.items() if self.lendable.get(name))
+        part = max(parts, default=0)
         return part and (part / queue.spec.weight if queue.spec.weight else math.inf)
 
 
@@ -231,9 +229,8 @@ def _cohort(found: Object[RawObject]) -> _QueueDraft:
     draft = _QueueDraft(Queue(name=cohort_name(found.name), admission=Admission()))
     try:
         spec = spec_of(found, CohortSpec)
-        draft.queue = replace(
-            draft.queue, parent=cohort_name(spec.parent_name), weight=_weight(spec.fair_sharing.weight)
-        )
+        parent = cohort_name(spec.parent_name)
+        draft.queue = replace(draft.queue, parent=parent, weight=_weight(spec.fair_sharing.weight))
         _read_quotas(draft, spec.resource_groups)
     except ValueError as error:
         draft.queue = replace(draft.queue, problem=str(error), details=reason_of(error))

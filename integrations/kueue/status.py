@@ -30,9 +30,8 @@ def statuses(view: View) -> Iterator[Patch]:
         by_local[f"{job.source.namespace}/{local_queue_name(job.source)}"].append(job)
     for found in view.objects(CLUSTER_QUEUE):
         queue = queues[ours(found.name)]
-        status = _status(
-            found, by_queue[queue.spec.name], _inactivity(queue), _flavors(queue, queue.usage, borrowed=True), view
-        )
+        flavors = _flavors(queue, queue.usage, borrowed=True)
+        status = _status(found, by_queue[queue.spec.name], _inactivity(queue), flavors, view)
         yield Patch(kind=CLUSTER_QUEUE, name=found.name, uid=found.uid, body=status | _share(queue), status=True)
     for found in view.objects(LOCAL_QUEUE):
         cluster, inactivity = _cluster_of(found, queues)
@@ -47,9 +46,8 @@ def statuses(view: View) -> Iterator[Patch]:
 
 
 def _reserves(job: JobInfo) -> bool:
-    return job.phase is Phase.ADMITTED or bool(
-        job.phase is Phase.STOPPING and job.admission_status and job.admission_status.grants
-    )
+    has_grants = bool(job.admission_status and job.admission_status.grants)
+    return job.phase is Phase.ADMITTED or (job.phase is Phase.STOPPING and has_grants)
 
 
 def _status(
@@ -61,10 +59,8 @@ def _status(
 ) -> dict[str, Any]:
     reason, message = inactivity or ("Ready", "it can admit new workloads")
     true, known = str(inactivity is None), found.body.status.conditions if found.body else ()
-    since = next(
-        (each.last_transition_time.timestamp() for each in known if (each.type, each.status) == ("Active", true)),
-        view.time,
-    )
+    times = (each.last_transition_time.timestamp() for each in known if (each.type, each.status) == ("Active", true))
+    since = next(times, view.time)
     active = {
         "type": "Active",
         "status": true,
@@ -106,11 +102,9 @@ def _cluster_of(
         return None, ("ClusterQueueDoesNotExist", f"there is no ClusterQueue {spec.cluster_queue}")
     if spec.stop_policy != "None":
         return cluster, ("Stopped", "it is stopped")
-    inactivity = _inactivity(cluster)
-    return cluster, inactivity and (
-        "ClusterQueueIsInactive",
-        f"ClusterQueue {spec.cluster_queue} is inactive: {inactivity[1]}",
-    )
+    if inactivity := _inactivity(cluster):
+        return cluster, ("ClusterQueueIsInactive", f"ClusterQueue {spec.cluster_queue} is inactive: {inactivity[1]}")
+    return cluster, None
 
 
 def _usage(jobs: Sequence[JobInfo]) -> Amounts:

@@ -300,9 +300,8 @@ def _size(assignment: _Assignment, role: Role | None) -> dict[str, int]:
 def _stop(evicted: Condition, preempted: Condition | None) -> EvictionRecord:
     ground = {"Preempted": Ground.PREEMPTED, "PodsReadyTimeout": Ground.NOT_READY}.get(evicted.reason, Ground.HALTED)
     reason = preempted.reason if preempted and ground is Ground.PREEMPTED else evicted.reason
-    return EvictionRecord(
-        ground=ground, time=evicted.last_transition_time.timestamp(), message=evicted.message, reason=reason
-    )
+    time = evicted.last_transition_time.timestamp()
+    return EvictionRecord(ground=ground, time=time, message=evicted.message, reason=reason)
 
 
 def _grant(assignment: _Assignment, count: int, lookup: Lookup, settings: Settings) -> Grant:

@@ -100,9 +100,8 @@ def convert(manifest: dict[str, Any], version: str) -> None:
     if (given := manifest["apiVersion"]) == version:
         return
     if {given, version} != {_OLD, VERSION}:
-        raise ValueError(
-            f"apiVersion: only {_OLD} and {VERSION} are known, not {given if version == VERSION else version}"
-        )
+        unknown = given if version == VERSION else version
+        raise ValueError(f"apiVersion: only {_OLD} and {VERSION} are known, not {unknown}")
     manifest["apiVersion"] = version
     for paths in _RENAMED.get(manifest["kind"], ()):
         source, target = paths if version == VERSION else reversed(paths)

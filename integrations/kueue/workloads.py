@@ -124,9 +124,8 @@ def _pod_set(role: Role, template: Manifest, info: JobInfo) -> dict[str, Any]:
     pod_set = {"name": role.name, "count": count, "template": {"metadata": keys, "spec": template["spec"]}}
     if (least := info.terms.least.get(role.name, role.count)) < role.count:
         pod_set["minCount"] = least
-    if request := {
-        field: asked[key].strip() for field, key in (("required", REQUIRED), ("preferred", PREFERRED)) if key in asked
-    }:
+    fields = (("required", REQUIRED), ("preferred", PREFERRED))
+    if request := {field: asked[key].strip() for field, key in fields if key in asked}:
         pod_set["topologyRequest"] = request
     return pod_set
 
@@ -163,10 +162,8 @@ def _status(info: JobInfo, known: Mapping[str, Any], settings: Settings) -> dict
         for name, true, reason, message, time in _conditions(info, settings)
     ]
     if record and _is_admitted(info):
-        status["admission"] = {
-            "clusterQueue": theirs(record.queue),
-            "podSetAssignments": list(_assignments(info, record)),
-        }
+        assignments = list(_assignments(info, record))
+        status["admission"] = {"clusterQueue": theirs(record.queue), "podSetAssignments": assignments}
         counts = {role.name: grant.count - role.left for role in info.job.roles if (grant := record.grant(role.name))}
         status["reclaimablePods"] = [{"name": name, "count": count} for name, count in counts.items() if count > 0]
     if record and record.setbacks:
@@ -184,9 +181,8 @@ def _assignments(info: JobInfo, record: AdmissionStatus) -> Iterator[dict[str, A
         if grant.flavors:
             quota = info.quota.get(grant.role, {})
             assignment["flavors"] = {name: theirs(flavor) for name, flavor in grant.flavors.items()}
-            assignment["resourceUsage"] = {
-                name: format_amount(name, quota.get(name, 0) * grant.count) for name in grant.flavors
-            }
+            usage = {name: format_amount(name, quota.get(name, 0) * grant.count) for name in grant.flavors}
+            assignment["resourceUsage"] = usage
         yield assignment
 
 

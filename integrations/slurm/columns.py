@@ -51,9 +51,8 @@ class Row(NamedTuple):
     @property
     def limit(self) -> float | None:
         with suppress(ValueError):
-            return parse_seconds(
-                annotations(self.job).get(kjob.TIME_LIMIT) or labels(self.job).get(kjob.MAX_SECONDS, "")
-            )
+            stated = annotations(self.job).get(kjob.TIME_LIMIT) or labels(self.job).get(kjob.MAX_SECONDS, "")
+            return parse_seconds(stated)
         return None
 
     @property

@@ -44,9 +44,8 @@ def run_in(job: Manifest, batch: Batch, note: Callable[[str], None]) -> list[Man
         _mount(template["spec"], [container], "secret", {"secret": {"secretName": name}})
     if batch.nodes > 1:
         selector = {"batch.kubernetes.io/job-name": name}
-        children.append(
-            child("Service", spec={"clusterIP": "None", "selector": selector, "publishNotReadyAddresses": True})
-        )
+        headless = {"clusterIP": "None", "selector": selector, "publishNotReadyAddresses": True}
+        children.append(child("Service", spec=headless))
         template["spec"]["subdomain"] = name
         # So that what `hostname` prints on one node leads to it from another.
         searches = template["spec"].setdefault("dnsConfig", {}).setdefault("searches", [])

@@ -84,9 +84,8 @@ def moorage_projectors() -> list[JobProjector]:
 
 @hookimpl
 def moorage_webhooks() -> list[Mutator | Delegate]:
-    delegate = Delegate(
-        scheduler=SCHEDULER, decorate=_decorate, prepared=((*ANNOTATIONS, GROUP_NAME),), reads=(POD_GROUP,)
-    )
+    prepared = ((*ANNOTATIONS, GROUP_NAME),)
+    delegate = Delegate(scheduler=SCHEDULER, decorate=_decorate, prepared=prepared, reads=(POD_GROUP,))
     return [*routing_mutators(SCHEDULER, ROUTING_LABELS, ROUTING_TIER), delegate]
 
 
@@ -114,9 +113,8 @@ def named_group(source: Object[Any]) -> str:
 
 
 def asked_queue(source: Object[Any]) -> str:
-    places = [
-        keys for each in (source, *(r.template for r in roles_of(source))) for keys in (each.labels, each.annotations)
-    ]
+    templates = (role.template for role in roles_of(source))
+    places = [keys for each in (source, *templates) for keys in (each.labels, each.annotations)]
     queue = first_of([QUEUE_LABEL, QUEUE_ANNOTATION], *places) or str(source.extra.get(KUBEFLOW_QUEUE, ""))
     if queue and (len(queue) > _LONGEST_NAME or not _QUEUE_NAME.fullmatch(queue)):
         raise FieldError(QUEUE_LABEL, f"{queue[:64]!r} cannot be a Queue's name, which is in lower case, as team-a")

@@ -73,9 +73,8 @@ def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, source: ConfSo
         why = Cause(INVALID_WORKLOAD, f"{title} cannot be read: {found.problem}") if found else None
         obstacle = why or Cause("WaitingForGang", f"there is no {title}")
         return reading(queue=queue, obstacle=obstacle, group=Membership(kind=GROUP, name=name))
-    return reading(
-        queue=queue, topology=topology_of(_asked_topology(pod, owners), lookup), group=_automatic(pod, owners)
-    )
+    topology = topology_of(_asked_topology(pod, owners), lookup)
+    return reading(queue=queue, topology=topology, group=_automatic(pod, owners))
 
 
 def queue_of(named: str, namespace: str, lookup: Lookup | View) -> str:

@@ -71,11 +71,9 @@ def implied(name: str, lookup: Lookup, source: ConfSource) -> Queue | None:
         return _root(lookup, source) if name == ours(ROOT) else None
     conf = source.read(lookup)
     siblings = (queue for each in lookup.all(objects.QUEUE) if (queue := _queue(each, conf)).parent == ours(ROOT))
-    reserved_for_others = sum((Counter(queue.guarantee) for queue in siblings), Counter())
-    limit = {
-        account: max(most - reserved_for_others[account], 0) for account, most in _root(lookup, source).limit.items()
-    }
-    return replace(_queue(_DEFAULT, conf), reserved_for_others=dict(reserved_for_others), limit=limit)
+    reserved = sum((Counter(queue.guarantee) for queue in siblings), Counter())
+    limit = {account: max(most - reserved[account], 0) for account, most in _root(lookup, source).limit.items()}
+    return replace(_queue(_DEFAULT, conf), reserved_for_others=dict(reserved), limit=limit)
 
 
 def _root(lookup: Lookup, source: ConfSource) -> Queue:
@@ -153,9 +151,8 @@ def dominant_share(held: dict[str, int], queue: QueueInfo, view: View) -> float:
 
 
 def _divide_by_weight(account: Account, total: int, wants: Sequence[tuple[QueueInfo, int]], view: View) -> list[Share]:
-    return water_fill(
-        total, [(queue.guaranteed(account), want, max(round(queue.spec.weight), 1)) for queue, want in wants]
-    )
+    parts = [(queue.guaranteed(account), want, max(round(queue.spec.weight), 1)) for queue, want in wants]
+    return water_fill(total, parts)
 
 
 def _order_by_weight(queue: QueueInfo, view: View) -> tuple[float, ...]:

@@ -168,10 +168,8 @@ def _read_task_groups(pods: Collection[Pod]) -> Job:
 
 @lru_cache(maxsize=1024)
 def _roles(text: str, namespace: str, priority: int) -> tuple[Role, ...]:
-    given = (
-        {key.lower(): value for key, value in each.items()}
-        for each in msgspec.json.decode(text, type=list[dict[str, Any]])
-    )
+    decoded = msgspec.json.decode(text, type=list[dict[str, Any]])
+    given = ({key.lower(): value for key, value in each.items()} for each in decoded)
     groups = msgspec.convert(list(given), list[_TaskGroup])
     at_most(MOST_ROLES, len(groups), "groups")
     if len({as_name(group.name) for group in groups}) < len(groups):

@@ -65,9 +65,8 @@ class QueueEntry:
     template: "QueueEntry | None" = None
 
     def admits(self, who: User) -> bool:
-        return (
-            "*" in self.users or "*" in self.groups or who.user in self.users or not self.groups.isdisjoint(who.groups)
-        )
+        admits_all = "*" in self.users or "*" in self.groups
+        return admits_all or who.user in self.users or not self.groups.isdisjoint(who.groups)
 
 
 class Config:

@@ -55,9 +55,8 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_webhooks() -> list[Mutator | Delegate]:
-    delegate = Delegate(
-        scheduler=SCHEDULER, decorate=_decorate, prepared=((*ANNOTATIONS, TASK_GROUPS), (*LABELS, LEGACY_APP_ID))
-    )
+    prepared = ((*ANNOTATIONS, TASK_GROUPS), (*LABELS, LEGACY_APP_ID))
+    delegate = Delegate(scheduler=SCHEDULER, decorate=_decorate, prepared=prepared)
     return [*routing_mutators(SCHEDULER, ROUTING_LABELS, ROUTING_TIER), delegate]
 
 

@@ -213,10 +213,8 @@ def _excess(applicant: Applicant, queue: QueueInfo, account: str, limit: Limit) 
     usage = queue.usage
     for name, most in sorted(limit.resources.items()):
         if (wanted := applicant.requests.get(name, 0)) and (taken := usage.get((account, name), 0)) + wanted > most:
-            figures = [format_amount(name, each) for each in (most, taken, wanted)]
-            return (
-                f"is limited to {figures[0]} {name}, of which {figures[1]} are taken, and {figures[2]} more are needed"
-            )
+            allowed, held, asked = (format_amount(name, each) for each in (most, taken, wanted))
+            return f"is limited to {allowed} {name}, of which {held} are taken, and {asked} more are needed"
     return ""
 
 

@@ -21,9 +21,8 @@ def bound_to(binding: str, gpus: Sequence[int], local_rank: int) -> Sequence[int
         return gpus
     if counted := _COUNTED.fullmatch(binding):
         count = int(counted[2])
-        places = (
-            [local_rank // count] if counted[1] == "single" else range(local_rank * count, (local_rank + 1) * count)
-        )
+        is_single = counted[1] == "single"
+        places = [local_rank // count] if is_single else range(local_rank * count, (local_rank + 1) * count)
     elif listed := _LISTED.fullmatch(binding):
         items = (item.partition("*") for item in listed[2].split(",") if item)
         entries = [entry for entry, _, times in items for _ in range(int(times or 1))]

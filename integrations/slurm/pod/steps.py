@@ -44,13 +44,10 @@ class Allocation:
         # No node is worth more than its part of an even split, so those in front are preferred.
         enough = -(-want.tasks // want.nodes)
         chosen = sorted(sorted(room, key=lambda node: -min(room[node], enough))[: want.nodes])
-        if (
-            len(chosen) < want.nodes
-            or not all(map(room.get, chosen))
-            or sum(room[node] for node in chosen) < want.tasks
-        ):
+        capacities = [room[node] for node in chosen]
+        if len(chosen) < want.nodes or not all(capacities) or sum(capacities) < want.tasks:
             return None
-        counts = _dealt(want.tasks, [room[node] for node in chosen])
+        counts = _dealt(want.tasks, capacities)
         seats = [self._seat(node, counts[place], want) for place, node in enumerate(chosen)]
         for seat in seats:
             self._cpus[seat.node] -= seat.cpus
