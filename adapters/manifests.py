@@ -28,10 +28,7 @@ def _read_folder(folder: Path, note: Note) -> Iterator[Manifest]:
         if hidden or path.suffix.lower() not in _SUFFIXES or path.is_dir():
             continue
         documents = read_file(path)
-        if all(
-            isinstance(document, dict) and not {"apiVersion", "kind", "metadata"} & document.keys()
-            for document in documents
-        ):
+        if all(isinstance(each, dict) and not {"apiVersion", "kind", "metadata"} & each.keys() for each in documents):
             note(f"{path}: skipped, as it holds no Kubernetes object")
         else:
             yield from manifests_of(documents, str(path))

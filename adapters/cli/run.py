@@ -137,9 +137,8 @@ async def _serve(options: Options, policy: Policy, log_writer: LogWriter, data_d
         if options.webhook:
             from moorage.adapters.webhook.server import serving_webhooks
 
-            webhook_is_ready = await stack.enter_async_context(
-                serving_webhooks(*options.webhook, client, policy, data_dir)
-            )
+            webhooks = serving_webhooks(*options.webhook, client, policy, data_dir)
+            webhook_is_ready = await stack.enter_async_context(webhooks)
         app = web.Application(handler_args={"max_field_size": _LONGEST_HEADER})
         if options.listen or options.api:
             await stack.enter_async_context(_serving_queries(options, app, client, lease, replica, data_dir))
@@ -182,7 +181,6 @@ async def _serving_queries(
 
             # A log in a database has the leader's decisions, whoever reads it.
             forwarding_lease = None if options.postgres else lease
-            await stack.enter_async_context(
-                serving_api(options.api, client, authorizer, router, forwarding_lease, data_dir)
-            )
+            api = serving_api(options.api, client, authorizer, router, forwarding_lease, data_dir)
+            await stack.enter_async_context(api)
         yield

@@ -42,9 +42,8 @@ async def serving_api(
 ) -> AsyncIterator[None]:
     """Serve the API at this host and port. Given a lease, a standby forwards questions to its holder."""
     proxy = FrontProxy()
-    rotator = CertificateRotator(
-        client, [OUR_API_SERVICE], temp_dir, f"nothing calls --api yet; there is no {OUR_API_SERVICE}"
-    )
+    if_missing = f"nothing calls --api yet; there is no {OUR_API_SERVICE}"
+    rotator = CertificateRotator(client, [OUR_API_SERVICE], temp_dir, if_missing)
     api_tls = ApiTls(rotator, proxy, temp_dir)
 
     async def authorize(request: web.Request, namespace: str) -> Visibility:

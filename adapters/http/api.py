@@ -72,9 +72,8 @@ class EventStreams:
             last_cursor = position.cursor
             try:
                 # Authorize each poll, since rights can be revoked while the stream lasts.
-                answer = await self._ask(
-                    replace(asked, after=last_cursor), await self._authorize(request, asked.namespace)
-                )
+                visibility = await self._authorize(request, asked.namespace)
+                answer = await self._ask(replace(asked, after=last_cursor), visibility)
             except RefusedError as error:
                 if error.status not in _WORTH_RETRYING:
                     raise

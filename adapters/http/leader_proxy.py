@@ -77,13 +77,11 @@ def add_leader_route(app: web.Application, ask_here: Ask, api_tls: ApiTls) -> No
     async def answer(request: web.Request) -> web.StreamResponse:
         api_tls.require_peer(request)
         try:
-            forwarded = msgspec.json.decode(
-                await request.clone(client_max_size=2 * LARGEST_BODY).read(), type=_Forwarded
-            )
+            body = await request.clone(client_max_size=2 * LARGEST_BODY).read()
+            forwarded = msgspec.json.decode(body, type=_Forwarded)
         except msgspec.DecodeError as error:
             raise RefusedError(HTTPStatus.BAD_REQUEST, f"the leader cannot read this question: {error}") from None
-        return web.Response(
-            body=await ask_here(forwarded.question, forwarded.visibility), content_type="application/json"
-        )
+        answer = await ask_here(forwarded.question, forwarded.visibility)
+        return web.Response(body=answer, content_type="application/json")
 
     app.router.add_post(RELAY_PATH, with_status_errors(answer))

@@ -197,10 +197,8 @@ class Client:
         """Return the headers as bytes, cached until the credentials change."""
         if self._header_cache[0] is not self._refresher.credentials:
             headers = [("Host", self._server.host_port_subcomponent), *self._headers()]
-            self._header_cache = (
-                self._refresher.credentials,
-                "".join(f"{name}: {value}\r\n" for name, value in headers).encode(),
-            )
+            lines = "".join(f"{name}: {value}\r\n" for name, value in headers)
+            self._header_cache = self._refresher.credentials, lines.encode()
         return self._header_cache[1]
 
 

@@ -27,9 +27,8 @@ class ContainerLog:
         """Yield batches of the lines that no earlier call gave."""
         repeats = self._lines_of_that_second.copy()
         query = {"container": self._container, "timestamps": "true", "sinceTime": self._second.decode()}
-        for lines in self._connection.lines(
-            self._path, query | {"follow": "true" * follow}, read_timeout=_READ_TIMEOUT_SECONDS
-        ):
+        query["follow"] = "true" if follow else ""
+        for lines in self._connection.lines(self._path, query, read_timeout=_READ_TIMEOUT_SECONDS):
             fresh = []
             for line in lines:
                 if repeats[line]:

@@ -55,9 +55,8 @@ def watch(connection: Connection, path: str, query: Query, stop: threading.Event
 
 def _events(connection: Connection, path: str, query: Query, version: str) -> Iterator[tuple[str, Manifest]]:
     terms = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
-    for lines in connection.lines(
-        path, {**query, **terms, "resourceVersion": version}, read_timeout=_WATCH_SECONDS + 30
-    ):
+    watch_query = {**query, **terms, "resourceVersion": version}
+    for lines in connection.lines(path, watch_query, read_timeout=_WATCH_SECONDS + 30):
         for event in map(connection.decode, lines):
             if event["type"] == "ERROR":
                 raise RemoteError(event["object"].get("message", ""), event["object"].get("code", 0))

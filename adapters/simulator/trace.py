@@ -184,9 +184,8 @@ def _node(row: Mapping[str, str], where: str) -> Node:
         raise MoorageError(f"{where}: sn: expected a node's name")
     offered = {"cpu": cpu, "memory": memory * _MIB, GPU: gpus, "pods": MOST_TASKS}
     allocatable = {resource: amount for resource, amount in offered.items() if amount}
-    return Node(
-        name=row["sn"], uid=row["sn"], labels={NVIDIA.model_label: row.get("model", "")}, allocatable=allocatable
-    )
+    labels = {NVIDIA.model_label: row.get("model", "")}
+    return Node(name=row["sn"], uid=row["sn"], labels=labels, allocatable=allocatable)
 
 
 def _task(row: Mapping[str, str], where: str) -> Task:

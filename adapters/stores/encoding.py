@@ -47,9 +47,8 @@ def pack(snapshot: Snapshot) -> bytes:
     """Encode a snapshot as compressed JSON."""
     with _encoding():
         # One call for all would keep the GIL from the event loop for about a second.
-        slices = (
-            snapshot.objects[at : at + _OBJECTS_AT_ONCE] for at in range(0, len(snapshot.objects), _OBJECTS_AT_ONCE)
-        )
+        starts = range(0, len(snapshot.objects), _OBJECTS_AT_ONCE)
+        slices = (snapshot.objects[at : at + _OBJECTS_AT_ONCE] for at in starts)
         encoded = [msgspec.Raw(_encode(some)[1:-1]) for some in slices]
         return zlib.compress(_encode(msgspec.structs.replace(snapshot, objects=encoded)), level=1)
 

@@ -157,9 +157,8 @@ class PostgresStore:
     def gaps(self) -> list[Record]:
         # The condition has a brace, so it cannot be formatted.
         query = f"SELECT seq, time, event FROM {self._schema.sql}.records WHERE {IS_GAP} ORDER BY seq"
-        return (
-            list(decode_records(self._connection.execute(query), self._connection.log)) if self._schema.exists() else []
-        )
+        rows = self._connection.execute(query) if self._schema.exists() else []
+        return list(decode_records(rows, self._connection.log))
 
     def _rows(self, after: int) -> Iterator[tuple[int, float, bytes]]:
         while rows := self._query(_BATCH, after=after):

@@ -123,9 +123,8 @@ def _for_updates(policy: Policy) -> Iterator[_Hook]:
         copied = sorted({key for each in mutators(policy) if own and each.label == own for key in each.passes_on})
         conditions = cel.is_nobodys_part(policy, pods=False) | updates.would_pass_on(kinds, own, copied)
         name = _name(label, "updates" if own else "namespace-updates")
-        yield _Hook(
-            name, MUTATE_PATH, rules, conditions, [_expression(own, "Exists")] if own else [], namespace_selector
-        )
+        object_selector = [_expression(own, "Exists")] if own else []
+        yield _Hook(name, MUTATE_PATH, rules, conditions, object_selector, namespace_selector)
 
 
 def _for_delegates(policy: Policy) -> Iterator[_Hook]:

@@ -70,10 +70,7 @@ def conditions(identity: Identity, policy: Policy) -> dict[str, str]:
     owner_is_guarded = f"!{cel.has_controller(_GUARDED, among=False)}"
     found = {}
     for kind, template in TEMPLATES.items():
-        uses, used = (
-            _uses_scheduler_in_cel(identity, "object", kind),
-            _uses_scheduler_in_cel(identity, "oldObject", kind),
-        )
+        uses, used = (_uses_scheduler_in_cel(identity, root, kind) for root in ("object", "oldObject"))
         value, old_value = (cel.at(root, _annotation(template, identity), "") for root in ("object", "oldObject"))
         unchanged = f"request.operation == 'UPDATE' && {used} && {old_value} == {value}"
         handed_on = f"{trusted} && ({value} == '' ? {json.dumps(kind.name in _COPIES)} : {owner_is_guarded})"

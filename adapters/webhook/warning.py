@@ -15,9 +15,8 @@ log = logging.getLogger(__name__)
 def warnings_on(manifest: dict[str, Any], policy: Policy) -> list[str]:
     """Return the warnings for the submitter, and log them."""
     labels = get_path(manifest, ("metadata", "labels"))
-    remark = warning_for_job(
-        manifest["apiVersion"], manifest["kind"], labels if isinstance(labels, dict) else (), policy
-    )
+    keys = labels if isinstance(labels, dict) else ()
+    remark = warning_for_job(manifest["apiVersion"], manifest["kind"], keys, policy)
     if not remark:
         return []
     metadata = manifest["metadata"]

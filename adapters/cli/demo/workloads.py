@@ -73,9 +73,8 @@ def _short_gang(workload: WorkloadSpec) -> list[Content]:
     metadata, name = workload.metadata, workload.metadata["name"]
     metadata["labels"]["moorage.dev/gang"] = name
     metadata["annotations"]["moorage.dev/gang-size"] = str(workload.pods + 1)
-    return [
-        _pod(workload._replace(metadata=metadata | {"name": f"{name}-{index}"}))[0] for index in range(workload.pods)
-    ]
+    names = (f"{name}-{index}" for index in range(workload.pods))
+    return [_pod(workload._replace(metadata=metadata | {"name": each}))[0] for each in names]
 
 
 def _container(amounts: Mapping[str, str]) -> dict[str, Any]:

@@ -121,9 +121,8 @@ class LogStreams:
             return False
         hopeless = error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) or (over and failures == _MAX_TRIES)
         if hopeless or failures == _MAX_TRIES:
-            self._tracker.call_in_main_thread(
-                partial(note, f"cannot read the log of {pod['metadata']['name']}: {error}")
-            )
+            message = f"cannot read the log of {pod['metadata']['name']}: {error}"
+            self._tracker.call_in_main_thread(partial(note, message))
         if hopeless:
             self.incomplete = True
         return not hopeless

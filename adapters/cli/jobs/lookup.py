@@ -84,9 +84,8 @@ def find(cluster: Cluster, namespace: str, target: Target) -> Manifest:
     for mode in target.modes:
         is_id = mode is keys.SLURM and target.name.isascii() and target.name.isdecimal() and len(target.name) < 19
         try:
-            root = cluster.get(
-                mode.api_version, mode.kind, job_name(int(target.name)) if is_id else target.name, namespace
-            )
+            name = job_name(int(target.name)) if is_id else target.name
+            root = cluster.get(mode.api_version, mode.kind, name, namespace)
         except RemoteError as error:
             errors.append(_raise_unless_per_mode(error))
             continue

@@ -131,10 +131,8 @@ def describe(cluster: Cluster, namespace: str, words: Sequence[str], filters: Fi
         raise click.UsageError("-p, -l and -A choose among a mode's jobs, so they cannot go with a name")
     if not roots:
         _say_none_found(namespace)
-    events = {
-        each: if_allowed(cluster.list("v1", "Event", each))
-        for each in {root["metadata"]["namespace"] for root in roots}
-    }
+    namespaces = {root["metadata"]["namespace"] for root in roots}
+    events = {each: if_allowed(cluster.list("v1", "Event", each)) for each in namespaces}
     for position, root in enumerate(roots):
         lines = _lines(cluster, root, events[root["metadata"]["namespace"]])
         click.echo("\n" * bool(position) + "\n".join(lines))

@@ -35,9 +35,8 @@ def print_nodes(state: ClusterState) -> None:
         used = sum((cost_of(pod) if pod.share else pod.requests).get(resource, 0) for pod in pods)
         return f"{format_amount(resource, used)} / {format_amount(resource, capacity)}" if used or capacity else "-"
 
-    print_table(
-        "Nodes", ["NODE", *resources], ([node.name, *(usage(node, name) for name in resources)] for node in nodes)
-    )
+    rows = ([node.name, *(usage(node, name) for name in resources)] for node in nodes)
+    print_table("Nodes", ["NODE", *resources], rows)
 
 
 def print_queues(queues: Sequence[QueueResult]) -> None:
@@ -82,16 +81,13 @@ def print_why(state: ClusterState, policy: Policy, pod: str, output: str, absent
     node = member.pod.node if member else ""
     cause = why_unplaced(state, member.pod) if member and not node else absent
     errors = Planner(policy).fit_errors(state, state.time, key)
+    by_node = errors.by_node if errors else {}
     if output == "json":
-        nodes = list(errors.by_node.values()) if errors else []
         verdict = {"reason": cause.reason if cause else None, "message": cause.message if cause else None}
-        print_json({"pod": key, "node": node or None, **verdict, "nodes": nodes})
+        print_json({"pod": key, "node": node or None, **verdict, "nodes": list(by_node.values())})
     elif cause is None:
         click.echo(printable(f"{key} is {'planned for' if key in state.assumed else 'on'} {node}."))
     else:
         click.echo(printable(f"{key} waits ({cause.reason}): {cause.message}\n"))
-        rows = (
-            [node, error.refusals[0].plugin or "-", "\n".join(error.details)]
-            for node, error in (errors.by_node if errors else {}).items()
-        )
+        rows = ([node, error.refusals[0].plugin or "-", "\n".join(error.details)] for node, error in by_node.items())
         print_table("By node", ["NODE", "PLUGIN", "DETAIL"], rows)

@@ -57,9 +57,8 @@ def _sections(answer: Explanation) -> Iterator[tuple[str, list[str]]]:
 
 def _shortages(answer: Explanation) -> Iterator[str]:
     for each in answer.shortages:
-        short, needed, left, limit = (
-            amount(each.resource, number) for number in (each.short_by, each.needed, max(each.left, 0), each.limit)
-        )
+        figures = (each.short_by, each.needed, max(each.left, 0), each.limit)
+        short, needed, left, limit = (amount(each.resource, number) for number in figures)
         what = f"{each.resource} in {each.pool}" if each.pool else each.resource
         yield f"{short} {what}: it needs {needed}, and queue {each.queue} has {left} left of {limit}"
 

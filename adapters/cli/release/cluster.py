@@ -171,12 +171,8 @@ def plan_unregistering(connection: Connection, registration: CaBundleTarget, pol
             f"objects may be stored as {older[0]}, and would lose fields without a conversion; "
             "point spec.conversion at another webhook"
         )
-    return ReleaseStep(
-        registration.kind,
-        target,
-        f"stop converting, and serve {watched} alone",
-        partial(_stop_converting, registration),
-    )
+    change = partial(_stop_converting, registration)
+    return ReleaseStep(registration.kind, target, f"stop converting, and serve {watched} alone", change)
 
 
 def _calls_us(registration: CaBundleTarget, manifest: dict[str, Any]) -> bool:

@@ -96,9 +96,8 @@ def _print_state(state: ClusterState, policy: Policy) -> None:
     print_table("Holds", ["WORKLOAD", "PURPOSE", "NODES", "EXPECTED START"], holds)
     print_queues(_queues(state, planner))
     print_nodes(state)
-    click.echo(
-        f"As of record {state.seq}, at {timestamp(state.time)}." if state.seq else "The log has nothing by then."
-    )
+    footer = f"As of record {state.seq}, at {timestamp(state.time)}." if state.seq else "The log has nothing by then."
+    click.echo(footer)
 
 
 def _as_data(state: ClusterState, policy: Policy) -> dict[str, Any]:
