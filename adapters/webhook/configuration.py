@@ -9,11 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from moorage.adapters.tls.ca_bundle import CONFIGURATION, CRD, CaBundleTarget
 from moorage.adapters.webhook import cel, identities, pod_mutation, updates, warning
 from moorage.adapters.webhook.address import (
     CONFIGURATION_NAME,
-    CONVERT_PATH,
     DELEGATE_PATH,
     IDENTIFY_PATH,
     MUTATE_PATH,
@@ -23,21 +21,12 @@ from moorage.adapters.webhook.address import (
     Service,
     client_config,
 )
-from moorage.core.framework.webhooks import Converter
 from moorage.core.model.objects import POD, Kind
 from moorage.core.notices import queue_labels
 from moorage.core.policy import Policy
 from moorage.core.webhooks.submission import labels_of_parts, mutators, passes_labels_on
 
 _TIMEOUT_SECONDS, _WARNING_TIMEOUT_SECONDS = 10, 2
-
-
-def ca_bundle_targets(policy: Policy) -> list[CaBundleTarget]:
-    """List the objects whose caBundle must have our certificate: the configuration, and the CRDs that we convert."""
-    converted = (each.kind for _, each in policy.webhooks if isinstance(each, Converter))
-    names = sorted({f"{kind.plural}.{kind.api_version.partition('/')[0]}" for kind in converted})
-    crds = (CaBundleTarget(CRD, name, CONVERT_PATH) for name in names)
-    return [CaBundleTarget(CONFIGURATION, CONFIGURATION_NAME), *crds]
 
 
 def configuration(policy: Policy, address: Address) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from moorage.adapters.kubernetes.client import Client
 from moorage.adapters.listening import listening
 from moorage.adapters.tls.rotation import CertificateRotator
 from moorage.adapters.webhook.address import CONVERT_PATH, WARN_PATH
-from moorage.adapters.webhook.configuration import ca_bundle_targets, names
+from moorage.adapters.webhook.ca_bundle import ca_bundle_targets
+from moorage.adapters.webhook.configuration import names
 from moorage.adapters.webhook.lookups import Namespaces, Owners
 from moorage.adapters.webhook.reviews import AdmissionRequest, UnreadableError, answer_admission, answer_conversion
 from moorage.adapters.webhook.steps import NamespaceLabels, ReadOwner, steps

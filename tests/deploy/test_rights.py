@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE
-from moorage.adapters.webhook.configuration import ca_bundle_targets
+from moorage.adapters.webhook.ca_bundle import ca_bundle_targets
 from moorage.core.insight.questions import GROUP, AnyQuestion, AskEvents, AskWhatIf
 from tests.support.helm import SYSTEMS, chosen_policy, one, rendered
 

@@ -15,7 +15,7 @@ from moorage.adapters.registry import load_policy, without_systems
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.connection import Connection
 from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE
-from moorage.adapters.webhook.configuration import ca_bundle_targets
+from moorage.adapters.webhook.ca_bundle import ca_bundle_targets
 from moorage.core.errors import MoorageError
 from moorage.core.policy import Policy
 from moorage.core.release.plan import LeftAlone, ReleaseStep, plan_gates, plan_jobs, plan_nodes, title
