@@ -33,11 +33,9 @@ def as_seen_by_shard(observed: AnyObject, shard: str, schedulers: Collection[str
     """Rename the scheduler of other shards' pods and templates, so that the core takes them for another scheduler's."""
     if isinstance(observed, Pod):
         return _pod_as_seen(observed, shard, schedulers) if observed.node_terms or shard else observed
-    if isinstance(observed, Object) and observed.job:
-        roles = tuple(
-            replace(role, template=_pod_as_seen(role.template, shard, schedulers)) for role in observed.job.roles
-        )
-        return observed if roles == observed.job.roles else replace(observed, job=replace(observed.job, roles=roles))
+    if isinstance(observed, Object) and (job := observed.job):
+        roles = tuple(replace(role, template=_pod_as_seen(role.template, shard, schedulers)) for role in job.roles)
+        return observed if roles == job.roles else replace(observed, job=replace(job, roles=roles))
     return observed
 
 

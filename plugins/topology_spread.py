@@ -125,10 +125,8 @@ def _eligible(constraint: SpreadConstraint, pod: Pod, nodes: Nodes, labelled: Ma
         if pod.node_terms is not None:
             eligible &= nodes.matching(pod.node_terms)
     if constraint.honor_taints:
-        untolerated = nodes.count_taints(
-            lambda taint: taint.effect != "PreferNoSchedule" and not taint.tolerated_by(pod)
-        )
-        eligible &= untolerated == 0
+        barring = nodes.count_taints(lambda taint: taint.effect != "PreferNoSchedule" and not taint.tolerated_by(pod))
+        eligible &= barring == 0
     return eligible
 
 

@@ -130,9 +130,8 @@ def _upgrade_cluster_queue(queue: dict[str, Any]) -> None:
 
 def _assigned_topologies(workload: dict[str, Any], having: str) -> Iterator[dict[str, Any]]:
     assignments = get_path(workload, ("status", "admission", "podSetAssignments")) or ()
-    return (
-        each["topologyAssignment"] for each in assignments if get_path(each, ("topologyAssignment", having)) is not None
-    )
+    field = "topologyAssignment"
+    return (each[field] for each in assignments if get_path(each, (field, having)) is not None)
 
 
 def _upgrade_workload(workload: dict[str, Any]) -> None:

@@ -9,10 +9,8 @@ MIN_MEMBER = "scheduling.volcano.sh/group-min-member"
 TASK = "volcano.sh/task-spec"
 TOPOLOGY_MODE = "volcano.sh/network-topology-mode"
 # On pods, and as KubeRay has it on jobs.
-HIGHEST_TIER, HIGHEST_TIER_ALLOWED = (
-    "volcano.sh/network-topology-highest-tier",
-    "volcano.sh/network-topology-highest-tier-allowed",
-)
+HIGHEST_TIER = "volcano.sh/network-topology-highest-tier"
+HIGHEST_TIER_ALLOWED = "volcano.sh/network-topology-highest-tier-allowed"
 
 # The labels that send a job to this scheduler, and the webhook tier at which they count.
 ROUTING_LABELS, ROUTING_TIER = (QUEUE_LABEL,), 6

@@ -97,9 +97,8 @@ class WasteModel:
         fed = np.minimum(by_cpu, by_memory)
         filled = np.minimum((sums[:, 1] // self._devices * self._sizes)[:, self._group], fed >> _RATE_BITS)
         stranded = np.maximum(free_gpu - ((free.cpu + 1) * self._feeds >> _RATE_BITS), 0)
-        waste: IntArray = (3 * free_gpu + stranded) * self._weights.sum() - (
-            (2 * usable + filled) * fits
-        ) @ self._weights
+        used = ((2 * usable + filled) * fits) @ self._weights
+        waste: IntArray = (3 * free_gpu + stranded) * self._weights.sum() - used
         return waste
 
 
@@ -232,8 +231,8 @@ class Fragmentation:
 def normalize(raw: IntArray) -> IntArray:
     """Give the nodes that waste least the upper half of the range, unless all are alike."""
     least, most = raw.item(raw.argmin()) >> _TIE_BITS, raw.item(raw.argmax()) >> _TIE_BITS
-    if least == most:
-        return raw - (most << _TIE_BITS)
-    saved, half = raw >> _TIE_BITS, MAX_SCORE // 2
     ties = raw - (most << _TIE_BITS)
+    if least == most:
+        return ties
+    saved, half = raw >> _TIE_BITS, MAX_SCORE // 2
     return np.where(saved == most, half + ties // 2, (saved - least) * (half - 1) // (most - least))

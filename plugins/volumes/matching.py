@@ -75,9 +75,8 @@ class VolumeMatcher:
         self.refusals: list[tuple[Refusal, Mask]] = []
         # For each claim, its candidates and the place among them of each node's pick.
         self._picks: dict[str, tuple[Sequence[str], IntArray]] = {}
-        unbound = [
-            (each.body.size, each.name, each) for each in claims_of(pod, view) if each.body and not is_bound(each)
-        ]
+        claims = claims_of(pod, view)
+        unbound = [(claim.body.size, claim.name, claim) for claim in claims if claim.body and not is_bound(claim)]
         if not unbound:
             return
         self._assumed = AssumedVolumes(view)
