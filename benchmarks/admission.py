@@ -109,10 +109,10 @@ async def with_bare_loop(model: Run) -> Run:
     count = len(model.written)
     async with prepared(count) as (_, kube), timed(kube, count) as ending:
         jobs = (await kube.request("GET", JOBS))["items"]
-        errands = iter([for_this_cluster(job, *model.written[job["metadata"]["name"]]) for job in jobs])
+        writes = iter([for_this_cluster(job, *model.written[job["metadata"]["name"]]) for job in jobs])
 
         async def write_some() -> None:
-            for workload, status, job, event in errands:
+            for workload, status, job, event in writes:
                 await kube.request("POST", WORKLOADS, workload)
                 path = f"{WORKLOADS}/{workload['metadata']['name']}/status"
                 await kube.request("PATCH", path, status, "application/json-patch+json")

@@ -104,7 +104,7 @@ def test_the_examples_and_the_manual_use_the_public_api_alone():
         "from moorage.core import fold",
         "import moorage.core.state.cluster",
         "from importlib import import_module",
-        "def score(pod, info, view): return view._memo",
+        "def score(pod, info, view): return view._cache",
     ],
 )
 def test_a_use_of_what_is_private_is_caught(code):

@@ -26,7 +26,7 @@ def race(rounds: int) -> dict[str, Figures]:
     for number in range(rounds + 1):
         for name, scene in scenes.items():
             figures = _place(scene, arriving[number * TIMED_PODS :][:TIMED_PODS])
-            # The first round warms the memo, as months of running would have.
+            # The first round warms the cache, as months of running would have.
             if number:
                 results.add(name, figures)
     gc.unfreeze()

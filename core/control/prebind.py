@@ -37,7 +37,7 @@ class PreBindError(Exception):
 class PreBinder:
     """What all `PreBindRun`s share: the preparers, a limit on concurrent writes, and garbage collection.
 
-    `_swept` has the pods that are to be deleted, by uid, until the watch shows them going. No pod may count on one of
+    `_deleting` has the pods that are to be deleted, by uid, until the watch shows them going. No pod may count on one of
     them meanwhile.
     """
 
@@ -48,10 +48,10 @@ class PreBinder:
         self._store = store
         self._informer = informer
         self._slots = asyncio.Semaphore(_CONCURRENT_WRITES)
-        self._swept: dict[str, Pod] = {}
+        self._deleting: dict[str, Pod] = {}
 
     def site(self) -> Site:
-        return ClusterSite(self._store.state, self._pool, self._swept)
+        return ClusterSite(self._store.state, self._pool, self._deleting)
 
     async def send(self, write: Write) -> None:
         """Carry out a plugin's write. Raise PreBindError if it fails."""
@@ -72,10 +72,10 @@ class PreBinder:
             await asyncio.sleep(_SWEEP_SECONDS)
             state = self._store.state
             if state.seq != seen and not self._informer.unsynced:
-                seen, self._swept = state.seq, self._swept | {pod.uid: pod for pod in self._unwanted()}
-                found = ((uid, state.pods.get(pod.key)) for uid, pod in self._swept.items())
-                self._swept = {uid: pod for uid, pod in found if pod and pod.uid == uid and not pod.terminating}
-            await asyncio.gather(*map(self._delete, self._swept.values()))
+                seen, self._deleting = state.seq, self._deleting | {pod.uid: pod for pod in self._unwanted()}
+                found = ((uid, state.pods.get(pod.key)) for uid, pod in self._deleting.items())
+                self._deleting = {uid: pod for uid, pod in found if pod and pod.uid == uid and not pod.terminating}
+            await asyncio.gather(*map(self._delete, self._deleting.values()))
 
     def _unwanted(self) -> Iterator[Pod]:
         for plugin, preparer in self.preparers:

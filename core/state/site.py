@@ -17,12 +17,12 @@ T = TypeVar("T")
 
 
 class ClusterSite:
-    """A `Site` over one state. `pool` selects our nodes, and `swept` has the uids of pods that are being deleted."""
+    """A `Site` over one state. `pool` selects our nodes, and `deleting` has the uids of pods that are being deleted."""
 
-    def __init__(self, state: ClusterState, pool: Selector, swept: Collection[str] = ()) -> None:
+    def __init__(self, state: ClusterState, pool: Selector, deleting: Collection[str] = ()) -> None:
         self._state = state
         self._pool = pool
-        self._swept = swept
+        self._deleting = deleting
 
     def get(self, kind: Kind[T], name: str, namespace: str = "") -> Object[T] | None:
         return self._state.objects(kind.id).get(object_key(namespace, name))
@@ -35,7 +35,7 @@ class ClusterSite:
 
     def pod(self, key: str) -> Pod | None:
         pod = member.pod if (member := self._state.members.get(key)) else None
-        return replace(pod, terminating=True) if pod and pod.uid in self._swept else pod
+        return replace(pod, terminating=True) if pod and pod.uid in self._deleting else pod
 
     def pods_on(self, node: str) -> tuple[Pod, ...]:
         return self._state.loads.get(node, NO_USAGE).pods

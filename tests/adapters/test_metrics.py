@@ -17,7 +17,7 @@ from moorage.core.events import BindSucceeded
 from moorage.core.ports import ControllerStatus
 from tests.support.scene import default_policy
 from tests.support.shorthand import GPU, gpu_nodes, gpu_pod
-from tests.support.telemetry import MONITORING, WitnessedScene, samples
+from tests.support.telemetry import MONITORING, ListenedScene, samples
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def _fresh_gauges(monkeypatch):
     monkeypatch.setattr(metrics, "_REST_PER_SECOND_SPENT", 0)
 
 
-class Metered(WitnessedScene):
+class Metered(ListenedScene):
     def __init__(self, *objects, policy=None, shard=""):
         policy, self.leading = policy or default_policy(), True
         self.telemetry = Telemetry(replace(policy.record, shard=shard), self.status, scraped=True)

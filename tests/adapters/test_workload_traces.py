@@ -10,7 +10,7 @@ from moorage.adapters.telemetry.traces import Traces
 from moorage.adapters.testing import JobBuilder, NodeBuilder, OwnerBuilder, PodBuilder
 from moorage.core.events import Bind, BindFailed, BindSucceeded, Observed, Started, Wait
 from tests.support.kueue import job, priorities, queue, roomy
-from tests.support.telemetry import WitnessedScene
+from tests.support.telemetry import ListenedScene
 
 NODE = NodeBuilder("n").allocatable(cpu=4, pods=1000)
 CALLER = 0x4BF92F3577B34DA6A3CE929D0E0E4736
@@ -21,7 +21,7 @@ def traceparent(flags):
     return f"00-{CALLER:x}-00f067aa0ba902b7-{flags}"
 
 
-class Traced(WitnessedScene):
+class Traced(ListenedScene):
     def __init__(self, *objects, sampler=DEFAULT_ON):
         self.spans, self._answered = [], 0
         self.traces = Traces(SpanSink(self.spans.append, sampler, Resource({})))

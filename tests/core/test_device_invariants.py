@@ -81,7 +81,7 @@ def live(seed):
     return seen
 
 
-def test_no_device_or_limit_is_oversold_and_a_cold_memo_decides_as_a_warm_one():
+def test_no_device_or_limit_is_oversold_and_a_cold_cache_decides_as_a_warm_one():
     seen = sum(map(live, range(8)), Counter())
     assert all(seen[what] > 5 for what in ("Bind", "Evict", "Held", "Wait")), seen
 

@@ -10,7 +10,7 @@ from tests.support.dialects import node, volcano_pod, yunikorn_pod
 from tests.support.scene import Scene
 
 
-def test_every_day_settles_and_a_cold_memo_decides_as_a_warm_one():
+def test_every_day_settles_and_a_cold_cache_decides_as_a_warm_one():
     seen = sum(map(history.live, range(24)), Counter())
     assert all(seen[what] for what in ("Enqueued", "Preempted", "Gathering", "Dissolved", "Failed", "Held")), seen
 

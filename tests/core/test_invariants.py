@@ -49,7 +49,7 @@ class History:
         scene = self.scene
         for _ in range(steps):
             state, decision = scene.state, scene.planner.decide(scene.state, scene.now)
-            invariants.check_memo_is_disposable(state, scene.now, scene.policy, decision)
+            invariants.check_cache_is_disposable(state, scene.now, scene.policy, decision)
             if decision is None:
                 invariants.check_nothing_waits_that_fits(state, scene.now)
                 break
@@ -204,10 +204,10 @@ class TestEachCheckerCanFail:
         with pytest.raises(AssertionError, match=index):
             invariants.check_indexes(replace(scene.state, **{index: before}), scene.policy)
 
-    def test_a_memo_that_decides(self):
+    def test_a_cache_that_decides(self):
         scene = Scene(self.node, PodBuilder("a"))
-        with pytest.raises(AssertionError, match="cold memo"):
-            invariants.check_memo_is_disposable(scene.state, 0, scene.policy, None)
+        with pytest.raises(AssertionError, match="cold cache"):
+            invariants.check_cache_is_disposable(scene.state, 0, scene.policy, None)
 
     def test_a_log_that_the_planner_did_not_write(self, tmp_path):
         scene = Scene(self.node, PodBuilder("a"), PodBuilder("b"))

@@ -112,7 +112,7 @@ def test_what_can_never_start_says_so_and_gets_both_quota_and_nodes(cluster):
         ([pod("p").scheduler("morage")], ("SetSchedulerName", "moorage")),
     ],
 )
-def test_one_thing_that_is_wrong_has_one_remedy(cluster, objects, change):
+def test_one_thing_that_is_wrong_has_one_suggestion(cluster, objects, change):
     assert changes(explain(cluster(node(), objects), "pod/p")) == [[change]]
 
 

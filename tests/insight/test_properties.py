@@ -192,7 +192,7 @@ def test_what_if_predicts_what_then_happens(tmp_path):
     assert min(seen[name] for name in ("starts", "evictions", "waits")) > len(seeds) / 8, seen
 
 
-def test_a_memo_that_goes_from_fork_to_fork_decides_as_a_new_one(tmp_path, monkeypatch):
+def test_a_cache_that_goes_from_fork_to_fork_decides_as_a_new_one(tmp_path, monkeypatch):
     decide, decisions = DeadlinePlanner.decide, Counter()
 
     def checked(planner, state, now):

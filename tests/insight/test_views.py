@@ -82,8 +82,8 @@ def test_a_jobs_history_from_creation_through_eviction_to_its_end(cluster):
 
 def test_the_history_of_a_gang_that_is_gone_and_whose_pods_had_other_names(cluster, monkeypatch):
     monkeypatch.setattr(state_history, "_SEARCHED_AT_ONCE", 7)
-    log = cluster(node(), [pod(name).gang("crew", 2).time_limit(20) for name in ("x", "y")])
-    assert history(log, "gang", "crew")[-3:] == [
+    log = cluster(node(), [pod(name).gang("team", 2).time_limit(20) for name in ("x", "y")])
+    assert history(log, "gang", "team")[-3:] == [
         (0, "Placed", "Running"),
         (20, "Evicted", "Waiting"),
         (50, "Deleted", "Gone"),
@@ -312,7 +312,7 @@ def test_a_tenant_learns_no_name_of_anothers(cluster):
         ("queue kueue/q is limited to 4 example.com/fpga", "queue kueue/q is limited to 4 example.com/fpga"),
     ],
 )
-def test_messages_in_old_logs_lose_the_names_that_are_out_of_sight(message, told):
+def test_messages_in_old_logs_lose_the_names_that_are_not_visible(message, told):
     old = msgspec.convert({"type": "Wait", "workload": "a/pod/p", "pods": [], "reason": "R", "message": message}, Wait)
     assert Visibility(frozenset("a")).message_of(old.cause) == told
 

@@ -250,13 +250,13 @@ async def test_a_token_is_asked_for_and_shows_only_its_namespace(visit, lab):
 
     await page.reload()
     await expect(page.locator("#connection")).to_have_text("Live")
-    await expect(page.locator("#sight")).to_have_text("Details of namespace lab")
+    await expect(page.locator("#visibility")).to_have_text("Details of namespace lab")
     await page.get_by_role("button", name="Forget token").click()
     await expect(page.get_by_label("Bearer token")).to_be_focused()
     assert await page.evaluate("sessionStorage.length + localStorage.length") == 0
 
 
-async def test_a_tenant_is_answered_in_the_end_and_told_what_is_out_of_sight(visit, lab):
+async def test_a_tenant_is_answered_in_the_end_and_told_what_is_hidden(visit, lab):
     delays = [HTTPStatus.ACCEPTED, HTTPStatus.TOO_MANY_REQUESTS]
 
     async def gate(request, namespace):

@@ -1,4 +1,4 @@
-"""Random days on a cluster that serves every dialect, with each decision held against a planner that has no memo."""
+"""Random days on a cluster that serves every dialect, with each decision held against a planner that has no cache."""
 
 import random
 from collections import Counter
@@ -25,7 +25,7 @@ class CheckedPlanner(Planner):
 
     def decide(self, state, now):
         decision = super().decide(state, now)
-        assert decision == Planner(self._policy).decide(state, now), f"a warm memo decides otherwise at {now}"
+        assert decision == Planner(self._policy).decide(state, now), f"a warm cache decides otherwise at {now}"
         self.seen[kind_of(decision)] += 1
         assert self.seen.total() < MOST_DECISIONS, "it does not settle"
         if decision is None:

@@ -85,6 +85,6 @@ def check_indexes(state, policy):
     assert not (unsound := audit(state, policy)), f"{unsound} differ from a rebuild"
 
 
-def check_memo_is_disposable(state, now, policy, decision):
+def check_cache_is_disposable(state, now, policy, decision):
     """Determinism."""
-    assert Planner(policy).decide(state, now) == decision, "a cold memo decides otherwise"
+    assert Planner(policy).decide(state, now) == decision, "a cold cache decides otherwise"

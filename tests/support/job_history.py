@@ -18,7 +18,7 @@ from moorage.core.simulation.simulation import Simulation
 from moorage.integrations.kueue.objects import CLUSTER_QUEUE, WORKLOAD
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.workloads import workload_of
-from tests.support.invariants import check_indexes, check_memo_is_disposable
+from tests.support.invariants import check_cache_is_disposable, check_indexes
 from tests.support.kueue import K, cluster_queue, flavor, group, job, kueue_settings, local_queue, priorities
 from tests.support.scene import decoded
 
@@ -196,7 +196,7 @@ class Day(Simulation):
             self.seen[event.ground.value if isinstance(event, Evict) else type(event).__name__] += 1
             assert self.seen.total() < 5000, "it never settles"
             if self._thorough and not getattr(event, "review", False):
-                check_memo_is_disposable(self.state, self.now, self.policy, event)
+                check_cache_is_disposable(self.state, self.now, self.policy, event)
         if isinstance(event, Admit):
             check_quota(self._quotas, self.state, event)
         super().record(event)

@@ -77,7 +77,7 @@ class SharedHistory:
             self.follow_gangs()
             state, decision = scene.state, scene.planner.decide(scene.state, scene.now)
             if self.checking:
-                invariants.check_memo_is_disposable(state, scene.now, scene.policy, decision)
+                invariants.check_cache_is_disposable(state, scene.now, scene.policy, decision)
                 self.check(state, decision)
             if decision is None:
                 return True

@@ -20,15 +20,15 @@ from tests.support.scene import Scene
 MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
 
 
-class WitnessedScene(Scene):
-    def __init__(self, witness, *objects, **options):
-        self.witness = witness
+class ListenedScene(Scene):
+    def __init__(self, listener, *objects, **options):
+        self.listener = listener
         super().__init__(*objects, **options)
 
     def record(self, event):
         before = self.state
         super().record(event)
-        self.witness.saw(self.records[-1], before, self.state)
+        self.listener.saw(self.records[-1], before, self.state)
 
     def plan(self):
         while decision := self.planner.decide(self.state, self.now):

@@ -20,8 +20,8 @@ export function showShell({ connection, namespaces, trouble }) {
   const state = connection === "Live" && route.at ? "History" : connection;
   byId("connection").dataset.state = state;
   show(byId("connection"), state);
-  const sight = namespaces?.length === 1 ? `namespace ${namespaces[0]}` : counted(namespaces?.length ?? 0, "namespace");
-  show(byId("sight"), namespaces && h("span", { title: namespaces.join(", ") }, `Details of ${sight}`));
+  const shown = namespaces?.length === 1 ? `namespace ${namespaces[0]}` : counted(namespaces?.length ?? 0, "namespace");
+  show(byId("visibility"), namespaces && h("span", { title: namespaces.join(", ") }, `Details of ${shown}`));
   show(byId("trouble"), trouble && [h("p", {}, sentence(trouble.message)), remedy(trouble)]);
 }
 

@@ -74,7 +74,7 @@ class UsageMeter:
 
     - `_clock` and `_missing`: the seconds since then that the log covers, and that it lacks.
     - `_latest`: by workload, the start that could still be undone.
-    - `_vacated`: by workload, when one of its pods last gave up capacity.
+    - `_last_freed_at`: by workload, when one of its pods last gave up capacity.
     - `_fresh`: the jobs that were seen to arrive, and have not run yet.
     - `_victims`: by uid, the queue of each evicted pod.
     """
@@ -91,7 +91,7 @@ class UsageMeter:
         self._nodes: set[str] = set()
         self._starts: list[_Start] = []
         self._latest: dict[str, _Start] = {}
-        self._vacated: dict[str, float] = {}
+        self._last_freed_at: dict[str, float] = {}
         self._fresh: set[str] = set()
         self._victims: dict[str, str] = {}
         self._follow(state)
@@ -219,7 +219,7 @@ class UsageMeter:
             if members and key not in self._fresh:
                 # A job that lost its capacity before `since` got new pods then.
                 created = min((member.pod.created for member in members if not member.pod.expected), default=queued)
-                queued = max(created, self._vacated.get(key, created))
+                queued = max(created, self._last_freed_at.get(key, created))
             queue = members[0].membership.queue if members and members[0].membership else workload.queue
             start = self._latest[key] = _Start(queue, queued)
             self._starts.append(start)
@@ -234,7 +234,7 @@ class UsageMeter:
             if key in self._latest and not WorkloadView.of(key, state).under_way:
                 self._latest[key].time = None
         elif not old.pod.expected:
-            self._vacated[key] = state.time
+            self._last_freed_at[key] = state.time
             self._latest.pop(key, None)
 
 

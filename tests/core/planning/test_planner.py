@@ -105,7 +105,7 @@ def test_normalize(scores, plain, reverse):
     assert normalize(scores, top=100, reverse=True).tolist() == reverse
 
 
-class TestMemo:
+class TestRuleCache:
     def spied(self, *objects, **declared):
         asked = []
         spy = Filter(lambda pod, info, view: asked.append(info.node.name), **declared)
@@ -223,7 +223,7 @@ def test_a_deferred_workload_sets_a_timer_and_is_tried_when_it_is_due():
 
 
 @pytest.mark.parametrize("change", ["a pod leaves", "a node comes", "it changes"])
-def test_a_costly_workload_keeps_its_turn_for_room_that_frees_while_it_rests(change):
+def test_a_costly_workload_keeps_its_turn_for_room_that_frees_during_its_backoff(change):
     pod = PodBuilder("urgent").requests(cpu=2)
     scene = Scene(NodeBuilder("n").allocatable(cpu=2), pod.named("hog").on("n"), pod.priority(9), pod.named("meek"))
     scene.plan()
