@@ -14,9 +14,9 @@ from importlib.metadata import version
 from typing import Any
 
 import click
+import msgspec
 
 from moorage.adapters.cli.printing.manifests import print_manifests
-from moorage.adapters.cli.printing.tables import print_json
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.kubeconfig.files import KubeconfigError, find_access
 from moorage.adapters.remote import Cluster, Files
@@ -173,7 +173,7 @@ def _report(objects: list[Manifest], flags: Flags, *, as_sbatch: bool) -> None:
     dry = {"none": "", "client": " (dry run)", "server": " (server dry run)"}[flags["dry_run"]]
     if flags["output"] == "json":
         whole = {"apiVersion": "v1", "kind": "List", "items": objects} if len(objects) > 1 else objects[0]
-        print_json(whole)
+        click.echo(msgspec.json.format(msgspec.json.encode(whole)))
     elif flags["output"] == "yaml":
         print_manifests(objects)
     elif flags.get("parsable"):
