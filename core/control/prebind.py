@@ -37,8 +37,8 @@ class PreBindError(Exception):
 class PreBinder:
     """What all `PreBindRun`s share: the preparers, a limit on concurrent writes, and garbage collection.
 
-    `_deleting` has the pods that are to be deleted, by uid, until the watch shows them going. No pod may count on one of
-    them meanwhile.
+    `_deleting` has the pods that are to be deleted, by uid, until the watch shows them going. No pod may count on one
+    of them meanwhile.
     """
 
     def __init__(self, policy: Policy, store: StateStore, informer: Informer, executor: Executor) -> None:

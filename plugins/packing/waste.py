@@ -2,7 +2,7 @@
 
 Three measures are summed, each in thousandths of a GPU and as a mean over the mix.
 
-1. Unusable, counted twice: all that is free if the shape cannot run there, or else the remainders that are too small for it.
+1. Unusable, counted twice: all that is free if the shape cannot run there, or else the remainders that are too small.
    Alone, this is Fragmentation Gradient Descent (Weng et al., USENIX ATC 2023). It sees only the next pod.
 2. Left over if the node were filled with that shape. This sees the remainders and the lack of CPU that are to come.
 3. Stranded: what is free beyond what the free CPU could feed, at the mix's own ratio of CPU to GPU.
