@@ -10,7 +10,5 @@ def ca_bundle_targets(policy: Policy) -> list[CaBundleTarget]:
     """List the objects whose caBundle must have the webhook server's certificate."""
     converted = (each.kind for _, each in policy.webhooks if isinstance(each, Converter))
     names = sorted({f"{kind.plural}.{kind.api_version.partition('/')[0]}" for kind in converted})
-    return [
-        CaBundleTarget(CONFIGURATION, CONFIGURATION_NAME),
-        *(CaBundleTarget(CRD, name, CONVERT_PATH) for name in names),
-    ]
+    crds = (CaBundleTarget(CRD, name, CONVERT_PATH) for name in names)
+    return [CaBundleTarget(CONFIGURATION, CONFIGURATION_NAME), *crds]

@@ -100,9 +100,8 @@ def convert(manifest: dict[str, Any], version: str) -> None:
     if (given := manifest["apiVersion"]) == version:
         return
     if {given, version} != {_OLD, VERSION}:
-        raise ValueError(
-            f"apiVersion: only {_OLD} and {VERSION} are known, not {given if version == VERSION else version}"
-        )
+        unknown = given if version == VERSION else version
+        raise ValueError(f"apiVersion: only {_OLD} and {VERSION} are known, not {unknown}")
     manifest["apiVersion"] = version
     for paths in _RENAMED.get(manifest["kind"], ()):
         source, target = paths if version == VERSION else reversed(paths)
@@ -131,9 +130,8 @@ def _upgrade_cluster_queue(queue: dict[str, Any]) -> None:
 
 def _assigned_topologies(workload: dict[str, Any], having: str) -> Iterator[dict[str, Any]]:
     assignments = get_path(workload, ("status", "admission", "podSetAssignments")) or ()
-    return (
-        each["topologyAssignment"] for each in assignments if get_path(each, ("topologyAssignment", having)) is not None
-    )
+    field = "topologyAssignment"
+    return (each[field] for each in assignments if get_path(each, (field, having)) is not None)
 
 
 def _upgrade_workload(workload: dict[str, Any]) -> None:

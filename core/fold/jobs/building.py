@@ -16,7 +16,7 @@ from moorage.core.framework.jobs import JobInfo, JobKind, Lookup, Phase, PodJobK
 from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.job import UNTRACKED, Job
 from moorage.core.model.meta import Owner
-from moorage.core.model.objects import POD, Object
+from moorage.core.model.objects import POD, Object, pod_reference
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.resources import Resources
 from moorage.core.model.terms import Terms
@@ -136,7 +136,7 @@ def _source_from_pods(
         uid=whole.uid if whole else own_uid,
         labels=oldest.labels,
         annotations=oldest.annotations,
-        owners=tuple(Owner(POD.api_version, POD.name, pod.name, pod.uid) for pod in owners),
+        owners=tuple(map(pod_reference, owners)),
         created=pods[0].created,
         extra={"gates": sorted({gate for pod in live for gate in pod.gates})},
         problem=problem,
@@ -215,9 +215,8 @@ def job_state_of(
 
 def _is_unchanged(former: ResolvedJob, resolved: ResolvedJob) -> bool:
     """`Terms.recorded` is ignored, since it counts only by way of the admission status."""
-    return former is resolved or (
-        former.source == resolved.source and replace(former.terms, recorded=resolved.terms.recorded) == resolved.terms
-    )
+    old, new = former.terms, resolved.terms
+    return former is resolved or (former.source == resolved.source and replace(old, recorded=new.recorded) == new)
 
 
 def wait_cause(job_state: JobState, state: ClusterState) -> Cause | None:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 
 from msgspec.structs import replace
@@ -185,10 +185,12 @@ class TraceRunner(Fork):
         for traced in sorted(traced_pods - later, key=lambda traced: traced.pod.name):
             self._create(traced)
 
+    def _pod_of(self, traced: TracedPod) -> Pod | None:
+        """Return the pod that now stands for it, and not a namesake."""
+        return self.state.pods.get(traced.pod.key) if self._traced.get(traced.pod.key) is traced else None
+
     def _create(self, traced: TracedPod) -> None:
-        if not (
-            traced in self._ended or (self._traced.get(traced.pod.key) is traced and traced.pod.key in self.state.pods)
-        ):
+        if not (traced in self._ended or self._pod_of(traced)):
             self._traced[traced.pod.key] = traced
             self.create(Arrival(replace(traced.pod, node="", allotted=(), started=0.0)))
 
@@ -206,7 +208,7 @@ class TraceRunner(Fork):
             self._discard(work.object.kind, work.object.key, work.object.uid)
             return
         self._ended.add(work)
-        if self._traced.get(work.pod.key) is work and (pod := self.state.pods.get(work.pod.key)):
+        if pod := self._pod_of(work):
             self.drop(pod)
 
     def _discard_namesake(self, kind: str, key: str, uid: str) -> None:
@@ -225,7 +227,7 @@ class TraceRunner(Fork):
             self.record(Deleted(kind, key, uid))
 
     def _clean_up_pod(self, traced: TracedPod) -> None:
-        pod = self.state.pods.get(traced.pod.key) if self._traced.get(traced.pod.key) is traced else None
+        pod = self._pod_of(traced)
         if pod and pod.finished and traced.deleted is not None and round(traced.deleted, 6) <= self.now:
             self.record(Deleted(POD.id, pod.key, pod.uid))
 
@@ -277,7 +279,7 @@ class Comparison(Answer, frozen=True, kw_only=True):
     policies: int
 
 
-def compare(history: Replay, alternative_to: Callable[[Policy], Policy]) -> Comparison:
+def compare(history: Replay, alternative_to: Callable[[Policy], Policy], mirror_kinds: Container[str]) -> Comparison:
     listeners: tuple[UsageMeter, TraceReader] | None = None
     policies: list[PolicyRecord] = []
     from_nothing = None
@@ -286,7 +288,7 @@ def compare(history: Replay, alternative_to: Callable[[Policy], Policy]) -> Comp
         # Until its first decision, a new log only lists what was there before it.
         if listeners is None and (isinstance(record.event, Decision) or not from_nothing):
             since = record.time if from_nothing else before.time
-            listeners = UsageMeter(before, since, history.policy.devices), TraceReader(before, since)
+            listeners = UsageMeter(before, since, history.policy.devices), TraceReader(before, since, mirror_kinds)
             policies = [before.policy]
         for listener in listeners or ():
             listener.saw(record, before, after)
