@@ -60,6 +60,25 @@ class PluginError(Exception):
         self.cause = Cause(SCHEDULER_ERROR, str(self))
 
 
+class blame:  # noqa: N801 - a context manager, like contextlib.suppress
+    """Turns whatever a plugin raises within `with blame(plugin):` into a PluginError, unless it is one already.
+
+    It costs about half a microsecond, so the loops that run for each rule of each pod use a plain `try`.
+    """
+
+    __slots__ = ("_plugin",)
+
+    def __init__(self, plugin: str) -> None:
+        self._plugin = plugin
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, PluginError):
+            raise PluginError(self._plugin, error) from error
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     close = near_matches(name, known, most=1)
     return f" (did you mean {close[0]}?)" if close else ""
