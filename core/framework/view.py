@@ -20,9 +20,15 @@ D = TypeVar("D")
 
 
 class GroupInfo(NamedTuple):
-    # As the API server has them, and so without the nodes that are only decided.
+    """The status of a group, such as a PodGroup, for a projector to show.
+
+    Attributes:
+        pods: Its pods as the API server has them, so a bind that is only decided does not show.
+        enqueued: False while its booking waits.
+        cause: Why its booking waits, or else why the first of its waiting pods does.
+    """
+
     pods: list[Pod]
-    # False while its booking waits; and why that does, or else the first of its pods.
     enqueued: bool
     cause: Cause | None
 
@@ -31,7 +37,8 @@ class View(Protocol):
     """A read-only view. Pods that the plan has placed tentatively, such as a gang's earlier members, are in it."""
 
     @property
-    def nodes(self) -> Nodes: ...
+    def nodes(self) -> Nodes:
+        """All the nodes, as arrays."""
 
     def node(self, name: str) -> NodeInfo | None: ...
 
@@ -42,13 +49,13 @@ class View(Protocol):
         where: Callable[[Pod], bool] | None = None,
         with_affinity: bool = False,
     ) -> list[Pod]:
-        """List the pods that hold room on nodes. `with_affinity` visits only those with inter-pod affinity terms."""
+        """List the pods that occupy nodes. `with_affinity` visits only those with inter-pod affinity terms."""
 
     def claimants(self, namespace: str, claim: str) -> list[Pod]:
-        """List the pods that hold room on nodes and mount this claim."""
+        """List the pods that occupy nodes and mount this claim."""
 
     def unprepared(self) -> list[Pod]:
-        """List the pods with claims that are not bound yet, and have an allotment that lasts only until they are."""
+        """List the placed pods whose volumes have been chosen, and whose claims are not yet bound to those."""
 
     def grain(self, resource: str) -> int:
         """Return into how many parts a unit is divided among queues: 1,000 for GPUs while any are shared."""
@@ -57,32 +64,34 @@ class View(Protocol):
         """List the distinct affinity terms of placed pods that select this pod."""
 
     def workload(self, pod: Pod) -> Workload | None:
-        """Return None for another scheduler's pod."""
+        """Return the pod's workload, or None for another scheduler's pod."""
 
     def allocation(self, pod: Pod) -> Allocation:
         """Return what the pod's workload holds on nodes."""
 
-    def queues(self) -> list[QueueInfo]: ...
+    def queues(self) -> list[QueueInfo]:
+        """List the queues in name order."""
 
     def taken(self, account: Account) -> int:
-        """Return what all pods hold of it, whoever bound them."""
+        """Return what all pods hold of a (pool, resource), whichever scheduler bound them."""
 
     def group(self, kind: str, name: str, namespace: str) -> GroupInfo:
-        """Return how the workload of these names stands. It is for projectors."""
+        """Return the status of the workload with this kind and name. It is for projectors."""
 
     def pools(self) -> list[Pool]: ...
 
     def capacity(self, account: Account) -> int:
         """Return what the nodes in service offer of a (pool, resource), with scalable pools at their maximum."""
 
-    def holds(self) -> list[Hold]: ...
+    def holds(self) -> list[Hold]:
+        """List the holds: the capacity and quota that are kept for pods that cannot start yet."""
 
     def jobs(self) -> list[JobInfo]:
         """List the jobs that need admission."""
 
     @property
     def time(self) -> float:
-        """That of the last record. It is for projectors: a rule that read it would not be asked again as it moves."""
+        """The time of the last record. Only projectors may read it, since no rule is run again as time passes."""
 
     def namespace_labels(self, name: str) -> Mapping[str, str]: ...
 
@@ -94,11 +103,15 @@ class View(Protocol):
     def digest(self, kind: Kind[T], work_out: Callable[[list[Object[T]]], D]) -> D:
         """Return what a function, which must be the same one each time, makes of a kind's objects. It is cached."""
 
-    def slice(self, owned: StateSlice[T]) -> T: ...
+    def slice(self, owned: StateSlice[T]) -> T:
+        """Return the state that a plugin keeps for itself."""
 
 
 @dataclass(frozen=True)
 class Projector:
-    """Says what objects should show. It is asked at most once a second, and a patch is sent when it is new."""
+    """Says what objects should show, such as a queue's status, as patches.
+
+    It is asked at most once a second, and a patch is sent when it is new.
+    """
 
     project: Callable[[View], Iterable[Patch]]
