@@ -151,7 +151,7 @@ def workloads(context: QueryContext, entries: Iterable[Entry], asked: AskWorkloa
     hidden, sought = 0 if asked.search else len(matching) - len(seen), asked.search.lower()
     if sought:
         seen = [each for each in seen if sought in f"{each.target.ref.namespace}/{each.target.ref.name}".lower()]
-    places = context.planner.places(state, context.now)
+    places = context.planner.queue_positions(state, context.now)
 
     def place(entry: Entry) -> int | None:
         return places.get(pending.workload_key or "") if (pending := entry.status.pending) else None

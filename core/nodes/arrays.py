@@ -21,7 +21,7 @@ _MOST_TERMS, _MOST_MATCHES = 16_384, 16_000_000
 
 
 class NodeInfo(Value, frozen=True):
-    """A node, the pods that hold room on it (tentative ones too), and their summed requests."""
+    """A node, the pods that occupy it (tentatively placed ones too), and their summed requests."""
 
     node: Node
     pods: tuple[Pod, ...]
@@ -55,7 +55,7 @@ class Nodes:
         return self._of_these(self._table.requested(resource))
 
     def free(self, resource: str) -> IntArray:
-        """It is negative on a node that is overcommitted."""
+        """Return what is allocatable and not requested. It is negative on a node that is overcommitted."""
         allocatable, requested, rows = self._table.allocatable(resource), self._table.requested(resource), self._rows
         return allocatable - requested if rows is None else allocatable[rows] - requested[rows]
 
@@ -87,10 +87,8 @@ class Nodes:
         The function must be the same one each time.
         """
         table, rows = self._table, np.arange(len(self._table)) if self._rows is None else self._rows
-        values, stamps = table.summaries.get(summarize) or (
-            np.zeros((len(table), 0), np.int64),
-            np.full(len(table), -1),
-        )
+        cached = table.summaries.get(summarize)
+        values, stamps = cached or (np.zeros((len(table), 0), np.int64), np.full(len(table), -1))
         for row in rows[table.load_stamps[rows] > stamps[rows]].tolist():
             numbers = summarize(node_info(table, row))
             if (lacking := len(numbers) - values.shape[1]) > 0:
@@ -105,11 +103,13 @@ class Nodes:
         return values[rows]
 
     def count_taints(self, where: Callable[[Taint], bool]) -> IntArray:
+        """Count each node's taints for which the function is true."""
         taints = self._table.taints()
         chosen = tuple([bool(where(taint)) for taint in taints.distinct])
         return self._of_these(self._table.taint_counts(chosen))
 
     def count_pods(self, query: PodQuery) -> IntArray:
+        """Count each node's pods that match the query."""
         return self._of_these(self._index.count(query))
 
     def domains(self, label: str) -> IntArray:
@@ -124,28 +124,27 @@ class Nodes:
         return totals[slots]
 
     def _of_these(self, column: NDArray[Scalar]) -> NDArray[Scalar]:
+        """Copy these nodes' entries out of a column of the whole table."""
         return column.copy() if self._rows is None else column[self._rows]
 
     def _with_label(self, requirement: Requirement) -> Mask:
+        """Mark the nodes that meet a requirement. It is tested once for each value, and not for each node."""
         if not requirement.well_formed:
             return np.zeros(len(self._table), np.bool_)
         codes, numbers = self._table.label(requirement.key)
-        # A verdict for each value. The last, which NO_VALUE picks, is for nodes without the label.
-        verdicts = np.full(len(numbers) + 1, requirement.operator in ("NotIn", "Exists"))
-        inexact = requirement.operator in ("Gt", "Lt", "Spells")
-        for value in numbers if inexact else numbers.keys() & requirement.values:
-            verdicts[numbers[value]] = requirement.accepts(value)
-        verdicts[NO_VALUE] = requirement.accepts(None)
-        return verdicts[codes]
+        # Whether each value is accepted. The last entry, which NO_VALUE picks, is for nodes without the label.
+        accepted = np.full(len(numbers) + 1, requirement.operator in ("NotIn", "Exists"))
+        to_test = numbers if requirement.operator in ("Gt", "Lt", "Spells") else numbers.keys() & requirement.values
+        for value in to_test:
+            accepted[numbers[value]] = requirement.accepts(value)
+        accepted[NO_VALUE] = requirement.accepts(None)
+        return accepted[codes]
 
     def _with_field(self, requirement: Requirement) -> Mask:
-        named = np.zeros(len(self._table), np.bool_)
-        if (
-            requirement.key != "metadata.name"
-            or requirement.operator not in ("In", "NotIn")
-            or len(requirement.values) != 1
-        ):
+        """Mark the nodes that meet a `matchFields` requirement. Kubernetes allows only one, on a single name."""
+        named, values = np.zeros(len(self._table), np.bool_), requirement.values
+        if requirement.key != "metadata.name" or requirement.operator not in ("In", "NotIn") or len(values) != 1:
             return named
-        if (row := self._table.rows.get(requirement.values[0])) is not None:
+        if (row := self._table.rows.get(values[0])) is not None:
             named[row] = True
         return named if requirement.operator == "In" else ~named

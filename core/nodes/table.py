@@ -1,4 +1,4 @@
-"""The nodes as arrays, a row for each in name order. Part of the memo."""
+"""The nodes as a table of arrays, with a row for each node in name order."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -20,22 +20,44 @@ _MOST_COLUMNS = 256
 
 
 class LabelColumn(NamedTuple):
-    # For each row, the number of its value, or NO_VALUE.
+    """One label key's values, as numbers.
+
+    Attributes:
+        codes: For each row, the number of its value, or NO_VALUE.
+        numbers: The number of each value.
+    """
+
     codes: IntArray
     numbers: Mapping[str, int]
 
 
 class TaintColumn(NamedTuple):
+    """All the nodes' taints, as numbers.
+
+    Attributes:
+        codes, rows: For every taint on every node, its index in `distinct` and the node's row.
+        counts: A cache: for a choice among the distinct taints, how many of those each row has.
+    """
+
     distinct: list[Taint]
-    # An entry in each for every taint on every node.
     codes: IntArray
     rows: IntArray
-    # For each choice among the distinct ones, how many of those each row has.
     counts: dict[tuple[bool, ...], IntArray]
 
 
 class NodeTable:
-    """Each change stamps its row from a rising clock, which is how a cached answer is known to be out of date."""
+    """The nodes and their loads, which are the pods on them. A column is built when it is first asked for.
+
+    Each change stamps its row from a rising clock, which is how a cached answer is known to be out of date.
+
+    Attributes:
+        rows: The row of each node's name.
+        in_pool: Marks the nodes that `--node-selector` allows.
+        node_clock, node_stamps: The clock at the last change to a Node object: of any row, and of each.
+        clock, load_stamps: The same for a change to a Node object or to the pods on it.
+        matches: The cache of `Nodes.matching`.
+        summaries: The cache of `Nodes.summary`: by function, each row's numbers and the clock when they were made.
+    """
 
     def __init__(self, pool: Selector) -> None:
         self._pool = pool
@@ -51,7 +73,6 @@ class NodeTable:
         self._labels: dict[str, LabelColumn] = {}
         self._taints: TaintColumn | None = None
         self.matches: dict[tuple[NodeTerm, ...], Mask] = {}
-        # By the function that makes them: each row's numbers, and the clock when it was asked.
         self.summaries: dict[object, tuple[IntArray, IntArray]] = {}
 
     def __len__(self) -> int:
@@ -61,7 +82,7 @@ class NodeTable:
         """Add, replace and remove nodes. If rows moved, return each row's former number, or -1 for a new one."""
         self.clock = self.node_clock = self.clock + 1
         moved = any((node is None) == (name in self.rows) for name, node in changed.items())
-        former = self._lay_out(changed, loads) if moved else None
+        former = self._renumber_rows(changed, loads) if moved else None
         for name, node in changed.items():
             if node is not None:
                 row = self.rows[name]
@@ -71,7 +92,7 @@ class NodeTable:
         self._allocatable, self._labels, self._taints, self.matches = {}, {}, None, {}
         return former
 
-    def _lay_out(self, changed: Mapping[str, Node | None], loads: Mapping[str, NodeUsage]) -> IntArray:
+    def _renumber_rows(self, changed: Mapping[str, Node | None], loads: Mapping[str, NodeUsage]) -> IntArray:
         by_name: dict[str, Node | None] = {node.name: node for node in self.nodes}
         by_name.update(changed)
         self.nodes = [node for name in sorted(by_name) if (node := by_name[name]) is not None]
@@ -94,20 +115,20 @@ class NodeTable:
 
     def allocatable(self, resource: str) -> IntArray:
         if resource not in self._allocatable:
-            _make_room(self._allocatable)
+            _evict_if_full(self._allocatable)
             self._allocatable[resource] = np.array([node.allocatable.get(resource, 0) for node in self.nodes], np.int64)
         return self._allocatable[resource]
 
     def requested(self, resource: str) -> IntArray:
         if resource not in self._requested:
-            _make_room(self._requested)
+            _evict_if_full(self._requested)
             amounts = [min(load.requested.get(resource, 0), LARGEST_AMOUNT) for load in self.loads]
             self._requested[resource] = np.array(amounts, np.int64)
         return self._requested[resource]
 
     def label(self, key: str) -> LabelColumn:
         if key not in self._labels:
-            _make_room(self._labels)
+            _evict_if_full(self._labels)
             numbers: dict[str, int] = {}
             values = (node.labels.get(key) for node in self.nodes)
             codes = [NO_VALUE if value is None else numbers.setdefault(value, len(numbers)) for value in values]
@@ -127,13 +148,14 @@ class NodeTable:
         return self._taints
 
     def taint_counts(self, chosen: tuple[bool, ...]) -> IntArray:
+        """Count each row's taints among the chosen. `chosen` has a flag for each distinct taint."""
         _, codes, rows, counts = self.taints()
         if chosen not in counts:
-            _make_room(counts)
+            _evict_if_full(counts)
             counts[chosen] = np.bincount(rows[np.array(chosen, np.bool_)[codes]], minlength=len(self))
         return counts[chosen]
 
 
-def _make_room(columns: dict[Any, Any]) -> None:
+def _evict_if_full(columns: dict[Any, Any]) -> None:
     if len(columns) >= _MOST_COLUMNS:
         del columns[next(iter(columns))]

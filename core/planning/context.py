@@ -78,7 +78,7 @@ class CycleContext:
 
     @trait
     def pod_traits(self) -> Hashable:
-        return self.flavors.signature, self.all_pods.signature, self.unit.lane, self.pending.conduct
+        return self.flavors.signature, self.all_pods.signature, self.unit.subqueue, self.pending.conduct
 
     @trait
     def priority(self) -> int:
@@ -141,7 +141,7 @@ class CycleContext:
 
     @property
     def last_requeue(self) -> Deferral | None:
-        """The pause that it was given when a hold of its own last came to nothing."""
+        """The backoff that it was given when a hold of its own last came to nothing."""
         return self.state.requeued.get(self.pending.key)
 
     @cached_property
@@ -198,7 +198,7 @@ class CycleContext:
     @cached_property
     def sure_region(self) -> Region:
         """The pools that its pods are sure to land in."""
-        return self.cache.quota_cache.capacity.confining_all(batch.pods[0] for batch in self.request.batches)
+        return self.cache.quota_cache.capacity.sure_region_of_all(self.request.samples())
 
     @cached_property
     def scalable_pools(self) -> list[Pool]:
@@ -206,7 +206,7 @@ class CycleContext:
         scalable = self.cache.quota_cache.capacity.scalable
         if not scalable or self.wants_admission:
             return []
-        pod = max(self.request.batches, key=lambda batch: len(batch.pods)).pods[0]
+        pod = max(self.request.pod_classes, key=lambda pod_class: len(pod_class.pods)).pods[0]
         return [pool for pool in scalable if _suits_a_new_node(pool, pod)]
 
     @cached_property
@@ -228,12 +228,12 @@ class CycleContext:
 
     def quota(self, request: PlacementRequest, ignored: Collection[str]) -> AvailableQuota:
         """Return the quota for these pods in pools, without the ignored holds."""
-        reserved = (key for key in self.cache.holds.windows if key not in ignored)
+        reserved = (key for key in self.cache.holds.reservations if key not in ignored)
         return AvailableQuota(self.cache.quota_cache, self.queue_node, request, ignored, reserved)
 
     @property
     def _has_limits(self) -> bool:
-        return bool(self.queue_node.limited or self.cache.quota_cache.growing)
+        return bool(self.queue_node.limited or self.cache.quota_cache.growing_pools)
 
     def quota_filter(self) -> QuotaFilter | None:
         if self.wants_admission or not self._has_limits:
@@ -250,7 +250,7 @@ class CycleContext:
             if quota.exceeded(left := quota.left()):
                 return None
             quota_filter = quota.node_filter(left)
-        self.cache.holds.show(ignored)
+        self.cache.holds.apply_except(ignored)
         return self.cache.placer.place(assignment.request, quota_filter, ignored)
 
     @cached_property
@@ -281,7 +281,7 @@ class CycleContext:
     @cached_property
     def could_reclaim(self) -> bool:
         """Whether its queue has a claim to capacity that others may have borrowed."""
-        can_reach_others = self.cache.queues.several and self.queue_node.preemption is not None
+        can_reach_others = self.cache.queues.several_in_use and self.queue_node.preemption is not None
         return can_reach_others and self.plain_entitlement.could_reclaim(self.sure_region)
 
     # Holds.
@@ -289,27 +289,28 @@ class CycleContext:
     @property
     def own_charges(self) -> list[Charge]:
         """What its hold already adds to its queue's usage."""
-        return [each for each in self.cache.quota_cache.held[self.hold.key] if each.columns] if self.hold else []
+        charges = self.cache.quota_cache.hold_charges[self.hold.key] if self.hold else []
+        return [each for each in charges if each.columns]
 
     @cached_property
     def _backfillable(self) -> dict[str, float]:
         """The reservations whose capacity it may use, since it ends in time; each with the last time that it could."""
-        starts = ((key, window - self.time_limit) for key, window in self.cache.holds.windows.items())
+        starts = ((key, window - self.time_limit) for key, window in self.cache.holds.reservations.items())
         return {key: last_start for key, last_start in starts if self.now <= last_start}
 
     @cached_property
     def ignored_holds(self) -> frozenset[str]:
         """The holds that do not bind it: its own, later reservations, and those that it can backfill."""
         if self.hold is None:
-            return frozenset(self._backfillable if self.cache.holds.windows else ())
-        later = (key for key in self.cache.holds.windows if self.state.holds[key].seq > self.hold.seq)
+            return frozenset(self._backfillable if self.cache.holds.reservations else ())
+        later = (key for key in self.cache.holds.reservations if self.state.holds[key].seq > self.hold.seq)
         return frozenset([self.hold.key, *later, *self._backfillable])
 
     @cached_property
     def older_reservations(self) -> frozenset[str]:
         """The reservations of workloads that have waited longer than this one."""
-        held, workloads = self.cache.quota_cache.held, self.state.workloads
-        ages = ((key, workloads[held[key][0].workload].oldest[0]) for key in self.cache.holds.windows if held[key])
+        held, workloads = self.cache.quota_cache.hold_charges, self.state.workloads
+        ages = ((key, workloads[held[key][0].workload].oldest[0]) for key in self.cache.holds.reservations if held[key])
         return frozenset(key for key, created in ages if created < self.pending.workload.created)
 
     @cached_property
@@ -359,7 +360,7 @@ class CycleContext:
     ) -> Unschedulable:
         """Return the result of a stage that has turned the unit away, with the retries that this context adds."""
         cache, events = self.cache, list[Hashable]()
-        if cache.votes.concern(cache.queues.info(self.queue_node)):
+        if cache.votes.apply_to(cache.queues.info(self.queue_node)):
             events += [(QUEUE, queue) for queue in cache.votes.watched(self.applicant)]
             events += [ANY_CHANGE] if cache.votes.undeclared else []
         if self.has_history:
@@ -371,7 +372,7 @@ class CycleContext:
             events.append(VICTIMS_CHANGED)
         quota_filter = self.quota_filter()
         # What a growing pool has left changes with every queue's holds.
-        in_growing_pool = bool(quota_filter and cache.quota_cache.growing)
+        in_growing_pool = bool(quota_filter and cache.quota_cache.growing_pools)
         if in_growing_pool:
             events.append(CAPACITY_FREED)
         own_timer = self.may_evict_at if self.now < self.may_evict_at else math.inf

@@ -22,7 +22,7 @@ from moorage.core.planning.actions.reserve import reserve
 from moorage.core.planning.cache.changes import ANY_CHANGE, CAPACITY_FREED, QUEUE, QUEUE_TREE, WORKLOAD
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.flavors import Assignment, FlavorAssigner
-from moorage.core.planning.gang_release import goes_on
+from moorage.core.planning.gang_release import works_below_minimum
 from moorage.core.planning.messages import BehindHead, Message
 from moorage.core.planning.overdue import stuck_pods
 from moorage.core.planning.placement.placer import NoFit
@@ -97,7 +97,7 @@ def validate(ctx: CycleContext) -> Unschedulable | None:
         if cause.reason in (STOPPING, WAITING_FOR_GANG):
             cause = Cause(cause.reason, cause.message + stuck_pods(ctx.state, pending.key))
         return invalid(ctx, cause)
-    if cause := _awaits_its_operator(ctx) or ctx.cache.queues.enqueuer.objection(pending.key):
+    if cause := _awaits_its_operator(ctx) or ctx.cache.queues.enqueuer.wait_cause(pending.key):
         return invalid(ctx, cause, on((WORKLOAD, pending.key)))
     if pending.admission != "Granted" and (problem := _problem_of_queue(ctx)):
         return invalid(ctx, Cause(INVALID_QUEUE, problem))
@@ -113,11 +113,8 @@ def invalid(ctx: CycleContext, cause: Cause, retry: RetryOn = NEVER) -> Unschedu
 def _awaits_its_operator(ctx: CycleContext) -> Cause | None:
     """No capacity is held for the missing pods of a gang that goes on without them, since they might never come."""
     memberships = (member.membership for member in ctx.unit.members if member.membership)
-    if (
-        ctx.pending.partly_bound
-        and any(each.replacement for each in memberships)
-        and goes_on(ctx.pending.key, ctx.state)
-    ):
+    lost_members = ctx.pending.partly_bound and any(each.replacement for each in memberships)
+    if lost_members and works_below_minimum(ctx.pending.key, ctx.state):
         return Cause(WAITING_FOR_GANG, f"{ctx.pending.title} waits for its operator to create more of its pods")
     return None
 
@@ -142,9 +139,9 @@ def pre_filter(ctx: CycleContext) -> Unschedulable | None:
 def vote(ctx: CycleContext) -> Unschedulable | None:
     """Ask the plugins' voters, which apply a queue's rules, such as its namespaces. An admitted job has passed them."""
     votes = ctx.cache.votes
-    if ctx.pending.admission == "Granted" or not votes.concern(ctx.cache.queues.info(ctx.queue_node)):
+    if ctx.pending.admission == "Granted" or not votes.apply_to(ctx.cache.queues.info(ctx.queue_node)):
         return None
-    cause = votes.objection(ctx.applicant)
+    cause = votes.rejection(ctx.applicant)
     return ctx.refused(cause, stuck=True) if cause else None
 
 
@@ -164,7 +161,7 @@ def check_flavors(ctx: CycleContext) -> Unschedulable | None:
 def blocked_by_queue_head(ctx: CycleContext) -> Unschedulable | None:
     """Keep a StrictFIFO queue in order. A unit that could never start goes on, so that its owner is told that."""
     head = ctx.head
-    if head is None or head.rank >= ctx.unit.rank or ctx.hold or ctx.unit.lane == URGENT or is_stuck(ctx):
+    if head is None or head.rank >= ctx.unit.rank or ctx.hold or ctx.unit.subqueue == URGENT or is_stuck(ctx):
         return None
     detail = BehindHead(ctx.queue_node.name, head.pending.mention, ctx.wants_admission)
     return ctx.unschedulable(WAITING_IN_LINE, lambda: [detail])
@@ -227,10 +224,10 @@ def _queue_at_its_share(ctx: CycleContext, node: str) -> str:
 
     A queue that holds nothing may start one workload, or gangs larger than their shares would wait for ever.
     """
-    if not (ctx.queue_node.capped and ctx.cache.queues.several) or ctx.hold or ctx.pending.partly_bound:
+    if not (ctx.queue_node.share_bound and ctx.cache.queues.several_in_use) or ctx.hold or ctx.pending.partly_bound:
         return ""
     region = ctx.cache.quota_cache.capacity.region(node)
-    busy = (each for each in ctx.queue_node.capped if each.total.running)
+    busy = (each for each in ctx.queue_node.share_bound if each.total.running)
     return next((each.name for each in busy if ctx.plain_entitlement.takes_from_a_sibling(each, region)), "")
 
 
@@ -242,10 +239,10 @@ def start_gang_timeout(ctx: CycleContext) -> Attempt:
     if not ctx.awaits_gang_timeout:
         return Attempt()
     cache, whole = ctx.cache, ctx.quota(ctx.request, ())
-    if not (cache.deadlines.is_anybody_gathering(ctx.queue_node.name) or whole.exceeded(whole.left_if_idle())):
-        cache.holds.show(ctx.ignored_holds)
-        for batch in ctx.request.batches:
-            one_pod = PlacementRequest([PodClass(batch.shape, batch.sets, batch.pods[:1])], {})
+    if not (cache.deadlines.is_gang_timeout_running(ctx.queue_node.name) or whole.exceeded(whole.left_if_idle())):
+        cache.holds.apply_except(ctx.ignored_holds)
+        for pod_class in ctx.request.pod_classes:
+            one_pod = PlacementRequest([PodClass(pod_class.shape, pod_class.sets, pod_class.pods[:1])], {})
             quota = AvailableQuota(cache.quota_cache, ctx.queue_node, one_pod, ctx.ignored_holds)
             if not quota.exceeded(quota.left()) and cache.node_finder.fit(one_pod):
                 return Attempt(Staged(ctx.pending.key, Step.GATHERING))
@@ -274,7 +271,7 @@ def is_stuck(ctx: CycleContext) -> bool:
         return ctx.cache.empty_cluster.could_fit(assignment.request, quota.node_filter(left, growing_pools=False))
 
     # Without queues there is no demand to leave it out of.
-    smallest = ctx.flavors.assignments(ctx.flavors.fewest, hopeless=True)
+    smallest = ctx.flavors.assignments(ctx.flavors.fewest, even_impossible=True)
     return bool(ctx.cache.policy.queues) and not any(map(could_start, smallest))
 
 
@@ -300,9 +297,8 @@ def shrink(ctx: CycleContext, attempt: Attempt) -> Attempt:
     while low <= high:
         # The fewest are tried first, since a job that waits mostly cannot have even those.
         cut = (low + high) // 2 if best else high
-        smaller = assign_and_place(
-            ctx, {**counts, **{role: counts[role] - spare[role] * cut // steps for role in spare}}
-        )
+        fewer = {role: counts[role] - spare[role] * cut // steps for role in spare}
+        smaller = assign_and_place(ctx, {**counts, **fewer})
         if not smaller.decision:
             smaller = smaller.then(preempt(ctx, smaller))
         retry |= smaller.retry

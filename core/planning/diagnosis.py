@@ -61,6 +61,7 @@ class _Why(NamedTuple):
 
 
 def message(result: Unschedulable) -> Message:
+    """Make the message of a result, or that of a plugin that fails while the details are gathered."""
     try:
         return message_of(result.details())
     except PluginError as error:
@@ -85,17 +86,18 @@ def why_it_waits(ctx: CycleContext, attempt: Attempt) -> Unschedulable:
 
 def why_nothing_helps(ctx: CycleContext, attempt: Attempt, *, stuck: bool) -> Unschedulable:
     """Return the result for a unit for which no action is tried."""
-    why, retry = _obstacle(ctx, stuck=stuck, may_pause=False), attempt.retry
+    why, retry = _obstacle(ctx, stuck=stuck, check_backoff=False), attempt.retry
     if stuck and retry.no_fit:
-        retry = retry._replace(no_fit=retry.no_fit.whatever_ends())
+        retry = retry._replace(no_fit=retry.no_fit.without_capacity_retry())
     if ctx.scalable_pools:
         retry |= on(VICTIMS_CHANGED)
     return why.result(ctx, retry, stuck=stuck, lacks_only_nodes=not ctx.scalable_pools)
 
 
 def waits_for_victims(ctx: CycleContext, hold: Hold, attempt: Attempt) -> Unschedulable:
-    leaving = len(ctx.cache.holds.awaited(hold))
-    text = f"{ctx.pending.title} waits for {leaving} pod(s) to leave the room that it has been given"
+    """Return the result for a preemptor whose victims are still terminating."""
+    awaited = len(ctx.cache.holds.awaited(hold))
+    text = f"{ctx.pending.title} waits for {awaited} pod(s) to leave the room that it has been given"
     return _holding(ctx, hold, _Why.stated(PREEMPTING, text), attempt.retry)
 
 
@@ -127,13 +129,13 @@ def _about_hold(ctx: CycleContext, hold: Hold) -> list[Detail]:
     return [Reserved(len(hold.nodes), start)] if start is not None or ctx.pending.shortfall else []
 
 
-def _obstacle(ctx: CycleContext, *, stuck: bool, may_pause: bool = True) -> _Why:
+def _obstacle(ctx: CycleContext, *, stuck: bool, check_backoff: bool = True) -> _Why:
     """Blame the first of these that is in the way: quota, a pool's maximum, and the nodes."""
     if (assignment := ctx.flavors.closest(stuck=stuck)) is None:
         return _lack_of_flavors(ctx)
     if ctx.limit_reached:
         return _Why(OVER_LIMIT, partial(_lack_of_quota, ctx, ctx.limit_reached), assignment)
-    if ctx.scalable_pools and (why := _in_pools(ctx, assignment, may_pause=may_pause)):
+    if ctx.scalable_pools and (why := _in_pools(ctx, assignment, check_backoff=check_backoff)):
         return why
     if ctx.queue_node.limited and (shortage := _beyond_autoscaling(ctx, stuck=stuck)):
         text = f"{shortage.subject}, which the pods that already wait for nodes would use up"
@@ -143,7 +145,7 @@ def _obstacle(ctx: CycleContext, *, stuck: bool, may_pause: bool = True) -> _Why
 
 def _lack_of_flavors(ctx: CycleContext) -> _Why:
     """No assignment has its quota, so blame that of the queue's first choice."""
-    first = next(ctx.flavors.assignments(ctx.flavors.fewest, hopeless=True), None)
+    first = next(ctx.flavors.assignments(ctx.flavors.fewest, even_impossible=True), None)
     if first is None or (quota := first.quota) is None:
         return _Why.stated(NO_FLAVOR, "the flavors that its resources could have differ in a node label")
 
@@ -156,19 +158,19 @@ def _lack_of_flavors(ctx: CycleContext) -> _Why:
 
 
 def _lack_of_quota(ctx: CycleContext, limit: Limit) -> list[Detail]:
-    """Holds are named only where they are the cause."""
-    held = ctx.cache.quota_cache.held
+    """Describe a limit that is reached. Holds are named only if it would leave enough without them."""
+    held = ctx.cache.quota_cache.hold_charges
     quota = ctx.quota(ctx.request, held)
     shortage = quota.shortage(limit, quota.left())
     holds = [key for key in held.keys() - ctx.ignored_holds if quota.counts_against(held[key], [limit])]
     return [QuotaHeld(shortage, _holders(ctx, holds)) if holds and shortage.short_by <= 0 else shortage]
 
 
-def _in_pools(ctx: CycleContext, assignment: Assignment, *, may_pause: bool) -> _Why | None:
+def _in_pools(ctx: CycleContext, assignment: Assignment, *, check_backoff: bool) -> _Why | None:
     """Say why no scalable pool can grow for it, if none can."""
-    pause = ctx.last_requeue
-    if may_pause and pause and pause.purpose is Purpose.PROVISIONING and ctx.now < pause.until:
-        wait = format_seconds(pause.seconds)
+    backoff = ctx.last_requeue
+    if check_backoff and backoff and backoff.purpose is Purpose.PROVISIONING and ctx.now < backoff.until:
+        wait = format_seconds(backoff.seconds)
         text = f"the nodes that {ctx.pending.title} needs did not come, and it asks again after {wait}"
         return _Why.stated(REQUEUED, text)
 
@@ -187,28 +189,31 @@ def _in_pools(ctx: CycleContext, assignment: Assignment, *, may_pause: bool) -> 
 
 
 def _beyond_autoscaling(ctx: CycleContext, *, stuck: bool) -> Shortage | None:
-    """An autoscaler adds nodes for each Unschedulable pod, so no more may be called that than the limits let run."""
+    """Return the limit that the unit would break if it and all other Unschedulable pods got new nodes.
+
+    An autoscaler adds nodes for each pod with that reason, so no more may be given it than the limits let run.
+    """
     causes, quota = ctx.state.causes, ctx.quota(ctx.request, ())
     keys = (member.pod.key for member in ctx.unit.members)
     own = (key for key in keys if (cause := causes.get(key)) and cause.reason == UNSCHEDULABLE)
-    left = quota.left_for_new_nodes(total(ctx.cache.quota_cache.pods[key].requests for key in own), stuck=stuck)
+    left = quota.left_for_new_nodes(total(ctx.cache.quota_cache.pod_charges[key].requests for key in own), stuck=stuck)
     limit = quota.exceeded(left)
     return limit and quota.shortage(limit, left)
 
 
 def _lack_of_nodes(ctx: CycleContext, assignment: Assignment) -> list[Detail]:
-    """Holds are the cause only if it would fit without them. Otherwise the nodes are described without their holds."""
+    """Describe why it does not fit: by the holds if it would fit without them, and else by the filters."""
     cache, request, pending = ctx.cache, assignment.request, ctx.pending
-    every_hold = frozenset(cache.quota_cache.held)
+    every_hold = frozenset(cache.quota_cache.hold_charges)
     placed = ctx.place(assignment, every_hold)
-    if isinstance(placed, tuple) and (binding := every_hold - ctx.ignored_holds):
+    if isinstance(placed, tuple) and (others := every_hold - ctx.ignored_holds):
         nodes = {each.node for each in placed}
-        there = [key for key in binding if not nodes.isdisjoint(cache.holds.pins.get(key, ()))]
-        return [NodesHeld(_holders(ctx, there or binding))]
-    cache.holds.show(every_hold)
+        there = [key for key in others if not nodes.isdisjoint(cache.holds.nominated.get(key, ()))]
+        return [NodesHeld(_holders(ctx, there or others))]
+    cache.holds.apply_except(every_hold)
     no_fit = placed if isinstance(placed, NoFit) else NoFit()
     quota = assignment.quota or ctx.quota(request, every_hold)
-    fitted, member, refusals = cache.placer.dead_end(request, no_fit, quota.node_filter(quota.left()))
+    fitted, member, refusals = cache.placer.explain(request, no_fit, quota.node_filter(quota.left()))
     details: list[Detail] = [NodeShortage(refusals, member if request.shortfall else "")]
     if request.shortfall:
         needed, topology = max(*request.shortfall.values(), fitted + 1), request.topology
@@ -237,14 +242,17 @@ def _holders(ctx: CycleContext, keys: Iterable[str]) -> list[Holder]:
 class Diagnosis(NamedTuple):
     """What `moorage explain` is told of a unit that was tried out of turn.
 
-    verdict: what the planner would do for it if its turn were now, or else why it waits.
-    objections: how many nodes refuse it, by plugin and reason.
+    Attributes:
+        outcome: What the planner would do for it if its turn were now, or else why it waits.
+        stuck: It would not start even if all other work ended.
+        shortages: The limits that leave it too little.
+        refusals: How many nodes refuse it, by plugin and reason.
     """
 
-    verdict: Decision | Cause
+    outcome: Decision | Cause
     stuck: bool = False
     shortages: tuple[Shortage, ...] = ()
-    objections: Mapping[tuple[str, str], int] = {}
+    refusals: Mapping[tuple[str, str], int] = {}
 
 
 def with_figures(ctx: CycleContext, found: Diagnosis, assignment: Assignment) -> Diagnosis:
@@ -255,7 +263,7 @@ def with_figures(ctx: CycleContext, found: Diagnosis, assignment: Assignment) ->
     found = found._replace(shortages=tuple(each for each in shortages if each.needed > max(each.left, 0)))
     if not show_why_no_fit(ctx, assignment):
         return found
-    return found._replace(objections=ctx.cache.placer.objections(assignment.request, ctx.quota_filter()))
+    return found._replace(refusals=ctx.cache.placer.refusal_counts(assignment.request, ctx.quota_filter()))
 
 
 def show_why_no_fit(ctx: CycleContext, assignment: Assignment) -> bool:
@@ -263,7 +271,7 @@ def show_why_no_fit(ctx: CycleContext, assignment: Assignment) -> bool:
     if not isinstance(ctx.place(assignment, ctx.ignored_holds), NoFit):
         return False
     holds = ctx.cache.holds
-    holds.show(holds.pins)
+    holds.apply_except(holds.nominated)
     if ctx.cache.node_finder.fit(assignment.request, ctx.quota_filter()):
-        holds.show(ctx.ignored_holds)
+        holds.apply_except(ctx.ignored_holds)
     return True

@@ -39,9 +39,11 @@ _MOST_ASSIGNMENTS = 64
 class Assignment:
     """One way to start a unit: flavors for all of its roles, or none.
 
-    make_request: gives its pods, confined to the flavors. That is costly, so it waits until nodes are tried.
-    amounts, quota: what it takes of the flavors, and what their limits leave. Without flavors there is no such quota.
-    is_held: the job has already preempted for it, and does not do so again.
+    Attributes:
+        make_request: Gives its pods, confined to the flavors. That is costly, so it waits until nodes are tried.
+        grants: Each role's flavors and count, as Kueue's PodSetAssignments.
+        amounts, quota: What it takes of the flavors, and what their limits leave. Both are None without flavors.
+        is_held: The job has already preempted for it, and does not do so again.
     """
 
     make_request: Callable[[], PlacementRequest]
@@ -77,7 +79,7 @@ class Assignment:
 
 
 class NoFlavors:
-    """The stage for pods, whose quota counts in whichever pools they land in. `FlavorAssigner` describes it."""
+    """The stage for pods, whose quota counts in the pools that they land in. `FlavorAssigner` has the docstrings."""
 
     counts: Mapping[str, int] = {}
     fewest: Mapping[str, int] = {}
@@ -90,7 +92,7 @@ class NoFlavors:
     def signature(self) -> Hashable:
         return self._only.request.signature
 
-    def assignments(self, counts: Mapping[str, int], *, hopeless: bool = False) -> Iterator[Assignment]:
+    def assignments(self, counts: Mapping[str, int], *, even_impossible: bool = False) -> Iterator[Assignment]:
         return iter([self._only])
 
     def closest(self, *, stuck: bool = False) -> Assignment | None:
@@ -115,7 +117,7 @@ class _Mode(enum.Enum):
         return cls.NEVER if quota.exceeded(quota.left_if_idle()) else cls.PREEMPT
 
 
-class _Want(NamedTuple):
+class _RoleNeed(NamedTuple):
     """What one role needs of one group of resources, and the flavors that suit it."""
 
     role: str
@@ -124,7 +126,13 @@ class _Want(NamedTuple):
 
 
 class FlavorAssigner:
-    """The stage for a job that wants admission. `counts` has all its pods by role, and `fewest` the least it takes."""
+    """Lists the assignments for a job that wants admission.
+
+    Attributes:
+        policy: Its queue's resource groups and flavor fungibility.
+        counts: How many pods each role still needs.
+        fewest: The fewest that each role can be admitted with.
+    """
 
     def __init__(self, cache: SchedulerCache, unit: SchedulingUnit, *, preemptible: bool) -> None:
         self._cache, self._unit, self._preemptible = cache, unit, preemptible
@@ -160,33 +168,36 @@ class FlavorAssigner:
             if uncovered := sorted(self._pod_quota[role].keys() - covered):
                 return f"queue {queue} has no quota for {uncovered[0]}, which {role} requests"
             for group in (group for group in groups if not self._pod_quota[role].keys().isdisjoint(group.resources)):
-                if all(self._misfit(flavor, role) for flavor in group.flavors):
-                    misfits = [f"{flavor.name} {self._misfit(flavor, role)}" for flavor in group.flavors[:4]]
-                    return f"no flavor of queue {queue} suits {role}: {'; '.join(misfits)}"
+                if all(self._mismatch(flavor, role) for flavor in group.flavors):
+                    mismatches = [f"{flavor.name} {self._mismatch(flavor, role)}" for flavor in group.flavors[:4]]
+                    return f"no flavor of queue {queue} suits {role}: {'; '.join(mismatches)}"
         return ""
 
-    def assignments(self, counts: Mapping[str, int], *, hopeless: bool = False) -> Iterator[Assignment]:
-        """Yield those that the limits could ever allow or, with `hopeless`, all; the queue's first choice first."""
-        wants = list(self._wants(counts))
-        chosen = islice(self._combinations(wants, hopeless), _MOST_ASSIGNMENTS)
-        return (self._assignment(counts, wants, flavors) for flavors in chosen)
+    def assignments(self, counts: Mapping[str, int], *, even_impossible: bool = False) -> Iterator[Assignment]:
+        """Yield the assignments for so many pods, in the queue's order of preference.
+
+        Those that the limits could never allow are left out, unless `even_impossible` is set.
+        """
+        needs = list(self._needs(counts))
+        chosen = islice(self._combinations(needs, even_impossible), _MOST_ASSIGNMENTS)
+        return (self._assignment(counts, needs, flavors) for flavors in chosen)
 
     def closest(self, *, stuck: bool = False) -> Assignment | None:
-        """Return the first for the fewest pods that has its quota now or, if the job is stuck, that ever could."""
+        """Return the first assignment for the fewest pods that has quota now or, if `stuck`, that ever could."""
         smallest = self.assignments(self.fewest)
         return next((each for each in smallest if stuck or self._mode(each.amounts) is not _Mode.PREEMPT), None)
 
     def held_by(self, hold: Hold) -> Assignment | None:
-        """Return the one that a hold is for, if the queue and the job still have it. A reservation names none."""
+        """Return the assignment that a hold is for, if that is still valid. A reservation is for the closest."""
         if not hold.grants:
             return self.closest()
         counts = {grant.role: min(grant.count, self.counts.get(grant.role, 0)) for grant in hold.grants}
         if counts.keys() != self.counts.keys():
             return None
-        named, wants = {grant.role: grant.flavors for grant in hold.grants}, list(self._wants(counts))
-        names = [named[want.role].get(next(iter(want.quota))) for want in wants]
-        chosen = [each for want, name in zip(wants, names, strict=True) for each in want.flavors if each.name == name]
-        found = self._assignment(counts, wants, chosen) if len(chosen) == len(wants) else None
+        named, needs = {grant.role: grant.flavors for grant in hold.grants}, list(self._needs(counts))
+        names = [named[need.role].get(next(iter(need.quota))) for need in needs]
+        chosen = [each for need, name in zip(needs, names, strict=True) for each in need.flavors if each.name == name]
+        found = self._assignment(counts, needs, chosen) if len(chosen) == len(needs) else None
         return replace_fields(found, is_held=True) if found and found.grants == hold.grants else None
 
     def quota(self, amounts: Amounts, no_borrowing: QueueNode | None = None) -> AvailableQuota:
@@ -196,6 +207,7 @@ class FlavorAssigner:
         return AvailableQuota(self._cache.quota_cache, self._queue_node, amounts, own_hold, (), no_borrowing)
 
     def amounts(self, grants: Sequence[Grant]) -> dict[Account, int]:
+        """Return the quota that these grants take, by (flavor, resource)."""
         amounts: dict[Account, int] = {}
         for grant in grants:
             of_one_pod = {(flavor, name): self._pod_quota[grant.role][name] for name, flavor in grant.flavors.items()}
@@ -205,39 +217,42 @@ class FlavorAssigner:
     def _mode(self, amounts: Amounts | None) -> _Mode:
         return _Mode.of(self.quota(amounts or {}))
 
-    def _wants(self, counts: Mapping[str, int]) -> Iterator[_Want]:
-        """A role that is done for now is given flavors too, since its job may restart it."""
+    def _needs(self, counts: Mapping[str, int]) -> Iterator[_RoleNeed]:
+        """Yield the roles' needs. A role that is done for now has them too, since its job may restart it."""
         for role, count in counts.items():
             for group in self.policy.groups:
                 quota = {name: each * count for name, each in self._pod_quota[role].items() if name in group.resources}
                 if quota:
-                    yield _Want(role, quota, [flavor for flavor in group.flavors if not self._misfit(flavor, role)])
+                    suitable = [flavor for flavor in group.flavors if not self._mismatch(flavor, role)]
+                    yield _RoleNeed(role, quota, suitable)
 
-    def _combinations(self, wants: Sequence[_Want], hopeless: bool) -> Iterator[list[Flavor]]:
-        """Yield a flavor for each want, by a depth-first search. The stack has the flavors left to try for each."""
-        if not wants:
+    def _combinations(self, needs: Sequence[_RoleNeed], even_impossible: bool) -> Iterator[list[Flavor]]:
+        """Yield a flavor for each need, by a depth-first search. The stack has the flavors left to try for each."""
+        if not needs:
             yield []
             return
         chosen: list[Flavor] = []
-        stack = [iter(self._ranked_flavors(wants, chosen, hopeless))]
+        stack = [iter(self._ranked_flavors(needs, chosen, even_impossible))]
         for _ in range(_MOST_CHOICES - 1):
             del chosen[len(stack) - 1 :]
             if (flavor := next(stack[-1], None)) is None:
                 stack.pop()
                 if not stack:
                     return
-            elif len(stack) == len(wants):
+            elif len(stack) == len(needs):
                 yield [*chosen, flavor]
             else:
                 chosen.append(flavor)
-                stack.append(iter(self._ranked_flavors(wants, chosen, hopeless)))
+                stack.append(iter(self._ranked_flavors(needs, chosen, even_impossible)))
 
-    def _ranked_flavors(self, wants: Sequence[_Want], chosen: Sequence[Flavor], hopeless: bool) -> list[Flavor]:
-        """Order the next want's flavors by the queue's policy, which is Kueue's flavor fungibility."""
-        want, policy, so_far, labels = wants[len(chosen)], self.policy, dict[Account, int](), dict[str, str]()
-        for earlier, flavor in zip(wants, chosen, strict=False):
+    def _ranked_flavors(
+        self, needs: Sequence[_RoleNeed], chosen: Sequence[Flavor], even_impossible: bool
+    ) -> list[Flavor]:
+        """Order the next need's flavors by the queue's policy, which is Kueue's flavor fungibility."""
+        need, policy, so_far, labels = needs[len(chosen)], self.policy, dict[Account, int](), dict[str, str]()
+        for earlier, flavor in zip(needs, chosen, strict=False):
             accrue(so_far, {(flavor.name, name): amount for name, amount in earlier.quota.items()}, 1)
-            if earlier.role == want.role:
+            if earlier.role == need.role:
                 labels |= flavor.labels
         rank = {
             _Mode.FIT: 0,
@@ -246,23 +261,25 @@ class FlavorAssigner:
             _Mode.NEVER: 3,
         }
         modes = []
-        for flavor in want.flavors:
-            accounts = {(flavor.name, name): amount for name, amount in want.quota.items()}
+        for flavor in need.flavors:
+            accounts = {(flavor.name, name): amount for name, amount in need.quota.items()}
             mode = self._mode({account: amount + so_far.get(account, 0) for account, amount in accounts.items()})
             labels_agree = all(labels.get(key, value) == value for key, value in flavor.labels.items())
-            if labels_agree and (hopeless or mode is not _Mode.NEVER):
+            if labels_agree and (even_impossible or mode is not _Mode.NEVER):
                 modes.append((flavor, mode))
         return [flavor for flavor, _ in sorted(modes, key=lambda pair: rank[pair[1]])]
 
-    def _assignment(self, counts: Mapping[str, int], wants: Sequence[_Want], chosen: Sequence[Flavor]) -> Assignment:
+    def _assignment(
+        self, counts: Mapping[str, int], needs: Sequence[_RoleNeed], chosen: Sequence[Flavor]
+    ) -> Assignment:
         grants = []
         for role, count in counts.items():
-            own = [(want, flavor) for want, flavor in zip(wants, chosen, strict=True) if want.role == role]
+            own = [(need, flavor) for need, flavor in zip(needs, chosen, strict=True) if need.role == role]
             grant = Grant(
                 role=role,
                 # Those of its pods that are done may be needed again.
                 count=self._roles[role].count if count == self.counts[role] else count,
-                flavors={name: flavor.name for want, flavor in own for name in want.quota},
+                flavors={name: flavor.name for need, flavor in own for name in need.quota},
                 node_labels={key: value for _, flavor in own for key, value in flavor.labels.items()},
                 tolerations=tuple(dict.fromkeys(each for _, flavor in own for each in flavor.tolerations)),
             )
@@ -271,22 +288,23 @@ class FlavorAssigner:
         return Assignment(partial(self._request, grants, chosen), tuple(grants), chosen, amounts, self.quota(amounts))
 
     def _request(self, grants: Sequence[Grant], flavors: Sequence[Flavor]) -> PlacementRequest:
-        batches, shortfall = list[PodClass](), dict[str, int]()
+        """Return the granted pods, with their flavors' node labels and tolerations."""
+        pod_classes, shortfall = list[PodClass](), dict[str, int]()
         for grant in grants:
             granted = self._members.get(grant.role, [])[: grant.count]
-            # A role's pods are alike, but for the affinity of its exclusive groups.
+            # A role's pods are alike, except that exclusive groups of them differ in their affinity.
             for members in (list(alike) for _, alike in groupby(granted, key=lambda member: member.pod.affinity)):
                 model = grant.confine(members[0].pod)
-                (batch,) = self._cache.placer.batches([replace(members[0], pod=model)])
-                batch.pods[:] = (replace(model, name=member.pod.name, uid=member.pod.uid) for member in members)
-                batches.append(batch)
+                (pod_class,) = self._cache.placer.classify([replace(members[0], pod=model)])
+                pod_class.pods[:] = (replace(model, name=member.pod.name, uid=member.pod.uid) for member in members)
+                pod_classes.append(pod_class)
                 shortfall[grant.role] = len(granted)
         named = self._terms.topology_roles
         exempt = tuple(role for role in shortfall if named and role not in named)
         topology = self._topology(flavors) if len(exempt) < len(shortfall) else None
-        return PlacementRequest(batches, {WHOLE: sum(shortfall.values()), **shortfall}, topology, exempt=exempt)
+        return PlacementRequest(pod_classes, {WHOLE: sum(shortfall.values()), **shortfall}, topology, exempt=exempt)
 
-    def _misfit(self, flavor: Flavor, role: str) -> str:
+    def _mismatch(self, flavor: Flavor, role: str) -> str:
         """Say why a role's pods could never run on a flavor's nodes, if that is so."""
         pod = self._roles[role].template
         tolerant = replace(pod, tolerations=pod.tolerations + flavor.tolerations) if flavor.taints else pod

@@ -67,7 +67,7 @@ class NodesHeld(NamedTuple):
 
 
 class Shortage(NamedTuple):
-    """A limit that leaves too little. One with no queue is the cluster, less the guarantees that are not lent."""
+    """A limit that leaves too little. With no queue it is the cluster's size, less the guarantees that are not lent."""
 
     queue: str
     account: Account

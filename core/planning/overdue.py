@@ -1,7 +1,7 @@
-"""Decides when a terminating pod stops counting in its job and its queue.
+"""Decides when a terminating pod is overdue, and so stops counting in its job and its queue.
 
 A pod on a dead node stays Terminating until somebody deletes the Node. Its job would wait for it for ever, and its
-queue would go on paying for it. It may still be running, so it is never force-deleted, and it keeps its room.
+queue would go on paying for it. It may still be running, so it is never force-deleted, and still counts on its node.
 """
 
 import math
@@ -24,22 +24,23 @@ _MOST_NAMED = 3
 
 
 class OverduePods:
+    """The terminating pods, each with the time at which it will be overdue."""
+
     def __init__(self, running_pods: RunningPodIndex) -> None:
         self._running_pods = running_pods
         self._state = ClusterState()
-        # When each terminating pod is overdue.
         self._times: dict[str, float] = {}
         self._in_order: SortedList[tuple[float, str]] = SortedList()
 
     def catch_up(self, state: ClusterState, changes: Changes) -> None:
-        self._state, leaving = state, self._running_pods.leaving
-        if not (leaving or self._times or changes.jobs):
+        self._state, terminating = state, self._running_pods.terminating
+        if not (terminating or self._times or changes.jobs):
             return
-        moved = (pod.key for node in changes.nodes for pod in state.loads.get(node, NO_USAGE).pods)
-        for key in changes.pods.union(moved):
+        on_changed_nodes = (pod.key for node in changes.nodes for pod in state.loads.get(node, NO_USAGE).pods)
+        for key in changes.pods.union(on_changed_nodes):
             if key in self._times:
                 self._in_order.remove((self._times.pop(key), key))
-            if (pod := leaving.get(key) or self._in_the_way(key)) and pod.leaves and self._counts(key):
+            if (pod := terminating.get(key) or self._blocking_restart(key)) and pod.leaves and self._still_counts(key):
                 node = state.nodes.get(pod.node)
                 self._times[key] = pod.leaves + (UNREACHABLE_SECONDS if not node or node.is_down else OVERDUE_SECONDS)
                 self._in_order.add((self._times[key], key))
@@ -61,18 +62,18 @@ class OverduePods:
         return Overdue(self._workload_of(pods[0]), tuple(Binding(pod.key, pod.uid, pod.node) for pod in pods))
 
     def _deleted(self) -> Iterator[tuple[float, Pod]]:
-        """Skip the pods of a stopped job that its operator has yet to delete: those are sure to be running."""
+        """Yield the pods in time order, but for those of a stopped job that its operator has yet to delete."""
         pods = ((time, self._state.pods.get(key)) for time, key in self._in_order)
         return ((time, pod) for time, pod in pods if pod and pod.terminating)
 
-    def _in_the_way(self, key: str) -> Pod | None:
-        """Return a pod that holds no room, as one that has ended, but whose job cannot start again while it exists."""
+    def _blocking_restart(self, key: str) -> Pod | None:
+        """Return the pod if it is terminating and its job cannot restart while it exists, even if it has ended."""
         member = self._state.members.get(key)
         job_state = self._state.jobs.get(member.job) if member and member.pod.terminating else None
         job_pod = job_state.pods.by_key.get(key) if job_state else None
         return self._state.pods[key] if job_pod and job_pod.blocks_restart else None
 
-    def _counts(self, key: str) -> bool:
+    def _still_counts(self, key: str) -> bool:
         member = self._state.members[key]
         return bool(member.membership or member.job) and key not in self._state.overdue
 

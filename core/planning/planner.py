@@ -78,10 +78,11 @@ class Planner:
         if not isinstance(chosen, SchedulingUnit):
             return chosen
         decision = self._try(ctx := self._context(chosen, now))
-        if isinstance(decision, Admit | Bind) and self._cache.queues.several and _borrows(ctx, decision):
+        if isinstance(decision, Admit | Bind) and self._cache.queues.several_in_use and _borrows(ctx, decision):
             # Whoever could take the capacity straight back goes first, so that nothing starts only to be evicted.
-            while rival := self._scheduling_queue.rival(chosen, lambda unit: _could_reclaim(self._context(unit, now))):
-                if overriding := self._try(self._context(rival, now)):
+            queue = self._scheduling_queue
+            while reclaimer := queue.first_reclaimer(chosen, lambda unit: _could_reclaim(self._context(unit, now))):
+                if overriding := self._try(self._context(reclaimer, now)):
                     return overriding
         return decision
 
@@ -101,13 +102,13 @@ class Planner:
         if len(state.members) <= _MANY_PODS:
             return False
         changed, wide = state.change_log.between(self._cache.state.change_log), self._policy.queue_kinds
-        return (
-            changed is None or len(changed) > _MANY_PODS or any(kind == NODE.id or kind in wide for kind, _ in changed)
-        )
+        if changed is None or len(changed) > _MANY_PODS:
+            return True
+        return any(kind == NODE.id or kind in wide for kind, _ in changed)
 
     def view(self, state: ClusterState) -> View:
         self._catch_up(state, max(state.time, self._now or state.time))
-        self._cache.holds.show(())
+        self._cache.holds.apply_except(())
         self._cache.queues.shares.refresh()
         return self._cache.queues.view
 
@@ -157,15 +158,15 @@ class Planner:
             return diagnosis.with_figures(ctx, found, result.assignment) if result.assignment else found
         return found
 
-    def places(self, state: ClusterState, now: float) -> dict[str, int]:
-        """Give each workload that waits its turn in its queue, from 1."""
+    def queue_positions(self, state: ClusterState, now: float) -> dict[str, int]:
+        """Give each waiting workload's position in its queue, from 1."""
         self._catch_up(state, now)
-        return self._scheduling_queue.places()
+        return self._scheduling_queue.queue_positions()
 
-    def place_of(self, state: ClusterState, now: float, workload: str) -> tuple[int, int] | None:
+    def queue_position(self, state: ClusterState, now: float, workload: str) -> tuple[int, int] | None:
         """The same for one, with how many wait in its queue."""
         self._catch_up(state, now)
-        return self._scheduling_queue.place_of(workload)
+        return self._scheduling_queue.queue_position(workload)
 
     def _choose(self, state: ClusterState, now: float) -> Decision | SchedulingUnit | None:
         self._catch_up(state, now)
@@ -179,7 +180,7 @@ class Planner:
                 or self._scheduling_queue.first()
             )
             # A partly bound gang has its last chance before it is released.
-            if self._next is None or (isinstance(self._next, SchedulingUnit) and self._next.lane != URGENT):
+            if self._next is None or (isinstance(self._next, SchedulingUnit) and self._next.subqueue != URGENT):
                 self._next = self._expiry.gang_release(now) or self._next
         return self._next
 
@@ -232,12 +233,8 @@ def _borrows(ctx: CycleContext, decision: Admit | Bind) -> bool:
     """Say whether the decision would take its queue beyond its guarantee in a flavor, or else beyond its share."""
     if isinstance(decision, Admit) and isinstance(flavors := ctx.flavors, FlavorAssigner):
         return flavors.quota(flavors.amounts(decision.grants)).borrows()
-    if (
-        isinstance(decision, Admit)
-        or ctx.pending.partly_bound
-        or ctx.pending.admission
-        or not ctx.cache.queues.shares.scarce
-    ):
+    pending, scarce = ctx.pending, ctx.cache.queues.shares.scarce
+    if isinstance(decision, Admit) or pending.partly_bound or pending.admission or not scarce:
         return False
     try:
         return ctx.plain_entitlement.borrows(ctx.cache.quota_cache.capacity.region(decision.bindings[0].node))

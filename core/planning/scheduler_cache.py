@@ -1,4 +1,4 @@
-"""The parts of the memo, in the order in which they catch up with a state."""
+"""All of the planner's caches, and the order in which they catch up with a state."""
 
 from collections.abc import Hashable
 from functools import partial
@@ -21,6 +21,11 @@ _MOST_FUTILE_SEARCHES = 4096
 
 
 class SchedulerCache:
+    """What the planner keeps between cycles. All of it follows from the state, and only saves time.
+
+    `futile_searches` has the searches for victims that failed, each with the time at which to try it again.
+    """
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         labellers = ((name, each) for name, each in policy.systems if isinstance(each, NodeLabeller))
@@ -34,7 +39,6 @@ class SchedulerCache:
         self.empty_cluster = EmptyCluster(self.node_cache, partial(LiveView, queues=self.queues), policy.node_selector)
         self.deadlines = Deadlines()
         self.plugin_actions = [(plugin, each) for plugin, each in policy.tactics if isinstance(each, Action)]
-        # The searches for victims that have failed, each with the time at which to try it again.
         self.futile_searches: dict[Hashable, float] = {}
 
     @property
@@ -42,7 +46,7 @@ class SchedulerCache:
         return self.node_cache.state
 
     def catch_up(self, state: ClusterState, *, went_back: bool = False) -> Changes:
-        """Bring every part up to date, and return what changed. `went_back` says that the time has."""
+        """Bring every part up to date, and return what changed. `went_back`: the time is earlier than before."""
         changes = self.node_cache.catch_up(state)
         self.queues.catch_up(changes)
         self.holds.catch_up(changes)
@@ -50,11 +54,11 @@ class SchedulerCache:
         self.empty_cluster.catch_up(changes)
         self.deadlines.catch_up(state, changes)
         if not changes.affect_eviction:
-            # A victim has the priority and the minimum of all its workload's members.
-            each_workload_pods = (state.workloads.get(key) for key, pods in changes.workloads.items() if pods)
-            changes.victims = any(workload_pods and workload_pods.allocated for workload_pods in each_workload_pods)
-        # What was futile later may not have been earlier.
-        changes.victims |= went_back
+            # A victim's priority and minimum depend on all its workload's members, even the pending ones.
+            changed = (state.workloads.get(key) for key, pods in changes.workloads.items() if pods)
+            changes.victims_changed = any(each and each.allocated for each in changed)
+        # A search that failed at a later time may succeed at an earlier one.
+        changes.victims_changed |= went_back
         if self.futile_searches and (changes.affect_eviction or len(self.futile_searches) > _MOST_FUTILE_SEARCHES):
             self.futile_searches.clear()
         return changes

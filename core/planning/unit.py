@@ -1,4 +1,4 @@
-"""Splits a workload into what is placed in one go: its missing minimum, or else each pending pod alone."""
+"""Splits a workload into scheduling units: its missing minimum as one, or else each pending pod alone."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.core.errors import PluginError
+from moorage.core.errors import PluginError, blame
 from moorage.core.model.limits import MOST_MEMBERS
 from moorage.core.model.pod import Cause, Mention
 from moorage.core.model.workload import (
@@ -25,19 +25,27 @@ from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_WORKLOAD, WAITING_FOR_GANG
 
+# A sort key. The lowest is tried first.
 Rank = tuple[Any, ...]
 
-# Candidates wait in their queue's lane, or in this one, which goes before them all.
+# The subqueue that goes before all others. Each of those has the name of a queue.
 URGENT = ""
 
 
 class PendingWorkload(NamedTuple):
-    """What a workload with pending pods asks of the planner."""
+    """A workload that has pending pods, summed up for the planner.
+
+    Attributes:
+        shortfall: How many more pods must start together, in each pod set. It is empty if they may start one by one.
+        partly_bound: Some of its pods have started, but fewer than its minimum.
+        obstacle: Why it cannot be tried at all, as when some of its pods are missing.
+        admission: "Wanted" or "Granted" for a job that needs admission.
+        conduct: Its overrides of the plugins' policy.
+    """
 
     key: str
     workload: Workload
     rank: Rank
-    # How many more pods must start together, in each pod set. Empty if they may start one by one.
     shortfall: Mapping[str, int]
     partly_bound: bool
     obstacle: Cause | None
@@ -47,15 +55,17 @@ class PendingWorkload(NamedTuple):
 
     @property
     def together(self) -> bool:
+        """Whether all its pending pods are one unit."""
         return bool(self.shortfall or self.obstacle or self.admission == "Wanted")
 
     @property
     def begun(self) -> bool:
+        """Whether any of its pods have started."""
         return self.partly_bound or self.workload.running
 
     @property
     def order_keys(self) -> Rank:
-        """What ranks it before its age and name do."""
+        """Its rank without the last four keys, which are its age, namespace, name and kind."""
         return self.rank[:-4]
 
     @property
@@ -68,22 +78,27 @@ class PendingWorkload(NamedTuple):
 
 
 class SchedulingUnit:
-    __slots__ = ("batches", "key", "lane", "members", "pending", "rank")
+    """What one cycle schedules: a pod, a gang's minimum, or a job that wants admission.
+
+    Attributes:
+        key: The key that its hold has or would have: the workload's, or that of a pod that starts alone.
+        subqueue: Where it waits in the scheduling queue: under the name of its queue, or in URGENT.
+        cached_classes: The placer's cache: what of the cluster its members' shapes depend on, and their `PodClass`es.
+    """
+
+    __slots__ = ("cached_classes", "key", "members", "pending", "rank", "subqueue")
 
     def __init__(self, pending: PendingWorkload, members: tuple[Member, ...]) -> None:
         self.pending = pending
         self.members = members
         first = members[0]
         self.rank: Rank = (*pending.rank, -first.membership.precedence if first.membership else 0, first.pod.name)
-        # That of its hold, if it has one.
         self.key = pending.key if pending.together else members[0].pod.key
-        # A nominated pod has had victims, perhaps before a restart, and nobody else is to get their room.
-        urgent = (
-            pending.partly_bound or pending.admission == "Granted" or any(member.pod.nominated for member in members)
-        )
-        self.lane = URGENT if urgent else pending.workload.queue
-        # The placer's cache: what of the cluster its members' shapes depend on, and their `PodClass`es.
-        self.batches: tuple[object, list[Any]] | None = None
+        # A nominated pod has evicted others, perhaps before a restart, and nobody else is to get their capacity.
+        nominated = any(member.pod.nominated for member in members)
+        urgent = pending.partly_bound or pending.admission == "Granted" or nominated
+        self.subqueue = URGENT if urgent else pending.workload.queue
+        self.cached_classes: tuple[object, list[Any]] | None = None
 
 
 def title_of(workload: Workload) -> str:
@@ -97,6 +112,7 @@ def mention_of(workload: Workload) -> Mention:
 def pending_workload_of(
     key: str, workload_pods: WorkloadPods, policy: Policy, usage_key: Callable[[str, WorkloadPods], float]
 ) -> PendingWorkload | None:
+    """Sum up a workload, or return None if it has no pending pod. `usage_key` ranks it in a Fair queue."""
     declared = {membership for membership, _ in workload_pods.having(MemberPhase.PENDING)}
     if not declared:
         return None
@@ -110,7 +126,7 @@ def pending_workload_of(
     least = {} if obstacle else minimums(next(iter(declared)))
     shortfall = {name: minimum - started[name] for name, minimum in least.items() if minimum > started[name]}
     partly_bound = bool(shortfall and started)
-    # One that works below its minimum has a use for each pod that fits.
+    # A gang that needs its minimum only to start can use each further pod that fits.
     one_by_one = all(each.start_only for each in declared) if partly_bound else shortfall == {WHOLE: 1}
     if one_by_one:
         shortfall = {}
@@ -131,12 +147,13 @@ def pending_workload_of(
     topology = topologies.pop() if len(topologies) == 1 else None
     admission = max(membership.admission for membership in declared)
     pending = PendingWorkload(key, workload, rank, shortfall, partly_bound, obstacle, topology, admission, conduct)
-    return (
-        pending if obstacle or not shortfall else pending._replace(obstacle=_absentees(pending, least, workload_pods))
-    )
+    if obstacle or not shortfall:
+        return pending
+    return pending._replace(obstacle=_too_few_pods(pending, least, workload_pods))
 
 
 def _contradiction(workload: Workload, declared: set[Membership], topologies: int) -> Cause | None:
+    """Return an obstacle that some pod declares, or else what the pods disagree on, if anything."""
     if obstacles := [membership.obstacle for membership in declared if membership.obstacle]:
         return min(obstacles, key=lambda cause: (cause.reason, cause.message))
     if len(declared) == 1 and topologies <= 1:
@@ -156,7 +173,8 @@ def _contradiction(workload: Workload, declared: set[Membership], topologies: in
     return Cause(INVALID_WORKLOAD, f"the pods of {title_of(workload)} disagree on its {what}")
 
 
-def _absentees(pending: PendingWorkload, least: Mapping[str, int], workload_pods: WorkloadPods) -> Cause | None:
+def _too_few_pods(pending: PendingWorkload, least: Mapping[str, int], workload_pods: WorkloadPods) -> Cause | None:
+    """Say why the gang's pending pods cannot make up its minimum, if that is so."""
     if (size := max(least.values())) > MOST_MEMBERS:
         return Cause(INVALID_WORKLOAD, f"{pending.title} needs {size:,} pods, and a gang may have {MOST_MEMBERS:,}")
     waiting = workload_pods.count(MemberPhase.PENDING)
@@ -174,12 +192,10 @@ def _absentees(pending: PendingWorkload, least: Mapping[str, int], workload_pods
 def _order_keys(workload: Workload, policy: Policy) -> list[float]:
     keys = []
     for plugin, order in policy.orders:
-        try:
+        with blame(plugin):
             key = order.key(workload)
             if not isinstance(key, int | float) or key != key:
                 raise TypeError(f"an order's key must be a number, not {key!r}")
-        except Exception as error:
-            raise PluginError(plugin, error) from error
         keys.append(key)
     return keys
 

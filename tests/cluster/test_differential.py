@@ -147,7 +147,7 @@ def verdicts_of_moorage(scene):
     node_cache, rules = cache.node_cache, cache.node_finder.rules
     for pod in (pod for pod in scene.state.pods.values() if not pod.node):
         shape = shapes.of(pod, node_cache.selected_label_keys)
-        rows = [] if rules.obstacle(pod, shape) else rules.feasible(pod, shape.filters).nonzero()[0]
+        rows = [] if rules.precheck(pod, shape) else rules.feasible(pod, shape.filters).nonzero()[0]
         verdicts[pod.name] = {node_cache.table.nodes[row].name for row in rows}
         own_nodes = node_cache.table.label("case")
         own = own_nodes.codes == own_nodes.numbers[pod.name.partition("-")[0]]

@@ -41,7 +41,7 @@ def explain(context: QueryContext, target: Target) -> Explanation:
     state, planner = context.state, context.planner
     status = _with_group_cause(context, target, status_of(target, state, context))
     diagnosis = _diagnose(context, status)
-    cause = diagnosis.verdict
+    cause = diagnosis.outcome
     assert isinstance(cause, Cause)
     answer = Explanation(
         as_of=context.moment,
@@ -55,7 +55,7 @@ def explain(context: QueryContext, target: Target) -> Explanation:
     if not status.waits:
         return answer
     key = status.pending.workload_key if status.pending else None
-    place, waiting = planner.place_of(state, context.now, key or "") or (None, 0)
+    place, waiting = planner.queue_position(state, context.now, key or "") or (None, 0)
     answer = replace(
         answer,
         shortages=list(map(_shortage, diagnosis.shortages)),
@@ -96,11 +96,11 @@ def _diagnose(context: QueryContext, status: Status) -> Diagnosis:
         found = status.pending and context.planner.diagnose(state, now, status.pending.pod.key)
         if not found:
             break
-        if isinstance(found.verdict, Cause):
+        if isinstance(found.outcome, Cause):
             return found
-        if isinstance(found.verdict, Admit | Bind):
+        if isinstance(found.outcome, Admit | Bind):
             return Diagnosis(_FITS)
-        state, _ = advance(state, found.verdict, now, context.policy)
+        state, _ = advance(state, found.outcome, now, context.policy)
     return Diagnosis(status.cause)
 
 
@@ -159,5 +159,5 @@ def _shortage(shortage: Shortage) -> answers.Shortage:
 
 
 def _objections(diagnosis: Diagnosis) -> list[Objection]:
-    commonest = sorted(diagnosis.objections.items(), key=lambda item: (-item[1], item[0]))[:_MOST_OBJECTIONS]
+    commonest = sorted(diagnosis.refusals.items(), key=lambda item: (-item[1], item[0]))[:_MOST_OBJECTIONS]
     return [Objection(plugin=plugin, reason=reason, nodes=nodes) for (plugin, reason), nodes in commonest]

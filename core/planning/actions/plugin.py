@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from moorage.core.errors import PluginError
+from moorage.core.errors import blame
 from moorage.core.events import Decision
 from moorage.core.framework.eviction import Action, Victim
 from moorage.core.model.admission import Ground
@@ -20,15 +20,11 @@ _CostOf = Callable[[Victim], Cost | None]
 
 def run_plugin_action(plugin: str, action: Action, ctx: CycleContext, attempt: Attempt) -> Attempt:
     context = _ActionContext(ctx, attempt)
-    try:
+    with blame(plugin):
         outcome = action.run(context)
         if not (isinstance(outcome, Cause | None) or outcome in context.decisions):
             raise TypeError(f"an action must return what `evict` gave it, a Cause or None, not {outcome!r}")
-    except PluginError:
-        raise
-    except Exception as error:
-        raise PluginError(plugin, error) from error
-    # It may have read anything.
+    # A plugin's action may have read anything, so any change is worth a retry.
     retry = context.retry | on(ANY_CHANGE)
     return Attempt(cause=outcome, retry=retry) if isinstance(outcome, Cause) else Attempt(outcome, retry=retry)
 
@@ -38,9 +34,8 @@ class _ActionContext:
 
     def __init__(self, ctx: CycleContext, attempt: Attempt) -> None:
         self._ctx = ctx
-        self._assignment = next(iter(attempt.short_of_nodes), None) or next(
-            ctx.flavors.assignments(ctx.flavors.counts), None
-        )
+        assignments = attempt.short_of_nodes or ctx.flavors.assignments(ctx.flavors.counts)
+        self._assignment = next(iter(assignments), None)
         self.workload = ctx.pending.workload
         self.pods = list(ctx.request.pods())
         self.queue = ctx.cache.queues.info(ctx.queue_node)
@@ -48,7 +43,7 @@ class _ActionContext:
         self.over_quota = not attempt.short_of_nodes or ctx.limit_reached is not None
         self.decisions: list[Decision] = []
         self.retry = RetryOn()
-        ctx.cache.holds.show(ctx.ignored_holds)
+        ctx.cache.holds.apply_except(ctx.ignored_holds)
 
     def evict(self, cost: _CostOf) -> Decision | None:
         ctx, assignment = self._ctx, self._assignment
@@ -70,10 +65,10 @@ class _ChosenVictims(EvictablePods):
         super().__init__(ctx)
         self._cost_of = cost
 
-    def _places(self) -> Iterator[VictimRank]:
-        return self._quota_cache.running_pods.of_every_queue()
+    def _ranked(self) -> Iterator[VictimRank]:
+        return self._running_pods.of_every_queue()
 
-    def _standing(self, tenant: RunningPod, extra: bool) -> int:
+    def _tier(self, running: RunningPod, extra: bool) -> int:
         return 0
 
     def _cost(self, victim: Victim) -> Cost | None:

@@ -19,18 +19,19 @@ from moorage.core.planning.context import CycleContext
 from moorage.core.planning.flavors import Assignment, FlavorAssigner
 from moorage.core.planning.preemption.cohort import CohortVictims
 from moorage.core.planning.preemption.fair_share import FairShareVictims
-from moorage.core.planning.preemption.search import Plan, find_victims, places_of
+from moorage.core.planning.preemption.search import Plan, bindings_of, find_victims
 from moorage.core.planning.quota.entitlement import Entitlement
 from moorage.core.planning.result import NEVER, Attempt, RetryOn, on
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import SchedulingUnit
 
-# For how many of a job's assignments victims are sought; and how often a plan is made again without unjust victims.
+# For how many of a job's assignments victims are sought; and how often a plan is made again without unsafe victims.
 MOST_SEARCHES = 8
 _MOST_PLANS = 4
 
 
 def preempt(ctx: CycleContext, attempt: Attempt) -> Attempt:
+    """Find victims for the unit: by its cohort's rules if it wants admission, and else by fair shares."""
     if ctx.wants_admission:
         result = Attempt()
         for assignment in attempt.short_of_nodes:
@@ -55,38 +56,41 @@ def unless_futile(ctx: CycleContext, attempt: Attempt, search: Callable[[CycleCo
 
 def decision_of(ctx: CycleContext, plan: Plan, ground: Ground, grants: tuple[Grant, ...] = ()) -> Decision:
     """Evict a plan's victims and hold their capacity. If all are terminating already, only hold; with none, start."""
-    key, asker = ctx.pending.key, ctx.pending.mention
-    if not plan.going:
+    key, preemptor = ctx.pending.key, ctx.pending.mention
+    if not plan.victims:
         return Admit(key, grants) if grants else Bind(key, plan.bindings)
-    hold = ctx.new_hold(Purpose.PREEMPTION, plan.bindings, awaits=places_of(plan.going), grants=grants)
-    message = f"evicted to make room for {asker.name} of queue {ctx.queue_node.name}"
+    hold = ctx.new_hold(Purpose.PREEMPTION, plan.bindings, awaits=bindings_of(plan.victims), grants=grants)
+    message = f"evicted to make room for {preemptor.name} of queue {ctx.queue_node.name}"
     if ground is Ground.CONSOLIDATED:
-        message = f"moved to open room for {asker.name}"
-    victims = places_of(pod for pod in plan.going if not pod.terminating)
-    return Evict(key, victims, ground, message, hold, mentions=(asker,)) if victims else Held(key, hold)
+        message = f"moved to open room for {preemptor.name}"
+    victims = bindings_of(pod for pod in plan.victims if not pod.terminating)
+    return Evict(key, victims, ground, message, hold, mentions=(preemptor,)) if victims else Held(key, hold)
 
 
 # A job that wants admission.
 
 
 def preempt_in_cohort(ctx: CycleContext, assignment: Assignment) -> Attempt:
-    """First reclaim what its queue has lent, then what each queue above it has. Only then may it borrow."""
+    """Find victims that let a job have an assignment.
+
+    It first tries to stay within its own queue's guarantee, then within that of each queue above, and last it borrows.
+    """
     flavors, amounts, retry = ctx.flavors, assignment.amounts, NEVER
     assert isinstance(flavors, FlavorAssigner)
     if amounts is None or flavors.policy.judge is None or ctx.in_preemption_backoff:
         return Attempt()
-    ctx.cache.holds.show(ctx.ignored_holds)
+    ctx.cache.holds.apply_except(ctx.ignored_holds)
     for no_borrowing in (*ctx.queue_node.path[:-1], None):
         quota = flavors.quota(amounts, no_borrowing)
         if quota.exceeded(quota.left_if_idle()):
             continue
         contested = {limit.account for limit in quota.tight(quota.left())} or set(amounts)
         victims = CohortVictims(ctx, flavors.policy, amounts, contested, no_borrowing)
-        if not victims.any:
+        if not victims.has_candidates:
             continue
         plan = find_victims(ctx.cache, assignment.request, quota, victims, nodes=not assignment.scalable)
         retry |= RetryOn(frozenset([VICTIMS_CHANGED]), at=victims.retry_at)
-        # To keep within a guarantee by its own queue's victims alone could cost more of them than borrowing.
+        # If all the victims are its own, borrowing may need fewer of them, so go on to the next level.
         if plan and (no_borrowing is None or victims.any_foreign):
             decision = decision_of(ctx, plan, Ground.PREEMPTED, assignment.grants)
             if isinstance(decision, Evict):
@@ -99,11 +103,11 @@ def preempt_in_cohort(ctx: CycleContext, assignment: Assignment) -> Attempt:
 
 
 def may_preempt(ctx: CycleContext) -> bool:
-    """Say from its own queue's figures whether it could evict anybody, or take capacity that is held for anybody."""
+    """Say from its own queue's usage whether it could evict anybody, or take capacity that is held for anybody."""
     if ctx.queue_node.preemption is None:
         return False
     lowest = ctx.cache.quota_cache.running_pods.lowest_priority(ctx.queue_node.name)
-    if ctx.queue_node.preemption[1].within and lowest < ctx.pending.workload.priority:
+    if ctx.queue_node.preempts_within and lowest < ctx.pending.workload.priority:
         return True
     is_nominated = any(member.pod.nominated for member in ctx.unit.members)
     return is_nominated or ctx.could_reclaim or bool(outranked_in_own_queue(ctx))
@@ -117,6 +121,7 @@ def _may_preempt_now(cache: SchedulerCache, unit: SchedulingUnit, now: float) ->
 
 
 def _preempt_by_fair_share(ctx: CycleContext) -> Attempt:
+    """Take the capacity of the holds that it outranks if that is enough, and else find victims."""
     ignored = ctx.ignored_holds | outranked(ctx)
     if ignored != ctx.ignored_holds:
         (assignment,) = ctx.flavors.assignments({})
@@ -125,29 +130,32 @@ def _preempt_by_fair_share(ctx: CycleContext) -> Attempt:
     if not ctx.may_evict:
         return Attempt()
     plan, retry = _plan(ctx, ignored)
-    # Claims and priorities together can form a circle, round which holds that cost nothing would be taken for ever.
+    # A plan that evicts nobody must not take another queue's hold. Claims and priorities together can form a circle, in
+    # which units would take each other's holds for ever.
     narrower = ctx.ignored_holds | outranked_in_own_queue(ctx)
-    if plan and plan.going and ignored != narrower and all(pod.terminating for pod in plan.going):
+    if plan and plan.victims and ignored != narrower and all(pod.terminating for pod in plan.victims):
         plan, more = _plan(ctx, narrower)
-        plan, retry = plan if plan and all(pod.terminating for pod in plan.going) else None, retry | more
+        plan, retry = plan if plan and all(pod.terminating for pod in plan.victims) else None, retry | more
     return Attempt(plan and decision_of(ctx, plan, Ground.PREEMPTED), retry=retry)
 
 
 def _plan(ctx: CycleContext, ignored: frozenset[str]) -> tuple[Plan | None, RetryOn]:
     """Find victims of whom none could come back and evict the unit in turn."""
-    ctx.cache.holds.show(ignored)
+    ctx.cache.holds.apply_except(ignored)
     retry = NEVER
-    for entitlement, across, on_credit in _entitlements(ctx):
+    for entitlement, across, with_own_victims in _entitlements(ctx):
         spared: set[Hashable] = set()
         for _ in range(_MOST_PLANS):
-            victims = FairShareVictims(ctx, entitlement, across=across, on_credit=on_credit, spared=spared)
+            victims = FairShareVictims(
+                ctx, entitlement, across=across, with_own_victims=with_own_victims, spared=spared
+            )
             plan = find_victims(ctx.cache, ctx.request, ctx.quota(ctx.request, ignored), victims)
             retry |= RetryOn(at=victims.retry_at)
             if plan is None:
                 break
-            if not (unjust := victims.in_the_wrong(plan.bindings)):
+            if not (unsafe := victims.unsafe_victims(plan.bindings)):
                 return plan, retry
-            spared |= unjust
+            spared |= unsafe
     return None, retry
 
 
@@ -164,22 +172,24 @@ def _entitlements(ctx: CycleContext) -> Iterator[tuple[Entitlement, bool, bool]]
 
 def outranked(ctx: CycleContext) -> frozenset[str]:
     """Name the holds whose capacity it may take: those of whoever it could evict, were they running."""
-    held_in = ctx.cache.quota_cache.held_in
-    if not (held_in and ctx.could_reclaim):
+    holds_by_queue = ctx.cache.quota_cache.holds_by_queue
+    if not (holds_by_queue and ctx.could_reclaim):
         return outranked_in_own_queue(ctx)
-    elsewhere = (key for queue, keys in held_in.items() if queue != ctx.queue_node.name for key in keys)
+    elsewhere = (key for queue, keys in holds_by_queue.items() if queue != ctx.queue_node.name for key in keys)
     return outranked_in_own_queue(ctx).union(key for key in elsewhere if _outranks(ctx, key))
 
 
 def outranked_in_own_queue(ctx: CycleContext) -> frozenset[str]:
-    if not (ctx.queue_node.preemption and ctx.queue_node.preemption[1].within):
+    """Name the holds of lower priorities in its own queue, if it may preempt those."""
+    if not ctx.queue_node.preempts_within:
         return frozenset()
-    keys = ctx.cache.quota_cache.held_in.get(ctx.queue_node.name, ())
+    keys = ctx.cache.quota_cache.holds_by_queue.get(ctx.queue_node.name, ())
     return frozenset(key for key in keys if ctx.cache.holds.priorities[key] < ctx.pending.workload.priority)
 
 
 def _outranks(ctx: CycleContext, hold: str) -> bool:
-    held = ctx.cache.quota_cache.held[hold]
+    """Say whether it may take another queue's hold. An older reservation may be safe; see `Entitlement.yields_to`."""
+    held = ctx.cache.quota_cache.hold_charges[hold]
     if held[0].workload == ctx.pending.key or not ctx.plain_entitlement.outranks(held):
         return False
     other, requests = ctx.cache.quota_cache.queue_node(held[0].queue), total(charge.requests for charge in held)

@@ -16,17 +16,17 @@ from moorage.core.planning.result import NEVER, Attempt, RetryOn, on
 from moorage.core.reasons import OVER_LIMIT
 
 # The backoff of a workload whose nodes did not come.
-_FIRST_PAUSE_SECONDS = 60.0
-_LONGEST_PAUSE_SECONDS = 3600.0
+_FIRST_BACKOFF_SECONDS = 60.0
+_LONGEST_BACKOFF_SECONDS = 3600.0
 
 
 def provision(ctx: CycleContext, attempt: Attempt) -> Attempt:
-    """Hold quota in the first scalable pool that can take the unit. Its pods are then marked for the autoscaler."""
+    """Hold quota in the first scalable pool that can take the unit. The autoscaler then sees its pods."""
     if not ctx.scalable_pools or ctx.limit_reached:
         return Attempt()
-    retry, pause = on(CAPACITY_FREED, VICTIMS_CHANGED), ctx.last_requeue
-    if pause and pause.purpose is Purpose.PROVISIONING and ctx.now < pause.until:
-        return Attempt(retry=retry | RetryOn(at=pause.until, repeats=True))
+    retry, backoff = on(CAPACITY_FREED, VICTIMS_CHANGED), ctx.last_requeue
+    if backoff and backoff.purpose is Purpose.PROVISIONING and ctx.now < backoff.until:
+        return Attempt(retry=retry | RetryOn(at=backoff.until, repeats=True))
     for pool in ctx.scalable_pools:
         if not (limit_in(ctx, pool) or pool_shortage(ctx, pool)):
             places = tuple(Binding(pod.key, pod.uid, "") for pod in ctx.request.minimum())
@@ -41,7 +41,7 @@ def await_nodes(ctx: CycleContext, hold: Hold, attempt: Attempt) -> Attempt:
         return Attempt(cause=Cause(OVER_LIMIT, f"pool {hold.pool} will no longer take it"))
     retry = NEVER
     if first_pods := _first_pods(ctx.request):
-        ctx.cache.holds.show(ctx.ignored_holds)
+        ctx.cache.holds.apply_except(ctx.ignored_holds)
         if bindings := ctx.cache.node_finder.fit(first_pods, ctx.quota_filter()):
             return Attempt(Bind(ctx.pending.key, bindings))
         retry = on(CAPACITY_FREED)
@@ -55,27 +55,29 @@ def _first_pods(request: PlacementRequest) -> PlacementRequest | None:
 
     An autoscaler adds nodes only for pods that exist, so these must start without capacity for the others.
     """
-    batches, shortfall = list[PodClass](), Counter(request.shortfall)
-    for batch in request.batches:
-        existing = [pod for pod in batch.pods if not pod.expected]
-        shortfall.subtract(dict.fromkeys(batch.sets, len(batch.pods) - len(existing)))
+    pod_classes, shortfall = list[PodClass](), Counter(request.shortfall)
+    for pod_class in request.pod_classes:
+        existing = [pod for pod in pod_class.pods if not pod.expected]
+        shortfall.subtract(dict.fromkeys(pod_class.sets, len(pod_class.pods) - len(existing)))
         if existing:
-            batches.append(PodClass(batch.shape, batch.sets, existing))
-    if not (batches and +shortfall) or shortfall == Counter(request.shortfall):
+            pod_classes.append(PodClass(pod_class.shape, pod_class.sets, existing))
+    if not (pod_classes and +shortfall) or shortfall == Counter(request.shortfall):
         return None
-    return PlacementRequest(batches, +shortfall, request.topology, request.anchors)
+    return PlacementRequest(pod_classes, +shortfall, request.topology, request.anchors)
 
 
 def _give_up(ctx: CycleContext, hold: Hold, pool: Pool) -> Released:
-    last, pause = ctx.last_requeue, _FIRST_PAUSE_SECONDS
+    """Release the hold after the pool's timeout, with a backoff that doubles at each failure."""
+    last, backoff = ctx.last_requeue, _FIRST_BACKOFF_SECONDS
     if last and last.purpose is Purpose.PROVISIONING:
         # A workload's pods may time out one after another, which is one failure.
-        pause = last.seconds * (2 if last.until <= hold.since else 1)
+        backoff = last.seconds * (2 if last.until <= hold.since else 1)
     message = f"pool {pool.name} did not grow within {format_seconds(pool.timeout)}"
-    return Released(ctx.pending.key, hold.key, message, requeue=min(pause, _LONGEST_PAUSE_SECONDS), mentions=())
+    return Released(ctx.pending.key, hold.key, message, requeue=min(backoff, _LONGEST_BACKOFF_SECONDS), mentions=())
 
 
 def could_ever_take(ctx: CycleContext, pool: Pool) -> bool:
+    """Say whether the unit would be within its limits, and within the pool's maximum, if nothing else ran."""
     quota, requests = ctx.quota(ctx.request, ()), ctx.request.requests
     within_limits = not quota.exceeded(quota.left_if_idle(), (*ctx.sure_region, pool.name))
     return within_limits and all(requests.get(name, 0) <= most for name, most in (pool.maximum or {}).items())

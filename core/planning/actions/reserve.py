@@ -15,7 +15,7 @@ from moorage.core.planning.actions.preempt import outranked, outranked_in_own_qu
 from moorage.core.planning.cache.changes import CAPACITY_FREED, RESERVATION_ENDED, VICTIMS_CHANGED
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.placement.request import PlacementRequest
-from moorage.core.planning.preemption.search import find_victims, places_of
+from moorage.core.planning.preemption.search import bindings_of, find_victims
 from moorage.core.planning.preemption.victims import VictimGroup, VictimSource
 from moorage.core.planning.quota.holds import overdue_at
 from moorage.core.planning.result import NEVER, Attempt, RetryOn, on
@@ -23,7 +23,7 @@ from moorage.core.planning.result import NEVER, Attempt, RetryOn, on
 # Pods end before their limits, so other nodes may come to free sooner than the held ones.
 _REVIEW_SECONDS = 60.0
 
-# Their pods are replaced when they end, and seldom do.
+# The pods of these owners seldom end, and are replaced when they do, so no reservation waits for one.
 _SERVICES = ("ReplicaSet", "ReplicationController", "StatefulSet")
 
 
@@ -36,8 +36,8 @@ def reserve(ctx: CycleContext, attempt: Attempt) -> Attempt:
         return Attempt()
     if ctx.hold and not ctx.hold_fault:
         return _review(ctx, ctx.hold, assignment.request, settings)
-    if (pause := ctx.last_requeue) and ctx.now < pause.until:
-        return Attempt(retry=RetryOn(at=pause.until, repeats=True))
+    if (backoff := ctx.last_requeue) and ctx.now < backoff.until:
+        return Attempt(retry=RetryOn(at=backoff.until, repeats=True))
     return _plan(ctx, assignment.request, settings.depth)
 
 
@@ -45,7 +45,8 @@ def _review(ctx: CycleContext, hold: Hold, request: PlacementRequest, settings: 
     """Give up a reservation that has lasted too long, or move it to nodes that now free sooner."""
     retry = NEVER
     if hold.start is None:
-        # Nodes must not idle for ever behind a pod that never ends, nor a gang starve behind pods that are just long.
+        # It has no expected start. It expires, so that nodes do not idle for ever behind a pod that never ends, and
+        # lasts twice as long the next time, so that a gang does not starve behind pods that are just long.
         last = ctx.last_requeue
         lasts = max(settings.patience, 2 * last.seconds if last and last.purpose is Purpose.RESERVATION else 0)
         if ctx.now >= hold.first_held + lasts:
@@ -55,59 +56,57 @@ def _review(ctx: CycleContext, hold: Hold, request: PlacementRequest, settings: 
     due = hold.since + _REVIEW_SECONDS if ctx.state.last_freed_at > hold.since else math.inf
     if ctx.now < due:
         return Attempt(retry=retry | RetryOn(at=due))
-    better, promised = _plan(ctx, request, settings.depth).decision, ctx.cache.holds.expected_start(hold)
-    if isinstance(better, Held) and promised is not None:
-        is_later = (better.hold.start or promised + 1) > max(promised, ctx.now)
+    better, expected = _plan(ctx, request, settings.depth).decision, ctx.cache.holds.expected_start(hold)
+    if isinstance(better, Held) and expected is not None:
+        is_later = (better.hold.start or expected + 1) > max(expected, ctx.now)
         better = None if is_later else better
     return Attempt(better or Held(ctx.pending.key, replace(hold, since=ctx.now, began=hold.first_held)))
 
 
 def _plan(ctx: CycleContext, request: PlacementRequest, depth: int) -> Attempt:
     """Hold the capacity that frees soonest, unless `depth` other reservations have what the unit could use."""
-    # It will start later, so it can backfill nothing. Another queue's hold is not its to take, but costs it no turn.
+    # It starts later, so it cannot backfill. It may take only the holds of lower priorities in its own queue, but those
+    # that it outranks in other queues do not count towards the depth either.
     own = frozenset([ctx.hold.key] if ctx.hold else [])
     ignored = outranked_in_own_queue(ctx) | own
-    if len(rivals := _rivals(ctx, request) - own) >= depth and len(rivals - outranked(ctx)) >= depth:
+    competing = _competing_reservations(ctx, request) - own
+    if len(competing) >= depth and len(competing - outranked(ctx)) >= depth:
         return Attempt(retry=on(RESERVATION_ENDED))
-    retry = on(RESERVATION_ENDED, CAPACITY_FREED, *([VICTIMS_CHANGED] if len(request.batches) > 1 else []))
-    ctx.cache.holds.show(ignored)
-    plan = find_victims(ctx.cache, request, ctx.quota(request, ignored), _Departures(ctx))
-    if plan is None or (ctx.wants_admission and not plan.going):
+    retry = on(RESERVATION_ENDED, CAPACITY_FREED, *([VICTIMS_CHANGED] if len(request.pod_classes) > 1 else []))
+    ctx.cache.holds.apply_except(ignored)
+    plan = find_victims(ctx.cache, request, ctx.quota(request, ignored), _EndingPods(ctx))
+    if plan is None or (ctx.wants_admission and not plan.victims):
         return Attempt(retry=retry)
-    if not plan.going:
+    if not plan.victims:
         return Attempt(Bind(ctx.pending.key, plan.bindings))
-    # If it lacks only quota, it holds no nodes.
-    places = (
-        plan.bindings if plan.lacked_nodes else tuple(replace(each, node="", allotment=()) for each in plan.bindings)
-    )
-    start = max(ctx.now, *map(ctx.cache.holds.end, plan.going))
-    hold = ctx.new_hold(
-        Purpose.RESERVATION, places, awaits=places_of(plan.going), start=start if start < math.inf else None
-    )
+    places, awaits = plan.bindings, bindings_of(plan.victims)
+    if not plan.lacked_nodes:
+        places = tuple(replace(each, node="", allotment=()) for each in places)
+    start = max(ctx.now, *map(ctx.cache.holds.end, plan.victims))
+    hold = ctx.new_hold(Purpose.RESERVATION, places, awaits=awaits, start=start if start < math.inf else None)
     return Attempt(Held(ctx.pending.key, hold), retry=retry)
 
 
-def _rivals(ctx: CycleContext, request: PlacementRequest) -> set[str]:
+def _competing_reservations(ctx: CycleContext, request: PlacementRequest) -> set[str]:
     """Name the reservations of nodes that it could use, or of quota alone under a limit that it shares."""
     cache, rows, usable = ctx.cache, ctx.cache.node_cache.table.rows, ctx.cache.empty_cluster.usable(request)
 
-    def is_rival(key: str) -> bool:
-        if pins := cache.holds.pins.get(key):
-            return any(usable[rows[node]] for node in pins if node in rows)
-        queue_nodes = (
-            queue_node
-            for entry in cache.quota_cache.held[key][:1]
-            for queue_node in cache.quota_cache.queue_node(entry.queue).limited
-        )
-        return any(queue_node in ctx.queue_node.limited for queue_node in queue_nodes)
+    def competes(key: str) -> bool:
+        if nominated := cache.holds.nominated.get(key):
+            return any(usable[rows[node]] for node in nominated if node in rows)
+        holder = cache.quota_cache.queue_of_hold(key)
+        return holder is not None and any(each in ctx.queue_node.limited for each in holder.limited)
 
-    return set(filter(is_rival, cache.holds.windows))
+    return set(filter(competes, cache.holds.reservations))
 
 
-class _Departures(VictimSource):
-    """Pods cost the time at which they will have gone. Where that is unknown, the fewest are awaited."""
+class _EndingPods(VictimSource):
+    """The pods that a reservation may wait for. None is evicted, and each costs the time at which it will end.
 
-    patience = 16
+    Where that is unknown, it waits for as few as it can, and prefers the nodes that it holds already.
+    """
+
+    nodes_to_compare = 16
 
     def __init__(self, ctx: CycleContext) -> None:
         super().__init__()
@@ -115,25 +114,24 @@ class _Departures(VictimSource):
         self._now = ctx.now
         self._held = ctx.hold.nodes if ctx.hold else set()
 
-    def stream(self) -> Iterator[Pod]:
-        state, running_pods, table = (
-            self._cache.state,
-            self._cache.quota_cache.running_pods,
-            self._cache.node_cache.table,
-        )
-        yield from (pod for _, pod in sorted(running_pods.leaving.items()))
+    def cheapest_first(self) -> Iterator[Pod]:
+        state, table = self._cache.state, self._cache.node_cache.table
+        running_pods = self._cache.quota_cache.running_pods
+        yield from (pod for _, pod in sorted(running_pods.terminating.items()))
         yield from (state.members[key].pod for _, key in running_pods.deadlines)
         emptiest = (table.nodes[row].name for row in np.argsort(table.requested("pods"), kind="stable"))
         for nodes in (sorted(self._held), (node for node in emptiest if node not in self._held)):
             for load in filter(None, map(state.loads.get, nodes)):
                 yield from (pod for pod in load.pods if self._cache.holds.end(pod) == math.inf)
 
-    def unit(self, pod: Pod) -> VictimGroup | None:
+    def group_of(self, pod: Pod) -> VictimGroup | None:
         member, end = self._cache.state.members.get(pod.key), self._cache.holds.end(pod)
         if member is None or not member.pod.node or overdue_at(pod) <= self._now:
             return None
-        if end == math.inf and (
-            not member.membership or is_node_bound(pod) or any(owner.kind in _SERVICES for owner in pod.owners)
-        ):
+        if end == math.inf and not (member.membership and _may_end(pod)):
             return None
         return VictimGroup({pod.key: pod}, (max(end, self._now),), 1, pod.node not in self._held)
+
+
+def _may_end(pod: Pod) -> bool:
+    return not (is_node_bound(pod) or any(owner.kind in _SERVICES for owner in pod.owners))

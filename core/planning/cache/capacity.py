@@ -1,7 +1,4 @@
-"""What there is to share: the nodes of each pool, less what other schedulers' pods hold on them.
-
-What a share that is given in MiB costs before it has a device.
-"""
+"""The capacity that queues share: what each pool's nodes offer, and how large their GPUs are."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -13,9 +10,9 @@ from moorage.core.model.node import Node, Taint
 from moorage.core.model.pod import Pod
 from moorage.core.model.queue import CLUSTER, Account, Pool, charges
 from moorage.core.model.resources import Resources, accrue
-from moorage.core.model.selectors import Selector
+from moorage.core.model.selectors import NodeTerm, Selector
 
-# CLUSTER, and then the pools that some node is in.
+# The pools that a node is in, or that a pod counts in. CLUSTER is always the first.
 Region = tuple[str, ...]
 
 NO_POOL: Region = (CLUSTER,)
@@ -23,49 +20,51 @@ NO_POOL: Region = (CLUSTER,)
 _OUT_OF_SERVICE = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
-class _Site(NamedTuple):
+class _NodeCapacity(NamedTuple):
+    """A node's pools and resources. It offers nothing if it takes none of our pods."""
+
     region: Region
-    # Nothing, for a node that takes none of our pods.
     offers: Resources
 
 
-_NOWHERE = _Site(NO_POOL, {})
+_NO_CAPACITY = _NodeCapacity(NO_POOL, {})
 
 
 class Capacity:
+    """What the nodes offer in each account, which is a (pool, resource), and what other schedulers use.
+
+    Attributes:
+        scalable: The pools that an autoscaler can grow.
+        regions: How many nodes each region has.
+        offered: What the nodes that are in service offer.
+        foreign: What other schedulers' pods hold on those nodes.
+    """
+
     def __init__(self, pools: Mapping[str, Pool], selector: Selector, devices: DeviceTypes) -> None:
         self.pools = dict(sorted(pools.items()))
         self.scalable = [pool for pool in self.pools.values() if pool.maximum is not None and not pool.problem]
-        # How many nodes each has.
         self.regions: dict[Region, int] = {}
         self.offered: dict[Account, int] = {}
         self.foreign: dict[Account, int] = {}
         self._selector, self._devices = selector, devices
-        self._sites: dict[str, _Site] = {}
-        self._foreign_pods: dict[str, tuple[Region, Resources]] = {}
+        self._nodes: dict[str, _NodeCapacity] = {}
+        self._foreign_pods: dict[str, tuple[Resources, Region]] = {}
 
     def region(self, node: str) -> Region:
-        return self._sites.get(node, _NOWHERE).region
+        return self._nodes.get(node, _NO_CAPACITY).region
 
-    def confining(self, pod: Pod) -> Region:
+    def sure_region(self, pod: Pod) -> Region:
         """Return the pools that the pod is sure to land in, by its node selector and affinity."""
         if not self.pools or not pod.node_terms:
             return NO_POOL
-        demands = [
-            {
-                (each.key, each.values[0])
-                for each in term.match_expressions
-                if each.operator == "In" and len(each.values) == 1
-            }
-            for term in pod.node_terms
-        ]
-        sure = set.intersection(*demands)
+        sure = set.intersection(*map(_required_labels, pod.node_terms))
         return (CLUSTER, *(name for name, pool in self.pools.items() if pool.labels.items() <= sure))
 
-    def confining_all(self, pods: Iterable[Pod]) -> Region:
+    def sure_region_of_all(self, pods: Iterable[Pod]) -> Region:
+        """Return the pools that every one of these pods is sure to land in."""
         if not self.pools:
             return NO_POOL
-        first, *others = map(self.confining, pods)
+        first, *others = map(self.sure_region, pods)
         return tuple(pool for pool in first if all(pool in other for other in others))
 
     def size(self, account: Account) -> int:
@@ -79,6 +78,7 @@ class Capacity:
         return self.offered.get(account, 0) + sum(max(amount, 0) for amount in growth)
 
     def total(self, account: Account) -> int:
+        """Return what there is for our queues: the size, less what other schedulers' pods hold."""
         return max(self.size(account) - self.foreign.get(account, 0), 0)
 
     def accounts(self) -> set[Account]:
@@ -86,75 +86,80 @@ class Capacity:
         return set(self.offered).union(*declared)
 
     def set_node(self, name: str, node: Node | None) -> bool:
-        """Say whether that changed anything."""
-        old, new = self._sites.pop(name, None), self._site(node) if node else None
+        """Add, replace or remove a node, and say whether that changed any capacity."""
+        old, new = self._nodes.pop(name, None), self._capacity_of(node) if node else None
         if new:
-            self._sites[name] = new
+            self._nodes[name] = new
         if old != new:
-            for site, times in ((old, -1), (new, 1)):
-                if site:
-                    accrue(self.offered, charges(site.offers, site.region), times)
-                    accrue(self.regions, {site.region: 1}, times)
+            for node_capacity, times in ((old, -1), (new, 1)):
+                if node_capacity:
+                    accrue(self.offered, charges(node_capacity.offers, node_capacity.region), times)
+                    accrue(self.regions, {node_capacity.region: 1}, times)
         return old != new
 
     def set_foreign(self, key: str, pod: Pod | None) -> bool:
+        """Add, replace or remove another scheduler's pod, and say whether that changed anything."""
         if (old := self._foreign_pods.pop(key, None)) is None and pod is None:
             return False
-        site = self._sites.get(pod.node, _NOWHERE) if pod else _NOWHERE
-        new = (site.region, cost_of(pod)) if pod and site.offers else None
+        region, offers = self._nodes.get(pod.node, _NO_CAPACITY) if pod else _NO_CAPACITY
+        new = (cost_of(pod), region) if pod and offers else None
+        if old:
+            accrue(self.foreign, charges(*old), -1)
         if new:
             self._foreign_pods[key] = new
-        for entry, times in ((old, -1), (new, 1)):
-            if entry:
-                accrue(self.foreign, charges(entry[1], entry[0]), times)
+            accrue(self.foreign, charges(*new), 1)
         return old != new
 
-    def _site(self, node: Node) -> _Site:
-        pools: Iterable[str] = (name for name, pool in self.pools.items() if pool.labels.items() <= node.labels.items())
+    def _capacity_of(self, node: Node) -> _NodeCapacity:
+        pools = [name for name, pool in self.pools.items() if pool.labels.items() <= node.labels.items()]
         down = node.unschedulable or any(taint.key in _OUT_OF_SERVICE for taint in node.taints)
-        return _Site(
-            (CLUSTER, *pools),
-            self._devices.with_partitions(node.allocatable) if self._selector.matches(node.labels) and not down else {},
-        )
+        usable = self._selector.matches(node.labels) and not down
+        return _NodeCapacity((CLUSTER, *pools), self._devices.with_partitions(node.allocatable) if usable else {})
 
 
-_MOST_ANSWERS = 1024
+def _required_labels(term: NodeTerm) -> set[tuple[str, str]]:
+    single = (each for each in term.match_expressions if each.operator == "In" and len(each.values) == 1)
+    return {(each.key, each.values[0]) for each in single}
+
+
+_MOST_CACHED = 1024
 _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 
 
 class DeviceSizes:
-    """It counts on the smallest device that it could get, so no limit is broken wherever it lands."""
+    """The memory of each node's GPUs, which says what part of a GPU a request in MiB is.
+
+    A pod is counted against the smallest device that it could get, so that no limit is broken wherever it lands.
+    `revision` rises whenever that may have changed.
+    """
 
     def __init__(self, gpu: DeviceType) -> None:
         self.gpu = gpu
         self._nodes: dict[str, tuple[int, Mapping[str, str], tuple[Taint, ...]]] = {}
         self._smallest: dict[object, int] = {}
-        # Rises whenever an answer may have changed.
         self.revision = 0
 
     def catch_up(self, changed: Iterable[str], nodes: Mapping[str, Node]) -> bool:
-        """Say whether any answer may have changed."""
+        """Take in these changed nodes, and say whether any pod may now count differently."""
         before = self.revision
         for name in changed:
             former, node = self._nodes.pop(name, None), nodes.get(name)
-            if (
-                node
-                and self.gpu.resource in node.allocatable
-                and (memory := stated_memory(node, self.gpu.memory_label))
-            ):
+            has_gpus = node and self.gpu.resource in node.allocatable
+            if node and has_gpus and (memory := stated_memory(node, self.gpu.memory_label)):
                 cordon = [_CORDON] if node.unschedulable else []
-                barriers = (taint for taint in (*node.taints, *cordon) if taint.effect != "PreferNoSchedule")
-                self._nodes[name] = memory, node.labels, tuple(barriers)
+                barring = (taint for taint in (*node.taints, *cordon) if taint.effect != "PreferNoSchedule")
+                self._nodes[name] = memory, node.labels, tuple(barring)
             if self._nodes.get(name) != former:
                 self._smallest.clear()
                 self.revision += 1
         return self.revision != before
 
     def sized(self, pod: Pod) -> Pod:
+        """Return the pod, with the size of device to count on if it asks for GPU memory."""
         if not (pod.share and pod.share.memory):
             return pod
         if (key := (pod.share.memory, pod.node_terms, pod.tolerations)) not in self._smallest:
-            if len(self._smallest) >= _MOST_ANSWERS:
+            if len(self._smallest) >= _MOST_CACHED:
                 self._smallest.clear()
             possible = (
                 memory

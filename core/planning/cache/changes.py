@@ -1,4 +1,4 @@
-"""How a state differs from the last one, in the terms that decide what is worth trying again."""
+"""What changed between two states. The caches catch up from it, and it decides which units are tried again."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -19,78 +19,89 @@ from moorage.core.state.cluster import (
 )
 
 # The events that a unit can wait for; see `RetryOn`. The first four are paired with a name, as in (QUEUE, "research").
-# They are changes: to a queue's figures; to a workload's pods; to what a hold waits for; to the use of flavors below a
-# top queue.
-QUEUE, WORKLOAD, HOLD_OF, QUEUE_TREE = "queue", "workload", "hold", "queue tree"
+QUEUE = "queue"  # Its usage or demand changed.
+WORKLOAD = "workload"  # Its pods changed.
+HOLD_OF = "hold"  # Its nodes changed, or the pods that it waits for.
+QUEUE_TREE = "queue tree"  # The use of flavors changed below this top queue.
 CAPACITY_FREED = "capacity freed"
 RESERVATION_ENDED = "reservation ended"
-# Anything changed that a search for victims goes by.
+# Something changed that a search for victims depends on.
 VICTIMS_CHANGED = "victims changed"
 ANY_CHANGE = "any change"
 
 
 @dataclass(slots=True)
 class Changes:
-    # The pods that changed or were given another reason; the latter alone; and each changed workload's pods.
+    """The changes since the caches last caught up. Each cache reads those of the ones before it, and adds more.
+
+    Attributes:
+        pods: The pods that changed, or that were given another reason to wait.
+        new_reasons: The pods that were given another reason to wait.
+        workloads: The workloads that changed, each with its changed pods.
+        capacity_freed: A node or a namespace changed, a placed pod changed or left, or a hold let go of a node.
+        free_on_nodes: What is now free on each node where that happened.
+        placed_pods: The pods that were placed, or that changed on their nodes.
+        nodes: The nodes that changed, or whose DaemonSet and static pods did.
+        loads: The nodes on which any pod changed.
+        kinds: The ids of the other kinds of object that changed, and the names of the changed state slices.
+        objects: The kind and the key of each of those objects.
+        label_keys: The label keys that some pod's selector began or ceased to use.
+        former_rows: The former number of each row of the node table, if nodes came or went.
+        holds: The holds that began, changed or ended.
+        affected_holds: Those, and the holds whose nodes or awaited pods changed.
+        reservation_ended, hold_ended: A reservation, or any hold, ended or was replaced.
+        victims_changed: Something changed that matters only to the choice of victims: an eviction or preemption
+            backoff, a running workload's members, or a fair share.
+        tree_rebuilt: The queue tree was built anew, as when a queue or a pool is edited.
+        queues: The queues whose usage or demand changed.
+        entitlements: The queues whose workloads may have gained a right to preempt.
+        jobs: The jobs whose `JobState` changed.
+        queue_trees: The top queues below which the use of flavors changed.
+    """
+
     pods: set[str] = field(default_factory=set)
-    retold: set[str] = field(default_factory=set)
+    new_reasons: set[str] = field(default_factory=set)
     workloads: dict[str, set[str]] = field(default_factory=dict)
-    # A node or a namespace changed, a placed pod changed or left, or a hold let go of a node.
-    loosened: bool = False
-    # What is now free on each node where that happened.
-    freed: list[Resources] = field(default_factory=list)
-    arrivals: list[Pod] = field(default_factory=list)
-    # The nodes that changed, or whose DaemonSet and static pods did; and those on which any pod did.
+    capacity_freed: bool = False
+    free_on_nodes: list[Resources] = field(default_factory=list)
+    placed_pods: list[Pod] = field(default_factory=list)
     nodes: set[str] = field(default_factory=set)
     loads: set[str] = field(default_factory=set)
-    # Ids of kinds, and names of slices.
-    touched: set[str] = field(default_factory=set)
-    # The kind and key of each object behind those.
+    kinds: set[str] = field(default_factory=set)
     objects: set[tuple[str, str]] = field(default_factory=set)
-    # Label keys that came to be selected by, or ceased to.
     label_keys: set[str] = field(default_factory=set)
-    # Each row's former number, if nodes came or went.
     former_rows: IntArray | None = None
     holds: set[str] = field(default_factory=set)
-    # The holds whose nodes or awaited pods changed; and whether a reservation ended or moved.
-    shaken: set[str] = field(default_factory=set)
-    unreserved: bool = False
-    # Any hold did.
-    released: bool = False
-    # Something that only victims are judged by: a refused eviction, a bout, a running workload's members, a share.
-    victims: bool = False
-    # Queues or pools were edited.
-    tree: bool = False
-    # The queues whose figures changed, and those whose workloads may have gained a right to evict.
+    affected_holds: set[str] = field(default_factory=set)
+    reservation_ended: bool = False
+    hold_ended: bool = False
+    victims_changed: bool = False
+    tree_rebuilt: bool = False
     queues: set[str] = field(default_factory=set)
-    prospects: set[str] = field(default_factory=set)
-    # The jobs whose job states changed, and the top queues below which the use of flavors did.
+    entitlements: set[str] = field(default_factory=set)
     jobs: set[str] = field(default_factory=set)
-    trees: set[str] = field(default_factory=set)
+    queue_trees: set[str] = field(default_factory=set)
 
     @property
     def namespaces(self) -> bool:
-        """Affinity terms select them by their labels, and no rule declares that."""
-        return NAMESPACE.id in self.touched
+        """Whether a namespace changed. Affinity terms read their labels, and no rule declares that."""
+        return NAMESPACE.id in self.kinds
 
     @property
     def affect_placement(self) -> bool:
-        return bool(self.loosened or self.arrivals or self.touched or self.label_keys or self.holds)
+        return bool(self.capacity_freed or self.placed_pods or self.kinds or self.label_keys or self.holds)
 
     @property
     def affect_eviction(self) -> bool:
-        return self.affect_placement or self.victims
+        return self.affect_placement or self.victims_changed
 
     def events(self) -> Iterator[Hashable]:
-        """Yield the events that have happened. RESERVATION_ENDED goes by `unreserved`, to wake a group at once."""
-        for kind, names in (
-            (QUEUE, self.queues),
-            (WORKLOAD, self.workloads),
-            (HOLD_OF, self.shaken),
-            (QUEUE_TREE, self.trees),
-        ):
-            yield from ((kind, name) for name in names)
-        if self.loosened or self.released:
+        """Yield the events that have happened, but for RESERVATION_ENDED, which wakes a failure group as a whole."""
+        yield from ((QUEUE, name) for name in self.queues)
+        yield from ((WORKLOAD, key) for key in self.workloads)
+        yield from ((HOLD_OF, key) for key in self.affected_holds)
+        yield from ((QUEUE_TREE, name) for name in self.queue_trees)
+        if self.capacity_freed or self.hold_ended:
             yield CAPACITY_FREED
         if self.affect_eviction:
             yield VICTIMS_CHANGED
@@ -99,7 +110,7 @@ class Changes:
 
 
 def differences(old: ClusterState, new: ClusterState) -> Iterator[tuple[str, str]]:
-    """Compare two states that no change log joins: at the start, or after a long pause."""
+    """Yield each (kind, key) in which two states differ, where no change log joins them, as at the start."""
     compared = [
         (POD.id, old.members, new.members),
         (POD.id, old.causes, new.causes),

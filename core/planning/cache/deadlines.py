@@ -1,6 +1,7 @@
-"""When each admitted job must stop: at once if it is halted, and else at its time limit or if it is not ready.
+"""The next deadline of each job.
 
-And when each gang that is gathering has had its time.
+An admitted job must stop at once if it is halted, and otherwise at its time limit or when it has not become ready in
+time. A gang's timeout ends by failing its pods, or by letting them be scheduled one by one.
 """
 
 import math
@@ -21,10 +22,16 @@ from moorage.core.state.jobs import JobState, PodPhase
 
 
 class Deadline(NamedTuple):
+    """When something is due to a job.
+
+    Attributes:
+        ground: The reason to evict it, or the step that ends its gang timeout.
+        what: The rest of a message that begins with the job's name.
+    """
+
     time: float
     job: str
     ground: Ground | Step
-    # What the job did, to follow its name.
     what: str
 
 
@@ -32,15 +39,21 @@ _NONE = Deadline(math.inf, "", Ground.HALTED, "")
 
 
 class Deadlines:
+    """The jobs' deadlines in time order, and the gangs whose timeout runs while they have no pod placed.
+
+    Attributes:
+        _timeout_queues: The queue of each such gang.
+        _timeouts_running: How many of them each queue has.
+    """
+
     def __init__(self) -> None:
         self._by_job: dict[str, Deadline] = {}
         self._in_order: SortedList[Deadline] = SortedList([_NONE])
-        # The queue of each gang that gathers and has no room yet, and how many such each queue has.
-        self._gathering: dict[str, str] = {}
-        self._gatherers: dict[str, int] = {}
+        self._timeout_queues: dict[str, str] = {}
+        self._timeouts_running: dict[str, int] = {}
 
-    def is_anybody_gathering(self, queue: str) -> bool:
-        return queue in self._gatherers
+    def is_gang_timeout_running(self, queue: str) -> bool:
+        return queue in self._timeouts_running
 
     @property
     def first(self) -> Deadline:
@@ -54,43 +67,38 @@ class Deadlines:
             if job_state and (deadline := min(_deadlines(job_state), default=None)):
                 self._by_job[key] = deadline
                 self._in_order.add(deadline)
-            old, new = self._gathering.pop(key, ""), _gathers_in(job_state) if job_state else ""
-            self._gathering |= {key: new} if new else {}
-            for queue, times in ((old, -1), (new, 1)) if old != new else ():
-                accrue(self._gatherers, {queue: bool(queue)}, times)
-                changes.queues.update(filter(None, [queue]))
+            old = self._timeout_queues.pop(key, "")
+            if new := _queue_if_timeout_runs(job_state) if job_state else "":
+                self._timeout_queues[key] = new
+            for queue, times in ((old, -1), (new, 1)):
+                if queue and old != new:
+                    accrue(self._timeouts_running, {queue: 1}, times)
+                    changes.queues.add(queue)
 
 
-def _gathers_in(job_state: JobState) -> str:
+def _queue_if_timeout_runs(job_state: JobState) -> str:
     oldest_pod = job_state.oldest_pod
-    return (
-        oldest_pod.reading.queue
-        if oldest_pod and oldest_pod.step is Step.GATHERING and not job_state.pods.count(PodPhase.PLACED)
-        else ""
-    )
+    if oldest_pod and oldest_pod.step is Step.GATHERING and not job_state.pods.count(PodPhase.PLACED):
+        return oldest_pod.reading.queue
+    return ""
 
 
 def _deadlines(job_state: JobState) -> Iterator[Deadline]:
-    admission_status, terms = job_state.admission_status, job_state.resolved.terms
+    status, terms = job_state.admission_status, job_state.resolved.terms
     if (oldest_pod := job_state.oldest_pod) and oldest_pod.stage and oldest_pod.step is Step.GATHERING:
         fails = oldest_pod.reading.conduct.fails and not job_state.pods.count(PodPhase.PLACED, PodPhase.SUCCEEDED)
         ends = oldest_pod.stage.since + (oldest_pod.reading.conduct.gathers or 0)
         yield Deadline(ends, job_state.key, Step.FAILED if fails else Step.DISSOLVED, "")
-    if job_state.phase is not Phase.ADMITTED or admission_status is None:
+    if job_state.phase is not Phase.ADMITTED or status is None:
         return
     if halt := halt_cause(job_state):
         yield Deadline(-math.inf, job_state.key, Ground.HALTED, f"was stopped: {halt.message}")
     if limit := terms.time_limit:
         what = f"reached its time limit of {format_seconds(limit)}"
-        yield Deadline(admission_status.since + limit - admission_status.spent, job_state.key, Ground.TIME_LIMIT, what)
-    if terms.readiness and not admission_status.ready and job_state.overrides.preemptible:
-        fresh = admission_status.ready_changed is None
+        yield Deadline(status.since + limit - status.spent, job_state.key, Ground.TIME_LIMIT, what)
+    if terms.readiness and not status.ready and job_state.overrides.preemptible:
+        fresh = status.ready_changed is None
         seconds = terms.readiness.timeout if fresh else terms.readiness.recovery
         if seconds < math.inf:
             what = f"was not ready{'' if fresh else ' again'} within {format_seconds(seconds)}"
-            yield Deadline(
-                admission_status.readiness_clock_start + seconds,
-                job_state.key,
-                Ground.NOT_READY,
-                what,
-            )
+            yield Deadline(status.readiness_clock_start + seconds, job_state.key, Ground.NOT_READY, what)

@@ -1,8 +1,6 @@
-"""How a node looks to others while room on it is held.
+"""The node cache: the nodes and their pods, kept in step with whichever state it is given.
 
-The labels that plugins add to nodes.
-
-The planner's arrays and indexes, kept in step with whichever state it is given, and what it tries out on them.
+Placements and evictions are tried out on it and then undone, like the statements of Volcano or KAI.
 """
 
 import logging
@@ -38,41 +36,57 @@ from moorage.core.state.cluster import (
 
 
 class NominatedPods(NamedTuple):
-    """One hold's part on one node: stand-ins for its pods, and a test for the pods that will have gone by then."""
+    """One hold's part on one node, like kube-scheduler's nominated pods.
+
+    Attributes:
+        pods: Stand-ins for the pods that are to start there.
+        awaits: Says whether a pod that is there now will have gone by then.
+    """
 
     pods: tuple[Pod, ...]
     awaits: Callable[[Pod], bool]
 
 
-def pinned(load: NodeUsage, pins: Collection[NominatedPods]) -> NodeUsage:
+def pods_once_started(pods: Iterable[Pod], nominated: Collection[NominatedPods]) -> list[Pod]:
+    """Return a node's pods as they will be once the awaited ones have gone and the nominated ones have started."""
+    staying = [pod for pod in pods if not any(each.awaits(pod) for each in nominated)]
+    return staying + [pod for each in nominated for pod in each.pods]
+
+
+def _with_nominated(load: NodeUsage, nominated: Collection[NominatedPods]) -> NodeUsage:
     """Return a load that leaves free only what is free both now and once the holders have started."""
     nothing: Resources = {}
-    surcharge = reduce(add, (_surcharge(load, [pin]) for pin in pins), nothing)
-    if len(pins) > 1:
-        # Several holds may count on one pod's room, and no hold may count on another's surplus.
-        surcharge = larger(surcharge, _surcharge(load, pins))
-    pods = sorted((*load.pods, *(pod for pin in pins for pod in pin.pods)), key=attrgetter("key"))
-    return NodeUsage(tuple(pods), add(load.requested, surcharge))
+    extra = reduce(add, (_extra_needed(load, [each]) for each in nominated), nothing)
+    if len(nominated) > 1:
+        # Several holds may await the same pod, and no hold may count on what another leaves over.
+        extra = larger(extra, _extra_needed(load, nominated))
+    pods = sorted((*load.pods, *(pod for each in nominated for pod in each.pods)), key=attrgetter("key"))
+    return NodeUsage(tuple(pods), add(load.requested, extra))
 
 
-def _surcharge(load: NodeUsage, pins: Collection[NominatedPods]) -> Resources:
-    going: Iterable[Pod] = (pod for pod in load.pods if any(pin.awaits(pod) for pin in pins))
-    coming = total(pod.requests for pin in pins for pod in pin.pods)
-    return larger({}, add(coming, total(pod.requests for pod in going), times=-1))
+def _extra_needed(load: NodeUsage, nominated: Collection[NominatedPods]) -> Resources:
+    """Return what the nominated pods need beyond what the pods that they await will free."""
+    awaited: Iterable[Pod] = (pod for pod in load.pods if any(each.awaits(pod) for each in nominated))
+    needed = total(pod.requests for each in nominated for pod in each.pods)
+    return larger({}, add(needed, total(pod.requests for pod in awaited), times=-1))
 
 
 log = logging.getLogger(__name__)
 
 
-class Labelling:
+class NodeLabels:
+    """Adds to nodes the labels of the plugins' `NodeLabeller`s. One that fails adds none.
+
+    `_prepared` has the function of each labeller whose kind has objects, by the labeller's index.
+    """
+
     def __init__(self, labellers: Iterable[tuple[str, NodeLabeller]]) -> None:
         self._labellers = list(labellers)
-        # By the labeller's place, for those whose kind has objects.
         self._prepared: dict[int, Callable[[Node], Mapping[str, str]]] = {}
 
-    def catch_up(self, state: ClusterState, touched: Collection[str]) -> bool:
-        """Say whether any node's labels may have changed."""
-        stale = [(at, each) for at, (_, each) in enumerate(self._labellers) if each.kind.id in touched]
+    def catch_up(self, state: ClusterState, kinds: Collection[str]) -> bool:
+        """Prepare the labellers of these changed kinds again, and say whether there were any."""
+        stale = [(at, each) for at, (_, each) in enumerate(self._labellers) if each.kind.id in kinds]
         for at, labeller in stale:
             self._prepared.pop(at, None)
             try:
@@ -84,6 +98,7 @@ class Labelling:
         return bool(stale)
 
     def of(self, names: Iterable[str], state: ClusterState) -> dict[str, Node | None]:
+        """Return these nodes with their added labels, and None for one that has gone."""
         return {name: (node := state.nodes.get(name)) and self._labelled(node) for name in names}
 
     def _labelled(self, node: Node) -> Node:
@@ -97,62 +112,77 @@ class Labelling:
 
 
 class NodeCache:
+    """The node table and the pod index of a state, with the changes of the plan in progress.
+
+    Attributes:
+        gpu: The resource of the device that pods can share.
+        selected_label_keys: The label keys by which some pod selects others.
+        tentative: The pods that the plan in progress has placed, in order.
+        removed: The pods that it has taken off their nodes, by key.
+        nominated: By node and then by hold, the holds that are applied. The table shows their capacity as used.
+        _actual_loads: The loads of those nodes without the holds.
+    """
+
     def __init__(self, pool: Selector, labellers: Iterable[tuple[str, NodeLabeller]] = (), gpu: str = "") -> None:
-        # The resource of the device that pods can share.
         self.gpu = gpu
-        self.labelling = Labelling(labellers)
+        self.labels = NodeLabels(labellers)
         self.state = ClusterState()
         self.table = NodeTable(pool)
         self.index = PodIndex(self.table)
         self.selected_label_keys: frozenset[str] = frozenset()
         self.tentative: list[Pod] = []
         self.removed: dict[str, Pod] = {}
-        # By node, and then by hold. The table has the loads of these nodes as others must see them.
-        self.pins: dict[str, dict[str, NominatedPods]] = {}
-        self._unpinned: dict[str, NodeUsage] = {}
+        self.nominated: dict[str, dict[str, NominatedPods]] = {}
+        self._actual_loads: dict[str, NodeUsage] = {}
 
     def catch_up(self, state: ClusterState) -> Changes:
+        """Move to another state, earlier or later, and return what changed."""
         old, self.state = self.state, state
-        changes, nodes, vacated = Changes(), {}, set[str]()
-        changed = state.change_log.between(old.change_log)
-        for kind, key in set(differences(old, state)) if changed is None else changed:
+        changes, nodes, freed = Changes(), {}, set[str]()
+        if (changed := state.change_log.between(old.change_log)) is None:
+            changed = set(differences(old, state))
+        for kind, key in changed:
             if kind == POD.id:
-                self._move_pod(key, old, changes, vacated)
+                self._update_pod(key, old, changes, freed)
             elif kind == NODE.id:
                 nodes[key] = state.nodes.get(key)
             else:
-                _note(kind, key, changes)
-        if self.labelling.catch_up(state, changes.touched):
+                _record_change(kind, key, changes)
+        if self.labels.catch_up(state, changes.kinds):
             nodes |= dict(state.nodes.items())
         if nodes:
             changes.nodes.update(nodes)
-            changes.former_rows = self.table.set_nodes(self.labelling.of(nodes, state), state.loads)
+            changes.former_rows = self.table.set_nodes(self.labels.of(nodes, state), state.loads)
             if changes.former_rows is not None:
                 self.index.rows_moved()
-        for name in changes.loads.union(self.pins) if nodes else changes.loads:
+        # Renumbering the rows resets every load, so the holds must be applied again.
+        to_reload = changes.loads.union(self.nominated) if nodes else changes.loads
+        for name in to_reload:
             self._set_load(name, state.loads.get(name, NO_USAGE))
         if state.selected_label_keys is not old.selected_label_keys:
             keys = frozenset(state.selected_label_keys.keys())
             changes.label_keys, self.selected_label_keys = set(keys ^ self.selected_label_keys), keys
-        changes.loosened = changes.namespaces
-        self.note_freed(vacated.union(nodes), changes)
+        changes.capacity_freed = changes.namespaces
+        self.note_freed(freed.union(nodes), changes)
         return changes
 
     def note_freed(self, nodes: Iterable[str], changes: Changes) -> None:
+        """Record in the changes that these nodes may have gained free capacity."""
         for name in nodes:
-            changes.loosened = True
+            changes.capacity_freed = True
             if node := self.state.nodes.get(name):
-                changes.freed.append(add(node.allocatable, self.load(name).requested, times=-1))
+                changes.free_on_nodes.append(add(node.allocatable, self.load(name).requested, times=-1))
 
-    def _move_pod(self, key: str, before: ClusterState, changes: Changes, vacated: set[str]) -> None:
+    def _update_pod(self, key: str, before: ClusterState, changes: Changes, freed: set[str]) -> None:
+        """Bring the index up to date with one pod, and record the change. A node that it left joins `freed`."""
         old, new = before.members.get(key), self.state.members.get(key)
         changes.pods.add(key)
         if old and occupies_node(old.pod):
             self.index.remove(old.pod)
-            vacated.add(old.pod.node)
+            freed.add(old.pod.node)
         if new and occupies_node(new.pod):
             self.index.add(new.pod)
-            changes.arrivals.append(new.pod)
+            changes.placed_pods.append(new.pod)
         for member in filter(None, (old, new)):
             if workload := member.workload_key:
                 changes.workloads.setdefault(workload, set()).add(key)
@@ -162,41 +192,42 @@ class NodeCache:
                     changes.nodes.add(member.pod.node)
 
     def load(self, node: str) -> NodeUsage:
-        """Return what is on the node in the plan in progress, without the room that is held."""
-        if node in self._unpinned:
-            return self._unpinned[node]
+        """Return what is on the node in the plan in progress, without the capacity that is held."""
+        if node in self._actual_loads:
+            return self._actual_loads[node]
         row = self.table.rows.get(node)
         return self.state.loads.get(node, NO_USAGE) if row is None else self.table.loads[row]
 
     def _set_load(self, node: str, load: NodeUsage) -> None:
-        if pins := self.pins.get(node):
-            self._unpinned[node], load = load, pinned(load, pins.values())
+        if nominated := self.nominated.get(node):
+            self._actual_loads[node], load = load, _with_nominated(load, nominated.values())
         if (row := self.table.rows.get(node)) is not None:
             self.table.set_load(row, load)
 
-    def pin(self, hold: str, pins: Mapping[str, NominatedPods]) -> None:
-        for node, pin in pins.items():
+    def add_nominated(self, hold: str, by_node: Mapping[str, NominatedPods]) -> None:
+        """Make a hold's capacity count as used."""
+        for node, nominated in by_node.items():
             load = self.load(node)
-            self.pins.setdefault(node, {})[hold] = pin
+            self.nominated.setdefault(node, {})[hold] = nominated
             self._set_load(node, load)
-            for pod in pin.pods:
+            for pod in nominated.pods:
                 self.index.add(pod)
 
-    def repin(self, node: str) -> None:
-        """Ask the node's pins again which pods they await."""
+    def refresh_nominated(self, node: str) -> None:
+        """Work out again which of the node's pods its holds await."""
         self._set_load(node, self.load(node))
 
-    def unpin(self, hold: str, nodes: Iterable[str]) -> None:
+    def remove_nominated(self, hold: str, nodes: Iterable[str]) -> None:
         for node in nodes:
-            for pod in self.pins[node].pop(hold).pods:
+            for pod in self.nominated[node].pop(hold).pods:
                 self.index.remove(pod)
-            if not self.pins[node]:
-                del self.pins[node]
-            self._set_load(node, self._unpinned.pop(node))
+            if not self.nominated[node]:
+                del self.nominated[node]
+            self._set_load(node, self._actual_loads.pop(node))
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        """Scope tentative placements. All are undone at the end: only a folded decision changes the memo for good."""
+        """Scope tentative placements. All are undone at the end: only a new state changes the cache for good."""
         depth = len(self.tentative)
         try:
             yield
@@ -205,6 +236,7 @@ class NodeCache:
                 self.unplace_last()
 
     def place(self, pod: Pod, row: int, allotment: Allotment = ()) -> None:
+        """Place a pod tentatively, within a `trial`."""
         placed = replace(pod, node=self.table.nodes[row].name, allotted=allotment)
         self.tentative.append(placed)
         self.index.add(placed)
@@ -217,7 +249,7 @@ class NodeCache:
 
     @contextmanager
     def trial_removal(self) -> Iterator[None]:
-        """Scope the taking away of placed pods. It does not nest."""
+        """Scope `remove_pods`. All are restored at the end. It does not nest."""
         try:
             yield
         finally:
@@ -242,10 +274,11 @@ class NodeCache:
             self._set_load(node, NodeUsage(together, add(load.requested, total(pod.requests for pod in there))))
 
 
-def _note(kind: str, key: str, changes: Changes) -> None:
+def _record_change(kind: str, key: str, changes: Changes) -> None:
+    """Record a change to anything but a pod or a node."""
     if kind == CAUSE:
         changes.pods.add(key)
-        changes.retold.add(key)
+        changes.new_reasons.add(key)
     elif kind == DEFERRAL:
         changes.workloads.setdefault(key, set())
     elif kind == HOLD:
@@ -253,9 +286,9 @@ def _note(kind: str, key: str, changes: Changes) -> None:
     elif kind == JOB:
         changes.jobs.add(key)
     elif kind in (EVICTION_BACKOFF, PREEMPTION_BACKOFF):
-        changes.victims = True
+        changes.victims_changed = True
     else:
-        changes.touched.add(key if kind == SLICE else kind)
+        changes.kinds.add(key if kind == SLICE else kind)
         changes.objects.add((kind, key))
 
 

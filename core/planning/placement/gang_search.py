@@ -1,16 +1,16 @@
-"""Finds room for a gang's minimum, all or nothing.
+"""Finds nodes for a gang's minimum, all or nothing.
 
-Three stages, each dearer and rarer than the last.
+There are three stages, each costlier and rarer than the last.
 
-1. A bound. The filters say at most how many members the nodes could take. If that is too few, no order of placing
-   them can help, which settles nearly every gang that does not fit without placing a pod.
-2. A greedy dive: the most constrained members first, each on its best node. This settles nearly every gang that fits.
+1. A bound. The filters say at most how many members the nodes could take. If that is too few, no order of placing them
+   can help, which settles nearly every gang that does not fit without placing a pod.
+2. A greedy pass: the most constrained members first, each on its best node. This settles nearly every gang that fits.
 3. Backtracking, with the bound checked at each step, until the budget is spent.
 
-Two things keep the last stage small. Members of one shape are interchangeable, so it moves batches, not pods. And most
-filters only keep pods apart, so the order of placing does not matter: once "one more of this batch on this node" has
-led nowhere, it leads nowhere after other moves either, and is banned. Order does matter between pods of which one may
-help the other (`helped_by`: affinity, spread). Those are tried in every order, and only repeated positions are skipped.
+Two things keep the last stage small. Members of one `PodClass` are interchangeable, so a move is "one more of this
+class on this node". And most filters only keep pods apart, so the order of placing does not matter: once a move has led
+nowhere, it leads nowhere after other moves either, and is banned. Order does matter between pods of which one may help
+the other (`helped_by`: affinity, spread). Those are tried in every order, and only repeated positions are skipped.
 """
 
 import math
@@ -21,35 +21,42 @@ import numpy as np
 
 from moorage.core.nodes.table import NO_VALUE, Mask
 from moorage.core.planning.cache.node_cache import NodeCache
-from moorage.core.planning.placement.request import PodClass, can_be_helped
+from moorage.core.planning.placement.request import PodClass
 from moorage.core.planning.placement.rules import RuleRunner
 from moorage.core.planning.placement.shapes import AppliedFilter
 
-# The budget counts judgements of one pod against all nodes. A small problem gets enough to be searched to its end;
-# a large one enough to try each node for its first member and then dive once.
+# The budget counts how often a pod is filtered against all nodes. A small problem gets enough for a full search,
+# and a large one enough to try each node for its first member and then make one greedy pass.
 _SMALL_PROBLEM = 5**6
 _SMALL_BUDGET = 30_000
 _BASE_BUDGET = 1000
 
 
 class GangSearch:
-    """Use within `memo.trial()`. After a success, the placements are in `memo.tentative`."""
+    """One search, to be run within `NodeCache.trial`. After a success the placements are in its `tentative`.
+
+    Attributes:
+        pod_classes: The classes, in the order in which they are placed.
+        gave_up: It failed because its budget was spent, so the gang may still fit.
+        _missing: How many more pods each pod set needs.
+    """
 
     def __init__(
-        self, node_cache: NodeCache, rules: RuleRunner, batches: Sequence[PodClass], shortfall: Mapping[str, int]
+        self, node_cache: NodeCache, rules: RuleRunner, pod_classes: Sequence[PodClass], shortfall: Mapping[str, int]
     ) -> None:
         self._node_cache = node_cache
         self._rules = rules
-        self.batches = list(batches)
+        self.pod_classes = list(pod_classes)
         self._missing = Counter(shortfall)
         self._moves: list[tuple[PodClass, int]] = []
-        self._banned: dict[PodClass, set[int]] = {batch: set() for batch in batches}
+        self._banned: dict[PodClass, set[int]] = {each: set() for each in pod_classes}
         self._budget = 0
         self.gave_up = False
-        self._masks = {batch: self._open_nodes(batch, batch.filters_not_helped()) for batch in batches}
-        self.batches.sort(key=lambda batch: np.count_nonzero(self._masks[batch]))
+        self._masks = {each: self._feasible(each, each.filters_not_helped()) for each in pod_classes}
+        self.pod_classes.sort(key=lambda pod_class: np.count_nonzero(self._masks[pod_class]))
 
     def run(self) -> bool:
+        """Run the module's three stages, and say whether the minimum was placed."""
         if not self._could_complete():
             return False
         if self.place_greedily() is None:
@@ -58,44 +65,48 @@ class GangSearch:
             self._undo()
         return self._backtrack()
 
-    def place_greedily(self, make_room: Callable[[PodClass], int | None] = lambda batch: None) -> PodClass | None:
-        """Place members greedily until the minimum is met. Failing that, return a batch that is stuck."""
+    def place_greedily(self, free_node: Callable[[PodClass], int | None] = lambda _: None) -> PodClass | None:
+        """Place members greedily until the minimum is met. Failing that, return a class that found no node.
+
+        Where no node is feasible, `free_node` may remove victims from one and return its row.
+        """
         while not self._complete:
-            before, stuck = len(self._moves), None
-            for batch in self.batches:
-                while self._needed(batch):
-                    nodes = self._open_nodes(batch, batch.shape.filters)
-                    if batch.next_pod.affinity and not batch.placed:
-                        nodes = self._with_room_for_fellows(batch, nodes)
-                    row = self._rules.best(batch.next_pod, batch.shape, nodes)
-                    if row is None and (row := make_room(batch)) is None:
-                        stuck = stuck or batch
+            before, unplaced = len(self._moves), None
+            for pod_class in self.pod_classes:
+                while self._needed(pod_class):
+                    nodes = self._feasible(pod_class, pod_class.shape.filters)
+                    if pod_class.next_pod.affinity and not pod_class.placed:
+                        nodes = self._in_large_enough_domains(pod_class, nodes)
+                    row = self._rules.best(pod_class.next_pod, pod_class.shape, nodes)
+                    if row is None and (row := free_node(pod_class)) is None:
+                        unplaced = unplaced or pod_class
                         break
-                    self._place(batch, row)
-            # A later batch may have been what an earlier one was waiting for.
+                    self._place(pod_class, row)
+            # Go round again if anything was placed, since an earlier class may have affinity to a later one.
             if len(self._moves) == before:
-                return stuck
+                return unplaced
         return None
 
-    def _with_room_for_fellows(self, batch: PodClass, nodes: Mask) -> Mask:
-        """Narrow the nodes to domains that could take all the members that the batch's affinity ties it to.
+    def _in_large_enough_domains(self, pod_class: PodClass, nodes: Mask) -> Mask:
+        """Narrow the nodes to domains that could take all the members that the class's affinity ties it to.
 
         The first such member settles the domain for the rest, and in a large gang backtracking undoes that too late.
         """
-        for term in batch.next_pod.affinity:
-            if term.anti or term.weight is not None or not term.selects(batch.next_pod, {}):
+        for term in pod_class.next_pod.affinity:
+            if term.anti or term.weight is not None or not term.selects(pod_class.next_pod, {}):
                 continue
-            fellows = [other for other in self.batches if self._needed(other) and term.selects(other.pods[0], {})]
-            most = max(fellows, key=lambda other: other.left)
-            slots = self._rules.slots(most.next_pod, [each for each in most.shape.filters if not can_be_helped(each)])
+            peers = [other for other in self.pod_classes if self._needed(other) and term.selects(other.pods[0], {})]
+            most = max(peers, key=lambda other: other.left)
+            slots = self._rules.slots(most.next_pod, most.filters_never_helped())
             domains = self._node_cache.table.label(term.topology_key).codes - NO_VALUE
-            roomy = np.bincount(domains, weights=slots)[domains] >= sum(other.left for other in fellows)
-            if (nodes & roomy).any():
-                nodes = nodes & roomy
+            large_enough = np.bincount(domains, weights=slots)[domains] >= sum(other.left for other in peers)
+            if (nodes & large_enough).any():
+                nodes = nodes & large_enough
         return nodes
 
     def _backtrack(self) -> bool:
-        pods = sum(len(batch.pods) for batch in self.batches)
+        """Search depth first through all the moves, within a budget."""
+        pods = sum(len(pod_class.pods) for pod_class in self.pod_classes)
         nodes = int(np.count_nonzero(np.logical_or.reduce(list(self._masks.values()))))
         small = pods * math.log(nodes + 1) <= math.log(_SMALL_PROBLEM + 1)
         self._budget = _SMALL_BUDGET if small else _BASE_BUDGET + 2 * nodes + 3 * pods
@@ -117,22 +128,21 @@ class GangSearch:
     def _each_move(self) -> Iterator[bool]:
         """Make each move from the present position in turn, and undo it when resumed."""
         bans: list[tuple[PodClass, int]] = []
-        for batch in self.batches:
-            if not (self._needed(batch) or (batch.helps and batch.left)):
+        for pod_class in self.pod_classes:
+            if not (self._needed(pod_class) or (pod_class.helps and pod_class.left)):
                 continue
-            for row in map(
-                int, self._rules.ranking(batch.next_pod, batch.shape, self._open_nodes(batch, batch.shape.filters))
-            ):
-                self._place(batch, row)
+            feasible = self._feasible(pod_class, pod_class.shape.filters)
+            for row in map(int, self._rules.ranking(pod_class.next_pod, pod_class.shape, feasible)):
+                self._place(pod_class, row)
                 yield True
                 self._undo()
-                if not batch.order_matters:
-                    self._banned[batch].add(row)
-                    bans.append((batch, row))
-            if not batch.order_matters and not self._could_complete():
+                if not pod_class.order_matters:
+                    self._banned[pod_class].add(row)
+                    bans.append((pod_class, row))
+            if not pod_class.order_matters and not self._could_complete():
                 break
-        for batch, row in bans:
-            self._banned[batch].remove(row)
+        for pod_class, row in bans:
+            self._banned[pod_class].remove(row)
 
     def _first_visit(self, seen: set[int]) -> bool:
         position = hash(frozenset(Counter(self._moves).items()))
@@ -142,26 +152,28 @@ class GangSearch:
         return True
 
     def _could_complete(self) -> bool:
-        masks, rooms = {}, {}
-        for batch in filter(self._needed, self.batches):
-            masks[batch] = self._open_nodes(batch, batch.filters_not_helped())
-            bounding = batch.filters_not_helped(except_by=[batch])
-            rooms[batch] = self._rules.room([(batch.next_pod, batch.left)], bounding, masks[batch])
+        """Say whether the filters' upper bounds leave enough capacity for what each pod set still needs."""
+        masks, bounds = {}, {}
+        for pod_class in filter(self._needed, self.pod_classes):
+            masks[pod_class] = self._feasible(pod_class, pod_class.filters_not_helped())
+            bounding = pod_class.filters_not_helped(except_by=[pod_class])
+            bounds[pod_class] = self._rules.max_pods([(pod_class.next_pod, pod_class.left)], bounding, masks[pod_class])
         for name, missing in (+self._missing).items():
-            inside = [batch for batch, room in rooms.items() if room and name in batch.sets]
-            if sum(rooms[batch] for batch in inside) < missing:
+            inside = [each for each, bound in bounds.items() if bound and name in each.sets]
+            if sum(bounds[pod_class] for pod_class in inside) < missing:
                 return False
             if len(inside) > 1:
-                copies = [(batch.next_pod, rooms[batch]) for batch in inside]
-                anywhere = np.logical_or.reduce([masks[batch] for batch in inside])
-                if self._rules.room(copies, _shared_filters(inside), anywhere) < missing:
+                copies = [(pod_class.next_pod, bounds[pod_class]) for pod_class in inside]
+                anywhere = np.logical_or.reduce([masks[pod_class] for pod_class in inside])
+                if self._rules.max_pods(copies, _shared_filters(inside), anywhere) < missing:
                     return False
         return True
 
-    def _open_nodes(self, batch: PodClass, filters: Sequence[AppliedFilter]) -> Mask:
+    def _feasible(self, pod_class: PodClass, filters: Sequence[AppliedFilter]) -> Mask:
+        """Mark the nodes that pass these filters and are not banned. It spends one step of the budget."""
         self._budget -= 1
-        feasible = self._rules.feasible(batch.next_pod, filters)
-        if banned := self._banned[batch]:
+        feasible = self._rules.feasible(pod_class.next_pod, filters)
+        if banned := self._banned[pod_class]:
             feasible[list(banned)] = False
         return feasible
 
@@ -169,28 +181,28 @@ class GangSearch:
     def _complete(self) -> bool:
         return all(missing <= 0 for missing in self._missing.values())
 
-    def _needed(self, batch: PodClass) -> bool:
-        return batch.left > 0 and any(self._missing[name] > 0 for name in batch.sets)
+    def _needed(self, pod_class: PodClass) -> bool:
+        return pod_class.left > 0 and any(self._missing[name] > 0 for name in pod_class.sets)
 
-    def _place(self, batch: PodClass, row: int) -> None:
-        self._node_cache.place(batch.next_pod, row, self._rules.allot(batch.next_pod, batch.shape, row))
-        self._moves.append((batch, row))
-        self._missing.subtract(batch.sets)
-        batch.placed += 1
+    def _place(self, pod_class: PodClass, row: int) -> None:
+        self._node_cache.place(pod_class.next_pod, row, self._rules.allot(pod_class.next_pod, pod_class.shape, row))
+        self._moves.append((pod_class, row))
+        self._missing.subtract(pod_class.sets)
+        pod_class.placed += 1
 
     def _undo(self) -> None:
-        batch, _ = self._moves.pop()
+        pod_class, _ = self._moves.pop()
         self._node_cache.unplace_last()
-        self._missing.update(batch.sets)
-        batch.placed -= 1
+        self._missing.update(pod_class.sets)
+        pod_class.placed -= 1
 
 
-def _shared_filters(batches: Sequence[PodClass]) -> list[AppliedFilter]:
-    """Return the filters that apply to all of the batches, and that only they can help."""
-    among = set(batches)
-    shared = set.intersection(*({applied.rule for applied in batch.shape.filters} for batch in batches))
-    helper_lists = {id(helpers): (applied, helpers) for batch in batches for applied, helpers in batch.helpers.items()}
-    for applied, helpers in helper_lists.values():
+def _shared_filters(pod_classes: Sequence[PodClass]) -> list[AppliedFilter]:
+    """Return the filters that apply to all of these classes, and whose refusals no other class can lift."""
+    among = set(pod_classes)
+    shared = set.intersection(*({applied.rule for applied in each.shape.filters} for each in pod_classes))
+    distinct = {id(helpers): (applied, helpers) for each in pod_classes for applied, helpers in each.helpers.items()}
+    for applied, helpers in distinct.values():
         if any(helper.left and helper not in among for helper in helpers):
             shared.discard(applied.rule)
-    return [applied for applied in batches[0].shape.filters if applied.rule in shared]
+    return [applied for applied in pod_classes[0].shape.filters if applied.rule in shared]

@@ -1,8 +1,6 @@
-"""Why pods found no nodes, and which changes could make it worth looking again.
+"""Places a unit's pods on nodes, or says why they do not fit and which changes could help.
 
-Finds nodes for an ask, as the memo stands.
-
-The nodes' side of an attempt: what a candidate asks, whether that fits, and in what words it does not.
+`Placer` is what the cycle calls. It builds requests and caches failures, and leaves the search to `NodeFinder`.
 """
 
 from collections import Counter
@@ -23,10 +21,16 @@ from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.cache.node_cache import NodeCache
 from moorage.core.planning.placement.gang_search import GangSearch
 from moorage.core.planning.placement.quota_filter import QuotaFilter
-from moorage.core.planning.placement.request import PlacementRequest, PodClass, can_be_helped, find_helpers
+from moorage.core.planning.placement.request import (
+    PlacementRequest,
+    PodClass,
+    can_be_helped,
+    enforce_requests,
+    find_helpers,
+)
 from moorage.core.planning.placement.rules import RuleRunner
 from moorage.core.planning.placement.shapes import AppliedFilter, Shape, Shapes
-from moorage.core.planning.placement.topology import Domains, within
+from moorage.core.planning.placement.topology import Domains, filter_for_domain
 from moorage.core.planning.unit import PendingWorkload, SchedulingUnit
 from moorage.core.policy import Policy
 
@@ -35,27 +39,29 @@ from moorage.core.policy import Policy
 class NoFit:
     """A failure to find nodes, and the changes there that could make another search worth while.
 
-    gave_up: the search was too large to finish, and so proved nothing.
-    undeclared: some rule did not declare what it reads, so any change may help.
-    retry_on_room: capacity that frees may help. `needs_free` narrows that to a node that now has so much free.
-    retry_on: the ids of the kinds and the names of the slices that its rules read.
-    retry_on_arrival: each filter's test of whether placing another pod might help this one.
+    Attributes:
+        gave_up: The search was too large to finish, and so proved nothing.
+        undeclared: Some rule did not declare what it reads, so any change may help.
+        retry_on_capacity: Freed capacity may help. `needs_free` narrows that to a node that now has so much free.
+        retry_on: The ids of the kinds and the names of the slices that its rules read.
+        retry_on_placement: Each filter's test of whether placing another pod might help, with the pod that it would
+            help.
     """
 
     gave_up: bool = False
     undeclared: bool = False
-    retry_on_room: bool = False
+    retry_on_capacity: bool = False
     needs_free: Resources | None = None
     retry_on: frozenset[str] = frozenset()
-    retry_on_arrival: tuple[tuple[Callable[[Pod, Pod], bool], Pod], ...] = ()
+    retry_on_placement: tuple[tuple[Callable[[Pod, Pod], bool], Pod], ...] = ()
 
     def __or__(self, other: "NoFit") -> "NoFit":
         return NoFit(
             gave_up=self.gave_up or other.gave_up,
             undeclared=self.undeclared or other.undeclared,
-            retry_on_room=self.retry_on_room or other.retry_on_room,
+            retry_on_capacity=self.retry_on_capacity or other.retry_on_capacity,
             retry_on=self.retry_on | other.retry_on,
-            retry_on_arrival=self.retry_on_arrival + other.retry_on_arrival,
+            retry_on_placement=self.retry_on_placement + other.retry_on_placement,
         )
 
     def watching(self, rules: Iterable[Rule]) -> "NoFit":
@@ -66,49 +72,53 @@ class NoFit:
             undeclared |= rule.reads is None or (isinstance(rule, NodeRule) and rule.depends is None)
         return replace(self, retry_on=frozenset(uses), undeclared=undeclared)
 
-    def whatever_ends(self) -> "NoFit":
-        """Return it for pods that would not fit even if every other had ended."""
-        return replace(self, retry_on_room=False, needs_free=None)
+    def without_capacity_retry(self) -> "NoFit":
+        """Return it for pods that would not fit even if all others ended, which freed capacity cannot help."""
+        return replace(self, retry_on_capacity=False, needs_free=None)
 
     @property
-    def restless(self) -> bool:
-        """Whether anything but freed room could change it."""
-        return bool(self.gave_up or self.undeclared or self.retry_on or self.retry_on_arrival)
+    def retry_on_other_changes(self) -> bool:
+        """Whether anything but freed capacity could help."""
+        return bool(self.gave_up or self.undeclared or self.retry_on or self.retry_on_placement)
 
     def worth_retrying(self, changes: Changes) -> bool:
-        if self.gave_up or self.undeclared or self.retry_on & changes.touched or self._has_room_now(changes):
+        if self.gave_up or self.undeclared or self.retry_on & changes.kinds or self._is_enough_free(changes):
             return True
         try:
-            return any(helped_by(pod, other) for helped_by, pod in self.retry_on_arrival for other in changes.arrivals)
+            return any(helps(pod, other) for helps, pod in self.retry_on_placement for other in changes.placed_pods)
         except Exception:  # noqa: BLE001 - a needless retry is harmless
             return True
 
-    def _has_room_now(self, changes: Changes) -> bool:
+    def _is_enough_free(self, changes: Changes) -> bool:
         if self.needs_free is None:
-            return self.retry_on_room and changes.loosened
+            return self.retry_on_capacity and changes.capacity_freed
         needs = self.needs_free.items()
-        return any(all(free.get(name, 0) >= amount for name, amount in needs) for free in changes.freed)
+        return any(all(free.get(name, 0) >= amount for name, amount in needs) for free in changes.free_on_nodes)
 
 
-# Each has had a whole budget.
+# No more topology domains are tried once so many searches have each spent a whole budget.
 _MOST_SEARCHES_GIVEN_UP = 3
 
 
 class NodeFinder:
+    """Searches one node cache for a request's nodes. `gave_up` says that the last search ran out of budget."""
+
     def __init__(self, node_cache: NodeCache, rules: RuleRunner) -> None:
         self.node_cache = node_cache
         self.rules = rules
-        # Whether the last failure proved nothing.
         self.gave_up = False
 
     def fit(self, request: PlacementRequest, quota_filter: QuotaFilter | None = None) -> tuple[Binding, ...] | None:
+        """Return a binding for each pod that is to start, or None. The node cache is left as it was."""
         self.gave_up = False
         if not (request.shortfall or request.topology):
-            return self._fit_one(request.batches[0], quota_filter)
+            return self._fit_one(request.pod_classes[0], quota_filter)
         given_up = 0
-        for mask in self.domains(request, quota_filter) if request.topology else [None]:
+        masks = self.domains(request, quota_filter) if request.topology else [None]
+        for mask in masks:
             with self.node_cache.trial():
-                depth, search = len(self.node_cache.tentative), self.search(request, quota_filter, within(mask))
+                depth = len(self.node_cache.tentative)
+                search = self.search(request, quota_filter, filter_for_domain(mask))
                 if search.run():
                     return tuple(map(Binding.of, self.node_cache.tentative[depth:]))
             self.gave_up |= search.gave_up
@@ -117,167 +127,166 @@ class NodeFinder:
         return None
 
     def search(
-        self, request: PlacementRequest, quota_filter: QuotaFilter | None, confining: AppliedFilter | None
+        self, request: PlacementRequest, quota_filter: QuotaFilter | None, domain_filter: AppliedFilter | None
     ) -> GangSearch:
-        batches = request.fresh(self._applied(quota_filter), confining)
-        find_helpers(batches, self.node_cache.selected_label_keys)
-        return GangSearch(self.node_cache, self.rules, batches, request.missing)
+        pod_classes = request.fresh(self._applied(quota_filter), domain_filter)
+        find_helpers(pod_classes, self.node_cache.selected_label_keys)
+        return GangSearch(self.node_cache, self.rules, pod_classes, request.missing)
 
     def domains(self, request: PlacementRequest, quota_filter: QuotaFilter | None = None) -> Domains:
-        request = request.confined
-        return Domains(
-            request, self.node_cache.table, [self.slots(batch) for batch in request.fresh(self._applied(quota_filter))]
-        )
+        pod_classes = request.confined.fresh(self._applied(quota_filter))
+        return Domains(request.confined, self.node_cache.table, [self.slots(each) for each in pod_classes])
 
-    def slots(self, batch: PodClass) -> IntArray:
-        """Return at most how many of the batch each node can take, whatever its fellow members do."""
-        return self.rules.slots(batch.pods[0], [each for each in batch.shape.filters if not can_be_helped(each)])
+    def slots(self, pod_class: PodClass) -> IntArray:
+        """Return at most how many pods of the class each node can take, wherever the gang's other members go."""
+        return self.rules.slots(pod_class.pods[0], pod_class.filters_never_helped())
 
     def _applied(self, quota_filter: QuotaFilter | None) -> AppliedFilter | None:
         return quota_filter.on(self.node_cache) if quota_filter else None
 
-    def _fit_one(self, batch: PodClass, quota_filter: QuotaFilter | None) -> tuple[Binding, ...] | None:
-        pod, shape = batch.pods[0], batch.shape
-        feasible = self.rules.feasible(
-            pod, (*shape.filters, quota_filter.on(self.node_cache)) if quota_filter else shape.filters
-        )
-        if (row := self.rules.best(pod, shape, feasible)) is None:
+    def _fit_one(self, pod_class: PodClass, quota_filter: QuotaFilter | None) -> tuple[Binding, ...] | None:
+        pod, shape = pod_class.pods[0], pod_class.shape
+        filters = (*shape.filters, quota_filter.on(self.node_cache)) if quota_filter else shape.filters
+        if (row := self.rules.best(pod, shape, self.rules.feasible(pod, filters))) is None:
             return None
         return (Binding(pod.key, pod.uid, self.node_cache.table.nodes[row].name, self.rules.allot(pod, shape, row)),)
 
 
 T = TypeVar("T")
 
-_MOST_FAILURES = 1024
+_MOST_NO_FITS = 1024
 
 
 class Placer:
+    """Turns a unit into a `PlacementRequest`, places that, and explains a failure.
+
+    A failure is cached until the next change that affects placement, so that equal requests cost one search.
+    """
+
     def __init__(self, node_finder: NodeFinder, policy: Policy, sizes: DeviceSizes) -> None:
         self._node_finder = node_finder
         self._sizes = sizes
         self._node_cache = node_finder.node_cache
         self._rules = node_finder.rules
         self._shapes = Shapes(policy)
-        # Good until the next change that affects placement.
-        self._failures: dict[Hashable, NoFit] = {}
-        self._dead_ends: WeakKeyDictionary[NoFit, tuple[int, int, Counter[tuple[str, str]]]] = WeakKeyDictionary()
+        self._no_fits: dict[Hashable, NoFit] = {}
+        self._explanations: WeakKeyDictionary[NoFit, tuple[int, int, Counter[tuple[str, str]]]] = WeakKeyDictionary()
 
     def catch_up(self, changes: Changes) -> None:
-        self._rules.answers.catch_up(changes)
+        self._rules.cache.catch_up(changes)
         if changes.affect_placement:
-            self._failures.clear()
+            self._no_fits.clear()
         elif any(changes.workloads.values()):
             # A rule that declared nothing may have read its pod's workload.
-            self._failures = {key: failure for key, failure in self._failures.items() if not failure.undeclared}
+            self._no_fits = {key: no_fit for key, no_fit in self._no_fits.items() if not no_fit.undeclared}
 
-    def batches(self, members: Iterable[Member]) -> list[PodClass]:
-        batches: dict[tuple[Shape, tuple[str, ...]], PodClass] = {}
+    def classify(self, members: Iterable[Member]) -> list[PodClass]:
+        """Sort the members into classes of interchangeable pods, leaving out those that cannot be read."""
+        pod_classes: dict[tuple[Shape, tuple[str, ...]], PodClass] = {}
         for member in members:
             assert member.membership is not None
             if not member.pod.problem:
                 pod = self._sizes.sized(member.pod)
                 key = (self._shapes.of(pod, self._node_cache.selected_label_keys), enclosing_sets(member.membership))
-                if key not in batches:
-                    batches[key] = PodClass(*key)
-                batches[key].pods.append(pod)
-        return list(batches.values())
+                if key not in pod_classes:
+                    pod_classes[key] = PodClass(*key)
+                pod_classes[key].pods.append(pod)
+        return list(pod_classes.values())
 
     def request(self, unit: SchedulingUnit) -> PlacementRequest:
-        """Ask for all its readable members."""
+        """Return the request for all of the unit's readable members."""
         pending, basis = unit.pending, (self._node_cache.selected_label_keys, self._sizes.revision)
-        if unit.batches is None or unit.batches[0] != basis:
-            unit.batches = basis, self.batches(unit.members)
+        if unit.cached_classes is None or unit.cached_classes[0] != basis:
+            unit.cached_classes = basis, self.classify(unit.members)
         anchors = self.anchors(pending.key) if pending.topology and pending.begun else ()
-        return PlacementRequest(unit.batches[1], pending.shortfall, pending.topology, anchors)
+        return PlacementRequest(unit.cached_classes[1], pending.shortfall, pending.topology, anchors)
 
     def allot(self, pod: Pod, node: str) -> Allotment:
-        row = self._node_cache.table.rows.get(node)
-        return (
-            ()
-            if row is None
-            else self._rules.allot(pod, self._shapes.of(pod, self._node_cache.selected_label_keys), row)
-        )
+        """Return the devices and volumes that the pod would be given on a node."""
+        if (row := self._node_cache.table.rows.get(node)) is None:
+            return ()
+        return self._rules.allot(pod, self._shapes.of(pod, self._node_cache.selected_label_keys), row)
 
     def anchors(self, workload: str) -> tuple[str, ...]:
+        """Name the nodes that the workload runs on, whose topology domain its other pods must join."""
         running = (member.pod for member in self._node_cache.state.workloads[workload].running())
         return tuple(dict.fromkeys(pod.node for pod in running if pod.key not in self._node_cache.removed))
 
     def precheck(self, pending: PendingWorkload, request: PlacementRequest) -> PlacementRequest | Cause:
         """Leave out the members that a precheck holds back or, if the rest are too few, return the cause."""
-        obstacles = {batch: self._rules.obstacle(batch.pods[0], batch.shape) for batch in request.batches}
-        if not any(obstacles.values()):
+        causes = {each: self._rules.precheck(each.pods[0], each.shape) for each in request.pod_classes}
+        if not any(causes.values()):
             return request
-        able = [batch for batch in request.batches if obstacles[batch] is None]
+        passed = [each for each in request.pod_classes if causes[each] is None]
         for name, missing in request.missing.items():
-            if sum(len(batch.pods) for batch in able if name in batch.sets) < missing:
-                batch, cause = next(
-                    (batch, cause) for batch, cause in obstacles.items() if cause and name in batch.sets
-                )
-                lead = f"{pending.title} waits for {batch.pods[0].name}: " if pending.shortfall else ""
+            if sum(len(each.pods) for each in passed if name in each.sets) < missing:
+                pod, cause = next((each.pods[0], why) for each, why in causes.items() if why and name in each.sets)
+                lead = f"{pending.title} waits for {pod.name}: " if pending.shortfall else ""
                 return Cause(cause.reason, lead + cause.message)
-        return PlacementRequest(able, request.shortfall, request.topology, request.anchors)
+        return PlacementRequest(passed, request.shortfall, request.topology, request.anchors)
 
     def place(
-        self, request: PlacementRequest, quota_filter: QuotaFilter | None, hidden: frozenset[str]
+        self, request: PlacementRequest, quota_filter: QuotaFilter | None, ignored_holds: frozenset[str]
     ) -> tuple[Binding, ...] | NoFit:
-        """`hidden` names the holds that the memo is not showing."""
-        setting = (hidden, quota_filter.key if quota_filter else None)
-        if self._failures and (known := self._failures.get((request.signature, setting))):
+        """Find nodes for the request. The caller has already applied all holds but the ignored to the node cache."""
+        setting = (ignored_holds, quota_filter.key if quota_filter else None)
+        if self._no_fits and (known := self._no_fits.get((request.signature, setting))):
             return known
         if bindings := self._node_finder.fit(request, quota_filter):
             return bindings
-        if len(self._failures) >= _MOST_FAILURES:
-            self._failures.clear()
-        failure = self._failures[request.signature, setting] = self._lack_of_nodes(request)
+        if len(self._no_fits) >= _MOST_NO_FITS:
+            self._no_fits.clear()
+        failure = self._no_fits[request.signature, setting] = self._lack_of_nodes(request)
         return failure
 
     def _lack_of_nodes(self, request: PlacementRequest) -> NoFit:
-        first, needs_free = request.batches[0], None
+        """Work out which changes could help a request that has just failed."""
+        classes, needs_free = request.pod_classes, None
         if not request.shortfall:
-            # If each node refused the pod by itself, only one that changed and now has its requests can help.
-            local = [each for each in first.shape.filters if each.cache_key]
-            if (
-                any(each.rule.enforces_requests for each in local)
-                and not self._rules.feasible(first.pods[0], local).any()
-            ):
-                needs_free = first.pods[0].requests
-        helpable = ((each, batch) for batch in request.batches for each in batch.shape.filters if can_be_helped(each))
+            # If each node refused the pod by itself, only one that changed and now has its requests free can help.
+            pod, local = classes[0].pods[0], [each for each in classes[0].shape.filters if each.cache_key]
+            if enforce_requests(local) and not self._rules.feasible(pod, local).any():
+                needs_free = pod.requests
+        filters = ((applied, each.pods[0]) for each in classes for applied in each.shape.filters)
         return NoFit(
             gave_up=self._node_finder.gave_up,
             # A gang's search tries one pick of devices for each member, and any change may lead to others.
-            undeclared=bool(request.shortfall) and any(batch.shape.allotters for batch in request.batches),
-            retry_on_room=True,
+            undeclared=bool(request.shortfall) and any(each.shape.allotters for each in classes),
+            retry_on_capacity=True,
             needs_free=needs_free,
-            retry_on_arrival=tuple((each.rule.helped_by, batch.pods[0]) for each, batch in helpable),
+            retry_on_placement=tuple((each.rule.helped_by, pod) for each, pod in filters if can_be_helped(each)),
         ).watching(request.rules())
 
-    def dead_end(
+    def explain(
         self, request: PlacementRequest, no_fit: NoFit, quota_filter: QuotaFilter | None
     ) -> tuple[int, str, Counter[tuple[str, str]]]:
         """Return how many pods fit, the name of one that does not, and how many nodes refuse that for each reason."""
-        if no_fit not in self._dead_ends:
-            self._dead_ends[no_fit] = self._at_dead_end(request, quota_filter, self._rules.objections)
-        fitted, at, refusals = self._dead_ends[no_fit]
-        return fitted, request.batches[at].pods[-1].name, refusals
+        if no_fit not in self._explanations:
+            self._explanations[no_fit] = self._ask_about_unplaced(request, quota_filter, self._rules.refusal_counts)
+        fitted, at, refusals = self._explanations[no_fit]
+        return fitted, request.pod_classes[at].pods[-1].name, refusals
 
     def fit_errors(self, request: PlacementRequest, quota_filter: QuotaFilter | None) -> FitErrors:
-        return self._at_dead_end(request, quota_filter, self._rules.fit_errors)[2]
+        return self._ask_about_unplaced(request, quota_filter, self._rules.fit_errors)[2]
 
-    def objections(self, request: PlacementRequest, quota_filter: QuotaFilter | None) -> Counter[tuple[str, str]]:
-        return self._at_dead_end(request, quota_filter, self._rules.objections)[2]
+    def refusal_counts(self, request: PlacementRequest, quota_filter: QuotaFilter | None) -> Counter[tuple[str, str]]:
+        return self._ask_about_unplaced(request, quota_filter, self._rules.refusal_counts)[2]
 
-    def _at_dead_end(
+    def _ask_about_unplaced(
         self, request: PlacementRequest, quota_filter: QuotaFilter | None, question: Callable[[Pod, Shape], T]
     ) -> tuple[int, int, T]:
-        """Place as many members as go greedily, and ask about one that does not."""
-        confining = None
+        """Place members greedily until one does not fit, and ask the question about that one.
+
+        Return how many were placed, the index of that one's class, and the answer.
+        """
+        domain_filter = None
         if request.topology and (labels := " and ".join(request.topology.required)):
             which = "that the workload runs in" if request.anchors else "with the most room"
-            domain = self._node_finder.domains(request, quota_filter).roomiest()
+            domain = self._node_finder.domains(request, quota_filter).largest()
             reason = f"were not in the {labels} {which}" if domain.any() else f"didn't have the label {labels}"
-            confining = within(domain, Refusal(f"node(s) {reason}"))
+            domain_filter = filter_for_domain(domain, Refusal(f"node(s) {reason}"))
         with self._node_cache.trial():
-            search = self._node_finder.search(request, quota_filter, confining)
-            stuck = search.place_greedily() or search.batches[0]
-            at = next(at for at, batch in enumerate(request.batches) if batch.pods is stuck.pods)
-            return len(self._node_cache.tentative), at, question(stuck.pods[-1], stuck.shape)
+            search = self._node_finder.search(request, quota_filter, domain_filter)
+            unplaced = search.place_greedily() or search.pod_classes[0]
+            at = next(at for at, each in enumerate(request.pod_classes) if each.pods is unplaced.pods)
+            return len(self._node_cache.tentative), at, question(unplaced.pods[-1], unplaced.shape)

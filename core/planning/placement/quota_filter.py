@@ -1,4 +1,4 @@
-"""The limits that depend on where pods go, or on which of a gang's members do, as a filter."""
+"""Quota as a node filter, for the limits that depend on where pods go, or on which of a gang's members start."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,21 +16,28 @@ from moorage.core.planning.placement.shapes import Applied, AppliedFilter
 
 
 class QuotaFilter:
+    """Keeps pods off the nodes of a pool once they would exceed what is `left` of a limit there.
+
+    Filters with equal `key`s refuse the same nodes.
+    """
+
     def __init__(self, left: Mapping[Account, int], capacity: Capacity) -> None:
         self._left = left
         self._capacity = capacity
         self.key: Hashable = tuple(sorted(left.items()))
 
     def on(self, node_cache: NodeCache) -> AppliedFilter:
-        """It counts the pods that are placed in this memo from here on."""
+        """Return the filter for one search. It counts the pods that are placed in this cache from here on."""
         depth, table = len(node_cache.tentative), node_cache.table
         masks: dict[str, Mask] = {}
         for name in sorted({pool for pool, _ in self._left}):
             masks[name] = np.ones(len(table), np.bool_)
-            for key, value in self._capacity.pools[name].labels.items() if name else ():
+            labels = {} if name == CLUSTER else self._capacity.pools[name].labels
+            for key, value in labels.items():
                 masks[name] &= table.label(key).codes == table.label(key).numbers.get(value, len(table))
 
         def most_of(pods: Sequence[Pod]) -> Iterator[tuple[str, int]]:
+            """Yield each limit's pool, with at most how many more such pods the limit allows."""
             placed = [(self._capacity.region(pod.node), cost_of(pod)) for pod in node_cache.tentative[depth:]]
             for (pool, resource), left in sorted(self._left.items()):
                 if amount := min(cost_of(pod).get(resource, 0) for pod in pods):
@@ -39,10 +46,8 @@ class QuotaFilter:
 
         def check(pod: Pod, *_: Any) -> Iterator[tuple[Refusal, Mask]]:
             for pool in dict.fromkeys(pool for pool, most in most_of([pod]) if not most):
-                yield (
-                    Refusal("node(s) were beyond the quota that is left" + (f" in pool {pool}" if pool else "")),
-                    masks[pool],
-                )
+                where = f" in pool {pool}" if pool else ""
+                yield Refusal(f"node(s) were beyond the quota that is left{where}"), masks[pool]
 
         def room(copies: Sequence[tuple[Pod, int]], slots: IntArray, *_: Any) -> int:
             mosts: dict[str, int] = {}

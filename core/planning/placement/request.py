@@ -1,6 +1,6 @@
-"""A gang's interchangeable members, and which of them can make way for which.
+"""The pods that a unit asks to have placed, in classes of interchangeable ones.
 
-What a candidate asks of the nodes. Equal asks fit or fail together.
+One class helps another if placing its pods might lift a filter's refusal of the other's, as with pod affinity.
 """
 
 from collections import Counter, defaultdict
@@ -8,7 +8,7 @@ from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from moorage.core.errors import PluginError
+from moorage.core.errors import blame
 from moorage.core.framework.plugin import names_of
 from moorage.core.framework.rules import Depends, Rule, nobody
 from moorage.core.model.gpus import cost_of
@@ -20,13 +20,19 @@ from moorage.core.planning.placement.shapes import AppliedFilter, Shape, inputs_
 
 @dataclass(eq=False)
 class PodClass:
-    """Interchangeable members: one shape, in the same pod sets."""
+    """A unit's interchangeable pods: they have one shape, and are in the same pod sets.
+
+    Attributes:
+        sets: Those pod sets, the innermost first.
+        placed: How many of them a search has placed so far.
+        helpers: For each filter, the classes whose placing might lift its refusals.
+        helps: It is among the helpers of some class.
+    """
 
     shape: Shape
     sets: tuple[str, ...]
     pods: list[Pod] = field(default_factory=list)
     placed: int = 0
-    # The batches whose placing might lift each filter's refusals.
     helpers: dict[AppliedFilter, list["PodClass"]] = field(default_factory=dict)
     helps: bool = False
 
@@ -50,36 +56,45 @@ class PodClass:
             if not any(helper.left and helper not in except_by for helper in self.helpers.get(applied, ()))
         ]
 
+    def filters_never_helped(self) -> list[AppliedFilter]:
+        """Return the filters whose refusals the placing of no pod at all can lift."""
+        return [applied for applied in self.shape.filters if not can_be_helped(applied)]
+
+
+def enforce_requests(filters: Iterable[AppliedFilter]) -> bool:
+    """Say whether one of these filters refuses every node on which a pod's requests are not free."""
+    return any(applied.rule.enforces_requests for applied in filters)
+
 
 def can_be_helped(applied: AppliedFilter) -> bool:
+    """Say whether placing another pod might lift the filter's refusal."""
     return applied.rule.depends is not Depends.NODE and applied.rule.helped_by is not nobody
 
 
-def find_helpers(batches: Sequence[PodClass], label_keys: frozenset[str]) -> None:
-    subjects: dict[Rule, list[tuple[PodClass, AppliedFilter]]] = defaultdict(list)
-    for batch in batches:
-        for applied in filter(can_be_helped, batch.shape.filters):
-            subjects[applied.rule].append((batch, applied))
-    for rule, applications in subjects.items():
-        # Members with a volume each are a batch each, yet look alike to most rules, which are then asked only once.
-        looks = {batch: inputs_of(rule, batch.pods[0], label_keys) for batch in batches}
+def find_helpers(pod_classes: Sequence[PodClass], label_keys: frozenset[str]) -> None:
+    """Fill in `helpers` and `helps` for a gang's classes."""
+    applications_of: dict[Rule, list[tuple[PodClass, AppliedFilter]]] = defaultdict(list)
+    for pod_class in pod_classes:
+        for applied in filter(can_be_helped, pod_class.shape.filters):
+            applications_of[applied.rule].append((pod_class, applied))
+    for rule, applications in applications_of.items():
+        # Pods with a volume each are a class each, yet look alike to most rules, which are then asked only once.
+        inputs = {pod_class: inputs_of(rule, pod_class.pods[0], label_keys) for pod_class in pod_classes}
         alike: dict[bytes, list[PodClass]] = defaultdict(list)
-        for batch, look in looks.items():
-            alike[look].append(batch)
+        for pod_class, key in inputs.items():
+            alike[key].append(pod_class)
         found: dict[bytes, list[PodClass]] = {}
-        for batch, applied in applications:
-            if (look := looks[batch]) not in found:
-                found[look] = _helpers_of(batch.pods[0], applied, alike.values())
-            if found[look]:
-                batch.helpers[applied] = found[look]
+        for pod_class, applied in applications:
+            if (key := inputs[pod_class]) not in found:
+                found[key] = _helpers_of(pod_class.pods[0], applied, alike.values())
+            if found[key]:
+                pod_class.helpers[applied] = found[key]
 
 
-def _helpers_of(pod: Pod, applied: AppliedFilter, kinds: Iterable[list[PodClass]]) -> list[PodClass]:
-    try:
-        helping = [kind for kind in kinds if applied.rule.helped_by(pod, kind[-1].pods[-1])]
-    except Exception as error:
-        raise PluginError(applied.plugin, error) from error
-    helpers = [batch for kind in helping for batch in kind]
+def _helpers_of(pod: Pod, applied: AppliedFilter, groups: Iterable[list[PodClass]]) -> list[PodClass]:
+    with blame(applied.plugin):
+        helping = [group for group in groups if applied.rule.helped_by(pod, group[-1].pods[-1])]
+    helpers = [pod_class for group in helping for pod_class in group]
     for helper in helpers:
         helper.helps = True
     return helpers
@@ -87,30 +102,35 @@ def _helpers_of(pod: Pod, applied: AppliedFilter, kinds: Iterable[list[PodClass]
 
 @dataclass(eq=False)
 class PlacementRequest:
-    # Templates, from which no pod is ever placed.
-    batches: Sequence[PodClass]
-    # Empty for one pod alone.
+    """The pods to place, and how many of them must fit.
+
+    Attributes:
+        pod_classes: Never changed. A search counts its placements in the copies that `fresh` makes.
+        shortfall: How many pods must start together in each pod set. It is empty for one pod alone.
+        anchors: The nodes that the workload's other members run on, if it has a topology.
+        exempt: The pod sets that the topology does not apply to.
+    """
+
+    pod_classes: Sequence[PodClass]
     shortfall: Mapping[str, int]
     topology: Topology | None = None
-    # Where the workload's other members run, if it has a topology.
     anchors: tuple[str, ...] = ()
-    # The pod sets that the topology does not bind.
     exempt: tuple[str, ...] = ()
 
     @cached_property
     def signature(self) -> Hashable:
-        batches = ((batch.shape, batch.sets, len(batch.pods)) for batch in self.batches)
-        return (tuple(self.shortfall.items()), self.topology, self.anchors, self.exempt, *batches)
+        """A cache key: requests with equal signatures fit or fail together."""
+        pod_classes = ((pod_class.shape, pod_class.sets, len(pod_class.pods)) for pod_class in self.pod_classes)
+        return (tuple(self.shortfall.items()), self.topology, self.anchors, self.exempt, *pod_classes)
 
     @cached_property
     def confined(self) -> "PlacementRequest":
-        """The part that the topology binds. Only an ask for all of its members has another."""
+        """The part that the topology applies to. A request with exempt sets always needs all of its pods."""
         if not self.exempt:
             return self
-        batches = [batch for batch in self.batches if batch.sets[0] not in self.exempt]
-        return PlacementRequest(
-            batches, {WHOLE: sum(len(batch.pods) for batch in batches)}, self.topology, self.anchors
-        )
+        pod_classes = [each for each in self.pod_classes if each.sets[0] not in self.exempt]
+        shortfall = {WHOLE: sum(len(each.pods) for each in pod_classes)}
+        return PlacementRequest(pod_classes, shortfall, self.topology, self.anchors)
 
     @property
     def missing(self) -> Mapping[str, int]:
@@ -118,34 +138,40 @@ class PlacementRequest:
 
     @property
     def size(self) -> int:
+        """The least number of pods that must be placed."""
         return max(self.missing.values())
 
     def pods(self) -> Iterator[Pod]:
-        return (pod for batch in self.batches for pod in batch.pods)
+        return (pod for pod_class in self.pod_classes for pod in pod_class.pods)
+
+    def samples(self) -> Iterator[Pod]:
+        """Yield one pod of each class."""
+        return (each.pods[0] for each in self.pod_classes)
 
     def rules(self) -> Iterator[Rule]:
-        shapes = (batch.shape for batch in self.batches)
+        shapes = (pod_class.shape for pod_class in self.pod_classes)
         return (applied.rule for shape in shapes for applied in (*shape.prechecks, *shape.filters, *shape.allotters))
 
     def uses(self) -> set[str]:
+        """Name the kinds and the slices that its rules read."""
         return set().union(*(names_of(rule.uses) for rule in self.rules()))
 
     def fresh(
-        self, quota_filter: AppliedFilter | None = None, confining: AppliedFilter | None = None
+        self, quota_filter: AppliedFilter | None = None, domain_filter: AppliedFilter | None = None
     ) -> list[PodClass]:
-        """Return batches to search with, which these filters bind too."""
-        batches = []
-        for each in self.batches:
-            more = tuple(filter(None, (quota_filter, None if each.sets[0] in self.exempt else confining)))
+        """Return copies of the classes for one search, with these filters added."""
+        pod_classes = []
+        for each in self.pod_classes:
+            more = tuple(filter(None, (quota_filter, None if each.sets[0] in self.exempt else domain_filter)))
             shape = replace(each.shape, filters=(*each.shape.filters, *more)) if more else each.shape
-            batches.append(PodClass(shape, each.sets, each.pods))
-        return batches
+            pod_classes.append(PodClass(shape, each.sets, each.pods))
+        return pod_classes
 
     def minimum(self, resource: str = "pods") -> list[Pod]:
         """Choose the members that meet the minimum with the least of a resource: the innermost sets first."""
-        members = [(pod, batch.sets) for batch in self.batches for pod in batch.pods]
+        members = [(pod, pod_class.sets) for pod_class in self.pod_classes for pod in pod_class.pods]
         members.sort(key=lambda member: cost_of(member[0]).get(resource, 0))
-        depths = {name: len(batch.sets) - at for batch in self.batches for at, name in enumerate(batch.sets)}
+        depths = {name: len(each.sets) - at for each in self.pod_classes for at, name in enumerate(each.sets)}
         missing, chosen = Counter(self.missing), dict[str, Pod]()
         for name in sorted(missing, key=lambda name: -depths.get(name, 0)):
             for pod, sets in members:
@@ -154,26 +180,27 @@ class PlacementRequest:
                     chosen[pod.name] = pod
         return list(chosen.values())
 
-    def needed_of(self, batch: PodClass) -> int:
-        """Return how many of the batch must start, even if all the others do."""
-        others = [other for other in self.batches if other is not batch]
+    def needed_of(self, pod_class: PodClass) -> int:
+        """Return how many of the class must start, even if all the others do."""
+        others = [other for other in self.pod_classes if other is not pod_class]
         return max(
             self.missing.get(name, 0) - sum(len(other.pods) for other in others if name in other.sets)
-            for name in batch.sets
+            for name in pod_class.sets
         )
 
     @property
     def requests(self) -> Resources:
         """The least quota that it could take, resource by resource."""
-        return self._least if self.shortfall else cost_of(self.batches[0].pods[0])
+        return self._least if self.shortfall else cost_of(self.pod_classes[0].pods[0])
 
     @cached_property
     def most(self) -> Resources:
+        """The quota that all of its pods together would take."""
         return total(map(cost_of, self.pods()))
 
     @cached_property
     def _least(self) -> Resources:
-        if self.size >= sum(len(batch.pods) for batch in self.batches):
+        if self.size >= sum(len(pod_class.pods) for pod_class in self.pod_classes):
             return self.most
         least = {name: sum(cost_of(pod).get(name, 0) for pod in self.minimum(name)) for name in self.most}
         return {name: amount for name, amount in least.items() if amount}

@@ -1,6 +1,6 @@
-"""Asks filters and scorers, and remembers each answer until what it depends on changes. Part of the memo.
+"""Runs the plugins' rules for one pod: where it may go, where it goes best, and why it cannot go elsewhere.
 
-Combines the rules' answers about one pod: where it may go, where it goes best, and why it cannot.
+`RuleRunner` combines the rules' answers. `RuleCache` keeps each answer until what it depends on changes.
 """
 
 import operator
@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from moorage.core.errors import PluginError
+from moorage.core.errors import PluginError, blame
 from moorage.core.framework.fit_errors import FitError, FitErrors
 from moorage.core.framework.plugin import names_of
 from moorage.core.framework.rules import (
@@ -38,8 +38,8 @@ from moorage.core.planning.placement.shapes import Applied, AppliedFilter, Shape
 # Answers kept, over all columns. Each takes up to 17 bytes.
 _MOST_CELLS = 3_000_000
 _MOST_COLUMNS = 4096
-# Many shapes are one job's alone. Their columns go after so many changes to nodes, and do not slowly fill the cache.
-_UNASKED_TICKS = 50_000
+# Many shapes belong to one job only. A column is dropped once it has been unused for so many changes to nodes.
+_UNUSED_TICKS = 50_000
 _NEVER = -1
 _NO_ROWS = np.zeros(0, np.int64)
 
@@ -49,21 +49,28 @@ _ARRAY_RULES = (ArrayFilter, ArrayScorer)
 
 @dataclass(slots=True)
 class _Column:
-    """One rule's answers for one set of inputs: a score for each node, or whether it passes."""
+    """One rule's cached answers for all nodes, about the pods that agree in what it reads.
+
+    Attributes:
+        values: Each node's score, or whether it passes.
+        answered: The table's clock when each row was answered. It is not kept for array rules.
+        all_answered: The table's clock when every row was last up to date.
+        refusals: A plain filter's refusals. An array filter is simply run again for them.
+        matters: False while every node has passed, or scored 0. Most rules have nothing to say about most pods.
+        last_used: The table's clock when it was last read.
+    """
 
     values: NDArray[Any]
-    # The table's clock when each row was answered (kept for plain rules only), and when all last were.
     answered: IntArray
     all_answered: int
-    # A plain filter's refusals. An array filter is simply asked again.
     refusals: NDArray[np.object_] | None
-    # False while every node has passed, or scored 0. Most rules have nothing to say about most pods.
-    tells: bool = False
-    # The table's clock when it was last asked for.
-    asked: int = 0
+    matters: bool = False
+    last_used: int = 0
 
 
 class RuleCache:
+    """A least-recently-used cache of the rules' answers. A rule runs again only for the nodes that have changed."""
+
     def __init__(self, node_cache: NodeCache, view: View) -> None:
         self._node_cache = node_cache
         self._table = node_cache.table
@@ -73,15 +80,15 @@ class RuleCache:
         self._used: set[str] = set()
 
     def catch_up(self, changes: Changes) -> None:
-        if changes.touched & self._used:
-            for key in [key for key in self._columns if names_of(key[0].uses) & changes.touched]:
+        if changes.kinds & self._used:
+            for key in [key for key in self._columns if names_of(key[0].uses) & changes.kinds]:
                 del self._columns[key]
         if (former := changes.former_rows) is not None:
-            # Array rules answer anew at little cost. Plain ones keep what they said of the nodes that stay.
+            # The rows have moved. Array rules are cheap to run again, so only plain rules' answers are carried over.
             kept = [(key, column) for key, column in self._columns.items() if isinstance(key[0], Filter | Scorer)]
-            self._columns = OrderedDict((key, _rearranged(column, former)) for key, column in kept)
+            self._columns = OrderedDict((key, _renumbered(column, former)) for key, column in kept)
 
-    def ask(self, applied: Applied[AnyRule], pod: Pod, wanted: Mask) -> NDArray[Any] | None:
+    def evaluate(self, applied: Applied[AnyRule], pod: Pod, wanted: Mask) -> NDArray[Any] | None:
         """Mark the nodes that pass a filter, or give a scorer's scores. Only wanted rows mean anything.
 
         None means that all pass, or that all score 0.
@@ -89,65 +96,64 @@ class RuleCache:
         rule = applied.rule
         try:
             if applied.cache_key is None and isinstance(rule, _ARRAY_RULES):
-                return self._ask_of_many(rule, pod, self._all_nodes)
+                return self._evaluate_nodes(rule, pod, self._all_nodes)
             column = self._up_to_date(applied, pod, wanted)
         except Exception as error:
             raise PluginError(applied.plugin, error) from error
-        return column.values if column.tells else None
+        return column.values if column.matters else None
 
     def refusals(self, applied: AppliedFilter, pod: Pod, wanted: Mask) -> dict[Refusal, list[int]]:
         """List the wanted rows that the filter refuses, by refusal."""
         refused: dict[Refusal, list[int]] = {}
-        try:
+        with blame(applied.plugin):
             if isinstance(applied.rule, ArrayFilter):
                 for refusal, mask in applied.rule.check(pod, self._all_nodes, self._view):
                     if rows := np.flatnonzero(mask & wanted).tolist():
                         refused[_checked(refusal)] = sorted({*refused.get(refusal, ()), *rows})
                 return refused
             column = self._up_to_date(applied, pod, wanted)
-        except Exception as error:
-            raise PluginError(applied.plugin, error) from error
         assert column.refusals is not None
         for row in np.flatnonzero(wanted & ~column.values).tolist():
             refused.setdefault(column.refusals[row], []).append(row)
         return refused
 
     def _up_to_date(self, applied: Applied[AnyRule], pod: Pod, wanted: Mask) -> _Column:
+        """Return the rule's column, having run the rule for the wanted rows that are out of date."""
         rule, table, column = applied.rule, self._table, self._column(applied)
         of_node = rule.depends is Depends.NODE
         clock, stamps = (table.node_clock, table.node_stamps) if of_node else (table.clock, table.load_stamps)
         if column.all_answered == clock:
             return column
         if isinstance(rule, _ARRAY_RULES):
-            # Whole arrays are copied much faster than all their rows are picked.
+            # For a new column, None stands for all rows: whole arrays are copied much faster than rows are picked.
             some = None if column.all_answered == _NEVER else (stamps > column.all_answered).nonzero()[0]
-            values = self._ask_of_many(rule, pod, Nodes(table, self._node_cache.index, some))
+            values = self._evaluate_nodes(rule, pod, Nodes(table, self._node_cache.index, some))
             column.values[... if some is None else some] = isinstance(rule, ArrayFilter) if values is None else values
-            column.tells |= values is not None
+            column.matters |= values is not None
             column.all_answered = clock
             return column
         stale = stamps > column.answered
         rows = (stale & wanted).nonzero()[0]
         for row in rows.tolist():
-            self._ask_of_one(rule, pod, row, column)
+            self._evaluate_node(rule, pod, row, column)
         column.answered[rows] = clock
         if len(rows) == np.count_nonzero(stale):
             column.all_answered = clock
         return column
 
-    def _ask_of_one(self, rule: Filter | Scorer, pod: Pod, row: int, column: _Column) -> None:
+    def _evaluate_node(self, rule: Filter | Scorer, pod: Pod, row: int, column: _Column) -> None:
         node = node_info(self._table, row)
         if isinstance(rule, Scorer):
             column.values[row] = operator.index(rule.score(pod, node, self._view))
-            column.tells = True
+            column.matters = True
             return
         assert column.refusals is not None
         refusal = rule.check(pod, node, self._view)
         column.refusals[row] = None if refusal is None else _checked(refusal)
         column.values[row] = refusal is None
-        column.tells |= refusal is not None
+        column.matters |= refusal is not None
 
-    def _ask_of_many(self, rule: ArrayFilter | ArrayScorer, pod: Pod, nodes: Nodes) -> NDArray[Any] | None:
+    def _evaluate_nodes(self, rule: ArrayFilter | ArrayScorer, pod: Pod, nodes: Nodes) -> NDArray[Any] | None:
         if isinstance(rule, ArrayScorer):
             scores = rule.score(pod, nodes, self._view)
             return None if scores is None else _sized(scores.astype(np.int64, casting="safe", copy=False), nodes)
@@ -159,21 +165,20 @@ class RuleCache:
         return None if refused is None else ~refused
 
     def _column(self, applied: Applied[AnyRule]) -> _Column:
+        """Return the cached column, or else a blank one, for which old ones may be evicted."""
         if (key := applied.cache_key) is None:
             return _blank_column(applied.rule, len(self._table))
         if column := self._columns.get(key):
             self._columns.move_to_end(key)
-            column.asked = self._table.clock
+            column.last_used = self._table.clock
             return column
-        most, forgotten = (
-            min(_MOST_COLUMNS, _MOST_CELLS // max(len(self._table), 1)),
-            self._table.clock - _UNASKED_TICKS,
-        )
-        while self._columns and (len(self._columns) >= most or next(iter(self._columns.values())).asked < forgotten):
+        most = min(_MOST_COLUMNS, _MOST_CELLS // max(len(self._table), 1))
+        cutoff = self._table.clock - _UNUSED_TICKS
+        while self._columns and (len(self._columns) >= most or next(iter(self._columns.values())).last_used < cutoff):
             self._columns.popitem(last=False)
         self._used |= names_of(applied.rule.uses)
         column = self._columns[key] = _blank_column(applied.rule, len(self._table))
-        column.asked = self._table.clock
+        column.last_used = self._table.clock
         return column
 
 
@@ -183,14 +188,15 @@ def _blank_column(rule: AnyRule, size: int) -> _Column:
     return _Column(values, answered, _NEVER, np.full(size, None, object) if isinstance(rule, Filter) else None)
 
 
-def _rearranged(column: _Column, former: IntArray) -> _Column:
+def _renumbered(column: _Column, former: IntArray) -> _Column:
+    """Return the column for a table whose rows have moved. `former` has each row's old number, or -1."""
+
     def moved(array: NDArray[Any], blank: Any) -> NDArray[Any]:
         return np.append(array, np.array([blank], array.dtype))[former]
 
     refusals = None if column.refusals is None else moved(column.refusals, None)
-    return _Column(
-        moved(column.values, 0), moved(column.answered, _NEVER), _NEVER, refusals, column.tells, column.asked
-    )
+    values, answered = moved(column.values, 0), moved(column.answered, _NEVER)
+    return _Column(values, answered, _NEVER, refusals, column.matters, column.last_used)
 
 
 def _checked(refusal: object) -> Refusal:
@@ -211,53 +217,56 @@ _ANY_NUMBER = 2**20
 
 
 class RuleRunner:
+    """Runs the prechecks, filters, scorers and allotters for one pod, like kube-scheduler's framework.
+
+    Nodes are given as rows of the node table. A node's slots are at most how many pods of some shape it can take.
+    """
+
     def __init__(self, node_cache: NodeCache, view: View) -> None:
         self._node_cache = node_cache
         self._table = node_cache.table
         self._view = view
-        self.answers = RuleCache(node_cache, self._view)
+        self.cache = RuleCache(node_cache, self._view)
 
-    def obstacle(self, pod: Pod, shape: Shape) -> Cause | None:
+    def precheck(self, pod: Pod, shape: Shape) -> Cause | None:
         """Return what holds the pod back whatever the node."""
         for applied in shape.prechecks:
-            try:
+            with blame(applied.plugin):
                 cause = applied.rule.check(pod, self._view)
                 if not isinstance(cause, Cause | None):
                     raise TypeError(f"a precheck must return a Cause or None, not {cause!r}")
-            except Exception as error:
-                raise PluginError(applied.plugin, error) from error
             if cause is not None:
                 return cause
         return None
 
     def feasible(self, pod: Pod, filters: Iterable[AppliedFilter]) -> Mask:
+        """Mark the nodes that pass all these filters."""
         feasible = self._table.in_pool.copy()
         for applied in filters:
-            if (passes := self.answers.ask(applied, pod, feasible)) is not None:
+            if (passes := self.cache.evaluate(applied, pod, feasible)) is not None:
                 feasible &= passes
         return feasible
 
     def best(self, pod: Pod, shape: Shape, feasible: Mask) -> int | None:
-        """Return the row that was held for the pod, or else the best. A tie goes to the first name."""
+        """Return the row of the pod's nominated node if that is feasible, or else the best. Names break ties."""
         if pod.nominated and (row := self._table.rows.get(pod.nominated)) is not None and feasible[row]:
             return row
         rows = feasible.nonzero()[0]
         return int(rows[self._scores(pod, shape, feasible, rows).argmax()]) if len(rows) else None
 
     def allot(self, pod: Pod, shape: Shape, row: int) -> Allotment:
+        """Pick the pod's devices and volumes on a node."""
         picks: dict[str, str] = {}
         for applied in shape.allotters:
-            try:
-                picks |= applied.rule.allot(
-                    pod, Nodes(self._table, self._node_cache.index, np.array([row])), self._view
-                )
+            node = Nodes(self._table, self._node_cache.index, np.array([row]))
+            with blame(applied.plugin):
+                picks |= applied.rule.allot(pod, node, self._view)
                 if not all(isinstance(each, str) for pick in picks.items() for each in pick):
                     raise TypeError(f"an allotter must return text for text, not {picks!r}")
-            except Exception as error:
-                raise PluginError(applied.plugin, error) from error
         return tuple(sorted(picks.items())) if picks else ()
 
     def ranking(self, pod: Pod, shape: Shape, feasible: Mask) -> IntArray:
+        """List the feasible rows, the best first."""
         rows = feasible.nonzero()[0]
         return rows[np.argsort(-self._scores(pod, shape, feasible, rows), kind="stable")] if len(rows) else rows
 
@@ -265,7 +274,7 @@ class RuleRunner:
         total = np.zeros(len(rows), np.int64)
         for applied in shape.scorers:
             rule = applied.rule
-            if not rule.weight or (raw := self.answers.ask(applied, pod, feasible)) is None:
+            if not rule.weight or (raw := self.cache.evaluate(applied, pod, feasible)) is None:
                 continue
             try:
                 scores = rule.normalize(raw[rows]) if rule.normalize else raw[rows]
@@ -274,7 +283,7 @@ class RuleRunner:
                 raise PluginError(applied.plugin, error) from error
         return total
 
-    def room(self, copies: Sequence[tuple[Pod, int]], filters: Iterable[AppliedFilter], feasible: Mask) -> int:
+    def max_pods(self, copies: Sequence[tuple[Pod, int]], filters: Iterable[AppliedFilter], feasible: Mask) -> int:
         """Return at most how many of these pods the feasible nodes can take together."""
         most, slots = self._bounds(copies, filters, feasible)
         return min(most, int(slots.sum()))
@@ -286,6 +295,7 @@ class RuleRunner:
     def _bounds(
         self, copies: Sequence[tuple[Pod, int]], filters: Iterable[AppliedFilter], feasible: Mask
     ) -> tuple[int, IntArray]:
+        """Ask each filter's `room` for an upper bound on these pods: in all, and on each node."""
         most = sum(count for _, count in copies)
         slots = feasible * most
         bounding = [applied for applied in filters if applied.rule.room]
@@ -305,29 +315,27 @@ class RuleRunner:
         self, applied: AppliedFilter, copies: Sequence[tuple[Pod, int]], slots: IntArray
     ) -> IntArray | int | None:
         assert applied.rule.room is not None
-        try:
+        with blame(applied.plugin):
             bound = applied.rule.room(copies, slots.copy(), self._view.nodes, self._view)
             if isinstance(bound, np.ndarray):
                 return np.maximum(bound, np.zeros_like(slots), dtype=np.int64)
             return None if bound is None else int(bound)
-        except Exception as error:
-            raise PluginError(applied.plugin, error) from error
 
-    def curable(self, pod: Pod, filters: Iterable[AppliedFilter]) -> Mask:
-        """Mark the nodes on which no filter has a refusal that eviction could not lift."""
-        curable = self._table.in_pool.copy()
+    def resolvable(self, pod: Pod, filters: Iterable[AppliedFilter]) -> Mask:
+        """Mark the nodes that evictions might make feasible: not UnschedulableAndUnresolvable ones."""
+        resolvable = self._table.in_pool.copy()
         for applied in filters:
             if applied.rule.enforces_requests:
                 for resource, amount in pod.requests.items():
-                    curable &= self._table.allocatable(resource) >= amount
+                    resolvable &= self._table.allocatable(resource) >= amount
             elif applied.rule.depends is Depends.NODE:
-                curable &= self.feasible(pod, [applied])
+                resolvable &= self.feasible(pod, [applied])
             else:
-                for refusal, rows in self.answers.refusals(applied, pod, curable).items():
-                    curable[rows] &= refusal.eviction_helps
-        return curable
+                for refusal, rows in self.cache.refusals(applied, pod, resolvable).items():
+                    resolvable[rows] &= refusal.eviction_helps
+        return resolvable
 
-    def objections(self, pod: Pod, shape: Shape) -> Counter[tuple[str, str]]:
+    def refusal_counts(self, pod: Pod, shape: Shape) -> Counter[tuple[str, str]]:
         """Count the nodes that refuse it, by plugin and reason."""
         counts: Counter[tuple[str, str]] = Counter()
         for applied, refusal, rows in self._refusals(pod, shape):
@@ -347,10 +355,8 @@ class RuleRunner:
         node = node_info(self._table, row)
         details = tuple(refusal.reason for refusal in refusals)
         if applied and applied.rule.detail:
-            try:
+            with blame(applied.plugin):
                 details = tuple(applied.rule.detail(pod, node))
-            except Exception as error:
-                raise PluginError(applied.plugin, error) from error
         return FitError(pod.key, node.node.name, tuple(refusals), details)
 
     def _refusals(self, pod: Pod, shape: Shape) -> Iterator[tuple[AppliedFilter | None, Refusal, list[int]]]:
@@ -359,6 +365,6 @@ class RuleRunner:
         if outside := np.flatnonzero(~remaining).tolist():
             yield None, OUTSIDE_POOL, outside
         for applied in shape.filters:
-            for refusal, rows in self.answers.refusals(applied, pod, remaining).items():
+            for refusal, rows in self.cache.refusals(applied, pod, remaining).items():
                 yield applied, refusal, rows
                 remaining[rows] = False

@@ -1,4 +1,7 @@
-"""A pod's shape: the rules that apply to it, and its values of the fields that they read."""
+"""A pod's shape: the rules that apply to it, and its values of the fields that those rules read.
+
+Pods of one shape get the same answers from every rule, so they share cached answers, and fit or fail together.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -34,11 +37,13 @@ _encode: Callable[[Any], bytes] = msgspec.msgpack.Encoder(order="deterministic")
 
 @dataclass(slots=True, eq=False)
 class Applied(Generic[R]):
-    """A rule as it applies to one shape."""
+    """A plugin's rule as it applies to one shape.
+
+    `cache_key` is the rule and what it reads of the pod, or None if its answers cannot be cached node by node.
+    """
 
     plugin: str
     rule: R
-    # The rule and what it reads of the pod, if its answers can be kept node by node.
     cache_key: tuple[Rule, bytes] | None
 
 
@@ -48,7 +53,7 @@ AppliedScorer = Applied[Scorer | ArrayScorer]
 
 @dataclass(frozen=True, eq=False)
 class Shape:
-    """Pods of one shape are interchangeable. Shapes are interned, so they compare by identity."""
+    """The rules for some interchangeable pods. Shapes are interned, so they compare by identity."""
 
     prechecks: tuple[Applied[Precheck], ...]
     filters: tuple[AppliedFilter, ...]
@@ -57,11 +62,15 @@ class Shape:
 
 
 @dataclass(frozen=True, eq=False)
-class _Family:
-    """The shapes to which the same rules apply."""
+class _RuleSet:
+    """The rules that apply to a pod, by their `when`. Many shapes share one.
+
+    Attributes:
+        fields: The fields of a pod that tell its shapes apart.
+        cached: The rules whose answers can be cached node by node, each with the fields that it reads.
+    """
 
     fields: tuple[str, ...]
-    # What each of those rules reads whose answers can be kept node by node.
     cached: Mapping[Rule, Iterable[str]]
     prechecks: Contributed[Precheck]
     filters: Contributed[Filter | ArrayFilter]
@@ -78,32 +87,34 @@ class _Family:
 
 
 class Shapes:
+    """Gives each pod its shape. A shape lives while it is in use, or is one of the most recent."""
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._rules: Contributed[Rule] = (*policy.prechecks, *policy.filters, *policy.scorers, *policy.allotters)
         self._conditional = [(plugin, rule, rule.when) for plugin, rule in self._rules if rule.when]
         # A filter that looks at other pods can tell two pods apart even if it applies to neither.
         self._always_read = _fields_read(rule for _, rule in policy.filters if rule.depends is not Depends.NODE)
-        self._families: dict[tuple[Rule, ...], _Family] = {}
-        self._interned: WeakValueDictionary[tuple[_Family, bytes], Shape] = WeakValueDictionary()
+        self._rule_sets: dict[tuple[Rule, ...], _RuleSet] = {}
+        self._interned: WeakValueDictionary[tuple[_RuleSet, bytes], Shape] = WeakValueDictionary()
         self._recent: deque[Shape] = deque(maxlen=_RECENT_SHAPES)
 
     def of(self, pod: Pod, selected_label_keys: frozenset[str]) -> Shape:
         exempt = self._rules_not_for(pod)
-        if (family := self._families.get(exempt)) is None:
-            family = self._families[exempt] = self._new_family(exempt)
-        key = (family, _inputs(pod, family.fields, selected_label_keys))
+        if (rule_set := self._rule_sets.get(exempt)) is None:
+            rule_set = self._rule_sets[exempt] = self._new_rule_set(exempt)
+        key = (rule_set, _inputs(pod, rule_set.fields, selected_label_keys))
         if (shape := self._interned.get(key)) is None:
-            shape = self._interned[key] = family.shape(pod, selected_label_keys)
+            shape = self._interned[key] = rule_set.shape(pod, selected_label_keys)
             self._recent.append(shape)
         return shape
 
-    def _new_family(self, exempt: tuple[Rule, ...]) -> _Family:
+    def _new_rule_set(self, exempt: tuple[Rule, ...]) -> _RuleSet:
         def applying(rules: Contributed[R]) -> Contributed[R]:
             return tuple((plugin, rule) for plugin, rule in rules if rule not in exempt)
 
         policy, rules = self._policy, [rule for _, rule in applying(self._rules)]
-        return _Family(
+        return _RuleSet(
             tuple(sorted(_fields_read(rules) | self._always_read)),
             {rule: rule.reads for rule in rules if rule.reads is not None and _is_local(rule)},
             applying(policy.prechecks),
@@ -128,10 +139,12 @@ def _fields_read(rules: Iterable[Rule]) -> set[str]:
 
 
 def inputs_of(rule: Rule, pod: Pod, selected_label_keys: frozenset[str]) -> bytes:
+    """Encode what the rule reads of the pod. Pods with equal bytes look the same to it."""
     return _inputs(pod, _ALL_FIELDS if rule.reads is None else rule.reads, selected_label_keys)
 
 
 def _is_local(rule: Rule) -> bool:
+    """Say whether the rule's answer for a node depends on no other node."""
     return isinstance(rule, NodeRule) and rule.depends in (Depends.NODE, Depends.LOAD)
 
 

@@ -1,4 +1,4 @@
-"""The topology domains that an ask could go to, the tightest first."""
+"""The topology domains, such as racks or zones, that a request could go to, the tightest first."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,9 @@ from moorage.core.planning.placement.shapes import Applied, AppliedFilter
 _OUTSIDE = Refusal("node(s) were outside the workload's topology domain")
 
 
-def within(mask: Mask | None, refusal: Refusal = _OUTSIDE) -> AppliedFilter | None:
+def filter_for_domain(mask: Mask | None, refusal: Refusal = _OUTSIDE) -> AppliedFilter | None:
+    """Return a filter that refuses the nodes outside the mask, or None if there is no mask."""
+
     def check(*_: Any) -> list[tuple[Refusal, Mask]]:
         return [] if mask is None else [(refusal, ~mask)]
 
@@ -24,22 +26,24 @@ def within(mask: Mask | None, refusal: Refusal = _OUTSIDE) -> AppliedFilter | No
 
 
 class Domains:
-    """At depth 0 a domain shares the required labels, and at each depth beyond, one more of the preferred.
+    """A request's topology domains. It iterates over them as node masks, in the order in which to try them.
 
-    It is given at most how many of each batch every node can take.
+    At depth 0 a domain's nodes share the required labels, and at each depth beyond, one more of the preferred. `slots`
+    has, for each pod class, at most how many of its pods each node can take. A domain's size is its slots for the main
+    class, which is the one with the most pods.
     """
 
     def __init__(self, request: PlacementRequest, table: NodeTable, slots: Sequence[IntArray]) -> None:
-        self._ask = request
+        self._request = request
         self._table = table
         self._slots = slots
         self._topology = request.topology or Topology()
-        # Members with a volume each are a batch each, yet compete for the same slots.
-        looks, alike = [each.tobytes() for each in slots], Counter[bytes]()
-        for look, batch in zip(looks, request.batches, strict=True):
-            alike[look] += len(batch.pods)
+        # Pods with a volume each are a class each, yet compete for the same slots, so they count as one here.
+        keys, alike = [each.tobytes() for each in slots], Counter[bytes]()
+        for key, pod_class in zip(keys, request.pod_classes, strict=True):
+            alike[key] += len(pod_class.pods)
         commonest, self._main_pods = alike.most_common(1)[0]
-        self._main = looks.index(commonest)
+        self._main = keys.index(commonest)
         self._anchors = [row for node in request.anchors if (row := table.rows.get(node)) is not None]
         self.depths = range(len(self._topology.preferred), -1, -1)
 
@@ -51,20 +55,20 @@ class Domains:
                 yield mask
 
     def viable(self, depth: int, by: IntArray | None = None) -> Iterator[Mask]:
-        """Yield those that could have room for it all, with the fewest slots first, or the least of `by`."""
+        """Yield the domains of a depth that could take the request: the smallest first, or by their sums of `by`."""
         codes = self._codes(depth)
         fitting = sum(
-            np.minimum(_sums(codes, slots), len(batch.pods))
-            for batch, slots in zip(self._ask.batches, self._slots, strict=True)
+            np.minimum(_sums(codes, slots), len(pod_class.pods))
+            for pod_class, slots in zip(self._request.pod_classes, self._slots, strict=True)
         )
-        enough = np.flatnonzero(np.asarray(fitting) >= self._ask.size)
+        enough = np.flatnonzero(np.asarray(fitting) >= self._request.size)
         sizes = _sums(codes, self._slots[self._main] if by is None else by)[enough]
         if by is None:
-            # One that would leave no room for its extras comes after all that would, the roomiest first.
+            # A domain that is too small for the pods beyond the minimum comes after all others, the largest first.
             sizes = np.where(sizes >= self._main_pods, sizes, 2 * sizes.max(initial=0) + 1 - sizes)
         return (codes == domain for domain in enough[np.argsort(sizes, kind="stable")])
 
-    def roomiest(self) -> Mask:
+    def largest(self) -> Mask:
         codes = self._codes(0)
         mask: Mask = codes == _sums(codes, self._slots[self._main]).argmax()
         return mask
@@ -74,12 +78,15 @@ class Domains:
         required, preferred = self._topology.required, self._topology.preferred[:depth]
         codes = self._combined((*required, *preferred), (*required, *preferred[-1:]))
         wide = self._combined(required, required) if depth else codes
-        if home := [wide[row] for row in self._anchors if wide[row] != NO_VALUE]:
-            codes = np.where((wide == home[0]) & np.isin(codes, codes[self._anchors]), codes, NO_VALUE)
+        if anchored := [wide[row] for row in self._anchors if wide[row] != NO_VALUE]:
+            codes = np.where((wide == anchored[0]) & np.isin(codes, codes[self._anchors]), codes, NO_VALUE)
         return codes
 
     def _combined(self, labels: Sequence[str], essential: Sequence[str]) -> IntArray:
-        """A rack's name may recur in another zone, so a domain is told by all its labels together."""
+        """Number the nodes by all these labels together, since a rack's name may recur in another zone.
+
+        A node that lacks one of the `essential` labels has NO_VALUE.
+        """
         codes = np.zeros(len(self._table), np.int64)
         for label in labels:
             column = self._table.label(label)
@@ -89,9 +96,9 @@ class Domains:
         return codes
 
     def _narrowed(self, mask: Mask, depth: int) -> Mask:
-        """Keep as few of the narrower domains as will do: the roomiest, and then the tightest that takes the rest."""
+        """Keep as few of the narrower domains as will do: the largest, and then the tightest that takes the rest."""
         slots = self._slots[self._main]
-        wanted = min(self._main_pods, self._ask.size)
+        wanted = min(self._main_pods, self._request.size)
         for level in range(depth + 1, len(self._topology.preferred) + 1):
             labels = self._topology.preferred[:level]
             codes = np.where(mask, self._combined(labels, labels[-1:]), NO_VALUE)
@@ -107,4 +114,5 @@ class Domains:
 
 
 def _sums(codes: IntArray, amounts: IntArray) -> IntArray:
+    """Add up the nodes' amounts for each domain."""
     return np.bincount(codes - NO_VALUE, weights=amounts, minlength=2)[1:].astype(np.int64)

@@ -1,13 +1,14 @@
-"""Finds pods whose going makes room for an ask, none of which could stay. Preemption, consolidation and reservation
-differ only in who may go and at what cost.
+"""Finds a minimal set of victims: once they have gone the request fits, and none of them could be spared.
 
-1. Dive. Members are placed one by one, and where none fits, the cheapest node is opened. Choosing by node matters: the
-   cheapest pods in the cluster are scattered, and would open nothing for a pod that needs a whole node. With a
-   topology, this is priced in each of several domains.
-2. Top up. If a limit still says no, more of those that count against it are taken. If the dive could have missed a
-   plan, as with unlike members or affinity, everybody is.
-3. Reprieve. Each is put back, the dearest first, and stays if the ask still fits anywhere. Counting slots shows at no
-   cost that nearly all are needed; the rest are tried in halves.
+Preemption, consolidation and reservation differ only in their `VictimSource`, which says who may go and at what cost.
+
+1. Greedy pass. Members are placed one by one, and where one does not fit, victims are removed from the node where that
+   costs least. Choosing by node matters: the cheapest pods in the cluster are scattered, and would free nothing for a
+   pod that needs a whole node. With a topology, this is priced in each of several domains.
+2. Top up. If a limit is still exceeded, more pods that count against it are taken. If the greedy pass could have missed
+   a plan, as with unlike members or affinity, all possible victims are.
+3. Reprieve, as in kube-scheduler. Each victim is put back, the costliest first, and stays if the request still fits
+   anywhere. Counting slots shows cheaply that nearly all are needed, and the rest are tried by bisection.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -18,26 +19,32 @@ import numpy as np
 
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.nodes.table import Mask
-from moorage.core.planning.placement.request import PlacementRequest, PodClass
-from moorage.core.planning.placement.topology import Domains, within
+from moorage.core.planning.placement.request import PlacementRequest, PodClass, enforce_requests
+from moorage.core.planning.placement.topology import Domains, filter_for_domain
 from moorage.core.planning.preemption.node_candidates import NodeCandidates, Price
 from moorage.core.planning.preemption.victims import VictimGroup, VictimSource
 from moorage.core.planning.quota.available import AvailableQuota, Limit
 from moorage.core.planning.scheduler_cache import SchedulerCache
 
-# Of each level, those with the most room.
+# How many topology domains are priced at each depth. Those with the most free capacity go first.
 _MOST_DOMAINS = 16
-# How many pods are taken on the chance that they are in the way.
+# How many victim groups are taken on the chance that they are in the way.
 _MOST_GUESSES = 2048
 # How many members the reprieve may place in all.
 _REPRIEVE_BUDGET = 20_000
 
 
 class Plan(NamedTuple):
-    """Where the request goes once these pods have. `lacked_nodes` is False if they are needed only for their quota."""
+    """The result of a search.
+
+    Attributes:
+        bindings: Where the request's pods go once the victims have gone.
+        victims: The pods that must go first. Some may be terminating already.
+        lacked_nodes: False if they are needed only for their quota.
+    """
 
     bindings: tuple[Binding, ...]
-    going: list[Pod]
+    victims: list[Pod]
     lacked_nodes: bool
 
 
@@ -49,7 +56,8 @@ def find_victims(
         return VictimSearch(cache, request, quota, source, nodes=nodes).run()
 
 
-def places_of(pods: Iterable[Pod]) -> tuple[Binding, ...]:
+def bindings_of(pods: Iterable[Pod]) -> tuple[Binding, ...]:
+    """Name each of these placed pods with its uid and its node, as a decision does."""
     return tuple(Binding(pod.key, pod.uid, pod.node) for pod in pods)
 
 
@@ -68,93 +76,93 @@ class VictimSearch:
         *,
         nodes: bool = True,
     ) -> None:
-        self._nodes = nodes
+        self._needs_nodes = nodes
         self._node_finder = cache.node_finder
         self._node_cache = cache.node_cache
         self._empty_cluster = cache.empty_cluster
-        self._charges = cache.quota_cache.pods
+        self._pod_charges = cache.quota_cache.pod_charges
         self._request = request
         self._quota = quota
         self._source = source
-        self._units: list[VictimGroup] = []
+        self._groups: list[VictimGroup] = []
         self._bindings: tuple[Binding, ...] = ()
         self._budget = _REPRIEVE_BUDGET
 
     def run(self) -> Plan | None:
-        if not self._nodes:
+        """Run the module's three steps. None means that no allowed victims would let the request fit."""
+        if not self._needs_nodes:
             self._bindings = tuple(Binding(pod.key, pod.uid, "") for pod in self._request.pods())
-        dived = not self._nodes or (
-            self._dive_in_domains() if self._request.topology else self._dive(self._source.stream, None)
-        )
-        lacked_nodes = bool(self._units) or not dived
-        # A plain dive's own placements still stand, so there is no need to search again.
-        plain = (
-            not (self._request.topology or self._quota.limits or self._quota.node_filter({}) or self._is_intricate())
-            and self._source.justified()
-        )
-        if not (dived and (plain or self._fits())) and not self._top_up(dived=dived):
+            placed = True
+        elif self._request.topology:
+            placed = self._greedy_in_domains()
+        else:
+            placed = self._greedy(self._source.cheapest_first, None)
+        lacked_nodes = bool(self._groups) or not placed
+        # In the plain case the greedy pass's placements are valid as they are, and need no second search.
+        constrained = self._request.topology or self._quota.limits or self._quota.node_filter({})
+        plain = not (constrained or self._greedy_may_miss()) and self._source.justified()
+        if not (placed and (plain or self._fits())) and not self._top_up(placed=placed):
             return None
         self._reprieve()
         return Plan(self._bindings, sorted(self._source.taken.values(), key=lambda pod: pod.key), lacked_nodes)
 
-    def _dive(self, stream: Callable[[], Iterator[Pod]], domain: Mask | None) -> bool:
-        """First keep to the pools where the limits leave room as things are, and then count on evictions for that."""
-        quota_filter = self._quota.node_filter(self._quota.left())
-        for limits in (quota_filter, None) if quota_filter else (None,):
-            offers: dict[PodClass, NodeCandidates] = {}
+    def _greedy(self, victims: Callable[[], Iterator[Pod]], domain: Mask | None) -> bool:
+        """Place the members in a domain, taking victims as needed. After a failure none are taken.
 
-            def make_room(batch: PodClass, offers: dict[PodClass, NodeCandidates] = offers) -> int | None:
-                if batch not in offers:
-                    offers[batch] = NodeCandidates(
-                        self._node_finder,
-                        self._source,
-                        batch,
-                        stream(),
-                        None if batch.sets[0] in self._request.exempt else domain,
-                    )
-                return offers[batch].open(self._units)
+        It first keeps to the pools where the limits leave quota as things are, and then counts on evictions for that.
+        """
+        quota_filter = self._quota.node_filter(self._quota.left())
+        passes = (quota_filter, None) if quota_filter else (None,)
+        for limits in passes:
+            candidates: dict[PodClass, NodeCandidates] = {}
+
+            def free_node(pod_class: PodClass, known: dict[PodClass, NodeCandidates] = candidates) -> int | None:
+                if pod_class not in known:
+                    within = None if pod_class.sets[0] in self._request.exempt else domain
+                    known[pod_class] = NodeCandidates(self._node_finder, self._source, pod_class, victims(), within)
+                return known[pod_class].free_cheapest(self._groups)
 
             with self._node_cache.trial():
-                search = self._node_finder.search(self._request, limits, within(domain))
-                search.batches.sort(key=lambda batch: -len(batch.pods))
-                if search.place_greedily(make_room) is None:
+                search = self._node_finder.search(self._request, limits, filter_for_domain(domain))
+                search.pod_classes.sort(key=lambda pod_class: -len(pod_class.pods))
+                if search.place_greedily(free_node) is None:
                     self._bindings = tuple(map(Binding.of, self._node_cache.tentative))
                     return True
             self._undo()
         return False
 
-    def _dive_in_domains(self) -> bool:
-        """A narrower domain wins only if it costs no more."""
-        table, pods = self._node_cache.table, list(self._source.stream())
+    def _greedy_in_domains(self) -> bool:
+        """Price a greedy pass in several domains, and take the cheapest's victims. A narrower one wins a tie."""
+        table, pods = self._node_cache.table, list(self._source.cheapest_first())
         rows = np.array([table.rows.get(pod.node, -1) for pod in pods], np.int64)
         domains = Domains(self._request.confined, table, self._empty_cluster.slots(self._request.confined))
-        room = sum((self._node_finder.slots(batch) for batch in self._request.batches), np.zeros(len(table), np.int64))
+        free = sum(map(self._node_finder.slots, self._request.pod_classes), np.zeros(len(table), np.int64))
         best: tuple[tuple[object, ...], list[VictimGroup]] | None = None
         for depth in domains.depths:
             found = 0
-            for domain in domains.viable(depth, by=-room):
-                inside = (
-                    pods
-                    if self._request.exempt
-                    else [pods[at] for at in np.flatnonzero(np.append(domain, False)[rows])]
-                )
-                if self._dive(inside.__iter__, domain):
-                    price = Price.of(self._units)
-                    if best is None or (price.cost, price.pods, -depth, price.tiebreak) < best[0]:
-                        best = (price.cost, price.pods, -depth, price.tiebreak), list(self._units)
+            for domain in domains.viable(depth, by=-free):
+                inside = pods
+                if not self._request.exempt:
+                    inside = [pods[at] for at in np.flatnonzero(np.append(domain, False)[rows])]
+                if self._greedy(inside.__iter__, domain):
+                    price = Price.of(self._groups)
+                    key = (price.cost, price.pods, -depth, price.tiebreak)
+                    if best is None or key < best[0]:
+                        best = key, list(self._groups)
                     self._undo()
                     if (found := found + 1) >= _MOST_DOMAINS:
                         break
         self._take(best[1] if best else ())
         return best is not None
 
-    def _top_up(self, *, dived: bool) -> bool:
+    def _top_up(self, *, placed: bool) -> bool:
+        """Take more victims until the request fits, and say whether it does. `placed`: the greedy pass succeeded."""
         tight = self._quota.tight(self._quota.left(self._source.taken.values()))
         unjustified = not self._source.justified()
-        if dived and (tight or unjustified):
+        if placed and (tight or unjustified):
             helping = (
                 pod
-                for pod in self._source.stream()
+                for pod in self._source.cheapest_first()
                 if self._frees_quota(pod, tight) or (unjustified and self._source.justifies(pod))
             )
             size = 1
@@ -162,65 +170,62 @@ class VictimSearch:
                 if self._fits():
                     return True
                 size *= 2
-        if not (self._is_intricate() and (dived or self._could_all_suffice())):
+        if not (self._greedy_may_miss() and (placed or self._could_all_suffice())):
             return False
-        return self._take_from(self._source.stream(), _MOST_GUESSES) and self._fits()
+        return self._take_from(self._source.cheapest_first(), _MOST_GUESSES) and self._fits()
 
     def _frees_quota(self, pod: Pod, limits: list[Limit]) -> bool:
-        return pod.key in self._charges and self._quota.counts_against([self._charges[pod.key]], limits)
+        return pod.key in self._pod_charges and self._quota.counts_against([self._pod_charges[pod.key]], limits)
 
     def _could_all_suffice(self) -> bool:
-        """Say whether each batch would have its requests if every pod in the stream went, whatever that cost."""
+        """Say whether each pod class would have its requests if every possible victim went, whatever that cost."""
         table, freed = self._node_cache.table, {name: [0] * len(self._node_cache.table) for name in self._request.most}
-        for pod in self._source.stream():
+        for pod in self._source.cheapest_first():
             if (row := table.rows.get(pod.node)) is not None:
                 for name, amounts in freed.items():
                     amounts[row] += pod.requests.get(name, 0)
         free = {name: table.allocatable(name) - table.requested(name) + amounts for name, amounts in freed.items()}
-        for batch, empty_cluster in zip(self._request.batches, self._empty_cluster.slots(self._request), strict=True):
-            if any(applied.rule.enforces_requests for applied in batch.shape.filters):
-                slots = np.minimum.reduce(
-                    [empty_cluster, *(free[name] // amount for name, amount in batch.pods[0].requests.items())]
-                )
-                if slots.clip(0).sum() < self._request.needed_of(batch):
+        for each, if_empty in zip(self._request.pod_classes, self._empty_cluster.slots(self._request), strict=True):
+            if enforce_requests(each.shape.filters):
+                by_resource = [free[name] // amount for name, amount in each.pods[0].requests.items()]
+                if np.minimum.reduce([if_empty, *by_resource]).clip(0).sum() < self._request.needed_of(each):
                     return False
         return True
 
-    def _is_intricate(self) -> bool:
-        """Say whether a dive could miss a plan: the members differ, or they mind who their neighbours are."""
-        pod = self._request.batches[0].pods[0]
-        return len(self._request.batches) > 1 or bool(
-            pod.affinity or pod.spread or any(self._node_cache.index.terms_that_may_select(pod))
-        )
+    def _greedy_may_miss(self) -> bool:
+        """Say whether a greedy pass could miss a plan: the members differ, or affinity or spread applies to them."""
+        first, *others = self._request.pod_classes
+        pod = first.pods[0]
+        return bool(others or pod.affinity or pod.spread or any(self._node_cache.index.terms_that_may_select(pod)))
 
     def _take_from(self, pods: Iterator[Pod], most: int) -> bool:
-        """Take up to so many more units, and say whether there were any."""
-        units = filter(None, (self._source.unit(pod) for pod in pods if pod.key not in self._source.taken))
-        return self._take(islice(units, most))
+        """Take up to so many more victim groups, and say whether there were any."""
+        groups = filter(None, (self._source.group_of(pod) for pod in pods if pod.key not in self._source.taken))
+        return self._take(islice(groups, most))
 
     def _reprieve(self) -> None:
-        needed = self._surely_needed() if self._nodes else set()
-        dearest_first = sorted(self._units, key=lambda unit: (unit.cost, unit.size, unit.tiebreak), reverse=True)
-        groups = [list(unit.pods.values()) for unit in dearest_first]
-        self._spare([group for group in groups if needed.isdisjoint(pod.key for pod in group)])
-        # The members of an elastic gang that are in nobody's way may be enough for it to go on.
-        for members in list(self._source.gangs()):
+        """Give back every victim that the request fits without."""
+        needed = self._surely_needed() if self._needs_nodes else set()
+        costliest_first = sorted(self._groups, key=lambda group: (group.cost, group.size, group.tiebreak), reverse=True)
+        self._spare([list(group.pods.values()) for group in costliest_first if needed.isdisjoint(group.pods)])
+        # An elastic gang that was taken whole may be able to go on with its members that are in nobody's way.
+        for members in list(self._source.whole_gangs()):
             used = {binding.node for binding in self._bindings}
             self._spare([[pod for pod in members if pod.node not in used]])
             self._spare([[pod] for pod in members if pod.key not in needed and pod.key in self._source.taken])
 
     def _surely_needed(self) -> set[str]:
-        """Name the pods that, if they stayed, would leave some batch too few slots."""
+        """Name the pods that, if they stayed, would leave some pod class too few slots."""
         table, needed, anywhere = self._node_cache.table, set[str](), np.ones(len(self._node_cache.table), np.bool_)
         if self._request.topology and not self._request.exempt:
             anywhere = np.logical_or.reduce([~anywhere, *self._node_finder.domains(self._request).viable(0)])
-        for batch in self._request.batches:
-            if not any(applied.rule.enforces_requests for applied in batch.shape.filters):
+        for pod_class in self._request.pod_classes:
+            if not enforce_requests(pod_class.shape.filters):
                 continue
-            slots, requests = self._node_finder.slots(batch) * anywhere, batch.pods[0].requests
-            slack = int(slots.sum()) - self._request.needed_of(batch)
+            slots, requests = self._node_finder.slots(pod_class) * anywhere, pod_class.pods[0].requests
+            slack = int(slots.sum()) - self._request.needed_of(pod_class)
             for key, pod in self._source.taken.items():
-                if (row := table.rows.get(pod.node)) is not None and pod.node not in self._node_cache.pins:
+                if (row := table.rows.get(pod.node)) is not None and pod.node not in self._node_cache.nominated:
                     offered, used = table.nodes[row].allocatable, table.loads[row].requested
                     free = (
                         (offered.get(name, 0) - used.get(name, 0) - pod.requests.get(name, 0)) // amount
@@ -231,15 +236,17 @@ class VictimSearch:
         return needed
 
     def _spare(self, groups: list[list[Pod]]) -> None:
+        """Give back all these groups of victims or, failing that, try each half of them in the same way."""
         if not self._spare_all([pod for group in groups for pod in group]) and len(groups) > 1:
             self._spare(groups[: len(groups) // 2])
             self._spare(groups[len(groups) // 2 :])
 
     def _spare_all(self, pods: Collection[Pod]) -> bool:
+        """Give these victims back if the request fits without them. False means that smaller parts are worth trying."""
         if not pods or self._budget <= 0:
             return True
         self._source.give_back(pods)
-        if self._source.coherent(pods):
+        if self._source.can_spare(pods):
             self._budget -= self._request.size
             self._node_cache.restore_pods(pods)
             if self._fits():
@@ -249,22 +256,23 @@ class VictimSearch:
         return False
 
     def _fits(self) -> bool:
+        """Say whether the request has quota and nodes without the victims so far. If so, keep its bindings."""
         left = self._quota.left(self._source.taken.values())
         if self._quota.exceeded(left) or not self._source.justified():
             return False
-        if not self._nodes:
+        if not self._needs_nodes:
             return True
         quota_filter = self._quota.node_filter(left, self._source.taken.values())
         bindings = self._node_finder.fit(self._request, quota_filter)
         self._bindings = bindings or self._bindings
         return bindings is not None
 
-    def _take(self, units: Iterable[VictimGroup]) -> bool:
+    def _take(self, groups: Iterable[VictimGroup]) -> bool:
         pods: list[Pod] = []
-        for unit in units:
-            self._source.take(unit.pods.values())
-            self._units.append(unit)
-            pods += unit.pods.values()
+        for group in groups:
+            self._source.take(group.pods.values())
+            self._groups.append(group)
+            pods += group.pods.values()
         self._node_cache.remove_pods(pods)
         return bool(pods)
 
@@ -272,4 +280,4 @@ class VictimSearch:
         pods = list(self._source.taken.values())
         self._source.give_back(pods)
         self._node_cache.restore_pods(pods)
-        self._units.clear()
+        self._groups.clear()

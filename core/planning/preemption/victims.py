@@ -1,6 +1,7 @@
-"""The pods that a plan may count on going, and those that it so far does.
+"""The sources of victims: which pods a search may take, at what cost, and which it has taken so far.
 
-Who may be evicted, given who already is: gangs stay whole or at their minimum, and shields and budgets hold.
+`VictimSource` is the interface. `EvictablePods` adds what holds for every eviction: a gang keeps its minimum or goes
+whole, and shields and disruption budgets are respected.
 """
 
 import math
@@ -10,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
-from moorage.core.errors import PluginError
+from moorage.core.errors import blame
 from moorage.core.framework.eviction import Budget, Shield, Victim
 from moorage.core.framework.view import View
 from moorage.core.model.pod import Pod
@@ -27,32 +28,40 @@ Cost = tuple[float, ...]
 
 
 class VictimGroup(NamedTuple):
-    """Pods that go together or not at all."""
+    """Pods that go together or not at all, such as a gang at its minimum.
+
+    Attributes:
+        pods: By key.
+        cost, size, tiebreak: Compared in this order, the lowest going first. `size` is how many pods are evicted.
+    """
 
     pods: Mapping[str, Pod]
     cost: Cost
-    # How many pods it costs, and what settles a tie.
     size: int
     tiebreak: float = 0.0
 
 
 class VictimSource(ABC):
-    # How many nodes' offers to compare before the best so far will do.
-    patience: int
+    """The possible victims of one search, and those that it has `taken` so far, by key.
+
+    `nodes_to_compare` is how many nodes are priced before the cheapest so far will do.
+    """
+
+    nodes_to_compare: int
 
     def __init__(self) -> None:
         self.taken: dict[str, Pod] = {}
 
     @abstractmethod
-    def stream(self) -> Iterator[Pod]:
-        """Yield the pods that may be able to go, roughly the cheapest first."""
+    def cheapest_first(self) -> Iterator[Pod]:
+        """Yield the pods that might be victims, roughly the cheapest first."""
 
     @abstractmethod
-    def unit(self, pod: Pod) -> VictimGroup | None:
-        """Return what must go if this pod does, or None if that may not, beside what is taken."""
+    def group_of(self, pod: Pod) -> VictimGroup | None:
+        """Return all that must go if this pod does, or None if that is not allowed beside what is taken."""
 
-    def might_go(self, pod: Pod) -> bool:
-        """A quick test, which every pod that has a unit passes."""
+    def may_be_victim(self, pod: Pod) -> bool:
+        """A quick test, which every pod that has a group passes."""
         return True
 
     def take(self, pods: Collection[Pod]) -> None:
@@ -62,16 +71,16 @@ class VictimSource(ABC):
         for pod in pods:
             del self.taken[pod.key]
 
-    def coherent(self, given_back: Iterable[Pod]) -> bool:
-        """Say whether these may stay while the rest go."""
+    def can_spare(self, given_back: Iterable[Pod]) -> bool:
+        """Say whether these pods, just given back, may stay while the other victims go."""
         return True
 
-    def gangs(self) -> Iterator[list[Pod]]:
+    def whole_gangs(self) -> Iterator[list[Pod]]:
         """Yield the taken pods of each gang that goes whole."""
         return iter(())
 
     def justified(self) -> bool:
-        """Say whether the asker is entitled to all that is taken."""
+        """Say whether the preemptor is entitled to all that is taken."""
         return True
 
     def justifies(self, pod: Pod) -> bool:
@@ -84,45 +93,58 @@ _SOON_SECONDS = 3600.0
 
 
 class _Gang:
+    """A running workload, and how much of it a search has taken.
+
+    Attributes:
+        size, taken: How many members it has, and how many of those are taken.
+        irreplaceable_taken: How many of the taken are pods that its job cannot do without.
+        spare: How many members each pod set still has beyond its minimum. An admitted job has none.
+    """
+
     def __init__(self, workload_pods: WorkloadPods) -> None:
         self._workload_pods = workload_pods
         self.priority = workload_pods.priority
         self.allocated = workload_pods.allocated
         self.size = self.taken = 0
-        # How many of the taken pods its job cannot do without.
-        self.vital_taken = 0
-        self._whole = any(traits.membership.admission for traits in workload_pods.groups)
-        # How many members each pod set still has beyond its minimum.
+        self.irreplaceable_taken = 0
+        self._is_admitted = any(traits.membership.admission for traits in workload_pods.groups)
         self.spare: dict[str, int] = {}
         least: dict[str, int] = {}
+        fewest: dict[str, int] = {}
         for membership, group in workload_pods.having(MemberPhase.STARTED):
             self.size += len(group)
             least |= {name: max(minimum, least.get(name, 0)) for name, minimum in minimums(membership).items()}
+            if membership.fewest is not None:
+                fewest[membership.pod_set] = membership.fewest
             for name in enclosing_sets(membership):
                 self.spare[name] = self.spare.get(name, 0) + len(group)
-        fewest = {
-            each.pod_set: each.fewest
-            for each, _ in workload_pods.having(MemberPhase.STARTED)
-            if each.fewest is not None
-        }
         for name, count in fewest.items():
             least[WHOLE] -= max(least[name] - count, 0)
             least[name] = min(least[name], count)
         self.spare = {name: self.spare.get(name, 0) - minimum for name, minimum in least.items()}
-        if self._whole:
+        if self._is_admitted:
             self.size = len(self.running)
             self.spare = Counter({WHOLE: 0})
 
     @cached_property
     def running(self) -> list[Member]:
-        return self._workload_pods.holding() if self._whole else self._workload_pods.running()
+        return self._workload_pods.holding() if self._is_admitted else self._workload_pods.running()
 
     @property
     def viable(self) -> bool:
-        return not self.vital_taken and min(self.spare.values()) >= 0
+        """Whether it can go on without the pods that are taken."""
+        return not self.irreplaceable_taken and min(self.spare.values()) >= 0
 
 
 class RunningPod(NamedTuple):
+    """One of our running pods, as a possible victim.
+
+    Attributes:
+        sets: The pod sets that it is in.
+        allowances: The disruption budgets that its eviction draws on, each with how many evictions it allows.
+        preemptible, worth, replaceable: As in its `Membership`.
+    """
+
     key: str
     pod: Pod
     queue_node: QueueNode
@@ -136,7 +158,16 @@ class RunningPod(NamedTuple):
 
 
 class EvictablePods(VictimSource):
-    patience = 100
+    """The base of the sources that evict. A subclass gives `_ranked`, `_tier` and `_cost`.
+
+    Pods that are terminating already go first, since waiting for them evicts nobody.
+
+    Attributes:
+        retry_at: When the first pod that was passed over loses its protection.
+        _spent: How many of the taken pods draw on each disruption budget.
+    """
+
+    nodes_to_compare = 100
 
     def __init__(self, ctx: CycleContext) -> None:
         super().__init__()
@@ -144,51 +175,55 @@ class EvictablePods(VictimSource):
         self._state = ctx.cache.state
         self._queues = ctx.cache.queues
         self._quota_cache = ctx.cache.quota_cache
-        self._asker = ctx.pending.key
+        self._running_pods = ctx.cache.quota_cache.running_pods
+        self._preemptor = ctx.pending.key
         self._now = ctx.now
         self._policy = ctx.cache.policy
         self._budgets = [(plugin, budget) for plugin, budget in self._policy.shields if isinstance(budget, Budget)]
         self._gangs: dict[str, _Gang] = {}
-        self._prices: dict[tuple[str, bool], Cost | None] = {}
-        self._tenants: dict[str, RunningPod | None] = {}
+        self._costs: dict[tuple[str, bool], Cost | None] = {}
+        self._looked_up: dict[str, RunningPod | None] = {}
         self._spent: Counter[str] = Counter()
-        # When a pod that was passed over loses its shield.
         self.retry_at = math.inf
 
     @abstractmethod
-    def _places(self) -> Iterator[VictimRank]: ...
+    def _ranked(self) -> Iterator[VictimRank]:
+        """Yield the running pods that might be victims, roughly the cheapest first."""
 
     @abstractmethod
-    def _standing(self, tenant: RunningPod, extra: bool) -> int | None:
-        """Return how good the pod's right to stay is, the lowest going first; or None if it is too good."""
+    def _tier(self, running: RunningPod, extra: bool) -> int | None:
+        """Return the first key of the pod's cost, or None if it may not go. `extra`: its gang can spare it.
+
+        Unlike `_cost` it is not cached, so it may depend on what is taken.
+        """
 
     @abstractmethod
     def _cost(self, victim: Victim) -> Cost | None:
         """Return what its eviction costs, the lowest going first; or None if it may not go."""
 
-    def stream(self) -> Iterator[Pod]:
-        yield from (pod for _, pod in sorted(self._quota_cache.running_pods.leaving.items()))
-        yield from (self._state.members[key].pod for _, _, key in self._places())
+    def cheapest_first(self) -> Iterator[Pod]:
+        yield from (pod for _, pod in sorted(self._running_pods.terminating.items()))
+        yield from (self._state.members[key].pod for _, _, key in self._ranked())
 
-    def unit(self, pod: Pod) -> VictimGroup | None:
+    def group_of(self, pod: Pod) -> VictimGroup | None:
         key = pod.key
         if pod.terminating:
             cost: Cost = () if pod.leaves < self._now + _SOON_SECONDS else (math.inf,)
             return VictimGroup({key: pod}, cost, 0, -math.inf) if self._now < overdue_at(pod) else None
-        if (tenant := self._tenant(key)) is None:
+        if (running := self._look_up(key)) is None:
             return None
-        gang = tenant.gang
-        can_go_on = tenant.replaceable and gang.size - gang.taken > 1 and gang.viable
-        extra = can_go_on and all(gang.spare[name] > 0 for name in tenant.sets)
-        if (price := self._price(tenant, extra)) is None:
+        gang = running.gang
+        can_go_on = running.replaceable and gang.size - gang.taken > 1 and gang.viable
+        extra = can_go_on and all(gang.spare[name] > 0 for name in running.sets)
+        if (own_cost := self._cost_of_pod(running, extra)) is None:
             return None
-        pods, cost, started = {key: pod}, price, tenant.started
-        for other in (member.pod for member in gang.running) if not extra and gang.size - gang.taken > 1 else ():
-            if other.key not in self.taken:
-                if (fellow := self._tenant(other.key)) is None or (its_cost := self._price(fellow, extra)) is None:
+        pods, cost, started = {key: pod}, own_cost, running.started
+        if not extra and gang.size - gang.taken > 1:
+            for other in (member.pod for member in gang.running if member.pod.key not in self.taken):
+                if (peer := self._look_up(other.key)) is None or (its_cost := self._cost_of_pod(peer, extra)) is None:
                     return None
-                pods[other.key], cost, started = other, max(cost, its_cost), min(started, fellow.started)
-        return VictimGroup(pods, cost, len(pods), -started) if self._affordable(pods) else None
+                pods[other.key], cost, started = other, max(cost, its_cost), min(started, peer.started)
+        return VictimGroup(pods, cost, len(pods), -started) if self._within_budgets(pods) else None
 
     def take(self, pods: Collection[Pod]) -> None:
         super().take(pods)
@@ -198,41 +233,42 @@ class EvictablePods(VictimSource):
         super().give_back(pods)
         self._count(pods, -1)
 
-    def coherent(self, given_back: Iterable[Pod]) -> bool:
-        tenants = filter(None, (self._tenant(pod.key) for pod in given_back))
-        return all(tenant.gang.viable or not tenant.gang.taken for tenant in tenants)
+    def can_spare(self, given_back: Iterable[Pod]) -> bool:
+        spared = filter(None, (self._look_up(pod.key) for pod in given_back))
+        return all(each.gang.viable or not each.gang.taken for each in spared)
 
-    def gangs(self) -> Iterator[list[Pod]]:
+    def whole_gangs(self) -> Iterator[list[Pod]]:
         whole = [gang for _, gang in sorted(self._gangs.items()) if gang.taken > 1 and not gang.viable]
         return ([member.pod for member in gang.running] for gang in whole)
 
     def _count(self, pods: Iterable[Pod], times: int) -> None:
-        for tenant in filter(None, (self._tenant(pod.key) for pod in pods)):
-            tenant.gang.taken += times
-            tenant.gang.vital_taken += 0 if tenant.replaceable else times
-            for name in tenant.sets:
-                tenant.gang.spare[name] -= times
-            for name in tenant.allowances:
+        """Count these pods as taken (1) or as given back (-1), in their gangs and budgets."""
+        for running in filter(None, (self._look_up(pod.key) for pod in pods)):
+            running.gang.taken += times
+            running.gang.irreplaceable_taken += 0 if running.replaceable else times
+            for name in running.sets:
+                running.gang.spare[name] -= times
+            for name in running.allowances:
                 self._spent[name] += times
-            self._counted(tenant, times)
+            self._on_counted(running, times)
 
-    def _counted(self, tenant: RunningPod, times: int) -> None:
-        """Hear that a pod was taken, or given back."""
+    def _on_counted(self, running: RunningPod, times: int) -> None:
+        """A hook for subclasses: a pod was taken (1) or given back (-1)."""
 
-    def _tenant(self, key: str) -> RunningPod | None:
-        """Return None for a pod that is not one of our running ones, or is the asker's own."""
-        if key not in self._tenants:
-            entry, self._tenants[key] = self._quota_cache.pods.get(key), None
-            if entry and "allocated" in entry.columns and entry.workload != self._asker:
+    def _look_up(self, key: str) -> RunningPod | None:
+        """Look up a possible victim. A pod that is not ours, not running or the preemptor's own gives None."""
+        if key not in self._looked_up:
+            charge, self._looked_up[key] = self._quota_cache.pod_charges.get(key), None
+            if charge and "allocated" in charge.columns and charge.workload != self._preemptor:
                 member = self._state.members[key]
                 assert member.membership is not None
-                if entry.workload not in self._gangs:
-                    self._gangs[entry.workload] = _Gang(self._state.workloads[entry.workload])
-                self._tenants[key] = RunningPod(
+                if charge.workload not in self._gangs:
+                    self._gangs[charge.workload] = _Gang(self._state.workloads[charge.workload])
+                self._looked_up[key] = RunningPod(
                     key,
                     member.pod,
-                    self._quota_cache.queue_node(entry.queue),
-                    self._gangs[entry.workload],
+                    self._quota_cache.queue_node(charge.queue),
+                    self._gangs[charge.workload],
                     enclosing_sets(member.membership),
                     self._state.starts[key],
                     member.membership.preemptible,
@@ -240,29 +276,28 @@ class EvictablePods(VictimSource):
                     self._allowances(member.pod),
                     member.membership.replaceable,
                 )
-        return self._tenants[key]
+        return self._looked_up[key]
 
-    def _price(self, tenant: RunningPod, extra: bool) -> Cost | None:
-        if (
-            tenant.queue_node.isolated_root is not self._ctx.queue_node.isolated_root
-            or (standing := self._standing(tenant, extra)) is None
-        ):
+    def _cost_of_pod(self, running: RunningPod, extra: bool) -> Cost | None:
+        """Return one pod's tier and cost, or None if it may not be evicted."""
+        reachable = running.queue_node.isolated_root is self._ctx.queue_node.isolated_root
+        if not reachable or (tier := self._tier(running, extra)) is None:
             return None
-        if (key := (tenant.key, extra)) not in self._prices:
+        if (key := (running.key, extra)) not in self._costs:
             victim = Victim(
-                pod=tenant.pod,
-                queue=self._queues.info(tenant.queue_node),
-                priority=tenant.gang.priority,
-                preemptible=tenant.preemptible,
-                started=tenant.started,
+                pod=running.pod,
+                queue=self._queues.info(running.queue_node),
+                priority=running.gang.priority,
+                preemptible=running.preemptible,
+                started=running.started,
                 extra=extra,
-                worth=tenant.worth,
+                worth=running.worth,
                 asker=self._queues.info(self._ctx.queue_node),
                 asker_priority=self._ctx.priority,
             )
-            self._prices[key] = None if self._is_shielded(victim) else self._cost(victim)
-        cost = self._prices[key]
-        return None if cost is None else (standing, *cost)
+            self._costs[key] = None if self._is_shielded(victim) else self._cost(victim)
+        cost = self._costs[key]
+        return None if cost is None else (tier, *cost)
 
     def _is_shielded(self, victim: Victim) -> bool:
         until = shielded_until(victim, self._state, self._policy, self._queues.view)
@@ -270,8 +305,9 @@ class EvictablePods(VictimSource):
             self.retry_at = min(self.retry_at, until)
         return until > self._now
 
-    def _affordable(self, pods: Iterable[str]) -> bool:
-        allowances = [each for key in pods if (tenant := self._tenants[key]) for each in tenant.allowances.items()]
+    def _within_budgets(self, pods: Iterable[str]) -> bool:
+        """Say whether the disruption budgets allow these evictions, beside those taken and in flight."""
+        allowances = [each for key in pods if (running := self._looked_up[key]) for each in running.allowances.items()]
         if not allowances:
             return True
         drawn = Counter(name for name, _ in allowances)
@@ -284,21 +320,19 @@ class EvictablePods(VictimSource):
 
     def _allowances(self, pod: Pod) -> Mapping[str, int]:
         allowances: dict[str, int] = {}
-        for plugin, budget in () if pod.expected else self._budgets:
-            try:
-                for name, most in budget.allowances(pod, self._queues.view).items():
-                    allowances[f"{plugin}/{name}"] = int(most)
-            except Exception as error:
-                raise PluginError(plugin, error) from error
+        if not pod.expected:
+            for plugin, budget in self._budgets:
+                with blame(plugin):
+                    for name, most in budget.allowances(pod, self._queues.view).items():
+                        allowances[f"{plugin}/{name}"] = int(most)
         return allowances
 
 
 def shielded_until(victim: Victim, state: ClusterState, policy: Policy, view: View) -> float:
+    """Return until when the pod is protected, by a plugin's shield or by the backoff after a refused eviction."""
     until = state.eviction_backoff.get(victim.pod.key, -math.inf)
     for plugin, shield in policy.shields:
-        try:
+        with blame(plugin):
             if isinstance(shield, Shield) and (time := shield.until(victim, view)) is not None:
                 until = max(until, float(time))
-        except Exception as error:
-            raise PluginError(plugin, error) from error
     return until

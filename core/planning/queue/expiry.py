@@ -1,4 +1,4 @@
-"""The decisions that no candidate asks for: on time limits, broken gangs, overdue pods and holds without pods."""
+"""The decisions that need no scheduling cycle: on time limits, broken gangs, overdue pods and unused holds."""
 
 import math
 
@@ -10,13 +10,15 @@ from moorage.core.model.stage import Step
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.gang_release import GangReleases
 from moorage.core.planning.overdue import OverduePods, stuck_pods
-from moorage.core.planning.preemption.search import places_of
+from moorage.core.planning.preemption.search import bindings_of
 from moorage.core.planning.queue.scheduling_queue import SchedulingQueue
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import title_of
 
 
 class Expiry:
+    """Watches the deadlines and the holds. Each method returns the next decision of its kind that is due, if any."""
+
     def __init__(self, cache: SchedulerCache, scheduling_queue: SchedulingQueue) -> None:
         self._cache = cache
         self._scheduling_queue = scheduling_queue
@@ -30,11 +32,11 @@ class Expiry:
         self._overdue.catch_up(self._cache.state, changes)
 
     def next_timer(self) -> float:
-        return min(
-            self._next_time_limit()[0], self._releases.first()[0], self._deadlines.first.time, self._overdue.next_time
-        )
+        time_limit, release = self._next_time_limit()[0], self._releases.first()[0]
+        return min(time_limit, release, self._deadlines.first.time, self._overdue.next_time)
 
     def lapsed_hold(self) -> Released | None:
+        """Release a hold whose pods no longer wait for it."""
         while self._unchecked:
             hold = self._cache.state.holds.get(key := min(self._unchecked))
             if hold and not self._is_wanted(hold):
@@ -43,6 +45,7 @@ class Expiry:
         return None
 
     def time_limit(self, now: float) -> Evict | None:
+        """Evict a pod that has reached its time limit, and with it its workload unless it is timed alone."""
         time, pod = self._next_time_limit() if self._cache.quota_cache.running_pods.deadlines else (math.inf, "")
         if time > now:
             return None
@@ -51,16 +54,16 @@ class Expiry:
         limit = format_seconds(member.membership.time_limit or 0)
         workload, what = member.workload_key or "", f"reached its time limit of {limit}"
         if member.membership.timed_alone:
-            return Evict(
-                workload, places_of([member.pod]), Ground.TIME_LIMIT, f"pod {pod} {what}", spares_job=True, mentions=()
-            )
-        return self._end(workload, Ground.TIME_LIMIT, what)
+            victims = bindings_of([member.pod])
+            return Evict(workload, victims, Ground.TIME_LIMIT, f"pod {pod} {what}", spares_job=True, mentions=())
+        return self._evict_workload(workload, Ground.TIME_LIMIT, what)
 
     def job_deadline(self, now: float) -> Evict | Staged | None:
+        """Stop an admitted job, or end a gang's timeout; see `Deadlines`."""
         time, job, ground, what = self._deadlines.first
         if time > now:
             return None
-        return Staged(job, ground) if isinstance(ground, Step) else self._end(job, ground, what)
+        return Staged(job, ground) if isinstance(ground, Step) else self._evict_workload(job, ground, what)
 
     def gang_release(self, now: float) -> Evict | None:
         if not self._cache.state.below_min_since:
@@ -69,7 +72,7 @@ class Expiry:
         if time > now:
             return None
         grace = format_seconds(round(time - (self._cache.state.below_min_since[workload] or 0.0)))
-        return self._end(workload, Ground.GANG_RELEASED, f"stayed below its minimum for {grace}")
+        return self._evict_workload(workload, Ground.GANG_RELEASED, f"stayed below its minimum for {grace}")
 
     def overdue_pods(self, now: float) -> Overdue | None:
         return self._overdue.due(now)
@@ -82,6 +85,7 @@ class Expiry:
         return unit is not None and unit.key == hold.key
 
     def _next_time_limit(self) -> tuple[float, str]:
+        """Return when the next pod is to be evicted for its time limit, after any eviction backoff, and its key."""
         state, first = self._cache.state, (math.inf, "")
         for deadline, pod in self._cache.quota_cache.running_pods.deadlines:
             if deadline >= first[0]:
@@ -89,10 +93,10 @@ class Expiry:
             first = min(first, (max(deadline, state.eviction_backoff.get(pod, deadline)), pod))
         return first
 
-    def _end(self, workload: str, ground: Ground, what: str) -> Evict:
+    def _evict_workload(self, workload: str, ground: Ground, what: str) -> Evict:
         state = self._cache.state
         workload_pods, what = state.workloads.get(workload), what + stuck_pods(state, workload)
-        victims = places_of(member.pod for member in (workload_pods.holding() if workload_pods else ()))
+        victims = bindings_of(member.pod for member in (workload_pods.holding() if workload_pods else ()))
         if workload_pods:
             return Evict(workload, victims, ground, f"{title_of(workload_pods.workload())} {what}", mentions=())
         job = state.jobs[workload].resolved.id

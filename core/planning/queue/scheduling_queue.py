@@ -1,4 +1,8 @@
-"""What to try next: the urgent, and then the first candidate of the queue whose turn it is."""
+"""The scheduling queue: a unit for all that is pending, and the order in which they are tried.
+
+Each unit waits in a subqueue. URGENT goes first. The others are named for the users' queues, and take turns in the
+order of `QueueOrder`. Within a subqueue, units go by their rank.
+"""
 
 import math
 from collections import Counter
@@ -18,96 +22,117 @@ from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import URGENT, PendingWorkload, Rank, SchedulingUnit, pending_workload_of
 
 _ALL_MEMBERS = ""
-# Up to here, comparing the due queues is cheaper than walking the line to the first of them.
-_FEW_LANES = 16
+# Up to so many active subqueues, comparing them is cheaper than walking the queue order to the first of them.
+_FEW_SUBQUEUES = 16
 # A workload's usage counts in steps of 9%, so that its pending pods are not all ranked again for each one placed.
 _STEPS_PER_DOUBLING = 8
 
 
 @dataclass(slots=True)
 class _Entry:
+    """A pending workload and its units.
+
+    Attributes:
+        in_backoff: It is not tried for now, but keeps its position in a StrictFIFO queue.
+        units: By pod key, or one under _ALL_MEMBERS.
+    """
+
     pending: PendingWorkload
-    # It keeps its place in a strict order, but is not tried.
-    resting: bool
-    # By pod key, or one under _ALL_MEMBERS.
+    in_backoff: bool
     units: dict[str, SchedulingUnit] = field(default_factory=dict)
 
 
 class SchedulingQueue:
+    """Keeps the units in step with the state, and picks the next one to try.
+
+    Attributes:
+        _strict_queues: For each StrictFIFO queue, in order, the units that may not be overtaken: those that have not
+            begun and are not stuck.
+        _heads: The first of each of those.
+        _reordered: The StrictFIFO queues whose head may have changed.
+    """
+
     def __init__(self, cache: SchedulerCache) -> None:
         self._cache = cache
         self._entries: dict[str, _Entry] = {}
         self._pool = UnschedulablePool()
-        self._deferred: Timers[str] = Timers()
-        # For each strict queue, the minimums that are not stuck; and the first of them when the others were told.
-        self._lines: dict[str, SortedDict[Rank, SchedulingUnit]] = {}
+        self._backoff_ends: Timers[str] = Timers()
+        self._strict_queues: dict[str, SortedDict[Rank, SchedulingUnit]] = {}
         self._heads: dict[str, SchedulingUnit] = {}
         self._reordered: set[str] = set()
         self._now = -math.inf
 
     @property
     def next_timer(self) -> float:
-        return min(self._deferred.next, self._pool.timers.next)
+        return min(self._backoff_ends.next, self._pool.timers.next)
 
     @property
     def next_repeat(self) -> float:
+        """When a request that may fail for ever is next renewed; see `RetryOn.repeats`."""
         return self._pool.repeating.next
 
     def first(self) -> SchedulingUnit | None:
+        """Return the next unit to try, without removing it."""
         if urgent := self._pool.first_in(URGENT):
             return urgent
-        first = self._first_in_line()
+        first = self._first_by_queue_order()
         if first is None or not self._cache.queues.has_flavors:
             return first
+        # Below a cohort that gives its children no order, all jobs go by rank as if they were in one queue.
         queue_node = self._cache.quota_cache.queue_node
-        merging = (
-            each for each in queue_node(first.lane).path[1:] if each.queue.admission and not each.queue.admission.order
-        )
-        if (top := next(reversed(list(merging)), None)) is None:
+        above = reversed(queue_node(first.subqueue).path[1:])
+        cohort = next((each for each in above if each.queue.admission and not each.queue.admission.order), None)
+        if cohort is None:
             return first
-        due = (line.peekitem(0) for lane, line in self._pool.due.items() if top in queue_node(lane).path)
-        return min(due, key=lambda item: item[0], default=(None, first))[1]
+        firsts = (units.peekitem(0) for name, units in self._pool.active.items() if cohort in queue_node(name).path)
+        return min(firsts, key=lambda item: item[0], default=(None, first))[1]
 
-    def _first_in_line(self) -> SchedulingUnit | None:
-        pool, line = self._pool, self._cache.queues.line
-        count = pool.count_lanes()
-        if count > _FEW_LANES:
-            return next(filter(None, map(pool.first_in, line)))
-        lanes = [lane for some in pool.lanes() for lane in some]
-        return pool.first_in(lanes[0] if count == 1 else min(lanes, key=line.position)) if count else None
+    def _first_by_queue_order(self) -> SchedulingUnit | None:
+        pool, order = self._pool, self._cache.queues.order
+        count = pool.count_subqueues()
+        if count > _FEW_SUBQUEUES:
+            return next(filter(None, map(pool.first_in, order)))
+        names = pool.subqueues()
+        return pool.first_in(names[0] if count == 1 else min(names, key=order.position)) if count else None
 
-    def rival(self, of: SchedulingUnit, could_reclaim: Callable[[SchedulingUnit], bool]) -> SchedulingUnit | None:
-        """Return the first due candidate of another queue that could reclaim. Such a one is never asleep in a yard."""
+    def first_reclaimer(
+        self, borrower: SchedulingUnit, could_reclaim: Callable[[SchedulingUnit], bool]
+    ) -> SchedulingUnit | None:
+        """Return the first active unit of another queue that could reclaim what this one would borrow.
+
+        A unit that can reclaim is always woken by itself and not in a failure group, so only `active` is searched.
+        """
         pool, queue_node = self._pool, self._cache.quota_cache.queue_node
-        others = pool.newly_due - {URGENT, own := of.pending.workload.queue}
-        lanes = (lane for lane in others if queue_node(lane).isolated_root is queue_node(own).isolated_root)
-        for lane in sorted(lanes, key=self._cache.queues.line.position):
-            if found := next(filter(could_reclaim, pool.due[lane].values()), None):
+        others = pool.newly_active - {URGENT, own := borrower.pending.workload.queue}
+        reachable = (name for name in others if queue_node(name).isolated_root is queue_node(own).isolated_root)
+        for subqueue in sorted(reachable, key=self._cache.queues.order.position):
+            if found := next(filter(could_reclaim, pool.active[subqueue].values()), None):
                 return found
-            pool.newly_due.remove(lane)
+            pool.newly_active.remove(subqueue)
         return None
 
     def head_of(self, queue: str) -> SchedulingUnit | None:
+        """Return the unit that no other may overtake, if the queue is StrictFIFO."""
         return self._heads.get(queue)
 
     def unit_of(self, workload: str, pod: str) -> SchedulingUnit | None:
         entry = self._entries.get(workload)
         return entry.units.get(_ALL_MEMBERS if entry.pending.together else pod) if entry else None
 
-    def places(self) -> dict[str, int]:
-        counts, places = Counter[str](), {}
+    def queue_positions(self) -> dict[str, int]:
+        """Give each pending workload's position in its queue, from 1."""
+        counts, positions = Counter[str](), {}
         for pending in sorted((entry.pending for entry in self._entries.values()), key=attrgetter("rank")):
             counts[pending.workload.queue] += 1
-            places[pending.key] = counts[pending.workload.queue]
-        return places
+            positions[pending.key] = counts[pending.workload.queue]
+        return positions
 
-    def place_of(self, workload: str) -> tuple[int, int] | None:
+    def queue_position(self, workload: str) -> tuple[int, int] | None:
+        """Return one workload's position in its queue, and how many are pending there."""
         if (entry := self._entries.get(workload)) is None:
             return None
         queue, rank = entry.pending.workload.queue, entry.pending.rank
-        ahead = [
-            pending.rank < rank for each in self._entries.values() if (pending := each.pending).workload.queue == queue
-        ]
+        ahead = [each.pending.rank < rank for each in self._entries.values() if each.pending.workload.queue == queue]
         return ahead.count(True) + 1, len(ahead)
 
     def parked(self) -> Iterator[SchedulingUnit]:
@@ -117,61 +142,61 @@ class SchedulingQueue:
         self._pool.park(unit, result)
 
     def catch_up(self, changes: Changes, now: float) -> None:
+        """Update the units of the changed workloads, and activate the parked ones that the changes could help."""
         cache, workloads = self._cache, changes.workloads
-        if changes.tree or now < self._now:
+        if changes.tree_rebuilt or now < self._now:
             self._start_over()
             workloads = {key: set() for key in cache.state.workloads}
-        elif cache.quota_cache.resized:
+        elif cache.quota_cache.nodes_resized:
             workloads = {key: set() for key, entry in self._entries.items() if entry.pending.begun} | workloads
         if changes.jobs:
             # A job's terms can change without its expected pods doing so.
             workloads = {key: set() for key in changes.jobs & self._entries.keys()} | workloads
-        if self._deferred.next <= now:
-            workloads = {key: set() for key in self._deferred.due(now)} | workloads
+        if self._backoff_ends.next <= now:
+            workloads = {key: set() for key in self._backoff_ends.due(now)} | workloads
         self._now = now
         for key, pods in workloads.items():
             self._update(key, pods)
         if changes.label_keys:
-            self._reshape(changes.label_keys)
-        # One that has been told something new, or has gained a hold, no longer belongs in its lot.
-        retold = self._units_of(changes.retold) if changes.retold else set()
-        for unit in retold:
-            if not self._entries[unit.pending.key].resting:
-                self._pool.make_due(unit)
-        if self._lines:
-            self._find_heads(retold, changes)
-        self._pool.newly_due.update(changes.prospects & self._pool.due.keys())
-        everybody = bool(changes.nodes or changes.namespaces or changes.touched & cache.votes.uses)
-        self._pool.catch_up(changes, now, everybody=everybody)
+            self._activate_with_labels(changes.label_keys)
+        # A unit with a new reason to wait may no longer belong in its equivalence class.
+        new_reasons = self._units_of(changes.new_reasons) if changes.new_reasons else set()
+        for unit in new_reasons:
+            if not self._entries[unit.pending.key].in_backoff:
+                self._pool.activate(unit)
+        if self._strict_queues:
+            self._update_heads(new_reasons, changes)
+        self._pool.newly_active.update(changes.entitlements & self._pool.active.keys())
+        wake_all = bool(changes.nodes or changes.namespaces or changes.kinds & cache.votes.uses)
+        self._pool.catch_up(changes, now, wake_all=wake_all)
 
     def _start_over(self) -> None:
         self._entries, self._pool, self._heads = {}, UnschedulablePool(), {}
         queue_nodes = self._cache.quota_cache.tree.queue_nodes
-        self._lines = {
-            name: SortedDict() for name, queue_node in queue_nodes.items() if queue_node.queue.order == "StrictFIFO"
-        }
+        strict = (name for name, queue_node in queue_nodes.items() if queue_node.queue.order == "StrictFIFO")
+        self._strict_queues = {name: SortedDict() for name in strict}
         self._reordered.clear()
 
     def _update(self, key: str, pods: set[str]) -> None:
-        state = self._cache.state
+        """Make a workload's units again: only those of these changed pods, if nothing else about it changed."""
+        state, policy = self._cache.state, self._cache.policy
         workload_pods = state.workloads.get(key)
-        pending = (
-            pending_workload_of(key, workload_pods, self._cache.policy, self._usage_key) if workload_pods else None
-        )
+        pending = pending_workload_of(key, workload_pods, policy, self._usage_key) if workload_pods else None
         until = state.deferred_until(key) if pending else -math.inf
-        self._deferred.set(key, until if until > self._now else math.inf)
-        if until > self._now and (refused := state.deferrals.get(key)) and refused.until > self._now:
-            self._deferred.set(key, refused.until)
+        self._backoff_ends.set(key, until if until > self._now else math.inf)
+        if until > self._now and (deferral := state.deferrals.get(key)) and deferral.until > self._now:
+            # Unlike the backoff after a costly search, this one also takes it out of a strict order.
+            self._backoff_ends.set(key, deferral.until)
             pending = None
-        entry, resting = self._entries.get(key), until > self._now
-        if entry and (entry.pending, entry.resting) == (pending, resting) and not entry.pending.together:
+        entry, in_backoff = self._entries.get(key), until > self._now
+        if entry and (entry.pending, entry.in_backoff) == (pending, in_backoff) and not entry.pending.together:
             self._update_pods(entry, pods)
             return
         if entry:
             for unit in self._entries.pop(key).units.values():
                 self._remove(unit)
         if pending and workload_pods:
-            entry, members = _Entry(pending, resting), workload_pods.pending()
+            entry, members = _Entry(pending, in_backoff), workload_pods.pending()
             self._entries[key] = entry
             if pending.admission == "Wanted":
                 # A job that has only just been suspended may still have real pods, which are about to go.
@@ -191,54 +216,56 @@ class SchedulingQueue:
                 self._add(entry, pod, SchedulingUnit(entry.pending, (member,)))
 
     def _usage_key(self, queue: str, workload_pods: WorkloadPods) -> float:
+        """Rank a workload in a Fair queue by its dominant share of the cluster, the smallest first."""
         quota_cache = self._cache.quota_cache
         if not workload_pods.allocated or quota_cache.queue_node(queue).queue.order != "Fair":
             return -math.inf
-        sizes = (
-            (amount, quota_cache.capacity.size((CLUSTER, name))) for name, amount in workload_pods.allocated.items()
-        )
-        return round(_STEPS_PER_DOUBLING * math.log2(max(amount / max(size, 1) for amount, size in sizes)))
+        size = quota_cache.capacity.size
+        share = max(amount / max(size((CLUSTER, name)), 1) for name, amount in workload_pods.allocated.items())
+        return round(_STEPS_PER_DOUBLING * math.log2(share))
 
-    def _reshape(self, label_keys: set[str]) -> None:
-        """These labels now tell pods apart, or no longer do, so their bearers may be parked with the wrong company."""
+    def _activate_with_labels(self, label_keys: set[str]) -> None:
+        """Activate the units with labels that began or ceased to be selected by, since their shapes changed."""
         for unit in list(self._pool.parked()):
             if any(not label_keys.isdisjoint(member.pod.labels) for member in unit.members):
-                self._pool.make_due(unit)
+                self._pool.activate(unit)
 
     def _add(self, entry: _Entry, slot: str, unit: SchedulingUnit) -> None:
         entry.units[slot] = unit
-        self._line_up(unit)
-        if not entry.resting:
-            self._pool.make_due(unit)
+        self._enter_strict_order(unit)
+        if not entry.in_backoff:
+            self._pool.activate(unit)
 
     def _remove(self, unit: SchedulingUnit) -> None:
         self._pool.remove(unit)
-        if unit.lane in self._lines:
-            self._lines[unit.lane].pop(unit.rank, None)
-            self._reordered.add(unit.lane)
+        if unit.subqueue in self._strict_queues:
+            self._strict_queues[unit.subqueue].pop(unit.rank, None)
+            self._reordered.add(unit.subqueue)
 
-    def _line_up(self, unit: SchedulingUnit) -> None:
-        if (line := self._lines.get(unit.lane)) is None or unit.pending.begun:
+    def _enter_strict_order(self, unit: SchedulingUnit) -> None:
+        """Add the unit to its queue's strict order if there is one, or take it out if it could not start."""
+        if (units := self._strict_queues.get(unit.subqueue)) is None or unit.pending.begun:
             return
-        self._reordered.add(unit.lane)
+        self._reordered.add(unit.subqueue)
         if unit.pending.obstacle or unit.members[0].pod.key in self._cache.state.stuck:
-            line.pop(unit.rank, None)
+            units.pop(unit.rank, None)
         else:
-            line[unit.rank] = unit
+            units[unit.rank] = unit
 
-    def _find_heads(self, retold: Iterable[SchedulingUnit], changes: Changes) -> None:
-        for unit in retold:
-            self._line_up(unit)
+    def _update_heads(self, new_reasons: Iterable[SchedulingUnit], changes: Changes) -> None:
+        """Find the heads of the reordered queues. Where a head changed, both the old and the new are activated."""
+        for unit in new_reasons:
+            self._enter_strict_order(unit)
         while self._reordered:
             queue = self._reordered.pop()
-            former, line = self._heads.pop(queue, None), self._lines[queue]
-            if line:
-                self._heads[queue] = line.peekitem(0)[1]
+            former, units = self._heads.pop(queue, None), self._strict_queues[queue]
+            if units:
+                self._heads[queue] = units.peekitem(0)[1]
             if former is not self._heads.get(queue):
                 changes.queues.add(queue)
                 for head in filter(None, (former, self._heads.get(queue))):
-                    if head.rank in line and line[head.rank] is head and not self._entries[head.pending.key].resting:
-                        self._pool.make_due(head)
+                    if units.get(head.rank) is head and not self._entries[head.pending.key].in_backoff:
+                        self._pool.activate(head)
 
     def _units_of(self, pods: Iterable[str]) -> set[SchedulingUnit]:
         members = filter(None, map(self._cache.state.members.get, pods))

@@ -1,9 +1,9 @@
-"""The units that are due to be tried, and those that are parked because they would fail as they did before.
+"""The active units, which are to be tried, and those that are parked because they would fail as they did before.
 
 It is kube-scheduler's activeQ and unschedulable pods, with two levels of sharing:
 
 - Units that failed alike form an equivalence class. When something happens that could help, only the first of the
-  class is due, and the next only if that one fares otherwise. So a backlog costs as much as its distinct shapes.
+  class is active, and the next only if that one fares otherwise. So a backlog costs as much as its distinct shapes.
 - Classes that lack the same nodes form a failure group, across queues. Freed capacity wakes the group as a whole, and
   the first failure parks it again. So a backlog costs no more for being spread over a thousand queues.
 """
@@ -28,7 +28,7 @@ _ENTITLEMENT = "entitlement"
 
 
 class Timers(Generic[T]):
-    """At most one time for each thing."""
+    """A set of timers in time order, with at most one for each thing."""
 
     def __init__(self) -> None:
         self._by_time: SortedDict[tuple[float, int], T] = SortedDict()
@@ -50,33 +50,38 @@ class Timers(Generic[T]):
             del self._by_time[self._times.pop(thing)]
 
     def due(self, now: float) -> Iterator[T]:
+        """Remove and yield the things whose time has come."""
         while self.next <= now:
             thing = self._by_time.popitem(0)[1]
             del self._times[thing]
             yield thing
 
 
-# A failure group with classes in up to so many lanes wakes them one by one, which is cheaper.
-_FEW_LANES = 8
+# A failure group with classes in up to so many subqueues wakes them one by one, which is cheaper.
+_FEW_SUBQUEUES = 8
 
 
 @dataclass(eq=False)
 class _EquivalenceClass:
-    """Parked units that fail alike. `representative` is the one that is due on behalf of all, if the class is awake."""
+    """Parked units that fail alike.
+
+    Attributes:
+        representative: The one that is active on behalf of all, if the class is awake.
+        watching: The events under which it is listed in the pool's `_watchers`.
+    """
 
     key: Hashable
-    lane: str
+    subqueue: str
     retry: RetryOn = NEVER
     failure_key: Hashable = None
     parked: "SortedDict[Rank, SchedulingUnit]" = field(default_factory=SortedDict)
     representative: SchedulingUnit | None = None
-    # Its keys in the index of watchers.
     watching: Collection[Hashable] = ()
 
 
 @dataclass(eq=False)
 class _FailureGroup:
-    """The classes, by lane, that failed on the nodes in the same way."""
+    """The classes, by subqueue, that failed on the nodes in the same way."""
 
     no_fit: NoFit
     awaits_reservation: bool = False
@@ -84,19 +89,26 @@ class _FailureGroup:
 
 
 class UnschedulablePool:
-    """Every unit that is not in a backoff. `due` has those that are to be tried, by lane and in order."""
+    """Every unit that is not in a backoff: each is active, or parked in an equivalence class, or both.
+
+    Attributes:
+        active: The units that are to be tried, by subqueue and in order.
+        newly_active: The subqueues in which a unit has become active since the caller last took them out of this set.
+        timers, repeating: The times of retries. `RetryOn.repeats` tells the two apart.
+        _watchers: The classes that wait for each event.
+        _awaiting_capacity, _awaiting_others: The failure groups that freed capacity, or some other change, could help.
+        _awake: The groups that are awake as a whole. Their units count as active without being in `active`.
+    """
 
     def __init__(self) -> None:
-        self.due: dict[str, SortedDict[Rank, SchedulingUnit]] = {}
-        # The lanes in which some unit has become due since the caller last took them out of this set.
-        self.newly_due: set[str] = set()
+        self.active: dict[str, SortedDict[Rank, SchedulingUnit]] = {}
+        self.newly_active: set[str] = set()
         self.timers: Timers[_EquivalenceClass | SchedulingUnit] = Timers()
         self.repeating: Timers[_EquivalenceClass | SchedulingUnit] = Timers()
         self._classes: dict[Hashable, _EquivalenceClass] = {}
         self._class_of: dict[SchedulingUnit, _EquivalenceClass] = {}
         self._watchers: dict[Hashable, set[_EquivalenceClass]] = defaultdict(set)
         self._groups: dict[Hashable, _FailureGroup] = {}
-        # The groups that freed capacity could help; those that some other change could; and those that are awake.
         self._awaiting_capacity: set[_FailureGroup] = set()
         self._awaiting_others: set[_FailureGroup] = set()
         self._awake: set[_FailureGroup] = set()
@@ -104,27 +116,29 @@ class UnschedulablePool:
     def parked(self) -> Iterator[SchedulingUnit]:
         return iter(self._class_of)
 
-    def lanes(self) -> list[Iterable[str]]:
-        """Name, some more than once, the lanes in which any unit is due."""
-        return [self.due, *(group.classes for group in self._awake)]
+    def subqueues(self) -> list[str]:
+        """Name the subqueues that have an active unit, some more than once."""
+        return [*self.active, *(name for group in self._awake for name in group.classes)]
 
-    def count_lanes(self) -> int:
-        return len(self.due) + sum(len(group.classes) for group in self._awake)
+    def count_subqueues(self) -> int:
+        return len(self.active) + sum(len(group.classes) for group in self._awake)
 
-    def first_in(self, lane: str) -> SchedulingUnit | None:
+    def first_in(self, subqueue: str) -> SchedulingUnit | None:
         if not self._awake:
-            return self.due[lane].peekitem(0)[1] if lane in self.due else None
-        awake = [each.parked for group in self._awake for each in group.classes.get(lane, ())]
-        firsts = (units.peekitem(0) for units in (*awake, self.due.get(lane)) if units)
+            return self.active[subqueue].peekitem(0)[1] if subqueue in self.active else None
+        awake = [each.parked for group in self._awake for each in group.classes.get(subqueue, ())]
+        firsts = (units.peekitem(0) for units in (*awake, self.active.get(subqueue)) if units)
         return min(firsts, key=lambda first: first[0], default=(None, None))[1]
 
-    def make_due(self, unit: SchedulingUnit) -> None:
+    def activate(self, unit: SchedulingUnit) -> None:
+        """Make a unit active, taking it out of its class if it is parked."""
         if unit in self._class_of:
             self.remove(unit)
-        self._add_due(unit)
+        self._add_active(unit)
 
     def remove(self, unit: SchedulingUnit) -> None:
-        self._drop_due(unit)
+        """Forget a unit. If it was its class's representative, the next of the class takes over."""
+        self._drop_active(unit)
         if (its_class := self._class_of.pop(unit, None)) is None:
             return
         self.timers.cancel(unit)
@@ -142,49 +156,52 @@ class UnschedulablePool:
         if its_class := self._classes.get(key):
             self._unwatch(its_class)
         else:
-            its_class = self._classes[key] = _EquivalenceClass(key, unit.lane)
+            its_class = self._classes[key] = _EquivalenceClass(key, unit.subqueue)
         if its_class.representative is not None:
-            self._drop_due(its_class.representative)
+            self._drop_active(its_class.representative)
         its_class.retry, its_class.failure_key, its_class.representative = result.retry, result.failure_key, None
         its_class.parked[unit.rank], self._class_of[unit] = unit, its_class
         self.timers.set(unit, result.retry.own_timer)
         self._watch(its_class, unit.pending.workload.queue)
 
-    def catch_up(self, changes: Changes, now: float, *, everybody: bool) -> None:
+    def catch_up(self, changes: Changes, now: float, *, wake_all: bool) -> None:
         """Wake the classes that these changes, or the time, could help."""
         if not self._classes:
             return
         for thing in (*self.timers.due(now), *self.repeating.due(now)):
             if isinstance(thing, SchedulingUnit):
-                self.make_due(thing)
+                self.activate(thing)
             else:
                 self._wake([thing])
-        if everybody:
+        if wake_all:
             self._wake(self._classes.values())
         for event in changes.events():
             self._wake(self._watchers.get(event, ()))
-        for queue in changes.prospects:
+        for queue in changes.entitlements:
             asleep = [each for each in self._watchers.get((_ENTITLEMENT, queue), ()) if each.representative is None]
             self._wake(each for each in asleep if each.retry.may_preempt and each.retry.may_preempt())
         if changes.affect_placement:
             self._wake_groups(changes)
 
     def _wake_groups(self, changes: Changes) -> None:
-        freed = changes.loosened or changes.unreserved
-        for group in self._awaiting_others | self._awaiting_capacity if freed else self._awaiting_others:
-            if (group.awaits_reservation and changes.unreserved) or group.no_fit.worth_retrying(changes):
-                if len(group.classes) > _FEW_LANES:
+        freed = changes.capacity_freed or changes.reservation_ended
+        groups = self._awaiting_others | self._awaiting_capacity if freed else self._awaiting_others
+        for group in groups:
+            if (group.awaits_reservation and changes.reservation_ended) or group.no_fit.worth_retrying(changes):
+                if len(group.classes) > _FEW_SUBQUEUES:
                     self._awake.add(group)
                 else:
                     self._wake(each for classes in group.classes.values() for each in classes)
 
     def _wake(self, classes: Iterable[_EquivalenceClass]) -> None:
+        """Make the first unit of each class its representative, unless it has one."""
         for each in classes:
             if each.representative is None and each.parked:
                 each.representative = each.parked.peekitem(0)[1]
-                self._add_due(each.representative)
+                self._add_active(each.representative)
 
     def _watch(self, its_class: _EquivalenceClass, queue: str) -> None:
+        """List the class under all that its retry names: events, a time, and its failure group."""
         retry = its_class.retry
         its_class.watching = retry.events | {(_ENTITLEMENT, queue)} if retry.may_preempt else retry.events
         for key in its_class.watching:
@@ -193,14 +210,15 @@ class UnschedulablePool:
         if retry.no_fit:
             group = self._groups.setdefault(its_class.failure_key or its_class, _FailureGroup(retry.no_fit))
             group.no_fit, group.awaits_reservation = retry.no_fit, RESERVATION_ENDED in retry.events
-            group.classes.setdefault(its_class.lane, set()).add(its_class)
-            self._unlist(group)
-            if group.no_fit.retry_on_room or group.awaits_reservation:
+            group.classes.setdefault(its_class.subqueue, set()).add(its_class)
+            self._remove_from_sets(group)
+            if group.no_fit.retry_on_capacity or group.awaits_reservation:
                 self._awaiting_capacity.add(group)
-            if group.no_fit.restless:
+            if group.no_fit.retry_on_other_changes:
                 self._awaiting_others.add(group)
 
     def _unwatch(self, its_class: _EquivalenceClass) -> None:
+        """Undo `_watch`."""
         for key in its_class.watching:
             self._watchers[key].remove(its_class)
             if not self._watchers[key]:
@@ -209,26 +227,26 @@ class UnschedulablePool:
         self.repeating.cancel(its_class)
         if its_class.retry.no_fit:
             group = self._groups[key := its_class.failure_key or its_class]
-            group.classes[its_class.lane].remove(its_class)
-            if not group.classes[its_class.lane]:
-                del group.classes[its_class.lane]
+            group.classes[its_class.subqueue].remove(its_class)
+            if not group.classes[its_class.subqueue]:
+                del group.classes[its_class.subqueue]
             if not group.classes:
-                self._unlist(self._groups.pop(key))
+                self._remove_from_sets(self._groups.pop(key))
 
-    def _unlist(self, group: _FailureGroup) -> None:
+    def _remove_from_sets(self, group: _FailureGroup) -> None:
         for groups in (self._awake, self._awaiting_capacity, self._awaiting_others):
             groups.discard(group)
 
-    def _add_due(self, unit: SchedulingUnit) -> None:
-        if unit.lane not in self.due:
-            self.due[unit.lane] = SortedDict()
-        self.due[unit.lane][unit.rank] = unit
-        self.newly_due.add(unit.lane)
+    def _add_active(self, unit: SchedulingUnit) -> None:
+        if unit.subqueue not in self.active:
+            self.active[unit.subqueue] = SortedDict()
+        self.active[unit.subqueue][unit.rank] = unit
+        self.newly_active.add(unit.subqueue)
 
-    def _drop_due(self, unit: SchedulingUnit) -> None:
-        if (due := self.due.get(unit.lane)) is None:
+    def _drop_active(self, unit: SchedulingUnit) -> None:
+        if (units := self.active.get(unit.subqueue)) is None:
             return
-        due.pop(unit.rank, None)
-        if not due:
-            del self.due[unit.lane]
-            self.newly_due.discard(unit.lane)
+        units.pop(unit.rank, None)
+        if not units:
+            del self.active[unit.subqueue]
+            self.newly_active.discard(unit.subqueue)

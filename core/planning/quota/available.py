@@ -59,9 +59,9 @@ class AvailableQuota:
         else:
             self._request, self._least, self._most = None, wanted, wanted
             self.limits = list(self._limits_in_flavors(no_borrowing))
-        self._ignored = [charge for key in ignored for charge in quota_cache.held[key] if charge.columns]
+        self._ignored = [charge for key in ignored for charge in quota_cache.hold_charges[key] if charge.columns]
         self._ignored_sums = self._sums(self._ignored)
-        self._reserved_sums = self._sums(charge for key in reserved for charge in quota_cache.held[key])
+        self._reserved_sums = self._sums(charge for key in reserved for charge in quota_cache.hold_charges[key])
 
     def _limits_in_pools(self) -> Iterator[Limit]:
         for each in self._queue_node.limited:
@@ -69,7 +69,7 @@ class AvailableQuota:
                 yield from (Limit(each, account, amount) for account, amount in sorted(each.queue.limit.items()))
             else:
                 # The root is listed only if some queue has a lending limit. Its own limit is then the cluster.
-                kept = (account for account in each.not_all_lent if self._never_lent(each, account))
+                kept = (account for account in each.lending_limited_accounts if self._never_lent(each, account))
                 yield from (Limit(each, account, self._quota_cache.capacity.total(account)) for account in kept)
 
     def _limits_in_flavors(self, no_borrowing: QueueNode | None) -> Iterator[Limit]:
@@ -84,20 +84,20 @@ class AvailableQuota:
         """Return what each limit leaves, or would leave if these pods had gone."""
         if not self.limits:
             return {}
-        gone = [charge for pod in without if (charge := self._quota_cache.pods.get(pod.key))]
-        running_gone = self._sums(charge for charge in gone if "leaving" not in charge.columns)
-        leaving_gone = self._sums(charge for charge in gone if "leaving" in charge.columns)
+        gone = [charge for pod in without if (charge := self._quota_cache.pod_charges.get(pod.key))]
+        running_gone = self._sums(charge for charge in gone if "terminating" not in charge.columns)
+        terminating_gone = self._sums(charge for charge in gone if "terminating" in charge.columns)
 
         def used(queue_node: QueueNode, account: Account, later: bool) -> int:
-            """Now it includes terminating pods, and later the holds that wait for those. It never has both."""
+            """Return the usage now, with terminating pods, or `later`, with the holds that will replace those."""
             usage, key = queue_node.total, (queue_node, account)
-            passing, less = (usage.promised, self._ignored_sums) if later else (usage.leaving, leaving_gone)
+            transient, less = (usage.promised, self._ignored_sums) if later else (usage.terminating, terminating_gone)
             running = usage.allocated.get(account, 0) - running_gone.get(key, 0)
-            return running + passing.get(account, 0) - less.get(key, 0)
+            return running + transient.get(account, 0) - less.get(key, 0)
 
         def not_lent(queue_node: QueueNode, account: Account, later: bool) -> int:
             """Return how much other queues at or below this one keep idle."""
-            below = sum(not_lent(child, account, later) for child in queue_node.lenders) if queue_node.lenders else 0
+            below = sum([not_lent(child, account, later) for child in queue_node.lending_limited])
             kept = self._kept_by(queue_node, account)
             return max(below, kept - used(queue_node, account, later)) if kept else below
 
@@ -107,7 +107,8 @@ class AvailableQuota:
             idle = not_lent(queue_node, account, later)
             if queue_node.parent:
                 return free - idle
-            # A full cluster is for the nodes to refuse. And no lending limit keeps a queue from its own guarantee.
+            # This is the root's limit. It binds only while some guarantee is kept idle, since a full cluster is for the
+            # nodes to refuse. And no lending limit keeps a queue from its own guarantee.
             own = self._queue_node.guarantee.get(account, 0) - used(self._queue_node, account, later)
             return max(free - idle, min(free, own)) if idle else LARGEST_AMOUNT
 
@@ -122,11 +123,14 @@ class AvailableQuota:
         return left
 
     def left_for_new_nodes(self, own: Resources, *, stuck: bool) -> dict[Limit, int]:
-        """Return what each queue's limit would leave if the other pods that ask an autoscaler for nodes got them."""
+        """Return what each queue's limit would leave if all other Unschedulable pods got new nodes.
+
+        `own` is what the unit's own Unschedulable pods request. The stuck ones count only if it is `stuck` too.
+        """
         left = {}
         for limit in filter(lambda limit: limit.queue_node.parent, self.limits):
             usage, account = limit.queue_node.total, limit.account
-            asking = usage.marked.get(account, 0) + stuck * usage.marked_stuck.get(account, 0)
+            asking = usage.unschedulable.get(account, 0) + stuck * usage.unschedulable_stuck.get(account, 0)
             left[limit] = limit.amount - usage.allocated.get(account, 0) - max(asking - own.get(account[1], 0), 0)
         return left
 
@@ -134,7 +138,7 @@ class AvailableQuota:
         """Return a limit that the unit would break in these pools; by default, in those that it cannot avoid."""
         short = [limit for limit, amount in left.items() if self._least[limit.account] > max(amount, 0)]
         if short and self._request:
-            region = region or self._quota_cache.capacity.confining_all(each.pods[0] for each in self._request.batches)
+            region = region or self._quota_cache.capacity.sure_region_of_all(self._request.samples())
             short = [limit for limit in short if limit.account[0] in region]
         return short[0] if short else None
 
@@ -164,7 +168,7 @@ class AvailableQuota:
             caps += self._left_of_growing_pools(request, without)
         tightest: dict[Account, int] = {}
         for (pool, resource), amount in caps:
-            settled = pool == CLUSTER and (len(request.batches) == 1 or request.requests == request.most)
+            settled = pool == CLUSTER and (len(request.pod_classes) == 1 or request.requests == request.most)
             if not settled and amount < request.most[resource]:
                 tightest[pool, resource] = min(max(amount, 0), tightest.get((pool, resource), request.most[resource]))
         return QuotaFilter(tightest, self._quota_cache.capacity) if tightest else None
@@ -172,20 +176,22 @@ class AvailableQuota:
     def _left_of_growing_pools(
         self, request: PlacementRequest, without: Collection[Pod]
     ) -> Iterator[tuple[Account, int]]:
-        """Nodes come one at a time, and the first must not go to other work than that which the pool grows for."""
+        """Yield what each pool that is growing has left, with its holds counted.
+
+        Its nodes come one at a time, and the first must not go to other work than that which the pool grows for.
+        """
         cache = self._quota_cache
-        for pool in (pool for pool in cache.capacity.scalable if pool.name in cache.growing):
-            gone = filter(None, (cache.pods.get(pod.key) for pod in without if not pod.terminating))
+        for pool in (pool for pool in cache.capacity.scalable if pool.name in cache.growing_pools):
+            gone = filter(None, (cache.pod_charges.get(pod.key) for pod in without if not pod.terminating))
             freed = [charge for charge in (*self._ignored, *gone) if pool.name in charge.pools]
             for resource, most in (pool.maximum or {}).items():
                 if resource in request.most:
                     size = max(most, cache.capacity.offered.get(account := (pool.name, resource), 0))
-                    yield (
-                        account,
-                        size - cache.taken_of(account) + sum(each.requests.get(resource, 0) for each in freed),
-                    )
+                    taken = cache.taken_of(account) - sum(each.requests.get(resource, 0) for each in freed)
+                    yield account, size - taken
 
     def counts_against(self, charges: Iterable[Charge], limits: Iterable[Limit]) -> bool:
+        """Say whether any of these charges counts against any of these limits."""
         sums = self._sums(charges)
         return any((limit.queue_node, limit.account) in sums for limit in limits)
 
@@ -197,13 +203,16 @@ class AvailableQuota:
         return queue_node.guarantee.get(account, 0) - lending
 
     def _never_lent(self, queue_node: QueueNode, account: Account) -> int:
-        below = sum(self._never_lent(child, account) for child in queue_node.lenders)
+        """Return how much the lending limits at or below a queue keep from this unit, if nothing runs there."""
+        below = sum(self._never_lent(child, account) for child in queue_node.lending_limited)
         return max(self._kept_by(queue_node, account), below)
 
     def _sums(self, charges: Iterable[Charge]) -> _Sums:
         """Add up the charges in the accounts that the unit wants, for each queue that they count in."""
         sums: dict[tuple[QueueNode, Account], int] = defaultdict(int)
-        for charge in charges if self._least else ():
+        if not self._least:
+            return sums
+        for charge in charges:
             path = self._quota_cache.queue_node(charge.queue).counted_in
             for account in self._least:
                 if amount := charge.amount_in(account):

@@ -1,4 +1,4 @@
-"""Keeps each queue's figures in step with the state."""
+"""The quota cache: the queue tree and each queue's usage, kept in step with the state."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -14,7 +14,7 @@ from moorage.core.model.resources import accrue
 from moorage.core.model.workload import Charges, Member, MemberPhase
 from moorage.core.planning.cache.capacity import Capacity, DeviceSizes
 from moorage.core.planning.cache.changes import Changes
-from moorage.core.planning.quota.tree import QueueNode, QueueTree, sprout, translate, within
+from moorage.core.planning.quota.tree import QueueNode, QueueTree, dynamic_queue, translate, with_reserved_limits
 from moorage.core.planning.quota.usage import Charge, Column, QueueUsage, RunningPodIndex
 from moorage.core.policy import Policy
 from moorage.core.reasons import UNSCHEDULABLE
@@ -22,251 +22,246 @@ from moorage.core.state.cluster import ClusterState
 
 
 class QuotaCache:
+    """The queue tree, and the charge of each pod and hold. A change takes off the old charge and adds the new.
+
+    Attributes:
+        pod_charges: The charge of each of our pods, by key.
+        hold_charges: The charges of each hold, by key. A reservation's are added to no queue's usage.
+        holds_by_queue: The keys of each queue's holds.
+        growing_pools: How many holds wait for each pool to grow.
+        in_use: The queues that have pods of their own.
+        gpu_sharers: Our pods that have a part of a GPU, or ask for one.
+        nodes_resized, foreign_pods_changed: The last `catch_up` changed what nodes offer, or what other schedulers use.
+        removed_queues: The undeclared queues that the last `catch_up` removed, since no pod names them any more.
+        _tree_specs: The queues that the tree was built from.
+        _flavor_changes: The net change in the use of flavors. A pod that replaces an expected one makes none.
+        _admitted_priorities: The queue and the priority that each admitted job last had.
+    """
+
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._sources = policy.queue_kinds
         self._declared: tuple[dict[str, Queue], dict[str, Pool]] = ({}, {})
-        # The queues as the tree has them, with what is withheld taken off.
-        self._planted: dict[str, Queue] = {}
+        self._tree_specs: dict[str, Queue] = {}
         self._state = ClusterState()
-        self.pods: dict[str, Charge] = {}
-        # What each hold charges, reservations too, though those are posted to no tally.
-        self.held: dict[str, list[Charge]] = {}
-        self.held_in: dict[str, set[str]] = {}
+        self.pod_charges: dict[str, Charge] = {}
+        self.hold_charges: dict[str, list[Charge]] = {}
+        self.holds_by_queue: dict[str, set[str]] = {}
         self._holds_of: dict[str, set[str]] = {}
         self._holds: dict[str, Hold] = {}
-        # How many holds wait for each pool to grow.
-        self.growing: dict[str, int] = {}
-        # The queues that have pods of their own.
+        self.growing_pools: dict[str, int] = {}
         self.in_use: set[str] = set()
-        self.tree = QueueTree({}, (), policy, self._sprout)
+        self.tree = QueueTree({}, (), policy, self._dynamic_queue)
         self.capacity = Capacity({}, policy.node_selector, policy.devices)
         self.running_pods = RunningPodIndex()
         self.sizes = DeviceSizes(policy.devices.gpu)
-        # Our pods that have a part of a GPU, or ask for one.
-        self.sharers: set[str] = set()
-        # Whether the last changes took in the nodes' sizes, and other schedulers' pods.
-        self.resized = self.retotalled = False
-        # The unknown queues that no pod names any more.
-        self.dropped: list[QueueNode] = []
-        # The net change in the flavors' use. A pod that takes the place of an expected one makes none.
-        self._recharged: dict[tuple[str, str, tuple[Column, ...], Charges], int] = {}
-        self._ranks: dict[str, tuple[str, int | None]] = {}
+        self.gpu_sharers: set[str] = set()
+        self.nodes_resized = self.foreign_pods_changed = False
+        self.removed_queues: list[QueueNode] = []
+        self._flavor_changes: dict[tuple[str, str, tuple[Column, ...], Charges], int] = {}
+        self._admitted_priorities: dict[str, tuple[str, int | None]] = {}
 
     def queue_node(self, queue: str) -> QueueNode:
-        return self.tree.queue_nodes.get(queue) or self.tree.add_unknown(queue)
+        """Return a queue's node. One that is not in the tree is added as undeclared."""
+        return self.tree.queue_nodes.get(queue) or self.tree.add_undeclared(queue)
 
-    def taken_of(self, account: Account) -> int:
-        """Return what all queues hold or have been promised, and other schedulers' pods."""
-        usages = (queue_node.total for queue_node in self.tree.root.children.values())
-        ours = sum(
-            column.get(account, 0) for each in usages for column in (each.allocated, each.leaving, each.promised)
-        )
-        return ours + self.capacity.foreign.get(account, 0)
+    def queue_of_hold(self, key: str) -> QueueNode | None:
+        """Return the queue that a hold counts in, or None if none of its pods is left."""
+        charges = self.hold_charges[key]
+        return self.queue_node(charges[0].queue) if charges else None
+
+    def taken_of(self, account: Account, *, with_holds: bool = True) -> int:
+        """Return what all pods hold of an account, whichever scheduler bound them, and what holds are promised."""
+        taken = self.capacity.foreign.get(account, 0)
+        for usage in (top.total for top in self.tree.root.children.values()):
+            taken += usage.allocated.get(account, 0) + usage.terminating.get(account, 0)
+            taken += usage.promised.get(account, 0) if with_holds else 0
+        return taken
 
     def catch_up(self, state: ClusterState, changes: Changes) -> None:
+        """Update the capacity, then the tree, then the charges of pods and holds, and add to the changes."""
         self._state, pods, nodes = state, changes.pods, changes.nodes
-        self.resized = self.retotalled = False
-        edited, pools = bool(changes.touched & self._sources), self._declared[1]
+        self.nodes_resized = self.foreign_pods_changed = False
+        edited, pools = bool(changes.kinds & self._sources), self._declared[1]
         self._declared = translate(state, self._policy) if edited else self._declared
         if self._declared[1] != pools:
             self.capacity = Capacity(self._declared[1], self._policy.node_selector, self._policy.devices)
-            pods, nodes, changes.tree = pods.union(state.members), nodes.union(state.nodes), True
-        if self.sizes.catch_up(nodes, state.nodes) and self.sharers:
-            pods, changes.tree = pods | self.sharers, True
+            pods, nodes, changes.tree_rebuilt = pods.union(state.members), nodes.union(state.nodes), True
+        if self.sizes.catch_up(nodes, state.nodes) and self.gpu_sharers:
+            pods, changes.tree_rebuilt = pods | self.gpu_sharers, True
         if resized := [name for name in nodes if self.capacity.set_node(name, state.nodes.get(name))]:
-            self.resized = True
+            self.nodes_resized = True
             pods = pods.union(pod.key for name in resized for pod in state.loads.get(name, NO_USAGE).pods)
         if edited or resized:
-            queues = {name: within(queue, self.capacity.size) for name, queue in self._declared[0].items()}
-            regrown = any(self._sprout(name) != queue for name, queue in self.tree.sprouts.items())
-            if changes.tree or regrown or queues != self._planted:
-                self._replant(queues)
-                changes.tree = True
+            queues = {name: with_reserved_limits(each, self.capacity.size) for name, each in self._declared[0].items()}
+            dynamic_changed = any(self._dynamic_queue(name) != queue for name, queue in self.tree.undeclared.items())
+            if changes.tree_rebuilt or dynamic_changed or queues != self._tree_specs:
+                self._rebuild_tree(queues)
+                changes.tree_rebuilt = True
         several = len(self.in_use) > 1
         for key in pods:
-            self._enter_pod(key, changes)
+            self._update_pod(key, changes)
         if self._holds or changes.holds:
-            self._enter_holds(changes)
-        if self._recharged or changes.jobs:
-            self._note_flavors(changes)
-        if self.retotalled:
+            self._update_holds(changes)
+        if self._flavor_changes or changes.jobs:
+            self._note_queue_trees(changes)
+        if self.foreign_pods_changed:
             changes.queues.update(root.name for root in self.tree.root.counted_in)
-        self._drop_unused(changes.queues & self.tree.sprouts.keys())
+        self._drop_unused(changes.queues & self.tree.undeclared.keys())
         if several != (len(self.in_use) > 1):
-            changes.prospects.update(self.tree.queue_nodes)
+            changes.entitlements.update(self.tree.queue_nodes)
 
     def _drop_unused(self, undeclared: set[str]) -> None:
         """Remove those of these undeclared queues that have neither pods nor children, the deepest first."""
-        self.dropped = []
+        self.removed_queues = []
         for name in sorted(undeclared, key=lambda name: -len(self.queue_node(name).path)):
             if name not in self.in_use and not self.queue_node(name).children:
-                self.dropped.append(self.queue_node(name))
-                self.tree.remove(self.dropped[-1])
+                self.removed_queues.append(self.queue_node(name))
+                self.tree.remove(self.removed_queues[-1])
 
-    def _note_flavors(self, changes: Changes) -> None:
-        changes.trees.update(tree for tree, *_ in self._recharged)
-        self._recharged.clear()
-        # An admitted job's priority bears on who may evict it.
+    def _note_queue_trees(self, changes: Changes) -> None:
+        """Record the trees in which the use of flavors changed, or the priority of a possible victim did."""
+        changes.queue_trees.update(tree for tree, *_ in self._flavor_changes)
+        self._flavor_changes.clear()
         for key in changes.jobs:
-            job_state = self._state.jobs.get(key)
-            rank = (
-                (job_state.overrides.queue, job_state.overrides.priority)
-                if job_state and job_state.overrides.grants
-                else None
-            )
-            if rank and self._ranks.get(key, rank) != rank and rank[0] in self.tree.queue_nodes:
-                changes.trees.add(self.tree.queue_nodes[rank[0]].path[-1].name)
-            self._ranks.pop(key, None)
-            self._ranks |= {key: rank} if rank else {}
+            former, job_state = self._admitted_priorities.pop(key, None), self._state.jobs.get(key)
+            if job_state and job_state.overrides.grants:
+                queue, priority = job_state.overrides.queue, job_state.overrides.priority
+                self._admitted_priorities[key] = queue, priority
+                if former and former != (queue, priority) and queue in self.tree.queue_nodes:
+                    changes.queue_trees.add(self.tree.queue_nodes[queue].path[-1].name)
 
-    def _sprout(self, name: str) -> Queue | None:
-        queue = sprout(name, self._state, self._policy)
-        return queue and within(queue, self.capacity.size)
+    def _dynamic_queue(self, name: str) -> Queue | None:
+        queue = dynamic_queue(name, self._state, self._policy)
+        return queue and with_reserved_limits(queue, self.capacity.size)
 
-    def _replant(self, queues: dict[str, Queue]) -> None:
-        usages = {
-            name: queue_node.own
-            for name, queue_node in self.tree.queue_nodes.items()
-            if queue_node.own.running or queue_node.own.waiting
-        }
-        self._planted, self.tree = queues, QueueTree(queues, self._declared[1], self._policy, self._sprout)
-        for name, usage in usages.items():
+    def _rebuild_tree(self, queues: dict[str, Queue]) -> None:
+        """Build the tree anew. Each queue keeps its own usage, and the subtrees' totals are summed again."""
+        owns = {name: each.own for name, each in self.tree.queue_nodes.items() if each.own.running or each.own.waiting}
+        self._tree_specs, self.tree = queues, QueueTree(queues, self._declared[1], self._policy, self._dynamic_queue)
+        for name, usage in owns.items():
             self.queue_node(name).own = usage
         for queue_node in (*reversed(self.tree.queue_nodes.values()), *self.tree.root.counted_in):
             parts = [queue_node.own, *(child.total for child in queue_node.children.values())]
             queue_node.total = QueueUsage(parts) if queue_node.children else queue_node.own
 
-    def _enter_pod(self, key: str, changes: Changes) -> None:
-        member, old = self._state.members.get(key), self.pods.pop(key, None)
+    def _update_pod(self, key: str, changes: Changes) -> None:
+        """Replace a pod's charge, and its entry among the running pods."""
+        member, old = self._state.members.get(key), self.pod_charges.pop(key, None)
         placed = member.pod if member and occupies_node(member.pod) else None
-        self.retotalled |= self.capacity.set_foreign(key, placed if member and not member.membership else None)
-        if new := self._entry(member) if member else None:
-            self.pods[key] = new
-        if self.sharers or (member and member.pod.share):
-            (self.sharers.add if new and member and member.pod.share else self.sharers.discard)(key)
+        foreign = placed if member and not member.membership else None
+        self.foreign_pods_changed |= self.capacity.set_foreign(key, foreign)
+        if new := self._charge_of(member) if member else None:
+            self.pod_charges[key] = new
+        if new and member and member.pod.share:
+            self.gpu_sharers.add(key)
+        else:
+            self.gpu_sharers.discard(key)
         if old != new:
-            self._post(old, -1, changes)
-            self._post(new, 1, changes)
+            self._apply(old, -1, changes)
+            self._apply(new, 1, changes)
         self.running_pods.discard(key)
         if placed and placed.terminating:
-            self.running_pods.leaving[key] = placed
+            self.running_pods.terminating[key] = placed
         elif placed and new and member and member.membership:
             started, time_limit = self._state.starts[key], member.membership.time_limit
             if self.running_pods.add(key, placed, new, started, time_limit):
-                changes.prospects.add(new.queue)
+                changes.entitlements.add(new.queue)
 
-    def _entry(self, member: Member) -> Charge | None:
+    def _charge_of(self, member: Member) -> Charge | None:
+        """Return the charge of a pod of ours that is pending or occupies a node."""
         pod, membership, workload = self.sizes.sized(member.pod), member.membership, member.workload_key
         if membership is None or workload is None:
             return None
-        columns: tuple[Column, ...]
+        queue = membership.queue
         if occupies_node(pod):
-            columns = (
-                ("leaving",)
-                if pod.terminating
-                else ("allocated",)
-                if membership.preemptible
-                else ("allocated", "non_preemptible")
-            )
+            columns: tuple[Column, ...] = ("terminating",)
+            if not pod.terminating:
+                columns = ("allocated",) if membership.preemptible else ("allocated", "non_preemptible")
             region = self.capacity.region(pod.node)
-            return Charge(
-                membership.queue, workload, columns, region, cost_of(pod), None, member.charges, membership.accounts
-            )
+            return Charge(queue, workload, columns, region, cost_of(pod), None, member.charges, membership.accounts)
         if member.phase is not MemberPhase.PENDING:
             return None
         cause, stuck = self._state.causes.get(pod.key), pod.key in self._state.stuck
         columns = () if stuck else ("pending",)
         if cause and cause.reason == UNSCHEDULABLE:
-            columns += ("marked_stuck" if stuck else "marked",)
-        return Charge(
-            membership.queue,
-            workload,
-            columns,
-            self.capacity.confining(pod),
-            cost_of(pod),
-            pod.created,
-            priority=pod.priority,
-        )
+            columns += ("unschedulable_stuck" if stuck else "unschedulable",)
+        region = self.capacity.sure_region(pod)
+        return Charge(queue, workload, columns, region, cost_of(pod), pod.created, priority=pod.priority)
 
-    def _enter_holds(self, changes: Changes) -> None:
-        """A hold's charges follow its pods and its nodes' pools, so it is entered again when those may have changed."""
+    def _update_holds(self, changes: Changes) -> None:
+        """Charge again the holds that changed, and those whose pods or whose nodes' pools may have."""
         keys = changes.holds.union(*(self._holds_of.get(workload, ()) for workload in changes.workloads))
-        for key in keys.union(self._holds) if self.resized or changes.tree else keys:
+        if self.nodes_resized or changes.tree_rebuilt:
+            keys = keys.union(self._holds)
+        for key in keys:
             if old := self._holds.pop(key, None):
-                accrue(self.growing, {old.pool: bool(old.pool)}, -1)
-                _unfile(self._holds_of, old.workload, key)
-                for entry in self.held[key][:1]:
-                    _unfile(self.held_in, entry.queue, key)
-                self._post_hold(self.held.pop(key), -1, changes)
+                accrue(self.growing_pools, {old.pool: bool(old.pool)}, -1)
+                _remove_from(self._holds_of, old.workload, key)
+                for charge in self.hold_charges[key][:1]:
+                    _remove_from(self.holds_by_queue, charge.queue, key)
+                self._apply_hold(self.hold_charges.pop(key), -1, changes)
             if hold := self._state.holds.get(key):
-                self._holds[key], self.held[key] = hold, list(self._hold_entries(hold))
-                accrue(self.growing, {hold.pool: bool(hold.pool)}, 1)
+                self._holds[key], self.hold_charges[key] = hold, list(self._charges_of_hold(hold))
+                accrue(self.growing_pools, {hold.pool: bool(hold.pool)}, 1)
                 self._holds_of.setdefault(hold.workload, set()).add(key)
-                for entry in self.held[key][:1]:
-                    self.held_in.setdefault(entry.queue, set()).add(key)
-                self._post_hold(self.held[key], 1, changes)
+                for charge in self.hold_charges[key][:1]:
+                    self.holds_by_queue.setdefault(charge.queue, set()).add(key)
+                self._apply_hold(self.hold_charges[key], 1, changes)
             changes.holds.add(key)
 
-    def _hold_entries(self, hold: Hold) -> Iterator[Charge]:
+    def _charges_of_hold(self, hold: Hold) -> Iterator[Charge]:
         for place in hold.places:
             member = self._state.members.get(place.pod)
             if member and member.membership and is_held_by(hold, place, member):
                 pod, columns = member.pod, tuple[Column, ...]()
                 if hold.purpose is not Purpose.RESERVATION:
                     columns = ("promised",) if member.membership.preemptible else ("promised", "non_preemptible")
-                region = self.capacity.region(place.node) if place.node else self.capacity.confining(pod)
+                region = self.capacity.region(place.node) if place.node else self.capacity.sure_region(pod)
                 if hold.pool and hold.pool not in region:
                     region = (CLUSTER, *sorted((*region[1:], hold.pool)))
-                yield Charge(
-                    member.membership.queue,
-                    hold.workload,
-                    columns,
-                    region,
-                    cost_of(self.sizes.sized(pod)),
-                    None,
-                    self._charges(hold, member),
-                )
+                cost, in_flavors = cost_of(self.sizes.sized(pod)), self._flavor_charges(hold, member)
+                yield Charge(member.membership.queue, hold.workload, columns, region, cost, in_flavors=in_flavors)
 
-    def _charges(self, hold: Hold, member: Member) -> Charges:
+    def _flavor_charges(self, hold: Hold, member: Member) -> Charges:
         assert member.membership is not None
         grant = next((grant for grant in hold.grants if grant.role == member.membership.pod_set), None)
         return self._state.jobs[member.job].resolved.terms.exchange.charges(member.pod.requests, grant) if grant else ()
 
-    def _post_hold(self, entries: list[Charge], times: int, changes: Changes) -> None:
-        for entry in entries:
-            changes.prospects.add(entry.queue)
-            if entry.columns:
-                self._post(entry, times, changes)
+    def _apply_hold(self, charges: list[Charge], times: int, changes: Changes) -> None:
+        for charge in charges:
+            changes.entitlements.add(charge.queue)
+            if charge.columns:
+                self._apply(charge, times, changes)
             else:
-                changes.queues.update(queue_node.name for queue_node in self.queue_node(entry.queue).counted_in)
+                changes.queues.update(queue_node.name for queue_node in self.queue_node(charge.queue).counted_in)
 
-    def _post(self, entry: Charge | None, times: int, changes: Changes) -> None:
-        if entry is None:
+    def _apply(self, charge: Charge | None, times: int, changes: Changes) -> None:
+        """Add a charge to its queue and those above (1), or take it away (-1)."""
+        if charge is None:
             return
-        queue_node = self.queue_node(entry.queue)
-        if entry.charges:
-            accrue(
-                self._recharged, {(queue_node.path[-1].name, entry.workload, entry.columns, entry.charges): 1}, times
-            )
+        queue_node = self.queue_node(charge.queue)
+        if charge.in_flavors:
+            key = (queue_node.path[-1].name, charge.workload, charge.columns, charge.in_flavors)
+            accrue(self._flavor_changes, {key: 1}, times)
         if queue_node.children:
-            queue_node.own.post(entry, times)
+            queue_node.own.add(charge, times)
         for each in queue_node.counted_in:
-            each.total.post(entry, times)
+            each.total.add(charge, times)
             changes.queues.add(each.name)
-        (self.in_use.add if queue_node.own.running or queue_node.own.waiting else self.in_use.discard)(entry.queue)
-        if times < 0 and entry.created is None:
-            changes.prospects.add(entry.queue)
+        (self.in_use.add if queue_node.own.running or queue_node.own.waiting else self.in_use.discard)(charge.queue)
+        if times < 0 and charge.created is None:
+            changes.entitlements.add(charge.queue)
 
 
-def _unfile(index: dict[str, set[str]], name: str, key: str) -> None:
+def _remove_from(index: dict[str, set[str]], name: str, key: str) -> None:
     index[name].remove(key)
     if not index[name]:
         del index[name]
 
 
 class QueueAccess(Protocol):
-    """The quota cache with the read-only views that plugins are given of it. `Queues` is the one implementation."""
+    """What `Enqueuer`, `Shares` and `QueueOrder` need of `Queues`, which they cannot import since it imports them."""
 
     quota_cache: QuotaCache
     view: View

@@ -1,4 +1,7 @@
-"""Bookings: what the enqueued ones add to each queue's figures, and which of the others is enqueued next."""
+"""Volcano's enqueue action: a group's pods wait until its queue has taken on the group's `minResources`.
+
+Such a request is a `Booking`. This keeps what the enqueued ones add to each queue, and picks the next to enqueue.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,24 +26,34 @@ from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_QUEUE
 from moorage.core.state.cluster import ClusterState
 
-# The source's place, the queue and the resources: all that a vote goes by.
-_Request = tuple[int, str, tuple[tuple[str, int], ...]]
+# All that a vote depends on: the index of the source, the queue and the resources. Equal bookings share a vote.
+_VoteKey = tuple[int, str, tuple[tuple[str, int], ...]]
 
 
-class _Slip(NamedTuple):
+class _Group(NamedTuple):
+    """A group's booking, as the source with this index read it. `fault` is set if its plugin raised."""
+
     source: int
     booking: Booking
     created: float
-    # What its plugin raised.
     fault: Cause | None = None
 
     @property
-    def request(self) -> _Request:
+    def vote_key(self) -> _VoteKey:
         return self.source, self.booking.queue, tuple(sorted(self.booking.resources.items()))
 
 
-class _Posting(NamedTuple):
-    slip: _Slip
+class _Status(NamedTuple):
+    """What a group counts for in its queue.
+
+    Attributes:
+        waits: It is not enqueued yet.
+        in_queue: What it is enqueued for, and its pods do not hold yet.
+        elastic: What its pods hold beyond its booking.
+        finishing: Some of its pods have succeeded.
+    """
+
+    group: _Group
     waits: bool
     in_queue: Resources
     elastic: Resources
@@ -48,51 +61,63 @@ class _Posting(NamedTuple):
 
 
 class Enqueuer:
+    """Keeps the bookings in step with the state, and decides which is enqueued next.
+
+    Attributes:
+        in_queue, elastic: The sums of the statuses of each queue, without those below it.
+        _statuses: By workload.
+        _reads: By workload, the (kind, key) of each object that was looked up to read its booking.
+        _readers: The reverse of that: by object, each workload with the source and the key of its group.
+        _waiting: The workloads that are not enqueued, in order of priority and then age.
+        _refusals: The votes that said no. They are kept until something changes that could lift them.
+    """
+
     def __init__(self, queues: QueueAccess, policy: Policy) -> None:
         self._queues = queues
         self._policy = policy
         self._sources = [(plugin, each) for plugin, each in policy.systems if isinstance(each, BookingSource)]
         self._used = {kind.id for _, source in self._sources for kind in source.uses}
         self._state = ClusterState()
-        # By workload; and by (kind, key), the bookings that looked an object up.
-        self._postings: dict[str, _Posting] = {}
+        self._statuses: dict[str, _Status] = {}
         self._reads: dict[str, set[tuple[str, str]]] = {}
         self._readers: dict[tuple[str, str], dict[str, tuple[int, str]]] = defaultdict(dict)
-        # By queue, without those below it.
         self.in_queue: dict[str, dict[str, int]] = defaultdict(dict)
         self.elastic: dict[str, dict[str, int]] = defaultdict(dict)
-        self._lines: dict[_Request, SortedList[tuple[int, float, str]]] = {}
-        self._refusals: dict[_Request, Cause] = {}
+        self._waiting: dict[_VoteKey, SortedList[tuple[int, float, str]]] = {}
+        self._refusals: dict[_VoteKey, Cause] = {}
 
     def catch_up(self, state: ClusterState, changes: Changes) -> None:
         self._state = state
-        if changes.loosened or changes.tree or changes.touched & self._used:
+        if changes.capacity_freed or changes.tree_rebuilt or changes.kinds & self._used:
             self._refusals.clear()
-        stale = dict(self._stale(changes)) if changes.objects and self._sources else {}
+        stale = dict(self._to_read_again(changes)) if changes.objects and self._sources else {}
         for workload, (source, key) in stale.items():
-            self._post(workload, self._read(workload, source, key), changes)
-        for workload in (changes.workloads.keys() & self._postings.keys()) - stale.keys() if self._postings else ():
-            self._post(workload, self._postings[workload].slip, changes)
+            self._update(workload, self._read(workload, source, key), changes)
+        for workload in (changes.workloads.keys() & self._statuses.keys()) - stale.keys():
+            self._update(workload, self._statuses[workload].group, changes)
 
     def next(self) -> Staged | None:
-        if len(self._refusals) == len(self._lines):
+        """Return the decision to enqueue the first waiting group whose vote passes, if any."""
+        if len(self._refusals) == len(self._waiting):
             return None
-        open_requests = [request for request in self._lines if request not in self._refusals]
-        orders = {each: self._order(*each) for each in {request[:2] for request in open_requests}}
-        for request in sorted(open_requests, key=lambda request: (orders[request[:2]], self._lines[request][0])):
-            if not self._refusal(request):
-                return Staged(self._lines[request][0][-1], Step.ENQUEUED)
+        unrefused = [key for key in self._waiting if key not in self._refusals]
+        orders = {each: self._order(*each) for each in {key[:2] for key in unrefused}}
+        for key in sorted(unrefused, key=lambda key: (orders[key[:2]], self._waiting[key][0])):
+            if not (cause := self._vote(key)):
+                return Staged(self._waiting[key][0][-1], Step.ENQUEUED)
+            self._refusals[key] = cause
         return None
 
-    def objection(self, workload: str) -> Cause | None:
+    def wait_cause(self, workload: str) -> Cause | None:
         """Say why it is not enqueued, if it has a booking that waits."""
-        posting = self._postings.get(workload)
-        if posting is None or not posting.waits:
+        status = self._statuses.get(workload)
+        if status is None or not status.waits:
             return None
-        request = posting.slip.request
-        return posting.slip.fault or self._vote(request) or Cause("NotEnqueued", "it waits for its turn")
+        vote_key = status.group.vote_key
+        return status.group.fault or self._vote(vote_key) or Cause("NotEnqueued", "it waits for its turn")
 
-    def _stale(self, changes: Changes) -> Iterator[tuple[str, tuple[int, str]]]:
+    def _to_read_again(self, changes: Changes) -> Iterator[tuple[str, tuple[int, str]]]:
+        """Yield the workloads whose group changed, or an object that it was read with; each with its source and key."""
         for kind, key in changes.objects:
             for at, (_, source) in enumerate(self._sources):
                 if source.kind.id == kind:
@@ -100,14 +125,15 @@ class Enqueuer:
             for read in ((kind, key), (kind, "")):
                 yield from self._readers.get(read, {}).items()
 
-    def _read(self, workload: str, at: int, key: str) -> _Slip | None:
+    def _read(self, workload: str, at: int, key: str) -> _Group | None:
+        """Read a group's booking, and record which objects that looked up."""
         (plugin, source), lookup = self._sources[at], Lookup(self._state.objects)
-        found, slip = self._state.objects(source.kind.id).get(key), None
+        found, group = self._state.objects(source.kind.id).get(key), None
         try:
             if found and not self._is_admitted(found, lookup) and (booking := source.read(found, lookup)):
-                slip = _Slip(at, Booking(*booking), found.created)
+                group = _Group(at, Booking(*booking), found.created)
         except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
-            slip = _Slip(at, Booking("", {}), 0.0, PluginError(plugin, error).cause)
+            group = _Group(at, Booking("", {}), 0.0, PluginError(plugin, error).cause)
         for read in self._reads.pop(workload, ()):
             del self._readers[read][workload]
             if not self._readers[read]:
@@ -115,65 +141,59 @@ class Enqueuer:
         for read in lookup.reads:
             self._readers[read][workload] = (at, key)
             self._reads[workload] = lookup.reads
-        return slip
+        return group
 
     def _is_admitted(self, group: Object[Any], lookup: Lookup) -> bool:
-        """A job that needs admission is charged there, and not a second time for the group that its operator makes."""
-        labels = self._policy.admitting_labels
-        return (
-            any(not labels.isdisjoint(job.labels) for job in ancestors(group, self._policy, lookup))
-            if labels
-            else False
-        )
+        """Say whether the group is of a job that needs admission, which is charged there and not a second time here."""
+        if not (labels := self._policy.admitting_labels):
+            return False
+        return any(not labels.isdisjoint(job.labels) for job in ancestors(group, self._policy, lookup))
 
-    def _posting(self, workload: str, slip: _Slip) -> _Posting:
-        workload_pods, wanted = self._state.workloads.get(workload), slip.booking.resources
+    def _status_of(self, workload: str, group: _Group) -> _Status:
+        workload_pods, wanted = self._state.workloads.get(workload), group.booking.resources
         held = workload_pods.allocated if workload_pods else {}
-        started = sum(len(group) for _, group in workload_pods.having(MemberPhase.STARTED)) if workload_pods else 0
-        waits = bool(wanted) and not (slip.booking.enqueued or held or started or workload in self._state.stages)
-        # Once some of its pods have succeeded, it does not come back for their room.
+        started = sum(len(pods) for _, pods in workload_pods.having(MemberPhase.STARTED)) if workload_pods else 0
+        waits = bool(wanted) and not (group.booking.enqueued or held or started or workload in self._state.stages)
+        # Once some of its pods have succeeded, it does not need their capacity again.
         finishing = started > held.get("pods", 0)
         lacking = {} if waits or finishing else _beyond(wanted, held)
-        return _Posting(slip, waits or bool(slip.fault), lacking, _beyond(held, wanted), finishing)
+        return _Status(group, waits or bool(group.fault), lacking, _beyond(held, wanted), finishing)
 
-    def _post(self, workload: str, slip: _Slip | None, changes: Changes) -> None:
-        old, new = self._postings.pop(workload, None), self._posting(workload, slip) if slip else None
+    def _update(self, workload: str, group: _Group | None, changes: Changes) -> None:
+        """Replace a workload's status. Without a group it has none."""
+        old, new = self._statuses.pop(workload, None), self._status_of(workload, group) if group else None
         if new:
-            self._postings[workload] = new
+            self._statuses[workload] = new
         if old == new:
             return
         if (old and old.waits) or (new and new.waits):
             changes.workloads.setdefault(workload, set())
-        if _gives_back(old, new):
+        if _frees_quota(old, new):
             self._refusals.clear()
-        for posting, times in ((old, -1), (new, 1)):
-            if posting:
-                self._count(workload, posting, times)
+        for status, times in ((old, -1), (new, 1)):
+            if status:
+                self._count(workload, status, times)
 
-    def _count(self, workload: str, posting: _Posting, times: int) -> None:
-        slip = posting.slip
-        for sums, amounts in ((self.in_queue, posting.in_queue), (self.elastic, posting.elastic)):
-            accrue(sums[slip.booking.queue], amounts, times)
-            if not sums[slip.booking.queue]:
-                del sums[slip.booking.queue]
-        if posting.waits and not slip.fault:
-            line, place = self._lines.setdefault(slip.request, SortedList()), (-slip.booking.priority, slip.created)
-            (line.add if times > 0 else line.remove)((*place, workload))
-            if not line:
-                del self._lines[slip.request]
-                self._refusals.pop(slip.request, None)
+    def _count(self, workload: str, status: _Status, times: int) -> None:
+        group = status.group
+        for sums, amounts in ((self.in_queue, status.in_queue), (self.elastic, status.elastic)):
+            accrue(sums[group.booking.queue], amounts, times)
+            if not sums[group.booking.queue]:
+                del sums[group.booking.queue]
+        if status.waits and not group.fault:
+            waiting = self._waiting.setdefault(group.vote_key, SortedList())
+            (waiting.add if times > 0 else waiting.remove)((-group.booking.priority, group.created, workload))
+            if not waiting:
+                del self._waiting[group.vote_key]
+                self._refusals.pop(group.vote_key, None)
 
-    def _refusal(self, request: _Request) -> Cause | None:
-        if cause := self._vote(request):
-            self._refusals[request] = cause
-        return cause
-
-    def _vote(self, request: _Request) -> Cause | None:
-        (plugin, source), queue = self._sources[request[0]], self._queues.peek(request[1])
+    def _vote(self, vote_key: _VoteKey) -> Cause | None:
+        at, name, resources = vote_key
+        (plugin, source), queue = self._sources[at], self._queues.peek(name)
         if queue.problem:
             return Cause(INVALID_QUEUE, queue.problem)
         try:
-            if not isinstance(cause := source.vote(dict(request[2]), queue, self._queues.view), Cause | None):
+            if not isinstance(cause := source.vote(dict(resources), queue, self._queues.view), Cause | None):
                 raise TypeError(f"a vote must be a Cause or None, not {cause!r}")
         except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
             return PluginError(plugin, error).cause
@@ -187,13 +207,14 @@ class Enqueuer:
             return (float("inf"),)
 
 
-def _gives_back(old: _Posting | None, new: _Posting | None) -> bool:
-    """Say whether a queue may now have more to promise, other than by the going of pods."""
+def _frees_quota(old: _Status | None, new: _Status | None) -> bool:
+    """Say whether this change of status could lift a refusal. The freeing of capacity by pods is seen elsewhere."""
     if old is None or old.waits:
-        # A vote may disregard promises that it never made.
-        return bool(new and (new.elastic or (new.in_queue and new.slip.booking.enqueued)))
-    return new is None or (new.waits, new.finishing, new.slip.request) != (False, old.finishing, old.slip.request)
+        # A vote may count differently what it did not enqueue itself: elastic pods, and groups that came enqueued.
+        return bool(new and (new.elastic or (new.in_queue and new.group.booking.enqueued)))
+    return new is None or new.waits or new.finishing != old.finishing or new.group.vote_key != old.group.vote_key
 
 
 def _beyond(amounts: Resources, others: Resources) -> Resources:
+    """Return by how much each amount exceeds the other, where it does."""
     return {name: amount - others.get(name, 0) for name, amount in amounts.items() if amount > others.get(name, 0)}

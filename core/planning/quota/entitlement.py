@@ -1,4 +1,4 @@
-"""What an ask is entitled to at others' expense."""
+"""Whether a unit may reclaim from another queue, by comparing the two queues' claims."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,15 @@ Change = Mapping[QueueNode, Amounts]
 
 
 class Entitlement:
-    """Two queues are compared where their paths part. It is good for one state."""
+    """One unit's claim against other queues. It is valid for one state.
+
+    A `Claim` says how well a queue is entitled to some usage: as borrowed, within its fair share, or guaranteed. Two
+    queues are compared just below the ancestor that they have in common.
+
+    Attributes:
+        within, across: Its queue's policy lets it evict lower priorities of the same queue, and work of other queues.
+        _change: What is added to each queue's usage before it is judged.
+    """
 
     def __init__(
         self, queues: Queues, queue_node: QueueNode, priority: int, requests: Resources, change: Change
@@ -27,46 +35,40 @@ class Entitlement:
         self.requests = requests
         self._change = change
         self._claims: dict[tuple[QueueNode, Region], Claim] = {}
-        preemption = queue_node.preemption[1] if queue_node.preemption else None
-        self.within = bool(preemption and preemption.within)
-        self.across = bool(preemption and preemption.across and queues.several)
+        self.within = queue_node.preempts_within
+        self.across = bool(queue_node.preemption and queue_node.preemption[1].across and queues.several_in_use)
 
     def claim(self, queue_node: QueueNode, region: Region) -> Claim:
-        """Return the claim of a queue on its path, with the ask in these pools."""
-        if (queue_node, region) not in self._claims:
-            self._claims[queue_node, region] = self._queues.claim(
-                queue_node, self._after(queue_node, region), asking=True
-            )
-        return self._claims[queue_node, region]
+        """Return the claim of a queue on its path, if the unit ran in these pools."""
+        if (key := (queue_node, region)) not in self._claims:
+            self._claims[key] = self._queues.claim(queue_node, self._usage_after(queue_node, region), asking=True)
+        return self._claims[key]
 
     def takes_from_a_sibling(self, queue_node: QueueNode, region: Region) -> bool:
         """Say whether it would go beyond its share while another of its parent's children waits below theirs."""
         assert queue_node.parent is not None
-        after = self._after(queue_node, region)
+        after = self._usage_after(queue_node, region)
         if self._queues.claim(queue_node, after, asking=False) is not Claim.BORROWED:
             return False
-        siblings = (
-            each for each in queue_node.parent.children.values() if each is not queue_node and each.total.pending
-        )
+        children = queue_node.parent.children.values()
+        siblings = (each for each in children if each is not queue_node and each.total.pending)
         shares = ((each, account, self._queues.shares.of(each, account)) for each in siblings for account in after)
         return any(
             share and account[1] != "pods" and each.total.usage().get(account, 0) < share.least
             for each, account, share in shares
         )
 
-    def _after(self, queue_node: QueueNode, region: Region) -> Amounts:
-        usage, change, asked = (
-            queue_node.total.usage(),
-            self._change.get(queue_node, {}),
-            charges(self.requests, region),
-        )
-        return {key: usage.get(key, 0) + change.get(key, 0) + amount for key, amount in asked.items()}
+    def _usage_after(self, queue_node: QueueNode, region: Region) -> Amounts:
+        """Return the queue's usage with the unit, of the accounts that the unit would use."""
+        usage, change = queue_node.total.usage(), self._change.get(queue_node, {})
+        needed = charges(self.requests, region)
+        return {key: usage.get(key, 0) + change.get(key, 0) + amount for key, amount in needed.items()}
 
     def borrows(self, region: Region) -> bool:
         return any(self.claim(queue_node, region) is Claim.BORROWED for queue_node in self.queue_node.path)
 
     def could_reclaim(self, sure_of: Region) -> bool:
-        """Say from its own queue's figures whether anybody's claim could be worse."""
+        """Say from its own queue's usage whether any other's claim could be weaker. `sure_of` has its sure pools."""
         if not self.across:
             return False
         regions = (region for region in self._queues.quota_cache.capacity.regions if set(sure_of) <= set(region))
@@ -75,23 +77,25 @@ class Entitlement:
         guaranteed_above = any(queue_node.guarantee for queue_node in self.queue_node.path[1:])
         return claim > Claim.FAIR or (claim is Claim.FAIR and (scarce or guaranteed_above))
 
-    def over(self, other: QueueNode, region: Region) -> Claim:
+    def claim_against(self, other: QueueNode, region: Region) -> Claim:
         """Return the claim that it can make against another queue."""
         if other.isolated_root is not self.queue_node.isolated_root:
             return Claim.BORROWED
         claims = [self.claim(queue_node, region) for queue_node in self.queue_node.path if queue_node not in other.path]
         return claims[-1] if claims and Claim.BORROWED not in claims else Claim.BORROWED
 
-    def against(self, other: QueueNode, footprint: Footprint, change: Change) -> Claim | None:
-        """Return another queue's claim to a pod after this change, if it is worse than this one's."""
-        best, theirs = self.over(other, footprint.region), Claim.BORROWED
+    def weaker_claim(self, other: QueueNode, footprint: Footprint, change: Change) -> Claim | None:
+        """Return another queue's claim to a pod, after this change in usage, if it is weaker than the unit's."""
+        best, theirs = self.claim_against(other, footprint.region), Claim.BORROWED
         if best is Claim.BORROWED:
             return None
-        # It must have no right to the pod as a whole, nor to the part of it that is wanted here.
+        # The other's claim must be weaker both to all of the pod's resources, and to those of them that the unit needs.
         parts = {footprint.resources, footprint.resources.intersection(self.requests)}
         queue_nodes = [queue_node for queue_node in other.path if queue_node not in self.queue_node.path]
         above = queue_nodes[-1].parent if queue_nodes else None
-        for queue_node in queue_nodes[-1:] if above and above.sharing and above.sharing[1].conclusive else queue_nodes:
+        if above and above.sharing and above.sharing[1].conclusive:
+            queue_nodes = queue_nodes[-1:]
+        for queue_node in queue_nodes:
             usage, changed = queue_node.total.usage(), change.get(queue_node, {})
             for resources in parts:
                 accounts = [(pool, resource) for pool in footprint.region for resource in sorted(resources)]
@@ -102,29 +106,27 @@ class Entitlement:
         return theirs
 
     def outranks(self, held: list[Charge]) -> bool:
-        """Say whether it could evict another queue's holder, were that running."""
+        """Say whether it could evict the workload of another queue's hold, given by its charges, if that ran."""
         other = self._queues.quota_cache.queue_node(held[0].queue)
-        reserved = change_of(self._queues, (entry for entry in held if not entry.columns), 1)
-        footprints = {Footprint(entry.pools, frozenset(entry.requests)) for entry in held}
-        return all(self.against(other, each, reserved) is not None for each in footprints)
+        reserved = change_of(self._queues, (charge for charge in held if not charge.columns), 1)
+        footprints = {Footprint(charge.pools, frozenset(charge.requests)) for charge in held}
+        return all(self.weaker_claim(other, each, reserved) is not None for each in footprints)
 
     def yields_to(self, other: QueueNode, requests: Resources, region: Region) -> bool:
         """Say whether its claim is too weak against a starved workload of this size.
 
         One that is larger than its queue's share could never run within that, so it gives way only to a guarantee.
         """
-        if self.over(other, region) > Claim.FAIR:
+        if self.claim_against(other, region) > Claim.FAIR:
             return False
-        theirs = (queue_node for queue_node in other.path if queue_node not in self.queue_node.path)
-        return any(
-            self._queues.claim(queue_node, charges(requests, region), asking=False) is Claim.BORROWED
-            for queue_node in theirs
-        )
+        theirs, needed = (each for each in other.path if each not in self.queue_node.path), charges(requests, region)
+        return any(self._queues.claim(each, needed, asking=False) is Claim.BORROWED for each in theirs)
 
 
-def change_of(queues: Queues, entries: Iterable[Charge], times: int) -> dict[QueueNode, dict[Account, int]]:
+def change_of(queues: Queues, changed: Iterable[Charge], times: int) -> dict[QueueNode, dict[Account, int]]:
+    """Add up these charges, times 1 or -1, for their queues and all those above."""
     change: dict[QueueNode, dict[Account, int]] = defaultdict(dict)
-    for entry in entries:
-        for queue_node in queues.quota_cache.queue_node(entry.queue).path:
-            accrue(change[queue_node], charges(entry.requests, entry.pools), times)
+    for charge in changed:
+        for queue_node in queues.quota_cache.queue_node(charge.queue).path:
+            accrue(change[queue_node], charges(charge.requests, charge.pools), times)
     return change

@@ -1,8 +1,11 @@
-"""The state's holds, pinned on their nodes unless the candidate in hand may ignore them."""
+"""Applies the state's holds to the node cache, so that the capacity that they hold counts as used.
+
+A unit may ignore some holds, such as its own, so each cycle says which are to be applied.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -11,10 +14,10 @@ from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Mention, Pod, occupies_node
 from moorage.core.model.resources import total
 from moorage.core.planning.cache.changes import Changes
-from moorage.core.planning.cache.node_cache import NominatedPods
+from moorage.core.planning.cache.node_cache import NominatedPods, pods_once_started
 from moorage.core.planning.messages import Message
 from moorage.core.planning.placement.placer import NodeFinder
-from moorage.core.planning.placement.request import PlacementRequest
+from moorage.core.planning.placement.request import PlacementRequest, enforce_requests
 from moorage.core.planning.quota.cache import QuotaCache
 
 # A pod that is still there so long after its grace period is stuck, as on a dead node, and no plan counts on it.
@@ -22,6 +25,7 @@ OVERDUE_SECONDS = 300.0
 
 
 def overdue_at(pod: Pod) -> float:
+    """Return the time from which a terminating pod is taken to be stuck. For other pods that is never."""
     return pod.leaves + OVERDUE_SECONDS if pod.leaves else math.inf
 
 
@@ -30,55 +34,66 @@ def _about(pod: Pod, what: str) -> Message:
 
 
 class HoldCache:
+    """The holds, with what follows from them. Each mapping is by the key of a hold unless it says otherwise.
+
+    Attributes:
+        nominated: The stand-ins for a hold's pods, by node. A hold of quota alone has no entry.
+        reservations: For each reservation, the time by which a pod must end to be allowed to backfill it.
+        priorities: The priority of each hold's workload.
+        _applied: The holds that the node cache now shows.
+        _holds_by_name: By a node's name or an awaited pod's key, the holds that it matters to.
+    """
+
     def __init__(self, node_finder: NodeFinder, quota_cache: QuotaCache) -> None:
         self._node_cache = node_finder.node_cache
         self._rules = node_finder.rules
         self._quota_cache = quota_cache
-        self._known: dict[str, Hold] = {}
-        # Of those that name nodes.
-        self.pins: dict[str, dict[str, NominatedPods]] = {}
-        self._shown: set[str] = set()
-        # The holds that each node, or each awaited pod, matters to.
-        self._concerned: dict[str, set[str]] = defaultdict(set)
-        # For each reservation, the time by which whoever uses its room must have ended.
-        self.windows: dict[str, float] = {}
+        self._holds: dict[str, Hold] = {}
+        self.nominated: dict[str, dict[str, NominatedPods]] = {}
+        self._applied: set[str] = set()
+        self._holds_by_name: dict[str, set[str]] = defaultdict(set)
+        self.reservations: dict[str, float] = {}
         self.priorities: dict[str, int] = {}
 
     def catch_up(self, changes: Changes) -> None:
+        """Take in the changed holds, find those that other changes affect, and update the backfill deadlines."""
         # The nodes that holds came to, or left.
-        pinned = {node for key in changes.holds for node in self.pins.get(key, ())}
+        nodes = {node for key in changes.holds for node in self.nominated.get(key, ())}
         for key in changes.holds:
-            self._forget(key, changes)
+            self._remove(key, changes)
             if hold := self._node_cache.state.holds.get(key):
-                self._learn(hold)
-                pinned |= hold.nodes
-        changes.shaken |= changes.holds
-        if not self._known:
+                self._add(hold)
+                nodes |= hold.nodes
+        changes.affected_holds |= changes.holds
+        if not self._holds:
             return
-        for name in (*pinned, *changes.loads, *changes.nodes, *changes.pods):
-            changes.shaken.update(self._concerned.get(name, ()))
-        # The memo asked the pins before the ledger knew the new pods' time limits.
-        for node in changes.loads & self._node_cache.pins.keys():
-            self._node_cache.repin(node)
-        for key in changes.shaken & self.windows.keys():
-            hold, former = self._known[key], self.windows[key]
-            self.windows[key] = -math.inf if hold.start is None else min(hold.start, self._last_end(hold))
-            if self.windows[key] != former:
-                changes.queues.update(self._queues_of(key))
-                self._node_cache.note_freed(hold.nodes if self.windows[key] > former else (), changes)
+        for name in (*nodes, *changes.loads, *changes.nodes, *changes.pods):
+            changes.affected_holds.update(self._holds_by_name.get(name, ()))
+        # The node cache worked out which pods the holds await before the quota cache knew the new pods' time limits.
+        for node in changes.loads & self._node_cache.nominated.keys():
+            self._node_cache.refresh_nominated(node)
+        for key in changes.affected_holds & self.reservations.keys():
+            hold, former = self._holds[key], self.reservations[key]
+            self.reservations[key] = -math.inf if hold.start is None else min(hold.start, self._last_end(hold))
+            if self.reservations[key] != former:
+                if holder := self._quota_cache.queue_of_hold(key):
+                    changes.queues.update(each.name for each in holder.counted_in)
+                if self.reservations[key] > former:
+                    self._node_cache.note_freed(hold.nodes, changes)
 
-    def show(self, hidden: Collection[str]) -> None:
-        """Only the difference from the last call costs anything."""
-        if not self.pins:
+    def apply_except(self, ignored: Collection[str]) -> None:
+        """Apply all holds but these to the node cache. Only the difference from the last call costs anything."""
+        if not self.nominated:
             return
-        wanted = self.pins.keys() - hidden
-        for key in self._shown - wanted:
-            self._node_cache.unpin(key, self.pins[key])
-        for key in wanted - self._shown:
-            self._node_cache.pin(key, self.pins[key])
-        self._shown = wanted
+        wanted = self.nominated.keys() - ignored
+        for key in self._applied - wanted:
+            self._node_cache.remove_nominated(key, self.nominated[key])
+        for key in wanted - self._applied:
+            self._node_cache.add_nominated(key, self.nominated[key])
+        self._applied = wanted
 
     def awaited(self, hold: Hold) -> list[Pod]:
+        """List the pods that the hold waits for, and that are still on their nodes."""
         members = ((self._node_cache.state.members.get(each.pod), each.uid) for each in hold.awaits)
         return [member.pod for member, uid in members if member and member.pod.uid == uid and occupies_node(member.pod)]
 
@@ -87,6 +102,7 @@ class HoldCache:
         return pod.leaves if pod.terminating else self._quota_cache.running_pods.deadline(pod.key)
 
     def expected_start(self, hold: Hold) -> float | None:
+        """Return when the hold's pods should start: when the last awaited pod ends, if that is known."""
         start = self._last_end(hold)
         return start if hold.start is not None and hold.since < start < math.inf else hold.start
 
@@ -101,48 +117,43 @@ class HoldCache:
             if overdue_at(pod) <= now:
                 return _about(pod, "is stuck in terminating")
         nodes, rows = {place.pod: place.node for place in hold.places if place.node}, self._node_cache.table.rows
-        for batch in request.batches if nodes else ():
-            filters = batch.shape.filters
-            willing = self._rules.feasible(
-                batch.pods[0], (each for each in filters if each.rule.depends is Depends.NODE)
-            )
-            bounded = any(each.rule.enforces_requests for each in filters)
-            for node in sorted({nodes[pod.key] for pod in batch.pods if pod.key in nodes}):
-                if node not in rows or not willing[rows[node]]:
+        if not nodes:
+            return None
+        for pod_class in request.pod_classes:
+            of_node = (each for each in pod_class.shape.filters if each.rule.depends is Depends.NODE)
+            feasible = self._rules.feasible(pod_class.pods[0], of_node)
+            for node in sorted({nodes[pod.key] for pod in pod_class.pods if pod.key in nodes}):
+                if node not in rows or not feasible[rows[node]]:
                     return Message(f"node {node} no longer takes it")
-                if bounded and self._is_taken(hold, node):
+                if enforce_requests(pod_class.shape.filters) and self._is_taken(hold, node):
                     return Message(f"its room on node {node} was taken")
         return None
 
     def _is_taken(self, hold: Hold, node: str) -> bool:
-        """A later hold either respected this one or outranked it, so it is this one that must yield."""
-        later = (other for key in self._concerned[node] if (other := self._known[key]).seq >= hold.seq)
+        """Say whether the node will lack the hold's requests, given the pods that stay and the later holds.
+
+        A later hold either respected this one or outranked it, so it is this one that must yield.
+        """
+        later = (other for key in self._holds_by_name[node] if (other := self._holds[key]).seq >= hold.seq)
         # No reservation undoes a preemption, whose victims are already going.
-        pins = [self.pins[other.key][node] for other in later if other.purpose in (Purpose.PREEMPTION, hold.purpose)]
-        staying = (pod for pod in self._node_cache.load(node).pods if not any(pin.awaits(pod) for pin in pins))
-        future = total(pod.requests for pod in (*staying, *(pod for pin in pins for pod in pin.pods)))
+        holds = [self.nominated[each.key][node] for each in later if each.purpose in (Purpose.PREEMPTION, hold.purpose)]
+        future = total(pod.requests for pod in pods_once_started(self._node_cache.load(node).pods, holds))
         allocatable = self._node_cache.state.nodes[node].allocatable
-        wanted = (name for pod in self.pins[hold.key][node].pods for name in pod.requests)
+        wanted = (name for pod in self.nominated[hold.key][node].pods for name in pod.requests)
         return any(future[name] > allocatable.get(name, 0) for name in wanted)
 
     def _last_end(self, hold: Hold) -> float:
         return max(map(self.end, self.awaited(hold)), default=-math.inf)
 
-    def _queues_of(self, key: str) -> Iterator[str]:
-        return (
-            queue_node.name
-            for entry in self._quota_cache.held[key][:1]
-            for queue_node in self._quota_cache.queue_node(entry.queue).counted_in
-        )
-
-    def _learn(self, hold: Hold) -> None:
-        self._known[hold.key] = hold
+    def _add(self, hold: Hold) -> None:
+        """Index a hold, and make stand-ins for its pods. They reach the node cache in `apply_except`."""
+        self._holds[hold.key] = hold
         workload_pods = self._node_cache.state.workloads.get(hold.workload)
         self.priorities[hold.key] = workload_pods.priority if workload_pods else 0
-        for name in _concerns(hold):
-            self._concerned[name].add(hold.key)
+        for name in _names_of(hold):
+            self._holds_by_name[name].add(hold.key)
         if hold.purpose is Purpose.RESERVATION:
-            self.windows[hold.key] = math.inf
+            self.reservations[hold.key] = math.inf
         uids, start = {each.uid for each in hold.awaits}, -math.inf if hold.start is None else hold.start
 
         def awaits(pod: Pod) -> bool:
@@ -153,29 +164,29 @@ class HoldCache:
             if place.node and (member := self._node_cache.state.members.get(place.pod)):
                 # The name is one that no pod can have, since the real one may be placed while this is still there.
                 name = f"{member.pod.name} (held for {hold.key})"
-                stand_ins[place.node].append(
-                    replace(member.pod, name=name, node=place.node, allotted=place.allotment, held=True)
-                )
+                stand_in = replace(member.pod, name=name, node=place.node, allotted=place.allotment, held=True)
+                stand_ins[place.node].append(stand_in)
         if stand_ins:
-            self.pins[hold.key] = {node: NominatedPods(tuple(pods), awaits) for node, pods in stand_ins.items()}
+            self.nominated[hold.key] = {node: NominatedPods(tuple(pods), awaits) for node, pods in stand_ins.items()}
 
-    def _forget(self, key: str, changes: Changes) -> None:
-        if (hold := self._known.pop(key, None)) is None:
+    def _remove(self, key: str, changes: Changes) -> None:
+        """Forget a hold, and record that its capacity is free."""
+        if (hold := self._holds.pop(key, None)) is None:
             return
-        for name in _concerns(hold):
-            self._concerned[name].remove(key)
-            if not self._concerned[name]:
-                del self._concerned[name]
+        for name in _names_of(hold):
+            self._holds_by_name[name].remove(key)
+            if not self._holds_by_name[name]:
+                del self._holds_by_name[name]
         del self.priorities[key]
-        changes.released = True
-        changes.unreserved |= self.windows.pop(key, None) is not None
-        pins = self.pins.pop(key, {})
-        if key in self._shown:
-            self._shown.remove(key)
-            self._node_cache.unpin(key, pins)
-        self._node_cache.note_freed(pins, changes)
+        changes.hold_ended = True
+        changes.reservation_ended |= self.reservations.pop(key, None) is not None
+        nominated = self.nominated.pop(key, {})
+        if key in self._applied:
+            self._applied.remove(key)
+            self._node_cache.remove_nominated(key, nominated)
+        self._node_cache.note_freed(nominated, changes)
 
 
-def _concerns(hold: Hold) -> set[str]:
-    # A pod's key has a slash, and a node's name has none.
+def _names_of(hold: Hold) -> set[str]:
+    # The two cannot collide, since a pod's key has a slash and a node's name has none.
     return hold.nodes | {each.pod for each in hold.awaits}

@@ -1,8 +1,6 @@
-"""How plugins see a queue.
+"""`Queues`, which keeps the quota cache, the fair shares and the queue order in step, and the views for plugins.
 
-What plugins may read of the plan in progress.
-
-The ledger, the shares and the line, kept in step with each other.
+`_QueueInfo` and `LiveView` implement the protocols `QueueInfo` and `View` on top of the caches.
 """
 
 from collections import defaultdict
@@ -14,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from moorage.core.errors import PluginError
+from moorage.core.errors import blame
 from moorage.core.fold.jobs.building import job_info
 from moorage.core.framework.jobs import JobInfo
 from moorage.core.framework.plugin import StateSlice, names_of
@@ -26,7 +24,7 @@ from moorage.core.model.hold import Hold
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object
 from moorage.core.model.pod import AffinityTerm, Pod
-from moorage.core.model.queue import CLUSTER, Account, Amounts, Pool
+from moorage.core.model.queue import Account, Amounts, Pool, of_cluster
 from moorage.core.model.resources import Resources, add, total
 from moorage.core.model.selectors import Selector
 from moorage.core.model.workload import Allocation, Workload
@@ -79,9 +77,8 @@ class _QueueInfo:
         guarantee, (pool, resource) = self._queue_node.guarantee, account
         if pool or not guarantee:
             return guarantee.get(account, 0)
-        return max(
-            guarantee.get(account, 0), sum(guarantee[each] for each in guarantee if each[0] and each[1] == resource)
-        )
+        in_pools = sum(amount for (pool, name), amount in guarantee.items() if pool and name == resource)
+        return max(guarantee.get(account, 0), in_pools)
 
     @property
     def usage(self) -> Amounts:
@@ -113,24 +110,23 @@ class _QueueInfo:
     @property
     def allocated(self) -> Resources:
         usage = self._queue_node.total
-        held = ((account, amount) for column in (usage.allocated, usage.leaving) for account, amount in column.items())
-        return total({resource: amount} for (pool, resource), amount in held if pool == CLUSTER)
+        return total([of_cluster(usage.allocated), of_cluster(usage.terminating)])
 
     @property
     def in_queue(self) -> Resources:
-        return self._booked(self._queues.enqueuer.in_queue)
+        return self._subtree_total(self._queues.enqueuer.in_queue)
 
     @property
     def elastic(self) -> Resources:
-        return self._booked(self._queues.enqueuer.elastic)
+        return self._subtree_total(self._queues.enqueuer.elastic)
 
-    def _booked(self, by_queue: Mapping[str, Resources]) -> Resources:
-        if self._queue_node.isolated_root is not self._queue_node and not self._queue_node.children:
-            return dict(by_queue.get(self._queue_node.name, {}))
+    def _subtree_total(self, by_queue: Mapping[str, Resources]) -> Resources:
+        """Add up the amounts of this queue and those below it. Some may be dynamic queues that are not in the tree."""
+        own = self._queue_node
+        if own.isolated_root is not own and not own.children:
+            return dict(by_queue.get(own.name, {}))
         paths = ((self._queues.peek(name).path, amounts) for name, amounts in by_queue.items())
-        return total(
-            amounts for path, amounts in paths if any(each.spec.name == self._queue_node.name for each in path)
-        )
+        return total(amounts for path, amounts in paths if any(each.spec.name == own.name for each in path))
 
     def share(self, account: Account) -> Share | None:
         return self._queues.shares.of(self._queue_node, account)
@@ -151,7 +147,8 @@ class LiveView:
     def __init__(self, node_cache: NodeCache, queues: "Queues") -> None:
         self._node_cache = node_cache
         self._queues = queues
-        # For each kind, the objects that it was made from.
+        self._quota_cache = queues.quota_cache
+        # Each cached value is kept with the objects that it was made from, which tell whether it is out of date.
         self._by_namespace: dict[str, tuple[object, dict[str, list[Object[Any]]]]] = {}
         self._digests: dict[object, tuple[object, Any]] = {}
 
@@ -175,17 +172,13 @@ class LiveView:
         return sorted(filter(where, found), key=_by_key)
 
     def claimants(self, namespace: str, claim: str) -> list[Pod]:
-        return self._node_cache.index.tagged(object_key(namespace, claim))
+        return self._node_cache.index.with_claim(object_key(namespace, claim))
 
     def unprepared(self) -> list[Pod]:
-        return self._node_cache.index.tagged(UNPREPARED)
+        return self._node_cache.index.with_claim(UNPREPARED)
 
     def grain(self, resource: str) -> int:
-        return (
-            THOUSANDTHS
-            if self._queues.quota_cache.sharers and resource == self._queues.quota_cache.sizes.gpu.resource
-            else 1
-        )
+        return THOUSANDTHS if self._quota_cache.gpu_sharers and resource == self._quota_cache.sizes.gpu.resource else 1
 
     def terms_selecting(self, pod: Pod) -> list[AffinityTerm]:
         if not self._node_cache.index.with_affinity:
@@ -206,30 +199,25 @@ class LiveView:
         return Allocation(held.get("pods", 0), held)
 
     def queues(self) -> list[QueueInfo]:
-        return [
-            self._queues.info(queue_node) for _, queue_node in sorted(self._queues.quota_cache.tree.queue_nodes.items())
-        ]
+        return [self._queues.info(queue_node) for _, queue_node in sorted(self._quota_cache.tree.queue_nodes.items())]
 
     def taken(self, account: Account) -> int:
-        usages = (queue_node.total for queue_node in self._queues.quota_cache.tree.root.children.values())
-        ours = sum(each.allocated.get(account, 0) + each.leaving.get(account, 0) for each in usages)
-        return ours + self._queues.quota_cache.capacity.foreign.get(account, 0)
+        return self._quota_cache.taken_of(account, with_holds=False)
 
     def group(self, kind: str, name: str, namespace: str) -> GroupInfo:
         state, key = self._node_cache.state, f"{namespace}/{kind}/{name}"
-        workload_pods, unqueued = state.workloads.get(key), self._queues.enqueuer.objection(key)
-        members = (
-            [member for group in workload_pods.groups.values() for member in group.values()] if workload_pods else []
-        )
+        workload_pods, not_enqueued = state.workloads.get(key), self._queues.enqueuer.wait_cause(key)
+        groups = workload_pods.groups.values() if workload_pods else ()
+        members = (member for group in groups for member in group.values())
         pods = sorted((state.pods[each.pod.key] for each in members if not each.pod.expected), key=_by_key)
-        cause = unqueued or next(filter(None, (state.causes.get(pod.key) for pod in pods)), None)
-        return GroupInfo(pods, unqueued is None, cause and as_seen_in(namespace, cause))
+        cause = not_enqueued or next(filter(None, (state.causes.get(pod.key) for pod in pods)), None)
+        return GroupInfo(pods, not_enqueued is None, cause and as_seen_in(namespace, cause))
 
     def pools(self) -> list[Pool]:
-        return list(self._queues.quota_cache.capacity.pools.values())
+        return list(self._quota_cache.capacity.pools.values())
 
     def capacity(self, account: Account) -> int:
-        return self._queues.quota_cache.capacity.size(account)
+        return self._quota_cache.capacity.size(account)
 
     def holds(self) -> list[Hold]:
         return sorted(self._node_cache.state.holds.values(), key=_by_key)
@@ -283,6 +271,13 @@ class LiveView:
 
 
 class Queues:
+    """All that the planner knows of the queues.
+
+    Attributes:
+        has_flavors: Some plugin admits jobs on the quota of flavors.
+        has_other_accounts: Usage may have accounts that are not those of pools: flavors', or workloads' own.
+    """
+
     def __init__(self, node_cache: NodeCache, policy: Policy) -> None:
         self._node_cache = node_cache
         self._used = names_of(tuple(used for _, sharing in policy.sharing for used in sharing.uses))
@@ -292,94 +287,89 @@ class Queues:
         self.quota_cache = QuotaCache(policy)
         self.enqueuer = Enqueuer(self, policy)
         self.view: View = LiveView(node_cache, self)
-        self.shares, self.line = Shares(self), QueueOrder(self)
+        self.shares, self.order = Shares(self), QueueOrder(self)
 
     @property
-    def several(self) -> bool:
+    def several_in_use(self) -> bool:
+        """Whether more than one queue has pods. If not, there is nothing to share or to reclaim."""
         return len(self.quota_cache.in_use) > 1
 
     def info(self, queue_node: QueueNode) -> QueueInfo:
         return _QueueInfo(queue_node, self)
 
     def peek(self, name: str) -> QueueInfo:
-        """The same for a queue that may have no pods, and so no place in the tree."""
+        """Return the view of a queue that may have no pods, without leaving it in the tree if it is undeclared."""
         tree = self.quota_cache.tree
-        known = set(tree.sprouts)
+        known = set(tree.undeclared)
         queue_node = self.quota_cache.queue_node(name)
         for each in queue_node.path:
-            if each.name in tree.sprouts and each.name not in known:
+            if each.name in tree.undeclared and each.name not in known:
                 tree.remove(each)
         return self.info(queue_node)
 
     def catch_up(self, changes: Changes) -> None:
         quota_cache, self._fair_shares = self.quota_cache, None
-        shared = bool(quota_cache.sharers)
+        shared = bool(quota_cache.gpu_sharers)
         quota_cache.catch_up(self._node_cache.state, changes)
         self.enqueuer.catch_up(self._node_cache.state, changes)
-        if changes.tree:
-            self.shares, self.line = Shares(self), QueueOrder(self)
+        if changes.tree_rebuilt:
+            self.shares, self.order = Shares(self), QueueOrder(self)
         queue_nodes = quota_cache.tree.queue_nodes
         changed = [queue_nodes[name] for name in changes.queues if name in queue_nodes]
-        self.shares.note([*changed, *quota_cache.dropped])
-        for queue_node in quota_cache.dropped:
-            self.line.forget(queue_node)
-        rejudged = bool(changes.touched & self._used) or shared != bool(quota_cache.sharers)
-        self.line.note(queue_nodes.values() if quota_cache.resized or rejudged else changed)
-        if quota_cache.resized or quota_cache.retotalled or rejudged:
-            self.shares.note_totals(everywhere=rejudged)
+        self.shares.mark_changed([*changed, *quota_cache.removed_queues])
+        for queue_node in quota_cache.removed_queues:
+            self.order.forget(queue_node)
+        # Something that the sharing policies read has changed, so any share and any turn may have.
+        all_stale = bool(changes.kinds & self._used) or shared != bool(quota_cache.gpu_sharers)
+        self.order.mark_changed(queue_nodes.values() if quota_cache.nodes_resized or all_stale else changed)
+        if quota_cache.nodes_resized or quota_cache.foreign_pods_changed or all_stale:
+            self.shares.mark_totals_changed(everywhere=all_stale)
         # One queue has nobody to share with.
-        if self.several or quota_cache.dropped:
+        if self.several_in_use or quota_cache.removed_queues:
             scarce = set(self.shares.scarce)
             moved = self.shares.refresh()
-            changes.victims |= bool(moved)
-            changes.prospects.update(queue_nodes if quota_cache.resized or scarce != set(self.shares.scarce) else moved)
+            changes.victims_changed |= bool(moved)
+            everywhere = quota_cache.nodes_resized or scarce != set(self.shares.scarce)
+            changes.entitlements.update(queue_nodes if everywhere else moved)
 
     def claim(self, queue_node: QueueNode, usage: Amounts, *, asking: bool) -> Claim:
-        """Judge this usage by the policy of the queue's parent. Without one, nobody borrows."""
+        """Return the queue's claim to this usage, by its parent's sharing policy. Without one, nobody borrows."""
         if queue_node.parent is None or queue_node.parent.sharing is None:
             return Claim.FAIR
         plugin, sharing = queue_node.parent.sharing
-        try:
+        with blame(plugin):
             return Claim(sharing.claim(self.info(queue_node), usage, asking))
-        except Exception as error:
-            raise PluginError(plugin, error) from error
 
     def fair_shares(self) -> dict[QueueNode, dict[Account, int]]:
+        """Return every queue's share of every account, for display. No decision depends on it."""
         if self._fair_shares is None:
             self.shares.refresh()
             self._fair_shares = defaultdict(dict)
             capacity = self.quota_cache.capacity
             for account in capacity.accounts():
-                self._spread(self.quota_cache.tree.root, account, capacity.total(account), self._fair_shares)
+                self._fill_in_shares(self.quota_cache.tree.root, account, capacity.total(account), self._fair_shares)
         return self._fair_shares
 
-    def _spread(
+    def _fill_in_shares(
         self, parent: QueueNode, account: Account, total: int, result: dict[QueueNode, dict[Account, int]]
     ) -> None:
+        """Add the shares of a parent's descendants in one account to the result."""
         every = list(parent.children.values())
-        queue_nodes = [
-            queue_node
-            for queue_node in every
-            if queue_node.declared or queue_node.total.running or queue_node.total.pending
-        ] or every
-        if self.shares.of(queue_nodes[0], account) is not None:
-            amounts = {
-                queue_node: share.amount for queue_node in queue_nodes if (share := self.shares.of(queue_node, account))
-            }
+        children = [each for each in every if each.declared or each.total.running or each.total.pending] or every
+        if self.shares.of(children[0], account) is not None:
+            amounts = {each: share.amount for each in children if (share := self.shares.of(each, account))}
         else:
-            amounts = _with_spare(
-                {queue_node: self.shares.want(queue_node, account) for queue_node in queue_nodes}, account, total
-            )
+            amounts = _with_spare({each: self.shares.demand(each, account) for each in children}, account, total)
         for queue_node, amount in amounts.items():
             result[queue_node][account] = amount
             if queue_node.children:
-                self._spread(queue_node, account, amount, result)
+                self._fill_in_shares(queue_node, account, amount, result)
 
 
-def _with_spare(wants: dict[QueueNode, int], account: Account, total: int) -> dict[QueueNode, int]:
-    """Top up each want towards its guarantee, and then by weight, as far as the spare goes and its limit allows."""
-    amounts, spare = dict(wants), max(total - sum(wants.values()), 0)
-    queue_nodes = sorted(wants, key=lambda queue_node: queue_node.name)
+def _with_spare(demands: dict[QueueNode, int], account: Account, total: int) -> dict[QueueNode, int]:
+    """Add the spare capacity to the demands: first up to each guarantee, and then by weight, within each limit."""
+    amounts, spare = dict(demands), max(total - sum(demands.values()), 0)
+    queue_nodes = sorted(demands, key=lambda queue_node: queue_node.name)
     for queue_node in queue_nodes:
         extra = min(max(queue_node.guarantee.get(account, 0) - amounts[queue_node], 0), spare)
         amounts[queue_node], spare = amounts[queue_node] + extra, spare - extra

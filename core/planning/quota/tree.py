@@ -1,4 +1,4 @@
-"""The queue tree, from whatever plugins translated. A fault in one queue costs only the work in and below it."""
+"""The queue tree, built from what plugins translate. An invalid queue stops only the work in and below it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,39 +25,53 @@ _INHERITED = ("order", "min_runtime", "sharing", "preemption")
 
 @dataclass(eq=False, repr=False)
 class QueueNode:
-    """A queue in its place in the tree, with its figures."""
+    """A queue in the tree, with its usage. The root is a node with no name, above the top queues.
 
-    # With what it inherits filled in.
+    Attributes:
+        queue: Its spec, with what it inherits filled in.
+        declared: False for a `default` that has no object, and for a name that only pods give.
+        path: Itself and the queues above it, without the root.
+        limited: Those of `path` that have a limit in pools.
+        counted_in: The nodes whose `total` includes its usage.
+        lending_limited_accounts: For the root, the accounts in which some queue has a lending limit. If there are any,
+            the root keeps a usage, and is in `limited` and `counted_in` too.
+        share_bound: Those of `path` that may not borrow while a sibling waits below its share.
+        isolated_root: Its top queue, if that is `apart` or admits jobs. No eviction crosses into or out of such a tree.
+        lending_limited: The children in or below which some queue has a lending limit.
+        problem: Why nothing may start in or below it.
+        guarantee: Its guarantee, raised to its children's together and lowered to its limit.
+        sharing, preemption: Its policies, each with the name of its plugin.
+        own, total: The usage of its own pods, and of its subtree. They are one object for a leaf.
+    """
+
     queue: Queue
     declared: bool = True
     parent: "QueueNode | None" = None
     children: dict[str, "QueueNode"] = field(default_factory=dict)
-    # Itself and the queues above it, the root apart; and those of them that have a limit.
     path: tuple["QueueNode", ...] = ()
     limited: tuple["QueueNode", ...] = ()
-    # Those whose usage includes its own. The root keeps a usage, and is a limit, only if `not_all_lent` has accounts.
     counted_in: tuple["QueueNode", ...] = ()
-    not_all_lent: Sequence[Account] = ()
-    # Those of them whose share binds them; and its top queue, if that is apart or admits jobs. No eviction crosses
-    # from one such tree to another, or between it and the other queues.
-    capped: tuple["QueueNode", ...] = ()
+    lending_limited_accounts: Sequence[Account] = ()
+    share_bound: tuple["QueueNode", ...] = ()
     isolated_root: "QueueNode | None" = None
-    # The children in or below which some guarantee is not all lent.
-    lenders: list["QueueNode"] = field(default_factory=list)
-    # Why nothing may start in or below it.
+    lending_limited: list["QueueNode"] = field(default_factory=list)
     problem: str = ""
-    # No less than its children's together, and no more than its limit.
     guarantee: dict[Account, int] = field(default_factory=dict)
     sharing: tuple[str, Sharing] | None = None
     preemption: tuple[str, Preemption] | None = None
-    # Of its own pods, and of its subtree. They are one object for a leaf.
     own: QueueUsage = field(default_factory=QueueUsage)
     total: QueueUsage = field(init=False)
 
     def __post_init__(self) -> None:
         self.name, self.total = self.queue.name, self.own
 
-    def adopt(self, child: "QueueNode") -> None:
+    @property
+    def preempts_within(self) -> bool:
+        """Whether its workloads may evict its own lower priorities."""
+        return self.preemption is not None and self.preemption[1].within
+
+    def add_child(self, child: "QueueNode") -> None:
+        """Attach a child, and work out all that it takes from its place in the tree."""
         child.parent, child.path, self.children[child.name] = self, (child, *self.path), child
         child.counted_in = (child, *self.counted_in)
         if child.queue.admission:
@@ -65,7 +79,7 @@ class QueueNode:
             child.limited = tuple(each for each in self.limited if each.parent)
         else:
             child.limited = (child, *self.limited) if child.queue.limit else self.limited
-        child.capped = (child, *self.capped) if self.sharing and self.sharing[1].binding else self.capped
+        child.share_bound = (child, *self.share_bound) if self.sharing and self.sharing[1].binding else self.share_bound
         isolated = child.queue.apart or child.queue.admission
         child.isolated_root = self.isolated_root or (child if isolated and not self.path else None)
         inherited = {name: getattr(self.queue, name) for name in _INHERITED if getattr(child.queue, name) is None}
@@ -73,6 +87,7 @@ class QueueNode:
 
 
 def translate(state: ClusterState, policy: Policy) -> tuple[dict[str, Queue], dict[str, Pool]]:
+    """Ask the plugins for the declared queues and pools, by name. A translation that fails gives an invalid queue."""
     queues: dict[str, Any] = {}
     pools: dict[str, Any] = {}
     for plugin, source in policy.queues:
@@ -88,22 +103,20 @@ def translate(state: ClusterState, policy: Policy) -> tuple[dict[str, Queue], di
     return queues, pools
 
 
-def sprout(name: str, state: ClusterState, policy: Policy) -> Queue | None:
+def dynamic_queue(name: str, state: ClusterState, policy: Policy) -> Queue | None:
+    """Ask the plugins for a queue that no object declares, as YuniKorn's placement rules create."""
     for plugin, source in policy.queues:
-        try:
-            if (
-                isinstance(source, QueueForest)
-                and source.sprout
-                and (queue := source.sprout(name, Lookup(state.objects)))
-            ):
-                return replace(queue, name=name)
-        except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
-            return Queue(name=name, problem=str(PluginError(plugin, error)))
+        if isinstance(source, QueueForest) and source.sprout:
+            try:
+                if queue := source.sprout(name, Lookup(state.objects)):
+                    return replace(queue, name=name)
+            except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
+                return Queue(name=name, problem=str(PluginError(plugin, error)))
     return None
 
 
-def within(queue: Queue, size: Callable[[Account], int]) -> Queue:
-    """Turn what is withheld from it into limits."""
+def with_reserved_limits(queue: Queue, size: Callable[[Account], int]) -> Queue:
+    """Return the queue with its `reserved_for_others` turned into limits, given the size of each account."""
     limit = dict(queue.limit)
     for account, amount in queue.reserved_for_others.items():
         most = max(size(account) - amount, queue.guarantee.get(account, 0))
@@ -116,18 +129,23 @@ def _translations(
 ) -> list[tuple[str, Callable[[], Iterable[Queue | Pool]]]]:
     if isinstance(source, QueueForest):
         return [("", partial(source.translate, Lookup(state.objects)))]
-    return [
-        (found.name, partial(source.translate, found)) for _, found in sorted(state.objects(source.kind.id).items())
-    ]
+    objects = sorted(state.objects(source.kind.id).items())
+    return [(found.name, partial(source.translate, found)) for _, found in objects]
 
 
 class QueueTree:
+    """The tree of queues. A queue whose parent is missing or in a cycle is put at the top, and is invalid.
+
+    Attributes:
+        queue_nodes: By name, each after its parent.
+        undeclared: The names that only pods give, each with its dynamic queue if a plugin has one.
+    """
+
     def __init__(
-        self, queues: Mapping[str, Queue], pools: Iterable[str], policy: Policy, sprout: Callable[[str], Queue | None]
+        self, queues: Mapping[str, Queue], pools: Iterable[str], policy: Policy, dynamic: Callable[[str], Queue | None]
     ) -> None:
-        self._sprout = sprout
-        # What became of each name that no object declares.
-        self.sprouts: dict[str, Queue | None] = {}
+        self._dynamic_queue = dynamic
+        self.undeclared: dict[str, Queue | None] = {}
         self._sharings = {sharing.name: (plugin, sharing) for plugin, sharing in reversed(policy.sharing)}
         preemptions = [(plugin, tactic) for plugin, tactic in policy.tactics if isinstance(tactic, Preemption)]
         self._preemptions = {tactic.name: (plugin, tactic) for plugin, tactic in reversed(preemptions)}
@@ -141,9 +159,8 @@ class QueueTree:
         )
         self.root = QueueNode(defaults, sharing=self._sharings.get(defaults.sharing or ""))
         lending = {account for queue in queues.values() if not queue.admission for account in queue.lending}
-        self.root.not_all_lent = sorted(lending)
+        self.root.lending_limited_accounts = sorted(lending)
         self.root.limited = self.root.counted_in = (self.root,) if lending else ()
-        # Each after its parent.
         self.queue_nodes: dict[str, QueueNode] = {}
         every = {DEFAULT_QUEUE: Queue(name=DEFAULT_QUEUE), **queues}
         for name in sorted(every):
@@ -151,17 +168,16 @@ class QueueTree:
         self.queue_nodes[DEFAULT_QUEUE].declared = DEFAULT_QUEUE in queues
         for queue_node in (*reversed(self.queue_nodes.values()), self.root):
             queue_node.guarantee = _guarantee(queue_node)
-            queue_node.lenders = [
-                child for child in queue_node.children.values() if child.queue.lending or child.lenders
-            ]
+            children = queue_node.children.values()
+            queue_node.lending_limited = [child for child in children if child.queue.lending or child.lending_limited]
 
-    def add_unknown(self, name: str, depth: int = 0) -> QueueNode:
-        """Make a place for the pods that name a queue that is not declared, or no longer is."""
-        queue = self.sprouts[name] = self._sprout(name)
+    def add_undeclared(self, name: str, depth: int = 0) -> QueueNode:
+        """Add a queue that pods name and no object declares: a dynamic one, or else an invalid one."""
+        queue = self.undeclared[name] = self._dynamic_queue(name)
         if queue and depth < MOST_LEVELS and queue.parent != name:
-            parent = self.queue_nodes.get(queue.parent) or (
-                self.add_unknown(queue.parent, depth + 1) if queue.parent else self.root
-            )
+            parent = self.root
+            if queue.parent:
+                parent = self.queue_nodes.get(queue.parent) or self.add_undeclared(queue.parent, depth + 1)
             if parent.total is parent.own and parent is not self.root:
                 parent.total = QueueUsage([parent.own])
             queue_node = self._add(queue, parent, "")
@@ -172,16 +188,15 @@ class QueueTree:
         return queue_node
 
     def remove(self, queue_node: QueueNode) -> None:
-        assert queue_node.parent is not None
-        del (
-            self.queue_nodes[queue_node.name],
-            queue_node.parent.children[queue_node.name],
-            self.sprouts[queue_node.name],
-        )
-        if not queue_node.parent.children:
-            queue_node.parent.total = queue_node.parent.own
+        """Remove an undeclared queue."""
+        name, parent = queue_node.name, queue_node.parent
+        assert parent is not None
+        del self.queue_nodes[name], parent.children[name], self.undeclared[name]
+        if not parent.children:
+            parent.total = parent.own
 
     def _add_with_ancestors(self, name: str, queues: Mapping[str, Queue]) -> None:
+        """Add a queue after those of its ancestors that are not in the tree yet."""
         chain: dict[str, None] = {}
         while name in queues and name not in self.queue_nodes and name not in chain:
             chain[name] = None
@@ -195,9 +210,8 @@ class QueueTree:
             queue = queues[each]
             parent = self.queue_nodes.get(queue.parent) if queue.parent else self.root
             if parent is None:
-                self._add(
-                    queue, self.root, f"its parent {queue.parent} does not exist{did_you_mean(queue.parent, queues)}"
-                )
+                hint = did_you_mean(queue.parent, queues)
+                self._add(queue, self.root, f"its parent {queue.parent} does not exist{hint}")
             elif len(parent.path) >= MOST_LEVELS:
                 self._add(queue, self.root, f"it is more than {MOST_LEVELS} levels deep")
             elif len(self.queue_nodes) - (DEFAULT_QUEUE in self.queue_nodes) >= MOST_QUEUES and each != DEFAULT_QUEUE:
@@ -206,8 +220,9 @@ class QueueTree:
                 self._add(queue, parent, "")
 
     def _add(self, queue: Queue, parent: QueueNode, misplaced: str) -> QueueNode:
+        """Add one queue. `misplaced` says why it could not go below the parent that it names, if that is so."""
         queue_node = self.queue_nodes[queue.name] = QueueNode(queue)
-        parent.adopt(queue_node)
+        parent.add_child(queue_node)
         queue_node.sharing = self._sharings.get(queue_node.queue.sharing or "")
         queue_node.preemption = None if queue.admission else self._preemptions.get(queue_node.queue.preemption or "")
         fault = queue.problem or misplaced or self._fault(queue)
@@ -215,17 +230,18 @@ class QueueTree:
         return queue_node
 
     def _fault(self, queue: Queue) -> str:
+        """Say what is wrong with a queue's spec, if anything."""
         for account, amount in sorted(queue.guarantee.items()):
             if amount > queue.limit.get(account, amount):
                 limit = spoken(account, queue.limit[account])
                 return f"its guarantee of {spoken(account, amount)} is above its limit of {limit}"
-        for account, amount in () if queue.admission else sorted(queue.lending.items()):
-            if amount > (guarantee := queue.guarantee.get(account, 0)):
-                lent, guaranteed = spoken(account, amount), spoken(account, guarantee)
-                return f"its lending limit of {lent} is above its guarantee of {guaranteed}"
-        pools = () if queue.admission else (pool for pool, _ in (*queue.guarantee, *queue.limit, *queue.lending))
-        if unknown := sorted(set(pools) - self._pools):
-            return f"there is no pool {unknown[0]}{did_you_mean(unknown[0], self._pools)}"
+        if not queue.admission:
+            for account, amount in sorted(queue.lending.items()):
+                if amount > (guarantee := queue.guarantee.get(account, 0)):
+                    lent, guaranteed = spoken(account, amount), spoken(account, guarantee)
+                    return f"its lending limit of {lent} is above its guarantee of {guaranteed}"
+            if unknown := sorted({pool for pool, _ in (*queue.guarantee, *queue.limit, *queue.lending)} - self._pools):
+                return f"there is no pool {unknown[0]}{did_you_mean(unknown[0], self._pools)}"
         # With the plugins off, a queue that names their policies simply does without.
         usual = [name for name, (_, sharing) in self._sharings.items() if sharing.by_default]
         for what, name, known, offered in (
@@ -241,7 +257,6 @@ def _guarantee(queue_node: QueueNode) -> dict[Account, int]:
     guarantee: dict[Account, int] = {}
     for child in queue_node.children.values():
         accrue(guarantee, child.guarantee, 1)
-    guarantee |= {
-        account: max(amount, guarantee.get(account, 0)) for account, amount in queue_node.queue.guarantee.items()
-    }
+    for account, amount in queue_node.queue.guarantee.items():
+        guarantee[account] = max(amount, guarantee.get(account, 0))
     return {account: min(amount, queue_node.queue.limit.get(account, amount)) for account, amount in guarantee.items()}

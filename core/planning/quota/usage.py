@@ -1,7 +1,4 @@
-"""The figures of one queue, or of a subtree.
-
-Our running pods in the orders in which they may go: by priority and age, and by time limit.
-"""
+"""What queues use: the sums of one queue or subtree, and the running pods in the order in which they are victims."""
 
 import heapq
 import math
@@ -19,21 +16,30 @@ from moorage.core.planning.cache.capacity import Region
 
 K = TypeVar("K")
 
-Column = Literal["allocated", "leaving", "promised", "non_preemptible", "pending", "marked", "marked_stuck"]
+# The names of the sums in a `QueueUsage`.
+Column = Literal[
+    "allocated", "terminating", "promised", "non_preemptible", "pending", "unschedulable", "unschedulable_stuck"
+]
 
 
 class Charge(NamedTuple):
-    """What one pod adds to its queue's figures."""
+    """What one pod, or one place of a hold, adds to its queue's usage.
+
+    Attributes:
+        columns: The sums that it counts in. A reservation's charges have none.
+        pools, requests: It counts with these amounts in each of these pools.
+        created, priority: Those of a pending pod. For any other, `created` is None.
+        in_flavors: What it counts in the accounts of flavors.
+        accounts: The further accounts of its `Membership`, such as a user's, while it occupies a node.
+    """
 
     queue: str
     workload: str
     columns: tuple[Column, ...]
     pools: tuple[str, ...]
     requests: Resources
-    # None unless it is pending.
     created: float | None = None
-    charges: Charges = ()
-    # Those of its `Membership`, while it holds room; and its priority, while it is pending.
+    in_flavors: Charges = ()
     accounts: tuple[str, ...] = ()
     priority: int = 0
 
@@ -41,55 +47,64 @@ class Charge(NamedTuple):
         """Return what it counts in the account of a pool, or of a flavor."""
         if account[0] in self.pools:
             return self.requests.get(account[1], 0)
-        return next((amount for own, amount in self.charges if own == account), 0)
+        return next((amount for own, amount in self.in_flavors if own == account), 0)
 
 
 class QueueUsage:
+    """The sum of the charges of one queue, or of a subtree. The first seven are amounts by account.
+
+    Attributes:
+        allocated, terminating: The pods that occupy nodes: those that stay, and those that are terminating.
+        promised: The holds, other than reservations.
+        non_preemptible: The part of `allocated` and `promised` that cannot be preempted.
+        pending: The pending pods that are not stuck.
+        unschedulable, unschedulable_stuck: The pending pods, not stuck and stuck, whose reason is Unschedulable, and so
+            makes an autoscaler add nodes.
+        running, waiting: By workload, how many charges it has that are not pending, and that are.
+        ages, priorities: How many of the pods in `pending` have each creation time, and each priority.
+        running_in: How many running workloads each of the further accounts has.
+        _charges_in: How many charges each workload has in each of those, by (account, workload).
+    """
+
     def __init__(self, parts: Iterable["QueueUsage"] = ()) -> None:
-        # Pods that hold room: those that stay, and those that are terminating.
         self.allocated: dict[Account, int] = {}
-        self.leaving: dict[Account, int] = {}
-        # Holds, reservations apart.
+        self.terminating: dict[Account, int] = {}
         self.promised: dict[Account, int] = {}
-        # What of the allocated and the promised is not preemptible.
         self.non_preemptible: dict[Account, int] = {}
-        # Pending pods: those that are not stuck, and of those and of the stuck, the ones that ask for more nodes.
         self.pending: dict[Account, int] = {}
-        self.marked: dict[Account, int] = {}
-        self.marked_stuck: dict[Account, int] = {}
-        # How many entries each workload has.
+        self.unschedulable: dict[Account, int] = {}
+        self.unschedulable_stuck: dict[Account, int] = {}
         self.running: dict[str, int] = {}
         self.waiting: dict[str, int] = {}
-        # How many of the pods in `pending` were created at each time.
         self.ages: SortedDict[float, int] = SortedDict()
-        # How many have each priority.
         self.priorities: dict[int, int] = {}
-        # How many entries each workload has in each of its own accounts, and how many workloads each account has.
-        self._entries_in: dict[tuple[str, str], int] = {}
+        self._charges_in: dict[tuple[str, str], int] = {}
         self.running_in: dict[str, int] = {}
         for part in parts:
-            for name in (*get_args(Column), "running", "waiting", "ages", "priorities", "_entries_in", "running_in"):
+            for name in (*get_args(Column), "running", "waiting", "ages", "priorities", "_charges_in", "running_in"):
                 accrue(getattr(self, name), getattr(part, name), 1)
 
-    def post(self, entry: Charge, times: int) -> None:
-        for column in entry.columns:
+    def add(self, charge: Charge, times: int) -> None:
+        """Add a charge (1), or take it away (-1)."""
+        pools = (*charge.pools, *charge.accounts) if charge.accounts else charge.pools
+        for column in charge.columns:
             sums = getattr(self, column)
-            for pool in (*entry.pools, *entry.accounts) if entry.accounts else entry.pools:
-                for resource, amount in entry.requests.items():
+            for pool in pools:
+                for resource, amount in charge.requests.items():
                     if new := sums.get(account := (pool, resource), 0) + amount * times:
                         sums[account] = new
                     else:
                         del sums[account]
-            if entry.charges:
-                accrue(sums, dict(entry.charges), times)
-        _count(self.running if entry.created is None else self.waiting, entry.workload, times)
-        if entry.created is not None and "pending" in entry.columns:
-            _count(self.ages, entry.created, times)
-            _count(self.priorities, entry.priority, times)
-        for name in entry.accounts:
-            before = (key := (name, entry.workload)) in self._entries_in
-            _count(self._entries_in, key, times)
-            accrue(self.running_in, {name: (key in self._entries_in) - before}, 1)
+            if charge.in_flavors:
+                accrue(sums, dict(charge.in_flavors), times)
+        _count(self.running if charge.created is None else self.waiting, charge.workload, times)
+        if charge.created is not None and "pending" in charge.columns:
+            _count(self.ages, charge.created, times)
+            _count(self.priorities, charge.priority, times)
+        for name in charge.accounts:
+            before = (key := (name, charge.workload)) in self._charges_in
+            _count(self._charges_in, key, times)
+            accrue(self.running_in, {name: (key in self._charges_in) - before}, 1)
 
     def usage(self) -> Amounts:
         """Return what counts against its share: what it will hold once its victims have gone and its holds begun."""
@@ -108,13 +123,13 @@ def _count(counts: MutableMapping[K, int], key: K, times: int) -> None:
 
 
 class Footprint(NamedTuple):
-    """The accounts that a pod uses, on which alone its queue's claim to it depends."""
+    """The pools and the resources that a pod uses. Its queue's claim to it depends on nothing else."""
 
     region: Region
     resources: frozenset[str]
 
 
-# Priority, the start time negated, and the pod's key.
+# A running pod's sort key as a victim: its priority, its start time negated, and its key.
 VictimRank = tuple[int, float, str]
 
 # Sorting so many stalls the loop for about a tenth of a second.
@@ -122,43 +137,49 @@ _MOST_UNSORTED = 20_000
 
 
 class RunningPodIndex:
-    """Most pods end without anybody having looked for victims, so they are sorted only when somebody does."""
+    """Our running pods in victim order, which is the lowest priority first and then the youngest.
+
+    Most pods end without any search for victims, so they are sorted only when there is one.
+
+    Attributes:
+        deadlines: The end of each time limit, with its pod's key, in time order.
+        terminating: The terminating pods that still occupy nodes, whichever scheduler bound them.
+        _pods: By key, each pod with its charge, its start and the end of its time limit.
+        _priorities: By queue, how many pods have each priority.
+        _amounts: By (queue, priority), what the sorted preemptible pods hold.
+    """
 
     def __init__(self) -> None:
-        # When each time limit ends, and whose it is.
         self.deadlines: SortedList[tuple[float, str]] = SortedList()
-        # Terminating pods that still hold room, whoever bound them.
-        self.leaving: dict[str, Pod] = {}
-        self._tenants: dict[str, tuple[Pod, Charge, float, float]] = {}
+        self.terminating: dict[str, Pod] = {}
+        self._pods: dict[str, tuple[Pod, Charge, float, float]] = {}
         self._unsorted: set[str] = set()
         self._priorities: dict[str, dict[int, int]] = defaultdict(dict)
-        self._by_queue: dict[str, dict[Footprint, SortedList[VictimRank]]] = defaultdict(
-            lambda: defaultdict(SortedList)
-        )
+        self._by_queue: dict[str, dict[Footprint, SortedList[VictimRank]]] = {}
         self._amounts: dict[tuple[str, int], dict[Account, int]] = defaultdict(dict)
 
-    def add(self, key: str, pod: Pod, entry: Charge, started: float, time_limit: float | None) -> bool:
-        """Say whether it is the first of its priority in its queue."""
-        self._tenants[key] = (pod, entry, started, started + time_limit if time_limit else math.inf)
+    def add(self, key: str, pod: Pod, charge: Charge, started: float, time_limit: float | None) -> bool:
+        """Add a pod, and say whether it is the first of its priority in its queue."""
+        self._pods[key] = (pod, charge, started, started + time_limit if time_limit else math.inf)
         self._unsorted.add(key)
         if time_limit:
             self.deadlines.add((started + time_limit, key))
         if len(self._unsorted) > _MOST_UNSORTED:
             self._sort()
-        counts = self._priorities[entry.queue]
+        counts = self._priorities[charge.queue]
         counts[pod.priority] = counts.get(pod.priority, 0) + 1
         return counts[pod.priority] == 1
 
     def discard(self, key: str) -> None:
-        self.leaving.pop(key, None)
-        if key not in self._tenants:
+        self.terminating.pop(key, None)
+        if key not in self._pods:
             return
         if key in self._unsorted:
             self._unsorted.remove(key)
         else:
-            self._file(key, -1)
-        pod, entry, _, deadline = self._tenants.pop(key)
-        queue = entry.queue
+            self._index(key, -1)
+        pod, charge, _, deadline = self._pods.pop(key)
+        queue = charge.queue
         self.deadlines.discard((deadline, key))
         accrue(self._priorities[queue], {pod.priority: 1}, -1)
         if not self._priorities[queue]:
@@ -170,11 +191,11 @@ class RunningPodIndex:
         return self._by_queue
 
     def footprint(self, key: str) -> Footprint:
-        _, entry, _, _ = self._tenants[key]
-        return Footprint(entry.pools, frozenset(entry.requests))
+        _, charge, _, _ = self._pods[key]
+        return Footprint(charge.pools, frozenset(charge.requests))
 
     def deadline(self, key: str) -> float:
-        return self._tenants[key][3] if key in self._tenants else math.inf
+        return self._pods[key][3] if key in self._pods else math.inf
 
     def lowest_priority(self, queue: str) -> float:
         return min(self._priorities.get(queue, ()), default=math.inf)
@@ -195,19 +216,19 @@ class RunningPodIndex:
 
     def _sort(self) -> None:
         while self._unsorted:
-            self._file(self._unsorted.pop(), 1)
+            self._index(self._unsorted.pop(), 1)
 
-    def _file(self, key: str, times: int) -> None:
-        pod, entry, started, _ = self._tenants[key]
-        queue = entry.queue
-        lists, footprint = self._by_queue[queue], self.footprint(key)
+    def _index(self, key: str, times: int) -> None:
+        """Add a pod to the sorted lists and the amounts (1), or take it out (-1)."""
+        pod, charge, started, _ = self._pods[key]
+        queue, footprint = charge.queue, self.footprint(key)
+        if queue not in self._by_queue:
+            self._by_queue[queue] = defaultdict(SortedList)
+        lists, amounts = self._by_queue[queue], self._amounts[queue, pod.priority]
         (lists[footprint].add if times > 0 else lists[footprint].remove)((pod.priority, -started, key))
-        accrue(
-            self._amounts[queue, pod.priority],
-            charges(entry.requests, entry.pools),
-            times * ("non_preemptible" not in entry.columns),
-        )
-        if not self._amounts[queue, pod.priority]:
+        if "non_preemptible" not in charge.columns:
+            accrue(amounts, charges(charge.requests, charge.pools), times)
+        if not amounts:
             del self._amounts[queue, pod.priority]
         if not lists[footprint]:
             del lists[footprint]

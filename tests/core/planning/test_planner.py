@@ -210,7 +210,7 @@ class TestMemo:
         monkeypatch.setattr(answers, "_MOST_COLUMNS", 2)
         monkeypatch.setattr(pod_index, "_MOST_MOVES", 2)
         assert simulate(cluster, pods).nodes == roomy
-        monkeypatch.setattr(pod_index, "_MOST_TALLIES", 1)
+        monkeypatch.setattr(pod_index, "_MOST_QUERIES", 1)
         assert simulate(cluster, pods).nodes == roomy
 
 
