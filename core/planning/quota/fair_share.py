@@ -254,6 +254,7 @@ class QueueOrder:
             return ()
         info, admission = self._queues.info(queue_node), queue_node.parent.queue.admission
         plugin, sharing = queue_node.parent.sharing or ("", None)
+        plugin = f"of queue {queue_node.parent.name}" if admission else plugin
         try:
             if admission:
                 key = tuple(map(float, admission.order(info))) if admission.order else ()
