@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
-from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from msgspec.structs import replace
@@ -19,6 +18,7 @@ from moorage.core.model.resources import Resources, accrue
 from moorage.core.model.workload import Workload
 from moorage.core.planning.cache.capacity import Region
 from moorage.core.planning.cache.changes import ANY_CHANGE, CAPACITY_FREED, QUEUE, VICTIMS_CHANGED, WORKLOAD
+from moorage.core.planning.cache.lazy import lazy
 from moorage.core.planning.flavors import Assignment, FlavorAssigner, NoFlavors
 from moorage.core.planning.messages import Detail, Message
 from moorage.core.planning.placement.placer import NoFit
@@ -27,7 +27,7 @@ from moorage.core.planning.placement.request import PlacementRequest
 from moorage.core.planning.quota.available import AvailableQuota, Limit
 from moorage.core.planning.quota.entitlement import Entitlement, change_of
 from moorage.core.planning.quota.usage import Charge
-from moorage.core.planning.result import NEVER, RetryOn, Unschedulable, on
+from moorage.core.planning.result import NEVER, RetryOn, Unschedulable
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import SchedulingUnit
 from moorage.core.state.cluster import Deferral
@@ -35,7 +35,7 @@ from moorage.core.state.cluster import Deferral
 T = TypeVar("T", covariant=True)
 
 
-class trait(cached_property[T]):  # noqa: N801 - a decorator, like cached_property
+class trait(lazy[T]):  # noqa: N801 - a decorator, like cached_property
     """A fact about the unit on which a cycle's outcome may depend. Each is part of the equivalence key.
 
     Units with equal traits are taken to fail alike, and only the first of them is tried again. So a stage that goes by
@@ -122,7 +122,7 @@ class CycleContext:
             return self.unit
         return (self.has_history or self.in_preemption_backoff) and (self.pending.key, self.hold and self.hold.key)
 
-    @cached_property
+    @lazy
     def equivalence_key(self) -> Hashable:
         return tuple([getattr(self, name) for name in trait.names])
 
@@ -144,7 +144,7 @@ class CycleContext:
         """The backoff that it was given when a hold of its own last came to nothing."""
         return self.state.requeued.get(self.pending.key)
 
-    @cached_property
+    @lazy
     def starves_at(self) -> float:
         reservation = self.cache.policy.tactic(Reservation)
         if reservation is None or self.pending.begun:
@@ -161,7 +161,7 @@ class CycleContext:
     def _created(self) -> float:
         return min(member.pod.created for member in self.unit.members)
 
-    @cached_property
+    @lazy
     def preemption_backoff_ends(self) -> float:
         if not self.state.preemption_backoff:
             return -math.inf
@@ -174,11 +174,11 @@ class CycleContext:
 
     # What it asks for.
 
-    @cached_property
+    @lazy
     def all_pods(self) -> PlacementRequest:
         return self.cache.placer.request(self.unit)
 
-    @cached_property
+    @lazy
     def prechecked(self) -> PlacementRequest | Cause:
         """The pods that pass the plugins' prechecks or, if those are too few, why the others do not."""
         return self.all_pods if self.wants_admission else self.cache.placer.precheck(self.pending, self.all_pods)
@@ -189,18 +189,18 @@ class CycleContext:
         prechecked = self.prechecked
         return self.all_pods if isinstance(prechecked, Cause) else prechecked
 
-    @cached_property
+    @lazy
     def flavors(self) -> NoFlavors | FlavorAssigner:
         if self.wants_admission:
             return FlavorAssigner(self.cache, self.unit, preemptible=self.preemptible)
         return NoFlavors(self.request)
 
-    @cached_property
+    @lazy
     def sure_region(self) -> Region:
         """The pools that its pods are sure to land in."""
         return self.cache.quota_cache.capacity.sure_region_of_all(self.request.samples())
 
-    @cached_property
+    @lazy
     def scalable_pools(self) -> list[Pool]:
         """The pools that an autoscaler can grow, and whose nodes would suit most of its pods."""
         scalable = self.cache.quota_cache.capacity.scalable
@@ -209,7 +209,7 @@ class CycleContext:
         pod = max(self.request.pod_classes, key=lambda pod_class: len(pod_class.pods)).pods[0]
         return [pool for pool in scalable if _suits_a_new_node(pool, pod)]
 
-    @cached_property
+    @lazy
     def applicant(self) -> Applicant:
         """The unit as voters see it."""
         workload, requests = self.pending.workload, self.request.requests
@@ -253,7 +253,7 @@ class CycleContext:
         self.cache.holds.apply_except(ignored)
         return self.cache.placer.place(assignment.request, quota_filter, ignored)
 
-    @cached_property
+    @lazy
     def limit_reached(self) -> Limit | None:
         """The limit that is to blame for a wait. That of a pool is, if it would keep the pods off even empty nodes."""
         if not self.queue_node.limited or self.wants_admission:
@@ -274,11 +274,11 @@ class CycleContext:
         priority = self.pending.workload.priority
         return Entitlement(self.cache.queues, self.queue_node, priority, requests or self.request.requests, change)
 
-    @cached_property
+    @lazy
     def plain_entitlement(self) -> Entitlement:
         return self.entitlement()
 
-    @cached_property
+    @lazy
     def could_reclaim(self) -> bool:
         """Whether its queue has a claim to capacity that others may have borrowed."""
         can_reach_others = self.cache.queues.several_in_use and self.queue_node.preemption is not None
@@ -292,13 +292,13 @@ class CycleContext:
         charges = self.cache.quota_cache.hold_charges[self.hold.key] if self.hold else []
         return [each for each in charges if each.columns]
 
-    @cached_property
+    @lazy
     def _backfillable(self) -> dict[str, float]:
         """The reservations whose capacity it may use, since it ends in time; each with the last time that it could."""
         starts = ((key, window - self.time_limit) for key, window in self.cache.holds.reservations.items())
         return {key: last_start for key, last_start in starts if self.now <= last_start}
 
-    @cached_property
+    @lazy
     def ignored_holds(self) -> frozenset[str]:
         """The holds that do not bind it: its own, later reservations, and those that it can backfill."""
         if self.hold is None:
@@ -306,14 +306,14 @@ class CycleContext:
         later = (key for key in self.cache.holds.reservations if self.state.holds[key].seq > self.hold.seq)
         return frozenset([self.hold.key, *later, *self._backfillable])
 
-    @cached_property
+    @lazy
     def older_reservations(self) -> frozenset[str]:
         """The reservations of workloads that have waited longer than this one."""
         held, workloads = self.cache.quota_cache.hold_charges, self.state.workloads
         ages = ((key, workloads[held[key][0].workload].oldest[0]) for key in self.cache.holds.reservations if held[key])
         return frozenset(key for key, created in ages if created < self.pending.workload.created)
 
-    @cached_property
+    @lazy
     def hold_fault(self) -> Message | None:
         """Why its preemption or reservation no longer serves it, if it has one. Ask only once it has failed to fit."""
         if (hold := self.hold) is None:
@@ -376,7 +376,7 @@ class CycleContext:
         if in_growing_pool:
             events.append(CAPACITY_FREED)
         own_timer = self.may_evict_at if self.now < self.may_evict_at else math.inf
-        retry |= on(*events)._replace(at=self.timer, own_timer=own_timer)
+        retry |= RetryOn(frozenset(events), at=self.timer, own_timer=own_timer)
         is_like_others = self.request is self.all_pods and not (self.has_history or in_growing_pool)
         failure_key = None
         if lacks_only_nodes and retry.no_fit and is_like_others and not self.wants_admission:

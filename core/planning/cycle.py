@@ -28,7 +28,7 @@ from moorage.core.planning.overdue import stuck_pods
 from moorage.core.planning.placement.placer import NoFit
 from moorage.core.planning.placement.request import PlacementRequest, PodClass
 from moorage.core.planning.quota.available import AvailableQuota
-from moorage.core.planning.result import NEVER, Attempt, RetryOn, Unschedulable, on
+from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, Unschedulable, on
 from moorage.core.planning.unit import URGENT, unreadable
 from moorage.core.reasons import (
     INVALID_QUEUE,
@@ -237,7 +237,7 @@ def _queue_at_its_share(ctx: CycleContext, node: str) -> str:
 def start_gang_timeout(ctx: CycleContext) -> Attempt:
     """Start a gang's timeout once any one of its pods would fit, and for one gang of a queue at a time."""
     if not ctx.awaits_gang_timeout:
-        return Attempt()
+        return NO_OUTCOME
     cache, whole = ctx.cache, ctx.quota(ctx.request, ())
     if not (cache.deadlines.is_gang_timeout_running(ctx.queue_node.name) or whole.exceeded(whole.left_if_idle())):
         cache.holds.apply_except(ctx.ignored_holds)
@@ -290,7 +290,8 @@ def wait_on_hold(ctx: CycleContext, attempt: Attempt) -> Decision | Unschedulabl
 
 def shrink(ctx: CycleContext, attempt: Attempt) -> Attempt:
     """Admit a job with fewer pods, if it allows that. It bisects for the most, shrinking all its roles in step."""
-    counts = ctx.flavors.counts
+    if not (counts := ctx.flavors.counts):
+        return NO_OUTCOME
     spare = {role: counts[role] - fewest for role, fewest in ctx.flavors.fewest.items() if fewest < counts[role]}
     steps = max(spare.values(), default=0)
     best, retry, low, high = None, NEVER, 1, steps

@@ -10,7 +10,7 @@ import enum
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as replace_fields
-from functools import cached_property, partial
+from functools import partial
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from moorage.core.model.pod import Binding
 from moorage.core.model.queue import Account, Amounts
 from moorage.core.model.resources import Resources, accrue
 from moorage.core.model.workload import WHOLE, Member, Topology, within_levels
+from moorage.core.planning.cache.lazy import lazy
 from moorage.core.planning.placement.request import PlacementRequest, PodClass
 from moorage.core.planning.quota.available import AvailableQuota
 from moorage.core.planning.quota.tree import QueueNode
@@ -53,7 +54,7 @@ class Assignment:
     quota: AvailableQuota | None = None
     is_held: bool = False
 
-    @cached_property
+    @lazy
     def request(self) -> PlacementRequest:
         return self.make_request()
 

@@ -18,7 +18,7 @@ from moorage.core.model.objects import NODE
 from moorage.core.model.pod import Allotment, Cause, Pod
 from moorage.core.model.workload import MemberPhase
 from moorage.core.planning import diagnosis
-from moorage.core.planning.cache.changes import ANY_CHANGE
+from moorage.core.planning.cache.changes import ANY_CHANGE, Changes
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.cycle import invalid, pre_filter, run_cycle, validate, vote
 from moorage.core.planning.diagnosis import Diagnosis
@@ -53,6 +53,7 @@ class Planner:
         self._expiry = Expiry(self._cache, self._scheduling_queue)
         self._now: float | None = None
         self._next: Decision | SchedulingUnit | None = None
+        self._last_wait: tuple[SchedulingUnit, Unschedulable] | None = None
 
     def plan(self, state: ClusterState, now: float) -> Iterator[tuple[ClusterState, Record]]:
         """Decide until nothing more can happen, yielding each decision's record and the state after it."""
@@ -196,6 +197,9 @@ class Planner:
                 result = invalid(ctx, _UNSTEADY, on(ANY_CHANGE))
         verdicts = ((pod, (cause := causes.get(pod)) and (cause.reason, pod in ctx.state.stuck)) for pod in pods)
         if untold := tuple(pod for pod, told in verdicts if told != (result.reason, result.stuck)):
+            # Under a limit, or if it is or was stuck, the Wait itself can change its outcome.
+            if not (ctx.queue_node.limited or result.stuck or pods[0] in ctx.state.stuck):
+                self._last_wait = ctx.unit, result
             return _wait(ctx, untold, _cause_of(result), stuck=result.stuck)
         self._scheduling_queue.park(ctx.unit, result)
         return None
@@ -215,10 +219,22 @@ class Planner:
         if state is self._cache.state and now == self._now:
             return
         changes = self._cache.catch_up(state, went_back=self._now is not None and now < self._now)
-        self._now, self._next = now, None
+        last_wait = self._last_wait if now == self._now else None
+        self._now, self._next, self._last_wait = now, None, None
         self.revision += bool(changes.affect_placement or changes.workloads)
         self._scheduling_queue.catch_up(changes, now)
         self._expiry.catch_up(changes)
+        if last_wait and _is_only_told(*last_wait, changes, state):
+            self._scheduling_queue.park(*last_wait)
+
+
+def _is_only_told(unit: SchedulingUnit, result: Unschedulable, changes: Changes, state: ClusterState) -> bool:
+    """Say whether all that changed is that the unit was told this reason, so that a new cycle would end alike."""
+    pods = {member.pod.key for member in unit.members}
+    if changes.affect_eviction or changes.workloads or changes.jobs or not changes.pods <= pods:
+        return False
+    causes = (state.causes.get(pod) for pod in pods if pod not in state.stuck)
+    return sum(cause is not None and cause.reason == result.reason for cause in causes) == len(pods)
 
 
 def _cause_of(result: Unschedulable) -> Cause:

@@ -74,7 +74,13 @@ class Attempt(NamedTuple):
 
     def then(self, later: Attempt) -> Attempt:
         """Add the outcome of a later stage."""
+        if later is NO_OUTCOME:
+            return self
         return Attempt(later.decision, later.cause, self.retry | later.retry, self.short_of_nodes)
+
+
+# What a stage returns if it does not apply to the unit.
+NO_OUTCOME = Attempt()
 
 
 class Unschedulable(NamedTuple):

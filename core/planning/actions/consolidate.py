@@ -22,7 +22,7 @@ from moorage.core.planning.preemption.search import Plan, VictimSearch
 from moorage.core.planning.preemption.victims import Cost, EvictablePods, RunningPod
 from moorage.core.planning.quota.available import AvailableQuota
 from moorage.core.planning.quota.usage import VictimRank
-from moorage.core.planning.result import NEVER, Attempt, RetryOn, on
+from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, on
 from moorage.core.reasons import UNSCHEDULABLE
 
 _MOST_PLANS = 8
@@ -31,7 +31,7 @@ _MOST_PLANS = 8
 def consolidate(ctx: CycleContext, attempt: Attempt) -> Attempt:
     """Evict pods that can start again elsewhere, for a workload that has its quota and lacks only nodes."""
     if ctx.wants_admission or ctx.limit_reached or ctx.pending.workload.running:
-        return Attempt()
+        return NO_OUTCOME
     return unless_futile(ctx, attempt, _move_pods) if _most_moves(ctx) and ctx.may_evict else Attempt()
 
 
@@ -50,7 +50,7 @@ def _move_pods(ctx: CycleContext) -> Attempt:
         if any(name in pod.requests for pod in ctx.request.pods()):
             free = (table.allocatable(name) - table.requested(name)).clip(0)[table.in_pool]
             if sum(free.tolist()) < amount:
-                return Attempt()
+                return NO_OUTCOME
     immovable: set[str] = set()
     for _ in range(_MOST_PLANS):
         movable = _MovablePods(ctx, immovable)

@@ -21,7 +21,7 @@ from moorage.core.planning.preemption.cohort import CohortVictims
 from moorage.core.planning.preemption.fair_share import FairShareVictims
 from moorage.core.planning.preemption.search import Plan, bindings_of, find_victims
 from moorage.core.planning.quota.entitlement import Entitlement
-from moorage.core.planning.result import NEVER, Attempt, RetryOn, on
+from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, on
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import SchedulingUnit
 
@@ -78,7 +78,7 @@ def preempt_in_cohort(ctx: CycleContext, assignment: Assignment) -> Attempt:
     flavors, amounts, retry = ctx.flavors, assignment.amounts, NEVER
     assert isinstance(flavors, FlavorAssigner)
     if amounts is None or flavors.policy.judge is None or ctx.in_preemption_backoff:
-        return Attempt()
+        return NO_OUTCOME
     ctx.cache.holds.apply_except(ctx.ignored_holds)
     for no_borrowing in (*ctx.queue_node.path[:-1], None):
         quota = flavors.quota(amounts, no_borrowing)
@@ -128,7 +128,7 @@ def _preempt_by_fair_share(ctx: CycleContext) -> Attempt:
         if isinstance(bindings := ctx.place(assignment, ignored), tuple):
             return Attempt(Bind(ctx.pending.key, bindings))
     if not ctx.may_evict:
-        return Attempt()
+        return NO_OUTCOME
     plan, retry = _plan(ctx, ignored)
     # A plan that evicts nobody must not take another queue's hold. Claims and priorities together can form a circle, in
     # which units would take each other's holds for ever.

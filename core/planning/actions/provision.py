@@ -12,7 +12,7 @@ from moorage.core.planning.context import CycleContext
 from moorage.core.planning.messages import Shortage
 from moorage.core.planning.placement.request import PlacementRequest, PodClass
 from moorage.core.planning.quota.available import Limit
-from moorage.core.planning.result import NEVER, Attempt, RetryOn, on
+from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, on
 from moorage.core.reasons import OVER_LIMIT
 
 # The backoff of a workload whose nodes did not come.
@@ -23,7 +23,7 @@ _LONGEST_BACKOFF_SECONDS = 3600.0
 def provision(ctx: CycleContext, attempt: Attempt) -> Attempt:
     """Hold quota in the first scalable pool that can take the unit. The autoscaler then sees its pods."""
     if not ctx.scalable_pools or ctx.limit_reached:
-        return Attempt()
+        return NO_OUTCOME
     retry, backoff = on(CAPACITY_FREED, VICTIMS_CHANGED), ctx.last_requeue
     if backoff and backoff.purpose is Purpose.PROVISIONING and ctx.now < backoff.until:
         return Attempt(retry=retry | RetryOn(at=backoff.until, repeats=True))

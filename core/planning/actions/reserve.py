@@ -18,7 +18,7 @@ from moorage.core.planning.placement.request import PlacementRequest
 from moorage.core.planning.preemption.search import bindings_of, find_victims
 from moorage.core.planning.preemption.victims import VictimGroup, VictimSource
 from moorage.core.planning.quota.holds import overdue_at
-from moorage.core.planning.result import NEVER, Attempt, RetryOn, on
+from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, on
 
 # Pods end before their limits, so other nodes may come to free sooner than the held ones.
 _REVIEW_SECONDS = 60.0
@@ -33,7 +33,7 @@ def reserve(ctx: CycleContext, attempt: Attempt) -> Attempt:
     if settings is None or not ctx.starved:
         return Attempt(retry=RetryOn(own_timer=ctx.starves_at))
     if (assignment := ctx.flavors.closest()) is None:
-        return Attempt()
+        return NO_OUTCOME
     if ctx.hold and not ctx.hold_fault:
         return _review(ctx, ctx.hold, assignment.request, settings)
     if (backoff := ctx.last_requeue) and ctx.now < backoff.until:

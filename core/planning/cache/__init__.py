@@ -4,4 +4,5 @@
 - `node_cache.py`: the nodes and their pods, on which placements and evictions are tried out.
 - `capacity.py`: how much each pool has for the queues to share.
 - `deadlines.py`: when jobs must stop, and when gang timeouts end.
+- `lazy.py`: a quicker `cached_property`.
 """

@@ -6,7 +6,6 @@ One class helps another if placing its pods might lift a filter's refusal of the
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from moorage.core.errors import blame
 from moorage.core.framework.plugin import names_of
@@ -15,6 +14,7 @@ from moorage.core.model.gpus import cost_of
 from moorage.core.model.pod import Pod
 from moorage.core.model.resources import Resources, total
 from moorage.core.model.workload import WHOLE, Topology
+from moorage.core.planning.cache.lazy import lazy
 from moorage.core.planning.placement.shapes import AppliedFilter, Shape, inputs_of
 
 
@@ -117,13 +117,13 @@ class PlacementRequest:
     anchors: tuple[str, ...] = ()
     exempt: tuple[str, ...] = ()
 
-    @cached_property
+    @lazy
     def signature(self) -> Hashable:
         """A cache key: requests with equal signatures fit or fail together."""
         pod_classes = ((pod_class.shape, pod_class.sets, len(pod_class.pods)) for pod_class in self.pod_classes)
         return (tuple(self.shortfall.items()), self.topology, self.anchors, self.exempt, *pod_classes)
 
-    @cached_property
+    @lazy
     def confined(self) -> "PlacementRequest":
         """The part that the topology applies to. A request with exempt sets always needs all of its pods."""
         if not self.exempt:
@@ -193,12 +193,12 @@ class PlacementRequest:
         """The least quota that it could take, resource by resource."""
         return self._least if self.shortfall else cost_of(self.pod_classes[0].pods[0])
 
-    @cached_property
+    @lazy
     def most(self) -> Resources:
         """The quota that all of its pods together would take."""
         return total(map(cost_of, self.pods()))
 
-    @cached_property
+    @lazy
     def _least(self) -> Resources:
         if self.size >= sum(len(pod_class.pods) for pod_class in self.pod_classes):
             return self.most
