@@ -17,3 +17,6 @@ SUSPENDED = "Suspended"
 NOT_ADMITTED = "NotAdmitted"
 NO_FLAVOR = "NoFlavor"
 SCHEDULER_ERROR = "SchedulerError"
+
+# With these, waiting never starts a stuck workload. A plugin's veto is stuck too, but may pass as others end.
+LASTING = frozenset([INVALID_QUEUE, INVALID_WORKLOAD, NO_FLAVOR, OVER_LIMIT, UNSCHEDULABLE])

@@ -137,7 +137,7 @@ class Informer:
         return unsynced | self._conflicts.appeared if self._conflicts.pods else unsynced
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def delaying_events(self) -> Iterator[None]:
         """Buffer watch events meanwhile, so that the planner works on a state that stands still."""
         self._held = []
         try:

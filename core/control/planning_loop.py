@@ -68,7 +68,7 @@ class PlanningLoop:
             if self._paused:
                 await self._store.changed.wait()
             elif await self._catch_up(now) or self._planner.up_next(self._store.state, now):
-                await self._cycle()
+                await self._plan()
                 # Slow down for the job reconciler, but never stop: slow job writes must not block binds.
                 await asyncio.sleep(_GIVE_WAY_SECONDS if self._job_reconciler and self._job_reconciler.behind else 0)
             elif (review_due := self._review_due()) is not None and review_due <= now:
@@ -98,7 +98,7 @@ class PlanningLoop:
     def _paused(self) -> bool:
         return self._dispatcher.saturated or bool(self._informer.unsynced)
 
-    async def _cycle(self) -> None:
+    async def _plan(self) -> None:
         """Retry whatever the last changes woke until something is decided, and then go on deciding for a turn.
 
         Each change can wake the waiting pods again, ahead of the rest. So changes are held back, and the clock with
@@ -107,7 +107,7 @@ class PlanningLoop:
         """
         attributes = {"moorage.seq": self._store.state.seq}
         span = tracer.start_as_current_span("cycle", attributes=attributes) if self._tracing else nullcontext()
-        with self._informer.held(), span:
+        with self._informer.delaying_events(), span:
             await self._catch_up(self._store.now())
             began, now = time.monotonic(), self._store.now()
             while not self._turn(now, _TURN_SECONDS, until_decided=True):  # noqa: ASYNC110 - it only yields

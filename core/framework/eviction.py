@@ -131,6 +131,10 @@ class ActionContext(Protocol):
         """
 
 
+# The keys of `BUILT_IN_ACTIONS`, in core/planning/cycle.py.
+BuiltInAction = Literal["provision", "consolidate", "preempt", "shrink", "reserve"]
+
+
 @dataclass(frozen=True)
 class Action:
     """Something to try for a workload that does not fit, just before one of the built-in actions.
@@ -140,10 +144,10 @@ class Action:
 
     run: Callable[[ActionContext], Decision | Cause | None]
     _: KW_ONLY
-    before: Literal["provision", "consolidate", "preempt", "shrink", "reserve"] = "reserve"
+    before: BuiltInAction = "reserve"
 
     def __post_init__(self) -> None:
-        if self.before not in (names := get_args(Action.__annotations__["before"])):
+        if self.before not in (names := get_args(BuiltInAction)):
             raise ValueError(f"an action goes before one of {', '.join(names)}, not {self.before!r}")
 
 

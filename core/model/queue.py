@@ -9,7 +9,8 @@ from moorage.core.model.quantity import format_amount
 from moorage.core.model.resources import Resources
 from moorage.core.model.selectors import NodeTerm
 
-# Quota is kept by (pool, resource). A pod counts in the whole cluster, and in each pool that its node is in.
+# Quota is kept by (pool or flavor, resource). A pod counts in the whole cluster, in each pool that its node is in, and
+# in the flavors that its job was admitted with.
 Account = tuple[str, str]
 Amounts = Mapping[Account, int]
 
@@ -50,6 +51,7 @@ def charges(requests: Resources, pools: Iterable[str]) -> dict[Account, int]:
 
 
 def spoken(account: Account, amount: int) -> str:
+    """Word an amount of the cluster or of a pool. A flavor would be called a pool, so word that yourself."""
     pool, resource = account
     return f"{format_amount(resource, amount)} {resource}" + (f" in pool {pool}" if pool else "")
 

@@ -110,8 +110,12 @@ class CycleContext:
         return self.could_reclaim and self.pending.order_keys
 
     @trait
-    def asks_for_nodes(self) -> str | None:
-        """Its present reason, since under a limit only so many pods may be Unschedulable."""
+    def reason_under_limit(self) -> str | None:
+        """The reason that it waits for now, if its queue has a limit.
+
+        Autoscalers add nodes for Unschedulable pods, so only as many as the limit allows get that reason. Those that
+        have it keep it, and so differ from the rest.
+        """
         cause = self.state.causes.get(self.unit.members[0].pod.key) if self.queue_node.limited else None
         return cause.reason if cause else None
 
@@ -255,7 +259,10 @@ class CycleContext:
 
     @lazy
     def limit_reached(self) -> Limit | None:
-        """The limit that is to blame for a wait. That of a pool is, if it would keep the pods off even empty nodes."""
+        """The limit that is to blame for pods' wait. That of a pool is, if it would keep them off even empty nodes.
+
+        It is None for a job that wants admission, whose limits depend on the flavors: see `Assignment.quota`.
+        """
         if not self.queue_node.limited or self.wants_admission:
             return None
         quota, could_fit = self.quota(self.request, self.ignored_holds), self.cache.empty_cluster.could_fit

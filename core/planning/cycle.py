@@ -9,6 +9,7 @@ from functools import partial
 
 from moorage.core.errors import PluginError, did_you_mean
 from moorage.core.events import Admit, Bind, Decision, Released, Staged
+from moorage.core.framework.eviction import BuiltInAction
 from moorage.core.model.hold import Purpose
 from moorage.core.model.pod import Binding, Cause
 from moorage.core.model.quantity import timestamp
@@ -41,7 +42,7 @@ from moorage.core.reasons import (
 )
 
 # Something that can be done for a unit that does not fit. It is given the attempt so far, and returns its own part.
-Action = Callable[[CycleContext, Attempt], Attempt]
+ActionFunction = Callable[[CycleContext, Attempt], Attempt]
 
 
 def schedule_one(ctx: CycleContext) -> Decision | Unschedulable:
@@ -49,7 +50,8 @@ def schedule_one(ctx: CycleContext) -> Decision | Unschedulable:
     if why := validate(ctx) or pre_filter(ctx) or vote(ctx) or check_flavors(ctx) or blocked_by_queue_head(ctx):
         return why
 
-    # 2. Assign flavors, check quota and find nodes. Most units end here, with a Bind or an Admit.
+    # 2. Assign flavors, check quota and find nodes. Most units end here, with a Bind or an Admit. A job that
+    # lacks a flavor's quota preempts for it here, and not in step 4, since its queue may prefer that to a later flavor.
     attempt = assign_and_place(ctx, ctx.flavors.counts)
     if isinstance(attempt.decision, Bind | Admit):
         return attempt.decision
@@ -307,7 +309,7 @@ def shrink(ctx: CycleContext, attempt: Attempt) -> Attempt:
     return Attempt(best, retry=retry)
 
 
-BUILT_IN_ACTIONS: Mapping[str, Action] = {
+BUILT_IN_ACTIONS: Mapping[BuiltInAction, ActionFunction] = {
     "provision": provision,
     "consolidate": consolidate,
     "preempt": preempt,
@@ -316,7 +318,7 @@ BUILT_IN_ACTIONS: Mapping[str, Action] = {
 }
 
 
-def actions(ctx: CycleContext) -> Iterator[Action]:
+def actions(ctx: CycleContext) -> Iterator[ActionFunction]:
     """Yield the built-in actions, each after the plugins' own that ask to go before it."""
     for name, built_in in BUILT_IN_ACTIONS.items():
         for plugin, action in ctx.cache.plugin_actions:

@@ -132,7 +132,7 @@ def _about_hold(ctx: CycleContext, hold: Hold) -> list[Detail]:
 def _obstacle(ctx: CycleContext, *, stuck: bool, check_backoff: bool = True) -> _Why:
     """Blame the first of these that is in the way: quota, a pool's maximum, and the nodes."""
     if (assignment := ctx.flavors.closest(stuck=stuck)) is None:
-        return _lack_of_flavors(ctx)
+        return _lack_of_quota_in_flavors(ctx)
     if ctx.limit_reached:
         return _Why(OVER_LIMIT, partial(_lack_of_quota, ctx, ctx.limit_reached), assignment)
     if ctx.scalable_pools and (why := _in_pools(ctx, assignment, check_backoff=check_backoff)):
@@ -143,7 +143,7 @@ def _obstacle(ctx: CycleContext, *, stuck: bool, check_backoff: bool = True) -> 
     return _Why(UNSCHEDULABLE, partial(_lack_of_nodes, ctx, assignment), assignment)
 
 
-def _lack_of_flavors(ctx: CycleContext) -> _Why:
+def _lack_of_quota_in_flavors(ctx: CycleContext) -> _Why:
     """No assignment has its quota, so blame that of the queue's first choice."""
     first = next(ctx.flavors.assignments(ctx.flavors.fewest, even_impossible=True), None)
     if first is None or (quota := first.quota) is None:

@@ -67,7 +67,11 @@ class NodesHeld(NamedTuple):
 
 
 class Shortage(NamedTuple):
-    """A limit that leaves too little. With no queue it is the cluster's size, less the guarantees that are not lent."""
+    """A limit that leaves too little. With no queue it is the cluster's size, less the guarantees that are not lent.
+
+    `limit - left` is worded as taken. `explain` shows these fields, and core/insight/forecast/suggestions.py offers to
+    raise the limit by `short_by`. A rule that means something else needs a detail of its own.
+    """
 
     queue: str
     account: Account

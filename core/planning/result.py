@@ -60,7 +60,7 @@ class Attempt(NamedTuple):
 
     cause: why the unit waits, if a stage has settled that and no action is to be tried.
     retry: what could change the outcome of the stages so far.
-    short_of_nodes: the assignments that have their quota and lack nodes.
+    short_of_nodes: the assignments that have their quota and lack only nodes. One that lacks both is not among them.
     """
 
     decision: Decision | None = None

@@ -265,7 +265,7 @@ class TestPendingBind:
         state_store, informer, [(pending, (binding,))] = self.pending_binds(
             store, self.node, PodBuilder("p").requests(cpu=4)
         )
-        with informer.held():
+        with informer.delaying_events():
             informer.changed(self.foreign)
             assert "default/foreign" not in state_store.state.pods
             assert not pending.may_send(binding)

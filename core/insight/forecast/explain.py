@@ -28,10 +28,6 @@ _MOST_OBJECTIONS = 20
 # A hold may have to lapse, and another to begin, before a workload has its reason.
 _MOST_DECISIONS = 4
 
-# The reasons that waiting cannot cure. A plugin's veto is marked as stuck too, but may pass as other work ends.
-_LASTING = {reasons.INVALID_QUEUE, reasons.INVALID_WORKLOAD, reasons.NO_FLAVOR, reasons.OVER_LIMIT}
-_LASTING |= {reasons.UNSCHEDULABLE}
-
 _FITS = Cause(UNTRIED, "it fits at present, and its turn has yet to come")
 _AHEAD = "the scheduler is still working through those ahead of it"
 _OPERATOR = "`kubectl describe` shows what keeps pods from being created, such as a ResourceQuota or a webhook"
@@ -145,7 +141,7 @@ def _look_ahead(context: QueryContext, target: Target, status: Status, found: Di
         return Forecast(None, "it depends on when the rest of its pods are created")
     if not (status.pending or reason == reasons.STOPPING):
         return Forecast(None, "it is not up to Moorage")
-    return NEEDS_A_CHANGE if found.stuck and reason in _LASTING else forecast(context, goal)
+    return NEEDS_A_CHANGE if found.stuck and reason in reasons.LASTING else forecast(context, goal)
 
 
 def _running(status: Status) -> str:

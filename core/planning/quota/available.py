@@ -19,7 +19,10 @@ _Sums = Mapping[tuple[QueueNode, Account], int]
 
 
 class Limit(NamedTuple):
-    """The most of one account that a queue may use, together with those below it."""
+    """The most of one account that a queue may use, together with those below it.
+
+    It is the queue's own limit; or its guarantee, where it may not borrow; or for the root, the size of the cluster.
+    """
 
     queue_node: QueueNode
     account: Account
