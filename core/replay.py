@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from moorage.core.errors import MoorageError
-from moorage.core.events import PLANNER_VERSION, Decision, PolicyRecord, Record, Started, Wait
+from moorage.core.events import PLANNER_VERSION, Decision, Evict, PolicyRecord, Record, Released, Started, Wait
 from moorage.core.fold.events import apply
 from moorage.core.fold.snapshot import Snapshot, audit
 from moorage.core.model.quantity import timestamp
@@ -107,7 +109,7 @@ class Replay:
             else:
                 replanned = planner.decide(before, record.time)
             result.decisions += 1
-            if replanned != logged:
+            if replanned != _with_mentions_of(replanned, logged):
                 version = before.policy.planner_version
                 found = result.mismatches if version == PLANNER_VERSION else result.version_differences
                 found.append(Mismatch(record, replanned, version))
@@ -157,3 +159,10 @@ class Replay:
     def _restore(self, snapshot: Snapshot) -> None:
         self.policy = self._policy_for(snapshot.policy)
         self.state = snapshot.restore(self.policy)
+
+
+def _with_mentions_of(replanned: Decision | None, logged: Decision) -> Decision:
+    """Return a decision of an old log, which lists no mentions, in a form that can equal the replanned one."""
+    if isinstance(logged, Wait | Evict | Released) and logged.mentions is None:
+        return replace(logged, mentions=getattr(replanned, "mentions", None))
+    return logged

@@ -14,6 +14,7 @@ from moorage.core.model.admission import Ground
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding
 from moorage.core.ports import BeforeEviction, WriteError
+from moorage.core.visibility import as_seen_in
 
 _CONCURRENT_EVICTIONS = 16
 _MOST_TRIES = 4
@@ -48,7 +49,8 @@ class Evictor:
                 went = await self._send(victim, evict.ground, wanted, None if dry_run else before, dry_run=dry_run)
                 if went and not dry_run:
                     gone.add(victim)
-                    self._reporter.report_evicted(victim, evict.ground, evict.message)
+                    shown = as_seen_in(victim.pod.partition("/")[0], evict.cause)
+                    self._reporter.report_evicted(victim, evict.ground, shown.message)
             except (ApiError, WriteError) as refusal:
                 refusals[victim.pod] = str(refusal)
 

@@ -166,7 +166,9 @@ def blocked_by_queue_head(ctx: CycleContext) -> Unschedulable | None:
     if head is None or head.rank >= ctx.unit.rank or ctx.hold or ctx.unit.subqueue == URGENT or is_stuck(ctx):
         return None
     detail = BehindHead(ctx.queue_node.name, head.pending.mention, ctx.wants_admission)
-    return ctx.unschedulable(WAITING_IN_LINE, lambda: [detail])
+    # Whether it is stuck goes by the root's limit, if there is one, which moves with other schedulers' pods.
+    root = [(QUEUE, each.name) for each in ctx.queue_node.limited if not each.parent]
+    return ctx.unschedulable(WAITING_IN_LINE, lambda: [detail], on(*root))
 
 
 # 2. Assign flavors, check quota and find nodes.

@@ -76,7 +76,7 @@ def why_it_waits(ctx: CycleContext, attempt: Attempt) -> Unschedulable:
     if ctx.hold and attempt.decision:
         # The hold is faulty, but planning again gave the same one. Any change could give a better plan.
         return _holding(ctx, ctx.hold, why, attempt.retry | on(ANY_CHANGE))
-    if ctx.hold and not ctx.hold_fault:
+    if ctx.hold and not (ctx.hold_fault or attempt.cause):
         return _holding(ctx, ctx.hold, why, attempt.retry)
     # A starved unit under a limit also waits for the reservations of that limit's quota to end.
     lacks_only_nodes = not (ctx.scalable_pools or (ctx.starved and ctx.queue_node.limited))

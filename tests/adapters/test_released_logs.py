@@ -154,3 +154,8 @@ def test_an_unsound_index_is_a_fault_whichever_version_wrote_the_log(cli, versio
     monkeypatch.setattr(replay, "audit", lambda state, policy: ["loads"])
     status, found = verified(cli)
     assert (status, found["unsound_indexes"]) == (1, ["loads"])
+
+
+def test_an_old_decision_does_not_differ_merely_because_it_lists_no_mentions(cli, version):
+    for each in verified(cli)[1]["version_differences"]:
+        assert {**each["record"]["event"], "mentions": []} != {**(each["replanned"] or {}), "mentions": []}

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import yaml
 
-from moorage.adapters.testing import NodeBuilder, PoolBuilder, QueueBuilder
+from moorage.adapters.testing import NodeBuilder, PodBuilder, PoolBuilder, QueueBuilder
 from tests.support.kube import KubeError, collection, eventually, pod_path
 from tests.support.process import moorage
 from tests.support.proxy import refusal
@@ -306,3 +306,18 @@ async def test_a_gang_goes_whole_though_its_first_evictions_answer_is_lost_and_i
     await start(via=proxy)
     await kube.create(gpu_pod("high", 4, "owner"))
     assert await terminating(kube, 2) == ["g-0", "g-1"]
+
+
+async def test_what_is_written_on_a_pod_names_no_other_tenant(kube, start):
+    await kube.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "rival"}})
+    await kube.create(NodeBuilder("n0").allocatable(gpus=1), gpu_pod("victim").on("n0"))
+    await start()
+    await kube.create(PodBuilder("secret", "rival").requests(gpus=1).priority_class("system-cluster-critical"))
+
+    async def told():
+        return [message for _, reason, message in await kube.events("victim") if reason == "Preempted"]
+
+    assert await eventually(told) == ["evicted to make room for another workload of queue default"]
+    await kube.create(gpu_pod("next"))
+    await kube.waiting("next")
+    assert "secret" not in str([await kube.pod(name) for name in ("victim", "next")])

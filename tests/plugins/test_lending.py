@@ -41,6 +41,27 @@ def test_it_keeps_no_queue_from_its_own_guarantee():
     assert running(simulate(gpu_nodes(1), OWNER, GUEST.guarantee(gpus=5), GUESTS)) == 5
 
 
+def test_another_guarantee_evicts_borrowers_rather_than_use_what_is_kept():
+    other, late = QueueBuilder("other").guarantee(gpus=2), gpu_pod("other", 2, "other").arrives(60)
+    result = simulate(gpu_nodes(1), OWNER, GUEST, other, GUESTS, late)
+    assert (running(result, "other"), running(result, "guest")) == (1, 2)
+
+
+def test_a_guarantee_holds_below_a_limit_and_through_a_parent():
+    org = QueueBuilder("org").limit(gpus=8)
+    queues = org, OWNER.spec(parent="org"), GUEST.guarantee(gpus=5).spec(parent="org")
+    assert running(simulate(gpu_nodes(2), queues, GUESTS)) == 5
+    assert running(simulate(gpu_nodes(1), OWNER, org.guarantee(gpus=5), GUEST.spec(parent="org"), GUESTS)) == 5
+
+
+def test_a_guarantee_that_lacks_nodes_asks_the_autoscaler_for_them():
+    assert simulate(OWNER, GUEST.guarantee(gpus=1), GUESTS[0])["guest-0"].reason == "Unschedulable"
+
+
+def test_an_invalid_queue_keeps_nothing():
+    assert running(simulate(gpu_nodes(1), OWNER.spec(parent="missing"), GUEST, GUESTS)) == 8
+
+
 def test_a_parents_limit_binds_other_trees_and_not_its_children():
     child, own = QueueBuilder("child").spec(parent="owner"), gpu_pod("own", queue="child").replicas(8)
     assert running(simulate(gpu_nodes(1), OWNER, child, own)) == 8

@@ -60,7 +60,8 @@ def _shortages(answer: Explanation) -> Iterator[str]:
         figures = (each.short_by, each.needed, max(each.left, 0), each.limit)
         short, needed, left, limit = (amount(each.resource, number) for number in figures)
         what = f"{each.resource} in {each.pool}" if each.pool else each.resource
-        yield f"{short} {what}: it needs {needed}, and queue {each.queue} has {left} left of {limit}"
+        whose = f"queue {each.queue}" if each.queue else "the cluster, less what other queues do not lend,"
+        yield f"{short} {what}: it needs {needed}, and {whose} has {left} left of {limit}"
 
 
 def _suggestions(answer: Explanation) -> Iterator[str]:

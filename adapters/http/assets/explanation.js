@@ -50,7 +50,7 @@ function shortageItem({ queue, resource, pool, limit, left, needed, shortBy }) {
   return h(
     "li",
     {},
-    h("div.line", {}, clipped(queue), badge(`${quantity(resource, shortBy)} short`, "Waiting")),
+    h("div.line", {}, clipped(queue || "The cluster"), badge(`${quantity(resource, shortBy)} short`, "Waiting")),
     pool && h("p.muted", {}, `In pool ${pool}`),
     h("dl.figures", {}, figure("Limit", limit), figure("Left", left), figure("Needed", needed)),
   );

@@ -205,7 +205,8 @@ class Suggester:
     def _raised(self, times: int, beside: Sequence[Change] = ()) -> Changes:
         """Return the changes that cover each shortage, plus so many times the workload's own need."""
         own, changes = self._queues[0] if self._queues else None, {}
-        for each in sorted(self._shortages, key=lambda each: each.short_by):
+        # A shortage with no queue is of the cluster's size, which is no setting.
+        for each in sorted((each for each in self._shortages if each.queue), key=lambda each: each.short_by):
             (pool, resource), more = each.account, each.short_by + times * each.needed
             if own and own.admission:
                 action, queue, amount = Action.RAISE_QUOTA, own.name, own.guarantee.get(each.account, 0) + more

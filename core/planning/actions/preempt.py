@@ -27,7 +27,7 @@ from moorage.core.planning.unit import SchedulingUnit
 
 # For how many of a job's assignments victims are sought; and how often a plan is made again without unsafe victims.
 MOST_SEARCHES = 8
-_MOST_PLANS = 4
+MOST_PLANS = 4
 
 
 def preempt(ctx: CycleContext, attempt: Attempt) -> Attempt:
@@ -145,7 +145,7 @@ def _plan(ctx: CycleContext, ignored: frozenset[str]) -> tuple[Plan | None, Retr
     retry = NEVER
     for entitlement, across, with_own_victims in _entitlements(ctx):
         spared: set[Hashable] = set()
-        for _ in range(_MOST_PLANS):
+        for _ in range(MOST_PLANS):
             victims = FairShareVictims(
                 ctx, entitlement, across=across, with_own_victims=with_own_victims, spared=spared
             )

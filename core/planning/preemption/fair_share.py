@@ -172,7 +172,7 @@ class FairShareVictims(EvictablePods):
         self.retry_at = min(self.retry_at, until)
         return True
 
-    def _cost(self, victim: Victim) -> Cost:
+    def _cost(self, victim: Victim) -> Cost | None:
         assert self._own_queue.preemption is not None
         plugin, preemption = self._own_queue.preemption
         with blame(plugin):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
 from moorage.core.model.pod import Pod
@@ -104,16 +105,23 @@ class AvailableQuota:
             kept = self._kept_by(queue_node, account)
             return max(below, kept - used(queue_node, account, later)) if kept else below
 
+        def unused(queue_node: QueueNode, account: Account, later: bool) -> int:
+            return queue_node.guarantee.get(account, 0) - used(queue_node, account, later)
+
         def left_at(limit: Limit, later: bool) -> int:
             queue_node, account, amount = limit
             free = amount - used(queue_node, account, later) - self._reserved_sums.get((queue_node, account), 0)
-            idle = not_lent(queue_node, account, later)
-            if queue_node.parent:
-                return free - idle
-            # This is the root's limit. It binds only while some guarantee is kept idle, since a full cluster is for the
-            # nodes to refuse. And no lending limit keeps a queue from its own guarantee.
-            own = self._queue_node.guarantee.get(account, 0) - used(self._queue_node, account, later)
-            return max(free - idle, min(free, own)) if idle else LARGEST_AMOUNT
+            if not (idle := not_lent(queue_node, account, later)):
+                # A full cluster is for the nodes to refuse, so the root's limit binds only while something is kept.
+                return free if queue_node.parent else LARGEST_AMOUNT
+            # What is kept idle stands in a guarantee's way only as far as there are borrowers to evict instead.
+            own = borrowed = 0
+            for each in reversed(list(self._below(queue_node))):
+                if each.parent and each.guarantee.get(account):
+                    siblings = (other for other in each.parent.children.values() if other is not each)
+                    borrowed += sum(max(-unused(other, account, later), 0) for other in siblings)
+                    own = max(own, unused(each, account, later) - borrowed)
+            return max(free - idle, min(free, own) if queue_node.parent else own) if own > 0 else free - idle
 
         return {limit: min(left_at(limit, False), left_at(limit, True)) for limit in self.limits}
 
@@ -121,8 +129,8 @@ class AvailableQuota:
         """Return what each limit would leave if nothing ran."""
         left = {limit: limit.amount - self._never_lent(limit.queue_node, limit.account) for limit in self.limits}
         for limit in self.limits:
-            if not limit.queue_node.parent:
-                left[limit] = max(left[limit], self._queue_node.guarantee.get(limit.account, 0))
+            own = max((each.guarantee.get(limit.account, 0) for each in self._below(limit.queue_node)), default=0)
+            left[limit] = max(left[limit], min(own, limit.amount) if limit.queue_node.parent else own)
         return left
 
     def left_for_new_nodes(self, own: Resources, *, stuck: bool) -> dict[Limit, int]:
@@ -198,10 +206,17 @@ class AvailableQuota:
         sums = self._sums(charges)
         return any((limit.queue_node, limit.account) in sums for limit in limits)
 
+    def _below(self, ancestor: QueueNode) -> Iterator[QueueNode]:
+        """Yield the queues between the unit and this one whose guarantees outweigh others' lending limits.
+
+        Kueue's lending limits bind whatever the guarantees, so for a job that wants admission there are none.
+        """
+        return takewhile(lambda each: each is not ancestor, self._queue_node.path if self._request else ())
+
     def _kept_by(self, queue_node: QueueNode, account: Account) -> int:
         """Return how much of its guarantee a queue does not lend to this unit's."""
         lending = queue_node.queue.lending.get(account)
-        if lending is None or queue_node in self._queue_node.path:
+        if lending is None or (self._request and queue_node.problem) or queue_node in self._queue_node.path:
             return 0
         return queue_node.guarantee.get(account, 0) - lending
 

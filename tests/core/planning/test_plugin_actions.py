@@ -10,7 +10,7 @@ from moorage.adapters.testing import QueueBuilder, simulate
 from moorage.core.api import Action, Bind, Binding, Cause, hookimpl
 from tests.support.shorthand import each, evicted, gang, gpu_nodes, gpu_pod, running
 
-QUEUES = [QueueBuilder("urgent"), QueueBuilder("owner").guarantee(gpus=8)]
+QUEUES = [QueueBuilder("urgent").spec(preemption="Never"), QueueBuilder("owner")]
 URGENT = gpu_pod("urgent", 2, "urgent").arrives(10)
 
 
@@ -43,9 +43,21 @@ def test_a_gang_goes_whole(documented):
 
 @pytest.mark.parametrize(("gpus", "preemptible"), [(1, "true"), (2, "false")])
 def test_nobody_is_evicted_in_vain_or_from_behind_a_shield(documented, gpus, preemptible):
-    victim = scavenger(gpu_pod("go", gpus, "owner")).annotation("moorage.dev/preemptible", preemptible)
+    victim = scavenger(gpu_pod("go", gpus)).annotation("moorage.dev/preemptible", preemptible)
     result = simulate(gpu_nodes(1), QUEUES, victim, gpu_pod("keep", 8 - gpus, "owner"), URGENT, plugins=documented)
     assert (evicted(result), result["urgent"].node) == ([], None)
+
+
+@pytest.mark.parametrize("victim", [gpu_pod("go", 8, "owner"), gpu_pod("go", 8, "urgent").priority(9)])
+def test_nobody_is_evicted_who_could_take_the_capacity_straight_back(documented, victim):
+    queues = QueueBuilder("urgent"), QueueBuilder("owner").guarantee(gpus=8)
+    assert evicted(simulate(gpu_nodes(1), queues, scavenger(victim), URGENT, plugins=documented)) == []
+
+
+def test_a_cause_ends_a_reservation():
+    late = Action(lambda context: Cause("Late", "it gives up") if context.view.time > 900 else None)
+    pods = gpu_pod("long", 4), gpu_pod("big", 8).arrives(1), gpu_pod("small").arrives(1000)
+    assert simulate(gpu_nodes(1), pods, plugins=plugin(late))["small"].started == 1000
 
 
 @pytest.mark.parametrize(("before", "evictions"), [("preempt", []), ("reserve", ["low"])])
