@@ -86,11 +86,14 @@ class Sharing:
 class Applicant:
     """A workload that voters are asked about. It asks to start its minimum or, once it has that, one more pod.
 
+    A job that wants admission asks for its full size, even if it would take fewer pods.
+
     Attributes:
-        requests: The least that starting would add to the queue's usage. It is nothing once a hold is counted there.
+        requests: The least that starting would add to the queue's usage: a gang with members to spare may start larger
+            ones. It is nothing once a `Hold` for it is counted there.
         pools: The pools that its pods are sure to land in, CLUSTER first.
-        allocated: What it holds.
-        in_queue: Its minimum, less what it holds.
+        allocated: What its pods on nodes use. Its holds are not included; `view.holds()` has those.
+        in_queue: What its minimum still lacks. It is nothing once the workload runs, whatever its extra pods ask for.
         admitted: It already counts among its queue's running workloads.
     """
 

@@ -153,7 +153,7 @@ class QueueInfo(Protocol):
         """It is at least its children's together."""
 
     def guaranteed(self, account: Account) -> int:
-        """Return its guarantee of one account. In the whole cluster, that is at least those of its pools together."""
+        """Return its guarantee of one account. In the whole cluster, that is at least its pools' or flavors' sum."""
 
     @property
     def usage(self) -> Amounts:

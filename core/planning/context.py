@@ -39,7 +39,8 @@ class trait(lazy[T]):  # noqa: N801 - a decorator, like cached_property
     """A fact about the unit on which a cycle's outcome may depend. Each is part of the equivalence key.
 
     Units with equal traits are taken to fail alike, and only the first of them is tried again. So a stage that goes by
-    something new about the unit must read that through a trait.
+    something new about the unit must read that through a trait. If it changes where the unit fits or whether it
+    reserves, it also belongs in the `failure_key` that `unschedulable` makes.
     """
 
     names: ClassVar[list[str]] = []

@@ -79,7 +79,7 @@ def why_it_waits(ctx: CycleContext, attempt: Attempt) -> Unschedulable:
     if ctx.hold and not (ctx.hold_fault or attempt.cause):
         return _holding(ctx, ctx.hold, why, attempt.retry)
     # A starved unit under a limit also waits for the reservations of that limit's quota to end.
-    lacks_only_nodes = not (ctx.scalable_pools or (ctx.starved and ctx.queue_node.limited))
+    lacks_only_nodes = not (attempt.cause or ctx.scalable_pools or (ctx.starved and ctx.queue_node.limited))
     result = why.result(ctx, attempt.retry, lacks_only_nodes=lacks_only_nodes)
     return result._replace(hold_fault=ctx.hold_fault)
 
