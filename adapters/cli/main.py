@@ -18,6 +18,7 @@ from moorage.adapters.cli.options import (
     LeaseSeconds,
     Listen,
     PointInLog,
+    Seconds,
     SelectorText,
     ServiceName,
     config_option,
@@ -123,6 +124,7 @@ def run(**options: Any) -> None:
 @config_option
 @output_option
 @why_option
+@click.option("--until", type=Seconds(), help="Stop at this virtual time: seconds, or a duration such as 6h.")
 @click.option(
     "--policy",
     "policies",
@@ -137,25 +139,27 @@ def run(**options: Any) -> None:
 )
 @click.option("--seed", type=click.IntRange(0), help="For a trace: shuffle it by this seed.")
 @click.option("--runs", type=click.IntRange(1, 1000), help="For a trace: take the mean of so many seeds.")
-def simulate(paths: tuple[Path, ...], config: Path | None, output: str, why: str | None, **comparison: Any) -> None:
+def simulate(
+    paths: tuple[Path, ...], config: Path | None, output: str, why: str | None, until: float | None, **comparison: Any
+) -> None:
     """Schedule manifests on a virtual clock, with no cluster.
 
     Each PATH is a YAML or JSON file, a folder of them, or - for standard input. Or they are the CSV files of a trace's
     nodes and tasks, on which the strategies fragmentation, fgd, binpack and spread can be compared.
     """
     tables = [path for path in paths if path.suffix.lower() == ".csv"]
-    if tables and len(tables) == len(paths) and not why:
+    if tables and len(tables) == len(paths) and not why and until is None:
         from moorage.adapters.cli.simulate.traces import Comparison, compare
 
         compare(paths, config, Comparison(**comparison), output)
     elif tables or any(value not in (None, ()) for value in comparison.values()):
         raise click.UsageError(
-            "--policy, --inflate, --seed and --runs need a trace's CSV files, which take no manifests and no --why"
+            "--policy, --inflate, --seed and --runs need a trace's CSV files, which take no manifests, --why or --until"
         )
     else:
         from moorage.adapters.cli.simulate.command import simulate
 
-        simulate(paths, config, output, why)
+        simulate(paths, config, output, why, until)
 
 
 @main.command()

@@ -60,6 +60,18 @@ class DnsLabel(click.ParamType[str]):
         return str(value)
 
 
+class Seconds(click.ParamType[float]):
+    """Seconds, or a duration such as 1h30m."""
+
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            return parse_seconds(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
 class LeaseSeconds(click.ParamType[int]):
     """A lease's duration, in whole seconds."""
 

@@ -34,13 +34,14 @@ class PodResult(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_
 
 
 class EvictionResult(msgspec.Struct, frozen=True, kw_only=True):
-    """One evicted pod. `for_` is the workload that got its capacity, if any did."""
+    """One evicted pod. `for_` is the workload that got its capacity, if any did, and `started` when its run began."""
 
     time: float
     namespace: str
     name: str
     for_: str | None = msgspec.field(name="for")
     reason: str
+    started: float | None = None
 
 
 class QueueResult(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -90,9 +91,14 @@ def pod_result(simulation: Simulation, member: Member) -> PodResult:
 def eviction_results(simulation: Simulation) -> tuple[EvictionResult, ...]:
     return tuple(
         EvictionResult(
-            time=time, namespace=namespace, name=name, for_=workload if evict.hold else None, reason=evict.ground.value
+            time=time,
+            namespace=namespace,
+            name=name,
+            for_=workload if evict.hold else None,
+            reason=evict.ground.value,
+            started=starts.get(f"{namespace}/{name}"),
         )
-        for time, evict, workload in simulation.evictions
+        for time, evict, workload, starts in simulation.evictions
         for namespace, name in (victim.pod.split("/") for victim in evict.victims)
     )
 

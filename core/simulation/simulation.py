@@ -6,10 +6,11 @@ It stands in for everything else: the API server, kubelets, operators, volume co
 import dataclasses
 import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -48,12 +49,21 @@ from moorage.core.state.site import ClusterSite
 _DIGITS = 6
 
 
+class Eviction(NamedTuple):
+    """An eviction, with the name of the workload that it was decided for, and when each victim had started, by key."""
+
+    time: float
+    evict: Evict
+    workload: str
+    starts: Mapping[str, float]
+
+
 class Simulation:
     """A cluster on a virtual clock. `run` takes it to its end, and `running` one moment at a time.
 
     Results, besides `state`:
     - `runs`: when and where each pod ran.
-    - `evictions`: each with its time, and the name of the workload that it was decided for.
+    - `evictions`: in the order of time.
     - `promises`: by pod, the first start that its reservation expected.
     - `absent`: by pod, why one that is not there at the end never had a node.
 
@@ -80,7 +90,7 @@ class Simulation:
         self.listener: RecordListener | None = None
         self._kubelets = Kubelets(policy.devices)
         self.runs = self._kubelets.runs
-        self.evictions: list[tuple[float, Evict, str]] = []
+        self.evictions: list[Eviction] = []
         self.promises: dict[str, float] = {}
         self.absent: dict[str, Cause] = {}
         self._deleted: dict[str, Member] = {}
@@ -103,10 +113,10 @@ class Simulation:
                 self._manifest_pods.add(arrival.object.key)
             self.schedule(arrival.time, partial(self._arrive, arrival))
 
-    def instants(self) -> Iterator[float]:
-        """Run from the start to the end, yielding each moment once nothing more happens in it."""
+    def instants(self, until: float = math.inf) -> Iterator[float]:
+        """Run from the start to the end or until this time, yielding each moment once nothing more happens in it."""
         self.record(Started(self.policy.record))
-        yield from self.running()
+        yield from self.running(until)
         self.review()
         for member, cause in self.jobs.uncreated():
             if member.pod.key not in self.runs:
@@ -114,7 +124,7 @@ class Simulation:
 
     def running(self, until: float = math.inf) -> Iterator[float]:
         """Go on from the present, as `instants` does, through the last moment that is no later than `until`."""
-        while self._timeline or not self._planner.settled:
+        while not self.is_over:
             event, timer = self._timeline[0][0] if self._timeline else math.inf, self._planner.next_timer
             # A pod that ends as its time limit does has finished in time.
             if (moment := event if timer is None or event <= round(timer, _DIGITS) else timer) > until:
@@ -140,10 +150,15 @@ class Simulation:
             if wait := self._planner.review(self.state, self.now, pod):
                 self.record(wait)
 
-    def run(self) -> "Simulation":
-        for _ in self.instants():
+    def run(self, until: float = math.inf) -> "Simulation":
+        for _ in self.instants(until):
             pass
         return self
+
+    @property
+    def is_over(self) -> bool:
+        """Whether nothing more can happen."""
+        return not self._timeline and self._planner.settled
 
     def member(self, key: str) -> Member:
         """Return the latest pod of this name, even if it has gone."""
@@ -298,9 +313,10 @@ class Simulation:
         victims = [victim for victim in evict.victims if victim.pod in state.pods]
         if workload_pods:
             bound = tuple(victim for victim in victims if victim.pod not in self._unsent_binds)
-            running = replace(evict, victims=bound)
-            workload = workload_pods.workload()
-            self.evictions.append((round(self.now, _DIGITS), running, f"{workload.namespace}/{workload.name}"))
+            workload, time = workload_pods.workload(), round(self.now, _DIGITS)
+            starts = {each.pod: self.runs[each.pod].started for each in bound if each.pod in self.runs}
+            name = f"{workload.namespace}/{workload.name}"
+            self.evictions.append(Eviction(time, replace(evict, victims=bound), name, starts))
         for job in sorted({state.members[victim.pod].job for victim in victims} - {""}):
             self.jobs.evicting(job, evict)
         for victim in victims:

@@ -248,6 +248,7 @@ def test_a_file_in_another_encoding_is_refused_with_the_cause(cli):
 
 def test_evictions_and_queues_are_reported(cli):
     report = json.loads(cli("simulate", EXAMPLES / "sharing", "-o", "json").stdout)
+    assert [eviction.pop("started") for eviction in report["evictions"]] == [0, 0, 630]
     assert report["evictions"] == [
         {"time": 600.0, "namespace": "default", "name": "sweep-0", "for": "default/release", "reason": "Preempted"},
         {"time": 600.0, "namespace": "default", "name": "sweep-1", "for": "default/release", "reason": "Preempted"},
@@ -287,3 +288,15 @@ def test_slips_in_a_queue_are_noted(cli):
     assert "spec.limits: unknown field, ignored (did you mean limit?)" in notes
     assert "spec.pools.p.guarantees: unknown field, ignored (did you mean guarantee?)" in notes
     assert "queue b is invalid: its parents form a cycle: b > b" in notes
+
+
+def test_it_stops_at_the_time_given_and_says_when_each_victim_had_started(cli):
+    low, high = PodBuilder("low").requests(gpus=1), PodBuilder("high").requests(gpus=1).priority(9)
+    manifests = dump(
+        NodeBuilder("n").allocatable(gpus=1), low.arrives(2), high.arrives(12), low.named("late").arrives(99)
+    )
+    report = json.loads(cli("simulate", "-", "--until", "12", "-o", "json", stdin=manifests).stdout)
+    assert [(each["time"], each["name"], each["started"]) for each in report["evictions"]] == [(12, "low", 2)]
+    assert [(each["name"], each["started"]) for each in report["pods"]] == [("high", None), ("low", 2)]
+    assert "2 of 2 pods started. It was stopped at" in cli("simulate", "-", "--until", "1m", stdin=manifests).stdout
+    assert cli("simulate", "-", "--until", "soon", stdin=manifests).exit_code == 2

@@ -1,5 +1,6 @@
 """`moorage simulate`."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,14 +19,15 @@ from moorage.core.model.pod import Cause
 from moorage.core.simulation.simulation import Simulation
 
 
-def simulate(paths: Sequence[Path], config: Path | None, output: str, why: str | None) -> None:
+def simulate(paths: Sequence[Path], config: Path | None, output: str, why: str | None, until: float | None) -> None:
     _, policy = load_policy(config, serve=None)
-    simulation = Simulation(to_arrivals(read_manifests(paths, note), policy, note), policy).run()
+    simulation = Simulation(to_arrivals(read_manifests(paths, note), policy, note), policy)
+    simulation.run(math.inf if until is None else until)
     report = report_of(simulation)
     for problem in dict.fromkeys(_problems(simulation)):
         note(problem)
     if not report.pods:
-        note("the manifests hold no pod")
+        note("the manifests hold no pod" if simulation.is_over else "no pod has come by that time")
     if why and (evicted := _gone(simulation, pod_key(why))):
         raise MoorageError(f"{pod_key(why)} is gone by the end ({evicted.reason}): {evicted.message}")
     if why:
@@ -33,7 +35,7 @@ def simulate(paths: Sequence[Path], config: Path | None, output: str, why: str |
     elif output == "json":
         print_json(report)
     else:
-        _print_tables(simulation, report)
+        _print_tables(simulation, report, until)
 
 
 def _problems(simulation: Simulation) -> Iterator[str]:
@@ -47,7 +49,7 @@ def _gone(simulation: Simulation, key: str) -> Cause | None:
     return simulation.runs[key].evicted if key in simulation.runs and key not in simulation.state.pods else None
 
 
-def _print_tables(simulation: Simulation, report: Report) -> None:
+def _print_tables(simulation: Simulation, report: Report, until: float | None) -> None:
     started = [pod for pod in report.pods if pod.node]
     rows = []
     for pod in report.pods:
@@ -62,5 +64,9 @@ def _print_tables(simulation: Simulation, report: Report) -> None:
     print_waiting((f"{pod.namespace}/{pod.workload}", Cause(pod.reason or "", pod.message or "")) for pod in waiting)
     print_queues(report.queues)
     print_nodes(simulation.state)
-    end = clock(simulation.state.time)
-    click.echo(f"{len(started)} of {len(report.pods)} pods started. Nothing more happens after {end}.")
+    end = (
+        f"Nothing more happens after {clock(simulation.state.time)}"
+        if simulation.is_over
+        else f"It was stopped at {clock(until)}"
+    )
+    click.echo(f"{len(started)} of {len(report.pods)} pods started. {end}.")
