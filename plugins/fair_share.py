@@ -65,6 +65,7 @@ def moorage_sharing(settings: Settings) -> list[Sharing]:
             divide=partial(_divide, history=history),
             order=partial(_order, history=history),
             claim=_claim,
+            claims_by_guarantee=True,
             uses=tuple(slices),
         )
     ]

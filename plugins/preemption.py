@@ -19,4 +19,8 @@ def moorage_tactics() -> list[Preemption]:
 
 
 def _cost(victim: Victim) -> tuple[float, ...]:
-    return victim.worth, not victim.extra, victim.priority
+    """One queue's priorities mean nothing in another, except in the dialects' trees, which have their own rules."""
+    by_priority = victim.queue.path[-1].spec.apart or (
+        victim.asker and victim.asker.spec.name == victim.queue.spec.name
+    )
+    return victim.worth, not victim.extra, victim.priority if by_priority else 0

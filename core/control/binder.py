@@ -206,6 +206,10 @@ class Binder:
         self._unanswered = 0
         self.saturated = False
 
+    @property
+    def is_binding(self) -> bool:
+        return bool(self._unsent or self._unanswered)
+
     def submit(self, bind: Bind) -> None:
         """Take a decision that has just been recorded, with no record since."""
         state = self._store.state

@@ -29,6 +29,11 @@ class Dispatcher:
         """Whether so many writes are under way that the planner should pause."""
         return False
 
+    @property
+    def is_binding(self) -> bool:
+        """Whether any bind that was decided has yet to be answered."""
+        return False
+
     async def run(self) -> None:
         """Run the background work that the writes need, until cancelled."""
 
@@ -58,6 +63,10 @@ class ActingDispatcher(Dispatcher):
     @property
     def saturated(self) -> bool:
         return self._binder.saturated
+
+    @property
+    def is_binding(self) -> bool:
+        return self._binder.is_binding
 
     async def run(self) -> None:
         async with self._in_flight.sending():

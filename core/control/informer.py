@@ -145,6 +145,10 @@ class Informer:
         finally:
             self._release()
 
+    @property
+    def has_delayed_events(self) -> bool:
+        return bool(self._held)
+
     def _release(self) -> None:
         held, self._held = self._held or [], None
         self._held_by_node.clear()

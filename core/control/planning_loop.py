@@ -27,6 +27,7 @@ _GIVE_WAY_SECONDS = 0.05
 # A search that costs more than this and fails is not repeated for each pod that is placed meanwhile.
 _COSTLY_SECONDS = 0.02
 _BACKOFF_PER_SECOND_SPENT = 20
+_MOST_REMEMBERED = 100_000
 _AFTER_A_FAULT_SECONDS = 300.0
 
 # The counts in waiting pods' messages drift as the cluster moves. They are reworded at most this often, and less
@@ -57,6 +58,10 @@ class PlanningLoop:
         # Even a span that does nothing costs more than all the metrics.
         self._tracing = not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
         self._in_thread = False
+        self._bound_at = 0.0
+        self._was_interrupted = False
+        # When each workload was deferred for a costly search, until its next costly one.
+        self._deferred: dict[str, float] = {}
         self._to_review: list[str] = []
         self._reviewed_revision = 0
         self._reviewed_at = store.now()
@@ -103,19 +108,30 @@ class PlanningLoop:
 
         Each change can wake the waiting pods again, ahead of the rest. So changes are held back, and the clock with
         them, until the first decision: otherwise a cluster that changes faster than they can be retried would never get
-        to the rest.
+        to the rest. They may interrupt it once, since events come in pairs, such as a pod's termination and its end.
         """
         attributes = {"moorage.seq": self._store.state.seq}
         span = tracer.start_as_current_span("cycle", attributes=attributes) if self._tracing else nullcontext()
         with self._informer.delaying_events(), span:
             await self._catch_up(self._store.now())
             began, now = time.monotonic(), self._store.now()
-            while not self._turn(now, _TURN_SECONDS, until_decided=True):  # noqa: ASYNC110 - it only yields
-                await asyncio.sleep(0)
+            while not self._turn(now, _TURN_SECONDS, until_decided=True):
+                await self._let_binds_through()
+                if self._informer.has_delayed_events and not self._was_interrupted:
+                    self._was_interrupted = True
+                    return
+            self._was_interrupted = False
             # Retries must not crowd out decisions either, so the longer they took, the longer the turn.
             seconds = min(max(time.monotonic() - began, _TURN_SECONDS), _LONGEST_TURN_SECONDS)
             self._turn(now, seconds, until_decided=False)
             cycle_seconds.add(time.monotonic() - began)
+
+    async def _let_binds_through(self) -> None:
+        """Pause the retries just after a bind is decided, or each step of sending it would wait for a turn of them."""
+        deadline = self._bound_at + _GIVE_WAY_SECONDS
+        await asyncio.sleep(0)
+        while self._dispatcher.is_binding and time.monotonic() < deadline:  # noqa: ASYNC110 - it is brief
+            await asyncio.sleep(0.001)
 
     def _turn(self, now: float, seconds: float, *, until_decided: bool) -> bool:
         """Try workloads and dispatch the decisions. Return False if the time ran out first."""
@@ -131,6 +147,7 @@ class PlanningLoop:
                 return True
             if decision:
                 self._dispatcher.dispatch(decision, now)
+                self._bound_at = time.monotonic() if isinstance(decision, Bind) else self._bound_at
                 if traced:
                     _trace(decision, self._store.state.seq, began)
                 if until_decided:
@@ -154,7 +171,11 @@ class PlanningLoop:
         self._store.record(Deferred(workload, _AFTER_A_FAULT_SECONDS), at=now)
 
     def _defer_if_costly(self, workload: str, spent: float, now: float) -> None:
-        if spent > _COSTLY_SECONDS:
+        # The end of a backoff brings a try, whether or not anything has changed. That one must not start another.
+        if self._deferred.pop(workload, None) is None and spent > _COSTLY_SECONDS:
+            self._deferred[workload] = now
+            if len(self._deferred) > _MOST_REMEMBERED:
+                del self._deferred[next(iter(self._deferred))]
             # It is an event, so that a replay skips the workload exactly when this run did.
             self._store.record(Deferred(workload, round(spent * _BACKOFF_PER_SECOND_SPENT, 3), costly=True), at=now)
 

@@ -59,6 +59,7 @@ class Spec(SizedSpec):
     tolerations: tuple[Toleration, ...] = ()
     affinity: Affinity = msgspec.field(default_factory=Affinity)
     topology_spread_constraints: tuple[Spread, ...] = ()
+    termination_grace_period_seconds: int | None = None
     host_network: bool = False
     host_users: bool = True
     volumes: tuple[Volume, ...] = ()
@@ -109,6 +110,7 @@ def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
         priority=spec.priority,
         priority_class=spec.priority_class_name,
         never_preempts=spec.preemption_policy == "Never",
+        grace=30 if spec.termination_grace_period_seconds is None else max(spec.termination_grace_period_seconds, 0),
         requests=requests,
         tolerations=spec.tolerations,
         node_terms=spec.affinity.node_terms(spec.node_selector),

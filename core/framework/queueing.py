@@ -65,11 +65,13 @@ class Sharing:
         order: The queue with the lowest key goes next. It may read the queue's usage and the capacity, but no share.
         claim: Judges a queue's usage, with the workload, of the accounts that the workload uses. The flag is True for a
             pending workload and False for a running one. Where no account has a share, no borrower makes way for a
-            better claim.
+            better claim. More usage must never give a better one.
         binding: While a sibling waits below its share, a queue that holds anything borrows nothing more, even of free
             capacity.
         conclusive: A victim is judged by its queue at this level alone, so no claim of those below protects it.
         by_default: False for one that serves only the queues that name it.
+        claims_by_guarantee: It promises that no claim is better than FAIR unless the usage is within the queue's
+            guarantee. That spares retries.
     """
 
     name: str
@@ -80,6 +82,7 @@ class Sharing:
     binding: bool = False
     conclusive: bool = False
     by_default: bool = True
+    claims_by_guarantee: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -67,6 +67,8 @@ class Admission:
         rather_evict: Where none fits without, whether to evict rather than borrow.
         judge: Gives the cost of evicting the victim, the lowest going first, or None if it may stay. Without it, all
             may.
+        only_lower_priorities, only_if_entitled: Promises that spare retries: the judge takes only lower priorities from
+            the job's own queue; and takes from other queues only where the contest is `entitled`.
         order: The child with the lowest key goes next. Without it, the jobs of all below it go as if they were in one
             queue.
     """
@@ -77,6 +79,8 @@ class Admission:
     rather_evict: bool = False
     judge: Callable[[Contest], tuple[float, ...] | None] | None = None
     order: "Callable[[QueueInfo], tuple[float, ...]] | None" = None
+    only_lower_priorities: bool = False
+    only_if_entitled: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +94,8 @@ class Queue:
         namespaces, namespace_selector: A namespace may submit if it is listed or selected, or if both are None.
         sharing, preemption: The names of the `Sharing` among its children, and of the `Preemption` that its workloads
             may use. For these, `order` and `min_runtime`, None takes the parent's.
+        preemption_timing: Whether its workloads wait until an eviction is worth the work that it destroys. None takes
+            the parent's. At the top that is `WhenWorthIt`, or `Immediate` for a tree that is `apart`.
         admission: If set, its quota is that of flavors, and it takes only jobs, which it admits before they have pods.
         apart: For a top queue: its tree has rules of its own, and neither evicts nor is evicted by the others.
         details: Whatever else its plugin wants to know of it. It must compare equal where it means the same.
@@ -110,6 +116,7 @@ class Queue:
     min_runtime: float | None = None
     sharing: str | None = None
     preemption: str | None = None
+    preemption_timing: Literal["WhenWorthIt", "Immediate"] | None = None
     admission: Admission | None = None
     lending: Amounts = field(default_factory=dict)
     reserved_for_others: Amounts = field(default_factory=dict)

@@ -178,6 +178,8 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     scheduling_group: str = ""
     # Its gang's minimum when it was bound, as written on it then. Plugins always see 0.
     gang_minimum: int = 0
+    # `terminationGracePeriodSeconds`.
+    grace: int = 30
 
     def __post_init__(self) -> None:
         # A copy's are sealed already.

@@ -97,6 +97,7 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
         accounts: Further names under which its queue counts its pods, as it does for pools. One may be a user, say.
         precedence: Among its workload's pods, the highest is scheduled first.
         worth: What it costs to evict this pod, for a `Preemption` to weigh.
+        checkpoint_interval, last_checkpoint: How often the pod saves its work, in seconds, and when it last did.
         created: When its job or group was created. The workload is then that old, however new its pods are.
         start_only: The minimum is needed only to start. The gang is never released, and regains members one by one.
         replaceable: False if its job would fail for the loss of this pod, which is then evicted only with all others.
@@ -125,6 +126,8 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
     replaceable: bool = True
     fewest: int | None = None
     replacement: bool = False
+    checkpoint_interval: float | None = None
+    last_checkpoint: float | None = None
 
     def __post_init__(self) -> None:
         require(self, kind=str, name=str, minimum=int, pod_sets=tuple, obstacle=_MaybeCause, queue=str)

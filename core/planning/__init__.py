@@ -10,6 +10,7 @@ wants admission. A hold is capacity or quota that is kept for a unit that cannot
 - `unit.py`: splits a workload into units.
 - `flavors.py`: assigns flavors to a job that wants admission.
 - `diagnosis.py`, `messages.py`: why a unit waits, and the words for that.
+- `demand.py`: what a waiting unit needs, as numbers for the retry filter.
 - `gang_release.py`: when a gang that stays below its minimum is evicted.
 - `overdue.py`: when a pod that cannot finish terminating stops counting.
 - `scheduler_cache.py`: all the caches together.

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from moorage.core.events import Decision, Held
 from moorage.core.fold.preemption_backoff import preemption_blocked_until
-from moorage.core.framework.eviction import Reservation
+from moorage.core.framework.eviction import Consolidation, Reservation
 from moorage.core.framework.queueing import Applicant
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold, Purpose
@@ -106,9 +106,16 @@ class CycleContext:
         return self.starves_at <= self.now
 
     @trait
-    def reclaim_order(self) -> Hashable:
-        """Its sort keys, so that the first of its class is the oldest, which can override the most reservations."""
-        return self.could_reclaim and self.pending.order_keys
+    def seniority(self) -> Hashable:
+        """If it might preempt: its sort keys, and since when it has waited, which decides what it may destroy.
+
+        With equal keys the first of its class is the oldest, which can override the most reservations.
+        """
+        might_move = self.weighs_evictions and self.cache.policy.tactic(Consolidation) is not None
+        return (self.might_preempt or might_move) and (
+            self.pending.order_keys,
+            self._goes_by_wait and self.waiting_since,
+        )
 
     @trait
     def reason_under_limit(self) -> str | None:
@@ -165,6 +172,38 @@ class CycleContext:
     @property
     def _created(self) -> float:
         return min(member.pod.created for member in self.unit.members)
+
+    @lazy
+    def waiting_since(self) -> float:
+        """When its pods were created, in whole seconds. Unlike its job's age, that starts afresh after an eviction."""
+        return math.floor(self._created)
+
+    @property
+    def prices_at(self) -> float:
+        """The time as of which victims are compared by their work. On a busy cluster it is nearly the present.
+
+        It does not follow the clock, so that a search that has failed need not be repeated until something changes.
+        """
+        return max(self.state.last_freed_at, self.waiting_since)
+
+    @property
+    def weighs_evictions(self) -> bool:
+        """Whether it waits until an eviction is worth the work that is lost."""
+        return self.queue_node.queue.preemption_timing != "Immediate" and not self.wants_admission
+
+    @property
+    def _goes_by_wait(self) -> bool:
+        return self.weighs_evictions or self.queue_node.isolated_root is None
+
+    @property
+    def might_preempt(self) -> bool:
+        return self.has_lower_priorities or self.could_reclaim
+
+    @property
+    def has_lower_priorities(self) -> bool:
+        """Whether its queue runs pods that it may evict for its priority."""
+        lowest = self.cache.quota_cache.running_pods.lowest_priority(self.queue_node.name)
+        return self.queue_node.preempts_within and lowest < self.pending.workload.priority
 
     @lazy
     def preemption_backoff_ends(self) -> float:
@@ -273,18 +312,33 @@ class CycleContext:
         is_to_blame = quota_filter and not could_fit(self.request, quota_filter) and could_fit(self.request)
         return quota.tight(left)[0] if is_to_blame else None
 
-    def entitlement(self, less: Amounts | None = None, requests: Resources | None = None) -> Entitlement:
+    def entitlement(
+        self, less: Amounts | None = None, requests: Resources | None = None, *, by_guarantee: bool = False
+    ) -> Entitlement:
         """Return its claim against other queues without its own hold, and with this much less in its queue's usage."""
         change = change_of(self.cache.queues, self.own_charges, -1)
         if less:
             for queue_node in self.queue_node.path:
                 accrue(change[queue_node], less, -1)
         priority = self.pending.workload.priority
-        return Entitlement(self.cache.queues, self.queue_node, priority, requests or self.request.requests, change)
+        return Entitlement(
+            self.cache.queues,
+            self.queue_node,
+            priority,
+            requests or self.request.requests,
+            change,
+            by_guarantee=by_guarantee,
+        )
 
     @lazy
     def plain_entitlement(self) -> Entitlement:
         return self.entitlement()
+
+    @lazy
+    def best_entitlement(self) -> Entitlement:
+        """The plain one or, where that is stronger, the one that goes by its queue's own guarantee."""
+        weakened = self.could_reclaim and self.plain_entitlement.is_weakened_from_above()
+        return self.entitlement(by_guarantee=True) if weakened else self.plain_entitlement
 
     @lazy
     def could_reclaim(self) -> bool:

@@ -12,9 +12,11 @@ from moorage.core.model.pod import Cause
 from moorage.core.model.quantity import format_amount, format_seconds
 from moorage.core.model.queue import Pool
 from moorage.core.model.resources import total
+from moorage.core.planning.actions.consolidate import most_moves
 from moorage.core.planning.actions.provision import limit_in, pool_shortage
 from moorage.core.planning.cache.changes import ANY_CHANGE, CAPACITY_FREED, HOLD_OF, VICTIMS_CHANGED
 from moorage.core.planning.context import CycleContext
+from moorage.core.planning.demand import demand_of
 from moorage.core.planning.flavors import Assignment
 from moorage.core.planning.messages import (
     Detail,
@@ -71,17 +73,20 @@ def message(result: Unschedulable) -> Message:
 def why_it_waits(ctx: CycleContext, attempt: Attempt) -> Unschedulable:
     """Return the result for a unit that no action could help."""
     why = _Why.stated(attempt.cause.reason, attempt.cause.message) if attempt.cause else _obstacle(ctx, stuck=False)
+    for note in attempt.notes:
+        why = why.adding(note)
     if ctx.in_preemption_backoff and not attempt.cause:
         why = why.adding(lambda: [_IN_BACKOFF])
     if ctx.hold and attempt.decision:
         # The hold is faulty, but planning again gave the same one. Any change could give a better plan.
         return _holding(ctx, ctx.hold, why, attempt.retry | on(ANY_CHANGE))
     if ctx.hold and not (ctx.hold_fault or attempt.cause):
-        return _holding(ctx, ctx.hold, why, attempt.retry)
+        return _holding(ctx, ctx.hold, why, attempt.retry)._replace(demand=demand_of(ctx, most_moves=most_moves(ctx)))
     # A starved unit under a limit also waits for the reservations of that limit's quota to end.
     lacks_only_nodes = not (attempt.cause or ctx.scalable_pools or (ctx.starved and ctx.queue_node.limited))
     result = why.result(ctx, attempt.retry, lacks_only_nodes=lacks_only_nodes)
-    return result._replace(hold_fault=ctx.hold_fault)
+    demand = None if attempt.cause else demand_of(ctx, most_moves=most_moves(ctx))
+    return result._replace(hold_fault=ctx.hold_fault, demand=demand)
 
 
 def why_nothing_helps(ctx: CycleContext, attempt: Attempt, *, stuck: bool) -> Unschedulable:

@@ -147,6 +147,31 @@ class GangShortage(NamedTuple):
         )
 
 
+class NotYetWorthIt(NamedTuple):
+    """Evicting so many pods would start it, but would destroy more work than its wait justifies until `time`.
+
+    Both amounts of work are in hours of one unit of the resource, such as one GPU or one core. With `in_part`
+    they leave out the victims that a guarantee takes back.
+    """
+
+    pods: int
+    resource: str
+    lost: float
+    justified: float
+    time: float
+    in_part: bool = False
+
+    def message(self) -> Message:
+        lost, justified = (f"{hours:,.{0 if hours >= 10 else 2}f}" for hours in (self.lost, self.justified))
+        unit = "memory GiB" if self.resource == "memory" else self.resource
+        when = timestamp(self.time, "seconds")
+        beyond = " beyond what its guarantee takes back" if self.in_part else ""
+        return Message(
+            f"Evicting {self.pods} pod(s) would start it, but would destroy work equal to {lost} {unit} hours{beyond}, "
+            f"and its wait justifies {justified}. If nothing changes, it evicts them at {when}."
+        )
+
+
 class Reserved(NamedTuple):
     """Capacity on so many nodes, or else only quota, is reserved for it."""
 

@@ -29,7 +29,7 @@ from moorage.core.planning.result import Unschedulable, on
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import URGENT, SchedulingUnit, unreadable
 from moorage.core.policy import Policy
-from moorage.core.reasons import SCHEDULER_ERROR
+from moorage.core.reasons import OVER_LIMIT, SCHEDULER_ERROR, UNSCHEDULABLE
 from moorage.core.state.cluster import ClusterState
 
 # Catching up with so many pods takes about half a second.
@@ -190,13 +190,18 @@ class Planner:
         if not isinstance(result := run_cycle(ctx), Unschedulable):
             return result
         causes, pods = ctx.state.causes, [member.pod.key for member in ctx.unit.members]
-        if (former := causes.get(pods[0])) and former.reason != result.reason:
+        if (former := causes.get(pods[0])) and _is_news(ctx, former.reason, result.reason):
             # A unit with a new reason is tried again at once, so one whose reason never stays would block all others.
             again = run_cycle(self._context(ctx.unit, ctx.now))
             if not (isinstance(again, Unschedulable) and again.reason == result.reason):
                 result = invalid(ctx, _UNSTEADY, on(ANY_CHANGE))
-        verdicts = ((pod, (cause := causes.get(pod)) and (cause.reason, pod in ctx.state.stuck)) for pod in pods)
-        if untold := tuple(pod for pod, told in verdicts if told != (result.reason, result.stuck)):
+        knows = (
+            (cause := causes.get(pod))
+            and not _is_news(ctx, cause.reason, result.reason)
+            and (pod in ctx.state.stuck) == result.stuck
+            for pod in pods
+        )
+        if untold := tuple(pod for pod, told in zip(pods, knows, strict=True) if not told):
             # Under a limit, or if it is or was stuck, the Wait itself can change its outcome.
             if not (ctx.queue_node.limited or result.stuck or pods[0] in ctx.state.stuck):
                 self._last_wait = ctx.unit, result
@@ -226,6 +231,15 @@ class Planner:
         self._expiry.catch_up(changes)
         if last_wait and _is_only_told(*last_wait, changes, state):
             self._scheduling_queue.park(*last_wait)
+
+
+def _is_news(ctx: CycleContext, former: str, reason: str) -> bool:
+    """Say whether a unit must be told this reason at once.
+
+    On a full cluster, whether a job lacks quota or nodes changes with every event. No autoscaler reads that of a job
+    without pods, so it is left to `review`.
+    """
+    return former != reason and not (ctx.wants_admission and {former, reason} == {OVER_LIMIT, UNSCHEDULABLE})
 
 
 def _is_only_told(unit: SchedulingUnit, result: Unschedulable, changes: Changes, state: ClusterState) -> bool:

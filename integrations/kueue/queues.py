@@ -291,10 +291,17 @@ def _finished(draft: _QueueDraft, shares: DominantShare | None, settings: Settin
     limit = {account: draft.total[account] + amount for account, amount in draft.borrowing.items()}
     strategies = settings.fair_sharing.preemption_strategies if settings.fair_sharing else ()
     judge = None if draft.preemption == Preemption() else VictimPolicy(draft.preemption, shares, strategies)
+    borrows = draft.preemption.borrow_within_cohort.policy != "Never"
     return replace(
         draft.queue,
         guarantee=draft.total,
         limit=limit if draft.queue.parent else draft.total,
         lending=draft.lending,
-        admission=replace(draft.queue.admission, judge=judge, order=shares),
+        admission=replace(
+            draft.queue.admission,
+            judge=judge,
+            order=shares,
+            only_lower_priorities=draft.preemption.within_cluster_queue in ("Never", "LowerPriority"),
+            only_if_entitled=draft.preemption.reclaim_within_cohort == "Never" or not (shares or borrows),
+        ),
     )

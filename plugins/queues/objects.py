@@ -52,6 +52,7 @@ class _QueueSpec(_Quota, frozen=True):
     namespace_selector: LabelSelector | None = None
     min_runtime: str | float | None = None
     preemption: str | None = None
+    preemption_timing: Literal["WhenWorthIt", "Immediate"] | None = None
     sharing: str | None = None
 
 
@@ -109,6 +110,7 @@ def queue_of(found: Object[_Queue]) -> Queue:
         min_runtime=min_runtime,
         sharing=spec.sharing,
         preemption=spec.preemption,
+        preemption_timing=spec.preemption_timing,
         problem="; ".join(problems),
     )
 

@@ -11,7 +11,7 @@ from moorage.adapters.testing.scenario import policy_with
 from moorage.core import api
 from moorage.core.api import Cause, Vote, Voter
 from tests.support.scene import Scene
-from tests.support.shorthand import GPU, evicted, gang, gpu_nodes, gpu_pod, running
+from tests.support.shorthand import AT_ONCE, GPU, evicted, gang, gpu_nodes, gpu_pod, running
 
 NO = Cause("Vetoed", "no")
 
@@ -126,7 +126,11 @@ def test_a_subtree_names_its_own_sharing_and_preemption():
 def test_a_shield_protects_until_the_time_that_it_names():
     shield = api.Shield(lambda victim, view: 500)
     result = simulate(
-        gpu_nodes(1), gpu_pod("low", 8), gpu_pod("high").priority(1).arrives(1), plugins=plugin(shields=[shield])
+        gpu_nodes(1),
+        AT_ONCE,
+        gpu_pod("low", 8),
+        gpu_pod("high").priority(1).arrives(1),
+        plugins=plugin(shields=[shield]),
     )
     assert [eviction.time for eviction in result.evictions] == [500]
 

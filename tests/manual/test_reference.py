@@ -29,7 +29,7 @@ def test_every_variable_is_listed():
 
 def test_every_label_and_annotation_is_listed():
     code = source()
-    by_plugins = {f"moorage.dev/{name}" for name in re.findall(r'\breading\("([-a-z]+)"', code)}
+    by_plugins = {f"moorage.dev/{name}" for name in re.findall(r'\bkey_annotator\("([-a-z]+)"', code)}
     rows = str(table_rows(REFERENCE, "Labels and annotations"))
     assert set(re.findall(_KEY, rows)) == {*re.findall(_KEY, code), *by_plugins}
 

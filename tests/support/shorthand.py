@@ -2,11 +2,13 @@
 
 from types import SimpleNamespace
 
-from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder
+from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder, QueueBuilder
 from moorage.core.api import Claim, Share, Sharing, hookimpl
 
 GPU = "nvidia.com/gpu"
 JOB = OwnerBuilder("Job", "job", "batch/v1")
+# The default queue, set to preempt whatever work that destroys.
+AT_ONCE = QueueBuilder("default").spec(preemptionTiming="Immediate")
 
 # A plugin by which whoever asks has the better claim, which makes for an eviction loop.
 _GRABBING = Sharing(

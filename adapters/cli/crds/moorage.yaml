@@ -113,6 +113,12 @@ spec:
                     Whom its workloads may evict: Always, WithinQueue, AcrossQueues, Never, or a plugin's own policy.
                     By default the parent's, or Always.
                   type: string
+                preemptionTiming:
+                  description: >-
+                    Whether its workloads wait until an eviction is worth the work that it destroys. A guarantee never waits.
+                    By default the parent's, or WhenWorthIt.
+                  type: string
+                  enum: [WhenWorthIt, Immediate]
                 sharing:
                   description: "How its children share: Weighted, or a plugin's own policy. By default the parent's."
                   type: string

@@ -103,7 +103,7 @@ class Suggester:
             self._effects[key] = None
             if self._goal.is_met_now(fork):
                 left = sum(each.phase is MemberPhase.PENDING for each in self._goal.members(fork.state))
-                self._effects[key] = sum(len(evict.victims) for _, evict, _ in fork.evictions), left
+                self._effects[key] = sum(len(each.evict.victims) for each in fork.evictions), left
         return self._effects[key] is not None
 
     def _working(self, changes: Iterable[Change]) -> Iterator[Changes]:

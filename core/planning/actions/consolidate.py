@@ -8,13 +8,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from moorage.core.framework.eviction import Consolidation, Victim
+from moorage.core.framework.queueing import Claim
 from moorage.core.model.admission import Ground
 from moorage.core.model.node import NO_USAGE
 from moorage.core.model.pod import Binding
+from moorage.core.model.queue import charges
 from moorage.core.model.resources import Resources, add
 from moorage.core.model.workload import Member
 from moorage.core.nodes.table import Mask
-from moorage.core.planning.actions.preempt import decision_of, unless_futile
+from moorage.core.planning.actions.preempt import decision_of, unless_futile, weigh
 from moorage.core.planning.cache.changes import ANY_CHANGE
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.placement.request import PlacementRequest
@@ -30,12 +32,15 @@ _MOST_PLANS = 8
 
 def consolidate(ctx: CycleContext, attempt: Attempt) -> Attempt:
     """Evict pods that can start again elsewhere, for a workload that has its quota and lacks only nodes."""
-    if ctx.wants_admission or ctx.limit_reached or ctx.pending.workload.running:
+    if ctx.limit_reached or ctx.pending.workload.running:
         return NO_OUTCOME
-    return unless_futile(ctx, attempt, _move_pods) if _most_moves(ctx) and ctx.may_evict else Attempt()
+    return unless_futile(ctx, attempt, _move_pods) if most_moves(ctx) and ctx.may_evict else Attempt()
 
 
-def _most_moves(ctx: CycleContext) -> int:
+def most_moves(ctx: CycleContext) -> int:
+    """Return how many pods may be moved for the unit. A job that wants admission moves none."""
+    if ctx.wants_admission:
+        return 0
     own, settings = ctx.pending.conduct.moves, ctx.cache.policy.tactic(Consolidation)
     return (settings.most if settings else 0) if own is None else own
 
@@ -57,9 +62,11 @@ def _move_pods(ctx: CycleContext) -> Attempt:
         with cache.node_cache.trial_removal():
             plan = VictimSearch(cache, ctx.request, ctx.quota(ctx.request, ctx.ignored_holds), movable).run()
             retry |= RetryOn(at=movable.retry_at)
-            if plan is None or sum(not pod.terminating for pod in plan.victims) > _most_moves(ctx):
+            if plan is None or sum(not pod.terminating for pod in plan.victims) > most_moves(ctx):
                 break
             unplaceable, contested = _unplaceable(ctx, plan)
+        if not unplaceable and (objection := weigh(ctx, plan, movable.work_to_weigh())):
+            return Attempt(retry=retry | RetryOn(own_timer=objection.time), notes=([objection].copy,))
         if not unplaceable:
             return Attempt(decision_of(ctx, plan, Ground.CONSOLIDATED), retry=retry)
         retry |= on(ANY_CHANGE) if contested else NEVER
@@ -145,9 +152,23 @@ class _MovablePods(EvictablePods):
         restartable = any(owner.controller for owner in pod.owners) and not pod.problem
         if would_wait or not (is_open and restartable) or priority > self._priority or pod.key in self._immovable:
             return None
+        if self._is_better_entitled(running):
+            return None
         fitting, row = self._nodes_with_free(pod.requests), self._table.rows.get(pod.node)
         # Some other node must have its requests free, unless it shares a GPU and so may move within its own node.
         return 0 if row is not None and (pod.share or np.count_nonzero(fitting) > fitting[row]) else None
+
+    def _is_better_entitled(self, running: RunningPod) -> bool:
+        """Only a guarantee may restart another queue's work that is within a guarantee of its own."""
+        ctx, charge = self._ctx, self._quota_cache.pod_charges[running.key]
+        if (
+            running.queue_node is ctx.queue_node
+            or ctx.plain_entitlement.claim(ctx.queue_node, charge.pools) > Claim.FAIR
+        ):
+            return False
+        usage = running.queue_node.total.usage()
+        used = {account: usage.get(account, 0) for account in sorted(charges(charge.requests, charge.pools))}
+        return self._queues.claim(running.queue_node, used, asking=False) > Claim.FAIR
 
     def _cost(self, victim: Victim) -> Cost:
         return (victim.priority,)

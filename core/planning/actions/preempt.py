@@ -4,8 +4,11 @@ The queue's policy says who may go: fair shares for pods, and Kueue's cohort rul
 use the same `VictimSearch`.
 """
 
+import math
+from bisect import bisect
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
+from operator import itemgetter
 
 from msgspec.structs import replace
 
@@ -13,21 +16,29 @@ from moorage.core.errors import PluginError
 from moorage.core.events import Admit, Bind, Decision, Evict, Held
 from moorage.core.model.admission import Grant, Ground
 from moorage.core.model.hold import Purpose
+from moorage.core.model.quantity import timestamp
+from moorage.core.model.queue import CLUSTER
 from moorage.core.model.resources import total
+from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.cache.changes import ANY_CHANGE, VICTIMS_CHANGED
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.flavors import Assignment, FlavorAssigner
+from moorage.core.planning.messages import Detail, Message, NotYetWorthIt
 from moorage.core.planning.preemption.cohort import CohortVictims
 from moorage.core.planning.preemption.fair_share import FairShareVictims
-from moorage.core.planning.preemption.search import Plan, bindings_of, find_victims
+from moorage.core.planning.preemption.lost_work import Progress, Review
+from moorage.core.planning.preemption.search import Plan, bindings_of, could_fit_without, find_victims
 from moorage.core.planning.quota.entitlement import Entitlement
 from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, on
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import SchedulingUnit
+from moorage.core.reasons import OVER_LIMIT, UNSCHEDULABLE
 
 # For how many of a job's assignments victims are sought; and how often a plan is made again without unsafe victims.
 MOST_SEARCHES = 8
 MOST_PLANS = 4
+# Work is shown in hours of a core, of a GiB, or else of one unit.
+_UNITS = {"cpu": 1000, "memory": 2**30}
 
 
 def preempt(ctx: CycleContext, attempt: Attempt) -> Attempt:
@@ -40,7 +51,19 @@ def preempt(ctx: CycleContext, attempt: Attempt) -> Attempt:
         return result
     if not may_preempt(ctx):
         return Attempt(retry=RetryOn(may_preempt=partial(_may_preempt_now, ctx.cache, ctx.unit, ctx.now)))
-    return unless_futile(ctx, attempt, _preempt_by_fair_share)
+    ignored = ctx.ignored_holds | outranked(ctx)
+    if ignored != ctx.ignored_holds:
+        (assignment,) = ctx.flavors.assignments({})
+        if isinstance(bindings := ctx.place(assignment, ignored), tuple):
+            return Attempt(Bind(ctx.pending.key, bindings))
+    retry = on(VICTIMS_CHANGED)
+    if not ctx.may_evict:
+        return Attempt(retry=retry)
+    if _is_between_reviews(ctx):
+        retry |= RetryOn(next_review=Review.at(ctx.waiting_since, ctx.now).next.time)
+        if _has_searched(ctx):
+            return Attempt(retry=retry, notes=(partial(_preview, ctx, ignored),))
+    return Attempt(retry=retry).then(unless_futile(ctx, attempt, _preempt_by_fair_share))
 
 
 def unless_futile(ctx: CycleContext, attempt: Attempt, search: Callable[[CycleContext], Attempt]) -> Attempt:
@@ -49,7 +72,7 @@ def unless_futile(ctx: CycleContext, attempt: Attempt, search: Callable[[CycleCo
     if (again := futile.get(key, ctx.now)) > ctx.now:
         return Attempt(retry=RetryOn(frozenset([VICTIMS_CHANGED]), at=again))
     result, no_fit = search(ctx), attempt.retry.no_fit
-    if not (result.decision or ANY_CHANGE in result.retry.events or (no_fit and no_fit.undeclared)):
+    if not (result.decision or result.notes or ANY_CHANGE in result.retry.events or (no_fit and no_fit.undeclared)):
         futile[key] = min(result.retry.at, ctx.timer)
     return result._replace(retry=result.retry | on(VICTIMS_CHANGED))
 
@@ -86,10 +109,13 @@ def preempt_in_cohort(ctx: CycleContext, assignment: Assignment) -> Attempt:
             continue
         contested = {limit.account for limit in quota.tight(quota.left())} or set(amounts)
         victims = CohortVictims(ctx, flavors.policy, amounts, contested, no_borrowing)
-        if not victims.has_candidates:
+        retry |= on(VICTIMS_CHANGED)
+        if not victims.could_suffice(quota):
+            continue
+        if not (assignment.scalable or could_fit_without(ctx.cache, assignment.request, victims.candidates())):
             continue
         plan = find_victims(ctx.cache, assignment.request, quota, victims, nodes=not assignment.scalable)
-        retry |= RetryOn(frozenset([VICTIMS_CHANGED]), at=victims.retry_at)
+        retry |= RetryOn(at=victims.retry_at)
         # If all the victims are its own, borrowing may need fewer of them, so go on to the next level.
         if plan and (no_borrowing is None or victims.any_foreign):
             decision = decision_of(ctx, plan, Ground.PREEMPTED, assignment.grants)
@@ -106,11 +132,8 @@ def may_preempt(ctx: CycleContext) -> bool:
     """Say from its own queue's usage whether it could evict anybody, or take capacity that is held for anybody."""
     if ctx.queue_node.preemption is None:
         return False
-    lowest = ctx.cache.quota_cache.running_pods.lowest_priority(ctx.queue_node.name)
-    if ctx.queue_node.preempts_within and lowest < ctx.pending.workload.priority:
-        return True
     is_nominated = any(member.pod.nominated for member in ctx.unit.members)
-    return is_nominated or ctx.could_reclaim or bool(outranked_in_own_queue(ctx))
+    return ctx.might_preempt or is_nominated or bool(outranked_in_own_queue(ctx))
 
 
 def _may_preempt_now(cache: SchedulerCache, unit: SchedulingUnit, now: float) -> bool:
@@ -121,48 +144,123 @@ def _may_preempt_now(cache: SchedulerCache, unit: SchedulingUnit, now: float) ->
 
 
 def _preempt_by_fair_share(ctx: CycleContext) -> Attempt:
-    """Take the capacity of the holds that it outranks if that is enough, and else find victims."""
+    """Find victims, taking also the capacity of the holds that it outranks."""
     ignored = ctx.ignored_holds | outranked(ctx)
-    if ignored != ctx.ignored_holds:
-        (assignment,) = ctx.flavors.assignments({})
-        if isinstance(bindings := ctx.place(assignment, ignored), tuple):
-            return Attempt(Bind(ctx.pending.key, bindings))
-    if not ctx.may_evict:
-        return NO_OUTCOME
-    plan, retry = _plan(ctx, ignored)
+    plan, attempt = _plan(ctx, ignored)
     # A plan that evicts nobody must not take another queue's hold. Claims and priorities together can form a circle, in
     # which units would take each other's holds for ever.
     narrower = ctx.ignored_holds | outranked_in_own_queue(ctx)
     if plan and plan.victims and ignored != narrower and all(pod.terminating for pod in plan.victims):
-        plan, more = _plan(ctx, narrower)
-        plan, retry = plan if plan and all(pod.terminating for pod in plan.victims) else None, retry | more
-    return Attempt(plan and decision_of(ctx, plan, Ground.PREEMPTED), retry=retry)
+        plan, later = _plan(ctx, narrower)
+        plan, attempt = plan if plan and all(pod.terminating for pod in plan.victims) else None, attempt.then(later)
+    return Attempt(decision_of(ctx, plan, Ground.PREEMPTED)) if plan else attempt
 
 
-def _plan(ctx: CycleContext, ignored: frozenset[str]) -> tuple[Plan | None, RetryOn]:
-    """Find victims of whom none could come back and evict the unit in turn."""
+def _plan(ctx: CycleContext, ignored: frozenset[str], *, thorough: bool = False) -> tuple[Plan | None, Attempt]:
+    """Find victims that are worth it, and of whom none could come back and evict the unit in turn.
+
+    Unless it is `thorough`, a unit that has searched before does so again only if the victims that it can afford would
+    be enough. That gives the same decision, but no figures for its message.
+    """
     ctx.cache.holds.apply_except(ignored)
-    retry = NEVER
+    retry, too_dear, is_skipped = NEVER, list[NotYetWorthIt](), False
+    checks_first = not thorough and ctx.weighs_evictions and _has_searched(ctx)
     for entitlement, across, with_own_victims in _entitlements(ctx):
+        if ctx.could_reclaim and not across and not (too_dear or is_skipped):
+            # Its own queue's pods were among the victims of the searches so far, and those found no plan at all.
+            continue
+        source = partial(FairShareVictims, ctx, entitlement, across=across, with_own_victims=with_own_victims)
+        if checks_first and (later := _first_affordable(ctx, source(spared=()))) > ctx.now:
+            retry, is_skipped = retry | RetryOn(own_timer=later), True
+            continue
         spared: set[Hashable] = set()
         for _ in range(MOST_PLANS):
-            victims = FairShareVictims(
-                ctx, entitlement, across=across, with_own_victims=with_own_victims, spared=spared
-            )
+            victims = source(spared=spared)
             plan = find_victims(ctx.cache, ctx.request, ctx.quota(ctx.request, ignored), victims)
             retry |= RetryOn(at=victims.retry_at)
             if plan is None:
                 break
-            if not (unsafe := victims.unsafe_victims(plan.bindings)):
-                return plan, retry
-            spared |= unsafe
-    return None, retry
+            if unsafe := victims.unsafe_victims(plan.bindings):
+                spared |= unsafe
+                continue
+            if (objection := weigh(ctx, plan, victims.work_to_weigh())) is None:
+                return plan, Attempt(retry=retry)
+            too_dear.append(objection)
+            retry |= RetryOn(own_timer=objection.time)
+            break
+    soonest = sorted(too_dear, key=lambda each: each.time)[:1]
+    note = partial(_preview, ctx, ignored) if is_skipped else soonest.copy
+    return None, Attempt(retry=retry, notes=(note,) if is_skipped or soonest else ())
+
+
+def _first_affordable(ctx: CycleContext, victims: FairShareVictims) -> float:
+    """Return a time before which no plan can be worth it, since the pods that are each worth it would not be enough."""
+    size, _ = dominant_resource(ctx.request.requests, ctx.cache.quota_cache.capacity)
+    losses, review = victims.least_losses(), Review.at(ctx.waiting_since, ctx.now)
+
+    def suffice(count: int) -> bool:
+        pods = [pod for _, pod in losses[:count]]
+        return victims.could_justify(pods) and could_fit_without(ctx.cache, ctx.request, pods)
+
+    if suffice(affordable := bisect(losses, size * review.seconds_justified, key=itemgetter(0))):
+        return ctx.now
+    if affordable == len(losses) or not suffice(len(losses)):
+        return math.inf
+    while losses[affordable][0] > size * review.seconds_justified:
+        review = review.next
+    return review.time
+
+
+def weigh(ctx: CycleContext, plan: Plan, work: list[Progress]) -> NotYetWorthIt | None:
+    """Object to destroying this work, unless the unit has waited long enough or its queue does not ask for that."""
+    if not (work and ctx.weighs_evictions):
+        return None
+    capacity, review = ctx.cache.quota_cache.capacity, Review.at(ctx.waiting_since, ctx.now)
+    size, resource = dominant_resource(ctx.request.requests, capacity)
+    if (later := review.first_to_justify(work, size, ctx.now)) == review:
+        return None
+    hours = capacity.size((CLUSTER, resource)) / _UNITS.get(resource, 1) / 3600
+    lost, justified = sum(each.lost_at(ctx.now) for each in work), review.allowance(work, size, ctx.now)
+    pods = sum(not pod.terminating for pod in plan.victims)
+    return NotYetWorthIt(pods, resource, lost * hours, justified * hours, later.time, in_part=len(work) < pods)
+
+
+def _is_between_reviews(ctx: CycleContext) -> bool:
+    """Say whether it must wait for its next review to look for victims. A guarantee never does."""
+    if not (ctx.weighs_evictions and ctx.might_preempt) or Review.at(ctx.waiting_since, ctx.now).is_on(
+        ctx.state.last_freed_at
+    ):
+        return False
+    return not (ctx.could_reclaim and ctx.plain_entitlement.has_guarantee())
+
+
+def _has_searched(ctx: CycleContext) -> bool:
+    """Say whether it has got this far before and found no victims, unlike a preemptor that must plan again."""
+    cause = ctx.state.causes.get(ctx.unit.members[0].pod.key)
+    has_found = (ctx.hold and ctx.hold.purpose is Purpose.PREEMPTION) or any(
+        each.pod.nominated for each in ctx.unit.members
+    )
+    return cause is not None and cause.reason in (UNSCHEDULABLE, OVER_LIMIT) and not has_found
+
+
+def _preview(ctx: CycleContext, ignored: frozenset[str]) -> list[Detail]:
+    """Say what its next review would find if nothing changed."""
+    plan, attempt = _plan(ctx, ignored, thorough=True)
+    if plan is None:
+        return [detail for note in attempt.notes for detail in note()]
+    when = timestamp(Review.at(ctx.waiting_since, ctx.now).next.time, "seconds")
+    return [Message(f"It could preempt, and looks for victims again at {when}.")]
 
 
 def _entitlements(ctx: CycleContext) -> Iterator[tuple[Entitlement, bool, bool]]:
     """Yield each with whether it reaches other queues, and whether it assumes that its own lower priorities go."""
     entitlement = ctx.plain_entitlement
     yield entitlement, ctx.could_reclaim, False
+    if ctx.best_entitlement is not entitlement:
+        yield ctx.best_entitlement, True, False
+    if ctx.could_reclaim and ctx.has_lower_priorities and ctx.weighs_evictions:
+        # Other queues' pods go first, but may be too dear where its own are not.
+        yield entitlement, False, False
     if entitlement.within and entitlement.across and not ctx.could_reclaim:
         # It may be over its share only on account of work that it could itself replace.
         lower = ctx.cache.quota_cache.running_pods.below(ctx.queue_node.name, entitlement.priority)
@@ -190,7 +288,7 @@ def outranked_in_own_queue(ctx: CycleContext) -> frozenset[str]:
 def _outranks(ctx: CycleContext, hold: str) -> bool:
     """Say whether it may take another queue's hold. An older reservation may be safe; see `Entitlement.yields_to`."""
     held = ctx.cache.quota_cache.hold_charges[hold]
-    if held[0].workload == ctx.pending.key or not ctx.plain_entitlement.outranks(held):
+    if held[0].workload == ctx.pending.key or not ctx.best_entitlement.outranks(held):
         return False
     other, requests = ctx.cache.quota_cache.queue_node(held[0].queue), total(charge.requests for charge in held)
-    return not (hold in ctx.older_reservations and ctx.plain_entitlement.yields_to(other, requests, held[0].pools))
+    return not (hold in ctx.older_reservations and ctx.best_entitlement.yields_to(other, requests, held[0].pools))

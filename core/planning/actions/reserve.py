@@ -12,7 +12,7 @@ from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Pod, is_node_bound
 from moorage.core.model.quantity import format_seconds
 from moorage.core.planning.actions.preempt import outranked, outranked_in_own_queue
-from moorage.core.planning.cache.changes import CAPACITY_FREED, RESERVATION_ENDED, VICTIMS_CHANGED
+from moorage.core.planning.cache.changes import CAPACITY_FREED, POD_ENDED, RESERVATION_ENDED, VICTIMS_CHANGED
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.placement.request import PlacementRequest
 from moorage.core.planning.preemption.search import bindings_of, find_victims
@@ -21,7 +21,8 @@ from moorage.core.planning.quota.holds import overdue_at
 from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, on
 
 # Pods end before their limits, so other nodes may come to free sooner than the held ones.
-_REVIEW_SECONDS = 60.0
+# That is checked seldom, unless one of those nodes could take one of its pods already.
+_REVIEW_SECONDS, _PROMPT_REVIEW_SECONDS = 300.0, 60.0
 
 # The pods of these owners seldom end, and are replaced when they do, so no reservation waits for one.
 _SERVICES = ("ReplicaSet", "ReplicationController", "StatefulSet")
@@ -53,14 +54,30 @@ def _review(ctx: CycleContext, hold: Hold, request: PlacementRequest, settings: 
             message = f"after {format_seconds(lasts)}, the pods that it waits for still run, and have no time limit"
             return Attempt(Released(ctx.pending.key, hold.key, message, requeue=lasts, mentions=()))
         retry = RetryOn(at=hold.first_held + lasts, repeats=True)
-    due = hold.since + _REVIEW_SECONDS if ctx.state.last_freed_at > hold.since else math.inf
-    if ctx.now < due:
-        return Attempt(retry=retry | RetryOn(at=due))
+    if ctx.state.last_freed_at <= hold.since:
+        return Attempt(retry=retry | on(POD_ENDED))
+    if ctx.now < (due := hold.since + _PROMPT_REVIEW_SECONDS):
+        return Attempt(retry=retry | RetryOn(own_timer=due))
+    if ctx.now < (due := hold.since + _REVIEW_SECONDS) and not _fits_elsewhere_in_part(ctx, hold, request):
+        return Attempt(retry=retry | on(POD_ENDED) | RetryOn(own_timer=due))
     better, expected = _plan(ctx, request, settings.depth).decision, ctx.cache.holds.expected_start(hold)
     if isinstance(better, Held) and expected is not None:
         is_later = (better.hold.start or expected + 1) > max(expected, ctx.now)
         better = None if is_later else better
     return Attempt(better or Held(ctx.pending.key, replace(hold, since=ctx.now, began=hold.first_held)))
+
+
+def _fits_elsewhere_in_part(ctx: CycleContext, hold: Hold, request: PlacementRequest) -> bool:
+    """Say whether a node that it does not hold has the requests of one of its pods free, whatever the other holds."""
+    node_cache = ctx.cache.node_cache
+    ctx.cache.holds.apply_except(ctx.cache.holds.nominated)
+    table, outside = node_cache.table, ctx.cache.empty_cluster.usable(request).copy()
+    outside[[table.rows[node] for node in hold.nodes if node in table.rows]] = False
+    for pod in request.samples():
+        enough = (table.allocatable(name) - table.requested(name) >= amount for name, amount in pod.requests.items())
+        if np.logical_and.reduce([outside, *enough]).any():
+            return True
+    return False
 
 
 def _plan(ctx: CycleContext, request: PlacementRequest, depth: int) -> Attempt:

@@ -1,5 +1,6 @@
 """The capacity that queues share: what each pool's nodes offer, and how large their GPUs are."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -170,3 +171,8 @@ class DeviceSizes:
             )
             self._smallest[key] = min(possible, default=0)
         return replace(pod, share=replace(pod.share, counted_on=self._smallest[key]))
+
+
+def dominant_resource(requests: Resources, capacity: Capacity) -> tuple[float, str]:
+    """Return the largest share of the cluster that these requests take of any resource, and that resource."""
+    return max((amount / (capacity.size((CLUSTER, name)) or math.inf), name) for name, amount in requests.items())

@@ -24,6 +24,8 @@ WORKLOAD = "workload"  # Its pods changed.
 HOLD_OF = "hold"  # Its nodes changed, or the pods that it waits for.
 QUEUE_TREE = "queue tree"  # The use of flavors changed below this top queue.
 CAPACITY_FREED = "capacity freed"
+# It comes with CAPACITY_FREED, but is never left to the retry filter, so it is for when any end matters.
+POD_ENDED = "pod ended"
 RESERVATION_ENDED = "reservation ended"
 # Something changed that a search for victims depends on.
 VICTIMS_CHANGED = "victims changed"
@@ -96,13 +98,15 @@ class Changes:
         return self.affect_placement or self.victims_changed
 
     def events(self) -> Iterator[Hashable]:
-        """Yield the events that have happened, but for RESERVATION_ENDED, which wakes a failure group as a whole."""
+        """Yield the events that have happened."""
         yield from ((QUEUE, name) for name in self.queues)
         yield from ((WORKLOAD, key) for key in self.workloads)
         yield from ((HOLD_OF, key) for key in self.affected_holds)
         yield from ((QUEUE_TREE, name) for name in self.queue_trees)
         if self.capacity_freed or self.hold_ended:
-            yield CAPACITY_FREED
+            yield from (CAPACITY_FREED, POD_ENDED)
+        if self.reservation_ended:
+            yield RESERVATION_ENDED
         if self.affect_eviction:
             yield VICTIMS_CHANGED
         if self.affect_eviction or self.queues or self.workloads or self.pods:

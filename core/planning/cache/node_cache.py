@@ -53,7 +53,7 @@ def pods_once_started(pods: Iterable[Pod], nominated: Collection[NominatedPods])
     return staying + [pod for each in nominated for pod in each.pods]
 
 
-def _with_nominated(load: NodeUsage, nominated: Collection[NominatedPods]) -> NodeUsage:
+def with_nominated(load: NodeUsage, nominated: Collection[NominatedPods]) -> NodeUsage:
     """Return a load that leaves free only what is free both now and once the holders have started."""
     nothing: Resources = {}
     extra = reduce(add, (_extra_needed(load, [each]) for each in nominated), nothing)
@@ -200,7 +200,7 @@ class NodeCache:
 
     def _set_load(self, node: str, load: NodeUsage) -> None:
         if nominated := self.nominated.get(node):
-            self._actual_loads[node], load = load, _with_nominated(load, nominated.values())
+            self._actual_loads[node], load = load, with_nominated(load, nominated.values())
         if (row := self.table.rows.get(node)) is not None:
             self.table.set_load(row, load)
 

@@ -1,8 +1,10 @@
 """The victims of a job that wants admission, by Kueue's rules: jobs of its own queue, and borrowers in its cohort."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,8 +16,10 @@ from moorage.core.framework.queues import Admission, Contest
 from moorage.core.model.pod import Pod
 from moorage.core.model.queue import Account, Amounts
 from moorage.core.model.resources import accrue
+from moorage.core.model.workload import Workload
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.preemption.victims import Cost, EvictablePods, RunningPod, VictimGroup
+from moorage.core.planning.quota.available import AvailableQuota
 from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.planning.quota.usage import VictimRank
 
@@ -23,7 +27,7 @@ from moorage.core.planning.quota.usage import VictimRank
 class _Admitted(NamedTuple):
     """An admitted job's queue, when it was admitted, and when it was created."""
 
-    queue: str
+    queue_node: QueueNode
     since: float
     created: float
 
@@ -53,10 +57,18 @@ class CohortVictims(EvictablePods):
         self._no_borrowing = no_borrowing
         self._change: dict[QueueNode, dict[Account, int]] = defaultdict(dict)
         self._quota_by_job: dict[str, dict[Account, int]] = {}
+        self._workloads: dict[str, Workload] = {}
+        self._job_costs: dict[str, Cost | None] = {}
 
-    @property
-    def has_candidates(self) -> bool:
-        return next(self._ranked(), None) is not None
+    def could_suffice(self, quota: AvailableQuota) -> bool:
+        """Say whether there is any victim, and whether the job would have its quota if all of them went."""
+        if next(self._ranked(), None) is None:
+            return False
+        return not quota.exceeded(quota.left([*self._running_pods.terminating.values(), *self.candidates()]))
+
+    def candidates(self) -> list[Pod]:
+        """List the pods of every job that might be a victim, without asking for their costs."""
+        return [member.pod for job in self._jobs for member in self._state.workloads[job].holding()]
 
     @property
     def any_foreign(self) -> bool:
@@ -65,8 +77,8 @@ class CohortVictims(EvictablePods):
         return any(self._no_borrowing not in running.queue_node.path for running in taken)
 
     def may_be_victim(self, pod: Pod) -> bool:
-        charge, cohort = self._quota_cache.pod_charges.get(pod.key), self._ctx.queue_node.path[-1]
-        return pod.terminating or (charge is not None and charge.workload in cohort.total.running)
+        charge = self._quota_cache.pod_charges.get(pod.key)
+        return pod.terminating or (charge is not None and charge.workload in self._jobs)
 
     def group_of(self, pod: Pod) -> VictimGroup | None:
         if pod.terminating:
@@ -94,47 +106,73 @@ class CohortVictims(EvictablePods):
     def _jobs_by_queue(self) -> dict[QueueNode, list[tuple[int, float, str]]]:
         """Each queue's jobs, with the lowest priority last, and of those the one that was admitted last."""
         by_queue = defaultdict(list)
-        for key in self._ctx.queue_node.path[-1].total.running:
-            if admitted := self._admitted(key):
-                rank = (self._state.workloads[key].priority, -admitted.since, key)
-                by_queue[self._quota_cache.queue_node(admitted.queue)].append(rank)
-        return {each: sorted(jobs, reverse=True) for each, jobs in by_queue.items() if self._is_reclaimable(each)}
+        for key, admitted in self._jobs.items():
+            by_queue[admitted.queue_node].append((self._state.workloads[key].priority, -admitted.since, key))
+        return {queue_node: sorted(jobs, reverse=True) for queue_node, jobs in by_queue.items()}
+
+    @cached_property
+    def _jobs(self) -> dict[str, _Admitted]:
+        """The jobs that might be victims, by key. The judge has the last word."""
+        mine, workloads = self._ctx.queue_node, self._state.workloads
+        below = self._ctx.pending.workload.priority if self._admission.only_lower_priorities else math.inf
+        keys = [key for key in mine.own.running if workloads[key].priority < below]
+        keys += (key for queue_node in self._other_queues() for key in queue_node.own.running)
+        return {key: admitted for key in keys if (admitted := self._admitted(key))}
+
+    def _other_queues(self) -> Iterator[QueueNode]:
+        """Yield the queues that it may reclaim from, found by going down each branch for as long as that borrows."""
+        path = self._ctx.queue_node.path
+        if self._admission.only_if_entitled:
+            path = self._no_borrowing.path if self._no_borrowing else ()
+        stack = [each for own, parent in pairwise(path) for each in parent.children.values() if each is not own]
+        while stack:
+            if self._borrows(queue_node := stack.pop()):
+                yield queue_node
+                stack += queue_node.children.values()
 
     def _admitted(self, workload: str) -> _Admitted | None:
         """Describe a workload that holds quota: an admitted job, or what still runs of one that was deleted."""
         job_state, workload_pods = self._state.jobs.get(workload), self._state.workloads[workload]
         if job_state and job_state.phase is Phase.ADMITTED and (status := job_state.admission_status):
-            return _Admitted(status.queue, status.since, job_state.resolved.source.created)
+            return _Admitted(
+                self._quota_cache.queue_node(status.queue), status.since, job_state.resolved.source.created
+            )
         orphans = [member for member in workload_pods.holding() if member.pod.key in self._state.orphans]
         if not orphans:
             return None
         first = orphans[0].pod.key
-        return _Admitted(self._state.orphans[first].queue, self._state.starts[first], workload_pods.oldest[0])
+        queue_node = self._quota_cache.queue_node(self._state.orphans[first].queue)
+        return _Admitted(queue_node, self._state.starts[first], workload_pods.oldest[0])
 
     def _is_reclaimable(self, queue_node: QueueNode) -> bool:
         """Say whether a queue's jobs may be victims. Those of the preemptor's own queue always may.
 
         Another queue must borrow something contested at every level below the ancestor that the two have in common.
         """
-        own_branch = [each for each in queue_node.path if each not in self._ctx.queue_node.path]
-        return all(
-            any(self._used(each, account) > each.guarantee.get(account, 0) for account in self._contested)
-            for each in own_branch
-        )
+        return all(self._borrows(each) for each in queue_node.path if each not in self._ctx.queue_node.path)
+
+    def _borrows(self, queue_node: QueueNode) -> bool:
+        return any(self._used(queue_node, each) > queue_node.guarantee.get(each, 0) for each in self._contested)
 
     def _cost_of_job(self, job: str) -> Cost | None:
-        """Ask the queue's policy what evicting the job costs. None means that it may not be evicted."""
-        if (admitted := self._admitted(job)) is None:
-            return None
-        queue_node, mine = self._quota_cache.queue_node(admitted.queue), self._ctx.queue_node
+        """Return what evicting the job costs, beside the victims so far. None means that it may not be evicted."""
+        if job not in self._job_costs:
+            self._job_costs[job] = self._judge(job)
+        return self._job_costs[job]
+
+    def _judge(self, job: str) -> Cost | None:
+        admitted, mine = self._jobs[job], self._ctx.queue_node
+        queue_node = admitted.queue_node
         if not self._is_reclaimable(queue_node) or self._contested.isdisjoint(held := self._quota_of(job)):
             return None
         ours = next((each for each in reversed(mine.path) if each not in queue_node.path), mine)
         theirs = next((each for each in reversed(queue_node.path) if each not in mine.path), mine)
+        if job not in self._workloads:
+            # Its age is that of its job, and not that of the pods that it has now.
+            self._workloads[job] = replace(self._state.workloads[job].workload(), created=admitted.created)
         contest = Contest(
             asker=self._ctx.pending.workload,
-            # Its age is that of its job, and not that of the pods that it has now.
-            victim=replace(self._state.workloads[job].workload(), created=admitted.created),
+            victim=self._workloads[job],
             asked=self._asked,
             held=held,
             ours=self._queues.info(ours),
@@ -175,5 +213,6 @@ class CohortVictims(EvictablePods):
         return ()
 
     def _on_counted(self, running: RunningPod, times: int) -> None:
+        self._job_costs.clear()
         for queue_node in running.queue_node.path:
             accrue(self._change[queue_node], dict(self._quota_cache.pod_charges[running.key].in_flavors), -times)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from moorage.core.errors import blame
 from moorage.core.framework.eviction import Reservation, Victim
@@ -13,14 +13,24 @@ from moorage.core.model.gpus import cost_of
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.model.queue import Account, Amounts, charges
 from moorage.core.model.resources import accrue, total
+from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.context import CycleContext
+from moorage.core.planning.preemption.lost_work import Progress
 from moorage.core.planning.preemption.victims import Cost, EvictablePods, RunningPod
 from moorage.core.planning.quota.entitlement import Entitlement, change_of
 from moorage.core.planning.quota.tree import QueueNode
-from moorage.core.planning.quota.usage import Footprint, VictimRank, merged
+from moorage.core.planning.quota.usage import Footprint, SortedRanks, VictimRank, merged
 
 # The tier of the preemptor's own queue, whose pods go only after all that can be reclaimed from others.
 _OWN = max(Claim) + 1
+# The nodes come in the order of their least work, so the cheapest is nearly always among the first.
+_NODES_WITH_LEAST_WORK = 32
+# Of equal losses, that of fewer pods is the cheaper.
+_PER_POD = 1e-6
+# Each better claim makes a victim's work count so many times as much.
+_PER_CLAIM = 4
+# The preemptor's wait for a victim that takes longer than usual to leave counts so many times, beside lost work.
+_PER_DELAY, _USUAL_GRACE_SECONDS = 4, 30
 
 
 class FairShareVictims(EvictablePods):
@@ -30,6 +40,7 @@ class FairShareVictims(EvictablePods):
         _across: Other queues' pods may be victims.
         _with_own_victims: The entitlement holds only if lower priorities of the preemptor's own queue go too.
         _spared: The classes of victim that `unsafe_victims` found in earlier plans. They are left alone.
+        _by_lost_work: Victims are priced by the work that they would lose. Dialects keep to their own order.
         _change: What the victims so far add to each queue's usage, which is negative.
     """
 
@@ -53,6 +64,51 @@ class FairShareVictims(EvictablePods):
         self._starves_after = reservation.after if reservation else math.inf
         self._change: dict[QueueNode, dict[Account, int]] = defaultdict(dict)
         self._claims: dict[tuple[QueueNode, Footprint], Claim | None] = {}
+        self._by_lost_work = ctx.queue_node.isolated_root is None
+        if self._by_lost_work:
+            self.nodes_to_compare = _NODES_WITH_LEAST_WORK
+        self._own_size, _ = dominant_resource(ctx.request.requests, self._quota_cache.capacity)
+        self._yielding: dict[tuple[str, tuple[str, ...]], bool] = {}
+
+    def work_to_weigh(self) -> list[Progress]:
+        """List the work of the victims that must be worth it. Those that a guarantee takes back need not be."""
+        return [self._progress_of(each.key) for each in self._taken_pods() if not self._yields_to_guarantee(each.key)]
+
+    def least_losses(self) -> list[tuple[float, Pod]]:
+        """List the possible victims, each with the work of its own that would be weighed, in the order of that."""
+        keys, members = (key for _, _, key in self._ranked()), self._state.members
+        losses = (
+            (0.0 if self._yields_to_guarantee(key) else self._progress_of(key).weighed_at(self._now), key)
+            for key in keys
+        )
+        return [(loss, members[key].pod) for loss, key in sorted(losses)]
+
+    def could_justify(self, pods: Iterable[Pod]) -> bool:
+        """Say whether the entitlement could hold if no more than these pods went."""
+        if not self._with_own_victims:
+            return True
+        own = [charge for pod in pods if (charge := self._charges[pod.key]).queue == self._own_queue.name]
+        less = change_of(self._queues, own, 1)[self._own_queue]
+        return bool(own) and self._ctx.entitlement(less).could_reclaim(self._ctx.sure_region)
+
+    def _yields_to_guarantee(self, pod: str) -> bool:
+        if (key := (self._charges[pod].queue, self._charges[pod].pools)) not in self._yielding:
+            other = self._quota_cache.queue_node(key[0])
+            self._yielding[key] = self._entitlement.guarantee_against(other, key[1]) > Claim.FAIR
+        return self._yielding[key]
+
+    def _size_of(self, pods: Collection[str]) -> float:
+        """Price the work that they would lose, and the time for which they and the preemptor would do none."""
+        if not self._by_lost_work:
+            return len(pods)
+        members, time = self._state.members, self._ctx.prices_at
+        progress = ((self._progress_of(key), members[key].pod.grace) for key in pods)
+        price = sum(each.lost_at(time) + each.size * (grace + 1) + _PER_POD for each, grace in progress)
+        slowest = max(members[key].pod.grace for key in pods)
+        price += _PER_DELAY * self._own_size * max(slowest - _USUAL_GRACE_SECONDS, 0)
+        running = self._look_up(next(iter(pods)))
+        claim = running and self._claims.get((running.queue_node, self._running_pods.footprint(running.key)))
+        return float(price * _PER_CLAIM ** (claim or 0))
 
     def justified(self) -> bool:
         return not self._with_own_victims or self._is_entitled(self._ctx.entitlement(self._own_victims()))
@@ -70,7 +126,7 @@ class FairShareVictims(EvictablePods):
         if not others:
             return set()
         placed = total(self._charges[binding.pod].requests for binding in bindings)
-        mine = self._ctx.entitlement(self._own_victims(), placed)
+        mine = self._ctx.entitlement(self._own_victims(), placed, by_guarantee=self._entitlement.by_guarantee)
         classes = {self._class_of(running): running for running in others}
         if not self._is_entitled(mine):
             return set(classes)
@@ -115,11 +171,11 @@ class FairShareVictims(EvictablePods):
         return running.queue_node, gang.priority, gang.size, pools, *sorted(cost_of(running.pod).items())
 
     @cached_property
-    def _by_claim(self) -> dict[Claim, list[tuple[str, Iterable[VictimRank]]]]:
+    def _by_claim(self) -> dict[Claim, list[tuple[str, SortedRanks]]]:
         """Other queues' pods whose claim is weaker before any victim is taken, by that claim."""
         if not self._across:
             return {}
-        found: dict[Claim, list[tuple[str, Iterable[VictimRank]]]] = defaultdict(list)
+        found: dict[Claim, list[tuple[str, SortedRanks]]] = defaultdict(list)
         for queue, footprints in self._running_pods.by_queue.items():
             if queue != self._own_queue.name:
                 for footprint, ranks in footprints.items():
@@ -140,8 +196,11 @@ class FairShareVictims(EvictablePods):
         return charge.queue in self._reclaimable_queues
 
     def _ranked(self) -> Iterator[VictimRank]:
-        for _, lists in sorted(self._by_claim.items()):
-            yield from merged(ranks for _, ranks in lists)
+        by_claim = [lists for _, lists in sorted(self._by_claim.items())]
+        if self._by_lost_work:
+            yield from self._running_pods.least_unsaved_first(chain(*by_claim), self._ctx.prices_at)
+        else:
+            yield from chain(*(merged(ranks for _, ranks in lists) for lists in by_claim))
         if self._entitlement.within:
             own = self._running_pods.of_queue(self._own_queue.name)
             yield from takewhile(lambda rank: rank[0] < self._entitlement.priority, own)
@@ -155,7 +214,10 @@ class FairShareVictims(EvictablePods):
         if key not in self._claims:
             self._claims[key] = self._entitlement.weaker_claim(*key, self._change)
         claim = self._claims[key]
-        return None if claim is None or (not extra and self._is_safe_after_starving(running)) else claim
+        if claim is None or (not extra and self._is_safe_after_starving(running)):
+            return None
+        # By lost work, the claim counts in the price instead.
+        return 0 if self._by_lost_work else claim
 
     def _is_safe_after_starving(self, running: RunningPod) -> bool:
         """Say whether a pod that starved before it started is still safe from a claim to a mere fair share.

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moorage.core.model.gpus import GpuSeat, cost_of
 from moorage.core.model.pod import Pod
@@ -17,10 +17,10 @@ _Choice = tuple[Pod, VictimGroup, dict[str, int]]
 
 
 class Price(NamedTuple):
-    """What some victim groups cost together: the highest cost, how many pods, and the worst tiebreak."""
+    """What some victim groups cost together: the highest cost, the sum of their sizes, and the worst tiebreak."""
 
     cost: Cost
-    pods: int
+    size: float
     tiebreak: float
 
     @classmethod
@@ -59,7 +59,7 @@ class NodeCandidates:
         self._victims = victims
         self._next = next(victims, None)
         self._heap: list[tuple[Price, int]] = []
-        self._orders: dict[int, list[Pod]] = {}
+        self._orders: dict[int, list[_Choice]] = {}
         filters = [each for each in pod_class.filters_never_helped() if each.plugin != "queues"]
         self._unpriced = self._rules.resolvable(pod_class.pods[0], filters)
         if within is not None:
@@ -135,11 +135,24 @@ class NodeCandidates:
         return bool(pod.share) or (self._gpu in pod.requests and any(map(GpuSeat.of, self._pods_on(row))))
 
     def _take_fewest(self, row: int) -> list[VictimGroup] | None:
-        """Take all, and give back each that the filters let stay: the costliest first, and of those the smallest."""
+        """Take the cheaper of two sets: that left by sparing the smallest pods first, or by sparing the dearest."""
+        few = self._take_unspared(row, lambda group: (group.cost, -_cost_in(self._gpu, group), group.tiebreak))
+        if few is None:
+            return None
+        self._give_back(few)
+        cheap = self._take_unspared(row, lambda group: (group.cost, group.size, group.tiebreak)) or []
+        if cheap and Price.of(cheap) <= Price.of(few):
+            return cheap
+        self._give_back(cheap)
+        self._source.take(_pods_of(few))
+        return few
+
+    def _take_unspared(self, row: int, order: Callable[[VictimGroup], tuple[Any, ...]]) -> list[VictimGroup] | None:
+        """Take all, and give back each that the filters let stay, from the last in this order to the first."""
         groups, needed = self._take_everything(row), list[VictimGroup]()
         if not self._try_removing(row, groups):
             return None
-        groups.sort(key=lambda group: (group.cost, -_cost_in(self._gpu, group), group.tiebreak), reverse=True)
+        groups.sort(key=order, reverse=True)
         for group in groups:
             if self._spare(group):
                 self._node_cache.restore_pods(group.pods.values())
@@ -165,21 +178,28 @@ class NodeCandidates:
                 lacking = {name: amount - freed[name] for name, amount in lacking.items()}
         if max(lacking.values()) > 0:
             return None
-        self._orders[row] = [pod for pod, _, _ in choices]
+        self._orders[row] = choices
         return Price.of(_needed(chosen, lacking, lambda group: True))
 
-    def _take_enough(self, row: int, order: list[Pod] | None) -> list[VictimGroup] | None:
+    def _take_enough(self, row: int, order: list[_Choice] | None) -> list[VictimGroup] | None:
         """Take from the source the victims that free what the node lacks. They stay in the node cache."""
         if self._depends_on_devices(row):
             return self._take_fewest(row)
         if not (lacking := self._lacking(row)):
             return self._take_everything(row) or None
         here, chosen = self._pods_on(row), []
-        for pod in order or [pod for pod, _, _ in self._choices(row, lacking)]:
-            if any(lacking.get(name, 0) > 0 for name in pod.requests) and (group := self._group_of(pod)):
-                self._source.take(group.pods.values())
-                chosen.append((group, freed := _freed(group, here, lacking)))
-                lacking = {name: amount - freed[name] for name, amount in lacking.items()}
+        heap = [(group.cost, at, pod) for at, (pod, group, _) in enumerate(order or self._choices(row, lacking))]
+        while heap:
+            cost, at, pod = heapq.heappop(heap)
+            if not (any(lacking.get(name, 0) > 0 for name in pod.requests) and (group := self._group_of(pod))):
+                continue
+            if group.cost > cost:
+                # It has become dearer, as when its gang has just lost its last extra. Others may now be cheaper.
+                heapq.heappush(heap, (group.cost, at, pod))
+                continue
+            self._source.take(group.pods.values())
+            chosen.append((group, freed := _freed(group, here, lacking)))
+            lacking = {name: amount - freed[name] for name, amount in lacking.items()}
         if max(lacking.values()) > 0:
             self._give_back([group for group, _ in chosen])
             return None

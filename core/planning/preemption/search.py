@@ -19,6 +19,7 @@ import numpy as np
 
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.nodes.table import Mask
+from moorage.core.planning.cache.node_cache import pods_once_started
 from moorage.core.planning.placement.request import PlacementRequest, PodClass, enforce_requests
 from moorage.core.planning.placement.topology import Domains, filter_for_domain
 from moorage.core.planning.preemption.node_candidates import NodeCandidates, Price
@@ -56,6 +57,31 @@ def find_victims(
         return VictimSearch(cache, request, quota, source, nodes=nodes).run()
 
 
+def could_fit_without(cache: SchedulerCache, request: PlacementRequest, pods: Iterable[Pod]) -> bool:
+    """Say whether each pod class would have its requests if these pods and the terminating ones went.
+
+    It is a quick upper bound, which knows of the holds that are applied but of no other pod's affinity or ports.
+    """
+    table, node_cache = cache.node_cache.table, cache.node_cache
+    gone = {pod.key: pod for pod in (*cache.quota_cache.running_pods.terminating.values(), *pods)}
+    free = {name: table.allocatable(name) - table.requested(name) for name in request.most}
+    for node in {pod.node for pod in gone.values()} & table.rows.keys():
+        staying = [pod for pod in node_cache.load(node).pods if pod.key not in gone]
+        row, holds = table.rows[node], node_cache.nominated.get(node, {}).values()
+        for name, amounts in free.items():
+            used = (
+                sum([pod.requests.get(name, 0) for pod in each])
+                for each in (staying, pods_once_started(staying, holds))
+            )
+            amounts[row] = table.nodes[row].allocatable.get(name, 0) - max(used)
+    for each, if_empty in zip(request.pod_classes, cache.empty_cluster.slots(request), strict=True):
+        if enforce_requests(each.shape.filters):
+            by_resource = [free[name] // amount for name, amount in each.pods[0].requests.items()]
+            if np.minimum.reduce([if_empty, *by_resource]).clip(0).sum() < request.needed_of(each):
+                return False
+    return True
+
+
 def bindings_of(pods: Iterable[Pod]) -> tuple[Binding, ...]:
     """Name each of these placed pods with its uid and its node, as a decision does."""
     return tuple(Binding(pod.key, pod.uid, pod.node) for pod in pods)
@@ -76,6 +102,7 @@ class VictimSearch:
         *,
         nodes: bool = True,
     ) -> None:
+        self._cache = cache
         self._needs_nodes = nodes
         self._node_finder = cache.node_finder
         self._node_cache = cache.node_cache
@@ -146,7 +173,7 @@ class VictimSearch:
                     inside = [pods[at] for at in np.flatnonzero(np.append(domain, False)[rows])]
                 if self._greedy(inside.__iter__, domain):
                     price = Price.of(self._groups)
-                    key = (price.cost, price.pods, -depth, price.tiebreak)
+                    key = (price.cost, price.size, -depth, price.tiebreak)
                     if best is None or key < best[0]:
                         best = key, list(self._groups)
                     self._undo()
@@ -170,27 +197,14 @@ class VictimSearch:
                 if self._fits():
                     return True
                 size *= 2
-        if not (self._greedy_may_miss() and (placed or self._could_all_suffice())):
+        if not self._greedy_may_miss():
+            return False
+        if not (placed or could_fit_without(self._cache, self._request, self._source.cheapest_first())):
             return False
         return self._take_from(self._source.cheapest_first(), _MOST_GUESSES) and self._fits()
 
     def _frees_quota(self, pod: Pod, limits: list[Limit]) -> bool:
         return pod.key in self._pod_charges and self._quota.counts_against([self._pod_charges[pod.key]], limits)
-
-    def _could_all_suffice(self) -> bool:
-        """Say whether each pod class would have its requests if every possible victim went, whatever that cost."""
-        table, freed = self._node_cache.table, {name: [0] * len(self._node_cache.table) for name in self._request.most}
-        for pod in self._source.cheapest_first():
-            if (row := table.rows.get(pod.node)) is not None:
-                for name, amounts in freed.items():
-                    amounts[row] += pod.requests.get(name, 0)
-        free = {name: table.allocatable(name) - table.requested(name) + amounts for name, amounts in freed.items()}
-        for each, if_empty in zip(self._request.pod_classes, self._empty_cluster.slots(self._request), strict=True):
-            if enforce_requests(each.shape.filters):
-                by_resource = [free[name] // amount for name, amount in each.pods[0].requests.items()]
-                if np.minimum.reduce([if_empty, *by_resource]).clip(0).sum() < self._request.needed_of(each):
-                    return False
-        return True
 
     def _greedy_may_miss(self) -> bool:
         """Say whether a greedy pass could miss a plan: the members differ, or affinity or spread applies to them."""

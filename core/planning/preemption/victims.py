@@ -17,7 +17,9 @@ from moorage.core.framework.view import View
 from moorage.core.model.pod import Pod
 from moorage.core.model.workload import WHOLE, Member, MemberPhase, enclosing_sets, minimums
 from moorage.core.model.workload_pods import WorkloadPods
+from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.context import CycleContext
+from moorage.core.planning.preemption.lost_work import Progress
 from moorage.core.planning.quota.holds import overdue_at
 from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.planning.quota.usage import VictimRank
@@ -32,12 +34,13 @@ class VictimGroup(NamedTuple):
 
     Attributes:
         pods: By key.
-        cost, size, tiebreak: Compared in this order, the lowest going first. `size` is how many pods are evicted.
+        cost, size, tiebreak: Compared in this order, the lowest going first. `size` adds up over groups. It is the
+            work that would be lost or, where that is not priced, how many pods are evicted.
     """
 
     pods: Mapping[str, Pod]
     cost: Cost
-    size: int
+    size: float
     tiebreak: float = 0.0
 
 
@@ -184,6 +187,7 @@ class EvictablePods(VictimSource):
         self._costs: dict[tuple[str, bool], Cost | None] = {}
         self._looked_up: dict[str, RunningPod | None] = {}
         self._spent: Counter[str] = Counter()
+        self._progress: dict[str, Progress] = {}
         self.retry_at = math.inf
 
     @abstractmethod
@@ -208,7 +212,8 @@ class EvictablePods(VictimSource):
     def group_of(self, pod: Pod) -> VictimGroup | None:
         key = pod.key
         if pod.terminating:
-            cost: Cost = () if pod.leaves < self._now + _SOON_SECONDS else (math.inf,)
+            cost: Cost = () if pod.leaves - _SOON_SECONDS <= self._now else (math.inf,)
+            self.retry_at = min(self.retry_at, pod.leaves - _SOON_SECONDS) if cost else self.retry_at
             return VictimGroup({key: pod}, cost, 0, -math.inf) if self._now < overdue_at(pod) else None
         if (running := self._look_up(key)) is None:
             return None
@@ -223,7 +228,21 @@ class EvictablePods(VictimSource):
                 if (peer := self._look_up(other.key)) is None or (its_cost := self._cost_of_pod(peer, extra)) is None:
                     return None
                 pods[other.key], cost, started = other, max(cost, its_cost), min(started, peer.started)
-        return VictimGroup(pods, cost, len(pods), -started) if self._within_budgets(pods) else None
+        return VictimGroup(pods, cost, self._size_of(pods), -started) if self._within_budgets(pods) else None
+
+    def work_to_weigh(self) -> list[Progress]:
+        """List the work of the victims so far, which must be worth the eviction."""
+        return [self._progress_of(key) for key in self.taken if self._look_up(key)]
+
+    def _progress_of(self, key: str) -> Progress:
+        if key not in self._progress:
+            size, _ = dominant_resource(self._quota_cache.pod_charges[key].requests, self._quota_cache.capacity)
+            self._progress[key] = Progress(size, *self._running_pods.unsaved(key))
+        return self._progress[key]
+
+    def _size_of(self, pods: Collection[str]) -> float:
+        """Return the `size` of a group of these running pods."""
+        return len(pods)
 
     def take(self, pods: Collection[Pod]) -> None:
         super().take(pods)

@@ -4,6 +4,7 @@ Each unit waits in a subqueue. URGENT goes first. The others are named for the u
 order of `QueueOrder`. Within a subqueue, units go by their rank.
 """
 
+import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -55,7 +56,7 @@ class SchedulingQueue:
     def __init__(self, cache: SchedulerCache) -> None:
         self._cache = cache
         self._entries: dict[str, _Entry] = {}
-        self._pool = UnschedulablePool()
+        self._pool = UnschedulablePool(self._cache)
         self._backoff_ends: Timers[str] = Timers()
         self._strict_queues: dict[str, SortedDict[Rank, SchedulingUnit]] = {}
         self._heads: dict[str, SchedulingUnit] = {}
@@ -64,7 +65,7 @@ class SchedulingQueue:
 
     @property
     def next_timer(self) -> float:
-        return min(self._backoff_ends.next, self._pool.timers.next)
+        return min(self._backoff_ends.next, self._pool.next_timer)
 
     @property
     def next_repeat(self) -> float:
@@ -84,31 +85,29 @@ class SchedulingQueue:
         cohort = next((each for each in above if each.queue.admission and not each.queue.admission.order), None)
         if cohort is None:
             return first
-        firsts = (units.peekitem(0) for name, units in self._pool.active.items() if cohort in queue_node(name).path)
-        return min(firsts, key=lambda item: item[0], default=(None, first))[1]
+        names = (name for name in self._pool.subqueues() if cohort in queue_node(name).path)
+        return min(filter(None, map(self._pool.first_in, names)), key=attrgetter("rank"), default=first)
 
     def _first_by_queue_order(self) -> SchedulingUnit | None:
         pool, order = self._pool, self._cache.queues.order
-        count = pool.count_subqueues()
-        if count > _FEW_SUBQUEUES:
-            return next(filter(None, map(pool.first_in, order)))
-        names = pool.subqueues()
-        return pool.first_in(names[0] if count == 1 else min(names, key=order.position)) if count else None
+        if len(names := pool.subqueues()) > _FEW_SUBQUEUES:
+            return pool.first_in(next(name for name in order if name in names))
+        return pool.first_in(min(names, key=order.position if len(names) > 1 else None)) if names else None
 
     def first_reclaimer(
         self, borrower: SchedulingUnit, could_reclaim: Callable[[SchedulingUnit], bool]
     ) -> SchedulingUnit | None:
-        """Return the first active unit of another queue that could reclaim what this one would borrow.
-
-        A unit that can reclaim is always woken by itself and not in a failure group, so only `active` is searched.
-        """
-        pool, queue_node = self._pool, self._cache.quota_cache.queue_node
-        others = pool.newly_active - {URGENT, own := borrower.pending.workload.queue}
+        """Return the first active unit of another queue that could reclaim what this one would borrow."""
+        pool, queue_node, passing = self._pool, self._cache.quota_cache.queue_node, self._pool.reclaimers()
+        others = pool.newly_active.union(passing) - {URGENT, own := borrower.pending.workload.queue}
         reachable = (name for name in others if queue_node(name).isolated_root is queue_node(own).isolated_root)
         for subqueue in sorted(reachable, key=self._cache.queues.order.position):
-            if found := next(filter(could_reclaim, pool.active[subqueue].values()), None):
+            active = pool.active[subqueue].values() if subqueue in pool.newly_active else ()
+            by_rank = attrgetter("rank")
+            units = heapq.merge(active, sorted(passing.get(subqueue, ()), key=by_rank), key=by_rank)
+            if found := next(filter(could_reclaim, units), None):
                 return found
-            pool.newly_active.remove(subqueue)
+            pool.newly_active.discard(subqueue)
         return None
 
     def head_of(self, queue: str) -> SchedulingUnit | None:
@@ -171,7 +170,7 @@ class SchedulingQueue:
         self._pool.catch_up(changes, now, wake_all=wake_all)
 
     def _start_over(self) -> None:
-        self._entries, self._pool, self._heads = {}, UnschedulablePool(), {}
+        self._entries, self._pool, self._heads = {}, UnschedulablePool(self._cache), {}
         queue_nodes = self._cache.quota_cache.tree.queue_nodes
         strict = (name for name, queue_node in queue_nodes.items() if queue_node.queue.order == "StrictFIFO")
         self._strict_queues = {name: SortedDict() for name in strict}

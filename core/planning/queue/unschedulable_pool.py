@@ -4,27 +4,34 @@ It is kube-scheduler's activeQ and unschedulable pods, with two levels of sharin
 
 - Units that failed alike form an equivalence class. When something happens that could help, only the first of the
   class is active, and the next only if that one fares otherwise. So a backlog costs as much as its distinct shapes.
-- Classes that lack the same nodes form a failure group, across queues. Freed capacity wakes the group as a whole, and
-  the first failure parks it again. So a backlog costs no more for being spread over a thousand queues.
+- Classes that lack only capacity are left to `retry_filter.py`, which rules out most of them together.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 from sortedcontainers import SortedDict
 
-from moorage.core.planning.cache.changes import RESERVATION_ENDED, Changes
+from moorage.core.planning.cache.changes import CAPACITY_FREED, QUEUE_TREE, RESERVATION_ENDED, VICTIMS_CHANGED, Changes
 from moorage.core.planning.placement.placer import NoFit
+from moorage.core.planning.queue.retry_filter import RetryFilter
 from moorage.core.planning.result import NEVER, RetryOn, Unschedulable
+from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import Rank, SchedulingUnit
 
 T = TypeVar("T")
 
 # With a queue's name, the key of the classes whose `may_preempt` is asked when that queue's entitlement changes.
 _ENTITLEMENT = "entitlement"
+_FILTERED_EVENTS = frozenset([CAPACITY_FREED, RESERVATION_ENDED, VICTIMS_CHANGED])
+# Each pick among the classes that pass the filter looks at all of them. After so many failures they are sorted instead.
+_MANY_FAILURES = 8
+_FIRST, _RANK = attrgetter("first"), attrgetter("rank")
 
 
 class Timers(Generic[T]):
@@ -57,78 +64,78 @@ class Timers(Generic[T]):
             yield thing
 
 
-# A failure group with classes in up to so many subqueues wakes them one by one, which is cheaper.
-_FEW_SUBQUEUES = 8
-
-
 @dataclass(eq=False)
 class _EquivalenceClass:
     """Parked units that fail alike.
 
     Attributes:
+        first: The first of the parked units.
         representative: The one that is active on behalf of all, if the class is awake.
         watching: The events under which it is listed in the pool's `_watchers`.
+        no_fit: The changes on the nodes that wake it, other than those that are left to the retry filter.
     """
 
     key: Hashable
     subqueue: str
-    retry: RetryOn = NEVER
-    failure_key: Hashable = None
+    first: SchedulingUnit
     parked: "SortedDict[Rank, SchedulingUnit]" = field(default_factory=SortedDict)
+    retry: RetryOn = NEVER
     representative: SchedulingUnit | None = None
     watching: Collection[Hashable] = ()
-
-
-@dataclass(eq=False)
-class _FailureGroup:
-    """The classes, by subqueue, that failed on the nodes in the same way."""
-
-    no_fit: NoFit
-    awaits_reservation: bool = False
-    classes: dict[str, set[_EquivalenceClass]] = field(default_factory=dict)
+    no_fit: NoFit | None = None
 
 
 class UnschedulablePool:
     """Every unit that is not in a backoff: each is active, or parked in an equivalence class, or both.
+
+    The first unit of a class that passes the retry filter counts as active too, without being in `active`.
 
     Attributes:
         active: The units that are to be tried, by subqueue and in order.
         newly_active: The subqueues in which a unit has become active since the caller last took them out of this set.
         timers, repeating: The times of retries. `RetryOn.repeats` tells the two apart.
         _watchers: The classes that wait for each event.
-        _awaiting_capacity, _awaiting_others: The failure groups that freed capacity, or some other change, could help.
-        _awake: The groups that are awake as a whole. Their units count as active without being in `active`.
+        _awaiting_capacity, _awaiting_others: The classes that freed capacity, or some other change, could help.
+        _failures: How many units have been parked since the state last changed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, cache: SchedulerCache) -> None:
         self.active: dict[str, SortedDict[Rank, SchedulingUnit]] = {}
         self.newly_active: set[str] = set()
         self.timers: Timers[_EquivalenceClass | SchedulingUnit] = Timers()
         self.repeating: Timers[_EquivalenceClass | SchedulingUnit] = Timers()
+        self._filter: RetryFilter[_EquivalenceClass] = RetryFilter(cache)
         self._classes: dict[Hashable, _EquivalenceClass] = {}
         self._class_of: dict[SchedulingUnit, _EquivalenceClass] = {}
         self._watchers: dict[Hashable, set[_EquivalenceClass]] = defaultdict(set)
-        self._groups: dict[Hashable, _FailureGroup] = {}
-        self._awaiting_capacity: set[_FailureGroup] = set()
-        self._awaiting_others: set[_FailureGroup] = set()
-        self._awake: set[_FailureGroup] = set()
+        self._awaiting_capacity: set[_EquivalenceClass] = set()
+        self._awaiting_others: set[_EquivalenceClass] = set()
+        self._failures = 0
+
+    @property
+    def next_timer(self) -> float:
+        return min(self.timers.next, self._filter.next_review)
 
     def parked(self) -> Iterator[SchedulingUnit]:
         return iter(self._class_of)
 
-    def subqueues(self) -> list[str]:
-        """Name the subqueues that have an active unit, some more than once."""
-        return [*self.active, *(name for group in self._awake for name in group.classes)]
-
-    def count_subqueues(self) -> int:
-        return len(self.active) + sum(len(group.classes) for group in self._awake)
+    def subqueues(self) -> Collection[str]:
+        """Name the subqueues that have an active unit."""
+        passing = self._filter.passing()
+        return self.active.keys() | passing.keys() if self.active and passing else self.active or passing
 
     def first_in(self, subqueue: str) -> SchedulingUnit | None:
-        if not self._awake:
-            return self.active[subqueue].peekitem(0)[1] if subqueue in self.active else None
-        awake = [each.parked for group in self._awake for each in group.classes.get(subqueue, ())]
-        firsts = (units.peekitem(0) for units in (*awake, self.active.get(subqueue)) if units)
-        return min(firsts, key=lambda first: first[0], default=(None, None))[1]
+        units = [self.active[subqueue].peekitem(0)[1]] if subqueue in self.active else []
+        if (rows := self._filter.passing().get(subqueue)) is not None:
+            units += map(_FIRST, self._filter.classes(rows))
+        return min(units, key=_RANK, default=None)
+
+    def reclaimers(self) -> dict[str, list[SchedulingUnit]]:
+        """Return, by subqueue, the units that pass the retry filter and may be able to reclaim."""
+        found: dict[str, list[SchedulingUnit]] = defaultdict(list)
+        for each in self._filter.reclaimers():
+            found[each.subqueue].append(each.first)
+        return found
 
     def activate(self, unit: SchedulingUnit) -> None:
         """Make a unit active, taking it out of its class if it is parked."""
@@ -145,8 +152,14 @@ class UnschedulablePool:
         del its_class.parked[unit.rank]
         if not its_class.parked:
             self._unwatch(self._classes.pop(its_class.key))
-        elif its_class.representative is unit:
+            return
+        # Only the first of a class is tried again, so only its own timer is sure to be up to date.
+        had_the_timer = its_class.first is unit and its_class.retry.own_timer < math.inf
+        its_class.first = its_class.parked.peekitem(0)[1]
+        if its_class.representative is unit:
             its_class.representative = None
+            self._wake([its_class])
+        elif had_the_timer:
             self._wake([its_class])
 
     def park(self, unit: SchedulingUnit, result: Unschedulable) -> None:
@@ -155,17 +168,23 @@ class UnschedulablePool:
         key = (result.equivalence_key, result.reason, result.stuck)
         if its_class := self._classes.get(key):
             self._unwatch(its_class)
+            its_class.first = min(its_class.first, unit, key=_RANK)
         else:
-            its_class = self._classes[key] = _EquivalenceClass(key, unit.subqueue)
+            its_class = self._classes[key] = _EquivalenceClass(key, unit.subqueue, unit)
         if its_class.representative is not None:
             self._drop_active(its_class.representative)
-        its_class.retry, its_class.failure_key, its_class.representative = result.retry, result.failure_key, None
+        its_class.retry, its_class.representative = result.retry, None
         its_class.parked[unit.rank], self._class_of[unit] = unit, its_class
         self.timers.set(unit, result.retry.own_timer)
-        self._watch(its_class, unit.pending.workload.queue)
+        self._watch(its_class, result, unit.pending.workload.queue)
+        self._failures += 1
+        if self._failures == _MANY_FAILURES:
+            self._wake(self._filter.take_passing())
 
     def catch_up(self, changes: Changes, now: float, *, wake_all: bool) -> None:
         """Wake the classes that these changes, or the time, could help."""
+        self._filter.catch_up(changes, now)
+        self._failures = 0
         if not self._classes:
             return
         for thing in (*self.timers.due(now), *self.repeating.due(now)):
@@ -175,47 +194,45 @@ class UnschedulablePool:
                 self._wake([thing])
         if wake_all:
             self._wake(self._classes.values())
-        for event in changes.events():
-            self._wake(self._watchers.get(event, ()))
-        for queue in changes.entitlements:
-            asleep = [each for each in self._watchers.get((_ENTITLEMENT, queue), ()) if each.representative is None]
-            self._wake(each for each in asleep if each.retry.may_preempt and each.retry.may_preempt())
+        if self._watchers:
+            for event in changes.events():
+                self._wake(self._watchers.get(event, ()))
+            for queue in changes.entitlements:
+                watchers = self._watchers.get((_ENTITLEMENT, queue), ())
+                asleep = [each for each in watchers if each.representative is None]
+                self._wake(each for each in asleep if each.retry.may_preempt and each.retry.may_preempt())
         if changes.affect_placement:
-            self._wake_groups(changes)
-
-    def _wake_groups(self, changes: Changes) -> None:
-        freed = changes.capacity_freed or changes.reservation_ended
-        groups = self._awaiting_others | self._awaiting_capacity if freed else self._awaiting_others
-        for group in groups:
-            if (group.awaits_reservation and changes.reservation_ended) or group.no_fit.worth_retrying(changes):
-                if len(group.classes) > _FEW_SUBQUEUES:
-                    self._awake.add(group)
-                else:
-                    self._wake(each for classes in group.classes.values() for each in classes)
+            waiting = (
+                self._awaiting_others | self._awaiting_capacity if changes.capacity_freed else self._awaiting_others
+            )
+            self._wake(each for each in waiting if each.no_fit and each.no_fit.worth_retrying(changes))
 
     def _wake(self, classes: Iterable[_EquivalenceClass]) -> None:
         """Make the first unit of each class its representative, unless it has one."""
         for each in classes:
             if each.representative is None and each.parked:
-                each.representative = each.parked.peekitem(0)[1]
-                self._add_active(each.representative)
+                each.representative = each.first
+                self._add_active(each.first)
 
-    def _watch(self, its_class: _EquivalenceClass, queue: str) -> None:
-        """List the class under all that its retry names: events, a time, and its failure group."""
+    def _watch(self, its_class: _EquivalenceClass, result: Unschedulable, queue: str) -> None:
+        """List the class under all that its retry names. Capacity is left to the retry filter, if that can take it."""
         retry = its_class.retry
-        its_class.watching = retry.events | {(_ENTITLEMENT, queue)} if retry.may_preempt else retry.events
+        if result.demand and self._filter.add(
+            its_class, its_class.subqueue, its_class.first.pending.workload.created, result
+        ):
+            its_class.watching = [each for each in retry.events - _FILTERED_EVENTS if not _is_of_flavors(each)]
+            its_class.no_fit = retry.no_fit and retry.no_fit.without_capacity_retry()
+        else:
+            its_class.watching = retry.events | {(_ENTITLEMENT, queue)} if retry.may_preempt else retry.events
+            its_class.no_fit = retry.no_fit
+            retry |= RetryOn(at=retry.next_review)
         for key in its_class.watching:
             self._watchers[key].add(its_class)
         (self.repeating if retry.repeats else self.timers).set(its_class, retry.at)
-        if retry.no_fit:
-            group = self._groups.setdefault(its_class.failure_key or its_class, _FailureGroup(retry.no_fit))
-            group.no_fit, group.awaits_reservation = retry.no_fit, RESERVATION_ENDED in retry.events
-            group.classes.setdefault(its_class.subqueue, set()).add(its_class)
-            self._remove_from_sets(group)
-            if group.no_fit.retry_on_capacity or group.awaits_reservation:
-                self._awaiting_capacity.add(group)
-            if group.no_fit.retry_on_other_changes:
-                self._awaiting_others.add(group)
+        if its_class.no_fit and its_class.no_fit.retry_on_capacity:
+            self._awaiting_capacity.add(its_class)
+        if its_class.no_fit and its_class.no_fit.retry_on_other_changes:
+            self._awaiting_others.add(its_class)
 
     def _unwatch(self, its_class: _EquivalenceClass) -> None:
         """Undo `_watch`."""
@@ -225,17 +242,9 @@ class UnschedulablePool:
                 del self._watchers[key]
         self.timers.cancel(its_class)
         self.repeating.cancel(its_class)
-        if its_class.retry.no_fit:
-            group = self._groups[key := its_class.failure_key or its_class]
-            group.classes[its_class.subqueue].remove(its_class)
-            if not group.classes[its_class.subqueue]:
-                del group.classes[its_class.subqueue]
-            if not group.classes:
-                self._remove_from_sets(self._groups.pop(key))
-
-    def _remove_from_sets(self, group: _FailureGroup) -> None:
-        for groups in (self._awake, self._awaiting_capacity, self._awaiting_others):
-            groups.discard(group)
+        self._awaiting_capacity.discard(its_class)
+        self._awaiting_others.discard(its_class)
+        self._filter.discard(its_class)
 
     def _add_active(self, unit: SchedulingUnit) -> None:
         if unit.subqueue not in self.active:
@@ -250,3 +259,7 @@ class UnschedulablePool:
         if not units:
             del self.active[unit.subqueue]
             self.newly_active.discard(unit.subqueue)
+
+
+def _is_of_flavors(event: Hashable) -> bool:
+    return isinstance(event, tuple) and event[0] == QUEUE_TREE

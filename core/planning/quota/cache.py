@@ -164,9 +164,8 @@ class QuotaCache:
         if placed and placed.terminating:
             self.running_pods.terminating[key] = placed
         elif placed and new and member and member.membership:
-            started, time_limit = self._state.starts[key], member.membership.time_limit
-            if self.running_pods.add(key, placed, new, started, time_limit):
-                changes.entitlements.add(new.queue)
+            is_first = self.running_pods.add(key, placed, new, self._state.starts[key], member.membership)
+            changes.entitlements.update([new.queue] if is_first else [])
 
     def _charge_of(self, member: Member) -> Charge | None:
         """Return the charge of a pod of ours that is pending or occupies a node."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import pairwise, takewhile
 
 from moorage.core.framework.queueing import Claim
 from moorage.core.model.queue import Account, Amounts, charges
@@ -23,12 +24,21 @@ class Entitlement:
 
     Attributes:
         within, across: Its queue's policy lets it evict lower priorities of the same queue, and work of other queues.
+        by_guarantee: A guarantee counts even where a queue above it has none left, because a sibling has borrowed that.
         _change: What is added to each queue's usage before it is judged.
     """
 
     def __init__(
-        self, queues: Queues, queue_node: QueueNode, priority: int, requests: Resources, change: Change
+        self,
+        queues: Queues,
+        queue_node: QueueNode,
+        priority: int,
+        requests: Resources,
+        change: Change,
+        *,
+        by_guarantee: bool = False,
     ) -> None:
+        self.by_guarantee = by_guarantee
         self._queues = queues
         self.queue_node = queue_node
         self.priority = priority
@@ -82,7 +92,29 @@ class Entitlement:
         if other.isolated_root is not self.queue_node.isolated_root:
             return Claim.BORROWED
         claims = [self.claim(queue_node, region) for queue_node in self.queue_node.path if queue_node not in other.path]
-        return claims[-1] if claims and Claim.BORROWED not in claims else Claim.BORROWED
+        claim = claims[-1] if claims and Claim.BORROWED not in claims else Claim.BORROWED
+        return max(claim, self.guarantee_against(other, region)) if self.by_guarantee else claim
+
+    def guarantee_against(self, other: QueueNode, region: Region) -> Claim:
+        """Return the best guarantee that covers it below where the other's path joins its own, or else BORROWED."""
+        claims = (self.claim(queue_node, region) for queue_node in self.queue_node.path if queue_node not in other.path)
+        best = max(takewhile(lambda claim: claim is not Claim.BORROWED, claims), default=Claim.BORROWED)
+        return best if best > Claim.FAIR else Claim.BORROWED
+
+    def has_guarantee(self) -> bool:
+        """Say whether the guarantee of its queue, or of one above, covers it in any pools."""
+        regions, path = self._queues.quota_cache.capacity.regions, self.queue_node.path
+        return any(self.claim(queue_node, region) > Claim.FAIR for region in regions for queue_node in path)
+
+    def is_weakened_from_above(self) -> bool:
+        """Say whether `by_guarantee` could make a difference. The trees of dialects keep their own rules."""
+        if self.queue_node.isolated_root or len(self.queue_node.path) < 2:
+            return False
+        for region in self._queues.quota_cache.capacity.regions:
+            claims = [self.claim(queue_node, region) for queue_node in self.queue_node.path]
+            if any(claim > max(Claim.FAIR, above) for claim, above in pairwise(claims)):
+                return True
+        return False
 
     def weaker_claim(self, other: QueueNode, footprint: Footprint, change: Change) -> Claim | None:
         """Return another queue's claim to a pod, after this change in usage, if it is weaker than the unit's."""

@@ -92,6 +92,10 @@ class HoldCache:
             self._node_cache.add_nominated(key, self.nominated[key])
         self._applied = wanted
 
+    def on_node(self, node: str) -> list[NominatedPods]:
+        """List the stand-ins of all the holds on a node."""
+        return [self.nominated[key][node] for key in sorted(self._holds_by_name.get(node, ()))]
+
     def awaited(self, hold: Hold) -> list[Pod]:
         """List the pods that the hold waits for, and that are still on their nodes."""
         members = ((self._node_cache.state.members.get(each.pod), each.uid) for each in hold.awaits)

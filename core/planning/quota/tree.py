@@ -20,7 +20,7 @@ from moorage.core.state.cluster import ClusterState
 MOST_LEVELS = 32
 MOST_QUEUES = 10_000
 
-_INHERITED = ("order", "min_runtime", "sharing", "preemption")
+_INHERITED = ("order", "min_runtime", "sharing", "preemption", "preemption_timing")
 
 
 @dataclass(eq=False, repr=False)
@@ -83,6 +83,8 @@ class QueueNode:
         isolated = child.queue.apart or child.queue.admission
         child.isolated_root = self.isolated_root or (child if isolated and not self.path else None)
         inherited = {name: getattr(self.queue, name) for name in _INHERITED if getattr(child.queue, name) is None}
+        if child.isolated_root is child and "preemption_timing" in inherited:
+            inherited["preemption_timing"] = "Immediate"
         child.queue = replace(child.queue, **inherited)
 
 
@@ -154,6 +156,7 @@ class QueueTree:
             name="",
             order="FIFO",
             min_runtime=0.0,
+            preemption_timing="WhenWorthIt",
             sharing=next((sharing.name for _, sharing in policy.sharing if sharing.by_default), None),
             preemption=preemptions[0][1].name if preemptions else None,
         )

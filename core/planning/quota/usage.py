@@ -3,15 +3,16 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from typing import Literal, NamedTuple, TypeVar, get_args
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
+from itertools import takewhile
+from typing import Literal, NamedTuple, TypeAlias, TypeVar, get_args
 
 from sortedcontainers import SortedDict, SortedList
 
 from moorage.core.model.pod import Pod
 from moorage.core.model.queue import Account, Amounts, charges
 from moorage.core.model.resources import Resources, accrue
-from moorage.core.model.workload import Charges
+from moorage.core.model.workload import Charges, Membership
 from moorage.core.planning.cache.capacity import Region
 
 K = TypeVar("K")
@@ -136,6 +137,9 @@ VictimRank = tuple[int, float, str]
 _MOST_UNSORTED = 20_000
 
 
+SortedRanks: TypeAlias = "SortedList[VictimRank]"
+
+
 class RunningPodIndex:
     """Our running pods in victim order, which is the lowest priority first and then the youngest.
 
@@ -145,6 +149,7 @@ class RunningPodIndex:
         deadlines: The end of each time limit, with its pod's key, in time order.
         terminating: The terminating pods that still occupy nodes, whichever scheduler bound them.
         _pods: By key, each pod with its charge, its start and the end of its time limit.
+        _checkpoints: By queue and then by key, the pods that save their work, each with what `unsaved` returns.
         _priorities: By queue, how many pods have each priority.
         _amounts: By (queue, priority), what the sorted preemptible pods hold.
     """
@@ -153,13 +158,18 @@ class RunningPodIndex:
         self.deadlines: SortedList[tuple[float, str]] = SortedList()
         self.terminating: dict[str, Pod] = {}
         self._pods: dict[str, tuple[Pod, Charge, float, float]] = {}
+        self._checkpoints: dict[str, dict[str, tuple[float, float]]] = {}
         self._unsorted: set[str] = set()
         self._priorities: dict[str, dict[int, int]] = defaultdict(dict)
         self._by_queue: dict[str, dict[Footprint, SortedList[VictimRank]]] = {}
         self._amounts: dict[tuple[str, int], dict[Account, int]] = defaultdict(dict)
 
-    def add(self, key: str, pod: Pod, charge: Charge, started: float, time_limit: float | None) -> bool:
+    def add(self, key: str, pod: Pod, charge: Charge, started: float, membership: Membership) -> bool:
         """Add a pod, and say whether it is the first of its priority in its queue."""
+        time_limit, last, interval = membership.time_limit, membership.last_checkpoint, membership.checkpoint_interval
+        if last is not None or interval is not None:
+            unsaved = started if last is None else max(started, last), math.inf if interval is None else interval
+            self._checkpoints.setdefault(charge.queue, {})[key] = unsaved
         self._pods[key] = (pod, charge, started, started + time_limit if time_limit else math.inf)
         self._unsorted.add(key)
         if time_limit:
@@ -181,12 +191,14 @@ class RunningPodIndex:
         pod, charge, _, deadline = self._pods.pop(key)
         queue = charge.queue
         self.deadlines.discard((deadline, key))
+        if self._checkpoints.get(queue, {}).pop(key, None) and not self._checkpoints[queue]:
+            del self._checkpoints[queue]
         accrue(self._priorities[queue], {pod.priority: 1}, -1)
         if not self._priorities[queue]:
             del self._priorities[queue]
 
     @property
-    def by_queue(self) -> Mapping[str, Mapping[Footprint, Iterable[VictimRank]]]:
+    def by_queue(self) -> Mapping[str, Mapping[Footprint, SortedRanks]]:
         self._sort()
         return self._by_queue
 
@@ -207,6 +219,29 @@ class RunningPodIndex:
         for theirs in self._priorities.get(queue, ()):
             accrue(amounts, self._amounts[queue, theirs], theirs < priority)
         return amounts
+
+    def keys_below(self, queue: str, priority: float) -> Iterator[str]:
+        """Yield the keys of the queue's pods of lower priority, in no order."""
+        for ranks in self.by_queue.get(queue, {}).values():
+            yield from (key for _, _, key in takewhile(lambda rank: rank[0] < priority, ranks))
+
+    def unsaved(self, key: str) -> tuple[float, float]:
+        """Return since when the pod's work is not saved, and the most seconds of it that can be."""
+        _, charge, started, _ = self._pods[key]
+        return self._checkpoints.get(charge.queue, {}).get(key) or (started, math.inf)
+
+    def least_unsaved_first(self, lists: Iterable[tuple[str, SortedRanks]], time: float) -> Iterator[VictimRank]:
+        """Yield the pods of these lists from `by_queue`, whatever their priority, by how long they have not saved."""
+        streams: list[Iterable[tuple[float, VictimRank]]] = []
+        for queue, ranks in lists:
+            saving = self._checkpoints.get(queue, {})
+            for priority in self._priorities[queue]:
+                same = ranks.irange((priority, -math.inf, ""), (priority, math.inf, ""))
+                streams.append(_by_age(same, time, saving))
+            if saving:
+                found = ((saving[rank[2]], rank) for rank in ranks if rank[2] in saving)
+                streams.append(sorted((min(time - since, most), rank) for (since, most), rank in found))
+        return (rank for _, rank in heapq.merge(*streams))
 
     def of_every_queue(self) -> Iterator[VictimRank]:
         return merged(ranks for footprints in self.by_queue.values() for ranks in footprints.values())
@@ -234,6 +269,10 @@ class RunningPodIndex:
             del lists[footprint]
         if not lists:
             del self._by_queue[queue]
+
+
+def _by_age(ranks: Iterable[VictimRank], time: float, skip: Container[str]) -> Iterator[tuple[float, VictimRank]]:
+    return ((time + rank[1], rank) for rank in ranks if rank[2] not in skip)
 
 
 def merged(lists: Iterable[Iterable[VictimRank]]) -> Iterator[VictimRank]:

@@ -48,7 +48,7 @@ def test_a_stalled_operator_does_not_make_one_preemption_cost_two_jobs():
         await asyncio.sleep(800)
         return [uids(cluster, job) == pods for job, pods in zip(jobs, before, strict=True)]
 
-    assert sorted(told(story, 3, Queue("a", 12, 12))) == [False, True, True]
+    assert sorted(told(story, 3, Queue("a", 12, 12, immediate=True))) == [False, True, True]
 
 
 def test_a_borrower_that_undoes_its_suspend_still_gives_way_to_a_guarantee():

@@ -2,7 +2,7 @@ import pytest
 
 from moorage.adapters.testing import PodBuilder, PoolBuilder, QueueBuilder, simulate
 from tests.support.scene import Scene
-from tests.support.shorthand import GPU, each, gang, gpu_nodes, gpu_pod, started
+from tests.support.shorthand import AT_ONCE, GPU, each, gang, gpu_nodes, gpu_pod, started
 
 POOL = PoolBuilder("cloud", {"pool": "cloud"}).scales_to(gpus=16, timeout="10m")
 NODES = [node.label("pool", "cloud") for node in gpu_nodes(2)]
@@ -86,7 +86,7 @@ def test_a_simulation_in_which_none_ever_come_ends():
 
 
 def test_growing_is_tried_before_evicting():
-    result = simulate(POOL, NODES[0], gpu_pod("low", 8), gpu_pod("high", 8).priority(1).arrives(1))
+    result = simulate(POOL, NODES[0], gpu_pod("low", 8), gpu_pod("high", 8).priority(1).arrives(1), AT_ONCE)
     assert [eviction.time for eviction in result.evictions] == [601]
 
 

@@ -26,11 +26,13 @@ class Queue(NamedTuple):
     limit: int
     kueue: bool = False
     strict: bool = False
+    immediate: bool = False
 
     def builders(self):
         if not self.kueue:
             queue = QueueBuilder(self.name).guarantee(gpus=self.guarantee).limit(gpus=self.limit)
-            return [queue.spec(order="StrictFIFO" if self.strict else "FIFO")]
+            timing = "Immediate" if self.immediate else "WhenWorthIt"
+            return [queue.spec(order="StrictFIFO" if self.strict else "FIFO", preemptionTiming=timing)]
         resources = [
             {"name": GPU, "nominalQuota": self.guarantee, "borrowingLimit": self.limit - self.guarantee},
             {"name": "cpu", "nominalQuota": 1000},
