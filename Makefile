@@ -40,6 +40,8 @@ benchmark: install
 	$(BIN)/python -m benchmarks.failover --rounds 1
 	$(BIN)/python -m benchmarks.reclaim --rounds 1
 	$(BIN)/python -m benchmarks.backfill --seeds 1
+	$(BIN)/python -m benchmarks.busy cost --seeds 1 --dialect native --dialect kueue
+	$(BIN)/python -m benchmarks.busy live
 
 chart: install
 	$(BIN)/python -m deploy.generate
