@@ -62,9 +62,9 @@ class CohortVictims(EvictablePods):
 
     def could_suffice(self, quota: AvailableQuota) -> bool:
         """Say whether there is any victim, and whether the job would have its quota if all of them went."""
-        if next(self._ranked(), None) is None:
+        if not self._jobs or quota.exceeded(quota.left([*self._running_pods.terminating.values(), *self.candidates()])):
             return False
-        return not quota.exceeded(quota.left([*self._running_pods.terminating.values(), *self.candidates()]))
+        return any(self._cost_of_job(job) is not None for job in self._jobs)
 
     def candidates(self) -> list[Pod]:
         """List the pods of every job that might be a victim, without asking for their costs."""

@@ -4,7 +4,7 @@
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import reduce
 from operator import attrgetter
 from types import MappingProxyType
@@ -282,6 +282,7 @@ class Queues:
         self._node_cache = node_cache
         self._used = names_of(tuple(used for _, sharing in policy.sharing for used in sharing.uses))
         self._fair_shares: dict[QueueNode, dict[Account, int]] | None = None
+        self._claims: dict[Hashable, Claim] = {}
         self.has_flavors = bool(policy.admitting_labels)
         self.has_other_accounts = bool(policy.admitting_labels or policy.readers)
         self.quota_cache = QuotaCache(policy)
@@ -308,7 +309,7 @@ class Queues:
         return self.info(queue_node)
 
     def catch_up(self, changes: Changes) -> None:
-        quota_cache, self._fair_shares = self.quota_cache, None
+        quota_cache, self._fair_shares, self._claims = self.quota_cache, None, {}
         shared = bool(quota_cache.gpu_sharers)
         quota_cache.catch_up(self._node_cache.state, changes)
         self.enqueuer.catch_up(self._node_cache.state, changes)
@@ -336,9 +337,11 @@ class Queues:
         """Return the queue's claim to this usage, by its parent's sharing policy. Without one, nobody borrows."""
         if queue_node.parent is None or queue_node.parent.sharing is None:
             return Claim.FAIR
-        plugin, sharing = queue_node.parent.sharing
-        with blame(plugin):
-            return Claim(sharing.claim(self.info(queue_node), usage, asking))
+        if (key := (queue_node, asking, *usage.items())) not in self._claims:
+            plugin, sharing = queue_node.parent.sharing
+            with blame(plugin):
+                self._claims[key] = Claim(sharing.claim(self.info(queue_node), usage, asking))
+        return self._claims[key]
 
     def fair_shares(self) -> dict[QueueNode, dict[Account, int]]:
         """Return every queue's share of every account, for display. No decision depends on it."""
