@@ -61,10 +61,16 @@ class CohortVictims(EvictablePods):
         self._job_costs: dict[str, Cost | None] = {}
 
     def could_suffice(self, quota: AvailableQuota) -> bool:
-        """Say whether there is any victim, and whether the job would have its quota if all of them went."""
-        if not self._jobs or quota.exceeded(quota.left([*self._running_pods.terminating.values(), *self.candidates()])):
-            return False
-        return any(self._cost_of_job(job) is not None for job in self._jobs)
+        """Say whether there is any victim, and whether the job might have its quota if all of them went.
+
+        Other queues count by their totals, so that a failure costs the same however many jobs they run.
+        """
+        own = (member.pod for job in self._own_jobs() for member in self._state.workloads[job].holding())
+        left = quota.left([*self._running_pods.terminating.values(), *own])
+        for other in self._other_queues():
+            for limit in (limit for limit in left if limit.queue_node in other.path):
+                left[limit] += other.own.allocated.get(limit.account, 0)
+        return not quota.exceeded(left) and any(self._cost_of_job(job) is not None for job in self._jobs)
 
     def candidates(self) -> list[Pod]:
         """List the pods of every job that might be a victim, without asking for their costs."""
@@ -113,11 +119,12 @@ class CohortVictims(EvictablePods):
     @cached_property
     def _jobs(self) -> dict[str, _Admitted]:
         """The jobs that might be victims, by key. The judge has the last word."""
-        mine, workloads = self._ctx.queue_node, self._state.workloads
+        others = (key for queue_node in self._other_queues() for key in queue_node.own.running)
+        return {key: admitted for key in (*self._own_jobs(), *others) if (admitted := self._admitted(key))}
+
+    def _own_jobs(self) -> list[str]:
         below = self._ctx.pending.workload.priority if self._admission.only_lower_priorities else math.inf
-        keys = [key for key in mine.own.running if workloads[key].priority < below]
-        keys += (key for queue_node in self._other_queues() for key in queue_node.own.running)
-        return {key: admitted for key in keys if (admitted := self._admitted(key))}
+        return [key for key in self._ctx.queue_node.own.running if self._state.workloads[key].priority < below]
 
     def _other_queues(self) -> Iterator[QueueNode]:
         """Yield the queues that it may reclaim from, found by going down each branch for as long as that borrows."""
