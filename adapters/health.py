@@ -12,9 +12,13 @@ def add_health(
     app: web.Application,
     unsynced_kinds: Callable[[], Sequence[str]],
     webhook_is_ready: Callable[[], bool] | None,
+    log_copy_is_ready: Callable[[], bool] | None,
     scrape: Callable[[], Awaitable[bytes]],
 ) -> None:
-    """Add the probes and the metrics to an application. `webhook_is_ready` is None without `--webhook`."""
+    """Add the probes and the metrics to an application.
+
+    `webhook_is_ready` is None without `--webhook`, and `log_copy_is_ready` where standbys do not copy the log.
+    """
 
     async def healthz(request: web.Request) -> web.Response:
         """Any answer shows that the event loop runs. Losing the API server is no reason for a restart."""
@@ -23,6 +27,8 @@ def add_health(
     async def readyz(request: web.Request) -> web.Response:
         if unsynced := unsynced_kinds():
             return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=f"not in sync: {', '.join(unsynced)}\n")
+        if log_copy_is_ready and not log_copy_is_ready():
+            return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text="the leader's log is not copied yet\n")
         return await webhook_readyz(request)
 
     async def webhook_readyz(request: web.Request) -> web.Response:

@@ -77,6 +77,16 @@ class EventStore(EventSource, Protocol):
         """
 
 
+class LogCopier(Protocol):
+    """Keeps a replica's own store a copy of the leader's, so that the replicas can treat it as a shared log."""
+
+    async def run(self) -> None:
+        """Copy from whoever leads until cancelled, through any failure."""
+
+    async def hand_over(self) -> None:
+        """As the leader, wait a short while for the standbys to have all that it has written."""
+
+
 class RecordListener(Protocol):
     """Something that follows the records as they are made, such as the metrics."""
 

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +24,7 @@ from moorage.adapters.kubernetes.watcher import KubernetesWatcher
 from moorage.adapters.listening import listening
 from moorage.adapters.memory import keep_trimming
 from moorage.adapters.registry import load_policy, without_systems
-from moorage.adapters.stores.sqlite import SqliteStore
+from moorage.adapters.stores.sqlite_copy import CopyableStore
 from moorage.adapters.telemetry import Telemetry, log_as_json
 from moorage.core.config import LogConfig
 from moorage.core.control.controller import Dependencies, Replica
@@ -88,7 +88,7 @@ def run(options: Options) -> None:
 
 def _store(options: Options, data_dir: Path, limits: LogConfig) -> AbstractContextManager[EventStore]:
     if not options.postgres:
-        return SqliteStore.for_writing(data_dir, limits)
+        return CopyableStore.for_writing(data_dir, limits)
     from moorage.adapters.stores.postgres import PostgresStore
 
     # The webhook's key is still loaded through a temporary file in the data directory.
@@ -133,7 +133,7 @@ async def _serve(options: Options, policy: Policy, log_writer: LogWriter, data_d
         )
         replica: Replica = Replica(telemetry.timed(policy), log_writer, dependencies)
         await stack.enter_async_context(telemetry.exporting())
-        webhook_is_ready = None
+        webhook_is_ready = log_copy_is_ready = None
         if options.webhook:
             from moorage.adapters.webhook.server import serving_webhooks
 
@@ -141,9 +141,10 @@ async def _serve(options: Options, policy: Policy, log_writer: LogWriter, data_d
             webhook_is_ready = await stack.enter_async_context(webhooks)
         app = web.Application(handler_args={"max_field_size": _LONGEST_HEADER})
         if options.listen or options.api:
-            await stack.enter_async_context(_serving_queries(options, app, client, lease, replica, data_dir))
+            queries = _serving_queries(options, app, client, lease, replica, log_writer, data_dir)
+            log_copy_is_ready = await stack.enter_async_context(queries)
         if options.listen:
-            add_health(app, replica.unsynced_kinds, webhook_is_ready, telemetry.scrape)
+            add_health(app, replica.unsynced_kinds, webhook_is_ready, log_copy_is_ready, telemetry.scrape)
             log.info("listening", extra=await stack.enter_async_context(listening(app, *options.listen)))
         log.info("connecting", extra={"server": client.host, **({"identity": lease.identity} if lease else {})})
         stack.callback(asyncio.create_task(keep_trimming()).cancel)
@@ -154,9 +155,18 @@ async def _serve(options: Options, policy: Policy, log_writer: LogWriter, data_d
 
 @asynccontextmanager
 async def _serving_queries(
-    options: Options, app: web.Application, client: Client, lease: Lease | None, replica: Replica, data_dir: Path
-) -> AsyncIterator[None]:
-    """Start the query worker, add the dashboard and the API to `--listen`'s application, and serve `--api`."""
+    options: Options,
+    app: web.Application,
+    client: Client,
+    lease: Lease | None,
+    replica: Replica,
+    log_writer: LogWriter,
+    data_dir: Path,
+) -> AsyncIterator[Callable[[], bool] | None]:
+    """Start the query worker, add the dashboard and the API to `--listen`'s application, and serve `--api`.
+
+    It yields the readiness of the log's copy, if there is one.
+    """
     from moorage.adapters.http.access import is_private, open_to_this_machine
     from moorage.adapters.http.api import add_api
     from moorage.adapters.http.authz import Authorizer, ReviewClient
@@ -176,11 +186,13 @@ async def _serving_queries(
         router = ReplicaRouter(worker.ask, lambda: replica.status().log_failing)
         add_page(app)
         add_api(app, router.ask, open_to_this_machine if is_private(hosts) else authorizer.by_token)
+        log_copy_is_ready = None
         if options.api:
-            from moorage.adapters.http.aggregated import serving_api
+            from moorage.adapters.http.aggregated import OwnLog, serving_api
 
             # A log in a database has the leader's decisions, whoever reads it.
-            forwarding_lease = None if options.postgres else lease
-            api = serving_api(options.api, client, authorizer, router, forwarding_lease, data_dir)
-            await stack.enter_async_context(api)
-        yield
+            store = log_writer.storage
+            own_log = OwnLog(store, log_writer, lease) if lease and isinstance(store, CopyableStore) else None
+            api = serving_api(options.api, client, authorizer, router, own_log, data_dir)
+            log_copy_is_ready = await stack.enter_async_context(api)
+        yield log_copy_is_ready

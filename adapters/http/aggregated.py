@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
 from aiohttp import web
@@ -15,13 +16,17 @@ from moorage.adapters.http.api import add_api, with_status_errors
 from moorage.adapters.http.authz import Authorizer
 from moorage.adapters.http.front_proxy import FrontProxy
 from moorage.adapters.http.leader_proxy import LeaderProxy, add_leader_route
+from moorage.adapters.http.log_copy import LeaderLogCopier, LogServer
 from moorage.adapters.http.routing import ReplicaRouter
 from moorage.adapters.http.tls import ApiTls
 from moorage.adapters.kubernetes.client import Backoff, Client
 from moorage.adapters.kubernetes.lease import Lease
 from moorage.adapters.listening import listening
+from moorage.adapters.stores.directory import DataDirectory
+from moorage.adapters.stores.sqlite_copy import CopyableStore
 from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE
 from moorage.adapters.tls.rotation import CertificateRotator
+from moorage.core.control.log_writer import LogWriter
 from moorage.core.insight.questions import GROUP, PREFIX, VERSION, AskWhatIf
 from moorage.core.visibility import Visibility
 
@@ -31,20 +36,32 @@ log = logging.getLogger(__name__)
 _MAX_HEADERS = 2048
 
 
+class OwnLog(NamedTuple):
+    """A SQLite log of one of several replicas, with the lease that says whose log has the decisions."""
+
+    store: CopyableStore
+    writer: LogWriter
+    lease: Lease
+
+
 @asynccontextmanager
 async def serving_api(
     listen: tuple[str, int],
     client: Client,
     authorizer: Authorizer,
     router: ReplicaRouter,
-    lease: Lease | None,
-    temp_dir: Path,
-) -> AsyncIterator[None]:
-    """Serve the API at this host and port. Given a lease, a standby forwards questions to its holder."""
+    own_log: OwnLog | None,
+    data_dir: Path,
+) -> AsyncIterator[Callable[[], bool] | None]:
+    """Serve the API at this host and port.
+
+    Given `own_log`, a standby forwards questions to the leader and copies its log. What is yielded then says whether
+    readiness need no longer wait for that copy.
+    """
     proxy = FrontProxy()
     if_missing = f"nothing calls --api yet; there is no {OUR_API_SERVICE}"
-    rotator = CertificateRotator(client, [OUR_API_SERVICE], temp_dir, if_missing)
-    api_tls = ApiTls(rotator, proxy, temp_dir)
+    rotator = CertificateRotator(client, [OUR_API_SERVICE], data_dir, if_missing)
+    api_tls = ApiTls(rotator, proxy, data_dir)
 
     async def authorize(request: web.Request, namespace: str) -> Visibility:
         return await authorizer.visibility(api_tls.user(request), namespace)
@@ -53,6 +70,12 @@ async def serving_api(
     add_api(app, router.ask, authorize)
     add_discovery(app, api_tls.user)
     add_leader_route(app, router.ask_here, api_tls)
+    copier = None
+    if own_log:
+        store, writer, lease = own_log
+        (server := LogServer(data_dir, writer, lease, api_tls)).add_route(app)
+        writer.copy_with(copier := LeaderLogCopier(store, writer, lease, api_tls, server))
+        lease.seconds_to_yield, router.has_log = copier.seconds_to_yield, DataDirectory(data_dir).has_log
     async with (
         aiohttp.ClientSession() as session,
         listening(app, *listen, api_tls.context) as address,
@@ -60,10 +83,10 @@ async def serving_api(
     ):
         log.info("serving the aggregated API", extra=address)
         background = [tasks.create_task(rotator.run()), tasks.create_task(proxy.watch(client))]
-        if lease:
+        if own_log:
             router.ask_leader = LeaderProxy(session, api_tls, lease.leaders_address).ask
             background.append(tasks.create_task(_advertise(lease, URL(client.host), **address)))
-        yield
+        yield copier.is_ready if copier else None
         for task in background:
             task.cancel()
 

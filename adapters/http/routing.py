@@ -13,10 +13,14 @@ AskLeader = Callable[[AnyQuestion, Visibility], Awaitable[bytes | None]]
 
 
 class ReplicaRouter:
-    """Sends a question to the leader, if `ask_leader` is set and reaches one, and otherwise to our own log."""
+    """Sends a question to the leader, if `ask_leader` is set and reaches one, and otherwise to our own log.
+
+    `has_log` is false for a standby that has copied nothing yet.
+    """
 
     def __init__(self, ask_log: Ask, log_is_failing: Callable[[], bool]) -> None:
         self.ask_leader: AskLeader | None = None
+        self.has_log: Callable[[], bool] = lambda: True
         self._ask_log = ask_log
         self._log_is_failing = log_is_failing
 
@@ -26,6 +30,10 @@ class ReplicaRouter:
 
     async def ask_here(self, question: AnyQuestion, visibility: Visibility) -> bytes:
         """Answer from our own log. While that cannot be written it is stale, so it serves only the past."""
+        if not self.has_log():
+            raise RefusedError(
+                HTTPStatus.SERVICE_UNAVAILABLE, "this replica reaches no leader, and has no copy of the log; try again"
+            )
         if self._log_is_failing() and not _is_about_the_past(question):
             raise RefusedError(
                 HTTPStatus.SERVICE_UNAVAILABLE,

@@ -52,6 +52,10 @@ class ApiTls:
         """Return the client context for calling the leader, or None while we have no certificate."""
         return self._context_for(_LEADER)
 
+    def is_unregistered(self) -> bool:
+        """Say whether there is known to be no APIService, and so no certificate that another replica would trust."""
+        return self._rotator.is_ready() and self._rotator.presented is None
+
     def user(self, request: web.Request) -> User:
         """Return the user whom the API server names, or raise RefusedError if the client is not the API server."""
         config = self._proxy.config

@@ -6,6 +6,7 @@ import math
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -32,19 +33,21 @@ class Lease(Election):
     """The `Election` port. It keeps the `WriteFence` open for as long as this replica is sure to hold the lease.
 
     `address` is this replica's HOST:PORT, which each renewal publishes. `_known` is the Lease as last seen, and
-    `_since` is when its spec was first seen so.
+    `_since` is when its spec was first seen so. `seconds_to_yield` says how long to leave a free lease to other
+    replicas, if its last holder published an address at which they could copy its log.
     """
 
     def __init__(self, client: Client, fence: WriteFence, namespace: str, name: str, seconds: int) -> None:
         # A process that has been restarted is another holder, though its host is the same.
         self.identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self.address = ""
+        self.seconds = seconds
+        self.seconds_to_yield: Callable[[], float] = lambda: 0.0
         self._client = client
         self._fence = fence
         self._namespace = namespace
         self._name = name
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
-        self._seconds = seconds
         self._known: Manifest | None = None
         self._since = 0.0
         self._last_error = ""
@@ -53,22 +56,29 @@ class Lease(Election):
     def is_leader(self) -> bool:
         return self._fence.is_open
 
+    @property
+    def is_holder(self) -> bool:
+        """Whether the Lease named this replica when it was last seen. That outlasts its right to write."""
+        return self._known is not None and _holder(self._known) == self.identity
+
+    @property
+    def is_held_by_another(self) -> bool:
+        return self._seconds_left() > 0
+
     def leaders_address(self) -> str:
         """Return the leader's HOST:PORT, or "" unless another replica holds the lease."""
-        if self._known is None or self._seconds_left() <= 0:
-            return ""
-        return str(self._known["metadata"].get("annotations", {}).get(ADDRESS, ""))
+        return _address(self._known) if self._known and self.is_held_by_another else ""
 
     async def won(self) -> Term:
         while True:
             try:
                 found = await self._read()
-                if self._seconds_left() <= 0:
+                if self._seconds_until_ours() <= 0:
                     taken = await (self._take(found) if found else self._create())
                     return Term(taken["metadata"]["uid"], taken["spec"]["leaseTransitions"])
             except FAILURES as failure:
                 self._warn_once("cannot take the lease", failure)
-            left = self._seconds_left()
+            left = self._seconds_until_ours()
             await asyncio.sleep(left if 0 < left < _POLL_SECONDS else _POLL_SECONDS)
 
     async def lost(self) -> None:
@@ -78,7 +88,7 @@ class Lease(Election):
         """
         must_reread = False
         while True:
-            await asyncio.sleep(min(_RENEW_EVERY * self._seconds, _POLL_SECONDS if must_reread else math.inf))
+            await asyncio.sleep(min(_RENEW_EVERY * self.seconds, _POLL_SECONDS if must_reread else math.inf))
             try:
                 found = await self._read() if must_reread else self._known
                 if found is None or _holder(found) != self.identity:
@@ -106,7 +116,14 @@ class Lease(Election):
         """Return the seconds until the lease may be taken. A deleted one still counts: its holder may not know yet."""
         if self._known is None or _holder(self._known) in ("", self.identity):
             return 0.0
-        return self._since + float(self._known["spec"].get("leaseDurationSeconds", self._seconds)) - time.monotonic()
+        return self._since + float(self._known["spec"].get("leaseDurationSeconds", self.seconds)) - time.monotonic()
+
+    def _seconds_until_ours(self) -> float:
+        """Return the seconds until this replica tries to take the lease."""
+        if self._known is None or self.is_holder or not _address(self._known):
+            return self._seconds_left()
+        left = self._seconds_left() if _holder(self._known) else self._since - time.monotonic()
+        return left + self.seconds_to_yield()
 
     async def _read(self) -> Manifest | None:
         try:
@@ -137,7 +154,7 @@ class Lease(Election):
         """Return the fields of the spec that make this replica the holder."""
         return {
             "holderIdentity": self.identity,
-            "leaseDurationSeconds": self._seconds,
+            "leaseDurationSeconds": self.seconds,
             "acquireTime": timestamp(time.time(), "microseconds"),
             "leaseTransitions": transitions,
         }
@@ -150,12 +167,12 @@ class Lease(Election):
         annotations = {key: value for key, value in lease["metadata"].get("annotations", {}).items() if key != ADDRESS}
         metadata = lease["metadata"] | {"annotations": annotations | ({ADDRESS: self.address} if self.address else {})}
         self._known = await self._request(method, path, lease | {"metadata": metadata, "spec": spec})
-        self._fence.open_until(began + _WRITABLE_FOR * self._seconds)
+        self._fence.open_until(began + _WRITABLE_FOR * self.seconds)
         self._last_error = ""
         return self._known
 
     async def _request(self, method: str, path: str, body: Manifest | None = None) -> Manifest:
-        async with asyncio.timeout(_REQUEST_TIMEOUT * self._seconds):
+        async with asyncio.timeout(_REQUEST_TIMEOUT * self.seconds):
             return msgspec.json.decode(await self._client.request(method, path, body=body), type=Manifest)
 
     def _warn_once(self, what: str, failure: Exception) -> None:
@@ -164,6 +181,10 @@ class Lease(Election):
         if not conflict and self._last_error != (error := describe(failure)):
             self._last_error = error
             log.warning(what, extra={"lease": f"{self._namespace}/{self._name}", "error": error})
+
+
+def _address(lease: Manifest) -> str:
+    return str(lease["metadata"].get("annotations", {}).get(ADDRESS, ""))
 
 
 def _holder(lease: Manifest) -> str:

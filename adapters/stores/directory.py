@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import logging
 import os
 import shutil
 import sys
@@ -12,9 +13,13 @@ from typing import IO
 from moorage.core.errors import MoorageError
 from moorage.core.ports import LogError
 
+log = logging.getLogger(__name__)
+
 FILE_NAME = "log.sqlite"
 
 _SIDE_FILES = ("-wal", "-shm", "-journal")
+# An empty file that marks a log which was set aside only because the leader's lacked its records.
+_DIVERGED = "diverged"
 _WAL_MARGIN = 16 * 2**20
 # These say that the disk is in trouble, not that the path is wrong.
 _TRANSIENT_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
@@ -75,16 +80,31 @@ class DataDirectory:
         draft.rename(self.log)
         _sync(self.path)
 
-    def set_aside(self) -> Path:
-        """Move an unreadable log into a new numbered folder, and return that."""
+    def set_aside(self, draft: Path | None = None) -> Path:
+        """Move the log, or else a finished draft, into a new numbered folder, and return that."""
         folder = next(path for number in count(1) if not (path := aside_folder(self.path, number)).exists())
         folder.mkdir(mode=0o700)
-        for file in _files(self.log):
+        for file, kept in zip(_files(draft or self.log), _files(folder / FILE_NAME), strict=True):
             if file.exists():
-                file.rename(folder / file.name)
+                file.rename(kept)
         _sync(folder)
         _sync(self.path)
         return folder
+
+    def limit_diverged(self, newest: Path, max_bytes: int) -> None:
+        """Mark a set-aside log as diverged from the leader's, and keep all such within a size together.
+
+        Each failover may add one. The smallest go first, since they have the least history, and the largest stays.
+        """
+        (newest / _DIVERGED).touch()
+        sizes = {
+            mark.parent: sum(map(_size, mark.parent.iterdir())) for mark in self.path.glob(f"set-aside-*/{_DIVERGED}")
+        }
+        for folder in sorted(sizes, key=sizes.__getitem__)[:-1]:
+            if sum(sizes.values()) > max_bytes:
+                log.warning("a log that was set aside is deleted to make space", extra={"folder": str(folder)})
+                shutil.rmtree(folder)
+                del sizes[folder]
 
     def _check_access(self) -> None:
         if self.log.is_dir():

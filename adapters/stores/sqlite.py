@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from moorage.adapters.stores.directory import FILE_NAME, DataDirectory
 from moorage.adapters.stores.encoding import GAP_PREFIX, decode_records, encode_records, pack, refuse_newer, unpack
@@ -29,7 +29,7 @@ _UPGRADE = (
     f"CREATE INDEX IF NOT EXISTS gaps ON records (seq) WHERE {_IS_GAP}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
-_SCHEMA = f"""
+SCHEMA = f"""
     BEGIN;
     CREATE TABLE records (seq INTEGER PRIMARY KEY, time REAL NOT NULL, event TEXT NOT NULL);
     CREATE TABLE snapshots (seq INTEGER PRIMARY KEY, time REAL NOT NULL, state BLOB NOT NULL);
@@ -57,6 +57,7 @@ class SqliteStore:
     def __init__(self, directory: Path, limits: LogConfig) -> None:
         self._directory = DataDirectory(directory)
         self._name = str(self._directory.log)
+        self._limits = limits
         self._retention = Retention(limits)
         self._reader: sqlite3.Connection | None = None
         self._writer: sqlite3.Connection | None = None
@@ -66,7 +67,7 @@ class SqliteStore:
 
     @classmethod
     @contextmanager
-    def for_writing(cls, directory: Path, limits: LogConfig) -> Iterator["SqliteStore"]:
+    def for_writing(cls, directory: Path, limits: LogConfig) -> Iterator[Self]:
         """Open the store. Only another controller or a bad path fails now; other trouble shows on use."""
         with closing(cls(directory, limits)) as store:
             with suppress(LogError):
@@ -75,7 +76,7 @@ class SqliteStore:
 
     @classmethod
     @contextmanager
-    def for_reading(cls, directory: Path) -> Iterator["SqliteStore"]:
+    def for_reading(cls, directory: Path) -> Iterator[Self]:
         """Read the log as it is at this moment, even while a controller writes to it."""
         with closing(cls(directory, LogConfig())) as store:
             with store._as_log_errors():
@@ -94,8 +95,7 @@ class SqliteStore:
             raise self._corruption
         with self._as_log_errors():
             self._open_writer()
-        last = "SELECT max(seq) AS seq FROM records UNION ALL SELECT max(seq) FROM snapshots"
-        return int(self._read(f"SELECT coalesce(max(seq), 0) FROM ({last})")[0][0])
+        return self._last_seq()
 
     def set_aside(self, term: Term) -> str:
         with self._as_log_errors():
@@ -122,11 +122,8 @@ class SqliteStore:
     def save(self, snapshot: Snapshot) -> None:
         packed = pack(snapshot)
         with self._transaction() as db:
-            self._retention.fit(self._directory.capacity())
             db.execute("INSERT OR REPLACE INTO snapshots VALUES (?, ?, ?)", (snapshot.seq, snapshot.time, packed))
-            for seq in self._retention.cuts(db.execute(_CHECKPOINTS).fetchall(), len(packed), lambda: _bytes_used(db)):
-                db.execute("DELETE FROM records WHERE seq <= ?", (seq,))
-                db.execute("DELETE FROM snapshots WHERE seq < ?", (seq,))
+            self._drop_old_history(db, len(packed))
         self._retention.begin_segment()
 
     def checkpoints(self) -> list[tuple[int, float]]:
@@ -153,6 +150,17 @@ class SqliteStore:
 
     def gaps(self) -> list[Record]:
         return list(decode_records(self._read(f"SELECT * FROM records WHERE {_IS_GAP} ORDER BY seq"), self._name))
+
+    def _last_seq(self) -> int:
+        last = "SELECT max(seq) AS seq FROM records UNION ALL SELECT max(seq) FROM snapshots"
+        return int(self._read(f"SELECT coalesce(max(seq), 0) FROM ({last})")[0][0])
+
+    def _drop_old_history(self, db: sqlite3.Connection, snapshot_bytes: int) -> None:
+        """Apply retention, in the transaction that has just stored a snapshot of this size."""
+        self._retention.fit(self._directory.capacity())
+        for seq in self._retention.cuts(db.execute(_CHECKPOINTS).fetchall(), snapshot_bytes, lambda: _bytes_used(db)):
+            db.execute("DELETE FROM records WHERE seq <= ?", (seq,))
+            db.execute("DELETE FROM snapshots WHERE seq < ?", (seq,))
 
     def _read(self, query: str, *values: int | str) -> list[Any]:
         with self._as_log_errors():
@@ -207,7 +215,7 @@ class SqliteStore:
         self._disconnect(intact=True)
         if not self._directory.has_log():
             with closing(sqlite3.connect(draft := self._directory.draft())) as db:
-                db.executescript(_SCHEMA)
+                db.executescript(SCHEMA)
             self._directory.adopt(draft)
         tail = "FROM records WHERE seq > (SELECT coalesce(max(seq), 0) FROM snapshots)"
         size, began = self._read(f"SELECT total(length(event)), CAST(min(time) AS REAL) {tail}")[0]

@@ -146,6 +146,7 @@ class Replica:
             abandon.set()
             # Wait for its last records. A store that hangs must not keep the successor waiting.
             await asyncio.wait([leading], timeout=_HANDOVER_SECONDS)
+            await self._log_writer.hand_over()
             await election.resign()
 
     async def _lead(self, stop: asyncio.Event, abandon: asyncio.Event, opening: Term | None = None) -> None:

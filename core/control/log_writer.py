@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ from moorage.core.errors import MoorageError
 from moorage.core.events import Gap, Record, Stopped
 from moorage.core.fold.snapshot import Snapshot
 from moorage.core.policy import Policy
-from moorage.core.ports import EventStore, LogError, Term, UnreadableLogError
+from moorage.core.ports import EventStore, LogCopier, LogError, Term, UnreadableLogError
 from moorage.core.replay import Replay
 from moorage.core.state.cluster import ClusterState
 
@@ -34,12 +35,17 @@ class LogWriter:
     stored.
 
     All calls of the store share one thread, because one that timed out is still using it.
+
+    `writes` counts its appends and snapshots. A `LogCopier` sets `copy_is_behind` while it has much left to fetch.
     """
 
     def __init__(self, storage: EventStore, policy: Policy) -> None:
         self.shared = storage.shared
-        self.logs_set_aside = 0
-        self._storage = storage
+        self.logs_set_aside = self.writes = 0
+        self.copy_is_behind = False
+        self._copier: LogCopier | None = None
+        self._written = asyncio.Event()
+        self.storage = storage
         self._policy = policy
         self._thread = ThreadPoolExecutor(1, "log-writer")
         self._term = Term()
@@ -56,6 +62,10 @@ class LogWriter:
     @property
     def failing(self) -> bool:
         return self._gap is not None or self._unreachable is not None
+
+    def copy_with(self, copier: LogCopier) -> None:
+        """Make the log a shared one: a standby no longer writes its own records, and the copier brings the leader's."""
+        self._copier, self.shared = copier, True
 
     async def open(self, term: Term) -> ClusterState | None:
         """Become the log's writer, and return its last state.
@@ -83,10 +93,45 @@ class LogWriter:
 
     async def follow(self) -> None:
         """Keep up with what the leader writes to a shared log, so that `open` has little left to read."""
+        async with asyncio.TaskGroup() as tasks:
+            if self._copier:
+                tasks.create_task(self._copier.run())
+            await self._keep_reading()
+
+    async def hand_over(self) -> None:
+        """Give the standbys a moment to get the last records, if they copy the log."""
+        if self._copier:
+            await self._copier.hand_over()
+
+    async def call_store(self, action: Callable[[], T]) -> T:
+        """Run a copier's call of the store, in turn with the others."""
+        return await self._in_thread(action)
+
+    async def set_aside(self, action: Callable[[], str], why: str) -> None:
+        """Run a copier's call that takes records out of the log and says where it keeps them, and forget their fold."""
+
+        def run() -> None:
+            self._replay = None
+            log.warning("history is set aside", extra={"keptAs": action(), "detail": why})
+            self.logs_set_aside += 1
+
+        await self._in_thread(run)
+
+    async def writes_again(self, writes: int, seconds: float) -> bool:
+        """Wait up to so many seconds for `writes` to pass this count, and say whether it has."""
+        if self.writes == writes:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._written.wait()
+        return self.writes != writes
+
+    async def _keep_reading(self) -> None:
         self._gap, self._replay, unreadable = None, None, False
         while True:
             try:
-                self._last_read = await self._in_thread(self._read)
+                # To fold a copy as it arrives would take far longer than to start from its last snapshot.
+                if not self.copy_is_behind:
+                    self._last_read = await self._in_thread(self._read)
                 self._unreachable, unreadable = None, False
             except UnreadableLogError:
                 # The leader may just have dropped what was being read, or be newer. Only a leader sets a log aside.
@@ -112,6 +157,8 @@ class LogWriter:
         except Exception as error:  # noqa: BLE001 - not even a record that cannot be encoded may stop scheduling
             self._fail(error)
             return False
+        if fresh:
+            self._count_write()
         if self._gap and fresh:
             log.info("the log is written again", extra={"seq": self._recovered_at})
             self._gap, self._recovered_at, self._retry_seconds = None, 0, _FIRST_RETRY_SECONDS
@@ -120,10 +167,11 @@ class LogWriter:
     async def save(self, state: ClusterState) -> bool:
         """Store a snapshot, and say whether that worked."""
         try:
-            await self._in_thread(lambda: self._storage.save(Snapshot.of(state)), _SAVE_SECONDS)
+            await self._in_thread(lambda: self.storage.save(Snapshot.of(state)), _SAVE_SECONDS)
         except Exception as error:  # noqa: BLE001 - as above
             self._fail(error)
             return False
+        self._count_write()
         return True
 
     async def recover(self, mark: Callable[[int, Gap], ClusterState], flush: Callable[[], None]) -> None:
@@ -136,7 +184,7 @@ class LogWriter:
             await asyncio.sleep(self._retry_seconds)
             self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
             try:
-                last = await self._in_thread(lambda: self._or_set_aside(lambda: self._storage.claim(self._term)))
+                last = await self._in_thread(lambda: self._or_set_aside(lambda: self.storage.claim(self._term)))
             except LogError as error:
                 self._fail(error)
                 continue
@@ -146,6 +194,11 @@ class LogWriter:
             if await self.save(before):
                 self._broken.clear()
                 flush()
+
+    def _count_write(self) -> None:
+        self.writes += 1
+        self._written.set()
+        self._written = asyncio.Event()
 
     def _fail(self, error: Exception) -> None:
         message = str(error) or "the store did not answer in time"
@@ -164,27 +217,27 @@ class LogWriter:
         return await running
 
     def _append(self, records: Sequence[Record]) -> bool:
-        self._storage.append(records)
-        return self._storage.wants_snapshot()
+        self.storage.append(records)
+        return self.storage.wants_snapshot()
 
     def _resume(self) -> tuple[ClusterState, Gap | None]:
         """Claim the log, and return its last state, with the gap that its last writer left, if any."""
-        if not self.shared:
+        if not self.storage.shared:
             # First, so that a file that cannot be read is set aside as it was found.
             self._read()
-        last = self._storage.claim(self._term)
+        last = self.storage.claim(self._term)
         if (state := self._read()).seq != last:
             # It is another log than the one that was followed.
             self._replay = None
             state = self._read()
-        final = next(self._storage.records(after=max(last - 1, 0)), None)
+        final = next(self.storage.records(after=max(last - 1, 0)), None)
         if not last or (final and isinstance(final.event, Stopped)):
             return state, None
         return state, Gap(state.time, "its writer was killed or deposed, or could not write it")
 
     def _read(self) -> ClusterState:
         """Fold what has been written since the last read."""
-        replay, self._replay = self._replay or Replay(self._storage, lambda _: self._policy), None
+        replay, self._replay = self._replay or Replay(self.storage, lambda _: self._policy), None
         try:
             replay.catch_up()
         except LogError as error:
@@ -201,7 +254,7 @@ class LogWriter:
         try:
             return action()
         except UnreadableLogError as error:
-            kept = self._storage.set_aside(self._term)
+            kept = self.storage.set_aside(self._term)
             log.error("the log is set aside, and a new one begins", extra={"error": str(error), "keptAs": kept})
             self.logs_set_aside += 1
             return action()

@@ -14,6 +14,7 @@ import pytest_asyncio
 import trustme
 
 from moorage.adapters.http.leader_proxy import RELAY_PATH
+from moorage.adapters.http.log_copy import LOG_PATH
 from moorage.adapters.http.tls import PEER_NAME
 from moorage.adapters.testing import NodeBuilder, PodBuilder
 from moorage.adapters.tls.certificates import Identity
@@ -209,10 +210,12 @@ async def test_it_follows_the_authorities_of_the_front_proxy(site):
         await door.ask(None, PREFIX, headers=AS_ADMIN)
 
 
-async def test_only_a_replica_may_relay(site, tmp_path):
+@pytest.mark.parametrize("path", [RELAY_PATH, LOG_PATH])
+async def test_only_a_replica_may_relay_or_copy_the_log(site, tmp_path, path):
     async def relay(door, name):
         body = {"question": {"type": "AskWorkloads"}, "sight": {"namespaces": None}}
-        async with site.session.post(door.url + RELAY_PATH, json=body, ssl=door.tls, server_hostname=name) as response:
+        options = {"json": body, "headers": AS_ADMIN, "ssl": door.tls, "server_hostname": name}
+        async with site.session.post(door.url + path, **options) as response:
             return response.status
 
     genuine = site.plane.proxy_authority.issue_cert("client.invalid", common_name=FRONT_PROXY)
@@ -223,7 +226,8 @@ async def test_only_a_replica_may_relay(site, tmp_path):
     for door in (proxy, stranger):
         with pytest.raises(aiohttp.ClientConnectionError):
             await relay(door, PEER_NAME)
-    assert (await site.api_server.ask(site.admin, RELAY_PATH, {})).status == 404
+    for door in (site.api_server, site.listen):
+        assert (await door.ask(site.admin, path, {})).status == 404
 
 
 async def test_discovery_is_whole_and_offers_nothing_to_collect(site):
@@ -293,7 +297,6 @@ async def test_a_tenant_with_only_a_kubeconfig_has_the_cli_the_page_and_the_stre
     await site.point_at(getattr(site, replica))
     env = {"KUBECONFIG": str(site.kubeconfig(site.alpha, "alpha"))}
     async with dashboard(site, env) as url:
-        # Only the leader's log has the eviction.
         explained = await asyncio.to_thread(moorage, "explain", "pod/victim", "-o", "json", env=env)
         assert explained.returncode == 0, explained.stderr
         assert json.loads(explained.stdout)["eviction"]["by"] is None
@@ -318,7 +321,7 @@ async def test_a_tenant_with_only_a_kubeconfig_has_the_cli_the_page_and_the_stre
                 assert "secret" not in heard
 
 
-async def test_a_standby_relays_to_the_leader_and_without_one_has_only_its_own_log(site):
+async def test_a_standby_relays_to_the_leader_and_without_one_answers_from_its_copy(site):
     """It comes last, since it ends the leader."""
     door = await site.listen_door(site.standby)
 
@@ -328,6 +331,7 @@ async def test_a_standby_relays_to_the_leader_and_without_one_has_only_its_own_l
 
     assert await evictions() == 1
     assert (await door.ask(site.alpha, "history", **about("unheard-of", "alpha"))).status == 404
+    await site.standby.says("the leader's log is copied")
     await site.leader.kill()
-    assert await evictions() == 0
+    assert await evictions() == 1
     await site.standby.says("cannot reach the leader; answering from this replica's log")

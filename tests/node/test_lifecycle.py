@@ -3,6 +3,7 @@
 import json
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import pytest
 
@@ -12,6 +13,8 @@ from tests.node.jobs import JOBS, queue
 from tests.node.people import NAMESPACE
 
 KUEUE = {"serve": ["kueue"], "crds": {"dialects": ["kueue"]}}
+# A value whose change replaces the pods. The test after the rollout keeps it, to spare another.
+ROLLED = {"podAnnotations": {"example.com/rollout": "again"}}
 IN_KUEUE = {"kueue.x-k8s.io/queue-name": "team"}
 LONG = "echo began >>/shared/{0}; await {0}-done; echo ended >>/shared/{0}"
 
@@ -86,8 +89,31 @@ def test_an_upgrade_under_load_loses_nothing(cluster, admin, released, new, jobs
     assert jobs.lines("admitted") == ["began", "ended"]
 
 
-def test_release_and_uninstall_hand_the_cluster_back(cluster, admin, new, jobs, tmp_path):
+def test_history_outlasts_a_rollout(cluster, admin, new, jobs):
+    def answer(*question):
+        """Ask until it is answered, since the API server may still be calling a replica that has gone."""
+        return json.loads(cluster.until("it is answered", lambda: admin.try_moorage(*question, "-o", "json").stdout))
+
+    def history():
+        return answer("history", "job/early")["items"]
+
     admin.install(new, **KUEUE)
+    admin.create(jobs.manifest("early", "sleep 1", pods=2, gpus=1))
+    cluster.until("its end is logged", lambda: jobs.outcome("early") and history()[-1]["state"] == "Finished")
+    usage = ("usage", "--until", datetime.now(UTC).isoformat())
+    before = history(), answer(*usage)
+    assert "Placed" in [each["type"] for each in before[0]]
+    assert before[1]["total"]["started"] > 0
+    old_replicas = {pod["metadata"]["uid"] for pod in admin.replicas()}
+
+    admin.install(new, **KUEUE, **ROLLED)
+
+    assert old_replicas.isdisjoint(pod["metadata"]["uid"] for pod in admin.replicas())
+    assert (history(), answer(*usage)) == before
+
+
+def test_release_and_uninstall_hand_the_cluster_back(cluster, admin, new, jobs, tmp_path):
+    admin.install(new, **KUEUE, **ROLLED)
     admin.apply(*kueue_queues(gpus=1))
     admin.create(
         jobs.manifest("native", LONG.format("native"), pods=2, gpus=1),

@@ -109,9 +109,9 @@ class Site:
     def running(self, name, *arguments, kubeconfig=None, **options):
         return moorage_running(kubeconfig or self.plane.moorage_kubeconfig, self.directory / name, arguments, **options)
 
-    async def replica(self, name):
-        arguments = ("--leader-elect", "--lease-duration", "1m", "--api", "127.0.0.1:0")
-        return await self._stack.enter_async_context(self.running(name, *arguments, env=IN_A_CLUSTER))
+    async def replica(self, name, lease="1m", api=True, env=IN_A_CLUSTER):
+        arguments = ("--leader-elect", "--lease-duration", lease, *(("--api", "127.0.0.1:0") if api else ()))
+        return await self._stack.enter_async_context(self.running(name, *arguments, env=env))
 
     async def listen_door(self, process):
         return Door(self.session, f"http://127.0.0.1:{(await process.says('listening'))['port']}")
