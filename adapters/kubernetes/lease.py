@@ -49,7 +49,7 @@ class Lease(Election):
         self._name = name
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._known: Manifest | None = None
-        self._since = 0.0
+        self._since = self._yielded_since = 0.0
         self._last_error = ""
 
     @property
@@ -76,6 +76,9 @@ class Lease(Election):
                 if self._seconds_until_ours() <= 0:
                     taken = await (self._take(found) if found else self._create())
                     return Term(taken["metadata"]["uid"], taken["spec"]["leaseTransitions"])
+                if not self.is_held_by_another and self._yielded_since != self._since:
+                    self._yielded_since = self._since
+                    log.info("leaving the lease to a replica that has the log, if there is one")
             except FAILURES as failure:
                 self._warn_once("cannot take the lease", failure)
             left = self._seconds_until_ours()

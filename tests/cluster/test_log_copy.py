@@ -9,13 +9,16 @@ import pytest
 
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing import PodBuilder
-from moorage.core.events import Stopped
+from moorage.core.config import LogConfig
+from moorage.core.events import Deleted, Record, Stopped
+from moorage.core.insight.questions import PREFIX
 from tests.support.kube import eventually
 from tests.support.process import moorage
-from tests.support.tenants import LEASE, building_site
+from tests.support.tenants import building_site
 from tests.support.traffic import arriving, assert_unharmed, more_are_bound, nodes
 
 COPIED, SET_ASIDE = "the leader's log is copied", "history is set aside"
+YIELDING = "leaving the lease to a replica that has the log, if there is one"
 
 
 @pytest.fixture
@@ -82,6 +85,7 @@ async def test_a_rolling_replacement_under_load_keeps_every_record(site, kube):
     await running[-1].stop()
     for former in map(records, running[:-1]):
         assert (records(running[-1])[: len(former)], former[-1].event) == (former, Stopped())
+    assert [each.logged(YIELDING) for each in running] == [[]] * 3
     replayed = running[-1].replayed()
     assert (replayed["gaps"], replayed["verification"]["decisions"] > 6) == ([], True)
 
@@ -120,35 +124,51 @@ async def test_a_deposed_leader_sets_its_tail_aside_and_can_lead_again(site, kub
     assert former.replayed("--set-aside", "1")["gaps"] == []
 
 
-async def test_a_new_replica_is_not_ready_without_the_copy_and_leaves_the_lease_to_one_that_has_it(site):
-    """The older standby is frozen until the lease is free, so the newcomer would be first to take it."""
-    older = await standby(site, "second")
+async def test_a_new_replica_waits_for_the_copy_before_it_is_ready_but_not_for_ever(site):
+    leader = await standby(site, "second")
     await site.leader.stop()
-    await older.says("leading")
-    successor = await standby(site, "third")
-    older.process.send_signal(signal.SIGSTOP)
-    newcomer = await site.replica("fourth", lease="1h", env={})
+    await leader.says("leading")
+    leader.process.send_signal(signal.SIGSTOP)
+    newcomer = await site.replica("third", env={})
 
     async def waits_for_the_copy():
         return await newcomer.get("/readyz") == (503, "the leader's log is not copied yet\n")
 
     await eventually(waits_for_the_copy)
-    assert await newcomer.status("/apis/insight.moorage.dev/v1/overview") == 503
-    successor.process.send_signal(signal.SIGSTOP)
-    await older.kill()
-    await site.kube.patch(LEASE, {"spec": {"holderIdentity": ""}})
-    successor.process.send_signal(signal.SIGCONT)
-    await successor.says("leading")
+    status, text = await newcomer.get(f"{PREFIX}/overview")
+    assert (status, "has no copy of the log" in text) == (503, True)
     await newcomer.ready()
-    assert (records(newcomer)[0], newcomer.logged("leading")) == (site.first_record, [])
+    await newcomer.says("ready without a copy of the leader's log")
+    leader.process.send_signal(signal.SIGCONT)
+    await newcomer.says(COPIED)
+    assert records(newcomer)[0] == site.first_record
 
 
-async def test_a_replica_with_an_empty_log_leads_if_no_other_does_and_destroys_no_history(site):
+async def test_a_log_of_many_excerpts_is_copied_whole_before_a_replica_is_ready(site):
+    await site.leader.stop()
+    with SqliteStore.for_writing(site.leader.data_dir, LogConfig()) as store:
+        last = records(site.leader)[-1]
+        padding = Deleted("Pod", "x" * 2000, "")
+        store.append([Record(last.seq + number, last.time, padding) for number in range(1, 25_000)])
+    leader = await site.replica("first", lease="1h", env={})
+    await leader.says("leading")
+    await leader.ready()
+    before = records(leader)
+    newcomer = await standby(site, "second")
+    assert records(newcomer)[: len(before)] == before
+    await leader.stop()
+    await newcomer.says("leading")
+    await newcomer.stop()
+    assert len(newcomer.replayed()["gaps"]) == 1
+
+
+async def test_a_replica_with_an_empty_log_leads_only_if_no_other_does_and_destroys_no_history(site):
     await site.leader.stop()
     before = records(site.leader)
     newcomer = await site.replica("second", lease="1h", env={})
     await newcomer.says("leading")
     await newcomer.ready()
+    assert len(newcomer.logged(YIELDING)) == 1
     restarted = await site.replica("first", env={})
     await restarted.ready()
     assert records(restarted)[0] == records(newcomer)[0]
