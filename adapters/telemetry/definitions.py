@@ -32,7 +32,7 @@ OUT_OF_SYNC = Definition("moorage.kinds.out_of_sync", "gauge", "Kinds that are n
 API_ERRORS = Definition("moorage.api.errors", "counter", "Failed requests; code 0 is no answer", ("method", "code"))
 LOG_LAG = Definition("moorage.log.lag", "gauge", "Age of the oldest record that is not stored yet", unit="s")
 LOG_FAILING = Definition("moorage.log.failing", "gauge", "1 while history is being lost")
-LOGS_SET_ASIDE = Definition("moorage.logs.set_aside", "counter", "Unreadable logs that this process has set aside")
+LOGS_SET_ASIDE = Definition("moorage.logs.set_aside", "counter", "Logs that this process has set aside")
 CYCLE = Definition("moorage.cycle.duration", "histogram", "One turn of the planner", unit="s")
 PLUGIN_TIME = Definition("moorage.plugin.time", "counter", "Time in a plugin's functions", ("plugin", "hook"), "s")
 PLUGIN_FAILURES = Definition("moorage.plugin.failures", "counter", "Calls that raised or answered wrongly", ("plugin",))

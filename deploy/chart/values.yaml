@@ -25,7 +25,7 @@ leaseDuration: 15s
 shards: []
 
 storage:
-  # A claim for each replica, in a StatefulSet. Otherwise a replica's log goes with its pod.
+  # A claim for each replica, in a StatefulSet. Otherwise the log lasts while one replica has a copy of it.
   persistent: false
   storageClassName: ""
   # By default twice config.log.maxSize, and 1Gi more.
@@ -46,6 +46,7 @@ webhook:
   configuration: ""
 
 # Lets users ask questions through the API server, as `moorage explain` and `moorage dashboard` do.
+# Standbys copy the leader's log over this port too.
 api:
   enabled: true
   port: 8443

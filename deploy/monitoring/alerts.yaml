@@ -50,8 +50,8 @@ groups:
         expr: moorage_logs_set_aside_total > 0 unless moorage_logs_set_aside_total == moorage_logs_set_aside_total offset 1h
         labels: {severity: warning}
         annotations:
-          summary: Moorage set aside an event log that it could not read.
-          description: Scheduling goes on with an empty history. The replica's output says where the old log is.
+          summary: Moorage set aside an event log that it could not read, or history that the leader lacks.
+          description: Scheduling goes on without that history. The replica's output says why, and where it is kept.
 
       - alert: MoorageLogLagging
         expr: moorage_log_lag_seconds > 2
