@@ -26,7 +26,7 @@ from moorage.adapters.stores.sqlite_copy import CopyableStore, Excerpt, Position
 from moorage.core.control.log_writer import LogWriter
 from moorage.core.errors import MoorageError
 from moorage.core.insight.questions import RefusedError
-from moorage.core.ports import LogCopier, LogError, Term, UnreadableLogError
+from moorage.core.ports import LogCopier, Term, UnreadableLogError
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +180,7 @@ class LeaderLogCopier(LogCopier):
                 self._do_without(str(why))
                 # Another release may come to listen at that address.
                 await asyncio.sleep(_HOLD_SECONDS)
-            except (aiohttp.ClientError, OSError, msgspec.DecodeError, LogError) as failure:
+            except Exception as failure:  # noqa: BLE001 - whatever spoils the copy, the replica must still stand by
                 self._note_failure(address, failure)
                 await backoff.wait()
             else:

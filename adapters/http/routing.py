@@ -30,14 +30,14 @@ class ReplicaRouter:
 
     async def ask_here(self, question: AnyQuestion, visibility: Visibility) -> bytes:
         """Answer from our own log. While that cannot be written it is stale, so it serves only the past."""
-        if not self.has_log():
-            raise RefusedError(
-                HTTPStatus.SERVICE_UNAVAILABLE, "this replica reaches no leader, and has no copy of the log; try again"
-            )
         if self._log_is_failing() and not _is_about_the_past(question):
             raise RefusedError(
                 HTTPStatus.SERVICE_UNAVAILABLE,
                 "Moorage's log cannot be written, so it does not have the present; scheduling goes on",
+            )
+        if not self.has_log():
+            raise RefusedError(
+                HTTPStatus.SERVICE_UNAVAILABLE, "this replica reaches no leader, and has no copy of the log; try again"
             )
         return await self._ask_log(question, visibility)
 

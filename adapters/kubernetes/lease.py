@@ -34,7 +34,8 @@ class Lease(Election):
 
     `address` is this replica's HOST:PORT, which each renewal publishes. `_known` is the Lease as last seen, and
     `_since` is when its spec was first seen so. `seconds_to_yield` says how long to leave a free lease to other
-    replicas, if its last holder published an address at which they could copy its log.
+    replicas, if its last holder published an address at which they could copy its log. `_yielded_since` is the
+    `_since` for which that was last logged.
     """
 
     def __init__(self, client: Client, fence: WriteFence, namespace: str, name: str, seconds: int) -> None:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from moorage.adapters.stores.directory import FILE_NAME
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing import PodBuilder
 from moorage.core.config import LogConfig
@@ -102,6 +103,28 @@ async def test_after_a_kill_the_successor_has_the_history_and_marks_a_gap(site, 
     assert (await ask(successor, "usage"))["missing"] > 0
     await successor.stop()
     assert len(successor.replayed()["gaps"]) == 1
+
+
+async def test_a_leader_that_stops_waits_only_briefly_for_a_standby_and_what_that_missed_is_a_gap(site, kube):
+    successor = await standby(site, "second")
+    successor.process.send_signal(signal.SIGSTOP)
+    for name in ("answers-the-open-request", "missed"):
+        await kube.create(PodBuilder(name))
+        await kube.bound(name)
+    await site.leader.stop()
+    assert len(site.leader.logged("a standby lacks the log's last records")) == 1
+    successor.process.send_signal(signal.SIGCONT)
+    await successor.says("leading")
+    await successor.ready()
+    await successor.stop()
+    assert len(successor.replayed()["gaps"]) == 1
+
+
+async def test_a_standby_whose_log_is_unreadable_sets_it_aside_and_copies_the_leaders(site):
+    (data_dir := site.directory / "second").mkdir()
+    (data_dir / FILE_NAME).write_bytes(garbage := b"garbage" * 1000)
+    await standby(site, "second")
+    assert (data_dir / "set-aside-1" / FILE_NAME).read_bytes() == garbage
 
 
 async def test_a_deposed_leader_sets_its_tail_aside_and_can_lead_again(site, kube):
