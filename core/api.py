@@ -57,7 +57,16 @@ from moorage.core.framework.jobs import (
 from moorage.core.framework.plugin import About, Field, Patch, StateSlice, Subscriber
 from moorage.core.framework.preparation import Preparer, Progress, Site, Write
 from moorage.core.framework.queueing import Applicant, Claim, QueueForest, QueueSource, Sharing, Vote, Voter
-from moorage.core.framework.queues import Admission, Contest, Flavor, Queue, QueueInfo, ResourceGroup, Share
+from moorage.core.framework.queues import (
+    Admission,
+    Contest,
+    Flavor,
+    Queue,
+    QueueInfo,
+    ResourceGroup,
+    Share,
+    UsageBudget,
+)
 from moorage.core.framework.rules import (
     MAX_SCORE,
     SELECTED_LABELS,
@@ -114,26 +123,41 @@ from moorage.core.model.pod import (
     label_keys_selected_by,
 )
 from moorage.core.model.quantity import format_amount, parse_amount, parse_quota, parse_seconds, quantities, timestamp
-from moorage.core.model.queue import CLUSTER, Account, Amounts, Pool, in_cluster, of_cluster
+from moorage.core.model.queue import (
+    CLUSTER,
+    FINALIZERS,
+    IN_USE,
+    Account,
+    Amounts,
+    NodeReservation,
+    Pool,
+    in_cluster,
+    of_cluster,
+)
 from moorage.core.model.reading import Reading
 from moorage.core.model.resources import Resources, add, total
 from moorage.core.model.selectors import NodeTerm, Requirement, Selector
 from moorage.core.model.stage import Step
 from moorage.core.model.terms import Placement, ResourceTransformations, Terms, WaitForPodsReady
+from moorage.core.model.usage import HOUR_UNITS, USAGE_RECORD
 from moorage.core.model.workload import Allocation, Conduct, Membership, PodSet, Topology, Workload, within_levels
 from moorage.core.nodes.arrays import NodeInfo, Nodes
 from moorage.core.nodes.pod_index import PodQuery
 from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.notices import ignored_label_warning
 from moorage.core.paths import format_path, get_path, set_path
-from moorage.core.reasons import INVALID_WORKLOAD
+from moorage.core.reasons import HELD, INVALID_WORKLOAD
 
 __all__ = [
     "ALLOTTED",
     "CLUSTER",
     "DEEPEST",
+    "FINALIZERS",
     "GPU",
+    "HELD",
+    "HOUR_UNITS",
     "INVALID_WORKLOAD",
+    "IN_USE",
     "MAX_SCORE",
     "MOST_MEMBERS",
     "MOST_RESOURCES",
@@ -145,6 +169,7 @@ __all__ = [
     "RESERVED_SLOT",
     "RESERVED_UUID",
     "SELECTED_LABELS",
+    "USAGE_RECORD",
     "WEBHOOKS",
     "About",
     "Account",
@@ -216,6 +241,7 @@ __all__ = [
     "Node",
     "NodeInfo",
     "NodeLabeller",
+    "NodeReservation",
     "NodeTerm",
     "Nodes",
     "Object",
@@ -274,6 +300,7 @@ __all__ = [
     "Toleration",
     "Topology",
     "Translator",
+    "UsageBudget",
     "Victim",
     "View",
     "Vote",

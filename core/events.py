@@ -11,6 +11,7 @@ from moorage.core.model.node import Node
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Binding, Cause, Mention, Pod
 from moorage.core.model.stage import Step
+from moorage.core.model.start_terms import MAX_GRACE_SECONDS
 
 AnyObject = Pod | Node | Object[Any]
 
@@ -75,11 +76,12 @@ class Observed(Value, frozen=True, tag="Observed"):
 
 
 class Deleted(Value, frozen=True, tag="Deleted"):
-    """An object went. `kind` is its `Kind.id`."""
+    """An object went. `kind` is its `Kind.id`. `missed` says that a new list lacked it, so it is unknown when."""
 
     kind: str
     key: str
     uid: str
+    missed: bool = False
 
 
 class Bind(Value, frozen=True, tag="Bind"):
@@ -87,6 +89,9 @@ class Bind(Value, frozen=True, tag="Bind"):
 
     workload: str
     bindings: tuple[Binding, ...]
+    # What their queue adds to their `StartTerms`. The time limit is for those that have none of their own.
+    time_limit: float | None = None
+    max_grace: int = MAX_GRACE_SECONDS
 
 
 class Admit(Value, frozen=True, tag="Admit"):
@@ -127,6 +132,10 @@ class Evict(Value, frozen=True, tag="Evict"):
     # The victims' job goes on without them.
     spares_job: bool = False
     mentions: _Mentions = None
+    # A guarantee needs the victims, so they go even if a disruption budget refuses.
+    past_budgets: bool = False
+    # By pod, the grace period of each victim that gets less than its own.
+    graces: Mapping[str, int] = {}
 
     @property
     def cause(self) -> Cause:

@@ -9,12 +9,12 @@ from moorage.core.framework.webhooks import Mutator
 from moorage.core.model.meta import Owner, kind_id
 from moorage.core.model.objects import Kind, pod_reference
 from moorage.core.model.pod import Pod
+from moorage.core.model.workload import QUEUE_LABEL
 from moorage.core.policy import Policy
 
 # The reasons of Events.
 UNKNOWN_KIND, UNKNOWN_VERSION, UNKNOWN_GROUP = "UnknownJobKind", "UnknownVersion", "SchedulingGroupIgnored"
 
-_OUR_QUEUE_LABEL = "moorage.dev/queue"
 _GANG_KEYS = "the label moorage.dev/gang and the annotation moorage.dev/gang-size"
 
 
@@ -41,7 +41,7 @@ def _is_built_in(api_version: str, policy: Policy) -> bool:
 def queue_labels(policy: Policy) -> list[str]:
     """List the labels that submit a job to a queue of ours or of Kueue's."""
     asked = {each.label for _, each in policy.webhooks if isinstance(each, Mutator)}
-    return sorted(policy.admitting_labels | (asked & {_OUR_QUEUE_LABEL}))
+    return sorted(policy.admitting_labels | (asked & {QUEUE_LABEL}))
 
 
 def notice_on_pod(pod: Pod, policy: Policy, lookup: Lookup) -> Notice | None:

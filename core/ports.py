@@ -14,6 +14,7 @@ from moorage.core.model.base import NOTHING
 from moorage.core.model.meta import Meta, Owner
 from moorage.core.model.objects import Kind
 from moorage.core.model.pod import Binding, Cause, Pod
+from moorage.core.model.start_terms import StartTerms
 from moorage.core.state.cluster import ClusterState
 
 
@@ -234,6 +235,9 @@ class Executor(Protocol):
 
     def report_waiting(self, pod: Pod, cause: Cause, *, nominated: str, with_event: bool) -> None:
         """Queue the pod's `PodScheduled=False` condition and nominated node, and if asked an Event too."""
+
+    def report_terms(self, pod: Pod, terms: StartTerms) -> None:
+        """Queue the condition that records a running pod's terms."""
 
     async def read(self, target: ObjectRef) -> dict[str, Any] | None:
         """Get the object of that name, or None if there is none. Try once, and raise WriteError if that fails."""

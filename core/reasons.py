@@ -8,6 +8,11 @@ INVALID_WORKLOAD = "InvalidWorkload"
 INVALID_QUEUE = "InvalidQueue"
 OVER_LIMIT = "OverLimit"
 OVER_SHARE = "OverShare"
+OVER_USER_LIMIT = "OverUserLimit"
+OVER_BUDGET = "OverBudget"
+OVER_TIME_LIMIT = "OverTimeLimit"
+NODES_RESERVED = "NodesReserved"
+HELD = "Held"
 WAITING_IN_LINE = "WaitingInLine"
 PREEMPTING = "Preempting"
 POOL_AT_MAXIMUM = "PoolAtMaximum"
@@ -19,4 +24,4 @@ NO_FLAVOR = "NoFlavor"
 SCHEDULER_ERROR = "SchedulerError"
 
 # With these, waiting never starts a stuck workload. A plugin's veto is stuck too, but may pass as others end.
-LASTING = frozenset([INVALID_QUEUE, INVALID_WORKLOAD, NO_FLAVOR, OVER_LIMIT, UNSCHEDULABLE])
+LASTING = frozenset([HELD, INVALID_QUEUE, INVALID_WORKLOAD, NO_FLAVOR, OVER_LIMIT, OVER_TIME_LIMIT, UNSCHEDULABLE])

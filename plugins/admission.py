@@ -5,7 +5,6 @@ from moorage.core.api import (
     About,
     Applicant,
     Cause,
-    Queue,
     QueueInfo,
     View,
     Vote,
@@ -13,6 +12,7 @@ from moorage.core.api import (
     format_amount,
     hookimpl,
 )
+from moorage.plugins.keys import REQUIRE_QUEUE
 
 
 @hookimpl
@@ -22,7 +22,15 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_voters() -> list[Voter]:
-    return [Voter(_vote, tier=0, when=lambda queue: queue.declared, watches=_watches, uses=(NAMESPACE,))]
+    return [
+        Voter(
+            _vote,
+            tier=0,
+            when=lambda queue: queue.declared or queue.among_declared,
+            watches=_watches,
+            uses=(NAMESPACE,),
+        )
+    ]
 
 
 def _watches(applicant: Applicant, queue: QueueInfo) -> bool:
@@ -32,8 +40,13 @@ def _watches(applicant: Applicant, queue: QueueInfo) -> bool:
 
 def _vote(applicant: Applicant, view: View) -> Vote | Cause:
     path, namespace = applicant.queue.path, applicant.workload.namespace
+    labels = view.namespace_labels(namespace)
+    if not applicant.queue.declared and labels.get(REQUIRE_QUEUE, "false") != "false":
+        return Cause(
+            "NamespaceNotAllowed", f"work in namespace {namespace} must name a Queue, with the label moorage.dev/queue"
+        )
     for queue in (queue.spec for queue in path):
-        if not _admits(queue, namespace, view):
+        if not queue.takes_work_from(namespace, labels):
             return Cause("NamespaceNotAllowed", f"queue {queue.name} does not take work from namespace {namespace}")
         if queue.state == "Closed":
             return Cause("QueueClosed", f"queue {queue.name} is closed")
@@ -44,19 +57,18 @@ def _vote(applicant: Applicant, view: View) -> Vote | Cause:
             return Cause("TooManyRunning", f"queue {info.spec.name} may run {most} workload(s) at once")
     if applicant.preemptible or path[-1].spec.apart or path[0].spec.admission:
         return Vote.ABSTAIN
-    return _vote_on_non_preemptible(applicant)
+    return _vote_on_non_preemptible(applicant) if applicant.queue.declared or _has_guarantees(view) else Vote.ABSTAIN
 
 
-def _admits(queue: Queue, namespace: str, view: View) -> bool:
-    if queue.namespaces is None and queue.namespace_selector is None:
-        return True
-    selector = queue.namespace_selector
-    selected = selector is not None and selector.matches(view.namespace_labels(namespace))
-    return selected or namespace in (queue.namespaces or ())
+def _has_guarantees(view: View) -> bool:
+    return any(queue.guarantee and not (queue.path[-1].spec.apart or queue.spec.admission) for queue in view.queues())
 
 
 def _vote_on_non_preemptible(applicant: Applicant) -> Vote | Cause:
-    """Keep non-preemptible work within guarantees. If it could borrow, other queues could not get theirs back."""
+    """Keep non-preemptible work within guarantees. If it could borrow, other queues could not get theirs back.
+
+    A Deployment may go beyond them as it rolls out, and its newest pods can then be taken back.
+    """
     if not applicant.requests:
         return Vote.ABSTAIN
     covered = set()
@@ -64,7 +76,8 @@ def _vote_on_non_preemptible(applicant: Applicant) -> Vote | Cause:
         for (pool, resource), guaranteed in sorted(queue.guarantee.items()):
             if guaranteed and pool in applicant.pools and (amount := applicant.requests.get(resource)):
                 covered.add(resource)
-                if (used := queue.non_preemptible.get((pool, resource), 0)) + amount > guaranteed:
+                used = queue.non_preemptible.get((pool, resource), 0) - applicant.replaces.get((pool, resource), 0)
+                if used + amount > guaranteed:
                     most, taken, wanted = (format_amount(resource, each) for each in (guaranteed, used, amount))
                     figures = f"{most} {resource}, of which {taken} are taken, and {wanted} more are needed"
                     return _refusal(f"queue {queue.spec.name}'s is {figures}")

@@ -1,4 +1,4 @@
-"""Reads one of Moorage's own keys on a pod. It is no plugin itself."""
+"""Reads Moorage's own keys. It is no plugin itself."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from moorage.core.api import INVALID_WORKLOAD, Annotator, Cause, Membership, Pod
 
 PREFIX = "moorage.dev/"
+REQUIRE_QUEUE = "moorage.dev/require-queue"
 
 
 def key_annotator(name: str, apply: Callable[[Membership, str], Membership], *, label: bool = False) -> Annotator:
@@ -29,3 +30,9 @@ def key_annotator(name: str, apply: Callable[[Membership, str], Membership], *, 
             return replace(membership, obstacle=membership.obstacle or cause)
 
     return Annotator(annotate)
+
+
+def parse_flag(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError(f"{text[:64]!r} is neither true nor false")
+    return text.lower() == "true"

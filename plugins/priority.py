@@ -1,4 +1,7 @@
-"""Tries workloads of higher priority first, and gives a job's pods the priority class that the job names."""
+"""Tries workloads of higher priority first, and gives a job's pods the priority class that the job names.
+
+A pod's own priority cannot be changed, so a job's annotation moorage.dev/priority-class overrides it.
+"""
 
 from typing import Any
 
@@ -7,12 +10,15 @@ from msgspec.structs import replace
 from moorage.core.api import (
     INVALID_WORKLOAD,
     About,
+    Annotator,
     Cause,
     Field,
     Kind,
     Lookup,
+    Membership,
     Object,
     Order,
+    Pod,
     Terms,
     Translator,
     hookimpl,
@@ -21,6 +27,7 @@ from moorage.core.api import (
 _CLASS: Kind[None] = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", namespaced=False, optional=True)
 # Above it are the system's own classes, whose use the API server can restrict for pods but not for jobs.
 _HIGHEST = 1_000_000_000
+_OVERRIDE = "moorage.dev/priority-class"
 
 
 @hookimpl
@@ -44,14 +51,26 @@ def moorage_translators() -> list[Translator]:
 
 
 @hookimpl
+def moorage_annotators() -> list[Annotator]:
+    return [Annotator(_refuse_on_pods)]
+
+
+def _refuse_on_pods(pod: Pod, membership: Membership) -> Membership:
+    if _OVERRIDE not in pod.annotations or pod.owners or pod.expected:
+        return membership
+    cause = Cause(INVALID_WORKLOAD, f"{_OVERRIDE} counts only on a job, and pod {pod.name} has none")
+    return replace(membership, obstacle=membership.obstacle or cause)
+
+
+@hookimpl
 def moorage_orders() -> list[Order]:
     return [Order(lambda workload: -workload.priority)]
 
 
 def _translate(source: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
     assert source.job is not None
-    roles, own = source.job.roles, source.job.priority_class
-    if roles and not roles[0].sizing:
+    roles, own = source.job.roles, source.annotations.get(_OVERRIDE, "").strip() or source.job.priority_class
+    if roles and not (roles[0].sizing or _OVERRIDE in source.annotations):
         # Its templates are pods, which have their priority.
         return replace(terms, implied_priority=roles[0].template.priority)
     if not (name := own or next(filter(None, (role.priority_class for role in roles)), "")):

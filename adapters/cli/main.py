@@ -238,7 +238,7 @@ def replay(
 def crds(names: tuple[str, ...], service: Service | None, url: str | None) -> None:
     """Print CustomResourceDefinitions, for `kubectl apply -f -`.
 
-    NAME is moorage, the default, for Queue and Pool; or kueue, volcano, kai or kjob, where their own are absent.
+    NAME is moorage, the default, for Moorage's own kinds; or kueue, volcano, kai or kjob, where their own are absent.
     """
     from moorage.adapters.cli.crds import print_crds
 

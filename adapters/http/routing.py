@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 from moorage.adapters.http.api import Ask
-from moorage.core.insight.questions import AnyQuestion, AskUsage, RefusedError
+from moorage.core.insight.questions import AnyQuestion, AskTotals, AskUsage, RefusedError
 from moorage.core.visibility import Visibility
 
 # Returns None if there is no leader to reach.
@@ -43,6 +43,6 @@ class ReplicaRouter:
 
 
 def _is_about_the_past(question: AnyQuestion) -> bool:
-    moment = question.until if isinstance(question, AskUsage) else getattr(question, "at", None)
+    moment = question.until if isinstance(question, AskUsage | AskTotals) else getattr(question, "at", None)
     # The later pages of a list are of the first one's moment.
     return bool(getattr(question, "continue_", "")) or (moment is not None and moment.timestamp() < time.time())

@@ -46,7 +46,7 @@ class Evictor:
 
         async def send(victim: Binding, *, dry_run: bool = False, wanted: Callable[[], bool] = lambda: True) -> None:
             try:
-                went = await self._send(victim, evict.ground, wanted, None if dry_run else before, dry_run=dry_run)
+                went = await self._send(victim, evict, wanted, None if dry_run else before, dry_run=dry_run)
                 if went and not dry_run:
                     gone.add(victim)
                     shown = as_seen_in(victim.pod.partition("/")[0], evict.cause)
@@ -76,7 +76,7 @@ class Evictor:
     async def _send(
         self,
         victim: Binding,
-        ground: Ground,
+        evict: Evict,
         wanted: Callable[[], bool],
         before: BeforeEviction | None,
         *,
@@ -84,20 +84,27 @@ class Evictor:
     ) -> bool:
         """Say whether the pod is gone or going, or raise the refusal."""
         backoff, tries, sent = Backoff(longest=5.0), 0, False
+        # No budget lengthens a limit. Nor is that a disruption, which a Job might be told to retry for ever.
+        deletes, grace = evict.ground is Ground.TIME_LIMIT, evict.graces.get(victim.pod)
         while wanted():
             sent = True
             try:
                 async with self._slots:
-                    method, path, body = _request(victim, ground, await before(victim) if before else "")
+                    method, path, body = _request(
+                        victim, await before(victim) if before else "", grace, deletes=deletes
+                    )
                     await self._client.request(method, path, body=body, params={"dryRun": "All"} if dry_run else None)
                 return True
             except ApiError as failure:
                 conflict = failure.status == HTTPStatus.CONFLICT
                 if failure.status == HTTPStatus.NOT_FOUND or (conflict and await self._has_left(victim)):
                     return True
+                if evict.past_budgets and not deletes and _is_about_budgets(failure):
+                    deletes = True
+                    continue
                 if failure.status == HTTPStatus.TOO_MANY_REQUESTS:
                     # A budget refuses with the status that also means "slow down".
-                    if "disruption budget" in str(failure):
+                    if _is_about_budgets(failure):
                         raise
                 elif not (conflict or is_transient(failure)) or (tries := tries + 1) >= _MOST_TRIES:
                     raise
@@ -115,11 +122,16 @@ class Evictor:
         return pod.uid != victim.uid or pod.terminating
 
 
-def _request(victim: Binding, ground: Ground, version: str) -> tuple[str, str, dict[str, Any]]:
+def _is_about_budgets(failure: ApiError) -> bool:
+    """Say whether a budget refused, or the pod has two."""
+    return "disruptionbudget" in str(failure).lower().replace(" ", "")
+
+
+def _request(victim: Binding, version: str, grace: int | None, *, deletes: bool) -> tuple[str, str, dict[str, Any]]:
     """Return the method, path and body that remove a pod, if it still has its uid and this resource version."""
-    options = {"preconditions": {"uid": victim.uid} | ({"resourceVersion": version} if version else {})}
-    if ground is Ground.TIME_LIMIT:
-        # No budget lengthens a limit. Nor is this a disruption, which a Job might be told to retry for ever.
+    options: dict[str, Any] = {"preconditions": {"uid": victim.uid} | ({"resourceVersion": version} if version else {})}
+    options |= {"gracePeriodSeconds": grace} if grace else {}
+    if deletes:
         return "DELETE", pod_path(victim.pod), {"apiVersion": "v1", "kind": "DeleteOptions", **options}
     namespace, _, name = victim.pod.partition("/")
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name, "namespace": namespace}}

@@ -45,6 +45,7 @@ class KubernetesExecutor:
         self.read, self.cached = self._objects.read, suspended.get
         self.evict = Evictor(client, reporter).evict
         self.report_waiting, self.report_evicted = reporter.report_waiting, reporter.report_evicted
+        self.report_terms = reporter.report_terms
         self.post_event, self.run, self.drained = reporter.post_event, reporter.run, reporter.drained
 
     async def write(self, write: ObjectWrite) -> dict[str, Any] | None:

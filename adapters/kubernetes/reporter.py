@@ -15,6 +15,7 @@ from moorage.adapters.kubernetes.objects import status_of
 from moorage.core.model.admission import Ground
 from moorage.core.model.meta import Owner
 from moorage.core.model.pod import Binding, Cause, Pod
+from moorage.core.model.start_terms import CONDITION, StartTerms
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +94,12 @@ class Reporter:
             self._reports[victim.uid] = _StatusPatch(victim.pod, victim.uid, {"conditions": [condition]})
         kind = "Warning" if ground is Ground.TIME_LIMIT else "Normal"
         self._events.append(_Event(victim.pod, victim.uid, kind, ground.value, message, time.time_ns()))
+        self._more_to_send()
+
+    def report_terms(self, pod: Pod, terms: StartTerms) -> None:
+        # One that is being evicted needs none.
+        condition = {"type": CONDITION, "status": "True", "reason": "Started", "message": terms.message}
+        self._reports.setdefault(pod.uid, _StatusPatch(pod.key, pod.uid, {"conditions": [condition]}))
         self._more_to_send()
 
     def scheduled(self, binding: Binding) -> None:

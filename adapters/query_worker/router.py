@@ -27,6 +27,7 @@ from moorage.core.insight.forecast.explain import explain
 from moorage.core.insight.forecast.what_if import Proposal, what_if
 from moorage.core.insight.history.events import events_after
 from moorage.core.insight.history.state_history import LoggedState, LongRead, StateHistory
+from moorage.core.insight.history.totals import totals
 from moorage.core.insight.history.usage import usage
 from moorage.core.insight.history.workload_history import HistoryCache
 from moorage.core.insight.listings import ContinueToken, NodeListing, overview, page_of, queues, workloads
@@ -38,6 +39,7 @@ from moorage.core.insight.questions import (
     AskNodes,
     AskOverview,
     AskQueues,
+    AskTotals,
     AskUsage,
     AskWhatIf,
     AskWorkloads,
@@ -123,6 +125,8 @@ class Router:
             return events_after(self._states, asked, visibility)
         if isinstance(asked, AskUsage):
             return (yield from usage(self._states, asked, now, visibility))
+        if isinstance(asked, AskTotals):
+            return (yield from totals(self._states, asked, now, visibility))
         past, then = yield from self._moment(asked, now)
         caches = self._caches_for(past, present=then == now)
         dialects = InstalledDialects(_serving_all, _delegated_by)

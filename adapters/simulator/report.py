@@ -15,6 +15,7 @@ from moorage.core.model.queue import of_cluster
 from moorage.core.model.workload import DEFAULT_QUEUE, Member, Membership
 from moorage.core.simulation.simulation import Simulation
 from moorage.core.state.cluster import ClusterState
+from moorage.core.visibility import as_seen_in
 
 
 class PodResult(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
@@ -83,7 +84,7 @@ def pod_result(simulation: Simulation, member: Member) -> PodResult:
         started=run.started if run else None,
         finished=run.finished if run else None,
         reason=cause.reason if cause else None,
-        message=cause.message if cause else None,
+        message=as_seen_in(pod.namespace, cause).message if cause else None,
         expected_start=simulation.promises.get(pod.key),
     )
 

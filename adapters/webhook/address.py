@@ -6,7 +6,7 @@ CONFIGURATION_NAME = "moorage"
 # A CRD's conversion webhook is told from another system's by its path.
 MUTATE_PATH, CONVERT_PATH = "/moorage/mutate", "/moorage/convert"
 DELEGATE_PATH, IDENTIFY_PATH = "/moorage/delegate", "/moorage/identify"
-OUTFIT_PATH, WARN_PATH = "/moorage/outfit", "/moorage/warn"
+OUTFIT_PATH, WARN_PATH, USER_PATH = "/moorage/outfit", "/moorage/warn", "/moorage/user"
 
 
 class Service(NamedTuple):

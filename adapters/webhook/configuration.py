@@ -9,13 +9,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from moorage.adapters.webhook import cel, identities, pod_mutation, updates, warning
+from moorage.adapters.webhook import cel, identities, pod_mutation, updates, users, warning
 from moorage.adapters.webhook.address import (
     CONFIGURATION_NAME,
     DELEGATE_PATH,
     IDENTIFY_PATH,
     MUTATE_PATH,
     OUTFIT_PATH,
+    USER_PATH,
     WARN_PATH,
     Address,
     Service,
@@ -59,13 +60,21 @@ class _Hook(NamedTuple):
 
 def _hooks(policy: Policy) -> list[_Hook]:
     """List the webhooks in the order of their calls. Identities come after the mutators that set a pod's scheduler."""
-    makers = (_for_warnings, _for_submissions, _for_updates, _for_delegates, _for_identities, _for_outfitters)
+    makers = (
+        _for_warnings,
+        _for_submissions,
+        _for_updates,
+        _for_delegates,
+        _for_identities,
+        _for_users,
+        _for_outfitters,
+    )
     return [hook for make in makers for hook in make(policy)]
 
 
 def _webhook(hook: _Hook, address: Address, exempt: dict[str, Any]) -> dict[str, Any]:
     # These guard a user's identity or a pod's devices, which an exempt namespace or a later webhook could forge.
-    is_guard = hook.path in (IDENTIFY_PATH, OUTFIT_PATH)
+    is_guard = hook.path in (IDENTIFY_PATH, USER_PATH, OUTFIT_PATH)
     return {
         "name": hook.name,
         "clientConfig": client_config(address, f"{hook.path}/{hook.name}"),
@@ -131,6 +140,11 @@ def _for_identities(policy: Policy) -> Iterator[_Hook]:
     rules = _for_annotations_of(identities.TEMPLATES)
     for each in identities.identities(policy):
         yield _Hook(each.webhook, IDENTIFY_PATH, rules, identities.conditions(each, policy))
+
+
+def _for_users(policy: Policy) -> Iterator[_Hook]:
+    if queue_labels(policy):
+        yield _Hook(users.WEBHOOK, USER_PATH, _rules(users.kinds(policy), "CREATE", "UPDATE"), users.conditions(policy))
 
 
 def _for_outfitters(policy: Policy) -> Iterator[_Hook]:

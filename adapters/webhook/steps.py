@@ -1,13 +1,22 @@
 """What is done to an object at each path of the admission webhook."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 from moorage.adapters.kubernetes.client import FAILURES, describe
-from moorage.adapters.webhook.address import DELEGATE_PATH, IDENTIFY_PATH, MUTATE_PATH, OUTFIT_PATH, WARN_PATH
+from moorage.adapters.webhook.address import (
+    DELEGATE_PATH,
+    IDENTIFY_PATH,
+    MUTATE_PATH,
+    OUTFIT_PATH,
+    USER_PATH,
+    WARN_PATH,
+)
 from moorage.adapters.webhook.identities import stamp
 from moorage.adapters.webhook.pod_mutation import mutate_pod
-from moorage.adapters.webhook.reviews import AdmissionRequest, Step, UnreadableError
+from moorage.adapters.webhook.reviews import AdmissionRequest, Step, UnreadableError, User
+from moorage.adapters.webhook.users import stamp_user
 from moorage.adapters.webhook.warning import warnings_on
 from moorage.core.model.objects import POD, Kind
 from moorage.core.policy import Policy
@@ -17,6 +26,7 @@ from moorage.core.webhooks.submission import resubmit, submit
 NamespaceLabels = Callable[[str], Awaitable[Mapping[str, str]]]
 # Takes a kind, a namespace and a name.
 ReadOwner = Callable[[Kind[Any], str, str], Awaitable[dict[str, Any] | None]]
+_Stamp = Callable[[dict[str, Any], dict[str, Any] | None, User, Policy], None]
 
 
 def steps(policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwner) -> dict[str, Step]:
@@ -41,8 +51,8 @@ def steps(policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwn
         if found := lineage.job():
             decorate(pod, *found, policy)
 
-    async def identify(request: AdmissionRequest, manifest: dict[str, Any]) -> None:
-        stamp(manifest, request.old_object, request.user_info, policy)
+    async def identify(how: _Stamp, request: AdmissionRequest, manifest: dict[str, Any]) -> None:
+        how(manifest, request.old_object, request.user_info, policy)
 
     async def mutate_if_pod(request: AdmissionRequest, pod: dict[str, Any]) -> None:
         if pod["kind"] == POD.name:
@@ -56,5 +66,6 @@ def steps(policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwn
         OUTFIT_PATH: mutate_if_pod,
         MUTATE_PATH: mutate,
         DELEGATE_PATH: delegate,
-        IDENTIFY_PATH: identify,
+        IDENTIFY_PATH: partial(identify, stamp),
+        USER_PATH: partial(identify, stamp_user),
     }

@@ -18,9 +18,12 @@ from moorage.core.control.planning_loop import PlanningLoop
 from moorage.core.control.reporting import ObjectWarner, warn_on_pod
 from moorage.core.control.state_store import Listeners, StateStore, Subscribers
 from moorage.core.control.status_updater import StatusUpdater
+from moorage.core.control.terms_recorder import TermsRecorder
+from moorage.core.control.usage_recorder import UsageRecorder
 from moorage.core.events import Deleted, Started, Stopped
 from moorage.core.fold.snapshot import plain_slices
 from moorage.core.framework.systems import System
+from moorage.core.model.usage import USAGE_RECORD
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.ports import ControllerStatus, Election, Executor, RecordListener, Term, Watcher
@@ -198,13 +201,17 @@ class Controller:
         self._job_reconciler = JobReconciler(policy, store, informer, executor) if executor else None
         self.planning = PlanningLoop(Planner(policy), store, informer, self._dispatcher, self._job_reconciler)
         self._status_updater = executor and StatusUpdater(policy, self.planning.view, store, informer, executor)
+        self._terms_recorder = executor and TermsRecorder(policy, self.planning.view, store, informer, executor)
+        keeps_usage = USAGE_RECORD.id in policy.kinds
+        self._usage_recorder = UsageRecorder(policy, store, informer, executor) if executor and keeps_usage else None
 
     async def run(self, stop: asyncio.Event, abandon: asyncio.Event) -> set[str] | None:
         """Schedule until `stop` is set, or until the rival schedulers change, in which case it names them.
 
         Unless `abandon` is set, it first finishes what was decided, so that no gang is left half bound.
         """
-        services = (each.run for each in (self._dispatcher, self._status_updater, self._job_reconciler) if each)
+        recorders = (self._status_updater, self._terms_recorder, self._usage_recorder)
+        services = (each.run for each in (self._dispatcher, self._job_reconciler, *recorders) if each)
         async with self.watches.running(*services) as tasks:
             planning = tasks.create_task(self.planning.run())
             stopping = tasks.create_task(stop.wait())
@@ -214,12 +221,17 @@ class Controller:
             for task in (stopping, changing, planning):
                 task.cancel()
             self._report_conflicts()
-            draining, giving_up = tasks.create_task(self._dispatcher.drained()), tasks.create_task(abandon.wait())
+            draining, giving_up = tasks.create_task(self._drain()), tasks.create_task(abandon.wait())
             await asyncio.wait([draining, giving_up], timeout=_DRAIN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             giving_up.cancel()
             if draining.cancel():
                 log.warning("stopping with writes unsent")
         return rivals
+
+    async def _drain(self) -> None:
+        await asyncio.gather(
+            self._dispatcher.drained(), *([self._usage_recorder.flush()] if self._usage_recorder else [])
+        )
 
     def _report_conflicts(self) -> None:
         for (system, _), pod in sorted(self._conflicts.pods.items(), key=lambda item: item[0]):

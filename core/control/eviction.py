@@ -117,6 +117,8 @@ class Eviction:
     async def _stop_job(self, key: str, victims: list[Binding], wanted: Callable[[], bool]) -> None:
         """Suspend the job or, at its time limit, end it; and see that its pods go."""
         evict, job = self._evict, self._store.state.jobs.get(key)
+        if job and evict.graces:
+            await self._delete_with_capped_grace(job, victims, wanted)
         refusal = await self._edit_job(key, wanted)
         if evict.ground is Ground.TIME_LIMIT:
             if job and not refusal:
@@ -131,6 +133,18 @@ class Eviction:
         for victim in victims:
             self._report_evicted(victim)
         await self._await_deletion(key, victims)
+
+    async def _delete_with_capped_grace(
+        self, job: JobState, victims: list[Binding], wanted: Callable[[], bool]
+    ) -> None:
+        """Delete pods before their operator does, where that fails no job. A kubelet keeps to the first grace."""
+        slow = [victim for victim in victims if victim.pod in self._evict.graces]
+        if (
+            slow
+            and not self._operator_must_delete(job, slow)
+            and not await self._edit_job(job.key, wanted, dry_run=True)
+        ):
+            await self._evict_pods([slow], wanted, past_budgets=True)
 
     async def _await_deletion(self, key: str, victims: list[Binding]) -> None:
         """Wait for a suspended job's operator to delete its pods. Evict them if that is safe, or its owner resists."""
@@ -196,13 +210,15 @@ class Eviction:
             await asyncio.sleep(pause or 0)
         return refusal
 
-    async def _evict_pods(self, groups: list[list[Binding]], wanted: Callable[[], bool]) -> bool:
+    async def _evict_pods(
+        self, groups: list[list[Binding]], wanted: Callable[[], bool], *, past_budgets: bool = False
+    ) -> bool:
         """Evict these workloads' pods, and say whether all of them went."""
         groups = [sorted(group, key=self._goes_last) for group in groups if group]
         if not (victims := tuple(victim for group in groups for victim in group)):
             return True
         counted = self._evict.ground is not Ground.TIME_LIMIT and any(map(self._finalizer_of, victims))
-        evict = replace(self._evict, victims=victims)
+        evict = replace(self._evict, victims=victims, past_budgets=past_budgets or self._evict.past_budgets)
         if failed := await self._executor.evict(evict, groups, wanted, self._untrack if counted else None):
             self._record(failed)
         return failed is None

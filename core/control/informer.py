@@ -180,7 +180,7 @@ class Informer:
             if count % _OBJECTS_PER_TURN == 0:
                 await asyncio.sleep(0)
         for count, key in enumerate(sorted(vanished), start=1):
-            self.deleted(vanished[key])
+            self.deleted(vanished[key], missed=kind is POD)
             if count % _OBJECTS_PER_TURN == 0:
                 await asyncio.sleep(0)
         self._unlisted.discard(kind.id)
@@ -225,8 +225,8 @@ class Informer:
         if ownership and ownership.orphan and seconds > 0 and (workload := state.members[pod.key].workload_key):
             self._store.record(Deferred(workload, round(seconds, 3)))
 
-    def deleted(self, observed: AnyObject) -> None:
-        event = Deleted(observed.kind, observed.key, observed.uid)
+    def deleted(self, observed: AnyObject, *, missed: bool = False) -> None:
+        event = Deleted(observed.kind, observed.key, observed.uid, missed)
         if not self._hold(self.deleted, observed, event):
             self.throttle.forget(observed)
             self._store.record(event)

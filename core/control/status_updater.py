@@ -69,14 +69,13 @@ class StatusUpdater:
     def _wanted(self, view: View) -> dict[bytes, Patch]:
         """Return the patches that are wanted now, by their content.
 
-        A named shard patches only nodes and pods. What all shards share, such as a queue, shows the unnamed shard's
-        figures.
+        Each shard patches its own nodes and pods. What all of them see, such as a queue, is written by one.
         """
         wanted = {}
         for plugin, projector in self._projectors:
             try:
                 for patch in projector.project(view):
-                    if not self._shard or patch.kind.id in (NODE.id, POD.id):
+                    if patch.shard == (self._shard or "") or patch.kind.id in (NODE.id, POD.id):
                         wanted[msgspec.json.encode([patch.uid, patch.status, patch.body])] = patch
             except Exception:
                 plugin_failures[plugin] += 1

@@ -28,6 +28,7 @@ from moorage.core.model.pod import (
 )
 from moorage.core.model.quantity import END_OF_TIME
 from moorage.core.model.resources import Resources
+from moorage.core.model.start_terms import CONDITION, StartTerms
 
 
 class Named(Wire):
@@ -78,6 +79,7 @@ class BareSpec(Wire):
     scheduler_name: str = ""
     node_name: str = ""
     scheduling_gates: tuple[Named, ...] = ()
+    termination_grace_period_seconds: int | None = None
 
 
 class BarePod(WireObject):
@@ -110,7 +112,6 @@ def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
         priority=spec.priority,
         priority_class=spec.priority_class_name,
         never_preempts=spec.preemption_policy == "Never",
-        grace=30 if spec.termination_grace_period_seconds is None else max(spec.termination_grace_period_seconds, 0),
         requests=requests,
         tolerations=spec.tolerations,
         node_terms=spec.affinity.node_terms(spec.node_selector),
@@ -184,6 +185,7 @@ def _scheduling_status(metadata: Metadata, spec: Spec | BareSpec, status: Status
         "scheduler": spec.scheduler_name or KUBE_SCHEDULER,
         "node": spec.node_name,
         "gates": tuple(gate.name for gate in spec.scheduling_gates),
+        "grace": 30 if spec.termination_grace_period_seconds is None else max(spec.termination_grace_period_seconds, 0),
         "finished": status.phase in ("Succeeded", "Failed"),
         "succeeded": status.phase == "Succeeded",
         "leaves": _end_of_grace(metadata.deletion_timestamp) if metadata.deletion_timestamp else 0.0,
@@ -193,9 +195,19 @@ def _scheduling_status(metadata: Metadata, spec: Spec | BareSpec, status: Status
         started = bound or status.start_time or metadata.creation_timestamp
         if (minimum := metadata.annotations.get(GANG_MINIMUM, "")[:9]).isdecimal():
             fields["gang_minimum"] = int(minimum)
+        if recorded := status.condition(CONDITION):
+            fields["terms"] = StartTerms.parse(recorded.message)
+        if fields["finished"]:
+            fields["ended"] = max(_ends_of_containers(status), default=0.0)
         return fields | {"started": started.timestamp() if started else 0.0}
     reported = Cause(scheduled.reason, scheduled.message) if scheduled and scheduled.status == "False" else None
     return fields | {"reported": reported, "nominated": status.nominated_node_name}
+
+
+def _ends_of_containers(status: Status) -> Iterator[float]:
+    for each in (*status.init_container_statuses, *status.container_statuses):
+        if each.state and each.state.terminated and each.state.terminated.finished_at:
+            yield each.state.terminated.finished_at.timestamp()
 
 
 def _end_of_grace(deletion_timestamp: str) -> float:

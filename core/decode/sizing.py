@@ -49,8 +49,17 @@ class SizedSpec(Wire):
     overhead: Quantities = {}
 
 
+class Termination(Wire):
+    finished_at: datetime | None = None
+
+
+class ContainerState(Wire):
+    terminated: Termination | None = None
+
+
 class ContainerStatus(Wire):
     name: str = ""
+    state: ContainerState | None = None
     resources: Requirements | None = None
     allocated_resources: Quantities = {}
 

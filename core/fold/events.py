@@ -48,11 +48,14 @@ from moorage.core.fold.jobs.index import (
 )
 from moorage.core.fold.preemption_backoff import backoff_key, note_eviction, note_lost_hold, note_outside_change
 from moorage.core.fold.snapshot import rebuild
+from moorage.core.fold.start_terms import record_start_terms
+from moorage.core.fold.usage import drop_recorded, end_missed_run, note_restart
 from moorage.core.framework.jobs import Phase
 from moorage.core.framework.plugin import StateSlice
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.objects import NODE, POD, Object
 from moorage.core.model.pod import Binding, Cause, Pod
+from moorage.core.model.usage import USAGE_RECORD
 from moorage.core.model.workload import MemberPhase
 from moorage.core.policy import Policy
 from moorage.core.reasons import SCHEDULER_ERROR
@@ -66,6 +69,8 @@ _EVICTION_BACKOFF_SECONDS = 30.0
 
 def apply(state: ClusterState, record: Record, policy: Policy) -> ClusterState:
     """Return the state after this record, with the plugins' slices updated too."""
+    if isinstance(record.event, Started):
+        state = note_restart(state, record.event, record.time)
     for plugin, owned in policy.meters:
         state = _update_slice(state, plugin, owned, owned.meter, record.time, state.allocated)
     state = _apply_event(replace(state, seq=record.seq, time=record.time), record.event, policy)
@@ -157,6 +162,8 @@ def _set_object(state: ClusterState, kind: str, key: str, observed: AnyObject | 
     if kind == NODE.id:
         return replace(state, nodes=objects, change_log=change_log)
     assert observed is None or isinstance(observed, Object)
+    if kind == USAGE_RECORD.id and observed:
+        state = drop_recorded(state, observed, policy)
     state = replace(state, others=put(state.others, kind, objects or None), change_log=change_log)
     return index_object(state, kind, former, observed, policy)
 
@@ -167,6 +174,7 @@ def _delete(state: ClusterState, deleted: Deleted, policy: Policy) -> ClusterSta
         return state
     if deleted.kind != POD.id:
         return _set_object(state, deleted.kind, key, None, policy)
+    state = end_missed_run(state, key, policy) if deleted.missed else state
     state = replace(
         _note_deletion(state, key),
         pods=state.pods.remove(key),
@@ -175,6 +183,7 @@ def _delete(state: ClusterState, deleted: Deleted, policy: Policy) -> ClusterSta
         eviction_backoff=state.eviction_backoff.discard(key),
         orphans=state.orphans.discard(key),
         overdue=state.overdue.discard(key),
+        start_terms=state.start_terms.discard(key),
     )
     return index_pod(state, key, policy)
 
@@ -191,7 +200,10 @@ def _observe_pod(state: ClusterState, pod: Pod, policy: Policy) -> ClusterState:
     # An update from before our bind may arrive after it, so a pod that could still be bound stays assumed.
     assumed = state.assumed if _bindable(pod) else state.assumed.discard(key)
     evicting = state.evicting.discard(key) if pod.terminating or pod.finished else state.evicting
-    state = replace(state, pods=state.pods.insert(key, pod), assumed=assumed, evicting=evicting)
+    start_terms = state.start_terms.insert(key, pod.terms) if pod.terms else state.start_terms
+    state = replace(
+        state, pods=state.pods.insert(key, pod), assumed=assumed, evicting=evicting, start_terms=start_terms
+    )
     state = index_pod(state, key, policy, find_job=True)
     if state.preemption_backoff and not pod.terminating and (member := state.members[key]).membership:
         arrived = not (known and known.uid == pod.uid) and backoff_key(member) not in state.preemption_backoff
@@ -208,6 +220,7 @@ def _note_deletion(state: ClusterState, key: str) -> ClusterState:
 def _bind(state: ClusterState, bind: Bind, policy: Policy) -> ClusterState:
     if job_state := state.jobs.get(bind.workload):
         state = before_bind(state, job_state, policy)
+    state = record_start_terms(state, bind, policy)
     for binding in bind.bindings:
         state = _assume(state, binding, binding.node, policy)
     if state.holds:
@@ -222,8 +235,9 @@ def _assume(state: ClusterState, binding: Binding, node: str | None, policy: Pol
     if pod.uid != binding.uid or not _bindable(pod) or state.assumed.get(binding.pod) == node:
         return state
     # A victim whose bind was never sent has nothing to lose, and simply waits again.
-    evicting = state.evicting if node else state.evicting.discard(binding.pod)
-    return index_pod(replace(set_assumed(state, binding, node), evicting=evicting), binding.pod, policy)
+    if node is None:
+        state = replace(state, evicting=state.evicting.discard(pod.key), start_terms=state.start_terms.discard(pod.key))
+    return index_pod(set_assumed(state, binding, node), binding.pod, policy)
 
 
 def _bindable(pod: Pod) -> bool:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 from rpds import HashTrieMap
 
+from moorage.core.fold.usage import end_run, end_unseen_run
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.node import NO_USAGE
 from moorage.core.model.objects import POD
@@ -33,6 +34,10 @@ def put_member(state: ClusterState, key: str, new: Member | None, policy: Policy
         if not placed:
             state = replace(state, last_freed_at=state.time)
     is_running = bool(placed and new and new.membership)
+    if new and new.pod.finished and old is None:
+        state = end_unseen_run(state, new, policy)
+    elif old and key in state.starts and not is_running:
+        state = end_run(state, old, new, policy)
     if is_running != (key in state.starts):
         state = replace(state, starts=put(state.starts, key, start_of(key, state) if is_running else None))
     for member, times in ((old, -1), (new, 1)):

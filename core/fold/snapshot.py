@@ -23,6 +23,8 @@ from moorage.core.model.objects import NODE, POD
 from moorage.core.model.pod import Allotment, Cause, Pod, label_keys_selected_by, occupies_node
 from moorage.core.model.resources import total
 from moorage.core.model.stage import PinnedQueue, Stage
+from moorage.core.model.start_terms import StartTerms
+from moorage.core.model.usage import Period, Run
 from moorage.core.model.workload import Member, Orphan
 from moorage.core.model.workload_pods import MemberKey, WorkloadPods, oldest_creation
 from moorage.core.policy import Policy
@@ -59,6 +61,11 @@ class Snapshot(Value, frozen=True, kw_only=True):
     orphans: Mapping[str, Orphan] = {}
     overdue: Mapping[str, str] = {}
     raised_from: Mapping[str, int] = {}
+    start_terms: Mapping[str, StartTerms] = {}
+    user_turns: Mapping[str, int] = {}
+    ended_runs: Mapping[str, Run] = {}
+    usage_gaps: Mapping[str, Period] = {}
+    metered_since: float = 0.0
     last_freed_at: float = field(default=0.0, name="vacated")
     backoff_pruned_at: float = field(default=0.0, name="swept")
     last_outside_change: float = field(default=0.0, name="news")

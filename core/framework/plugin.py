@@ -81,6 +81,7 @@ class Patch:
 
     Attributes:
         partial: The fields of an existing status that `body` does not name stay.
+        shard: The shard that writes it, unless it is to a node or a pod.
     """
 
     kind: Kind[Any]
@@ -90,3 +91,4 @@ class Patch:
     body: Mapping[str, Any]
     status: bool = False
     partial: bool = False
+    shard: str = ""

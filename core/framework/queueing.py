@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from moorage.core.framework.jobs import Lookup
@@ -11,17 +11,17 @@ from moorage.core.framework.queues import Queue, QueueInfo, Share
 from moorage.core.framework.view import View
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Cause
-from moorage.core.model.queue import Account, Amounts, Pool
+from moorage.core.model.queue import Account, Amounts, NodeReservation, Pool
 from moorage.core.model.resources import Resources
 from moorage.core.model.workload import Workload
 
 
 @dataclass(frozen=True)
 class QueueSource:
-    """Translates each object of one kind into queues and pools. Of two with one name, the first counts."""
+    """Translates each object of one kind into queues, pools or reservations. Of two with one name, the first counts."""
 
     kind: Kind[Any]
-    translate: Callable[[Object[Any]], Iterable[Queue | Pool]]
+    translate: Callable[[Object[Any]], Iterable[Queue | Pool | NodeReservation]]
 
     @property
     def kinds(self) -> tuple[Kind[Any], ...]:
@@ -39,7 +39,7 @@ class QueueForest:
     """
 
     kinds: tuple[Kind[Any], ...]
-    translate: Callable[[Lookup], Iterable[Queue | Pool]]
+    translate: Callable[[Lookup], Iterable[Queue | Pool | NodeReservation]]
     _: KW_ONLY
     sprout: Callable[[str, Lookup], Queue | None] | None = None
 
@@ -98,6 +98,7 @@ class Applicant:
         allocated: What its pods on nodes use. Its holds are not included; `view.holds()` has those.
         in_queue: What its minimum still lacks. It is nothing once the workload runs, whatever its extra pods ask for.
         admitted: It already counts among its queue's running workloads.
+        replaces: What the non-preemptible pods of its Deployment's other ReplicaSets hold. They go as it rolls out.
     """
 
     workload: Workload
@@ -108,6 +109,7 @@ class Applicant:
     in_queue: Resources
     admitted: bool
     preemptible: bool
+    replaces: Amounts = field(default_factory=dict)
 
 
 class Vote(enum.Enum):

@@ -1,6 +1,6 @@
 """Queues as plugins declare them and see them, and how one admits whole jobs on the quota of flavors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -83,6 +83,13 @@ class Admission:
     only_if_entitled: bool = False
 
 
+class UsageBudget(NamedTuple):
+    """The hours of each resource, in the units of `Resources`, that a queue may use in a period of the UTC calendar."""
+
+    period: Literal["Day", "Week", "Month"]
+    hours: Resources
+
+
 @dataclass(frozen=True, kw_only=True)
 class Queue:
     """A node of the queue tree. Its limit, cap, state and namespaces bind all the queues below it too.
@@ -96,6 +103,11 @@ class Queue:
             may use. For these, `order` and `min_runtime`, None takes the parent's.
         preemption_timing: Whether its workloads wait until an eviction is worth the work that it destroys. None takes
             the parent's. At the top that is `WhenWorthIt`, or `Immediate` for a tree that is `apart`.
+        default_time_limit, max_time_limit: In seconds. None takes the parent's, and neither exceeds its maximum.
+        max_grace: The most seconds of grace that its pods get at their time limit, or when another queue preempts them.
+            None takes the parent's.
+        user_limit, user_max_running: How much, and how many workloads, each user may have in and below it.
+        shard: The one shard in which its work may run, if it has quota. None takes the parent's.
         admission: If set, its quota is that of flavors, and it takes only jobs, which it admits before they have pods.
         apart: For a top queue: its tree has rules of its own, and neither evicts nor is evicted by the others.
         details: Whatever else its plugin wants to know of it. It must compare equal where it means the same.
@@ -112,17 +124,32 @@ class Queue:
     max_running: int | None = None
     namespaces: tuple[str, ...] | None = None
     namespace_selector: Selector | None = None
-    order: Literal["FIFO", "StrictFIFO", "Fair"] | None = None
+    order: Literal["FIFO", "StrictFIFO", "Fair", "FairByUser"] | None = None
     min_runtime: float | None = None
     sharing: str | None = None
     preemption: str | None = None
     preemption_timing: Literal["WhenWorthIt", "Immediate"] | None = None
+    default_time_limit: float | None = None
+    max_time_limit: float | None = None
+    max_grace: int | None = None
+    user_limit: Resources = field(default_factory=dict)
+    user_max_running: int | None = None
+    budget: UsageBudget | None = None
+    shard: str | None = None
     admission: Admission | None = None
     lending: Amounts = field(default_factory=dict)
     reserved_for_others: Amounts = field(default_factory=dict)
     apart: bool = False
     details: Any = None
     problem: str = ""
+
+    def takes_work_from(self, namespace: str, labels: Mapping[str, str]) -> bool:
+        """Say whether this queue itself is open to a namespace with these labels. Those above it must be too."""
+        if self.namespaces is None and self.namespace_selector is None:
+            return True
+        return namespace in (self.namespaces or ()) or bool(
+            self.namespace_selector and self.namespace_selector.matches(labels)
+        )
 
 
 class Share(NamedTuple):
@@ -147,6 +174,14 @@ class QueueInfo(Protocol):
     @property
     def problem(self) -> str:
         """Why nothing starts in it, if that is so."""
+
+    @property
+    def warnings(self) -> list[str]:
+        """What looks wrong with it though it works, such as a resource that no node offers."""
+
+    @property
+    def among_declared(self) -> bool:
+        """Whether the cluster declares any of Moorage's own queues."""
 
     @property
     def path(self) -> list["QueueInfo"]:
@@ -200,6 +235,9 @@ class QueueInfo(Protocol):
     @property
     def elastic(self) -> Resources:
         """What its bookings' pods hold beyond those."""
+
+    def budget_used(self, resource: str) -> float:
+        """Return the hours of its budget that are spent in this period, or promised to running work."""
 
     def share(self, account: Account) -> Share | None:
         """Return None where it and its siblings can all have what they want."""

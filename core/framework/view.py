@@ -10,7 +10,7 @@ from moorage.core.framework.queues import QueueInfo
 from moorage.core.model.hold import Hold
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import AffinityTerm, Cause, Pod
-from moorage.core.model.queue import Account, Pool
+from moorage.core.model.queue import Account, NodeReservation, Pool
 from moorage.core.model.selectors import Selector
 from moorage.core.model.workload import Allocation, Workload
 from moorage.core.nodes.arrays import NodeInfo, Nodes
@@ -72,6 +72,9 @@ class View(Protocol):
     def queues(self) -> list[QueueInfo]:
         """List the queues in name order."""
 
+    def queue(self, name: str) -> QueueInfo | None:
+        """Return a queue that is declared, or that some pod names."""
+
     def taken(self, account: Account) -> int:
         """Return what all pods hold of a (pool, resource), whichever scheduler bound them."""
 
@@ -79,6 +82,8 @@ class View(Protocol):
         """Return the status of the workload with this kind and name. It is for projectors."""
 
     def pools(self) -> list[Pool]: ...
+
+    def reservations(self) -> list[NodeReservation]: ...
 
     def capacity(self, account: Account) -> int:
         """Return what the nodes in service offer of a (pool, resource), with scalable pools at their maximum."""

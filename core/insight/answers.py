@@ -74,8 +74,18 @@ class Quota(Answer, frozen=True, kw_only=True):
     limit: float | None
 
 
+class Balance(Answer, frozen=True, kw_only=True):
+    """A queue's budget of one resource, in hours of a core, a GiB or a device. `used` includes what is promised."""
+
+    resource: str
+    period: str
+    hours: float
+    used: float
+    renews: str
+
+
 class QueueRow(Answer, frozen=True, kw_only=True):
-    """A queue, listed after its parent. Its amounts include the queues below it."""
+    """A queue, listed after its parent. Its amounts include the queues below it. `submitters` words who may submit."""
 
     name: str
     parent: str
@@ -84,6 +94,9 @@ class QueueRow(Answer, frozen=True, kw_only=True):
     running: int
     waiting: int
     quotas: list[Quota]
+    submitters: str = ""
+    budgets: list[Balance] = []
+    warnings: list[str] = []
 
 
 class Tenant(Answer, frozen=True, kw_only=True):
@@ -101,6 +114,15 @@ class Tenant(Answer, frozen=True, kw_only=True):
     devices: list[tuple[int, float]]
 
 
+class Reserved(Answer, frozen=True, kw_only=True):
+    """A Reservation that has not ended. With no queues it is maintenance."""
+
+    name: str
+    start: str
+    end: str
+    queues: list[str]
+
+
 class NodeRow(Answer, frozen=True, kw_only=True):
     """A node. It is `held` if some of its capacity is kept for a workload that waits."""
 
@@ -112,6 +134,7 @@ class NodeRow(Answer, frozen=True, kw_only=True):
     allocatable: Mapping[str, float]
     used: Mapping[str, float]
     tenants: list[Tenant]
+    reservations: list[Reserved] = []
 
 
 class WorkloadRow(Answer, frozen=True, kw_only=True):
@@ -256,8 +279,15 @@ class QueueUsage(Answer, frozen=True, kw_only=True):
     waiting: int
 
 
+class Interval(Answer, frozen=True):
+    """A part of a report's period."""
+
+    since: str
+    until: str
+
+
 class Usage(Answer, frozen=True, kw_only=True):
-    """Usage by queue in a period, of which the log lacks `missing` seconds.
+    """Usage by queue in a period, of which the log lacks `missing` seconds: those in `lacks`.
 
     A utilisation is the part of the nodes' GPUs or cores that was allocated, or None if they had none.
     """
@@ -269,6 +299,39 @@ class Usage(Answer, frozen=True, kw_only=True):
     gpu_utilisation: float | None
     cpu_utilisation: float | None
     missing: float
+    lacks: list[Interval] = []
+
+
+class Hours(Answer, frozen=True, kw_only=True, omit_defaults=True):
+    """What was used under one value of each key that was asked for. `hours` has every resource.
+
+    A `subtotal` sums up a queue's subtree. The other rows add up to the total.
+    """
+
+    queue: str | None = None
+    user: str | None = None
+    namespace: str | None = None
+    pool: str | None = None
+    model: str | None = None
+    day: str | None = None
+    parent: str | None = None
+    subtotal: bool
+    gpu_hours: float
+    cpu_hours: float
+    memory_gib_hours: float
+    hours: Mapping[str, float]
+
+
+class UsageTotals(Answer, frozen=True, kw_only=True):
+    """Hours in a period. No controller watched for `missing` seconds of it: those in `lacks`."""
+
+    since: str
+    until: str
+    by: list[str]
+    items: list[Hours]
+    total: Hours
+    missing: float
+    lacks: list[Interval]
 
 
 class Outcome(Answer, frozen=True, kw_only=True):

@@ -8,25 +8,43 @@ from http import HTTPStatus
 from itertools import count, islice
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from moorage.core.framework.queues import QueueInfo
 from moorage.core.framework.view import View
-from moorage.core.insight.answers import NodeRow, Overview, Page, QueueRow, Quota, Tenant, WorkloadRow, number, numbers
+from moorage.core.insight.answers import (
+    Balance,
+    NodeRow,
+    Overview,
+    Page,
+    QueueRow,
+    Quota,
+    Reserved,
+    Tenant,
+    WorkloadRow,
+    number,
+    numbers,
+)
 from moorage.core.insight.context import QueryContext, cursor_of
 from moorage.core.insight.questions import AskNodes, AskQueues, AskWorkloads, Paged, RefusedError
 from moorage.core.insight.targets import key_of, ref_of
 from moorage.core.insight.workload_index import Entry
 from moorage.core.model.gpus import RESERVATIONS, GpuSeat, cost_of
 from moorage.core.model.node import NO_USAGE, Node, NodeUsage
+from moorage.core.model.objects import NAMESPACE
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.queue import CLUSTER, Account, Amounts
 from moorage.core.model.resources import total
+from moorage.core.model.usage import HOUR_UNITS
+from moorage.core.planning.quota.budgets import period_at
 from moorage.core.visibility import Visibility
 
 T = TypeVar("T")
 Row = TypeVar("Row")
 
 _NUMBER = "([0-9]{1,18})"
+_MOST_SUBMITTERS = 10
 
 
 class ContinueToken(NamedTuple):
@@ -80,7 +98,7 @@ def overview(context: QueryContext, entries: Iterable[Entry], oldest: float, now
 
 def queues(context: QueryContext, asked: AskQueues) -> Page[QueueRow]:
     """List the tree of queues, each after its parent."""
-    view = context.planner.view(context.state)
+    view = context.planner.view(context.state, context.now)
     tops = [queue for queue in view.queues() if len(queue.path) == 1]
     # A queue that does not exist, and that only some pods name, is not listed.
     shown = [each for each in tops if each.declared or each.running or (each.waiting and not each.problem)]
@@ -125,7 +143,37 @@ def _queue_row(queue: QueueInfo, context: QueryContext) -> QueueRow:
         running=queue.running,
         waiting=queue.waiting,
         quotas=quotas,
+        submitters=_submitters(queue, context),
+        budgets=list(_balances(queue, context.now)),
+        warnings=queue.warnings,
     )
+
+
+def _submitters(queue: QueueInfo, context: QueryContext) -> str:
+    """Name the namespaces that may submit, and count those that the asker may not see."""
+    closed = [each.spec for each in queue.path if each.spec.namespaces is not None or each.spec.namespace_selector]
+    if not closed:
+        return "every namespace"
+    labels = {each.name: each.labels for each in context.state.objects(NAMESPACE.id).values()}
+    known = {name for spec in closed for name in spec.namespaces or ()}
+    known |= labels.keys() if any(spec.namespace_selector for spec in closed) else set()
+    allowed = [
+        name for name in sorted(known) if all(each.takes_work_from(name, labels.get(name, {})) for each in closed)
+    ]
+    shown = [name for name in allowed if context.visibility.sees(name)][:_MOST_SUBMITTERS]
+    if more := len(allowed) - len(shown):
+        shown.append(f"{more} {'more' if shown else 'other namespace(s)'}")
+    return ", ".join(shown) or "no namespace"
+
+
+def _balances(queue: QueueInfo, now: float) -> Iterator[Balance]:
+    if budget := queue.spec.budget:
+        renews = timestamp(period_at(budget.period, now).until)
+        for name, hours in sorted(budget.hours.items()):
+            whole, used = (
+                round(float(each) / HOUR_UNITS.get(name, (name, 1))[1], 3) for each in (hours, queue.budget_used(name))
+            )
+            yield Balance(resource=name, period=budget.period, hours=whole, used=used, renews=renews)
 
 
 def _share(queue: QueueInfo) -> Amounts:
@@ -216,6 +264,16 @@ class NodeListing:
     def page(self, context: QueryContext, asked: AskNodes) -> Page[NodeRow]:
         state = context.state
         held = {node for hold in state.holds.values() for node in hold.nodes}
+        upcoming = [
+            (
+                each,
+                Reserved(
+                    name=each.name, start=timestamp(each.start), end=timestamp(each.end), queues=list(each.queues)
+                ),
+            )
+            for each in sorted(context.planner.view(state).reservations(), key=lambda each: each.start)
+            if context.now < each.end
+        ]
         if len(self._rows) > _MOST_ROWS:
             self._rows.clear()
 
@@ -224,7 +282,8 @@ class NodeListing:
             known = self._rows.get(key)
             if not (known and known[0] is node and known[1] is load and known[2].held == (name in held)):
                 known = self._rows[key] = node, load, _node_row(node, context, held=name in held)
-            return known[2]
+            reserved = [each for reservation, each in upcoming if reservation.covers(node)]
+            return replace(known[2], reservations=reserved) if reserved else known[2]
 
         return page_of(sorted(state.nodes), row, asked, context)
 

@@ -14,6 +14,7 @@ PREFIX = f"/apis/{GROUP}/{VERSION}"
 MOST_ITEMS = 1000
 MOST_MANIFESTS = 5000
 MOST_NEW_NODES = 5000
+USAGE_KEYS = ("queue", "user", "namespace", "pool", "model", "day")
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=512)]
 Text = Annotated[str, msgspec.Meta(max_length=512)]
@@ -104,6 +105,15 @@ class AskUsage(Question, frozen=True, kw_only=True):
     until: Time | None = None
 
 
+class AskTotals(Question, frozen=True, kw_only=True):
+    """Hours in a period, which is by default all that is kept. `by` has some of `USAGE_KEYS`, with commas."""
+
+    resource = "totals"
+    by: Text = "queue"
+    since: Time | None = None
+    until: Time | None = None
+
+
 class AskEvents(Question, frozen=True, kw_only=True):
     """The events after a cursor. Without one the answer has no items, only the cursor of the present."""
 
@@ -127,5 +137,14 @@ class AskWhatIf(Question, frozen=True, kw_only=True):
 
 
 AnyQuestion = (
-    AskOverview | AskQueues | AskNodes | AskWorkloads | AskExplanation | AskHistory | AskUsage | AskEvents | AskWhatIf
+    AskOverview
+    | AskQueues
+    | AskNodes
+    | AskWorkloads
+    | AskExplanation
+    | AskHistory
+    | AskUsage
+    | AskTotals
+    | AskEvents
+    | AskWhatIf
 )

@@ -20,6 +20,8 @@ RESTORE = "moorage.dev/restore"
 # Our annotations on pods: the finalizer that was taken off for an eviction, and a gang's minimum when it was bound.
 UNTRACKED = "moorage.dev/untracked"
 GANG_MINIMUM = "moorage.dev/gang-minimum"
+# Who submitted a job or a pod. The webhook sets it.
+USER = "moorage.dev/user"
 # On a job that `moorage release` has handed back. From then on, only its owner suspends it.
 RELEASED = "moorage.dev/released"
 

@@ -10,6 +10,7 @@ from moorage.core.model.limits import LONGEST_MESSAGE
 from moorage.core.model.meta import Meta
 from moorage.core.model.resources import Resources
 from moorage.core.model.selectors import NodeTerm, Selector
+from moorage.core.model.start_terms import StartTerms
 
 # What was picked for a pod on its node, such as a device or a volume, in key order. The keys with this prefix are
 # written on the pod with its bind, and read back. The others last only until then.
@@ -180,6 +181,10 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     gang_minimum: int = 0
     # `terminationGracePeriodSeconds`.
     grace: int = 30
+    # The terms that its status records. Plugins always see None.
+    terms: StartTerms | None = None
+    # When its last container ended, once it has finished.
+    ended: float = 0.0
 
     def __post_init__(self) -> None:
         # A copy's are sealed already.

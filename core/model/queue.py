@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from moorage.core.model.node import Taint
+from moorage.core.model.node import Node, Taint
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import format_amount
 from moorage.core.model.resources import Resources
@@ -15,6 +15,10 @@ Account = tuple[str, str]
 Amounts = Mapping[Account, int]
 
 CLUSTER = ""
+
+# The finalizer of a Queue or a Pool whose deletion would harm work.
+IN_USE = "moorage.dev/in-use"
+FINALIZERS = "metadata.finalizers"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,21 @@ class Pool(NodeSet):
     timeout: float = 900.0
     # If set, it does not count as scalable.
     problem: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeReservation(NodeSet):
+    """Nodes that only these queues and their children may use from `start` to `end`. With none it is maintenance."""
+
+    start: float
+    end: float
+    queues: tuple[str, ...] = ()
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def covers(self, node: Node) -> bool:
+        return self.labels.items() <= node.labels.items()
 
 
 def charges(requests: Resources, pools: Iterable[str]) -> dict[Account, int]:

@@ -15,6 +15,7 @@ from moorage.core.model.resources import Resources
 WHOLE = ""
 
 DEFAULT_QUEUE = "default"
+QUEUE_LABEL = "moorage.dev/queue"
 
 # By (flavor, resource).
 Charges = tuple[tuple[tuple[str, str], int], ...]
@@ -103,6 +104,7 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
         replaceable: False if its job would fail for the loss of this pod, which is then evicted only with all others.
         fewest: How many pods of its set must stay when some are preempted, where that is fewer than the minimum.
         replacement: It is an expected pod that holds capacity for the replacement of a lost member.
+        user: Who submitted it. Empty if that is unknown.
     """
 
     kind: str
@@ -128,6 +130,7 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
     replacement: bool = False
     checkpoint_interval: float | None = None
     last_checkpoint: float | None = None
+    user: str = ""
 
     def __post_init__(self) -> None:
         require(self, kind=str, name=str, minimum=int, pod_sets=tuple, obstacle=_MaybeCause, queue=str)
@@ -181,6 +184,7 @@ class Workload(Value, frozen=True, kw_only=True):
     # It has its minimum, so its pending pods are extras.
     running: bool = False
     accounts: tuple[str, ...] = ()
+    user: str = ""
 
 
 class Allocation(Value, frozen=True):

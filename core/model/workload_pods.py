@@ -83,6 +83,7 @@ class WorkloadPods(Value, frozen=True):
             queue=min((key.phase is not MemberPhase.PENDING, key.membership.queue) for key in self.groups)[1],
             running=any(self.having(MemberPhase.STARTED)) and not self.below_minimum(),
             accounts=min(key.membership.accounts for key in self.groups),
+            user=min((key.phase is not MemberPhase.PENDING, key.membership.user) for key in self.groups)[1],
         )
 
     @property

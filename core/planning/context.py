@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from msgspec.structs import replace
@@ -13,17 +14,26 @@ from moorage.core.framework.queueing import Applicant
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Binding, Cause, Pod
-from moorage.core.model.queue import Amounts, Pool
+from moorage.core.model.queue import Account, Amounts, Pool, charges
 from moorage.core.model.resources import Resources, accrue
 from moorage.core.model.workload import Workload
 from moorage.core.planning.cache.capacity import Region
-from moorage.core.planning.cache.changes import ANY_CHANGE, CAPACITY_FREED, QUEUE, VICTIMS_CHANGED, WORKLOAD
+from moorage.core.planning.cache.changes import (
+    ANY_CHANGE,
+    BUDGET,
+    CAPACITY_FREED,
+    QUEUE,
+    USER,
+    VICTIMS_CHANGED,
+    WORKLOAD,
+)
 from moorage.core.planning.cache.lazy import lazy
 from moorage.core.planning.flavors import Assignment, FlavorAssigner, NoFlavors
-from moorage.core.planning.messages import Detail, Message
+from moorage.core.planning.messages import Detail, Message, OverBudget
 from moorage.core.planning.placement.placer import NoFit
 from moorage.core.planning.placement.quota_filter import QuotaFilter
 from moorage.core.planning.placement.request import PlacementRequest
+from moorage.core.planning.placement.reserved_nodes import NO_CALENDAR, Calendar, calendar_for
 from moorage.core.planning.quota.available import AvailableQuota, Limit
 from moorage.core.planning.quota.entitlement import Entitlement, change_of
 from moorage.core.planning.quota.usage import Charge
@@ -75,7 +85,9 @@ class CycleContext:
     @trait
     def workload_traits(self) -> Workload:
         """Its workload, without what tells one from another."""
-        return replace(self.pending.workload, kind="", name="", created=0.0)
+        workload = self.pending.workload
+        user = workload.user if self.queue_node.tells_users_apart or self.cache.votes.any_custom else ""
+        return replace(workload, kind="", name="", created=0.0, user=user)
 
     @trait
     def pod_traits(self) -> Hashable:
@@ -90,7 +102,21 @@ class CycleContext:
     @trait
     def time_limit(self) -> float:
         limits = (member.membership.time_limit if member.membership else None for member in self.unit.members)
-        return max(limit or math.inf for limit in limits)
+        default = self.queue_node.queue.default_time_limit
+        return max(limit or default or math.inf for limit in limits)
+
+    @trait
+    def calendar(self) -> Calendar:
+        if not (reservations := self.cache.quota_cache.declared.reservations):
+            return NO_CALENDAR
+        return calendar_for(
+            reservations.values(), [each.name for each in self.queue_node.path], self.time_limit, self.now
+        )
+
+    @trait
+    def replica_set(self) -> str:
+        """The name of its ReplicaSet, if it is one non-preemptible pod of a Deployment."""
+        return "" if self.preemptible or len(self.unit.members) > 1 else _replica_set(self.unit.members[0].pod)
 
     @trait
     def preemptible(self) -> bool:
@@ -220,7 +246,7 @@ class CycleContext:
 
     @lazy
     def all_pods(self) -> PlacementRequest:
-        return self.cache.placer.request(self.unit)
+        return self.cache.placer.request(self.unit, self.calendar.barring)
 
     @lazy
     def prechecked(self) -> PlacementRequest | Cause:
@@ -236,7 +262,7 @@ class CycleContext:
     @lazy
     def flavors(self) -> NoFlavors | FlavorAssigner:
         if self.wants_admission:
-            return FlavorAssigner(self.cache, self.unit, preemptible=self.preemptible)
+            return FlavorAssigner(self.cache, self.unit, self.calendar.barring, preemptible=self.preemptible)
         return NoFlavors(self.request)
 
     @lazy
@@ -266,7 +292,25 @@ class CycleContext:
             in_queue={} if workload.running else requests,
             admitted=self.pending.key in self.queue_node.own.running,
             preemptible=self.preemptible,
+            replaces=self._replaced_in_rollout() if self.replica_set else {},
         )
+
+    def _replaced_in_rollout(self) -> Amounts:
+        """Add up the queue's non-preemptible pods of the Deployment's other ReplicaSets, whose names end in a hash."""
+        replaced: dict[Account, int] = {}
+        namespace, deployment = self.pending.workload.namespace, self.replica_set.rpartition("-")[0]
+        for key in self.cache.quota_cache.running_pods.keys_below(self.queue_node.name, math.inf):
+            pod, charge = self.state.members[key].pod, self.cache.quota_cache.pod_charges[key]
+            is_other = (theirs := _replica_set(pod)) not in (
+                "",
+                self.replica_set,
+            ) and "non_preemptible" in charge.columns
+            if is_other and (pod.namespace, theirs.rpartition("-")[0]) == (namespace, deployment):
+                accrue(replaced, charges(charge.requests, charge.pools), 1)
+        return replaced
+
+    def budget_shortage(self) -> OverBudget | None:
+        return self.cache.queues.budgets.shortage(self.queue_node, self.request.largest, self.time_limit)
 
     # Quota and nodes.
 
@@ -409,7 +453,7 @@ class CycleContext:
         if self.queue_node.limited and self._backfillable:
             # From then on that reservation's quota counts against it, which may change its reason.
             ends.append(math.nextafter(min(self._backfillable.values()), math.inf))
-        return min(ends, default=math.inf)
+        return min([*ends, self.calendar.changes_at])
 
     def unschedulable(
         self,
@@ -425,6 +469,10 @@ class CycleContext:
         if cache.votes.apply_to(cache.queues.info(self.queue_node)):
             events += [(QUEUE, queue) for queue in cache.votes.watched(self.applicant)]
             events += [ANY_CHANGE] if cache.votes.undeclared else []
+        if self.queue_node.by_user:
+            events.append((USER, self.pending.workload.user))
+        if self.queue_node.budgeted:
+            retry |= self._on_budget()
         if self.has_history:
             events.append((WORKLOAD, self.pending.key))
         if self.pending.begun and self.queue_node.queue.order == "StrictFIFO":
@@ -451,9 +499,23 @@ class CycleContext:
         stuck &= bool(cache.policy.queues)
         return Unschedulable(reason, details, retry, self.equivalence_key, failure_key, stuck)
 
+    def _on_budget(self) -> RetryOn:
+        """Retry when a budget begins or ceases to cover it, or would cover it at another time."""
+        shortage = partial(self.cache.queues.budgets.shortage, self.queue_node, self.request.largest, self.time_limit)
+
+        def until() -> float | None:
+            return found.until if (found := shortage()) else None
+
+        events, former = frozenset((BUDGET, each.name) for each in self.queue_node.budgeted), until()
+        return RetryOn(events, budget_matters=lambda: until() != former)
+
     def refused(self, cause: Cause, retry: RetryOn = NEVER, *, stuck: bool = False) -> Unschedulable:
         """The same for a cause that has no structured details, as a plugin's."""
         return self.unschedulable(cause.reason, lambda: [Message(cause.message, cause.mentions)], retry, stuck=stuck)
+
+
+def _replica_set(pod: Pod) -> str:
+    return owner.name if (owner := pod.controller) and owner.kind_id == "ReplicaSet.apps" else ""
 
 
 def _suits_a_new_node(pool: Pool, pod: Pod) -> bool:

@@ -28,6 +28,7 @@ from moorage.core.planning.messages import BehindHead, Message
 from moorage.core.planning.overdue import stuck_pods
 from moorage.core.planning.placement.placer import NoFit
 from moorage.core.planning.placement.request import PlacementRequest, PodClass
+from moorage.core.planning.queue_rules import check_queue_rules
 from moorage.core.planning.quota.available import AvailableQuota
 from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, Unschedulable, on
 from moorage.core.planning.unit import URGENT, unreadable
@@ -47,8 +48,9 @@ ActionFunction = Callable[[CycleContext, Attempt], Attempt]
 
 def schedule_one(ctx: CycleContext) -> Decision | Unschedulable:
     # 1. May it be tried at all?
-    if why := validate(ctx) or pre_filter(ctx) or vote(ctx) or check_flavors(ctx) or blocked_by_queue_head(ctx):
-        return why
+    for stage in (validate, pre_filter, vote, check_queue_rules, check_flavors, blocked_by_queue_head):
+        if why := stage(ctx):
+            return why
 
     # 2. Assign flavors, check quota and find nodes. Most units end here, with a Bind or an Admit. A job that
     # lacks a flavor's quota preempts for it here, and not in step 4, since its queue may prefer that to a later flavor.
@@ -86,7 +88,13 @@ def run_cycle(ctx: CycleContext) -> Decision | Unschedulable:
     if isinstance(outcome, Unschedulable) and ctx.hold and not outcome.keeps_hold:
         text, mentions = outcome.hold_fault or diagnosis.message(outcome)
         return Released(ctx.pending.key, ctx.unit.key, text, mentions=mentions)
-    return outcome
+    return _with_queue_terms(ctx, outcome) if isinstance(outcome, Bind) else outcome
+
+
+def _with_queue_terms(ctx: CycleContext, bind: Bind) -> Bind:
+    queue = ctx.queue_node.queue
+    assert queue.max_grace is not None
+    return Bind(bind.workload, bind.bindings, queue.default_time_limit, queue.max_grace)
 
 
 # 1. May it be tried at all?

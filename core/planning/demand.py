@@ -30,7 +30,7 @@ def demand_of(ctx: CycleContext, *, most_moves: int) -> Demand | None:
     cache, request = ctx.cache, ctx.request
     if ctx.hold and (ctx.hold.purpose is not Purpose.RESERVATION or ctx.wants_admission or ctx.queue_node.limited):
         return None
-    if ctx.scalable_pools or cache.plugin_actions or cache.quota_cache.growing_pools:
+    if ctx.scalable_pools or cache.plugin_actions or cache.quota_cache.growing_pools or ctx.calendar.own:
         return None
     if ctx.awaits_gang_timeout or request is not ctx.all_pods or any(each.pod.nominated for each in ctx.unit.members):
         return None

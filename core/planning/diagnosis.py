@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 from moorage.core.errors import PluginError
@@ -32,11 +34,20 @@ from moorage.core.planning.messages import (
     message_of,
 )
 from moorage.core.planning.placement.placer import NoFit
+from moorage.core.planning.placement.reserved_nodes import reason_for
 from moorage.core.planning.quota.available import Limit
 from moorage.core.planning.quota.holds import overdue_at
 from moorage.core.planning.result import Attempt, RetryOn, Unschedulable, on
 from moorage.core.planning.unit import mention_of
-from moorage.core.reasons import NO_FLAVOR, OVER_LIMIT, POOL_AT_MAXIMUM, PREEMPTING, REQUEUED, UNSCHEDULABLE
+from moorage.core.reasons import (
+    NO_FLAVOR,
+    NODES_RESERVED,
+    OVER_LIMIT,
+    POOL_AT_MAXIMUM,
+    PREEMPTING,
+    REQUEUED,
+    UNSCHEDULABLE,
+)
 
 _IN_BACKOFF = Message("It has traded places with other work too often, so for now it evicts nobody.")
 
@@ -140,12 +151,32 @@ def _obstacle(ctx: CycleContext, *, stuck: bool, check_backoff: bool = True) -> 
         return _lack_of_quota_in_flavors(ctx)
     if ctx.limit_reached:
         return _Why(OVER_LIMIT, partial(_lack_of_quota, ctx, ctx.limit_reached), assignment)
+    if stuck and ctx.calendar.barring and _could_fit_but_for_reservations(ctx):
+        return _Why.stated(NODES_RESERVED, _about_reservations(ctx))
     if ctx.scalable_pools and (why := _in_pools(ctx, assignment, check_backoff=check_backoff)):
         return why
     if ctx.queue_node.limited and (shortage := _beyond_autoscaling(ctx, stuck=stuck)):
         text = f"{shortage.subject}, which the pods that already wait for nodes would use up"
         return _Why(OVER_LIMIT, lambda: [Message(text)], assignment)
     return _Why(UNSCHEDULABLE, partial(_lack_of_nodes, ctx, assignment), assignment)
+
+
+def _could_fit_but_for_reservations(ctx: CycleContext) -> bool:
+    unbarred = replace(ctx.request, pod_classes=ctx.cache.placer.classify(ctx.unit.members))
+    return ctx.cache.empty_cluster.could_fit(unbarred)
+
+
+def _about_reservations(ctx: CycleContext) -> str:
+    nodes, usable = ctx.cache.node_cache.table.nodes, ctx.cache.empty_cluster.usable
+    unbarred = replace(ctx.request, pod_classes=ctx.cache.placer.classify(ctx.unit.members))
+    wanted = list(compress(nodes, usable(unbarred)))
+    in_the_way = [each for each in ctx.calendar.barring if any(map(each.covers, wanted))] or ctx.calendar.barring
+    first = min(in_the_way, key=lambda each: (each.start, each.name))
+    text = f"the nodes that it needs are {reason_for(first)}"
+    if first.start <= ctx.now:
+        return text
+    why = "it has no time limit" if ctx.time_limit == math.inf else "its time limit ends after that begins"
+    return f"{text}, and {why}"
 
 
 def _lack_of_quota_in_flavors(ctx: CycleContext) -> _Why:

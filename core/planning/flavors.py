@@ -21,7 +21,7 @@ from moorage.core.model.admission import Grant
 from moorage.core.model.hold import Hold
 from moorage.core.model.node import Node
 from moorage.core.model.pod import Binding
-from moorage.core.model.queue import Account, Amounts
+from moorage.core.model.queue import Account, Amounts, NodeReservation
 from moorage.core.model.resources import Resources, accrue
 from moorage.core.model.workload import WHOLE, Member, Topology, within_levels
 from moorage.core.planning.cache.lazy import lazy
@@ -135,7 +135,10 @@ class FlavorAssigner:
         fewest: The fewest that each role can be admitted with.
     """
 
-    def __init__(self, cache: SchedulerCache, unit: SchedulingUnit, *, preemptible: bool) -> None:
+    def __init__(
+        self, cache: SchedulerCache, unit: SchedulingUnit, barring: tuple[NodeReservation, ...], *, preemptible: bool
+    ) -> None:
+        self._barring = barring
         self._cache, self._unit, self._preemptible = cache, unit, preemptible
         self._queue_node = cache.quota_cache.queue_node(unit.pending.workload.queue)
         assert self._queue_node.queue.admission is not None
@@ -296,7 +299,7 @@ class FlavorAssigner:
             # A role's pods are alike, except that exclusive groups of them differ in their affinity.
             for members in (list(alike) for _, alike in groupby(granted, key=lambda member: member.pod.affinity)):
                 model = grant.confine(members[0].pod)
-                (pod_class,) = self._cache.placer.classify([replace(members[0], pod=model)])
+                (pod_class,) = self._cache.placer.classify([replace(members[0], pod=model)], self._barring)
                 pod_class.pods[:] = (replace(model, name=member.pod.name, uid=member.pod.uid) for member in members)
                 pod_classes.append(pod_class)
                 shortfall[grant.role] = len(granted)

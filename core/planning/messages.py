@@ -4,6 +4,7 @@ A message that names another workload or pod lists it among its `mentions`. That
 tenants, so put a name in a message only by way of a `Mention`.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -12,6 +13,7 @@ from moorage.core.framework.fit_errors import summarize
 from moorage.core.model.pod import Mention
 from moorage.core.model.quantity import format_amount, timestamp
 from moorage.core.model.queue import Account, spoken
+from moorage.core.model.usage import HOUR_UNITS
 
 _MOST_NAMES = 3
 
@@ -163,13 +165,38 @@ class NotYetWorthIt(NamedTuple):
 
     def message(self) -> Message:
         lost, justified = (f"{hours:,.{0 if hours >= 10 else 2}f}" for hours in (self.lost, self.justified))
-        unit = "memory GiB" if self.resource == "memory" else self.resource
+        unit, _ = HOUR_UNITS.get(self.resource, (self.resource, 1))
         when = timestamp(self.time, "seconds")
         beyond = " beyond what its guarantee takes back" if self.in_part else ""
         return Message(
             f"Evicting {self.pods} pod(s) would start it, but would destroy work equal to {lost} {unit} hours{beyond}, "
             f"and its wait justifies {justified}. If nothing changes, it evicts them at {when}."
         )
+
+
+class OverBudget(NamedTuple):
+    """A budget of so many `hours` a period has too few left. `until` is infinite if a new period would not help."""
+
+    until: float
+    queue: str
+    period: str
+    resource: str
+    hours: float
+    left: float
+    needed: float
+
+    def message(self) -> Message:
+        unit, scale = HOUR_UNITS.get(self.resource, (self.resource, 1))
+        hours, left, needed = (f"{round(each / scale, 2):,.12g}" for each in (self.hours, self.left, self.needed))
+        budget = f"queue {self.queue}'s budget is {hours} {unit} hours a {self.period.lower()}"
+        if self.needed > self.hours:
+            return Message(f"it needs {needed} {unit} hours, and {budget}. Give it a shorter time limit")
+        when = (
+            f"until {timestamp(self.until, 'seconds')}"
+            if self.until < math.inf
+            else "for work with no time limit to end"
+        )
+        return Message(f"{budget}, of which {left} are left after running work, and it needs {needed}. It waits {when}")
 
 
 class Reserved(NamedTuple):

@@ -25,6 +25,7 @@ from moorage.core.planning.diagnosis import Diagnosis
 from moorage.core.planning.flavors import FlavorAssigner
 from moorage.core.planning.queue.expiry import Expiry
 from moorage.core.planning.queue.scheduling_queue import SchedulingQueue
+from moorage.core.planning.queue_rules import check_queue_rules
 from moorage.core.planning.result import Unschedulable, on
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import URGENT, SchedulingUnit, unreadable
@@ -91,11 +92,12 @@ class Planner:
     def next_timer(self) -> float | None:
         """When the last state given will be worth planning again even if nothing changes."""
         timer = min(self._expiry.next_timer(), self._scheduling_queue.next_timer, self._scheduling_queue.next_repeat)
+        timer = min(timer, self._cache.queues.budgets.next_change)
         return timer if timer < math.inf else None
 
     @property
     def settled(self) -> bool:
-        """Whether all that time alone could still bring is more requests for nodes that have failed to come."""
+        """Whether time alone could bring only what recurs for ever, such as requests for nodes that fail to come."""
         return min(self._expiry.next_timer(), self._scheduling_queue.next_timer) == math.inf
 
     def is_far_behind(self, state: ClusterState) -> bool:
@@ -107,8 +109,8 @@ class Planner:
             return True
         return any(kind == NODE.id or kind in wide for kind, _ in changed)
 
-    def view(self, state: ClusterState) -> View:
-        self._catch_up(state, max(state.time, self._now or state.time))
+    def view(self, state: ClusterState, now: float | None = None) -> View:
+        self._catch_up(state, max(state.time, now or self._now or state.time))
         self._cache.holds.apply_except(())
         self._cache.queues.shares.refresh()
         return self._cache.queues.view
@@ -140,7 +142,14 @@ class Planner:
         """Say node by node why a pod does not fit, or else the member that its gang fails on, if it may be tried."""
         ctx = self._context_of(state, now, pod)
         try:
-            if ctx is None or ctx.wants_admission or validate(ctx) or pre_filter(ctx) or vote(ctx):
+            if (
+                ctx is None
+                or ctx.wants_admission
+                or validate(ctx)
+                or pre_filter(ctx)
+                or vote(ctx)
+                or check_queue_rules(ctx)
+            ):
                 return None
             (assignment,) = ctx.flavors.assignments({})
             lacks_nodes = diagnosis.show_why_no_fit(ctx, assignment)
@@ -223,7 +232,7 @@ class Planner:
     def _catch_up(self, state: ClusterState, now: float) -> None:
         if state is self._cache.state and now == self._now:
             return
-        changes = self._cache.catch_up(state, went_back=self._now is not None and now < self._now)
+        changes = self._cache.catch_up(state, now, went_back=self._now is not None and now < self._now)
         last_wait = self._last_wait if now == self._now else None
         self._now, self._next, self._last_wait = now, None, None
         self.revision += bool(changes.affect_placement or changes.workloads)
@@ -245,7 +254,7 @@ def _is_news(ctx: CycleContext, former: str, reason: str) -> bool:
 def _is_only_told(unit: SchedulingUnit, result: Unschedulable, changes: Changes, state: ClusterState) -> bool:
     """Say whether all that changed is that the unit was told this reason, so that a new cycle would end alike."""
     pods = {member.pod.key for member in unit.members}
-    if changes.affect_eviction or changes.workloads or changes.jobs or not changes.pods <= pods:
+    if changes.affect_eviction or changes.workloads or changes.jobs or changes.budgets or not changes.pods <= pods:
         return False
     causes = (state.causes.get(pod) for pod in pods if pod not in state.stuck)
     return sum(cause is not None and cause.reason == result.reason for cause in causes) == len(pods)

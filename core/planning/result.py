@@ -30,6 +30,7 @@ class RetryOn(NamedTuple):
     no_fit: how it failed on the nodes, which says what changes there could help.
     may_preempt: asked when the entitlement of its queue changes. It is tried again if that returns True.
     next_review: when it next looks for victims, if it does not now. It is worth a retry only if it could find any.
+    budget_matters: asked at each BUDGET event that it waits for. It is tried again if that returns True.
     """
 
     events: frozenset[Hashable] = frozenset()
@@ -39,6 +40,7 @@ class RetryOn(NamedTuple):
     no_fit: NoFit | None = None
     may_preempt: Callable[[], bool] | None = None
     next_review: float = math.inf
+    budget_matters: Callable[[], bool] | None = None
 
     def __or__(self, other: RetryOn) -> RetryOn:
         if other is NEVER or self is NEVER:
@@ -52,6 +54,7 @@ class RetryOn(NamedTuple):
             self.no_fit | other.no_fit if self.no_fit and other.no_fit else self.no_fit or other.no_fit,
             self.may_preempt or other.may_preempt,
             min(self.next_review, other.next_review),
+            self.budget_matters or other.budget_matters,
         )
 
 

@@ -45,10 +45,10 @@ class SchedulerCache:
     def state(self) -> ClusterState:
         return self.node_cache.state
 
-    def catch_up(self, state: ClusterState, *, went_back: bool = False) -> Changes:
+    def catch_up(self, state: ClusterState, now: float, *, went_back: bool = False) -> Changes:
         """Bring every part up to date, and return what changed. `went_back`: the time is earlier than before."""
         changes = self.node_cache.catch_up(state)
-        self.queues.catch_up(changes)
+        self.queues.catch_up(changes, now)
         self.holds.catch_up(changes)
         self.placer.catch_up(changes)
         self.empty_cluster.catch_up(changes)

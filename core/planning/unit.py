@@ -23,7 +23,7 @@ from moorage.core.model.workload import (
 )
 from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.policy import Policy
-from moorage.core.reasons import INVALID_WORKLOAD, WAITING_FOR_GANG
+from moorage.core.reasons import HELD, INVALID_WORKLOAD, WAITING_FOR_GANG
 
 # A sort key. The lowest is tried first.
 Rank = tuple[Any, ...]
@@ -110,9 +110,15 @@ def mention_of(workload: Workload) -> Mention:
 
 
 def pending_workload_of(
-    key: str, workload_pods: WorkloadPods, policy: Policy, usage_key: Callable[[str, WorkloadPods], float]
+    key: str,
+    workload_pods: WorkloadPods,
+    policy: Policy,
+    usage_keys: Callable[[Workload, WorkloadPods], tuple[float, str]],
 ) -> PendingWorkload | None:
-    """Sum up a workload, or return None if it has no pending pod. `usage_key` ranks it in a Fair queue."""
+    """Sum up a workload, or return None if it has no pending pod.
+
+    `usage_keys` gives its usage if its queue's order is Fair, and its user if that is FairByUser.
+    """
     declared = {membership for membership, _ in workload_pods.having(MemberPhase.PENDING)}
     if not declared:
         return None
@@ -120,6 +126,14 @@ def pending_workload_of(
     if wanting := {membership for membership in declared if membership.admission == "Wanted"}:
         # Whatever is left of an earlier admission has no part in the next.
         declared, started, workload = wanting, Counter(), replace(workload, running=False)
+    if workload_pods.allocated and any(
+        each.is_gang and each.obstacle and each.obstacle.reason == HELD for each in declared
+    ):
+        # A gang that runs would be released if it could not replace its members.
+        declared = {
+            replace(each, obstacle=None) if each.obstacle and each.obstacle.reason == HELD else each
+            for each in declared
+        }
     topologies = {traits.membership.topology for traits in workload_pods.groups if traits.phase is not MemberPhase.OUT}
     topologies.discard(None)
     obstacle = _contradiction(workload, declared, len(topologies))
@@ -142,8 +156,8 @@ def pending_workload_of(
         keys = _order_keys(ranked, policy)
     except PluginError as error:
         keys, obstacle = [0] * len(policy.orders), error.cause
-    keys.append(usage_key(workload.queue, workload_pods))
-    rank = (not partly_bound, *keys, workload.created, workload.namespace, workload.name, workload.kind)
+    rank: Rank = (not partly_bound, *keys, *usage_keys(workload, workload_pods))
+    rank += (workload.created, workload.namespace, workload.name, workload.kind)
     topology = topologies.pop() if len(topologies) == 1 else None
     admission = max(membership.admission for membership in declared)
     pending = PendingWorkload(key, workload, rank, shortfall, partly_bound, obstacle, topology, admission, conduct)

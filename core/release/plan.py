@@ -23,6 +23,7 @@ from moorage.core.model.gpus import RESERVATIONS, RESERVED_SLOT
 from moorage.core.model.job import ENDED, RELEASED, REQUEUED
 from moorage.core.model.meta import Meta
 from moorage.core.model.objects import NODE, POD, Kind
+from moorage.core.model.queue import FINALIZERS, IN_USE
 from moorage.core.paths import get_path, set_path
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
@@ -169,6 +170,21 @@ def _ungate_unadmitted(pod: dict[str, Any], gate: str, marks: Collection[str]) -
         for label in marks:
             set_path(pod, ("metadata", "labels", label), None)
     return changed
+
+
+def plan_finalizers(state: ClusterState, policy: Policy) -> Iterator[ReleaseStep]:
+    """Let go of the Queues and Pools that are in use, since no controller will be there to."""
+    for kind in sorted(policy.queue_kinds):
+        for _, found in sorted(state.objects(kind).items()):
+            if IN_USE in (found.extra.get(FINALIZERS) or ()):
+                yield ReleaseStep(policy.kinds[kind], found, f"remove the finalizer {IN_USE}", _remove_finalizer)
+
+
+def _remove_finalizer(manifest: dict[str, Any]) -> Changed | None:
+    if IN_USE not in (finalizers := manifest["metadata"].get("finalizers") or []):
+        return None
+    finalizers.remove(IN_USE)
+    return Changed.OBJECT
 
 
 def plan_nodes(seen: ClusterState, policy: Policy) -> Iterator[ReleaseStep | LeftAlone]:

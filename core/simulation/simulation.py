@@ -213,14 +213,14 @@ class Simulation:
         if pod.node and pod.finished:
             self._kubelets.stop(pod, self.now)
 
-    def delete(self, pod: Pod, cause: Cause) -> None:
-        """Delete a pod: at once if it has no node, and otherwise after its grace period."""
+    def delete(self, pod: Pod, cause: Cause, grace: float | None = None) -> None:
+        """Delete a pod: at once if it has no node, and otherwise after this grace period or its own."""
         returns = cause.reason != Ground.TIME_LIMIT
         if not pod.node:
             self.absent[pod.key] = cause
             self.remove_pod(pod.key, pod.uid, returns=returns)
             return
-        leaves = self.now + self.arrival_of(pod).grace
+        leaves = self.now + (grace or self.arrival_of(pod).grace)
         self.update(replace(pod, terminating=True, leaves=leaves))
         self.runs[pod.key].evicted = cause
         self.schedule(leaves, partial(self.remove_pod, pod.key, pod.uid, returns=returns))
@@ -323,7 +323,7 @@ class Simulation:
             if self._unsent_binds.pop(victim.pod, None):
                 self.record(BindFailed(victim, "its room was taken before the bind was sent"))
             else:
-                self.delete(self.state.pods[victim.pod], Cause(evict.ground.value, evict.message))
+                self.delete(self.state.pods[victim.pod], evict.cause, evict.graces.get(victim.pod))
 
     def _arrive(self, arrival: Arrival) -> None:
         if isinstance(pod := arrival.object, Pod):

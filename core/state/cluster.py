@@ -19,6 +19,8 @@ from moorage.core.model.objects import NODE, POD, Object
 from moorage.core.model.pod import Allotment, Cause, Pod
 from moorage.core.model.resources import Resources
 from moorage.core.model.stage import PinnedQueue, Stage
+from moorage.core.model.start_terms import StartTerms
+from moorage.core.model.usage import Period, Run
 from moorage.core.model.workload import Member, Orphan
 from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.state.jobs import BudgetQueue, JobState, PodOwnership
@@ -33,6 +35,7 @@ HOLD = "<hold>"
 EVICTION_BACKOFF = "<eviction backoff>"
 PREEMPTION_BACKOFF = "<preemption backoff>"
 JOB = "<job>"
+ENDED_RUN = "<ended run>"
 
 _MOST_CHANGES = 20_000
 _CHANGES_KEPT = 5_000
@@ -182,6 +185,16 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     """By pod, the workload of a pod that cannot finish terminating, and now counts only on its node."""
     raised_from: HashTrieMap[str, int] = EMPTY
     """By workload, the minimum that a gang had before an edit raised it above what runs."""
+    start_terms: HashTrieMap[str, StartTerms] = EMPTY
+    """By pod, what was agreed when it started."""
+    user_turns: HashTrieMap[str, int] = EMPTY
+    """By user, the sequence number of their latest bind."""
+    ended_runs: HashTrieMap[str, Run] = EMPTY
+    """The runs that have ended, and that no UsageRecord has in full yet."""
+    metered_since: float = 0.0
+    """When the first controller of this log began to keep those."""
+    usage_gaps: HashTrieMap[str, Period] = EMPTY
+    """The times since then in which no controller watched, and that no UsageRecord has yet."""
 
     # Indexes.
     members: HashTrieMap[str, Member] = EMPTY

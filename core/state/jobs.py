@@ -12,7 +12,7 @@ from rpds import HashTrieMap
 
 from moorage.core.framework.jobs import JobKind, Phase, PodJobKind
 from moorage.core.model.admission import AdmissionStatus, Grant
-from moorage.core.model.job import Job, Role
+from moorage.core.model.job import USER, Job, Role
 from moorage.core.model.limits import MOST_ENTRIES
 from moorage.core.model.meta import Meta
 from moorage.core.model.objects import Object
@@ -60,7 +60,10 @@ class OwnerId(NamedTuple):
 
 
 class InheritedMetadata(NamedTuple):
-    """The labels and annotations that a pod or a job inherits from its owners. The nearest owner's value wins."""
+    """The labels and annotations that a pod or a job inherits from its owners. The nearest owner's value wins.
+
+    The submitter is the exception: there the farthest wins, since whatever is nearer was made by a controller.
+    """
 
     labels: Mapping[str, str] = {}
     annotations: Mapping[str, str] = {}
@@ -72,15 +75,19 @@ class InheritedMetadata(NamedTuple):
         for owner in nearest_first:
             # Each pod gets a copy, so nothing is inherited from a job that is refused for having too many.
             if max(len(owner.labels), len(owner.annotations)) <= MOST_ENTRIES:
-                labels, annotations = {**owner.labels, **labels}, {**owner.annotations, **annotations}
+                labels, annotations = {**owner.labels, **labels}, _merged(owner.annotations, annotations)
         return cls(labels, annotations)
 
     def merged_into(self, child: Any) -> Any:
         """Return the pod or object with these keys wherever it has none of its own."""
         if not any(self):
             return child
-        labels, annotations = {**self.labels, **child.labels}, {**self.annotations, **child.annotations}
+        labels, annotations = {**self.labels, **child.labels}, _merged(self.annotations, child.annotations)
         return replace(child, labels=labels, annotations=annotations)
+
+
+def _merged(owner: Mapping[str, str], child: Mapping[str, str]) -> dict[str, str]:
+    return {**owner, **child, USER: owner[USER]} if USER in owner else {**owner, **child}
 
 
 class PodOwnership(NamedTuple):

@@ -52,7 +52,7 @@ api:
   port: 8443
 
 crds:
-  # Queue and Pool.
+  # Queue, Pool, Reservation and UsageRecord.
   moorage: true
   # For clusters that lack their own: volcano, kai, kueue or kjob.
   dialects: []

@@ -45,6 +45,8 @@ def moorage_webhooks() -> list[Mutator]:
     return [
         Mutator(_names_a_local_queue, namespace_label=_REQUIRE_QUEUE, opt_out="false", pods=True, tier=1),
         Mutator(_mutate, label=NATIVE_QUEUE, tier=3),
+        # On a pod that label is no queue of ours either, so it must not bring our scheduler name.
+        Mutator(lambda submission: submission.kind is None, label=NATIVE_QUEUE, pods=True, tier=3),
     ]
 
 

@@ -1,6 +1,6 @@
-"""Reads the Queue and Pool objects and the moorage.dev/queue label, and writes each queue's status.
+"""Reads the Queue, Pool and Reservation objects and the moorage.dev/queue label, and writes their status.
 
-Its webhook sends jobs that name one of our queues to our scheduler, and lets a namespace give or demand a queue.
+Its webhook sends work that names one of our queues to our scheduler, and lets a namespace give or demand a queue.
 """
 
 from typing import Any
@@ -8,8 +8,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.core.api import (
+    FINALIZERS,
+    WEBHOOKS,
     About,
     Annotator,
+    Field,
     Kind,
     Mutator,
     Projector,
@@ -19,8 +22,9 @@ from moorage.core.api import (
     hookimpl,
     set_path,
 )
-from moorage.plugins.keys import key_annotator
-from moorage.plugins.queues.objects import POOL, QUEUE, pool_of, queue_of, statuses
+from moorage.plugins.keys import REQUIRE_QUEUE, key_annotator
+from moorage.plugins.queues.objects import POOL, QUEUE, RESERVATION, pool_of, queue_of, reservations_of
+from moorage.plugins.queues.status import statuses
 
 
 @hookimpl
@@ -30,7 +34,12 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_kinds() -> list[Kind[Any]]:
-    return [QUEUE, POOL]
+    return [QUEUE, POOL, RESERVATION, WEBHOOKS]
+
+
+@hookimpl
+def moorage_fields() -> list[Field]:
+    return [Field(QUEUE, FINALIZERS), Field(POOL, FINALIZERS)]
 
 
 @hookimpl
@@ -42,7 +51,11 @@ def moorage_annotators() -> list[Annotator]:
 
 @hookimpl
 def moorage_queues() -> list[QueueSource]:
-    return [QueueSource(QUEUE, lambda found: [queue_of(found)]), QueueSource(POOL, lambda found: [pool_of(found)])]
+    return [
+        QueueSource(QUEUE, lambda found: [queue_of(found)]),
+        QueueSource(POOL, lambda found: [pool_of(found)]),
+        QueueSource(RESERVATION, reservations_of),
+    ]
 
 
 @hookimpl
@@ -56,8 +69,9 @@ def moorage_projectors() -> list[Projector]:
 
 
 _QUEUE = "moorage.dev/queue"
-_DEFAULT, _REQUIRE = "moorage.dev/default-queue", "moorage.dev/require-queue"
+_DEFAULT, _REQUIRE = "moorage.dev/default-queue", REQUIRE_QUEUE
 _LABEL = ("metadata", "labels", _QUEUE)
+_SCHEDULER = ("spec", "schedulerName")
 
 
 def _names_a_queue(submission: Submission) -> bool:
@@ -76,8 +90,10 @@ def _require(submission: Submission) -> None:
 
 
 def _send_to_us(submission: Submission) -> None:
-    """Give a job our scheduler name. What it makes gets its label too, so that no namespace's default replaces that."""
+    """Give work our scheduler name. What a job makes gets its label too, or a namespace's default would replace it."""
     manifest, kind, spec = submission.manifest, submission.kind, submission.spec
+    if kind is None and get_path(manifest, _SCHEDULER) in (None, "", "default-scheduler"):
+        set_path(manifest, _SCHEDULER, submission.scheduler)
     if kind is None or spec is None:
         return
     submission.name_scheduler(submission.scheduler)
@@ -94,5 +110,5 @@ def _send_to_us(submission: Submission) -> None:
 MUTATORS = [
     Mutator(_default, namespace_label=_DEFAULT, pods=True, tier=2),
     Mutator(_require, namespace_label=_REQUIRE, opt_out="false", pods=True, tier=2),
-    Mutator(_send_to_us, label=_QUEUE, tier=4),
+    Mutator(_send_to_us, label=_QUEUE, pods=True, tier=4),
 ]

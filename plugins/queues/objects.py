@@ -1,7 +1,9 @@
-"""The Queue and Pool kinds: their translation, and their status. A bad value spoils only its own field."""
+"""The Queue, Pool and Reservation kinds, and their translation. A bad value spoils only its own field."""
 
+import math
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from datetime import datetime
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -9,17 +11,14 @@ from moorage.core.api import (
     CLUSTER,
     GPU,
     Account,
-    Amounts,
     Kind,
     LabelSelector,
+    NodeReservation,
     Object,
-    Patch,
     Pool,
     Queue,
-    QueueInfo,
     Taint,
-    View,
-    format_amount,
+    UsageBudget,
     parse_quota,
     parse_seconds,
 )
@@ -28,6 +27,7 @@ Quantities = Mapping[str, str | int | float]
 
 # More than any cluster has, and small enough for the planner's arrays.
 _LARGEST_AMOUNT = 2**62
+_LONGEST_DAYS = 3650
 
 
 class _Part(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -40,12 +40,27 @@ class _Quota(_Part, frozen=True):
     lending_limit: Quantities = {}
 
 
+class _TimeLimit(_Part, frozen=True):
+    default: str | float | None = None
+    max: str | float | None = None
+
+
+class _PerUser(_Part, frozen=True):
+    limit: Quantities = {}
+    max_running: Annotated[int, msgspec.Meta(ge=0)] | None = None
+
+
+class _Budget(_Part, frozen=True):
+    period: Literal["Day", "Week", "Month"]
+    hours: Quantities
+
+
 class _QueueSpec(_Quota, frozen=True):
     parent: str = ""
     pools: Mapping[str, _Quota] = {}
     weight: Annotated[float, msgspec.Meta(ge=0, le=1_000_000)] = 1
     priority: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)] = 0
-    order: Literal["FIFO", "StrictFIFO", "Fair"] | None = None
+    order: Literal["FIFO", "StrictFIFO", "Fair", "FairByUser"] | None = None
     state: Literal["Open", "Draining", "Closed"] = "Open"
     max_running: Annotated[int, msgspec.Meta(ge=0)] | None = None
     namespaces: tuple[str, ...] | None = None
@@ -54,6 +69,11 @@ class _QueueSpec(_Quota, frozen=True):
     preemption: str | None = None
     preemption_timing: Literal["WhenWorthIt", "Immediate"] | None = None
     sharing: str | None = None
+    time_limit: _TimeLimit = _TimeLimit()
+    max_grace_period: str | float | None = None
+    per_user: _PerUser = _PerUser()
+    budget: _Budget | None = None
+    shard: str | None = None
 
 
 class _Queue(_Part, frozen=True):
@@ -75,6 +95,24 @@ class _Pool(_Part, frozen=True):
     spec: _PoolSpec
 
 
+class _ReservationSpec(_Part, frozen=True):
+    start: Annotated[datetime, msgspec.Meta(tz=True)]
+    end: Annotated[datetime, msgspec.Meta(tz=True)]
+    node_labels: Mapping[str, str] = {}
+    queues: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.end <= self.start:
+            raise ValueError("its end must be after its start")
+
+
+class _Reservation(_Part, frozen=True):
+    spec: _ReservationSpec
+
+
+RESERVATION = Kind(
+    "moorage.dev/v1alpha1", "Reservation", "reservations", schema=_Reservation, namespaced=False, optional=True
+)
 QUEUE = Kind("moorage.dev/v1alpha1", "Queue", "queues", schema=_Queue, namespaced=False)
 POOL = Kind("moorage.dev/v1alpha1", "Pool", "pools", schema=_Pool, namespaced=False)
 
@@ -94,6 +132,12 @@ def queue_of(found: Object[_Queue]) -> Queue:
     if foreign := "/" in spec.parent:
         problems.append(f"spec.parent: {spec.parent} is in another system's tree")
     min_runtime = None if spec.min_runtime is None else _seconds(spec.min_runtime, "spec.minRuntime", problems)
+    default = _positive_seconds(spec.time_limit.default, "spec.timeLimit.default", problems)
+    longest = _positive_seconds(spec.time_limit.max, "spec.timeLimit.max", problems)
+    if default and longest and default > longest:
+        problems.append("spec.timeLimit: its default is above its max")
+    grace = _positive_seconds(spec.max_grace_period, "spec.maxGracePeriod", problems)
+    hours = _amounts(spec.budget.hours, "spec.budget.hours", problems) if spec.budget else {}
     return Queue(
         name=found.name,
         parent="" if foreign else spec.parent,
@@ -111,6 +155,13 @@ def queue_of(found: Object[_Queue]) -> Queue:
         sharing=spec.sharing,
         preemption=spec.preemption,
         preemption_timing=spec.preemption_timing,
+        default_time_limit=default,
+        max_time_limit=longest,
+        max_grace=None if grace is None else math.ceil(grace),
+        user_limit=_amounts(spec.per_user.limit, "spec.perUser.limit", problems),
+        user_max_running=spec.per_user.max_running,
+        budget=UsageBudget(spec.budget.period, hours) if spec.budget else None,
+        shard=spec.shard,
         problem="; ".join(problems),
     )
 
@@ -136,6 +187,13 @@ def pool_of(found: Object[_Pool]) -> Pool:
     )
 
 
+def reservations_of(found: Object[_Reservation]) -> Iterator[NodeReservation]:
+    if found.body:
+        spec = found.body.spec
+        start, end = spec.start.timestamp(), spec.end.timestamp()
+        yield NodeReservation(name=found.name, labels=spec.node_labels, start=start, end=end, queues=spec.queues)
+
+
 def _amounts(quantities: Quantities, field: str, problems: list[str]) -> dict[str, int]:
     amounts = {}
     for resource, quantity in sorted(quantities.items()):
@@ -158,38 +216,10 @@ def _seconds(duration: str | float, field: str, problems: list[str]) -> float:
         return 0.0
 
 
-def statuses(view: View) -> Iterator[Patch]:
-    for queue in view.queues():
-        if found := view.get(QUEUE, queue.spec.name):
-            yield Patch(kind=QUEUE, name=found.name, uid=found.uid, body=_status(queue), status=True)
-    for pool in view.pools():
-        if declared := view.get(POOL, pool.name):
-            status = {"state": "Invalid", "message": pool.problem} if pool.problem else {"state": "Ready"}
-            yield Patch(kind=POOL, name=pool.name, uid=declared.uid, body=status, status=True)
-
-
-def _status(queue: QueueInfo) -> dict[str, Any]:
-    figures = {"allocated": queue.usage, "pending": queue.pending, "fairShare": queue.fair_share()}
-    states = {each.spec.state for each in queue.path}
-    state = next((each for each in ("Closed", "Draining") if each in states), "Open")
-    status: dict[str, Any] = {
-        "state": "Invalid" if queue.problem else state,
-        "running": queue.running,
-        "waiting": queue.waiting,
-        **_of_pool(figures, CLUSTER),
-    }
-    pools = {pool for amounts in (queue.usage, queue.pending, queue.guarantee, queue.spec.limit) for pool, _ in amounts}
-    if pools := pools - {CLUSTER}:
-        status["pools"] = {pool: _of_pool(figures, pool) for pool in sorted(pools)}
-    return status | {"message": queue.problem} if queue.problem else status
-
-
-def _of_pool(figures: dict[str, Amounts], wanted: str) -> dict[str, dict[str, str]]:
-    return {
-        name: {
-            resource: format_amount(resource, amount)
-            for (pool, resource), amount in sorted(amounts.items())
-            if pool == wanted and resource != "pods"
-        }
-        for name, amounts in figures.items()
-    }
+def _positive_seconds(duration: str | float | None, field: str, problems: list[str]) -> float | None:
+    if duration is None:
+        return None
+    before, seconds = len(problems), _seconds(duration, field, problems)
+    if len(problems) == before and not 0 < seconds <= _LONGEST_DAYS * 86400:
+        problems.append(f"{field}: {duration} is not above 0 and at most {_LONGEST_DAYS}d")
+    return seconds if len(problems) == before else None

@@ -104,10 +104,11 @@ def test_a_pod_from_a_log_that_knew_no_device_types_costs_the_same(pod, gpus):
     assert cost_of(default_policy().typed(logged))[GPU] == gpus
 
 
-def test_a_whole_gpu_is_cleared_of_the_fewest_shares():
-    there = [share("big", 0.9), share("small", 0.3).arrives(1).replicas(3)]
-    result = simulate(node(gpus=2), there, gpu_pod("urgent").priority(9).arrives(5))
-    assert (evicted(result), result["urgent"].devices) == (["big"], result["big"].devices)
+@pytest.mark.parametrize(("small_came", "victims"), [(1, ["big"]), (900, ["small-0", "small-1", "small-2"])])
+def test_a_whole_gpu_is_cleared_of_the_shares_that_lose_the_least_work(small_came, victims):
+    there = [share("big", 0.8), share("small", 0.3).arrives(small_came).replicas(3)]
+    result = simulate(node(gpus=2), there, gpu_pod("urgent").priority(9).arrives(1000))
+    assert (evicted(result), result["urgent"].devices) == (victims, result[victims[0]].devices)
 
 
 def test_a_share_evicts_only_from_one_device():

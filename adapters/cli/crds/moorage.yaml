@@ -26,6 +26,7 @@ spec:
         - {name: GPU Share, type: string, jsonPath: '.status.fairShare.nvidia\.com/gpu'}
         - {name: CPU, type: string, jsonPath: .status.allocated.cpu}
         - {name: CPU Share, type: string, jsonPath: .status.fairShare.cpu}
+        - {name: Warning, type: string, jsonPath: '.status.warnings[0]'}
         - {name: Message, type: string, jsonPath: .status.message, priority: 1}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:
@@ -76,7 +77,7 @@ spec:
                 order:
                   description: How its workloads of one priority take turns. By default the parent's, or FIFO.
                   type: string
-                  enum: [FIFO, StrictFIFO, Fair]
+                  enum: [FIFO, StrictFIFO, Fair, FairByUser]
                 state:
                   description: Draining starts no new workloads, and Closed no pods at all. Neither evicts.
                   type: string
@@ -122,6 +123,49 @@ spec:
                 sharing:
                   description: "How its children share: Weighted, or a plugin's own policy. By default the parent's."
                   type: string
+                timeLimit:
+                  description: Time limits for its work, in seconds or as 1h30m. Each is by default the parent's.
+                  type: object
+                  properties:
+                    default:
+                      description: For work that has no moorage.dev/time-limit. By default the max.
+                      x-kubernetes-int-or-string: true
+                    max:
+                      description: Work that asks for more does not start.
+                      x-kubernetes-int-or-string: true
+                maxGracePeriod:
+                  description: >-
+                    The most grace that its pods get at their time limit, or when another queue preempts them.
+                    By default the parent's, or 10m.
+                  x-kubernetes-int-or-string: true
+                perUser:
+                  description: What each user may have in and below it.
+                  type: object
+                  properties:
+                    limit:
+                      description: The most that one user may hold.
+                      type: object
+                      additionalProperties: *quantity
+                    maxRunning:
+                      description: How many workloads one user may run at once.
+                      type: integer
+                      minimum: 0
+                budget:
+                  description: The hours that work in and below it may use. Nothing that runs is stopped for it.
+                  type: object
+                  required: [period, hours]
+                  properties:
+                    period:
+                      description: Of the UTC calendar. A week begins on Monday.
+                      type: string
+                      enum: [Day, Week, Month]
+                    hours:
+                      description: By resource, for each period.
+                      type: object
+                      additionalProperties: *quantity
+                shard:
+                  description: The shard that keeps its quota, and runs its work. By default the parent's, or the one with no name.
+                  type: string
             status:
               type: object
               properties:
@@ -131,6 +175,14 @@ spec:
                 message:
                   description: Why it is invalid.
                   type: string
+                warnings:
+                  description: What looks wrong with it, though it works.
+                  type: array
+                  items: {type: string}
+                budgetUsed:
+                  description: The hours of this period that are spent, or promised to running work.
+                  type: object
+                  additionalProperties: {type: string}
                 running:
                   description: The workloads that run in and below it.
                   type: integer
@@ -232,3 +284,113 @@ spec:
                 message:
                   description: Why it is invalid.
                   type: string
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: reservations.moorage.dev
+spec:
+  group: moorage.dev
+  scope: Cluster
+  names:
+    kind: Reservation
+    plural: reservations
+    singular: reservation
+    categories: [moorage]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Start, type: string, jsonPath: .spec.start}
+        - {name: End, type: string, jsonPath: .spec.end}
+        - {name: Queues, type: string, jsonPath: .spec.queues}
+        - {name: Nodes, type: integer, jsonPath: .status.nodes}
+        - {name: Message, type: string, jsonPath: .status.message}
+      schema:
+        openAPIV3Schema:
+          description: Nodes that are kept for some queues, or for maintenance, between two times.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [start, end]
+              x-kubernetes-validations:
+                - {rule: self.start < self.end, message: its end must be after its start}
+              properties:
+                start:
+                  description: Other work starts on its nodes only if its time limit ends by then.
+                  type: string
+                  format: date-time
+                end:
+                  description: From then on it has no effect.
+                  type: string
+                  format: date-time
+                nodeLabels:
+                  description: Its nodes are those that have all these labels. With none, all nodes.
+                  type: object
+                  additionalProperties: {type: string}
+                queues:
+                  description: The queues that may use its nodes, with those below them. With none it is maintenance.
+                  type: array
+                  items: {type: string}
+            status:
+              type: object
+              properties:
+                state:
+                  description: Ready or Invalid.
+                  type: string
+                nodes:
+                  description: How many nodes have its labels.
+                  type: integer
+                message:
+                  description: What is wrong with it.
+                  type: string
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: usagerecords.moorage.dev
+spec:
+  group: moorage.dev
+  scope: Cluster
+  names:
+    kind: UsageRecord
+    plural: usagerecords
+    singular: usagerecord
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          description: One shard's usage in one UTC day. Moorage writes it, and `moorage usage --by` reads it.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [since, through]
+              properties:
+                shard: {type: string}
+                since:
+                  description: Where it begins, in seconds since the epoch.
+                  type: number
+                through:
+                  description: Where it ends so far.
+                  type: number
+                gaps:
+                  description: Pairs of such times, between which no controller watched.
+                  type: array
+                  items: {type: array, items: {type: number}}
+                parents:
+                  description: Each queue's parent on that day.
+                  type: object
+                  additionalProperties: {type: string}
+                totals:
+                  description: The resource-seconds, as JSON that is compressed with zlib.
+                  type: string
+                  format: byte

@@ -120,6 +120,34 @@ def delete(words: tuple[str, ...], cascade: str, dry_run: str, **options: Any) -
         sys.exit(0 if delete_jobs(cluster, namespace, targets, cascade, dry_run) else 1)
 
 
+@click.command()
+@click.argument("targets", metavar="KIND/NAME...", nargs=-1, required=True)
+@click.option("--release", is_flag=True, help="Let it start again.")
+@cluster_options
+def hold(targets: tuple[str, ...], release: bool, **options: Any) -> None:
+    """Keep a waiting job or pod from starting. It keeps its place in its queue."""
+    from moorage.adapters.cli.jobs.steer import HOLD, annotate_jobs
+    from moorage.adapters.remote.cluster import connection_of
+
+    with connected(options) as (cluster, namespace):
+        value, done = (None, "released") if release else ("true", "held")
+        annotate_jobs(connection_of(cluster), namespace, targets, HOLD, value, done)
+
+
+@click.command()
+@click.argument("target", metavar="KIND/NAME")
+@click.argument("name", metavar="PRIORITY_CLASS")
+@cluster_options
+def prioritize(target: str, name: str, **options: Any) -> None:
+    """Give a job another PriorityClass. It keeps its age."""
+    from moorage.adapters.cli.jobs.steer import PRIORITY_CLASS, annotate_jobs, require_priority_class
+    from moorage.adapters.remote.cluster import connection_of
+
+    with connected(options) as (cluster, namespace):
+        require_priority_class(connection := connection_of(cluster), name)
+        annotate_jobs(connection, namespace, [target], PRIORITY_CLASS, name, f"has the priority of {name}")
+
+
 @click.command(context_settings={"help_option_names": ["--help"]})
 @_users_option
 @_me_option
@@ -171,5 +199,5 @@ def scancel(ids: tuple[str, ...], name: str | None, state: str | None, **options
 
 
 def add_job_commands(group: click.Group) -> None:
-    for command in (list_jobs, describe, logs, wait, delete, squeue, scancel):
+    for command in (list_jobs, describe, logs, wait, delete, hold, prioritize, squeue, scancel):
         group.add_command(command)

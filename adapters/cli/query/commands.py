@@ -136,13 +136,14 @@ def nodes(**options: Any) -> None:
 
 
 @click.command()
-@click.option("--since", type=Time(), help="A time, or a duration ago such as 7d. By default, where the log begins.")
+@click.option("--by", metavar="KEY,...", help="Give the totals by queue, user, namespace, pool, model or day.")
+@click.option("--since", type=Time(), help="A time, or a duration ago such as 7d. By default, all that is kept.")
 @click.option("--until", type=Time(), help="By default, now.")
 @_table_option
 @_connection_options
 def usage(**options: Any) -> None:
-    """Report GPU-hours and waits by queue."""
-    from moorage.adapters.cli.query.reports import usage
+    """Report GPU-hours and waits by queue or, with --by, hours for chargeback over up to 13 months."""
+    from moorage.adapters.cli.query.usage import usage
 
     usage(options)
 

@@ -1,4 +1,4 @@
-"""`moorage history`, `queues`, `nodes` and `usage`."""
+"""`moorage history`, `queues` and `nodes`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +8,10 @@ import msgspec
 
 from moorage.adapters.cli.printing.tables import print_json, print_table
 from moorage.adapters.cli.query.client import connect
-from moorage.adapters.cli.query.formats import Cell, amount, duration, moment, one_line, print_csv
+from moorage.adapters.cli.query.formats import Cell, amount, moment, one_line, print_csv
 from moorage.core.api import GPU
-from moorage.core.insight.answers import Happening, NodeRow, QueueRow, QueueUsage, Quota, Usage
-from moorage.core.insight.questions import MOST_ITEMS, AskHistory, AskNodes, AskQueues, AskUsage
+from moorage.core.insight.answers import Happening, NodeRow, QueueRow, Quota, Reserved
+from moorage.core.insight.questions import MOST_ITEMS, AskHistory, AskNodes, AskQueues
 
 Options = Mapping[str, Any]
 
@@ -42,7 +42,7 @@ def queues(options: Options) -> None:
     if options["output"] == "json":
         print_json(page)
     elif options["output"] == "csv":
-        columns = ("queue", "parent", "state", "running", "waiting", *Quota.__struct_encode_fields__)
+        columns = ("queue", "parent", "state", "running", "waiting", *Quota.__struct_encode_fields__, "submitters")
         print_csv(columns, (line for row in page.items for line in _queue_lines(row)))
     else:
         _print_queues(page.items)
@@ -50,7 +50,8 @@ def queues(options: Options) -> None:
 
 def _queue_lines(queue: QueueRow) -> list[list[Cell]]:
     head: list[Cell] = [queue.name, queue.parent, queue.state, queue.running, queue.waiting]
-    return [[*head, *msgspec.structs.astuple(quota)] for quota in queue.quotas] or [head]
+    quotas = [msgspec.structs.astuple(quota) for quota in queue.quotas] or [(None,) * len(Quota.__struct_fields__)]
+    return [[*head, *quota, queue.submitters] for quota in quotas]
 
 
 def _print_queues(queues: list[QueueRow]) -> None:
@@ -59,14 +60,34 @@ def _print_queues(queues: list[QueueRow]) -> None:
         depths[queue.name] = depths[queue.parent] + 1
         state = one_line(queue.problem) or ("" if queue.state == "Open" else queue.state)
         head = ["  " * depths[queue.name] + queue.name, str(queue.running), str(queue.waiting)]
+        tail = [queue.submitters, state]
         for quota in _notable(queue.quotas):
             amounts = (quota.used, quota.guarantee or None, quota.share, quota.limit, quota.pending or None)
             what = f"{quota.resource} in {quota.pool}" if quota.pool else quota.resource
-            rows.append([*head, what, *(amount(quota.resource, each) for each in amounts), state])
-            head, state = [""] * len(head), ""
-        rows += [[*head, *[""] * 6, state]] if any(head) else []
-    columns = ["QUEUE", "RUNNING", "WAITING", "RESOURCE", "USED", "GUARANTEE", "SHARE", "LIMIT", "PENDING", ""]
+            rows.append([*head, what, *(amount(quota.resource, each) for each in amounts), *tail])
+            head, tail = [""] * len(head), [""] * len(tail)
+        rows += [[*head, *[""] * 6, *tail]] if any(head) else []
+    columns = [
+        "QUEUE",
+        "RUNNING",
+        "WAITING",
+        "RESOURCE",
+        "USED",
+        "GUARANTEE",
+        "SHARE",
+        "LIMIT",
+        "PENDING",
+        "WHO MAY SUBMIT",
+        "",
+    ]
     print_table("Queues", columns, rows)
+    budgets = (
+        [queue.name, each.resource, f"{each.used:,.1f}", f"{each.hours:,.1f}", moment(each.renews)]
+        for queue in queues
+        for each in queue.budgets
+    )
+    print_table("Budgets", ["QUEUE", "RESOURCE", "HOURS USED OR PROMISED", "BUDGET", "RENEWS"], budgets)
+    print_table("Warnings", ["QUEUE", "WARNING"], ([queue.name, each] for queue in queues for each in queue.warnings))
 
 
 def _notable(quotas: list[Quota]) -> list[Quota]:
@@ -81,13 +102,18 @@ def _notable(quotas: list[Quota]) -> list[Quota]:
     )
 
 
+def _reserved(reservation: Reserved) -> str:
+    purpose = f"for {' and '.join(reservation.queues)}" if reservation.queues else "maintenance"
+    return f"{purpose} from {moment(reservation.start)} to {moment(reservation.end)}"
+
+
 def nodes(options: Options) -> None:
     with connect(options) as client:
         question = AskNodes(namespace=options["namespace"] or "", at=options["at"], limit=MOST_ITEMS)
         page = client.all_of(question, NodeRow)
 
     def state(node: NodeRow) -> str:
-        return ", ".join(["cordoned"] * node.cordoned + ["held"] * node.held)
+        return ", ".join(["cordoned"] * node.cordoned + ["held"] * node.held + list(map(_reserved, node.reservations)))
 
     def queues_on(node: NodeRow) -> str:
         return ", ".join(sorted({each.queue for each in node.tenants} - {""}))
@@ -113,36 +139,3 @@ def nodes(options: Options) -> None:
         print_table("Nodes", ["NODE", "GPU MODEL", "CPU", "MEMORY", "GPUS", "QUEUES", ""], rows)
     else:
         click.echo("There are no nodes.")
-
-
-def usage(options: Options) -> None:
-    with connect(options) as client:
-        question = AskUsage(namespace=options["namespace"] or "", since=options["since"], until=options["until"])
-        report = client.ask(question, Usage)
-    if options["output"] == "json":
-        print_json(report)
-    elif options["output"] == "csv":
-        print_csv(QueueUsage.__struct_encode_fields__, map(msgspec.structs.astuple, report.items))
-    else:
-        _print_usage(report)
-
-
-def _print_usage(report: Usage) -> None:
-    rows = (
-        [
-            "(all)" if each is report.total else each.queue,
-            *(f"{hours:,.1f}" for hours in (each.gpu_hours, each.cpu_hours)),
-            str(each.started),
-            *map(duration, (each.median_wait, each.p95_wait, each.longest_wait)),
-            str(each.evicted_pods),
-            str(each.waiting),
-        ]
-        for each in (*report.items, report.total)
-    )
-    columns = ["QUEUE", "GPU-HOURS", "CPU-HOURS", "STARTED", "MEDIAN WAIT", "P95", "LONGEST", "PODS EVICTED", "WAITING"]
-    print_table(f"From {moment(report.since)} to {moment(report.until)}", columns, rows)
-    parts = (("GPUs", report.gpu_utilisation), ("cores", report.cpu_utilisation))
-    if shares := " and ".join(f"{part:.1%} of the {what}" for what, part in parts if part is not None):
-        click.echo(f"Pods held {shares}.")
-    if report.missing:
-        click.echo(f"The log lacks {duration(report.missing)} of this period, which is not counted.")

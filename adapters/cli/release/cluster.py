@@ -22,6 +22,7 @@ from moorage.core.fold.jobs.mutations import Changed
 from moorage.core.framework.systems import System
 from moorage.core.model.meta import Meta
 from moorage.core.model.objects import NODE, POD, Kind, Object
+from moorage.core.model.queue import FINALIZERS
 from moorage.core.policy import Policy
 from moorage.core.release.plan import ReleaseStep
 from moorage.core.state.cluster import ClusterState
@@ -120,7 +121,12 @@ def survey(connection: Connection, policy: Policy, fail: Callable[[str, Exceptio
         system.name: policy.kinds.keys() - without_systems([system.name], policy).kinds.keys()
         for system in systems_of(policy)
     }
-    wanted = {POD.id, NODE.id, *policy.job_kinds}.union(*kinds_of.values())
+    wanted = {
+        POD.id,
+        NODE.id,
+        *policy.job_kinds,
+        *(field.kind.id for _, field in policy.fields if field.path == FINALIZERS),
+    }.union(*kinds_of.values())
     objects: dict[str, Any] = {}
     written, unlisted = set[str](), set[str]()
     for decoder in (each for each in policy.decoders() if each.kind.id in wanted and not each.kind.only):

@@ -18,7 +18,7 @@ from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE
 from moorage.adapters.webhook.ca_bundle import ca_bundle_targets
 from moorage.core.errors import MoorageError
 from moorage.core.policy import Policy
-from moorage.core.release.plan import LeftAlone, ReleaseStep, plan_gates, plan_jobs, plan_nodes, title
+from moorage.core.release.plan import LeftAlone, ReleaseStep, plan_finalizers, plan_gates, plan_jobs, plan_nodes, title
 from moorage.core.release.stranded import Stranded, stranded
 
 _MOST_NAMES = 3
@@ -110,6 +110,7 @@ def _plan_work(
     labels_of_others = whole.admitting_labels - without_systems(others, whole).admitting_labels
     yield from plan_jobs(found.state, policy, labels_of_others)
     yield from plan_gates(found.state, policy)
+    yield from plan_finalizers(found.state, policy)
     yield from plan_nodes(found.state, policy)
     report.scheduler_names = list(policy.record.scheduler_names)
     report.resubmit = stranded(found.state, policy)

@@ -41,6 +41,7 @@ def simulate(paths: Sequence[Path], config: Path | None, output: str, why: str |
 def _problems(simulation: Simulation) -> Iterator[str]:
     view = simulation.view()
     yield from (queue.problem for queue in view.queues() if queue.problem and queue.declared)
+    yield from (f"queue {queue.spec.name}: {warning}" for queue in view.queues() for warning in queue.warnings)
     yield from (f"pool {pool.name} is invalid: {pool.problem}" for pool in view.pools() if pool.problem)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from moorage.core.fold.jobs.ownership import with_orphan_terms
+from moorage.core.fold.start_terms import with_start_terms
 from moorage.core.framework.jobs import Phase
 from moorage.core.model.admission import AdmissionStatus, Grant, Ground
 from moorage.core.model.job import ENDED, Role
@@ -16,7 +17,7 @@ from moorage.core.model.reading import Reading
 from moorage.core.model.workload import WHOLE, Member, Membership, PodSet
 from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_WORKLOAD, NOT_ADMITTED, SUSPENDED
-from moorage.core.state.cluster import ClusterState
+from moorage.core.state.cluster import EMPTY, ClusterState
 from moorage.core.state.jobs import JobState, PodOverrides, PodOwnership, PodPhase, ResolvedJob
 
 # The most expected pods of one job. Each is a member, so this bounds what one manifest can cost.
@@ -35,7 +36,7 @@ def member_without_job(pod: Pod, state: ClusterState, policy: Policy, *, ever_ow
     if state.overdue and pod.key in state.overdue:
         return Member(pod, None)
     former = state.members.get(pod.key)
-    if former and former.pod == pod and not ever_owned:
+    if former and former.pod == pod and not (ever_owned or pod.key in state.start_terms):
         return former
     if pod.scheduler not in policy.record.scheduler_names:
         member = Member(pod, None)
@@ -43,7 +44,7 @@ def member_without_job(pod: Pod, state: ClusterState, policy: Policy, *, ever_ow
         member = ownership.applied(Member(*_own_membership(pod, ownership, policy)))
     else:
         member = Member(pod, policy.membership(pod, grouping=pod))
-    member = with_orphan_terms(member, state, policy) if state.orphans else member
+    member = with_start_terms(with_orphan_terms(member, state, policy) if state.orphans else member, state)
     return former if former is not None and former == member else member
 
 
@@ -53,7 +54,15 @@ def member_of_job(pod: Pod, job_state: JobState, state: ClusterState, policy: Po
     if pod.key in state.overdue:
         return Member(pod, None, job_state.key)
     member = state.ownerships[pod.key].applied(_with_overrides(pod, job_state, state, policy))
-    return with_orphan_terms(member, state, policy) if state.orphans else member
+    return with_start_terms(with_orphan_terms(member, state, policy) if state.orphans else member, state)
+
+
+def asked_membership(pod: Pod, state: ClusterState, policy: Policy) -> Membership | None:
+    """Return the membership that the pod's keys ask for now, whatever it started with."""
+    unbound, job_state = replace(state, start_terms=EMPTY), state.jobs.get(state.members[pod.key].job)
+    if job_state:
+        return member_of_job(pod, job_state, unbound, policy).membership
+    return member_without_job(pod, unbound, policy).membership
 
 
 def _with_decisions(pod: Pod, state: ClusterState) -> Pod:
@@ -63,12 +72,19 @@ def _with_decisions(pod: Pod, state: ClusterState) -> Pod:
     """
     key = pod.key
     assumed_node, evicted = state.assumed.get(key), key in state.evicting
-    if not (assumed_node or evicted or pod.reported or pod.started):
+    if not (assumed_node or evicted or pod.reported or pod.started or pod.terms):
         return pod
     node, terminating = pod.node or assumed_node or "", pod.terminating or evicted
     allotted = state.allotments.get(key, ()) if assumed_node else pod.allotted
     return replace(
-        pod, node=node, allotted=allotted, terminating=terminating, reported=None, started=0.0, gang_minimum=0
+        pod,
+        node=node,
+        allotted=allotted,
+        terminating=terminating,
+        reported=None,
+        started=0.0,
+        gang_minimum=0,
+        terms=None,
     )
 
 
@@ -94,6 +110,8 @@ def _with_overrides(pod: Pod, job_state: JobState, state: ClusterState, policy: 
     elif job_pod.grouped:
         pod, own = _own_membership(pod, ownership, policy)
         own = replace(own, obstacle=overrides.stopped) if overrides.stopped else own
+        if overrides.priority is not None and ownership.reading is None:
+            pod = replace(pod, priority=overrides.priority)
         return Member(pod, overrides.with_eviction_limits(job_pod.role, own), job_state.key)
     gang = overrides.memberships.get(job_pod.role) or overrides.memberships[WHOLE]
     gang = gang if job_pod.ours else without_minimums(gang)

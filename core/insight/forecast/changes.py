@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from moorage.core.events import Deleted, Observed
+from moorage.core.fold.queues import translate
 from moorage.core.framework.queueing import QueueSource
 from moorage.core.framework.queues import Queue
 from moorage.core.insight.answers import Change
@@ -17,7 +18,6 @@ from moorage.core.model.node import NO_USAGE, Node
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Pod, Toleration, is_node_bound
 from moorage.core.model.quantity import parse_amount, parse_quota, quantities
-from moorage.core.planning.quota.tree import translate
 from moorage.core.policy import Policy
 from moorage.core.simulation.api_server import PRIORITY_CLASS, Arrival
 from moorage.core.simulation.fork import Fork
@@ -96,7 +96,7 @@ def clone_node(node: Node, count: int, fork: Fork) -> None:
 
 
 def _override_queue(change: Change, fork: Fork) -> None:
-    queues, account = translate(fork.state, fork.policy)[0], (change.pool, change.resource)
+    queues, account = translate(fork.state, fork.policy).queues, (change.pool, change.resource)
     if (queue := queues.get(change.target)) is None:
         return
     overrides: dict[str, Queue] = {}

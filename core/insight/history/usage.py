@@ -11,9 +11,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from moorage.core.events import Admit, Bind, BindFailed, Evict, EvictFailed, Gap, Record, Started, Stopped
+from moorage.core.fold.queues import translate
 from moorage.core.fold.workload_view import WorkloadView, workload_view_key
 from moorage.core.insight.answers import QueueUsage, Usage
 from moorage.core.insight.history.state_history import LongRead, StateHistory
+from moorage.core.insight.history.totals import first_metered, intervals
 from moorage.core.insight.questions import AskUsage, RefusedError
 from moorage.core.model.admission import Ground
 from moorage.core.model.gpus import RESERVATIONS, DeviceTypes, cost_of
@@ -21,8 +23,8 @@ from moorage.core.model.objects import NODE, POD
 from moorage.core.model.pod import occupies_node
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.resources import Resources
+from moorage.core.model.usage import Period
 from moorage.core.model.workload import DEFAULT_QUEUE, Member, MemberPhase
-from moorage.core.planning.quota.tree import translate
 from moorage.core.replay import Replay, Until
 from moorage.core.state.cluster import JOB, ClusterState
 from moorage.core.visibility import EVERYTHING, Visibility
@@ -72,7 +74,7 @@ class _Start:
 class UsageMeter:
     """A `RecordListener` that measures usage from `since` on. Earlier records count for nothing.
 
-    - `_clock` and `_missing`: the seconds since then that the log covers, and that it lacks.
+    - `_clock` and `_lacks`: the seconds since then that the log covers, and the times that it does not.
     - `_latest`: by workload, the start that could still be undone.
     - `_last_freed_at`: by workload, when one of its pods last gave up capacity.
     - `_fresh`: the jobs that were seen to arrive, and have not run yet.
@@ -82,7 +84,8 @@ class UsageMeter:
     def __init__(self, state: ClusterState, since: float, devices: DeviceTypes) -> None:
         self._devices = devices
         self._since = self._time = since
-        self._clock = self._missing = 0.0
+        self._clock = 0.0
+        self._lacks: list[Period] = []
         self._stopped = False
         self._state = ClusterState()
         self._queues: dict[str, _Integral] = defaultdict(_Integral)
@@ -99,7 +102,9 @@ class UsageMeter:
 
     def saw(self, record: Record, before: ClusterState, after: ClusterState) -> None:
         covered, missing = self._split(record.time, record)
-        self._clock, self._missing = self._clock + covered, self._missing + missing
+        self._clock += covered
+        if missing:
+            self._lacks.append(Period(record.time - missing, record.time))
         self._time = max(self._time, record.time)
         match event := record.event:
             case Started() | Stopped():
@@ -121,7 +126,7 @@ class UsageMeter:
     def usage(self, state: ClusterState, until: float, following: Record | None = None) -> Usage:
         """Report up to `until`. `following` is the log's next record, which alone can tell that `until` is in a gap."""
         covered, missing = self._split(until, following)
-        clock = self._clock + covered
+        clock, lacks = self._clock + covered, [*self._lacks, Period(until - missing, until)]
         waits: dict[str, list[float]] = defaultdict(list)
         for start in self._starts:
             if start.time is not None and start.time >= self._since:
@@ -153,7 +158,8 @@ class UsageMeter:
             total=row("", names),
             gpu_utilisation=gpus,
             cpu_utilisation=cores,
-            missing=round(self._missing + missing, 3),
+            missing=round(sum(each.until - each.since for each in lacks), 3),
+            lacks=intervals(lacks),
         )
 
     def _split(self, until: float, following: Record | None) -> tuple[float, float]:
@@ -273,9 +279,15 @@ def usage(states: StateHistory, asked: AskUsage, now: float, visibility: Visibil
         meter.saw(*step)
         yield
     report = meter.usage(replay.state, until, next(states.records(after=replay.state.seq), None))
+    if asked.since is None and first == 0 and (earlier := first_metered(states.present)) < oldest - 1:
+        # The log has lost nothing to its retention, and still begins after the totals do, so an earlier one was lost.
+        lacks = [*intervals([Period(earlier, oldest)]), *report.lacks]
+        report = replace(
+            report, since=timestamp(earlier), missing=round(report.missing + oldest - earlier, 3), lacks=lacks
+        )
     if visibility == EVERYTHING:
         return report
     # The name of a queue that does not exist is its submitter's own text.
-    real = translate(replay.state, replay.policy)[0].keys() | {DEFAULT_QUEUE}
+    real = translate(replay.state, replay.policy).queues.keys() | {DEFAULT_QUEUE}
     items = [each for each in report.items if each.queue in real or each.started or each.cpu_hours]
     return replace(report, items=items)

@@ -1,5 +1,6 @@
 """The action `consolidate`: moves pods out of a waiting workload's way, if each of them fits elsewhere."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
@@ -20,6 +21,7 @@ from moorage.core.planning.actions.preempt import decision_of, unless_futile, we
 from moorage.core.planning.cache.changes import ANY_CHANGE
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.placement.request import PlacementRequest
+from moorage.core.planning.placement.reserved_nodes import calendar_for
 from moorage.core.planning.preemption.search import Plan, VictimSearch
 from moorage.core.planning.preemption.victims import Cost, EvictablePods, RunningPod
 from moorage.core.planning.quota.available import AvailableQuota
@@ -87,11 +89,13 @@ def _unplaceable(ctx: CycleContext, plan: Plan) -> tuple[list[str], bool]:
         _place(ctx, ctx.request, plan.bindings)
         for workload, members in sorted(moved.items(), key=lambda item: (-len(item[1]), item[0])):
             assert members[0].membership is not None
-            pod_classes, topology = cache.placer.classify(members), members[0].membership.topology
+            queue_node, membership = cache.quota_cache.queue_node(members[0].membership.queue), members[0].membership
+            queues, reservations = [each.name for each in queue_node.path], cache.quota_cache.declared.reservations
+            calendar = calendar_for(reservations.values(), queues, membership.time_limit or math.inf, ctx.now)
+            pod_classes, topology = cache.placer.classify(members, calendar.barring), membership.topology
             shortfall = Counter(name for each in pod_classes for name in each.sets for _ in each.pods)
             anchors = cache.placer.anchors(workload) if topology else ()
             request = PlacementRequest(pod_classes, shortfall, topology, anchors)
-            queue_node = cache.quota_cache.queue_node(members[0].membership.queue)
             quota = AvailableQuota(cache.quota_cache, queue_node, request, reserved=cache.holds.reservations)
             left = quota.left(cache.state.members[member.pod.key].pod for member in members)
             quota_filter = quota.node_filter(left)
@@ -148,7 +152,7 @@ class _MovablePods(EvictablePods):
         pod, queue_node, priority = running.pod, running.queue_node, running.gang.priority
         is_valid = not (queue_node.problem or queue_node.children)
         is_open = is_valid and all(each.queue.state == "Open" for each in queue_node.path)
-        would_wait = queue_node.queue.order == "StrictFIFO" and bool(queue_node.total.pending)
+        would_wait = queue_node.budgeted or (queue_node.queue.order == "StrictFIFO" and queue_node.total.pending)
         restartable = any(owner.controller for owner in pod.owners) and not pod.problem
         if would_wait or not (is_open and restartable) or priority > self._priority or pod.key in self._immovable:
             return None

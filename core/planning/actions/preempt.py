@@ -19,6 +19,7 @@ from moorage.core.model.hold import Purpose
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.queue import CLUSTER
 from moorage.core.model.resources import total
+from moorage.core.model.usage import HOUR_UNITS
 from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.cache.changes import ANY_CHANGE, VICTIMS_CHANGED
 from moorage.core.planning.context import CycleContext
@@ -27,7 +28,9 @@ from moorage.core.planning.messages import Detail, Message, NotYetWorthIt
 from moorage.core.planning.preemption.cohort import CohortVictims
 from moorage.core.planning.preemption.fair_share import FairShareVictims
 from moorage.core.planning.preemption.lost_work import Progress, Review
+from moorage.core.planning.preemption.reserved import OnReservedNodes
 from moorage.core.planning.preemption.search import Plan, bindings_of, could_fit_without, find_victims
+from moorage.core.planning.preemption.victims import capped_graces
 from moorage.core.planning.quota.entitlement import Entitlement
 from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, on
 from moorage.core.planning.scheduler_cache import SchedulerCache
@@ -37,12 +40,24 @@ from moorage.core.reasons import OVER_LIMIT, UNSCHEDULABLE
 # For how many of a job's assignments victims are sought; and how often a plan is made again without unsafe victims.
 MOST_SEARCHES = 8
 MOST_PLANS = 4
-# Work is shown in hours of a core, of a GiB, or else of one unit.
-_UNITS = {"cpu": 1000, "memory": 2**30}
 
 
 def preempt(ctx: CycleContext, attempt: Attempt) -> Attempt:
-    """Find victims for the unit: by its cohort's rules if it wants admission, and else by fair shares."""
+    """Find victims for the unit: on its queue's reserved nodes, and then by the rules of its queue."""
+    first = _clear_reserved_nodes(ctx) if ctx.calendar.own and not ctx.wants_admission else NO_OUTCOME
+    return first if first.decision else first.then(_preempt_by_queue_rules(ctx, attempt))
+
+
+def _clear_reserved_nodes(ctx: CycleContext) -> Attempt:
+    ctx.cache.holds.apply_except(ctx.ignored_holds)
+    victims, quota = OnReservedNodes(ctx), ctx.quota(ctx.request, ctx.ignored_holds)
+    plan = find_victims(ctx.cache, ctx.request, quota, victims) if ctx.may_evict else None
+    decision = plan and decision_of(ctx, plan._replace(past_budgets=victims.met_a_budget), Ground.PREEMPTED)
+    return Attempt(decision, retry=on(VICTIMS_CHANGED) | RetryOn(at=victims.retry_at))
+
+
+def _preempt_by_queue_rules(ctx: CycleContext, attempt: Attempt) -> Attempt:
+    """Go by its cohort's rules if it wants admission, and else by fair shares."""
     if ctx.wants_admission:
         result = Attempt()
         for assignment in attempt.short_of_nodes:
@@ -87,7 +102,14 @@ def decision_of(ctx: CycleContext, plan: Plan, ground: Ground, grants: tuple[Gra
     if ground is Ground.CONSOLIDATED:
         message = f"moved to open room for {preemptor.name}"
     victims = bindings_of(pod for pod in plan.victims if not pod.terminating)
-    return Evict(key, victims, ground, message, hold, mentions=(preemptor,)) if victims else Held(key, hold)
+    if not victims:
+        return Held(key, hold)
+    charges = ctx.cache.quota_cache.pod_charges
+    borrowers = (pod for pod in plan.victims if not pod.terminating and charges[pod.key].queue != ctx.queue_node.name)
+    graces = capped_graces(borrowers, ctx.state)
+    return Evict(
+        key, victims, ground, message, hold, past_budgets=plan.past_budgets, graces=graces, mentions=(preemptor,)
+    )
 
 
 # A job that wants admission.
@@ -156,15 +178,18 @@ def _preempt_by_fair_share(ctx: CycleContext) -> Attempt:
     return Attempt(decision_of(ctx, plan, Ground.PREEMPTED)) if plan else attempt
 
 
-def _plan(ctx: CycleContext, ignored: frozenset[str], *, thorough: bool = False) -> tuple[Plan | None, Attempt]:
+def _plan(
+    ctx: CycleContext, ignored: frozenset[str], *, thorough: bool = False, past_budgets: bool = False
+) -> tuple[Plan | None, Attempt]:
     """Find victims that are worth it, and of whom none could come back and evict the unit in turn.
 
     Unless it is `thorough`, a unit that has searched before does so again only if the victims that it can afford would
-    be enough. That gives the same decision, but no figures for its message.
+    be enough. That gives the same decision, but no figures for its message. Where disruption budgets are in the
+    way of a native guarantee, it searches once more, `past_budgets`.
     """
     ctx.cache.holds.apply_except(ignored)
     retry, too_dear, is_skipped = NEVER, list[NotYetWorthIt](), False
-    checks_first = not thorough and ctx.weighs_evictions and _has_searched(ctx)
+    checks_first, met_a_budget = not thorough and ctx.weighs_evictions and _has_searched(ctx), False
     for entitlement, across, with_own_victims in _entitlements(ctx):
         if ctx.could_reclaim and not across and not (too_dear or is_skipped):
             # Its own queue's pods were among the victims of the searches so far, and those found no plan at all.
@@ -175,19 +200,22 @@ def _plan(ctx: CycleContext, ignored: frozenset[str], *, thorough: bool = False)
             continue
         spared: set[Hashable] = set()
         for _ in range(MOST_PLANS):
-            victims = source(spared=spared)
+            victims = source(spared=spared, past_budgets=past_budgets)
             plan = find_victims(ctx.cache, ctx.request, ctx.quota(ctx.request, ignored), victims)
-            retry |= RetryOn(at=victims.retry_at)
+            retry, met_a_budget = retry | RetryOn(at=victims.retry_at), met_a_budget or victims.met_a_budget
             if plan is None:
                 break
             if unsafe := victims.unsafe_victims(plan.bindings):
                 spared |= unsafe
                 continue
             if (objection := weigh(ctx, plan, victims.work_to_weigh())) is None:
-                return plan, Attempt(retry=retry)
+                return plan._replace(past_budgets=past_budgets), Attempt(retry=retry)
             too_dear.append(objection)
             retry |= RetryOn(own_timer=objection.time)
             break
+    if met_a_budget and not (past_budgets or ctx.queue_node.isolated_root) and ctx.plain_entitlement.has_guarantee():
+        plan, attempt = _plan(ctx, ignored, thorough=thorough, past_budgets=True)
+        return plan, Attempt(retry=retry).then(attempt)
     soonest = sorted(too_dear, key=lambda each: each.time)[:1]
     note = partial(_preview, ctx, ignored) if is_skipped else soonest.copy
     return None, Attempt(retry=retry, notes=(note,) if is_skipped or soonest else ())
@@ -219,7 +247,7 @@ def weigh(ctx: CycleContext, plan: Plan, work: list[Progress]) -> NotYetWorthIt 
     size, resource = dominant_resource(ctx.request.requests, capacity)
     if (later := review.first_to_justify(work, size, ctx.now)) == review:
         return None
-    hours = capacity.size((CLUSTER, resource)) / _UNITS.get(resource, 1) / 3600
+    hours = capacity.size((CLUSTER, resource)) / HOUR_UNITS.get(resource, (resource, 1))[1] / 3600
     lost, justified = sum(each.lost_at(ctx.now) for each in work), review.allowance(work, size, ctx.now)
     pods = sum(not pod.terminating for pod in plan.victims)
     return NotYetWorthIt(pods, resource, lost * hours, justified * hours, later.time, in_part=len(work) < pods)

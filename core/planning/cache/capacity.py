@@ -26,6 +26,7 @@ class _NodeCapacity(NamedTuple):
 
     region: Region
     offers: Resources
+    model: str = ""
 
 
 _NO_CAPACITY = _NodeCapacity(NO_POOL, {})
@@ -37,6 +38,7 @@ class Capacity:
     Attributes:
         scalable: The pools that an autoscaler can grow.
         regions: How many nodes each region has.
+        models: How many nodes have each model of GPU.
         offered: What the nodes that are in service offer.
         foreign: What other schedulers' pods hold on those nodes.
     """
@@ -45,6 +47,7 @@ class Capacity:
         self.pools = dict(sorted(pools.items()))
         self.scalable = [pool for pool in self.pools.values() if pool.maximum is not None and not pool.problem]
         self.regions: dict[Region, int] = {}
+        self.models: dict[str, int] = {}
         self.offered: dict[Account, int] = {}
         self.foreign: dict[Account, int] = {}
         self._selector, self._devices = selector, devices
@@ -58,7 +61,7 @@ class Capacity:
         """Return the pools that the pod is sure to land in, by its node selector and affinity."""
         if not self.pools or not pod.node_terms:
             return NO_POOL
-        sure = set.intersection(*map(_required_labels, pod.node_terms))
+        sure = set.intersection(*map(self._required_labels, pod.node_terms))
         return (CLUSTER, *(name for name, pool in self.pools.items() if pool.labels.items() <= sure))
 
     def sure_region_of_all(self, pods: Iterable[Pod]) -> Region:
@@ -96,13 +99,14 @@ class Capacity:
                 if node_capacity:
                     accrue(self.offered, charges(node_capacity.offers, node_capacity.region), times)
                     accrue(self.regions, {node_capacity.region: 1}, times)
+                    accrue(self.models, {node_capacity.model: 1}, times)
         return old != new
 
     def set_foreign(self, key: str, pod: Pod | None) -> bool:
         """Add, replace or remove another scheduler's pod, and say whether that changed anything."""
         if (old := self._foreign_pods.pop(key, None)) is None and pod is None:
             return False
-        region, offers = self._nodes.get(pod.node, _NO_CAPACITY) if pod else _NO_CAPACITY
+        region, offers, _ = self._nodes.get(pod.node, _NO_CAPACITY) if pod else _NO_CAPACITY
         new = (cost_of(pod), region) if pod and offers else None
         if old:
             accrue(self.foreign, charges(*old), -1)
@@ -115,12 +119,17 @@ class Capacity:
         pools = [name for name, pool in self.pools.items() if pool.labels.items() <= node.labels.items()]
         down = node.unschedulable or any(taint.key in _OUT_OF_SERVICE for taint in node.taints)
         usable = self._selector.matches(node.labels) and not down
-        return _NodeCapacity((CLUSTER, *pools), self._devices.with_partitions(node.allocatable) if usable else {})
+        offers = self._devices.with_partitions(node.allocatable) if usable else {}
+        return _NodeCapacity((CLUSTER, *pools), offers, node.labels.get(self._devices.gpu.model_label, ""))
 
-
-def _required_labels(term: NodeTerm) -> set[tuple[str, str]]:
-    single = (each for each in term.match_expressions if each.operator == "In" and len(each.values) == 1)
-    return {(each.key, each.values[0]) for each in single}
+    def _required_labels(self, term: NodeTerm) -> set[tuple[str, str]]:
+        """Return the labels that every node of the term has. A GPU model's name counts if it fits just one."""
+        labels = set()
+        for each in term.match_expressions:
+            values = [name for name in self.models if each.accepts(name)] if each.operator == "Spells" else each.values
+            if each.operator in ("In", "Spells") and len(values) == 1:
+                labels.add((each.key, values[0]))
+        return labels
 
 
 _MOST_CACHED = 1024

@@ -10,6 +10,7 @@ from moorage.core.nodes.table import IntArray
 from moorage.core.state.cluster import (
     CAUSE,
     DEFERRAL,
+    ENDED_RUN,
     EVICTION_BACKOFF,
     HOLD,
     JOB,
@@ -18,11 +19,13 @@ from moorage.core.state.cluster import (
     ClusterState,
 )
 
-# The events that a unit can wait for; see `RetryOn`. The first four are paired with a name, as in (QUEUE, "research").
+# The events that a unit can wait for; see `RetryOn`. The first six are paired with a name, as in (QUEUE, "research").
 QUEUE = "queue"  # Its usage or demand changed.
 WORKLOAD = "workload"  # Its pods changed.
 HOLD_OF = "hold"  # Its nodes changed, or the pods that it waits for.
 QUEUE_TREE = "queue tree"  # The use of flavors changed below this top queue.
+USER = "user"  # What they hold changed.
+BUDGET = "budget"  # This queue's balance changed. Only the units whose `RetryOn.budget_matters` are tried.
 CAPACITY_FREED = "capacity freed"
 # It comes with CAPACITY_FREED, but is never left to the retry filter, so it is for when any end matters.
 POD_ENDED = "pod ended"
@@ -59,6 +62,9 @@ class Changes:
         entitlements: The queues whose workloads may have gained a right to preempt.
         jobs: The jobs whose `JobState` changed.
         queue_trees: The top queues below which the use of flavors changed.
+        users: The users whose usage changed, if any queue tells them apart.
+        ended_runs, usage_recorded: The keys of the runs that ended, where an empty one is all; a UsageRecord changed.
+        budgets: The queues whose budget's balance changed.
     """
 
     pods: set[str] = field(default_factory=set)
@@ -83,6 +89,10 @@ class Changes:
     entitlements: set[str] = field(default_factory=set)
     jobs: set[str] = field(default_factory=set)
     queue_trees: set[str] = field(default_factory=set)
+    users: set[str] = field(default_factory=set)
+    ended_runs: set[str] = field(default_factory=set)
+    usage_recorded: bool = False
+    budgets: set[str] = field(default_factory=set)
 
     @property
     def namespaces(self) -> bool:
@@ -103,6 +113,7 @@ class Changes:
         yield from ((WORKLOAD, key) for key in self.workloads)
         yield from ((HOLD_OF, key) for key in self.affected_holds)
         yield from ((QUEUE_TREE, name) for name in self.queue_trees)
+        yield from ((USER, name) for name in self.users)
         if self.capacity_freed or self.hold_ended:
             yield from (CAPACITY_FREED, POD_ENDED)
         if self.reservation_ended:
@@ -129,6 +140,7 @@ def differences(old: ClusterState, new: ClusterState) -> Iterator[tuple[str, str
         (HOLD, old.holds, new.holds),
         (EVICTION_BACKOFF, old.eviction_backoff, new.eviction_backoff),
         (PREEMPTION_BACKOFF, old.preemption_backoff, new.preemption_backoff),
+        (ENDED_RUN, old.ended_runs, new.ended_runs),
         (SLICE, old.slices, new.slices),
         *((kind, old.objects(kind), new.objects(kind)) for kind in {*old.others, *new.others}),
     ]

@@ -20,12 +20,14 @@ from moorage.core.model.objects import NODE, POD
 from moorage.core.model.pod import Allotment, Pod, is_node_bound, occupies_node
 from moorage.core.model.resources import Resources, add, larger, total
 from moorage.core.model.selectors import Selector
+from moorage.core.model.usage import USAGE_RECORD
 from moorage.core.nodes.pod_index import PodIndex
 from moorage.core.nodes.table import NodeTable
 from moorage.core.planning.cache.changes import Changes, differences
 from moorage.core.state.cluster import (
     CAUSE,
     DEFERRAL,
+    ENDED_RUN,
     EVICTION_BACKOFF,
     HOLD,
     JOB,
@@ -285,6 +287,10 @@ def _record_change(kind: str, key: str, changes: Changes) -> None:
         changes.holds.add(key)
     elif kind == JOB:
         changes.jobs.add(key)
+    elif kind == ENDED_RUN:
+        changes.ended_runs.add(key)
+    elif kind == USAGE_RECORD.id:
+        changes.usage_recorded = True
     elif kind in (EVICTION_BACKOFF, PREEMPTION_BACKOFF):
         changes.victims_changed = True
     else:

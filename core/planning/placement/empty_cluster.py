@@ -24,7 +24,7 @@ _MOST_COLUMNS = 256
 
 
 class EmptyCluster:
-    """A second node cache, with only the DaemonSet and static pods on its nodes.
+    """A second node cache, with only other schedulers' DaemonSet pods and static pods on its nodes.
 
     It catches up only when it is asked, so a cluster in which everything fits pays nothing for it.
     """
@@ -83,7 +83,9 @@ class EmptyCluster:
         if self._changed_nodes:
             fixed = {node.name: load for node, load in zip(table.nodes, table.loads, strict=True)}
             for name in self._changed_nodes:
-                pods = tuple(filter(is_node_bound, state.loads.get(name, NO_USAGE).pods))
+                bound = filter(is_node_bound, state.loads.get(name, NO_USAGE).pods)
+                # Any tenant can make such an owner up, so a pod in a queue counts as one that can end.
+                pods = tuple(pod for pod in bound if state.members[pod.key].membership is None)
                 fixed[name] = NodeUsage(pods, total(pod.requests for pod in pods))
             changes.former_rows = table.set_nodes(self._real.labels.of(self._changed_nodes, state), fixed)
             self._node_cache.index.rows_moved()

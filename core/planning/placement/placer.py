@@ -13,6 +13,7 @@ from moorage.core.framework.fit_errors import FitErrors
 from moorage.core.framework.plugin import names_of
 from moorage.core.framework.rules import NodeRule, Refusal, Rule
 from moorage.core.model.pod import Allotment, Binding, Cause, Pod
+from moorage.core.model.queue import NodeReservation
 from moorage.core.model.resources import Resources
 from moorage.core.model.workload import Member, enclosing_sets
 from moorage.core.nodes.table import IntArray
@@ -28,6 +29,7 @@ from moorage.core.planning.placement.request import (
     enforce_requests,
     find_helpers,
 )
+from moorage.core.planning.placement.reserved_nodes import BarredShapes
 from moorage.core.planning.placement.rules import RuleRunner
 from moorage.core.planning.placement.shapes import AppliedFilter, Shape, Shapes
 from moorage.core.planning.placement.topology import Domains, filter_for_domain
@@ -169,6 +171,7 @@ class Placer:
         self._node_cache = node_finder.node_cache
         self._rules = node_finder.rules
         self._shapes = Shapes(policy)
+        self._barred = BarredShapes()
         self._no_fits: dict[Hashable, NoFit] = {}
         self._explanations: WeakKeyDictionary[NoFit, tuple[int, int, Counter[tuple[str, str]]]] = WeakKeyDictionary()
 
@@ -180,24 +183,28 @@ class Placer:
             # A rule that declared nothing may have read its pod's workload.
             self._no_fits = {key: no_fit for key, no_fit in self._no_fits.items() if not no_fit.undeclared}
 
-    def classify(self, members: Iterable[Member]) -> list[PodClass]:
-        """Sort the members into classes of interchangeable pods, leaving out those that cannot be read."""
+    def classify(self, members: Iterable[Member], barring: tuple[NodeReservation, ...] = ()) -> list[PodClass]:
+        """Sort the members into classes of interchangeable pods, leaving out those that cannot be read.
+
+        They may not use the nodes of the reservations in `barring`.
+        """
         pod_classes: dict[tuple[Shape, tuple[str, ...]], PodClass] = {}
         for member in members:
             assert member.membership is not None
             if not member.pod.problem:
                 pod = self._sizes.sized(member.pod)
-                key = (self._shapes.of(pod, self._node_cache.selected_label_keys), enclosing_sets(member.membership))
+                shape = self._shapes.of(pod, self._node_cache.selected_label_keys)
+                key = (self._barred.of(shape, barring) if barring else shape, enclosing_sets(member.membership))
                 if key not in pod_classes:
                     pod_classes[key] = PodClass(*key)
                 pod_classes[key].pods.append(pod)
         return list(pod_classes.values())
 
-    def request(self, unit: SchedulingUnit) -> PlacementRequest:
+    def request(self, unit: SchedulingUnit, barring: tuple[NodeReservation, ...]) -> PlacementRequest:
         """Return the request for all of the unit's readable members."""
-        pending, basis = unit.pending, (self._node_cache.selected_label_keys, self._sizes.revision)
+        pending, basis = unit.pending, (self._node_cache.selected_label_keys, self._sizes.revision, barring)
         if unit.cached_classes is None or unit.cached_classes[0] != basis:
-            unit.cached_classes = basis, self.classify(unit.members)
+            unit.cached_classes = basis, self.classify(unit.members, barring)
         anchors = self.anchors(pending.key) if pending.topology and pending.begun else ()
         return PlacementRequest(unit.cached_classes[1], pending.shortfall, pending.topology, anchors)
 

@@ -167,10 +167,10 @@ class PlacementRequest:
             pod_classes.append(PodClass(shape, each.sets, each.pods))
         return pod_classes
 
-    def minimum(self, resource: str = "pods") -> list[Pod]:
-        """Choose the members that meet the minimum with the least of a resource: the innermost sets first."""
+    def minimum(self, resource: str = "pods", *, largest: bool = False) -> list[Pod]:
+        """Choose the members that meet the minimum with the least or the most of a resource, innermost sets first."""
         members = [(pod, pod_class.sets) for pod_class in self.pod_classes for pod in pod_class.pods]
-        members.sort(key=lambda member: cost_of(member[0]).get(resource, 0))
+        members.sort(key=lambda member: cost_of(member[0]).get(resource, 0), reverse=largest)
         depths = {name: len(each.sets) - at for each in self.pod_classes for at, name in enumerate(each.sets)}
         missing, chosen = Counter(self.missing), dict[str, Pod]()
         for name in sorted(missing, key=lambda name: -depths.get(name, 0)):
@@ -199,8 +199,16 @@ class PlacementRequest:
         return total(map(cost_of, self.pods()))
 
     @lazy
+    def largest(self) -> Resources:
+        """The most quota that the pods that start together could take, resource by resource."""
+        return self._of_minimum(largest=True) if self.shortfall else self.requests
+
+    @lazy
     def _least(self) -> Resources:
+        return self._of_minimum(largest=False)
+
+    def _of_minimum(self, *, largest: bool) -> Resources:
         if self.size >= sum(len(pod_class.pods) for pod_class in self.pod_classes):
             return self.most
-        least = {name: sum(cost_of(pod).get(name, 0) for pod in self.minimum(name)) for name in self.most}
-        return {name: amount for name, amount in least.items() if amount}
+        chosen = ((name, self.minimum(name, largest=largest)) for name in self.most)
+        return {name: amount for name, pods in chosen if (amount := sum(cost_of(pod).get(name, 0) for pod in pods))}

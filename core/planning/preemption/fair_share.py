@@ -16,7 +16,7 @@ from moorage.core.model.resources import accrue, total
 from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.preemption.lost_work import Progress
-from moorage.core.planning.preemption.victims import Cost, EvictablePods, RunningPod
+from moorage.core.planning.preemption.victims import Cost, EvictablePods, RunningPod, capped_graces
 from moorage.core.planning.quota.entitlement import Entitlement, change_of
 from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.planning.quota.usage import Footprint, SortedRanks, VictimRank, merged
@@ -40,6 +40,7 @@ class FairShareVictims(EvictablePods):
         _across: Other queues' pods may be victims.
         _with_own_victims: The entitlement holds only if lower priorities of the preemptor's own queue go too.
         _spared: The classes of victim that `unsafe_victims` found in earlier plans. They are left alone.
+        _past_budgets: No disruption budget protects those that a guarantee takes back.
         _by_lost_work: Victims are priced by the work that they would lose. Dialects keep to their own order.
         _change: What the victims so far add to each queue's usage, which is negative.
     """
@@ -52,8 +53,10 @@ class FairShareVictims(EvictablePods):
         across: bool,
         with_own_victims: bool,
         spared: Collection[Hashable],
+        past_budgets: bool = False,
     ) -> None:
         super().__init__(ctx)
+        self._past_budgets = past_budgets
         self._entitlement = entitlement
         self._own_queue = ctx.queue_node
         self._charges = ctx.cache.quota_cache.pod_charges
@@ -97,14 +100,22 @@ class FairShareVictims(EvictablePods):
             self._yielding[key] = self._entitlement.guarantee_against(other, key[1]) > Claim.FAIR
         return self._yielding[key]
 
+    def _may_break_budgets(self, running: RunningPod) -> bool:
+        return self._past_budgets and self._yields_to_guarantee(running.key)
+
+    def _grace_of(self, key: str) -> int:
+        pod = self._state.members[key].pod
+        if pod.grace <= _USUAL_GRACE_SECONDS or self._charges[key].queue == self._own_queue.name:
+            return pod.grace
+        return capped_graces([pod], self._state).get(key, pod.grace)
+
     def _size_of(self, pods: Collection[str]) -> float:
         """Price the work that they would lose, and the time for which they and the preemptor would do none."""
         if not self._by_lost_work:
             return len(pods)
-        members, time = self._state.members, self._ctx.prices_at
-        progress = ((self._progress_of(key), members[key].pod.grace) for key in pods)
+        time, progress = self._ctx.prices_at, [(self._progress_of(key), self._grace_of(key)) for key in pods]
         price = sum(each.lost_at(time) + each.size * (grace + 1) + _PER_POD for each, grace in progress)
-        slowest = max(members[key].pod.grace for key in pods)
+        slowest = max(grace for _, grace in progress)
         price += _PER_DELAY * self._own_size * max(slowest - _USUAL_GRACE_SECONDS, 0)
         running = self._look_up(next(iter(pods)))
         claim = running and self._claims.get((running.queue_node, self._running_pods.footprint(running.key)))

@@ -42,11 +42,13 @@ class Plan(NamedTuple):
         bindings: Where the request's pods go once the victims have gone.
         victims: The pods that must go first. Some may be terminating already.
         lacked_nodes: False if they are needed only for their quota.
+        past_budgets: Some of them may be beyond a disruption budget.
     """
 
     bindings: tuple[Binding, ...]
     victims: list[Pod]
     lacked_nodes: bool
+    past_budgets: bool = False
 
 
 def find_victims(

@@ -20,6 +20,7 @@ from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.preemption.lost_work import Progress
+from moorage.core.planning.quota.cache import QuotaCache
 from moorage.core.planning.quota.holds import overdue_at
 from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.planning.quota.usage import VictimRank
@@ -93,6 +94,8 @@ class VictimSource(ABC):
 
 # A terminating pod costs nothing to wait for, unless its grace period is longer than this. It is then the last resort.
 _SOON_SECONDS = 3600.0
+# The first key of the cost of victims that break a disruption budget. It is above every tier.
+_PAST_BUDGETS = 100
 
 
 class _Gang:
@@ -101,6 +104,7 @@ class _Gang:
     Attributes:
         size, taken: How many members it has, and how many of those are taken.
         irreplaceable_taken: How many of the taken are pods that its job cannot do without.
+        has_minimum: It needs more than one pod.
         spare: How many members each pod set still has beyond its minimum. An admitted job has none.
     """
 
@@ -124,6 +128,7 @@ class _Gang:
         for name, count in fewest.items():
             least[WHOLE] -= max(least[name] - count, 0)
             least[name] = min(least[name], count)
+        self.has_minimum = max(least.values(), default=0) > 1
         self.spare = {name: self.spare.get(name, 0) - minimum for name, minimum in least.items()}
         if self._is_admitted:
             self.size = len(self.running)
@@ -167,6 +172,7 @@ class EvictablePods(VictimSource):
 
     Attributes:
         retry_at: When the first pod that was passed over loses its protection.
+        met_a_budget: Some victim was beyond a disruption budget.
         _spent: How many of the taken pods draw on each disruption budget.
     """
 
@@ -188,7 +194,10 @@ class EvictablePods(VictimSource):
         self._looked_up: dict[str, RunningPod | None] = {}
         self._spent: Counter[str] = Counter()
         self._progress: dict[str, Progress] = {}
+        self._surplus: dict[QueueNode, set[str]] = {}
+        self._least_protection: dict[_Gang, tuple[bool, float]] = {}
         self.retry_at = math.inf
+        self.met_a_budget = False
 
     @abstractmethod
     def _ranked(self) -> Iterator[VictimRank]:
@@ -228,7 +237,16 @@ class EvictablePods(VictimSource):
                 if (peer := self._look_up(other.key)) is None or (its_cost := self._cost_of_pod(peer, extra)) is None:
                     return None
                 pods[other.key], cost, started = other, max(cost, its_cost), min(started, peer.started)
-        return VictimGroup(pods, cost, self._size_of(pods), -started) if self._within_budgets(pods) else None
+        if not self._within_budgets(pods):
+            self.met_a_budget = True
+            if not self._may_break_budgets(running):
+                return None
+            cost = (_PAST_BUDGETS, *cost)
+        return VictimGroup(pods, cost, self._size_of(pods), -started)
+
+    def _may_break_budgets(self, running: RunningPod) -> bool:
+        """Say whether the pod may go, as a last resort, though a disruption budget forbids that."""
+        return False
 
     def work_to_weigh(self) -> list[Progress]:
         """List the work of the victims so far, which must be worth the eviction."""
@@ -303,12 +321,13 @@ class EvictablePods(VictimSource):
         if not reachable or (tier := self._tier(running, extra)) is None:
             return None
         if (key := (running.key, extra)) not in self._costs:
+            preemptible, started = self._protection(running, extra)
             victim = Victim(
                 pod=running.pod,
                 queue=self._queues.info(running.queue_node),
                 priority=running.gang.priority,
-                preemptible=running.preemptible,
-                started=running.started,
+                preemptible=preemptible,
+                started=started,
                 extra=extra,
                 worth=running.worth,
                 asker=self._queues.info(self._ctx.queue_node),
@@ -317,6 +336,29 @@ class EvictablePods(VictimSource):
             self._costs[key] = None if self._is_shielded(victim) else self._cost(victim)
         cost = self._costs[key]
         return None if cost is None else (tier, *cost)
+
+    def _protection(self, running: RunningPod, extra: bool) -> tuple[bool, float]:
+        """Return whether the pod counts as preemptible, and as of when it has run.
+
+        Against another native queue, a gang that must go whole is as safe as its least safe member. Otherwise one young
+        or non-preemptible pod that joined it would protect all the rest.
+        """
+        if running.queue_node is self._ctx.queue_node or running.queue_node.isolated_root:
+            return running.preemptible, running.started
+        if extra or not running.gang.has_minimum:
+            return running.preemptible or self._is_surplus(running), running.started
+        if running.gang not in self._least_protection:
+            peers = list(filter(None, (self._look_up(member.pod.key) for member in running.gang.running))) or [running]
+            preemptible = any(each.preemptible or self._is_surplus(each) for each in peers)
+            self._least_protection[running.gang] = preemptible, min(each.started for each in peers)
+        return self._least_protection[running.gang]
+
+    def _is_surplus(self, running: RunningPod) -> bool:
+        """Say whether it is one of the newest replicas, by which a rollout has gone beyond a guarantee."""
+        for each in running.queue_node.path:
+            if each not in self._surplus:
+                self._surplus[each] = set(surplus_replicas(each, self._quota_cache, self._state))
+        return any(running.key in self._surplus[each] for each in running.queue_node.path)
 
     def _is_shielded(self, victim: Victim) -> bool:
         until = shielded_until(victim, self._state, self._policy, self._queues.view)
@@ -345,6 +387,33 @@ class EvictablePods(VictimSource):
                     for name, most in budget.allowances(pod, self._queues.view).items():
                         allowances[f"{plugin}/{name}"] = int(most)
         return allowances
+
+
+def surplus_replicas(queue_node: QueueNode, quota_cache: QuotaCache, state: ClusterState) -> Iterator[str]:
+    """Yield the newest of Deployments' non-preemptible pods, until the rest of such work is within the guarantee."""
+    usage = queue_node.total
+    if all(usage.non_preemptible.get(account, 0) <= amount for account, amount in queue_node.guarantee.items()):
+        return
+    keys = (member.pod.key for key in usage.running for member in state.workloads[key].holding())
+    held = {
+        key: each for key in keys if (each := quota_cache.pod_charges.get(key)) and "non_preemptible" in each.columns
+    }
+    held = {key: each for key, each in held.items() if queue_node in quota_cache.queue_node(each.queue).path}
+    guarantees = ((account, amount) for account, amount in queue_node.guarantee.items() if amount)
+    excess = {
+        account: sum(each.amount_in(account) for each in held.values()) - amount for account, amount in guarantees
+    }
+    for key in sorted(held, key=lambda key: (state.starts[key], key), reverse=True):
+        is_replica = (terms := state.start_terms.get(key)) and terms.replica
+        if is_replica and any(amount > 0 and held[key].amount_in(account) for account, amount in excess.items()):
+            excess = {account: amount - held[key].amount_in(account) for account, amount in excess.items()}
+            yield key
+
+
+def capped_graces(pods: Iterable[Pod], state: ClusterState) -> dict[str, int]:
+    """Give the grace period of each of these pods that asks for more than its native queue allowed when it started."""
+    caps = ((pod, terms.max_grace) for pod in pods if (terms := state.start_terms.get(pod.key)) and terms.queue)
+    return {pod.key: most for pod, most in caps if pod.grace > most}
 
 
 def shielded_until(victim: Victim, state: ClusterState, policy: Policy, view: View) -> float:

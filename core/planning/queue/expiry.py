@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec.structs import replace
+
 from moorage.core.events import Evict, Overdue, Released, Staged
 from moorage.core.model.admission import Ground
 from moorage.core.model.hold import Hold, is_held_by
@@ -11,6 +13,7 @@ from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.gang_release import GangReleases
 from moorage.core.planning.overdue import OverduePods, stuck_pods
 from moorage.core.planning.preemption.search import bindings_of
+from moorage.core.planning.preemption.victims import capped_graces
 from moorage.core.planning.queue.scheduling_queue import SchedulingQueue
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import title_of
@@ -55,8 +58,11 @@ class Expiry:
         workload, what = member.workload_key or "", f"reached its time limit of {limit}"
         if member.membership.timed_alone:
             victims = bindings_of([member.pod])
-            return Evict(workload, victims, Ground.TIME_LIMIT, f"pod {pod} {what}", spares_job=True, mentions=())
-        return self._evict_workload(workload, Ground.TIME_LIMIT, what)
+            evict = Evict(workload, victims, Ground.TIME_LIMIT, f"pod {pod} {what}", spares_job=True, mentions=())
+        else:
+            evict = self._evict_workload(workload, Ground.TIME_LIMIT, what)
+        state = self._cache.state
+        return replace(evict, graces=capped_graces((state.members[each.pod].pod for each in evict.victims), state))
 
     def job_deadline(self, now: float) -> Evict | Staged | None:
         """Stop an admitted job, or end a gang's timeout; see `Deadlines`."""

@@ -14,7 +14,7 @@ from operator import attrgetter
 from sortedcontainers import SortedDict
 
 from moorage.core.model.queue import CLUSTER
-from moorage.core.model.workload import MemberPhase
+from moorage.core.model.workload import MemberPhase, Workload
 from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.queue.unschedulable_pool import Timers, UnschedulablePool
@@ -104,7 +104,11 @@ class SchedulingQueue:
         for subqueue in sorted(reachable, key=self._cache.queues.order.position):
             active = pool.active[subqueue].values() if subqueue in pool.newly_active else ()
             by_rank = attrgetter("rank")
-            units = heapq.merge(active, sorted(passing.get(subqueue, ()), key=by_rank), key=by_rank)
+            units: Iterable[SchedulingUnit] = heapq.merge(
+                active, sorted(passing.get(subqueue, ()), key=by_rank), key=by_rank
+            )
+            if queue_node(subqueue).queue.order == "FairByUser":
+                units = sorted(units, key=pool.turns.rank_of_unit)
             if found := next(filter(could_reclaim, units), None):
                 return found
             pool.newly_active.discard(subqueue)
@@ -121,7 +125,7 @@ class SchedulingQueue:
     def queue_positions(self) -> dict[str, int]:
         """Give each pending workload's position in its queue, from 1."""
         counts, positions = Counter[str](), {}
-        for pending in sorted((entry.pending for entry in self._entries.values()), key=attrgetter("rank")):
+        for pending in sorted((entry.pending for entry in self._entries.values()), key=self._pool.turns.rank_of):
             counts[pending.workload.queue] += 1
             positions[pending.key] = counts[pending.workload.queue]
         return positions
@@ -130,8 +134,9 @@ class SchedulingQueue:
         """Return one workload's position in its queue, and how many are pending there."""
         if (entry := self._entries.get(workload)) is None:
             return None
-        queue, rank = entry.pending.workload.queue, entry.pending.rank
-        ahead = [each.pending.rank < rank for each in self._entries.values() if each.pending.workload.queue == queue]
+        queue, rank_of = entry.pending.workload.queue, self._pool.turns.rank_of
+        rank, others = rank_of(entry.pending), (each.pending for each in self._entries.values())
+        ahead = [rank_of(each) < rank for each in others if each.workload.queue == queue]
         return ahead.count(True) + 1, len(ahead)
 
     def parked(self) -> Iterator[SchedulingUnit]:
@@ -180,7 +185,7 @@ class SchedulingQueue:
         """Make a workload's units again: only those of these changed pods, if nothing else about it changed."""
         state, policy = self._cache.state, self._cache.policy
         workload_pods = state.workloads.get(key)
-        pending = pending_workload_of(key, workload_pods, policy, self._usage_key) if workload_pods else None
+        pending = pending_workload_of(key, workload_pods, policy, self._usage_keys) if workload_pods else None
         until = state.deferred_until(key) if pending else -math.inf
         self._backoff_ends.set(key, until if until > self._now else math.inf)
         if until > self._now and (deferral := state.deferrals.get(key)) and deferral.until > self._now:
@@ -214,14 +219,15 @@ class SchedulingQueue:
             if member and member.workload_key == entry.pending.key and member.phase is MemberPhase.PENDING:
                 self._add(entry, pod, SchedulingUnit(entry.pending, (member,)))
 
-    def _usage_key(self, queue: str, workload_pods: WorkloadPods) -> float:
-        """Rank a workload in a Fair queue by its dominant share of the cluster, the smallest first."""
+    def _usage_keys(self, workload: Workload, workload_pods: WorkloadPods) -> tuple[float, str]:
+        """In a Fair queue, rank by dominant share of the cluster. In a FairByUser one, keep each user's together."""
         quota_cache = self._cache.quota_cache
-        if not workload_pods.allocated or quota_cache.queue_node(queue).queue.order != "Fair":
-            return -math.inf
+        order = quota_cache.queue_node(workload.queue).queue.order
+        if not workload_pods.allocated or order != "Fair":
+            return -math.inf, workload.user if order == "FairByUser" else ""
         size = quota_cache.capacity.size
         share = max(amount / max(size((CLUSTER, name)), 1) for name, amount in workload_pods.allocated.items())
-        return round(_STEPS_PER_DOUBLING * math.log2(share))
+        return round(_STEPS_PER_DOUBLING * math.log2(share)), ""
 
     def _activate_with_labels(self, label_keys: set[str]) -> None:
         """Activate the units with labels that began or ceased to be selected by, since their shapes changed."""

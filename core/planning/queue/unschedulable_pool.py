@@ -17,9 +17,17 @@ from typing import Generic, TypeVar
 
 from sortedcontainers import SortedDict
 
-from moorage.core.planning.cache.changes import CAPACITY_FREED, QUEUE_TREE, RESERVATION_ENDED, VICTIMS_CHANGED, Changes
+from moorage.core.planning.cache.changes import (
+    BUDGET,
+    CAPACITY_FREED,
+    QUEUE_TREE,
+    RESERVATION_ENDED,
+    VICTIMS_CHANGED,
+    Changes,
+)
 from moorage.core.planning.placement.placer import NoFit
 from moorage.core.planning.queue.retry_filter import RetryFilter
+from moorage.core.planning.queue.user_turns import UserTurns, first_of_each_user
 from moorage.core.planning.result import NEVER, RetryOn, Unschedulable
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import Rank, SchedulingUnit
@@ -104,6 +112,7 @@ class UnschedulablePool:
         self.newly_active: set[str] = set()
         self.timers: Timers[_EquivalenceClass | SchedulingUnit] = Timers()
         self.repeating: Timers[_EquivalenceClass | SchedulingUnit] = Timers()
+        self.turns = UserTurns(cache)
         self._filter: RetryFilter[_EquivalenceClass] = RetryFilter(cache)
         self._classes: dict[Hashable, _EquivalenceClass] = {}
         self._class_of: dict[SchedulingUnit, _EquivalenceClass] = {}
@@ -125,10 +134,12 @@ class UnschedulablePool:
         return self.active.keys() | passing.keys() if self.active and passing else self.active or passing
 
     def first_in(self, subqueue: str) -> SchedulingUnit | None:
-        units = [self.active[subqueue].peekitem(0)[1]] if subqueue in self.active else []
+        units, by_user = list[SchedulingUnit](), self.turns.apply_in(subqueue)
+        if active := self.active.get(subqueue):
+            units += first_of_each_user(active) if by_user else [active.peekitem(0)[1]]
         if (rows := self._filter.passing().get(subqueue)) is not None:
             units += map(_FIRST, self._filter.classes(rows))
-        return min(units, key=_RANK, default=None)
+        return min(units, key=self.turns.rank_of_unit if by_user else _RANK, default=None)
 
     def reclaimers(self) -> dict[str, list[SchedulingUnit]]:
         """Return, by subqueue, the units that pass the retry filter and may be able to reclaim."""
@@ -184,6 +195,7 @@ class UnschedulablePool:
     def catch_up(self, changes: Changes, now: float, *, wake_all: bool) -> None:
         """Wake the classes that these changes, or the time, could help."""
         self._filter.catch_up(changes, now)
+        self.turns.forget()
         self._failures = 0
         if not self._classes:
             return
@@ -197,6 +209,9 @@ class UnschedulablePool:
         if self._watchers:
             for event in changes.events():
                 self._wake(self._watchers.get(event, ()))
+            for queue in changes.budgets:
+                watchers = self._watchers.get((BUDGET, queue), ())
+                self._wake(each for each in watchers if each.retry.budget_matters and each.retry.budget_matters())
             for queue in changes.entitlements:
                 watchers = self._watchers.get((_ENTITLEMENT, queue), ())
                 asleep = [each for each in watchers if each.representative is None]

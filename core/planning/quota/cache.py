@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from typing import Protocol
 
+from moorage.core.fold.queues import Declared, dynamic_queue, translate
 from moorage.core.framework.queues import Queue, QueueInfo
 from moorage.core.framework.view import View
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold, Purpose, is_held_by
 from moorage.core.model.node import NO_USAGE
 from moorage.core.model.pod import occupies_node
-from moorage.core.model.queue import CLUSTER, Account, Pool
+from moorage.core.model.queue import CLUSTER, Account
 from moorage.core.model.resources import accrue
 from moorage.core.model.workload import Charges, Member, MemberPhase
 from moorage.core.planning.cache.capacity import Capacity, DeviceSizes
 from moorage.core.planning.cache.changes import Changes
-from moorage.core.planning.quota.tree import QueueNode, QueueTree, dynamic_queue, translate, with_reserved_limits
+from moorage.core.planning.quota.tree import QueueNode, QueueTree, with_reserved_limits
 from moorage.core.planning.quota.usage import Charge, Column, QueueUsage, RunningPodIndex
 from moorage.core.policy import Policy
 from moorage.core.reasons import UNSCHEDULABLE
@@ -25,6 +26,7 @@ class QuotaCache:
     """The queue tree, and the charge of each pod and hold. A change takes off the old charge and adds the new.
 
     Attributes:
+        declared: The queues, pools and node reservations as their objects have them.
         pod_charges: The charge of each of our pods, by key.
         hold_charges: The charges of each hold, by key. A reservation's are added to no queue's usage.
         holds_by_queue: The keys of each queue's holds.
@@ -41,7 +43,7 @@ class QuotaCache:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._sources = policy.queue_kinds
-        self._declared: tuple[dict[str, Queue], dict[str, Pool]] = ({}, {})
+        self.declared = Declared({}, {}, {})
         self._tree_specs: dict[str, Queue] = {}
         self._state = ClusterState()
         self.pod_charges: dict[str, Charge] = {}
@@ -51,7 +53,7 @@ class QuotaCache:
         self._holds: dict[str, Hold] = {}
         self.growing_pools: dict[str, int] = {}
         self.in_use: set[str] = set()
-        self.tree = QueueTree({}, (), policy, self._dynamic_queue)
+        self.tree = QueueTree({}, {}, policy, self._dynamic_queue)
         self.capacity = Capacity({}, policy.node_selector, policy.devices)
         self.running_pods = RunningPodIndex()
         self.sizes = DeviceSizes(policy.devices.gpu)
@@ -80,24 +82,9 @@ class QuotaCache:
 
     def catch_up(self, state: ClusterState, changes: Changes) -> None:
         """Update the capacity, then the tree, then the charges of pods and holds, and add to the changes."""
-        self._state, pods, nodes = state, changes.pods, changes.nodes
+        self._state = state
         self.nodes_resized = self.foreign_pods_changed = False
-        edited, pools = bool(changes.kinds & self._sources), self._declared[1]
-        self._declared = translate(state, self._policy) if edited else self._declared
-        if self._declared[1] != pools:
-            self.capacity = Capacity(self._declared[1], self._policy.node_selector, self._policy.devices)
-            pods, nodes, changes.tree_rebuilt = pods.union(state.members), nodes.union(state.nodes), True
-        if self.sizes.catch_up(nodes, state.nodes) and self.gpu_sharers:
-            pods, changes.tree_rebuilt = pods | self.gpu_sharers, True
-        if resized := [name for name in nodes if self.capacity.set_node(name, state.nodes.get(name))]:
-            self.nodes_resized = True
-            pods = pods.union(pod.key for name in resized for pod in state.loads.get(name, NO_USAGE).pods)
-        if edited or resized:
-            queues = {name: with_reserved_limits(each, self.capacity.size) for name, each in self._declared[0].items()}
-            dynamic_changed = any(self._dynamic_queue(name) != queue for name, queue in self.tree.undeclared.items())
-            if changes.tree_rebuilt or dynamic_changed or queues != self._tree_specs:
-                self._rebuild_tree(queues)
-                changes.tree_rebuilt = True
+        pods = self._update_capacity_and_tree(changes)
         several = len(self.in_use) > 1
         for key in pods:
             self._update_pod(key, changes)
@@ -110,6 +97,34 @@ class QuotaCache:
         self._drop_unused(changes.queues & self.tree.undeclared.keys())
         if several != (len(self.in_use) > 1):
             changes.entitlements.update(self.tree.queue_nodes)
+
+    def _update_capacity_and_tree(self, changes: Changes) -> set[str]:
+        """Take in the changed nodes, queues and pools, and name the pods whose charges may have changed."""
+        state, pods, nodes = self._state, changes.pods, changes.nodes
+        edited, former, counted_users = bool(changes.kinds & self._sources), self.declared, self.tree.counts_users
+        self.declared = translate(state, self._policy) if edited else self.declared
+        changes.tree_rebuilt |= edited and self.declared.reservations != former.reservations
+        if self.declared.pools != former.pools:
+            self.capacity = Capacity(self.declared.pools, self._policy.node_selector, self._policy.devices)
+            pods, nodes, changes.tree_rebuilt = pods.union(state.members), nodes.union(state.nodes), True
+        if self.sizes.catch_up(nodes, state.nodes) and self.gpu_sharers:
+            pods, changes.tree_rebuilt = pods | self.gpu_sharers, True
+        models = set(self.capacity.models)
+        if resized := [name for name in nodes if self.capacity.set_node(name, state.nodes.get(name))]:
+            self.nodes_resized = True
+            pods = pods.union(pod.key for name in resized for pod in state.loads.get(name, NO_USAGE).pods)
+        if self.capacity.pools and models != self.capacity.models.keys():
+            # Which pools a pod that names a model is sure to land in may have changed.
+            pods, changes.tree_rebuilt = pods.union(state.members), True
+        if edited or resized:
+            queues = {
+                name: with_reserved_limits(each, self.capacity.size) for name, each in self.declared.queues.items()
+            }
+            dynamic_changed = any(self._dynamic_queue(name) != queue for name, queue in self.tree.undeclared.items())
+            if changes.tree_rebuilt or dynamic_changed or queues != self._tree_specs:
+                self._rebuild_tree(queues)
+                changes.tree_rebuilt = True
+        return pods if counted_users == self.tree.counts_users else pods.union(state.members)
 
     def _drop_unused(self, undeclared: set[str]) -> None:
         """Remove those of these undeclared queues that have neither pods nor children, the deepest first."""
@@ -138,7 +153,7 @@ class QuotaCache:
     def _rebuild_tree(self, queues: dict[str, Queue]) -> None:
         """Build the tree anew. Each queue keeps its own usage, and the subtrees' totals are summed again."""
         owns = {name: each.own for name, each in self.tree.queue_nodes.items() if each.own.running or each.own.waiting}
-        self._tree_specs, self.tree = queues, QueueTree(queues, self._declared[1], self._policy, self._dynamic_queue)
+        self._tree_specs, self.tree = queues, QueueTree(queues, self.declared.pools, self._policy, self._dynamic_queue)
         for name, usage in owns.items():
             self.queue_node(name).own = usage
         for queue_node in (*reversed(self.tree.queue_nodes.values()), *self.tree.root.counted_in):
@@ -178,7 +193,8 @@ class QuotaCache:
             if not pod.terminating:
                 columns = ("allocated",) if membership.preemptible else ("allocated", "non_preemptible")
             region = self.capacity.region(pod.node)
-            return Charge(queue, workload, columns, region, cost_of(pod), None, member.charges, membership.accounts)
+            user, accounts = membership.user if self.tree.counts_users else None, membership.accounts
+            return Charge(queue, workload, columns, region, cost_of(pod), None, member.charges, accounts, user=user)
         if member.phase is not MemberPhase.PENDING:
             return None
         cause, stuck = self._state.causes.get(pod.key), pod.key in self._state.stuck
@@ -220,7 +236,8 @@ class QuotaCache:
                 if hold.pool and hold.pool not in region:
                     region = (CLUSTER, *sorted((*region[1:], hold.pool)))
                 cost, in_flavors = cost_of(self.sizes.sized(pod)), self._flavor_charges(hold, member)
-                yield Charge(member.membership.queue, hold.workload, columns, region, cost, in_flavors=in_flavors)
+                queue, user = member.membership.queue, member.membership.user if self.tree.counts_users else None
+                yield Charge(queue, hold.workload, columns, region, cost, in_flavors=in_flavors, user=user)
 
     def _flavor_charges(self, hold: Hold, member: Member) -> Charges:
         assert member.membership is not None
@@ -243,6 +260,8 @@ class QuotaCache:
         if charge.in_flavors:
             key = (queue_node.path[-1].name, charge.workload, charge.columns, charge.in_flavors)
             accrue(self._flavor_changes, {key: 1}, times)
+        if charge.user is not None:
+            changes.users.add(charge.user)
         if queue_node.children:
             queue_node.own.add(charge, times)
         for each in queue_node.counted_in:

@@ -24,7 +24,7 @@ from moorage.core.model.hold import Hold
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object
 from moorage.core.model.pod import AffinityTerm, Pod
-from moorage.core.model.queue import Account, Amounts, Pool, of_cluster
+from moorage.core.model.queue import Account, Amounts, NodeReservation, Pool, of_cluster
 from moorage.core.model.resources import Resources, add, total
 from moorage.core.model.selectors import Selector
 from moorage.core.model.workload import Allocation, Workload
@@ -32,10 +32,12 @@ from moorage.core.nodes.arrays import NodeInfo, Nodes, node_info
 from moorage.core.nodes.pod_index import UNPREPARED, PodQuery
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.cache.node_cache import NodeCache
+from moorage.core.planning.quota.budgets import Budgets
 from moorage.core.planning.quota.cache import QuotaCache
 from moorage.core.planning.quota.enqueue import Enqueuer
 from moorage.core.planning.quota.fair_share import QueueOrder, Shares
 from moorage.core.planning.quota.tree import QueueNode
+from moorage.core.planning.quota.warnings import warnings_on
 from moorage.core.policy import Policy
 from moorage.core.visibility import as_seen_in
 
@@ -60,6 +62,14 @@ class _QueueInfo:
     @property
     def problem(self) -> str:
         return self._queue_node.problem
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(warnings_on(self._queue_node, self._queues.quota_cache.capacity))
+
+    @property
+    def among_declared(self) -> bool:
+        return self._queues.quota_cache.tree.has_native
 
     @property
     def path(self) -> list[QueueInfo]:
@@ -127,6 +137,9 @@ class _QueueInfo:
             return dict(by_queue.get(own.name, {}))
         paths = ((self._queues.peek(name).path, amounts) for name, amounts in by_queue.items())
         return total(amounts for path, amounts in paths if any(each.spec.name == own.name for each in path))
+
+    def budget_used(self, resource: str) -> float:
+        return self._queues.budgets.used(self._queue_node, resource)
 
     def share(self, account: Account) -> Share | None:
         return self._queues.shares.of(self._queue_node, account)
@@ -201,6 +214,10 @@ class LiveView:
     def queues(self) -> list[QueueInfo]:
         return [self._queues.info(queue_node) for _, queue_node in sorted(self._quota_cache.tree.queue_nodes.items())]
 
+    def queue(self, name: str) -> QueueInfo | None:
+        queue_node = self._quota_cache.tree.queue_nodes.get(name)
+        return self._queues.info(queue_node) if queue_node else None
+
     def taken(self, account: Account) -> int:
         return self._quota_cache.taken_of(account, with_holds=False)
 
@@ -215,6 +232,9 @@ class LiveView:
 
     def pools(self) -> list[Pool]:
         return list(self._quota_cache.capacity.pools.values())
+
+    def reservations(self) -> list[NodeReservation]:
+        return [each for _, each in sorted(self._quota_cache.declared.reservations.items())]
 
     def capacity(self, account: Account) -> int:
         return self._quota_cache.capacity.size(account)
@@ -286,6 +306,7 @@ class Queues:
         self.has_flavors = bool(policy.admitting_labels)
         self.has_other_accounts = bool(policy.admitting_labels or policy.readers)
         self.quota_cache = QuotaCache(policy)
+        self.budgets = Budgets(self.quota_cache, policy)
         self.enqueuer = Enqueuer(self, policy)
         self.view: View = LiveView(node_cache, self)
         self.shares, self.order = Shares(self), QueueOrder(self)
@@ -308,10 +329,11 @@ class Queues:
                 tree.remove(each)
         return self.info(queue_node)
 
-    def catch_up(self, changes: Changes) -> None:
+    def catch_up(self, changes: Changes, now: float) -> None:
         quota_cache, self._fair_shares, self._claims = self.quota_cache, None, {}
         shared = bool(quota_cache.gpu_sharers)
         quota_cache.catch_up(self._node_cache.state, changes)
+        self.budgets.catch_up(self._node_cache.state, changes, now)
         self.enqueuer.catch_up(self._node_cache.state, changes)
         if changes.tree_rebuilt:
             self.shares, self.order = Shares(self), QueueOrder(self)

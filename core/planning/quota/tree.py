@@ -1,26 +1,27 @@
 """The queue tree, built from what plugins translate. An invalid queue stops only the work in and below it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
 
-from moorage.core.errors import PluginError, did_you_mean
+from moorage.core.errors import did_you_mean
 from moorage.core.framework.eviction import Preemption
-from moorage.core.framework.jobs import Lookup
-from moorage.core.framework.queueing import QueueForest, QueueSource, Sharing
+from moorage.core.framework.queueing import Sharing
 from moorage.core.framework.queues import Queue
 from moorage.core.model.queue import CLUSTER, Account, Pool, spoken
 from moorage.core.model.resources import accrue
+from moorage.core.model.start_terms import MAX_GRACE_SECONDS
 from moorage.core.model.workload import DEFAULT_QUEUE
 from moorage.core.planning.quota.usage import QueueUsage
 from moorage.core.policy import Policy
-from moorage.core.state.cluster import ClusterState
+from moorage.core.sharding import SHARD
 
 MOST_LEVELS = 32
 MOST_QUEUES = 10_000
 
-_INHERITED = ("order", "min_runtime", "sharing", "preemption", "preemption_timing")
+_INHERITED = (
+    *("order", "min_runtime", "sharing", "preemption", "preemption_timing"),
+    *("default_time_limit", "max_time_limit", "max_grace", "shard"),
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -32,6 +33,7 @@ class QueueNode:
         declared: False for a `default` that has no object, and for a name that only pods give.
         path: Itself and the queues above it, without the root.
         limited: Those of `path` that have a limit in pools.
+        by_user, budgeted: Those of `path` that limit each user, and those that have a budget.
         counted_in: The nodes whose `total` includes its usage.
         lending_limited_accounts: For the root, the accounts in which some queue has a lending limit. If there are any,
             the root keeps a usage, and is in `limited` and `counted_in` too.
@@ -50,6 +52,8 @@ class QueueNode:
     children: dict[str, "QueueNode"] = field(default_factory=dict)
     path: tuple["QueueNode", ...] = ()
     limited: tuple["QueueNode", ...] = ()
+    by_user: tuple["QueueNode", ...] = ()
+    budgeted: tuple["QueueNode", ...] = ()
     counted_in: tuple["QueueNode", ...] = ()
     lending_limited_accounts: Sequence[Account] = ()
     share_bound: tuple["QueueNode", ...] = ()
@@ -70,6 +74,10 @@ class QueueNode:
         """Whether its workloads may evict its own lower priorities."""
         return self.preemption is not None and self.preemption[1].within
 
+    @property
+    def tells_users_apart(self) -> bool:
+        return bool(self.by_user) or self.queue.order == "FairByUser"
+
     def add_child(self, child: "QueueNode") -> None:
         """Attach a child, and work out all that it takes from its place in the tree."""
         child.parent, child.path, self.children[child.name] = self, (child, *self.path), child
@@ -85,36 +93,14 @@ class QueueNode:
         inherited = {name: getattr(self.queue, name) for name in _INHERITED if getattr(child.queue, name) is None}
         if child.isolated_root is child and "preemption_timing" in inherited:
             inherited["preemption_timing"] = "Immediate"
-        child.queue = replace(child.queue, **inherited)
-
-
-def translate(state: ClusterState, policy: Policy) -> tuple[dict[str, Queue], dict[str, Pool]]:
-    """Ask the plugins for the declared queues and pools, by name. A translation that fails gives an invalid queue."""
-    queues: dict[str, Any] = {}
-    pools: dict[str, Any] = {}
-    for plugin, source in policy.queues:
-        for name, translation in _translations(source, state):
-            try:
-                translated = list(translation())
-                if not all(isinstance(each, Queue | Pool) and each.name for each in translated):
-                    raise TypeError("a queue source must give queues and pools, each with a name")
-            except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
-                translated = [Queue(name=name or plugin, problem=str(PluginError(plugin, error)))]
-            for each in translated:
-                (queues if isinstance(each, Queue) else pools).setdefault(each.name, each)
-    return queues, pools
-
-
-def dynamic_queue(name: str, state: ClusterState, policy: Policy) -> Queue | None:
-    """Ask the plugins for a queue that no object declares, as YuniKorn's placement rules create."""
-    for plugin, source in policy.queues:
-        if isinstance(source, QueueForest) and source.sprout:
-            try:
-                if queue := source.sprout(name, Lookup(state.objects)):
-                    return replace(queue, name=name)
-            except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
-                return Queue(name=name, problem=str(PluginError(plugin, error)))
-    return None
+        child.queue = queue = replace(child.queue, **inherited)
+        if (most := min(filter(None, (queue.max_time_limit, self.queue.max_time_limit)), default=None)) is not None:
+            child.queue = replace(
+                queue, max_time_limit=most, default_time_limit=min(queue.default_time_limit or most, most)
+            )
+        limits_users = queue.user_limit or queue.user_max_running is not None
+        child.by_user = (child, *self.by_user) if limits_users else self.by_user
+        child.budgeted = (child, *self.budgeted) if queue.budget else self.budgeted
 
 
 def with_reserved_limits(queue: Queue, size: Callable[[Account], int]) -> Queue:
@@ -126,26 +112,25 @@ def with_reserved_limits(queue: Queue, size: Callable[[Account], int]) -> Queue:
     return replace(queue, limit=limit) if queue.reserved_for_others else queue
 
 
-def _translations(
-    source: QueueSource | QueueForest, state: ClusterState
-) -> list[tuple[str, Callable[[], Iterable[Queue | Pool]]]]:
-    if isinstance(source, QueueForest):
-        return [("", partial(source.translate, Lookup(state.objects)))]
-    objects = sorted(state.objects(source.kind.id).items())
-    return [(found.name, partial(source.translate, found)) for _, found in objects]
-
-
 class QueueTree:
     """The tree of queues. A queue whose parent is missing or in a cycle is put at the top, and is invalid.
 
     Attributes:
         queue_nodes: By name, each after its parent.
         undeclared: The names that only pods give, each with its dynamic queue if a plugin has one.
+        budgeted: The queues that have a budget.
+        has_native, counts_users: Any of Moorage's own queues is declared; any queue tells users apart.
     """
 
     def __init__(
-        self, queues: Mapping[str, Queue], pools: Iterable[str], policy: Policy, dynamic: Callable[[str], Queue | None]
+        self,
+        queues: Mapping[str, Queue],
+        pools: Mapping[str, Pool],
+        policy: Policy,
+        dynamic: Callable[[str], Queue | None],
     ) -> None:
+        self._shard = policy.record.shard
+        self._shard_pools = {name for name, pool in pools.items() if SHARD in pool.labels}
         self._dynamic_queue = dynamic
         self.undeclared: dict[str, Queue | None] = {}
         self._sharings = {sharing.name: (plugin, sharing) for plugin, sharing in reversed(policy.sharing)}
@@ -157,6 +142,8 @@ class QueueTree:
             order="FIFO",
             min_runtime=0.0,
             preemption_timing="WhenWorthIt",
+            max_grace=MAX_GRACE_SECONDS,
+            shard="",
             sharing=next((sharing.name for _, sharing in policy.sharing if sharing.by_default), None),
             preemption=preemptions[0][1].name if preemptions else None,
         )
@@ -173,6 +160,9 @@ class QueueTree:
             queue_node.guarantee = _guarantee(queue_node)
             children = queue_node.children.values()
             queue_node.lending_limited = [child for child in children if child.queue.lending or child.lending_limited]
+        self.budgeted = [each for each in self.queue_nodes.values() if each.queue.budget]
+        self.has_native = any(each.declared and not each.isolated_root for each in self.queue_nodes.values())
+        self.counts_users = any(each.tells_users_apart for each in self.queue_nodes.values())
 
     def add_undeclared(self, name: str, depth: int = 0) -> QueueNode:
         """Add a queue that pods name and no object declares: a dynamic one, or else an invalid one."""
@@ -230,7 +220,21 @@ class QueueTree:
         queue_node.preemption = None if queue.admission else self._preemptions.get(queue_node.queue.preemption or "")
         fault = queue.problem or misplaced or self._fault(queue)
         queue_node.problem = f"queue {queue.name} is invalid: {fault}" if fault else parent.problem
+        if (
+            not queue_node.problem
+            and self._shard not in (None, own := queue_node.queue.shard)
+            and self._is_tied(queue_node)
+        ):
+            where = f"shard {own}" if own else "the shard with no name"
+            queue_node.problem = f"the quota of queue {queue.name} is kept in {where}, so its work runs only there"
         return queue_node
+
+    def _is_tied(self, queue_node: QueueNode) -> bool:
+        """Say whether it has quota that each shard would give anew. That in a pool of one shard's nodes is not such."""
+        queue = queue_node.queue
+        pools = {pool for pool, _ in (*queue.guarantee, *queue.limit)}
+        counts = queue.max_running is not None or queue.user_max_running is not None or queue.user_limit or queue.budget
+        return not queue_node.isolated_root and bool(counts or pools - self._shard_pools)
 
     def _fault(self, queue: Queue) -> str:
         """Say what is wrong with a queue's spec, if anything."""

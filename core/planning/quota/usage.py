@@ -32,6 +32,7 @@ class Charge(NamedTuple):
         created, priority: Those of a pending pod. For any other, `created` is None.
         in_flavors: What it counts in the accounts of flavors.
         accounts: The further accounts of its `Membership`, such as a user's, while it occupies a node.
+        user: Whose it is, unless it is pending or no queue tells users apart.
     """
 
     queue: str
@@ -43,6 +44,7 @@ class Charge(NamedTuple):
     in_flavors: Charges = ()
     accounts: tuple[str, ...] = ()
     priority: int = 0
+    user: str | None = None
 
     def amount_in(self, account: Account) -> int:
         """Return what it counts in the account of a pool, or of a flavor."""
@@ -64,6 +66,7 @@ class QueueUsage:
         running, waiting: By workload, how many charges it has that are not pending, and that are.
         ages, priorities: How many of the pods in `pending` have each creation time, and each priority.
         running_in: How many running workloads each of the further accounts has.
+        of_user, workloads_of_user: By user, what they hold or are promised, and how many charges each workload has.
         _charges_in: How many charges each workload has in each of those, by (account, workload).
     """
 
@@ -81,7 +84,11 @@ class QueueUsage:
         self.priorities: dict[int, int] = {}
         self._charges_in: dict[tuple[str, str], int] = {}
         self.running_in: dict[str, int] = {}
+        self.of_user: dict[str, dict[str, int]] = {}
+        self.workloads_of_user: dict[str, dict[str, int]] = {}
         for part in parts:
+            for user, workloads in part.workloads_of_user.items():
+                self._add_to_user(user, part.of_user[user], workloads, 1)
             for name in (*get_args(Column), "running", "waiting", "ages", "priorities", "_charges_in", "running_in"):
                 accrue(getattr(self, name), getattr(part, name), 1)
 
@@ -102,10 +109,18 @@ class QueueUsage:
         if charge.created is not None and "pending" in charge.columns:
             _count(self.ages, charge.created, times)
             _count(self.priorities, charge.priority, times)
+        if charge.user is not None:
+            self._add_to_user(charge.user, charge.requests, {charge.workload: 1}, times)
         for name in charge.accounts:
             before = (key := (name, charge.workload)) in self._charges_in
             _count(self._charges_in, key, times)
             accrue(self.running_in, {name: (key in self._charges_in) - before}, 1)
+
+    def _add_to_user(self, user: str, amounts: Resources, workloads: Mapping[str, int], times: int) -> None:
+        accrue(self.of_user.setdefault(user, {}), amounts, times)
+        accrue(self.workloads_of_user.setdefault(user, {}), workloads, times)
+        if not self.workloads_of_user[user]:
+            del self.of_user[user], self.workloads_of_user[user]
 
     def usage(self) -> Amounts:
         """Return what counts against its share: what it will hold once its victims have gone and its holds begun."""

@@ -18,6 +18,7 @@ class Votes:
     Attributes:
         uses: The kinds and the slices that they read.
         undeclared: Some voter does not say which queues it reads, so any change may alter its vote.
+        any_custom: There is a voter beyond tier 0, which may go by who submitted a workload.
     """
 
     def __init__(self, policy: Policy, view: View) -> None:
@@ -25,6 +26,7 @@ class Votes:
         self._voters = sorted(policy.voters, key=lambda pair: pair[1].tier)
         self._tiers = [list(tier) for _, tier in groupby(self._voters, key=lambda pair: pair[1].tier)]
         self.uses = names_of(tuple(used for _, voter in self._voters for used in voter.uses))
+        self.any_custom = any(voter.tier for _, voter in self._voters)
         self.undeclared = any(voter.watches is None for _, voter in self._voters)
 
     def apply_to(self, queue: QueueInfo) -> bool:

@@ -31,10 +31,16 @@ rules:
     verbs: [list, watch]
   - apiGroups: [moorage.dev]
     resources: [pools, queues]
+    verbs: [list, patch, watch]
+  - apiGroups: [moorage.dev]
+    resources: [reservations]
     verbs: [list, watch]
   - apiGroups: [moorage.dev]
-    resources: [pools/status, queues/status]
+    resources: [pools/status, queues/status, reservations/status]
     verbs: [patch]
+  - apiGroups: [moorage.dev]
+    resources: [usagerecords]
+    verbs: [create, delete, get, list, update, watch]
   # What gives the pods of a job their size and priority.
   - apiGroups: [""]
     resources: [limitranges]
@@ -266,7 +272,7 @@ metadata:
   {{- include "moorage.metadata" "moorage-asker" | nindent 2 }}
 rules:
   - apiGroups: [insight.moorage.dev]
-    resources: [events, explanation, history, nodes, overview, queues, usage, workloads]
+    resources: [events, explanation, history, nodes, overview, queues, totals, usage, workloads]
     verbs: [list]
   - apiGroups: [insight.moorage.dev]
     resources: [events]

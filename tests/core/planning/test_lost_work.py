@@ -133,7 +133,8 @@ class TestChoice:
     @pytest.mark.parametrize(("grace", "age"), [(1800, 600), (86_400, 100 * HOUR)])
     def test_a_pod_that_is_slow_to_leave_goes_last(self, grace, age):
         pods = gpu_pod("quick", 8, "a"), gpu_pod("slow", 8, "a").grace(grace).arrives(age - 10)
-        assert evicted(simulate(gpu_nodes(2), OWNER, pods, reclaim(at=age))) == ["quick"]
+        patient = QueueBuilder("a").spec(maxGracePeriod="1d")
+        assert evicted(simulate(gpu_nodes(2), OWNER[0], patient, pods, reclaim(at=age))) == ["quick"]
 
     def test_a_long_grace_period_does_not_put_a_gang_in_its_place(self):
         slow = gpu_pod("slow", 8, "a").grace(HOUR).arrives(69 * HOUR)

@@ -167,7 +167,8 @@ class TestRuleCache:
     )
     def test_what_would_fit_no_empty_cluster_is_not_tried_when_a_pod_ends(self, waiting):
         daemon = PodBuilder("daemon").requests(cpu=1).host_port(80).owner(OwnerBuilder("DaemonSet", "d", "apps/v1"))
-        scene = Scene(NodeBuilder("n").allocatable(cpu=4), daemon.on("n"), PodBuilder("passing").on("n"), waiting)
+        daemon = daemon.scheduler("default-scheduler").on("n")
+        scene = Scene(NodeBuilder("n").allocatable(cpu=4), daemon, PodBuilder("passing").on("n"), waiting)
         assert scene.plan() == {}
         scene.finish("passing")
         assert scene.planner.up_next(scene.state, scene.now) is None

@@ -1,0 +1,43 @@
+"""What was agreed for a pod when it started."""
+
+import msgspec
+
+from moorage.core.model.base import Value
+
+# The type of the pod condition whose message has the terms, as JSON. The role `edit` cannot write a pod's status.
+CONDITION = "moorage.dev/StartTerms"
+# A queue's `maxGracePeriod`, unless it has its own.
+MAX_GRACE_SECONDS = 600
+
+
+class StartTerms(Value, frozen=True, kw_only=True):
+    """The terms on which a pod started. They bind until it ends, however its labels and annotations are edited.
+
+    Attributes:
+        queue: Empty in a dialect's queue, where only `user` and `time_limit` bind.
+        time_limit: Its owner may shorten this, and may not lengthen it.
+        max_grace: The most grace that it gets at its time limit, or when another queue preempts it.
+        minimum: Its gang's.
+        replica: A ReplicaSet owned it, so it may have gone beyond its queue's guarantee in a rollout.
+    """
+
+    queue: str = ""
+    user: str = ""
+    time_limit: float | None = None
+    preemptible: bool = True
+    max_grace: int = MAX_GRACE_SECONDS
+    minimum: int = 1
+    replica: bool = False
+
+    @classmethod
+    def parse(cls, message: str) -> "StartTerms | None":
+        """Read the condition's message. One that is malformed counts as absent, and so is written again."""
+        try:
+            terms = msgspec.json.decode(message, type=cls)
+        except msgspec.DecodeError:
+            return None
+        return terms if terms.max_grace > 0 and (terms.time_limit is None or terms.time_limit > 0) else None
+
+    @property
+    def message(self) -> str:
+        return msgspec.json.encode(self).decode()

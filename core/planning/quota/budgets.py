@@ -1,0 +1,146 @@
+"""What is left of each queue's budget of resource-hours.
+
+A running pod counts for all the time that it may still run in the period, so that work is never started on hours that
+are promised already. One with no time limit counts until the end of the clock's hour. So a balance changes only with an
+event or on the hour.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from moorage.core.fold.usage import day_records, recorded_through, run_of
+from moorage.core.model.resources import Resources, accrue
+from moorage.core.model.usage import DAY, Period, Run, day_of, unpack
+from moorage.core.planning.cache.changes import Changes
+from moorage.core.planning.messages import OverBudget
+from moorage.core.planning.quota.cache import QuotaCache
+from moorage.core.planning.quota.tree import MOST_LEVELS, QueueNode
+from moorage.core.policy import Policy
+from moorage.core.state.cluster import ENDED_RUN, ClusterState
+
+HOUR = 3600
+
+# Whole resource-seconds by queue and resource. They are integers, so that the order of adding them does not matter.
+_Amounts = dict[tuple[QueueNode, str], int]
+
+
+class _Part(NamedTuple):
+    """What one run takes of the budgets: in this period, and in each hour for as long as it has no end."""
+
+    spent: _Amounts
+    endless: _Amounts
+
+
+def period_at(name: str, time: float) -> Period:
+    """Return the Day, Week or Month of the UTC calendar. A week begins on Monday."""
+    day = datetime.fromtimestamp(day_of(time), UTC)
+    if name == "Month":
+        first = day.replace(day=1)
+        return Period(first.timestamp(), (first + timedelta(days=32)).replace(day=1).timestamp())
+    first, days = (day - timedelta(days=day.weekday()), 7) if name == "Week" else (day, 1)
+    return Period(first.timestamp(), first.timestamp() + days * DAY)
+
+
+class Budgets:
+    """The balances of the queues that have budgets, kept in step with the state. With none it costs nothing."""
+
+    def __init__(self, quota_cache: QuotaCache, policy: Policy) -> None:
+        self._quota_cache = quota_cache
+        self._policy = policy
+        self._periods: dict[QueueNode, Period] = {}
+        self._parts: dict[tuple[str, str], _Part] = {}
+        self._total = _Part({}, {})
+        self._hour_ends = self._through = self._metered_since = -math.inf
+
+    @property
+    def next_change(self) -> float:
+        """When time alone next changes a balance."""
+        if self._total.endless:
+            return self._hour_ends
+        return min((period.until for period in self._periods.values()), default=math.inf)
+
+    def catch_up(self, state: ClusterState, changes: Changes, now: float) -> None:
+        budgeted = self._quota_cache.tree.budgeted
+        if not (budgeted or self._periods):
+            return
+        hour_ends = (now // HOUR + 1) * HOUR
+        pods, runs = changes.pods, changes.ended_runs
+        moved = (hour_ends, state.metered_since) != (self._hour_ends, self._metered_since)
+        if moved or changes.tree_rebuilt or changes.usage_recorded or "" in runs:
+            self._hour_ends, self._metered_since = hour_ends, state.metered_since
+            self._periods = {each: period_at(each.queue.budget.period, now) for each in budgeted if each.queue.budget}
+            self._start_from_records(state)
+            pods, runs = set(state.starts), set(state.ended_runs)
+            changes.budgets.update(each.name for each in budgeted)
+        for key in pods:
+            self._replace(("", key), self._of_running(key, state), changes)
+        for key in runs:
+            self._replace((ENDED_RUN, key), self._of(run) if (run := state.ended_runs.get(key)) else None, changes)
+
+    def used(self, queue_node: QueueNode, resource: str) -> float:
+        """Return the hours of this period that are spent, or promised to running work."""
+        return self._total.spent.get((queue_node, resource), 0) / HOUR
+
+    def period(self, queue_node: QueueNode) -> Period:
+        return self._periods[queue_node]
+
+    def shortage(self, queue_node: QueueNode, requests: Resources, seconds: float) -> OverBudget | None:
+        """Find the budget on the queue's path that would not cover these requests, and keeps them waiting longest."""
+        found = []
+        for each in queue_node.budgeted:
+            assert each.queue.budget is not None
+            for resource, hours in each.queue.budget.hours.items():
+                needed = requests.get(resource, 0) * (1 if seconds == math.inf else seconds / HOUR)
+                if needed and needed > (left := hours - self.used(each, resource)) + 1e-9:
+                    renews = needed + self._total.endless.get((each, resource), 0) / HOUR <= hours
+                    until = self._periods[each].until if renews else math.inf
+                    period = each.queue.budget.period
+                    found.append(OverBudget(until, each.name, period, resource, hours, max(left, 0), needed))
+        return max(found, default=None)
+
+    def _start_from_records(self, state: ClusterState) -> None:
+        self._parts, self._total = {}, _Part({}, {})
+        self._through = recorded_through(state, self._policy)
+        earliest = min((period.since for period in self._periods.values()), default=math.inf)
+        for record in (each for each in day_records(state) if each.since >= earliest):
+            for consumer, seconds in unpack(record.totals) or ():
+                for each, resource in self._accounts(consumer.queue, record.parents):
+                    if record.since >= self._periods[each].since:
+                        accrue(self._total.spent, {(each, resource): round(seconds.get(resource, 0))}, 1)
+
+    def _accounts(self, queue: str, parents: Mapping[str, str]) -> Iterator[tuple[QueueNode, str]]:
+        """Yield each budget that a queue's usage counts in. A deleted queue's counts where its parent's does."""
+        queue_nodes = self._quota_cache.tree.queue_nodes
+        for _ in range(MOST_LEVELS):
+            if (queue in queue_nodes and queue_nodes[queue].declared) or queue not in parents:
+                break
+            queue = parents[queue]
+        for each in queue_nodes[queue].budgeted if queue in queue_nodes else ():
+            yield from ((each, resource) for resource in (each.queue.budget.hours if each.queue.budget else ()))
+
+    def _of_running(self, key: str, state: ClusterState) -> _Part | None:
+        if (start := state.starts.get(key)) is None or (member := state.members[key]).pod.expected:
+            return None
+        limit = member.membership and member.membership.time_limit
+        return self._of(run_of(member, start, start + limit if limit else self._hour_ends), is_endless=not limit)
+
+    def _of(self, run: Run, *, is_endless: bool = False) -> _Part:
+        part = _Part({}, {})
+        for each, resource in self._accounts(run.consumer.queue, {}):
+            since, until = self._periods[each]
+            amount = run.resources.get(resource, 0)
+            part.spent[each, resource] = round(amount * run.seconds_within(max(since, self._through), until))
+            part.endless[each, resource] = round(amount * HOUR * is_endless)
+        return part
+
+    def _replace(self, key: tuple[str, str], new: _Part | None, changes: Changes) -> None:
+        old = self._parts.pop(key, None)
+        if new:
+            self._parts[key] = new
+        for part, times in ((old, -1), (new, 1)) if old != new else ():
+            if part:
+                accrue(self._total.spent, part.spent, times)
+                accrue(self._total.endless, part.endless, times)
+                changes.budgets.update(each.name for each, _ in part.spent)
