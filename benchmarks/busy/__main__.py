@@ -57,6 +57,19 @@ def cost(dialects: tuple[str, ...], seeds: int, hours: float, large: bool) -> No
             click.echo(f"{dialect}, {name}: {figures}; {lost:.1%} of the GPU-hours lost, {used:.1%} of the GPUs in use")
 
 
+@main.command()
+@click.option("--seeds", default=3, show_default=True)
+@click.option("--hours", default=6.0, show_default=True, help="For how long jobs arrive.")
+@click.option("--users", default=500, show_default=True)
+def tenants(seeds: int, hours: float, users: int) -> None:
+    """What the rules for users, time limits, budgets and reservations add to the CPU for each pod that starts."""
+    loads = [Load(hours=hours, seed=seed) for seed in range(1, seeds + 1)]
+    pairs = [(simulated(load).cpu, simulated(replace(load, users=users)).cpu) for load in loads]
+    for load, (plain, ruled) in zip(loads, pairs, strict=True):
+        click.echo(f"seed {load.seed}: {plain * 1000:.1f} ms a pod, and {ruled * 1000:.1f} with the rules")
+    click.echo(f"With {users} users and all the rules: {statistics.median(b / a for a, b in pairs):.2f}x")
+
+
 @main.command("live")
 @click.option("--dialect", type=click.Choice(DIALECTS[:2]), default="native", show_default=True)
 @click.option("--nodes", default=1000, show_default=True)

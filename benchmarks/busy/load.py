@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from moorage.adapters.testing import JobBuilder, NodeBuilder, QueueBuilder
 from tests.support import dialects, kueue
+from tests.support.shorthand import by, reservation
 
 GPU, RACK = "nvidia.com/gpu", "example.com/rack"
 GPUS_PER_NODE = NODES_PER_RACK = 8
@@ -17,6 +18,12 @@ PRIORITIES = {"low": 10, "normal": 50, "high": 90}
 SIZES = [1, 2, 4, 8, 16, 32, 64]
 MEDIAN_SECONDS, OFFERED = 1800, 1.2
 DIALECTS = ("native", "kueue", "kai", "volcano")
+DAY = 86_400
+_DEPARTMENTS_RULES = {
+    "order": "FairByUser",
+    "perUser": {"limit": {GPU: 64}, "maxRunning": 8},
+    "timeLimit": {"default": "1d", "max": "3d"},
+}
 
 
 class Team(NamedTuple):
@@ -48,7 +55,8 @@ class Job(NamedTuple):
 class Load:
     """Enough jobs to fill the nodes come at once, with `backlog` more. For `hours`, more come than can be run.
 
-    `growth` multiplies the nodes and the guarantees, and leaves the jobs as they are.
+    `growth` multiplies the nodes and the guarantees, and leaves the jobs as they are. With `users`, who own the jobs,
+    native queues have every rule for tenants: turns and limits for users, time limits, budgets and reservations.
     """
 
     nodes: int = 32
@@ -58,6 +66,7 @@ class Load:
     seed: int = 1
     dialect: str = "native"
     growth: int = 1
+    users: int = 0
 
     @cached_property
     def teams(self) -> list[Team]:
@@ -115,6 +124,7 @@ class Load:
         made = made.requests(cpu=gpus * job.cpu_per_gpu, memory=f"{gpus * 64}Gi", gpus=gpus)
         made = made.arrives(job.arrival).runs_for(job.runtime)
         made = made.time_limit(job.limit) if job.limit else made
+        made = by(self._user_of(job), made) if self.users else made
         if self.dialect == "kueue":
             made = made.queue(job.team)
             yield made.pod_annotation(f"{kueue.K}podset-required-topology", RACK) if job.in_one_rack else made
@@ -136,7 +146,17 @@ class Load:
         return [*self.cluster(), *(each for job in self.jobs for each in self.manifests(job))]
 
     def _native_queues(self, queues) -> Iterator:
-        return (QueueBuilder(name).guarantee(gpus=gpus).spec(parent=parent) for name, parent, gpus in queues)
+        for name, parent, gpus in queues:
+            queue = QueueBuilder(name).guarantee(gpus=gpus).spec(parent=parent)
+            if self.users:
+                queue = queue.spec(budget={"period": "Week", "hours": {GPU: 2 * gpus * 7 * 24}})
+            yield queue.spec(**_DEPARTMENTS_RULES) if self.users and not parent else queue
+        if self.users:
+            yield reservation("maintenance", 2 * DAY, 2 * DAY + 7200, {RACK: "rack0"})
+            yield reservation("deadline", DAY + 43_200, 2 * DAY, {RACK: "rack1"}, ["team0"])
+
+    def _user_of(self, job: Job) -> str:
+        return f"{job.team}-{random.Random(job.name).randrange(max(self.users // self.queues, 1))}"
 
     def _kai_queues(self, queues) -> Iterator:
         return (dialects.kai_queue(name, gpus, parentQueue=parent) for name, parent, gpus in queues)

@@ -35,12 +35,14 @@ from moorage.core.planning.unit import URGENT, unreadable
 from moorage.core.reasons import (
     INVALID_QUEUE,
     NO_FLAVOR,
+    OVER_LIMIT,
     OVER_SHARE,
     REQUEUED,
     STOPPING,
     WAITING_FOR_GANG,
     WAITING_IN_LINE,
 )
+from moorage.core.state.jobs import PodPhase
 
 # Something that can be done for a unit that does not fit. It is given the attempt so far, and returns its own part.
 ActionFunction = Callable[[CycleContext, Attempt], Attempt]
@@ -107,7 +109,11 @@ def validate(ctx: CycleContext) -> Unschedulable | None:
         if cause.reason in (STOPPING, WAITING_FOR_GANG):
             cause = Cause(cause.reason, cause.message + stuck_pods(ctx.state, pending.key))
         return invalid(ctx, cause)
-    if cause := _awaits_its_operator(ctx) or ctx.cache.queues.enqueuer.wait_cause(pending.key):
+    if (
+        cause := _awaits_its_operator(ctx)
+        or _beyond_its_grant(ctx)
+        or ctx.cache.queues.enqueuer.wait_cause(pending.key)
+    ):
         return invalid(ctx, cause, on((WORKLOAD, pending.key)))
     if pending.admission != "Granted" and (problem := _problem_of_queue(ctx)):
         return invalid(ctx, Cause(INVALID_QUEUE, problem))
@@ -127,6 +133,19 @@ def _awaits_its_operator(ctx: CycleContext) -> Cause | None:
     if lost_members and works_below_minimum(ctx.pending.key, ctx.state):
         return Cause(WAITING_FOR_GANG, f"{ctx.pending.title} waits for its operator to create more of its pods")
     return None
+
+
+def _beyond_its_grant(ctx: CycleContext) -> Cause | None:
+    """An admitted job's quota is for so many pods. Its operator may create more before the watch shows it scaled up."""
+    member = ctx.unit.members[0]
+    if ctx.pending.admission != "Granted" or ctx.pending.together or member.pod.expected:
+        return None
+    job = ctx.state.jobs[member.job]
+    role, grants = job.pods.by_key[member.pod.key].role, job.overrides.grants
+    most = grants[role].count if role in grants else sum(grant.count for grant in grants.values())
+    if job.pods.count(PodPhase.PLACED, role=role if role in grants else None) < most:
+        return None
+    return Cause(OVER_LIMIT, f"{ctx.pending.title} was admitted with {most} such pod(s), and has as many on nodes")
 
 
 def _problem_of_queue(ctx: CycleContext) -> str:

@@ -100,7 +100,7 @@ def test_a_running_pod_past_the_limits_keeps_its_room_and_its_ports():
 
 def test_the_number_of_queues():
     names = [f"a{index:05}" for index in range(10_001)]
-    tree = QueueTree({name: Queue(name=name) for name in names}, (), default_policy(), lambda name: None)
+    tree = QueueTree({name: Queue(name=name) for name in names}, {}, default_policy(), lambda name: None)
     assert {name: queue.problem for name, queue in tree.queue_nodes.items() if queue.problem} == {
         names[-1]: f"queue {names[-1]} is invalid: the cluster has more than 10,000 queues"
     }

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage.adapters.testing import NodeBuilder, PodBuilder, RayJobBuilder, TFJobBuilder, simulate
+from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder, RayJobBuilder, TFJobBuilder, simulate
 from tests.support.kueue import (
     VERSION,
     K,
@@ -18,6 +18,7 @@ from tests.support.kueue import (
     roomy,
     thing,
 )
+from tests.support.scene import Scene
 from tests.support.shorthand import GPU, gpu_nodes, running, started
 
 LENDERS = [*queue("a", 10, lend=4, cohort="c"), *queue("b", 6, borrow=5, cohort="c")]
@@ -236,3 +237,14 @@ def test_field_fault_13_a_job_that_no_node_fits_is_not_admitted_and_blocks_nobod
     result = simulate(setup, job("big").requests(gpus=8), job("small", at=1).requests(gpus=4))
     assert (result["big-0"].reason, result["small-0"].started) == ("OverLimit", 1)
     assert simulate(setup, job("big").requests(gpus=8))["big-0"].reason == "Unschedulable"
+
+
+def test_an_admitted_job_gets_no_more_pods_on_nodes_than_it_was_admitted_with():
+    scene = Scene(roomy(), queue("q", 2), job("j", pods=2))
+    scene.plan()
+    scene.add(job("j", pods=2).suspend(False))
+    scene.add(PodBuilder("p").requests(cpu=1).owner(OwnerBuilder("Job", "j", "batch/v1").uid("")).replicas(3))
+    assert [name for name in scene.plan() if name.startswith("p-")] == ["p-0", "p-1"]
+    assert scene.cause("p-2").reason == "OverLimit"
+    scene.delete(scene.pod("p-0"))
+    assert "p-2" in scene.plan()

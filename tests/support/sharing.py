@@ -233,7 +233,8 @@ def check_victims_are_fair_game(state, evict, now):
     for budget in state.objects("PodDisruptionBudget.policy").values():
         selector = budget.body.spec.selector.selector()
         count = sum(selector.matches(facts.pods[victim.pod].labels) for victim in evict.victims)
-        assert count <= budget.body.status.disruptions_allowed, f"{budget.key} is overspent"
+        for_a_guarantee = evict.past_budgets and facts.has_guarantee(asker.queue)
+        assert for_a_guarantee or count <= budget.body.status.disruptions_allowed, f"{budget.key} is overspent"
 
 
 def check_plan_places(state, evict):

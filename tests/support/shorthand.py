@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder, QueueBuilder
-from moorage.core.api import Claim, Share, Sharing, hookimpl
+from moorage.core.api import Claim, Share, Sharing, hookimpl, timestamp
 
 GPU = "nvidia.com/gpu"
 JOB = OwnerBuilder("Job", "job", "batch/v1")
@@ -59,3 +59,13 @@ def budget(labels, **spec):
     spec["selector"] = {"matchLabels": labels}
     metadata = {"name": "-".join(labels.values()), "namespace": "default"}
     return {"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": metadata, "spec": spec}
+
+
+def by(user, pod):
+    return pod.annotation("moorage.dev/user", user)
+
+
+def reservation(name, start, end, labels=None, queues=()):
+    """Its times are seconds from the start of a simulation."""
+    spec = {"start": timestamp(start), "end": timestamp(end), "nodeLabels": labels or {}, "queues": list(queues)}
+    return {"apiVersion": "moorage.dev/v1alpha1", "kind": "Reservation", "metadata": {"name": name}, "spec": spec}

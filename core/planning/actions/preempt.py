@@ -19,6 +19,7 @@ from moorage.core.model.hold import Purpose
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.queue import CLUSTER
 from moorage.core.model.resources import total
+from moorage.core.model.start_terms import MAX_GRACE_SECONDS
 from moorage.core.model.usage import HOUR_UNITS
 from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.cache.changes import ANY_CHANGE, VICTIMS_CHANGED
@@ -27,10 +28,10 @@ from moorage.core.planning.flavors import Assignment, FlavorAssigner
 from moorage.core.planning.messages import Detail, Message, NotYetWorthIt
 from moorage.core.planning.preemption.cohort import CohortVictims
 from moorage.core.planning.preemption.fair_share import FairShareVictims
+from moorage.core.planning.preemption.grace import capped_graces
 from moorage.core.planning.preemption.lost_work import Progress, Review
 from moorage.core.planning.preemption.reserved import OnReservedNodes
 from moorage.core.planning.preemption.search import Plan, bindings_of, could_fit_without, find_victims
-from moorage.core.planning.preemption.victims import capped_graces
 from moorage.core.planning.quota.entitlement import Entitlement
 from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, on
 from moorage.core.planning.scheduler_cache import SchedulerCache
@@ -104,9 +105,7 @@ def decision_of(ctx: CycleContext, plan: Plan, ground: Ground, grants: tuple[Gra
     victims = bindings_of(pod for pod in plan.victims if not pod.terminating)
     if not victims:
         return Held(key, hold)
-    charges = ctx.cache.quota_cache.pod_charges
-    borrowers = (pod for pod in plan.victims if not pod.terminating and charges[pod.key].queue != ctx.queue_node.name)
-    graces = capped_graces(borrowers, ctx.state)
+    graces = capped_graces(plan.victims, ctx.cache)
     return Evict(
         key, victims, ground, message, hold, past_budgets=plan.past_budgets, graces=graces, mentions=(preemptor,)
     )
@@ -188,6 +187,7 @@ def _plan(
     way of a native guarantee, it searches once more, `past_budgets`.
     """
     ctx.cache.holds.apply_except(ignored)
+    may_pass_budgets = not (past_budgets or ctx.queue_node.isolated_root)
     retry, too_dear, is_skipped = NEVER, list[NotYetWorthIt](), False
     checks_first, met_a_budget = not thorough and ctx.weighs_evictions and _has_searched(ctx), False
     for entitlement, across, with_own_victims in _entitlements(ctx):
@@ -208,12 +208,15 @@ def _plan(
             if unsafe := victims.unsafe_victims(plan.bindings):
                 spared |= unsafe
                 continue
+            is_slow = any(pod.terminating and pod.leaves > ctx.now + MAX_GRACE_SECONDS for pod in plan.victims)
+            if is_slow and met_a_budget and may_pass_budgets and ctx.plain_entitlement.has_guarantee():
+                break
             if (objection := weigh(ctx, plan, victims.work_to_weigh())) is None:
                 return plan._replace(past_budgets=past_budgets), Attempt(retry=retry)
             too_dear.append(objection)
             retry |= RetryOn(own_timer=objection.time)
             break
-    if met_a_budget and not (past_budgets or ctx.queue_node.isolated_root) and ctx.plain_entitlement.has_guarantee():
+    if met_a_budget and may_pass_budgets and ctx.plain_entitlement.has_guarantee():
         plan, attempt = _plan(ctx, ignored, thorough=thorough, past_budgets=True)
         return plan, Attempt(retry=retry).then(attempt)
     soonest = sorted(too_dear, key=lambda each: each.time)[:1]

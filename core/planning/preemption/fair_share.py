@@ -15,8 +15,9 @@ from moorage.core.model.queue import Account, Amounts, charges
 from moorage.core.model.resources import accrue, total
 from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.context import CycleContext
+from moorage.core.planning.preemption.grace import capped_graces
 from moorage.core.planning.preemption.lost_work import Progress
-from moorage.core.planning.preemption.victims import Cost, EvictablePods, RunningPod, capped_graces
+from moorage.core.planning.preemption.victims import Cost, EvictablePods, RunningPod
 from moorage.core.planning.quota.entitlement import Entitlement, change_of
 from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.planning.quota.usage import Footprint, SortedRanks, VictimRank, merged
@@ -72,6 +73,7 @@ class FairShareVictims(EvictablePods):
             self.nodes_to_compare = _NODES_WITH_LEAST_WORK
         self._own_size, _ = dominant_resource(ctx.request.requests, self._quota_cache.capacity)
         self._yielding: dict[tuple[str, tuple[str, ...]], bool] = {}
+        self._gang_footprints: dict[str, tuple[Footprint, ...]] = {}
 
     def work_to_weigh(self) -> list[Progress]:
         """List the work of the victims that must be worth it. Those that a guarantee takes back need not be."""
@@ -105,9 +107,9 @@ class FairShareVictims(EvictablePods):
 
     def _grace_of(self, key: str) -> int:
         pod = self._state.members[key].pod
-        if pod.grace <= _USUAL_GRACE_SECONDS or self._charges[key].queue == self._own_queue.name:
+        if pod.grace <= _USUAL_GRACE_SECONDS:
             return pod.grace
-        return capped_graces([pod], self._state).get(key, pod.grace)
+        return capped_graces([pod], self._ctx.cache).get(key, pod.grace)
 
     def _size_of(self, pods: Collection[str]) -> float:
         """Price the work that they would lose, and the time for which they and the preemptor would do none."""
@@ -165,8 +167,29 @@ class FairShareVictims(EvictablePods):
     def _is_entitled(self, entitlement: Entitlement) -> bool:
         """Say whether every victim from another queue has a weaker claim than this entitlement."""
         others = (running for running in self._taken_pods() if running.queue_node is not self._own_queue)
-        footprints = {(running.queue_node, self._running_pods.footprint(running.key)) for running in others}
-        return all(entitlement.weaker_claim(other, footprint, {}) is not None for other, footprint in footprints)
+        judged = {(each.queue_node, self._footprints(each, whole=not each.gang.viable)) for each in others}
+        return all(
+            any(entitlement.weaker_claim(other, each, {}) is not None for each in footprints)
+            for other, footprints in judged
+        )
+
+    def _footprints(self, running: RunningPod, *, whole: bool) -> tuple[Footprint, ...]:
+        """Return the footprints by which a pod is judged. It may go if the claim to any of them is weaker.
+
+        A native gang that goes whole is also judged by its members that hold devices, or by all if none does.
+        Otherwise a launcher within its queue's guarantee of CPU would protect all the GPUs that its workers borrow.
+        """
+        own, gang = self._running_pods.footprint(running.key), running.gang
+        if not (whole and self._by_lost_work and gang.has_minimum):
+            return (own,)
+        if (key := self._charges[running.key].workload) not in self._gang_footprints:
+            held = filter(None, (self._charges.get(member.pod.key) for member in gang.running))
+            every = {Footprint(charge.pools, frozenset(charge.requests)) for charge in held}
+            plain = frozenset(name for each in every for name in each.resources if "/" not in name)
+            judged = [each for each in every if each.resources - plain] or every
+            widened = (Footprint(each.region, each.resources | plain) for each in judged)
+            self._gang_footprints[key] = tuple(sorted(widened, key=lambda each: (each.region, sorted(each.resources))))
+        return own, *self._gang_footprints[key]
 
     def _own_victims(self) -> Amounts:
         """Return the quota of the victims that are in the preemptor's own queue."""
@@ -221,10 +244,12 @@ class FairShareVictims(EvictablePods):
             return _OWN if self._entitlement.within and running.gang.priority < self._entitlement.priority else None
         if not self._across or (self._spared and self._class_of(running) in self._spared):
             return None
-        key = (running.queue_node, self._running_pods.footprint(running.key))
-        if key not in self._claims:
-            self._claims[key] = self._entitlement.weaker_claim(*key, self._change)
-        claim = self._claims[key]
+        claim = None
+        for footprint in self._footprints(running, whole=not extra):
+            if (key := (running.queue_node, footprint)) not in self._claims:
+                self._claims[key] = self._entitlement.weaker_claim(*key, self._change)
+            if (claim := self._claims[key]) is not None:
+                break
         if claim is None or (not extra and self._is_safe_after_starving(running)):
             return None
         # By lost work, the claim counts in the price instead.

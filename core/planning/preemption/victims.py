@@ -410,12 +410,6 @@ def surplus_replicas(queue_node: QueueNode, quota_cache: QuotaCache, state: Clus
             yield key
 
 
-def capped_graces(pods: Iterable[Pod], state: ClusterState) -> dict[str, int]:
-    """Give the grace period of each of these pods that asks for more than its native queue allowed when it started."""
-    caps = ((pod, terms.max_grace) for pod in pods if (terms := state.start_terms.get(pod.key)) and terms.queue)
-    return {pod.key: most for pod, most in caps if pod.grace > most}
-
-
 def shielded_until(victim: Victim, state: ClusterState, policy: Policy, view: View) -> float:
     """Return until when the pod is protected, by a plugin's shield or by the backoff after a refused eviction."""
     until = state.eviction_backoff.get(victim.pod.key, -math.inf)

@@ -2,8 +2,6 @@
 
 import math
 
-from msgspec.structs import replace
-
 from moorage.core.events import Evict, Overdue, Released, Staged
 from moorage.core.model.admission import Ground
 from moorage.core.model.hold import Hold, is_held_by
@@ -12,8 +10,8 @@ from moorage.core.model.stage import Step
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.gang_release import GangReleases
 from moorage.core.planning.overdue import OverduePods, stuck_pods
+from moorage.core.planning.preemption.grace import capped_graces
 from moorage.core.planning.preemption.search import bindings_of
-from moorage.core.planning.preemption.victims import capped_graces
 from moorage.core.planning.queue.scheduling_queue import SchedulingQueue
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import title_of
@@ -56,13 +54,11 @@ class Expiry:
         assert member.membership is not None
         limit = format_seconds(member.membership.time_limit or 0)
         workload, what = member.workload_key or "", f"reached its time limit of {limit}"
-        if member.membership.timed_alone:
-            victims = bindings_of([member.pod])
-            evict = Evict(workload, victims, Ground.TIME_LIMIT, f"pod {pod} {what}", spares_job=True, mentions=())
-        else:
-            evict = self._evict_workload(workload, Ground.TIME_LIMIT, what)
-        state = self._cache.state
-        return replace(evict, graces=capped_graces((state.members[each.pod].pod for each in evict.victims), state))
+        if not member.membership.timed_alone:
+            return self._evict_workload(workload, Ground.TIME_LIMIT, what)
+        victims, graces = bindings_of([member.pod]), capped_graces([member.pod], self._cache, at_time_limit=True)
+        message = f"pod {pod} {what}"
+        return Evict(workload, victims, Ground.TIME_LIMIT, message, spares_job=True, mentions=(), graces=graces)
 
     def job_deadline(self, now: float) -> Evict | Staged | None:
         """Stop an admitted job, or end a gang's timeout; see `Deadlines`."""
@@ -102,8 +98,12 @@ class Expiry:
     def _evict_workload(self, workload: str, ground: Ground, what: str) -> Evict:
         state = self._cache.state
         workload_pods, what = state.workloads.get(workload), what + stuck_pods(state, workload)
-        victims = bindings_of(member.pod for member in (workload_pods.holding() if workload_pods else ()))
         if workload_pods:
-            return Evict(workload, victims, ground, f"{title_of(workload_pods.workload())} {what}", mentions=())
+            pods, message = (
+                [each.pod for each in workload_pods.holding()],
+                f"{title_of(workload_pods.workload())} {what}",
+            )
+            graces = capped_graces(pods, self._cache, at_time_limit=ground is Ground.TIME_LIMIT)
+            return Evict(workload, bindings_of(pods), ground, message, mentions=(), graces=graces)
         job = state.jobs[workload].resolved.id
-        return Evict(workload, victims, ground, f"{job.kind} {job.namespace}/{job.title} {what}", mentions=())
+        return Evict(workload, (), ground, f"{job.kind} {job.namespace}/{job.title} {what}", mentions=())
