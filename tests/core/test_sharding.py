@@ -6,7 +6,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder
+from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, PoolBuilder, QueueBuilder
 from moorage.core.control import informer as informer_module
 from moorage.core.control.binder import PendingBind
 from moorage.core.control.informer import Informer, ShardFilter
@@ -100,3 +100,25 @@ def test_a_gang_that_is_half_bound_lets_go_of_a_node_that_is_moved():
     assert pending.may_send(bind.bindings[0])
     informer.changed(replace(scene.state.nodes["n"], labels={SHARD: "b"}))
     assert not pending.may_send(bind.bindings[1])
+
+
+@pytest.mark.parametrize(
+    ("queue", "runs_in"),
+    [
+        (QueueBuilder("q"), ["", "a", "b"]),
+        (QueueBuilder("q").limit(cpu=4), [""]),
+        (QueueBuilder("q").limit(cpu=4).spec(shard="a"), ["a"]),
+        (QueueBuilder("q").spec(budget={"period": "Day", "hours": {"cpu": 9}}, shard="b"), ["b"]),
+        (QueueBuilder("q").spec(parent="capped"), [""]),
+        (QueueBuilder("q").limit(pool="a", cpu=4), ["", "a", "b"]),
+    ],
+)
+def test_no_quota_is_given_anew_by_each_shard(queue, runs_in):
+    def starts_in(shard):
+        node, pod = NodeBuilder("n").allocatable(cpu=8), PodBuilder("p").queue("q").requests(cpu=1)
+        if shard:
+            node, pod = node.label(SHARD, shard), pod.node_selector(SHARD, shard)
+        others = PoolBuilder("a", {SHARD: "a"}), QueueBuilder("capped").spec(maxRunning=1)
+        return bool(Scene(node, others, queue, pod, policy=watching(shard)[2]).plan())
+
+    assert [shard for shard in SHARDS if starts_in(shard)] == runs_in
