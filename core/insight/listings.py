@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from moorage.core.framework.queues import QueueInfo
+from moorage.core.framework.queues import Queue, QueueInfo
 from moorage.core.framework.view import View
 from moorage.core.insight.answers import (
     Balance,
@@ -151,7 +151,7 @@ def _queue_row(queue: QueueInfo, context: QueryContext) -> QueueRow:
 
 def _submitters(queue: QueueInfo, context: QueryContext) -> str:
     """Name the namespaces that may submit, and count those that the asker may not see."""
-    closed = [each.spec for each in queue.path if each.spec.namespaces is not None or each.spec.namespace_selector]
+    closed = [each.spec for each in queue.path if not _is_open_to_all(each.spec)]
     if not closed:
         return "every namespace"
     labels = {each.name: each.labels for each in context.state.objects(NAMESPACE.id).values()}
@@ -164,6 +164,11 @@ def _submitters(queue: QueueInfo, context: QueryContext) -> str:
     if more := len(allowed) - len(shown):
         shown.append(f"{more} {'more' if shown else 'other namespace(s)'}")
     return ", ".join(shown) or "no namespace"
+
+
+def _is_open_to_all(spec: Queue) -> bool:
+    selector = spec.namespace_selector
+    return not selector.requirements if selector else spec.namespaces is None
 
 
 def _balances(queue: QueueInfo, now: float) -> Iterator[Balance]:

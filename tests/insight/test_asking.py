@@ -57,7 +57,7 @@ async def test_the_commands(log, tmp_path):
         assert "did you mean pod/odd?" in await run("explain", "pod/od", fails=True)
         assert (await run("what-if", "-f", path)).split()[-5:] == ["default/b", "q", "1", "now", "n"]
         assert "OverLimit" in await run("history", "pod/b")
-        assert (await run("queues")).split()[-9:] == ["q", "1", "1", "nvidia.com/gpu", "4", "-", "4", "4", "4"]
+        assert " ".join((await run("queues")).split()[-11:]) == "q 1 1 nvidia.com/gpu 4 - 4 4 4 every namespace"
         (node,) = csv.DictReader(io.StringIO(await run("nodes", "-o", "csv")))
         assert (node["gpuModel"][:5], node["nvidia.com/gpu used"]) == ("'=cmd", "4")
         (queue,) = csv.DictReader(io.StringIO(await run("usage", "-o", "csv")))

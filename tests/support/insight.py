@@ -1,6 +1,7 @@
 """A simulation whose records go to a real log, which can then be asked about."""
 
 from contextlib import asynccontextmanager, contextmanager
+from datetime import UTC, datetime
 
 import msgspec
 from aiohttp import web
@@ -29,10 +30,20 @@ def arrivals_of(objects, policy):
     return to_arrivals(manifests_of(manifests(objects), "objects"), policy, lambda note: None)
 
 
+def time_at(seconds):
+    """Spell a simulated time as answers do."""
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.000Z")
+
+
+def reservation(name, start, end, labels=None, queues=()):
+    spec = {"start": time_at(start), "end": time_at(end), "nodeLabels": labels or {}, "queues": list(queues)}
+    return {"apiVersion": "moorage.dev/v1alpha1", "kind": "Reservation", "metadata": {"name": name}, "spec": spec}
+
+
 class Logged:
-    def __init__(self, store, address, objects, policy):
-        self.store, self.address, self.now = store, address, 0.0
-        self.simulation = Simulation(arrivals_of(objects, policy), policy)
+    def __init__(self, store, address, objects, policy, start=0.0):
+        self.store, self.address, self.now = store, address, start
+        self.simulation = Simulation(arrivals_of(objects, policy), policy, now=start)
         self.simulation.listener = self
         self._records, self._router = [], Router(address)
         store.claim(Term())
@@ -47,6 +58,12 @@ class Logged:
         self.store.append(self._records)
         self._records, self.now = [], until
         return self
+
+    def add(self, *objects):
+        """Create or replace these now."""
+        self.simulation.now = self.now
+        self.simulation.expect(arrivals_of(objects, self.simulation.policy))
+        return self.run(self.now)
 
     def snapshot(self):
         self.store.save(Snapshot.of(self.simulation.state))
@@ -72,6 +89,6 @@ class Logged:
 
 
 @contextmanager
-def logged(directory, *objects, policy=None, limits=None):
+def logged(directory, *objects, policy=None, limits=None, start=0.0):
     with SqliteStore.for_writing(directory, limits or LogConfig()) as store:
-        yield Logged(store, LogAddress(data_dir=str(directory)), objects, policy or policy_with())
+        yield Logged(store, LogAddress(data_dir=str(directory)), objects, policy or policy_with(), start)

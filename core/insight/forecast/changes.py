@@ -17,7 +17,7 @@ from moorage.core.model.job import Job, Role
 from moorage.core.model.node import NO_USAGE, Node
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Pod, Toleration, is_node_bound
-from moorage.core.model.quantity import parse_amount, parse_quota, quantities
+from moorage.core.model.quantity import parse_amount, parse_quota, parse_seconds, quantities
 from moorage.core.policy import Policy
 from moorage.core.simulation.api_server import PRIORITY_CLASS, Arrival
 from moorage.core.simulation.fork import Fork
@@ -25,6 +25,7 @@ from moorage.core.simulation.fork import Fork
 HOSTNAME = "kubernetes.io/hostname"
 QUEUE, TIME_LIMIT = "moorage.dev/queue", "moorage.dev/time-limit"
 GANG_SIZE, TOPOLOGY = "moorage.dev/gang-size", "moorage.dev/topology-required"
+HOLD = "moorage.dev/hold"
 
 _QUEUE_OVERRIDE: Kind[Any] = Kind("insight.moorage.dev/v1", "AmendedQueue", "amendedqueues", namespaced=False)
 
@@ -35,6 +36,10 @@ class Action(StrEnum):
     RAISE_LIMIT = "RaiseLimit"
     RAISE_QUOTA = "RaiseQuota"
     RAISE_MAX_RUNNING = "RaiseMaxRunning"
+    RAISE_BUDGET = "RaiseBudget"
+    RAISE_USER_LIMIT = "RaiseUserLimit"
+    RAISE_USER_MAX_RUNNING = "RaiseUserMaxRunning"
+    RAISE_MAX_TIME_LIMIT = "RaiseMaxTimeLimit"
     OPEN_QUEUE = "OpenQueue"
     ADD_NODES = "AddNodes"
     UNCORDON = "Uncordon"
@@ -43,6 +48,7 @@ class Action(StrEnum):
     SET_GANG_SIZE = "SetGangSize"
     DROP_TOPOLOGY = "DropTopology"
     RESUME = "Resume"
+    RELEASE_HOLD = "ReleaseHold"
     LOWER_REQUEST = "LowerRequest"
     SHRINK = "Shrink"
     DROP_NODE_SELECTOR = "DropNodeSelector"
@@ -65,6 +71,12 @@ def apply_change(change: Change, target: Target, fork: Fork) -> None:
     match change.action:
         case Action.RAISE_LIMIT | Action.RAISE_QUOTA | Action.RAISE_MAX_RUNNING | Action.OPEN_QUEUE:
             _override_queue(change, fork)
+        case (
+            Action.RAISE_BUDGET | Action.RAISE_USER_LIMIT | Action.RAISE_USER_MAX_RUNNING | Action.RAISE_MAX_TIME_LIMIT
+        ):
+            _override_rule(change, fork)
+        case Action.RELEASE_HOLD:
+            _set_key(target, fork, "annotations", HOLD, "")
         case Action.ADD_NODES:
             clone_node(fork.state.nodes[change.target], int(change.value), fork)
         case Action.UNCORDON:
@@ -118,6 +130,21 @@ def _override_queue(change: Change, fork: Fork) -> None:
             queue = queues.get(queue.parent)
     for name, each in overrides.items():
         fork.record(Observed(Object(kind=_QUEUE_OVERRIDE.id, name=name, body=each)))
+
+
+def _override_rule(change: Change, fork: Fork) -> None:
+    queue, name = translate(fork.state, fork.policy).queues[change.target], change.resource
+    fractional = name == fork.policy.devices.gpu.resource
+    amount = {name: parse_quota(name, change.value, fractional=fractional)} if name else {}
+    if change.action == Action.RAISE_MAX_TIME_LIMIT:
+        queue = dataclasses.replace(queue, max_time_limit=parse_seconds(change.value))
+    elif change.action == Action.RAISE_USER_MAX_RUNNING:
+        queue = dataclasses.replace(queue, user_max_running=int(change.value))
+    elif change.action == Action.RAISE_USER_LIMIT:
+        queue = dataclasses.replace(queue, user_limit={**queue.user_limit, **amount})
+    elif queue.budget:
+        queue = dataclasses.replace(queue, budget=queue.budget._replace(hours={**queue.budget.hours, **amount}))
+    fork.record(Observed(Object(kind=_QUEUE_OVERRIDE.id, name=queue.name, body=queue)))
 
 
 def _waiting_pods(target: Target, fork: Fork) -> list[Pod]:
@@ -208,6 +235,10 @@ _WORDS: Mapping[str, str] = {
     Action.RAISE_LIMIT: "raise the limit of queue {target} to {value} {resource}{pool}",
     Action.RAISE_QUOTA: "raise the quota of queue {target} to {value} {resource}{pool}",
     Action.RAISE_MAX_RUNNING: "let queue {target} run {value} workloads at a time",
+    Action.RAISE_BUDGET: "raise the budget of queue {target} to {value} {resource} hours",
+    Action.RAISE_USER_LIMIT: "let each user of queue {target} hold {value} {resource}",
+    Action.RAISE_USER_MAX_RUNNING: "let each user of queue {target} run {value} workloads at a time",
+    Action.RAISE_MAX_TIME_LIMIT: "raise the longest time limit of queue {target} to {value}",
     Action.OPEN_QUEUE: "open queue {target}",
     Action.ADD_NODES: "add {value} node(s) like {target}",
     Action.UNCORDON: "uncordon node {target}",
@@ -216,6 +247,7 @@ _WORDS: Mapping[str, str] = {
     Action.SET_GANG_SIZE: f"let it start with fewer pods, by setting its annotation {GANG_SIZE} to {{value}}",
     Action.DROP_TOPOLOGY: f"remove its annotation {TOPOLOGY}",
     Action.RESUME: "resume it",
+    Action.RELEASE_HOLD: "release it, with `moorage hold --release`",
 }
 _RESUBMITTING: Mapping[str, str] = {
     Action.LOWER_REQUEST: "with at most {value} {resource} for each pod",

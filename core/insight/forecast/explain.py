@@ -14,6 +14,7 @@ from moorage.core.insight.answers import Change, Explanation, Objection, Suggest
 from moorage.core.insight.context import OutOfTimeError, QueryContext
 from moorage.core.insight.forecast.changes import apply_change
 from moorage.core.insight.forecast.expected_start import NEEDS_A_CHANGE, Forecast, Goal, forecast
+from moorage.core.insight.forecast.queue_rules import REASONS, QueueRules
 from moorage.core.insight.forecast.suggestions import Suggester
 from moorage.core.insight.history.events import abbreviated
 from moorage.core.insight.status import NOT_CREATED, UNTRIED, Status, job_of, status_of
@@ -122,7 +123,7 @@ def _suggest(
 
 
 def _suggest_after(correction: Change, context: QueryContext, target: Target, whole: Target) -> Iterator[Suggestion]:
-    """Search again after a correction: in the right queue or scheduler, it may have to wait like any other."""
+    """Search again after a correction: it may then have to wait like any other."""
     apply_change(correction, whole, fork := context.fork())
     fork.settle()
     corrected, state = dataclasses.replace(context, state=fork.state), fork.state
@@ -141,6 +142,8 @@ def _look_ahead(context: QueryContext, target: Target, status: Status, found: Di
         return Forecast(None, "it depends on when the rest of its pods are created")
     if not (status.pending or reason == reasons.STOPPING):
         return Forecast(None, "it is not up to Moorage")
+    if reason in REASONS and QueueRules(context, target, status).never_allow_it:
+        return NEEDS_A_CHANGE
     return NEEDS_A_CHANGE if found.stuck and reason in reasons.LASTING else forecast(context, goal)
 
 

@@ -1,6 +1,5 @@
 """The smallest changes that would start a workload now. Each is made in a fork, and kept only if the planner agrees."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -13,6 +12,7 @@ from moorage.core.insight.answers import Change, Suggestion
 from moorage.core.insight.context import QueryContext
 from moorage.core.insight.forecast.changes import Action, apply_change, describe
 from moorage.core.insight.forecast.expected_start import Goal
+from moorage.core.insight.forecast.queue_rules import REASONS, QueueRules
 from moorage.core.insight.status import Status, job_of
 from moorage.core.insight.targets import Target
 from moorage.core.model.gpus import cost_of
@@ -21,12 +21,13 @@ from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import format_amount, format_seconds
 from moorage.core.model.workload import MemberPhase
 from moorage.core.planning.messages import Shortage
-from moorage.core.reasons import INVALID_QUEUE
+from moorage.core.reasons import HELD, INVALID_QUEUE, OVER_TIME_LIMIT
 from moorage.core.simulation.api_server import PRIORITY_CLASS
 
 Changes = list[Change]
 
 _MOST_OF_A_KIND = 3
+_MOST_RESERVATIONS = 10
 # Others that wait may take what is added first, so up to so many times its own need are tried.
 _MOST_TIMES = 64
 _STEPS = {"cpu": 100, "memory": 2**26, "ephemeral-storage": 2**30}
@@ -59,6 +60,7 @@ class Suggester:
         self._pods = waiting or [role.template for role in (job.roles if job else ())]
         path = [each for each in context.planner.view(self._state).queues() if each.spec.name == status.queue]
         self._queues: list[Queue] = [each.spec for each in path[0].path] if path else []
+        self._rules = QueueRules(context, target, status)
         self._most_times = min(_MOST_TIMES, max(len(self._state.causes) - len(waiting), 0))
         self._effects: dict[tuple[Change, ...], tuple[int, int] | None] = {}
 
@@ -75,7 +77,11 @@ class Suggester:
                 yield self._suggestion(changes, applied)
 
     def corrections(self) -> Changes:
-        """List the fixes for a misspelt queue or scheduler, which must come first even if they alone start nothing."""
+        """List the fixes that must come first even if they alone start nothing, as for a misspelt queue or a hold."""
+        if self._status.cause.reason == HELD:
+            return [Change(action=Action.RELEASE_HOLD)]
+        if self._status.cause.reason == OVER_TIME_LIMIT and self._rules.longest:
+            return [Change(action=Action.SET_TIME_LIMIT, value=format_seconds(self._rules.longest))]
         ours = self._context.policy.record.scheduler_names
         if self._status.cause.reason == INVALID_QUEUE:
             view = self._context.planner.view(self._state)
@@ -128,13 +134,19 @@ class Suggester:
         return self._working(changes)
 
     def _time_limit(self) -> Iterator[Changes]:
-        """Try time limits with which it ends before a reservation begins, and so may backfill."""
-        context, pending = self._context, self._status.pending
-        own = (pending.membership.time_limit if pending and pending.membership else 0) or math.inf
-        starts = (context.planner.expected_start(self._state, hold) for hold in self._state.holds.values())
+        """Try time limits with which it ends before room or nodes are kept for others, or within its budget."""
+        if self._status.cause.reason == OVER_TIME_LIMIT:
+            return iter(())
+        context, own, covered = self._context, self._rules.time_limit, self._rules.covered_seconds()
+        starts = [context.planner.expected_start(self._state, hold) for hold in self._state.holds.values()]
+        calendar = context.planner.view(self._state).reservations()
         # In whole minutes, less one in which to make the change.
         limits = {(start - context.now) // 60 * 60 - 60 for start in starts if start is not None}
         longest = sorted((limit for limit in limits if 0 < limit < own), reverse=True)[:_MOST_OF_A_KIND]
+        before = sorted({(each.start - context.now) // 60 * 60 - 60 for each in calendar})
+        others = [limit for limit in before if 0 < limit < own][:_MOST_RESERVATIONS]
+        others += [covered // 60 * 60] if 60 <= covered < own else []
+        longest = sorted({*longest, *others}, reverse=True)
         changes = (Change(action=Action.SET_TIME_LIMIT, value=format_seconds(limit)) for limit in longest)
         return islice(self._working(changes), 1)
 
@@ -189,6 +201,8 @@ class Suggester:
             yield closed
         for name, most in ((each.name, each.max_running) for each in self._queues if each.max_running is not None):
             yield from self._bisect(partial(_more_running, name, most), self._most_times)
+        if self._status.cause.reason in REASONS and self._rules.raised(0):
+            yield from self._bisect(self._rules.raised, self._most_times)
 
     def _more_quota_or_nodes(self) -> Iterator[Changes]:
         """Raise the limits that bind, and add nodes only if that is not enough."""

@@ -20,6 +20,7 @@ from moorage.core.events import Admit, Bind, Deleted, Evict, Observed, Record
 from moorage.core.framework.webhooks import WEBHOOKS
 from moorage.core.insight.answers import Outcome, Prediction, Ref
 from moorage.core.insight.context import OutOfTimeError, QueryContext
+from moorage.core.insight.forecast.caveats import overruns, unknown_users
 from moorage.core.insight.forecast.changes import clone_node
 from moorage.core.insight.forecast.expected_start import LEAVING_SECONDS, Goal
 from moorage.core.insight.questions import MOST_MANIFESTS, MOST_NEW_NODES, AskWhatIf, RefusedError
@@ -297,12 +298,13 @@ def what_if(context: QueryContext, index: WorkloadIndex, proposal: Proposal) -> 
     starts = _expected_starts(context, changed, [*waits[:_MOST_FORECASTS], *others])
     starts_anyway = _expected_starts(context, anyway, [anyway.waits[each.target.key] for each in others])
     waits += _delayed(others, starts_anyway, starts)
+    last = changed.fork.state
     return Prediction(
         as_of=context.moment,
         starts=_beyond(changed.starts, anyway.starts, context),
         waits=[_waiting(entry, starts.get(entry.target.key), context) for entry in waits],
         evictions=_beyond(changed.evictions, anyway.evictions, context),
-        notes=proposal.notes,
+        notes=[*proposal.notes, *unknown_users(proposal.submitted(), last, context), *overruns(last, context)],
     )
 
 
