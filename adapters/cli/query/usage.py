@@ -1,6 +1,7 @@
 """`moorage usage`: hours and waits from the log or, with `--by`, the totals for chargeback."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 import click
@@ -10,6 +11,7 @@ from moorage.adapters.cli.printing.tables import print_json, print_table
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.cli.query.client import connect
 from moorage.adapters.cli.query.formats import duration, moment, print_csv
+from moorage.core.api import GPU
 from moorage.core.insight.answers import Hours, Interval, QueueUsage, Usage, UsageTotals
 from moorage.core.insight.questions import AskTotals, AskUsage
 
@@ -24,16 +26,17 @@ def usage(options: Mapping[str, Any]) -> None:
             report = client.ask(AskUsage(**period), Usage)
         else:
             report = client.ask(AskTotals(**period, by=options["by"]), UsageTotals)
+    caveats = [*_widened(report, options["since"], options["until"]), *_lacking(report)]
     if options["output"] == "json":
         print_json(report)
     elif options["output"] == "csv":
         _write_csv(report)
         # It goes to standard error, so that the file stays a table and nobody bills from it unwarned.
-        for line in _lacking(report):
+        for line in caveats:
             note(line)
     else:
         _print_waits(report) if isinstance(report, Usage) else _print_totals(report)
-        for line in _lacking(report):
+        for line in caveats:
             click.echo(line)
 
 
@@ -43,17 +46,23 @@ def _write_csv(report: Usage | UsageTotals) -> None:
         return
     tree = ["parent", "subtotal"] if "queue" in report.by else []
     columns = [*report.by, *tree, "gpuHours", "cpuHours", "memoryGibHours"]
+    others = sorted(report.total.hours.keys() - {GPU, "cpu", "memory"})
     rows = (msgspec.to_builtins(each) | {"subtotal": str(each.subtotal).lower()} for each in report.items)
-    print_csv(columns, ([row[name] for name in columns] for row in rows))
+    lines = ([*(row[name] for name in columns), *(row["hours"].get(name, 0) for name in others)] for row in rows)
+    print_csv([*columns, *(f"{name} hours" for name in others)], lines)
 
 
 def _print_totals(report: UsageTotals) -> None:
     parents = {each.queue: each.parent for each in report.items}
 
+    summed = {each.queue for each in report.items if each.subtotal}
+
     def cell(row: Hours, key: str) -> str:
         depth, queue = 0, row.queue
         while key == "queue" and (queue := parents.get(queue)) and depth < len(parents):
             depth += 1
+        if key == "queue" and row.queue in summed and not row.subtotal:
+            return f"{'  ' * (depth + 1)}({row.queue} itself)"
         return "  " * depth + (getattr(row, key) or "-")
 
     def figures(row: Hours) -> list[str]:
@@ -84,15 +93,20 @@ def _print_waits(report: Usage) -> None:
         click.echo(f"Pods held {shares}.")
 
 
+def _widened(report: Usage | UsageTotals, since: datetime | None, until: datetime | None) -> list[str]:
+    earlier = since and (since - datetime.fromisoformat(report.since)).total_seconds() > 1
+    later = until and (datetime.fromisoformat(report.until) - until).total_seconds() > 1
+    period = f"{moment(report.since)} to {moment(report.until)}"
+    return [f"Before the log begins only whole UTC days are kept, so this is {period}."] if earlier or later else []
+
+
 def _lacking(report: Usage | UsageTotals) -> list[str]:
     if not report.missing:
         return []
     lacking, when = duration(report.missing), _intervals(report.lacks)
     if isinstance(report, Usage):
         return [f"The log lacks {lacking} of this period, which is not counted: {when}. `--by queue` may have it."]
-    return [
-        f"No controller watched for {lacking} of this period, so pods that were deleted then may be missing: {when}."
-    ]
+    return [f"The totals may be too low for {lacking} of this period, which was not watched or is not kept: {when}."]
 
 
 def _intervals(intervals: Sequence[Interval]) -> str:

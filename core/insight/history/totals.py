@@ -28,8 +28,8 @@ _Rows = dict[tuple[str, ...], dict[str, float]]
 def totals(states: StateHistory, asked: AskTotals, now: float, visibility: Visibility) -> LongRead[UsageTotals]:
     present, keys = states.present, _keys(asked.by)
     kept_since = first_metered(present)
-    since = asked.since.timestamp() if asked.since else kept_since
     until = min(asked.until.timestamp(), now) if asked.until else now
+    since = asked.since.timestamp() if asked.since else min(kept_since, until)
     if until < since:
         raise RefusedError(HTTPStatus.BAD_REQUEST, "the period ends before it begins")
     before = {} if since <= kept_since else (yield from _of_day_until(states, present, since))
@@ -38,17 +38,14 @@ def totals(states: StateHistory, asked: AskTotals, now: float, visibility: Visib
     until = min(day_of(until) + DAY, now) if last is None else until
     rows: _Rows = {}
     for day in range(int(day_of(max(since, kept_since, now - (DAYS_KEPT + 1) * DAY))), int(until) + 1, DAY):
-        is_last = day == day_of(until) and last is not None
-        used = (
-            dict(last or {})
-            if is_last
-            else usage_of_day(present.state, present.policy, day, until)
-            if day < until
-            else {}
-        )
+        if day == day_of(until) and last is not None:
+            used = last
+        else:
+            used = usage_of_day(present.state, present.policy, day, until) if day < until else {}
         add_usage(used, (before or {}).items() if day == day_of(since) else (), -1)
+        date = {"day": timestamp(day)[:10]}
         for consumer, seconds in used.items():
-            values = _as_seen(consumer, visibility)._asdict() | {"day": timestamp(day)[:10]}
+            values = _as_seen(consumer, visibility)._asdict() | date
             _add(rows, tuple(values[key] for key in keys), seconds)
         yield
     lacks = _union(Period(max(each.since, since), min(each.until, until)) for each in _gaps(present, since, until))
@@ -56,7 +53,7 @@ def totals(states: StateHistory, asked: AskTotals, now: float, visibility: Visib
         since=timestamp(since),
         until=timestamp(until),
         by=keys,
-        items=_items(rows, keys, present),
+        items=_items(rows, keys, _parents(present, Period(since, until)), present),
         total=_hours({}, _sum(rows.values()), present),
         missing=round(sum(each.until - each.since for each in lacks), 3),
         lacks=intervals(lacks),
@@ -99,7 +96,8 @@ def _gaps(present: LoggedState, since: float, until: float) -> Iterator[Period]:
     records = sorted(day_records(state), key=lambda record: record.since)
     own = [record for record in records if record.shard == shard]
     yield Period(since, own[0].since if own else state.metered_since)
-    yield from (Period(earlier.through, later.since) for earlier, later in pairwise(own))
+    by_shard = pairwise(sorted(records, key=lambda record: record.shard))
+    yield from (Period(earlier.through, later.since) for earlier, later in by_shard if earlier.shard == later.shard)
     for record in (each for each in records if each.since < until and since < each.through):
         yield from record.gaps if unpack(record.totals) is not None else [Period(record.since, record.through)]
     yield from unwatched(state, recorded_through(state, present.policy), until)
@@ -131,12 +129,12 @@ def _sum(amounts: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return result
 
 
-def _items(rows: _Rows, keys: list[str], present: LoggedState) -> list[Hours]:
+def _items(rows: _Rows, keys: list[str], parents: Mapping[str, str], present: LoggedState) -> list[Hours]:
     """Make the rows. By queue, each parent gets rows that sum up its subtree, and comes before its children."""
     if "queue" not in keys:
         items = [_hours(dict(zip(keys, key, strict=True)), rows[key], present) for key in sorted(rows)]
         return [each for each in items if each.hours]
-    at, parents = keys.index("queue"), _parents(present)
+    at = keys.index("queue")
     paths = {queue: _path(queue, parents) for queue in {key[at] for key in rows}}
     paths |= {path[depth - 1]: path[:depth] for path in list(paths.values()) for depth in range(1, len(path))}
     subtotals: _Rows = {}
@@ -155,11 +153,14 @@ def _items(rows: _Rows, keys: list[str], present: LoggedState) -> list[Hours]:
     return [each for each in items if each.hours]
 
 
-def _parents(present: LoggedState) -> dict[str, str]:
-    """Give each queue's parent: its present one or, for a queue that is gone, its last."""
+def _parents(present: LoggedState, period: Period) -> dict[str, str]:
+    """Give each queue's last parent in the period, so that moving a queue does not change a past bill."""
     parents: dict[str, str] = {}
     for record in sorted(day_records(present.state), key=lambda record: record.since):
-        parents |= record.parents
+        if period.since < record.through and record.since < period.until:
+            parents |= record.parents
+    if period.until < recorded_through(present.state, present.policy):
+        return parents
     return parents | {name: queue.parent for name, queue in translate(present.state, present.policy).queues.items()}
 
 
