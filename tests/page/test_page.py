@@ -13,14 +13,18 @@ from moorage.adapters.http.access import open_to_this_machine
 from moorage.adapters.testing import PodBuilder, QueueBuilder
 from moorage.core.insight.questions import RefusedError
 from moorage.core.visibility import Visibility
-from tests.page.clusters import cluster_of, gpu_node, laboratory, pod
+from tests.page.clusters import MODEL, cluster_of, gpu_node, laboratory, pod
+from tests.support import billing
+from tests.support.billing import DAY, GPU, HOUR
 from tests.support.browser import find_chromium, launched, new_tab
+from tests.support.insight import reservation
 from tests.support.programs import skipping_if_missing
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 WORKLOADS = "#workload-list tbody a"
 QUEUES = "#queue-tree tbody td.queue"
+ARRIVAL = "moorage.dev/simulate-arrival"
 CURSOR = "#map [role=option]"
 
 # The part of the canvas under the map's cursor that has the colour of a queue's entry in the legend.
@@ -307,6 +311,81 @@ async def test_it_follows_the_cluster_through_a_hidden_tab_and_an_outage(visit, 
             await page.close()
 
 
+async def test_usage_by_day(visit, tmp_path):
+    def expected(by, since, until):
+        hours = sorted(billing.gpu_hours(by, since, until).values(), reverse=True)
+        return [f"{each:,.1f}" for each in (sum(hours), *hours)]
+
+    records = [billing.usage_record(0, DAY, gaps=[(HOUR, 2 * HOUR)]), billing.usage_record(DAY, 2 * DAY)]
+    records = [each | {"metadata": each["metadata"] | {"annotations": {ARRIVAL: str(2 * DAY)}}} for each in records]
+    now = 33 * DAY + 12 * HOUR
+    async with cluster_of(tmp_path, billing.site(), billing.pods(), records, until=now) as cluster:
+        page = await visit(cluster, timezone_id="Pacific/Auckland")
+        await expect(page.locator("#usage")).to_be_hidden()
+        await press(page, "5")
+        table, bars = page.locator("#usage table"), page.locator("#usage .days > div")
+        whole = table.get_by_role("row", name="Whole period").get_by_role("cell")
+        await expect(whole).to_have_text(expected("queue", 4 * DAY, now))
+        await expect(bars).to_have_count(30)
+        await expect(page.get_by_role("note")).to_have_count(0)
+
+        await page.get_by_label("Period", exact=True).select_option("Last month")
+        await expect(whole).to_have_text(expected("queue", 0, 31 * DAY))
+        await expect(table.get_by_role("columnheader")).to_have_text(["Day", "Total", "physics", "bio", "shop"])
+        await expect(page.get_by_role("note")).to_contain_text(re.compile("for 1h,.*Jan 1, 01:00 to Jan 1, 02:00"))
+        await expect(table.get_by_role("rowheader").last).to_have_text("Jan 1, incomplete")
+        await expect(table.get_by_role("row").last.get_by_role("cell")).to_have_text(["140.0", "2.0", "94.0", "44.0"])
+        physics, bio, shop = [await each.bounding_box() for each in await bars.first.locator("i").all()]
+        assert shop["y"] < bio["y"] < physics["y"]
+        assert bio["height"] / shop["height"] == pytest.approx(94 / 44, rel=0.02)
+
+        await page.get_by_label("Stack by").select_option("By user")
+        await expect(whole).to_have_text(expected("user", 0, 31 * DAY))
+        await page.get_by_label("Hours of").select_option("CPU-hours")
+        cores = 2 * sum(each.seconds(0, 31 * DAY) for each in billing.WORK) / HOUR
+        await page.reload()
+        await expect(page.locator("#usage-total")).to_have_text(f"{cores:,g} CPU-hours")
+        await expect(table.get_by_role("columnheader")).to_have_text(["Day", "Total", "ann", "cy", "bob"])
+
+        await page.evaluate("location.hash = 'view=usage&period=month&at=1970-01-02T06:00:00Z'")
+        await expect(whole).to_have_text(expected("queue", 0, 30 * HOUR))
+        await page.evaluate("location.hash = 'view=usage&period=last-month&at=1970-01-02T06:00:00Z'")
+        await expect(page.locator("#usage-report")).to_contain_text(re.compile("too low for 31d.*No usage"))
+        await page.close()
+
+
+async def test_reservations_budgets_and_who_may_submit(visit, tmp_path):
+    budget = {"period": "Week", "hours": {GPU: 8}}
+    objects = [
+        gpu_node("a100-0"),
+        gpu_node("t4-0", "T4"),
+        QueueBuilder("research").spec(budget=budget),
+        QueueBuilder("vision").spec(parent="research", namespaces=["lab"]).limit({"nvidia.com/gpus": 4}),
+        pod("train", "vision", gpus=4).time_limit("2h"),
+        reservation("deadline", 0, HOUR, {MODEL: "T4"}, ["vision"]),
+        reservation("firmware", DAY, 2 * DAY, {MODEL: "T4"}),
+    ]
+    async with cluster_of(tmp_path, objects) as cluster:
+        page = await visit(cluster)
+        await expect(page.locator("#queue-tree .badge")).to_have_text(["Spent", "Warning"])
+        await queue_row(page, "vision").press("Enter")
+        await expect(page.locator("#queue-details dd")).to_contain_text(
+            ["vision", "lab", "8 of 8 GPU-hours a week used or promised, in all of research · renews Jan 5", "No node"]
+        )
+        await expect(page.locator("#legend")).to_contain_text("Reserved")
+        await page.get_by_label("Filter nodes").fill("maintenance")
+        await expect(page.locator("#node-count")).to_have_text("1 of 2")
+        await expect(page.locator(CURSOR)).to_have_attribute("aria-label", "t4-0, 0 of 8 GPUs, reserved")
+        await page.locator("#map").press("Enter")
+        await expect(page.locator("#panel [data-key=Reservations] li")).to_have_text(
+            [
+                "deadlineNowFor vision · Jan 1, 00:00:00 to Jan 1, 01:00:00",
+                "firmwareIn 23h 30mMaintenance · Jan 2, 00:00:00 to Jan 3, 00:00:00",
+            ]
+        )
+        await page.close()
+
+
 async def test_hostile_text_stays_text_and_in_its_place(visit, tmp_path):
     markup = "<img src=x onerror=alert(1)><b class=injected>"
     hostile = f"{markup}\u202e&at=#{'W' * 300}"
@@ -316,7 +395,8 @@ async def test_hostile_text_stays_text_and_in_its_place(visit, tmp_path):
         gpu_node("tainted").taint(hostile),
         QueueBuilder(hostile).guarantee(gpus=4),
         QueueBuilder("__proto__").guarantee(gpus=4),
-        PodBuilder(f"runs{hostile}").queue(hostile).requests(gpus=8),
+        PodBuilder(f"runs{hostile}").queue(hostile).requests(gpus=8).annotation("moorage.dev/user", hostile),
+        reservation(hostile, DAY, 2 * DAY, queues=[hostile]),
         PodBuilder(hostile).queue(hostile).requests(gpus=8).arrives(1),
         PodBuilder("lost").queue(f"no{hostile}"),
     ]
@@ -341,7 +421,13 @@ async def test_hostile_text_stays_text_and_in_its_place(visit, tmp_path):
 
         await page.locator("#map").press("Home")
         await press(page, "Enter")
-        await expect(page.locator("#panel .boxes")).to_contain_text(f"default/runs{shown}")
+        await expect(page.locator("#panel .boxes")).to_contain_text([f"For {shown}", f"default/runs{shown}"])
+        await page.locator(QUEUES).first.click()
+        await expect(page.locator("#queue-details")).to_contain_text(shown)
+        await check()
+
+        await page.evaluate("location.hash = 'view=usage&by=user'")
+        await expect(page.locator("#usage thead")).to_contain_text(shown[:200])
         await check()
         await page.close()
 

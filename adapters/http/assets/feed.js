@@ -46,7 +46,7 @@ export class Feed {
 
   /** Asks again when it has rested, unless its answer is already of this cursor. */
   touch(cursor = null) {
-    if (cursor && !this.#running && !this.error && cursor === this.answer?.asOf.cursor) return;
+    if (cursor && !this.#running && !this.error && cursor === this.answer?.asOf?.cursor) return;
     // News shows that the server is back.
     if (cursor && this.error?.status === 0) this.#restsUntil = 0;
     this.#cursor = cursor;
@@ -80,7 +80,7 @@ export class Feed {
     this.#settled = JSON.stringify(this.#question);
     this.#failures = error ? this.#failures + 1 : 0;
     if (error?.passing) this.#stale = true;
-    else if (answer && answer.asOf.cursor === this.#cursor) this.#stale = false;
+    else if (answer?.asOf && answer.asOf.cursor === this.#cursor) this.#stale = false;
     const rest = Math.max(LEAST_REST_MS * 1.5 ** Math.min(this.#failures, 6), Math.min(took, this.#took) * REST_FACTOR);
     this.#took = took;
     this.#restsUntil = performance.now() + Math.min(rest, MOST_REST_MS);

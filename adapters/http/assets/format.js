@@ -8,6 +8,11 @@ const NAMES = new Map([
   ["memory", "Memory"],
   ["pods", "Pods"],
 ]);
+const HOURS = new Map([
+  [GPU, "GPU-hours"],
+  ["cpu", "CPU-hours"],
+  ["memory", "GiB-hours"],
+]);
 const BYTES = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const PERIODS = [
   ["d", 86400],
@@ -28,6 +33,7 @@ export const percent = (part, whole) => `${whole > 0 ? Math.max(0, Math.min(100,
 // A name such as `lab/train` keeps its case.
 export const sentence = (text) => text.replace(/^[a-z](?=[a-z]*(?:[ (,:]|$))/, (first) => first.toUpperCase());
 export const resourceName = (resource) => NAMES.get(resource) ?? resource;
+export const hoursName = (resource) => HOURS.get(resource) ?? `hours of ${resource}`;
 
 /** GPUs, cores and memory come first. */
 export function sortedResources(resources) {

@@ -18,7 +18,7 @@ const ACTIONS = {
 };
 
 function search() {
-  if (route.view === "queues") go({ view: "workloads" });
+  if (["queues", "usage"].includes(route.view)) go({ view: "workloads" });
   const field = byId(route.view === "nodes" ? "node-filter" : "search");
   field.focus();
   field.select();

@@ -142,6 +142,15 @@ function paintMarks({ pen, size, colour }, { node, x, y, width, height }) {
     pen.stroke();
     pen.restore();
   }
+  if (node.reservations.length) {
+    pen.beginPath();
+    if (size.label) pen.roundRect(x + 0.5, y + 0.5, width - 1, height - 1, 6);
+    else pen.rect(x - 0.5, y - 0.5, width + 1, height + 1);
+    pen.strokeStyle = colour("--waiting");
+    pen.setLineDash([3, 2]);
+    pen.stroke();
+    pen.setLineDash([]);
+  }
   if (node.held) {
     pen.beginPath();
     if (size.label) pen.arc(x + width - size.pad - 3, y + size.pad + 5, 2.75, 0, 2 * Math.PI);

@@ -1,7 +1,18 @@
 // What is said of one node: aloud, under the pointer, and in the panel.
 
 import { clipped, h } from "./dom.js";
-import { GPU, amount, counted, number, quantities, quantity, resourceName, sortedResources } from "./format.js";
+import {
+  GPU,
+  amount,
+  counted,
+  dateAndTime,
+  duration,
+  number,
+  quantities,
+  quantity,
+  resourceName,
+  sortedResources,
+} from "./format.js";
 import { badge, meter, queueLabel, queueName, section, workloadLink } from "./parts.js";
 import { link } from "./route.js";
 
@@ -16,13 +27,18 @@ function usage(node) {
   return `${number(node.used.cpu ?? 0)} of ${counted(node.allocatable.cpu ?? 0, "core")}`;
 }
 
-export const nodeBadges = (node) => [node.cordoned && badge("Cordoned"), node.held && badge("Held", "Waiting")];
+export const purposeOf = ({ queues }) => (queues.length ? `For ${queues.join(", ")}` : "Maintenance");
+
+export const nodeBadges = (node) => [
+  node.cordoned && badge("Cordoned"),
+  node.held && badge("Held", "Waiting"),
+  node.reservations.length > 0 && badge("Reserved", "Waiting"),
+];
 
 export function nodeSummary(node) {
   const queues = new Set(node.tenants.map((tenant) => queueName(tenant.queue)));
-  return [node.name, usage(node), node.cordoned && "cordoned", node.held && "held", ...queues]
-    .filter(Boolean)
-    .join(", ");
+  const marks = [node.cordoned && "cordoned", node.held && "held", node.reservations.length && "reserved"];
+  return [node.name, usage(node), ...marks, ...queues].filter(Boolean).join(", ");
 }
 
 export function nodeTip(node) {
@@ -44,16 +60,18 @@ export function nodeTip(node) {
   ];
 }
 
-export function nodeDetails(node) {
+export function nodeDetails(node, now) {
   const allocation = (resource) => {
     const used = resource === GPU ? Math.max(gpusUsed(node), node.used[GPU] ?? 0) : (node.used[resource] ?? 0);
     const figures = `${amount(resource, used)} of ${amount(resource, node.allocatable[resource])}`;
     const line = h("div.line", {}, clipped(resourceName(resource)), h("span.muted", {}, figures));
     return h("li", {}, line, meter(used, node.allocatable[resource]));
   };
+  const reservations = node.reservations.map((each) => reservationItem(each, now));
   const everyWorkload = link({ view: "workloads", state: "Running", on: node.name, queue: "", search: "" });
   return [
     node.held && h("p.lead", {}, "Some of its room is kept for a workload that waits."),
+    reservations.length > 0 && section("Reservations", h("ul.boxes", {}, reservations)),
     section("Allocated", h("ul.meters", {}, sortedResources(Object.keys(node.allocatable)).map(allocation))),
     section(
       "Workloads",
@@ -65,6 +83,17 @@ export function nodeDetails(node) {
         : h("p.muted", {}, "Nothing runs here."),
     ),
   ];
+}
+
+function reservationItem(reservation, now) {
+  const [start, end] = [reservation.start, reservation.end].map(Date.parse);
+  const when = now < start ? `In ${duration(start - now)}` : now < end ? "Now" : "Ended";
+  return h(
+    "li",
+    { "data-key": reservation.name },
+    h("div.line", {}, clipped(reservation.name), badge(when, when === "Now" ? "Waiting" : "")),
+    h("p.muted", {}, `${purposeOf(reservation)} · ${dateAndTime(start)} to ${dateAndTime(end)}`),
+  );
 }
 
 function tenantItem({ queue, workload, pods, requests, devices }) {

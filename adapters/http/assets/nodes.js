@@ -3,7 +3,7 @@
 import { byId, h, show } from "./dom.js";
 import { counted, number } from "./format.js";
 import { showMap, showMarks } from "./map.js";
-import { gpusUsed } from "./node.js";
+import { gpusUsed, purposeOf } from "./node.js";
 import { absence, chip, empty, queueLabel } from "./parts.js";
 import { subtree } from "./queues.js";
 import { bindText, go, link, route } from "./route.js";
@@ -12,7 +12,7 @@ const MOST_IN_LEGEND = 24;
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 let drawn = [];
-let legend = { any: false, queues: [], cordoned: false, held: false };
+let legend = { any: false, queues: [], cordoned: false, held: false, reserved: false };
 
 export function showNodes(feed, queues) {
   const lit = route.queue ? subtree(queues, route.queue) : null;
@@ -46,6 +46,7 @@ function draw(feed, lit) {
     queues: [...new Set(nodes.flatMap((node) => node.tenants.map((tenant) => tenant.queue)))].sort(byName),
     cordoned: nodes.some((node) => node.cordoned),
     held: nodes.some((node) => node.held),
+    reserved: nodes.some((node) => node.reservations.length),
   };
   showMap(route.group === "model" ? byModel(nodes) : [{ nodes }], lit);
 }
@@ -53,14 +54,15 @@ function draw(feed, lit) {
 function notice(feed) {
   if (!feed.answer) return absence(feed);
   if (feed.answer.items.length)
-    return empty("No node matches", "Try a name, a GPU model, a queue, “cordoned” or “held”.");
+    return empty("No node matches", "Try a name, a GPU model, a queue, “cordoned”, “held” or “reserved”.");
   return empty("No nodes", "They appear here as they join the cluster.");
 }
 
 function matches(node, words) {
   const tenants = node.tenants.map(({ queue, workload }) => `${queue} ${workload?.name ?? ""}`);
   const text = [node.name, node.gpuModel, node.cordoned ? "cordoned" : "", node.held ? "held" : "", ...tenants];
-  const lowered = text.join(" ").toLowerCase();
+  const reserved = node.reservations.map((each) => `reserved ${each.name} ${purposeOf(each)}`);
+  const lowered = [...text, ...reserved].join(" ").toLowerCase();
   return words.every((word) => lowered.includes(word));
 }
 
@@ -97,6 +99,7 @@ function showLegend(lit) {
     more > 0 && h("span", {}, `${number(more)} more`),
     legend.any && sign("free", "Free"),
     legend.held && sign("held", "Held"),
+    legend.reserved && sign("reserved", "Reserved, now or later"),
     legend.cordoned && sign("cordoned", "Cordoned"),
   );
 }

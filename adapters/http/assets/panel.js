@@ -24,7 +24,7 @@ export function showPanel(feeds, now) {
     shown = subject;
   }
   if (route.workload) show(panel, workloadPanel(refOf(route.workload), feeds, now));
-  else show(panel, route.node && nodePanel(route.node, feeds.nodes));
+  else show(panel, route.node && nodePanel(route.node, feeds.nodes, now));
 }
 
 function heading(context, name, badges) {
@@ -57,10 +57,10 @@ function workloadPanel({ kind, namespace, name }, { explanation, history }, now)
   ];
 }
 
-function nodePanel(name, feed) {
+function nodePanel(name, feed, now) {
   const node = feed.answer?.items.find((each) => each.name === name);
-  if (node)
-    return [heading(node.gpuModel ? `Node with ${node.gpuModel}` : "Node", name, nodeBadges(node)), nodeDetails(node)];
+  const context = node?.gpuModel ? `Node with ${node.gpuModel}` : "Node";
+  if (node) return [heading(context, name, nodeBadges(node)), nodeDetails(node, now)];
   return [
     heading("Node", name),
     feed.answer ? empty("Not found", "The cluster has no such node at this time.") : absence(feed),

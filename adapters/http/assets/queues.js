@@ -4,6 +4,7 @@ import { colourOf, swatch } from "./colours.js";
 import { byId, clipped, h, show, showOptions } from "./dom.js";
 import { amount, number, percent, resourceName, sortedResources } from "./format.js";
 import { absence, badge, empty } from "./parts.js";
+import { queueBadges, queueDetails } from "./queue.js";
 import { go, route } from "./route.js";
 import { rove } from "./roving.js";
 
@@ -31,6 +32,7 @@ export function showQueues(feed, capacity) {
   else if (!queues.length) show(tree, empty("No queues", "They appear here as they are created."));
   else show(tree, table(queues, resource, capacity[resource] ?? Infinity));
   markStop();
+  show(byId("queue-details"), queueDetails(queues, route.queue));
 }
 
 /** The names of a queue and of all below it. */
@@ -106,10 +108,11 @@ function queueRow(queue, { level, open, leaf }, cells) {
     leaf && swatch(queue.name),
     clipped(queue.name),
     state && badge(state, "Waiting", queue.problem || state),
+    queueBadges(queue),
   );
   const counts = ["running", "waiting"].map((field) => cell(field, queue[field], number));
   const attributes = { "aria-expanded": open, "aria-selected": queue.name === route.queue };
-  if (queue.problem) attributes["aria-description"] = queue.problem;
+  attributes["aria-description"] = [queue.problem, ...queue.warnings].filter(Boolean).join(". ") || null;
   return row(queue, queue.name, level, attributes, h("td.queue", {}, name), cells, counts);
 }
 
@@ -162,7 +165,11 @@ function setOpen(row, open) {
   redraw();
 }
 
-const select = ({ dataset: { queue } }) => go({ queue: queue === route.queue ? "" : queue });
+function select(row) {
+  go({ queue: row.dataset.queue === route.queue ? "" : row.dataset.queue });
+  // Its details take room from the tree.
+  row.scrollIntoView({ block: "nearest" });
+}
 
 function parentOf(row) {
   let above = row;

@@ -1,7 +1,15 @@
 // All that decides what is shown. It is kept in the URL's hash, so that a link shows the same to somebody else.
 
-export const VIEWS = ["overview", "queues", "nodes", "workloads"];
+export const VIEWS = ["overview", "queues", "nodes", "workloads", "usage"];
 export const STATES = ["Waiting", "Running", "Finished"];
+export const USAGE_KEYS = ["queue", "user", "namespace", "pool", "model"];
+export const PERIODS = new Map([
+  ["7d", "Last 7 days"],
+  ["30d", "Last 30 days"],
+  ["90d", "Last 90 days"],
+  ["month", "This month"],
+  ["last-month", "Last month"],
+]);
 
 const DEFAULTS = {
   view: "overview",
@@ -16,6 +24,9 @@ const DEFAULTS = {
   on: "",
   match: "",
   group: "model",
+  // What the usage chart is stacked by, and for how long.
+  by: "queue",
+  period: "30d",
   // What the panel shows: KIND/NAMESPACE/NAME, or a node.
   workload: "",
   node: "",
@@ -24,6 +35,8 @@ const VALID = {
   view: (value) => VIEWS.includes(value),
   state: (value) => STATES.includes(value),
   group: (value) => value === "none",
+  by: (value) => USAGE_KEYS.includes(value),
+  period: (value) => PERIODS.has(value),
   at: (value) => !Number.isNaN(Date.parse(value)),
   workload: (value) => /^[^/]+\/[^/]+\/./s.test(value),
 };
