@@ -11,7 +11,7 @@ from moorage.core.state.cluster import ClusterState
 from tests.support import kueue
 from tests.support.recording import simulated
 from tests.support.scene import Scene, default_policy
-from tests.support.shorthand import gang, gpu_nodes, gpu_pod
+from tests.support.shorthand import AT_ONCE, gang, gpu_nodes, gpu_pod
 
 HOUR = 3600
 
@@ -82,7 +82,7 @@ def test_a_gang_waits_once_and_an_array_starts_once():
     ids=["a pod", "a job"],
 )
 def test_a_victim_holds_its_room_until_it_has_gone_and_waits_from_then(victim):
-    records = simulated(gpu_nodes(1), victim, gpu_pod("high", 8).priority(1).arrives(870).runs_for(900))
+    records = simulated(gpu_nodes(1), AT_ONCE, victim, gpu_pod("high", 8).priority(1).arrives(870).runs_for(900))
     total = metered(records, HOUR).total
     assert (total.gpu_hours, total.evicted_pods, total.started) == (8, 1, 3)
     assert (total.median_wait, total.longest_wait) == (30, 900)
