@@ -3,8 +3,10 @@
 from msgspec.structs import replace
 
 from moorage.core.events import Bind
-from moorage.core.model.start_terms import MAX_GRACE_SECONDS, StartTerms
-from moorage.core.model.workload import Member, Membership
+from moorage.core.model.gpus import cost_of
+from moorage.core.model.resources import add, total
+from moorage.core.model.start_terms import MAX_GRACE_SECONDS, GangTerms, StartTerms
+from moorage.core.model.workload import WHOLE, Member, MemberPhase, Membership
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import ClusterState
 
@@ -24,7 +26,6 @@ def terms_of(
         time_limit=membership.time_limit or time_limit,
         preemptible=membership.preemptible,
         max_grace=max_grace,
-        minimum=membership.minimum,
         replica=any(owner.controller and owner.kind_id == "ReplicaSet.apps" for owner in pod.owners),
     )
 
@@ -34,7 +35,7 @@ def record_start_terms(state: ClusterState, bind: Bind, policy: Policy) -> Clust
     if state.policy.plugins and not state.policy.planner_version:
         # That release let a running pod's time limit be raised, so a limit from its log must not bind now.
         return state
-    start_terms, turns = state.start_terms, state.user_turns
+    start_terms, turns, gang = state.start_terms, state.user_turns, _gang_terms(state, bind)
     for binding in bind.bindings:
         member = state.members.get(binding.pod)
         if (
@@ -44,10 +45,27 @@ def record_start_terms(state: ClusterState, bind: Bind, policy: Policy) -> Clust
             and not (member.pod.expected or member.pod.node)
         ):
             terms = terms_of(member, policy, bind.time_limit, bind.max_grace)
-            start_terms = start_terms.insert(binding.pod, terms)
+            start_terms = start_terms.insert(binding.pod, replace(terms, gang=gang) if gang else terms)
             if terms.user:
                 turns = (turns if len(turns) < _MOST_USERS else ClusterState().user_turns).insert(terms.user, state.seq)
     return replace(state, start_terms=start_terms, user_turns=turns)
+
+
+def _gang_terms(state: ClusterState, bind: Bind) -> GangTerms | None:
+    """Return the terms for pods that make up a gang's minimum: those of its running members, grown if need be."""
+    bound = [member for each in bind.bindings if (member := state.members.get(each.pod)) and member.membership]
+    minimum = max((member.membership.minimum for member in bound if member.membership), default=1)
+    workload_pods = state.workloads.get(bind.workload)
+    if minimum <= 1 or workload_pods is None or workload_pods.count(MemberPhase.STARTED)[WHOLE] >= minimum:
+        return None
+    keys = (key for _, group in workload_pods.having(MemberPhase.STARTED) for key in group)
+    former = (terms.gang for key in keys if (terms := state.start_terms.get(key)) and terms.gang)
+    # A large gang may fill one pod at a time, so its members are visited only if it has grown.
+    first, added = next(former, None), total(cost_of(each.pod) for each in bound)
+    if first and first.covers(add(workload_pods.allocated, added)):
+        return first
+    size = add(total(cost_of(each.pod) for each in workload_pods.running()), added)
+    return GangTerms(first.began if first else state.time, {name: float(amount) for name, amount in size.items()})
 
 
 def with_start_terms(member: Member, state: ClusterState) -> Member:

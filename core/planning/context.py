@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 from msgspec.structs import replace
 
-from moorage.core.events import Decision, Held
+from moorage.core.events import Decision, Evict, Held
 from moorage.core.fold.preemption_backoff import preemption_blocked_until
 from moorage.core.framework.eviction import Consolidation, Reservation
 from moorage.core.framework.queueing import Applicant
@@ -16,6 +16,7 @@ from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.model.queue import Account, Amounts, Pool, charges
 from moorage.core.model.resources import Resources, accrue
+from moorage.core.model.start_terms import StartTerms
 from moorage.core.model.workload import Workload
 from moorage.core.planning.cache.capacity import Region
 from moorage.core.planning.cache.changes import (
@@ -37,6 +38,7 @@ from moorage.core.planning.placement.reserved_nodes import NO_CALENDAR, Calendar
 from moorage.core.planning.quota.available import AvailableQuota, Limit
 from moorage.core.planning.quota.entitlement import Entitlement, change_of
 from moorage.core.planning.quota.usage import Charge
+from moorage.core.planning.replacements import terms_to_inherit
 from moorage.core.planning.result import NEVER, RetryOn, Unschedulable
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import SchedulingUnit
@@ -102,16 +104,42 @@ class CycleContext:
     @trait
     def time_limit(self) -> float:
         limits = (member.membership.time_limit if member.membership else None for member in self.unit.members)
-        default = self.queue_node.queue.default_time_limit
-        return max(limit or default or math.inf for limit in limits)
+        return max(limit or self.default_time_limit or math.inf for limit in limits)
+
+    @property
+    def default_time_limit(self) -> float | None:
+        return self.agreed_terms.time_limit if self.agreed_terms else self.queue_node.queue.default_time_limit
+
+    @lazy
+    def agreed_terms(self) -> StartTerms | None:
+        """The terms of its running gang, if it only replaces lost members and its queue has rules to be spared."""
+        queue_node = self.queue_node
+        has_rules = queue_node.by_user or queue_node.budgeted or queue_node.queue.default_time_limit
+        if self.pending.partly_bound and (has_rules or self.cache.quota_cache.declared.reservations):
+            return terms_to_inherit(self.unit, self.cache.placer.request(self.unit, ()).largest, self.state, self.now)
+        return None
 
     @trait
     def calendar(self) -> Calendar:
         if not (reservations := self.cache.quota_cache.declared.reservations):
             return NO_CALENDAR
-        return calendar_for(
-            reservations.values(), [each.name for each in self.queue_node.path], self.time_limit, self.now
+        # A gang that replaces a member is kept only off the nodes that are reserved now.
+        runs_for = 0 if self.agreed_terms else self.time_limit
+        return calendar_for(reservations.values(), [each.name for each in self.queue_node.path], runs_for, self.now)
+
+    def is_barred_by_then(self, decision: Decision) -> bool:
+        """Say whether a Reservation would keep it off the nodes of a preemption, once the victims had gone."""
+        if not (isinstance(decision, Evict) and decision.hold and self.calendar.changes_at < math.inf):
+            return False
+        members = self.state.members
+        wait = max(decision.graces.get(each.pod, members[each.pod].pod.grace) for each in decision.victims)
+        reservations, queues = (
+            self.cache.quota_cache.declared.reservations,
+            [each.name for each in self.queue_node.path],
         )
+        runs_for = wait + (0 if self.agreed_terms else self.time_limit)
+        barring = calendar_for(reservations.values(), queues, runs_for, self.now).barring
+        return any(each.covers(self.state.nodes[node]) for each in barring for node in decision.hold.nodes)
 
     @trait
     def replica_set(self) -> str:
@@ -310,7 +338,13 @@ class CycleContext:
         return replaced
 
     def budget_shortage(self) -> OverBudget | None:
-        return self.cache.queues.budgets.shortage(self.queue_node, self.request.largest, self.time_limit)
+        return self._budget_check()
+
+    @lazy
+    def _budget_check(self) -> Callable[[], OverBudget | None]:
+        """A check that stays valid as the budgets change, and does not keep this context alive."""
+        budgets, own_hold = self.cache.queues.budgets, self.hold.key if self.hold else ""
+        return partial(budgets.shortage, self.queue_node, self.request.largest, self.time_limit, own_hold)
 
     # Quota and nodes.
 
@@ -453,6 +487,8 @@ class CycleContext:
         if self.queue_node.limited and self._backfillable:
             # From then on that reservation's quota counts against it, which may change its reason.
             ends.append(math.nextafter(min(self._backfillable.values()), math.inf))
+        if (terms := self.agreed_terms) and terms.gang and terms.time_limit:
+            ends.append(terms.gang.began + terms.time_limit)
         return min([*ends, self.calendar.changes_at])
 
     def unschedulable(
@@ -501,7 +537,7 @@ class CycleContext:
 
     def _on_budget(self) -> RetryOn:
         """Retry when a budget begins or ceases to cover it, or would cover it at another time."""
-        shortage = partial(self.cache.queues.budgets.shortage, self.queue_node, self.request.largest, self.time_limit)
+        shortage = self._budget_check
 
         def until() -> float | None:
             return found.until if (found := shortage()) else None

@@ -76,8 +76,8 @@ def schedule_one(ctx: CycleContext) -> Decision | Unschedulable:
         return ctx.refused(error.cause, attempt.retry | on(ANY_CHANGE))
 
     # 5. Decide, or say why it waits.
-    if attempt.decision and not ctx.repeats_faulty_hold(attempt.decision):
-        return attempt.decision
+    if (decision := attempt.decision) and not (ctx.repeats_faulty_hold(decision) or ctx.is_barred_by_then(decision)):
+        return decision
     return diagnosis.why_it_waits(ctx, attempt)
 
 
@@ -96,7 +96,7 @@ def run_cycle(ctx: CycleContext) -> Decision | Unschedulable:
 def _with_queue_terms(ctx: CycleContext, bind: Bind) -> Bind:
     queue = ctx.queue_node.queue
     assert queue.max_grace is not None
-    return Bind(bind.workload, bind.bindings, queue.default_time_limit, queue.max_grace)
+    return Bind(bind.workload, bind.bindings, ctx.default_time_limit, queue.max_grace)
 
 
 # 1. May it be tried at all?

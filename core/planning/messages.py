@@ -187,7 +187,9 @@ class OverBudget(NamedTuple):
 
     def message(self) -> Message:
         unit, scale = HOUR_UNITS.get(self.resource, (self.resource, 1))
-        hours, left, needed = (f"{round(each / scale, 2):,.12g}" for each in (self.hours, self.left, self.needed))
+        hours, left, needed = (
+            f"{round(float(each) / scale, 2):,.12g}" for each in (self.hours, self.left, self.needed)
+        )
         budget = f"queue {self.queue}'s budget is {hours} {unit} hours a {self.period.lower()}"
         if self.needed > self.hours:
             return Message(f"it needs {needed} {unit} hours, and {budget}. Give it a shorter time limit")

@@ -1,11 +1,9 @@
 """The stage that applies a queue's rules for each workload: its longest time limit, its users' limits and its budget.
 
-Unlike a queue's own limit, none of these is made room under by evicting.
+Unlike a queue's own limit, none of these is made room under by evicting. Nor does any of them stop a gang from
+replacing a member, which would destroy the work of the rest.
 """
 
-from functools import partial
-
-from moorage.core.model.hold import Purpose
 from moorage.core.model.pod import Cause
 from moorage.core.model.quantity import format_amount, format_seconds
 from moorage.core.model.resources import add, total
@@ -16,11 +14,12 @@ from moorage.core.reasons import OVER_BUDGET, OVER_TIME_LIMIT, OVER_USER_LIMIT
 
 
 def check_queue_rules(ctx: CycleContext) -> Unschedulable | None:
-    if cause := _over_time_limit(ctx) or next(
-        filter(None, map(partial(_over_user_limit, ctx), ctx.queue_node.by_user)), None
-    ):
+    if ctx.agreed_terms:
+        return None
+    over_user_limits = (_over_user_limit(ctx, each) for each in ctx.queue_node.by_user)
+    if cause := _over_time_limit(ctx) or next(filter(None, over_user_limits), None):
         return ctx.refused(cause, stuck=True)
-    if ctx.queue_node.budgeted and not _is_paid_for(ctx) and (shortage := ctx.budget_shortage()):
+    if ctx.queue_node.budgeted and (shortage := ctx.budget_shortage()):
         return ctx.unschedulable(OVER_BUDGET, lambda: [shortage], RetryOn(at=shortage.until), stuck=True)
     return None
 
@@ -46,14 +45,3 @@ def _over_user_limit(ctx: CycleContext, queue_node: QueueNode) -> Cause | None:
             rule = f"queue {queue.name} lets each user hold {each} {resource}"
             return Cause(OVER_USER_LIMIT, f"{rule}; {who} holds {has}, and {more} more are needed")
     return None
-
-
-def _is_paid_for(ctx: CycleContext) -> bool:
-    """Say whether a refusal would destroy work: that of its victims, or of a gang that is regaining lost members."""
-    if ctx.hold and ctx.hold.purpose is Purpose.PREEMPTION and not ctx.hold_fault:
-        return True
-    if not ctx.pending.partly_bound:
-        return False
-    running = ctx.state.workloads[ctx.pending.key].running()
-    agreed = (terms.minimum for member in running if (terms := ctx.state.start_terms.get(member.pod.key)))
-    return max(agreed, default=0) >= len(running) + ctx.request.size

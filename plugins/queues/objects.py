@@ -28,6 +28,7 @@ Quantities = Mapping[str, str | int | float]
 # More than any cluster has, and small enough for the planner's arrays.
 _LARGEST_AMOUNT = 2**62
 _LONGEST_DAYS = 3650
+_FIRST_YEAR, _LAST_YEAR = 1970, 9000
 
 
 class _Part(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -102,6 +103,8 @@ class _ReservationSpec(_Part, frozen=True):
     queues: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        if not all(_FIRST_YEAR <= each.year <= _LAST_YEAR for each in (self.start, self.end)):
+            raise ValueError(f"its start and its end must be in the years {_FIRST_YEAR} to {_LAST_YEAR}")
         if self.end <= self.start:
             raise ValueError("its end must be after its start")
 

@@ -10,9 +10,9 @@ import yaml
 
 from moorage.adapters.stores.sqlite import SqliteStore
 from moorage.adapters.testing import NodeBuilder, PodBuilder
-from moorage.core.api import Bind, Binding
+from moorage.core.api import USAGE_RECORD, Bind, Binding
 from moorage.core.config import LogConfig
-from moorage.plugins.queues.objects import POOL, QUEUE
+from moorage.plugins.queues.objects import POOL, QUEUE, RESERVATION
 from tests.support.control_plane import write_kubeconfig
 from tests.support.process import moorage
 from tests.support.scene import Scene
@@ -159,7 +159,7 @@ def test_a_port_in_use_is_explained(tmp_path):
 
 
 def test_the_crds_have_exactly_the_fields_that_are_read(cli):
-    for crd, kind in zip(yaml.safe_load_all(cli("crds").stdout), (QUEUE, POOL), strict=True):
+    for crd, kind in zip(yaml.safe_load_all(cli("crds").stdout), (QUEUE, POOL, RESERVATION, USAGE_RECORD), strict=True):
         declared = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]
         read = msgspec.structs.fields(msgspec.structs.fields(kind.schema)[0].type)
         assert (crd["spec"]["names"]["plural"], set(declared)) == (kind.plural, {field.encode_name for field in read})

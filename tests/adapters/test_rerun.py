@@ -20,7 +20,7 @@ from moorage.core.state.cluster import ClusterState
 from tests.support import kueue
 from tests.support.recording import simulated
 from tests.support.scene import Scene, default_policy
-from tests.support.shorthand import gang, gpu_nodes, gpu_pod
+from tests.support.shorthand import AT_ONCE, gang, gpu_nodes, gpu_pod
 
 END = 10_000
 NO_PREEMPTION = {"plugins": {"preemption": {"enabled": False}}}
@@ -137,7 +137,7 @@ def test_what_was_withdrawn_while_it_waited_is_withdrawn_then(compare):
 )
 def test_a_replacement_under_another_name_is_no_arrival(compare, end, hours):
     low = gpu_pod("low", 8).owner(OwnerBuilder("ReplicaSet", "low", "apps/v1"))
-    scene = Scene(gpu_nodes(1), low)
+    scene = Scene(gpu_nodes(1), AT_ONCE, low)
     scene.change(scene.pod("low"), node=scene.plan()["low"])
     scene.now = 440
     scene.add(gpu_pod("high", 8).priority(1))

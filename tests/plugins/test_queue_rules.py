@@ -2,10 +2,10 @@
 
 import pytest
 
-from moorage.adapters.testing import JobBuilder, QueueBuilder, simulate
+from moorage.adapters.testing import JobBuilder, PodBuilder, QueueBuilder, simulate
 from tests.support.dialects import priority_class
 from tests.support.scene import Scene
-from tests.support.shorthand import GPU, by, evicted, gang, gpu_nodes, gpu_pod, started
+from tests.support.shorthand import GPU, by, evicted, gang, gpu_nodes, gpu_pod, reservation, started
 
 HOUR, DAY = 3600, 86_400
 
@@ -129,6 +129,84 @@ class TestBudgets:
 
     def test_other_resources_are_not_bound_by_it(self):
         assert simulate(gpu_nodes(1), with_budget(0), gpu_pod("p", 0, "q").requests(cpu=1))["p"].started == 0
+
+    def test_work_that_waits_for_its_victims_has_its_hours(self):
+        pods = gpu_pod("other", 8).replicas(3), gpu_pod("p", 8, "q").time_limit("10h").arrives(5).replicas(3)
+        scene = Scene(gpu_nodes(3), with_budget(80).guarantee(gpus=24), pods[0])
+        scene.plan()
+        scene.add(pods[1])
+        scene.plan()
+        (victim,) = scene.evicting()
+        scene.delete(scene.pod(victim))
+        assert (list(scene.plan()), scene.evicting()) == (["p-0"], [])
+
+    def test_so_have_pods_that_come_later(self):
+        def driver(name):
+            pod = PodBuilder(name).queue("q").label("spark-app-selector", name).label("spark-role", "driver")
+            pod = pod.annotation("moorage.dev/spark-executors", "1").time_limit("10h")
+            return pod.annotation("moorage.dev/spark-executor-requests", f"{GPU}=8")
+
+        scene = Scene(gpu_nodes(2), with_budget(80), driver("a"), driver("b"))
+        assert ("a" in scene.plan(), scene.cause("b").reason) == (True, "OverBudget")
+
+    def test_a_limit_that_could_be_restored_frees_no_hours(self):
+        scene = Scene(gpu_nodes(2), with_budget(81), gpu_pod("p", 8, "q").time_limit("10h").replicas(2))
+        scene.change(scene.pod("p-0"), node=scene.plan()["p-0"], annotations={"moorage.dev/time-limit": "1m"})
+        assert scene.plan() == {}
+
+    def test_parts_of_a_gpu_count(self):
+        pods = PodBuilder("p").queue("q").gpu_fraction(0.5).replicas(2)
+        scene = Scene(gpu_nodes(1), with_budget("0.75"), pods)
+        assert list(scene.plan()) == ["p-0"]
+        assert "of which 0.25 are left after running work, and it needs 0.5" in scene.cause("p-1").message
+
+
+class TestAGangThatLosesAMember:
+    QUEUE = QueueBuilder("q")
+
+    def member(self, name, limit, gpus=4):
+        pod = by("alice", gpu_pod(name, gpus, "q").gang("g", 2))
+        return pod.time_limit(limit) if limit else pod
+
+    def after_the_loss(self, rule, limit, replacement=None):
+        scene = Scene(gpu_nodes(2), self.QUEUE, self.member("a", limit), self.member("b", limit))
+        scene.plan()
+        scene.add(rule)
+        scene.now = 40 * HOUR
+        scene.delete(scene.pod("b"))
+        scene.add(replacement or self.member("c", limit))
+        return scene
+
+    @pytest.mark.parametrize("limit", [None, "48h"])
+    @pytest.mark.parametrize(
+        "rule",
+        [
+            reservation("maintenance", 50 * HOUR, 52 * HOUR),
+            QUEUE.spec(timeLimit={"max": "1h"}),
+            QUEUE.spec(perUser={"limit": {GPU: 4}}),
+            with_budget(1),
+        ],
+        ids=["maintenance", "a time limit", "a user's limit", "a budget"],
+    )
+    def test_it_replaces_that_whatever_rule_has_come(self, rule, limit):
+        scene = self.after_the_loss(rule, limit)
+        assert list(scene.plan()) == ["c"]
+        scene.now = 47 * HOUR
+        scene.plan()
+        assert scene.evicting() == []
+
+    @pytest.mark.parametrize(("limit", "gpus"), [("48h", 8), ("99h", 4)])
+    def test_a_replacement_that_asks_for_more_is_new_work(self, limit, gpus):
+        scene = self.after_the_loss(with_budget(1), "48h", self.member("c", limit, gpus))
+        assert (scene.plan(), scene.cause("c").reason) == ({}, "OverBudget")
+
+    def test_it_cannot_run_for_ever_by_replacing_each_in_turn(self):
+        scene = self.after_the_loss(with_budget(1), "48h")
+        scene.plan()
+        scene.delete(scene.pod("a"))
+        scene.now = 48 * HOUR
+        scene.add(self.member("d", "48h"))
+        assert scene.plan() == {}
 
 
 def job(name):

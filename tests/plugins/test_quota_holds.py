@@ -100,6 +100,16 @@ class TestBorrowedWorkIsTakenBack:
         result = simulate(gpu_nodes(1), queues, gang("g", 2, 4, "borrower"), safe, RECLAIM)
         assert result["reclaim"].node == "n0"
 
+    def test_nor_does_a_member_within_another_queues_guarantee(self):
+        pods = gpu_pod("anchor", 1, "mine"), gpu_pod("borrowed", 7, "borrower")
+        scene = Scene(gpu_nodes(1), QueueBuilder("owner").guarantee(gpus=7), QUEUES[1], pods)
+        scene.add(QueueBuilder("mine").guarantee(gpus=1))
+        for name in scene.plan():
+            edit(scene, name, {"moorage.dev/gang": "g"}, {"moorage.dev/gang-size": "2"})
+        scene.add(gpu_pod("reclaim", 7, "owner"))
+        scene.plan()
+        assert scene.evicting() == ["anchor", "borrowed"]
+
     def test_a_launcher_that_borrows_cpu_does_not_condemn_workers_within_their_guarantee(self):
         queues = QueueBuilder("other"), QueueBuilder("borrower").guarantee(gpus=8)
         launcher = PodBuilder("launcher").queue("borrower").gang("g", 3).requests(cpu=60)

@@ -3,6 +3,7 @@
 import pytest
 
 from moorage.adapters.testing import JobBuilder, QueueBuilder, simulate
+from moorage.core.errors import MoorageError
 from tests.support import kueue
 from tests.support.scene import Scene
 from tests.support.shorthand import evicted, gang, gpu_nodes, gpu_pod, reservation, started
@@ -64,6 +65,19 @@ def test_a_guarantee_evicts_nobody_from_nodes_that_it_may_not_use():
     pods = gpu_pod("paper", 8, "team"), gpu_pod("p", 8, "owner").arrives(1100)
     result = simulate(NODES[0], QUEUES, QueueBuilder("owner").guarantee(gpus=8), DEADLINE, pods)
     assert [each.time for each in result.evictions] == [2000]
+
+
+@pytest.mark.parametrize(("grace", "victims"), [(99, ["victim"]), (101, [])])
+def test_nobody_is_evicted_for_work_that_would_be_too_late_once_they_had_gone(grace, victims):
+    pods = gpu_pod("victim", 8).time_limit(1000).runs_for(999).grace(grace), gpu_pod("p", 8, "owner").time_limit(800)
+    queue = QueueBuilder("owner").guarantee(gpus=8)
+    assert evicted(simulate(NODES[0], queue, MAINTENANCE, pods[0], pods[1].runs_for(5).arrives(100))) == victims
+
+
+def test_a_date_that_cannot_be_shown_is_named():
+    ancient = MAINTENANCE | {"spec": MAINTENANCE["spec"] | {"start": "0001-01-01T00:00:00+14:00"}}
+    with pytest.raises((ValueError, MoorageError), match="years 1970 to 9000"):
+        simulate(NODES, ancient, gpu_pod("p"))
 
 
 def test_a_gang_waits_whole():

@@ -33,6 +33,9 @@ _PER_CLAIM = 4
 # The preemptor's wait for a victim that takes longer than usual to leave counts so many times, beside lost work.
 _PER_DELAY, _USUAL_GRACE_SECONDS = 4, 30
 
+# A queue, and which resources some of its pods use in which pools.
+_Use = tuple[QueueNode, Footprint]
+
 
 class FairShareVictims(EvictablePods):
     """The running pods that an entitlement allows the preemptor to evict.
@@ -67,13 +70,13 @@ class FairShareVictims(EvictablePods):
         reservation = ctx.cache.policy.tactic(Reservation)
         self._starves_after = reservation.after if reservation else math.inf
         self._change: dict[QueueNode, dict[Account, int]] = defaultdict(dict)
-        self._claims: dict[tuple[QueueNode, Footprint], Claim | None] = {}
+        self._claims: dict[_Use, Claim | None] = {}
         self._by_lost_work = ctx.queue_node.isolated_root is None
         if self._by_lost_work:
             self.nodes_to_compare = _NODES_WITH_LEAST_WORK
         self._own_size, _ = dominant_resource(ctx.request.requests, self._quota_cache.capacity)
         self._yielding: dict[tuple[str, tuple[str, ...]], bool] = {}
-        self._gang_footprints: dict[str, tuple[Footprint, ...]] = {}
+        self._uses_of_gang: dict[str, tuple[_Use, ...]] = {}
 
     def work_to_weigh(self) -> list[Progress]:
         """List the work of the victims that must be worth it. Those that a guarantee takes back need not be."""
@@ -167,29 +170,28 @@ class FairShareVictims(EvictablePods):
     def _is_entitled(self, entitlement: Entitlement) -> bool:
         """Say whether every victim from another queue has a weaker claim than this entitlement."""
         others = (running for running in self._taken_pods() if running.queue_node is not self._own_queue)
-        judged = {(each.queue_node, self._footprints(each, whole=not each.gang.viable)) for each in others}
-        return all(
-            any(entitlement.weaker_claim(other, each, {}) is not None for each in footprints)
-            for other, footprints in judged
-        )
+        judged = {self._judged_by(each, whole=not each.gang.viable) for each in others}
+        return all(any(entitlement.weaker_claim(*each, {}) is not None for each in uses) for uses in judged)
 
-    def _footprints(self, running: RunningPod, *, whole: bool) -> tuple[Footprint, ...]:
-        """Return the footprints by which a pod is judged. It may go if the claim to any of them is weaker.
+    def _judged_by(self, running: RunningPod, *, whole: bool) -> tuple[_Use, ...]:
+        """Return the uses by which a pod is judged. It may go if the claim to any of them is weaker.
 
-        A native gang that goes whole is also judged by its members that hold devices, or by all if none does.
-        Otherwise a launcher within its queue's guarantee of CPU would protect all the GPUs that its workers borrow.
+        A native gang that goes whole is judged by all its members' too. Otherwise one member within a guarantee would
+        protect all that the others borrow.
         """
-        own, gang = self._running_pods.footprint(running.key), running.gang
-        if not (whole and self._by_lost_work and gang.has_minimum):
+        own = running.queue_node, self._running_pods.footprint(running.key)
+        if not (whole and self._by_lost_work and running.gang.has_minimum):
             return (own,)
-        if (key := self._charges[running.key].workload) not in self._gang_footprints:
-            held = filter(None, (self._charges.get(member.pod.key) for member in gang.running))
-            every = {Footprint(charge.pools, frozenset(charge.requests)) for charge in held}
-            plain = frozenset(name for each in every for name in each.resources if "/" not in name)
-            judged = [each for each in every if each.resources - plain] or every
-            widened = (Footprint(each.region, each.resources | plain) for each in judged)
-            self._gang_footprints[key] = tuple(sorted(widened, key=lambda each: (each.region, sorted(each.resources))))
-        return own, *self._gang_footprints[key]
+        if (key := self._charges[running.key].workload) not in self._uses_of_gang:
+            by_queue: dict[str, set[Footprint]] = defaultdict(set)
+            for charge in filter(None, (self._charges.get(member.pod.key) for member in running.gang.running)):
+                by_queue[charge.queue].add(Footprint(charge.pools, frozenset(charge.requests)))
+            self._uses_of_gang[key] = tuple(
+                (self._quota_cache.queue_node(queue), footprint)
+                for queue in sorted(by_queue.keys() - {self._own_queue.name})
+                for footprint in _of_devices(by_queue[queue])
+            )
+        return own, *self._uses_of_gang[key]
 
     def _own_victims(self) -> Amounts:
         """Return the quota of the victims that are in the preemptor's own queue."""
@@ -245,8 +247,8 @@ class FairShareVictims(EvictablePods):
         if not self._across or (self._spared and self._class_of(running) in self._spared):
             return None
         claim = None
-        for footprint in self._footprints(running, whole=not extra):
-            if (key := (running.queue_node, footprint)) not in self._claims:
+        for key in self._judged_by(running, whole=not extra):
+            if key not in self._claims:
                 self._claims[key] = self._entitlement.weaker_claim(*key, self._change)
             if (claim := self._claims[key]) is not None:
                 break
@@ -282,3 +284,14 @@ class FairShareVictims(EvictablePods):
             for queue_node in running.queue_node.path:
                 accrue(self._change[queue_node], amounts, -times)
             self._claims.clear()
+
+
+def _of_devices(footprints: set[Footprint]) -> list[Footprint]:
+    """Keep a gang's footprints that have devices, if any do, and add to each the gang's other resources.
+
+    So a launcher that borrows CPU does not cost a gang the GPUs of its guarantee.
+    """
+    plain = frozenset(name for each in footprints for name in each.resources if "/" not in name)
+    kept = [each for each in footprints if each.resources - plain] or footprints
+    widened = (Footprint(each.region, each.resources | plain) for each in kept)
+    return sorted(widened, key=lambda each: (each.region, sorted(each.resources)))

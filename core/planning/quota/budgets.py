@@ -1,8 +1,8 @@
 """What is left of each queue's budget of resource-hours.
 
 A running pod counts for all the time that it may still run in the period, so that work is never started on hours that
-are promised already. One with no time limit counts until the end of the clock's hour. So a balance changes only with an
-event or on the hour.
+are promised already. So does one that waits for its victims or for new nodes. One with no time limit counts until the
+end of the clock's hour. So a balance changes only with an event or on the hour.
 """
 
 import math
@@ -11,8 +11,10 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from moorage.core.fold.usage import day_records, recorded_through, run_of
+from moorage.core.model.hold import Purpose, is_held_by
 from moorage.core.model.resources import Resources, accrue
 from moorage.core.model.usage import DAY, Period, Run, day_of, unpack
+from moorage.core.model.workload import Member
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.messages import OverBudget
 from moorage.core.planning.quota.cache import QuotaCache
@@ -21,6 +23,7 @@ from moorage.core.policy import Policy
 from moorage.core.state.cluster import ENDED_RUN, ClusterState
 
 HOUR = 3600
+_HOLD = "hold"
 
 # Whole resource-seconds by queue and resource. They are integers, so that the order of adding them does not matter.
 _Amounts = dict[tuple[QueueNode, str], int]
@@ -66,18 +69,20 @@ class Budgets:
         if not (budgeted or self._periods):
             return
         hour_ends = (now // HOUR + 1) * HOUR
-        pods, runs = changes.pods, changes.ended_runs
+        pods, runs, holds = changes.pods, changes.ended_runs, changes.holds
         moved = (hour_ends, state.metered_since) != (self._hour_ends, self._metered_since)
         if moved or changes.tree_rebuilt or changes.usage_recorded or "" in runs:
             self._hour_ends, self._metered_since = hour_ends, state.metered_since
             self._periods = {each: period_at(each.queue.budget.period, now) for each in budgeted if each.queue.budget}
             self._start_from_records(state)
-            pods, runs = set(state.starts), set(state.ended_runs)
+            pods, runs, holds = set(state.starts), set(state.ended_runs), set(state.holds)
             changes.budgets.update(each.name for each in budgeted)
         for key in pods:
             self._replace(("", key), self._of_running(key, state), changes)
         for key in runs:
             self._replace((ENDED_RUN, key), self._of(run) if (run := state.ended_runs.get(key)) else None, changes)
+        for key in holds:
+            self._replace((_HOLD, key), self._of_hold(key, state), changes)
 
     def used(self, queue_node: QueueNode, resource: str) -> float:
         """Return the hours of this period that are spent, or promised to running work."""
@@ -86,15 +91,20 @@ class Budgets:
     def period(self, queue_node: QueueNode) -> Period:
         return self._periods[queue_node]
 
-    def shortage(self, queue_node: QueueNode, requests: Resources, seconds: float) -> OverBudget | None:
-        """Find the budget on the queue's path that would not cover these requests, and keeps them waiting longest."""
-        found = []
+    def shortage(self, queue_node: QueueNode, requests: Resources, seconds: float, hold: str) -> OverBudget | None:
+        """Find the budget on the queue's path that would not cover these requests, and keeps them waiting longest.
+
+        The hours of their own `hold` are theirs. So is the next hour of endless work, lest victims go for nothing.
+        """
+        found, own = [], self._parts.get((_HOLD, hold))
         for each in queue_node.budgeted:
             assert each.queue.budget is not None
             for resource, hours in each.queue.budget.hours.items():
                 needed = requests.get(resource, 0) * (1 if seconds == math.inf else seconds / HOUR)
-                if needed and needed > (left := hours - self.used(each, resource)) + 1e-9:
-                    renews = needed + self._total.endless.get((each, resource), 0) / HOUR <= hours
+                left, endless = hours - self.used(each, resource), self._total.endless.get((each, resource), 0)
+                left += (own.spent.get((each, resource), 0) + endless) / HOUR if own else 0
+                if needed and needed > left + 1e-9:
+                    renews = needed + endless / HOUR <= hours
                     until = self._periods[each].until if renews else math.inf
                     period = each.queue.budget.period
                     found.append(OverBudget(until, each.name, period, resource, hours, max(left, 0), needed))
@@ -121,10 +131,26 @@ class Budgets:
             yield from ((each, resource) for resource in (each.queue.budget.hours if each.queue.budget else ()))
 
     def _of_running(self, key: str, state: ClusterState) -> _Part | None:
-        if (start := state.starts.get(key)) is None or (member := state.members[key]).pod.expected:
+        if (start := state.starts.get(key)) is None or (member := state.members[key]).membership is None:
             return None
-        limit = member.membership and member.membership.time_limit
+        # A limit that was shortened could be restored.
+        limit = terms.time_limit if (terms := state.start_terms.get(key)) else self._time_limit_of(member)
         return self._of(run_of(member, start, start + limit if limit else self._hour_ends), is_endless=not limit)
+
+    def _of_hold(self, key: str, state: ClusterState) -> _Part | None:
+        if (hold := state.holds.get(key)) is None or hold.purpose is Purpose.RESERVATION:
+            return None
+        part, members = _Part({}, {}), ((place, state.members.get(place.pod)) for place in hold.places)
+        for member in (member for place, member in members if member and is_held_by(hold, place, member)):
+            seconds, run = self._time_limit_of(member) or HOUR, run_of(member, 0, 0)
+            for each, resource in self._accounts(run.consumer.queue, {}):
+                accrue(part.spent, {(each, resource): round(run.resources.get(resource, 0) * seconds)}, 1)
+        return part
+
+    def _time_limit_of(self, member: Member) -> float | None:
+        assert member.membership is not None
+        default = self._quota_cache.queue_node(member.membership.queue).queue.default_time_limit
+        return member.membership.time_limit or default
 
     def _of(self, run: Run, *, is_endless: bool = False) -> _Part:
         part = _Part({}, {})
