@@ -60,8 +60,10 @@ class TermsRecorder:
             has_queues = (default := view.queue(DEFAULT_QUEUE)) is not None and default.among_declared
             changes = state.change_log.since(seen.change_log) if seen.seq and has_queues == had_queues else None
             keys = state.pods.keys() if changes is None else (key for kind, key in changes if kind == POD.id)
+            # The change log has a job's pod when its bind is decided, and not again when the watch shows that bind.
+            due = {*keys, *seen.assumed, *unconfirmed, *(self._warned if changes is None else ())}
             seen, had_queues = state, has_queues
-            await self._check_all({*keys, *unconfirmed, *(self._warned if changes is None else ())}, has_queues)
+            await self._check_all(due, has_queues)
 
     async def _check_all(self, keys: Iterable[str], has_queues: bool) -> None:
         for count, key in enumerate(keys, start=1):
