@@ -73,8 +73,8 @@ def _hooks(policy: Policy) -> list[_Hook]:
 
 
 def _webhook(hook: _Hook, address: Address, exempt: dict[str, Any]) -> dict[str, Any]:
-    # These guard a user's identity or a pod's devices, which an exempt namespace or a later webhook could forge.
-    is_guard = hook.path in (IDENTIFY_PATH, USER_PATH, OUTFIT_PATH)
+    # These guard a user's rights or a pod's devices, which an exempt namespace or a later webhook could forge.
+    is_guard = hook.path in (IDENTIFY_PATH, OUTFIT_PATH)
     return {
         "name": hook.name,
         "clientConfig": client_config(address, f"{hook.path}/{hook.name}"),
@@ -85,7 +85,7 @@ def _webhook(hook: _Hook, address: Address, exempt: dict[str, Any]) -> dict[str,
         "objectSelector": {"matchExpressions": list(hook.object_selector)},
         "matchConditions": [{"name": name, "expression": each} for name, each in hook.conditions.items()],
         "failurePolicy": "Ignore" if hook.path == WARN_PATH else "Fail",
-        "reinvocationPolicy": "IfNeeded" if is_guard or hook.path == DELEGATE_PATH else "Never",
+        "reinvocationPolicy": "IfNeeded" if is_guard or hook.path in (DELEGATE_PATH, USER_PATH) else "Never",
         "sideEffects": "None",
         "timeoutSeconds": _WARNING_TIMEOUT_SECONDS if hook.path == WARN_PATH else _TIMEOUT_SECONDS,
         "admissionReviewVersions": ["v1"],

@@ -26,7 +26,9 @@ _IN_TEMPLATE = (_DEPLOYMENT.name, _REPLICA_SET.name)
 # Those that copy a Deployment's template to a ReplicaSet, and that to a pod.
 _COPIERS = "system:serviceaccount:kube-system:(deployment|replicaset)-controller|system:kube-controller-manager"
 _TEMPLATE: Path = ("spec", "template")
-_ANNOTATION, _LABELS = ("metadata", "annotations", USER), ("metadata", "labels")
+_JOB_TEMPLATE: Path = ("spec", "jobTemplate")
+_ANNOTATION = ("metadata", "annotations", USER)
+_LABELS = [(*place, "metadata", "labels") for place in ((), _TEMPLATE, _JOB_TEMPLATE, (*_JOB_TEMPLATE, *_TEMPLATE))]
 
 
 def kinds(policy: Policy) -> list[Kind[Any]]:
@@ -37,6 +39,9 @@ def kinds(policy: Policy) -> list[Kind[Any]]:
 def stamp_user(manifest: dict[str, Any], former: Manifest | None, user: User, policy: Policy) -> None:
     """Name the requester in new queued work, and undo any change to the name. `former` is what an update replaces."""
     path = (*_TEMPLATE, *_ANNOTATION) if manifest["kind"] in _IN_TEMPLATE else _ANNOTATION
+    if manifest["kind"] == _DEPLOYMENT.name and get_path(manifest, _ANNOTATION) is not None:
+        # Its pods would inherit this in place of the template's.
+        del manifest["metadata"]["annotations"][USER]
     if former is None and _is_a_copy(manifest, user):
         return
     if named := get_path(former, path):
@@ -59,8 +64,10 @@ def conditions(policy: Policy) -> dict[str, str]:
     by_label = f"object.kind == 'Pod' && {json.dumps(labels_of_parts(policy))}.exists(k, k in {cel.labels('object')})"
     is_part = f"{cel.has_controller(policy.job_kinds)} || ({by_label})"
     copy = f"{copier} && {cel.has_controller([_DEPLOYMENT.id, _REPLICA_SET.id])}"
-    created = f"!({copy}) && ({new} != '' || ({queued} && !({is_part})))"
-    updated = f"{new} != {old} || ({old} == '' && {queued} && !{was_queued})"
+    own, was_own = (cel.at(root, _ANNOTATION, "") for root in ("object", "oldObject"))
+    misplaced = f"object.kind == '{_DEPLOYMENT.name}' && {own} != ''"
+    created = f"({misplaced}) || (!({copy}) && ({new} != '' || ({queued} && !({is_part}))))"
+    updated = f"({misplaced} && {own} != {was_own}) || {new} != {old} || ({old} == '' && {queued} && !{was_queued})"
     return {"could-name-a-user": f"request.operation == 'CREATE' ? ({created}) : ({updated})"}
 
 
@@ -73,10 +80,10 @@ def _is_a_copy(manifest: Manifest, user: User) -> bool:
 
 
 def _names_a_queue(manifest: Manifest | None, policy: Policy) -> bool:
-    labels = (get_path(manifest, path) or () for path in (_LABELS, (*_TEMPLATE, *_LABELS)))
+    labels = (get_path(manifest, path) or () for path in _LABELS)
     return any(label in each for each in labels for label in queue_labels(policy))
 
 
 def _names_a_queue_in_cel(root: str, policy: Policy) -> str:
-    own, of_template = (cel.at(root, path, {}) for path in (_LABELS, (*_TEMPLATE, *_LABELS)))
-    return f"{json.dumps(queue_labels(policy))}.exists(k, k in {own} || k in {of_template})"
+    anywhere = " || ".join(f"k in {cel.at(root, path, {})}" for path in _LABELS)
+    return f"{json.dumps(queue_labels(policy))}.exists(k, {anywhere})"
