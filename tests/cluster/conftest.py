@@ -11,6 +11,7 @@ from tests.support.process import moorage_running
 from tests.support.programs import find_programs, skipping_if_missing
 from tests.support.proxy import proxying
 from tests.support.researcher import researching
+from tests.support.tenancy import delete_own_objects
 
 
 @pytest.fixture(scope="session")
@@ -42,6 +43,7 @@ async def kube(plane):
         for kind in ("CSIDriver", "CSINode", "StorageClass", "VolumeAttachment"):
             await kube.request("DELETE", collection("storage.k8s.io/v1", kind))
         await kube.request("DELETE", collection("storage.k8s.io/v1", "CSIStorageCapacity", "default"))
+        await delete_own_objects(kube)
 
 
 @pytest.fixture

@@ -1,15 +1,14 @@
 """Who submitted a pod, on a real API server whose controllers are trusted."""
 
-import copy
 import json
 from contextlib import asynccontextmanager
 
 import pytest
-import yaml
 
 from moorage.adapters.testing import OwnerBuilder, PodBuilder
 from moorage.core.api import get_path, set_path
 from tests.support.kube import KubeError, administering, collection, eventually, pod_path
+from tests.support.tenancy import trusted_controllers
 from tests.support.webhook import attempt, dry_run, job, path_of, service, webhook_called
 
 INFO, CONTROLLER = "yunikorn.apache.org/user.info", "system:kube-controller-manager"
@@ -19,12 +18,7 @@ TEMPLATE = ("spec", "template")
 
 @pytest.fixture(scope="module", autouse=True)
 def _controllers(plane):
-    config = yaml.safe_load(plane.admin_kubeconfig.read_text())
-    config["users"][0]["user"] |= {"as": CONTROLLER, "as-groups": ["system:masters"]}
-    trusted = copy.copy(plane)
-    trusted.admin_kubeconfig = plane.directory / "controllers.yaml"
-    trusted.admin_kubeconfig.write_text(yaml.safe_dump(config))
-    with trusted.controller_manager("job-controller", "deployment-controller", "replicaset-controller"):
+    with trusted_controllers(plane, "job-controller", "deployment-controller", "replicaset-controller"):
         yield
 
 

@@ -45,17 +45,17 @@ async def kubelets(kube):
     for pod in await kube.items("Pod"):
         if pod["spec"].get("nodeName", "").startswith("dead"):
             continue
-        name, phase = pod["metadata"]["name"], pod["status"]["phase"]
+        path, phase = pod_path(pod["metadata"]["name"], pod["metadata"]["namespace"]), pod["status"]["phase"]
         if "deletionTimestamp" in pod["metadata"]:
             # A container that is told to stop exits with an error.
             if phase in ("Pending", "Running"):
-                await kube.finish(name, "Failed")
+                await kube.patch(f"{path}/status", {"status": {"phase": "Failed"}})
             options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}}
-            await kube.request("DELETE", pod_path(name), options)
+            await kube.request("DELETE", path, options)
         elif pod["spec"].get("nodeName") and phase == "Pending":
             status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
             patch = {"metadata": {"resourceVersion": pod["metadata"]["resourceVersion"]}, "status": status}
-            await kube.request("PATCH", f"{pod_path(name)}/status", patch, "application/strategic-merge-patch+json")
+            await kube.request("PATCH", f"{path}/status", patch, "application/strategic-merge-patch+json")
 
 
 async def tf_operator(kube):
