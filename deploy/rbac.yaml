@@ -47,6 +47,11 @@ rules:
   - apiGroups: [moorage.dev]
     resources: [usagerecords]
     verbs: [create, delete, get, list, update, watch]
+  # Whether the webhooks are there to say who submitted a pod.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [moorage]
+    verbs: [list, watch]
   # What gives the pods of a job their size and priority.
   - apiGroups: [""]
     resources: [limitranges]
@@ -136,14 +141,10 @@ rules:
   - apiGroups: [kai.scheduler]
     resources: [topologies]
     verbs: [list, watch]
-  # For --serve yunikorn, which trusts a pod's identity only while the webhook guards it.
+  # For --serve yunikorn.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [yunikorn-configs, yunikorn-defaults]
-    verbs: [list, watch]
-  - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations]
-    resourceNames: [moorage]
     verbs: [list, watch]
   # For --serve kueue.
   - apiGroups: [kueue.x-k8s.io]
@@ -165,7 +166,7 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [moorage]
-    verbs: [list, patch, watch]
+    verbs: [patch]
   # For --webhook with --serve kueue.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]

@@ -66,6 +66,11 @@ class Cluster:
         with ThreadPoolExecutor() as threads:
             list(threads.map(lambda worker: [worker.load(each) for each in archives], self._workers))
 
+    def kill(self, pod):
+        """Send SIGKILL to the pod's container, which its kubelet then starts again."""
+        (status,) = pod["status"]["containerStatuses"]
+        self._workers[NODES.index(pod["spec"]["nodeName"])].kill(status["containerID"].removeprefix("containerd://"))
+
     def until(self, what, probe, seconds=PATIENCE_SECONDS):
         """Return the probe's first true value."""
         deadline = time.monotonic() + seconds

@@ -89,11 +89,16 @@ def test_an_upgrade_under_load_loses_nothing(cluster, admin, released, new, jobs
     assert jobs.lines("admitted") == ["began", "ended"]
 
 
-def test_history_outlasts_a_rollout(cluster, admin, new, jobs):
+@pytest.fixture
+def answer(cluster, admin):
     def answer(*question):
         """Ask until it is answered, since the API server may still be calling a replica that has gone."""
         return json.loads(cluster.until("it is answered", lambda: admin.try_moorage(*question, "-o", "json").stdout))
 
+    return answer
+
+
+def test_history_outlasts_a_rollout(cluster, admin, new, jobs, answer):
     def history():
         return answer("history", "job/early")["items"]
 
@@ -101,15 +106,39 @@ def test_history_outlasts_a_rollout(cluster, admin, new, jobs):
     admin.create(jobs.manifest("early", "sleep 1", pods=2, gpus=1))
     cluster.until("its end is logged", lambda: jobs.outcome("early") and history()[-1]["state"] == "Finished")
     usage = ("usage", "--until", datetime.now(UTC).isoformat())
-    before = history(), answer(*usage)
+    totals = (*usage, "--by", "queue,user")
+    before = history(), answer(*usage), answer(*totals)
     assert "Placed" in [each["type"] for each in before[0]]
     assert before[1]["total"]["started"] > 0
+    assert any(each["user"] and each["gpuHours"] for each in before[2]["items"])
     old_replicas = {pod["metadata"]["uid"] for pod in admin.replicas()}
 
     admin.install(new, **KUEUE, **ROLLED)
 
     assert old_replicas.isdisjoint(pod["metadata"]["uid"] for pod in admin.replicas())
-    assert (history(), answer(*usage)) == before
+    assert (history(), answer(*usage), answer(*totals)) == before
+
+
+def test_totals_hold_across_a_crash_of_every_replica(cluster, admin, new, jobs, answer):
+    def replicas():
+        return [each for pod in admin.replicas() for each in pod["status"]["containerStatuses"]]
+
+    admin.install(new, **KUEUE, **ROLLED)
+    admin.create(jobs.manifest("billed", LONG.format("billed"), pods=3, gpus=1))
+    jobs.written("billed", 3)
+    since = datetime.now(UTC)
+    for pod in admin.replicas():
+        cluster.kill(pod)
+    cluster.until("both are back", lambda: all(each["restartCount"] and each["ready"] for each in replicas()))
+    # Only a leader starts a job.
+    admin.create(jobs.manifest("after-the-crash", "true"))
+    assert jobs.outcome("after-the-crash") == "Complete"
+    until = datetime.now(UTC)
+
+    report = answer("usage", "--by", "queue,user", "--since", since.isoformat(), "--until", until.isoformat())
+    expected = 3 * (until - since).total_seconds() / 3600
+    print("GPU-hours:", report["total"]["gpuHours"], "expected:", expected)
+    assert report["total"]["gpuHours"] == pytest.approx(expected, rel=0.001)
 
 
 def test_release_and_uninstall_hand_the_cluster_back(cluster, admin, new, jobs, tmp_path):

@@ -77,6 +77,9 @@ class Worker:
             self._programs["ctr"], "--connect-timeout=60s", "--namespace=k8s.io", "images", "import", archive
         )
 
+    def kill(self, container):
+        self._host.run(self._programs["ctr"], "--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", container)
+
     def start_kubelet(self):
         kubelet = {
             "apiVersion": "kubelet.config.k8s.io/v1beta1",

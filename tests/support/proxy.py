@@ -62,7 +62,8 @@ class Proxy:
         return [call for call in self.calls if call.verb == verb]
 
     def writes(self):
-        return [call for call in self.calls if call.method != "GET"]
+        """All but those of the usage totals, which go by the clock."""
+        return [call for call in self.calls if call.method != "GET" and "/usagerecords" not in call.path]
 
     async def cut_watch(self, verb, then, times=1):
         """Cut the watch once it is open, and pass the reconnections to a fault."""

@@ -41,6 +41,11 @@ rules:
   - apiGroups: [moorage.dev]
     resources: [usagerecords]
     verbs: [create, delete, get, list, update, watch]
+  # Whether the webhooks are there to say who submitted a pod.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [moorage]
+    verbs: [list, watch]
   # What gives the pods of a job their size and priority.
   - apiGroups: [""]
     resources: [limitranges]
@@ -149,14 +154,10 @@ rules:
     verbs: [list, watch]
   {{- end }}
   {{- if has "yunikorn" $serve }}
-  # For --serve yunikorn, which trusts a pod's identity only while the webhook guards it.
+  # For --serve yunikorn.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [yunikorn-configs, yunikorn-defaults]
-    verbs: [list, watch]
-  - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations]
-    resourceNames: [moorage]
     verbs: [list, watch]
   {{- end }}
   {{- if has "kueue" $serve }}
@@ -182,7 +183,7 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [moorage]
-    verbs: [list, patch, watch]
+    verbs: [patch]
   {{- if has "kueue" $serve }}
   # For --webhook with --serve kueue.
   - apiGroups: [apiextensions.k8s.io]
