@@ -85,8 +85,9 @@ class TermsRecorder:
     async def _terms_for_unbound(self, pod: Pod) -> StartTerms | None:
         """Give terms to a pod that this log did not bind.
 
-        One that an earlier leader or release may have bound keeps what it asks for now. One that came with its node, or
-        that kube-scheduler bound, passed none of its queue's rules, and so gets no more than those allow.
+        One that an earlier leader or release may have bound keeps what it asks for now, unless that is a queue of other
+        namespaces. One that came with its node, or that kube-scheduler bound, passed none of its queue's rules, and so
+        gets no more than those allow.
         """
         member = self._store.state.members[pod.key]
         if member.membership:
@@ -99,9 +100,10 @@ class TermsRecorder:
             await asyncio.sleep(_PAUSE_SECONDS)
         queue = view.queue(terms.queue)
         terms = replace(terms, max_grace=(queue and queue.spec.max_grace) or MAX_GRACE_SECONDS)
-        if not terms.queue or (member.membership and pod.created < int(self._leading_since)):
+        intrudes = queue is not None and queue.declared and not _is_open_to(queue, pod.namespace, view)
+        if not terms.queue or (member.membership and pod.created < int(self._leading_since) and not intrudes):
             return terms
-        if not (queue and _is_open_to(queue, pod.namespace, view)):
+        if intrudes or not (queue and queue.declared):
             terms, queue = replace(terms, queue=DEFAULT_QUEUE), view.queue(DEFAULT_QUEUE)
         if member.membership is None or queue is None:
             return terms
@@ -121,7 +123,7 @@ class TermsRecorder:
 
 def _is_open_to(queue: QueueInfo, namespace: str, view: View) -> bool:
     labels = view.namespace_labels(namespace)
-    return queue.declared and all(each.spec.takes_work_from(namespace, labels) for each in queue.path)
+    return all(each.spec.takes_work_from(namespace, labels) for each in queue.path)
 
 
 def _refused_edit(asked: Membership, terms: StartTerms) -> str:

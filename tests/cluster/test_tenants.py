@@ -138,9 +138,10 @@ async def lose_the_log(process):
 
 
 async def test_what_a_pod_started_with_binds_with_no_webhook_and_no_log(kube, ann, start):
-    await kube.create(node(8), QueueBuilder("ours").limit(cpu=3), QueueBuilder("theirs").spec(namespaces=[OTHERS]))
+    await kube.create(node(8), QueueBuilder("ours").limit(cpu=4), QueueBuilder("theirs").spec(namespaces=[OTHERS]))
     process = await start()
-    await ann.create(pod("moved"), pod("raised").time_limit(8), pod("removed").time_limit(8))
+    await ann.create(pod("moved"), pod("raised").time_limit(8), pod("removed").time_limit(8), batch("job"))
+    await pods_of(kube, "job", 1, terms_in)
     for name in ("moved", "raised", "removed"):
         assert (await terms(kube, name))["queue"] == "ours"
     await ann.create(pod("next"))
@@ -154,6 +155,7 @@ async def test_what_a_pod_started_with_binds_with_no_webhook_and_no_log(kube, an
 
     await lose_the_log(process)
     await ann.patch(pod_path("removed"), edit(labels={QUEUE: None}, annotations={LIMIT: None}))
+    await ann.patch(path_of(job("job")), edit(labels={QUEUE: "theirs"}))
     await ann.create(pod("large").requests(cpu=3))
     await start()
 
@@ -162,7 +164,7 @@ async def test_what_a_pod_started_with_binds_with_no_webhook_and_no_log(kube, an
         await kube.delete_pod(name)
     await kube.bound("next")
     await kube.waiting("large", "OverLimit")
-    await holds_cpu(kube, "ours", 2)
+    await holds_cpu(kube, "ours", 3)
     await holds_cpu(kube, "theirs", 0)
 
 
@@ -215,7 +217,11 @@ async def test_nothing_that_a_borrower_does_defeats_a_guarantee_or_shows_it_who_
 async def test_there_is_no_way_round_the_queues_with_no_webhook(plane, kube, ann, start):
     theirs = QueueBuilder("theirs").guarantee(cpu=4).spec(namespaces=[OTHERS])
     await kube.create(node(8), QueueBuilder("ours").limit(cpu=2).spec(timeLimit={"max": "1h"}), theirs)
+    # It is older than the controller, as one that an earlier leader bound would be.
+    await ann.create(pod("early", "theirs").non_preemptible().on("n"))
+    await asyncio.sleep(1)
     await start()
+    assert await terms(kube, "early") == {"queue": "default"}
     await ann.create(pod("squatter", None).non_preemptible())
     await kube.waiting("squatter", "OverGuarantee")
     await kube.patch("/api/v1/namespaces/default", edit(labels={"moorage.dev/require-queue": "true"}))
