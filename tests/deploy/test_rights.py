@@ -92,7 +92,8 @@ def test_what_is_switched_off_takes_its_rights_along(plain):
         ("moorage-gpu-reservations", "pods", "create"),
         ("", "nodes", "patch"),
         ("", "namespaces", "get"),
-        *product([""], ("mutatingwebhookconfigurations", "apiservices"), ("list", "patch", "watch")),
+        ("", "mutatingwebhookconfigurations", "patch"),
+        *product([""], ["apiservices"], ("list", "patch", "watch")),
         *product([""], ("tokenreviews", "subjectaccessreviews"), ["create"]),
     }
 
