@@ -23,6 +23,8 @@ from moorage.adapters.webhook.address import (
     client_config,
 )
 from moorage.core.model.objects import POD, Kind
+from moorage.core.model.pod import KUBE_SCHEDULER
+from moorage.core.model.workload import QUEUE_LABEL
 from moorage.core.notices import queue_labels
 from moorage.core.policy import Policy
 from moorage.core.webhooks.submission import labels_of_parts, mutators, passes_labels_on
@@ -84,7 +86,7 @@ def _webhook(hook: _Hook, address: Address, exempt: dict[str, Any]) -> dict[str,
         "namespaceSelector": {"matchExpressions": [] if is_guard else [exempt, *hook.namespace_selector]},
         "objectSelector": {"matchExpressions": list(hook.object_selector)},
         "matchConditions": [{"name": name, "expression": each} for name, each in hook.conditions.items()],
-        "failurePolicy": "Ignore" if hook.path == WARN_PATH else "Fail",
+        "failurePolicy": "Ignore" if hook.path == WARN_PATH or hook.name == users.NAMER else "Fail",
         "reinvocationPolicy": "IfNeeded" if is_guard or hook.path in (DELEGATE_PATH, USER_PATH) else "Never",
         "sideEffects": "None",
         "timeoutSeconds": _WARNING_TIMEOUT_SECONDS if hook.path == WARN_PATH else _TIMEOUT_SECONDS,
@@ -103,6 +105,8 @@ def _for_submissions(policy: Policy) -> Iterator[_Hook]:
             conditions = cel.is_nobodys_part(policy, pods=pods)
             if pods and namespace_selector:
                 conditions["names-our-scheduler"] = cel.names_scheduler(policy.record.scheduler_names)
+            elif pods and label == QUEUE_LABEL:
+                conditions["names-no-scheduler"] = cel.names_scheduler(["", KUBE_SCHEDULER])
             name, rules = _name(label, f"namespace-{what}" if namespace_selector else what), _rules(kinds, "CREATE")
             yield _Hook(name, MUTATE_PATH, rules, conditions, [*object_selector, *parts], namespace_selector)
 
@@ -144,7 +148,8 @@ def _for_identities(policy: Policy) -> Iterator[_Hook]:
 
 def _for_users(policy: Policy) -> Iterator[_Hook]:
     if queue_labels(policy):
-        yield _Hook(users.WEBHOOK, USER_PATH, _rules(users.kinds(policy), "CREATE", "UPDATE"), users.conditions(policy))
+        rules = _rules(users.kinds(policy), "CREATE", "UPDATE")
+        yield from (_Hook(name, USER_PATH, rules, each) for name, each in users.conditions(policy).items())
 
 
 def _for_outfitters(policy: Policy) -> Iterator[_Hook]:
@@ -175,13 +180,14 @@ def _selections(policy: Policy, *, pods: bool) -> Iterator[tuple[str, list[Any],
     """Yield each mutator's label, with the object selector and the namespace selector for it.
 
     Selectors have no "or", so each label needs a webhook. One call runs every mutator, so a webhook leaves out the
-    objects that an earlier one's label matches.
+    objects that an earlier one's label matches. Not so for our queue label on pods, whose webhook takes only some.
     """
     asked = [each for each in mutators(policy) if each.pods or not pods]
     taken: list[Any] = []
     for label in dict.fromkeys(each.label for each in asked if each.label):
         yield label, [_expression(label, "Exists"), *taken], []
-        taken.append(_expression(label, "DoesNotExist"))
+        if not (pods and label == QUEUE_LABEL):
+            taken.append(_expression(label, "DoesNotExist"))
     opt_outs: dict[str, set[str | None]] = defaultdict(set)
     for each in asked:
         if not each.label:

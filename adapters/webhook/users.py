@@ -18,7 +18,8 @@ from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
 from moorage.core.webhooks.submission import labels_of_parts
 
-WEBHOOK = "user.identity.moorage.dev"
+# The guard fails closed. The other fails open, since work with no user is better than a rollout that refuses all work.
+GUARD, NAMER = "user.identity.moorage.dev", "new-user.identity.moorage.dev"
 
 _REPLICA_SET: Kind[None] = Kind("apps/v1", "ReplicaSet", "replicasets")
 _DEPLOYMENT: Kind[None] = Kind("apps/v1", "Deployment", "deployments")
@@ -52,8 +53,8 @@ def stamp_user(manifest: dict[str, Any], former: Manifest | None, user: User, po
         set_path(manifest, path, user.username)
 
 
-def conditions(policy: Policy) -> dict[str, str]:
-    """Return `stamp_user`'s rules in CEL, so that an outage blocks no other update, and none of a job's own pods."""
+def conditions(policy: Policy) -> dict[str, dict[str, str]]:
+    """Return `stamp_user`'s rules in CEL, by webhook. The guard comes first, or it would match what the other names."""
     new, old = (
         f"(object.kind in {json.dumps(_IN_TEMPLATE)} ? {cel.at(root, (*_TEMPLATE, *_ANNOTATION), '')}"
         f" : {cel.at(root, _ANNOTATION, '')})"
@@ -66,9 +67,11 @@ def conditions(policy: Policy) -> dict[str, str]:
     copy = f"{copier} && {cel.has_controller([_DEPLOYMENT.id, _REPLICA_SET.id])}"
     own, was_own = (cel.at(root, _ANNOTATION, "") for root in ("object", "oldObject"))
     misplaced = f"object.kind == '{_DEPLOYMENT.name}' && {own} != ''"
-    created = f"({misplaced}) || (!({copy}) && ({new} != '' || ({queued} && !({is_part}))))"
-    updated = f"({misplaced} && {own} != {was_own}) || {new} != {old} || ({old} == '' && {queued} && !{was_queued})"
-    return {"could-name-a-user": f"request.operation == 'CREATE' ? ({created}) : ({updated})"}
+    created = "request.operation == 'CREATE'"
+    forged = f"{created} ? (({misplaced}) || ({new} != '' && !({copy})))"
+    forged += f" : (({misplaced} && {own} != {was_own}) || {new} != {old})"
+    unnamed = f"{new} == '' && {queued} && ({created} ? !(({copy}) || {is_part}) : !{was_queued})"
+    return {GUARD: {"could-forge-a-user": forged}, NAMER: {"lacks-a-user": unnamed}}
 
 
 def _is_a_copy(manifest: Manifest, user: User) -> bool:

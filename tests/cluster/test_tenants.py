@@ -48,7 +48,7 @@ async def tenants(plane, kube):
     }
     for path in (collection(version, kind, "default") for version in kinds for kind in kinds[version]):
         await kube.request("DELETE", path, propagationPolicy="Background")
-    await attempt(kube.request("DELETE", f"{collection('scheduling.k8s.io/v1', 'PriorityClass')}/urgent"))
+    await attempt(kube.request("DELETE", f"{collection('scheduling.k8s.io/v1', 'PriorityClass')}/pressing"))
     await kube.patch("/api/v1/namespaces/default", {"metadata": {"labels": {"moorage.dev/require-queue": None}}})
     for pod in await kube.items("Pod"):
         await attempt(kube.patch(pod_path(pod["metadata"]["name"]), {"metadata": {"finalizers": None}}))
@@ -292,7 +292,7 @@ async def test_work_of_every_kind_belongs_to_who_submitted_it(kube, ann, bob, st
             assert after.get("template", after.get("jobTemplate")) == before.get("template", before.get("jobTemplate"))
         await kube.waiting("over", "OverUserLimit")
 
-        # An outage stops new queued work and forgeries, and nothing else.
+        # An outage stops forgeries and work that needs our scheduler name, and nothing else.
         await webhook.process.kill()
         await bob.patch(pod_path("over"), edit(labels={"a": "b"}))
         await bob.create(job("plain"), service("Deployment", "plain"), PodBuilder("plain"))
@@ -301,14 +301,22 @@ async def test_work_of_every_kind_belongs_to_who_submitted_it(kube, ann, bob, st
             await pods_of(kube, manifest["metadata"]["name"], 2)
         await bob.patch(path_of(web), {"spec": {"template": edit(annotations={"restarted": "now"})}})
         await pods_of(kube, "a-deployment", 3)
-        for request in (bob.patch(pod_path("over"), edit(annotations=boss)), dry_run(bob, pod("new").build())):
+        for request in (
+            bob.patch(pod_path("over"), edit(annotations=boss)),
+            dry_run(bob, pod("new").scheduler(None).build()),
+        ):
             with pytest.raises(KubeError, match="failed calling webhook"):
                 await request
 
 
 async def test_a_job_that_is_held_or_prioritized_keeps_its_place(plane, kube, ann, start):
-    urgent = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "urgent"}, "value": 9}
-    await kube.create(node(1), urgent, QueueBuilder("ours").spec(state="Closed"))
+    pressing = {
+        "apiVersion": "scheduling.k8s.io/v1",
+        "kind": "PriorityClass",
+        "metadata": {"name": "pressing"},
+        "value": 9,
+    }
+    await kube.create(node(1), pressing, QueueBuilder("ours").spec(state="Closed"))
     await start()
 
     async def steer(*arguments):
@@ -326,7 +334,7 @@ async def test_a_job_that_is_held_or_prioritized_keeps_its_place(plane, kube, an
     await ann.create(batch("middle"), batch("new"))
     await steer("hold", "job/old")
     await pods_of(kube, "old", 1, waits_for("Held"))
-    await steer("prioritize", "job/new", "urgent")
+    await steer("prioritize", "job/new", "pressing")
     await kube.patch(f"{collection(VERSION, 'Queue')}/ours", {"spec": {"state": "Open"}})
     first = await starts_next("new")
     await steer("hold", "--release", "job/old")
