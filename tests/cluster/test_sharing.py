@@ -31,8 +31,7 @@ async def crds(kube):
 
     await eventually(served)
     yield
-    for path in (QUEUES, collection(OURS, "Pool"), BUDGETS):
-        await kube.request("DELETE", path)
+    await kube.request("DELETE", BUDGETS)
 
 
 async def terminating(kube, count=0):
@@ -165,7 +164,10 @@ async def test_a_refused_eviction_kills_nobody_and_means_a_new_plan(kube, start,
 
 
 async def test_a_budget_covers_the_whole_plan_and_a_throttled_eviction_is_repeated(kube, start, proxy):
-    await kube.create(gpu_nodes(1, gpus=4), OWNER, BORROWER, gpu_pod("p", 4, "owner"))
+    # Only a guarantee overrides a budget, so this preempts by priority within the queue.
+    higher = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "higher"}, "value": 9}
+    eager = BORROWER.spec(preemptionTiming="Immediate")
+    await kube.create(gpu_nodes(1, gpus=4), higher, eager, gpu_pod("p", 4, "borrower").priority_class("higher"))
     await running(kube, gpu_pod("b", 2, "borrower").label("app", "x").on("n0").replicas(2))
     await guard(kube, allowed=1)
     proxy.inject("POST eviction", refusal(429))

@@ -87,6 +87,10 @@ def test_an_upgrade_under_load_loses_nothing(cluster, admin, released, new, jobs
     assert {jobs.outcome(name) for name in ("native", "admitted", "over-limit", "over-quota")} == {"Complete"}
     assert jobs.lines("native") == ["began", "began", "ended", "ended"]
     assert jobs.lines("admitted") == ["began", "ended"]
+    # The new release gave terms to the pods that it found running, and their kubelets kept them.
+    for pod in jobs.pods("native"):
+        (terms,) = (each for each in pod["status"]["conditions"] if each["type"] == "moorage.dev/StartTerms")
+        assert json.loads(terms["message"])["queue"] == "limited"
 
 
 @pytest.fixture
