@@ -174,9 +174,10 @@ def test_the_configuration_follows_the_policy(cli, tmp_path):
     assert ["kueue" in plain, "spark" in plain, '["batch"]' in plain] == [False, False, True]
     webhooks = yaml.safe_load(cli("webhooks", "--serve", "kueue", "--service", "ops/hook:9443").stdout)["webhooks"]
     assert any(LOCAL_QUEUE in str(each["objectSelector"]) for each in webhooks)
-    warning = [each for each in webhooks if each["failurePolicy"] == "Ignore"]
-    assert [each["name"].split(".")[1] for each in warning] == ["warn", "warn"]
-    *by_label, by_annotation = (each for each in webhooks if each not in warning)
+    optional = [each for each in webhooks if each["failurePolicy"] == "Ignore"]
+    assert [each["name"].split(".")[1] for each in optional] == ["warn", "warn", "identity"]
+    *by_label, by_user, by_annotation = (each for each in webhooks if each not in optional)
+    assert [each["name"] for each in by_user["matchConditions"]] == ["could-forge-a-user"]
     assert "gpu-fraction" in str(by_annotation["matchConditions"])
     for each in by_label:
         service = {"namespace": "ops", "name": "hook", "port": 9443, "path": MUTATE}
