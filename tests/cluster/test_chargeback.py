@@ -65,7 +65,6 @@ async def checked_report(process, pods, *options):
         expected["research", user] += hours
     found = {(each["queue"], each["user"]): each["gpuHours"] for each in report["items"]}
     assert found == pytest.approx(expected, rel=0.001)
-    print("the largest error is", max(abs(found[key] / expected[key] - 1) for key in found))
     return report
 
 

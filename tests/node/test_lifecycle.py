@@ -141,7 +141,6 @@ def test_totals_hold_across_a_crash_of_every_replica(cluster, admin, new, jobs, 
 
     report = answer("usage", "--by", "queue,user", "--since", since.isoformat(), "--until", until.isoformat())
     expected = 3 * (until - since).total_seconds() / 3600
-    print("GPU-hours:", report["total"]["gpuHours"], "expected:", expected)
     assert report["total"]["gpuHours"] == pytest.approx(expected, rel=0.001)
 
 
