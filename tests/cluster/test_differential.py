@@ -143,7 +143,7 @@ async def verdicts_of_kube_scheduler(plane, kube, names):
 def verdicts_of_moorage(scene):
     """Return the feasible nodes of each pending pod, and the reasons that the other nodes of its case were refused."""
     cache, shapes, verdicts, reasons = SchedulerCache(scene.policy), Shapes(scene.policy), {}, Counter()
-    cache.catch_up(scene.state)
+    cache.catch_up(scene.state, scene.state.time)
     node_cache, rules = cache.node_cache, cache.node_finder.rules
     for pod in (pod for pod in scene.state.pods.values() if not pod.node):
         shape = shapes.of(pod, node_cache.selected_label_keys)
