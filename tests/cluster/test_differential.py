@@ -152,7 +152,7 @@ def verdicts_of_moorage(scene):
         own_nodes = node_cache.table.label("case")
         own = own_nodes.codes == own_nodes.numbers[pod.name.partition("-")[0]]
         for applied in shape.filters:
-            reasons.update(refusal.reason for refusal in rules.answers.refusals(applied, pod, own))
+            reasons.update(refusal.reason for refusal in rules.cache.refusals(applied, pod, own))
     return verdicts, reasons
 
 

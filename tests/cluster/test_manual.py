@@ -59,6 +59,9 @@ def test_the_quick_start(reader):
                 controller = terminals.enter_context(reader.leaving_running(command.text))
                 reader.type("curl --fail http://127.0.0.1:8080/readyz")
                 continue
+            if command.text == "kubectl delete queues.moorage.dev/tour":
+                # There is no garbage collector and no kubelet to remove them.
+                reader.type("kubectl delete pods --all --force")
             if command.text == "moorage crds | kubectl delete -f -":
                 controller.send_signal(signal.SIGINT)
                 assert controller.wait(30) == 0
