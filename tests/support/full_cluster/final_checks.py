@@ -2,7 +2,7 @@
 
 from tests.support.full_cluster.findings import Check
 from tests.support.full_cluster.nodes import GPUS_PER_NODE
-from tests.support.full_cluster.objects import is_active, job_name_in, name_of, node_of, uid_of
+from tests.support.full_cluster.objects import is_active, job_name_in, name_of, node_of
 
 _FIXED_NAMES = ("-master-", "-worker-", "-head", "-driver")
 
@@ -39,22 +39,12 @@ def _obstacles(cluster, job):
     names = [name for name in names if "-worker-" not in name or int(name.rpartition("-")[2]) < job.size - 1]
     if any("-worker-" not in name for name in names) or job.size - len(names) < needed:
         obstacles["a stuck pod has a name that the operator needs"] = names
-    if needed > sum(gpus // job.gpus for gpus in _gpus_to_be_had(cluster)):
+    if needed > len(cluster.nodes.alive) * (GPUS_PER_NODE // job.gpus):
         # So that autoscalers add no nodes beyond a queue's limit, only some of its pods are called unschedulable.
         obstacles["there are too few nodes"] = ["Unschedulable: ", "already wait for nodes"]
     if needed * job.gpus > _most_for(cluster, cluster.queues[job.queue]):
         obstacles["the limit is too low"] = ["OverLimit: "]
     return obstacles
-
-
-def _gpus_to_be_had(cluster):
-    """By live node. A deleted SparkApplication's executors stay while their owner, its driver, is stuck elsewhere."""
-    stuck = {uid_of(pod) for pod in cluster.placed_pods() if cluster.is_stuck(pod)}
-    gpus = dict.fromkeys(cluster.nodes.alive, GPUS_PER_NODE)
-    for pod in filter(is_active, cluster.placed_pods()):
-        if node_of(pod) in gpus and any(owner["uid"] in stuck for owner in pod["metadata"].get("ownerReferences", ())):
-            gpus[node_of(pod)] -= cluster.job_of(pod).gpus
-    return gpus.values()
 
 
 def _most_for(cluster, queue):

@@ -51,7 +51,13 @@ class Nodes:
             self._exit(pod, "Failed")
 
     def _delete_pods(self, node):
-        for pod in [pod for pod in self._api.objects["Pod"].values() if node_of(pod) == node and is_active(pod)]:
+        pods = list(self._api.objects["Pod"].values())
+        # Spark's executors exit once they have lost their driver. Nobody deletes them while that is stuck.
+        stuck = {uid_of(pod) for pod in pods if node_of(pod) == node and is_terminating(pod)}
+        for pod in filter(is_active, pods):
+            if node_of(pod) and any(owner["uid"] in stuck for owner in pod["metadata"].get("ownerReferences", ())):
+                self.crash(pod)
+        for pod in [pod for pod in pods if node_of(pod) == node and is_active(pod)]:
             self._api.delete(pod, "node controller")
         # A bind that was decided before the taint was seen may still land.
         later(60, self._delete_pods, node)
