@@ -55,7 +55,7 @@ def _name(node: Node, scope: Scope) -> Value:
 
 
 def _find(container: Value, key: Value, budget: Budget) -> tuple[()] | tuple[Value]:
-    """Return what a map, a list or an optional of either has under a key, or nothing."""
+    """Return what a map, a list or an optional of either has under a key. Other values have nothing."""
     budget.read(key)
     if type(container) is Optional:
         if not container.values:
@@ -63,7 +63,9 @@ def _find(container: Value, key: Value, budget: Budget) -> tuple[()] | tuple[Val
         container = container.values[0]
     if type(container) is Map:
         return container.find(key)
-    if type(container) is tuple and type(key) in NUMBERS and key % 1 == 0:
+    if type(container) is not tuple:
+        return ()
+    if type(key) in NUMBERS and key % 1 == 0:
         return (container[int(key)],) if 0 <= key < len(container) else ()
     raise no_overload("index", container, key)
 
@@ -74,7 +76,7 @@ def _index(node: Node, scope: Scope) -> Value:
     if node.operation == "[?]" or type(container) is Optional:
         return Optional(found)
     if not found:
-        raise CelError(f"no such key: {key}" if type(container) is Map else f"index out of bounds: {key}")
+        raise CelError(f"index out of bounds: {key}" if type(container) is tuple else f"no such key: {key}")
     return found[0]
 
 

@@ -66,7 +66,7 @@ class Map:
         return len(self.entries)
 
     def __contains__(self, key: Value) -> bool:
-        return _slot(key) in self.entries
+        return type(key) in _KEYS and _slot(key) in self.entries
 
     def find(self, key: Value) -> tuple[()] | tuple[Value]:
         """Return the key's value, or nothing."""
@@ -76,13 +76,14 @@ class Map:
 
 
 def _slot(key: Value) -> tuple[bool, Value]:
-    if type(key) not in (str, bool, *NUMBERS):
+    if type(key) not in _KEYS:
         raise CelError(f"unsupported key type: {type_name(key)}")
     return type(key) is bool, key
 
 
 ABSENT = Optional(())
 NUMBERS = (int, Uint, float)
+_KEYS = (str, bool, *NUMBERS)
 ORDERED = (*NUMBERS, bool, str, bytes)
 TYPE_NAMES: dict[type, str] = {
     bool: "bool",

@@ -59,11 +59,11 @@ def _format_double(number: float) -> str:
     """Write a double as Go's `%g` does: the fewest digits that identify it, with an exponent from a million on."""
     if not math.isfinite(number):
         return "NaN" if math.isnan(number) else "+Inf" if number > 0 else "-Inf"
-    sign, digits, _ = (decimal := Decimal(repr(number).removesuffix(".0"))).as_tuple()
+    decimal = Decimal(repr(number).removesuffix(".0"))
     if -4 <= decimal.adjusted() < 6:
         return f"{decimal:f}"
-    first, *rest = "".join(map(str, digits)).rstrip("0")
-    return f"{'-' * sign}{first}{'.' if rest else ''}{''.join(rest)}e{decimal.adjusted():+03}"
+    mantissa = f"{decimal:e}".partition("e")[0]
+    return f"{mantissa.rstrip('0').rstrip('.')}e{decimal.adjusted():+03}"
 
 
 def _decode(data: bytes) -> str:

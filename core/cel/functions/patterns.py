@@ -37,7 +37,9 @@ def _compile(pattern: str) -> Any:
 
 def _steps_to_compile(pattern: str) -> int:
     """Estimate the work before RE2's own limit applies: it expands repeats and Unicode classes, and folds ranges."""
-    steps = 30 + len(pattern) + sum(map(int, _REPEAT.findall(pattern)))
+    repeats = sum(map(int, _REPEAT.findall(pattern))) + pattern.count("?")
+    # Neighbouring repeats of one letter are merged, and compiling that takes time by the square of their sum.
+    steps = 30 + len(pattern) + repeats + repeats**2 // 400
     steps += 500 * len(_UNICODE_CLASS.findall(pattern))
     if _IGNORES_CASE.search(pattern):
         steps += 500 * len(_RANGE_BEYOND_ASCII.findall(pattern))
@@ -82,10 +84,14 @@ def _find_all(budget: Budget, text: str, pattern: str, most: int = -1) -> List:
     return tuple(found)
 
 
+def _find(budget: Budget, text: str, pattern: str) -> str:
+    return "".join(_find_all(budget, text, pattern, 1))
+
+
 OVERLOADS = [
     Overload("matches", (str, str), _matches, metered=True),
     Overload(".matches", (str, str), _matches, metered=True),
-    Overload(".find", (str, str), lambda *arguments: "".join(_find_all(*arguments, most=1)), metered=True),
+    Overload(".find", (str, str), _find, metered=True),
     Overload(".findAll", (str, str), _find_all, metered=True),
     Overload(".findAll", (str, str, int), _find_all, metered=True),
 ]

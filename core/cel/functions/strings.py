@@ -30,19 +30,21 @@ def _contains(budget: Budget, text: str, part: str) -> bool:
 
 def _index_of(budget: Budget, text: str, part: str, start: int = 0) -> int:
     _pay_for_search(budget, text, part)
+    if not part:
+        return start
     if start < 0:
         raise CelError(f"index out of range: {start}")
-    return text.find(part, start) if part else min(start, len(text))
+    return text.find(part, start)
 
 
 def _last_index_of(budget: Budget, text: str, part: str, start: int | None = None) -> int:
     _pay_for_search(budget, text, part)
     if start is None:
         return text.rfind(part)
+    if not part:
+        return start
     if start < 0:
         raise CelError(f"index out of range: {start}")
-    if not part:
-        return min(start, len(text))
     return text.rfind(part, 0, start + len(part)) if start < len(text) else -1
 
 

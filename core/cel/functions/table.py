@@ -7,7 +7,7 @@ from moorage.core.cel.functions import conversions, lists, operators, optionals,
 from moorage.core.cel.functions.overload import Overload
 from moorage.core.cel.values import CelError, Value, no_overload
 
-_OVERLOADS = [
+_OVERLOADS: list[Overload] = [
     overload
     for library in (conversions, lists, operators, optionals, patterns, quantities, strings, versions)
     for overload in library.OVERLOADS
