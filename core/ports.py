@@ -187,13 +187,14 @@ class ObjectWrite(NamedTuple):
       the object, and gives the executor the result as `body`, with its resourceVersion.
     - merge: `body` is a JSON merge patch of the object, or of its status. In a status it may instead `overwrite` each
       top-level field that it names, or all of the status, which drops the keys that it lacks.
+    - patch: `body` is a strategic merge patch, which only built-in kinds take. The executor returns the object.
     - delete: it is no failure if the object is gone.
 
     A `background` write only keeps an object informative. It does not hold back pod conditions and Events as other
     writes do, it is no failure if the object is gone, and the executor logs any other.
     """
 
-    verb: Literal["create", "update", "merge", "delete"]
+    verb: Literal["create", "update", "merge", "patch", "delete"]
     target: ObjectRef
     body: Mapping[str, Any] = NOTHING
     change: Mutation | None = None

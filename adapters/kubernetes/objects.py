@@ -13,6 +13,7 @@ from moorage.core.ports import ObjectRef, ObjectWrite, WriteError
 log = logging.getLogger(__name__)
 
 _JSON_PATCH, _MERGE_PATCH = "application/json-patch+json", "application/merge-patch+json"
+_STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 # By verb, the answers that mean that the cluster already is as wanted.
 _ALREADY_DONE = {"create": (HTTPStatus.CONFLICT,), "delete": (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)}
 
@@ -42,14 +43,14 @@ class ObjectClient:
         url, params = f"{path}/status" if write.status else path, {"dryRun": "All"} if write.dry_run else None
         try:
             reply = await self._client.request(method, url, body=body, content_type=content_type, params=params)
-            return msgspec.json.decode(reply, type=dict[str, Any]) if write.verb == "update" else None
+            return msgspec.json.decode(reply, type=dict[str, Any]) if write.verb in ("update", "patch") else None
         except FAILURES as failure:
             code = status_of(failure)
             if code in _ALREADY_DONE.get(write.verb, ()) or (write.background and code == HTTPStatus.NOT_FOUND):
                 return None
             if write.background:
                 log.warning("cannot write", extra={"path": path, "error": describe(failure)})
-            stale = write.verb == "update" and code in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+            stale = write.verb in ("update", "patch") and code in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
             raise WriteError(f"cannot write {kind.name} {name}: {describe(failure)}", conflict=stale) from failure
 
 
@@ -58,6 +59,12 @@ def _request(write: ObjectWrite) -> tuple[str, str, object]:
     body, uid = write.body, write.target.uid
     if write.verb == "delete":
         return "DELETE", JSON, {"preconditions": {"uid": uid} if uid else {}}
+    if write.verb == "patch":
+        return (
+            "PATCH",
+            _STRATEGIC_PATCH,
+            {**body, "metadata": {**body.get("metadata", {}), "uid": uid}} if uid else body,
+        )
     if write.verb != "merge":
         return "POST" if write.verb == "create" else "PUT", JSON, body
     if write.overwrite == "keys":

@@ -32,6 +32,7 @@ class PodResult(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_
     reason: str | None
     message: str | None
     expected_start: float | None = None
+    claimed: tuple[str, ...] = ()
 
 
 class EvictionResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -85,6 +86,7 @@ def pod_result(simulation: Simulation, member: Member) -> PodResult:
         finished=run.finished if run else None,
         reason=cause.reason if cause else None,
         message=as_seen_in(pod.namespace, cause).message if cause else None,
+        claimed=run.claimed if run else (),
         expected_start=simulation.promises.get(pod.key),
     )
 

@@ -8,6 +8,15 @@ from moorage.adapters.testing.builders import (
     QueueBuilder,
     ResourceListBuilder,
 )
+from moorage.adapters.testing.devices import (
+    DeviceBuilder,
+    DeviceClassBuilder,
+    DeviceRequestBuilder,
+    DeviceTaintRuleBuilder,
+    ResourceClaimBuilder,
+    ResourceClaimTemplateBuilder,
+    ResourceSliceBuilder,
+)
 from moorage.adapters.testing.jobs import JobBuilder, RayClusterBuilder, RayJobBuilder, RayServiceBuilder, TFJobBuilder
 from moorage.adapters.testing.scenario import Result, simulate
 from moorage.adapters.testing.storage import ClaimBuilder, StorageCapacityBuilder, StorageClassBuilder, VolumeBuilder
@@ -15,6 +24,10 @@ from moorage.core.errors import MoorageError
 
 __all__ = [
     "ClaimBuilder",
+    "DeviceBuilder",
+    "DeviceClassBuilder",
+    "DeviceRequestBuilder",
+    "DeviceTaintRuleBuilder",
     "JobBuilder",
     "MoorageError",
     "NodeBuilder",
@@ -25,7 +38,10 @@ __all__ = [
     "RayClusterBuilder",
     "RayJobBuilder",
     "RayServiceBuilder",
+    "ResourceClaimBuilder",
+    "ResourceClaimTemplateBuilder",
     "ResourceListBuilder",
+    "ResourceSliceBuilder",
     "Result",
     "StorageCapacityBuilder",
     "StorageClassBuilder",

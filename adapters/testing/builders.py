@@ -236,6 +236,14 @@ class PodBuilder(ObjectBuilder):
     def claim(self, name: str) -> Self:
         return self._spec(volumes=[{"name": name, "persistentVolumeClaim": {"claimName": name}}])
 
+    def resource_claim(self, name: str) -> Self:
+        """Use a ResourceClaim that exists apart from the pod."""
+        return self._spec(resourceClaims=[{"name": name, "resourceClaimName": name}])
+
+    def claim_template(self, name: str) -> Self:
+        """Have a ResourceClaim made from a ResourceClaimTemplate."""
+        return self._spec(resourceClaims=[{"name": name, "resourceClaimTemplateName": name}])
+
     def tolerates(self, key: str = "", value: str | None = None, effect: str = "") -> Self:
         """With no value, any value is tolerated; with no key either, any taint."""
         operator = "Exists" if value is None else "Equal"

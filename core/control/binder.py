@@ -230,20 +230,26 @@ class Binder:
                 pending.annotations = prebind.finish()
                 self._start_round(pending, bind.bindings, _GANG_RETRY_SECONDS)
                 return
-        # PreBind may take minutes, in which it holds up neither other decisions nor a shutdown.
-        self._count_unanswered(-len(bind.bindings))
+        # PreBind may take minutes, in which it holds up no shutdown.
         self._in_flight.done()
-        if self._in_flight.accepting:
+        if not self._in_flight.accepting:
+            self._count_unanswered(-len(bind.bindings))
+        else:
             self._preparing.setdefault(bind.workload, []).append(pending)
             membership = decided.members[bind.bindings[0].pod].membership
             alone = membership is None or not membership.is_gang
             self._in_flight.start(self._prepare(pending, bind, prebind, alone=alone))
 
     async def _prepare(self, pending: PendingBind, bind: Bind, prebind: PreBindRun, *, alone: bool) -> None:
-        queue = self._preparing[bind.workload]
+        queue, counted = self._preparing[bind.workload], [len(bind.bindings)]
+
+        def uncount() -> None:
+            """Let other decisions be made. Until its first writes are answered, it counts as a bind would."""
+            self._count_unanswered(-counted.pop() if counted else 0)
+
         try:
             # A member beyond the minimum starts no sooner than the minimum does.
-            if await prebind.run(pending.still_valid, lambda: alone or queue[0] is pending):
+            if await prebind.run(pending.still_valid, lambda: alone or queue[0] is pending, uncount):
                 pending.annotations = prebind.finish()
                 self._in_flight.add()
                 self._count_unanswered(len(bind.bindings))
@@ -256,6 +262,7 @@ class Binder:
             for binding in pending.abandon():
                 self._retry_later(bind.workload, BindFailed(binding, str(error), refused=True))
         finally:
+            uncount()
             queue.remove(pending)
             if not queue:
                 del self._preparing[bind.workload]

@@ -1,16 +1,19 @@
-"""The PreBind stage: runs the plugins' `Preparer`s between a decision and its binds, for volumes and shared GPUs."""
+"""The PreBind stage: runs the plugins' `Preparer`s between a decision and its binds, for volumes and devices."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from moorage.core.control.informer import Informer
 from moorage.core.control.reporting import warn_on_pod
 from moorage.core.control.state_store import StateStore
-from moorage.core.control.writes import send
+from moorage.core.control.writes import send, send_patches
 from moorage.core.counters import plugin_failures
 from moorage.core.errors import PluginError
 from moorage.core.fold.jobs.mutations import Changed
@@ -18,6 +21,7 @@ from moorage.core.framework.preparation import Preparer, Progress, Site, Write
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.model.quantity import format_seconds
+from moorage.core.paths import get_path
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor, ObjectRef, ObjectWrite, WriteError
 from moorage.core.state.site import ClusterSite
@@ -28,6 +32,11 @@ _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS, _SWEEP_SECONDS = 0.02, 1.0, 1.0
 # How long a write may take to show in its watch. A shorter wait is not reported on the pod, either.
 _SETTLING_SECONDS = 3.0
 _CONCURRENT_WRITES = 16
+
+T = TypeVar("T")
+
+# What tells one write from another. The first three name its object.
+_Address = tuple[str, str, str, bool, str]
 
 
 class PreBindError(Exception):
@@ -49,26 +58,28 @@ class PreBinder:
         self._informer = informer
         self._slots = asyncio.Semaphore(_CONCURRENT_WRITES)
         self._deleting: dict[str, Pod] = {}
+        self._undoing: tuple[int, Mapping[_Address, tuple[Pod, Write]]] = -1, {}
 
     def site(self) -> Site:
         return ClusterSite(self._store.state, self._pool, self._deleting)
 
-    async def send(self, write: Write) -> None:
-        """Carry out a plugin's write. Raise PreBindError if it fails."""
-        target = ObjectRef(write.kind, write.namespace, write.name, write.uid)
+    async def send(self, writes: Sequence[Write]) -> None:
+        """Carry out plugins' writes to one object, in order. Raise PreBindError if one fails."""
         async with self._slots:
             try:
-                if write.create is not None:
-                    await send(self.executor, ObjectWrite("create", target, write.create))
-                else:
-                    await send(self.executor, ObjectWrite("update", target, change=partial(_apply_edit, write)))
+                for verb, run in groupby(map(_object_write, writes), attrgetter("verb")):
+                    if verb == "patch":
+                        await send_patches(self.executor, list(run))
+                        continue
+                    for write in run:
+                        await send(self.executor, write)
             except Exception as error:  # an edit is a plugin's code
                 raise PreBindError(str(error)) from error
 
     async def collect_garbage(self) -> None:
-        """Keep deleting the pods that the preparers created and no longer need, until cancelled."""
+        """Keep deleting the pods that the preparers no longer need, and undoing their writes, until cancelled."""
         seen = None
-        while any(preparer.sweep for _, preparer in self.preparers):
+        while any(preparer.sweep or preparer.undo for _, preparer in self.preparers):
             await asyncio.sleep(_SWEEP_SECONDS)
             state = self._store.state
             if state.seq != seen and not self._informer.unsynced:
@@ -76,11 +87,41 @@ class PreBinder:
                 found = ((uid, state.pods.get(pod.key)) for uid, pod in self._deleting.items())
                 self._deleting = {uid: pod for uid, pod in found if pod and pod.uid == uid and not pod.terminating}
             await asyncio.gather(*map(self._delete, self._deleting.values()))
+            await asyncio.gather(*(self._undo(*each) for each in self._to_undo().values()))
+
+    def _to_undo(self) -> Mapping[_Address, tuple[Pod, Write]]:
+        """Ask the preparers which writes to take back. The answer is cached until the state changes."""
+        state = self._store.state
+        if self._informer.unsynced:
+            return {}
+        if self._undoing[0] != state.seq:
+            found = self._ask_all(lambda preparer: preparer.undo)
+            self._undoing = state.seq, {_address(write): (pod, write) for pod, write in found}
+        return self._undoing[1]
+
+    async def _undo(self, pod: Pod, write: Write) -> None:
+        """Make an edit unless its pod has a node after all, or has been decided again by the time of the read."""
+
+        def edit(manifest: dict[str, Any]) -> None:
+            if write.edit and _address(write) in self._to_undo():
+                write.edit(manifest)
+
+        try:
+            async with self._slots:
+                # A bind whose answer was lost may have worked, and the watch may not show that yet.
+                found = await self.executor.read(ObjectRef.of(POD, pod))
+            if not get_path(found, ("spec", "nodeName")):
+                await self.send([replace(write, edit=edit)])
+        except (WriteError, PreBindError) as error:
+            log.warning("cannot undo a preparation", extra={"pod": pod.key, "error": str(error)})
 
     def _unwanted(self) -> Iterator[Pod]:
+        return self._ask_all(lambda preparer: preparer.sweep)
+
+    def _ask_all(self, question: Callable[[Preparer], Callable[[Site], Iterable[T]] | None]) -> Iterator[T]:
         for plugin, preparer in self.preparers:
             try:
-                yield from preparer.sweep(self.site()) if preparer.sweep else ()
+                yield from ask(self.site()) if (ask := question(preparer)) else ()
             except Exception:
                 plugin_failures[plugin] += 1
                 log.exception("a sweep failed", extra={"plugin": plugin})
@@ -100,7 +141,7 @@ class PreBindRun:
         self._prebinder = prebinder
         self._bindings = bindings
         self._began = time.monotonic()
-        self._sent: dict[tuple[str, str, str, bool], float] = {}
+        self._sent: dict[_Address, float] = {}
         self._reported: dict[str, object] = {}
         self._progress: list[tuple[Pod, Progress]] = []
 
@@ -115,17 +156,22 @@ class PreBindRun:
         ]
         return not any(progress.waiting for _, progress in self._progress)
 
-    async def run(self, still_valid: Callable[[], bool], may_start: Callable[[], bool]) -> bool:
+    async def run(
+        self, still_valid: Callable[[], bool], may_start: Callable[[], bool], waits: Callable[[], None]
+    ) -> bool:
         """Return True once all pods are ready and may start, or False once the decision is no longer valid.
 
-        Raise PreBindError if they cannot be made ready.
+        Raise PreBindError if they cannot be made ready. `waits` is called whenever there is nothing to write, and it
+        has only to wait for others.
         """
         pause = _FIRST_POLL_SECONDS
         while still_valid():
             if self.is_ready() and may_start():
                 return True
             self._report_waiting()
-            outcomes = await asyncio.gather(*map(self._send, self._unsent_writes()), return_exceptions=True)
+            if not (by_object := self._unsent_writes()):
+                waits()
+            outcomes = await asyncio.gather(*map(self._send, by_object), return_exceptions=True)
             if failure := next(filter(None, outcomes), None):
                 raise failure
             await asyncio.sleep(pause)
@@ -155,17 +201,21 @@ class PreBindRun:
             raise PreBindError(f"after {format_seconds(preparer.seconds)}, {progress.waiting.message}")
         return progress
 
-    def _unsent_writes(self) -> list[Write]:
-        """Return the wanted writes not yet sent. One that is still wanted well after it was sent has been undone."""
+    def _unsent_writes(self) -> list[list[Write]]:
+        """Return the wanted writes not yet sent, by object. One that is still wanted well after that was undone."""
         wanted = {_address(write): write for _, progress in self._progress for write in progress.writes}
         for address in sorted(wanted.keys() & self._sent.keys()):
             if time.monotonic() > self._sent[address] + _SETTLING_SECONDS:
                 raise PreBindError(wanted[address].undone)
-        return [write for address, write in wanted.items() if address not in self._sent]
+        by_object: dict[object, list[Write]] = {}
+        for address, write in wanted.items():
+            if address not in self._sent:
+                by_object.setdefault(address[:3], []).append(write)
+        return list(by_object.values())
 
-    async def _send(self, write: Write) -> None:
-        await self._prebinder.send(write)
-        self._sent[_address(write)] = time.monotonic()
+    async def _send(self, writes: list[Write]) -> None:
+        await self._prebinder.send(writes)
+        self._sent |= dict.fromkeys(map(_address, writes), time.monotonic())
 
     def _report_waiting(self) -> None:
         """Say on each pod what it waits for, unless the wait is still short."""
@@ -188,5 +238,14 @@ def _apply_edit(write: Write, manifest: dict[str, Any]) -> Changed | None:
     return Changed.STATUS if write.status else Changed.OBJECT
 
 
-def _address(write: Write) -> tuple[str, str, str, bool]:
-    return write.kind.id, write.namespace, write.name, write.status
+def _object_write(write: Write) -> ObjectWrite:
+    target = ObjectRef(write.kind, write.namespace, write.name, write.uid)
+    if write.create is not None:
+        return ObjectWrite("create", target, write.create)
+    if write.patch is not None:
+        return ObjectWrite("patch", target, write.patch, status=write.status)
+    return ObjectWrite("update", target, change=partial(_apply_edit, write))
+
+
+def _address(write: Write) -> _Address:
+    return write.kind.id, write.namespace, write.name, write.status, write.purpose

@@ -4,6 +4,7 @@ A plugin's `Patch`, `Companion` and `Write`, and the core's edits of jobs and po
 retries conflicts. When to try again after any other failure is for its caller to say.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from moorage.core.fold.jobs.mutations import Changed, Mutation
@@ -50,6 +51,25 @@ async def send(executor: Executor, write: ObjectWrite, copy: "ObjectCopy | None"
         # Conflicts are no refusal.
         return False
     raise WriteError("it keeps changing as it is written")
+
+
+async def send_patches(executor: Executor, patches: Sequence[ObjectWrite]) -> None:
+    """Patch one object several times, with no other writer's change in between. Raise WriteError if that fails.
+
+    After a conflict it begins again with the first, so each must be harmless to repeat.
+    """
+    for attempts_left in reversed(range(_MOST_REQUESTS)):
+        version: dict[str, str] = {}
+        try:
+            for patch in patches:
+                body = {**patch.body, "metadata": {**patch.body.get("metadata", {}), **version}}
+                reply = await executor.write(patch._replace(body=body))
+                version = {"resourceVersion": reply["metadata"]["resourceVersion"]} if reply else {}
+        except WriteError as failure:
+            if failure.conflict and version and attempts_left:
+                continue
+            raise
+        return
 
 
 async def update(executor: Executor, kind: Kind[Any], observed: Meta, change: Mutation) -> bool:

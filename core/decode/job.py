@@ -98,7 +98,7 @@ def _template(role: RoleSpec, namespace: str, metadata: Manifest, spec: Manifest
     except (FieldError, AttributeError) as error:
         where = format_path(role.path[:-1] if role.path[-1:] == ("spec",) else role.path) or f"role {role.name}"
         raise FieldError(where, str(error)) from None
-    return replace(pod, node="", started=0.0, gates=(), resource_claims=())
+    return replace(pod, node="", started=0.0, gates=())
 
 
 def _sizing(spec: Manifest) -> Mapping[str, Any]:

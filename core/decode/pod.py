@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from moorage.core.decode.constraints import Affinity, Spread, check_placement
 from moorage.core.decode.gpus import gpu_share, reported_device
 from moorage.core.decode.metadata import Metadata, Wire, WireObject
-from moorage.core.decode.sizing import Container, SizedSpec, Status, size_pod
+from moorage.core.decode.sizing import Container, SizedSpec, Status, extended_by_container, size_pod
 from moorage.core.errors import FieldError
+from moorage.core.model.devices import ClaimSource
 from moorage.core.model.gpus import RESERVATIONS, RESERVED_SLOT, RESERVED_UUID
 from moorage.core.model.job import GANG_MINIMUM
 from moorage.core.model.limits import MOST_CONTAINERS, MOST_ENTRIES, MOST_RESOURCES, at_most
@@ -35,13 +36,19 @@ class Named(Wire):
     name: str
 
 
-class ClaimSource(Wire):
+class VolumeSource(Wire):
     claim_name: str
+
+
+class ResourceClaim(Wire):
+    name: str
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
 
 
 class Volume(Wire):
     name: str
-    persistent_volume_claim: ClaimSource | None = None
+    persistent_volume_claim: VolumeSource | None = None
     ephemeral: Wire | None = None
 
 
@@ -64,7 +71,7 @@ class Spec(SizedSpec):
     host_network: bool = False
     host_users: bool = True
     volumes: tuple[Volume, ...] = ()
-    resource_claims: tuple[Named, ...] = ()
+    resource_claims: tuple[ResourceClaim, ...] = ()
     # `workloadRef` is what Kubernetes 1.35 has in place of `schedulingGroup`.
     scheduling_group: SchedulingGroup | None = None
     workload_ref: Named | None = None
@@ -76,6 +83,7 @@ class WirePod(WireObject):
 
 
 class BareSpec(Wire):
+    resource_claims: tuple[ResourceClaim, ...] = ()
     scheduler_name: str = ""
     node_name: str = ""
     scheduling_gates: tuple[Named, ...] = ()
@@ -95,6 +103,7 @@ class SizedPod(Wire):
 
 _decode = msgspec.json.Decoder(WirePod).decode
 _NO_AFFINITY = Affinity()
+_MOST_CLAIMS = 32
 
 
 def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
@@ -103,6 +112,10 @@ def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
     metadata, spec = wire.metadata, wire.spec
     requests, ports = size_pod(spec, wire.status), tuple(_host_ports(spec))
     lists = (requests, ports, metadata.labels, spec.containers, spec.init_containers, spec.tolerations, spec.volumes)
+    if len(spec.resource_claims) > _MOST_CLAIMS:
+        raise FieldError(
+            "spec.resourceClaims", f"it has {len(spec.resource_claims)} entries, and the limit is {_MOST_CLAIMS}"
+        )
     is_placed_by_rules = spec.node_selector or spec.topology_spread_constraints or spec.affinity != _NO_AFFINITY
     if is_placed_by_rules or sum(map(len, lists)) > MOST_RESOURCES:
         _check_size(wire, requests, ports)
@@ -126,6 +139,8 @@ def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
         ),
         scheduling_group=_scheduling_group(spec),
     )
+    if len(spec.containers) + len(spec.init_containers) > 1 and any("/" in name for name in requests):
+        pod = replace(pod, containers=extended_by_container(spec))
     if metadata.namespace == RESERVATIONS and RESERVED_SLOT in metadata.labels:
         pod = replace(pod, allotted=((RESERVED_UUID, reported_device(raw)),))
     elif pod.annotations:
@@ -190,6 +205,10 @@ def _scheduling_status(metadata: Metadata, spec: Spec | BareSpec, status: Status
         "succeeded": status.phase == "Succeeded",
         "leaves": _end_of_grace(metadata.deletion_timestamp) if metadata.deletion_timestamp else 0.0,
     }
+    if spec.resource_claims:
+        fields["claim_sources"] = tuple(_claim_sources(spec, status))
+    if status.extended_resource_claim_status:
+        fields["extended_claim"] = status.extended_resource_claim_status.resource_claim_name
     if spec.node_name:
         bound = scheduled.last_transition_time if scheduled and scheduled.status == "True" else None
         started = bound or status.start_time or metadata.creation_timestamp
@@ -202,6 +221,16 @@ def _scheduling_status(metadata: Metadata, spec: Spec | BareSpec, status: Status
         return fields | {"started": started.timestamp() if started else 0.0}
     reported = Cause(scheduled.reason, scheduled.message) if scheduled and scheduled.status == "False" else None
     return fields | {"reported": reported, "nominated": status.nominated_node_name}
+
+
+def _claim_sources(spec: Spec | BareSpec, status: Status) -> Iterator[ClaimSource]:
+    """An entry that the status lists without a claim's name needs no claim."""
+    generated = {each.name: each.resource_claim_name for each in status.resource_claim_statuses}
+    for each in spec.resource_claims:
+        if not each.resource_claim_template_name:
+            yield ClaimSource(each.name, each.resource_claim_name)
+        elif generated.get(each.name) != "":
+            yield ClaimSource(each.name, generated.get(each.name, ""), each.resource_claim_template_name)
 
 
 def _ends_of_containers(status: Status) -> Iterator[float]:

@@ -8,6 +8,7 @@ import msgspec
 
 from moorage.core.decode.metadata import Quantities, Wire, thousandths, whole_units
 from moorage.core.errors import FieldError
+from moorage.core.model.devices import ContainerResources
 from moorage.core.model.quantity import format_amount
 from moorage.core.model.resources import LARGEST_AMOUNT, Resources, add, larger
 
@@ -72,6 +73,11 @@ class Condition(Wire):
     last_transition_time: datetime | None = None
 
 
+class ClaimStatus(Wire):
+    name: str = ""
+    resource_claim_name: str = ""
+
+
 class Status(Wire):
     phase: str = ""
     start_time: datetime | None = None
@@ -79,6 +85,8 @@ class Status(Wire):
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
+    resource_claim_statuses: tuple[ClaimStatus, ...] = ()
+    extended_resource_claim_status: ClaimStatus | None = None
     # Those of the whole pod.
     resources: Requirements | None = None
     allocated_resources: Quantities = {}
@@ -130,6 +138,16 @@ def _containers_request(spec: SizedSpec, status: Status) -> Resources:
             for name, amount in request.items():
                 running[name] = running.get(name, 0) + amount
     return larger(running, starting) if starting else running
+
+
+def extended_by_container(spec: SizedSpec) -> tuple[ContainerResources, ...]:
+    """List each container's extended resources, the init containers first."""
+    listed = []
+    for containers, is_init in ((spec.init_containers, True), (spec.containers, False)):
+        for each in containers:
+            amounts = whole_units({name: amount for name, amount in _declared(each, "").items() if "/" in name})
+            listed.append(ContainerResources(each.name, amounts, is_init and not each.is_sidecar))
+    return tuple(listed)
 
 
 def _declared(container: Container, field: str) -> Resources:

@@ -33,6 +33,8 @@ from moorage.core.events import (
     Stopped,
     Wait,
 )
+from moorage.core.fold.device_index import bears_on_devices, index_devices
+from moorage.core.fold.devices.inventory import node_with_devices
 from moorage.core.fold.indexes import end_search_backoff, is_partly_bound, put
 from moorage.core.fold.jobs.index import (
     admit_job,
@@ -53,6 +55,7 @@ from moorage.core.fold.usage import drop_recorded, end_missed_run, note_restart
 from moorage.core.framework.jobs import Phase
 from moorage.core.framework.plugin import StateSlice
 from moorage.core.model.hold import Hold, Purpose
+from moorage.core.model.node import Node
 from moorage.core.model.objects import NODE, POD, Object
 from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.model.usage import USAGE_RECORD
@@ -73,7 +76,9 @@ def apply(state: ClusterState, record: Record, policy: Policy) -> ClusterState:
         state = note_restart(state, record.event, record.time)
     for plugin, owned in policy.meters:
         state = _update_slice(state, plugin, owned, owned.meter, record.time, state.allocated)
-    state = _apply_event(replace(state, seq=record.seq, time=record.time), record.event, policy)
+    before, state = state, _apply_event(replace(state, seq=record.seq, time=record.time), record.event, policy)
+    if bears_on_devices(record.event, state):
+        state = index_devices(before, state, policy)
     for plugin, owned in policy.slices:
         state = _update_slice(state, plugin, owned, owned.reduce, record)
     return state
@@ -160,7 +165,8 @@ def _set_object(state: ClusterState, kind: str, key: str, observed: AnyObject | 
     objects = put(state.objects(kind), key, observed)
     change_log = state.change_log.then(kind, key)
     if kind == NODE.id:
-        return replace(state, nodes=objects, change_log=change_log)
+        node = node_with_devices(observed, state.devices) if isinstance(observed, Node) else None
+        return replace(state, observed_nodes=objects, nodes=put(state.nodes, key, node), change_log=change_log)
     assert observed is None or isinstance(observed, Object)
     if kind == USAGE_RECORD.id and observed:
         state = drop_recorded(state, observed, policy)

@@ -7,15 +7,17 @@ from typing import Any, get_origin
 
 import msgspec
 from msgspec import field
-from msgspec.structs import fields, replace
+from msgspec.structs import astuple, fields, replace
 from rpds import HashTrieMap
 
 from moorage.core.events import AnyObject, PolicyRecord
+from moorage.core.fold.device_index import rebuild_devices
 from moorage.core.fold.indexes import start_of
 from moorage.core.fold.jobs.index import rebuild_jobs
 from moorage.core.migration import mentions_in_old
 from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.base import Value
+from moorage.core.model.device_index import DeviceIndex, Inventory
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold
 from moorage.core.model.node import NodeUsage
@@ -87,7 +89,7 @@ class Snapshot(Value, frozen=True, kw_only=True):
             time=self.time,
             policy=self.policy,
             pods=HashTrieMap(by_kind.pop(POD.id, {})),
-            nodes=HashTrieMap(by_kind.pop(NODE.id, {})),
+            observed_nodes=HashTrieMap(by_kind.pop(NODE.id, {})),
             others=HashTrieMap({kind: HashTrieMap(objects) for kind, objects in by_kind.items()}),
             slices=HashTrieMap(policy.typed_slices(self.slices)),
             **{name: getattr(self, name) for name in _TIMES},
@@ -105,7 +107,7 @@ _MAPS = [each.name for each in fields(Snapshot) if get_origin(each.type) is Mapp
 _TIMES = [each.name for each in fields(Snapshot) if each.type is float and each.name != "time"]
 # The fields that `rebuild` works out.
 _INDEXES = ["members", "workloads", "loads", "selected_label_keys", "allocated"]
-_INDEXES += ["jobs", "ownerships", "dependents", "budget_queues"]
+_INDEXES += ["jobs", "ownerships", "dependents", "budget_queues", "nodes"]
 
 
 def plain_slices(state: ClusterState) -> dict[str, Any]:
@@ -121,7 +123,7 @@ def plain_slices(state: ClusterState) -> dict[str, Any]:
 
 def rebuild(state: ClusterState, policy: Policy) -> ClusterState:
     """Compute every index from the facts alone, without the fold's increments."""
-    state = rebuild_jobs(state, policy)
+    state = rebuild_jobs(rebuild_devices(state, policy), policy)
     members = dict(sorted(state.members.items(), key=lambda item: item[0]))
     on_node: dict[str, list[Pod]] = defaultdict(list)
     in_queue: dict[str, list[Pod]] = defaultdict(list)
@@ -152,7 +154,14 @@ def audit(state: ClusterState, policy: Policy) -> list[str]:
     """Name the indexes in which the fold's increments have come to differ from a rebuild. Tests require none."""
     rebuilt = rebuild(state, policy)
     # HashTrieMap's own != is not the negation of its ==.
-    return [name for name in _INDEXES if dict(getattr(state, name).items()) != dict(getattr(rebuilt, name).items())]
+    differing = [name for name in _INDEXES if _plain(getattr(state, name)) != _plain(getattr(rebuilt, name))]
+    return differing + (["devices"] if _plain(state.devices) != _plain(rebuilt.devices) else [])
+
+
+def _plain(index: object) -> object:
+    if isinstance(index, HashTrieMap):
+        return {key: _plain(value) for key, value in index.items()}
+    return [_plain(each) for each in astuple(index)] if isinstance(index, DeviceIndex | Inventory) else index
 
 
 def _workload_pods(members: list[Member]) -> WorkloadPods:

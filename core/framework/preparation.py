@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from moorage.core.framework.plugin import StateSlice
 from moorage.core.model.base import NOTHING
+from moorage.core.model.device_index import DeviceIndex
 from moorage.core.model.node import Node
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Cause, Pod
@@ -18,6 +19,14 @@ class Site(Protocol):
 
     def get(self, kind: Kind[T], name: str, namespace: str = "") -> Object[T] | None:
         """Return an object of a watched kind."""
+
+    @property
+    def devices(self) -> DeviceIndex:
+        """The pools and claims of DRA."""
+
+    @property
+    def time(self) -> float:
+        """The time of the last record."""
 
     def node(self, name: str) -> Node | None: ...
 
@@ -35,7 +44,12 @@ class Site(Protocol):
 
 @dataclass(frozen=True)
 class Write:
-    """Creates an object, or edits the one with this uid in place. An edit raises ValueError if it no longer should."""
+    """Creates an object, or edits or patches the one with this uid.
+
+    An edit changes the manifest in place, and raises ValueError if it no longer should. A patch is a strategic merge
+    patch, which needs no read. A decision's writes to one object are sent in order, and a patch that follows another
+    takes effect only if nobody wrote in between.
+    """
 
     kind: Kind[Any]
     name: str
@@ -43,15 +57,18 @@ class Write:
     _: KW_ONLY
     create: Mapping[str, Any] | None = None
     edit: Callable[[dict[str, Any]], None] | None = None
+    patch: Mapping[str, Any] | None = None
     uid: str = ""
-    # The edit is of the status subresource, and what it changes outside `status` is ignored.
+    # Tells apart several writes to the same part of one object.
+    purpose: str = ""
+    # The edit or patch is of the status subresource, and what it changes outside `status` is ignored.
     status: bool = False
     # What it means if the write is still wanted some seconds after it went through.
     undone: str
 
     def __post_init__(self) -> None:
-        if self.status and self.edit is None:
-            raise ValueError("a Write of a status needs an edit")
+        if self.status and self.edit is None and self.patch is None:
+            raise ValueError("a Write of a status needs an edit or a patch")
 
 
 class Progress(NamedTuple):
@@ -81,6 +98,8 @@ class Preparer:
         when: Picks the pods that it is asked about.
         seconds: Its time limit.
         sweep: Picks pods that it once created and that are now to be deleted. It is asked about once a second.
+        undo: Names pending pods whose binds were given up, each with an edit that takes back what was written for it.
+            It is asked about once a second, and the edit is made only while the pod has no node and is still named.
     """
 
     prepare: Callable[[Pod, Site], Progress]
@@ -88,3 +107,4 @@ class Preparer:
     when: Callable[[Pod], object]
     seconds: float
     sweep: Callable[[Site], Iterable[Pod]] | None = None
+    undo: Callable[[Site], Iterable[tuple[Pod, Write]]] | None = None

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from moorage.core.framework.jobs import JobInfo
 from moorage.core.framework.plugin import Patch, StateSlice
 from moorage.core.framework.queues import QueueInfo
+from moorage.core.model.device_index import DeviceIndex
 from moorage.core.model.hold import Hold
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import AffinityTerm, Cause, Pod
@@ -56,6 +57,13 @@ class View(Protocol):
 
     def unprepared(self) -> list[Pod]:
         """List the placed pods whose volumes have been chosen, and whose claims are not yet bound to those."""
+
+    @property
+    def devices(self) -> DeviceIndex:
+        """The pools and claims of DRA. A node's own are in `Node.devices`, and a pod's in `Pod.devices`."""
+
+    def device_sharers(self) -> list[Pod]:
+        """List the placed and held pods that share a ResourceClaim, or may have a device that other nodes reach."""
 
     def grain(self, resource: str) -> int:
         """Return into how many parts a unit is divided among queues: 1,000 for GPUs while any are shared."""

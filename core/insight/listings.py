@@ -1,7 +1,7 @@
 """The answers that list one moment of the cluster: the overview, and pages of queues, workloads and nodes."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from http import HTTPStatus
@@ -29,7 +29,7 @@ from moorage.core.insight.context import QueryContext, cursor_of
 from moorage.core.insight.questions import AskNodes, AskQueues, AskWorkloads, Paged, RefusedError
 from moorage.core.insight.targets import key_of, ref_of
 from moorage.core.insight.workload_index import Entry
-from moorage.core.model.gpus import RESERVATIONS, GpuSeat, cost_of
+from moorage.core.model.gpus import RESERVATIONS, GpuSeat, claimed_indexes, cost_of
 from moorage.core.model.node import NO_USAGE, Node, NodeUsage
 from moorage.core.model.objects import NAMESPACE
 from moorage.core.model.pod import Pod
@@ -299,7 +299,7 @@ def _node_row(node: Node, context: QueryContext, *, held: bool) -> NodeRow:
     gpus = min(allocatable.get(types.gpu.resource, 0), _MOST_DEVICES)
     # A reservation pod only keeps a device for those who share it.
     pods = [pod for pod in state.loads.get(node.name, NO_USAGE).pods if pod.namespace != RESERVATIONS]
-    devices = _devices(pods, types.gpu.resource, gpus) if gpus else {}
+    devices = _devices(pods, node, types.gpu.resource, gpus) if gpus else {}
     by_owner: dict[tuple[str, str], list[Pod]] = defaultdict(list)
     for pod in pods:
         member = state.members[pod.key]
@@ -327,8 +327,13 @@ def _node_row(node: Node, context: QueryContext, *, held: bool) -> NodeRow:
     )
 
 
-def _devices(pods: list[Pod], resource: str, gpus: int) -> dict[str, list[tuple[int, float]]]:
+def _devices(pods: list[Pod], node: Node, resource: str, gpus: int) -> dict[str, list[tuple[int, float]]]:
     """Assign GPU indexes for display: shared GPUs first, then whole ones by pod age, so that few move as pods come."""
+    if node.devices and len(node.devices.by_resource.get(resource, ())) == gpus:
+        # Claims name their devices. Where there are partitions, more are listed than can be shown.
+        claimed = {pod.key: claimed_indexes(pod, node, [resource]) for pod in pods}
+        users = Counter(index for indexes in claimed.values() for index in indexes)
+        return {key: [(index, round(1 / users[index], 3)) for index in indexes] for key, indexes in claimed.items()}
     seats = {pod.key: seat for pod in pods if (seat := GpuSeat.of(pod))}
     slots = {slot: at for at, slot in enumerate(sorted({slot for seat in seats.values() for slot in seat.slots}))}
     devices = {key: [(slots[slot], round(float(seat.part), 3)) for slot in seat.slots] for key, seat in seats.items()}

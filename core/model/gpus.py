@@ -5,14 +5,16 @@ Whole GPUs are only counted, since the kubelet picks them.
 """
 
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple, cast
 
+from moorage.core.model.devices import DeviceResult
 from moorage.core.model.node import Node
 from moorage.core.model.pod import ALLOTTED, Allotment, GpuShare, Partitions, Pod
-from moorage.core.model.resources import Resources, add
+from moorage.core.model.resources import Resources, add, total
 
 THOUSANDTHS = 1000
 
@@ -32,6 +34,7 @@ class DeviceType:
         model_label: The node label that names their model.
         partitions: A regular expression for the whole names of the resources that are partitions of a device. In
             quota each also counts as `resource`: as many times as the first group says, or once if there is none.
+        classes: The DeviceClasses of its DRA driver. A device of any of them counts as one `resource`.
     """
 
     resource: str
@@ -39,6 +42,7 @@ class DeviceType:
     memory_label: str = ""
     model_label: str = ""
     partitions: str = ""
+    classes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         re.compile(self.partitions)
@@ -50,6 +54,7 @@ class DeviceTypes:
     def __init__(self, gpu: DeviceType, *others: DeviceType) -> None:
         self.gpu, self._all = gpu, (gpu, *others)
         self.resources = frozenset(each.resource for each in self._all)
+        self.by_class = {name: each.resource for each in self._all for name in each.classes}
         self._partitions = lru_cache(maxsize=4096)(self._find_partitions)
 
     def partitions_in(self, amounts: Resources) -> Partitions:
@@ -94,6 +99,21 @@ def _seat(allotted: Allotment) -> GpuSeat | None:
     return GpuSeat(tuple(sorted({*map(int, slots.split(","))})), min(Fraction(part), Fraction(1)))
 
 
+def claimed_devices(pod: Pod) -> list[DeviceResult]:
+    """List the devices that the pod's claims have been allocated."""
+    claims = pod.devices.claims if pod.devices else ()
+    return [result for claim in claims if claim.allocation for result in claim.allocation.results]
+
+
+def claimed_indexes(pod: Pod, node: Node, resources: Collection[str]) -> list[int]:
+    """Give the places of the pod's claimed devices among those that the node offers as one of these resources."""
+    if not (pod.devices and node.devices):
+        return []
+    own = {(each.pool_key, each.device) for each in claimed_devices(pod) if not each.admin_access}
+    listed = (each for resource in sorted(resources) for each in node.devices.by_resource.get(resource, ()))
+    return [at for at, each in enumerate(listed) if each in own]
+
+
 def stated_memory(node: Node, label: str) -> int:
     """Return the MiB that this label gives for each of the node's devices, or 0 if it does not say."""
     stated = node.labels.get(label, "")
@@ -114,8 +134,10 @@ def exactly(amount: Fraction) -> int:
 
 
 def cost_of(pod: Pod) -> Resources:
-    """Return what the pod counts in its queue: its requests, with its share and its partitions as whole devices."""
+    """Return what the pod counts in its queue: its requests, with its claims, share and partitions as whole devices."""
     cost = _with_partitions(pod.requests, pod.partitions) if pod.partitions else pod.requests
+    if pod.devices and pod.devices.cost:
+        cost = add(cost, pod.devices.cost)
     if not pod.shared_device:
         return cost
     if seat := GpuSeat.of(pod):
@@ -123,6 +145,17 @@ def cost_of(pod: Pod) -> Resources:
     if share := pod.share:
         return add(cost, {pod.shared_device: exactly(part_of(share, share.counted_on) * share.devices)})
     return cost
+
+
+def total_cost(pods: Iterable[Pod]) -> Resources:
+    """Return what pods that start together count in their queue. A claim that they share counts once."""
+    costs, shared = [], set[str]()
+    for pod in pods:
+        costs.append(cost_of(pod))
+        for claim in (each for each in pod.devices.claims if each.key) if pod.devices else ():
+            costs += [add({}, claim.cost(), -1)] if claim.key in shared else []
+            shared.add(claim.key)
+    return total(costs)
 
 
 def _with_partitions(amounts: Resources, partitions: Partitions) -> Resources:

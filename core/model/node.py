@@ -4,7 +4,10 @@ from bisect import bisect_left
 from operator import attrgetter
 from typing import ClassVar, Literal
 
+from msgspec.structs import replace
+
 from moorage.core.model.base import NOTHING, Value, seal
+from moorage.core.model.devices import NodeDevices
 from moorage.core.model.meta import Meta
 from moorage.core.model.pod import Pod
 from moorage.core.model.resources import Resources, add
@@ -42,9 +45,17 @@ class Node(Meta, frozen=True, kw_only=True, tag="Node"):
     unschedulable: bool = False
     # Its `status.declaredFeatures`.
     features: tuple[str, ...] = ()
+    # Set by the fold, if a DRA driver publishes devices on it.
+    devices: NodeDevices | None = None
 
     def __post_init__(self) -> None:
         seal(self, "labels", "annotations", "extra", "allocatable")
+
+    def as_observed(self) -> "Node":
+        """Return the node without what DRA adds to it."""
+        if self.devices is None:
+            return self
+        return replace(self, allocatable=add(self.allocatable, self.devices.offers, -1), devices=None)
 
     @property
     def is_down(self) -> bool:

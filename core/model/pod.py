@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import ClassVar, Literal
 
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from moorage.core.model.base import NOTHING, ReadOnlyDict, Value, require, seal
+from moorage.core.model.devices import ClaimSource, ContainerResources, DeviceNeeds
 from moorage.core.model.limits import LONGEST_MESSAGE
 from moorage.core.model.meta import Meta
-from moorage.core.model.resources import Resources
+from moorage.core.model.resources import Resources, add
 from moorage.core.model.selectors import NodeTerm, Selector
 from moorage.core.model.start_terms import StartTerms
 
@@ -154,7 +155,15 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     spread: tuple[SpreadConstraint, ...] = ()
     host_ports: tuple[HostPort, ...] = ()
     volume_claims: tuple[VolumeClaim, ...] = ()
+    # The names in `spec.resourceClaims`, and the claim or the template that each stands for.
     resource_claims: tuple[str, ...] = ()
+    claim_sources: tuple[ClaimSource, ...] = ()
+    # The claim that serves its extended resources, as its status says.
+    extended_claim: str = ""
+    # Only if it has extended resources and more than one container.
+    containers: tuple[ContainerResources, ...] = ()
+    # Set by the fold, if DRA bears on the pod.
+    devices: DeviceNeeds | None = None
     share: GpuShare | None = None
     allotted: Allotment = ()
     # From the policy's device types, for `cost_of`: the resource that its share is of, and its requests' partitions.
@@ -190,6 +199,13 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
         # A copy's are sealed already.
         if not type(self.labels) is type(self.annotations) is type(self.extra) is type(self.requests) is ReadOnlyDict:
             seal(self, "labels", "annotations", "extra", "requests")
+
+    def needing(self, needs: DeviceNeeds | None) -> "Pod":
+        """Return the pod with these needs in place of any that it has. With None it is as it was observed."""
+        if needs is None and self.devices is None:
+            return self
+        requests = add(self.requests, self.devices.added, -1) if self.devices else self.requests
+        return replace(self, requests=add(requests, needs.added) if needs else requests, devices=needs)
 
 
 def occupies_node(pod: Pod) -> bool:

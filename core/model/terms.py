@@ -1,6 +1,7 @@
 """A job's settings, as plugins translate them from its labels and from other objects."""
 
 from collections.abc import Mapping
+from fractions import Fraction
 from itertools import islice
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ from msgspec.structs import replace
 
 from moorage.core.model.admission import AdmissionStatus, Grant
 from moorage.core.model.base import Value
+from moorage.core.model.gpus import THOUSANDTHS, exactly
 from moorage.core.model.pod import Cause, Pod, Toleration
-from moorage.core.model.resources import Resources, add
+from moorage.core.model.resources import Resources, add, total
 from moorage.core.model.selectors import NodeTerm
 from moorage.core.model.workload import Charges, Topology
 
@@ -25,6 +27,20 @@ class ResourceTransformations(NamedTuple):
     # Names, and prefixes of names, that cost nothing themselves.
     free: tuple[str, ...] = ()
     free_prefixes: tuple[str, ...] = ()
+    # The resource name that each of some DeviceClasses is charged under, in place of its own.
+    device_classes: Mapping[str, str] = {}
+
+    def quota_of(self, pod: Pod) -> Resources:
+        """Return the quota that a pod costs: for its requests, its claims and its share of a GPU."""
+        requests = pod.requests
+        if pod.devices:
+            claims = total(claim.cost(self.device_classes) for claim in pod.devices.claims)
+            requests = add(add(requests, pod.devices.added, -1), claims)
+        if (share := pod.share) and pod.shared_device:
+            # A job is admitted before it has a device, so a size in MiB could be all of one.
+            part = Fraction(share.thousandths or THOUSANDTHS, THOUSANDTHS)
+            requests = add(requests, {pod.shared_device: exactly(part * share.devices)})
+        return self.quota(requests)
 
     def quota(self, requests: Resources) -> Resources:
         """Return the quota that these requests cost."""
@@ -37,10 +53,10 @@ class ResourceTransformations(NamedTuple):
                 quota = add(quota, {output: -(-amount * rate * _unit(output) // (1000 * _unit(name)))})
         return quota
 
-    def charges(self, requests: Resources, grant: Grant | None) -> Charges:
-        """Return that quota by the flavor that each resource was granted in."""
+    def charges(self, pod: Pod, grant: Grant | None) -> Charges:
+        """Return a pod's quota by the flavor that each resource was granted in."""
         flavors = grant.flavors if grant else {}
-        quota = sorted(self.quota(requests).items()) if flavors else ()
+        quota = sorted(self.quota_of(pod).items()) if flavors else ()
         return tuple(((flavors[name], name), amount) for name, amount in quota if name in flavors)
 
 

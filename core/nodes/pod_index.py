@@ -66,6 +66,7 @@ class PodIndex:
 
     Attributes:
         pods, with_affinity: By key, all the pods, and those that have inter-pod affinity terms.
+        with_shared_devices: By key, the pods whose claims bear on other nodes.
         _carriers: By affinity term, the pods that have it.
         _terms: The terms, by a label that the pods they select must have, or under None if there is no such label.
     """
@@ -74,6 +75,7 @@ class PodIndex:
         self._table = table
         self.pods: dict[str, Pod] = {}
         self.with_affinity: dict[str, Pod] = {}
+        self.with_shared_devices: dict[str, Pod] = {}
         self._by_claim: dict[str, set[str]] = {}
         self._carriers: dict[AffinityTerm, set[str]] = {}
         self._terms: dict[tuple[str, str] | None, set[AffinityTerm]] = {}
@@ -85,6 +87,8 @@ class PodIndex:
     def add(self, pod: Pod) -> None:
         key = pod.key
         self.pods[key] = pod
+        if pod.devices and pod.devices.crosses_nodes:
+            self.with_shared_devices[key] = pod
         for label, by_value in self._by_label.items():
             if label in pod.labels:
                 by_value.setdefault(pod.labels[label], set()).add(key)
@@ -101,6 +105,7 @@ class PodIndex:
         key = pod.key
         del self.pods[key]
         self.with_affinity.pop(key, None)
+        self.with_shared_devices.pop(key, None)
         for label, by_value in self._by_label.items():
             if label in pod.labels:
                 _discard(by_value, pod.labels[label], key)

@@ -146,7 +146,7 @@ class FlavorAssigner:
         self._job_state = job_state = cache.state.jobs[unit.pending.key]
         self._terms = terms = job_state.resolved.terms
         self._roles = {role.name: role for role in job_state.resolved.job.roles}
-        self._pod_quota = {name: terms.exchange.quota(job_state.requests(role)) for name, role in self._roles.items()}
+        self._pod_quota = {name: job_state.resolved.quota_of(role) for name, role in self._roles.items()}
         self._members: dict[str, list[Member]] = {}
         for member in unit.members:
             assert member.membership is not None

@@ -1,6 +1,6 @@
 """A discrete-event simulation of a cluster, around the controller's own fold and planner.
 
-It stands in for everything else: the API server, kubelets, operators, volume controllers and the clock.
+It stands in for everything else: the API server, kubelets, operators, volume and claim controllers and the clock.
 """
 
 import dataclasses
@@ -27,18 +27,21 @@ from moorage.core.events import (
     Started,
     Wait,
 )
+from moorage.core.fold.devices.needs import pod_with_needs
 from moorage.core.fold.events import advance
 from moorage.core.framework.fit_errors import FitErrors
 from moorage.core.framework.view import View
 from moorage.core.model.admission import Ground
+from moorage.core.model.dra import CLAIM_TEMPLATE
 from moorage.core.model.objects import POD
-from moorage.core.model.pod import KUBE_SCHEDULER, Cause, Pod, persisted_part
+from moorage.core.model.pod import KUBE_SCHEDULER, Allotment, Cause, Pod, persisted_part
 from moorage.core.model.workload import Member
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.ports import RecordListener
 from moorage.core.simulation.api_server import Arrival
 from moorage.core.simulation.budgets import Budget
+from moorage.core.simulation.claims import ClaimController, without_generated_claims
 from moorage.core.simulation.jobs import JobControllers
 from moorage.core.simulation.kubelet import Kubelets
 from moorage.core.simulation.storage import Storage, with_own_claims
@@ -47,6 +50,8 @@ from moorage.core.state.site import ClusterSite
 
 # Times are rounded, so that a pod that ends at 0.1 + 0.2 frees capacity for one that comes at 0.3.
 _DIGITS = 6
+# A claim for extended resources takes the most: it is created, allocated, and named in its pod's status.
+_MOST_ROUNDS_OF_WRITES = 3
 
 
 class Eviction(NamedTuple):
@@ -96,6 +101,7 @@ class Simulation:
         self._deleted: dict[str, Member] = {}
         self.jobs = JobControllers(self, policy)
         self._storage = Storage(self.record)
+        self._claims = ClaimController(self)
         self._planner = planner or Planner(policy)
         self.pod_arrivals: dict[str, Arrival] = {}
         self._unsent_binds: dict[str, str] = {}
@@ -193,11 +199,12 @@ class Simulation:
         """Create a pod now, perhaps in the place of an earlier one of its name."""
         pod = arrival.object
         assert isinstance(pod, Pod)
-        pod = with_own_claims(pod, arrival)
+        pod = without_generated_claims(with_own_claims(pod, arrival))
         self.pod_arrivals[pod.key] = arrival
         self.runs.pop(pod.key, None)
         self.absent.pop(pod.key, None)
-        self.update(pod := replace(pod, uid=f"{pod.uid}/{next(self._serial)}", created=self.now))
+        pod = replace(pod, uid=f"{pod.uid}/{next(self._serial)}", created=self.now)
+        self.update(pod := self._claims.with_claims(pod))
         self._storage.create_claims(pod, arrival)
 
     def update(self, pod: Pod) -> None:
@@ -207,11 +214,12 @@ class Simulation:
         for budget in self._budgets.values():
             budget.see(pod)
         if pod.node and pod.key not in self.runs:
-            self._kubelets.start(pod, self.now)
+            self._kubelets.start(self.state.members[pod.key].pod, self.state.nodes.get(pod.node), self.now)
             if not pod.finished and (runtime := self.arrival_of(pod).runtime) is not None:
                 self.schedule(self.now + runtime, partial(self.finish_pod, pod.key, pod.uid))
         if pod.node and pod.finished:
             self._kubelets.stop(pod, self.now)
+            self._claims.delete_claims(pod)
 
     def delete(self, pod: Pod, cause: Cause, grace: float | None = None) -> None:
         """Delete a pod: at once if it has no node, and otherwise after this grace period or its own."""
@@ -267,22 +275,30 @@ class Simulation:
                 return
 
     def complete_bind(self, key: str, node: str) -> None:
-        """Bind the pod's volumes, and put it on its node."""
-        seen = self.state.members[key].pod
-        preparers = self.policy.preparers if seen.allotted else ()
-        for _, preparer in preparers:
-            # Devices need nothing here, and a volume that an edit of the manifests has taken away stays unbound.
+        """Bind the pod's volumes, allocate its claims, and put it on its node."""
+        allotted = self._prepare(key)
+        self.update(replace(self.state.pods[key], node=node, allotted=allotted, reported=None, nominated=""))
+
+    def _prepare(self, key: str) -> Allotment:
+        """Make the preparers' writes for a placed pod, and return the part of its allotment that outlasts the bind."""
+        allotted = self.state.members[key].pod.allotted
+        for _, preparer in self.policy.preparers if allotted else ():
+            # A share needs nothing here, and a volume that an edit of the manifests has taken away stays unbound.
             with suppress(ValueError):
-                if preparer.when(seen):
-                    for write in preparer.prepare(seen, ClusterSite(self.state, self.policy.node_selector)).writes:
-                        self._storage.write(write, self.state.nodes[node])
-        pod = self.state.pods[key]
-        self.update(replace(pod, node=node, allotted=persisted_part(seen.allotted), reported=None, nominated=""))
+                for _ in range(_MOST_ROUNDS_OF_WRITES):
+                    before, pod = self.state, self.state.members[key].pod
+                    site = ClusterSite(before, self.policy.node_selector)
+                    for write in preparer.prepare(pod, site).writes if preparer.when(pod) else ():
+                        self._storage.write(write, before.nodes[pod.node])
+                        self._claims.write(write, pod)
+                    if self.state is before:
+                        break
+        return persisted_part(allotted)
 
     def _operate(self) -> bool:
-        """Run the job controllers until they are idle, and say whether they changed anything."""
+        """Run the job and claim controllers until they are idle, and say whether they changed anything."""
         before = self.state
-        while self.jobs.step():
+        while self.jobs.step() or self._claims.release():
             pass
         return self.state is not before
 
@@ -328,7 +344,7 @@ class Simulation:
     def _arrive(self, arrival: Arrival) -> None:
         if isinstance(pod := arrival.object, Pod):
             # A pod that already runs needs a device, and its node may come after it in the manifests.
-            if pod.node and pod.share and not (pod.allotted or pod.share.problem):
+            if pod.node and (pod.claim_sources or (pod.share and not (pod.allotted or pod.share.problem))):
                 self.schedule(self.now, partial(self.add_pod, pod, arrival, allot=True))
             else:
                 self.add_pod(pod, arrival)
@@ -342,14 +358,23 @@ class Simulation:
                 arrival.budget.see(known)
         else:
             self.record(Observed(arrival.object))
+            if arrival.object.kind == CLAIM_TEMPLATE.id:
+                self._claims.template_arrived(arrival.object.key)
             for remove in self._removals_by_down_node.pop(arrival.object.key, ()):
                 remove()
 
     def add_pod(self, pod: Pod, arrival: Arrival, *, allot: bool = False) -> None:
         """Add a pod as it is, with its own uid and age. `allot` first gives it devices on its node."""
+        pod, self.pod_arrivals[pod.key] = self._claims.with_claims(pod), arrival
         if allot:
-            pod = replace(pod, allotted=persisted_part(self._planner.allot(self.state, pod, pod.node)))
-        self.pod_arrivals[pod.key] = arrival
+            with_needs = pod_with_needs(pod, self.state, self.policy.devices)
+            allotted = self._planner.allot(self.state, with_needs, pod.node)
+            if with_needs.devices and pod.node in self.state.nodes and not pod.finished:
+                self.record(Observed(replace(pod, allotted=allotted)))
+                self._prepare(pod.key)
+            pod = replace(
+                self.state.pods.get(pod.key, pod) if with_needs.devices else pod, allotted=persisted_part(allotted)
+            )
         self.update(pod)
         self._storage.create_claims(pod, arrival)
         self.jobs.offer(pod)
@@ -379,6 +404,7 @@ class Simulation:
         self._deleted[key] = member
         self.record(Deleted(POD.id, key, pod.uid))
         self._storage.delete_claims(pod)
+        self._claims.delete_claims(pod)
         self.jobs.see(pod, gone=True, for_good=not returns)
         if returns and pod.owners and not self.jobs.replaces(member):
             self.create(dataclasses.replace(first, object=replace(first.object, node="", allotted=(), nominated="")))

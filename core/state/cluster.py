@@ -13,6 +13,7 @@ from rpds import HashTrieMap
 from moorage.core.events import AnyObject, PolicyRecord, Wait
 from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.base import Value
+from moorage.core.model.device_index import NO_DEVICES, DeviceIndex
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.node import Node, NodeUsage
 from moorage.core.model.objects import NODE, POD, Object
@@ -133,7 +134,7 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     # Facts.
     pods: HashTrieMap[str, Pod] = EMPTY
     """Every pod, as last observed."""
-    nodes: HashTrieMap[str, Node] = EMPTY
+    observed_nodes: HashTrieMap[str, Node] = EMPTY
     """Every node, as last observed."""
     others: HashTrieMap[str, HashTrieMap[str, Object[Any]]] = EMPTY
     """All other watched objects, by `Kind.id` and then by key."""
@@ -197,6 +198,10 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     """The times since then in which no controller watched, and that no UsageRecord has yet."""
 
     # Indexes.
+    nodes: HashTrieMap[str, Node] = EMPTY
+    """Every node as the planner sees it: with the devices that DRA drivers publish on it."""
+    devices: DeviceIndex = NO_DEVICES
+    """The pools, classes and claims of DRA."""
     members: HashTrieMap[str, Member] = EMPTY
     """By pod, each real or expected pod as the planner sees it."""
     workloads: HashTrieMap[str, WorkloadPods] = EMPTY
@@ -223,7 +228,7 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
         """Return the objects of the kind with this `Kind.id`, by key."""
         if kind == POD.id:
             return self.pods
-        return self.nodes if kind == NODE.id else self.others.get(kind, EMPTY)
+        return self.observed_nodes if kind == NODE.id else self.others.get(kind, EMPTY)
 
     def deferred_until(self, workload: str) -> float:
         """Return until when the workload is in a backoff, and is not to be tried."""
@@ -242,4 +247,4 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
 
     def all_objects(self) -> list[AnyObject]:
         others = [other for objects in self.others.values() for other in objects.values()]
-        return [*self.nodes.values(), *others, *self.pods.values()]
+        return [*self.observed_nodes.values(), *others, *self.pods.values()]

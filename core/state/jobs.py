@@ -12,11 +12,12 @@ from rpds import HashTrieMap
 
 from moorage.core.framework.jobs import JobKind, Phase, PodJobKind
 from moorage.core.model.admission import AdmissionStatus, Grant
+from moorage.core.model.devices import DeviceNeeds
 from moorage.core.model.job import USER, Job, Role
 from moorage.core.model.limits import MOST_ENTRIES
 from moorage.core.model.meta import Meta
 from moorage.core.model.objects import Object
-from moorage.core.model.pod import Cause
+from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.reading import Reading
 from moorage.core.model.resources import Resources, accrue
 from moorage.core.model.stage import Stage, Step
@@ -135,6 +136,7 @@ class ResolvedJob(NamedTuple):
         reads: The objects that this was worked out from.
         since: A succeeded pod that is older than this belongs to an earlier job of the same name.
         unplaced: Only for a part of a job: by role, the requests of its pods that have no node yet.
+        needs: By role, what DRA adds to its pods.
     """
 
     id: JobId
@@ -145,6 +147,15 @@ class ResolvedJob(NamedTuple):
     reads: Reads
     since: float = -math.inf
     unplaced: Mapping[str, tuple[Resources, ...]] = {}
+    needs: Mapping[str, DeviceNeeds] = {}
+
+    def pod_of(self, role: Role) -> Pod:
+        """Return a pod of the role as it will be once created, with the cluster's defaults and its claims."""
+        return self.terms.as_created(role.name, role.template).needing(self.needs.get(role.name))
+
+    def quota_of(self, role: Role) -> Resources:
+        """Return the quota that one such pod needs for the job's admission."""
+        return self.terms.exchange.quota_of(self.pod_of(role))
 
 
 class PodPhase(enum.StrEnum):
@@ -251,6 +262,7 @@ class PodOverrides(NamedTuple):
         queue: The queue that admitted the job, or is to. Empty if the job needs no admission.
         grants: By role, what the job was admitted with.
         exchange: How requests become quota.
+        sizes: As in the `AdmissionStatus` that has those grants.
         leaves: When its pods should have gone, if the job is being stopped.
         reading: Its oldest pod's, unless the job needs admission.
         dissolved: Its roles have ceased to be a gang. See `gang_timeout.py`.
@@ -267,6 +279,7 @@ class PodOverrides(NamedTuple):
     queue: str
     grants: Mapping[str, Grant]
     exchange: ResourceTransformations
+    sizes: Mapping[str, Resources]
     leaves: float | None
     reading: Reading | None
     dissolved: bool
@@ -358,7 +371,3 @@ class JobState(NamedTuple):
         for slot, expected in self.expected.items():
             for index in range(expected.first, expected.end):
                 yield self.expected_key(slot, index), slot, index
-
-    def requests(self, role: Role) -> Resources:
-        """Return what one pod of the role will request once the cluster's defaults are applied."""
-        return self.resolved.terms.sizes.get(role.name, role.template.requests)

@@ -6,6 +6,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from moorage.core.framework.plugin import StateSlice
+from moorage.core.model.device_index import DeviceIndex
 from moorage.core.model.meta import object_key
 from moorage.core.model.node import NO_USAGE, Node
 from moorage.core.model.objects import Kind, Object
@@ -26,6 +27,14 @@ class ClusterSite:
 
     def get(self, kind: Kind[T], name: str, namespace: str = "") -> Object[T] | None:
         return self._state.objects(kind.id).get(object_key(namespace, name))
+
+    @property
+    def devices(self) -> DeviceIndex:
+        return self._state.devices
+
+    @property
+    def time(self) -> float:
+        return self._state.time
 
     def node(self, name: str) -> Node | None:
         return self._state.nodes.get(name)

@@ -39,9 +39,15 @@ class _Transformation(_Section, frozen=True):
     strategy: Literal["Retain", "Replace"] = "Retain"
 
 
+class _DeviceClassMapping(_Section, frozen=True):
+    name: str
+    device_class_names: tuple[str, ...]
+
+
 class _Resources(_Section, frozen=True):
     exclude_resource_prefixes: tuple[str, ...] = ()
     transformations: tuple[_Transformation, ...] = ()
+    device_class_mappings: tuple[_DeviceClassMapping, ...] = ()
 
 
 class Settings(_Section, frozen=True):
@@ -79,4 +85,9 @@ class Settings(_Section, frozen=True):
         # Read as CPU, a quantity comes in thousandths.
         rates = {rule.input: {name: parse_amount("cpu", rate) for name, rate in rule.outputs.items()} for rule in rules}
         replaced = tuple(rule.input for rule in rules if rule.strategy == "Replace")
-        return ResourceTransformations(rates, replaced, self.resources.exclude_resource_prefixes)
+        mapped = [
+            (name, each.name) for each in self.resources.device_class_mappings for name in each.device_class_names
+        ]
+        if len(dict(mapped)) < len(mapped):
+            raise ValueError("resources.deviceClassMappings: a DeviceClass may have only one mapping")
+        return ResourceTransformations(rates, replaced, self.resources.exclude_resource_prefixes, dict(mapped))

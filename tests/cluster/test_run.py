@@ -121,7 +121,7 @@ async def test_a_pod_waits_for_its_claim_and_then_goes_to_its_volume(kube, start
     await kube.create(PodBuilder("reader").claim("data"), PodBuilder("dynamic").merge({"spec": dra}))
     await start()
     await kube.waiting("reader", "WaitingForVolume", saying='"data" is not bound')
-    await kube.waiting("dynamic", "ResourceClaimsUnsupported")
+    await kube.waiting("dynamic", "WaitingForDevice")
 
     await kube.create(
         {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "disk"}, "spec": access | volume}

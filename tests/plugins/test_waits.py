@@ -54,7 +54,7 @@ WAITS = {
         "WaitingForVolume",
         "not found",
     ),
-    "a DRA claim": ([P.merge({"spec": {"resourceClaims": [{"name": "gpu"}]}})], "ResourceClaimsUnsupported", "(gpu)"),
+    "a DRA claim": ([P.resource_claim("gpu")], "WaitingForDevice", 'resourceclaim "gpu" not found'),
     "a gang with no size": (
         [P.label("moorage.dev/gang", "g")],
         "InvalidWorkload",

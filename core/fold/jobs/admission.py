@@ -1,5 +1,7 @@
 """Admission of a job on quota, as Kueue does it: the job's phase, and each change of its `AdmissionStatus`."""
 
+import math
+
 from msgspec.structs import replace
 
 from moorage.core.events import Admit, Evict
@@ -7,7 +9,7 @@ from moorage.core.framework.jobs import Phase
 from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Ground
 from moorage.core.model.job import Role
 from moorage.core.model.pod import Cause
-from moorage.core.model.resources import Resources
+from moorage.core.model.resources import Resources, larger
 from moorage.core.model.terms import WaitForPodsReady
 from moorage.core.reasons import STOPPING
 from moorage.core.state.cluster import ClusterState
@@ -56,11 +58,17 @@ def status_after_admit(job_state: JobState, admit: Admit, time: float) -> Admiss
         uid=resolved.source.uid,
         queue=resolved.terms.queue,
         grants=admit.grants,
-        sizes={role.name: dict(role.template.requests) for role in resolved.job.roles},
+        sizes={role.name: _size(resolved, role) for role in resolved.job.roles},
         since=time,
         spent=former.spent,
         setbacks=former.setbacks,
     )
+
+
+def _size(resolved: ResolvedJob, role: Role) -> dict[str, int]:
+    """Return what the role's template requests and, if it has claims, the quota that each pod is admitted with."""
+    quota = resolved.quota_of(role) if role.template.claim_sources else {}
+    return {name: math.ceil(amount) for name, amount in larger(role.template.requests, quota).items()}
 
 
 def status_after_evict(job_state: JobState, evict: Evict, preemptor_queue: str, time: float) -> AdmissionStatus:

@@ -1,12 +1,13 @@
 """Builds a `JobState` in three steps: `resolve_job`, `job_pods_of` and `job_state_of`. None changes the state."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
 from moorage.core.errors import PluginError
+from moorage.core.fold.devices.needs import needs_of_template
 from moorage.core.fold.jobs.admission import phase_of
 from moorage.core.fold.jobs.expected_pods import expected_pods_of
 from moorage.core.fold.jobs.gang_timeout import is_dissolved, job_reading
@@ -14,6 +15,7 @@ from moorage.core.fold.jobs.members import overrides_of
 from moorage.core.fold.jobs.ownership import ancestors, is_part_of_a_job, missing_owner
 from moorage.core.framework.jobs import JobInfo, JobKind, Lookup, Phase, PodJobKind
 from moorage.core.model.admission import AdmissionStatus
+from moorage.core.model.devices import DeviceNeeds
 from moorage.core.model.job import UNTRACKED, Job
 from moorage.core.model.meta import Owner
 from moorage.core.model.objects import POD, Object, pod_reference
@@ -72,7 +74,18 @@ def resolve_job(job_id: JobId, pod_keys: Iterable[str], state: ClusterState, pol
     if is_read_from_oldest_pod(job_id, policy):
         since = (state.pinned_queues.get(job_id.key) or source).created
     unplaced = _unplaced_requests(job, pods) if job_id.part else {}
-    return ResolvedJob(job_id, kind, source, job, terms, frozenset(lookup.reads), since, unplaced)
+    needs = dict(_needs_by_role(job, terms, state, policy, lookup))
+    return ResolvedJob(job_id, kind, source, job, terms, frozenset(lookup.reads), since, unplaced, needs)
+
+
+def _needs_by_role(
+    job: Job, terms: Terms, state: ClusterState, policy: Policy, lookup: Lookup
+) -> Iterator[tuple[str, DeviceNeeds]]:
+    for role in job.roles:
+        if role.template.claim_sources or state.devices.inventory.extended:
+            template = terms.as_created(role.name, role.template)
+            if needs := needs_of_template(template, state, policy.devices, lookup):
+                yield role.name, needs
 
 
 def _translate(source: Object[Any], terms: Terms, policy: Policy, lookup: Lookup) -> Terms:
@@ -216,7 +229,9 @@ def job_state_of(
 def _is_unchanged(former: ResolvedJob, resolved: ResolvedJob) -> bool:
     """`Terms.recorded` is ignored, since it counts only by way of the admission status."""
     old, new = former.terms, resolved.terms
-    return former is resolved or (former.source == resolved.source and replace(old, recorded=new.recorded) == new)
+    if former is resolved:
+        return True
+    return (former.source, former.needs, replace(old, recorded=new.recorded)) == (resolved.source, resolved.needs, new)
 
 
 def wait_cause(job_state: JobState, state: ClusterState) -> Cause | None:
@@ -235,7 +250,7 @@ def job_info(job_state: JobState, state: ClusterState) -> JobInfo:
         terms=resolved.terms,
         phase=job_state.phase,
         admission_status=job_state.admission_status,
-        quota={role.name: resolved.terms.exchange.quota(job_state.requests(role)) for role in resolved.job.roles},
+        quota={role.name: resolved.quota_of(role) for role in resolved.job.roles},
         cause=wait_cause(job_state, state),
         time=state.time,
     )

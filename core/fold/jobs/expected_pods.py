@@ -198,7 +198,7 @@ def _prototype(job_state: JobState, span: _Span, policy: Policy) -> Member:
         priority=_priority(terms),
         expected=True,
     )
-    pod = pod_with_devices(pod, policy.devices)
+    pod = pod_with_devices(pod, policy.devices).needing(resolved.needs.get(role.name))
     if role.exclusive and span.group:
         pod = role.exclusive.confine(pod, span.group)
     membership = overrides.named_gangs.get(role.name) or overrides.memberships[role.name]
@@ -222,7 +222,7 @@ def _prototype(job_state: JobState, span: _Span, policy: Policy) -> Member:
     if overrides.reading:
         pod, membership = overrides.reading.applied(pod, membership)
     membership = overrides.with_eviction_limits(role.name, membership)
-    return Member(pod, membership, job_state.key, terms.exchange.charges(pod.requests, grant))
+    return Member(pod, membership, job_state.key, terms.exchange.charges(pod, grant))
 
 
 def _priority(terms: Terms) -> int:

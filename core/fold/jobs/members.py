@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from moorage.core.fold.devices.needs import pod_with_needs
 from moorage.core.fold.jobs.ownership import with_orphan_terms
 from moorage.core.fold.start_terms import with_start_terms
 from moorage.core.framework.jobs import Phase
@@ -32,7 +33,7 @@ def member_without_job(pod: Pod, state: ClusterState, policy: Policy, *, ever_ow
     `ever_owned=False` says that it neither has nor had a `PodOwnership`, so that its member follows from the pod alone.
     """
     ownership = state.ownerships.get(pod.key) if ever_owned else None
-    pod = _with_decisions(pod, state)
+    pod = pod_with_needs(_with_decisions(pod, state), state, policy.devices)
     if state.overdue and pod.key in state.overdue:
         return Member(pod, None)
     former = state.members.get(pod.key)
@@ -50,7 +51,9 @@ def member_without_job(pod: Pod, state: ClusterState, policy: Policy, *, ever_ow
 
 def member_of_job(pod: Pod, job_state: JobState, state: ClusterState, policy: Policy) -> Member:
     """Return the member for one of a job's pods."""
-    pod = _with_decisions(pod, state)
+    # If it waited for its claims to be generated, others could take the capacity that an expected pod kept for it.
+    takes_over = pod.key in state.nominated_nodes
+    pod = pod_with_needs(_with_decisions(pod, state), state, policy.devices, from_template=takes_over)
     if pod.key in state.overdue:
         return Member(pod, None, job_state.key)
     member = state.ownerships[pod.key].applied(_with_overrides(pod, job_state, state, policy))
@@ -124,8 +127,21 @@ def _with_overrides(pod: Pod, job_state: JobState, state: ClusterState, policy: 
         pod, membership = overrides.reading.for_member(ownership.reading).applied(pod, membership)
     if overrides.leaves is not None and not pod.finished:
         pod = replace(pod, terminating=True, leaves=pod.leaves or overrides.leaves)
-    charges = overrides.exchange.charges(pod.requests, overrides.grants.get(job_pod.role))
+    if pod.claim_sources and not pod.node and (grown := _claims_past_admission(pod, job_pod.role, overrides)):
+        membership = replace(membership, obstacle=grown)
+    charges = overrides.exchange.charges(pod, overrides.grants.get(job_pod.role))
     return Member(pod, overrides.with_eviction_limits(job_pod.role, membership), job_state.key, charges)
+
+
+def _claims_past_admission(pod: Pod, role: str, overrides: PodOverrides) -> Cause | None:
+    """Hold a pod back if its claims cost more than its job was admitted with, as after a template was replaced."""
+    if (admitted := overrides.sizes.get(role)) is None:
+        return None
+    without = overrides.exchange.quota_of(pod.needing(None))
+    for name, amount in sorted(overrides.exchange.quota_of(pod).items()):
+        if amount > max(without.get(name, 0), admitted.get(name, 0)):
+            return Cause(NOT_ADMITTED, f"the claims of {pod.name} ask for more {name} than its job was admitted with")
+    return None
 
 
 def without_minimums(membership: Membership) -> Membership:
@@ -159,6 +175,7 @@ def overrides_of(
         queue=granted.queue if granted else terms.queue,
         grants=grants,
         exchange=terms.exchange,
+        sizes=granted.sizes if granted else {},
         leaves=granted.stop.time + _GRACE_SECONDS if granted and granted.stop else None,
         reading=reading,
         dissolved=dissolved,

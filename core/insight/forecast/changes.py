@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -13,6 +14,7 @@ from moorage.core.framework.queueing import QueueSource
 from moorage.core.framework.queues import Queue
 from moorage.core.insight.answers import Change
 from moorage.core.insight.targets import Target
+from moorage.core.model.dra import RESOURCE_SLICE
 from moorage.core.model.job import Job, Role
 from moorage.core.model.node import NO_USAGE, Node
 from moorage.core.model.objects import Kind, Object
@@ -80,7 +82,7 @@ def apply_change(change: Change, target: Target, fork: Fork) -> None:
         case Action.ADD_NODES:
             clone_node(fork.state.nodes[change.target], int(change.value), fork)
         case Action.UNCORDON:
-            node = fork.state.nodes[change.target]
+            node = fork.state.observed_nodes[change.target]
             taints = tuple(each for each in node.taints if each.key != "node.kubernetes.io/unschedulable")
             fork.record(Observed(replace(node, unschedulable=False, taints=taints)))
         case Action.RESUME:
@@ -98,11 +100,20 @@ def apply_change(change: Change, target: Target, fork: Fork) -> None:
 
 
 def clone_node(node: Node, count: int, fork: Fork) -> None:
-    """Add nodes like this one, each with copies of its DaemonSet and static pods."""
-    node_bound = [pod for pod in fork.state.loads.get(node.name, NO_USAGE).pods if is_node_bound(pod)]
+    """Add nodes like this one, each with copies of its ResourceSlices and of its DaemonSet and static pods."""
+    slices = fork.state.objects(RESOURCE_SLICE.id).values()
+    own_slices = sorted(
+        (each for each in slices if each.body and each.body.spec.node_name == node.name), key=attrgetter("key")
+    )
+    node = node.as_observed()
+    node_bound = [pod.needing(None) for pod in fork.state.loads.get(node.name, NO_USAGE).pods if is_node_bound(pod)]
     for name in (f"{node.name}-new-{index}" for index in range(1, count + 1)):
         labels = {**node.labels, HOSTNAME: name} if HOSTNAME in node.labels else node.labels
         fork.record(Observed(replace(node, name=name, uid=f"Node//{name}", labels=labels, created=fork.now)))
+        for each in own_slices:
+            spec = each.body.spec
+            spec = replace(spec, node_name=name, pool=replace(spec.pool, name=f"{spec.pool.name}/{name}"))
+            fork.record(Observed(replace(each, name=f"{each.name}-{name}", body=replace(each.body, spec=spec))))
         for pod in node_bound:
             fork.record(Observed(replace(pod, name=f"{pod.name}-{name}", uid=f"{pod.uid}/{name}", node=name)))
 

@@ -112,7 +112,11 @@ class Proposal:
         annotations = metadata.get("annotations")
         if isinstance(annotations, dict) and annotations.pop(DRAIN, "") in ("true", True):
             self._drains.append(_node(name, self._state).name)
-        known, spec, labels = self._state.nodes.get(name), content.get("spec") or {}, metadata.get("labels") or {}
+        known, spec, labels = (
+            self._state.observed_nodes.get(name),
+            content.get("spec") or {},
+            metadata.get("labels") or {},
+        )
         offers = any(get_path(content, ("status", field)) for field in ("allocatable", "capacity"))
         if known and not offers and isinstance(spec, dict) and isinstance(labels, dict):
             metadata["labels"] = {**known.labels, **labels}
@@ -213,7 +217,7 @@ def _as_submitted(content: dict[str, Any]) -> None:
 
 
 def _node(name: str, state: ClusterState) -> Node:
-    if (node := state.nodes.get(name)) is None:
+    if (node := state.observed_nodes.get(name)) is None:
         raise RefusedError(HTTPStatus.NOT_FOUND, f"there is no node {name}{did_you_mean(name, state.nodes)}")
     return node
 

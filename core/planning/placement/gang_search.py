@@ -38,6 +38,7 @@ class GangSearch:
     Attributes:
         pod_classes: The classes, in the order in which they are placed.
         gave_up: It failed because its budget was spent, so the gang may still fit.
+        passed_bound: The first stage did not rule the gang out.
         _missing: How many more pods each pod set needs.
     """
 
@@ -51,7 +52,7 @@ class GangSearch:
         self._moves: list[tuple[PodClass, int]] = []
         self._banned: dict[PodClass, set[int]] = {each: set() for each in pod_classes}
         self._budget = 0
-        self.gave_up = False
+        self.gave_up = self.passed_bound = False
         self._masks = {each: self._feasible(each, each.filters_not_helped()) for each in pod_classes}
         self.pod_classes.sort(key=lambda pod_class: np.count_nonzero(self._masks[pod_class]))
 
@@ -59,6 +60,7 @@ class GangSearch:
         """Run the module's three stages, and say whether the minimum was placed."""
         if not self._could_complete():
             return False
+        self.passed_bound = True
         if self.place_greedily() is None:
             return True
         while self._moves:

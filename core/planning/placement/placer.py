@@ -103,16 +103,16 @@ _MOST_SEARCHES_GIVEN_UP = 3
 
 
 class NodeFinder:
-    """Searches one node cache for a request's nodes. `gave_up` says that the last search ran out of budget."""
+    """Searches one node cache for a request's nodes. `gave_up` and `passed_bound` are those of the last searches."""
 
     def __init__(self, node_cache: NodeCache, rules: RuleRunner) -> None:
         self.node_cache = node_cache
         self.rules = rules
-        self.gave_up = False
+        self.gave_up = self.passed_bound = False
 
     def fit(self, request: PlacementRequest, quota_filter: QuotaFilter | None = None) -> tuple[Binding, ...] | None:
         """Return a binding for each pod that is to start, or None. The node cache is left as it was."""
-        self.gave_up = False
+        self.gave_up = self.passed_bound = False
         if not (request.shortfall or request.topology):
             return self._fit_one(request.pod_classes[0], quota_filter)
         given_up = 0
@@ -124,6 +124,7 @@ class NodeFinder:
                 if search.run():
                     return tuple(map(Binding.of, self.node_cache.tentative[depth:]))
             self.gave_up |= search.gave_up
+            self.passed_bound |= search.passed_bound
             if (given_up := given_up + search.gave_up) >= _MOST_SEARCHES_GIVEN_UP:
                 break
         return None
@@ -258,7 +259,7 @@ class Placer:
         return NoFit(
             gave_up=self._node_finder.gave_up,
             # A gang's search tries one pick of devices for each member, and any change may lead to others.
-            undeclared=bool(request.shortfall) and any(each.shape.allotters for each in classes),
+            undeclared=self._node_finder.passed_bound and any(each.shape.allotters for each in classes),
             retry_on_capacity=True,
             needs_free=needs_free,
             retry_on_placement=tuple((each.rule.helped_by, pod) for each, pod in filters if can_be_helped(each)),

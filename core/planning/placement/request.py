@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from moorage.core.errors import blame
 from moorage.core.framework.plugin import names_of
 from moorage.core.framework.rules import Depends, Rule, nobody
-from moorage.core.model.gpus import cost_of
+from moorage.core.model.gpus import cost_of, total_cost
 from moorage.core.model.pod import Pod
-from moorage.core.model.resources import Resources, total
+from moorage.core.model.resources import Resources
 from moorage.core.model.workload import WHOLE, Topology
 from moorage.core.planning.cache.lazy import lazy
 from moorage.core.planning.placement.shapes import AppliedFilter, Shape, inputs_of
@@ -196,7 +196,7 @@ class PlacementRequest:
     @lazy
     def most(self) -> Resources:
         """The quota that all of its pods together would take."""
-        return total(map(cost_of, self.pods()))
+        return total_cost(self.pods())
 
     @lazy
     def largest(self) -> Resources:
@@ -211,4 +211,4 @@ class PlacementRequest:
         if self.size >= sum(len(pod_class.pods) for pod_class in self.pod_classes):
             return self.most
         chosen = ((name, self.minimum(name, largest=largest)) for name in self.most)
-        return {name: amount for name, pods in chosen if (amount := sum(cost_of(pod).get(name, 0) for pod in pods))}
+        return {name: amount for name, pods in chosen if (amount := total_cost(pods).get(name, 0))}

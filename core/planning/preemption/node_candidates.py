@@ -130,8 +130,10 @@ class NodeCandidates:
         return [choice[-1] for choice in sorted(choices)]
 
     def _depends_on_devices(self, row: int) -> bool:
-        """Say whether GPUs are shared here, so that the node's totals cannot tell who is in the way."""
+        """Say whether the node's totals cannot tell who is in the way: GPUs are shared here, or not all devices do."""
         pod = self._pod_class.next_pod
+        if pod.devices and not pod.devices.fits_by_count:
+            return True
         return bool(pod.share) or (self._gpu in pod.requests and any(map(GpuSeat.of, self._pods_on(row))))
 
     def _take_fewest(self, row: int) -> list[VictimGroup] | None:

@@ -209,10 +209,11 @@ class VictimSearch:
         return pod.key in self._pod_charges and self._quota.counts_against([self._pod_charges[pod.key]], limits)
 
     def _greedy_may_miss(self) -> bool:
-        """Say whether a greedy pass could miss a plan: the members differ, or affinity or spread applies to them."""
+        """Say whether a greedy pass could miss a plan: the members differ, or pods on other nodes bear on them."""
         first, *others = self._request.pod_classes
         pod = first.pods[0]
-        return bool(others or pod.affinity or pod.spread or any(self._node_cache.index.terms_that_may_select(pod)))
+        crosses_nodes = pod.affinity or pod.spread or (pod.devices and pod.devices.crosses_nodes)
+        return bool(others or crosses_nodes or any(self._node_cache.index.terms_that_may_select(pod)))
 
     def _take_from(self, pods: Iterator[Pod], most: int) -> bool:
         """Take up to so many more victim groups, and say whether there were any."""

@@ -242,7 +242,7 @@ class QuotaCache:
     def _flavor_charges(self, hold: Hold, member: Member) -> Charges:
         assert member.membership is not None
         grant = next((grant for grant in hold.grants if grant.role == member.membership.pod_set), None)
-        return self._state.jobs[member.job].resolved.terms.exchange.charges(member.pod.requests, grant) if grant else ()
+        return self._state.jobs[member.job].resolved.terms.exchange.charges(member.pod, grant) if grant else ()
 
     def _apply_hold(self, charges: list[Charge], times: int, changes: Changes) -> None:
         for charge in charges:

@@ -19,6 +19,7 @@ from moorage.core.framework.plugin import StateSlice, names_of
 from moorage.core.framework.queueing import Claim
 from moorage.core.framework.queues import Queue, QueueInfo, Share
 from moorage.core.framework.view import GroupInfo, View
+from moorage.core.model.device_index import DeviceIndex
 from moorage.core.model.gpus import THOUSANDTHS, cost_of
 from moorage.core.model.hold import Hold
 from moorage.core.model.meta import object_key
@@ -189,6 +190,13 @@ class LiveView:
 
     def unprepared(self) -> list[Pod]:
         return self._node_cache.index.with_claim(UNPREPARED)
+
+    @property
+    def devices(self) -> DeviceIndex:
+        return self._node_cache.state.devices
+
+    def device_sharers(self) -> list[Pod]:
+        return sorted(self._node_cache.index.with_shared_devices.values(), key=_by_key)
 
     def grain(self, resource: str) -> int:
         return THOUSANDTHS if self._quota_cache.gpu_sharers and resource == self._quota_cache.sizes.gpu.resource else 1

@@ -71,6 +71,21 @@ rules:
     resources: [csidrivers, csinodes, csistoragecapacities, storageclasses, volumeattachments]
     verbs: [list, watch]
   {{- end }}
+  {{- if include "moorage.runs" (list . "resource-claims") }}
+  # For the plugin resource-claims. It creates a claim only for an extended resource that DRA backs.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, devicetaintrules, resourceclaimtemplates, resourceslices]
+    verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [create, get, list, patch, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims/binding, resourceclaims/status]
+    verbs: [patch, update]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [update]
+  {{- end }}
   {{- if or (include "moorage.runs" (list . "jobs")) (has "volcano" $delegate) }}
   # Jobs that are only read.
   - apiGroups: [apps]
