@@ -79,9 +79,17 @@ def apply(state: ClusterState, record: Record, policy: Policy) -> ClusterState:
     before, state = state, _apply_event(replace(state, seq=record.seq, time=record.time), record.event, policy)
     if bears_on_devices(record.event, state):
         state = index_devices(before, state, policy)
+        record = _with_needs(record, state)
     for plugin, owned in policy.slices:
         state = _update_slice(state, plugin, owned, owned.reduce, record)
     return state
+
+
+def _with_needs(record: Record, state: ClusterState) -> Record:
+    """Show the reducers an observed pod with the devices that its claims ask for."""
+    if isinstance(record.event, Observed) and isinstance(pod := record.event.object, Pod) and pod.claim_sources:
+        return replace(record, event=Observed(pod.needing(state.members[pod.key].pod.devices)))
+    return record
 
 
 def advance(state: ClusterState, event: Event, now: float, policy: Policy) -> tuple[ClusterState, Record]:

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar
 
 from moorage.core.model.admission import AdmissionStatus, Grant
+from moorage.core.model.device_index import NO_DEVICES, Inventory
 from moorage.core.model.job import Exclusive, Job, Outcome
 from moorage.core.model.meta import Manifest, Path, object_key
 from moorage.core.model.objects import Kind, Object
@@ -177,8 +178,10 @@ class PodJobKind:
 class Lookup:
     """Finds watched objects and records what was read, so that a result is computed again when that changes."""
 
-    def __init__(self, objects: Callable[[str], Mapping[str, Object[Any]]]) -> None:
-        self._objects = objects
+    def __init__(
+        self, objects: Callable[[str], Mapping[str, Object[Any]]], inventory: Inventory = NO_DEVICES.inventory
+    ) -> None:
+        self._objects, self._inventory = objects, inventory
         self.reads: set[tuple[str, str]] = set()
 
     def get(self, kind: Kind[T], name: str, namespace: str = "") -> Object[T] | None:
@@ -188,6 +191,10 @@ class Lookup:
     def all(self, kind: Kind[T]) -> list[Object[T]]:
         self.reads.add((kind.id, ""))
         return sorted(self._objects(kind.id).values(), key=lambda each: each.key)
+
+    def counted(self, quota: Resources) -> Resources:
+        """For a `QueueForest`: put each DeviceClass that a quota names under the resource that its devices count as."""
+        return self._inventory.counted(quota)
 
 
 @dataclass(frozen=True)

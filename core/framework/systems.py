@@ -25,6 +25,7 @@ class System:
         read: Reads each pod with that scheduler name. It is also given the jobs that the pod descends from, the nearest
             first.
         unscored_by: The plugins whose scorers and allotters skip those pods, since this one has its own.
+        gpu_classes: A DeviceClass with this in its name counts as GPUs too, in the quota of those pods.
     """
 
     name: str
@@ -33,6 +34,7 @@ class System:
     scheduler: str = ""
     read: Callable[[Pod, Sequence[Object[Any]], Lookup], Reading] | None = None
     unscored_by: tuple[str, ...] = ()
+    gpu_classes: str = ""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from rpds import HashTrieMap
 
 from moorage.core.model.base import NOTHING
 from moorage.core.model.devices import ClaimAllocation, DevicePool
-from moorage.core.model.dra import ClaimSpec
+from moorage.core.model.dra import IMPLICIT_PREFIX, ClaimSpec
+from moorage.core.model.resources import Resources
 
 _EMPTY: HashTrieMap[Any, Any] = HashTrieMap()
 
@@ -57,6 +58,20 @@ class Inventory(msgspec.Struct, frozen=True, eq=False):
 
     def pools_of(self, node: str) -> tuple[DevicePool, ...]:
         return tuple(self.pools[key] for key in sorted(self.pools_by_node.get(node, ())))
+
+    def counted(self, quota: Resources) -> Resources:
+        """Put each class that a quota names by its implicit resource under the resource that its devices count as.
+
+        Classes that count as one resource add up, unless the quota names that resource too.
+        """
+        kept, renamed = dict[str, int](), dict[str, int]()
+        for name, amount in quota.items():
+            summary = self.classes.get(name.removeprefix(IMPLICIT_PREFIX)) if name.startswith(IMPLICIT_PREFIX) else None
+            if summary and (resource := summary.resources[0]) != name:
+                renamed[resource] = renamed.get(resource, 0) + amount
+            else:
+                kept[name] = amount
+        return renamed | kept
 
 
 class ClaimUse(enum.Enum):

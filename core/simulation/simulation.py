@@ -367,7 +367,7 @@ class Simulation:
         """Add a pod as it is, with its own uid and age. `allot` first gives it devices on its node."""
         pod, self.pod_arrivals[pod.key] = self._claims.with_claims(pod), arrival
         if allot:
-            with_needs = pod_with_needs(pod, self.state, self.policy.devices)
+            with_needs = pod_with_needs(pod, self.state, self.policy)
             allotted = self._planner.allot(self.state, with_needs, pod.node)
             if with_needs.devices and pod.node in self.state.nodes and not pod.finished:
                 self.record(Observed(replace(pod, allotted=allotted)))

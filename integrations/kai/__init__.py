@@ -68,6 +68,7 @@ def moorage_systems(settings: Settings) -> list[System]:
         scheduler=SCHEDULER,
         read=partial(groups.read, conduct=settings.conduct()),
         unscored_by=("packing",),
+        gpu_classes="gpu",
     )
     return [system]
 

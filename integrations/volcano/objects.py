@@ -134,7 +134,9 @@ def _remarks_on_group(found: Object[PodGroup]) -> Iterator[str]:
 def _remarks_on_queue(found: Object[Queue]) -> Iterator[str]:
     assert found.body is not None
     spec = found.body.spec
-    unread = {"affinity": spec.affinity, "extendClusters": spec.extend_clusters}
+    unread: dict[str, object] = {"affinity": spec.affinity, "extendClusters": spec.extend_clusters}
+    quotas = {"capability": spec.capability, "deserved": spec.deserved, "guarantee.resource": spec.guarantee.resource}
+    unread |= {f"{field}[{name}]": True for field in quotas for name in quotas[field] if ".deviceclass/" in name}
     return _remarks(found, unread | {"dequeueStrategy": spec.dequeue_strategy != "traverse"})
 
 

@@ -4,12 +4,14 @@ A guarantee is not lent, so it comes off the other queues' limits.
 """
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from moorage.core.api import (
     CLUSTER,
+    IMPLICIT_PREFIX,
     Account,
     Amounts,
     Claim,
@@ -26,7 +28,7 @@ from moorage.core.api import (
     of_cluster,
 )
 from moorage.integrations.shared.policies import water_fill
-from moorage.integrations.shared.schema import amounts
+from moorage.integrations.shared.schema import Quantities, amounts
 from moorage.integrations.volcano import objects
 from moorage.integrations.volcano.conf import Conf, ConfSource
 from moorage.integrations.volcano.keys import DEFAULT, ROOT, ours
@@ -55,10 +57,10 @@ def declared(lookup: Lookup, source: ConfSource) -> Iterator[Queue]:
         return
     conf, children = source.read(lookup), defaultdict[str, list[Queue]](list)
     for each in found.values():
-        queue = _queue(each, conf)
+        queue = _queue(each, conf, lookup)
         children[queue.parent].append(queue)
     if ours(DEFAULT) in children and DEFAULT not in found:
-        children[ours(ROOT)].append(_queue(_DEFAULT, conf))
+        children[ours(ROOT)].append(_queue(_DEFAULT, conf, lookup))
     yield (root := _root(lookup, source))
     yield from _below(root.name, root.limit, {}, children)
     # Their parents are missing or form a cycle, which the tree reports.
@@ -70,17 +72,19 @@ def implied(name: str, lookup: Lookup, source: ConfSource) -> Queue | None:
     if name != ours(DEFAULT):
         return _root(lookup, source) if name == ours(ROOT) else None
     conf = source.read(lookup)
-    siblings = (queue for each in lookup.all(objects.QUEUE) if (queue := _queue(each, conf)).parent == ours(ROOT))
+    siblings = (
+        queue for each in lookup.all(objects.QUEUE) if (queue := _queue(each, conf, lookup)).parent == ours(ROOT)
+    )
     reserved = sum((Counter(queue.guarantee) for queue in siblings), Counter())
     limit = {account: max(most - reserved[account], 0) for account, most in _root(lookup, source).limit.items()}
-    return replace(_queue(_DEFAULT, conf), reserved_for_others=dict(reserved), limit=limit)
+    return replace(_queue(_DEFAULT, conf, lookup), reserved_for_others=dict(reserved), limit=limit)
 
 
 def _root(lookup: Lookup, source: ConfSource) -> Queue:
     conf, found = source.read(lookup), lookup.get(objects.QUEUE, ROOT)
     return Queue(
         name=ours(ROOT),
-        limit=_queue(found, conf).limit if found and conf.hierarchy else {},
+        limit=_queue(found, conf, lookup).limit if found and conf.hierarchy else {},
         apart=True,
         order="Fair" if conf.on("drf", "enableJobOrder") else "FIFO",
         sharing="VolcanoProportion" if conf.shares_by == "proportion" else "VolcanoCapacity",
@@ -89,15 +93,17 @@ def _root(lookup: Lookup, source: ConfSource) -> Queue:
     )
 
 
-def _queue(found: Object[objects.Queue], conf: Conf) -> Queue:
+def _queue(found: Object[objects.Queue], conf: Conf, lookup: Lookup) -> Queue:
     if found.body is None:
         return Queue(name=ours(found.name), parent=ours(ROOT), details=Details(), problem=found.problem)
     spec, shared = found.body.spec, bool(conf.shares_by)
     capability = {
-        name: amount for name, amount in amounts(spec.capability, "").items() if amount or name not in ("cpu", "memory")
+        name: amount
+        for name, amount in _quota(spec.capability, lookup).items()
+        if amount or name not in ("cpu", "memory")
     }
-    guarantee = {name: amount for name, amount in amounts(spec.guarantee.resource, "").items() if amount}
-    deserved = {name: amount for name, amount in amounts(spec.deserved, "").items() if amount}
+    guarantee = {name: amount for name, amount in _quota(spec.guarantee.resource, lookup).items() if amount}
+    deserved = {name: amount for name, amount in _quota(spec.deserved, lookup).items() if amount}
     return Queue(
         name=ours(found.name),
         parent=ours(spec.parent if conf.hierarchy and spec.parent else ROOT),
@@ -115,6 +121,12 @@ def _queue(found: Object[objects.Queue], conf: Conf) -> Queue:
             ),
         ),
     )
+
+
+def _quota(quantities: Quantities, lookup: Lookup) -> Resources:
+    """Read a quota, in which `deviceclass/NAME` is a number of that DeviceClass's devices."""
+    named = amounts(quantities, "").items()
+    return lookup.counted({re.sub("^deviceclass/", IMPLICIT_PREFIX, name): amount for name, amount in named})
 
 
 def _below(

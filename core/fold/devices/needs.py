@@ -26,11 +26,11 @@ from moorage.core.model.devices import (
     allotted_claims,
 )
 from moorage.core.model.extended_resources import container_requests
-from moorage.core.model.gpus import DeviceTypes
 from moorage.core.model.meta import object_key
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import parse_thousandths
 from moorage.core.model.resources import Resources, add, total
+from moorage.core.policy import Policy
 from moorage.core.state.cluster import ClusterState
 
 # In `ClusterState.dependents`, the kind under which a job depends on a claim's `ClaimState`.
@@ -40,19 +40,21 @@ _RELEASING = 'resourceclaim "{}" is being released, after an attempt to bind tha
 
 
 def uses_devices(pod: Pod, state: ClusterState) -> bool:
-    """Say whether DRA bears on the pod at all."""
+    """Say whether DRA bears on the pod at all. One that has finished holds nothing."""
+    if pod.finished:
+        return False
     extended = state.devices.inventory.extended
     return bool(pod.claim_sources or pod.extended_claim or (extended and not extended.keys().isdisjoint(pod.requests)))
 
 
-def pod_with_needs(pod: Pod, state: ClusterState, types: DeviceTypes, *, from_template: bool = False) -> Pod:
+def pod_with_needs(pod: Pod, state: ClusterState, policy: Policy, *, from_template: bool = False) -> Pod:
     """Return an observed pod with its needs. With `from_template` it need not wait for its claims to be generated."""
-    return pod.needing(needs_of(pod, state, types, from_template=from_template)) if uses_devices(pod, state) else pod
+    return pod.needing(needs_of(pod, state, policy, from_template=from_template)) if uses_devices(pod, state) else pod
 
 
-def needs_of_template(template: Pod, state: ClusterState, types: DeviceTypes, lookup: Lookup) -> DeviceNeeds | None:
+def needs_of_template(template: Pod, state: ClusterState, policy: Policy, lookup: Lookup) -> DeviceNeeds | None:
     """Return the needs of the pods that a job's role will have, and record in `lookup` what they depend on."""
-    if not uses_devices(template, state):
+    if not uses_devices(template := replace(template, finished=False), state):
         return None
     sources = []
     for source in template.claim_sources:
@@ -61,14 +63,20 @@ def needs_of_template(template: Pod, state: ClusterState, types: DeviceTypes, lo
         sources.append(replace(source, claim="") if has_template else source)
     lookup.reads.update((CLAIM_STATE, object_key(template.namespace, each.claim)) for each in sources if each.claim)
     fresh = replace(template, uid="", node="", allotted=(), extended_claim="", claim_sources=tuple(sources))
-    return needs_of(fresh, state, types, from_template=True)
+    return needs_of(fresh, state, policy, from_template=True)
 
 
-def needs_of(pod: Pod, state: ClusterState, types: DeviceTypes, *, from_template: bool) -> DeviceNeeds:
+def replacement_of(pod: Pod, state: ClusterState, policy: Policy) -> Pod:
+    """Return a placed pod as the one that would replace it: pending, and with new claims from its templates."""
+    fresh = replace(pod.needing(None), node="", allotted=())
+    return fresh.needing(needs_of_template(fresh, state, policy, Lookup(state.objects)))
+
+
+def needs_of(pod: Pod, state: ClusterState, policy: Policy, *, from_template: bool) -> DeviceNeeds:
     inventory, allotted = state.devices.inventory, allotted_claims(pod.allotted)
     claims, waits = [], []
     for source in pod.claim_sources:
-        claim, problem = _claim(pod, source, state, types, from_template=from_template)
+        claim, problem = _claim(pod, source, state, policy, from_template=from_template)
         claims.append(replace(claim, allocation=allotted[source.entry]) if source.entry in allotted else claim)
         waits.append(problem)
     # Pods that share a claim could share a node, so it is taken from the node only once one of them is there.
@@ -102,12 +110,12 @@ def _abandoned(pod: Pod, state: ClusterState) -> Iterator[str]:
 
 
 def _claim(
-    pod: Pod, source: ClaimSource, state: ClusterState, types: DeviceTypes, *, from_template: bool
+    pod: Pod, source: ClaimSource, state: ClusterState, policy: Policy, *, from_template: bool
 ) -> tuple[PodClaim, str]:
     """Return one of the pod's claims, and why the pod must wait for it, if it must."""
     key, classes = object_key(pod.namespace, source.claim), state.devices.inventory.classes
     if found := state.devices.claims.get(key) if source.claim else None:
-        claim, problem = _resolved(source.entry, found.spec, classes, types)
+        claim, problem = _resolved(source.entry, found.spec, pod, classes, policy)
         allocation = None if found.use is ClaimUse.RELEASING else found.allocation
         is_shared = not source.template or found.is_shared
         paid_by_other = is_shared and found.payer not in ("", pod.key)
@@ -122,7 +130,7 @@ def _claim(
     if template is None or template.body is None:
         problem = f"cannot be read: {template.problem}" if template else "not found"
         return PodClaim(entry=source.entry), f'resourceclaimtemplate "{source.template}" {problem}'
-    claim, problem = _resolved(source.entry, template.body.spec.spec, classes, types)
+    claim, problem = _resolved(source.entry, template.body.spec.spec, pod, classes, policy)
     if not (problem or from_template):
         return claim, f'its resourceclaim "{source.entry}" has not been created from "{source.template}" yet'
     return claim, problem and f'resourceclaimtemplate "{source.template}" {problem}'
@@ -139,21 +147,25 @@ def _trouble_with(claim: ClaimState, generated_for: Pod | None) -> str:
 
 
 def _resolved(
-    entry: str, spec: dra.ClaimSpec, classes: Mapping[str, ClassSummary], types: DeviceTypes
+    entry: str, spec: dra.ClaimSpec, pod: Pod, classes: Mapping[str, ClassSummary], policy: Policy
 ) -> tuple[PodClaim, str]:
     """Return the claim that a spec asks for, and what keeps it from being allocated anywhere."""
     exacts = (each for one in spec.devices.requests for each in (one.exactly, *one.first_available) if each)
     named = sorted({each.device_class_name for each in exacts})
-    summaries = tuple((name, classes.get(name) or _missing_class(name, types)) for name in named)
+    summaries = tuple((name, _summary(name, classes.get(name), pod, policy)) for name in named)
     claim, problem = _resolved_once(entry, msgspec.json.encode(spec, order="sorted"), summaries)
     missing = (f'asks for deviceclass "{name}", which does not exist' for name in named if name not in classes)
     return claim, problem or next(missing, "")
 
 
-def _missing_class(name: str, types: DeviceTypes) -> ClassSummary:
-    """A pod that runs goes on counting in quota after its class has been deleted."""
-    resources = (resource_of_class(name, types),)
-    return ClassSummary(resources, resources, (), 0, remote=False, has_faults=False)
+def _summary(name: str, found: ClassSummary | None, pod: Pod, policy: Policy) -> ClassSummary:
+    """Return a class as it counts for this pod. One that runs goes on counting after its class has been deleted."""
+    own, gpu = (resource_of_class(name, policy.devices),), policy.devices.gpu.resource
+    summary = found or ClassSummary(own, own, (), 0, remote=False, has_faults=False)
+    _, dialect = policy.readers.get(pod.scheduler, ("", None))
+    if dialect and dialect.gpu_classes and dialect.gpu_classes in name and gpu not in summary.resources:
+        return summary._replace(resources=(*summary.resources, gpu))
+    return summary
 
 
 @lru_cache(maxsize=1024)

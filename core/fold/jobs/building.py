@@ -84,7 +84,7 @@ def _needs_by_role(
     for role in job.roles:
         if role.template.claim_sources or state.devices.inventory.extended:
             template = terms.as_created(role.name, role.template)
-            if needs := needs_of_template(template, state, policy.devices, lookup):
+            if needs := needs_of_template(template, state, policy, lookup):
                 yield role.name, needs
 
 

@@ -33,7 +33,7 @@ def member_without_job(pod: Pod, state: ClusterState, policy: Policy, *, ever_ow
     `ever_owned=False` says that it neither has nor had a `PodOwnership`, so that its member follows from the pod alone.
     """
     ownership = state.ownerships.get(pod.key) if ever_owned else None
-    pod = pod_with_needs(_with_decisions(pod, state), state, policy.devices)
+    pod = pod_with_needs(_with_decisions(pod, state), state, policy)
     if state.overdue and pod.key in state.overdue:
         return Member(pod, None)
     former = state.members.get(pod.key)
@@ -53,7 +53,7 @@ def member_of_job(pod: Pod, job_state: JobState, state: ClusterState, policy: Po
     """Return the member for one of a job's pods."""
     # If it waited for its claims to be generated, others could take the capacity that an expected pod kept for it.
     takes_over = pod.key in state.nominated_nodes
-    pod = pod_with_needs(_with_decisions(pod, state), state, policy.devices, from_template=takes_over)
+    pod = pod_with_needs(_with_decisions(pod, state), state, policy, from_template=takes_over)
     if pod.key in state.overdue:
         return Member(pod, None, job_state.key)
     member = state.ownerships[pod.key].applied(_with_overrides(pod, job_state, state, policy))

@@ -8,6 +8,7 @@ from itertools import takewhile
 import numpy as np
 from msgspec.structs import replace
 
+from moorage.core.fold.devices.needs import replacement_of
 from moorage.core.framework.eviction import Consolidation, Victim
 from moorage.core.framework.queueing import Claim
 from moorage.core.model.admission import Ground
@@ -84,7 +85,7 @@ def _unplaceable(ctx: CycleContext, plan: Plan) -> tuple[list[str], bool]:
     cache, moved = ctx.cache, defaultdict[str, list[Member]](list)
     for pod in plan.victims:
         if not pod.terminating and (workload := (member := cache.state.members[pod.key]).workload_key):
-            moved[workload].append(replace(member, pod=replace(pod, node="", allotted=())))
+            moved[workload].append(replace(member, pod=replacement_of(pod, cache.state, cache.policy)))
     with cache.node_cache.trial():
         _place(ctx, ctx.request, plan.bindings)
         for workload, members in sorted(moved.items(), key=lambda item: (-len(item[1]), item[0])):

@@ -6,6 +6,7 @@ from typing import Protocol
 from moorage.core.fold.queues import Declared, dynamic_queue, translate
 from moorage.core.framework.queues import Queue, QueueInfo
 from moorage.core.framework.view import View
+from moorage.core.model.dra import DEVICE_CLASS
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold, Purpose, is_held_by
 from moorage.core.model.node import NO_USAGE
@@ -42,7 +43,7 @@ class QuotaCache:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._sources = policy.queue_kinds
+        self._sources = policy.queue_kinds | {DEVICE_CLASS.id}
         self.declared = Declared({}, {}, {})
         self._tree_specs: dict[str, Queue] = {}
         self._state = ClusterState()
