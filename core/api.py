@@ -56,6 +56,7 @@ from moorage.core.framework.jobs import (
     Translator,
 )
 from moorage.core.framework.plugin import About, Field, Patch, StateSlice, Subscriber
+from moorage.core.framework.pod_keeping import KeeperSite, NewPod, PodKeeper, UnschedulablePod
 from moorage.core.framework.preparation import Preparer, Progress, Site, Write
 from moorage.core.framework.queueing import Applicant, Claim, QueueForest, QueueSource, Sharing, Vote, Voter
 from moorage.core.framework.queues import (
@@ -282,6 +283,7 @@ __all__ = [
     "JobKind",
     "JobProjector",
     "JobSpec",
+    "KeeperSite",
     "Kind",
     "LabelSelector",
     "Lookup",
@@ -289,6 +291,7 @@ __all__ = [
     "Mask",
     "Membership",
     "Mutator",
+    "NewPod",
     "Node",
     "NodeDevices",
     "NodeInfo",
@@ -309,6 +312,7 @@ __all__ = [
     "Pod",
     "PodClaim",
     "PodJobKind",
+    "PodKeeper",
     "PodQuery",
     "PodSet",
     "Pool",
@@ -355,6 +359,7 @@ __all__ = [
     "Toleration",
     "Topology",
     "Translator",
+    "UnschedulablePod",
     "UsageBudget",
     "Victim",
     "View",

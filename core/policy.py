@@ -17,6 +17,7 @@ from moorage.core.events import AnyObject, Observed, PolicyRecord, Record
 from moorage.core.framework.eviction import Budget, Shield, Tactic
 from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
 from moorage.core.framework.plugin import Field, StateSlice, Subscriber
+from moorage.core.framework.pod_keeping import PodKeeper
 from moorage.core.framework.preparation import Preparer
 from moorage.core.framework.queueing import QueueForest, QueueSource, Sharing, Voter
 from moorage.core.framework.rules import Allotter, ArrayFilter, ArrayScorer, Filter, Precheck, Scorer
@@ -67,7 +68,7 @@ class Policy:
     preparers: Contributed[Preparer]
     tactics: Contributed[Tactic]
     shields: Contributed[Shield | Budget]
-    projectors: Contributed[Projector | JobProjector]
+    projectors: Contributed[Projector | JobProjector | PodKeeper]
     webhooks: Contributed[Webhook]
     subscribers: Contributed[Subscriber]
 

@@ -15,6 +15,7 @@ from moorage.core.framework.eviction import Action, Budget, Consolidation, GangR
 from moorage.core.framework.hookspecs import PROJECT, Hooks
 from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
 from moorage.core.framework.plugin import About, Field, StateSlice, Subscriber
+from moorage.core.framework.pod_keeping import PodKeeper
 from moorage.core.framework.preparation import Preparer
 from moorage.core.framework.queueing import QueueForest, QueueSource, Sharing, Voter
 from moorage.core.framework.rules import (
@@ -59,7 +60,7 @@ CONTRIBUTIONS: dict[str, tuple[type, ...]] = {
     "preparers": (Preparer,),
     "tactics": (Preemption, Consolidation, Reservation, GangRelease, Action),
     "shields": (Shield, Budget),
-    "projectors": (Projector, JobProjector),
+    "projectors": (Projector, JobProjector, PodKeeper),
     "webhooks": (Mutator, Converter, Delegate, Identity, Outfitter),
     "subscribers": (Subscriber,),
 }

@@ -2,15 +2,18 @@
 
 import asyncio
 import re
+from collections.abc import Mapping
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
 
 from moorage.adapters.api_paths import kind_path
-from moorage.adapters.kubernetes.client import FAILURES, Client
-from moorage.adapters.kubernetes.objects import ObjectClient
+from moorage.adapters.kubernetes.client import FAILURES, Client, describe
+from moorage.adapters.kubernetes.objects import ObjectClient, status_of
 from moorage.adapters.webhook.reviews import UnreadableError
-from moorage.core.model.objects import NAMESPACE, Kind
+from moorage.core.model.objects import NAMESPACE, Kind, Object
+from moorage.core.policy import Policy
 from moorage.core.ports import ObjectRef, WriteError
 
 _MAX_CACHED = 1000
@@ -71,3 +74,44 @@ class Owners:
             return await asyncio.shield(self._reading[key])
         except WriteError as error:
             raise UnreadableError(str(error)) from error
+
+
+class _List(msgspec.Struct):
+    items: list[msgspec.Raw] | None = None
+
+
+class Listings:
+    """Lists the kinds that outfitters read.
+
+    Concurrent requests share one list. If the API server is slow or fails, the objects that were last listed are used.
+    """
+
+    def __init__(self, client: Client, policy: Policy) -> None:
+        self._client = client
+        self._policy = policy
+        self._listing: dict[str, asyncio.Task[Mapping[str, Object[Any]]]] = {}
+        self._last_listed: dict[str, Mapping[str, Object[Any]]] = {}
+
+    async def objects(self, kind: Kind[Any]) -> Mapping[str, Object[Any]]:
+        if kind.id not in self._listing:
+            self._listing[kind.id] = asyncio.create_task(self._list(kind))
+            self._listing[kind.id].add_done_callback(lambda _: self._listing.pop(kind.id))
+        return await asyncio.shield(self._listing[kind.id])
+
+    async def _list(self, kind: Kind[Any]) -> Mapping[str, Object[Any]]:
+        known = self._last_listed.get(kind.id)
+        try:
+            async with asyncio.timeout(None if known is None else _TIMEOUT_SECONDS):
+                reply = await self._client.request("GET", kind_path(kind))
+            items = msgspec.json.decode(reply, type=_List).items or []
+        except FAILURES as failure:
+            if status_of(failure) in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+                items = []
+            elif known is None:
+                raise UnreadableError(f"cannot list {kind.plural}: {describe(failure)}") from failure
+            else:
+                return known
+        decoder = self._policy.decoder(kind)
+        found = (decoder.decode_or_salvage(item).object for item in items)
+        self._last_listed[kind.id] = {each.key: each for each in found if isinstance(each, Object)}
+        return self._last_listed[kind.id]

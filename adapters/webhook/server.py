@@ -17,7 +17,8 @@ from moorage.adapters.tls.rotation import CertificateRotator
 from moorage.adapters.webhook.address import CONVERT_PATH, WARN_PATH
 from moorage.adapters.webhook.ca_bundle import ca_bundle_targets
 from moorage.adapters.webhook.configuration import names
-from moorage.adapters.webhook.lookups import Namespaces, Owners
+from moorage.adapters.webhook.lookups import Listings, Namespaces, Owners
+from moorage.adapters.webhook.pod_mutation import ListObjects
 from moorage.adapters.webhook.reviews import AdmissionRequest, UnreadableError, answer_admission, answer_conversion
 from moorage.adapters.webhook.steps import NamespaceLabels, ReadOwner, steps
 from moorage.core.policy import Policy
@@ -38,7 +39,7 @@ async def serving_webhooks(
     They do not depend on the controller, whose first lists may need a conversion.
     """
     rotator = CertificateRotator(client, ca_bundle_targets(policy), temp_dir, _IF_UNCALLED)
-    app = application(policy, Namespaces(client).labels, Owners(client).read)
+    app = application(policy, Namespaces(client).labels, Owners(client).read, Listings(client, policy).objects)
     async with listening(app, host, port, rotator.context) as address, asyncio.TaskGroup() as tasks:
         log.info("serving webhooks", extra=address)
         rotating = tasks.create_task(rotator.run())
@@ -46,7 +47,9 @@ async def serving_webhooks(
         rotating.cancel()
 
 
-def application(policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwner) -> web.Application:
+def application(
+    policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwner, list_objects: ListObjects
+) -> web.Application:
     """Route each webhook's path to its step."""
 
     async def convert(body: bytes) -> dict[str, Any]:
@@ -60,7 +63,7 @@ def application(policy: Policy, namespace_labels: NamespaceLabels, read_owner: R
         raise UnreadableError("this replica of Moorage was started without what this needs; try again")
 
     app, own = web.Application(), sorted(names(policy))
-    for path, step in steps(policy, namespace_labels, read_owner).items():
+    for path, step in steps(policy, namespace_labels, read_owner, list_objects).items():
         for each in (path, *(f"{path}/{name}" for name in own)):
             app.router.add_post(each, _handler(partial(answer_admission, step=step), LARGEST_ADMISSION))
         other = step if path == WARN_PATH else refuse_unknown

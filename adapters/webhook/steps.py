@@ -14,7 +14,7 @@ from moorage.adapters.webhook.address import (
     WARN_PATH,
 )
 from moorage.adapters.webhook.identities import stamp
-from moorage.adapters.webhook.pod_mutation import mutate_pod
+from moorage.adapters.webhook.pod_mutation import ListObjects, mutate_pod
 from moorage.adapters.webhook.reviews import AdmissionRequest, Step, UnreadableError, User
 from moorage.adapters.webhook.users import stamp_user
 from moorage.adapters.webhook.warning import warnings_on
@@ -29,7 +29,9 @@ ReadOwner = Callable[[Kind[Any], str, str], Awaitable[dict[str, Any] | None]]
 _Stamp = Callable[[dict[str, Any], dict[str, Any] | None, User, Policy], None]
 
 
-def steps(policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwner) -> dict[str, Step]:
+def steps(
+    policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwner, list_objects: ListObjects
+) -> dict[str, Step]:
     """Return the step for each path."""
 
     async def mutate(request: AdmissionRequest, manifest: dict[str, Any]) -> None:
@@ -56,7 +58,7 @@ def steps(policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwn
 
     async def mutate_if_pod(request: AdmissionRequest, pod: dict[str, Any]) -> None:
         if pod["kind"] == POD.name:
-            mutate_pod(pod, request.old_object, policy)
+            await mutate_pod(pod, request.old_object, policy, list_objects)
 
     async def warn(request: AdmissionRequest, manifest: dict[str, Any]) -> list[str]:
         return warnings_on(manifest, policy)

@@ -11,9 +11,10 @@
         Wait            reporting writes pod conditions and Events
     Executor (port)
 
-Two more loops follow the state and not the decisions:
+Three more loops follow the state and not the decisions:
 
       job_reconciler  suspends and resumes jobs, lifts gates and writes companions. This is what carries out an Admit
+      pod_reconciler  creates and deletes the plugins' own pods, such as those that ask an autoscaler for a GPU
       status_updater  writes the projectors' patches, such as the status of queues
 
 Each write that is not a bind, an eviction, a scheduling condition or an Event goes through `writes.send`. What is

@@ -15,6 +15,7 @@ from moorage.core.control.informer import Informer, SchedulerConflictDetector, S
 from moorage.core.control.job_reconciler import JobReconciler
 from moorage.core.control.log_writer import LogWriter
 from moorage.core.control.planning_loop import PlanningLoop
+from moorage.core.control.pod_reconciler import PodReconciler
 from moorage.core.control.reporting import ObjectWarner, warn_on_pod
 from moorage.core.control.state_store import Listeners, StateStore, Subscribers
 from moorage.core.control.status_updater import StatusUpdater
@@ -202,6 +203,7 @@ class Controller:
         self.planning = PlanningLoop(Planner(policy), store, informer, self._dispatcher, self._job_reconciler)
         self._status_updater = executor and StatusUpdater(policy, self.planning.view, store, informer, executor)
         self._terms_recorder = executor and TermsRecorder(policy, self.planning.view, store, informer, executor)
+        self._pod_reconciler = executor and PodReconciler(policy, self.planning.view, store, informer, executor)
         keeps_usage = USAGE_RECORD.id in policy.kinds
         self._usage_recorder = UsageRecorder(policy, store, informer, executor) if executor and keeps_usage else None
 
@@ -211,7 +213,9 @@ class Controller:
         Unless `abandon` is set, it first finishes what was decided, so that no gang is left half bound.
         """
         recorders = (self._status_updater, self._terms_recorder, self._usage_recorder)
-        services = (each.run for each in (self._dispatcher, self._job_reconciler, *recorders) if each)
+        services = (
+            each.run for each in (self._dispatcher, self._job_reconciler, self._pod_reconciler, *recorders) if each
+        )
         async with self.watches.running(*services) as tasks:
             planning = tasks.create_task(self.planning.run())
             stopping = tasks.create_task(stop.wait())

@@ -11,6 +11,7 @@ import pluggy
 from moorage.core.framework.eviction import Budget, Shield, Tactic
 from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
 from moorage.core.framework.plugin import About, Field, StateSlice, Subscriber
+from moorage.core.framework.pod_keeping import PodKeeper
 from moorage.core.framework.preparation import Preparer
 from moorage.core.framework.queueing import QueueForest, QueueSource, Sharing, Voter
 from moorage.core.framework.rules import Allotter, ArrayFilter, ArrayScorer, Filter, Precheck, Scorer
@@ -121,7 +122,7 @@ class Hooks(Protocol):
         """Keep running pods from being evicted, but for a time limit. A gang cannot go whole if any member is safe."""
 
     @hookspec
-    def moorage_projectors(self, settings: Any) -> Iterable[Projector | JobProjector]:
+    def moorage_projectors(self, settings: Any) -> Iterable[Projector | JobProjector | PodKeeper]:
         """Write the state back to objects, such as a queue's status. Nothing is written in shadow or in simulation."""
 
     @hookspec

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from moorage.core.framework.jobs import JobKind, JobSpec
+from moorage.core.framework.jobs import JobKind, JobSpec, Lookup
 from moorage.core.model.meta import Manifest, Path
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.terms import Terms
@@ -138,10 +138,17 @@ class Outfitter:
     """A mutator of single pods: it changes each new pod of ours that has one of these annotations, whoever made it.
 
     It may raise ValueError to refuse the pod. Those annotations cannot be changed afterwards.
+
+    Attributes:
+        adapt: A second step, for what depends on the cluster. It can look up the objects of the kinds in `reads`.
+        reads: Kinds with few objects, since they are listed for each such pod. An absent or forbidden one has none.
     """
 
     outfit: Callable[[dict[str, Any]], None]
     annotations: tuple[str, ...]
+    _: KW_ONLY
+    adapt: Callable[[dict[str, Any], Lookup], None] | None = None
+    reads: tuple[Kind[Any], ...] = ()
 
 
 class _Named(msgspec.Struct, frozen=True):

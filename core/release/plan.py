@@ -17,18 +17,21 @@ from moorage.core.fold.jobs.building import job_pod_of, resolve_job
 from moorage.core.fold.jobs.mutations import Changed, Mutation, restore, resume, ungate
 from moorage.core.fold.jobs.ownership import ownership_of
 from moorage.core.framework.jobs import JobKind, Lookup
+from moorage.core.framework.pod_keeping import PodKeeper
 from moorage.core.framework.view import Projector
 from moorage.core.model.admission import AdmissionStatus, Grant
 from moorage.core.model.gpus import RESERVATIONS, RESERVED_SLOT
 from moorage.core.model.job import ENDED, RELEASED, REQUEUED
 from moorage.core.model.meta import Meta
 from moorage.core.model.objects import NODE, POD, Kind
+from moorage.core.model.pod import Pod
 from moorage.core.model.queue import FINALIZERS, IN_USE
 from moorage.core.paths import get_path, set_path
 from moorage.core.planning.planner import Planner
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import JobId, ResolvedJob
+from moorage.core.state.keeper_site import ClusterKeeperSite
 from moorage.core.state.site import ClusterSite
 
 _ANNOTATIONS = ("metadata", "annotations")
@@ -223,6 +226,10 @@ def _remove_annotations(node: dict[str, Any], annotations: Mapping[str, str]) ->
 def _plan_own_pods(state: ClusterState, policy: Policy) -> Iterator[ReleaseStep | LeftAlone]:
     site = ClusterSite(state, policy.node_selector)
     unused = {pod.key for _, preparer in policy.preparers if preparer.sweep for pod in preparer.sweep(site)}
+    for keeper in (each for _, each in policy.projectors if isinstance(each, PodKeeper)):
+        followed = [key for key, pod in state.pods.items() if keeper.follows(pod)]
+        changes = keeper.reconcile(ClusterKeeperSite(state, policy.node_selector, followed, lambda: None))
+        unused |= {each.key for each in changes if isinstance(each, Pod)}
     for key, pod in sorted(state.pods.items()):
         if key in unused:
             yield ReleaseStep(POD, pod, "delete")

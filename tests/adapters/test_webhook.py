@@ -45,7 +45,7 @@ async def namespace_labels(name):
 @pytest.fixture
 async def http():
     policy = policy_with(plugins={"faulty": SimpleNamespace(moorage_webhooks=moorage_webhooks)})
-    async with TestClient(TestServer(application(policy, namespace_labels, None))) as client:
+    async with TestClient(TestServer(application(policy, namespace_labels, None, None))) as client:
         yield client
 
 

@@ -185,7 +185,7 @@ async def decorated(system, pod, *jobs):
     async def read(kind, namespace, name):
         return next((each for each in jobs if (each["kind"], each["metadata"]["name"]) == (kind.name, name)), None)
 
-    step = steps(load_policy(None, delegate=[system])[1], None, read)[DELEGATE_PATH]
+    step = steps(load_policy(None, delegate=[system])[1], None, read, None)[DELEGATE_PATH]
     await step(AdmissionRequest("u", "CREATE", "default"), manifest := pod.scheduler(system).build())
     return manifest["metadata"]
 
