@@ -62,6 +62,10 @@ rules:
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
     verbs: [list, watch]
+  # For the plugin gpus, which reads whether NVIDIA's GPU Operator uses CDI.
+  - apiGroups: [nvidia.com]
+    resources: [clusterpolicies]
+    verbs: [list, watch]
   # For the plugin scale-down.
   - apiGroups: [""]
     resources: [nodes]
@@ -314,7 +318,7 @@ metadata:
 value: 1000000000
 preemptionPolicy: Never
 ---
-# For shared GPUs. Whoever may create pods here can hand out any GPU.
+# For the reservation pods and scale-up pods of shared GPUs. Whoever may create pods here can hand out any GPU.
 apiVersion: v1
 kind: Namespace
 metadata:

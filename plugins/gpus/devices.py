@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moorage.core.api import GPU, GpuSeat, GpuShare, IntArray, Mask, NodeInfo, Nodes, Pod, Refusal, View, gpu_memory
-from moorage.plugins.vendors import NVIDIA
+from moorage.plugins.gpus.ledger import Ledger
 
 THOUSANDTHS = 1000
 
@@ -23,20 +23,22 @@ class Devices(NamedTuple):
     Attributes:
         memory: The MiB of each, or 0 where the node does not say.
         whole: How many nobody uses. It is negative where capacity is held that is not free yet.
+        unreserved: 1 where a GPU that is shared has lost its reservation pod to another pod, and else 0.
         remainders: What is left of each shared one, padded with zeros.
     """
 
     total: IntArray
     memory: IntArray
     whole: IntArray
+    unreserved: IntArray
     remainders: IntArray
 
     @staticmethod
     def of(nodes: Nodes) -> "Devices":
         summary = nodes.summary(_summarize)
         if not len(summary):
-            summary = np.zeros((0, 3), np.int64)
-        return Devices(summary[:, 0], summary[:, 1], summary[:, 2], summary[:, 3:])
+            summary = np.zeros((0, 4), np.int64)
+        return Devices(summary[:, 0], summary[:, 1], summary[:, 2], summary[:, 3], summary[:, 4:])
 
     @property
     def size(self) -> IntArray:
@@ -65,8 +67,11 @@ def seats_of(pods: Iterable[Pod]) -> list[GpuSeat]:
 
 def _summarize(node: NodeInfo) -> list[int]:
     count, remainders = node.node.allocatable.get(GPU, 0), remainders_on(node)
-    whole = count - node.requested.get(GPU, 0) - len(remainders)
-    return [count, gpu_memory(node.node), whole, *filter(None, remainders.values())]
+    whole, unreserved = count - node.requested.get(GPU, 0), False
+    if remainders:
+        ledger = Ledger(node.pods)
+        whole, unreserved = whole - ledger.taken, ledger.is_beyond_recovery
+    return [count, gpu_memory(node.node), whole, unreserved, *filter(None, remainders.values())]
 
 
 _LACK = "node(s) didn't have enough resources: "
@@ -74,12 +79,15 @@ _NONE, _SHARED = Refusal(f"{_LACK}GPUs"), Refusal(f"{_LACK}GPUs that nobody shar
 _FULL = Refusal(f"{_LACK}room on one GPU", eviction_helps=True)
 _SMALL = Refusal(f"{_LACK}GPU memory")
 _UNSTATED = Refusal("node(s) didn't state their GPU memory in the label nvidia.com/gpu.memory, which gpu-memory needs")
-_SLICED = Refusal("node(s) had only MIG slices, which cannot be shared")
+_UNRESERVED = Refusal("node(s) had a shared GPU that lost its reservation pod and went to another pod")
 
 
 def check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
     """Refuse the nodes that lack an unshared GPU, or enough left of one, for the pod."""
     devices = Devices.of(nodes)
+    # A recovery that is still under way takes seconds. Pods wait for that on the node, and evict nobody elsewhere.
+    if np.count_nonzero(devices.unreserved):
+        yield _UNRESERVED, devices.unreserved > 0
     if pod.share is None:
         # Where even the sums say no, it is for the plugin `resources` to refuse.
         if np.count_nonzero(short := devices.whole < pod.requests[GPU]):
@@ -94,11 +102,6 @@ def check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
     able = (devices.remainders >= need[:, None]).sum(axis=1) + devices.whole
     # While a hold waits for a device, joining any could keep it from coming free.
     yield _FULL, ~unfit & ((able < pod.share.devices) | (devices.whole < 0))
-
-
-def check_slices(pod: Pod, node: NodeInfo, view: View) -> Refusal | None:
-    """Refuse to share on a node with the MIG strategy `single`, which offers slices as if they were GPUs."""
-    return _SLICED if "-MIG-" in node.node.labels.get(NVIDIA.model_label, "") else None
 
 
 def room(copies: Sequence[tuple[Pod, int]], slots: IntArray, nodes: Nodes, view: View) -> IntArray:

@@ -1,26 +1,22 @@
-"""Gives a share a real GPU, and tells the container which.
-
-A reservation pod takes the GPU from the device plugin and reports its UUID. That lands on the sharing pod as an
-annotation with its bind, and reaches the container through the downward API.
-"""
+"""Makes and deletes the reservation pods, which take shared GPUs from the device plugin and report their UUIDs."""
 
 import hashlib
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import count, islice
 from typing import Any
 
 import msgspec
 
 from moorage.core.api import (
-    ALLOTTED,
     GPU,
     POD,
     RESERVATIONS,
     RESERVED_SLOT,
-    RESERVED_UUID,
     Cause,
     Deleted,
     GpuSeat,
+    KeeperSite,
+    NewPod,
     Observed,
     Pod,
     Progress,
@@ -28,14 +24,15 @@ from moorage.core.api import (
     Site,
     StateSlice,
     Write,
-    get_path,
-    set_path,
 )
-from moorage.plugins.gpus.devices import seats_of
+from moorage.plugins.gpus import exposure
+from moorage.plugins.gpus.ledger import Ledger, report_of, slot_of, uuid_of
+from moorage.plugins.gpus.runtime import detect, policies_of
 
 _WAITING = "WaitingForDevice"
-_UUID = re.compile(r"GPU-[-0-9a-fA-F]{8,64}")
 _LONGEST_STEM = 200
+# Virtual nodes advertise absurd amounts.
+_MOST_AT_ONCE = 64
 
 
 class ReservationTemplate(msgspec.Struct, frozen=True):
@@ -64,65 +61,145 @@ KEYS = StateSlice[frozenset[str]](
 def prepare(pod: Pod, site: Site, template: ReservationTemplate) -> Progress:
     """Create the reservation pods that a share needs, and wait for their GPUs.
 
-    A pod that asks for whole GPUs only waits for leftover reservations to go.
+    A pod that asks for whole GPUs only waits until the kubelet has some for it, and could give it none that is shared.
     """
     there = site.pods_on(pod.node)
     if not any(other.allotted for other in there):
         return Progress()
-    used = {slot for seat in seats_of(there) for slot in seat.slots}
-    leftovers = [other for other in there if (slot := _slot_of(other)) is not None and slot not in used]
-    node = site.node(pod.node)
+    ledger, node = _ledger(pod.node, site), site.node(pod.node)
     offered = node.allocatable.get(GPU, 0) if node else 0
-    spare = offered - sum(other.requests.get(GPU, 0) for other in there) - len(used)
-    if spare < 0 and used:
+    spare = offered - sum(other.requests.get(GPU, 0) for other in there) - ledger.taken
+    if spare < 0 and ledger.slots:
         raise ValueError(f"node {pod.node} no longer has a GPU for it")
-    # The kubelet would fail a pod whose GPU a reservation still has.
-    is_full = len(leftovers) > max(spare, 0)
-    crowded = Cause(_WAITING, f"it waits for {leftovers[0].key} to give up its GPU") if is_full else None
+    obstacle = _obstacle(pod.node, ledger, spare)
     if (seat := GpuSeat.of(pod)) is None:
-        return Progress(crowded)
-    holders = {slot: site.pod(f"{RESERVATIONS}/{_name(pod.node, slot)}") for slot in seat.slots}
-    uuids = [_uuid(holder) for holder in holders.values()]
+        return Progress(obstacle)
+    uuids = [_uuid(pod.node, slot, ledger) for slot in seat.slots]
     if all(uuids):
-        return _ready(pod, seat, uuids)
-    lacking = [slot for slot, holder in holders.items() if holder is None]
-    if lacking and crowded:
-        return Progress(crowded)
-    name = _name(pod.node, seat.slots[uuids.index("")])
-    writes = [_creation(pod.node, slot, template) for slot in lacking]
-    return Progress(Cause(_WAITING, f"it waits for {RESERVATIONS}/{name} to report its GPU"), writes)
+        runtime = detect(policies_of(site), template.runtime_class_name)
+        return exposure.ready(pod, seat, uuids, runtime, template.runtime_class_name)
+    waiting = [slot for slot, uuid in zip(seat.slots, uuids, strict=True) if not uuid]
+    if obstacle and (ledger.lost or not all(map(ledger.holder_of_new, waiting))):
+        return Progress(obstacle)
+    names = {slot: _name_for_new(pod.node, slot, ledger, site) for slot in waiting}
+    writes = [
+        Write(
+            POD,
+            name,
+            RESERVATIONS,
+            create=_manifest(name, pod.node, slot, template, site),
+            undone=f"{RESERVATIONS}/{name} went before it reported a GPU",
+        )
+        for slot, name in names.items()
+        if _existing(name, site) is None
+    ]
+    return Progress(Cause(_WAITING, f"it waits for {RESERVATIONS}/{names[waiting[0]]} to report its GPU"), writes)
+
+
+def _obstacle(node: str, ledger: Ledger, spare: int) -> Cause | None:
+    """Say why no pod may ask this node's kubelet for a GPU now."""
+    if ledger.lost:
+        return Cause(_WAITING, f"it waits for a shared GPU of {node} to be reserved again")
+    # The kubelet would fail a pod whose GPU a reservation still has.
+    if len(leftovers := ledger.leftovers()) > max(spare, 0):
+        return Cause(_WAITING, f"it waits for {leftovers[0].key} to give up its GPU")
+    return None
+
+
+def _uuid(node: str, slot: int, ledger: Ledger) -> str:
+    """Return the GPU that a pod of this slot may use, or "" if there is none yet. Raise ValueError if it is unfit."""
+    if slot in ledger.lost:
+        return ""
+    known = min(ledger.slots[slot], default="")
+    own = [pod for pod in ledger.reservations if slot_of(pod) == slot and not pod.terminating]
+    reports = [uuid_of(pod) for pod in ledger.reservations if not pod.terminating]
+    if known:
+        has_two_slots = sum(known in uuids for uuids in ledger.slots.values()) > 1
+    else:
+        has_two_slots = any(reports.count(uuid) > 1 for uuid in filter(None, map(uuid_of, own)))
+    if has_two_slots:
+        raise ValueError(f"node {node} gave out one GPU twice, as it does with time-slicing or MPS")
+    if known or (holder := ledger.holder_of_new(slot)) is None:
+        return known
+    if report_of(holder) and not uuid_of(holder):
+        raise ValueError(_got_no_gpu(holder))
+    return uuid_of(holder)
+
+
+def _name_for_new(node: str, slot: int, ledger: Ledger, site: Site) -> str:
+    """Name the reservation pod that a new slot has, or is to get. Raise ValueError if that has failed."""
+    if holder := ledger.holder_of_new(slot):
+        return holder.name
+    others = {pod.name for pod in ledger.reservations if not pod.terminating}
+    name = next(name for name in _names(node, slot) if name not in others)
+    if (ended := _existing(name, site)) and not (ended.terminating or uuid_of(ended)):
+        raise ValueError(_got_no_gpu(ended))
+    return name
+
+
+def _got_no_gpu(reservation: Pod) -> str:
+    return f"{reservation.key} got no GPU" + (f": {report!r}" if (report := report_of(reservation)) else "")
+
+
+def recover(site: KeeperSite, template: ReservationTemplate) -> Iterator[NewPod]:
+    """Take back the GPUs that are in use and have lost their reservation pods.
+
+    The device plugin picks a pod's GPU, so every free GPU of the node gets a reservation pod. That also leaves none to
+    other schedulers. `sweep` deletes the others once the right one has reported.
+    """
+    for name in sorted({pod.node for pod in site.followed() if pod.node}):
+        ledger, node = Ledger(there := site.pods_on(name)), site.node(name)
+        if not (ledger.lost and node and site.is_ours(name)):
+            continue
+        # A pod that only waits to be bound has nothing from the kubelet.
+        given = sum(pod.requests.get(GPU, 0) for pod in there if site.is_bound(pod)) + len(ledger.reservations)
+        free = min(max(node.allocatable.get(GPU, 0) - given, 0), _MOST_AT_ONCE)
+        slot, taken = ledger.lost[0], {pod.name for pod in ledger.reservations}
+        # A name that an ended pod still has is passed over, as a finalizer could keep that for ever.
+        usable = (each for each in _names(name, slot) if each not in taken and not _has_served(each, site))
+        for each in islice(usable, free):
+            if _existing(each, site) is None:
+                yield NewPod(_manifest(each, name, slot, template, site))
+
+
+def _has_served(name: str, site: Site) -> bool:
+    return bool((pod := _existing(name, site)) and uuid_of(pod))
 
 
 def sweep(site: Site) -> Iterator[Pod]:
-    """Pick the reservation pods to delete: those that no share uses, or that have ended."""
+    """Pick the reservation pods to delete: those that no share needs, or that have ended."""
+    by_node: dict[str, list[Pod]] = {}
     for pod in filter(None, map(site.pod, sorted(site.slice(KEYS)))):
-        if (slot := _slot_of(pod)) is not None and not pod.terminating and site.is_ours(pod.node):
-            used = any(slot in seat.slots for seat in seats_of(site.pods_on(pod.node)))
+        if slot_of(pod) is not None and not pod.terminating and site.is_ours(pod.node):
+            by_node.setdefault(pod.node, []).append(pod)
+    for node, pods in by_node.items():
+        ledger = _ledger(node, site)
+        leftovers = {pod.key for pod in ledger.leftovers()}
+        awaited = {slot for slot, uuids in ledger.slots.items() if not uuids}
+        for pod in pods:
             # One that failed before it had a GPU stays until those who wait for it have seen why.
-            if not used or (pod.finished and _UUID.fullmatch(dict(pod.allotted).get(RESERVED_UUID, ""))):
+            is_spent = (pod.finished or not node) and (uuid_of(pod) or slot_of(pod) not in awaited)
+            if is_spent or pod.key in leftovers:
                 yield pod
 
 
-def _slot_of(pod: Pod) -> int | None:
-    slot = pod.labels.get(RESERVED_SLOT, "") if pod.namespace == RESERVATIONS else ""
-    return int(slot) if slot.isdecimal() else None
+def _ledger(node: str, site: Site) -> Ledger:
+    """Return a node's ledger, in which a reservation pod that a sweep has picked is terminating already."""
+    return Ledger((slot_of(pod) is not None and site.pod(pod.key)) or pod for pod in site.pods_on(node))
 
 
-def _uuid(holder: Pod | None) -> str:
-    if holder is None or holder.terminating:
-        return ""
-    reported = dict(holder.allotted).get(RESERVED_UUID, "")
-    if holder.finished or (reported and not _UUID.fullmatch(reported)):
-        raise ValueError(f"{holder.key} got no GPU" + (f": {reported!r}" if reported else ""))
-    return reported
+def _existing(name: str, site: Site) -> Pod | None:
+    return site.pod(f"{RESERVATIONS}/{name}")
 
 
-def _name(node: str, slot: int) -> str:
+def _names(node: str, slot: int) -> Iterator[str]:
+    """Yield the names for a slot's reservation pods. It needs more than the first only to recover a GPU."""
     stem = node if len(node) <= _LONGEST_STEM else hashlib.sha256(node.encode()).hexdigest()
-    return f"{stem}-gpu-{slot}"
+    yield f"{stem}-gpu-{slot}"
+    yield from (f"{stem}-gpu-{slot}-{number}" for number in count(1))
 
 
-def _creation(node: str, slot: int, template: ReservationTemplate) -> Write:
+def _manifest(name: str, node: str, slot: int, template: ReservationTemplate, site: Site) -> dict[str, Any]:
     def container(name: str, script: str) -> dict[str, Any]:
         return {
             "name": name,
@@ -133,7 +210,9 @@ def _creation(node: str, slot: int, template: ReservationTemplate) -> Write:
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         }
 
-    classes = {"runtimeClassName": template.runtime_class_name, "priorityClassName": template.priority_class_name}
+    # With CDI the default runtime gives a pod the GPU that it asks for, and NVIDIA's may fail to start it.
+    runtime_class = "" if detect(policies_of(site), "").cdi_kind else template.runtime_class_name
+    classes = {"runtimeClassName": runtime_class, "priorityClassName": template.priority_class_name}
     spec = {
         "nodeName": node,
         "initContainers": [
@@ -146,40 +225,5 @@ def _creation(node: str, slot: int, template: ReservationTemplate) -> Write:
         "securityContext": {"runAsNonRoot": True, "runAsUser": 65534, "seccompProfile": {"type": "RuntimeDefault"}},
         **{field: name for field, name in classes.items() if name},
     }
-    metadata = {"name": (name := _name(node, slot)), "labels": {RESERVED_SLOT: str(slot)}}
-    manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
-    undone = f"{RESERVATIONS}/{name} went before it reported a GPU"
-    return Write(POD, name, RESERVATIONS, create=manifest, undone=undone)
-
-
-CONTAINER = "gpu-fraction-container-name"
-
-_UUIDS, _PORTION = f"{ALLOTTED}gpu-uuids", f"{ALLOTTED}gpu-portion"
-_VARIABLES = {"NVIDIA_VISIBLE_DEVICES": _UUIDS, "GPU_PORTION": _PORTION, "RUNAI_NUM_OF_GPUS": _PORTION}
-_EXPOSED_TO = "moorage.dev/gpu-container"
-_NOT_EXPOSED = Cause("GpuNotExposed", "it was created without Moorage's webhook, so no container is told of its GPU")
-
-
-def expose_share(pod: dict[str, Any], runtime_class_name: str) -> None:
-    """Give the chosen container the variables that will name its GPUs and its part of them."""
-    containers = [each for field in ("containers", "initContainers") for each in get_path(pod, ("spec", field)) or ()]
-    name = get_path(pod, ("metadata", "annotations", CONTAINER))
-    if (chosen := next((each for each in containers if name in (None, each.get("name"))), None)) is None:
-        raise ValueError(f"{CONTAINER}: the pod has no container {name!r}")
-    ours = [
-        {
-            "name": variable,
-            "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{key}']"}},
-        }
-        for variable, key in _VARIABLES.items()
-    ]
-    # They come first, so that the others can refer to them.
-    chosen["env"] = [*ours, *(each for each in chosen.get("env") or () if each.get("name") not in _VARIABLES)]
-    set_path(pod, ("metadata", "annotations", _EXPOSED_TO), chosen.get("name"))
-    if runtime_class_name:
-        pod["spec"].setdefault("runtimeClassName", runtime_class_name)
-
-
-def _ready(pod: Pod, seat: GpuSeat, uuids: Sequence[str]) -> Progress:
-    annotations = {_UUIDS: ",".join(uuids), _PORTION: f"{float(seat.part):.4g}"}
-    return Progress(annotations=annotations, warning=None if _EXPOSED_TO in pod.annotations else _NOT_EXPOSED)
+    metadata = {"name": name, "namespace": RESERVATIONS, "labels": {RESERVED_SLOT: str(slot)}}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}

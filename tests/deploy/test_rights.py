@@ -90,6 +90,7 @@ def test_what_is_switched_off_takes_its_rights_along(plain):
     lost = plain - rights(off("gpus", "scale-down") | BARE)
     assert {(namespace, resource, verb) for namespace, _, resource, _, verb in lost} == {
         ("moorage-gpu-reservations", "pods", "create"),
+        *product([""], ["clusterpolicies"], ("list", "watch")),
         ("", "nodes", "patch"),
         ("", "namespaces", "get"),
         ("", "mutatingwebhookconfigurations", "patch"),

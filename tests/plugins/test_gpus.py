@@ -1,12 +1,16 @@
 """Shares of GPUs and MIG profiles, in placement, quota and eviction."""
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueBuilder, ResourceListBuilder, simulate
-from moorage.core.api import cost_of
+from moorage.core.api import ALLOTTED, cost_of
+from moorage.core.decode.decoder import Decoder
+from moorage.plugins.gpus.runtime import CLUSTER_POLICY, detect
+from tests.support.device_plugin import uuid
 from tests.support.dialects import kai_pod, kai_queue
-from tests.support.scene import decoded, default_policy
+from tests.support.scene import Scene, decoded, default_policy
 from tests.support.shorthand import GPU, JOB, evicted, gpu_pod, running, settings
 
 
@@ -160,3 +164,73 @@ def test_packing_does_not_empty_the_zone_that_is_asked_for_least():
     nodes = [node(f"n{at}", gpus=2).label("zone", "ab"[at % 2]) for at in range(4)]
     first = [gpu_pod("in-a").node_selector("zone", "a").replicas(2), gpu_pod("free").arrives(1).replicas(4)]
     assert simulate(nodes, first, gpu_pod("in-b").node_selector("zone", "b").arrives(2))["in-b"].node == "n3"
+
+
+def replicated(strategy="time-slicing", resource=GPU):
+    """One GPU that the device plugin offers four times."""
+    one = NodeBuilder("n").gpu_memory(16_000).merge({"status": {"allocatable": {resource: "4"}}})
+    return one.label(f"{GPU}.replicas", "4").label(f"{GPU}.sharing-strategy", strategy)
+
+
+@pytest.mark.parametrize(
+    "sliced",
+    [
+        replicated(),
+        replicated("mps"),
+        replicated(resource=f"{GPU}.shared"),
+        node(gpus=4).gpu_memory(16_000).label(f"{GPU}.replicas", "4"),
+    ],
+    ids=["time-slicing", "MPS", "renamed", "no strategy label"],
+)
+def test_no_share_starts_on_replicas(sliced):
+    result = simulate(sliced, PodBuilder("p").gpu_memory(12_000).replicas(4))
+    assert running(result) == 0
+    assert "time-slicing or MPS" in result["p-0"].message
+
+
+def test_a_node_that_says_that_it_has_no_replicas_is_shared():
+    plain = node().label(f"{GPU}.replicas", "1").label(f"{GPU}.sharing-strategy", "none")
+    assert running(simulate(plain, share("p", 0.5).replicas(2))) == 2
+
+
+def test_several_replicas_go_only_to_a_pod_that_chooses_them():
+    two = PodBuilder("two").requests(gpus=2)
+    chooses = two.named("chooses").node_selector(f"{GPU}.sharing-strategy", "time-slicing")
+    assert running(simulate(replicated(), chooses, gpu_pod("one"))) == 2
+    assert "several are not several GPUs" in simulate(replicated(), two)["two"].message
+
+
+def test_renamed_replicas_have_a_quota_of_their_own_and_go_with_no_share():
+    renamed = f"{GPU}.shared"
+    pod = PodBuilder("p").queue("q").requests(ResourceListBuilder().resource(renamed, 1))
+    queue = QueueBuilder("q").limit(ResourceListBuilder().gpus(1).resource(renamed, 3))
+    result = simulate(replicated(resource=renamed), queue, pod.replicas(4), pod.named("both").gpu_fraction(0.5))
+    assert result.queues["q"].allocated == {renamed: "3"}
+    assert f"cannot go with a request for {renamed}" in result["both"].message
+
+
+def test_a_slot_that_an_earlier_release_left_on_two_gpus_takes_both():
+    def bound(name, gpu):
+        allotted = {"gpu-slots": "0", "gpu-part": "1/4", "gpu-uuids": uuid(gpu)}
+        annotations = {f"{ALLOTTED}{key}": value for key, value in allotted.items()}
+        return share(name, 0.25).on("n").merge({"metadata": {"annotations": annotations}})
+
+    placed = [Scene(node(gpus=2), bound("a", 0), bound("b", gpu), gpu_pod("whole")).plan() for gpu in (0, 1)]
+    assert placed == [{"whole": "n"}, {}]
+
+
+@pytest.mark.parametrize(
+    ("spec", "version", "found"),
+    [
+        ({}, "v25.10.0", ("nvidia", "k8s.device-plugin.nvidia.com/gpu", False)),
+        ({}, "v25.3.4", ("", "", False)),
+        ({"cdi": {"enabled": True}}, "v25.3.4", ("nvidia", "k8s.device-plugin.nvidia.com/gpu", False)),
+        ({"cdi": {"enabled": False}, "toolkit": {"enabled": False}}, "", ("nvidia", "", False)),
+        ({"devicePlugin": {"enabled": False}}, "", ("nvidia", "runtime.nvidia.com/gpu", False)),
+        ({"cdi": "nonsense"}, "", ("nvidia", "", False)),
+    ],
+)
+def test_the_runtime_follows_from_the_cluster_policy(spec, version, found):
+    metadata = {"name": "p", "labels": {"app.kubernetes.io/version": version}}
+    policy = Decoder(CLUSTER_POLICY).decode_or_salvage(msgspec.json.encode({"metadata": metadata, "spec": spec}))
+    assert detect([policy.object], "") == found

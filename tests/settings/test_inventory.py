@@ -37,6 +37,7 @@ TESTED_BY = {
     "log.maxSize": "test_the_log_stays_within_its_size_and_what_is_left_verifies",
     "plugins.fair-share.settings.halfLife": "test_it_counts_half_as_much_with_each_half_life",
     "plugins.gpus.settings.image": _PREPARING,
+    "plugins.gpus.settings.maxScaleUpPods": "test_each_queue_has_only_so_many_scale_up_pods",
     "plugins.gpus.settings.priorityClassName": _PREPARING,
     "plugins.gpus.settings.runtimeClassName": _PREPARING,
     "plugins.gpus.settings.timeout": _PREPARING,

@@ -1,5 +1,5 @@
 {{- if include "moorage.runs" (list . "gpus") -}}
-# For shared GPUs. Whoever may create pods here can hand out any GPU.
+# For the reservation pods and scale-up pods of shared GPUs. Whoever may create pods here can hand out any GPU.
 apiVersion: v1
 kind: Namespace
 metadata:

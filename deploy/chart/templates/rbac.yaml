@@ -56,6 +56,12 @@ rules:
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
     verbs: [list, watch]
+  {{- if include "moorage.runs" (list . "gpus") }}
+  # For the plugin gpus, which reads whether NVIDIA's GPU Operator uses CDI.
+  - apiGroups: [nvidia.com]
+    resources: [clusterpolicies]
+    verbs: [list, watch]
+  {{- end }}
   {{- if include "moorage.runs" (list . "scale-down") }}
   # For the plugin scale-down.
   - apiGroups: [""]
