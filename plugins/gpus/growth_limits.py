@@ -27,6 +27,8 @@ class GrowthLimits:
                 # What waits for whole GPUs will bring them. What waits for shares is counted by `take`.
                 asked = 0 if each.pod.share else cost_of(each.pod).get(GPU, 0)
                 self._left[limit] -= asked - each.charged.get((limit[1], GPU), 0)
+        if not self._left:
+            return
         for queue, node, unused in _unused_parts(site):
             labels = found.labels if (found := site.node(node)) else {}
             for limit in self._limits_of(queue):
