@@ -50,7 +50,7 @@ def dynamic_queue(name: str, state: ClusterState, policy: Policy) -> Queue | Non
     for plugin, source in policy.queues:
         if isinstance(source, QueueForest) and source.sprout:
             try:
-                if queue := source.sprout(name, Lookup(state.objects, inventory)):
+                if queue := source.sprout(name, Lookup(state.objects, inventory.counted)):
                     return replace(_with_classes_counted(queue, inventory), name=name)
             except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
                 return Queue(name=name, problem=str(PluginError(plugin, error)))
@@ -81,6 +81,6 @@ def _translations(
     source: QueueSource | QueueForest, state: ClusterState
 ) -> list[tuple[str, Callable[[], Iterable[Queue | Pool | NodeReservation]]]]:
     if isinstance(source, QueueForest):
-        return [("", partial(source.translate, Lookup(state.objects, state.devices.inventory)))]
+        return [("", partial(source.translate, Lookup(state.objects, state.devices.inventory.counted)))]
     objects = sorted(state.objects(source.kind.id).items())
     return [(found.name, partial(source.translate, found)) for _, found in objects]

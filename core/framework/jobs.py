@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar
 
 from moorage.core.model.admission import AdmissionStatus, Grant
-from moorage.core.model.device_index import NO_DEVICES, Inventory
 from moorage.core.model.job import Exclusive, Job, Outcome
 from moorage.core.model.meta import Manifest, Path, object_key
 from moorage.core.model.objects import Kind, Object
@@ -179,9 +178,9 @@ class Lookup:
     """Finds watched objects and records what was read, so that a result is computed again when that changes."""
 
     def __init__(
-        self, objects: Callable[[str], Mapping[str, Object[Any]]], inventory: Inventory = NO_DEVICES.inventory
+        self, objects: Callable[[str], Mapping[str, Object[Any]]], counted: Callable[[Resources], Resources] = dict
     ) -> None:
-        self._objects, self._inventory = objects, inventory
+        self._objects, self._counted = objects, counted
         self.reads: set[tuple[str, str]] = set()
 
     def get(self, kind: Kind[T], name: str, namespace: str = "") -> Object[T] | None:
@@ -194,7 +193,7 @@ class Lookup:
 
     def counted(self, quota: Resources) -> Resources:
         """For a `QueueForest`: put each DeviceClass that a quota names under the resource that its devices count as."""
-        return self._inventory.counted(quota)
+        return self._counted(quota)
 
 
 @dataclass(frozen=True)
