@@ -1,7 +1,7 @@
 """Allocates claims on one node: finds the devices that each request could get, and has `search.py` choose."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from moorage.core.api import (
@@ -207,6 +207,24 @@ class _Allocator:
 
 _NO_COMBINATION = "didn't have free devices that meet all the requests and constraints together"
 _NO_TIME = "had too many combinations of devices to try them all"
+
+
+def clashes(
+    wanted: ClaimAllocation, others: Sequence[ClaimAllocation], pool_of: Callable[[str], DevicePool | None]
+) -> bool:
+    """Say whether an allocation needs a device, a capacity or a counter of which the others leave too little."""
+    before, after = DeviceUsage.of(others), DeviceUsage.of([*others, wanted])
+    for result in (each for each in wanted.results if not each.admin_access):
+        at, pool = (result.pool_key, result.device), pool_of(result.pool_key)
+        if at in before.whole or (at in before.shared and result.consumed is None):
+            return True
+        if pool and (device := pool.devices.get(result.device)):
+            if any(amount > device.capacity.get(name, 0) for name, amount in after.shared.get(at, {}).items()):
+                return True
+            counters = after.counters_left(pool) if device.counters else {}
+            if any(counters.get(name, 0) < 0 for name in device.counters):
+                return True
+    return False
 
 
 def consumption(request: DeviceRequest, device: Device) -> Resources | None:

@@ -15,7 +15,6 @@ from moorage.core.api import (
     Cause,
     ClaimAllocation,
     ClaimUse,
-    DeviceUsage,
     Object,
     Pod,
     PodClaim,
@@ -27,6 +26,7 @@ from moorage.core.api import (
     get_path,
 )
 from moorage.plugins.resource_claims import manifests
+from moorage.plugins.resource_claims.allocator import clashes
 from moorage.plugins.resource_claims.rules import WAITING
 
 
@@ -95,24 +95,9 @@ def _allocate(pod: Pod, claim: Object[ResourceClaim], wanted: ClaimAllocation, s
 
 def _is_oversold(claim: str, wanted: ClaimAllocation, site: Site, *uses: ClaimUse) -> bool:
     """Say whether the wanted devices, capacities or counters are taken by other claims with these uses."""
-    for key in {result.pool_key for result in wanted.results}:
-        pool, others = site.devices.inventory.pools.get(key), site.devices.allocations_in(key, *uses)
-        theirs = [allocation for other, allocation in others if other != claim]
-        if not theirs:
-            continue
-        before, after = DeviceUsage.of(theirs), DeviceUsage.of([*theirs, wanted])
-        counters = after.counters_left(pool) if pool else {}
-        for result in (each for each in wanted.results if each.pool_key == key and not each.admin_access):
-            at, device = (key, result.device), pool.devices.get(result.device) if pool else None
-            if at in before.whole or (at in before.shared and result.consumed is None):
-                return True
-            if device and any(
-                amount > device.capacity.get(name, 0) for name, amount in after.shared.get(at, {}).items()
-            ):
-                return True
-            if device and any(counters[name] < 0 for name in device.counters):
-                return True
-    return False
+    pools = {result.pool_key for result in wanted.results}
+    others = {key: each for pool in pools for key, each in site.devices.allocations_in(pool, *uses) if key != claim}
+    return bool(others) and clashes(wanted, list(others.values()), site.devices.inventory.pools.get)
 
 
 def _binding_conditions(claim: ResourceClaim, title: str) -> Progress:

@@ -24,11 +24,12 @@ from moorage.core.api import (
     allotment_of,
     allotted_claims,
 )
-from moorage.plugins.resource_claims.allocator import Allocated, allocate
+from moorage.plugins.resource_claims.allocator import Allocated, allocate, clashes
 
 WAITING = "WaitingForDevice"
 
 _MOST_ALTERNATIVES = 8
+_PLANNED = " (held)"
 _SHARE = Refusal("node(s) offered their GPUs through DRA, where a share is asked for by a claim")
 
 
@@ -60,11 +61,13 @@ class Placement:
         node = info.node
         if lacking := self._lack_beside_claims(node, info.pods):
             return lacking
-        if not (claims := self._claims_on(node)):
+        if not ((claims := self._claims_on(node)) or self._given):
             return Allocated([], [])
         pools = [*(node.devices.pools if node.devices else ()), *self._remote]
         pools.sort(key=lambda pool: pool.key)
         taken = {**self._held, **(node.devices.unattached if node.devices else {}), **dict(allocations_of(info.pods))}
+        if self._is_held_for_another(taken, pools):
+            return "had the devices of its claim held for another pod"
         own = (each for each in self._given.values() if not any(map(each.has_same_devices, taken.values())))
         return allocate(claims, node, pools, DeviceUsage.of([*taken.values(), *own]))
 
@@ -76,6 +79,13 @@ class Placement:
         new = dict(zip((one.key or one.entry for one in self._claims_on(info.node)), found.allocations, strict=True))
         own = {one.entry: new[one.key or one.entry] for one in self._needs.claims if one.entry not in self._given}
         return allotment_of(self._given | own | ({EXTENDED: new[EXTENDED]} if EXTENDED in new else {}))
+
+    def _is_held_for_another(self, taken: Mapping[str, ClaimAllocation], pools: Sequence[DevicePool]) -> bool:
+        """A pod that joined a shared claim would keep its devices from a hold that waits for them."""
+        own = {claim.key + _PLANNED for claim in self._needs.claims}
+        planned = [allocation for key, allocation in taken.items() if key.endswith(_PLANNED) and key not in own]
+        by_key = {pool.key: pool for pool in pools}
+        return bool(planned) and any(clashes(each, planned, by_key.get) for each in self._given.values())
 
     def _claims_on(self, node: Node) -> list[PodClaim]:
         backed = (each for each in self._needs.extended if not by_device_plugin(node, each.name))
@@ -112,7 +122,9 @@ def allocations_of(pods: Iterable[Pod]) -> Iterator[tuple[str, ClaimAllocation]]
             keys = {claim.entry: claim.key for claim in pod.devices.claims}
             held = {claim.entry: claim.allocation for claim in pod.devices.claims if claim.allocation}
             for entry, allocation in {**held, **allotted_claims(pod.allotted)}.items():
-                yield keys.get(entry) or f"{pod.key}/{entry}", allocation
+                # What a hold has chosen may still be a victim's, so it is not yet the claim's for others to join.
+                is_planned = pod.held and entry not in held
+                yield (keys.get(entry) or f"{pod.key}/{entry}") + (_PLANNED if is_planned else ""), allocation
 
 
 def check_claims(pod: Pod, view: View) -> Cause | None:

@@ -147,6 +147,20 @@ def test_a_shared_claim_is_freed_only_by_evicting_all_its_pods():
     assert (evicted(result), result["high"].started) == (["s-0", "s-1"], 1)
 
 
+def test_no_pod_joins_a_shared_claim_whose_devices_a_preemptor_waits_for():
+    sharer = PodBuilder("victim").resource_claim("c")
+    pods = [sharer, pod("high").priority(9).arrives(1), sharer.named("joins").arrives(2)]
+    result = simulate(cluster(), AT_ONCE, ResourceClaimBuilder("c").gpus(4), pods)
+    assert (evicted(result), started(result)) == (["victim"], {"victim": 0, "high": 31})
+
+
+def test_a_pod_that_shares_a_preemptors_claim_does_not_start_on_the_victims_device():
+    high = PodBuilder("high").resource_claim("c").priority(9).arrives(1)
+    pods = [pod("victim", "four").grace(30), high, PodBuilder("joins").resource_claim("c").arrives(2)]
+    result = simulate(cluster(), AT_ONCE, ResourceClaimBuilder("c").gpus(1), pods)
+    assert started(result) == {"victim": 0, "high": 31, "joins": 31}
+
+
 def test_network_devices_are_reclaimed_from_other_nodes():
     nics = ResourceSliceBuilder("rack", NIC).devices(*map(DeviceBuilder, "xy")).reached_from({})
     objects = [DeviceClassBuilder(NIC), nics, T("nic").request(R("nic", NIC)), T("nics").request(R("nic", NIC, 2))]

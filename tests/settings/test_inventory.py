@@ -15,6 +15,7 @@ from tests.support.manual import ROOT, spans, table_rows
 REFERENCE = "docs/reference.md"
 _FLAGS = "test_the_flags_say_where_it_connects_logs_listens_and_leads"
 _PREPARING = "test_the_config_shapes_reservation_pods_and_ends_waits_for_devices_and_volumes"
+_MAPPING = "test_kueue_charges_a_mapped_class_under_its_mapping"
 # What takes more than a trial, such as a cluster or a store.
 TESTED_BY = {
     "--kubeconfig": _FLAGS,
@@ -41,6 +42,8 @@ TESTED_BY = {
     "plugins.gpus.settings.priorityClassName": _PREPARING,
     "plugins.gpus.settings.runtimeClassName": _PREPARING,
     "plugins.gpus.settings.timeout": _PREPARING,
+    "plugins.kueue.settings.resources.deviceClassMappings[].name": _MAPPING,
+    "plugins.kueue.settings.resources.deviceClassMappings[].deviceClassNames": _MAPPING,
     "plugins.volumes.settings.timeout": _PREPARING,
 }
 

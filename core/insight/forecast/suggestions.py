@@ -163,8 +163,10 @@ class Suggester:
 
     def _lower_requests(self) -> Iterator[Changes]:
         """Lower each request alone, or all together if no single one will do."""
-        resources = sorted({name for pod in self._pods for name in pod.requests} - {"pods"})
-        asked = {name: max(pod.requests.get(name, 0) for pod in self._pods) for name in resources}
+        # What a claim asks for is no request that could be lowered.
+        requests = [pod.needing(None).requests for pod in self._pods]
+        resources = sorted({name for each in requests for name in each} - {"pods"})
+        asked = {name: max(each.get(name, 0) for each in requests) for name in resources}
         alone = False
         for resource, amount in asked.items():
             step = _STEPS.get(resource, 1)
