@@ -1,6 +1,7 @@
 """The PreBind stage: runs the plugins' `Preparer`s between a decision and its binds, for volumes and devices."""
 
 import asyncio
+import copy
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -228,12 +229,20 @@ class PreBindRun:
                 self._prebinder.executor.report_waiting(pod, cause, nominated="", with_event=True)
 
 
-def _apply_edit(write: Write, manifest: dict[str, Any]) -> Changed | None:
-    """Make a plugin's edit, and say whether that changed the part of the object that it is for."""
+def _apply_edit(write: Write, edited: set[str], manifest: dict[str, Any]) -> Changed | None:
+    """Make a plugin's edit, and say whether that changed the part of the object that it is for.
+
+    `edited` has the resourceVersions that it was made on. To meet one again means that the API server dropped the edit,
+    as it does a field whose feature gate is off. The write then counts as undone, and its plugin says what that means.
+    """
     assert write.edit is not None
-    before = repr(manifest.get("status") if write.status else manifest)
+    if version := get_path(manifest, ("metadata", "resourceVersion")):
+        if version in edited:
+            return None
+        edited.add(version)
+    before = copy.deepcopy(manifest.get("status") if write.status else manifest)
     write.edit(manifest)
-    if repr(manifest.get("status") if write.status else manifest) == before:
+    if (manifest.get("status") if write.status else manifest) == before:
         return None
     return Changed.STATUS if write.status else Changed.OBJECT
 
@@ -244,7 +253,7 @@ def _object_write(write: Write) -> ObjectWrite:
         return ObjectWrite("create", target, write.create)
     if write.patch is not None:
         return ObjectWrite("patch", target, write.patch, status=write.status)
-    return ObjectWrite("update", target, change=partial(_apply_edit, write))
+    return ObjectWrite("update", target, change=partial(_apply_edit, write, set()))
 
 
 def _address(write: Write) -> _Address:
