@@ -134,7 +134,7 @@ async def test_a_preparer_writes_both_an_object_and_its_status_before_the_bind(c
     store = StateStore(scene.state, policy, None, time.time)
     prebinder = PreBinder(policy, store, Informer(store, ()), cluster.executor)
 
-    assert await PreBindRun(prebinder, scene.records[-1].event.bindings).run(lambda: True, lambda: True)
+    assert await PreBindRun(prebinder, scene.records[-1].event.bindings).run(lambda: True, lambda: True, lambda: None)
     assert cluster.claim["status"] == {**STATUS, "allocation": "gpu-0"}
     assert cluster.claim["metadata"]["finalizers"] == ["example.com/in-use"]
     assert cluster.claim["spec"] == {}
