@@ -10,6 +10,7 @@ from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from moorage.core.control.informer import Informer
 from moorage.core.control.reporting import warn_on_pod
@@ -58,6 +59,7 @@ class PreBinder:
         self._store = store
         self._informer = informer
         self._slots = asyncio.Semaphore(_CONCURRENT_WRITES)
+        self._turns: WeakValueDictionary[tuple[str, str, str], asyncio.Lock] = WeakValueDictionary()
         self._deleting: dict[str, Pod] = {}
         self._undoing: tuple[int, Mapping[_Address, tuple[Pod, Write]]] = -1, {}
 
@@ -65,8 +67,12 @@ class PreBinder:
         return ClusterSite(self._store.state, self._pool, self._deleting)
 
     async def send(self, writes: Sequence[Write]) -> None:
-        """Carry out plugins' writes to one object, in order. Raise PreBindError if one fails."""
-        async with self._slots:
+        """Carry out plugins' writes to one object, in order. Raise PreBindError if one fails.
+
+        Decisions take turns at an object, since those of pods that share a claim would make each other's conflict.
+        """
+        turn = self._turns.setdefault(_address(writes[0])[:3], asyncio.Lock())
+        async with turn, self._slots:
             try:
                 for verb, run in groupby(map(_object_write, writes), attrgetter("verb")):
                     if verb == "patch":
