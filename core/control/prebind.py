@@ -12,6 +12,8 @@ from operator import attrgetter
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+import msgspec
+
 from moorage.core.control.informer import Informer
 from moorage.core.control.reporting import warn_on_pod
 from moorage.core.control.state_store import StateStore
@@ -20,6 +22,7 @@ from moorage.core.counters import plugin_failures
 from moorage.core.errors import PluginError
 from moorage.core.fold.jobs.mutations import Changed
 from moorage.core.framework.preparation import Preparer, Progress, Site, Write
+from moorage.core.model.meta import object_key
 from moorage.core.model.objects import POD
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.model.quantity import format_seconds
@@ -31,7 +34,7 @@ from moorage.core.state.site import ClusterSite
 log = logging.getLogger(__name__)
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS, _SWEEP_SECONDS = 0.02, 1.0, 1.0
-# How long a write may take to show in its watch. A shorter wait is not reported on the pod, either.
+# How long a write may take to show in its watch before its object is read. A shorter wait is not reported on the pod.
 _SETTLING_SECONDS = 3.0
 _CONCURRENT_WRITES = 16
 
@@ -55,7 +58,7 @@ class PreBinder:
     def __init__(self, policy: Policy, store: StateStore, informer: Informer, executor: Executor) -> None:
         self.preparers = policy.preparers
         self.executor = executor
-        self._pool = policy.node_selector
+        self._policy = policy
         self._store = store
         self._informer = informer
         self._slots = asyncio.Semaphore(_CONCURRENT_WRITES)
@@ -64,7 +67,7 @@ class PreBinder:
         self._undoing: tuple[int, Mapping[_Address, tuple[Pod, Write]]] = -1, {}
 
     def site(self) -> Site:
-        return ClusterSite(self._store.state, self._pool, self._deleting)
+        return ClusterSite(self._store.state, self._policy.node_selector, self._deleting)
 
     async def send(self, writes: Sequence[Write]) -> None:
         """Carry out plugins' writes to one object, in order. Raise PreBindError if one fails.
@@ -82,6 +85,19 @@ class PreBinder:
                         await send(self.executor, write)
             except Exception as error:  # an edit is a plugin's code
                 raise PreBindError(str(error)) from error
+
+    async def watch_lags(self, write: Write) -> bool:
+        """Say whether the API server has another version of the written object than the state had at this call."""
+        if write.kind.id not in self._policy.kinds:
+            return False
+        seen = self._store.state.objects(write.kind.id).get(object_key(write.namespace, write.name))
+        try:
+            async with self._slots:
+                stored = await self.executor.read(ObjectRef(write.kind, write.namespace, write.name))
+        except WriteError:
+            return False
+        decoder = self._policy.decoder(self._policy.kinds[write.kind.id])
+        return seen != (decoder.decode_or_salvage(msgspec.json.encode(stored)).object if stored else None)
 
     async def collect_garbage(self) -> None:
         """Keep deleting the pods that the preparers no longer need, and undoing their writes, until cancelled."""
@@ -176,7 +192,10 @@ class PreBindRun:
             if self.is_ready() and may_start():
                 return True
             self._report_waiting()
-            if not (by_object := self._unsent_writes()):
+            wanted = {_address(write): write for _, progress in self._progress for write in progress.writes}
+            if await self._check_overdue(wanted):
+                continue
+            if not (by_object := self._unsent_writes(wanted)):
                 waits()
             outcomes = await asyncio.gather(*map(self._send, by_object), return_exceptions=True)
             if failure := next(filter(None, outcomes), None):
@@ -208,12 +227,20 @@ class PreBindRun:
             raise PreBindError(f"after {format_seconds(preparer.seconds)}, {progress.waiting.message}")
         return progress
 
-    def _unsent_writes(self) -> list[list[Write]]:
-        """Return the wanted writes not yet sent, by object. One that is still wanted well after that was undone."""
-        wanted = {_address(write): write for _, progress in self._progress for write in progress.writes}
-        for address in sorted(wanted.keys() & self._sent.keys()):
-            if time.monotonic() > self._sent[address] + _SETTLING_SECONDS:
-                raise PreBindError(wanted[address].undone)
+    async def _check_overdue(self, wanted: Mapping[_Address, Write]) -> bool:
+        """Raise PreBindError if a write is still wanted well after it was sent, unless the watch lags: it was undone.
+
+        Return whether any was overdue. The watch then has more time for them all, since one read is enough to tell.
+        """
+        long_ago = time.monotonic() - _SETTLING_SECONDS
+        overdue = sorted(address for address in wanted.keys() & self._sent.keys() if self._sent[address] < long_ago)
+        if overdue and not await self._prebinder.watch_lags(wanted[overdue[0]]):
+            raise PreBindError(wanted[overdue[0]].undone)
+        self._sent |= dict.fromkeys(overdue, time.monotonic())
+        return bool(overdue)
+
+    def _unsent_writes(self, wanted: Mapping[_Address, Write]) -> list[list[Write]]:
+        """Return the wanted writes not yet sent, by object."""
         by_object: dict[object, list[Write]] = {}
         for address, write in wanted.items():
             if address not in self._sent:

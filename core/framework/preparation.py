@@ -63,7 +63,7 @@ class Write:
     purpose: str = ""
     # The edit or patch is of the status subresource, and what it changes outside `status` is ignored.
     status: bool = False
-    # What it means if the write is still wanted some seconds after it went through.
+    # What it means if the write is still wanted some seconds after it went through, though the watch is up to date.
     undone: str
 
     def __post_init__(self) -> None:
