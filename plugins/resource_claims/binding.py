@@ -119,9 +119,8 @@ def _extended(pod: Pod, wanted: ClaimAllocation | None, site: Site) -> Progress:
     if wanted:
         if (claim := site.get(RESOURCE_CLAIM, name, pod.namespace)) is None:
             undone = f'resourceclaim "{name}" was deleted'
-            create = Write(
-                RESOURCE_CLAIM, name, pod.namespace, create=manifests.extended_claim(pod, wanted), undone=undone
-            )
+            manifest = manifests.extended_claim(pod, wanted)
+            create = Write(RESOURCE_CLAIM, name, pod.namespace, create=manifest, purpose="create", undone=undone)
             return _waiting(f'resourceclaim "{name}" to be created', create)
         if not manifests.is_extended_claim(claim, pod, wanted):
             raise ValueError(f'resourceclaim "{name}" exists, and is not the one for its extended resources')
