@@ -61,8 +61,12 @@ class _Allocator:
         self._supplies: dict[Hashable, int] = {}
         self._left: list[int] = []
         self._numbers: dict[Hashable, int] = {}
+        self._admin_claims: list[int] = []
 
     def run(self, claims: Sequence[PodClaim]) -> Allocated | str:
+        self._admin_claims = [
+            at for at, claim in enumerate(claims) if any(one.admin_access for each in claim.requests for one in each)
+        ]
         slots = []
         for at, claim in enumerate(claims):
             for alternatives in claim.requests:
@@ -122,7 +126,11 @@ class _Allocator:
         ]
         if len(some) < least:
             return f"didn't have enough {name} that match the request's selectors and capacity"
-        least = len(some) if request.takes_all else least
+        if request.takes_all:
+            # A shared device that has too little left is not one of "all", whereas one that is taken whole is.
+            some = list(filter(self._has_capacity, some))
+            if not (least := len(some)):
+                return f"didn't have enough free {name}"
         some = [each for each in some if tolerates(request, each.device)]
         if len(some) < least:
             return f"didn't have enough {name} without an untolerated taint"
@@ -131,17 +139,22 @@ class _Allocator:
                 some = [one for one in some if each.attribute in one.device.attributes]
                 if len(some) < least:
                     return f"didn't have enough {name} with the attribute {each.attribute}"
-        some = some if request.admin_access else list(filter(self._is_free, some))
+        some = [each for each in some if self._is_free(each, request)]
         return some if len(some) >= least else f"didn't have enough free {name}"
 
-    def _is_free(self, candidate: _Candidate) -> bool:
+    def _has_capacity(self, candidate: _Candidate) -> bool:
         pool, device, consumed = candidate
-        if (pool.key, device.name) in self._usage.whole:
+        used = self._usage.shared.get((pool.key, device.name), {})
+        return all(used.get(name, 0) + amount <= device.capacity[name] for name, amount in (consumed or {}).items())
+
+    def _is_free(self, candidate: _Candidate, request: DeviceRequest) -> bool:
+        """As in kube-scheduler, admin access may get a taken device, but needs its capacity and counters to be left."""
+        pool, device, consumed = candidate
+        is_shared = (pool.key, device.name) in self._usage.shared
+        is_taken = (pool.key, device.name) in self._usage.whole or (is_shared and consumed is None)
+        if (is_taken and not request.admin_access) or not self._has_capacity(candidate):
             return False
-        if (used := self._usage.shared.get((pool.key, device.name))) is not None:
-            left = ((device.capacity[name] - used.get(name, 0), amount) for name, amount in (consumed or {}).items())
-            return consumed is not None and all(amount <= there for there, amount in left)
-        return all(amount <= self._counters[pool.key][name] for name, amount in device.counters.items())
+        return is_shared or all(amount <= self._counters[pool.key][name] for name, amount in device.counters.items())
 
     def _option(
         self, candidate: _Candidate, request: DeviceRequest, at: int, claim: PodClaim, first_constraint: int
@@ -149,18 +162,19 @@ class _Allocator:
         """Return all of an `Option` but its likeness."""
         pool, device, consumed = candidate
         key = pool.key, device.name
-        takes, counters = [(self._supply(at, MOST_RESULTS), 1)], []
+        takes, counters = [(self._supply(at, MOST_RESULTS), 1)], list[tuple[int, int]]()
         if consumed is None:
-            # Admin access takes a device from nobody, but one claim cannot have it twice.
-            takes.append((self._supply((at, key), 1), 1))
+            # One claim cannot have a device twice. Admin access keeps it only from the pod's later, ordinary requests.
+            claims = [at] if request.admin_access else [each for each in self._admin_claims if each <= at]
+            takes += [(self._supply((each, key), 1), 1) for each in claims]
             takes += [] if request.admin_access else [(self._supply(key, 1), 1)]
-        elif not request.admin_access:
+        else:
             used = self._usage.shared.get(key, {})
             for name, amount in consumed.items():
                 takes.append((self._supply((*key, name), device.capacity[name] - used.get(name, 0)), amount))
-        if not (request.admin_access or self._usage.has(pool, device.name)):
-            for name, amount in device.counters.items():
-                counters.append((self._supply((pool.key, "", name), self._counters[pool.key][name]), amount))
+        for name, amount in device.counters.items() if key not in self._usage.shared else ():
+            supply = self._supply((pool.key, "", name), self._counters[pool.key][name])
+            (takes if consumed is None else counters).append((supply, amount))
         values = (
             (first_constraint + index, self._number((each.attribute, device.attributes[each.attribute])))
             for index, each in enumerate(claim.constraints)

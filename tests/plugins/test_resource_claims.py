@@ -161,6 +161,19 @@ def test_capacity_is_rounded_up_and_summed():
     assert result.nodes == {"p0": "a", "p1": "a", "p2": None, "p3": "a"}
 
 
+def test_all_leaves_out_a_shared_device_that_has_too_little_left():
+    devices = [DeviceBuilder(f"gpu-{index}").shareable().capacity("memory", "40Gi") for index in range(2)]
+    pods = [one("p", R().capacity("memory", "30Gi")), one("q", R().all().capacity("memory", "20Gi"), at=1)]
+    assert got(simulate(nodes(), CLASS, ResourceSliceBuilder("a").devices(*devices), pods), "q") == ["gpu-1"]
+
+
+def test_admin_access_needs_the_capacity_and_the_counters_of_its_device():
+    shared = DeviceBuilder("shared").shareable().capacity("memory", "40Gi")
+    gpus = ResourceSliceBuilder("a").devices(shared, DeviceBuilder("part").consumes("s", {"c": 1}))
+    pods = [one("p", R(count=2)), one("admin", R().admin_access(), at=1)]
+    assert simulate(nodes(), CLASS, gpus.counters("s", {"c": 1}), pods).nodes == {"p": "a", "admin": None}
+
+
 def test_capacity_only_filters_a_device_that_is_not_shared():
     sizes = [DeviceBuilder(f"gpu-{size}").capacity("memory", f"{size}Gi") for size in (16, 80)]
     pods = [one(name, R().capacity("memory", "20Gi"), at=at) for at, name in enumerate("pq")]
