@@ -15,6 +15,14 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 SERVICE_ACCOUNT = "system:serviceaccount:moorage-system:moorage"
 FRONT_PROXY = "front-proxy-client"
+# The parts of Dynamic Resource Allocation that are off by default in Kubernetes 1.34.
+DRA_GATES = (
+    "DRAConsumableCapacity",
+    "DRADeviceBindingConditions",
+    "DRADeviceTaints",
+    "DRAExtendedResource",
+    "DRAPartitionableDevices",
+)
 
 
 def free_port():
@@ -49,7 +57,9 @@ def write_kubeconfig(path, server, token, ca=None):
 
 
 class ControlPlane:
-    def __init__(self, programs, directory, api_server_options=()):
+    def __init__(self, programs, directory, api_server_options=(), gates=()):
+        """The feature `gates` are switched on in every program."""
+        self._gates = [f"--feature-gates={gate}=true" for gate in gates]
         self._api_server_options = api_server_options
         self.programs = programs
         self.directory = directory
@@ -115,6 +125,7 @@ class ControlPlane:
             f"--service-account-signing-key-file={here / 'signing.pem'}",
             # Each of these waits for a controller that does not run here.
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition,StorageObjectInUseProtection",
+            *self._gates,
             *self._api_server_options,
         ]
         process = self._api_server.enter_context(running(command, here / "apiserver.log"))
@@ -139,7 +150,7 @@ class ControlPlane:
         }
         path = self.directory / "kube-scheduler.yaml"
         path.write_text(yaml.safe_dump(config))
-        command = [self.programs["kube-scheduler"], f"--config={path}", "--secure-port=0"]
+        command = [self.programs["kube-scheduler"], f"--config={path}", "--secure-port=0", *self._gates]
         return running(command, self.directory / "kube-scheduler.log")
 
     def controller_manager(self, *controllers):
@@ -150,6 +161,7 @@ class ControlPlane:
             "--leader-elect=false",
             "--secure-port=0",
             "--kube-api-qps=1000",
+            *self._gates,
         ]
         return running(command, self.directory / "kube-controller-manager.log")
 
