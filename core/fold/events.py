@@ -33,7 +33,7 @@ from moorage.core.events import (
     Stopped,
     Wait,
 )
-from moorage.core.fold.device_index import bears_on_devices, index_devices
+from moorage.core.fold.device_updates import bears_on_devices, index_devices
 from moorage.core.fold.devices.inventory import node_with_devices
 from moorage.core.fold.indexes import end_search_backoff, is_partly_bound, put
 from moorage.core.fold.jobs.index import (

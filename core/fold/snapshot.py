@@ -11,13 +11,14 @@ from msgspec.structs import astuple, fields, replace
 from rpds import HashTrieMap
 
 from moorage.core.events import AnyObject, PolicyRecord
-from moorage.core.fold.device_index import rebuild_devices
+from moorage.core.fold.device_updates import rebuild_devices
 from moorage.core.fold.indexes import start_of
 from moorage.core.fold.jobs.index import rebuild_jobs
 from moorage.core.migration import mentions_in_old
 from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.base import Value
 from moorage.core.model.device_index import DeviceIndex, Inventory
+from moorage.core.model.devices import PodClaim
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold
 from moorage.core.model.node import NodeUsage
@@ -64,6 +65,8 @@ class Snapshot(Value, frozen=True, kw_only=True):
     overdue: Mapping[str, str] = {}
     raised_from: Mapping[str, int] = {}
     start_terms: Mapping[str, StartTerms] = {}
+    allocated_claims: Mapping[str, str] = {}
+    lost_claims: Mapping[str, tuple[PodClaim, ...]] = {}
     user_turns: Mapping[str, int] = {}
     ended_runs: Mapping[str, Run] = {}
     usage_gaps: Mapping[str, Period] = {}
@@ -124,6 +127,9 @@ def plain_slices(state: ClusterState) -> dict[str, Any]:
 def rebuild(state: ClusterState, policy: Policy) -> ClusterState:
     """Compute every index from the facts alone, without the fold's increments."""
     state = rebuild_jobs(rebuild_devices(state, policy), policy)
+    if any(claim.is_shared for claim in state.devices.claims.values()):
+        # Who pays for a shared claim follows from the members' queues, and bears on the members.
+        state = rebuild_jobs(rebuild_devices(state, policy), policy)
     members = dict(sorted(state.members.items(), key=lambda item: item[0]))
     on_node: dict[str, list[Pod]] = defaultdict(list)
     in_queue: dict[str, list[Pod]] = defaultdict(list)

@@ -85,13 +85,25 @@ class ClaimUse(enum.Enum):
     """Only pods that have ended, or whose binds we gave up. The planner counts the devices as free already."""
 
 
+class ChargeGroup(NamedTuple):
+    """Pods that share a claim are charged for it once if they agree in all this, and so count against the same limits.
+
+    The charge can then pass from one of them to another with no check. A pod of an admitted job pays for itself.
+    """
+
+    queue: str
+    user: str
+    preemptible: bool
+
+
 class ClaimState(NamedTuple):
     """All that a pod's needs take from a claim, so that its pods are worked out again only when this changes.
 
     Attributes:
         owner: The uid of the object that controls it.
         use: None while it has no allocation.
-        payer: Of the pods that use it on a node, the one that is charged for it.
+        holder: Of the pods that use it on a node, the one whose requests include its devices.
+        payers: Of those pods, the one that is charged for it in each `ChargeGroup`.
         abandoned: The uids of our pending pods that it is still reserved for, after a bind that did not happen.
         is_full: It is reserved for as many pods as it can be.
         is_shared: Several pods name it.
@@ -104,7 +116,8 @@ class ClaimState(NamedTuple):
     owner: str
     allocation: ClaimAllocation | None
     use: ClaimUse | None
-    payer: str
+    holder: str
+    payers: Mapping[ChargeGroup, str]
     abandoned: frozenset[str]
     is_full: bool
     is_shared: bool
@@ -118,6 +131,7 @@ class DeviceIndex(msgspec.Struct, frozen=True, eq=False):
         claims_by_pool: By pool, the claims that have some of its devices.
         to_release: The claims that are `RELEASING`, or have `abandoned` pods.
         users, template_users: By claim, the pods that name it, and by template those whose claims come from it.
+        running_users: By claim, those of its users that occupy a node.
         reserved: By pod, the claims whose `reservedFor` names it.
     """
 
@@ -127,6 +141,7 @@ class DeviceIndex(msgspec.Struct, frozen=True, eq=False):
     to_release: HashTrieMap[str, bool] = _EMPTY
     users: KeySets = _EMPTY
     template_users: KeySets = _EMPTY
+    running_users: KeySets = _EMPTY
     reserved: KeySets = _EMPTY
 
     def allocations_in(self, pool: str, *uses: ClaimUse) -> Iterator[tuple[str, ClaimAllocation]]:

@@ -194,7 +194,7 @@ class PodClaim(Value, frozen=True, kw_only=True, cache_hash=True):
         key: The ResourceClaim's, if other pods can use it too. Without it, like pods have equal claims.
         requests: Each request's alternatives, in order of preference.
         spec: A digest of the spec that those come from.
-        paid_by_other: Another pod that runs is charged for this claim.
+        paid_by_other: Another pod that runs is charged for this claim, or an earlier entry of this pod is.
     """
 
     entry: str
@@ -246,6 +246,7 @@ class DeviceNeeds(Value, frozen=True, kw_only=True):
         waits: Why it cannot be placed on any node yet.
         crosses_nodes: Pods on other nodes bear on where it fits: it shares a claim, or could get a remote device.
         has_faults: One of its classes has selectors that fail on some device.
+        written: Only for a job's template: when the newest of its claims and claim templates was created.
     """
 
     claims: tuple[PodClaim, ...] = ()
@@ -255,6 +256,7 @@ class DeviceNeeds(Value, frozen=True, kw_only=True):
     waits: str = ""
     crosses_nodes: bool = False
     has_faults: bool = False
+    written: float = 0.0
 
     def open_requests(self) -> list[DeviceRequest]:
         """List the requests, and all their alternatives, that have no devices yet."""

@@ -152,7 +152,9 @@ def total_cost(pods: Iterable[Pod]) -> Resources:
     costs, shared = [], set[str]()
     for pod in pods:
         costs.append(cost_of(pod))
-        for claim in (each for each in pod.devices.claims if each.key) if pod.devices else ():
+        for claim in (
+            (each for each in pod.devices.claims if each.key and not each.paid_by_other) if pod.devices else ()
+        ):
             costs += [add({}, claim.cost(), -1)] if claim.key in shared else []
             shared.add(claim.key)
     return total(costs)

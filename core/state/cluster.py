@@ -14,6 +14,7 @@ from moorage.core.events import AnyObject, PolicyRecord, Wait
 from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.base import Value
 from moorage.core.model.device_index import NO_DEVICES, DeviceIndex
+from moorage.core.model.devices import PodClaim
 from moorage.core.model.hold import Hold, Purpose
 from moorage.core.model.node import Node, NodeUsage
 from moorage.core.model.objects import NODE, POD, Object
@@ -188,6 +189,10 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     """By workload, the minimum that a gang had before an edit raised it above what runs."""
     start_terms: HashTrieMap[str, StartTerms] = EMPTY
     """By pod, what was agreed when it started."""
+    allocated_claims: HashTrieMap[str, str] = EMPTY
+    """By key, the uid of each ResourceClaim that has an allocation of ours."""
+    lost_claims: HashTrieMap[str, tuple[PodClaim, ...]] = EMPTY
+    """By pod, the claims that it had when one was deleted or deallocated under it. It still has those devices."""
     user_turns: HashTrieMap[str, int] = EMPTY
     """By user, the sequence number of their latest bind."""
     ended_runs: HashTrieMap[str, Run] = EMPTY

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moorage.core.api import GPU, GpuSeat, GpuShare, IntArray, Mask, NodeInfo, Nodes, Pod, Refusal, View, gpu_memory
-from moorage.plugins.gpus.ledger import Ledger
+from moorage.plugins.gpus.shared_gpus import SharedGpus
 
 THOUSANDTHS = 1000
 
@@ -23,14 +23,14 @@ class Devices(NamedTuple):
     Attributes:
         memory: The MiB of each, or 0 where the node does not say.
         whole: How many nobody uses. It is negative where capacity is held that is not free yet.
-        unreserved: 1 where a GPU that is shared has lost its reservation pod to another pod, and else 0.
+        lost: 1 where a GPU that is shared has lost its reservation pod to another pod, and else 0.
         remainders: What is left of each shared one, padded with zeros.
     """
 
     total: IntArray
     memory: IntArray
     whole: IntArray
-    unreserved: IntArray
+    lost: IntArray
     remainders: IntArray
 
     @staticmethod
@@ -67,11 +67,11 @@ def seats_of(pods: Iterable[Pod]) -> list[GpuSeat]:
 
 def _summarize(node: NodeInfo) -> list[int]:
     count, remainders = node.node.allocatable.get(GPU, 0), remainders_on(node)
-    whole, unreserved = count - node.requested.get(GPU, 0), False
+    whole, lost = count - node.requested.get(GPU, 0), False
     if remainders:
-        ledger = Ledger(node.pods)
-        whole, unreserved = whole - ledger.taken, ledger.is_beyond_recovery
-    return [count, gpu_memory(node.node), whole, unreserved, *filter(None, remainders.values())]
+        shared_gpus = SharedGpus(node.pods)
+        whole, lost = whole - shared_gpus.taken, shared_gpus.is_beyond_recovery
+    return [count, gpu_memory(node.node), whole, lost, *filter(None, remainders.values())]
 
 
 _LACK = "node(s) didn't have enough resources: "
@@ -79,15 +79,15 @@ _NONE, _SHARED = Refusal(f"{_LACK}GPUs"), Refusal(f"{_LACK}GPUs that nobody shar
 _FULL = Refusal(f"{_LACK}room on one GPU", eviction_helps=True)
 _SMALL = Refusal(f"{_LACK}GPU memory")
 _UNSTATED = Refusal("node(s) didn't state their GPU memory in the label nvidia.com/gpu.memory, which gpu-memory needs")
-_UNRESERVED = Refusal("node(s) had a shared GPU that lost its reservation pod and went to another pod")
+_LOST = Refusal("node(s) had a shared GPU that lost its reservation pod and went to another pod")
 
 
 def check(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
     """Refuse the nodes that lack an unshared GPU, or enough left of one, for the pod."""
     devices = Devices.of(nodes)
     # A recovery that is still under way takes seconds. Pods wait for that on the node, and evict nobody elsewhere.
-    if np.count_nonzero(devices.unreserved):
-        yield _UNRESERVED, devices.unreserved > 0
+    if np.count_nonzero(devices.lost):
+        yield _LOST, devices.lost > 0
     if pod.share is None:
         # Where even the sums say no, it is for the plugin `resources` to refuse.
         if np.count_nonzero(short := devices.whole < pod.requests[GPU]):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from moorage.core.api import ALLOTTED, GPU, Cause, GpuSeat, Lookup, Pod, Progress, get_path, set_path
-from moorage.plugins.gpus.ledger import DEVICE_NAMES
 from moorage.plugins.gpus.runtime import CLUSTER_POLICY, RUNTIME_CLASS, Runtime, detect
+from moorage.plugins.gpus.shared_gpus import DEVICE_NAMES
 
 _CONTAINER = "gpu-fraction-container-name"
 _PORTION = f"{ALLOTTED}gpu-portion"

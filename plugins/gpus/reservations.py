@@ -26,8 +26,8 @@ from moorage.core.api import (
     Write,
 )
 from moorage.plugins.gpus import exposure
-from moorage.plugins.gpus.ledger import Ledger, report_of, slot_of, uuid_of
 from moorage.plugins.gpus.runtime import detect, policies_of
+from moorage.plugins.gpus.shared_gpus import SharedGpus, report_of, slot_of, uuid_of
 
 _WAITING = "WaitingForDevice"
 _LONGEST_STEM = 200
@@ -66,22 +66,22 @@ def prepare(pod: Pod, site: Site, template: ReservationTemplate) -> Progress:
     there = site.pods_on(pod.node)
     if not any(other.allotted for other in there):
         return Progress()
-    ledger, node = _ledger(pod.node, site), site.node(pod.node)
+    shared_gpus, node = _ledger(pod.node, site), site.node(pod.node)
     offered = node.allocatable.get(GPU, 0) if node else 0
-    spare = offered - sum(other.requests.get(GPU, 0) for other in there) - ledger.taken
-    if spare < 0 and ledger.slots:
+    spare = offered - sum(other.requests.get(GPU, 0) for other in there) - shared_gpus.taken
+    if spare < 0 and shared_gpus.slots:
         raise ValueError(f"node {pod.node} no longer has a GPU for it")
-    obstacle = _obstacle(pod.node, ledger, spare)
+    obstacle = _obstacle(pod.node, shared_gpus, spare)
     if (seat := GpuSeat.of(pod)) is None:
         return Progress(obstacle)
-    uuids = [_uuid(pod.node, slot, ledger) for slot in seat.slots]
+    uuids = [_uuid(pod.node, slot, shared_gpus) for slot in seat.slots]
     if all(uuids):
         runtime = detect(policies_of(site), template.runtime_class_name)
         return exposure.ready(pod, seat, uuids, runtime, template.runtime_class_name)
     waiting = [slot for slot, uuid in zip(seat.slots, uuids, strict=True) if not uuid]
-    if obstacle and (ledger.lost or not all(map(ledger.holder_of_new, waiting))):
+    if obstacle and (shared_gpus.lost or not all(map(shared_gpus.holder_of_new, waiting))):
         return Progress(obstacle)
-    names = {slot: _name_for_new(pod.node, slot, ledger, site) for slot in waiting}
+    names = {slot: _name_for_new(pod.node, slot, shared_gpus, site) for slot in waiting}
     writes = [
         Write(
             POD,
@@ -96,41 +96,41 @@ def prepare(pod: Pod, site: Site, template: ReservationTemplate) -> Progress:
     return Progress(Cause(_WAITING, f"it waits for {RESERVATIONS}/{names[waiting[0]]} to report its GPU"), writes)
 
 
-def _obstacle(node: str, ledger: Ledger, spare: int) -> Cause | None:
+def _obstacle(node: str, shared_gpus: SharedGpus, spare: int) -> Cause | None:
     """Say why no pod may ask this node's kubelet for a GPU now."""
-    if ledger.lost:
+    if shared_gpus.lost:
         return Cause(_WAITING, f"it waits for a shared GPU of {node} to be reserved again")
     # The kubelet would fail a pod whose GPU a reservation still has.
-    if len(leftovers := ledger.leftovers()) > max(spare, 0):
+    if len(leftovers := shared_gpus.leftovers()) > max(spare, 0):
         return Cause(_WAITING, f"it waits for {leftovers[0].key} to give up its GPU")
     return None
 
 
-def _uuid(node: str, slot: int, ledger: Ledger) -> str:
+def _uuid(node: str, slot: int, shared_gpus: SharedGpus) -> str:
     """Return the GPU that a pod of this slot may use, or "" if there is none yet. Raise ValueError if it is unfit."""
-    if slot in ledger.lost:
+    if slot in shared_gpus.lost:
         return ""
-    known = min(ledger.slots[slot], default="")
-    own = [pod for pod in ledger.reservations if slot_of(pod) == slot and not pod.terminating]
-    reports = [uuid_of(pod) for pod in ledger.reservations if not pod.terminating]
+    known = min(shared_gpus.slots[slot], default="")
+    own = [pod for pod in shared_gpus.reservations if slot_of(pod) == slot and not pod.terminating]
+    reports = [uuid_of(pod) for pod in shared_gpus.reservations if not pod.terminating]
     if known:
-        has_two_slots = sum(known in uuids for uuids in ledger.slots.values()) > 1
+        has_two_slots = sum(known in uuids for uuids in shared_gpus.slots.values()) > 1
     else:
         has_two_slots = any(reports.count(uuid) > 1 for uuid in filter(None, map(uuid_of, own)))
     if has_two_slots:
         raise ValueError(f"node {node} gave out one GPU twice, as it does with time-slicing or MPS")
-    if known or (holder := ledger.holder_of_new(slot)) is None:
+    if known or (holder := shared_gpus.holder_of_new(slot)) is None:
         return known
     if report_of(holder) and not uuid_of(holder):
         raise ValueError(_got_no_gpu(holder))
     return uuid_of(holder)
 
 
-def _name_for_new(node: str, slot: int, ledger: Ledger, site: Site) -> str:
+def _name_for_new(node: str, slot: int, shared_gpus: SharedGpus, site: Site) -> str:
     """Name the reservation pod that a new slot has, or is to get. Raise ValueError if that has failed."""
-    if holder := ledger.holder_of_new(slot):
+    if holder := shared_gpus.holder_of_new(slot):
         return holder.name
-    others = {pod.name for pod in ledger.reservations if not pod.terminating}
+    others = {pod.name for pod in shared_gpus.reservations if not pod.terminating}
     name = next(name for name in _names(node, slot) if name not in others)
     if (ended := _existing(name, site)) and not (ended.terminating or uuid_of(ended)):
         raise ValueError(_got_no_gpu(ended))
@@ -148,21 +148,21 @@ def recover(site: KeeperSite, template: ReservationTemplate) -> Iterator[NewPod]
     other schedulers. `sweep` deletes the others once the right one has reported.
     """
     for name in sorted({pod.node for pod in site.followed() if pod.node}):
-        ledger, node = Ledger(there := site.pods_on(name)), site.node(name)
-        if not (ledger.lost and node and site.is_ours(name)):
+        shared_gpus, node = SharedGpus(there := site.pods_on(name)), site.node(name)
+        if not (shared_gpus.lost and node and site.is_ours(name)):
             continue
         # A pod that only waits to be bound has nothing from the kubelet.
-        given = sum(pod.requests.get(GPU, 0) for pod in there if site.is_bound(pod)) + len(ledger.reservations)
+        given = sum(pod.requests.get(GPU, 0) for pod in there if site.is_bound(pod)) + len(shared_gpus.reservations)
         free = min(max(node.allocatable.get(GPU, 0) - given, 0), _MOST_AT_ONCE)
-        slot, taken = ledger.lost[0], {pod.name for pod in ledger.reservations}
+        slot, taken = shared_gpus.lost[0], {pod.name for pod in shared_gpus.reservations}
         # A name that an ended pod still has is passed over, as a finalizer could keep that for ever.
-        usable = (each for each in _names(name, slot) if each not in taken and not _has_served(each, site))
+        usable = (each for each in _names(name, slot) if each not in taken and not _has_reported_a_gpu(each, site))
         for each in islice(usable, free):
             if _existing(each, site) is None:
                 yield NewPod(_manifest(each, name, slot, template, site))
 
 
-def _has_served(name: str, site: Site) -> bool:
+def _has_reported_a_gpu(name: str, site: Site) -> bool:
     return bool((pod := _existing(name, site)) and uuid_of(pod))
 
 
@@ -173,9 +173,9 @@ def sweep(site: Site) -> Iterator[Pod]:
         if slot_of(pod) is not None and not pod.terminating and site.is_ours(pod.node):
             by_node.setdefault(pod.node, []).append(pod)
     for node, pods in by_node.items():
-        ledger = _ledger(node, site)
-        leftovers = {pod.key for pod in ledger.leftovers()}
-        awaited = {slot for slot, uuids in ledger.slots.items() if not uuids}
+        shared_gpus = _ledger(node, site)
+        leftovers = {pod.key for pod in shared_gpus.leftovers()}
+        awaited = {slot for slot, uuids in shared_gpus.slots.items() if not uuids}
         for pod in pods:
             # One that failed before it had a GPU stays until those who wait for it have seen why.
             is_spent = (pod.finished or not node) and (uuid_of(pod) or slot_of(pod) not in awaited)
@@ -183,9 +183,9 @@ def sweep(site: Site) -> Iterator[Pod]:
                 yield pod
 
 
-def _ledger(node: str, site: Site) -> Ledger:
-    """Return a node's ledger, in which a reservation pod that a sweep has picked is terminating already."""
-    return Ledger((slot_of(pod) is not None and site.pod(pod.key)) or pod for pod in site.pods_on(node))
+def _ledger(node: str, site: Site) -> SharedGpus:
+    """Return a node's shared_gpus, in which a reservation pod that a sweep has picked is terminating already."""
+    return SharedGpus((slot_of(pod) is not None and site.pod(pod.key)) or pod for pod in site.pods_on(node))
 
 
 def _existing(name: str, site: Site) -> Pod | None:

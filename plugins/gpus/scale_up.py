@@ -102,7 +102,8 @@ def _pack(site: KeeperSite, view: View, waiting: Sequence[UnschedulablePod], mos
         if count.total() >= _MOST_IN_ALL:
             break
         tried[queue] += 1
-        if (needed := _needs_of(unit, limits, new_nodes)) is None:
+        # Each share could need a GPU of its own, and packing takes time for each pair of them.
+        if len(unit) > _MOST_IN_ALL - count.total() or (needed := _needs_of(unit, limits, new_nodes)) is None:
             continue
         trial = {needs: list(packed.get(needs, ())) for _, needs in needed}
         for pod, needs in sorted(needed, key=lambda pair: -pair[1].node.part_for(pair[0])):

@@ -21,10 +21,14 @@ _REPLICATED = (
 
 _SLICES = Refusal("node(s) had only MIG slices, which cannot be shared")
 _REPLICAS = Refusal("node(s) already shared their GPUs by time-slicing or MPS")
+_THROUGH_DRA = Refusal("node(s) offered their GPUs through DRA, where a share is asked for by a claim")
 _NOT_SEVERAL = Refusal("node(s) offered time-sliced or MPS replicas, of which several are not several GPUs")
 
 
 def why_unshareable(node: Node) -> Refusal | None:
+    if node.devices and GPU in node.devices.offers:
+        # A reservation pod takes its GPU from the device plugin.
+        return _THROUGH_DRA
     if any(term.matches(node.name, node.labels) for term in _REPLICATED):
         return _REPLICAS
     return _SLICES if "-MIG-" in node.labels.get(NVIDIA.model_label, "") else None

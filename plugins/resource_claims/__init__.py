@@ -74,7 +74,6 @@ def moorage_filters() -> list[Filter | ArrayFilter]:
             depends=Depends.TOPOLOGY,
             helped_by=nobody,
         ),
-        Filter(rules.check_share, when=lambda pod: pod.share, reads=("shared_device",), depends=Depends.NODE),
     ]
 
 

@@ -1,4 +1,4 @@
-"""The filters, the scorer and the allotter for a pod's claims. All of them ask `Placement` about one node."""
+"""The filters, the scorer and the allotter for a pod's claims. All of them ask `ClaimMatcher` about one node."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -30,10 +30,9 @@ WAITING = "WaitingForDevice"
 
 _MOST_ALTERNATIVES = 8
 _PLANNED = " (held)"
-_SHARE = Refusal("node(s) offered their GPUs through DRA, where a share is asked for by a claim")
 
 
-class Placement:
+class ClaimMatcher:
     """Allocates one pod's claims on any node. It first gathers what the pods on other nodes have taken.
 
     `_held` has the allocations that count on every node: of the remote pools, and of the claims that pods share.
@@ -133,22 +132,22 @@ def check_claims(pod: Pod, view: View) -> Cause | None:
 
 def check_empty_node(pod: Pod, info: NodeInfo, view: View) -> Refusal | None:
     """Refuse a node whose devices would not do even if no pod were on it."""
-    found = Placement(pod, view).on(NodeInfo(info.node, (), {}))
+    found = ClaimMatcher(pod, view).on(NodeInfo(info.node, (), {}))
     return Refusal(f"node(s) {found}") if isinstance(found, str) else None
 
 
 def check_node(pod: Pod, info: NodeInfo, view: View) -> Refusal | None:
     if not any(other.devices for other in info.pods):
         return None
-    found = Placement(pod, view).on(info)
+    found = ClaimMatcher(pod, view).on(info)
     return Refusal(f"node(s) {found}", eviction_helps=True) if isinstance(found, str) else None
 
 
 def check_across_nodes(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
     """Check a pod that shares a claim or could get a remote device. Any pod that holds one may be in its way."""
-    placement, rows, is_any_held = Placement(pod, view), defaultdict(list), bool(view.device_sharers())
+    matcher, rows, is_any_held = ClaimMatcher(pod, view), defaultdict(list), bool(view.device_sharers())
     for row, info in enumerate(nodes):
-        if isinstance(found := placement.on(info), str):
+        if isinstance(found := matcher.on(info), str):
             rows[found, is_any_held or any(other.devices for other in info.pods)].append(row)
     for (lacking, eviction_helps), refused in rows.items():
         mask = np.zeros(len(nodes), np.bool_)
@@ -156,14 +155,9 @@ def check_across_nodes(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Ref
         yield Refusal(f"node(s) {lacking}", eviction_helps), mask
 
 
-def check_share(pod: Pod, info: NodeInfo, view: View) -> Refusal | None:
-    """A share's reservation pod takes its GPU from the device plugin."""
-    return _SHARE if info.node.devices and pod.shared_device in info.node.devices.offers else None
-
-
 def score(pod: Pod, info: NodeInfo, view: View) -> int:
     """Prefer the nodes on which the pod gets earlier alternatives of its `firstAvailable` requests."""
-    found = Placement(pod, view).on(info)
+    found = ClaimMatcher(pod, view).on(info)
     if isinstance(found, str) or not found.passed_over:
         return 0
     points = sum(_MOST_ALTERNATIVES - each for each in found.passed_over)
@@ -172,4 +166,4 @@ def score(pod: Pod, info: NodeInfo, view: View) -> int:
 
 def allot(pod: Pod, nodes: Nodes, view: View) -> Mapping[str, str]:
     (info,) = nodes
-    return Placement(pod, view).allotment(info)
+    return ClaimMatcher(pod, view).allotment(info)

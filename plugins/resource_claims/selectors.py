@@ -1,5 +1,6 @@
-"""Holds back a pod whose CEL selectors fail, or cost too much, before any node is tried."""
+"""Holds back a pod whose CEL selectors fail, or whose claims cost too much to try, before any node is tried."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,7 +10,9 @@ from moorage.plugins.resource_claims.rules import WAITING
 
 # The steps that a pod's selectors may take over all the kinds of device, besides a few for each device of the cluster.
 # A selector that reads a device's uuid is run for each device. A step takes well under a microsecond.
-_MOST_STEPS, _STEPS_PER_DEVICE = 500_000, 200
+_MOST_STEPS, _STEPS_PER_DEVICE = 500_000, 400
+# What it counts to try one alternative on one device. So few of those, with no selectors, are always within bounds.
+_STEPS_PER_VISIT, _FEW = 20, 16
 
 
 class _Trial(NamedTuple):
@@ -20,14 +23,22 @@ class _Trial(NamedTuple):
 
 
 def could_fail(pod: Pod) -> bool:
-    return bool(pod.devices and (pod.devices.has_faults or any(one.selectors for one in pod.devices.open_requests())))
+    requests = pod.devices.open_requests() if pod.devices else []
+    return (
+        bool(pod.devices and pod.devices.has_faults) or len(requests) > _FEW or any(one.selectors for one in requests)
+    )
 
 
 def check(pod: Pod, view: View) -> Cause | None:
     """As in kube-scheduler, an error is no mismatch. It counts if the pod's node affinity lets it reach the device."""
     assert pod.devices is not None
     inventory = view.devices.inventory
-    left = _budget(inventory)
+    sizes = _class_sizes(inventory)
+    visits = sum(
+        sizes[one.device_class] * (_STEPS_PER_VISIT + len(one.selectors)) for one in pod.devices.open_requests()
+    )
+    if (left := _budget(inventory) - visits) < 0:
+        return Cause(WAITING, "its claims have too many requests and alternatives to try on this cluster's devices")
     for device_class, selectors in dict.fromkeys(
         (one.device_class, one.selectors) for one in pod.devices.open_requests()
     ):
@@ -42,6 +53,11 @@ def check(pod: Pod, view: View) -> Cause | None:
             ):
                 return Cause(WAITING, error)
     return None
+
+
+@lru_cache(maxsize=4)
+def _class_sizes(inventory: Inventory) -> Counter[str]:
+    return Counter(name for device in _usable_devices(inventory) for name in device.classes)
 
 
 @lru_cache(maxsize=4)

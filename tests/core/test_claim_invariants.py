@@ -64,10 +64,9 @@ def some_pods(rng, name):
     pod = PodBuilder(name).queue(rng.choice(["a", "b", "limited"])).priority(rng.choice([0, 0, 5])).owner(JOB)
     pod = pod.arrives(rng.randint(0, 1500)).runs_for(seconds := rng.choice([100, 700, 2000])).grace(rng.choice([0, 30]))
     pod = pod.time_limit(seconds) if rng.random() < 0.5 else pod
-    # Only `limited` has its pods counted here, and a shared claim is charged to one pod of any queue.
-    named = pod.resource_claim(f"{pod.build()['metadata']['labels']['moorage.dev/queue']}-{rng.randint(0, 1)}")
+    named = pod.resource_claim(f"shared-{rng.randint(0, 2)}")
     pod = rng.choice(
-        [pod.requests(gpus=1), named, *(pod.claim_template(each) for each in rng.sample(list(TEMPLATES), 4))]
+        [pod.requests(gpus=1), named, named, *(pod.claim_template(each) for each in rng.sample(list(TEMPLATES), 4))]
     )
     return pod.gang(name, 2).replicas(rng.choice([2, 3])) if rng.random() < 0.25 else [pod]
 
@@ -81,7 +80,7 @@ def world(rng):
         ResourceSliceBuilder("rack", NIC).devices(DeviceBuilder("x"), DeviceBuilder("y")).reached_from({}),
         DeviceTaintRuleBuilder("broken", "xid", pool="n0", device="gpu-0").arrives(rng.randint(0, 3000)),
         TEMPLATES.values(),
-        [ResourceClaimBuilder(f"{queue}-{at}").gpus(1) for queue in ("a", "b", "limited") for at in range(2)],
+        [ResourceClaimBuilder(f"shared-{at}").gpus(at % 2 + 1) for at in range(3)],
         [QueueBuilder("a").guarantee(gpus=3), QueueBuilder("b"), QueueBuilder("limited").limit(gpus=LIMIT)],
         [some_pods(rng, f"p{at}") for at in range(20)],
     ]

@@ -16,7 +16,8 @@ from moorage.adapters.testing import (
     ResourceSliceBuilder,
     simulate,
 )
-from moorage.core.api import Deleted
+from moorage.core.api import RESOURCE_CLAIM, RESOURCE_SLICE, Deleted, cost_of
+from moorage.core.fold.snapshot import Snapshot
 from tests.support import kueue
 from tests.support.dialects import kai_pod, kai_queue, volcano_pod, volcano_queue
 from tests.support.scene import Scene
@@ -101,6 +102,82 @@ def test_a_shared_claim_counts_once_for_as_long_as_any_of_its_pods_runs():
     result = simulate(cluster(), QueueBuilder("q").limit(gpus=2), ResourceClaimBuilder("c").gpus(2), gang, late)
     assert started(result) == {"s0": 0, "s1": 0, "s2": 0, "joins": 6}
     assert result.queues["q"].allocated == {GPU: "2"}
+
+
+def sharer(name, queue, at=0):
+    return PodBuilder(name).resource_claim("c").queue(queue).arrives(at)
+
+
+def test_a_pod_of_another_queue_is_charged_for_the_claim_that_it_joins():
+    queues = [QueueBuilder("q").limit(gpus=2), QueueBuilder("none").limit(gpus=0), QueueBuilder("other")]
+    pods = [sharer("z", "q"), sharer("a", "none", 1), sharer("b", "other", 1)]
+    result = simulate(cluster(), queues, ResourceClaimBuilder("c").gpus(2), pods)
+    assert (result["a"].reason, result["b"].node) == ("OverLimit", "a")
+    assert [result.queues[name].allocated for name in ("q", "other")] == [{GPU: "2"}] * 2
+
+
+def test_a_pod_that_cannot_be_preempted_does_not_join_a_borrowed_claim():
+    pods = [sharer("first", "q"), sharer("keeps", "q", 1).non_preemptible()]
+    result = simulate(cluster(), QueueBuilder("q").guarantee(gpus=1), ResourceClaimBuilder("c").gpus(4), pods)
+    assert list(started(result)) == ["first"]
+
+
+def test_a_claim_that_a_pod_names_twice_counts_once():
+    again = {"spec": {"resourceClaims": [{"name": "again", "resourceClaimName": "c"}]}}
+    objects = [QueueBuilder("q").limit(gpus=1), ResourceClaimBuilder("c").gpus(1), sharer("p", "q").merge(again)]
+    result = simulate(cluster(), objects, pod("other").replicas(3))
+    assert (running(result), result.queues["q"].allocated) == (4, {GPU: "1"})
+
+
+def running_with_a_claim():
+    """A scene in which `first` runs with all four GPUs, and the claim as its watch shows it."""
+    scene = Scene(cluster(), ResourceClaimBuilder("c").gpus(4), PodBuilder("first").resource_claim("c"))
+    scene.plan()
+    first, results = (
+        scene.pod("first"),
+        [{"request": "gpu", "driver": DRIVER, "pool": "a", "device": f"gpu-{at}"} for at in range(4)],
+    )
+    status = {
+        "allocation": {"devices": {"results": results}},
+        "reservedFor": [{"resource": "pods", "name": "first", "uid": first.uid}],
+    }
+    scene.add(ResourceClaimBuilder("c").gpus(4).merge({"status": status}))
+    scene.change(first, node="a")
+    scene.add(PodBuilder("next").requests(gpus=1))
+    return scene, scene.state.objects(RESOURCE_CLAIM.id)["default/c"]
+
+
+def test_a_pod_keeps_the_devices_of_a_claim_that_is_deleted_under_it():
+    scene, claim = running_with_a_claim()
+    scene.delete(claim)
+    scene.add(ResourceClaimBuilder("c").uid("other"))
+    scene.state = Snapshot.of(scene.state).restore(scene.policy)
+    assert (scene.plan(), cost_of(scene.state.members["default/first"].pod)[GPU]) == ({}, 4)
+    scene.finish("first")
+    assert (scene.plan(), len(scene.state.lost_claims)) == ({"next": "a"}, 0)
+
+
+def test_our_allocation_is_taken_back_if_the_claim_controller_leaves_it_behind():
+    scene, claim = running_with_a_claim()
+    scene.finish("first")
+    scene.change(claim, body=replace(claim.body, status=replace(claim.body.status, reserved_for=())))
+    assert (scene.plan(), list(scene.state.devices.to_release)) == ({"next": "a"}, [claim.key])
+
+
+@pytest.mark.parametrize("slices", [0, 2])
+def test_a_driver_that_restarts_during_a_preemption_gets_nobody_else_evicted(slices):
+    low = [PodBuilder(name).requests(gpus=4).grace(600) for name in ("low-0", "low-1")]
+    scene = Scene(cluster("ab"), AT_ONCE, low)
+    for name, node in scene.plan().items():
+        scene.change(scene.pod(name), node=node)
+    scene.add(PodBuilder("high").requests(gpus=4).priority(9))
+    scene.plan()
+    (victim,) = scene.evicting()
+    found = scene.state.objects(RESOURCE_SLICE.id)[f"{scene.pod(victim).node}-{DRIVER}"]
+    scene.delete(found)
+    scene.add([ResourceSliceBuilder(scene.pod(victim).node).gpus(2).pool(slices=slices)] if slices else [])
+    scene.plan()
+    assert scene.evicting() == [victim]
 
 
 def test_network_devices_count_under_their_class():
@@ -201,6 +278,25 @@ def gpu_queue(amount, resource=GPU):
 def test_kueue_charges_a_job_for_its_templates_before_it_has_pods():
     jobs = [job("first", "one", 2).queue("q").runs_for(10), job("second", "two").queue("q").arrives(1)]
     assert started(simulate(cluster(), gpu_queue(3), jobs)) == {"first-0": 0, "first-1": 0, "second-0": 10}
+
+
+def test_kueue_admits_a_job_only_once_its_template_exists():
+    objects = [cluster(), gpu_queue(2), T("late").gpus(2).arrives(5), job("j", "late").queue("q")]
+    result = simulate(objects, job("other", "one").queue("q").arrives(9))
+    assert started(result) == {"j-0": 5}
+
+
+def test_kueue_charges_each_job_that_shares_a_claim():
+    claims = {"spec": {"resourceClaims": [{"name": "gpu", "resourceClaimName": "c"}]}}
+    jobs = [JobBuilder(name).queue("q").template(claims).arrives(at) for at, name in enumerate("xy")]
+    assert running(simulate(cluster(), gpu_queue(2), ResourceClaimBuilder("c").gpus(2), jobs)) == 1
+
+
+def test_an_admitted_job_goes_on_when_a_larger_node_makes_all_cost_more():
+    larger = [NodeBuilder("big").arrives(5), ResourceSliceBuilder("big").gpus(8).arrives(5)]
+    work = job("j", "all").completions(2).queue("q").runs_for(10).arrives(2)
+    result = simulate(cluster(), larger, gpu_queue(4), T("all").request(R().all()), work)
+    assert started(result) == {"j-0": 2, "j-1": 12}
 
 
 def test_kueue_charges_a_mapped_class_under_its_mapping():

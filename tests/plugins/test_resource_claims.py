@@ -302,6 +302,16 @@ def test_a_selector_that_is_costly_on_each_of_many_devices_is_stopped():
     assert got(result, "q") == ["gpu-99"]
 
 
+def test_a_pod_with_very_many_alternatives_is_stopped_before_any_node_is_tried():
+    template = T("p")
+    for at in range(32):
+        template = template.first_available(f"r{at}", *(R(f"a{index}") for index in range(8)))
+    result = simulate(
+        nodes(), CLASS, ResourceSliceBuilder("a").gpus(128), template, PodBuilder("p").claim_template("p")
+    )
+    assert "too many requests and alternatives" in result["p"].message
+
+
 def test_an_error_on_a_node_that_the_pod_cannot_use_does_not_count():
     template, pod = one("p", R().where(H100))
     slices = [GPUS, ResourceSliceBuilder("b").gpus(1)]

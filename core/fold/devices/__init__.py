@@ -9,5 +9,5 @@ preemption, holds and packing count devices as they count any resource. Those su
 - `needs.py`: a pod's claims, and what they cost.
 - `claims.py`: who uses each claim.
 
-`../device_index.py` keeps all that up to date after each event.
+`../device_updates.py` keeps all that up to date after each event.
 """

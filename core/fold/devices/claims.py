@@ -1,14 +1,16 @@
 """Works out a claim's `ClaimState`: its allocation, who keeps it, and which pod is charged for it."""
 
+import math
 from collections.abc import Iterator
 
 from moorage.core.model import dra
-from moorage.core.model.device_index import ClaimState, ClaimUse
+from moorage.core.model.device_index import ChargeGroup, ClaimState, ClaimUse
 from moorage.core.model.devices import MOST_CONSUMERS, ClaimAllocation, DeviceResult, qualified
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import parse_thousandths
+from moorage.core.model.workload import Member
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import ClusterState
 
@@ -24,7 +26,7 @@ def claim_state_of(claim: Object[dra.ResourceClaim], state: ClusterState, policy
             uses.add(ClaimUse.UNATTACHED)
         elif pod is None or pod.uid != consumer.uid or pod.finished or (pod.terminating and not pod.node):
             uses.add(ClaimUse.RELEASING)
-        elif _is_on_node(pod, state):
+        elif is_on_node(pod, state):
             uses.add(ClaimUse.RUNNING)
         elif pod.scheduler in ours:
             uses.add(ClaimUse.RELEASING)
@@ -32,9 +34,10 @@ def claim_state_of(claim: Object[dra.ResourceClaim], state: ClusterState, policy
         else:
             uses.add(ClaimUse.UNATTACHED)
     allocation = _allocation(body.status.allocation) if body.status.allocation else None
-    users = (state.pods[key] for key in state.devices.users.get(claim.key, ()))
-    # A pod that is in no queue would pay nothing.
-    running = [(pod.scheduler not in ours, pod.key) for pod in users if _is_on_node(pod, state)]
+    if not uses and state.allocated_claims.get(claim.key) == claim.uid:
+        # Its tenant took the finalizer off, so the claim controller has left our allocation behind.
+        uses.add(ClaimUse.RELEASING)
+    holder, payers = _holder_and_payers(claim.key, state)
     return ClaimState(
         uid=claim.uid,
         spec=body.spec,
@@ -43,11 +46,29 @@ def claim_state_of(claim: Object[dra.ResourceClaim], state: ClusterState, policy
         owner=claim.controller.uid if claim.controller else "",
         allocation=allocation,
         use=next((use for use in ClaimUse if use in uses), ClaimUse.UNATTACHED) if allocation else None,
-        payer=min(running, default=(False, ""))[1],
+        holder=holder,
+        payers=payers,
         abandoned=frozenset(abandoned),
         is_full=len(body.status.reserved_for) >= MOST_CONSUMERS,
         is_shared=len(state.devices.users.get(claim.key, ())) > 1,
     )
+
+
+def _holder_and_payers(claim: str, state: ClusterState) -> tuple[str, dict[ChargeGroup, str]]:
+    """The pod that started first keeps the charge, so that a later one cannot move it."""
+    running = state.devices.running_users.get(claim, ())
+    if len(state.devices.users.get(claim, ())) <= 1:
+        return next(iter(running), ""), {}
+    members = [state.members[key] for key in running if key in state.members]
+    members.sort(key=lambda each: (each.pod.terminating, state.starts.get(each.pod.key, math.inf), each.pod.key))
+    staying = (each for each in reversed(members) if not each.pod.terminating)
+    payers = {group: each.pod.key for each in staying if (group := charge_group(each))}
+    return members[0].pod.key if members else "", payers
+
+
+def charge_group(member: Member) -> ChargeGroup | None:
+    own = member.membership
+    return ChargeGroup(own.queue, own.user, own.preemptible) if own and not own.admission else None
 
 
 def reserved_pods(claim: Object[dra.ResourceClaim] | None) -> set[str]:
@@ -75,8 +96,8 @@ def _is_pod(consumer: dra.Consumer) -> bool:
     return (consumer.api_group, consumer.resource) == ("", "pods")
 
 
-def _is_on_node(pod: Pod, state: ClusterState) -> bool:
-    return bool(pod.node or pod.key in state.assumed) and not pod.finished
+def is_on_node(pod: Pod | None, state: ClusterState) -> bool:
+    return bool(pod and (pod.node or pod.key in state.assumed) and not pod.finished)
 
 
 def _allocation(allocated: dra.AllocationResult) -> ClaimAllocation:

@@ -7,6 +7,7 @@ from functools import lru_cache
 import msgspec
 from msgspec.structs import replace
 
+from moorage.core.fold.devices.claims import charge_group
 from moorage.core.fold.devices.inventory import resource_of_class
 from moorage.core.framework.jobs import Lookup
 from moorage.core.model import dra
@@ -30,6 +31,7 @@ from moorage.core.model.meta import object_key
 from moorage.core.model.pod import Pod
 from moorage.core.model.quantity import parse_thousandths
 from moorage.core.model.resources import Resources, add, total
+from moorage.core.model.workload import Member
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import ClusterState
 
@@ -52,6 +54,19 @@ def pod_with_needs(pod: Pod, state: ClusterState, policy: Policy, *, from_templa
     return pod.needing(needs_of(pod, state, policy, from_template=from_template)) if uses_devices(pod, state) else pod
 
 
+def with_shared_charges(member: Member, state: ClusterState) -> Member:
+    """Spare a member the charge for each shared claim that another pod of its `ChargeGroup` pays for."""
+    needs, group = member.pod.devices, charge_group(member)
+    if not (needs and needs.crosses_nodes and group):
+        return member
+    claims, cost = list(needs.claims), needs.cost
+    for at, claim in enumerate(claims):
+        found = state.devices.claims.get(claim.key)
+        if found and found.payers.get(group, member.pod.key) != member.pod.key:
+            claims[at], cost = replace(claim, paid_by_other=True), add(cost, claim.cost(), -1)
+    return replace(member, pod=replace(member.pod, devices=replace(needs, claims=tuple(claims), cost=cost)))
+
+
 def needs_of_template(template: Pod, state: ClusterState, policy: Policy, lookup: Lookup) -> DeviceNeeds | None:
     """Return the needs of the pods that a job's role will have, and record in `lookup` what they depend on."""
     if not uses_devices(template := replace(template, finished=False), state):
@@ -63,7 +78,10 @@ def needs_of_template(template: Pod, state: ClusterState, policy: Policy, lookup
         sources.append(replace(source, claim="") if has_template else source)
     lookup.reads.update((CLAIM_STATE, object_key(template.namespace, each.claim)) for each in sources if each.claim)
     fresh = replace(template, uid="", node="", allotted=(), extended_claim="", claim_sources=tuple(sources))
-    return needs_of(fresh, state, policy, from_template=True)
+    needs = needs_of(fresh, state, policy, from_template=True)
+    kinds = ((dra.RESOURCE_CLAIM if each.claim else dra.CLAIM_TEMPLATE, each) for each in sources)
+    found = (state.objects(kind.id).get(object_key(fresh.namespace, one.claim or one.template)) for kind, one in kinds)
+    return replace(needs, written=max((each.created for each in found if each), default=0.0))
 
 
 def replacement_of(pod: Pod, state: ClusterState, policy: Policy) -> Pod:
@@ -74,22 +92,26 @@ def replacement_of(pod: Pod, state: ClusterState, policy: Policy) -> Pod:
 
 def needs_of(pod: Pod, state: ClusterState, policy: Policy, *, from_template: bool) -> DeviceNeeds:
     inventory, allotted = state.devices.inventory, allotted_claims(pod.allotted)
-    claims, waits = [], []
+    claims, waits = list[PodClaim](), list[str]()
+    lost = {each.entry: each for each in state.lost_claims.get(pod.key, ())} if pod.node else {}
     for source in pod.claim_sources:
         claim, problem = _claim(pod, source, state, policy, from_template=from_template)
-        claims.append(replace(claim, allocation=allotted[source.entry]) if source.entry in allotted else claim)
+        claim = replace(claim, allocation=allotted[source.entry]) if source.entry in allotted else claim
+        claim = lost.get(source.entry, claim)
+        is_repeated = claim.key and any(other.key == claim.key for other in claims)
+        claims.append(replace(claim, paid_by_other=True) if is_repeated else claim)
         waits.append(problem)
-    # Pods that share a claim could share a node, so it is taken from the node only once one of them is there.
-    added = total(_on_node(claim) for claim in claims if not claim.paid_by_other and (pod.node or not claim.key))
-    cost = total(claim.cost() for claim in claims)
+    added = total(_on_node(claim) for claim in claims if _is_held_by(pod, claim, state))
+    cost = total(map(_cost, claims))
     extended = tuple(_extended(pod, inventory))
     for each in extended:
         moved, also = _extended_amounts(each, inventory)
         added, cost = add(added, moved), add(cost, also)
     allocation = allotted.get(EXTENDED) or (_extended_allocation(pod, state) if pod.node else None)
-    claims += [PodClaim(entry=EXTENDED, allocation=allocation)] if allocation else []
+    if EXTENDED in lost or allocation:
+        claims.append(lost.get(EXTENDED) or PodClaim(entry=EXTENDED, allocation=allocation))
     waits += [_RELEASING.format(key.partition("/")[2]) for key in _abandoned(pod, state)]
-    named = [each.device_class for claim in claims for one in claim.requests for each in one]
+    named = [name for claim in claims for name in _classes_of(claim)]
     named += [inventory.extended[each.name] for each in extended]
     classes = [inventory.classes[name] for name in named if name in inventory.classes]
     return DeviceNeeds(
@@ -101,6 +123,22 @@ def needs_of(pod: Pod, state: ClusterState, policy: Policy, *, from_template: bo
         crosses_nodes=any(claim.key for claim in claims) or any(each.remote for each in classes),
         has_faults=any(each.has_faults for each in classes),
     )
+
+
+def _is_held_by(pod: Pod, claim: PodClaim, state: ClusterState) -> bool:
+    """Pods that share a claim could share a node, so it is taken from the node's sums for only one that is there."""
+    if not claim.key:
+        return True
+    found = state.devices.claims.get(claim.key)
+    return bool(pod.node) and not claim.paid_by_other and (found is None or found.holder in ("", pod.key))
+
+
+_cost = lru_cache(maxsize=1024)(PodClaim.cost)
+
+
+@lru_cache(maxsize=1024)
+def _classes_of(claim: PodClaim) -> frozenset[str]:
+    return frozenset(each.device_class for alternatives in claim.requests for each in alternatives)
 
 
 def _abandoned(pod: Pod, state: ClusterState) -> Iterator[str]:
@@ -118,11 +156,9 @@ def _claim(
         claim, problem = _resolved(source.entry, found.spec, pod, classes, policy)
         allocation = None if found.use is ClaimUse.RELEASING else found.allocation
         is_shared = not source.template or found.is_shared
-        paid_by_other = is_shared and found.payer not in ("", pod.key)
-        claim = replace(claim, key=key if is_shared else "", allocation=allocation, paid_by_other=paid_by_other)
-        problem = _trouble_with(found, None if from_template or not source.template else pod) or (
-            "" if allocation else problem
-        )
+        claim = replace(claim, key=key if is_shared else "", allocation=allocation)
+        generated_for = pod if source.template and not from_template else None
+        problem = _trouble_with(found, generated_for) or ("" if allocation else problem)
         return claim, problem and f'resourceclaim "{source.claim}" {problem}'
     if not source.template:
         return PodClaim(entry=source.entry), f'resourceclaim "{source.claim}" not found'
@@ -224,6 +260,7 @@ def _request(name: str, request: dra.ExactRequest, classes: Mapping[str, ClassSu
     )
 
 
+@lru_cache(maxsize=1024)
 def _on_node(claim: PodClaim) -> Resources:
     """Return what the claim takes of its node's sums, whichever alternatives and devices it gets."""
     least: list[Resources] = []

@@ -26,7 +26,7 @@ from moorage.core.model.pod import Cause
 from moorage.core.model.terms import Terms
 from moorage.core.model.workload import WHOLE, Member, PodSet
 from moorage.core.policy import Policy
-from moorage.core.reasons import STOPPING, WAITING_IN_LINE
+from moorage.core.reasons import STOPPING, WAITING_FOR_DEVICE, WAITING_IN_LINE
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import (
     ARRIVED,
@@ -176,6 +176,9 @@ def _why_inadmissible(job_state: JobState) -> Cause | None:
     terms, status = job_state.resolved.terms, job_state.admission_status
     if cause := terms.halt or terms.obstacle:
         return cause
+    if waits := next((needs.waits for needs in job_state.resolved.needs.values() if needs.waits), ""):
+        # What its claims cost is not known.
+        return Cause(WAITING_FOR_DEVICE, waits)
     if status and status.ended and status.stop:
         return Cause(status.stop.ground.value, status.stop.message)
     if old := job_state.pods.overdue_blockers():

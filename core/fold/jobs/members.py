@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from moorage.core.fold.devices.needs import pod_with_needs
+from moorage.core.fold.devices.needs import pod_with_needs, with_shared_charges
 from moorage.core.fold.jobs.ownership import with_orphan_terms
 from moorage.core.fold.start_terms import with_start_terms
 from moorage.core.framework.jobs import Phase
@@ -46,6 +46,7 @@ def member_without_job(pod: Pod, state: ClusterState, policy: Policy, *, ever_ow
     else:
         member = Member(pod, policy.membership(pod, grouping=pod))
     member = with_start_terms(with_orphan_terms(member, state, policy) if state.orphans else member, state)
+    member = with_shared_charges(member, state) if pod.devices else member
     return former if former is not None and former == member else member
 
 
@@ -57,7 +58,8 @@ def member_of_job(pod: Pod, job_state: JobState, state: ClusterState, policy: Po
     if pod.key in state.overdue:
         return Member(pod, None, job_state.key)
     member = state.ownerships[pod.key].applied(_with_overrides(pod, job_state, state, policy))
-    return with_start_terms(with_orphan_terms(member, state, policy) if state.orphans else member, state)
+    member = with_start_terms(with_orphan_terms(member, state, policy) if state.orphans else member, state)
+    return with_shared_charges(member, state) if pod.devices else member
 
 
 def asked_membership(pod: Pod, state: ClusterState, policy: Policy) -> Membership | None:
@@ -135,7 +137,10 @@ def _with_overrides(pod: Pod, job_state: JobState, state: ClusterState, policy: 
 
 def _claims_past_admission(pod: Pod, role: str, overrides: PodOverrides) -> Cause | None:
     """Hold a pod back if its claims cost more than its job was admitted with, as after a template was replaced."""
-    if (admitted := overrides.sizes.get(role)) is None:
+    claims = pod.devices.claims if pod.devices else ()
+    if (admitted := overrides.sizes.get(role)) is None or all(
+        each.spec in overrides.admitted_claims for each in claims
+    ):
         return None
     without = overrides.exchange.quota_of(pod.needing(None))
     for name, amount in sorted(overrides.exchange.quota_of(pod).items()):
@@ -176,6 +181,7 @@ def overrides_of(
         grants=grants,
         exchange=terms.exchange,
         sizes=granted.sizes if granted else {},
+        admitted_claims=_claims_older_than(granted.since, resolved) if granted and resolved.needs else frozenset(),
         leaves=granted.stop.time + _GRACE_SECONDS if granted and granted.stop else None,
         reading=reading,
         dissolved=dissolved,
@@ -187,6 +193,12 @@ def overrides_of(
         irreplaceable=frozenset(role.name for role in job.roles if not role.replaceable),
         fewest={role.name: role.fewest for role in job.roles if terms.minimum is None},
     )
+
+
+def _claims_older_than(admission: float, resolved: ResolvedJob) -> frozenset[str]:
+    """The time of an object's creation is rounded down to a second."""
+    older = (needs for needs in resolved.needs.values() if needs.written + 1 <= admission)
+    return frozenset(claim.spec for needs in older for claim in needs.claims)
 
 
 def _gang_roles(resolved: ResolvedJob, policy: Policy) -> Sequence[Role]:

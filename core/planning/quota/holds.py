@@ -127,11 +127,20 @@ class HoldCache:
             of_node = (each for each in pod_class.shape.filters if each.rule.depends is Depends.NODE)
             feasible = self._rules.feasible(pod_class.pods[0], of_node)
             for node in sorted({nodes[pod.key] for pod in pod_class.pods if pod.key in nodes}):
+                if node in rows and hold.purpose is Purpose.PREEMPTION and self._awaits_driver(pod_class.pods[0], node):
+                    continue
                 if node not in rows or not feasible[rows[node]]:
                     return Message(f"node {node} no longer takes it")
                 if enforce_requests(pod_class.shape.filters) and self._is_taken(hold, node):
                     return Message(f"its room on node {node} was taken")
         return None
+
+    def _awaits_driver(self, pod: Pod, name: str) -> bool:
+        """Say whether a driver may only be restarting. Nobody else should be evicted for that before the victims go."""
+        node = self._node_cache.state.nodes[name]
+        if pod.devices and (node.devices is None or any(pool.problem for pool in node.devices.pools)):
+            return bool(pod.devices.claims) or not node.allocatable.keys() >= pod.requests.keys()
+        return any("/" in resource and resource not in node.allocatable for resource in pod.requests)
 
     def _is_taken(self, hold: Hold, node: str) -> bool:
         """Say whether the node will lack the hold's requests, given the pods that stay and the later holds.

@@ -36,7 +36,7 @@ def _uuids_in(names: str) -> tuple[str, ...]:
     return tuple(_UUID.findall(names))
 
 
-class Ledger:
+class SharedGpus:
     """The shared GPUs of one node, from the pods that occupy it.
 
     Attributes:

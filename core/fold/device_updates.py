@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 from msgspec.structs import replace
 from rpds import HashTrieMap
 
-from moorage.core.events import Event, Observed, Started
-from moorage.core.fold.devices.claims import claim_state_of, named_claims, named_templates, reserved_pods
+from moorage.core.events import Event, Observed, Started, Wait
+from moorage.core.fold.devices.claims import claim_state_of, is_on_node, named_claims, named_templates, reserved_pods
 from moorage.core.fold.devices.inventory import inventory_of, node_with_devices, with_slices
 from moorage.core.fold.devices.needs import CLAIM_STATE, uses_devices
 from moorage.core.fold.indexes import put
@@ -32,7 +32,7 @@ KINDS = frozenset(kind.id for kind in DRA_KINDS)
 def bears_on_devices(event: Event, state: ClusterState) -> bool:
     """Say whether the event needs `index_devices`. None does in a cluster without DRA, and `Started` rebuilds all."""
     if state.devices is not NO_DEVICES:
-        return not isinstance(event, Started)
+        return not isinstance(event, Started | Wait)
     if not isinstance(event, Observed):
         return False
     found = event.object
@@ -50,10 +50,12 @@ def index_devices(before: ClusterState, state: ClusterState, policy: Policy) -> 
         changed[kind].add(key)
     state, nodes = _index_inventory(before, state, changed, policy)
     state, claims = _index_users(before, state, changed[POD.id], changed[RESOURCE_CLAIM.id])
+    state = _forget_lost_claims(before, state, changed[POD.id], policy)
     pods = {pod for key in changed[CLAIM_TEMPLATE.id] for pod in state.devices.template_users.get(key, ())}
     jobs = set[str]()
     for key in sorted(claims):
         former = state.devices.claims.get(key)
+        state = _note_allocation(before, state, key, policy) if key in changed[RESOURCE_CLAIM.id] else state
         state = replace(state, devices=_with_claim(state, key, policy))
         if (claim := state.devices.claims.get(key)) != former:
             found = (each.objects(RESOURCE_CLAIM.id).get(key) for each in (before, state))
@@ -84,20 +86,58 @@ def _index_users(
 ) -> tuple[ClusterState, set[str]]:
     """Update who names and who reserves each claim, and return the claims whose state may have changed."""
     index, stale = state.devices, set(claims)
-    users, template_users, reserved = index.users, index.template_users, index.reserved
+    users, template_users, reserved, running = index.users, index.template_users, index.reserved, index.running_users
     for key in claims:
         was, now = (reserved_pods(each.objects(RESOURCE_CLAIM.id).get(key)) for each in (before, state))
         reserved = moved(reserved, key, was, now)
     for key in pods:
         old, new = before.pods.get(key), state.pods.get(key)
         was, now = named_claims(old), named_claims(new)
-        stale.update(was, now, reserved.get(key, ()))
+        ran, runs = was if is_on_node(old, before) else set(), now if is_on_node(new, state) else set()
+        # A pod that waits bears on a claim only by coming or going.
+        stale.update(was ^ now, ran, runs, reserved.get(key, ()))
+        running = moved(running, key, ran, runs)
         if old is not new:
             users = moved(users, key, was, now)
             template_users = moved(template_users, key, named_templates(old), named_templates(new))
-    if users is index.users and template_users is index.template_users and reserved is index.reserved:
-        return state, stale
-    return replace(state, devices=replace(index, users=users, template_users=template_users, reserved=reserved)), stale
+    index = replace(index, users=users, template_users=template_users, reserved=reserved, running_users=running)
+    return replace(state, devices=index), stale
+
+
+def _note_allocation(before: ClusterState, state: ClusterState, key: str, policy: Policy) -> ClusterState:
+    """Keep what a claim's tenant could take away by removing its finalizer: whose the allocation is, and who has it."""
+    former, found = before.devices.claims.get(key), state.objects(RESOURCE_CLAIM.id).get(key)
+    is_allocated = bool(found and found.body and found.body.status.allocation)
+    if former and former.allocation:
+        if is_allocated and found and found.uid == former.uid:
+            return state
+        return _keep_lost_claims(replace(state, allocated_claims=state.allocated_claims.discard(key)), key)
+    # A claim that was first seen allocated may be an administrator's, unless it was generated for a pod.
+    pods = filter(
+        None,
+        map(state.pods.get, reserved_pods(found) if is_allocated and found and (former or found.controller) else ()),
+    )
+    if found and any(pod.scheduler in policy.record.scheduler_names for pod in pods):
+        return replace(state, allocated_claims=state.allocated_claims.insert(key, found.uid))
+    return state
+
+
+def _keep_lost_claims(state: ClusterState, claim: str) -> ClusterState:
+    lost = state.lost_claims
+    for key in state.devices.running_users.get(claim, ()):
+        if state.pods[key].node and key not in lost and (needs := state.members[key].pod.devices):
+            # Another claim may take the name.
+            had = (replace(each, key=each.key and f"{each.key} (lost)", paid_by_other=False) for each in needs.claims)
+            lost = lost.insert(key, tuple(each for each in had if each.allocation))
+    return replace(state, lost_claims=lost)
+
+
+def _forget_lost_claims(before: ClusterState, state: ClusterState, pods: Iterable[str], policy: Policy) -> ClusterState:
+    for key in filter(state.lost_claims.__contains__, pods) if state.lost_claims else ():
+        old, new = before.pods.get(key), state.pods.get(key)
+        if old is None or new is None or new.finished or new.uid != old.uid:
+            state = index_pod(replace(state, lost_claims=state.lost_claims.remove(key)), key, policy)
+    return state
 
 
 def _with_claim(state: ClusterState, key: str, policy: Policy) -> DeviceIndex:
