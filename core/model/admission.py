@@ -66,6 +66,7 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
     Attributes:
         uid: The job's, so that a later job of the same name does not inherit this.
         sizes: By role, what the template requested at the admission.
+        claims: The `PodClaim.spec`s that it was admitted with, if this log has the admission.
         since: When it was admitted.
         ready: Its pods are ready.
         ready_changed: When `ready` last changed. None until they have been ready once.
@@ -80,6 +81,7 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
     queue: str = ""
     grants: tuple[Grant, ...] = ()
     sizes: Mapping[str, Mapping[str, int]] = {}
+    claims: tuple[str, ...] = ()
     since: float = 0.0
     ready: bool = False
     ready_changed: float | None = None

@@ -263,7 +263,7 @@ class PodOverrides(NamedTuple):
         grants: By role, what the job was admitted with.
         exchange: How requests become quota.
         sizes: As in the `AdmissionStatus` that has those grants.
-        admitted_claims: The `PodClaim.spec`s of the job's templates that cannot have been replaced since then.
+        admitted_claims: The `PodClaim.spec`s that the job was admitted with.
         leaves: When its pods should have gone, if the job is being stopped.
         reading: Its oldest pod's, unless the job needs admission.
         dissolved: Its roles have ceased to be a gang. See `gang_timeout.py`.

@@ -294,9 +294,9 @@ def test_kueue_charges_each_job_that_shares_a_claim():
 
 def test_an_admitted_job_goes_on_when_a_larger_node_makes_all_cost_more():
     larger = [NodeBuilder("big").arrives(5), ResourceSliceBuilder("big").gpus(8).arrives(5)]
-    work = job("j", "all").completions(2).queue("q").runs_for(10).arrives(2)
+    work = job("j", "all").completions(2).queue("q").runs_for(10)
     result = simulate(cluster(), larger, gpu_queue(4), T("all").request(R().all()), work)
-    assert started(result) == {"j-0": 2, "j-1": 12}
+    assert started(result) == {"j-0": 0, "j-1": 10}
 
 
 def test_kueue_charges_a_mapped_class_under_its_mapping():

@@ -59,6 +59,7 @@ def status_after_admit(job_state: JobState, admit: Admit, time: float) -> Admiss
         queue=resolved.terms.queue,
         grants=admit.grants,
         sizes={role.name: _size(resolved, role) for role in resolved.job.roles},
+        claims=tuple(sorted({claim.spec for needs in resolved.needs.values() for claim in needs.claims})),
         since=time,
         spent=former.spent,
         setbacks=former.setbacks,

@@ -181,7 +181,7 @@ def overrides_of(
         grants=grants,
         exchange=terms.exchange,
         sizes=granted.sizes if granted else {},
-        admitted_claims=_claims_older_than(granted.since, resolved) if granted and resolved.needs else frozenset(),
+        admitted_claims=_admitted_claims(granted, resolved) if granted and resolved.needs else frozenset(),
         leaves=granted.stop.time + _GRACE_SECONDS if granted and granted.stop else None,
         reading=reading,
         dissolved=dissolved,
@@ -195,10 +195,10 @@ def overrides_of(
     )
 
 
-def _claims_older_than(admission: float, resolved: ResolvedJob) -> frozenset[str]:
-    """The time of an object's creation is rounded down to a second."""
-    older = (needs for needs in resolved.needs.values() if needs.written + 1 <= admission)
-    return frozenset(claim.spec for needs in older for claim in needs.claims)
+def _admitted_claims(status: AdmissionStatus, resolved: ResolvedJob) -> frozenset[str]:
+    """After a restart they are told by their age. The time of an object's creation is rounded down to a second."""
+    older = (needs for needs in resolved.needs.values() if needs.written + 1 <= status.since)
+    return frozenset([*status.claims, *(claim.spec for needs in older for claim in needs.claims)])
 
 
 def _gang_roles(resolved: ResolvedJob, policy: Policy) -> Sequence[Role]:
