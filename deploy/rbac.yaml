@@ -83,7 +83,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [create, get, list, patch, watch]
+    verbs: [create, get, list, patch, update, watch]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/binding, resourceclaims/status]
     verbs: [patch, update]

@@ -22,7 +22,7 @@ from moorage.adapters.kubernetes.credentials import CredentialRefresher
 from moorage.adapters.kubernetes.fence import WriteFence
 from moorage.adapters.kubernetes.raw_http import RawHttpPool, Reply
 
-JSON = "application/json"
+JSON, PROTOBUF = "application/json", "application/vnd.kubernetes.protobuf"
 
 _REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30)
 _UNFENCED = nullcontext()
@@ -115,9 +115,10 @@ class Client:
         params: Mapping[str, str] | None = None,
         body: Any = None,
         content_type: str = JSON,
+        accept: str = JSON,
     ) -> bytes:
         """Send a request through aiohttp, and return the body of the reply."""
-        data = None if body is None else msgspec.json.encode(body)
+        data = body if body is None or content_type == PROTOBUF else msgspec.json.encode(body)
         reading = method == "GET"
         with _UNFENCED if reading or self._fence is None else self._fence:
             try:
@@ -126,7 +127,7 @@ class Client:
                     self._url(path),
                     params=params,
                     data=data,
-                    headers=[*self._headers(), ("Content-Type", content_type)],
+                    headers=[*self._headers(accept), ("Content-Type", content_type)],
                     timeout=_REQUEST_TIMEOUT,
                     ssl=self._refresher.credentials.tls,
                     **self._route,
@@ -189,9 +190,9 @@ class Client:
         # Paths come quoted already.
         return self._server.with_path(self._prefix + path, encoded=True)
 
-    def _headers(self) -> list[tuple[str, str]]:
+    def _headers(self, accept: str = JSON) -> list[tuple[str, str]]:
         own = [(name.decode(), value.decode()) for name, value in self._refresher.credentials.headers]
-        return [("Accept", JSON), ("User-Agent", "moorage"), *own]
+        return [("Accept", accept), ("User-Agent", "moorage"), *own]
 
     def _header_lines(self) -> bytes:
         """Return the headers as bytes, cached until the credentials change."""

@@ -7,7 +7,9 @@ from typing import Any
 import msgspec
 
 from moorage.adapters.api_paths import kind_path
-from moorage.adapters.kubernetes.client import FAILURES, JSON, ApiError, Client, describe
+from moorage.adapters.kubernetes import protobuf
+from moorage.adapters.kubernetes.client import FAILURES, JSON, PROTOBUF, ApiError, Client, describe
+from moorage.core.model.dra import RESOURCE_CLAIM
 from moorage.core.ports import ObjectRef, ObjectWrite, WriteError
 
 log = logging.getLogger(__name__)
@@ -39,10 +41,8 @@ class ObjectClient:
         kind, namespace, name, _ = write.target
         version = write.body["apiVersion"] if write.body.get("apiVersion") in kind.other_versions else ""
         path = kind_path(kind, namespace, api_version=version, name="" if write.verb == "create" else name)
-        method, content_type, body = _request(write)
-        url, params = f"{path}/status" if write.status else path, {"dryRun": "All"} if write.dry_run else None
         try:
-            reply = await self._client.request(method, url, body=body, content_type=content_type, params=params)
+            reply = await self._send(write, path)
             return msgspec.json.decode(reply, type=dict[str, Any]) if write.verb in ("update", "patch") else None
         except FAILURES as failure:
             code = status_of(failure)
@@ -52,6 +52,21 @@ class ObjectClient:
                 log.warning("cannot write", extra={"path": path, "error": describe(failure)})
             stale = write.verb in ("update", "patch") and code in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
             raise WriteError(f"cannot write {kind.name} {name}: {describe(failure)}", conflict=stale) from failure
+
+    async def _send(self, write: ObjectWrite, path: str) -> bytes:
+        method, content_type, body = _request(write)
+        url, params = f"{path}/status" if write.status else path, {"dryRun": "All"} if write.dry_run else None
+        try:
+            return await self._client.request(method, url, body=body, content_type=content_type, params=params)
+        except ApiError as failure:
+            patches_claim = write.verb == "patch" and write.target.kind.id == RESOURCE_CLAIM.id
+            invalid = failure.status == HTTPStatus.UNPROCESSABLE_ENTITY
+            if not (invalid and patches_claim and protobuf.can_apply(write.body)):
+                raise
+        # The patch may have respelled the claim's opaque parameters: see protobuf.py.
+        stored = await self._client.request("GET", path, accept=PROTOBUF)
+        body = protobuf.patched(stored, write.body, write.target.uid)
+        return await self._client.request("PUT", url, body=body, content_type=PROTOBUF, params=params)
 
 
 def _request(write: ObjectWrite) -> tuple[str, str, object]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 
 import aiohttp
 import pytest
@@ -9,8 +10,11 @@ import yaml
 
 from moorage.adapters.kubernetes import client as client_module
 from moorage.adapters.kubernetes.client import ApiError, connect
+from moorage.adapters.kubernetes.objects import ObjectClient
 from moorage.adapters.kubernetes.raw_http import UnreachableError
 from moorage.core.errors import MoorageError
+from moorage.core.model.dra import RESOURCE_CLAIM
+from moorage.core.ports import ObjectRef, ObjectWrite, WriteError
 from tests.support.control_plane import free_port, write_kubeconfig
 
 MAPS = "/api/v1/namespaces/default/configmaps"
@@ -147,3 +151,34 @@ async def test_a_connection_is_used_again_only_if_its_last_reply_was_in_order(
             await client.send("POST", "/a", {})
     assert (first and type(first)) is failure
     assert list(starts.values()) == [b"POST /prefix/a HTTP/1.1"] * connections
+
+
+@pytest.mark.parametrize("parameters", ['{"b":1,"a":2}', '{"a": 1}', '{"a":"<"}', '{"a":1.0}'])
+async def test_a_claim_is_protected_and_reserved_however_its_opaque_parameters_are_spelled(plane, kube, parameters):
+    claims, finalizers = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims", ["a.test/one", "a.test/two"]
+    pods = [{"resource": "pods", "name": name, "uid": f"uid-of-{name}"} for name in "ab"]
+    opaque = {"opaque": {"driver": "a.test", "parameters": "PARAMETERS"}}
+
+    async def as_spelled(method, path, manifest):
+        text = json.dumps(manifest).replace('"PARAMETERS"', parameters)
+        options = {"data": text, "headers": {"Content-Type": "application/json"}, "raise_for_status": True}
+        async with kube.session.request(method, path, **options) as response:
+            return (await response.json())["metadata"]
+
+    claim = {
+        "metadata": {"generateName": "c-", "finalizers": finalizers[:1]},
+        "spec": {"devices": {"config": [opaque]}},
+    }
+    created = await as_spelled("POST", claims, claim)
+    status = {"allocation": {"devices": {"config": [{"source": "FromClaim", **opaque}]}}, "reservedFor": pods[:1]}
+    await as_spelled("PUT", f"{claims}/{created['name']}/status", claim | {"metadata": created, "status": status})
+
+    target = ObjectRef(RESOURCE_CLAIM, "default", created["name"], created["uid"])
+    protect = ObjectWrite("patch", target, {"metadata": {"finalizers": finalizers[1:]}})
+    reserve = ObjectWrite("patch", target, {"status": {"reservedFor": pods[1:]}}, status=True)
+    async with connect(plane.moorage_kubeconfig) as client:
+        for write in (protect, reserve) * 2:
+            with pytest.raises(WriteError):
+                await ObjectClient(client).write(write._replace(target=target._replace(uid="of-an-earlier-claim")))
+            reply = await ObjectClient(client).write(write)
+    assert (reply["metadata"]["finalizers"], reply["status"]["reservedFor"]) == (finalizers, pods)
