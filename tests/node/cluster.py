@@ -13,31 +13,31 @@ from tests.node.namespaces import isolated
 from tests.node.worker import Worker
 
 NODES = ["node-1", "node-2"]
-# They are only a number in each node's status. They make what fits the same on any machine.
+# Without DRA they are only a number in each node's status. They make what fits the same on any machine.
 GPU, GPUS_PER_NODE = "nvidia.com/gpu", 2
 # It is spent only by a test that fails, so it can allow for a very busy machine.
 PATIENCE_SECONDS = 180
 
 
 @contextmanager
-def cluster_running(directory, archives):
+def cluster_running(directory, archives, dra=None):
     """Start it with these images on each node. Meanwhile the calling thread is on its network, and on no other."""
     with isolated(directory) as namespaces, namespaces.network_entered():
         namespaces.mount_empty("/run", "/var/lib")
-        plane = ControlPlane(namespaces, directory)
+        plane = ControlPlane(namespaces, directory, ["DRAExtendedResource"] if dra else [])
         headers = {"Authorization": f"Bearer {plane.admin_token}"}
         options = {"verify": plane.tls, "trust_env": False, "timeout": PATIENCE_SECONDS}
         with httpx2.Client(base_url=plane.url, headers=headers, **options) as client:
-            cluster = Cluster(namespaces, plane, client, directory)
+            cluster = Cluster(namespaces, plane, client, directory, dra)
             cluster.start(archives)
             yield cluster
 
 
 class Cluster:
-    def __init__(self, namespaces, plane, client, directory):
+    def __init__(self, namespaces, plane, client, directory, dra):
         self.namespaces, self.directory, self.kubeconfig = namespaces, directory, plane.admin_kubeconfig
-        self._plane, self._client = plane, client
-        self._workers = [Worker(number, namespaces, plane, directory) for number in range(1, len(NODES) + 1)]
+        self._plane, self._client, self._dra = plane, client, dra
+        self._workers = [Worker(number, namespaces, plane, directory, dra) for number in range(1, len(NODES) + 1)]
 
     def start(self, archives):
         plane, workers = self._plane, self._workers
@@ -54,10 +54,12 @@ class Cluster:
         plane.start_controllers()
         for worker in workers:
             worker.start_kubelet()
-        gpus = {"status": {"capacity": {GPU: str(GPUS_PER_NODE)}}}
         for name in NODES:
             self.until(f"{name} is registered", lambda name=name: self._answers(f"/api/v1/nodes/{name}"))
-            self.patch(f"/api/v1/nodes/{name}/status", gpus)
+        if self._dra:
+            self._start_dra_drivers()
+        else:
+            self._state_gpus()
         self.until("the nodes take pods", lambda: all(map(_takes_pods, self.get("/api/v1/nodes")["items"])))
         self.until("pods can be made", lambda: self._answers("/api/v1/namespaces/default/serviceaccounts/default"))
 
@@ -93,6 +95,20 @@ class Cluster:
         headers = {"Content-Type": "application/merge-patch+json"}
         return _body(self.request("PATCH", path, content=json.dumps(patch), headers=headers))
 
+    def _start_dra_drivers(self):
+        for worker in self._workers:
+            worker.start_dra_driver()
+        slices = "/apis/resource.k8s.io/v1/resourceslices"
+        self.until("each node's devices are published", lambda: len(self.get(slices)["items"]) == len(NODES))
+
+    def _state_gpus(self):
+        for name in NODES:
+            self.patch(f"/api/v1/nodes/{name}/status", {"status": {"capacity": {GPU: str(GPUS_PER_NODE)}}})
+        self.until(
+            "the nodes offer GPUs",
+            lambda: all(GPU in node["status"]["allocatable"] for node in self.get("/api/v1/nodes")["items"]),
+        )
+
     def _answers(self, path):
         try:
             return self.request("GET", path).is_success
@@ -107,4 +123,4 @@ def _body(response):
 
 def _takes_pods(node):
     ready = any((each["type"], each["status"]) == ("Ready", "True") for each in node["status"].get("conditions", ()))
-    return ready and not node["spec"].get("taints") and GPU in node["status"]["allocatable"]
+    return ready and not node["spec"].get("taints")

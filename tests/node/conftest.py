@@ -43,9 +43,14 @@ def builds(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluster(builds, tmp_path_factory):
+def dra():
+    """No DRA driver. A file of tests that wants one on each node overrides this."""
+
+
+@pytest.fixture(scope="module")
+def cluster(builds, dra, tmp_path_factory):
     """A new cluster for each file of tests, with the base image. Its folder has the log of every program and pod."""
-    with cluster_running(tmp_path_factory.mktemp("cluster"), [images.base_archive()]) as cluster:
+    with cluster_running(tmp_path_factory.mktemp("cluster"), [images.base_archive()], dra) as cluster:
         yield cluster
         processes = machine.processes_beside(cluster.namespaces.pid)
     assert machine.alive(processes) == []

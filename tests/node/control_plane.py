@@ -26,8 +26,9 @@ _COREFILE = """.:53 {{
 class ControlPlane:
     """It has what `tests.support.kube.administering` needs, for a thread that has entered its network."""
 
-    def __init__(self, namespaces, directory):
-        self._namespaces, self._directory = namespaces, directory
+    def __init__(self, namespaces, directory, gates):
+        self._namespaces, self._directory, self.gates = namespaces, directory, gates
+        self._gate_options = [f"--feature-gates={each}=true" for each in gates]
         self.certificates = directory / "pki"
         self.url, self.admin_token = f"https://{ADDRESS}:6443", secrets.token_hex()
         self.admin_kubeconfig = write_kubeconfig(
@@ -42,6 +43,7 @@ class ControlPlane:
         self._start("etcd", "--data-dir=/var/lib/etcd", "--unsafe-no-fsync")
         self._start(
             "kube-apiserver",
+            *self._gate_options,
             "--etcd-servers=http://127.0.0.1:2379",
             f"--advertise-address={ADDRESS}",
             f"--service-cluster-ip-range={SERVICE_RANGE}",
@@ -67,6 +69,7 @@ class ControlPlane:
 
     def start_controllers(self):
         common = [f"--kubeconfig={self.admin_kubeconfig}", "--leader-elect=false", "--secure-port=0"]
+        common += self._gate_options
         self._start("kube-scheduler", *common)
         self._start(
             "kube-controller-manager",

@@ -61,6 +61,21 @@ def cni_plugins():
     return Path(node_programs()["kubelet"]).parents[1] / "lib" / "cni"
 
 
+def cdi_containerd():
+    """Return a folder with Debian 13's containerd. A DRA driver hands over devices by CDI, which Debian 12's lacks."""
+
+    def make(folder):
+        root = folder.parent / "root"
+        options = ["--mode=root", "--variant=extract", "--include=containerd", '--aptopt=Acquire::Retries "5"']
+        with isolated(folder.parent, keep_network=True) as inside:
+            inside.run("env", f"TMPDIR={folder.parent}", node_programs()["mmdebstrap"], *options, "trixie", root)
+        folder.mkdir()
+        for name in ("containerd", "containerd-shim-runc-v2"):
+            shutil.copy(root / "usr" / "bin" / name, folder)
+
+    return cached("debian-trixie-containerd", make)
+
+
 def _unpack(prefix):
     """Unpack the packages, with the libraries that the machine lacks, and write a launcher for each program."""
     apt, root = prefix.parent / "apt", prefix / "root"

@@ -5,6 +5,7 @@ The machine's cgroups are read-only here, so the node enforces no limit of CPU o
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
@@ -30,16 +31,30 @@ sandbox_image = "{sandbox}"
 disable_cgroup = true
 disable_apparmor = true
 restrict_oom_score_adj = true
+{cdi}
 cni = {{ bin_dir = "{plugins}", conf_dir = "{directory}/cni" }}
 """
 
 
+class Dra(NamedTuple):
+    """What gives a node its GPUs by Dynamic Resource Allocation: the example driver, and a containerd with CDI."""
+
+    driver: Path
+    containerd_folder: Path
+    gpus: int
+
+
 class Worker:
-    def __init__(self, number, namespaces, plane, directory):
+    def __init__(self, number, namespaces, plane, directory, dra):
         self.name = f"node-{number}"
         self.address, self.pod_range = f"10.200.0.{10 + number}", f"10.244.{number}.0/24"
-        self._plane, self._directory = plane, directory / self.name
+        self._plane, self._directory, self._dra = plane, directory / self.name, dra
         self._programs = node_programs()
+        if dra:
+            self._programs = self._programs | {
+                "containerd": dra.containerd_folder / "containerd",
+                "dra-driver": dra.driver,
+            }
         for folder in ("bin", "cni", "log"):
             (self._directory / folder).mkdir(parents=True)
         self._host = host = namespaces.host(self.name)
@@ -69,7 +84,8 @@ class Worker:
         addresses = {"type": "host-local", "subnet": self.pod_range, "routes": [{"dst": "0.0.0.0/0"}]}
         bridge = {"type": "bridge", "bridge": "pods", "isGateway": True, "hairpinMode": True, "ipam": addresses}
         self._write("cni/pods.conflist", json.dumps({"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]}))
-        config = _CONTAINERD.format(sandbox=BASE, plugins=cni_plugins(), directory=self._directory)
+        cdi = "enable_cdi = true" if self._dra else ""
+        config = _CONTAINERD.format(sandbox=BASE, cdi=cdi, plugins=cni_plugins(), directory=self._directory)
         self._start("containerd", f"--config={self._write('containerd.toml', config)}")
 
     def load(self, archive):
@@ -94,7 +110,7 @@ class Worker:
             # These let it run with read-only cgroups.
             "cgroupsPerQOS": False,
             "enforceNodeAllocatable": [],
-            "featureGates": {"KubeletInUserNamespace": True},
+            "featureGates": dict.fromkeys(["KubeletInUserNamespace", *self._plane.gates], True),
             "oomScoreAdj": 0,
             "failSwapOn": False,
             # How full the machine is must not cost an image or a pod.
@@ -116,10 +132,22 @@ class Worker:
             "--conntrack-tcp-timeout-close-wait=0",
         )
 
+    def start_dra_driver(self):
+        """Start it after the kubelet, which makes the folder in which it registers. It listens only on Unix sockets."""
+        self._start(
+            "dra-driver",
+            f"--kubeconfig={self._plane.admin_kubeconfig}",
+            f"--node-name={self.name}",
+            f"--num-devices={self._dra.gpus}",
+            "--cdi-root=/run/cdi",
+            "--healthcheck-port=-1",
+        )
+
     def _write(self, name, text):
         (self._directory / name).write_text(text)
         return self._directory / name
 
     def _start(self, name, *arguments):
-        path = [self._directory / "bin", Path(self._programs["iptables"]).parent]
+        # containerd must find the shim of its own version first.
+        path = [self._directory / "bin", *(Path(self._programs[each]).parent for each in ("containerd", "iptables"))]
         self._host.start(self._programs[name], *arguments, log=self._directory / f"{name}.log", path=path)
