@@ -12,6 +12,7 @@ from moorage.adapters.cli.query.formats import Cell, amount, moment, one_line, p
 from moorage.core.api import GPU
 from moorage.core.insight.answers import Happening, NodeRow, QueueRow, Quota, Reserved
 from moorage.core.insight.questions import MOST_ITEMS, AskHistory, AskNodes, AskQueues
+from moorage.core.model.dra import IMPLICIT_PREFIX
 
 Options = Mapping[str, Any]
 
@@ -91,13 +92,13 @@ def _print_queues(queues: list[QueueRow]) -> None:
 
 
 def _notable(quotas: list[Quota]) -> list[Quota]:
-    """Choose the rows worth showing: what the queue has quota for, or else its GPUs, or else its cores."""
+    """Choose the rows worth showing: what the queue has quota for, or else its devices, or else its cores."""
     in_pools = {each.resource for each in quotas if each.pool}
     declared = (each for each in quotas if each.guarantee or each.limit is not None)
     used = [each for each in quotas if each.used or each.pending]
     return (
         [each for each in declared if each.pool or each.limit is not None or each.resource not in in_pools]
-        or [each for each in used if each.resource == GPU]
+        or [each for each in used if each.resource == GPU or each.resource.startswith(IMPLICIT_PREFIX)]
         or [each for each in used if each.resource == "cpu"]
     )
 
@@ -122,6 +123,10 @@ def nodes(options: Options) -> None:
         whole = node.allocatable.get(name)
         return f"{amount(name, node.used.get(name, 0))} / {amount(name, whole)}" if whole else "-"
 
+    def classes(node: NodeRow) -> str:
+        names = (name for name in sorted(node.allocatable) if name.startswith(IMPLICIT_PREFIX))
+        return ", ".join(f"{name.removeprefix(IMPLICIT_PREFIX)} {used(node, name)}" for name in names)
+
     if options["output"] == "json":
         print_json(page)
     elif options["output"] == "csv":
@@ -132,10 +137,16 @@ def nodes(options: Options) -> None:
             lines.append([node.name, node.gpu_model, state(node), queues_on(node), *values])
         print_csv(["node", "gpuModel", "state", "queues", *(f"{name} {column}" for column, name in amounts)], lines)
     elif page.items:
+        more = {"OTHER DEVICES": classes} if any(map(classes, page.items)) else {}
         rows = (
-            [node.name, node.gpu_model or "-", *(used(node, name) for name in _OF_NODES), queues_on(node), state(node)]
+            [
+                node.name,
+                node.gpu_model or "-",
+                *(used(node, name) for name in _OF_NODES),
+                *(cell(node) for cell in (*more.values(), queues_on, state)),
+            ]
             for node in page.items
         )
-        print_table("Nodes", ["NODE", "GPU MODEL", "CPU", "MEMORY", "GPUS", "QUEUES", ""], rows)
+        print_table("Nodes", ["NODE", "GPU MODEL", "CPU", "MEMORY", "GPUS", *more, "QUEUES", ""], rows)
     else:
         click.echo("There are no nodes.")
