@@ -138,14 +138,13 @@ class Client:
                 self._count_failure(method, failure)
                 raise
 
-    async def send(self, method: str, path: str, body: Any, content_type: str = JSON) -> None:
-        """Write through `RawHttpPool`, at about a third of the CPU time of `request`, and drop the reply.
+    async def send(self, method: str, path: str, body: Any, content_type: str = JSON) -> bytes:
+        """Write through `RawHttpPool`, at about a third of the CPU time of `request`, and return the reply's body.
 
-        The path is not escaped, so it must hold only names that came from the API server.
+        The path must be escaped already, or hold only names that came from the API server.
         """
         if self._route["proxy"] or self._server.user:
-            await self.request(method, path, body=body, content_type=content_type)
-            return
+            return await self.request(method, path, body=body, content_type=content_type)
         data = msgspec.json.encode(body)
         start = f"{method} {self._prefix}{path} HTTP/1.1\r\nContent-Type: {content_type}\r\n"
         request = b"%bContent-Length: %d\r\n%b\r\n%b" % (start.encode(), len(data), self._header_lines(), data)
@@ -154,6 +153,7 @@ class Client:
                 reply = await self._raw_http.send(request, _REQUEST_TIMEOUT.total or 0)
                 if reply.status >= 300:
                     raise _api_error(reply)
+                return reply.body
             except FAILURES as failure:
                 self._count_failure(method, failure)
                 raise

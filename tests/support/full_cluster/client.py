@@ -66,7 +66,7 @@ class Client:
         return msgspec.json.encode(reply)
 
     async def send(self, method, path, body, content_type=""):
-        await self.request(method, path, body=body, content_type=content_type)
+        return await self.request(method, path, body=body, content_type=content_type)
 
 
 def _patched(manifest, patch, content_type):
