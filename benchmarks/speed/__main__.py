@@ -10,7 +10,7 @@ from functools import partial
 
 import click
 
-from benchmarks.speed import arrivals, backlog, clusters, full_size, idle, marginal
+from benchmarks.speed import arrivals, backlog, claims, clusters, full_size, idle, marginal
 from benchmarks.speed.backlog import CPU, MEMORY, RATE
 from benchmarks.speed.contestants import bare_binds, kube_scheduler, moorage
 from benchmarks.speed.figures import Target
@@ -47,6 +47,14 @@ class Trials:
     async def unlike(self) -> AsyncIterator[Target]:
         found = await backlog.race("Pods that all differ", SCHEDULERS, 1000, clusters.unlike_pods(5000), self._rounds)
         yield Target("rate, in kube-scheduler's", found[OURS][RATE] / found[THEIRS][RATE], "at least", 2)
+
+    async def claims(self) -> AsyncIterator[Target]:
+        # Allocating on each node is most of kube-scheduler's work, so it also runs trying as few nodes as it can.
+        hasty = "kube-scheduler, 100 nodes a pod"
+        contestants = SCHEDULERS | {hasty: partial(kube_scheduler, percentageOfNodesToScore=1)}
+        found = await claims.race(contestants, 1000, 5000, self._rounds)
+        best = max(found[THEIRS][RATE], found[hasty][RATE])
+        yield Target("rate, in kube-scheduler's best", found[OURS][RATE] / best, "at least", 2)
 
     async def arrivals(self) -> AsyncIterator[Target]:
         if self._their_top_rate is None:

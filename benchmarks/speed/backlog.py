@@ -22,7 +22,7 @@ async def race(
     return results.medians()
 
 
-async def drain(copy, contestant, pod_count: int) -> Figures:
+async def drain(copy, contestant, pod_count: int, check: Callable = check_placement) -> Figures:
     async with copy() as (plane, kube), watching_binds(kube) as watch:
         began = time.monotonic()
         async with contestant(plane, kube) as process:
@@ -37,5 +37,5 @@ async def drain(copy, contestant, pod_count: int) -> Figures:
             figures["last Event, s"] = await events_arrived(kube, pod_count) - began
             figures["CPU with Events, ms a pod"] = 1000 * cpu_seconds(process) / pod_count
             await check_told(kube, pod_count)
-            await check_placement(kube)
+            await check(kube)
             return figures

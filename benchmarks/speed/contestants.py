@@ -18,8 +18,8 @@ BARE_BINDS_AT_ONCE = 64
 
 
 @asynccontextmanager
-async def kube_scheduler(plane: ControlPlane, kube: Kube):
-    with plane.kube_scheduler(SCHEDULER_NAME) as process:
+async def kube_scheduler(plane: ControlPlane, kube: Kube, **settings):
+    with plane.kube_scheduler(SCHEDULER_NAME, **settings) as process:
         yield process
 
 

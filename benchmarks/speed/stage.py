@@ -2,8 +2,8 @@
 
 import asyncio
 import shutil
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,6 +11,7 @@ import yaml
 
 from benchmarks.speed.clusters import nodes
 from tests.support.control_plane import ControlPlane
+from tests.support.dra import API
 from tests.support.kube import Kube, administering
 from tests.support.programs import find_programs
 
@@ -31,14 +32,15 @@ async def create(kube: Kube, objects: Iterable) -> None:
 
 
 @asynccontextmanager
-async def staged(node_count: int, fill: Callable[[Kube], Awaitable[None]]):
-    """Give what makes a copy."""
+async def staged(node_count: int, fill: Callable[[Kube], Awaitable[None]], controllers: Sequence[str] = ()):
+    """Give what makes a copy. The `controllers` of kube-controller-manager run only while it is filled."""
     with TemporaryDirectory() as original:
         with ControlPlane(find_programs(), Path(original)) as plane:
             async with administering(plane) as kube:
                 await kube.create(yaml.safe_load_all(RBAC.read_text()))
                 await create(kube, nodes(node_count))
-                await fill(kube)
+                with plane.controller_manager(*controllers) if controllers else nullcontext():
+                    await fill(kube)
             # etcd is killed, and commits every tenth of a second.
             await asyncio.sleep(1)
 
@@ -56,10 +58,10 @@ async def staged(node_count: int, fill: Callable[[Kube], Awaitable[None]]):
 
 async def _caches_filled(kube: Kube) -> None:
     """The API server is ready before it has read all, and that must not count against a contestant."""
-    for kind in ("pods", "nodes"):
+    for path in ("/api/v1/pods", "/api/v1/nodes", f"/apis/{API}/resourceclaims", f"/apis/{API}/resourceslices"):
         params = {"resourceVersion": "0", "fieldSelector": "metadata.name=none"}
         while True:
-            async with kube.session.get(f"/api/v1/{kind}", params=params) as response:
+            async with kube.session.get(path, params=params) as response:
                 if response.ok:
                     break
             await asyncio.sleep(0.5)
