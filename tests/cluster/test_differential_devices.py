@@ -6,11 +6,12 @@ from collections import Counter, defaultdict
 import msgspec
 import pytest
 
+from moorage.adapters.testing import ResourceClaimBuilder
 from moorage.core.api import DRA_KINDS, NODE, POD
 from moorage.core.events import Observed
 from tests.support.device_cases import CLASSES, DeviceCase
-from tests.support.dra import ALPHA_API, API, CLAIM_CONTROLLER, allocate, plane_with_dra
-from tests.support.kube import administering, collection, eventually
+from tests.support.dra import ALPHA_API, API, allocate, plane_with_dra
+from tests.support.kube import administering, collection, pod_path
 from tests.support.scene import Scene
 from tests.support.verdicts import verdicts_of_kube_scheduler, verdicts_of_moorage
 
@@ -35,31 +36,39 @@ def plane(tmp_path_factory):
         yield plane
 
 
-async def create(plane, kube, cases):
-    """Create the cases, and have the claim controller generate the pods' claims."""
+async def generate_claims(kube, pod, templates):
+    """Make a pod's claims from their templates, as the claim controller does."""
+    name, statuses = pod["metadata"]["name"], []
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": pod["metadata"]["uid"], "controller": True}
+    for entry in pod["spec"].get("resourceClaims", ()):
+        if template := entry.get("resourceClaimTemplateName"):
+            fields = {"metadata": {"ownerReferences": [owner]}, "spec": templates[template]["spec"]["spec"]}
+            await kube.create(ResourceClaimBuilder(f"{template}-generated").merge(fields))
+            statuses.append({"name": entry["name"], "resourceClaimName": f"{template}-generated"})
+    if statuses:
+        await kube.patch(f"{pod_path(name)}/status", {"status": {"resourceClaimStatuses": statuses}})
+
+
+async def create(kube, cases):
     turns = asyncio.Semaphore(8)
 
     async def create_one(case):
         async with turns:
             created = await kube.create(case.objects, case.probes)
-            pods = {each["metadata"]["name"]: each for each in created if each["kind"] == "Pod"}
+            pods, templates = (
+                {each["metadata"]["name"]: each for each in created if each["kind"] == kind}
+                for kind in ("Pod", "ResourceClaimTemplate")
+            )
+            for pod in pods.values():
+                await generate_claims(kube, pod, templates)
             for claim, results, reach, pod in case.allocations:
                 await allocate(kube, claim, results, reach, [pods[pod]] if pod else [])
-
-    async def all_generated():
-        return all(
-            len(pod["status"].get("resourceClaimStatuses", ()))
-            == sum("resourceClaimTemplateName" in each for each in pod["spec"].get("resourceClaims", ()))
-            for pod in await kube.items("Pod")
-        )
 
     await kube.patch(
         "/api/v1/namespaces/default", {"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}}
     )
     await kube.create(CLASSES)
     await asyncio.gather(*map(create_one, cases))
-    with plane.controller_manager(CLAIM_CONTROLLER):
-        await eventually(all_generated, seconds=240, every=1)
 
 
 async def stored_objects(kube):
@@ -77,7 +86,7 @@ async def test_every_verdict_on_claims_agrees_with_kube_scheduler(plane):
     cases = [DeviceCase(seed) for seed in SEEDS]
     names = [probe.build()["metadata"]["name"] for case in cases for probe in case.probes]
     async with administering(plane) as kube:
-        await create(plane, kube, cases)
+        await create(kube, cases)
         stored = await stored_objects(kube)
         expected = await verdicts_of_kube_scheduler(plane, kube, names, ("Unschedulable", "SchedulerError"))
 
