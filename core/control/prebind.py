@@ -64,7 +64,7 @@ class PreBinder:
         self._slots = asyncio.Semaphore(_CONCURRENT_WRITES)
         self._turns: WeakValueDictionary[tuple[str, str, str], asyncio.Lock] = WeakValueDictionary()
         self._deleting: dict[str, Pod] = {}
-        self._undoing: tuple[int, Mapping[_Address, tuple[Pod, Write]]] = -1, {}
+        self._undoing: tuple[int, Mapping[_Address, tuple[Sequence[Pod], Write]]] = -1, {}
 
     def site(self) -> Site:
         return ClusterSite(self._store.state, self._policy.node_selector, self._deleting)
@@ -112,18 +112,18 @@ class PreBinder:
             await asyncio.gather(*map(self._delete, self._deleting.values()))
             await asyncio.gather(*(self._undo(*each) for each in self._to_undo().values()))
 
-    def _to_undo(self) -> Mapping[_Address, tuple[Pod, Write]]:
+    def _to_undo(self) -> Mapping[_Address, tuple[Sequence[Pod], Write]]:
         """Ask the preparers which writes to take back. The answer is cached until the state changes."""
         state = self._store.state
         if self._informer.unsynced:
             return {}
         if self._undoing[0] != state.seq:
             found = self._ask_all(lambda preparer: preparer.undo)
-            self._undoing = state.seq, {_address(write): (pod, write) for pod, write in found}
+            self._undoing = state.seq, {_address(write): (pods, write) for pods, write in found}
         return self._undoing[1]
 
-    async def _undo(self, pod: Pod, write: Write) -> None:
-        """Make an edit unless its pod has a node after all, or has been decided again by the time of the read."""
+    async def _undo(self, pods: Sequence[Pod], write: Write) -> None:
+        """Make an edit unless one of its pods has a node after all, or has been decided again by the time of the read."""
 
         def edit(manifest: dict[str, Any]) -> None:
             if write.edit and _address(write) in self._to_undo():
@@ -132,11 +132,13 @@ class PreBinder:
         try:
             async with self._slots:
                 # A bind whose answer was lost may have worked, and the watch may not show that yet.
-                found = await self.executor.read(ObjectRef.of(POD, pod))
-            if not get_path(found, ("spec", "nodeName")):
+                found = [await self.executor.read(ObjectRef.of(POD, pod)) for pod in pods]
+            if not any(get_path(each, ("spec", "nodeName")) for each in found):
                 await self.send([replace(write, edit=edit)])
         except (WriteError, PreBindError) as error:
-            log.warning("cannot undo a preparation", extra={"pod": pod.key, "error": str(error)})
+            log.warning(
+                "cannot undo a preparation", extra={"key": f"{write.namespace}/{write.name}", "error": str(error)}
+            )
 
     def _unwanted(self) -> Iterator[Pod]:
         return self._ask_all(lambda preparer: preparer.sweep)

@@ -145,7 +145,7 @@ def _with_claim(state: ClusterState, key: str, policy: Policy) -> DeviceIndex:
     former, claim = index.claims.get(key), claim_state_of(found, state, policy) if found else None
     if claim == former:
         return index
-    to_release = claim and (claim.use is ClaimUse.RELEASING or claim.abandoned)
+    to_release = claim and claim.use is ClaimUse.RELEASING
     return replace(
         index,
         claims=put(index.claims, key, claim),

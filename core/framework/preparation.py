@@ -98,8 +98,8 @@ class Preparer:
         when: Picks the pods that it is asked about.
         seconds: Its time limit.
         sweep: Picks pods that it once created and that are now to be deleted. It is asked about once a second.
-        undo: Names pending pods whose binds were given up, each with an edit that takes back what was written for it.
-            It is asked about once a second, and the edit is made only while the pod has no node and is still named.
+        undo: Gives edits that take earlier writes back, each with the pending pods that those were for. It is asked
+            about once a second. An edit is made only while it is still given, and none of its pods has a node.
     """
 
     prepare: Callable[[Pod, Site], Progress]
@@ -107,4 +107,4 @@ class Preparer:
     when: Callable[[Pod], object]
     seconds: float
     sweep: Callable[[Site], Iterable[Pod]] | None = None
-    undo: Callable[[Site], Iterable[tuple[Pod, Write]]] | None = None
+    undo: Callable[[Site], Iterable[tuple[Sequence[Pod], Write]]] | None = None

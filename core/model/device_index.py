@@ -104,7 +104,8 @@ class ClaimState(NamedTuple):
         use: None while it has no allocation.
         holder: Of the pods that use it on a node, the one whose requests include its devices.
         payers: Of those pods, the one that is charged for it in each `ChargeGroup`.
-        abandoned: The uids of our pending pods that it is still reserved for, after a bind that did not happen.
+        abandoned: If it is `RELEASING`, the uids of our pending pods that it is still reserved for.
+        is_ours: Moorage made its allocation.
         is_full: It is reserved for as many pods as it can be.
         is_shared: Several pods name it.
     """
@@ -119,6 +120,7 @@ class ClaimState(NamedTuple):
     holder: str
     payers: Mapping[ChargeGroup, str]
     abandoned: frozenset[str]
+    is_ours: bool
     is_full: bool
     is_shared: bool
 
@@ -129,7 +131,7 @@ class DeviceIndex(msgspec.Struct, frozen=True, eq=False):
     Attributes:
         claims: By key.
         claims_by_pool: By pool, the claims that have some of its devices.
-        to_release: The claims that are `RELEASING`, or have `abandoned` pods.
+        to_release: The claims that are `RELEASING`.
         users, template_users: By claim, the pods that name it, and by template those whose claims come from it.
         running_users: By claim, those of its users that occupy a node.
         reserved: By pod, the claims whose `reservedFor` names it.

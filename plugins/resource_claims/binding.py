@@ -4,7 +4,7 @@ A pod is ready only once the watch shows each claim allocated as decided, and re
 order, so every allocation that anybody wrote earlier has been seen by then, and is checked against ours.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,6 @@ from moorage.core.api import (
     Site,
     Write,
     allotted_claims,
-    get_path,
 )
 from moorage.plugins.resource_claims import manifests
 from moorage.plugins.resource_claims.allocator import clashes
@@ -135,33 +134,32 @@ def _extended(pod: Pod, wanted: ClaimAllocation | None, site: Site) -> Progress:
     return _waiting("its status to name the claim for its extended resources", write)
 
 
-def undo(site: Site) -> Iterator[tuple[Pod, Write]]:
-    """Take our pending pods out of the claims that an earlier attempt, or an earlier process, reserved for them."""
+def undo(site: Site) -> Iterator[tuple[Sequence[Pod], Write]]:
+    """Release the claims that are reserved only for our pending pods, or that the claim controller has left behind.
+
+    Pods that have ended are the claim controller's to take out, so those go first.
+    """
     for key in sorted(site.devices.to_release):
-        namespace, _, name = key.partition("/")
-        claim, abandoned = site.get(RESOURCE_CLAIM, name, namespace), site.devices.claims[key].abandoned
-        for consumer in claim.body.status.reserved_for if claim and claim.body else ():
-            if claim and consumer.uid in abandoned and (pod := site.pod(f"{namespace}/{consumer.name}")):
-                edit = partial(_unreserve, uids=[pod.uid])
-                yield (
-                    pod,
-                    Write(
-                        RESOURCE_CLAIM,
-                        name,
-                        namespace,
-                        edit=edit,
-                        uid=claim.uid,
-                        status=True,
-                        purpose=pod.uid,
-                        undone="",
-                    ),
-                )
+        (namespace, _, name), state = key.partition("/"), site.devices.claims[key]
+        claim = site.get(RESOURCE_CLAIM, name, namespace)
+        consumers = claim.body.status.reserved_for if claim and claim.body else ()
+        if {each.uid for each in consumers} == state.abandoned:
+            pods = [pod for each in consumers if (pod := site.pod(f"{namespace}/{each.name}"))]
+            edit = partial(_release, uids=state.abandoned, is_ours=state.is_ours)
+            purpose = ",".join(sorted(state.abandoned))
+            yield (
+                pods,
+                Write(
+                    RESOURCE_CLAIM, name, namespace, edit=edit, uid=state.uid, status=True, purpose=purpose, undone=""
+                ),
+            )
 
 
-def _unreserve(claim: dict[str, Any], uids: Iterable[str]) -> None:
-    """As the claim controller does, deallocate after the last pod, unless the allocation is not a scheduler's."""
-    reserved = get_path(claim, ("status", "reservedFor")) or []
-    if (others := [each for each in reserved if each.get("uid") not in uids]) != reserved:
-        claim["status"]["reservedFor"] = others
-        if not others and manifests.FINALIZER in (claim["metadata"].get("finalizers") or ()):
-            claim["status"] = {}
+def _release(claim: dict[str, Any], uids: frozenset[str], is_ours: bool) -> None:
+    """An allocation that no scheduler made is an administrator's, and stays."""
+    status = claim.get("status") or {}
+    if {each.get("uid") for each in status.get("reservedFor") or ()} != uids:
+        return
+    if is_ours or manifests.FINALIZER in (claim["metadata"].get("finalizers") or ()):
+        status.clear()
+    status.pop("reservedFor", None)

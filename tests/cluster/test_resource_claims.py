@@ -239,6 +239,26 @@ async def test_a_pod_waits_for_its_binding_conditions_and_a_failure_takes_the_al
     await verified(scheduler)
 
 
+async def test_a_wait_for_binding_conditions_ends_at_the_timeout(kube, start, tmp_path):
+    (config := tmp_path / "config.yaml").write_text("plugins: {resource-claims: {settings: {timeout: 1s}}}")
+    device = DeviceBuilder("gpu-0").binding_conditions("Attached", "Broken")
+    await kube.create(ResourceSliceBuilder("a").devices(device), with_claim("p"))
+    scheduler = await start("--config", config)
+    waited = f'after 1s, it waits for device {GPU}/a/gpu-0 of resourceclaim "p" to report Attached'
+    await scheduler.says("preparation failed", detail=waited)
+
+
+async def test_a_tenant_that_removes_the_finalizer_does_not_keep_the_device(kube, start):
+    await kube.create(ResourceSliceBuilder("a").gpus(1), with_claim("first"))
+    await start()
+    await kube.bound("first")
+    await kube.patch(f"{CLAIMS}/first", {"metadata": {"finalizers": None}})
+    await kube.create(with_claim("next"))
+    await kube.request("DELETE", f"{collection('v1', 'Pod', 'default')}/first", gracePeriodSeconds="0")
+    assert await kube.bound("next") == ["a"]
+    assert devices_of(await claim(kube, "first")) == []
+
+
 async def test_an_extended_resource_gets_a_claim_that_the_status_maps_to_the_containers(kube, start):
     pod = PodBuilder("p").requests(gpus=1).container(cpu=1).container(gpus=2).init_container(gpus=2)
     await kube.create(ResourceSliceBuilder("b").gpus(4), pod, PodBuilder("simple").requests(gpus=1))

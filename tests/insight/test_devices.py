@@ -1,5 +1,7 @@
 """Answers about a cluster whose GPUs come through DRA."""
 
+import asyncio
+
 from moorage.adapters.testing import (
     DeviceClassBuilder,
     DeviceRequestBuilder,
@@ -10,6 +12,7 @@ from moorage.adapters.testing import (
 )
 from moorage.core.insight.questions import AskExplanation, AskNodes, AskWhatIf
 from tests.support.insight import time_at
+from tests.support.process import moorage
 from tests.support.shorthand import AT_ONCE, GPU
 
 H100 = DeviceRequestBuilder().where("device.attributes['gpu.nvidia.com'].model == 'h100'")
@@ -25,6 +28,15 @@ CLUSTER = [
 def test_a_node_shows_which_of_its_devices_are_claimed(cluster):
     (row,) = cluster(CLUSTER).ask(AskNodes())["items"]
     assert (row["gpus"], row["used"][GPU], row["tenants"][0]["devices"]) == (3, 1, [[2, 1.0]])
+
+
+async def test_the_tables_show_devices_that_are_no_gpus(cluster):
+    nic = "nic.example.com"
+    template = ResourceClaimTemplateBuilder("nic").request(DeviceRequestBuilder("nic", nic))
+    objects = [DeviceClassBuilder(nic), ResourceSliceBuilder("n", nic).gpus(2), template]
+    async with cluster(CLUSTER, objects, PodBuilder("p").claim_template("nic")).served() as url:
+        nodes, queues = [await asyncio.to_thread(moorage, each, "--server", url) for each in ("nodes", "queues")]
+    assert (f"{nic} 1 / 2" in nodes.stdout, nic in queues.stdout) == (True, True)
 
 
 def test_a_pod_is_expected_to_start_when_its_device_is_free_or_with_a_node_like_that(cluster):

@@ -44,6 +44,7 @@ TESTED_BY = {
     "plugins.gpus.settings.timeout": _PREPARING,
     "plugins.kueue.settings.resources.deviceClassMappings[].name": _MAPPING,
     "plugins.kueue.settings.resources.deviceClassMappings[].deviceClassNames": _MAPPING,
+    "plugins.resource-claims.settings.timeout": "test_a_wait_for_binding_conditions_ends_at_the_timeout",
     "plugins.volumes.settings.timeout": _PREPARING,
 }
 

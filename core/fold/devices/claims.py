@@ -34,7 +34,7 @@ def claim_state_of(claim: Object[dra.ResourceClaim], state: ClusterState, policy
         else:
             uses.add(ClaimUse.UNATTACHED)
     allocation = _allocation(body.status.allocation) if body.status.allocation else None
-    if not uses and state.allocated_claims.get(claim.key) == claim.uid:
+    if (is_ours := state.allocated_claims.get(claim.key) == claim.uid) and not uses:
         # Its tenant took the finalizer off, so the claim controller has left our allocation behind.
         uses.add(ClaimUse.RELEASING)
     holder, payers = _holder_and_payers(claim.key, state)
@@ -48,7 +48,8 @@ def claim_state_of(claim: Object[dra.ResourceClaim], state: ClusterState, policy
         use=next((use for use in ClaimUse if use in uses), ClaimUse.UNATTACHED) if allocation else None,
         holder=holder,
         payers=payers,
-        abandoned=frozenset(abandoned),
+        abandoned=frozenset(abandoned if uses == {ClaimUse.RELEASING} else ()),
+        is_ours=is_ours,
         is_full=len(body.status.reserved_for) >= MOST_CONSUMERS,
         is_shared=len(state.devices.users.get(claim.key, ())) > 1,
     )
