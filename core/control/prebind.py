@@ -123,7 +123,7 @@ class PreBinder:
         return self._undoing[1]
 
     async def _undo(self, pods: Sequence[Pod], write: Write) -> None:
-        """Make an edit unless one of its pods has a node after all, or has been decided again by the time of the read."""
+        """Make an edit unless one of its pods has a node after all, or has been decided again meanwhile."""
 
         def edit(manifest: dict[str, Any]) -> None:
             if write.edit and _address(write) in self._to_undo():
