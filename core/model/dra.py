@@ -106,6 +106,7 @@ class SliceDevice(Value, frozen=True):
     allow_multiple_allocations: bool = False
     node_name: str = ""
     node_selector: NodeSelector | None = None
+    all_nodes: bool = False
     binds_to_node: bool = False
     binding_conditions: tuple[str, ...] = ()
     binding_failure_conditions: tuple[str, ...] = ()
@@ -122,8 +123,14 @@ class SliceSpec(Value, frozen=True):
     pool: PoolRef
     node_name: str = ""
     node_selector: NodeSelector | None = None
+    all_nodes: bool = False
     shared_counters: tuple[CounterSet, ...] = ()
     devices: tuple[SliceDevice, ...] = ()
+
+    def __post_init__(self) -> None:
+        for each in () if self.node_name or self.node_selector or self.all_nodes else self.devices:
+            if not (each.node_name or each.node_selector or each.all_nodes):
+                raise ValueError(f"device {each.name} needs a nodeName, a nodeSelector or allNodes")
 
 
 class ResourceSlice(Value, frozen=True):

@@ -7,6 +7,7 @@ from moorage.adapters.testing import (
     DeviceClassBuilder,
     DeviceRequestBuilder,
     DeviceTaintRuleBuilder,
+    MoorageError,
     NodeBuilder,
     PodBuilder,
     ResourceClaimBuilder,
@@ -310,6 +311,11 @@ def test_a_pod_with_very_many_alternatives_is_stopped_before_any_node_is_tried()
         nodes(), CLASS, ResourceSliceBuilder("a").gpus(128), template, PodBuilder("p").claim_template("p")
     )
     assert "too many requests and alternatives" in result["p"].message
+
+
+def test_a_slice_must_say_which_nodes_reach_its_devices():
+    with pytest.raises(MoorageError, match="device gpu-0 needs a nodeName"):
+        simulate(nodes(), CLASS, GPUS.merge({"spec": {"nodeName": None}}))
 
 
 def test_an_error_on_a_node_that_the_pod_cannot_use_does_not_count():
