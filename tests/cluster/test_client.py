@@ -149,7 +149,7 @@ async def test_a_connection_is_used_again_only_if_its_last_reply_was_in_order(
         async with connect(write_kubeconfig(tmp_path / "config", url, "token")) as client:
             (first,) = await asyncio.gather(client.send("POST", "/a", {}), return_exceptions=True)
             await client.send("POST", "/a", {})
-    assert (first and type(first)) is failure
+    assert (type(first) if isinstance(first, Exception) else None) is failure
     assert list(starts.values()) == [b"POST /prefix/a HTTP/1.1"] * connections
 
 

@@ -34,6 +34,7 @@ from tests.support.dra import (
     plane_with_dra,
 )
 from tests.support.kube import KubeError, collection, eventually
+from tests.support.shorthand import settings
 
 GPU = "gpu.nvidia.com"
 CLASS = DeviceClassBuilder().config(GPU, {"from": "class"}).extended_resource("nvidia.com/gpu")
@@ -240,7 +241,7 @@ async def test_a_pod_waits_for_its_binding_conditions_and_a_failure_takes_the_al
 
 
 async def test_a_wait_for_binding_conditions_ends_at_the_timeout(kube, start, tmp_path):
-    (config := tmp_path / "config.yaml").write_text("plugins: {resource-claims: {settings: {timeout: 1s}}}")
+    (config := tmp_path / "config.yaml").write_bytes(msgspec.json.encode(settings("resource-claims", timeout="1s")))
     device = DeviceBuilder("gpu-0").binding_conditions("Attached", "Broken")
     await kube.create(ResourceSliceBuilder("a").devices(device), with_claim("p"))
     scheduler = await start("--config", config)
