@@ -143,7 +143,8 @@ def survey(connection: Connection, policy: Policy, fail: Callable[[str, Exceptio
             fail(kind.id, error)
             unlisted.add(kind.id)
         objects[kind.id] = HashTrieMap(found)
-    state = ClusterState(pods=objects.pop(POD.id), observed_nodes=objects.pop(NODE.id), others=HashTrieMap(objects))
+    pods, nodes = objects.pop(POD.id), objects.pop(NODE.id)
+    state = ClusterState(pods=pods, observed_nodes=nodes, nodes=nodes, others=HashTrieMap(objects))
 
     def having(kinds: Collection[str]) -> set[str]:
         return {name for name, own in kinds_of.items() if not own.isdisjoint(kinds)}
