@@ -42,6 +42,7 @@ from moorage.core.framework.eviction import (
     Shield,
     Victim,
 )
+from moorage.core.framework.exports import ApiRequest, Metric, MetricSource, Sample, Subresource
 from moorage.core.framework.hookspecs import hookimpl
 from moorage.core.framework.jobs import (
     Companion,
@@ -223,6 +224,7 @@ __all__ = [
     "Allotter",
     "Amounts",
     "Annotator",
+    "ApiRequest",
     "Applicant",
     "ArrayFilter",
     "ArrayScorer",
@@ -290,6 +292,8 @@ __all__ = [
     "Manifest",
     "Mask",
     "Membership",
+    "Metric",
+    "MetricSource",
     "Mutator",
     "NewPod",
     "Node",
@@ -339,6 +343,7 @@ __all__ = [
     "Resources",
     "Role",
     "RoleSpec",
+    "Sample",
     "Scorer",
     "Selector",
     "Share",
@@ -352,6 +357,7 @@ __all__ = [
     "Step",
     "Stopped",
     "Submission",
+    "Subresource",
     "Subscriber",
     "System",
     "Taint",

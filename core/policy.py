@@ -15,6 +15,7 @@ from moorage.core.decode.gpus import with_devices
 from moorage.core.errors import FieldError, PluginError
 from moorage.core.events import AnyObject, Observed, PolicyRecord, Record
 from moorage.core.framework.eviction import Budget, Shield, Tactic
+from moorage.core.framework.exports import MetricSource, Subresource
 from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
 from moorage.core.framework.plugin import Field, StateSlice, Subscriber
 from moorage.core.framework.pod_keeping import PodKeeper
@@ -68,7 +69,7 @@ class Policy:
     preparers: Contributed[Preparer]
     tactics: Contributed[Tactic]
     shields: Contributed[Shield | Budget]
-    projectors: Contributed[Projector | JobProjector | PodKeeper]
+    projectors: Contributed[Projector | JobProjector | PodKeeper | MetricSource | Subresource]
     webhooks: Contributed[Webhook]
     subscribers: Contributed[Subscriber]
 
@@ -76,6 +77,10 @@ class Policy:
     def meters(self) -> Contributed[StateSlice[Any]]:
         """The slices that have a meter."""
         return tuple((plugin, owned) for plugin, owned in self.slices if owned.meter)
+
+    @cached_property
+    def subresources(self) -> tuple[Subresource, ...]:
+        return tuple(each for _, each in self.projectors if isinstance(each, Subresource))
 
     @cached_property
     def job_kinds(self) -> Mapping[str, JobKind]:

@@ -12,6 +12,7 @@ from moorage.core.config import Config, PluginConfig, convert
 from moorage.core.errors import FieldError, MoorageError, did_you_mean
 from moorage.core.events import PLANNER_VERSION, PluginRecord, PolicyRecord
 from moorage.core.framework.eviction import Action, Budget, Consolidation, GangRelease, Preemption, Reservation, Shield
+from moorage.core.framework.exports import MetricSource, Subresource
 from moorage.core.framework.hookspecs import PROJECT, Hooks
 from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
 from moorage.core.framework.plugin import About, Field, StateSlice, Subscriber
@@ -60,7 +61,7 @@ CONTRIBUTIONS: dict[str, tuple[type, ...]] = {
     "preparers": (Preparer,),
     "tactics": (Preemption, Consolidation, Reservation, GangRelease, Action),
     "shields": (Shield, Budget),
-    "projectors": (Projector, JobProjector, PodKeeper),
+    "projectors": (Projector, JobProjector, PodKeeper, MetricSource, Subresource),
     "webhooks": (Mutator, Converter, Delegate, Identity, Outfitter),
     "subscribers": (Subscriber,),
 }

@@ -141,7 +141,7 @@ async def _serve(options: Options, policy: Policy, log_writer: LogWriter, data_d
             webhook_is_ready = await stack.enter_async_context(webhooks)
         app = web.Application(handler_args={"max_field_size": _LONGEST_HEADER})
         if options.listen or options.api:
-            queries = _serving_queries(options, app, client, lease, replica, log_writer, data_dir)
+            queries = _serving_queries(options, app, client, lease, replica, log_writer, data_dir, policy)
             log_copy_is_ready = await stack.enter_async_context(queries)
         if options.listen:
             add_health(app, replica.unsynced_kinds, webhook_is_ready, log_copy_is_ready, telemetry.scrape)
@@ -162,6 +162,7 @@ async def _serving_queries(
     replica: Replica,
     log_writer: LogWriter,
     data_dir: Path,
+    policy: Policy,
 ) -> AsyncIterator[Callable[[], bool] | None]:
     """Start the query worker, add the dashboard and the API to `--listen`'s application, and serve `--api`.
 
@@ -193,6 +194,6 @@ async def _serving_queries(
             # A log in a database has the leader's decisions, whoever reads it.
             store = log_writer.storage
             own_log = OwnLog(store, log_writer, lease) if lease and isinstance(store, CopyableStore) else None
-            api = serving_api(options.api, client, authorizer, router, own_log, data_dir)
+            api = serving_api(options.api, client, authorizer, router, own_log, data_dir, policy.subresources)
             log_copy_is_ready = await stack.enter_async_context(api)
         yield log_copy_is_ready

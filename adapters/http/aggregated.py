@@ -3,7 +3,7 @@
 import asyncio
 import ipaddress
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -18,15 +18,17 @@ from moorage.adapters.http.front_proxy import FrontProxy
 from moorage.adapters.http.leader_proxy import LeaderProxy, add_leader_route
 from moorage.adapters.http.log_copy import LeaderLogCopier, LogServer
 from moorage.adapters.http.routing import ReplicaRouter
+from moorage.adapters.http.subresources import add_subresources
 from moorage.adapters.http.tls import ApiTls
 from moorage.adapters.kubernetes.client import Backoff, Client
 from moorage.adapters.kubernetes.lease import Lease
 from moorage.adapters.listening import listening
 from moorage.adapters.stores.directory import DataDirectory
 from moorage.adapters.stores.sqlite_copy import CopyableStore
-from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE
+from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE, plugin_api_services
 from moorage.adapters.tls.rotation import CertificateRotator
 from moorage.core.control.log_writer import LogWriter
+from moorage.core.framework.exports import Subresource
 from moorage.core.insight.questions import GROUP, PREFIX, VERSION, AskWhatIf
 from moorage.core.visibility import Visibility
 
@@ -52,6 +54,7 @@ async def serving_api(
     router: ReplicaRouter,
     own_log: OwnLog | None,
     data_dir: Path,
+    subresources: Sequence[Subresource],
 ) -> AsyncIterator[Callable[[], bool] | None]:
     """Serve the API at this host and port.
 
@@ -60,7 +63,7 @@ async def serving_api(
     """
     proxy = FrontProxy()
     if_missing = f"nothing calls --api yet; there is no {OUR_API_SERVICE}"
-    rotator = CertificateRotator(client, [OUR_API_SERVICE], data_dir, if_missing)
+    rotator = CertificateRotator(client, [OUR_API_SERVICE], data_dir, if_missing, plugin_api_services(subresources))
     api_tls = ApiTls(rotator, proxy, data_dir)
 
     async def authorize(request: web.Request, namespace: str) -> Visibility:
@@ -69,6 +72,7 @@ async def serving_api(
     app = web.Application(handler_args={"max_headers": _MAX_HEADERS})
     add_api(app, router.ask, authorize)
     add_discovery(app, api_tls.user)
+    add_subresources(app, subresources, router.ask, api_tls.user, authorizer.reviews)
     add_leader_route(app, router.ask_here, api_tls)
     copier = None
     if own_log:

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from moorage.adapters.http.access import Authorize, NamespaceNeededError
 from moorage.core.errors import FieldError
-from moorage.core.insight.questions import PREFIX, AnyQuestion, AskEvents, AskWhatIf, RefusedError
+from moorage.core.insight.questions import PREFIX, AnyQuestion, AskEvents, AskWhatIf, Query, RefusedError
 from moorage.core.visibility import EVERYTHING, Visibility
 
 # Returns the answer as JSON, or raises RefusedError.
-Ask = Callable[[AnyQuestion, Visibility], Awaitable[bytes]]
+Ask = Callable[[Query, Visibility], Awaitable[bytes]]
 
 MAX_STREAMS, MAX_STREAMS_PER_TENANT = 100, 25
 _POLL_SECONDS = 1.0

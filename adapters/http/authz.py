@@ -85,6 +85,10 @@ class ReviewClient:
         """The empty namespace is the whole cluster."""
         return await self._rights.get((user.key, namespace), lambda: self._allows(user, namespace))
 
+    async def may(self, user: User, attributes: Mapping[str, str]) -> bool:
+        """Say whether the user has the right that these `resourceAttributes` describe."""
+        return await self._rights.get((user.key, *attributes.items()), lambda: self._has_right(user, attributes))
+
     async def survey(self, user: User, namespaces: Collection[str]) -> frozenset[str]:
         """Return those in which the user may list pods. It is cached by user, so it may miss new namespaces."""
         return await self._surveys.get(user.key, lambda: self._survey(user, list(namespaces)))
@@ -105,6 +109,9 @@ class ReviewClient:
 
     async def _allows(self, user: User, namespace: str) -> bool:
         attributes = {"namespace": namespace, "verb": "list", "version": "v1", "resource": "pods"}
+        return await self._has_right(user, attributes)
+
+    async def _has_right(self, user: User, attributes: Mapping[str, str]) -> bool:
         subject = {"user": user.username, "uid": user.uid, "groups": user.groups, "extra": user.extra}
         return (await self._review(_ACCESS_REVIEW, subject | {"resourceAttributes": attributes})).allowed
 
@@ -144,28 +151,28 @@ class Authorizer:
     """Works out what a user may see. `namespaces` returns the names of all the cluster's."""
 
     def __init__(self, reviews: ReviewClient, namespaces: Callable[[], Collection[str]]) -> None:
-        self._reviews = reviews
+        self.reviews = reviews
         self._namespaces = namespaces
 
     async def by_token(self, request: web.Request, namespace: str) -> Visibility:
         """The `Authorize` of a server that takes bearer tokens."""
         if not (bearer := _BEARER.fullmatch(request.headers.get("Authorization", ""))):
             raise RefusedError(HTTPStatus.UNAUTHORIZED, "give a Kubernetes token, as Authorization: Bearer TOKEN")
-        if (user := await self._reviews.authenticate(bearer[1])) is None:
+        if (user := await self.reviews.authenticate(bearer[1])) is None:
             raise RefusedError(HTTPStatus.UNAUTHORIZED, "the API server does not accept this token")
         return await self.visibility(user, namespace)
 
     async def visibility(self, user: User, namespace: str) -> Visibility:
         """Return what the user may see, or raise RefusedError if that is nothing or excludes `namespace`."""
-        if await self._reviews.may_list_pods(user, ""):
+        if await self.reviews.may_list_pods(user, ""):
             return EVERYTHING
         # Whether the namespace exists is not checked, so that a refusal does not reveal it.
-        if namespace and not (_NAMESPACE.fullmatch(namespace) and await self._reviews.may_list_pods(user, namespace)):
+        if namespace and not (_NAMESPACE.fullmatch(namespace) and await self.reviews.may_list_pods(user, namespace)):
             raise _forbidden(user, f"in the namespace {namespace!r}")
         named = frozenset([namespace] if namespace else ())
         known = self._namespaces()
         if 0 < len(known) <= MAX_SURVEYED:
-            if allowed := named | await self._reviews.survey(user, known):
+            if allowed := named | await self.reviews.survey(user, known):
                 return Visibility(allowed)
             raise _forbidden(user, "in any namespace")
         if named:

@@ -12,7 +12,7 @@ from moorage.adapters.http.api import LARGEST_BODY, Ask, with_status_errors
 from moorage.adapters.http.tls import PEER_NAME, ApiTls
 from moorage.adapters.kubernetes.client import Status, describe
 from moorage.adapters.query_worker.client import PATIENCE_SECONDS
-from moorage.core.insight.questions import AnyQuestion, RefusedError
+from moorage.core.insight.questions import Query, RefusedError
 from moorage.core.visibility import Visibility
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=PATIENCE_SECONDS + 2, sock_connect=2)
 class _Forwarded(msgspec.Struct, frozen=True):
     """The body of a forwarded request: the question, and what its user may see."""
 
-    question: AnyQuestion
+    question: Query
     # A replica of the last release calls it that.
     visibility: Visibility = msgspec.field(name="sight")
 
@@ -40,7 +40,7 @@ class LeaderProxy:
         self._leader = leader
         self._unreachable = ""
 
-    async def ask(self, question: AnyQuestion, visibility: Visibility) -> bytes | None:
+    async def ask(self, question: Query, visibility: Visibility) -> bytes | None:
         """Return the leader's answer, or None if there is no leader to reach."""
         if not (address := self._leader()) or (tls := self._api_tls.to_leader()) is None:
             return None

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 from moorage.adapters.http.api import Ask
-from moorage.core.insight.questions import AnyQuestion, AskTotals, AskUsage, RefusedError
+from moorage.core.insight.questions import AskTotals, AskUsage, Query, RefusedError
 from moorage.core.visibility import Visibility
 
 # Returns None if there is no leader to reach.
-AskLeader = Callable[[AnyQuestion, Visibility], Awaitable[bytes | None]]
+AskLeader = Callable[[Query, Visibility], Awaitable[bytes | None]]
 
 
 class ReplicaRouter:
@@ -24,11 +24,11 @@ class ReplicaRouter:
         self._ask_log = ask_log
         self._log_is_failing = log_is_failing
 
-    async def ask(self, question: AnyQuestion, visibility: Visibility) -> bytes:
+    async def ask(self, question: Query, visibility: Visibility) -> bytes:
         relayed = await self.ask_leader(question, visibility) if self.ask_leader else None
         return await self.ask_here(question, visibility) if relayed is None else relayed
 
-    async def ask_here(self, question: AnyQuestion, visibility: Visibility) -> bytes:
+    async def ask_here(self, question: Query, visibility: Visibility) -> bytes:
         """Answer from our own log. While that cannot be written it is stale, so it serves only the past."""
         if self._log_is_failing() and not _is_about_the_past(question):
             raise RefusedError(
@@ -42,7 +42,7 @@ class ReplicaRouter:
         return await self._ask_log(question, visibility)
 
 
-def _is_about_the_past(question: AnyQuestion) -> bool:
+def _is_about_the_past(question: Query) -> bool:
     moment = question.until if isinstance(question, AskUsage | AskTotals) else getattr(question, "at", None)
     # The later pages of a list are of the first one's moment.
     return bool(getattr(question, "continue_", "")) or (moment is not None and moment.timestamp() < time.time())

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from moorage.adapters.query_worker.wire import LENGTH_BYTES, LogAddress, Reply, Request, framed
-from moorage.core.insight.questions import AnyQuestion, RefusedError
+from moorage.core.insight.questions import Query, RefusedError
 from moorage.core.visibility import Visibility
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _HUNG_SECONDS = 600.0
 _NICENESS = 19
 _COMMAND = (sys.executable, "-P", "-m", "moorage.adapters.cli.worker")
 
-_Turn = tuple[AnyQuestion, "asyncio.Future[Reply]"]
+_Turn = tuple[Query, "asyncio.Future[Reply]"]
 
 
 class WorkerClient:
@@ -44,7 +44,7 @@ class WorkerClient:
         self._asked = asyncio.Event()
         self._process: asyncio.subprocess.Process | None = None
 
-    async def ask(self, question: AnyQuestion, visibility: Visibility) -> bytes:
+    async def ask(self, question: Query, visibility: Visibility) -> bytes:
         own, total = len(self._waiting.get(visibility, ())), sum(map(len, self._waiting.values()))
         if own >= MOST_OF_ONE or total >= MOST_WAITING:
             raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "too many questions are waiting; try again")

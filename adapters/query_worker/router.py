@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -32,20 +32,22 @@ from moorage.core.insight.history.usage import usage
 from moorage.core.insight.history.workload_history import HistoryCache
 from moorage.core.insight.listings import ContinueToken, NodeListing, overview, page_of, queues, workloads
 from moorage.core.insight.questions import (
-    AnyQuestion,
     AskEvents,
     AskExplanation,
     AskHistory,
     AskNodes,
     AskOverview,
     AskQueues,
+    AskSubresource,
     AskTotals,
     AskUsage,
     AskWhatIf,
     AskWorkloads,
     Paged,
+    Query,
     RefusedError,
 )
+from moorage.core.insight.subresources import subresource
 from moorage.core.insight.targets import find, not_found
 from moorage.core.insight.workload_index import WorkloadIndex
 from moorage.core.model.quantity import timestamp
@@ -64,6 +66,8 @@ _MOST_UNFINISHED = 16
 _ABANDONED_SECONDS = 30.0
 # Clocks differ a little.
 _FUTURE_SECONDS = 60.0
+
+_Answer = Answer | dict[str, Any]
 
 
 class _Caches(NamedTuple):
@@ -86,7 +90,7 @@ class Router:
         self._states = StateHistory(address.open, partial(logged_policy, note=log.warning))
         self._histories, self._generation = HistoryCache(self._states), 0
         self._caches: dict[bool, _Caches] = {}
-        self._unfinished: OrderedDict[bytes, tuple[LongRead[Answer], float]] = OrderedDict()
+        self._unfinished: OrderedDict[bytes, tuple[LongRead[_Answer], float]] = OrderedDict()
 
     def reply(self, request: Request) -> Reply:
         try:
@@ -99,7 +103,7 @@ class Router:
             status = error.status if isinstance(error, RefusedError) else status
             return Reply(status, str(error).encode(errors="replace"))
 
-    def _take_a_turn(self, request: Request) -> Answer:
+    def _take_a_turn(self, request: Request) -> _Answer:
         if self._generation != self._states.generation:
             self._histories, self._generation = HistoryCache(self._states), self._states.generation
             self._unfinished.clear()
@@ -112,14 +116,14 @@ class Router:
             while time.monotonic() < began + TURN_SECONDS:
                 next(reading)
         except StopIteration as done:
-            answer: Answer = done.value
+            answer: _Answer = done.value
             return answer
         self._unfinished[key] = reading, time.monotonic()
         if len(self._unfinished) > _MOST_UNFINISHED:
             self._unfinished.popitem(last=False)
         raise RefusedError(HTTPStatus.ACCEPTED, "the log is still being read; ask the same again")
 
-    def _answer(self, asked: AnyQuestion, visibility: Visibility, now: float) -> LongRead[Answer]:
+    def _answer(self, asked: Query, visibility: Visibility, now: float) -> LongRead[_Answer]:
         now = max(now, self._states.present.state.time)
         if isinstance(asked, AskEvents):
             return events_after(self._states, asked, visibility)
@@ -142,12 +146,14 @@ class Router:
                 return workloads(context, caches.workloads.entries(past.state, context), asked)
             case AskWhatIf():
                 return what_if(context, caches.workloads, _proposal(asked, context))
+            case AskSubresource():
+                return subresource(context, asked)
             case AskHistory():
                 return (yield from self._history(asked, context))
             case AskExplanation():
                 return (yield from self._explanation(asked, context))
 
-    def _moment(self, asked: AnyQuestion, now: float) -> LongRead[tuple[LoggedState, float]]:
+    def _moment(self, asked: Query, now: float) -> LongRead[tuple[LoggedState, float]]:
         """Return the state that a question is about, and its time."""
         states = self._states
         if isinstance(asked, Paged) and asked.continue_:

@@ -8,7 +8,7 @@ import msgspec
 
 from moorage.adapters.stores.postgres import PostgresStore
 from moorage.adapters.stores.sqlite import SqliteStore
-from moorage.core.insight.questions import AnyQuestion
+from moorage.core.insight.questions import Query
 from moorage.core.visibility import Visibility
 
 LENGTH_BYTES = 4
@@ -30,7 +30,7 @@ class LogAddress(msgspec.Struct, frozen=True, kw_only=True):
 class Request(msgspec.Struct, frozen=True):
     """A question, with what its asker may see, and the server's time."""
 
-    question: AnyQuestion
+    question: Query
     visibility: Visibility
     now: float
 

@@ -11,6 +11,7 @@ from moorage.adapters.telemetry import definitions
 from moorage.adapters.telemetry.counters import RecordCounters
 from moorage.adapters.telemetry.definitions import Samples
 from moorage.adapters.telemetry.gauges import Waits, gpu_gauges, queue_gauges, shown_queues
+from moorage.adapters.telemetry.plugin_metrics import PluginMetrics
 from moorage.adapters.telemetry.plugin_time import PluginTime
 from moorage.core.api import GPU
 from moorage.core.counters import cycle_seconds, plugin_failures
@@ -45,11 +46,13 @@ class Metrics:
         status: Callable[[], ControllerStatus],
         counters: RecordCounters,
         plugin_time: PluginTime,
+        of_plugins: PluginMetrics,
     ) -> None:
         self._plugins = [plugin.name for plugin in policy.plugins]
         self._status = status
         self._counters = counters
         self._plugin_time = plugin_time
+        self._of_plugins = of_plugins
         self._cluster: LoopSnapshot | None = None
         self._counting = threading.Lock()
         self._waits, self._gpus, self._next_scan = Waits(Counter(), {}), Samples(), 0.0
@@ -63,7 +66,7 @@ class Metrics:
         # While the planner catches up, the last samples stand. A gap would reset the alerts that are pending.
         elif view := status.view():
             self._cluster = self._of_the_cluster(view)
-        own |= self._counters.samples()
+        own |= self._counters.samples() | self._of_plugins.counts()
         if self._cluster is None:
             return LoopSnapshot(own)
         return self._cluster._replace(samples=own | self._cluster.samples, state=status.state)
@@ -73,7 +76,8 @@ class Metrics:
         names = dict.fromkeys(queue.spec.name for queue in queues)
         self._counters.keep(names)
         ours = (nodes.in_pool() & (nodes.allocatable(GPU) > 0)).tolist()
-        return LoopSnapshot(queue_gauges(queues, view), None, names, list(compress(nodes, ours)) if any(ours) else [])
+        samples = queue_gauges(queues, view) | self._of_plugins.gauges(view)
+        return LoopSnapshot(samples, None, names, list(compress(nodes, ours)) if any(ours) else [])
 
     def complete(self, snapshot: LoopSnapshot) -> Samples:
         """Add the gauges that take a scan of the pods. Call it on another thread."""

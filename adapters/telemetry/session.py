@@ -12,6 +12,7 @@ from typing import Literal
 from moorage.adapters.telemetry.counters import RecordCounters
 from moorage.adapters.telemetry.definitions import Samples
 from moorage.adapters.telemetry.metrics import LoopSnapshot, Metrics
+from moorage.adapters.telemetry.plugin_metrics import PluginMetrics
 from moorage.adapters.telemetry.plugin_time import PluginTime
 from moorage.core.events import PolicyRecord, Record
 from moorage.core.policy import Policy
@@ -34,8 +35,9 @@ class Telemetry:
         self._pushed = export_wanted("METRICS")
         self._metered = scraped or self._pushed
         self._plugin_time, counters = PluginTime(), RecordCounters()
-        self._metrics = Metrics(policy, status, counters, self._plugin_time)
-        self._listeners: list[RecordListener] = [counters] if self._metered else []
+        self._of_plugins = PluginMetrics()
+        self._metrics = Metrics(policy, status, counters, self._plugin_time, self._of_plugins)
+        self._listeners: list[RecordListener] = [counters, self._of_plugins] if self._metered else []
         self._closers: list[Callable[[], object]] = []
         self._exposition: Callable[[], bytes] | None = None
         # Scrapes take turns, so that they cannot use up the threads that the log is written on.
@@ -45,6 +47,7 @@ class Telemetry:
 
     def timed(self, policy: Policy) -> Policy:
         """Return the policy that a controller should be given."""
+        self._of_plugins.follow(policy)
         return self._plugin_time.timed(policy) if self._metered else policy
 
     def saw(self, record: Record, before: ClusterState, after: ClusterState) -> None:

@@ -3,7 +3,7 @@
 They are a MutatingWebhookConfiguration, the CRDs that we convert, and an APIService.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from yarl import URL
 from moorage.adapters.api_paths import kind_path
 from moorage.adapters.kubernetes.client import Client
 from moorage.adapters.kubernetes.list_watch import ObjectWatch
+from moorage.core.framework.exports import Subresource
 from moorage.core.insight.questions import GROUP, VERSION
 from moorage.core.model.objects import Kind
 
@@ -63,6 +64,8 @@ class _Spec(ClientConfig, frozen=True):
     """The spec of a CRD, which has a conversion, or of an APIService, which is itself a ClientConfig."""
 
     conversion: _Conversion = _Conversion()
+    # An APIService that has this may have no caBundle.
+    unverified: bool = msgspec.field(default=False, name="insecureSkipTLSVerify")
 
 
 class _Metadata(_Wire, frozen=True):
@@ -78,11 +81,15 @@ class TargetObject(_Wire, frozen=True):
 
 
 class CaBundleTarget(NamedTuple):
-    """Names one such object. If it might lead to another system, `path` is the URL suffix that shows it is ours."""
+    """Names one such object.
+
+    If it might lead to another system, `path` is the URL suffix that shows it is ours, or `service` the Service's name.
+    """
 
     kind: Kind[None]
     name: str
     path: str = ""
+    service: str = ""
 
     def __str__(self) -> str:
         return f"{self.kind.name}/{self.name}"
@@ -93,6 +100,8 @@ class CaBundleTarget(NamedTuple):
         configs["/spec/conversion/webhook/clientConfig"] = found.spec.conversion.webhook.client_config
         configs["/spec"] = found.spec
         for pointer, config in configs.items():
+            if self.service and not (config.service and config.service.name == self.service):
+                continue
             if config.host and (config.service.path if config.service else config.url).endswith(self.path):
                 yield pointer, config
 
@@ -110,3 +119,9 @@ class CaBundleTarget(NamedTuple):
 
 
 OUR_API_SERVICE = CaBundleTarget(API_SERVICE, f"{VERSION}.{GROUP}")
+
+
+def plugin_api_services(served: Iterable[Subresource]) -> list[CaBundleTarget]:
+    """List the APIServices of these. Each may be another system's, and is ours only while it names our Service."""
+    names = {".".join(reversed(each.api_version.split("/"))) for each in served}
+    return [CaBundleTarget(API_SERVICE, name, service="moorage-api") for name in sorted(names)]

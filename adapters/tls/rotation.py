@@ -7,7 +7,7 @@ append to the same bundles.
 import asyncio
 import logging
 import ssl
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -32,15 +32,24 @@ class CertificateRotator:
     """Issues a certificate, publishes it in the targets' caBundles, and only then serves with it.
 
     `presented` is the one in use. `_next` will replace it, and `_next_published` is since when every target has had
-    that. `if_uncalled` is the warning to log if no target exists.
+    that. `if_uncalled` is the warning to log if no target exists. The `optional` targets get the certificate too, but
+    nothing waits to read them, and no replica is trusted for being in their bundles.
     """
 
-    def __init__(self, client: Client, targets: Sequence[CaBundleTarget], temp_dir: Path, if_uncalled: str) -> None:
+    def __init__(
+        self,
+        client: Client,
+        targets: Sequence[CaBundleTarget],
+        temp_dir: Path,
+        if_uncalled: str,
+        optional: Sequence[CaBundleTarget] = (),
+    ) -> None:
         # It fails every handshake until a certificate has been published.
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.presented: Identity | None = None
         self._client = client
         self._targets = targets
+        self._optional = optional
         self._temp_dir = temp_dir
         self._if_uncalled = if_uncalled
         self._found: dict[CaBundleTarget, TargetObject | None] = {}
@@ -55,18 +64,18 @@ class CertificateRotator:
 
     def bundles(self) -> bytes:
         """Return what the callers trust, which is the certificates of all the replicas."""
-        return b"".join(config.ca_bundle for config in self._client_configs())
+        return b"".join(config.ca_bundle for config in self._client_configs(self._targets))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for target in self._targets:
+            for target in (*self._targets, *self._optional):
                 tasks.create_task(target.watch(self._client, partial(self._on_change, target)))
             while True:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(RESYNC_SECONDS):
                         await self._changed.wait()
                 self._changed.clear()
-                if len(self._found) == len(self._targets):
+                if self._found.keys() >= set(self._targets):
                     await self._reconcile(datetime.now(UTC))
                     await asyncio.sleep(_PAUSE_SECONDS)
 
@@ -74,13 +83,14 @@ class CertificateRotator:
         self._found[target] = found
         self._changed.set()
 
-    def _client_configs(self) -> list[ClientConfig]:
-        return [config for each, found in self._found.items() if found for _, config in each.client_configs(found)]
+    def _client_configs(self, targets: Iterable[CaBundleTarget]) -> list[ClientConfig]:
+        known = ((each, found) for each in targets if (found := self._found.get(each)))
+        return [config for each, found in known for _, config in each.client_configs(found)]
 
     async def _reconcile(self, now: datetime) -> None:
         """Issue a certificate if one is due, publish ours, and switch to the new one when that is safe."""
         calling = {each: found for each, found in self._found.items() if found and any(each.client_configs(found))}
-        hosts = frozenset(config.host for config in self._client_configs())
+        hosts = frozenset(config.host for config in self._client_configs(calling))
         if not hosts:
             if not self._ready:
                 log.warning(self._if_uncalled)
@@ -110,7 +120,7 @@ class CertificateRotator:
             for pointer, config in target.client_configs(found)
             if (bundle := bundle_with(config.ca_bundle, ours, now))
         }
-        if not bundles:
+        if not bundles or found.spec.unverified:
             return True
         try:
             await target.set_bundles(self._client, found, bundles)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import pluggy
 
 from moorage.core.framework.eviction import Budget, Shield, Tactic
+from moorage.core.framework.exports import MetricSource, Subresource
 from moorage.core.framework.jobs import JobKind, JobProjector, PodJobKind, Translator
 from moorage.core.framework.plugin import About, Field, StateSlice, Subscriber
 from moorage.core.framework.pod_keeping import PodKeeper
@@ -122,8 +123,10 @@ class Hooks(Protocol):
         """Keep running pods from being evicted, but for a time limit. A gang cannot go whole if any member is safe."""
 
     @hookspec
-    def moorage_projectors(self, settings: Any) -> Iterable[Projector | JobProjector | PodKeeper]:
-        """Write the state back to objects, such as a queue's status. Nothing is written in shadow or in simulation."""
+    def moorage_projectors(
+        self, settings: Any
+    ) -> Iterable[Projector | JobProjector | PodKeeper | MetricSource | Subresource]:
+        """Show the state: in objects, such as a queue's status, in metrics or in an API. Shadow writes no object."""
 
     @hookspec
     def moorage_webhooks(self, settings: Any) -> Iterable[Webhook]:

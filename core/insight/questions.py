@@ -148,3 +148,17 @@ AnyQuestion = (
     | AskEvents
     | AskWhatIf
 )
+
+
+class AskSubresource(Question, frozen=True, kw_only=True):
+    """A plugin's `Subresource` of one object. It has routes and rights of its own, so it is no `AnyQuestion`."""
+
+    api_version: str
+    plural: str
+    subresource: str
+    name: str
+    query: dict[str, str] = {}
+
+
+# All that a query worker answers.
+Query = AnyQuestion | AskSubresource

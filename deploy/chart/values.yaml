@@ -50,6 +50,8 @@ webhook:
 api:
   enabled: true
   port: 8443
+  # With serve: [kueue], registers Kueue's pending-workloads API. Delete Kueue's own APIServices first.
+  kueueVisibility: false
 
 crds:
   # Queue, Pool, Reservation and UsageRecord.

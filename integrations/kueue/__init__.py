@@ -8,15 +8,17 @@ from moorage.core.api import (
     Converter,
     JobProjector,
     Kind,
+    MetricSource,
     Mutator,
     PodJobKind,
     Projector,
     QueueForest,
+    Subresource,
     System,
     Translator,
     hookimpl,
 )
-from moorage.integrations.kueue import pods, webhook
+from moorage.integrations.kueue import metrics, pods, visibility, webhook
 from moorage.integrations.kueue.keys import QUEUE_NAME
 from moorage.integrations.kueue.objects import APP_WRAPPER, KINDS, QUEUE_KINDS
 from moorage.integrations.kueue.queues import queues_of
@@ -59,8 +61,13 @@ def moorage_queues(settings: Settings) -> list[QueueForest]:
 
 
 @hookimpl
-def moorage_projectors(settings: Settings) -> list[Projector | JobProjector]:
-    return [Projector(statuses), JobProjector(partial(workload_of, settings=settings))]
+def moorage_projectors(settings: Settings) -> list[Projector | JobProjector | MetricSource | Subresource]:
+    return [
+        Projector(statuses),
+        JobProjector(partial(workload_of, settings=settings)),
+        MetricSource(gauges=metrics.gauges, count=partial(metrics.count, settings=settings)),
+        *visibility.SUBRESOURCES,
+    ]
 
 
 @hookimpl

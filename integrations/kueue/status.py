@@ -26,7 +26,7 @@ def statuses(view: View) -> Iterator[Patch]:
     by_queue: dict[str, list[JobInfo]] = defaultdict(list)
     by_local: dict[str, list[JobInfo]] = defaultdict(list)
     for job in view.jobs():
-        by_queue[job.admission_status.queue if job.admission_status and _reserves(job) else job.terms.queue].append(job)
+        by_queue[job.admission_status.queue if job.admission_status and reserves(job) else job.terms.queue].append(job)
         by_local[f"{job.source.namespace}/{local_queue_name(job.source)}"].append(job)
     for found in view.objects(CLUSTER_QUEUE):
         queue = queues[ours(found.name)]
@@ -45,7 +45,7 @@ def statuses(view: View) -> Iterator[Patch]:
             yield Patch(kind=COHORT, name=found.name, uid=found.uid, body=share, status=True)
 
 
-def _reserves(job: JobInfo) -> bool:
+def reserves(job: JobInfo) -> bool:
     has_grants = bool(job.admission_status and job.admission_status.grants)
     return job.phase is Phase.ADMITTED or (job.phase is Phase.STOPPING and has_grants)
 
@@ -68,7 +68,7 @@ def _status(
         "message": message,
         "lastTransitionTime": timestamp(since, "seconds"),
     }
-    reserving = sum(map(_reserves, jobs))
+    reserving = sum(map(reserves, jobs))
     deactivated = sum(
         job.phase is Phase.WAITING and bool(job.terms.halt and job.terms.halt.reason == "Deactivated") for job in jobs
     )
@@ -109,7 +109,7 @@ def _cluster_of(
 
 def _usage(jobs: Sequence[JobInfo]) -> Amounts:
     usage: Counter[Account] = Counter()
-    for job in filter(_reserves, jobs):
+    for job in filter(reserves, jobs):
         for role in job.job.roles:
             if job.admission_status and (grant := job.admission_status.grant(role.name)):
                 for name, flavor in grant.flavors.items():

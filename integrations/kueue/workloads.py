@@ -213,14 +213,20 @@ def _conditions(info: JobInfo, settings: Settings) -> Iterator[tuple[str, bool, 
 def _eviction(
     info: JobInfo, record: AdmissionStatus, stop: EvictionRecord, settings: Settings
 ) -> Iterator[tuple[str, bool, str, str, float | None]]:
-    preempted = stop.ground is Ground.PREEMPTED
-    reason = _EVICTIONS.get(stop.ground) or ("" if preempted else stop.reason) or stop.ground.value
+    reason = eviction_reason(stop)
     yield "Evicted", True, reason, stop.message, stop.time
-    if preempted:
-        across = "InCohortReclaimWhileBorrowing" if stop.borrowing else "InCohortReclamation"
-        across = "InCohortFairSharing" if stop.borrowing and settings.fair_sharing else across
-        scope = "InClusterQueue" if stop.rival == record.queue else across
-        yield "Preempted", True, stop.reason or scope, stop.message, stop.time
+    if stop.ground is Ground.PREEMPTED:
+        yield "Preempted", True, preemption_reason(record, stop, settings), stop.message, stop.time
     if info.phase is Phase.WAITING:
         waits = record.ended or bool(info.terms.halt) or record.not_before > info.time
         yield "Requeued", not waits, reason, stop.message, None
+
+
+def eviction_reason(stop: EvictionRecord) -> str:
+    return _EVICTIONS.get(stop.ground) or ("" if stop.ground is Ground.PREEMPTED else stop.reason) or stop.ground.value
+
+
+def preemption_reason(record: AdmissionStatus, stop: EvictionRecord, settings: Settings) -> str:
+    across = "InCohortReclaimWhileBorrowing" if stop.borrowing else "InCohortReclamation"
+    across = "InCohortFairSharing" if stop.borrowing and settings.fair_sharing else across
+    return stop.reason or ("InClusterQueue" if stop.rival == record.queue else across)

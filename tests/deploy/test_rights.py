@@ -5,7 +5,7 @@ from typing import get_args
 
 import pytest
 
-from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE
+from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE, plugin_api_services
 from moorage.adapters.webhook.ca_bundle import ca_bundle_targets
 from moorage.core.insight.questions import GROUP, AnyQuestion, AskEvents, AskWhatIf
 from tests.support.helm import SYSTEMS, chosen_policy, one, rendered
@@ -58,7 +58,7 @@ def test_it_may_watch_just_what_it_watches(values):
     policy, granted = chosen_policy(values), rights(values)
     called = {
         subject(each.kind, each.name)
-        for each in (*ca_bundle_targets(policy), OUR_API_SERVICE)
+        for each in (*ca_bundle_targets(policy), OUR_API_SERVICE, *plugin_api_services(policy.subresources))
         if "webhook" not in values
     }
     watched = {subject(kind) for kind in policy.kinds.values()} | called

@@ -15,7 +15,7 @@ AS_GIVEN = object()
 # A rendering takes too long to make one for each value. Those that contradict each other are in different ones.
 RENDERINGS = {
     "most": {"shards": [{}]},
-    "claims": {},
+    "claims": {"serve": ["kueue"]},
     "less": {},
 }
 
@@ -121,6 +121,7 @@ TRIALS = {
     "webhook.readyBeforeSync": Trial(True, in_container("readinessProbe", "httpGet", "path"), "/readyz/webhook"),
     "webhook.configuration": Trial(json.dumps(ONE_WEBHOOK), webhook_names, [PRINTED["webhooks"][0]["name"]], "claims"),
     "api.enabled": Trial(False, exists("APIService", "v1.insight.moorage.dev"), rendering="less"),
+    "api.kueueVisibility": Trial(True, exists("APIService", "v1beta2.visibility.kueue.x-k8s.io"), rendering="claims"),
     "api.port": Trial(7443, flag("api"), ("", 7443)),
     "crds.moorage": Trial(False, exists(CRD, "queues.moorage.dev"), rendering="less"),
     "crds.dialects": Trial(["kai"], exists(CRD, "queues.scheduling.run.ai"), True),

@@ -20,7 +20,7 @@ from moorage.adapters.http.page import add_page
 from moorage.adapters.listening import listening
 from moorage.adapters.remote.errors import RemoteError
 from moorage.core.insight.answers import Overview
-from moorage.core.insight.questions import AnyQuestion, AskOverview, RefusedError
+from moorage.core.insight.questions import AskOverview, Query, RefusedError
 from moorage.core.visibility import Visibility
 
 
@@ -49,7 +49,7 @@ async def _serve(app: web.Application, options: Mapping[str, Any], path: str) ->
 
 
 def _application(client: Client, namespace: str) -> web.Application:
-    async def ask(question: AnyQuestion, visibility: Visibility) -> bytes:
+    async def ask(question: Query, visibility: Visibility) -> bytes:
         try:
             found = await asyncio.to_thread(client.send, replace(question, namespace=question.namespace or namespace))
         except RemoteError as error:

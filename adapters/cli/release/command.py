@@ -14,7 +14,7 @@ from moorage.adapters.cli.release.cluster import apply_step, live_controllers, p
 from moorage.adapters.registry import load_policy, without_systems
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.connection import Connection
-from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE
+from moorage.adapters.tls.ca_bundle import OUR_API_SERVICE, plugin_api_services
 from moorage.adapters.webhook.ca_bundle import ca_bundle_targets
 from moorage.core.errors import MoorageError
 from moorage.core.policy import Policy
@@ -88,7 +88,7 @@ def _refuse_if_alive(connection: Connection, *, dry_run: bool) -> None:
 
 
 def _plan_webhooks(connection: Connection, whole: Policy, report: Report) -> Iterator[ReleaseStep]:
-    for registration in (*ca_bundle_targets(whole), OUR_API_SERVICE):
+    for registration in (*ca_bundle_targets(whole), OUR_API_SERVICE, *plugin_api_services(whole.subresources)):
         try:
             if step := plan_unregistering(connection, registration, whole):
                 yield step

@@ -27,4 +27,22 @@ spec:
     namespace: {{ .Release.Namespace | quote }}
     name: moorage-api
     port: 443
+{{- if .Values.api.kueueVisibility }}
+{{- range list "v1beta1" "v1beta2" }}
+---
+apiVersion: apiregistration.k8s.io/v1
+kind: APIService
+metadata:
+  {{- include "moorage.metadata" (printf "%s.visibility.kueue.x-k8s.io" .) | nindent 2 }}
+spec:
+  group: visibility.kueue.x-k8s.io
+  version: {{ . }}
+  groupPriorityMinimum: 100
+  versionPriority: 100
+  service:
+    namespace: {{ $.Release.Namespace | quote }}
+    name: moorage-api
+    port: 443
+{{- end }}
+{{- end }}
 {{- end }}

@@ -57,6 +57,9 @@
 {{- if and $v.api.enabled $v.webhook.enabled (eq (int $v.api.port) (int $v.webhook.port)) }}
   {{- fail "api.port and webhook.port must differ" }}
 {{- end }}
+{{- if and $v.api.kueueVisibility (not (and $v.api.enabled (has "kueue" $v.serve))) }}
+  {{- fail "api.kueueVisibility needs api.enabled, and kueue in serve" }}
+{{- end }}
 {{- if and $v.image.tag $v.image.digest }}
   {{- fail "give image.tag or image.digest, not both" }}
 {{- end }}

@@ -228,6 +228,13 @@ rules:
     resources: [apiservices]
     resourceNames: [v1.insight.moorage.dev]
     verbs: [list, patch, watch]
+  {{- if has "kueue" $serve }}
+  # For --api with --serve kueue.
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    resourceNames: [v1beta1.visibility.kueue.x-k8s.io, v1beta2.visibility.kueue.x-k8s.io]
+    verbs: [list, patch, watch]
+  {{- end }}
   {{- end }}
   {{- with .Values.rbac.extraRules }}
   # For other plugins.

@@ -1,0 +1,100 @@
+"""Kueue's main metrics, under its names and labels, so that dashboards and alerts go on working."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from moorage.core.api import JobInfo, Metric, Phase, QueueInfo, Sample, View
+from moorage.integrations.kueue.keys import PRIORITY_CLASS, ours, theirs
+from moorage.integrations.kueue.objects import CLUSTER_QUEUE, ClusterQueueSpec, spec_of
+from moorage.integrations.kueue.settings import Settings
+from moorage.integrations.kueue.status import reserves
+from moorage.integrations.kueue.visibility import is_pending
+from moorage.integrations.kueue.workloads import eviction_reason, preemption_reason
+from moorage.integrations.shared.schema import amount_of
+
+# Only the leader reports or counts any of these.
+_ROLE = "leader"
+_QUEUE = ("cluster_queue", "replica_role")
+_CLASS = (*_QUEUE, "priority_class")
+_ACCOUNT = (*_QUEUE, "cohort", "flavor", "resource")
+_WAITS = (1.0, *(2.5 * 2**step for step in range(13)))
+
+PENDING = Metric("kueue_pending_workloads", "gauge", "Workloads that wait", (*_QUEUE, "status"))
+ADMITTED_NOW = Metric("kueue_admitted_active_workloads", "gauge", "Admitted, and not finished", _QUEUE)
+RESERVING_NOW = Metric("kueue_reserving_active_workloads", "gauge", "Workloads that hold quota", _QUEUE)
+STATUS = Metric("kueue_cluster_queue_status", "gauge", "1 for the status that it has", (*_QUEUE, "status"))
+USAGE = Metric("kueue_cluster_queue_resource_usage", "gauge", "The quota in use", _ACCOUNT)
+RESERVATION = Metric("kueue_cluster_queue_resource_reservation", "gauge", "The quota that is reserved", _ACCOUNT)
+NOMINAL = Metric("kueue_cluster_queue_nominal_quota", "gauge", "Its nominal quota", _ACCOUNT)
+BORROWING = Metric("kueue_cluster_queue_borrowing_limit", "gauge", "Its borrowing limit, if it has one", _ACCOUNT)
+LENDING = Metric("kueue_cluster_queue_lending_limit", "gauge", "Its lending limit, if it has one", _ACCOUNT)
+
+ADMITTED = Metric("kueue_admitted_workloads", "counter", "Admissions", _CLASS)
+RESERVED = Metric("kueue_quota_reserved_workloads", "counter", "Reservations of quota", _CLASS)
+FINISHED = Metric("kueue_finished_workloads", "counter", "Workloads that succeeded or failed", _CLASS)
+EVICTED = Metric("kueue_evicted_workloads", "counter", "Evictions", (*_CLASS, "reason", "underlying_cause"))
+PREEMPTED = Metric(
+    "kueue_preempted_workloads", "counter", "Preemptions", ("preempting_cluster_queue", "replica_role", "reason")
+)
+ADMISSION_WAIT = Metric("kueue_admission_wait_time_seconds", "histogram", "The wait for admission", _CLASS, _WAITS)
+QUOTA_WAIT = Metric("kueue_quota_reserved_wait_time_seconds", "histogram", "The wait for quota", _CLASS, _WAITS)
+
+
+def gauges(view: View) -> Iterator[Sample]:
+    jobs = Counter[tuple[str, str]]()
+    for job in view.jobs():
+        if job.admission_status and reserves(job):
+            jobs[job.admission_status.queue, "reserving"] += 1
+        elif is_pending(job):
+            jobs[job.terms.queue, "inadmissible" if job.cause else "active"] += 1
+    for found in view.objects(CLUSTER_QUEUE):
+        if (queue := view.queue(name := ours(found.name))) is None:
+            continue
+        labels = (found.name, _ROLE)
+        yield from (Sample(PENDING, (*labels, each), jobs[name, each]) for each in ("active", "inadmissible"))
+        yield from (Sample(each, labels, jobs[name, "reserving"]) for each in (ADMITTED_NOW, RESERVING_NOW))
+        # A rate misses the first rise of a series that was not there.
+        yield from (Sample(each, (*labels, ""), 0) for each in (ADMITTED, RESERVED, FINISHED))
+        status = "pending" if queue.problem or queue.spec.state == "Closed" else "active"
+        status = "terminating" if found.terminating else status
+        yield from (Sample(STATUS, (*labels, each), each == status) for each in ("pending", "active", "terminating"))
+        try:
+            yield from _quotas(spec_of(found, ClusterQueueSpec), queue, labels)
+        except ValueError:
+            # Its status says what is wrong with it.
+            continue
+
+
+def _quotas(spec: ClusterQueueSpec, queue: QueueInfo, labels: tuple[str, ...]) -> Iterator[Sample]:
+    usage = queue.usage
+    for flavor in (flavor for group in spec.resource_groups for flavor in group.flavors):
+        for quota in flavor.resources:
+            account, unit = (*labels, spec.cohort_name, flavor.name, quota.name), 1000 if quota.name == "cpu" else 1
+            used = float(usage.get((ours(flavor.name), quota.name), 0)) / unit
+            yield from (Sample(each, account, used) for each in (USAGE, RESERVATION))
+            given = {NOMINAL: quota.nominal_quota, BORROWING: quota.borrowing_limit, LENDING: quota.lending_limit}
+            for metric, quantity in given.items():
+                if quantity is not None:
+                    yield Sample(metric, account, amount_of(quota.name, quantity, "") / unit)
+
+
+def count(before: JobInfo, after: JobInfo, settings: Settings) -> Iterator[Sample]:
+    """Count a change of phase. What a restart only reads back from a Workload was counted when it happened."""
+    record = after.admission_status
+    if record is None or not record.queue.startswith(ours("")):
+        return
+    named = (after.source.labels.get(PRIORITY_CLASS), after.job.priority_class)
+    priority_class = next(filter(None, (*named, *(role.priority_class for role in after.job.roles))), "")
+    labels = (theirs(record.queue), _ROLE, priority_class)
+    if after.phase is Phase.ADMITTED and record.since == after.time:
+        stop = before.admission_status.stop if before.admission_status else None
+        waited = max(after.time - (stop.time if stop else after.source.created), 0.0)
+        yield from (Sample(each, labels) for each in (ADMITTED, RESERVED))
+        yield from (Sample(each, labels, waited) for each in (ADMISSION_WAIT, QUOTA_WAIT))
+    elif after.phase is Phase.FINISHED and after.job.outcome:
+        yield Sample(FINISHED, labels)
+    elif before.phase is Phase.ADMITTED and (stop := record.stop) and stop.time == after.time:
+        reason, _, cause = eviction_reason(stop).partition("DueTo")
+        yield Sample(EVICTED, (*labels, reason, cause))
+        if reason == "Preempted" and stop.rival:
+            yield Sample(PREEMPTED, (theirs(stop.rival), _ROLE, preemption_reason(record, stop, settings)))
