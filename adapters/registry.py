@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points, version
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -55,9 +56,18 @@ def reading_config(path: Path | None) -> Iterator[Config]:
     if len(documents) > 1:
         raise MoorageError(f"{path}: a config file holds one document, not {len(documents)}")
     try:
-        yield parse_config(documents[0] if documents else {})
+        yield parse_config(_as_ours(documents[0]) if documents else {})
     except FieldError as error:
         raise MoorageError(f"{path or 'config'}: {error}") from None
+
+
+def _as_ours(document: Any) -> Any:
+    """Turn another system's config file, such as Kueue's, into one that has it as the settings of its plugin."""
+    if not (isinstance(document, dict) and (group := str(document.get("apiVersion", "")).rpartition("/")[0])):
+        return document
+    registry = registry_of((points := installed()).values())
+    plugin = next((name for name in points if registry.about(name).config_group == group), None)
+    return {"plugins": {plugin: {"settings": document}}} if plugin else document
 
 
 def load_policy(

@@ -132,7 +132,7 @@ class Registry:
         for name in self.ordered(config):
             section = config.plugins.get(name, PluginConfig())
             # As they will be read back from the log.
-            settings = msgspec.json.decode(msgspec.json.encode(self._settings(name, section.settings))) or {}
+            settings = msgspec.json.decode(msgspec.json.encode(self._settings(name, self._read(name, section)))) or {}
             if section.weight is not None and "scorers" not in self.hooks(name):
                 raise FieldError(f"plugins.{name}.weight", "this plugin has no scorer to weigh")
             if (self.about(name).enabled or name in also) if section.enabled is None else section.enabled:
@@ -195,6 +195,12 @@ class Registry:
                 raise TypeError("moorage_about must return About")
         return about
 
+    def _read(self, name: str, section: PluginConfig) -> dict[str, Any]:
+        try:
+            return self.about(name).read_settings(section.settings)
+        except FieldError as error:
+            raise FieldError("", f"plugins.{name}.settings.{error}") from None
+
     def _settings(self, name: str, given: dict[str, Any]) -> Any:
         schema, field = self.about(name).settings, f"plugins.{name}.settings"
         with blaming(name):
@@ -248,7 +254,7 @@ def _check(item: object, kinds: dict[str, Kind[Any]], found: dict[str, list[tupl
             raise ValueError(f"there is already a job kind named {item.name}")
         case JobKind(kind):
             _check(kind, kinds, found)
-        case Mutator() if not (item.label or item.namespace_label):
+        case Mutator() if not (item.label or item.namespace_label or (item.namespaces and item.name)):
             raise ValueError("a mutator needs a label or a namespace label, since it may match only our own work")
         case QueueForest() if unwatched := [kind.id for kind in item.kinds if kind.id not in kinds]:
             raise ValueError(f"{unwatched[0]} is not watched")

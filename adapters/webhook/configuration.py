@@ -65,6 +65,7 @@ def _hooks(policy: Policy) -> list[_Hook]:
     makers = (
         _for_warnings,
         _for_submissions,
+        _for_namespaces,
         _for_updates,
         _for_delegates,
         _for_identities,
@@ -109,6 +110,21 @@ def _for_submissions(policy: Policy) -> Iterator[_Hook]:
                 conditions["names-no-scheduler"] = cel.names_scheduler(["", KUBE_SCHEDULER])
             name, rules = _name(label, f"namespace-{what}" if namespace_selector else what), _rules(kinds, "CREATE")
             yield _Hook(name, MUTATE_PATH, rules, conditions, [*object_selector, *parts], namespace_selector)
+
+
+def _for_namespaces(policy: Policy) -> Iterator[_Hook]:
+    """Yield the webhooks of the mutators that are sent whatever is created in some namespaces."""
+    taken = [_expression(label, "DoesNotExist") for label in queue_labels(policy)]
+    jobs = [kind.kind for kind in policy.job_kinds.values()]
+    for each in mutators(policy):
+        if each.namespaces is None:
+            continue
+        selector = [_expression(rule.key, rule.operator, rule.values) for rule in each.namespaces.requirements]
+        for what, kinds in (("jobs", jobs), ("pods", [POD] if each.pods else [])):
+            parts = [_expression(label, "DoesNotExist") for label in labels_of_parts(policy) if what == "pods"]
+            if kinds:
+                conditions, rules = cel.is_nobodys_part(policy, pods=what == "pods"), _rules(kinds, "CREATE")
+                yield _Hook(_name(each.name, what), MUTATE_PATH, rules, conditions, [*taken, *parts], selector)
 
 
 def _for_updates(policy: Policy) -> Iterator[_Hook]:
@@ -190,7 +206,7 @@ def _selections(policy: Policy, *, pods: bool) -> Iterator[tuple[str, list[Any],
             taken.append(_expression(label, "DoesNotExist"))
     opt_outs: dict[str, set[str | None]] = defaultdict(set)
     for each in asked:
-        if not each.label:
+        if each.namespace_label and not each.label:
             opt_outs[each.namespace_label].add(each.opt_out)
     for label, (opt_out, *others) in opt_outs.items():
         opted_out = [] if opt_out is None or others else [_expression(label, "NotIn", [opt_out])]

@@ -21,6 +21,8 @@ class About:
         enabled: It runs unless the config file says otherwise.
         serves: It also runs with `--serve` of this name, and in every simulation.
         delegates: It also runs with `--delegate` of this name.
+        config_group: A config file whose `apiVersion` has this group is another system's, and is its settings.
+        read_settings: Rewrites the settings that a config file gives, before they are checked. It may raise FieldError.
     """
 
     settings: type | None = None
@@ -28,6 +30,8 @@ class About:
     enabled: bool = True
     serves: str = ""
     delegates: str = ""
+    config_group: str = ""
+    read_settings: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,7 @@ class Admission:
 
     Attributes:
         groups: A resource that none covers keeps a job out, but for `pods`.
+        ignores_uncovered: Such a resource is free instead.
         borrow_first, evict_first: Whether to take the first flavor that fits by borrowing, or by evicting, and not look
             for one that fits without.
         rather_evict: Where none fits without, whether to evict rather than borrow.
@@ -81,6 +82,7 @@ class Admission:
     order: "Callable[[QueueInfo], tuple[float, ...]] | None" = None
     only_lower_priorities: bool = False
     only_if_entitled: bool = False
+    ignores_uncovered: bool = False
 
 
 class UsageBudget(NamedTuple):

@@ -10,6 +10,7 @@ import msgspec
 from moorage.core.framework.jobs import JobKind, JobSpec, Lookup
 from moorage.core.model.meta import Manifest, Path
 from moorage.core.model.objects import Kind, Object
+from moorage.core.model.selectors import Selector
 from moorage.core.model.terms import Terms
 from moorage.core.paths import get_path, set_path
 
@@ -57,6 +58,8 @@ class Mutator:
         tier: They are asked in rising order. Moorage's own give a default queue at 2, and set the scheduler name at 4.
         passes_on: The labels that it always copies into templates. An update that leaves a template without one is sent
             too.
+        namespaces: In place of either label: it is sent all that is created in the namespaces that this selects.
+        name: With `namespaces`, what its webhooks are named for.
     """
 
     mutate: Callable[[Submission], bool | None]
@@ -67,6 +70,8 @@ class Mutator:
     pods: bool = False
     tier: int = 5
     passes_on: tuple[str, ...] = ()
+    namespaces: Selector | None = None
+    name: str = ""
 
 
 @dataclass(frozen=True)

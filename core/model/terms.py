@@ -69,6 +69,8 @@ class WaitForPodsReady(NamedTuple):
     backoff: float = 60.0
     longest: float = 3600.0
     retries: int | None = None
+    # Jobs that have this are admitted one at a time: none while the pods of another are not ready.
+    blocks: bool = False
 
 
 class Placement(NamedTuple):

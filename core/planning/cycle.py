@@ -40,6 +40,7 @@ from moorage.core.reasons import (
     REQUEUED,
     STOPPING,
     WAITING_FOR_GANG,
+    WAITING_FOR_PODS_READY,
     WAITING_IN_LINE,
 )
 from moorage.core.state.jobs import PodPhase
@@ -87,6 +88,10 @@ def run_cycle(ctx: CycleContext) -> Decision | Unschedulable:
         outcome = schedule_one(ctx)
     except PluginError as error:
         outcome = invalid(ctx, error.cause, on(ANY_CHANGE))
+    if isinstance(outcome, Admit) and ctx.cache.unready_jobs.block(ctx.state.jobs[outcome.workload]):
+        # Only a job that would be admitted is told so. The others keep their reasons, and may preempt meanwhile.
+        cause = Cause(WAITING_FOR_PODS_READY, "it waits until the pods of every admitted job are ready")
+        outcome = ctx.refused(cause, on(ANY_CHANGE))._replace(keeps_hold=True)
     if isinstance(outcome, Unschedulable) and ctx.hold and not outcome.keeps_hold:
         text, mentions = outcome.hold_fault or diagnosis.message(outcome)
         return Released(ctx.pending.key, ctx.unit.key, text, mentions=mentions)

@@ -169,7 +169,7 @@ class FlavorAssigner:
         queue, groups = self._queue_node.name, self.policy.groups
         covered = {"pods"}.union(*(group.resources for group in groups))
         for role in self._members:
-            if uncovered := sorted(self._pod_quota[role].keys() - covered):
+            if not self.policy.ignores_uncovered and (uncovered := sorted(self._pod_quota[role].keys() - covered)):
                 return f"queue {queue} has no quota for {uncovered[0]}, which {role} requests"
             for group in (group for group in groups if not self._pod_quota[role].keys().isdisjoint(group.resources)):
                 if all(self._mismatch(flavor, role) for flavor in group.flavors):

@@ -8,6 +8,7 @@ from moorage.core.framework.systems import NodeLabeller
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.cache.deadlines import Deadlines
 from moorage.core.planning.cache.node_cache import NodeCache
+from moorage.core.planning.cache.unready import UnreadyJobs
 from moorage.core.planning.placement.empty_cluster import EmptyCluster
 from moorage.core.planning.placement.placer import NodeFinder, Placer
 from moorage.core.planning.placement.rules import RuleRunner
@@ -38,6 +39,7 @@ class SchedulerCache:
         self.placer = Placer(self.node_finder, policy, self.quota_cache.sizes)
         self.empty_cluster = EmptyCluster(self.node_cache, partial(LiveView, queues=self.queues), policy.node_selector)
         self.deadlines = Deadlines()
+        self.unready_jobs = UnreadyJobs()
         self.plugin_actions = [(plugin, each) for plugin, each in policy.tactics if isinstance(each, Action)]
         self.futile_searches: dict[Hashable, float] = {}
 
@@ -53,6 +55,7 @@ class SchedulerCache:
         self.placer.catch_up(changes)
         self.empty_cluster.catch_up(changes)
         self.deadlines.catch_up(state, changes)
+        self.unready_jobs.catch_up(state, changes)
         if not changes.affect_eviction:
             # A victim's priority and minimum depend on all its workload's members, even the pending ones.
             changed = (state.workloads.get(key) for key, pods in changes.workloads.items() if pods)

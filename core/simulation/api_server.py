@@ -135,8 +135,7 @@ class ApiServer:
         labels = labels if isinstance(labels, dict) else {}
         if "resourceVersion" in metadata or metadata["namespace"] == "kube-system":
             return False
-        submission.submit(content, labels, self._policy)
-        return bool(labels or metadata.get("labels"))
+        return submission.submit(content, labels, self._policy)
 
 
 def _priorities(manifests: Iterable[Manifest]) -> _Classes:

@@ -58,23 +58,28 @@ def resubmit(manifest: dict[str, Any], former: Manifest, namespace_labels: Mappi
 
 def submit(
     manifest: dict[str, Any], namespace_labels: Mapping[str, str], policy: Policy, former: Manifest | None = None
-) -> None:
-    """Mutate a new job or pod in place, or raise FieldError to refuse it."""
+) -> bool:
+    """Mutate a new job or pod in place, or raise FieldError to refuse it. Return whether any mutator was asked."""
     name = kind_id(manifest["apiVersion"], manifest["kind"])
     kind, scheduler = policy.job_kinds.get(name), policy.record.scheduler_names
     if (kind is None and name != POD.id) or _is_somebodys_part(manifest, policy, is_pod=kind is None):
-        return
+        return False
+    asked = False
     for plugin, mutator in _mutators_by_plugin(policy):
         if mutator.label:
             matches = mutator.label in (get_path(manifest, ("metadata", "labels")) or ())
+        elif mutator.namespaces is not None:
+            named = {**namespace_labels, "kubernetes.io/metadata.name": get_path(manifest, ("metadata", "namespace"))}
+            matches = former is None and mutator.namespaces.matches(named)
         else:
             matches = namespace_labels.get(mutator.namespace_label) not in (None, mutator.opt_out)
             matches &= kind is not None or get_path(manifest, ("spec", "schedulerName")) in scheduler
         if matches and (kind or mutator.pods):
-            spec = read_job(kind, manifest) if kind else None
+            spec, asked = read_job(kind, manifest) if kind else None, True
             with refuse_on_error(plugin):
                 if mutator.mutate(Submission(manifest, kind, spec, namespace_labels, scheduler[0], former)):
-                    return
+                    break
+    return asked
 
 
 def convert(manifest: dict[str, Any], version: str | None, policy: Policy) -> bool:

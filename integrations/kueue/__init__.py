@@ -19,6 +19,7 @@ from moorage.core.api import (
     hookimpl,
 )
 from moorage.integrations.kueue import metrics, pods, visibility, webhook
+from moorage.integrations.kueue.configuration import CONFIG_GROUP, settings_of
 from moorage.integrations.kueue.keys import QUEUE_NAME
 from moorage.integrations.kueue.objects import APP_WRAPPER, KINDS, QUEUE_KINDS
 from moorage.integrations.kueue.queues import queues_of
@@ -31,7 +32,9 @@ from moorage.integrations.kueue.workloads import workload_of
 
 @hookimpl
 def moorage_about() -> About:
-    return About(rank=400, settings=Settings, enabled=False, serves="kueue")
+    return About(
+        rank=400, settings=Settings, enabled=False, serves="kueue", config_group=CONFIG_GROUP, read_settings=settings_of
+    )
 
 
 @hookimpl
@@ -71,5 +74,5 @@ def moorage_projectors(settings: Settings) -> list[Projector | JobProjector | Me
 
 
 @hookimpl
-def moorage_webhooks() -> list[Mutator | Converter]:
-    return [*webhook.MUTATORS, *(Converter(kind, convert) for kind in KINDS)]
+def moorage_webhooks(settings: Settings) -> list[Mutator | Converter]:
+    return [*webhook.mutators(settings), *(Converter(kind, convert) for kind in KINDS)]

@@ -204,6 +204,7 @@ def _cluster_queue(found: Object[RawObject], lookup: Lookup, settings: Settings)
                 borrow_first=fungibility.when_can_borrow == "MayStopSearch",
                 evict_first=fungibility.when_can_preempt == "MayStopSearch",
                 rather_evict=fungibility.preference == "PreemptionOverBorrowing",
+                ignores_uncovered=settings.resources.quota_check_strategy == "IgnoreUndeclared",
             ),
         )
         draft.preemption = spec.preemption

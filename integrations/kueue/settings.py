@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from moorage.core.api import ResourceTransformations, WaitForPodsReady, parse_amount, parse_timeout
+from moorage.core.api import LabelSelector, ResourceTransformations, WaitForPodsReady, parse_amount, parse_timeout
 
 Strategy = Literal["LessThanOrEqualToFinalShare", "LessThanInitialShare"]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=2**31)]
@@ -31,6 +31,7 @@ class _WaitForPodsReady(_Section, frozen=True):
     # None takes `timeout`.
     recovery_timeout: str | float | None = None
     requeuing_strategy: _Requeuing = _Requeuing()
+    block_admission: bool = False
 
 
 class _Transformation(_Section, frozen=True):
@@ -44,7 +45,17 @@ class _DeviceClassMapping(_Section, frozen=True):
     device_class_names: tuple[str, ...]
 
 
+class _Selector(LabelSelector, forbid_unknown_fields=True):
+    """A misspelt key would otherwise select everything."""
+
+
+class _Integrations(_Section, frozen=True):
+    # None is every kind of job.
+    frameworks: tuple[str, ...] | None = None
+
+
 class _Resources(_Section, frozen=True):
+    quota_check_strategy: Literal["BlockUndeclared", "IgnoreUndeclared"] = "BlockUndeclared"
     exclude_resource_prefixes: tuple[str, ...] = ()
     transformations: tuple[_Transformation, ...] = ()
     device_class_mappings: tuple[_DeviceClassMapping, ...] = ()
@@ -61,6 +72,9 @@ class Settings(_Section, frozen=True):
     fair_sharing: _FairSharing | None = None
     wait_for_pods_ready: _WaitForPodsReady | None = _WaitForPodsReady()
     resources: _Resources = _Resources()
+    integrations: _Integrations = _Integrations()
+    manage_jobs_without_queue_name: bool = False
+    managed_jobs_namespace_selector: _Selector | None = None
     scalable: bool = False
     namespace: str = "kueue-system"
 
@@ -74,10 +88,17 @@ class Settings(_Section, frozen=True):
             return None
         timeout, again = parse_timeout(wait.timeout), wait.requeuing_strategy
         recovery = timeout if wait.recovery_timeout is None else parse_timeout(wait.recovery_timeout)
+        if wait.block_admission and math.isinf(timeout):
+            raise ValueError("waitForPodsReady.blockAdmission: without a timeout, one job could hold up all for ever")
         if math.isinf(min(timeout, recovery)):
             return None
         return WaitForPodsReady(
-            timeout, recovery, again.backoff_base_seconds, again.backoff_max_seconds, again.backoff_limit_count
+            timeout,
+            recovery,
+            again.backoff_base_seconds,
+            again.backoff_max_seconds,
+            again.backoff_limit_count,
+            wait.block_admission,
         )
 
     def exchange(self) -> ResourceTransformations:

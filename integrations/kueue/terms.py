@@ -54,6 +54,7 @@ from moorage.integrations.kueue.objects import (
 )
 from moorage.integrations.kueue.pods import ALONE, TOGETHER
 from moorage.integrations.kueue.queues import flavor_of
+from moorage.integrations.kueue.scope import is_in_scope, must_name_a_queue
 from moorage.integrations.kueue.settings import Settings
 
 MIN_PARALLELISM = f"{GROUP}/job-min-parallelism"
@@ -97,9 +98,13 @@ def terms_of(
     if gated and not (recorded or ADMITTED in job.labels or GATE in job.extra["gates"]):
         # Nothing holds its pods back, and to delete them would only bring others like them.
         return terms
+    if not (gated or admitted or (workload and job.job.suspended) or is_in_scope(job, lookup, settings)):
+        return terms
     # Taking a label off a job that runs must lift neither its quota nor its time limit.
     if name := (admitted and admitted.queue_name) or local_queue_name(job):
         queue, obstacle, halt = _route(name, job.namespace, lookup)
+    elif must_name_a_queue(job, lookup, settings):
+        queue, obstacle, halt = ours("-"), Cause(_INACTIVE, f"its job needs the label {QUEUE_NAME}"), None
     elif workload and job.job.suspended:
         queue, obstacle, halt = ours("-"), Cause(_INACTIVE, f"its job has lost the label {QUEUE_NAME}"), None
     else:

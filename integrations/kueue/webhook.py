@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -19,6 +20,8 @@ from moorage.integrations.kueue.keys import (
     ROLE_HASH,
 )
 from moorage.integrations.kueue.objects import VERSION
+from moorage.integrations.kueue.scope import takes_kind, takes_namespace, unlabelled_namespaces
+from moorage.integrations.kueue.settings import Settings
 
 _DEFAULT_QUEUE = "moorage.dev/default-local-queue"
 _LABELS = ("metadata", "labels")
@@ -41,14 +44,35 @@ def suspend_or_label(submission: Submission) -> None:
         set_path(manifest, (*template, *_LABELS), {**(get_path(manifest, (*template, *_LABELS)) or {}), **labels})
 
 
-def _default(submission: Submission) -> None:
+def _is_in_scope(submission: Submission, settings: Settings) -> bool:
+    namespace = get_path(submission.manifest, ("metadata", "namespace"))
+    kind = submission.kind.kind.id if submission.kind else "Pod"
+    return takes_kind(kind, settings) and takes_namespace(namespace, submission.namespace_labels, settings)
+
+
+def _names_no_queue(submission: Submission) -> bool:
     labels = get_path(submission.manifest, _LABELS) or {}
-    if not (labels.get(QUEUE_NAME) or labels.get(NATIVE_QUEUE)):
+    return not (labels.get(QUEUE_NAME) or labels.get(NATIVE_QUEUE))
+
+
+def _hold(submission: Submission, settings: Settings) -> None:
+    """Hold back what names no queue, until it is given one."""
+    if not (_names_no_queue(submission) and _is_in_scope(submission, settings)):
+        return
+    kind, spec = submission.kind, submission.spec
+    if kind is None or spec is None:
+        _gate(submission.manifest)
+    elif kind.suspend and spec.suspendable and not (kind.apart or kind.part):
+        set_path(submission.manifest, kind.suspend, True)
+
+
+def _default(submission: Submission, settings: Settings) -> None:
+    if _names_no_queue(submission) and _is_in_scope(submission, settings):
         set_path(submission.manifest, (*_LABELS, QUEUE_NAME), submission.namespace_labels[_DEFAULT_QUEUE])
 
 
-def _mutate(submission: Submission) -> bool:
-    if not get_path(submission.manifest, (*_LABELS, QUEUE_NAME)):
+def _mutate(submission: Submission, settings: Settings) -> bool:
+    if not (get_path(submission.manifest, (*_LABELS, QUEUE_NAME)) and _is_in_scope(submission, settings)):
         return False
     if submission.spec is None:
         _gate(submission.manifest)
@@ -73,10 +97,15 @@ def _gate(pod: dict[str, Any]) -> None:
         set_path(pod, path, hashlib.sha256(facts).hexdigest()[:8])
 
 
-MUTATORS = [
-    Mutator(_default, namespace_label=_DEFAULT_QUEUE, tier=0),
-    Mutator(_mutate, label=QUEUE_NAME, pods=True, tier=1, passes_on=_PASSED_ON),
-]
+def mutators(settings: Settings) -> Iterator[Mutator]:
+    yield Mutator(partial(_default, settings=settings), namespace_label=_DEFAULT_QUEUE, tier=0)
+    yield Mutator(partial(_mutate, settings=settings), label=QUEUE_NAME, pods=True, tier=1, passes_on=_PASSED_ON)
+    if settings.manage_jobs_without_queue_name:
+        # Every pod of those namespaces then needs the webhook, so pods are taken only if they are asked for.
+        pods = settings.integrations.frameworks is not None and takes_kind("Pod", settings)
+        namespaces = unlabelled_namespaces(settings)
+        yield Mutator(partial(_hold, settings=settings), namespaces=namespaces, name="no-queue", pods=pods, tier=3)
+
 
 _OLD = f"{GROUP}/v1beta1"
 

@@ -86,7 +86,7 @@ def _spec(info: JobInfo, lookup: Lookup) -> dict[str, Any]:
         reference = {"group": GROUP, "kind": "WorkloadPriorityClass", "name": own}
     limit = info.terms.time_limit
     return {
-        "queueName": local_queue_name(info.source),
+        "queueName": local_queue_name(info.source) or None,
         "priority": info.terms.priority,
         "priorityClassRef": reference,
         "maximumExecutionTimeSeconds": int(limit) if limit else None,

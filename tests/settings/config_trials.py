@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from moorage.adapters.testing import NodeBuilder, PodBuilder, simulate
+from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, simulate
 from moorage.adapters.testing.scenario import policy_with
 from moorage.adapters.webhook.identities import stamp
 from moorage.adapters.webhook.reviews import User
@@ -122,6 +122,11 @@ def requeuing_trial(expected, **again):
     return Trial(eviction_times(setup), expected, k.kueue_settings(scalable=True, waitForPodsReady=readiness))
 
 
+def start_behind_an_unready_job(config):
+    jobs = [k.job("huge", 2), k.job("small", at=1)]
+    return simulate(node("n", cpu=1), k.flavor(), k.queue("q", 9), jobs, config=config)["small-0"].started
+
+
 def exchange_trial(expected, **rule):
     """Ten jobs of a core each, in a queue of 6 cores and 8 credits."""
     queue = k.queue("q", groups=[k.group(any=6), k.group("credits", credits=8)])
@@ -212,6 +217,27 @@ TRIALS = {
     f"{READINESS}.requeuingStrategy.backoffLimitCount": requeuing_trial([(0, [100]), (1, [100, 260])]),
     f"{KUEUE}.fairSharing.preemptionStrategies": Trial(
         eviction_times(COHORT), [(UNSET, [5]), (["LessThanOrEqualToFinalShare"], [])], k.kueue_settings(fairSharing={})
+    ),
+    f"{KUEUE}.integrations.frameworks": Trial(
+        running_pods(k.roomy(), k.queue("q", 0), k.job("j").suspend(False).scheduler()),
+        [(UNSET, 0), (["batch/job"], 0), (["pod"], 1)],
+    ),
+    f"{KUEUE}.manageJobsWithoutQueueName": Trial(
+        running_pods(k.roomy(), JobBuilder("j").suspend(False).scheduler()), [(UNSET, 1), (True, 0)]
+    ),
+    f"{KUEUE}.managedJobsNamespaceSelector": Trial(
+        running_pods(k.roomy(), k.queue("q", 0), k.job("j").suspend(False).scheduler()),
+        [(UNSET, 0), ({"matchLabels": {"batch": "yes"}}, 1)],
+    ),
+    f"{READINESS}.blockAdmission": Trial(
+        start_behind_an_unready_job,
+        [(UNSET, 1), (True, 100)],
+        k.kueue_settings(
+            scalable=True, waitForPodsReady={"timeout": 100, "requeuingStrategy": {"backoffLimitCount": 0}}
+        ),
+    ),
+    f"{KUEUE}.resources.quotaCheckStrategy": Trial(
+        running_pods(LICENSED, k.job("j").requests({"example.com/licence": 1})), [(UNSET, 0), ("IgnoreUndeclared", 1)]
     ),
     f"{KUEUE}.resources.excludeResourcePrefixes": Trial(
         running_pods(LICENSED, k.job("j").requests({"example.com/licence": 1})), [(UNSET, 0), (["example.com/"], 1)]

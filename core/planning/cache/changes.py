@@ -61,6 +61,7 @@ class Changes:
         queues: The queues whose usage or demand changed.
         entitlements: The queues whose workloads may have gained a right to preempt.
         jobs: The jobs whose `JobState` changed.
+        admission_unblocked: The last of the jobs that blocked admission became ready, or lost its admission.
         queue_trees: The top queues below which the use of flavors changed.
         users: The users whose usage changed, if any queue tells them apart.
         ended_runs, usage_recorded: The keys of the runs that ended, where an empty one is all; a UsageRecord changed.
@@ -88,6 +89,7 @@ class Changes:
     queues: set[str] = field(default_factory=set)
     entitlements: set[str] = field(default_factory=set)
     jobs: set[str] = field(default_factory=set)
+    admission_unblocked: bool = False
     queue_trees: set[str] = field(default_factory=set)
     users: set[str] = field(default_factory=set)
     ended_runs: set[str] = field(default_factory=set)
@@ -120,7 +122,7 @@ class Changes:
             yield RESERVATION_ENDED
         if self.affect_eviction:
             yield VICTIMS_CHANGED
-        if self.affect_eviction or self.queues or self.workloads or self.pods:
+        if self.affect_eviction or self.queues or self.workloads or self.pods or self.admission_unblocked:
             yield ANY_CHANGE
 
 

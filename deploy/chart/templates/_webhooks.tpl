@@ -7,6 +7,9 @@
     {{- fail (printf "the config disables or orders the plugin %s, which changes the webhooks; give webhook.configuration" .) }}
   {{- end }}
 {{- end }}
+{{- if and (has "kueue" .Values.serve) (dig "plugins" "kueue" "settings" "manageJobsWithoutQueueName" false $config) }}
+  {{- fail "manageJobsWithoutQueueName changes the webhooks; give webhook.configuration" }}
+{{- end }}
 
 {{- $webhooks := list }}
 {{- $choice := printf "serve=%s delegate=%s" (.Values.serve | sortAlpha | join ",") (.Values.delegate | sortAlpha | join ",") }}

@@ -1,0 +1,109 @@
+"""Reads Kueue's own Configuration file, in v1beta1 or v1beta2, as the plugin's settings.
+
+What concerns only Kueue's process is dropped. Whatever else the settings lack is left in, so it is refused by name.
+"""
+
+import copy
+from typing import Any
+
+from moorage.core.api import FieldError, get_path, set_path
+from moorage.integrations.kueue.feature_gates import is_acceptable
+from moorage.integrations.kueue.keys import GROUP
+
+CONFIG_GROUP = f"config.{GROUP}"
+_OLD, _NEW = f"{CONFIG_GROUP}/v1beta1", f"{CONFIG_GROUP}/v1beta2"
+
+_WITHOUT_BEARING = (
+    "clientConnection",
+    "controller",
+    "health",
+    "internalCertManagement",
+    "leaderElection",
+    "metrics.bindAddress",
+    "metrics.enableClusterQueueResources",
+    "multiKueue",
+    "pprofBindAddress",
+    "queueVisibility",
+    "tls",
+    "visibilityServer",
+    "webhook",
+)
+# Each is refused if it asks for anything, with this reason.
+_NOT_HONOURED = {
+    "admissionFairSharing": "fair sharing among LocalQueues is not supported",
+    "integrations.externalFrameworks": "a kind of job needs a plugin of Moorage's",
+    "integrations.labelKeysToCopy": "Workloads get none of their job's labels",
+    "integrations.podOptions": "use managedJobsNamespaceSelector",
+    "metrics.customLabels": "metrics have only Kueue's usual labels",
+    "metrics.localQueueMetrics.enable": "LocalQueues have no metrics",
+    "objectRetentionPolicies.workloads": "a Workload is deleted only with its job",
+}
+
+
+def settings_of(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that a Configuration stands for, with its defaults. Other settings stay as they are."""
+    if "apiVersion" not in given:
+        return given
+    settings = copy.deepcopy(given)
+    version, kind = settings.pop("apiVersion"), settings.pop("kind", None)
+    if version not in (_OLD, _NEW) or kind != "Configuration":
+        raise FieldError("apiVersion", f"only a Configuration of {_OLD} or {_NEW} can be read")
+    for name in _WITHOUT_BEARING:
+        _pop(settings, name)
+    for name, reason in _NOT_HONOURED.items():
+        if _pop(settings, name):
+            raise FieldError(name, f"this setting is not honoured: {reason}")
+    _pop(settings, "metrics.localQueueMetrics")
+    gates = _section(settings, "featureGates")
+    for gate, value in gates.items():
+        if not is_acceptable(gate, value):
+            raise FieldError(f"featureGates.{gate}", "this setting is not honoured: only Kueue's default is")
+    if version == _OLD:
+        _upgrade(settings)
+    _read_readiness(settings, disabled=gates.get("DisableWaitForPodsReady") is True)
+    del settings["featureGates"]
+    integrations = _section(settings, "integrations")
+    integrations["frameworks"] = integrations.get("frameworks") or ["batch/job"]
+    if settings.get("managedJobsNamespaceSelector") is None:
+        spared = ["kube-system", settings.get("namespace") or "kueue-system"]
+        rule = {"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": spared}
+        settings["managedJobsNamespaceSelector"] = {"matchExpressions": [rule]}
+    emptied = ("metrics", "objectRetentionPolicies", "resources")
+    return {key: value for key, value in settings.items() if value or key not in emptied}
+
+
+def _pop(settings: dict[str, Any], dotted: str) -> Any:
+    *above, last = dotted.split(".")
+    section = get_path(settings, tuple(above)) if above else settings
+    return section.pop(last, None) if isinstance(section, dict) else None
+
+
+def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return a section, which is added if it is absent or null."""
+    if settings.get(name) is None:
+        settings[name] = {}
+    if not isinstance(section := settings[name], dict):
+        raise FieldError(name, "expected a mapping")
+    return section
+
+
+def _upgrade(settings: dict[str, Any]) -> None:
+    """Convert from v1beta1, where a section counts only with `enable`."""
+    for name in ("fairSharing", "waitForPodsReady"):
+        if not _section(settings, name).pop("enable", False):
+            del settings[name]
+    if "waitForPodsReady" in settings:
+        settings["waitForPodsReady"] = {"timeout": "5m", "blockAdmission": True} | settings["waitForPodsReady"]
+    else:
+        set_path(settings, ("waitForPodsReady", "timeout"), "never")
+
+
+def _read_readiness(settings: dict[str, Any], *, disabled: bool) -> None:
+    wait = _section(settings, "waitForPodsReady")
+    if wait.get("recoveryTimeout") in ("0s", "0m", "0"):
+        wait["recoveryTimeout"] = "never"
+    if _pop(wait, "requeuingStrategy.timestamp") not in (None, "Creation"):
+        reason = "this setting is not honoured: a requeued job keeps its place, as with Creation"
+        raise FieldError("waitForPodsReady.requeuingStrategy.timestamp", reason)
+    if disabled:
+        settings["waitForPodsReady"] = None
