@@ -254,7 +254,9 @@ def _check(item: object, kinds: dict[str, Kind[Any]], found: dict[str, list[tupl
             raise ValueError(f"there is already a job kind named {item.name}")
         case JobKind(kind):
             _check(kind, kinds, found)
-        case Mutator() if not (item.label or item.namespace_label or (item.namespaces and item.name)):
+        case Mutator() if not (
+            item.label or item.namespace_label or (item.name and (item.namespaces or item.annotation))
+        ):
             raise ValueError("a mutator needs a label or a namespace label, since it may match only our own work")
         case QueueForest() if unwatched := [kind.id for kind in item.kinds if kind.id not in kinds]:
             raise ValueError(f"{unwatched[0]} is not watched")

@@ -7,6 +7,8 @@ CONFIGURATION_NAME = "moorage"
 MUTATE_PATH, CONVERT_PATH = "/moorage/mutate", "/moorage/convert"
 DELEGATE_PATH, IDENTIFY_PATH = "/moorage/delegate", "/moorage/identify"
 OUTFIT_PATH, WARN_PATH, USER_PATH = "/moorage/outfit", "/moorage/warn", "/moorage/user"
+# Like MUTATE_PATH, for the webhooks that are skipped in an outage.
+OPTIONAL_PATH = "/moorage/optional"
 
 
 class Service(NamedTuple):

@@ -1,7 +1,7 @@
 """Builds the MutatingWebhookConfiguration that a policy needs.
 
 While Moorage is down, the API server refuses whatever a webhook matches. So each matches as little as it can: only what
-we might change or refuse.
+we might change or refuse. One that must match more is skipped in an outage, unless a setting asks otherwise.
 """
 
 import re
@@ -15,6 +15,7 @@ from moorage.adapters.webhook.address import (
     DELEGATE_PATH,
     IDENTIFY_PATH,
     MUTATE_PATH,
+    OPTIONAL_PATH,
     OUTFIT_PATH,
     USER_PATH,
     WARN_PATH,
@@ -66,6 +67,7 @@ def _hooks(policy: Policy) -> list[_Hook]:
         _for_warnings,
         _for_submissions,
         _for_namespaces,
+        _for_annotated_pods,
         _for_updates,
         _for_delegates,
         _for_identities,
@@ -87,7 +89,7 @@ def _webhook(hook: _Hook, address: Address, exempt: dict[str, Any]) -> dict[str,
         "namespaceSelector": {"matchExpressions": [] if is_guard else [exempt, *hook.namespace_selector]},
         "objectSelector": {"matchExpressions": list(hook.object_selector)},
         "matchConditions": [{"name": name, "expression": each} for name, each in hook.conditions.items()],
-        "failurePolicy": "Ignore" if hook.path == WARN_PATH or hook.name == users.NAMER else "Fail",
+        "failurePolicy": "Ignore" if hook.path in (WARN_PATH, OPTIONAL_PATH) or hook.name == users.NAMER else "Fail",
         "reinvocationPolicy": "IfNeeded" if is_guard or hook.path in (DELEGATE_PATH, USER_PATH) else "Never",
         "sideEffects": "None",
         "timeoutSeconds": _WARNING_TIMEOUT_SECONDS if hook.path == WARN_PATH else _TIMEOUT_SECONDS,
@@ -124,7 +126,16 @@ def _for_namespaces(policy: Policy) -> Iterator[_Hook]:
             parts = [_expression(label, "DoesNotExist") for label in labels_of_parts(policy) if what == "pods"]
             if kinds:
                 conditions, rules = cel.is_nobodys_part(policy, pods=what == "pods"), _rules(kinds, "CREATE")
-                yield _Hook(_name(each.name, what), MUTATE_PATH, rules, conditions, [*taken, *parts], selector)
+                path = OPTIONAL_PATH if each.optional else MUTATE_PATH
+                yield _Hook(_name(each.name, what), path, rules, conditions, [*taken, *parts], selector)
+
+
+def _for_annotated_pods(policy: Policy) -> Iterator[_Hook]:
+    taken = [_expression(label, "DoesNotExist") for label in (*queue_labels(policy), *labels_of_parts(policy))]
+    for each in (each for each in mutators(policy) if each.annotation):
+        annotated = {"is-annotated": f"{cel.at('object', ('metadata', 'annotations', each.annotation), '')} != ''"}
+        conditions = cel.is_nobodys_part(policy, pods=True) | annotated
+        yield _Hook(_name(each.name, "pods"), MUTATE_PATH, _rules([POD], "CREATE"), conditions, taken)
 
 
 def _for_updates(policy: Policy) -> Iterator[_Hook]:

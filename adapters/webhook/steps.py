@@ -1,6 +1,7 @@
 """What is done to an object at each path of the admission webhook."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from moorage.adapters.webhook.address import (
     DELEGATE_PATH,
     IDENTIFY_PATH,
     MUTATE_PATH,
+    OPTIONAL_PATH,
     OUTFIT_PATH,
     USER_PATH,
     WARN_PATH,
@@ -21,7 +23,7 @@ from moorage.adapters.webhook.warning import warnings_on
 from moorage.core.model.objects import POD, Kind
 from moorage.core.policy import Policy
 from moorage.core.webhooks.delegation import PodLineage, awaits_delegate, decorate
-from moorage.core.webhooks.submission import resubmit, submit
+from moorage.core.webhooks.submission import objects_to_read, resubmit, submit
 
 NamespaceLabels = Callable[[str], Awaitable[Mapping[str, str]]]
 # Takes a kind, a namespace and a name.
@@ -40,7 +42,9 @@ def steps(
         except FAILURES as failure:
             raise UnreadableError(f"cannot read the namespace {request.namespace}: {describe(failure)}") from failure
         if request.old_object is None:
-            submit(manifest, labels, policy)
+            wanted = objects_to_read(manifest, labels, policy)
+            found = {(kind.id, name): await read_owner(kind, request.namespace, name) for kind, name in wanted}
+            submit(manifest, labels, policy, found=found)
         else:
             resubmit(manifest, request.old_object, labels, policy)
 
@@ -67,7 +71,13 @@ def steps(
         WARN_PATH: warn,
         OUTFIT_PATH: mutate_if_pod,
         MUTATE_PATH: mutate,
+        OPTIONAL_PATH: partial(_if_readable, mutate),
         DELEGATE_PATH: delegate,
         IDENTIFY_PATH: partial(identify, stamp),
         USER_PATH: partial(identify, stamp_user),
     }
+
+
+async def _if_readable(step: Step, request: AdmissionRequest, manifest: dict[str, Any]) -> None:
+    with suppress(UnreadableError):
+        await step(request, manifest)

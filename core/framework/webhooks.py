@@ -59,7 +59,11 @@ class Mutator:
         passes_on: The labels that it always copies into templates. An update that leaves a template without one is sent
             too.
         namespaces: In place of either label: it is sent all that is created in the namespaces that this selects.
-        name: With `namespaces`, what its webhooks are named for.
+        annotation: In place of either label: it is sent the new pods that have this annotation.
+        name: With `namespaces` or `annotation`, what its webhooks are named for.
+        reads: Names the objects that it needs of the submission's namespace. It is asked only if the first exists.
+        adapt: A step before `mutate`, which is given those objects, with None for one that is absent.
+        optional: With `namespaces` and `reads`: while it cannot be asked, submissions pass unchanged.
     """
 
     mutate: Callable[[Submission], bool | None]
@@ -71,7 +75,11 @@ class Mutator:
     tier: int = 5
     passes_on: tuple[str, ...] = ()
     namespaces: Selector | None = None
+    annotation: str = ""
     name: str = ""
+    reads: Callable[[Manifest], Sequence[tuple[Kind[Any], str]]] | None = None
+    adapt: Callable[[Submission, Sequence[Manifest | None]], None] | None = None
+    optional: bool = False
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,7 @@ class ApiServer:
         self._priorities = _priorities(manifest for manifest in manifests if manifest.kind_id == PRIORITY_CLASS)
         namespaces = (manifest.content for manifest in manifests if manifest.kind_id == NAMESPACE.id)
         self._namespaces = {str(get_path(each, ("metadata", "name"))): each for each in namespaces}
+        self._named = {_identity(manifest): manifest.content for manifest in manifests}
         self._serial = count()
 
     def create(self, manifest: Manifest, *, in_cluster: bool = False) -> Arrival:
@@ -135,7 +136,14 @@ class ApiServer:
         labels = labels if isinstance(labels, dict) else {}
         if "resourceVersion" in metadata or metadata["namespace"] == "kube-system":
             return False
-        return submission.submit(content, labels, self._policy)
+        wanted = submission.objects_to_read(content, labels, self._policy)
+        found = {(kind.id, name): self._named.get((kind.id, metadata["namespace"], name)) for kind, name in wanted}
+        return submission.submit(content, labels, self._policy, found=found)
+
+
+def _identity(manifest: Manifest) -> tuple[str, str, str]:
+    namespace, name = (get_path(manifest.content, ("metadata", field)) for field in ("namespace", "name"))
+    return manifest.kind_id, str(namespace or "default"), str(name)
 
 
 def _priorities(manifests: Iterable[Manifest]) -> _Classes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any
 
 import msgspec
@@ -12,7 +13,7 @@ from moorage.core.errors import FieldError, PluginError
 from moorage.core.framework.jobs import JobKind
 from moorage.core.framework.webhooks import Converter, Mutator, Submission
 from moorage.core.model.meta import Manifest, Owner, kind_id
-from moorage.core.model.objects import POD
+from moorage.core.model.objects import POD, Kind
 from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
 
@@ -57,29 +58,64 @@ def resubmit(manifest: dict[str, Any], former: Manifest, namespace_labels: Mappi
 
 
 def submit(
-    manifest: dict[str, Any], namespace_labels: Mapping[str, str], policy: Policy, former: Manifest | None = None
+    manifest: dict[str, Any],
+    namespace_labels: Mapping[str, str],
+    policy: Policy,
+    former: Manifest | None = None,
+    found: Mapping[tuple[str, str], Manifest | None] = MappingProxyType({}),
 ) -> bool:
-    """Mutate a new job or pod in place, or raise FieldError to refuse it. Return whether any mutator was asked."""
+    """Mutate a new job or pod in place, or raise FieldError to refuse it. Return whether any mutator was asked.
+
+    `found` has what `objects_to_read` names, by kind id and name.
+    """
+    kind, asked = policy.job_kinds.get(kind_id(manifest["apiVersion"], manifest["kind"])), False
+    for plugin, mutator in _matching(manifest, namespace_labels, policy, is_new=former is None):
+        with refuse_on_error(plugin):
+            objects = [found.get((each.id, name)) for each, name in mutator.reads(manifest)] if mutator.reads else []
+        if mutator.reads and not (objects and objects[0]):
+            continue
+        spec, asked = read_job(kind, manifest) if kind else None, True
+        submission = Submission(manifest, kind, spec, namespace_labels, policy.record.scheduler_names[0], former)
+        with refuse_on_error(plugin):
+            if mutator.adapt:
+                mutator.adapt(submission, objects)
+            if mutator.mutate(submission):
+                break
+    return asked
+
+
+def objects_to_read(
+    manifest: dict[str, Any], namespace_labels: Mapping[str, str], policy: Policy
+) -> list[tuple[Kind[Any], str]]:
+    """Name the objects of its namespace that the mutators of a new job or pod need."""
+    wanted: list[tuple[Kind[Any], str]] = []
+    for plugin, mutator in _matching(manifest, namespace_labels, policy, is_new=True):
+        with refuse_on_error(plugin):
+            wanted += mutator.reads(manifest) if mutator.reads else ()
+    return wanted
+
+
+def _matching(
+    manifest: dict[str, Any], namespace_labels: Mapping[str, str], policy: Policy, *, is_new: bool
+) -> Iterator[tuple[str, Mutator]]:
+    """Yield the mutators to ask. Each is matched only in its turn, since an earlier one may have set its label."""
     name = kind_id(manifest["apiVersion"], manifest["kind"])
-    kind, scheduler = policy.job_kinds.get(name), policy.record.scheduler_names
-    if (kind is None and name != POD.id) or _is_somebodys_part(manifest, policy, is_pod=kind is None):
-        return False
-    asked = False
+    is_pod, schedulers = name not in policy.job_kinds, policy.record.scheduler_names
+    if (is_pod and name != POD.id) or _is_somebodys_part(manifest, policy, is_pod=is_pod):
+        return
     for plugin, mutator in _mutators_by_plugin(policy):
         if mutator.label:
             matches = mutator.label in (get_path(manifest, ("metadata", "labels")) or ())
+        elif mutator.annotation:
+            matches = is_pod and get_path(manifest, ("metadata", "annotations", mutator.annotation)) is not None
         elif mutator.namespaces is not None:
             named = {**namespace_labels, "kubernetes.io/metadata.name": get_path(manifest, ("metadata", "namespace"))}
-            matches = former is None and mutator.namespaces.matches(named)
+            matches = is_new and mutator.namespaces.matches(named)
         else:
             matches = namespace_labels.get(mutator.namespace_label) not in (None, mutator.opt_out)
-            matches &= kind is not None or get_path(manifest, ("spec", "schedulerName")) in scheduler
-        if matches and (kind or mutator.pods):
-            spec, asked = read_job(kind, manifest) if kind else None, True
-            with refuse_on_error(plugin):
-                if mutator.mutate(Submission(manifest, kind, spec, namespace_labels, scheduler[0], former)):
-                    break
-    return asked
+            matches &= not is_pod or get_path(manifest, ("spec", "schedulerName")) in schedulers
+        if matches and (mutator.pods or not is_pod):
+            yield plugin, mutator
 
 
 def convert(manifest: dict[str, Any], version: str | None, policy: Policy) -> bool:

@@ -150,17 +150,11 @@ class Workload(Loose, frozen=True):
     status: Mapping[str, Any] = {}
 
 
-def _remarks_on_local_queue(found: Object[RawObject]) -> Iterator[str]:
-    if found.name == "default":
-        label = "moorage.dev/default-local-queue=default"
-        yield f"jobs that name no queue come here only if namespace {found.namespace} has the label {label}"
-
-
 CLUSTER_QUEUE = Kind(VERSION, "ClusterQueue", "clusterqueues", schema=RawObject, namespaced=False)
 COHORT = Kind(VERSION, "Cohort", "cohorts", schema=RawObject, namespaced=False)
 FLAVOR = Kind(VERSION, "ResourceFlavor", "resourceflavors", schema=RawObject, namespaced=False)
 TOPOLOGY = Kind(VERSION, "Topology", "topologies", schema=RawObject, namespaced=False)
-LOCAL_QUEUE = Kind(VERSION, "LocalQueue", "localqueues", schema=RawObject, remarks=_remarks_on_local_queue)
+LOCAL_QUEUE = Kind(VERSION, "LocalQueue", "localqueues", schema=RawObject)
 PRIORITY = Kind(VERSION, "WorkloadPriorityClass", "workloadpriorityclasses", schema=_PriorityClass, namespaced=False)
 WORKLOAD = Kind(VERSION, "Workload", "workloads", schema=Workload)
 

@@ -241,9 +241,13 @@ def workload_name(job: Object[Any]) -> str:
         return job.name
     if name := prebuilt_for(job):
         return name
-    kind, _, group = job.kind.partition(".")
-    digest = hashlib.sha1(f"{kind}\n{group}\n{job.name}\n{job.uid}".encode(), usedforsecurity=False).hexdigest()[:5]
-    return f"{f'{kind.lower()}-{job.name}'[: _LONGEST_NAME - 6].rstrip('.-')}-{digest}"
+    return workload_name_of(job.kind, job.name, job.uid)
+
+
+def workload_name_of(kind_id: str, name: str, uid: str) -> str:
+    kind, _, group = kind_id.partition(".")
+    digest = hashlib.sha1(f"{kind}\n{group}\n{name}\n{uid}".encode(), usedforsecurity=False).hexdigest()[:5]
+    return f"{f'{kind.lower()}-{name}'[: _LONGEST_NAME - 6].rstrip('.-')}-{digest}"
 
 
 def find_workload(job: Object[Any], lookup: Lookup) -> Object[Workload] | None:

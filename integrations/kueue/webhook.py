@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from moorage.core.api import Mutator, Path, Submission, get_path, set_path
+from moorage.core.api import Kind, Manifest, Mutator, Path, Submission, get_path, set_path
+from moorage.integrations.kueue import stateful_sets
 from moorage.integrations.kueue.keys import (
     GATE,
     GROUP,
@@ -19,7 +20,7 @@ from moorage.integrations.kueue.keys import (
     QUEUE_NAME,
     ROLE_HASH,
 )
-from moorage.integrations.kueue.objects import VERSION
+from moorage.integrations.kueue.objects import LOCAL_QUEUE, VERSION
 from moorage.integrations.kueue.scope import takes_kind, takes_namespace, unlabelled_namespaces
 from moorage.integrations.kueue.settings import Settings
 
@@ -71,6 +72,18 @@ def _default(submission: Submission, settings: Settings) -> None:
         set_path(submission.manifest, (*_LABELS, QUEUE_NAME), submission.namespace_labels[_DEFAULT_QUEUE])
 
 
+def _to_the_queue_named_default(submission: Submission, settings: Settings) -> None:
+    """A namespace that has a default among Moorage's own queues keeps that."""
+    has_other = "moorage.dev/default-queue" in submission.namespace_labels
+    if _names_no_queue(submission) and _is_in_scope(submission, settings) and not has_other:
+        set_path(submission.manifest, (*_LABELS, QUEUE_NAME), "default")
+
+
+def _default_queue_for(job: Manifest) -> list[tuple[Kind[Any], str]]:
+    labels = get_path(job, _LABELS) or {}
+    return [] if labels.get(QUEUE_NAME) or labels.get(NATIVE_QUEUE) else [(LOCAL_QUEUE, "default")]
+
+
 def _mutate(submission: Submission, settings: Settings) -> bool:
     if not (get_path(submission.manifest, (*_LABELS, QUEUE_NAME)) and _is_in_scope(submission, settings)):
         return False
@@ -99,7 +112,26 @@ def _gate(pod: dict[str, Any]) -> None:
 
 def mutators(settings: Settings) -> Iterator[Mutator]:
     yield Mutator(partial(_default, settings=settings), namespace_label=_DEFAULT_QUEUE, tier=0)
-    yield Mutator(partial(_mutate, settings=settings), label=QUEUE_NAME, pods=True, tier=1, passes_on=_PASSED_ON)
+    mutate = partial(_mutate, settings=settings)
+    yield Mutator(mutate, label=QUEUE_NAME, pods=True, tier=1, passes_on=_PASSED_ON)
+    yield Mutator(
+        mutate,
+        name="default-local-queue",
+        namespaces=unlabelled_namespaces(settings),
+        reads=_default_queue_for,
+        adapt=lambda submission, _: _to_the_queue_named_default(submission, settings),
+        optional=True,
+        tier=1,
+    )
+    yield Mutator(
+        mutate,
+        name="kueue-parent",
+        annotation=stateful_sets.PARENT,
+        reads=stateful_sets.parent_and_its_workload,
+        adapt=stateful_sets.label_pod,
+        pods=True,
+        tier=1,
+    )
     if settings.manage_jobs_without_queue_name:
         # Every pod of those namespaces then needs the webhook, so pods are taken only if they are asked for.
         pods = settings.integrations.frameworks is not None and takes_kind("Pod", settings)

@@ -42,10 +42,14 @@ async def namespace_labels(name):
     return {"moorage.dev/default-queue": "given"} if name == "giving" else {}
 
 
+async def read_nothing(kind, namespace, name):
+    return None
+
+
 @pytest.fixture
 async def http():
     policy = policy_with(plugins={"faulty": SimpleNamespace(moorage_webhooks=moorage_webhooks)})
-    async with TestClient(TestServer(application(policy, namespace_labels, None, None))) as client:
+    async with TestClient(TestServer(application(policy, namespace_labels, read_nothing, None))) as client:
         yield client
 
 
@@ -175,10 +179,12 @@ def test_the_configuration_follows_the_policy(cli, tmp_path):
     webhooks = yaml.safe_load(cli("webhooks", "--serve", "kueue", "--service", "ops/hook:9443").stdout)["webhooks"]
     assert any(LOCAL_QUEUE in str(each["objectSelector"]) for each in webhooks)
     optional = [each for each in webhooks if each["failurePolicy"] == "Ignore"]
-    assert [each["name"].split(".")[1] for each in optional] == ["warn", "warn", "identity"]
+    assert [each["name"].split(".")[1] for each in optional] == ["warn", "warn", "jobs", "identity"]
     *by_label, by_user, by_annotation = (each for each in webhooks if each not in optional)
     assert [each["name"] for each in by_user["matchConditions"]] == ["could-forge-a-user"]
     assert "gpu-fraction" in str(by_annotation["matchConditions"])
+    (by_parent,) = (each for each in by_label if "pod-suspending-parent" in str(each["matchConditions"]))
+    by_label.remove(by_parent)
     for each in by_label:
         service = {"namespace": "ops", "name": "hook", "port": 9443, "path": MUTATE}
         assert each["clientConfig"] == {"service": service | {"path": f"{service['path']}/{each['name']}"}}

@@ -257,3 +257,15 @@ async def test_the_api_service_goes_since_it_would_hold_up_the_deletion_of_names
         assert await attempt(kube.request("GET", API_SERVICE)) is None
     finally:
         await attempt(kube.request("DELETE", API_SERVICE))
+
+
+async def test_kueues_api_service_goes_only_if_it_leads_to_us(kube, release):
+    chart = rendered({"serve": ["kueue"], "api": {"kueueVisibility": True}}, only=["api"])
+    ours, theirs = (one(chart, "APIService", f"{each}.visibility.kueue.x-k8s.io") for each in ("v1beta2", "v1beta1"))
+    service = {"namespace": "kueue-system", "name": "kueue-visibility-server"}
+    await kube.create(ours, theirs | {"spec": theirs["spec"] | {"service": service}})
+    try:
+        assert actions(await release()) == {"APIService v1beta2.visibility.kueue.x-k8s.io": "delete"}
+    finally:
+        for each in (ours, theirs):
+            await attempt(kube.request("DELETE", f"{API_SERVICE.rpartition('/')[0]}/{each['metadata']['name']}"))

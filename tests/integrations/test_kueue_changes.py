@@ -4,13 +4,14 @@ import hashlib
 
 import pytest
 
-from moorage.adapters.testing import NodeBuilder, PodBuilder, TFJobBuilder, simulate
+from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, TFJobBuilder, simulate
 from moorage.core.api import Phase
 from moorage.core.errors import MoorageError
 from moorage.core.fold.jobs.desired import pods_to_delete
 from moorage.core.fold.snapshot import audit
 from tests.support.kueue import VERSION, K, flavor, job, priorities, queue, roomy, thing
 from tests.support.scene import Scene
+from tests.support.shorthand import running
 
 WITHIN = {"withinClusterQueue": "LowerPriority"}
 QUEUED = PodBuilder("p").requests(cpu=1).label(f"{K}queue-name", "q")
@@ -132,9 +133,10 @@ def test_a_job_that_could_never_start_here_is_refused(refused, cause):
         simulate(roomy(), queue("q", 9), refused)
 
 
-def test_a_default_local_queue_says_what_it_needs():
-    with pytest.raises(ValueError, match=r"label moorage\.dev/default-local-queue=default"):
-        simulate(roomy(), queue("default", 1))
+@pytest.mark.parametrize(("name", "runs"), [("default", False), ("other", True)])
+def test_a_local_queue_named_default_takes_the_jobs_that_name_none(name, runs):
+    unlabelled = JobBuilder("j").requests(cpu=2).suspend(False).scheduler()
+    assert running(simulate(roomy(), queue(name, 1), unlabelled)) == runs
 
 
 def test_the_pods_of_a_job_that_a_real_kueue_admitted_need_no_queue_of_ours():
