@@ -206,11 +206,13 @@ class Deferred(Value, frozen=True, tag="Deferred"):
     """The workload is not tried for a while: a backoff after a failure or, with `costly`, after a slow search.
 
     A costly one is tried again sooner if it changes or capacity frees, so that it does not lose its turn.
+    `unwritten` says why an admitted job could not be started, which then also gives its quota back.
     """
 
     workload: str
     seconds: float
     costly: bool = False
+    unwritten: str = ""
 
 
 Decision = Admit | Bind | Wait | Evict | Held | Released | Staged | Overdue

@@ -159,11 +159,17 @@ class Election(Protocol):
 
 
 class WriteError(Exception):
-    """A read or write of an object failed. `conflict` says that an update's copy was stale, so a new read may help."""
+    """A read or write of an object failed.
 
-    def __init__(self, message: str, *, conflict: bool = False) -> None:
+    Attributes:
+        conflict: An update's copy was stale, so a new read may help.
+        refused: The API server found the write forbidden or invalid, so the same one will fail again.
+    """
+
+    def __init__(self, message: str, *, conflict: bool = False, refused: bool = False) -> None:
         super().__init__(message)
         self.conflict = conflict
+        self.refused = refused
 
 
 class ObjectRef(NamedTuple):

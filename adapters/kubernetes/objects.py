@@ -16,6 +16,12 @@ log = logging.getLogger(__name__)
 
 _JSON_PATCH, _MERGE_PATCH = "application/json-patch+json", "application/merge-patch+json"
 _STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+_REFUSALS = (
+    HTTPStatus.BAD_REQUEST,
+    HTTPStatus.FORBIDDEN,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    HTTPStatus.UNPROCESSABLE_ENTITY,
+)
 # By verb, the answers that mean that the cluster already is as wanted.
 _ALREADY_DONE = {"create": (HTTPStatus.CONFLICT,), "delete": (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)}
 
@@ -51,7 +57,8 @@ class ObjectClient:
             if write.background:
                 log.warning("cannot write", extra={"path": path, "error": describe(failure)})
             stale = write.verb in ("update", "patch") and code in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
-            raise WriteError(f"cannot write {kind.name} {name}: {describe(failure)}", conflict=stale) from failure
+            message = f"cannot write {kind.name} {name}: {describe(failure)}"
+            raise WriteError(message, conflict=stale, refused=code in _REFUSALS) from failure
 
     async def _send(self, write: ObjectWrite, path: str) -> bytes:
         method, content_type, body = _request(write)

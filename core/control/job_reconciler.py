@@ -21,6 +21,8 @@ from moorage.core.control.writes import ObjectCopy, send, update
 from moorage.core.counters import plugin_failures
 from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
+from moorage.core.events import Deferred
+from moorage.core.fold.jobs.admission import WRITE_FAILED, has_yet_to_start, requeue_backoff
 from moorage.core.fold.jobs.building import job_info
 from moorage.core.fold.jobs.desired import (
     desired_edit,
@@ -51,6 +53,9 @@ _GATHER_SECONDS, _BUSY_GATHER_SECONDS = 0.01, 0.1
 _BEHIND_AT = 128
 _LONGEST_RETRY_SECONDS = 60.0
 _FAILURES_BEFORE_EVENT = 3
+# An admission is given up after so many failures: within two seconds if it is refused, or else after three minutes.
+_MOST_REFUSALS, _MOST_FAILURES = 4, 11
+_LONGEST_MESSAGE = 1024
 # A write that the watch has not shown by then is sent again.
 _ECHO_SECONDS = 10.0
 # So many of the same write in so long, with no new decision, mean that somebody reverts it.
@@ -183,11 +188,21 @@ class JobReconciler:
             is_bug = not isinstance(error, WriteError | FieldError)
             log.warning("cannot update a job", exc_info=is_bug, extra={"job": key, "error": str(error)})
             if job and expectations.failures == _FAILURES_BEFORE_EVENT:
-                post_job_event(self._executor, job, "Warning", "WriteFailed", f"moorage cannot update it: {error}")
+                post_job_event(self._executor, job, "Warning", WRITE_FAILED, f"moorage cannot update it: {error}")
+            refused = isinstance(error, FieldError) or (isinstance(error, WriteError) and error.refused)
+            if job and expectations.failures >= (_MOST_REFUSALS if refused else _MOST_FAILURES):
+                self._give_up_admission(job, error)
         if requeue_after is not None:
             expectations.timer = asyncio.get_running_loop().call_later(requeue_after, self._enqueue, [key])
         elif job is None or not expectations.repeats:
             del self._expectations[key]
+
+    def _give_up_admission(self, job: JobState, error: Exception) -> None:
+        """Free the quota of a job that cannot be started, since the jobs behind it would wait for ever."""
+        status, current = job.admission_status, self._store.state.jobs.get(job.key)
+        if status and current and current.admission_status == status and has_yet_to_start(current):
+            message = f"its admission could not be written: {error}"[:_LONGEST_MESSAGE]
+            self._store.record(Deferred(job.key, requeue_backoff(status), unwritten=message))
 
 
 def _urgency(job: JobState) -> tuple[bool, float, str]:

@@ -39,6 +39,7 @@ from moorage.core.fold.indexes import end_search_backoff, is_partly_bound, put
 from moorage.core.fold.jobs.index import (
     admit_job,
     before_bind,
+    give_up_admission,
     index_object,
     index_pod,
     place_expected,
@@ -135,7 +136,7 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
         case Overdue():
             return _mark_overdue(state, event, policy)
         case Deferred():
-            return _defer(state, event)
+            return give_up_admission(state, event, policy) if event.unwritten else _defer(state, event)
         case Started():
             return _restart(state, event, policy)
         case Gap() | Stopped():

@@ -75,6 +75,7 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
         setbacks: How often it has been requeued with a backoff.
         not_before: When that backoff ends.
         ended: It is deactivated. It is not admitted again until its translator has halted it, and then ceased to.
+        unrecorded: It is not admitted again until `Terms.recorded` shows that it has lost its quota.
     """
 
     uid: str
@@ -90,6 +91,7 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
     setbacks: int = 0
     not_before: float = 0.0
     ended: bool = False
+    unrecorded: bool = False
 
     @property
     def holds_quota(self) -> bool:

@@ -24,6 +24,7 @@ from moorage.core.api import (
 from moorage.integrations.kueue.keys import GROUP, theirs
 from moorage.integrations.kueue.objects import VERSION, WORKLOAD, Workload
 from moorage.integrations.kueue.settings import Settings
+from moorage.integrations.kueue.templates import bare_template
 from moorage.integrations.kueue.terms import (
     PREFERRED,
     RECOVERING,
@@ -118,10 +119,9 @@ def _owners(source: Object[Any]) -> list[dict[str, Any]]:
 
 def _pod_set(role: Role, template: Manifest, info: JobInfo) -> dict[str, Any]:
     asked = role.template.annotations
-    keys = {field: own for field in ("labels", "annotations") if (own := (template.get("metadata") or {}).get(field))}
     # Past this the API server would refuse the Workload, which must say why the job waits.
     count = min(role.count, 2**31 - 1)
-    pod_set = {"name": role.name, "count": count, "template": {"metadata": keys, "spec": template["spec"]}}
+    pod_set = {"name": role.name, "count": count, "template": bare_template(template)}
     if (least := info.terms.least.get(role.name, role.count)) < role.count:
         pod_set["minCount"] = least
     fields = (("required", REQUIRED), ("preferred", PREFERRED))

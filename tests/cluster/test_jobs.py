@@ -198,6 +198,22 @@ async def test_a_pod_group_is_gated_until_it_is_admitted_whole(kube, start):
         await eventually(replaced)
 
 
+async def test_a_job_whose_workload_is_refused_gives_its_quota_to_the_next(kube, start, proxy):
+    async def refuse_the_first(call, forward):
+        return await (refusal(422)(call, forward) if b"job-first" in call.body else forward())
+
+    await with_queue(kube)
+    proxy.inject("POST workloads", refuse_the_first, times=100)
+    first = await Followed.submitted(kube, batch("first").queue("q").suspend().workload_priority_class("p9"))
+    second = await Followed.submitted(kube, batch("second").queue("q").suspend())
+    process = await start(*SERVE, via=proxy)
+    await second.runs(2)
+    assert "cannot write Workload" in await first.told("WriteFailed")
+    assert suspended(await first.read())
+    await process.stop()
+    process.replayed()
+
+
 async def test_a_change_that_the_watch_has_not_shown_survives_the_admission(kube, start, proxy):
     await with_queue(kube, cpu=1)
     job = await Followed.submitted(kube, batch("j").queue("q").suspend())

@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from moorage.core.events import Admit, Evict
+from moorage.core.events import Admit, Deferred, Evict
 from moorage.core.framework.jobs import Phase
 from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Ground
 from moorage.core.model.job import Role
@@ -17,6 +17,7 @@ from moorage.core.state.jobs import JobPods, JobState, PodPhase, ResolvedJob
 from moorage.core.visibility import as_seen_in
 
 OUT_OF_SYNC = "OutOfSync"
+WRITE_FAILED = "WriteFailed"
 
 _DEFAULT_READINESS = WaitForPodsReady(0, 0)
 # Two to the power of more would only overflow.
@@ -95,8 +96,30 @@ def status_after_evict(job_state: JobState, evict: Evict, preemptor_queue: str, 
     if not resized and readiness.retries is not None and status.setbacks >= readiness.retries:
         return replace(status, ended=True)
     # A job that is resized once loses no time. One that somebody keeps resizing back does.
-    backoff = 0 if resized and not status.setbacks else readiness.backoff * 2 ** min(status.setbacks, _MOST_DOUBLINGS)
-    return replace(status, setbacks=status.setbacks + 1, not_before=time + min(backoff, readiness.longest))
+    backoff = 0 if resized and not status.setbacks else requeue_backoff(status, readiness)
+    return replace(status, setbacks=status.setbacks + 1, not_before=time + backoff)
+
+
+def requeue_backoff(status: AdmissionStatus, readiness: WaitForPodsReady = _DEFAULT_READINESS) -> float:
+    return min(readiness.backoff * 2.0 ** min(status.setbacks, _MOST_DOUBLINGS), readiness.longest)
+
+
+def has_yet_to_start(job_state: JobState) -> bool:
+    """Say whether a job is admitted and still held back, so that it loses no work if its admission ends."""
+    job, job_pods = job_state.resolved.job, job_state.pods
+    held_back = job.suspended if job.suspendable else not job_pods.count(PodPhase.PENDING)
+    return job_state.phase is Phase.ADMITTED and held_back and not job_pods.count(PodPhase.PLACED)
+
+
+def status_after_failure(job_state: JobState, deferred: Deferred, time: float) -> AdmissionStatus:
+    """Requeue a job whose admission could not be written, with a backoff.
+
+    It also waits until that is on record, so that a job whose record is refused preempts nobody again and again.
+    """
+    status = job_state.admission_status
+    assert status is not None
+    stop = EvictionRecord(ground=Ground.HALTED, time=time, message=deferred.unwritten, reason=WRITE_FAILED)
+    return replace(status, stop=stop, setbacks=status.setbacks + 1, not_before=time + deferred.seconds, unrecorded=True)
 
 
 def status_after_observation(status: AdmissionStatus, resolved: ResolvedJob, time: float) -> AdmissionStatus:
@@ -106,6 +129,8 @@ def status_after_observation(status: AdmissionStatus, resolved: ResolvedJob, tim
     """
     if status.ended and resolved.terms.halt:
         return replace(status, ended=False, spent=0.0, setbacks=0, not_before=0.0)
+    if status.unrecorded and (recorded := resolved.terms.recorded) and not recorded.grants:
+        status = replace(status, unrecorded=False)
     ready = resolved.job.ready and not resolved.job.suspended
     if status.holds_quota and status.ready != ready and not resolved.job.outcome:
         return replace(status, ready=ready, ready_changed=time)

@@ -26,7 +26,7 @@ from moorage.core.model.pod import Cause
 from moorage.core.model.terms import Terms
 from moorage.core.model.workload import WHOLE, Member, PodSet
 from moorage.core.policy import Policy
-from moorage.core.reasons import STOPPING, WAITING_FOR_DEVICE, WAITING_IN_LINE
+from moorage.core.reasons import REQUEUED, STOPPING, WAITING_FOR_DEVICE, WAITING_IN_LINE
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import (
     ARRIVED,
@@ -181,6 +181,8 @@ def _why_inadmissible(job_state: JobState) -> Cause | None:
         return Cause(WAITING_FOR_DEVICE, waits)
     if status and status.ended and status.stop:
         return Cause(status.stop.ground.value, status.stop.message)
+    if status and status.unrecorded and status.stop:
+        return Cause(REQUEUED, status.stop.message)
     if old := job_state.pods.overdue_blockers():
         return Cause(STOPPING, f"it can start again only once its old pod {old[0]} has finished terminating")
     return too_large() if sum(role.left for role in job_state.resolved.job.roles) > MOST_EXPECTED else None

@@ -11,12 +11,14 @@ from typing import Any
 from msgspec.structs import replace
 from rpds import HashTrieMap
 
-from moorage.core.events import Admit, Evict
+from moorage.core.events import Admit, Deferred, Evict
 from moorage.core.fold.indexes import put, put_member
 from moorage.core.fold.jobs.admission import (
     admission_status_of,
+    has_yet_to_start,
     status_after_admit,
     status_after_evict,
+    status_after_failure,
     status_after_observation,
 )
 from moorage.core.fold.jobs.building import (
@@ -150,6 +152,15 @@ def admit_job(state: ClusterState, admit: Admit, policy: Policy) -> ClusterState
     for place in admit.places:
         state = set_assumed(state, place, place.node)
     state = _set_status(state, job_state.key, status_after_admit(job_state, admit, state.time))
+    return update_job(state, job_state.resolved.id, policy)
+
+
+def give_up_admission(state: ClusterState, deferred: Deferred, policy: Policy) -> ClusterState:
+    """End an admission that could not be written. A job that has started keeps its own, whatever cannot be written."""
+    job_state = state.jobs.get(deferred.workload)
+    if not (job_state and has_yet_to_start(job_state)):
+        return state
+    state = _set_status(state, job_state.key, status_after_failure(job_state, deferred, state.time))
     return update_job(state, job_state.resolved.id, policy)
 
 
