@@ -96,7 +96,8 @@ from moorage.core.framework.webhooks import (
     Submission,
 )
 from moorage.core.framework.workloads import Annotator, Grouper, Order
-from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Grant, Ground
+from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Grant, Ground, grants_digest
+from moorage.core.model.checks import Check, CheckVerdict, checks_for
 from moorage.core.model.device_index import ClaimUse, DeviceIndex, Inventory
 from moorage.core.model.devices import (
     EXTENDED,
@@ -234,6 +235,8 @@ __all__ = [
     "BookingSource",
     "Budget",
     "Cause",
+    "Check",
+    "CheckVerdict",
     "Claim",
     "ClaimAllocation",
     "ClaimUse",
@@ -374,6 +377,7 @@ __all__ = [
     "allotted_claims",
     "at_most",
     "check_yaml",
+    "checks_for",
     "container_requests",
     "cost_of",
     "device_selector",
@@ -384,6 +388,7 @@ __all__ = [
     "get_path",
     "gpu_memory",
     "gpu_share",
+    "grants_digest",
     "hookimpl",
     "ignored_label_warning",
     "in_cluster",

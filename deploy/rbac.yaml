@@ -168,8 +168,14 @@ rules:
     resources: [clusterqueues, cohorts, localqueues, resourceflavors, topologies, workloadpriorityclasses]
     verbs: [list, watch]
   - apiGroups: [kueue.x-k8s.io]
+    resources: [admissionchecks]
+    verbs: [list, watch]
+  - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]
-    verbs: [create, list, patch, watch]
+    verbs: [create, get, list, patch, watch]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads/status]
+    verbs: [update]
   - apiGroups: [kueue.x-k8s.io]
     resources: [clusterqueues/status, cohorts/status, localqueues/status, workloads/status]
     verbs: [patch]
@@ -189,7 +195,7 @@ rules:
     resources: [customresourcedefinitions]
     resourceNames: [clusterqueues.kueue.x-k8s.io, cohorts.kueue.x-k8s.io, localqueues.kueue.x-k8s.io,
       resourceflavors.kueue.x-k8s.io, topologies.kueue.x-k8s.io, workloadpriorityclasses.kueue.x-k8s.io,
-      workloads.kueue.x-k8s.io]
+      workloads.kueue.x-k8s.io, admissionchecks.kueue.x-k8s.io]
     verbs: [list, patch, watch]
   # For the API, which checks who asks and what they may see.
   - apiGroups: [authentication.k8s.io]

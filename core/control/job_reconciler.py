@@ -32,7 +32,7 @@ from moorage.core.fold.jobs.desired import (
     pods_to_track,
     pods_to_ungate,
 )
-from moorage.core.fold.jobs.mutations import mark_disrupted, track, ungate
+from moorage.core.fold.jobs.mutations import mark_disrupted, revise_status, track, ungate
 from moorage.core.framework.jobs import Companion, JobKind, JobProjector, Lookup, Phase
 from moorage.core.model.job import REQUEUED
 from moorage.core.model.meta import Manifest
@@ -343,7 +343,10 @@ class ReconcilePass:
             self._note_sent(title, what)
             self._expectations.sent.pop(f"the status of {title}", None)
         if status is not None and self._should_send(target := f"the status of {title}", status):
-            await send(self._executor, ObjectWrite("merge", ref, status, status=True, overwrite="all"))
+            write = ObjectWrite("merge", ref, status, status=True, overwrite="all")
+            if companion.revise:
+                write = ObjectWrite("update", ref, change=partial(revise_status, revise=companion.revise))
+            await send(self._executor, write)
             self._note_sent(target, status)
         return companion.final
 

@@ -219,6 +219,7 @@ class Phase(enum.Enum):
     """It needs no admission."""
     WAITING = enum.auto()
     ADMITTED = enum.auto()
+    """It holds quota. It starts unless its `AdmissionStatus` still `awaits_checks`."""
     STOPPING = enum.auto()
     """It is not admitted, and has yet to be suspended or to lose its pods."""
     FINISHED = enum.auto()
@@ -253,6 +254,8 @@ class Companion:
         body: The object, or a merge patch if it exists. A function is given each role's pod template, as the cluster
             has it.
         stamp: Identifies the body, so that the same one is not sent twice.
+        revise: For a status that others write too. It is given the status as the API server has it just then, and
+            returns the one to write. `status` must be what it makes of the watched one.
         final: False where more must be written once this has been.
     """
 
@@ -262,6 +265,7 @@ class Companion:
     body: Manifest | Callable[[Mapping[str, Manifest]], Manifest] | None = None
     stamp: str = ""
     status: Manifest | None = None
+    revise: Callable[[Manifest], Manifest] | None = None
     final: bool = True
 
 

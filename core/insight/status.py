@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from moorage.core.fold.jobs.admission import awaited_checks
 from moorage.core.framework.jobs import Phase
 from moorage.core.insight.answers import State
 from moorage.core.insight.context import QueryContext
@@ -98,6 +99,8 @@ def _ending(target: Target, live: list[Member]) -> Cause | None:
 def _held_back(member: Member, target: Target, context: QueryContext) -> Cause:
     """Say why a pod without a node is not before the planner."""
     pod = member.pod
+    if target.job_state and (checks := awaited_checks(target.job_state)):
+        return checks
     if pod.gates:
         system = context.dialects.with_label(pod.labels.keys() - context.policy.admitting_labels)
         gated = f"it has scheduling gates: {', '.join(pod.gates)}"
@@ -132,6 +135,8 @@ def _without_pods(target: Target, state: ClusterState, context: QueryContext) ->
         return Cause(STOPPING, message + (why or stuck_pods(state, target.key)))
     if job_state and (obstacle := job_state.resolved.terms.halt or job_state.resolved.terms.obstacle):
         return obstacle
+    if job_state and (checks := awaited_checks(job_state)):
+        return checks
     admitted = bool(job_state and job_state.phase is Phase.ADMITTED)
     if job and source and job.suspended and not admitted and REQUEUED not in source.annotations:
         system = context.dialects.with_label(source.labels.keys() - context.policy.admitting_labels)

@@ -24,13 +24,28 @@ class Ground(enum.StrEnum):
 
 
 class Grant(Value, frozen=True, kw_only=True):
-    """What one role of a job is admitted with, like Kueue's PodSetAssignment. `flavors` goes by resource."""
+    """What one role of a job is admitted with, like Kueue's PodSetAssignment. `flavors` goes by resource.
+
+    `labels` and `annotations` are what admission checks add to its pods.
+    """
 
     role: str
     count: int
     flavors: Mapping[str, str] = {}
     node_labels: Mapping[str, str] = {}
     tolerations: tuple[Toleration, ...] = ()
+    labels: Mapping[str, str] = {}
+    annotations: Mapping[str, str] = {}
+
+    def plus(self, other: "Grant") -> "Grant":
+        """Return this grant with all that the other adds to pods."""
+        return replace(
+            self,
+            node_labels={**self.node_labels, **other.node_labels},
+            tolerations=tuple(dict.fromkeys(self.tolerations + other.tolerations)),
+            labels={**self.labels, **other.labels},
+            annotations={**self.annotations, **other.annotations},
+        )
 
     def confine(self, pod: Pod) -> Pod:
         """Return the pod as it would be with these node labels and tolerations."""
@@ -67,7 +82,9 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
         uid: The job's, so that a later job of the same name does not inherit this.
         sizes: By role, what the template requested at the admission.
         claims: The `PodClaim.spec`s that it was admitted with, if this log has the admission.
-        since: When it was admitted.
+        since: When its quota was reserved.
+        awaits_checks: It has its quota, and may not start until its admission checks have passed.
+        checked: When they passed, if it had any.
         ready: Its pods are ready.
         ready_changed: When `ready` last changed. None until they have been ready once.
         stop: The eviction that ended this admission, if one has.
@@ -84,6 +101,8 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
     sizes: Mapping[str, Mapping[str, int]] = {}
     claims: tuple[str, ...] = ()
     since: float = 0.0
+    awaits_checks: bool = False
+    checked: float | None = None
     ready: bool = False
     ready_changed: float | None = None
     stop: EvictionRecord | None = None
@@ -99,9 +118,14 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
         return bool(self.grants) and self.stop is None
 
     @property
+    def admitted_at(self) -> float:
+        """When it was allowed to start, unless it `awaits_checks`. Its time limit counts from then."""
+        return self.since if self.checked is None else self.checked
+
+    @property
     def readiness_clock_start(self) -> float:
         """When `WaitForPodsReady` began to count: at the admission, or when the pods last ceased to be ready."""
-        return self.ready_changed or self.since
+        return self.ready_changed or self.admitted_at
 
     def grant(self, role: str) -> Grant | None:
         return next((grant for grant in self.grants if grant.role == role), None)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from moorage.core.model.admission import AdmissionStatus, Grant
 from moorage.core.model.base import Value
+from moorage.core.model.checks import Check, CheckVerdict
 from moorage.core.model.gpus import THOUSANDTHS, exactly
 from moorage.core.model.pod import Cause, Pod, Toleration
 from moorage.core.model.resources import Resources, add, total
@@ -110,6 +111,7 @@ class Terms(Value, frozen=True, kw_only=True):
         exchange: How its requests become quota.
         gate: For a job that cannot be suspended, the scheduling gate that holds its pods back.
         marks: The labels that those pods get when the gate is removed.
+        checks, verdict: Those that must pass between the reservation of its quota and its start, and what they say.
         recorded: Its admission as the cluster has it. That counts until this process has decided otherwise.
         placements: By role, what will confine its pods beside their template.
     """
@@ -133,6 +135,8 @@ class Terms(Value, frozen=True, kw_only=True):
     exchange: ResourceTransformations = ResourceTransformations()
     gate: str = ""
     marks: Mapping[str, str] = {}
+    checks: tuple[Check, ...] = ()
+    verdict: CheckVerdict | None = None
     recorded: AdmissionStatus | None = None
     placements: Mapping[str, Placement] = {}
 

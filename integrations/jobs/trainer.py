@@ -16,24 +16,32 @@ def _override_runtime(job: Manifest, grants: Sequence[Grant]) -> Iterator[tuple[
 
     Releases 2.0, 2.1 and 2.2 each have another under one API version, and the API server keeps only the one it serves.
     """
-    specs: dict[str, dict[str, Any]] = {}
-    for grant in (grant for grant in grants if grant.node_labels or grant.tolerations):
+    templates: dict[str, dict[str, Any]] = {}
+    for grant in grants:
         fields = {"nodeSelector": dict(grant.node_labels), "tolerations": list(msgspec.to_builtins(grant.tolerations))}
-        specs[grant.role] = {name: value for name, value in fields.items() if value}
-    if not specs:
+        keys = {"labels": dict(grant.labels), "annotations": dict(grant.annotations)}
+        if template := _filled({"metadata": _filled(keys), "spec": _filled(fields)}):
+            templates[grant.role] = template
+    if not templates:
         return
-    jobs = [{"name": role, "template": {"spec": {"template": {"spec": spec}}}} for role, spec in specs.items()]
+    jobs = [{"name": role, "template": {"spec": {"template": each}}} for role, each in templates.items()]
     patch = {
         "manager": "moorage.dev/admission",
         "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": jobs}}},
     }
     overrides: dict[str, list[Any]] = {
         "runtimePatches": [patch],
-        "podTemplateOverrides": [{"targetJobs": [{"name": role}], "spec": spec} for role, spec in specs.items()],
-        "podSpecOverrides": [{"targetJobs": [{"name": role}], **spec} for role, spec in specs.items()],
+        "podTemplateOverrides": [{"targetJobs": [{"name": role}], **each} for role, each in templates.items()],
+        "podSpecOverrides": [
+            {"targetJobs": [{"name": role}], **each.get("spec", {})} for role, each in templates.items()
+        ],
     }
     for name, ours in overrides.items():
         yield ("spec", name), [*(get_path(job, ("spec", name)) or ()), *ours]
+
+
+def _filled(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
 
 
 def _render(job: Manifest, runtimes: Sequence[Manifest]) -> Manifest:

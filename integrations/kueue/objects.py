@@ -87,8 +87,26 @@ class _Scope(_Strict, frozen=True):
     admission_mode: str = "NoAdmissionFairSharing"
 
 
-class _Checks(Loose, frozen=True):
-    admission_checks: tuple[Any, ...] = ()
+class _CheckRule(_Strict, frozen=True):
+    name: str
+    on_flavors: tuple[str, ...] = ()
+
+
+class _Checks(_Strict, frozen=True):
+    admission_checks: tuple[_CheckRule, ...] = ()
+
+
+class _Parameters(Loose, frozen=True):
+    api_group: str = ""
+    kind: str = ""
+    name: str = ""
+
+
+class AdmissionCheckSpec(Loose, frozen=True):
+    """It is read loosely, since its settings are for its own controller."""
+
+    controller_name: str
+    parameters: _Parameters = _Parameters()
 
 
 class ClusterQueueSpec(_Strict, frozen=True):
@@ -163,8 +181,9 @@ TOPOLOGY = Kind(VERSION, "Topology", "topologies", schema=RawObject, namespaced=
 LOCAL_QUEUE = Kind(VERSION, "LocalQueue", "localqueues", schema=RawObject, remarks=_remarks_on_local_queue)
 PRIORITY = Kind(VERSION, "WorkloadPriorityClass", "workloadpriorityclasses", schema=_PriorityClass, namespaced=False)
 WORKLOAD = Kind(VERSION, "Workload", "workloads", schema=Workload)
+ADMISSION_CHECK = Kind(VERSION, "AdmissionCheck", "admissionchecks", schema=RawObject, namespaced=False, optional=True)
 
-QUEUE_KINDS: tuple[Kind[Any], ...] = (CLUSTER_QUEUE, COHORT, FLAVOR, TOPOLOGY)
+QUEUE_KINDS: tuple[Kind[Any], ...] = (CLUSTER_QUEUE, COHORT, FLAVOR, TOPOLOGY, ADMISSION_CHECK)
 KINDS: tuple[Kind[Any], ...] = (*QUEUE_KINDS, LOCAL_QUEUE, PRIORITY, WORKLOAD)
 
 
@@ -174,6 +193,8 @@ class InactiveReason(enum.StrEnum):
     INVALID = "Invalid"
     FLAVOR_NOT_FOUND = "FlavorNotFound"
     TOPOLOGY_NOT_FOUND = "TopologyNotFound"
+    CHECK_NOT_FOUND = "AdmissionCheckNotFound"
+    CHECK_INACTIVE = "AdmissionCheckInactive"
     NOT_SUPPORTED = "NotSupported"
 
 

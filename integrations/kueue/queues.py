@@ -21,6 +21,7 @@ from moorage.core.api import (
     QueueInfo,
     ResourceGroup,
 )
+from moorage.integrations.kueue.checks import checks_of, require_active
 from moorage.integrations.kueue.keys import cohort_name, ours
 from moorage.integrations.kueue.objects import (
     CLUSTER_QUEUE,
@@ -185,6 +186,8 @@ def _cluster_queue(found: Object[RawObject], lookup: Lookup, settings: Settings)
         spec = spec_of(found, ClusterQueueSpec)
         _read_quotas(draft, spec.resource_groups)
         _check(spec)
+        for check in checks_of(spec):
+            require_active(check, lookup)
         groups = tuple(
             ResourceGroup(
                 group.covered_resources, tuple(flavor_of(each.name, lookup, settings) for each in group.flavors)
@@ -215,9 +218,6 @@ def _cluster_queue(found: Object[RawObject], lookup: Lookup, settings: Settings)
 
 
 def _check(spec: ClusterQueueSpec) -> None:
-    if spec.admission_checks_strategy.admission_checks:
-        problem = "spec.admissionChecksStrategy: admission checks, and so MultiKueue, are not supported"
-        raise InactiveError(InactiveReason.NOT_SUPPORTED, problem)
     if spec.admission_scope.admission_mode != "NoAdmissionFairSharing":
         problem = "spec.admissionScope: fair sharing among LocalQueues is not supported"
         raise InactiveError(InactiveReason.NOT_SUPPORTED, problem)

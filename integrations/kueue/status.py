@@ -32,11 +32,16 @@ def statuses(view: View) -> Iterator[Patch]:
         queue = queues[ours(found.name)]
         flavors = _flavors(queue, queue.usage, borrowed=True)
         status = _status(found, by_queue[queue.spec.name], _inactivity(queue), flavors, view)
+        if unchecked := _usage(list(filter(_awaits_checks, by_queue[queue.spec.name]))):
+            status["flavorsUsage"] = _flavors(queue, Counter(queue.usage) - Counter(unchecked), borrowed=True)
         yield Patch(kind=CLUSTER_QUEUE, name=found.name, uid=found.uid, body=status | _share(queue), status=True)
     for found in view.objects(LOCAL_QUEUE):
         cluster, inactivity = _cluster_of(found, queues)
         flavors = _flavors(cluster, _usage(by_local[found.key]), borrowed=False) if cluster else []
         status = _status(found, by_local[found.key], inactivity, flavors, view)
+        if cluster and any(map(_awaits_checks, by_local[found.key])):
+            admitted = [job for job in by_local[found.key] if not _awaits_checks(job)]
+            status["flavorsUsage"] = _flavors(cluster, _usage(admitted), borrowed=False)
         yield Patch(
             kind=LOCAL_QUEUE, name=found.name, namespace=found.namespace, uid=found.uid, body=status, status=True
         )
@@ -48,6 +53,10 @@ def statuses(view: View) -> Iterator[Patch]:
 def _reserves(job: JobInfo) -> bool:
     has_grants = bool(job.admission_status and job.admission_status.grants)
     return job.phase is Phase.ADMITTED or (job.phase is Phase.STOPPING and has_grants)
+
+
+def _awaits_checks(job: JobInfo) -> bool:
+    return _reserves(job) and bool(job.admission_status and job.admission_status.awaits_checks)
 
 
 def _status(
@@ -76,7 +85,7 @@ def _status(
         "conditions": [active],
         "pendingWorkloads": sum(job.phase is not Phase.FINISHED for job in jobs) - reserving - deactivated,
         "reservingWorkloads": reserving,
-        "admittedWorkloads": reserving,
+        "admittedWorkloads": reserving - sum(map(_awaits_checks, jobs)),
         "flavorsReservation": flavors,
         "flavorsUsage": flavors,
     }

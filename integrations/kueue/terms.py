@@ -30,6 +30,7 @@ from moorage.core.api import (
     did_you_mean,
     parse_amount,
 )
+from moorage.integrations.kueue.checks import DEACTIVATED, with_checks
 from moorage.integrations.kueue.keys import (
     ADMITTED,
     GATE,
@@ -105,7 +106,7 @@ def terms_of(
     else:
         return terms
     if workload and not workload.spec.active:
-        halt = Cause("Deactivated", f"Workload {workload_name(job)} is deactivated")
+        halt = Cause(DEACTIVATED, f"Workload {workload_name(job)} is deactivated")
     terms = replace(
         terms,
         queue=queue,
@@ -117,6 +118,7 @@ def terms_of(
         marks={MANAGED: "true", ADMITTED: "true"},
         recorded=recorded,
     )
+    terms = with_checks(terms, job.job, workload, lookup)
     try:
         terms = replace(terms, priority=_priority(job, terms, workload if recorded else None, lookup))
         terms = _with_keys(job, job.job, terms)
@@ -274,6 +276,7 @@ def recorded_admission_status(
         assignments = tuple(_Assignment(name=name, flavors=assignments[0].flavors) for name in roles)
     counts = {name: role.count for name, role in roles.items()}
     reserved = conditions.get("QuotaReserved")
+    admitted, has_checks = conditions.get("Admitted"), bool(workload.status.get("admissionChecks"))
     changed = ready if ready and (ready.status == "True" or ready.reason == RECOVERING) else None
     return AdmissionStatus(
         uid=job.uid,
@@ -281,6 +284,8 @@ def recorded_admission_status(
         grants=tuple(_grant(each, counts.get(each.name, 0), lookup, settings) for each in assignments),
         sizes={each.name: _size(each, roles.get(each.name)) for each in assignments},
         since=reserved.last_transition_time.timestamp() if reserved else job.created,
+        awaits_checks=bool(status.admission) and (admitted.status != "True" if admitted else has_checks),
+        checked=admitted.last_transition_time.timestamp() if admitted and has_checks else None,
         ready=bool(ready and ready.status == "True"),
         ready_changed=changed.last_transition_time.timestamp() if changed else None,
         stop=stop,

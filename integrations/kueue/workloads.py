@@ -21,9 +21,11 @@ from moorage.core.api import (
     format_amount,
     timestamp,
 )
+from moorage.integrations.kueue.checks import DEACTIVATED, entries_of
 from moorage.integrations.kueue.keys import GROUP, theirs
 from moorage.integrations.kueue.objects import VERSION, WORKLOAD, Workload
 from moorage.integrations.kueue.settings import Settings
+from moorage.integrations.kueue.shared_status import with_others
 from moorage.integrations.kueue.templates import bare_template
 from moorage.integrations.kueue.terms import (
     PREFERRED,
@@ -51,7 +53,12 @@ def workload_of(info: JobInfo, lookup: Lookup, settings: Settings) -> Companion 
         return None
     write = partial(Companion, kind=WORKLOAD, name=workload_name(info.source), exists=found is not None)
     known = (found.body if found else None) or Workload()
-    spec, status = _spec(info, lookup), _status(info, known.status, settings)
+    spec, own = _spec(info, lookup), _status(info, known.status, settings)
+    revise = partial(with_others, own=own, info=info, active=known.spec.active)
+    status = revise(known.status)
+    # Controllers of checks write at the same moments as we do. Elsewhere that is not worth a read before each write.
+    is_shared = bool(info.terms.checks or entries_of(known.status))
+    write = partial(write, revise=revise if is_shared else None)
     digest = _digest(info, spec)
     whole = partial(_manifest, info, spec, digest)
     if found is None:
@@ -63,7 +70,8 @@ def workload_of(info: JobInfo, lookup: Lookup, settings: Settings) -> Companion 
         return write(body=whole, stamp=digest, status=None if status == known.status else status)
     if outdated and _is_admitted(info) and _queue_and_counts(reserved) != _queue_and_counts(status["admission"]):
         # Its pod sets may change only while it has no admission.
-        return write(status={}, final=False)
+        revise = partial(revise, own={})
+        return write(status=revise(known.status), revise=revise if is_shared else None, final=False)
     patch = _patch(info, found, known, spec)
     stamp = msgspec.json.encode(patch).decode()
     return write(body=patch or None, stamp=stamp, status=None if status in ({}, known.status) else status)
@@ -133,7 +141,8 @@ def _pod_set(role: Role, template: Manifest, info: JobInfo) -> dict[str, Any]:
 def _patch(info: JobInfo, found: Object[Workload], known: Workload, spec: Mapping[str, Any]) -> dict[str, Any]:
     """Return what may change whether or not it is admitted."""
     changes = {"priority": spec["priority"]} if known.spec.priority != spec["priority"] else {}
-    if info.admission_status and info.admission_status.ended and known.spec.active:
+    is_rejected = info.terms.halt and info.terms.halt.reason == DEACTIVATED
+    if (is_rejected or (info.admission_status and info.admission_status.ended)) and known.spec.active:
         changes["active"] = False
     patch: dict[str, Any] = {"spec": changes} if changes else {}
     is_prebuilt = found.name == prebuilt_for(info.source)
@@ -166,8 +175,8 @@ def _status(info: JobInfo, known: Mapping[str, Any], settings: Settings) -> dict
         status["admission"] = {"clusterQueue": theirs(record.queue), "podSetAssignments": assignments}
         counts = {role.name: grant.count - role.left for role in info.job.roles if (grant := record.grant(role.name))}
         status["reclaimablePods"] = [{"name": name, "count": count} for name, count in counts.items() if count > 0]
-    if record and record.setbacks:
-        status["requeueState"] = {"count": record.setbacks}
+    if record and (record.setbacks or (record.stop and record.not_before)):
+        status["requeueState"] = {"count": record.setbacks} if record.setbacks else {}
         if record.stop and record.not_before:
             status["requeueState"]["requeueAt"] = timestamp(record.not_before, "seconds")
     if record and info.terms.time_limit:
@@ -192,12 +201,15 @@ def _conditions(info: JobInfo, settings: Settings) -> Iterator[tuple[str, bool, 
     if record and _is_admitted(info):
         message = f"it has quota in ClusterQueue {theirs(record.queue)}"
         yield "QuotaReserved", True, "QuotaReserved", message, record.since
-        yield "Admitted", True, "Admitted", "it is admitted", record.since
+        if record.awaits_checks:
+            yield "Admitted", False, "UnsatisfiedAdmissionChecks", "its admission checks have not all passed", None
+        else:
+            yield "Admitted", True, "Admitted", "it is admitted", record.admitted_at
         if info.terms.readiness:
             unready = RECOVERING if record.ready_changed else "WaitForStart"
             reason = "Started" if record.ready else unready
             message = f"its pods are {'' if record.ready else 'not all '}ready"
-            since = record.ready_changed or record.since
+            since = record.readiness_clock_start
             yield "PodsReady", record.ready, reason, message, since
     elif info.cause or (record and record.stop):
         reason = "Inadmissible" if info.terms.obstacle or info.terms.halt else "Pending"

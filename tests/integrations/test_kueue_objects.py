@@ -69,7 +69,7 @@ def test_the_weighted_share_is_kueues():
 
 
 def test_an_unsupported_setting_makes_its_queue_inactive():
-    scene = Scene(roomy(), queue("q", 1, admissionChecksStrategy={"admissionChecks": [{"name": "multi"}]}))
+    scene = Scene(roomy(), queue("q", 1, concurrentAdmissionPolicy={}))
     conditions = [status_of(scene, "q", kind)["conditions"][0] for kind in ("ClusterQueue", "LocalQueue")]
     assert [(each["status"], each["reason"]) for each in conditions] == [
         ("False", "NotSupported"),

@@ -151,7 +151,11 @@ def test_limit_ranges_size_a_job_before_it_has_pods():
         (queue("q", 9, namespaceSelector={"matchLabels": {"a": "b"}}), job("j"), "namespace default"),
         (queue("q", 9, stopPolicy="Hold"), job("j"), "ClusterQueue q is stopped"),
         ([cluster_queue("q", 9), local_queue("q", stopPolicy="Hold")], job("j"), "LocalQueue default/q is stopped"),
-        (queue("q", 9, admissionChecksStrategy={"admissionChecks": [{"name": "multi"}]}), job("j"), "MultiKueue"),
+        (
+            queue("q", 9, admissionChecksStrategy={"admissionChecks": [{"name": "multi"}]}),
+            job("j"),
+            "AdmissionCheck multi",
+        ),
         (
             queue("q", 9, concurrentAdmissionPolicy={}),
             job("j"),

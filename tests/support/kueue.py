@@ -46,6 +46,17 @@ def cohort(name, **spec):
     return thing(VERSION, "Cohort", name, spec=spec)
 
 
+def admission_check(name, controller="example.com/check", active="True", **spec):
+    condition = {"type": "Active", "status": active, "reason": "Set", "lastTransitionTime": "2020-01-01T00:00:00Z"}
+    status = {"status": {"conditions": [condition | {"message": "so it says"}]}} if active else {}
+    return thing(VERSION, "AdmissionCheck", name, spec={"controllerName": controller, **spec}, **status)
+
+
+def checked_by(*names, **more):
+    """The fields of a ClusterQueue that has these checks."""
+    return {"admissionChecksStrategy": {"admissionChecks": [{"name": name, **more} for name in names]}}
+
+
 def priorities(*values):
     return [thing(VERSION, "WorkloadPriorityClass", f"p{value}", value=value) for value in values]
 

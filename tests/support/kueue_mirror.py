@@ -5,8 +5,9 @@ import copy
 import msgspec
 from msgspec.structs import replace
 
-from moorage.core.api import JobProjector, Lookup, Observed
+from moorage.core.api import JobProjector, Lookup, Observed, Started, timestamp
 from moorage.core.fold.jobs.building import job_info
+from moorage.core.fold.jobs.desired import desired_edit
 from moorage.integrations.kueue.objects import WORKLOAD
 from moorage.integrations.kueue.terms import workload_name
 from tests.support.scene import Scene
@@ -37,6 +38,25 @@ class Mirrored(Scene):
 
     def status(self, name):
         return self.workload(name)["status"]
+
+    def conditions(self, name):
+        return {each["type"]: (each["status"], each["reason"]) for each in self.status(name)["conditions"]}
+
+    def checks(self, name):
+        return {each["name"]: each for each in self.status(name).get("admissionChecks", ())}
+
+    def answer(self, name, check, state, **fields):
+        """Write as a check's controller."""
+        self.checks(name)[check].update(state=state, lastTransitionTime=timestamp(self.now, "seconds"), **fields)
+        self.publish(self.workload(name))
+
+    def starts(self, name):
+        edit = desired_edit(self.job(name))
+        return bool(edit and edit.reason == "Started")
+
+    def restart(self):
+        """As far as admissions go, this is a restart without the log."""
+        self.record(Started(self.policy.record))
 
     def resume(self, name):
         found = self.state.objects("Job.batch")[f"default/{name}"]

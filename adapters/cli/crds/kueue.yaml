@@ -236,4 +236,56 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                   properties:
                     clusterQueue: {type: string}
+                admissionChecks:
+                  description: It is keyed, so that each check's controller can apply just its own entry.
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [name]
+                  items:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    required: [name]
+                    properties:
+                      name: {type: string}
+                conditions:
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    required: [type]
+                    properties:
+                      type: {type: string}
+    - {<<: *stored, name: v1beta1, storage: false, deprecated: true}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: admissionchecks.kueue.x-k8s.io
+spec:
+  group: kueue.x-k8s.io
+  scope: Cluster
+  names: {kind: AdmissionCheck, plural: admissionchecks, singular: admissioncheck}
+  versions:
+    - &stored
+      name: v1beta2
+      served: true
+      storage: true
+      subresources: {status: {}}
+      additionalPrinterColumns:
+        - {name: Controller, type: string, jsonPath: .spec.controllerName}
+        - {name: Active, type: string, jsonPath: ".status.conditions[?(@.type=='Active')].status"}
+      schema:
+        openAPIV3Schema:
+          description: A controller that must agree before a job that has its quota may start.
+          type: object
+          properties:
+            status: &open {type: object, x-kubernetes-preserve-unknown-fields: true}
+            spec:
+              <<: *open
+              required: [controllerName]
+              properties:
+                controllerName: {type: string}
+                parameters: *open
     - {<<: *stored, name: v1beta1, storage: false, deprecated: true}

@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from moorage.core.events import Admit, Deferred, Evict
 from moorage.core.framework.jobs import Phase
 from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Ground
+from moorage.core.model.checks import CheckVerdict, checks_for
 from moorage.core.model.job import Role
 from moorage.core.model.pod import Cause
 from moorage.core.model.resources import Resources, larger
 from moorage.core.model.terms import WaitForPodsReady
-from moorage.core.reasons import STOPPING
+from moorage.core.reasons import NOT_ADMITTED, STOPPING
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import JobPods, JobState, PodPhase, ResolvedJob
 from moorage.core.visibility import as_seen_in
@@ -31,7 +32,8 @@ def phase_of(resolved: ResolvedJob, job_pods: JobPods, status: AdmissionStatus |
 
         WAITING --Admit--> ADMITTED --Evict--> STOPPING --it is suspended, and its pods have gone--> WAITING
 
-    A job is ADMITTED as soon as it holds quota. One that runs without ever having been admitted is STOPPING too.
+    A job is ADMITTED as soon as it holds quota, and can be preempted from then on. While its status `awaits_checks`, it
+    is still held back. One that runs without ever having been admitted is STOPPING too.
     """
     job = resolved.job
     if not resolved.terms.queue:
@@ -62,6 +64,7 @@ def status_after_admit(job_state: JobState, admit: Admit, time: float) -> Admiss
         sizes={role.name: _size(resolved, role) for role in resolved.job.roles},
         claims=tuple(sorted({claim.spec for needs in resolved.needs.values() for claim in needs.claims})),
         since=time,
+        awaits_checks=bool(checks_for(resolved.terms.checks, admit.grants)),
         spent=former.spent,
         setbacks=former.setbacks,
     )
@@ -87,8 +90,12 @@ def status_after_evict(job_state: JobState, evict: Evict, preemptor_queue: str, 
         rival=preemptor_queue,
         borrowing=evict.borrowing,
     )
-    spent = status.spent + time - status.since
-    status = replace(status, stop=stop, spent=spent, ended=evict.ground is Ground.TIME_LIMIT)
+    spent = status.spent if status.awaits_checks else status.spent + time - status.admitted_at
+    if (verdict := _verdict_on(status, job_state.resolved)) and verdict.retry:
+        status = replace(status, not_before=verdict.retry_at)
+    # Checks must be reset before the next reservation, or their answers to this one could pass for answers to that.
+    unrecorded = bool(job_state.resolved.terms.checks)
+    status = replace(status, stop=stop, spent=spent, ended=evict.ground is Ground.TIME_LIMIT, unrecorded=unrecorded)
     resized = reason == OUT_OF_SYNC
     if not (resized or evict.ground is Ground.NOT_READY):
         return status
@@ -98,6 +105,21 @@ def status_after_evict(job_state: JobState, evict: Evict, preemptor_queue: str, 
     # A job that is resized once loses no time. One that somebody keeps resizing back does.
     backoff = 0 if resized and not status.setbacks else requeue_backoff(status, readiness)
     return replace(status, setbacks=status.setbacks + 1, not_before=time + backoff)
+
+
+def _verdict_on(status: AdmissionStatus | None, resolved: ResolvedJob) -> CheckVerdict | None:
+    verdict = resolved.terms.verdict
+    return verdict if verdict and status and verdict.is_for(status) else None
+
+
+def awaited_checks(job_state: JobState) -> Cause | None:
+    """Say which admission checks a job that has its quota still waits for, if any."""
+    status, resolved = job_state.admission_status, job_state.resolved
+    if not (job_state.phase is Phase.ADMITTED and status and status.awaits_checks):
+        return None
+    verdict = _verdict_on(status, resolved)
+    names = verdict.pending if verdict else [check.name for check in checks_for(resolved.terms.checks, status.grants)]
+    return Cause(NOT_ADMITTED, f"it has its quota, and waits for the admission check(s) {', '.join(names)}")
 
 
 def requeue_backoff(status: AdmissionStatus, readiness: WaitForPodsReady = _DEFAULT_READINESS) -> float:
@@ -123,7 +145,7 @@ def status_after_failure(job_state: JobState, deferred: Deferred, time: float) -
 
 
 def status_after_observation(status: AdmissionStatus, resolved: ResolvedJob, time: float) -> AdmissionStatus:
-    """Record a change in the job's readiness, or start afresh once an ended job has been deactivated.
+    """Record that its checks have passed or its readiness has changed, or start afresh once it has been deactivated.
 
     Return the same object if the job shows nothing new.
     """
@@ -131,6 +153,9 @@ def status_after_observation(status: AdmissionStatus, resolved: ResolvedJob, tim
         return replace(status, ended=False, spent=0.0, setbacks=0, not_before=0.0)
     if status.unrecorded and (recorded := resolved.terms.recorded) and not recorded.grants:
         status = replace(status, unrecorded=False)
+    verdict = _verdict_on(status, resolved) if status.awaits_checks else None
+    if verdict and not (verdict.pending or resolved.terms.halt):
+        status = replace(status, awaits_checks=False, checked=time, grants=verdict.applied(status.grants))
     ready = resolved.job.ready and not resolved.job.suspended
     if status.holds_quota and status.ready != ready and not resolved.job.outcome:
         return replace(status, ready=ready, ready_changed=time)
@@ -138,10 +163,14 @@ def status_after_observation(status: AdmissionStatus, resolved: ResolvedJob, tim
 
 
 def halt_cause(job_state: JobState) -> Cause | None:
-    """Say why an admitted job must stop at once, if it must: it is halted, has grown, or an old pod blocks it."""
+    """Say why an admitted job must stop at once, if it must: it is halted or has grown, say, or a check failed."""
     resolved, grants, status = job_state.resolved, job_state.overrides.grants, job_state.admission_status
     if resolved.terms.halt:
         return resolved.terms.halt
+    if (verdict := _verdict_on(status, resolved)) and verdict.retry:
+        return verdict.retry
+    if awaited_checks(job_state) and not has_yet_to_start(job_state):
+        return Cause(OUT_OF_SYNC, "it was started before its admission checks had passed")
     for role in resolved.job.roles:
         granted = grants[role.name].count if role.name in grants else 0
         # A job that was admitted in part shrinks only as it is resumed.

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from moorage.core.errors import PluginError
 from moorage.core.fold.devices.needs import needs_of_template
-from moorage.core.fold.jobs.admission import phase_of
+from moorage.core.fold.jobs.admission import awaited_checks, phase_of
 from moorage.core.fold.jobs.expected_pods import expected_pods_of
 from moorage.core.fold.jobs.gang_timeout import is_dissolved, job_reading
 from moorage.core.fold.jobs.members import overrides_of
@@ -236,6 +236,8 @@ def _is_unchanged(former: ResolvedJob, resolved: ResolvedJob) -> bool:
 
 def wait_cause(job_state: JobState, state: ClusterState) -> Cause | None:
     """Say why the job waits: the planner's cause for its first expected pod, or else a translator's."""
+    if awaited := awaited_checks(job_state):
+        return awaited
     terms, first = job_state.resolved.terms, next(job_state.expected_keys(), None)
     cause = state.causes.get(first[0]) if first else None
     return as_seen_in(job_state.resolved.id.namespace, cause) if cause else terms.halt or terms.obstacle

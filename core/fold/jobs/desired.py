@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from moorage.core.events import Evict
-from moorage.core.fold.jobs.admission import halt_cause
+from moorage.core.fold.jobs.admission import awaited_checks, halt_cause
 from moorage.core.fold.jobs.gang_timeout import predates
 from moorage.core.fold.jobs.mutations import Mutation, end, hand_over, requeue, resume, start, stop
 from moorage.core.framework.jobs import JobKind, Phase
@@ -53,7 +53,7 @@ def desired_edit(job_state: JobState) -> JobEdit | None:
     kind, source, job, terms = resolved.kind, resolved.source, resolved.job, resolved.terms
     if not (isinstance(kind, JobKind) and job.suspendable) or source.terminating:
         return None
-    admitted = job_state.phase is Phase.ADMITTED
+    admitted = job_state.phase is Phase.ADMITTED and not awaited_checks(job_state)
     if admitted and status and (job.suspended or job.edited not in ("", grants_digest(status.grants))):
         # A job is admitted once its old pods have ended, so that it keeps its place. They are deleted a moment later.
         if halt_cause(job_state) or (job.suspended and job_state.pods.any_blocks_restart):
@@ -129,6 +129,8 @@ def pods_to_ungate(job_state: JobState, state: ClusterState) -> Iterator[tuple[P
     """Yield the gated pods that the job's admission covers, each with its role's grant."""
     gate, job_pods = job_state.resolved.terms.gate, job_state.pods
     if job_state.phase is not Phase.ADMITTED or not (gate and job_pods.count(PodPhase.GATED)) or halt_cause(job_state):
+        return
+    if awaited_checks(job_state):
         return
     live = [state.pods[key] for key in job_pods.keys_in(*LIVE)]
     for grant in job_state.overrides.grants.values():

@@ -42,6 +42,7 @@ from moorage.core.fold.jobs.members import member_of_job, member_without_job
 from moorage.core.fold.jobs.ownership import affects_ownership, may_have_job, ownership_of, record_orphan, update_orphan
 from moorage.core.framework.jobs import Lookup, Phase
 from moorage.core.model.admission import AdmissionStatus
+from moorage.core.model.checks import checks_for
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.model.stage import PinnedQueue, Stage, Step
@@ -149,7 +150,8 @@ def admit_job(state: ClusterState, admit: Admit, policy: Policy) -> ClusterState
     job_state = state.jobs.get(admit.workload)
     if job_state is None or job_state.phase is not Phase.WAITING:
         return state
-    for place in admit.places:
+    awaits_nodes = any(check.brings_nodes for check in checks_for(job_state.resolved.terms.checks, admit.grants))
+    for place in () if awaits_nodes else admit.places:
         state = set_assumed(state, place, place.node)
     state = _set_status(state, job_state.key, status_after_admit(job_state, admit, state.time))
     return update_job(state, job_state.resolved.id, policy)

@@ -34,6 +34,14 @@ class Changed(enum.Enum):
 Mutation = Callable[[dict[str, Any]], Changed | None]
 
 
+def revise_status(manifest: dict[str, Any], revise: Callable[[Manifest], Manifest]) -> Changed | None:
+    """Replace an object's status with what `revise` makes of it."""
+    if (revised := revise(stored := manifest.get("status") or {})) == stored:
+        return None
+    manifest["status"] = revised
+    return Changed.STATUS
+
+
 def ungate(pod: dict[str, Any], gate: str, grant: Grant, marks: Mapping[str, str]) -> Changed | None:
     """Remove the pod's scheduling gate, and give it its flavor's node selector and tolerations and these labels."""
     gates = pod["spec"].get("schedulingGates") or []
@@ -222,7 +230,7 @@ def _admission_fields(job: Manifest, kind: JobKind, grants: Sequence[Grant]) -> 
     """Yield the path and the value of each field that these grants set in the job."""
     granted = {grant.role: grant for grant in grants}
     for role in read_job(kind, job).roles:
-        if role.path and (grant := granted.get(role.name)) and (grant.node_labels or grant.tolerations):
+        if role.path and (grant := granted.get(role.name)) and _flavor_fields({}, role.path, grant):
             if get_path(job, role.path) is None and role.path[-1] == "spec":
                 # The job leaves this template to its operator's defaults. It is written out, to hold the flavor.
                 template = copy.deepcopy(dict(role.template))
@@ -236,7 +244,7 @@ def _admission_fields(job: Manifest, kind: JobKind, grants: Sequence[Grant]) -> 
 
 
 def _flavor_fields(manifest: Manifest, spec: Path, grant: Grant) -> list[tuple[Path, Any]]:
-    """List the fields, with their values, that confine the pod spec at this path to the grant's flavors."""
+    """List the fields, with their values, that the grant sets in the pod spec at this path and in its metadata."""
     selector = get_path(manifest, (*spec, "nodeSelector")) or {}
     tolerations = get_path(manifest, (*spec, "tolerations")) or []
     more = [each for each in msgspec.to_builtins(grant.tolerations) if each not in tolerations]
@@ -244,4 +252,10 @@ def _flavor_fields(manifest: Manifest, spec: Path, grant: Grant) -> list[tuple[P
         "nodeSelector": grant.node_labels and {**selector, **grant.node_labels},
         "tolerations": more and [*tolerations, *more],
     }
-    return [((*spec, name), value) for name, value in fields.items() if value]
+    # A SparkApplication's driver and executor have their labels and annotations beside their node selector.
+    metadata = (*spec[:-1], "metadata") if spec[-1] == "spec" else spec
+    keys = {(*metadata, "labels"): grant.labels, (*metadata, "annotations"): grant.annotations}
+    return [
+        *(((*spec, name), value) for name, value in fields.items() if value),
+        *((path, {**(get_path(manifest, path) or {}), **added}) for path, added in keys.items() if added),
+    ]

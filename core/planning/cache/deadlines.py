@@ -93,9 +93,11 @@ def _deadlines(job_state: JobState) -> Iterator[Deadline]:
         return
     if halt := halt_cause(job_state):
         yield Deadline(-math.inf, job_state.key, Ground.HALTED, f"was stopped: {halt.message}")
+    if status.awaits_checks:
+        return
     if limit := terms.time_limit:
         what = f"reached its time limit of {format_seconds(limit)}"
-        yield Deadline(status.since + limit - status.spent, job_state.key, Ground.TIME_LIMIT, what)
+        yield Deadline(status.admitted_at + limit - status.spent, job_state.key, Ground.TIME_LIMIT, what)
     if terms.readiness and not status.ready and job_state.overrides.preemptible:
         fresh = status.ready_changed is None
         seconds = terms.readiness.timeout if fresh else terms.readiness.recovery

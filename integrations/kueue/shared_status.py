@@ -1,0 +1,85 @@
+"""The parts of a Workload's status that other controllers write: the states of checks, and conditions of their own.
+
+Moorage keeps those as they are. It only lists the checks that apply, and resets them when a reservation ends.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from moorage.core.api import JobInfo, Manifest, checks_for, timestamp
+from moorage.integrations.kueue.checks import entries_of, state_of
+
+# Kueue's controller wrote these. What it left of them is dropped, since nothing would keep that up to date.
+_OWN_FIELDS = (
+    "accumulatedPastExecutionTimeSeconds",
+    "admission",
+    "admissionChecks",
+    "conditions",
+    "reclaimablePods",
+    "requeueState",
+    "resourceRequests",
+    "unhealthyNodes",
+)
+_OWN_CONDITIONS = (
+    "Admitted",
+    "DeactivationTarget",
+    "Evicted",
+    "Finished",
+    "PodsReady",
+    "Preempted",
+    "QuotaReserved",
+    "Requeued",
+    "WaitingForReplacementPods",
+)
+
+
+def with_others(stored: Manifest, *, own: Manifest, info: JobInfo, active: bool) -> dict[str, Any]:
+    """Return our part of the status together with what others have in the stored one.
+
+    `active` is the Workload's `spec.active`. A rejection stays until that is false, so that a restart cannot lose it.
+    """
+    status = {**{name: value for name, value in stored.items() if name not in _OWN_FIELDS}, **own}
+    if others := [each for each in stored.get("conditions") or () if each.get("type") not in _OWN_CONDITIONS]:
+        status["conditions"] = [*own.get("conditions", ()), *others]
+    entries, now = entries_of(stored), timestamp(info.time, "seconds")
+    has_ended = _has_ended(stored, own, info)
+    for name in _names(info, entries):
+        entry = entries.get(name) or {"name": name, "state": "Pending", "message": "", "lastTransitionTime": now}
+        is_due = not active if entry.get("state") == "Rejected" else has_ended
+        status.setdefault("admissionChecks", []).append(_reset(entry, now) if is_due else entry)
+    return status
+
+
+def reservation_in(status: Manifest) -> object:
+    """Return what tells the reservation in a status from any other, or None if it has none or has been evicted."""
+    true = {each.get("type"): each for each in status.get("conditions") or () if each.get("status") == "True"}
+    if not (admission := status.get("admission")) or "Evicted" in true:
+        return None
+    assignments = admission.get("podSetAssignments") or ()
+    assigned = [[each.get(key) for key in ("name", "count", "flavors")] for each in assignments]
+    return true.get("QuotaReserved", {}).get("lastTransitionTime"), admission["clusterQueue"], assigned
+
+
+def _has_ended(stored: Manifest, own: Manifest, info: JobInfo) -> bool:
+    """Say whether the stored states are about a reservation that the job no longer has."""
+    if not entries_of(stored) or (former := reservation_in(stored)) is None:
+        return False
+    if (current := reservation_in(own)) is None:
+        return True
+    return former != current and bool(info.admission_status and info.admission_status.awaits_checks)
+
+
+def _names(info: JobInfo, entries: Mapping[str, Any]) -> list[str]:
+    """Name the checks to list. A waiting job keeps those of its last flavors, for their counts of retries."""
+    record, checks = info.admission_status, info.terms.checks
+    if record and record.holds_quota:
+        return sorted({check.name for check in checks_for(checks, record.grants)})
+    return sorted({check.name for check in checks if not check.flavors or check.name in entries})
+
+
+def _reset(entry: Mapping[str, Any], now: str) -> dict[str, Any]:
+    former = state_of(entry)
+    message = f"it was reset from {former.state}" + (f": {former.message[:512]}" if former.message else "")
+    retries = {"Retry": former.retry_count + 1, "Pending": former.retry_count}.get(former.state)
+    reset = {"name": entry["name"], "state": "Pending", "message": message, "lastTransitionTime": now}
+    return {**reset, "retryCount": retries} if retries else reset

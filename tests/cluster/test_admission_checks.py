@@ -1,0 +1,80 @@
+"""Admission checks on a real API server, with the test as their controller."""
+
+import json
+import shutil
+
+import pytest
+
+from moorage.adapters.testing import JobBuilder, NodeBuilder
+from tests.support.followed import JOBS, WORKLOADS, Followed
+from tests.support.kube import collection, eventually
+from tests.support.kueue import VERSION, admission_check, checked_by, flavor, queue
+from tests.support.webhook import delete_kueue_objects, install_kueue_crds
+
+SERVE = ("--serve", "kueue")
+CHECKS = collection(VERSION, "AdmissionCheck")
+
+
+@pytest.fixture(autouse=True)
+async def _cluster(kube):
+    await install_kueue_crds(kube)
+    yield
+    await kube.request("DELETE", JOBS, propagationPolicy="Background")
+    await kube.request("DELETE", CHECKS)
+    await delete_kueue_objects(kube)
+
+
+async def submitted(kube):
+    return await Followed.submitted(kube, JobBuilder("j").requests(cpu=1).queue("q").suspend())
+
+
+async def template_once(job, *, suspended):
+    async def found():
+        spec = (await job.read())["spec"]
+        return spec["suspend"] == suspended and spec["template"]
+
+    return await eventually(found)
+
+
+async def answer(kube, name, check, state, **fields):
+    """Apply one entry, as a check's controller does."""
+    entry = {"name": check, "state": state, "message": "", "lastTransitionTime": "2020-01-01T00:00:00Z", **fields}
+    body = {
+        "apiVersion": VERSION,
+        "kind": "Workload",
+        "metadata": {"name": name},
+        "status": {"admissionChecks": [entry]},
+    }
+    path, options = f"{WORKLOADS}/{name}/status", {"fieldManager": check, "force": "true"}
+    await kube.request("PATCH", path, body, "application/apply-patch+yaml", **options)
+
+
+async def test_checks_start_and_reject_a_job_across_a_restart_and_no_answer_is_lost(kube, start, proxy, tmp_path):
+    async def answer_just_before(call, forward):
+        await answer(kube, json.loads(call.body)["metadata"]["name"], "a", "Ready", podSetUpdates=[update])
+        return await forward()
+
+    update = {"name": "main", "annotations": {"ticket": "7"}, "nodeSelector": {"zone": "a"}}
+    await kube.create(NodeBuilder("n").allocatable(cpu=4), flavor(), queue("q", 1, **checked_by("a", "b")))
+    for check in map(admission_check, "ab"):
+        (made,) = await kube.create(check)
+        await kube.patch(f"{CHECKS}/{made['metadata']['name']}/status", {"status": check.build()["status"]})
+    proxy.inject("PUT status", answer_just_before)
+    job, process = await submitted(kube), await start(*SERVE, via=proxy)
+    workload = await job.workload(QuotaReserved=True, Admitted=False)
+    assert [each["state"] for each in workload["status"]["admissionChecks"]] == ["Ready", "Pending"]
+
+    await process.kill()
+    assert (await job.read())["spec"]["suspend"]
+    shutil.rmtree(tmp_path / "data")
+    await answer(kube, workload["metadata"]["name"], "b", "Ready")
+    process = await start(*SERVE)
+    template = await template_once(job, suspended=False)
+    assert (template["metadata"]["annotations"], template["spec"]["nodeSelector"]) == ({"ticket": "7"}, {"zone": "a"})
+
+    await answer(kube, workload["metadata"]["name"], "b", "Rejected")
+    assert (await job.workload(Evicted="Deactivated", QuotaReserved=False))["spec"]["active"] is False
+    assert "annotations" not in (await template_once(job, suspended=True))["metadata"]
+    await process.stop()
+    assert not process.logged("cannot update a job")
+    process.replayed()
