@@ -325,20 +325,26 @@ class ReconcilePass:
         for plugin, projector in self._policy.projectors:
             try:
                 if isinstance(projector, JobProjector) and (companion := projector.project(info, lookup)):
-                    companions.append(companion)
+                    companions += [companion, *companion.related]
             except Exception:
                 plugin_failures[plugin] += 1
                 raise
         return all([await self._write_companion(companion) for companion in companions])
 
     async def _write_companion(self, companion: Companion) -> bool:
-        ref = ObjectRef(companion.kind, self._job.resolved.id.namespace, companion.name)
+        ref = self._ref_of(companion)
         title, body, status = f"{companion.kind.name} {companion.name}", companion.body, companion.status
+        if companion.delete and self._should_send(title, deletion := ("deleted", companion.stamp)):
+            for each in (*companion.attachments, companion):
+                await send(self._executor, ObjectWrite("delete", self._ref_of(each)))
+            self._expectations.expect(title, deletion)
         if body is not None and self._should_send(title, what := (companion.exists, companion.stamp)):
-            if callable(body):
-                if (templates := await self._pod_templates()) is None:
-                    return False
-                body = body(templates)
+            templates = await self._pod_templates() if callable(body) or companion.attachments else {}
+            if templates is None:
+                return False
+            for each in () if companion.exists else companion.attachments:
+                await self._create_anew(each, templates)
+            body = body(templates) if callable(body) else body
             await send(self._executor, ObjectWrite("merge" if companion.exists else "create", ref, body))
             self._note_sent(title, what)
             self._expectations.sent.pop(f"the status of {title}", None)
@@ -349,6 +355,15 @@ class ReconcilePass:
             await send(self._executor, write)
             self._note_sent(target, status)
         return companion.final
+
+    def _ref_of(self, companion: Companion) -> ObjectRef:
+        return ObjectRef(companion.kind, self._job.resolved.id.namespace, companion.name)
+
+    async def _create_anew(self, attachment: Companion, templates: Mapping[str, Manifest]) -> None:
+        """An object that has its name already may be left from an earlier admission, or be a tenant's own."""
+        if body := attachment.body(templates) if callable(attachment.body) else attachment.body:
+            await send(self._executor, ObjectWrite("delete", self._ref_of(attachment)))
+            await send(self._executor, ObjectWrite("create", self._ref_of(attachment), body))
 
     async def _pod_templates(self) -> Mapping[str, Manifest] | None:
         """Read each role's pod template, or one of its pods, as the state has neither. Return None if one is gone."""

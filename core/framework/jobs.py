@@ -257,6 +257,10 @@ class Companion:
         revise: For a status that others write too. It is given the status as the API server has it just then, and
             returns the one to write. `status` must be what it makes of the watched one.
         final: False where more must be written once this has been.
+        delete: The object is to be deleted instead.
+        attachments: Objects that it refers to and that are not watched. They are deleted with it, and made anew just
+            before it is created. One whose body is empty is left out.
+        related: Further objects of the job, which are written after this one.
     """
 
     kind: Kind[Any]
@@ -267,6 +271,9 @@ class Companion:
     status: Manifest | None = None
     revise: Callable[[Manifest], Manifest] | None = None
     final: bool = True
+    delete: bool = False
+    attachments: "tuple[Companion, ...]" = ()
+    related: "tuple[Companion, ...]" = ()
 
 
 @dataclass(frozen=True)

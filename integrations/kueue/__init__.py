@@ -18,7 +18,7 @@ from moorage.core.api import (
 )
 from moorage.integrations.kueue import pods, webhook
 from moorage.integrations.kueue.keys import QUEUE_NAME
-from moorage.integrations.kueue.objects import APP_WRAPPER, KINDS, QUEUE_KINDS
+from moorage.integrations.kueue.objects import APP_WRAPPER, KINDS, PROVISIONING_REQUEST, QUEUE_KINDS
 from moorage.integrations.kueue.queues import queues_of
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.status import statuses
@@ -34,7 +34,7 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_kinds() -> list[Kind[Any]]:
-    return [*KINDS, APP_WRAPPER]
+    return [*KINDS, PROVISIONING_REQUEST, APP_WRAPPER]
 
 
 @hookimpl

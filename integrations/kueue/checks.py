@@ -1,7 +1,9 @@
 """Which admission checks a ClusterQueue has, and what their states in a Workload mean for its job."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -16,6 +18,7 @@ from moorage.core.api import (
     Grant,
     Job,
     Lookup,
+    ResourceGroup,
     Terms,
     Toleration,
     checks_for,
@@ -25,6 +28,7 @@ from moorage.integrations.kueue.keys import GROUP, ours, theirs
 from moorage.integrations.kueue.objects import (
     ADMISSION_CHECK,
     CLUSTER_QUEUE,
+    PROVISIONING_CONFIG,
     AdmissionCheckSpec,
     ClusterQueueSpec,
     InactiveError,
@@ -32,13 +36,11 @@ from moorage.integrations.kueue.objects import (
     Workload,
     spec_of,
 )
+from moorage.integrations.kueue.provisioning_config import config_of, is_provisioning
 from moorage.integrations.shared.schema import Loose
 
 DEACTIVATED = "Deactivated"
-_UNSUPPORTED_CONTROLLERS = {
-    f"{GROUP}/multikueue": "being a MultiKueue manager",
-    f"{GROUP}/provisioning-request": "provisioning",
-}
+_MULTIKUEUE = f"{GROUP}/multikueue"
 
 
 class _PodSetUpdate(Loose, frozen=True):
@@ -74,12 +76,31 @@ def state_of(entry: Mapping[str, Any] | None) -> CheckState:
         return CheckState(message=f"its state cannot be read: {error}")
 
 
-def checks_of(spec: ClusterQueueSpec) -> tuple[Check, ...]:
+def checks_of(spec: ClusterQueueSpec, lookup: Lookup) -> tuple[Check, ...]:
     flavors = {flavor.name for group in spec.resource_groups for flavor in group.flavors}
     return tuple(
-        Check(name=rule.name, flavors=() if flavors <= {*rule.on_flavors} else tuple(map(ours, rule.on_flavors)))
+        _check(rule.name, lookup, () if flavors <= {*rule.on_flavors} else tuple(map(ours, rule.on_flavors)))
         for rule in spec.admission_checks_strategy.admission_checks
     )
+
+
+def _check(name: str, lookup: Lookup, flavors: tuple[str, ...] = ()) -> Check:
+    return Check(name=name, flavors=flavors, brings_nodes=is_provisioning(lookup.get(ADMISSION_CHECK, name)))
+
+
+def with_provisioning(group: ResourceGroup, checks: Sequence[Check]) -> ResourceGroup:
+    """Have quota alone decide in the flavors whose nodes a check asks for. No topology can be chosen among those."""
+    provisioned = {
+        name
+        for check in checks
+        if check.brings_nodes
+        for name in check.flavors or [each.name for each in group.flavors]
+    }
+    flavors = (
+        dataclasses.replace(each, scalable=True, levels=()) if each.name in provisioned else each
+        for each in group.flavors
+    )
+    return dataclasses.replace(group, flavors=tuple(flavors))
 
 
 def require_active(check: Check, lookup: Lookup) -> None:
@@ -88,8 +109,14 @@ def require_active(check: Check, lookup: Lookup) -> None:
     if (found := lookup.get(ADMISSION_CHECK, check.name)) is None:
         raise InactiveError(InactiveReason.CHECK_NOT_FOUND, f"there is no {title}")
     controller = spec_of(found, AdmissionCheckSpec).controller_name
-    if feature := _UNSUPPORTED_CONTROLLERS.get(controller):
-        raise InactiveError(InactiveReason.NOT_SUPPORTED, f"{title}: {feature} is not supported")
+    if controller == _MULTIKUEUE:
+        raise InactiveError(InactiveReason.NOT_SUPPORTED, f"{title}: being a MultiKueue manager is not supported")
+    if is_provisioning(found):
+        try:
+            config_of(found, partial(lookup.get, PROVISIONING_CONFIG))
+        except ValueError as error:
+            raise InactiveError(InactiveReason.CHECK_INACTIVE, f"{title} is not active: {error}") from None
+        return
     conditions = found.body.status.conditions if found.body else ()
     active = next((each for each in conditions if each.type == "Active"), None)
     if not (active and active.status == "True"):
@@ -126,10 +153,10 @@ def _checks_of_queue(name: str, entries: Mapping[str, Any], lookup: Lookup) -> t
         return ()
     try:
         if found:
-            return checks_of(spec_of(found, ClusterQueueSpec))
+            return checks_of(spec_of(found, ClusterQueueSpec), lookup)
     except ValueError:
         pass
-    return tuple(Check(name=each) for each in entries)
+    return tuple(_check(each, lookup) for each in entries)
 
 
 def _says(name: str, what: str, state: CheckState) -> str:

@@ -96,7 +96,7 @@ class _Checks(_Strict, frozen=True):
     admission_checks: tuple[_CheckRule, ...] = ()
 
 
-class _Parameters(Loose, frozen=True):
+class _Reference(Loose, frozen=True):
     api_group: str = ""
     kind: str = ""
     name: str = ""
@@ -106,7 +106,55 @@ class AdmissionCheckSpec(Loose, frozen=True):
     """It is read loosely, since its settings are for its own controller."""
 
     controller_name: str
-    parameters: _Parameters = _Parameters()
+    parameters: _Reference = _Reference()
+
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+
+class RetryStrategy(_Strict, frozen=True):
+    backoff_limit_count: _Count = 3
+    backoff_base_seconds: _Count = 60
+    backoff_max_seconds: _Count = 1800
+
+
+class _SelectorRule(_Strict, frozen=True):
+    key: str
+    value_from_provisioning_class_detail: str
+
+
+class _PodSetUpdates(_Strict, frozen=True):
+    node_selector: tuple[_SelectorRule, ...] = ()
+
+
+class ProvisioningConfigSpec(_Strict, frozen=True):
+    provisioning_class_name: str
+    parameters: Mapping[str, str] = {}
+    managed_resources: tuple[str, ...] = ()
+    retry_strategy: RetryStrategy = RetryStrategy()
+    pod_set_merge_policy: Literal["IdenticalPodTemplates", "IdenticalWorkloadSchedulingRequirements"] | None = None
+    pod_set_updates: _PodSetUpdates = _PodSetUpdates()
+
+
+class _RequestedPodSet(Loose, frozen=True):
+    pod_template_ref: _Reference
+
+
+class _RequestSpec(Loose, frozen=True):
+    provisioning_class_name: str = ""
+    parameters: Mapping[str, str] = {}
+    pod_sets: tuple[_RequestedPodSet, ...] = ()
+
+
+class _RequestStatus(_Conditions, frozen=True):
+    provisioning_class_details: Mapping[str, str] = {}
+
+
+class Request(Loose, frozen=True):
+    """An autoscaler's ProvisioningRequest."""
+
+    spec: _RequestSpec = _RequestSpec()
+    status: _RequestStatus = _RequestStatus()
 
 
 class ClusterQueueSpec(_Strict, frozen=True):
@@ -182,8 +230,19 @@ LOCAL_QUEUE = Kind(VERSION, "LocalQueue", "localqueues", schema=RawObject, remar
 PRIORITY = Kind(VERSION, "WorkloadPriorityClass", "workloadpriorityclasses", schema=_PriorityClass, namespaced=False)
 WORKLOAD = Kind(VERSION, "Workload", "workloads", schema=Workload)
 ADMISSION_CHECK = Kind(VERSION, "AdmissionCheck", "admissionchecks", schema=RawObject, namespaced=False, optional=True)
+PROVISIONING_CONFIG = Kind(
+    VERSION,
+    "ProvisioningRequestConfig",
+    "provisioningrequestconfigs",
+    schema=RawObject,
+    namespaced=False,
+    optional=True,
+)
+PROVISIONING_REQUEST = Kind(
+    "autoscaling.x-k8s.io/v1", "ProvisioningRequest", "provisioningrequests", schema=Request, optional=True
+)
 
-QUEUE_KINDS: tuple[Kind[Any], ...] = (CLUSTER_QUEUE, COHORT, FLAVOR, TOPOLOGY, ADMISSION_CHECK)
+QUEUE_KINDS: tuple[Kind[Any], ...] = (CLUSTER_QUEUE, COHORT, FLAVOR, TOPOLOGY, ADMISSION_CHECK, PROVISIONING_CONFIG)
 KINDS: tuple[Kind[Any], ...] = (*QUEUE_KINDS, LOCAL_QUEUE, PRIORITY, WORKLOAD)
 
 

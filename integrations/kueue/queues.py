@@ -21,7 +21,7 @@ from moorage.core.api import (
     QueueInfo,
     ResourceGroup,
 )
-from moorage.integrations.kueue.checks import checks_of, require_active
+from moorage.integrations.kueue.checks import checks_of, require_active, with_provisioning
 from moorage.integrations.kueue.keys import cohort_name, ours
 from moorage.integrations.kueue.objects import (
     CLUSTER_QUEUE,
@@ -186,7 +186,7 @@ def _cluster_queue(found: Object[RawObject], lookup: Lookup, settings: Settings)
         spec = spec_of(found, ClusterQueueSpec)
         _read_quotas(draft, spec.resource_groups)
         _check(spec)
-        for check in checks_of(spec):
+        for check in (checks := checks_of(spec, lookup)):
             require_active(check, lookup)
         groups = tuple(
             ResourceGroup(
@@ -203,7 +203,7 @@ def _cluster_queue(found: Object[RawObject], lookup: Lookup, settings: Settings)
             namespace_selector=spec.namespace_selector.selector() if spec.namespace_selector else None,
             order="StrictFIFO" if spec.queueing_strategy == "StrictFIFO" else "FIFO",
             admission=Admission(
-                groups=groups,
+                groups=tuple(with_provisioning(group, checks) for group in groups),
                 borrow_first=fungibility.when_can_borrow == "MayStopSearch",
                 evict_first=fungibility.when_can_preempt == "MayStopSearch",
                 rather_evict=fungibility.preference == "PreemptionOverBorrowing",

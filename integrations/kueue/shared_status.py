@@ -33,10 +33,13 @@ _OWN_CONDITIONS = (
 )
 
 
-def with_others(stored: Manifest, *, own: Manifest, info: JobInfo, active: bool) -> dict[str, Any]:
+def with_others(
+    stored: Manifest, *, own: Manifest, info: JobInfo, active: bool, answers: Mapping[str, Manifest]
+) -> dict[str, Any]:
     """Return our part of the status together with what others have in the stored one.
 
     `active` is the Workload's `spec.active`. A rejection stays until that is false, so that a restart cannot lose it.
+    `answers` are those of the checks whose controller Moorage is.
     """
     status = {**{name: value for name, value in stored.items() if name not in _OWN_FIELDS}, **own}
     if others := [each for each in stored.get("conditions") or () if each.get("type") not in _OWN_CONDITIONS]:
@@ -46,11 +49,15 @@ def with_others(stored: Manifest, *, own: Manifest, info: JobInfo, active: bool)
     for name in _names(info, entries):
         entry = entries.get(name) or {"name": name, "state": "Pending", "message": "", "lastTransitionTime": now}
         is_due = not active if entry.get("state") == "Rejected" else has_ended
-        status.setdefault("admissionChecks", []).append(_reset(entry, now) if is_due else entry)
+        if is_due:
+            entry = _reset(entry, now)
+        elif name in answers and entry.get("state") not in ("Retry", "Rejected"):
+            entry = _answered(entry, answers[name], now)
+        status.setdefault("admissionChecks", []).append(entry)
     return status
 
 
-def reservation_in(status: Manifest) -> object:
+def _reservation_in(status: Manifest) -> object:
     """Return what tells the reservation in a status from any other, or None if it has none or has been evicted."""
     true = {each.get("type"): each for each in status.get("conditions") or () if each.get("status") == "True"}
     if not (admission := status.get("admission")) or "Evicted" in true:
@@ -62,9 +69,9 @@ def reservation_in(status: Manifest) -> object:
 
 def _has_ended(stored: Manifest, own: Manifest, info: JobInfo) -> bool:
     """Say whether the stored states are about a reservation that the job no longer has."""
-    if not entries_of(stored) or (former := reservation_in(stored)) is None:
+    if not entries_of(stored) or (former := _reservation_in(stored)) is None:
         return False
-    if (current := reservation_in(own)) is None:
+    if (current := _reservation_in(own)) is None:
         return True
     return former != current and bool(info.admission_status and info.admission_status.awaits_checks)
 
@@ -75,6 +82,11 @@ def _names(info: JobInfo, entries: Mapping[str, Any]) -> list[str]:
     if record and record.holds_quota:
         return sorted({check.name for check in checks_for(checks, record.grants)})
     return sorted({check.name for check in checks if not check.flavors or check.name in entries})
+
+
+def _answered(entry: Mapping[str, Any], answer: Manifest, now: str) -> dict[str, Any]:
+    kept = {field: entry[field] for field in ("name", "retryCount", "lastTransitionTime") if field in entry}
+    return {**kept, **answer, **({} if entry.get("state") == answer["state"] else {"lastTransitionTime": now})}
 
 
 def _reset(entry: Mapping[str, Any], now: str) -> dict[str, Any]:

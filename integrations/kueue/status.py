@@ -8,14 +8,17 @@ from typing import Any
 from moorage.core.api import Account, Amounts, JobInfo, Object, Patch, Phase, QueueInfo, View, format_amount, timestamp
 from moorage.integrations.kueue.keys import cohort_name, ours, theirs
 from moorage.integrations.kueue.objects import (
+    ADMISSION_CHECK,
     CLUSTER_QUEUE,
     COHORT,
     LOCAL_QUEUE,
+    PROVISIONING_CONFIG,
     InactiveReason,
     LocalQueueSpec,
     RawObject,
     spec_of,
 )
+from moorage.integrations.kueue.provisioning_config import config_of, is_provisioning
 from moorage.integrations.kueue.terms import local_queue_name
 
 _LARGEST_SHARE = 2**63 - 1
@@ -48,6 +51,26 @@ def statuses(view: View) -> Iterator[Patch]:
     for found in view.objects(COHORT):
         if share := _share(queues[cohort_name(found.name)]):
             yield Patch(kind=COHORT, name=found.name, uid=found.uid, body=share, status=True)
+    yield from _provisioning_checks(view)
+
+
+def _provisioning_checks(view: View) -> Iterator[Patch]:
+    """Say of each AdmissionCheck whose controller Moorage is whether it is active."""
+    configs = {each.name: each for each in view.objects(PROVISIONING_CONFIG)}
+    for found in filter(is_provisioning, view.objects(ADMISSION_CHECK)):
+        try:
+            config_of(found, configs.get)
+            active = _active(found, True, "Active", "it can ask for nodes", view)
+        except ValueError as error:
+            active = _active(found, False, "BadParametersRef", str(error), view)
+        yield Patch(kind=ADMISSION_CHECK, name=found.name, uid=found.uid, body={"conditions": [active]}, status=True)
+
+
+def _active(found: Object[RawObject], is_active: bool, reason: str, message: str, view: View) -> dict[str, Any]:
+    true, known = str(is_active), found.body.status.conditions if found.body else ()
+    times = (each.last_transition_time.timestamp() for each in known if (each.type, each.status) == ("Active", true))
+    since = timestamp(next(times, view.time), "seconds")
+    return {"type": "Active", "status": true, "reason": reason, "message": message, "lastTransitionTime": since}
 
 
 def _reserves(job: JobInfo) -> bool:
@@ -67,16 +90,7 @@ def _status(
     view: View,
 ) -> dict[str, Any]:
     reason, message = inactivity or ("Ready", "it can admit new workloads")
-    true, known = str(inactivity is None), found.body.status.conditions if found.body else ()
-    times = (each.last_transition_time.timestamp() for each in known if (each.type, each.status) == ("Active", true))
-    since = next(times, view.time)
-    active = {
-        "type": "Active",
-        "status": true,
-        "reason": reason,
-        "message": message,
-        "lastTransitionTime": timestamp(since, "seconds"),
-    }
+    active = _active(found, inactivity is None, reason, message, view)
     reserving = sum(map(_reserves, jobs))
     deactivated = sum(
         job.phase is Phase.WAITING and bool(job.terms.halt and job.terms.halt.reason == "Deactivated") for job in jobs

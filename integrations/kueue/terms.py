@@ -54,6 +54,7 @@ from moorage.integrations.kueue.objects import (
     stop_policy,
 )
 from moorage.integrations.kueue.pods import ALONE, TOGETHER
+from moorage.integrations.kueue.provisioning import watch_requests
 from moorage.integrations.kueue.queues import flavor_of
 from moorage.integrations.kueue.settings import Settings
 
@@ -119,6 +120,7 @@ def terms_of(
         recorded=recorded,
     )
     terms = with_checks(terms, job.job, workload, lookup)
+    watch_requests(terms, found, lookup)
     try:
         terms = replace(terms, priority=_priority(job, terms, workload if recorded else None, lookup))
         terms = _with_keys(job, job.job, terms)

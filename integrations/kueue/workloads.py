@@ -24,6 +24,7 @@ from moorage.core.api import (
 from moorage.integrations.kueue.checks import DEACTIVATED, entries_of
 from moorage.integrations.kueue.keys import GROUP, theirs
 from moorage.integrations.kueue.objects import VERSION, WORKLOAD, Workload
+from moorage.integrations.kueue.provisioning import Provisioning
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.shared_status import with_others
 from moorage.integrations.kueue.templates import bare_template
@@ -54,11 +55,12 @@ def workload_of(info: JobInfo, lookup: Lookup, settings: Settings) -> Companion 
     write = partial(Companion, kind=WORKLOAD, name=workload_name(info.source), exists=found is not None)
     known = (found.body if found else None) or Workload()
     spec, own = _spec(info, lookup), _status(info, known.status, settings)
-    revise = partial(with_others, own=own, info=info, active=known.spec.active)
+    provisioning = Provisioning(info, found, lookup)
+    revise = partial(with_others, own=own, info=info, active=known.spec.active, answers=provisioning.answers)
     status = revise(known.status)
     # Controllers of checks write at the same moments as we do. Elsewhere that is not worth a read before each write.
     is_shared = bool(info.terms.checks or entries_of(known.status))
-    write = partial(write, revise=revise if is_shared else None)
+    write = partial(write, revise=revise if is_shared else None, related=tuple(provisioning.writes))
     digest = _digest(info, spec)
     whole = partial(_manifest, info, spec, digest)
     if found is None:

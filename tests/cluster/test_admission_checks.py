@@ -6,13 +6,16 @@ import shutil
 import pytest
 
 from moorage.adapters.testing import JobBuilder, NodeBuilder
+from tests.support.actors import loose_crd
 from tests.support.followed import JOBS, WORKLOADS, Followed
 from tests.support.kube import collection, eventually
-from tests.support.kueue import VERSION, admission_check, checked_by, flavor, queue
-from tests.support.webhook import delete_kueue_objects, install_kueue_crds
+from tests.support.kueue import VERSION, admission_check, checked_by, flavor, provisioning_check, queue
+from tests.support.webhook import attempt, delete_kueue_objects, install_kueue_crds, put
 
 SERVE = ("--serve", "kueue")
 CHECKS = collection(VERSION, "AdmissionCheck")
+REQUESTS = collection("autoscaling.x-k8s.io/v1", "ProvisioningRequest", "default")
+TEMPLATES = collection("v1", "PodTemplate", "default")
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +24,7 @@ async def _cluster(kube):
     yield
     await kube.request("DELETE", JOBS, propagationPolicy="Background")
     await kube.request("DELETE", CHECKS)
+    await kube.request("DELETE", collection(VERSION, "ProvisioningRequestConfig"))
     await delete_kueue_objects(kube)
 
 
@@ -75,6 +79,46 @@ async def test_checks_start_and_reject_a_job_across_a_restart_and_no_answer_is_l
     await answer(kube, workload["metadata"]["name"], "b", "Rejected")
     assert (await job.workload(Evicted="Deactivated", QuotaReserved=False))["spec"]["active"] is False
     assert "annotations" not in (await template_once(job, suspended=True))["metadata"]
+    await process.stop()
+    assert not process.logged("cannot update a job")
+    process.replayed()
+
+
+async def test_a_job_starts_on_its_second_provisioning_request_and_leaves_nothing_behind(kube, start):
+    async def listed(path):
+        return (await kube.request("GET", path))["items"]
+
+    async def autoscale(attempt, outcome):
+        async def requested():
+            return [each for each in await listed(REQUESTS) if each["metadata"]["name"].endswith(f"-grow-{attempt}")]
+
+        name = (await eventually(requested))[0]["metadata"]["name"]
+        template = (await kube.request("GET", f"{TEMPLATES}/ppt-{name}-main"))["template"]
+        assert template["spec"]["nodeSelector"] == {"pool": "new"}
+        condition = {"type": outcome, "status": "True", "lastTransitionTime": "2020-01-01T00:00:00Z"}
+        await kube.patch(f"{REQUESTS}/{name}/status", {"status": {"conditions": [condition]}})
+        return name
+
+    async def cleaned_up():
+        return not (await listed(REQUESTS) or await listed(TEMPLATES))
+
+    await put(kube, loose_crd("autoscaling.x-k8s.io/v1", "ProvisioningRequest"))
+    await eventually(lambda: attempt(kube.request("GET", REQUESTS)))
+    check = provisioning_check(retryStrategy={"backoffBaseSeconds": 0})
+    await kube.create(flavor(nodeLabels={"pool": "new"}), check, queue("q", 1, **checked_by("grow")))
+    job, process = await submitted(kube), await start(*SERVE)
+    await autoscale(1, "Failed")
+    name = await autoscale(2, "Provisioned")
+    annotations = (await template_once(job, suspended=False))["metadata"]["annotations"]
+    assert annotations["autoscaling.x-k8s.io/consume-provisioning-request"] == name
+    await autoscale(2, "CapacityRevoked")
+    await job.workload(Evicted="Deactivated", QuotaReserved=False)
+    await eventually(cleaned_up)
+
+    async def status_of_check():
+        return (await kube.request("GET", f"{CHECKS}/grow")).get("status")
+
+    assert (await eventually(status_of_check))["conditions"][0]["status"] == "True"
     await process.stop()
     assert not process.logged("cannot update a job")
     process.replayed()

@@ -68,7 +68,9 @@ def test_it_may_watch_just_what_it_watches(values):
     assert {subject(each.kind) for each in policy.job_kinds.values() if each.suspend} <= allowing("update", granted)
     # So a dialect that is off has no right of any kind.
     unwatched = {(group, resource.partition("/")[0], name) for _, group, resource, name, _ in granted} - watched
-    assert unwatched == {("", "events", ""), ("coordination.k8s.io", "leases", ""), *(REVIEWS if called else ())}
+    written = {("", "events", ""), ("coordination.k8s.io", "leases", "")}
+    written |= {("", "podtemplates", "")} if "kueue" in values.get("serve", ()) else set()
+    assert unwatched == {*written, *(REVIEWS if called else ())}
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,14 @@ def admission_check(name, controller="example.com/check", active="True", **spec)
     return thing(VERSION, "AdmissionCheck", name, spec={"controllerName": controller, **spec}, **status)
 
 
+def provisioning_check(name="grow", **config):
+    parameters = {"apiGroup": K[:-1], "kind": "ProvisioningRequestConfig", "name": name}
+    return [
+        admission_check(name, f"{K}provisioning-request", active=None, parameters=parameters),
+        thing(VERSION, "ProvisioningRequestConfig", name, spec={"provisioningClassName": "queued", **config}),
+    ]
+
+
 def checked_by(*names, **more):
     """The fields of a ClusterQueue that has these checks."""
     return {"admissionChecksStrategy": {"admissionChecks": [{"name": name, **more} for name in names]}}

@@ -58,6 +58,9 @@ class Mirrored(Scene):
         """As far as admissions go, this is a restart without the log."""
         self.record(Started(self.policy.record))
 
+    def all(self, kind):
+        return [each for (stored_kind, _), each in self.stored.items() if stored_kind == kind]
+
     def resume(self, name):
         found = self.state.objects("Job.batch")[f"default/{name}"]
         self.change(found, job=replace(found.job, suspended=False))
@@ -83,9 +86,18 @@ class Mirrored(Scene):
         info, lookup = job_info(self.state.jobs[key], self.state), Lookup(self.state.objects)
         for _, projector in self.policy.projectors:
             if isinstance(projector, JobProjector) and (companion := projector.project(info, lookup)):
-                self.write(companion, {role.name: TEMPLATE for role in info.job.roles})
+                for each in (companion, *companion.related):
+                    self.write(each, {role.name: TEMPLATE for role in info.job.roles})
 
     def write(self, companion, templates):
+        for each in companion.attachments:
+            self.stored.pop((each.kind.name, each.name), None)
+            if body := each.body and each.body(templates):
+                self.stored[each.kind.name, each.name] = body
+        if companion.delete:
+            del self.stored[companion.kind.name, companion.name]
+            self.delete(self.state.objects(companion.kind.id)[f"default/{companion.name}"])
+            return
         before = self.stored.get((companion.kind.name, companion.name), {})
         body = companion.body(templates) if callable(companion.body) else companion.body
         after = merged(before, body or {})

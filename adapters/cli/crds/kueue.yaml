@@ -289,3 +289,31 @@ spec:
                 controllerName: {type: string}
                 parameters: *open
     - {<<: *stored, name: v1beta1, storage: false, deprecated: true}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: provisioningrequestconfigs.kueue.x-k8s.io
+spec:
+  group: kueue.x-k8s.io
+  scope: Cluster
+  names: {kind: ProvisioningRequestConfig, plural: provisioningrequestconfigs, singular: provisioningrequestconfig}
+  versions:
+    - &stored
+      name: v1beta2
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          description: How an AdmissionCheck asks an autoscaler for a job's nodes.
+          type: object
+          properties:
+            spec:
+              type: object
+              x-kubernetes-preserve-unknown-fields: true
+              required: [provisioningClassName]
+              properties:
+                provisioningClassName: {type: string}
+                parameters: {type: object, additionalProperties: {type: string}}
+                managedResources: {type: array, items: {type: string}}
+    - {<<: *stored, name: v1beta1, storage: false, deprecated: true}

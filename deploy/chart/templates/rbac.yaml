@@ -187,8 +187,17 @@ rules:
     resources: [clusterqueues, cohorts, localqueues, resourceflavors, topologies, workloadpriorityclasses]
     verbs: [list, watch]
   - apiGroups: [kueue.x-k8s.io]
-    resources: [admissionchecks]
+    resources: [admissionchecks, provisioningrequestconfigs]
     verbs: [list, watch]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [admissionchecks/status]
+    verbs: [patch]
+  - apiGroups: [autoscaling.x-k8s.io]
+    resources: [provisioningrequests]
+    verbs: [create, delete, list, watch]
+  - apiGroups: [""]
+    resources: [podtemplates]
+    verbs: [create, delete]
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]
     verbs: [create, get, list, patch, watch]
@@ -217,7 +226,7 @@ rules:
     resources: [customresourcedefinitions]
     resourceNames: [clusterqueues.kueue.x-k8s.io, cohorts.kueue.x-k8s.io, localqueues.kueue.x-k8s.io,
       resourceflavors.kueue.x-k8s.io, topologies.kueue.x-k8s.io, workloadpriorityclasses.kueue.x-k8s.io,
-      workloads.kueue.x-k8s.io, admissionchecks.kueue.x-k8s.io]
+      workloads.kueue.x-k8s.io, admissionchecks.kueue.x-k8s.io, provisioningrequestconfigs.kueue.x-k8s.io]
     verbs: [list, patch, watch]
   {{- end }}
   {{- end }}
