@@ -100,6 +100,7 @@ class Decoder:
     def _object(self, raw: bytes | msgspec.Raw, **fields: Any) -> Object[Any]:
         others = self.kind.other_versions
         version = msgspec.json.decode(raw, type=_Versioned).api_version if others else ""
+        fields |= {"labels": {}, "annotations": {}} if self.kind.bare else {}
         return Object(kind=self.kind.id, api_version=version if version in others else "", **fields)
 
 

@@ -41,6 +41,8 @@ class Kind(Generic[Body]):
     optional: bool = field(default=False, compare=False)
     # Only the object with this key is watched, as `namespace/name`. While it cannot be read, its last body stays.
     only: str = ""
+    # Its labels and annotations are dropped, for objects on which those keep changing and are of no use.
+    bare: bool = field(default=False, compare=False)
     # Names what an object sets that has no effect here. Each is reported once, in the log and in an Event.
     remarks: Callable[[Object[Body]], Iterable[str]] | None = field(default=None, compare=False)
     # API versions of the same group that are read in the same way, for a cluster that does not serve `api_version`.

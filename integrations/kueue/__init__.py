@@ -17,6 +17,7 @@ from moorage.core.api import (
     hookimpl,
 )
 from moorage.integrations.kueue import pods, webhook
+from moorage.integrations.kueue.autoscalers import AUTOSCALER_KINDS
 from moorage.integrations.kueue.keys import QUEUE_NAME
 from moorage.integrations.kueue.objects import APP_WRAPPER, KINDS, PROVISIONING_REQUEST, QUEUE_KINDS
 from moorage.integrations.kueue.queues import queues_of
@@ -34,7 +35,7 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_kinds() -> list[Kind[Any]]:
-    return [*KINDS, PROVISIONING_REQUEST, APP_WRAPPER]
+    return [*KINDS, *AUTOSCALER_KINDS, PROVISIONING_REQUEST, APP_WRAPPER]
 
 
 @hookimpl
@@ -55,7 +56,7 @@ def moorage_translators(settings: Settings) -> list[Translator]:
 
 @hookimpl
 def moorage_queues(settings: Settings) -> list[QueueForest]:
-    return [QueueForest(QUEUE_KINDS, partial(queues_of, settings=settings))]
+    return [QueueForest((*QUEUE_KINDS, *AUTOSCALER_KINDS), partial(queues_of, settings=settings))]
 
 
 @hookimpl

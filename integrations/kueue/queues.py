@@ -21,6 +21,7 @@ from moorage.core.api import (
     QueueInfo,
     ResourceGroup,
 )
+from moorage.integrations.kueue.autoscalers import has_autoscaler
 from moorage.integrations.kueue.checks import checks_of, require_active, with_provisioning
 from moorage.integrations.kueue.keys import cohort_name, ours
 from moorage.integrations.kueue.objects import (
@@ -156,7 +157,9 @@ def flavor_of(name: str, lookup: Lookup, settings: Settings) -> Flavor:
     try:
         spec = spec_of(found, FlavorSpec)
         levels = _levels(spec.topology_name, lookup) if spec.topology_name else ()
-        scalable = found.annotations.get(SCALABLE, str(settings.scalable)).strip().lower()
+        # Kueue too admits a job to a flavor that has a topology only if it fits the nodes.
+        default = (not levels and has_autoscaler(lookup)) if settings.scalable == "auto" else settings.scalable
+        scalable = found.annotations.get(SCALABLE, str(default)).strip().lower()
         if scalable not in ("true", "false"):
             raise ValueError(f"its annotation {SCALABLE} is neither true nor false")
     except ValueError as error:

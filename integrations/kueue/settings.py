@@ -54,14 +54,14 @@ class Settings(_Section, frozen=True):
     """The plugin's settings.
 
     Attributes:
-        scalable: Every flavor is scalable, and not only those that are annotated so.
+        scalable: Whether a flavor is scalable unless it is annotated. With `auto`, that goes by the cluster.
         namespace: Where Kueue was installed.
     """
 
     fair_sharing: _FairSharing | None = None
     wait_for_pods_ready: _WaitForPodsReady | None = _WaitForPodsReady()
     resources: _Resources = _Resources()
-    scalable: bool = False
+    scalable: bool | Literal["auto"] = "auto"
     namespace: str = "kueue-system"
 
     def __post_init__(self) -> None:

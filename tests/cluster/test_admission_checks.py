@@ -1,4 +1,4 @@
-"""Admission checks on a real API server, with the test as their controller."""
+"""Admission checks and autoscalers on a real API server, with the test as their controllers."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ from moorage.adapters.testing import JobBuilder, NodeBuilder
 from tests.support.actors import loose_crd
 from tests.support.followed import JOBS, WORKLOADS, Followed
 from tests.support.kube import collection, eventually
-from tests.support.kueue import VERSION, admission_check, checked_by, flavor, provisioning_check, queue
+from tests.support.kueue import VERSION, admission_check, checked_by, flavor, provisioning_check, queue, thing
 from tests.support.webhook import attempt, delete_kueue_objects, install_kueue_crds, put
 
 SERVE = ("--serve", "kueue")
@@ -122,3 +122,15 @@ async def test_a_job_starts_on_its_second_provisioning_request_and_leaves_nothin
     await process.stop()
     assert not process.logged("cannot update a job")
     process.replayed()
+
+
+async def test_a_job_that_fits_no_node_starts_once_cluster_autoscaler_shows_itself(kube, start):
+    await kube.create(flavor(), queue("q", 1))
+    job = await submitted(kube)
+    await start(*SERVE)
+    await job.workload(QuotaReserved=False)
+    await kube.create(thing("v1", "ConfigMap", "cluster-autoscaler-status", "kube-system"))
+    try:
+        await template_once(job, suspended=False)
+    finally:
+        await kube.request("DELETE", f"{collection('v1', 'ConfigMap', 'kube-system')}/cluster-autoscaler-status")
