@@ -12,6 +12,7 @@ from moorage.core.framework.exports import Metric, MetricSource, Sample
 from moorage.core.framework.view import View
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import JOB, ClusterState
+from moorage.core.state.jobs import JobState
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class PluginMetrics:
         for kind, key in after.change_log.since(before.change_log) or ():
             if kind != JOB or (old := before.jobs.get(key)) is None or (new := after.jobs.get(key)) is None:
                 continue
-            if old.phase is not new.phase and old.resolved.terms.queue:
+            if _stage(old) != _stage(new) and old.resolved.terms.queue:
                 for _, source in self._sources:
                     self._add(source.count(job_info(old, before), job_info(new, after)), {})
 
@@ -75,3 +76,7 @@ def _samples(found: _Series) -> Samples:
         }
         for metric, series in found.items()
     }
+
+
+def _stage(job_state: JobState) -> tuple[object, bool]:
+    return job_state.phase, bool(job_state.admission_status and job_state.admission_status.awaits_checks)

@@ -21,6 +21,8 @@ from moorage.core.control.writes import ObjectCopy, send, update
 from moorage.core.counters import plugin_failures
 from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
+from moorage.core.events import Deferred
+from moorage.core.fold.jobs.admission import WRITE_FAILED, has_yet_to_start, requeue_backoff
 from moorage.core.fold.jobs.building import job_info
 from moorage.core.fold.jobs.desired import (
     desired_edit,
@@ -30,7 +32,7 @@ from moorage.core.fold.jobs.desired import (
     pods_to_track,
     pods_to_ungate,
 )
-from moorage.core.fold.jobs.mutations import mark_disrupted, track, ungate
+from moorage.core.fold.jobs.mutations import mark_disrupted, revise_status, track, ungate
 from moorage.core.framework.jobs import Companion, JobKind, JobProjector, Lookup, Phase
 from moorage.core.model.job import REQUEUED
 from moorage.core.model.meta import Manifest
@@ -51,6 +53,9 @@ _GATHER_SECONDS, _BUSY_GATHER_SECONDS = 0.01, 0.1
 _BEHIND_AT = 128
 _LONGEST_RETRY_SECONDS = 60.0
 _FAILURES_BEFORE_EVENT = 3
+# An admission is given up after so many failures: within two seconds if it is refused, or else after three minutes.
+_MOST_REFUSALS, _MOST_FAILURES = 4, 11
+_LONGEST_MESSAGE = 1024
 # A write that the watch has not shown by then is sent again.
 _ECHO_SECONDS = 10.0
 # So many of the same write in so long, with no new decision, mean that somebody reverts it.
@@ -183,11 +188,21 @@ class JobReconciler:
             is_bug = not isinstance(error, WriteError | FieldError)
             log.warning("cannot update a job", exc_info=is_bug, extra={"job": key, "error": str(error)})
             if job and expectations.failures == _FAILURES_BEFORE_EVENT:
-                post_job_event(self._executor, job, "Warning", "WriteFailed", f"moorage cannot update it: {error}")
+                post_job_event(self._executor, job, "Warning", WRITE_FAILED, f"moorage cannot update it: {error}")
+            refused = isinstance(error, FieldError) or (isinstance(error, WriteError) and error.refused)
+            if job and expectations.failures >= (_MOST_REFUSALS if refused else _MOST_FAILURES):
+                self._give_up_admission(job, error)
         if requeue_after is not None:
             expectations.timer = asyncio.get_running_loop().call_later(requeue_after, self._enqueue, [key])
         elif job is None or not expectations.repeats:
             del self._expectations[key]
+
+    def _give_up_admission(self, job: JobState, error: Exception) -> None:
+        """Free the quota of a job that cannot be started, since the jobs behind it would wait for ever."""
+        status, current = job.admission_status, self._store.state.jobs.get(job.key)
+        if status and current and current.admission_status == status and has_yet_to_start(current):
+            message = f"its admission could not be written: {error}"[:_LONGEST_MESSAGE]
+            self._store.record(Deferred(job.key, requeue_backoff(status), unwritten=message))
 
 
 def _urgency(job: JobState) -> tuple[bool, float, str]:
@@ -310,27 +325,45 @@ class ReconcilePass:
         for plugin, projector in self._policy.projectors:
             try:
                 if isinstance(projector, JobProjector) and (companion := projector.project(info, lookup)):
-                    companions.append(companion)
+                    companions += [companion, *companion.related]
             except Exception:
                 plugin_failures[plugin] += 1
                 raise
         return all([await self._write_companion(companion) for companion in companions])
 
     async def _write_companion(self, companion: Companion) -> bool:
-        ref = ObjectRef(companion.kind, self._job.resolved.id.namespace, companion.name)
+        ref = self._ref_of(companion)
         title, body, status = f"{companion.kind.name} {companion.name}", companion.body, companion.status
+        if companion.delete and self._should_send(title, deletion := ("deleted", companion.stamp)):
+            for each in (*companion.attachments, companion):
+                await send(self._executor, ObjectWrite("delete", self._ref_of(each)))
+            self._expectations.expect(title, deletion)
         if body is not None and self._should_send(title, what := (companion.exists, companion.stamp)):
-            if callable(body):
-                if (templates := await self._pod_templates()) is None:
-                    return False
-                body = body(templates)
+            templates = await self._pod_templates() if callable(body) or companion.attachments else {}
+            if templates is None:
+                return False
+            for each in () if companion.exists else companion.attachments:
+                await self._create_anew(each, templates)
+            body = body(templates) if callable(body) else body
             await send(self._executor, ObjectWrite("merge" if companion.exists else "create", ref, body))
             self._note_sent(title, what)
             self._expectations.sent.pop(f"the status of {title}", None)
         if status is not None and self._should_send(target := f"the status of {title}", status):
-            await send(self._executor, ObjectWrite("merge", ref, status, status=True, overwrite="all"))
+            write = ObjectWrite("merge", ref, status, status=True, overwrite="all")
+            if companion.revise:
+                write = ObjectWrite("update", ref, change=partial(revise_status, revise=companion.revise))
+            await send(self._executor, write)
             self._note_sent(target, status)
         return companion.final
+
+    def _ref_of(self, companion: Companion) -> ObjectRef:
+        return ObjectRef(companion.kind, self._job.resolved.id.namespace, companion.name)
+
+    async def _create_anew(self, attachment: Companion, templates: Mapping[str, Manifest]) -> None:
+        """An object that has its name already may be left from an earlier admission, or be a tenant's own."""
+        if body := attachment.body(templates) if callable(attachment.body) else attachment.body:
+            await send(self._executor, ObjectWrite("delete", self._ref_of(attachment)))
+            await send(self._executor, ObjectWrite("create", self._ref_of(attachment), body))
 
     async def _pod_templates(self) -> Mapping[str, Manifest] | None:
         """Read each role's pod template, or one of its pods, as the state has neither. Return None if one is gone."""

@@ -1,13 +1,13 @@
 """Kueue's main metrics, under its names and labels, so that dashboards and alerts go on working."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from moorage.core.api import JobInfo, Metric, Phase, QueueInfo, Sample, View
+from moorage.core.api import Amounts, JobInfo, Metric, Phase, QueueInfo, Sample, View
 from moorage.integrations.kueue.keys import PRIORITY_CLASS, ours, theirs
 from moorage.integrations.kueue.objects import CLUSTER_QUEUE, ClusterQueueSpec, spec_of
 from moorage.integrations.kueue.settings import Settings
-from moorage.integrations.kueue.status import reserves
+from moorage.integrations.kueue.status import awaits_checks, reserves, usage_of
 from moorage.integrations.kueue.visibility import is_pending
 from moorage.integrations.kueue.workloads import eviction_reason, preemption_reason
 from moorage.integrations.shared.schema import amount_of
@@ -41,10 +41,11 @@ QUOTA_WAIT = Metric("kueue_quota_reserved_wait_time_seconds", "histogram", "The 
 
 
 def gauges(view: View) -> Iterator[Sample]:
-    jobs = Counter[tuple[str, str]]()
+    jobs, unchecked = Counter[tuple[str, str]](), defaultdict[str, list[JobInfo]](list)
     for job in view.jobs():
         if job.admission_status and reserves(job):
             jobs[job.admission_status.queue, "reserving"] += 1
+            unchecked[job.admission_status.queue] += [job] if awaits_checks(job) else []
         elif is_pending(job):
             jobs[job.terms.queue, "inadmissible" if job.cause else "active"] += 1
     for found in view.objects(CLUSTER_QUEUE):
@@ -52,26 +53,28 @@ def gauges(view: View) -> Iterator[Sample]:
             continue
         labels = (found.name, _ROLE)
         yield from (Sample(PENDING, (*labels, each), jobs[name, each]) for each in ("active", "inadmissible"))
-        yield from (Sample(each, labels, jobs[name, "reserving"]) for each in (ADMITTED_NOW, RESERVING_NOW))
+        yield Sample(RESERVING_NOW, labels, jobs[name, "reserving"])
+        yield Sample(ADMITTED_NOW, labels, jobs[name, "reserving"] - len(unchecked[name]))
         # A rate misses the first rise of a series that was not there.
         yield from (Sample(each, (*labels, ""), 0) for each in (ADMITTED, RESERVED, FINISHED))
         status = "pending" if queue.problem or queue.spec.state == "Closed" else "active"
         status = "terminating" if found.terminating else status
         yield from (Sample(STATUS, (*labels, each), each == status) for each in ("pending", "active", "terminating"))
         try:
-            yield from _quotas(spec_of(found, ClusterQueueSpec), queue, labels)
+            yield from _quotas(spec_of(found, ClusterQueueSpec), queue, usage_of(unchecked[name]), labels)
         except ValueError:
             # Its status says what is wrong with it.
             continue
 
 
-def _quotas(spec: ClusterQueueSpec, queue: QueueInfo, labels: tuple[str, ...]) -> Iterator[Sample]:
+def _quotas(spec: ClusterQueueSpec, queue: QueueInfo, unchecked: Amounts, labels: tuple[str, ...]) -> Iterator[Sample]:
     usage = queue.usage
     for flavor in (flavor for group in spec.resource_groups for flavor in group.flavors):
         for quota in flavor.resources:
             account, unit = (*labels, spec.cohort_name, flavor.name, quota.name), 1000 if quota.name == "cpu" else 1
-            used = float(usage.get((ours(flavor.name), quota.name), 0)) / unit
-            yield from (Sample(each, account, used) for each in (USAGE, RESERVATION))
+            reserved, unused = (each.get((ours(flavor.name), quota.name), 0) for each in (usage, unchecked))
+            yield Sample(RESERVATION, account, float(reserved) / unit)
+            yield Sample(USAGE, account, float(reserved - unused) / unit)
             given = {NOMINAL: quota.nominal_quota, BORROWING: quota.borrowing_limit, LENDING: quota.lending_limit}
             for metric, quantity in given.items():
                 if quantity is not None:
@@ -79,18 +82,20 @@ def _quotas(spec: ClusterQueueSpec, queue: QueueInfo, labels: tuple[str, ...]) -
 
 
 def count(before: JobInfo, after: JobInfo, settings: Settings) -> Iterator[Sample]:
-    """Count a change of phase. What a restart only reads back from a Workload was counted when it happened."""
+    """Count a change of phase, or passed checks. What a restart only reads back from a Workload was counted when it happened."""
     record = after.admission_status
     if record is None or not record.queue.startswith(ours("")):
         return
     named = (after.source.labels.get(PRIORITY_CLASS), after.job.priority_class)
     priority_class = next(filter(None, (*named, *(role.priority_class for role in after.job.roles))), "")
     labels = (theirs(record.queue), _ROLE, priority_class)
-    if after.phase is Phase.ADMITTED and record.since == after.time:
+    if after.phase is Phase.ADMITTED and record.admitted_at == after.time:
         stop = before.admission_status.stop if before.admission_status else None
         waited = max(after.time - (stop.time if stop else after.source.created), 0.0)
-        yield from (Sample(each, labels) for each in (ADMITTED, RESERVED))
-        yield from (Sample(each, labels, waited) for each in (ADMISSION_WAIT, QUOTA_WAIT))
+        if before.phase is not Phase.ADMITTED:
+            yield from (Sample(RESERVED, labels), Sample(QUOTA_WAIT, labels, waited))
+        if not record.awaits_checks:
+            yield from (Sample(ADMITTED, labels), Sample(ADMISSION_WAIT, labels, waited))
     elif after.phase is Phase.FINISHED and after.job.outcome:
         yield Sample(FINISHED, labels)
     elif before.phase is Phase.ADMITTED and (stop := record.stop) and stop.time == after.time:

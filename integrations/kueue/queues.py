@@ -21,6 +21,8 @@ from moorage.core.api import (
     QueueInfo,
     ResourceGroup,
 )
+from moorage.integrations.kueue.autoscalers import has_autoscaler
+from moorage.integrations.kueue.checks import checks_of, require_active, with_provisioning
 from moorage.integrations.kueue.keys import cohort_name, ours
 from moorage.integrations.kueue.objects import (
     CLUSTER_QUEUE,
@@ -155,7 +157,9 @@ def flavor_of(name: str, lookup: Lookup, settings: Settings) -> Flavor:
     try:
         spec = spec_of(found, FlavorSpec)
         levels = _levels(spec.topology_name, lookup) if spec.topology_name else ()
-        scalable = found.annotations.get(SCALABLE, str(settings.scalable)).strip().lower()
+        # Kueue too admits a job to a flavor that has a topology only if it fits the nodes.
+        default = (not levels and has_autoscaler(lookup)) if settings.scalable == "auto" else settings.scalable
+        scalable = found.annotations.get(SCALABLE, str(default)).strip().lower()
         if scalable not in ("true", "false"):
             raise ValueError(f"its annotation {SCALABLE} is neither true nor false")
     except ValueError as error:
@@ -185,6 +189,8 @@ def _cluster_queue(found: Object[RawObject], lookup: Lookup, settings: Settings)
         spec = spec_of(found, ClusterQueueSpec)
         _read_quotas(draft, spec.resource_groups)
         _check(spec)
+        for check in (checks := checks_of(spec, lookup)):
+            require_active(check, lookup)
         groups = tuple(
             ResourceGroup(
                 group.covered_resources, tuple(flavor_of(each.name, lookup, settings) for each in group.flavors)
@@ -200,7 +206,7 @@ def _cluster_queue(found: Object[RawObject], lookup: Lookup, settings: Settings)
             namespace_selector=spec.namespace_selector.selector() if spec.namespace_selector else None,
             order="StrictFIFO" if spec.queueing_strategy == "StrictFIFO" else "FIFO",
             admission=Admission(
-                groups=groups,
+                groups=tuple(with_provisioning(group, checks) for group in groups),
                 borrow_first=fungibility.when_can_borrow == "MayStopSearch",
                 evict_first=fungibility.when_can_preempt == "MayStopSearch",
                 rather_evict=fungibility.preference == "PreemptionOverBorrowing",
@@ -216,9 +222,6 @@ def _cluster_queue(found: Object[RawObject], lookup: Lookup, settings: Settings)
 
 
 def _check(spec: ClusterQueueSpec) -> None:
-    if spec.admission_checks_strategy.admission_checks:
-        problem = "spec.admissionChecksStrategy: admission checks, and so MultiKueue, are not supported"
-        raise InactiveError(InactiveReason.NOT_SUPPORTED, problem)
     if spec.admission_scope.admission_mode != "NoAdmissionFairSharing":
         problem = "spec.admissionScope: fair sharing among LocalQueues is not supported"
         raise InactiveError(InactiveReason.NOT_SUPPORTED, problem)

@@ -65,7 +65,7 @@ class Settings(_Section, frozen=True):
     """The plugin's settings.
 
     Attributes:
-        scalable: Every flavor is scalable, and not only those that are annotated so.
+        scalable: Whether a flavor is scalable unless it is annotated. With `auto`, that goes by the cluster.
         namespace: Where Kueue was installed.
     """
 
@@ -75,7 +75,7 @@ class Settings(_Section, frozen=True):
     integrations: _Integrations = _Integrations()
     manage_jobs_without_queue_name: bool = False
     managed_jobs_namespace_selector: _Selector | None = None
-    scalable: bool = False
+    scalable: bool | Literal["auto"] = "auto"
     namespace: str = "kueue-system"
 
     def __post_init__(self) -> None:

@@ -8,14 +8,17 @@ from typing import Any
 from moorage.core.api import Account, Amounts, JobInfo, Object, Patch, Phase, QueueInfo, View, format_amount, timestamp
 from moorage.integrations.kueue.keys import cohort_name, ours, theirs
 from moorage.integrations.kueue.objects import (
+    ADMISSION_CHECK,
     CLUSTER_QUEUE,
     COHORT,
     LOCAL_QUEUE,
+    PROVISIONING_CONFIG,
     InactiveReason,
     LocalQueueSpec,
     RawObject,
     spec_of,
 )
+from moorage.integrations.kueue.provisioning_config import config_of, is_provisioning
 from moorage.integrations.kueue.terms import local_queue_name
 
 _LARGEST_SHARE = 2**63 - 1
@@ -32,22 +35,51 @@ def statuses(view: View) -> Iterator[Patch]:
         queue = queues[ours(found.name)]
         flavors = _flavors(queue, queue.usage, borrowed=True)
         status = _status(found, by_queue[queue.spec.name], _inactivity(queue), flavors, view)
+        if unchecked := usage_of(list(filter(awaits_checks, by_queue[queue.spec.name]))):
+            status["flavorsUsage"] = _flavors(queue, Counter(queue.usage) - Counter(unchecked), borrowed=True)
         yield Patch(kind=CLUSTER_QUEUE, name=found.name, uid=found.uid, body=status | _share(queue), status=True)
     for found in view.objects(LOCAL_QUEUE):
         cluster, inactivity = _cluster_of(found, queues)
-        flavors = _flavors(cluster, _usage(by_local[found.key]), borrowed=False) if cluster else []
+        flavors = _flavors(cluster, usage_of(by_local[found.key]), borrowed=False) if cluster else []
         status = _status(found, by_local[found.key], inactivity, flavors, view)
+        if cluster and any(map(awaits_checks, by_local[found.key])):
+            admitted = [job for job in by_local[found.key] if not awaits_checks(job)]
+            status["flavorsUsage"] = _flavors(cluster, usage_of(admitted), borrowed=False)
         yield Patch(
             kind=LOCAL_QUEUE, name=found.name, namespace=found.namespace, uid=found.uid, body=status, status=True
         )
     for found in view.objects(COHORT):
         if share := _share(queues[cohort_name(found.name)]):
             yield Patch(kind=COHORT, name=found.name, uid=found.uid, body=share, status=True)
+    yield from _provisioning_checks(view)
+
+
+def _provisioning_checks(view: View) -> Iterator[Patch]:
+    """Say of each AdmissionCheck whose controller Moorage is whether it is active."""
+    configs = {each.name: each for each in view.objects(PROVISIONING_CONFIG)}
+    for found in filter(is_provisioning, view.objects(ADMISSION_CHECK)):
+        try:
+            config_of(found, configs.get)
+            active = _active(found, True, "Active", "it can ask for nodes", view)
+        except ValueError as error:
+            active = _active(found, False, "BadParametersRef", str(error), view)
+        yield Patch(kind=ADMISSION_CHECK, name=found.name, uid=found.uid, body={"conditions": [active]}, status=True)
+
+
+def _active(found: Object[RawObject], is_active: bool, reason: str, message: str, view: View) -> dict[str, Any]:
+    true, known = str(is_active), found.body.status.conditions if found.body else ()
+    times = (each.last_transition_time.timestamp() for each in known if (each.type, each.status) == ("Active", true))
+    since = timestamp(next(times, view.time), "seconds")
+    return {"type": "Active", "status": true, "reason": reason, "message": message, "lastTransitionTime": since}
 
 
 def reserves(job: JobInfo) -> bool:
     has_grants = bool(job.admission_status and job.admission_status.grants)
     return job.phase is Phase.ADMITTED or (job.phase is Phase.STOPPING and has_grants)
+
+
+def awaits_checks(job: JobInfo) -> bool:
+    return reserves(job) and bool(job.admission_status and job.admission_status.awaits_checks)
 
 
 def _status(
@@ -58,16 +90,7 @@ def _status(
     view: View,
 ) -> dict[str, Any]:
     reason, message = inactivity or ("Ready", "it can admit new workloads")
-    true, known = str(inactivity is None), found.body.status.conditions if found.body else ()
-    times = (each.last_transition_time.timestamp() for each in known if (each.type, each.status) == ("Active", true))
-    since = next(times, view.time)
-    active = {
-        "type": "Active",
-        "status": true,
-        "reason": reason,
-        "message": message,
-        "lastTransitionTime": timestamp(since, "seconds"),
-    }
+    active = _active(found, inactivity is None, reason, message, view)
     reserving = sum(map(reserves, jobs))
     deactivated = sum(
         job.phase is Phase.WAITING and bool(job.terms.halt and job.terms.halt.reason == "Deactivated") for job in jobs
@@ -76,7 +99,7 @@ def _status(
         "conditions": [active],
         "pendingWorkloads": sum(job.phase is not Phase.FINISHED for job in jobs) - reserving - deactivated,
         "reservingWorkloads": reserving,
-        "admittedWorkloads": reserving,
+        "admittedWorkloads": reserving - sum(map(awaits_checks, jobs)),
         "flavorsReservation": flavors,
         "flavorsUsage": flavors,
     }
@@ -107,7 +130,7 @@ def _cluster_of(
     return cluster, None
 
 
-def _usage(jobs: Sequence[JobInfo]) -> Amounts:
+def usage_of(jobs: Sequence[JobInfo]) -> Amounts:
     usage: Counter[Account] = Counter()
     for job in filter(reserves, jobs):
         for role in job.job.roles:

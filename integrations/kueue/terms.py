@@ -30,6 +30,7 @@ from moorage.core.api import (
     did_you_mean,
     parse_amount,
 )
+from moorage.integrations.kueue.checks import DEACTIVATED, with_checks
 from moorage.integrations.kueue.keys import (
     ADMITTED,
     GATE,
@@ -53,6 +54,7 @@ from moorage.integrations.kueue.objects import (
     stop_policy,
 )
 from moorage.integrations.kueue.pods import ALONE, TOGETHER
+from moorage.integrations.kueue.provisioning import watch_requests
 from moorage.integrations.kueue.queues import flavor_of
 from moorage.integrations.kueue.scope import is_in_scope, must_name_a_queue
 from moorage.integrations.kueue.settings import Settings
@@ -110,7 +112,7 @@ def terms_of(
     else:
         return terms
     if workload and not workload.spec.active:
-        halt = Cause("Deactivated", f"Workload {workload_name(job)} is deactivated")
+        halt = Cause(DEACTIVATED, f"Workload {workload_name(job)} is deactivated")
     terms = replace(
         terms,
         queue=queue,
@@ -122,6 +124,8 @@ def terms_of(
         marks={MANAGED: "true", ADMITTED: "true"},
         recorded=recorded,
     )
+    terms = with_checks(terms, job.job, workload, lookup)
+    watch_requests(terms, found, lookup)
     try:
         terms = replace(terms, priority=_priority(job, terms, workload if recorded else None, lookup))
         terms = _with_keys(job, job.job, terms)
@@ -283,6 +287,7 @@ def recorded_admission_status(
         assignments = tuple(_Assignment(name=name, flavors=assignments[0].flavors) for name in roles)
     counts = {name: role.count for name, role in roles.items()}
     reserved = conditions.get("QuotaReserved")
+    admitted, has_checks = conditions.get("Admitted"), bool(workload.status.get("admissionChecks"))
     changed = ready if ready and (ready.status == "True" or ready.reason == RECOVERING) else None
     return AdmissionStatus(
         uid=job.uid,
@@ -290,6 +295,8 @@ def recorded_admission_status(
         grants=tuple(_grant(each, counts.get(each.name, 0), lookup, settings) for each in assignments),
         sizes={each.name: _size(each, roles.get(each.name)) for each in assignments},
         since=reserved.last_transition_time.timestamp() if reserved else job.created,
+        awaits_checks=bool(status.admission) and (admitted.status != "True" if admitted else has_checks),
+        checked=admitted.last_transition_time.timestamp() if admitted and has_checks else None,
         ready=bool(ready and ready.status == "True"),
         ready_changed=changed.last_transition_time.timestamp() if changed else None,
         stop=stop,

@@ -51,6 +51,20 @@ async def test_admissions_preemptions_and_ends_are_counted_beside_the_quota():
     assert (await scraped(scene))["kueue_finished_workloads_total", "q", "p9", "leader"] == 1
 
 
+async def test_a_job_that_awaits_its_checks_is_reserved_and_not_admitted():
+    scene = Metered(k.roomy(), k.admission_check("a"), k.queue("q", 4, **k.checked_by("a")), policy=POLICY)
+    scene.add(suspended("j", 3))
+    scene.plan()
+    found = await scraped(scene)
+    pairs = [
+        (("reserving_active_workloads", "admitted_active_workloads"), ("q", "leader"), 1),
+        (("quota_reserved_workloads_total", "admitted_workloads_total"), ("q", "", "leader"), 1),
+        (("cluster_queue_resource_reservation", "cluster_queue_resource_usage"), ("q", "", "any", "leader", "cpu"), 3),
+    ]
+    for names, labels, reserved in pairs:
+        assert [found[f"kueue_{name}", *labels] for name in names] == [reserved, 0]
+
+
 async def test_nothing_is_exported_beside_a_real_kueue():
     scene = Metered(k.roomy(), k.queue("q", 4), policy=POLICY)
     scene.telemetry.timed(without_systems(["kueue"], POLICY))

@@ -11,12 +11,14 @@ from typing import Any
 from msgspec.structs import replace
 from rpds import HashTrieMap
 
-from moorage.core.events import Admit, Evict
+from moorage.core.events import Admit, Deferred, Evict
 from moorage.core.fold.indexes import put, put_member
 from moorage.core.fold.jobs.admission import (
     admission_status_of,
+    has_yet_to_start,
     status_after_admit,
     status_after_evict,
+    status_after_failure,
     status_after_observation,
 )
 from moorage.core.fold.jobs.building import (
@@ -40,6 +42,7 @@ from moorage.core.fold.jobs.members import member_of_job, member_without_job
 from moorage.core.fold.jobs.ownership import affects_ownership, may_have_job, ownership_of, record_orphan, update_orphan
 from moorage.core.framework.jobs import Lookup, Phase
 from moorage.core.model.admission import AdmissionStatus
+from moorage.core.model.checks import checks_for
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Binding, Pod
 from moorage.core.model.stage import PinnedQueue, Stage, Step
@@ -147,9 +150,19 @@ def admit_job(state: ClusterState, admit: Admit, policy: Policy) -> ClusterState
     job_state = state.jobs.get(admit.workload)
     if job_state is None or job_state.phase is not Phase.WAITING:
         return state
-    for place in admit.places:
+    awaits_nodes = any(check.brings_nodes for check in checks_for(job_state.resolved.terms.checks, admit.grants))
+    for place in () if awaits_nodes else admit.places:
         state = set_assumed(state, place, place.node)
     state = _set_status(state, job_state.key, status_after_admit(job_state, admit, state.time))
+    return update_job(state, job_state.resolved.id, policy)
+
+
+def give_up_admission(state: ClusterState, deferred: Deferred, policy: Policy) -> ClusterState:
+    """End an admission that could not be written. A job that has started keeps its own, whatever cannot be written."""
+    job_state = state.jobs.get(deferred.workload)
+    if not (job_state and has_yet_to_start(job_state)):
+        return state
+    state = _set_status(state, job_state.key, status_after_failure(job_state, deferred, state.time))
     return update_job(state, job_state.resolved.id, policy)
 
 

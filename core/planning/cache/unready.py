@@ -30,4 +30,5 @@ def _takes_turns(job_state: JobState) -> bool:
 
 def _blocks(job_state: JobState) -> bool:
     status = job_state.admission_status
-    return job_state.phase is Phase.ADMITTED and status is not None and not status.ready and _takes_turns(job_state)
+    is_starting = status is not None and not (status.ready or status.awaits_checks)
+    return job_state.phase is Phase.ADMITTED and is_starting and _takes_turns(job_state)
