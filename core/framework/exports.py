@@ -38,7 +38,7 @@ class MetricSource:
 
     Attributes:
         gauges: Is asked at each collection, on the leader. A counter's sample of 0 makes that series exist.
-        count: Is given a job that needs admission, before and after each change of its phase.
+        count: Is given a job that needs admission, before and after each change of its phase, and as its checks pass.
     """
 
     gauges: Callable[[View], Iterable[Sample]]

@@ -82,7 +82,7 @@ def _quotas(spec: ClusterQueueSpec, queue: QueueInfo, unchecked: Amounts, labels
 
 
 def count(before: JobInfo, after: JobInfo, settings: Settings) -> Iterator[Sample]:
-    """Count a change of phase, or passed checks. What a restart only reads back from a Workload was counted when it happened."""
+    """Count a change of phase, or passed checks. What a restart only reads back was counted when it happened."""
     record = after.admission_status
     if record is None or not record.queue.startswith(ours("")):
         return
