@@ -274,7 +274,8 @@ class ReconcilePass:
         job, terms = self._job, self._job.resolved.terms
         for pod, grant in pods_to_ungate(job, self._state):
             if self._should_send(pod.uid, "released"):
-                await update(self._executor, POD, pod, partial(ungate, gate=terms.gate, grant=grant, marks=terms.marks))
+                change = partial(ungate, gates=terms.gates, grant=grant, marks=terms.marks)
+                await update(self._executor, POD, pod, change)
                 self._expectations.expect(pod.uid, "released")
         for pod in pods_to_delete(job, self._state):
             if self._should_send(pod.uid, "deleted"):

@@ -110,6 +110,7 @@ class Terms(Value, frozen=True, kw_only=True):
         exchange: How its requests become quota.
         gate: For a job that cannot be suspended, the scheduling gate that holds its pods back.
         marks: The labels that those pods get when the gate is removed.
+        topology_gate: The scheduling gate that holds a pod back until it is told its topology domain.
         recorded: Its admission as the cluster has it. That counts until this process has decided otherwise.
         placements: By role, what will confine its pods beside their template.
     """
@@ -133,8 +134,14 @@ class Terms(Value, frozen=True, kw_only=True):
     exchange: ResourceTransformations = ResourceTransformations()
     gate: str = ""
     marks: Mapping[str, str] = {}
+    topology_gate: str = ""
     recorded: AdmissionStatus | None = None
     placements: Mapping[str, Placement] = {}
+
+    @property
+    def gates(self) -> frozenset[str]:
+        """The scheduling gates that are taken off its pods once it is admitted."""
+        return frozenset(filter(None, (self.gate, self.topology_gate)))
 
     def as_created(self, role: str, pod: Pod) -> Pod:
         """Return a pod from this role's template as it will be once the API server has admitted it."""

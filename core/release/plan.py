@@ -155,21 +155,22 @@ def plan_gates(state: ClusterState, policy: Policy) -> Iterator[ReleaseStep | Le
         if not gated or (resolved := resolve_job(job, keys, state, policy)) is None:
             continue
         terms, admission_status = resolved.terms, _admission(resolved)
-        for pod in (pod for pod in gated if terms.gate in pod.gates):
+        for pod in (pod for pod in gated if not terms.gates.isdisjoint(pod.gates)):
             if terms.halt:
                 yield LeftAlone(title(POD.name, pod), f"it stays gated: {terms.halt.message}")
                 continue
             # The rest of an admitted group goes where its first pods went.
             grant = admission_status.grant(job_pod_of(pod, resolved, state, policy).role) if admission_status else None
-            change: Mutation = partial(_ungate_unadmitted, gate=terms.gate, marks=terms.marks)
+            change: Mutation = partial(_ungate_unadmitted, gates=terms.gates, marks=terms.marks)
             if grant:
-                change = partial(ungate, gate=terms.gate, grant=grant, marks=terms.marks)
-            yield ReleaseStep(POD, pod, f"lift the gate {terms.gate}", change)
+                change = partial(ungate, gates=terms.gates, grant=grant, marks=terms.marks)
+            lifted = " and ".join(gate for gate in pod.gates if gate in terms.gates)
+            yield ReleaseStep(POD, pod, f"lift the gate {lifted}", change)
 
 
-def _ungate_unadmitted(pod: dict[str, Any], gate: str, marks: Collection[str]) -> Changed | None:
+def _ungate_unadmitted(pod: dict[str, Any], gates: Collection[str], marks: Collection[str]) -> Changed | None:
     """Lift the gate and drop our labels, with which the next queueing system would see a pod that runs unadmitted."""
-    if changed := ungate(pod, gate, Grant(role="", count=1), {}):
+    if changed := ungate(pod, gates, Grant(role="", count=1), {}):
         for label in marks:
             set_path(pod, ("metadata", "labels", label), None)
     return changed

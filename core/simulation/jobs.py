@@ -167,7 +167,7 @@ class JobControllers:
         cluster, terms = self._cluster, job_state.resolved.terms
         self._edit(job_state, desired_edit(job_state))
         for pod, grant in list(pods_to_ungate(job_state, cluster.state)):
-            gates = tuple(gate for gate in pod.gates if gate != terms.gate)
+            gates = tuple(gate for gate in pod.gates if gate not in terms.gates)
             cluster.update(cluster.ours(replace(grant.confine(pod), gates=gates, labels={**pod.labels, **terms.marks})))
         for pod in pods_to_delete(job_state, cluster.state):
             cluster.delete(pod, _why_stopped(job_state))

@@ -39,6 +39,7 @@ from moorage.integrations.kueue.keys import (
     PREBUILT,
     PRIORITY_CLASS,
     QUEUE_NAME,
+    TOPOLOGY_GATE,
     ours,
 )
 from moorage.integrations.kueue.objects import (
@@ -114,7 +115,8 @@ def terms_of(
         readiness=readiness,
         exchange=exchange,
         gate=GATE if gated else "",
-        marks={MANAGED: "true", ADMITTED: "true"},
+        marks={MANAGED: "true", ADMITTED: "true"} if gated else {},
+        topology_gate=TOPOLOGY_GATE,
         recorded=recorded,
     )
     try:

@@ -127,14 +127,14 @@ def pods_to_track(job_state: JobState, state: ClusterState) -> list[Pod]:
 
 def pods_to_ungate(job_state: JobState, state: ClusterState) -> Iterator[tuple[Pod, Grant]]:
     """Yield the gated pods that the job's admission covers, each with its role's grant."""
-    gate, job_pods = job_state.resolved.terms.gate, job_state.pods
-    if job_state.phase is not Phase.ADMITTED or not (gate and job_pods.count(PodPhase.GATED)) or halt_cause(job_state):
+    gates, job_pods = job_state.resolved.terms.gates, job_state.pods
+    if job_state.phase is not Phase.ADMITTED or not job_pods.count(PodPhase.GATED) or halt_cause(job_state):
         return
     live = [state.pods[key] for key in job_pods.keys_in(*LIVE)]
     for grant in job_state.overrides.grants.values():
         own = (pod for pod in live if job_pods.by_key[pod.key].role == grant.role)
-        covered = sorted(own, key=lambda pod: (gate in pod.gates, pod.created, pod.name))[: grant.count]
-        yield from ((pod, grant) for pod in covered if gate in pod.gates)
+        covered = sorted(own, key=lambda pod: (not gates.isdisjoint(pod.gates), pod.created, pod.name))[: grant.count]
+        yield from ((pod, grant) for pod in covered if not gates.isdisjoint(pod.gates))
 
 
 def pods_to_delete(job_state: JobState, state: ClusterState) -> list[Pod]:

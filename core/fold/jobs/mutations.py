@@ -34,14 +34,14 @@ class Changed(enum.Enum):
 Mutation = Callable[[dict[str, Any]], Changed | None]
 
 
-def ungate(pod: dict[str, Any], gate: str, grant: Grant, marks: Mapping[str, str]) -> Changed | None:
-    """Remove the pod's scheduling gate, and give it its flavor's node selector and tolerations and these labels."""
-    gates = pod["spec"].get("schedulingGates") or []
-    if all(each["name"] != gate for each in gates):
+def ungate(pod: dict[str, Any], gates: Collection[str], grant: Grant, marks: Mapping[str, str]) -> Changed | None:
+    """Remove these scheduling gates from a pod, and give it the grant's selector and tolerations and these labels."""
+    own = pod["spec"].get("schedulingGates") or []
+    if all(each["name"] not in gates for each in own):
         return None
     for path, value in _flavor_fields(pod, ("spec",), grant):
         set_path(pod, path, value)
-    pod["spec"]["schedulingGates"] = [each for each in gates if each["name"] != gate]
+    pod["spec"]["schedulingGates"] = [each for each in own if each["name"] not in gates]
     pod["metadata"]["labels"] = {**pod["metadata"].get("labels", {}), **marks}
     return Changed.OBJECT
 

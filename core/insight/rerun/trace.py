@@ -281,7 +281,7 @@ class TraceReader:
             if pod.scheduler not in state.policy.scheduler_names and not (terms and terms.queue):
                 self._foreign.update([pod.uid] if pod.namespace != RESERVATIONS else ())
             # A gate of its owner's puts off its arrival.
-            elif not (pod.finished or pod.terminating or set(pod.gates) - {terms.gate if terms else ""}):
+            elif not (pod.finished or pod.terminating or set(pod.gates) - set(terms.gates if terms else ())):
                 self._begin(pod, job_state, inherited=inherited)
         if pod.uid in self._foreign and not inherited:
             self._emit(Observed(pod))
