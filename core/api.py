@@ -172,7 +172,17 @@ from moorage.core.model.selectors import NodeTerm, Requirement, Selector
 from moorage.core.model.stage import Step
 from moorage.core.model.terms import Placement, ResourceTransformations, Terms, WaitForPodsReady
 from moorage.core.model.usage import HOUR_UNITS, USAGE_RECORD
-from moorage.core.model.workload import Allocation, Conduct, Membership, PodSet, Topology, Workload, within_levels
+from moorage.core.model.workload import (
+    Allocation,
+    Conduct,
+    Membership,
+    PodSet,
+    PodSetGroup,
+    Slice,
+    Topology,
+    Workload,
+    within_levels,
+)
 from moorage.core.nodes.arrays import NodeInfo, Nodes
 from moorage.core.nodes.pod_index import PodQuery
 from moorage.core.nodes.table import IntArray, Mask
@@ -315,6 +325,7 @@ __all__ = [
     "PodKeeper",
     "PodQuery",
     "PodSet",
+    "PodSetGroup",
     "Pool",
     "Precheck",
     "Preemption",
@@ -345,6 +356,7 @@ __all__ = [
     "Sharing",
     "Shield",
     "Site",
+    "Slice",
     "SpreadConstraint",
     "Staged",
     "Started",

@@ -22,7 +22,7 @@ from moorage.core.simulation.manifest import Manifest
 _PREFIX = "moorage.dev/"
 _NAMES = (
     "gang gang-size queue time-limit topology-required topology-preferred preemptible held element-size gpu-model shard"
-    " checkpoint-interval last-checkpoint user hold priority-class"
+    " topology-slices topology-roles checkpoint-interval last-checkpoint user hold priority-class"
 )
 _OF_JOBS = "spark-executors spark-executor-requests scalable default-queue require-queue default-local-queue"
 _WRITTEN = "requeued ended digest admitted written gpu-container gpu-slot submission"

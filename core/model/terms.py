@@ -104,7 +104,7 @@ class Terms(Value, frozen=True, kw_only=True):
         queue: If set, it must be admitted to this queue before it runs.
         halt: It must not run, even if it has been admitted.
         least: The least count of each role that may be admitted in part.
-        topology, topology_roles: The pods of these roles share one domain.
+        topology, topology_roles: The topology that the pods of these roles, or else of all, must keep to.
         time_limit: For how many seconds it may be admitted, over all its admissions.
         readiness: How soon its pods must be ready.
         exchange: How its requests become quota.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from functools import lru_cache
+from itertools import pairwise
 from typing import Literal
 
 from moorage.core.model.base import Value, require, seal
@@ -34,14 +35,67 @@ class PodSet(Value, frozen=True):
         require(self, name=str, minimum=int, parent=str)
 
 
+class Slice(Value, frozen=True):
+    """Each run of `size` ranks in a pod set must share the values of these node labels."""
+
+    labels: tuple[str, ...]
+    size: int
+
+    def __post_init__(self) -> None:
+        require(self, labels=tuple, size=int)
+        if self.size < 1 or not self.labels:
+            raise ValueError("a slice needs a node label, and a size of at least 1")
+
+
 class Topology(Value, frozen=True):
-    """Node labels whose values a workload's pods must share, and should share. The preferred go from wide to narrow."""
+    """Node labels whose values a workload's pods must share, and should share. The preferred go from wide to narrow.
+
+    Attributes:
+        slices: From wide to narrow, each size a multiple of the next. They cut each pod set that is in no group.
+        groups: Pod sets that have a topology of their own, within the domain of the whole.
+    """
 
     required: tuple[str, ...] = ()
     preferred: tuple[str, ...] = ()
+    slices: tuple[Slice, ...] = ()
+    groups: tuple[PodSetGroup, ...] = ()
 
     def __post_init__(self) -> None:
-        require(self, required=tuple, preferred=tuple)
+        require(self, required=tuple, preferred=tuple, slices=tuple, groups=tuple)
+        for wide, narrow in pairwise(self.slices):
+            if wide.size % narrow.size:
+                raise ValueError(f"a slice of {wide.size} pods cannot be cut into slices of {narrow.size}")
+        names = [name for group in self.groups for name in group.sets]
+        if len(set(names)) < len(names):
+            raise ValueError("a pod set may be in only one group")
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether some of its pods need a domain of their own."""
+        return bool(self.slices or self.groups)
+
+    @property
+    def has_slices(self) -> bool:
+        return bool(self.slices) or any(group.topology.has_slices for group in self.groups)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The labels that it names, but for those of its groups."""
+        return (*self.required, *self.preferred, *(label for each in self.slices for label in each.labels))
+
+    def of_set(self, name: str) -> Topology | None:
+        """Return the topology of the group that has this pod set, if one does."""
+        return next((group.topology for group in self.groups if name in group.sets), None)
+
+
+class PodSetGroup(Value, frozen=True):
+    """One or more pod sets, by name, whose pods share a topology. The sets that are nested in them belong to it too."""
+
+    sets: tuple[str, ...]
+    topology: Topology
+
+    def __post_init__(self) -> None:
+        require(self, sets=tuple, topology=Topology)
 
 
 def within_levels(asked: Topology, levels: tuple[str, ...]) -> Topology:
@@ -50,7 +104,8 @@ def within_levels(asked: Topology, levels: tuple[str, ...]) -> Topology:
     A domain's name may recur under another domain of the level above, so it takes all those levels to tell it.
     """
     required, preferred = (max(map(levels.index, named), default=-1) + 1 for named in (asked.required, asked.preferred))
-    return Topology(levels[:required], levels[required:preferred])
+    slices = tuple(Slice(levels[: max(map(levels.index, each.labels)) + 1], each.size) for each in asked.slices)
+    return Topology(levels[:required], levels[required:preferred], slices, asked.groups)
 
 
 class Conduct(Value, frozen=True, cache_hash=True, kw_only=True):

@@ -23,8 +23,9 @@ from moorage.core.model.node import Node
 from moorage.core.model.pod import Binding
 from moorage.core.model.queue import Account, Amounts, NodeReservation
 from moorage.core.model.resources import Resources, accrue
-from moorage.core.model.workload import WHOLE, Member, Topology, within_levels
+from moorage.core.model.workload import WHOLE, Member, Topology
 from moorage.core.planning.cache.lazy import lazy
+from moorage.core.planning.flavor_topology import in_flavors, in_groups, located
 from moorage.core.planning.placement.request import PlacementRequest, PodClass
 from moorage.core.planning.quota.available import AvailableQuota
 from moorage.core.planning.quota.tree import QueueNode
@@ -63,20 +64,8 @@ class Assignment:
         return any(flavor.scalable for flavor in self.flavors)
 
     def grants_within_domain(self, places: Sequence[Binding], nodes: Mapping[str, Node]) -> tuple[Grant, ...]:
-        """Return the grants with the labels of these places' topology domain, since another scheduler may bind."""
-        if (topology := self.request.topology) is None:
-            return self.grants
-        confined, shared = {pod.key for pod in self.request.confined.pods()}, {}
-        used = [nodes[node] for node in {place.node for place in places if place.pod in confined}]
-        for level in (*topology.required, *topology.preferred):
-            values = {node.labels.get(level) for node in used}
-            if len(values) > 1 or (value := values.pop()) is None:
-                break
-            shared[level] = value
-        return tuple(
-            grant if grant.role in self.request.exempt else replace(grant, node_labels={**grant.node_labels, **shared})
-            for grant in self.grants
-        )
+        """Return the grants with the topology domains of these places, since another scheduler may bind."""
+        return located(self.grants, self.request, places, nodes)
 
 
 class NoFlavors:
@@ -145,6 +134,7 @@ class FlavorAssigner:
         self.policy = self._queue_node.queue.admission
         self._job_state = job_state = cache.state.jobs[unit.pending.key]
         self._terms = terms = job_state.resolved.terms
+        self._topology = in_groups(terms, job_state.resolved.job)
         self._roles = {role.name: role for role in job_state.resolved.job.roles}
         self._pod_quota = {name: job_state.resolved.quota_of(role) for name, role in self._roles.items()}
         self._members: dict[str, list[Member]] = {}
@@ -162,7 +152,7 @@ class FlavorAssigner:
             for name, role in self._roles.items()
         )
         quota = (tuple(amounts.items()) for amounts in self._pod_quota.values())
-        return *roles, *quota, self._terms.topology, self._terms.topology_roles
+        return *roles, *quota, self._topology
 
     def obstacle(self) -> str:
         """Say why no flavors could ever suit the job, if that is so."""
@@ -303,9 +293,9 @@ class FlavorAssigner:
                 pod_class.pods[:] = (replace(model, name=member.pod.name, uid=member.pod.uid) for member in members)
                 pod_classes.append(pod_class)
                 shortfall[grant.role] = len(granted)
-        named = self._terms.topology_roles
-        exempt = tuple(role for role in shortfall if named and role not in named)
-        topology = self._topology(flavors) if len(exempt) < len(shortfall) else None
+        topology, exempt = self._unit.pending.topology, tuple[str, ...]()
+        if self._topology:
+            topology, exempt = in_flavors(self._topology, [each for each in grants if each.role in shortfall], flavors)
         return PlacementRequest(pod_classes, {WHOLE: sum(shortfall.values()), **shortfall}, topology, exempt=exempt)
 
     def _mismatch(self, flavor: Flavor, role: str) -> str:
@@ -316,12 +306,6 @@ class FlavorAssigner:
             return f"has the taint {taint.key}, which it does not tolerate"
         if pod.node_terms and not any(map(flavor.could_match, pod.node_terms)):
             return "has labels that its node selector or affinity refuses"
-        asked = (self._terms.topology if role in self._terms.topology_roles else None) or Topology()
-        lacking = [level for level in (*asked.required, *asked.preferred) if level not in flavor.levels]
+        asked = (self._topology and self._topology.of_set(role)) or Topology()
+        lacking = [level for level in asked.labels if level not in flavor.levels]
         return f"has no topology with the level {lacking[0]}" if lacking else ""
-
-    def _topology(self, flavors: Sequence[Flavor]) -> Topology | None:
-        if (asked := self._terms.topology) is None:
-            return self._unit.pending.topology
-        levels = next((each.levels for each in flavors if {*asked.required, *asked.preferred} <= {*each.levels}), None)
-        return asked if levels is None else within_levels(asked, levels)

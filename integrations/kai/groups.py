@@ -121,7 +121,8 @@ def _topology(asked: Constraint | None, lookup: Lookup) -> Topology | None:
     named = (asked.required_topology_level, asked.preferred_topology_level)
     if unknown := [level for level in named if level and level not in levels]:
         raise ValueError(f"Topology {found.name} has no level {unknown[0][:253]}")
-    return within_levels(Topology(*((level,) if level else () for level in named)), levels)
+    required, preferred = ((level,) if level else () for level in named)
+    return within_levels(Topology(required, preferred), levels)
 
 
 def _in_group(reading: Reading, pod: Pod, name: str, spec: GroupSpec, lookup: Lookup) -> Reading:

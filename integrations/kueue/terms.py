@@ -25,7 +25,6 @@ from moorage.core.api import (
     ResourceTransformations,
     Role,
     Terms,
-    Topology,
     WaitForPodsReady,
     did_you_mean,
     parse_amount,
@@ -56,9 +55,9 @@ from moorage.integrations.kueue.objects import (
 from moorage.integrations.kueue.pods import ALONE, TOGETHER
 from moorage.integrations.kueue.queues import flavor_of
 from moorage.integrations.kueue.settings import Settings
+from moorage.integrations.kueue.topology import topology_of
 
 MIN_PARALLELISM = f"{GROUP}/job-min-parallelism"
-REQUIRED, PREFERRED = f"{GROUP}/podset-required-topology", f"{GROUP}/podset-preferred-topology"
 
 _INACTIVE = "InvalidQueue"
 _MOST_POD_SETS = 18
@@ -180,17 +179,11 @@ def _with_keys(source: Object[Any], job: Job, terms: Terms) -> Terms:
         if unsupported := [key for key in _UNSUPPORTED if key in each.labels or key in each.annotations]:
             raise ValueError(f"{unsupported[0]} is not supported")
     least = _number(source.annotations, MIN_PARALLELISM) if source.kind == "Job.batch" else None
-    asked = {role.name: role.template.annotations for role in job.roles}
-    required, preferred = (
-        tuple(dict.fromkeys(each[key].strip() for each in asked.values() if key in each))
-        for key in (REQUIRED, PREFERRED)
-    )
     return replace(
         terms,
         time_limit=_number(source.labels, MAX_EXEC_TIME),
         least={"main": least} if least else {},
-        topology=Topology(required, preferred) if required or preferred else None,
-        topology_roles=tuple(role for role, each in asked.items() if REQUIRED in each or PREFERRED in each),
+        topology=topology_of(source, job),
     )
 
 

@@ -25,9 +25,7 @@ from moorage.integrations.kueue.keys import GROUP, theirs
 from moorage.integrations.kueue.objects import VERSION, WORKLOAD, Workload
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.terms import (
-    PREFERRED,
     RECOVERING,
-    REQUIRED,
     find_workload,
     is_own,
     local_queue_name,
@@ -35,6 +33,7 @@ from moorage.integrations.kueue.terms import (
     priority_class,
     workload_name,
 )
+from moorage.integrations.kueue.topology import topology_request
 
 # Of what its spec was made from, since the pod sets are not watched.
 _DIGEST = "moorage.dev/digest"
@@ -124,8 +123,7 @@ def _pod_set(role: Role, template: Manifest, info: JobInfo) -> dict[str, Any]:
     pod_set = {"name": role.name, "count": count, "template": {"metadata": keys, "spec": template["spec"]}}
     if (least := info.terms.least.get(role.name, role.count)) < role.count:
         pod_set["minCount"] = least
-    fields = (("required", REQUIRED), ("preferred", PREFERRED))
-    if request := {field: asked[key].strip() for field, key in fields if key in asked}:
+    if request := topology_request(asked):
         pod_set["topologyRequest"] = request
     return pod_set
 

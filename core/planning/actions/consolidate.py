@@ -95,7 +95,7 @@ def _unplaceable(ctx: CycleContext, plan: Plan) -> tuple[list[str], bool]:
             calendar = calendar_for(reservations.values(), queues, membership.time_limit or math.inf, ctx.now)
             pod_classes, topology = cache.placer.classify(members, calendar.barring), membership.topology
             shortfall = Counter(name for each in pod_classes for name in each.sets for _ in each.pods)
-            anchors = cache.placer.anchors(workload) if topology else ()
+            anchors = cache.placer.anchors(workload, topology) if topology else ()
             request = PlacementRequest(pod_classes, shortfall, topology, anchors)
             quota = AvailableQuota(cache.quota_cache, queue_node, request, reserved=cache.holds.reservations)
             left = quota.left(cache.state.members[member.pod.key].pod for member in members)

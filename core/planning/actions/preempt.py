@@ -129,6 +129,9 @@ def preempt_in_cohort(ctx: CycleContext, assignment: Assignment) -> Attempt:
         if quota.exceeded(quota.left_if_idle()):
             continue
         contested = {limit.account for limit in quota.tight(quota.left())} or set(amounts)
+        if ctx.pending.topology and not (assignment.scalable or ctx.cache.node_finder.fit(assignment.request)):
+            # It lacks a domain too, and a job may be in the way there that holds none of the quota that it lacks.
+            contested = set(amounts)
         victims = CohortVictims(ctx, flavors.policy, amounts, contested, no_borrowing)
         retry |= on(VICTIMS_CHANGED)
         if not victims.could_suffice(quota):
@@ -142,6 +145,8 @@ def preempt_in_cohort(ctx: CycleContext, assignment: Assignment) -> Attempt:
             decision = decision_of(ctx, plan, Ground.PREEMPTED, assignment.grants)
             if isinstance(decision, Evict):
                 decision = replace(decision, borrowing=no_borrowing is None)
+            elif isinstance(decision, Admit) and not assignment.scalable:
+                decision = replace(decision, grants=assignment.grants_within_domain(plan.bindings, ctx.state.nodes))
             return Attempt(decision, retry=retry)
     return Attempt(retry=retry)
 

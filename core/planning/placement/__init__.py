@@ -6,6 +6,8 @@
 - `rules.py`: runs the rules for one pod, and caches their answers.
 - `gang_search.py`: places a gang, all or nothing.
 - `topology.py`: the topology domains to try, in order.
+- `parts.py`, `part_search.py`: the groups of pod sets and the slices that need a domain each, and their placing.
+- `rank_order.py`: puts neighbouring ranks close together.
 - `quota_filter.py`: the quota of pools, as a filter.
 - `empty_cluster.py`: whether pods would fit if nothing else ran.
 """

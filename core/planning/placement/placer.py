@@ -14,15 +14,19 @@ from moorage.core.framework.plugin import names_of
 from moorage.core.framework.rules import NodeRule, Refusal, Rule
 from moorage.core.model.pod import Allotment, Binding, Cause, Pod
 from moorage.core.model.queue import NodeReservation
+from moorage.core.model.ranks import index_of
 from moorage.core.model.resources import Resources
-from moorage.core.model.workload import Member, enclosing_sets
-from moorage.core.nodes.table import IntArray
+from moorage.core.model.workload import Member, Topology, enclosing_sets
+from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.planning.cache.capacity import DeviceSizes
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.cache.node_cache import NodeCache
 from moorage.core.planning.placement.gang_search import GangSearch
+from moorage.core.planning.placement.part_search import PartSearch
 from moorage.core.planning.placement.quota_filter import QuotaFilter
+from moorage.core.planning.placement.rank_order import in_rank_order
 from moorage.core.planning.placement.request import (
+    Anchor,
     PlacementRequest,
     PodClass,
     can_be_helped,
@@ -98,10 +102,6 @@ class NoFit:
         return any(all(free.get(name, 0) >= amount for name, amount in needs) for free in changes.free_on_nodes)
 
 
-# No more topology domains are tried once so many searches have each spent a whole budget.
-_MOST_SEARCHES_GIVEN_UP = 3
-
-
 class NodeFinder:
     """Searches one node cache for a request's nodes. `gave_up` and `passed_bound` are those of the last searches."""
 
@@ -115,19 +115,20 @@ class NodeFinder:
         self.gave_up = self.passed_bound = False
         if not (request.shortfall or request.topology):
             return self._fit_one(request.pod_classes[0], quota_filter)
-        given_up = 0
-        masks = self.domains(request, quota_filter) if request.topology else [None]
-        for mask in masks:
-            with self.node_cache.trial():
-                depth = len(self.node_cache.tentative)
-                search = self.search(request, quota_filter, filter_for_domain(mask))
-                if search.run():
-                    return tuple(map(Binding.of, self.node_cache.tentative[depth:]))
-            self.gave_up |= search.gave_up
-            self.passed_bound |= search.passed_bound
-            if (given_up := given_up + search.gave_up) >= _MOST_SEARCHES_GIVEN_UP:
-                break
+        with self.node_cache.trial():
+            depth, search = len(self.node_cache.tentative), self.part_search(quota_filter)
+            if search.place(request):
+                bindings = tuple(map(Binding.of, self.node_cache.tentative[depth:]))
+                return in_rank_order(request, bindings, self.node_cache.state.nodes) if request.topology else bindings
+        self.gave_up, self.passed_bound = search.gave_up, search.passed_bound
         return None
+
+    def part_search(self, quota_filter: QuotaFilter | None) -> PartSearch:
+        return PartSearch(
+            self.node_cache,
+            lambda part, within: self.domains(part, quota_filter, within),
+            lambda part, within: self.search(part, quota_filter, filter_for_domain(within)),
+        )
 
     def search(
         self, request: PlacementRequest, quota_filter: QuotaFilter | None, domain_filter: AppliedFilter | None
@@ -136,9 +137,11 @@ class NodeFinder:
         find_helpers(pod_classes, self.node_cache.selected_label_keys)
         return GangSearch(self.node_cache, self.rules, pod_classes, request.missing)
 
-    def domains(self, request: PlacementRequest, quota_filter: QuotaFilter | None = None) -> Domains:
+    def domains(
+        self, request: PlacementRequest, quota_filter: QuotaFilter | None = None, within: Mask | None = None
+    ) -> Domains:
         pod_classes = request.confined.fresh(self._applied(quota_filter))
-        return Domains(request.confined, self.node_cache.table, [self.slots(each) for each in pod_classes])
+        return Domains(request.confined, self.node_cache.table, [self.slots(each) for each in pod_classes], within)
 
     def slots(self, pod_class: PodClass) -> IntArray:
         """Return at most how many pods of the class each node can take, wherever the gang's other members go."""
@@ -206,7 +209,7 @@ class Placer:
         pending, basis = unit.pending, (self._node_cache.selected_label_keys, self._sizes.revision, barring)
         if unit.cached_classes is None or unit.cached_classes[0] != basis:
             unit.cached_classes = basis, self.classify(unit.members, barring)
-        anchors = self.anchors(pending.key) if pending.topology and pending.begun else ()
+        anchors = self.anchors(pending.key, pending.topology) if pending.topology and pending.begun else ()
         return PlacementRequest(unit.cached_classes[1], pending.shortfall, pending.topology, anchors)
 
     def allot(self, pod: Pod, node: str) -> Allotment:
@@ -215,10 +218,17 @@ class Placer:
             return ()
         return self._rules.allot(pod, self._shapes.of(pod, self._node_cache.selected_label_keys), row)
 
-    def anchors(self, workload: str) -> tuple[str, ...]:
-        """Name the nodes that the workload runs on, whose topology domain its other pods must join."""
-        running = (member.pod for member in self._node_cache.state.workloads[workload].running())
-        return tuple(dict.fromkeys(pod.node for pod in running if pod.key not in self._node_cache.removed))
+    def anchors(self, workload: str, topology: Topology) -> tuple[Anchor, ...]:
+        """List where the workload runs, since its other pods must join the topology domains there."""
+        members = self._node_cache.state.workloads[workload].running()
+        running = [member for member in members if member.pod.key not in self._node_cache.removed]
+        if not topology.has_parts:
+            return tuple(dict.fromkeys(Anchor(member.pod.node) for member in running))
+        return tuple(
+            Anchor(member.pod.node, enclosing_sets(member.membership), index_of(member.pod))
+            for member in running
+            if member.membership
+        )
 
     def precheck(self, pending: PendingWorkload, request: PlacementRequest) -> PlacementRequest | Cause:
         """Leave out the members that a precheck holds back or, if the rest are too few, return the cause."""
@@ -287,14 +297,16 @@ class Placer:
 
         Return how many were placed, the index of that one's class, and the answer.
         """
-        domain_filter = None
-        if request.topology and (labels := " and ".join(request.topology.required)):
-            which = "that the workload runs in" if request.anchors else "with the most room"
-            domain = self._node_finder.domains(request, quota_filter).largest()
-            reason = f"were not in the {labels} {which}" if domain.any() else f"didn't have the label {labels}"
-            domain_filter = filter_for_domain(domain, Refusal(f"node(s) {reason}"))
+        part, domain_filter = request, None
         with self._node_cache.trial():
-            search = self._node_finder.search(request, quota_filter, domain_filter)
+            if request.topology and (request.topology.required or request.has_parts):
+                part, domain, required = self._node_finder.part_search(quota_filter).first_misfit(request)
+                labels = " and ".join(required)
+                which = "that the workload runs in" if part.anchors else "with the most room"
+                reason = f"were not in the {labels} {which}" if domain.any() else f"didn't have the label {labels}"
+                domain_filter = filter_for_domain(domain, Refusal(f"node(s) {reason}")) if labels else None
+            search = self._node_finder.search(part, quota_filter, domain_filter)
             unplaced = search.place_greedily() or search.pod_classes[0]
-            at = next(at for at, each in enumerate(request.pod_classes) if each.pods is unplaced.pods)
+            sample = unplaced.pods[0]
+            at = next(at for at, each in enumerate(request.pod_classes) if any(pod is sample for pod in each.pods))
             return len(self._node_cache.tentative), at, question(unplaced.pods[-1], unplaced.shape)

@@ -6,12 +6,14 @@ One class helps another if placing its pods might lift a filter's refusal of the
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from moorage.core.errors import blame
 from moorage.core.framework.plugin import names_of
 from moorage.core.framework.rules import Depends, Rule, nobody
 from moorage.core.model.gpus import cost_of, total_cost
 from moorage.core.model.pod import Pod
+from moorage.core.model.ranks import PodIndex, index_of
 from moorage.core.model.resources import Resources
 from moorage.core.model.workload import WHOLE, Topology
 from moorage.core.planning.cache.lazy import lazy
@@ -100,6 +102,14 @@ def _helpers_of(pod: Pod, applied: AppliedFilter, groups: Iterable[list[PodClass
     return helpers
 
 
+class Anchor(NamedTuple):
+    """A running member, whose topology domain others must join. Only parts need to know its pod sets and its index."""
+
+    node: str
+    sets: tuple[str, ...] = ()
+    pod_index: PodIndex | None = None
+
+
 @dataclass(eq=False)
 class PlacementRequest:
     """The pods to place, and how many of them must fit.
@@ -107,21 +117,29 @@ class PlacementRequest:
     Attributes:
         pod_classes: Never changed. A search counts its placements in the copies that `fresh` makes.
         shortfall: How many pods must start together in each pod set. It is empty for one pod alone.
-        anchors: The nodes that the workload's other members run on, if it has a topology.
+        anchors: The workload's other members, if it has a topology.
         exempt: The pod sets that the topology does not apply to.
+        room_for: Only for a slice: how many more pods it will have, which may be more than are here yet.
     """
 
     pod_classes: Sequence[PodClass]
     shortfall: Mapping[str, int]
     topology: Topology | None = None
-    anchors: tuple[str, ...] = ()
+    anchors: tuple[Anchor, ...] = ()
     exempt: tuple[str, ...] = ()
+    room_for: int = 0
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether some of its pods need a domain of their own: see `parts.py`."""
+        return self.topology is not None and self.topology.has_parts
 
     @lazy
     def signature(self) -> Hashable:
         """A cache key: requests with equal signatures fit or fail together."""
         pod_classes = ((pod_class.shape, pod_class.sets, len(pod_class.pods)) for pod_class in self.pod_classes)
-        return (tuple(self.shortfall.items()), self.topology, self.anchors, self.exempt, *pod_classes)
+        indexes = tuple(map(index_of, self.pods())) if self.has_parts else ()
+        return (tuple(self.shortfall.items()), self.topology, self.anchors, self.exempt, indexes, *pod_classes)
 
     @lazy
     def confined(self) -> "PlacementRequest":

@@ -30,10 +30,13 @@ class Domains:
 
     At depth 0 a domain's nodes share the required labels, and at each depth beyond, one more of the preferred. `slots`
     has, for each pod class, at most how many of its pods each node can take. A domain's size is its slots for the main
-    class, which is the one with the most pods.
+    class, which is the one with the most pods. Only the nodes `within` count, if that is given.
     """
 
-    def __init__(self, request: PlacementRequest, table: NodeTable, slots: Sequence[IntArray]) -> None:
+    def __init__(
+        self, request: PlacementRequest, table: NodeTable, slots: Sequence[IntArray], within: Mask | None = None
+    ) -> None:
+        self._within = within
         self._request = request
         self._table = table
         self._slots = slots
@@ -44,7 +47,8 @@ class Domains:
             alike[key] += len(pod_class.pods)
         commonest, self._main_pods = alike.most_common(1)[0]
         self._main = keys.index(commonest)
-        self._anchors = [row for node in request.anchors if (row := table.rows.get(node)) is not None]
+        self._main_pods = max(self._main_pods, request.room_for)
+        self._anchors = [row for each in request.anchors if (row := table.rows.get(each.node)) is not None]
         self.depths = range(len(self._topology.preferred), -1, -1)
 
     def __iter__(self) -> Iterator[Mask]:
@@ -70,7 +74,9 @@ class Domains:
 
     def largest(self) -> Mask:
         codes = self._codes(0)
-        mask: Mask = codes == _sums(codes, self._slots[self._main]).argmax()
+        sizes = _sums(codes, self._slots[self._main])
+        present = _sums(codes, np.ones_like(codes)) > 0
+        mask: Mask = codes == (sizes + present).argmax()
         return mask
 
     def _codes(self, depth: int) -> IntArray:
@@ -80,7 +86,7 @@ class Domains:
         wide = self._combined(required, required) if depth else codes
         if anchored := [wide[row] for row in self._anchors if wide[row] != NO_VALUE]:
             codes = np.where((wide == anchored[0]) & np.isin(codes, codes[self._anchors]), codes, NO_VALUE)
-        return codes
+        return codes if self._within is None else np.where(self._within, codes, NO_VALUE)
 
     def _combined(self, labels: Sequence[str], essential: Sequence[str]) -> IntArray:
         """Number the nodes by all these labels together, since a rack's name may recur in another zone.

@@ -4,7 +4,8 @@ Preemption, consolidation and reservation differ only in their `VictimSource`, w
 
 1. Greedy pass. Members are placed one by one, and where one does not fit, victims are removed from the node where that
    costs least. Choosing by node matters: the cheapest pods in the cluster are scattered, and would free nothing for a
-   pod that needs a whole node. With a topology, this is priced in each of several domains.
+   pod that needs a whole node. With a topology, this is priced in each of several domains, and then so for
+   each of its parts in turn.
 2. Top up. If a limit is still exceeded, more pods that count against it are taken. If the greedy pass could have missed
    a plan, as with unlike members or affinity, all possible victims are.
 3. Reprieve, as in kube-scheduler. Each victim is put back, the costliest first, and stays if the request still fits
@@ -18,8 +19,10 @@ from typing import NamedTuple
 import numpy as np
 
 from moorage.core.model.pod import Binding, Pod
-from moorage.core.nodes.table import Mask
+from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.planning.cache.node_cache import pods_once_started
+from moorage.core.planning.placement.parts import parts_of
+from moorage.core.planning.placement.quota_filter import QuotaFilter
 from moorage.core.planning.placement.request import PlacementRequest, PodClass, enforce_requests
 from moorage.core.planning.placement.topology import Domains, filter_for_domain
 from moorage.core.planning.preemption.node_candidates import NodeCandidates, Price
@@ -29,6 +32,8 @@ from moorage.core.planning.scheduler_cache import SchedulerCache
 
 # How many topology domains are priced at each depth. Those with the most free capacity go first.
 _MOST_DOMAINS = 16
+# After so many greedy passes for the parts of a request, each takes the first domain that can be cleared for it.
+_MOST_PART_PASSES = 512
 # How many victim groups are taken on the chance that they are in the way.
 _MOST_GUESSES = 2048
 # How many members the reprieve may place in all.
@@ -49,6 +54,17 @@ class Plan(NamedTuple):
     victims: list[Pod]
     lacked_nodes: bool
     past_budgets: bool = False
+
+
+class _Candidates(NamedTuple):
+    """The pods that may be evicted, the cheapest first, with their nodes' rows. That is -1 for a node that is gone."""
+
+    pods: list[Pod]
+    rows: IntArray
+
+    def inside(self, domain: Mask) -> "_Candidates":
+        found = np.flatnonzero(np.append(domain, False)[self.rows])
+        return _Candidates([self.pods[at] for at in found], self.rows[found])
 
 
 def find_victims(
@@ -116,12 +132,15 @@ class VictimSearch:
         self._groups: list[VictimGroup] = []
         self._bindings: tuple[Binding, ...] = ()
         self._budget = _REPRIEVE_BUDGET
+        self._part_passes = 0
 
     def run(self) -> Plan | None:
         """Run the module's three steps. None means that no allowed victims would let the request fit."""
         if not self._needs_nodes:
             self._bindings = tuple(Binding(pod.key, pod.uid, "") for pod in self._request.pods())
             placed = True
+        elif self._request.has_parts:
+            placed = self._greedy_in_parts()
         elif self._request.topology:
             placed = self._greedy_in_domains()
         else:
@@ -143,22 +162,79 @@ class VictimSearch:
         quota_filter = self._quota.node_filter(self._quota.left())
         passes = (quota_filter, None) if quota_filter else (None,)
         for limits in passes:
-            candidates: dict[PodClass, NodeCandidates] = {}
-
-            def free_node(pod_class: PodClass, known: dict[PodClass, NodeCandidates] = candidates) -> int | None:
-                if pod_class not in known:
-                    within = None if pod_class.sets[0] in self._request.exempt else domain
-                    known[pod_class] = NodeCandidates(self._node_finder, self._source, pod_class, victims(), within)
-                return known[pod_class].free_cheapest(self._groups)
-
             with self._node_cache.trial():
-                search = self._node_finder.search(self._request, limits, filter_for_domain(domain))
-                search.pod_classes.sort(key=lambda pod_class: -len(pod_class.pods))
-                if search.place_greedily(free_node) is None:
+                if self._place_greedily(self._request, victims, domain, limits):
                     self._bindings = tuple(map(Binding.of, self._node_cache.tentative))
                     return True
             self._undo()
         return False
+
+    def _place_greedily(
+        self,
+        request: PlacementRequest,
+        victims: Callable[[], Iterator[Pod]],
+        domain: Mask | None,
+        limits: QuotaFilter | None,
+    ) -> bool:
+        """Make one greedy pass. Its placements and its victims stay, even after a failure."""
+        known: dict[PodClass, NodeCandidates] = {}
+
+        def free_node(pod_class: PodClass) -> int | None:
+            if pod_class not in known:
+                within = None if pod_class.sets[0] in request.exempt else domain
+                known[pod_class] = NodeCandidates(self._node_finder, self._source, pod_class, victims(), within)
+            return known[pod_class].free_cheapest(self._groups)
+
+        search = self._node_finder.search(request, limits, filter_for_domain(domain))
+        search.pod_classes.sort(key=lambda pod_class: -len(pod_class.pods))
+        return search.place_greedily(free_node) is None
+
+    def _greedy_in_parts(self) -> bool:
+        """Take victims for a request that has parts. As `_greedy` does, it first keeps to the pools that have quota."""
+        pods, quota_filter = list(self._source.cheapest_first()), self._quota.node_filter(self._quota.left())
+        rows = np.array([self._node_cache.table.rows.get(pod.node, -1) for pod in pods], np.int64)
+        for limits in (quota_filter, None) if quota_filter else (None,):
+            with self._node_cache.trial():
+                if self._clear_for(self._request, None, _Candidates(pods, rows), limits):
+                    return True
+            self._undo()
+        return False
+
+    def _clear_for(
+        self, part: PlacementRequest, within: Mask | None, victims: _Candidates, limits: QuotaFilter | None
+    ) -> bool:
+        """Place a part where it fits already or, failing that, in the domain whose victims cost least."""
+        if self._node_finder.part_search(limits).place(part, within):
+            return True
+        table, priced = self._node_cache.table, list[tuple[tuple[object, ...], Mask]]()
+        free = list(map(self._node_finder.slots, part.pod_classes))
+        has_victims = np.isin(np.arange(len(table)), victims.rows)
+        slots = [np.where(has_victims, *pair) for pair in zip(self._empty_cluster.slots(part), free, strict=True)]
+        domains = Domains(part, table, slots, within)
+        for depth in domains.depths:
+            enough = len(priced) + _MOST_DOMAINS
+            for domain in domains.viable(depth, by=-np.sum(free, axis=0)):
+                if len(priced) >= enough or (priced and self._part_passes >= _MOST_PART_PASSES):
+                    break
+                before = len(self._groups)
+                with self._node_cache.trial():
+                    if self._clear_domain(part, domain, victims, limits):
+                        price = Price.of(self._groups[before:])
+                        priced.append(((price.cost, price.size, -depth, price.tiebreak), domain))
+                self._undo_after(before)
+        return bool(priced) and self._clear_domain(part, min(priced, key=lambda each: each[0])[1], victims, limits)
+
+    def _clear_domain(
+        self, part: PlacementRequest, domain: Mask, victims: _Candidates, limits: QuotaFilter | None
+    ) -> bool:
+        inside = victims.inside(domain)
+        if part.has_parts:
+            return all(
+                self._clear_for(each, domain, inside, limits) for each in parts_of(part, self._cache.state.nodes)
+            )
+        self._part_passes += 1
+        left = [pod for pod in inside.pods if pod.key not in self._source.taken]
+        return self._place_greedily(part, left.__iter__, domain, limits)
 
     def _greedy_in_domains(self) -> bool:
         """Price a greedy pass in several domains, and take the cheapest's victims. A narrower one wins a tie."""
@@ -292,6 +368,13 @@ class VictimSearch:
             pods += group.pods.values()
         self._node_cache.remove_pods(pods)
         return bool(pods)
+
+    def _undo_after(self, kept: int) -> None:
+        """Give back all but the first so many groups of victims."""
+        pods = [pod for group in self._groups[kept:] for pod in group.pods.values()]
+        self._source.give_back(pods)
+        self._node_cache.restore_pods(pods)
+        del self._groups[kept:]
 
     def _undo(self) -> None:
         pods = list(self._source.taken.values())

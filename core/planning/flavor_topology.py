@@ -1,0 +1,73 @@
+"""The topology of a job that wants admission: what its roles ask of their flavors' levels, and where they are put."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from moorage.core.framework.queues import Flavor
+from moorage.core.model.admission import Grant
+from moorage.core.model.job import Job
+from moorage.core.model.node import Node
+from moorage.core.model.pod import Binding
+from moorage.core.model.terms import Terms
+from moorage.core.model.workload import PodSetGroup, Topology, within_levels
+from moorage.core.planning.placement.request import PlacementRequest
+
+
+def in_groups(terms: Terms, job: Job) -> Topology | None:
+    """Return the topology that the terms ask for, with all that it asks in its groups."""
+    asked = terms.topology
+    if asked is None or not (asked.labels or terms.topology_roles):
+        return asked
+    return Topology(groups=(PodSetGroup(terms.topology_roles or tuple(role.name for role in job.roles), asked),))
+
+
+def in_flavors(
+    asked: Topology, grants: Sequence[Grant], flavors: Sequence[Flavor]
+) -> tuple[Topology | None, tuple[str, ...]]:
+    """Return a request's topology in the levels of its roles' flavors, and the roles that are exempt from it."""
+    groups = []
+    for group in asked.groups:
+        if own := [grant for grant in grants if grant.role in group.sets]:
+            levels = _levels(group.topology, own, flavors)
+            groups.append(replace(group, topology=within_levels(group.topology, levels)) if levels else group)
+    if len(groups) == 1 and not groups[0].topology.has_parts:
+        # One domain can be searched for together with the other roles, which finds more than taking them in turn.
+        return groups[0].topology, tuple(grant.role for grant in grants if grant.role not in groups[0].sets)
+    return Topology(groups=tuple(groups)) if groups else None, ()
+
+
+def located(
+    grants: tuple[Grant, ...], request: PlacementRequest, places: Sequence[Binding], nodes: Mapping[str, Node]
+) -> tuple[Grant, ...]:
+    """Return the grants, each with the labels of the domain that its role was placed in."""
+    if (whole := request.topology) is None:
+        return grants
+    node_of = {place.pod: nodes[place.node] for place in places}
+    used: dict[str, list[Node]] = {grant.role: [] for grant in grants}
+    for pod_class in request.pod_classes:
+        used[pod_class.sets[0]] += (node_of[pod.key] for pod in pod_class.pods)
+    labels: dict[str, dict[str, str]] = {role: {} for role in used}
+    for group in (PodSetGroup(tuple(role for role in used if role not in request.exempt), whole), *whole.groups):
+        roles = [role for role in group.sets if role in used]
+        shared = _shared_labels(group.topology, [node for role in roles for node in used[role]])
+        for role in roles:
+            labels[role] |= shared
+    return tuple(replace(grant, node_labels={**grant.node_labels, **labels[grant.role]}) for grant in grants)
+
+
+def _levels(asked: Topology, grants: Sequence[Grant], flavors: Sequence[Flavor]) -> tuple[str, ...]:
+    """Return the levels of a flavor that has all that are asked for: one of these roles', or else any of the job's."""
+    own = {name for grant in grants for name in grant.flavors.values()}
+    ordered = sorted(flavors, key=lambda flavor: flavor.name not in own)
+    return next((flavor.levels for flavor in ordered if set(asked.labels) <= set(flavor.levels)), ())
+
+
+def _shared_labels(topology: Topology, used: Sequence[Node]) -> dict[str, str]:
+    shared = {}
+    for level in (*topology.required, *topology.preferred):
+        values = {node.labels.get(level) for node in used}
+        if len(values) != 1 or (value := values.pop()) is None:
+            break
+        shared[level] = value
+    return shared
