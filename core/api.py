@@ -96,7 +96,7 @@ from moorage.core.framework.webhooks import (
     Submission,
 )
 from moorage.core.framework.workloads import Annotator, Grouper, Order
-from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Grant, Ground
+from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Grant, Ground, TopologyAssignment
 from moorage.core.model.device_index import ClaimUse, DeviceIndex, Inventory
 from moorage.core.model.devices import (
     EXTENDED,
@@ -370,6 +370,7 @@ __all__ = [
     "Terms",
     "Toleration",
     "Topology",
+    "TopologyAssignment",
     "Translator",
     "UnschedulablePod",
     "UsageBudget",

@@ -32,6 +32,7 @@ from moorage.core.fold.jobs.desired import (
 )
 from moorage.core.fold.jobs.mutations import mark_disrupted, track, ungate
 from moorage.core.framework.jobs import Companion, JobKind, JobProjector, Lookup, Phase
+from moorage.core.model.admission import Grant
 from moorage.core.model.job import REQUEUED
 from moorage.core.model.meta import Manifest
 from moorage.core.model.objects import POD
@@ -63,11 +64,13 @@ class WriteExpectations:
 
     Writes are by target, such as the job, a pod or a companion's status, and `what` tells one from another. `sent` has
     those that the watch has yet to show, with their times, so that they are not sent twice. `repeats` has the times at
-    which the same write was needed, so that we stop fighting a writer that reverts it.
+    which the same write was needed, so that we stop fighting a writer that reverts it. `granted` has what each pod
+    is being ungated with, so that its place is not given to another before the watch shows that.
     """
 
     sent: dict[object, tuple[object, float]] = field(default_factory=dict)
     repeats: dict[object, tuple[object, deque[float]]] = field(default_factory=dict)
+    granted: dict[str, Grant] = field(default_factory=dict)
     failures: int = 0
     timer: asyncio.TimerHandle | None = None
 
@@ -272,7 +275,9 @@ class ReconcilePass:
     async def _release_or_delete_pods(self) -> None:
         """For a job whose pods wait behind a scheduling gate: lift that to start them, and delete them to stop them."""
         job, terms = self._job, self._job.resolved.terms
-        for pod, grant in pods_to_ungate(job, self._state):
+        due = list(pods_to_ungate(job, self._state, self._expectations.granted))
+        self._expectations.granted = {pod.uid: grant for pod, grant in due}
+        for pod, grant in due:
             if self._should_send(pod.uid, "released"):
                 change = partial(ungate, gates=terms.gates, grant=grant, marks=terms.marks)
                 await update(self._executor, POD, pod, change)

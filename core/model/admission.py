@@ -23,6 +23,29 @@ class Ground(enum.StrEnum):
     HALTED = "Halted"
 
 
+class TopologyAssignment(Value, frozen=True, kw_only=True):
+    """Where a role's pods are to run, as in Kueue.
+
+    Attributes:
+        levels: The node labels of its flavor's topology, from wide to narrow.
+        domains: In rank order, each domain's values of the `keys`, and how many pods it takes.
+        gate: The scheduling gate that holds each pod back until its domain is in its node selector.
+    """
+
+    levels: tuple[str, ...]
+    domains: tuple[tuple[tuple[str, ...], int], ...]
+    gate: str
+
+    @property
+    def names_nodes(self) -> bool:
+        return self.levels[-1:] == ("kubernetes.io/hostname",)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The labels that tell a domain. A hostname does so by itself."""
+        return self.levels[-1:] if self.names_nodes else self.levels
+
+
 class Grant(Value, frozen=True, kw_only=True):
     """What one role of a job is admitted with, like Kueue's PodSetAssignment. `flavors` goes by resource."""
 
@@ -31,6 +54,7 @@ class Grant(Value, frozen=True, kw_only=True):
     flavors: Mapping[str, str] = {}
     node_labels: Mapping[str, str] = {}
     tolerations: tuple[Toleration, ...] = ()
+    topology: TopologyAssignment | None = None
 
     def confine(self, pod: Pod) -> Pod:
         """Return the pod as it would be with these node labels and tolerations."""

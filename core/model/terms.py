@@ -111,6 +111,7 @@ class Terms(Value, frozen=True, kw_only=True):
         gate: For a job that cannot be suspended, the scheduling gate that holds its pods back.
         marks: The labels that those pods get when the gate is removed.
         topology_gate: The scheduling gate that holds a pod back until it is told its topology domain.
+        assigned_roles: The roles that get that gate and a `TopologyAssignment`.
         recorded: Its admission as the cluster has it. That counts until this process has decided otherwise.
         placements: By role, what will confine its pods beside their template.
     """
@@ -135,6 +136,7 @@ class Terms(Value, frozen=True, kw_only=True):
     gate: str = ""
     marks: Mapping[str, str] = {}
     topology_gate: str = ""
+    assigned_roles: tuple[str, ...] = ()
     recorded: AdmissionStatus | None = None
     placements: Mapping[str, Placement] = {}
 

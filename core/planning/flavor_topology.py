@@ -1,11 +1,12 @@
 """The topology of a job that wants admission: what its roles ask of their flavors' levels, and where they are put."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby, takewhile
 
 from msgspec.structs import replace
 
 from moorage.core.framework.queues import Flavor
-from moorage.core.model.admission import Grant
+from moorage.core.model.admission import Grant, TopologyAssignment
 from moorage.core.model.job import Job
 from moorage.core.model.node import Node
 from moorage.core.model.pod import Binding
@@ -38,9 +39,14 @@ def in_flavors(
 
 
 def located(
-    grants: tuple[Grant, ...], request: PlacementRequest, places: Sequence[Binding], nodes: Mapping[str, Node]
+    grants: tuple[Grant, ...],
+    request: PlacementRequest,
+    places: Sequence[Binding],
+    nodes: Mapping[str, Node],
+    flavors: Sequence[Flavor],
+    terms: Terms,
 ) -> tuple[Grant, ...]:
-    """Return the grants, each with the labels of the domain that its role was placed in."""
+    """Return the grants, each with the labels of the domain that its role was placed in, and its pods' own domains."""
     if (whole := request.topology) is None:
         return grants
     node_of = {place.pod: nodes[place.node] for place in places}
@@ -53,7 +59,34 @@ def located(
         shared = _shared_labels(group.topology, [node for role in roles for node in used[role]])
         for role in roles:
             labels[role] |= shared
-    return tuple(replace(grant, node_labels={**grant.node_labels, **labels[grant.role]}) for grant in grants)
+    return tuple(
+        replace(
+            grant,
+            node_labels={**grant.node_labels, **labels[grant.role]},
+            topology=_assignment(grant, used[grant.role], flavors, terms),
+        )
+        for grant in grants
+    )
+
+
+def _assignment(
+    grant: Grant, used: Sequence[Node], flavors: Sequence[Flavor], terms: Terms
+) -> TopologyAssignment | None:
+    """List the role's domains in the order of their labels, so that neighbouring ranks are close."""
+    asked = terms.topology.of_set(grant.role) if terms.topology and grant.role in terms.assigned_roles else None
+    if asked is None or not used:
+        return None
+    levels = _levels(asked, [grant], flavors)
+    levels = tuple(takewhile(lambda level: all(level in node.labels for node in used), levels))
+    if not levels:
+        return None
+    ordered = list(used)
+    # A last slice that is not full must stay last, or the others' ranks would shift.
+    whole = len(used) - (len(used) % asked.slices[0].size if asked.slices else 0)
+    ordered[:whole] = sorted(used[:whole], key=lambda node: [node.labels[level] for level in levels])
+    empty = TopologyAssignment(levels=levels, domains=(), gate=terms.topology_gate)
+    runs = groupby(ordered, key=lambda node: tuple(node.labels[key] for key in empty.keys))
+    return replace(empty, domains=tuple((values, len(list(run))) for values, run in runs))
 
 
 def _levels(asked: Topology, grants: Sequence[Grant], flavors: Sequence[Flavor]) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ from moorage.core.model.node import Node
 from moorage.core.model.pod import Binding
 from moorage.core.model.queue import Account, Amounts, NodeReservation
 from moorage.core.model.resources import Resources, accrue
+from moorage.core.model.terms import Terms
 from moorage.core.model.workload import WHOLE, Member, Topology
 from moorage.core.planning.cache.lazy import lazy
 from moorage.core.planning.flavor_topology import in_flavors, in_groups, located
@@ -35,6 +36,7 @@ from moorage.core.planning.unit import SchedulingUnit
 # A job may have many roles, and each of those many flavors. These bound the search, and what is tried of its results.
 _MOST_CHOICES = 1000
 _MOST_ASSIGNMENTS = 64
+_NO_TERMS = Terms()
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Assignment:
         grants: Each role's flavors and count, as Kueue's PodSetAssignments.
         amounts, quota: What it takes of the flavors, and what their limits leave. Both are None without flavors.
         is_held: The job has already preempted for it, and does not do so again.
+        terms: The job's settings.
     """
 
     make_request: Callable[[], PlacementRequest]
@@ -54,6 +57,7 @@ class Assignment:
     amounts: Amounts | None = None
     quota: AvailableQuota | None = None
     is_held: bool = False
+    terms: Terms = _NO_TERMS
 
     @lazy
     def request(self) -> PlacementRequest:
@@ -61,11 +65,13 @@ class Assignment:
 
     @property
     def scalable(self) -> bool:
-        return any(flavor.scalable for flavor in self.flavors)
+        """Whether quota alone admits it. Slices can be laid out only on nodes that exist."""
+        has_slices = self.terms.topology is not None and self.terms.topology.has_slices
+        return not has_slices and any(flavor.scalable for flavor in self.flavors)
 
     def grants_within_domain(self, places: Sequence[Binding], nodes: Mapping[str, Node]) -> tuple[Grant, ...]:
         """Return the grants with the topology domains of these places, since another scheduler may bind."""
-        return located(self.grants, self.request, places, nodes)
+        return located(self.grants, self.request, places, nodes, self.flavors, self.terms)
 
 
 class NoFlavors:
@@ -279,7 +285,8 @@ class FlavorAssigner:
             )
             grants.append(grant)
         amounts = self.amounts(grants)
-        return Assignment(partial(self._request, grants, chosen), tuple(grants), chosen, amounts, self.quota(amounts))
+        request = partial(self._request, grants, chosen)
+        return Assignment(request, tuple(grants), chosen, amounts, self.quota(amounts), terms=self._terms)
 
     def _request(self, grants: Sequence[Grant], flavors: Sequence[Flavor]) -> PlacementRequest:
         """Return the granted pods, with their flavors' node labels and tolerations."""

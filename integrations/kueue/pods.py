@@ -61,10 +61,15 @@ def _read_group(pods: Collection[Pod]) -> Job:
     # A minimum that rose with each arrival would change every member each time.
     least = 0 if len(counted) < total and all(GATE in pod.gates for pod in counted) else None
     roles = tuple(
-        Role.like(own[0], name, len(own), left=sum(not (pod.succeeded and done) for pod in own), minimum=least)
+        Role.like(_sample(own), name, len(own), left=sum(not (pod.succeeded and done) for pod in own), minimum=least)
         for name, own in sorted(by_role.items())
     )
     return Job(roles=roles, objection=f"its group has fewer than its {total} pods" if len(counted) < total else "")
+
+
+def _sample(pods: Collection[Pod]) -> Pod:
+    """Pick a role's template. A pod that has finished may have the node selector of an earlier admission."""
+    return min(pods, key=lambda pod: pod.finished)
 
 
 def _total(pods: Collection[Pod]) -> int:

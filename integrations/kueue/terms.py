@@ -29,6 +29,7 @@ from moorage.core.api import (
     did_you_mean,
     parse_amount,
 )
+from moorage.integrations.kueue.assignments import read_assignment
 from moorage.integrations.kueue.keys import (
     ADMITTED,
     GATE,
@@ -55,7 +56,7 @@ from moorage.integrations.kueue.objects import (
 from moorage.integrations.kueue.pods import ALONE, TOGETHER
 from moorage.integrations.kueue.queues import flavor_of
 from moorage.integrations.kueue.settings import Settings
-from moorage.integrations.kueue.topology import topology_of
+from moorage.integrations.kueue.topology import assigned_roles, topology_of
 
 MIN_PARALLELISM = f"{GROUP}/job-min-parallelism"
 
@@ -65,8 +66,6 @@ _UNSUPPORTED = tuple(
     f"{GROUP}/{name}"
     for name in (
         "prebuilt-workload-name",
-        "podset-slice-required-topology",
-        "podset-slice-required-topology-constraints",
         "elastic-job",
     )
 )
@@ -126,7 +125,7 @@ def terms_of(
     if admitted:
         terms = replace(terms, time_limit=admitted.maximum_execution_time_seconds)
     if terms.topology and terms.recorded and job.job.suspended and not (job.job.edited or terms.recorded.stop):
-        # The record does not say in which domain it was to start.
+        # The record lacks the labels of the domain that it was to start in, and none of its room is held any more.
         terms = replace(terms, recorded=None)
     return replace(terms, obstacle=terms.obstacle or obstacle)
 
@@ -184,6 +183,7 @@ def _with_keys(source: Object[Any], job: Job, terms: Terms) -> Terms:
         time_limit=_number(source.labels, MAX_EXEC_TIME),
         least={"main": least} if least else {},
         topology=topology_of(source, job),
+        assigned_roles=assigned_roles(source, job),
     )
 
 
@@ -206,6 +206,7 @@ class _Assignment(_Part):
     count: int | None = None
     flavors: Mapping[str, str] = {}
     resource_usage: Mapping[str, str | int] = {}
+    topology_assignment: Any = None
 
 
 class _Admission(_Part):
@@ -307,9 +308,12 @@ def _grant(assignment: _Assignment, count: int, lookup: Lookup, settings: Settin
         except ValueError:
             # The job has its labels already, and still costs its quota.
             continue
+    count = count if assignment.count is None else assignment.count
+    levels = next((flavor.levels for flavor in flavors if flavor.levels), ())
     return Grant(
         role=assignment.name,
-        count=count if assignment.count is None else assignment.count,
+        count=count,
+        topology=read_assignment(field, count, levels) if (field := assignment.topology_assignment) else None,
         flavors={resource: ours(name) for resource, name in assignment.flavors.items()},
         node_labels={key: value for flavor in flavors for key, value in flavor.labels.items()},
         tolerations=tuple(dict.fromkeys(each for flavor in flavors for each in flavor.tolerations)),

@@ -1,14 +1,30 @@
 """The topology that a job's pod templates ask for with Kueue's annotations."""
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Annotated, Any
 
-from moorage.core.api import Job, Object, PodSetGroup, Role, Topology
+import msgspec
+
+from moorage.core.api import Job, Object, PodSetGroup, Role, Slice, Topology
 from moorage.integrations.kueue.keys import GROUP
 
 REQUIRED, PREFERRED = f"{GROUP}/podset-required-topology", f"{GROUP}/podset-preferred-topology"
 _GROUP_NAME = f"{GROUP}/podset-group-name"
 _LEADER_WORKER_SET = "LeaderWorkerSet.leaderworkerset.x-k8s.io"
+_SLICE_LEVEL, _SLICE_SIZE = f"{GROUP}/podset-slice-required-topology", f"{GROUP}/podset-slice-size"
+_SLICES = f"{_SLICE_LEVEL}-constraints"
+# Their pods' scheduling gates cannot be set in the job.
+_NOT_GATED = ("SparkApplication.sparkoperator.k8s.io", "TrainJob.trainer.kubeflow.org")
+
+
+class _Constraint(msgspec.Struct, forbid_unknown_fields=True):
+    topology: Annotated[str, msgspec.Meta(min_length=1, max_length=317)]
+    size: Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+
+
+_Constraints = Annotated[list[_Constraint], msgspec.Meta(min_length=1, max_length=3)]
 
 
 def topology_of(source: Object[Any], job: Job) -> Topology | None:
@@ -16,11 +32,39 @@ def topology_of(source: Object[Any], job: Job) -> Topology | None:
     groups: dict[object, list[Role]] = {}
     for role in job.roles:
         asked = role.template.annotations
+        if _slices(asked) and (source.kind == _LEADER_WORKER_SET or not assigned_roles(source, job)):
+            is_exclusive = any(each.exclusive for each in job.roles)
+            what = "an exclusive topology" if is_exclusive else f"a {source.kind.partition('.')[0]}"
+            raise ValueError(f"{_SLICE_LEVEL} is not supported with {what}")
         # To Kueue, a leader that has no template of its own is one of the workers.
-        alone = tuple(sorted(asked.items())) if source.kind == _LEADER_WORKER_SET else (role.name,)
+        alone = (asked.get(REQUIRED), asked.get(PREFERRED)) if source.kind == _LEADER_WORKER_SET else (role.name,)
         groups.setdefault(asked.get(_GROUP_NAME, "").strip() or alone, []).append(role)
     found = tuple(filter(None, map(_group_of, groups.values())))
     return Topology(groups=found) if found else None
+
+
+def assigned_roles(source: Object[Any], job: Job) -> tuple[str, ...]:
+    """Name the roles whose pods we can give their domains. With an exclusive topology, the operator does that."""
+    if source.kind in _NOT_GATED or any(role.exclusive for role in job.roles):
+        return ()
+    return tuple(role.name for role in job.roles)
+
+
+def _slices(asked: Mapping[str, str]) -> tuple[Slice, ...]:
+    if _SLICES in asked:
+        if _SLICE_LEVEL in asked or _SLICE_SIZE in asked:
+            raise ValueError(f"{_SLICES} cannot go with {_SLICE_LEVEL} or {_SLICE_SIZE}")
+        try:
+            constraints: list[_Constraint] = msgspec.json.decode(asked[_SLICES], type=_Constraints)
+        except msgspec.DecodeError as error:
+            raise ValueError(f"{_SLICES} cannot be read: {error}") from None
+        return tuple(Slice((each.topology,), each.size) for each in constraints)
+    if _SLICE_LEVEL not in asked and _SLICE_SIZE not in asked:
+        return ()
+    size = asked.get(_SLICE_SIZE, "").strip()
+    if _SLICE_LEVEL not in asked or not re.fullmatch("[1-9][0-9]{0,8}", size):
+        raise ValueError(f"slices need both {_SLICE_LEVEL} and a number of pods in {_SLICE_SIZE}")
+    return (Slice((asked[_SLICE_LEVEL].strip(),), int(size)),)
 
 
 def topology_request(asked: Mapping[str, str]) -> dict[str, Any]:
@@ -29,6 +73,13 @@ def topology_request(asked: Mapping[str, str]) -> dict[str, Any]:
     request: dict[str, Any] = {field: asked[key].strip() for field, key in fields if key in asked}
     if request and _GROUP_NAME in asked:
         request["podSetGroupName"] = asked[_GROUP_NAME].strip()
+    with suppress(ValueError):
+        # The Workload of a job whose slices cannot be read is still written, to say so.
+        slices = [{"topology": each.labels[0], "size": each.size} for each in _slices(asked)]
+        if _SLICES in asked:
+            request["podsetSliceRequiredTopologyConstraints"] = slices
+        elif slices:
+            request |= {"podSetSliceRequiredTopology": slices[0]["topology"], "podSetSliceSize": slices[0]["size"]}
     return request
 
 
@@ -37,5 +88,8 @@ def _group_of(roles: Sequence[Role]) -> PodSetGroup | None:
     required, preferred = (
         tuple(dict.fromkeys(each[key].strip() for each in asked if key in each)) for key in (REQUIRED, PREFERRED)
     )
-    topology = Topology(required, preferred)
+    slices = {_slices(each) for each in asked}
+    if len(slices) > 1:
+        raise ValueError(f"the roles of one {_GROUP_NAME} must have the same slices")
+    topology = Topology(required, preferred, slices.pop())
     return PodSetGroup(tuple(role.name for role in roles), topology) if topology != Topology() else None

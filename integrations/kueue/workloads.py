@@ -21,6 +21,7 @@ from moorage.core.api import (
     format_amount,
     timestamp,
 )
+from moorage.integrations.kueue.assignments import assignment_manifest
 from moorage.integrations.kueue.keys import GROUP, theirs
 from moorage.integrations.kueue.objects import VERSION, WORKLOAD, Workload
 from moorage.integrations.kueue.settings import Settings
@@ -181,6 +182,8 @@ def _assignments(info: JobInfo, record: AdmissionStatus) -> Iterator[dict[str, A
             assignment["flavors"] = {name: theirs(flavor) for name, flavor in grant.flavors.items()}
             usage = {name: format_amount(name, quota.get(name, 0) * grant.count) for name in grant.flavors}
             assignment["resourceUsage"] = usage
+        if grant.topology:
+            assignment["topologyAssignment"] = assignment_manifest(grant.topology)
         yield assignment
 
 

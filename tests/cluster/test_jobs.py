@@ -9,7 +9,7 @@ import pytest
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, TFJobBuilder
 from tests.support.actors import TF_JOBS, acting, kubelets, loose_crd, tf_operator
 from tests.support.followed import JOBS, WORKLOADS, Followed
-from tests.support.kube import collection, eventually
+from tests.support.kube import collection, eventually, pod_path
 from tests.support.kueue import VERSION, K, flavor, group, priorities, queue, thing
 from tests.support.process import moorage
 from tests.support.proxy import refusal
@@ -34,7 +34,7 @@ async def _cluster(kube):
         yield
     everything = [JOBS, TF_JOBS, WORKLOADS, collection(VERSION, "LocalQueue", "default")]
     for path in everything + [
-        collection(VERSION, kind) for kind in ("ClusterQueue", "ResourceFlavor", "WorkloadPriorityClass")
+        collection(VERSION, kind) for kind in ("ClusterQueue", "ResourceFlavor", "WorkloadPriorityClass", "Topology")
     ]:
         await kube.request("DELETE", path, propagationPolicy="Background")
     await attempt(kube.request("DELETE", collection("scheduling.k8s.io/v1", "PriorityClass") + "/urgent"))
@@ -178,6 +178,44 @@ async def test_a_job_that_has_used_its_execution_time_stays_ended_after_a_restar
     await start(*SERVE)
     await (await Followed.submitted(kube, batch("next").queue("q").suspend())).runs(2)
     assert suspended(await job.read())
+
+
+async def test_kube_scheduler_binds_ranks_to_their_slices_also_after_a_restart_and_a_failed_node(kube, start, tmp_path):
+    hostname, names = "kubernetes.io/hostname", ("a0", "a1", "b0", "b1", "b2")
+    nodes = [NodeBuilder(name).allocatable(cpu=1).label("rack", name[0]).label(hostname, name) for name in names]
+    topology = thing(VERSION, "Topology", "t", spec={"levels": [{"nodeLabel": "rack"}, {"nodeLabel": hostname}]})
+    racked = flavor(topologyName="t", nodeLabels={"for": "batch"})
+    await kube.create([node.label("for", "batch") for node in nodes], topology, racked, queue("q", 4))
+    made = JobBuilder("j").parallelism(4).completions(4).requests(cpu=1).scheduler("default-scheduler").queue("q")
+    made = made.pod_annotation(f"{K}podset-slice-required-topology", "rack").pod_annotation(
+        f"{K}podset-slice-size", "2"
+    )
+
+    async def by_rank(expected):
+        async def placed():
+            nodes = await kube.nodes_of_pods()
+            return [node for _, node in sorted(nodes.items())] == expected
+
+        await eventually(placed)
+
+    process = await start(*SERVE)
+    job = await Followed.submitted(kube, made.merge({"spec": {"completionMode": "Indexed"}}))
+    await by_rank(["a0", "a1", "b0", "b1"])
+    admission = (await job.workload(Admitted=True))["status"]["admission"]
+    (only,) = admission["podSetAssignments"][0]["topologyAssignment"]["slices"]
+    assert only["valuesPerLevel"] == [{"individual": {"roots": ["a0", "a1", "b0", "b1"]}}]
+
+    await process.kill()
+    shutil.rmtree(tmp_path / "data")
+    await kube.patch("/api/v1/nodes/b0", {"spec": {"unschedulable": True}})
+    await kube.create(NodeBuilder("a2").allocatable(cpu=64).label("rack", "a").label("for", "batch"))
+    await start(*SERVE)
+    # Without its finalizer the pod counts as no failure, and is replaced at once.
+    (lost,) = (name for name, node in (await kube.nodes_of_pods()).items() if node == "b0")
+    await kube.patch(pod_path(lost), {"metadata": {"finalizers": None}})
+    await kube.delete_pod(lost)
+    await by_rank(["a0", "a1", "b2", "b1"])
+    assert (await job.workload(Admitted=True))["status"]["admission"] == admission
 
 
 async def test_a_pod_group_is_gated_until_it_is_admitted_whole(kube, start):

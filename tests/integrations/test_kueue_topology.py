@@ -1,9 +1,15 @@
 """Kueue's topology-aware scheduling: domains, groups, slices, ranks and the gate."""
 
-from moorage.adapters.testing import NodeBuilder, TFJobBuilder, simulate
+import pytest
+
+from moorage.adapters.testing import NodeBuilder, PodBuilder, TFJobBuilder, simulate
+from moorage.core.fold.jobs.desired import pods_to_ungate
+from moorage.integrations.kueue.assignments import read_assignment
 from tests.support.kueue import VERSION, K, flavor, job, priorities, queue, roomy, thing
+from tests.support.scene import Scene
 
 GATE, HOSTNAME = f"{K}topology", "kubernetes.io/hostname"
+JOB = "default/Job/j"
 
 
 def test_a_gate_that_kueue_left_in_a_template_is_lifted_and_no_other():
@@ -49,3 +55,113 @@ def test_a_job_preempts_for_a_rack_for_each_role():
     result = simulate(racks(a=2, b=3, c=1), low, two_roles().workload_priority_class("p9").arrives(10))
     assert racks_of(result, "t-") == "aabbb"
     assert len(result.evictions) == 5
+
+
+def sliced(pods=4, size=2, *, indexed=True):
+    made = job("j", pods=pods).pod_annotation(f"{K}podset-slice-required-topology", "rack")
+    made = made.pod_annotation(f"{K}podset-slice-size", str(size))
+    return made.merge({"spec": {"completionMode": "Indexed"}}) if indexed else made
+
+
+@pytest.mark.parametrize("scheduler", ["moorage", "default-scheduler"])
+def test_ranks_get_the_places_of_their_slices_in_order(scheduler):
+    result = simulate(racks(a=7, b=6, c=5), sliced(12, 6).scheduler(scheduler))
+    assert [result.nodes[f"j-{rank}"] for rank in range(12)] == [f"{rack}{at}" for rack in "ab" for at in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "made", "expected"),
+    [
+        ({"a": 3, "b": 1, "c": 1}, sliced(), "----"),
+        ({"a": 1, "b": 2, "c": 2}, sliced(5), "bbcca"),
+        ({"a": 3, "b": 3}, sliced(indexed=False), "aabb"),
+    ],
+)
+def test_slices_must_fit_and_a_short_one_is_the_last(sizes, made, expected):
+    assert racks_of(simulate(racks(**sizes), made), "j-") == expected
+
+
+def test_the_pods_of_a_group_go_by_their_index_and_stay_one_role():
+    pod = PodBuilder("p").requests(cpu=1).label(f"{K}queue-name", "q").label(f"{K}pod-group-name", "g")
+    pod = pod.annotation(f"{K}pod-group-total-count", "3").annotation(f"{K}podset-required-topology", "rack")
+    pods = [pod.named(f"p{at}").label(f"{K}pod-group-pod-index", str(2 - at)) for at in range(3)]
+    result = simulate(racks(a=2, b=3), pods)
+    assert (result.nodes, len(result.evictions)) == ({"p0": "b2", "p1": "b1", "p2": "b0"}, 0)
+
+
+def test_slices_nest():
+    nested = f'[{{"topology": "rack", "size": 4}}, {{"topology": "{HOSTNAME}", "size": 2}}]'
+    made = job("j", cpu="500m", pods=4).pod_annotation(f"{K}podset-slice-required-topology-constraints", nested)
+    assert set(simulate(racks(a=1, b=2), made).nodes.values()) == {"b0", "b1"}
+
+
+@pytest.mark.parametrize(
+    ("made", "message"),
+    [
+        (sliced(size=0), "a number of pods in"),
+        (sliced().pod_annotation(f"{K}podset-slice-required-topology", "row"), "no topology with the level row"),
+        (job("j").pod_annotation(f"{K}podset-slice-required-topology-constraints", "[]"), "cannot be read"),
+    ],
+)
+def test_slices_that_make_no_sense_keep_the_job_out(made, message):
+    assert message in simulate(racks(a=4), made)["j-0"].message
+
+
+def admitted(*more):
+    """A Job of two slices that is admitted to a0, a1, b0 and b1, and has no pods yet."""
+    scene = Scene(racks(a=3, b=3), sliced(), *more)
+    scene.plan()
+    return scene
+
+
+def pod_of_job(scene, name, rank=None):
+    uid = scene.state.jobs[JOB].resolved.source.uid
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": uid, "controller": True}
+    pod = PodBuilder(name).requests(cpu=1).merge({"metadata": {"ownerReferences": [owner]}})
+    return pod if rank is None else pod.label("batch.kubernetes.io/job-completion-index", str(rank))
+
+
+def due(scene, sent=None):
+    return {pod.name: grant for pod, grant in pods_to_ungate(scene.state.jobs[JOB], scene.state, sent)}
+
+
+@pytest.mark.parametrize(
+    ("failure", "labels"),
+    [
+        (lambda scene: None, {HOSTNAME: "b0"}),
+        (lambda scene: scene.delete(scene.state.nodes["b0"]), {"rack": "b"}),
+        (lambda scene: scene.add(node("b0").taint("broken")), {"rack": "b"}),
+        (lambda scene: scene.add(PodBuilder("other").requests(cpu=1).on("b0")), {"rack": "b"}),
+    ],
+)
+def test_a_pod_whose_node_has_failed_may_go_to_any_in_its_slices_domain(failure, labels):
+    scene = admitted()
+    failure(scene)
+    scene.add(pod_of_job(scene, "p", rank=2).gate(GATE))
+    assert due(scene)["p"].node_labels == labels
+
+
+def test_a_place_that_is_being_given_is_not_given_again():
+    scene = admitted()
+    scene.add(pod_of_job(scene, "z").gate(GATE))
+    sent = {scene.pod("z").uid: due(scene)["z"]}
+    scene.add(pod_of_job(scene, "y").gate(GATE))
+    assert {name: grant.node_labels[HOSTNAME] for name, grant in due(scene, sent).items()} == {"z": "a0", "y": "a1"}
+
+
+def test_the_last_rank_gets_its_room_even_if_it_comes_first():
+    scene = admitted()
+    scene.add(pod_of_job(scene, "p", rank=3).merge({"spec": {"nodeSelector": {HOSTNAME: "b1"}}}))
+    assert scene.plan() == {"p": "b1"}
+    assert sorted(scene.state.assumed.values()) == ["a0", "a1", "b0", "b1"]
+
+
+def test_an_assignment_is_read_in_kueues_compressed_form_and_dropped_if_it_is_unsound():
+    values = [{"individual": {"prefix": "node-", "roots": ["1", "2"]}}]
+    field = {
+        "levels": [HOSTNAME],
+        "slices": [{"domainCount": 2, "valuesPerLevel": values, "podCounts": {"universal": 3}}],
+    }
+    found = read_assignment(field, 6, ("rack", HOSTNAME))
+    assert (found.levels, found.domains) == (("rack", HOSTNAME), ((("node-1",), 3), (("node-2",), 3)))
+    assert read_assignment(field, 5, ()) is None

@@ -3,7 +3,7 @@
 The job reconciler makes them on a cluster, and the simulator on its own objects.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from moorage.core.events import Evict
 from moorage.core.fold.jobs.admission import halt_cause
+from moorage.core.fold.jobs.domains import with_domains
 from moorage.core.fold.jobs.gang_timeout import predates
 from moorage.core.fold.jobs.mutations import Mutation, end, hand_over, requeue, resume, start, stop
 from moorage.core.framework.jobs import JobKind, Phase
@@ -125,8 +126,10 @@ def pods_to_track(job_state: JobState, state: ClusterState) -> list[Pod]:
     return [state.pods[key] for key, job_pod in sorted(job_state.pods.by_key.items()) if job_pod.untracked]
 
 
-def pods_to_ungate(job_state: JobState, state: ClusterState) -> Iterator[tuple[Pod, Grant]]:
-    """Yield the gated pods that the job's admission covers, each with its role's grant."""
+def pods_to_ungate(
+    job_state: JobState, state: ClusterState, sent: Mapping[str, Grant] | None = None
+) -> Iterator[tuple[Pod, Grant]]:
+    """Yield the gated pods that the job's admission covers, each with its grant. `with_domains` describes `sent`."""
     gates, job_pods = job_state.resolved.terms.gates, job_state.pods
     if job_state.phase is not Phase.ADMITTED or not job_pods.count(PodPhase.GATED) or halt_cause(job_state):
         return
@@ -134,7 +137,8 @@ def pods_to_ungate(job_state: JobState, state: ClusterState) -> Iterator[tuple[P
     for grant in job_state.overrides.grants.values():
         own = (pod for pod in live if job_pods.by_key[pod.key].role == grant.role)
         covered = sorted(own, key=lambda pod: (not gates.isdisjoint(pod.gates), pod.created, pod.name))[: grant.count]
-        yield from ((pod, grant) for pod in covered if not gates.isdisjoint(pod.gates))
+        if gated := [pod for pod in covered if not gates.isdisjoint(pod.gates)]:
+            yield from with_domains(job_state, grant, gated, covered[: -len(gated)], state, sent or {})
 
 
 def pods_to_delete(job_state: JobState, state: ClusterState) -> list[Pod]:

@@ -27,6 +27,7 @@ from moorage.core.fold.jobs.building import (
     job_state_of,
     resolve_job,
 )
+from moorage.core.fold.jobs.domains import suits
 from moorage.core.fold.jobs.expected_pods import (
     budget_request_of,
     expected_member,
@@ -345,10 +346,40 @@ def _update_expected(
         key, expected = new.expected_key(slot, index), new.expected.get(slot)
         keeps_node = expected and max(expected.first, expected.yielded) <= index < expected.end
         if (node := state.assumed.get(key)) and (not keeps_node or new.phase is Phase.WAITING):
+            if arrived and job_pod and slot == job_pod.slot and _is_assigned(new, job_pod.role):
+                state = _exchange_nodes(state, new, slot, key, arrived, policy)
+                node = state.assumed[key]
             state = replace(state, assumed=state.assumed.remove(key))
             if arrived and job_pod and awaits_bind and slot == job_pod.slot:
                 state = replace(state, nominated_nodes=state.nominated_nodes.insert(arrived.key, node))
         state = put_member(state, key, expected_member(new, slot, index, state), policy)
+    return state
+
+
+def _is_assigned(job_state: JobState, role: str) -> bool:
+    grant = job_state.overrides.grants.get(role)
+    return bool(job_state.phase is Phase.ADMITTED and grant and grant.topology)
+
+
+def _exchange_nodes(
+    state: ClusterState, job_state: JobState, slot: str, leaving: str, arrived: Pod, policy: Policy
+) -> ClusterState:
+    """Give the expected pod that is `leaving` the node that the real one needs, and its own to the one that had that.
+
+    Expected pods leave in order, while real ones come in any order, each for a domain of its own.
+    """
+    expected = job_state.expected.get(slot)
+    if expected is None or suits(arrived, state.nodes.get(state.assumed[leaving])):
+        return state
+    for index in range(max(expected.first, expected.yielded), expected.end):
+        other = job_state.expected_key(slot, index)
+        if other in state.assumed and suits(arrived, state.nodes.get(state.assumed[other])):
+            ours, theirs = (
+                Binding(taker, "", state.assumed[giver], state.allotments.get(giver, ()))
+                for taker, giver in ((leaving, other), (other, leaving))
+            )
+            state = set_assumed(set_assumed(state, ours, ours.node), theirs, theirs.node)
+            return put_member(state, other, expected_member(job_state, slot, index, state), policy)
     return state
 
 

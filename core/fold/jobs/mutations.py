@@ -222,7 +222,11 @@ def _admission_fields(job: Manifest, kind: JobKind, grants: Sequence[Grant]) -> 
     """Yield the path and the value of each field that these grants set in the job."""
     granted = {grant.role: grant for grant in grants}
     for role in read_job(kind, job).roles:
-        if role.path and (grant := granted.get(role.name)) and (grant.node_labels or grant.tolerations):
+        if (
+            role.path
+            and (grant := granted.get(role.name))
+            and (grant.node_labels or grant.tolerations or grant.topology)
+        ):
             if get_path(job, role.path) is None and role.path[-1] == "spec":
                 # The job leaves this template to its operator's defaults. It is written out, to hold the flavor.
                 template = copy.deepcopy(dict(role.template))
@@ -236,11 +240,14 @@ def _admission_fields(job: Manifest, kind: JobKind, grants: Sequence[Grant]) -> 
 
 
 def _flavor_fields(manifest: Manifest, spec: Path, grant: Grant) -> list[tuple[Path, Any]]:
-    """List the fields, with their values, that confine the pod spec at this path to the grant's flavors."""
+    """List the fields, with their values, that confine the pod spec at this path to the grant's flavors and domains."""
     selector = get_path(manifest, (*spec, "nodeSelector")) or {}
     tolerations = get_path(manifest, (*spec, "tolerations")) or []
     more = [each for each in msgspec.to_builtins(grant.tolerations) if each not in tolerations]
+    gates = get_path(manifest, (*spec, "schedulingGates")) or []
+    gate = grant.topology and {"name": grant.topology.gate}
     fields = {
+        "schedulingGates": gate and gate not in gates and [*gates, gate],
         "nodeSelector": grant.node_labels and {**selector, **grant.node_labels},
         "tolerations": more and [*tolerations, *more],
     }
