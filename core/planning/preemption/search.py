@@ -33,7 +33,7 @@ from moorage.core.planning.scheduler_cache import SchedulerCache
 # How many topology domains are priced at each depth. Those with the most free capacity go first.
 _MOST_DOMAINS = 16
 # After so many greedy passes for the parts of a request, each takes the first domain that can be cleared for it.
-_MOST_PART_PASSES = 512
+_MOST_PART_PASSES = 128
 # How many victim groups are taken on the chance that they are in the way.
 _MOST_GUESSES = 2048
 # How many members the reprieve may place in all.
@@ -206,6 +206,9 @@ class VictimSearch:
         """Place a part where it fits already or, failing that, in the domain whose victims cost least."""
         if self._node_finder.part_search(limits).place(part, within):
             return True
+        if not (part.topology and (part.topology.required or part.topology.preferred)):
+            everywhere = np.ones(len(self._node_cache.table), np.bool_)
+            return self._clear_domain(part, everywhere if within is None else within, victims, limits)
         table, priced = self._node_cache.table, list[tuple[tuple[object, ...], Mask]]()
         free = list(map(self._node_finder.slots, part.pod_classes))
         has_victims = np.isin(np.arange(len(table)), victims.rows)
