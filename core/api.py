@@ -97,7 +97,14 @@ from moorage.core.framework.webhooks import (
     Submission,
 )
 from moorage.core.framework.workloads import Annotator, Grouper, Order
-from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Grant, Ground, grants_digest
+from moorage.core.model.admission import (
+    AdmissionStatus,
+    EvictionRecord,
+    Grant,
+    Ground,
+    TopologyAssignment,
+    grants_digest,
+)
 from moorage.core.model.checks import Check, CheckVerdict, checks_for
 from moorage.core.model.device_index import ClaimUse, DeviceIndex, Inventory
 from moorage.core.model.devices import (
@@ -174,7 +181,17 @@ from moorage.core.model.selectors import NodeTerm, Requirement, Selector
 from moorage.core.model.stage import Step
 from moorage.core.model.terms import Placement, ResourceTransformations, Terms, WaitForPodsReady
 from moorage.core.model.usage import HOUR_UNITS, USAGE_RECORD
-from moorage.core.model.workload import Allocation, Conduct, Membership, PodSet, Topology, Workload, within_levels
+from moorage.core.model.workload import (
+    Allocation,
+    Conduct,
+    Membership,
+    PodSet,
+    PodSetGroup,
+    Slice,
+    Topology,
+    Workload,
+    within_levels,
+)
 from moorage.core.nodes.arrays import NodeInfo, Nodes
 from moorage.core.nodes.pod_index import PodQuery
 from moorage.core.nodes.table import IntArray, Mask
@@ -322,6 +339,7 @@ __all__ = [
     "PodKeeper",
     "PodQuery",
     "PodSet",
+    "PodSetGroup",
     "Pool",
     "Precheck",
     "Preemption",
@@ -353,6 +371,7 @@ __all__ = [
     "Sharing",
     "Shield",
     "Site",
+    "Slice",
     "SpreadConstraint",
     "Staged",
     "Started",
@@ -367,6 +386,7 @@ __all__ = [
     "Terms",
     "Toleration",
     "Topology",
+    "TopologyAssignment",
     "Translator",
     "UnschedulablePod",
     "UsageBudget",

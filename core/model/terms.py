@@ -107,13 +107,15 @@ class Terms(Value, frozen=True, kw_only=True):
         queue: If set, it must be admitted to this queue before it runs.
         halt: It must not run, even if it has been admitted.
         least: The least count of each role that may be admitted in part.
-        topology, topology_roles: The pods of these roles share one domain.
+        topology, topology_roles: The topology that the pods of these roles, or else of all, must keep to.
         time_limit: For how many seconds it may be admitted, over all its admissions.
         readiness: How soon its pods must be ready.
         exchange: How its requests become quota.
         gate: For a job that cannot be suspended, the scheduling gate that holds its pods back.
         marks: The labels that those pods get when the gate is removed.
         checks, verdict: Those that must pass between the reservation of its quota and its start, and what they say.
+        topology_gate: The scheduling gate that holds a pod back until it is told its topology domain.
+        assigned_roles: The roles that get that gate and a `TopologyAssignment`.
         recorded: Its admission as the cluster has it. That counts until this process has decided otherwise.
         placements: By role, what will confine its pods beside their template.
     """
@@ -139,8 +141,15 @@ class Terms(Value, frozen=True, kw_only=True):
     marks: Mapping[str, str] = {}
     checks: tuple[Check, ...] = ()
     verdict: CheckVerdict | None = None
+    topology_gate: str = ""
+    assigned_roles: tuple[str, ...] = ()
     recorded: AdmissionStatus | None = None
     placements: Mapping[str, Placement] = {}
+
+    @property
+    def gates(self) -> frozenset[str]:
+        """The scheduling gates that are taken off its pods once it is admitted."""
+        return frozenset(filter(None, (self.gate, self.topology_gate)))
 
     def as_created(self, role: str, pod: Pod) -> Pod:
         """Return a pod from this role's template as it will be once the API server has admitted it."""

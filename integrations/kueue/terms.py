@@ -25,11 +25,11 @@ from moorage.core.api import (
     ResourceTransformations,
     Role,
     Terms,
-    Topology,
     WaitForPodsReady,
     did_you_mean,
     parse_amount,
 )
+from moorage.integrations.kueue.assignments import read_assignment
 from moorage.integrations.kueue.checks import DEACTIVATED, with_checks
 from moorage.integrations.kueue.keys import (
     ADMITTED,
@@ -40,6 +40,7 @@ from moorage.integrations.kueue.keys import (
     PREBUILT,
     PRIORITY_CLASS,
     QUEUE_NAME,
+    TOPOLOGY_GATE,
     ours,
 )
 from moorage.integrations.kueue.objects import (
@@ -58,9 +59,9 @@ from moorage.integrations.kueue.provisioning import watch_requests
 from moorage.integrations.kueue.queues import flavor_of
 from moorage.integrations.kueue.scope import is_in_scope, must_name_a_queue
 from moorage.integrations.kueue.settings import Settings
+from moorage.integrations.kueue.topology import assigned_roles, topology_of
 
 MIN_PARALLELISM = f"{GROUP}/job-min-parallelism"
-REQUIRED, PREFERRED = f"{GROUP}/podset-required-topology", f"{GROUP}/podset-preferred-topology"
 
 _INACTIVE = "InvalidQueue"
 _MOST_POD_SETS = 18
@@ -68,8 +69,6 @@ _UNSUPPORTED = tuple(
     f"{GROUP}/{name}"
     for name in (
         "prebuilt-workload-name",
-        "podset-slice-required-topology",
-        "podset-slice-required-topology-constraints",
         "elastic-job",
     )
 )
@@ -121,7 +120,8 @@ def terms_of(
         readiness=readiness,
         exchange=exchange,
         gate=GATE if gated else "",
-        marks={MANAGED: "true", ADMITTED: "true"},
+        marks={MANAGED: "true", ADMITTED: "true"} if gated else {},
+        topology_gate=TOPOLOGY_GATE,
         recorded=recorded,
     )
     terms = with_checks(terms, job.job, workload, lookup)
@@ -134,7 +134,7 @@ def terms_of(
     if admitted:
         terms = replace(terms, time_limit=admitted.maximum_execution_time_seconds)
     if terms.topology and terms.recorded and job.job.suspended and not (job.job.edited or terms.recorded.stop):
-        # The record does not say in which domain it was to start.
+        # The record lacks the labels of the domain that it was to start in, and none of its room is held any more.
         terms = replace(terms, recorded=None)
     return replace(terms, obstacle=terms.obstacle or obstacle)
 
@@ -187,17 +187,12 @@ def _with_keys(source: Object[Any], job: Job, terms: Terms) -> Terms:
         if unsupported := [key for key in _UNSUPPORTED if key in each.labels or key in each.annotations]:
             raise ValueError(f"{unsupported[0]} is not supported")
     least = _number(source.annotations, MIN_PARALLELISM) if source.kind == "Job.batch" else None
-    asked = {role.name: role.template.annotations for role in job.roles}
-    required, preferred = (
-        tuple(dict.fromkeys(each[key].strip() for each in asked.values() if key in each))
-        for key in (REQUIRED, PREFERRED)
-    )
     return replace(
         terms,
         time_limit=_number(source.labels, MAX_EXEC_TIME),
         least={"main": least} if least else {},
-        topology=Topology(required, preferred) if required or preferred else None,
-        topology_roles=tuple(role for role, each in asked.items() if REQUIRED in each or PREFERRED in each),
+        topology=topology_of(source, job),
+        assigned_roles=assigned_roles(source, job),
     )
 
 
@@ -220,6 +215,7 @@ class _Assignment(_Part):
     count: int | None = None
     flavors: Mapping[str, str] = {}
     resource_usage: Mapping[str, str | int] = {}
+    topology_assignment: Any = None
 
 
 class _Admission(_Part):
@@ -328,9 +324,12 @@ def _grant(assignment: _Assignment, count: int, lookup: Lookup, settings: Settin
         except ValueError:
             # The job has its labels already, and still costs its quota.
             continue
+    count = count if assignment.count is None else assignment.count
+    levels = next((flavor.levels for flavor in flavors if flavor.levels), ())
     return Grant(
         role=assignment.name,
-        count=count if assignment.count is None else assignment.count,
+        count=count,
+        topology=read_assignment(field, count, levels) if (field := assignment.topology_assignment) else None,
         flavors={resource: ours(name) for resource, name in assignment.flavors.items()},
         node_labels={key: value for flavor in flavors for key, value in flavor.labels.items()},
         tolerations=tuple(dict.fromkeys(each for flavor in flavors for each in flavor.tolerations)),

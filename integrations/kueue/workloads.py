@@ -21,6 +21,7 @@ from moorage.core.api import (
     format_amount,
     timestamp,
 )
+from moorage.integrations.kueue.assignments import assignment_manifest
 from moorage.integrations.kueue.checks import DEACTIVATED, entries_of
 from moorage.integrations.kueue.keys import GROUP, theirs
 from moorage.integrations.kueue.objects import VERSION, WORKLOAD, Workload
@@ -29,9 +30,7 @@ from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.shared_status import with_others
 from moorage.integrations.kueue.templates import bare_template
 from moorage.integrations.kueue.terms import (
-    PREFERRED,
     RECOVERING,
-    REQUIRED,
     find_workload,
     is_own,
     local_queue_name,
@@ -39,6 +38,7 @@ from moorage.integrations.kueue.terms import (
     priority_class,
     workload_name,
 )
+from moorage.integrations.kueue.topology import topology_request
 
 # Of what its spec was made from, since the pod sets are not watched.
 _DIGEST = "moorage.dev/digest"
@@ -134,8 +134,7 @@ def _pod_set(role: Role, template: Manifest, info: JobInfo) -> dict[str, Any]:
     pod_set = {"name": role.name, "count": count, "template": bare_template(template)}
     if (least := info.terms.least.get(role.name, role.count)) < role.count:
         pod_set["minCount"] = least
-    fields = (("required", REQUIRED), ("preferred", PREFERRED))
-    if request := {field: asked[key].strip() for field, key in fields if key in asked}:
+    if request := topology_request(asked):
         pod_set["topologyRequest"] = request
     return pod_set
 
@@ -194,6 +193,8 @@ def _assignments(info: JobInfo, record: AdmissionStatus) -> Iterator[dict[str, A
             assignment["flavors"] = {name: theirs(flavor) for name, flavor in grant.flavors.items()}
             usage = {name: format_amount(name, quota.get(name, 0) * grant.count) for name in grant.flavors}
             assignment["resourceUsage"] = usage
+        if grant.topology:
+            assignment["topologyAssignment"] = assignment_manifest(grant.topology)
         yield assignment
 
 

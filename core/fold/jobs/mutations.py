@@ -42,14 +42,14 @@ def revise_status(manifest: dict[str, Any], revise: Callable[[Manifest], Manifes
     return Changed.STATUS
 
 
-def ungate(pod: dict[str, Any], gate: str, grant: Grant, marks: Mapping[str, str]) -> Changed | None:
-    """Remove the pod's scheduling gate, and give it its flavor's node selector and tolerations and these labels."""
-    gates = pod["spec"].get("schedulingGates") or []
-    if all(each["name"] != gate for each in gates):
+def ungate(pod: dict[str, Any], gates: Collection[str], grant: Grant, marks: Mapping[str, str]) -> Changed | None:
+    """Remove these scheduling gates from a pod, and give it the grant's selector and tolerations and these labels."""
+    own = pod["spec"].get("schedulingGates") or []
+    if all(each["name"] not in gates for each in own):
         return None
     for path, value in _flavor_fields(pod, ("spec",), grant):
         set_path(pod, path, value)
-    pod["spec"]["schedulingGates"] = [each for each in gates if each["name"] != gate]
+    pod["spec"]["schedulingGates"] = [each for each in own if each["name"] not in gates]
     pod["metadata"]["labels"] = {**pod["metadata"].get("labels", {}), **marks}
     return Changed.OBJECT
 
@@ -248,7 +248,10 @@ def _flavor_fields(manifest: Manifest, spec: Path, grant: Grant) -> list[tuple[P
     selector = get_path(manifest, (*spec, "nodeSelector")) or {}
     tolerations = get_path(manifest, (*spec, "tolerations")) or []
     more = [each for each in msgspec.to_builtins(grant.tolerations) if each not in tolerations]
+    gates = get_path(manifest, (*spec, "schedulingGates")) or []
+    gate = grant.topology and {"name": grant.topology.gate}
     fields = {
+        "schedulingGates": gate and gate not in gates and [*gates, gate],
         "nodeSelector": grant.node_labels and {**selector, **grant.node_labels},
         "tolerations": more and [*tolerations, *more],
     }
