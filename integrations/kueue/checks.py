@@ -188,8 +188,8 @@ def _updates(states: Mapping[str, CheckState]) -> Iterator[tuple[str, Grant]]:
     """Yield what the checks that have passed add to a role, each with the name of its check."""
     for name, state in states.items():
         for each in state.pod_set_updates if state.state == "Ready" else ():
-            keys = {"labels": each.labels, "annotations": each.annotations, "node_labels": each.node_selector}
-            yield name, Grant(role=each.name, count=0, tolerations=each.tolerations, **keys)
+            placement = Grant(role=each.name, count=0, tolerations=each.tolerations, node_labels=each.node_selector)
+            yield name, replace(placement, labels=each.labels, annotations=each.annotations)
 
 
 def _conflicts(job: Job, recorded: AdmissionStatus, states: Mapping[str, CheckState]) -> Iterator[str]:
