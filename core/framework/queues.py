@@ -1,6 +1,6 @@
 """Queues as plugins declare them and see them, and how one admits whole jobs on the quota of flavors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -40,7 +40,9 @@ class Contest:
         ours, theirs: The asker's and the victim's queues where their paths part. They are one if the jobs share a
             queue.
         our_usage, their_usage: The usage of each, without the victims so far.
-        entitled: The asker will stay within the guarantee of `ours`, or of a queue below that.
+        entitled: In what it lacks, the asker will stay within the guarantee of `ours`, or of a queue below that.
+        lacking: The accounts in which the asker lacks quota, or all of `asked` if it lacks only nodes.
+        branch: The queues from below the top down to the victim's, with the asker and without the victims so far.
     """
 
     asker: Workload
@@ -52,6 +54,8 @@ class Contest:
     our_usage: Amounts
     their_usage: Amounts
     entitled: bool
+    lacking: Collection[Account] = ()
+    branch: "Sequence[QueueInfo]" = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +73,9 @@ class Admission:
             may.
         only_lower_priorities, only_if_entitled: Promises that spare retries: the judge takes only lower priorities from
             the job's own queue; and takes from other queues only where the contest is `entitled`.
-        order: The child with the lowest key goes next. Without it, the jobs of all below it go as if they were in one
-            queue.
+        order: The child that would have the lowest key with its next job goes next. More usage must not lower a key.
+            Without it, the jobs of all below it go by how far they borrow, and then as if they were in one queue.
+        always_reclaims: The judge takes any borrower if entitled, so a StrictFIFO head need keep no quota from them.
     """
 
     groups: tuple[ResourceGroup, ...] = ()
@@ -81,6 +86,7 @@ class Admission:
     order: "Callable[[QueueInfo], tuple[float, ...]] | None" = None
     only_lower_priorities: bool = False
     only_if_entitled: bool = False
+    always_reclaims: bool = False
 
 
 class UsageBudget(NamedTuple):

@@ -29,7 +29,7 @@ from moorage.core.planning.cache.changes import (
     WORKLOAD,
 )
 from moorage.core.planning.cache.lazy import lazy
-from moorage.core.planning.flavors import Assignment, FlavorAssigner, NoFlavors
+from moorage.core.planning.flavors import Assignment, FlavorAssigner, HeadClaims, NoFlavors
 from moorage.core.planning.messages import Detail, Message, OverBudget
 from moorage.core.planning.placement.placer import NoFit
 from moorage.core.planning.placement.quota_filter import QuotaFilter
@@ -65,11 +65,17 @@ class trait(lazy[T]):  # noqa: N801 - a decorator, like cached_property
 class CycleContext:
     """What the stages of a cycle ask about its unit, each worked out once. It is kube-scheduler's CycleState.
 
-    `head` is the unit that nobody in its queue may overtake, if the queue is StrictFIFO.
+    `head` is the unit that nobody in its queue may overtake, if the queue is StrictFIFO. `head_claims` gives the quota
+    that the heads of such queues keep from borrowers.
     """
 
     def __init__(
-        self, cache: SchedulerCache, unit: SchedulingUnit, now: float, head: SchedulingUnit | None = None
+        self,
+        cache: SchedulerCache,
+        unit: SchedulingUnit,
+        now: float,
+        head: SchedulingUnit | None = None,
+        head_claims: HeadClaims | None = None,
     ) -> None:
         self.cache = cache
         self.state = cache.state
@@ -77,6 +83,7 @@ class CycleContext:
         self.pending = unit.pending
         self.now = now
         self.head = head
+        self._head_claims = head_claims
         self.queue_node = cache.quota_cache.queue_node(self.pending.workload.queue)
         self.hold = self.state.holds.get(unit.key)
         # It is a job that has no pods yet, and asks to be admitted on the quota of flavors.
@@ -290,7 +297,13 @@ class CycleContext:
     @lazy
     def flavors(self) -> NoFlavors | FlavorAssigner:
         if self.wants_admission:
-            return FlavorAssigner(self.cache, self.unit, self.calendar.barring, preemptible=self.preemptible)
+            return FlavorAssigner(
+                self.cache,
+                self.unit,
+                self.calendar.barring,
+                preemptible=self.preemptible,
+                head_claims=self._head_claims,
+            )
         return NoFlavors(self.request)
 
     @lazy

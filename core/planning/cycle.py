@@ -17,12 +17,12 @@ from moorage.core.model.stage import Step
 from moorage.core.planning import diagnosis
 from moorage.core.planning.actions.consolidate import consolidate
 from moorage.core.planning.actions.plugin import run_plugin_action
-from moorage.core.planning.actions.preempt import MOST_SEARCHES, preempt, preempt_in_cohort
+from moorage.core.planning.actions.preempt import MOST_SEARCHES, preempt, preempt_in_cohort, preference_for
 from moorage.core.planning.actions.provision import await_nodes, could_ever_take, provision
 from moorage.core.planning.actions.reserve import reserve
 from moorage.core.planning.cache.changes import ANY_CHANGE, CAPACITY_FREED, QUEUE, QUEUE_TREE, WORKLOAD
 from moorage.core.planning.context import CycleContext
-from moorage.core.planning.flavors import Assignment, FlavorAssigner
+from moorage.core.planning.flavors import Assignment, FlavorAssigner, Preference
 from moorage.core.planning.gang_release import works_below_minimum
 from moorage.core.planning.messages import BehindHead, Message
 from moorage.core.planning.overdue import stuck_pods
@@ -204,7 +204,15 @@ def blocked_by_queue_head(ctx: CycleContext) -> Unschedulable | None:
 def assign_and_place(ctx: CycleContext, counts: Mapping[str, int]) -> Attempt:
     """Try each assignment of flavors to so many pods of each role. A queue without flavors has exactly one."""
     retry, short_of_nodes, searches = NEVER, list[Assignment](), 0
+    # The best preemption so far. A later assignment is taken only if the queue likes that better.
+    best: tuple[Preference, Decision] | None = None
     for assignment in _assignments(ctx, counts):
+        if (
+            best
+            and isinstance(ctx.flavors, FlavorAssigner)
+            and ctx.flavors.at_best(assignment.amounts or {}) >= best[0]
+        ):
+            continue
         placed = ctx.place(assignment, ctx.ignored_holds)
         if isinstance(placed, tuple):
             return _commit(ctx, assignment, placed)
@@ -215,11 +223,13 @@ def assign_and_place(ctx: CycleContext, counts: Mapping[str, int]) -> Attempt:
             retry |= RetryOn(no_fit=placed)
             short_of_nodes += [] if assignment.is_held else [assignment]
         elif ctx.wants_admission and not assignment.is_held and searches < MOST_SEARCHES:
-            # The queue ranks preempting for this flavor's quota above whatever the later assignments offer.
             preempted, searches = preempt_in_cohort(ctx, assignment), searches + 1
             retry |= preempted.retry
             if preempted.decision:
-                return Attempt(preempted.decision, retry=retry | _on_usage(ctx))
+                preference = preference_for(ctx, assignment, preempted.decision)
+                best = best if best and best[0] <= preference else (preference, preempted.decision)
+    if best:
+        return Attempt(best[1], retry=retry | _on_usage(ctx))
     return Attempt(retry=retry | _on_usage(ctx), short_of_nodes=tuple(short_of_nodes[: MOST_SEARCHES - searches]))
 
 

@@ -47,7 +47,10 @@ def demand_of(ctx: CycleContext, *, most_moves: int) -> Demand | None:
         return None
     masks = [cache.empty_cluster.usable(each) for each in quota.placements]
     usable: Mask = np.logical_or.reduce(masks) if len(masks) > 1 else masks[0]
-    _, quota_resource = dominant_resource(quota.amounts, capacity)
+    if isinstance(ctx.flavors, FlavorAssigner):
+        quota_resource = ctx.flavors.main_resource
+    else:
+        _, quota_resource = dominant_resource(quota.amounts, capacity)
     need = Need(
         queue=ctx.queue_node.name,
         priority=ctx.pending.workload.priority,

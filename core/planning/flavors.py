@@ -7,7 +7,7 @@ and its pods are confined to their nodes. Any other unit has one assignment, wit
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as replace_fields
 from functools import partial
@@ -22,11 +22,13 @@ from moorage.core.model.hold import Hold
 from moorage.core.model.node import Node
 from moorage.core.model.pod import Binding
 from moorage.core.model.queue import Account, Amounts, NodeReservation
-from moorage.core.model.resources import Resources, accrue
+from moorage.core.model.resources import Resources, accrue, total
 from moorage.core.model.workload import WHOLE, Member, Topology, within_levels
+from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.cache.lazy import lazy
 from moorage.core.planning.placement.request import PlacementRequest, PodClass
 from moorage.core.planning.quota.available import AvailableQuota
+from moorage.core.planning.quota.borrowing import TreeUsage, branch_towards
 from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import SchedulingUnit
@@ -34,6 +36,11 @@ from moorage.core.planning.unit import SchedulingUnit
 # A job may have many roles, and each of those many flavors. These bound the search, and what is tried of its results.
 _MOST_CHOICES = 1000
 _MOST_ASSIGNMENTS = 64
+
+# Given the top of a tree, lists its StrictFIFO queues whose heads keep some quota from borrowers, each with that quota.
+HeadClaims = Callable[[QueueNode], Sequence[tuple[QueueNode, Amounts]]]
+# How much a queue likes one way to get quota. The lowest is the best.
+Preference = tuple[int, ...]
 
 
 @dataclass
@@ -118,6 +125,14 @@ class _Mode(enum.Enum):
         return cls.NEVER if quota.exceeded(quota.left_if_idle()) else cls.PREEMPT
 
 
+class Victims(enum.IntEnum):
+    """Whose jobs are evicted for some quota. The lowest is the best."""
+
+    NOBODY = 0
+    BORROWERS = 1
+    OWN = 2
+
+
 class _RoleNeed(NamedTuple):
     """What one role needs of one group of resources, and the flavors that suit it."""
 
@@ -136,8 +151,15 @@ class FlavorAssigner:
     """
 
     def __init__(
-        self, cache: SchedulerCache, unit: SchedulingUnit, barring: tuple[NodeReservation, ...], *, preemptible: bool
+        self,
+        cache: SchedulerCache,
+        unit: SchedulingUnit,
+        barring: tuple[NodeReservation, ...],
+        *,
+        preemptible: bool,
+        head_claims: HeadClaims | None = None,
     ) -> None:
+        self._head_claims = head_claims
         self._barring = barring
         self._cache, self._unit, self._preemptible = cache, unit, preemptible
         self._queue_node = cache.quota_cache.queue_node(unit.pending.workload.queue)
@@ -163,6 +185,12 @@ class FlavorAssigner:
         )
         quota = (tuple(amounts.items()) for amounts in self._pod_quota.values())
         return *roles, *quota, self._terms.topology, self._terms.topology_roles
+
+    @lazy
+    def main_resource(self) -> str:
+        """The resource of which the quota for its fewest pods is the greatest part of the cluster."""
+        amounts = total(need.quota for need in self._needs(self.fewest))
+        return dominant_resource(amounts, self._cache.quota_cache.capacity)[1] if amounts else ""
 
     def obstacle(self) -> str:
         """Say why no flavors could ever suit the job, if that is so."""
@@ -204,11 +232,50 @@ class FlavorAssigner:
         found = self._assignment(counts, needs, chosen) if len(chosen) == len(needs) else None
         return replace_fields(found, is_held=True) if found and found.grants == hold.grants else None
 
-    def quota(self, amounts: Amounts, no_borrowing: QueueNode | None = None) -> AvailableQuota:
-        """Return the quota for these amounts. Work that cannot be preempted may not borrow."""
-        own_hold = [self._unit.key] if self._unit.key in self._cache.state.holds else []
-        no_borrowing = no_borrowing if self._preemptible else self._queue_node
-        return AvailableQuota(self._cache.quota_cache, self._queue_node, amounts, own_hold, (), no_borrowing)
+    def quota(self, amounts: Amounts, no_borrowing: Collection[Account] = ()) -> AvailableQuota:
+        """Return the quota for these amounts. Work that cannot be preempted may borrow in no account."""
+        hold = self._cache.state.holds.get(self._unit.key)
+        no_borrowing = no_borrowing if self._preemptible else amounts
+        # Once it has evicted others, a head that comes later does not undo that.
+        kept = self._kept_for_heads(amounts) if self._head_claims and not (hold and hold.grants) else None
+        own_hold = [hold.key] if hold else []
+        return AvailableQuota(self._cache.quota_cache, self._queue_node, amounts, own_hold, (), no_borrowing, kept)
+
+    def usage_with(self, amounts: Amounts) -> TreeUsage:
+        """Return its tree's usage if it had these amounts, in place of any that its hold has."""
+        held = (each for each in self._cache.quota_cache.hold_charges.get(self._unit.key, ()) if each.columns)
+        return TreeUsage().without(self._queue_node, held).add(self._queue_node, amounts)
+
+    def preference(self, victims: Victims, level: int) -> Preference:
+        """Rank a way to get quota by Kueue's flavor fungibility. Those at which its search stops are all the best."""
+        policy = self.policy
+        if (policy.evict_first or not victims) and (policy.borrow_first or not level):
+            return ()
+        return (level, victims) if policy.rather_evict else (victims, level)
+
+    def at_best(self, amounts: Amounts) -> Preference:
+        """Rank these amounts. If they need victims, take it that the best are found."""
+        return self._at_best(amounts, self._mode(amounts))
+
+    def _at_best(self, amounts: Amounts, mode: _Mode) -> Preference:
+        if mode is _Mode.BORROW and not self.policy.borrow_first:
+            return self.preference(Victims.NOBODY, self.usage_with(amounts).level(self._queue_node, amounts))
+        return () if mode in (_Mode.FIT, _Mode.BORROW) else self.preference(Victims.BORROWERS, 0)
+
+    def _kept_for_heads(self, amounts: Amounts) -> dict[tuple[QueueNode, Account], int]:
+        """Return how much each queue above it must leave for other queues' heads, of what it would borrow."""
+        assert self._head_claims is not None
+        own, usage, kept = self._queue_node, self.usage_with(amounts), dict[tuple[QueueNode, Account], int]()
+        if not (borrowed := [account for account in amounts if usage.borrows(own, [account])]):
+            return kept
+        for other, claimed in self._head_claims(own.path[-1]):
+            if other is not own and (branch := branch_towards(own, other)).parent:
+                # Some of it may be kept by a lending limit already, which the quota counts anyway.
+                before, after = TreeUsage().of(branch.parent), TreeUsage().add(other, claimed).of(branch.parent)
+                for account in (each for each in borrowed if each in claimed and usage.borrows(branch, [each])):
+                    more = after.get(account, 0) - before.get(account, 0)
+                    accrue(kept, {(above, account): more for above in branch.path[1:]}, 1)
+        return kept
 
     def amounts(self, grants: Sequence[Grant]) -> dict[Account, int]:
         """Return the quota that these grants take, by (flavor, resource)."""
@@ -253,25 +320,19 @@ class FlavorAssigner:
         self, needs: Sequence[_RoleNeed], chosen: Sequence[Flavor], even_impossible: bool
     ) -> list[Flavor]:
         """Order the next need's flavors by the queue's policy, which is Kueue's flavor fungibility."""
-        need, policy, so_far, labels = needs[len(chosen)], self.policy, dict[Account, int](), dict[str, str]()
+        need, so_far, labels = needs[len(chosen)], dict[Account, int](), dict[str, str]()
         for earlier, flavor in zip(needs, chosen, strict=False):
             accrue(so_far, {(flavor.name, name): amount for name, amount in earlier.quota.items()}, 1)
             if earlier.role == need.role:
                 labels |= flavor.labels
-        rank = {
-            _Mode.FIT: 0,
-            _Mode.BORROW: 0 if policy.borrow_first else 2 if policy.rather_evict else 1,
-            _Mode.PREEMPT: 0 if policy.evict_first else 1 if policy.rather_evict else 2,
-            _Mode.NEVER: 3,
-        }
-        modes = []
+        ranked = []
         for flavor in need.flavors:
             accounts = {(flavor.name, name): amount for name, amount in need.quota.items()}
-            mode = self._mode({account: amount + so_far.get(account, 0) for account, amount in accounts.items()})
+            mode = self._mode(amounts := {key: amount + so_far.get(key, 0) for key, amount in accounts.items()})
             labels_agree = all(labels.get(key, value) == value for key, value in flavor.labels.items())
             if labels_agree and (even_impossible or mode is not _Mode.NEVER):
-                modes.append((flavor, mode))
-        return [flavor for flavor, _ in sorted(modes, key=lambda pair: rank[pair[1]])]
+                ranked.append((flavor, mode is _Mode.NEVER, self._at_best(amounts, mode)))
+        return [flavor for flavor, *_ in sorted(ranked, key=lambda each: each[1:])]
 
     def _assignment(
         self, counts: Mapping[str, int], needs: Sequence[_RoleNeed], chosen: Sequence[Flavor]

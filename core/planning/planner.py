@@ -23,6 +23,7 @@ from moorage.core.planning.context import CycleContext
 from moorage.core.planning.cycle import invalid, pre_filter, run_cycle, validate, vote
 from moorage.core.planning.diagnosis import Diagnosis
 from moorage.core.planning.flavors import FlavorAssigner
+from moorage.core.planning.queue.cohort_turns import CohortTurns
 from moorage.core.planning.queue.expiry import Expiry
 from moorage.core.planning.queue.scheduling_queue import SchedulingQueue
 from moorage.core.planning.queue_rules import check_queue_rules
@@ -79,14 +80,21 @@ class Planner:
         chosen, self._next = self._choose(state, now), None
         if not isinstance(chosen, SchedulingUnit):
             return chosen
-        decision = self._try(ctx := self._context(chosen, now))
-        if isinstance(decision, Admit | Bind) and self._cache.queues.several_in_use and _borrows(ctx, decision):
+        ctx, decision = self._attempt(chosen, now)
+        if not (isinstance(decision, Admit | Bind) and self._cache.queues.several_in_use):
+            return decision
+        queue = self._scheduling_queue
+        if _borrows(ctx, decision):
             # Whoever could take the capacity straight back goes first, so that nothing starts only to be evicted.
-            queue = self._scheduling_queue
             while reclaimer := queue.first_reclaimer(chosen, lambda unit: _could_reclaim(self._context(unit, now))):
-                if overriding := self._try(self._context(reclaimer, now)):
-                    return overriding
-        return decision
+                theirs, overriding = self._attempt(reclaimer, now)
+                if overriding:
+                    ctx, decision = theirs, overriding
+                    break
+        if not ctx.wants_admission:
+            return decision
+        turns = CohortTurns(ctx, queue, lambda unit: self._attempt(unit, now))
+        return turns.first(decision, out_of_turn=ctx.unit is not chosen)
 
     @property
     def next_timer(self) -> float | None:
@@ -194,6 +202,10 @@ class Planner:
                 self._next = self._expiry.gang_release(now) or self._next
         return self._next
 
+    def _attempt(self, unit: SchedulingUnit, now: float) -> tuple[CycleContext, Decision | None]:
+        ctx = self._context(unit, now)
+        return ctx, self._try(ctx)
+
     def _try(self, ctx: CycleContext) -> Decision | None:
         """Run a cycle. A unit that cannot start is told why if that is news to it, and is otherwise parked."""
         if not isinstance(result := run_cycle(ctx), Unschedulable):
@@ -219,7 +231,8 @@ class Planner:
         return None
 
     def _context(self, unit: SchedulingUnit, now: float) -> CycleContext:
-        return CycleContext(self._cache, unit, now, self._scheduling_queue.head_of(unit.pending.workload.queue))
+        queue = self._scheduling_queue
+        return CycleContext(self._cache, unit, now, queue.head_of(unit.pending.workload.queue), queue.head_claims)
 
     def _context_of(self, state: ClusterState, now: float, pod: str) -> CycleContext | None:
         self._catch_up(state, now)

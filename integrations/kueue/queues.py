@@ -42,8 +42,8 @@ from moorage.integrations.kueue.objects import (
 from moorage.integrations.kueue.settings import Settings, Strategy
 from moorage.integrations.shared.schema import Quantity, amount_of
 
-# Other queues' jobs go before a queue's own.
-_OWN = 2
+# The order of victims without fair sharing: what a guarantee reclaims, other queues' lower priorities, a queue's own.
+_RECLAIMED, _OUTRANKED, _OWN = range(3)
 
 
 @dataclass(frozen=True)
@@ -80,25 +80,37 @@ class VictimPolicy:
     def __call__(self, contest: Contest) -> tuple[float, ...] | None:
         priority, lower = contest.victim.priority, contest.victim.priority < contest.asker.priority
         if contest.victim.queue == contest.asker.queue:
-            return (_OWN, priority) if self._within(contest) else None
+            if not self._within(contest):
+                return None
+            return (0, *_by_share(contest, self.shares), 1, priority) if self.shares else (0, _OWN, priority)
         if not (self.policy.reclaim_within_cohort == "Any" or (self.policy.reclaim_within_cohort != "Never" and lower)):
             return None
         if self.shares:
             strategy = 0 if contest.entitled else self._strategy(contest, self.shares)
             if strategy is None:
                 return None
-            return strategy, -self.shares.of(contest.theirs, contest.their_usage), priority
+            return strategy, *_by_share(contest, self.shares), 0, priority
         borrowing = self.policy.borrow_within_cohort
         cheap = borrowing.max_priority_threshold is None or priority <= borrowing.max_priority_threshold
-        return (0, priority) if contest.entitled or (borrowing.policy != "Never" and lower and cheap) else None
+        if contest.entitled:
+            return 0, _RECLAIMED, priority
+        return (0, _OUTRANKED, priority) if borrowing.policy != "Never" and lower and cheap else None
 
     def _within(self, contest: Contest) -> bool:
         asker, victim, policy = contest.asker, contest.victim, self.policy.within_cluster_queue
         newer = victim.priority == asker.priority and victim.created > asker.created
         if policy == "Never" or not (victim.priority < asker.priority or (newer and policy != "LowerPriority")):
             return False
-        nominal = all(amount <= contest.ours.guarantee.get(account, 0) for account, amount in contest.asked.items())
-        return nominal or self.shares is not None or self.policy.borrow_within_cohort.policy != "Never"
+        if contest.entitled or self.policy.borrow_within_cohort.policy != "Never":
+            return True
+        if self.shares and self.policy.reclaim_within_cohort != "Never":
+            return True
+        # It must not need to borrow what it lacks: that fits its nominal quota, or what a cohort has left of its own.
+        return all(
+            contest.asked[account] <= contest.ours.guarantee.get(account, 0)
+            or any(each.usage.get(account, 0) <= each.guarantee.get(account, 0) for each in contest.branch)
+            for account in contest.lacking
+        )
 
     def _strategy(self, contest: Contest, shares: DominantShare) -> int | None:
         """Return the index of the first fair-sharing strategy that allows the preemption."""
@@ -107,6 +119,12 @@ class VictimPolicy:
         initial = shares.of(contest.theirs, contest.their_usage)
         allows = {"LessThanOrEqualToFinalShare": ours <= final, "LessThanInitialShare": ours < initial}
         return next((place for place, strategy in enumerate(dict.fromkeys(self.strategies)) if allows[strategy]), None)
+
+
+def _by_share(contest: Contest, shares: DominantShare) -> Iterator[float]:
+    """Yield keys that lead down the tree to the highest share at each level. In a tie, a cohort's jobs go first."""
+    for queue in contest.branch:
+        yield from (-shares.of(queue, queue.usage), queue is contest.branch[-1])
 
 
 SCALABLE = "moorage.dev/scalable"
@@ -301,6 +319,7 @@ def _finished(draft: _QueueDraft, shares: DominantShare | None, settings: Settin
             draft.queue.admission,
             judge=judge,
             order=shares,
+            always_reclaims=draft.preemption.reclaim_within_cohort == "Any",
             only_lower_priorities=draft.preemption.within_cluster_queue in ("Never", "LowerPriority"),
             only_if_entitled=draft.preemption.reclaim_within_cohort == "Never" or not (shares or borrows),
         ),

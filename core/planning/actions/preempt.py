@@ -17,14 +17,14 @@ from moorage.core.events import Admit, Bind, Decision, Evict, Held
 from moorage.core.model.admission import Grant, Ground
 from moorage.core.model.hold import Purpose
 from moorage.core.model.quantity import timestamp
-from moorage.core.model.queue import CLUSTER
+from moorage.core.model.queue import CLUSTER, Account, Amounts
 from moorage.core.model.resources import total
 from moorage.core.model.start_terms import MAX_GRACE_SECONDS
 from moorage.core.model.usage import HOUR_UNITS
 from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.cache.changes import ANY_CHANGE, VICTIMS_CHANGED
 from moorage.core.planning.context import CycleContext
-from moorage.core.planning.flavors import Assignment, FlavorAssigner
+from moorage.core.planning.flavors import Assignment, FlavorAssigner, Preference, Victims
 from moorage.core.planning.messages import Detail, Message, NotYetWorthIt
 from moorage.core.planning.preemption.cohort import CohortVictims
 from moorage.core.planning.preemption.fair_share import FairShareVictims
@@ -117,19 +117,26 @@ def decision_of(ctx: CycleContext, plan: Plan, ground: Ground, grants: tuple[Gra
 def preempt_in_cohort(ctx: CycleContext, assignment: Assignment) -> Attempt:
     """Find victims that let a job have an assignment.
 
-    It first tries to stay within its own queue's guarantee, then within that of each queue above, and last it borrows.
+    There are two searches, as in Kueue. In one the job may borrow. In the other it evicts enough of its own queue's
+    jobs to stay within that queue's guarantee, which entitles it against every borrower. A guarantee need cover only
+    what the job lacks, so borrowing a resource that is plentiful does not keep it from reclaiming another. Without fair
+    sharing it must cover the job's main resource too, which is the one that the retry filter watches.
     """
     flavors, amounts, retry = ctx.flavors, assignment.amounts, NEVER
     assert isinstance(flavors, FlavorAssigner)
     if amounts is None or flavors.policy.judge is None or ctx.in_preemption_backoff:
         return NO_OUTCOME
     ctx.cache.holds.apply_except(ctx.ignored_holds)
-    for no_borrowing in (*ctx.queue_node.path[:-1], None):
-        quota = flavors.quota(amounts, no_borrowing)
+    plain = flavors.quota(amounts)
+    contested = {limit.account for limit in plain.tight(plain.left())} or set(amounts)
+    to_cover = set(contested)
+    if flavors.policy.only_if_entitled or not flavors.policy.order:
+        to_cover.update(account for account in amounts if account[1] == flavors.main_resource)
+    for within_guarantee in _searches_in_cohort(ctx, flavors, amounts, to_cover):
+        quota = flavors.quota(amounts, to_cover) if within_guarantee else plain
         if quota.exceeded(quota.left_if_idle()):
             continue
-        contested = {limit.account for limit in quota.tight(quota.left())} or set(amounts)
-        victims = CohortVictims(ctx, flavors.policy, amounts, contested, no_borrowing)
+        victims = CohortVictims(ctx, flavors, amounts, contested, to_cover, within_guarantee=within_guarantee)
         retry |= on(VICTIMS_CHANGED)
         if not victims.could_suffice(quota):
             continue
@@ -137,13 +144,37 @@ def preempt_in_cohort(ctx: CycleContext, assignment: Assignment) -> Attempt:
             continue
         plan = find_victims(ctx.cache, assignment.request, quota, victims, nodes=not assignment.scalable)
         retry |= RetryOn(at=victims.retry_at)
-        # If all the victims are its own, borrowing may need fewer of them, so go on to the next level.
-        if plan and (no_borrowing is None or victims.any_foreign):
+        # If all the victims are its own, borrowing may need fewer of them.
+        if plan and (victims.any_foreign or not within_guarantee):
             decision = decision_of(ctx, plan, Ground.PREEMPTED, assignment.grants)
             if isinstance(decision, Evict):
-                decision = replace(decision, borrowing=no_borrowing is None)
+                decision = replace(decision, borrowing=not victims.all_reclaimed)
             return Attempt(decision, retry=retry)
     return Attempt(retry=retry)
+
+
+def _searches_in_cohort(
+    ctx: CycleContext, flavors: FlavorAssigner, amounts: Amounts, to_cover: set[Account]
+) -> tuple[bool, ...]:
+    """Say for each search, in order, whether the job must stay within its queue's guarantee."""
+    own, usage = ctx.queue_node, flavors.usage_with(amounts)
+    if len(own.path) == 1 or not usage.borrows(own, to_cover):
+        return (False,)
+    if not flavors.policy.only_if_entitled or not all(usage.borrows(each, to_cover) for each in own.path[1:-1]):
+        return False, True
+    return True, False
+
+
+def preference_for(ctx: CycleContext, assignment: Assignment, decision: Decision) -> Preference:
+    """Say how much its queue likes a preemption: by whose jobs go, and by how far the job then borrows."""
+    flavors, amounts, quota_cache = ctx.flavors, assignment.amounts or {}, ctx.cache.quota_cache
+    assert isinstance(flavors, FlavorAssigner)
+    usage, whose = flavors.usage_with(amounts), Victims.BORROWERS
+    for victim in decision.victims if isinstance(decision, Evict) else ():
+        charge = quota_cache.pod_charges[victim.pod]
+        usage.without(quota_cache.queue_node(charge.queue), [charge])
+        whose = Victims.OWN if charge.queue == ctx.queue_node.name else whose
+    return flavors.preference(whose, usage.level(ctx.queue_node, amounts))
 
 
 # Pods.

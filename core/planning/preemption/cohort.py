@@ -12,16 +12,21 @@ from msgspec.structs import replace
 from moorage.core.errors import blame
 from moorage.core.framework.eviction import Victim
 from moorage.core.framework.jobs import Phase
-from moorage.core.framework.queues import Admission, Contest
+from moorage.core.framework.queues import Contest
 from moorage.core.model.pod import Pod
 from moorage.core.model.queue import Account, Amounts
 from moorage.core.model.resources import accrue
 from moorage.core.model.workload import Workload
 from moorage.core.planning.context import CycleContext
+from moorage.core.planning.flavors import FlavorAssigner
 from moorage.core.planning.preemption.victims import Cost, EvictablePods, RunningPod, VictimGroup
 from moorage.core.planning.quota.available import AvailableQuota
+from moorage.core.planning.quota.borrowing import branch_towards
 from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.planning.quota.usage import VictimRank
+
+# An admitted job's priority, the time of its admission negated, and its key.
+_Job = tuple[int, float, str]
 
 
 class _Admitted(NamedTuple):
@@ -38,24 +43,31 @@ class CohortVictims(EvictablePods):
     Attributes:
         _asked: The quota that the preemptor needs.
         _contested: The accounts that it lacks. Only jobs that hold some of them count.
-        _no_borrowing: The queue whose guarantee the preemptor stays within, if any.
-        _change: What the victims so far add to each queue's usage, which is negative.
+        _usage: The tree's usage with the preemptor, and without the victims so far.
+        _entitled: The lowest queue on the preemptor's path that need not borrow in the accounts `to_cover`, and those
+            above it.
+        _last_resorts: The jobs that were passed over at first. They are the first to be spared.
     """
 
     def __init__(
         self,
         ctx: CycleContext,
-        admission: Admission,
+        flavors: FlavorAssigner,
         asked: Amounts,
         contested: set[Account],
-        no_borrowing: QueueNode | None,
+        to_cover: set[Account],
+        *,
+        within_guarantee: bool,
     ) -> None:
         super().__init__(ctx)
-        self._admission = admission
+        self._admission = flavors.policy
         self._asked = asked
         self._contested = contested
-        self._no_borrowing = no_borrowing
-        self._change: dict[QueueNode, dict[Account, int]] = defaultdict(dict)
+        self._usage = flavors.usage_with(asked)
+        path = ctx.queue_node.path
+        covering = (each for each in path[:-1] if within_guarantee or not self._usage.borrows(each, to_cover))
+        self._entitled = lowest.path if (lowest := next(covering, None)) else ()
+        self._last_resorts: set[str] = set()
         self._quota_by_job: dict[str, dict[Account, int]] = {}
         self._workloads: dict[str, Workload] = {}
         self._job_costs: dict[str, Cost | None] = {}
@@ -78,9 +90,17 @@ class CohortVictims(EvictablePods):
 
     @property
     def any_foreign(self) -> bool:
-        """Whether any victim is from outside the queue whose guarantee the preemptor stays within."""
-        taken = filter(None, map(self._look_up, self.taken))
-        return any(self._no_borrowing not in running.queue_node.path for running in taken)
+        """Whether any victim is from another queue."""
+        return any(queue_node is not self._ctx.queue_node for queue_node in self._queues_of_victims())
+
+    @property
+    def all_reclaimed(self) -> bool:
+        """Whether a guarantee entitles the preemptor to all the victims from other queues."""
+        mine = self._ctx.queue_node
+        return all(each is mine or branch_towards(mine, each) in self._entitled for each in self._queues_of_victims())
+
+    def _queues_of_victims(self) -> set[QueueNode]:
+        return {running.queue_node for running in filter(None, map(self._look_up, self.taken))}
 
     def may_be_victim(self, pod: Pod) -> bool:
         charge = self._quota_cache.pod_charges.get(pod.key)
@@ -91,25 +111,45 @@ class CohortVictims(EvictablePods):
             return super().group_of(pod)
         cost = self._cost_of_job(self._quota_cache.pod_charges[pod.key].workload) if self.may_be_victim(pod) else None
         group = None if cost is None else super().group_of(pod)
-        return group._replace(cost=cost) if group and cost is not None else None
+        if group is None or cost is None:
+            return None
+        return group._replace(cost=(self._quota_cache.pod_charges[pod.key].workload in self._last_resorts, *cost))
 
     def _ranked(self) -> Iterator[VictimRank]:
+        """Yield the jobs whose cost starts with 0 or less, and then those that were passed over and may now go.
+
+        The victims from its own queue lower its share, so a job that had to stay at first may be allowed in the end.
+        """
+        passed_over: dict[QueueNode, list[_Job]] = defaultdict(list)
+        yield from self._merged(
+            {queue_node: list(jobs) for queue_node, jobs in self._jobs_by_queue.items()}, passed_over
+        )
+        yield from self._merged({queue_node: jobs[::-1] for queue_node, jobs in passed_over.items()}, None)
+
+    def _merged(
+        self, by_queue: dict[QueueNode, list[_Job]], passed_over: dict[QueueNode, list[_Job]] | None
+    ) -> Iterator[VictimRank]:
         """Merge the queues' jobs by cost, anew at each step, since a job's cost changes as others are taken."""
-        by_queue = {queue_node: list(jobs) for queue_node, jobs in self._jobs_by_queue.items()}
         while True:
             firsts = []
-            for jobs in by_queue.values():
-                while jobs and (cost := self._cost_of_job(jobs[-1][-1])) is None:
-                    jobs.pop()
-                if jobs:
-                    firsts.append((cost, jobs[-1], jobs))
+            for queue_node, jobs in by_queue.items():
+                while jobs:
+                    cost = self._cost_of_job(jobs[-1][-1])
+                    if cost is not None and (passed_over is None or cost[:2] <= (0, 0)):
+                        firsts.append((cost, jobs[-1], jobs))
+                        break
+                    last = jobs.pop()
+                    if passed_over is not None and (cost is not None or self._admission.order):
+                        passed_over[queue_node].append(last)
             if not firsts:
                 return
             priority, since, job = min(firsts, key=lambda first: first[:2])[2].pop()
+            if passed_over is None:
+                self._last_resorts.add(job)
             yield from ((priority, since, member.pod.key) for member in self._state.workloads[job].holding())
 
     @cached_property
-    def _jobs_by_queue(self) -> dict[QueueNode, list[tuple[int, float, str]]]:
+    def _jobs_by_queue(self) -> dict[QueueNode, list[_Job]]:
         """Each queue's jobs, with the lowest priority last, and of those the one that was admitted last."""
         by_queue = defaultdict(list)
         for key, admitted in self._jobs.items():
@@ -128,9 +168,7 @@ class CohortVictims(EvictablePods):
 
     def _other_queues(self) -> Iterator[QueueNode]:
         """Yield the queues that it may reclaim from, found by going down each branch for as long as that borrows."""
-        path = self._ctx.queue_node.path
-        if self._admission.only_if_entitled:
-            path = self._no_borrowing.path if self._no_borrowing else ()
+        path = self._entitled if self._admission.only_if_entitled else self._ctx.queue_node.path
         stack = [each for own, parent in pairwise(path) for each in parent.children.values() if each is not own]
         while stack:
             if self._borrows(queue_node := stack.pop()):
@@ -159,7 +197,7 @@ class CohortVictims(EvictablePods):
         return all(self._borrows(each) for each in queue_node.path if each not in self._ctx.queue_node.path)
 
     def _borrows(self, queue_node: QueueNode) -> bool:
-        return any(self._used(queue_node, each) > queue_node.guarantee.get(each, 0) for each in self._contested)
+        return self._usage.borrows(queue_node, self._contested)
 
     def _cost_of_job(self, job: str) -> Cost | None:
         """Return what evicting the job costs, beside the victims so far. None means that it may not be evicted."""
@@ -172,8 +210,9 @@ class CohortVictims(EvictablePods):
         queue_node = admitted.queue_node
         if not self._is_reclaimable(queue_node) or self._contested.isdisjoint(held := self._quota_of(job)):
             return None
-        ours = next((each for each in reversed(mine.path) if each not in queue_node.path), mine)
-        theirs = next((each for each in reversed(queue_node.path) if each not in mine.path), mine)
+        ours, theirs = branch_towards(mine, queue_node), branch_towards(queue_node, mine)
+        our_usage = dict(self._usage.of(ours))
+        accrue(our_usage, self._asked, -1)
         if job not in self._workloads:
             # Its age is that of its job, and not that of the pods that it has now.
             self._workloads[job] = replace(self._state.workloads[job].workload(), created=admitted.created)
@@ -184,9 +223,11 @@ class CohortVictims(EvictablePods):
             held=held,
             ours=self._queues.info(ours),
             theirs=self._queues.info(theirs),
-            our_usage=self._usage(ours),
-            their_usage=self._usage(theirs),
-            entitled=self._no_borrowing is not None and ours in self._no_borrowing.path,
+            our_usage=our_usage,
+            their_usage=our_usage if theirs is ours else self._usage.of(theirs),
+            entitled=ours in self._entitled,
+            lacking=self._contested,
+            branch=[self._queues.info(each, self._usage.of(each)) for each in reversed(queue_node.path[:-1])],
         )
         assert self._admission.judge is not None
         with blame(f"of queue {mine.name}"):
@@ -200,19 +241,6 @@ class CohortVictims(EvictablePods):
                 accrue(self._quota_by_job[job], dict(member.charges), 1)
         return self._quota_by_job[job]
 
-    def _used(self, queue_node: QueueNode, account: Account) -> int:
-        usage, change = queue_node.total, self._change[queue_node]
-        return usage.allocated.get(account, 0) + usage.promised.get(account, 0) + change.get(account, 0)
-
-    def _usage(self, queue_node: QueueNode) -> Amounts:
-        """Return the queue's usage without the victims so far, and without the preemptor's own hold."""
-        usage = dict(queue_node.total.usage())
-        accrue(usage, self._change[queue_node], 1)
-        if queue_node in self._ctx.queue_node.path:
-            for charge in self._ctx.own_charges:
-                accrue(usage, dict(charge.in_flavors), -1)
-        return usage
-
     def _tier(self, running: RunningPod, extra: bool) -> int:
         return 0
 
@@ -221,5 +249,4 @@ class CohortVictims(EvictablePods):
 
     def _on_counted(self, running: RunningPod, times: int) -> None:
         self._job_costs.clear()
-        for queue_node in running.queue_node.path:
-            accrue(self._change[queue_node], dict(self._quota_cache.pod_charges[running.key].in_flavors), -times)
+        self._usage.add(running.queue_node, dict(self._quota_cache.pod_charges[running.key].in_flavors), -times)

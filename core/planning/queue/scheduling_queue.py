@@ -13,11 +13,14 @@ from operator import attrgetter
 
 from sortedcontainers import SortedDict
 
-from moorage.core.model.queue import CLUSTER
+from moorage.core.model.queue import CLUSTER, Amounts
 from moorage.core.model.workload import MemberPhase, Workload
 from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.cache.changes import Changes
+from moorage.core.planning.flavors import HeadClaims
+from moorage.core.planning.queue.strict_heads import claims_of_heads
 from moorage.core.planning.queue.unschedulable_pool import Timers, UnschedulablePool
+from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.planning.result import Unschedulable
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import URGENT, PendingWorkload, Rank, SchedulingUnit, pending_workload_of
@@ -51,6 +54,7 @@ class SchedulingQueue:
             begun and are not stuck.
         _heads: The first of each of those.
         _reordered: The StrictFIFO queues whose head may have changed.
+        _claims: By the top of a tree, what its heads keep from borrowers in the present state.
     """
 
     def __init__(self, cache: SchedulerCache) -> None:
@@ -61,6 +65,7 @@ class SchedulingQueue:
         self._strict_queues: dict[str, SortedDict[Rank, SchedulingUnit]] = {}
         self._heads: dict[str, SchedulingUnit] = {}
         self._reordered: set[str] = set()
+        self._claims: dict[QueueNode, list[tuple[QueueNode, Amounts]]] = {}
         self._now = -math.inf
 
     @property
@@ -114,6 +119,23 @@ class SchedulingQueue:
             pool.newly_active.discard(subqueue)
         return None
 
+    def active_below(self, top: QueueNode) -> list[QueueNode]:
+        """List the queues of a tree that have an active unit."""
+        queue_nodes = (self._cache.quota_cache.queue_node(name) for name in self._pool.subqueues() if name != URGENT)
+        return [each for each in queue_nodes if each.path[-1] is top and not each.children]
+
+    def first_in(self, queue: str) -> SchedulingUnit | None:
+        return self._pool.first_in(queue)
+
+    @property
+    def head_claims(self) -> HeadClaims | None:
+        return self._claims_below if self._heads else None
+
+    def _claims_below(self, top: QueueNode) -> list[tuple[QueueNode, Amounts]]:
+        if top not in self._claims:
+            self._claims[top] = list(claims_of_heads(self._cache, self._heads, top))
+        return self._claims[top]
+
     def head_of(self, queue: str) -> SchedulingUnit | None:
         """Return the unit that no other may overtake, if the queue is StrictFIFO."""
         return self._heads.get(queue)
@@ -158,7 +180,7 @@ class SchedulingQueue:
             workloads = {key: set() for key in changes.jobs & self._entries.keys()} | workloads
         if self._backoff_ends.next <= now:
             workloads = {key: set() for key in self._backoff_ends.due(now)} | workloads
-        self._now = now
+        self._now, self._claims = now, {}
         for key, pods in workloads.items():
             self._update(key, pods)
         if changes.label_keys:
@@ -268,6 +290,9 @@ class SchedulingQueue:
                 self._heads[queue] = units.peekitem(0)[1]
             if former is not self._heads.get(queue):
                 changes.queues.add(queue)
+                if (queue_node := self._cache.quota_cache.queue_node(queue)).queue.admission:
+                    # The quota that the former head kept from borrowers may be free.
+                    changes.queue_trees.add(queue_node.path[-1].name)
                 for head in filter(None, (former, self._heads.get(queue))):
                     if units.get(head.rank) is head and not self._entries[head.pending.key].in_backoff:
                         self._pool.activate(head)

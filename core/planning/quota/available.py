@@ -37,8 +37,8 @@ class AvailableQuota:
     admitted it is the amounts of its flavors. Three things count as used: what pods hold, terminating ones too; what
     holds have been promised; and the idle part of another queue's guarantee that is beyond its lending limit.
 
-    The holds in `ignored` do not count, and the reservations in `reserved` do. With `no_borrowing`, that queue's
-    guarantee binds as a limit.
+    The holds in `ignored` do not count, and the reservations in `reserved` do. In the accounts of `no_borrowing`, the
+    queue's own guarantee binds as a limit. `kept` is what queues' limits must leave for the heads of other queues.
     """
 
     def __init__(
@@ -48,7 +48,8 @@ class AvailableQuota:
         wanted: PlacementRequest | Amounts,
         ignored: Iterable[str] = (),
         reserved: Iterable[str] = (),
-        no_borrowing: QueueNode | None = None,
+        no_borrowing: Collection[Account] = (),
+        kept: _Sums | None = None,
     ) -> None:
         self._quota_cache = quota_cache
         self._queue_node = queue_node
@@ -65,7 +66,7 @@ class AvailableQuota:
             self.limits = list(self._limits_in_flavors(no_borrowing))
         self._ignored = [charge for key in ignored for charge in quota_cache.hold_charges[key] if charge.columns]
         self._ignored_sums = self._sums(self._ignored)
-        self._reserved_sums = self._sums(charge for key in reserved for charge in quota_cache.hold_charges[key])
+        self._reserved_sums = kept or self._sums(charge for key in reserved for charge in quota_cache.hold_charges[key])
 
     def _limits_in_pools(self) -> Iterator[Limit]:
         for each in self._queue_node.limited:
@@ -76,10 +77,10 @@ class AvailableQuota:
                 kept = (account for account in each.lending_limited_accounts if self._never_lent(each, account))
                 yield from (Limit(each, account, self._quota_cache.capacity.total(account)) for account in kept)
 
-    def _limits_in_flavors(self, no_borrowing: QueueNode | None) -> Iterator[Limit]:
+    def _limits_in_flavors(self, no_borrowing: Collection[Account]) -> Iterator[Limit]:
         for each in self._queue_node.path:
             for account in sorted(self._least):
-                if each is no_borrowing:
+                if each is self._queue_node and account in no_borrowing:
                     yield Limit(each, account, each.guarantee.get(account, 0))
                 elif account in each.queue.limit:
                     yield Limit(each, account, each.queue.limit[account])

@@ -11,7 +11,7 @@ from moorage.core.model.gpus import cost_of
 from moorage.core.model.hold import Hold, Purpose, is_held_by
 from moorage.core.model.node import NO_USAGE
 from moorage.core.model.pod import occupies_node
-from moorage.core.model.queue import CLUSTER, Account
+from moorage.core.model.queue import CLUSTER, Account, Amounts
 from moorage.core.model.resources import accrue
 from moorage.core.model.workload import Charges, Member, MemberPhase
 from moorage.core.planning.cache.capacity import Capacity, DeviceSizes
@@ -286,5 +286,5 @@ class QueueAccess(Protocol):
     view: View
     has_other_accounts: bool
 
-    def info(self, queue_node: QueueNode) -> QueueInfo: ...
+    def info(self, queue_node: QueueNode, usage: Amounts | None = None) -> QueueInfo: ...
     def peek(self, name: str) -> QueueInfo: ...

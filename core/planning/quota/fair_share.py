@@ -13,7 +13,7 @@ from sortedcontainers import SortedList
 
 from moorage.core.counters import plugin_failures
 from moorage.core.framework.queues import Share
-from moorage.core.model.queue import CLUSTER, Account
+from moorage.core.model.queue import CLUSTER, Account, Amounts
 from moorage.core.model.resources import accrue
 from moorage.core.planning.quota.cache import QueueAccess
 from moorage.core.planning.quota.tree import QueueNode
@@ -230,6 +230,11 @@ class QueueOrder:
         self._refresh()
         return [self._turns[queue_node] for queue_node in reversed(self._tree.queue_nodes[queue].path)]
 
+    def key_of(self, queue_node: QueueNode) -> tuple[float, ...]:
+        """Return the policy's key for a queue that has pending pods."""
+        self._refresh()
+        return self._turns[queue_node][0]
+
     def __iter__(self) -> Iterator[str]:
         self._refresh()
         return self._below(self._tree.root)
@@ -245,14 +250,18 @@ class QueueOrder:
             self.forget(queue_node := self._changed.pop())
             if queue_node.total.waiting:
                 ages = queue_node.total.ages
-                turn = self._turns[queue_node] = (self._key(queue_node), next(iter(ages), math.inf), queue_node.name)
+                turn = self._turns[queue_node] = (
+                    self.key_with(queue_node),
+                    next(iter(ages), math.inf),
+                    queue_node.name,
+                )
                 self._siblings[queue_node.parent].add(turn)
 
-    def _key(self, queue_node: QueueNode) -> tuple[float, ...]:
-        """Ask the parent's policy for the queue's key. If that fails, the queue goes last."""
+    def key_with(self, queue_node: QueueNode, usage: Amounts | None = None) -> tuple[float, ...]:
+        """Ask the parent's policy for the queue's key, with this usage or its own. If that fails, it goes last."""
         if queue_node.parent is None or not (queue_node.parent.sharing or queue_node.parent.queue.admission):
             return ()
-        info, admission = self._queues.info(queue_node), queue_node.parent.queue.admission
+        info, admission = self._queues.info(queue_node, usage), queue_node.parent.queue.admission
         plugin, sharing = queue_node.parent.sharing or ("", None)
         plugin = f"of queue {queue_node.parent.name}" if admission else plugin
         try:

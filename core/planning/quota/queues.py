@@ -46,9 +46,10 @@ from moorage.core.visibility import as_seen_in
 class _QueueInfo:
     """The planner's `QueueInfo`, which has the docstrings."""
 
-    __slots__ = ("_queue_node", "_queues")
+    __slots__ = ("_queue_node", "_queues", "_usage")
 
-    def __init__(self, queue_node: QueueNode, queues: "Queues") -> None:
+    def __init__(self, queue_node: QueueNode, queues: "Queues", usage: Amounts | None = None) -> None:
+        self._usage = usage
         self._queue_node = queue_node
         self._queues = queues
 
@@ -93,7 +94,7 @@ class _QueueInfo:
 
     @property
     def usage(self) -> Amounts:
-        return MappingProxyType(self._queue_node.total.usage())
+        return MappingProxyType(self._queue_node.total.usage() if self._usage is None else self._usage)
 
     @property
     def non_preemptible(self) -> Amounts:
@@ -324,8 +325,9 @@ class Queues:
         """Whether more than one queue has pods. If not, there is nothing to share or to reclaim."""
         return len(self.quota_cache.in_use) > 1
 
-    def info(self, queue_node: QueueNode) -> QueueInfo:
-        return _QueueInfo(queue_node, self)
+    def info(self, queue_node: QueueNode, usage: Amounts | None = None) -> QueueInfo:
+        """Return the view of a queue, with this usage in place of its own if one is given."""
+        return _QueueInfo(queue_node, self, usage)
 
     def peek(self, name: str) -> QueueInfo:
         """Return the view of a queue that may have no pods, without leaving it in the tree if it is undeclared."""

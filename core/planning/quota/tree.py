@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from moorage.core.errors import did_you_mean
 from moorage.core.framework.eviction import Preemption
@@ -68,6 +69,11 @@ class QueueNode:
 
     def __post_init__(self) -> None:
         self.name, self.total = self.queue.name, self.own
+
+    @cached_property
+    def height(self) -> int:
+        """How many levels of declared queues are below it."""
+        return max((child.height + 1 for child in self.children.values() if child.declared), default=0)
 
     @property
     def preempts_within(self) -> bool:
