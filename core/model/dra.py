@@ -186,9 +186,14 @@ class Constraint(Value, frozen=True):
 
 
 class DeviceClaim(Value, frozen=True):
-    requests: tuple[Request, ...] = ()
+    # The API server writes null for none.
+    listed_requests: tuple[Request, ...] | None = msgspec.field(default=None, name="requests")
     constraints: tuple[Constraint, ...] = ()
     config: tuple[DeviceConfig, ...] = ()
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        return self.listed_requests or ()
 
 
 class ClaimSpec(Value, frozen=True):

@@ -313,6 +313,11 @@ def test_a_pod_with_very_many_alternatives_is_stopped_before_any_node_is_tried()
     assert "too many requests and alternatives" in result["p"].message
 
 
+def test_a_claim_without_requests_needs_no_device():
+    empty = {**ResourceClaimBuilder("c").build(), "spec": {"devices": {"requests": None}}}
+    assert simulate(nodes(), empty, PodBuilder("p").resource_claim("c"))["p"].node == "a"
+
+
 def test_a_slice_must_say_which_nodes_reach_its_devices():
     with pytest.raises(MoorageError, match="device gpu-0 needs a nodeName"):
         simulate(nodes(), CLASS, GPUS.merge({"spec": {"nodeName": None}}))
