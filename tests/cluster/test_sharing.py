@@ -142,7 +142,8 @@ async def test_a_refused_eviction_kills_nobody_and_means_a_new_plan(kube, start,
     dear = each(gang("dear", 4, queue="borrower"), lambda pod: pod.on("n1"))
     await kube.create(gpu_nodes(2, gpus=4), OWNER, BORROWER)
     # These start first, or in the next second they would have less work to lose than the others.
-    await running(kube, dear, first, second.label("app", "x"))
+    await running(kube, dear)
+    await running(kube, first, second.label("app", "x"))
     await guard(kube, allowed=1)
 
     async def spend_the_budget_first(call, forward):
