@@ -32,6 +32,8 @@ class RestartRule(Wire):
 
 
 class Container(Wire):
+    """The fields of a pod's container that decide what it requests, its host ports and whether it restarts."""
+
     name: str = ""
     resources: Requirements | None = None
     ports: tuple[Port, ...] = ()
@@ -79,6 +81,8 @@ class ClaimStatus(Wire):
 
 
 class Status(Wire):
+    """The fields of a pod's `status` that the scheduler reads, such as its phase and allocated resources."""
+
     phase: str = ""
     start_time: datetime | None = None
     nominated_node_name: str = ""

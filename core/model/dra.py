@@ -119,6 +119,8 @@ class PoolRef(Value, frozen=True):
 
 
 class SliceSpec(Value, frozen=True):
+    """A ResourceSlice's `spec`: devices that a driver publishes, and the nodes that can reach them."""
+
     driver: str
     pool: PoolRef
     node_name: str = ""
@@ -186,6 +188,8 @@ class Constraint(Value, frozen=True):
 
 
 class DeviceClaim(Value, frozen=True):
+    """A ResourceClaim's `spec.devices`: its requests, the constraints between them, and driver configuration."""
+
     # The API server writes null for none.
     listed_requests: tuple[Request, ...] | None = msgspec.field(default=None, name="requests")
     constraints: tuple[Constraint, ...] = ()

@@ -22,6 +22,8 @@ class NetworkTopology(Loose, frozen=True):
 
 
 class GroupSpec(Loose, frozen=True):
+    """The `spec` of a Volcano PodGroup: the gang's minimum, queue, priority and network topology."""
+
     min_member: Count = 0
     min_task_member: Mapping[str, Count] = {}
     min_resources: Quantities = {}
@@ -62,6 +64,8 @@ class _Guarantee(Loose, frozen=True):
 
 
 class QueueSpec(Loose, frozen=True):
+    """The `spec` of a Volcano Queue: its weight, its resource guarantee and limits, and its parent."""
+
     weight: Count = 1
     deserved: Quantities = {}
     guarantee: _Guarantee = _Guarantee()
