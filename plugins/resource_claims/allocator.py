@@ -93,7 +93,7 @@ class _Allocator:
         distinct = tuple(each.distinct for claim in claims for each in claim.constraints)
         picks, gave_up = solve(Problem(requests, tuple(self._left), distinct))
         if picks is None:
-            return _NO_TIME if gave_up else _NO_COMBINATION
+            return _TOO_MANY_COMBINATIONS if gave_up else _NO_COMBINATION
         chosen, passed_over = defaultdict[int, list[tuple[DeviceRequest, _Candidate]]](list), []
         for (at, alternatives, viable), (index, indexes) in zip(slots, picks, strict=True):
             request, some = viable[index]
@@ -220,7 +220,7 @@ class _Allocator:
 
 
 _NO_COMBINATION = "didn't have free devices that meet all the requests and constraints together"
-_NO_TIME = "had too many combinations of devices to try them all"
+_TOO_MANY_COMBINATIONS = "had too many combinations of devices to try them all"
 
 
 def clashes(
