@@ -197,7 +197,7 @@ from moorage.core.nodes.pod_index import PodQuery
 from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.notices import ignored_label_warning
 from moorage.core.paths import format_path, get_path, set_path
-from moorage.core.reasons import HELD, INVALID_WORKLOAD
+from moorage.core.reasons import HELD, INVALID_WORKLOAD, WAITING_FOR_DEVICE
 
 __all__ = [
     "ALLOTTED",
@@ -229,6 +229,7 @@ __all__ = [
     "RESOURCE_SLICE",
     "SELECTED_LABELS",
     "USAGE_RECORD",
+    "WAITING_FOR_DEVICE",
     "WEBHOOKS",
     "About",
     "Account",

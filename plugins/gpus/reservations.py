@@ -12,6 +12,7 @@ from moorage.core.api import (
     POD,
     RESERVATIONS,
     RESERVED_SLOT,
+    WAITING_FOR_DEVICE,
     Cause,
     Deleted,
     GpuSeat,
@@ -29,7 +30,6 @@ from moorage.plugins.gpus import exposure
 from moorage.plugins.gpus.runtime import detect, policies_of
 from moorage.plugins.gpus.shared_gpus import SharedGpus, report_of, slot_of, uuid_of
 
-_WAITING = "WaitingForDevice"
 _LONGEST_STEM = 200
 # Virtual nodes advertise absurd amounts.
 _MOST_AT_ONCE = 64
@@ -93,16 +93,18 @@ def prepare(pod: Pod, site: Site, template: ReservationTemplate) -> Progress:
         for slot, name in names.items()
         if _existing(name, site) is None
     ]
-    return Progress(Cause(_WAITING, f"it waits for {RESERVATIONS}/{names[waiting[0]]} to report its GPU"), writes)
+    return Progress(
+        Cause(WAITING_FOR_DEVICE, f"it waits for {RESERVATIONS}/{names[waiting[0]]} to report its GPU"), writes
+    )
 
 
 def _obstacle(node: str, shared_gpus: SharedGpus, spare: int) -> Cause | None:
     """Say why no pod may ask this node's kubelet for a GPU now."""
     if shared_gpus.lost:
-        return Cause(_WAITING, f"it waits for a shared GPU of {node} to be reserved again")
+        return Cause(WAITING_FOR_DEVICE, f"it waits for a shared GPU of {node} to be reserved again")
     # The kubelet would fail a pod whose GPU a reservation still has.
     if len(leftovers := shared_gpus.leftovers()) > max(spare, 0):
-        return Cause(_WAITING, f"it waits for {leftovers[0].key} to give up its GPU")
+        return Cause(WAITING_FOR_DEVICE, f"it waits for {leftovers[0].key} to give up its GPU")
     return None
 
 

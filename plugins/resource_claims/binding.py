@@ -12,6 +12,7 @@ from moorage.core.api import (
     EXTENDED,
     POD,
     RESOURCE_CLAIM,
+    WAITING_FOR_DEVICE,
     Cause,
     ClaimAllocation,
     ClaimUse,
@@ -26,7 +27,6 @@ from moorage.core.api import (
 )
 from moorage.plugins.resource_claims import manifests
 from moorage.plugins.resource_claims.allocator import clashes
-from moorage.plugins.resource_claims.rules import WAITING
 
 
 def prepare(pod: Pod, site: Site) -> Progress:
@@ -54,7 +54,7 @@ def _is_generated(pod: Pod, claim: PodClaim) -> bool:
 
 
 def _waiting(what: str, *writes: Write) -> Progress:
-    return Progress(Cause(WAITING, f"it waits for {what}"), writes)
+    return Progress(Cause(WAITING_FOR_DEVICE, f"it waits for {what}"), writes)
 
 
 def _allocate(pod: Pod, claim: Object[ResourceClaim], wanted: ClaimAllocation, site: Site) -> Progress:

@@ -8,6 +8,7 @@ import numpy as np
 from moorage.core.api import (
     EXTENDED,
     MAX_SCORE,
+    WAITING_FOR_DEVICE,
     Cause,
     ClaimAllocation,
     ClaimUse,
@@ -25,8 +26,6 @@ from moorage.core.api import (
     allotted_claims,
 )
 from moorage.plugins.resource_claims.allocator import Allocated, allocate, clashes
-
-WAITING = "WaitingForDevice"
 
 _MOST_ALTERNATIVES = 8
 _PLANNED = " (held)"
@@ -127,7 +126,7 @@ def allocations_of(pods: Iterable[Pod]) -> Iterator[tuple[str, ClaimAllocation]]
 
 
 def check_claims(pod: Pod, view: View) -> Cause | None:
-    return Cause(WAITING, pod.devices.waits) if pod.devices and pod.devices.waits else None
+    return Cause(WAITING_FOR_DEVICE, pod.devices.waits) if pod.devices and pod.devices.waits else None
 
 
 def check_empty_node(pod: Pod, info: NodeInfo, view: View) -> Refusal | None:

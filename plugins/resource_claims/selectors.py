@@ -5,8 +5,7 @@ from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from moorage.core.api import Cause, Device, Inventory, Pod, View, device_selector
-from moorage.plugins.resource_claims.rules import WAITING
+from moorage.core.api import WAITING_FOR_DEVICE, Cause, Device, Inventory, Pod, View, device_selector
 
 # The steps that a pod's selectors may take over all the kinds of device, besides a few for each device of the cluster.
 # A selector that reads a device's uuid is run for each device. A step takes well under a microsecond.
@@ -38,20 +37,24 @@ def check(pod: Pod, view: View) -> Cause | None:
         sizes[one.device_class] * (_STEPS_PER_VISIT + len(one.selectors)) for one in pod.devices.open_requests()
     )
     if (left := _budget(inventory) - visits) < 0:
-        return Cause(WAITING, "its claims have too many requests and alternatives to try on this cluster's devices")
+        return Cause(
+            WAITING_FOR_DEVICE, "its claims have too many requests and alternatives to try on this cluster's devices"
+        )
     for device_class, selectors in dict.fromkeys(
         (one.device_class, one.selectors) for one in pod.devices.open_requests()
     ):
         steps, errors = _trial(inventory, device_class, selectors)
         if (left := left - steps) < 0:
-            return Cause(WAITING, "the CEL selectors of its claims take too many steps on this cluster's devices")
+            return Cause(
+                WAITING_FOR_DEVICE, "the CEL selectors of its claims take too many steps on this cluster's devices"
+            )
         for name, error in errors.items():
             info = view.node(name)
             labels = info.node.labels if info else {}
             if not name or (
                 info and (pod.node_terms is None or any(one.matches(name, labels) for one in pod.node_terms))
             ):
-                return Cause(WAITING, error)
+                return Cause(WAITING_FOR_DEVICE, error)
     return None
 
 
