@@ -31,16 +31,25 @@ async def create(kube: Kube, objects: Iterable) -> None:
     await asyncio.gather(*(create_some() for _ in range(CREATED_AT_ONCE)))
 
 
-@asynccontextmanager
-async def staged(node_count: int, fill: Callable[[Kube], Awaitable[None]], controllers: Sequence[str] = ()):
+def staged(node_count: int, fill: Callable[[Kube], Awaitable[None]], controllers: Sequence[str] = ()):
     """Give what makes a copy. The `controllers` of kube-controller-manager run only while it is filled."""
+
+    async def prepare(plane: ControlPlane, kube: Kube) -> None:
+        await create(kube, nodes(node_count))
+        with plane.controller_manager(*controllers) if controllers else nullcontext():
+            await fill(kube)
+
+    return copies_of(prepare)
+
+
+@asynccontextmanager
+async def copies_of(prepare: Callable[[ControlPlane, Kube], Awaitable[None]]):
+    """Prepare a cluster that has Moorage's rights, and give what makes a copy of it."""
     with TemporaryDirectory() as original:
         with ControlPlane(find_programs(), Path(original)) as plane:
             async with administering(plane) as kube:
                 await kube.create(yaml.safe_load_all(RBAC.read_text()))
-                await create(kube, nodes(node_count))
-                with plane.controller_manager(*controllers) if controllers else nullcontext():
-                    await fill(kube)
+                await prepare(plane, kube)
             # etcd is killed, and commits every tenth of a second.
             await asyncio.sleep(1)
 

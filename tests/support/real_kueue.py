@@ -32,8 +32,8 @@ async def answers(seeds, directory):
     found, before = {seed: [] for seed in seeds}, {}
     with ControlPlane(find_programs(), directory) as plane:
         async with administering(plane) as kube, _kueue(plane, kube, [case.objects for case in cases], fair):
-            await eventually(lambda: _are_active(kube, "ClusterQueue"), 180, 1)
-            await eventually(lambda: _are_active(kube, "LocalQueue"), 180, 1)
+            await eventually(lambda: are_active(kube, "ClusterQueue"), 180, 1)
+            await eventually(lambda: are_active(kube, "LocalQueue"), 180, 1)
             await _settled(kube)
             for step in range(JOBS + ENDINGS):
                 going = [case for case in cases if step < case.steps]
@@ -68,7 +68,7 @@ def _is(status, condition):
     return any(each["type"] == condition and each["status"] == "True" for each in status.get("conditions", ()))
 
 
-async def _are_active(kube, kind):
+async def are_active(kube, kind):
     items = (await kube.request("GET", collection(VERSION, kind)))["items"]
     return all(_is(each.get("status", {}), "Active") for each in items)
 
@@ -107,11 +107,32 @@ def _workload(arrival):
 @asynccontextmanager
 async def _kueue(plane, kube, objects, fair):
     """Start Kueue once the objects are there, since a Cohort does not show when it has been read."""
-    here, port = plane.directory, free_port()
+    port = free_port()
+    await install_kueue(kube, port)
+    await kube.create([flavor(name) for name in ("any", *FLAVORS)], queue("probe", 100), objects, at_once=8)
+    strategies = {"preemptionStrategies": ["LessThanOrEqualToFinalShare", "LessThanInitialShare"]}
+    with kueue_running(plane, port, **({"fairSharing": strategies} if fair else {})):
+        yield
+
+
+async def install_kueue(kube, port):
+    """Create what a Kueue whose webhooks are on this port needs in order to start."""
+
+    async def is_served(kind):
+        async with kube.session.get(collection(VERSION, kind)) as response:
+            return response.ok
+
     await kube.create(list(_crds(port)))
     await kube.create(
         thing("v1", "Namespace", "kueue-system"), thing("v1", "Secret", "kueue-webhook-server-cert", "kueue-system")
     )
+    for kind in ("Workload", "ResourceFlavor", "Cohort", "ClusterQueue", "LocalQueue"):
+        await eventually(partial(is_served, kind))
+
+
+def kueue_running(plane, port, **settings):
+    """Give Kueue's process. The `settings` replace fields of its Configuration."""
+    here = plane.directory
     for name in ("tls.crt", "tls.key"):
         (here / name).write_bytes((here / "server.pem").read_bytes())
     config = {
@@ -124,21 +145,11 @@ async def _kueue(plane, kube, objects, fair):
         "leaderElection": {"leaderElect": False},
         "clientConnection": {"qps": 10_000, "burst": 10_000},
         "featureGates": {"VisibilityOnDemand": False},
+        **settings,
     }
-    if fair:
-        config["fairSharing"] = {"preemptionStrategies": ["LessThanOrEqualToFinalShare", "LessThanInitialShare"]}
     (here / "kueue.yaml").write_text(yaml.safe_dump(config))
-
-    async def is_served(kind):
-        async with kube.session.get(collection(VERSION, kind)) as response:
-            return response.ok
-
-    for kind in ("Workload", "ResourceFlavor", "Cohort", "ClusterQueue", "LocalQueue"):
-        await eventually(partial(is_served, kind))
-    await kube.create([flavor(name) for name in ("any", *FLAVORS)], queue("probe", 100), objects, at_once=8)
     command = [os.environ["KUEUE"], f"--config={here / 'kueue.yaml'}", "--zap-log-level=error"]
-    with running(command, here / "kueue.log", env={"KUBECONFIG": str(plane.admin_kubeconfig)}):
-        yield
+    return running(command, here / "kueue.log", env={"KUBECONFIG": str(plane.admin_kubeconfig)})
 
 
 def _crds(port):
