@@ -275,6 +275,7 @@ def webhooks(
 @delegate_option
 @click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing.")
 @click.option("--force", is_flag=True, help="Go on though a controller still holds its lease.")
+@click.option("--follow", is_flag=True, help="After a release: only lift the gates of jobs' new pods, until those end.")
 @output_option
 def release(**options: Any) -> None:
     """Hand the cluster back once the controller has been stopped, evicting nothing.
@@ -282,6 +283,8 @@ def release(**options: Any) -> None:
     It removes the webhook, lifts gates, restores and resumes jobs, and lists what must be submitted again. Give it the
     same --config, --serve and --delegate as `run`.
     """
+    if options["follow"] and (options["dry_run"] or options["output"] == "json"):
+        raise click.UsageError("--follow has no plan or report, so it cannot go with --dry-run or -o json")
     from moorage.adapters.cli.release.command import Options, release
 
     release(Options(**options))

@@ -79,7 +79,7 @@ def _plan_job(resolved: ResolvedJob, kind: JobKind, *, theirs: bool) -> Iterator
         yield LeftAlone(name, f"it cannot be read: {source.problem}")
     elif job.edited and not job.suspended:
         if RELEASED not in source.annotations:
-            yield ReleaseStep(kind.kind, source, f"add {RELEASED}", _mark_released)
+            yield ReleaseStep(kind.kind, source, f"add {RELEASED}", mark_released)
         yield LeftAlone(name, "it runs, so it keeps what its admission changed in its templates")
     elif job.suspended and resolved.terms.queue and RELEASED not in source.annotations:
         why = _why_suspended(resolved)
@@ -126,7 +126,7 @@ def _restore_and_resume(job: dict[str, Any], kind: JobKind, *, resumed: bool) ->
     return Changed.OBJECT
 
 
-def _mark_released(job: dict[str, Any]) -> Changed | None:
+def mark_released(job: dict[str, Any]) -> Changed | None:
     if get_path(job, (*_ANNOTATIONS, RELEASED)):
         return None
     set_path(job, (*_ANNOTATIONS, RELEASED), "true")

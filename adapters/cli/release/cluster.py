@@ -17,6 +17,7 @@ from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest
 from moorage.adapters.tls.ca_bundle import CRD, CaBundleTarget, TargetObject
 from moorage.core.control.informer import SchedulerConflictDetector
+from moorage.core.decode.decoder import Decoder
 from moorage.core.errors import MoorageError
 from moorage.core.fold.jobs.mutations import Changed
 from moorage.core.framework.systems import System
@@ -25,18 +26,20 @@ from moorage.core.model.objects import NODE, POD, Kind, Object
 from moorage.core.model.queue import FINALIZERS
 from moorage.core.policy import Policy
 from moorage.core.release.plan import ReleaseStep
+from moorage.core.release.template_gates import gates_in_templates
 from moorage.core.state.cluster import ClusterState
+from moorage.core.state.jobs import JobId
 
 _MOST_WRITES = 12
 # An API server goes on calling a webhook for a moment after its configuration has gone.
 _PAUSES = (0.1, 0.5, 2.0)
 
 
-def list_objects(connection: Connection, kind: Kind[Any], labels: str = "") -> Iterator[Manifest]:
+def list_objects(connection: Connection, kind: Kind[Any], labels: str = "", namespace: str = "") -> Iterator[Manifest]:
     """List a kind in the first of its versions that is served. One that is not installed has no objects."""
     for version in kind.api_versions:
         try:
-            for page in connection.pages(kind_path(kind, api_version=version), {"labelSelector": labels}):
+            for page in connection.pages(kind_path(kind, namespace, api_version=version), {"labelSelector": labels}):
                 yield from page["items"]
         except RemoteError as error:
             if error.status != HTTPStatus.NOT_FOUND:
@@ -79,12 +82,12 @@ def _apply_once(connection: Connection, step: ReleaseStep) -> None:
     raise RemoteError("it keeps changing as it is written", HTTPStatus.CONFLICT)
 
 
-_LEASE: Kind[None] = Kind("coordination.k8s.io/v1", "Lease", "leases")
+LEASE: Kind[None] = Kind("coordination.k8s.io/v1", "Lease", "leases")
 
 
 def live_controllers(connection: Connection) -> Iterator[str]:
     """Describe each Lease that an elected Moorage still holds."""
-    for lease in list_objects(connection, _LEASE, "app.kubernetes.io/name=moorage"):
+    for lease in list_objects(connection, LEASE, "app.kubernetes.io/name=moorage"):
         metadata, spec = lease["metadata"], lease.get("spec") or {}
         if metadata["name"].partition("-")[0] == "moorage" and spec.get("holderIdentity") and spec.get("renewTime"):
             age = datetime.now(UTC) - datetime.fromisoformat(spec["renewTime"])
@@ -100,16 +103,36 @@ class Survey(NamedTuple):
 
     The rest name other systems, such as Kueue: `served` those in whose objects we have written a status, `unknown`
     those whose objects could not be listed, and `live` those whose own controller runs, each with one of its pods.
+    `template_gates` has the scheduling gates in each job's pod templates.
     """
 
     state: ClusterState
     served: set[str]
     unknown: set[str]
     live: dict[str, str]
+    template_gates: dict[JobId, frozenset[str]]
 
 
 def systems_of(policy: Policy) -> list[System]:
     return [each for _, each in policy.systems if isinstance(each, System)]
+
+
+def kinds_by_system(policy: Policy) -> dict[str, set[str]]:
+    """Return the ids of the kinds that are watched only for the sake of each system."""
+    return {
+        system.name: policy.kinds.keys() - without_systems([system.name], policy).kinds.keys()
+        for system in systems_of(policy)
+    }
+
+
+def surveyed_kinds(policy: Policy) -> list[Decoder]:
+    wanted = {
+        POD.id,
+        NODE.id,
+        *policy.job_kinds,
+        *(field.kind.id for _, field in policy.fields if field.path == FINALIZERS),
+    }.union(*kinds_by_system(policy).values())
+    return [each for each in policy.decoders() if each.kind.id in wanted and not each.kind.only]
 
 
 def survey(connection: Connection, policy: Policy, fail: Callable[[str, Exception], None]) -> Survey:
@@ -117,19 +140,10 @@ def survey(connection: Connection, policy: Policy, fail: Callable[[str, Exceptio
 
     `policy` must serve every system. Without the pods nothing is safe to do, so that failure is raised.
     """
-    kinds_of = {
-        system.name: policy.kinds.keys() - without_systems([system.name], policy).kinds.keys()
-        for system in systems_of(policy)
-    }
-    wanted = {
-        POD.id,
-        NODE.id,
-        *policy.job_kinds,
-        *(field.kind.id for _, field in policy.fields if field.path == FINALIZERS),
-    }.union(*kinds_of.values())
+    kinds_of, template_gates = kinds_by_system(policy), {}
     objects: dict[str, Any] = {}
     written, unlisted = set[str](), set[str]()
-    for decoder in (each for each in policy.decoders() if each.kind.id in wanted and not each.kind.only):
+    for decoder in surveyed_kinds(policy):
         kind, found = decoder.kind, {}
         try:
             for manifest in list_objects(connection, kind):
@@ -137,6 +151,8 @@ def survey(connection: Connection, policy: Policy, fail: Callable[[str, Exceptio
                 found[decoded.key] = decoded
                 if _has_our_status(manifest):
                     written.add(kind.id)
+                if (job_kind := policy.job_kinds.get(kind.id)) and (gates := gates_in_templates(job_kind, manifest)):
+                    template_gates[JobId(job_kind.name, decoded.namespace, decoded.name)] = gates
         except RemoteError as error:
             if kind is POD:
                 raise
@@ -149,7 +165,7 @@ def survey(connection: Connection, policy: Policy, fail: Callable[[str, Exceptio
     def having(kinds: Collection[str]) -> set[str]:
         return {name for name, own in kinds_of.items() if not own.isdisjoint(kinds)}
 
-    return Survey(state, having(written), having(unlisted), _running_systems(state, policy))
+    return Survey(state, having(written), having(unlisted), _running_systems(state, policy), template_gates)
 
 
 def _has_our_status(manifest: Manifest) -> bool:

@@ -11,6 +11,8 @@ import msgspec
 from moorage.adapters.cli.printing.tables import print_json, print_table
 from moorage.adapters.cli.printing.text import complain, note
 from moorage.adapters.cli.release.cluster import apply_step, live_controllers, plan_unregistering, survey, systems_of
+from moorage.adapters.cli.release.following import FOLLOWER, follow, leave_follower
+from moorage.adapters.cli.release.installation import find_moorage
 from moorage.adapters.registry import load_policy, without_systems
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.connection import Connection
@@ -20,6 +22,7 @@ from moorage.core.errors import MoorageError
 from moorage.core.policy import Policy
 from moorage.core.release.plan import LeftAlone, ReleaseStep, plan_finalizers, plan_gates, plan_jobs, plan_nodes, title
 from moorage.core.release.stranded import Stranded, stranded
+from moorage.core.release.template_gates import gated_jobs, plan_template_gates
 
 _MOST_NAMES = 3
 
@@ -35,6 +38,7 @@ class Options:
     delegate: tuple[str, ...]
     dry_run: bool
     force: bool
+    follow: bool
     output: str
 
 
@@ -46,6 +50,7 @@ class Report(msgspec.Struct, rename="camel"):
     scheduler_names: list[str] = []
     changes: list[dict[str, str]] = []
     left: list[dict[str, str]] = []
+    followed: list[str] = []
     resubmit: list[Stranded] = []
     failed: list[dict[str, str]] = []
 
@@ -59,6 +64,9 @@ def release(options: Options) -> None:
     report = Report(options.dry_run)
     with Cluster(options.kubeconfig, options.context) as cluster:
         connection = connection_of(cluster)
+        if options.follow:
+            follow(connection, whole)
+            return
         if not options.force:
             _refuse_if_alive(connection, dry_run=options.dry_run)
         # The webhooks go first, since they would refuse the other writes.
@@ -68,6 +76,8 @@ def release(options: Options) -> None:
                 report.left.append(each._asdict())
             else:
                 _apply_and_report(connection, each, report)
+        if report.followed:
+            _leave_follower(connection, whole, report)
     if options.output == "json":
         print_json(report)
     else:
@@ -108,6 +118,9 @@ def _plan_work(
     for name in sorted(taken & found.live.keys()):
         yield LeftAlone(name, f"its own controller runs, as {found.live[name]}, and its work is left to it")
     labels_of_others = whole.admitting_labels - without_systems(others, whole).admitting_labels
+    gated = list(gated_jobs(found.state, policy, found.template_gates))
+    report.followed = [title(job.kind.name, job.source) for job in gated if not job.suspended]
+    yield from plan_template_gates(gated)
     yield from plan_jobs(found.state, policy, labels_of_others)
     yield from plan_gates(found.state, policy)
     yield from plan_finalizers(found.state, policy)
@@ -125,6 +138,21 @@ def _apply_and_report(connection: Connection, step: ReleaseStep, report: Report)
         report.fail(name, error)
     else:
         report.changes.append({"object": name, "action": step.action})
+
+
+def _leave_follower(connection: Connection, whole: Policy, report: Report) -> None:
+    why = f"the later pods of {_abbreviated(report.followed)} will be created with a scheduling gate"
+    try:
+        if (moorage := find_moorage(connection)) is None:
+            raise MoorageError("there is no Deployment or StatefulSet of Moorage's to take the image from")
+        if not report.dry_run:
+            leave_follower(connection, moorage, whole)
+    except MoorageError as error:
+        problem = f"{why}, and {error}. Run `moorage release --follow` yourself, which lifts it until those jobs end"
+        report.fail(f"Deployment {FOLLOWER}", MoorageError(problem))
+    else:
+        action = f"create, since {why}. It lifts that, and deletes itself once those jobs have ended"
+        report.changes.append({"object": f"Deployment {moorage.namespace}/{FOLLOWER}", "action": action})
 
 
 def _print(report: Report) -> None:
