@@ -64,8 +64,7 @@ class ObjectClient:
         method, content_type, body = _request(write)
         url, params = f"{path}/status" if write.status else path, {"dryRun": "All"} if write.dry_run else None
         try:
-            if write.verb == "patch" and not params:
-                # Each pod with a DRA claim needs two of these, so they take the cheaper way that its bind takes.
+            if not params:
                 return await self._client.send(method, url, body, content_type)
             return await self._client.request(method, url, body=body, content_type=content_type, params=params)
         except ApiError as failure:

@@ -1,4 +1,4 @@
-"""A minimal HTTP/1.1 client for the writes that every pod needs: its bind, its condition, its Events and its claims.
+"""A minimal HTTP/1.1 client for the writes that every pod or job needs, such as its bind, its status and its Events.
 
 It sends ready-made bytes on keep-alive connections, and httptools parses the replies. aiohttp takes over three times
 the CPU for a request (benchmarks/client.py), which is more than the planner spends on a pod.
