@@ -89,8 +89,9 @@ async def measure(url: str, kubeconfig: Path) -> None:
             await (await core.create_namespaced_pod_binding("a", "default", BINDING, _preload_content=False)).read()
 
         async def our_watch() -> None:
-            async with client.stream("/api/v1/pods", {"watch": "true"}, read_timeout=30) as lines:
-                pods = [decoder.decode_or_salvage(decode_event(line).object) async for line in lines]
+            async with client.stream("/api/v1/pods", {"watch": "true"}, read_timeout=30) as batches:
+                events = (decode_event(line) async for lines in batches for line in lines)
+                pods = [decoder.decode_or_salvage(event.object) async for event in events]
             assert len(pods) == COUNT
 
         async def library_watch(return_type: str) -> None:

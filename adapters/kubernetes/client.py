@@ -161,8 +161,11 @@ class Client:
     @asynccontextmanager
     async def stream(
         self, path: str, params: Mapping[str, str], *, read_timeout: float
-    ) -> AsyncIterator[AsyncIterator[bytes]]:
-        """Yield the lines of a streaming GET, such as a watch. It times out after `read_timeout` silent seconds."""
+    ) -> AsyncIterator[AsyncIterator[list[bytes]]]:
+        """Yield the lines of a streaming GET, such as a watch, in batches of all that have come.
+
+        It times out after `read_timeout` silent seconds.
+        """
         timeout = aiohttp.ClientTimeout(connect=_REQUEST_TIMEOUT.total, sock_read=read_timeout)
         tls = self._refresher.credentials.tls
         try:
@@ -170,7 +173,7 @@ class Client:
                 self._url(path), params=params, headers=self._headers(), timeout=timeout, ssl=tls, **self._route
             ) as response:
                 await _raise_for_status(response)
-                yield _lines(response.content)
+                yield _batches_of_lines(response.content)
         except FAILURES as failure:
             self._count_failure("WATCH", failure)
             raise
@@ -234,12 +237,12 @@ def _api_error(reply: Reply) -> ApiError:
     return ApiError(reply.status, message, float(reply.retry_after) if reply.retry_after.isdecimal() else 0.0)
 
 
-async def _lines(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
+async def _batches_of_lines(content: aiohttp.StreamReader) -> AsyncIterator[list[bytes]]:
     # aiohttp's own readline fails on a line longer than its buffer, which one large object can be.
     rest = b""
     async for chunk in content.iter_any():
         *lines, rest = (rest + chunk).split(b"\n")
-        for line in filter(None, lines):
-            yield line
+        if batch := list(filter(None, lines)):
+            yield batch
         # Chunks that are already buffered would otherwise come without a turn for anything else.
         await asyncio.sleep(0)

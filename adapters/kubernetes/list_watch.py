@@ -3,7 +3,7 @@
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from http import HTTPStatus
 from typing import Any, Generic, TypeVar
@@ -115,20 +115,24 @@ class ListWatch(ABC):
 
     async def _watch(self, seconds: int) -> None:
         began = time.monotonic()
-        async with self._stream(self.version or "", seconds) as lines:
+        async with self._stream(self.version or "", seconds) as batches:
             self._on_connected()
-            async for line in lines:
-                if (event := decode_event(line)).type == "ERROR":
-                    raise event.error()
-                self._on_event(event)
-                self._backoff.reset()
+            async for lines in batches:
+                await self._on_batch([decode_event(line) for line in lines])
         if time.monotonic() - began < 1:
             # A server that keeps closing at once must not be hammered.
             await self._backoff.wait()
         else:
             self._backoff.reset()
 
-    def _stream(self, version: str, seconds: int) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
+    async def _on_batch(self, batch: Sequence[WatchEvent]) -> None:
+        for event in batch:
+            if event.type == "ERROR":
+                raise event.error()
+            self._on_event(event)
+            self._backoff.reset()
+
+    def _stream(self, version: str, seconds: int) -> AbstractAsyncContextManager[AsyncIterator[list[bytes]]]:
         params = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
         params |= {"resourceVersion": version, **self._selector}
         return self._client.stream(self._path, params, read_timeout=seconds + _OVERDUE_SECONDS)

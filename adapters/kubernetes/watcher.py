@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from rpds import HashTrieMap
 
 from moorage.adapters.api_paths import kind_path
 from moorage.adapters.kubernetes.client import FAILURES, ApiError, Backoff, Client, describe
+from moorage.adapters.kubernetes.coalescing import Coalescer
 from moorage.adapters.kubernetes.list_watch import ListWatch, WatchEvent, decode_event, decode_page
 from moorage.adapters.kubernetes.suspended import SuspendedJobs
 from moorage.core.decode.decoder import Decoder
@@ -81,6 +83,9 @@ class _KindWatch(ListWatch):
         namespace, _, name = self._kind.only.rpartition("/")
         self._paths = [kind_path(self._kind, namespace, api_version=version) for version in self._kind.api_versions]
         self._next_discovery = 0.0
+        # Binds are checked against pods and nodes, so their events never wait.
+        self._is_vital = self._kind.id in (POD.id, NODE.id)
+        self._coalescer = Coalescer()
         self._absent = self._ever_listed = False
         super().__init__(client, self._paths[0], name, Backoff(longest=_LOOK_FOR_CRD_SECONDS))
 
@@ -117,8 +122,8 @@ class _KindWatch(ListWatch):
         current = decode_page(reply).metadata.resource_version
         version, objects = point
         if _is_before(version, current):
-            async with self._stream(version, _WATCH_SECONDS[0]) as lines:
-                async for line in lines:
+            async with self._stream(version, _WATCH_SECONDS[0]) as batches:
+                async for line in (line async for lines in batches for line in lines):
                     if (event := decode_event(line)).type == "ERROR":
                         raise event.error()
                     observed, gone, version = self._decode(event)
@@ -160,10 +165,15 @@ class _KindWatch(ListWatch):
         self.version, self._absent, self._ever_listed = listing.version, False, True
 
     def _watch_seconds(self) -> int:
-        return random.randint(*(_VITAL_WATCH_SECONDS if self._kind.id in (POD.id, NODE.id) else _WATCH_SECONDS))
+        return random.randint(*(_VITAL_WATCH_SECONDS if self._is_vital else _WATCH_SECONDS))
 
     def _on_connected(self) -> None:
         self._observer.connected(self._kind, True)
+
+    async def _on_batch(self, batch: Sequence[WatchEvent]) -> None:
+        await super()._on_batch(batch if self._is_vital else self._coalescer.latest(batch))
+        if seconds := self._coalescer.pause_seconds:
+            await asyncio.sleep(seconds)
 
     def _on_event(self, event: WatchEvent) -> None:
         observed, gone, self.version = self._decode(event)
