@@ -5,6 +5,8 @@ CRDs. docs/benchmarks.md has the method and the figures.
 """
 
 import asyncio
+import compileall
+import importlib.util
 import os
 import re
 import statistics
@@ -205,6 +207,12 @@ async def writes_counted(kube: Kube) -> Counter:
     return writes
 
 
+def compile_moorage() -> None:
+    """As pip does when it installs. A checkout with no bytecode would otherwise be compiled at each start."""
+    for package in ("core", "plugins", "integrations", "adapters"):
+        compileall.compile_dir(importlib.util.find_spec(f"moorage.{package}").submodule_search_locations[0], quiet=1)
+
+
 async def race(count: int, rounds: int, with_kueue: bool, with_bare: bool) -> dict[str, list[Run]]:
     runs: dict[str, list[Run]] = {}
 
@@ -243,6 +251,7 @@ def ratios(above: Sequence[Run], below: Sequence[Run], figure: Callable[[Run], f
 def main(count: int, rounds: int, bare: bool) -> None:
     if not (with_kueue := bool(os.environ.get("KUEUE") and os.environ.get("KUEUE_CRDS"))):
         click.echo("Kueue takes no part, since KUEUE and KUEUE_CRDS are not both set.", err=True)
+    compile_moorage()
     runs = asyncio.run(race(count, rounds, with_kueue, bare))
     for name, each in runs.items():
         first, last = spread([run.first for run in each], " s"), spread([run.last for run in each], " s")
