@@ -8,10 +8,12 @@ from moorage.core.model.meta import Path
 def get_path(manifest: Any, path: Path) -> Any:
     """Return the value at the path, or None where that leads nowhere."""
     for step in path:
-        if isinstance(step, int):
-            manifest = manifest[step] if isinstance(manifest, list) and step < len(manifest) else None
+        if isinstance(manifest, dict):
+            manifest = manifest.get(step)
+        elif isinstance(manifest, list) and isinstance(step, int) and step < len(manifest):
+            manifest = manifest[step]
         else:
-            manifest = manifest.get(step) if isinstance(manifest, dict) else None
+            return None
     return manifest
 
 

@@ -15,6 +15,7 @@ _EXCLUSIVE, _BY_NODE_SELECTOR = (f"alpha.jobset.sigs.k8s.io/{name}" for name in 
 # The exit codes of a container that SIGTERM or SIGKILL ends. Launchers such as torchrun turn SIGTERM into 1.
 _CODES_OF_A_STOP = (143, 137, 1)
 _MOST_EXCLUSIVE_JOBS = 256
+_INDEX_RANGE = re.compile("([0-9]{1,10})(?:-([0-9]{1,10}))?")
 _EQUAL_COMPLETIONS = "kueue.x-k8s.io/job-completions-equal-parallelism"
 
 
@@ -55,8 +56,7 @@ def _read_job(job: Manifest, spec: Path = ("spec",)) -> JobSpec:
 
 def _count_indexes(listed: str) -> int:
     """Count those of a list such as 1,3-5."""
-    ranges = re.findall(r"([0-9]{1,10})(?:-([0-9]{1,10}))?", listed)
-    return sum(int(last or first) - int(first) + 1 for first, last in ranges)
+    return sum(int(last or first) - int(first) + 1 for first, last in _INDEX_RANGE.findall(listed))
 
 
 def _fails_when_stopped(job: Manifest, spec: Path) -> bool:
@@ -64,8 +64,8 @@ def _fails_when_stopped(job: Manifest, spec: Path) -> bool:
 
     The controller applies that policy to every failed pod, even to one that it deleted itself for a suspend.
     """
+    rules = list(items(job, (*spec, "podFailurePolicy", "rules")))
     for code in _CODES_OF_A_STOP:
-        rules = items(job, (*spec, "podFailurePolicy", "rules"))
         for rule in (rule for rule in rules if _matches_a_stop(job, rule, code)):
             if text(job, (*rule, "action")) == "FailJob":
                 return True

@@ -10,6 +10,7 @@ from moorage.core.api import Kind, Manifest, Outcome, Path, RoleSpec, format_pat
 T = TypeVar("T")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_Mappings = list[dict[str, Any]]
 
 
 def kind(api_version: str, name: str, *other_versions: str) -> Kind[None]:
@@ -35,11 +36,11 @@ def text(job: Manifest, path: Path) -> str:
 
 def items(job: Manifest, path: Path) -> Iterator[Path]:
     """Yield the path of each mapping in a list."""
-    return ((*path, index) for index, _ in enumerate(field(job, path, list[dict[str, Any]], list[Any]())))
+    return ((*path, index) for index in range(len(field(job, path, _Mappings, ()))))
 
 
 def role(job: Manifest, name: str, template: Path, **fields: Any) -> RoleSpec:
-    if not field(job, (*template, "spec", "containers"), list[dict[str, Any]], None):
+    if not field(job, (*template, "spec", "containers"), _Mappings, None):
         raise ValueError(f"{format_path(template)}.spec.containers: required")
     return RoleSpec(name=name, template=get_path(job, template), path=(*template, "spec"), **fields)
 

@@ -10,10 +10,11 @@ import msgspec
 from moorage.core.api import Job, Object, PodSetGroup, Role, Slice, Topology
 from moorage.integrations.kueue.keys import GROUP
 
-REQUIRED, PREFERRED = f"{GROUP}/podset-required-topology", f"{GROUP}/podset-preferred-topology"
-_GROUP_NAME = f"{GROUP}/podset-group-name"
+_PREFIX = f"{GROUP}/podset-"
+REQUIRED, PREFERRED = f"{_PREFIX}required-topology", f"{_PREFIX}preferred-topology"
+_GROUP_NAME = f"{_PREFIX}group-name"
 _LEADER_WORKER_SET = "LeaderWorkerSet.leaderworkerset.x-k8s.io"
-_SLICE_LEVEL, _SLICE_SIZE = f"{GROUP}/podset-slice-required-topology", f"{GROUP}/podset-slice-size"
+_SLICE_LEVEL, _SLICE_SIZE = f"{_PREFIX}slice-required-topology", f"{_PREFIX}slice-size"
 _SLICES = f"{_SLICE_LEVEL}-constraints"
 # Their pods' scheduling gates cannot be set in the job.
 _NOT_GATED = ("SparkApplication.sparkoperator.k8s.io", "TrainJob.trainer.kubeflow.org")
@@ -29,6 +30,8 @@ _Constraints = Annotated[list[_Constraint], msgspec.Meta(min_length=1, max_lengt
 
 def topology_of(source: Object[Any], job: Job) -> Topology | None:
     """Return a domain for each role that asks for one, or for each group of them, or None if no role does."""
+    if not any(key.startswith(_PREFIX) for role in job.roles for key in role.template.annotations):
+        return None
     groups: dict[object, list[Role]] = {}
     for role in job.roles:
         asked = role.template.annotations
