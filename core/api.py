@@ -85,6 +85,7 @@ from moorage.core.framework.rules import (
     normalize,
 )
 from moorage.core.framework.systems import Booking, BookingSource, NodeLabeller, System
+from moorage.core.framework.tenants import Tenant, TenantSource
 from moorage.core.framework.view import GroupInfo, Projector, View
 from moorage.core.framework.webhooks import (
     WEBHOOKS,
@@ -152,6 +153,7 @@ from moorage.core.model.limits import MOST_MEMBERS, MOST_RESOURCES, MOST_ROLES, 
 from moorage.core.model.meta import Manifest, Path
 from moorage.core.model.node import Node, Taint
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object
+from moorage.core.model.past_usage import PastUsage
 from moorage.core.model.pod import (
     ALLOTTED,
     AffinityTerm,
@@ -330,6 +332,7 @@ __all__ = [
     "Outcome",
     "Outfitter",
     "Overdue",
+    "PastUsage",
     "Patch",
     "Path",
     "Phase",
@@ -384,6 +387,8 @@ __all__ = [
     "Subscriber",
     "System",
     "Taint",
+    "Tenant",
+    "TenantSource",
     "Terms",
     "Toleration",
     "Topology",

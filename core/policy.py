@@ -23,6 +23,7 @@ from moorage.core.framework.preparation import Preparer
 from moorage.core.framework.queueing import QueueForest, QueueSource, Sharing, Voter
 from moorage.core.framework.rules import Allotter, ArrayFilter, ArrayScorer, Filter, Precheck, Scorer
 from moorage.core.framework.systems import BookingSource, NodeLabeller, System
+from moorage.core.framework.tenants import TenantSource
 from moorage.core.framework.view import Projector
 from moorage.core.framework.webhooks import Delegate, Webhook
 from moorage.core.framework.workloads import Annotator, Grouper, Order
@@ -61,6 +62,7 @@ class Policy:
     orders: Contributed[Order]
     queues: Contributed[QueueSource | QueueForest]
     sharing: Contributed[Sharing]
+    tenants: Contributed[TenantSource]
     voters: Contributed[Voter]
     prechecks: Contributed[Precheck]
     filters: Contributed[Filter | ArrayFilter]
@@ -77,6 +79,10 @@ class Policy:
     def meters(self) -> Contributed[StateSlice[Any]]:
         """The slices that have a meter."""
         return tuple((plugin, owned) for plugin, owned in self.slices if owned.meter)
+
+    @cached_property
+    def tenant_source(self) -> TenantSource | None:
+        return self.tenants[0][1] if self.tenants else None
 
     @cached_property
     def subresources(self) -> tuple[Subresource, ...]:

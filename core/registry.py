@@ -31,6 +31,7 @@ from moorage.core.framework.rules import (
     ScoreRule,
 )
 from moorage.core.framework.systems import BookingSource, NodeLabeller, System
+from moorage.core.framework.tenants import LEDGER, TenantSource
 from moorage.core.framework.view import Projector
 from moorage.core.framework.webhooks import Converter, Delegate, Identity, Mutator, Outfitter
 from moorage.core.framework.workloads import Annotator, Grouper, Order
@@ -53,6 +54,7 @@ CONTRIBUTIONS: dict[str, tuple[type, ...]] = {
     "orders": (Order,),
     "queues": (QueueSource, QueueForest),
     "sharing": (Sharing,),
+    "tenants": (TenantSource,),
     "voters": (Voter,),
     "prechecks": (Precheck,),
     "filters": (Filter, ArrayFilter),
@@ -170,6 +172,7 @@ class Registry:
                 raise FieldError("schedulerNames", problem)
         for hook in ("scorers", "allotters"):
             found[hook] = [(plugin, _confined(rule, plugin, found["systems"])) for plugin, rule in found[hook]]
+        found["slices"] += [(plugin, LEDGER) for plugin, _ in found["tenants"][:1]]
         devices = DeviceTypes(*self._devices, *(each for _, each in found.pop("devices")))
         contributed: dict[str, Any] = {hook: tuple(items) for hook, items in found.items() if hook != "kinds"}
         selector = node_selector_of(record)

@@ -17,7 +17,7 @@ GPUS_PER_NODE = NODES_PER_RACK = 8
 PRIORITIES = {"low": 10, "normal": 50, "high": 90}
 SIZES = [1, 2, 4, 8, 16, 32, 64]
 MEDIAN_SECONDS, OFFERED = 1800, 1.2
-DIALECTS = ("native", "kueue", "kai", "volcano")
+DIALECTS = ("native", "kueue", "kueue-fair", "kai", "volcano")
 DAY = 86_400
 _DEPARTMENTS_RULES = {
     "order": "FairByUser",
@@ -57,6 +57,7 @@ class Load:
 
     `growth` multiplies the nodes and the guarantees, and leaves the jobs as they are. With `users`, who own the jobs,
     native queues have every rule for tenants: turns and limits for users, time limits, budgets and reservations.
+    `kueue-fair` has Kueue's objects, and its fair sharing.
     """
 
     nodes: int = 32
@@ -67,6 +68,14 @@ class Load:
     dialect: str = "native"
     growth: int = 1
     users: int = 0
+
+    @property
+    def spelling(self) -> str:
+        return self.dialect.removesuffix("-fair")
+
+    @property
+    def config(self) -> dict:
+        return kueue.kueue_settings(fairSharing={}) if self.dialect == "kueue-fair" else {}
 
     @cached_property
     def teams(self) -> list[Team]:
@@ -116,7 +125,7 @@ class Load:
             departments[team.department] = departments.get(team.department, 0) + team.guarantee
         queues = [(name, "", gpus) for name, gpus in departments.items()]
         queues += ((team.name, team.department, team.guarantee) for team in self.teams)
-        yield from getattr(self, f"_{self.dialect}_queues")(queues)
+        yield from getattr(self, f"_{self.spelling}_queues")(queues)
 
     def manifests(self, job: Job) -> Iterator:
         gpus = job.gpus // job.pods
@@ -125,7 +134,7 @@ class Load:
         made = made.arrives(job.arrival).runs_for(job.runtime)
         made = made.time_limit(job.limit) if job.limit else made
         made = by(self._user_of(job), made) if self.users else made
-        if self.dialect == "kueue":
+        if self.spelling == "kueue":
             made = made.queue(job.team)
             yield made.pod_annotation(f"{kueue.K}podset-required-topology", RACK) if job.in_one_rack else made
             return

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from benchmarks.busy.load import GPU, GPUS_PER_NODE, Load
 from moorage.adapters.simulator.arrivals import to_arrivals
-from moorage.adapters.testing.scenario import manifests, refuse
+from moorage.adapters.testing.scenario import manifests, policy_with, refuse
 from moorage.core.api import Observed, Pod
 from moorage.core.simulation.manifest import manifests_of
 from moorage.core.simulation.simulation import Simulation
-from tests.support.scene import default_policy
 
 
 class Outcome(NamedTuple):
@@ -42,7 +41,7 @@ class _Meter:
 
 def simulated(load: Load) -> Outcome:
     """Run it for as long as jobs arrive. Reading the manifests is left out of the time."""
-    policy, meter, end = default_policy(), _Meter(), load.hours * 3600
+    policy, meter, end = policy_with(load.config), _Meter(), load.hours * 3600
     simulation = Simulation(to_arrivals(manifests_of(manifests(load.everything()), "load"), policy, refuse), policy)
     simulation.listener = meter
     gc.collect()

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 30.0
 _RETRY_SECONDS = 10.0
+# While nothing happens, what drifts is looked at after so many pauses.
+_PAUSES_AT_REST = 10
 _CONCURRENT_PATCHES = 4
 # A round that took long, as with thousands of queues, is followed by a pause so many times as long.
 _PAUSE_PER_SECOND_SPENT = 4
@@ -53,18 +55,20 @@ class StatusUpdater:
         self._slots = asyncio.Semaphore(_CONCURRENT_PATCHES)
 
     async def run(self) -> None:
-        last_seq, pause = None, _PAUSE_SECONDS
+        last_seq, pause, drifted_at = None, _PAUSE_SECONDS, math.inf
+        drifts = any(projector.drifts for _, projector in self._projectors)
         while self._projectors:
             await asyncio.sleep(pause)
             seq, began = self._store.state.seq, time.monotonic()
-            retry_due = min(self._next_try.values(), default=math.inf) <= began
-            if self._informer.unsynced or (seq == last_seq and not retry_due) or (view := self._view()) is None:
+            is_due = min([drifted_at, *self._next_try.values()]) <= began
+            if self._informer.unsynced or (seq == last_seq and not is_due) or (view := self._view()) is None:
                 continue
             wanted = self._wanted(view)
             self._next_try = {key: self._next_try.get(key, began) for key in wanted}
             await asyncio.gather(*(self._send(key, wanted[key]) for key in wanted if self._next_try[key] <= began))
             spent = time.monotonic() - began
             last_seq, pause = seq, min(max(_PAUSE_SECONDS, spent * _PAUSE_PER_SECOND_SPENT), _LONGEST_PAUSE_SECONDS)
+            drifted_at = began + pause * _PAUSES_AT_REST if drifts else math.inf
 
     def _wanted(self, view: View) -> dict[bytes, Patch]:
         """Return the patches that are wanted now, by their content.

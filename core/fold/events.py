@@ -49,6 +49,7 @@ from moorage.core.fold.jobs.index import (
     unplace_expected_if_idle,
     update_jobs,
 )
+from moorage.core.fold.past_usage import is_only_a_new_record, meter_tenants
 from moorage.core.fold.preemption_backoff import backoff_key, note_eviction, note_lost_hold, note_outside_change
 from moorage.core.fold.snapshot import rebuild
 from moorage.core.fold.start_terms import record_start_terms
@@ -81,6 +82,8 @@ def apply(state: ClusterState, record: Record, policy: Policy) -> ClusterState:
     if bears_on_devices(record.event, state):
         state = index_devices(before, state, policy)
         record = _with_needs(record, state)
+    if policy.tenants or isinstance(record.event, Started):
+        state = meter_tenants(before, state, record.event, policy)
     for plugin, owned in policy.slices:
         state = _update_slice(state, plugin, owned, owned.reduce, record)
     return state
@@ -180,6 +183,8 @@ def _set_object(state: ClusterState, kind: str, key: str, observed: AnyObject | 
     if kind == USAGE_RECORD.id and observed:
         state = drop_recorded(state, observed, policy)
     state = replace(state, others=put(state.others, kind, objects or None), change_log=change_log)
+    if is_only_a_new_record(former, observed, policy):
+        return state
     return index_object(state, kind, former, observed, policy)
 
 

@@ -17,6 +17,7 @@ from moorage.core.framework.preparation import Preparer
 from moorage.core.framework.queueing import QueueForest, QueueSource, Sharing, Voter
 from moorage.core.framework.rules import Allotter, ArrayFilter, ArrayScorer, Filter, Precheck, Scorer
 from moorage.core.framework.systems import BookingSource, NodeLabeller, System
+from moorage.core.framework.tenants import TenantSource
 from moorage.core.framework.view import Projector
 from moorage.core.framework.webhooks import Webhook
 from moorage.core.framework.workloads import Annotator, Grouper, Order
@@ -89,6 +90,10 @@ class Hooks(Protocol):
     @hookspec
     def moorage_sharing(self, settings: Any) -> Iterable[Sharing]:
         """Give ways for sibling queues to share. With none, queues go by their oldest pod, and none reclaims."""
+
+    @hookspec
+    def moorage_tenants(self, settings: Any) -> Iterable[TenantSource]:
+        """Have the past usage of tenants kept, for the queues that go `by_past_usage`. The first source counts."""
 
     @hookspec
     def moorage_voters(self, settings: Any) -> Iterable[Voter]:

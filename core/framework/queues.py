@@ -43,6 +43,7 @@ class Contest:
         entitled: In what it lacks, the asker will stay within the guarantee of `ours`, or of a queue below that.
         lacking: The accounts in which the asker lacks quota, or all of `asked` if it lacks only nodes.
         branch: The queues from below the top down to the victim's, with the asker and without the victims so far.
+        victim_rank: The victim's place by priority, or in its queue by past usage. The lowest goes first.
     """
 
     asker: Workload
@@ -56,6 +57,7 @@ class Contest:
     entitled: bool
     lacking: Collection[Account] = ()
     branch: "Sequence[QueueInfo]" = ()
+    victim_rank: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +78,8 @@ class Admission:
             the job's own queue; and takes from other queues only where the contest is `entitled`.
         order: The child that would have the lowest key with its next job goes next. More usage must not lower a key.
             Without it, the jobs of all below it go by how far they borrow, and then as if they were in one queue.
+        only_by_order: A promise that spares retries: where the contest is not `entitled`, the judge takes from another
+            queue only if the key of `ours`, with the asker, is below that of `theirs`, or at most what that will be.
         always_reclaims: The judge takes any borrower if entitled, so a StrictFIFO head need keep no quota from them.
     """
 
@@ -87,6 +91,7 @@ class Admission:
     order: "Callable[[QueueInfo], tuple[float, ...]] | None" = None
     only_lower_priorities: bool = False
     only_if_entitled: bool = False
+    only_by_order: bool = False
     ignores_uncovered: bool = False
     always_reclaims: bool = False
 
@@ -109,6 +114,8 @@ class Queue:
         namespaces, namespace_selector: A namespace may submit if it is listed or selected, or if both are None.
         sharing, preemption: The names of the `Sharing` among its children, and of the `Preemption` that its workloads
             may use. For these, `order` and `min_runtime`, None takes the parent's.
+        by_past_usage: Its tenant with the least past usage goes next, before any priority or `order`. That with the
+            most loses its jobs first.
         preemption_timing: Whether its workloads wait until an eviction is worth the work that it destroys. None takes
             the parent's. At the top that is `WhenWorthIt`, or `Immediate` for a tree that is `apart`.
         default_time_limit, max_time_limit: In seconds. None takes the parent's, and neither exceeds its maximum.
@@ -133,6 +140,7 @@ class Queue:
     namespaces: tuple[str, ...] | None = None
     namespace_selector: Selector | None = None
     order: Literal["FIFO", "StrictFIFO", "Fair", "FairByUser"] | None = None
+    by_past_usage: bool = False
     min_runtime: float | None = None
     sharing: str | None = None
     preemption: str | None = None
@@ -150,6 +158,11 @@ class Queue:
     apart: bool = False
     details: Any = None
     problem: str = ""
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether its users or its tenants take turns."""
+        return self.by_past_usage or self.order == "FairByUser"
 
     def takes_work_from(self, namespace: str, labels: Mapping[str, str]) -> bool:
         """Say whether this queue itself is open to a namespace with these labels. Those above it must be too."""

@@ -10,6 +10,7 @@ from moorage.core.framework.queues import QueueInfo
 from moorage.core.model.device_index import DeviceIndex
 from moorage.core.model.hold import Hold
 from moorage.core.model.objects import Kind, Object
+from moorage.core.model.past_usage import PastUsage
 from moorage.core.model.pod import AffinityTerm, Cause, Pod
 from moorage.core.model.queue import Account, NodeReservation, Pool
 from moorage.core.model.selectors import Selector
@@ -102,6 +103,9 @@ class View(Protocol):
     def jobs(self) -> list[JobInfo]:
         """List the jobs that need admission."""
 
+    def past_usage(self, tenant: str) -> PastUsage:
+        """Return a tenant's usage as it was last sampled. Its time is 0 if it has never had any."""
+
     @property
     def time(self) -> float:
         """The time of the last record. Only projectors may read it, since no rule is run again as time passes."""
@@ -124,7 +128,9 @@ class View(Protocol):
 class Projector:
     """Says what objects should show, such as a queue's status, as patches.
 
-    It is asked at most once a second, and a patch is sent when it is new.
+    It is asked at most once a second, and a patch is sent when it is new. While nothing happens it is not asked at
+    all, unless it shows what `drifts` with time.
     """
 
     project: Callable[[View], Iterable[Patch]]
+    drifts: bool = False

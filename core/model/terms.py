@@ -105,6 +105,7 @@ class Terms(Value, frozen=True, kw_only=True):
         delegate: The system that is to schedule it. The `JobProjector`s are then asked about it.
         delegate_group: The name of its group in that system.
         queue: If set, it must be admitted to this queue before it runs.
+        tenant: The key of the `TenantSource`'s object whose past usage its quota counts in.
         halt: It must not run, even if it has been admitted.
         least: The least count of each role that may be admitted in part.
         topology, topology_roles: The topology that the pods of these roles, or else of all, must keep to.
@@ -131,6 +132,7 @@ class Terms(Value, frozen=True, kw_only=True):
 
     queue: str = ""
     halt: Cause | None = None
+    tenant: str = ""
     least: Mapping[str, int] = {}
     topology: Topology | None = None
     topology_roles: tuple[str, ...] = ()

@@ -195,7 +195,7 @@ def check_flavors(ctx: CycleContext) -> Unschedulable | None:
 def blocked_by_queue_head(ctx: CycleContext) -> Unschedulable | None:
     """Keep a StrictFIFO queue in order. A unit that could never start goes on, so that its owner is told that."""
     head = ctx.head
-    if head is None or head.rank >= ctx.unit.rank or ctx.hold or ctx.unit.subqueue == URGENT or is_stuck(ctx):
+    if head is None or ctx.hold or ctx.unit.subqueue == URGENT or is_stuck(ctx):
         return None
     detail = BehindHead(ctx.queue_node.name, head.pending.mention, ctx.wants_admission)
     # Whether it is stuck goes by the root's limit, if there is one, which moves with other schedulers' pods.

@@ -15,7 +15,10 @@ from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.flavors import FlavorAssigner
 from moorage.core.planning.placement.request import PlacementRequest, enforce_requests
-from moorage.core.planning.result import Demand, Need
+from moorage.core.planning.result import Choice, Demand, Need
+
+# A job with more assignments than this may have others that are not listed now.
+_MOST_CHOICES = 16
 
 
 class _Quota(NamedTuple):
@@ -23,6 +26,7 @@ class _Quota(NamedTuple):
 
     amounts: Resources
     placements: list[PlacementRequest]
+    choices: frozenset[Choice] = frozenset()
 
 
 def demand_of(ctx: CycleContext, *, most_moves: int) -> Demand | None:
@@ -63,6 +67,7 @@ def demand_of(ctx: CycleContext, *, most_moves: int) -> Demand | None:
         quota=_rounded_down(quota.amounts[quota_resource]),
         resources=frozenset(quota.amounts),
         moves=bool(most_moves),
+        choices=quota.choices,
     )
     since = ctx.waiting_since if ctx.weighs_evictions and ctx.might_preempt else None
     return Demand(need, quota.amounts, ctx.time_limit, ctx.starved and not ctx.hold, bool(ctx.hold), since)
@@ -78,7 +83,10 @@ def _quota_of(ctx: CycleContext) -> _Quota | None:
     amounts: dict[str, int] = {}
     for (_, resource), amount in (assignments[0].amounts or {}).items():
         accrue(amounts, {resource: amount}, 1)
-    return _Quota(amounts, [each.request for each in assignments]) if amounts else None
+    is_plain = ctx.preemptible and ctx.flavors.fewest == ctx.flavors.counts and len(assignments) <= _MOST_CHOICES
+    listed = assignments if ctx.flavors.policy.only_by_order and is_plain else []
+    choices = frozenset(frozenset((each.amounts or {}).items()) for each in listed)
+    return _Quota(amounts, [each.request for each in assignments], choices) if amounts else None
 
 
 def _rounded_down(amount: int) -> float:

@@ -100,7 +100,7 @@ class Planner:
     def next_timer(self) -> float | None:
         """When the last state given will be worth planning again even if nothing changes."""
         timer = min(self._expiry.next_timer(), self._scheduling_queue.next_timer, self._scheduling_queue.next_repeat)
-        timer = min(timer, self._cache.queues.budgets.next_change)
+        timer = min(timer, self._cache.queues.budgets.next_change, self._cache.queues.tenants.next_sample)
         return timer if timer < math.inf else None
 
     @property
@@ -232,7 +232,7 @@ class Planner:
 
     def _context(self, unit: SchedulingUnit, now: float) -> CycleContext:
         queue = self._scheduling_queue
-        return CycleContext(self._cache, unit, now, queue.head_of(unit.pending.workload.queue), queue.head_claims)
+        return CycleContext(self._cache, unit, now, queue.head_before(unit), queue.head_claims)
 
     def _context_of(self, state: ClusterState, now: float, pod: str) -> CycleContext | None:
         self._catch_up(state, now)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from moorage.core.events import Decision
 from moorage.core.model.pod import Cause
+from moorage.core.model.queue import Account
 from moorage.core.model.resources import Resources
 from moorage.core.planning.flavors import Assignment
 from moorage.core.planning.messages import Detail, Message
@@ -97,6 +98,10 @@ class Attempt(NamedTuple):
 NO_OUTCOME = Attempt()
 
 
+# The quota of one assignment of flavors.
+Choice = frozenset[tuple[Account, int]]
+
+
 class Need(NamedTuple):
     """The part of a `Demand` that many units have in common.
 
@@ -105,6 +110,7 @@ class Need(NamedTuple):
     quota_resource, quota: it needs at least so much quota of this resource.
     resources: all those of which it needs quota.
     moves: it may move other pods out of its way.
+    choices: all that a job could be admitted with, if those are few and its queue evicts `only_by_order`.
     """
 
     queue: str
@@ -118,6 +124,7 @@ class Need(NamedTuple):
     quota: float
     resources: frozenset[str]
     moves: bool
+    choices: frozenset[Choice]
 
 
 class Demand(NamedTuple):

@@ -41,6 +41,7 @@ class PendingWorkload(NamedTuple):
         obstacle: Why it cannot be tried at all, as when some of its pods are missing.
         admission: "Wanted" or "Granted" for a job that needs admission.
         conduct: Its overrides of the plugins' policy.
+        taker: The user or the tenant whose turn it needs, if its queue has turns.
     """
 
     key: str
@@ -52,6 +53,7 @@ class PendingWorkload(NamedTuple):
     topology: Topology | None
     admission: str
     conduct: Conduct
+    taker: str | None
 
     @property
     def together(self) -> bool:
@@ -83,10 +85,11 @@ class SchedulingUnit:
     Attributes:
         key: The key that its hold has or would have: the workload's, or that of a pod that starts alone.
         subqueue: Where it waits in the scheduling queue: under the name of its queue, or in URGENT.
+        position: Its key in its subqueue: its rank, after its taker if there are turns there.
         cached_classes: The placer's cache: what of the cluster its members' shapes depend on, and their `PodClass`es.
     """
 
-    __slots__ = ("cached_classes", "key", "members", "pending", "rank", "subqueue")
+    __slots__ = ("cached_classes", "key", "members", "pending", "position", "rank", "subqueue")
 
     def __init__(self, pending: PendingWorkload, members: tuple[Member, ...]) -> None:
         self.pending = pending
@@ -98,6 +101,7 @@ class SchedulingUnit:
         nominated = any(member.pod.nominated for member in members)
         urgent = pending.partly_bound or pending.admission == "Granted" or nominated
         self.subqueue = URGENT if urgent else pending.workload.queue
+        self.position: Rank = self.rank if urgent or pending.taker is None else (pending.taker, self.rank)
         self.cached_classes: tuple[object, list[Any]] | None = None
 
 
@@ -113,11 +117,11 @@ def pending_workload_of(
     key: str,
     workload_pods: WorkloadPods,
     policy: Policy,
-    usage_keys: Callable[[Workload, WorkloadPods], tuple[float, str]],
+    usage_and_taker: Callable[[str, Workload, WorkloadPods], tuple[float, str | None]],
 ) -> PendingWorkload | None:
     """Sum up a workload, or return None if it has no pending pod.
 
-    `usage_keys` gives its usage if its queue's order is Fair, and its user if that is FairByUser.
+    `usage_and_taker` gives its usage if its queue's order is Fair, and its taker if that has turns.
     """
     declared = {membership for membership, _ in workload_pods.having(MemberPhase.PENDING)}
     if not declared:
@@ -156,11 +160,13 @@ def pending_workload_of(
         keys = _order_keys(ranked, policy)
     except PluginError as error:
         keys, obstacle = [0] * len(policy.orders), error.cause
-    rank: Rank = (not partly_bound, *keys, *usage_keys(workload, workload_pods))
-    rank += (workload.created, workload.namespace, workload.name, workload.kind)
+    usage, taker = usage_and_taker(key, workload, workload_pods)
+    rank = (not partly_bound, *keys, usage, workload.created, workload.namespace, workload.name, workload.kind)
     topology = topologies.pop() if len(topologies) == 1 else None
     admission = max(membership.admission for membership in declared)
-    pending = PendingWorkload(key, workload, rank, shortfall, partly_bound, obstacle, topology, admission, conduct)
+    pending = PendingWorkload(
+        key, workload, rank, shortfall, partly_bound, obstacle, topology, admission, conduct, taker
+    )
     if obstacle or not shortfall:
         return pending
     return pending._replace(obstacle=_too_few_pods(pending, least, workload_pods))

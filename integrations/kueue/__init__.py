@@ -6,6 +6,7 @@ from typing import Any
 from moorage.core.api import (
     About,
     Converter,
+    Field,
     JobProjector,
     Kind,
     MetricSource,
@@ -15,10 +16,12 @@ from moorage.core.api import (
     QueueForest,
     Subresource,
     System,
+    TenantSource,
     Translator,
     hookimpl,
 )
 from moorage.integrations.kueue import metrics, pods, visibility, webhook
+from moorage.integrations.kueue.admission_sharing import RECORD, tenant_source, with_tenant
 from moorage.integrations.kueue.autoscalers import AUTOSCALER_KINDS
 from moorage.integrations.kueue.configuration import CONFIG_GROUP, settings_of
 from moorage.integrations.kueue.keys import QUEUE_NAME
@@ -56,7 +59,17 @@ def moorage_systems(settings: Settings) -> list[System]:
 @hookimpl
 def moorage_translators(settings: Settings) -> list[Translator]:
     translate = partial(terms_of, settings=settings, readiness=settings.readiness(), exchange=settings.exchange())
-    return [Translator(translate, label=QUEUE_NAME)]
+    return [Translator(translate, label=QUEUE_NAME), *([Translator(with_tenant)] if settings.usage_sharing else [])]
+
+
+@hookimpl
+def moorage_fields(settings: Settings) -> list[Field]:
+    return [RECORD] if settings.usage_sharing else []
+
+
+@hookimpl
+def moorage_tenants(settings: Settings) -> list[TenantSource]:
+    return [tenant_source(settings.usage_sharing)] if settings.usage_sharing else []
 
 
 @hookimpl
@@ -67,7 +80,7 @@ def moorage_queues(settings: Settings) -> list[QueueForest]:
 @hookimpl
 def moorage_projectors(settings: Settings) -> list[Projector | JobProjector | MetricSource | Subresource]:
     return [
-        Projector(statuses),
+        Projector(partial(statuses, settings=settings), drifts=bool(settings.usage_sharing)),
         JobProjector(partial(workload_of, settings=settings)),
         MetricSource(gauges=metrics.gauges, count=partial(metrics.count, settings=settings)),
         *visibility.SUBRESOURCES,

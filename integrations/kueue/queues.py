@@ -58,10 +58,10 @@ class DominantShare:
         return (self.of(queue, queue.usage),)
 
     def of(self, queue: QueueInfo, usage: Amounts) -> float:
-        borrowed: Counter[str] = Counter()
+        borrowed, guarantee, shared = dict[str, int](), queue.guarantee, queue.path[-1].spec.limit
         for account, amount in usage.items():
-            if account in queue.path[-1].spec.limit:
-                borrowed[account[1]] += max(amount - queue.guarantee.get(account, 0), 0)
+            if (beyond := amount - guarantee.get(account, 0)) > 0 and account in shared:
+                borrowed[account[1]] = borrowed.get(account[1], 0) + beyond
         parts = (1000 * amount / self.lendable[name] for name, amount in borrowed.items() if self.lendable.get(name))
         part = max(parts, default=0)
         return part and (part / queue.spec.weight if queue.spec.weight else math.inf)
@@ -80,23 +80,24 @@ class VictimPolicy:
     strategies: tuple[Strategy, ...]
 
     def __call__(self, contest: Contest) -> tuple[float, ...] | None:
-        priority, lower = contest.victim.priority, contest.victim.priority < contest.asker.priority
+        priority, rank = contest.victim.priority, contest.victim_rank
+        lower = priority < contest.asker.priority
         if contest.victim.queue == contest.asker.queue:
             if not self._within(contest):
                 return None
-            return (0, *_by_share(contest, self.shares), 1, priority) if self.shares else (0, _OWN, priority)
+            return (0, *_by_share(contest, self.shares), 1, *rank) if self.shares else (0, _OWN, *rank)
         if not (self.policy.reclaim_within_cohort == "Any" or (self.policy.reclaim_within_cohort != "Never" and lower)):
             return None
         if self.shares:
             strategy = 0 if contest.entitled else self._strategy(contest, self.shares)
             if strategy is None:
                 return None
-            return strategy, *_by_share(contest, self.shares), 0, priority
+            return strategy, *_by_share(contest, self.shares), 0, *rank
         borrowing = self.policy.borrow_within_cohort
         cheap = borrowing.max_priority_threshold is None or priority <= borrowing.max_priority_threshold
         if contest.entitled:
-            return 0, _RECLAIMED, priority
-        return (0, _OUTRANKED, priority) if borrowing.policy != "Never" and lower and cheap else None
+            return 0, _RECLAIMED, *rank
+        return (0, _OUTRANKED, *rank) if borrowing.policy != "Never" and lower and cheap else None
 
     def _within(self, contest: Contest) -> bool:
         asker, victim, policy = contest.asker, contest.victim, self.policy.within_cluster_queue
@@ -116,11 +117,16 @@ class VictimPolicy:
 
     def _strategy(self, contest: Contest, shares: DominantShare) -> int | None:
         """Return the index of the first fair-sharing strategy that allows the preemption."""
-        ours = shares.of(contest.ours, Counter(contest.our_usage) + Counter(contest.asked))
-        final = shares.of(contest.theirs, Counter(contest.their_usage) - Counter(contest.held))
-        initial = shares.of(contest.theirs, contest.their_usage)
+        ours = shares.of(contest.ours, _plus(contest.our_usage, contest.asked, 1))
+        if ours > (initial := shares.of(contest.theirs, contest.their_usage)):
+            return None
+        final = shares.of(contest.theirs, _plus(contest.their_usage, contest.held, -1))
         allows = {"LessThanOrEqualToFinalShare": ours <= final, "LessThanInitialShare": ours < initial}
         return next((place for place, strategy in enumerate(dict.fromkeys(self.strategies)) if allows[strategy]), None)
+
+
+def _plus(usage: Amounts, amounts: Amounts, times: int) -> Amounts:
+    return {**usage, **{account: usage.get(account, 0) + amount * times for account, amount in amounts.items()}}
 
 
 def _by_share(contest: Contest, shares: DominantShare) -> Iterator[float]:
@@ -130,6 +136,7 @@ def _by_share(contest: Contest, shares: DominantShare) -> Iterator[float]:
 
 
 SCALABLE = "moorage.dev/scalable"
+BY_USAGE = "UsageBasedAdmissionFairSharing"
 
 # Beyond this the tree refuses a queue anyway.
 _MOST_LEVELS = 64
@@ -223,6 +230,7 @@ def _cluster_queue(found: Object[RawObject], lookup: Lookup, settings: Settings)
             namespaces=(),
             namespace_selector=spec.namespace_selector.selector() if spec.namespace_selector else None,
             order="StrictFIFO" if spec.queueing_strategy == "StrictFIFO" else "FIFO",
+            by_past_usage=bool(settings.usage_sharing) and spec.admission_scope.admission_mode == BY_USAGE,
             admission=Admission(
                 groups=tuple(with_provisioning(group, checks) for group in groups),
                 borrow_first=fungibility.when_can_borrow == "MayStopSearch",
@@ -240,9 +248,8 @@ def _cluster_queue(found: Object[RawObject], lookup: Lookup, settings: Settings)
 
 
 def _check(spec: ClusterQueueSpec) -> None:
-    if spec.admission_scope.admission_mode != "NoAdmissionFairSharing":
-        problem = "spec.admissionScope: fair sharing among LocalQueues is not supported"
-        raise InactiveError(InactiveReason.NOT_SUPPORTED, problem)
+    if (mode := spec.admission_scope.admission_mode) not in (BY_USAGE, "NoAdmissionFairSharing"):
+        raise InactiveError(InactiveReason.NOT_SUPPORTED, f"spec.admissionScope: the mode {mode[:64]!r} is unknown")
     if spec.preemption.borrow_within_cohort.policy != "Never" and spec.preemption.reclaim_within_cohort == "Never":
         raise ValueError("spec.preemption.borrowWithinCohort: it needs a reclaimWithinCohort other than Never")
 
@@ -326,5 +333,6 @@ def _finished(draft: _QueueDraft, shares: DominantShare | None, settings: Settin
             always_reclaims=draft.preemption.reclaim_within_cohort == "Any",
             only_lower_priorities=draft.preemption.within_cluster_queue in ("Never", "LowerPriority"),
             only_if_entitled=draft.preemption.reclaim_within_cohort == "Never" or not (shares or borrows),
+            only_by_order=bool(shares) and draft.preemption.reclaim_within_cohort != "Never",
         ),
     )

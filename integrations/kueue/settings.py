@@ -6,7 +6,14 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from moorage.core.api import LabelSelector, ResourceTransformations, WaitForPodsReady, parse_amount, parse_timeout
+from moorage.core.api import (
+    LabelSelector,
+    ResourceTransformations,
+    WaitForPodsReady,
+    parse_amount,
+    parse_seconds,
+    parse_timeout,
+)
 
 Strategy = Literal["LessThanOrEqualToFinalShare", "LessThanInitialShare"]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=2**31)]
@@ -18,6 +25,26 @@ class _Section(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_field
 
 class _FairSharing(_Section, frozen=True):
     preemption_strategies: tuple[Strategy, ...] = ("LessThanOrEqualToFinalShare", "LessThanInitialShare")
+
+
+class AdmissionFairSharing(_Section, frozen=True):
+    """How the past usage of LocalQueues is worked out. As in Kueue, a half-life of 0 keeps none."""
+
+    usage_half_life_time: str | float = 0
+    usage_sampling_interval: str | float = "5m"
+    resource_weights: Mapping[str, Annotated[float, msgspec.Meta(ge=0, le=1e18)]] = {}
+
+    def __post_init__(self) -> None:
+        if max(self.half_life, self.interval) > 2**31:
+            raise ValueError("neither of its times may be longer than 68 years")
+
+    @property
+    def half_life(self) -> float:
+        return parse_seconds(self.usage_half_life_time)
+
+    @property
+    def interval(self) -> float:
+        return parse_seconds(self.usage_sampling_interval) or 300
 
 
 class _Requeuing(_Section, frozen=True):
@@ -70,6 +97,7 @@ class Settings(_Section, frozen=True):
     """
 
     fair_sharing: _FairSharing | None = None
+    admission_fair_sharing: AdmissionFairSharing | None = None
     wait_for_pods_ready: _WaitForPodsReady | None = _WaitForPodsReady()
     resources: _Resources = _Resources()
     integrations: _Integrations = _Integrations()
@@ -82,6 +110,12 @@ class Settings(_Section, frozen=True):
         self.exchange()
         if (readiness := self.readiness()) and min(readiness.timeout, readiness.recovery) < 1:
             raise ValueError("waitForPodsReady: a timeout must be at least 1s; write never to wait for ever")
+
+    @property
+    def usage_sharing(self) -> AdmissionFairSharing | None:
+        """The section `admissionFairSharing`, if it has any effect."""
+        sharing = self.admission_fair_sharing
+        return sharing if sharing and sharing.half_life else None
 
     def readiness(self) -> WaitForPodsReady | None:
         if (wait := self.wait_for_pods_ready) is None:

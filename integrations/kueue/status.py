@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from moorage.core.api import Account, Amounts, JobInfo, Object, Patch, Phase, QueueInfo, View, format_amount, timestamp
+from moorage.integrations.kueue.admission_sharing import usage_status
 from moorage.integrations.kueue.keys import cohort_name, ours, theirs
 from moorage.integrations.kueue.objects import (
     ADMISSION_CHECK,
@@ -13,18 +14,22 @@ from moorage.integrations.kueue.objects import (
     COHORT,
     LOCAL_QUEUE,
     PROVISIONING_CONFIG,
+    ClusterQueueSpec,
     InactiveReason,
     LocalQueueSpec,
     RawObject,
     spec_of,
 )
 from moorage.integrations.kueue.provisioning_config import config_of, is_provisioning
+from moorage.integrations.kueue.queues import BY_USAGE
+from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.terms import local_queue_name
 
 _LARGEST_SHARE = 2**63 - 1
+_SCOPE_WITHOUT_EFFECT = ", and its admissionScope has no effect until admissionFairSharing.usageHalfLifeTime is set"
 
 
-def statuses(view: View) -> Iterator[Patch]:
+def statuses(view: View, settings: Settings) -> Iterator[Patch]:
     queues = {queue.spec.name: queue for queue in view.queues()}
     by_queue: dict[str, list[JobInfo]] = defaultdict(list)
     by_local: dict[str, list[JobInfo]] = defaultdict(list)
@@ -35,6 +40,8 @@ def statuses(view: View) -> Iterator[Patch]:
         queue = queues[ours(found.name)]
         flavors = _flavors(queue, queue.usage, borrowed=True)
         status = _status(found, by_queue[queue.spec.name], _inactivity(queue), flavors, view)
+        if not (queue.problem or settings.usage_sharing) and _asks_for_sharing(found):
+            status["conditions"][0]["message"] += _SCOPE_WITHOUT_EFFECT
         if unchecked := usage_of(list(filter(awaits_checks, by_queue[queue.spec.name]))):
             status["flavorsUsage"] = _flavors(queue, Counter(queue.usage) - Counter(unchecked), borrowed=True)
         yield Patch(kind=CLUSTER_QUEUE, name=found.name, uid=found.uid, body=status | _share(queue), status=True)
@@ -45,6 +52,8 @@ def statuses(view: View) -> Iterator[Patch]:
         if cluster and any(map(awaits_checks, by_local[found.key])):
             admitted = [job for job in by_local[found.key] if not awaits_checks(job)]
             status["flavorsUsage"] = _flavors(cluster, usage_of(admitted), borrowed=False)
+        if settings.usage_sharing:
+            status["fairSharing"] = usage_status(found, view)
         yield Patch(
             kind=LOCAL_QUEUE, name=found.name, namespace=found.namespace, uid=found.uid, body=status, status=True
         )
@@ -52,6 +61,10 @@ def statuses(view: View) -> Iterator[Patch]:
         if share := _share(queues[cohort_name(found.name)]):
             yield Patch(kind=COHORT, name=found.name, uid=found.uid, body=share, status=True)
     yield from _provisioning_checks(view)
+
+
+def _asks_for_sharing(found: Object[RawObject]) -> bool:
+    return spec_of(found, ClusterQueueSpec).admission_scope.admission_mode == BY_USAGE
 
 
 def _provisioning_checks(view: View) -> Iterator[Patch]:

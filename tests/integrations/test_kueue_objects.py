@@ -14,7 +14,7 @@ from tests.support.scene import Scene, policy_with
 
 
 def status_of(scene, name, kind="ClusterQueue"):
-    patches = statuses(scene.planner.view(scene.state))
+    patches = statuses(scene.planner.view(scene.state), Settings())
     return next(patch.body for patch in patches if (patch.kind.name, patch.name) == (kind, name))
 
 

@@ -127,6 +127,19 @@ def start_behind_an_unready_job(config):
     return simulate(node("n", cpu=1), k.flavor(), k.queue("q", 9), jobs, config=config)["small-0"].started
 
 
+def turns_trial(expected):
+    """LocalQueue a has used 1 core for the last ten hours. Before that, b used 4 cores for as long."""
+
+    def next_to_start(config):
+        scope = {"admissionMode": "UsageBasedAdmissionFairSharing"}
+        setup = [k.roomy(), k.cluster_queue("q", 4, admissionScope=scope), [k.local_queue(name, "q") for name in "ab"]]
+        past = [k.job("early", 4, "b").runs_for(36_000), k.job("late", 1, "a", at=1).runs_for(36_000)]
+        result = simulate(setup, past, k.job("a", 4, "a", at=2), k.job("b", 4, "b", at=40_000), config=config)
+        return "a" if result.nodes.get("a-0") else "b"
+
+    return Trial(next_to_start, expected, k.kueue_settings(admissionFairSharing={"usageHalfLifeTime": "1h"}))
+
+
 def exchange_trial(expected, **rule):
     """Ten jobs of a core each, in a queue of 6 cores and 8 credits."""
     queue = k.queue("q", groups=[k.group(any=6), k.group("credits", credits=8)])
@@ -218,6 +231,9 @@ TRIALS = {
     f"{KUEUE}.fairSharing.preemptionStrategies": Trial(
         eviction_times(COHORT), [(UNSET, [5]), (["LessThanOrEqualToFinalShare"], [])], k.kueue_settings(fairSharing={})
     ),
+    f"{KUEUE}.admissionFairSharing.usageHalfLifeTime": turns_trial([("1h", "b"), ("100h", "a"), ("0s", "a")]),
+    f"{KUEUE}.admissionFairSharing.usageSamplingInterval": turns_trial([(UNSET, "b"), ("100h", "a")]),
+    f"{KUEUE}.admissionFairSharing.resourceWeights": turns_trial([(UNSET, "b"), ({"cpu": 0}, "a")]),
     f"{KUEUE}.integrations.frameworks": Trial(
         running_pods(k.roomy(), k.queue("q", 0), k.job("j").suspend(False).scheduler()),
         [(UNSET, 0), (["batch/job"], 0), (["pod"], 1)],

@@ -2,6 +2,7 @@
 
 An even seed is about preemption: a job that is evicted, or is not admitted on arrival, is deleted, so that no outcome
 depends on who asks first. An odd seed is about order: nobody preempts, jobs wait, and then the oldest that run end.
+From seed 1000 on, each ClusterQueue has three LocalQueues, which take turns by their past usage.
 """
 
 import random
@@ -20,6 +21,11 @@ FLAVORS = ("x", "y")
 RESOURCES = ("cpu", "example.com/gpu")
 PRIORITIES = (1, 2, 3)
 JOBS, ENDINGS = 9, 3
+FIRST_BY_USAGE = 1000
+# An admission counts for half of its size, and the minutes that a case takes count for nearly nothing.
+BY_USAGE = {"usageHalfLifeTime": "1000h", "usageSamplingInterval": "1000h", "resourceWeights": {RESOURCES[1]: 2}}
+# No two of these give nearly equal scores, whose order would go by the clock.
+_WEIGHTS = ("1", "1.13", "2.71")
 
 
 class Arrival(NamedTuple):
@@ -49,6 +55,29 @@ def shares_fairly(seed):
 
 
 def case_of(seed):
+    return _case_of_cohorts(seed) if seed < FIRST_BY_USAGE else _case_of_local_queues(seed)
+
+
+def _case_of_local_queues(seed):
+    dice, name = random.Random(seed), f"s{seed}-q"
+    spec = {"admissionScope": {"admissionMode": "UsageBasedAdmissionFairSharing"}}
+    if seed % 2:
+        spec["queueingStrategy"] = dice.choice(["StrictFIFO", "BestEffortFIFO"])
+    else:
+        spec["preemption"] = {"withinClusterQueue": "LowerPriority"}
+    quotas = [{"name": each, "nominalQuota": dice.choice([4, 5, 6])} for each in RESOURCES]
+    groups = [{"coveredResources": list(RESOURCES), "flavors": [{"name": FLAVORS[0], "resources": quotas}]}]
+    objects = [cluster_queue(name, groups=groups, **spec)]
+    objects += [local_queue(f"{name}{at}", name, fairSharing={"weight": each}) for at, each in enumerate(_WEIGHTS)]
+    arrivals = []
+    for index in range(JOBS):
+        requests = {each: dice.choice([1, 1, 2]) for each in RESOURCES[: dice.choice([1, 1, 2])]}
+        local = f"{name}{dice.randrange(len(_WEIGHTS))}"
+        arrivals.append(Arrival(f"s{seed}-j{index}", local, dice.choice(PRIORITIES), requests))
+    return Case(seed, objects, arrivals)
+
+
+def _case_of_cohorts(seed):
     dice, prefix = random.Random(seed), f"s{seed}-"
     flavors, resources = FLAVORS[: dice.choice([1, 2])], RESOURCES[: dice.choice([1, 1, 2])]
 
@@ -111,8 +140,10 @@ def outcome(before, after):
 
 
 @cache
-def _policy(fair):
-    return policy_with(kueue_settings(fairSharing={} if fair else None))
+def _policy(fair, by_usage):
+    return policy_with(
+        kueue_settings(fairSharing={} if fair else None, admissionFairSharing=BY_USAGE if by_usage else None)
+    )
 
 
 def moorage_outcomes(case, *, thorough=False):
@@ -122,7 +153,7 @@ def moorage_outcomes(case, *, thorough=False):
     """
     nodes = NodeBuilder("big").allocatable(dict.fromkeys(RESOURCES, 1000))
     setup = [nodes, [flavor(name) for name in FLAVORS], priorities(*PRIORITIES), case.objects]
-    scene, before = Scene(setup, policy=_policy(shares_fairly(case.seed))), {}
+    scene, before = Scene(setup, policy=_policy(shares_fairly(case.seed), case.seed >= FIRST_BY_USAGE)), {}
 
     def delete(name):
         scene.delete(scene.state.jobs[f"default/Job/{name}"].resolved.source)

@@ -17,7 +17,7 @@ import yaml
 from tests.support.control_plane import ControlPlane, free_port, running
 from tests.support.kube import administering, collection, eventually
 from tests.support.kueue import VERSION, flavor, queue, thing
-from tests.support.kueue_cases import ENDINGS, FLAVORS, JOBS, Arrival, case_of, outcome, shares_fairly
+from tests.support.kueue_cases import BY_USAGE, ENDINGS, FLAVORS, JOBS, Arrival, case_of, outcome, shares_fairly
 from tests.support.programs import find_programs
 
 WORKLOADS = collection(VERSION, "Workload", "default")
@@ -111,7 +111,7 @@ async def _kueue(plane, kube, objects, fair):
     await install_kueue(kube, port)
     await kube.create([flavor(name) for name in ("any", *FLAVORS)], queue("probe", 100), objects, at_once=8)
     strategies = {"preemptionStrategies": ["LessThanOrEqualToFinalShare", "LessThanInitialShare"]}
-    with kueue_running(plane, port, **({"fairSharing": strategies} if fair else {})):
+    with kueue_running(plane, port, admissionFairSharing=BY_USAGE, **({"fairSharing": strategies} if fair else {})):
         yield
 
 

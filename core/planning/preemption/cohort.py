@@ -71,6 +71,7 @@ class CohortVictims(EvictablePods):
         self._quota_by_job: dict[str, dict[Account, int]] = {}
         self._workloads: dict[str, Workload] = {}
         self._job_costs: dict[str, Cost | None] = {}
+        self._open_queues: dict[QueueNode, bool] = {}
 
     def could_suffice(self, quota: AvailableQuota) -> bool:
         """Say whether there is any victim, and whether the job might have its quota if all of them went.
@@ -150,11 +151,36 @@ class CohortVictims(EvictablePods):
 
     @cached_property
     def _jobs_by_queue(self) -> dict[QueueNode, list[_Job]]:
-        """Each queue's jobs, with the lowest priority last, and of those the one that was admitted last."""
+        """Each queue's jobs, with the lowest victim rank last, and of those the one that was admitted last."""
         by_queue = defaultdict(list)
         for key, admitted in self._jobs.items():
             by_queue[admitted.queue_node].append((self._state.workloads[key].priority, -admitted.since, key))
-        return {queue_node: sorted(jobs, reverse=True) for queue_node, jobs in by_queue.items()}
+        return {
+            queue_node: sorted(jobs, key=lambda job: (self._victim_rank(job[-1]), job), reverse=True)
+            for queue_node, jobs in by_queue.items()
+        }
+
+    def _victim_rank(self, job: str) -> tuple[float, ...]:
+        if self._jobs[job].queue_node.queue.by_past_usage:
+            return self._ranks_by_usage[job]
+        return (priority := self._state.workloads[job].priority), 0, priority
+
+    @cached_property
+    def _ranks_by_usage(self) -> dict[str, tuple[float, ...]]:
+        """The victim ranks in the queues that go by past usage, where the tenant with the highest score goes first.
+
+        Scores say nothing across queues. There, a job counts with the lowest priority of those that it goes before.
+        """
+        keyed, lowest, ranks = [], dict[QueueNode, float](), dict[str, tuple[float, ...]]()
+        for job, admitted in self._jobs.items():
+            if admitted.queue_node.queue.by_past_usage:
+                score = self._queues.tenants.score_of_holder(job)
+                keyed.append((-score, self._state.workloads[job].priority, job))
+        for usage, priority, job in sorted(keyed, reverse=True):
+            queue_node = self._jobs[job].queue_node
+            lowest[queue_node] = min(lowest.get(queue_node, math.inf), priority)
+            ranks[job] = lowest[queue_node], usage, priority
+        return ranks
 
     @cached_property
     def _jobs(self) -> dict[str, _Admitted]:
@@ -189,6 +215,20 @@ class CohortVictims(EvictablePods):
         queue_node = self._quota_cache.queue_node(self._state.orphans[first].queue)
         return _Admitted(queue_node, self._state.starts[first], workload_pods.oldest[0])
 
+    def _may_lose_jobs(self, queue_node: QueueNode) -> bool:
+        """Say whether the judge need be asked about any of a queue's jobs, beside the victims so far."""
+        if queue_node not in self._open_queues:
+            self._open_queues[queue_node] = self._is_reclaimable(queue_node) and not self._is_behind(queue_node)
+        return self._open_queues[queue_node]
+
+    def _is_behind(self, queue_node: QueueNode) -> bool:
+        """Say whether the promise `only_by_order` keeps all of a queue's jobs safe."""
+        mine, key_with = self._ctx.queue_node, self._queues.order.key_with
+        ours, theirs = branch_towards(mine, queue_node), branch_towards(queue_node, mine)
+        if not self._admission.only_by_order or ours is theirs or ours in self._entitled:
+            return False
+        return key_with(ours, self._usage.of(ours)) > key_with(theirs, self._usage.of(theirs))
+
     def _is_reclaimable(self, queue_node: QueueNode) -> bool:
         """Say whether a queue's jobs may be victims. Those of the preemptor's own queue always may.
 
@@ -208,7 +248,7 @@ class CohortVictims(EvictablePods):
     def _judge(self, job: str) -> Cost | None:
         admitted, mine = self._jobs[job], self._ctx.queue_node
         queue_node = admitted.queue_node
-        if not self._is_reclaimable(queue_node) or self._contested.isdisjoint(held := self._quota_of(job)):
+        if not self._may_lose_jobs(queue_node) or self._contested.isdisjoint(held := self._quota_of(job)):
             return None
         ours, theirs = branch_towards(mine, queue_node), branch_towards(queue_node, mine)
         our_usage = dict(self._usage.of(ours))
@@ -227,6 +267,7 @@ class CohortVictims(EvictablePods):
             their_usage=our_usage if theirs is ours else self._usage.of(theirs),
             entitled=ours in self._entitled,
             lacking=self._contested,
+            victim_rank=self._victim_rank(job),
             branch=[self._queues.info(each, self._usage.of(each)) for each in reversed(queue_node.path[:-1])],
         )
         assert self._admission.judge is not None
@@ -249,4 +290,5 @@ class CohortVictims(EvictablePods):
 
     def _on_counted(self, running: RunningPod, times: int) -> None:
         self._job_costs.clear()
+        self._open_queues.clear()
         self._usage.add(running.queue_node, dict(self._quota_cache.pod_charges[running.key].in_flavors), -times)

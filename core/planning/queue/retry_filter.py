@@ -15,6 +15,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
@@ -27,6 +28,7 @@ from moorage.core.model.resources import Resources
 from moorage.core.nodes.table import Mask
 from moorage.core.planning.cache.changes import RESERVATION_ENDED, VICTIMS_CHANGED, Changes
 from moorage.core.planning.preemption.lost_work import reviews_at
+from moorage.core.planning.queue.share_bounds import ShareBounds
 from moorage.core.planning.queue.supply import NO_QUOTA, Floats, Supply
 from moorage.core.planning.result import Need, Unschedulable
 from moorage.core.planning.scheduler_cache import SchedulerCache
@@ -138,6 +140,7 @@ class RetryFilter(Generic[T]):
 
     def _clear(self) -> None:
         self._supply: Supply | None = None
+        self._share_bounds = ShareBounds(self._cache)
         flags = dict.fromkeys(
             ("may_fit", "may_reserve", "may_preempt", "fit", "reserve", "preempt", "has_reserved", "weighs"), bool
         )
@@ -234,6 +237,10 @@ class RetryFilter(Generic[T]):
         if self._supply is None:
             return
         self._supply.catch_up(changes)
+        if trees := self._share_bounds.catch_up(changes):
+            queue_nodes = map(self._cache.quota_cache.queue_node, self._shared)
+            by_order = (each for each in queue_nodes if each.queue.admission and each.queue.admission.only_by_order)
+            self._stale_claims.update(each.name for each in by_order if each.path[-1].name in trees)
         rows = self._rows
         if changes.queue_trees or (changes.capacity_freed and not self._holes.of):
             rows["fit"][:] = True
@@ -351,7 +358,10 @@ class RetryFilter(Generic[T]):
                 if queue in self._stale_victims:
                     victims = supply.own_victims(need, below) if has_lower else (0.0, 0.0)
                     needs["own_slots"][row], needs["own_quota"][row] = victims
-                if admission:
+                if need.choices:
+                    could = map(partial(self._share_bounds.could_take_from_others, queue_node, below), need.choices)
+                    needs["reclaims_with_own"][row], needs["reclaims"][row] = False, any(could)
+                elif admission:
                     needs["reclaims_with_own"][row] = bool(admission.judge)
                     needs["reclaims"][row] = bool(admission.judge and not admission.only_if_entitled)
                 elif queue in self._stale_claims:

@@ -1,7 +1,7 @@
 """The scheduling queue: a unit for all that is pending, and the order in which they are tried.
 
 Each unit waits in a subqueue. URGENT goes first. The others are named for the users' queues, and take turns in the
-order of `QueueOrder`. Within a subqueue, units go by their rank.
+order of `QueueOrder`. Within a subqueue, units go by their rank, and by the turns of `turns.py`.
 """
 
 import heapq
@@ -19,6 +19,7 @@ from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.flavors import HeadClaims
 from moorage.core.planning.queue.strict_heads import claims_of_heads
+from moorage.core.planning.queue.turns import first_of_each_taker
 from moorage.core.planning.queue.unschedulable_pool import Timers, UnschedulablePool
 from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.planning.result import Unschedulable
@@ -30,6 +31,8 @@ _ALL_MEMBERS = ""
 _FEW_SUBQUEUES = 16
 # A workload's usage counts in steps of 9%, so that its pending pods are not all ranked again for each one placed.
 _STEPS_PER_DOUBLING = 8
+# Scores that tend to values closer than this might never change places, for rounding.
+_SURELY_LESS = 1 - 1e-6
 
 
 @dataclass(slots=True)
@@ -50,9 +53,10 @@ class SchedulingQueue:
     """Keeps the units in step with the state, and picks the next one to try.
 
     Attributes:
-        _strict_queues: For each StrictFIFO queue, in order, the units that may not be overtaken: those that have not
-            begun and are not stuck.
+        _strict_queues: For each StrictFIFO queue, by position, the units that may not be overtaken: those that have
+            not begun and are not stuck.
         _heads: The first of each of those.
+        _passing_heads: The queues whose head will in time be overtaken, as their tenants' past usage changes.
         _reordered: The StrictFIFO queues whose head may have changed.
         _claims: By the top of a tree, what its heads keep from borrowers in the present state.
     """
@@ -64,13 +68,15 @@ class SchedulingQueue:
         self._backoff_ends: Timers[str] = Timers()
         self._strict_queues: dict[str, SortedDict[Rank, SchedulingUnit]] = {}
         self._heads: dict[str, SchedulingUnit] = {}
+        self._passing_heads: set[str] = set()
         self._reordered: set[str] = set()
         self._claims: dict[QueueNode, list[tuple[QueueNode, Amounts]]] = {}
         self._now = -math.inf
 
     @property
     def next_timer(self) -> float:
-        return min(self._backoff_ends.next, self._pool.next_timer)
+        sample = self._cache.queues.tenants.next_sample if self._passing_heads else math.inf
+        return min(self._backoff_ends.next, self._pool.next_timer, sample)
 
     @property
     def next_repeat(self) -> float:
@@ -112,7 +118,7 @@ class SchedulingQueue:
             units: Iterable[SchedulingUnit] = heapq.merge(
                 active, sorted(passing.get(subqueue, ()), key=by_rank), key=by_rank
             )
-            if queue_node(subqueue).queue.order == "FairByUser":
+            if pool.turns.apply_in(subqueue):
                 units = sorted(units, key=pool.turns.rank_of_unit)
             if found := next(filter(could_reclaim, units), None):
                 return found
@@ -136,9 +142,10 @@ class SchedulingQueue:
             self._claims[top] = list(claims_of_heads(self._cache, self._heads, top))
         return self._claims[top]
 
-    def head_of(self, queue: str) -> SchedulingUnit | None:
-        """Return the unit that no other may overtake, if the queue is StrictFIFO."""
-        return self._heads.get(queue)
+    def head_before(self, unit: SchedulingUnit) -> SchedulingUnit | None:
+        """Return the unit that no other may overtake, if this one's queue is StrictFIFO and that one goes first."""
+        head, rank_of = self._heads.get(unit.pending.workload.queue), self._pool.turns.rank_of_unit
+        return head if head and rank_of(head) < rank_of(unit) else None
 
     def unit_of(self, workload: str, pod: str) -> SchedulingUnit | None:
         entry = self._entries.get(workload)
@@ -190,6 +197,7 @@ class SchedulingQueue:
         for unit in new_reasons:
             if not self._entries[unit.pending.key].in_backoff:
                 self._pool.activate(unit)
+        self._pool.turns.forget()
         if self._strict_queues:
             self._update_heads(new_reasons, changes)
         self._pool.newly_active.update(changes.entitlements & self._pool.active.keys())
@@ -202,12 +210,13 @@ class SchedulingQueue:
         strict = (name for name, queue_node in queue_nodes.items() if queue_node.queue.order == "StrictFIFO")
         self._strict_queues = {name: SortedDict() for name in strict}
         self._reordered.clear()
+        self._passing_heads.clear()
 
     def _update(self, key: str, pods: set[str]) -> None:
         """Make a workload's units again: only those of these changed pods, if nothing else about it changed."""
         state, policy = self._cache.state, self._cache.policy
         workload_pods = state.workloads.get(key)
-        pending = pending_workload_of(key, workload_pods, policy, self._usage_keys) if workload_pods else None
+        pending = pending_workload_of(key, workload_pods, policy, self._usage_and_taker) if workload_pods else None
         until = state.deferred_until(key) if pending else -math.inf
         self._backoff_ends.set(key, until if until > self._now else math.inf)
         if until > self._now and (deferral := state.deferrals.get(key)) and deferral.until > self._now:
@@ -241,15 +250,18 @@ class SchedulingQueue:
             if member and member.workload_key == entry.pending.key and member.phase is MemberPhase.PENDING:
                 self._add(entry, pod, SchedulingUnit(entry.pending, (member,)))
 
-    def _usage_keys(self, workload: Workload, workload_pods: WorkloadPods) -> tuple[float, str]:
-        """In a Fair queue, rank by dominant share of the cluster. In a FairByUser one, keep each user's together."""
+    def _usage_and_taker(self, key: str, workload: Workload, workload_pods: WorkloadPods) -> tuple[float, str | None]:
+        """In a Fair queue, rank by dominant share of the cluster. In one that has turns, say whose it needs."""
         quota_cache = self._cache.quota_cache
-        order = quota_cache.queue_node(workload.queue).queue.order
-        if not workload_pods.allocated or order != "Fair":
-            return -math.inf, workload.user if order == "FairByUser" else ""
+        queue = quota_cache.queue_node(workload.queue).queue
+        if queue.by_past_usage:
+            job_state = self._cache.state.jobs.get(key)
+            return -math.inf, job_state.resolved.terms.tenant if job_state else ""
+        if not workload_pods.allocated or queue.order != "Fair":
+            return -math.inf, workload.user if queue.has_turns else None
         size = quota_cache.capacity.size
         share = max(amount / max(size((CLUSTER, name)), 1) for name, amount in workload_pods.allocated.items())
-        return round(_STEPS_PER_DOUBLING * math.log2(share)), ""
+        return round(_STEPS_PER_DOUBLING * math.log2(share)), None
 
     def _activate_with_labels(self, label_keys: set[str]) -> None:
         """Activate the units with labels that began or ceased to be selected by, since their shapes changed."""
@@ -266,7 +278,7 @@ class SchedulingQueue:
     def _remove(self, unit: SchedulingUnit) -> None:
         self._pool.remove(unit)
         if unit.subqueue in self._strict_queues:
-            self._strict_queues[unit.subqueue].pop(unit.rank, None)
+            self._strict_queues[unit.subqueue].pop(unit.position, None)
             self._reordered.add(unit.subqueue)
 
     def _enter_strict_order(self, unit: SchedulingUnit) -> None:
@@ -275,27 +287,40 @@ class SchedulingQueue:
             return
         self._reordered.add(unit.subqueue)
         if unit.pending.obstacle or unit.members[0].pod.key in self._cache.state.stuck:
-            units.pop(unit.rank, None)
+            units.pop(unit.position, None)
         else:
-            units[unit.rank] = unit
+            units[unit.position] = unit
 
     def _update_heads(self, new_reasons: Iterable[SchedulingUnit], changes: Changes) -> None:
         """Find the heads of the reordered queues. Where a head changed, both the old and the new are activated."""
         for unit in new_reasons:
             self._enter_strict_order(unit)
+        if self._cache.queues.tenants.reordered:
+            self._reordered.update(queue for queue in self._heads if self._pool.turns.apply_in(queue))
         while self._reordered:
             queue = self._reordered.pop()
             former, units = self._heads.pop(queue, None), self._strict_queues[queue]
+            self._passing_heads.discard(queue)
             if units:
-                self._heads[queue] = units.peekitem(0)[1]
+                self._heads[queue] = self._head_among(queue, units)
             if former is not self._heads.get(queue):
                 changes.queues.add(queue)
                 if (queue_node := self._cache.quota_cache.queue_node(queue)).queue.admission:
                     # The quota that the former head kept from borrowers may be free.
                     changes.queue_trees.add(queue_node.path[-1].name)
                 for head in filter(None, (former, self._heads.get(queue))):
-                    if units.get(head.rank) is head and not self._entries[head.pending.key].in_backoff:
+                    if units.get(head.position) is head and not self._entries[head.pending.key].in_backoff:
                         self._pool.activate(head)
+
+    def _head_among(self, queue: str, units: "SortedDict[Rank, SchedulingUnit]") -> SchedulingUnit:
+        """Return the first of a strict queue's units, and note whether time alone will put another before it."""
+        if not self._pool.turns.apply_in(queue):
+            return units.peekitem(0)[1]
+        firsts = sorted(first_of_each_taker(units), key=self._pool.turns.rank_of_unit)
+        own, *others = (self._cache.queues.tenants.final_score(each.pending.taker or "") for each in firsts)
+        if any(other < own * _SURELY_LESS for other in others):
+            self._passing_heads.add(queue)
+        return firsts[0]
 
     def _units_of(self, pods: Iterable[str]) -> set[SchedulingUnit]:
         members = filter(None, map(self._cache.state.members.get, pods))

@@ -27,7 +27,7 @@ from moorage.core.planning.cache.changes import (
 )
 from moorage.core.planning.placement.placer import NoFit
 from moorage.core.planning.queue.retry_filter import RetryFilter
-from moorage.core.planning.queue.user_turns import UserTurns, first_of_each_user
+from moorage.core.planning.queue.turns import Turns, first_of_each_taker
 from moorage.core.planning.result import NEVER, RetryOn, Unschedulable
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import Rank, SchedulingUnit
@@ -99,7 +99,7 @@ class UnschedulablePool:
     The first unit of a class that passes the retry filter counts as active too, without being in `active`.
 
     Attributes:
-        active: The units that are to be tried, by subqueue and in order.
+        active: The units that are to be tried, by subqueue and position.
         newly_active: The subqueues in which a unit has become active since the caller last took them out of this set.
         timers, repeating: The times of retries. `RetryOn.repeats` tells the two apart.
         _watchers: The classes that wait for each event.
@@ -112,7 +112,7 @@ class UnschedulablePool:
         self.newly_active: set[str] = set()
         self.timers: Timers[_EquivalenceClass | SchedulingUnit] = Timers()
         self.repeating: Timers[_EquivalenceClass | SchedulingUnit] = Timers()
-        self.turns = UserTurns(cache)
+        self.turns = Turns(cache)
         self._filter: RetryFilter[_EquivalenceClass] = RetryFilter(cache)
         self._classes: dict[Hashable, _EquivalenceClass] = {}
         self._class_of: dict[SchedulingUnit, _EquivalenceClass] = {}
@@ -134,12 +134,12 @@ class UnschedulablePool:
         return self.active.keys() | passing.keys() if self.active and passing else self.active or passing
 
     def first_in(self, subqueue: str) -> SchedulingUnit | None:
-        units, by_user = list[SchedulingUnit](), self.turns.apply_in(subqueue)
+        units, in_turns = list[SchedulingUnit](), self.turns.apply_in(subqueue)
         if active := self.active.get(subqueue):
-            units += first_of_each_user(active) if by_user else [active.peekitem(0)[1]]
+            units += first_of_each_taker(active) if in_turns else [active.peekitem(0)[1]]
         if (rows := self._filter.passing().get(subqueue)) is not None:
             units += map(_FIRST, self._filter.classes(rows))
-        return min(units, key=self.turns.rank_of_unit if by_user else _RANK, default=None)
+        return min(units, key=self.turns.rank_of_unit if in_turns else _RANK, default=None)
 
     def reclaimers(self) -> dict[str, list[SchedulingUnit]]:
         """Return, by subqueue, the units that pass the retry filter and may be able to reclaim."""
@@ -176,7 +176,7 @@ class UnschedulablePool:
     def park(self, unit: SchedulingUnit, result: Unschedulable) -> None:
         """Park the unit, and with it the rest of its class, which would have failed in the same way."""
         self.remove(unit)
-        key = (result.equivalence_key, result.reason, result.stuck)
+        key = (result.equivalence_key, result.reason, result.stuck, unit.pending.taker)
         if its_class := self._classes.get(key):
             self._unwatch(its_class)
             its_class.first = min(its_class.first, unit, key=_RANK)
@@ -195,7 +195,6 @@ class UnschedulablePool:
     def catch_up(self, changes: Changes, now: float, *, wake_all: bool) -> None:
         """Wake the classes that these changes, or the time, could help."""
         self._filter.catch_up(changes, now)
-        self.turns.forget()
         self._failures = 0
         if not self._classes:
             return
@@ -264,13 +263,13 @@ class UnschedulablePool:
     def _add_active(self, unit: SchedulingUnit) -> None:
         if unit.subqueue not in self.active:
             self.active[unit.subqueue] = SortedDict()
-        self.active[unit.subqueue][unit.rank] = unit
+        self.active[unit.subqueue][unit.position] = unit
         self.newly_active.add(unit.subqueue)
 
     def _drop_active(self, unit: SchedulingUnit) -> None:
         if (units := self.active.get(unit.subqueue)) is None:
             return
-        units.pop(unit.rank, None)
+        units.pop(unit.position, None)
         if not units:
             del self.active[unit.subqueue]
             self.newly_active.discard(unit.subqueue)

@@ -24,6 +24,7 @@ from moorage.core.model.gpus import THOUSANDTHS, cost_of
 from moorage.core.model.hold import Hold
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind, Object
+from moorage.core.model.past_usage import PastUsage
 from moorage.core.model.pod import AffinityTerm, Pod
 from moorage.core.model.queue import Account, Amounts, NodeReservation, Pool, of_cluster
 from moorage.core.model.resources import Resources, add, total
@@ -37,6 +38,7 @@ from moorage.core.planning.quota.budgets import Budgets
 from moorage.core.planning.quota.cache import QuotaCache
 from moorage.core.planning.quota.enqueue import Enqueuer
 from moorage.core.planning.quota.fair_share import QueueOrder, Shares
+from moorage.core.planning.quota.tenants import Tenants
 from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.planning.quota.warnings import warnings_on
 from moorage.core.policy import Policy
@@ -255,6 +257,9 @@ class LiveView:
         state = self._node_cache.state
         return [job_info(state.jobs[key], state) for key in sorted(state.jobs) if state.jobs[key].resolved.terms.queue]
 
+    def past_usage(self, tenant: str) -> PastUsage:
+        return self._queues.tenants.usage(tenant)
+
     @property
     def time(self) -> float:
         return self._node_cache.state.time
@@ -316,6 +321,7 @@ class Queues:
         self.has_other_accounts = bool(policy.admitting_labels or policy.readers)
         self.quota_cache = QuotaCache(policy)
         self.budgets = Budgets(self.quota_cache, policy)
+        self.tenants = Tenants(policy)
         self.enqueuer = Enqueuer(self, policy)
         self.view: View = LiveView(node_cache, self)
         self.shares, self.order = Shares(self), QueueOrder(self)
@@ -344,6 +350,7 @@ class Queues:
         shared = bool(quota_cache.gpu_sharers)
         quota_cache.catch_up(self._node_cache.state, changes)
         self.budgets.catch_up(self._node_cache.state, changes, now)
+        self.tenants.catch_up(self._node_cache.state, changes, now)
         self.enqueuer.catch_up(self._node_cache.state, changes)
         if changes.tree_rebuilt:
             self.shares, self.order = Shares(self), QueueOrder(self)

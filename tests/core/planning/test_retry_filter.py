@@ -7,7 +7,7 @@ import pytest
 from benchmarks.busy.load import DIALECTS, Load
 from moorage.adapters.simulator.arrivals import to_arrivals
 from moorage.adapters.testing import NodeBuilder, PodBuilder, QueueBuilder
-from moorage.adapters.testing.scenario import manifests, refuse
+from moorage.adapters.testing.scenario import manifests, policy_with, refuse
 from moorage.core.planning import planner
 from moorage.core.planning.planner import Planner
 from moorage.core.planning.queue.retry_filter import RetryFilter
@@ -22,7 +22,7 @@ SMALL = Load(nodes=12, queues=8, backlog=25, hours=1.5)
 
 def history(load):
     """Return every decision, with its time."""
-    decisions, policy = [], default_policy()
+    decisions, policy = [], policy_with(load.config)
 
     class Listed(Simulation):
         def carry_out(self, decision):
@@ -43,7 +43,7 @@ def unfiltered(load, monkeypatch):
 @pytest.mark.parametrize("seed", [1, 2])
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_it_changes_no_decision(dialect, seed, monkeypatch):
-    load = replace(SMALL, dialect=dialect, seed=seed, hours=1.5 if dialect == "native" else 0.5)
+    load = replace(SMALL, dialect=dialect, seed=seed, hours={"native": 1.5, "kueue-fair": 0.1}.get(dialect, 0.5))
     assert history(load) == unfiltered(load, monkeypatch)
 
 
