@@ -3,7 +3,8 @@
 There are three stages, each costlier and rarer than the last.
 
 1. A bound. The filters say at most how many members the nodes could take. If that is too few, no order of placing them
-   can help, which settles nearly every gang that does not fit without placing a pod.
+   can help, which settles nearly every gang that does not fit without placing a pod. A small gang that has a feasible
+   node for each member will almost surely fit, so its bound is taken only if the next stage fails.
 2. A greedy pass: the most constrained members first, each on its best node. This settles nearly every gang that fits.
 3. Backtracking, with the bound checked at each step, until the budget is spent.
 
@@ -30,6 +31,7 @@ from moorage.core.planning.placement.shapes import AppliedFilter
 _SMALL_PROBLEM = 5**6
 _SMALL_BUDGET = 30_000
 _BASE_BUDGET = 1000
+_SMALL_GANG = 8
 
 
 class GangSearch:
@@ -58,14 +60,18 @@ class GangSearch:
 
     def run(self) -> bool:
         """Run the module's three stages, and say whether the minimum was placed."""
-        if not self._could_complete():
+        pods = sum(len(pod_class.pods) for pod_class in self.pod_classes)
+        bound_waits = pods <= _SMALL_GANG and all(np.count_nonzero(mask) >= pods for mask in self._masks.values())
+        if not (bound_waits or self._could_complete()):
             return False
-        self.passed_bound = True
-        if self.place_greedily() is None:
+        self.place_greedily()
+        if self._complete:
+            self.passed_bound = True
             return True
         while self._moves:
             self._undo()
-        return self._backtrack()
+        self.passed_bound = not bound_waits or self._could_complete()
+        return self.passed_bound and self._backtrack()
 
     def place_greedily(self, free_node: Callable[[PodClass], int | None] = lambda _: None) -> PodClass | None:
         """Place members greedily until the minimum is met. Failing that, return a class that found no node.
