@@ -56,12 +56,12 @@ def reading_config(path: Path | None) -> Iterator[Config]:
     if len(documents) > 1:
         raise MoorageError(f"{path}: a config file holds one document, not {len(documents)}")
     try:
-        yield parse_config(_as_ours(documents[0]) if documents else {})
+        yield parse_config(as_ours(documents[0]) if documents else {})
     except FieldError as error:
         raise MoorageError(f"{path or 'config'}: {error}") from None
 
 
-def _as_ours(document: Any) -> Any:
+def as_ours(document: Any) -> Any:
     """Turn another system's config file, such as Kueue's, into one that has it as the settings of its plugin."""
     if not (isinstance(document, dict) and (group := str(document.get("apiVersion", "")).rpartition("/")[0])):
         return document

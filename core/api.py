@@ -85,6 +85,7 @@ from moorage.core.framework.rules import (
     normalize,
 )
 from moorage.core.framework.systems import Booking, BookingSource, NodeLabeller, System
+from moorage.core.framework.takeover import Amendment, Difference, MovedJob, Takeover
 from moorage.core.framework.tenants import Tenant, TenantSource
 from moorage.core.framework.view import GroupInfo, Projector, View
 from moorage.core.framework.webhooks import (
@@ -243,6 +244,7 @@ __all__ = [
     "AffinityTerm",
     "Allocation",
     "Allotter",
+    "Amendment",
     "Amounts",
     "Annotator",
     "ApiRequest",
@@ -281,6 +283,7 @@ __all__ = [
     "DeviceResult",
     "DeviceType",
     "DeviceUsage",
+    "Difference",
     "Evict",
     "EvictFailed",
     "EvictionRecord",
@@ -317,6 +320,7 @@ __all__ = [
     "Membership",
     "Metric",
     "MetricSource",
+    "MovedJob",
     "Mutator",
     "NewPod",
     "Node",
@@ -387,6 +391,7 @@ __all__ = [
     "Subscriber",
     "System",
     "Taint",
+    "Takeover",
     "Tenant",
     "TenantSource",
     "Terms",

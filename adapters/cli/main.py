@@ -291,6 +291,29 @@ def release(**options: Any) -> None:
 
 
 @main.command()
+@click.argument("name")
+@kubeconfig_option
+@context_option
+@click.option("--namespace", "-n", type=DnsLabel(63), help="Where NAME runs. By default where Moorage looks for it.")
+@click.option("--apply", is_flag=True, help="Stop NAME, and let Moorage take its place.")
+@click.option("--undo", is_flag=True, help="Give NAME its place back.")
+@click.option("--values", is_flag=True, help="Print the values with which Moorage's chart has NAME's settings.")
+@click.option("--force", is_flag=True, help="Switch though jobs would be evicted, or queues or settings lost.")
+@click.option("--timeout", type=Seconds(), default="5m", show_default=True, help="For NAME to stop, or to be ready.")
+@output_option
+def migrate(**options: Any) -> None:
+    """Say what would differ if Moorage took NAME's place, take it, or give it back.
+
+    NAME is kueue. Running jobs go on. --apply and --undo can be interrupted, and run again.
+    """
+    if options["apply"] + options["undo"] + options["values"] > 1:
+        raise click.UsageError("give only one of --apply, --undo and --values")
+    from moorage.adapters.cli.migrate.command import Options, migrate
+
+    migrate(Options(**options))
+
+
+@main.command()
 @config_option
 @output_option
 def plugins(config: Path | None, output: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from moorage.core.framework.jobs import Lookup
 from moorage.core.framework.queues import QueueInfo
+from moorage.core.framework.takeover import Takeover
 from moorage.core.framework.view import View
 from moorage.core.model.node import Node
 from moorage.core.model.objects import Kind, Object
@@ -26,6 +27,7 @@ class System:
             first.
         unscored_by: The plugins whose scorers and allotters skip those pods, since this one has its own.
         gpu_classes: A DeviceClass with this in its name counts as GPUs too, in the quota of those pods.
+        takeover: What `moorage migrate` needs to know. Without it, the command refuses this system.
     """
 
     name: str
@@ -35,6 +37,7 @@ class System:
     read: Callable[[Pod, Sequence[Object[Any]], Lookup], Reading] | None = None
     unscored_by: tuple[str, ...] = ()
     gpu_classes: str = ""
+    takeover: Takeover | None = None
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from moorage.integrations.kueue.objects import APP_WRAPPER, KINDS, PROVISIONING_
 from moorage.integrations.kueue.queues import queues_of
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.status import statuses
+from moorage.integrations.kueue.takeover import TAKEOVER
 from moorage.integrations.kueue.terms import terms_of
 from moorage.integrations.kueue.webhook import convert
 from moorage.integrations.kueue.workloads import workload_of
@@ -53,7 +54,8 @@ def moorage_jobs() -> list[PodJobKind]:
 
 @hookimpl
 def moorage_systems(settings: Settings) -> list[System]:
-    return [System(name="kueue", namespace=settings.namespace, labels=({"control-plane": "controller-manager"},))]
+    labels = ({"control-plane": "controller-manager"},)
+    return [System(name="kueue", namespace=settings.namespace, labels=labels, takeover=TAKEOVER)]
 
 
 @hookimpl

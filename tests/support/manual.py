@@ -20,7 +20,7 @@ NOT_RUN = {
     r"\.venv/bin/python -m benchmarks\.": "it takes minutes",
     r"python3 -m venv|\. \.venv/bin/activate|pip install ": "it needs a package index; test_installed.py installs",
     r"make |\.ci/run|\.venv/bin/pytest": "it runs this suite or the demo; the targets are checked to exist",
-    r"kubectl patch apiservice v1beta1\.visibility": "it needs the APIServices that a real Kueue leaves behind",
+    r"(helm .*)?moorage migrate": "it needs an installed Kueue, which test_migrate.py sets up",
     r"docker (build|push)": "it needs a container engine",
 }
 
