@@ -17,7 +17,7 @@ AnyObject = Pod | Node | Object[Any]
 
 # Raise this whenever the same state would give another decision or message. `replay --verify` then knows that a
 # difference in an older log is no fault.
-PLANNER_VERSION = 2
+PLANNER_VERSION = 3
 
 # The other workloads and pods that a decision's message names. It is None in logs of planner version 0.
 _Mentions = tuple[Mention, ...] | None
@@ -100,6 +100,21 @@ class Admit(Value, frozen=True, tag="Admit"):
     workload: str
     grants: tuple[Grant, ...]
     places: tuple[Binding, ...] = ()
+
+
+class Reassign(Value, frozen=True, tag="Reassign"):
+    """The decision on where an admitted job's missing pods are to run, within its topology.
+
+    Attributes:
+        grants: In place of the job's, if an assignment is made or changed.
+        places: The expected pods that are to hold another node or, where that is empty, none.
+        unhealthy: As in `AdmissionStatus`.
+    """
+
+    workload: str
+    grants: tuple[Grant, ...] = ()
+    places: tuple[Binding, ...] = ()
+    unhealthy: tuple[str, ...] = ()
 
 
 class Wait(Value, frozen=True, tag="Wait"):
@@ -215,7 +230,9 @@ class Deferred(Value, frozen=True, tag="Deferred"):
     unwritten: str = ""
 
 
-Decision = Admit | Bind | Wait | Evict | Held | Released | Staged | Overdue
+# What a plugin's `Action` may be given and may return. It stays as it is, so that such plugins keep their types.
+ActionDecision = Admit | Bind | Wait | Evict | Held | Released | Staged | Overdue
+Decision = ActionDecision | Reassign
 Outcome = BindSucceeded | BindFailed
 Event = Started | Stopped | Gap | Observed | Deleted | Decision | Outcome | EvictFailed | Deferred
 

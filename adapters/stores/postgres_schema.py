@@ -17,7 +17,7 @@ from moorage.core.ports import FencedError, LogError, Term, UnreadableLogError
 if TYPE_CHECKING:
     from moorage.adapters.stores.postgres_connection import Connection
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 IS_GAP = f"substr(event, 1, {len(GAP_PREFIX)}) = '{GAP_PREFIX}'::bytea"
 

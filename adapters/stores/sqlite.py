@@ -20,7 +20,7 @@ from moorage.core.events import Record
 from moorage.core.fold.snapshot import Snapshot
 from moorage.core.ports import LogError, Term, UnreadableLogError
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 _APPLICATION_ID = int.from_bytes(b"moor")
 _IS_GAP = f"substr(event, 1, {len(GAP_PREFIX)}) = '{GAP_PREFIX}'"

@@ -10,7 +10,7 @@ from moorage.core.control.informer import Informer
 from moorage.core.control.prebind import PreBinder
 from moorage.core.control.reporting import UnschedulableReporter
 from moorage.core.control.state_store import StateStore
-from moorage.core.events import Admit, Bind, Decision, Evict, Held, Overdue, Released, Staged, Wait
+from moorage.core.events import Admit, Bind, Decision, Evict, Held, Overdue, Reassign, Released, Staged, Wait
 from moorage.core.policy import Policy
 from moorage.core.ports import Executor
 from moorage.core.reasons import SCHEDULER_ERROR
@@ -79,7 +79,7 @@ class ActingDispatcher(Dispatcher):
         await self._executor.drained()
 
     def dispatch(self, decision: Decision, now: float) -> None:
-        """Record a decision and act on it. `Admit` and `Staged` need no action: the job reconciler sees the state."""
+        """Record a decision and act on it. For `Admit`, `Reassign` and `Staged`, the job reconciler sees the state."""
         # A log line for each bind would cost a twentieth of the bind, and the event log has them all.
         _log_decision(decision, bind_level=logging.DEBUG)
         if isinstance(decision, Wait):
@@ -112,6 +112,9 @@ def _log_decision(decision: Decision, bind_level: int) -> None:
             log.log(bind_level, "placed", extra={"workload": workload, "bindings": bindings})
         case Admit(workload, grants):
             log.debug("admitted", extra={"workload": workload, "pods": sum(grant.count for grant in grants)})
+        case Reassign(workload, grants, _, unhealthy):
+            level = logging.INFO if grants or unhealthy else logging.DEBUG
+            log.log(level, "reassigned", extra={"workload": workload, "unhealthy": unhealthy})
         case Staged(workload, step):
             log.debug("staged", extra={"workload": workload, "step": step})
         case Wait(workload=workload, reason=reason, message=message, review=review):

@@ -12,7 +12,7 @@ from moorage.core.control.informer import Informer
 from moorage.core.control.job_reconciler import JobReconciler
 from moorage.core.control.state_store import StateStore
 from moorage.core.counters import cycle_seconds, plugin_failures
-from moorage.core.events import Admit, Bind, Decision, Deferred, Evict, Held, Overdue, Released, Staged, Wait
+from moorage.core.events import Admit, Bind, Decision, Deferred, Evict, Held, Overdue, Reassign, Released, Staged, Wait
 from moorage.core.framework.view import View
 from moorage.core.planning.planner import Planner
 
@@ -228,6 +228,8 @@ def _trace(decision: Decision, seq: int, began: int) -> None:
             outcome, pods = "Released", 0
         case Overdue():
             outcome, pods = "Overdue", len(decision.pods)
+        case Reassign():
+            outcome, pods = "Reassign", len(decision.places)
         case Staged():
             outcome, pods = decision.step.value, 0
     attributes: dict[str, str | int] = {

@@ -26,6 +26,7 @@ from moorage.core.events import (
     Held,
     Observed,
     Overdue,
+    Reassign,
     Record,
     Released,
     Staged,
@@ -49,6 +50,7 @@ from moorage.core.fold.jobs.index import (
     unplace_expected_if_idle,
     update_jobs,
 )
+from moorage.core.fold.jobs.reassignment import reassign_job
 from moorage.core.fold.past_usage import is_only_a_new_record, meter_tenants
 from moorage.core.fold.preemption_backoff import backoff_key, note_eviction, note_lost_hold, note_outside_change
 from moorage.core.fold.snapshot import rebuild
@@ -112,6 +114,8 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
             return _delete(state, event, policy)
         case Admit():
             return _set_hold(admit_job(state, event, policy), event.workload, None)
+        case Reassign():
+            return reassign_job(state, event, policy)
         case Bind():
             return _bind(state, event, policy)
         case BindSucceeded(binding):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, Protocol, get_args
 
-from moorage.core.events import Decision
+from moorage.core.events import ActionDecision
 from moorage.core.framework.plugin import Uses
 from moorage.core.framework.queues import QueueInfo
 from moorage.core.framework.view import View
@@ -124,7 +124,7 @@ class ActionContext(Protocol):
     view: View
     over_quota: bool
 
-    def evict(self, cost: Callable[[Victim], tuple[float, ...] | None]) -> Decision | None:
+    def evict(self, cost: Callable[[Victim], tuple[float, ...] | None]) -> ActionDecision | None:
         """Return the decision to evict the cheapest victims that let it start, or None if there are none.
 
         A victim whose cost is None stays. Gangs, shields and disruption budgets are respected as in any preemption.
@@ -142,7 +142,7 @@ class Action:
     `run` returns what `evict` gave it; or a Cause, to wait for that reason and try no other action; or None to go on.
     """
 
-    run: Callable[[ActionContext], Decision | Cause | None]
+    run: Callable[[ActionContext], ActionDecision | Cause | None]
     _: KW_ONLY
     before: BuiltInAction = "reserve"
 

@@ -2,7 +2,8 @@
 
 import enum
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 
 import msgspec
 from msgspec.structs import replace
@@ -21,6 +22,16 @@ class Ground(enum.StrEnum):
     TIME_LIMIT = "TimeLimitExceeded"
     NOT_READY = "PodsReadyTimeout"
     HALTED = "Halted"
+    NODE_FAILURES = "NodeFailures"
+
+
+HOSTNAME = "kubernetes.io/hostname"
+# A topology domain, as its values of an assignment's `keys`.
+Domain = tuple[str, ...]
+
+
+def domain_name(domain: Domain) -> str:
+    return "/".join(domain)
 
 
 class TopologyAssignment(Value, frozen=True, kw_only=True):
@@ -28,28 +39,39 @@ class TopologyAssignment(Value, frozen=True, kw_only=True):
 
     Attributes:
         levels: The node labels of its flavor's topology, from wide to narrow.
-        domains: In rank order, each domain's values of the `keys`, and how many pods it takes.
+        domains: In rank order, each domain's values of the `keys`, and how many pods it takes. After a move, a
+            domain may be listed twice.
         gate: The scheduling gate that holds each pod back until its domain is in its node selector.
     """
 
     levels: tuple[str, ...]
-    domains: tuple[tuple[tuple[str, ...], int], ...]
+    domains: tuple[tuple[Domain, int], ...]
     gate: str
 
     @property
     def names_nodes(self) -> bool:
-        return self.levels[-1:] == ("kubernetes.io/hostname",)
+        return self.levels[-1:] == (HOSTNAME,)
 
     @property
     def keys(self) -> tuple[str, ...]:
         """The labels that tell a domain. A hostname does so by itself."""
         return self.levels[-1:] if self.names_nodes else self.levels
 
+    @property
+    def by_rank(self) -> list[Domain]:
+        """The domain of each pod's place."""
+        return [domain for domain, count in self.domains for _ in range(count)]
+
+    def of(self, by_rank: Iterable[Domain]) -> "TopologyAssignment":
+        """Return this assignment with these places."""
+        return replace(self, domains=tuple((domain, len(list(run))) for domain, run in groupby(by_rank)))
+
 
 class Grant(Value, frozen=True, kw_only=True):
     """What one role of a job is admitted with, like Kueue's PodSetAssignment. `flavors` goes by resource.
 
-    `labels` and `annotations` are what admission checks add to its pods.
+    `labels` and `annotations` are what admission checks add to its pods. With `awaits_domain`, its topology is
+    chosen only once those checks have brought its nodes.
     """
 
     role: str
@@ -58,6 +80,7 @@ class Grant(Value, frozen=True, kw_only=True):
     node_labels: Mapping[str, str] = {}
     tolerations: tuple[Toleration, ...] = ()
     topology: TopologyAssignment | None = None
+    awaits_domain: bool = False
     labels: Mapping[str, str] = {}
     annotations: Mapping[str, str] = {}
 
@@ -107,7 +130,8 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
         sizes: By role, what the template requested at the admission.
         claims: The `PodClaim.spec`s that it was admitted with, if this log has the admission.
         since: When its quota was reserved.
-        awaits_checks: It has its quota, and may not start until its admission checks have passed.
+        awaits_checks: It has its quota, and may not start until its admission checks have passed and no grant
+            `awaits_domain`.
         checked: When they passed, if it had any.
         ready: Its pods are ready.
         ready_changed: When `ready` last changed. None until they have been ready once.
@@ -117,6 +141,8 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
         not_before: When that backoff ends.
         ended: It is deactivated. It is not admitted again until its translator has halted it, and then ceased to.
         unrecorded: It is not admitted again until `Terms.recorded` shows that it has lost its quota.
+        unhealthy: By `domain_name`, the nodes or wider domains of its assignments that await a replacement.
+        lacks_nodes_since: When it began to wait for such a replacement, or for nodes that its checks were to bring.
     """
 
     uid: str
@@ -135,6 +161,22 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
     not_before: float = 0.0
     ended: bool = False
     unrecorded: bool = False
+    unhealthy: tuple[str, ...] = ()
+    lacks_nodes_since: float | None = None
+
+    @property
+    def awaits_domains(self) -> bool:
+        return any(grant.awaits_domain for grant in self.grants)
+
+    @property
+    def lack_of_nodes(self) -> str:
+        """A clause that says which nodes it waits for, if `lacks_nodes_since` is set."""
+        if self.awaits_domains:
+            return "its pods do not fit the nodes in the topology that they ask for"
+        more = f" and {len(self.unhealthy) - 3} more" if self.unhealthy[3:] else ""
+        return (
+            f"nothing in its topology domain has yet replaced {', '.join(self.unhealthy[:3]) or 'a failed node'}{more}"
+        )
 
     @property
     def holds_quota(self) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from moorage.core.model.pod import Pod
 
 _WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
@@ -33,6 +35,12 @@ def index_of(pod: Pod) -> PodIndex | None:
     # A LeaderWorkerSet's leader has the number 0, and is a role of its own.
     offset = _number(pod.annotations.get(_OFFSET)) or int(label == _WORKER_INDEX)
     return PodIndex(_number(pod.labels.get(_JOB_INDEX)) or 0, max(number - offset, 0))
+
+
+def with_rank(pod: Pod, rank: int) -> Pod:
+    """Return a stand-in pod that `index_of` reads as having this rank."""
+    labels = {key: value for key, value in pod.labels.items() if key != _JOB_INDEX}
+    return replace(pod, labels={**labels, _INDEX_LABELS[0]: str(rank)})
 
 
 def rank_in_role(pod: Pod, count: int) -> int | None:

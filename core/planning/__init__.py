@@ -15,6 +15,7 @@ wants admission. A hold is capacity or quota that is kept for a unit that cannot
 - `overdue.py`: when a pod that cannot finish terminating stops counting.
 - `scheduler_cache.py`: all the caches together.
 - `queue/`: the order in which units are tried, and when they are tried again.
+- `reassign/`: keeps an admitted job's topology assignment usable when nodes fail, or come late.
 - `actions/`: what is done for a unit that does not fit.
 - `preemption/`: the search for victims.
 - `quota/`: the queue tree, its usage, limits and fair shares.

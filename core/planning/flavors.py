@@ -24,10 +24,10 @@ from moorage.core.model.pod import Binding
 from moorage.core.model.queue import Account, Amounts, NodeReservation
 from moorage.core.model.resources import Resources, accrue, total
 from moorage.core.model.terms import Terms
-from moorage.core.model.workload import WHOLE, Member, Topology
+from moorage.core.model.workload import WHOLE, Member
 from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.cache.lazy import lazy
-from moorage.core.planning.flavor_topology import in_flavors, in_groups, located
+from moorage.core.planning.flavor_topology import in_flavors, in_groups, located, with_delays
 from moorage.core.planning.placement.request import PlacementRequest, PodClass
 from moorage.core.planning.quota.available import AvailableQuota
 from moorage.core.planning.quota.borrowing import TreeUsage, branch_towards
@@ -72,9 +72,10 @@ class Assignment:
 
     @property
     def scalable(self) -> bool:
-        """Whether quota alone admits it. Slices can be laid out only on nodes that exist."""
+        """Whether quota alone admits it. Slices can be laid out only on nodes that exist, or that a check brings."""
         has_slices = self.terms.topology is not None and self.terms.topology.has_slices
-        return not has_slices and any(flavor.scalable for flavor in self.flavors)
+        is_delayed = any(grant.awaits_domain for grant in self.grants)
+        return (is_delayed or not has_slices) and any(flavor.scalable for flavor in self.flavors)
 
     def grants_within_domain(self, places: Sequence[Binding], nodes: Mapping[str, Node]) -> tuple[Grant, ...]:
         """Return the grants with the topology domains of these places, since another scheduler may bind."""
@@ -347,7 +348,8 @@ class FlavorAssigner:
             grants.append(grant)
         amounts = self.amounts(grants)
         request = partial(self._request, grants, chosen)
-        return Assignment(request, tuple(grants), chosen, amounts, self.quota(amounts), terms=self._terms)
+        delayed = with_delays(grants, chosen, self._terms)
+        return Assignment(request, delayed, chosen, amounts, self.quota(amounts), terms=self._terms)
 
     def _request(self, grants: Sequence[Grant], flavors: Sequence[Flavor]) -> PlacementRequest:
         """Return the granted pods, with their flavors' node labels and tolerations."""
@@ -374,6 +376,10 @@ class FlavorAssigner:
             return f"has the taint {taint.key}, which it does not tolerate"
         if pod.node_terms and not any(map(flavor.could_match, pod.node_terms)):
             return "has labels that its node selector or affinity refuses"
-        asked = (self._topology and self._topology.of_set(role)) or Topology()
+        if (asked := self._topology.of_set(role) if self._topology else None) is None:
+            is_kept = flavor.levels and not all(each.levels for group in self.policy.groups for each in group.flavors)
+            return "has a topology, and is only for pods that ask for one" if is_kept else ""
+        if not (asked.labels or flavor.levels):
+            return "has no topology"
         lacking = [level for level in asked.labels if level not in flavor.levels]
         return f"has no topology with the level {lacking[0]}" if lacking else ""

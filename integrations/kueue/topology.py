@@ -12,6 +12,7 @@ from moorage.integrations.kueue.keys import GROUP
 
 _PREFIX = f"{GROUP}/podset-"
 REQUIRED, PREFERRED = f"{_PREFIX}required-topology", f"{_PREFIX}preferred-topology"
+_UNCONSTRAINED = f"{GROUP}/podset-unconstrained-topology"
 _GROUP_NAME = f"{_PREFIX}group-name"
 _LEADER_WORKER_SET = "LeaderWorkerSet.leaderworkerset.x-k8s.io"
 _SLICE_LEVEL, _SLICE_SIZE = f"{_PREFIX}slice-required-topology", f"{_PREFIX}slice-size"
@@ -74,6 +75,8 @@ def topology_request(asked: Mapping[str, str]) -> dict[str, Any]:
     """Return a Workload's `topologyRequest` for a template with these annotations."""
     fields = (("required", REQUIRED), ("preferred", PREFERRED))
     request: dict[str, Any] = {field: asked[key].strip() for field, key in fields if key in asked}
+    if not request and _UNCONSTRAINED in asked:
+        request["unconstrained"] = asked[_UNCONSTRAINED].strip().lower() in ("1", "t", "true")
     if request and _GROUP_NAME in asked:
         request["podSetGroupName"] = asked[_GROUP_NAME].strip()
     with suppress(ValueError):
@@ -95,4 +98,5 @@ def _group_of(roles: Sequence[Role]) -> PodSetGroup | None:
     if len(slices) > 1:
         raise ValueError(f"the roles of one {_GROUP_NAME} must have the same slices")
     topology = Topology(required, preferred, slices.pop())
-    return PodSetGroup(tuple(role.name for role in roles), topology) if topology != Topology() else None
+    asks = topology != Topology() or any(_UNCONSTRAINED in each for each in asked)
+    return PodSetGroup(tuple(role.name for role in roles), topology) if asks else None

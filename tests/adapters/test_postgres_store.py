@@ -254,9 +254,11 @@ def test_a_released_log_opens_and_is_carried_on(postgres, url, replica, cli, ver
     last = store.claim(SECOND)
     store.append(notes(last + 1, last + 1))
     state = json.loads(cli("replay", "--postgres", url, "-o", "json").stdout)
-    pods, gaps = {1: (["Decided", "Succeeded", "Decided"], 1), 2: (["Waiting", "Decided", "Bound", "Terminating"], 0)}[
-        version
-    ]
+    pods, gaps = {
+        1: (["Decided", "Succeeded", "Decided"], 1),
+        2: (["Waiting", "Decided", "Bound", "Terminating"], 0),
+        3: (["Bound"], 0),
+    }[version]
     assert [pod["state"] for pod in state["pods"]] == pods
     assert (state["seq"], len(state.get("gaps", ()))) == (last + 1, gaps)
     assert postgres.execute("SELECT version FROM moorage.head", url) == [(FORMAT_VERSION,)]

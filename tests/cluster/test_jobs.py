@@ -215,7 +215,9 @@ async def test_kube_scheduler_binds_ranks_to_their_slices_also_after_a_restart_a
     await kube.patch(pod_path(lost), {"metadata": {"finalizers": None}})
     await kube.delete_pod(lost)
     await by_rank(["a0", "a1", "b2", "b1"])
-    assert (await job.workload(Admitted=True))["status"]["admission"] == admission
+    admission = (await job.workload(Admitted=True))["status"]["admission"]
+    (only,) = admission["podSetAssignments"][0]["topologyAssignment"]["slices"]
+    assert only["valuesPerLevel"] == [{"individual": {"roots": ["a0", "a1", "b2", "b1"]}}]
 
 
 async def test_a_pod_group_is_gated_until_it_is_admitted_whole(kube, start):

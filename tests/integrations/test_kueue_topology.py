@@ -5,7 +5,7 @@ import pytest
 from moorage.adapters.testing import NodeBuilder, PodBuilder, TFJobBuilder, simulate
 from moorage.core.fold.jobs.desired import pods_to_ungate
 from moorage.integrations.kueue.assignments import read_assignment
-from tests.support.kueue import VERSION, K, flavor, job, priorities, queue, roomy, thing
+from tests.support.kueue import VERSION, K, flavor, group, job, priorities, queue, roomy, thing
 from tests.support.scene import Scene
 
 GATE, HOSTNAME = f"{K}topology", "kubernetes.io/hostname"
@@ -125,20 +125,21 @@ def due(scene, sent=None):
     return {pod.name: grant for pod, grant in pods_to_ungate(scene.state.jobs[JOB], scene.state, sent)}
 
 
-@pytest.mark.parametrize(
-    ("failure", "labels"),
-    [
-        (lambda scene: None, {HOSTNAME: "b0"}),
-        (lambda scene: scene.delete(scene.state.nodes["b0"]), {"rack": "b"}),
-        (lambda scene: scene.add(node("b0").taint("broken")), {"rack": "b"}),
-        (lambda scene: scene.add(PodBuilder("other").requests(cpu=1).on("b0")), {"rack": "b"}),
-    ],
-)
-def test_a_pod_whose_node_has_failed_may_go_to_any_in_its_slices_domain(failure, labels):
-    scene = admitted()
-    failure(scene)
-    scene.add(pod_of_job(scene, "p", rank=2).gate(GATE))
-    assert due(scene)["p"].node_labels == labels
+def test_a_role_that_asks_for_no_level_is_given_its_nodes_too():
+    for made in (job("j", pods=2), job("j", pods=2).pod_annotation(f"{K}podset-unconstrained-topology", "true")):
+        scene = Scene(racks(a=1, b=1), made)
+        scene.plan()
+        scene.add(pod_of_job(scene, "p", rank=1).gate(GATE))
+        assert due(scene)["p"].node_labels == {HOSTNAME: "b0"}
+
+
+def test_beside_other_flavors_one_with_a_topology_is_only_for_those_who_ask():
+    plain = [flavor("plain", nodeLabels={"rack": "z"}), node("z0")]
+    mixed = [*racks(a=2)[:2], flavor("racked", topologyName="t", nodeLabels={"rack": "a"}), plain]
+    asks = job("asks").pod_annotation(f"{K}podset-unconstrained-topology", "true")
+    for order in ({"racked": 9, "plain": 9}, {"plain": 9, "racked": 9}):
+        result = simulate(mixed, queue("q", groups=[group(**order)]), job("first", pods=1), job("second"), asks)
+        assert result.nodes == {"asks-0": "a0", "first-0": "z0", "second-0": None}
 
 
 def test_a_place_that_is_being_given_is_not_given_again():

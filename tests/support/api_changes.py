@@ -25,6 +25,10 @@ def incompatibilities(old, new):
         if name not in new:
             # What is no longer abstract is easier to subclass.
             yield from () if line == "abstract" else [f"{name}: it was removed"]
+        elif name == "api.Record.event":
+            # The docs say that later releases may add kinds of event.
+            as_aliases = (each.replace("attribute", "alias", 1) for each in (line, new[name]))
+            yield from (f"{name}: {problem}" for problem in _changes(*as_aliases))
         elif line != new[name]:
             yield from (f"{name}: {problem}" for problem in _changes(line, new[name]))
     for name in new.keys() - old.keys():

@@ -1,21 +1,116 @@
-"""Gives each gated pod of an admitted job its topology domain, from its role's `TopologyAssignment`."""
+"""Matches the pods of an admitted job to the places of its roles' `TopologyAssignment`s.
 
-from collections import Counter
+The job reconciler sends each gated pod to its place. The planner keeps the places usable: see `planning/reassign/`.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
 
-from moorage.core.model.admission import Grant, TopologyAssignment
-from moorage.core.model.node import NO_USAGE, Node
+from moorage.core.model.admission import Domain, Grant, domain_name
+from moorage.core.model.node import Node
 from moorage.core.model.pod import Pod
 from moorage.core.model.ranks import rank_in_role, rank_order
-from moorage.core.model.resources import total
-from moorage.core.model.workload import Topology, within_levels
+from moorage.core.model.workload import WHOLE
 from moorage.core.state.cluster import ClusterState
-from moorage.core.state.jobs import JobState
+from moorage.core.state.jobs import JobState, PodPhase
 
-_Values = tuple[str | None, ...]
+
+class Places:
+    """The places of one role's assignment, by rank, and which of them its pods have taken so far.
+
+    Attributes:
+        by_rank: Each place's domain.
+        held: By domain, the role's expected pods that hold room there.
+    """
+
+    def __init__(self, job_state: JobState, grant: Grant, state: ClusterState) -> None:
+        assert grant.topology is not None
+        self._job, self._grant, self._assignment, self._state = job_state, grant, grant.topology, state
+        self.by_rank = grant.topology.by_rank
+        self._free = defaultdict[Domain | None, dict[int, None]](dict)
+        for rank, domain in enumerate(self.by_rank):
+            self._free[domain][rank] = None
+        self.held = defaultdict[Domain | None, list[str]](list)
+        for key, slot, _ in job_state.expected_keys():
+            if slot == grant.role and key in state.assumed:
+                self.held[self._domain_at(state.assumed[key])].append(key)
+        self._spoken_for = Counter[Domain | None]()
+
+    def pods(self, *phases: PodPhase) -> list[Pod]:
+        """List the role's pods that are in these phases."""
+        job_pods = self._job.pods
+        keys = job_pods.keys_in(*phases) if job_pods.count(*phases, role=self._grant.role) else ()
+        return [self._state.pods[key] for key in keys if job_pods.by_key[key].role == self._grant.role]
+
+    def node_of(self, pod: Pod) -> str:
+        return pod.node or self._state.assumed.get(pod.key, "")
+
+    def domain_of(self, pod: Pod) -> Domain | None:
+        """Return the domain that the pod is in, or else the one that its node selector names."""
+        return self._domain_at(self.node_of(pod)) or self._domain(_selector_of(pod))
+
+    def take(self, pod: Pod, domain: Domain | None) -> int | None:
+        """Take a free place in this domain, the pod's own if possible, and return its rank."""
+        if not (free := self._free.get(domain)):
+            return None
+        own = self._rank_of(pod)
+        rank = own if own is not None and own in free else next(reversed(free))
+        del free[rank]
+        self._spoken_for[domain] += not self.node_of(pod)
+        return rank
+
+    def give(self, gated: Sequence[Pod], sent: Mapping[str, Grant]) -> Iterator[tuple[Pod, int | None]]:
+        """Take a place for each gated pod. Rank r gets the r-th, and the other pods get what is `spare`."""
+        unranked = []
+        for pod in sorted(gated, key=lambda pod: (pod.uid not in sent, rank_order(pod))):
+            domain = self._domain(sent[pod.uid].node_labels) if pod.uid in sent else None
+            if domain is None and (own := self._rank_of(pod)) is not None and own < len(self.by_rank):
+                domain = self.by_rank[own]
+            if (rank := self.take(pod, domain)) is None:
+                unranked.append(pod)
+            else:
+                yield pod, rank
+        spare = iter(self.spare(unranked[0]) if unranked else ())
+        for pod in unranked:
+            # A job that was admitted when some of its pods were done has no places for those, and may restart them.
+            yield pod, None if (rank := next(spare, None)) is None else self.take(pod, self.by_rank[rank])
+
+    def spare(self, pod: Pod) -> list[int]:
+        """List the free places: first those where room is held, and last those of ranks that are done or are closed."""
+        done = {self._rank_of(each) for each in self.pods(PodPhase.SUCCEEDED)}
+        order = []
+        for domain, ranks in self._free.items():
+            held = len(self.held.get(domain, ())) - self._spoken_for[domain]
+            for at, rank in enumerate(sorted(ranks, key=done.__contains__)):
+                order.append(
+                    (False, False, False, rank) if at < held else (True, rank in done, self.is_closed(rank, pod), rank)
+                )
+        return [rank for *_, rank in sorted(order)]
+
+    def is_closed(self, rank: int, pod: Pod) -> bool:
+        """Say whether the place is on a node that is gone, or takes no such pod."""
+        if not self._assignment.names_nodes:
+            return False
+        (name,) = domain = self.by_rank[rank]
+        node = self._state.nodes[name] if self._domain_at(name) == domain else self._by_hostname.get(domain)
+        return refuses(node, self._grant.confine(pod))
+
+    def _rank_of(self, pod: Pod) -> int | None:
+        return rank_in_role(pod, self._grant.count)
+
+    def _domain(self, labels: Mapping[str, str]) -> Domain | None:
+        keys = self._assignment.keys
+        return tuple(labels[key] for key in keys) if all(key in labels for key in keys) else None
+
+    def _domain_at(self, node: str) -> Domain | None:
+        return self._domain(self._state.nodes[node].labels) if node in self._state.nodes else None
+
+    @cached_property
+    def _by_hostname(self) -> dict[Domain | None, Node]:
+        return {self._domain(node.labels): node for _, node in sorted(self._state.nodes.items())}
 
 
 def with_domains(
@@ -28,98 +123,50 @@ def with_domains(
 ) -> Iterator[tuple[Pod, Grant]]:
     """Yield each gated pod of a role with the role's grant, narrowed to the pod's domain.
 
-    Rank r gets the r-th place. A pod that has no rank, or whose place is taken, gets one that is free. `others` are the
-    role's other live pods. `sent` has, by uid, what was given to pods that the state may still show as gated.
+    A pod whose place has failed is left out, and so are all the pods of a gang that cannot run without that one.
+    `others` are the role's other live pods. `sent` has, by uid, what was given to pods that may still look gated.
     """
     if grant.topology is None:
         yield from ((pod, grant) for pod in gated)
         return
-    places = _Places(job_state, grant, grant.topology, state)
+    unhealthy = job_state.admission_status.unhealthy if job_state.admission_status else ()
+    if unhealthy and needs_every_pod(job_state):
+        return
+    places, plain = Places(job_state, grant, state), replace(grant, topology=None)
     for pod in others:
-        node = state.nodes.get(pod.node)
-        places.take(node.labels if node else _selector_of(pod))
-    unranked = []
-    for pod in sorted(gated, key=lambda pod: (pod.uid not in sent, rank_order(pod))):
-        rank = places.rank_in(sent[pod.uid].node_labels) if pod.uid in sent else None
-        rank = rank_in_role(pod, grant.count) if rank is None else rank
-        if rank is not None and places.is_free(rank):
-            yield pod, places.give(rank, pod)
-        else:
-            unranked.append(pod)
-    free = places.free_ranks(unranked[0]) if unranked else iter(())
-    for pod in unranked:
-        # A job that was admitted when some of its pods were done has no places for those, and may restart them.
-        yield pod, replace(grant, topology=None) if (rank := next(free, None)) is None else places.give(rank, pod)
+        places.take(pod, places.domain_of(pod))
+    for pod, rank in places.give(gated, sent):
+        if rank is None:
+            yield pod, plain
+        elif not (domain_name(places.by_rank[rank]) in unhealthy or places.is_closed(rank, pod)):
+            own = zip(grant.topology.keys, places.by_rank[rank], strict=True)
+            yield pod, replace(plain, node_labels={**grant.node_labels, **dict(own)})
 
 
-class _Places:
-    """The places of one role's assignment, by rank, and how many of each domain's are free."""
+def misdirected_pods(job_state: JobState, state: ClusterState) -> Iterator[Pod]:
+    """Yield the pending pods that were sent to a place that has since moved. Their node selectors cannot change."""
+    for grant in job_state.overrides.grants.values():
+        if grant.topology and job_state.pods.count(PodPhase.PENDING, role=grant.role):
+            places = Places(job_state, grant, state)
+            for pod in (*places.pods(PodPhase.PLACED), *places.pods(PodPhase.PENDING)):
+                domain = places.domain_of(pod)
+                if domain and places.take(pod, domain) is None and not places.node_of(pod):
+                    yield pod
 
-    def __init__(self, job_state: JobState, grant: Grant, assignment: TopologyAssignment, state: ClusterState) -> None:
-        self._job, self._grant, self._assignment, self._state = job_state, grant, assignment, state
-        self._by_rank = [values for values, count in assignment.domains for _ in range(count)]
-        self._assigned = Counter[_Values](self._by_rank)
-        self._free = self._assigned.copy()
-        self._last_ranks: dict[_Values, int] = {values: rank for rank, values in enumerate(self._by_rank)}
 
-    def take(self, labels: Mapping[str, str]) -> None:
-        self._free[tuple(map(labels.get, self._assignment.keys))] -= 1
+def needs_every_pod(job_state: JobState) -> bool:
+    """Say whether the job's other pods can do no work while one is missing."""
+    job, overrides = job_state.resolved.job, job_state.overrides
+    early = (role for role in job.roles if role.name in overrides.grants and not (role.later or role.after))
+    pods = sum(min(role.left, overrides.grants[role.name].count) for role in early)
+    return not job.start_only and overrides.memberships[WHOLE].minimum >= pods
 
-    def rank_in(self, labels: Mapping[str, str]) -> int | None:
-        """Return the rank of some place in the domain that has these labels."""
-        return self._last_ranks.get(tuple(map(labels.get, self._assignment.keys)))
 
-    def is_free(self, rank: int) -> bool:
-        return rank < len(self._by_rank) and self._free[self._by_rank[rank]] > 0
-
-    def free_ranks(self, pod: Pod) -> Iterator[int]:
-        """Yield free places as they are given. One on a failed node comes last: a pod may have left it for another."""
-        ranks = [rank for rank in range(len(self._by_rank)) if self.is_free(rank)]
-        return filter(self.is_free, sorted(ranks, key=lambda rank: self._has_failed(rank, pod)))
-
-    def give(self, rank: int, pod: Pod) -> Grant:
-        own = dict(zip(self._assignment.keys, self._by_rank[rank], strict=True))
-        self.take(own)
-        wider = self._around(rank) if self._has_failed(rank, pod) else None
-        labels = own if wider is None else wider
-        return replace(self._grant, node_labels={**self._grant.node_labels, **labels}, topology=None)
-
-    def _has_failed(self, rank: int, pod: Pod) -> bool:
-        """Say whether the place is on a node that is gone, is closed to the pod, or was filled by others' pods."""
-        if not self._assignment.names_nodes:
-            return False
-        if (node := self._node(rank)) is None or node.unschedulable:
-            return True
-        tolerant = self._grant.confine(pod)
-        if any(taint.effect != "PreferNoSchedule" and not taint.tolerated_by(tolerant) for taint in node.taints):
-            return True
-        there, members = self._state.loads.get(node.name, NO_USAGE).pods, self._state.members
-        used = total(each.requests for each in there if members[each.key].job != self._job.key)
-        count, offered = self._assigned[self._by_rank[rank]], node.allocatable
-        return any(used.get(name, 0) + count * amount > offered.get(name, 0) for name, amount in pod.requests.items())
-
-    def _around(self, rank: int) -> dict[str, str] | None:
-        """Return the labels of the narrowest domain that the place must be in, or None if no node is left to tell."""
-        whole, levels = self._job.resolved.terms.topology, self._assignment.levels
-        asked = (whole and whole.of_set(self._grant.role)) or Topology()
-        asked = replace(asked, preferred=())
-        asked = within_levels(asked, levels) if set(asked.labels) <= set(levels) else asked
-        size = asked.slices[-1].size if asked.slices else len(self._by_rank)
-        first = rank // size * size
-        peers = (self._node(each) for each in (rank, *range(first, min(first + size, len(self._by_rank)))))
-        if (peer := next(filter(None, peers), None)) is None:
-            # Without slices the role's one domain is among its grant's labels.
-            return None if asked.slices else {}
-        return {label: peer.labels[label] for label in asked.labels if label in peer.labels}
-
-    def _node(self, rank: int) -> Node | None:
-        (label,), (name,) = self._assignment.keys, self._by_rank[rank]
-        node = self._state.nodes.get(name)
-        return node if node and node.labels.get(label) == name else self._by_hostname.get(name)
-
-    @cached_property
-    def _by_hostname(self) -> dict[str | None, Node]:
-        return {node.labels.get(self._assignment.keys[0]): node for _, node in sorted(self._state.nodes.items())}
+def refuses(node: Node | None, pod: Pod) -> bool:
+    """Say whether the node is gone or cordoned, or has a taint that keeps the pod off."""
+    if node is None or node.unschedulable:
+        return True
+    return any(taint.effect != "PreferNoSchedule" and not taint.tolerated_by(pod) for taint in node.taints)
 
 
 def _selector_of(pod: Pod) -> dict[str, str]:

@@ -60,6 +60,10 @@ def of_decision(record: Record) -> Happening | None:
         case events.Overdue(pods=pods):
             message = f"{len(pods)} pod(s) cannot finish terminating on {abbreviated(pod.node for pod in pods)}"
             return happening(record, "Overdue", ref_of(event.workload), message)
+        case events.Reassign(grants=grants, places=places, unhealthy=unhealthy) if grants or unhealthy:
+            nodes = abbreviated(place.node for place in places if place.node)
+            message = f"it has room on {nodes}" if grants else f"it waits to replace {abbreviated(unhealthy)}"
+            return happening(record, "Reassigned", ref_of(event.workload), message)
         case Released():
             return happening(record, "Released", ref_of(event.workload), event.message)
     return None

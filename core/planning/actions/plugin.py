@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterator
 
 from moorage.core.errors import blame
-from moorage.core.events import Decision
+from moorage.core.events import ActionDecision, Reassign
 from moorage.core.framework.eviction import Action, Victim
 from moorage.core.model.admission import Ground
 from moorage.core.model.pod import Cause, Pod
@@ -43,11 +43,11 @@ class _ActionContext:
         self.queue = ctx.cache.queues.info(ctx.queue_node)
         self.view = ctx.cache.queues.view
         self.over_quota = not attempt.short_of_nodes or ctx.limit_reached is not None
-        self.decisions: list[Decision] = []
+        self.decisions: list[ActionDecision] = []
         self.retry = RetryOn()
         ctx.cache.holds.apply_except(ctx.ignored_holds)
 
-    def evict(self, cost: _CostOf) -> Decision | None:
+    def evict(self, cost: _CostOf) -> ActionDecision | None:
         ctx, assignment = self._ctx, self._assignment
         if assignment is None or not ctx.may_evict:
             return None
@@ -59,8 +59,10 @@ class _ActionContext:
             if plan is None:
                 break
             if not (unsafe := victims.unsafe_victims(plan.bindings)):
-                self.decisions.append(decision_of(ctx, plan, Ground.PREEMPTED, assignment.grants))
-                return self.decisions[-1]
+                decision = decision_of(ctx, plan, Ground.PREEMPTED, assignment.grants)
+                assert not isinstance(decision, Reassign)
+                self.decisions.append(decision)
+                return decision
             spared |= unsafe
         return None
 

@@ -1,8 +1,8 @@
-"""The decisions that need no scheduling cycle: on time limits, broken gangs, overdue pods and unused holds."""
+"""The decisions that need no scheduling cycle: on time limits, broken gangs, lost pods and nodes, and unused holds."""
 
 import math
 
-from moorage.core.events import Evict, Overdue, Released, Staged
+from moorage.core.events import Evict, Overdue, Reassign, Released, Staged
 from moorage.core.model.admission import Ground
 from moorage.core.model.hold import Hold, is_held_by
 from moorage.core.model.quantity import format_seconds
@@ -13,6 +13,7 @@ from moorage.core.planning.overdue import OverduePods, stuck_pods
 from moorage.core.planning.preemption.grace import capped_graces
 from moorage.core.planning.preemption.search import bindings_of
 from moorage.core.planning.queue.scheduling_queue import SchedulingQueue
+from moorage.core.planning.reassign.watch import Reassignments
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import title_of
 
@@ -25,16 +26,20 @@ class Expiry:
         self._scheduling_queue = scheduling_queue
         self._releases = GangReleases(cache)
         self._overdue = OverduePods(cache.quota_cache.running_pods)
+        self._reassignments = Reassignments(cache, self._evict_workload)
         self._unchecked: set[str] = set()
         self._deadlines = cache.deadlines
 
     def catch_up(self, changes: Changes) -> None:
         self._unchecked |= changes.holds
         self._overdue.catch_up(self._cache.state, changes)
+        self._reassignments.catch_up(changes)
 
     def next_timer(self) -> float:
         time_limit, release = self._next_time_limit()[0], self._releases.first()[0]
-        return min(time_limit, release, self._deadlines.first.time, self._overdue.next_time)
+        return min(
+            time_limit, release, self._deadlines.first.time, self._overdue.next_time, self._reassignments.next_time
+        )
 
     def lapsed_hold(self) -> Released | None:
         """Release a hold whose pods no longer wait for it."""
@@ -67,7 +72,9 @@ class Expiry:
             return None
         return Staged(job, ground) if isinstance(ground, Step) else self._evict_workload(job, ground, what)
 
-    def gang_release(self, now: float) -> Evict | None:
+    def gang_release(self, now: float) -> Reassign | Evict | None:
+        if decision := self.reassignment(now):
+            return decision
         if not self._cache.state.below_min_since:
             return None
         time, workload = self._releases.first()
@@ -75,6 +82,9 @@ class Expiry:
             return None
         grace = format_seconds(round(time - (self._cache.state.below_min_since[workload] or 0.0)))
         return self._evict_workload(workload, Ground.GANG_RELEASED, f"stayed below its minimum for {grace}")
+
+    def reassignment(self, now: float) -> Reassign | Evict | None:
+        return self._reassignments.due(now)
 
     def overdue_pods(self, now: float) -> Overdue | None:
         return self._overdue.due(now)
