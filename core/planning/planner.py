@@ -87,7 +87,9 @@ class Planner:
         if _borrows(ctx, decision):
             # Whoever could take the capacity straight back goes first, so that nothing starts only to be evicted.
             while reclaimer := queue.first_reclaimer(chosen, lambda unit: _could_reclaim(self._context(unit, now))):
-                theirs, overriding = self._attempt(reclaimer, now)
+                # The jobs of its own queue that are ahead of it stay so, even if they would borrow.
+                ahead = queue.first_in(reclaimer.subqueue) if reclaimer.pending.admission == "Wanted" else None
+                theirs, overriding = self._attempt(ahead or reclaimer, now)
                 if overriding:
                     ctx, decision = theirs, overriding
                     break

@@ -31,7 +31,7 @@ DIFFERENCES = {
         137: (10, "+6x -1"),
         177: (9, "+6x -0"),
         201: (10, "+3x +6x +7x -2"),
-        273: (9, "+7x -0"),
+        273: (10, "+6x -1"),
         285: (9, "+7x -0"),
         207: (10, "+7x +8x -1"),
         243: (10, "+7y +8y -1"),
@@ -58,11 +58,11 @@ DIFFERENCES = {
         313: (10, "+7x -1"),
     },
     "in Kueue, a head that could never be admitted holds up its queue": {83: (7, "+7x")},
-    "with PreemptionOverBorrowing, Kueue leaves a job waiting that fits a later flavor": {248: (7, "+7y")},
-    "here a job within nominal quota passes one of its own queue that would borrow": {255: (11, "+6x -2")},
+    "with PreemptionOverBorrowing, Kueue leaves a job waiting that would borrow one resource and preempt for another": {
+        114: (8, "+8x -0 -1"),
+        248: (7, "+7y"),
+    },
     "with fair sharing, Kueue evicts from a cohort that borrows only in another flavor": {262: (5, "")},
-    "with fair sharing, Kueue does not always evict own jobs to reclaim nominal quota": {114: (8, "+8x -0 -1")},
-    "Kueue does not reclaim one resource while it borrows another": {24: (4, "+4x -0")},
 }
 KNOWN = {seed: difference for seeds in DIFFERENCES.values() for seed, difference in seeds.items()}
 

@@ -5,6 +5,7 @@ use the same `VictimSearch`.
 """
 
 import math
+import sys
 from bisect import bisect
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
@@ -32,7 +33,9 @@ from moorage.core.planning.preemption.grace import capped_graces
 from moorage.core.planning.preemption.lost_work import Progress, Review
 from moorage.core.planning.preemption.reserved import OnReservedNodes
 from moorage.core.planning.preemption.search import Plan, bindings_of, could_fit_without, find_victims
+from moorage.core.planning.quota.borrowing import branch_towards
 from moorage.core.planning.quota.entitlement import Entitlement
+from moorage.core.planning.quota.tree import QueueNode
 from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, on
 from moorage.core.planning.scheduler_cache import SchedulerCache
 from moorage.core.planning.unit import SchedulingUnit
@@ -41,6 +44,8 @@ from moorage.core.reasons import OVER_LIMIT, UNSCHEDULABLE
 # For how many of a job's assignments victims are sought; and how often a plan is made again without unsafe victims.
 MOST_SEARCHES = 8
 MOST_PLANS = 4
+
+_LAST_RESORT: Preference = (sys.maxsize,)
 
 
 def preempt(ctx: CycleContext, attempt: Attempt) -> Attempt:
@@ -165,20 +170,30 @@ def _searches_in_cohort(
     own, usage = ctx.queue_node, flavors.usage_with(amounts)
     if len(own.path) == 1 or not usage.borrows(own, to_cover):
         return (False,)
+    if flavors.policy.only_by_order:
+        return (False,)
     if not flavors.policy.only_if_entitled or not all(usage.borrows(each, to_cover) for each in own.path[1:-1]):
         return False, True
     return True, False
 
 
 def preference_for(ctx: CycleContext, assignment: Assignment, decision: Decision) -> Preference:
-    """Say how much its queue likes a preemption: by whose jobs go, and by how far the job then borrows."""
+    """Say how much its queue likes a preemption: by whose jobs go, and by how far the job then borrows.
+
+    To reclaim one resource while it borrows another is the last resort, so that it changes no flavor that Kueue gives.
+    """
     flavors, amounts, quota_cache = ctx.flavors, assignment.amounts or {}, ctx.cache.quota_cache
     assert isinstance(flavors, FlavorAssigner)
-    usage, whose = flavors.usage_with(amounts), Victims.BORROWERS
+    usage, whose, losers = flavors.usage_with(amounts), Victims.BORROWERS, set[QueueNode]()
     for victim in decision.victims if isinstance(decision, Evict) else ():
         charge = quota_cache.pod_charges[victim.pod]
         usage.without(quota_cache.queue_node(charge.queue), [charge])
         whose = Victims.OWN if charge.queue == ctx.queue_node.name else whose
+        losers.add(quota_cache.queue_node(charge.queue))
+    if isinstance(decision, Evict) and not (decision.borrowing or flavors.policy.order):
+        for ours in (branch_towards(ctx.queue_node, each) for each in losers - {ctx.queue_node}):
+            if all(usage.borrows(each, amounts) for each in ctx.queue_node.path if ours in each.path):
+                return _LAST_RESORT
     return flavors.preference(whose, usage.level(ctx.queue_node, amounts))
 
 
