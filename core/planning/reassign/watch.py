@@ -52,6 +52,7 @@ class Reassignments:
                 self._searching.pop(key, None)
         if not self._watched:
             return
+        self._unchecked |= self._watched.intersection(changes.workloads)
         if changes.affect_eviction:
             self._unchecked.update(self._searching)
         for node in changes.nodes.union(filter(self._is_oversold, changes.loads)):
