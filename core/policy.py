@@ -94,6 +94,12 @@ class Policy:
         return {kind.kind.id: kind for _, kind in self.jobs if isinstance(kind, JobKind)}
 
     @cached_property
+    def enclosing_kinds(self) -> tuple[JobKind, ...]:
+        """The kinds whose jobs enclose others. A wrapper may adopt a placeholder, so wrappers go first."""
+        enclosing = (kind for kind in self.job_kinds.values() if kind.encloses)
+        return tuple(sorted(enclosing, key=lambda kind: kind.placeholder))
+
+    @cached_property
     def jobs_by_name(self) -> Mapping[str, JobKind | PodJobKind]:
         return {kind.name: kind for _, kind in self.jobs}
 

@@ -181,7 +181,7 @@ rules:
     verbs: [create, delete]
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]
-    verbs: [create, get, list, patch, watch]
+    verbs: [create, delete, get, list, patch, update, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads/status]
     verbs: [update]
@@ -197,7 +197,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [workload.codeflare.dev]
     resources: [appwrappers]
-    verbs: [list, watch]
+    verbs: [get, list, update, watch]
   # For --webhook, which reads the namespace of each submission and publishes its certificates.
   - apiGroups: [""]
     resources: [namespaces]

@@ -28,7 +28,7 @@ from moorage.core.model.pod import KUBE_SCHEDULER
 from moorage.core.model.workload import QUEUE_LABEL
 from moorage.core.notices import queue_labels
 from moorage.core.policy import Policy
-from moorage.core.webhooks.submission import labels_of_parts, mutators, passes_labels_on
+from moorage.core.webhooks.submission import labels_of_parts, mutators, passes_labels_on, submitted_kinds
 
 _TIMEOUT_SECONDS, _WARNING_TIMEOUT_SECONDS = 10, 2
 
@@ -99,7 +99,7 @@ def _webhook(hook: _Hook, address: Address, exempt: dict[str, Any]) -> dict[str,
 
 def _for_submissions(policy: Policy) -> Iterator[_Hook]:
     """Yield the webhooks for new jobs and pods."""
-    for what, kinds in (("jobs", [kind.kind for kind in policy.job_kinds.values()]), ("pods", [POD])):
+    for what, kinds in (("jobs", submitted_kinds(policy)), ("pods", [POD])):
         if not kinds:
             continue
         pods = what == "pods"
@@ -117,7 +117,7 @@ def _for_submissions(policy: Policy) -> Iterator[_Hook]:
 def _for_namespaces(policy: Policy) -> Iterator[_Hook]:
     """Yield the webhooks of the mutators that are sent whatever is created in some namespaces."""
     taken = [_expression(label, "DoesNotExist") for label in queue_labels(policy)]
-    jobs = [kind.kind for kind in policy.job_kinds.values()]
+    jobs = submitted_kinds(policy)
     for each in mutators(policy):
         if each.namespaces is None:
             continue

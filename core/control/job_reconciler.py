@@ -26,6 +26,7 @@ from moorage.core.fold.jobs.admission import WRITE_FAILED, has_yet_to_start, req
 from moorage.core.fold.jobs.building import job_info
 from moorage.core.fold.jobs.desired import (
     desired_edit,
+    placeholder_to_adopt,
     pod_finalizer,
     pods_to_delete,
     pods_to_fail,
@@ -216,7 +217,8 @@ def _urgency(job: JobState) -> tuple[bool, float, str]:
 
 def _is_urgent(job: JobState) -> bool:
     gated = job.phase is Phase.ADMITTED and job.pods.count(PodPhase.GATED)
-    return bool(gated or job.phase is Phase.STOPPING or job.pods.any_untracked or desired_edit(job))
+    moves_quota = job.phase is Phase.STOPPING or job.resolved.terms.adopts
+    return bool(gated or moves_quota or job.pods.any_untracked or desired_edit(job))
 
 
 def _may_need_writes(job: JobState) -> bool:
@@ -247,6 +249,7 @@ class ReconcilePass:
             await self._edit_job()
             await self._release_or_delete_pods()
             await self._track_or_fail_pods()
+            await self._adopt_placeholder()
             await self._write_companions()
         # The admission must be in the cluster before the job runs, or a restart would find it running unadmitted.
         elif await self._write_companions():
@@ -314,6 +317,13 @@ class ReconcilePass:
                 status = {"phase": "Failed", "reason": cause.reason, "message": cause.message}
                 await send(self._executor, ObjectWrite("merge", ObjectRef.of(POD, pod), status, status=True))
                 self._expectations.expect(pod.uid, "failed")
+
+    async def _adopt_placeholder(self) -> None:
+        if due := placeholder_to_adopt(self._job, self._state):
+            found, change = due
+            if self._should_send(found.uid, "adopted"):
+                await update(self._executor, self._policy.kinds[found.kind], found, change)
+                self._expectations.expect(found.uid, "adopted")
 
     async def _write_companions(self) -> bool:
         """Write the objects that stand for the job, such as Kueue's Workload. Say whether they are complete."""

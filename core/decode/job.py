@@ -15,6 +15,8 @@ from moorage.core.model.meta import Manifest
 from moorage.core.model.pod import Pod
 from moorage.core.paths import format_path, get_path
 
+_APART = Job(apart=True)
+
 
 def read_job(kind: JobKind, manifest: Manifest) -> JobSpec:
     """Call the kind's `read`. Raise FieldError whatever goes wrong, since few CRDs check their templates."""
@@ -39,6 +41,8 @@ def read_job(kind: JobKind, manifest: Manifest) -> JobSpec:
 
 def decode_job(kind: JobKind, manifest: Manifest) -> Job:
     spec, metadata = read_job(kind, manifest), manifest["metadata"]
+    if spec.apart:
+        return _APART
     try:
         for field in ("labels", "annotations"):
             at_most(MOST_ENTRIES, len(metadata.get(field) or ()), field)

@@ -76,6 +76,7 @@ class JobSpec:
             is suspended.
         to_suspend: For one that is not `suspendable`: the values that would make it so. They are set while it is
             requeued.
+        apart: This one object is no job, as if its kind were `apart`.
     """
 
     roles: Sequence[RoleSpec] = ()
@@ -90,6 +91,7 @@ class JobSpec:
     preemptible: bool = True
     needs_disruption_target: bool = False
     to_suspend: Sequence[tuple[Path, Any]] = ()
+    apart: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,10 @@ class JobKind:
         title: What its jobs are called, where another kind has its name.
         webhook_names_scheduler: Its operator's pod webhook, and not a template, gives the pods that have its `label`
             their scheduler name.
+        wraps: For a kind that is made of whole objects, as an AppWrapper is: returns their manifests. Their templates
+            cannot change, so `adjust` alone writes an admission. Unless it is `apart`, all their pods are its own.
+        placeholder: It asks for quota for pods that something else creates, as a Kueue Workload does. It is a job only
+            while no pod or other job owns it. One that `adopts` it takes over its admission.
     """
 
     kind: Kind[Any]
@@ -147,6 +153,13 @@ class JobKind:
     mutate_pod: Callable[[Manifest, Pod], Pod] | None = None
     title: str = ""
     webhook_names_scheduler: bool = False
+    wraps: Callable[[Manifest], Sequence[Manifest]] | None = None
+    placeholder: bool = False
+
+    @property
+    def encloses(self) -> bool:
+        """Whether a pod that has its label is its own, whatever job is nearer to that pod."""
+        return bool(self.wraps or self.placeholder)
 
     @property
     def name(self) -> str:

@@ -125,6 +125,7 @@ class Job(Value, frozen=True, kw_only=True):
     preemptible: bool = True
     needs_disruption_target: bool = False
     requeueable: bool = False
+    apart: bool = False
 
     @property
     def is_gang(self) -> bool:

@@ -117,6 +117,7 @@ class Terms(Value, frozen=True, kw_only=True):
         checks, verdict: Those that must pass between the reservation of its quota and its start, and what they say.
         topology_gate: The scheduling gate that holds a pod back until it is told its topology domain.
         assigned_roles: The roles that get that gate and a `TopologyAssignment`.
+        adopts: The kind id and the name of a placeholder that it is to become the owner of.
         recorded: Its admission as the cluster has it. That counts until this process has decided otherwise.
         placements: By role, what will confine its pods beside their template.
     """
@@ -145,6 +146,7 @@ class Terms(Value, frozen=True, kw_only=True):
     verdict: CheckVerdict | None = None
     topology_gate: str = ""
     assigned_roles: tuple[str, ...] = ()
+    adopts: tuple[str, str] | None = None
     recorded: AdmissionStatus | None = None
     placements: Mapping[str, Placement] = {}
 

@@ -26,7 +26,7 @@ def stranded(state: ClusterState, policy: Policy) -> list[Stranded]:
     names, lookup = set(policy.record.scheduler_names), Lookup(state.objects)
     schedulers: dict[str, set[str]] = defaultdict(set)
     pending: dict[str, list[str]] = defaultdict(list)
-    for kind in policy.job_kinds.values():
+    for kind in (kind for kind in policy.job_kinds.values() if not kind.placeholder):
         for found in state.objects(kind.kind.id).values():
             roles = found.job.roles if found.job and not (found.job.outcome or found.terminating) else ()
             if named := names & {role.template.scheduler for role in roles}:

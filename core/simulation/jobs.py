@@ -1,29 +1,36 @@
 """Everything that acts on jobs in a simulation: their operators, and a stand-in for the `JobReconciler`."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from moorage.core.errors import FieldError
 from moorage.core.events import Evict, Observed
+from moorage.core.fold.jobs.admission import awaited_checks
 from moorage.core.fold.jobs.building import wait_cause
 from moorage.core.fold.jobs.desired import (
     JobEdit,
     desired_edit,
     edit_for_eviction,
+    placeholder_to_adopt,
     pods_to_delete,
     pods_to_fail,
     pods_to_ungate,
 )
-from moorage.core.fold.jobs.ownership import is_part_of_a_job
+from moorage.core.fold.jobs.mutations import Mutation
+from moorage.core.fold.jobs.ownership import is_job_itself, is_part_of_a_job
+from moorage.core.framework.jobs import Phase
+from moorage.core.model.meta import kind_id
+from moorage.core.model.objects import POD, Object
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.workload import Member, Membership
+from moorage.core.paths import get_path
 from moorage.core.policy import Policy
 from moorage.core.reasons import SUSPENDED
 from moorage.core.simulation.api_server import Arrival
 from moorage.core.simulation.cluster import Cluster
-from moorage.core.simulation.manifest import Manifest
 from moorage.core.simulation.operator import Operator, StoredJob
 from moorage.core.simulation.state_operator import StateOperator, has_object
 from moorage.core.state.cluster import JOB, ClusterState
@@ -125,7 +132,11 @@ class JobControllers:
                 yield Member(pod, replace(membership, queue=queue)), _why_uncreated(job_state, self._cluster.state)
 
     def _start_operator(self, stored: StoredJob) -> None:
-        if is_part_of_a_job(stored.object.controller, self._policy):
+        if stored.kind.wraps and stored.spec.apart:
+            self._unwrap(stored, stored.kind.wraps(stored.manifest.content))
+        if is_part_of_a_job(stored.object.controller, self._policy) or (
+            stored.kind.encloses and not is_job_itself(stored.object, self._policy)
+        ):
             return
         child = self._child(stored) if stored.kind.spawn else stored
         if child is not stored and not stored.kind.child_kind:
@@ -146,12 +157,17 @@ class JobControllers:
                 content = dict(parent.kind.spawn(parent.manifest.content, others))
             except ValueError as error:
                 raise FieldError("", str(error)) from None
-        content["metadata"] = {**content["metadata"], "ownerReferences": [parent.as_owner()]}
-        made = parent.api_server.create(Manifest(f"{parent.manifest.origin}, its {content['kind']}", content))
-        runtime = parent.runtime if made.runtime is None else made.runtime
-        child = replace(made.object, created=parent.object.created)
-        self.arrive(dataclasses.replace(made, object=child, runtime=runtime))
+        self.arrive(parent.create_child(content))
         return self._arrived[-1]
+
+    def _unwrap(self, wrapper: StoredJob, wrapped: Sequence[Mapping[str, Any]]) -> None:
+        """Create the pods and the jobs in a wrapper that is no job itself."""
+        for content in wrapped:
+            kind = kind_id(str(get_path(content, ("apiVersion",))), str(get_path(content, ("kind",))))
+            if kind == POD.id:
+                self._cluster.create(wrapper.create_child(content))
+            elif kind in self._policy.job_kinds:
+                self.arrive(wrapper.create_child(content))
 
     def _adopt(self, key: str) -> None:
         state = self._cluster.state
@@ -166,6 +182,13 @@ class JobControllers:
         """Make the writes that are due to a job and its pods."""
         cluster, terms = self._cluster, job_state.resolved.terms
         self._edit(job_state, desired_edit(job_state))
+        if due := placeholder_to_adopt(job_state, cluster.state):
+            self._adopt_placeholder(*due)
+        source = job_state.resolved.source
+        if (operator := self._operators.get((source.kind, source.key))) and operator.job.kind.placeholder:
+            may_run = job_state.phase is Phase.ADMITTED and not awaited_checks(job_state)
+            operator.granted = {name: grant.count for name, grant in job_state.overrides.grants.items() if may_run}
+            self._dirty[operator] = None
         for pod, grant in list(pods_to_ungate(job_state, cluster.state)):
             gates = tuple(gate for gate in pod.gates if gate not in terms.gates)
             cluster.update(cluster.ours(replace(grant.confine(pod), gates=gates, labels={**pod.labels, **terms.marks})))
@@ -175,6 +198,12 @@ class JobControllers:
             cluster.fail(pod, cause)
         if self._lacks_manifest(job_state) and (current := cluster.state.jobs.get(job_state.key)):
             self.state_operator.reconcile(current)
+
+    def _adopt_placeholder(self, found: Object[Any], change: Mutation) -> None:
+        if stored := self._stored.get((found.kind, found.key)):
+            stored.edit(change)
+            self.forget(found.kind, found.key)
+            self._cluster.record(Observed(stored.object))
 
     def _lacks_manifest(self, job_state: JobState) -> bool:
         source = job_state.resolved.source
@@ -202,7 +231,8 @@ class JobControllers:
             assert isinstance(arrival.object, Pod)
             pod, job_state = arrival.object, self._job_state(operator, part)
             if job_state and (grant := job_state.overrides.grants.get(role)):
-                pod = cluster.ours(grant.confine(pod) if operator.job.kind.child_kind else pod)
+                kind = operator.job.kind
+                pod = cluster.ours(grant.confine(pod) if kind.child_kind or kind.encloses else pod)
             if job_state:
                 pod = job_state.resolved.terms.as_created(role, pod)
             self._by_pod[pod.key] = operator

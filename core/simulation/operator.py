@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -63,6 +63,14 @@ class StoredJob:
         self.object = replace(decoded, created=self.object.created)
         self.spec = read_job(self.kind, self.manifest.content)
 
+    def create_child(self, content: Mapping[str, Any]) -> Arrival:
+        """Create an object that it controls, which has its age and by default its runtime."""
+        own = {"namespace": self.object.namespace, "ownerReferences": [self.as_owner()]}
+        content = {**content, "metadata": {**(content.get("metadata") or {}), **own}}
+        made = self.api_server.create(Manifest(f"{self.manifest.origin}, its {content['kind']}", content))
+        runtime = self.runtime if made.runtime is None else made.runtime
+        return dataclasses.replace(made, object=replace(made.object, created=self.object.created), runtime=runtime)
+
     def as_owner(self) -> dict[str, Any]:
         """Return the owner reference that its pods and child jobs carry."""
         content, own = self.manifest.content, self.object
@@ -74,7 +82,11 @@ class Operator:
     """Works out which pods one job lacks or should lose, and its status. `JobControllers` acts on that."""
 
     def __init__(self, job: StoredJob, pod_owner: StoredJob) -> None:
-        """`pod_owner` has the roles. It is the job itself, or the child job through which that makes its pods."""
+        """`pod_owner` has the roles. It is the job itself, or the child job through which that makes its pods.
+
+        A placeholder has no suspend flag. `granted` says how many pods of each role its admission lets run.
+        """
+        self.granted: Mapping[str, int] = {}
         self.job = job
         self.pod_owner = pod_owner
         self._pods: dict[RoleKey, _RolePods] = {}
@@ -116,18 +128,19 @@ class Operator:
     def objects(self) -> Iterator[Object[Any]]:
         """Yield the job and its child job, with the status that the pods give them."""
         ready = all(self._pods_of(key).started >= self._left(key, role) for key, role in self._due_roles())
+        ready |= self._only_holds_quota
         left = {role.name: self._left(role_key, role) for role_key, role in self._roles()}
         for stored in dict.fromkeys([self.pod_owner, self.job]):
             job = stored.object.job
             assert job is not None
             if not (stored.kind.apart or stored.kind.part):
                 roles = tuple(replace(role, left=left[role.name]) for role in job.roles)
-                job = replace(job, roles=roles, ready=ready and not self._own.suspended, outcome=self.outcome)
+                job = replace(job, roles=roles, ready=ready and not self._suspended, outcome=self.outcome)
             yield replace(stored.object, job=job)
 
     def surplus(self) -> Iterator[Pod]:
         """Yield the pods to delete, sparing those that have nodes and then the oldest."""
-        stopped, roles = self._own.suspended or self.outcome, dict(self._roles())
+        stopped, roles = self._suspended or self.outcome, dict(self._roles())
         for role_key, pods in self._pods.items():
             if stopped or role_key not in roles:
                 # A pod that matches no role stays for as long as the job runs.
@@ -140,7 +153,7 @@ class Operator:
 
     def missing(self, is_taken: Callable[[str], bool]) -> Iterator[tuple[RoleKey, Arrival]]:
         """Yield the pods to create now."""
-        if self._own.suspended or self.outcome:
+        if self._suspended or self.outcome or self._only_holds_quota:
             return
         for role_key, role in list(self._due_roles()):
             pods = self._pods_of(role_key)
@@ -157,7 +170,7 @@ class Operator:
 
     def uncreated(self, is_taken: Callable[[str], bool]) -> Iterator[tuple[RoleKey, str]]:
         """Yield the role and name of each pod that the job still lacks, whether or not it is due."""
-        if self.outcome:
+        if self.outcome or (self._only_holds_quota and self.granted):
             return
         for role_key, role in self._roles():
             lacking = max(self._left(role_key, role) - len(self._pods_of(role_key).live), 0)
@@ -167,6 +180,15 @@ class Operator:
     def _own(self) -> Job:
         assert self.job.object.job is not None
         return self.job.object.job
+
+    @property
+    def _suspended(self) -> bool:
+        return self._own.suspended or (self.job.kind.placeholder and not self.granted)
+
+    @property
+    def _only_holds_quota(self) -> bool:
+        """A placeholder gets pods if it has a controller or a runtime. Any other waits for a job to adopt it."""
+        return self.job.kind.placeholder and self.job.object.controller is None and self.job.runtime is None
 
     def _pods_of(self, role_key: RoleKey) -> _RolePods:
         return self._pods.setdefault(role_key, _RolePods())
@@ -185,6 +207,7 @@ class Operator:
     def _left(self, role_key: RoleKey, role: RoleSpec) -> int:
         """Return how many pods the role should have now."""
         left = role.count if role.left is None else min(role.left, role.count)
+        left = min(left, self.granted.get(role.name, left))
         return max(min(left, _runs(role) - len(self._pods_of(role_key).done)), 0)
 
     def _is_done(self, role_key: RoleKey, role: RoleSpec) -> bool:

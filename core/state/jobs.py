@@ -149,6 +149,10 @@ class ResolvedJob(NamedTuple):
     unplaced: Mapping[str, tuple[Resources, ...]] = {}
     needs: Mapping[str, DeviceNeeds] = {}
 
+    @property
+    def is_placeholder(self) -> bool:
+        return isinstance(self.kind, JobKind) and self.kind.placeholder
+
     def pod_of(self, role: Role) -> Pod:
         """Return a pod of the role as it will be once created, with the cluster's defaults and its claims."""
         return self.terms.as_created(role.name, role.template).needing(self.needs.get(role.name))

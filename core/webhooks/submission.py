@@ -27,17 +27,23 @@ def mutators(policy: Policy) -> list[Mutator]:
     return [mutator for _, mutator in _mutators_by_plugin(policy)]
 
 
+def submitted_kinds(policy: Policy) -> list[Kind[Any]]:
+    """List the kinds of job that mutators are given. A placeholder has nothing to suspend, and creates no pods."""
+    return [kind.kind for kind in policy.job_kinds.values() if not kind.placeholder]
+
+
 def labels_of_parts(policy: Policy) -> list[str]:
     """List the labels that mark a pod as part of a job, which is held back by suspending that job.
 
     Labels are needed because an operator may set a pod's owner only later.
     """
-    return sorted({kind.label for kind in policy.job_kinds.values() if kind.suspend and kind.label})
+    return sorted({kind.label for kind in policy.job_kinds.values() if kind.suspend and kind.label and not kind.wraps})
 
 
 def makers_of_parts(policy: Policy, *, pods: bool) -> list[str]:
     """List the kinds whose pods, or else whose child jobs, are parts of them, and so are not mutated."""
-    return sorted(name for name, kind in policy.job_kinds.items() if not (kind.apart or (pods and kind.part)))
+    kinds = policy.job_kinds.items()
+    return sorted(name for name, kind in kinds if not (kind.apart or kind.encloses or (pods and kind.part)))
 
 
 def passes_labels_on(kind: JobKind) -> bool:
@@ -101,7 +107,8 @@ def _matching(
     """Yield the mutators to ask. Each is matched only in its turn, since an earlier one may have set its label."""
     name = kind_id(manifest["apiVersion"], manifest["kind"])
     is_pod, schedulers = name not in policy.job_kinds, policy.record.scheduler_names
-    if (is_pod and name != POD.id) or _is_somebodys_part(manifest, policy, is_pod=is_pod):
+    is_submitted = name == POD.id if is_pod else not policy.job_kinds[name].placeholder
+    if not is_submitted or _is_somebodys_part(manifest, policy, is_pod=is_pod):
         return
     for plugin, mutator in _mutators_by_plugin(policy):
         if mutator.label:

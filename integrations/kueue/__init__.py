@@ -7,6 +7,7 @@ from moorage.core.api import (
     About,
     Converter,
     Field,
+    JobKind,
     JobProjector,
     Kind,
     MetricSource,
@@ -20,12 +21,12 @@ from moorage.core.api import (
     Translator,
     hookimpl,
 )
-from moorage.integrations.kueue import metrics, pods, visibility, webhook
+from moorage.integrations.kueue import app_wrapper, foreign, metrics, pods, visibility, webhook
 from moorage.integrations.kueue.admission_sharing import RECORD, tenant_source, with_tenant
 from moorage.integrations.kueue.autoscalers import AUTOSCALER_KINDS
 from moorage.integrations.kueue.configuration import CONFIG_GROUP, settings_of
 from moorage.integrations.kueue.keys import QUEUE_NAME
-from moorage.integrations.kueue.objects import APP_WRAPPER, KINDS, PROVISIONING_REQUEST, QUEUE_KINDS
+from moorage.integrations.kueue.objects import KINDS, PROVISIONING_REQUEST, QUEUE_KINDS
 from moorage.integrations.kueue.queues import queues_of
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.status import statuses
@@ -44,12 +45,12 @@ def moorage_about() -> About:
 
 @hookimpl
 def moorage_kinds() -> list[Kind[Any]]:
-    return [*KINDS, *AUTOSCALER_KINDS, PROVISIONING_REQUEST, APP_WRAPPER]
+    return [*KINDS, *AUTOSCALER_KINDS, PROVISIONING_REQUEST]
 
 
 @hookimpl
-def moorage_jobs() -> list[PodJobKind]:
-    return pods.KINDS
+def moorage_jobs() -> list[JobKind | PodJobKind]:
+    return [*pods.KINDS, app_wrapper.KIND, foreign.KIND]
 
 
 @hookimpl

@@ -30,7 +30,6 @@ _WITHOUT_BEARING = (
 )
 # Each is refused if it asks for anything, with this reason.
 _NOT_HONOURED = {
-    "integrations.externalFrameworks": "a kind of job needs a plugin of Moorage's",
     "integrations.labelKeysToCopy": "Workloads get none of their job's labels",
     "integrations.podOptions": "use managedJobsNamespaceSelector",
     "metrics.customLabels": "metrics have only Kueue's usual labels",

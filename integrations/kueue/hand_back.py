@@ -8,18 +8,28 @@ from functools import partial
 from typing import Any
 
 from moorage.core.api import POD, Amendment, Kind, Manifest, MovedJob, RoleSpec, get_path, set_path
-from moorage.integrations.kueue.keys import GROUP, MANAGED, MAX_EXEC_TIME, QUEUE_NAME, ROLE_HASH, TOPOLOGY_GATE
+from moorage.integrations.kueue.foreign import prebuilt_for
+from moorage.integrations.kueue.keys import (
+    DIGEST,
+    GROUP,
+    MANAGED,
+    MAX_EXEC_TIME,
+    PARENT,
+    POD_SET,
+    QUEUE_NAME,
+    ROLE_HASH,
+    TOPOLOGY_GATE,
+    WORKLOAD_NAME,
+)
 from moorage.integrations.kueue.objects import VERSION, WORKLOAD
 from moorage.integrations.kueue.pods import ALONE, TOGETHER
-from moorage.integrations.kueue.stateful_sets import PARENT
 from moorage.integrations.kueue.templates import bare_template
-from moorage.integrations.kueue.terms import find_workload, prebuilt_for
+from moorage.integrations.kueue.terms import find_workload
 
-POD_SET, WORKLOAD_NAME = f"{GROUP}/podset", f"{GROUP}/workload"
 IN_USE = f"{GROUP}/resource-in-use"
 _ANNOTATIONS = ("metadata", "annotations")
 # Only a Workload whose spec Moorage wrote has it.
-_DIGEST = (*_ANNOTATIONS, "moorage.dev/digest")
+_DIGEST = (*_ANNOTATIONS, DIGEST)
 # The kinds of job of which Kueue makes the same pod sets as Moorage.
 _READ_ALIKE = frozenset(
     [
@@ -60,7 +70,7 @@ def objection(job: MovedJob) -> str:
             " quota until Kueue adds that, at its next update, which restarts them all"
         )
     workload, source = _workload(job), job.info.source
-    if job.info.job.suspended or not (assignments := _assignments(workload)):
+    if job.info.job.suspended or source.kind == WORKLOAD.id or not (assignments := _assignments(workload)):
         # Kueue makes or mends the Workload of a job that waits.
         return ""
     is_ours = get_path(workload, _DIGEST) is not None

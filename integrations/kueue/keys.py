@@ -11,10 +11,18 @@ MANAGED = f"{GROUP}/managed"
 POD_GROUP = f"{GROUP}/pod-group-name"
 PREBUILT = f"{GROUP}/prebuilt-workload-name"
 ROLE_HASH = f"{GROUP}/role-hash"
+# The label and the annotation that Kueue's job framework puts on the pods that it starts.
+POD_SET, WORKLOAD_NAME = f"{GROUP}/podset", f"{GROUP}/workload"
+JOB_UID = f"{GROUP}/job-uid"
+PARENT = f"{GROUP}/pod-suspending-parent"
+MULTI_KUEUE = f"{GROUP}/multikueue"
+WRAPPER = "workload.codeflare.dev/appwrapper"
 
 # Moorage's own. Unlike MANAGED, which Kueue leaves in templates, the second is only on pods whose gate we lifted.
 NATIVE_QUEUE = "moorage.dev/queue"
 ADMITTED = "moorage.dev/admitted"
+# On a Workload that we wrote: a hash of what its spec was made from, since the pod templates are not watched.
+DIGEST = "moorage.dev/digest"
 
 # No name of a Kubernetes object has a slash, so these collide with nobody's.
 _PREFIX = "kueue/"

@@ -1,17 +1,14 @@
-"""Kueue's kinds. A spec is kept as it is, and read strictly, so that no setting is ignored in silence.
-
-AppWrapper, which Kueue queues and Moorage does not, is watched only so that each one gets a warning.
-"""
+"""Kueue's kinds. A spec is kept as it is, and read strictly, so that no setting is ignored in silence."""
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from moorage.core.api import FieldError, Kind, LabelSelector, Object, Taint, Toleration, ignored_label_warning
-from moorage.integrations.kueue.keys import GROUP, QUEUE_NAME
+from moorage.core.api import FieldError, Kind, LabelSelector, Object, Taint, Toleration
+from moorage.integrations.kueue.keys import GROUP
 from moorage.integrations.shared.schema import Loose, Quantity
 
 T = TypeVar("T")
@@ -202,7 +199,14 @@ class _PriorityClass(Loose, frozen=True):
     value: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
 
 
+class _PodSet(Loose, frozen=True):
+    name: str = "main"
+    count: int = 1
+    min_count: int | None = None
+
+
 class _WorkloadSpec(Loose, frozen=True):
+    pod_sets: tuple[_PodSet, ...] = ()
     queue_name: str = ""
     priority: int = 0
     active: bool = True
@@ -210,7 +214,7 @@ class _WorkloadSpec(Loose, frozen=True):
 
 
 class Workload(Loose, frozen=True):
-    """A Workload without its pod sets, since their templates have env values and commands."""
+    """A Workload without its pod templates, since those have env values and commands."""
 
     spec: _WorkloadSpec = _WorkloadSpec()
     status: Mapping[str, Any] = {}
@@ -280,16 +284,3 @@ def spec_of(found: Object[RawObject], schema: type[T]) -> T:
 def stop_policy(found: Object[RawObject]) -> str:
     """Return a queue's `stopPolicy`, even where the rest of it cannot be read."""
     return str(found.body.spec.get("stopPolicy", "None")) if found.body else "None"
-
-
-_WRAPPER_VERSION, _WRAPPER_NAME = "workload.codeflare.dev/v1beta2", "AppWrapper"
-
-
-def _remarks_on_app_wrapper(wrapper: Object[None]) -> Iterator[str]:
-    if QUEUE_NAME in wrapper.labels:
-        yield ignored_label_warning(_WRAPPER_VERSION, _WRAPPER_NAME, QUEUE_NAME)
-
-
-APP_WRAPPER: Kind[None] = Kind(
-    _WRAPPER_VERSION, _WRAPPER_NAME, "appwrappers", optional=True, remarks=_remarks_on_app_wrapper
-)

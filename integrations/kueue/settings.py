@@ -79,6 +79,8 @@ class _Selector(LabelSelector, forbid_unknown_fields=True):
 class _Integrations(_Section, frozen=True):
     # None is every kind of job.
     frameworks: tuple[str, ...] | None = None
+    # The kinds whose own controllers make their Workloads, each as Kind.version.group.
+    external_frameworks: tuple[Annotated[str, msgspec.Meta(pattern=r"^[^.]+\.[^.]+\..+$")], ...] = ()
 
 
 class _Resources(_Section, frozen=True):

@@ -8,6 +8,8 @@ from typing import Any
 
 from moorage.core.api import JobInfo, Manifest, checks_for, timestamp
 from moorage.integrations.kueue.checks import entries_of, state_of
+from moorage.integrations.kueue.foreign import DEACTIVATION_TARGET, finished_condition, has_foreign_workload
+from moorage.integrations.kueue.objects import WORKLOAD
 
 # Kueue's controller wrote these. What it left of them is dropped, since nothing would keep that up to date.
 _OWN_FIELDS = (
@@ -41,9 +43,14 @@ def with_others(
     `active` is the Workload's `spec.active`. A rejection stays until that is false, so that a restart cannot lose it.
     `answers` are those of the checks whose controller Moorage is.
     """
-    status = {**{name: value for name, value in stored.items() if name not in _OWN_FIELDS}, **own}
-    if others := [each for each in stored.get("conditions") or () if each.get("type") not in _OWN_CONDITIONS]:
-        status["conditions"] = [*own.get("conditions", ()), *others]
+    fields, types = _left_to_its_maker(stored, info, active=active)
+    status = {name: value for name, value in stored.items() if name not in _OWN_FIELDS or name in fields}
+    status |= {name: value for name, value in own.items() if name not in fields and name != "conditions"}
+    ours = [each for each in own.get("conditions", ()) if each["type"] not in types]
+    listed = stored.get("conditions") or ()
+    others = [each for each in listed if each.get("type") not in _OWN_CONDITIONS or each.get("type") in types]
+    if ours or others:
+        status["conditions"] = [*ours, *others]
     entries, now = entries_of(stored), timestamp(info.time, "seconds")
     has_ended = _has_ended(stored, own, info)
     for name in _names(info, entries):
@@ -55,6 +62,15 @@ def with_others(
             entry = _answered(entry, answers[name], now)
         status.setdefault("admissionChecks", []).append(entry)
     return status
+
+
+def _left_to_its_maker(stored: Manifest, info: JobInfo, *, active: bool) -> tuple[set[str], set[str]]:
+    """Name the fields and the conditions that are usually ours, and that whoever made this Workload writes."""
+    # A request to deactivate it stays until that is done, so that a restart cannot lose it.
+    types = {DEACTIVATION_TARGET} if active else set()
+    if info.source.kind == WORKLOAD.id:
+        return {"reclaimablePods"}, types | {"Finished", "PodsReady"}
+    return set(), types | ({"Finished"} if has_foreign_workload(info.source) and finished_condition(stored) else set())
 
 
 def _reservation_in(status: Manifest) -> object:

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from moorage.core.api import Kind, Manifest, Submission, get_path, set_path
-from moorage.integrations.kueue.keys import GROUP, POD_GROUP, PREBUILT, PRIORITY_CLASS, QUEUE_NAME, ROLE_HASH
+from moorage.integrations.kueue.keys import GROUP, PARENT, POD_GROUP, PREBUILT, PRIORITY_CLASS, QUEUE_NAME, ROLE_HASH
 from moorage.integrations.kueue.objects import WORKLOAD
 from moorage.integrations.kueue.terms import workload_name_of
 
-PARENT = f"{GROUP}/pod-suspending-parent"
 _STATEFUL_SET: Kind[None] = Kind("apps/v1", "StatefulSet", "statefulsets")
 _LABELS = ("metadata", "labels")
 

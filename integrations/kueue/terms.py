@@ -31,13 +31,20 @@ from moorage.core.api import (
 )
 from moorage.integrations.kueue.assignments import read_assignment
 from moorage.integrations.kueue.checks import DEACTIVATED, with_checks
+from moorage.integrations.kueue.foreign import (
+    DEACTIVATION_TARGET,
+    has_foreign_workload,
+    is_of_its_parent,
+    on_foreign_terms,
+    prebuilt_for,
+    true_condition,
+)
 from moorage.integrations.kueue.keys import (
     ADMITTED,
     GATE,
     GROUP,
     MANAGED,
     MAX_EXEC_TIME,
-    PREBUILT,
     PRIORITY_CLASS,
     QUEUE_NAME,
     TOPOLOGY_GATE,
@@ -65,13 +72,7 @@ MIN_PARALLELISM = f"{GROUP}/job-min-parallelism"
 
 _INACTIVE = "InvalidQueue"
 _MOST_POD_SETS = 18
-_UNSUPPORTED = tuple(
-    f"{GROUP}/{name}"
-    for name in (
-        "prebuilt-workload-name",
-        "elastic-job",
-    )
-)
+_UNSUPPORTED = tuple(f"{GROUP}/{name}" for name in ("elastic-job",))
 
 
 def local_queue_name(job: Object[Any]) -> str:
@@ -89,20 +90,23 @@ def terms_of(
 ) -> Terms:
     """Return the job's terms under Kueue, or those that were given if it is not Kueue's."""
     assert job.job is not None
+    is_foreign = has_foreign_workload(job)
     gated = job.kind in (ALONE, TOGETHER) or (job.owners[0].kind == "Pod" and MANAGED in job.labels)
-    if job.namespace == "kube-system" or not (gated or job.job.suspendable or job.job.objection or job.problem):
+    can_wait = gated or job.job.suspendable or job.kind == WORKLOAD.id
+    if job.namespace == "kube-system" or not (can_wait or job.job.objection or job.problem):
         return terms
     found = find_workload(job, lookup)
     workload = found.body if found and is_own(found, job) else None
-    admitted = workload.spec if workload and workload.status.get("admission") else None
+    # The spec of a Workload that holds quota, or that somebody else made, counts for more than the job's labels.
+    binding = workload.spec if workload and (is_foreign or workload.status.get("admission")) else None
     recorded = recorded_admission_status(job, workload, lookup, settings) if workload else None
     if gated and not (recorded or ADMITTED in job.labels or GATE in job.extra["gates"]):
         # Nothing holds its pods back, and to delete them would only bring others like them.
         return terms
-    if not (gated or admitted or (workload and job.job.suspended) or is_in_scope(job, lookup, settings)):
+    if not (gated or binding or (workload and job.job.suspended) or is_in_scope(job, lookup, settings)):
         return terms
     # Taking a label off a job that runs must lift neither its quota nor its time limit.
-    if name := (admitted and admitted.queue_name) or local_queue_name(job):
+    if name := (binding and binding.queue_name) or local_queue_name(job):
         queue, obstacle, halt = _route(name, job.namespace, lookup)
     elif must_name_a_queue(job, lookup, settings):
         queue, obstacle, halt = ours("-"), Cause(_INACTIVE, f"its job needs the label {QUEUE_NAME}"), None
@@ -110,12 +114,10 @@ def terms_of(
         queue, obstacle, halt = ours("-"), Cause(_INACTIVE, f"its job has lost the label {QUEUE_NAME}"), None
     else:
         return terms
-    if workload and not workload.spec.active:
-        halt = Cause(DEACTIVATED, f"Workload {workload_name(job)} is deactivated")
     terms = replace(
         terms,
         queue=queue,
-        halt=halt,
+        halt=(_deactivation(found.name, workload) if found and workload else None) or halt,
         priority=terms.implied_priority if terms.priority is None else terms.priority,
         readiness=readiness,
         exchange=exchange,
@@ -127,16 +129,26 @@ def terms_of(
     terms = with_checks(terms, job.job, workload, lookup)
     watch_requests(terms, found, lookup)
     try:
-        terms = replace(terms, priority=_priority(job, terms, workload if recorded else None, lookup))
+        if not is_foreign:
+            terms = replace(terms, priority=_priority(job, terms, workload if recorded else None, lookup))
         terms = _with_keys(job, job.job, terms)
     except ValueError as error:
         obstacle = Cause(INVALID_WORKLOAD, str(error))
-    if admitted:
-        terms = replace(terms, time_limit=admitted.maximum_execution_time_seconds)
+    if binding:
+        terms = replace(terms, time_limit=binding.maximum_execution_time_seconds)
+    if is_foreign:
+        terms = on_foreign_terms(terms, job, found, workload)
     if terms.topology and terms.recorded and job.job.suspended and not (job.job.edited or terms.recorded.stop):
         # The record lacks the labels of the domain that it was to start in, and none of its room is held any more.
         terms = replace(terms, recorded=None)
     return replace(terms, obstacle=terms.obstacle or obstacle)
+
+
+def _deactivation(name: str, workload: Workload) -> Cause | None:
+    if not workload.spec.active:
+        return Cause(DEACTIVATED, f"Workload {name} is deactivated")
+    target = true_condition(workload.status, DEACTIVATION_TARGET)
+    return Cause(DEACTIVATED, str(target.get("message") or f"Workload {name} is to be deactivated")) if target else None
 
 
 def priority_class(job: Object[Any], lookup: Lookup) -> str:
@@ -237,10 +249,12 @@ class _Status(_Part):
 
 def workload_name(job: Object[Any]) -> str:
     """Return the name that Kueue would give the job's Workload, so that Kueue's own are taken over."""
-    if job.kind == TOGETHER:
+    if job.kind == WORKLOAD.id:
         return job.name
     if name := prebuilt_for(job):
         return name
+    if job.kind == TOGETHER:
+        return job.name
     return workload_name_of(job.kind, job.name, job.uid)
 
 
@@ -256,14 +270,9 @@ def find_workload(job: Object[Any], lookup: Lookup) -> Object[Workload] | None:
 
 def is_own(workload: Object[Workload], job: Object[Any]) -> bool:
     """Say whether the Workload is this job's. An earlier group of pods may have left one of the same name."""
-    if workload.name == prebuilt_for(job):
+    if workload.uid == job.uid or is_of_its_parent(job):
         return True
     return not {owner.uid for owner in workload.owners}.isdisjoint(owner.uid for owner in job.owners)
-
-
-def prebuilt_for(job: Object[Any]) -> str:
-    """Return the Workload that a job's pods name, as Kueue has a StatefulSet's or a LeaderWorkerSet's do."""
-    return (job.labels.get(PREBUILT) or job.annotations.get(PREBUILT, "")) if job.owners[0].kind == "Pod" else ""
 
 
 def recorded_admission_status(
@@ -278,7 +287,7 @@ def recorded_admission_status(
         return None
     roles = {role.name: role for role in job.job.roles} if job.job else {}
     assignments = status.admission.pod_set_assignments if status.admission else ()
-    if [each.name for each in assignments] == ["main"] and prebuilt_for(job) and "main" not in roles:
+    if [each.name for each in assignments] == ["main"] and is_of_its_parent(job) and "main" not in roles:
         # To Kueue, a leader that has no template of its own is one of the workers.
         assignments = tuple(_Assignment(name=name, flavors=assignments[0].flavors) for name in roles)
     counts = {name: role.count for name, role in roles.items()}

@@ -15,10 +15,14 @@ from moorage.integrations.kueue.keys import (
     MANAGED,
     MAX_EXEC_TIME,
     NATIVE_QUEUE,
+    PARENT,
     POD_GROUP,
+    POD_SET,
+    PREBUILT,
     PRIORITY_CLASS,
     QUEUE_NAME,
     ROLE_HASH,
+    WRAPPER,
 )
 from moorage.integrations.kueue.objects import LOCAL_QUEUE, VERSION
 from moorage.integrations.kueue.scope import takes_kind, takes_namespace, unlabelled_namespaces
@@ -48,7 +52,17 @@ def suspend_or_label(submission: Submission) -> None:
 def _is_in_scope(submission: Submission, settings: Settings) -> bool:
     namespace = get_path(submission.manifest, ("metadata", "namespace"))
     kind = submission.kind.kind.id if submission.kind else "Pod"
-    return takes_kind(kind, settings) and takes_namespace(namespace, submission.namespace_labels, settings)
+    is_taken = takes_kind(kind, settings) and takes_namespace(namespace, submission.namespace_labels, settings)
+    return is_taken and not _is_admitted_with_its_owner(submission, settings)
+
+
+def _is_admitted_with_its_owner(submission: Submission, settings: Settings) -> bool:
+    """Say whether an AppWrapper or an outside controller made it once admitted. Its pods then name their pod set."""
+    templates = [role.template for role in submission.spec.roles] if submission.spec else [submission.manifest]
+    labelled = [labels for each in templates if POD_SET in (labels := get_path(each, _LABELS) or {})]
+    owners = get_path(submission.manifest, ("metadata", "ownerReferences")) or () if labelled else ()
+    kinds = (".".join([str(each.get("kind")), *reversed(str(each.get("apiVersion")).split("/"))]) for each in owners)
+    return any(WRAPPER in each for each in labelled) or any(map(settings.integrations.external_frameworks.count, kinds))
 
 
 def _names_no_queue(submission: Submission) -> bool:
@@ -91,9 +105,15 @@ def _mutate(submission: Submission, settings: Settings) -> bool:
         _gate(submission.manifest)
     elif submission.spec.objection:
         raise ValueError(f"it cannot have the label {QUEUE_NAME}: {submission.spec.objection}")
+    elif submission.kind and (submission.kind.apart or submission.kind.part) and _has_key(submission, PREBUILT):
+        raise ValueError(f"a {submission.kind.name} cannot have {PREBUILT}, since it is not admitted as one job")
     else:
         suspend_or_label(submission)
     return True
+
+
+def _has_key(submission: Submission, key: str) -> bool:
+    return any(get_path(submission.manifest, ("metadata", field, key)) for field in ("labels", "annotations"))
 
 
 def _gate(pod: dict[str, Any]) -> None:
@@ -126,7 +146,7 @@ def mutators(settings: Settings) -> Iterator[Mutator]:
     yield Mutator(
         mutate,
         name="kueue-parent",
-        annotation=stateful_sets.PARENT,
+        annotation=PARENT,
         reads=stateful_sets.parent_and_its_workload,
         adapt=stateful_sets.label_pod,
         pods=True,

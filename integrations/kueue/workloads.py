@@ -23,7 +23,8 @@ from moorage.core.api import (
 )
 from moorage.integrations.kueue.assignments import assignment_manifest
 from moorage.integrations.kueue.checks import DEACTIVATED, entries_of
-from moorage.integrations.kueue.keys import GROUP, theirs
+from moorage.integrations.kueue.foreign import OUT_OF_SYNC, has_foreign_workload, is_of_its_parent
+from moorage.integrations.kueue.keys import DIGEST, GROUP, JOB_UID, theirs
 from moorage.integrations.kueue.objects import VERSION, WORKLOAD, Workload
 from moorage.integrations.kueue.provisioning import Provisioning
 from moorage.integrations.kueue.settings import Settings
@@ -34,14 +35,11 @@ from moorage.integrations.kueue.terms import (
     find_workload,
     is_own,
     local_queue_name,
-    prebuilt_for,
     priority_class,
     workload_name,
 )
 from moorage.integrations.kueue.topology import topology_request
 
-# Of what its spec was made from, since the pod sets are not watched.
-_DIGEST = "moorage.dev/digest"
 _LONGEST_MESSAGE = 1024
 _EVICTIONS = {Ground.TIME_LIMIT: "DeactivatedDueToMaximumExecutionTimeExceeded", Ground.CONSOLIDATED: "Preempted"}
 
@@ -50,24 +48,28 @@ def workload_of(info: JobInfo, lookup: Lookup, settings: Settings) -> Companion 
     """Return the write that brings the job's Workload up to date, if it needs one."""
     found = find_workload(info.source, lookup)
     is_over = info.source.terminating or (found is None and info.phase is Phase.FINISHED)
+    is_foreign = has_foreign_workload(info.source)
     if is_over or not (info.terms.queue and info.job.roles):
+        return None
+    if is_foreign and not (found and found.body and is_own(found, info.source)):
         return None
     write = partial(Companion, kind=WORKLOAD, name=workload_name(info.source), exists=found is not None)
     known = (found.body if found else None) or Workload()
-    spec, own = _spec(info, lookup), _status(info, known.status, settings)
+    spec = {"priority": known.spec.priority} if is_foreign else _spec(info, lookup)
+    own = _status(info, known.status, settings)
     provisioning = Provisioning(info, found, lookup)
     revise = partial(with_others, own=own, info=info, active=known.spec.active, answers=provisioning.answers)
     status = revise(known.status)
-    # Controllers of checks write at the same moments as we do. Elsewhere that is not worth a read before each write.
-    is_shared = bool(info.terms.checks or entries_of(known.status))
+    # Its maker and the controllers of checks write when we do. Elsewhere that is not worth a read before each write.
+    is_shared = bool(is_foreign or info.terms.checks or entries_of(known.status))
     write = partial(write, revise=revise if is_shared else None, related=tuple(provisioning.writes))
     digest = _digest(info, spec)
     whole = partial(_manifest, info, spec, digest)
     if found is None:
         return write(body=whole, stamp=digest, status=status or None)
     reserved = known.status.get("admission")
-    settled = info.job.edited or info.phase is Phase.FINISHED or not spec["queueName"]
-    outdated = found.annotations.get(_DIGEST) != digest and not settled
+    settled = is_foreign or info.job.edited or info.phase is Phase.FINISHED or not spec["queueName"]
+    outdated = found.annotations.get(DIGEST) != digest and not settled
     if outdated and not reserved:
         return write(body=whole, stamp=digest, status=None if status == known.status else status)
     if outdated and _is_admitted(info) and _queue_and_counts(reserved) != _queue_and_counts(status["admission"]):
@@ -115,8 +117,8 @@ def _manifest(info: JobInfo, spec: Mapping[str, Any], digest: str, templates: Ma
     source = info.source
     metadata = {
         "name": workload_name(source),
-        "labels": {f"{GROUP}/job-uid": source.uid} if source.uid else {},
-        "annotations": {_DIGEST: digest},
+        "labels": {JOB_UID: source.uid} if source.uid else {},
+        "annotations": {DIGEST: digest},
         "ownerReferences": _owners(source),
     }
     pod_sets = [_pod_set(role, templates[role.name], info) for role in info.job.roles]
@@ -146,9 +148,8 @@ def _patch(info: JobInfo, found: Object[Workload], known: Workload, spec: Mappin
     if (is_rejected or (info.admission_status and info.admission_status.ended)) and known.spec.active:
         changes["active"] = False
     patch: dict[str, Any] = {"spec": changes} if changes else {}
-    is_prebuilt = found.name == prebuilt_for(info.source)
-    owned = is_prebuilt or info.source.owners[0].uid in {owner.uid for owner in found.owners}
-    if not (owned and is_own(found, info.source)):
+    uids = {found.uid, *(owner.uid for owner in found.owners)}
+    if info.source.owners[0].uid not in uids and not is_of_its_parent(info.source):
         patch["metadata"] = {"ownerReferences": _owners(info.source)}
     return patch
 
@@ -223,6 +224,8 @@ def _conditions(info: JobInfo, settings: Settings) -> Iterator[tuple[str, bool, 
         yield from _eviction(info, record, record.stop, settings)
     if info.job.outcome:
         yield "Finished", True, info.job.outcome, f"the job has {info.job.outcome.lower()}", None
+    elif (halt := info.terms.halt) and halt.reason == OUT_OF_SYNC:
+        yield "Finished", True, OUT_OF_SYNC, halt.message, None
 
 
 def _eviction(

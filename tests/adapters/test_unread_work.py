@@ -40,7 +40,7 @@ def notes(cli):
         (JOB.template(GROUPED), "the pods of the group g start"),
         (unknown().label("moorage.dev/queue", "q"), "its label moorage.dev/queue does not queue it"),
         (unknown().label(QUEUE_NAME, "q"), f"its label {QUEUE_NAME} does not queue it"),
-        (unknown("workload.codeflare.dev/v1beta2", "AppWrapper").label(QUEUE_NAME, "q"), "does not queue it"),
+        (unknown("example.com/v1", "Wrapper").label(QUEUE_NAME, "q"), "does not queue it"),
         (unknown("sparkoperator.k8s.io/v1alpha1", "SparkConnect").label(QUEUE_NAME, "q"), "does not queue it"),
         (unknown("jobset.x-k8s.io/v9", "JobSet"), "this one is jobset.x-k8s.io/v9"),
     ],

@@ -165,7 +165,6 @@ async def test_a_crd_that_serves_only_unknown_versions_is_named(kube, start, ins
 
 async def test_a_queue_label_on_an_unknown_kind_is_warned_about_and_never_blocks_it(kube, start, install):
     await install("example.com/v1", "Solver")
-    await install("workload.codeflare.dev/v1beta2", "AppWrapper")
 
     async def warned(builder):
         manifest = builder.build()
@@ -182,8 +181,6 @@ async def test_a_queue_label_on_an_unknown_kind_is_warned_about_and_never_blocks
         assert (
             await warned(solver) == await warned(thing("v1", "ConfigMap", "c", "default").label(QUEUE_NAME, "q")) == ""
         )
-        await kube.create(custom("workload.codeflare.dev/v1beta2", "AppWrapper", "wrapped").label(QUEUE_NAME, "q"))
-        assert "does not queue it" in (await warnings(kube, "wrapped", "NotImplemented"))[0]
         await webhook.process.kill()
         assert await warned(solver.label(QUEUE_NAME, "q")) == ""
 

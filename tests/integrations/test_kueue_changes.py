@@ -94,6 +94,7 @@ def test_a_pod_that_only_has_kueues_mark_from_its_template_is_left_alone():
 
 def test_a_stateful_sets_pods_that_kueue_admitted_run_on_and_cost_quota():
     pod = in_group(QUEUED, "w").label(f"{K}managed", "true").label(f"{K}prebuilt-workload-name", "w")
+    pod = pod.annotation(f"{K}pod-suspending-parent", "statefulset")
     pods = dumped(pod.annotation(f"{K}role-hash", "main").on("big")).replicas(2)
     scene = Scene(roomy(), queue("q", 2), admitted_workload("w", 2), pods, job("other"))
     scene.plan()

@@ -162,7 +162,7 @@ def test_limit_ranges_size_a_job_before_it_has_pods():
             "concurrentAdmissionPolicy: this setting is not supported",
         ),
         (queue("q", 9, borrow=1), job("j"), "needs a cohort"),
-        (queue("q", 9), job("j").prebuilt_workload_label("w"), "prebuilt-workload-name is not supported"),
+        (queue("q", 9), job("j").prebuilt_workload_label("w"), "there is no prebuilt Workload w"),
         (queue("q", 9), job("j").label(f"{K}max-exec-time-seconds", "1h"), "which is no number"),
     ],
 )

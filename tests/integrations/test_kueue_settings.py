@@ -37,7 +37,7 @@ def test_what_concerns_only_kueues_process_changes_nothing(read):
         "resources": None,
     }
     assert read(**process) == read()
-    assert read()["integrations"] == {"frameworks": ["batch/job"]}
+    assert read()["integrations"]["frameworks"] == ["batch/job"]
 
 
 def test_each_version_has_its_own_defaults(read):
@@ -57,7 +57,7 @@ def test_each_version_has_its_own_defaults(read):
         ({"featureGates": {"PartialAdmission": False}}, "featureGates.PartialAdmission"),
         ({"featureGates": {"Unheard": True}}, "featureGates.Unheard"),
         ({"featureGates": ["PartialAdmission"]}, "featureGates"),
-        ({"integrations": {"externalFrameworks": ["Foo.v1.example.com"]}}, "integrations.externalFrameworks"),
+        ({"integrations": {"externalFrameworks": ["Foo"]}}, "integrations.externalFrameworks"),
         ({"objectRetentionPolicies": {"workloads": {"afterFinished": "1h"}}}, "objectRetentionPolicies.workloads"),
         ({"resources": {"transformations": [{"input": "cpu", "multiplyBy": "gpu"}]}}, "multiplyBy"),
         ({"waitForPodsReady": {"timeout": "never", "blockAdmission": True}}, "blockAdmission"),

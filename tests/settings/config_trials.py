@@ -15,6 +15,7 @@ from moorage.core.framework.systems import System
 from tests.settings.paths import UNSET
 from tests.support import dialects as d
 from tests.support import kueue as k
+from tests.support.foreign import controlled
 from tests.support.scene import Scene, decoded
 from tests.support.shorthand import JOB, gang, gpu_nodes, gpu_pod, running, settings
 
@@ -44,6 +45,12 @@ def eviction_times(*objects):
 
 def running_pods(*objects):
     return lambda config: running(simulate(*objects, config=config))
+
+
+def is_suspended(config):
+    """The job is one that an outside controller has made for a Workload of its own."""
+    made = controlled(k.job("j").suspend(False).template({"metadata": {"labels": {f"{k.K}podset": "main"}}}))
+    return Scene(made, policy=policy_with(config)).state.objects("Job.batch")["default/j"].job.suspended
 
 
 def refuser(config):
@@ -234,6 +241,9 @@ TRIALS = {
     f"{KUEUE}.admissionFairSharing.usageHalfLifeTime": turns_trial([("1h", "b"), ("100h", "a"), ("0s", "a")]),
     f"{KUEUE}.admissionFairSharing.usageSamplingInterval": turns_trial([(UNSET, "b"), ("100h", "a")]),
     f"{KUEUE}.admissionFairSharing.resourceWeights": turns_trial([(UNSET, "b"), ({"cpu": 0}, "a")]),
+    f"{KUEUE}.integrations.externalFrameworks": Trial(
+        is_suspended, [(UNSET, True), (["Solver.v1.example.com"], False)]
+    ),
     f"{KUEUE}.integrations.frameworks": Trial(
         running_pods(k.roomy(), k.queue("q", 0), k.job("j").suspend(False).scheduler()),
         [(UNSET, 0), (["batch/job"], 0), (["pod"], 1)],

@@ -8,7 +8,7 @@ from moorage.core.events import Admit, Deferred, Evict
 from moorage.core.framework.jobs import Phase
 from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Ground
 from moorage.core.model.checks import CheckVerdict, checks_for
-from moorage.core.model.job import Role
+from moorage.core.model.job import Job, Role
 from moorage.core.model.pod import Cause
 from moorage.core.model.resources import Resources, larger
 from moorage.core.model.terms import WaitForPodsReady
@@ -144,7 +144,9 @@ def status_after_failure(job_state: JobState, deferred: Deferred, time: float) -
     return replace(status, stop=stop, setbacks=status.setbacks + 1, not_before=time + deferred.seconds, unrecorded=True)
 
 
-def status_after_observation(status: AdmissionStatus, resolved: ResolvedJob, time: float) -> AdmissionStatus:
+def status_after_observation(
+    status: AdmissionStatus, resolved: ResolvedJob, job_pods: JobPods, time: float
+) -> AdmissionStatus:
     """Record that its checks have passed or its readiness has changed, or start afresh once it has been deactivated.
 
     Return the same object if the job shows nothing new.
@@ -156,10 +158,25 @@ def status_after_observation(status: AdmissionStatus, resolved: ResolvedJob, tim
     verdict = _verdict_on(status, resolved) if status.awaits_checks else None
     if verdict and not (verdict.pending or resolved.terms.halt):
         status = replace(status, awaits_checks=False, checked=time, grants=verdict.applied(status.grants))
-    ready = resolved.job.ready and not resolved.job.suspended
+    ready = _is_ready(status, resolved, job_pods)
     if status.holds_quota and status.ready != ready and not resolved.job.outcome:
         return replace(status, ready=ready, ready_changed=time)
     return status
+
+
+def _is_ready(status: AdmissionStatus, resolved: ResolvedJob, job_pods: JobPods) -> bool:
+    job = resolved.job
+    if resolved.is_placeholder and not job.ready:
+        # Whatever creates its pods may never report on them.
+        return _has_its_pods(status, job, job_pods)
+    return job.ready and not job.suspended
+
+
+def _has_its_pods(status: AdmissionStatus, job: Job, job_pods: JobPods) -> bool:
+    """Say whether as many pods have nodes as were granted, but for those that come later."""
+    grants = ((role, status.grant(role.name)) for role in job.roles if not role.later)
+    counts = ((role.name, min(role.left, grant.count)) for role, grant in grants if grant)
+    return all(job_pods.count(PodPhase.PLACED, role=name) >= count for name, count in counts)
 
 
 def halt_cause(job_state: JobState) -> Cause | None:
@@ -173,8 +190,9 @@ def halt_cause(job_state: JobState) -> Cause | None:
         return Cause(OUT_OF_SYNC, "it was started before its admission checks had passed")
     for role in resolved.job.roles:
         granted = grants[role.name].count if role.name in grants else 0
-        # A job that was admitted in part shrinks only as it is resumed.
-        if role.left > granted and not (resolved.job.suspended and role.name in resolved.terms.least):
+        # A job that was admitted in part shrinks only as it is resumed, and a placeholder never does.
+        is_partial = role.name in resolved.terms.least and (resolved.job.suspended or resolved.is_placeholder)
+        if role.left > granted and not is_partial:
             return Cause(OUT_OF_SYNC, f"it was admitted with {granted} pod(s) of {role.name}, and has {role.left}")
         size = status.sizes.get(role.name) if status else None
         if size and (grown := _grown_resources(resolved, role, size)):

@@ -12,7 +12,7 @@ from moorage.core.fold.jobs.admission import awaited_checks, phase_of
 from moorage.core.fold.jobs.expected_pods import expected_pods_of
 from moorage.core.fold.jobs.gang_timeout import is_dissolved, job_reading
 from moorage.core.fold.jobs.members import overrides_of
-from moorage.core.fold.jobs.ownership import ancestors, is_part_of_a_job, missing_owner
+from moorage.core.fold.jobs.ownership import ancestors, enclosing_job, is_job_itself, missing_owner
 from moorage.core.framework.jobs import JobInfo, JobKind, Lookup, Phase, PodJobKind
 from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.devices import DeviceNeeds
@@ -62,14 +62,16 @@ def resolve_job(job_id: JobId, pod_keys: Iterable[str], state: ClusterState, pol
         source = _source_from_pods(job_id, kind, source, pods, state)
     if source is None:
         return None
-    job, obstacle = source.job or Job(), None
+    job, obstacle, outer = source.job or Job(), None, None
     if source.problem:
         obstacle = Cause(INVALID_WORKLOAD, f"{kind.name} {source.name} cannot be read: {source.problem}")
     elif isinstance(kind, JobKind) and (found := lookup.get(kind.kind, job_id.name, job_id.namespace)):
         # The Job of a deleted CronJob, say, is about to be deleted too.
-        obstacle = missing_owner(found, ancestors(found, policy, lookup), policy)
+        obstacle = missing_owner(found, chain := ancestors(found, policy, lookup), policy)
+        outer = enclosing_job(found, chain, policy, lookup) if found.owners else None
     source = replace(source, job=job)
-    terms = _translate(source, Terms(obstacle=obstacle), policy, lookup)
+    # A job that another encloses has no pods to itself, and needs no admission.
+    terms = Terms() if outer else _translate(source, Terms(obstacle=obstacle), policy, lookup)
     since = -math.inf
     if is_read_from_oldest_pod(job_id, policy):
         since = (state.pinned_queues.get(job_id.key) or source).created
@@ -108,7 +110,7 @@ def _unplaced_requests(job: Job, pods: list[Pod]) -> dict[str, tuple[Resources, 
 def _source_from_object(job_id: JobId, kind: JobKind, policy: Policy, lookup: Lookup) -> Object[Any] | None:
     """Return the job's object with the metadata that it inherits, or None if it is no job in its own right."""
     found = lookup.get(kind.kind, job_id.name, job_id.namespace)
-    if found is None or kind.apart or is_part_of_a_job(found.controller, policy):
+    if found is None or not is_job_itself(found, policy):
         return None
     job = found.job
     if job and kind.child_kind and (child := lookup.get(kind.child_kind, found.name, found.namespace)) and child.job:

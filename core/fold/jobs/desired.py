@@ -6,7 +6,7 @@ The job reconciler makes them on a cluster, and the simulator on its own objects
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,17 +14,19 @@ from moorage.core.events import Evict
 from moorage.core.fold.jobs.admission import awaited_checks, halt_cause
 from moorage.core.fold.jobs.domains import with_domains
 from moorage.core.fold.jobs.gang_timeout import predates
-from moorage.core.fold.jobs.mutations import Mutation, end, hand_over, requeue, resume, start, stop
+from moorage.core.fold.jobs.mutations import Mutation, adopt, end, hand_over, requeue, resume, start, stop
 from moorage.core.framework.jobs import JobKind, Phase
 from moorage.core.model.admission import Grant, Ground, grants_digest
 from moorage.core.model.job import REQUEUED, Job
+from moorage.core.model.meta import object_key
+from moorage.core.model.objects import Object
 from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.stage import Step
 from moorage.core.policy import Policy
 from moorage.core.sharding import is_left_to_other_shards
 from moorage.core.state.cluster import ClusterState
-from moorage.core.state.jobs import LIVE, JobState, PodPhase
+from moorage.core.state.jobs import LIVE, JobState, PodPhase, ResolvedJob
 from moorage.core.visibility import as_seen_in
 
 
@@ -144,11 +146,28 @@ def pods_to_ungate(
 
 
 def pods_to_delete(job_state: JobState, state: ClusterState) -> list[Pod]:
-    """List the pods that must go because their job is not admitted, and a gate cannot be put back."""
-    gate = job_state.resolved.terms.gate
-    if job_state.phase is not Phase.STOPPING or not gate:
+    """List the pods that must go because their job is not admitted, and no operator would delete them.
+
+    Those are pods whose gate was lifted, since it cannot be put back, and those of a placeholder with no controller.
+    """
+    resolved, gate = job_state.resolved, job_state.resolved.terms.gate
+    if job_state.phase is not Phase.STOPPING or not (gate or _is_unattended(resolved, state)):
         return []
     return [state.pods[key] for key in job_state.pods.keys_in(*LIVE) if gate not in state.pods[key].gates]
+
+
+def _is_unattended(resolved: ResolvedJob, state: ClusterState) -> bool:
+    """Say whether the job is a placeholder that no controller acts on."""
+    return resolved.is_placeholder and state.objects(resolved.source.kind)[resolved.source.key].controller is None
+
+
+def placeholder_to_adopt(job_state: JobState, state: ClusterState) -> tuple[Object[Any], Mutation] | None:
+    """Return the placeholder that the job is to become the owner of, with the mutation that does so."""
+    source, adopts = job_state.resolved.source, job_state.resolved.terms.adopts
+    if adopts is None or job_state.phase is Phase.FINISHED:
+        return None
+    found = state.objects(adopts[0]).get(object_key(source.namespace, adopts[1]))
+    return (found, partial(adopt, owners=source.owners)) if found else None
 
 
 def pods_to_fail(job_state: JobState, state: ClusterState) -> Iterator[tuple[Pod, Cause]]:

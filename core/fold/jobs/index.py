@@ -96,7 +96,7 @@ def index_object(
     dependents = {*state.dependents.get((kind, changed.key), ()), *state.dependents.get((kind, ""), ())}
     jobs = {state.jobs[key].resolved.id for key in dependents if key in state.jobs}
     if (job_kind := policy.job_kinds.get(kind)) and not job_kind.part:
-        jobs.add(JobId(job_kind.name, changed.namespace, changed.name))
+        jobs.add(own := JobId(job_kind.name, changed.namespace, changed.name))
     pods = sorted(key for key in dependents if key in state.ownerships) if affects_ownership(old, new, policy) else []
     if new and new.terminating:
         # Updating the job takes the pods' flavors away, so their terms are recorded first.
@@ -104,6 +104,9 @@ def index_object(
         for key in pods:
             if owner in state.ownerships[key].owners:
                 state = record_orphan(state, key, owner)
+    placeholder = state.jobs.get(own.key) if job_kind and job_kind.placeholder else None
+    if placeholder and new and new.owners:
+        state = _hand_over_admission(state, placeholder, new, jobs, policy)
     for job in sorted(jobs):
         state = update_job(state, job, policy, resolve_again=True)
     for key in pods:
@@ -114,6 +117,30 @@ def index_object(
             state = replace(state, deferrals=state.deferrals.remove(workload), change_log=change_log)
         state = index_pod(state, key, policy, find_job=True)
     return state
+
+
+def _hand_over_admission(
+    state: ClusterState, placeholder: JobState, found: Object[Any], readers: Iterable[JobId], policy: Policy
+) -> ClusterState:
+    """If a job has adopted the placeholder, give it that one's admission and nodes, so that nobody gets in between."""
+    status, owners = placeholder.admission_status, {owner.uid for owner in found.owners}
+    for job_state in filter(None, (state.jobs.get(job.key) for job in sorted(readers))):
+        resolved = job_state.resolved
+        if status and resolved.terms.adopts and any(owner.uid in owners for owner in resolved.source.owners):
+            adopted = _set_status(state, job_state.key, replace(status, uid=resolved.source.uid))
+            adopted = update_job(adopted, resolved.id, policy, resolve_again=True)
+            for key, slot, index in placeholder.expected_keys():
+                if node := state.assumed.get(key):
+                    place = Binding(job_state.expected_key(slot, index), "", node, state.allotments.get(key, ()))
+                    adopted = _place_if_expected(adopted, place, policy)
+            return adopted
+    return state
+
+
+def _place_if_expected(state: ClusterState, place: Binding, policy: Policy) -> ClusterState:
+    """Give an expected pod, if its job has that one, a node that was decided for another."""
+    member = state.members.get(place.pod)
+    return place_expected(state, replace(place, uid=member.pod.uid), place.node, policy) if member else state
 
 
 def set_assumed(state: ClusterState, binding: Binding, node: str | None) -> ClusterState:
@@ -255,7 +282,7 @@ def update_job(
     job_pods = job_pods.with_pod(pod.key, job_pod_of(pod, resolved, state, policy)) if pod else job_pods
 
     # 3. Update the facts that follow from those: its readiness, its request for budget, and its gang's stage.
-    if status and (observed := status_after_observation(status, resolved, state.time)) is not status:
+    if status and (observed := status_after_observation(status, resolved, job_pods, state.time)) is not status:
         state, status = _set_status(state, job.key, observed), observed
     request = budget_request_of(resolved, job_pods, status)
     state, displaced = _request_budget(state, job, old, request)

@@ -17,7 +17,7 @@ from moorage.core.errors import FieldError
 from moorage.core.framework.jobs import JobKind
 from moorage.core.model.admission import Grant, grants_digest
 from moorage.core.model.job import ENDED, RELEASED, REQUEUED, RESTORE, UNDO, UNTRACKED, Undo
-from moorage.core.model.meta import Manifest, Path
+from moorage.core.model.meta import Manifest, Owner, Path
 from moorage.core.paths import format_path, get_path, set_path
 
 _ANNOTATIONS = ("metadata", "annotations")
@@ -146,6 +146,17 @@ def _is_ending(pod: Manifest) -> bool:
     return "deletionTimestamp" in pod["metadata"] or get_path(pod, ("status", "phase")) in ("Succeeded", "Failed")
 
 
+def adopt(placeholder: dict[str, Any], owners: Sequence[Owner]) -> Changed | None:
+    """Make a job, or its pods, the owner of a placeholder. Of two jobs that name the same one, the first gets it."""
+    former = placeholder["metadata"].get("ownerReferences") or []
+    if any(each.get("controller") or each.get("kind") == "Pod" for each in former):
+        return None
+    uids = {owner.uid for owner in owners}
+    others = [each for each in former if each.get("uid") not in uids]
+    placeholder["metadata"]["ownerReferences"] = [*msgspec.to_builtins(owners), *others]
+    return Changed.OBJECT
+
+
 def hand_over(job: dict[str, Any], kind: JobKind, labels: Mapping[str, str]) -> Changed | None:
     """Suspend a job, and give it the labels by which another system admits it."""
     if labels.items() <= (own := job["metadata"].get("labels") or {}).items():
@@ -229,7 +240,7 @@ def _reset_status(job: dict[str, Any], kind: JobKind) -> bool:
 def _admission_fields(job: Manifest, kind: JobKind, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
     """Yield the path and the value of each field that these grants set in the job."""
     granted = {grant.role: grant for grant in grants}
-    for role in read_job(kind, job).roles:
+    for role in () if kind.wraps else read_job(kind, job).roles:
         if role.path and (grant := granted.get(role.name)) and _flavor_fields({}, role.path, grant):
             if get_path(job, role.path) is None and role.path[-1] == "spec":
                 # The job leaves this template to its operator's defaults. It is written out, to hold the flavor.

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from moorage.core.errors import PluginError
 from moorage.core.framework.jobs import JobKind, Lookup, PodJobKind
 from moorage.core.model.meta import Meta, Owner
-from moorage.core.model.objects import Object
+from moorage.core.model.objects import POD, Object
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.reading import Reading
 from moorage.core.model.workload import DEFAULT_QUEUE, Member, Membership, Orphan
@@ -43,8 +43,8 @@ def may_have_job(pod: Pod, policy: Policy) -> bool:
 def ownership_of(pod: Pod, policy: Policy, lookup: Lookup, lost: Orphan | None = None) -> PodOwnership | None:
     """Find the pod's job and what it inherits. `lost` names the owner that it has lost, if it has.
 
-    Its job is the first of these: the one that its dialect names, unless it needs admission; a controller, or an object
-    that a label names; a job of pods alone.
+    Its job is the first of these: the one that its dialect names, unless it needs admission; one that `encloses` it; a
+    controller, or an object that a label names; a job of pods alone.
     """
     if not may_have_job(pod, policy):
         return None
@@ -58,8 +58,12 @@ def ownership_of(pod: Pod, policy: Policy, lookup: Lookup, lost: Orphan | None =
     # Every operator labels its pods. Without such a label, the owner that the reference names may never have existed.
     has_operator = chain or not policy.job_labels.isdisjoint(pod.labels)
     obstacle = missing_owner(pod, chain, policy) if has_operator else None
+    if outer := enclosing_job(pod, chain, policy, lookup):
+        job, orphan = outer, False
+        chain = chain if outer in chain else [*chain, outer]
+        obstacle = obstacle or missing_owner(pod, [outer], policy)
     # A label may put the pod in a gang, such as a PodGroup, where its controller is no gang.
-    if job is None or not (_is_gang(job) or not policy.admitting_labels.isdisjoint(job.labels)):
+    elif job is None or not (_is_gang(job) or not policy.admitting_labels.isdisjoint(job.labels)):
         named = named_by_label(pod, chain, policy, lookup)
         if named and lost and named[0].kind == lost.kind and not policy.job_kinds[lost.kind].apart:
             # A new job of the old name does not count the old pods, unless it adopts them by a controller reference.
@@ -117,7 +121,7 @@ def _named_but_unseen(pod: Pod, chain: list[Object[Any]], policy: Policy) -> Ite
     """Yield each kind whose label on the pod names a job that is not among its ancestors."""
     for kind in policy.job_kinds.values():
         unseen = kind.label in pod.labels and all(policy.job_kinds[each.kind].label != kind.label for each in chain)
-        if unseen and (_job_name(kind, pod)):
+        if unseen and not kind.encloses and _job_name(kind, pod):
             yield kind
 
 
@@ -161,7 +165,37 @@ def ancestors(child: Meta, policy: Policy, lookup: Lookup) -> list[Object[Any]]:
 def is_part_of_a_job(owner: Owner | None, policy: Policy) -> bool:
     """Say whether an object with this controller belongs to that one's job, even if that has not been seen."""
     kind = policy.job_kinds.get(owner.kind_id) if owner else None
-    return kind is not None and not kind.apart
+    return kind is not None and not (kind.apart or kind.encloses)
+
+
+def is_job_itself(found: Object[Any], policy: Policy) -> bool:
+    """Say whether an object of a job kind is a job in its own right, unless something `encloses` it."""
+    kind = policy.job_kinds[found.kind]
+    if kind.encloses and (found.job.apart if found.job else not found.problem):
+        # Logs that were written before its kind was read as a job have it without one.
+        return False
+    if kind.placeholder:
+        return not any(owner.kind_id == POD.id or owner.kind_id in policy.job_kinds for owner in found.owners)
+    return not (kind.apart or (found.job and found.job.apart) or is_part_of_a_job(found.controller, policy))
+
+
+def enclosing_job(child: Meta, chain: list[Object[Any]], policy: Policy, lookup: Lookup) -> Object[Any] | None:
+    """Return the job that `encloses` a pod or another job: one of its owners, or one that its pods' label names."""
+    for kind in policy.enclosing_kinds:
+        found = next((each for each in chain if each.kind == kind.kind.id), None) or _named_by(child, kind, lookup)
+        if found and is_job_itself(found, policy):
+            return found
+    return None
+
+
+def _named_by(child: Meta, kind: JobKind, lookup: Lookup) -> Object[Any] | None:
+    """Return the object of this kind that a pod names. A job's templates count only if the two have one controller."""
+    if isinstance(child, Pod):
+        name = _job_name(kind, child) if kind.label in child.labels else ""
+        return lookup.get(kind.kind, name, child.namespace) if name else None
+    roles = child.job.roles if isinstance(child, Object) and child.job and child.controller else ()
+    named = (_named_by(role.template, kind, lookup) for role in roles)
+    return next((each for each in named if each and each.controller == child.controller), None)
 
 
 def affects_ownership(old: Object[Any] | None, new: Object[Any] | None, policy: Policy) -> bool:
@@ -170,7 +204,8 @@ def affects_ownership(old: Object[Any] | None, new: Object[Any] | None, policy: 
         return True
 
     def facts(each: Object[Any] | None) -> object:
-        return each and (each.uid, each.terminating, each.owners, each.labels, each.annotations, _is_gang(each))
+        sort = each and (_is_gang(each), is_job_itself(each, policy))
+        return each and (each.uid, each.terminating, each.owners, each.labels, each.annotations, sort)
 
     return facts(old) != facts(new)
 
@@ -178,9 +213,9 @@ def affects_ownership(old: Object[Any] | None, new: Object[Any] | None, policy: 
 def _first_job(chain: list[Object[Any]], pod: Pod, policy: Policy) -> Object[Any] | None:
     """Return the nearest owner that is a job in its own right, and no part of another."""
     for each in chain:
-        kind = policy.job_kinds[each.kind]
-        if not (kind.apart or is_part_of_a_job(each.controller, policy)):
-            return each if not kind.part or pod.labels.get(kind.part) else None
+        if is_job_itself(each, policy):
+            part = policy.job_kinds[each.kind].part
+            return each if not part or pod.labels.get(part) else None
     return None
 
 
@@ -193,11 +228,10 @@ def named_by_label(pod: Pod, chain: list[Object[Any]], policy: Policy, lookup: L
     owner = pod.controller
     # Several kinds may share a label, and a controller reference then says which is meant.
     taken = policy.job_kinds[owner.kind_id].label if owner and owner.kind_id in policy.job_kinds else None
-    for kind in policy.job_kinds.values():
-        if kind.label in pod.labels and kind.label != taken and all(each.kind != kind.kind.id for each in chain):
-            found = lookup.get(kind.kind, _job_name(kind, pod), pod.namespace)
-            if found:
-                return [found, *ancestors(found, policy, lookup)]
+    for kind in (kind for kind in policy.job_kinds.values() if kind.label in pod.labels and not kind.encloses):
+        is_new = kind.label != taken and all(each.kind != kind.kind.id for each in chain)
+        if is_new and (found := lookup.get(kind.kind, _job_name(kind, pod), pod.namespace)):
+            return [found, *ancestors(found, policy, lookup)]
     return []
 
 
@@ -269,7 +303,9 @@ def with_orphan_terms(member: Member, state: ClusterState, policy: Policy) -> Me
         membership = Membership(kind="pod", name=pod.name)
     kind = policy.job_kinds.get(orphan.kind)
     # The pods of a Deployment, say, need no gang, and so can start without it.
-    obstacle = waiting_for_owner(pod.namespace, kind.name, orphan.name) if kind and not kind.apart else None
+    obstacle = (
+        waiting_for_owner(pod.namespace, kind.name, orphan.name) if kind and not (kind.apart or kind.wraps) else None
+    )
     membership = replace(
         membership,
         obstacle=membership.obstacle or obstacle,

@@ -200,7 +200,7 @@ rules:
     verbs: [create, delete]
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]
-    verbs: [create, get, list, patch, watch]
+    verbs: [create, delete, get, list, patch, update, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads/status]
     verbs: [update]
@@ -216,7 +216,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [workload.codeflare.dev]
     resources: [appwrappers]
-    verbs: [list, watch]
+    verbs: [get, list, update, watch]
   {{- end }}
   {{- if .Values.webhook.enabled }}
   # For --webhook, which reads the namespace of each submission and publishes its certificates.
