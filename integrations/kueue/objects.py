@@ -23,22 +23,38 @@ class _Strict(Loose, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class Condition(Loose, frozen=True):
+class _Transition(Loose, frozen=True):
     type: str
     status: str
     last_transition_time: datetime
+
+
+class Condition(_Transition, frozen=True):
     reason: str = ""
     message: str = ""
 
 
-class _Conditions(Loose, frozen=True):
+class _Transitions(Loose, frozen=True):
+    conditions: tuple[_Transition, ...] = ()
+
+
+class _Conditions(_Transitions, frozen=True):
     conditions: tuple[Condition, ...] = ()
 
 
 class RawObject(Loose, frozen=True):
-    """One of Kueue's queue objects, with its spec unread. `spec_of` reads that."""
+    """One of Kueue's queue objects, with its spec unread. `spec_of` reads that.
+
+    Its conditions are kept without their wording, which is our own: each change in a queue has all its jobs read again.
+    """
 
     spec: Mapping[str, Any] = {}
+    status: _Transitions = _Transitions()
+
+
+class _RawCheck(RawObject, frozen=True):
+    """An AdmissionCheck, whose controller says in a condition's message why it is not active."""
+
     status: _Conditions = _Conditions()
 
 
@@ -227,7 +243,9 @@ TOPOLOGY = Kind(VERSION, "Topology", "topologies", schema=RawObject, namespaced=
 LOCAL_QUEUE = Kind(VERSION, "LocalQueue", "localqueues", schema=RawObject)
 PRIORITY = Kind(VERSION, "WorkloadPriorityClass", "workloadpriorityclasses", schema=_PriorityClass, namespaced=False)
 WORKLOAD = Kind(VERSION, "Workload", "workloads", schema=Workload)
-ADMISSION_CHECK = Kind(VERSION, "AdmissionCheck", "admissionchecks", schema=RawObject, namespaced=False, optional=True)
+ADMISSION_CHECK: Kind[Any] = Kind(
+    VERSION, "AdmissionCheck", "admissionchecks", schema=_RawCheck, namespaced=False, optional=True
+)
 PROVISIONING_CONFIG = Kind(
     VERSION,
     "ProvisioningRequestConfig",
