@@ -33,10 +33,12 @@ def installed() -> dict[str, EntryPoint]:
 def registry_of(points: Iterable[EntryPoint]) -> Registry:
     """Import and register these plugins."""
     registry = Registry(version(PROJECT), BUILT_IN_DEVICES)
+    # Reading a version parses all of a package's metadata, and one package has all the built-in plugins.
+    version_of = cache(lambda package: package.version if package else "")
     for point in points:
         with blaming(point.name):
             plugin = point.load()
-        registry.register(point.name, plugin, point.dist.version if point.dist else "")
+        registry.register(point.name, plugin, version_of(point.dist))
     return registry
 
 
