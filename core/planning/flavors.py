@@ -7,7 +7,7 @@ and its pods are confined to their nodes. Any other unit has one assignment, wit
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import replace as replace_fields
 from functools import partial
@@ -41,7 +41,7 @@ _MOST_ASSIGNMENTS = 64
 _NO_TERMS = Terms()
 
 # Given the top of a tree, lists its StrictFIFO queues whose heads keep some quota from borrowers, each with that quota.
-HeadClaims = Callable[[QueueNode], Sequence[tuple[QueueNode, Amounts]]]
+HeadClaims = Callable[[SchedulingUnit], Iterable["HeadClaim"]]
 # How much a queue likes one way to get quota. The lowest is the best.
 Preference = tuple[int, ...]
 
@@ -127,6 +127,14 @@ class Victims(enum.IntEnum):
     NOBODY = 0
     BORROWERS = 1
     OWN = 2
+
+
+class HeadClaim(NamedTuple):
+    """The quota that the head of a StrictFIFO queue waits for, and whether it would borrow that itself."""
+
+    queue_node: QueueNode
+    amounts: Amounts
+    borrows: bool
 
 
 class _RoleNeed(NamedTuple):
@@ -229,12 +237,17 @@ class FlavorAssigner:
         found = self._assignment(counts, needs, chosen) if len(chosen) == len(needs) else None
         return replace_fields(found, is_held=True) if found and found.grants == hold.grants else None
 
-    def quota(self, amounts: Amounts, no_borrowing: Collection[Account] = ()) -> AvailableQuota:
-        """Return the quota for these amounts. Work that cannot be preempted may borrow in no account."""
+    def quota(
+        self, amounts: Amounts, no_borrowing: Collection[Account] = (), *, evicts: bool = False
+    ) -> AvailableQuota:
+        """Return the quota for these amounts. Work that cannot be preempted may borrow in no account.
+
+        One that `evicts` leaves nothing to a head that would borrow, since no job is to die for that.
+        """
         hold = self._cache.state.holds.get(self._unit.key)
         no_borrowing = no_borrowing if self._preemptible else amounts
         # Once it has evicted others, a head that comes later does not undo that.
-        kept = self._kept_for_heads(amounts) if self._head_claims and not (hold and hold.grants) else None
+        kept = self._kept_for_heads(amounts, evicts) if self._head_claims and not (hold and hold.grants) else None
         own_hold = [hold.key] if hold else []
         return AvailableQuota(self._cache.quota_cache, self._queue_node, amounts, own_hold, (), no_borrowing, kept)
 
@@ -259,14 +272,14 @@ class FlavorAssigner:
             return self.preference(Victims.NOBODY, self.usage_with(amounts).level(self._queue_node, amounts))
         return () if mode in (_Mode.FIT, _Mode.BORROW) else self.preference(Victims.BORROWERS, 0)
 
-    def _kept_for_heads(self, amounts: Amounts) -> dict[tuple[QueueNode, Account], int]:
+    def _kept_for_heads(self, amounts: Amounts, evicts: bool) -> dict[tuple[QueueNode, Account], int]:
         """Return how much each queue above it must leave for other queues' heads, of what it would borrow."""
         assert self._head_claims is not None
         own, usage, kept = self._queue_node, self.usage_with(amounts), dict[tuple[QueueNode, Account], int]()
         if not (borrowed := [account for account in amounts if usage.borrows(own, [account])]):
             return kept
-        for other, claimed in self._head_claims(own.path[-1]):
-            if other is not own and (branch := branch_towards(own, other)).parent:
+        for other, claimed, borrows in self._head_claims(self._unit):
+            if not (borrows and evicts) and (branch := branch_towards(own, other)).parent:
                 # Some of it may be kept by a lending limit already, which the quota counts anyway.
                 before, after = TreeUsage().of(branch.parent), TreeUsage().add(other, claimed).of(branch.parent)
                 for account in (each for each in borrowed if each in claimed and usage.borrows(branch, [each])):

@@ -99,6 +99,17 @@ def test_a_strict_head_that_cannot_reclaim_keeps_its_own_quota_from_new_borrower
     assert simulated(queues, guests, job("owner", 4, at=10))["owner-0"].started == start
 
 
+@pytest.mark.parametrize(("priority", "expected"), [(1, {"head-0": 100}), (3, {"small-0": 2})])
+def test_a_strict_head_that_would_borrow_keeps_quota_from_later_borrowers_and_has_nobody_evicted(priority, expected):
+    within = {"withinClusterQueue": "LowerPriority"}
+    queues = [queue("q", 2, cohort="c", queueingStrategy="StrictFIFO"), queue("r", 0, cohort="c", preemption=within)]
+    running = [job("own", 2), job("brief", 1, "r", priority=3).runs_for(100), job("lowest", 2, "r")]
+    waiting = [job("head", 2, priority=2, at=1), job("small", 1, "r", priority=priority, at=2)]
+    result = simulated(cohort("c", resourceGroups=[group(any=4)]), queues, running, waiting)
+    assert {name: time for name, time in started(result).items() if time} == expected
+    assert not evicted(result)
+
+
 def test_what_a_strict_head_kept_is_lent_once_it_has_gone():
     queues = [queue("q", 4, cohort="c", queueingStrategy="StrictFIFO"), queue("r", 0, cohort="c")]
     jobs = [job("guest", 2, "r"), job("owner", 4, at=10), job("late", 2, "r", at=20), job("owner", 9, at=30)]

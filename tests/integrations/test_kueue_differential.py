@@ -48,19 +48,15 @@ DIFFERENCES = {
         247: (9, "+4y +8y -0"),
         277: (10, "+5x +7x -1"),
     },
-    "in Kueue, a head that would borrow keeps quota too": {
+    "in Kueue, a head that would borrow keeps quota that it could not use, or that is another queue's own": {
         97: (4, "+4x"),
-        109: (8, "+8y"),
-        147: (10, "+6x -1"),
-        195: (10, "+7x -1"),
-        249: (9, "+8y -0"),
-        301: (6, "+6y"),
         313: (10, "+7x -1"),
     },
     "in Kueue, a head that could never be admitted holds up its queue": {83: (7, "+7x")},
-    "with PreemptionOverBorrowing, Kueue leaves a job waiting that would borrow one resource and preempt for another": {
+    "with PreemptionOverBorrowing, Kueue can leave a job waiting that could start": {
         114: (8, "+8x -0 -1"),
         248: (7, "+7y"),
+        301: (9, "+5x +6y -0"),
     },
     "with fair sharing, Kueue evicts from a cohort that borrows only in another flavor": {262: (5, "")},
 }

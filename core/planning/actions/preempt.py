@@ -132,8 +132,12 @@ def preempt_in_cohort(ctx: CycleContext, assignment: Assignment) -> Attempt:
     if amounts is None or flavors.policy.judge is None or ctx.in_preemption_backoff:
         return NO_OUTCOME
     ctx.cache.holds.apply_except(ctx.ignored_holds)
-    plain = flavors.quota(amounts)
-    contested = {limit.account for limit in plain.tight(plain.left())} or set(amounts)
+    plain = flavors.quota(amounts, evicts=True)
+    tight = plain.tight(plain.left())
+    if not tight and assignment.quota and assignment.quota.tight(assignment.quota.left()):
+        # All that it lacks is kept for a strict head whose turn is earlier.
+        return NO_OUTCOME
+    contested = {limit.account for limit in tight} or set(amounts)
     to_cover = set(contested)
     if flavors.policy.only_if_entitled or not flavors.policy.order:
         to_cover.update(account for account in amounts if account[1] == flavors.main_resource)
@@ -141,7 +145,7 @@ def preempt_in_cohort(ctx: CycleContext, assignment: Assignment) -> Attempt:
         # It lacks a domain too, and a job may be in the way there that holds none of the quota that it lacks.
         contested = set(amounts)
     for within_guarantee in _searches_in_cohort(ctx, flavors, amounts, to_cover):
-        quota = flavors.quota(amounts, to_cover) if within_guarantee else plain
+        quota = flavors.quota(amounts, to_cover, evicts=True) if within_guarantee else plain
         if quota.exceeded(quota.left_if_idle()):
             continue
         victims = CohortVictims(ctx, flavors, amounts, contested, to_cover, within_guarantee=within_guarantee)

@@ -13,12 +13,12 @@ from operator import attrgetter
 
 from sortedcontainers import SortedDict
 
-from moorage.core.model.queue import CLUSTER, Amounts
+from moorage.core.model.queue import CLUSTER
 from moorage.core.model.workload import MemberPhase, Workload
 from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.flavors import HeadClaims
-from moorage.core.planning.queue.strict_heads import claims_of_heads
+from moorage.core.planning.queue.strict_heads import StrictHeads
 from moorage.core.planning.queue.turns import first_of_each_taker
 from moorage.core.planning.queue.unschedulable_pool import Timers, UnschedulablePool
 from moorage.core.planning.quota.tree import QueueNode
@@ -58,7 +58,7 @@ class SchedulingQueue:
         _heads: The first of each of those.
         _passing_heads: The queues whose head will in time be overtaken, as their tenants' past usage changes.
         _reordered: The StrictFIFO queues whose head may have changed.
-        _claims: By the top of a tree, what its heads keep from borrowers in the present state.
+        _claims: What the heads keep from borrowers in the present state.
     """
 
     def __init__(self, cache: SchedulerCache) -> None:
@@ -70,7 +70,7 @@ class SchedulingQueue:
         self._heads: dict[str, SchedulingUnit] = {}
         self._passing_heads: set[str] = set()
         self._reordered: set[str] = set()
-        self._claims: dict[QueueNode, list[tuple[QueueNode, Amounts]]] = {}
+        self._claims = StrictHeads(cache, self._heads)
         self._now = -math.inf
 
     @property
@@ -135,12 +135,7 @@ class SchedulingQueue:
 
     @property
     def head_claims(self) -> HeadClaims | None:
-        return self._claims_below if self._heads else None
-
-    def _claims_below(self, top: QueueNode) -> list[tuple[QueueNode, Amounts]]:
-        if top not in self._claims:
-            self._claims[top] = list(claims_of_heads(self._cache, self._heads, top))
-        return self._claims[top]
+        return self._claims.claims_against if self._heads else None
 
     def head_before(self, unit: SchedulingUnit) -> SchedulingUnit | None:
         """Return the unit that no other may overtake, if this one's queue is StrictFIFO and that one goes first."""
@@ -187,7 +182,7 @@ class SchedulingQueue:
             workloads = {key: set() for key in changes.jobs & self._entries.keys()} | workloads
         if self._backoff_ends.next <= now:
             workloads = {key: set() for key in self._backoff_ends.due(now)} | workloads
-        self._now, self._claims = now, {}
+        self._now, self._claims = now, StrictHeads(cache, self._heads)
         for key, pods in workloads.items():
             self._update(key, pods)
         if changes.label_keys:
