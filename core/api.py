@@ -179,6 +179,7 @@ from moorage.core.model.queue import (
     in_cluster,
     of_cluster,
 )
+from moorage.core.model.ranks import RankKeys
 from moorage.core.model.reading import Reading
 from moorage.core.model.resources import Resources, add, total
 from moorage.core.model.selectors import NodeTerm, Requirement, Selector
@@ -360,6 +361,7 @@ __all__ = [
     "QueueForest",
     "QueueInfo",
     "QueueSource",
+    "RankKeys",
     "Reading",
     "Reassign",
     "Record",

@@ -25,15 +25,17 @@ from moorage.core.events import Deferred
 from moorage.core.fold.jobs.admission import WRITE_FAILED, has_yet_to_start, requeue_backoff
 from moorage.core.fold.jobs.building import job_info
 from moorage.core.fold.jobs.desired import (
+    MISDIRECTED,
     desired_edit,
     placeholder_to_adopt,
     pod_finalizer,
     pods_to_delete,
     pods_to_fail,
+    pods_to_replace,
     pods_to_track,
     pods_to_ungate,
 )
-from moorage.core.fold.jobs.mutations import mark_disrupted, revise_status, track, ungate
+from moorage.core.fold.jobs.mutations import mark_disrupted, revise_status, track, ungate, untrack
 from moorage.core.framework.jobs import Companion, JobKind, JobProjector, Lookup, Phase
 from moorage.core.model.admission import Grant
 from moorage.core.model.job import REQUEUED
@@ -254,6 +256,7 @@ class ReconcilePass:
         # The admission must be in the cluster before the job runs, or a restart would find it running unadmitted.
         elif await self._write_companions():
             await self._edit_job()
+            await self._replace_pods()
             await self._release_or_delete_pods()
         sent = self._expectations.sent
         self._expectations.sent = {target: sent[target] for target in sent if target in self._unconfirmed}
@@ -300,12 +303,25 @@ class ReconcilePass:
                 change = partial(ungate, gates=terms.gates, grant=grant, marks=terms.marks)
                 await update(self._executor, POD, pod, change)
                 self._expectations.expect(pod.uid, "released")
+        if job.pods.count(PodPhase.GATED) > len(due) and any(each.topology for each in job.overrides.grants.values()):
+            # A pod's node may be closed for only a moment, which changes nothing in the job. So look again.
+            self._unconfirmed.add("gates")
         for pod in pods_to_delete(job, self._state):
             if self._should_send(pod.uid, "deleted"):
                 await send(self._executor, ObjectWrite("delete", ObjectRef.of(POD, pod)))
                 self._expectations.expect(pod.uid, "deleted")
                 if job.admission_status and (stop := job.admission_status.stop):
                     self._executor.report_evicted(Binding(pod.key, pod.uid, pod.node), stop.ground, stop.message)
+
+    async def _replace_pods(self) -> None:
+        """Delete the pods that can never be bound, so that their operator creates others and counts no failure."""
+        for pod in pods_to_replace(self._job, self._state):
+            if self._should_send(pod.uid, "deleted"):
+                await update(self._executor, POD, pod, partial(untrack, finalizer=pod_finalizer(pod, self._policy)))
+                await send(self._executor, ObjectWrite("delete", ObjectRef.of(POD, pod)))
+                self._expectations.expect(pod.uid, "deleted")
+                message = f"pod {pod.name} was deleted: {MISDIRECTED.message}"
+                post_job_event(self._executor, self._job, "Warning", MISDIRECTED.reason, message)
 
     async def _track_or_fail_pods(self) -> None:
         """Give pods back the finalizer that a failed eviction took, and fail those of a gang that has timed out."""

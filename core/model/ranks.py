@@ -11,11 +11,9 @@ _WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 _INDEX_LABELS = (
     "training.kubeflow.org/replica-index",
     "batch.kubernetes.io/job-completion-index",
-    "kueue.x-k8s.io/pod-group-pod-index",
     _WORKER_INDEX,
     "apps.kubernetes.io/pod-index",
 )
-_OFFSET = "kueue.x-k8s.io/pod-index-offset"
 _JOB_INDEX, _JOBS = "jobset.sigs.k8s.io/job-index", "jobset.sigs.k8s.io/replicatedjob-replicas"
 _MOST_DIGITS = 9
 
@@ -27,13 +25,23 @@ class PodIndex(NamedTuple):
     pod: int
 
 
-def index_of(pod: Pod) -> PodIndex | None:
+class RankKeys(NamedTuple):
+    """A dialect's keys on a pod: a `label` with its number, and an annotation with an `offset` to subtract from any."""
+
+    label: str = ""
+    offset: str = ""
+
+
+_NO_KEYS = RankKeys()
+
+
+def index_of(pod: Pod, keys: RankKeys = _NO_KEYS) -> PodIndex | None:
     """Read the pod's numbers, or return None if it has none."""
-    label = next((label for label in _INDEX_LABELS if label in pod.labels), "")
+    label = next((label for label in (keys.label, *_INDEX_LABELS) if label in pod.labels), "")
     if (number := _number(pod.labels.get(label))) is None:
         return None
     # A LeaderWorkerSet's leader has the number 0, and is a role of its own.
-    offset = _number(pod.annotations.get(_OFFSET)) or int(label == _WORKER_INDEX)
+    offset = _number(pod.annotations.get(keys.offset)) or int(label == _WORKER_INDEX)
     return PodIndex(_number(pod.labels.get(_JOB_INDEX)) or 0, max(number - offset, 0))
 
 
@@ -43,9 +51,9 @@ def with_rank(pod: Pod, rank: int) -> Pod:
     return replace(pod, labels={**labels, _INDEX_LABELS[0]: str(rank)})
 
 
-def rank_in_role(pod: Pod, count: int) -> int | None:
+def rank_in_role(pod: Pod, count: int, keys: RankKeys) -> int | None:
     """Return the pod's rank in a role of so many pods, or None if it has none below that count."""
-    if (index := index_of(pod)) is None:
+    if (index := index_of(pod, keys)) is None:
         return None
     in_a_job = count // (_number(pod.labels.get(_JOBS)) or 1)
     rank = index.job * in_a_job + index.pod

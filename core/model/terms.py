@@ -12,6 +12,7 @@ from moorage.core.model.base import Value
 from moorage.core.model.checks import Check, CheckVerdict
 from moorage.core.model.gpus import THOUSANDTHS, exactly
 from moorage.core.model.pod import Cause, Pod, Toleration
+from moorage.core.model.ranks import RankKeys
 from moorage.core.model.resources import Resources, add, total
 from moorage.core.model.selectors import NodeTerm
 from moorage.core.model.workload import Charges, Topology
@@ -30,6 +31,8 @@ class ResourceTransformations(NamedTuple):
     free_prefixes: tuple[str, ...] = ()
     # The resource name that each of some DeviceClasses is charged under, in place of its own.
     device_classes: Mapping[str, str] = {}
+    # By input, another resource by whose request it is multiplied before its rates apply.
+    multipliers: Mapping[str, str] = {}
 
     def quota_of(self, pod: Pod) -> Resources:
         """Return the quota that a pod costs: for its requests, its claims and its share of a GPU."""
@@ -50,8 +53,10 @@ class ResourceTransformations(NamedTuple):
         counted = {name: amount for name, amount in requests.items() if not name.startswith(self.free_prefixes)}
         quota: Resources = {name: amount for name, amount in counted.items() if name not in self.free}
         for name, amount in counted.items():
+            by = self.multipliers.get(name, "")
+            times, unit = (counted[by], _unit(by)) if by in counted else (1, 1)
             for output, rate in self.rates.get(name, {}).items():
-                quota = add(quota, {output: -(-amount * rate * _unit(output) // (1000 * _unit(name)))})
+                quota = add(quota, {output: -(-amount * times * rate * _unit(output) // (1000 * unit * _unit(name)))})
         return quota
 
     def charges(self, pod: Pod, grant: Grant | None) -> Charges:
@@ -118,6 +123,7 @@ class Terms(Value, frozen=True, kw_only=True):
         topology_gate: The scheduling gate that holds a pod back until it is told its topology domain.
         assigned_roles: The roles that get that gate and a `TopologyAssignment`.
         adopts: The kind id and the name of a placeholder that it is to become the owner of.
+        rank_keys: What tells the ranks of their pods, beside the labels of the job kinds' operators.
         recorded: Its admission as the cluster has it. That counts until this process has decided otherwise.
         placements: By role, what will confine its pods beside their template.
     """
@@ -147,6 +153,7 @@ class Terms(Value, frozen=True, kw_only=True):
     topology_gate: str = ""
     assigned_roles: tuple[str, ...] = ()
     adopts: tuple[str, str] | None = None
+    rank_keys: RankKeys = RankKeys()
     recorded: AdmissionStatus | None = None
     placements: Mapping[str, Placement] = {}
 

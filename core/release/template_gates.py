@@ -20,7 +20,7 @@ from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
 from moorage.core.release.plan import ReleaseStep, mark_released
 from moorage.core.state.cluster import ClusterState
-from moorage.core.state.jobs import JobId
+from moorage.core.state.jobs import JobId, ResolvedJob
 
 
 class GatedJob(NamedTuple):
@@ -42,11 +42,19 @@ def gates_in_templates(kind: JobKind, job: Manifest) -> frozenset[str]:
 
 def gated_jobs(state: ClusterState, policy: Policy, gates_by_job: Mapping[JobId, frozenset[str]]) -> Iterator[GatedJob]:
     for job, gates in sorted(gates_by_job.items()):
-        resolved = resolve_job(job, (), state, policy) if job.kind in policy.jobs_by_name else None
+        resolved = _resolved(job, state, policy) if job.kind in policy.jobs_by_name else None
         if resolved is None or resolved.job.outcome or resolved.source.terminating:
             continue
         if isinstance(resolved.kind, JobKind) and (ours := gates & resolved.terms.gates):
             yield GatedJob(resolved.kind, resolved.source, ours, resolved.job.suspended)
+
+
+def _resolved(job: JobId, state: ClusterState, policy: Policy) -> ResolvedJob | None:
+    """Return the job or, if it only has the pods of a parent of the same name, that one."""
+    kind = policy.jobs_by_name[job.kind]
+    parents = (each for each in policy.job_kinds.values() if isinstance(kind, JobKind) and each.child_kind == kind.kind)
+    candidates = (job, *(job._replace(kind=each.name) for each in parents))
+    return next(filter(None, (resolve_job(each, (), state, policy) for each in candidates)), None)
 
 
 def plan_template_gates(jobs: Collection[GatedJob]) -> Iterator[ReleaseStep]:

@@ -11,17 +11,20 @@ from moorage.core.events import Evict, Observed
 from moorage.core.fold.jobs.admission import awaited_checks
 from moorage.core.fold.jobs.building import wait_cause
 from moorage.core.fold.jobs.desired import (
+    MISDIRECTED,
     JobEdit,
     desired_edit,
     edit_for_eviction,
     placeholder_to_adopt,
     pods_to_delete,
     pods_to_fail,
+    pods_to_replace,
     pods_to_ungate,
 )
 from moorage.core.fold.jobs.mutations import Mutation
 from moorage.core.fold.jobs.ownership import is_job_itself, is_part_of_a_job
 from moorage.core.framework.jobs import Phase
+from moorage.core.model.admission import Grant
 from moorage.core.model.meta import kind_id
 from moorage.core.model.objects import POD, Object
 from moorage.core.model.pod import Cause, Pod
@@ -180,7 +183,7 @@ class JobControllers:
 
     def _reconcile(self, job_state: JobState) -> None:
         """Make the writes that are due to a job and its pods."""
-        cluster, terms = self._cluster, job_state.resolved.terms
+        cluster, terms, before = self._cluster, job_state.resolved.terms, self._cluster.state
         self._edit(job_state, desired_edit(job_state))
         if due := placeholder_to_adopt(job_state, cluster.state):
             self._adopt_placeholder(*due)
@@ -194,6 +197,8 @@ class JobControllers:
             cluster.update(cluster.ours(replace(grant.confine(pod), gates=gates, labels={**pod.labels, **terms.marks})))
         for pod in pods_to_delete(job_state, cluster.state):
             cluster.delete(pod, _why_stopped(job_state))
+        for pod in pods_to_replace(job_state, before):
+            cluster.delete(pod, MISDIRECTED)
         for pod, cause in list(pods_to_fail(job_state, cluster.state)):
             cluster.fail(pod, cause)
         if self._lacks_manifest(job_state) and (current := cluster.state.jobs.get(job_state.key)):
@@ -232,7 +237,7 @@ class JobControllers:
             pod, job_state = arrival.object, self._job_state(operator, part)
             if job_state and (grant := job_state.overrides.grants.get(role)):
                 kind = operator.job.kind
-                pod = cluster.ours(grant.confine(pod) if kind.child_kind or kind.encloses else pod)
+                pod = cluster.ours(_overridden(pod, grant) if kind.child_kind or kind.encloses else pod)
             if job_state:
                 pod = job_state.resolved.terms.as_created(role, pod)
             self._by_pod[pod.key] = operator
@@ -249,6 +254,11 @@ class JobControllers:
         kind, source = operator.job.kind, operator.job.object
         job_id = JobId(kind.name, source.namespace, source.name, str(part) if kind.part else "")
         return self._cluster.state.jobs.get(job_id.key)
+
+
+def _overridden(pod: Pod, grant: Grant) -> Pod:
+    """Return a child job's pod with what its parent's operator would pass on."""
+    return replace(grant.confine(pod), gates=(*pod.gates, grant.topology.gate) if grant.topology else pod.gates)
 
 
 def _why_uncreated(job_state: JobState | None, state: ClusterState) -> Cause:

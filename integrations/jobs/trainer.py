@@ -12,13 +12,14 @@ from moorage.integrations.jobs.reading import child, conditions, count, items, k
 
 
 def _override_runtime(job: Manifest, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
-    """Give each role its flavors' node labels and tolerations, in the field of every release of Trainer.
+    """Give each role its flavors' node labels, tolerations and gate, in the field of every release of Trainer.
 
     Releases 2.0, 2.1 and 2.2 each have another under one API version, and the API server keeps only the one it serves.
     """
     templates: dict[str, dict[str, Any]] = {}
     for grant in grants:
         fields = {"nodeSelector": dict(grant.node_labels), "tolerations": list(msgspec.to_builtins(grant.tolerations))}
+        fields["schedulingGates"] = [{"name": grant.topology.gate}] if grant.topology else []
         keys = {"labels": dict(grant.labels), "annotations": dict(grant.annotations)}
         if template := _filled({"metadata": _filled(keys), "spec": _filled(fields)}):
             templates[grant.role] = template

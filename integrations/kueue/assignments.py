@@ -1,12 +1,15 @@
-"""Writes and reads a Workload's `topologyAssignment`. Its `slices` only compress a list of domains."""
+"""Writes and reads a Workload's `topologyAssignment`, whose `slices` only compress a list, and `unhealthyNodes`."""
 
 from typing import Any
 
 import msgspec
 
-from moorage.core.api import TopologyAssignment
+from moorage.core.api import AdmissionStatus, TopologyAssignment
 from moorage.integrations.kueue.keys import TOPOLOGY_GATE
 
+# A condition of our own. Kueue keeps no time for this wait, and its deadline must outlast a restart.
+WAITING_FOR_NODES = "WaitingForNodes"
+DELAYED = "PendingDelayedTopologyRequests"
 # No job with more pods is admitted, and a record is laid out pod by pod.
 _MOST_PODS = 20_000
 
@@ -51,6 +54,13 @@ def assignment_manifest(assignment: TopologyAssignment) -> dict[str, Any]:
         "valuesPerLevel": [{"individual": {"roots": list(values)}} for values in levels],
     }
     return {"levels": list(assignment.keys), "slices": [only]}
+
+
+def unhealthy_nodes(record: AdmissionStatus) -> list[dict[str, str]]:
+    """Return the field. It has no place for a failed domain that is wider than a node."""
+    assignments = (grant.topology for grant in record.grants if grant.topology and grant.topology.names_nodes)
+    nodes = {name for each in assignments for (name,), _ in each.domains} if record.unhealthy else set()
+    return [{"name": name} for name in record.unhealthy if name in nodes]
 
 
 def read_assignment(field: Any, count: int, flavor_levels: tuple[str, ...]) -> TopologyAssignment | None:

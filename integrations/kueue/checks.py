@@ -89,17 +89,14 @@ def _check(name: str, lookup: Lookup, flavors: tuple[str, ...] = ()) -> Check:
 
 
 def with_provisioning(group: ResourceGroup, checks: Sequence[Check]) -> ResourceGroup:
-    """Have quota alone decide in the flavors whose nodes a check asks for. No topology can be chosen among those."""
+    """Have quota alone decide in the flavors whose nodes a check asks for."""
     provisioned = {
         name
         for check in checks
         if check.brings_nodes
         for name in check.flavors or [each.name for each in group.flavors]
     }
-    flavors = (
-        dataclasses.replace(each, scalable=True, levels=()) if each.name in provisioned else each
-        for each in group.flavors
-    )
+    flavors = (dataclasses.replace(each, scalable=True) if each.name in provisioned else each for each in group.flavors)
     return dataclasses.replace(group, flavors=tuple(flavors))
 
 

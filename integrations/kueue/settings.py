@@ -65,6 +65,7 @@ class _Transformation(_Section, frozen=True):
     input: str
     outputs: Mapping[str, str | int | float] = {}
     strategy: Literal["Retain", "Replace"] = "Retain"
+    multiply_by: str = ""
 
 
 class _DeviceClassMapping(_Section, frozen=True):
@@ -147,4 +148,6 @@ class Settings(_Section, frozen=True):
         ]
         if len(dict(mapped)) < len(mapped):
             raise ValueError("resources.deviceClassMappings: a DeviceClass may have only one mapping")
-        return ResourceTransformations(rates, replaced, self.resources.exclude_resource_prefixes, dict(mapped))
+        multipliers = {rule.input: rule.multiply_by for rule in rules if rule.multiply_by}
+        prefixes = self.resources.exclude_resource_prefixes
+        return ResourceTransformations(rates, replaced, prefixes, dict(mapped), multipliers)

@@ -29,7 +29,7 @@ from moorage.core.api import (
     did_you_mean,
     parse_amount,
 )
-from moorage.integrations.kueue.assignments import read_assignment
+from moorage.integrations.kueue.assignments import WAITING_FOR_NODES, read_assignment
 from moorage.integrations.kueue.checks import DEACTIVATED, with_checks
 from moorage.integrations.kueue.foreign import (
     DEACTIVATION_TARGET,
@@ -66,7 +66,7 @@ from moorage.integrations.kueue.provisioning import watch_requests
 from moorage.integrations.kueue.queues import flavor_of
 from moorage.integrations.kueue.scope import is_in_scope, must_name_a_queue
 from moorage.integrations.kueue.settings import Settings
-from moorage.integrations.kueue.topology import assigned_roles, topology_of
+from moorage.integrations.kueue.topology import assigned_roles, lacks_its_domain, rank_keys, topology_of
 
 MIN_PARALLELISM = f"{GROUP}/job-min-parallelism"
 
@@ -138,7 +138,7 @@ def terms_of(
         terms = replace(terms, time_limit=binding.maximum_execution_time_seconds)
     if is_foreign:
         terms = on_foreign_terms(terms, job, found, workload)
-    if terms.topology and terms.recorded and job.job.suspended and not (job.job.edited or terms.recorded.stop):
+    if job.job.suspended and not job.job.edited and lacks_its_domain(terms):
         # The record lacks the labels of the domain that it was to start in, and none of its room is held any more.
         terms = replace(terms, recorded=None)
     return replace(terms, obstacle=terms.obstacle or obstacle)
@@ -205,6 +205,7 @@ def _with_keys(source: Object[Any], job: Job, terms: Terms) -> Terms:
         least={"main": least} if least else {},
         topology=topology_of(source, job),
         assigned_roles=assigned_roles(source, job),
+        rank_keys=rank_keys(source),
     )
 
 
@@ -228,6 +229,7 @@ class _Assignment(_Part):
     flavors: Mapping[str, str] = {}
     resource_usage: Mapping[str, str | int] = {}
     topology_assignment: Any = None
+    delayed_topology_request: str = ""
 
 
 class _Admission(_Part):
@@ -240,11 +242,16 @@ class _Requeue(_Part):
     requeue_at: datetime | None = None
 
 
+class _UnhealthyNode(_Part):
+    name: str
+
+
 class _Status(_Part):
     admission: _Admission | None = None
     conditions: tuple[Condition, ...] = ()
     requeue_state: _Requeue = msgspec.field(default_factory=_Requeue)
     accumulated_past_execution_time_seconds: int = 0
+    unhealthy_nodes: tuple[_UnhealthyNode, ...] = ()
 
 
 def workload_name(job: Object[Any]) -> str:
@@ -293,6 +300,7 @@ def recorded_admission_status(
     counts = {name: role.count for name, role in roles.items()}
     reserved = conditions.get("QuotaReserved")
     admitted, has_checks = conditions.get("Admitted"), bool(workload.status.get("admissionChecks"))
+    lacking = conditions.get(WAITING_FOR_NODES)
     changed = ready if ready and (ready.status == "True" or ready.reason == RECOVERING) else None
     return AdmissionStatus(
         uid=job.uid,
@@ -308,6 +316,8 @@ def recorded_admission_status(
         spent=status.accumulated_past_execution_time_seconds,
         setbacks=requeue.count,
         not_before=requeue.requeue_at.timestamp() if requeue.requeue_at else 0.0,
+        unhealthy=tuple(each.name for each in status.unhealthy_nodes),
+        lacks_nodes_since=lacking.last_transition_time.timestamp() if lacking else None,
     )
 
 
@@ -339,6 +349,7 @@ def _grant(assignment: _Assignment, count: int, lookup: Lookup, settings: Settin
         role=assignment.name,
         count=count,
         topology=read_assignment(field, count, levels) if (field := assignment.topology_assignment) else None,
+        awaits_domain=assignment.delayed_topology_request == "Pending" and not assignment.topology_assignment,
         flavors={resource: ours(name) for resource, name in assignment.flavors.items()},
         node_labels={key: value for flavor in flavors for key, value in flavor.labels.items()},
         tolerations=tuple(dict.fromkeys(each for flavor in flavors for each in flavor.tolerations)),

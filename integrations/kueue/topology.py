@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from moorage.core.api import Job, Object, PodSetGroup, Role, Slice, Topology
+from moorage.core.api import Job, Object, PodSetGroup, RankKeys, Role, Slice, Terms, Topology
 from moorage.integrations.kueue.keys import GROUP
 
 _PREFIX = f"{GROUP}/podset-"
@@ -17,8 +17,8 @@ _GROUP_NAME = f"{_PREFIX}group-name"
 _LEADER_WORKER_SET = "LeaderWorkerSet.leaderworkerset.x-k8s.io"
 _SLICE_LEVEL, _SLICE_SIZE = f"{_PREFIX}slice-required-topology", f"{_PREFIX}slice-size"
 _SLICES = f"{_SLICE_LEVEL}-constraints"
-# Their pods' scheduling gates cannot be set in the job.
-_NOT_GATED = ("SparkApplication.sparkoperator.k8s.io", "TrainJob.trainer.kubeflow.org")
+# Its pods' scheduling gates cannot be set in the job.
+_NOT_GATED = "SparkApplication.sparkoperator.k8s.io"
 
 
 class _Constraint(msgspec.Struct, forbid_unknown_fields=True):
@@ -36,12 +36,15 @@ def topology_of(source: Object[Any], job: Job) -> Topology | None:
     groups: dict[object, list[Role]] = {}
     for role in job.roles:
         asked = role.template.annotations
-        if _slices(asked) and (source.kind == _LEADER_WORKER_SET or not assigned_roles(source, job)):
+        if (slices := _slices(asked)) and not assigned_roles(source, job):
             is_exclusive = any(each.exclusive for each in job.roles)
             what = "an exclusive topology" if is_exclusive else f"a {source.kind.partition('.')[0]}"
             raise ValueError(f"{_SLICE_LEVEL} is not supported with {what}")
         # To Kueue, a leader that has no template of its own is one of the workers.
-        alone = (asked.get(REQUIRED), asked.get(PREFERRED)) if source.kind == _LEADER_WORKER_SET else (role.name,)
+        is_in_a_set = source.kind == _LEADER_WORKER_SET
+        if is_in_a_set and slices and role.name == "leader" and slices[0].size > 1:
+            raise ValueError("a LeaderWorkerSet's slices are of its workers, so it needs a leaderTemplate without any")
+        alone = (asked.get(REQUIRED), asked.get(PREFERRED), slices) if is_in_a_set else (role.name,)
         groups.setdefault(asked.get(_GROUP_NAME, "").strip() or alone, []).append(role)
     found = tuple(filter(None, map(_group_of, groups.values())))
     return Topology(groups=found) if found else None
@@ -49,9 +52,23 @@ def topology_of(source: Object[Any], job: Job) -> Topology | None:
 
 def assigned_roles(source: Object[Any], job: Job) -> tuple[str, ...]:
     """Name the roles whose pods we can give their domains. With an exclusive topology, the operator does that."""
-    if source.kind in _NOT_GATED or any(role.exclusive for role in job.roles):
+    if source.kind == _NOT_GATED or any(role.exclusive for role in job.roles):
         return ()
     return tuple(role.name for role in job.roles)
+
+
+def rank_keys(source: Object[Any]) -> RankKeys:
+    """A group of pods may name the label that has their indexes."""
+    index = f"{GROUP}/pod-group-pod-index"
+    return RankKeys(source.annotations.get(f"{index}-label") or index, f"{GROUP}/pod-index-offset")
+
+
+def lacks_its_domain(terms: Terms) -> bool:
+    """Say whether the recorded admission has a role that asks for a domain, and has no assignment to tell which."""
+    asked, recorded = terms.topology, terms.recorded
+    if not (asked and recorded) or recorded.stop:
+        return False
+    return any(asked.of_set(grant.role) and not (grant.topology or grant.awaits_domain) for grant in recorded.grants)
 
 
 def _slices(asked: Mapping[str, str]) -> tuple[Slice, ...]:

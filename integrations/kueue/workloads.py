@@ -18,10 +18,11 @@ from moorage.core.api import (
     Object,
     Phase,
     Role,
+    checks_for,
     format_amount,
     timestamp,
 )
-from moorage.integrations.kueue.assignments import assignment_manifest
+from moorage.integrations.kueue.assignments import DELAYED, WAITING_FOR_NODES, assignment_manifest, unhealthy_nodes
 from moorage.integrations.kueue.checks import DEACTIVATED, entries_of
 from moorage.integrations.kueue.foreign import OUT_OF_SYNC, has_foreign_workload, is_of_its_parent
 from moorage.integrations.kueue.keys import DIGEST, GROUP, JOB_UID, theirs
@@ -175,6 +176,7 @@ def _status(info: JobInfo, known: Mapping[str, Any], settings: Settings) -> dict
     if record and _is_admitted(info):
         assignments = list(_assignments(info, record))
         status["admission"] = {"clusterQueue": theirs(record.queue), "podSetAssignments": assignments}
+        status["unhealthyNodes"] = unhealthy_nodes(record)
         counts = {role.name: grant.count - role.left for role in info.job.roles if (grant := record.grant(role.name))}
         status["reclaimablePods"] = [{"name": name, "count": count} for name, count in counts.items() if count > 0]
     if record and (record.setbacks or (record.stop and record.not_before)):
@@ -196,6 +198,10 @@ def _assignments(info: JobInfo, record: AdmissionStatus) -> Iterator[dict[str, A
             assignment["resourceUsage"] = usage
         if grant.topology:
             assignment["topologyAssignment"] = assignment_manifest(grant.topology)
+        if grant.awaits_domain:
+            assignment["delayedTopologyRequest"] = "Pending"
+        elif grant.topology and any(check.brings_nodes for check in checks_for(info.terms.checks, record.grants)):
+            assignment["delayedTopologyRequest"] = "Ready"
         yield assignment
 
 
@@ -205,7 +211,12 @@ def _conditions(info: JobInfo, settings: Settings) -> Iterator[tuple[str, bool, 
     if record and _is_admitted(info):
         message = f"it has quota in ClusterQueue {theirs(record.queue)}"
         yield "QuotaReserved", True, "QuotaReserved", message, record.since
-        if record.awaits_checks:
+        if record.lacks_nodes_since is not None and not record.stop:
+            reason = DELAYED if record.awaits_domains else Ground.NODE_FAILURES.value
+            yield WAITING_FOR_NODES, True, reason, record.lack_of_nodes, record.lacks_nodes_since
+        if record.awaits_domains and record.lacks_nodes_since is not None:
+            yield "Admitted", False, DELAYED, record.lack_of_nodes, None
+        elif record.awaits_checks:
             yield "Admitted", False, "UnsatisfiedAdmissionChecks", "its admission checks have not all passed", None
         else:
             yield "Admitted", True, "Admitted", "it is admitted", record.admitted_at

@@ -220,6 +220,33 @@ async def test_kube_scheduler_binds_ranks_to_their_slices_also_after_a_restart_a
     assert only["valuesPerLevel"] == [{"individual": {"roots": ["a0", "a1", "b2", "b1"]}}]
 
 
+async def test_a_pod_that_was_sent_to_a_node_that_then_fails_waits_for_a_replacement_and_fails_no_job(kube, start):
+    def node(name):
+        return NodeBuilder(name).allocatable(cpu=1).label("kubernetes.io/hostname", name)
+
+    async def sent_to(name):
+        pods = await eventually(job.pods)
+        return [pod["spec"].get("nodeSelector") for pod in pods] == [{"for": "batch", "kubernetes.io/hostname": name}]
+
+    topology = thing(VERSION, "Topology", "t", spec={"levels": [{"nodeLabel": "kubernetes.io/hostname"}]})
+    racked = flavor(topologyName="t", nodeLabels={"for": "batch"})
+    await kube.create(node("first").label("for", "batch"), topology, racked, queue("q", 4))
+    process = await start(*SERVE)
+    # No such scheduler runs, so the pod stays unbound.
+    made = JobBuilder("j").backoff_limit(0).requests(cpu=1).scheduler("absent").queue("q").suspend()
+    job = await Followed.submitted(kube, made)
+    await eventually(lambda: sent_to("first"))
+    await kube.request("DELETE", "/api/v1/nodes/first")
+    assert (await job.workload(WaitingForNodes="NodeFailures"))["status"]["unhealthyNodes"] == [{"name": "first"}]
+    await kube.create(node("second").label("for", "batch"))
+    await eventually(lambda: sent_to("second"))
+    assert "unhealthyNodes" not in (await job.workload(Admitted=True))["status"]
+    assert "failed before it was bound" in await job.told("NodeFailures")
+    assert not (await job.read())["status"].get("failed")
+    await process.stop()
+    process.replayed()
+
+
 async def test_a_pod_group_is_gated_until_it_is_admitted_whole(kube, start):
     await with_queue(kube)
     pod = PodBuilder("p").scheduler("default-scheduler").requests(cpu=1).label(f"{K}queue-name", "q")

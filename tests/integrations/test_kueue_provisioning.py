@@ -4,10 +4,9 @@ import pytest
 
 from moorage.adapters.testing import NodeBuilder, TFJobBuilder
 from moorage.core.api import Phase
-from moorage.core.fold.jobs.building import wait_cause
 from moorage.integrations.kueue.objects import PROVISIONING_REQUEST
 from tests.integrations.test_kueue_objects import status_of
-from tests.support.kueue import VERSION, K, checked_by, flavor, job, provisioning_check, queue, thing
+from tests.support.kueue import K, checked_by, flavor, job, provisioning_check, queue
 from tests.support.kueue_mirror import Mirrored
 
 GPUS = {"key": "gpu", "operator": "Exists"}
@@ -116,13 +115,6 @@ def test_roles_that_are_alike_are_merged_if_the_config_says_so(policy, counts):
 def test_no_node_that_exists_is_held_meanwhile():
     scene = requested(None, NodeBuilder("n").allocatable(cpu=9).label("pool", "new"))
     assert (scene.job("j").phase, len(scene.state.assumed)) == (Phase.ADMITTED, 0)
-
-
-def test_a_job_that_needs_a_topology_is_not_started_without_one():
-    asks = {"metadata": {"annotations": {f"{K}podset-required-topology": "rack"}}}
-    topology = thing(VERSION, "Topology", "t", spec={"levels": [{"nodeLabel": "rack"}]})
-    scene = requested(job("j").merge({"spec": {"template": asks}}), topology, flavor(topologyName="t"))
-    assert wait_cause(scene.job("j"), scene.state).reason == "NoFlavor"
 
 
 @pytest.mark.parametrize(("config", "says"), [([], "there is no"), (provisioning_check(retries=1)[1], "spec.retries")])

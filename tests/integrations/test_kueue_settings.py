@@ -59,7 +59,7 @@ def test_each_version_has_its_own_defaults(read):
         ({"featureGates": ["PartialAdmission"]}, "featureGates"),
         ({"integrations": {"externalFrameworks": ["Foo"]}}, "integrations.externalFrameworks"),
         ({"objectRetentionPolicies": {"workloads": {"afterFinished": "1h"}}}, "objectRetentionPolicies.workloads"),
-        ({"resources": {"transformations": [{"input": "cpu", "multiplyBy": "gpu"}]}}, "multiplyBy"),
+        ({"resources": {"transformations": [{"input": "cpu", "divideBy": "gpu"}]}}, "divideBy"),
         ({"waitForPodsReady": {"timeout": "never", "blockAdmission": True}}, "blockAdmission"),
         ({"managedJobsNamespaceSelector": {"matchLabel": {"a": "b"}}}, "matchLabel"),
         ({"webhok": {}}, "webhok"),

@@ -3,8 +3,11 @@
 import pytest
 
 from moorage.adapters.testing import NodeBuilder, PodBuilder, TFJobBuilder, simulate
+from moorage.core.api import Grant, TopologyAssignment
 from moorage.core.fold.jobs.desired import pods_to_ungate
+from moorage.integrations.jobs import trainer
 from moorage.integrations.kueue.assignments import read_assignment
+from tests.support.job_manifests import leader_workers, template, train_job
 from tests.support.kueue import VERSION, K, flavor, group, job, priorities, queue, roomy, thing
 from tests.support.scene import Scene
 
@@ -166,3 +169,35 @@ def test_an_assignment_is_read_in_kueues_compressed_form_and_dropped_if_it_is_un
     found = read_assignment(field, 6, ("rack", HOSTNAME))
     assert (found.levels, found.domains) == (("rack", HOSTNAME), ((("node-1",), 3), (("node-2",), 3)))
     assert read_assignment(field, 5, ()) is None
+
+
+def _with_slices(template):
+    asked = {f"{K}podset-slice-required-topology": "rack", f"{K}podset-slice-size": "2"}
+    template["metadata"] = {"annotations": asked}
+
+
+def test_a_train_job_has_slices_and_passes_the_gate_on():
+    runtime, train = (each.build() for each in train_job(4))
+    _with_slices(runtime["spec"]["template"]["spec"]["replicatedJobs"][0]["template"]["spec"]["template"])
+    train["metadata"]["labels"] = {f"{K}queue-name": "q"}
+    assert racks_of(simulate(racks(a=3, b=1, c=3), runtime, train), "j-") == "aacc"
+    assert racks_of(simulate(racks(a=3, b=1), runtime, train), "j-") == "----"
+    assigned = TopologyAssignment(levels=("rack",), domains=((("a",), 4),), gate=GATE)
+    overrides = dict(trainer.KINDS[0].adjust(train, [Grant(role="node", count=4, topology=assigned)]))
+    assert overrides["spec", "podTemplateOverrides"][0]["spec"] == {"schedulingGates": [{"name": GATE}]}
+
+
+def test_a_leader_worker_sets_slices_are_of_its_workers():
+    made = leader_workers(1, 5).build()
+    made["metadata"]["labels"] = {f"{K}queue-name": "q"}
+    _with_slices(made["spec"]["leaderWorkerTemplate"]["workerTemplate"])
+    assert "needs a leaderTemplate" in simulate(racks(a=5), made)["j-0-leader-0"].message
+    made["spec"]["leaderWorkerTemplate"]["leaderTemplate"] = template()
+    assert racks_of(simulate(racks(a=2, b=1, c=2), made), "j-") == "baacc"
+
+
+def test_a_group_may_name_the_label_that_has_its_ranks():
+    pod = PodBuilder("p").requests(cpu=1).label(f"{K}queue-name", "q").label(f"{K}pod-group-name", "g")
+    pod = pod.annotation(f"{K}pod-group-total-count", "2").annotation(f"{K}pod-group-pod-index-label", "number")
+    pods = [pod.named(f"p{at}").label("number", str(2 - at)).annotation(f"{K}pod-index-offset", "1") for at in range(2)]
+    assert simulate(racks(a=2), pods).nodes == {"p0": "a1", "p1": "a0"}

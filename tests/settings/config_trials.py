@@ -147,6 +147,14 @@ def turns_trial(expected):
     return Trial(next_to_start, expected, k.kueue_settings(admissionFairSharing={"usageHalfLifeTime": "1h"}))
 
 
+def multiplier_trial(expected):
+    """Ten jobs of two cores each, in a queue of 8 credits."""
+    queue = k.queue("q", groups=[k.group(any=99), k.group("credits", credits=8)])
+    beside = k.kueue_settings(resources={"transformations": [{"input": "cpu", "outputs": {"credits": 1}}]})
+    jobs = [k.job(f"j{at}", 2) for at in range(10)]
+    return Trial(running_pods(k.roomy(), k.flavor("credits"), queue, jobs), expected, beside)
+
+
 def exchange_trial(expected, **rule):
     """Ten jobs of a core each, in a queue of 6 cores and 8 credits."""
     queue = k.queue("q", groups=[k.group(any=6), k.group("credits", credits=8)])
@@ -269,6 +277,7 @@ TRIALS = {
         running_pods(LICENSED, k.job("j").requests({"example.com/licence": 1})), [(UNSET, 0), (["example.com/"], 1)]
     ),
     f"{KUEUE}.resources.transformations[].input": exchange_trial([("cpu", 4), ("memory", 6)]),
+    f"{KUEUE}.resources.transformations[].multiplyBy": multiplier_trial([("", 4), ("cpu", 2), ("memory", 4)]),
     f"{KUEUE}.resources.transformations[].outputs": exchange_trial([({"credits": 2}, 4), ({"credits": 4}, 2)]),
     f"{KUEUE}.resources.transformations[].strategy": exchange_trial(
         [(UNSET, 6), ("Replace", 8)], outputs={"credits": 1}

@@ -112,11 +112,19 @@ def _verdict_on(status: AdmissionStatus | None, resolved: ResolvedJob) -> CheckV
     return verdict if verdict and status and verdict.is_for(status) else None
 
 
+def passed_checks(job_state: JobState) -> CheckVerdict | None:
+    """Return the verdict of the job's admission checks, if all have passed."""
+    verdict = _verdict_on(job_state.admission_status, job_state.resolved)
+    return verdict if verdict and not (verdict.pending or job_state.resolved.terms.halt) else None
+
+
 def awaited_checks(job_state: JobState) -> Cause | None:
     """Say which admission checks a job that has its quota still waits for, if any."""
     status, resolved = job_state.admission_status, job_state.resolved
     if not (job_state.phase is Phase.ADMITTED and status and status.awaits_checks):
         return None
+    if status.awaits_domains and passed_checks(job_state):
+        return Cause(NOT_ADMITTED, f"it has its quota and has passed its checks, but {status.lack_of_nodes}")
     verdict = _verdict_on(status, resolved)
     names = verdict.pending if verdict else [check.name for check in checks_for(resolved.terms.checks, status.grants)]
     return Cause(NOT_ADMITTED, f"it has its quota, and waits for the admission check(s) {', '.join(names)}")
@@ -156,7 +164,7 @@ def status_after_observation(
     if status.unrecorded and (recorded := resolved.terms.recorded) and not recorded.grants:
         status = replace(status, unrecorded=False)
     verdict = _verdict_on(status, resolved) if status.awaits_checks else None
-    if verdict and not (verdict.pending or resolved.terms.halt):
+    if verdict and not (verdict.pending or resolved.terms.halt or status.awaits_domains):
         status = replace(status, awaits_checks=False, checked=time, grants=verdict.applied(status.grants))
     ready = _is_ready(status, resolved, job_pods)
     if status.holds_quota and status.ready != ready and not resolved.job.outcome:

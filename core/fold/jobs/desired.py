@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from moorage.core.events import Evict
 from moorage.core.fold.jobs.admission import awaited_checks, halt_cause
-from moorage.core.fold.jobs.domains import with_domains
+from moorage.core.fold.jobs.domains import misdirected_pods, with_domains
 from moorage.core.fold.jobs.gang_timeout import predates
 from moorage.core.fold.jobs.mutations import Mutation, adopt, end, hand_over, requeue, resume, start, stop
 from moorage.core.framework.jobs import JobKind, Phase
@@ -28,6 +28,8 @@ from moorage.core.sharding import is_left_to_other_shards
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import LIVE, JobState, PodPhase, ResolvedJob
 from moorage.core.visibility import as_seen_in
+
+MISDIRECTED = Cause(Ground.NODE_FAILURES.value, "its node failed before it was bound, and has been replaced")
 
 
 class EditAction(Enum):
@@ -168,6 +170,11 @@ def placeholder_to_adopt(job_state: JobState, state: ClusterState) -> tuple[Obje
         return None
     found = state.objects(adopts[0]).get(object_key(source.namespace, adopts[1]))
     return (found, partial(adopt, owners=source.owners)) if found else None
+
+
+def pods_to_replace(job_state: JobState, state: ClusterState) -> list[Pod]:
+    """List the pods that must go because they were sent to a node that then failed. They have never run."""
+    return list(misdirected_pods(job_state, state)) if job_state.phase is Phase.ADMITTED else []
 
 
 def pods_to_fail(job_state: JobState, state: ClusterState) -> Iterator[tuple[Pod, Cause]]:

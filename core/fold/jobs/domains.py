@@ -99,7 +99,7 @@ class Places:
         return refuses(node, self._grant.confine(pod))
 
     def _rank_of(self, pod: Pod) -> int | None:
-        return rank_in_role(pod, self._grant.count)
+        return rank_in_role(pod, self._grant.count, self._job.resolved.terms.rank_keys)
 
     def _domain(self, labels: Mapping[str, str]) -> Domain | None:
         keys = self._assignment.keys

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from moorage.core.errors import PluginError
 from moorage.core.events import Evict, Reassign
+from moorage.core.fold.jobs.admission import passed_checks
 from moorage.core.fold.jobs.domains import needs_every_pod
 from moorage.core.framework.jobs import Phase
 from moorage.core.model.admission import Ground
@@ -75,8 +76,7 @@ class Reassignments:
         cache, key, status = self._cache, job_state.key, job_state.admission_status
         assert status is not None
         self._searching.pop(key, None)
-        verdict = job_state.resolved.terms.verdict
-        verdict = verdict if verdict and verdict.is_for(status) and not verdict.pending else None
+        verdict = passed_checks(job_state)
         if status.awaits_domains and verdict is None:
             return None
         calendar, searched = calendar_of(cache, job_state, now), True
