@@ -56,7 +56,10 @@ class Meta(Value, frozen=True, kw_only=True):
 
     @property
     def controller(self) -> Owner | None:
-        return next((owner for owner in self.owners if owner.controller), None)
+        for owner in self.owners:
+            if owner.controller:
+                return owner
+        return None
 
 
 # An object as plain JSON, and the keys and indexes that lead to one of its fields.

@@ -65,10 +65,10 @@ def resolve_job(job_id: JobId, pod_keys: Iterable[str], state: ClusterState, pol
     job, obstacle, outer = source.job or Job(), None, None
     if source.problem:
         obstacle = Cause(INVALID_WORKLOAD, f"{kind.name} {source.name} cannot be read: {source.problem}")
-    elif isinstance(kind, JobKind) and (found := lookup.get(kind.kind, job_id.name, job_id.namespace)):
+    elif isinstance(kind, JobKind) and (found := lookup.get(kind.kind, job_id.name, job_id.namespace)) and found.owners:
         # The Job of a deleted CronJob, say, is about to be deleted too.
         obstacle = missing_owner(found, chain := ancestors(found, policy, lookup), policy)
-        outer = enclosing_job(found, chain, policy, lookup) if found.owners else None
+        outer = enclosing_job(found, chain, policy, lookup)
     source = replace(source, job=job)
     # A job that another encloses has no pods to itself, and needs no admission.
     terms = Terms() if outer else _translate(source, Terms(obstacle=obstacle), policy, lookup)

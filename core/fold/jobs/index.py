@@ -97,7 +97,9 @@ def index_object(
     jobs = {state.jobs[key].resolved.id for key in dependents if key in state.jobs}
     if (job_kind := policy.job_kinds.get(kind)) and not job_kind.part:
         jobs.add(own := JobId(job_kind.name, changed.namespace, changed.name))
-    pods = sorted(key for key in dependents if key in state.ownerships) if affects_ownership(old, new, policy) else []
+    has_pods = any(key in state.ownerships for key in dependents)
+    owned = dependents if has_pods and affects_ownership(old, new, policy) else ()
+    pods = sorted(key for key in owned if key in state.ownerships)
     if new and new.terminating:
         # Updating the job takes the pods' flavors away, so their terms are recorded first.
         owner = OwnerId(kind, new.name)

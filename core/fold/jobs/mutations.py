@@ -14,7 +14,7 @@ import msgspec
 
 from moorage.core.decode.job import read_job, undo_of
 from moorage.core.errors import FieldError
-from moorage.core.framework.jobs import JobKind
+from moorage.core.framework.jobs import JobKind, RoleSpec
 from moorage.core.model.admission import Grant, grants_digest
 from moorage.core.model.job import ENDED, RELEASED, REQUEUED, RESTORE, UNDO, UNTRACKED, Undo
 from moorage.core.model.meta import Manifest, Owner, Path
@@ -174,10 +174,14 @@ def start(job: dict[str, Any], kind: JobKind, grants: Sequence[Grant], shrinkabl
     undo = undo_of(job)
     if undo and undo.grants != grants_digest(grants):
         return stop(job, kind)
-    if not get_path(job, kind.suspend) or _has_outgrown(job, kind, grants, shrinkable):
+    if not get_path(job, kind.suspend):
+        return None
+    roles = read_job(kind, job).roles
+    if _has_outgrown(roles, grants, shrinkable):
         return None
     if undo is None:
-        fields = [(path, value) for path, value in _admission_fields(job, kind, grants) if get_path(job, path) != value]
+        wanted = _admission_fields(job, kind, roles, grants)
+        fields = [(path, value) for path, value in wanted if get_path(job, path) != value]
         if fields and _reset_status(job, kind):
             return Changed.STATUS
         to_undo = [(path, get_path(job, path), value if isinstance(value, int) else None) for path, value in fields]
@@ -195,10 +199,10 @@ def start(job: dict[str, Any], kind: JobKind, grants: Sequence[Grant], shrinkabl
     return Changed.OBJECT
 
 
-def _has_outgrown(job: Manifest, kind: JobKind, grants: Sequence[Grant], shrinkable: Collection[str]) -> bool:
+def _has_outgrown(roles: Sequence[RoleSpec], grants: Sequence[Grant], shrinkable: Collection[str]) -> bool:
     """Say whether the live job has more pods than were granted. The watch will show that, and it is admitted anew."""
     granted = {grant.role: grant.count for grant in grants}
-    for role in read_job(kind, job).roles:
+    for role in roles:
         needed = role.count if role.left is None else min(role.count, role.left)
         if role.name not in shrinkable and needed > granted.get(role.name, 0):
             return True
@@ -237,10 +241,12 @@ def _reset_status(job: dict[str, Any], kind: JobKind) -> bool:
     return is_set
 
 
-def _admission_fields(job: Manifest, kind: JobKind, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
+def _admission_fields(
+    job: Manifest, kind: JobKind, roles: Sequence[RoleSpec], grants: Sequence[Grant]
+) -> Iterator[tuple[Path, Any]]:
     """Yield the path and the value of each field that these grants set in the job."""
     granted = {grant.role: grant for grant in grants}
-    for role in () if kind.wraps else read_job(kind, job).roles:
+    for role in () if kind.wraps else roles:
         if role.path and (grant := granted.get(role.name)) and _flavor_fields({}, role.path, grant):
             if get_path(job, role.path) is None and role.path[-1] == "spec":
                 # The job leaves this template to its operator's defaults. It is written out, to hold the flavor.
