@@ -199,9 +199,9 @@ class Planner:
                 or self._cache.queues.enqueuer.next()
                 or self._scheduling_queue.first()
             )
-            # A partly bound gang has its last chance before it is released.
+            # A partly bound gang has its last chance before it is released, and a pod before its place is moved.
             if self._next is None or (isinstance(self._next, SchedulingUnit) and self._next.subqueue != URGENT):
-                self._next = self._expiry.gang_release(now) or self._next
+                self._next = self._expiry.reassignment(now) or self._expiry.gang_release(now) or self._next
         return self._next
 
     def _attempt(self, unit: SchedulingUnit, now: float) -> tuple[CycleContext, Decision | None]:

@@ -72,9 +72,7 @@ class Expiry:
             return None
         return Staged(job, ground) if isinstance(ground, Step) else self._evict_workload(job, ground, what)
 
-    def gang_release(self, now: float) -> Reassign | Evict | None:
-        if decision := self.reassignment(now):
-            return decision
+    def gang_release(self, now: float) -> Evict | None:
         if not self._cache.state.below_min_since:
             return None
         time, workload = self._releases.first()
