@@ -78,6 +78,7 @@ def format_seconds(seconds: float) -> str:
     return "".join(parts) or "0s"
 
 
+@lru_cache(maxsize=256)
 def timestamp(time: float, precision: str = "milliseconds") -> str:
     """Format seconds since the epoch as RFC 3339, in UTC."""
     return datetime.fromtimestamp(min(time, END_OF_TIME), UTC).isoformat(timespec=precision).replace("+00:00", "Z")
