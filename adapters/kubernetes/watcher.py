@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 FEW_OBJECTS = 1000
 # Ranges for a watch's timeoutSeconds. A stall shows only at the timeout, so that of pods and nodes is short.
 _WATCH_SECONDS, _VITAL_WATCH_SECONDS = (100, 145), (8, 10)
+# The API groups of pods, nodes, volumes and devices. Binds wait for their events or are checked against them.
+_GROUPS_OF_BINDS = ("", "resource.k8s.io", "storage.k8s.io")
 _HEAD_START_SECONDS = 0.3
 _LOOK_FOR_CRD_SECONDS = 10.0
 _LOOK_FOR_VERSIONS_SECONDS = 60.0
@@ -83,9 +85,8 @@ class _KindWatch(ListWatch):
         namespace, _, name = self._kind.only.rpartition("/")
         self._paths = [kind_path(self._kind, namespace, api_version=version) for version in self._kind.api_versions]
         self._next_discovery = 0.0
-        # Binds are checked against pods and nodes, so their events never wait.
-        self._is_vital = self._kind.id in (POD.id, NODE.id)
-        self._coalescer = Coalescer()
+        is_needed_for_binds = self._kind.api_version.rpartition("/")[0] in _GROUPS_OF_BINDS
+        self._coalescer = None if is_needed_for_binds else Coalescer()
         self._absent = self._ever_listed = False
         super().__init__(client, self._paths[0], name, Backoff(longest=_LOOK_FOR_CRD_SECONDS))
 
@@ -165,14 +166,14 @@ class _KindWatch(ListWatch):
         self.version, self._absent, self._ever_listed = listing.version, False, True
 
     def _watch_seconds(self) -> int:
-        return random.randint(*(_VITAL_WATCH_SECONDS if self._is_vital else _WATCH_SECONDS))
+        return random.randint(*(_VITAL_WATCH_SECONDS if self._kind.id in (POD.id, NODE.id) else _WATCH_SECONDS))
 
     def _on_connected(self) -> None:
         self._observer.connected(self._kind, True)
 
     async def _on_batch(self, batch: Sequence[WatchEvent]) -> None:
-        await super()._on_batch(batch if self._is_vital else self._coalescer.latest(batch))
-        if seconds := self._coalescer.pause_seconds:
+        await super()._on_batch(self._coalescer.latest(batch) if self._coalescer else batch)
+        if self._coalescer and (seconds := self._coalescer.pause_seconds):
             await asyncio.sleep(seconds)
 
     def _on_event(self, event: WatchEvent) -> None:
