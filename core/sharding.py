@@ -41,13 +41,17 @@ def as_seen_by_shard(observed: AnyObject, shard: str, schedulers: Collection[str
 
 def is_left_to_other_shards(job: Job) -> bool:
     """Say whether all the job's templates belong to other shards."""
-    return bool(job.roles) and all(_ELSEWHERE in role.template.scheduler for role in job.roles)
+    return bool(job.roles) and all(is_of_another_shard(role.template) for role in job.roles)
+
+
+def is_of_another_shard(pod: Pod) -> bool:
+    return _ELSEWHERE in pod.scheduler
 
 
 def _pod_as_seen(pod: Pod, own: str, schedulers: Collection[str]) -> Pod:
     if pod.scheduler not in schedulers or (shard := _shard_of(pod)) == own:
         return pod
-    return replace(pod, scheduler=f"{pod.scheduler}{_ELSEWHERE}{shard}")
+    return replace(pod, scheduler=f"{pod.scheduler}{_ELSEWHERE}{shard}", terms=None)
 
 
 def _shard_of(pod: Pod) -> str:

@@ -9,7 +9,7 @@ from rpds import HashTrieMap
 from moorage.core.events import Event, Observed, Started, Wait
 from moorage.core.fold.devices.claims import claim_state_of, is_on_node, named_claims, named_templates, reserved_pods
 from moorage.core.fold.devices.inventory import inventory_of, node_with_devices, with_slices
-from moorage.core.fold.devices.needs import CLAIM_STATE, uses_devices
+from moorage.core.fold.devices.needs import CLAIM_STATE, as_lost, uses_devices
 from moorage.core.fold.indexes import put
 from moorage.core.fold.jobs.index import index_pod, update_job
 from moorage.core.model.device_index import NO_DEVICES, ClaimState, ClaimUse, DeviceIndex, Inventory, moved
@@ -55,7 +55,7 @@ def index_devices(before: ClusterState, state: ClusterState, policy: Policy) -> 
     jobs = set[str]()
     for key in sorted(claims):
         former = state.devices.claims.get(key)
-        state = _note_allocation(before, state, key, policy) if key in changed[RESOURCE_CLAIM.id] else state
+        state = _keep_lost_claims(state, key) if _loses_allocation(before, state, key) else state
         state = replace(state, devices=_with_claim(state, key, policy))
         if (claim := state.devices.claims.get(key)) != former:
             found = (each.objects(RESOURCE_CLAIM.id).get(key) for each in (before, state))
@@ -104,31 +104,19 @@ def _index_users(
     return replace(state, devices=index), stale
 
 
-def _note_allocation(before: ClusterState, state: ClusterState, key: str, policy: Policy) -> ClusterState:
-    """Keep what a claim's tenant could take away by removing its finalizer: whose the allocation is, and who has it."""
+def _loses_allocation(before: ClusterState, state: ClusterState, key: str) -> bool:
     former, found = before.devices.claims.get(key), state.objects(RESOURCE_CLAIM.id).get(key)
-    is_allocated = bool(found and found.body and found.body.status.allocation)
-    if former and former.allocation:
-        if is_allocated and found and found.uid == former.uid:
-            return state
-        return _keep_lost_claims(replace(state, allocated_claims=state.allocated_claims.discard(key)), key)
-    # A claim that was first seen allocated may be an administrator's, unless it was generated for a pod.
-    pods = filter(
-        None,
-        map(state.pods.get, reserved_pods(found) if is_allocated and found and (former or found.controller) else ()),
-    )
-    if found and any(pod.scheduler in policy.record.scheduler_names for pod in pods):
-        return replace(state, allocated_claims=state.allocated_claims.insert(key, found.uid))
-    return state
+    if not (former and former.allocation):
+        return False
+    return not (found and found.uid == former.uid and found.body and found.body.status.allocation)
 
 
 def _keep_lost_claims(state: ClusterState, claim: str) -> ClusterState:
+    """Keep the devices of the pods whose claim has gone, which a tenant brings about by removing its finalizer."""
     lost = state.lost_claims
     for key in state.devices.running_users.get(claim, ()):
         if state.pods[key].node and key not in lost and (needs := state.members[key].pod.devices):
-            # Another claim may take the name.
-            had = (replace(each, key=each.key and f"{each.key} (lost)", paid_by_other=False) for each in needs.claims)
-            lost = lost.insert(key, tuple(each for each in had if each.allocation))
+            lost = lost.insert(key, tuple(as_lost(each) for each in needs.claims if each.allocation))
     return replace(state, lost_claims=lost)
 
 

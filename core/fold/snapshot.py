@@ -65,7 +65,6 @@ class Snapshot(Value, frozen=True, kw_only=True):
     overdue: Mapping[str, str] = {}
     raised_from: Mapping[str, int] = {}
     start_terms: Mapping[str, StartTerms] = {}
-    allocated_claims: Mapping[str, str] = {}
     lost_claims: Mapping[str, tuple[PodClaim, ...]] = {}
     user_turns: Mapping[str, int] = {}
     ended_runs: Mapping[str, Run] = {}

@@ -36,6 +36,9 @@ class Site(Protocol):
     def pod(self, key: str) -> Pod | None:
         """Return a pod by namespace/name. One that a sweep has picked counts as terminating from then on."""
 
+    def allocation_mark(self, pod: Pod) -> dict[str, Any]:
+        """Return the entry for a claim's `allocation.devices.config` that says on what terms this pod was given it."""
+
     def pods_on(self, node: str) -> tuple[Pod, ...]: ...
 
     def slice(self, owned: StateSlice[T]) -> T:

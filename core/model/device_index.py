@@ -13,6 +13,7 @@ from moorage.core.model.base import NOTHING
 from moorage.core.model.devices import ClaimAllocation, DevicePool
 from moorage.core.model.dra import IMPLICIT_PREFIX, ClaimSpec
 from moorage.core.model.resources import Resources
+from moorage.core.model.start_terms import StartTerms
 
 _EMPTY: HashTrieMap[Any, Any] = HashTrieMap()
 
@@ -105,7 +106,7 @@ class ClaimState(NamedTuple):
         holder: Of the pods that use it on a node, the one whose requests include its devices.
         payers: Of those pods, the one that is charged for it in each `ChargeGroup`.
         abandoned: If it is `RELEASING`, the uids of our pending pods that it is still reserved for.
-        is_ours: Moorage made its allocation.
+        terms: If Moorage made its allocation, those of the pod that it was made for.
         is_full: It is reserved for as many pods as it can be.
         is_shared: Several pods name it.
     """
@@ -120,7 +121,7 @@ class ClaimState(NamedTuple):
     holder: str
     payers: Mapping[ChargeGroup, str]
     abandoned: frozenset[str]
-    is_ours: bool
+    terms: StartTerms | None
     is_full: bool
     is_shared: bool
 

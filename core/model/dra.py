@@ -8,16 +8,19 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from moorage.core.model.base import Value
 from moorage.core.model.devices import DeviceTaint, DeviceToleration
 from moorage.core.model.objects import Kind
 from moorage.core.model.selectors import NodeTerm
+from moorage.core.model.start_terms import StartTerms
 
 T = TypeVar("T")
 
 Quantity = str | int | float
+
+_TERMS_DRIVER = "terms.moorage.dev"
 
 # The extended resource that every class answers to is this and the class's name.
 IMPLICIT_PREFIX = "deviceclass.resource.kubernetes.io/"
@@ -216,8 +219,29 @@ class Result(Value, frozen=True):
     binding_failure_conditions: tuple[str, ...] = ()
 
 
+class AllocatedConfig(Value, frozen=True):
+    source: str = ""
+    opaque: Opaque | None = None
+
+
 class Results(Value, frozen=True):
     results: tuple[Result, ...] = ()
+    config: tuple[AllocatedConfig, ...] = ()
+
+    @property
+    def terms(self) -> StartTerms | None:
+        """What `config_for` wrote, if Moorage made the allocation."""
+        given = (each.opaque for each in self.config if each.source == "FromClass" and each.opaque)
+        return next((StartTerms.parse(each.parameters) for each in given if each.driver == _TERMS_DRIVER), None)
+
+    @staticmethod
+    def config_for(terms: StartTerms) -> dict[str, Any]:
+        """Return the entry of `config` that marks an allocation as made by Moorage, for a pod with these terms.
+
+        Drivers skip other drivers' entries. A tenant can neither write one from a class nor edit an allocation.
+        """
+        shared = replace(terms, gang=None, replica=False, claims=())
+        return {"source": "FromClass", "opaque": {"driver": _TERMS_DRIVER, "parameters": msgspec.to_builtins(shared)}}
 
 
 class AllocationResult(Value, frozen=True):

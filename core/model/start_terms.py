@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from moorage.core.model.base import Value
+from moorage.core.model.devices import PodClaim
 from moorage.core.model.resources import Resources
 
 # The type of the pod condition whose message has the terms, as JSON. The role `edit` cannot write a pod's status.
@@ -32,6 +33,7 @@ class StartTerms(Value, frozen=True, kw_only=True):
         max_grace: The most grace that it gets at its time limit, or when another queue preempts it.
         gang: Those of its gang, unless it joined that as an extra.
         replica: A ReplicaSet owned it, so it may have gone beyond its queue's guarantee in a rollout.
+        claims: The DRA devices that it has. Its tenant can delete its claims, which frees none of those.
     """
 
     queue: str = ""
@@ -41,6 +43,7 @@ class StartTerms(Value, frozen=True, kw_only=True):
     max_grace: int = MAX_GRACE_SECONDS
     gang: GangTerms | None = None
     replica: bool = False
+    claims: tuple[PodClaim, ...] = ()
 
     @classmethod
     def parse(cls, message: str) -> "StartTerms | None":

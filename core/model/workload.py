@@ -17,6 +17,8 @@ WHOLE = ""
 
 DEFAULT_QUEUE = "default"
 QUEUE_LABEL = "moorage.dev/queue"
+# On a namespace: the queue of its work that names none.
+DEFAULT_QUEUE_LABEL = "moorage.dev/default-queue"
 
 # By (flavor, resource).
 Charges = tuple[tuple[tuple[str, str], int], ...]

@@ -189,8 +189,6 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     """By workload, the minimum that a gang had before an edit raised it above what runs."""
     start_terms: HashTrieMap[str, StartTerms] = EMPTY
     """By pod, what was agreed when it started."""
-    allocated_claims: HashTrieMap[str, str] = EMPTY
-    """By key, the uid of each ResourceClaim that has an allocation of ours."""
     lost_claims: HashTrieMap[str, tuple[PodClaim, ...]] = EMPTY
     """By pod, the claims that it had when one was deleted or deallocated under it. It still has those devices."""
     user_turns: HashTrieMap[str, int] = EMPTY

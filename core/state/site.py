@@ -1,17 +1,19 @@
 """The cluster state as the plugins' preparers see it."""
 
 from collections.abc import Collection
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from moorage.core.framework.plugin import StateSlice
 from moorage.core.model.device_index import DeviceIndex
+from moorage.core.model.dra import Results
 from moorage.core.model.meta import object_key
 from moorage.core.model.node import NO_USAGE, Node
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Pod
 from moorage.core.model.selectors import Selector
+from moorage.core.model.start_terms import StartTerms
 from moorage.core.state.cluster import ClusterState
 
 T = TypeVar("T")
@@ -45,6 +47,9 @@ class ClusterSite:
     def pod(self, key: str) -> Pod | None:
         pod = member.pod if (member := self._state.members.get(key)) else None
         return replace(pod, terminating=True) if pod and pod.uid in self._deleting else pod
+
+    def allocation_mark(self, pod: Pod) -> dict[str, Any]:
+        return Results.config_for(self._state.start_terms.get(pod.key) or StartTerms())
 
     def pods_on(self, node: str) -> tuple[Pod, ...]:
         return self._state.loads.get(node, NO_USAGE).pods

@@ -77,7 +77,7 @@ def _allocate(pod: Pod, claim: Object[ResourceClaim], wanted: ClaimAllocation, s
     reserved = {"reservedFor": [{"resource": "pods", "name": pod.name, "uid": pod.uid}]}
     if state.allocation is None:
         status, undone = (
-            {"allocation": manifests.allocation(claim, wanted, site), **reserved},
+            {"allocation": manifests.allocation(claim, wanted, pod, site), **reserved},
             f"{title} lost its allocation",
         )
         # With the finalizer, the claim controller takes the allocation back after the claim's last pod.
@@ -145,7 +145,7 @@ def undo(site: Site) -> Iterator[tuple[Sequence[Pod], Write]]:
         consumers = claim.body.status.reserved_for if claim and claim.body else ()
         if {each.uid for each in consumers} == state.abandoned:
             pods = [pod for each in consumers if (pod := site.pod(f"{namespace}/{each.name}"))]
-            edit = partial(_release, uids=state.abandoned, is_ours=state.is_ours)
+            edit = partial(_release, uids=state.abandoned, is_ours=state.terms is not None)
             purpose = ",".join(sorted(state.abandoned))
             yield (
                 pods,

@@ -30,7 +30,7 @@ _EXTENDED_ANNOTATION = "resource.kubernetes.io/extended-resource-claim"
 _LONGEST_STEM = 200
 
 
-def allocation(claim: Object[ResourceClaim], wanted: ClaimAllocation, site: Site) -> dict[str, Any]:
+def allocation(claim: Object[ResourceClaim], wanted: ClaimAllocation, pod: Pod, site: Site) -> dict[str, Any]:
     """Return the claim's `status.allocation`. Raise ValueError if a device or a class is no longer to be had."""
     assert claim.body is not None
     requests = dict(_requests_by_name(claim.body))
@@ -39,11 +39,13 @@ def allocation(claim: Object[ResourceClaim], wanted: ClaimAllocation, site: Site
     ]
     chosen = {each.request: requests[each.request] for each in wanted.results}
     config = [*_class_config(chosen, site), *_claim_config(claim.body, chosen)]
-    written: dict[str, Any] = {"devices": {"results": results, **({"config": config} if config else {})}}
+    written: dict[str, Any] = {"devices": {"results": results, "config": [*config, site.allocation_mark(pod)]}}
     if wanted.node_terms is not None:
         written["nodeSelector"] = {"nodeSelectorTerms": msgspec.json.decode(msgspec.json.encode(wanted.node_terms))}
-    if any("bindingConditions" in each for each in results):
-        written["allocationTimestamp"] = timestamp(site.time, "seconds")
+    # kube-scheduler cannot add a pod to an allocation that lacks this. Only binding conditions need the true time, and
+    # one that stays the same lets all the pods of a shared claim make the same write.
+    is_timed = any("bindingConditions" in each for each in results)
+    written["allocationTimestamp"] = timestamp(site.time if is_timed else claim.created, "seconds")
     return written
 
 

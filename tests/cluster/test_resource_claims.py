@@ -14,8 +14,10 @@ from moorage.adapters.testing import (
     DeviceClassBuilder,
     DeviceRequestBuilder,
     DeviceTaintRuleBuilder,
+    JobBuilder,
     NodeBuilder,
     PodBuilder,
+    QueueBuilder,
     ResourceClaimBuilder,
     ResourceClaimTemplateBuilder,
     ResourceSliceBuilder,
@@ -33,8 +35,9 @@ from tests.support.dra import (
     on_node,
     plane_with_dra,
 )
-from tests.support.kube import KubeError, collection, eventually
+from tests.support.kube import KubeError, collection, eventually, pod_path
 from tests.support.shorthand import settings
+from tests.support.tenancy import install_crds, status_shows
 
 GPU = "gpu.nvidia.com"
 CLASS = DeviceClassBuilder().config(GPU, {"from": "class"}).extended_resource("nvidia.com/gpu")
@@ -56,7 +59,10 @@ def controller(plane):
 async def _cluster(kube, controller):
     await kube.create(CLASS, [NodeBuilder(name).label("zone", name).allocatable(cpu=8) for name in "ab"])
     yield
+    await kube.request("DELETE", collection("batch/v1", "Job", "default"), propagationPolicy="Background")
     await kube.request("DELETE", collection("v1", "Pod", "default"), gracePeriodSeconds="0")
+    for name in await kube.nodes_of_pods():
+        await kube.patch(pod_path(name), {"metadata": {"finalizers": None}})
     await kube.request("DELETE", CLAIMS)
     for name in await claims_by_name(kube):
         with suppress(KubeError):
@@ -134,8 +140,10 @@ async def test_a_generated_claim_is_allocated_as_the_kubelet_needs_it_and_is_rel
     config = [
         {"source": "FromClass", "requests": ["gpu/fast"], "opaque": {"driver": GPU, "parameters": {"from": "class"}}},
         {"source": "FromClaim", "opaque": {"driver": GPU, "parameters": {"from": "claim"}}},
+        {"source": "FromClass", "opaque": {"driver": "terms.moorage.dev", "parameters": {"queue": "default"}}},
     ]
     assert found["metadata"]["finalizers"] == [FINALIZER]
+    assert found["status"]["allocation"].pop("allocationTimestamp")
     assert found["status"] == {
         "allocation": {"devices": {"results": results, "config": config}, "nodeSelector": on_node("b")},
         "reservedFor": [consumer(await kube.pod("p"))],
@@ -249,15 +257,88 @@ async def test_a_wait_for_binding_conditions_ends_at_the_timeout(kube, start, tm
     await scheduler.says("preparation failed", detail=waited)
 
 
-async def test_a_tenant_that_removes_the_finalizer_does_not_keep_the_device(kube, start):
+async def lose_the_log(process):
+    await process.kill()
+    shutil.rmtree(process.data_dir)
+
+
+async def has_terms(kube, name):
+    async def recorded():
+        conditions = (await kube.pod(name))["status"].get("conditions", ())
+        return any(each["type"] == "moorage.dev/StartTerms" for each in conditions)
+
+    await eventually(recorded)
+
+
+async def test_a_tenant_that_removes_the_finalizer_does_not_keep_the_device_though_the_log_is_lost(kube, start):
     await kube.create(ResourceSliceBuilder("a").gpus(1), with_claim("first"))
-    await start()
+    process = await start()
     await kube.bound("first")
+    await lose_the_log(process)
     await kube.patch(f"{CLAIMS}/first", {"metadata": {"finalizers": None}})
     await kube.create(with_claim("next"))
     await kube.request("DELETE", f"{collection('v1', 'Pod', 'default')}/first", gracePeriodSeconds="0")
+    await start()
     assert await kube.bound("next") == ["a"]
     assert devices_of(await claim(kube, "first")) == []
+
+
+async def test_pods_keep_the_devices_of_deleted_claims_though_the_log_is_lost(plane, kube, start):
+    pods = with_claim("ours"), PodBuilder("extended").requests(gpus=1)
+    await kube.create(ResourceSliceBuilder("a").gpus(3), pods)
+    process = await start()
+    await kube.bound("ours", "extended")
+    with plane.kube_scheduler("other"):
+        await kube.create(with_claim("theirs", pod=PodBuilder("theirs").scheduler("other")))
+        for name in ("ours", "extended", "theirs"):
+            await has_terms(kube, name)
+    given = devices_of(await claim(kube, "ours"))
+    await lose_the_log(process)
+    for name in await claims_by_name(kube):
+        await kube.patch(f"{CLAIMS}/{name}", {"metadata": {"finalizers": None}})
+    await kube.request("DELETE", CLAIMS)
+    await kube.create(ResourceClaimBuilder("ours").gpus(1), with_claim("next"))
+
+    scheduler = await start()
+    await kube.waiting("next", saying="enough")
+    await kube.finish("ours")
+    await kube.bound("next")
+    assert devices_of(await claim(kube, "next")) == given
+    await verified(scheduler)
+
+
+async def test_another_schedulers_pod_that_shares_a_claim_is_charged_and_gives_way_to_a_guarantee(plane, kube, start):
+    async def pod_of_the_job():
+        return next((each for each in await kube.items("Pod") if each["metadata"]["name"].startswith("joins")), None)
+
+    async def is_leaving():
+        return "deletionTimestamp" in (await pod_of_the_job())["metadata"]
+
+    await install_crds(kube)
+    queues = QueueBuilder("guest").limit(gpus=2), QueueBuilder("owner").guarantee(gpus=4)
+    first = with_claim("first", DeviceRequestBuilder(count=2), PodBuilder("first").queue("guest"))
+    await kube.create(ResourceSliceBuilder("a").gpus(4), queues, first)
+    process = await start()
+    await kube.bound("first")
+    await lose_the_log(process)
+    spec = {"schedulerName": "other", "resourceClaims": [{"name": "gpu", "resourceClaimName": "first"}]}
+    with plane.controller_manager("job-controller"):
+        with plane.kube_scheduler("other"):
+            await kube.create(JobBuilder("joins").suspend(False).backoff_limit(0).template({"spec": spec}))
+            await kube.bound(name := (await eventually(pod_of_the_job))["metadata"]["name"])
+        await kube.delete_pod("first")
+
+        scheduler = await start()
+        await status_shows(kube, "Queue", "guest", lambda status: status["allocated"].get("nvidia.com/gpu") == "2")
+        await kube.create(PodBuilder("more").queue("guest").requests(gpus=1))
+        await kube.waiting("more", "OverLimit")
+        await kube.create(PodBuilder("own").queue("owner").requests(gpus=4))
+        await eventually(is_leaving)
+        await kube.delete_pod(name)
+        await kube.bound("own")
+        job = await kube.request("GET", f"{collection('batch/v1', 'Job', 'default')}/joins")
+        assert "failed" not in job["status"]
+    await verified(scheduler)
 
 
 async def test_an_extended_resource_gets_a_claim_that_the_status_maps_to_the_containers(kube, start):

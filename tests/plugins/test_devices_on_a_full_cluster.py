@@ -18,6 +18,7 @@ from moorage.adapters.testing import (
 )
 from moorage.core.api import RESOURCE_CLAIM, RESOURCE_SLICE, Deleted, cost_of
 from moorage.core.fold.snapshot import Snapshot
+from moorage.core.state.site import ClusterSite
 from tests.support import kueue
 from tests.support.dialects import kai_pod, kai_queue, volcano_pod, volcano_queue
 from tests.support.scene import Scene
@@ -137,8 +138,9 @@ def running_with_a_claim():
         scene.pod("first"),
         [{"request": "gpu", "driver": DRIVER, "pool": "a", "device": f"gpu-{at}"} for at in range(4)],
     )
+    mark = ClusterSite(scene.state, scene.policy.node_selector).allocation_mark(first)
     status = {
-        "allocation": {"devices": {"results": results}},
+        "allocation": {"devices": {"results": results, "config": [mark]}},
         "reservedFor": [{"resource": "pods", "name": "first", "uid": first.uid}],
     }
     scene.add(ResourceClaimBuilder("c").gpus(4).merge({"status": status}))

@@ -34,7 +34,8 @@ def claim_state_of(claim: Object[dra.ResourceClaim], state: ClusterState, policy
         else:
             uses.add(ClaimUse.UNATTACHED)
     allocation = _allocation(body.status.allocation) if body.status.allocation else None
-    if (is_ours := state.allocated_claims.get(claim.key) == claim.uid) and not uses:
+    terms = body.status.allocation.devices.terms if body.status.allocation else None
+    if terms and not uses:
         # Its tenant took the finalizer off, so the claim controller has left our allocation behind.
         uses.add(ClaimUse.RELEASING)
     holder, payers = _holder_and_payers(claim.key, state)
@@ -49,7 +50,7 @@ def claim_state_of(claim: Object[dra.ResourceClaim], state: ClusterState, policy
         holder=holder,
         payers=payers,
         abandoned=frozenset(abandoned if uses == {ClaimUse.RELEASING} else ()),
-        is_ours=is_ours,
+        terms=terms,
         is_full=len(body.status.reserved_for) >= MOST_CONSUMERS,
         is_shared=len(state.devices.users.get(claim.key, ())) > 1,
     )

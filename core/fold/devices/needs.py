@@ -38,6 +38,7 @@ from moorage.core.state.cluster import ClusterState
 # In `ClusterState.dependents`, the kind under which a job depends on a claim's `ClaimState`.
 CLAIM_STATE = "<claim state>"
 
+_LOST = " (lost)"
 _RELEASING = 'resourceclaim "{}" is being released, after an attempt to bind that was given up'
 
 
@@ -93,7 +94,7 @@ def replacement_of(pod: Pod, state: ClusterState, policy: Policy) -> Pod:
 def needs_of(pod: Pod, state: ClusterState, policy: Policy, *, from_template: bool) -> DeviceNeeds:
     inventory, allotted = state.devices.inventory, allotted_claims(pod.allotted)
     claims, waits = list[PodClaim](), list[str]()
-    lost = {each.entry: each for each in state.lost_claims.get(pod.key, ())} if pod.node else {}
+    lost = _lost_claims(pod, state) if pod.node else {}
     for source in pod.claim_sources:
         claim, problem = _claim(pod, source, state, policy, from_template=from_template)
         claim = replace(claim, allocation=allotted[source.entry]) if source.entry in allotted else claim
@@ -123,6 +124,37 @@ def needs_of(pod: Pod, state: ClusterState, policy: Policy, *, from_template: bo
         crosses_nodes=any(claim.key for claim in claims) or any(each.remote for each in classes),
         has_faults=any(each.has_faults for each in classes),
     )
+
+
+def as_lost(claim: PodClaim) -> PodClaim:
+    """Return a running pod's claim as it counts once its object has gone. Another claim may take the name."""
+    key = claim.key.removesuffix(_LOST) + _LOST if claim.key else ""
+    return replace(claim, key=key, paid_by_other=False)
+
+
+def claims_to_record(pod: Pod) -> tuple[PodClaim, ...]:
+    """Return a placed pod's allocated claims for its `StartTerms`, without what only served to choose the devices."""
+    recorded = []
+    for claim in pod.devices.claims if pod.devices else ():
+        if claim.allocation:
+            chosen = (tuple(each for each, _ in alternatives) for alternatives in claim.counts())
+            requests = tuple(tuple(replace(one, selectors=(), tolerations=()) for one in each) for each in chosen)
+            allocation = ClaimAllocation(claim.allocation.results)
+            recorded.append(PodClaim(entry=claim.entry, key=claim.key, requests=requests, allocation=allocation))
+    return tuple(recorded)
+
+
+def _lost_claims(pod: Pod, state: ClusterState) -> dict[str, PodClaim]:
+    """By entry, the claims that were deleted or deallocated under a placed pod, as the log or its terms have them."""
+    lost = {each.entry: each for each in state.lost_claims.get(pod.key, ())}
+    if (terms := state.start_terms.get(pod.key)) and terms.claims:
+        names = {each.entry: each.claim for each in pod.claim_sources} | {EXTENDED: pod.extended_claim}
+        for each in terms.claims:
+            found = state.devices.claims.get(object_key(pod.namespace, names.get(each.entry, "")))
+            kept = found.allocation if found and found.use is not ClaimUse.RELEASING else None
+            if each.allocation and not (kept and kept.has_same_devices(each.allocation)):
+                lost.setdefault(each.entry, as_lost(each))
+    return lost
 
 
 def _is_held_by(pod: Pod, claim: PodClaim, state: ClusterState) -> bool:
