@@ -184,6 +184,7 @@ class OverBudget(NamedTuple):
     hours: float
     left: float
     needed: float
+    is_endless: bool = False
 
     def message(self) -> Message:
         unit, scale = HOUR_UNITS.get(self.resource, (self.resource, 1))
@@ -191,6 +192,10 @@ class OverBudget(NamedTuple):
             f"{round(float(each) / scale, 2):,.12g}" for each in (self.hours, self.left, self.needed)
         )
         budget = f"queue {self.queue}'s budget is {hours} {unit} hours a {self.period.lower()}"
+        if self.is_endless:
+            whole = f"with no time limit it needs {needed} {unit} hours, for a whole {self.period.lower()}"
+            advice = "Give it the annotation moorage.dev/time-limit, or its queue a timeLimit.default"
+            return Message(f"{whole}; {budget}, of which {left} are left after running work. {advice}")
         if self.needed > self.hours:
             return Message(f"it needs {needed} {unit} hours, and {budget}. Give it a shorter time limit")
         when = (

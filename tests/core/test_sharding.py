@@ -108,7 +108,7 @@ def test_a_gang_that_is_half_bound_lets_go_of_a_node_that_is_moved():
         (QueueBuilder("q"), ["", "a", "b"]),
         (QueueBuilder("q").limit(cpu=4), [""]),
         (QueueBuilder("q").limit(cpu=4).spec(shard="a"), ["a"]),
-        (QueueBuilder("q").spec(budget={"period": "Day", "hours": {"cpu": 9}}, shard="b"), ["b"]),
+        (QueueBuilder("q").spec(budget={"period": "Day", "hours": {"cpu": 24}}, shard="b"), ["b"]),
         (QueueBuilder("q").spec(parent="capped"), [""]),
         (QueueBuilder("q").limit(pool="a", cpu=4), ["", "a", "b"]),
     ],

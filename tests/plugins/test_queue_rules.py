@@ -113,10 +113,23 @@ class TestBudgets:
         pods = [gpu_pod(name, 8, name).time_limit("1h").runs_for(HOUR) for name in "ab"]
         assert started(simulate(gpu_nodes(2), queues, pods)) == {"a": 0, "b": DAY}
 
+    def test_work_with_no_time_limit_waits_unless_whole_periods_are_covered(self):
+        result = simulate(gpu_nodes(2), with_budget(30), gpu_pod("endless", 1, "q").replicas(2))
+        assert (started(result), result["endless-1"].reason) == ({"endless-0": 0}, "OverBudget")
+        assert f"with no time limit it needs 24 {GPU} hours, for a whole day" in result["endless-1"].message
+
+    @pytest.mark.parametrize("limit", [None, "24h"])
+    def test_work_that_starts_as_a_period_ends_does_not_overspend_the_next(self, limit):
+        pod = gpu_pod("p", 1, "q").runs_for(DAY - 1).arrives(DAY - 60)
+        result = simulate(gpu_nodes(2), with_budget(50), (pod.time_limit(limit) if limit else pod).replicas(8))
+        assert [each for each in started(result).values() if each < 2 * DAY - 61] == [DAY - 60] * 2
+
     def test_nothing_that_runs_is_killed(self):
-        pods = gpu_pod("endless", 8, "q").runs_for(20 * HOUR), gpu_pod("late", 1, "q").arrives(2 * HOUR)
-        result = simulate(gpu_nodes(2), with_budget(10), pods)
-        assert (evicted(result), result["endless"].finished, result["late"].started) == ([], 20 * HOUR, DAY)
+        scene = Scene(gpu_nodes(2), QueueBuilder("q"), gpu_pod("endless", 8, "q"))
+        scene.plan()
+        scene.add(with_budget(10), gpu_pod("late", 1, "q").time_limit("1h"))
+        scene.now = 3 * DAY
+        assert (scene.plan(), scene.evicting(), scene.cause("late").reason) == ({}, [], "OverBudget")
 
     def test_a_gang_needs_the_hours_of_all_its_members(self):
         members = [pod.time_limit("1h") for pod in gang("g", 3, 4, "q")]
@@ -155,7 +168,7 @@ class TestBudgets:
         assert scene.plan() == {}
 
     def test_parts_of_a_gpu_count(self):
-        pods = PodBuilder("p").queue("q").gpu_fraction(0.5).replicas(2)
+        pods = PodBuilder("p").queue("q").gpu_fraction(0.5).time_limit("1h").replicas(2)
         scene = Scene(gpu_nodes(1), with_budget("0.75"), pods)
         assert list(scene.plan()) == ["p-0"]
         assert "of which 0.25 are left after running work, and it needs 0.5" in scene.cause("p-1").message

@@ -18,7 +18,7 @@ from moorage.core.model.quantity import format_amount, format_seconds
 from moorage.core.model.resources import total
 from moorage.core.model.usage import HOUR_UNITS
 from moorage.core.model.workload import Member, MemberPhase
-from moorage.core.planning.quota.budgets import HOUR
+from moorage.core.planning.quota.budgets import HOUR, seconds_needed
 from moorage.core.reasons import OVER_BUDGET, OVER_TIME_LIMIT, OVER_USER_LIMIT
 
 REASONS = (OVER_BUDGET, OVER_TIME_LIMIT, OVER_USER_LIMIT)
@@ -41,9 +41,10 @@ class QueueRules:
         declared = translate(context.state, context.policy).queues if status.cause.reason in REASONS else {}
         self._queues = [declared[each.spec.name] for each in path if each.spec.name in declared]
         self._budgets = [
-            (each.spec.name, resource, hours, each.budget_used(resource))
+            (each.spec.name, resource, hours, each.budget_used(resource), self._hours(resource, budget.period))
             for each in path
-            for resource, hours in sorted(each.spec.budget.hours.items() if each.spec.budget else ())
+            if (budget := each.spec.budget)
+            for resource, hours in sorted(budget.hours.items())
             if self._need.get(resource)
         ]
         user = membership.user if membership else ""
@@ -53,7 +54,7 @@ class QueueRules:
     @property
     def never_allow_it(self) -> bool:
         """Whether it alone is more than a whole budget or a user's whole limit."""
-        return any(self._hours(resource) > hours for _, resource, hours, _ in self._budgets) or any(
+        return any(needed > hours for _, _, hours, _, needed in self._budgets) or any(
             queue.user_max_running == 0
             or any(self._need.get(name, 0) > most for name, most in queue.user_limit.items())
             for queue in self._queues
@@ -61,15 +62,15 @@ class QueueRules:
 
     def covered_seconds(self) -> float:
         """Return for how long what is left of the budgets would let it run."""
-        left = ((hours - used) / self._need[resource] * HOUR for _, resource, hours, used in self._budgets)
+        left = ((hours - used) / self._need[resource] * HOUR for _, resource, hours, used, _ in self._budgets)
         return float(min(left, default=math.inf))
 
     def raised(self, times: int) -> list[Change]:
         """Return the changes that lift each rule in its way, with room for so many more like it."""
         return [*self._longer(), *self._more_for_each_user(times), *self._more_hours(times)]
 
-    def _hours(self, resource: str) -> float:
-        return self._need[resource] * (1 if self.time_limit == math.inf else self.time_limit / HOUR)
+    def _hours(self, resource: str, period: str) -> float:
+        return self._need[resource] * seconds_needed(period, self.time_limit) / HOUR
 
     def _longer(self) -> Iterator[Change]:
         for queue in self._queues:
@@ -89,10 +90,10 @@ class QueueRules:
                     yield Change(action=Action.RAISE_USER_LIMIT, target=queue.name, resource=name, value=value)
 
     def _more_hours(self, times: int) -> Iterator[Change]:
-        for queue, name, hours, used in self._budgets:
-            if used + self._hours(name) > hours:
+        for queue, name, hours, used, needed in self._budgets:
+            if used + needed > hours:
                 _, unit = HOUR_UNITS.get(name, (name, 1))
-                value = format_amount(name, math.ceil((used + self._hours(name) * (1 + times)) / unit) * unit)
+                value = format_amount(name, math.ceil((used + needed * (1 + times)) / unit) * unit)
                 yield Change(action=Action.RAISE_BUDGET, target=queue, resource=name, value=value)
 
 

@@ -1,8 +1,8 @@
 """What is left of each queue's budget of resource-hours.
 
-A running pod counts for all the time that it may still run in the period, so that work is never started on hours that
-are promised already. So does one that waits for its victims or for new nodes. One with no time limit counts until the
-end of the clock's hour. So a balance changes only with an event or on the hour.
+A running pod counts for all the time that it may still run, in this period and in the next, so that work is never
+started on hours that are promised already. So does one that waits for its victims or for new nodes. One with no time
+limit may run for the whole of every period. So a balance changes only with an event or with the period.
 """
 
 import math
@@ -24,16 +24,23 @@ from moorage.core.state.cluster import ENDED_RUN, ClusterState
 
 HOUR = 3600
 _HOLD = "hold"
+_LONGEST = {"Day": DAY, "Week": 7 * DAY, "Month": 31 * DAY}
 
 # Whole resource-seconds by queue and resource. They are integers, so that the order of adding them does not matter.
 _Amounts = dict[tuple[QueueNode, str], int]
 
 
 class _Part(NamedTuple):
-    """What one run takes of the budgets: in this period, and in each hour for as long as it has no end."""
+    """What one run takes of the budgets: in this period, in the next, and in every one since it has no end."""
 
     spent: _Amounts
+    carried: _Amounts
     endless: _Amounts
+
+
+def seconds_needed(period: str, time_limit: float) -> float:
+    """Return for how long a budget must cover work that is to start. With no time limit, that is a whole period."""
+    return _LONGEST[period] if time_limit == math.inf else time_limit
 
 
 def period_at(name: str, time: float) -> Period:
@@ -54,25 +61,23 @@ class Budgets:
         self._policy = policy
         self._periods: dict[QueueNode, Period] = {}
         self._parts: dict[tuple[str, str], _Part] = {}
-        self._total = _Part({}, {})
-        self._hour_ends = self._through = self._metered_since = -math.inf
+        self._total = _Part({}, {}, {})
+        self._through = self._metered_since = -math.inf
 
     @property
     def next_change(self) -> float:
         """When time alone next changes a balance."""
-        if self._total.endless:
-            return self._hour_ends
         return min((period.until for period in self._periods.values()), default=math.inf)
 
     def catch_up(self, state: ClusterState, changes: Changes, now: float) -> None:
         budgeted = self._quota_cache.tree.budgeted
         if not (budgeted or self._periods):
             return
-        hour_ends = (now // HOUR + 1) * HOUR
         pods, runs, holds = changes.pods, changes.ended_runs, changes.holds
-        moved = (hour_ends, state.metered_since) != (self._hour_ends, self._metered_since)
+        moved = state.metered_since != self._metered_since
+        moved |= any(not period.since <= now < period.until for period in self._periods.values())
         if moved or changes.tree_rebuilt or changes.usage_recorded or "" in runs:
-            self._hour_ends, self._metered_since = hour_ends, state.metered_since
+            self._metered_since = state.metered_since
             self._periods = {each: period_at(each.queue.budget.period, now) for each in budgeted if each.queue.budget}
             self._start_from_records(state)
             pods, runs, holds = set(state.starts), set(state.ended_runs), set(state.holds)
@@ -94,24 +99,27 @@ class Budgets:
     def shortage(self, queue_node: QueueNode, requests: Resources, seconds: float, hold: str) -> OverBudget | None:
         """Find the budget on the queue's path that would not cover these requests, and keeps them waiting longest.
 
-        The hours of their own `hold` are theirs. So is the next hour of endless work, lest victims go for nothing.
+        The hours of their own `hold` are theirs. They may start at the very end of the period, so the next one must
+        cover them too.
         """
-        found, own = [], self._parts.get((_HOLD, hold))
+        found, own = [], self._parts.get((_HOLD, hold), _Part({}, {}, {}))
         for each in queue_node.budgeted:
             assert each.queue.budget is not None
+            period = each.queue.budget.period
             for resource, hours in each.queue.budget.hours.items():
-                needed = requests.get(resource, 0) * (1 if seconds == math.inf else seconds / HOUR)
-                left, endless = hours - self.used(each, resource), self._total.endless.get((each, resource), 0)
-                left += (own.spent.get((each, resource), 0) + endless) / HOUR if own else 0
-                if needed and needed > left + 1e-9:
-                    renews = needed + endless / HOUR <= hours
-                    until = self._periods[each].until if renews else math.inf
-                    period = each.queue.budget.period
-                    found.append(OverBudget(until, each.name, period, resource, hours, max(left, 0), needed))
+                needed, account = requests.get(resource, 0) * seconds_needed(period, seconds) / HOUR, (each, resource)
+                spent, carried, endless = (
+                    (total.get(account, 0) - its.get(account, 0)) / HOUR
+                    for total, its in zip(self._total, own, strict=True)
+                )
+                if needed and needed > (left := hours - max(spent, carried)) + 1e-9:
+                    until = self._periods[each].until if needed + endless <= hours else math.inf
+                    figures = hours, max(left, 0), needed
+                    found.append(OverBudget(until, each.name, period, resource, *figures, seconds == math.inf))
         return max(found, default=None)
 
     def _start_from_records(self, state: ClusterState) -> None:
-        self._parts, self._total = {}, _Part({}, {})
+        self._parts, self._total = {}, _Part({}, {}, {})
         self._through = recorded_through(state, self._policy)
         earliest = min((period.since for period in self._periods.values()), default=math.inf)
         for record in (each for each in day_records(state) if each.since >= earliest):
@@ -135,16 +143,18 @@ class Budgets:
             return None
         # A limit that was shortened could be restored.
         limit = terms.time_limit if (terms := state.start_terms.get(key)) else self._time_limit_of(member)
-        return self._of(run_of(member, start, start + limit if limit else self._hour_ends), is_endless=not limit)
+        return self._of(run_of(member, start, start + (limit or math.inf)))
 
     def _of_hold(self, key: str, state: ClusterState) -> _Part | None:
         if (hold := state.holds.get(key)) is None or hold.purpose is Purpose.RESERVATION:
             return None
-        part, members = _Part({}, {}), ((place, state.members.get(place.pod)) for place in hold.places)
+        part, members = _Part({}, {}, {}), ((place, state.members.get(place.pod)) for place in hold.places)
         for member in (member for place, member in members if member and is_held_by(hold, place, member)):
-            seconds, run = self._time_limit_of(member) or HOUR, run_of(member, 0, 0)
+            limit, run = self._time_limit_of(member) or math.inf, run_of(member, 0, 0)
             for each, resource in self._accounts(run.consumer.queue, {}):
-                accrue(part.spent, {(each, resource): round(run.resources.get(resource, 0) * seconds)}, 1)
+                amount = round(run.resources.get(resource, 0) * seconds_needed(_period_of(each), limit))
+                for amounts in (part.spent, part.carried):
+                    accrue(amounts, {(each, resource): amount}, 1)
         return part
 
     def _time_limit_of(self, member: Member) -> float | None:
@@ -152,13 +162,14 @@ class Budgets:
         default = self._quota_cache.queue_node(member.membership.queue).queue.default_time_limit
         return member.membership.time_limit or default
 
-    def _of(self, run: Run, *, is_endless: bool = False) -> _Part:
-        part = _Part({}, {})
+    def _of(self, run: Run) -> _Part:
+        part = _Part({}, {}, {})
         for each, resource in self._accounts(run.consumer.queue, {}):
-            since, until = self._periods[each]
+            (since, until), longest = self._periods[each], _LONGEST[_period_of(each)]
             amount = run.resources.get(resource, 0)
             part.spent[each, resource] = round(amount * run.seconds_within(max(since, self._through), until))
-            part.endless[each, resource] = round(amount * HOUR * is_endless)
+            part.carried[each, resource] = round(amount * run.seconds_within(until, until + longest))
+            part.endless[each, resource] = round(amount * longest) if run.end == math.inf else 0
         return part
 
     def _replace(self, key: tuple[str, str], new: _Part | None, changes: Changes) -> None:
@@ -167,6 +178,11 @@ class Budgets:
             self._parts[key] = new
         for part, times in ((old, -1), (new, 1)) if old != new else ():
             if part:
-                accrue(self._total.spent, part.spent, times)
-                accrue(self._total.endless, part.endless, times)
+                for total, amounts in zip(self._total, part, strict=True):
+                    accrue(total, amounts, times)
                 changes.budgets.update(each.name for each, _ in part.spent)
+
+
+def _period_of(queue_node: QueueNode) -> str:
+    assert queue_node.queue.budget is not None
+    return queue_node.queue.budget.period
