@@ -1,8 +1,13 @@
 """Votes against work that its queue does not take: by state, namespace, number running, or being non-preemptible."""
 
+from collections.abc import Collection, Iterable, Iterator
+from itertools import groupby
+from typing import NamedTuple
+
 from moorage.core.api import (
     NAMESPACE,
     About,
+    Account,
     Applicant,
     Cause,
     QueueInfo,
@@ -13,6 +18,14 @@ from moorage.core.api import (
     hookimpl,
 )
 from moorage.plugins.keys import REQUIRE_QUEUE
+
+
+class _Bound(NamedTuple):
+    """The most of one account that a queue's non-preemptible work may hold."""
+
+    queue: QueueInfo
+    account: Account
+    most: int
 
 
 @hookimpl
@@ -71,21 +84,43 @@ def _vote_on_non_preemptible(applicant: Applicant) -> Vote | Cause:
     """
     if not applicant.requests:
         return Vote.ABSTAIN
-    covered = set()
-    for queue in applicant.queue.path:
-        for (pool, resource), guaranteed in sorted(queue.guarantee.items()):
-            if guaranteed and pool in applicant.pools and (amount := applicant.requests.get(resource)):
-                covered.add(resource)
-                used = queue.non_preemptible.get((pool, resource), 0) - applicant.replaces.get((pool, resource), 0)
-                if used + amount > guaranteed:
-                    most, taken, wanted = (format_amount(resource, each) for each in (guaranteed, used, amount))
-                    figures = f"{most} {resource}, of which {taken} are taken, and {wanted} more are needed"
-                    return _refusal(f"queue {queue.spec.name}'s is {figures}")
-    lacking = sorted(resource for resource in applicant.requests.keys() - covered if "/" in resource or not covered)
-    if covered and not lacking:
+    listed = list(_listed(applicant))
+    unlisted = applicant.requests.keys() - {resource for _, (_, resource), _ in listed}
+    brought = list(_brought(listed, unlisted))
+    for queue, account, most in (*listed, *(() if applicant.mends_gang else brought)):
+        (_, resource), used = account, queue.non_preemptible.get(account, 0) - applicant.replaces.get(account, 0)
+        if used + (amount := applicant.requests[resource]) > most:
+            size, taken, wanted = (format_amount(resource, each) for each in (most, used, amount))
+            figures = f"{size} {resource}, of which {taken} are taken, and {wanted} more are needed"
+            if resource in unlisted:
+                return _refusal(f"queue {queue.spec.name}'s lists no {resource}, and on these nodes brings {figures}")
+            return _refusal(f"queue {queue.spec.name}'s is {figures}")
+    lacking = sorted(each for each in unlisted - {resource for _, (_, resource), _ in brought} if "/" in each)
+    if listed and not lacking:
         return Vote.ABSTAIN
-    what = next((resource for resource in lacking if "/" in resource), "it")
+    what = lacking[0] if lacking else "it"
     return _refusal(f"queue {applicant.queue.spec.name} has none for {what} wherever its pods may land")
+
+
+def _listed(applicant: Applicant) -> Iterator[_Bound]:
+    """Yield the guarantees on its path that are sure to cover something that it asks for."""
+    for queue in applicant.queue.path:
+        for (pool, resource), amount in sorted(queue.guarantee.items()):
+            if amount and pool in applicant.pools and applicant.requests.get(resource):
+                yield _Bound(queue, (pool, resource), amount)
+
+
+def _brought(listed: Iterable[_Bound], unlisted: Collection[str]) -> Iterator[_Bound]:
+    """Yield what these guarantees bring of the resources that none lists: as much as the nodes have beside them.
+
+    More would leave other queues' guaranteed devices without the CPU to use them. Only devices bring other devices.
+    """
+    for (_, pool), bounds in groupby(listed, key=lambda bound: (bound.queue.spec.name, bound.account[0])):
+        own = [each for each in bounds if each.account[1] != "pods"]
+        for resource in sorted(each for each in unlisted if each != "pods"):
+            sources = (each for each in own if "/" in each.account[1] or "/" not in resource)
+            if most := max((each.queue.brought_by(each.account, resource) for each in sources), default=0):
+                yield _Bound(own[0].queue, (pool, resource), most)
 
 
 def _refusal(detail: str) -> Cause:

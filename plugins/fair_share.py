@@ -125,9 +125,10 @@ def _claim(queue: QueueInfo, usage: Amounts, asking: bool) -> Claim:
     in_pools = {resource for pool, resource in listed if pool}
     listed = [(pool, resource) for pool, resource in listed if pool or resource not in in_pools]
     if listed and all(usage[account] <= guarantee[account] for account in listed):
-        # A guarantee brings the CPU and memory that go with it, but no devices that it does not list.
-        unlisted = over - {resource for _, resource in listed}
-        if not any("/" in resource for resource in unlisted):
+        # A guarantee brings CPU and memory. One of devices also brings the other devices of their nodes, such as NICs.
+        unlisted = (resource for resource in over - {resource for _, resource in listed} if "/" in resource)
+        devices = [account for account in listed if "/" in account[1]]
+        if all(any(queue.brought_by(account, resource) for account in devices) for resource in unlisted):
             return Claim.STRETCHED if over else Claim.GUARANTEED
     return Claim.BORROWED if over else Claim.FAIR
 

@@ -99,6 +99,7 @@ class Applicant:
         in_queue: What its minimum still lacks. It is nothing once the workload runs, whatever its extra pods ask for.
         admitted: It already counts among its queue's running workloads.
         replaces: What the non-preemptible pods of its Deployment's other ReplicaSets hold. They go as it rolls out.
+        mends_gang: Its pods only replace members that its running gang has lost. Set only if it is not preemptible.
     """
 
     workload: Workload
@@ -110,6 +111,7 @@ class Applicant:
     admitted: bool
     preemptible: bool
     replaces: Amounts = field(default_factory=dict)
+    mends_gang: bool = False
 
 
 class Vote(enum.Enum):

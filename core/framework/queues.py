@@ -218,6 +218,9 @@ class QueueInfo(Protocol):
     def guaranteed(self, account: Account) -> int:
         """Return its guarantee of one account. In the whole cluster, that is at least its pools' or flavors' sum."""
 
+    def brought_by(self, guaranteed: Account, resource: str) -> int:
+        """Return how much of another resource the nodes have beside one account's guarantee, or 0 if none has both."""
+
     @property
     def usage(self) -> Amounts:
         """What its pods hold, terminating ones apart, and what is held for those that preempt or await new nodes."""

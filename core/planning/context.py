@@ -122,9 +122,12 @@ class CycleContext:
         """The terms of its running gang, if it only replaces lost members and its queue has rules to be spared."""
         queue_node = self.queue_node
         has_rules = queue_node.by_user or queue_node.budgeted or queue_node.queue.default_time_limit
-        if self.pending.partly_bound and (has_rules or self.cache.quota_cache.declared.reservations):
-            return terms_to_inherit(self.unit, self.cache.placer.request(self.unit, ()).largest, self.state, self.now)
-        return None
+        return self._terms_of_gang() if has_rules or self.cache.quota_cache.declared.reservations else None
+
+    def _terms_of_gang(self) -> StartTerms | None:
+        if not self.pending.partly_bound:
+            return None
+        return terms_to_inherit(self.unit, self.cache.placer.request(self.unit, ()).largest, self.state, self.now)
 
     @trait
     def calendar(self) -> Calendar:
@@ -334,6 +337,7 @@ class CycleContext:
             admitted=self.pending.key in self.queue_node.own.running,
             preemptible=self.preemptible,
             replaces=self._replaced_in_rollout() if self.replica_set else {},
+            mends_gang=not self.preemptible and self._terms_of_gang() is not None,
         )
 
     def _replaced_in_rollout(self) -> Amounts:

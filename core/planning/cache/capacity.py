@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -52,6 +53,7 @@ class Capacity:
         self.foreign: dict[Account, int] = {}
         self._selector, self._devices = selector, devices
         self._nodes: dict[str, _NodeCapacity] = {}
+        self._ratios: dict[tuple[Account, str], Fraction] = {}
         self._foreign_pods: dict[str, tuple[Resources, Region]] = {}
 
     def region(self, node: str) -> Region:
@@ -85,6 +87,15 @@ class Capacity:
         """Return what there is for our queues: the size, less what other schedulers' pods hold."""
         return max(self.size(account) - self.foreign.get(account, 0), 0)
 
+    def ratio(self, resource: str, per: Account) -> Fraction:
+        """Return the most of a resource that a node of the account's pool has for each unit of the account's own."""
+        if (per, resource) not in self._ratios:
+            pool, unit = per
+            offers = (each.offers for each in self._nodes.values() if pool in each.region)
+            sizes = {(each.get(resource, 0), each[unit]) for each in offers if each.get(unit, 0) > 0}
+            self._ratios[per, resource] = max((Fraction(*each) for each in sizes), default=Fraction(0))
+        return self._ratios[per, resource]
+
     def accounts(self) -> set[Account]:
         declared = (charges(pool.maximum or {}, (CLUSTER, pool.name)) for pool in self.scalable)
         return set(self.offered).union(*declared)
@@ -95,6 +106,7 @@ class Capacity:
         if new:
             self._nodes[name] = new
         if old != new:
+            self._ratios.clear()
             for node_capacity, times in ((old, -1), (new, 1)):
                 if node_capacity:
                     accrue(self.offered, charges(node_capacity.offers, node_capacity.region), times)

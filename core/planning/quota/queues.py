@@ -3,6 +3,7 @@
 `_QueueInfo` and `LiveView` implement the protocols `QueueInfo` and `View` on top of the caches.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from functools import reduce
@@ -93,6 +94,10 @@ class _QueueInfo:
             return guarantee.get(account, 0)
         in_pools = sum(amount for (pool, name), amount in guarantee.items() if pool and name == resource)
         return max(guarantee.get(account, 0), in_pools)
+
+    def brought_by(self, guaranteed: Account, resource: str) -> int:
+        ratio = self._queues.quota_cache.capacity.ratio(resource, guaranteed)
+        return math.ceil(self._queue_node.guarantee.get(guaranteed, 0) * ratio)
 
     @property
     def usage(self) -> Amounts:
