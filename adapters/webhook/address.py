@@ -7,8 +7,10 @@ CONFIGURATION_NAME = "moorage"
 MUTATE_PATH, CONVERT_PATH = "/moorage/mutate", "/moorage/convert"
 DELEGATE_PATH, IDENTIFY_PATH = "/moorage/delegate", "/moorage/identify"
 OUTFIT_PATH, WARN_PATH, USER_PATH = "/moorage/outfit", "/moorage/warn", "/moorage/user"
+NODE_NAME_PATH, GRACE_PATH, PRIORITY_PATH = "/moorage/node-name", "/moorage/grace", "/moorage/priority"
 # Like MUTATE_PATH, for the webhooks that are skipped in an outage.
 OPTIONAL_PATH = "/moorage/optional"
+FAIL_OPEN = (WARN_PATH, OPTIONAL_PATH, GRACE_PATH)
 
 
 class Service(NamedTuple):

@@ -26,6 +26,13 @@ def names_scheduler(names: Iterable[str]) -> str:
     return f"{at('object', ('spec', 'schedulerName'), '')} in {json.dumps(list(names))}"
 
 
+def asks_for_a_device() -> str:
+    """CEL for whether the pod has a claim or an extended resource, for which Kubernetes demands a limit."""
+    limited = f"exists(c, {at('c', ('resources', 'limits'), {})}.exists(k, k.contains('/')))"
+    in_containers = (f"{at('object', ('spec', field), [])}.{limited}" for field in ("containers", "initContainers"))
+    return " || ".join([f"size({at('object', ('spec', 'resourceClaims'), [])}) > 0", *in_containers])
+
+
 def may_come_to_name(names: Iterable[str], policy: Policy) -> str:
     """CEL for whether a pod names one of these schedulers, or may get the name from its operator's webhook.
 

@@ -9,14 +9,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from moorage.adapters.webhook import cel, identities, pod_mutation, updates, users, warning
+from moorage.adapters.webhook import cel, guards, identities, pod_mutation, updates, users, warning
 from moorage.adapters.webhook.address import (
     CONFIGURATION_NAME,
     DELEGATE_PATH,
+    FAIL_OPEN,
+    GRACE_PATH,
     IDENTIFY_PATH,
     MUTATE_PATH,
+    NODE_NAME_PATH,
     OPTIONAL_PATH,
     OUTFIT_PATH,
+    PRIORITY_PATH,
     USER_PATH,
     WARN_PATH,
     Address,
@@ -73,6 +77,7 @@ def _hooks(policy: Policy) -> list[_Hook]:
         _for_identities,
         _for_users,
         _for_outfitters,
+        _for_guards,
     )
     return [hook for make in makers for hook in make(policy)]
 
@@ -89,7 +94,7 @@ def _webhook(hook: _Hook, address: Address, exempt: dict[str, Any]) -> dict[str,
         "namespaceSelector": {"matchExpressions": [] if is_guard else [exempt, *hook.namespace_selector]},
         "objectSelector": {"matchExpressions": list(hook.object_selector)},
         "matchConditions": [{"name": name, "expression": each} for name, each in hook.conditions.items()],
-        "failurePolicy": "Ignore" if hook.path in (WARN_PATH, OPTIONAL_PATH) or hook.name == users.NAMER else "Fail",
+        "failurePolicy": "Ignore" if hook.path in FAIL_OPEN or hook.name == users.NAMER else "Fail",
         "reinvocationPolicy": "IfNeeded" if is_guard or hook.path in (DELEGATE_PATH, USER_PATH) else "Never",
         "sideEffects": "None",
         "timeoutSeconds": _WARNING_TIMEOUT_SECONDS if hook.path == WARN_PATH else _TIMEOUT_SECONDS,
@@ -107,7 +112,8 @@ def _for_submissions(policy: Policy) -> Iterator[_Hook]:
         for label, object_selector, namespace_selector in _selections(policy, pods=pods):
             conditions = cel.is_nobodys_part(policy, pods=pods)
             if pods and namespace_selector:
-                conditions["names-our-scheduler"] = cel.names_scheduler(policy.record.scheduler_names)
+                unnamed = f"{cel.names_scheduler(['', KUBE_SCHEDULER])} && ({cel.asks_for_a_device()})"
+                conditions["is-governed"] = f"{cel.names_scheduler(policy.record.scheduler_names)} || ({unnamed})"
             elif pods and label == QUEUE_LABEL:
                 conditions["names-no-scheduler"] = cel.names_scheduler(["", KUBE_SCHEDULER])
             name, rules = _name(label, f"namespace-{what}" if namespace_selector else what), _rules(kinds, "CREATE")
@@ -183,6 +189,17 @@ def _for_outfitters(policy: Policy) -> Iterator[_Hook]:
     if pod_mutation.outfitters(policy):
         conditions = {"asks-or-could-forge": pod_mutation.condition(policy)}
         yield _Hook(_name("pods", "outfit"), OUTFIT_PATH, _for_annotations_of([POD]), conditions)
+
+
+def _for_guards(policy: Policy) -> Iterator[_Hook]:
+    if QUEUE_LABEL not in queue_labels(policy):
+        return
+    new_pods = _rules([POD], "CREATE")
+    yield _Hook(guards.NODE_NAME, NODE_NAME_PATH, new_pods, {"names-its-node": guards.node_name_condition(policy)})
+    rules = [*_rules([POD], "CREATE", "DELETE"), *(rule | {"resources": ["pods/eviction"]} for rule in new_pods)]
+    yield _Hook(guards.GRACE, GRACE_PATH, rules, {"asks-for-long-grace": guards.grace_condition(policy)})
+    if rules := _rules((kind.kind for kind in policy.job_kinds.values()), "CREATE", "UPDATE"):
+        yield _Hook(guards.PRIORITY, PRIORITY_PATH, rules, {"gets-a-priority-class": guards.priority_condition()})
 
 
 def _for_warnings(policy: Policy) -> Iterator[_Hook]:

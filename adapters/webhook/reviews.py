@@ -34,8 +34,12 @@ class User(msgspec.Struct, frozen=True):
     groups: tuple[str, ...] = ()
 
 
+class _Options(_Wire):
+    grace_period_seconds: int | None = None
+
+
 class AdmissionRequest(_Wire):
-    """An AdmissionReview's `request`. Only an update has an `old_object`."""
+    """An AdmissionReview's `request`. An update or a deletion has an `old_object`."""
 
     uid: str
     operation: str
@@ -44,6 +48,12 @@ class AdmissionRequest(_Wire):
     object: dict[str, Any] | None = None
     old_object: dict[str, Any] | None = None
     user_info: User = User()
+    options: _Options | None = None
+
+    @property
+    def grace(self) -> int:
+        """The grace period that a deletion asks for, or 0."""
+        return (self.options and self.options.grace_period_seconds) or 0
 
 
 class _AdmissionReview(_Wire):
@@ -88,12 +98,14 @@ def answer_conversion(body: bytes, policy: Policy) -> dict[str, Any]:
 
 async def _verdict(request: AdmissionRequest, step: Step) -> dict[str, Any]:
     """Run the step on a copy of the object, and return its changes as a JSON patch, or its refusal."""
-    if request.operation not in ("CREATE", "UPDATE"):
+    is_slow_deletion = request.operation == "DELETE" and request.grace
+    if not (is_slow_deletion or request.operation in ("CREATE", "UPDATE")):
         return {"allowed": True}
-    head = msgspec.convert(request.object, _Head)
+    subject = request.old_object if is_slow_deletion else request.object
+    head = msgspec.convert(subject, _Head)
     if request.operation == "UPDATE":
         msgspec.convert(request.old_object, _Head)
-    given = {**(request.object or {}), "metadata": {**head.metadata, "namespace": request.namespace}}
+    given = {**(subject or {}), "metadata": {**head.metadata, "namespace": request.namespace}}
     changed = msgspec.json.decode(msgspec.json.encode(given))
     try:
         warnings = await step(request, changed)
@@ -101,6 +113,8 @@ async def _verdict(request: AdmissionRequest, step: Step) -> dict[str, Any]:
         return _refusal(head, HTTPStatus.SERVICE_UNAVAILABLE, str(error))
     except FieldError as error:
         return _refusal(head, HTTPStatus.FORBIDDEN, str(error))
+    if is_slow_deletion:
+        return {"allowed": True}
     try:
         patch = jsonpatch.make_patch(given, changed).patch
         encoded = msgspec.json.encode(patch)

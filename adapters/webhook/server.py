@@ -14,7 +14,7 @@ from aiohttp import web
 from moorage.adapters.kubernetes.client import Client
 from moorage.adapters.listening import listening
 from moorage.adapters.tls.rotation import CertificateRotator
-from moorage.adapters.webhook.address import CONVERT_PATH, OPTIONAL_PATH, WARN_PATH
+from moorage.adapters.webhook.address import CONVERT_PATH, FAIL_OPEN
 from moorage.adapters.webhook.ca_bundle import ca_bundle_targets
 from moorage.adapters.webhook.configuration import names
 from moorage.adapters.webhook.lookups import Listings, Namespaces, Owners
@@ -66,7 +66,7 @@ def application(
     for path, step in steps(policy, namespace_labels, read_owner, list_objects).items():
         for each in (path, *(f"{path}/{name}" for name in own)):
             app.router.add_post(each, _handler(partial(answer_admission, step=step), LARGEST_ADMISSION))
-        other = step if path in (WARN_PATH, OPTIONAL_PATH) else refuse_unknown
+        other = step if path in FAIL_OPEN else refuse_unknown
         app.router.add_post(f"{path}/{{name}}", _handler(partial(answer_admission, step=other), LARGEST_ADMISSION))
     app.router.add_post(CONVERT_PATH, _handler(convert, LARGEST_CONVERSION))
     return app

@@ -6,12 +6,16 @@ from functools import partial
 from typing import Any
 
 from moorage.adapters.kubernetes.client import FAILURES, describe
+from moorage.adapters.webhook import guards
 from moorage.adapters.webhook.address import (
     DELEGATE_PATH,
+    GRACE_PATH,
     IDENTIFY_PATH,
     MUTATE_PATH,
+    NODE_NAME_PATH,
     OPTIONAL_PATH,
     OUTFIT_PATH,
+    PRIORITY_PATH,
     USER_PATH,
     WARN_PATH,
 )
@@ -37,10 +41,7 @@ def steps(
     """Return the step for each path."""
 
     async def mutate(request: AdmissionRequest, manifest: dict[str, Any]) -> None:
-        try:
-            labels = await namespace_labels(request.namespace) if request.namespace else {}
-        except FAILURES as failure:
-            raise UnreadableError(f"cannot read the namespace {request.namespace}: {describe(failure)}") from failure
+        labels = await _labels(request, namespace_labels)
         if request.old_object is None:
             wanted = objects_to_read(manifest, labels, policy)
             found = {(kind.id, name): await read_owner(kind, request.namespace, name) for kind, name in wanted}
@@ -68,6 +69,9 @@ def steps(
         return warnings_on(manifest, policy)
 
     return {
+        NODE_NAME_PATH: _pin_to_node,
+        GRACE_PATH: partial(_if_readable, partial(_bound_grace, policy, namespace_labels, read_owner, list_objects)),
+        PRIORITY_PATH: lambda request, job: guards.check_priority_class(job, request.namespace, list_objects),
         WARN_PATH: warn,
         OUTFIT_PATH: mutate_if_pod,
         MUTATE_PATH: mutate,
@@ -78,6 +82,38 @@ def steps(
     }
 
 
-async def _if_readable(step: Step, request: AdmissionRequest, manifest: dict[str, Any]) -> None:
+async def _labels(request: AdmissionRequest, namespace_labels: NamespaceLabels) -> Mapping[str, str]:
+    try:
+        return await namespace_labels(request.namespace) if request.namespace else {}
+    except FAILURES as failure:
+        raise UnreadableError(f"cannot read the namespace {request.namespace}: {describe(failure)}") from failure
+
+
+async def _pin_to_node(request: AdmissionRequest, pod: dict[str, Any]) -> list[str]:
+    return guards.pin_to_node(pod)
+
+
+async def _bound_grace(
+    policy: Policy,
+    namespace_labels: NamespaceLabels,
+    read: ReadOwner,
+    list_objects: ListObjects,
+    request: AdmissionRequest,
+    manifest: dict[str, Any],
+) -> list[str]:
+    """Bound the grace period that a new pod, an Eviction or a pod's deletion asks for."""
+    is_pod, name = manifest["kind"] == POD.name, str(manifest["metadata"].get("name"))
+    pod = manifest if is_pod else await read(POD, request.namespace, name)
+    labels = await _labels(request, namespace_labels)
+    if pod is None or not (most := await guards.longest_grace(pod, request.namespace, labels, policy, list_objects)):
+        return []
+    if request.operation != "DELETE":
+        return guards.cap_grace(manifest, most)
+    guards.check_deletion(pod, request.grace, most)
+    return []
+
+
+async def _if_readable(step: Step, request: AdmissionRequest, manifest: dict[str, Any]) -> list[str] | None:
     with suppress(UnreadableError):
-        await step(request, manifest)
+        return await step(request, manifest)
+    return None

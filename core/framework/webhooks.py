@@ -54,7 +54,8 @@ class Mutator:
         mutate: Changes a submission, idempotently, or raises ValueError to refuse it. If it returns True, no later one
             is asked.
         opt_out: A value of the namespace's label that counts as its absence.
-        pods: It is given pods too: by namespace, only those that name one of our schedulers.
+        pods: It is given pods too: by namespace, those that name one of our schedulers, and those of
+            kube-scheduler's that ask for a device.
         tier: They are asked in rising order. Moorage's own give a default queue at 2, and set the scheduler name at 4.
         passes_on: The labels that it always copies into templates. An update that leaves a template without one is sent
             too.

@@ -14,6 +14,7 @@ from moorage.core.framework.jobs import JobKind
 from moorage.core.framework.webhooks import Converter, Mutator, Submission
 from moorage.core.model.meta import Manifest, Owner, kind_id
 from moorage.core.model.objects import POD, Kind
+from moorage.core.model.pod import KUBE_SCHEDULER
 from moorage.core.paths import get_path, set_path
 from moorage.core.policy import Policy
 
@@ -21,6 +22,20 @@ from moorage.core.policy import Policy
 class _Metadata(Wire):
     labels: dict[str, str] = {}
     owner_references: tuple[Owner, ...] = ()
+
+
+class _Resources(Wire):
+    limits: dict[str, Any] | None = None
+
+
+class _Container(Wire):
+    resources: _Resources = msgspec.field(default_factory=_Resources)
+
+
+class _PodSpec(Wire):
+    containers: tuple[_Container, ...] = ()
+    init_containers: tuple[_Container, ...] = ()
+    resource_claims: tuple[Any, ...] = ()
 
 
 def mutators(policy: Policy) -> list[Mutator]:
@@ -106,7 +121,7 @@ def _matching(
 ) -> Iterator[tuple[str, Mutator]]:
     """Yield the mutators to ask. Each is matched only in its turn, since an earlier one may have set its label."""
     name = kind_id(manifest["apiVersion"], manifest["kind"])
-    is_pod, schedulers = name not in policy.job_kinds, policy.record.scheduler_names
+    is_pod = name not in policy.job_kinds
     is_submitted = name == POD.id if is_pod else not policy.job_kinds[name].placeholder
     if not is_submitted or _is_somebodys_part(manifest, policy, is_pod=is_pod):
         return
@@ -120,9 +135,22 @@ def _matching(
             matches = is_new and mutator.namespaces.matches(named)
         else:
             matches = namespace_labels.get(mutator.namespace_label) not in (None, mutator.opt_out)
-            matches &= not is_pod or get_path(manifest, ("spec", "schedulerName")) in schedulers
+            matches &= not is_pod or _is_governed(manifest, policy)
         if matches and (mutator.pods or not is_pod):
             yield plugin, mutator
+
+
+def _is_governed(pod: Manifest, policy: Policy) -> bool:
+    """Say whether a namespace's rules bind this pod: it is ours, or would take a device through kube-scheduler."""
+    scheduler, ours = get_path(pod, ("spec", "schedulerName")), policy.record.scheduler_names
+    if scheduler in ours or scheduler not in (None, "", KUBE_SCHEDULER):
+        return scheduler in ours
+    try:
+        spec = msgspec.convert(pod.get("spec") or {}, _PodSpec)
+    except msgspec.ValidationError as error:
+        raise FieldError.of(error, under="spec") from None
+    limited = (name for each in (*spec.containers, *spec.init_containers) for name in each.resources.limits or ())
+    return bool(spec.resource_claims) or any("/" in name for name in limited)
 
 
 def convert(manifest: dict[str, Any], version: str | None, policy: Policy) -> bool:

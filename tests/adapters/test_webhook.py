@@ -179,8 +179,9 @@ def test_the_configuration_follows_the_policy(cli, tmp_path):
     webhooks = yaml.safe_load(cli("webhooks", "--serve", "kueue", "--service", "ops/hook:9443").stdout)["webhooks"]
     assert any(LOCAL_QUEUE in str(each["objectSelector"]) for each in webhooks)
     optional = [each for each in webhooks if each["failurePolicy"] == "Ignore"]
-    assert [each["name"].split(".")[1] for each in optional] == ["warn", "warn", "jobs", "identity"]
-    *by_label, by_user, by_annotation = (each for each in webhooks if each not in optional)
+    assert [each["name"].split(".")[1] for each in optional] == ["warn", "warn", "jobs", "identity", "guard"]
+    *by_label, by_user, by_annotation, by_node, by_class = (each for each in webhooks if each not in optional)
+    assert [each["name"].partition(".")[0] for each in (by_node, by_class)] == ["node-name", "priority-class"]
     assert [each["name"] for each in by_user["matchConditions"]] == ["could-forge-a-user"]
     assert "gpu-fraction" in str(by_annotation["matchConditions"])
     (by_parent,) = (each for each in by_label if "pod-suspending-parent" in str(each["matchConditions"]))

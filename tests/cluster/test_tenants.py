@@ -24,6 +24,7 @@ from tests.support.webhook import attempt, dry_run, job, path_of, service, webho
 
 QUEUE, USER, LIMIT = "moorage.dev/queue", "moorage.dev/user", "moorage.dev/time-limit"
 PREEMPTIBLE, TERMS, IN_USE = "moorage.dev/preemptible", "moorage.dev/StartTerms", "moorage.dev/in-use"
+CLASS, DEFAULT_QUEUE = "moorage.dev/priority-class", "moorage.dev/default-queue"
 OTHERS, DAY = "other-tenant", 86_400
 ONE_CPU = [{"name": "main", "image": "pause", "resources": {"requests": {"cpu": "1"}}}]
 
@@ -44,12 +45,14 @@ async def tenants(plane, kube):
     kinds = {
         "batch/v1": ("CronJob", "Job"),
         "apps/v1": ("Deployment", "ReplicaSet", "StatefulSet", "ControllerRevision"),
+        "v1": ("ResourceQuota",),
         "policy/v1": ("PodDisruptionBudget",),
     }
     for path in (collection(version, kind, "default") for version in kinds for kind in kinds[version]):
         await kube.request("DELETE", path, propagationPolicy="Background")
     await attempt(kube.request("DELETE", f"{collection('scheduling.k8s.io/v1', 'PriorityClass')}/pressing"))
     await kube.patch("/api/v1/namespaces/default", {"metadata": {"labels": {"moorage.dev/require-queue": None}}})
+    await kube.patch("/api/v1/namespaces/default", {"metadata": {"labels": {DEFAULT_QUEUE: None}}})
     for pod in await kube.items("Pod"):
         await attempt(kube.patch(pod_path(pod["metadata"]["name"]), {"metadata": {"finalizers": None}}))
 
@@ -409,3 +412,59 @@ async def test_edits_are_guarded_and_reservations_are_kept(plane, kube, ann, sta
     result = await asyncio.to_thread(moorage, "release", "--kubeconfig", plane.admin_kubeconfig)
     assert result.returncode == 0, result.stdout + result.stderr
     assert await have(None, ("Queue", "kept"))
+
+
+async def test_the_webhook_holds_tenants_to_their_queues(plane, kube, ann, start):
+    async def grace_of(client, each):
+        return (await dry_run(client, each.build()))["spec"]["terminationGracePeriodSeconds"]
+
+    gpus = NodeBuilder("gpus").allocatable(cpu=8, gpus=4)
+    await kube.create(node(8), gpus, QueueBuilder("ours").limit(cpu=2, gpus=1).spec(maxGracePeriod="20m"))
+    async with webhook_called(kube, start):
+        # A node's name.
+        terms = [{"matchExpressions": [{"key": "absent", "operator": each}]} for each in ("Exists", "DoesNotExist")]
+        affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
+        await ann.create(pod("placed").on("gpus"), pod("second").on("n").merge({"spec": {"affinity": affinity}}))
+        assert await kube.bound("placed", "second") == ["gpus", "n"]
+        await ann.create(pod("over").on("n"))
+        await kube.waiting("over", "OverLimit")
+        await kube.delete_pod("over")
+        assert (await dry_run(kube, pod("admins").on("n").build()))["spec"]["nodeName"] == "n"
+
+        # A long grace period.
+        slow = pod("slow").grace(DAY)
+        assert await grace_of(ann, slow) == DAY
+        theirs = QueueBuilder("theirs").guarantee(cpu=8).spec(namespaces=[OTHERS], maxGracePeriod="9h")
+        await kube.create(theirs)
+        others = slow.scheduler("other")
+        assert [await grace_of(*each) for each in ((ann, slow), (ann, others), (kube, slow))] == [1200, DAY, DAY]
+        for path in (pod_path("placed"), collection("v1", "Pod", "default")):
+            with pytest.raises(KubeError, match=r"403.*at most 1200"):
+                await ann.request("DELETE", path, gracePeriodSeconds=str(DAY))
+        await ann.request("DELETE", pod_path("placed"), gracePeriodSeconds="1200")
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "second"}}
+        await ann.request(
+            "POST", f"{pod_path('second')}/eviction", eviction | {"deleteOptions": {"gracePeriodSeconds": DAY}}
+        )
+        for name in ("placed", "second"):
+            assert (await kube.pod(name))["metadata"]["deletionGracePeriodSeconds"] == 1200
+            await kube.delete_pod(name)
+
+        # A priority class.
+        scope = {"scopeName": "PriorityClass", "operator": "In", "values": ["pressing"]}
+        quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "none", "namespace": "default"}}
+        await kube.create(quota | {"spec": {"hard": {"pods": "0"}, "scopeSelector": {"matchExpressions": [scope]}}})
+        (plain,) = await ann.create(batch("plain").suspend().annotation(CLASS, "ordinary"))
+        with pytest.raises(KubeError, match="ResourceQuota none limits the PriorityClass pressing"):
+            await ann.create(batch("urgent").annotation(CLASS, "pressing"))
+        with pytest.raises(KubeError, match="ResourceQuota none"):
+            await ann.patch(path_of(plain), edit(annotations={CLASS: "pressing"}))
+        await kube.patch(path_of(plain), edit(annotations={CLASS: "pressing"}))
+        await ann.patch(path_of(plain), edit(labels={"unrelated": "edit"}))
+
+        # Neither a queue nor Moorage.
+        await kube.patch("/api/v1/namespaces/default", edit(labels={DEFAULT_QUEUE: "ours"}))
+        nameless = pod("nameless", None).scheduler(None)
+        await ann.create(nameless.named("devices").requests(gpus=2).on("gpus"), nameless.on("n"))
+        await kube.waiting("devices", "OverLimit")
+        await holds_cpu(kube, "ours", 1)

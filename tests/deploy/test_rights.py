@@ -62,7 +62,8 @@ def test_it_may_watch_just_what_it_watches(values):
         if "webhook" not in values
     }
     watched = {subject(kind) for kind in policy.kinds.values()} | called
-    assert allowing("list", granted) == allowing("watch", granted) == watched
+    read_by_webhook = {("", "resourcequotas", "")} if called else set()
+    assert (allowing("list", granted), allowing("watch", granted)) == (watched | read_by_webhook, watched)
     assert called <= allowing("patch", granted)
     assert {subject(each.kind) for each in policy.job_kinds.values()} <= allowing("get", granted)
     assert {subject(each.kind) for each in policy.job_kinds.values() if each.suspend} <= allowing("update", granted)
@@ -70,7 +71,7 @@ def test_it_may_watch_just_what_it_watches(values):
     unwatched = {(group, resource.partition("/")[0], name) for _, group, resource, name, _ in granted} - watched
     written = {("", "events", ""), ("coordination.k8s.io", "leases", "")}
     written |= {("", "podtemplates", "")} if "kueue" in values.get("serve", ()) else set()
-    assert unwatched == {*written, *(REVIEWS if called else ())}
+    assert unwatched == {*written, *read_by_webhook, *(REVIEWS if called else ())}
 
 
 @pytest.mark.parametrize(
@@ -95,6 +96,7 @@ def test_what_is_switched_off_takes_its_rights_along(plain):
         *product([""], ["clusterpolicies"], ("list", "watch")),
         ("", "nodes", "patch"),
         ("", "namespaces", "get"),
+        ("", "resourcequotas", "list"),
         ("", "mutatingwebhookconfigurations", "patch"),
         *product([""], ["apiservices"], ("list", "patch", "watch")),
         *product([""], ("tokenreviews", "subjectaccessreviews"), ["create"]),
