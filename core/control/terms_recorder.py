@@ -66,7 +66,8 @@ class TermsRecorder:
             changes = state.change_log.since(seen.change_log) if seen.seq and has_queues == had_queues else None
             keys = state.pods.keys() if changes is None else (key for kind, key in changes if kind == POD.id)
             # The change log has a job's pod when its bind is decided, and not again when the watch shows that bind.
-            due = {*keys, *seen.assumed, *unconfirmed, *(self._warned if changes is None else ())}
+            shown = () if seen.assumed is state.assumed else set(seen.assumed).difference(state.assumed)
+            due = {*keys, *shown, *unconfirmed, *(self._warned if changes is None else ())}
             seen, had_queues = state, has_queues
             await self._check_all(due, has_queues)
 
