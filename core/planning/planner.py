@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from moorage.core.errors import PluginError
-from moorage.core.events import Admit, Bind, Decision, Record, Wait
+from moorage.core.events import Admit, Bind, Decision, Evict, Record, Wait
 from moorage.core.fold.events import advance
 from moorage.core.framework.fit_errors import FitErrors
 from moorage.core.framework.view import View
@@ -56,6 +56,9 @@ class Planner:
         self._now: float | None = None
         self._next: Decision | SchedulingUnit | None = None
         self._last_wait: tuple[SchedulingUnit, Unschedulable] | None = None
+        # An admission waits while its rivals are told, one by one, why they cannot start. These outlast that.
+        self._job_decisions: dict[SchedulingUnit, tuple[CycleContext, Decision]] = {}
+        self._reclaimers: dict[SchedulingUnit, bool] = {}
 
     def plan(self, state: ClusterState, now: float) -> Iterator[tuple[ClusterState, Record]]:
         """Decide until nothing more can happen, yielding each decision's record and the state after it."""
@@ -86,7 +89,7 @@ class Planner:
         queue = self._scheduling_queue
         if _borrows(ctx, decision):
             # Whoever could take the capacity straight back goes first, so that nothing starts only to be evicted.
-            while reclaimer := queue.first_reclaimer(chosen, lambda unit: _could_reclaim(self._context(unit, now))):
+            while reclaimer := queue.first_reclaimer(chosen, lambda unit: self._could_reclaim(unit, now)):
                 # The jobs of its own queue that are ahead of it stay so, even if they would borrow.
                 ahead = queue.first_in(reclaimer.subqueue) if reclaimer.pending.admission == "Wanted" else None
                 theirs, overriding = self._attempt(ahead or reclaimer, now)
@@ -205,8 +208,19 @@ class Planner:
         return self._next
 
     def _attempt(self, unit: SchedulingUnit, now: float) -> tuple[CycleContext, Decision | None]:
-        ctx = self._context(unit, now)
-        return ctx, self._try(ctx)
+        if known := self._job_decisions.get(unit):
+            return known
+        decision = self._try(ctx := self._context(unit, now))
+        if ctx.wants_admission and isinstance(decision, Admit | Evict):
+            self._job_decisions[unit] = ctx, decision
+        return ctx, decision
+
+    def _could_reclaim(self, unit: SchedulingUnit, now: float) -> bool:
+        if unit.pending.admission != "Wanted":
+            return _could_reclaim(self._context(unit, now))
+        if unit not in self._reclaimers:
+            self._reclaimers[unit] = _could_reclaim(self._context(unit, now))
+        return self._reclaimers[unit]
 
     def _try(self, ctx: CycleContext) -> Decision | None:
         """Run a cycle. A unit that cannot start is told why if that is news to it, and is otherwise parked."""
@@ -255,6 +269,8 @@ class Planner:
         self._expiry.catch_up(changes)
         if last_wait and _is_only_told(*last_wait, changes, state):
             self._scheduling_queue.park(*last_wait)
+        elif self._job_decisions or self._reclaimers:
+            self._job_decisions, self._reclaimers = {}, {}
 
 
 def _is_news(ctx: CycleContext, former: str, reason: str) -> bool:
