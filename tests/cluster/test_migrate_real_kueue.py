@@ -36,7 +36,7 @@ from tests.support.migration import (
 )
 from tests.support.process import moorage_running
 from tests.support.programs import find_programs
-from tests.support.webhook import attempt, printed, put
+from tests.support.webhook import attempt, printed, put, service
 
 pytestmark = pytest.mark.skipif(not {"KUEUE", "KUEUE_CRDS"} <= os.environ.keys(), reason="needs KUEUE and KUEUE_CRDS")
 
@@ -53,6 +53,8 @@ KUBEFLOW = {
 OTHER_KINDS = {
     **{kind: f"kubeflow.org/{version}" for kind, (_, version, *_) in KUBEFLOW.items()},
     "JobSet": "jobset.x-k8s.io/v1alpha2",
+    "RayCluster": "ray.io/v1",
+    "RayJob": "ray.io/v1",
 }
 
 
@@ -71,17 +73,17 @@ class RealKueue:
             "webhook": {"host": "127.0.0.1", "port": self._port, "certDir": str(self._certificates)},
             "leaderElection": {"leaderElect": False},
             "featureGates": {"VisibilityOnDemand": False},
-            "integrations": {"frameworks": ["batch/job", "pod", *frameworks]},
+            "integrations": {"frameworks": ["batch/job", "pod", "statefulset", *frameworks]},
         }
 
     def manifests(self):
-        crds, service = (
+        crds, address = (
             Path(os.environ["KUEUE_CRDS"]),
             {"namespace": HOME, "name": "kueue-webhook-service", "port": self._port},
         )
         yield thing("v1", "Namespace", HOME)
         yield thing("v1", "Secret", "kueue-webhook-server-cert", HOME)
-        yield thing("v1", "Service", service["name"], HOME, spec=LOOPBACK)
+        yield thing("v1", "Service", address["name"], HOME, spec=LOOPBACK)
         for crd in (yaml.load(path.read_text(), yaml.CSafeLoader) for path in sorted(crds.glob("*.yaml"))):
             if crd["spec"]["names"]["kind"] in (
                 "LocalQueue",
@@ -91,7 +93,7 @@ class RealKueue:
                 "MultiKueueCluster",
             ):
                 webhook = {
-                    "clientConfig": {"service": service | {"path": "/convert"}},
+                    "clientConfig": {"service": address | {"path": "/convert"}},
                     "conversionReviewVersions": ["v1"],
                 }
                 crd["spec"]["conversion"] = {"strategy": "Webhook", "webhook": webhook}
@@ -100,7 +102,7 @@ class RealKueue:
         for configuration in documents((crds.parents[1] / "webhook" / "manifests.yaml").read_text()):
             configuration["metadata"]["name"] = f"kueue-{configuration['metadata']['name']}"
             for webhook in configuration["webhooks"]:
-                webhook["clientConfig"]["service"] |= service
+                webhook["clientConfig"]["service"] |= address
                 webhook["namespaceSelector"] = {"matchExpressions": [spared]}
             yield labelled(configuration)
         yield from kueue_installation(self._configuration)
@@ -153,6 +155,13 @@ def work(side):
     others = [job_manifests.job_set(job_manifests.replicated("b", 2, 2), job_manifests.replicated("a", 1))]
     for kind, (field, version, *roles) in KUBEFLOW.items():
         others.append(job_manifests.kubeflow(kind, field, version, {"runPolicy": {}}, **dict.fromkeys(roles, 1)))
+    workers = {"groupName": "W", "replicas": 2, "numOfHosts": 2, "template": job_manifests.template()}
+    ray = {"headGroupSpec": {"template": job_manifests.template()}, "workerGroupSpecs": [workers]}
+    submitted = {"rayClusterSpec": ray, "submissionMode": "K8sJobMode", "shutdownAfterJobFinishes": True}
+    others += [
+        job_manifests.manifest("ray.io/v1", "RayCluster", **ray),
+        job_manifests.manifest("ray.io/v1", "RayJob", **submitted),
+    ]
     for each in (each.label(f"{K}queue-name", "roomy").build() for each in others):
         each["metadata"]["name"] = f"{side}-{each['kind'].lower()}"
         yield each
@@ -168,7 +177,14 @@ def queues():
     yield thing(VERSION, "Topology", "t", spec={"levels": levels})
     yield flavor(nodeLabels={"for": "all"}, tolerations=[{"key": "spot", "operator": "Exists"}])
     yield flavor("racked", nodeLabels={"for": "all"}, topologyName="t")
-    yield queue("roomy", 60), queue("racks", groups=[group(racked=9)]), queue("k-small", 2), queue("m-small", 2)
+    quotas = [{"name": "cpu", "nominalQuota": 90}, {"name": "memory", "nominalQuota": "9Gi"}]
+    roomy = {"coveredResources": ["cpu", "memory"], "flavors": [{"name": "any", "resources": quotas}]}
+    yield (
+        queue("roomy", groups=[roomy]),
+        queue("racks", groups=[group(racked=9)]),
+        queue("k-small", 2),
+        queue("m-small", 2),
+    )
 
 
 class Watched:
@@ -227,7 +243,7 @@ class Watched:
         async def settled():
             found = [each for name, each in (await self.workloads()).items() if name.startswith(f"{side}-")]
             admitted = sum("admission" in each.get("status", {}) for each in found)
-            return (len(found), admitted) == (14, 13) and all("status" in each for each in found)
+            return (len(found), admitted) == (16, 15) and all("status" in each for each in found)
 
         await eventually(settled, 120, 0.3)
         await self.prove_in_charge(f"{side}-probe")
@@ -260,8 +276,9 @@ class Watched:
         await self.kube.patch(path, {"spec": {"active": True}})
         await self.until_running(name, 1)
 
-        await self.kube.delete_pod(min(await self.running(f"{side}-racked")))
-        await self.until_running(f"{side}-racked", 2)
+        for name in (f"{side}-racked", "served"):
+            await self.kube.delete_pod(max(await self.running(name)))
+            await self.until_running(name, 2)
 
         path = f"{WORKLOADS}/{(await self.workloads())[f'{side}-partial']['metadata']['name']}"
         await self.kube.patch(path, {"spec": {"active": False}})
@@ -283,12 +300,17 @@ async def test_from_kueue_to_moorage_and_back_no_pod_restarts(tmp_path):
             await kube.create(thing("v1", "Namespace", "moorage-system"), documents(widest_rbac()))
             await kube.create(loose_crd(version, kind) for kind, version in OTHER_KINDS.items())
             await kube.create(kueue.manifests())
-            programs.enter_context(plane.controller_manager("job", "garbagecollector"))
+            programs.enter_context(plane.controller_manager("job", "statefulset", "garbagecollector"))
             programs.enter_context(plane.kube_scheduler("default-scheduler"))
             async with acting(kube, kubelets, kueue.play):
                 await eventually(lambda: attempt(kube.create(flavor("probe"))), 180, 1)
                 await kube.create(queues())
-                await (watched := Watched(kube)).submit("k")
+                served_pod = {"containers": job_manifests.template()["spec"]["containers"]}
+                stateful = service("StatefulSet", "served", {f"{K}queue-name": "roomy"}, **served_pod)
+                stateful["spec"]["replicas"] = 2
+                await kube.create(stateful)
+                await (watched := Watched(kube)).until_running("served", 2)
+                await watched.submit("k")
                 assert "Moorage is not installed" in (await run_migrate(plane, "--apply")).stderr
 
                 config, ports = tmp_path / "moorage-config.yaml", (free_port(), free_port())

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from moorage.adapters.api_paths import kind_path
-from moorage.adapters.cli.release.cluster import kinds_by_system, list_objects, systems_of
+from moorage.adapters.cli.release.cluster import list_objects, systems_of
 from moorage.adapters.cli.release.installation import DEPLOYMENT, Installation, find_moorage
 from moorage.adapters.documents import parse
 from moorage.adapters.registry import as_ours, load_registry
@@ -30,14 +30,21 @@ from moorage.core.handover.work import FINALIZERS_BEFORE
 from moorage.core.model.objects import POD, Kind
 from moorage.core.paths import get_path
 from moorage.core.policy import Policy
+from moorage.core.registry import Registry
 
 _VALIDATING: Kind[None] = Kind(
     CONFIGURATION.api_version, "ValidatingWebhookConfiguration", "validatingwebhookconfigurations", namespaced=False
 )
 
 
+@cache
+def _registry(switches: tuple[tuple[str, bool | None], ...]) -> Registry:
+    """Load the plugins for a config that names these. That is slow, and a policy is built for each refused setting."""
+    return load_registry(Config(plugins={name: PluginConfig(enabled) for name, enabled in switches}))
+
+
 def _build(config: Config, serve: list[str], delegate: list[str], node_selector: str = "") -> Policy:
-    registry = load_registry(config)
+    registry = _registry(tuple((name, each.enabled) for name, each in config.plugins.items()))
     return registry.build(registry.resolve(config, node_selector, also=registry.take_up(serve, delegate)))
 
 
@@ -58,7 +65,8 @@ class Sides:
             raise MoorageError(
                 f"there is no migration from {name} yet. Run with --serve {name}, and then scale {name} to zero"
             )
-        self.system, self.takeover, self.kinds = system, system.takeover, kinds_by_system(self.alone)[name]
+        self.system, self.takeover = system, system.takeover
+        self.kinds = self.alone.kinds.keys() - _build(Config(), [], []).kinds.keys()
 
     def connect(self, connection: Connection, namespace: str | None) -> None:
         self.connection, self.moorage = connection, find_moorage(connection)
