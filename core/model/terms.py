@@ -124,6 +124,7 @@ class Terms(Value, frozen=True, kw_only=True):
         assigned_roles: The roles that get that gate and a `TopologyAssignment`.
         adopts: The kind id and the name of a placeholder that it is to become the owner of.
         rank_keys: What tells the ranks of their pods, beside the labels of the job kinds' operators.
+        gate_marks: For each of those roles, the labels and annotations that its template gets with the gate.
         recorded: Its admission as the cluster has it. That counts until this process has decided otherwise.
         placements: By role, what will confine its pods beside their template.
     """
@@ -152,6 +153,7 @@ class Terms(Value, frozen=True, kw_only=True):
     verdict: CheckVerdict | None = None
     topology_gate: str = ""
     assigned_roles: tuple[str, ...] = ()
+    gate_marks: tuple[Grant, ...] = ()
     adopts: tuple[str, str] | None = None
     rank_keys: RankKeys = RankKeys()
     recorded: AdmissionStatus | None = None

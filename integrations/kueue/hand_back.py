@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from moorage.core.api import POD, Amendment, Kind, Manifest, MovedJob, RoleSpec, get_path, set_path
+from moorage.core.api import POD, Amendment, Kind, Manifest, MovedJob, Path, RoleSpec, get_path, set_path
 from moorage.integrations.kueue.foreign import prebuilt_for
 from moorage.integrations.kueue.keys import (
     DIGEST,
@@ -40,6 +40,7 @@ _READ_ALIKE = frozenset(
         *(f"{name}Job.kubeflow.org" for name in ("JAX", "MPI", "Paddle", "PyTorch", "TF", "XGBoost")),
     ]
 )
+_RAY_CLUSTERS: dict[str, Path] = {"RayCluster.ray.io": ("spec",), "RayJob.ray.io": ("spec", "rayClusterSpec")}
 _DEPLOYMENT: Kind[None] = Kind("apps/v1", "Deployment", "deployments")
 _STATEFUL_SET: Kind[None] = Kind("apps/v1", "StatefulSet", "statefulsets")
 # By field manager of Kueue's, the fields of a Workload's status that it removes by leaving them out of an apply.
@@ -74,9 +75,9 @@ def objection(job: MovedJob) -> str:
         # Kueue makes or mends the Workload of a job that waits.
         return ""
     is_ours = get_path(workload, _DIGEST) is not None
-    if is_ours and source.kind not in _READ_ALIKE:
+    if is_ours and not _is_read_alike(job):
         kind = source.kind.partition(".")[0]
-        return f"Kueue may make other pod sets of a {kind} than Moorage did, and would then restart it"
+        return f"Kueue may make other pod sets of this {kind} than Moorage did, and would then restart it"
     limit = source.labels.get(MAX_EXEC_TIME, "").strip().lstrip("0")
     if limit != str(get_path(workload, ("spec", "maximumExecutionTimeSeconds")) or ""):
         return f"its label {MAX_EXEC_TIME} is not its Workload's limit, so Kueue would restart it"
@@ -92,6 +93,26 @@ def objection(job: MovedJob) -> str:
         if is_gated and not get_path(template, (*_ANNOTATIONS, WORKLOAD_NAME)):
             return f"its template lacks the annotation {WORKLOAD_NAME}, so Kueue would not ungate its later pods"
     return ""
+
+
+def _is_read_alike(job: MovedJob) -> bool:
+    """Say whether Kueue is known to make the same pod sets of the job as Moorage."""
+    source = job.info.source
+    if f"{GROUP}/elastic-job" in source.annotations:
+        return False
+    if source.kind not in _RAY_CLUSTERS:
+        return source.kind in _READ_ALIKE
+    # For each of these Kueue adds a container or requests to the head.
+    cluster = get_path(job.manifest, _RAY_CLUSTERS[source.kind])
+    is_tolerant = "gcsFaultToleranceOptions" in cluster or "ray.io/ft-enabled" in source.annotations
+    has_sidecar = get_path(job.manifest, ("spec", "submissionMode")) == "SidecarMode"
+    if is_tolerant or has_sidecar or cluster.get("enableInTreeAutoscaling"):
+        return False
+    # It also ignores a group's bounds, and whether the group is suspended.
+    counts = [
+        each.get("replicas", 1) * max(each.get("numOfHosts", 1), 1) for each in cluster.get("workerGroupSpecs", ())
+    ]
+    return counts == [role.count for role in job.roles[1 : len(counts) + 1]]
 
 
 def _unmarked_parent(job: MovedJob) -> str:

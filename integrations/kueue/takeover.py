@@ -48,7 +48,7 @@ def _workloads(view: View, lookup: Lookup) -> Iterator[Difference]:
 def _before_admission(job: MovedJob) -> Iterator[tuple[Path, Any]]:
     """Yield what Kueue itself would put back on an eviction, from the Workload's pod sets."""
     pod_sets, status = pod_sets_of(job), job.info.admission_status
-    if not (job.kind and job.manifest and status) or job.kind.child_kind:
+    if not (job.kind and job.manifest and status) or job.kind.child_kind or job.kind.wraps:
         return
     for role in job.roles:
         if role.name not in pod_sets or role.path[-1:] != ("spec",) or get_path(job.manifest, role.path) is None:

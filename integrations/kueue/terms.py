@@ -66,7 +66,7 @@ from moorage.integrations.kueue.provisioning import watch_requests
 from moorage.integrations.kueue.queues import flavor_of
 from moorage.integrations.kueue.scope import is_in_scope, must_name_a_queue
 from moorage.integrations.kueue.settings import Settings
-from moorage.integrations.kueue.topology import assigned_roles, lacks_its_domain, rank_keys, topology_of
+from moorage.integrations.kueue.topology import assigned_roles, gate_marks, lacks_its_domain, rank_keys, topology_of
 
 MIN_PARALLELISM = f"{GROUP}/job-min-parallelism"
 
@@ -205,6 +205,7 @@ def _with_keys(source: Object[Any], job: Job, terms: Terms) -> Terms:
         least={"main": least} if least else {},
         topology=topology_of(source, job),
         assigned_roles=assigned_roles(source, job),
+        gate_marks=gate_marks(job, workload_name(source)),
         rank_keys=rank_keys(source),
     )
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from moorage.core.api import Job, Object, PodSetGroup, RankKeys, Role, Slice, Terms, Topology
-from moorage.integrations.kueue.keys import GROUP
+from moorage.core.api import Grant, Job, Object, PodSetGroup, RankKeys, Role, Slice, Terms, Topology
+from moorage.integrations.kueue.keys import GROUP, POD_SET, WORKLOAD_NAME
 
 _PREFIX = f"{GROUP}/podset-"
 REQUIRED, PREFERRED = f"{_PREFIX}required-topology", f"{_PREFIX}preferred-topology"
@@ -69,6 +69,18 @@ def lacks_its_domain(terms: Terms) -> bool:
     if not (asked and recorded) or recorded.stop:
         return False
     return any(asked.of_set(grant.role) and not (grant.topology or grant.awaits_domain) for grant in recorded.grants)
+
+
+def gate_marks(job: Job, workload: str) -> tuple[Grant, ...]:
+    """Return what a real Kueue finds gated pods by, so that after a migration it ungates a job's later ones."""
+    marks = []
+    for role in job.roles:
+        asks = not role.template.annotations.keys().isdisjoint(
+            (REQUIRED, PREFERRED, _SLICE_LEVEL, _SLICES, _UNCONSTRAINED)
+        )
+        annotations = {WORKLOAD_NAME: workload} if asks else {WORKLOAD_NAME: workload, _UNCONSTRAINED: "true"}
+        marks.append(Grant(role=role.name, count=0, labels={POD_SET: role.name}, annotations=annotations))
+    return tuple(marks)
 
 
 def _slices(asked: Mapping[str, str]) -> tuple[Slice, ...]:

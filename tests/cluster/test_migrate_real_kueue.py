@@ -144,6 +144,7 @@ def work(side):
     yield job(f"{side}-racked", "racks", 2).template(
         {"metadata": {"annotations": {f"{K}podset-required-topology": "rack"}}}
     )
+    yield job(f"{side}-anywhere", "racks", 2)
     yield job(f"{side}-partial", f"{side}-small", 4).annotation(f"{K}job-min-parallelism", "1")
     for name in ("lone", "group-0", "group-1"):
         pod = (
@@ -237,13 +238,13 @@ class Watched:
     async def submit(self, side):
         *fitting, waiting = work(side)
         await self.kube.create(fitting)
-        await self.until_running(f"{side}-", 10)
+        await self.until_running(f"{side}-", 12)
         await self.kube.create(waiting)
 
         async def settled():
             found = [each for name, each in (await self.workloads()).items() if name.startswith(f"{side}-")]
             admitted = sum("admission" in each.get("status", {}) for each in found)
-            return (len(found), admitted) == (16, 15) and all("status" in each for each in found)
+            return (len(found), admitted) == (17, 16) and all("status" in each for each in found)
 
         await eventually(settled, 120, 0.3)
         await self.prove_in_charge(f"{side}-probe")
@@ -276,7 +277,7 @@ class Watched:
         await self.kube.patch(path, {"spec": {"active": True}})
         await self.until_running(name, 1)
 
-        for name in (f"{side}-racked", "served"):
+        for name in (f"{side}-racked", f"{side}-anywhere", "served"):
             await self.kube.delete_pod(max(await self.running(name)))
             await self.until_running(name, 2)
 

@@ -4,7 +4,7 @@ import pytest
 
 from moorage.adapters.testing import NodeBuilder, PodBuilder, TFJobBuilder, simulate
 from moorage.core.api import Grant, TopologyAssignment
-from moorage.core.fold.jobs.desired import pods_to_ungate
+from moorage.core.fold.jobs.desired import desired_edit, pods_to_ungate
 from moorage.integrations.jobs import trainer
 from moorage.integrations.kueue.assignments import read_assignment
 from tests.support.job_manifests import leader_workers, template, train_job
@@ -134,6 +134,17 @@ def test_a_role_that_asks_for_no_level_is_given_its_nodes_too():
         scene.plan()
         scene.add(pod_of_job(scene, "p", rank=1).gate(GATE))
         assert due(scene)["p"].node_labels == {HOSTNAME: "b0"}
+
+
+def test_a_template_gets_with_the_gate_what_a_real_kueue_would_find_its_pods_by():
+    scene = Scene(racks(a=1), made := job("j"))
+    scene.plan()
+    desired_edit(scene.state.jobs[JOB]).change(manifest := made.build())
+    started = manifest["spec"]["template"]
+    assert started["spec"]["schedulingGates"] == [{"name": GATE}]
+    assert started["metadata"]["labels"] == {f"{K}podset": "main"}
+    assert started["metadata"]["annotations"].pop(f"{K}workload").startswith("job-j-")
+    assert started["metadata"]["annotations"] == {f"{K}podset-unconstrained-topology": "true"}
 
 
 def test_beside_other_flavors_one_with_a_topology_is_only_for_those_who_ask():

@@ -63,7 +63,7 @@ def desired_edit(job_state: JobState) -> JobEdit | None:
         # A job is admitted once its old pods have ended, so that it keeps its place. They are deleted a moment later.
         if halt_cause(job_state) or (job.suspended and job_state.pods.any_blocks_restart):
             return None
-        grants = _grants_to_write(job, kind, status.grants)
+        grants = _grants_to_write(job, kind, _with_gate_marks(status.grants, terms.gate_marks))
         mutation = partial(start, kind=kind, grants=grants, shrinkable=terms.least)
         return JobEdit("Started", f"admitted to queue {status.queue}", mutation, EditAction.START)
     if job_state.phase is Phase.STOPPING and (job.edited or not job.suspended):
@@ -80,6 +80,11 @@ def desired_edit(job_state: JobState) -> JobEdit | None:
         why = "its pods have gone, and new ones wait for room"
         return JobEdit("Requeued", why, partial(resume, kind=kind), EditAction.RESUME)
     return None
+
+
+def _with_gate_marks(grants: tuple[Grant, ...], marks: Iterable[Grant]) -> tuple[Grant, ...]:
+    by_role = {each.role: each for each in marks}
+    return tuple(each.plus(by_role[each.role]) if each.topology and each.role in by_role else each for each in grants)
 
 
 def _grants_to_write(job: Job, kind: JobKind, grants: tuple[Grant, ...]) -> tuple[Grant, ...]:
