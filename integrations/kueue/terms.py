@@ -169,6 +169,8 @@ def _route(name: str, namespace: str, lookup: Lookup) -> tuple[str, Cause | None
     queue = ours(spec.cluster_queue)
     if (cluster := lookup.get(CLUSTER_QUEUE, spec.cluster_queue)) is None:
         return queue, Cause(_INACTIVE, f"there is no ClusterQueue {spec.cluster_queue}, which {title} names"), None
+    if stop_policy(cluster) == spec.stop_policy == "None":
+        return queue, None, None
     stops = [
         (stop_policy(cluster), Cause("ClusterQueueStopped", f"ClusterQueue {cluster.name} is stopped")),
         (spec.stop_policy, Cause("LocalQueueStopped", f"{title} is stopped")),
