@@ -2,13 +2,14 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from moorage.adapters.telemetry.definitions import OTHER, Definition, Samples
 from moorage.core.counters import Distribution, plugin_failures
 from moorage.core.events import Record
 from moorage.core.fold.jobs.building import job_info
 from moorage.core.framework.exports import Metric, MetricSource, Sample
+from moorage.core.framework.jobs import JobInfo, Lookup
 from moorage.core.framework.view import View
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import JOB, ClusterState
@@ -41,7 +42,7 @@ class PluginMetrics:
                 continue
             if _stage(old) != _stage(new) and old.resolved.terms.queue:
                 for _, source in self._sources:
-                    self._add(source.count(job_info(old, before), job_info(new, after)), {})
+                    self._add(_counted(source, job_info(old, before), job_info(new, after), Lookup(after.objects)), {})
 
     def gauges(self, view: View) -> Samples:
         gauges: _Series = defaultdict(dict)
@@ -66,6 +67,11 @@ class PluginMetrics:
                 so_far.add(value)
             else:
                 series[key] = so_far + value
+
+
+def _counted(source: MetricSource, before: JobInfo, after: JobInfo, lookup: Lookup) -> Iterator[Sample]:
+    for sample in source.count(before, after):
+        yield from source.relabel(sample, after, lookup) if source.relabel else [sample]
 
 
 def _samples(found: _Series) -> Samples:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from moorage.core.framework.jobs import JobInfo
+from moorage.core.framework.jobs import JobInfo, Lookup
 from moorage.core.framework.view import View
 from moorage.core.model.meta import Manifest
 
@@ -39,10 +39,12 @@ class MetricSource:
     Attributes:
         gauges: Is asked at each collection, on the leader. A counter's sample of 0 makes that series exist.
         count: Is given a job that needs admission, before and after each change of its phase, and as its checks pass.
+        relabel: Replaces each sample of `count` by any number of others, whose labels may come from other objects.
     """
 
     gauges: Callable[[View], Iterable[Sample]]
     count: Callable[[JobInfo, JobInfo], Iterable[Sample]]
+    relabel: Callable[[Sample, JobInfo, Lookup], Iterable[Sample]] | None = None
 
 
 class ApiRequest(NamedTuple):

@@ -85,7 +85,11 @@ def moorage_projectors(settings: Settings) -> list[Projector | JobProjector | Me
     return [
         Projector(partial(statuses, settings=settings), drifts=bool(settings.usage_sharing)),
         JobProjector(partial(workload_of, settings=settings)),
-        MetricSource(gauges=metrics.gauges, count=partial(metrics.count, settings=settings)),
+        MetricSource(
+            gauges=partial(metrics.gauges, settings=settings),
+            count=partial(metrics.count, settings=settings),
+            relabel=partial(metrics.relabel, settings=settings),,
+        ),
         *visibility.SUBRESOURCES,
     ]
 

@@ -3,7 +3,6 @@
 What concerns only Kueue's process is dropped. Whatever else the settings lack is left in, so it is refused by name.
 """
 
-import copy
 from typing import Any
 
 from moorage.core.api import FieldError, get_path, set_path
@@ -28,13 +27,11 @@ _WITHOUT_BEARING = (
     "visibilityServer",
     "webhook",
 )
-# Each is refused if it asks for anything, with this reason.
+# Each is refused if it is set, with this reason.
 _NOT_HONOURED = {
     "integrations.labelKeysToCopy": "Workloads get none of their job's labels",
-    "integrations.podOptions": "use managedJobsNamespaceSelector",
-    "metrics.customLabels": "metrics have only Kueue's usual labels",
-    "metrics.localQueueMetrics.enable": "LocalQueues have no metrics",
-    "objectRetentionPolicies.workloads": "a Workload is deleted only with its job",
+    "objectRetentionPolicies.workloads.afterDeactivatedByKueue": "Moorage deletes nobody's job",
+    "objectRetentionPolicies.workloads.afterFinished": "a Workload is deleted only with its job",
 }
 
 
@@ -42,16 +39,17 @@ def settings_of(given: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that a Configuration stands for, with its defaults. Other settings stay as they are."""
     if "apiVersion" not in given:
         return given
-    settings = copy.deepcopy(given)
+    settings = _without_nulls(given)
     version, kind = settings.pop("apiVersion"), settings.pop("kind", None)
     if version not in (_OLD, _NEW) or kind != "Configuration":
         raise FieldError("apiVersion", f"only a Configuration of {_OLD} or {_NEW} can be read")
     for name in _WITHOUT_BEARING:
         _pop(settings, name)
     for name, reason in _NOT_HONOURED.items():
-        if _pop(settings, name):
+        if _pop(settings, name) not in (None, []):
             raise FieldError(name, f"this setting is not honoured: {reason}")
-    _pop(settings, "metrics.localQueueMetrics")
+    if _section(settings, "objectRetentionPolicies") in ({}, {"workloads": {}}):
+        del settings["objectRetentionPolicies"]
     gates = _section(settings, "featureGates")
     for gate, value in gates.items():
         if not is_acceptable(gate, value):
@@ -59,6 +57,7 @@ def settings_of(given: dict[str, Any]) -> dict[str, Any]:
     if version == _OLD:
         _upgrade(settings)
     _read_readiness(settings, disabled=gates.get("DisableWaitForPodsReady") is True)
+    _read_local_queue_metrics(settings, gates.get("LocalQueueMetrics"))
     del settings["featureGates"]
     integrations = _section(settings, "integrations")
     integrations["frameworks"] = integrations.get("frameworks") or ["batch/job"]
@@ -66,8 +65,20 @@ def settings_of(given: dict[str, Any]) -> dict[str, Any]:
         spared = ["kube-system", settings.get("namespace") or "kueue-system"]
         rule = {"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": spared}
         settings["managedJobsNamespaceSelector"] = {"matchExpressions": [rule]}
-    emptied = ("metrics", "objectRetentionPolicies", "resources")
-    return {key: value for key, value in settings.items() if value or key not in emptied}
+    return settings
+
+
+def _without_nulls(given: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of the sections. To Kueue a null is as good as absent, as when all below a key is commented out."""
+    kept = {key: value for key, value in given.items() if value is not None}
+    return {key: _without_nulls(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def _read_local_queue_metrics(settings: dict[str, Any], gate: object) -> None:
+    """Before it had this section, Kueue had only the gate."""
+    section = _section(_section(settings, "metrics"), "localQueueMetrics")
+    if gate is False or (gate is True and not section):
+        section["enable"] = gate
 
 
 def _pop(settings: dict[str, Any], dotted: str) -> Any:
@@ -100,8 +111,8 @@ def _read_readiness(settings: dict[str, Any], *, disabled: bool) -> None:
     wait = _section(settings, "waitForPodsReady")
     if wait.get("recoveryTimeout") in ("0s", "0m", "0"):
         wait["recoveryTimeout"] = "never"
-    if _pop(wait, "requeuingStrategy.timestamp") not in (None, "Creation"):
-        reason = "this setting is not honoured: a requeued job keeps its place, as with Creation"
+    if _pop(wait, "requeuingStrategy.timestamp") not in (None, "Eviction"):
+        reason = "this setting is not honoured: a requeued job goes to the back of its queue, as with Eviction"
         raise FieldError("waitForPodsReady.requeuingStrategy.timestamp", reason)
     if disabled:
         settings["waitForPodsReady"] = None

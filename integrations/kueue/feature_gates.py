@@ -21,7 +21,12 @@ KueueDRAIntegrationConsumableCapacity PrioritizePreemptorWorkloads PriorityBoost
 RejectUpdatesToCQWithInvalidOnFlavors SchedulerLibraryIntegration ShortWorkloadNames TASBalancedPlacement
 TASReplaceNodeDueToNotReadyOverFixedTime UnadmittedWorkloadsExplicitStatus WorkloadRequestUseMergePatch
 """
-_DEFAULTS = dict.fromkeys(_ON.split(), True) | dict.fromkeys(_OFF.split(), False)
+# Older files have these, which Kueue has since removed.
+_ALWAYS_ON = """
+ConfigurableResourceTransformations HierarchicalCohorts LendingLimit LocalQueueDefaulting ManagedJobsNamespaceSelector
+MultiplePreemptions ObjectRetentionPolicies ProvisioningACC
+"""
+_DEFAULTS = dict.fromkeys((_ON + _ALWAYS_ON).split(), True) | dict.fromkeys(_OFF.split(), False)
 # The first is honoured. The others only let Kueue do what another setting asks for, or concern its own servers.
 _EITHER_WAY = ("DisableWaitForPodsReady", "SparkApplicationIntegration", "TLSOptions", "VisibilityOnDemand")
 

@@ -34,6 +34,12 @@ def takes_namespace(name: str, labels: Mapping[str, str], settings: Settings) ->
     return selector is None or selector.selector().matches({**labels, _NAME: name})
 
 
+def takes_pod(
+    labels: Mapping[str, str], namespace: str, namespace_labels: Mapping[str, str], settings: Settings
+) -> bool:
+    return settings.integrations.pod_options.selects(labels, {**namespace_labels, _NAME: namespace})
+
+
 def is_in_scope(job: Object[Any], lookup: Lookup, settings: Settings) -> bool:
     if not takes_kind(job.kind, settings):
         return False

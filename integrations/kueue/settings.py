@@ -77,9 +77,57 @@ class _Selector(LabelSelector, forbid_unknown_fields=True):
     """A misspelt key would otherwise select everything."""
 
 
+def _selects(selector: _Selector | None, labels: Mapping[str, str]) -> bool:
+    return selector is None or selector.selector().matches(labels)
+
+
+class _PodOptions(_Section, frozen=True):
+    namespace_selector: _Selector | None = None
+    pod_selector: _Selector | None = None
+
+    def selects(self, labels: Mapping[str, str], namespace_labels: Mapping[str, str]) -> bool:
+        return _selects(self.pod_selector, labels) and _selects(self.namespace_selector, namespace_labels)
+
+
+class CustomLabel(_Section, frozen=True):
+    """A label that Kueue's metrics get from a label or an annotation of the object that they are about."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[a-zA-Z][a-zA-Z0-9_]*\Z")]
+    source_kind: Literal["ClusterQueue", "LocalQueue", "Cohort", "Workload"] = "ClusterQueue"
+    source_label_key: str = ""
+    source_annotation_key: str = ""
+    tracked_values: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.source_label_key and self.source_annotation_key:
+            raise ValueError("give sourceLabelKey or sourceAnnotationKey, and not both")
+        if self.source_kind == "Workload" and not self.tracked_values:
+            raise ValueError("a label of Workloads needs trackedValues, since anybody may write those")
+
+
+class _LocalQueueMetrics(_Section, frozen=True):
+    enable: bool = False
+    local_queue_selector: _Selector | None = None
+
+    def selects(self, labels: Mapping[str, str]) -> bool:
+        return self.enable and _selects(self.local_queue_selector, labels)
+
+
+class Metrics(_Section, frozen=True):
+    """What is added to Kueue's usual metrics."""
+
+    custom_labels: tuple[CustomLabel, ...] = ()
+    local_queue_metrics: _LocalQueueMetrics = _LocalQueueMetrics()
+
+    def __post_init__(self) -> None:
+        if len({each.name for each in self.custom_labels}) < len(self.custom_labels):
+            raise ValueError("two customLabels have the same name")
+
+
 class _Integrations(_Section, frozen=True):
     # None is every kind of job.
     frameworks: tuple[str, ...] | None = None
+    pod_options: _PodOptions = _PodOptions()
     # The kinds whose own controllers make their Workloads, each as Kind.version.group.
     external_frameworks: tuple[Annotated[str, msgspec.Meta(pattern=r"^[^.]+\.[^.]+\..+$")], ...] = ()
 
@@ -104,6 +152,7 @@ class Settings(_Section, frozen=True):
     wait_for_pods_ready: _WaitForPodsReady | None = _WaitForPodsReady()
     resources: _Resources = _Resources()
     integrations: _Integrations = _Integrations()
+    metrics: Metrics = Metrics()
     manage_jobs_without_queue_name: bool = False
     managed_jobs_namespace_selector: _Selector | None = None
     scalable: bool | Literal["auto"] = "auto"

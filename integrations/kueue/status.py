@@ -46,7 +46,7 @@ def statuses(view: View, settings: Settings) -> Iterator[Patch]:
             status["flavorsUsage"] = _flavors(queue, Counter(queue.usage) - Counter(unchecked), borrowed=True)
         yield Patch(kind=CLUSTER_QUEUE, name=found.name, uid=found.uid, body=status | _share(queue), status=True)
     for found in view.objects(LOCAL_QUEUE):
-        cluster, inactivity = _cluster_of(found, queues)
+        cluster, inactivity = cluster_queue_of(found, queues)
         flavors = _flavors(cluster, usage_of(by_local[found.key]), borrowed=False) if cluster else []
         status = _status(found, by_local[found.key], inactivity, flavors, view)
         if cluster and any(map(awaits_checks, by_local[found.key])):
@@ -126,7 +126,7 @@ def _inactivity(queue: QueueInfo) -> tuple[str, str] | None:
     return ("Stopped", "it is stopped") if queue.spec.state == "Closed" else None
 
 
-def _cluster_of(
+def cluster_queue_of(
     local: Object[RawObject], queues: dict[str, QueueInfo]
 ) -> tuple[QueueInfo | None, tuple[str, str] | None]:
     try:

@@ -25,7 +25,7 @@ from moorage.integrations.kueue.keys import (
     WRAPPER,
 )
 from moorage.integrations.kueue.objects import LOCAL_QUEUE, VERSION
-from moorage.integrations.kueue.scope import takes_kind, takes_namespace, unlabelled_namespaces
+from moorage.integrations.kueue.scope import takes_kind, takes_namespace, takes_pod, unlabelled_namespaces
 from moorage.integrations.kueue.settings import Settings
 
 _DEFAULT_QUEUE = "moorage.dev/default-local-queue"
@@ -53,6 +53,9 @@ def _is_in_scope(submission: Submission, settings: Settings) -> bool:
     namespace = get_path(submission.manifest, ("metadata", "namespace"))
     kind = submission.kind.kind.id if submission.kind else "Pod"
     is_taken = takes_kind(kind, settings) and takes_namespace(namespace, submission.namespace_labels, settings)
+    if is_taken and kind == "Pod":
+        labels = get_path(submission.manifest, _LABELS) or {}
+        is_taken = takes_pod(labels, namespace, submission.namespace_labels, settings)
     return is_taken and not _is_admitted_with_its_owner(submission, settings)
 
 

@@ -2,6 +2,7 @@
 
 from moorage.adapters.registry import load_policy, without_systems
 from moorage.adapters.telemetry import plugin_metrics
+from moorage.adapters.testing.scenario import policy_with
 from tests.adapters.test_metrics import Metered
 from tests.support import kueue as k
 
@@ -76,3 +77,21 @@ async def test_the_number_of_series_is_bounded(monkeypatch):
     scene = Metered(k.roomy(), [k.queue(name, 1) for name in "abcd"], policy=POLICY)
     found = await scraped(scene)
     assert {key[1] for key in found if key[0] == "kueue_admitted_active_workloads"} == {"a", "b", "(other)"}
+
+
+async def test_local_queues_and_custom_labels_are_counted_if_that_is_asked_for():
+    labels = [{"name": "team"}, {"name": "owner", "sourceKind": "LocalQueue"}]
+    policy = policy_with(k.kueue_settings(metrics={"customLabels": labels, "localQueueMetrics": {"enable": True}}))
+    queues = [k.cluster_queue("q", 4).label("team", "a"), k.local_queue("q").label("owner", "b")]
+    scene = Metered(k.roomy(), queues, policy=policy)
+    scene.add(suspended("j", 3), suspended("waits", 3))
+    scene.plan()
+    expected = {
+        ("kueue_admitted_workloads_total", "q", "a", "", "leader"): 1,
+        ("kueue_local_queue_admitted_workloads_total", "b", "q", "default", "", "leader"): 1,
+        ("kueue_local_queue_pending_workloads", "b", "q", "default", "leader", "inadmissible"): 1,
+        ("kueue_local_queue_resource_usage", "b", "any", "q", "default", "leader", "cpu"): 3,
+        ("kueue_local_queue_status", "True", "b", "q", "default", "leader"): 1,
+    }
+    found = await scraped(scene)
+    assert {key: found.get(key) for key in expected} == expected

@@ -33,8 +33,15 @@ def test_what_concerns_only_kueues_process_changes_nothing(read):
         "metrics": {"bindAddress": ":8443", "enableClusterQueueResources": True},
         "leaderElection": {"leaderElect": True},
         "clientConnection": {"qps": 50},
-        "featureGates": {"PartialAdmission": True, "ConcurrentAdmission": False, "MultiKueue": False},
+        "featureGates": {
+            "PartialAdmission": True,
+            "ConcurrentAdmission": False,
+            "MultiKueue": False,
+            "LendingLimit": True,
+        },
         "resources": None,
+        "objectRetentionPolicies": {"workloads": {"afterFinished": None, "afterDeactivatedByKueue": None}},
+        "waitForPodsReady": {"requeuingStrategy": {"timestamp": "Eviction", "backoffLimitCount": None}},
     }
     assert read(**process) == read()
     assert read()["integrations"]["frameworks"] == ["batch/job"]
@@ -58,7 +65,10 @@ def test_each_version_has_its_own_defaults(read):
         ({"featureGates": {"Unheard": True}}, "featureGates.Unheard"),
         ({"featureGates": ["PartialAdmission"]}, "featureGates"),
         ({"integrations": {"externalFrameworks": ["Foo"]}}, "integrations.externalFrameworks"),
-        ({"objectRetentionPolicies": {"workloads": {"afterFinished": "1h"}}}, "objectRetentionPolicies.workloads"),
+        ({"objectRetentionPolicies": {"workloads": {"afterDeactivatedByKueue": "0s"}}}, "afterDeactivatedByKueue"),
+        ({"metrics": {"customLabels": [{"name": "a-b"}]}}, "customLabels"),
+        ({"metrics": {"customLabels": [{"name": "a", "sourceKind": "Workload"}]}}, "trackedValues"),
+        ({"admissionFairSharing": {"usageHalfLifeTime": "-1h"}}, "admissionFairSharing"),
         ({"resources": {"transformations": [{"input": "cpu", "divideBy": "gpu"}]}}, "divideBy"),
         ({"waitForPodsReady": {"timeout": "never", "blockAdmission": True}}, "blockAdmission"),
         ({"managedJobsNamespaceSelector": {"matchLabel": {"a": "b"}}}, "matchLabel"),

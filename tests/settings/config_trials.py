@@ -10,8 +10,10 @@ from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, simula
 from moorage.adapters.testing.scenario import policy_with
 from moorage.adapters.webhook.identities import stamp
 from moorage.adapters.webhook.reviews import User
+from moorage.core.api import MetricSource
 from moorage.core.control.informer import SchedulerConflictDetector
 from moorage.core.framework.systems import System
+from moorage.core.webhooks.submission import submit
 from tests.settings.paths import UNSET
 from tests.support import dialects as d
 from tests.support import kueue as k
@@ -155,6 +157,29 @@ def multiplier_trial(expected):
     return Trial(running_pods(k.roomy(), k.flavor("credits"), queue, jobs), expected, beside)
 
 
+def is_gated(config):
+    submit(pod := PodBuilder("p").label(f"{k.K}queue-name", "q").build(), {}, policy_with(config))
+    return bool(pod["spec"].get("schedulingGates"))
+
+
+def series(name, config):
+    """List the custom labels of each series of a gauge that is not 0."""
+    queues = [each.label("team", "a").label("site", "b").annotation("cost", "c") for each in k.queue("q", 1)]
+    scene = Scene(k.roomy(), queues, k.job("j").label("team", "d"), policy=policy_with(config))
+    scene.plan()
+    (source,) = (each for _, each in scene.policy.projectors if isinstance(each, MetricSource))
+    samples = (
+        each for each in source.gauges(scene.planner.view(scene.state)) if each.metric.name == name and each.value
+    )
+    pairs = (zip(each.metric.labels, each.labels, strict=True) for each in samples)
+    return [{key: value for key, value in each if key.startswith("custom_")} for each in pairs]
+
+
+def custom_label_trial(expected, **rule):
+    beside = k.kueue_settings(metrics={"customLabels": [{"name": "team", **rule}]})
+    return Trial(partial(series, "kueue_admitted_active_workloads"), expected, beside)
+
+
 def exchange_trial(expected, **rule):
     """Ten jobs of a core each, in a queue of 6 cores and 8 credits."""
     queue = k.queue("q", groups=[k.group(any=6), k.group("credits", credits=8)])
@@ -163,6 +188,7 @@ def exchange_trial(expected, **rule):
     return Trial(running_pods(k.roomy(), k.flavor("credits"), queue, jobs), expected, beside)
 
 
+LOCAL_SERIES = partial(series, "kueue_local_queue_resource_usage")
 P = PodBuilder("p")
 HALF_FULL = [node("a", cpu=4), node("b", cpu=4), PodBuilder("old").requests(cpu=2).on("b"), P.requests(cpu=1)]
 CROSSED = [
@@ -251,6 +277,35 @@ TRIALS = {
     f"{KUEUE}.admissionFairSharing.resourceWeights": turns_trial([(UNSET, "b"), ({"cpu": 0}, "a")]),
     f"{KUEUE}.integrations.externalFrameworks": Trial(
         is_suspended, [(UNSET, True), (["Solver.v1.example.com"], False)]
+    ),
+    f"{KUEUE}.integrations.podOptions.podSelector": Trial(
+        is_gated, [(UNSET, True), ({"matchLabels": {"a": "b"}}, False)]
+    ),
+    f"{KUEUE}.integrations.podOptions.namespaceSelector": Trial(
+        is_gated,
+        [({"matchLabels": {"kubernetes.io/metadata.name": "default"}}, True), ({"matchLabels": {"a": "b"}}, False)],
+    ),
+    f"{KUEUE}.metrics.customLabels[].name": custom_label_trial(
+        [("site", [{"custom_site": "b"}]), ("x", [{"custom_x": ""}])]
+    ),
+    f"{KUEUE}.metrics.customLabels[].sourceLabelKey": custom_label_trial(
+        [(UNSET, [{"custom_team": "a"}]), ("site", [{"custom_team": "b"}])]
+    ),
+    f"{KUEUE}.metrics.customLabels[].sourceAnnotationKey": custom_label_trial(
+        [(UNSET, [{"custom_team": "a"}]), ("cost", [{"custom_team": "c"}])]
+    ),
+    f"{KUEUE}.metrics.customLabels[].sourceKind": custom_label_trial(
+        [(UNSET, [{"custom_team": "a"}]), ("Workload", [{"custom_team": "d"}]), ("LocalQueue", [{}])],
+        trackedValues=["a", "d"],
+    ),
+    f"{KUEUE}.metrics.customLabels[].trackedValues": custom_label_trial(
+        [(["a"], [{"custom_team": "a"}]), (["z"], [{"custom_team": f"{k.K}_UNTRACKED_VALUE_"}])]
+    ),
+    f"{KUEUE}.metrics.localQueueMetrics.enable": Trial(LOCAL_SERIES, [(UNSET, []), (True, [{}])]),
+    f"{KUEUE}.metrics.localQueueMetrics.localQueueSelector": Trial(
+        LOCAL_SERIES,
+        [({"matchLabels": {"team": "a"}}, [{}]), ({"matchLabels": {"team": "z"}}, [])],
+        k.kueue_settings(metrics={"localQueueMetrics": {"enable": True}}),
     ),
     f"{KUEUE}.integrations.frameworks": Trial(
         running_pods(k.roomy(), k.queue("q", 0), k.job("j").suspend(False).scheduler()),

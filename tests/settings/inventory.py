@@ -13,7 +13,13 @@ from tests.support.helm import CHART
 
 # They hold Kubernetes' own types, or the config file.
 _WHOLE_VALUES = {"config", "env", "rbac.extraRules", "resources", "shards[].resources"}
-_WHOLE_SETTINGS = {"nodeTerms", "managedJobsNamespaceSelector"}
+_WHOLE_SETTINGS = {
+    "nodeTerms",
+    "managedJobsNamespaceSelector",
+    "namespaceSelector",
+    "podSelector",
+    "localQueueSelector",
+}
 
 
 def config_keys():
