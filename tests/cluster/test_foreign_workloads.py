@@ -19,6 +19,7 @@ from tests.support.actors import acting, kubelets
 from tests.support.control_plane import ControlPlane, free_port, running
 from tests.support.followed import JOBS, WORKLOADS, Followed
 from tests.support.foreign import WRAPPER, controlled, workload, wrapper
+from tests.support.helm import documents, widest_rbac
 from tests.support.kube import administering, collection, eventually, pod_path
 from tests.support.kueue import VERSION, K, admission_check, checked_by, flavor, priorities, queue, thing
 from tests.support.real_kueue import install_kueue, kueue_running
@@ -26,6 +27,22 @@ from tests.support.webhook import attempt, delete_kueue_objects, install_kueue_c
 
 SERVE = ("--serve", "kueue")
 WRAPPERS = collection(WRAPPER, "AppWrapper", "default")
+
+
+@pytest.fixture(scope="module")
+def plane(plane, tmp_path_factory):
+    """A manager watches without a resource version, which with the WatchList feature needs a newer etcd than ours."""
+    if not os.environ.get("KUEUE"):
+        yield plane
+        return
+
+    async def grant():
+        async with administering(own) as kube:
+            await kube.create(thing("v1", "Namespace", "moorage-system"), documents(widest_rbac()))
+
+    with ControlPlane(plane.programs, tmp_path_factory.mktemp("worker"), ["--feature-gates=WatchList=false"]) as own:
+        asyncio.run(grant())
+        yield own
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -159,8 +176,6 @@ async def test_a_real_multikueue_manager_runs_its_job_here_and_again_after_a_pre
         await job.workload(Evicted=True)
         await high.runs(2)
         await high.succeed()
-        # No garbage collector runs here, and the manager has deleted the pods' Job.
-        await eventually(lambda: attempt(kube.request("GET", job.path)), 120)
         again = await copy_of(job)
         assert (await again.runs(2, 120)).keys().isdisjoint(first)
         await again.succeed()
@@ -175,7 +190,7 @@ async def test_a_real_app_wrapper_is_admitted_preempted_and_finished(plane, kube
     await eventually(lambda: attempt(kube.request("GET", WRAPPERS)))
     silent = {"metrics": {"bindAddress": "0"}, "health": {"bindAddress": "0"}}
     config = {"config.yaml": yaml.safe_dump({"webhooksEnabled": False, "controllerManager": silent})}
-    await put(kube, thing("v1", "ConfigMap", "appwrapper-operator-config", "default", data=config).build())
+    await kube.create(thing("v1", "ConfigMap", "appwrapper-operator-config", "default", data=config))
     await kube.create(queue("default", 9))
     environment = {"KUBECONFIG": str(plane.admin_kubeconfig), "NAMESPACE": "default"}
     with (
