@@ -88,7 +88,7 @@ def moorage_projectors(settings: Settings) -> list[Projector | JobProjector | Me
         MetricSource(
             gauges=partial(metrics.gauges, settings=settings),
             count=partial(metrics.count, settings=settings),
-            relabel=partial(metrics.relabel, settings=settings),,
+            relabel=partial(metrics.relabel, settings=settings),
         ),
         *visibility.SUBRESOURCES,
     ]
