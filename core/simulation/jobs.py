@@ -194,7 +194,10 @@ class JobControllers:
             self._dirty[operator] = None
         for pod, grant in list(pods_to_ungate(job_state, cluster.state)):
             gates = tuple(gate for gate in pod.gates if gate not in terms.gates)
-            cluster.update(cluster.ours(replace(grant.confine(pod), gates=gates, labels={**pod.labels, **terms.marks})))
+            labels, annotations = {**pod.labels, **terms.marks}, {**pod.annotations, **grant.annotations}
+            cluster.update(
+                cluster.ours(replace(grant.confine(pod), gates=gates, labels=labels, annotations=annotations))
+            )
         for pod in pods_to_delete(job_state, cluster.state):
             cluster.delete(pod, _why_stopped(job_state))
         for pod in pods_to_replace(job_state, before):

@@ -60,6 +60,10 @@ class Running(Mirrored):
                 self.delete(pod)
         self.settle()
 
+    def ungate(self, name):
+        grant = due(self)[name]
+        self.change(grant.confine(self.pod(name)), gates=(), annotations=grant.annotations)
+
     def at(self, now):
         self.now = now
         self.settle()
@@ -178,11 +182,24 @@ def test_a_pod_whose_node_fails_between_its_ungating_and_its_bind_is_replaced(sc
     scene = Running(asking(required="rack").scheduler(scheduler), a=3)
     scene.delete(scene.pod("p0"))
     scene.settle()
-    scene.add(pod_of_job(scene, "sent", 0).scheduler(scheduler).merge({"spec": {"nodeSelector": {HOSTNAME: "a0"}}}))
+    scene.add(pod_of_job(scene, "sent", 0).scheduler(scheduler).gate(GATE))
+    scene.ungate("sent")
     assert list(misdirected_pods(scene.state.jobs[JOB], scene.state)) == []
     scene.add(node("a0").taint(DOWN))
     scene.settle()
     assert (list(misdirected_pods(scene.state.jobs[JOB], scene.state)), scene.held()) == ([scene.pod("sent")], ["a2"])
+
+
+def test_a_pods_own_choice_of_nodes_is_not_taken_for_the_place_that_it_was_sent_to():
+    terms = [{"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": [name]}]} for name in ("a0", "a1")]
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
+    scene = Running(asking(), a=3)
+    for name in ("p0", "p1"):
+        scene.delete(scene.pod(name))
+    scene.add(pod_of_job(scene, "either", 1).gate(GATE).merge({"spec": {"affinity": affinity}}))
+    scene.ungate("either")
+    scene.add(pod_of_job(scene, "never-gated", 0).merge({"spec": {"nodeSelector": {HOSTNAME: "a2"}}}))
+    assert list(misdirected_pods(scene.state.jobs[JOB], scene.state)) == []
 
 
 def test_no_room_is_held_for_a_rank_that_is_done():

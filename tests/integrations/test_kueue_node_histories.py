@@ -44,7 +44,7 @@ def operate(scene, scheduler):
         if (pod := pods.get(f"p{rank}")) is None:
             scene.add(pod_of_job(scene, f"p{rank}", rank).scheduler(scheduler).gate(GATE))
         elif pod.name in granted:
-            scene.change(granted[pod.name].confine(pod), gates=())
+            scene.ungate(pod.name)
         elif not (pod.node or pod.gates) and scheduler != "moorage":
             (name,) = pod.node_terms[0].match_expressions[0].values
             is_free = all(other.node != name for other in scene.state.pods.values())

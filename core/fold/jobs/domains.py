@@ -13,9 +13,13 @@ from moorage.core.model.admission import Domain, Grant, domain_name
 from moorage.core.model.node import Node
 from moorage.core.model.pod import Pod
 from moorage.core.model.ranks import rank_in_role, rank_order
+from moorage.core.model.selectors import NodeTerm
 from moorage.core.model.workload import WHOLE
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import JobState, PodPhase
+
+# On a pod whose gate we lifted: its domain. No other pod is deleted for being in the wrong one.
+SENT_TO = "moorage.dev/sent-to"
 
 
 class Places:
@@ -50,7 +54,7 @@ class Places:
 
     def domain_of(self, pod: Pod) -> Domain | None:
         """Return the domain that the pod is in, or else the one that its node selector names."""
-        return self._domain_at(self.node_of(pod)) or self._domain(_selector_of(pod))
+        return self._domain_at(self.node_of(pod)) or self._domain(selector_of(pod))
 
     def take(self, pod: Pod, domain: Domain | None) -> int | None:
         """Take a free place in this domain, the pod's own if possible, and return its rank."""
@@ -140,7 +144,8 @@ def with_domains(
             yield pod, plain
         elif not (domain_name(places.by_rank[rank]) in unhealthy or places.is_closed(rank, pod)):
             own = zip(grant.topology.keys, places.by_rank[rank], strict=True)
-            yield pod, replace(plain, node_labels={**grant.node_labels, **dict(own)})
+            annotations = {**grant.annotations, SENT_TO: domain_name(places.by_rank[rank])}
+            yield pod, replace(plain, node_labels={**grant.node_labels, **dict(own)}, annotations=annotations)
 
 
 def misdirected_pods(job_state: JobState, state: ClusterState) -> Iterator[Pod]:
@@ -149,8 +154,8 @@ def misdirected_pods(job_state: JobState, state: ClusterState) -> Iterator[Pod]:
         if grant.topology and job_state.pods.count(PodPhase.PENDING, role=grant.role):
             places = Places(job_state, grant, state)
             for pod in (*places.pods(PodPhase.PLACED), *places.pods(PodPhase.PENDING)):
-                domain = places.domain_of(pod)
-                if domain and places.take(pod, domain) is None and not places.node_of(pod):
+                has_place = places.take(pod, places.domain_of(pod)) is not None
+                if SENT_TO in pod.annotations and not (has_place or places.node_of(pod)):
                     yield pod
 
 
@@ -169,10 +174,11 @@ def refuses(node: Node | None, pod: Pod) -> bool:
     return any(taint.effect != "PreferNoSchedule" and not taint.tolerated_by(pod) for taint in node.taints)
 
 
-def _selector_of(pod: Pod) -> dict[str, str]:
-    """Return the labels to which the pod's node selector gives one value."""
-    requirements = pod.node_terms[0].match_expressions if pod.node_terms else ()
-    return {each.key: each.values[0] for each in requirements if each.operator == "In" and len(each.values) == 1}
+def selector_of(pod: Pod) -> dict[str, str]:
+    """Return the labels to which the pod is confined: those of its node selector, or of all its affinity's terms."""
+    first, *others = (term.match_expressions for term in pod.node_terms or (NodeTerm(),))
+    common = (each for each in first if all(each in other for other in others))
+    return {each.key: each.values[0] for each in common if each.operator == "In" and len(each.values) == 1}
 
 
 def suits(pod: Pod, node: Node | None) -> bool:

@@ -23,7 +23,7 @@ def assign_delayed(
     pod_classes, keys, shortfall = [], dict[str, str](), dict[str, int]()
     for slot, expected in job_state.expected.items():
         role, indexes = slot.partition("#")[0], range(expected.first, expected.end)
-        pod_classes.append(stand_ins(cache, model_of(job_state, slot, checked[role]), role, indexes, barring))
+        pod_classes.append(stand_ins(cache, model_of(cache, job_state, slot, checked[role]), role, indexes, barring))
         keys |= {
             pod.key: job_state.expected_key(slot, at) for pod, at in zip(pod_classes[-1].pods, indexes, strict=True)
         }

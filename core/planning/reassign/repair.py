@@ -132,7 +132,7 @@ class Repair:
         within = np.all(
             [column.codes == column.numbers.get(value, len(column.numbers)) for column, value in columns], 0
         )
-        pod_class = stand_ins(cache, model_of(self._job, place.role, grant), place.role, [place.rank])
+        pod_class = stand_ins(cache, model_of(self._cache, self._job, place.role, grant), place.role, [place.rank])
         request = PlacementRequest([pod_class], {WHOLE: 1})
         if cache.node_finder.search(request, None, filter_for_domain(within)).run():
             place.found = Binding.of(tentative[-1])
@@ -162,7 +162,10 @@ class Repair:
         """Find new nodes for all of these places, or for none."""
         pod_classes, by_pod = [], dict[str, _Place]()
         for role in dict.fromkeys(place.role for place in batch):
-            own, model = [place for place in batch if place.role == role], model_of(self._job, role, self._grants[role])
+            own, model = (
+                [place for place in batch if place.role == role],
+                model_of(self._cache, self._job, role, self._grants[role]),
+            )
             pod_classes.append(stand_ins(self._cache, model, role, (place.rank for place in own), barring))
             by_pod |= {pod.key: place for pod, place in zip(pod_classes[-1].pods, own, strict=True)}
         anchors = (Anchor(node, (role, WHOLE), PodIndex(0, rank)) for (role, rank), node in self._staying.items())

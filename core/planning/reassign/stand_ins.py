@@ -1,21 +1,22 @@
 """The pods that stand for an admitted job's missing ones in a search for nodes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
+from moorage.core.fold.jobs.domains import selector_of
 from moorage.core.model.admission import Grant
 from moorage.core.model.pod import Pod
 from moorage.core.model.queue import NodeReservation
 from moorage.core.model.ranks import with_rank
-from moorage.core.model.selectors import NodeTerm, Requirement
+from moorage.core.model.selectors import NodeTerm, Requirement, Selector
 from moorage.core.model.terms import Placement
 from moorage.core.model.workload import WHOLE, Member
 from moorage.core.planning.placement.request import PodClass
 from moorage.core.planning.placement.reserved_nodes import Calendar, calendar_for
 from moorage.core.planning.scheduler_cache import SchedulerCache
-from moorage.core.state.jobs import JobState
+from moorage.core.state.jobs import JobState, PodPhase
 
 
 def stand_ins(
@@ -28,13 +29,17 @@ def stand_ins(
     return PodClass(found.shape, (role, WHOLE), pods)
 
 
-def model_of(job_state: JobState, slot: str, grant: Grant) -> Member:
+def model_of(cache: SchedulerCache, job_state: JobState, slot: str, grant: Grant) -> Member:
     """Return the slot's expected pod, free to go to any node that has a domain of the grant's assignment."""
     member, keys = job_state.expected[slot].prototype, grant.topology.keys if grant.topology else ()
     pod = replace(grant.confine(member.pod), name=f"{job_state.resolved.id.title}:{slot}")
     if not job_state.resolved.job.suspendable:
-        # Its template was read from a pod, which may have been sent to a domain.
-        pod = _without_selector(pod, keys)
+        # Its template was read from a pod, which may have been sent to a domain. What a gated pod asks for is its own.
+        gated = (cache.state.pods[key] for key in job_state.pods.keys_in(PodPhase.GATED))
+        own = next((selector_of(each) for each in gated if job_state.pods.by_key[each.key].slot == slot), {})
+        pod = _without_selector(
+            pod, {key: value for key, value in selector_of(pod).items() if key in keys and key not in own}
+        )
     labelled = NodeTerm(tuple(Requirement(key, "Exists") for key in keys))
     return replace(member, pod=Placement(node_terms=((labelled,),)).applied(pod) if keys else pod)
 
@@ -47,9 +52,11 @@ def calendar_of(cache: SchedulerCache, job_state: JobState, now: float) -> Calen
     return calendar_for(reservations, [each.name for each in queue_node.path], runs_for, now)
 
 
-def _without_selector(pod: Pod, keys: tuple[str, ...]) -> Pod:
+def _without_selector(pod: Pod, labels: Mapping[str, str]) -> Pod:
+    dropped = Selector.of(labels).requirements
+
     def is_kept(each: Requirement) -> bool:
-        return not (each.key in keys and each.operator == "In" and len(each.values) == 1)
+        return each not in dropped
 
     terms = [
         NodeTerm(tuple(filter(is_kept, each.match_expressions)), each.match_fields) for each in pod.node_terms or ()
