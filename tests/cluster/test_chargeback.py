@@ -102,12 +102,11 @@ async def test_totals_and_budgets_outlast_a_crash_and_the_loss_of_the_log(kube, 
     report = await checked_report(process, [deleted, *await kube.items("Pod")])
     assert lacks(report, outage)
 
-    async def is_recorded():
+    async def recorded_through():
         records = (await kube.request("GET", collection(VERSION, "UsageRecord")))["items"]
-        return max(each["spec"]["through"] for each in records) > outage
+        return (through := max(each["spec"]["through"] for each in records)) > outage and through
 
-    await eventually(is_recorded)
-    watched = time.time() - 1
+    watched = await eventually(recorded_through) - 1
     await process.kill()
     shutil.rmtree(process.data_dir)
     await finish(kube, "ends-with-no-log")
