@@ -6,7 +6,10 @@ BIN := $(VENV)/bin
 SOURCES := $(sort $(shell find core plugins integrations adapters -name '*.py' -o -name '*.yaml' -o -name '*.sh' -o -path '*/assets/*'))
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: install demo test test-node test-operators lint benchmark chart
+# The tests that compute, where the others mostly wait for servers and timers. They bear being run at a low priority.
+COMPUTING := tests/core tests/plugins tests/insight/test_properties.py $(wildcard tests/integrations/test_*.py)
+
+.PHONY: install demo test test-computing test-waiting test-node test-operators lint benchmark chart
 
 # pip compiles what it installs, but not an editable install. With PYTHONDONTWRITEBYTECODE, each start would then do it.
 install: $(INSTALLED)
@@ -17,6 +20,13 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The two parts of `test`, which .ci/run overlaps.
+test-computing: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(COMPUTING)
+
+test-waiting: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=,$(COMPUTING))
 
 # Some operators listen on every address, so they get a network of their own. The control plane is installed before that.
 test-operators: install
