@@ -45,7 +45,7 @@ def gated_jobs(state: ClusterState, policy: Policy, gates_by_job: Mapping[JobId,
         resolved = _resolved(job, state, policy) if job.kind in policy.jobs_by_name else None
         if resolved is None or resolved.job.outcome or resolved.source.terminating:
             continue
-        if isinstance(resolved.kind, JobKind) and (ours := gates & resolved.terms.gates):
+        if isinstance(resolved.kind, JobKind) and resolved.kind.suspend and (ours := gates & resolved.terms.gates):
             yield GatedJob(resolved.kind, resolved.source, ours, resolved.job.suspended)
 
 
