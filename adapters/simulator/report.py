@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
-from moorage.core.fold.jobs.building import wait_cause
+from moorage.core.fold.jobs.building import growth_cause, wait_cause
 from moorage.core.framework.jobs import Phase
 from moorage.core.framework.queues import QueueInfo
 from moorage.core.framework.view import View
@@ -124,6 +124,8 @@ def why_unplaced(state: ClusterState, pod: Pod) -> Cause:
     member = state.members[pod.key]
     job_state = state.jobs.get(member.job)
     if job_state and job_state.phase is Phase.WAITING and (cause := wait_cause(job_state, state)):
+        return cause
+    if job_state and pod.gates and (cause := growth_cause(job_state, state)):
         return cause
     if member.membership is None:
         ours = " or ".join(state.policy.scheduler_names)

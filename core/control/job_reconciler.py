@@ -35,7 +35,7 @@ from moorage.core.fold.jobs.desired import (
     pods_to_track,
     pods_to_ungate,
 )
-from moorage.core.fold.jobs.mutations import mark_disrupted, revise_status, track, ungate, untrack
+from moorage.core.fold.jobs.mutations import mark_disrupted, revise_spec, revise_status, track, ungate, untrack
 from moorage.core.framework.jobs import Companion, JobKind, JobProjector, Lookup, Phase
 from moorage.core.model.admission import Grant
 from moorage.core.model.job import REQUEUED
@@ -154,6 +154,8 @@ class JobReconciler:
         else:
             waiting = (state.members.get(key) for kind, key in changes if kind == CAUSE)
             keys = {key for kind, key in changes if kind == JOB} | {member.job for member in waiting if member}
+        # What is to be said of a job's growth is written with that job.
+        keys = {state.jobs[key].resolved.id.of_whole.key if key in state.jobs else key for key in keys}
         jobs = sorted((job for key in keys if (job := state.jobs.get(key)) and _may_need_writes(job)), key=_urgency)
         return list(dict.fromkeys([*(job.key for job in jobs), *(keys & self._expectations.keys())]))
 
@@ -380,6 +382,10 @@ class ReconcilePass:
             await send(self._executor, ObjectWrite("merge" if companion.exists else "create", ref, body))
             self._note_sent(title, what)
             self._expectations.sent.pop(f"the status of {title}", None)
+        if companion.revise_spec and self._should_send(target := f"the spec of {title}", companion.stamp):
+            change = partial(revise_spec, revise=companion.revise_spec)
+            await send(self._executor, ObjectWrite("update", ref, change=change))
+            self._note_sent(target, companion.stamp)
         if status is not None and self._should_send(target := f"the status of {title}", status):
             write = ObjectWrite("merge", ref, status, status=True, overwrite="all")
             if companion.revise:

@@ -109,7 +109,7 @@ _MAPS = [each.name for each in fields(Snapshot) if get_origin(each.type) is Mapp
 _TIMES = [each.name for each in fields(Snapshot) if each.type is float and each.name != "time"]
 # The fields that `rebuild` works out.
 _INDEXES = ["members", "workloads", "loads", "selected_label_keys", "allocated"]
-_INDEXES += ["jobs", "ownerships", "dependents", "budget_queues", "nodes"]
+_INDEXES += ["jobs", "ownerships", "dependents", "controlled", "budget_queues", "nodes"]
 
 
 def plain_slices(state: ClusterState) -> dict[str, Any]:

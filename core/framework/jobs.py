@@ -76,6 +76,7 @@ class JobSpec:
             is suspended.
         to_suspend: For one that is not `suspendable`: the values that would make it so. They are set while it is
             requeued.
+        scaled_in: The name of the job of its kind's `scaled_in` that has its pods now.
         apart: This one object is no job, as if its kind were `apart`.
     """
 
@@ -91,6 +92,7 @@ class JobSpec:
     preemptible: bool = True
     needs_disruption_target: bool = False
     to_suspend: Sequence[tuple[Path, Any]] = ()
+    scaled_in: str = ""
     apart: bool = False
 
 
@@ -126,6 +128,8 @@ class JobKind:
         title: What its jobs are called, where another kind has its name.
         webhook_names_scheduler: Its operator's pod webhook, and not a template, gives the pods that have its `label`
             their scheduler name.
+        scaled_in: The kind of a job that it controls, in which its roles are scaled while it runs. A role has the count
+            of the one there with the same labels.
         wraps: For a kind that is made of whole objects, as an AppWrapper is: returns their manifests. Their templates
             cannot change, so `adjust` alone writes an admission. Unless it is `apart`, all their pods are its own.
         placeholder: It asks for quota for pods that something else creates, as a Kueue Workload does. It is a job only
@@ -153,6 +157,7 @@ class JobKind:
     mutate_pod: Callable[[Manifest, Pod], Pod] | None = None
     title: str = ""
     webhook_names_scheduler: bool = False
+    scaled_in: Kind[Any] | None = None
     wraps: Callable[[Manifest], Sequence[Manifest]] | None = None
     placeholder: bool = False
 
@@ -187,6 +192,11 @@ class PodJobKind:
     role_of: Callable[[Pod], str] | None = None
 
 
+def controlled_index(kind: str, uid: str) -> str:
+    """Return the id under which the objects of a kind that have one controller are found, as if they were a kind."""
+    return f"{kind}@{uid}"
+
+
 class Lookup:
     """Finds watched objects and records what was read, so that a result is computed again when that changes."""
 
@@ -203,6 +213,11 @@ class Lookup:
     def all(self, kind: Kind[T]) -> list[Object[T]]:
         self.reads.add((kind.id, ""))
         return sorted(self._objects(kind.id).values(), key=lambda each: each.key)
+
+    def controlled(self, kind: Kind[T], uid: str) -> list[Object[T]]:
+        """List the objects of a `placeholder` kind whose controller has this uid. Other kinds have no such index."""
+        self.reads.add((index := controlled_index(kind.id, uid), ""))
+        return sorted(self._objects(index).values(), key=lambda each: each.key)
 
     def counted(self, quota: Resources) -> Resources:
         """For a `QueueForest`: put each DeviceClass that a quota names under the resource that its devices count as."""
@@ -247,6 +262,7 @@ class JobInfo:
         quota: What one pod of each role costs in quota.
         cause: Why it waits for admission, once it has been tried.
         time: The time of the state.
+        growth: Why the further pods of an elastic job wait, if it has outgrown its admission.
     """
 
     source: Object[Any]
@@ -257,6 +273,7 @@ class JobInfo:
     quota: Mapping[str, Resources]
     cause: Cause | None
     time: float
+    growth: Cause | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -269,6 +286,8 @@ class Companion:
         stamp: Identifies the body, so that the same one is not sent twice.
         revise: For a status that others write too. It is given the status as the API server has it just then, and
             returns the one to write. `status` must be what it makes of the watched one.
+        revise_spec: For a change that a merge patch cannot make. It is given the spec as the API server has it, and
+            returns the one to write. `stamp` identifies it.
         final: False where more must be written once this has been.
         delete: The object is to be deleted instead.
         attachments: Objects that it refers to and that are not watched. They are deleted with it, and made anew just
@@ -283,6 +302,7 @@ class Companion:
     stamp: str = ""
     status: Manifest | None = None
     revise: Callable[[Manifest], Manifest] | None = None
+    revise_spec: Callable[[Manifest], Manifest] | None = None
     final: bool = True
     delete: bool = False
     attachments: "tuple[Companion, ...]" = ()

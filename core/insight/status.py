@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from moorage.core.fold.jobs.admission import awaited_checks
+from moorage.core.fold.jobs.building import growth_cause
 from moorage.core.framework.jobs import Phase
 from moorage.core.insight.answers import State
 from moorage.core.insight.context import QueryContext
@@ -101,6 +102,8 @@ def _held_back(member: Member, target: Target, context: QueryContext) -> Cause:
     pod = member.pod
     if target.job_state and (checks := awaited_checks(target.job_state)):
         return checks
+    if target.job_state and pod.gates and (growth := growth_cause(target.job_state, context.state)):
+        return growth
     if pod.gates:
         system = context.dialects.with_label(pod.labels.keys() - context.policy.admitting_labels)
         gated = f"it has scheduling gates: {', '.join(pod.gates)}"

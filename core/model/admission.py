@@ -71,7 +71,8 @@ class Grant(Value, frozen=True, kw_only=True):
     """What one role of a job is admitted with, like Kueue's PodSetAssignment. `flavors` goes by resource.
 
     `labels` and `annotations` are what admission checks add to its pods. With `awaits_domain`, its topology is
-    chosen only once those checks have brought its nodes.
+    chosen only once those checks have brought its nodes. With a `gate` the role is elastic: `count` changes while the
+    job runs, and that scheduling gate holds back the pods beyond it.
     """
 
     role: str
@@ -81,6 +82,7 @@ class Grant(Value, frozen=True, kw_only=True):
     tolerations: tuple[Toleration, ...] = ()
     topology: TopologyAssignment | None = None
     awaits_domain: bool = False
+    gate: str = ""
     labels: Mapping[str, str] = {}
     annotations: Mapping[str, str] = {}
 
@@ -142,6 +144,8 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
         ended: It is deactivated. It is not admitted again until its translator has halted it, and then ceased to.
         unrecorded: It is not admitted again until `Terms.recorded` shows that it has lost its quota.
         unhealthy: By `domain_name`, the nodes or wider domains of its assignments that await a replacement.
+        shrunk: For each role that is not elastic and has been scaled down, the pods that it still has quota for.
+        outgrown: Since when an elastic role has needed more pods than its grant covers.
         lacks_nodes_since: When it began to wait for such a replacement, or for nodes that its checks were to bring.
     """
 
@@ -163,6 +167,8 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
     unrecorded: bool = False
     unhealthy: tuple[str, ...] = ()
     lacks_nodes_since: float | None = None
+    shrunk: Mapping[str, int] = {}
+    outgrown: float | None = None
 
     @property
     def awaits_domains(self) -> bool:
@@ -198,6 +204,9 @@ class AdmissionStatus(Value, frozen=True, kw_only=True):
 
 
 def grants_digest(grants: Sequence[Grant]) -> str:
-    """Return a short hash of the counts and flavors, which tells whether a job has been edited for these grants."""
-    facts = sorted((grant.role, grant.count, sorted(grant.flavors.items())) for grant in grants)
+    """Return a short hash of the counts and flavors, which tells whether a job has been edited for these grants.
+
+    The counts of elastic roles are left out, since they change while it runs.
+    """
+    facts = sorted((grant.role, -1 if grant.gate else grant.count, sorted(grant.flavors.items())) for grant in grants)
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:12]

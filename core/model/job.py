@@ -125,6 +125,7 @@ class Job(Value, frozen=True, kw_only=True):
     preemptible: bool = True
     needs_disruption_target: bool = False
     requeueable: bool = False
+    scaled_in: str = ""
     apart: bool = False
 
     @property

@@ -122,6 +122,8 @@ class Terms(Value, frozen=True, kw_only=True):
         checks, verdict: Those that must pass between the reservation of its quota and its start, and what they say.
         topology_gate: The scheduling gate that holds a pod back until it is told its topology domain.
         assigned_roles: The roles that get that gate and a `TopologyAssignment`.
+        growth_gate: The scheduling gate that holds back the pods that an elastic role has no quota for.
+        elastic_roles: The roles that get that gate, and so may grow while the job runs.
         adopts: The kind id and the name of a placeholder that it is to become the owner of.
         rank_keys: What tells the ranks of their pods, beside the labels of the job kinds' operators.
         gate_marks: For each of those roles, the labels and annotations that its template gets with the gate.
@@ -154,6 +156,8 @@ class Terms(Value, frozen=True, kw_only=True):
     topology_gate: str = ""
     assigned_roles: tuple[str, ...] = ()
     gate_marks: tuple[Grant, ...] = ()
+    growth_gate: str = ""
+    elastic_roles: tuple[str, ...] = ()
     adopts: tuple[str, str] | None = None
     rank_keys: RankKeys = RankKeys()
     recorded: AdmissionStatus | None = None
@@ -162,7 +166,7 @@ class Terms(Value, frozen=True, kw_only=True):
     @property
     def gates(self) -> frozenset[str]:
         """The scheduling gates that are taken off its pods once it is admitted."""
-        return frozenset(filter(None, (self.gate, self.topology_gate)))
+        return frozenset(filter(None, (self.gate, self.topology_gate, self.growth_gate)))
 
     def as_created(self, role: str, pod: Pod) -> Pod:
         """Return a pod from this role's template as it will be once the API server has admitted it."""

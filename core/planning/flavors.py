@@ -172,6 +172,7 @@ class FlavorAssigner:
         self._job_state = job_state = cache.state.jobs[unit.pending.key]
         self._terms = terms = job_state.resolved.terms
         self._topology = in_groups(terms, job_state.resolved.job)
+        self._adds_to = job_state.resolved.adds_to
         self._roles = {role.name: role for role in job_state.resolved.job.roles}
         self._pod_quota = {name: job_state.resolved.quota_of(role) for name, role in self._roles.items()}
         self._members: dict[str, list[Member]] = {}
@@ -189,7 +190,8 @@ class FlavorAssigner:
             for name, role in self._roles.items()
         )
         quota = (tuple(amounts.items()) for amounts in self._pod_quota.values())
-        return *roles, *quota, self._topology
+        adds_to = ((each.role, each.count, *each.flavors.items()) for each in self._adds_to.values())
+        return *roles, *quota, *adds_to, self._topology
 
     @lazy
     def main_resource(self) -> str:
@@ -208,7 +210,17 @@ class FlavorAssigner:
                 if all(self._mismatch(flavor, role) for flavor in group.flavors):
                     mismatches = [f"{flavor.name} {self._mismatch(flavor, role)}" for flavor in group.flavors[:4]]
                     return f"no flavor of queue {queue} suits {role}: {'; '.join(mismatches)}"
-        return ""
+        return f"queue {queue} could never hold them together with its other pods" if self._could_never_grow() else ""
+
+    def _could_never_grow(self) -> bool:
+        """Say whether it is a job's growth, and the two together would exceed a limit even in an idle queue."""
+        if not self._adds_to:
+            return False
+        whole, amounts = self._cache.state.jobs[self._job_state.resolved.id.of_whole.key].resolved, dict[Account, int]()
+        for role in (role for role in whole.job.roles if role.name in self._adds_to):
+            flavors, quota = self._adds_to[role.name].flavors, whole.quota_of(role)
+            accrue(amounts, {(flavor, name): quota.get(name, 0) for name, flavor in flavors.items()}, role.left)
+        return self._mode(amounts) is _Mode.NEVER
 
     def assignments(self, counts: Mapping[str, int], *, even_impossible: bool = False) -> Iterator[Assignment]:
         """Yield the assignments for so many pods, in the queue's order of preference.
@@ -384,6 +396,8 @@ class FlavorAssigner:
     def _mismatch(self, flavor: Flavor, role: str) -> str:
         """Say why a role's pods could never run on a flavor's nodes, if that is so."""
         pod = self._roles[role].template
+        if role in self._adds_to and flavor.name not in self._adds_to[role].flavors.values():
+            return "is not one that its other pods run in"
         tolerant = replace(pod, tolerations=pod.tolerations + flavor.tolerations) if flavor.taints else pod
         if taint := flavor.untolerated_taint(tolerant):
             return f"has the taint {taint.key}, which it does not tolerate"

@@ -111,4 +111,5 @@ class StateOperator:
 def has_object(job_state: JobState) -> bool:
     """Say whether the job has an object to itself, from which an operator creates its pods."""
     resolved = job_state.resolved
-    return isinstance(resolved.kind, JobKind) and not resolved.id.part and bool(resolved.job.roles)
+    is_whole = not (resolved.id.part or resolved.id.is_growth)
+    return isinstance(resolved.kind, JobKind) and is_whole and bool(resolved.job.roles)

@@ -217,6 +217,8 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     """By pod, its job and what it inherits, for each pod that may have a job."""
     dependents: HashTrieMap[tuple[str, str], HashTrieMap[str, bool]] = HashTrieMap()
     """By (kind, key) of an object, the jobs and pods to work out again when it changes."""
+    controlled: HashTrieMap[str, HashTrieMap[str, Object[Any]]] = EMPTY
+    """By `controlled_index`, the objects of placeholder kinds that have one controller."""
     budget_queues: HashTrieMap[str, BudgetQueue] = EMPTY
     """By namespace, the large jobs that have or await a share of its budget of expected pods."""
     selected_label_keys: HashTrieMap[str, int] = EMPTY
@@ -231,7 +233,7 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
         """Return the objects of the kind with this `Kind.id`, by key."""
         if kind == POD.id:
             return self.pods
-        return self.observed_nodes if kind == NODE.id else self.others.get(kind, EMPTY)
+        return self.observed_nodes if kind == NODE.id else self.others.get(kind) or self.controlled.get(kind, EMPTY)
 
     def deferred_until(self, workload: str) -> float:
         """Return until when the workload is in a backoff, and is not to be tried."""

@@ -31,16 +31,30 @@ Reads = frozenset[tuple[str, str]]
 class JobId(NamedTuple):
     """The identity of a job. `kind` is the name of its `JobKind` or `PodJobKind`.
 
-    `part` is set where one object makes several jobs, as a LeaderWorkerSet makes one of each group.
+    `part` is set where one object makes several jobs, as a LeaderWorkerSet makes one of each group. `is_growth` marks
+    the pods that an elastic job lacks quota for; see `core/fold/jobs/growth.py`.
     """
 
     kind: str
     namespace: str
     name: str
     part: str = ""
+    is_growth: bool = False
+
+    @property
+    def of_growth(self) -> JobId:
+        return self._replace(is_growth=True)
+
+    @property
+    def of_whole(self) -> JobId:
+        """The job that this is the growth of, or else this one."""
+        return self._replace(is_growth=False)
 
     @property
     def title(self) -> str:
+        if self.is_growth:
+            # No object can have such a name.
+            return f"{self.name}+more"
         return f"{self.name}-{self.part}" if self.part else self.name
 
     @property
@@ -137,6 +151,7 @@ class ResolvedJob(NamedTuple):
         since: A succeeded pod that is older than this belongs to an earlier job of the same name.
         unplaced: Only for a part of a job: by role, the requests of its pods that have no node yet.
         needs: By role, what DRA adds to its pods.
+        adds_to: Only for a job's growth: by role, the grants that the job has already.
     """
 
     id: JobId
@@ -148,6 +163,7 @@ class ResolvedJob(NamedTuple):
     since: float = -math.inf
     unplaced: Mapping[str, tuple[Resources, ...]] = {}
     needs: Mapping[str, DeviceNeeds] = {}
+    adds_to: Mapping[str, Grant] = {}
 
     @property
     def is_placeholder(self) -> bool:

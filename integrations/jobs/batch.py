@@ -89,7 +89,7 @@ def _has_equal_completions(job: Manifest) -> bool:
 
 
 def _shrink(job: Manifest, grants: Sequence[Grant]) -> Iterator[tuple[Path, Any]]:
-    for grant in (grant for grant in grants if grant.count < _width(job, ("spec",))[0]):
+    for grant in (grant for grant in grants if not grant.gate and grant.count < _width(job, ("spec",))[0]):
         yield ("spec", "parallelism"), grant.count
         if _has_equal_completions(job):
             yield ("spec", "completions"), grant.count

@@ -16,6 +16,9 @@ _HEAD_GROUP = "headgroup"
 _SHUTDOWN = ("spec", "shutdownAfterJobFinishes")
 _FAULT_TOLERANT = ("metadata", "annotations", "ray.io/ft-enabled")
 _SUBMITTER = ("spec", "submitterPodTemplate")
+_ELASTIC = "kueue.x-k8s.io/elastic-job"
+_NOT_ELASTIC = f'a cluster with enableInTreeAutoscaling would outgrow its quota, unless it has {_ELASTIC}: "true"'
+_CLUSTER = kind(_VERSION, "RayCluster")
 
 
 def _read_cluster(
@@ -28,13 +31,27 @@ def _read_cluster(
     # With fault tolerance the workers outlive their head.
     tolerant = get_path(job, (*spec, "gcsFaultToleranceOptions")) or text(job, _FAULT_TOLERANT).lower() == "true"
     head = role(job, "head", (*spec, "headGroupSpec", "template"), labels=labels, replaceable=bool(tolerant))
+    if scaling:
+        head = _with_autoscaler(head, get_path(job, (*spec, "autoscalerOptions", "resources")))
+    is_elastic = text(job, ("metadata", "annotations", _ELASTIC)) == "true"
     return JobSpec(
         roles=[head, *(_workers(job, path, names[group], scaling=scaling) for group, path in groups.items())],
         priority_class=text(job, ("metadata", "labels", PRIORITY_CLASS)),
         ready=text(job, (*status, "state")) == "ready",
-        objection="a cluster with enableInTreeAutoscaling would outgrow its quota" if scaling else "",
+        objection=_NOT_ELASTIC if scaling and not is_elastic else "",
         start_only=True,
     )
+
+
+def _with_autoscaler(head: RoleSpec, resources: Manifest | None) -> RoleSpec:
+    """Add the container that KubeRay adds to the head's pod."""
+    usual = {"cpu": "500m", "memory": "512Mi"}
+    container = {
+        "name": "autoscaler",
+        "resources": {"requests": usual, "limits": usual} if resources is None else resources,
+    }
+    spec = {**head.template["spec"], "containers": [*head.template["spec"]["containers"], container]}
+    return replace(head, template={**head.template, "spec": spec})
 
 
 def _read_own_cluster(job: Manifest) -> JobSpec:
@@ -96,6 +113,7 @@ def _read_job(job: Manifest) -> JobSpec:
         cluster,
         roles=[replace(head, leads=not submits, replaceable=False), *workers, *([_submitter(job)] if submits else [])],
         outcome=ended,
+        scaled_in=text(job, ("status", "rayClusterName")),
         suspendable=not lasting,
         # KubeRay refuses a suspend without the first, and the first beside the second.
         to_suspend=[(_SHUTDOWN, True), (("spec", "deletionStrategy"), None)] if lasting else (),
@@ -125,14 +143,18 @@ def _its_cluster(service: Manifest, others: Sequence[Manifest]) -> Manifest:
 
 KINDS = [
     JobKind(
-        kind(_VERSION, "RayCluster"),
+        _CLUSTER,
         _read_own_cluster,
         label="ray.io/cluster",
         suspend=("spec", "suspend"),
         standalone={"ray.io/node-type": "redis-cleanup"},
     ),
     JobKind(
-        kind(_VERSION, "RayJob"), _read_job, suspend=("spec", "suspend"), deadline=("spec", "activeDeadlineSeconds")
+        kind(_VERSION, "RayJob"),
+        _read_job,
+        suspend=("spec", "suspend"),
+        deadline=("spec", "activeDeadlineSeconds"),
+        scaled_in=_CLUSTER,
     ),
     # During an upgrade it has two clusters, each a gang of its own.
     JobKind(

@@ -11,6 +11,7 @@ from moorage.core.api import POD, Amendment, Kind, Manifest, MovedJob, Path, Rol
 from moorage.integrations.kueue.foreign import prebuilt_for
 from moorage.integrations.kueue.keys import (
     DIGEST,
+    ELASTIC,
     GROUP,
     MANAGED,
     MAX_EXEC_TIME,
@@ -78,6 +79,8 @@ def objection(job: MovedJob) -> str:
     if is_ours and not _is_read_alike(job):
         kind = source.kind.partition(".")[0]
         return f"Kueue may make other pod sets of this {kind} than Moorage did, and would then restart it"
+    if is_ours and get_path(workload, (*_ANNOTATIONS, ELASTIC)):
+        return "it is elastic, and lacks the annotations by which Kueue would ungate its later pods"
     limit = source.labels.get(MAX_EXEC_TIME, "").strip().lstrip("0")
     if limit != str(get_path(workload, ("spec", "maximumExecutionTimeSeconds")) or ""):
         return f"its label {MAX_EXEC_TIME} is not its Workload's limit, so Kueue would restart it"

@@ -1,12 +1,19 @@
 """Kueue's labels and annotations, and the names that its objects have in our model."""
 
+from typing import Any
+
+from moorage.core.api import Object
+
 GROUP = "kueue.x-k8s.io"
 
 QUEUE_NAME = f"{GROUP}/queue-name"
 PRIORITY_CLASS = f"{GROUP}/priority-class"
 MAX_EXEC_TIME = f"{GROUP}/max-exec-time-seconds"
+MIN_PARALLELISM = f"{GROUP}/job-min-parallelism"
 GATE = f"{GROUP}/admission"
 TOPOLOGY_GATE = f"{GROUP}/topology"
+# An annotation of a job and of its Workload, and a scheduling gate.
+ELASTIC = f"{GROUP}/elastic-job"
 MANAGED = f"{GROUP}/managed"
 POD_GROUP = f"{GROUP}/pod-group-name"
 PREBUILT = f"{GROUP}/prebuilt-workload-name"
@@ -26,6 +33,10 @@ DIGEST = "moorage.dev/digest"
 
 # No name of a Kubernetes object has a slash, so these collide with nobody's.
 _PREFIX = "kueue/"
+
+
+def is_elastic(marked: Object[Any]) -> bool:
+    return marked.annotations.get(ELASTIC) == "true"
 
 
 def ours(name: str) -> str:

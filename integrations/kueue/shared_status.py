@@ -9,6 +9,7 @@ from typing import Any
 from moorage.core.api import JobInfo, Manifest, checks_for, timestamp
 from moorage.integrations.kueue.assignments import WAITING_FOR_NODES
 from moorage.integrations.kueue.checks import entries_of, state_of
+from moorage.integrations.kueue.elastic import SCALE_UP_PENDING
 from moorage.integrations.kueue.foreign import DEACTIVATION_TARGET, finished_condition, has_foreign_workload
 from moorage.integrations.kueue.objects import WORKLOAD
 
@@ -32,6 +33,7 @@ _OWN_CONDITIONS = (
     "Preempted",
     "QuotaReserved",
     "Requeued",
+    SCALE_UP_PENDING,
     "WaitingForReplacementPods",
     WAITING_FOR_NODES,
 )

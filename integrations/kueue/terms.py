@@ -31,6 +31,7 @@ from moorage.core.api import (
 )
 from moorage.integrations.kueue.assignments import WAITING_FOR_NODES, read_assignment
 from moorage.integrations.kueue.checks import DEACTIVATED, with_checks
+from moorage.integrations.kueue.elastic import as_admitted, elastic_roles, slices_of
 from moorage.integrations.kueue.foreign import (
     DEACTIVATION_TARGET,
     has_foreign_workload,
@@ -41,10 +42,11 @@ from moorage.integrations.kueue.foreign import (
 )
 from moorage.integrations.kueue.keys import (
     ADMITTED,
+    ELASTIC,
     GATE,
-    GROUP,
     MANAGED,
     MAX_EXEC_TIME,
+    MIN_PARALLELISM,
     PRIORITY_CLASS,
     QUEUE_NAME,
     TOPOLOGY_GATE,
@@ -68,11 +70,8 @@ from moorage.integrations.kueue.scope import is_in_scope, must_name_a_queue
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.topology import assigned_roles, gate_marks, lacks_its_domain, rank_keys, topology_of
 
-MIN_PARALLELISM = f"{GROUP}/job-min-parallelism"
-
 _INACTIVE = "InvalidQueue"
 _MOST_POD_SETS = 18
-_UNSUPPORTED = tuple(f"{GROUP}/{name}" for name in ("elastic-job",))
 
 
 def local_queue_name(job: Object[Any]) -> str:
@@ -100,6 +99,7 @@ def terms_of(
     # The spec of a Workload that holds quota, or that somebody else made, counts for more than the job's labels.
     binding = workload.spec if workload and (is_foreign or workload.status.get("admission")) else None
     recorded = recorded_admission_status(job, workload, lookup, settings) if workload else None
+    recorded = as_admitted(recorded, job, found) if recorded and found else None
     if gated and not (recorded or ADMITTED in job.labels or GATE in job.extra["gates"]):
         # Nothing holds its pods back, and to delete them would only bring others like them.
         return terms
@@ -124,6 +124,7 @@ def terms_of(
         gate=GATE if gated else "",
         marks={MANAGED: "true", ADMITTED: "true"} if gated else {},
         topology_gate=TOPOLOGY_GATE,
+        growth_gate=ELASTIC,
         recorded=recorded,
     )
     terms = with_checks(terms, job.job, workload, lookup)
@@ -197,14 +198,12 @@ def _with_keys(source: Object[Any], job: Job, terms: Terms) -> Terms:
         raise ValueError(job.objection)
     if len(job.roles) > _MOST_POD_SETS:
         raise ValueError(f"a Workload may have {_MOST_POD_SETS} pod sets, and it has {len(job.roles)}")
-    for each in (source, *(role.template for role in job.roles)):
-        if unsupported := [key for key in _UNSUPPORTED if key in each.labels or key in each.annotations]:
-            raise ValueError(f"{unsupported[0]} is not supported")
     least = _number(source.annotations, MIN_PARALLELISM) if source.kind == "Job.batch" else None
     return replace(
         terms,
         time_limit=_number(source.labels, MAX_EXEC_TIME),
         least={"main": least} if least else {},
+        elastic_roles=elastic_roles(source, job),
         topology=topology_of(source, job),
         assigned_roles=assigned_roles(source, job),
         gate_marks=gate_marks(job, workload_name(source)),
@@ -275,7 +274,11 @@ def workload_name_of(kind_id: str, name: str, uid: str) -> str:
 
 
 def find_workload(job: Object[Any], lookup: Lookup) -> Object[Workload] | None:
-    return lookup.get(WORKLOAD, workload_name(job), job.namespace)
+    """Find it by its name or else, as for one of Kueue's slices, by its owner."""
+    found = lookup.get(WORKLOAD, workload_name(job), job.namespace)
+    if found or job.owners[0].kind == "Pod" or has_foreign_workload(job):
+        return found
+    return next(reversed(slices_of(job, lookup)), None)
 
 
 def is_own(workload: Object[Workload], job: Object[Any]) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from moorage.core.api import Grant, Job, Object, PodSetGroup, RankKeys, Role, Slice, Terms, Topology
-from moorage.integrations.kueue.keys import GROUP, POD_SET, WORKLOAD_NAME
+from moorage.integrations.kueue.keys import GROUP, POD_SET, WORKLOAD_NAME, is_elastic
 
 _PREFIX = f"{GROUP}/podset-"
 REQUIRED, PREFERRED = f"{_PREFIX}required-topology", f"{_PREFIX}preferred-topology"
@@ -38,7 +38,8 @@ def topology_of(source: Object[Any], job: Job) -> Topology | None:
         asked = role.template.annotations
         if (slices := _slices(asked)) and not assigned_roles(source, job):
             is_exclusive = any(each.exclusive for each in job.roles)
-            what = "an exclusive topology" if is_exclusive else f"a {source.kind.partition('.')[0]}"
+            job_sort = "an elastic job" if is_elastic(source) else f"a {source.kind.partition('.')[0]}"
+            what = "an exclusive topology" if is_exclusive else job_sort
             raise ValueError(f"{_SLICE_LEVEL} is not supported with {what}")
         # To Kueue, a leader that has no template of its own is one of the workers.
         is_in_a_set = source.kind == _LEADER_WORKER_SET
@@ -51,8 +52,11 @@ def topology_of(source: Object[Any], job: Job) -> Topology | None:
 
 
 def assigned_roles(source: Object[Any], job: Job) -> tuple[str, ...]:
-    """Name the roles whose pods we can give their domains. With an exclusive topology, the operator does that."""
-    if source.kind == _NOT_GATED or any(role.exclusive for role in job.roles):
+    """Name the roles whose pods we can give their domains. With an exclusive topology, the operator does that.
+
+    An assignment has a place for each pod, so an elastic job has none.
+    """
+    if source.kind == _NOT_GATED or is_elastic(source) or any(role.exclusive for role in job.roles):
         return ()
     return tuple(role.name for role in job.roles)
 

@@ -1,7 +1,7 @@
 """The Workload that mirrors each job."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -24,8 +24,9 @@ from moorage.core.api import (
 )
 from moorage.integrations.kueue.assignments import DELAYED, WAITING_FOR_NODES, assignment_manifest, unhealthy_nodes
 from moorage.integrations.kueue.checks import DEACTIVATED, entries_of
+from moorage.integrations.kueue.elastic import SCALE_UP_PENDING, admitted_sizes, slices_of, with_sizes
 from moorage.integrations.kueue.foreign import OUT_OF_SYNC, has_foreign_workload, is_of_its_parent
-from moorage.integrations.kueue.keys import DIGEST, GROUP, JOB_UID, theirs
+from moorage.integrations.kueue.keys import DIGEST, ELASTIC, GROUP, JOB_UID, is_elastic, theirs
 from moorage.integrations.kueue.objects import VERSION, WORKLOAD, Workload
 from moorage.integrations.kueue.provisioning import Provisioning
 from moorage.integrations.kueue.settings import Settings
@@ -54,7 +55,8 @@ def workload_of(info: JobInfo, lookup: Lookup, settings: Settings) -> Companion 
         return None
     if is_foreign and not (found and found.body and is_own(found, info.source)):
         return None
-    write = partial(Companion, kind=WORKLOAD, name=workload_name(info.source), exists=found is not None)
+    name = found.name if found else workload_name(info.source)
+    write = partial(Companion, kind=WORKLOAD, name=name, exists=found is not None)
     known = (found.body if found else None) or Workload()
     spec = {"priority": known.spec.priority} if is_foreign else _spec(info, lookup)
     own = _status(info, known.status, settings)
@@ -63,9 +65,11 @@ def workload_of(info: JobInfo, lookup: Lookup, settings: Settings) -> Companion 
     status = revise(known.status)
     # Its maker and the controllers of checks write when we do. Elsewhere that is not worth a read before each write.
     is_shared = bool(is_foreign or info.terms.checks or entries_of(known.status))
-    write = partial(write, revise=revise if is_shared else None, related=tuple(provisioning.writes))
+    write = partial(
+        write, revise=revise if is_shared else None, related=(*provisioning.writes, *_superseded(info, found, lookup))
+    )
     digest = _digest(info, spec)
-    whole = partial(_manifest, info, spec, digest)
+    whole = partial(_manifest, info, name, spec, digest)
     if found is None:
         return write(body=whole, stamp=digest, status=status or None)
     reserved = known.status.get("admission")
@@ -73,12 +77,15 @@ def workload_of(info: JobInfo, lookup: Lookup, settings: Settings) -> Companion 
     outdated = found.annotations.get(DIGEST) != digest and not settled
     if outdated and not reserved:
         return write(body=whole, stamp=digest, status=None if status == known.status else status)
-    if outdated and _is_admitted(info) and _queue_and_counts(reserved) != _queue_and_counts(status["admission"]):
+    sizes = admitted_sizes(info) if _is_admitted(info) else {}
+    if outdated and _is_admitted(info) and _shape(reserved, sizes) != _shape(status["admission"], sizes):
         # Its pod sets may change only while it has no admission.
         revise = partial(revise, own={})
         return write(status=revise(known.status), revise=revise if is_shared else None, final=False)
     patch = _patch(info, found, known, spec)
-    stamp = msgspec.json.encode(patch).decode()
+    stamp = msgspec.json.encode([patch, sizes]).decode()
+    if any(sizes.get(each.name, each.count) != each.count for each in known.spec.pod_sets):
+        write = partial(write, revise_spec=partial(with_sizes, sizes=sizes))
     return write(body=patch or None, stamp=stamp, status=None if status in ({}, known.status) else status)
 
 
@@ -87,9 +94,23 @@ def _is_admitted(info: JobInfo) -> bool:
     return bool(record and record.grants and (info.phase is Phase.STOPPING or not record.stop))
 
 
-def _queue_and_counts(admission: Any) -> Any:
-    assignments = admission.get("podSetAssignments", ())
-    return admission.get("clusterQueue"), [(each.get("name"), each.get("count")) for each in assignments]
+def _is_elastic(info: JobInfo) -> bool:
+    if info.admission_status and _is_admitted(info):
+        return any(grant.gate for grant in info.admission_status.grants)
+    return bool(info.terms.elastic_roles)
+
+
+def _superseded(info: JobInfo, found: Object[Workload] | None, lookup: Lookup) -> Iterator[Companion]:
+    """Delete the other slices that Kueue has left, which would wait for ever."""
+    for each in slices_of(info.source, lookup) if found and is_elastic(found) else ():
+        if found and each.name != found.name:
+            yield Companion(kind=WORKLOAD, name=each.name, exists=True, delete=True, stamp=each.uid)
+
+
+def _shape(admission: Any, elastic: Collection[str]) -> Any:
+    """Return its queue and its pod sets, with the counts of those that are not elastic."""
+    assignments = ((each.get("name"), each.get("count")) for each in admission.get("podSetAssignments", ()))
+    return admission.get("clusterQueue"), [(name, name in elastic or count) for name, count in assignments]
 
 
 def _spec(info: JobInfo, lookup: Lookup) -> dict[str, Any]:
@@ -113,13 +134,15 @@ def _digest(info: JobInfo, spec: Mapping[str, Any]) -> str:
     return hashlib.sha256(msgspec.json.encode(facts, order="sorted")).hexdigest()[:12]
 
 
-def _manifest(info: JobInfo, spec: Mapping[str, Any], digest: str, templates: Mapping[str, Manifest]) -> Manifest:
+def _manifest(
+    info: JobInfo, name: str, spec: Mapping[str, Any], digest: str, templates: Mapping[str, Manifest]
+) -> Manifest:
     """Return the whole Workload, without the job's labels or annotations, lest Argo CD take it for its own."""
     source = info.source
     metadata = {
-        "name": workload_name(source),
+        "name": name,
         "labels": {JOB_UID: source.uid} if source.uid else {},
-        "annotations": {DIGEST: digest},
+        "annotations": {DIGEST: digest, **({ELASTIC: "true"} if _is_elastic(info) else {})},
         "ownerReferences": _owners(source),
     }
     pod_sets = [_pod_set(role, templates[role.name], info) for role in info.job.roles]
@@ -152,6 +175,8 @@ def _patch(info: JobInfo, found: Object[Workload], known: Workload, spec: Mappin
     uids = {found.uid, *(owner.uid for owner in found.owners)}
     if info.source.owners[0].uid not in uids and not is_of_its_parent(info.source):
         patch["metadata"] = {"ownerReferences": _owners(info.source)}
+    if is_elastic(found) != _is_elastic(info) and not has_foreign_workload(info.source):
+        patch.setdefault("metadata", {})["annotations"] = {ELASTIC: "true" if _is_elastic(info) else None}
     return patch
 
 
@@ -231,6 +256,8 @@ def _conditions(info: JobInfo, settings: Settings) -> Iterator[tuple[str, bool, 
         yield "QuotaReserved", False, reason, info.cause.message if info.cause else "it waits for its turn", None
         if record:
             yield "Admitted", False, "NoReservation", "it has no quota", None
+    if info.growth:
+        yield SCALE_UP_PENDING, True, info.growth.reason, info.growth.message, None
     if record and record.stop:
         yield from _eviction(info, record, record.stop, settings)
     if info.job.outcome:

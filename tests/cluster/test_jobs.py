@@ -376,3 +376,44 @@ async def test_a_waiting_job_has_the_short_answer_as_one_event(kube, start):
         told = json.loads(result.stdout)
         assert (told["reason"], told["message"]) == (reason, message)
         assert [each for each in await kube.events(job.name) if each[1] == reason] == [("Warning", reason, message)]
+
+
+async def test_an_elastic_job_grows_and_shrinks_under_quota_across_a_restart_and_keeps_its_pods(kube, start, tmp_path):
+    async def scale(pods):
+        await kube.patch(job.path, {"spec": {"parallelism": pods}})
+
+    async def on_nodes(count):
+        async def found():
+            bound = {pod["metadata"]["uid"] for pod in await job.pods() if pod["spec"].get("nodeName")}
+            return len(bound) == count and bound
+
+        return await eventually(found)
+
+    await with_queue(kube, cpu=4)
+    elastic = batch("j").completions(100).queue("q").annotation(f"{K}elastic-job", "true").suspend()
+    process, job = await start(*SERVE), await Followed.submitted(kube, elastic)
+    first = await on_nodes(2)
+    other = await Followed.submitted(kube, batch("other").queue("q").suspend())
+    await other.runs(2)
+    await scale(4)
+    await job.workload(Admitted=True, ScaleUpPending="OverLimit")
+    server = f"127.0.0.1:{(await process.says('listening'))['port']}"
+    answer = await asyncio.to_thread(moorage, "explain", "job/j", "--server", server)
+    assert "2 more of its pods wait for admission" in " ".join(answer.stdout.split())
+
+    await process.kill()
+    shutil.rmtree(tmp_path / "data")
+    process = await start(*SERVE)
+    assert await on_nodes(2) == first
+    await other.succeed()
+    assert first < (await job.runs(4)).keys()
+    await scale(1)
+    last = await Followed.submitted(kube, batch("last").parallelism(3).completions(3).queue("q").suspend())
+    await last.runs(3)
+    workload = await job.workload(Admitted=True)
+    sets = (workload["spec"]["podSets"], workload["status"]["admission"]["podSetAssignments"])
+    assert [each[0]["count"] for each in sets] == [1, 1]
+    assert "failed" not in (await job.read())["status"]
+    await process.stop()
+    assert not process.logged("cannot update a job")
+    process.replayed()

@@ -71,7 +71,7 @@ SPARK = thing("sparkoperator.k8s.io/v1beta2", "SparkApplication", driver={}, exe
     ("job", "name", "members", "cpu"),
     [
         (ray(WORKERS), "ray-j-pg", 9, "9"),
-        (ray(WORKERS, enableInTreeAutoscaling=True), "ray-j-pg", 3, "3"),
+        (ray(WORKERS, enableInTreeAutoscaling=True), "ray-j-pg", 3, "3500m"),
         (RAY_JOB, "ray-j-pg", 1, "1500m"),
         (SPARK, "spark-j-pg", 1, "3"),
         (job_set(), "jobset-j-pg", 2, "2"),

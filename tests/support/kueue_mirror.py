@@ -31,7 +31,8 @@ class Mirrored(Scene):
         super().__init__(*objects, **options)
 
     def job(self, name):
-        return next(each for each in self.state.jobs.values() if each.resolved.id.name == name)
+        jobs = (each for each in self.state.jobs.values() if not each.resolved.id.is_growth)
+        return next(each for each in jobs if each.resolved.id.name == name)
 
     def workload(self, name):
         return self.stored["Workload", workload_name(self.job(name).resolved.source)]
@@ -76,7 +77,7 @@ class Mirrored(Scene):
         for _ in range(20):
             before = self.state.seq
             self.plan()
-            for key in sorted(self.state.jobs):
+            for key in sorted(key for key, each in self.state.jobs.items() if not each.resolved.id.is_growth):
                 self.mirror(key)
             if self.state.seq == before:
                 return
@@ -101,6 +102,8 @@ class Mirrored(Scene):
         before = self.stored.get((companion.kind.name, companion.name), {})
         body = companion.body(templates) if callable(companion.body) else companion.body
         after = merged(before, body or {})
+        if companion.revise_spec:
+            after["spec"] = companion.revise_spec(after["spec"])
         if companion.status is not None:
             after["status"] = copy.deepcopy(companion.status)
         if after != before:

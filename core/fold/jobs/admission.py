@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from moorage.core.events import Admit, Deferred, Evict
 from moorage.core.framework.jobs import Phase
-from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Ground
+from moorage.core.model.admission import AdmissionStatus, EvictionRecord, Grant, Ground
 from moorage.core.model.checks import CheckVerdict, checks_for
 from moorage.core.model.job import Job, Role
 from moorage.core.model.pod import Cause
@@ -60,7 +60,7 @@ def status_after_admit(job_state: JobState, admit: Admit, time: float) -> Admiss
     return AdmissionStatus(
         uid=resolved.source.uid,
         queue=resolved.terms.queue,
-        grants=admit.grants,
+        grants=tuple(_with_gate(grant, resolved) for grant in admit.grants),
         sizes={role.name: _size(resolved, role) for role in resolved.job.roles},
         claims=tuple(sorted({claim.spec for needs in resolved.needs.values() for claim in needs.claims})),
         since=time,
@@ -68,6 +68,10 @@ def status_after_admit(job_state: JobState, admit: Admit, time: float) -> Admiss
         spent=former.spent,
         setbacks=former.setbacks,
     )
+
+
+def _with_gate(grant: Grant, resolved: ResolvedJob) -> Grant:
+    return replace(grant, gate=resolved.terms.growth_gate) if grant.role in resolved.terms.elastic_roles else grant
 
 
 def _size(resolved: ResolvedJob, role: Role) -> dict[str, int]:
@@ -174,6 +178,9 @@ def status_after_observation(
 
 def _is_ready(status: AdmissionStatus, resolved: ResolvedJob, job_pods: JobPods) -> bool:
     job = resolved.job
+    if any(grant.gate for grant in status.grants) and not (job.ready or job.suspended):
+        # An elastic job works with fewer pods, so it is not evicted for those that it has yet to get.
+        return status.ready or (status.outgrown is not None and _has_its_pods(status, job, job_pods))
     if resolved.is_placeholder and not job.ready:
         # Whatever creates its pods may never report on them.
         return _has_its_pods(status, job, job_pods)
@@ -196,11 +203,15 @@ def halt_cause(job_state: JobState) -> Cause | None:
         return verdict.retry
     if awaited_checks(job_state) and not has_yet_to_start(job_state):
         return Cause(OUT_OF_SYNC, "it was started before its admission checks had passed")
+    shrunk = status.shrunk if status else {}
     for role in resolved.job.roles:
-        granted = grants[role.name].count if role.name in grants else 0
+        grant = grants.get(role.name)
+        granted = min(grant.count, shrunk.get(role.name, grant.count)) if grant else 0
+        # An elastic role's further pods wait behind a gate, unless somebody has taken that away.
+        is_gated = grant and grant.gate and job_state.pods.count(PodPhase.PLACED, role=role.name) <= granted
         # A job that was admitted in part shrinks only as it is resumed, and a placeholder never does.
         is_partial = role.name in resolved.terms.least and (resolved.job.suspended or resolved.is_placeholder)
-        if role.left > granted and not is_partial:
+        if role.left > granted and not (is_partial or is_gated):
             return Cause(OUT_OF_SYNC, f"it was admitted with {granted} pod(s) of {role.name}, and has {role.left}")
         size = status.sizes.get(role.name) if status else None
         if size and (grown := _grown_resources(resolved, role, size)):

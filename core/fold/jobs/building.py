@@ -11,6 +11,7 @@ from moorage.core.fold.devices.needs import needs_of_template
 from moorage.core.fold.jobs.admission import awaited_checks, phase_of
 from moorage.core.fold.jobs.expected_pods import expected_pods_of
 from moorage.core.fold.jobs.gang_timeout import is_dissolved, job_reading
+from moorage.core.fold.jobs.growth import growth_of
 from moorage.core.fold.jobs.members import overrides_of
 from moorage.core.fold.jobs.ownership import ancestors, enclosing_job, is_job_itself, missing_owner
 from moorage.core.framework.jobs import JobInfo, JobKind, Lookup, Phase, PodJobKind
@@ -23,7 +24,7 @@ from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.resources import Resources
 from moorage.core.model.terms import Terms
 from moorage.core.policy import Policy
-from moorage.core.reasons import INVALID_WORKLOAD
+from moorage.core.reasons import INVALID_WORKLOAD, WAITING_IN_LINE
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import (
     InheritedMetadata,
@@ -53,6 +54,9 @@ def is_read_from_oldest_pod(job_id: JobId, policy: Policy) -> bool:
 
 def resolve_job(job_id: JobId, pod_keys: Iterable[str], state: ClusterState, policy: Policy) -> ResolvedJob | None:
     """Read the job from its object or its pods, and ask the translators for its terms. None if it does not exist."""
+    if job_id.is_growth:
+        whole = state.jobs.get(job_id.of_whole.key)
+        return growth_of(whole.resolved, whole.admission_status) if whole else None
     kind, lookup = policy.jobs_by_name[job_id.kind], Lookup(state.objects)
     source = _source_from_object(job_id, kind, policy, lookup) if isinstance(kind, JobKind) else None
     if is_made_of_pods(job_id, policy):
@@ -116,10 +120,23 @@ def _source_from_object(job_id: JobId, kind: JobKind, policy: Policy, lookup: Lo
     if job and kind.child_kind and (child := lookup.get(kind.child_kind, found.name, found.namespace)) and child.job:
         fields = ("roles", "minimum", "ready", "preemptible", "needs_disruption_target")
         job = replace(job, **{field: getattr(child.job, field) for field in fields})
+    if job and kind.scaled_in and job.scaled_in and not job.suspended:
+        job = _as_scaled(job, found, lookup.get(kind.scaled_in, job.scaled_in, found.namespace))
     itself = Owner(found.api_version or kind.kind.api_version, kind.kind.name, found.name, found.uid, controller=True)
     inherited = InheritedMetadata.of(ancestors(found, policy, lookup))
     source: Object[Any] = inherited.merged_into(replace(found, job=job, owners=(itself,)))
     return source
+
+
+def _as_scaled(job: Job, parent: Object[Any], child: Object[Any] | None) -> Job:
+    """Give the job's roles the counts that they have in its child."""
+    if not (child and child.job and child.controller and child.controller.uid == parent.uid):
+        return job
+    roles = []
+    for role in job.roles:
+        scaled = next((each for each in child.job.roles if role.labels and each.labels == role.labels), role)
+        roles.append(replace(role, count=scaled.count, left=scaled.left, minimum=min(role.minimum, scaled.count)))
+    return replace(job, roles=tuple(roles))
 
 
 def _source_from_pods(
@@ -245,6 +262,17 @@ def wait_cause(job_state: JobState, state: ClusterState) -> Cause | None:
     return as_seen_in(job_state.resolved.id.namespace, cause) if cause else terms.halt or terms.obstacle
 
 
+def growth_cause(job_state: JobState, state: ClusterState) -> Cause | None:
+    """Say why the further pods of an elastic job wait, if it has outgrown its admission."""
+    status = job_state.admission_status
+    growth = state.jobs.get(job_state.resolved.id.of_growth.key) if status and status.outgrown is not None else None
+    if growth is None:
+        return None
+    cause = wait_cause(growth, state) or Cause(WAITING_IN_LINE, "they have yet to be tried")
+    pods = sum(role.count for role in growth.resolved.job.roles)
+    return Cause(cause.reason, f"{pods} more of its pods wait for admission: {cause.message}")
+
+
 def job_info(job_state: JobState, state: ClusterState) -> JobInfo:
     """Return the job as plugins are shown it."""
     resolved = job_state.resolved
@@ -257,4 +285,5 @@ def job_info(job_state: JobState, state: ClusterState) -> JobInfo:
         quota={role.name: resolved.quota_of(role) for role in resolved.job.roles},
         cause=wait_cause(job_state, state),
         time=state.time,
+        growth=growth_cause(job_state, state),
     )

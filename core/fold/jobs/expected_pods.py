@@ -11,6 +11,7 @@ A few lines of a manifest can call for thousands of expected pods, so the large 
 Those within it are tried as usual, and the rest have an obstacle until their turn comes.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from moorage.core.decode.gpus import pod_with_devices
+from moorage.core.fold.jobs.growth import pods_covered
 from moorage.core.fold.jobs.members import MOST_EXPECTED, too_large, with_annotators, without_minimums
 from moorage.core.framework.jobs import JobKind, Phase, PodJobKind
 from moorage.core.model.admission import AdmissionStatus, Ground
@@ -110,7 +112,8 @@ def _spans_while_admitted(job_state: JobState) -> Iterator[_Span]:
     for role in job_state.resolved.job.roles:
         if role.name not in grants:
             continue
-        for group, size in _groups(job_state, role, min(role.left, grants[role.name].count, MOST_EXPECTED)):
+        covered = pods_covered(role, grants[role.name], job_pods)
+        for group, size in _groups(job_state, role, min(covered, MOST_EXPECTED)):
             slot = role.slot(group)
             first = job_pods.count(PodPhase.PLACED, PodPhase.LEAVING, slot=slot)
             yield _Span(role, group, first, first + job_pods.count(PodPhase.PENDING, slot=slot, ours=True), size)
@@ -218,6 +221,9 @@ def _prototype(job_state: JobState, span: _Span, policy: Policy) -> Member:
             topology=terms.topology,
             admission="Wanted",
         )
+        if resolved.id.is_growth:
+            # Its job runs, so it is not starved, and no capacity is left idle for it.
+            membership = replace(membership, conduct=replace(membership.conduct, starves_after=math.inf))
     elif grant:
         pod, membership = grant.confine(pod), without_minimums(membership)
     elif not role.later:

@@ -39,9 +39,10 @@ from moorage.core.fold.jobs.expected_pods import (
     with_replacement_slots,
 )
 from moorage.core.fold.jobs.gang_timeout import find_oldest, next_stage, oldest_pod_of
+from moorage.core.fold.jobs.growth import growth_of, status_after_growth, status_after_resize
 from moorage.core.fold.jobs.members import member_of_job, member_without_job
 from moorage.core.fold.jobs.ownership import affects_ownership, may_have_job, ownership_of, record_orphan, update_orphan
-from moorage.core.framework.jobs import Lookup, Phase
+from moorage.core.framework.jobs import Lookup, Phase, controlled_index
 from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.checks import checks_for
 from moorage.core.model.objects import Object
@@ -94,6 +95,10 @@ def index_object(
     changed = new or old
     assert changed is not None
     dependents = {*state.dependents.get((kind, changed.key), ()), *state.dependents.get((kind, ""), ())}
+    if kind in policy.job_kinds and policy.job_kinds[kind].placeholder:
+        state = _index_by_controller(state, old, new)
+        indexes = (controlled_index(kind, each.controller.uid) for each in (old, new) if each and each.controller)
+        dependents.update(key for index in indexes for key in state.dependents.get((index, ""), ()))
     jobs = {state.jobs[key].resolved.id for key in dependents if key in state.jobs}
     if (job_kind := policy.job_kinds.get(kind)) and not job_kind.part:
         jobs.add(own := JobId(job_kind.name, changed.namespace, changed.name))
@@ -118,6 +123,15 @@ def index_object(
             change_log = state.change_log.then(DEFERRAL, workload)
             state = replace(state, deferrals=state.deferrals.remove(workload), change_log=change_log)
         state = index_pod(state, key, policy, find_job=True)
+    return state
+
+
+def _index_by_controller(state: ClusterState, old: Object[Any] | None, new: Object[Any] | None) -> ClusterState:
+    for found, stays in ((old, None), (new, new)):
+        if found and found.controller:
+            index = controlled_index(found.kind, found.controller.uid)
+            objects = put(state.objects(index), found.key, stays)
+            state = replace(state, controlled=put(state.controlled, index, objects or None))
     return state
 
 
@@ -180,11 +194,25 @@ def admit_job(state: ClusterState, admit: Admit, policy: Policy) -> ClusterState
     job_state = state.jobs.get(admit.workload)
     if job_state is None or job_state.phase is not Phase.WAITING:
         return state
+    if job_state.resolved.id.is_growth:
+        return _admit_growth(state, state.jobs[job_state.resolved.id.of_whole.key], admit, policy)
     awaits_nodes = any(check.brings_nodes for check in checks_for(job_state.resolved.terms.checks, admit.grants))
     for place in () if awaits_nodes else admit.places:
         state = set_assumed(state, place, place.node)
     state = _set_status(state, job_state.key, status_after_admit(job_state, admit, state.time))
     return update_job(state, job_state.resolved.id, policy)
+
+
+def _admit_growth(state: ClusterState, whole: JobState, admit: Admit, policy: Policy) -> ClusterState:
+    """Add the growth's grants to its job's. The job then expects those pods itself, on the same nodes."""
+    assert whole.admission_status is not None
+    state = _set_status(state, whole.key, status_after_growth(whole.admission_status, admit.grants))
+    state = update_job(state, whole.resolved.id, policy)
+    for place in admit.places:
+        role, index = whole.parse_expected_key(place.pod)
+        key = whole.expected_key(role, whole.overrides.grants[role].count + index)
+        state = _place_if_expected(state, replace(place, pod=key), policy)
+    return state
 
 
 def give_up_admission(state: ClusterState, deferred: Deferred, policy: Policy) -> ClusterState:
@@ -283,9 +311,11 @@ def update_job(
     job_pods = job_pods_of(job_pods.by_key, resolved, state, policy) if recounted else job_pods
     job_pods = job_pods.with_pod(pod.key, job_pod_of(pod, resolved, state, policy)) if pod else job_pods
 
-    # 3. Update the facts that follow from those: its readiness, its request for budget, and its gang's stage.
+    # 3. Update the facts that follow from those: its readiness, its size, its request for budget, and its gang's stage.
     if status and (observed := status_after_observation(status, resolved, job_pods, state.time)) is not status:
         state, status = _set_status(state, job.key, observed), observed
+    if status and (resized := status_after_resize(status, resolved, job_pods, state.time)) is not status:
+        state, status = _set_status(state, job.key, resized), resized
     request = budget_request_of(resolved, job_pods, status)
     state, displaced = _request_budget(state, job, old, request)
     over_budget = request is not None and job.key not in jobs_within_budget(state.budget_queues[job.namespace])
@@ -306,7 +336,15 @@ def update_job(
         stale = sorted(job_pods.by_key)
     for key in stale:
         state = put_member(state, key, member_of_job(state.pods[key], new, state, policy), policy)
-    return update_jobs(state, displaced, policy)
+    return update_jobs(_update_growth(state, old, new, policy), displaced, policy)
+
+
+def _update_growth(state: ClusterState, old: JobState | None, new: JobState | None, policy: Policy) -> ClusterState:
+    """Create, update or remove the growth of a job that has changed."""
+    for each in (old, new):
+        if each and each.admission_status and each.admission_status.outgrown is not None:
+            return update_job(state, each.resolved.id.of_growth, policy, resolve_again=True)
+    return state
 
 
 def _oldest_key(old: JobState | None, job_pods: JobPods, pod: Pod | None, state: ClusterState) -> str:
@@ -358,7 +396,7 @@ def _remove_job(state: ClusterState, old: JobState, policy: Policy) -> ClusterSt
     state = _put_job(replace(state, admission_statuses=statuses, stages=stages), old.key, old, None)
     for key, _, _ in old.expected_keys():
         state = put_member(replace(state, assumed=state.assumed.discard(key)), key, None, policy)
-    return update_jobs(state, displaced, policy)
+    return update_jobs(_update_growth(state, old, None, policy), displaced, policy)
 
 
 def _put_job(state: ClusterState, key: str, old: JobState | None, new: JobState | None) -> ClusterState:
@@ -447,7 +485,8 @@ def rebuild_jobs(state: ClusterState, policy: Policy) -> ClusterState:
         for key, pod in state.pods.items()
         if (ownership := ownership_of(pod, policy, Lookup(state.objects), state.orphans.get(key)))
     }
-    state = replace(state, ownerships=HashTrieMap(ownerships), members=EMPTY)
+    controlled = {index: HashTrieMap(objects) for index, objects in _rebuild_controlled(state, policy).items()}
+    state = replace(state, ownerships=HashTrieMap(ownerships), members=EMPTY, controlled=HashTrieMap(controlled))
     job_states, budget_queues = _rebuild_job_states(state, policy)
     members: dict[str, Member] = {}
     for job_state in job_states:
@@ -472,6 +511,15 @@ def rebuild_jobs(state: ClusterState, policy: Policy) -> ClusterState:
     )
 
 
+def _rebuild_controlled(state: ClusterState, policy: Policy) -> dict[str, dict[str, Object[Any]]]:
+    controlled: dict[str, dict[str, Object[Any]]] = defaultdict(dict)
+    for kind in (kind.kind.id for kind in policy.job_kinds.values() if kind.placeholder):
+        for key, found in state.objects(kind).items():
+            if owner := found.controller:
+                controlled[controlled_index(kind, owner.uid)][key] = found
+    return controlled
+
+
 def _rebuild_job_states(state: ClusterState, policy: Policy) -> tuple[list[JobState], dict[str, BudgetQueue]]:
     """It takes two passes, since whether a job is within its namespace's budget depends on all the others."""
     pods_by_job: dict[JobId, list[str]] = {
@@ -494,6 +542,10 @@ def _rebuild_job_states(state: ClusterState, policy: Policy) -> tuple[list[JobSt
             if request := budget_request_of(resolved, job_pods, status):
                 requests[job.namespace].append(request)
             found.append((resolved, job_pods, status, oldest_pod_of(job.key, oldest_key, state), request))
+            if growth := growth_of(resolved, status):
+                if request := budget_request_of(growth, JobPods(), None):
+                    requests[job.namespace].append(request)
+                found.append((growth, JobPods(), None, None, request))
     budget_queues = {namespace: tuple(sorted(each)) for namespace, each in requests.items()}
     within_budget = {key for queue in budget_queues.values() for key in jobs_within_budget(queue)}
     job_states = []

@@ -6,6 +6,7 @@ The caller writes it and calls again, until the mutation returns None. So each i
 
 import copy
 import enum
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -40,6 +41,14 @@ def revise_status(manifest: dict[str, Any], revise: Callable[[Manifest], Manifes
         return None
     manifest["status"] = revised
     return Changed.STATUS
+
+
+def revise_spec(manifest: dict[str, Any], revise: Callable[[Manifest], Manifest]) -> Changed | None:
+    """Replace an object's spec with what `revise` makes of it."""
+    if (revised := revise(stored := manifest.get("spec") or {})) == stored:
+        return None
+    manifest["spec"] = revised
+    return Changed.OBJECT
 
 
 def ungate(pod: dict[str, Any], gates: Collection[str], grant: Grant, marks: Mapping[str, str]) -> Changed | None:
@@ -201,7 +210,7 @@ def start(job: dict[str, Any], kind: JobKind, grants: Sequence[Grant], shrinkabl
 
 def _has_outgrown(roles: Sequence[RoleSpec], grants: Sequence[Grant], shrinkable: Collection[str]) -> bool:
     """Say whether the live job has more pods than were granted. The watch will show that, and it is admitted anew."""
-    granted = {grant.role: grant.count for grant in grants}
+    granted = {grant.role: math.inf if grant.gate else grant.count for grant in grants}
     for role in roles:
         needed = role.count if role.left is None else min(role.count, role.left)
         if role.name not in shrinkable and needed > granted.get(role.name, 0):
@@ -266,9 +275,10 @@ def _flavor_fields(manifest: Manifest, spec: Path, grant: Grant) -> list[tuple[P
     tolerations = get_path(manifest, (*spec, "tolerations")) or []
     more = [each for each in msgspec.to_builtins(grant.tolerations) if each not in tolerations]
     gates = get_path(manifest, (*spec, "schedulingGates")) or []
-    gate = grant.topology and {"name": grant.topology.gate}
+    names = filter(None, (grant.topology and grant.topology.gate, grant.gate))
+    more_gates = [{"name": name} for name in names if {"name": name} not in gates]
     fields = {
-        "schedulingGates": gate and gate not in gates and [*gates, gate],
+        "schedulingGates": more_gates and [*gates, *more_gates],
         "nodeSelector": grant.node_labels and {**selector, **grant.node_labels},
         "tolerations": more and [*tolerations, *more],
     }

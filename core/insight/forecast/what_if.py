@@ -277,7 +277,7 @@ class _Run:
             case Bind(bindings=places):
                 for member in filter(None, (after.members.get(each.pod) for each in places)):
                     self.starts[key_of(member)].note(member, record.time)
-            case Admit(workload):
+            case Admit(workload) if workload in after.jobs:
                 for key, _, _ in after.jobs[workload].expected_keys():
                     self.starts[workload].note(after.members[key], record.time)
             case Evict(victims=victims):

@@ -190,7 +190,10 @@ class CohortVictims(EvictablePods):
 
     def _own_jobs(self) -> list[str]:
         below = self._ctx.pending.workload.priority if self._admission.only_lower_priorities else math.inf
-        return [key for key in self._ctx.queue_node.own.running if self._state.workloads[key].priority < below]
+        # A job's growth does not evict that job.
+        itself = self._state.jobs[self._ctx.pending.key].resolved.id.of_whole.key
+        running = self._ctx.queue_node.own.running
+        return [key for key in running if self._state.workloads[key].priority < below and key != itself]
 
     def _other_queues(self) -> Iterator[QueueNode]:
         """Yield the queues that it may reclaim from, found by going down each branch for as long as that borrows."""
