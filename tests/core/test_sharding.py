@@ -11,9 +11,11 @@ from moorage.core.control import informer as informer_module
 from moorage.core.control.binder import PendingBind
 from moorage.core.control.informer import Informer, ShardFilter
 from moorage.core.control.state_store import StateStore
+from moorage.core.events import Observed
 from moorage.core.fold.jobs.desired import desired_edit
-from moorage.core.model.objects import NODE
-from moorage.core.sharding import SHARD, node_selector_of
+from moorage.core.model.objects import NODE, POD
+from moorage.core.model.start_terms import StartTerms
+from moorage.core.sharding import SHARD, as_seen_by_shard, node_selector_of
 from moorage.core.state.cluster import ClusterState
 from tests.support.kube import eventually
 from tests.support.scene import Scene, decoded, default_policy
@@ -122,3 +124,11 @@ def test_no_quota_is_given_anew_by_each_shard(queue, runs_in):
         return bool(Scene(node, others, queue, pod, policy=watching(shard)[2]).plan())
 
     assert [shard for shard in SHARDS if starts_in(shard)] == runs_in
+
+
+def test_a_shard_does_not_charge_the_pods_that_another_has_started():
+    scene = Scene(NodeBuilder("n").label(SHARD, "a"), policy=watching("")[2])
+    pod = decoded(PodBuilder("p").node_selector(SHARD, "a").on("n"), POD)
+    started = replace(pod, terms=StartTerms(queue="default", time_limit=60))
+    scene.record(Observed(as_seen_by_shard(started, "", scene.policy.record.scheduler_names)))
+    assert scene.state.members[pod.key].membership is None
