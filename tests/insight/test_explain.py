@@ -287,3 +287,13 @@ def test_a_change_that_starts_only_some_of_its_pods_says_so(cluster):
     told = explain(cluster(node(), job("j", 20)), "job/j")
     assert (told["state"], told["placed"]) == ("Running", 4)
     assert told["suggestions"][0]["message"] == "add 1 node(s) like n (it starts in part, and 12 pod(s) still wait)"
+
+
+def test_an_elastic_job_is_told_when_its_further_pods_will_start(cluster):
+    elastic = kueue.job("j").completions(9).uid("j").annotation(f"{kueue.K}elastic-job", "true")
+    other = kueue.job("other").label(f"{kueue.K}max-exec-time-seconds", "600")
+    log = cluster(kueue.roomy(), kueue.queue("q", 2), elastic, other, elastic.parallelism(2).arrives(1))
+    told = explain(log, "job/j")
+    assert (told["state"], told["placed"], told["place"]) == ("Running", 1, 1)
+    assert told["message"].startswith("1 more of its pods wait for admission: it needs 1 cpu")
+    assert told["expectedStart"] == "1970-01-01T00:10:00.000Z"

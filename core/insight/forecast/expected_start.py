@@ -19,15 +19,20 @@ class Goal(NamedTuple):
     """The test of whether a workload has started in a fork.
 
     It is met when a pod of `workload`, or the one `pod` if that is set, gets a node and is not among the uids already
-    `placed`. Admission counts too, since it places expected pods.
+    `placed`. Admission counts too, since it places expected pods. The growth of an elastic job starts when the job
+    that it `adds_to` has quota for more pods than the `granted`.
     """
 
     workload: str
     pod: str
     placed: frozenset[str]
+    adds_to: str = ""
+    granted: int = 0
 
     @classmethod
     def of(cls, target: Target, state: ClusterState) -> "Goal":
+        if target.job_state and (job := target.job_state.resolved.id).is_growth:
+            return cls(target.key, "", frozenset(), job.of_whole.key, _granted(job.of_whole.key, state))
         waiting = next((each for each in target.members if not (each.pod.node or each.pod.finished)), None)
         alone = waiting and (target.ref.kind == LONE_POD or key_of(waiting) != target.key)
         workload = key_of(waiting) if waiting else target.key
@@ -40,6 +45,8 @@ class Goal(NamedTuple):
         return target.members if (target := target_of(self.workload, state)) else []
 
     def is_met(self, state: ClusterState) -> bool:
+        if self.adds_to:
+            return _granted(self.adds_to, state) > self.granted
         pods = (member.pod for member in self.members(state))
         return any(pod.node and not pod.terminating and pod.uid not in self.placed for pod in pods)
 
@@ -56,6 +63,10 @@ class Goal(NamedTuple):
         holds = (hold for hold in state.holds.values() if hold.purpose is Purpose.PREEMPTION)
         held = {place.pod for hold in holds for place in hold.places}
         return bool(held) and any(member.pod.key in held for member in self.members(state))
+
+
+def _granted(job: str, state: ClusterState) -> int:
+    return sum(grant.count for grant in state.jobs[job].overrides.grants.values()) if job in state.jobs else 0
 
 
 _SECONDS = 2.0

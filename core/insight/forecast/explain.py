@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from moorage.core import reasons
 from moorage.core.events import Admit, Bind
 from moorage.core.fold.events import advance
+from moorage.core.fold.jobs.building import growth_cause
 from moorage.core.insight import answers
 from moorage.core.insight.answers import Change, Explanation, Objection, Suggestion, number
 from moorage.core.insight.context import OutOfTimeError, QueryContext
@@ -36,6 +37,12 @@ _OPERATOR = "`kubectl describe` shows what keeps pods from being created, such a
 
 def explain(context: QueryContext, target: Target) -> Explanation:
     state, planner = context.state, context.planner
+    more = growth_cause(target.job_state, state) if target.job_state else None
+    if more and target.job_state and (growth := target_of(target.job_state.resolved.id.of_growth.key, state)):
+        # What waits is its growth, so that has the place, the start and the suggestions.
+        own = status_of(target, state, context)
+        answer = replace(explain(context, growth), workload=target.ref, state=own.state, placed=len(own.placed))
+        return replace(answer, reason=more.reason, message=more.message)
     status = _with_group_cause(context, target, status_of(target, state, context))
     diagnosis = _diagnose(context, status)
     cause = diagnosis.outcome
