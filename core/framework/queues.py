@@ -80,6 +80,7 @@ class Admission:
             Without it, the jobs of all below it go by how far they borrow, and then as if they were in one queue.
         only_by_order: A promise that spares retries: where the contest is not `entitled`, the judge takes from another
             queue only if the key of `ours`, with the asker, is below that of `theirs`, or at most what that will be.
+            In the accounts that are asked for, `ours` then counts as using no less than it does now.
         always_reclaims: The judge takes any borrower if entitled, so a StrictFIFO head need keep no quota from them.
     """
 

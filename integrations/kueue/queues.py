@@ -117,7 +117,10 @@ class VictimPolicy:
 
     def _strategy(self, contest: Contest, shares: DominantShare) -> int | None:
         """Return the index of the first fair-sharing strategy that allows the preemption."""
-        ours = shares.of(contest.ours, _plus(contest.our_usage, contest.asked, 1))
+        # To evict more of its own than it asks for earns it no right against other queues.
+        after, now = _plus(contest.our_usage, contest.asked, 1), contest.ours.usage
+        floors = {account: max(after[account], now.get(account, 0)) for account in contest.asked}
+        ours = shares.of(contest.ours, {**after, **floors})
         if ours > (initial := shares.of(contest.theirs, contest.their_usage)):
             return None
         final = shares.of(contest.theirs, _plus(contest.their_usage, contest.held, -1))

@@ -23,7 +23,7 @@ from moorage.core.planning.scheduler_cache import SchedulerCache
 
 
 class _AtBest(NamedTuple):
-    """A queue with a job, less all that job's own victims: its key, and the accounts that it need not borrow."""
+    """A queue with a job: its key without all that job's own victims, and the accounts that it need not borrow."""
 
     key: tuple[float, ...]
     covered: frozenset[Account]
@@ -83,9 +83,11 @@ class ShareBounds:
         return False
 
     def _work_out(self, branch: QueueNode, queue_node: QueueNode, below: float, choice: Choice) -> _AtBest:
-        usage = TreeUsage().add(queue_node, dict(choice)).add(queue_node, self._victims_in(queue_node, below), -1)
+        usage, now = TreeUsage().add(queue_node, dict(choice)), branch.total.usage()
         covered = frozenset(account for account, _ in choice if not usage.borrows(branch, [account]))
-        return _AtBest(self._cache.queues.order.key_with(branch, usage.of(branch)), covered)
+        after = usage.add(queue_node, self._victims_in(queue_node, below), -1).of(branch)
+        floors = {account: max(after.get(account, 0), now.get(account, 0)) for account, _ in choice}
+        return _AtBest(self._cache.queues.order.key_with(branch, {**after, **floors}), covered)
 
     def _victims_in(self, queue_node: QueueNode, below: float) -> Amounts:
         if below not in (known := self._own_victims[queue_node.name]):
