@@ -110,6 +110,7 @@ from moorage.core.model.admission import (
 )
 from moorage.core.model.checks import Check, CheckVerdict, checks_for
 from moorage.core.model.device_index import ClaimUse, DeviceIndex, Inventory
+from moorage.core.model.device_meters import DeviceMeter
 from moorage.core.model.devices import (
     EXTENDED,
     MOST_RESULTS,
@@ -279,6 +280,7 @@ __all__ = [
     "Device",
     "DeviceConfig",
     "DeviceIndex",
+    "DeviceMeter",
     "DeviceNeeds",
     "DevicePool",
     "DeviceRequest",

@@ -44,6 +44,11 @@ class DeviceSelector:
         self._visible = VisiblePart(self._tree)
         self._verdicts: dict[Hashable, Verdict] = {}
 
+    @property
+    def problem(self) -> str:
+        """Why the expression cannot be parsed, if it cannot."""
+        return self._refusal.error if self._refusal else ""
+
     def kind_of(self, device: DeviceFacts) -> Hashable:
         """Return the part of the device that the expression can read. Devices of one kind get one verdict."""
         return self._visible.key(device)

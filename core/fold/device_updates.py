@@ -10,6 +10,7 @@ from moorage.core.events import Event, Observed, Started, Wait
 from moorage.core.fold.devices.claims import claim_state_of, is_on_node, named_claims, named_templates, reserved_pods
 from moorage.core.fold.devices.inventory import inventory_of, node_with_devices, with_slices
 from moorage.core.fold.devices.needs import CLAIM_STATE, as_lost, uses_devices
+from moorage.core.fold.devices.prices import INVENTORY
 from moorage.core.fold.indexes import put
 from moorage.core.fold.jobs.index import index_pod, update_job
 from moorage.core.model.device_index import NO_DEVICES, ClaimState, ClaimUse, DeviceIndex, Inventory, moved
@@ -62,6 +63,8 @@ def index_devices(before: ClusterState, state: ClusterState, policy: Policy) -> 
             pods.update(state.devices.users.get(key, ()), *map(reserved_pods, found))
             jobs.update(state.dependents.get((CLAIM_STATE, key), ()))
             nodes |= _nodes_kept_by(former, state.devices.inventory) | _nodes_kept_by(claim, state.devices.inventory)
+    if state.devices.inventory is not before.devices.inventory:
+        jobs.update(state.dependents.get(INVENTORY, ()))
     if state.devices.inventory.classes != before.devices.inventory.classes:
         pods.update(key for key, pod in state.pods.items() if uses_devices(pod, before) or uses_devices(pod, state))
         jobs.update(state.jobs)

@@ -104,6 +104,8 @@ def _held_back(member: Member, target: Target, context: QueryContext) -> Cause:
         return checks
     if target.job_state and pod.gates and (growth := growth_cause(target.job_state, context.state)):
         return growth
+    if (status := target.job_state and target.job_state.admission_status) and status.unhealthy and status.holds_quota:
+        return Cause(Ground.NODE_FAILURES.value, status.lack_of_nodes)
     if pod.gates:
         system = context.dialects.with_label(pod.labels.keys() - context.policy.admitting_labels)
         gated = f"it has scheduling gates: {', '.join(pod.gates)}"

@@ -5,7 +5,7 @@ needs and holds. Capacities and counters are in thousandths.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -54,6 +54,17 @@ class RequestPolicy(Value, frozen=True):
     least: int | None = None
     most: int | None = None
     step: int | None = None
+
+    def rounded(self, asked: int | None, whole: int) -> int | None:
+        """Return what a request takes of a capacity of this size, or None if the policy allows it nothing."""
+        if asked is None:
+            return whole if self.default is None else self.default
+        if self.values:
+            return next((each for each in self.values if each >= asked), None)
+        if self.least is not None:
+            above = max(asked - self.least, 0)
+            asked = self.least + (-(-above // self.step) * self.step if self.step else above)
+        return asked if self.most is None or asked <= self.most else None
 
 
 class Device(Value, frozen=True, kw_only=True):
@@ -212,16 +223,19 @@ class PodClaim(Value, frozen=True, kw_only=True, cache_hash=True):
         got = Counter(result.request for result in self.allocation.results)
         return [[(each, got[each.name]) for each in alternatives if each.name in got] for alternatives in self.requests]
 
-    def cost(self, renamed: Mapping[str, str] = NOTHING) -> Resources:
-        """Return the most that it could count in quota. `renamed` gives some classes another resource name."""
+    def cost(
+        self, renamed: Mapping[str, str] = NOTHING, price: Callable[[DeviceRequest], int] = lambda _: 1
+    ) -> Resources:
+        """Return the most that it could count in quota.
+
+        `renamed` gives some classes another resource name, of which each device costs its request's `price`.
+        """
         cost: Resources = {}
         for alternatives in () if self.paid_by_other else self.counts():
             most: Resources = {}
             for each, count in alternatives:
-                is_renamed = each.resources and each.device_class in renamed
-                most = larger(
-                    most, dict.fromkeys([renamed[each.device_class]] if is_renamed else each.resources, count)
-                )
+                name = each.resources and renamed.get(each.device_class)
+                most = larger(most, {name: count * price(each)} if name else dict.fromkeys(each.resources, count))
             cost = add(cost, most)
         return cost
 

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from moorage.core.model.admission import AdmissionStatus, Grant
 from moorage.core.model.base import Value
 from moorage.core.model.checks import Check, CheckVerdict
+from moorage.core.model.device_meters import DeviceMeter, DeviceQuery
+from moorage.core.model.devices import DeviceRequest
 from moorage.core.model.gpus import THOUSANDTHS, exactly
 from moorage.core.model.pod import Cause, Pod, Toleration
 from moorage.core.model.ranks import RankKeys
@@ -33,18 +35,25 @@ class ResourceTransformations(NamedTuple):
     device_classes: Mapping[str, str] = {}
     # By input, another resource by whose request it is multiplied before its rates apply.
     multipliers: Mapping[str, str] = {}
+    # For those of the classes that are not charged by the device, what a device's cost is read from.
+    meters: Mapping[str, tuple[DeviceMeter, ...]] = {}
+    # What each device of the job's requests for those classes costs. The fold fills this in.
+    prices: Mapping[DeviceQuery, int] = {}
 
     def quota_of(self, pod: Pod) -> Resources:
         """Return the quota that a pod costs: for its requests, its claims and its share of a GPU."""
         requests = pod.requests
         if pod.devices:
-            claims = total(claim.cost(self.device_classes) for claim in pod.devices.claims)
+            claims = total(claim.cost(self.device_classes, self._price) for claim in pod.devices.claims)
             requests = add(add(requests, pod.devices.added, -1), claims)
         if (share := pod.share) and pod.shared_device:
             # A job is admitted before it has a device, so a size in MiB could be all of one.
             part = Fraction(share.thousandths or THOUSANDTHS, THOUSANDTHS)
             requests = add(requests, {pod.shared_device: exactly(part * share.devices)})
         return self.quota(requests)
+
+    def _price(self, request: DeviceRequest) -> int:
+        return self.prices.get(DeviceQuery.of(request)) or self.prices.get(DeviceQuery(request.device_class), 1)
 
     def quota(self, requests: Resources) -> Resources:
         """Return the quota that these requests cost."""

@@ -17,7 +17,7 @@ WorkloadIdentifierAnnotations WorkloadPriorityClassDefaulting WorkloadValidateRe
 """
 _OFF = """
 ConcurrentAdmission ElasticJobsViaWorkloadSlicesWithTAS FailureRecoveryPolicy FastQuotaReleaseInPodIntegration
-KueueDRAIntegrationConsumableCapacity PrioritizePreemptorWorkloads PriorityBoost
+PrioritizePreemptorWorkloads PriorityBoost
 RejectUpdatesToCQWithInvalidOnFlavors SchedulerLibraryIntegration ShortWorkloadNames TASBalancedPlacement
 TASReplaceNodeDueToNotReadyOverFixedTime UnadmittedWorkloadsExplicitStatus WorkloadRequestUseMergePatch
 """
@@ -28,7 +28,13 @@ MultiplePreemptions ObjectRetentionPolicies ProvisioningACC
 """
 _DEFAULTS = dict.fromkeys((_ON + _ALWAYS_ON).split(), True) | dict.fromkeys(_OFF.split(), False)
 # The first is honoured. The others only let Kueue do what another setting asks for, or concern its own servers.
-_EITHER_WAY = ("DisableWaitForPodsReady", "SparkApplicationIntegration", "TLSOptions", "VisibilityOnDemand")
+_EITHER_WAY = (
+    "DisableWaitForPodsReady",
+    "SparkApplicationIntegration",
+    "TLSOptions",
+    "VisibilityOnDemand",
+    "KueueDRAIntegrationConsumableCapacity",
+)
 
 
 def is_acceptable(gate: str, value: object) -> bool:

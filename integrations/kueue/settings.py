@@ -7,9 +7,11 @@ from typing import Annotated, Literal
 import msgspec
 
 from moorage.core.api import (
+    DeviceMeter,
     LabelSelector,
     ResourceTransformations,
     WaitForPodsReady,
+    device_selector,
     parse_amount,
     parse_seconds,
     parse_timeout,
@@ -68,9 +70,36 @@ class _Transformation(_Section, frozen=True):
     multiply_by: str = ""
 
 
+class _Cel(_Section, frozen=True):
+    expression: str = ""
+
+
+class _DeviceSelector(_Section, frozen=True):
+    cel: _Cel = _Cel()
+
+
+class _Meter(_Section, frozen=True):
+    name: str
+    driver: str
+    device_selector: _DeviceSelector = _DeviceSelector()
+
+
+class _Source(_Section, frozen=True):
+    counter: _Meter | None = None
+    capacity: _Meter | None = None
+
+    def meter(self) -> DeviceMeter:
+        if (own := self.counter or self.capacity) is None or (self.counter and self.capacity):
+            raise ValueError("resources.deviceClassMappings: a source needs either a counter or a capacity")
+        if (expression := own.device_selector.cel.expression) and (problem := device_selector(expression).problem):
+            raise ValueError(f"resources.deviceClassMappings: a deviceSelector cannot be read: {problem}")
+        return DeviceMeter(own.name, own.driver, expression, is_capacity=own is self.capacity)
+
+
 class _DeviceClassMapping(_Section, frozen=True):
     name: str
     device_class_names: tuple[str, ...]
+    sources: tuple[_Source, ...] = ()
 
 
 class _Selector(LabelSelector, forbid_unknown_fields=True):
@@ -198,5 +227,11 @@ class Settings(_Section, frozen=True):
         if len(dict(mapped)) < len(mapped):
             raise ValueError("resources.deviceClassMappings: a DeviceClass may have only one mapping")
         multipliers = {rule.input: rule.multiply_by for rule in rules if rule.multiply_by}
+        meters = {
+            name: tuple(source.meter() for source in each.sources)
+            for each in self.resources.device_class_mappings
+            for name in each.device_class_names
+            if each.sources
+        }
         prefixes = self.resources.exclude_resource_prefixes
-        return ResourceTransformations(rates, replaced, prefixes, dict(mapped), multipliers)
+        return ResourceTransformations(rates, replaced, prefixes, dict(mapped), multipliers, meters)

@@ -248,22 +248,11 @@ def consumption(request: DeviceRequest, device: Device) -> Resources | None:
         return None
     consumed = {}
     for name, whole in device.capacity.items() if device.allow_multiple_allocations else ():
-        amount = _rounded(asked.get(name), device.policies.get(name, RequestPolicy()), whole)
+        amount = device.policies.get(name, RequestPolicy()).rounded(asked.get(name), whole)
         if amount is None or amount > whole:
             return None
         consumed[name] = amount
     return consumed
-
-
-def _rounded(asked: int | None, policy: RequestPolicy, whole: int) -> int | None:
-    if asked is None:
-        return whole if policy.default is None else policy.default
-    if policy.values:
-        return next((each for each in policy.values if each >= asked), None)
-    if policy.least is not None:
-        above = max(asked - policy.least, 0)
-        asked = policy.least + (-(-above // policy.step) * policy.step if policy.step else above)
-    return asked if policy.most is None or asked <= policy.most else None
 
 
 def tolerates(request: DeviceRequest, device: Device) -> bool:

@@ -3,15 +3,20 @@
 import pytest
 from msgspec.structs import replace
 
+from moorage.adapters.query_worker.router import Router
+from moorage.adapters.query_worker.wire import LogAddress, Request
 from moorage.adapters.testing import PodBuilder, simulate
 from moorage.core.api import Phase, Reassign
 from moorage.core.fold.jobs.domains import misdirected_pods
 from moorage.core.fold.snapshot import audit
+from moorage.core.insight.questions import AskExplanation
 from moorage.core.planning.planner import Planner
+from moorage.core.visibility import EVERYTHING
 from tests.integrations.test_kueue_provisioning import autoscaled, requested
 from tests.integrations.test_kueue_topology import GATE, HOSTNAME, JOB, due, node, pod_of_job, racks, sliced
 from tests.support.kueue import VERSION, K, flavor, job, thing
 from tests.support.kueue_mirror import Mirrored
+from tests.support.scene import stored
 
 DOWN = "node.kubernetes.io/unreachable"
 
@@ -130,6 +135,15 @@ def test_on_a_full_cluster_it_takes_each_node_of_its_domain_that_comes_free():
     scene.settle()
     assert (scene.assigned(), scene.held(), list(due(scene))) == (["a3", "a4", "a2"], ["a3", "a4"], ["new"])
     assert scene.at(1000) is None
+
+
+def test_explain_names_the_node_that_a_gated_pod_waits_to_have_replaced(tmp_path):
+    scene = Running(asking(required="rack"), a=2)
+    scene.lose("a0")
+    scene.add(pod_of_job(scene, "new", rank=0).gate(GATE))
+    with stored(scene, tmp_path):
+        request = Request(AskExplanation(namespace="default", kind="Job", name="j"), EVERYTHING, scene.now)
+        assert b"has yet replaced a0" in Router(LogAddress(data_dir=str(tmp_path))).reply(request).body
 
 
 def test_a_node_that_comes_back_is_used_again():

@@ -17,6 +17,8 @@ _FLAGS = "test_the_flags_say_where_it_connects_logs_listens_and_leads"
 _PREPARING = "test_the_config_shapes_reservation_pods_and_ends_waits_for_devices_and_volumes"
 _MAPPING = "test_kueue_charges_a_mapped_class_under_its_mapping"
 # What takes more than a trial, such as a cluster or a store.
+_SOURCE = "plugins.kueue.settings.resources.deviceClassMappings[].sources[]"
+_METERED = "test_a_device_costs_the_most_that_its_request_could_take"
 TESTED_BY = {
     "--kubeconfig": _FLAGS,
     "--data-dir": _FLAGS,
@@ -44,6 +46,12 @@ TESTED_BY = {
     "plugins.gpus.settings.timeout": _PREPARING,
     "plugins.kueue.settings.resources.deviceClassMappings[].name": _MAPPING,
     "plugins.kueue.settings.resources.deviceClassMappings[].deviceClassNames": _MAPPING,
+    f"{_SOURCE}.counter.name": _METERED,
+    f"{_SOURCE}.counter.driver": _METERED,
+    f"{_SOURCE}.counter.deviceSelector.cel.expression": _METERED,
+    f"{_SOURCE}.capacity.name": _METERED,
+    f"{_SOURCE}.capacity.driver": _METERED,
+    f"{_SOURCE}.capacity.deviceSelector.cel.expression": _METERED,
     "plugins.resource-claims.settings.timeout": "test_a_wait_for_binding_conditions_ends_at_the_timeout",
     "plugins.volumes.settings.timeout": _PREPARING,
 }

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from moorage.core.errors import PluginError
 from moorage.core.fold.devices.needs import needs_of_template
+from moorage.core.fold.devices.prices import with_prices
 from moorage.core.fold.jobs.admission import awaited_checks, phase_of
 from moorage.core.fold.jobs.expected_pods import expected_pods_of
 from moorage.core.fold.jobs.gang_timeout import is_dissolved, job_reading
@@ -81,6 +82,7 @@ def resolve_job(job_id: JobId, pod_keys: Iterable[str], state: ClusterState, pol
         since = (state.pinned_queues.get(job_id.key) or source).created
     unplaced = _unplaced_requests(job, pods) if job_id.part else {}
     needs = dict(_needs_by_role(job, terms, state, policy, lookup))
+    terms = with_prices(terms, needs, state.devices.inventory, lookup) if terms.exchange.meters else terms
     return ResolvedJob(job_id, kind, source, job, terms, frozenset(lookup.reads), since, unplaced, needs)
 
 
