@@ -17,7 +17,7 @@ NOT_RUN = {
     r"moorage (submit job .*--wait|submit interactive|logs)": "it needs a kubelet, which test_following.py plays",
     r"moorage replay --postgres": "it needs a database, which test_failover.py starts",
     r"moorage simulate openb_": "the trace is not in the repository",
-    r"\.venv/bin/python -m benchmarks\.": "it takes minutes",
+    r"(\w+=\S+ )*\.venv/bin/python -m benchmarks\.": "it takes minutes",
     r"python3 -m venv|\. \.venv/bin/activate|pip install ": "it needs a package index; test_installed.py installs",
     r"make |\.ci/run|\.venv/bin/pytest": "it runs this suite or the demo; the targets are checked to exist",
     r"(helm .*)?moorage migrate": "it needs an installed Kueue, which test_migrate.py sets up",
