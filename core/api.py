@@ -30,6 +30,7 @@ from moorage.core.events import (
     Staged,
     Started,
     Stopped,
+    Synced,
     Wait,
 )
 from moorage.core.framework.eviction import (
@@ -395,6 +396,7 @@ __all__ = [
     "Submission",
     "Subresource",
     "Subscriber",
+    "Synced",
     "System",
     "Taint",
     "Takeover",

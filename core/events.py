@@ -58,6 +58,10 @@ class Started(Value, frozen=True, tag="Started"):
     slices: Mapping[str, Any] = {}
 
 
+class Synced(Value, frozen=True, tag="Synced"):
+    """The controller has listed every kind, and has decided nothing yet. It is left out if no job is affected."""
+
+
 class Stopped(Value, frozen=True, tag="Stopped"):
     """A controller ended in good order. A log that ends otherwise has lost its last records."""
 
@@ -234,7 +238,7 @@ class Deferred(Value, frozen=True, tag="Deferred"):
 ActionDecision = Admit | Bind | Wait | Evict | Held | Released | Staged | Overdue
 Decision = ActionDecision | Reassign
 Outcome = BindSucceeded | BindFailed
-Event = Started | Stopped | Gap | Observed | Deleted | Decision | Outcome | EvictFailed | Deferred
+Event = Started | Synced | Stopped | Gap | Observed | Deleted | Decision | Outcome | EvictFailed | Deferred
 
 
 class Record(Value, frozen=True):

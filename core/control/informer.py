@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from moorage.core.control.reporting import ObjectWarner
 from moorage.core.control.state_store import StateStore
-from moorage.core.events import AnyObject, Deferred, Deleted, Observed
+from moorage.core.events import AnyObject, Deferred, Deleted, Observed, Synced
 from moorage.core.fold.jobs.expected_pods import SMALL_JOB_PODS
 from moorage.core.framework.systems import System
 from moorage.core.model.node import Node
@@ -125,6 +125,7 @@ class Informer:
         self.pods_listed = asyncio.Event()
         self._store = store
         self._unlisted = set(kinds)
+        self._has_synced = not self._unlisted
         self._disconnected: set[str] = set()
         self._held: list[Callable[[], None]] | None = None
         self.throttle = JobUpdateThrottle(self._apply, lambda: store.state)
@@ -184,6 +185,10 @@ class Informer:
             if count % _OBJECTS_PER_TURN == 0:
                 await asyncio.sleep(0)
         self._unlisted.discard(kind.id)
+        if not (self._unlisted or self._has_synced):
+            self._has_synced = True
+            if self._store.state.admission_statuses:
+                self._store.record(Synced())
         if kind is POD:
             self.pods_listed.set()
         self._store.changed.set()

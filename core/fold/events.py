@@ -32,6 +32,7 @@ from moorage.core.events import (
     Staged,
     Started,
     Stopped,
+    Synced,
     Wait,
 )
 from moorage.core.fold.device_updates import bears_on_devices, index_devices
@@ -146,6 +147,8 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
             return give_up_admission(state, event, policy) if event.unwritten else _defer(state, event)
         case Started():
             return _restart(state, event, policy)
+        case Synced():
+            return _reread_admissions(state, policy)
         case Gap() | Stopped():
             return state
 
@@ -158,13 +161,21 @@ def _restart(state: ClusterState, started: Started, policy: Policy) -> ClusterSt
     cleared = replace(cleared, admission_statuses=EMPTY, nominated_nodes=EMPTY, allotments=EMPTY)
     slices = HashTrieMap(policy.typed_slices(started.slices))
     state = rebuild(replace(cleared, policy=started.policy, slices=slices), policy)
-    # Take note of what has changed in each job since the cluster recorded its admission.
-    state = update_jobs(state, sorted(key for key, job in state.jobs.items() if job.admission_status), policy)
+    state = _reread_admissions(state, policy)
     # Nobody was there to complete a gang meanwhile, so each gets its whole grace time again.
     short = (key for key, workload_pods in state.workloads.items() if is_partly_bound(workload_pods))
     since = {key: None if state.below_min_since.get(key, 0) is None else state.time for key in short}
     raised = {key: minimum for key, minimum in state.raised_from.items() if key in since}
     return replace(state, below_min_since=HashTrieMap(since), raised_from=HashTrieMap(raised))
+
+
+def _reread_admissions(state: ClusterState, policy: Policy) -> ClusterState:
+    """Take each job's admission from the cluster's record, and note what has changed in the job since.
+
+    Until all kinds are listed a job may look smaller than it is, and what it seemed to give up must not stay lost.
+    """
+    admitted = sorted(key for key, job in state.jobs.items() if job.admission_status)
+    return update_jobs(replace(state, admission_statuses=EMPTY), admitted, policy)
 
 
 def _set_object(state: ClusterState, kind: str, key: str, observed: AnyObject | None, policy: Policy) -> ClusterState:

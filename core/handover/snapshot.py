@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from moorage.core.decode.job import read_job
-from moorage.core.events import AnyObject, Observed, Started
+from moorage.core.events import AnyObject, Observed, Started, Synced
 from moorage.core.fold.events import advance
 from moorage.core.fold.jobs.building import job_info
 from moorage.core.fold.jobs.mutations import Mutation
@@ -29,14 +29,14 @@ class Snapshot:
         self.state, _ = advance(ClusterState(), Started(policy.record, shadow=True), now, policy)
         for each in objects:
             self.state, _ = advance(self.state, Observed(each), now, policy)
+        self.state, _ = advance(self.state, Synced(), now, policy)
 
     def jobs(self) -> Iterator[tuple[str, MovedJob]]:
         """Yield the readable, unfinished jobs that need admission, each with its name for the user."""
         for _, job_state in sorted(self.state.jobs.items()):
             resolved = job_state.resolved
-            if resolved.terms.queue and not (
-                resolved.job.outcome or resolved.source.terminating or resolved.source.problem
-            ):
+            is_over = resolved.job.outcome or resolved.source.terminating
+            if resolved.terms.queue and not (is_over or resolved.source.problem or resolved.id.is_growth):
                 yield job_title(job_state), self._moved(job_state)
 
     def _moved(self, job_state: JobState) -> MovedJob:
@@ -56,7 +56,8 @@ class Snapshot:
 
 
 def job_title(job_state: JobState) -> str:
-    return title(job_state.resolved.kind.name, job_state.resolved.source)
+    name = title(job_state.resolved.kind.name, job_state.resolved.source)
+    return f"{name}+more" if job_state.resolved.id.is_growth else name
 
 
 def step_if_needed(kind: Kind[Any], manifest: Manifest, action: str, change: Mutation) -> Iterator[ReleaseStep]:

@@ -25,7 +25,8 @@ def status_after_resize(
     Others may take what is given up, so to have it back is to grow. Return the same object if nothing changes.
     """
     job = resolved.job
-    if not (status.holds_quota and job.suspendable) or job.outcome:
+    # A job that has no roles has not shrunk: they are in a child that is missing for now.
+    if not (status.holds_quota and job.suspendable and job.roles) or job.outcome:
         return status
     roles, grants, shrunk = {role.name: role for role in job.roles}, list[Grant](), dict(status.shrunk)
     for grant in status.grants:
