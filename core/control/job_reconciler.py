@@ -187,8 +187,9 @@ class JobReconciler:
             expectations.timer.cancel()
         requeue_after: float | None = None
         try:
-            if job and await ReconcilePass(self._executor, self._policy, self._durable, job, expectations).run():
-                requeue_after = _ECHO_SECONDS
+            if job:
+                one_pass = ReconcilePass(self._executor, self._policy, self._durable, job, expectations)
+                requeue_after = await one_pass.run(self._store.now())
             expectations.failures = 0
         except Exception as error:
             requeue_after = min(2.0 ** min(expectations.failures, 8) / 4, _LONGEST_RETRY_SECONDS)
@@ -246,9 +247,11 @@ class ReconcilePass:
         self._expectations = expectations
         self._copy = ObjectCopy(executor, job_ref(job)) if isinstance(job.resolved.kind, JobKind) else None
         self._unconfirmed: set[object] = set()
+        self._now, self._next_due = 0.0, math.inf
 
-    async def run(self) -> bool:
-        """Return True if the state has yet to show some of the writes."""
+    async def run(self, now: float) -> float | None:
+        """Return the seconds until another pass, if the state has yet to show a write or one is due only later."""
+        self._now = now
         if self._job.phase is not Phase.ADMITTED:
             await self._edit_job()
             await self._release_or_delete_pods()
@@ -262,7 +265,8 @@ class ReconcilePass:
             await self._release_or_delete_pods()
         sent = self._expectations.sent
         self._expectations.sent = {target: sent[target] for target in sent if target in self._unconfirmed}
-        return bool(self._unconfirmed)
+        pause = min(self._next_due - now, _ECHO_SECONDS if self._unconfirmed else math.inf)
+        return pause if pause < math.inf else None
 
     def _should_send(self, target: object, what: object, seen: object = None) -> bool:
         """Note that the state lacks this write, and say whether to send it now.
@@ -366,6 +370,9 @@ class ReconcilePass:
         return all([await self._write_companion(companion) for companion in companions])
 
     async def _write_companion(self, companion: Companion) -> bool:
+        if companion.not_before > self._now:
+            self._next_due = min(self._next_due, companion.not_before)
+            return companion.final
         ref = self._ref_of(companion)
         title, body, status = f"{companion.kind.name} {companion.name}", companion.body, companion.status
         if companion.delete and self._should_send(title, deletion := ("deleted", companion.stamp)):

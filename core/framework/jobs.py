@@ -290,6 +290,7 @@ class Companion:
             returns the one to write. `stamp` identifies it.
         final: False where more must be written once this has been.
         delete: The object is to be deleted instead.
+        not_before: Nothing is written until this time, when the projector is asked again.
         attachments: Objects that it refers to and that are not watched. They are deleted with it, and made anew just
             before it is created. One whose body is empty is left out.
         related: Further objects of the job, which are written after this one.
@@ -305,6 +306,7 @@ class Companion:
     revise_spec: Callable[[Manifest], Manifest] | None = None
     final: bool = True
     delete: bool = False
+    not_before: float = 0.0
     attachments: "tuple[Companion, ...]" = ()
     related: "tuple[Companion, ...]" = ()
 

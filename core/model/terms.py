@@ -86,6 +86,8 @@ class WaitForPodsReady(NamedTuple):
     retries: int | None = None
     # Jobs that have this are admitted one at a time: none while the pods of another are not ready.
     blocks: bool = False
+    # A job that is requeued keeps its place by age. Otherwise it goes to the back of its queue.
+    keeps_place: bool = False
 
 
 class Placement(NamedTuple):

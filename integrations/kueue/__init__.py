@@ -28,6 +28,7 @@ from moorage.integrations.kueue.configuration import CONFIG_GROUP, settings_of
 from moorage.integrations.kueue.keys import QUEUE_NAME
 from moorage.integrations.kueue.objects import KINDS, PROVISIONING_REQUEST, QUEUE_KINDS
 from moorage.integrations.kueue.queues import queues_of
+from moorage.integrations.kueue.retention import expired_workload
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.status import statuses
 from moorage.integrations.kueue.takeover import TAKEOVER
@@ -85,6 +86,7 @@ def moorage_projectors(settings: Settings) -> list[Projector | JobProjector | Me
     return [
         Projector(partial(statuses, settings=settings), drifts=bool(settings.usage_sharing)),
         JobProjector(partial(workload_of, settings=settings)),
+        JobProjector(partial(expired_workload, settings=settings)),
         MetricSource(
             gauges=partial(metrics.gauges, settings=settings),
             count=partial(metrics.count, settings=settings),

@@ -29,9 +29,7 @@ _WITHOUT_BEARING = (
 )
 # Each is refused if it is set, with this reason.
 _NOT_HONOURED = {
-    "integrations.labelKeysToCopy": "Workloads get none of their job's labels",
     "objectRetentionPolicies.workloads.afterDeactivatedByKueue": "Moorage deletes nobody's job",
-    "objectRetentionPolicies.workloads.afterFinished": "a Workload is deleted only with its job",
 }
 
 
@@ -46,10 +44,8 @@ def settings_of(given: dict[str, Any]) -> dict[str, Any]:
     for name in _WITHOUT_BEARING:
         _pop(settings, name)
     for name, reason in _NOT_HONOURED.items():
-        if _pop(settings, name) not in (None, []):
+        if _pop(settings, name) is not None:
             raise FieldError(name, f"this setting is not honoured: {reason}")
-    if _section(settings, "objectRetentionPolicies") in ({}, {"workloads": {}}):
-        del settings["objectRetentionPolicies"]
     gates = _section(settings, "featureGates")
     for gate, value in gates.items():
         if not is_acceptable(gate, value):
@@ -111,8 +107,5 @@ def _read_readiness(settings: dict[str, Any], *, disabled: bool) -> None:
     wait = _section(settings, "waitForPodsReady")
     if wait.get("recoveryTimeout") in ("0s", "0m", "0"):
         wait["recoveryTimeout"] = "never"
-    if _pop(wait, "requeuingStrategy.timestamp") not in (None, "Eviction"):
-        reason = "this setting is not honoured: a requeued job goes to the back of its queue, as with Eviction"
-        raise FieldError("waitForPodsReady.requeuingStrategy.timestamp", reason)
     if disabled:
         settings["waitForPodsReady"] = None

@@ -50,6 +50,7 @@ class AdmissionFairSharing(_Section, frozen=True):
 
 
 class _Requeuing(_Section, frozen=True):
+    timestamp: Literal["Eviction", "Creation"] = "Eviction"
     backoff_base_seconds: _Seconds = 60
     backoff_max_seconds: _Seconds = 3600
     backoff_limit_count: Annotated[int, msgspec.Meta(ge=0)] | None = None
@@ -153,9 +154,22 @@ class Metrics(_Section, frozen=True):
             raise ValueError("two customLabels have the same name")
 
 
+class _WorkloadRetention(_Section, frozen=True):
+    after_finished: str | float | None = None
+
+    def __post_init__(self) -> None:
+        if self.after_finished is not None and parse_seconds(self.after_finished) > 2**31:
+            raise ValueError("afterFinished may not be longer than 68 years")
+
+
+class _Retention(_Section, frozen=True):
+    workloads: _WorkloadRetention = _WorkloadRetention()
+
+
 class _Integrations(_Section, frozen=True):
     # None is every kind of job.
     frameworks: tuple[str, ...] | None = None
+    label_keys_to_copy: tuple[str, ...] = ()
     pod_options: _PodOptions = _PodOptions()
     # The kinds whose own controllers make their Workloads, each as Kind.version.group.
     external_frameworks: tuple[Annotated[str, msgspec.Meta(pattern=r"^[^.]+\.[^.]+\..+$")], ...] = ()
@@ -182,6 +196,7 @@ class Settings(_Section, frozen=True):
     resources: _Resources = _Resources()
     integrations: _Integrations = _Integrations()
     metrics: Metrics = Metrics()
+    object_retention_policies: _Retention = _Retention()
     manage_jobs_without_queue_name: bool = False
     managed_jobs_namespace_selector: _Selector | None = None
     scalable: bool | Literal["auto"] = "auto"
@@ -197,6 +212,12 @@ class Settings(_Section, frozen=True):
         """The section `admissionFairSharing`, if it has any effect."""
         sharing = self.admission_fair_sharing
         return sharing if sharing and sharing.half_life else None
+
+    @property
+    def kept_after_finish(self) -> float | None:
+        """For how many seconds a finished Workload is kept. None is for as long as its job."""
+        given = self.object_retention_policies.workloads.after_finished
+        return None if given is None else parse_seconds(given)
 
     def readiness(self) -> WaitForPodsReady | None:
         if (wait := self.wait_for_pods_ready) is None:
@@ -214,6 +235,7 @@ class Settings(_Section, frozen=True):
             again.backoff_max_seconds,
             again.backoff_limit_count,
             wait.block_admission,
+            again.timestamp == "Creation",
         )
 
     def exchange(self) -> ResourceTransformations:

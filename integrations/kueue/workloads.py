@@ -69,7 +69,7 @@ def workload_of(info: JobInfo, lookup: Lookup, settings: Settings) -> Companion 
         write, revise=revise if is_shared else None, related=(*provisioning.writes, *_superseded(info, found, lookup))
     )
     digest = _digest(info, spec)
-    whole = partial(_manifest, info, name, spec, digest)
+    whole = partial(_manifest, info, name, spec, digest, settings)
     if found is None:
         return write(body=whole, stamp=digest, status=status or None)
     reserved = known.status.get("admission")
@@ -135,13 +135,19 @@ def _digest(info: JobInfo, spec: Mapping[str, Any]) -> str:
 
 
 def _manifest(
-    info: JobInfo, name: str, spec: Mapping[str, Any], digest: str, templates: Mapping[str, Manifest]
+    info: JobInfo,
+    name: str,
+    spec: Mapping[str, Any],
+    digest: str,
+    settings: Settings,
+    templates: Mapping[str, Manifest],
 ) -> Manifest:
-    """Return the whole Workload, without the job's labels or annotations, lest Argo CD take it for its own."""
+    """Return the whole Workload. It gets only the labels that were asked for, lest Argo CD take it for its own."""
     source = info.source
+    copied = {key: source.labels[key] for key in settings.integrations.label_keys_to_copy if key in source.labels}
     metadata = {
         "name": name,
-        "labels": {JOB_UID: source.uid} if source.uid else {},
+        "labels": copied | ({JOB_UID: source.uid} if source.uid else {}),
         "annotations": {DIGEST: digest, **({ELASTIC: "true"} if _is_elastic(info) else {})},
         "ownerReferences": _owners(source),
     }

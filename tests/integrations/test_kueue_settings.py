@@ -66,6 +66,7 @@ def test_each_version_has_its_own_defaults(read):
         ({"featureGates": ["PartialAdmission"]}, "featureGates"),
         ({"integrations": {"externalFrameworks": ["Foo"]}}, "integrations.externalFrameworks"),
         ({"objectRetentionPolicies": {"workloads": {"afterDeactivatedByKueue": "0s"}}}, "afterDeactivatedByKueue"),
+        ({"objectRetentionPolicies": {"workloads": {"afterFinished": "soon"}}}, "soon"),
         ({"metrics": {"customLabels": [{"name": "a-b"}]}}, "customLabels"),
         ({"metrics": {"customLabels": [{"name": "a", "sourceKind": "Workload"}]}}, "trackedValues"),
         ({"admissionFairSharing": {"usageHalfLifeTime": "-1h"}}, "admissionFairSharing"),

@@ -18,6 +18,7 @@ from tests.settings.paths import UNSET
 from tests.support import dialects as d
 from tests.support import kueue as k
 from tests.support.foreign import controlled
+from tests.support.kueue_mirror import Mirrored
 from tests.support.scene import Scene, decoded
 from tests.support.shorthand import JOB, gang, gpu_nodes, gpu_pod, running, settings
 
@@ -157,9 +158,22 @@ def multiplier_trial(expected):
     return Trial(running_pods(k.roomy(), k.flavor("credits"), queue, jobs), expected, beside)
 
 
+def second_to_start(config):
+    """The first job is requeued at 100, and may go again at 160. The quota is taken from 100 to 190."""
+    setup = [node("n", cpu=1), k.flavor(), k.queue("q", 2), k.job("unready", pods=2), PodBuilder("clock").arrives(400)]
+    others = [k.job("between", 1, at=1).runs_for(90), k.job("newer", pods=2, at=2)]
+    return simulate(setup, others, config=config).evictions[1].name.partition("-")[0]
+
+
 def is_gated(config):
     submit(pod := PodBuilder("p").label(f"{k.K}queue-name", "q").build(), {}, policy_with(config))
     return bool(pod["spec"].get("schedulingGates"))
+
+
+def copied_label(config):
+    scene = Mirrored(k.roomy(), k.queue("q", 1), k.job("j").label("team", "a"), policy=policy_with(config))
+    scene.settle()
+    return scene.workload("j")["metadata"]["labels"].get("team")
 
 
 def series(name, config):
@@ -278,6 +292,14 @@ TRIALS = {
     f"{KUEUE}.integrations.externalFrameworks": Trial(
         is_suspended, [(UNSET, True), (["Solver.v1.example.com"], False)]
     ),
+    f"{READINESS}.requeuingStrategy.timestamp": Trial(
+        second_to_start,
+        [(UNSET, "newer"), ("Creation", "unready")],
+        k.kueue_settings(
+            scalable=True, waitForPodsReady={"timeout": 100, "requeuingStrategy": {"backoffLimitCount": 1}}
+        ),
+    ),
+    f"{KUEUE}.integrations.labelKeysToCopy": Trial(copied_label, [(UNSET, None), (["team", "absent"], "a")]),
     f"{KUEUE}.integrations.podOptions.podSelector": Trial(
         is_gated, [(UNSET, True), ({"matchLabels": {"a": "b"}}, False)]
     ),

@@ -52,6 +52,7 @@ TESTED_BY = {
     f"{_SOURCE}.capacity.name": _METERED,
     f"{_SOURCE}.capacity.driver": _METERED,
     f"{_SOURCE}.capacity.deviceSelector.cel.expression": _METERED,
+    "plugins.kueue.settings.objectRetentionPolicies.workloads.afterFinished": "test_an_expired_workload_is_deleted",
     "plugins.resource-claims.settings.timeout": "test_a_wait_for_binding_conditions_ends_at_the_timeout",
     "plugins.volumes.settings.timeout": _PREPARING,
 }

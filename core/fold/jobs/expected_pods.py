@@ -196,8 +196,8 @@ def _prototype(job_state: JobState, span: _Span, policy: Policy) -> Member:
     resolved, overrides, role = job_state.resolved, job_state.overrides, span.role
     source, terms, grant = resolved.source, resolved.terms, overrides.grants.get(role.name)
     stop = job_state.admission_status.stop if job_state.admission_status else None
-    # A job that was not ready in time goes to the back of its queue.
-    requeued_at = stop.time if stop and stop.ground is Ground.NOT_READY else None
+    keeps_place = terms.readiness and terms.readiness.keeps_place
+    requeued_at = stop.time if stop and stop.ground is Ground.NOT_READY and not keeps_place else None
     label = {resolved.kind.label: resolved.id.name} if resolved.kind.label and not resolved.kind.name_of else {}
     pod = replace(
         terms.as_created(role.name, role.template),
