@@ -5,9 +5,11 @@ import pytest
 from moorage.adapters.testing import NodeBuilder, PodBuilder, TFJobBuilder, simulate
 from moorage.core.api import Grant, TopologyAssignment
 from moorage.core.fold.jobs.desired import desired_edit, pods_to_ungate
+from moorage.core.release.template_gates import gated_jobs
+from moorage.core.state.jobs import JobId
 from moorage.integrations.jobs import trainer
 from moorage.integrations.kueue.assignments import read_assignment
-from tests.support.job_manifests import leader_workers, template, train_job
+from tests.support.job_manifests import job_set, leader_workers, replicated, template, train_job
 from tests.support.kueue import VERSION, K, flavor, group, job, priorities, queue, roomy, thing
 from tests.support.scene import Scene
 
@@ -212,3 +214,14 @@ def test_a_group_may_name_the_label_that_has_its_ranks():
     pod = pod.annotation(f"{K}pod-group-total-count", "2").annotation(f"{K}pod-group-pod-index-label", "number")
     pods = [pod.named(f"p{at}").label("number", str(2 - at)).annotation(f"{K}pod-index-offset", "1") for at in range(2)]
     assert simulate(racks(a=2), pods).nodes == {"p0": "a1", "p1": "a0"}
+
+
+def test_a_release_follows_the_train_job_whose_job_set_has_the_gate():
+    runtime, train = (each.build() for each in train_job(2))
+    train["metadata"]["labels"] = {f"{K}queue-name": "q"}
+    scene = Scene(racks(a=2), runtime, train)
+    uid = scene.state.jobs["default/TrainJob/j"].resolved.source.uid
+    owner = {"apiVersion": train["apiVersion"], "kind": "TrainJob", "name": "j", "uid": uid, "controller": True}
+    scene.add(job_set(replicated("node", 1)).merge({"metadata": {"ownerReferences": [owner]}}))
+    (found,) = gated_jobs(scene.state, scene.policy, {JobId("JobSet", "default", "j"): frozenset([GATE])})
+    assert (found.kind.name, found.gates) == ("TrainJob", {GATE})
