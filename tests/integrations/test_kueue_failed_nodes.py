@@ -113,6 +113,52 @@ def test_a_node_has_not_failed_while_the_jobs_pod_runs_there_and_is_replaced_onc
     assert (scene.unhealthy(), due(scene)["new"].node_labels[HOSTNAME]) == ([], "a2")
 
 
+def test_it_is_not_evicted_while_its_only_pod_is_leaving_and_a_replacement_is_free():
+    scene = Running(asking(1, required="rack"), a=2)
+    scene.add(node("a0").taint(DOWN))
+    scene.change(scene.pod("p0"), terminating=True, leaves=30.0)
+    scene.settle()
+    assert (scene.at(89), scene.at(90), scene.assigned()) == (None, None, ["a1"])
+
+
+def in_stages(status):
+    """A JobSet whose role `post` gets its pod once `train` has this status."""
+
+    def stage(name, **more):
+        container = {"name": "c", "image": "i", "resources": {"requests": {"cpu": "1"}}}
+        pod = {
+            "metadata": {"annotations": {f"{K}podset-required-topology": "rack"}},
+            "spec": {"containers": [container]},
+        }
+        return {"name": name, "template": {"spec": {"parallelism": 1, "completions": 1, "template": pod}}, **more}
+
+    stages = [stage("train"), stage("post", dependsOn=[{"name": "train", "status": status}])]
+    made = thing("jobset.x-k8s.io/v1alpha2", "JobSet", "j", "default", spec={"suspend": True, "replicatedJobs": stages})
+    return made.label(f"{K}queue-name", "q")
+
+
+def test_the_node_of_a_stage_that_has_not_begun_costs_the_job_nothing_and_is_still_replaced():
+    down = node("a1").taint(DOWN).arrives(10)
+    result = simulate(racks(a=2), in_stages("Complete"), down, node("a2").arrives(3000), job("other", at=3000))
+    assert (result.evictions, result.nodes["j-train-0"], result.nodes["other-0"]) == ((), "a0", None)
+
+
+def test_the_wait_for_a_later_stages_node_begins_with_its_pod():
+    scene = Mirrored(racks(a=2), in_stages("Ready").uid("u"))
+    scene.settle()
+    source = scene.state.objects("JobSet.jobset.x-k8s.io")["default/j"]
+    scene.change(source, job=replace(source.job, suspended=False))
+    scene.add(node("a1").taint(DOWN))
+    scene.settle()
+    scene.now = 500
+    owner = {"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet", "name": "j", "uid": "u", "controller": True}
+    pod = PodBuilder("post").requests(cpu=1).gate(GATE).label("jobset.sigs.k8s.io/replicatedjob-name", "post")
+    scene.add(pod.merge({"metadata": {"ownerReferences": [owner]}}))
+    scene.settle()
+    status = scene.job("j").admission_status
+    assert (status.unhealthy, status.lacks_nodes_since, status.stop) == (("a1",), 500, None)
+
+
 def test_the_room_of_a_lost_pod_is_kept_from_other_jobs_also_after_a_restart():
     scene = Running(asking(required="rack"), job("other"), a=2)
     scene.delete(scene.pod("p1"))

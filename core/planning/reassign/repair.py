@@ -23,7 +23,7 @@ from moorage.core.planning.placement.request import Anchor, PlacementRequest
 from moorage.core.planning.placement.topology import filter_for_domain
 from moorage.core.planning.reassign.stand_ins import model_of, stand_ins
 from moorage.core.planning.scheduler_cache import SchedulerCache
-from moorage.core.state.jobs import JobState, PodPhase
+from moorage.core.state.jobs import LIVE, JobState, PodPhase
 
 
 @dataclass(eq=False)
@@ -47,9 +47,9 @@ class Repair:
 
     Attributes:
         searched: The answer depends on other nodes than the job's own.
+        draining: The failed domains that some of the job's pods have yet to leave.
         _staying: The node of each place that has a pod or a hold, by role and rank.
         _loose: By role, the expected pods that hold no place, and so can.
-        _draining: The failed domains that some of the job's pods have yet to leave.
     """
 
     def __init__(self, cache: SchedulerCache, job_state: JobState) -> None:
@@ -58,7 +58,7 @@ class Repair:
         self._staying: dict[tuple[str, int], str] = {}
         self._open: list[_Place] = []
         self._loose: dict[str, list[str]] = {}
-        self._draining: set[Domain] = set()
+        self.draining: set[Domain] = set()
         for grant in self._grants.values():
             self._survey(grant)
         self.searched = bool(self._open)
@@ -72,15 +72,21 @@ class Repair:
             node_cache.remove_pods(self._state.members[key].pod for key in misplaced)
             failed = [place for place in self._open if not self._fit_where_it_is(place)]
             # Until then it is not known how many must move together, and no expected pod could hold their new room.
-            batches = () if self._draining else self._batches(failed)
+            batches = () if self.draining else self._batches(failed)
             moved = next((batch for batch in batches if self._move(batch, barring)), ())
-        unhealthy = {*self._draining, *(place.domain for place in failed if place.found is None)}
+        lacking = (place for place in failed if place.found is None and self._has_begun(place.role))
+        unhealthy = {*self.draining, *(place.domain for place in lacking)}
         grants = tuple(self._with_moves(grant, moved) for grant in status.grants) if moved else ()
         decision = Reassign(self._job.key, grants, tuple(self._holds()), tuple(sorted(map(domain_name, unhealthy))))
         is_on_record = decision.unhealthy == status.unhealthy and bool(unhealthy) == (
             status.lacks_nodes_since is not None
         )
         return decision if grants or decision.places or not is_on_record else None
+
+    def _has_begun(self, name: str) -> bool:
+        """Say whether the role's pods are due. Until they are, its failed places hold up nothing, and only move."""
+        role = next(each for each in self._job.resolved.job.roles if each.name == name)
+        return not (role.later or role.after) or bool(self._job.pods.count(*LIVE, role=name))
 
     def _survey(self, grant: Grant) -> None:
         """Sort one role's places into those that stay and those that are open."""
@@ -89,7 +95,7 @@ class Repair:
             if (rank := places.take(pod, places.domain_of(pod))) is not None:
                 node = self._staying[role, rank] = places.node_of(pod)
                 if node not in nodes or (pod in leaving and places.is_closed(rank, pod)):
-                    self._draining.add(places.by_rank[rank])
+                    self.draining.add(places.by_rank[rank])
         if (expected := self._job.expected.get(role)) is None:
             return
         model, kept = expected.prototype.pod, set[str]()

@@ -79,7 +79,7 @@ class Reassignments:
         verdict = passed_checks(job_state)
         if status.awaits_domains and verdict is None:
             return None
-        calendar, searched = calendar_of(cache, job_state, now), True
+        calendar, searched, is_draining = calendar_of(cache, job_state, now), True, False
         cache.holds.apply_except([each for each, hold in cache.state.holds.items() if hold.workload == key])
         try:
             if status.awaits_domains and verdict:
@@ -88,13 +88,15 @@ class Reassignments:
             else:
                 repair = Repair(cache, job_state)
                 decision, searched = repair.decide(calendar.barring), repair.searched
+                is_draining = bool(repair.draining)
         except PluginError:
             # It is no proof that a node has failed. Its pods name the plugin when they are tried.
             self._searching[key] = math.inf
             return None
         if decision or not (searched or status.lacks_nodes_since is not None):
             return decision
-        seconds = _patience(job_state)
+        # No replacement is sought until the old pods have gone, so it is too soon to say that there is none.
+        seconds = math.inf if is_draining else _patience(job_state)
         deadline = math.inf if status.lacks_nodes_since is None else status.lacks_nodes_since + seconds
         if deadline <= now:
             what = f"waited for {format_seconds(seconds)}, and {status.lack_of_nodes}"
