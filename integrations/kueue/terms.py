@@ -44,6 +44,7 @@ from moorage.integrations.kueue.keys import (
     ADMITTED,
     ELASTIC,
     GATE,
+    GROUP,
     MANAGED,
     MAX_EXEC_TIME,
     MIN_PARALLELISM,
@@ -70,6 +71,8 @@ from moorage.integrations.kueue.scope import is_in_scope, must_name_a_queue
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.topology import assigned_roles, gate_marks, lacks_its_domain, rank_keys, topology_of
 
+ADMISSION_GATED = "AdmissionGated"
+_GATED_BY = f"{GROUP}/admission-gated-by"
 _INACTIVE = "InvalidQueue"
 _MOST_POD_SETS = 18
 
@@ -142,7 +145,17 @@ def terms_of(
     if job.job.suspended and not job.job.edited and lacks_its_domain(terms):
         # The record lacks the labels of the domain that it was to start in, and none of its room is held any more.
         terms = replace(terms, recorded=None)
-    return replace(terms, obstacle=terms.obstacle or obstacle)
+    return replace(terms, obstacle=terms.obstacle or obstacle or _admission_gate(job, found))
+
+
+def _admission_gate(job: Object[Any], found: Object[Workload] | None) -> Cause | None:
+    """Say which outside controllers have yet to let the job into its queue, by taking their names out."""
+    if found and found.body and found.body.status.get("admission"):
+        return None
+    # Any other Workload may have a copy from Kueue, which nobody would keep up to date.
+    prebuilt = found.annotations if found and has_foreign_workload(job) else {}
+    names = job.annotations.get(_GATED_BY) or prebuilt.get(_GATED_BY)
+    return Cause(ADMISSION_GATED, f"its annotation {_GATED_BY} names {names[:256]}") if names else None
 
 
 def _deactivation(name: str, workload: Workload) -> Cause | None:

@@ -8,16 +8,16 @@ from typing import Any
 from moorage.core.api import ApiRequest, JobInfo, Phase, Subresource, View, timestamp
 from moorage.integrations.kueue.keys import GROUP, ours
 from moorage.integrations.kueue.objects import CLUSTER_QUEUE, LOCAL_QUEUE, WORKLOAD
-from moorage.integrations.kueue.terms import local_queue_name, workload_name
+from moorage.integrations.kueue.terms import ADMISSION_GATED, local_queue_name, workload_name
 
 _DEFAULT_LIMIT, _HIGHEST_LIMIT = 1000, 100_000
 
 
 def is_pending(job: JobInfo) -> bool:
-    """Say whether Kueue would have it in its ClusterQueue: it waits, and neither it nor its LocalQueue is stopped."""
+    """Say whether Kueue would have it in its ClusterQueue: it waits, has no gate, and is not stopped."""
     causes = filter(None, (job.terms.halt, job.terms.obstacle))
     return job.phase is Phase.WAITING and not any(
-        each.reason in ("Deactivated", "LocalQueueStopped") for each in causes
+        each.reason in ("Deactivated", "LocalQueueStopped", ADMISSION_GATED) for each in causes
     )
 
 
