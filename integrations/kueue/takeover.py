@@ -1,6 +1,6 @@
 """Kueue's part in `moorage migrate`: its settings, and what differs once Moorage has its place."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from moorage.core.api import INVALID_WORKLOAD, Difference, Lookup, MovedJob, Path, Takeover, View, get_path
@@ -12,9 +12,12 @@ from moorage.integrations.kueue.queues import SCALABLE
 from moorage.integrations.kueue.terms import find_workload
 
 
-def _settings(configuration: dict[str, Any] | None, namespace: str) -> dict[str, Any]:
+def _settings(configuration: dict[str, Any] | None, namespace: str, flag: Callable[[str], list[str]]) -> dict[str, Any]:
     defaults = {"apiVersion": f"{CONFIG_GROUP}/v1beta2", "kind": "Configuration", "namespace": namespace}
-    return defaults | (configuration or {})
+    # Kueue's chart passes its gates by this flag. Kueue refuses to start if its file has some too.
+    pairs = (each.partition("=") for given in flag("feature-gates")[-1:] for each in given.split(",") if each.strip())
+    gates = {name.strip(): value.strip().lower() in ("1", "t", "true") for name, _, value in pairs}
+    return defaults | (configuration or {}) | ({"featureGates": gates} if gates else {})
 
 
 def _differences(view: View, lookup: Lookup) -> Iterator[Difference]:

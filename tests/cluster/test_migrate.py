@@ -201,6 +201,23 @@ async def test_the_plan_lists_what_would_differ_and_a_harmful_switch_is_refused(
     assert writes == []
 
 
+async def test_the_plan_reads_gates_from_the_command_line_and_finds_pods_that_pass_for_kueues(plane, kube, cluster):
+    await cluster.install_kueue(SETTINGS)
+    pod = (await kube.request("GET", KUEUE))["spec"]["template"]["spec"]
+    pod["containers"][0]["args"].append("--feature-gates=DisableWaitForPodsReady=true,PartialAdmission=false")
+    await kube.patch(KUEUE, {"spec": {"template": {"spec": pod}}})
+    other = kueue_pod()
+    other["metadata"] |= {"name": "jobset", "labels": {"control-plane": "controller-manager"}}
+    await kube.create(other)
+    try:
+        plan, values = await migrate(plane), await migrate(plane, "--values")
+    finally:
+        await kube.request("DELETE", pod_path("jobset", HOME), gracePeriodSeconds="0")
+    assert values["config"]["plugins"]["kueue"]["settings"].get("featureGates") == {"DisableWaitForPodsReady": True}
+    assert [each["object"] for each in plan["differences"]] == ["setting featureGates.PartialAdmission"]
+    assert [each.split()[2] for each in plan["problems"] if "never begin" in each] == [f"{HOME}/jobset"]
+
+
 async def test_each_way_can_be_interrupted_after_every_write_and_undo_restores_all(
     plane, kube, cluster, writes, tmp_path
 ):

@@ -32,6 +32,7 @@ from moorage.core.paths import get_path
 from moorage.core.policy import Policy
 from moorage.core.registry import Registry
 
+PLACEHOLDER = "moorage-migration"
 _VALIDATING: Kind[None] = Kind(
     CONFIGURATION.api_version, "ValidatingWebhookConfiguration", "validatingwebhookconfigurations", namespaced=False
 )
@@ -161,7 +162,7 @@ class Sides:
         theirs = Installation(self.deployments()[0])
         if not isinstance(document := _document(theirs, self.connection), dict | None):
             raise MoorageError(f"the config of {theirs} is no mapping")
-        return honoured(self.takeover.settings(document, self.namespace), self._policy_with)
+        return honoured(self.takeover.settings(document, self.namespace, theirs.flag), self._policy_with)
 
     @cached_property
     def policy(self) -> Policy:
@@ -206,6 +207,11 @@ class Sides:
             served = {f"{crd['spec']['group']}/{each['name']}" for each in crd["spec"]["versions"] if each["served"]}
             if served.isdisjoint(kind.api_versions):
                 yield f"the cluster does not serve {kind.name} as {kind.api_version}; upgrade {self.name} first"
+        for name in self._lookalikes():
+            yield (
+                f"the pod {self.namespace}/{name} is not {self.name}'s, but has its labels, so Moorage would never"
+                " begin; move it to another namespace"
+            )
         values = f"`moorage migrate {self.name} --values` prints"
         if self.moorage is None:
             yield f"Moorage is not installed; install its chart with what {values}"
@@ -226,6 +232,23 @@ class Sides:
                     f"nobody would serve the APIService {name}, and no namespace could then be deleted;"
                     " set api.enabled in Moorage's chart, or delete that APIService"
                 )
+
+    def pods(self) -> list[Manifest]:
+        """List those for which Moorage stands back."""
+        return [
+            pod
+            for pod in list_objects(self.connection, POD, namespace=self.namespace)
+            if self.is_its_pod(pod["metadata"].get("labels"))
+            and pod["status"].get("phase") not in ("Succeeded", "Failed")
+        ]
+
+    def _lookalikes(self) -> Iterator[str]:
+        """Name those of `pods` that would outlast the system's Deployments. Many operators have the same labels."""
+        own = tuple(f"{each['metadata']['name']}-" for each in self.deployments())
+        for metadata in (pod["metadata"] for pod in self.pods()):
+            is_own = metadata["name"].startswith(own) or self.takeover.labels.items() <= metadata["labels"].items()
+            if not (is_own or metadata["name"] == PLACEHOLDER):
+                yield metadata["name"]
 
     def snapshot(self) -> Snapshot:
         """List all that the controller would watch. Pods come last, so that their jobs are known."""

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any, Literal
 
 from moorage.adapters.api_paths import kind_path
-from moorage.adapters.cli.migrate.sides import Sides
+from moorage.adapters.cli.migrate.sides import PLACEHOLDER, Sides
 from moorage.adapters.cli.printing.text import complain, note
-from moorage.adapters.cli.release.cluster import apply_step, list_objects
+from moorage.adapters.cli.release.cluster import apply_step
 from moorage.adapters.cli.release.installation import DEPLOYMENT, Installation
 from moorage.adapters.remote.paths import Manifest
 from moorage.adapters.tls.ca_bundle import API_SERVICE, CRD
@@ -27,7 +27,6 @@ from moorage.core.model.objects import POD
 from moorage.core.paths import get_path, set_path
 from moorage.core.release.plan import ReleaseStep, title
 
-PLACEHOLDER = "moorage-migration"
 # The placeholder's scheduling gate, and its annotation that says how far the migration has come.
 _MIGRATION = "moorage.dev/migration"
 _STAGE = ("metadata", "annotations", _MIGRATION)
@@ -115,12 +114,7 @@ class Switch:
                 yield from step_if_needed(kind, each, f"point it at {self._sides.name} again", switches.switch_back)
 
     def _has_no_pods(self) -> bool:
-        return not any(
-            self._sides.is_its_pod(pod["metadata"].get("labels"))
-            and pod["metadata"]["name"] != PLACEHOLDER
-            and pod["status"].get("phase") not in ("Succeeded", "Failed")
-            for pod in list_objects(self._connection, POD, namespace=self._sides.namespace)
-        )
+        return all(pod["metadata"]["name"] == PLACEHOLDER for pod in self._sides.pods())
 
     def _is_ready(self) -> bool:
         return all(
