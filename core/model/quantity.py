@@ -27,6 +27,10 @@ _DURATION_PART = re.compile(rf"({_NUMBER})({'|'.join(_SECONDS)})")
 @lru_cache(maxsize=4096)
 def parse_thousandths(quantity: str | float) -> int:
     """Return a quantity in thousandths, rounded up as the API server rounds it."""
+    return math.ceil(parse_exactly(quantity) * 1000)
+
+
+def parse_exactly(quantity: str | float) -> Fraction:
     text = str(quantity).strip()
     match = _QUANTITY.fullmatch(text) if len(text) <= _LONGEST else None
     if match is None:
@@ -35,7 +39,7 @@ def parse_thousandths(quantity: str | float) -> int:
     if exponent and abs(int(exponent)) > _LARGEST_EXPONENT:
         raise ValueError(f"{text!r} is out of range")
     scale = Fraction(10) ** int(exponent) if exponent else _SCALES[suffix]
-    return math.ceil(Fraction(number) * scale * 1000)
+    return Fraction(number) * scale
 
 
 def parse_amount(resource: str, quantity: str | float) -> int:

@@ -14,6 +14,7 @@ from moorage.core.model.device_meters import DeviceMeter, DeviceQuery
 from moorage.core.model.devices import DeviceRequest
 from moorage.core.model.gpus import THOUSANDTHS, exactly
 from moorage.core.model.pod import Cause, Pod, Toleration
+from moorage.core.model.quantity import parse_exactly
 from moorage.core.model.ranks import RankKeys
 from moorage.core.model.resources import Resources, add, total
 from moorage.core.model.selectors import NodeTerm
@@ -39,6 +40,13 @@ class ResourceTransformations(NamedTuple):
     meters: Mapping[str, tuple[DeviceMeter, ...]] = {}
     # What each device of the job's requests for those classes costs. The fold fills this in.
     prices: Mapping[DeviceQuery, int] = {}
+
+    @staticmethod
+    def rate(quantity: str | float) -> int:
+        """Read one of the `rates`. It is not rounded, since the price of a byte is far below a thousandth."""
+        if (rate := parse_exactly(quantity)) < 0:
+            raise ValueError(f"{quantity} is negative")
+        return exactly(rate * THOUSANDTHS)
 
     def quota_of(self, pod: Pod) -> Resources:
         """Return the quota that a pod costs: for its requests, its claims and its share of a GPU."""

@@ -14,12 +14,14 @@ TASHandleOverlappingFlavors TASMultiLayerTopology TASProfileMixed TASRecomputeAs
 TASReplaceNodeOnNodeTaints TASReplaceNodeOnPodTermination TASValidateWorkloadSliceSize TopologyAwareScheduling
 UnadmittedWorkloadsObservability ValidateRayAndSparkJobUpdates VectorizedResourceRequests
 WorkloadIdentifierAnnotations WorkloadPriorityClassDefaulting WorkloadValidateResourcesAreNonNegative
+RemoveFinalizersWithStrictPatch WorkloadValidationForPodSetMetadata
 """
 _OFF = """
 ConcurrentAdmission ElasticJobsViaWorkloadSlicesWithTAS FailureRecoveryPolicy FastQuotaReleaseInPodIntegration
 PrioritizePreemptorWorkloads PriorityBoost
 RejectUpdatesToCQWithInvalidOnFlavors SchedulerLibraryIntegration ShortWorkloadNames TASBalancedPlacement
 TASReplaceNodeDueToNotReadyOverFixedTime UnadmittedWorkloadsExplicitStatus WorkloadRequestUseMergePatch
+TASRespectNodeAffinityPreferred
 """
 # Older files have these, which Kueue has since removed.
 _ALWAYS_ON = """
@@ -40,5 +42,5 @@ _EITHER_WAY = (
 def is_acceptable(gate: str, value: object) -> bool:
     """Say whether Moorage behaves as asked. What concerns only a MultiKueue manager, or metrics, decides nothing."""
     if gate in _EITHER_WAY or gate.startswith("MultiKueue") or "Metric" in gate:
-        return True
+        return isinstance(value, bool)
     return gate in _DEFAULTS and _DEFAULTS[gate] is value

@@ -12,13 +12,26 @@ from moorage.core.api import (
     ResourceTransformations,
     WaitForPodsReady,
     device_selector,
-    parse_amount,
+    did_you_mean,
     parse_seconds,
     parse_timeout,
 )
 
 Strategy = Literal["LessThanOrEqualToFinalShare", "LessThanInitialShare"]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=2**31)]
+_FRAMEWORKS = (
+    "batch/job",
+    "deployment",
+    "jobset.x-k8s.io/jobset",
+    "leaderworkerset.x-k8s.io/leaderworkerset",
+    "pod",
+    "sparkoperator.k8s.io/sparkapplication",
+    "statefulset",
+    "trainer.kubeflow.org/trainjob",
+    "workload.codeflare.dev/appwrapper",
+    *(f"kubeflow.org/{name}job" for name in ("jax", "mpi", "mx", "paddle", "pytorch", "tf", "xgboost")),
+    *(f"ray.io/ray{name}" for name in ("cluster", "job", "service")),
+)
 
 
 class _Section(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
@@ -69,6 +82,9 @@ class _Transformation(_Section, frozen=True):
     outputs: Mapping[str, str | int | float] = {}
     strategy: Literal["Retain", "Replace"] = "Retain"
     multiply_by: str = ""
+
+    def rates(self) -> dict[str, int]:
+        return {name: ResourceTransformations.rate(each) for name, each in self.outputs.items()}
 
 
 class _Cel(_Section, frozen=True):
@@ -174,6 +190,13 @@ class _Integrations(_Section, frozen=True):
     # The kinds whose own controllers make their Workloads, each as Kind.version.group.
     external_frameworks: tuple[Annotated[str, msgspec.Meta(pattern=r"^[^.]+\.[^.]+\..+$")], ...] = ()
 
+    def __post_init__(self) -> None:
+        """A misspelt name would let its jobs run without quota. One of another API group may be a plugin's."""
+        groups = {each.rpartition("/")[0] for each in _FRAMEWORKS}
+        for name in self.frameworks or ():
+            if name not in _FRAMEWORKS and (name.rpartition("/")[0] in groups or name != name.lower()):
+                raise ValueError(f"frameworks: there is no {name}{did_you_mean(name, _FRAMEWORKS)}")
+
 
 class _Resources(_Section, frozen=True):
     quota_check_strategy: Literal["BlockUndeclared", "IgnoreUndeclared"] = "BlockUndeclared"
@@ -240,8 +263,9 @@ class Settings(_Section, frozen=True):
 
     def exchange(self) -> ResourceTransformations:
         rules = self.resources.transformations
-        # Read as CPU, a quantity comes in thousandths.
-        rates = {rule.input: {name: parse_amount("cpu", rate) for name, rate in rule.outputs.items()} for rule in rules}
+        rates = {rule.input: rule.rates() for rule in rules}
+        if len(rates) < len(rules):
+            raise ValueError("resources.transformations: an input may have only one")
         replaced = tuple(rule.input for rule in rules if rule.strategy == "Replace")
         mapped = [
             (name, each.name) for each in self.resources.device_class_mappings for name in each.device_class_names

@@ -38,6 +38,7 @@ def test_what_concerns_only_kueues_process_changes_nothing(read):
             "ConcurrentAdmission": False,
             "MultiKueue": False,
             "LendingLimit": True,
+            "RemoveFinalizersWithStrictPatch": True,
         },
         "resources": None,
         "objectRetentionPolicies": {"workloads": {"afterFinished": None, "afterDeactivatedByKueue": None}},
@@ -73,6 +74,10 @@ def test_each_version_has_its_own_defaults(read):
         ({"resources": {"transformations": [{"input": "cpu", "divideBy": "gpu"}]}}, "divideBy"),
         ({"waitForPodsReady": {"timeout": "never", "blockAdmission": True}}, "blockAdmission"),
         ({"managedJobsNamespaceSelector": {"matchLabel": {"a": "b"}}}, "matchLabel"),
+        ({"integrations": {"frameworks": ["batch/jobs"]}}, "did you mean batch/job"),
+        ({"integrations": {"frameworks": ["pods"]}}, "there is no pods"),
+        ({"featureGates": {"DisableWaitForPodsReady": "true"}}, "DisableWaitForPodsReady"),
+        ({"resources": {"transformations": [{"input": "cpu"}, {"input": "cpu"}]}}, "only one"),
         ({"webhok": {}}, "webhok"),
         ({"version": "v2"}, "apiVersion"),
     ],
@@ -80,6 +85,15 @@ def test_each_version_has_its_own_defaults(read):
 def test_what_is_not_honoured_is_refused_by_name(read, fields, name):
     with pytest.raises(MoorageError, match=name):
         read(**fields)
+
+
+def test_a_transformations_rate_may_be_finer_than_a_thousandth():
+    rule = {"input": "memory", "strategy": "Replace", "outputs": {"credits": "1n"}}
+    jobs = [JobBuilder(name).requests(memory="2G").queue("q") for name in "abc"]
+    queue = k.queue("q", groups=[k.group("credits", any=4)])
+    assert (
+        running(simulate(k.roomy(), queue, jobs, config=k.kueue_settings(resources={"transformations": [rule]}))) == 2
+    )
 
 
 def test_only_jobs_that_name_no_queue_at_all_are_held_back():
