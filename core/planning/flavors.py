@@ -403,6 +403,9 @@ class FlavorAssigner:
             return f"has the taint {taint.key}, which it does not tolerate"
         if pod.node_terms and not any(map(flavor.could_match, pod.node_terms)):
             return "has labels that its node selector or affinity refuses"
+        if role in self._adds_to:
+            # Its job's topology was settled when that was admitted.
+            return ""
         if (asked := self._topology.of_set(role) if self._topology else None) is None:
             is_kept = flavor.levels and not all(each.levels for group in self.policy.groups for each in group.flavors)
             return "has a topology, and is only for pods that ask for one" if is_kept else ""

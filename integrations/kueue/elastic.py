@@ -13,6 +13,7 @@ from moorage.integrations.jobs.ray import GROUP as RAY_GROUP
 from moorage.integrations.kueue.foreign import finished_condition, prebuilt_for
 from moorage.integrations.kueue.keys import ELASTIC, MIN_PARALLELISM, PREBUILT, is_elastic
 from moorage.integrations.kueue.objects import WORKLOAD, Workload
+from moorage.integrations.kueue.topology import PREFERRED, REQUIRED
 
 SCALE_UP_PENDING = "ScaleUpPending"
 
@@ -29,7 +30,14 @@ def elastic_roles(source: Object[Any], job: Job) -> tuple[str, ...]:
         raise ValueError(f"{ELASTIC} is only for a Job, a RayCluster or a RayJob")
     if MIN_PARALLELISM in source.annotations or prebuilt_for(source):
         raise ValueError(f"{ELASTIC} cannot go with {PREBUILT if prebuilt_for(source) else MIN_PARALLELISM}")
-    return _scalable_roles(source, job)
+    names = _scalable_roles(source, job)
+    # A role's domain goes into its template's node selector, so it is chosen at the start and binds all later pods.
+    for role in (role for role in job.roles if role.name in names):
+        if PREFERRED in role.template.annotations:
+            raise ValueError(f"{ELASTIC} cannot go with {PREFERRED}")
+        if REQUIRED in role.template.annotations and job.suspended and not role.count:
+            raise ValueError(f"{role.name} must start with at least one pod, to be given the domain of {REQUIRED}")
+    return names
 
 
 def as_admitted(recorded: AdmissionStatus, source: Object[Any], workload: Object[Workload]) -> AdmissionStatus:

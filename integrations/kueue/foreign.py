@@ -18,12 +18,13 @@ from moorage.core.api import (
     Manifest,
     Object,
     Outcome,
+    Pod,
     RoleSpec,
     Terms,
     get_path,
 )
 from moorage.integrations.jobs.reading import conditions, count, items, role, text
-from moorage.integrations.kueue.keys import DIGEST, JOB_UID, PARENT, POD_SET, PREBUILT, WORKLOAD_NAME
+from moorage.integrations.kueue.keys import DIGEST, JOB_UID, MANAGED, PARENT, POD_SET, PREBUILT, WORKLOAD_NAME
 from moorage.integrations.kueue.objects import WORKLOAD, Workload
 from moorage.integrations.kueue.topology import PREFERRED, REQUIRED
 
@@ -65,9 +66,12 @@ def _outcome(workload: Manifest) -> Outcome:
     return "" if found is None else "Succeeded" if found.get("reason") == "Succeeded" else "Failed"
 
 
-KIND = JobKind(
-    WORKLOAD, _read, label=POD_SET, name_of=lambda pod: pod.annotations.get(WORKLOAD_NAME, ""), placeholder=True
-)
+def _named_by(pod: Pod) -> str:
+    """A pod that the webhook has gated is queued by itself, since nothing else would lift that gate."""
+    return "" if MANAGED in pod.labels else pod.annotations.get(WORKLOAD_NAME, "")
+
+
+KIND = JobKind(WORKLOAD, _read, label=POD_SET, name_of=_named_by, placeholder=True)
 
 
 def true_condition(status: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:

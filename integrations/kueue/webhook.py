@@ -65,7 +65,8 @@ def _is_admitted_with_its_owner(submission: Submission, settings: Settings) -> b
     labelled = [labels for each in templates if POD_SET in (labels := get_path(each, _LABELS) or {})]
     owners = get_path(submission.manifest, ("metadata", "ownerReferences")) or () if labelled else ()
     kinds = (".".join([str(each.get("kind")), *reversed(str(each.get("apiVersion")).split("/"))]) for each in owners)
-    return any(WRAPPER in each for each in labelled) or any(map(settings.integrations.external_frameworks.count, kinds))
+    is_wrapped = bool(owners) and any(WRAPPER in each for each in labelled)
+    return is_wrapped or any(map(settings.integrations.external_frameworks.count, kinds))
 
 
 def _names_no_queue(submission: Submission) -> bool:

@@ -6,12 +6,14 @@ import pytest
 from msgspec.structs import replace
 
 from moorage.adapters.testing import NodeBuilder, RayClusterBuilder, RayJobBuilder, TFJobBuilder, simulate
+from moorage.adapters.testing.builders import ObjectBuilder
 from moorage.adapters.testing.scenario import policy_with
 from moorage.core.api import Admit, Evict, Phase
 from moorage.core.fold.snapshot import audit
 from moorage.core.planning.planner import Planner
 from tests.support.foreign import controlled, workload
 from tests.support.kueue import (
+    VERSION,
     K,
     admission_check,
     checked_by,
@@ -22,6 +24,7 @@ from tests.support.kueue import (
     priorities,
     queue,
     roomy,
+    thing,
 )
 from tests.support.kueue_mirror import Mirrored
 from tests.support.shorthand import evicted, running, started
@@ -227,3 +230,38 @@ def test_a_ray_job_has_the_size_of_its_cluster():
 def test_a_job_that_cannot_be_elastic_says_why(made, message):
     result = simulate(roomy(), queue("q", 4), made)
     assert message in result[next(iter(result.nodes))].message
+
+
+def asking(made, kind, value="rack"):
+    return made.template({"metadata": {"annotations": {f"{K}podset-{kind}-topology": value}}})
+
+
+def racks():
+    nodes = [NodeBuilder(name).allocatable(cpu=3).label("rack", name).label("pool", "tas") for name in "ab"]
+    levels = thing(VERSION, "Topology", "t", spec={"levels": [{"nodeLabel": "rack"}]})
+    flavors = [flavor("tas", topologyName="t", nodeLabels={"pool": "tas"}), flavor("plain")]
+    return [nodes, levels, flavors, queue("q", groups=[group(tas=9, plain=9)])]
+
+
+def test_it_grows_within_its_domain_though_its_queue_has_a_flavor_without_topology():
+    sizes = [asking(elastic(pods, at=at), "required") for pods, at in ((2, 0), (4, 10), (3, 20))]
+    result = simulate(racks(), sizes)
+    assert (starts(result), result.nodes["j-2"]) == ([0, 0, 20], "a")
+
+
+def test_a_domain_that_it_could_not_keep_to_is_refused():
+    result = simulate(racks(), asking(elastic(2), "preferred"))
+    assert f"cannot go with {K}podset-preferred-topology" in result["j-0"].message
+    cluster = ray(RayClusterBuilder("r")).workers("w", 0, least=0, most=9).requests(cpu=1).build()
+    cluster["spec"]["workerGroupSpecs"][0]["template"]["metadata"] = {
+        "annotations": {f"{K}podset-required-topology": "rack"}
+    }
+    result = simulate(racks(), ObjectBuilder(cluster), config=CPU_ONLY)
+    assert "w must start with at least one pod" in result["r-head-0"].message
+
+
+def test_it_is_admitted_anew_if_it_grows_while_it_waits_for_its_checks():
+    scene = Resizing(roomy(), admission_check("a"), queue("q", 9, **checked_by("a")), elastic(2))
+    scene.settle()
+    scene.resize(4)
+    assert (scene.granted(), scene.checks("j")["a"]["state"]) == ({"main": 4}, "Pending")

@@ -211,3 +211,25 @@ def test_an_unreadable_workload_says_so():
     scene = Scene(roomy(), queue("q", 2), workload("w"))
     scene.change(scene.state.objects("Workload.kueue.x-k8s.io")["default/w"], job=None, body=None, problem="it is odd")
     assert "it is odd" in wait_cause(scene.state.jobs["default/Workload/w"], scene.state).message
+
+
+def test_a_workload_cannot_take_back_the_pods_that_it_has_called_reclaimable():
+    made = controlled(workload("w", pods=4)).uid("w")
+    scene = Scene(roomy(), queue("q", 4), made)
+    scene.plan()
+    scene.add(made.merge({"status": {"reclaimablePods": [{"name": "main", "count": 3}]}}), job("j", pods=3))
+    scene.plan()
+    scene.add(made)
+    scene.plan()
+    assert phases(scene) == {"w": Phase.WAITING, "j": Phase.ADMITTED}
+
+
+def test_a_pod_that_the_webhook_has_gated_is_queued_by_itself_whichever_workload_it_names():
+    pod = PodBuilder("p").requests(cpu=1).label(f"{K}podset", "main").annotation(f"{K}workload", "w")
+    assert started(simulate(roomy(), queue("q", 2), workload("w"), pod.label(f"{K}queue-name", "q"))) == {"p": 0}
+
+
+def test_an_app_wrappers_labels_alone_do_not_keep_a_job_out_of_the_default_queue():
+    injected = {"workload.codeflare.dev/appwrapper": "none", f"{K}podset": "main"}
+    made = plain("x", 3).template({"metadata": {"labels": injected}})
+    assert phases(Scene(roomy(), queue("default", 2), made)) == {"x": Phase.WAITING}

@@ -204,11 +204,15 @@ def halt_cause(job_state: JobState) -> Cause | None:
     if awaited_checks(job_state) and not has_yet_to_start(job_state):
         return Cause(OUT_OF_SYNC, "it was started before its admission checks had passed")
     shrunk = status.shrunk if status else {}
+    # Once its checks have passed one size it cannot have a greater, so until then it had better ask again.
+    may_grow = not (status and status.awaits_checks)
     for role in resolved.job.roles:
         grant = grants.get(role.name)
         granted = min(grant.count, shrunk.get(role.name, grant.count)) if grant else 0
         # An elastic role's further pods wait behind a gate, unless somebody has taken that away.
-        is_gated = grant and grant.gate and job_state.pods.count(PodPhase.PLACED, role=role.name) <= granted
+        is_gated = (
+            may_grow and grant and grant.gate and job_state.pods.count(PodPhase.PLACED, role=role.name) <= granted
+        )
         # A job that was admitted in part shrinks only as it is resumed, and a placeholder never does.
         is_partial = role.name in resolved.terms.least and (resolved.job.suspended or resolved.is_placeholder)
         if role.left > granted and not (is_partial or is_gated):

@@ -26,13 +26,15 @@ def status_after_resize(
     """
     job = resolved.job
     # A job that has no roles has not shrunk: they are in a child that is missing for now.
-    if not (status.holds_quota and job.suspendable and job.roles) or job.outcome:
+    if not (status.holds_quota and (job.suspendable or resolved.is_placeholder) and job.roles) or job.outcome:
         return status
     roles, grants, shrunk = {role.name: role for role in job.roles}, list[Grant](), dict(status.shrunk)
     for grant in status.grants:
         role = roles.get(grant.role)
         grants.append(replace(grant, count=pods_covered(role, grant, job_pods) if role else 0) if grant.gate else grant)
-        if not grant.gate and (count := role.count if role else 0) < shrunk.get(grant.role, grant.count):
+        # A job may restart the pods that are done, and a placeholder has given them up.
+        count = 0 if role is None else role.left if resolved.is_placeholder else role.count
+        if not grant.gate and count < shrunk.get(grant.role, grant.count):
             shrunk[grant.role] = count
     since = time if status.outgrown is None else status.outgrown
     outgrown = since if _lacking(job, grants) else None
@@ -67,7 +69,7 @@ def growth_of(resolved: ResolvedJob, status: AdmissionStatus | None) -> Resolved
     more = Job(roles=tuple(roles), suspendable=True, suspended=True, preemptible=job.preemptible)
     obstacle = terms.obstacle
     if checks := checks_for(terms.checks, status.grants):
-        why = f"the admission check {checks[0].name} has passed only the size that it started with"
+        why = f"the admission check {checks[0].name} has passed only the pods that it has"
         obstacle = obstacle or Cause(NOT_ADMITTED, why)
     # Its pods are confined to the job's topology domains already, and the job's own deadlines cover them.
     terms = replace(terms, queue=status.queue, obstacle=obstacle, topology=None, readiness=None, recorded=None)
