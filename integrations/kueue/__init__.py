@@ -22,7 +22,7 @@ from moorage.core.api import (
     hookimpl,
 )
 from moorage.integrations.kueue import app_wrapper, foreign, metrics, pods, visibility, webhook
-from moorage.integrations.kueue.admission_sharing import RECORD, tenant_source, with_tenant
+from moorage.integrations.kueue.admission_sharing import RECORD, tenant_source
 from moorage.integrations.kueue.autoscalers import AUTOSCALER_KINDS
 from moorage.integrations.kueue.configuration import CONFIG_GROUP, settings_of
 from moorage.integrations.kueue.keys import QUEUE_NAME
@@ -63,7 +63,7 @@ def moorage_systems(settings: Settings) -> list[System]:
 @hookimpl
 def moorage_translators(settings: Settings) -> list[Translator]:
     translate = partial(terms_of, settings=settings, readiness=settings.readiness(), exchange=settings.exchange())
-    return [Translator(translate, label=QUEUE_NAME), *([Translator(with_tenant)] if settings.usage_sharing else [])]
+    return [Translator(translate, label=QUEUE_NAME)]
 
 
 @hookimpl

@@ -6,25 +6,20 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from moorage.core.api import (
     Field,
-    Lookup,
     Object,
     PastUsage,
     Tenant,
     TenantSource,
-    Terms,
     View,
     format_amount,
     parse_amount,
     timestamp,
 )
-from moorage.integrations.kueue.keys import ours
 from moorage.integrations.kueue.objects import LOCAL_QUEUE, LocalQueueSpec, RawObject, spec_of
 from moorage.integrations.kueue.settings import AdmissionFairSharing
-from moorage.integrations.kueue.terms import find_workload, is_own, local_queue_name
 from moorage.integrations.shared.schema import Loose, Quantity
 
 RECORD = Field(LOCAL_QUEUE, "status.fairSharing.admissionFairSharingStatus")
@@ -47,17 +42,6 @@ def tenant_source(sharing: AdmissionFairSharing) -> TenantSource:
         entry_penalty=1 - 0.5 ** (sharing.interval / sharing.half_life),
         weights=sharing.resource_weights,
     )
-
-
-def with_tenant(job: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
-    """Name its LocalQueue as its tenant. Once it has quota, that is the one in its Workload, whatever its label."""
-    if not terms.queue.startswith(ours("")):
-        return terms
-    found = find_workload(job, lookup)
-    workload = found.body if found and is_own(found, job) else None
-    admitted_by = workload.spec.queue_name if workload and workload.status.get("admission") else ""
-    name = admitted_by or local_queue_name(job)
-    return replace(terms, tenant=f"{job.namespace}/{name}") if name else terms
 
 
 def usage_status(local: Object[RawObject], view: View) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from moorage.integrations.kueue.metric_labels import custom_labels, labelled, of
 from moorage.integrations.kueue.objects import CLUSTER_QUEUE, LOCAL_QUEUE, ClusterQueueSpec, RawObject, spec_of
 from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.status import awaits_checks, cluster_queue_of, reserves, usage_of
-from moorage.integrations.kueue.terms import local_queue_name
 from moorage.integrations.kueue.visibility import is_pending
 from moorage.integrations.kueue.workloads import eviction_reason, preemption_reason
 from moorage.integrations.shared.schema import amount_of
@@ -48,7 +47,7 @@ def gauges(view: View, settings: Settings) -> Iterator[Sample]:
     by_queue, by_local = defaultdict[str, list[JobInfo]](list), defaultdict[str, list[JobInfo]](list)
     for job in view.jobs():
         by_queue[job.admission_status.queue if job.admission_status and reserves(job) else job.terms.queue].append(job)
-        by_local[f"{job.source.namespace}/{local_queue_name(job.source)}"].append(job)
+        by_local[job.terms.tenant].append(job)
     for found in view.objects(CLUSTER_QUEUE):
         if queue := view.queue(ours(found.name)):
             samples = _of_cluster_queue(found, queue, by_queue[queue.spec.name], settings)
@@ -120,7 +119,7 @@ def relabel(sample: Sample, job: JobInfo, lookup: Lookup, settings: Settings) ->
     queue = lookup.get(CLUSTER_QUEUE, sample.labels[0])
     yield from labelled([sample], custom_labels(queue, "ClusterQueue", settings.metrics))
     if sample.metric is not PREEMPTED:
-        local = lookup.get(LOCAL_QUEUE, local_queue_name(job.source), job.source.namespace)
+        local = lookup.get(LOCAL_QUEUE, job.terms.tenant.partition("/")[2], job.source.namespace)
         yield from of_local_queue([sample], local, settings.metrics)
 
 

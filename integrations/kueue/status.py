@@ -23,7 +23,6 @@ from moorage.integrations.kueue.objects import (
 from moorage.integrations.kueue.provisioning_config import config_of, is_provisioning
 from moorage.integrations.kueue.queues import BY_USAGE
 from moorage.integrations.kueue.settings import Settings
-from moorage.integrations.kueue.terms import local_queue_name
 
 _LARGEST_SHARE = 2**63 - 1
 _SCOPE_WITHOUT_EFFECT = ", and its admissionScope has no effect until admissionFairSharing.usageHalfLifeTime is set"
@@ -35,7 +34,7 @@ def statuses(view: View, settings: Settings) -> Iterator[Patch]:
     by_local: dict[str, list[JobInfo]] = defaultdict(list)
     for job in view.jobs():
         by_queue[job.admission_status.queue if job.admission_status and reserves(job) else job.terms.queue].append(job)
-        by_local[f"{job.source.namespace}/{local_queue_name(job.source)}"].append(job)
+        by_local[job.terms.tenant].append(job)
     for found in view.objects(CLUSTER_QUEUE):
         queue = queues[ours(found.name)]
         flavors = _flavors(queue, queue.usage, borrowed=True)

@@ -78,6 +78,7 @@ _MOST_POD_SETS = 18
 
 
 def local_queue_name(job: Object[Any]) -> str:
+    """Read the job's label. The LocalQueue that it is in may be its Workload's instead, and is `Terms.tenant`."""
     templates = (role.template.labels.get(QUEUE_NAME) for role in (job.job.roles if job.job else ()))
     return job.labels.get(QUEUE_NAME) or next(filter(None, templates), "")
 
@@ -120,6 +121,7 @@ def terms_of(
     terms = replace(
         terms,
         queue=queue,
+        tenant=f"{job.namespace}/{name}" if name else "",
         halt=(_deactivation(found.name, workload) if found and workload else None) or halt,
         priority=terms.implied_priority if terms.priority is None else terms.priority,
         readiness=readiness,

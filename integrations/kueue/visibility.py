@@ -8,7 +8,7 @@ from typing import Any
 from moorage.core.api import ApiRequest, JobInfo, Phase, Subresource, View, timestamp
 from moorage.integrations.kueue.keys import GROUP, ours
 from moorage.integrations.kueue.objects import CLUSTER_QUEUE, LOCAL_QUEUE, WORKLOAD
-from moorage.integrations.kueue.terms import ADMISSION_GATED, local_queue_name, workload_name
+from moorage.integrations.kueue.terms import ADMISSION_GATED, workload_name
 
 _DEFAULT_LIMIT, _HIGHEST_LIMIT = 1000, 100_000
 
@@ -35,18 +35,17 @@ def _of_local_queue(request: ApiRequest) -> dict[str, Any] | None:
     own = [
         (job, ahead, own_ahead)
         for job, ahead, own_ahead in _in_order(request, str(local.body.spec.get("clusterQueue")))
-        if (job.source.namespace, local_queue_name(job.source)) == (request.namespace, request.name)
+        if job.terms.tenant == local.key
     ]
     return _page(own, request)
 
 
 def _in_order(request: ApiRequest, cluster_queue: str) -> Iterator[tuple[JobInfo, int, int]]:
     """Yield each pending job with its positions in the ClusterQueue and in its LocalQueue, from 0."""
-    ahead, queue = Counter[tuple[str, str]](), ours(cluster_queue)
+    ahead, queue = Counter[str](), ours(cluster_queue)
     for position, job in enumerate(each for each in request.waiting if each.terms.queue == queue and is_pending(each)):
-        local = job.source.namespace, local_queue_name(job.source)
-        yield job, position, ahead[local]
-        ahead[local] += 1
+        yield job, position, ahead[job.terms.tenant]
+        ahead[job.terms.tenant] += 1
 
 
 def _page(entries: list[tuple[JobInfo, int, int]], request: ApiRequest) -> dict[str, Any]:
@@ -70,7 +69,7 @@ def _item(job: JobInfo, in_cluster_queue: int, in_local_queue: int, view: View) 
     return {
         "metadata": {"name": name, "namespace": namespace, "creationTimestamp": created, "ownerReferences": owners},
         "priority": job.terms.priority or 0,
-        "localQueueName": local_queue_name(job.source),
+        "localQueueName": job.terms.tenant.partition("/")[2],
         "positionInClusterQueue": in_cluster_queue,
         "positionInLocalQueue": in_local_queue,
     }

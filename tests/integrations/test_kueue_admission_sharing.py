@@ -14,6 +14,7 @@ from moorage.core.planning.planner import Planner
 from moorage.core.state.cluster import JOB
 from moorage.integrations.kueue.objects import LOCAL_QUEUE
 from tests.support import kueue as k
+from tests.support.foreign import workload
 from tests.support.invariants import check_cache_is_disposable
 from tests.support.kueue_mirror import Mirrored
 from tests.support.scene import Scene
@@ -152,6 +153,14 @@ def test_nothing_in_its_namespace_lowers_a_tenants_usage(trick):
     trick(scene)
     scene.now = HOUR
     assert (consumed(scene, "a"), consumed(scene, "b")) == (pytest.approx(2, abs=2 * PENALTY + 1e-9), 0)
+
+
+@pytest.mark.parametrize("labels", [{}, {f"{k.K}queue-name": "unused"}])
+def test_a_workload_that_others_made_is_of_the_local_queue_in_its_spec(labels):
+    made = workload("w", cpu=4).merge({"metadata": {"labels": labels}, "spec": {"queueName": "a"}})
+    scene = Scene(queues(4, recorded("a", 9), recorded("b", 1)), made, k.job("j", 4, "b"), policy=POLICY)
+    scene.plan()
+    assert (admissions(scene), status(scene, "a")["pendingWorkloads"]) == (["j"], 1)
 
 
 def test_what_a_deleted_job_leaves_running_still_counts():
