@@ -54,8 +54,8 @@ class Takeover:
 
     Attributes:
         labels: Those of its Deployments, webhook configurations and CRDs.
-        settings: Makes the plugin's settings from its config file, or None if it has none, from its namespace, and
-            from a function that returns the values which its command line gives a flag.
+        settings: Makes the plugin's settings from its config file, or None if it has none, its namespace, its image,
+            and a function that returns the values which its command line gives a flag.
         own_settings: Those of the plugin's settings that its config file has no say in.
         finalizers: Its finalizers on pods and on the plugin's kinds, which nobody would remove while it is stopped.
         differences: Lists what the planner's view of the cluster shows that the command cannot see for itself.
@@ -65,7 +65,7 @@ class Takeover:
     """
 
     labels: Mapping[str, str]
-    settings: Callable[[dict[str, Any] | None, str, Callable[[str], list[str]]], dict[str, Any]]
+    settings: Callable[[dict[str, Any] | None, str, str, Callable[[str], list[str]]], dict[str, Any]]
     own_settings: tuple[str, ...] = ()
     finalizers: tuple[str, ...] = ()
     differences: Callable[[View, Lookup], Iterable[Difference]] | None = None

@@ -1,5 +1,6 @@
 """Kueue's part in `moorage migrate`: its settings, and what differs once Moorage has its place."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,13 +12,22 @@ from moorage.integrations.kueue.objects import WORKLOAD
 from moorage.integrations.kueue.queues import SCALABLE
 from moorage.integrations.kueue.terms import find_workload
 
+# The tag of a Kueue before v0.19, which evicts nobody for unready pods unless its file says so.
+_BEFORE_DEFAULT_READINESS = re.compile(r":v?0\.(1[0-8]|[0-9])\.[^/]*$")
 
-def _settings(configuration: dict[str, Any] | None, namespace: str, flag: Callable[[str], list[str]]) -> dict[str, Any]:
+
+def _settings(
+    configuration: dict[str, Any] | None, namespace: str, image: str, flag: Callable[[str], list[str]]
+) -> dict[str, Any]:
     defaults = {"apiVersion": f"{CONFIG_GROUP}/v1beta2", "kind": "Configuration", "namespace": namespace}
     # Kueue's chart passes its gates by this flag. Kueue refuses to start if its file has some too.
     pairs = (each.partition("=") for given in flag("feature-gates")[-1:] for each in given.split(",") if each.strip())
     gates = {name.strip(): value.strip().lower() in ("1", "t", "true") for name, _, value in pairs}
-    return defaults | (configuration or {}) | ({"featureGates": gates} if gates else {})
+    settings = defaults | (configuration or {})
+    if _BEFORE_DEFAULT_READINESS.search(image) and settings.get("waitForPodsReady") is None:
+        gates["DisableWaitForPodsReady"] = True
+    in_file = settings.get("featureGates") or {}
+    return settings | ({"featureGates": in_file | gates} if gates and isinstance(in_file, dict) else {})
 
 
 def _differences(view: View, lookup: Lookup) -> Iterator[Difference]:

@@ -33,6 +33,7 @@ from moorage.integrations.kueue.settings import Settings
 from moorage.integrations.kueue.shared_status import with_others
 from moorage.integrations.kueue.templates import bare_template
 from moorage.integrations.kueue.terms import (
+    ADMISSION_GATED,
     RECOVERING,
     find_workload,
     is_own,
@@ -259,6 +260,7 @@ def _conditions(info: JobInfo, settings: Settings) -> Iterator[tuple[str, bool, 
             yield "PodsReady", record.ready, reason, message, since
     elif info.cause or (record and record.stop):
         reason = "Inadmissible" if info.terms.obstacle or info.terms.halt else "Pending"
+        reason = ADMISSION_GATED if info.terms.obstacle and info.terms.obstacle.reason == ADMISSION_GATED else reason
         yield "QuotaReserved", False, reason, info.cause.message if info.cause else "it waits for its turn", None
         if record:
             yield "Admitted", False, "NoReservation", "it has no quota", None

@@ -11,6 +11,8 @@ from moorage.adapters.cli.main import main
 from moorage.adapters.cli.migrate import switch
 from moorage.adapters.remote.connection import Connection
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder
+from moorage.integrations.kueue.configuration import settings_of
+from moorage.integrations.kueue.takeover import TAKEOVER
 from moorage.integrations.kueue.terms import workload_name_of
 from tests.support.actors import acting
 from tests.support.control_plane import free_port
@@ -292,6 +294,19 @@ async def test_what_moorage_admitted_is_made_kueues_unless_kueue_would_restart_i
     assert "admission" not in workload["status"]
     assert workload["metadata"]["ownerReferences"][0]["controller"]
     assert (await kube.pod("lone"))["metadata"]["finalizers"] == [f"{K}managed"]
+
+
+@pytest.mark.parametrize(
+    ("tag", "given", "is_on"),
+    [
+        ("v0.18.2@sha256:0a", {}, False),
+        ("v0.18.2", {"waitForPodsReady": {"timeout": "5m"}}, True),
+        ("v0.19.0", {}, True),
+    ],
+)
+def test_an_older_kueues_jobs_get_no_readiness_timeout_that_they_did_not_have(tag, given, is_on):
+    settings = TAKEOVER.settings(SETTINGS | given, HOME, f"example.com:5000/kueue:{tag}", lambda _: [])
+    assert (settings_of(settings)["waitForPodsReady"] is not None) == is_on
 
 
 @pytest.mark.parametrize(

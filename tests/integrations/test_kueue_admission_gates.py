@@ -24,6 +24,7 @@ def test_a_gated_job_neither_preempts_nor_holds_up_others_until_its_gate_is_lift
     scene.settle()
     assert (scene.job("gated").phase, scene.job("low").phase) == (Phase.WAITING, Phase.ADMITTED)
     assert "example.com/sizer" in str(scene.status("gated")["conditions"])
+    assert scene.conditions("gated")["QuotaReserved"] == ("False", "AdmissionGated")
     assert not any(map(is_pending, scene.planner.view(scene.state).jobs()))
     gate(scene, "gated", "")
     assert scene.job("gated").phase is Phase.ADMITTED

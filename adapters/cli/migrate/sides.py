@@ -162,7 +162,8 @@ class Sides:
         theirs = Installation(self.deployments()[0])
         if not isinstance(document := _document(theirs, self.connection), dict | None):
             raise MoorageError(f"the config of {theirs} is no mapping")
-        return honoured(self.takeover.settings(document, self.namespace, theirs.flag), self._policy_with)
+        settings = self.takeover.settings(document, self.namespace, theirs.container.get("image", ""), theirs.flag)
+        return honoured(settings, self._policy_with)
 
     @cached_property
     def policy(self) -> Policy:
