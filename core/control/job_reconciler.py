@@ -165,7 +165,9 @@ class JobReconciler:
             if (job := self._durable.jobs.get(key)) and _is_urgent(job):
                 self._routine.pop(key, None)
                 self._urgent[key] = None
-            elif key not in self._urgent:
+            else:
+                # Once the watch shows that a job has started, checking its writes can wait for the others' starts.
+                self._urgent.pop(key, None)
                 self._routine[key] = None
         if self._running:
             for _ in range(min(len(self._urgent) + len(self._routine), _WORKERS - self._workers)):
