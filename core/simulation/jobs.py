@@ -81,6 +81,9 @@ class JobControllers:
     def replaces(self, gone: Member) -> bool:
         """Say whether a job decides if this pod is replaced. Otherwise the simulation replaces it."""
         job_state = self._cluster.state.jobs.get(gone.job)
+        if job_state and job_state.resolved.is_placeholder and job_state.phase is not Phase.ADMITTED:
+            # A new pod would only be deleted again.
+            return True
         job = job_state.resolved.job if job_state and has_object(job_state) else None
         return gone.pod.key in self._by_pod or bool(job and (job.suspended or job.outcome))
 

@@ -18,6 +18,7 @@ from moorage.core.insight.history.usage import UsageMeter
 from moorage.core.ports import Term
 from moorage.core.state.cluster import ClusterState
 from tests.support import kueue
+from tests.support.foreign import workload
 from tests.support.recording import simulated
 from tests.support.scene import Scene, default_policy
 from tests.support.shorthand import AT_ONCE, gang, gpu_nodes, gpu_pod
@@ -221,3 +222,9 @@ def test_bad_input_is_explained(cli, config, options, complaint):
     result = cli("replay", "--data-dir", "data", "--config", "c.yaml", *options)
     assert result.exit_code
     assert complaint in result.stderr
+
+
+def test_a_workload_with_no_job_gets_its_pods_once_it_is_admitted(compare):
+    made = workload("w").annotation("moorage.dev/simulate-runtime", "3600")
+    comparison = compare(simulated(kueue.roomy(), kueue.queue("q", 1), made, until=3600))
+    assert totals(comparison, "cpuHours") == [1, 1, 1]

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from moorage.core.errors import MoorageError
 from moorage.core.events import Decision, Deleted, Evict, Observed, PolicyRecord, Record, Started, Stopped
 from moorage.core.fold.snapshot import Snapshot
+from moorage.core.framework.jobs import Phase
 from moorage.core.insight.answers import Answer, Usage
 from moorage.core.insight.history.usage import UsageMeter
 from moorage.core.insight.rerun.trace import Cleanup, Trace, TracedJob, TracedPod, TraceEvent, TraceReader, Work
@@ -30,7 +31,7 @@ _ACTIVE = (*LIVE, PodPhase.LEAVING)
 
 
 class _RerunOperator(StateOperator):
-    """Gives a requeued job that needs no admission the pods back that it had, and no others."""
+    """Gives a requeued job that needs no admission, or a placeholder, the pods back that it had, and no others."""
 
     def __init__(self, runner: Fork, restore: Callable[[str], None]) -> None:
         super().__init__(runner)
@@ -38,7 +39,9 @@ class _RerunOperator(StateOperator):
 
     def reconcile(self, job_state: JobState) -> None:
         job = job_state.resolved.job
-        if job_state.resolved.terms.queue or job.suspended or job.outcome:
+        if job_state.resolved.is_placeholder and job_state.phase is Phase.ADMITTED:
+            self._restore(job_state.key)
+        elif job_state.resolved.terms.queue or job.suspended or job.outcome:
             super().reconcile(job_state)
         else:
             self._restore(job_state.key)
