@@ -4,7 +4,7 @@ import pytest
 
 from tests.operators.bed import PATIENCE
 from tests.operators.containers import labels
-from tests.operators.kinds import of
+from tests.operators.kinds import KINDS, of
 from tests.operators.operators import MPI_WITH_VOLCANO
 from tests.support.kube import collection, eventually
 
@@ -122,6 +122,36 @@ async def test_a_ray_cluster_that_is_scaled_beyond_the_room_keeps_running(bed):
     await job.add_worker()
     await job.keeps(lambda: job.uids() >= pods, 6)
     assert len(job.pods()) == 4
+
+
+@pytest.mark.parametrize("queues", ["kueue"])
+@pytest.mark.parametrize("kind", [KINDS["RayCluster"], KINDS["RayJob"]], ids=lambda kind: kind.name)
+async def test_rays_autoscaler_gets_workers_as_far_as_the_quota_goes(bed):
+    """The test scales the RayCluster as the autoscaler would, since no container runs."""
+
+    def autoscaling(job):
+        job["metadata"]["annotations"]["kueue.x-k8s.io/elastic-job"] = "true"
+        options = {"resources": {"requests": {"cpu": "0"}}}
+        job["spec"].get("rayClusterSpec", job["spec"]).update(enableInTreeAutoscaling=True, autoscalerOptions=options)
+
+    async def scale(workers, to_delete=()):
+        (cluster,) = (await bed.kube.request("GET", path := collection("ray.io/v1", "RayCluster", "default")))["items"]
+        fields = {"replicas": workers, "scaleStrategy": {"workersToDelete": list(to_delete)}}
+        patch = [{"op": "add", "path": f"/spec/workerGroupSpecs/0/{name}", "value": fields[name]} for name in fields]
+        await bed.kube.request("PATCH", f"{path}/{cluster['metadata']['name']}", patch, "application/json-patch+json")
+
+    await bed.open(bed.kind.pods + 1)
+    job = await bed.submit("job", change=autoscaling)
+    first = await job.runs()
+    await scale(3)
+    grown = await job.runs(bed.kind.pods + 1)
+    await scale(5)
+    assert first < grown == await job.runs(bed.kind.pods + 1, waiting=2)
+    await job.keeps(lambda: job.ever_bound() == grown, 3)
+    await scale(2, [pod["metadata"]["name"] for pod in job.pods() if pod["metadata"]["uid"] not in first])
+    assert await job.runs() == first
+    await scale(3)
+    assert first < await job.runs(bed.kind.pods + 1)
 
 
 @both_queues
