@@ -9,7 +9,7 @@ from moorage.core.api import Phase
 from moorage.core.errors import MoorageError
 from moorage.core.fold.jobs.desired import pods_to_delete
 from moorage.core.fold.snapshot import audit
-from tests.support.kueue import VERSION, K, flavor, job, priorities, queue, roomy, thing
+from tests.support.kueue import VERSION, K, flavor, group, job, priorities, queue, roomy, thing
 from tests.support.scene import Scene
 from tests.support.shorthand import running
 
@@ -144,3 +144,12 @@ def test_the_pods_of_a_job_that_a_real_kueue_admitted_need_no_queue_of_ours():
     config = {"plugins": {"kueue": {"enabled": False}, "kueue-delegate": {"enabled": True}}}
     handed_over = dumped(job("j").moorage_queue("q").scheduler())
     assert simulate(roomy()[0], handed_over, config=config)["j-0"].node == "big"
+
+
+@pytest.mark.parametrize(("requests", "is_bound"), [({"gpus": 1, "cpu": 2}, True), ({"gpus": 4}, False)])
+def test_a_pod_may_bring_a_sidecar_but_no_more_gpus_than_its_job_was_admitted_with(requests, is_bound):
+    quota = [flavor(), flavor("gpu"), queue("q", groups=[group(any=9), group("nvidia.com/gpu", gpu=1)])]
+    scene = Scene(NodeBuilder("n").allocatable(cpu=9, gpus=8), quota, job("j").requests(gpus=1).scheduler())
+    scene.plan()
+    scene.add(PodBuilder("p").requests(**requests).label("batch.kubernetes.io/job-name", "j"))
+    assert scene.plan() == ({"p": "n"} if is_bound else {})

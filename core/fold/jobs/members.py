@@ -15,6 +15,7 @@ from moorage.core.model.admission import AdmissionStatus, Grant, Ground
 from moorage.core.model.job import ENDED, Role
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.reading import Reading
+from moorage.core.model.resources import larger
 from moorage.core.model.workload import WHOLE, Member, Membership, PodSet
 from moorage.core.policy import Policy
 from moorage.core.reasons import INVALID_WORKLOAD, NOT_ADMITTED, SUSPENDED
@@ -129,10 +130,27 @@ def _with_overrides(pod: Pod, job_state: JobState, state: ClusterState, policy: 
         pod, membership = overrides.reading.for_member(ownership.reading).applied(pod, membership)
     if overrides.leaves is not None and not pod.finished:
         pod = replace(pod, terminating=True, leaves=pod.leaves or overrides.leaves)
-    if pod.claim_sources and not pod.node and (grown := _claims_past_admission(pod, job_pod.role, overrides)):
+    if not pod.node and (grown := _past_admission(pod, job_pod.role, job_state, policy)):
         membership = replace(membership, obstacle=grown)
     charges = overrides.exchange.charges(pod, overrides.grants.get(job_pod.role))
     return Member(pod, overrides.with_eviction_limits(job_pod.role, membership), job_state.key, charges)
+
+
+def _past_admission(pod: Pod, role: str, job_state: JobState, policy: Policy) -> Cause | None:
+    """Hold a pod back if it asks for more devices than its job was admitted with.
+
+    It may ask for more CPU and memory, since webhooks add sidecars that no template shows.
+    """
+    overrides = job_state.overrides
+    if not overrides.sizes:
+        return None
+    # The sizes in the terms have a LimitRange's defaults. A pod that has no role was admitted with nothing.
+    size = larger(overrides.sizes.get(role, {}), job_state.resolved.terms.sizes.get(role, {}))
+    asked = policy.devices.with_partitions(pod.needing(None).requests)
+    admitted = policy.devices.with_partitions(size)
+    if more := [name for name in policy.devices.resources if asked.get(name, 0) > admitted.get(name, 0)]:
+        return Cause(NOT_ADMITTED, f"{pod.name} asks for more {min(more)} than its job was admitted with")
+    return _claims_past_admission(pod, role, overrides) if pod.claim_sources else None
 
 
 def _claims_past_admission(pod: Pod, role: str, overrides: PodOverrides) -> Cause | None:
