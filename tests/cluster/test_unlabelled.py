@@ -6,6 +6,7 @@ import yaml
 from moorage.adapters.testing import NodeBuilder, OwnerBuilder, PodBuilder
 from moorage.integrations.kueue.terms import workload_name_of
 from tests.support import kueue as k
+from tests.support.foreign import controlled
 from tests.support.kube import collection, eventually
 from tests.support.webhook import delete_kueue_objects, dry_run, install_kueue_crds, job, service, webhook_called
 
@@ -72,7 +73,7 @@ async def test_a_stateful_sets_new_pod_takes_its_place_in_the_workload_that_kueu
     name = workload_name_of("StatefulSet.apps", "db", uid)
     pod_set = {"name": "main", "count": 2, "template": parent["spec"]["template"]}
     workload = k.thing(k.VERSION, "Workload", name, "default", spec={"queueName": "q", "podSets": [pod_set]})
-    await kube.create(workload)
+    await kube.create(controlled(workload, "StatefulSet", "db", "apps/v1", uid))
     assignment = {"name": "main", "count": 2, "flavors": {"cpu": "any"}, "resourceUsage": {"cpu": "2"}}
     status = {"admission": {"clusterQueue": "q", "podSetAssignments": [assignment]}}
     await kube.patch(f"{collection(k.VERSION, 'Workload', 'default')}/{name}/status", {"status": status})
