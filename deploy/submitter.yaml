@@ -17,9 +17,9 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, create, patch, delete]
-  # For cancelling some elements of an array.
+  # For holding a Job, and for cancelling it or some elements of an array.
   - apiGroups: [batch]
-    resources: [jobs/status]
+    resources: [jobs, jobs/status]
     verbs: [patch]
   # For a Slurm job of several nodes, or one that copies variables.
   - apiGroups: [""]

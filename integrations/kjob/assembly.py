@@ -17,6 +17,7 @@ from moorage.integrations.slurm.job import run_in
 from moorage.integrations.slurm.keys import LAST_ID
 from moorage.integrations.slurm.pod.times import time_limit
 from moorage.integrations.slurm.request import Batch, Request, earliest_id
+from moorage.integrations.slurm.retention import ID_RECORD, recorded_id
 from moorage.integrations.slurm.sbatch.reading import given, read_request
 
 _FIRST_NODE_SECONDS = 60.0
@@ -103,7 +104,9 @@ class JobAssembler:
         return children
 
     def _free_id(self, namespace: str) -> int:
-        earliest = earliest_id(self.time)
+        earliest = max(
+            earliest_id(self.time), recorded_id(self.source.get("v1", "ConfigMap", ID_RECORD, namespace)) + 1
+        )
         later = self.source.list(keys.SLURM.api_version, keys.SLURM.kind, namespace, f"{LAST_ID}>{earliest - 1}")
         return max([earliest, *(int(job["metadata"]["labels"][LAST_ID]) + 1 for job in later)])
 

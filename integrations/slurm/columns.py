@@ -11,11 +11,11 @@ from typing import NamedTuple
 from moorage.core.errors import MoorageError
 from moorage.core.model.quantity import parse_amount, parse_seconds
 from moorage.integrations.kjob import keys as kjob
-from moorage.integrations.kjob.pods import Manifest, annotations, labels, ran_between, seconds_at
+from moorage.integrations.kjob.pods import Manifest, annotations, condition, labels, ran_between, seconds_at
 from moorage.integrations.kjob.status import nodes_of, queue_of
 from moorage.integrations.shared.gpus import GPU
 from moorage.integrations.slurm import keys
-from moorage.integrations.slurm.elements import Element, State, array_of, id_of
+from moorage.integrations.slurm.elements import ACTIVE, Element, State, array_of, id_of
 from moorage.integrations.slurm.request import format_indexes
 
 DEFAULT_FORMAT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
@@ -41,7 +41,24 @@ class Row(NamedTuple):
 
     @property
     def span(self) -> tuple[float | None, float | None]:
-        return (None, None) if self.element.state is State.PENDING else ran_between(self.element.pods)
+        """When it started and ended. Where its pods are gone, the Job tells what it can."""
+        element = self.element
+        if element.state is State.PENDING:
+            return None, None
+        start, end = ran_between(element.pods)
+        start = start or (element.run.start if element.run else None)
+        verdict = (
+            condition(self.job, "FailureTarget") or condition(self.job, "Failed") or condition(self.job, "Complete")
+        )
+        if not end and element.state not in ACTIVE and (at := verdict.get("lastTransitionTime")):
+            end = seconds_at(at)
+        if not start and end and element.state is State.TIMEOUT and self.limit:
+            start = max(end - self.limit, self.submitted)
+        return start, end
+
+    @property
+    def submitted(self) -> float:
+        return seconds_at(self.job["metadata"]["creationTimestamp"])
 
     @property
     def used(self) -> float:
@@ -63,7 +80,12 @@ class Row(NamedTuple):
     @property
     def hosts(self) -> list[str]:
         placed = () if self.element.state is State.PENDING else self.element.pods
-        return [pod["spec"]["nodeName"] for pod in placed if pod["spec"].get("nodeName")]
+        hosts = [pod["spec"]["nodeName"] for pod in placed if pod["spec"].get("nodeName")]
+        return self.element.run.hosts if self.element.run else hosts
+
+    def field(self, letter: str) -> str:
+        """Return what squeue prints for this letter of a format."""
+        return str(_FIELDS[letter][1](self))
 
     def asks(self, resource: str) -> int:
         """Return how much of the resource it requests on each node."""
@@ -149,7 +171,7 @@ _FIELDS: dict[str, tuple[str, Callable[[Row], object]]] = {
     "t": ("ST", lambda row: row.element.state.value),
     "T": ("STATE", lambda row: row.element.state.name),
     "u": ("USER", lambda row: annotations(row.job).get(keys.USER, "")),
-    "V": ("SUBMIT_TIME", lambda row: _date(seconds_at(row.job["metadata"]["creationTimestamp"]))),
+    "V": ("SUBMIT_TIME", lambda row: _date(row.submitted)),
 }
 _FIELD = re.compile(r"%(\.?)([0-9]{0,4})(all|.?)", re.DOTALL)
 _NEVER_CUT = "NR"
@@ -170,7 +192,7 @@ class Format:
         return self._fill(lambda letter: _FIELDS[letter][0])
 
     def line(self, row: Row) -> str:
-        return self._fill(lambda letter: self._escape(str(_FIELDS[letter][1](row))))
+        return self._fill(lambda letter: self._escape(row.field(letter)))
 
     def _fill(self, value_of: Callable[[str], str]) -> str:
         def cell(match: re.Match[str]) -> str:

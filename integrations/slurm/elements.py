@@ -10,15 +10,18 @@ from typing import NamedTuple
 
 from moorage.core.errors import MoorageError
 from moorage.core.model.job import ENDED, REQUEUED
-from moorage.core.reasons import NOT_ADMITTED, WAITING_IN_LINE
+from moorage.core.reasons import HELD, NOT_ADMITTED, WAITING_IN_LINE
 from moorage.integrations.kjob import keys as kjob
 from moorage.integrations.kjob import pods as reading
 from moorage.integrations.kjob.pods import Manifest, annotations, condition, labels, status
 from moorage.integrations.kjob.status import nodes_of
 from moorage.integrations.slurm import keys
+from moorage.integrations.slurm.cancelling import Run, is_cancelled, snapshot_of
 from moorage.integrations.slurm.request import Array, parse_array
 
-_SLURM_REASONS = {"Unschedulable": "Resources", WAITING_IN_LINE: "Priority"}
+HOLD = "moorage.dev/hold"
+
+_SLURM_REASONS = {HELD: "JobHeldUser", "Unschedulable": "Resources", WAITING_IN_LINE: "Priority"}
 
 
 class State(enum.Enum):
@@ -45,6 +48,7 @@ class Element(NamedTuple):
     Attributes:
         array_index: None outside an array.
         pods: The latest attempt on each of its nodes.
+        run: Where and since when it ran, if it was cancelled then and so lost its pods.
     """
 
     job: Manifest
@@ -53,6 +57,14 @@ class Element(NamedTuple):
     state: State
     reason: str
     pods: Sequence[Manifest]
+    run: Run | None = None
+
+    @property
+    def exit_code(self) -> int:
+        """The script's exit status, once it has failed. It is 1 if that went with the pod."""
+        if self.state not in (State.FAILED, State.OUT_OF_MEMORY):
+            return 0
+        return next(filter(None, map(reading.failure_code, sorted(self.pods, key=reading.order))), 1)
 
 
 class JobId(NamedTuple):
@@ -116,26 +128,40 @@ def elements_of(job: Manifest, pods: Iterable[Manifest], cancelled: Collection[i
         members[at // nodes].append(pod)
     completed, failed = (numbers_in(status(job).get(name, "")) for name in ("completedIndexes", "failedIndexes"))
     finished, idle = is_finished(job), _why_no_pods(job, array)
+    stopped, snapshot = is_cancelled(job), snapshot_of(job)
+    held = annotations(job).get(HOLD) == "true"
+    failed = numbers_in(snapshot.failed) if stopped else failed
 
     def state_of(position: int, index: int | None) -> tuple[State, str]:
         own, span = members.get(position, []), range(position * nodes, (position + 1) * nodes)
         live = [pod for pod in own if not reading.has_ended(pod)]
         if completed.issuperset(span):
             return State.COMPLETED, ""
-        if live and not finished and index not in cancelled and "deletionTimestamp" not in job["metadata"]:
-            return _state_of_pods(live)
+        if live and not (finished or stopped) and index not in cancelled and "deletionTimestamp" not in job["metadata"]:
+            state, reason = _state_of_pods(live)
+            return state, "JobHeldUser" if held and not any(pod["spec"].get("nodeName") for pod in live) else reason
         if any(pod["spec"].get("nodeName") for pod in live):
             return State.COMPLETING, ""
         if index in cancelled or "deletionTimestamp" in job["metadata"]:
             return State.CANCELLED, ""
-        if finished or not failed.isdisjoint(span):
+        if stopped and failed.isdisjoint(span) and not any(map(_failed_by_itself, own)):
+            return State.CANCELLED, ""
+        if finished or stopped or not failed.isdisjoint(span):
             return _ending(job, own)
         # The Job controller has yet to count pods that ended of themselves.
         uncounted = any(not condition(pod, "DisruptionTarget") for pod in own) and not job["spec"].get("suspend")
-        return (State.COMPLETING, "") if uncounted else (State.PENDING, idle)
+        return (State.COMPLETING, "") if uncounted else (State.PENDING, "JobHeldUser" if held else idle)
 
     indexes: Sequence[int | None] = array.indexes if array else [None]
-    return [Element(job, at, index, *state_of(at, index), members.get(at, ())) for at, index in enumerate(indexes)]
+    return [
+        Element(job, at, index, *state_of(at, index), members.get(at, ()), snapshot.runs.get(at))
+        for at, index in enumerate(indexes)
+    ]
+
+
+def _failed_by_itself(pod: Manifest) -> bool:
+    disturbed = "deletionTimestamp" in pod["metadata"] or condition(pod, "DisruptionTarget")
+    return status(pod).get("phase") == "Failed" and not disturbed
 
 
 def _state_of_pods(live: Sequence[Manifest]) -> tuple[State, str]:

@@ -10,6 +10,7 @@ from moorage.core.decode.gpus import MODELS
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.integrations.slurm import files, keys, sizing
 from moorage.integrations.slurm.request import Batch, Request, format_indexes
+from moorage.integrations.slurm.retention import KEPT_SECONDS
 
 Manifest = dict[str, Any]
 
@@ -86,6 +87,7 @@ def _count(job: Manifest, batch: Batch) -> None:
         "parallelism": at_once * batch.nodes,
     }
     spec |= {"backoffLimitPerIndex" if array else "backoffLimit": 0, "podReplacementPolicy": "Failed"}
+    spec.setdefault("ttlSecondsAfterFinished", KEPT_SECONDS)
     spec["template"]["spec"]["restartPolicy"] = "Never"
     # One node of an element that came back alone would wait for the others for ever.
     if batch.request.requeue and not (array and batch.nodes > 1):

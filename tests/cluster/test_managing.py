@@ -8,6 +8,7 @@ import yaml
 
 from moorage.core.model.job import ENDED
 from moorage.integrations.kjob import keys
+from moorage.integrations.kjob.pods import condition
 from tests.support.control_plane import free_port, write_kubeconfig
 from tests.support.kube import collection, eventually, pod_path
 from tests.support.kubelet import serving_kubelet
@@ -163,7 +164,48 @@ async def test_scancel_takes_only_what_was_asked_for(kube, researcher, busy):
     states = researcher.run("squeue", "-h", "-j20", "-tall", "-o%K:%t").stdout.split()
     assert states == ["4:CG", "3:CD", "5:CA", "6:CA", "7:CA", "8:CA", "9:CA"]
     researcher.run("scancel", "--me")
-    assert await names(kube) == ["slurm-30", "slurm-40"]
+    assert researcher.run("squeue", "-h", "-j10,30,40", "-tall", "-o%i:%t").stdout.split() == [
+        "30:PD",
+        "10:CG",
+        "40:TO",
+    ]
+
+
+async def test_a_cancelled_job_fails_loses_its_pods_and_stays(plane, kube, researcher, kubelet):
+    researcher.submit(*slurm_job(10, suspend=True))
+    researcher.submit(*slurm_job(20, array="0-3", elements=4, at_once=3))
+
+    async def three():
+        return len(pods := await kube.nodes_of_pods()) == 3 and sorted(pods)
+
+    async def all_failed():
+        return all(condition(each, "Failed") for each in (await kube.request("GET", JOBS))["items"])
+
+    with plane.controller_manager("job"):
+        failing, running, _ = await eventually(three)
+        await kubelet.start(running)
+        await kubelet.end(failing, 3)
+        researcher.run("scancel", "10", "20")
+        await kubelet.end(running, 143)
+        await kube.request("DELETE", pod_path(running), gracePeriodSeconds=0)
+        await eventually(all_failed)
+    assert list(await kube.nodes_of_pods()) == [failing]
+    assert researcher.run("squeue", "-h", "-tall", "-o%i:%t:%N").stdout.split() == [
+        *("10:CA:", "20_1:CA:node-1", "20_2:CA:", "20_3:CA:", "20_0:F:node-1")
+    ]
+    assert "failed: cancelled by ada" in researcher.run("wait", "10", code=1).stderr
+
+
+def test_an_id_does_not_come_again_when_its_job_is_deleted(researcher):
+    def submit(*flags):
+        return int(researcher.run("sbatch", "--image=lab", "--parsable", *flags, "--wrap=true").stdout)
+
+    for flags, size in (([], 1), (["--array=0-999"], 1000), ([], 1)):
+        first = submit(*flags)
+        researcher.run("delete", first)
+        assert submit() >= first + size
+    kept = json.loads(researcher.run("list", "-o", "json").stdout)["items"]
+    assert {each["spec"]["ttlSecondsAfterFinished"] for each in kept} == {14 * 24 * 3600}
 
 
 async def test_with_real_controllers_an_element_fails_alone_and_a_job_goes_whole(plane, kube, researcher, kubelet):

@@ -186,7 +186,7 @@ def squeue(jobs: str | None, noheader: bool, array: bool, long: bool, **options:
 def scancel(ids: tuple[str, ...], name: str | None, state: str | None, **options: Any) -> None:
     """Cancel Slurm jobs, or elements of arrays.
 
-    An ID is as in 123, 123_4 or 123_[1-3]. A whole job is deleted, and its pods' logs go with it.
+    An ID is as in 123, 123_4 or 123_[1-3]. Its pods are deleted, with their logs, and the job stays as CANCELLED.
     """
     from moorage.adapters.cli.jobs.slurm import Criteria, parse_ids, parse_states, scancel, split_list, users_of
 

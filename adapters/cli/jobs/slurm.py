@@ -23,7 +23,8 @@ from moorage.integrations.kjob import keys as kjob
 from moorage.integrations.kjob.pods import JOB_UID, annotations, has_ended, index_of, labels
 from moorage.integrations.kjob.status import nodes_of, queue_of
 from moorage.integrations.slurm import keys
-from moorage.integrations.slurm.columns import DEFAULT_FORMAT, LONG_FORMAT, Format, rows_of
+from moorage.integrations.slurm.cancelling import Run, cancellation
+from moorage.integrations.slurm.columns import DEFAULT_FORMAT, LONG_FORMAT, Format, Row, rows_of
 from moorage.integrations.slurm.elements import (
     ACTIVE,
     Element,
@@ -152,7 +153,7 @@ _MAX_TRIES = 30
 
 
 def scancel(cluster: Cluster, namespace: str, criteria: Criteria) -> bool:
-    """Cancel the matching elements, and return whether every id was known. Finished jobs stay, with their logs."""
+    """Cancel the matching elements, and return whether every id was known. The Jobs stay, as a record."""
     if not (ACTIVE | {State.SUSPENDED}).issuperset(criteria.states):
         raise MoorageError("only jobs that are PENDING or RUNNING can be cancelled")
     listing = SlurmJobs(cluster, namespace, criteria)
@@ -166,10 +167,21 @@ def scancel(cluster: Cluster, namespace: str, criteria: Criteria) -> bool:
         job = dict(elements[0].job)
         array, named_whole = array_of(job), not criteria.ids or id_of(job) in whole
         if array is None or (named_whole and (criteria.states == ACTIVE or len(elements) == len(array.indexes))):
-            delete(connection_of(cluster), job)
+            _retry_on_conflict(partial(_cancel_job, cluster, job, elements))
         else:
             _cancel_elements(cluster, job, elements)
     return all(listing.named.values())
+
+
+def _cancel_job(cluster: Cluster, job: Manifest, elements: Sequence[Element]) -> None:
+    live = connection_of(cluster).find(path_of(job))
+    if live is None or live["metadata"]["uid"] != job["metadata"]["uid"]:
+        return
+    rows = (Row(each, "", 0) for each in elements)
+    runs = {row.element.position: Run(start, row.hosts) for row in rows if (start := row.span[0])}
+    message = f"cancelled by {os.environ['USER']}" if os.environ.get("USER") else "cancelled"
+    if patch := cancellation(live, runs, message, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())):
+        _patch(cluster, live, "/status", patch)
 
 
 def _cancel_elements(cluster: Cluster, job: Manifest, elements: Sequence[Element]) -> None:
@@ -202,8 +214,8 @@ def _fail_indexes(cluster: Cluster, job: Manifest, indexes: set[int]) -> None:
 
 def _patch(cluster: Cluster, seen: Manifest, part: str, changes: Manifest) -> None:
     """Patch the object or its subresource `part`, on condition that it has not changed since it was read."""
-    unchanged = {"metadata": {"resourceVersion": seen["metadata"]["resourceVersion"]}}
-    connection_of(cluster).request("PATCH", path_of(seen) + part, body=unchanged | changes)
+    unchanged = changes.get("metadata", {}) | {"resourceVersion": seen["metadata"]["resourceVersion"]}
+    connection_of(cluster).request("PATCH", path_of(seen) + part, body=changes | {"metadata": unchanged})
 
 
 def _retry_on_conflict(edit: Callable[[], None]) -> None:

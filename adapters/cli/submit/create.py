@@ -18,6 +18,7 @@ import msgspec
 
 from moorage.adapters.cli.printing.manifests import print_manifests
 from moorage.adapters.cli.printing.text import note
+from moorage.adapters.cli.submit.last_id import record_last_id
 from moorage.adapters.kubeconfig.files import KubeconfigError, find_access
 from moorage.adapters.remote import Cluster, Files
 from moorage.adapters.remote.errors import RemoteError
@@ -26,7 +27,7 @@ from moorage.integrations.kjob import Builder
 from moorage.integrations.kjob.options import Script
 from moorage.integrations.kjob.profiles import Manifest, Source
 from moorage.integrations.slurm.files import MOST_BYTES
-from moorage.integrations.slurm.keys import JOB_ID
+from moorage.integrations.slurm.keys import JOB_ID, LAST_ID
 from moorage.integrations.slurm.sbatch.reading import read_request, split_command_line, wrapped
 from moorage.integrations.slurm.sbatch.words import Given
 
@@ -163,6 +164,9 @@ def _create(builder: Builder, cluster: Cluster, *, dry_run: bool) -> tuple[Manif
             time.sleep(random.uniform(0, 0.02 * tries))
         else:
             break
+    metadata = created[0]["metadata"]
+    if LAST_ID in metadata["labels"] and not dry_run:
+        record_last_id(cluster, metadata["namespace"], int(metadata["labels"][LAST_ID]))
     for warning in cluster.warnings:
         note(warning)
     return created
