@@ -204,12 +204,14 @@ from moorage.core.nodes.pod_index import PodQuery
 from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.notices import ignored_label_warning
 from moorage.core.paths import format_path, get_path, set_path
-from moorage.core.reasons import HELD, INVALID_WORKLOAD, WAITING_FOR_DEVICE
+from moorage.core.reasons import DEPENDENCY, DEPENDENCY_NEVER_SATISFIED, HELD, INVALID_WORKLOAD, WAITING_FOR_DEVICE
 
 __all__ = [
     "ALLOTTED",
     "CLUSTER",
     "DEEPEST",
+    "DEPENDENCY",
+    "DEPENDENCY_NEVER_SATISFIED",
     "DEVICE_CLASS",
     "DEVICE_TAINT_RULE",
     "DRA_KINDS",

@@ -13,6 +13,9 @@ OVER_BUDGET = "OverBudget"
 OVER_TIME_LIMIT = "OverTimeLimit"
 NODES_RESERVED = "NodesReserved"
 HELD = "Held"
+DEPENDENCY = "Dependency"
+DEPENDENCY_NEVER_SATISFIED = "DependencyNeverSatisfied"
+BEGIN_TIME = "BeginTime"
 WAITING_FOR_DEVICE = "WaitingForDevice"
 WAITING_IN_LINE = "WaitingInLine"
 WAITING_FOR_PODS_READY = "WaitingForPodsReady"
@@ -26,4 +29,15 @@ NO_FLAVOR = "NoFlavor"
 SCHEDULER_ERROR = "SchedulerError"
 
 # With these, waiting never starts a stuck workload. A plugin's veto is stuck too, but may pass as others end.
-LASTING = frozenset([HELD, INVALID_QUEUE, INVALID_WORKLOAD, NO_FLAVOR, OVER_LIMIT, OVER_TIME_LIMIT, UNSCHEDULABLE])
+LASTING = frozenset(
+    [
+        DEPENDENCY_NEVER_SATISFIED,
+        HELD,
+        INVALID_QUEUE,
+        INVALID_WORKLOAD,
+        NO_FLAVOR,
+        OVER_LIMIT,
+        OVER_TIME_LIMIT,
+        UNSCHEDULABLE,
+    ]
+)

@@ -26,6 +26,7 @@ from moorage.core.fold.jobs.admission import WRITE_FAILED, has_yet_to_start, req
 from moorage.core.fold.jobs.building import job_info
 from moorage.core.fold.jobs.desired import (
     MISDIRECTED,
+    EditAction,
     desired_edit,
     placeholder_to_adopt,
     pod_finalizer,
@@ -294,6 +295,8 @@ class ReconcilePass:
             return
         target, seen = f"{job.resolved.id.kind} {job.resolved.id.name}", job.resolved.source
         what = (edit.reason, job.admission_status.since if job.admission_status else seen.annotations.get(REQUEUED))
+        if edit.action is EditAction.ANNOTATE:
+            what = (edit.reason, edit.message)
         if self._should_send(target, what, seen):
             if job.phase is Phase.STOPPING:
                 await mark_pods_disrupted(self._executor, job, self._state, edit.message)

@@ -60,6 +60,7 @@ class Snapshot(Value, frozen=True, kw_only=True):
     admission_statuses: Mapping[str, AdmissionStatus] = field(default={}, name="tenures")
     nominated_nodes: Mapping[str, str] = field(default={}, name="seats")
     stages: Mapping[str, Stage] = {}
+    notes: Mapping[str, Mapping[str, str]] = {}
     pinned_queues: Mapping[str, PinnedQueue] = field(default={}, name="foundings")
     orphans: Mapping[str, Orphan] = {}
     overdue: Mapping[str, str] = {}

@@ -201,9 +201,12 @@ class Lookup:
     """Finds watched objects and records what was read, so that a result is computed again when that changes."""
 
     def __init__(
-        self, objects: Callable[[str], Mapping[str, Object[Any]]], counted: Callable[[Resources], Resources] = dict
+        self,
+        objects: Callable[[str], Mapping[str, Object[Any]]],
+        counted: Callable[[Resources], Resources] = dict,
+        job_kinds: Iterable[JobKind] = (),
     ) -> None:
-        self._objects, self._counted = objects, counted
+        self._objects, self._counted, self._job_kinds = objects, counted, job_kinds
         self.reads: set[tuple[str, str]] = set()
 
     def get(self, kind: Kind[T], name: str, namespace: str = "") -> Object[T] | None:
@@ -213,6 +216,12 @@ class Lookup:
     def all(self, kind: Kind[T]) -> list[Object[T]]:
         self.reads.add((kind.id, ""))
         return sorted(self._objects(kind.id).values(), key=lambda each: each.key)
+
+    def jobs(self, name: str, namespace: str, kind: str = "") -> list[Object[Any]]:
+        """For a `Translator`: list the jobs with this name, of any kind that can end or of the one that is named."""
+        kinds = (each for each in self._job_kinds if not (each.apart or each.part or each.placeholder))
+        meant = (each.kind for each in kinds if kind.lower() in ("", each.name.lower()))
+        return [found for each in meant if (found := self.get(each, name, namespace))]
 
     def controlled(self, kind: Kind[T], uid: str) -> list[Object[T]]:
         """List the objects of a `placeholder` kind whose controller has this uid. Other kinds have no such index."""

@@ -138,7 +138,7 @@ def _without_pods(target: Target, state: ClusterState, context: QueryContext) ->
         why = f"; node {down.node} is down, so {down.name} cannot finish terminating" if down else ""
         message = "its pods are being stopped, and it waits again once they have gone"
         return Cause(STOPPING, message + (why or stuck_pods(state, target.key)))
-    if job_state and (obstacle := job_state.resolved.terms.halt or job_state.resolved.terms.obstacle):
+    if job_state and (obstacle := job_state.resolved.terms.hindrance):
         return obstacle
     if job_state and (checks := awaited_checks(job_state)):
         return checks

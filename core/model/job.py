@@ -110,6 +110,7 @@ class Job(Value, frozen=True, kw_only=True):
     Attributes:
         edited: The `grants_digest` of the admission whose changes its object has, if it has any.
         requeueable: It is not `suspendable` as it is, but can be made so for an eviction.
+        presumed: A forecast has ended it, so its real `outcome` may be either.
     """
 
     roles: tuple[Role, ...] = ()
@@ -127,6 +128,7 @@ class Job(Value, frozen=True, kw_only=True):
     requeueable: bool = False
     scaled_in: str = ""
     apart: bool = False
+    presumed: bool = False
 
     @property
     def is_gang(self) -> bool:

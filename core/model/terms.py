@@ -121,6 +121,8 @@ class Terms(Value, frozen=True, kw_only=True):
 
     Attributes:
         obstacle: If set, the job waits for this cause.
+        prerequisite: The same, but it holds back all the job's pods, whatever gang they are in, and is no fault.
+        notes: Annotations to write on the job. Translators are given them from then on, even before they are written.
         priority: In place of its pods' priority.
         implied_priority: The priority that its templates imply.
         minimum: In place of the job's own minimum.
@@ -151,6 +153,8 @@ class Terms(Value, frozen=True, kw_only=True):
     """
 
     obstacle: Cause | None = None
+    prerequisite: Cause | None = None
+    notes: Mapping[str, str] = {}
     priority: int | None = None
     implied_priority: int = 0
     minimum: int | None = None
@@ -181,6 +185,11 @@ class Terms(Value, frozen=True, kw_only=True):
     rank_keys: RankKeys = RankKeys()
     recorded: AdmissionStatus | None = None
     placements: Mapping[str, Placement] = {}
+
+    @property
+    def hindrance(self) -> Cause | None:
+        """Why it must not start, whatever room there is."""
+        return self.halt or self.obstacle or self.prerequisite
 
     @property
     def gates(self) -> frozenset[str]:

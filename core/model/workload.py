@@ -161,6 +161,7 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
         replaceable: False if its job would fail for the loss of this pod, which is then evicted only with all others.
         fewest: How many pods of its set must stay when some are preempted, where that is fewer than the minimum.
         replacement: It is an expected pod that holds capacity for the replacement of a lost member.
+        not_before: The time before which it must not start.
         user: Who submitted it. Empty if that is unknown.
     """
 
@@ -187,6 +188,7 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
     replacement: bool = False
     checkpoint_interval: float | None = None
     last_checkpoint: float | None = None
+    not_before: float | None = None
     user: str = ""
 
     def __post_init__(self) -> None:

@@ -33,6 +33,7 @@ from moorage.core.planning.quota.available import AvailableQuota
 from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, Unschedulable, on
 from moorage.core.planning.unit import URGENT, unreadable
 from moorage.core.reasons import (
+    BEGIN_TIME,
     INVALID_QUEUE,
     NO_FLAVOR,
     OVER_LIMIT,
@@ -122,6 +123,10 @@ def validate(ctx: CycleContext) -> Unschedulable | None:
         return invalid(ctx, cause, on((WORKLOAD, pending.key)))
     if pending.admission != "Granted" and (problem := _problem_of_queue(ctx)):
         return invalid(ctx, Cause(INVALID_QUEUE, problem))
+    begins = max((each.membership.not_before or 0.0 for each in ctx.unit.members if each.membership), default=0.0)
+    if ctx.now < begins and pending.admission != "Granted":
+        cause = Cause(BEGIN_TIME, f"it is not to start before {timestamp(begins, 'seconds')}")
+        return invalid(ctx, cause, RetryOn(at=begins))
     return None
 
 

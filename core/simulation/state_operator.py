@@ -50,6 +50,8 @@ class StateOperator:
             case EditAction.RESUME:
                 self.start(job_state.key)
                 self._rewrite(job_state, suspended=False)
+            case EditAction.ANNOTATE:
+                self._rewrite(job_state, requeued=job_state.resolved.source.annotations.get(REQUEUED, ""))
             case EditAction.END:
                 self.end(job_state, "Failed")
             case EditAction.REQUEUE:
@@ -58,7 +60,7 @@ class StateOperator:
     def end(self, job_state: JobState, outcome: Outcome) -> None:
         if has_object(job_state) and not job_state.resolved.job.outcome:
             self._made.discard(job_state.key)
-            self._rewrite(job_state, outcome=outcome)
+            self._rewrite(job_state, outcome=outcome, presumed=True)
 
     def reconcile(self, job_state: JobState) -> None:
         """Delete a stopped job's pods, create a started one's, or end a job whose pods have all succeeded."""
@@ -99,6 +101,7 @@ class StateOperator:
         source = job_state.resolved.source
         stored = self._cluster.state.objects(source.kind)[source.key]
         annotations = {key: value for key, value in stored.annotations.items() if key != REQUEUED}
+        annotations |= job_state.resolved.terms.notes
         changed = replace(
             stored,
             labels={**stored.labels, **job_state.resolved.terms.hand_over},

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -179,6 +179,8 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     """By pod, the node that an expected pod held for a real one that is now pending."""
     stages: HashTrieMap[str, Stage] = EMPTY
     """By workload, whether it is enqueued, or how far its gang timeout has come."""
+    notes: HashTrieMap[str, Mapping[str, str]] = EMPTY
+    """By a job's uid, the `Terms.notes` that translators have given it."""
     pinned_queues: HashTrieMap[str, PinnedQueue] = EMPTY
     """By job, the queue that a dialect's job of pods had at its first bind."""
     orphans: HashTrieMap[str, Orphan] = EMPTY

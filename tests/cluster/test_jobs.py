@@ -75,6 +75,32 @@ async def with_queue(kube, cpu=2):
     )
 
 
+@pytest.mark.parametrize("queued", [False, True])
+async def test_a_job_waits_for_another_and_that_stays_met_without_the_other_or_the_log(kube, start, tmp_path, queued):
+    await with_queue(kube, cpu=8)
+    async with webhook_called(kube, start, *SERVE) as webhook:
+        first, second = [await Followed.submitted(kube, batch(name).scheduler()) for name in ("first", "second")]
+        made = batch("last").annotation("moorage.dev/after", "first,second")
+        last = await Followed.submitted(kube, made.queue("q") if queued else made.scheduler())
+        await first.runs(2)
+        await second.runs(2)
+        await first.succeed()
+
+        async def noted():
+            return (await last.read())["metadata"]["annotations"].get("moorage.dev/after-met") == "first"
+
+        await eventually(noted)
+        await webhook.process.kill()
+        await kube.request("DELETE", first.path, propagationPolicy="Background")
+        shutil.rmtree(tmp_path / "data")
+        await webhook.restart()
+        witness = await Followed.submitted(kube, batch("witness").scheduler())
+        await witness.runs(2)
+        assert not any(pod["spec"].get("nodeName") for pod in await last.pods())
+        await second.succeed()
+        await last.runs(2)
+
+
 async def table(kube, path):
     accept = {"Accept": "application/json;as=Table;v=v1;g=meta.k8s.io"}
     async with kube.session.get(path, headers=accept) as response:

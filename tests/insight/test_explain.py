@@ -256,6 +256,20 @@ def test_an_answer_whose_time_runs_out_says_so_and_spoils_no_other(cluster, monk
     assert (told["complete"], told["expectedStart"]) == (True, "1970-01-01T00:08:20.000Z")
 
 
+@pytest.mark.parametrize(
+    ("first", "start", "outlook"),
+    [
+        (job("first").time_limit(500), "1970-01-01T00:08:20.000Z", "the jobs that it waits for end as it needs"),
+        (job("first"), None, "the job that it waits for has no expected end"),
+    ],
+)
+def test_a_dependent_job_is_expected_when_the_other_reaches_its_time_limit(cluster, first, start, outlook):
+    told = explain(cluster(node(), first.grace(0), job("j").annotation("moorage.dev/after", "first")), "job/j")
+    assert (told["reason"], told["expectedStart"], told["suggestions"]) == ("Dependency", start, [])
+    assert "it waits for Job/first to succeed" in told["message"]
+    assert outlook in told["outlook"]
+
+
 def test_a_job_of_two_billion_pods_is_explained_within_the_budget(cluster, monkeypatch):
     monkeypatch.setattr(explain_module, "_SUGGESTING_SECONDS", 0.2)
     told = explain(without_its_operator(cluster(node()), job("j", 2 * 10**9).suspend()), "job/j")

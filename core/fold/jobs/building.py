@@ -58,7 +58,7 @@ def resolve_job(job_id: JobId, pod_keys: Iterable[str], state: ClusterState, pol
     if job_id.is_growth:
         whole = state.jobs.get(job_id.of_whole.key)
         return growth_of(whole.resolved, whole.admission_status) if whole else None
-    kind, lookup = policy.jobs_by_name[job_id.kind], Lookup(state.objects)
+    kind, lookup = policy.jobs_by_name[job_id.kind], Lookup(state.objects, job_kinds=policy.job_kinds.values())
     source = _source_from_object(job_id, kind, policy, lookup) if isinstance(kind, JobKind) else None
     if is_made_of_pods(job_id, policy):
         pods = sorted((state.pods[key] for key in pod_keys), key=lambda pod: (pod.created, pod.name))
@@ -76,7 +76,9 @@ def resolve_job(job_id: JobId, pod_keys: Iterable[str], state: ClusterState, pol
         outer = enclosing_job(found, chain, policy, lookup)
     source = replace(source, job=job)
     # A job that another encloses has no pods to itself, and needs no admission.
-    terms = Terms() if outer else _translate(source, Terms(obstacle=obstacle), policy, lookup)
+    notes = state.notes.get(source.uid) if state.notes else None
+    noted = replace(source, annotations={**source.annotations, **notes}) if notes else source
+    terms = Terms() if outer else _translate(noted, Terms(obstacle=obstacle), policy, lookup)
     since = -math.inf
     if is_read_from_oldest_pod(job_id, policy):
         since = (state.pinned_queues.get(job_id.key) or source).created
@@ -261,7 +263,7 @@ def wait_cause(job_state: JobState, state: ClusterState) -> Cause | None:
         return awaited
     terms, first = job_state.resolved.terms, next(job_state.expected_keys(), None)
     cause = state.causes.get(first[0]) if first else None
-    return as_seen_in(job_state.resolved.id.namespace, cause) if cause else terms.halt or terms.obstacle
+    return as_seen_in(job_state.resolved.id.namespace, cause) if cause else terms.hindrance
 
 
 def growth_cause(job_state: JobState, state: ClusterState) -> Cause | None:

@@ -14,7 +14,7 @@ from moorage.core.events import Evict
 from moorage.core.fold.jobs.admission import awaited_checks, halt_cause
 from moorage.core.fold.jobs.domains import misdirected_pods, with_domains
 from moorage.core.fold.jobs.gang_timeout import predates
-from moorage.core.fold.jobs.mutations import Mutation, adopt, end, hand_over, requeue, resume, start, stop
+from moorage.core.fold.jobs.mutations import Mutation, adopt, annotate, end, hand_over, requeue, resume, start, stop
 from moorage.core.framework.jobs import JobKind, Phase
 from moorage.core.model.admission import Grant, Ground, grants_digest
 from moorage.core.model.job import REQUEUED, Job
@@ -41,6 +41,7 @@ class EditAction(Enum):
     RESUME = auto()
     END = auto()
     REQUEUE = auto()
+    ANNOTATE = auto()
 
 
 class JobEdit(NamedTuple):
@@ -54,6 +55,23 @@ class JobEdit(NamedTuple):
 
 def desired_edit(job_state: JobState) -> JobEdit | None:
     """Return what must be done to the job's own object, as far as the state shows."""
+    return _start_or_stop(job_state) or (_write_notes(job_state.resolved) if job_state.resolved.terms.notes else None)
+
+
+def _write_notes(resolved: ResolvedJob) -> JobEdit | None:
+    """Only the kinds that can be suspended are ours to update."""
+    kind, source, notes = resolved.kind, resolved.source, resolved.terms.notes
+    if (
+        not (isinstance(kind, JobKind) and kind.suspend)
+        or source.terminating
+        or notes.items() <= source.annotations.items()
+    ):
+        return None
+    said = ", ".join(f"{key}={value[-200:]}" for key, value in sorted(notes.items()))
+    return JobEdit("Annotated", f"noted {said}", partial(annotate, notes=notes), EditAction.ANNOTATE)
+
+
+def _start_or_stop(job_state: JobState) -> JobEdit | None:
     resolved, status = job_state.resolved, job_state.admission_status
     kind, source, job, terms = resolved.kind, resolved.source, resolved.job, resolved.terms
     if not (isinstance(kind, JobKind) and job.suspendable) or source.terminating:

@@ -177,7 +177,7 @@ def _groups(job_state: JobState, role: Role, pods: int) -> list[tuple[str, int]]
 def _why_inadmissible(job_state: JobState) -> Cause | None:
     """Say why a waiting job cannot be admitted, whatever the quota."""
     terms, status = job_state.resolved.terms, job_state.admission_status
-    if cause := terms.halt or terms.obstacle:
+    if cause := terms.hindrance:
         return cause
     if waits := next((needs.waits for needs in job_state.resolved.needs.values() if needs.waits), ""):
         # What its claims cost is not known.
@@ -265,6 +265,8 @@ def budget_request_of(resolved: ResolvedJob, job_pods: JobPods, status: Admissio
     if (pods := sum(role.left for role in job.roles)) <= SMALL_JOB_PODS:
         return None
     if job.outcome or resolved.source.terminating or terms.halt or terms.obstacle not in (None, _OVER_BUDGET):
+        return None
+    if terms.prerequisite:
         return None
     if terms.queue:
         if status and (status.ended or status.holds_quota):

@@ -303,6 +303,9 @@ def update_job(
         resolved = _reuse(resolved, resolve_job(job, _keys_with(job_pods, pod), state, policy))
     if resolved is None:
         return _remove_job(state, old, policy) if old else state
+    state, resolved = (
+        _keep_notes(state, old, resolved, policy) if resolved.terms.notes or state.notes else (state, resolved)
+    )
     status = admission_status_of(resolved, state)
     resolved = with_replacement_slots(resolved, status)
 
@@ -337,6 +340,19 @@ def update_job(
     for key in stale:
         state = put_member(state, key, member_of_job(state.pods[key], new, state, policy), policy)
     return update_jobs(_update_growth(state, old, new, policy), displaced, policy)
+
+
+def _keep_notes(
+    state: ClusterState, old: JobState | None, resolved: ResolvedJob, policy: Policy
+) -> tuple[ClusterState, ResolvedJob]:
+    """Keep the notes that translators give a job with an object, and read it again as they will from now on."""
+    uid, notes = resolved.source.uid, resolved.terms.notes
+    if old and old.resolved.source.uid != uid:
+        state = replace(state, notes=state.notes.discard(old.resolved.source.uid))
+    if not notes or notes == state.notes.get(uid) or is_made_of_pods(resolved.id, policy):
+        return state, resolved
+    state = replace(state, notes=state.notes.insert(uid, notes))
+    return state, resolve_job(resolved.id, (), state, policy) or resolved
 
 
 def _update_growth(state: ClusterState, old: JobState | None, new: JobState | None, policy: Policy) -> ClusterState:
@@ -392,6 +408,8 @@ def _request_budget(
 def _remove_job(state: ClusterState, old: JobState, policy: Policy) -> ClusterState:
     """Remove the job and its expected pods. The caller then finds the ownership of any real pods anew."""
     state, displaced = _request_budget(state, old.resolved.id, old, None)
+    if state.notes and not old.resolved.id.is_growth:
+        state = replace(state, notes=state.notes.discard(old.resolved.source.uid))
     statuses, stages = state.admission_statuses.discard(old.key), state.stages.discard(old.key)
     state = _put_job(replace(state, admission_statuses=statuses, stages=stages), old.key, old, None)
     for key, _, _ in old.expected_keys():

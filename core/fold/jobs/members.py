@@ -287,7 +287,7 @@ def _why_stopped(resolved: ResolvedJob) -> Cause | None:
         return Cause(Ground.TIME_LIMIT.value, ended)
     if resolved.job.suspended and not resolved.terms.queue:
         return Cause(SUSPENDED, f"{resolved.id.full_title} is suspended")
-    return None
+    return None if resolved.terms.queue else resolved.terms.prerequisite
 
 
 def _obstacle(resolved: ResolvedJob, phase: Phase) -> Cause | None:

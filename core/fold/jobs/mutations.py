@@ -155,6 +155,13 @@ def _is_ending(pod: Manifest) -> bool:
     return "deletionTimestamp" in pod["metadata"] or get_path(pod, ("status", "phase")) in ("Succeeded", "Failed")
 
 
+def annotate(job: dict[str, Any], notes: Mapping[str, str]) -> Changed | None:
+    if notes.items() <= (own := get_path(job, _ANNOTATIONS) or {}).items():
+        return None
+    set_path(job, _ANNOTATIONS, {**own, **notes})
+    return Changed.OBJECT
+
+
 def adopt(placeholder: dict[str, Any], owners: Sequence[Owner]) -> Changed | None:
     """Make a job, or its pods, the owner of a placeholder. Of two jobs that name the same one, the first gets it."""
     former = placeholder["metadata"].get("ownerReferences") or []

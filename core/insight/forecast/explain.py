@@ -151,6 +151,11 @@ def _look_ahead(context: QueryContext, target: Target, status: Status, found: Di
         return Forecast(None, "it is not up to Moorage")
     if reason in REASONS and QueueRules(context, target, status).never_allow_it:
         return NEEDS_A_CHANGE
+    if reason == reasons.DEPENDENCY:
+        start, outlook = forecast(context, goal)
+        if start is None:
+            return Forecast(None, "the job that it waits for has no expected end, or there is no room after that")
+        return Forecast(start, f"{outlook}, and the jobs that it waits for end as it needs")
     return NEEDS_A_CHANGE if found.stuck and reason in reasons.LASTING else forecast(context, goal)
 
 
