@@ -115,6 +115,7 @@ class Pods:
                 point.symlink_to(root / "volumes" / mount["name"])
         env = {each["name"]: each.get("value", self.node(index)).replace("$$", "$") for each in container["env"]}
         env |= {"PATH": self._path, "JOB_COMPLETION_INDEX": str(index)}
+        env.setdefault("SLURM_TMPDIR", str(root / "tmp"))
         if "Service" in self.objects:
             env["SLURM_NODE_NAMES"] = f"{self._prefix}@"
         command = [f"{root}{word}" if word.startswith("/slurm/") else word for word in container["command"]]

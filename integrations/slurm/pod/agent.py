@@ -28,7 +28,11 @@ _TERMINATED = 128 + signal.SIGTERM
 
 
 class Agent:
-    def __init__(self, nodes: list[str], cpus: int, gpus: int) -> None:
+    def __init__(self, nodes: list[str], cpus: int, gpus: int, notice_seconds: int) -> None:
+        """With a notice, SIGTERM reaches the tasks that much later, and meanwhile the first node sends --signal."""
+        self._notice_seconds = notice_seconds
+        self._first: Link | None = None
+        self._leaving = False
         self._nodes = nodes
         self._allocation = Allocation(len(nodes), cpus, gpus)
         self._room_changed = threading.Condition()
@@ -40,10 +44,11 @@ class Agent:
         self._ending: queue.SimpleQueue[int] = queue.SimpleQueue()
 
     def run(self, *, first: bool) -> int:
-        signal.signal(signal.SIGTERM, lambda *_: self._ending.put(_TERMINATED))
+        signal.signal(signal.SIGTERM, lambda *_: in_background(self._leave))
         in_background(self._serve, _listener(alone=len(self._nodes) == 1))
         in_background(self._lead if first else self._await_first)
         status = self._ending.get()
+        status = _TERMINATED if self._leaving else status
         running = dict(self._running)
         for tasks in running:
             tasks.send_signal(signal.SIGTERM if status == _TERMINATED else signal.SIGKILL)
@@ -51,8 +56,18 @@ class Agent:
             thread.join()
         return status
 
+    def _leave(self) -> None:
+        self._leaving = True
+        if self._notice_seconds and self._first:
+            self._first.send(Kind.SIGNAL)
+            time.sleep(self._notice_seconds)
+        self._ending.put(_TERMINATED)
+
     def _lead(self) -> None:
-        """Tell the entrypoint when all are there, and then do as it says: send a signal, or finish."""
+        """Tell the entrypoint when all are there, and then do as it says: send a signal, or finish.
+
+        It hears back by signals: ALRM if it asks and no step runs, USR1 if a node is to end, and HUP if one is lost.
+        """
         deadline = time.monotonic() + _GATHERING_SECONDS
         others: list[Link] = []
         for node in self._nodes[1:]:
@@ -68,6 +83,9 @@ class Agent:
             if line.strip().isdigit():
                 for step in list(self._steps):
                     step.send(Kind.SIGNAL, int(line))
+            elif line.strip().endswith(b"?"):
+                if not self._steps:
+                    os.kill(os.getppid(), signal.SIGALRM)
             else:
                 finished.set()
                 for link in others:
@@ -76,7 +94,9 @@ class Agent:
         return self._ending.put(0)
 
     def _mind(self, node: str, link: Link, finished: threading.Event) -> None:
-        if link.receive() is None and not finished.is_set():
+        for _ in link:
+            os.kill(os.getppid(), signal.SIGUSR1)
+        if not finished.is_set():
             _complain(f"lost {node}")
             os.kill(os.getppid(), signal.SIGHUP)
 
@@ -108,7 +128,8 @@ class Agent:
         self._joined.set()
         _await_name(self._nodes[0], float(os.environ["SLURM_FIRST_NODE_TIMEOUT"]))
         link.send(Kind.READY)
-        if link.receive():
+        self._first = link
+        if link.receive() or self._leaving:
             self._ending.put(0)
         else:
             self._fail(f"lost {self._nodes[0]}")
@@ -176,10 +197,10 @@ def _complain(problem: str) -> None:
 
 
 def main(arguments: list[str]) -> int:
-    cpus, gpus = map(int, arguments)
+    cpus, gpus, notice_seconds = map(int, arguments)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    agent = Agent(os.environ["SLURM_JOB_NODELIST"].split(","), cpus, gpus)
+    agent = Agent(os.environ["SLURM_JOB_NODELIST"].split(","), cpus, gpus, notice_seconds)
     try:
         return agent.run(first=os.environ["SLURM_NODEID"] == "0")
     except OSError as error:

@@ -5,6 +5,8 @@
 slurm_here=${BASH_SOURCE[0]%/*}
 slurm_linger_seconds=4
 slurm_kill_seconds=30
+# What is left of the grace period for SIGTERM, when --signal comes first.
+slurm_last_seconds=3
 . "$slurm_here/job.sh"
 . "$slurm_here/variables.sh"
 
@@ -43,8 +45,36 @@ find_python() {
     ((SLURM_JOB_NUM_NODES == 1)) || fail "a job of several nodes needs python3 (3.8 or later) on the image's PATH"
 }
 
+# A profile may name a folder. Otherwise it has the same path on every node, since the script expands it on the first.
+make_tmpdir() {
+    local name=slurm-${SLURM_JOB_USER//[^A-Za-z0-9]/_}-$SLURM_JOB_ID folder
+    for folder in ${SLURM_TMPDIR:+"$SLURM_TMPDIR"} {/tmp,"${TMPDIR:-/tmp}",/dev/shm}/"$name"; do
+        if mkdir -p -m 700 -- "$folder" 2>/dev/null && [[ -w $folder ]]; then
+            export SLURM_TMPDIR=$folder
+            return
+        fi
+        [[ -z ${SLURM_TMPDIR-} ]] || fail "cannot write to SLURM_TMPDIR, $folder"
+    done
+    # Left unset, it would make $SLURM_TMPDIR/* mean /*.
+    export SLURM_TMPDIR=/tmp/$name
+}
+
+# Snakemake removes the SLURM_ variables before it calls srun, which in Slurm then asks the controller. Here srun runs
+# these lines, which bring back what describes the job, but not the defaults for its steps.
+describe_job() {
+    local name
+    for name in "${!SLURM_AGENT_@}" "${!SLURM_JOB_@}" SLURM_{JOBID,NNODES,{CPUS,GPUS}_ON_NODE,GPU_VARIABLE} \
+        SLURM_{NODE_IP,RESTART_COUNT,TMPDIR}; do
+        # The list of nodes may take most of the 128 KiB that a variable can have.
+        [[ ! -v $name || $name == SLURM_JOB_NODELIST ]] || echo "[[ -v $name ]] || export $name=${!name@Q}"
+    done
+    for name in SLURM_JOB_NODELIST SLURM_NODELIST; do
+        echo "[[ -v $name ]] || export $name=\${SLURM_AGENT_NODES-\$SLURM_JOB_FIRST_NODE}"
+    done
+}
+
 serve() {
-    "$slurm_here/python.sh" agent "$slurm_cpus" "$slurm_gpus" &
+    "$slurm_here/python.sh" agent "$slurm_cpus" "$slurm_gpus" "$slurm_notice" &
     slurm_agent=$!
     trap 'slurm_interrupted=1; kill "$slurm_agent"' TERM
     await "$slurm_agent"
@@ -52,7 +82,7 @@ serve() {
 }
 
 start_agent() {
-    coproc slurm_pipes { exec "$slurm_here/python.sh" agent "$slurm_cpus" "$slurm_gpus"; }
+    coproc slurm_pipes { exec "$slurm_here/python.sh" agent "$slurm_cpus" "$slurm_gpus" 0; }
     slurm_agent=$!
     exec 7<&"${slurm_pipes[0]}" 8>&"${slurm_pipes[1]}"
     read -r SLURM_AGENT_PORT SLURM_AGENT_TOKEN <&7 || exit 1
@@ -91,9 +121,10 @@ run_script() {
     [[ ! -e ${slurm_here%/*}/secret/environment ]] || . "${slurm_here%/*}/secret/environment"
     export SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_GTIDS=0 SLURM_TASK_PID=$BASHPID
     export SLURM_AGENT_SCRIPTS=$slurm_here SLURM_AGENT_BASH_ENV=${BASH_ENV-} BASH_ENV=$slurm_here/bash_env.sh
+    MOORAGE_SLURM_JOB=$(describe_job)
+    export MOORAGE_SLURM_JOB
     # As functions they outlive a PATH that the script sets anew.
-    srun() { "$SLURM_AGENT_SCRIPTS/srun" "$@"; }
-    scontrol() { "$SLURM_AGENT_SCRIPTS/scontrol" "$@"; }
+    eval "srun() { ${slurm_here@Q}/srun \"\$@\"; }; scontrol() { ${slurm_here@Q}/scontrol \"\$@\"; }"
     export -f srun scontrol
     slurm_start
 }
@@ -101,7 +132,42 @@ run_script() {
 set_alarm() {
     local seconds=$((SLURM_JOB_END_TIME - slurm_alarm_seconds - $(date +%s)))
     sleep "$((seconds > 0 ? seconds : 0))"
+    send_alarm
+}
+
+send_alarm() {
     if ((slurm_alarm_to_script)); then kill "-$slurm_alarm" "$slurm_script"; else tell_agent "$slurm_alarm"; fi
+}
+
+# One of the job's pods is to end, so --signal is due. It comes once: a second could break into the checkpoint.
+warn() {
+    slurm_interrupted=1
+    [[ -z ${slurm_warned-} ]] || return
+    slurm_warned=1
+    if [[ ${slurm_alarm_clock-} ]]; then
+        kill -KILL -- "-$slurm_alarm_clock" 2>/dev/null || return
+    fi
+    send_alarm 2>/dev/null
+}
+
+terminate() {
+    slurm_interrupted=1
+    [[ -z ${slurm_terminated-} ]] || return
+    slurm_terminated=1
+    kill -TERM -- "-$slurm_script" 2>/dev/null
+}
+
+# SIGTERM would end a script that traps only --signal, so it comes later, though not after the time limit.
+warn_and_terminate() {
+    local seconds=$slurm_notice left=$((${SLURM_JOB_END_TIME-0} - $(date +%s)))
+    ((slurm_seconds == 0 || left >= seconds)) || seconds=$left
+    ((seconds > 0)) || { terminate; return; }
+    warn
+    set -m
+    (sleep "$seconds" && kill -ALRM $$) 3>&- 4>&- 8>&- >/dev/null 2>&1 &
+    slurm_notice_clock=$!
+    set +m
+    ((slurm_alarm_to_script)) || tell_agent "is a step running?"
 }
 
 # Takes the status to exit with, whatever the script then returns: a job that was cut short has not succeeded.
@@ -110,20 +176,28 @@ cancel() {
     [[ -z ${slurm_cancelled-} ]] || return
     slurm_cancelled=$1
     echo "slurm: error: *** JOB $SLURM_JOB_ID CANCELLED $2 ***" >&4
-    kill -TERM -- "-$slurm_script" 2>/dev/null
     if (($1 == 1)); then
+        terminate
         (sleep "$slurm_kill_seconds" && kill -KILL -- "-$slurm_script") 3>&- 4>&- >/dev/null 2>&1 &
+    else
+        warn_and_terminate
     fi
 }
 
 trap 'exit 143' TERM
-trap 'exit 1' HUP
+trap 'exit 1' HUP USR1
 if [[ ${SLURM_ARRAY_TASK_ID-} && -e $slurm_here/cancelled ]]; then
     [[ $'\n'$(<"$slurm_here/cancelled")$'\n' != *$'\n'$SLURM_ARRAY_TASK_ID$'\n'* ]] || fail "it was cancelled" 143
 fi
 for slurm_tool in date mkdir sleep tee; do
     type -P "$slurm_tool" >/dev/null || fail "the image has no $slurm_tool"
 done
+export USER=$SLURM_JOB_USER
+make_tmpdir
+# How long --signal comes before SIGTERM when a pod is told to end.
+slurm_notice=$((${SLURM_AGENT_GRACE-30} - slurm_last_seconds))
+slurm_notice=$((slurm_notice < slurm_alarm_seconds ? slurm_notice : slurm_alarm_seconds))
+slurm_notice=$((slurm_alarm == 0 ? 0 : slurm_notice > 1 ? slurm_notice : 1))
 find_python
 ((SLURM_NODEID == 0)) || serve
 [[ -z ${SLURM_AGENT_PYTHON-} ]] || start_agent
@@ -141,14 +215,20 @@ open_output
 set -m
 run_script <"$slurm_input" >&3 2>&4 3>&- 4>&- 8>&- &
 slurm_script=$!
-if ((slurm_alarm)); then
+if ((slurm_alarm && slurm_seconds)); then
     set_alarm 3>&- 4>&- >/dev/null 2>&1 &
     slurm_alarm_clock=$!
 fi
 set +m
 trap 'cancel 143 "BY KUBERNETES"' TERM
 trap 'cancel 1 "DUE TO NODE FAILURE"' HUP
+trap warn USR1
+trap terminate ALRM
 await "$slurm_script"
+if [[ ${slurm_notice_clock-} ]]; then
+    outlast "-$slurm_script" "$slurm_linger_seconds"
+    terminate
+fi
 
 # A filter may have the last of the output. On SIGTERM, tasks may write a checkpoint until the kubelet ends them.
 case ${slurm_cancelled-} in
@@ -156,9 +236,10 @@ case ${slurm_cancelled-} in
 1) outlast "-$slurm_script" "$slurm_kill_seconds" ;;
 *) outlast "-$slurm_script" 86400 ;;
 esac
-trap '' TERM HUP
-slurm_result=${slurm_cancelled-$slurm_status}
-kill -KILL -- "-$slurm_script" ${slurm_alarm_clock+"-$slurm_alarm_clock"} 2>/dev/null
+trap '' TERM HUP USR1 ALRM
+slurm_result=${slurm_cancelled-${slurm_warned-$slurm_status}}
+kill -KILL -- "-$slurm_script" ${slurm_alarm_clock+"-$slurm_alarm_clock"} \
+    ${slurm_notice_clock+"-$slurm_notice_clock"} 2>/dev/null
 if [[ ${slurm_agent-} ]]; then
     if [[ ${slurm_cancelled-} ]]; then kill "$slurm_agent" 2>/dev/null; else tell_agent finished; fi
     await "$slurm_agent"

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import patterns
+from . import containers, mpi, patterns, pmi
 from .step_options import UsageError, exported, split, time_limit, want_of
 from .step_variables import Step
 from .steps import Seat
@@ -26,13 +26,16 @@ _CHUNK_BYTES = 65536
 # So many chunks of output may wait for a slow reader before the tasks have to.
 _MOST_WAITING = 256
 _KILL_SECONDS = 30
+# Open MPI's mpirun starts its daemons with srun only if it can read this, and picks its options by it.
+_VERSION = "slurm 23.11.0"
+_MPI_TYPES = "MPI plugin types are...\n\tnone\n\tpmi2"
 _PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _INHERITED_LIMITS = (resource.RLIMIT_CORE, resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE, resource.RLIMIT_STACK)
 
 
 class Srun:
     def __init__(self, words: Sequence[str]) -> None:
-        self._environment = _environment_as_given()
+        self._environment = mpi.without_outer_step(_environment_as_given())
         self._options, self._command = split(words, self._environment)
         self._limits = [(which, resource.getrlimit(which)[0]) for which in _INHERITED_LIMITS]
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -41,9 +44,16 @@ class Srun:
         self._nodes = os.environ["SLURM_AGENT_NODES"].split(",")
         self._links: list[Link] = []
         self._messages: queue.Queue[tuple[str, Message | None]] = queue.Queue(_MOST_WAITING)
+        self._terminated = False
+        # The status of what ended an MPI program. It says more than those of the ranks that were killed for it.
+        self._cause = 0
 
     def run(self) -> int:
+        if "version" in self._options or self._options.get("mpi") == "list":
+            print(_VERSION if "version" in self._options else _MPI_TYPES)
+            return 0
         seconds = time_limit(self._options)
+        self._check_job()
         lease, step = self._allocate()
         streams = self._open_streams(step, lease)
         source = self._open_input(step)
@@ -60,7 +70,22 @@ class Srun:
             in_background(self._broadcast, source, taken)
         if seconds:
             _after(seconds, partial(self._cancel, "the step reached its time limit"))
-        return self._collect(streams)
+        link_of = [self._links[place] for place, seat in enumerate(step.seats) for _ in range(seat.tasks)]
+        layout = [seat.tasks for seat in step.seats]
+        server = pmi.Server(step.name, layout, lambda rank, data: link_of[rank].send(Kind.PMI, rank, data))
+        worst = self._collect(streams, server)
+        return self._cause or worst
+
+    def _check_job(self) -> None:
+        """Refuse a step that is meant for another job, or for a container unlike this one."""
+        job = self._environment
+        own = (job.get("SLURM_JOB_ID"), f"{job.get('SLURM_ARRAY_JOB_ID')}_{job.get('SLURM_ARRAY_TASK_ID')}")
+        if self._options.get("jobid", own[0]) not in own:
+            raise UsageError(f"--jobid={self._options['jobid']}: a step can start only in this job, which is {own[0]}")
+        for problem in containers.unmet(self._options, job.get("SLURM_AGENT_IMAGE", "")):
+            raise UsageError(problem)
+        for folder in containers.left_writable(self._options):
+            print(f"srun: warning: --container-mounts: {folder} is writable in the job's pod", file=sys.stderr)
 
     def _allocate(self) -> tuple[Link, Step]:
         want, lease = want_of(self._options, self._environment, self._nodes), self._connect(0)
@@ -105,12 +130,15 @@ class Srun:
         os.umask(umask := os.umask(0))
         reader = self._options.get("input", "")
         choice = self._options.get("export") or "ALL"
+        served = mpi.is_served(self._options, self._command, step.want.tasks)
+        of_mpi = mpi.variables(step.name, step.want.tasks) if served else {}
         return {
             "command": self._command,
-            "directory": str(self._directory),
+            "directory": str(self._directory / self._options.get("container-workdir", "")),
+            "pmi": served,
             "umask": umask,
             "limits": self._limits,
-            "environment": {**exported(choice, self._environment), **step.of_node(seat)},
+            "environment": {**exported(choice, self._environment), **step.of_node(seat), **of_mpi},
             "tasks": [
                 {
                     "rank": rank,
@@ -122,6 +150,7 @@ class Srun:
         }
 
     def _signal(self, number: int) -> None:
+        self._terminated |= number == signal.SIGTERM
         for link in self._links:
             link.send(Kind.SIGNAL, number)
 
@@ -129,6 +158,31 @@ class Srun:
         _complain(why)
         self._signal(signal.SIGTERM)
         _after(_KILL_SECONDS, partial(self._signal, signal.SIGKILL))
+
+    def _end_program(self, why: str, status: int) -> None:
+        """Ranks wait for ever for one that has gone. Those already told to end keep their time for a checkpoint."""
+        if self._cause:
+            return
+        self._cause = status
+        if self._terminated:
+            _complain(why)
+        else:
+            self._cancel(f"{why}; ending the step")
+
+    def _tell_server(self, server: pmi.Server, message: Message) -> None:
+        rank = message.number
+        try:
+            if message.kind is Kind.PMI:
+                return server.receive(rank, message.body)
+            if server.is_in_program(rank):
+                why, status = f"task {rank} ended without MPI_Finalize", _exit_status(message.value())
+                if status:
+                    raise pmi.ProgramError(why, status)
+                # Some programs never call it, and their other ranks are about to end too.
+                _after(_KILL_SECONDS, partial(self._end_program, why, 1))
+            return server.exited(rank)
+        except pmi.ProgramError as error:
+            return self._end_program(str(error), error.status)
 
     def _pass_on_alarms(self, lease: Link) -> None:
         for message in lease:
@@ -157,11 +211,11 @@ class Srun:
         for link in readers:
             link.send(Kind.STDIN)
 
-    def _collect(self, streams: Streams) -> int:
+    def _collect(self, streams: Streams, server: pmi.Server) -> int:
         """Return the highest exit status."""
         strict = self._options.get("kill-on-bad-exit", "0") != "0"
         patience = int(self._options.get("wait", "0"))
-        worst, left = 0, len(self._links)
+        worst, left, needs_pmix = 0, len(self._links), False
         while left:
             node, message = self._messages.get()
             if message is None:
@@ -169,7 +223,10 @@ class Srun:
                 self._cancel(f"lost {node}")
             elif message.kind is Kind.DONE:
                 left -= 1
+            elif message.kind is Kind.PMI:
+                self._tell_server(server, message)
             elif message.kind is not Kind.EXITED:
+                needs_pmix |= message.kind is Kind.STDERR and f"Component: {mpi.NO_PMIX}".encode() in message.body
                 streams.write(message.number, message.kind, message.body)
             else:
                 streams.finish(message.number)
@@ -181,8 +238,15 @@ class Srun:
                     _complain(f"{node}: task {message.number}: {how}")
                     if strict and not worst:
                         self._cancel("ending the step")
-                    worst = max(worst, status if status > 0 else 128 - status)
+                    worst = max(worst, _exit_status(status))
+                self._tell_server(server, message)
+        if needs_pmix:
+            _complain(mpi.NO_PMIX_ADVICE)
         return worst
+
+
+def _exit_status(returncode: int) -> int:
+    return returncode if returncode >= 0 else 128 - returncode
 
 
 def _environment_as_given() -> dict[str, str]:

@@ -13,24 +13,30 @@ _HONOURED = """
     chdir/D= cpus-per-task/c= error/e= exclude/x= export= gpu-bind= gpus/G= gpus-per-node= gpus-per-task= gres=
     input/i= kill-on-bad-exit/K? label/l mpi= nodelist/w= nodes/N= ntasks/n= ntasks-per-gpu= ntasks-per-node=
     open-mode= output/o= overcommit/O overlap relative/r= tasks-per-node= unbuffered/u distribution/m= preserve-env/E
-    time/t=
-    wait/W=
+    time/t= wait/W= external-launcher jobid= version/V
+"""
+# pyxis's. containers.py holds them against the pod.
+_OF_THE_CONTAINER = """
+    container-env= container-image= container-mount-home container-mounts= container-name= container-readonly
+    container-remap-root container-workdir= container-writable no-container-entrypoint no-container-mount-home
+    no-container-remap-root
 """
 # They tune what a pod does not divide, or describe the job.
 _IGNORED = """
     accel-bind= account/A= comment= constraint/C= cores-per-socket= cpu-bind= cpu_bind= cpu-freq= cpus-per-gpu=
-    disable-status/X exact exclusive? gpu-freq= gres-flags= hint= job-name/J= jobid= mail-type= mail-user= mem=
+    disable-status/X exact exclusive? gpu-freq= gres-flags= hint= job-name/J= mail-type= mail-user= mem=
     mem-bind= mem_bind= mem-per-cpu= mem-per-gpu= network= no-kill/k? ntasks-per-core= ntasks-per-socket=
     oversubscribe/s partition/p= profile= propagate? qos/q= quiet/Q reservation= resv-ports? sockets-per-node=
-    threads-per-core= verbose/v whole
+    threads-per-core= verbose/v wckey= whole
 """
-_SPECS = re.findall(r"([\w-]+)(?:/(\w))?([=?]?)", _HONOURED + _IGNORED)
+_SPECS = re.findall(r"([\w-]+)(?:/(\w))?([=?]?)", _HONOURED + _OF_THE_CONTAINER + _IGNORED)
 _TAKES = {name: takes for name, _, takes in _SPECS}
 _BY_LETTER = {letter: name for name, letter, _ in _SPECS if letter}
 _DEFAULTS = {
     "SLURM_GPU_BIND": "gpu-bind",
     "SLURM_KILL_BAD_EXIT": "kill-on-bad-exit",
     "SLURM_LABELIO": "label",
+    "SLURM_MPI_TYPE": "mpi",
     "SLURM_OPEN_MODE": "open-mode",
     "SLURM_UNBUFFEREDIO": "unbuffered",
     "SLURM_WAIT": "wait",
@@ -63,7 +69,7 @@ def split(words: Sequence[str], environment: Mapping[str, str]) -> tuple[dict[st
                 raise UsageError(f"--{name} needs a value")
             value = rest.pop(0)
         options["ntasks-per-node" if name == "tasks-per-node" else name] = value
-    if not rest:
+    if not rest and "version" not in options and options.get("mpi") != "list":
         raise UsageError("no program to run")
     options = {**{name: environment[each] for each, name in _DEFAULTS.items() if each in environment}, **options}
     _check(options)
@@ -84,10 +90,8 @@ def _check(options: Mapping[str, str]) -> None:
         gpu_binding.checked(options.get("gpu-bind", ""))
     except ValueError as error:
         raise UsageError(f"--gpu-bind: {error}") from None
-    if options.get("mpi", "none") != "none":
-        raise UsageError(
-            f"--mpi={options['mpi']} is not supported: there is no PMI server, so each task would be rank 0"
-        )
+    if not re.fullmatch("list|none|pmi2|pmix(_v[0-9])?", options.get("mpi", "none")):
+        raise UsageError(f"--mpi={options['mpi']} is not supported: expected pmi2, pmix or none")
     if not re.match(r"(block|\*)(:|,|$)", options.get("distribution", "block")):
         raise UsageError("only --distribution=block is supported")
 
@@ -114,17 +118,19 @@ def want_of(options: Mapping[str, str], environment: Mapping[str, str], nodes: S
     tasks = tasks or number("ntasks", "SLURM_NTASKS") or usable
     if "ntasks-per-node" in options and not count:
         usable = min(usable, -(-tasks // max(per_node, 1)))
-    overcommit = "overcommit" in options or "SLURM_OVERCOMMIT" in environment
+    # An MPI launcher's daemons take no room, since the ranks that they start are not tasks.
+    launcher = "external-launcher" in options
+    overcommit = launcher or "overcommit" in options or "SLURM_OVERCOMMIT" in environment
     return Want(
         tasks=tasks,
         nodes=min(usable, tasks),
         candidates=candidates,
         most_per_node=per_node if "ntasks-per-node" in options and per_node else tasks,
         cpus_per_task=0 if overcommit else number("cpus-per-task", "SLURM_CPUS_PER_TASK") or 1,
-        gpus_per_task=number("gpus-per-task", "" if gpus_per_node else "SLURM_GPUS_PER_TASK"),
+        gpus_per_task=number("gpus-per-task", "" if gpus_per_node or launcher else "SLURM_GPUS_PER_TASK"),
         gpus_per_node=gpus_per_node,
         # A step within a step would otherwise wait for the room that its own parent has.
-        overlap="overlap" in options or "SLURM_OVERLAP" in environment or "SLURM_STEP_ID" in environment,
+        overlap=launcher or "overlap" in options or "SLURM_OVERLAP" in environment or "SLURM_STEP_ID" in environment,
     )
 
 
@@ -139,7 +145,9 @@ def exported(choice: str, environment: Mapping[str, str]) -> dict[str, str]:
     items = choice.split(",")
     everything = "ALL" in map(str.upper, items)
     kept = {
-        name: value for name, value in environment.items() if everything or name in items or name.startswith("SLURM")
+        name: value
+        for name, value in environment.items()
+        if everything or name in items or name.startswith(("SLURM", "MOORAGE_SLURM_"))
     }
     return {**kept, **dict(item.split("=", 1) for item in items if "=" in item[1:])}
 

@@ -24,6 +24,7 @@ class Step:
     ) -> None:
         self.seats = seats
         self.want = want
+        self.name = f"{environment.get('SLURM_JOB_ID', '')}.{number}"
         self._number = number
         self._nodes = nodes
         self._options = options
@@ -63,7 +64,7 @@ class Step:
             "A": self._job.get("SLURM_ARRAY_JOB_ID", job_id),
             "a": index,
             "b": index[-1:],
-            "J": f"{job_id}.{self._number}",
+            "J": self.name,
             "j": job_id,
             "N": self._nodes[seat.node].partition(".")[0],
             "n": str(self._places[seat.node]),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import queue
 import resource
 import select
 import shutil
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -26,13 +28,14 @@ _POLL_MILLISECONDS = 500
 # For a filter that a task has left with the last of its output.
 _LINGER_SECONDS = 3
 # They say which devices and which address a pod has, so srun's must not replace them.
-_OF_THE_POD = ("NVIDIA_VISIBLE_DEVICES", "HOSTNAME", "JOB_COMPLETION_INDEX", "SLURM_NODE_IP")
+_OF_THE_POD = ("NVIDIA_VISIBLE_DEVICES", "HOSTNAME", "JOB_COMPLETION_INDEX", "SLURM_NODE_IP", "SLURM_TMPDIR")
 
 
 class Tasks:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._pmi: dict[int, socket.socket] = {}
         self._input: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._terminated = False
 
@@ -48,6 +51,8 @@ class Tasks:
         self._link.send(Kind.DONE)
         # To hang up first, with input unread, would reset the connection and lose the last of the output.
         obeying.join()
+        for ours in self._pmi.values():
+            ours.close()
 
     def send_signal(self, number: int) -> None:
         """When a whole job is evicted, SIGTERM comes both from the kubelet and from srun."""
@@ -60,7 +65,12 @@ class Tasks:
     def _start(self, task: Mapping[str, Any], order: Mapping[str, Any], environment: dict[str, str]) -> None:
         rank, command, directory = task["rank"], order["command"], order["directory"]
         program = _program(command[0], environment.get("PATH", os.defpath), directory)
+        inherited = []
         try:
+            if order.get("pmi"):
+                self._pmi[rank], theirs = socket.socketpair()
+                inherited.append(_renumbered(theirs))
+                environment = {**environment, "PMI_FD": str(inherited[0]), "PMI_RANK": str(rank)}
             self._processes[rank] = subprocess.Popen(
                 command,
                 executable=program,
@@ -71,17 +81,24 @@ class Tasks:
                 cwd=directory,
                 env=environment,
                 start_new_session=True,
+                pass_fds=inherited,
                 preexec_fn=partial(_become, program, order, environment),
             )
         except OSError as error:
             complaint = f"srun: error: task {rank} cannot start: {error.filename or command[0]}: {error.strerror}\n"
             self._link.send(Kind.STDERR, rank, os.fsencode(complaint))
             self._link.send_value(Kind.EXITED, error.errno or errno.EIO, rank)
+        for descriptor in inherited:
+            os.close(descriptor)
 
     def _obey(self) -> None:
         for message in self._link:
             if message.kind is Kind.SIGNAL:
                 self.send_signal(message.number)
+            elif message.kind is Kind.PMI:
+                # A client reads each answer before it asks again. One that does not must not hold up signals.
+                with suppress(OSError):
+                    self._pmi[message.number].send(message.body, socket.MSG_DONTWAIT)
             else:
                 self._input.put(message.body)
         self.send_signal(signal.SIGKILL)
@@ -102,13 +119,15 @@ class Tasks:
         streams = ((Kind.STDOUT, process.stdout), (Kind.STDERR, process.stderr))
         exited = threading.Event()
         pumps = [in_background(self._pump, kind, rank, pipe, exited) for kind, pipe in streams]
+        requests = [self._pmi[rank].makefile("rb", buffering=0)] if rank in self._pmi else []
+        relays = [in_background(self._pump, Kind.PMI, rank, each, exited) for each in requests]
         status = process.wait()
         deadline = time.monotonic() + _LINGER_SECONDS
         for pump in pumps:
             pump.join(deadline - time.monotonic())
         _signal_group(process, signal.SIGKILL)
         exited.set()
-        for pump in pumps:
+        for pump in pumps + relays:
             pump.join()
         self._link.send_value(Kind.EXITED, status, rank)
 
@@ -117,7 +136,7 @@ class Tasks:
         watch = select.poll()
         watch.register(pipe, select.POLLIN)
         last = False
-        with pipe:
+        with pipe, suppress(ConnectionResetError):
             while not last:
                 last = exited.is_set()
                 if watch.poll(0 if last else _POLL_MILLISECONDS):
@@ -129,6 +148,12 @@ class Tasks:
 def write_all(descriptor: int, data: bytes) -> None:
     while data:
         data = data[os.write(descriptor, data) :]
+
+
+def _renumbered(end: socket.socket) -> int:
+    """Return the socket's descriptor, moved above those that a task's shell script may redirect for its own use."""
+    with end:
+        return fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 10)
 
 
 def _program(name: str, path: str, directory: str) -> str:

@@ -36,6 +36,8 @@ class Kind(enum.IntEnum):
     SIGNAL = 8
     EXITED = 9
     DONE = 10
+    # Bytes from or for a task's PMI socket.
+    PMI = 11
 
 
 class Message(NamedTuple):

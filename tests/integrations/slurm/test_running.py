@@ -225,6 +225,38 @@ def test_a_signal_comes_before_the_time_limit(job, tmp_path, body, kind, saved):
     assert 3450 < int(pods.file("slept")) <= 3510
 
 
+@pytest.mark.parametrize(("told", "statuses"), [([0, 1], [143, 143]), ([1], [1, 143])], ids=["both", "the second"])
+def test_tasks_get_their_signal_once_and_in_place_of_sigterm_when_a_pod_is_to_end(job, told, statuses):
+    task = 'trap "sleep 0.3; echo saved >> saved-$SLURM_PROCID; exit 0" USR1; touch up-$SLURM_PROCID; sleep 600 & wait'
+    pods = running(job(f"srun bash -c '{task}' > /dev/null", "-N2 -t 60 --signal=USR1@90").start())
+    for index in told:
+        pods.processes[index].terminate()
+    assert (pods.wait(), pods.file("saved-0"), pods.file("saved-1")) == (statuses, "saved\n", "saved\n")
+
+
+@pytest.mark.parametrize(("signal", "heard"), [("B:USR1@1", "USR1\nTERM\n"), ("USR1@600", "TERM\n")])
+def test_sigterm_follows_the_signal_and_does_not_wait_if_nothing_got_that(job, signal, heard):
+    body = """
+        trap 'echo USR1 >> heard' USR1; trap 'echo TERM >> heard; exit' TERM
+        sleep 600 & touch up-0 up-1
+        while :; do wait; done
+    """
+    pods = job(body, f"-t 60 --signal={signal}")
+    set_variable(pods, "SLURM_AGENT_GRACE", "600")
+    running(pods.start()).processes[0].terminate()
+    assert (pods.wait(), pods.file("heard")) == ([143], heard)
+
+
+def set_variable(pods, name, value):
+    pods.spec["template"]["spec"]["containers"][0]["env"].append({"name": name, "value": value})
+
+
+def test_every_node_has_the_user_and_a_folder_for_scratch(job):
+    pods = job("srun sh -c 'cd $SLURM_TMPDIR && echo $USER $PWD'; rmdir $SLURM_TMPDIR", "-N2")
+    set_variable(pods, "SLURM_TMPDIR", "")
+    assert (pods.start().wait(), pods.log()) == ([0, 0], "ada /tmp/slurm-ada-700\n" * 2)
+
+
 @pytest.fixture
 def bare(tmp_path):
     """A PATH with only what every job needs."""

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from moorage.integrations.slurm.pod import containers
 from tests.support.pods import AWKWARD, PATH, wait_for
 
 SHOW = (
@@ -104,7 +105,8 @@ def test_a_failing_task_is_named_and_gives_its_status_once_the_others_have_ended
         ("sh -c 'kill -SEGV $$'", 139, "Segmentation fault"),
         ("no-such-program", 2, "no-such-program: No such file or directory"),
         ("-D /nowhere true", 2, "/nowhere: No such file or directory"),
-        ("--mpi=pmix true", 1, "there is no PMI server"),
+        ("--mpi=cray_shasta true", 1, "expected pmi2, pmix or none"),
+        ("--jobid=701 true", 1, "only in this job, which is 700"),
         ("--multi-prog conf", 1, "--multi-prog is not supported"),
         ("-n x true", 1, "--ntasks needs a number, not 'x'"),
         ("-w elsewhere true", 1, "elsewhere is no node of this job"),
@@ -178,6 +180,32 @@ def test_it_works_after_the_script_has_changed_its_path_and_its_python(job):
         scontrol show hostnames 'n[08-10]'
     """
     assert lines(job(body)) == ["1", "n08", "n09", "n10"]
+
+
+def test_it_finds_its_job_after_snakemake_has_cleared_the_environment(job):
+    body = """
+        unset $(compgen -e | grep ^SLURM_ | grep -vx SLURM_JOB_ID)
+        sh -c 'srun -n1 --cpu-bind=q --cpus-per-task=2 --gpus=1 --nodes=1 printenv CUDA_VISIBLE_DEVICES'
+        srun --jobid $SLURM_JOB_ID --export=NONE bash -c 'echo $SLURM_NTASKS $SLURM_JOB_NODELIST'
+    """
+    pods = job(body, "-N2 -n4 --gres=gpu:2")
+    assert lines(pods) == ["0", *[f"2 {pods.node(0)},{pods.node(1)}"] * 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "met"),
+    [
+        ({"container-image": "ada@reg.example:5000#team/x"}, True),
+        ({"container-image": "reg.example:5000#team/x:2"}, False),
+        ({"container-image": "/images/x.sqsh"}, False),
+        ({"container-mounts": "/usr"}, True),
+        ({"container-mounts": "/usr:/etc"}, False),
+        ({"container-mounts": "/on/the/machine:/usr/bin"}, False),
+        ({"container-mounts": "/nowhere:/nowhere:ro"}, False),
+    ],
+)
+def test_which_images_and_mounts_a_pod_has(options, met):
+    assert (not list(containers.unmet(options, "reg.example:5000/team/x:latest"))) == met
 
 
 def test_an_agent_hears_nobody_without_the_token(job):

@@ -1,0 +1,48 @@
+"""pyxis's options on an srun line. A step runs in its node's pod, so they can only describe what that already has."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+
+def unmet(options: Mapping[str, str], image: str) -> Iterator[str]:
+    """Yield what the options ask for that this pod, which runs that image, does not have."""
+    if "container-image" in options and _full_name(options["container-image"]) != _full_name(image):
+        yield f"--container-image: the job runs in {image}, and a step cannot have another image"
+    for mount in filter(None, options.get("container-mounts", "").split(",")):
+        source, target = [*mount.split(":"), mount][:2]
+        if not _is_mounted(Path(source), Path(target)):
+            yield f"--container-mounts: the job's pod does not have {source} at {target}; add a volume to its profile"
+    if "container-remap-root" in options and os.geteuid():
+        yield "--container-remap-root: the job's pod does not run as root"
+    if "container-writable" in options and _is_read_only("/"):
+        yield "--container-writable: the job's pod has a read-only root"
+    if "container-readonly" in options and not _is_read_only("/"):
+        yield "--container-readonly: the job's pod has a writable root"
+
+
+def left_writable(options: Mapping[str, str]) -> list[str]:
+    """Return the mounts that are asked for as read-only and are not. The step can run, but unprotected."""
+    mounts = (mount.split(":") for mount in options.get("container-mounts", "").split(","))
+    return [each[1] for each in mounts if each[2:] and "ro" in each[2].split("+") and not _is_read_only(each[1])]
+
+
+def _is_mounted(source: Path, target: Path) -> bool:
+    """A source that the pod cannot see is a path of the machine, for which a volume at the target stands."""
+    if not target.exists():
+        return False
+    return source.samefile(target) if source.exists() else os.path.ismount(target)
+
+
+def _is_read_only(path: str) -> bool:
+    return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+
+
+def _full_name(image: str) -> str:
+    """Spell pyxis's [USER@][REGISTRY#]IMAGE[:TAG] and Kubernetes' name of the same image alike."""
+    name = re.sub(r"^(docker://)?([^@/#:]+@(?!sha256:))?", "", image).replace("#", "/")
+    name = re.sub(r"^((registry-1\.|index\.)?docker\.io/)?(library/)?", "", name)
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
