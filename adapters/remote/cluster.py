@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 from moorage.adapters.kubeconfig.files import find_access
 from moorage.adapters.remote.errors import RemoteError, UnsentError
 from moorage.adapters.remote.paths import Manifest, collection_path, object_path, path_of, title_of
+from moorage.core.insight.questions import PREFIX
 
 if TYPE_CHECKING:
     from moorage.adapters.remote.connection import Connection
@@ -70,6 +71,22 @@ class Cluster:
         except RemoteError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
+
+    def ask(self, resource: str, query: Mapping[str, str]) -> Iterator[Manifest]:
+        """Yield the rows of a list of Moorage's query API, such as `nodes`, which needs no right to read Nodes."""
+        page: Manifest = {}
+        while not page or page.get("continue"):
+            try:
+                page = self._connection.request(
+                    "GET", f"{PREFIX}/{resource}", {**query, "continue": page.get("continue", "")}
+                )
+            except RemoteError as error:
+                if error.status != HTTPStatus.NOT_FOUND:
+                    raise
+                raise RemoteError(f"the cluster does not serve {PREFIX}, as the chart's api.enabled does") from None
+            if "items" not in page:
+                raise RemoteError("Moorage is still reading its log")
+            yield from page["items"]
 
 
 def connection_of(cluster: Cluster) -> "Connection":

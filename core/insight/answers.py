@@ -123,6 +123,18 @@ class Reserved(Answer, frozen=True, kw_only=True):
     queues: list[str]
 
 
+class NodeDetail(Answer, frozen=True, kw_only=True):
+    """What decides whether a job could ever run on a node.
+
+    `labels` has those that were asked for. `offers` is what is allocatable, less the requests of the pods that do not
+    leave: DaemonSets', static ones, and other schedulers' that are in kube-system or have a system's priority.
+    """
+
+    labels: Mapping[str, str]
+    taints: list[Mapping[str, str]]
+    offers: Mapping[str, float]
+
+
 class NodeRow(Answer, frozen=True, kw_only=True):
     """A node. It is `held` if some of its capacity is kept for a workload that waits."""
 
@@ -135,6 +147,7 @@ class NodeRow(Answer, frozen=True, kw_only=True):
     used: Mapping[str, float]
     tenants: list[Tenant]
     reservations: list[Reserved] = []
+    detail: NodeDetail | None = None
 
 
 class WorkloadRow(Answer, frozen=True, kw_only=True):

@@ -14,6 +14,7 @@ from moorage.core.framework.queues import Queue, QueueInfo
 from moorage.core.framework.view import View
 from moorage.core.insight.answers import (
     Balance,
+    NodeDetail,
     NodeRow,
     Overview,
     Page,
@@ -42,6 +43,9 @@ from moorage.core.visibility import Visibility
 
 T = TypeVar("T")
 Row = TypeVar("Row")
+
+# The highest that a PriorityClass of the cluster's own may have, which the chart gives Moorage.
+_SYSTEM_PRIORITY = 1_000_000_000
 
 _NUMBER = "([0-9]{1,18})"
 _MOST_SUBMITTERS = 10
@@ -288,9 +292,25 @@ class NodeListing:
             if not (known and known[0] is node and known[1] is load and known[2].held == (name in held)):
                 known = self._rows[key] = node, load, _node_row(node, context, held=name in held)
             reserved = [each for reservation, each in upcoming if reservation.covers(node)]
-            return replace(known[2], reservations=reserved) if reserved else known[2]
+            detail = None if asked.detail is None else _node_detail(node, load, asked.detail.split(","), context)
+            return replace(known[2], reservations=reserved, detail=detail) if reserved or detail else known[2]
 
         return page_of(sorted(state.nodes), row, asked, context)
+
+
+def _node_detail(node: Node, load: NodeUsage, keys: Iterable[str], context: QueryContext) -> NodeDetail:
+    def stays(pod: Pod) -> bool:
+        if any(owner.kind in ("DaemonSet", "Node") for owner in pod.owners):
+            return True
+        is_of_the_system = pod.namespace == "kube-system" or pod.priority >= _SYSTEM_PRIORITY
+        return is_of_the_system and not context.state.members[pod.key].membership and pod.namespace != RESERVATIONS
+
+    taken = total(pod.requests for pod in load.pods if stays(pod))
+    return NodeDetail(
+        labels={key: node.labels[key] for key in keys if key in node.labels},
+        taints=[{"key": each.key, "value": each.value, "effect": each.effect} for each in node.taints],
+        offers=numbers({name: max(amount - taken.get(name, 0), 0) for name, amount in node.allocatable.items()}),
+    )
 
 
 def _node_row(node: Node, context: QueryContext, *, held: bool) -> NodeRow:

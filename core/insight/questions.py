@@ -63,10 +63,11 @@ class AskQueues(Paged, frozen=True):
     resource = "queues"
 
 
-class AskNodes(Paged, frozen=True):
-    """The list of nodes."""
+class AskNodes(Paged, frozen=True, kw_only=True):
+    """The list of nodes. With `detail`, which has label keys with commas, each row has a `NodeDetail`."""
 
     resource = "nodes"
+    detail: Annotated[str, msgspec.Meta(max_length=4096)] | None = None
 
 
 class AskWorkloads(Paged, frozen=True, kw_only=True):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from msgspec.structs import replace
+
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob import keys
 from moorage.integrations.kjob.options import JobOptions, checked_mode
@@ -15,6 +17,7 @@ from moorage.integrations.kjob.queues import QueueResolver
 from moorage.integrations.kjob.templates import APPLY_FLAGS, add_common_settings, add_gpu_support
 from moorage.integrations.slurm.job import run_in
 from moorage.integrations.slurm.keys import LAST_ID
+from moorage.integrations.slurm.machines import Asking, check_fit
 from moorage.integrations.slurm.pod.times import time_limit
 from moorage.integrations.slurm.request import Batch, Request, earliest_id
 from moorage.integrations.slurm.retention import ID_RECORD, recorded_id
@@ -53,7 +56,9 @@ class JobAssembler:
             variables = self._variables(namespace, options.profile or mode.name.lower())
             add_common_settings(pod, options, profile.bundles, variables)
         labels, queues = root["metadata"]["labels"], QueueResolver(self.source, namespace, self.note)
-        queues.enqueue(labels, options, request.partition if request else "")
+        partition = queues.enqueue(labels, options, request.partition if request else "")
+        if request and partition:
+            request = replace(request, variables={**request.variables, "SLURM_JOB_PARTITION": partition})
         queues.prioritise(labels, pods, options)
         if keys.LOCAL_QUEUE in labels and _can_be_suspended(root):
             # With no webhook, it would otherwise start pods before it is admitted.
@@ -62,7 +67,10 @@ class JobAssembler:
         children = self._run_script(root, options, request) if request else []
         for pod in pods:
             add_gpu_support(pod, shared_memory=request is not None)
-        return _as_text(root), _as_text(children)
+        root = _as_text(root)
+        if request and isinstance(self.source, Asking):
+            check_fit(root, request, self.source, self.note)
+        return root, _as_text(children)
 
     def _request(self, options: JobOptions) -> Request:
         if options.script is None:
@@ -82,17 +90,20 @@ class JobAssembler:
         metadata, timeout = job["metadata"], options.first_node_ip_timeout
         batch = Batch(
             script=options.script.content,
+            script_name=options.script.name,
             arguments=options.script.arguments,
             request=request,
             job_id=options.job_id or self._free_id(metadata["namespace"]),
             user=self._user,
             environment=self.environment,
+            weak_variables=frozenset(self._variables("", "")),
+            is_lenient=bool(options.ignore_unknown_flags),
             container=options.worker_container or "",
             init_image=options.init_image or "",
             first_node_timeout=_FIRST_NODE_SECONDS if timeout is None else timeout,
         )
         metadata["annotations"][keys.SCRIPT] = options.script.name
-        children = run_in(job, batch, self.note)
+        children = run_in(job, batch, self.note, self.source if isinstance(self.source, Asking) else None)
         # Kueue admits a Job whole, so a wide array might never start.
         if (at_once := job["spec"]["parallelism"] // batch.nodes) > 1 and keys.LOCAL_QUEUE in metadata["labels"]:
             if batch.nodes == 1:

@@ -135,7 +135,7 @@ class Builder:
         return self._with(job_id=number)
 
     def ignore_unknown(self, ignore: bool = True) -> Self:
-        """Let an unknown directive give a note, and not an error."""
+        """Let an unknown directive, or a line of the script that would fail, give a note, and not an error."""
         return self._with(ignore_unknown_flags=ignore)
 
     def init_image(self, image: str) -> Self:

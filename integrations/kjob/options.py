@@ -71,7 +71,8 @@ def checked_mode(options: JobOptions) -> Mode:
     """Return the mode, having refused any option that it would ignore."""
     if options.mode is None:
         raise MoorageError(f"no mode specified; there are {', '.join(mode.name for mode in MODES.values())}")
-    if not (options.profile or options.image):
+    # A Slurm script may name its own image.
+    if not (options.profile or options.image or options.mode is SLURM):
         raise MoorageError("no profile specified; give --profile, or --image to do without one")
     if foreign := sorted(options.given & set[str]().union(*_OWN_FLAGS.values()) - _OWN_FLAGS[options.mode]):
         raise MoorageError(f"the mode {options.mode.name} takes no --{foreign[0]}")

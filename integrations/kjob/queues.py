@@ -7,6 +7,7 @@ from moorage.core.errors import MoorageError
 from moorage.integrations.kjob import keys
 from moorage.integrations.kjob.options import JobOptions
 from moorage.integrations.kjob.profiles import Manifest, Source, hint
+from moorage.integrations.slurm.partitions import queue_name
 
 _KUEUE = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
 _VERSIONS = {
@@ -27,13 +28,19 @@ class QueueResolver:
         self._namespace = namespace
         self._note = note
 
-    def enqueue(self, labels: dict[str, str], options: JobOptions, partition: str) -> None:
-        """Label the job with its queue. If a partition could be of either kind, the template's labels decide."""
+    def enqueue(self, labels: dict[str, str], options: JobOptions, partition: str) -> str:
+        """Label the job with its queue, and return the partition that it took of those listed.
+
+        If a partition could be of either kind, the template's labels decide.
+        """
         flags = (("localqueue", options.localqueue), ("queue", options.queue))
-        flag, name = next((each for each in flags if each[1]), ("partition", partition))
+        flag, name = next((each for each in flags if each[1]), ("partition", ""))
         if not name:
-            return
-        if partition and partition != name:
+            partition = self._one_of([each for each in partition.split(",") if each], options)
+            name = queue_name(partition)
+        if not name:
+            return ""
+        if partition and queue_name(partition) != name:
             self._note(f"--{flag} {name} takes the place of the partition {partition}")
         either = ["LocalQueue", "Queue"] if keys.LOCAL_QUEUE in labels else ["Queue", "LocalQueue"]
         kinds = {"localqueue": ["LocalQueue"], "queue": ["Queue"]}.get(flag, either)
@@ -41,6 +48,20 @@ class QueueResolver:
         labels.pop(keys.LOCAL_QUEUE, None)
         labels.pop(keys.QUEUE, None)
         labels[keys.LOCAL_QUEUE if kind == "LocalQueue" else keys.QUEUE] = name
+        return partition
+
+    def _one_of(self, partitions: list[str], options: JobOptions) -> str:
+        """Slurm takes whichever can start the job first. A job here waits in one queue."""
+        if len(partitions) < 2:
+            return "".join(partitions)
+
+        def may_exist(partition: str) -> bool:
+            name = queue_name(partition)
+            return name == "default" or any(self._has(kind, name) is not False for kind in ("Queue", "LocalQueue"))
+
+        taken = next(filter(None if options.skip_localqueue_validation else may_exist, partitions), partitions[0])
+        self._note(f"a job waits in one queue, so of the partitions {','.join(partitions)} it takes {taken}")
+        return taken
 
     def prioritise(self, labels: dict[str, str], pods: list[Manifest], options: JobOptions) -> None:
         """Give the job its priority class. Kueue's classes count only in its queues, so elsewhere they come second."""

@@ -3,7 +3,6 @@
 import base64
 import re
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
 from importlib.resources import files
 from shlex import join, quote
 from typing import Any
@@ -20,12 +19,6 @@ MOST_BYTES = 2**20
 
 _COMMANDS = ("srun.sh", "scontrol.sh")
 _NAME = re.compile("[A-Za-z_][A-Za-z0-9_]*")
-# --export=ALL leaves these behind, since in a container they would be wrong.
-_OF_THIS_MACHINE = """
-    _ BASH* CONDA_* CUDA_VISIBLE_DEVICES DISPLAY DYLD_* ENV EUID HOME HOSTNAME JOB_COMPLETION_INDEX KUBECONFIG
-    KUBERNETES_* LANG LC_* LD_* LOGNAME NVIDIA_* OLDPWD PATH PPID PWD PYTHONHOME SHELL SHELLOPTS SHLVL SLURM* SSH_*
-    TERM TMPDIR UID VIRTUAL_ENV XDG_*
-"""
 
 
 def config_map_fields(batch: Batch, size: Size) -> dict[str, Any]:
@@ -45,14 +38,8 @@ def config_map_fields(batch: Batch, size: Size) -> dict[str, Any]:
     return fields
 
 
-def copied_environment(batch: Batch) -> bytes:
-    """Return the shell lines that export what --export copies from the submitter's environment."""
-    export, patterns = batch.request.export, _OF_THIS_MACHINE.split()
-    copied = {
-        name: value
-        for name, value in batch.environment.items()
-        if name in export.names or (export.everything and not any(fnmatchcase(name, each) for each in patterns))
-    }
+def copied_environment(copied: Mapping[str, str]) -> bytes:
+    """Return the shell lines that export the variables that are copied from the submitter's environment."""
     content = _bytes("".join(f"{line}\n" for line in _exports(copied)))
     if len(content) > MOST_BYTES - 1024:
         raise MoorageError("--export: the variables are too large for a Secret, which holds 1 MiB")

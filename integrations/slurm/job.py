@@ -6,10 +6,11 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from moorage.core.decode.gpus import MODELS
+from msgspec.structs import replace
+
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.integrations.slurm import files, keys, sizing
-from moorage.integrations.slurm.request import Batch, Request, format_indexes
+from moorage.integrations.slurm import files, keys, machines, placement, script, sizing
+from moorage.integrations.slurm.request import Batch, format_indexes
 from moorage.integrations.slurm.retention import KEPT_SECONDS
 
 Manifest = dict[str, Any]
@@ -21,8 +22,8 @@ _OURS_ALONE = ("backoffLimit", "backoffLimitPerIndex", "maxFailedIndexes", "podF
 _MOST_ANNOTATION = 200_000
 
 
-def run_in(job: Manifest, batch: Batch, note: Callable[[str], None]) -> list[Manifest]:
-    """Change the Job, and return its children."""
+def run_in(job: Manifest, batch: Batch, note: Callable[[str], None], cluster: machines.Asking | None) -> list[Manifest]:
+    """Change the Job, and return its children. Without a cluster, the job is not held against any machines."""
     name, template = keys.job_name(batch.job_id), job["spec"]["template"]
     container = _worker(template["spec"], batch.container, note)
     size = sizing.size_container(container, batch.request)
@@ -30,7 +31,16 @@ def run_in(job: Manifest, batch: Batch, note: Callable[[str], None]) -> list[Man
     _count(job, batch)
     if batch.elements > 1 and batch.nodes > 1 and batch.request.requeue:
         note("an element of several nodes fails if it is preempted, and is not requeued")
-    _confine(template, batch.request, size.gpu_model)
+    placement.confine(job, batch.request, size.gpu_model)
+    if batch.elements > 1 and batch.nodes > 1 and batch.request.only_nodes:
+        note("with --nodelist, a machine runs a node of only one element at a time")
+    if batch.request.exclusive and cluster:
+        batch = replace(batch, request=machines.take_whole(job, container, batch.request, cluster))
+        size = sizing.size_container(container, batch.request)
+    elif batch.request.exclusive:
+        note("--exclusive: with no cluster to give a machine's size, these objects do not ask for whole machines")
+    is_sized = cluster or not batch.request.exclusive
+    copied = script.provide(template["spec"], container, batch, size if is_sized else None, note)
     _warn_of_lost_output(template["spec"], container, batch, note)
 
     def child(kind: str, **fields: object) -> Manifest:
@@ -39,7 +49,10 @@ def run_in(job: Manifest, batch: Batch, note: Callable[[str], None]) -> list[Man
 
     children = [child("ConfigMap", **files.config_map_fields(batch, size))]
     _start(template["spec"], container, name, batch)
-    hidden = {"environment": files.copied_environment(batch), "token": secrets.token_hex().encode() * (batch.nodes > 1)}
+    hidden = {
+        "environment": files.copied_environment(copied),
+        "token": secrets.token_hex().encode() * (batch.nodes > 1),
+    }
     if data := {key: base64.b64encode(value).decode() for key, value in hidden.items() if value}:
         children.append(child("Secret", data=data))
         _mount(template["spec"], [container], "secret", {"secret": {"secretName": name}})
@@ -97,20 +110,6 @@ def _count(job: Manifest, batch: Batch) -> None:
         spec["template"]["metadata"]["annotations"]["moorage.dev/element-size"] = str(batch.nodes)
     elif batch.nodes > 1:
         job["metadata"]["labels"]["moorage.dev/gang"] = job["metadata"]["name"]
-
-
-def _confine(template: Manifest, request: Request, gpu_model: str) -> None:
-    if gpu_model:
-        template["metadata"]["annotations"][MODELS] = gpu_model
-    lists = {"In": request.only_nodes, "NotIn": request.excluded_nodes}
-    demands = [
-        {"key": "kubernetes.io/hostname", "operator": key, "values": [*names]} for key, names in lists.items() if names
-    ]
-    if demands:
-        affinity = template["spec"].setdefault("affinity", {}).setdefault("nodeAffinity", {})
-        required = affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", {})
-        for term in required.setdefault("nodeSelectorTerms", [{}]):
-            term["matchExpressions"] = [*term.get("matchExpressions", ()), *demands]
 
 
 def _start(pod: Manifest, container: Manifest, name: str, batch: Batch) -> None:

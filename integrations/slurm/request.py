@@ -62,12 +62,29 @@ class Alarm(msgspec.Struct, frozen=True):
     to_script: bool
 
 
+class Constraint(msgspec.Struct, frozen=True):
+    """What --constraint asks of each node.
+
+    Attributes:
+        models: Its GPUs must be of one of these.
+        labels: It must have all the labels of one of these. Each is KEY or KEY=VALUE.
+        shared_label: All nodes must have the same value of it.
+    """
+
+    models: tuple[str, ...] = ()
+    labels: tuple[tuple[str, ...], ...] = ()
+    shared_label: str = ""
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     """All that sbatch's options ask for.
 
     Attributes:
         tasks: The number of tasks on each node.
         cpus, memory_bytes: For the fullest node, as every pod is alike. None leaves it to the template.
+        partition: One name, or several with commas.
+        exclusive: Each node is a whole machine. With `all_memory` that includes its memory.
+        container: The name, value and origin of pyxis's options for the image and the mounts.
         overcommit: A step may have more tasks than there are CPUs.
         chdir, input, output, error: Paths and patterns as they were typed. Empty where none was given.
         variables: The SLURM_* variables of the script that follow from the options alone.
@@ -84,6 +101,10 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     memory_bytes: int | None = None
     gpus: tuple[Gpus, ...] = ()
     overcommit: bool = False
+    exclusive: bool = False
+    all_memory: bool = False
+    constraint: Constraint = Constraint()
+    container: tuple[tuple[str, str, str], ...] = ()
     only_nodes: tuple[str, ...] = ()
     excluded_nodes: tuple[str, ...] = ()
     seconds: int | None = None
@@ -112,14 +133,19 @@ class Batch(msgspec.Struct, frozen=True, kw_only=True):
 
     Attributes:
         environment: The submitter's.
+        weak_variables: Those of the container that the profile did not set, which the submitter's may replace.
+        is_lenient: A line of the script that would fail gives a note, and not an error.
     """
 
     script: bytes
+    script_name: str
     arguments: tuple[str, ...]
     request: Request
     job_id: int
     user: str
     environment: Mapping[str, str]
+    weak_variables: frozenset[str]
+    is_lenient: bool
     container: str
     init_image: str
     first_node_timeout: float

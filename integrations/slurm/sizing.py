@@ -42,14 +42,14 @@ def size_container(container: dict[str, Any], request: Request) -> Size:
         requests["memory"] = limits["memory"] = _binary(request.memory_bytes)
     if request.gpus:
         for amounts in (requests, limits):
-            for name in [name for name in amounts if _is_gpu(name)]:
+            for name in [name for name in amounts if is_gpu(name)]:
                 del amounts[name]
     for gpus in request.gpus:
         name = _resource_of(gpus)
         requests[name] = limits[name] = str(int(limits.get(name, 0)) + gpus.per_node)
     if not limits:
         del resources["limits"]
-    devices = {name: parse_amount(name, amount) for name, amount in limits.items() if _is_gpu(name)}
+    devices = {name: parse_amount(name, amount) for name, amount in limits.items() if is_gpu(name)}
     variable = "CUDA_VISIBLE_DEVICES" if GPU in devices else "ROCR_VISIBLE_DEVICES" if _AMD_GPU in devices else ""
     cpus = max(-(-millis // 1000), tasks * math.ceil(request.cpus_per_task))
     return Size(cpus, sum(devices.values()), variable, _model(request))
@@ -61,7 +61,7 @@ def _binary(size: int) -> str:
     return f"{size // scale}{unit}"
 
 
-def _is_gpu(resource: str) -> bool:
+def is_gpu(resource: str) -> bool:
     return resource.endswith("/gpu") or resource.startswith(MIG_PREFIX)
 
 

@@ -159,7 +159,7 @@ async def test_a_partition_is_looked_up_and_a_refused_job_leaves_nothing(kube, r
         assert "(did you mean gpu?)" in researcher.run("sbatch", "--image=i", "-pgpus", "--wrap=a", code=1).stderr
         refused = researcher.run("sbatch", "--image=i", "--pod-template-label", "a=b c", "--wrap=a", code=1)
         assert "spec.template.labels: Invalid value" in refused.stderr
-        assert "would take" in researcher.run("sbatch", "--image=i", "-N2", "--test-only", "--wrap=a").stderr
+        researcher.run("submit", "slurm", "--image=i", "--dry-run=server", "--", "-N2", "--wrap=a")
         assert ((await kube.request("GET", JOBS))["items"], await kube.items("Secret")) == ([], [])
         researcher.run("sbatch", "--image=i", "-pgpu", "--wrap=a")
         (job,) = (await kube.request("GET", JOBS))["items"]

@@ -164,7 +164,7 @@ def raycluster(**flags: Any) -> None:
 
 @submit.command()
 @_combined(
-    click.option("--ignore-unknown-flags", is_flag=True, help="Let an unknown directive give only a note."),
+    click.option("--ignore-unknown-flags", is_flag=True, help="Let an unknown directive or a bad line give a note."),
     click.option("--worker-container", metavar="NAME", multiple=True, help="The one that runs the script."),
     click.option("--init-image", help="Of a container that writes the variables to /slurm/env/slurm.env."),
     click.option("--first-node-ip", is_flag=True, help="Not needed: SLURM_JOB_FIRST_NODE_IP is always set."),

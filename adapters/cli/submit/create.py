@@ -217,6 +217,9 @@ class FilesAndCluster:
     def list(self, api_version: str, kind: str, namespace: str = "", labels: str = "") -> Iterable[dict[str, Any]]:
         return self._of(kind).list(api_version, kind, namespace, labels)
 
+    def ask(self, resource: str, query: Mapping[str, str]) -> Iterable[dict[str, Any]]:
+        return self._cluster.ask(resource, query)
+
     def _of(self, kind: str) -> Files | Cluster:
         return self._files if kind in _OF_PROFILES else self._cluster
 

@@ -40,6 +40,7 @@ _IMPLEMENTED = """
     gres= ignore-pbs input/i= job-name/J= mem= mem-per-cpu= mem-per-gpu= mem-per-task= mincpus= no-requeue nodelist/w=
     nodes/N= ntasks/n= ntasks-per-gpu= ntasks-per-node= open-mode= output/o= overcommit/O parsable partition/p=
     quiet/Q requeue[=] signal= gpu-bind= test-only time/t= use-min-nodes wait/W wrap=
+    constraint/C= container-image= container-mounts= container-workdir= exclusive[=]
 """
 
 _NOTED = {
@@ -51,7 +52,11 @@ _NOTED = {
         ntasks-per-socket= sockets-per-node= thread-spec= threads-per-core= tres-bind=
     """,
     "a job cannot tune its nodes": "cpu-freq= delay-boot= gpu-freq= network= power= reboot",
-    "a pod gets what it asks for and no more, so give -c and --mem": "exclusive[=] oversubscribe/s",
+    "a pod gets what it asks for and no more, so give -c and --mem": "oversubscribe/s",
+    "the job has one container, which its profile describes": """
+        container-entrypoint-log container-env= container-mount-home container-name= container-remap-root
+        container-writable no-container-entrypoint no-container-mount-home no-container-remap-root
+    """,
     "the scheduler chooses the nodes": """
         consolidate-segments contiguous prefer= segment= spread-job spread-segments switches=
     """,
@@ -68,8 +73,9 @@ _REFUSED = {
     "the job would not wait for the others; submit those with --wait first": "dependency/d=",
     "the job would start at once; submit it when it is due": "begin/b= hold/H",
     "the job could run past it; use --time": "deadline=",
-    "nodes have no Slurm features; name a GPU model in --gres, or put a node selector in the template": """
-        batch= constraint/C=
+    "all of a job's nodes are alike; use --constraint": "batch=",
+    "the job has one container, which its profile describes": """
+        container-entrypoint container-readonly container-save= container-unshare=
     """,
     "they would not be counted; request an extended resource in the template": "licenses/L= resources=",
     "there are no Slurm reservations; choose a queue with --partition": "reservation=",

@@ -9,9 +9,10 @@ from moorage.core.errors import MoorageError
 from moorage.integrations.slurm.pod import gpu_binding
 from moorage.integrations.slurm.pod.step_variables import folded
 from moorage.integrations.slurm.pod.times import time_limit
-from moorage.integrations.slurm.request import Alarm, Array, Export, Request, parse_array, stated_step
+from moorage.integrations.slurm.request import Alarm, Array, Constraint, Export, Request, parse_array, stated_step
 from moorage.integrations.slurm.sbatch import values
 from moorage.integrations.slurm.sbatch.choices import Choices
+from moorage.integrations.slurm.sbatch.constraint import constraint
 from moorage.integrations.slurm.sbatch.options import BY_NAME
 from moorage.integrations.slurm.sbatch.shape import Layout, Resources, lay_out, node_resources, read_gpus
 from moorage.integrations.slurm.sbatch.words import (
@@ -30,6 +31,7 @@ __all__ = ["CommandLine", "Given", "given", "read_request", "split_command_line"
 MOST_PODS = 100_000
 LONGEST_NAME = 1024
 
+_OF_PYXIS = ("container-image", "container-mounts")
 _COMMAND_LINE = "command line"
 # Where the caller has an option for one of these, Slurm's other spellings lead to it too.
 _ABOUT_THE_COMMAND = {"help": "help", "usage": "help", "version": "version"}
@@ -101,6 +103,7 @@ def read_request(
     choices = Choices(directives, environment, options, notes)
     choices.forbid_together("exclusive", "oversubscribe")
     choices.forbid_together("quiet", "verbose")
+    choices.read("exclusive", values.exclusive_mode)
     choices.read("requeue", values.requeue_mode)
     only_nodes, excluded_nodes = _node_lists(choices)
     layout = lay_out(choices, read_gpus(choices), len(only_nodes))
@@ -111,7 +114,7 @@ def read_request(
     alarm = _alarm(choices, seconds)
     return Request(
         name=name,
-        partition=_partition(choices),
+        partition=choices.text("partition"),
         array=array,
         tasks=layout.tasks,
         cpus_per_task=resources.cpus_per_task,
@@ -120,12 +123,16 @@ def read_request(
         gpus=resources.gpus,
         # A script that has whole nodes in Slurm may start more tasks than it asked for.
         overcommit="overcommit" in choices or "exclusive" in choices,
+        exclusive="exclusive" in choices,
+        all_memory="exclusive" in choices and choices.read("mem", values.mebibytes) == 0,
+        constraint=choices.read("constraint", lambda text: constraint(text, len(layout.tasks))) or Constraint(),
+        container=tuple((each, choices.text(each), choices[each].origin) for each in _OF_PYXIS if choices.text(each)),
         only_nodes=only_nodes,
         excluded_nodes=excluded_nodes,
         seconds=seconds,
         alarm=alarm,
         requeue=choices.latest("requeue", "no-requeue") != "no-requeue",
-        chdir=choices.text("chdir"),
+        chdir=choices.text("container-workdir") or choices.text("chdir"),
         input=values.file_pattern(choices.text("input")),
         output=values.file_pattern(choices.text("output")),
         error=values.file_pattern(choices.text("error")),
@@ -146,12 +153,6 @@ def _name(choices: Choices, file_name: str) -> str:
     if len(name) > LONGEST_NAME:
         raise choices["job-name"].error(f"a name has at most {LONGEST_NAME:,} characters")
     return name or ("wrap" if "wrap" in choices else file_name)
-
-
-def _partition(choices: Choices) -> str:
-    if "," in choices.text("partition"):
-        raise choices["partition"].error("a job goes to one queue, so name one partition")
-    return choices.text("partition")
 
 
 def _node_lists(choices: Choices) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -275,8 +275,9 @@ def _mebibytes(choices: Choices, units: dict[str, int]) -> int | None:
     ((name, size),) = sizes.items()
     if not units[name]:
         raise choices[name].error("needs GPUs; ask for them with --gres or --gpus")
-    if not size:
-        choices.notes.append(choices[name].remark("a node's whole memory is not known, so the template's figure holds"))
+    if not size and not (name == "mem" and "exclusive" in choices):
+        remark = "without --exclusive a node's whole memory is not known, so the template's figure holds"
+        choices.notes.append(choices[name].remark(remark))
     if size * units[name] * values.MIB > values.MOST_BYTES:
         raise choices[name].error("a node's memory must be at most 1024T")
     return size * units[name] or None

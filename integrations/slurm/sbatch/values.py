@@ -96,6 +96,11 @@ def requeue_mode(text: str) -> str:
     return text.lower()
 
 
+def exclusive_mode(text: str) -> None:
+    if text:
+        raise ValueError("a job cannot share its machines with some jobs and not others; use plain --exclusive")
+
+
 def file_pattern(text: str) -> str:
     return "/dev/null" if text.lower() == "none" else text
 

@@ -22,6 +22,8 @@ def job(tmp_path):
             )
             builder = builder.mode("Slurm").image("any").job_id(700).skip_local_queue_validation()
             builder = builder.script(script, arguments, name="run.sh").sbatch_options(*shlex.split(options))
+            # So that a line which sbatch would refuse reaches the pod.
+            builder = builder.ignore_unknown()
             root, children = change(builder).build()
             pods = Pods([root, *children], tmp_path, path)
             stack.callback(pods.stop)

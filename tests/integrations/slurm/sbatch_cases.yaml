@@ -24,7 +24,7 @@ departures:
     With --ntasks, --ntasks-per-node is only a maximum. 22.05 holds CPUs for that maximum on each node and reports
     it as the tasks. Current Slurm reports the tasks that srun starts, and so do we; the CPUs follow them.
   whole-node: >-
-    The size of a node is not known before it is chosen, so asking for all of one gives a note.
+    The size of a node comes from the cluster, after the options have been read.
   current-slurm: >-
     Slurm's source at 26.11 differs from 22.05 here, and we follow it.
   lenient: >-
@@ -36,7 +36,7 @@ departures:
   pbs: >-
     Directives of other schedulers give a note and are not read.
   environment: >-
-    The submitter's environment is copied only on request.
+    By default only the variables that the script names are copied.
   no-step: >-
     In 22.05 a bare srun started nothing in this job.
   spare-gpus: >-
@@ -1305,8 +1305,6 @@ cases:
     header: |
       #SBATCH -C fast
     gave: {}
-    departure: unsupported
-    here: {refused: "--constraint"}
 
   - name: a begin time
     header: |

@@ -106,7 +106,6 @@ def test_an_error_names_where_the_option_was():
         ("-d afterok:12", "--dependency=afterok:12: not supported: the job would not wait"),
         ("--begin=16:00", "not supported"),
         ("-m plane=2", "not supported"),
-        ("-p a,b", "name one partition"),
         ("-w ./hosts", "a file of hosts is not read"),
         ("--export=A-$B=1", "is not the name of a variable"),
         ("--requeue=often", "no value but expedite"),

@@ -1,0 +1,47 @@
+"""Gives a job's container what the script itself names, and refuses a script that the container could not run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from moorage.core.errors import MoorageError
+from moorage.integrations.slurm import environment, pyxis
+from moorage.integrations.slurm.request import Batch
+from moorage.integrations.slurm.sbatch import body, shell
+from moorage.integrations.slurm.sizing import Size
+
+
+def provide(
+    pod: dict[str, Any], container: dict[str, Any], batch: Batch, size: Size | None, note: Callable[[str], None]
+) -> dict[str, str]:
+    """Set the container's image and mounts, check the script's commands, and return the variables to copy."""
+    request, text = batch.request, batch.script.decode(errors="surrogateescape")
+    source = "script" if batch.script_name in ("", "-") else batch.script_name
+    site = {
+        each["name"]: each["value"] if "$" not in str(each.get("value", "$")) else shell.UNKNOWN
+        for each in container.get("env", ())
+        if each["name"] not in batch.weak_variables
+    }
+    copied = environment.copied(text, request, batch.environment, site, note)
+    known = {name: str(value) for name, value in {**site, **copied, **request.export.values}.items()}
+    commands = shell.commands(text, known)
+    steps = body.steps(commands)
+
+    image = pyxis.image_of(request, steps, source)
+    if image and container.get("image") not in (None, "", image):
+        note(f"the whole script runs in {image}, which it names, and not in {container['image']}")
+    if not (image := image or container.get("image", "")):
+        raise MoorageError("no profile specified; give --profile, or --image to do without one")
+    container["image"] = image
+    pyxis.mount(container, request, steps, source)
+    pyxis.check_root(pod, container, steps, source)
+
+    problems = [
+        *body.step_problems(steps, text, request, size),
+        *body.command_problems(text, commands, known, has_account="serviceAccountName" in pod),
+    ]
+    remarks = [f"{source}, line {each.line}: {each.text}" for each in sorted(problems)]
+    if remarks and not batch.is_lenient:
+        raise MoorageError("\n".join([*remarks[:10], "--ignore-unknown-flags submits it even so"]))
+    for remark in remarks:
+        note(remark)
+    return copied
