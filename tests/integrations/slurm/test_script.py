@@ -194,3 +194,8 @@ def test_pyxis_gives_the_job_its_image_and_mounts(build, body):
 def test_what_one_container_cannot_give_is_refused(build, body, message):
     with pytest.raises(MoorageError, match=message):
         build(body)
+
+
+def test_a_step_runs_in_the_image_that_it_named(job):
+    pods = job("srun --container-image=r.io#team/a:1 --container-workdir=/ pwd")
+    assert (pods.start().wait(), pods.log()) == ([0], "/\n")
