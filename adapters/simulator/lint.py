@@ -24,7 +24,7 @@ _NAMES = (
     "gang gang-size queue time-limit topology-required topology-preferred preemptible held element-size gpu-model shard"
     " topology-slices topology-roles checkpoint-interval last-checkpoint user hold priority-class after not-before"
 )
-_OF_JOBS = "spark-executors spark-executor-requests scalable default-queue require-queue default-local-queue"
+_OF_JOBS = "spark-executors spark-executor-requests requeue scalable default-queue require-queue default-local-queue"
 _WRITTEN = "requeued ended digest admitted written gpu-container gpu-slot submission after-met"
 _OF_SLURM = "slurm-job-id slurm-last-id slurm-job-name slurm-user slurm-nodes slurm-array"
 _SIMULATED = "simulate-arrival simulate-runtime"

@@ -224,7 +224,10 @@ class Eviction:
         return failed is None
 
     def _finalizer_of(self, victim: Binding) -> str:
-        pod = self._store.state.pods.get(victim.pod)
+        state = self._store.state
+        pod, member = state.pods.get(victim.pod), state.members.get(victim.pod)
+        if member and (job := state.jobs.get(member.job)) and not job.resolved.terms.requeue:
+            return ""
         return pod_finalizer(pod, self._policy) if pod else ""
 
     async def _untrack(self, victim: Binding) -> str:

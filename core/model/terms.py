@@ -123,6 +123,7 @@ class Terms(Value, frozen=True, kw_only=True):
         obstacle: If set, the job waits for this cause.
         prerequisite: The same, but it holds back all the job's pods, whatever gang they are in, and is no fault.
         notes: Annotations to write on the job. Translators are given them from then on, even before they are written.
+        requeue: False to let its operator count each evicted pod as failed, so that none runs a second time.
         priority: In place of its pods' priority.
         implied_priority: The priority that its templates imply.
         minimum: In place of the job's own minimum.
@@ -155,6 +156,7 @@ class Terms(Value, frozen=True, kw_only=True):
     obstacle: Cause | None = None
     prerequisite: Cause | None = None
     notes: Mapping[str, str] = {}
+    requeue: bool = True
     priority: int | None = None
     implied_priority: int = 0
     minimum: int | None = None

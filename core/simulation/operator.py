@@ -92,6 +92,7 @@ class Operator:
         self._pods: dict[RoleKey, _RolePods] = {}
         self._role_keys: dict[str, RoleKey] = {}
         self._templates: dict[RoleKey, tuple[RoleSpec, Arrival]] = {}
+        self._has_lost_a_pod = False
 
     def adopt(self, pod: Pod) -> None:
         """Count a pod as one of the job's."""
@@ -109,6 +110,7 @@ class Operator:
         pods.started -= _is_running(pods.live.pop(pod.key, None))
         if for_good or pod.succeeded:
             pods.done.add(pod.key)
+            self._has_lost_a_pod |= gone and not pod.succeeded
         elif not (gone or pod.finished):
             pods.live[pod.key] = pod
             pods.started += _is_running(pod)
@@ -123,7 +125,9 @@ class Operator:
             return "Failed"
         if any(role.leads for _, role in roles):
             return "Succeeded" if any(role.leads and self._pods_of(role_key).done for role_key, role in roles) else ""
-        return "Succeeded" if any(_runs(role) for _, role in roles) and all(self._is_done(*e) for e in roles) else ""
+        if not (any(_runs(role) for _, role in roles) and all(self._is_done(*each) for each in roles)):
+            return ""
+        return "Failed" if self._has_lost_a_pod else "Succeeded"
 
     def objects(self) -> Iterator[Object[Any]]:
         """Yield the job and its child job, with the status that the pods give them."""

@@ -401,6 +401,8 @@ class Simulation:
         if pod.node and key in self.runs:
             self._kubelets.stop(pod, self.now)
         first, member = self.arrival_of(pod), self.state.members[key]
+        if pod.node and (job := self.state.jobs.get(member.job)) and not job.resolved.terms.requeue:
+            returns = False
         self._deleted[key] = member
         self.record(Deleted(POD.id, key, pod.uid))
         self._storage.delete_claims(pod)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from moorage.core.api import About, Annotator, Grouper, JobKind, JobSpec, Manifest, get_path, hookimpl
-from moorage.integrations.jobs import arrays, batch, kubeflow, ray, services, trainer
+from moorage.core.api import About, Annotator, Grouper, JobKind, JobSpec, Manifest, Translator, get_path, hookimpl
+from moorage.integrations.jobs import arrays, batch, kubeflow, ray, requeue, services, trainer
 
 _MULTI_KUEUE = "kueue.x-k8s.io/multikueue"
 
@@ -29,6 +29,11 @@ def moorage_groupers() -> list[Grouper]:
 @hookimpl
 def moorage_annotators() -> list[Annotator]:
     return [Annotator(arrays.timed_alone)]
+
+
+@hookimpl
+def moorage_translators() -> list[Translator]:
+    return [Translator(requeue.translate)]
 
 
 def _read_unless_remote(job: Manifest, kind: JobKind) -> JobSpec:

@@ -101,6 +101,42 @@ async def test_a_job_waits_for_another_and_that_stays_met_without_the_other_or_t
         await last.runs(2)
 
 
+@pytest.mark.parametrize("queued", [False, True])
+@pytest.mark.parametrize("per_index", [False, True])
+async def test_a_job_that_is_not_to_be_requeued_never_runs_a_pod_twice(kube, start, queued, per_index):
+    await with_queue(kube)
+    urgent = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "urgent"}, "value": 9}
+    await kube.create(urgent)
+    await kube.patch("/api/v1/nodes/other", {"spec": {"unschedulable": True}})
+    low = batch("low").indexed().completions(3).merge({"spec": {"podReplacementPolicy": "Failed"}})
+    if per_index:
+        low = low.merge({"spec": {"backoffLimit": 99, "backoffLimitPerIndex": 0}})
+    low, high = low.annotation("moorage.dev/requeue", "false"), batch("high")
+    if queued:
+        low, high = low.queue("q"), high.queue("q").workload_priority_class("p9")
+    else:
+        on_ours = {"spec": {"template": {"spec": {"tolerations": [TOLERATION]}}}}
+        low = low.scheduler().merge(on_ours)
+        high = high.scheduler().merge(on_ours).requests(cpu=4).priority_class("urgent")
+    async with webhook_called(kube, start, *SERVE):
+        low = await Followed.submitted(kube, low)
+        await low.runs(2)
+        high = await Followed.submitted(kube, high)
+        await high.runs(2)
+        await high.succeed()
+        if per_index:
+            await low.runs(1)
+            assert [pod["metadata"]["name"][:5] for pod in await low.pods()] == ["low-2"]
+            await low.succeed()
+
+        async def failed():
+            status = (await low.read())["status"]
+            return any(each["type"] == "Failed" for each in status.get("conditions", ())) and status
+
+        status = await eventually(failed)
+        assert (status["failed"], status.get("completedIndexes", "")) == (2, "2" if per_index else "")
+
+
 async def table(kube, path):
     accept = {"Accept": "application/json;as=Table;v=v1;g=meta.k8s.io"}
     async with kube.session.get(path, headers=accept) as response:

@@ -84,7 +84,7 @@ def _start_or_stop(job_state: JobState) -> JobEdit | None:
         grants = _grants_to_write(job, kind, _with_gate_marks(status.grants, terms.gate_marks))
         mutation = partial(start, kind=kind, grants=grants, shrinkable=terms.least)
         return JobEdit("Started", f"admitted to queue {status.queue}", mutation, EditAction.START)
-    if job_state.phase is Phase.STOPPING and (job.edited or not job.suspended):
+    if job_state.phase is Phase.STOPPING and (job.edited or not job.suspended) and not _must_fail_first(job_state):
         why = status.stop.message if status and status.stop else f"it is not admitted to queue {terms.queue}"
         return JobEdit("Stopped", why, partial(stop, kind=kind), EditAction.STOP)
     if job_state.phase is not Phase.FREE or job.outcome:
@@ -98,6 +98,13 @@ def _start_or_stop(job_state: JobState) -> JobEdit | None:
         why = "its pods have gone, and new ones wait for room"
         return JobEdit("Requeued", why, partial(resume, kind=kind), EditAction.RESUME)
     return None
+
+
+def _must_fail_first(job_state: JobState) -> bool:
+    """A stopped job that is not to be requeued loses its running pods before its suspend, which would excuse them."""
+    status = job_state.admission_status
+    is_stopped = job_state.phase is Phase.STOPPING and status and status.stop
+    return bool(is_stopped and not job_state.resolved.terms.requeue and job_state.pods.count(PodPhase.PLACED))
 
 
 def _with_gate_marks(grants: tuple[Grant, ...], marks: Iterable[Grant]) -> tuple[Grant, ...]:
@@ -124,8 +131,8 @@ def edit_for_eviction(job_state: JobState, evict: Evict, time: float) -> JobEdit
     reason, message = evict.ground.value, as_seen_in(job_state.resolved.id.namespace, evict.cause).message
     if evict.ground is Ground.TIME_LIMIT:
         return JobEdit(reason, message, partial(end, kind=kind, message=message), EditAction.END)
-    if job.outcome or job_state.resolved.source.terminating:
-        # It can no longer fail, and its operator would ignore a suspend.
+    if job.outcome or job_state.resolved.source.terminating or not job_state.resolved.terms.requeue:
+        # It can no longer fail, and its operator would ignore a suspend; or it is meant to fail.
         return None
     survives = job_state.pods.count(PodPhase.PLACED) and are_replaceable(job_state, evict.victims)
     if (job.suspendable or job.requeueable) and not survives:
@@ -174,8 +181,11 @@ def pods_to_delete(job_state: JobState, state: ClusterState) -> list[Pod]:
     """List the pods that must go because their job is not admitted, and no operator would delete them.
 
     Those are pods whose gate was lifted, since it cannot be put back, and those of a placeholder with no controller.
+    A job that is not to be requeued loses its running pods in this way too.
     """
     resolved, gate = job_state.resolved, job_state.resolved.terms.gate
+    if _must_fail_first(job_state):
+        return [state.pods[key] for key in job_state.pods.keys_in(PodPhase.PLACED)]
     if job_state.phase is not Phase.STOPPING or not (gate or _is_unattended(resolved, state)):
         return []
     return [state.pods[key] for key in job_state.pods.keys_in(*LIVE) if gate not in state.pods[key].gates]
