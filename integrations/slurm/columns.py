@@ -21,6 +21,8 @@ from moorage.integrations.slurm.request import format_indexes
 DEFAULT_FORMAT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 LONG_FORMAT = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
 
+START_FORMAT = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
+
 _WITH_A_REASON = (State.PENDING, State.FAILED, State.TIMEOUT, State.OUT_OF_MEMORY)
 
 
@@ -29,11 +31,13 @@ class Row(NamedTuple):
 
     Attributes:
         indexes: As in 4 or [5-9%2]. Empty outside an array.
+        expected: When it should start, if it waits and that was asked for.
     """
 
     element: Element
     indexes: str
     now: float
+    expected: float | None = None
 
     @property
     def job(self) -> Manifest:
@@ -167,11 +171,12 @@ _FIELDS: dict[str, tuple[str, Callable[[Row], object]]] = {
     "P": ("PARTITION", lambda row: queue_of(row.job) or "default"),
     "r": ("REASON", lambda row: row.element.reason or None),
     "R": ("NODELIST(REASON)", _where_or_why),
-    "S": ("START_TIME", lambda row: _date(row.span[0])),
+    "S": ("START_TIME", lambda row: _date(row.span[0] or row.expected)),
     "t": ("ST", lambda row: row.element.state.value),
     "T": ("STATE", lambda row: row.element.state.name),
     "u": ("USER", lambda row: annotations(row.job).get(keys.USER, "")),
     "V": ("SUBMIT_TIME", lambda row: _date(row.submitted)),
+    "Y": ("SCHEDNODES", lambda row: "(null)"),
 }
 _FIELD = re.compile(r"%(\.?)([0-9]{0,4})(all|.?)", re.DOTALL)
 _NEVER_CUT = "NR"

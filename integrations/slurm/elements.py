@@ -129,7 +129,7 @@ def elements_of(job: Manifest, pods: Iterable[Manifest], cancelled: Collection[i
     completed, failed = (numbers_in(status(job).get(name, "")) for name in ("completedIndexes", "failedIndexes"))
     finished, idle = is_finished(job), _why_no_pods(job, array)
     stopped, snapshot = is_cancelled(job), snapshot_of(job)
-    held = annotations(job).get(HOLD) == "true"
+    held = annotations(job).get(HOLD, "").lower() == "true"
     failed = numbers_in(snapshot.failed) if stopped else failed
 
     def state_of(position: int, index: int | None) -> tuple[State, str]:

@@ -321,6 +321,15 @@ async def test_a_tenant_with_only_a_kubeconfig_has_the_cli_the_page_and_the_stre
                 assert "secret" not in heard
 
 
+async def test_sinfo_needs_no_right_beyond_a_namespace(site):
+    kubeconfig = site.kubeconfig(site.alpha, "alpha")
+    result = await asyncio.to_thread(moorage, "sinfo", "--kubeconfig", kubeconfig, "-o", "%#P %.5a %.6D %.6t %G %N")
+    assert result.stdout.splitlines() == [
+        "PARTITION AVAIL  NODES  STATE GRES NODELIST",
+        "default      up      1    mix gpu:8 n",
+    ]
+
+
 async def test_a_standby_relays_to_the_leader_and_without_one_answers_from_its_copy(site):
     """It comes last, since it ends the leader."""
     door = await site.listen_door(site.standby)

@@ -35,14 +35,22 @@ def several(researcher):
 async def test_list_has_kjobs_columns_and_filters(researcher, several):
     await researcher.conclude(several)
     assert [row[:-1] for row in researcher.table("list", "job")] == [
-        ["NAME", "PROFILE", "LOCAL", "QUEUE", "COMPLETIONS", "DURATION"],
-        ["a", "train", "lab", "1/1", "0s"],
-        ["b", "-", "native", "0/1", "-"],
+        ["NAME", "PROFILE", "LOCAL", "QUEUE", "COMPLETIONS", "DURATION", "STATE", "EXIT"],
+        ["a", "train", "lab", "1/1", "0s", "SUCCEEDED", "0"],
+        ["b", "-", "native", "0/1", "-", "WAITING", "-"],
     ]
     assert [row[0] for row in researcher.table("list") if row] == [
         *("NAME", "job/a", "job/b", "NAME", "interactive/shell", "NAME", "slurm/slurm-7")
     ]
-    assert researcher.table("list", "interactive", "-A")[1][:-1] == ["default", "shell", "-", "-", "Pending"]
+    assert researcher.table("list", "interactive", "-A")[1][:-1] == [
+        "default",
+        "shell",
+        "-",
+        "-",
+        "Pending",
+        "WAITING",
+        "-",
+    ]
     for flags, found in [
         (["-p", "train"], "job.batch/a"),
         (["-q", "lab"], "job.batch/a"),

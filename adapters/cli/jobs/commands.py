@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from moorage.adapters.cli.completion import complete_jobs, complete_profiles
+from moorage.adapters.cli.jobs.slurm_commands import clusters_option, sacct, scontrol, sinfo, slurm_commands
 from moorage.adapters.cli.options import Duration, cluster_options, connected, slurm_cluster_options
 from moorage.integrations.kjob.keys import MODES
 
@@ -20,8 +21,10 @@ _users_option = click.option("-u", "--user", metavar="LIST", help="Only those of
 _partitions_option = click.option("-p", "--partition", metavar="LIST", help="Only those in these queues.")
 
 _NAMING = (
-    f"MODE is one of {', '.join(MODES)}. MODE/NAME will do too, or one NAME alone. A Slurm job's NAME may be its id."
+    f"MODE is one of {', '.join(MODES)}. MODE/NAME will do too, or one NAME alone. "
+    "A Slurm job's NAME may be its job name, its id, or an element's id such as 123_4."
 )
+_ANY_KIND = "JOB is KIND/NAME for any kind of job, the name of a submitted job, or a Slurm id or job name."
 
 
 def _jobs_argument(metavar: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -96,7 +99,8 @@ def wait(words: tuple[str, ...], timeout: float | None, **options: Any) -> None:
 
     target = one_target(words)
     with connected(options) as (cluster, namespace):
-        sys.exit(follow(cluster, find(cluster, namespace, target), timeout=timeout, stream=False))
+        root, positions = find(cluster, namespace, target)
+        sys.exit(follow(cluster, root, timeout=timeout, stream=False, positions=positions))
 
 
 @click.command(epilog=_NAMING)
@@ -120,22 +124,21 @@ def delete(words: tuple[str, ...], cascade: str, dry_run: str, **options: Any) -
         sys.exit(0 if delete_jobs(cluster, namespace, targets, cascade, dry_run) else 1)
 
 
-@click.command()
-@click.argument("targets", metavar="KIND/NAME...", nargs=-1, required=True)
+@click.command(epilog=_ANY_KIND)
+@click.argument("targets", metavar="JOB...", nargs=-1, required=True)
 @click.option("--release", is_flag=True, help="Let it start again.")
 @cluster_options
 def hold(targets: tuple[str, ...], release: bool, **options: Any) -> None:
     """Keep a waiting job or pod from starting. It keeps its place in its queue."""
     from moorage.adapters.cli.jobs.steer import HOLD, annotate_jobs
-    from moorage.adapters.remote.cluster import connection_of
 
     with connected(options) as (cluster, namespace):
         value, done = (None, "released") if release else ("true", "held")
-        annotate_jobs(connection_of(cluster), namespace, targets, HOLD, value, done)
+        annotate_jobs(cluster, namespace, targets, HOLD, value, done)
 
 
-@click.command()
-@click.argument("target", metavar="KIND/NAME")
+@click.command(epilog=_ANY_KIND)
+@click.argument("target", metavar="JOB")
 @click.argument("name", metavar="PRIORITY_CLASS")
 @cluster_options
 def prioritize(target: str, name: str, **options: Any) -> None:
@@ -144,8 +147,8 @@ def prioritize(target: str, name: str, **options: Any) -> None:
     from moorage.adapters.remote.cluster import connection_of
 
     with connected(options) as (cluster, namespace):
-        require_priority_class(connection := connection_of(cluster), name)
-        annotate_jobs(connection, namespace, [target], PRIORITY_CLASS, name, f"has the priority of {name}")
+        require_priority_class(connection_of(cluster), name)
+        annotate_jobs(cluster, namespace, [target], PRIORITY_CLASS, name, f"has the priority of {name}")
 
 
 @click.command(context_settings={"help_option_names": ["--help"]})
@@ -159,6 +162,9 @@ def prioritize(target: str, name: str, **options: Any) -> None:
 @click.option("-r", "--array", is_flag=True, help="Give each pending element of an array its own line.")
 @click.option("-l", "--long", is_flag=True, help="Add the time limit.")
 @click.option("-o", "--format", metavar="FORMAT", envvar="SQUEUE_FORMAT", help="The columns, as in '%.10i %j %T'.")
+@click.option("--start", is_flag=True, help="List those that wait, with when they should start.")
+@click.option("--only-job-state", is_flag=True, help="Slurm's shortcut, which changes nothing here.")
+@clusters_option
 @slurm_cluster_options
 def squeue(jobs: str | None, noheader: bool, array: bool, long: bool, **options: Any) -> None:
     """List Slurm jobs, as Slurm's squeue does."""
@@ -169,10 +175,19 @@ def squeue(jobs: str | None, noheader: bool, array: bool, long: bool, **options:
         users=users_of(options["user"], options["me"]),
         names=split_list(options["name"]),
         partitions=split_list(options["partition"]),
-        states=parse_states(options["states"]),
+        states=parse_states("PD" if options["start"] and options["states"] is None else options["states"]),
     )
     with connected(options) as (cluster, namespace):
-        squeue(cluster, namespace, criteria, options["format"], long=long, header=not noheader, fold=not array)
+        squeue(
+            cluster,
+            namespace,
+            criteria,
+            options["format"],
+            long=long,
+            header=not noheader,
+            fold=not array,
+            start=options["start"],
+        )
 
 
 @click.command()
@@ -182,6 +197,7 @@ def squeue(jobs: str | None, noheader: bool, array: bool, long: bool, **options:
 @click.option("-n", "--name", "--jobname", metavar="NAME", help="Only those with this job name.")
 @_partitions_option
 @click.option("-t", "--state", metavar="STATE", help="Only those that are PENDING, or RUNNING.")
+@clusters_option
 @slurm_cluster_options
 def scancel(ids: tuple[str, ...], name: str | None, state: str | None, **options: Any) -> None:
     """Cancel Slurm jobs, or elements of arrays.
@@ -200,4 +216,6 @@ def scancel(ids: tuple[str, ...], name: str | None, state: str | None, **options
 
 def add_job_commands(group: click.Group) -> None:
     for command in (list_jobs, describe, logs, wait, delete, hold, prioritize, squeue, scancel):
+        group.add_command(command)
+    for command in (sacct, sinfo, scontrol, slurm_commands):
         group.add_command(command)

@@ -16,7 +16,7 @@ def delete_jobs(cluster: Cluster, namespace: str, targets: Sequence[Target], cas
     remark = {"none": "", "client": " (dry run)", "server": " (server dry run)"}[dry_run]
     for target in targets:
         try:
-            root = find(cluster, namespace, target)
+            root = find(cluster, namespace, target, guess=False).whole("`moorage scancel` cancels elements")
         except NoSuchJobError as error:
             complain(str(error))
             all_found = False

@@ -4,13 +4,13 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from http import HTTPStatus
 
 import click
 
-from moorage.adapters.cli.jobs.lookup import pods_of, workloads_of
+from moorage.adapters.cli.jobs.lookup import Found, pods_of, workloads_of
 from moorage.adapters.cli.jobs.tracker import Tracker
 from moorage.adapters.cli.printing.text import note, printable
 from moorage.adapters.remote.cluster import Cluster, connection_of, delete
@@ -169,11 +169,17 @@ class ProgressReporter:
 
 
 def follow(
-    cluster: Cluster, root: Manifest, *, timeout: float | None, stream: bool, containers: Sequence[str] = ()
+    cluster: Cluster,
+    root: Manifest,
+    *,
+    timeout: float | None,
+    stream: bool,
+    containers: Sequence[str] = (),
+    positions: Collection[int] | None = None,
 ) -> int:
     """Return the job's result once it has ended, or for a RayCluster once it is ready. `root` is the server's."""
     _check_containers(root, containers)
-    with Tracker(cluster, root) as tracker:
+    with Tracker(cluster, root, positions) as tracker:
         reporter, streams = ProgressReporter(tracker), LogStreams(tracker, containers) if stream else None
         last = reporter.until(timeout, streams, Phase.READY)
         _finish(tracker, streams)
@@ -183,9 +189,9 @@ def follow(
         return last.result
 
 
-def _follow_logs(cluster: Cluster, root: Manifest, containers: Sequence[str]) -> bool:
+def _follow_logs(cluster: Cluster, job: Found, containers: Sequence[str]) -> bool:
     """Print the logs until the job ends, and return whether all could be read."""
-    with Tracker(cluster, root) as tracker:
+    with Tracker(cluster, *job) as tracker:
         streams = LogStreams(tracker, containers)
         ProgressReporter(tracker, quiet=True).until(None, streams)
         _finish(tracker, streams)
@@ -209,12 +215,13 @@ def _finish(tracker: Tracker, streams: LogStreams | None) -> None:
         streams.update()
 
 
-def print_logs(cluster: Cluster, root: Manifest, containers: Sequence[str], *, follow: bool) -> bool:
+def print_logs(cluster: Cluster, job: Found, containers: Sequence[str], *, follow: bool) -> bool:
     """Print the logs of a job's containers, and return whether all could be read."""
+    root = job.root
     _check_containers(root, containers)
     if follow:
-        return _follow_logs(cluster, root, containers)
-    job_pods, whole = pods_of(cluster, root), True
+        return _follow_logs(cluster, job, containers)
+    job_pods, whole = list(filter(job.has, pods_of(cluster, root))), True
     found = list(_log_sources(root, job_pods, containers))
     if not found:
         state = progress(root, job_pods, workloads_of(cluster, root))

@@ -2,7 +2,8 @@
 jobs.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -14,15 +15,23 @@ from moorage.adapters.remote.paths import Manifest
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.integrations.kjob import keys
 from moorage.integrations.kjob.keys import MODES, Mode
-from moorage.integrations.kjob.pods import labels, selections
-from moorage.integrations.kjob.status import queue_of
-from moorage.integrations.slurm.keys import job_name
+from moorage.integrations.kjob.pods import JOB_UID, annotations, index_of, labels, selections
+from moorage.integrations.kjob.status import nodes_of, queue_of
+from moorage.integrations.slurm.elements import JobId, array_of, id_of, is_finished
+from moorage.integrations.slurm.keys import JOB_ID, JOB_NAME, job_name
 
 ALL_MODES = tuple(MODES.values())
+# Keeps a selector well within what proxies take for a URL.
+_JOBS_PER_LIST = 50
+_SLURM_ID = re.compile(r"[0-9]{1,18}(_([0-9]+|\[[^]]*\]))?")
 
 
 class NoSuchJobError(MoorageError):
     """A name matches no job, or several."""
+
+
+class AmbiguousJobError(NoSuchJobError):
+    """A name matches several jobs."""
 
 
 class Target(NamedTuple):
@@ -30,6 +39,23 @@ class Target(NamedTuple):
 
     modes: Sequence[Mode]
     name: str
+
+
+class Found(NamedTuple):
+    """A job that was named. `positions` are those of an array's elements, if only some were."""
+
+    root: Manifest
+    positions: Collection[int] | None = None
+
+    def has(self, pod: Manifest) -> bool:
+        """Say whether this pod of the job is among those meant."""
+        return self.positions is None or (index_of(pod) or 0) // nodes_of(self.root) in self.positions
+
+    def whole(self, advice: str) -> Manifest:
+        """Return the job, for a command that cannot act on part of an array."""
+        if self.positions is not None:
+            raise NoSuchJobError(f"that is part of the array {id_of(self.root)}; {advice}")
+        return self.root
 
 
 class Filters(NamedTuple):
@@ -62,7 +88,7 @@ def modes_named(word: str) -> Sequence[Mode]:
 def parse_targets(words: Sequence[str]) -> list[Target]:
     """Read MODE NAME..., a lone NAME, or words that are each MODE/NAME or an id."""
     # Were several bare names allowed, a misspelt mode would pass for one, and the rest be deleted in any mode.
-    if words[0].lower() in MODES or (words[1:] and "/" not in words[0] and not words[0].isdecimal()):
+    if words[0].lower() in MODES or (words[1:] and "/" not in words[0] and not _SLURM_ID.fullmatch(words[0])):
         if not words[1:]:
             raise click.UsageError(f"give the name of the {words[0]} too")
         return [Target(modes_named(words[0]), name) for name in words[1:]]
@@ -77,8 +103,11 @@ def one_target(words: Sequence[str]) -> Target:
     return target
 
 
-def find(cluster: Cluster, namespace: str, target: Target) -> Manifest:
-    """Return the one job that the target names."""
+def find(cluster: Cluster, namespace: str, target: Target, *, guess: bool = True) -> Found:
+    """Return the one job that the target names: by its object's name, or else by a Slurm id or job name.
+
+    With `guess`, a job name that several have means the only one that has not ended, or else the latest.
+    """
     found: list[Manifest] = []
     errors, hint = [], ""
     for mode in target.modes:
@@ -94,14 +123,40 @@ def find(cluster: Cluster, namespace: str, target: Target) -> Manifest:
         elif root:
             hint = f"; the {mode.kind} of that name " + (f"has the mode {actual}" if actual else "has no mode label")
     if len(found) == 1:
-        return found[0]
+        return Found(found[0])
     if found:
         choices = " or ".join(f"{mode_of(root).name.lower()}/{root['metadata']['name']}" for root in found)
-        raise NoSuchJobError(f"several jobs are named {target.name}: say {choices}")
+        raise AmbiguousJobError(f"several jobs are named {target.name}: say {choices}")
     if len(errors) == len(target.modes):
         raise errors[0]
+    may_be_slurms = keys.SLURM in target.modes or (keys.JOB in target.modes and not hint)
+    if may_be_slurms and (slurms := _find_slurm_job(cluster, namespace, target.name, guess=guess)):
+        return slurms
     what = "job" if target.modes[1:] or target.modes[0] is keys.JOB else f"{target.modes[0].name.lower()} job"
     raise NoSuchJobError(f"no {what} {target.name!r} in namespace {namespace}{hint}")
+
+
+def slurm_jobs(cluster: Cluster, namespace: str) -> list[Manifest]:
+    """Return the namespace's Slurm jobs, in the order of their ids."""
+    found = cluster.list(keys.SLURM.api_version, keys.SLURM.kind, namespace, f"{keys.MODE}={keys.SLURM.name},{JOB_ID}")
+    return sorted(filter(id_of, found), key=id_of)
+
+
+def _find_slurm_job(cluster: Cluster, namespace: str, name: str, *, guess: bool) -> Found | None:
+    jobs = slurm_jobs(cluster, namespace)
+    if _SLURM_ID.fullmatch(name):
+        if (named := JobId.parse(name).positions(jobs)) is None:
+            return None
+        job, positions = named
+        array = array_of(job)
+        return Found(dict(job), positions if array and len(positions) < len(array.indexes) else None)
+    jobs = [job for job in jobs if annotations(job).get(JOB_NAME) == name]
+    if guess:
+        jobs = [job for job in jobs if not is_finished(job)] or jobs[-1:]
+    if jobs[1:]:
+        ids = ", ".join(str(id_of(job)) for job in jobs[-10:])
+        raise AmbiguousJobError(f"{len(jobs)} jobs are named {name}: say which by its id, as in {ids}")
+    return Found(jobs[0]) if jobs else None
 
 
 def select(cluster: Cluster, namespace: str, modes: Sequence[Mode], filters: Filters) -> Iterator[Manifest]:
@@ -144,6 +199,18 @@ WORKLOAD_VERSIONS = ("kueue.x-k8s.io/v1beta2", "kueue.x-k8s.io/v1beta1")
 def pods_of(cluster: Cluster, root: Manifest) -> list[Manifest]:
     namespace = root["metadata"]["namespace"]
     return [pod for each in selections(root) for pod in cluster.list("v1", "Pod", namespace, each.labels, each.fields)]
+
+
+def pods_by_job(cluster: Cluster, jobs: Sequence[Manifest]) -> Mapping[str, list[Manifest]]:
+    """Return the pods of many Jobs in few requests, by each Job's uid."""
+    pods: dict[str, list[Manifest]] = {job["metadata"]["uid"]: [] for job in jobs}
+    for namespace in {job["metadata"]["namespace"] for job in jobs}:
+        uids = [job["metadata"]["uid"] for job in jobs if job["metadata"]["namespace"] == namespace]
+        for start in range(0, len(uids), _JOBS_PER_LIST):
+            selector = f"{JOB_UID} in ({','.join(uids[start : start + _JOBS_PER_LIST])})"
+            for pod in cluster.list("v1", "Pod", namespace, selector):
+                pods[labels(pod)[JOB_UID]].append(pod)
+    return pods | {job["metadata"]["uid"]: pods_of(cluster, job) for job in jobs if job["spec"].get("manualSelector")}
 
 
 def workload_selector(root: Manifest) -> str:

@@ -5,7 +5,7 @@ import itertools
 import json
 import shlex
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import click
 import yaml
@@ -13,6 +13,7 @@ import yaml
 from moorage.adapters.cli.jobs.lookup import (
     ALL_MODES,
     Filters,
+    Found,
     config_map_of,
     find,
     if_allowed,
@@ -24,6 +25,8 @@ from moorage.adapters.cli.jobs.lookup import (
     select,
     workloads_of,
 )
+from moorage.adapters.cli.jobs.outcomes import Outcome, outcomes_of
+from moorage.adapters.cli.jobs.tracker import part_progress
 from moorage.adapters.cli.printing.kubectl_style import age, aligned, short_duration
 from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.remote.cluster import Cluster
@@ -77,8 +80,8 @@ def list_jobs(cluster: Cluster, namespace: str, mode: str | None, filters: Filte
     elif output == "name":
         click.echo("\n".join(f"{resource_of(mode_of(root))}/{root['metadata']['name']}" for root in roots))
     else:
-        groups = itertools.groupby(roots, key=mode_of)
-        click.echo("\n\n".join(_table(list(group), not namespace, not mode) for _, group in groups))
+        groups, outcomes = itertools.groupby(roots, key=mode_of), outcomes_of(cluster, roots)
+        click.echo("\n\n".join(_table(list(group), outcomes, not namespace, not mode) for _, group in groups))
 
 
 def _say_none_found(namespace: str) -> None:
@@ -103,15 +106,17 @@ def _duration(job: Manifest) -> str:
     return short_duration((seconds_at(end) if end else time.time()) - seconds_at(start))
 
 
-def _table(roots: Sequence[Manifest], with_namespace: bool, with_mode: bool) -> str:
+def _table(roots: Sequence[Manifest], outcomes: Mapping[str, Outcome], with_namespace: bool, with_mode: bool) -> str:
     def row(root: Manifest) -> dict[str, object]:
         metadata = root["metadata"]
         return {
             **({"Namespace": metadata["namespace"]} if with_namespace else {}),
             "Name": f"{mode_of(root).name.lower()}/{metadata['name']}" if with_mode else metadata["name"],
+            **({"Job Name": annotations(root).get(slurm.JOB_NAME, "")} if mode_of(root) is keys.SLURM else {}),
             "Profile": labels(root).get(keys.PROFILE, ""),
             "Local Queue": queue_of(root),
             **_kind_columns(root),
+            **({"State": outcome.state, "Exit": outcome.code} if (outcome := outcomes.get(metadata["uid"])) else {}),
             "Age": age(metadata["creationTimestamp"]),
         }
 
@@ -124,28 +129,30 @@ def _table(roots: Sequence[Manifest], with_namespace: bool, with_mode: bool) -> 
 def describe(cluster: Cluster, namespace: str, words: Sequence[str], filters: Filters) -> None:
     """Describe the named job, or all those of a mode. An empty namespace means every namespace."""
     if len(words) == 1 and words[0].lower() in keys.MODES:
-        roots = list(select(cluster, namespace, modes_named(words[0]), filters))
+        jobs = [Found(root) for root in select(cluster, namespace, modes_named(words[0]), filters)]
     elif namespace and filters == Filters():
-        roots = [find(cluster, namespace, one_target(words))]
+        jobs = [find(cluster, namespace, one_target(words))]
     else:
         raise click.UsageError("-p, -l and -A choose among a mode's jobs, so they cannot go with a name")
-    if not roots:
+    if not jobs:
         _say_none_found(namespace)
-    namespaces = {root["metadata"]["namespace"] for root in roots}
+    namespaces = {job.root["metadata"]["namespace"] for job in jobs}
     events = {each: if_allowed(cluster.list("v1", "Event", each)) for each in namespaces}
-    for position, root in enumerate(roots):
-        lines = _lines(cluster, root, events[root["metadata"]["namespace"]])
+    for position, job in enumerate(jobs):
+        lines = _lines(cluster, job, events[job.root["metadata"]["namespace"]])
         click.echo("\n" * bool(position) + "\n".join(lines))
 
 
-def _lines(cluster: Cluster, root: Manifest, all_events: Sequence[Manifest]) -> Iterator[str]:
+def _lines(cluster: Cluster, job: Found, all_events: Sequence[Manifest]) -> Iterator[str]:
     """Yield the description of one job."""
-    pods = sorted(pods_of(cluster, root), key=order)
+    root = job.root
+    pods = sorted(filter(job.has, pods_of(cluster, root)), key=order)
     uids = {each["metadata"]["uid"] for each in (root, *pods)}
     events = sorted((each for each in all_events if each["involvedObject"].get("uid") in uids), key=time_of)
     own_events = [each for each in events if each["involvedObject"]["uid"] == root["metadata"]["uid"]]
     config_map = config_map_of(cluster, root) if mode_of(root) is keys.SLURM else None
     created = root["metadata"]["creationTimestamp"]
+    whole = progress(root, pods, [*own_events, *workloads_of(cluster, root)])
     facts = {
         "Name": root["metadata"]["name"],
         "Namespace": root["metadata"]["namespace"],
@@ -163,7 +170,7 @@ def _lines(cluster: Cluster, root: Manifest, all_events: Sequence[Manifest]) -> 
         "Entrypoint": root.get("spec", {}).get("entrypoint"),
         "Created": f"{created} ({age(created)} ago)",
         **_kind_columns(root),
-        "Status": str(progress(root, pods, [*own_events, *workloads_of(cluster, root)])),
+        "Status": str(whole if job.positions is None else part_progress(job, pods, whole)),
     }
     yield from aligned((f"{title}:", value) for title, value in facts.items() if value not in (None, ""))
     containers = _pod_spec(root).get("containers", ())

@@ -12,19 +12,18 @@ from typing import NamedTuple
 
 import click
 
-from moorage.adapters.cli.jobs.lookup import config_map_of, pods_of
+from moorage.adapters.cli.jobs.lookup import config_map_of, pods_by_job, pods_of, slurm_jobs
 from moorage.adapters.cli.printing.kubectl_style import one_line
 from moorage.adapters.cli.printing.text import complain, note
 from moorage.adapters.remote.cluster import Cluster, connection_of, delete
 from moorage.adapters.remote.errors import RemoteError
 from moorage.adapters.remote.paths import Manifest, path_of, title_of
 from moorage.core.errors import MoorageError
-from moorage.integrations.kjob import keys as kjob
-from moorage.integrations.kjob.pods import JOB_UID, annotations, has_ended, index_of, labels
+from moorage.integrations.kjob.pods import annotations, has_ended, index_of
 from moorage.integrations.kjob.status import nodes_of, queue_of
 from moorage.integrations.slurm import keys
 from moorage.integrations.slurm.cancelling import Run, cancellation
-from moorage.integrations.slurm.columns import DEFAULT_FORMAT, LONG_FORMAT, Format, Row, rows_of
+from moorage.integrations.slurm.columns import DEFAULT_FORMAT, LONG_FORMAT, START_FORMAT, Format, Row, rows_of
 from moorage.integrations.slurm.elements import (
     ACTIVE,
     Element,
@@ -40,8 +39,6 @@ from moorage.integrations.slurm.elements import (
 )
 from moorage.integrations.slurm.keys import CANCELLED_KEY
 
-# Keeps a selector well within what proxies take for a URL.
-_JOBS_PER_LIST = 50
 # Slurm has them, and scripts ask for them, but no job here is ever in one.
 _UNUSED_STATES = (
     *("CF", "CONFIGURING", "BF", "BOOT_FAIL", "DL", "DEADLINE"),
@@ -78,7 +75,7 @@ def users_of(user: str | None, me: bool) -> list[str] | None:
     try:
         return [os.environ.get("USER") or getpass.getuser()] if me else split_list(user)
     except (KeyError, OSError):
-        raise MoorageError("--me cannot tell who you are; set $USER, or give --user") from None
+        raise MoorageError("cannot tell who you are; set $USER, or give --user") from None
 
 
 def parse_ids(words: Sequence[str]) -> list[JobId]:
@@ -104,18 +101,23 @@ class SlurmJobs:
         self._cluster = cluster
         self._namespace = namespace
         self._criteria = criteria
-        found = cluster.list("batch/v1", "Job", namespace, f"{kjob.MODE}={kjob.SLURM.name},{keys.JOB_ID}")
-        jobs = sorted(filter(id_of, found), key=id_of)
+        jobs = slurm_jobs(cluster, namespace)
         self.named = {job_id: job_id.positions(jobs) for job_id in criteria.ids}
         self._positions = defaultdict[str, set[int]](set)
         for job, positions in filter(None, self.named.values()):
             self._positions[job["metadata"]["uid"]].update(positions)
         self._jobs = [job for job in jobs if not criteria.ids or job["metadata"]["uid"] in self._positions]
 
+    def report_unknown(self) -> bool:
+        """Complain of each id that names no job, and return whether all were known."""
+        for job_id in (job_id for job_id, found in self.named.items() if found is None):
+            complain(f"Invalid job id specified: no job {job_id.text} in namespace {self._namespace}")
+        return all(self.named.values())
+
     def elements(self) -> Iterator[list[Element]]:
         """Yield those that meet the criteria, job by job."""
         jobs = [job for job in self._jobs if self._criteria.may_match(job)]
-        pods = self._pods([job["metadata"]["uid"] for job in jobs])
+        pods = pods_by_job(self._cluster, jobs)
         for job in jobs:
             uid = job["metadata"]["uid"]
             cancelled = cancelled_in(config_map_of(self._cluster, job)) if keys.ARRAY in annotations(job) else ()
@@ -123,20 +125,23 @@ class SlurmJobs:
             if chosen := [each for each in found if not self._criteria.ids or each.position in self._positions[uid]]:
                 yield chosen
 
-    def _pods(self, uids: Sequence[str]) -> dict[str, list[Manifest]]:
-        pods = defaultdict[str, list[Manifest]](list)
-        for start in range(0, len(uids), _JOBS_PER_LIST):
-            selector = f"{JOB_UID} in ({','.join(uids[start : start + _JOBS_PER_LIST])})"
-            for pod in self._cluster.list("v1", "Pod", self._namespace, selector):
-                pods[labels(pod)[JOB_UID]].append(pod)
-        return pods
-
 
 def squeue(
-    cluster: Cluster, namespace: str, criteria: Criteria, layout: str | None, *, long: bool, header: bool, fold: bool
+    cluster: Cluster,
+    namespace: str,
+    criteria: Criteria,
+    layout: str | None,
+    *,
+    long: bool,
+    header: bool,
+    fold: bool,
+    start: bool,
 ) -> None:
-    """Print the matching elements. With `fold`, the pending elements of an array share a line."""
-    columns = Format(layout or (LONG_FORMAT if long else DEFAULT_FORMAT), one_line)
+    """Print the matching elements. With `fold`, the pending elements of an array share a line.
+
+    With `start`, ask Moorage when those that wait should start, and sort by that.
+    """
+    columns = Format(layout or (START_FORMAT if start else LONG_FORMAT if long else DEFAULT_FORMAT), one_line)
     listing, now = SlurmJobs(cluster, namespace, criteria), time.time()
     # As in Slurm, of several ids the unknown ones are just left out.
     if len(criteria.ids) == 1 and not listing.named[criteria.ids[0]]:
@@ -144,6 +149,10 @@ def squeue(
     rows = [row for elements in listing.elements() for row in rows_of(elements, now, fold=fold)]
     ranks = {state: rank for rank, state in enumerate(State)}
     rows.sort(key=lambda row: (queue_of(row.job) or "default", ranks[row.element.state]))
+    if start:
+        from moorage.adapters.cli.jobs.starts import with_expected_starts
+
+        rows = with_expected_starts(cluster, namespace, rows)
     heading = [*([time.ctime(now)] if long else []), columns.header()] if header else []
     for line in (*heading, *map(columns.line, rows)):
         click.echo(line)
@@ -158,9 +167,7 @@ def scancel(cluster: Cluster, namespace: str, criteria: Criteria) -> bool:
         raise MoorageError("only jobs that are PENDING or RUNNING can be cancelled")
     listing = SlurmJobs(cluster, namespace, criteria)
     for job_id, found in listing.named.items():
-        if found is None:
-            complain(f"Invalid job id specified: no job {job_id.text} in namespace {namespace}")
-        elif is_finished(found[0]):
+        if found and is_finished(found[0]):
             note(f"job {job_id.text} has finished; `moorage delete slurm {id_of(found[0])}` removes it")
     whole = {job_id.number for job_id in criteria.ids if job_id.indexes is None}
     for elements in listing.elements():
@@ -170,7 +177,7 @@ def scancel(cluster: Cluster, namespace: str, criteria: Criteria) -> bool:
             _retry_on_conflict(partial(_cancel_job, cluster, job, elements))
         else:
             _cancel_elements(cluster, job, elements)
-    return all(listing.named.values())
+    return listing.report_unknown()
 
 
 def _cancel_job(cluster: Cluster, job: Manifest, elements: Sequence[Element]) -> None:

@@ -3,12 +3,12 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Self
 
-from moorage.adapters.cli.jobs.lookup import WORKLOAD_VERSIONS, pods_of, workload_selector
+from moorage.adapters.cli.jobs.lookup import WORKLOAD_VERSIONS, Found, pods_of, workload_selector
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.errors import RemoteError
@@ -16,7 +16,8 @@ from moorage.adapters.remote.paths import Manifest, collection_path, name_select
 from moorage.adapters.remote.watch import Change, watch
 from moorage.integrations.kjob.keys import LOCAL_QUEUE
 from moorage.integrations.kjob.pods import Selection, labels, selections
-from moorage.integrations.kjob.status import Progress, progress
+from moorage.integrations.kjob.status import Phase, Progress, progress
+from moorage.integrations.slurm.elements import ACTIVE, State, elements_of
 
 Step = Callable[[], object]
 
@@ -30,10 +31,10 @@ class Tracker:
 
     `pods` and `_notices`, its Events and Workloads, are by uid. `_before_deletion` has the pods as they were before
     anyone deleted them, so that being killed does not count as failing. `_unsynced` counts the needed watches that have
-    yet to list.
+    yet to list. With `positions`, it follows only those elements of an array.
     """
 
-    def __init__(self, cluster: Cluster, root: Manifest) -> None:
+    def __init__(self, cluster: Cluster, root: Manifest, positions: Collection[int] | None = None) -> None:
         self.connection = connection_of(cluster)
         self.root = root
         self.deleted = False
@@ -42,6 +43,7 @@ class Tracker:
         self._notices: dict[str, Manifest] = {}
         self._before_deletion: dict[str, Manifest] = {}
         self._cluster = cluster
+        self._positions = positions
         self._steps: queue.Queue[Step] = queue.Queue(_MAX_STEPS)
         self._watched: set[Selection] = set()
         self._unsynced = 0
@@ -66,7 +68,8 @@ class Tracker:
         past = [pod for uid, pod in self._before_deletion.items() if uid not in self.pods]
         live = [self._before_deletion.get(uid, pod) if _is_terminating(pod) else pod for uid, pod in self.pods.items()]
         staying = [pod for pod in self.pods.values() if not _is_terminating(pod)]
-        return progress(self.root, staying, list(self._notices.values()), ever=past + live)
+        whole = progress(self.root, staying, list(self._notices.values()), ever=past + live)
+        return whole if self._positions is None else part_progress(Found(self.root, self._positions), staying, whole)
 
     def changes(self, deadline: float | None) -> Iterator[None]:
         """Run the queued steps until the deadline. Yield after each batch, once every needed watch has listed."""
@@ -165,13 +168,25 @@ class Tracker:
             self._on_pods(change)
 
     def _on_pods(self, change: Change) -> None:
-        self.pods |= {_uid(pod): pod for pod in change.present}
-        self._before_deletion |= {_uid(pod): pod for pod in change.present if not _is_terminating(pod)}
+        present = list(filter(Found(self.root, self._positions).has, change.present))
+        self.pods |= {_uid(pod): pod for pod in present}
+        self._before_deletion |= {_uid(pod): pod for pod in present if not _is_terminating(pod)}
         for pod in change.gone:
             self.pods.pop(_uid(pod), None)
 
     def _on_notices(self, change: Change) -> None:
         self._notices |= {_uid(notice): notice for notice in change.present}
+
+
+def part_progress(found: Found, pods: list[Manifest], whole: Progress) -> Progress:
+    """Return how far some elements of an array have come, given the array's progress by their pods alone."""
+    elements = [each for each in elements_of(found.root, pods) if each.position in (found.positions or ())]
+    if any(each.state in ACTIVE for each in elements):
+        # The array may fail a moment before an element's pod is seen to have ended.
+        return Progress(Phase.RUNNING) if whole.phase in (Phase.SUCCEEDED, Phase.FAILED) else whole._replace(tally="")
+    if all(each.state is State.COMPLETED for each in elements):
+        return Progress(Phase.SUCCEEDED)
+    return Progress(Phase.FAILED, result=max(each.exit_code for each in elements) or 1)
 
 
 def _uid(manifest: Manifest) -> str:

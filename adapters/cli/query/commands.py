@@ -61,7 +61,7 @@ _at_option = click.option(
 _table_option = click.option(
     "-o", "--output", type=click.Choice(["table", "json", "csv"]), default="table", show_default=True
 )
-_workload_argument = click.argument("words", metavar="KIND/NAME", nargs=-1, required=True)
+_workload_argument = click.argument("words", metavar="[KIND/]NAME", nargs=-1, required=True)
 
 
 @click.command()
@@ -72,7 +72,8 @@ _workload_argument = click.argument("words", metavar="KIND/NAME", nargs=-1, requ
 def explain(**options: Any) -> None:
     """Say why a job or a pod waits, what would let it start, and when it should.
 
-    KIND is pod, gang, podgroup, or a kind of job such as job or pytorchjob.
+    KIND is pod, gang, podgroup, or a kind of job such as job or pytorchjob. A submitted job needs none, and a Slurm
+    job's NAME may be its job name, its id, or an element's id such as 123_4.
     """
     from moorage.adapters.cli.query.explain import explain
 

@@ -9,7 +9,8 @@ from moorage.adapters.cli.printing.tables import print_json
 from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.cli.query.client import connect
 from moorage.adapters.cli.query.formats import amount, moment, one_line, relative, title
-from moorage.core.insight.answers import Explanation
+from moorage.adapters.cli.query.naming import about_named
+from moorage.core.insight.answers import Explanation, Ref
 from moorage.core.insight.questions import AskExplanation
 
 _VERBS = {"Waiting": "waits", "Running": "runs", "Finished": "has ended", "Gone": "is gone"}
@@ -18,9 +19,12 @@ _LABEL_WIDTH = 11
 
 def explain(options: Mapping[str, Any]) -> None:
     with connect(options) as client:
-        ref = client.ref(options["words"])
-        question = AskExplanation(namespace=ref.namespace, kind=ref.kind, name=ref.name, at=options["at"])
-        answer = client.ask(question, Explanation)
+
+        def ask(ref: Ref) -> Explanation:
+            question = AskExplanation(namespace=ref.namespace, kind=ref.kind, name=ref.name, at=options["at"])
+            return client.ask(question, Explanation)
+
+        answer = about_named(client, options, ask)
     if options["output"] == "json":
         print_json(answer)
         return

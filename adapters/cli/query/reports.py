@@ -9,8 +9,9 @@ import msgspec
 from moorage.adapters.cli.printing.tables import print_json, print_table
 from moorage.adapters.cli.query.client import connect
 from moorage.adapters.cli.query.formats import Cell, amount, moment, one_line, print_csv
+from moorage.adapters.cli.query.naming import about_named
 from moorage.core.api import GPU
-from moorage.core.insight.answers import Happening, NodeRow, QueueRow, Quota, Reserved
+from moorage.core.insight.answers import Happening, NodeRow, Page, QueueRow, Quota, Ref, Reserved
 from moorage.core.insight.questions import MOST_ITEMS, AskHistory, AskNodes, AskQueues
 from moorage.core.model.dra import IMPLICIT_PREFIX
 
@@ -21,9 +22,12 @@ _OF_NODES = ("cpu", "memory", GPU)
 
 def history(options: Options) -> None:
     with connect(options) as client:
-        ref = client.ref(options["words"])
-        question = AskHistory(namespace=ref.namespace, kind=ref.kind, name=ref.name, limit=MOST_ITEMS)
-        page = client.all_of(question, Happening)
+
+        def ask(ref: Ref) -> Page[Happening]:
+            question = AskHistory(namespace=ref.namespace, kind=ref.kind, name=ref.name, limit=MOST_ITEMS)
+            return client.all_of(question, Happening)
+
+        page = about_named(client, options, ask)
     if options["output"] == "json":
         print_json(page)
     elif options["output"] == "csv":
