@@ -58,7 +58,7 @@ def _runtime() -> Iterator[tuple[str, bytes]]:
 
 def _settings(batch: Batch, size: Size) -> Iterator[str]:
     """Yield the lines of job.sh. It is POSIX sh, as an init image may have no other shell."""
-    request, alarm = batch.request, batch.request.alarm if batch.request.seconds else None
+    request, alarm = batch.request, batch.request.alarm
     yield from _exports(_variables(batch, size))
     numbers = {
         "first_id": batch.job_id,

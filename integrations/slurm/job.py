@@ -119,6 +119,8 @@ def _start(pod: Manifest, container: Manifest, name: str, batch: Batch) -> None:
         {"name": "SLURM_NODE_NAMES", "value": f"{name}-@.{name}" if batch.nodes > 1 else f"{name}-@"},
         # srun holds a step's --container-image against it.
         {"name": "SLURM_AGENT_IMAGE", "value": container["image"]},
+        # When the pod is told to end, --signal and then SIGTERM must both come within it.
+        {"name": "SLURM_AGENT_GRACE", "value": str(pod.get("terminationGracePeriodSeconds", 30))},
     ]
     container.pop("args", None)
     container |= {"command": ["bash", f"{_ROOT}/scripts/entrypoint.sh"], "env": [*container.get("env", ()), *env]}

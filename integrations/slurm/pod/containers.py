@@ -31,10 +31,12 @@ def left_writable(options: Mapping[str, str]) -> list[str]:
 
 
 def _is_mounted(source: Path, target: Path) -> bool:
-    """A source that the pod cannot see is a path of the machine, for which a volume at the target stands."""
+    """A source that is on none of the pod's volumes is the Slurm site's. A volume at the target stands for it."""
     if not target.exists():
         return False
-    return source.samefile(target) if source.exists() else os.path.ismount(target)
+    if source.exists() and (source.samefile(target) or source.stat().st_dev != Path("/").stat().st_dev):
+        return source.samefile(target)
+    return os.path.ismount(target)
 
 
 def _is_read_only(path: str) -> bool:

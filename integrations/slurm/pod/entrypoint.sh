@@ -195,7 +195,7 @@ done
 export USER=$SLURM_JOB_USER
 make_tmpdir
 # How long --signal comes before SIGTERM when a pod is told to end.
-slurm_notice=$((${SLURM_AGENT_GRACE-30} - slurm_last_seconds))
+slurm_notice=$((SLURM_AGENT_GRACE - slurm_last_seconds))
 slurm_notice=$((slurm_notice < slurm_alarm_seconds ? slurm_notice : slurm_alarm_seconds))
 slurm_notice=$((slurm_alarm == 0 ? 0 : slurm_notice > 1 ? slurm_notice : 1))
 find_python

@@ -9,7 +9,7 @@ from moorage.core.errors import MoorageError
 from moorage.integrations.slurm.pod import gpu_binding
 from moorage.integrations.slurm.pod.step_variables import folded
 from moorage.integrations.slurm.pod.times import time_limit
-from moorage.integrations.slurm.request import Alarm, Array, Constraint, Export, Request, parse_array, stated_step
+from moorage.integrations.slurm.request import Array, Constraint, Export, Request, parse_array, stated_step
 from moorage.integrations.slurm.sbatch import values
 from moorage.integrations.slurm.sbatch.choices import Choices
 from moorage.integrations.slurm.sbatch.constraint import constraint
@@ -111,7 +111,7 @@ def read_request(
     array = _array(choices, len(layout.tasks))
     name = _name(choices, "sbatch" if unnamed else source.rpartition("/")[2])
     seconds = choices.read("time", time_limit)
-    alarm = _alarm(choices, seconds)
+    alarm = choices.read("signal", values.alarm)
     return Request(
         name=name,
         partition=choices.text("partition"),
@@ -173,14 +173,6 @@ def _array(choices: Choices, nodes: int) -> Array | None:
     if (pods := len(array.indexes) * nodes) > MOST_PODS:
         raise choices["array"].error(f"with {nodes} nodes each, that is {pods:,} pods, and the limit is {MOST_PODS:,}")
     return array
-
-
-def _alarm(choices: Choices, seconds: int | None) -> Alarm | None:
-    alarm = choices.read("signal", values.alarm)
-    if alarm and not seconds:
-        choices.notes.append(choices["signal"].remark("has no effect without a time limit"))
-        return None
-    return alarm
 
 
 _AS_TYPED = {

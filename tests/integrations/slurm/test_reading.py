@@ -181,7 +181,6 @@ def test_bytes_that_are_not_utf_8_survive_and_messages_stay_printable():
         ("-N 2 --gpus=3", "takes 4 GPUs, not 3"),
         ("--mem=0", "whole memory is not known"),
         ("--cpus-per-gpu=2", "no GPU"),
-        ("--signal=USR1", "without a time limit"),
         ("--wrap=true", "only on the command line"),
         ("-J \u201cname\u201d", "curly quotes"),
     ],

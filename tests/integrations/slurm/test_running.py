@@ -241,7 +241,7 @@ def test_sigterm_follows_the_signal_and_does_not_wait_if_nothing_got_that(job, s
         sleep 600 & touch up-0 up-1
         while :; do wait; done
     """
-    pods = job(body, f"-t 60 --signal={signal}")
+    pods = job(body, f"--signal={signal}")
     set_variable(pods, "SLURM_AGENT_GRACE", "600")
     running(pods.start()).processes[0].terminate()
     assert (pods.wait(), pods.file("heard")) == ([143], heard)
