@@ -117,8 +117,6 @@ def _start(pod: Manifest, container: Manifest, name: str, batch: Batch) -> None:
         {"name": "SLURM_NODE_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         # A pod's index goes in place of the @. A lone pod finds its own name in /etc/hosts.
         {"name": "SLURM_NODE_NAMES", "value": f"{name}-@.{name}" if batch.nodes > 1 else f"{name}-@"},
-        # srun holds a step's --container-image against it.
-        {"name": "SLURM_AGENT_IMAGE", "value": container["image"]},
         # When the pod is told to end, --signal and then SIGTERM must both come within it.
         {"name": "SLURM_AGENT_GRACE", "value": str(pod.get("terminationGracePeriodSeconds", 30))},
     ]

@@ -11,7 +11,7 @@ from moorage.integrations.slurm.sbatch.shell import UNKNOWN
 from moorage.integrations.slurm.sbatch.words import Given
 
 _IMAGE = re.compile(r"(?:docker://)?(?:[^@#/]+@(?=.*#))?(\w[-\w.:]*[#/])?(\w[-\w./:@]*)", re.ASCII)
-_INSTEAD = "name an image in a registry there, or remove the option and give sbatch --image"
+_INSTEAD = "give sbatch --container-image=IMAGE, with a registry's image to take its place"
 
 
 def _given(name: str, request: Request, steps: Sequence[Step], source: str) -> list[Given]:
@@ -21,9 +21,16 @@ def _given(name: str, request: Request, steps: Sequence[Step], source: str) -> l
     return own + [Given(name, value.replace(UNKNOWN, "$"), f"{source}, line {line}") for value, line in lines]
 
 
+def is_overridden(request: Request, source: str) -> bool:
+    """Return whether the command line names an image, which then takes the place of those in the script."""
+    return any(
+        not each.origin.startswith(f"{source}, line ") for each in _given("container-image", request, (), source)
+    )
+
+
 def image_of(request: Request, steps: Sequence[Step], source: str) -> str:
     """Return the image that the script names, if any."""
-    named = _given("container-image", request, steps, source)
+    named = _given("container-image", request, () if is_overridden(request, source) else steps, source)
     images: dict[str, Given] = {}
     for option in named:
         text = option.value or ""

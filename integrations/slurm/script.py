@@ -1,5 +1,7 @@
 """Gives a job's container what the script itself names, and refuses a script that the container could not run."""
 
+import posixpath
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -23,15 +25,18 @@ def provide(
     }
     copied = environment.copied(text, request, batch.environment, site, note)
     known = {name: str(value) for name, value in {**site, **copied, **request.export.values}.items()}
-    commands = shell.commands(text, known)
+    commands = shell.commands(text, known | _folders(text, container, request.chdir))
     steps = body.steps(commands)
 
     image = pyxis.image_of(request, steps, source)
     if image and container.get("image") not in (None, "", image):
-        note(f"the whole script runs in {image}, which it names, and not in {container['image']}")
+        note(f"the whole script runs in {image}, and not in {container['image']}")
     if not (image := image or container.get("image", "")):
         raise MoorageError("no profile specified; give --profile, or --image to do without one")
     container["image"] = image
+    if not pyxis.is_overridden(request, source):
+        # srun holds a step's --container-image against it.
+        container["env"] = [*container.get("env", ()), {"name": "SLURM_AGENT_IMAGE", "value": image}]
     pyxis.mount(container, request, steps, source)
     pyxis.check_root(pod, container, steps, source)
 
@@ -45,3 +50,11 @@ def provide(
     for remark in remarks:
         note(remark)
     return copied
+
+
+def _folders(script: str, container: dict[str, Any], chdir: str) -> dict[str, str]:
+    """Return the variables that name the working directory, where that is known. Mounts are often written with them."""
+    start = container.get("workingDir", "")
+    stays = not re.search(r"\b(cd|pushd)\b", script)
+    found = {"SLURM_SUBMIT_DIR": start, "PWD": posixpath.join(start, chdir).rstrip("/") if stays else ""}
+    return {name: path for name, path in found.items() if path.startswith("/")}

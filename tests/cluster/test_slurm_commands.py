@@ -72,7 +72,7 @@ async def test_sacct_and_squeue_answer_what_clients_ask(researcher, history, lin
 
     assert lines("squeue '--format=%i|%T' --states=all --noheader --name train") == ["60|PENDING", "50|CANCELLED"]
     nextflow = "squeue --noheader -o '%i %t' -t all"
-    assert lines(f"{nextflow} -p gpu -u ada")[1:] == ["20_4 R", "20_0 CD", "50 CA", "20_2 F", "40 TO"]
+    assert lines(f"{nextflow} -p GPU -u ada")[1:] == ["20_4 R", "20_0 CD", "50 CA", "20_2 F", "40 TO"]
     assert "60 PD" in lines(f"{nextflow} --only-job-state")
     assert [[row[at] for at in (1, -3, -2)] for row in researcher.table("list", "slurm")[1:]] == [
         *(["sweep", "RUNNING", "-"], ["a-rather-long-name", "TIMEOUT", "-"]),

@@ -28,6 +28,7 @@ from moorage.core.model.quantity import parse_seconds
 from moorage.integrations.kjob import Builder
 from moorage.integrations.kjob.status import queue_of
 from moorage.integrations.slurm.columns import clock, host_list
+from moorage.integrations.slurm.partitions import queue_name
 
 DEFAULT_FORMAT = "%#P %.5a %.10l %.6D %.6t %N"
 SUMMARY_FORMAT = "%#P %.5a %.10l %.16F %N"
@@ -110,7 +111,9 @@ def sinfo(options: Mapping[str, Any]) -> None:
     wanted, states = split_list(options["partition"]), _parse_states(options["states"])
     with connected(options) as (cluster, namespace):
         client = Client(connection_of(cluster), namespace, direct=False)
-        partitions = [each for each in _partitions(cluster, client) if wanted is None or each.name in wanted]
+        partitions = [
+            each for each in _partitions(cluster, client) if wanted is None or each.name in map(queue_name, wanted)
+        ]
         nodes: list[NodeRow] = []
         if states or options["by_node"] or letters - _OF_PARTITION.keys():
             nodes = client.all_of(AskNodes(namespace=namespace, limit=MOST_ITEMS), NodeRow).items

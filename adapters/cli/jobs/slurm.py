@@ -38,6 +38,7 @@ from moorage.integrations.slurm.elements import (
     numbers_in,
 )
 from moorage.integrations.slurm.keys import CANCELLED_KEY
+from moorage.integrations.slurm.partitions import queue_name
 
 # Slurm has them, and scripts ask for them, but no job here is ever in one.
 _UNUSED_STATES = (
@@ -60,7 +61,7 @@ class Criteria(NamedTuple):
         tests = (
             (self.users, annotations(job).get(keys.USER)),
             (self.names, annotations(job).get(keys.JOB_NAME)),
-            (self.partitions, queue_of(job) or "default"),
+            (self.partitions and [*map(queue_name, self.partitions)], queue_of(job) or "default"),
         )
         state_may_match = not is_finished(job) or not ACTIVE.issuperset(self.states)
         return state_may_match and all(wanted is None or value in wanted for wanted, value in tests)

@@ -9,8 +9,11 @@ from pathlib import Path
 
 
 def unmet(options: Mapping[str, str], image: str) -> Iterator[str]:
-    """Yield what the options ask for that this pod, which runs that image, does not have."""
-    if "container-image" in options and _full_name(options["container-image"]) != _full_name(image):
+    """Yield what the options ask for that this pod, which runs that image, does not have.
+
+    With no image, the submitter has said that the job's takes the place of any step's.
+    """
+    if image and "container-image" in options and _full_name(options["container-image"]) != _full_name(image):
         yield f"--container-image: the job runs in {image}, and a step cannot have another image"
     for mount in filter(None, options.get("container-mounts", "").split(",")):
         source, target = [*mount.split(":"), mount][:2]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from moorage.integrations.slurm.pod import step_options
 from moorage.integrations.slurm.pod.steps import Allocation
 from moorage.integrations.slurm.request import Request
-from moorage.integrations.slurm.sbatch.shell import UNKNOWN, Command, assignments
+from moorage.integrations.slurm.sbatch.shell import UNKNOWN, UNKNOWN_OPTIONS, Command, assignments
 from moorage.integrations.slurm.sbatch.words import shown
 from moorage.integrations.slurm.sizing import Size
 
@@ -58,8 +58,12 @@ def steps(commands: Sequence[Command]) -> list[Step]:
 
 
 def _read_options(words: list[str], options: dict[str, str]) -> bool:
-    """Fill in the options, and return whether the program was reached."""
-    while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
+    """Fill in the options, and return whether those are all."""
+    is_whole = True
+    while words and words[0].startswith(("-", UNKNOWN_OPTIONS)) and (word := words.pop(0)) != "--":
+        if word.startswith(UNKNOWN_OPTIONS):
+            is_whole = False
+            continue
         if UNKNOWN in word.partition("=")[0][: None if word.startswith("--") else 2]:
             return False
         errors = []
@@ -76,7 +80,7 @@ def _read_options(words: list[str], options: dict[str, str]) -> bool:
         step_options.split(
             [f"--{name}={_known(value, 'none')}" for name, value in options.items() if name in _ASKING], {}
         )
-    return not (words and words[0].startswith(UNKNOWN))
+    return is_whole and not (words and words[0].startswith(UNKNOWN))
 
 
 def _known(word: str, stand_in: str) -> str:
@@ -164,6 +168,7 @@ def _unset_folders(script: str, variables: set[str], first_sourced: int | None) 
     """Slurm sites set these for every user. Unset, $SCRATCH/run is /run. A sourced file may set any."""
     for number, line in enumerate(script.split("\n")[:first_sourced], start=1):
         for name in _SITE_FOLDER.findall(re.sub(r"(^|\s)#.*", "", line)):
-            if name not in variables:
+            # A script that tests for it copes without.
+            if name not in variables and not re.search(rf'-[znd] +"?\$\{{?{name}\b', script):
                 variables.add(name)
                 yield Problem(number, f"${name} would be empty; set it where you submit, or in the profile")

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 # Stands in a word for a value that is known only once the script runs. No script has a NUL.
 UNKNOWN = "\0"
+# Such a value, where every assignment so far has made it empty or some options.
+UNKNOWN_OPTIONS = "\0-"
 
 _SHELL = re.compile(r"(?!#!)|#![^\n]*\b(ba|da|k|z|a)?sh\b")
 _NAME = "[A-Za-z_][A-Za-z0-9_]*"
@@ -21,7 +23,7 @@ _REDIRECTION = re.compile(r"[0-9]*(?:<<<|&>>?|[<>]&|>>|>\||[<>])[ \t]*")
 _CASE_PATTERN = re.compile(r"[ \t]*(\|[^\s()]+[ \t]*)*\)")
 _PLAIN = re.compile(r"""[^\s\\'"`$;&|<>()]+""")
 _BEFORE_A_COMMAND = frozenset(
-    ["!", "{", "if", "then", "elif", "else", "while", "until", "do", "time", "exec", "nohup", "eval"]
+    ["!", "{", "if", "then", "elif", "else", "while", "until", "do", "time", "/usr/bin/time", "exec", "nohup", "eval"]
 )
 _DECLARING = frozenset({"export", "declare", "local", "readonly"})
 _DEEPEST = 50
@@ -63,6 +65,7 @@ class _Scanner:
         self._line, self._counted_to = 1, 0
         self._values = dict(environment)
         self._assignments = assignments(text)
+        self._only_options: dict[str, bool] = {}
         self._documents: list[str] = []
 
     def scan(self, closer: str, depth: int) -> None:
@@ -144,6 +147,7 @@ class _Scanner:
             return
         self._at = assignment.end()
         value = " ".join(self._array(depth) if self._text.startswith("(", self._at) else self._word(closer, depth))
+        self._only_options[assignment[1]] = self._only_options.get(assignment[1], True) and value[:1] in ("", "-")
         is_certain = self._assignments[assignment[1]] == 1 and not assignment[2] and len(value) < _LONGEST_VALUE
         self._values[assignment[1]] = value if is_certain else UNKNOWN
 
@@ -193,7 +197,7 @@ class _Scanner:
             self._at = variable.end()
             name = variable[1] or variable[2]
             if self._assignments[name] > 1:
-                return f"{UNKNOWN}{name}", False
+                return UNKNOWN_OPTIONS if self._only_options.get(name) else f"{UNKNOWN}{name}", False
             value = self._values.get(name) or variable[4] or UNKNOWN
             return f"{UNKNOWN}{name}" if value == UNKNOWN else value, bool(variable[3])
         self._at += 2 if text.startswith(("$(", "${"), at) else 1

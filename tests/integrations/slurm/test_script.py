@@ -77,6 +77,7 @@ def test_the_profile_wins_over_all_but_a_name_in_export(build, export, copied):
         ("srun -n $N --mpi=cray a", "--mpi=cray is not supported"),
         ("srun -N2 -n2 a", "more nodes than the job's 1"),
         ("srun --gres=gpu:1 a", r"1 CPU\(s\) and 0 GPU"),
+        ('A=""; if b; then A=--maybe; fi\n/usr/bin/time srun $A --bcast a', "--bcast is not supported"),
         ("srun -t soon a", "--time"),
         ("srun -n1", "no program to run"),
         ("module load gcc", "line 2: nothing provides module; use a profile whose BASH_ENV"),
@@ -101,6 +102,7 @@ def test_a_line_that_would_fail_after_the_wait_is_refused_now(build, body, messa
         "source /etc/profile.d/modules.sh\nmodule load a; cd $WORK",
         "if command -v module; then module load a; fi",
         "echo ${SCRATCH:-/tmp} $WORKDIR; WORK=/a; cd $WORK",
+        'if [ -n "$SCRATCH" ]; then cd $SCRATCH; fi',
         "#!/usr/bin/env python3\nmodule = 1",
     ],
 )
@@ -165,8 +167,8 @@ def test_the_first_partition_that_has_a_queue_is_taken(build):
     "body",
     [
         "#SBATCH --container-image=r.io\\#team/a:1 --container-mounts=/home/lab/sets:/data:ro,/home/lab",
-        "I=${I:-me@r.io#team/a:1}\nsrun --container-image $I --container-mounts=/home/lab/sets:/data:ro a\n"
-        "srun --container-image=docker://r.io/team/a:1 --container-mounts=$PWD:$PWD,/home/lab/sets:/data:ro a",
+        "I=${I:-me@r.io#team/a:1}\nsrun --container-image $I --container-mounts=$PWD/sets:/data:ro a\n"
+        "srun --container-image=docker://r.io/team/a:1 --container-mounts=$D:$D,/home/lab/sets:/data:ro a",
     ],
 )
 def test_pyxis_gives_the_job_its_image_and_mounts(build, body):
@@ -196,6 +198,8 @@ def test_what_one_container_cannot_give_is_refused(build, body, message):
         build(body)
 
 
-def test_a_step_runs_in_the_image_that_it_named(job):
-    pods = job("srun --container-image=r.io#team/a:1 --container-workdir=/ pwd")
+@pytest.mark.parametrize(("image", "options"), [("r.io#team/a:1", ""), ("./a.sqsh", "--container-image=r.io/team/a:1")])
+def test_a_step_runs_in_the_image_that_it_or_the_command_line_named(job, image, options):
+    pods = job(f"srun --container-image={image} --container-workdir=/ pwd", options)
+    assert pods.spec["template"]["spec"]["containers"][0]["image"] == "r.io/team/a:1"
     assert (pods.start().wait(), pods.log()) == ([0], "/\n")
