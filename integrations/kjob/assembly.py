@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from moorage.integrations.slurm.pod.times import time_limit
 from moorage.integrations.slurm.request import Batch, Request, earliest_id
 from moorage.integrations.slurm.retention import ID_RECORD, recorded_id
 from moorage.integrations.slurm.sbatch.reading import given, read_request
+from moorage.integrations.slurm.waiting import waiting_annotations
 
 _FIRST_NODE_SECONDS = 60.0
 _LONGEST_LABEL = 63
@@ -103,6 +105,10 @@ class JobAssembler:
             first_node_timeout=_FIRST_NODE_SECONDS if timeout is None else timeout,
         )
         metadata["annotations"][keys.SCRIPT] = options.script.name
+        find = partial(self.source.list, keys.SLURM.api_version, keys.SLURM.kind, metadata["namespace"])
+        metadata["annotations"] |= waiting_annotations(
+            batch, self.time, find if isinstance(self.source, Asking) else None
+        )
         children = run_in(job, batch, self.note, self.source if isinstance(self.source, Asking) else None)
         # Kueue admits a Job whole, so a wide array might never start.
         if (at_once := job["spec"]["parallelism"] // batch.nodes) > 1 and keys.LOCAL_QUEUE in metadata["labels"]:

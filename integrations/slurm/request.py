@@ -76,6 +76,20 @@ class Constraint(msgspec.Struct, frozen=True):
     shared_label: str = ""
 
 
+class Dependency(msgspec.Struct, frozen=True):
+    """What --dependency waits for.
+
+    Attributes:
+        terms: Each is a type, such as afterok, and a job's id.
+        needs_one: Any one of them is enough.
+        singleton: It waits for the user's earlier jobs of the same name too.
+    """
+
+    terms: tuple[tuple[str, int], ...] = ()
+    needs_one: bool = False
+    singleton: bool = False
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True):
     """All that sbatch's options ask for.
 
@@ -110,6 +124,9 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     seconds: int | None = None
     alarm: Alarm | None = None
     requeue: bool = True
+    dependency: Dependency = Dependency()
+    begin: str = ""
+    hold: bool = False
     chdir: str = ""
     input: str = ""
     output: str = ""

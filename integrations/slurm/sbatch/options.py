@@ -36,6 +36,7 @@ class Option(msgspec.Struct, frozen=True):
 
 # An option is written as its name, then /letter if it has one, then the mark of what it takes.
 _IMPLEMENTED = """
+    begin/b= dependency/d= hold/H
     array/a= chdir/D= cpus-per-gpu= cpus-per-task/c= error/e= exclude/x= export= gpus/G= gpus-per-node= gpus-per-task=
     gres= ignore-pbs input/i= job-name/J= mem= mem-per-cpu= mem-per-gpu= mem-per-task= mincpus= no-requeue nodelist/w=
     nodes/N= ntasks/n= ntasks-per-gpu= ntasks-per-node= open-mode= output/o= overcommit/O parsable partition/p=
@@ -65,13 +66,11 @@ _NOTED = {
     "scratch space comes from the template's volumes": "tmp=",
     "the environment and its limits come from the image": "get-user-env[=] propagate[=]",
     "Kubernetes starts and ends the pods": "no-kill/k[=] oom-kill-step[=] stepmgr wait-all-nodes=",
-    "there are no dependencies": "kill-on-invalid-dep=",
     "there is nothing more to show": "verbose/v",
 }
 
 _REFUSED = {
-    "the job would not wait for the others; submit those with --wait first": "dependency/d=",
-    "the job would start at once; submit it when it is due": "begin/b= hold/H",
+    "a job whose dependency cannot be met stays pending, so cancel it with scancel": "kill-on-invalid-dep=",
     "the job could run past it; use --time": "deadline=",
     "all of a job's nodes are alike; use --constraint": "batch=",
     "the job has one container, which its profile describes": """
@@ -94,7 +93,7 @@ _REFUSED = {
 }
 
 # With these values a refused option asks for nothing but what happens anyway. Each is a regular expression.
-HARMLESS = {"begin": r"now(\+0)?", "distribution": r"(block|\*)(:[a-z*]+){0,2}(,(no)?pack)?"}
+HARMLESS = {"kill-on-invalid-dep": "no", "distribution": r"(block|\*)(:[a-z*]+){0,2}(,(no)?pack)?"}
 
 # Slurm reads these before it opens the script.
 COMMAND_LINE_ONLY = frozenset({"help", "ignore-pbs", "quiet", "usage", "verbose", "version", "wrap"})

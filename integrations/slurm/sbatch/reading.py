@@ -9,8 +9,8 @@ from moorage.core.errors import MoorageError
 from moorage.integrations.slurm.pod import gpu_binding
 from moorage.integrations.slurm.pod.step_variables import folded
 from moorage.integrations.slurm.pod.times import time_limit
-from moorage.integrations.slurm.request import Array, Constraint, Export, Request, parse_array, stated_step
-from moorage.integrations.slurm.sbatch import values
+from moorage.integrations.slurm.request import Array, Constraint, Dependency, Export, Request, parse_array, stated_step
+from moorage.integrations.slurm.sbatch import start, values
 from moorage.integrations.slurm.sbatch.choices import Choices
 from moorage.integrations.slurm.sbatch.constraint import constraint
 from moorage.integrations.slurm.sbatch.options import BY_NAME
@@ -132,6 +132,9 @@ def read_request(
         seconds=seconds,
         alarm=alarm,
         requeue=choices.latest("requeue", "no-requeue") != "no-requeue",
+        dependency=choices.read("dependency", start.dependency) or Dependency(),
+        begin=choices.read("begin", start.checked_begin) or "",
+        hold="hold" in choices,
         chdir=choices.text("container-workdir") or choices.text("chdir"),
         input=values.file_pattern(choices.text("input")),
         output=values.file_pattern(choices.text("output")),
@@ -177,6 +180,7 @@ def _array(choices: Choices, nodes: int) -> Array | None:
 
 _AS_TYPED = {
     "JOB_ACCOUNT": "account",
+    "JOB_DEPENDENCY": "dependency",
     "JOB_PARTITION": "partition",
     "JOB_QOS": "qos",
     "GPUS": "gpus",

@@ -1338,8 +1338,6 @@ cases:
     header: |
       #SBATCH --hold
     gave: {}  # accepted; cancelled before it started
-    departure: unsupported
-    here: {refused: "--hold"}
 
   - name: quiet and verbose on the command line
     command_line: "-Q -v"

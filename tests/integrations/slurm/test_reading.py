@@ -103,8 +103,8 @@ def test_an_error_names_where_the_option_was():
         ("\u00a0-n 2", "a no-break space"),
         ("-J \u201cmy job\u201d", "curly quotes"),
         ("-n \u0663", "expected a whole number"),
-        ("-d afterok:12", "--dependency=afterok:12: not supported: the job would not wait"),
-        ("--begin=16:00", "not supported"),
+        ("-d aftercorr:12", "--dependency=aftercorr:12: not supported: an array waits as a whole"),
+        ("--deadline=16:00", "not supported"),
         ("-m plane=2", "not supported"),
         ("-w ./hosts", "a file of hosts is not read"),
         ("--export=A-$B=1", "is not the name of a variable"),
@@ -212,7 +212,7 @@ def test_lines_that_only_look_like_directives_give_a_note_for_each_kind():
 def test_unknown_directives_can_be_ignored_but_refused_ones_cannot():
     request = read("--site-flag; --site-key value -t 5; -Z 3; --site=x -J kept", ignore_unknown=True)
     assert (request.seconds, request.name, len(request.notes)) == (300, "kept", 4)
-    assert "not supported" in refusal(read, "--hold", ignore_unknown=True)
+    assert "not supported" in refusal(read, "--deadline=16:00", ignore_unknown=True)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,105 @@
+"""--dependency, --begin and --hold."""
+
+import shlex
+from datetime import datetime
+from types import SimpleNamespace
+
+import pytest
+
+from moorage.core.errors import MoorageError
+from moorage.integrations.slurm import keys
+from moorage.integrations.slurm.sbatch.reading import read_request, split_command_line
+from moorage.integrations.slurm.waiting import waiting_annotations
+
+NOW = datetime.fromisoformat("2027-05-10T13:30:00+05:45")
+
+
+def stored(job_id, name="other", user="ada", last=None, ended=None):
+    labels = {keys.JOB_ID: str(job_id), keys.LAST_ID: str(last or job_id)}
+    said = {keys.JOB_NAME: name, keys.USER: user} | ({keys.ARRAY: "0-2"} if last else {})
+    conditions = [{"type": ended, "status": "True"}] if ended else []
+    return {"metadata": {"labels": labels, "annotations": said}, "status": {"conditions": conditions}}
+
+
+JOBS = [
+    stored(7),
+    stored(8, "run.sh"),
+    stored(9, "run.sh", user="bob"),
+    stored(10, "run.sh", ended="Failed"),
+    stored(20, last=22),
+]
+
+
+def annotations(options):
+    line = split_command_line(shlex.split(options), {})
+    batch = SimpleNamespace(request=read_request(b"#!/bin/sh\n", "run.sh", line.options, {}), user="ada")
+    found = waiting_annotations(batch, NOW, lambda selector: JOBS)
+    return {key.removeprefix("moorage.dev/"): value.replace("Job/slurm-", "") for key, value in found.items()}
+
+
+@pytest.mark.parametrize(
+    ("text", "after"),
+    [
+        ("afterok:7:8,AfterNotOk:9", "succeeded:7,succeeded:8,failed:9"),
+        ("after:7?afterany:8", "started:7|ended:8"),
+        ("7,8,7", "ended:7,ended:8"),
+        ("afterok:20_*", "succeeded:20"),
+        ("singleton,afterok:7", "succeeded:7,ended:8"),
+        ("afterany:3,afterok:7", "succeeded:7"),
+        ("afterany:3?afterok:7", None),
+        ("", None),
+        ("0", None),
+    ],
+)
+def test_dependency(text, after):
+    assert annotations(f"--depend='{text}'").get("after") == after
+
+
+@pytest.mark.parametrize(
+    ("text", "time"),
+    [
+        ("16:00", "2027-05-10T10:15:00Z"),
+        ("4:00PM", "2027-05-10T10:15:00Z"),
+        ("teatime", "2027-05-10T10:15:00Z"),
+        ("noon", "2027-05-11T06:15:00Z"),
+        ("12:00:30am", "2027-05-10T18:15:30Z"),
+        ("tomorrow", "2027-05-10T18:15:00Z"),
+        ("now+90", "2027-05-10T07:46:30Z"),
+        ("now+1hour", "2027-05-10T08:45:00Z"),
+        ("2027-06-01T08:00", "2027-06-01T02:15:00Z"),
+        ("06/01/27-08:00", "2027-06-01T02:15:00Z"),
+        ("01/02", "2028-01-01T18:15:00Z"),
+        ("today", None),
+        ("now", None),
+    ],
+)
+def test_begin(text, time):
+    assert annotations(f"--begin={text}").get("not-before") == time
+
+
+def test_hold():
+    assert annotations("-H") == {"hold": "true"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("-d afterok:3", "afterok:3: this namespace has no job with that id"),
+        ("-d afterok:", "afterok needs a job's id, and has ''"),
+        ("-d 'afterok:Submitted batch job 7'", "--parsable prints just the id"),
+        ("-d afterokk:7", "did you mean afterok"),
+        ("-d afterok:7,8?9", "but not with both"),
+        ("-d singleton?7", "singleton goes only with commas"),
+        ("-d afterok:21", "an element of the array 20"),
+        ("-d afterok:20_1", "not for one element"),
+        ("-d after:20", "cannot wait for an array to start"),
+        ("-d aftercorr:20", "an array waits as a whole"),
+        ("-d after:7+5", "use --begin"),
+        ("--kill-on-invalid-dep=yes", "stays pending"),
+        *((f"--begin={text}", "expected a time") for text in ("25:00", "soon", "now+1year", "2027-02-30", "13:00pm")),
+        ("--begin=now+999999999weeks", "expected a time"),
+    ],
+)
+def test_what_is_refused(options, message):
+    with pytest.raises(MoorageError, match=message):
+        annotations(options)
