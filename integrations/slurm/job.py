@@ -106,6 +106,8 @@ def _count(job: Manifest, batch: Batch) -> None:
     if batch.request.requeue and not (array and batch.nodes > 1):
         evicted = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
         spec["podFailurePolicy"] = {"rules": [evicted]}
+    if not batch.request.requeue:
+        job["metadata"]["annotations"]["moorage.dev/requeue"] = "false"
     if array:
         spec["template"]["metadata"]["annotations"]["moorage.dev/element-size"] = str(batch.nodes)
     elif batch.nodes > 1:

@@ -1,4 +1,4 @@
-"""--dependency, --begin and --hold."""
+"""--dependency, --begin, --hold and --no-requeue."""
 
 import shlex
 from datetime import datetime
@@ -6,7 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from moorage.adapters.remote import Files
 from moorage.core.errors import MoorageError
+from moorage.integrations.kjob import Builder
 from moorage.integrations.slurm import keys
 from moorage.integrations.slurm.sbatch.reading import read_request, split_command_line
 from moorage.integrations.slurm.waiting import waiting_annotations
@@ -103,3 +105,10 @@ def test_hold():
 def test_what_is_refused(options, message):
     with pytest.raises(MoorageError, match=message):
         annotations(options)
+
+
+@pytest.mark.parametrize(("options", "value"), [((), None), (("--no-requeue",), "false")])
+def test_no_requeue_reaches_the_scheduler(options, value):
+    builder = Builder(Files(), NOW, environment={}, note=print).mode("Slurm").image("any")
+    job, _ = builder.script("#!/bin/sh\n", (), name="run.sh").sbatch_options(*options).build()
+    assert job["metadata"]["annotations"].get("moorage.dev/requeue") == value
