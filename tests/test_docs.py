@@ -10,7 +10,7 @@ from tests.support.manual import PAGES, ROOT, blocks, text_of
 
 
 def test_the_job_of_the_jobs_page():
-    job = yaml.safe_load(blocks("docs/jobs.md", "yaml")[0])
+    job = yaml.safe_load(*blocks("docs/jobs.md", "yaml"))
     nodes = [NodeBuilder(name).allocatable(gpus=8) for name in "abcd"]
     assert list(simulate(nodes[:3], job).nodes.values()) == [None] * 4
     assert [(each.time, each.reason) for each in simulate(nodes, job).evictions] == [
