@@ -26,6 +26,7 @@ from moorage.core.control.state_store import Listeners, StateStore, Subscribers
 from moorage.core.framework.hookspecs import Hooks
 from moorage.core.registry import CONTRIBUTIONS
 from moorage.core.state.cluster import ClusterState
+from tests.support import kueue
 
 HOOKS = {name: spec for name, spec in vars(Hooks).items() if hasattr(spec, "moorage_spec")}
 MANUAL = (Path(__file__).parents[2] / "docs" / "plugin-api.md").read_text()
@@ -99,6 +100,17 @@ def moorage_translators(plugin):
     hold = api.Translator(lambda job, terms, lookup: replace(terms, obstacle=HELD))
     job = JobBuilder("j").moorage_queue("default")
     assert simulate(X, job, plugins=plugin(translators=[hold]))["j-0"].reason == "Held"
+
+
+def moorage_tenants(plugin):
+    source = api.TenantSource(kind=LIMIT, read=lambda found: api.Tenant(), half_life=60, interval=60, entry_penalty=0.5)
+    named = api.Translator(lambda job, terms, lookup: replace(terms, tenant="default"))
+    tell = api.Precheck(
+        lambda pod, view: api.Cause("Seen", repr(view.past_usage("default").average)) if pod.name == "p" else None
+    )
+    plugins = plugin(kinds=[LIMIT], tenants=[source], translators=[named], prechecks=[tell])
+    cluster = [X, NO_CPU, kueue.flavor(), kueue.queue("q", 1), kueue.job("j", 1)]
+    assert simulate(cluster, P.arrives(1), plugins=plugins)["p"].message == "{'cpu': 0.5}"
 
 
 def moorage_systems(plugin):
