@@ -1,7 +1,7 @@
 """Finds the simple commands of a shell script without running it, so that a submission can be checked.
 
-It knows quotes, comments, here-documents, substitutions and assignments, and nothing of control flow. What only a run
-could tell is marked as unknown, so that a caller can leave it unjudged.
+It knows quotes, comments, here-documents, substitutions and assignments, and next to nothing of control flow. What
+only a run could tell is marked as unknown, so that a caller can leave it unjudged.
 """
 
 import re
@@ -66,6 +66,7 @@ class _Scanner:
         self._values = dict(environment)
         self._assignments = assignments(text)
         self._only_options: dict[str, bool] = {}
+        self._open_ifs = 0
         self._documents: list[str] = []
 
     def scan(self, closer: str, depth: int) -> None:
@@ -143,11 +144,16 @@ class _Scanner:
         assignment = _ASSIGNMENT.match(self._text, self._at)
         if not assignment or (words and words[0] not in _DECLARING):
             fields = self._word(closer, depth)
+            if not words:
+                self._open_ifs += (fields == ["if"]) - (fields == ["fi"])
             words += fields if words or not _BEFORE_A_COMMAND.issuperset(fields) else ()
             return
         self._at = assignment.end()
         value = " ".join(self._array(depth) if self._text.startswith("(", self._at) else self._word(closer, depth))
         self._only_options[assignment[1]] = self._only_options.get(assignment[1], True) and value[:1] in ("", "-")
+        # Options that need a variable are commonly added only if that is set.
+        if self._open_ifs > 0 and value.startswith("-") and UNKNOWN in value:
+            value = UNKNOWN_OPTIONS
         is_certain = self._assignments[assignment[1]] == 1 and not assignment[2] and len(value) < _LONGEST_VALUE
         self._values[assignment[1]] = value if is_certain else UNKNOWN
 

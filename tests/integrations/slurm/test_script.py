@@ -103,6 +103,7 @@ def test_a_line_that_would_fail_after_the_wait_is_refused_now(build, body, messa
         "if command -v module; then module load a; fi",
         "echo ${SCRATCH:-/tmp} $WORKDIR; WORK=/a; cd $WORK",
         'if [ -n "$SCRATCH" ]; then cd $SCRATCH; fi',
+        'if [ -n "$I" ]; then A=(--container-image $I); fi\nsrun "${A[@]}" a',
         "#!/usr/bin/env python3\nmodule = 1",
     ],
 )
