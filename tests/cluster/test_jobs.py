@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, TFJobBuilder
+from moorage.integrations.slurm.cancelling import cancellation
 from tests.support.actors import TF_JOBS, acting, kubelets, loose_crd, tf_operator
 from tests.support.followed import JOBS, WORKLOADS, Followed
 from tests.support.kube import collection, eventually, pod_path
@@ -479,3 +480,20 @@ async def test_an_elastic_job_grows_and_shrinks_under_quota_across_a_restart_and
     await process.stop()
     assert not process.logged("cannot update a job")
     process.replayed()
+
+
+async def test_a_cancelled_job_leaves_its_queue_whether_it_ran_or_waited(kube, start):
+    await with_queue(kube)
+    await start(*SERVE)
+    running = await Followed.submitted(kube, batch("running").queue("q").suspend())
+    await running.runs(2)
+    await Followed.submitted(kube, batch("waiting").queue("q").suspend())
+    last = await Followed.submitted(kube, batch("last").queue("q").suspend())
+    await last.workload(QuotaReserved=False)
+    for name in ("waiting", "running"):
+        job = await kube.request("GET", f"{JOBS}/{name}")
+        await kube.patch(
+            f"{JOBS}/{name}/status", cancellation(job, {}, "cancelled", job["metadata"]["creationTimestamp"])
+        )
+    await last.runs(2)
+    assert {pod["metadata"]["name"][:4] for pod in await kube.items("Pod")} == {"last"}
