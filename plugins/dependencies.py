@@ -6,6 +6,8 @@ A term that has been met is noted in another annotation, so that it stays met wh
 import re
 from collections.abc import Iterator
 from datetime import datetime
+from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -14,6 +16,7 @@ from moorage.core.api import (
     DEPENDENCY,
     DEPENDENCY_NEVER_SATISFIED,
     INVALID_WORKLOAD,
+    POD,
     About,
     Annotator,
     Cause,
@@ -29,8 +32,10 @@ from moorage.plugins.keys import key_annotator
 
 _AFTER, _MET, _ENDED = "moorage.dev/after", "moorage.dev/after-met", "moorage.dev/ended"
 _MOST_TERMS = 1000
-# The search for a cycle visits at most so many jobs, since each of them is then watched for this one.
-_MOST_VISITS = 100
+# The search for a cycle follows at most so many terms, since each of their jobs is then watched for this one.
+_MOST_STEPS = 50
+# Noted in place of the terms once the job has started.
+_ALL = "*"
 _TERM = re.compile(
     r"(?:(succeeded|failed|ended|started):)?(?:([A-Za-z][A-Za-z0-9]{0,62})/)?([a-z0-9][-a-z0-9.]{0,252})"
 )
@@ -79,7 +84,8 @@ def _refuse_without_a_job(pod: Pod, membership: Membership) -> Membership:
     return replace(membership, obstacle=membership.obstacle or cause)
 
 
-def _parse(text: str) -> list[_Term]:
+@lru_cache(maxsize=256)
+def _parse(text: str) -> tuple[_Term, ...]:
     if "," in text and "|" in text:
         raise ValueError("join its terms with commas, for all of them, or with |, for any one, but not with both")
     words = [word.strip() for word in re.split("[,|]", text, maxsplit=_MOST_TERMS) if word.strip()]
@@ -90,13 +96,23 @@ def _parse(text: str) -> list[_Term]:
         if not (match := _TERM.fullmatch(word)):
             raise ValueError(f"{word[:64]!r} is not a job, such as prepare, Job/prepare or ended:prepare")
         terms.append(_Term(word, match[1] or "succeeded", match[2] or "", match[3]))
-    return terms
+    return tuple(terms)
+
+
+def _noted(job: Object[Any]) -> list[str]:
+    """List the terms that are noted as met. The note begins with the job's uid, so a copy of the job has none."""
+    uid, _, terms = job.annotations.get(_MET, "").partition(" ")
+    return terms.split(",") if uid == job.uid and terms else []
+
+
+def _is_running(job: Object[Any]) -> bool:
+    return bool(job.job and job.job.ready and not job.job.suspended and any(role.left for role in job.job.roles))
 
 
 def _unmet(job: Object[Any]) -> list[_Term]:
     """List the terms that the job still waits for, as far as its annotations say."""
-    text, met = job.annotations.get(_AFTER, ""), job.annotations.get(_MET, "").split(",")
-    terms = _parse(text)
+    text, met = job.annotations.get(_AFTER, ""), set(_noted(job))
+    terms = () if _ALL in met else _parse(text)
     unmet = [term for term in terms if term.text not in met]
     return [] if "|" in text and len(unmet) < len(terms) else unmet
 
@@ -127,24 +143,35 @@ def _is_met(term: _Term, job: Object[Any]) -> bool:
     if job.job and job.job.presumed:
         return True
     if term.condition == "started":
-        return bool(outcome or (job.job and job.job.ready and not job.job.suspended))
+        return bool(outcome) or _is_running(job)
     return bool(outcome) and term.condition in (outcome, "ended")
 
 
+def _is_misplaced(source: Object[Any]) -> bool:
+    if _AFTER in source.annotations:
+        return source.kind == POD.id
+    return bool(source.job and any(_AFTER in role.template.annotations for role in source.job.roles))
+
+
 def _translate(source: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
+    if _is_misplaced(source):
+        return replace(terms, prerequisite=Cause(INVALID_WORKLOAD, f"{_AFTER} counts only on a job, not on its pods"))
     if _AFTER not in source.annotations or (source.job and source.job.outcome):
         return terms
+    if _is_running(source):
+        # From now on an edit must not hold back the replacement of a lost pod, which would stop the whole gang.
+        return replace(terms, notes={**terms.notes, _MET: f"{source.uid} {_ALL}"})
     try:
         others = {term: _find(term, source.namespace, lookup) for term in _unmet(source)}
     except ValueError as error:
         return replace(terms, prerequisite=Cause(INVALID_WORKLOAD, f"{_AFTER}: {error}"))
     met = [term.text for term, job in others.items() if job and _is_met(term, job)]
-    noted = ",".join(filter(None, (source.annotations.get(_MET), *met)))
+    noted = ",".join((*_noted(source), *met))
     needs_one = "|" in source.annotations[_AFTER]
     awaited = {} if needs_one and met else {term: job for term, job in others.items() if term.text not in met}
     return replace(
         terms,
-        notes={**terms.notes, _MET: noted} if noted else terms.notes,
+        notes={**terms.notes, _MET: f"{source.uid} {noted}"} if noted else terms.notes,
         prerequisite=_why(source, awaited, lookup, needs_one=needs_one) if awaited else terms.prerequisite,
     )
 
@@ -155,7 +182,9 @@ def _why(source: Object[Any], awaited: dict[_Term, Object[Any] | None], lookup: 
         term, job = next(iter(lost.items()))
         message = f"it waits for {_title(job)} to {_VERBS[term.condition]}, and that has {_outcome(job)}"
         return Cause(DEPENDENCY_NEVER_SATISFIED, message)
-    if not needs_one and (cycle := _cycle(source, lookup)):
+    # In every cycle some job waits for one that is no older, so only such a job need search.
+    may_cycle = any(job and (job.created, job.name) >= (source.created, source.name) for job in awaited.values())
+    if may_cycle and not needs_one and (cycle := _cycle(source, lookup)):
         return Cause(DEPENDENCY_NEVER_SATISFIED, f"its dependencies form a cycle: {' waits for '.join(cycle)}")
     term, found = min(
         ((term, job) for term, job in awaited.items() if term not in lost), key=lambda each: bool(each[1])
@@ -171,12 +200,15 @@ def _why(source: Object[Any], awaited: dict[_Term, Object[Any] | None], lookup: 
 def _cycle(source: Object[Any], lookup: Lookup) -> list[str]:
     """Name the jobs of a cycle that this one is in or waits behind, by a depth-first search."""
     path, seen, stack = [_title(source)], {_title(source)}, [_required(source, lookup)]
-    while stack and len(seen) <= _MOST_VISITS:
+    steps = 0
+    while stack and steps < _MOST_STEPS:
         if (job := next(stack[-1], None)) is None:
             del stack[-1], path[-1]
-        elif (title := _title(job)) in path:
+            continue
+        steps += 1
+        if (title := _title(job)) in path:
             return [*path, title]
-        elif title not in seen:
+        if title not in seen:
             seen.add(title)
             path.append(title)
             stack.append(_required(job, lookup))
@@ -186,7 +218,8 @@ def _cycle(source: Object[Any], lookup: Lookup) -> list[str]:
 def _required(job: Object[Any], lookup: Lookup) -> Iterator[Object[Any]]:
     """Yield the jobs that it cannot start without."""
     try:
-        for term in () if "|" in job.annotations.get(_AFTER, "") or _outcome(job) else _unmet(job):
+        is_free = "|" in job.annotations.get(_AFTER, "") or _outcome(job)
+        for term in () if is_free else islice(_unmet(job), _MOST_STEPS):
             if (found := _find(term, job.namespace, lookup)) and not _is_met(term, found):
                 yield found
     except ValueError:

@@ -180,7 +180,7 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     stages: HashTrieMap[str, Stage] = EMPTY
     """By workload, whether it is enqueued, or how far its gang timeout has come."""
     notes: HashTrieMap[str, Mapping[str, str]] = EMPTY
-    """By a job's uid, the `Terms.notes` that translators have given it."""
+    """By a job's uid, the `Terms.notes` that its object does not have yet."""
     pinned_queues: HashTrieMap[str, PinnedQueue] = EMPTY
     """By job, the queue that a dialect's job of pods had at its first bind."""
     orphans: HashTrieMap[str, Orphan] = EMPTY

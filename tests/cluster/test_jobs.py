@@ -88,7 +88,7 @@ async def test_a_job_waits_for_another_and_that_stays_met_without_the_other_or_t
         await first.succeed()
 
         async def noted():
-            return (await last.read())["metadata"]["annotations"].get("moorage.dev/after-met") == "first"
+            return (await last.read())["metadata"]["annotations"].get("moorage.dev/after-met", "").endswith(" first")
 
         await eventually(noted)
         await webhook.process.kill()

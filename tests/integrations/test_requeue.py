@@ -40,3 +40,9 @@ def test_a_value_that_would_not_be_honoured_holds_it_back(job, value, message):
     result = simulate(NODE, job.annotation("moorage.dev/requeue", value))
     pod = result[min(result.nodes)]
     assert (pod.reason, message in pod.message) == ("InvalidWorkload", True)
+
+
+def test_it_is_refused_in_the_template():
+    assert (
+        "not on its pods" in simulate(NODE, native("j").pod_annotation("moorage.dev/requeue", "false"))["j-0"].message
+    )

@@ -81,14 +81,47 @@ def test_a_term_stays_met_when_the_other_job_is_deleted_before_that_is_written()
     desired_edit(waiting).change(manifest := {"metadata": {}})
     assert (waiting.resolved.terms.prerequisite, manifest["metadata"]["annotations"]) == (
         None,
-        {"moorage.dev/after-met": "good"},
+        {"moorage.dev/after-met": f"{waiting.resolved.source.uid} good"},
     )
     scene.delete(waiting.resolved.source)
     assert not scene.state.notes
 
 
-def test_a_pod_without_a_job_cannot_wait_for_one():
-    pod = simulate(NODE, GOOD, PodBuilder("p").annotation("moorage.dev/after", "good"))["p"]
+def test_a_copy_of_a_job_waits_again():
+    copy = job("j", "good").annotation("moorage.dev/after-met", "the-uid-of-the-original *")
+    assert simulate(NODE, GOOD, copy)["j-0"].started == 10
+
+
+def test_an_edit_does_not_hold_back_a_job_that_has_started():
+    scene = Scene(job("j", ""))
+    for fields, after in (({"ready": True}, ""), ({"ready": False}, "nobody")):
+        stored = scene.state.objects("Job.batch")["default/j"]
+        scene.change(stored, job=replace(stored.job, **fields), annotations={"moorage.dev/after": after})
+    assert scene.state.jobs["default/Job/j"].resolved.terms.prerequisite is None
+
+
+def test_a_note_that_has_been_written_is_read_from_the_job_alone():
+    scene = Scene(GOOD, job("j", "good,other"))
+    good, waiting = (scene.state.objects("Job.batch")[f"default/{name}"] for name in ("good", "j"))
+    scene.change(good, job=replace(good.job, outcome="Succeeded"))
+    for met, waits in (("good", True), ("good,other", False)):
+        scene.change(waiting, annotations={**waiting.annotations, "moorage.dev/after-met": f"{waiting.uid} {met}"})
+        assert (bool(scene.state.jobs["default/Job/j"].resolved.terms.prerequisite), len(scene.state.notes)) == (
+            waits,
+            0,
+        )
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        PodBuilder("p-0").annotation("moorage.dev/after", "good"),
+        PodBuilder("p-0").annotation("moorage.dev/after", "good").label("kueue.x-k8s.io/queue-name", "q"),
+        job("p").pod_annotation("moorage.dev/after", "good"),
+    ],
+)
+def test_a_pod_cannot_wait_for_a_job(made):
+    pod = simulate(NODE, GOOD, kueue.flavor(), kueue.queue("q", 1), made)["p-0"]
     assert (pod.started, pod.reason) == (None, "InvalidWorkload")
 
 

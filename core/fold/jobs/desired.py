@@ -102,9 +102,8 @@ def _start_or_stop(job_state: JobState) -> JobEdit | None:
 
 def _must_fail_first(job_state: JobState) -> bool:
     """A stopped job that is not to be requeued loses its running pods before its suspend, which would excuse them."""
-    status = job_state.admission_status
-    is_stopped = job_state.phase is Phase.STOPPING and status and status.stop
-    return bool(is_stopped and not job_state.resolved.terms.requeue and job_state.pods.count(PodPhase.PLACED))
+    is_stopped = job_state.phase is Phase.STOPPING
+    return is_stopped and not job_state.resolved.terms.requeue and job_state.pods.count(PodPhase.PLACED) > 0
 
 
 def _with_gate_marks(grants: tuple[Grant, ...], marks: Iterable[Grant]) -> tuple[Grant, ...]:

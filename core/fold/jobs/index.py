@@ -345,11 +345,13 @@ def update_job(
 def _keep_notes(
     state: ClusterState, old: JobState | None, resolved: ResolvedJob, policy: Policy
 ) -> tuple[ClusterState, ResolvedJob]:
-    """Keep the notes that translators give a job with an object, and read it again as they will from now on."""
+    """Keep a job's new notes until its object has them, and read the job again as translators will from now on."""
     uid, notes = resolved.source.uid, resolved.terms.notes
     if old and old.resolved.source.uid != uid:
         state = replace(state, notes=state.notes.discard(old.resolved.source.uid))
-    if not notes or notes == state.notes.get(uid) or is_made_of_pods(resolved.id, policy):
+    if notes.items() <= resolved.source.annotations.items():
+        return replace(state, notes=state.notes.discard(uid)) if uid in state.notes else state, resolved
+    if notes == state.notes.get(uid) or is_made_of_pods(resolved.id, policy):
         return state, resolved
     state = replace(state, notes=state.notes.insert(uid, notes))
     return state, resolve_job(resolved.id, (), state, policy) or resolved
