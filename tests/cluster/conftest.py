@@ -12,6 +12,7 @@ from tests.support.programs import find_programs, skipping_if_missing
 from tests.support.proxy import proxying
 from tests.support.researcher import researching
 from tests.support.tenancy import delete_own_objects
+from tests.support.webhook import attempt
 
 
 @pytest.fixture(scope="session")
@@ -43,6 +44,8 @@ async def kube(plane):
         for kind in ("CSIDriver", "CSINode", "StorageClass", "VolumeAttachment"):
             await kube.request("DELETE", collection("storage.k8s.io/v1", kind))
         await kube.request("DELETE", collection("storage.k8s.io/v1", "CSIStorageCapacity", "default"))
+        # No garbage collector runs, so a Workload would outlive its job.
+        await attempt(kube.request("DELETE", collection("kueue.x-k8s.io/v1beta2", "Workload", "default")))
         await delete_own_objects(kube)
 
 

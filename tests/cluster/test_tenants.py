@@ -465,6 +465,12 @@ async def test_the_webhook_holds_tenants_to_their_queues(plane, kube, ann, start
         # Neither a queue nor Moorage.
         await kube.patch("/api/v1/namespaces/default", edit(labels={DEFAULT_QUEUE: "ours"}))
         nameless = pod("nameless", None).scheduler(None)
+
+        async def is_taken_in():
+            return (await dry_run(ann, nameless.requests(gpus=2).build()))["spec"]["schedulerName"] == "moorage"
+
+        # The API server chooses webhooks by its cached copy of the namespace's labels.
+        await eventually(is_taken_in)
         await ann.create(nameless.named("devices").requests(gpus=2).on("gpus"), nameless.on("n"))
         await kube.waiting("devices", "OverLimit")
         await holds_cpu(kube, "ours", 1)
