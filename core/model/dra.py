@@ -225,6 +225,8 @@ class AllocatedConfig(Value, frozen=True):
 
 
 class Results(Value, frozen=True):
+    """A claim's `status.allocation.devices`."""
+
     results: tuple[Result, ...] = ()
     config: tuple[AllocatedConfig, ...] = ()
 

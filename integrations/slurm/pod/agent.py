@@ -28,6 +28,8 @@ _TERMINATED = 128 + signal.SIGTERM
 
 
 class Agent:
+    """One node's agent, with its connections to the others."""
+
     def __init__(self, nodes: list[str], cpus: int, gpus: int, notice_seconds: int) -> None:
         """With a notice, SIGTERM reaches the tasks that much later, and meanwhile the first node sends --signal."""
         self._notice_seconds = notice_seconds

@@ -39,6 +39,8 @@ class _Client:
 
 
 class Server:
+    """The key-value store and the barrier of one step."""
+
     def __init__(self, name: str, tasks_per_node: Sequence[int], send: Callable[[int, bytes], None]) -> None:
         self._name = name
         self._send = send

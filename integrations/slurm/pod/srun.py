@@ -34,6 +34,8 @@ _INHERITED_LIMITS = (resource.RLIMIT_CORE, resource.RLIMIT_MEMLOCK, resource.RLI
 
 
 class Srun:
+    """One call of srun, from its options to its exit status."""
+
     def __init__(self, words: Sequence[str]) -> None:
         self._environment = mpi.without_outer_step(_environment_as_given())
         self._options, self._command = split(words, self._environment)

@@ -13,6 +13,8 @@ NO_INDEX = 4294967294
 
 
 class Step:
+    """A step with its tasks' places, from which their variables follow."""
+
     def __init__(
         self,
         number: int,

@@ -32,6 +32,8 @@ _OF_THE_POD = ("NVIDIA_VISIBLE_DEVICES", "HOSTNAME", "JOB_COMPLETION_INDEX", "SL
 
 
 class Tasks:
+    """The processes of one step on this node."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._processes: dict[int, subprocess.Popen[bytes]] = {}

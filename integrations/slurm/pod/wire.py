@@ -41,6 +41,8 @@ class Kind(enum.IntEnum):
 
 
 class Message(NamedTuple):
+    """One frame on a connection."""
+
     kind: Kind
     # A task's rank, or a signal.
     number: int
