@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.integrations.slurm import files, keys, machines, placement, script, sizing
+from moorage.integrations.slurm import files, keys, machines, placement, reservation, script, sizing
 from moorage.integrations.slurm.request import Batch, format_indexes
 from moorage.integrations.slurm.retention import KEPT_SECONDS
 
@@ -34,6 +34,8 @@ def run_in(job: Manifest, batch: Batch, note: Callable[[str], None], cluster: ma
     placement.confine(job, batch.request, size.gpu_model)
     if batch.elements > 1 and batch.nodes > 1 and batch.request.only_nodes:
         note("with --nodelist, a machine runs a node of only one element at a time")
+    if batch.request.reservation:
+        reservation.enter(job, batch.request.reservation, cluster, note)
     if batch.request.exclusive and cluster:
         batch = replace(batch, request=machines.take_whole(job, container, batch.request, cluster))
         size = sizing.size_container(container, batch.request)

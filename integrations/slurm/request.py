@@ -98,7 +98,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         cpus, memory_bytes: For the fullest node, as every pod is alike. None leaves it to the template.
         partition: One name, or several with commas.
         exclusive: Each node is a whole machine. With `all_memory` that includes its memory.
-        container: The name, value and origin of pyxis's options for the image and the mounts.
+        container: The name, value and origin of each of pyxis's options.
         overcommit: A step may have more tasks than there are CPUs.
         chdir, input, output, error: Paths and patterns as they were typed. Empty where none was given.
         variables: The SLURM_* variables of the script that follow from the options alone.
@@ -119,6 +119,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     all_memory: bool = False
     constraint: Constraint = Constraint()
     container: tuple[tuple[str, str, str], ...] = ()
+    reservation: str = ""
     only_nodes: tuple[str, ...] = ()
     excluded_nodes: tuple[str, ...] = ()
     seconds: int | None = None

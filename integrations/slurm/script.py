@@ -7,6 +7,7 @@ from typing import Any
 
 from moorage.core.errors import MoorageError
 from moorage.integrations.slurm import environment, pyxis
+from moorage.integrations.slurm.pod.containers import IMAGES
 from moorage.integrations.slurm.request import Batch
 from moorage.integrations.slurm.sbatch import body, shell
 from moorage.integrations.slurm.sizing import Size
@@ -23,12 +24,13 @@ def provide(
         for each in container.get("env", ())
         if each["name"] not in batch.weak_variables
     }
-    copied = environment.copied(text, request, batch.environment, site, note)
+    copied = environment.copied(f"{text}\n{pyxis.variables_named(request)}", request, batch.environment, site, note)
     known = {name: str(value) for name, value in {**site, **copied, **request.export.values}.items()}
-    commands = shell.commands(text, known | _folders(text, container, request.chdir))
+    folders = _folders(text, container, request.chdir)
+    commands = shell.commands(text, known | folders)
     steps = body.steps(commands)
 
-    image = pyxis.image_of(request, steps, source)
+    image = pyxis.image_of(request, steps, source, known.get(IMAGES, ""), note)
     if image and container.get("image") not in (None, "", image):
         note(f"the whole script runs in {image}, and not in {container['image']}")
     if not (image := image or container.get("image", "")):
@@ -37,8 +39,12 @@ def provide(
     if not pyxis.is_overridden(request, source):
         # srun holds a step's --container-image against it.
         container["env"] = [*container.get("env", ()), {"name": "SLURM_AGENT_IMAGE", "value": image}]
-    pyxis.mount(container, request, steps, source)
-    pyxis.check_root(pod, container, steps, source)
+    pyxis.mount(container, request, steps, source, folders.get("PWD", ""))
+    pyxis.check_root(pod, container, request, steps, source)
+    for remark in pyxis.remarks(pod, container, request, steps, source):
+        note(remark)
+    if unread := pyxis.unread_variables(text, batch.environment):
+        note(f"pyxis's variables have no effect, so give the options of those names: {', '.join(unread)}")
 
     problems = [
         *body.step_problems(steps, text, request, size),

@@ -14,6 +14,18 @@ from tests.support.webhook import attempt, printed, put
 
 ROLE = Path(__file__).parents[2] / "deploy" / "submitter.yaml"
 JOBS = collection("batch/v1", "Job", "default")
+RESERVATIONS = collection("moorage.dev/v1alpha1", "Reservation")
+RESERVATION = {
+    "apiVersion": "moorage.dev/v1alpha1",
+    "kind": "Reservation",
+    "metadata": {"name": "paper"},
+    "spec": {
+        "start": "2100-01-01T00:00:00Z",
+        "end": "2100-01-02T00:00:00Z",
+        "nodeLabels": {"kubernetes.io/hostname": "b"},
+        "queues": ["small"],
+    },
+}
 
 
 def node(name, cpu, gpus=0):
@@ -84,6 +96,21 @@ async def test_whole_machines_listed_machines_and_what_could_never_fit(plane, ku
             assert "no node's label" in (await sbatch("-C", "fast", code=1)).stderr
             assert "the cluster has 2" in (await sbatch("--exclusive", "-N3", code=1)).stderr
             assert "small's limit" in (await sbatch("--test-only", "-psmall", "-c3", code=1)).stderr
+            await put(kube, next(each for each in printed("crds") if each["spec"]["names"]["kind"] == "Reservation"))
+            await eventually(lambda: attempt(kube.request("POST", RESERVATIONS, RESERVATION)))
+
+            async def is_reserved():
+                return "paper" in str((await site.api_server.ask(token, "nodes", namespace="default")).json)
+
+            await eventually(is_reserved)
+            assert "did you mean paper?" in (await sbatch("--reservation=papers", code=1)).stderr
+            assert "only for the queue(s) small" in (await sbatch("--reservation=paper", code=1)).stderr
+            job = await kube.request(
+                "GET", f"{JOBS}/slurm-{int((await sbatch('--reservation=paper', '-psmall')).stdout)}"
+            )
+            assert job["metadata"]["annotations"]["moorage.dev/not-before"] == RESERVATION["spec"]["start"]
+            assert "'values': ['b']" in str(job["spec"]["template"]["spec"]["affinity"])
+            await kube.request("DELETE", RESERVATIONS)
             assert await placed("-w", "a,b") == (["a", "b"], {"cpu": "1"})
             whole = {"cpu": "8250m", "memory": "8Gi", "nvidia.com/gpu": "8"}
             assert await placed("--exclusive", "-N2", "--mem=0") == (["gpu-1", "gpu-2"], whole)

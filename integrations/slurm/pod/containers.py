@@ -5,7 +5,21 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
+
+# A profile's variable: FILE=IMAGE,... names the registry's image that stands for each squashfs file of the site.
+IMAGES = "MOORAGE_SLURM_IMAGES"
+
+
+def is_file(image: str) -> bool:
+    return image.startswith(("/", ".", "~")) or image.endswith((".sqsh", ".squashfs", ".sif"))
+
+
+def stand_in(file: str, images: str) -> str:
+    """Return the image that the list has for a file, if any. Its patterns are held against the file's name alone."""
+    pairs = (item.partition("=") for item in re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", images)))
+    return next((image for pattern, _, image in pairs if image and fnmatchcase(Path(file).name, pattern)), "")
 
 
 def unmet(options: Mapping[str, str], image: str) -> Iterator[str]:
@@ -13,7 +27,10 @@ def unmet(options: Mapping[str, str], image: str) -> Iterator[str]:
 
     With no image, the submitter has said that the job's takes the place of any step's.
     """
-    if image and "container-image" in options and _full_name(options["container-image"]) != _full_name(image):
+    wanted = options.get("container-image", image)
+    if is_file(wanted):
+        wanted = stand_in(wanted, os.environ.get(IMAGES, "")) or wanted
+    if image and _full_name(wanted) != _full_name(image):
         yield f"--container-image: the job runs in {image}, and a step cannot have another image"
     for mount in filter(None, options.get("container-mounts", "").split(",")):
         source, target = [*mount.split(":"), mount][:2]

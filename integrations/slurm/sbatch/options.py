@@ -41,7 +41,9 @@ _IMPLEMENTED = """
     gres= ignore-pbs input/i= job-name/J= mem= mem-per-cpu= mem-per-gpu= mem-per-task= mincpus= no-requeue nodelist/w=
     nodes/N= ntasks/n= ntasks-per-gpu= ntasks-per-node= open-mode= output/o= overcommit/O parsable partition/p=
     quiet/Q requeue[=] signal= gpu-bind= test-only time/t= use-min-nodes wait/W wrap=
-    constraint/C= container-image= container-mounts= container-workdir= exclusive[=]
+    constraint/C= container-image= container-mounts= container-workdir= exclusive[=] reservation=
+    container-env= container-mount-home container-name= container-readonly container-remap-root container-writable
+    no-container-entrypoint no-container-mount-home no-container-remap-root
 """
 
 _NOTED = {
@@ -54,10 +56,7 @@ _NOTED = {
     """,
     "a job cannot tune its nodes": "cpu-freq= delay-boot= gpu-freq= network= power= reboot",
     "a pod gets what it asks for and no more, so give -c and --mem": "oversubscribe/s",
-    "the job has one container, which its profile describes": """
-        container-entrypoint-log container-env= container-mount-home container-name= container-remap-root
-        container-writable no-container-entrypoint no-container-mount-home no-container-remap-root
-    """,
+    "the image's entrypoint is not run": "container-entrypoint-log",
     "the scheduler chooses the nodes": """
         consolidate-segments contiguous prefer= segment= spread-job spread-segments switches=
     """,
@@ -74,10 +73,9 @@ _REFUSED = {
     "the job could run past it; use --time": "deadline=",
     "all of a job's nodes are alike; use --constraint": "batch=",
     "the job has one container, which its profile describes": """
-        container-entrypoint container-readonly container-save= container-unshare=
+        container-entrypoint container-save= container-unshare=
     """,
     "they would not be counted; request an extended resource in the template": "licenses/L= resources=",
-    "there are no Slurm reservations; choose a queue with --partition": "reservation=",
     "the job goes to one cluster, that of the kubeconfig's context": "cluster-constraint= clusters/M=",
     "tasks are laid out in blocks": "distribution/m=",
     "no data would be staged; mount a volume": "bb= bbf=",

@@ -31,7 +31,6 @@ __all__ = ["CommandLine", "Given", "given", "read_request", "split_command_line"
 MOST_PODS = 100_000
 LONGEST_NAME = 1024
 
-_OF_PYXIS = ("container-image", "container-mounts")
 _COMMAND_LINE = "command line"
 # Where the caller has an option for one of these, Slurm's other spellings lead to it too.
 _ABOUT_THE_COMMAND = {"help": "help", "usage": "help", "version": "version"}
@@ -126,7 +125,8 @@ def read_request(
         exclusive="exclusive" in choices,
         all_memory="exclusive" in choices and choices.read("mem", values.mebibytes) == 0,
         constraint=choices.read("constraint", lambda text: constraint(text, len(layout.tasks))) or Constraint(),
-        container=tuple((each, choices.text(each), choices[each].origin) for each in _OF_PYXIS if choices.text(each)),
+        container=tuple((each, choices.text(each), choices[each].origin) for each in choices if "container-" in each),
+        reservation=choices.text("reservation"),
         only_nodes=only_nodes,
         excluded_nodes=excluded_nodes,
         seconds=seconds,
@@ -183,6 +183,7 @@ _AS_TYPED = {
     "JOB_DEPENDENCY": "dependency",
     "JOB_PARTITION": "partition",
     "JOB_QOS": "qos",
+    "JOB_RESERVATION": "reservation",
     "GPUS": "gpus",
     "GPUS_PER_NODE": "gpus-per-node",
 }

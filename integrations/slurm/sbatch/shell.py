@@ -17,7 +17,8 @@ UNKNOWN_OPTIONS = "\0-"
 _SHELL = re.compile(r"(?!#!)|#![^\n]*\b(ba|da|k|z|a)?sh\b")
 _NAME = "[A-Za-z_][A-Za-z0-9_]*"
 _ASSIGNMENT = re.compile(rf"({_NAME})(\+?)=")
-_VARIABLE = re.compile(rf"\$(?:({_NAME})|\{{({_NAME})(\[[@*]\])?(?::?[-=]([^{{}}$`\"'\\]*))?\}})")
+_VARIABLE = re.compile(rf"\$(?:({_NAME})|\{{({_NAME})(\[[@*]\])?(?:\}}|:?([-=])))")
+_WORKING_DIRECTORY = re.compile(r"\$\(pwd\)|`pwd`")
 _HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*\\?(?:'([^'\n]*)'|"([^"\n]*)"|([^\s;&|<>()]+))""")
 _REDIRECTION = re.compile(r"[0-9]*(?:<<<|&>>?|[<>]&|>>|>\||[<>])[ \t]*")
 _CASE_PATTERN = re.compile(r"[ \t]*(\|[^\s()]+[ \t]*)*\)")
@@ -196,16 +197,38 @@ class _Scanner:
         self._at = plain.end() if plain else at + 1
         return text[at : self._at]
 
+    def _default(self, depth: int) -> str:
+        """Read the rest of ${NAME:-DEFAULT} or ${NAME:=DEFAULT}."""
+        if depth > _DEEPEST:
+            self._at = len(self._text)
+        value, is_plain = "", True
+        while (character := self._text[self._at : self._at + 1]) not in ("", "}"):
+            if character in "$`":
+                value += self._expansion(depth)[0]
+                continue
+            # What these mean depends on the quotes around the whole.
+            is_plain &= character not in "'\\{"
+            value += character.strip('"')
+            self._at += 2 if character == "\\" else 1
+        self._at += 1
+        return value if is_plain else UNKNOWN
+
     def _expansion(self, depth: int) -> tuple[str, bool]:
         """Read what starts with $ or a backquote. Return its value, and whether that is an array's."""
         text, at = self._text, self._at
         if variable := _VARIABLE.match(text, at):
             self._at = variable.end()
             name = variable[1] or variable[2]
+            default = self._default(depth + 1) if variable[4] else ""
             if self._assignments[name] > 1:
                 return UNKNOWN_OPTIONS if self._only_options.get(name) else f"{UNKNOWN}{name}", False
-            value = self._values.get(name) or variable[4] or UNKNOWN
+            value = self._values.get(name) or default or UNKNOWN
+            if variable[4] == "=":
+                self._values[name] = value if len(value) < _LONGEST_VALUE else UNKNOWN
             return f"{UNKNOWN}{name}" if value == UNKNOWN else value, bool(variable[3])
+        if call := _WORKING_DIRECTORY.match(text, at):
+            self._at = call.end()
+            return self._values.get("PWD", f"{UNKNOWN}PWD"), False
         self._at += 2 if text.startswith(("$(", "${"), at) else 1
         if text[at] == "`":
             self.scan("`", depth + 1)

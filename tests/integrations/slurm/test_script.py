@@ -192,6 +192,8 @@ def test_pyxis_gives_the_job_its_image_and_mounts(build, body):
         ("srun --container-mounts=/home/lab/a:/x,/home/lab/b:/x b", "something else is mounted at /x"),
         ("srun --container-mounts=$A:/x b", "in full"),
         ("srun --container-readonly b", "securityContext"),
+        ("#SBATCH --container-readonly", "line 2: --container-readonly: the pod's securityContext"),
+        ("cd a; srun --container-mounts=./a:/x b", "in full"),
     ],
 )
 def test_what_one_container_cannot_give_is_refused(build, body, message):
@@ -204,3 +206,58 @@ def test_a_step_runs_in_the_image_that_it_or_the_command_line_named(job, image, 
     pods = job(f"srun --container-image={image} --container-workdir=/ pwd", options)
     assert pods.spec["template"]["spec"]["containers"][0]["image"] == "r.io/team/a:1"
     assert (pods.start().wait(), pods.log()) == ([0], "/\n")
+
+
+IMAGES = {"MOORAGE_SLURM_IMAGES": "nccl-*.sqsh=r.io/nccl:2, other.sqsh=r.io/other"}
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "srun --container-image=./nccl-2.sqsh --container-mounts=./sets:/data a",
+        ': "${APPS:=/apps}" "${I:=$APPS/nccl-2.sqsh}" "${M:=$(pwd)/sets:/data}"\n'
+        "srun --container-image $I --container-mounts $M a",
+        'srun --container-image "${I:-$(dirname $0)/nccl-2.sqsh}" --container-mounts=`pwd`/sets:/data a',
+    ],
+)
+def test_a_profile_has_an_image_for_a_squashfs_file(build, lines):
+    built = build(lines, site=IMAGES)
+    assert built.container["image"] == "r.io/nccl:2"
+    assert "r.io/nccl:2 in place of the file nccl-2.sqsh" in built.notes
+    assert {"name": "home", "mountPath": "/data", "subPath": "sets"} in built.container["volumeMounts"]
+    with pytest.raises(MoorageError, match="from a file"):
+        build(lines.replace("nccl-2", "mpi"), site=IMAGES)
+
+
+def test_a_step_takes_only_the_files_that_the_jobs_image_stands_for(job):
+    body = 'srun --container-image=/a/nccl-2.sqsh echo ran; bash -c "srun --container-image=other.sqsh true"'
+    pods = job(body, "--export=MOORAGE_SLURM_IMAGES", environment=IMAGES)
+    assert pods.start().wait() == [1]
+    assert pods.log().startswith("ran\nsrun: error: --container-image: the job runs in r.io/nccl:2")
+
+
+@pytest.mark.parametrize("line", ["#SBATCH {}", "srun {} a"])
+@pytest.mark.parametrize(
+    ("option", "site", "remark"),
+    [
+        ("--container-name=a", {}, "no other job does"),
+        ("--container-mount-home", {}, "does not set HOME"),
+        ("--container-mount-home", {"HOME": "/home/lab/ada"}, ""),
+        ("--no-container-mount-home", {}, "mounts /home/lab"),
+        ("--no-container-remap-root", {}, "may be root"),
+        ("--container-remap-root --container-writable --no-container-entrypoint", {}, ""),
+    ],
+)
+def test_each_option_of_pyxis_is_honoured_or_has_a_note(build, line, option, site, remark):
+    notes = build(line.format(option), site=site).notes
+    assert (notes.startswith(f"a.sh, line 2: {option}") and remark in notes) if remark else not notes
+
+
+@pytest.mark.parametrize("line", ["#SBATCH --container-env=A,B", "srun --container-env=A,B a"])
+def test_container_env_names_variables_to_copy(build, line):
+    assert build(line, A="1", B="2", C="3").copied == {"A": "1", "B": "2"}
+
+
+def test_the_variables_of_pyxis_are_not_ignored_in_silence(build):
+    notes = build("export PYXIS_CONTAINER_IMAGE=a", PYXIS_CONTAINER_MOUNTS="/a").notes
+    assert notes.endswith("PYXIS_CONTAINER_IMAGE, PYXIS_CONTAINER_MOUNTS")
