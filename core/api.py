@@ -152,7 +152,7 @@ from moorage.core.model.gpus import (
     stated_memory,
 )
 from moorage.core.model.hold import Hold, Purpose
-from moorage.core.model.job import Exclusive, Job, Outcome, Role
+from moorage.core.model.job import Exclusive, Indexes, Job, Outcome, Role
 from moorage.core.model.limits import MOST_MEMBERS, MOST_RESOURCES, MOST_ROLES, at_most
 from moorage.core.model.meta import Manifest, Path
 from moorage.core.model.node import Node, Taint
@@ -186,7 +186,7 @@ from moorage.core.model.reading import Reading
 from moorage.core.model.resources import Resources, add, total
 from moorage.core.model.selectors import NodeTerm, Requirement, Selector
 from moorage.core.model.stage import Step
-from moorage.core.model.terms import Placement, ResourceTransformations, Terms, WaitForPodsReady
+from moorage.core.model.terms import ElementWaits, Placement, ResourceTransformations, Terms, WaitForPodsReady
 from moorage.core.model.usage import HOUR_UNITS, USAGE_RECORD
 from moorage.core.model.workload import (
     Allocation,
@@ -291,6 +291,7 @@ __all__ = [
     "DeviceType",
     "DeviceUsage",
     "Difference",
+    "ElementWaits",
     "Evict",
     "EvictFailed",
     "EvictionRecord",
@@ -311,6 +312,7 @@ __all__ = [
     "Held",
     "Hold",
     "Identity",
+    "Indexes",
     "IntArray",
     "Inventory",
     "Job",

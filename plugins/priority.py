@@ -1,8 +1,10 @@
 """Tries workloads of higher priority first, and gives a job's pods the priority class that the job names.
 
-A pod's own priority cannot be changed, so a job's annotation moorage.dev/priority-class overrides it.
+A pod's own priority cannot be changed, so a job's annotation moorage.dev/priority-class overrides it. The annotation
+moorage.dev/nice puts a workload behind others of its priority.
 """
 
+import re
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,11 +25,13 @@ from moorage.core.api import (
     Translator,
     hookimpl,
 )
+from moorage.plugins.keys import key_annotator
 
 _CLASS: Kind[None] = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", namespaced=False, optional=True)
 # Above it are the system's own classes, whose use the API server can restrict for pods but not for jobs.
 _HIGHEST = 1_000_000_000
 _OVERRIDE = "moorage.dev/priority-class"
+_NICE_LEVELS = 2**31
 
 
 @hookimpl
@@ -52,7 +56,13 @@ def moorage_translators() -> list[Translator]:
 
 @hookimpl
 def moorage_annotators() -> list[Annotator]:
-    return [Annotator(_refuse_on_pods)]
+    return [Annotator(_refuse_on_pods), key_annotator("nice", _with_nice)]
+
+
+def _with_nice(membership: Membership, text: str) -> Membership:
+    if not (re.fullmatch("[0-9]{1,10}", text) and int(text) < _NICE_LEVELS):
+        raise ValueError(f"{text[:64]!r} is no number from 0 to {_NICE_LEVELS - 1}")
+    return replace(membership, nice=int(text))
 
 
 def _refuse_on_pods(pod: Pod, membership: Membership) -> Membership:
@@ -64,7 +74,7 @@ def _refuse_on_pods(pod: Pod, membership: Membership) -> Membership:
 
 @hookimpl
 def moorage_orders() -> list[Order]:
-    return [Order(lambda workload: -workload.priority)]
+    return [Order(lambda workload: workload.nice - workload.priority * _NICE_LEVELS)]
 
 
 def _translate(source: Object[Any], terms: Terms, lookup: Lookup) -> Terms:

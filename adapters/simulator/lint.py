@@ -23,9 +23,10 @@ _PREFIX = "moorage.dev/"
 _NAMES = (
     "gang gang-size queue time-limit topology-required topology-preferred preemptible held element-size gpu-model shard"
     " topology-slices topology-roles checkpoint-interval last-checkpoint user hold priority-class after not-before"
+    " if-never-met nice"
 )
 _OF_JOBS = "spark-executors spark-executor-requests requeue scalable default-queue require-queue default-local-queue"
-_WRITTEN = "requeued ended digest admitted written gpu-container gpu-slot submission after-met"
+_WRITTEN = "requeued ended digest admitted written gpu-container gpu-slot submission after-met after-reason cancelled"
 _OF_SLURM = "slurm-job-id slurm-last-id slurm-job-name slurm-user slurm-nodes slurm-array"
 _SIMULATED = "simulate-arrival simulate-runtime"
 _KEYS = [_PREFIX + name for name in f"{_NAMES} {_OF_JOBS} {_WRITTEN} {_OF_SLURM} {_SIMULATED}".split()]

@@ -63,6 +63,7 @@ def decode_job(kind: JobKind, manifest: Manifest) -> Job:
         needs_disruption_target=spec.needs_disruption_target,
         requeueable=bool(kind.suspend and spec.to_suspend),
         scaled_in=spec.scaled_in,
+        indexes=spec.indexes,
         edited=(undo.grants or "?") if undo else "",
     )
     try:

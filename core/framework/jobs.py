@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar
 
 from moorage.core.model.admission import AdmissionStatus, Grant
-from moorage.core.model.job import Exclusive, Job, Outcome
+from moorage.core.model.job import Exclusive, Indexes, Job, Outcome
 from moorage.core.model.meta import Manifest, Path, object_key
 from moorage.core.model.objects import Kind, Object
 from moorage.core.model.pod import Cause, Pod
@@ -78,6 +78,7 @@ class JobSpec:
             requeued.
         scaled_in: The name of the job of its kind's `scaled_in` that has its pods now.
         apart: This one object is no job, as if its kind were `apart`.
+        indexes: Set if its pods are numbered, and each succeeds or fails by itself.
     """
 
     roles: Sequence[RoleSpec] = ()
@@ -94,6 +95,7 @@ class JobSpec:
     to_suspend: Sequence[tuple[Path, Any]] = ()
     scaled_in: str = ""
     apart: bool = False
+    indexes: Indexes | None = None
 
 
 @dataclass(frozen=True)
@@ -198,15 +200,20 @@ def controlled_index(kind: str, uid: str) -> str:
 
 
 class Lookup:
-    """Finds watched objects and records what was read, so that a result is computed again when that changes."""
+    """Finds watched objects and records what was read, so that a result is computed again when that changes.
+
+    For a `Translator`, `time` is the present. Nothing is computed again because time has passed, so its one use is to
+    put it in `Terms.notes`.
+    """
 
     def __init__(
         self,
         objects: Callable[[str], Mapping[str, Object[Any]]],
         counted: Callable[[Resources], Resources] = dict,
         job_kinds: Iterable[JobKind] = (),
+        time: float = 0.0,
     ) -> None:
-        self._objects, self._counted, self._job_kinds = objects, counted, job_kinds
+        self._objects, self._counted, self._job_kinds, self.time = objects, counted, job_kinds, time
         self.reads: set[tuple[str, str]] = set()
 
     def get(self, kind: Kind[T], name: str, namespace: str = "") -> Object[T] | None:

@@ -104,6 +104,23 @@ class Role(Value, frozen=True, kw_only=True):
         return cls(name=name, template=template, count=count, left=left, minimum=minimum, labels=labels)
 
 
+class Indexes(Value, frozen=True, kw_only=True):
+    """How far each pod of an Indexed Job has come, so that another job can wait for just some of them.
+
+    Attributes:
+        label: The pod label that has the index.
+        count: How many indexes there are.
+        succeeded, failed: Rising ranges, each as its first index and the one after its last.
+        all_started: Every index runs or has ended.
+    """
+
+    label: str
+    count: int
+    succeeded: tuple[tuple[int, int], ...] = ()
+    failed: tuple[tuple[int, int], ...] = ()
+    all_started: bool = False
+
+
 class Job(Value, frozen=True, kw_only=True):
     """A job's roles and status: a decoded `JobSpec`, which describes the fields that both have.
 
@@ -129,6 +146,7 @@ class Job(Value, frozen=True, kw_only=True):
     scaled_in: str = ""
     apart: bool = False
     presumed: bool = False
+    indexes: Indexes | None = None
 
     @property
     def is_gang(self) -> bool:

@@ -116,12 +116,39 @@ class Placement(NamedTuple):
         return replace(pod, node_terms=terms, tolerations=tuple(dict.fromkeys(pod.tolerations + self.tolerations)))
 
 
+class ElementWaits(NamedTuple):
+    """Why some elements of an array must wait while others may start. An element is `size` consecutive indexes.
+
+    Attributes:
+        label: The pod label that has the index.
+        codes: For each element, the position in `causes` of its cause. The highest is the most lasting.
+    """
+
+    label: str
+    size: int
+    codes: bytes
+    causes: tuple[Cause | None, ...]
+
+    def of(self, pod: Pod) -> Cause | None:
+        index = pod.labels.get(self.label, "")
+        element = int(index) // self.size if index.isascii() and index.isdecimal() else len(self.codes)
+        return self.causes[self.codes[element]] if element < len(self.codes) else None
+
+    @property
+    def of_all(self) -> Cause | None:
+        """Why the array must wait if it can start only as a whole."""
+        return next((self.causes[code] for code in reversed(range(len(self.causes))) if code in self.codes), None)
+
+
 class Terms(Value, frozen=True, kw_only=True):
     """The settings that translators give a job. Those from `halt` to `recorded` apply only if `queue` is set.
 
     Attributes:
         obstacle: If set, the job waits for this cause.
         prerequisite: The same, but it holds back all the job's pods, whatever gang they are in, and is no fault.
+        element_waits: The same for single elements of an array. One that needs admission waits for all of them.
+        not_before: None of its pods starts before this time.
+        cancel: If set, the job is ended for good, with this message.
         notes: Annotations to write on the job. Translators are given them from then on, even before they are written.
         requeue: False to let its operator count each evicted pod as failed, so that none runs a second time.
         priority: In place of its pods' priority.
@@ -155,6 +182,9 @@ class Terms(Value, frozen=True, kw_only=True):
 
     obstacle: Cause | None = None
     prerequisite: Cause | None = None
+    element_waits: ElementWaits | None = None
+    not_before: float | None = None
+    cancel: str = ""
     notes: Mapping[str, str] = {}
     requeue: bool = True
     priority: int | None = None
@@ -191,7 +221,8 @@ class Terms(Value, frozen=True, kw_only=True):
     @property
     def hindrance(self) -> Cause | None:
         """Why it must not start, whatever room there is."""
-        return self.halt or self.obstacle or self.prerequisite
+        waits = self.element_waits.of_all if self.element_waits and self.queue else None
+        return self.halt or self.obstacle or self.prerequisite or waits
 
     @property
     def gates(self) -> frozenset[str]:

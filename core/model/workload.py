@@ -163,6 +163,7 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
         replacement: It is an expected pod that holds capacity for the replacement of a lost member.
         not_before: The time before which it must not start.
         user: Who submitted it. Empty if that is unknown.
+        nice: Among workloads of one priority, those with a higher one are tried later.
     """
 
     kind: str
@@ -190,6 +191,7 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
     last_checkpoint: float | None = None
     not_before: float | None = None
     user: str = ""
+    nice: int = 0
 
     def __post_init__(self) -> None:
         require(self, kind=str, name=str, minimum=int, pod_sets=tuple, obstacle=_MaybeCause, queue=str)
@@ -244,6 +246,7 @@ class Workload(Value, frozen=True, kw_only=True):
     running: bool = False
     accounts: tuple[str, ...] = ()
     user: str = ""
+    nice: int = 0
 
 
 class Allocation(Value, frozen=True):

@@ -84,6 +84,7 @@ class WorkloadPods(Value, frozen=True):
             running=any(self.having(MemberPhase.STARTED)) and not self.below_minimum(),
             accounts=min(key.membership.accounts for key in self.groups),
             user=min((key.phase is not MemberPhase.PENDING, key.membership.user) for key in self.groups)[1],
+            nice=first.membership.nice if len(self.groups) == 1 else max(key.membership.nice for key in self.groups),
         )
 
     @property

@@ -1,6 +1,7 @@
 """The simulated operator of one job that has a manifest. state_operator.py is for jobs that have none."""
 
 import dataclasses
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
 from moorage.core.fold.jobs.mutations import Mutation
 from moorage.core.framework.jobs import JobKind, RoleSpec
-from moorage.core.model.job import ENDED, Exclusive, Job
+from moorage.core.model.job import ENDED, Exclusive, Indexes, Job
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Pod
@@ -93,6 +94,8 @@ class Operator:
         self._role_keys: dict[str, RoleKey] = {}
         self._templates: dict[RoleKey, tuple[RoleSpec, Arrival]] = {}
         self._has_lost_a_pod = False
+        # The indexes that have ended, by whether they succeeded.
+        self._ended: dict[bool, tuple[tuple[int, int], ...]] = {True: (), False: ()}
 
     def adopt(self, pod: Pod) -> None:
         """Count a pod as one of the job's."""
@@ -109,6 +112,9 @@ class Operator:
         pods = self._pods_of(self._role_keys[pod.key])
         pods.started -= _is_running(pods.live.pop(pod.key, None))
         if for_good or pod.succeeded:
+            indexes = self._own.indexes
+            if indexes and pod.key not in pods.done and (index := pod.labels.get(indexes.label, "")).isdecimal():
+                self._ended[pod.succeeded] = _with_index(self._ended[pod.succeeded], int(index))
             pods.done.add(pod.key)
             self._has_lost_a_pod |= gone and not pod.succeeded
         elif not (gone or pod.finished):
@@ -140,7 +146,15 @@ class Operator:
             if not (stored.kind.apart or stored.kind.part):
                 roles = tuple(replace(role, left=left[role.name]) for role in job.roles)
                 job = replace(job, roles=roles, ready=ready and not self._suspended, outcome=self.outcome)
+            if job.indexes and not stored.kind.apart:
+                job = replace(job, indexes=self._progress(job.indexes))
             yield replace(stored.object, job=job)
+
+    def _progress(self, indexes: Indexes) -> Indexes:
+        begun = sum(pods.started + len(pods.done) for pods in self._pods.values())
+        return replace(
+            indexes, succeeded=self._ended[True], failed=self._ended[False], all_started=begun >= indexes.count
+        )
 
     def surplus(self) -> Iterator[Pod]:
         """Yield the pods to delete, sparing those that have nodes and then the oldest."""
@@ -287,6 +301,19 @@ class Operator:
 def _runs(role: RoleSpec) -> int:
     """Return how many of the role's pods must succeed."""
     return role.count if role.runs is None else role.runs
+
+
+def _with_index(ranges: tuple[tuple[int, int], ...], index: int) -> tuple[tuple[int, int], ...]:
+    """Add an index to rising ranges, and join those that then touch."""
+    before = after = bisect_left(ranges, (index, 0))
+    first, end = index, index + 1
+    if before and ranges[before - 1][1] == first:
+        before -= 1
+        first = ranges[before][0]
+    if after < len(ranges) and ranges[after][0] == end:
+        end = ranges[after][1]
+        after += 1
+    return (*ranges[:before], (first, end), *ranges[after:])
 
 
 def _is_running(pod: Pod | None) -> bool:

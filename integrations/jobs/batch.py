@@ -5,7 +5,19 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from moorage.core.api import MOST_ROLES, Exclusive, Grant, JobKind, JobSpec, Manifest, Path, RoleSpec, at_most, get_path
+from moorage.core.api import (
+    MOST_ROLES,
+    Exclusive,
+    Grant,
+    Indexes,
+    JobKind,
+    JobSpec,
+    Manifest,
+    Path,
+    RoleSpec,
+    at_most,
+    get_path,
+)
 from moorage.integrations.jobs.reading import child, conditions, count, field, items, kind, outcome, role, text
 
 JOB_NAME, INDEX = "batch.kubernetes.io/job-name", "batch.kubernetes.io/job-completion-index"
@@ -30,33 +42,38 @@ def _read_job(job: Manifest, spec: Path = ("spec",)) -> JobSpec:
     (width, runs), succeeded = _width(job, spec), count(job, ("status", "succeeded"), 0)
     uncounted = len(get_path(job, ("status", "uncountedTerminatedPods", "succeeded")) or ())
     indexed = text(job, (*spec, "completionMode")) == "Indexed"
+    failed = _ranges(text(job, ("status", "failedIndexes")))
+    left = runs - succeeded - sum(end - first for first, end in failed)
     main = role(
         job,
         "main",
         (*spec, "template"),
         count=width,
-        left=runs - succeeded - _count_indexes(text(job, ("status", "failedIndexes"))),
+        left=left,
         minimum=0,
         runs=runs,
         index_label=INDEX if indexed else "",
     )
-    ready = count(job, ("status", "ready"), 0) + succeeded + uncounted >= width
+    running = count(job, ("status", "ready"), 0) + uncounted
+    completed = _ranges(text(job, ("status", "completedIndexes")))
+    indexes = Indexes(label=INDEX, count=runs, succeeded=completed, failed=failed, all_started=running >= left)
     fixed = _has_equal_completions(job) and not indexed
     objection = f"{_EQUAL_COMPLETIONS} needs an Indexed Job, since no other's completions may change" if fixed else ""
     return JobSpec(
         roles=[main],
         minimum=1,
         outcome=outcome(conditions(job), "Complete"),
-        ready=ready,
+        ready=running + succeeded >= width,
+        indexes=indexes if indexed else None,
         objection=objection,
         preemptible=not _fails_when_stopped(job, spec),
         needs_disruption_target=bool(get_path(job, (*spec, "podFailurePolicy"))),
     )
 
 
-def _count_indexes(listed: str) -> int:
-    """Count those of a list such as 1,3-5."""
-    return sum(int(last or first) - int(first) + 1 for first, last in _INDEX_RANGE.findall(listed))
+def _ranges(listed: str) -> tuple[tuple[int, int], ...]:
+    """Read a list of indexes such as 1,3-5."""
+    return tuple((int(first), int(last or first) + 1) for first, last in _INDEX_RANGE.findall(listed))
 
 
 def _fails_when_stopped(job: Manifest, spec: Path) -> bool:

@@ -1,11 +1,10 @@
 """Builds a job's objects from its options and its profile."""
 
 import getpass
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -105,10 +104,12 @@ class JobAssembler:
             first_node_timeout=_FIRST_NODE_SECONDS if timeout is None else timeout,
         )
         metadata["annotations"][keys.SCRIPT] = options.script.name
-        find = partial(self.source.list, keys.SLURM.api_version, keys.SLURM.kind, metadata["namespace"])
-        metadata["annotations"] |= waiting_annotations(
-            batch, self.time, find if isinstance(self.source, Asking) else None
-        )
+
+        def find(api_version: str, kind: str, labels: str) -> Iterable[Manifest]:
+            return self.source.list(api_version, kind, metadata["namespace"], labels)
+
+        has_cluster = isinstance(self.source, Asking)
+        metadata["annotations"] |= waiting_annotations(batch, self.time, find if has_cluster else None, self.note)
         children = run_in(job, batch, self.note, self.source if isinstance(self.source, Asking) else None)
         # Kueue admits a Job whole, so a wide array might never start.
         if (at_once := job["spec"]["parallelism"] // batch.nodes) > 1 and keys.LOCAL_QUEUE in metadata["labels"]:

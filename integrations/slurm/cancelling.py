@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from moorage.core.model.job import ENDED
 from moorage.integrations.kjob.pods import Manifest, annotations, condition, status
 
 # Annotations: who cancelled it, and a `Snapshot`.
@@ -39,7 +40,9 @@ class Snapshot(msgspec.Struct, frozen=True):
 
 
 def is_cancelled(job: Manifest) -> bool:
-    return CANCELLED in annotations(job) and bool(condition(job, "FailureTarget") or condition(job, "Failed"))
+    """Moorage itself cancels a job whose dependency cannot be met, and marks it as ended."""
+    has_ended = condition(job, "FailureTarget") or condition(job, "Failed") or ENDED in annotations(job)
+    return CANCELLED in annotations(job) and bool(has_ended)
 
 
 def snapshot_of(job: Manifest) -> Snapshot:

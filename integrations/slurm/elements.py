@@ -5,12 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from itertools import groupby
 from typing import NamedTuple
 
 from moorage.core.errors import MoorageError
 from moorage.core.model.job import ENDED, REQUEUED
-from moorage.core.reasons import HELD, NOT_ADMITTED, WAITING_IN_LINE
+from moorage.core.reasons import BEGIN_TIME, HELD, NOT_ADMITTED, WAITING_IN_LINE
 from moorage.integrations.kjob import keys as kjob
 from moorage.integrations.kjob import pods as reading
 from moorage.integrations.kjob.pods import Manifest, annotations, condition, labels, status
@@ -20,6 +21,7 @@ from moorage.integrations.slurm.cancelling import Run, is_cancelled, snapshot_of
 from moorage.integrations.slurm.request import Array, parse_array
 
 HOLD = "moorage.dev/hold"
+_AFTER_REASON = "moorage.dev/after-reason"
 
 _SLURM_REASONS = {HELD: "JobHeldUser", "Unschedulable": "Resources", WAITING_IN_LINE: "Priority"}
 
@@ -145,7 +147,7 @@ def elements_of(job: Manifest, pods: Iterable[Manifest], cancelled: Collection[i
         if index in cancelled or "deletionTimestamp" in job["metadata"]:
             return State.CANCELLED, ""
         if stopped and failed.isdisjoint(span) and not any(map(_failed_by_itself, own)):
-            return State.CANCELLED, ""
+            return State.CANCELLED, annotations(job).get(_AFTER_REASON, "")
         if finished or stopped or not failed.isdisjoint(span):
             return _ending(job, own)
         # The Job controller has yet to count pods that ended of themselves.
@@ -190,7 +192,15 @@ def _why_no_pods(job: Manifest, array: Array | None) -> str:
         return "JobArrayTaskLimit" if array and array.throttle and status(job).get("active") else ""
     if REQUEUED in annotations(job):
         return "Requeued"
-    return NOT_ADMITTED if kjob.LOCAL_QUEUE in labels(job) else "JobHeldUser"
+    if kjob.LOCAL_QUEUE not in labels(job):
+        return "JobHeldUser"
+    return annotations(job).get(_AFTER_REASON) or (BEGIN_TIME if _is_early(job) else NOT_ADMITTED)
+
+
+def _is_early(job: Manifest) -> bool:
+    with suppress(KeyError, TypeError, ValueError):
+        return datetime.fromisoformat(annotations(job)["moorage.dev/not-before"]) > datetime.now(UTC)
+    return False
 
 
 def numbers_in(ranges: str) -> set[int]:

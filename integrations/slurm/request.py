@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from fractions import Fraction
+from typing import NamedTuple
 
 import msgspec
 
@@ -76,18 +77,28 @@ class Constraint(msgspec.Struct, frozen=True):
     shared_label: str = ""
 
 
+class Awaited(NamedTuple):
+    """One term of --dependency: a type such as afterok, a job or one of its elements, and a delay."""
+
+    kind: str
+    job_id: int
+    array_index: int | None = None
+    minutes: int = 0
+
+
 class Dependency(msgspec.Struct, frozen=True):
     """What --dependency waits for.
 
     Attributes:
-        terms: Each is a type, such as afterok, and a job's id.
-        needs_one: Any one of them is enough.
+        needs_one: Any one of its terms is enough.
         singleton: It waits for the user's earlier jobs of the same name too.
+        kills: The job is cancelled if they can no longer be met.
     """
 
-    terms: tuple[tuple[str, int], ...] = ()
+    terms: tuple[Awaited, ...] = ()
     needs_one: bool = False
     singleton: bool = False
+    kills: bool = False
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -128,6 +139,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     dependency: Dependency = Dependency()
     begin: str = ""
     hold: bool = False
+    nice: int = 0
     chdir: str = ""
     input: str = ""
     output: str = ""

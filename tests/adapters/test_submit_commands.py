@@ -86,7 +86,7 @@ def test_an_image_needs_no_profile(mode, line):
     ("content", "arguments", "message"),
     [
         (b"#!/bin/sh\n\n#SBATCH --mem=lots\n", (), "s.sh, line 3: --mem=lots"),
-        (b"#!/bin/sh\n#SBATCH --dependency=aftercorr:1\n", (), "s.sh, line 2: --dependency"),
+        (b"#!/bin/sh\n#SBATCH --dependency=before:1\n", (), "s.sh, line 2: --dependency"),
         (b"#!/bin/sh\r\ntrue\r\n", (), "CRLF"),
         (b"\xef\xbb\xbf#!/bin/sh\ntrue\n", (), "BOM"),
         (b"#!/bin/sh\n" + b"#" * 2**20, (), "s.sh: a ConfigMap holds 1 MiB"),

@@ -58,7 +58,8 @@ def resolve_job(job_id: JobId, pod_keys: Iterable[str], state: ClusterState, pol
     if job_id.is_growth:
         whole = state.jobs.get(job_id.of_whole.key)
         return growth_of(whole.resolved, whole.admission_status) if whole else None
-    kind, lookup = policy.jobs_by_name[job_id.kind], Lookup(state.objects, job_kinds=policy.job_kinds.values())
+    kind = policy.jobs_by_name[job_id.kind]
+    lookup = Lookup(state.objects, job_kinds=policy.job_kinds.values(), time=state.time)
     source = _source_from_object(job_id, kind, policy, lookup) if isinstance(kind, JobKind) else None
     if is_made_of_pods(job_id, policy):
         pods = sorted((state.pods[key] for key in pod_keys), key=lambda pod: (pod.created, pod.name))

@@ -17,7 +17,7 @@ from moorage.core.fold.jobs.gang_timeout import predates
 from moorage.core.fold.jobs.mutations import Mutation, adopt, annotate, end, hand_over, requeue, resume, start, stop
 from moorage.core.framework.jobs import JobKind, Phase
 from moorage.core.model.admission import Grant, Ground, grants_digest
-from moorage.core.model.job import REQUEUED, Job
+from moorage.core.model.job import ENDED, REQUEUED, Job
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Binding, Cause, Pod
@@ -55,7 +55,16 @@ class JobEdit(NamedTuple):
 
 def desired_edit(job_state: JobState) -> JobEdit | None:
     """Return what must be done to the job's own object, as far as the state shows."""
-    return _start_or_stop(job_state) or (_write_notes(job_state.resolved) if job_state.resolved.terms.notes else None)
+    resolved = job_state.resolved
+    edit = _start_or_stop(job_state) or (_write_notes(resolved) if resolved.terms.notes else None)
+    return edit or (_cancel(resolved) if resolved.terms.cancel else None)
+
+
+def _cancel(resolved: ResolvedJob) -> JobEdit | None:
+    kind, source, message = resolved.kind, resolved.source, resolved.terms.cancel
+    if not (isinstance(kind, JobKind) and kind.suspend) or source.terminating or ENDED in source.annotations:
+        return None
+    return JobEdit("Cancelled", message, partial(end, kind=kind, message=message), EditAction.END)
 
 
 def _write_notes(resolved: ResolvedJob) -> JobEdit | None:

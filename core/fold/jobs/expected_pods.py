@@ -20,7 +20,13 @@ from msgspec.structs import replace
 
 from moorage.core.decode.gpus import pod_with_devices
 from moorage.core.fold.jobs.growth import pods_covered
-from moorage.core.fold.jobs.members import MOST_EXPECTED, too_large, with_annotators, without_minimums
+from moorage.core.fold.jobs.members import (
+    MOST_EXPECTED,
+    too_large,
+    with_annotators,
+    with_prerequisites,
+    without_minimums,
+)
 from moorage.core.framework.jobs import JobKind, Phase, PodJobKind
 from moorage.core.model.admission import AdmissionStatus, Ground
 from moorage.core.model.job import Role
@@ -230,6 +236,7 @@ def _prototype(job_state: JobState, span: _Span, policy: Policy) -> Member:
         # The job may be about to fail for the loss, so nobody is evicted until the replacement exists.
         pod, membership = replace(pod, never_preempts=True), replace(membership, replacement=True)
     membership = with_annotators(InheritedMetadata.of([source]).merged_into(pod), membership, overrides.queue, policy)
+    membership = with_prerequisites(pod, membership, job_state)
     if overrides.reading:
         pod, membership = overrides.reading.applied(pod, membership)
     membership = overrides.with_eviction_limits(role.name, membership)
@@ -266,7 +273,7 @@ def budget_request_of(resolved: ResolvedJob, job_pods: JobPods, status: Admissio
         return None
     if job.outcome or resolved.source.terminating or terms.halt or terms.obstacle not in (None, _OVER_BUDGET):
         return None
-    if terms.prerequisite:
+    if terms.prerequisite or (terms.element_waits and terms.queue):
         return None
     if terms.queue:
         if status and (status.ended or status.holds_quota):

@@ -40,7 +40,7 @@ from moorage.core.fold.jobs.expected_pods import (
 )
 from moorage.core.fold.jobs.gang_timeout import find_oldest, next_stage, oldest_pod_of
 from moorage.core.fold.jobs.growth import growth_of, status_after_growth, status_after_resize
-from moorage.core.fold.jobs.members import member_of_job, member_without_job
+from moorage.core.fold.jobs.members import member_of_job, member_without_job, pods_with_other_prerequisites
 from moorage.core.fold.jobs.ownership import affects_ownership, may_have_job, ownership_of, record_orphan, update_orphan
 from moorage.core.framework.jobs import Lookup, Phase, controlled_index
 from moorage.core.model.admission import AdmissionStatus
@@ -334,12 +334,19 @@ def update_job(
         return replace(state, change_log=state.change_log.then(JOB, job.key))
     new = job_state_of(resolved, job_pods, status, oldest, policy, old)
     state = _update_expected(_put_job(state, job.key, old, new), old, new, pod, policy)
-    stale = [pod.key] if pod else []
-    if recounted or (old and old.overrides != new.overrides):
-        stale = sorted(job_pods.by_key)
-    for key in stale:
+    for key in sorted(job_pods.by_key) if recounted else _stale_pods(old, new, pod, state):
         state = put_member(state, key, member_of_job(state.pods[key], new, state, policy), policy)
     return update_jobs(_update_growth(state, old, new, policy), displaced, policy)
+
+
+def _stale_pods(old: JobState | None, new: JobState, changed: Pod | None, state: ClusterState) -> list[str]:
+    """List the job's pods whose members may differ now."""
+    stale = [changed.key] if changed else []
+    if old and old.overrides != new.overrides:
+        return sorted(new.pods.by_key)
+    if old and old.resolved is not new.resolved:
+        return sorted({*stale, *pods_with_other_prerequisites(old, new, state)})
+    return stale
 
 
 def _keep_notes(

@@ -116,12 +116,13 @@ def _with_overrides(pod: Pod, job_state: JobState, state: ClusterState, policy: 
     elif job_pod.grouped:
         pod, own = _own_membership(pod, ownership, policy)
         own = replace(own, obstacle=overrides.stopped) if overrides.stopped else own
+        own = with_prerequisites(pod, own, job_state)
         if overrides.priority is not None and ownership.reading is None:
             pod = replace(pod, priority=overrides.priority)
         return Member(pod, overrides.with_eviction_limits(job_pod.role, own), job_state.key)
     gang = overrides.memberships.get(job_pod.role) or overrides.memberships[WHOLE]
     gang = gang if job_pod.ours else without_minimums(gang)
-    membership = with_annotators(with_inherited, gang, overrides.queue, policy)
+    membership = with_prerequisites(pod, with_annotators(with_inherited, gang, overrides.queue, policy), job_state)
     if pod.finished and pod.created < job_state.resolved.since:
         pod = replace(pod, succeeded=False, created=job_state.resolved.since)
     if overrides.priority is not None:
@@ -134,6 +135,27 @@ def _with_overrides(pod: Pod, job_state: JobState, state: ClusterState, policy: 
         membership = replace(membership, obstacle=grown)
     charges = overrides.exchange.charges(pod, overrides.grants.get(job_pod.role))
     return Member(pod, overrides.with_eviction_limits(job_pod.role, membership), job_state.key, charges)
+
+
+def with_prerequisites(pod: Pod, membership: Membership, job_state: JobState) -> Membership:
+    """Add the time and the other job's element that the pod waits for, if its job's terms name any."""
+    terms = job_state.resolved.terms
+    if terms.not_before is not None:
+        membership = replace(membership, not_before=max(terms.not_before, membership.not_before or 0.0))
+    if terms.element_waits and not (terms.queue or membership.obstacle):
+        membership = replace(membership, obstacle=terms.element_waits.of(pod))
+    return membership
+
+
+def pods_with_other_prerequisites(old: JobState, new: JobState, state: ClusterState) -> list[str]:
+    """List the pods for which `with_prerequisites` now gives another result."""
+    before, after = old.resolved.terms, new.resolved.terms
+    if (before.not_before, before.element_waits) == (after.not_before, after.element_waits):
+        return []
+    was, now = before.element_waits, after.element_waits
+    if before.not_before != after.not_before or not (was and now):
+        return list(new.pods.by_key)
+    return [key for key in new.pods.by_key if was.of(state.pods[key]) != now.of(state.pods[key])]
 
 
 def _past_admission(pod: Pod, role: str, job_state: JobState, policy: Policy) -> Cause | None:
@@ -283,7 +305,7 @@ def _minimums(resolved: ResolvedJob, roles: Sequence[Role], grants: Mapping[str,
 
 
 def _why_stopped(resolved: ResolvedJob) -> Cause | None:
-    if ended := resolved.source.annotations.get(ENDED):
+    if (ended := resolved.source.annotations.get(ENDED)) and not resolved.terms.cancel:
         return Cause(Ground.TIME_LIMIT.value, ended)
     if resolved.job.suspended and not resolved.terms.queue:
         return Cause(SUSPENDED, f"{resolved.id.full_title} is suspended")

@@ -36,7 +36,7 @@ class Option(msgspec.Struct, frozen=True):
 
 # An option is written as its name, then /letter if it has one, then the mark of what it takes.
 _IMPLEMENTED = """
-    begin/b= dependency/d= hold/H
+    begin/b= dependency/d= hold/H kill-on-invalid-dep= nice[=]
     array/a= chdir/D= cpus-per-gpu= cpus-per-task/c= error/e= exclude/x= export= gpus/G= gpus-per-node= gpus-per-task=
     gres= ignore-pbs input/i= job-name/J= mem= mem-per-cpu= mem-per-gpu= mem-per-task= mincpus= no-requeue nodelist/w=
     nodes/N= ntasks/n= ntasks-per-gpu= ntasks-per-node= open-mode= output/o= overcommit/O parsable partition/p=
@@ -49,7 +49,7 @@ _IMPLEMENTED = """
 _NOTED = {
     "no mail is sent": "mail-type= mail-user=",
     "there is no Slurm accounting": "account/A= acctg-freq= comment= extra= mcs-label= profile= wckey=",
-    "the queue and the priority class set the order": "nice[=] priority= qos/q=",
+    "the queue and the priority class set the order": "priority= qos/q=",
     "the kubelet chooses the cores, memory and devices": """
         core-spec/S= cores-per-socket= extra-node-info/B= gres-flags= hint= mem-bind= ntasks-per-core=
         ntasks-per-socket= sockets-per-node= thread-spec= threads-per-core= tres-bind=
@@ -69,7 +69,6 @@ _NOTED = {
 }
 
 _REFUSED = {
-    "a job whose dependency cannot be met stays pending, so cancel it with scancel": "kill-on-invalid-dep=",
     "the job could run past it; use --time": "deadline=",
     "all of a job's nodes are alike; use --constraint": "batch=",
     "the job has one container, which its profile describes": """
@@ -91,7 +90,7 @@ _REFUSED = {
 }
 
 # With these values a refused option asks for nothing but what happens anyway. Each is a regular expression.
-HARMLESS = {"kill-on-invalid-dep": "no", "distribution": r"(block|\*)(:[a-z*]+){0,2}(,(no)?pack)?"}
+HARMLESS = {"distribution": r"(block|\*)(:[a-z*]+){0,2}(,(no)?pack)?"}
 
 # Slurm reads these before it opens the script.
 COMMAND_LINE_ONLY = frozenset({"help", "ignore-pbs", "quiet", "usage", "verbose", "version", "wrap"})

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from moorage.core.errors import MoorageError
 from moorage.integrations.slurm.pod import gpu_binding
@@ -132,7 +133,8 @@ def read_request(
         seconds=seconds,
         alarm=alarm,
         requeue=choices.latest("requeue", "no-requeue") != "no-requeue",
-        dependency=choices.read("dependency", start.dependency) or Dependency(),
+        dependency=_dependency(choices),
+        nice=choices.read("nice", start.nice) or 0,
         begin=choices.read("begin", start.checked_begin) or "",
         hold="hold" in choices,
         chdir=choices.text("container-workdir") or choices.text("chdir"),
@@ -149,6 +151,11 @@ def read_request(
         given=frozenset(choices),
         notes=tuple(notes),
     )
+
+
+def _dependency(choices: Choices) -> Dependency:
+    kills = bool(choices.read("kill-on-invalid-dep", start.kills_if_invalid))
+    return replace(choices.read("dependency", start.dependency) or Dependency(), kills=kills)
 
 
 def _name(choices: Choices, file_name: str) -> str:

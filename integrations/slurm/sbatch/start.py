@@ -1,12 +1,16 @@
-"""Reads the values of --dependency and --begin."""
+"""Reads the values of --dependency, --kill-on-invalid-dep, --nice and --begin."""
 
 import re
+from collections.abc import Iterator
 from datetime import UTC, date, datetime, time, timedelta
 
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.integrations.slurm.request import Dependency
+from moorage.integrations.slurm.request import Awaited, Dependency, parse_array
 
-_TYPES = ("after", "afterany", "afterok", "afternotok", "afterburstbuffer")
+_TYPES = ("after", "afterany", "afterok", "afternotok", "aftercorr", "afterburstbuffer")
+_BRACKETS = re.compile(r"\[[^][]*\]")
+_ID = re.compile(r"(0*[1-9][0-9]{0,9})(?:_(\*|[0-9]+|\[[^]]*\]))?(?:\+([0-9]{1,7}))?")
+_NICEST = 2147483645
 _UNITS = {"": 1, "seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
 _NAMED_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
 _CLOCK = re.compile(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))? ?(am|pm)?$")
@@ -14,29 +18,43 @@ _EXPECTED_TIME = "expected a time such as 16:00, now+2hours, tomorrow or 2027-05
 
 
 def dependency(text: str) -> Dependency:
-    if "," in text and "?" in text:
+    if "," in _BRACKETS.sub("", text) and "?" in text:
         raise MoorageError("join its terms with commas, for all of them, or with ?, for any one, but not with both")
-    words = re.split("[,?]", text.lower()) if text not in ("", "0") else []
-    if "?" in text and "singleton" in words:
-        raise MoorageError("not supported: singleton goes only with commas")
+    words = _split(text.lower(), ",?") if text not in ("", "0") else []
     terms = tuple(term for word in words if word != "singleton" for term in _terms(word))
     return Dependency(terms, needs_one="?" in text, singleton="singleton" in words)
 
 
-def _terms(word: str) -> list[tuple[str, int]]:
-    kind, *ids = f"afterany:{word}".split(":") if word[:1].isdigit() and ":" not in word else word.split(":")
-    if kind == "aftercorr":
-        raise MoorageError("not supported: an array waits as a whole; afterok waits for all of the other's elements")
-    if kind not in _TYPES:
+def _split(text: str, separators: str) -> list[str]:
+    """Those between brackets are part of a list of indexes."""
+    return re.split(rf"[{separators}](?![-0-9,:]{{0,4096}}\])", text)
+
+
+def _terms(word: str) -> Iterator[Awaited]:
+    kind, _, rest = (f"afterany:{word}" if word[:1].isdigit() else word).partition(":")
+    if kind not in _TYPES or (word[:1].isdigit() and ":" in _BRACKETS.sub("", word)):
         raise MoorageError(f"expected a term such as afterok:123, or singleton{did_you_mean(kind[:40], _TYPES)}")
-    for each in ids or [""]:
-        if re.fullmatch(r"[0-9]+_[0-9]+", each):
-            raise MoorageError("not supported: a job can wait for a whole array, but not for one element")
-        if re.fullmatch(r"[0-9]+\+[0-9]+", each):
-            raise MoorageError("not supported: a delay cannot follow another job; use --begin")
-        if not re.fullmatch(r"0*[1-9][0-9]{0,9}(_\*)?", each):
+    for each in _split(rest, ":"):
+        if not (match := _ID.fullmatch(each)):
             raise MoorageError(f"{kind} needs a job's id, and has {each[:40]!r}; sbatch --parsable prints just the id")
-    return [(kind, int(each.removesuffix("_*"))) for each in ids]
+        if match[3] and kind != "after":
+            raise MoorageError(f"only after takes a delay, and {kind} would not wait for it; use after or --begin")
+        indexes = parse_array(match[2].strip("[]")).indexes if match[2] not in (None, "*") else [None]
+        yield from (Awaited(kind, int(match[1]), index, int(match[3] or 0)) for index in indexes)
+
+
+def kills_if_invalid(text: str) -> bool:
+    if text.lower() not in ("yes", "no"):
+        raise MoorageError("expected yes or no")
+    return text.lower() == "yes"
+
+
+def nice(text: str) -> int:
+    if re.fullmatch("-0*[1-9][0-9]*", text):
+        raise MoorageError("it cannot be negative; --priority names a class with a higher priority")
+    if not re.fullmatch(r"(\+?[0-9]{1,10})?", text) or int(text or 0) > _NICEST:
+        raise MoorageError(f"expected a number from 0 to {_NICEST}")
+    return int(text or 100)
 
 
 def checked_begin(text: str) -> str:

@@ -103,7 +103,7 @@ def test_an_error_names_where_the_option_was():
         ("\u00a0-n 2", "a no-break space"),
         ("-J \u201cmy job\u201d", "curly quotes"),
         ("-n \u0663", "expected a whole number"),
-        ("-d aftercorr:12", "--dependency=aftercorr:12: not supported: an array waits as a whole"),
+        ("-d afterok:12+5", "--dependency=afterok:12+5: only after takes a delay"),
         ("--deadline=16:00", "not supported"),
         ("-m plane=2", "not supported"),
         ("-w ./hosts", "a file of hosts is not read"),

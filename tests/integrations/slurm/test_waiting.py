@@ -18,9 +18,9 @@ NOW = datetime.fromisoformat("2027-05-10T13:30:00+05:45")
 
 def stored(job_id, name="other", user="ada", last=None, ended=None):
     labels = {keys.JOB_ID: str(job_id), keys.LAST_ID: str(last or job_id)}
-    said = {keys.JOB_NAME: name, keys.USER: user} | ({keys.ARRAY: "0-2"} if last else {})
+    said = {keys.JOB_NAME: name, keys.USER: user} | ({keys.ARRAY: "2,5,6"} if last else {})
     conditions = [{"type": ended, "status": "True"}] if ended else []
-    return {"metadata": {"labels": labels, "annotations": said}, "status": {"conditions": conditions}}
+    return {"metadata": {"labels": labels, "annotations": said}, "spec": {}, "status": {"conditions": conditions}}
 
 
 JOBS = [
@@ -32,10 +32,15 @@ JOBS = [
 ]
 
 
+def find(api_version, kind, selector):
+    running = {"status": {"phase": "Running", "startTime": "2027-05-10T07:40:00Z"}}
+    return JOBS if kind == "Job" else [running] * selector.endswith("=slurm-9")
+
+
 def annotations(options):
     line = split_command_line(shlex.split(options), {})
     batch = SimpleNamespace(request=read_request(b"#!/bin/sh\n", "run.sh", line.options, {}), user="ada")
-    found = waiting_annotations(batch, NOW, lambda selector: JOBS)
+    found = waiting_annotations(batch, NOW, find, print)
     return {key.removeprefix("moorage.dev/"): value.replace("Job/slurm-", "") for key, value in found.items()}
 
 
@@ -43,14 +48,20 @@ def annotations(options):
     ("text", "after"),
     [
         ("afterok:7:8,AfterNotOk:9", "succeeded:7,succeeded:8,failed:9"),
-        ("after:7?afterany:8", "started:7|ended:8"),
-        ("7,8,7", "ended:7,ended:8"),
+        ("after:7?afterany:8", "started:7|inactive:8"),
+        ("7,8,7", "inactive:7,inactive:8"),
         ("afterok:20_*", "succeeded:20"),
-        ("singleton,afterok:7", "succeeded:7,ended:8"),
+        ("singleton,afterok:7", "succeeded:7,inactive:8"),
         ("afterany:3,afterok:7", "succeeded:7"),
         ("afterany:3?afterok:7", None),
         ("", None),
         ("0", None),
+        ("singleton?afterok:7", "succeeded:7|inactive:8"),
+        ("afterok:21,afternotok:20_6", "succeeded:20[1],failed:20[2]"),
+        ("afterok:20_[2,6]:7", "succeeded:20[0],succeeded:20[2],succeeded:7"),
+        ("afterany:20_[2,5]?7", "inactive:20[0]|inactive:20[1]|inactive:7"),
+        ("after:7+5:20", "started:7+300,started:20"),
+        ("aftercorr:20", "succeeded:20"),
     ],
 )
 def test_dependency(text, after):
@@ -79,6 +90,31 @@ def test_begin(text, time):
     assert annotations(f"--begin={text}").get("not-before") == time
 
 
+@pytest.mark.parametrize(
+    ("indexes", "after"), [("2,5-6", "[each]"), ("1-9", "[1=0 4-5=1]"), ("6", "[0=2]"), ("10-12", "")]
+)
+def test_aftercorr_pairs_equal_indexes(indexes, after):
+    assert annotations(f"-a {indexes} -d aftercorr:20") == {"after": f"succeeded:20{after}"}
+
+
+def test_a_delay_after_a_running_job_counts_from_its_start():
+    assert annotations("-d after:9+30") == {"not-before": "2027-05-10T08:10:00Z"}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--nice", {"nice": "100"}),
+        ("--nice=7", {"nice": "7"}),
+        ("--nice=0", {}),
+        ("--kill-on-invalid-dep=yes -d afterok:7", {"after": "succeeded:7", "if-never-met": "cancel"}),
+        ("--kill-on-invalid-dep=no -d afterok:7", {"after": "succeeded:7"}),
+    ],
+)
+def test_nice_and_kill_on_invalid_dep(options, expected):
+    assert annotations(options) == expected
+
+
 def test_hold():
     assert annotations("-H") == {"hold": "true"}
 
@@ -91,13 +127,15 @@ def test_hold():
         ("-d 'afterok:Submitted batch job 7'", "--parsable prints just the id"),
         ("-d afterokk:7", "did you mean afterok"),
         ("-d afterok:7,8?9", "but not with both"),
-        ("-d singleton?7", "singleton goes only with commas"),
-        ("-d afterok:21", "an element of the array 20"),
-        ("-d afterok:20_1", "not for one element"),
-        ("-d after:20", "cannot wait for an array to start"),
-        ("-d aftercorr:20", "an array waits as a whole"),
-        ("-d after:7+5", "use --begin"),
-        ("--kill-on-invalid-dep=yes", "stays pending"),
+        ("-d afterok:20_1", "afterok:20_1: that job has no such element"),
+        ("-d afterok:7_0", "no such element"),
+        ("-d after:20_2", "name the whole array"),
+        ("-d afterok:7+5", "only after takes a delay"),
+        ("-d afterok:20_[0-99999]", "can wait for 1,000 others"),
+        ("-a 2 -d aftercorr:20 --kill-on-invalid-dep=yes", "cannot cancel single elements"),
+        ("--kill-on-invalid-dep=maybe", "expected yes or no"),
+        ("--nice=-5", "cannot be negative"),
+        ("--nice=much", "expected a number"),
         *((f"--begin={text}", "expected a time") for text in ("25:00", "soon", "now+1year", "2027-02-30", "13:00pm")),
         ("--begin=now+999999999weeks", "expected a time"),
     ],
