@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from moorage.core.control.job_reconciler import job_ref, mark_pods_disrupted
 from moorage.core.control.reporting import post_job_event
 from moorage.core.control.state_store import StateStore
+from moorage.core.control.time_limit import TimeLimitStop
 from moorage.core.control.writes import ObjectCopy, send
 from moorage.core.errors import FieldError
 from moorage.core.events import Evict, EvictFailed
@@ -63,6 +64,9 @@ class Eviction:
         victims = self._evict.victims
         # A victim's bind that has yet to be sent is withdrawn instead, which costs nobody anything.
         await self._until(lambda: not any(each.pod in self._store.state.assumed for each in self._remaining(victims)))
+        at_limit = self._evict.ground is Ground.TIME_LIMIT
+        if at_limit and await TimeLimitStop(self._evict, self._store, self._executor, self._policy).run():
+            return
         self._report_admitted_victims()
         groups, jobs = self._split_victims()
         # A gang that has lost members by such a withdrawal cannot stay, whatever becomes of the plan.

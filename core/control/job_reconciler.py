@@ -27,7 +27,6 @@ from moorage.core.fold.jobs.building import job_info
 from moorage.core.fold.jobs.desired import (
     MISDIRECTED,
     EditAction,
-    desired_edit,
     placeholder_to_adopt,
     pod_finalizer,
     pods_to_delete,
@@ -37,6 +36,7 @@ from moorage.core.fold.jobs.desired import (
     pods_to_ungate,
 )
 from moorage.core.fold.jobs.mutations import mark_disrupted, revise_spec, revise_status, track, ungate, untrack
+from moorage.core.fold.jobs.timed_out import due_edit, pods_stop_by
 from moorage.core.framework.jobs import Companion, JobKind, JobProjector, Lookup, Phase
 from moorage.core.model.admission import Grant
 from moorage.core.model.job import REQUEUED
@@ -226,12 +226,12 @@ def _urgency(job: JobState) -> tuple[bool, float, str]:
 def _is_urgent(job: JobState) -> bool:
     gated = job.phase is Phase.ADMITTED and job.pods.count(PodPhase.GATED)
     moves_quota = job.phase is Phase.STOPPING or job.resolved.terms.adopts
-    return bool(gated or moves_quota or job.pods.any_untracked or desired_edit(job))
+    return bool(gated or moves_quota or job.pods.any_untracked or due_edit(job))
 
 
 def _may_need_writes(job: JobState) -> bool:
     terms, failed = job.resolved.terms, job.oldest_pod and job.oldest_pod.step is Step.FAILED
-    return bool(terms.queue or terms.delegate or failed or job.pods.any_untracked or desired_edit(job))
+    return bool(terms.queue or terms.delegate or failed or job.pods.any_untracked or due_edit(job))
 
 
 class ReconcilePass:
@@ -256,8 +256,11 @@ class ReconcilePass:
         """Return the seconds until another pass, if the state has yet to show a write or one is due only later."""
         self._now = now
         if self._job.phase is not Phase.ADMITTED:
-            await self._edit_job()
-            await self._release_or_delete_pods()
+            if (stopped := pods_stop_by(self._job, self._state, self._policy)) > now:
+                self._next_due = stopped
+            else:
+                await self._edit_job()
+                await self._release_or_delete_pods()
             await self._track_or_fail_pods()
             await self._adopt_placeholder()
             await self._write_companions()
@@ -291,7 +294,7 @@ class ReconcilePass:
     async def _edit_job(self) -> None:
         """Suspend, resume or otherwise edit the job's own object."""
         job, copy = self._job, self._copy
-        if not (copy and (edit := desired_edit(job))):
+        if not (copy and (edit := due_edit(job))):
             return
         target, seen = f"{job.resolved.id.kind} {job.resolved.id.name}", job.resolved.source
         what = (edit.reason, job.admission_status.since if job.admission_status else seen.annotations.get(REQUEUED))

@@ -14,7 +14,7 @@ from rpds import HashTrieMap
 from moorage.core.events import AnyObject, Observed, Started
 from moorage.core.fold.events import advance
 from moorage.core.fold.jobs.building import job_pod_of, resolve_job
-from moorage.core.fold.jobs.mutations import Changed, Mutation, restore, resume, ungate
+from moorage.core.fold.jobs.mutations import ENDING, Changed, Mutation, end, restore, resume, ungate
 from moorage.core.fold.jobs.ownership import ownership_of
 from moorage.core.framework.jobs import JobKind, Lookup
 from moorage.core.framework.pod_keeping import PodKeeper
@@ -71,6 +71,8 @@ def plan_jobs(state: ClusterState, policy: Policy, others: Collection[str]) -> I
 
 def _plan_job(resolved: ResolvedJob, kind: JobKind, *, theirs: bool) -> Iterator[ReleaseStep | LeftAlone]:
     source, job, name = resolved.source, resolved.job, title(kind.name, resolved.source)
+    if ENDING in source.annotations and (ended := source.annotations.get(ENDED)):
+        yield ReleaseStep(kind.kind, source, "end", partial(end, kind=kind, message=ended))
     if REQUEUED in source.annotations and (theirs or resolved.terms.queue or ENDED in source.annotations):
         yield ReleaseStep(kind.kind, source, f"remove {REQUEUED}", _forget_requeueing)
     elif REQUEUED in source.annotations:

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, TFJobBuilder
+from moorage.integrations.kjob.pods import condition
 from moorage.integrations.slurm.cancelling import cancellation
 from tests.support.actors import TF_JOBS, acting, kubelets, loose_crd, tf_operator
 from tests.support.followed import JOBS, WORKLOADS, Followed
@@ -425,6 +426,44 @@ async def test_a_time_limit_fails_a_job_for_good(kube, start):
 
     assert (await eventually(failed))[0]["reason"] == "DeadlineExceeded"
     assert "time limit of 1s" in (await job.read())["metadata"]["annotations"]["moorage.dev/ended"]
+
+
+async def test_pods_outlive_their_time_limit_however_slow_one_is_and_through_a_restart(kube, start):
+    await with_queue(kube)
+    process = await start(*SERVE)
+    free = await Followed.submitted(kube, batch("free").scheduler())
+    queued = await Followed.submitted(kube, batch("queued").scheduler().queue("q").suspend())
+    await kube.create(PodBuilder("alone").requests(cpu=1))
+    await asyncio.gather(free.runs(2), queued.runs(2), kube.bound("alone"))
+    names = sorted(await kube.nodes_of_pods())
+
+    async def report(names, **status):
+        for name in names:
+            await kube.patch(f"{pod_path(name)}/status", {"status": status})
+
+    async def have_deadlines():
+        return [pod["spec"].get("activeDeadlineSeconds") for pod in await kube.items("Pod")] == [1] * 5
+
+    async def are_replaced():
+        return len(await kube.items("Pod")) == 7
+
+    async def failures():
+        found = [condition(await job.read(), "Failed").get("reason") for job in (free, queued)]
+        return all(found) and found
+
+    await report(names, phase="Running", startTime="2026-01-01T00:00:00Z")
+    for path in (free.path, queued.path, pod_path("alone")):
+        await kube.patch(path, {"metadata": {"annotations": {"moorage.dev/time-limit": "1"}}})
+    await eventually(have_deadlines)
+    await report(names[::2], phase="Failed", reason="DeadlineExceeded")
+    await eventually(are_replaced)
+    await process.kill()
+    await report(names[1::2], phase="Failed", reason="DeadlineExceeded")
+    await start(*SERVE)
+
+    assert await eventually(failures) == ["DeadlineExceeded"] * 2
+    placed = [pod["metadata"] for pod in await kube.items("Pod") if pod["spec"].get("nodeName")]
+    assert [(pod["name"], "deletionTimestamp" in pod) for pod in placed] == [(name, False) for name in names]
 
 
 async def test_a_waiting_job_has_the_short_answer_as_one_event(kube, start):

@@ -21,6 +21,9 @@ from moorage.core.model.job import ENDED, RELEASED, REQUEUED, RESTORE, UNDO, UNT
 from moorage.core.model.meta import Manifest, Owner, Path
 from moorage.core.paths import format_path, get_path, set_path
 
+# Our annotation on a job beside ENDED, while its pods stop and it has yet to be failed or suspended.
+ENDING = "moorage.dev/ending"
+
 _ANNOTATIONS = ("metadata", "annotations")
 _DISRUPTION_TARGET = "DisruptionTarget"
 
@@ -77,11 +80,19 @@ def requeue(job: dict[str, Any], kind: JobKind, message: str) -> Changed | None:
     return Changed.OBJECT
 
 
-def end(job: dict[str, Any], kind: JobKind, message: str) -> Changed | None:
-    """End a job that has reached its time limit: by its deadline field if it has one, or else by suspending it."""
+def begin_ending(job: dict[str, Any], message: str) -> Changed | None:
+    """Mark a job that has reached its time limit, and leave the rest of `end` for when its pods have stopped."""
     if get_path(job, (*_ANNOTATIONS, ENDED)):
         return None
+    return annotate(job, {ENDED: message, ENDING: "true"})
+
+
+def end(job: dict[str, Any], kind: JobKind, message: str) -> Changed | None:
+    """End a job that has reached its time limit: by its deadline field if it has one, or else by suspending it."""
+    if get_path(job, (*_ANNOTATIONS, ENDED)) and get_path(job, (*_ANNOTATIONS, ENDING)) is None:
+        return None
     set_path(job, (*_ANNOTATIONS, ENDED), message)
+    set_path(job, (*_ANNOTATIONS, ENDING), None)
     if kind.deadline:
         set_path(job, kind.deadline, 1)
     elif kind.suspend and read_job(kind, job).suspendable:
@@ -149,6 +160,26 @@ def track(pod: dict[str, Any], finalizer: str) -> Changed | None:
     if finalizer:
         pod["metadata"]["finalizers"] = list(dict.fromkeys([*pod["metadata"].get("finalizers", ()), finalizer]))
     return Changed.OBJECT
+
+
+def time_out(pod: dict[str, Any], message: str, finalizer: str, *, stays: bool) -> Changed | None:
+    """Note on a pod that its time is up, and take this finalizer off. If it `stays`, have its kubelet stop it."""
+    if _is_ending(pod):
+        return None
+    before = copy.deepcopy(pod)
+    annotate(pod, {ENDED: message})
+    if finalizer in (finalizers := pod["metadata"].get("finalizers") or []):
+        pod["metadata"]["finalizers"] = [each for each in finalizers if each != finalizer]
+    if stays:
+        pod["spec"]["activeDeadlineSeconds"] = 1
+    return None if pod == before else Changed.OBJECT
+
+
+def has_started(pod: Manifest) -> bool:
+    """Say whether the pod's kubelet has started its clock and a container."""
+    status = pod.get("status") or {}
+    initializes = any("running" in each.get("state", {}) for each in status.get("initContainerStatuses") or ())
+    return bool(status.get("startTime")) and (status.get("phase") == "Running" or initializes)
 
 
 def _is_ending(pod: Manifest) -> bool:
