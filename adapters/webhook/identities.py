@@ -14,6 +14,7 @@ from moorage.adapters.webhook import cel
 from moorage.adapters.webhook.reviews import User
 from moorage.core.errors import FieldError
 from moorage.core.framework.webhooks import Identity
+from moorage.core.model.job import USER
 from moorage.core.model.meta import Manifest, Owner, Path, kind_id
 from moorage.core.model.objects import POD, Kind
 from moorage.core.paths import get_path, set_path
@@ -45,10 +46,13 @@ def identities(policy: Policy) -> list[Identity]:
     return [each for _, each in policy.webhooks if isinstance(each, Identity)]
 
 
-def stamp(manifest: dict[str, Any], former: Manifest | None, user: User, policy: Policy) -> None:
+def stamp(
+    manifest: dict[str, Any], former: Manifest | None, user: User, policy: Policy, parent: Manifest | None = None
+) -> None:
     """Set each identity's annotation to the requesting user, unless it is unchanged or a controller only hands it on.
 
-    `former` is the object before an update. A pod's annotation never changes once the pod exists.
+    `former` is the object before an update. A pod's annotation never changes once the pod exists. `parent` is the
+    Job whose pod asks, and its identity counts as the requester's.
     """
     if (template := _TEMPLATE_PATHS.get(kind_id(manifest["apiVersion"], manifest["kind"]))) is None:
         return
@@ -61,7 +65,7 @@ def stamp(manifest: dict[str, Any], former: Manifest | None, user: User, policy:
                 elif not (
                     _is_unchanged(manifest, former, template, identity) or _is_handed_on(manifest, path, user, identity)
                 ):
-                    set_path(manifest, path, identity.encode(user.username, user.groups))
+                    set_path(manifest, path, _of_requester(identity, user, parent))
 
 
 def conditions(identity: Identity, policy: Policy) -> dict[str, str]:
@@ -80,6 +84,14 @@ def conditions(identity: Identity, policy: Policy) -> dict[str, str]:
         due = f"{uses} && !({unchanged}) && !({handed_on})"
         found[f"could-mislead-in-a-{kind.name.lower()}"] = cel.for_kind(kind.name, due)
     return found
+
+
+def _of_requester(identity: Identity, user: User, parent: Manifest | None) -> str:
+    if parent is None:
+        return identity.encode(user.username, user.groups)
+    # In a template for another scheduler, the annotation is only its writer's word.
+    checked = _uses_scheduler(identity, parent, _TEMPLATE) and get_path(parent, _annotation(_TEMPLATE, identity))
+    return checked or identity.encode(get_path(parent, ("metadata", "annotations", USER)), ())
 
 
 def _annotation(template: Path, identity: Identity) -> Path:

@@ -32,6 +32,7 @@ class User(msgspec.Struct, frozen=True):
 
     username: str = ""
     groups: tuple[str, ...] = ()
+    extra: dict[str, list[str] | None] = {}
 
 
 class _Options(_Wire):

@@ -20,7 +20,8 @@ from moorage.adapters.webhook.configuration import names
 from moorage.adapters.webhook.lookups import Listings, Namespaces, Owners
 from moorage.adapters.webhook.pod_mutation import ListObjects
 from moorage.adapters.webhook.reviews import AdmissionRequest, UnreadableError, answer_admission, answer_conversion
-from moorage.adapters.webhook.steps import NamespaceLabels, ReadOwner, steps
+from moorage.adapters.webhook.steps import NamespaceLabels, steps
+from moorage.adapters.webhook.submitting_jobs import ReadOwner
 from moorage.core.policy import Policy
 
 log = logging.getLogger(__name__)

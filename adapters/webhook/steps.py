@@ -22,17 +22,16 @@ from moorage.adapters.webhook.address import (
 from moorage.adapters.webhook.identities import stamp
 from moorage.adapters.webhook.pod_mutation import ListObjects, mutate_pod
 from moorage.adapters.webhook.reviews import AdmissionRequest, Step, UnreadableError, User
+from moorage.adapters.webhook.submitting_jobs import ReadOwner, submitting_job
 from moorage.adapters.webhook.users import stamp_user
 from moorage.adapters.webhook.warning import warnings_on
-from moorage.core.model.objects import POD, Kind
+from moorage.core.model.objects import POD
 from moorage.core.policy import Policy
 from moorage.core.webhooks.delegation import PodLineage, awaits_delegate, decorate
 from moorage.core.webhooks.submission import objects_to_read, resubmit, submit
 
 NamespaceLabels = Callable[[str], Awaitable[Mapping[str, str]]]
-# Takes a kind, a namespace and a name.
-ReadOwner = Callable[[Kind[Any], str, str], Awaitable[dict[str, Any] | None]]
-_Stamp = Callable[[dict[str, Any], dict[str, Any] | None, User, Policy], None]
+_Stamp = Callable[[dict[str, Any], dict[str, Any] | None, User, Policy, dict[str, Any] | None], None]
 
 
 def steps(
@@ -59,7 +58,8 @@ def steps(
             decorate(pod, *found, policy)
 
     async def identify(how: _Stamp, request: AdmissionRequest, manifest: dict[str, Any]) -> None:
-        how(manifest, request.old_object, request.user_info, policy)
+        parent = await submitting_job(request, read_owner, policy)
+        how(manifest, request.old_object, request.user_info, policy, parent)
 
     async def mutate_if_pod(request: AdmissionRequest, pod: dict[str, Any]) -> None:
         if pod["kind"] == POD.name:

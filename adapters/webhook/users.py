@@ -37,8 +37,13 @@ def kinds(policy: Policy) -> list[Kind[Any]]:
     return list({kind.id: kind for kind in every}.values())
 
 
-def stamp_user(manifest: dict[str, Any], former: Manifest | None, user: User, policy: Policy) -> None:
-    """Name the requester in new queued work, and undo any change to the name. `former` is what an update replaces."""
+def stamp_user(
+    manifest: dict[str, Any], former: Manifest | None, user: User, policy: Policy, parent: Manifest | None
+) -> None:
+    """Name the requester in new queued work, and undo any change to the name.
+
+    `former` is what an update replaces. `parent` is the Job whose pod asks, and its user counts as the requester.
+    """
     path = (*_TEMPLATE, *_ANNOTATION) if manifest["kind"] in _IN_TEMPLATE else _ANNOTATION
     if manifest["kind"] == _DEPLOYMENT.name and get_path(manifest, _ANNOTATION) is not None:
         # Its pods would inherit this in place of the template's.
@@ -50,7 +55,7 @@ def stamp_user(manifest: dict[str, Any], former: Manifest | None, user: User, po
     elif get_path(manifest, path) is not None or (
         _names_a_queue(manifest, policy) and not _names_a_queue(former, policy)
     ):
-        set_path(manifest, path, user.username)
+        set_path(manifest, path, get_path(parent, _ANNOTATION) or user.username)
 
 
 def conditions(policy: Policy) -> dict[str, dict[str, str]]:

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.integrations.slurm import files, keys, machines, placement, reservation, script, sizing
+from moorage.integrations.slurm import files, inside, keys, machines, placement, reservation, script, sizing
 from moorage.integrations.slurm.request import Batch, format_indexes
 from moorage.integrations.slurm.retention import KEPT_SECONDS
 
@@ -26,6 +26,7 @@ def run_in(job: Manifest, batch: Batch, note: Callable[[str], None], cluster: ma
     """Change the Job, and return its children. Without a cluster, the job is not held against any machines."""
     name, template = keys.job_name(batch.job_id), job["spec"]["template"]
     container = _worker(template["spec"], batch.container, note)
+    inside.start_where_submitted(container, batch.environment)
     size = sizing.size_container(container, batch.request)
     _identify(job["metadata"], name, batch)
     _count(job, batch)
@@ -66,7 +67,7 @@ def run_in(job: Manifest, batch: Batch, note: Callable[[str], None], cluster: ma
         # So that what `hostname` prints on one node leads to it from another.
         searches = template["spec"].setdefault("dnsConfig", {}).setdefault("searches", [])
         searches.append(f"{name}.{job['metadata']['namespace']}.svc.cluster.local")
-    return children
+    return [*inside.provide_commands(job, container, children[0], batch, cluster, note), *children]
 
 
 def _worker(pod: Manifest, name: str, note: Callable[[str], None]) -> Manifest:
@@ -136,14 +137,8 @@ def _start(pod: Manifest, container: Manifest, name: str, batch: Batch) -> None:
 
 
 def _init_container(worker: Manifest, image: str) -> Manifest:
-    """It ends before the worker starts, so the same CPU and memory cost nothing. A ResourceQuota may demand some."""
-    sizes = {
-        kind: {name: amount for name, amount in worker["resources"].get(kind, {}).items() if name in ("cpu", "memory")}
-        for kind in ("requests", "limits")
-    }
-    alike: Manifest = {field: worker[field] for field in ("securityContext", "workingDir") if field in worker}
     command = ["sh", f"{_ROOT}/scripts/init.sh"]
-    return {"name": "slurm-init-env", "image": image, "command": command, "resources": sizes, **alike}
+    return {"name": "slurm-init-env", "image": image, "command": command, **inside.like_worker(worker)}
 
 
 def _mount(pod: Manifest, containers: list[Manifest], folder: str, source: Manifest) -> None:

@@ -110,6 +110,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
         partition: One name, or several with commas.
         exclusive: Each node is a whole machine. With `all_memory` that includes its memory.
         container: The name, value and origin of each of pyxis's options.
+        commands: Whether the job gets sbatch and the other commands. None leaves that to what the script names.
         overcommit: A step may have more tasks than there are CPUs.
         chdir, input, output, error: Paths and patterns as they were typed. Empty where none was given.
         variables: The SLURM_* variables of the script that follow from the options alone.
@@ -131,6 +132,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     constraint: Constraint = Constraint()
     container: tuple[tuple[str, str, str], ...] = ()
     reservation: str = ""
+    commands: bool | None = None
     only_nodes: tuple[str, ...] = ()
     excluded_nodes: tuple[str, ...] = ()
     seconds: int | None = None

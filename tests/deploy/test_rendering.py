@@ -86,9 +86,8 @@ def test_the_defaults():
     objects = documents(text)
     assert text == template(namespace="ops")
     assert {each["spec"]["group"] for each in objects if each["kind"] == "CustomResourceDefinition"} == {"moorage.dev"}
-    assert one(objects, "ClusterRole", "moorage-submitter") == yaml.safe_load(
-        (ROOT / "deploy/submitter.yaml").read_text()
-    )
+    plain = rendered({"rbac": {"jobAccounts": False}}, only=["submitter"])
+    assert plain == [yaml.safe_load((ROOT / "deploy/submitter.yaml").read_text())]
     # The webhooks leave that namespace alone wherever Moorage is.
     assert "moorage-system" not in str([each for each in objects if "webhooks" not in each])
 

@@ -11,7 +11,7 @@ from moorage.core.insight.questions import GROUP, AnyQuestion, AskEvents, AskWha
 from tests.support.helm import SYSTEMS, chosen_policy, one, rendered
 
 BARE = {"webhook": {"enabled": False}, "api": {"enabled": False}}
-FOR_USERS = ("moorage-submitter", "moorage-asker")
+FOR_USERS = ("moorage-submitter", "moorage-asker", "moorage-client")
 REVIEWS = {("authentication.k8s.io", "tokenreviews", ""), ("authorization.k8s.io", "subjectaccessreviews", "")}
 
 

@@ -126,6 +126,7 @@ TRIALS = {
     "crds.moorage": Trial(False, exists(CRD, "queues.moorage.dev"), rendering="less"),
     "crds.dialects": Trial(["kai"], exists(CRD, "queues.scheduling.run.ai"), True),
     "rbac.extraRules": last_item_trial(RULE, at("ClusterRole", "rules")),
+    "rbac.jobAccounts": Trial(False, exists("ValidatingAdmissionPolicy", "moorage-job-accounts"), rendering="less"),
     "rbac.submitterRole": Trial(False, exists("ClusterRole", "moorage-submitter"), rendering="less"),
     "serviceMonitor.enabled": Trial(True, exists("ServiceMonitor")),
     "serviceMonitor.interval": Trial("5s", at("ServiceMonitor", "spec", "endpoints", 0, "interval")),

@@ -47,11 +47,7 @@ spec:
   {{- end }}
   containers:
     - name: moorage
-      {{- if $v.image.digest }}
-      image: {{ print $v.image.repository "@" $v.image.digest | quote }}
-      {{- else }}
-      image: {{ print $v.image.repository ":" ($v.image.tag | default .root.Chart.AppVersion) | quote }}
-      {{- end }}
+      image: {{ include "moorage.image" .root | quote }}
       imagePullPolicy: {{ $v.image.pullPolicy }}
       args:
         - run

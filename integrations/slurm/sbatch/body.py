@@ -17,7 +17,6 @@ _SITE_FOLDER = re.compile(r"\$(?:\{(?=\w+\}))?([A-Z_]*SCRATCH|WORK|PROJECT|STORE
 _DEFINES_MODULE = re.compile(r"\bmodule[ \t]*\(\)|\b(function|type|command -v|which|hash)[ \t]+(-\w+ )?module\b")
 # With these srun may need no program.
 _ASKING = ("mpi", "version")
-_CLIENTS = ("sbatch", "salloc", "scancel")
 
 
 class Problem(NamedTuple):
@@ -157,9 +156,9 @@ def command_problems(
             )
             break
     for command in commands:
-        if command.words[0] in _CLIENTS and not has_account:
+        if command.words[0] == "salloc" and not has_account:
             remedy = "run it outside the job, or use a profile with a serviceAccountName and an image that has it"
-            yield Problem(command.line, f"{command.words[0]} cannot reach the cluster from this job; {remedy}")
+            yield Problem(command.line, f"salloc cannot reach the cluster from this job; {remedy}")
     if commands:
         yield from _unset_folders(script, {*variables, *assignments(script)}, sourced[0].line if sourced else None)
 

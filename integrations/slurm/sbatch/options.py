@@ -44,6 +44,7 @@ _IMPLEMENTED = """
     constraint/C= container-image= container-mounts= container-workdir= exclusive[=] reservation=
     container-env= container-mount-home container-name= container-readonly container-remap-root container-writable
     no-container-entrypoint no-container-mount-home no-container-remap-root
+    slurm-commands no-slurm-commands
 """
 
 _NOTED = {

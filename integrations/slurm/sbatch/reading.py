@@ -128,6 +128,9 @@ def read_request(
         constraint=choices.read("constraint", lambda text: constraint(text, len(layout.tasks))) or Constraint(),
         container=tuple((each, choices.text(each), choices[each].origin) for each in choices if "container-" in each),
         reservation=choices.text("reservation"),
+        commands={"slurm-commands": True, "no-slurm-commands": False}.get(
+            choices.latest("slurm-commands", "no-slurm-commands")
+        ),
         only_nodes=only_nodes,
         excluded_nodes=excluded_nodes,
         seconds=seconds,

@@ -81,7 +81,7 @@ def test_the_profile_wins_over_all_but_a_name_in_export(build, export, copied):
         ("srun -t soon a", "--time"),
         ("srun -n1", "no program to run"),
         ("module load gcc", "line 2: nothing provides module; use a profile whose BASH_ENV"),
-        ("sbatch next.sh", "line 2: sbatch cannot reach the cluster"),
+        ("salloc -N2", "line 2: salloc cannot reach the cluster"),
         ("cd ${SCRATCH}/$USER", r"line 2: \$SCRATCH would be empty"),
     ],
 )
@@ -98,7 +98,7 @@ def test_a_line_that_would_fail_after_the_wait_is_refused_now(build, body, messa
         "cat <<-'END' > srun\nsrun --bad\nmodule load a\n\tEND\necho $((1 << 2)) ${#A} $#",
         "srun -n $N -c$C --mpi=$M --wait ${W%s} -m $D --jobid $SLURM_JOB_ID -w $(hostname) prog --bad",
         "A=--bad\nA=-l\nsrun $A a; srun $UNSEEN --bad",
-        "case $1 in\nmodule) true;;\nml|sbatch) true;;\nesac",
+        "case $1 in\nmodule) true;;\nml|salloc) true;;\nesac",
         "source /etc/profile.d/modules.sh\nmodule load a; cd $WORK",
         "if command -v module; then module load a; fi",
         "echo ${SCRATCH:-/tmp} $WORKDIR; WORK=/a; cd $WORK",

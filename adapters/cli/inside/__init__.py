@@ -1,0 +1,1 @@
+"""Slurm's commands inside a job, whose image does not have Moorage."""
