@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from moorage.adapters.kubeconfig.files import find_access
 from moorage.adapters.remote.errors import RemoteError, UnsentError
+from moorage.adapters.remote.last_id import record_last_id
 from moorage.adapters.remote.paths import Manifest, collection_path, object_path, path_of, title_of
 from moorage.core.insight.questions import PREFIX
 
@@ -34,7 +35,7 @@ class Cluster:
         self._connection = Connection(access)
         # The context's, or else `default`.
         self.namespace = access.namespace
-        # What the server has warned of so far, each once.
+        # What the server has warned of so far, each once, and any failure to record an id.
         self.warnings = self._connection.warnings
 
     def __enter__(self) -> Self:
@@ -49,8 +50,12 @@ class Cluster:
         """Create the root and then its children, which it owns, and return them as the server has them.
 
         If that fails or is interrupted, what was made is deleted, and the error names anything that could not be.
+        A Slurm job's id is recorded, so that it does not come again.
         """
-        return Submission(self._connection, self.namespace, dry_run=dry_run).run(root, children)
+        created = Submission(self._connection, self.namespace, dry_run=dry_run).run(root, children)
+        if not dry_run:
+            record_last_id(self._connection, created[0])
+        return created
 
     def get(self, api_version: str, kind: str, name: str, namespace: str = "") -> Manifest | None:
         """Return None if there is no such object, or no such kind. Only a cluster-wide kind needs no namespace."""

@@ -1,6 +1,8 @@
 """Builds a job's objects from its options and its profile."""
 
 import getpass
+import re
+import secrets
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,11 +12,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.core.errors import MoorageError
-from moorage.integrations.kjob import keys
+from moorage.integrations.kjob import code_volume, keys, pytorch
 from moorage.integrations.kjob.options import JobOptions, checked_mode
 from moorage.integrations.kjob.profiles import Manifest, Source, profile_of_image, read_profile
 from moorage.integrations.kjob.queues import QueueResolver
-from moorage.integrations.kjob.templates import APPLY_FLAGS, add_common_settings, add_gpu_support
+from moorage.integrations.kjob.templates import APPLY_FLAGS, add_common_settings, add_gpu_support, main_container
+from moorage.integrations.kjob.variables import set_variables
 from moorage.integrations.slurm.job import run_in
 from moorage.integrations.slurm.keys import LAST_ID
 from moorage.integrations.slurm.machines import Asking, check_fit
@@ -28,6 +31,7 @@ _FIRST_NODE_SECONDS = 60.0
 _LONGEST_LABEL = 63
 # KubeRay derives longer names from a RayJob's, and refuses one of over 47 characters. The API server adds five.
 _LONGEST_PREFIX = 42
+_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class JobAssembler:
     def build(self, options: JobOptions) -> tuple[Manifest, list[Manifest]]:
         mode, namespace = checked_mode(options), options.namespace or self.source.namespace
         if options.profile:
-            profile = read_profile(self.source, namespace, options.profile, mode)
+            profile = read_profile(self.source, namespace, options.profile, keys.JOB if mode is keys.PYTORCH else mode)
         else:
             profile = profile_of_image(options.image or "", mode)
         request = self._request(options) if mode is keys.SLURM else None
@@ -65,13 +69,44 @@ class JobAssembler:
             # With no webhook, it would otherwise start pods before it is admitted.
             root["spec"]["suspend"] = True
         _limit_time(root["metadata"], options, request)
-        children = self._run_script(root, options, request) if request else []
+        children = self._complete(root, pods, options, request)
         for pod in pods:
-            add_gpu_support(pod, shared_memory=request is not None)
+            add_gpu_support(pod, shared_memory=mode in (keys.SLURM, keys.PYTORCH))
         root = _as_text(root)
         if request and isinstance(self.source, Asking):
             check_fit(root, request, self.source, self.note)
         return root, _as_text(children)
+
+    def _complete(
+        self, root: Manifest, pods: list[Manifest], options: JobOptions, request: Request | None
+    ) -> list[Manifest]:
+        """Give the job what may need objects beside it, and return those."""
+        assert options.mode is not None
+        metadata, children = root["metadata"], []
+        if options.code:
+            code_volume.start_in_code(pods[0]["spec"], main_container(pods[0]["spec"], options))
+        if request:
+            children += self._run_script(root, options, request)
+        elif options.name or options.env or options.code or options.mode is keys.PYTORCH:
+            prefix = metadata.pop("generateName")
+            metadata["name"] = options.name or _made_up(prefix)
+        if options.env:
+            children += set_variables(pods, options.env, self.environment, metadata["name"])
+        if options.mode is keys.PYTORCH:
+            children += pytorch.distribute(root, 1 if options.nodes is None else options.nodes)
+        if code := options.code:
+            pod = pods[0]["spec"]
+            children.append(code_volume.unpack(pod, main_container(pod, options), code, metadata["name"]))
+            where = f"{code.files:,} file(s) go to {code_volume.FOLDER}, where the job starts"
+            for remark in (f"--code: {where}; what it writes there is lost with the pod", *code.notes):
+                self.note(remark)
+        for child in children:
+            own = child["metadata"]
+            own |= {
+                "namespace": metadata["namespace"],
+                "labels": own.get("labels", {}) | _own_labels(options, options.mode),
+            }
+        return children
 
     def _request(self, options: JobOptions) -> Request:
         if options.script is None:
@@ -117,8 +152,6 @@ class JobAssembler:
                 metadata["annotations"].setdefault("kueue.x-k8s.io/job-min-parallelism", "1")
             else:
                 self.note(f"its LocalQueue must have room for {at_once} elements at once; --array=...%N lowers that")
-        for child in children:
-            child["metadata"]["labels"] |= _own_labels(options, keys.SLURM)
         return children
 
     def _free_id(self, namespace: str) -> int:
@@ -159,6 +192,11 @@ def _root(template: Manifest, options: JobOptions, mode: keys.Mode, namespace: s
         "annotations": dict(own.get("annotations", {})),
     }
     return {"apiVersion": mode.api_version, "kind": mode.kind, "metadata": metadata, "spec": template["spec"]}
+
+
+def _made_up(prefix: str) -> str:
+    """Pick a name as the API server would, for a job whose children need it. It must do for a Service too."""
+    return re.sub("^[^a-z]+", "", prefix).replace(".", "-") + "".join(secrets.choice(_LETTERS) for _ in range(5))
 
 
 def _can_be_suspended(root: Manifest) -> bool:

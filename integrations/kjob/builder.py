@@ -5,12 +5,14 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Self
 
 from msgspec.structs import replace
 
 from moorage.core.errors import MoorageError, did_you_mean
 from moorage.integrations.kjob.assembly import JobAssembler
+from moorage.integrations.kjob.code_archive import pack
 from moorage.integrations.kjob.keys import MODES
 from moorage.integrations.kjob.options import JobOptions, Script
 from moorage.integrations.kjob.profiles import Manifest, Source
@@ -51,7 +53,7 @@ class Builder:
         return self._with(image=image)
 
     def mode(self, name: str) -> Self:
-        """Job, Interactive, RayJob, RayCluster or Slurm."""
+        """Job, PyTorch, Interactive, RayJob, RayCluster or Slurm."""
         if name.lower() not in MODES:
             raise MoorageError(f"there is no mode {name}{did_you_mean(name.lower(), MODES)}")
         return self._with(mode=MODES[name.lower()])
@@ -89,6 +91,32 @@ class Builder:
     def command(self, command: str | Sequence[str]) -> Self:
         """One string is split into words as a shell would."""
         return self._with(cmd=command if isinstance(command, str) else tuple(command))
+
+    def exact_command(self, words: Sequence[str]) -> Self:
+        """Run just these words. Unlike with `command`, the template's args are dropped, and $(NAME) is not expanded."""
+        if isinstance(words, str) or not words:
+            raise MoorageError("a command is a list of one or more words")
+        return self._with(command=tuple(words))
+
+    def name(self, name: str) -> Self:
+        """By default, one is made up. A Slurm job's is an option of sbatch."""
+        return self._with(name=name)
+
+    def env(self, variables: Mapping[str, str | None]) -> Self:
+        """Set variables, over the profile's. One that is None is copied from `environment`, by way of a Secret."""
+        return self._with(env={name: None if value is None else str(value) for name, value in variables.items()})
+
+    def retries(self, count: int) -> Self:
+        """By default the template's, or else none."""
+        return self._with(retries=count)
+
+    def nodes(self, count: int) -> Self:
+        """The number of a PyTorch job's pods."""
+        return self._with(nodes=count)
+
+    def code(self, folder: Path | str) -> Self:
+        """Send a small folder, in which the job then starts. It is read now."""
+        return self._with(code=pack(Path(folder)))
 
     def requests(self, resources: Mapping[str, str | float]) -> Self:
         """Replace those of the first container."""

@@ -31,10 +31,12 @@ class Mode(NamedTuple):
 
 
 JOB = Mode("Job", "batch/v1", "Job", "JobTemplate")
+# Moorage's own. kjob's profiles cannot name it, so it takes the template of their mode Job.
+PYTORCH = Mode("PyTorch", "batch/v1", "Job", "JobTemplate")
 INTERACTIVE = Mode("Interactive", "v1", "Pod", "PodTemplate")
 RAY_JOB = Mode("RayJob", "ray.io/v1", "RayJob", "RayJobTemplate")
 RAY_CLUSTER = Mode("RayCluster", "ray.io/v1", "RayCluster", "RayClusterTemplate")
 SLURM = Mode("Slurm", "batch/v1", "Job", "JobTemplate")
 
 # By the name that the command line has for it.
-MODES = {mode.name.lower(): mode for mode in (JOB, INTERACTIVE, RAY_JOB, RAY_CLUSTER, SLURM)}
+MODES = {mode.name.lower(): mode for mode in (JOB, PYTORCH, INTERACTIVE, RAY_JOB, RAY_CLUSTER, SLURM)}

@@ -20,6 +20,14 @@ def _job(job: Manifest, options: JobOptions) -> list[Manifest]:
     return [job["spec"]["template"]]
 
 
+def _retried_job(job: Manifest, options: JobOptions) -> list[Manifest]:
+    """Left unsaid, Kubernetes would run a program that fails six more times."""
+    spec = job["spec"]
+    field = "backoffLimitPerIndex" if "backoffLimitPerIndex" in spec else "backoffLimit"
+    spec[field] = spec.get(field, 0) if options.retries is None else _count("retries", options.retries)
+    return _job(job, options)
+
+
 def _interactive(pod: Manifest, options: JobOptions) -> list[Manifest]:
     _run(pod["spec"], options)
     pod["spec"]["containers"][0] |= {"tty": True, "stdin": True}
@@ -30,6 +38,8 @@ def _ray_job(job: Manifest, options: JobOptions) -> list[Manifest]:
     spec = job["spec"]
     if options.cmd is not None:
         spec["entrypoint"] = options.cmd if isinstance(options.cmd, str) else shlex.join(options.cmd)
+    if options.command:
+        spec["entrypoint"] = shlex.join(options.command)
     if options.raycluster:
         spec.pop("rayClusterSpec", None)
         spec["clusterSelector"] = {**spec.get("clusterSelector", {}), "ray.io/cluster": options.raycluster}
@@ -58,15 +68,23 @@ def _ray_groups(cluster: Manifest, options: JobOptions) -> list[Manifest]:
     return pods
 
 
+def main_container(pod: Manifest, options: JobOptions) -> Manifest:
+    containers: list[Manifest] = pod["containers"]
+    return next((each for each in containers if each["name"] == options.worker_container), containers[0])
+
+
 def _run(pod: Manifest, options: JobOptions) -> None:
     # Left unsaid it is Always, which no Job may have and which would keep a finished shell's GPUs.
     pod.setdefault("restartPolicy", "Never")
-    containers = pod["containers"]
-    container = next((each for each in containers if each["name"] == options.worker_container), containers[0])
+    container = main_container(pod, options)
     if options.image:
         container["image"] = options.image
     if options.cmd is not None:
         container["command"] = _words(options.cmd)
+    if options.command:
+        # The kubelet would expand $(NAME) and $$.
+        container["command"] = [word.replace("$", "$$") for word in options.command]
+        container.pop("args", None)
     if options.request:
         resources = container.setdefault("resources", {})
         resources["requests"] = dict(options.request)
@@ -108,7 +126,8 @@ def _count(flag: str, count: int) -> int:
 
 
 APPLY_FLAGS: Mapping[keys.Mode, Callable[[Manifest, JobOptions], list[Manifest]]] = {
-    keys.JOB: _job,
+    keys.JOB: _retried_job,
+    keys.PYTORCH: _retried_job,
     keys.INTERACTIVE: _interactive,
     keys.RAY_JOB: _ray_job,
     keys.RAY_CLUSTER: lambda cluster, options: _ray_groups(cluster["spec"], options),

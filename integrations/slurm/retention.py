@@ -5,13 +5,8 @@ from typing import Any
 
 # A Job's ttlSecondsAfterFinished, unless its template has one.
 KEPT_SECONDS = 14 * 24 * 3600
-# The name of a ConfigMap in each namespace.
+# The name of a ConfigMap in each namespace, which `Cluster.submit` writes.
 ID_RECORD = "slurm-last-id"
-
-
-def id_record(namespace: str, last_id: int) -> dict[str, Any]:
-    metadata = {"name": ID_RECORD, "namespace": namespace}
-    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"id": str(last_id)}}
 
 
 def recorded_id(record: Mapping[str, Any] | None) -> int:

@@ -2,12 +2,14 @@
 
 import json
 import re
+from datetime import UTC, datetime
 
 import pytest
 import yaml
 
+from moorage.adapters.remote import Cluster
 from moorage.core.model.job import ENDED
-from moorage.integrations.kjob import keys
+from moorage.integrations.kjob import Builder, keys
 from moorage.integrations.kjob.pods import condition
 from tests.support.control_plane import free_port, write_kubeconfig
 from tests.support.kube import collection, eventually, pod_path
@@ -212,6 +214,11 @@ def test_an_id_does_not_come_again_when_its_job_is_deleted(researcher):
         first = submit(*flags)
         researcher.run("delete", first)
         assert submit() >= first + size
+    with Cluster(researcher.kubeconfig) as cluster:
+        builder = Builder(cluster, datetime.now(UTC), note=print).mode("Slurm").image("lab").script("true")
+        name = cluster.submit(*builder.build())[0]["metadata"]["name"]
+        researcher.run("delete", name)
+        assert builder.build()[0]["metadata"]["name"] != name
     kept = json.loads(researcher.run("list", "-o", "json").stdout)["items"]
     assert {each["spec"]["ttlSecondsAfterFinished"] for each in kept} == {14 * 24 * 3600}
 

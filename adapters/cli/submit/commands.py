@@ -31,6 +31,11 @@ def _parse_counts(ctx: click.Context, param: click.Parameter, values: tuple[str,
     return {group: int(count) for group, count in found.items()} or None
 
 
+def _parse_variables(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, Any] | None:
+    """Parse NAME=VALUE or NAME, one to a flag, since a value may have any character."""
+    return {name: value if equals else None for name, equals, value in (each.partition("=") for each in values)} or None
+
+
 def _fields(text: str) -> list[str]:
     try:
         return next(csv.reader([text], skipinitialspace=True))
@@ -88,7 +93,28 @@ _common = _combined(
     click.option("-o", "--output", type=click.Choice(["json", "yaml", "name"]), help="Print the objects."),
     cluster_options,
 )
-_command = click.option("--cmd", help="The command, which is split into words as a shell would.")
+_named = _combined(
+    click.option("--name", help="Its name. By default one is made up."),
+    click.option(
+        "--env",
+        metavar="NAME[=VALUE]",
+        multiple=True,
+        callback=_parse_variables,
+        help="Set a variable, or copy yours by way of a Secret. Repeatable.",
+    ),
+)
+_code = click.option(
+    "--code",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Send this folder, of up to 1 MB packed, and start in it. Ignored files and secrets stay behind.",
+)
+_command = _combined(
+    click.option("--cmd", help="The command as one string, which is split into words as a shell would."),
+    _code,
+    _named,
+)
+_retries = click.option("--retries", type=int, help="How often to run it again if it fails. By default, never.")
 _request = _pairs_option("--request", "The first container's requests.", "cpu=1,memory=4Gi,...")
 _groups = _combined(
     *(
@@ -110,17 +136,30 @@ def _submit(mode: str, flags: dict[str, Any]) -> None:
     submit(mode, flags)
 
 
+class _WithCommand(click.Command):
+    """Takes a command only after `--`, so that none of that command's options can be taken for one of ours."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.params["command"] = tuple(args[end + 1 :])
+        return super().parse_args(ctx, args[:end])
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND [ARG]...]"]
+
+
 @click.group()
 def submit() -> None:
     """Submit a job, from a profile or an image."""
 
 
-@submit.command()
+@submit.command(cls=_WithCommand)
 @_combined(
     _command,
     _request,
     click.option("--parallelism", type=int, help="How many pods run at once."),
     click.option("--completions", type=int, help="How many must succeed."),
+    _retries,
     _waiting,
     _common,
 )
@@ -129,7 +168,21 @@ def job(**flags: Any) -> None:
     _submit("Job", flags)
 
 
-@submit.command()
+@submit.command(cls=_WithCommand)
+@_combined(
+    click.option("-N", "--nodes", type=int, help="How many pods. By default, one."),
+    _command,
+    _request,
+    _retries,
+    _waiting,
+    _common,
+)
+def pytorch(**flags: Any) -> None:
+    """Run a command on several nodes that start together, with the variables that torchrun and env:// read."""
+    _submit("PyTorch", flags)
+
+
+@submit.command(cls=_WithCommand)
 @_combined(
     _command,
     _request,
@@ -142,9 +195,10 @@ def interactive(**flags: Any) -> None:
     _submit("Interactive", flags)
 
 
-@submit.command()
+@submit.command(cls=_WithCommand)
 @_combined(
     click.option("--cmd", help="The entrypoint."),
+    _named,
     click.option("--raycluster", metavar="NAME", help="Run on this cluster, which is there already."),
     _groups,
     _waiting,
@@ -156,7 +210,7 @@ def rayjob(**flags: Any) -> None:
 
 
 @submit.command()
-@_combined(_groups, _waiting, _common)
+@_combined(_named, _groups, _waiting, _common)
 def raycluster(**flags: Any) -> None:
     """Start a Ray cluster."""
     _submit("RayCluster", flags)
@@ -169,6 +223,7 @@ def raycluster(**flags: Any) -> None:
     click.option("--init-image", help="Of a container that writes the variables to /slurm/env/slurm.env."),
     click.option("--first-node-ip", is_flag=True, help="Not needed: SLURM_JOB_FIRST_NODE_IP is always set."),
     click.option("--first-node-ip-timeout", type=Duration(), help="For the other nodes to look up the first (1m)."),
+    _code,
     _waiting,
     _common,
 )
@@ -199,6 +254,7 @@ def sbatch(words: list[str]) -> None:
       --image IMAGE       It needs bash, and for srun python3. Or set MOORAGE_IMAGE.
       --profile NAME      Or an ApplicationProfile. Or set MOORAGE_PROFILE.
       --from PATH         Read the profile from files, and not from the cluster.
+      --code DIR          Send this small folder, and start in it.
       --namespace NAME, --context NAME, --kubeconfig FILE
       --dry-run           Print the objects as a JSON List, and create nothing.
 

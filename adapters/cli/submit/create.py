@@ -18,7 +18,6 @@ import msgspec
 
 from moorage.adapters.cli.printing.manifests import print_manifests
 from moorage.adapters.cli.printing.text import note
-from moorage.adapters.cli.submit.last_id import record_last_id
 from moorage.adapters.kubeconfig.files import KubeconfigError, find_access
 from moorage.adapters.remote import Cluster, Files
 from moorage.adapters.remote.errors import RemoteError
@@ -27,7 +26,7 @@ from moorage.integrations.kjob import Builder
 from moorage.integrations.kjob.options import Script
 from moorage.integrations.kjob.profiles import Manifest, Source
 from moorage.integrations.slurm.files import MOST_BYTES
-from moorage.integrations.slurm.keys import JOB_ID, LAST_ID
+from moorage.integrations.slurm.keys import JOB_ID
 from moorage.integrations.slurm.sbatch.reading import read_request, split_command_line, wrapped
 from moorage.integrations.slurm.sbatch.words import Given
 
@@ -46,6 +45,12 @@ _METHODS: Mapping[str, Callable[[Builder, Any], Builder]] = {
     "pod_template_label": Builder.pod_template_labels,
     "pod_template_annotation": Builder.pod_template_annotations,
     "cmd": Builder.command,
+    "command": Builder.exact_command,
+    "name": Builder.name,
+    "env": Builder.env,
+    "retries": Builder.retries,
+    "nodes": Builder.nodes,
+    "code": Builder.code,
     "request": Builder.requests,
     "parallelism": Builder.parallelism,
     "completions": Builder.completions,
@@ -76,7 +81,7 @@ def submit(mode: str, flags: Flags, *, as_sbatch: bool = False) -> None:
         if cluster is None or flags["dry_run"] == "client":
             root, children = builder.build()
         else:
-            root, children = _create(builder, cluster, dry_run=flags["dry_run"] == "server")
+            root, children = _create(builder, cluster, flags)
         _report([root, *children], flags, as_sbatch=as_sbatch)
         if cluster and flags["dry_run"] == "none" and (flags.get("wait") or mode == "Interactive"):
             from moorage.adapters.cli.submit.wait import wait_for
@@ -153,20 +158,17 @@ def _default_namespace(flags: Flags) -> str:
     return "default"
 
 
-def _create(builder: Builder, cluster: Cluster, *, dry_run: bool) -> tuple[Manifest, list[Manifest]]:
-    """Submit the job. If its name is taken, build it again, which picks another."""
+def _create(builder: Builder, cluster: Cluster, flags: Flags) -> tuple[Manifest, list[Manifest]]:
+    """Submit the job. If a name that was made up is taken, build it again, which picks another."""
     for tries in itertools.count(1):
         try:
-            created = cluster.submit(*builder.build(), dry_run=dry_run)
+            created = cluster.submit(*builder.build(), dry_run=flags["dry_run"] == "server")
         except RemoteError as error:
-            if error.status != HTTPStatus.CONFLICT or tries == _MAX_TRIES:
+            if error.status != HTTPStatus.CONFLICT or tries == _MAX_TRIES or flags.get("name"):
                 raise
             time.sleep(random.uniform(0, 0.02 * tries))
         else:
             break
-    metadata = created[0]["metadata"]
-    if LAST_ID in metadata["labels"] and not dry_run:
-        record_last_id(cluster, metadata["namespace"], int(metadata["labels"][LAST_ID]))
     for warning in cluster.warnings:
         note(warning)
     return created
