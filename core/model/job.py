@@ -15,6 +15,8 @@ from moorage.core.model.selectors import Requirement, Selector
 UNDO = "moorage.dev/undo"
 REQUEUED = "moorage.dev/requeued"
 ENDED = "moorage.dev/ended"
+# Beside ENDED while the job's pods stop, and it has yet to be failed or suspended.
+ENDING = "moorage.dev/ending"
 # The fields that had to change for a job to be requeued, with their former values.
 RESTORE = "moorage.dev/restore"
 # Our annotations on pods: the finalizer that was taken off for an eviction, and a gang's minimum when it was bound.

@@ -14,14 +14,14 @@ from rpds import HashTrieMap
 from moorage.core.events import AnyObject, Observed, Started
 from moorage.core.fold.events import advance
 from moorage.core.fold.jobs.building import job_pod_of, resolve_job
-from moorage.core.fold.jobs.mutations import ENDING, Changed, Mutation, end, restore, resume, ungate
+from moorage.core.fold.jobs.mutations import Changed, Mutation, end, restore, resume, ungate
 from moorage.core.fold.jobs.ownership import ownership_of
 from moorage.core.framework.jobs import JobKind, Lookup
 from moorage.core.framework.pod_keeping import PodKeeper
 from moorage.core.framework.view import Projector
 from moorage.core.model.admission import AdmissionStatus, Grant
 from moorage.core.model.gpus import RESERVATIONS, RESERVED_SLOT
-from moorage.core.model.job import ENDED, RELEASED, REQUEUED
+from moorage.core.model.job import ENDED, ENDING, RELEASED, REQUEUED
 from moorage.core.model.meta import Meta
 from moorage.core.model.objects import NODE, POD, Kind
 from moorage.core.model.pod import Pod

@@ -1,7 +1,10 @@
 """How a Slurm job is cancelled and yet kept, so that its state can be asked for later.
 
-The Job gets the condition FailureTarget. The Job controller then deletes its pods and marks it Failed, even if it is
-suspended, which a deadline would not do.
+A script that runs is told to end from inside its pod, which then stays, with its log. The Job is first marked as
+ending, so that Moorage places no further pod of it, and fails it if the script's end does not.
+
+Any other Job gets the condition FailureTarget. The Job controller then deletes its pods and marks it Failed, even if it
+is suspended, which a deadline would not do.
 """
 
 from collections.abc import Mapping
@@ -10,7 +13,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from moorage.core.model.job import ENDED
+from moorage.core.model.job import ENDED, ENDING
 from moorage.integrations.kjob.pods import Manifest, annotations, condition, status
 
 # Annotations: who cancelled it, and a `Snapshot`.
@@ -25,6 +28,7 @@ class Run(msgspec.Struct, frozen=True, array_like=True):
 
     start: Annotated[float, msgspec.Meta(ge=0, le=2**33)]
     hosts: list[str]
+    end: Annotated[float, msgspec.Meta(ge=0, le=2**33)] = 0
 
 
 class Snapshot(msgspec.Struct, frozen=True):
@@ -51,20 +55,38 @@ def snapshot_of(job: Manifest) -> Snapshot:
     return Snapshot()
 
 
+def announcement(job: Manifest, runs: Mapping[int, Run], message: str) -> dict[str, Any] | None:
+    """Return the merge patch that marks the Job as cancelled and leaves its pods, or None if that is not needed."""
+    if _has_verdict(job) or is_cancelled(job):
+        return None
+    return {"metadata": {"annotations": _notes(job, runs, message) | {ENDED: message, ENDING: "true"}}}
+
+
 def cancellation(job: Manifest, runs: Mapping[int, Run], message: str, time: str) -> dict[str, Any] | None:
     """Return the merge patch for the Job's status subresource, or None if the job is ending already."""
-    if any(condition(job, kind) for kind in ("FailureTarget", "Failed", "SuccessCriteriaMet", "Complete")):
+    if _has_verdict(job):
         return None
-    failed = status(job).get("failedIndexes", "")
-    choices = (msgspec.json.encode(each) for each in (Snapshot(failed, dict(runs)), Snapshot(failed)))
-    snapshot = next((each for each in choices if len(each) <= _MOST_BYTES), b"{}").decode()
     target = {"type": "FailureTarget", "status": "True", "reason": "Cancelled", "message": message}
     others = [each for each in status(job).get("conditions") or () if each["type"] != "FailureTarget"]
     return {
-        "metadata": {"annotations": {CANCELLED: message, AT_CANCEL: snapshot}},
+        "metadata": {"annotations": _notes(job, runs, message)},
         # The API server lets no Job finish without a start time, and a suspended one has none.
         "status": {
             "conditions": [*others, target | {"lastTransitionTime": time}],
             "startTime": status(job).get("startTime") or time,
         },
     }
+
+
+def _has_verdict(job: Manifest) -> bool:
+    return any(condition(job, kind) for kind in ("FailureTarget", "Failed", "SuccessCriteriaMet", "Complete"))
+
+
+def _notes(job: Manifest, runs: Mapping[int, Run], message: str) -> dict[str, str]:
+    """The snapshot is taken once, since a later one would have the indexes that cancelling has failed."""
+    if is_cancelled(job):
+        return {}
+    failed = status(job).get("failedIndexes", "")
+    choices = (msgspec.json.encode(each) for each in (Snapshot(failed, dict(runs)), Snapshot(failed)))
+    snapshot = next((each for each in choices if len(each) <= _MOST_BYTES), b"{}").decode()
+    return {CANCELLED: message, AT_CANCEL: snapshot}

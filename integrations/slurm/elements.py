@@ -10,6 +10,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from moorage.core.errors import MoorageError
+from moorage.core.model.admission import Ground
+from moorage.core.model.evictions import Evicted, evictions_in
 from moorage.core.model.job import ENDED, REQUEUED
 from moorage.core.reasons import BEGIN_TIME, HELD, NOT_ADMITTED, WAITING_IN_LINE
 from moorage.integrations.kjob import keys as kjob
@@ -24,6 +26,11 @@ HOLD = "moorage.dev/hold"
 _AFTER_REASON = "moorage.dev/after-reason"
 
 _SLURM_REASONS = {HELD: "JobHeldUser", "Unschedulable": "Resources", WAITING_IN_LINE: "Priority"}
+# The reasons of DisruptionTarget that Kubernetes gives when a node is unreachable, is deleted or shuts down.
+_NODE_FAILURES = {"DeletionByTaintManager", "DeletionByPodGC", "TerminationByKubelet", Ground.NODE_FAILURES.value}
+# The entrypoint's exit status once it has been told to end, and its termination message once it has lost a node.
+_TERMINATED, _LOST_A_NODE = 143, "NODE_FAIL"
+_STUCK_SECONDS = 60
 
 
 class State(enum.Enum):
@@ -38,6 +45,8 @@ class State(enum.Enum):
     CANCELLED = "CA"
     FAILED = "F"
     TIMEOUT = "TO"
+    NODE_FAIL = "NF"
+    PREEMPTED = "PR"
     OUT_OF_MEMORY = "OOM"
 
 
@@ -50,7 +59,7 @@ class Element(NamedTuple):
     Attributes:
         array_index: None outside an array.
         pods: The latest attempt on each of its nodes.
-        run: Where and since when it ran, if it was cancelled then and so lost its pods.
+        run: Where and since when it ran, if it was cancelled or evicted, and so may have lost its pods.
     """
 
     job: Manifest
@@ -124,12 +133,18 @@ def cancelled_in(config_map: Manifest | None) -> set[int]:
 
 def elements_of(job: Manifest, pods: Iterable[Manifest], cancelled: Collection[int] = ()) -> list[Element]:
     nodes, array = nodes_of(job), array_of(job)
+    # The Job controller may replace the pods of a job that has been ended, but none of those is placed.
+    ended, evictions = ENDED in annotations(job), evictions_in(annotations(job))
+    pods = (pod for pod in pods if pod["spec"].get("nodeName") or not ended)
     latest = {reading.index_of(pod) or 0: pod for pod in sorted(pods, key=reading.order)}
+    lost = defaultdict[int, list[Evicted]](list)
+    for at, eviction in evictions.items():
+        lost[at // nodes].append(eviction)
     members = defaultdict[int, list[Manifest]](list)
     for at, pod in latest.items():
         members[at // nodes].append(pod)
     completed, failed = (numbers_in(status(job).get(name, "")) for name in ("completedIndexes", "failedIndexes"))
-    finished, idle = is_finished(job), _why_no_pods(job, array)
+    finished, idle = ended or is_finished(job), _why_no_pods(job, array)
     stopped, snapshot = is_cancelled(job), snapshot_of(job)
     held = annotations(job).get(HOLD, "").lower() == "true"
     failed = numbers_in(snapshot.failed) if stopped else failed
@@ -137,6 +152,8 @@ def elements_of(job: Manifest, pods: Iterable[Manifest], cancelled: Collection[i
     def state_of(position: int, index: int | None) -> tuple[State, str]:
         own, span = members.get(position, []), range(position * nodes, (position + 1) * nodes)
         live = [pod for pod in own if not reading.has_ended(pod)]
+        if ended or position in lost:
+            live = [pod for pod in live if not _is_stuck(pod)]
         if completed.issuperset(span):
             return State.COMPLETED, ""
         if live and not (finished or stopped) and index not in cancelled and "deletionTimestamp" not in job["metadata"]:
@@ -148,26 +165,44 @@ def elements_of(job: Manifest, pods: Iterable[Manifest], cancelled: Collection[i
             return State.CANCELLED, ""
         if stopped and failed.isdisjoint(span) and not any(map(_failed_by_itself, own)):
             return State.CANCELLED, annotations(job).get(_AFTER_REASON, "")
-        if finished or stopped or not failed.isdisjoint(span):
-            return _ending(job, own)
+        if finished or stopped or position in lost or not failed.isdisjoint(span):
+            return _ending(job, own, lost.get(position, ()))
         # The Job controller has yet to count pods that ended of themselves.
         uncounted = any(not condition(pod, "DisruptionTarget") for pod in own) and not job["spec"].get("suspend")
         return (State.COMPLETING, "") if uncounted else (State.PENDING, "JobHeldUser" if held else idle)
 
+    runs = snapshot.runs | {at: _run_of(gone, members.get(at, ())) for at, gone in lost.items()}
     indexes: Sequence[int | None] = array.indexes if array else [None]
     return [
-        Element(job, at, index, *state_of(at, index), members.get(at, ()), snapshot.runs.get(at))
+        Element(job, at, index, *state_of(at, index), members.get(at, ()), runs.get(at))
         for at, index in enumerate(indexes)
     ]
 
 
+def _run_of(lost: Sequence[Evicted], pods: Sequence[Manifest]) -> Run:
+    hosts = [*(each.node for each in lost), *(pod["spec"].get("nodeName") for pod in pods)]
+    return Run(lost[0].start, list(dict.fromkeys(filter(None, hosts))), lost[-1].end)
+
+
 def _failed_by_itself(pod: Manifest) -> bool:
     disturbed = "deletionTimestamp" in pod["metadata"] or condition(pod, "DisruptionTarget")
-    return status(pod).get("phase") == "Failed" and not disturbed
+    return status(pod).get("phase") == "Failed" and not disturbed and reading.failure_code(pod) != _TERMINATED
+
+
+def _is_stuck(pod: Manifest) -> bool:
+    """A pod on a dead node stays long after its grace period."""
+    with suppress(KeyError, ValueError):
+        return reading.seconds_at(pod["metadata"]["deletionTimestamp"]) + _STUCK_SECONDS < datetime.now(UTC).timestamp()
+    return False
+
+
+def _has_lost_a_node(pod: Manifest) -> bool:
+    ends = (each.get("state", {}).get("terminated", {}) for each in status(pod).get("containerStatuses", ()))
+    return any(end.get("message", "").strip() == _LOST_A_NODE for end in ends)
 
 
 def _state_of_pods(live: Sequence[Manifest]) -> tuple[State, str]:
-    if all("deletionTimestamp" in pod["metadata"] for pod in live):
+    if all("deletionTimestamp" in pod["metadata"] or ENDED in annotations(pod) for pod in live):
         return State.COMPLETING, ""
     if any(status(pod).get("phase") == "Running" for pod in live):
         return State.RUNNING, ""
@@ -175,15 +210,24 @@ def _state_of_pods(live: Sequence[Manifest]) -> tuple[State, str]:
     return State.PENDING, _SLURM_REASONS.get(reason, reason)
 
 
-def _ending(job: Manifest, pods: Sequence[Manifest]) -> tuple[State, str]:
+def _ending(job: Manifest, pods: Sequence[Manifest], lost: Sequence[Evicted]) -> tuple[State, str]:
     if condition(job, "Complete"):
         return State.COMPLETED, ""
-    causes = {reading.state(pod) for pod in pods} | {condition(job, "Failed").get("reason")}
+    # How a cancelled Job ended says nothing of an element that had ended before.
+    job_is_cause = not is_cancelled(job)
+    causes = {reading.state(pod) for pod in pods} | {job_is_cause and condition(job, "Failed").get("reason")}
     if "OOMKilled" in causes:
         return State.OUT_OF_MEMORY, "OutOfMemory"
-    if "DeadlineExceeded" in causes or ENDED in annotations(job):
+    stops = {each.reason for each in lost} | {condition(pod, "DisruptionTarget").get("reason") for pod in pods}
+    stops -= {None}
+    is_marked = (job_is_cause and ENDED in annotations(job)) or any(ENDED in annotations(pod) for pod in pods)
+    if "DeadlineExceeded" in causes or Ground.TIME_LIMIT.value in stops or is_marked:
         return State.TIMEOUT, "TimeLimit"
-    # An element's pods are deleted when it is preempted or runs out of time, and the reason goes with them.
+    if stops - _NODE_FAILURES:
+        return State.PREEMPTED, ""
+    # The other nodes also lose one whose script could not start.
+    if stops or ((failed := list(filter(_failed_by_itself, pods))) and all(map(_has_lost_a_node, failed))):
+        return State.NODE_FAIL, "NodeDown"
     return State.FAILED, "NonZeroExitCode" if pods else "Evicted"
 
 

@@ -9,12 +9,13 @@ from moorage.adapters.remote.paths import Manifest
 from moorage.integrations.kjob import keys
 from moorage.integrations.kjob.pods import failure_code
 from moorage.integrations.kjob.status import Phase, progress
-from moorage.integrations.slurm.elements import ACTIVE, State, array_of, cancelled_in, elements_of
+from moorage.integrations.slurm.elements import State, array_of, cancelled_in, elements_of
 
 # An array is in the first of these that any of its elements is in.
 _TELLING_FIRST = (
     *(State.RUNNING, State.COMPLETING, State.PENDING),
-    *(State.OUT_OF_MEMORY, State.FAILED, State.TIMEOUT, State.CANCELLED, State.COMPLETED),
+    *(State.OUT_OF_MEMORY, State.FAILED, State.TIMEOUT, State.NODE_FAIL, State.PREEMPTED),
+    *(State.CANCELLED, State.COMPLETED),
 )
 
 
@@ -42,5 +43,5 @@ def _outcome(cluster: Cluster, root: Manifest, pods: Sequence[Manifest]) -> Outc
         return Outcome(now.phase.upper(), now.result if is_known else "")
     elements = elements_of(root, pods, cancelled_in(config_map_of(cluster, root)) if array_of(root) else ())
     state = min((each.state for each in elements), key=_TELLING_FIRST.index)
-    has_no_code = state in (*ACTIVE, State.TIMEOUT, State.CANCELLED)
+    has_no_code = state not in (State.COMPLETED, State.FAILED, State.OUT_OF_MEMORY)
     return Outcome(state.name, "" if has_no_code else max(each.exit_code for each in elements))

@@ -17,12 +17,9 @@ from moorage.core.decode.job import read_job, undo_of
 from moorage.core.errors import FieldError
 from moorage.core.framework.jobs import JobKind, RoleSpec
 from moorage.core.model.admission import Grant, grants_digest
-from moorage.core.model.job import ENDED, RELEASED, REQUEUED, RESTORE, UNDO, UNTRACKED, Undo
+from moorage.core.model.job import ENDED, ENDING, RELEASED, REQUEUED, RESTORE, UNDO, UNTRACKED, Undo
 from moorage.core.model.meta import Manifest, Owner, Path
 from moorage.core.paths import format_path, get_path, set_path
-
-# Our annotation on a job beside ENDED, while its pods stop and it has yet to be failed or suspended.
-ENDING = "moorage.dev/ending"
 
 _ANNOTATIONS = ("metadata", "annotations")
 _DISRUPTION_TARGET = "DisruptionTarget"

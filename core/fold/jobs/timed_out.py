@@ -3,10 +3,10 @@
 from functools import partial
 
 from moorage.core.fold.jobs.desired import EditAction, JobEdit, desired_edit
-from moorage.core.fold.jobs.mutations import ENDING, end
+from moorage.core.fold.jobs.mutations import end
 from moorage.core.framework.jobs import JobKind, Phase
 from moorage.core.model.admission import Ground
-from moorage.core.model.job import ENDED
+from moorage.core.model.job import ENDED, ENDING
 from moorage.core.model.pod import Pod
 from moorage.core.policy import Policy
 from moorage.core.state.cluster import ClusterState
