@@ -4,6 +4,7 @@ An init container copies the program out of Moorage's image. The submitter creat
 the API server sees to it that the job gets no right that they lack.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -29,7 +30,7 @@ _FORBIDDEN = 403
 _USE = re.compile(
     rf"""(?:{"|".join(COMMANDS)})(?![\w.=-])
     | scontrol(?:[ ]+-\S+)*[ ]+(?:u?hold|release|show[ ]+(?:config|hostlist|job\w*[ =]+(?!"?\$\{{?SLURM_)["$\d]))
-    | snakemake[ ].*--executor[ =]slurm(?![\w-])""",
+    | snakemake[ ].{{0,2000}}--executor[ =]slurm(?![\w-])""",
     re.VERBOSE,
 )
 _MENTION = re.compile(rf"(?<![\w./$-])(?:{_USE.pattern})", re.VERBOSE)
@@ -65,7 +66,7 @@ def provide_commands(
 ) -> list[Manifest]:
     """Change a job that needs the commands, and return its further children. `cluster` is None if there is none."""
     text = batch.script.decode(errors="surrogateescape")
-    mentioned = _MENTION.search(re.sub(r"(?m)(^|\s)#.*", "", text))
+    mentioned = _MENTION.search(re.sub(r"(?m)(^|\s)#.*", "", text).replace("\\\n", " "))
     if not (mentioned if batch.request.commands is None else batch.request.commands):
         return []
     if cluster is None:
@@ -80,7 +81,7 @@ def provide_commands(
         _refuse(text, batch, str(cause), note)
         return []
     _add_program(job, container, published)
-    config_map["data"] |= {name: _SHIM.format(name) for name in COMMANDS}
+    config_map["data"] |= {name: _SHIM.format(name) for name in (*COMMANDS, "sacctmgr", "sshare")}
     # The webhook replaces the value. It would name nobody on a job with no queue, nor then on what that submits.
     job["metadata"]["annotations"].setdefault(USER, batch.user or "unknown")
     return children
@@ -164,12 +165,13 @@ def _add_program(job: Manifest, container: Manifest, published: Mapping[str, str
     ]
     client, account = ({"name": f"slurm-{each}", "mountPath": f"/slurm/{each}"} for each in ("client", "account"))
     container["volumeMounts"] += [client, account]
-    defaults = (job["metadata"]["namespace"], profile, container["image"])
+    # By the names of sbatch's parameters.
+    defaults = {"profile": profile, "image": container["image"], "worker_container": [container["name"]]}
     init = {
         "name": "slurm-commands",
         "image": published["image"],
         "command": ["python", "-P", "-m", "moorage.adapters.cli.inside.install"],
-        "args": [client["mountPath"], account["mountPath"], *defaults],
+        "args": [client["mountPath"], account["mountPath"], job["metadata"]["namespace"], json.dumps(defaults)],
         "volumeMounts": [client],
         **like_worker(container),
     }

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import shutil
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -19,6 +20,7 @@ from tests.support.webhook import attempt, job, path_of, put, webhook_called
 
 RBAC, USER = "rbac.authorization.k8s.io", "moorage.dev/user"
 NAMESPACE = "inside"
+PROFILE = Path(__file__).parents[2] / "examples" / "submitting" / "profile.yaml"
 CHAIN = """#!/bin/bash
 #SBATCH -J chain
 set -e
@@ -26,6 +28,7 @@ mkdir next && cd next
 echo "child $(LR=0.5 sbatch --parsable -d afterany:$SLURM_JOB_ID "$0")"
 : $LR
 squeue --me -h -o 'queued %j %u %r' | sort
+sshare -U
 scancel --name chain --state PD
 sacct -n -P -X -o JobName,State
 """
@@ -167,7 +170,7 @@ async def test_a_script_resubmits_itself_as_the_same_user(plane, kube, start, ad
 async def test_only_a_job_that_needs_an_account_gets_one(kube, ada):
     needs = {
         ("--wrap=trap 'sbatch $0' USR1",): True,
-        ("--wrap=snakemake -j9 --executor slurm",): True,
+        ("--wrap=snakemake -j9 \\\n --executor slurm",): True,
         ("--wrap=scontrol show job $other",): True,
         ("--slurm-commands", "--wrap=nextflow run a.nf"): True,
         ("--no-slurm-commands", "--wrap=squeue"): False,
@@ -192,6 +195,8 @@ async def test_what_is_lacking_is_said_at_submission(plane, kube, ada, chart):
     await eventually(may_submit)
     said = sbatch(bob, "--wrap=sbatch next.sh", code=1).stderr
     assert re.search("line 2: sbatch cannot reach .* ask an administrator to bind you to that role in inside", said)
+    from_files = ("sbatch", "--profile=lab", f"--from={PROFILE}", f"--namespace={NAMESPACE}", "-t1", "--wrap=squeue")
+    assert "leave out --from" in ada.run(*from_files, code=1).stderr
     await kube.request("DELETE", path_of(one(chart, "ConfigMap", "moorage-client")))
     assert "rbac.jobAccounts" in sbatch(ada, "--wrap=squeue", code=1).stderr
     assert not (await kube.request("GET", collection("batch/v1", "Job", NAMESPACE)))["items"]

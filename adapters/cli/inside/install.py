@@ -42,8 +42,8 @@ from moorage.adapters.cli.inside.run import run
 run()"""
 
 
-def install(folder: Path, account: str, namespace: str, profile: str, image: str) -> None:
-    """Fill the folder. `account` is where the job will find its token, and the rest are the defaults of its sbatch."""
+def install(folder: Path, account: str, namespace: str, defaults: str) -> None:
+    """Fill the folder. `account` is where the job will find its token, and `defaults` is JSON for its sbatch."""
     python, libraries = folder / "bin" / "python", folder / "lib"
     standard = libraries / f"python{sysconfig.get_python_version()}"
     source = sysconfig.get_path("stdlib")
@@ -55,13 +55,14 @@ def install(folder: Path, account: str, namespace: str, profile: str, image: str
     loader = _copy_libraries([Path(sys.executable).resolve(), *standard.rglob("*.so")], libraries)
 
     (folder / "kubeconfig").write_text(json.dumps(_kubeconfig(account, namespace)))
-    (folder / "defaults").write_text(json.dumps({"profile": profile or None, "image": image}))
+    (folder / "defaults").write_text(defaults)
     start = [str(loader), "--library-path", str(libraries), str(python), "-I", "-S", "-X", "utf8", "-c"]
     command = shlex.join([*start, _START, str(folder)])
     (folder / "run").write_text(f'#!/usr/bin/env bash\nunset LD_PRELOAD\nexec {command} "$@"\n')
     (folder / "run").chmod(0o755)
-    # This proves the copy, and leaves its bytecode, which the job's user may not be able to write.
-    subprocess.run([*start, "from moorage.adapters.cli.inside.install import import_all; import_all()"], check=True)
+    # This proves the copy, and leaves its bytecode, which the job's user may not be able to write. It takes this
+    # process's place, since the container has only the job's memory.
+    os.execv(loader, [*start, "from moorage.adapters.cli.inside.install import import_all; import_all()"])
 
 
 def _copy_packages(target: Path) -> None:

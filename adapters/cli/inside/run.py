@@ -4,10 +4,12 @@ import json
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import click
 
+from moorage.adapters.cli.jobs.slurm_path import ONLY_ANSWERS
 from moorage.adapters.cli.main import main
 from moorage.integrations.slurm.inside import CALLED_IN
 
@@ -15,7 +17,12 @@ from moorage.integrations.slurm.inside import CALLED_IN
 def run() -> None:
     """The arguments are the copy's folder, and then those of `moorage`."""
     folder, *words = sys.argv[1:]
+    if words[0] in ONLY_ANSWERS:
+        text, status = ONLY_ANSWERS[words[0]]
+        click.echo(text, err=True)
+        sys.exit(status)
     defaults = json.loads(Path(folder, "defaults").read_text())
+    profile = defaults.pop("profile")
     # A home on a volume may have the submitter's own kubeconfig, which is for another machine.
     os.environ["KUBECONFIG"] = str(Path(folder, "kubeconfig"))
     with suppress(FileNotFoundError):
@@ -25,10 +32,10 @@ def run() -> None:
         direct = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), os.environ.get("KUBERNETES_SERVICE_HOST"))
         os.environ["no_proxy"] = ",".join(filter(None, direct))
 
-    def image() -> str | None:
-        """Another profile brings its own."""
-        profile = click.get_current_context().params.get("profile")
-        return None if isinstance(profile, str) and profile != defaults["profile"] else defaults["image"]
+    def of_own_profile(name: str) -> object:
+        """Another profile has its own image and containers."""
+        chosen = click.get_current_context().params.get("profile")
+        return None if isinstance(chosen, str) and chosen != profile else defaults[name]
 
-    own = {name: value for name, value in defaults.items() if value} | {"image": image}
+    own = {name: partial(of_own_profile, name) for name in defaults} | ({"profile": profile} if profile else {})
     main(words, prog_name="moorage", default_map={"sbatch": own})

@@ -10,7 +10,7 @@ from moorage.core.errors import MoorageError
 _HEAD = "#!/bin/sh\n# Written by `moorage slurm-commands`.\n"
 _SLURMS = ("sacct", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun")
 # Clients need these to exist. submitit looks for srun, and Snakemake takes an empty list of accounts as no objection.
-_OTHERS = {
+ONLY_ANSWERS = {
     "srun": ("srun: error: with Moorage, srun works only inside a job; use sbatch, or `moorage submit interactive`", 1),
     "sacctmgr": ("sacctmgr: error: Moorage has no accounts; see `moorage queues`", 1),
     "sshare": ("sshare: Moorage has no accounts; `moorage queues` shows the queues' shares", 0),
@@ -22,7 +22,7 @@ def write_commands(folder: Path, available: Collection[str]) -> list[str]:
     program = shlex.join(
         [sys.executable, "-P", "-c", "from moorage.adapters.cli.main import main; main(prog_name='moorage')"]
     )
-    bodies = {name: f"echo {shlex.quote(text)} >&2\nexit {code}\n" for name, (text, code) in _OTHERS.items()}
+    bodies = {name: f"echo {shlex.quote(text)} >&2\nexit {code}\n" for name, (text, code) in ONLY_ANSWERS.items()}
     bodies |= {name: f'exec {program} {name} "$@"\n' for name in _SLURMS if name in available}
     try:
         for path in (folder / name for name in bodies):
