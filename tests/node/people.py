@@ -37,6 +37,9 @@ class Person:
     def moorage(self, *arguments):
         return run(PROGRAM, *arguments, env=self._env, timeout=PATIENCE_SECONDS)
 
+    def shell(self, script, **options):
+        return run("bash", "-ec", script, env=self._env, timeout=2 * PATIENCE_SECONDS, **options)
+
     def try_moorage(self, *arguments):
         """Return the finished process, whatever its exit status."""
         options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": PATIENCE_SECONDS}

@@ -14,6 +14,7 @@ from tests.node.images import BASE
 from tests.node.programs import cni_plugins, node_programs
 
 SOCKET = "/run/containerd/containerd.sock"
+_AGAIN = Path(__file__).with_name("again.sh")
 # The kubelet sets these unless it reads these values, so it is shown files that have them.
 SYSCTLS = {
     "vm/overcommit_memory": 1,
@@ -119,7 +120,7 @@ class Worker:
         }
         config = self._write("kubelet.yaml", yaml.safe_dump(kubelet))
         kubeconfig = f"--kubeconfig={self._plane.admin_kubeconfig}"
-        self._start("kubelet", f"--config={config}", kubeconfig, f"--node-ip={self.address}")
+        self._start("kubelet", f"--config={config}", kubeconfig, f"--node-ip={self.address}", again=True)
         self._start(
             "kube-proxy",
             kubeconfig,
@@ -147,7 +148,8 @@ class Worker:
         (self._directory / name).write_text(text)
         return self._directory / name
 
-    def _start(self, name, *arguments):
+    def _start(self, name, *arguments, again=False):
         # containerd must find the shim of its own version first.
         path = [self._directory / "bin", *(Path(self._programs[each]).parent for each in ("containerd", "iptables"))]
-        self._host.start(self._programs[name], *arguments, log=self._directory / f"{name}.log", path=path)
+        log = self._directory / f"{name}.log"
+        self._host.start(*([_AGAIN, log] if again else []), self._programs[name], *arguments, log=log, path=path)
