@@ -136,12 +136,16 @@ class NodeDetail(Answer, frozen=True, kw_only=True):
 
 
 class NodeRow(Answer, frozen=True, kw_only=True):
-    """A node. It is `held` if some of its capacity is kept for a workload that waits."""
+    """A node.
+
+    It is `down` if it is unready or unreachable, and `held` if some of its capacity is kept for a workload that waits.
+    """
 
     name: str
     gpu_model: str
     gpus: int
     cordoned: bool
+    down: bool = False
     held: bool
     allocatable: Mapping[str, float]
     used: Mapping[str, float]

@@ -340,6 +340,7 @@ def _node_row(node: Node, context: QueryContext, *, held: bool) -> NodeRow:
         gpu_model=types.model_on(node),
         gpus=gpus,
         cordoned=node.unschedulable,
+        down=node.is_down,
         held=held,
         allocatable=numbers(allocatable),
         used=numbers(total(map(cost_of, pods))),

@@ -79,6 +79,7 @@ class Row(NamedTuple):
     @property
     def end(self) -> float | None:
         start, end = self.span
+        start = start or self.expected
         return end or (start + self.limit if start and self.limit else None)
 
     @property

@@ -172,7 +172,7 @@ async def test_scancel_takes_only_what_was_asked_for(kube, researcher, busy):
     assert [name for name in await kube.nodes_of_pods() if "-20-" in name] == ["slurm-20-0", "slurm-20-1"]
     researcher.run("scancel", "20_4")
     states = researcher.run("squeue", "-h", "-j20", "-tall", "-o%K:%t").stdout.split()
-    assert states == ["4:CG", "3:CD", "5:CA", "6:CA", "7:CA", "8:CA", "9:CA"]
+    assert states == ["5:CA", "6:CA", "7:CA", "8:CA", "9:CA", "3:CD", "4:CG"]
     researcher.run("scancel", "--me")
     assert researcher.run("squeue", "-h", "-j10,30,40", "-tall", "-o%i:%t").stdout.split() == [
         "30:PD",

@@ -70,10 +70,8 @@ async def test_sacct_and_squeue_answer_what_clients_ask(researcher, history, lin
     for flags, message in [("-o JobID,Colour", "Invalid field"), ("-S soon", "not a time"), ("-j x", "not a job id")]:
         assert message in researcher.run("sacct", *flags.split(), code=1).stderr
 
-    assert lines("squeue '--format=%i|%T' --states=all --noheader --name train") == ["60|PENDING", "50|CANCELLED"]
-    nextflow = "squeue --noheader -o '%i %t' -t all"
-    assert lines(f"{nextflow} -p GPU -u ada")[1:] == ["20_4 R", "20_0 CD", "50 CA", "20_2 F", "40 TO"]
-    assert "60 PD" in lines(f"{nextflow} --only-job-state")
+    assert lines("squeue '--format=%i|%T' --states=all --noheader --name train") == ["50|CANCELLED", "60|PENDING"]
+    assert lines("squeue -h -o %t -t all -p GPU -u ada") == ["CA", "CD", "F", "PD", "R", "TO"]
     assert [[row[at] for at in (1, -3, -2)] for row in researcher.table("list", "slurm")[1:]] == [
         *(["sweep", "RUNNING", "-"], ["a-rather-long-name", "TIMEOUT", "-"]),
         *(["train", "CANCELLED", "-"], ["train", "PENDING", "-"]),

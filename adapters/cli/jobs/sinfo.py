@@ -32,9 +32,9 @@ from moorage.integrations.slurm.partitions import queue_name
 
 DEFAULT_FORMAT = "%#P %.5a %.10l %.6D %.6t %N"
 SUMMARY_FORMAT = "%#P %.5a %.10l %.16F %N"
-NODE_FORMAT = "%#N %.6D %#P %6t"
+NODE_FORMAT = "%#N %.6D %.#P %6t"
 
-_STATES = {"drng": "draining", "drain": "drained", "mix": "mixed", "alloc": "allocated", "idle": "idle"}
+_STATES = {"drng": "draining", "drain": "drained", "mix": "mixed", "alloc": "allocated", "idle": "idle", "down": "down"}
 _FIELD = re.compile(r"%(\.?)(#|[0-9]{0,4})(.?)", re.DOTALL)
 
 
@@ -54,25 +54,38 @@ class Line(NamedTuple):
     nodes: Sequence[NodeRow]
 
 
-def _state(node: NodeRow) -> str:
-    if node.cordoned:
-        return "drng" if node.tenants else "drain"
+def _base_state(node: NodeRow) -> str:
+    """Return the state that the node would have without its cordon."""
+    if node.down:
+        return "down"
     if not node.tenants:
         return "idle"
     return "alloc" if node.used.get("cpu", 0) >= node.allocatable.get("cpu", math.inf) else "mix"
 
 
+def _state(node: NodeRow) -> str:
+    base = _base_state(node)
+    return base if not node.cordoned else "drng" if base in ("alloc", "mix") else "drain"
+
+
+def _is_in(state: str, node: NodeRow) -> bool:
+    """Say whether --states takes the node. As in Slurm, a drained node is idle too, and a mixed one allocated."""
+    base = _base_state(node)
+    wider = {"drain": node.cordoned, "alloc": base in ("alloc", "mix"), "idle": base == "idle", "down": node.down}
+    return wider.get(state, _state(node) == state.replace("drained", "drain"))
+
+
 def _nodes_by_state(line: Line) -> str:
     counts = Counter(map(_state, line.nodes))
     busy = counts["alloc"] + counts["mix"] + counts["drng"]
-    return f"{busy}/{counts['idle']}/{counts['drain']}/{len(line.nodes)}"
+    return f"{busy}/{counts['idle']}/{counts['drain'] + counts['down']}/{len(line.nodes)}"
 
 
 def _cpus_by_state(line: Line) -> str:
     totals = [(node, int(node.allocatable.get("cpu", 0))) for node in line.nodes]
-    used = {node.name: min(math.ceil(node.used.get("cpu", 0)), total) for node, total in totals}
+    used = {node.name: 0 if node.down else min(math.ceil(node.used.get("cpu", 0)), total) for node, total in totals}
     busy, whole = sum(used.values()), sum(total for _, total in totals)
-    idle = sum(total - used[node.name] for node, total in totals if not node.cordoned)
+    idle = sum(total - used[node.name] for node, total in totals if not (node.cordoned or node.down))
     return f"{busy}/{idle}/{whole - busy - idle}/{whole}"
 
 
@@ -117,7 +130,7 @@ def sinfo(options: Mapping[str, Any]) -> None:
         nodes: list[NodeRow] = []
         if states or options["by_node"] or letters - _OF_PARTITION.keys():
             nodes = client.all_of(AskNodes(namespace=namespace, limit=MOST_ITEMS), NodeRow).items
-    nodes = [node for node in nodes if not states or _state(node) in states]
+    nodes = [node for node in nodes if not states or any(_is_in(state, node) for state in states)]
     lines = _lines(partitions, nodes, letters, by_node=options["by_node"]) if nodes or not states else []
     for text in _formatted(layout, lines, header=not options["noheader"]):
         click.echo(text)
@@ -131,12 +144,12 @@ def _letters(layout: str) -> set[str]:
 
 
 def _parse_states(text: str | None) -> set[str]:
-    known = {word: {short} for short, long in _STATES.items() for word in (short, long)} | {"drain": {"drain", "drng"}}
+    known = {word: short for short, long in _STATES.items() for word in (short, long)} | {"drained": "drained"}
     words = split_list(text and text.lower()) or ()
     for word in words:
         if word not in known:
             raise MoorageError(f"{word!r} is not a node's state; they are {', '.join(_STATES)}")
-    return {state for word in words for state in known[word]}
+    return {known[word] for word in words}
 
 
 def _partitions(cluster: Cluster, client: Client) -> list[Partition]:
@@ -212,6 +225,8 @@ def _formatted(layout: str, lines: Sequence[Line], *, header: bool) -> Iterator[
     """Yield the lines in the format. A width of # is that of the longest value."""
     rows = [{letter: one_line(str(_value(letter, line))) for letter in _letters(layout)} for line in lines]
     widest = {letter: max(len(row[letter]) for row in (_TITLES, *rows)) for letter in _letters(layout)}
+    # Slurm's title for the list of nodes ends with a space.
+    widest["N"] = max(widest.get("N", 0), len(_TITLES["N"]) + 1)
 
     def filled(row: Mapping[str, str]) -> str:
         def cell(match: re.Match[str]) -> str:

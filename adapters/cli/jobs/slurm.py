@@ -148,13 +148,16 @@ def squeue(
     if len(criteria.ids) == 1 and not listing.named[criteria.ids[0]]:
         raise MoorageError(f"Invalid job id specified: no job {criteria.ids[0].text} in namespace {namespace}")
     rows = [row for elements in listing.elements() for row in rows_of(elements, now, fold=fold)]
-    ranks = {state: rank for rank, state in enumerate(State)}
-    rows.sort(key=lambda row: (queue_of(row.job) or "default", ranks[row.element.state]))
+    rows.sort(key=lambda row: (row.field("P"), row.field("t"), row.element.reason == "JobHeldUser"))
     if start:
         from moorage.adapters.cli.jobs.starts import with_expected_starts
 
         rows = with_expected_starts(cluster, namespace, rows)
-    heading = [*([time.ctime(now)] if long else []), columns.header()] if header else []
+    heading = (
+        [*([time.strftime("%a %b %d %H:%M:%S %Y", time.localtime(now))] if long else []), columns.header()]
+        if header
+        else []
+    )
     for line in (*heading, *map(columns.line, rows)):
         click.echo(line)
 

@@ -12,7 +12,7 @@ from moorage.core.insight.answers import Explanation, Overview
 from moorage.core.insight.questions import AskExplanation, AskOverview
 from moorage.integrations.kjob.pods import seconds_at
 from moorage.integrations.slurm.columns import Row
-from moorage.integrations.slurm.elements import State
+from moorage.integrations.slurm.elements import State, id_of
 
 
 def with_expected_starts(cluster: Cluster, namespace: str, rows: Sequence[Row]) -> list[Row]:
@@ -40,4 +40,4 @@ def with_expected_starts(cluster: Cluster, namespace: str, rows: Sequence[Row]) 
         return None if row.indexes.isdecimal() else start_of("job", row.job["metadata"]["name"])
 
     dated = (row._replace(expected=expected(row)) for row in rows)
-    return sorted(dated, key=lambda row: row.span[0] or row.expected or math.inf)
+    return sorted(dated, key=lambda row: (row.span[0] or row.expected or math.inf, id_of(row.job)))

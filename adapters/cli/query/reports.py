@@ -118,7 +118,8 @@ def nodes(options: Options) -> None:
         page = client.all_of(question, NodeRow)
 
     def state(node: NodeRow) -> str:
-        return ", ".join(["cordoned"] * node.cordoned + ["held"] * node.held + list(map(_reserved, node.reservations)))
+        flags = ["down"] * node.down + ["cordoned"] * node.cordoned + ["held"] * node.held
+        return ", ".join([*flags, *map(_reserved, node.reservations)])
 
     def queues_on(node: NodeRow) -> str:
         return ", ".join(sorted({each.queue for each in node.tenants} - {""}))
