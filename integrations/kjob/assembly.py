@@ -18,6 +18,7 @@ from moorage.integrations.kjob.profiles import Manifest, Source, profile_of_imag
 from moorage.integrations.kjob.queues import QueueResolver
 from moorage.integrations.kjob.templates import APPLY_FLAGS, add_common_settings, add_gpu_support, main_container
 from moorage.integrations.kjob.variables import set_variables
+from moorage.integrations.slurm.inside import CALLED_IN
 from moorage.integrations.slurm.job import run_in
 from moorage.integrations.slurm.keys import LAST_ID
 from moorage.integrations.slurm.machines import Asking, check_fit
@@ -83,7 +84,8 @@ class JobAssembler:
         """Give the job what may need objects beside it, and return those."""
         assert options.mode is not None
         metadata, children = root["metadata"], []
-        if options.code:
+        code = options.code or (code_volume.inherited(self.environment) if request else None)
+        if code:
             code_volume.start_in_code(pods[0]["spec"], main_container(pods[0]["spec"], options))
         if request:
             children += self._run_script(root, options, request)
@@ -94,7 +96,7 @@ class JobAssembler:
             children += set_variables(pods, options.env, self.environment, metadata["name"])
         if options.mode is keys.PYTORCH:
             children += pytorch.distribute(root, 1 if options.nodes is None else options.nodes)
-        if code := options.code:
+        if code:
             pod = pods[0]["spec"]
             children.append(code_volume.unpack(pod, main_container(pod, options), code, metadata["name"]))
             where = f"{code.files:,} file(s) go to {code_volume.FOLDER}, where the job starts"
@@ -131,7 +133,10 @@ class JobAssembler:
             request=request,
             job_id=options.job_id or self._free_id(metadata["namespace"]),
             user=self._user,
-            environment=self.environment,
+            # With --code it starts in that folder, even if another job submits it.
+            environment={
+                name: value for name, value in self.environment.items() if name != CALLED_IN or not options.code
+            },
             weak_variables=frozenset(self._variables("", "")),
             is_lenient=bool(options.ignore_unknown_flags),
             container=options.worker_container or "",

@@ -5,11 +5,13 @@ import os
 import random
 import subprocess
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 
 from moorage.adapters.remote import Files
-from moorage.integrations.kjob import Builder, MoorageError
+from moorage.integrations.kjob import Builder, MoorageError, code_volume
+from moorage.integrations.slurm.inside import CALLED_IN
 
 ODD = ["a b.py", "-n", "é\n.txt", "\udcff", "$(x)", "deep/" + "n" * 200]
 
@@ -108,3 +110,18 @@ def test_a_slurm_script_starts_in_it_and_may_mount_part_of_it(builder, tmp_path)
     assert (pod["containers"][0]["workingDir"], pod["initContainers"][0]["image"]) == ("/code", "other")
     assert {"name": "moorage-code", "mountPath": "/app", "subPath": "src"} in pod["containers"][0]["volumeMounts"]
     assert pod["volumes"][-2]["secret"]["secretName"] == children[-1]["metadata"]["name"]
+
+
+def test_a_job_that_is_submitted_from_the_code_gets_it_too(builder, sent, tmp_path, monkeypatch):
+    folder = write(tmp_path / "src", {"sub/a": ""})
+    monkeypatch.setattr(code_volume, "inherited", partial(code_volume.inherited, root=sent(folder).parent))
+
+    def submitted_in(called_in, change=lambda builder: builder):
+        inner = Builder(Files(), datetime.now(UTC), environment={CALLED_IN: called_in}, note=print)
+        job, children = change(inner.image("i").mode("Slurm").script("true")).build()
+        return job["spec"]["template"]["spec"]["containers"][0]["workingDir"], [each["data"] for each in children[1:]]
+
+    data = [builder.mode("Job").code(folder).build()[1][0]["data"]]
+    assert submitted_in("/code/sub") == ("/code/sub", data)
+    assert submitted_in("/home") == ("/home", [])
+    assert submitted_in("/home", lambda inner: inner.code(folder)) == ("/code", data)
