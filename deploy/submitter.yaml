@@ -11,8 +11,9 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
+  # exec is for salloc and srun, and for signalling or requeueing a Slurm job that runs.
   - apiGroups: [""]
-    resources: [pods/attach]
+    resources: [pods/attach, pods/exec]
     verbs: [get, create]
   - apiGroups: [""]
     resources: [configmaps]

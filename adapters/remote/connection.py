@@ -3,7 +3,7 @@
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
@@ -96,7 +96,9 @@ class Connection:
                 yield [bytes(rest)]
 
     @contextmanager
-    def websocket(self, path: str, query: Query, protocol: str) -> Iterator["WebSocketSession"]:
+    def websocket(
+        self, path: str, query: Mapping[str, str | Sequence[str]], protocol: str
+    ) -> Iterator["WebSocketSession"]:
         """Open a WebSocket, as for attaching to a container."""
         from httpx2.websockets import HTTPXWSException
 
@@ -176,8 +178,8 @@ class Connection:
             else:
                 raise failure
 
-    def _address(self, path: str, query: Query | None) -> str:
-        given = urlencode({key: value for key, value in (query or {}).items() if value}, errors="replace")
+    def _address(self, path: str, query: Mapping[str, str | Sequence[str]] | None) -> str:
+        given = urlencode({key: value for key, value in (query or {}).items() if value}, doseq=True, errors="replace")
         return f"{self._url}{path}?{given}" if given else self._url + path
 
     def _client(self, stale: httpx2.Client | None = None) -> httpx2.Client:

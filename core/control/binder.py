@@ -14,6 +14,7 @@ from moorage.core.control.prebind import PreBinder, PreBindError, PreBindRun
 from moorage.core.control.reporting import UnschedulableReporter
 from moorage.core.control.state_store import StateStore
 from moorage.core.events import Bind, BindFailed, Deferred, Observed, Outcome
+from moorage.core.fold.jobs.restarts import restart_annotations
 from moorage.core.model.job import GANG_MINIMUM
 from moorage.core.model.node import NO_USAGE
 from moorage.core.model.pod import Binding, Cause
@@ -92,7 +93,9 @@ class PendingBind:
 
     def annotations_of(self, binding: Binding) -> Mapping[str, str]:
         """Return the annotations to write with a bind. A gang's minimum is one, so that a later edit of it shows."""
-        annotations, membership = self.annotations.get(binding.pod, {}), self._decided.members[binding.pod].membership
+        member = self._decided.members[binding.pod]
+        restarts = restart_annotations(member.pod, self._decided.jobs.get(member.job))
+        annotations, membership = self.annotations.get(binding.pod, {}) | restarts, member.membership
         if membership is None or membership.minimum <= 1:
             return annotations
         return {**annotations, GANG_MINIMUM: str(membership.minimum)}

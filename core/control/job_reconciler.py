@@ -36,13 +36,14 @@ from moorage.core.fold.jobs.desired import (
     pods_to_ungate,
 )
 from moorage.core.fold.jobs.mutations import mark_disrupted, revise_spec, revise_status, track, ungate, untrack
+from moorage.core.fold.jobs.restarts import STRANDED, may_restart, note_restarts, restarts_to_note, stranded_pods
 from moorage.core.fold.jobs.timed_out import due_edit, pods_stop_by
 from moorage.core.framework.jobs import Companion, JobKind, JobProjector, Lookup, Phase
 from moorage.core.model.admission import Grant
 from moorage.core.model.job import REQUEUED
 from moorage.core.model.meta import Manifest
 from moorage.core.model.objects import POD
-from moorage.core.model.pod import Binding
+from moorage.core.model.pod import Binding, Cause, Pod
 from moorage.core.model.quantity import timestamp
 from moorage.core.model.stage import Step
 from moorage.core.policy import Policy
@@ -231,7 +232,8 @@ def _is_urgent(job: JobState) -> bool:
 
 def _may_need_writes(job: JobState) -> bool:
     terms, failed = job.resolved.terms, job.oldest_pod and job.oldest_pod.step is Step.FAILED
-    return bool(terms.queue or terms.delegate or failed or job.pods.any_untracked or due_edit(job))
+    of_pods = failed or job.pods.any_untracked or may_restart(job)
+    return bool(terms.queue or terms.delegate or of_pods or due_edit(job))
 
 
 class ReconcilePass:
@@ -255,6 +257,8 @@ class ReconcilePass:
     async def run(self, now: float) -> float | None:
         """Return the seconds until another pass, if the state has yet to show a write or one is due only later."""
         self._now = now
+        if may_restart(self._job):
+            await self._follow_restarts()
         if self._job.phase is not Phase.ADMITTED:
             if (stopped := pods_stop_by(self._job, self._state, self._policy)) > now:
                 self._next_due = stopped
@@ -343,10 +347,24 @@ class ReconcilePass:
             # The pod as it is read says whether this is still due, so it is safe to repeat.
             await update(self._executor, POD, pod, partial(track, finalizer=pod_finalizer(pod, self._policy)))
         for pod, cause in pods_to_fail(self._job, self._state):
-            if self._should_send(pod.uid, "failed"):
-                status = {"phase": "Failed", "reason": cause.reason, "message": cause.message}
-                await send(self._executor, ObjectWrite("merge", ObjectRef.of(POD, pod), status, status=True))
-                self._expectations.expect(pod.uid, "failed")
+            await self._fail_pod(pod, cause)
+
+    async def _fail_pod(self, pod: Pod, cause: Cause) -> None:
+        if self._should_send(pod.uid, "failed"):
+            status = {"phase": "Failed", "reason": cause.reason, "message": cause.message}
+            await send(self._executor, ObjectWrite("merge", ObjectRef.of(POD, pod), status, status=True))
+            self._expectations.expect(pod.uid, "failed")
+
+    async def _follow_restarts(self) -> None:
+        """Count the runs that were interrupted, and fail the pods that have come again in vain."""
+        counts, asked = restarts_to_note(self._job, self._state)
+        if counts and (copy := self._copy) and self._should_send("restarts", counts):
+            job, asked_at = self._job.resolved.job, self._now if asked else None
+            change = partial(note_restarts, job=job, counts=counts, asked_at=asked_at)
+            await send(self._executor, ObjectWrite("update", copy.target, change=change), copy)
+            self._expectations.expect("restarts", counts)
+        for pod in stranded_pods(self._job, self._state):
+            await self._fail_pod(pod, STRANDED)
 
     async def _adopt_placeholder(self) -> None:
         if due := placeholder_to_adopt(self._job, self._state):

@@ -29,6 +29,7 @@ from moorage.core.model.pod import (
 )
 from moorage.core.model.quantity import END_OF_TIME
 from moorage.core.model.resources import Resources
+from moorage.core.model.restarts import REQUEUE_CODE
 from moorage.core.model.start_terms import CONDITION, StartTerms
 
 
@@ -218,6 +219,8 @@ def _scheduling_status(metadata: Metadata, spec: Spec | BareSpec, status: Status
             fields["terms"] = StartTerms.parse(recorded.message)
         if fields["finished"]:
             fields["ended"] = max(_ends_of_containers(status), default=0.0)
+            if status.phase == "Failed" and (code := metadata.annotations.get(REQUEUE_CODE)):
+                fields["ending"] = _ending(status, code)
         return fields | {"started": started.timestamp() if started else 0.0}
     reported = Cause(scheduled.reason, scheduled.message) if scheduled and scheduled.status == "False" else None
     return fields | {"reported": reported, "nominated": status.nominated_node_name}
@@ -237,6 +240,13 @@ def _ends_of_containers(status: Status) -> Iterator[float]:
     for each in (*status.init_container_statuses, *status.container_statuses):
         if each.state and each.state.terminated and each.state.terminated.finished_at:
             yield each.state.terminated.finished_at.timestamp()
+
+
+def _ending(status: Status, requeue_code: str) -> str:
+    if (disruption := status.condition("DisruptionTarget")) and disruption.status == "True":
+        return "Disrupted"
+    ends = (each.state.terminated for each in status.container_statuses if each.state)
+    return "Requeued" if any(end and str(end.exit_code) == requeue_code for end in ends) else ""
 
 
 def _end_of_grace(deletion_timestamp: str) -> float:

@@ -54,6 +54,7 @@ class SizedSpec(Wire):
 
 class Termination(Wire):
     finished_at: datetime | None = None
+    exit_code: int = 0
 
 
 class ContainerState(Wire):

@@ -194,6 +194,8 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     terms: StartTerms | None = None
     # When its last container ended, once it has finished.
     ended: float = 0.0
+    # Why a failed pod that has `REQUEUE_CODE` will be replaced. Empty if it failed for good.
+    ending: Literal["", "Disrupted", "Requeued"] = ""
 
     def __post_init__(self) -> None:
         # A copy's are sealed already.

@@ -207,6 +207,7 @@ class JobPod(NamedTuple):
         untracked: It runs without the finalizer that we took off for an eviction that did not happen.
         blocks_restart: It is being deleted, and its job cannot start again until it has gone.
         overdue: It has been terminating for so long that it counts only on its node.
+        requeued_run: When it was bound, if it has ended by asking for its job to be requeued.
     """
 
     role: str
@@ -217,6 +218,7 @@ class JobPod(NamedTuple):
     untracked: bool
     blocks_restart: bool
     overdue: bool
+    requeued_run: float = 0.0
 
 
 class JobPods(NamedTuple):

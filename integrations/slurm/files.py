@@ -66,6 +66,7 @@ def _settings(batch: Batch, size: Size) -> Iterator[str]:
         "gpus": size.gpus,
         "seconds": request.seconds or 0,
         "append": request.append,
+        "requeue": request.requeue,
         "output_is_default": not request.output,
         "alarm": alarm.signal if alarm else 0,
         "alarm_seconds": alarm.seconds_before if alarm else 0,

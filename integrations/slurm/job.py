@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.integrations.slurm import files, inside, keys, machines, placement, reservation, script, sizing
+from moorage.integrations.slurm import files, inside, keys, machines, placement, requeueing, reservation, script, sizing
 from moorage.integrations.slurm.request import Batch, format_indexes
 from moorage.integrations.slurm.retention import KEPT_SECONDS
 
@@ -30,8 +30,8 @@ def run_in(job: Manifest, batch: Batch, note: Callable[[str], None], cluster: ma
     size = sizing.size_container(container, batch.request)
     _identify(job["metadata"], name, batch)
     _count(job, batch)
-    if batch.elements > 1 and batch.nodes > 1 and batch.request.requeue:
-        note("an element of several nodes fails if it is preempted, and is not requeued")
+    if batch.request.requeue:
+        requeueing.allow(job["spec"], container)
     placement.confine(job, batch.request, size.gpu_model)
     if batch.elements > 1 and batch.nodes > 1 and batch.request.only_nodes:
         note("with --nodelist, a machine runs a node of only one element at a time")
@@ -105,10 +105,6 @@ def _count(job: Manifest, batch: Batch) -> None:
     spec |= {"backoffLimitPerIndex" if array else "backoffLimit": 0, "podReplacementPolicy": "Failed"}
     spec.setdefault("ttlSecondsAfterFinished", KEPT_SECONDS)
     spec["template"]["spec"]["restartPolicy"] = "Never"
-    # One node of an element that came back alone would wait for the others for ever.
-    if batch.request.requeue and not (array and batch.nodes > 1):
-        evicted = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
-        spec["podFailurePolicy"] = {"rules": [evicted]}
     if not batch.request.requeue:
         job["metadata"]["annotations"]["moorage.dev/requeue"] = "false"
     if array:

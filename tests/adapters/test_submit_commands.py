@@ -68,7 +68,7 @@ def test_kjob_s_way_to_write_it():
     job, *children = yaml.safe_load_all(done.stdout)
     assert job["spec"]["template"]["metadata"] == {
         "labels": {"cost-centre": "research", "a": "1", "b": "2"},
-        "annotations": {"list": "x,y"},
+        "annotations": {"list": "x,y", "moorage.dev/requeue-code": "199"},
     }
     assert ([each["kind"] for each in children], job["spec"]["completions"]) == (["ConfigMap", "Secret", "Service"], 2)
     assert done.stderr == "Note: command line: --mail-user=a: has no effect, as no mail is sent\n"

@@ -1,4 +1,4 @@
-"""Plays a kubelet on loopback, so that logs and attach really go through the API server. It runs no containers."""
+"""Plays a kubelet on loopback, so that logs, attach and exec go through the API server. It runs no containers."""
 
 import asyncio
 import json
@@ -66,6 +66,8 @@ class Kubelet:
     def __init__(self, kube, name):
         self.name = name
         self.attachments = asyncio.Queue()
+        # By the pod's name: what turns a command line in it into one that runs here.
+        self.commands = {}
         self._kube = kube
         self._logs = defaultdict(Log)
 
@@ -133,6 +135,39 @@ class Kubelet:
                 attachment.sizes.append(json.loads(message.data[1:]))
         return socket
 
+    async def serve_exec(self, request):
+        """Run the command as a process, with pipes even for a terminal."""
+        socket = web.WebSocketResponse(protocols=["v4.channel.k8s.io"])
+        await socket.prepare(request)
+        words = self.commands[request.match_info["pod"]](request.query.getall("command"))
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
+        process = await asyncio.create_subprocess_exec(*words, env={"PATH": "/usr/bin:/bin"}, **pipes)
+
+        async def feed():
+            try:
+                async for message in socket:
+                    if message.type is web.WSMsgType.BINARY and message.data[0] == 0:
+                        process.stdin.write(message.data[1:])
+            finally:
+                process.stdin.close()
+
+        async def drain(channel, stream):
+            while data := await stream.read(65536):
+                await socket.send_bytes(channel + data)
+
+        feeding = asyncio.create_task(feed())
+        try:
+            await asyncio.gather(drain(b"\x01", process.stdout), drain(b"\x02", process.stderr))
+        finally:
+            feeding.cancel()
+            process.stdin.close()
+        code = await process.wait()
+        causes = [{"reason": "ExitCode", "message": str(code if code >= 0 else 128 - code)}]
+        status = {"status": "Failure", "details": {"causes": causes}} if code else {"status": "Success"}
+        await socket.send_bytes(b"\x03" + json.dumps(status).encode())
+        await socket.close()
+        return socket
+
 
 def _now():
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -144,6 +179,7 @@ async def serving_kubelet(kube, name="node-1", allocatable=None):
     kubelet, app = Kubelet(kube, name), web.Application()
     app.router.add_get("/containerLogs/{namespace}/{pod}/{container}", kubelet.serve_log)
     app.router.add_get("/attach/{namespace}/{pod}/{container}", kubelet.serve_attach)
+    app.router.add_get("/exec/{namespace}/{pod}/{container}", kubelet.serve_exec)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     trustme.CA().issue_cert("127.0.0.1").configure_cert(tls)
     runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True, access_log=None)

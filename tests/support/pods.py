@@ -6,6 +6,7 @@ Each pod has a loopback address of its own, which is also its name, and a folder
 import base64
 import itertools
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -51,6 +52,7 @@ class Pods:
         self.work = directory / "work"
         self.work.mkdir(parents=True, exist_ok=True)
         self.processes = {}
+        self.restarts = 0
         self._path = path or PATH
         self._prefix = f"127.{os.getpid() % 250 + 1}.{next(_networks) % 250}.1"
 
@@ -70,6 +72,10 @@ class Pods:
     def wait(self):
         return [process.wait(60) for _, process in sorted(self.processes.items())]
 
+    def command(self, words, index=0):
+        """Return a command line of that pod as it must be here."""
+        return [f"{self.root(index)}{word}" if word.startswith("/slurm/") else word for word in words]
+
     def kill(self, index):
         """End all of a container's processes at once, as running out of memory does."""
         with suppress(psutil.NoSuchProcess):
@@ -78,6 +84,10 @@ class Pods:
             for process in [*first.children(recursive=True), first]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
+
+    def freeze(self, index):
+        """Have a node fall silent, as when its machine dies."""
+        os.killpg(self.processes[index].pid, signal.SIGSTOP)
 
     def stop(self):
         for index, process in self.processes.items():
@@ -113,15 +123,20 @@ class Pods:
             if not (point := root / mount["mountPath"].lstrip("/")).exists():
                 point.parent.mkdir(parents=True, exist_ok=True)
                 point.symlink_to(root / "volumes" / mount["name"])
-        env = {each["name"]: each.get("value", self.node(index)).replace("$$", "$") for each in container["env"]}
+        fields = {"status.podIP": self.node(index), "metadata.annotations['moorage.dev/restarts']": str(self.restarts)}
+        env = {
+            each["name"]: each["value"].replace("$$", "$")
+            if "value" in each
+            else fields.get(each["valueFrom"].get("fieldRef", {}).get("fieldPath"), self.node(index))
+            for each in container["env"]
+        }
         env |= {"PATH": self._path, "JOB_COMPLETION_INDEX": str(index)}
         env.setdefault("SLURM_TMPDIR", str(root / "tmp"))
         if "Service" in self.objects:
             env["SLURM_NODE_NAMES"] = f"{self._prefix}@"
-        command = [f"{root}{word}" if word.startswith("/slurm/") else word for word in container["command"]]
         with (root / "log").open("ab") as log:
             return subprocess.Popen(
-                command,
+                self.command(container["command"], index),
                 cwd=self.work,
                 env=env,
                 stdin=subprocess.DEVNULL,

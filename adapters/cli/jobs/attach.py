@@ -9,9 +9,9 @@ import termios
 import threading
 import time
 import tty
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from enum import IntEnum
+from typing import Any
 
 from httpx2.websockets import HTTPXWSException, WebSocketSession
 from wsproto.utilities import LocalProtocolError
@@ -21,22 +21,16 @@ from moorage.adapters.cli.jobs.tracker import Tracker
 from moorage.adapters.cli.printing.text import note
 from moorage.adapters.remote.cluster import Cluster, connection_of
 from moorage.adapters.remote.errors import RemoteError
+from moorage.adapters.remote.execution import PROTOCOL, Channel, receive
 from moorage.adapters.remote.paths import Manifest, path_of, title_of
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob.pods import exit_code_of
 from moorage.integrations.kjob.status import Phase
 
-_PROTOCOL = "v4.channel.k8s.io"
 _END_OF_FILE = b"\x04"
 # How long the kubelet may take to report that the container has ended.
 _REPORT_SECONDS = 15
 _POLL_SECONDS = 0.1
-
-
-class _Channel(IntEnum):
-    """The first byte of each WebSocket message, which says what stream it belongs to."""
-
-    STDIN, STDOUT, STDERR, STATUS, RESIZE = range(5)
 
 
 def attach(cluster: Cluster, pod: Manifest, *, timeout: float) -> int:
@@ -46,7 +40,7 @@ def attach(cluster: Cluster, pod: Manifest, *, timeout: float) -> int:
         if ProgressReporter(tracker).until(timeout, None, Phase.RUNNING).phase is not Phase.RUNNING:
             return _show_ended(cluster, tracker.root)
         try:
-            failure = _copy_streams(cluster, pod, container)
+            failure = _attach_streams(cluster, pod, container)
         except RemoteError as error:
             if _exit_code(tracker, container["name"], seconds=2) is None:
                 raise RemoteError(f"cannot attach to {title_of(pod)}: {error}", error.status) from None
@@ -75,46 +69,37 @@ def _exit_code(tracker: Tracker, container: str, seconds: float) -> int | None:
     return code
 
 
-def _copy_streams(cluster: Cluster, pod: Manifest, container: Manifest) -> str:
+def _attach_streams(cluster: Cluster, pod: Manifest, container: Manifest) -> str:
     """Copy input and output until the connection ends, and return the kubelet's error message, if any."""
     has_stdin, has_tty = bool(container.get("stdin")), bool(container.get("tty"))
     # A terminal has no separate stderr.
     streams = {"stdin": has_stdin, "stdout": True, "stderr": not has_tty, "tty": has_tty}
     query = {name: "true" for name, wanted in streams.items() if wanted} | {"container": container["name"]}
-    is_terminal = has_stdin and has_tty and os.isatty(0)
-    with connection_of(cluster).websocket(f"{path_of(pod)}/attach", query, _PROTOCOL) as session:
-        if is_terminal:
+    with connection_of(cluster).websocket(f"{path_of(pod)}/attach", query, PROTOCOL) as session:
+        if has_stdin and has_tty and os.isatty(0):
             note("if you see no prompt, press Enter")
-        done = threading.Event()
-        sender = threading.Thread(target=_send, args=(session, done, has_tty, is_terminal), daemon=True)
-        with _raw_mode(is_terminal):
-            try:
-                if has_stdin:
-                    sender.start()
-                return _receive(session)
-            finally:
-                done.set()
-                if sender.is_alive():
-                    sender.join(2 * _POLL_SECONDS)
+        return str(copy_streams(session, has_stdin=has_stdin, has_tty=has_tty).get("message", ""))
 
 
-def _receive(session: WebSocketSession) -> str:
-    """Print the container's output until it ends, and return the kubelet's error message, if any."""
-    outputs = {_Channel.STDOUT: sys.stdout.buffer, _Channel.STDERR: sys.stderr.buffer}
-    with suppress(HTTPXWSException):
-        while True:
-            message = session.receive_bytes()
-            # Each channel opens with an empty message.
-            if len(message) < 2:
-                continue
-            if message[0] == _Channel.STATUS:
-                with suppress(ValueError, AttributeError):
-                    return str(json.loads(message[1:]).get("message", ""))
-            elif message[0] in outputs:
-                output = outputs[_Channel(message[0])]
-                output.write(message[1:])
-                output.flush()
-    return ""
+def copy_streams(session: WebSocketSession, *, has_stdin: bool, has_tty: bool) -> Mapping[str, Any]:
+    """Join this process's input and output to the session's until that ends, and return the kubelet's Status."""
+    is_terminal, done = has_stdin and has_tty and os.isatty(0), threading.Event()
+    sender = threading.Thread(target=_send, args=(session, done, has_tty, is_terminal), daemon=True)
+    with _raw_mode(is_terminal):
+        try:
+            if has_stdin:
+                sender.start()
+            return receive(session, print_output)
+        finally:
+            done.set()
+            if sender.is_alive():
+                sender.join(2 * _POLL_SECONDS)
+
+
+def print_output(channel: Channel, data: bytes) -> None:
+    output = sys.stdout.buffer if channel is Channel.STDOUT else sys.stderr.buffer
+    output.write(data)
+    output.flush()
 
 
 def _send(session: WebSocketSession, done: threading.Event, has_tty: bool, is_terminal: bool) -> None:
@@ -124,15 +109,15 @@ def _send(session: WebSocketSession, done: threading.Event, has_tty: bool, is_te
         while not done.is_set():
             if is_terminal and size != (size := os.get_terminal_size(0)):
                 resize = json.dumps({"Width": size.columns, "Height": size.lines})
-                session.send_bytes(bytes([_Channel.RESIZE]) + resize.encode())
+                session.send_bytes(bytes([Channel.RESIZE]) + resize.encode())
             if not select.select([0], [], [], _POLL_SECONDS)[0] or done.is_set():
                 continue
             if not (data := os.read(0, 32768)):
                 # This protocol cannot close one channel, but a terminal takes Ctrl-D, twice in the middle of a line.
                 if has_tty:
-                    session.send_bytes(bytes([_Channel.STDIN]) + _END_OF_FILE * (1 if last == b"\n" else 2))
+                    session.send_bytes(bytes([Channel.STDIN]) + _END_OF_FILE * (1 if last == b"\n" else 2))
                 return
-            session.send_bytes(bytes([_Channel.STDIN]) + data)
+            session.send_bytes(bytes([Channel.STDIN]) + data)
             last = data[-1:]
 
 

@@ -197,6 +197,9 @@ def squeue(jobs: str | None, noheader: bool, array: bool, long: bool, **options:
 @click.option("-n", "--name", "--jobname", metavar="NAME", help="Only those with this job name.")
 @_partitions_option
 @click.option("-t", "--state", metavar="STATE", help="Only those that are PENDING, or RUNNING.")
+@click.option("-s", "--signal", metavar="SIGNAL", help="Do not cancel, but send this to the tasks of srun.")
+@click.option("-b", "--batch", is_flag=True, help="Send the signal to the script alone.")
+@click.option("-f", "--full", is_flag=True, help="Send it to the script, its children and the tasks.")
 @clusters_option
 @slurm_cluster_options
 def scancel(ids: tuple[str, ...], name: str | None, state: str | None, **options: Any) -> None:
@@ -210,8 +213,25 @@ def scancel(ids: tuple[str, ...], name: str | None, state: str | None, **options
     if not ids and all(each is None for each in (users, name, partitions, state)):
         raise click.UsageError("say which jobs: by id, --me, --user, --name, --partition or --state")
     criteria = Criteria(parse_ids(ids), users, None if name is None else [name], partitions, parse_states(state))
+    number = _signal_number(options["signal"])
     with connected(options) as (cluster, namespace):
-        sys.exit(0 if scancel(cluster, namespace, criteria) else 1)
+        if number is None:
+            sys.exit(0 if scancel(cluster, namespace, criteria) else 1)
+        from moorage.adapters.cli.jobs.running import control_each
+
+        target = "all" if options["full"] else "script" if options["batch"] else "steps"
+        sys.exit(0 if control_each(cluster, namespace, criteria, target, str(number)) else 1)
+
+
+def _signal_number(text: str | None) -> int | None:
+    """Return None if the job is to be cancelled, which is what KILL means to Slurm."""
+    from moorage.integrations.slurm.sbatch.values import signal_number
+
+    try:
+        number = signal_number("KILL" if text is None else text)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--signal") from None
+    return None if number == signal_number("KILL") else number
 
 
 def add_job_commands(group: click.Group) -> None:

@@ -25,7 +25,7 @@ from moorage.integrations.slurm.pod.hostlists import expand
 from moorage.integrations.slurm.request import MOST_ELEMENTS
 from moorage.integrations.slurm.retention import KEPT_SECONDS
 
-_KNOWN = "show config, show job [ID], show hostnames [LIST], show hostlist LIST, hold ID... and release ID..."
+_KNOWN = "show config|job|hostnames|hostlist, hold, release, requeue and requeuehold"
 
 
 def scontrol(words: Sequence[str], options: Mapping[str, Any]) -> bool:
@@ -42,6 +42,9 @@ def scontrol(words: Sequence[str], options: Mapping[str, Any]) -> bool:
             return _show_jobs(ids, options)
         case ["hold" | "uhold" | "release", _, *_]:
             return _hold([each.lower().removeprefix("jobid=") for each in rest], verb.lower() != "release", options)
+        case ["requeue" | "requeuehold", _, *_]:
+            ids = [each.lower().removeprefix("jobid=") for each in rest]
+            return _requeue(ids, options, held=verb.lower() == "requeuehold")
         case _:
             raise MoorageError(f"scontrol has no {' '.join(words[:2])!r} here; it has {_KNOWN}")
     return True
@@ -111,6 +114,16 @@ def _hold(ids: Sequence[str], held: bool, options: Mapping[str, Any]) -> bool:
             elif found:
                 connection_of(cluster).request("PATCH", path_of(found[0]), body=_hold_patch(found[0], held))
     return worked
+
+
+def _requeue(ids: Sequence[str], options: Mapping[str, Any], *, held: bool) -> bool:
+    """The hold comes first, or the job could start again before it."""
+    from moorage.adapters.cli.jobs.running import requeue
+
+    if held and not _hold(ids, True, options):
+        return False
+    with connected(options) as (cluster, namespace):
+        return requeue(cluster, namespace, parse_ids(ids))
 
 
 def _refusal(job: Mapping[str, Any], positions: range | set[int]) -> str:

@@ -71,9 +71,10 @@ def sinfo(**options: Any) -> None:
 @clusters_option
 @slurm_cluster_options
 def scontrol(words: tuple[str, ...], **options: Any) -> None:
-    """Show, hold or release Slurm jobs, as Slurm's scontrol does.
+    """Show, hold, release or requeue Slurm jobs, as Slurm's scontrol does.
 
-    COMMAND is show config, show job [ID], show hostnames [LIST], show hostlist LIST, hold ID... or release ID...
+    COMMAND is show config, show job [ID], show hostnames [LIST], show hostlist LIST, or hold, release, requeue or
+    requeuehold with ids.
     """
     from moorage.adapters.cli.jobs.scontrol import scontrol
 

@@ -12,7 +12,7 @@ from moorage.core.model.job import Job, Role
 from moorage.core.model.pod import Cause
 from moorage.core.model.resources import Resources, larger
 from moorage.core.model.terms import WaitForPodsReady
-from moorage.core.reasons import NOT_ADMITTED, STOPPING
+from moorage.core.reasons import NOT_ADMITTED, REQUEUED, STOPPING
 from moorage.core.state.cluster import ClusterState
 from moorage.core.state.jobs import JobPods, JobState, PodPhase, ResolvedJob
 from moorage.core.visibility import as_seen_in
@@ -201,6 +201,9 @@ def halt_cause(job_state: JobState) -> Cause | None:
         return resolved.terms.halt
     if (verdict := _verdict_on(status, resolved)) and verdict.retry:
         return verdict.retry
+    # The API server's times are rounded down to a second.
+    if status and any(each.requeued_run and each.requeued_run + 1 > status.since for each in job_state.pods.counts):
+        return Cause(REQUEUED, "it asked to be requeued")
     if awaited_checks(job_state) and not has_yet_to_start(job_state):
         return Cause(OUT_OF_SYNC, "it was started before its admission checks had passed")
     shrunk = status.shrunk if status else {}

@@ -15,6 +15,7 @@ from moorage.core.fold.jobs.gang_timeout import is_dissolved, job_reading
 from moorage.core.fold.jobs.growth import growth_of
 from moorage.core.fold.jobs.members import overrides_of
 from moorage.core.fold.jobs.ownership import ancestors, enclosing_job, is_job_itself, missing_owner
+from moorage.core.fold.jobs.restarts import asked_to_requeue_job
 from moorage.core.framework.jobs import JobInfo, JobKind, Lookup, Phase, PodJobKind
 from moorage.core.model.admission import AdmissionStatus
 from moorage.core.model.devices import DeviceNeeds
@@ -206,7 +207,8 @@ def job_pod_of(pod: Pod, resolved: ResolvedJob, state: ClusterState, policy: Pol
             slot = each.slot(pod.labels.get(each.exclusive.label, ""))
     untracked = phase is PodPhase.PLACED and UNTRACKED in pod.annotations
     blocks_restart = pod.terminating and _blocks_restart(resolved, role)
-    return JobPod(role, phase, bound_by_us and not grouped, grouped, slot, untracked, blocks_restart, overdue)
+    ours, requeued_run = bound_by_us and not grouped, pod.started if asked_to_requeue_job(pod) else 0.0
+    return JobPod(role, phase, ours, grouped, slot, untracked, blocks_restart, overdue, requeued_run)
 
 
 def _blocks_restart(resolved: ResolvedJob, role: str) -> bool:

@@ -31,6 +31,7 @@ from moorage.core.framework.jobs import JobKind, Phase, PodJobKind
 from moorage.core.model.admission import AdmissionStatus, Ground
 from moorage.core.model.job import Role
 from moorage.core.model.pod import Cause
+from moorage.core.model.restarts import queued_at
 from moorage.core.model.terms import Terms
 from moorage.core.model.workload import WHOLE, Member, PodSet
 from moorage.core.policy import Policy
@@ -208,7 +209,7 @@ def _prototype(job_state: JobState, span: _Span, policy: Policy) -> Member:
     pod = replace(
         terms.as_created(role.name, role.template),
         labels={**role.template.labels, **label, **role.labels},
-        created=requeued_at or source.created,
+        created=requeued_at or queued_at(source),
         priority=_priority(terms),
         expected=True,
     )

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from moorage.core.fold.devices.needs import pod_with_needs, with_shared_charges
 from moorage.core.fold.jobs.ownership import with_orphan_terms
+from moorage.core.fold.jobs.restarts import STRANDED, is_stranded, may_strand_others
 from moorage.core.fold.start_terms import with_start_terms
 from moorage.core.framework.jobs import Phase
 from moorage.core.model.admission import AdmissionStatus, Grant, Ground
@@ -142,6 +143,8 @@ def with_prerequisites(pod: Pod, membership: Membership, job_state: JobState) ->
     terms = job_state.resolved.terms
     if terms.not_before is not None:
         membership = replace(membership, not_before=max(terms.not_before, membership.not_before or 0.0))
+    if is_stranded(pod, job_state.resolved.job):
+        return replace(membership, obstacle=STRANDED)
     if terms.element_waits and not (terms.queue or membership.obstacle):
         membership = replace(membership, obstacle=terms.element_waits.of(pod))
     return membership
@@ -150,6 +153,8 @@ def with_prerequisites(pod: Pod, membership: Membership, job_state: JobState) ->
 def pods_with_other_prerequisites(old: JobState, new: JobState, state: ClusterState) -> list[str]:
     """List the pods for which `with_prerequisites` now gives another result."""
     before, after = old.resolved.terms, new.resolved.terms
+    if may_strand_others(old.resolved.job, new.resolved.job):
+        return list(new.pods.by_key)
     if (before.not_before, before.element_waits) == (after.not_before, after.element_waits):
         return []
     was, now = before.element_waits, after.element_waits

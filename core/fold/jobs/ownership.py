@@ -19,6 +19,7 @@ from moorage.core.model.meta import Meta, Owner
 from moorage.core.model.objects import POD, Object
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.reading import Reading
+from moorage.core.model.restarts import queued_at
 from moorage.core.model.workload import DEFAULT_QUEUE, Member, Membership, Orphan
 from moorage.core.policy import Policy
 from moorage.core.reasons import WAITING_FOR_OWNER
@@ -72,7 +73,7 @@ def ownership_of(pod: Pod, policy: Policy, lookup: Lookup, lost: Orphan | None =
         obstacle = obstacle or (missing_owner(pod, named, policy) if named else None)
     inherited, reading = InheritedMetadata.of(chain), _reading_of(pod, chain, policy, lookup)
     owners = tuple(OwnerId(each.kind, each.name) for each in chain if not each.terminating)
-    created = job.created if job and not policy.job_kinds[job.kind].part else None
+    created = queued_at(job) if job and not policy.job_kinds[job.kind].part else None
     ownership = PodOwnership(None, inherited, frozenset(lookup.reads), False, reading, owners, obstacle, created)
     needs_admission = any(label in keys for label in policy.admitting_labels for keys in (pod.labels, inherited.labels))
     if reading and reading.job and not needs_admission:

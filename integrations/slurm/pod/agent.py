@@ -1,7 +1,7 @@
 """The agent on each node. It starts tasks for srun; the first node's also hands out the job's room to steps.
 
 The first holds a connection to each of the others for the life of the job. The script starts only once all are made,
-and either end of one that breaks fails. So a job neither starts nor goes on with a node missing.
+and either end of one that breaks exits, to be requeued. So a job neither starts nor goes on with a node missing.
 """
 
 from __future__ import annotations
@@ -12,10 +12,12 @@ import queue
 import resource
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from .steps import Allocation, Want
 from .tasks import Tasks, write_all
@@ -25,6 +27,10 @@ _PORT = 6821
 # Another node may have a large image to pull.
 _GATHERING_SECONDS = 1800
 _TERMINATED = 128 + signal.SIGTERM
+# The entrypoint's `slurm_again`.
+_INTERRUPTED = 199
+# How long the other nodes have to say that they are still there, once the script has ended.
+_ANSWER_SECONDS = 60
 
 
 class Agent:
@@ -42,11 +48,14 @@ class Agent:
         self._steps: set[Link] = set()
         self._running: dict[Tasks, threading.Thread] = {}
         self._joined = threading.Event()
+        # From the first node's connections to the others: whether that node is there, and stays.
+        self._answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
         # The first status to come is the one to exit with.
         self._ending: queue.SimpleQueue[int] = queue.SimpleQueue()
 
     def run(self, *, first: bool) -> int:
         signal.signal(signal.SIGTERM, lambda *_: in_background(self._leave))
+        signal.signal(signal.SIGUSR2, lambda *_: self._first and in_background(self._first.send, Kind.REQUEUE))
         in_background(self._serve, _listener(alone=len(self._nodes) == 1))
         in_background(self._lead if first else self._await_first)
         status = self._ending.get()
@@ -60,7 +69,7 @@ class Agent:
 
     def _leave(self) -> None:
         self._leaving = True
-        if self._notice_seconds and self._first:
+        if self._first:
             self._first.send(Kind.SIGNAL)
             time.sleep(self._notice_seconds)
         self._ending.put(_TERMINATED)
@@ -90,17 +99,35 @@ class Agent:
                     os.kill(os.getppid(), signal.SIGALRM)
             else:
                 finished.set()
+                if not self._are_all_there(others):
+                    return self._ending.put(_INTERRUPTED)
                 for link in others:
                     link.send(Kind.DONE)
                 break
         return self._ending.put(0)
 
     def _mind(self, node: str, link: Link, finished: threading.Event) -> None:
-        for _ in link:
-            os.kill(os.getppid(), signal.SIGUSR1)
+        for message in link:
+            if message.kind is Kind.REQUEUE:
+                subprocess.call([Path(__file__).with_name("control.sh"), "requeue"])
+                continue
+            self._answers.put(message.kind is Kind.READY)
+            if message.kind is Kind.SIGNAL:
+                os.kill(os.getppid(), signal.SIGUSR1)
+        self._answers.put(False)
         if not finished.is_set():
             _complain(f"lost {node}")
             os.kill(os.getppid(), signal.SIGHUP)
+
+    def _are_all_there(self, others: list[Link]) -> bool:
+        """Ask each of the other nodes. A script often fails of a lost node before that node's connection breaks."""
+        for link in others:
+            link.send(Kind.READY)
+        with suppress(queue.Empty):
+            if all(self._answers.get(timeout=_ANSWER_SECONDS) for _ in others):
+                return True
+        _complain("lost a node")
+        return False
 
     def _await_first(self) -> None:
         if not self._joined.wait(_GATHERING_SECONDS):
@@ -131,10 +158,13 @@ class Agent:
         _await_name(self._nodes[0], float(os.environ["SLURM_FIRST_NODE_TIMEOUT"]))
         link.send(Kind.READY)
         self._first = link
-        if link.receive() or self._leaving:
+        while (message := link.receive()) and message.kind is Kind.READY:
+            link.send(Kind.READY)
+        if message or self._leaving:
             self._ending.put(0)
         else:
-            self._fail(f"lost {self._nodes[0]}")
+            _complain(f"lost {self._nodes[0]}")
+            self._ending.put(_INTERRUPTED)
 
     def _allocate(self, link: Link, want: Want) -> None:
         """The room is the step's until its srun hangs up. Meanwhile that may send output for the pod's log."""

@@ -7,12 +7,21 @@ slurm_linger_seconds=4
 slurm_kill_seconds=30
 # What is left of the grace period for SIGTERM, when --signal comes first.
 slurm_last_seconds=3
+# The Job runs a pod again that exits with this. The agent does when the job has lost a node.
+slurm_again=199
 . "$slurm_here/job.sh"
 . "$slurm_here/variables.sh"
 
 fail() {
     echo "slurm: error: $1" >&2
+    # Otherwise the other nodes would take this one for lost, and come again.
+    [[ -z ${slurm_agent-} ]] || { tell_agent finished; await "$slurm_agent"; }
     exit "${2-1}"
+}
+
+# For a job that is interrupted through no fault of its own.
+requeue_or_fail() {
+    exit "$((slurm_requeue ? slurm_again : 1))"
 }
 
 # Sets slurm_status. A trap ends a `wait` early.
@@ -22,6 +31,11 @@ await() {
         slurm_interrupted=0
         wait "$1" 2>/dev/null
         slurm_status=$?
+        # If a signal comes just as bash reaps the process, bash loses its status and would wait for it for ever.
+        if ! kill -0 "$1" 2>/dev/null && [[ $'\n'$(jobs -pr)$'\n' == *$'\n'$1$'\n'* ]]; then
+            slurm_status=1
+            return
+        fi
     done
 }
 
@@ -74,15 +88,16 @@ describe_job() {
 }
 
 serve() {
-    "$slurm_here/python.sh" agent "$slurm_cpus" "$slurm_gpus" "$slurm_notice" &
+    "$slurm_here/python.sh" agent "$slurm_cpus" "$slurm_gpus" "$slurm_notice" 9>&- &
     slurm_agent=$!
     trap 'slurm_interrupted=1; kill "$slurm_agent"' TERM
     await "$slurm_agent"
+    ((slurm_status != slurm_again)) || requeue_or_fail
     exit "$slurm_status"
 }
 
 start_agent() {
-    coproc slurm_pipes { exec "$slurm_here/python.sh" agent "$slurm_cpus" "$slurm_gpus" 0; }
+    coproc slurm_pipes { exec "$slurm_here/python.sh" agent "$slurm_cpus" "$slurm_gpus" 0 9>&-; }
     slurm_agent=$!
     exec 7<&"${slurm_pipes[0]}" 8>&"${slurm_pipes[1]}"
     read -r SLURM_AGENT_PORT SLURM_AGENT_TOKEN <&7 || exit 1
@@ -143,7 +158,8 @@ send_alarm() {
 warn() {
     slurm_interrupted=1
     [[ -z ${slurm_warned-} ]] || return
-    slurm_warned=1
+    slurm_warned=$slurm_again
+    ((slurm_alarm)) || return
     if [[ ${slurm_alarm_clock-} ]]; then
         kill -KILL -- "-$slurm_alarm_clock" 2>/dev/null || return
     fi
@@ -157,16 +173,21 @@ terminate() {
     kill -TERM -- "-$slurm_script" 2>/dev/null
 }
 
+terminate_after() {
+    (($1)) || { terminate; return; }
+    set -m
+    (sleep "$1" && kill -ALRM $$) 3>&- 4>&- 8>&- >/dev/null 2>&1 &
+    slurm_notice_clock=$!
+    set +m
+}
+
 # SIGTERM would end a script that traps only --signal, so it comes later, though not after the time limit.
 warn_and_terminate() {
     local seconds=$slurm_notice left=$((${SLURM_JOB_END_TIME-0} - $(date +%s)))
     ((slurm_seconds == 0 || left >= seconds)) || seconds=$left
     ((seconds > 0)) || { terminate; return; }
     warn
-    set -m
-    (sleep "$seconds" && kill -ALRM $$) 3>&- 4>&- 8>&- >/dev/null 2>&1 &
-    slurm_notice_clock=$!
-    set +m
+    terminate_after "$seconds"
     ((slurm_alarm_to_script)) || tell_agent "is a step running?"
 }
 
@@ -176,16 +197,47 @@ cancel() {
     [[ -z ${slurm_cancelled-} ]] || return
     slurm_cancelled=$1
     echo "slurm: error: *** JOB $SLURM_JOB_ID CANCELLED $2 ***" >&4
-    if (($1 == 1)); then
-        terminate
-        (sleep "$slurm_kill_seconds" && kill -KILL -- "-$slurm_script") 3>&- 4>&- >/dev/null 2>&1 &
+    if (($1 == slurm_again)); then
+        terminate_after "$3"
+        (sleep "$slurm_kill_seconds" && kill -KILL -- "-$slurm_script") 3>&- 4>&- 8>&- >/dev/null 2>&1 &
     else
         warn_and_terminate
     fi
 }
 
+# Does what control.sh has written to the pipe.
+obey() {
+    local what number
+    slurm_interrupted=1
+    while read -t 0 -u 9 && read -r -u 9 what number; do
+        if [[ $what == requeue && $SLURM_NODEID != 0 ]]; then
+            kill -USR2 "${slurm_agent-}"
+        elif [[ -z ${slurm_script-} ]]; then
+            [[ $what != requeue ]] || requeue_or_fail
+        else
+            case $what in
+            # The pause lets the scontrol that asked for this return.
+            requeue) cancel "$slurm_again" "DUE TO JOB REQUEUE" 2 ;;
+            script) kill "-$number" "$slurm_script" ;;
+            steps) tell_agent "$number" ;;
+            all) signal_all "$number" ;;
+            finish) slurm_finished=$number && terminate ;;
+            esac
+        fi
+    done 2>/dev/null
+}
+
+# srun is in the script's group. It passes on some signals to its tasks, which must not get them twice.
+signal_all() {
+    [[ " HUP INT QUIT TERM USR1 USR2 " == *" $(kill -l "$1") "* ]] || tell_agent "$1"
+    kill "-$1" -- "-$slurm_script"
+}
+
 trap 'exit 143' TERM
-trap 'exit 1' HUP USR1
+trap requeue_or_fail HUP USR1
+trap obey USR2
+exec 9<> <(:)
+((${SLURM_RESTART_COUNT:-0})) || unset SLURM_RESTART_COUNT
 if [[ ${SLURM_ARRAY_TASK_ID-} && -e $slurm_here/cancelled ]]; then
     [[ $'\n'$(<"$slurm_here/cancelled")$'\n' != *$'\n'$SLURM_ARRAY_TASK_ID$'\n'* ]] || fail "it was cancelled" 143
 fi
@@ -213,7 +265,7 @@ open_output
 
 # With job control the script has a process group of its own, and ignores no signal.
 set -m
-run_script <"$slurm_input" >&3 2>&4 3>&- 4>&- 8>&- &
+run_script <"$slurm_input" >&3 2>&4 3>&- 4>&- 8>&- 9>&- &
 slurm_script=$!
 if ((slurm_alarm && slurm_seconds)); then
     set_alarm 3>&- 4>&- >/dev/null 2>&1 &
@@ -221,7 +273,7 @@ if ((slurm_alarm && slurm_seconds)); then
 fi
 set +m
 trap 'cancel 143 "BY KUBERNETES"' TERM
-trap 'cancel 1 "DUE TO NODE FAILURE"' HUP
+trap 'cancel "$slurm_again" "DUE TO NODE FAILURE" 0' HUP
 trap warn USR1
 trap terminate ALRM
 await "$slurm_script"
@@ -233,19 +285,31 @@ fi
 # A filter may have the last of the output. On SIGTERM, tasks may write a checkpoint until the kubelet ends them.
 case ${slurm_cancelled-} in
 '') outlast "-$slurm_script" "$slurm_linger_seconds" ;;
-1) outlast "-$slurm_script" "$slurm_kill_seconds" ;;
+"$slurm_again") outlast "-$slurm_script" "$slurm_kill_seconds" ;;
 *) outlast "-$slurm_script" 86400 ;;
 esac
-trap '' TERM HUP USR1 ALRM
+trap '' TERM HUP USR1 USR2 ALRM
+slurm_status=${slurm_finished-$slurm_status}
+if ((slurm_status == slurm_again)); then
+    echo "slurm: exit status $slurm_again would requeue the job, so it is given as 1" >&4
+    slurm_status=1
+fi
 slurm_result=${slurm_cancelled-${slurm_warned-$slurm_status}}
 kill -KILL -- "-$slurm_script" ${slurm_alarm_clock+"-$slurm_alarm_clock"} \
     ${slurm_notice_clock+"-$slurm_notice_clock"} 2>/dev/null
 if [[ ${slurm_agent-} ]]; then
-    if [[ ${slurm_cancelled-} ]]; then kill "$slurm_agent" 2>/dev/null; else tell_agent finished; fi
-    await "$slurm_agent"
+    if [[ ${slurm_cancelled-}${slurm_warned-} ]]; then
+        kill "$slurm_agent" 2>/dev/null
+        await "$slurm_agent"
+    else
+        tell_agent finished
+        await "$slurm_agent"
+        ((slurm_status != slurm_again)) || slurm_result=$slurm_again
+    fi
 fi
 exec 3>&- 4>&-
 for slurm_tee in "${slurm_tees[@]}"; do
     outlast "$slurm_tee" 10
 done
+((slurm_result != slurm_again)) || requeue_or_fail
 exit "$slurm_result"

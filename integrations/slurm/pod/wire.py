@@ -38,6 +38,8 @@ class Kind(enum.IntEnum):
     DONE = 10
     # Bytes from or for a task's PMI socket.
     PMI = 11
+    # To the first node, from one on which a task has called `scontrol requeue`.
+    REQUEUE = 12
 
 
 class Message(NamedTuple):

@@ -72,13 +72,19 @@ def mebibytes(text: str) -> int:
     return -(-size // MIB)
 
 
+def signal_number(text: str) -> int:
+    name = text.upper().removeprefix("SIG")
+    number = int(text) if re.fullmatch(_NUMBER, text) else _SIGNALS.get(name, 0)
+    if not 0 < number <= _LAST_SIGNAL:
+        raise ValueError(f"the signal is a number up to {_LAST_SIGNAL}, or one of {', '.join(_SIGNALS)}")
+    return number
+
+
 def alarm(text: str) -> Alarm:
     match = re.fullmatch(rf"(?:(R?B?R?):)?(?:({_NUMBER})|(?:SIG)?([A-Z12]+))(?:@({_NUMBER}))?", text.upper())
     if not match:
         raise ValueError("expected [B:]signal[@seconds], such as B:USR1@90")
-    signal, seconds = int(match[2]) if match[2] else _SIGNALS.get(match[3], 0), int(match[4] or 60)
-    if not 0 < signal <= _LAST_SIGNAL:
-        raise ValueError(f"the signal is a number up to {_LAST_SIGNAL}, or one of {', '.join(_SIGNALS)}")
+    signal, seconds = signal_number(match[2] or match[3]), int(match[4] or 60)
     if seconds > _MOST_ALARM_SECONDS:
         raise ValueError(f"the signal comes at most {_MOST_ALARM_SECONDS:,} seconds before the limit")
     return Alarm(signal, seconds, to_script="B" in (match[1] or ""))

@@ -107,7 +107,7 @@ def test_input_and_the_mode_of_the_output(job, mode, content):
 )
 def test_a_path_that_is_not_there_fails_the_job_by_name(job, options, message):
     pods = job("touch ran", f"-N2 {options}").start()
-    assert (pods.wait(), message in pods.log(), (pods.work / "ran").exists()) == ([1, 1], True, False)
+    assert (pods.wait(), message in pods.log(), (pods.work / "ran").exists()) == ([1, 0], True, False)
 
 
 def test_an_unwritable_directory_costs_only_the_default_file(job):
@@ -194,16 +194,17 @@ def test_an_evicted_job_may_save_its_work_and_has_not_succeeded(job):
     for process in pods.processes.values():
         process.terminate()
     # The second may hear that the first has gone before it hears its own signal.
-    assert pods.wait() in ([143, 143], [143, 1])
+    assert pods.wait() in ([143, 143], [143, 199])
     assert (pods.file("saved-0"), pods.file("saved-1")) == ("saved\n", "saved\n")
     assert "JOB 700 CANCELLED" in pods.file("slurm-700.out")
 
 
+@pytest.mark.parametrize(("option", "status"), [("", 199), ("--no-requeue", 1)])
 @pytest.mark.parametrize(("lost", "left"), [(1, 0), (0, 1)])
-def test_a_job_fails_with_any_of_its_nodes(job, lost, left):
-    pods = job("touch up-0 up-1; sleep 600", "-N2").start()
+def test_a_job_ends_with_any_of_its_nodes(job, lost, left, option, status):
+    pods = job("touch up-0 up-1; sleep 600", f"-N2 {option}").start()
     running(pods).kill(lost)
-    assert (pods.wait()[left], f"lost {pods.node(lost)}" in pods.log(left)) == (1, True)
+    assert (pods.wait()[left], f"lost {pods.node(lost)}" in pods.log(left)) == (status, True)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +226,7 @@ def test_a_signal_comes_before_the_time_limit(job, tmp_path, body, kind, saved):
     assert 3450 < int(pods.file("slept")) <= 3510
 
 
-@pytest.mark.parametrize(("told", "statuses"), [([0, 1], [143, 143]), ([1], [1, 143])], ids=["both", "the second"])
+@pytest.mark.parametrize(("told", "statuses"), [([0, 1], [143, 143]), ([1], [199, 143])], ids=["both", "the second"])
 def test_tasks_get_their_signal_once_and_in_place_of_sigterm_when_a_pod_is_to_end(job, told, statuses):
     task = 'trap "sleep 0.3; echo saved >> saved-$SLURM_PROCID; exit 0" USR1; touch up-$SLURM_PROCID; sleep 600 & wait'
     pods = running(job(f"srun bash -c '{task}' > /dev/null", "-N2 -t 60 --signal=USR1@90").start())
