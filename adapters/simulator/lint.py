@@ -23,6 +23,7 @@ _PREFIX = "moorage.dev/"
 _NAMES = (
     "gang gang-size queue time-limit topology-required topology-preferred preemptible held element-size gpu-model shard"
     " topology-slices topology-roles checkpoint-interval last-checkpoint user hold priority-class after not-before"
+    " first-hosts"
     " if-never-met nice"
 )
 _OF_JOBS = "spark-executors spark-executor-requests requeue scalable default-queue require-queue default-local-queue"
@@ -32,7 +33,7 @@ _OF_SLURM = "slurm-job-id slurm-last-id slurm-job-name slurm-user slurm-nodes sl
 _SIMULATED = "simulate-arrival simulate-runtime"
 _GROUPS = (_NAMES, _OF_JOBS, _WRITTEN, _OF_RESTARTS, _OF_SLURM, _SIMULATED)
 _KEYS = [_PREFIX + name for group in _GROUPS for name in group.split()]
-_OF_PODS_ALONE = (f"{_PREFIX}element-size", f"{_PREFIX}gpu-model")
+_OF_PODS_ALONE = (f"{_PREFIX}element-size", f"{_PREFIX}gpu-model", f"{_PREFIX}first-hosts")
 _HOSTNAME = "kubernetes.io/hostname"
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from moorage.core.decode.first_hosts import on_first_host
 from moorage.core.decode.gpus import with_devices
 from moorage.core.decode.job import decode_job
 from moorage.core.decode.metadata import WireObject
@@ -84,7 +85,8 @@ class Decoder:
 
     def _decode(self, raw: bytes | msgspec.Raw) -> tuple[AnyObject, str]:
         if self.kind is POD:
-            return decode_pod(raw)
+            pod, version = decode_pod(raw)
+            return on_first_host(pod), version
         if self.kind is NODE:
             return decode_node(raw)
         metadata = msgspec.json.decode(raw, type=WireObject).metadata

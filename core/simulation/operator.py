@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from moorage.core.decode.first_hosts import on_first_host
 from moorage.core.decode.job import read_job
 from moorage.core.errors import FieldError
 from moorage.core.fold.jobs.mutations import Mutation
@@ -247,7 +248,7 @@ class Operator:
     ) -> Iterator[Pod]:
         for number, name in self._free_names(role_key, range(_runs(role)) if role.index_label else count(), is_taken):
             labels = {**template.labels, **({role.index_label: str(number)} if role.index_label else {})}
-            yield replace(template, name=name, labels=labels)
+            yield on_first_host(replace(template, name=name, labels=labels))
 
     def _exclusive_pods(
         self, role_key: RoleKey, role: RoleSpec, exclusive: Exclusive, template: Pod, is_taken: Callable[[str], bool]

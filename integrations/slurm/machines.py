@@ -70,8 +70,9 @@ def take_whole(job: Manifest, container: Manifest, request: Request, source: Ask
     for machine in allowed:
         if machine.room_for(pod):
             sizes[machine.offers["cpu"] // 1000, *machine.gpus.items()].append(machine)
-    if not (enough := [each for each in sizes.values() if len(each) >= nodes]):
-        most = max(map(len, sizes.values()), default=0)
+    listed = [each for each in sizes.values() if not _lacking(request, each)]
+    if not (enough := [each for each in listed if len(each) >= nodes]):
+        most = max(map(len, listed), default=0)
         problem = (
             f"it needs {nodes} machine(s) of one size that have {_amounts(pod)}, and the cluster has {most} for it"
         )
@@ -132,10 +133,18 @@ def check_fit(job: Manifest, request: Request, source: Asking, note: Callable[[s
             f"it needs {nodes} node(s) with {_amounts(pod)}, and even when idle the {len(allowed)} of the cluster's "
             f"{len(machines)} machine(s) that it may use have room for {room}"
         )
+    elif lacking := _lacking(request, [each for each in allowed if each.room_for(pod)]):
+        problem = f"--nodelist names {lacking[0]}, which is no machine that it may use and that has {_amounts(pod)}"
     if problem and request.test_only:
         raise MoorageError(f"the job could not start: {problem}")
     if problem:
         note(f"the job cannot start until the cluster changes: {problem}")
+
+
+def _lacking(request: Request, machines: list[_Machine]) -> list[str]:
+    """Return the machines of --nodelist that the job must have, and that are not among these."""
+    hosts = {each.labels.get(HOSTNAME, each.name) for each in machines}
+    return [name for name in request.only_nodes if name not in hosts and len(request.only_nodes) <= len(request.tasks)]
 
 
 def _over_limit(job: Manifest, pod: Pod, nodes: int, source: Asking) -> str:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from moorage.core.decode.first_hosts import FIRST_HOSTS
 from moorage.core.decode.gpus import MODELS
+from moorage.core.errors import MoorageError
 from moorage.integrations.slurm.request import Request
 
 Manifest = dict[str, Any]
@@ -20,7 +22,10 @@ def confine(job: Manifest, request: Request, gpu_model: str) -> None:
         template["metadata"]["annotations"][MODELS] = models
     if wanted.shared_label:
         template["metadata"]["annotations"]["moorage.dev/topology-required"] = wanted.shared_label
-    lists = {"In": request.only_nodes, "NotIn": request.excluded_nodes}
+    needs_others = 0 < len(request.only_nodes) < len(request.tasks)
+    if needs_others:
+        _put_first_pods(job, request.only_nodes)
+    lists = {"In": () if needs_others else request.only_nodes, "NotIn": request.excluded_nodes}
     if named := [{"key": HOSTNAME, "operator": key, "values": [*names]} for key, names in lists.items() if names]:
         require(template["spec"], [named])
     if wanted.labels:
@@ -29,6 +34,14 @@ def confine(job: Manifest, request: Request, gpu_model: str) -> None:
         own = {"matchLabels": {"batch.kubernetes.io/job-name": job["metadata"]["name"]}}
         apart = template["spec"].setdefault("affinity", {}).setdefault("podAntiAffinity", {})
         apart[REQUIRED] = [*apart.get(REQUIRED, ()), {"labelSelector": own, "topologyKey": HOSTNAME}]
+
+
+def _put_first_pods(job: Manifest, hosts: Sequence[str]) -> None:
+    """Affinity is the same for all of a Job's pods, so this takes an annotation that only Moorage reads."""
+    template = job["spec"]["template"]
+    if "kueue.x-k8s.io/queue-name" in job["metadata"]["labels"] or template["spec"]["schedulerName"] != "moorage":
+        raise MoorageError("--nodelist: in a LocalQueue, or with another scheduler, it must list all the job's nodes")
+    template["metadata"]["annotations"][FIRST_HOSTS] = ",".join(hosts)
 
 
 def require(pod: Manifest, choices: Sequence[Sequence[Manifest]]) -> None:

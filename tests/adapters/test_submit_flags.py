@@ -13,6 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from moorage.adapters.cli.main import main
+from moorage.adapters.testing import NodeBuilder
 
 LAB = f"-p lab --from {Path(__file__).parents[2] / 'examples' / 'submitting' / 'profile.yaml'}"
 # The bin folder of an environment that has PyTorch.
@@ -104,3 +105,13 @@ def test_real_pytorch_sums_over_two_nodes(tmp_path, launcher, total):
     assert [(set("".join(pod.communicate(timeout=300)[0].split())), pod.returncode) for pod in pods] == [
         ({total}, 0)
     ] * 2
+
+
+@pytest.mark.parametrize("host", ["a", "d"])
+def test_a_job_gets_the_machines_that_it_lists_and_others_beside(tmp_path, host):
+    nodes = [NodeBuilder(name).allocatable(cpu=4).label("kubernetes.io/hostname", name).build() for name in "abcd"]
+    (path := tmp_path / "all.json").write_text(
+        json.dumps(nodes + objects(f"slurm --image i -- -N3 -w {host} --wrap a"))
+    )
+    pods = json.loads(CliRunner().invoke(main, ["simulate", str(path), "-ojson"]).stdout)["pods"]
+    assert (pods[0]["node"], len({pod["node"] for pod in pods} - {None})) == (host, 3)

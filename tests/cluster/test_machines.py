@@ -93,6 +93,7 @@ async def test_whole_machines_listed_machines_and_what_could_never_fit(plane, ku
             await sbatch("--test-only", "-N2", "--gres=gpu:8")
             assert "have room for 2" in (await sbatch("--test-only", "-N20", "--gres=gpu:8", code=1)).stderr
             assert "have room for 1" in (await sbatch("--test-only", "-w", "a,nowhere", code=1)).stderr
+            assert "names nowhere" in (await sbatch("--test-only", "-N2", "-w", "nowhere", code=1)).stderr
             assert "no node's label" in (await sbatch("-C", "fast", code=1)).stderr
             assert "the cluster has 2" in (await sbatch("--exclusive", "-N3", code=1)).stderr
             assert "small's limit" in (await sbatch("--test-only", "-psmall", "-c3", code=1)).stderr

@@ -14,6 +14,8 @@ from moorage.integrations.slurm.sizing import Size
 # An option whose value is not known yet passes if it would with one of these.
 _STAND_INS = ("1", "none", "block")
 _SITE_FOLDER = re.compile(r"\$(?:\{(?=\w+\}))?([A-Z_]*SCRATCH|WORK|PROJECT|STORE)\b")
+# As in `echo WORK=$WORK` or `export WORK="${WORK}/a"`, which leave it no better set.
+_ITS_OWN_VALUE = re.compile(r'\b(\w+)=(?="?\$(?:\1\b|\{\1\}))')
 _DEFINES_MODULE = re.compile(r"\bmodule[ \t]*\(\)|\b(function|type|command -v|which|hash)[ \t]+(-\w+ )?module\b")
 # With these srun may need no program.
 _ASKING = ("mpi", "version")
@@ -160,7 +162,8 @@ def command_problems(
             remedy = "run it outside the job, or use a profile with a serviceAccountName and an image that has it"
             yield Problem(command.line, f"salloc cannot reach the cluster from this job; {remedy}")
     if commands:
-        yield from _unset_folders(script, {*variables, *assignments(script)}, sourced[0].line if sourced else None)
+        assigned = assignments(_ITS_OWN_VALUE.sub("", script))
+        yield from _unset_folders(script, {*variables, *assigned}, sourced[0].line if sourced else None)
 
 
 def _unset_folders(script: str, variables: set[str], first_sourced: int | None) -> Iterator[Problem]:

@@ -195,8 +195,6 @@ def _nodes(choices: Choices, gpus: GpuDemand, tasks: int, needed: int, listed: i
         choices.notes.append(choices["nodes"].remark(f"the job takes {nodes} node(s), the fewest that will do"))
     if nodes > MOST_NODES:
         raise choices.first(*_SHAPING).error(f"{nodes:,} nodes are over the limit of {MOST_NODES:,}")
-    if 0 < listed < nodes:
-        raise choices["nodelist"].error(f"the job runs only on listed nodes, so list all {nodes} that it needs")
     if 0 < gpus.total < nodes:
         raise choices.first("gpus", "ntasks-per-gpu").error(f"leaves some of the {nodes} nodes without a GPU")
     return nodes

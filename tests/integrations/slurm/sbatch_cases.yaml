@@ -837,8 +837,6 @@ cases:
       #SBATCH -N3 -w n2
     gave: {ReqNodeList: [n2], srun: [1, 1, 1], SLURM_JOB_CPUS_PER_NODE: "1(x3)", SLURM_NNODES: 3,
            SLURM_TASKS_PER_NODE: "1(x3)"}
-    departure: unsupported
-    here: {refused: only on listed nodes}
 
   - name: "-x n[1,3] -N2"
     header: |

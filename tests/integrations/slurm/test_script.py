@@ -82,6 +82,7 @@ def test_the_profile_wins_over_all_but_a_name_in_export(build, export, copied):
         ("srun -n1", "no program to run"),
         ("module load gcc", "line 2: nothing provides module; use a profile whose BASH_ENV"),
         ("salloc -N2", "line 2: salloc cannot reach the cluster"),
+        ('echo "SCRATCH=$SCRATCH"', r"line 2: \$SCRATCH would be empty"),
         ("cd ${SCRATCH}/$USER", r"line 2: \$SCRATCH would be empty"),
     ],
 )
