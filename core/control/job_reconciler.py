@@ -35,6 +35,7 @@ from moorage.core.fold.jobs.desired import (
     pods_to_track,
     pods_to_ungate,
 )
+from moorage.core.fold.jobs.evictions import evictions_to_note, note_evictions
 from moorage.core.fold.jobs.mutations import mark_disrupted, revise_spec, revise_status, track, ungate, untrack
 from moorage.core.fold.jobs.restarts import STRANDED, may_restart, note_restarts, restarts_to_note, stranded_pods
 from moorage.core.fold.jobs.timed_out import due_edit, pods_stop_by
@@ -227,12 +228,12 @@ def _urgency(job: JobState) -> tuple[bool, float, str]:
 def _is_urgent(job: JobState) -> bool:
     gated = job.phase is Phase.ADMITTED and job.pods.count(PodPhase.GATED)
     moves_quota = job.phase is Phase.STOPPING or job.resolved.terms.adopts
-    return bool(gated or moves_quota or job.pods.any_untracked or due_edit(job))
+    return bool(gated or moves_quota or job.pods.any_untracked or job.pods.any_lost or due_edit(job))
 
 
 def _may_need_writes(job: JobState) -> bool:
     terms, failed = job.resolved.terms, job.oldest_pod and job.oldest_pod.step is Step.FAILED
-    of_pods = failed or job.pods.any_untracked or may_restart(job)
+    of_pods = failed or job.pods.any_untracked or job.pods.any_lost or may_restart(job)
     return bool(terms.queue or terms.delegate or of_pods or due_edit(job))
 
 
@@ -257,6 +258,7 @@ class ReconcilePass:
     async def run(self, now: float) -> float | None:
         """Return the seconds until another pass, if the state has yet to show a write or one is due only later."""
         self._now = now
+        await self._note_evictions()
         if may_restart(self._job):
             await self._follow_restarts()
         if self._job.phase is not Phase.ADMITTED:
@@ -365,6 +367,13 @@ class ReconcilePass:
             self._expectations.expect("restarts", counts)
         for pod in stranded_pods(self._job, self._state):
             await self._fail_pod(pod, STRANDED)
+
+    async def _note_evictions(self) -> None:
+        due = evictions_to_note(self._job, self._state)
+        if due and (copy := self._copy) and self._should_send("evictions", set(due)):
+            change = partial(note_evictions, due=due)
+            await send(self._executor, ObjectWrite("update", copy.target, change=change), copy)
+            self._expectations.expect("evictions", set(due))
 
     async def _adopt_placeholder(self) -> None:
         if due := placeholder_to_adopt(self._job, self._state):

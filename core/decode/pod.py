@@ -105,6 +105,7 @@ class SizedPod(Wire):
 _decode = msgspec.json.Decoder(WirePod).decode
 _NO_AFFINITY = Affinity()
 _MOST_CLAIMS = 32
+_LONGEST_REASON = 64
 
 
 def decode_pod(raw: bytes | msgspec.Raw) -> tuple[Pod, str]:
@@ -217,6 +218,8 @@ def _scheduling_status(metadata: Metadata, spec: Spec | BareSpec, status: Status
             fields["gang_minimum"] = int(minimum)
         if recorded := status.condition(CONDITION):
             fields["terms"] = StartTerms.parse(recorded.message)
+        if metadata.deletion_timestamp and (target := status.condition("DisruptionTarget")) and target.status == "True":
+            fields["disruption"] = target.reason[:_LONGEST_REASON]
         if fields["finished"]:
             fields["ended"] = max(_ends_of_containers(status), default=0.0)
             if status.phase == "Failed" and (code := metadata.annotations.get(REQUEUE_CODE)):

@@ -196,6 +196,8 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     ended: float = 0.0
     # Why a failed pod that has `REQUEUE_CODE` will be replaced. Empty if it failed for good.
     ending: Literal["", "Disrupted", "Requeued"] = ""
+    # The reason of its condition DisruptionTarget, once it is being deleted.
+    disruption: str = ""
 
     def __post_init__(self) -> None:
         # A copy's are sealed already.

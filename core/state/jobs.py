@@ -208,6 +208,7 @@ class JobPod(NamedTuple):
         blocks_restart: It is being deleted, and its job cannot start again until it has gone.
         overdue: It has been terminating for so long that it counts only on its node.
         requeued_run: When it was bound, if it has ended by asking for its job to be requeued.
+        lost: It belongs in its job's record of evictions.
     """
 
     role: str
@@ -219,6 +220,7 @@ class JobPod(NamedTuple):
     blocks_restart: bool
     overdue: bool
     requeued_run: float = 0.0
+    lost: bool = False
 
 
 class JobPods(NamedTuple):
@@ -263,6 +265,10 @@ class JobPods(NamedTuple):
     @property
     def any_untracked(self) -> bool:
         return any(job_pod.untracked for job_pod in self.counts)
+
+    @property
+    def any_lost(self) -> bool:
+        return any(job_pod.lost for job_pod in self.counts)
 
     @property
     def any_blocks_restart(self) -> bool:

@@ -51,6 +51,7 @@ class Row(NamedTuple):
             return None, None
         start, end = ran_between(element.pods)
         start = start or (element.run.start if element.run else None)
+        end = end or (element.run.end if element.run and element.state not in ACTIVE else None) or None
         verdict = (
             condition(self.job, "FailureTarget") or condition(self.job, "Failed") or condition(self.job, "Complete")
         )

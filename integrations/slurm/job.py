@@ -9,7 +9,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorage.core.errors import MoorageError, did_you_mean
-from moorage.integrations.slurm import files, inside, keys, machines, placement, requeueing, reservation, script, sizing
+from moorage.core.model.evictions import EVICTIONS
+from moorage.integrations.slurm import (
+    files,
+    grace,
+    inside,
+    keys,
+    machines,
+    placement,
+    requeueing,
+    reservation,
+    script,
+    sizing,
+)
 from moorage.integrations.slurm.request import Batch, format_indexes
 from moorage.integrations.slurm.retention import KEPT_SECONDS
 
@@ -51,7 +63,7 @@ def run_in(job: Manifest, batch: Batch, note: Callable[[str], None], cluster: ma
         return {"apiVersion": "v1", "kind": kind, "metadata": metadata, **fields}
 
     children = [child("ConfigMap", **files.config_map_fields(batch, size))]
-    _start(template["spec"], container, name, batch)
+    _start(template["spec"], container, name, batch, note)
     hidden = {
         "environment": files.copied_environment(copied),
         "token": secrets.token_hex().encode() * (batch.nodes > 1),
@@ -89,7 +101,7 @@ def _identify(metadata: Manifest, name: str, batch: Batch) -> None:
         said[keys.ARRAY] = format_indexes(batch.request.array.indexes)
     if sum(map(len, said.values())) > _MOST_ANNOTATION:
         raise MoorageError(f"the job's name and its array's indexes take over {_MOST_ANNOTATION:,} characters")
-    metadata["annotations"] |= said
+    metadata["annotations"] |= said | {EVICTIONS: ""}
 
 
 def _count(job: Manifest, batch: Batch) -> None:
@@ -113,13 +125,12 @@ def _count(job: Manifest, batch: Batch) -> None:
         job["metadata"]["labels"]["moorage.dev/gang"] = job["metadata"]["name"]
 
 
-def _start(pod: Manifest, container: Manifest, name: str, batch: Batch) -> None:
+def _start(pod: Manifest, container: Manifest, name: str, batch: Batch, note: Callable[[str], None]) -> None:
     env = [
         {"name": "SLURM_NODE_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         # A pod's index goes in place of the @. A lone pod finds its own name in /etc/hosts.
         {"name": "SLURM_NODE_NAMES", "value": f"{name}-@.{name}" if batch.nodes > 1 else f"{name}-@"},
-        # When the pod is told to end, --signal and then SIGTERM must both come within it.
-        {"name": "SLURM_AGENT_GRACE", "value": str(pod.get("terminationGracePeriodSeconds", 30))},
+        *grace.provide(pod, batch.request.alarm, note),
     ]
     container.pop("args", None)
     container |= {"command": ["bash", f"{_ROOT}/scripts/entrypoint.sh"], "env": [*container.get("env", ()), *env]}

@@ -1,6 +1,7 @@
 """A researcher's day, in real containers on a cluster where this tree's image and chart are newly installed."""
 
 import fcntl
+import json
 import os
 import pty
 import re
@@ -96,11 +97,27 @@ def test_a_preempted_gang_saves_its_work_and_returns_to_finish(admin, ada, jobs)
     assert jobs.lines("order") == [step for step in ("began", "saved", "urgent", "resumed") for _ in range(2)]
 
 
-def test_a_job_is_signalled_at_its_time_limit_and_ends_for_good(ada, jobs):
+def test_a_job_that_is_stopped_ends_for_good_and_keeps_its_state_and_its_last_words(cluster, admin, ada, jobs):
     # The clock starts at the bind, so the limit allows for a container that is slow to start.
     limit = 25
-    script = "trap 'date +%s >>/shared/signalled; exit 143' TERM; echo >>/shared/began; await never"
+    last_words = "date +%s >>/shared/signalled; sleep $((4 * I)); echo saved $I; sleep 1; exit 0"
+    script = f"trap '{last_words}' TERM; echo >>/shared/began; await never"
     ada.create(jobs.manifest("endless", script, pods=2, annotations={"moorage.dev/time-limit": f"{limit}s"}))
+
+    def sbatch(*options):
+        traps = "trap 'echo warned' USR1; trap 'echo saved; sleep 1; exit' TERM"
+        small = ["--image", BASE, "--parsable", "--mem=64M", "--cpus-per-task=10m"]
+        return ada.moorage(
+            "sbatch", *small, *options, f"--wrap={traps}; echo began; while :; do sleep 0.2; done"
+        ).strip()
+
+    numbers = array, pair, once = sbatch("-a0-1"), sbatch("-N2", "--signal=B:USR1@90"), sbatch("--no-requeue")
+    cluster.until("all scripts run", lambda: sum(ada.moorage("logs", each).count("began") for each in numbers) == 4)
+    ada.moorage("scancel", f"{array}_0", pair)
+    ada.kubectl("annotate", f"job/slurm-{array}", "moorage.dev/time-limit=1")
+    (name,) = (pod["metadata"]["name"] for pod in jobs.pods(f"slurm-{once}"))
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    admin.kubectl("create", "--raw", f"{PODS}/{name}/eviction", "--filename=-", input=json.dumps(eviction))
 
     assert jobs.outcome("endless") == "DeadlineExceeded"
     job = jobs.get("endless")
@@ -108,6 +125,13 @@ def test_a_job_is_signalled_at_its_time_limit_and_ends_for_good(ada, jobs):
     assert [int(at) >= created + limit for at in jobs.written("signalled", 2)] == [True, True]
     assert "moorage.dev/ended" in job["metadata"]["annotations"]
     assert len(jobs.lines("began")) == 2
+    assert sorted(admin.kubectl("logs", "--selector=job-name=endless").splitlines()) == ["saved 0", "saved 1"]
+
+    assert all(jobs.outcome(f"slurm-{each}") != "Complete" for each in numbers)
+    states = ada.moorage("sacct", "-nP", "-o", "State", "-j", ",".join(numbers))
+    assert states.split() == ["CANCELLED", "TIMEOUT", "CANCELLED", "PREEMPTED"]
+    for number in (f"{array}_0", f"{array}_1", pair):
+        assert re.findall("began|warned|saved", ada.moorage("logs", number)) == ["began", "saved"]
 
 
 def test_sbatch_runs_tasks_on_two_nodes(cluster, ada, jobs, tmp_path):

@@ -207,7 +207,8 @@ def scancel(ids: tuple[str, ...], name: str | None, state: str | None, **options
 
     An ID is as in 123, 123_4 or 123_[1-3]. Its pods are deleted, with their logs, and the job stays as CANCELLED.
     """
-    from moorage.adapters.cli.jobs.slurm import Criteria, parse_ids, parse_states, scancel, split_list, users_of
+    from moorage.adapters.cli.jobs.cancel import scancel
+    from moorage.adapters.cli.jobs.slurm import Criteria, parse_ids, parse_states, split_list, users_of
 
     users, partitions = users_of(options["user"], options["me"]), split_list(options["partition"])
     if not ids and all(each is None for each in (users, name, partitions, state)):

@@ -1,50 +1,38 @@
-"""`moorage squeue` and `moorage scancel`. An element is one task of a job array, or the whole of any other job."""
+"""`moorage squeue`, and its filters. An element is one task of a job array, or the whole of any other job."""
 
 import getpass
 import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
-from http import HTTPStatus
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import click
 
-from moorage.adapters.cli.jobs.lookup import config_map_of, pods_by_job, pods_of, slurm_jobs
+from moorage.adapters.cli.jobs.lookup import config_map_of, pods_by_job, slurm_jobs
 from moorage.adapters.cli.printing.kubectl_style import one_line
-from moorage.adapters.cli.printing.text import complain, note
-from moorage.adapters.remote.cluster import Cluster, connection_of, delete
-from moorage.adapters.remote.errors import RemoteError
-from moorage.adapters.remote.paths import Manifest, path_of, title_of
+from moorage.adapters.cli.printing.text import complain
+from moorage.adapters.remote.cluster import Cluster
+from moorage.adapters.remote.paths import Manifest
 from moorage.core.errors import MoorageError
-from moorage.integrations.kjob.pods import annotations, has_ended, index_of
-from moorage.integrations.kjob.status import nodes_of, queue_of
+from moorage.integrations.kjob.pods import annotations
+from moorage.integrations.kjob.status import queue_of
 from moorage.integrations.slurm import keys
-from moorage.integrations.slurm.cancelling import Run, cancellation
-from moorage.integrations.slurm.columns import DEFAULT_FORMAT, LONG_FORMAT, START_FORMAT, Format, Row, rows_of
+from moorage.integrations.slurm.columns import DEFAULT_FORMAT, LONG_FORMAT, START_FORMAT, Format, rows_of
 from moorage.integrations.slurm.elements import (
     ACTIVE,
     Element,
     JobId,
     State,
-    array_of,
-    as_ranges,
     cancelled_in,
     elements_of,
-    id_of,
     is_finished,
-    numbers_in,
 )
-from moorage.integrations.slurm.keys import CANCELLED_KEY
 from moorage.integrations.slurm.partitions import queue_name
 
 # Slurm has them, and scripts ask for them, but no job here is ever in one.
-_UNUSED_STATES = (
-    *("CF", "CONFIGURING", "BF", "BOOT_FAIL", "DL", "DEADLINE"),
-    *("NF", "NODE_FAIL", "PR", "PREEMPTED", "RQ", "REQUEUED"),
-)
+_UNUSED_STATES = ("CF", "CONFIGURING", "BF", "BOOT_FAIL", "DL", "DEADLINE", "RQ", "REQUEUED")
 
 
 class Criteria(NamedTuple):
@@ -160,80 +148,3 @@ def squeue(
     )
     for line in (*heading, *map(columns.line, rows)):
         click.echo(line)
-
-
-_MAX_TRIES = 30
-
-
-def scancel(cluster: Cluster, namespace: str, criteria: Criteria) -> bool:
-    """Cancel the matching elements, and return whether every id was known. The Jobs stay, as a record."""
-    if not (ACTIVE | {State.SUSPENDED}).issuperset(criteria.states):
-        raise MoorageError("only jobs that are PENDING or RUNNING can be cancelled")
-    listing = SlurmJobs(cluster, namespace, criteria)
-    for job_id, found in listing.named.items():
-        if found and is_finished(found[0]):
-            note(f"job {job_id.text} has finished; `moorage delete slurm {id_of(found[0])}` removes it")
-    whole = {job_id.number for job_id in criteria.ids if job_id.indexes is None}
-    for elements in listing.elements():
-        job = dict(elements[0].job)
-        array, named_whole = array_of(job), not criteria.ids or id_of(job) in whole
-        if array is None or (named_whole and (criteria.states == ACTIVE or len(elements) == len(array.indexes))):
-            _retry_on_conflict(partial(_cancel_job, cluster, job, elements))
-        else:
-            _cancel_elements(cluster, job, elements)
-    return listing.report_unknown()
-
-
-def _cancel_job(cluster: Cluster, job: Manifest, elements: Sequence[Element]) -> None:
-    live = connection_of(cluster).find(path_of(job))
-    if live is None or live["metadata"]["uid"] != job["metadata"]["uid"]:
-        return
-    rows = (Row(each, "", 0) for each in elements)
-    runs = {row.element.position: Run(start, row.hosts) for row in rows if (start := row.span[0])}
-    message = f"cancelled by {os.environ['USER']}" if os.environ.get("USER") else "cancelled"
-    if patch := cancellation(live, runs, message, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())):
-        _patch(cluster, live, "/status", patch)
-
-
-def _cancel_elements(cluster: Cluster, job: Manifest, elements: Sequence[Element]) -> None:
-    """Cancel some elements of an array, and let the rest go on."""
-    nodes, connection = nodes_of(job), connection_of(cluster)
-    indexes = {each.position * nodes + node for each in elements for node in range(nodes)}
-    _retry_on_conflict(partial(_record_cancelled, cluster, job, {each.array_index or 0 for each in elements}))
-    _retry_on_conflict(partial(_fail_indexes, cluster, job, indexes))
-    # Listed only now, so that a pod is either deleted here or finds itself in the record when it starts.
-    for pod in pods_of(cluster, job):
-        if index_of(pod) in indexes and not has_ended(pod):
-            delete(connection, pod)
-
-
-def _record_cancelled(cluster: Cluster, job: Manifest, indexes: set[int]) -> None:
-    """Add the indexes to the ConfigMap's list of cancelled elements, which each pod checks when it starts."""
-    if (config_map := config_map_of(cluster, job)) is None:
-        raise MoorageError(f"{title_of(job)} has lost its ConfigMap, so it can only be cancelled whole")
-    lines = "".join(f"{index}\n" for index in sorted(indexes | cancelled_in(config_map)))
-    _patch(cluster, config_map, "", {"data": {CANCELLED_KEY: lines}})
-
-
-def _fail_indexes(cluster: Cluster, job: Manifest, indexes: set[int]) -> None:
-    """Mark the indexes as failed. The Job controller makes no pod for those, so they neither queue nor preempt."""
-    if (live := connection_of(cluster).find(path_of(job))) is None or is_finished(live):
-        return
-    failed, done = (numbers_in(live.get("status", {}).get(each, "")) for each in ("failedIndexes", "completedIndexes"))
-    _patch(cluster, live, "/status", {"status": {"failedIndexes": as_ranges(sorted(failed | indexes - done))}})
-
-
-def _patch(cluster: Cluster, seen: Manifest, part: str, changes: Manifest) -> None:
-    """Patch the object or its subresource `part`, on condition that it has not changed since it was read."""
-    unchanged = changes.get("metadata", {}) | {"resourceVersion": seen["metadata"]["resourceVersion"]}
-    connection_of(cluster).request("PATCH", path_of(seen) + part, body=changes | {"metadata": unchanged})
-
-
-def _retry_on_conflict(edit: Callable[[], None]) -> None:
-    for tries_left in reversed(range(_MAX_TRIES)):
-        try:
-            return edit()
-        except RemoteError as error:
-            if error.status != HTTPStatus.CONFLICT or not tries_left:
-                raise
-    return None

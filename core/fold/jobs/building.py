@@ -10,6 +10,7 @@ from moorage.core.errors import PluginError
 from moorage.core.fold.devices.needs import needs_of_template
 from moorage.core.fold.devices.prices import with_prices
 from moorage.core.fold.jobs.admission import awaited_checks, phase_of
+from moorage.core.fold.jobs.evictions import why_lost
 from moorage.core.fold.jobs.expected_pods import expected_pods_of
 from moorage.core.fold.jobs.gang_timeout import is_dissolved, job_reading
 from moorage.core.fold.jobs.growth import growth_of
@@ -208,7 +209,8 @@ def job_pod_of(pod: Pod, resolved: ResolvedJob, state: ClusterState, policy: Pol
     untracked = phase is PodPhase.PLACED and UNTRACKED in pod.annotations
     blocks_restart = pod.terminating and _blocks_restart(resolved, role)
     ours, requeued_run = bound_by_us and not grouped, pod.started if asked_to_requeue_job(pod) else 0.0
-    return JobPod(role, phase, ours, grouped, slot, untracked, blocks_restart, overdue, requeued_run)
+    lost = bool(why_lost(pod, resolved))
+    return JobPod(role, phase, ours, grouped, slot, untracked, blocks_restart, overdue, requeued_run, lost)
 
 
 def _blocks_restart(resolved: ResolvedJob, role: str) -> bool:

@@ -3,6 +3,7 @@
 # `pods/exec`. Those have none of the job's variables, so it finds the job's processes in /proc.
 #
 #   requeue
+#   cancel                    End the job for good, and without --signal.
 #   script|steps|all SIGNAL   Send a signal, by its number.
 #   finish STATUS             End the script, as if it had exited so.
 #   started                   Succeed if the script runs.
@@ -78,6 +79,10 @@ requeue)
     . "$here/job.sh"
     ((slurm_requeue)) || fail "Requested operation is presently disabled, as the job has --no-requeue"
     ask requeue
+    ;;
+cancel)
+    [[ -p /proc/$entrypoint/fd/3 ]] || fail "its script has not started"
+    ask cancel
     ;;
 steps)
     [[ -p /proc/$entrypoint/fd/8 ]] || fail "its script has not started, or its image has no python3, which steps need"

@@ -21,6 +21,8 @@ fail() {
 
 # For a job that is interrupted through no fault of its own.
 requeue_or_fail() {
+    # The pod's status keeps this, and sacct reads it there.
+    ((slurm_requeue)) || [[ ! -w /dev/termination-log ]] || echo NODE_FAIL >/dev/termination-log
     exit "$((slurm_requeue ? slurm_again : 1))"
 }
 
@@ -171,6 +173,10 @@ terminate() {
     [[ -z ${slurm_terminated-} ]] || return
     slurm_terminated=1
     kill -TERM -- "-$slurm_script" 2>/dev/null
+    set -m
+    (sleep "$SLURM_AGENT_KILL_WAIT" && kill -KILL -- "-$slurm_script") 3>&- 4>&- 8>&- >/dev/null 2>&1 &
+    slurm_kill_clock=$!
+    set +m
 }
 
 terminate_after() {
@@ -205,6 +211,15 @@ cancel() {
     fi
 }
 
+# As in Slurm, scancel sends no --signal. It also overrides a requeue that is under way.
+cancel_for_good() {
+    [[ -z ${slurm_for_good-} ]] || return
+    slurm_for_good=1 slurm_warned=143 slurm_cancelled=143
+    [[ -z ${slurm_alarm_clock-} ]] || kill -KILL -- "-$slurm_alarm_clock"
+    echo "slurm: error: *** JOB $SLURM_JOB_ID CANCELLED ***" >&4
+    terminate
+}
+
 # Does what control.sh has written to the pipe.
 obey() {
     local what number
@@ -214,10 +229,12 @@ obey() {
             kill -USR2 "${slurm_agent-}"
         elif [[ -z ${slurm_script-} ]]; then
             [[ $what != requeue ]] || requeue_or_fail
+            [[ $what != cancel ]] || exit 143
         else
             case $what in
             # The pause lets the scontrol that asked for this return.
             requeue) cancel "$slurm_again" "DUE TO JOB REQUEUE" 2 ;;
+            cancel) cancel_for_good ;;
             script) kill "-$number" "$slurm_script" ;;
             steps) tell_agent "$number" ;;
             all) signal_all "$number" ;;
@@ -296,9 +313,13 @@ if ((slurm_status == slurm_again)); then
 fi
 slurm_result=${slurm_cancelled-${slurm_warned-$slurm_status}}
 kill -KILL -- "-$slurm_script" ${slurm_alarm_clock+"-$slurm_alarm_clock"} \
-    ${slurm_notice_clock+"-$slurm_notice_clock"} 2>/dev/null
+    ${slurm_notice_clock+"-$slurm_notice_clock"} ${slurm_kill_clock+"-$slurm_kill_clock"} 2>/dev/null
 if [[ ${slurm_agent-} ]]; then
-    if [[ ${slurm_cancelled-}${slurm_warned-} ]]; then
+    if [[ ${slurm_for_good-} ]]; then
+        # The other nodes succeed. One that failed first would get this pod deleted, with its log.
+        tell_agent finished
+        await "$slurm_agent"
+    elif [[ ${slurm_cancelled-}${slurm_warned-} ]]; then
         kill "$slurm_agent" 2>/dev/null
         await "$slurm_agent"
     else

@@ -52,6 +52,14 @@ def test_a_job_that_is_told_to_end_is_not_revived_by_its_trap(job):
     assert pods.wait() == [143]
 
 
+def test_a_cancelled_job_gets_no_warning_cannot_requeue_itself_and_is_killed_in_the_end(job):
+    body = "trap 'echo warned' USR1; trap 'scontrol requeue 700; echo asked' TERM; touch up; while :; do sleep 9; done"
+    pods = job(body, "-N2 --signal=B:USR1@90")
+    pods.spec["template"]["spec"]["containers"][0]["env"].append({"name": "SLURM_AGENT_KILL_WAIT", "value": "2"})
+    assert control(up(pods.start()), "cancel").returncode == 0
+    assert (pods.wait(), "asked" in pods.log(), "warned" in pods.log()) == ([143, 0], True, False)
+
+
 def test_a_script_that_fails_of_a_node_before_that_is_missed_is_requeued(job):
     pods = job("touch up; until [[ -e stopped ]]; do sleep 0.02; done; touch failed; exit 3", "-N2").start()
     up(pods).freeze(1)

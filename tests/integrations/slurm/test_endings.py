@@ -8,6 +8,8 @@ from moorage.core.model.evictions import EVICTIONS, Evicted, as_annotation, evic
 from moorage.core.model.job import ENDED
 from moorage.integrations.slurm.cancelling import AT_CANCEL, CANCELLED
 from moorage.integrations.slurm.elements import elements_of
+from moorage.integrations.slurm.grace import provide
+from moorage.integrations.slurm.request import Alarm
 from tests.support.submitted import slurm_job
 
 
@@ -56,3 +58,14 @@ def test_a_full_record_keeps_the_latest_evictions():
     text = as_annotation({index: Evicted("PreemptionByScheduler", "node", 1, 2) for index in range(5000)})
     assert len(text) <= 40_000
     assert 4999 in evictions_in({EVICTIONS: text})
+
+
+@pytest.mark.parametrize(
+    ("stated", "seconds", "given", "notes"),
+    [(None, 90, 93, 0), (None, 20, None, 0), (None, 3600, 600, 1), (40, 90, 40, 1)],
+)
+def test_the_grace_period_covers_the_signal_or_a_note_says_that_it_does_not(stated, seconds, given, notes):
+    spec, said = {"terminationGracePeriodSeconds": stated} if stated else {}, []
+    env = {each["name"]: int(each["value"]) for each in provide(spec, Alarm(12, seconds, False), said.append)}
+    assert (spec.get("terminationGracePeriodSeconds"), len(said)) == (given, notes)
+    assert env == {"SLURM_AGENT_GRACE": given or 30, "SLURM_AGENT_KILL_WAIT": stated or 30}
