@@ -28,10 +28,11 @@ _NAMES = (
 )
 _OF_JOBS = "spark-executors spark-executor-requests requeue scalable default-queue require-queue default-local-queue"
 _WRITTEN = "requeued ended digest admitted written gpu-container gpu-slot submission after-met after-reason cancelled"
+_OF_ENDS = "ending evictions"
 _OF_RESTARTS = "requeue-code restarts index-restarts queued-at"
 _OF_SLURM = "slurm-job-id slurm-last-id slurm-job-name slurm-user slurm-nodes slurm-array"
 _SIMULATED = "simulate-arrival simulate-runtime"
-_GROUPS = (_NAMES, _OF_JOBS, _WRITTEN, _OF_RESTARTS, _OF_SLURM, _SIMULATED)
+_GROUPS = (_NAMES, _OF_JOBS, _WRITTEN, _OF_ENDS, _OF_RESTARTS, _OF_SLURM, _SIMULATED)
 _KEYS = [_PREFIX + name for group in _GROUPS for name in group.split()]
 _OF_PODS_ALONE = (f"{_PREFIX}element-size", f"{_PREFIX}gpu-model", f"{_PREFIX}first-hosts")
 _HOSTNAME = "kubernetes.io/hostname"

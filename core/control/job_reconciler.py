@@ -38,7 +38,7 @@ from moorage.core.fold.jobs.desired import (
 from moorage.core.fold.jobs.evictions import evictions_to_note, note_evictions
 from moorage.core.fold.jobs.mutations import mark_disrupted, revise_spec, revise_status, track, ungate, untrack
 from moorage.core.fold.jobs.restarts import STRANDED, may_restart, note_restarts, restarts_to_note, stranded_pods
-from moorage.core.fold.jobs.timed_out import due_edit, pods_stop_by
+from moorage.core.fold.jobs.timed_out import due_edit, is_about_to_fail, pods_stop_by
 from moorage.core.framework.jobs import Companion, JobKind, JobProjector, Lookup, Phase
 from moorage.core.model.admission import Grant
 from moorage.core.model.job import REQUEUED
@@ -65,6 +65,8 @@ _MOST_REFUSALS, _MOST_FAILURES = 4, 11
 _LONGEST_MESSAGE = 1024
 # A write that the watch has not shown by then is sent again.
 _ECHO_SECONDS = 10.0
+# How long an operator has to fail a job whose deadline has passed.
+_FAILING_SECONDS = 15.0
 # So many of the same write in so long, with no new decision, mean that somebody reverts it.
 _MOST_REPEATS, _REPEAT_WINDOW_SECONDS = 3, 600.0
 
@@ -83,6 +85,8 @@ class WriteExpectations:
     repeats: dict[object, tuple[object, deque[float]]] = field(default_factory=dict)
     granted: dict[str, Grant] = field(default_factory=dict)
     failures: int = 0
+    # When a job that has been given its deadline is suspended after all.
+    fails_by: float = 0.0
     timer: asyncio.TimerHandle | None = None
 
     def expect(self, target: object, what: object, seen: object = None) -> None:
@@ -262,8 +266,8 @@ class ReconcilePass:
         if may_restart(self._job):
             await self._follow_restarts()
         if self._job.phase is not Phase.ADMITTED:
-            if (stopped := pods_stop_by(self._job, self._state, self._policy)) > now:
-                self._next_due = stopped
+            if (until := self._left_alone_until()) > now:
+                self._next_due = until
             else:
                 await self._edit_job()
                 await self._release_or_delete_pods()
@@ -279,6 +283,13 @@ class ReconcilePass:
         self._expectations.sent = {target: sent[target] for target in sent if target in self._unconfirmed}
         pause = min(self._next_due - now, _ECHO_SECONDS if self._unconfirmed else math.inf)
         return pause if pause < math.inf else None
+
+    def _left_alone_until(self) -> float:
+        """Return until when a job that has timed out is not suspended, so that its pods stay and it can fail."""
+        if not is_about_to_fail(self._job):
+            return pods_stop_by(self._job, self._state, self._policy)
+        self._expectations.fails_by = self._expectations.fails_by or self._now + _FAILING_SECONDS
+        return self._expectations.fails_by
 
     def _should_send(self, target: object, what: object, seen: object = None) -> bool:
         """Note that the state lacks this write, and say whether to send it now.

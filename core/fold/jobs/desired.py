@@ -17,7 +17,7 @@ from moorage.core.fold.jobs.gang_timeout import predates
 from moorage.core.fold.jobs.mutations import Mutation, adopt, annotate, end, hand_over, requeue, resume, start, stop
 from moorage.core.framework.jobs import JobKind, Phase
 from moorage.core.model.admission import Grant, Ground, grants_digest
-from moorage.core.model.job import ENDED, REQUEUED, Job
+from moorage.core.model.job import ENDED, ENDING, REQUEUED, Job
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Binding, Cause, Pod
@@ -139,7 +139,8 @@ def edit_for_eviction(job_state: JobState, evict: Evict, time: float) -> JobEdit
     reason, message = evict.ground.value, as_seen_in(job_state.resolved.id.namespace, evict.cause).message
     if evict.ground is Ground.TIME_LIMIT:
         return JobEdit(reason, message, partial(end, kind=kind, message=message), EditAction.END)
-    if job.outcome or job_state.resolved.source.terminating or not job_state.resolved.terms.requeue:
+    source = job_state.resolved.source
+    if job.outcome or source.terminating or ENDING in source.annotations or not job_state.resolved.terms.requeue:
         # It can no longer fail, and its operator would ignore a suspend; or it is meant to fail.
         return None
     survives = job_state.pods.count(PodPhase.PLACED) and are_replaceable(job_state, evict.victims)

@@ -35,30 +35,35 @@ def may_stay(pod: Pod, state: ClusterState, policy: Policy, *, alone: bool = Fal
 
 
 def due_edit(job_state: JobState) -> JobEdit | None:
-    """Return the `desired_edit`, unless the job is in the middle of ending. A simulated job ends in one step."""
+    """Return the `desired_edit`, or the last step of a job that is ending. A simulated job ends in one step.
+
+    Its owner can write the annotations too, so they never keep a job from being stopped.
+    """
     kind, source = job_state.resolved.kind, job_state.resolved.source
-    if not ((ended := source.annotations.get(ENDED)) and isinstance(kind, JobKind)):
+    if ENDING not in source.annotations or source.terminating or not isinstance(kind, JobKind):
         return desired_edit(job_state)
-    if ENDING in source.annotations and not source.terminating:
-        edit = JobEdit("Ended", ended, partial(end, kind=kind, message=ended), EditAction.END)
-        return None if job_state.pods.count(PodPhase.PLACED, PodPhase.LEAVING) else edit
-    # Suspending it would stop the clock of the deadline that is about to fail it.
-    is_failing = kind.deadline and _has_timed_out(job_state) and not job_state.resolved.job.suspended
-    return None if is_failing else desired_edit(job_state)
+    # An admitted job's pods count as leaving only once they are deleted, and then there is no log to wait for.
+    stopping = (PodPhase.PLACED, PodPhase.LEAVING) if job_state.phase is Phase.FREE else (PodPhase.PLACED,)
+    if job_state.pods.count(*stopping) or not (ended := source.annotations.get(ENDED)):
+        return desired_edit(job_state)
+    return JobEdit("Ended", ended, partial(end, kind=kind, message=ended), EditAction.END)
 
 
-def _has_timed_out(job_state: JobState) -> bool:
-    """Say whether the job's admission has ended at a time limit, and it has yet to give its quota back."""
-    stop = job_state.admission_status.stop if job_state.admission_status else None
-    return job_state.phase is Phase.STOPPING and stop is not None and stop.ground is Ground.TIME_LIMIT
+def is_about_to_fail(job_state: JobState) -> bool:
+    """Say whether an admitted job has been given the deadline that fails it, whose clock a suspend would stop."""
+    resolved, kind = job_state.resolved, job_state.resolved.kind
+    if ENDED not in resolved.source.annotations or ENDING in resolved.source.annotations:
+        return False
+    has_deadline = isinstance(kind, JobKind) and bool(kind.deadline) and not resolved.job.suspended
+    return has_deadline and job_state.phase is Phase.STOPPING and not job_state.pods.count(PodPhase.PLACED)
 
 
 def pods_stop_by(job_state: JobState, state: ClusterState, policy: Policy) -> float:
     """Return until when an admitted job that has timed out is left alone, so that kubelets can stop its pods, or 0."""
-    status = job_state.admission_status
-    if not (status and status.stop and _has_timed_out(job_state)):
+    stop = job_state.admission_status.stop if job_state.admission_status else None
+    if not (job_state.phase is Phase.STOPPING and stop and stop.ground is Ground.TIME_LIMIT):
         return 0.0
     pods = [state.pods[key] for key in job_state.pods.keys_in(PodPhase.PLACED)]
     if not pods or not all(may_stay(pod, state, policy) for pod in pods):
         return 0.0
-    return status.stop.time + max(pod.grace for pod in pods) + KUBELET_SECONDS
+    return stop.time + max(pod.grace for pod in pods) + KUBELET_SECONDS
