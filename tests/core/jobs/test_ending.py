@@ -14,7 +14,7 @@ def test_the_marks_do_not_keep_a_job_running_without_admission():
     job = kueue.job("j").annotation(ENDED, "forged").annotation(ENDING, "true")
     pod = PodBuilder("j-0").requests(cpu=1).owner(OwnerBuilder("Job", "j", "batch/v1").uid("Job.batch/default/j"))
     scene = Scene(kueue.flavor(), kueue.queue("q", 0), node(1), job, pod.on("n"))
-    source = scene.state.jobs["default/Job/j"].resolved.source
+    source = scene.state.objects("Job.batch")["default/j"]
     scene.change(source, job=replace(source.job, suspended=False))
     running = scene.state.jobs["default/Job/j"]
     assert (due_edit(running).reason, is_about_to_fail(running)) == ("Stopped", False)
