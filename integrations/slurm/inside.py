@@ -29,7 +29,8 @@ _ROLE, _RBAC = "moorage-submitter", "rbac.authorization.k8s.io"
 _FORBIDDEN = 403
 _USE = re.compile(
     rf"""(?:{"|".join(COMMANDS)})(?![\w.=-])
-    | scontrol(?:[ ]+-\S+)*[ ]+(?:u?hold|release|show[ ]+(?:config|hostlist|job\w*[ =]+(?!"?\$\{{?SLURM_)["$\d]))
+    | scontrol(?:[ ]+-\S+)*[ ]+(?:u?hold|release|requeuehold|show[ ]+(?:config|hostlist))
+    | scontrol(?:[ ]+-\S+)*[ ]+(?:requeue|show[ ]+job\w*)[ =]+(?!"?\$\{{?SLURM_)["$\d]
     | snakemake[ ].{{0,2000}}--executor[ =]slurm(?![\w-])""",
     re.VERBOSE,
 )

@@ -27,8 +27,10 @@ set -e
 mkdir next && cd next
 echo "child $(LR=0.5 sbatch --parsable -d afterany:$SLURM_JOB_ID "$0")"
 : $LR
-squeue --me -h -o 'queued %j %u %r' | sort
 sshare -U
+PATH=/usr/bin:/bin
+scontrol hold $(squeue --me -h -o %i | sort | tail -1)
+squeue --me -h -o 'queued %j %u %r' | sort
 scancel --name chain --state PD
 sacct -n -P -X -o JobName,State
 """
@@ -155,7 +157,7 @@ async def test_a_script_resubmits_itself_as_the_same_user(plane, kube, start, ad
         stray = await token_of_new_pod(kube, parent["Job"], "stray", owned=False)
         assert "only from the pods of a Job" in (await submitted_with(stray, claimed))["message"]
 
-    assert "queued chain ada " in pods.log()
+    assert "queued chain ada JobHeldUser\n" in pods.log()
     assert pods.log().endswith("chain|CANCELLED\n")
     for each in (parent, child):
         assert each["Job"]["metadata"]["annotations"][USER] == "ada@lab"
@@ -175,6 +177,7 @@ async def test_only_a_job_that_needs_an_account_gets_one(kube, ada):
         ("--slurm-commands", "--wrap=nextflow run a.nf"): True,
         ("--no-slurm-commands", "--wrap=squeue"): False,
         ("--wrap=scontrol show job $SLURM_JOB_ID; scontrol show hostnames; cat a.sbatch # sbatch",): False,
+        ('--wrap=scontrol requeue "${SLURM_JOB_ID}"',): False,
         ("--wrap=snakemake --executor slurm-jobstep",): False,
     }
     made = {words: await objects_of(kube, sbatch(ada, *words).stdout.strip()) for words in needs}

@@ -141,8 +141,11 @@ run_script() {
     MOORAGE_SLURM_JOB=$(describe_job)
     export MOORAGE_SLURM_JOB
     # As functions they outlive a PATH that the script sets anew.
-    eval "srun() { ${slurm_here@Q}/srun \"\$@\"; }; scontrol() { ${slurm_here@Q}/scontrol \"\$@\"; }"
-    export -f srun scontrol
+    for slurm_command in srun scontrol sacct sbatch scancel sinfo squeue; do
+        [[ -e $slurm_here/$slurm_command ]] || continue
+        eval "$slurm_command() { ${slurm_here@Q}/$slurm_command \"\$@\"; }"
+        export -f "$slurm_command"
+    done
     slurm_start
 }
 
