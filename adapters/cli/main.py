@@ -32,7 +32,7 @@ from moorage.adapters.cli.options import (
 )
 from moorage.adapters.cli.printing.text import printable
 from moorage.adapters.cli.query.commands import add_query_commands
-from moorage.adapters.cli.submit.commands import sbatch, submit
+from moorage.adapters.cli.submit.commands import salloc, sbatch, srun, submit
 from moorage.adapters.webhook.address import Service
 from moorage.core.errors import MoorageError
 
@@ -63,6 +63,8 @@ def main() -> None:
 
 main.add_command(submit)
 main.add_command(sbatch)
+main.add_command(salloc)
+main.add_command(srun)
 add_job_commands(main)
 add_query_commands(main)
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from moorage.core.model.restarts import REQUEUE_CODE
+
 Manifest = Mapping[str, Any]
 
 JOB_UID = "batch.kubernetes.io/controller-uid"
@@ -106,8 +108,14 @@ def exit_code_of(pod: Manifest, container: str) -> int | None:
     return next((_code(each) for each in _statuses(pod) if each["name"] == container), None)
 
 
+def asked_to_be_requeued(pod: Manifest) -> bool:
+    return any(str(_code(each)) == annotations(pod).get(REQUEUE_CODE) for each in _statuses(pod))
+
+
 def failure_code(pod: Manifest) -> int:
     """Return the exit code of the first container that failed, or 0. Sidecars are always killed, and do not count."""
+    if asked_to_be_requeued(pod):
+        return 0
     codes = (_code(each) for each in _statuses(pod) if each["name"] not in _sidecars(pod))
     code = next(filter(None, codes), 0)
     # A shell would read 256 as success.

@@ -168,7 +168,7 @@ def elements_of(job: Manifest, pods: Iterable[Manifest], cancelled: Collection[i
         if finished or stopped or position in lost or not failed.isdisjoint(span):
             return _ending(job, own, lost.get(position, ()))
         # The Job controller has yet to count pods that ended of themselves.
-        uncounted = any(not condition(pod, "DisruptionTarget") for pod in own) and not job["spec"].get("suspend")
+        uncounted = not all(map(_comes_again, own)) and not job["spec"].get("suspend")
         return (State.COMPLETING, "") if uncounted else (State.PENDING, "JobHeldUser" if held else idle)
 
     runs = snapshot.runs | {at: _run_of(gone, members.get(at, ())) for at, gone in lost.items()}
@@ -184,8 +184,12 @@ def _run_of(lost: Sequence[Evicted], pods: Sequence[Manifest]) -> Run:
     return Run(lost[0].start, list(dict.fromkeys(filter(None, hosts))), lost[-1].end)
 
 
+def _comes_again(pod: Manifest) -> bool:
+    return bool(condition(pod, "DisruptionTarget")) or reading.asked_to_be_requeued(pod)
+
+
 def _failed_by_itself(pod: Manifest) -> bool:
-    disturbed = "deletionTimestamp" in pod["metadata"] or condition(pod, "DisruptionTarget")
+    disturbed = "deletionTimestamp" in pod["metadata"] or _comes_again(pod)
     return status(pod).get("phase") == "Failed" and not disturbed and reading.failure_code(pod) != _TERMINATED
 
 

@@ -25,6 +25,7 @@ RECORDED = yaml.safe_load(Path(__file__).with_name("slurm_answers.yaml").read_te
 # The fields that `scontrol show job` has here.
 SHOWN = (
     *("JobId", "ArrayJobId", "ArrayTaskId", "JobName", "UserId", "JobState", "Reason", "BatchFlag", "ExitCode"),
+    *("Requeue", "Restarts"),
     *("RunTime", "TimeLimit", "SubmitTime", "StartTime", "EndTime", "Partition", "NodeList", "BatchHost"),
     *("NumNodes", "NumCPUs", "ReqTRES", "Command"),
 )

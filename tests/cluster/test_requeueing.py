@@ -74,18 +74,14 @@ async def test_jobs_come_again_in_their_turn_and_know_how_often(kube, jobs):
         await jobs.end(await jobs.running(second, 0, 0), 0, 0)
         await jobs.end(await jobs.running(first, 1, 1), 0, 0)
 
-    array = jobs.submit("-N2", "-a0")
-    await jobs.end(await jobs.running(array, 0, 0), AGAIN, AGAIN)
-    # One node runs out of memory. The other comes again, and must not wait for it for ever.
-    await jobs.end(await jobs.running(array, 1, 1), 137, AGAIN)
-    await eventually(lambda: has_failed(array))
-
     urgent = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "now"}, "value": 9**9}
     await kube.create(urgent)
     try:
         array = jobs.submit("-N2", "-a0")
         await jobs.running(array, 0, 0)
         await jobs.end(await jobs.running(jobs.submit("--priority=now"), 0), 0)
-        await jobs.running(array, 1, 1)
     finally:
         await kube.request("DELETE", collection("scheduling.k8s.io/v1", "PriorityClass") + "/now")
+    # One node runs out of memory. The other comes again, and must not wait for it for ever.
+    await jobs.end(await jobs.running(array, 1, 1), 137, AGAIN)
+    await eventually(lambda: has_failed(array))

@@ -138,11 +138,11 @@ async def test_explain_finds_a_slurm_job(researcher, start):
 def test_the_commands_work_from_a_path(researcher, tmp_path):
     folder = tmp_path / "my bin"
     export = researcher.run("slurm-commands", folder).stdout
-    script = f"{export}sinfo -o %P; sshare -U --noheader && ! srun true"
+    script = f"{export}sinfo -o %P; sshare -U --noheader && ! srun --pty"
     result = subprocess.run(
         ["sh", "-ec", script], env=os.environ | researcher.environment, capture_output=True, text=True, check=True
     )
-    assert (result.stdout, "only inside a job" in result.stderr) == ("PARTITION\ndefault*\n", True)
+    assert (result.stdout, "no program to run" in result.stderr) == ("PARTITION\ndefault*\n", True)
     researcher.run("slurm-commands", folder)
     (folder / "sbatch").write_text("Slurm's own")
     assert "is not Moorage's" in researcher.run("slurm-commands", folder, code=1).stderr

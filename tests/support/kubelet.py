@@ -68,6 +68,7 @@ class Kubelet:
         self.attachments = asyncio.Queue()
         # By the pod's name: what turns a command line in it into one that runs here.
         self.commands = {}
+        self.processes = []
         self._kube = kube
         self._logs = defaultdict(Log)
 
@@ -142,6 +143,7 @@ class Kubelet:
         words = self.commands[request.match_info["pod"]](request.query.getall("command"))
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
         process = await asyncio.create_subprocess_exec(*words, env={"PATH": "/usr/bin:/bin"}, **pipes)
+        self.processes.append(process)
 
         async def feed():
             try:
@@ -198,3 +200,6 @@ async def serving_kubelet(kube, name="node-1", allocatable=None):
         yield kubelet
     finally:
         await runner.cleanup()
+        for process in kubelet.processes:
+            # It kills one that still runs, and does not wait for what that has left behind.
+            process._transport.close()

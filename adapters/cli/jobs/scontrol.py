@@ -16,11 +16,13 @@ from moorage.adapters.remote.cluster import connection_of
 from moorage.adapters.remote.paths import Manifest, path_of
 from moorage.core.errors import MoorageError
 from moorage.core.model.job import REQUEUED
+from moorage.core.model.restarts import RESTARTS, index_restarts, number_in
 from moorage.integrations.kjob.keys import LOCAL_QUEUE
 from moorage.integrations.kjob.pods import annotations, labels
+from moorage.integrations.kjob.status import nodes_of
 from moorage.integrations.slurm.accounting import CLUSTER, accounting_rows, duration, exit_code, resources
 from moorage.integrations.slurm.columns import Row, host_list
-from moorage.integrations.slurm.elements import HOLD, State, array_of, id_of, is_finished
+from moorage.integrations.slurm.elements import HOLD, Element, State, array_of, id_of, is_finished
 from moorage.integrations.slurm.pod.hostlists import expand
 from moorage.integrations.slurm.request import MOST_ELEMENTS
 from moorage.integrations.slurm.retention import KEPT_SECONDS
@@ -91,7 +93,8 @@ def _job_lines(row: Row) -> Iterator[str]:
     yield f"JobId={of('A')}{in_array} JobName={of('j')}"
     yield f"UserId={of('u')}"
     yield f"JobState={of('T')} Reason={of('r')}"
-    yield f"BatchFlag=1 ExitCode={exit_code(row)}"
+    requeues = annotations(row.job).get("moorage.dev/requeue") != "false"
+    yield f"Requeue={requeues:d} Restarts={_restarts(row.element)} BatchFlag=1 ExitCode={exit_code(row)}"
     yield f"RunTime={duration(row.used)} TimeLimit={duration(row.limit)}"
     yield f"SubmitTime={of('V')}"
     yield f"StartTime={start} EndTime={end}"
@@ -101,6 +104,13 @@ def _job_lines(row: Row) -> Iterator[str]:
     yield f"NumNodes={of('D')} NumCPUs={of('C')}"
     yield f"ReqTRES={resources(row)}"
     yield f"Command={of('o')}"
+
+
+def _restarts(element: Element) -> int:
+    """The Job's count is dropped when an index ends, and a pod has its own only from its bind."""
+    noted = index_restarts(annotations(element.job)).get(element.position * nodes_of(element.job), 0)
+    own = [number_in(annotations(pod).get(RESTARTS, "")) for pod in element.pods]
+    return max([noted, *own])
 
 
 def _hold(ids: Sequence[str], held: bool, options: Mapping[str, Any]) -> bool:

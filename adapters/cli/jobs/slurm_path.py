@@ -9,9 +9,8 @@ from moorage.core.errors import MoorageError
 
 _HEAD = "#!/bin/sh\n# Written by `moorage slurm-commands`.\n"
 _SLURMS = ("sacct", "salloc", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun")
-# Clients need these to exist. submitit looks for srun, and Snakemake takes an empty list of accounts as no objection.
+# Clients need these to exist. Snakemake takes an empty list of accounts as no objection.
 ONLY_ANSWERS = {
-    "srun": ("srun: error: with Moorage, srun works only inside a job; use sbatch, or `moorage submit interactive`", 1),
     "sacctmgr": ("sacctmgr: error: Moorage has no accounts; see `moorage queues`", 1),
     "sshare": ("sshare: Moorage has no accounts; `moorage queues` shows the queues' shares", 0),
 }

@@ -265,3 +265,29 @@ def sbatch(words: list[str]) -> None:
     from moorage.adapters.cli.submit.create import sbatch
 
     sbatch(words, slurm)
+
+
+@click.command(cls=_Unparsed, add_help_option=False, options_metavar="[OPTION]...")
+@click.argument("words", metavar="[COMMAND [ARG]...]", nargs=-1, type=click.Path())
+def salloc(words: list[str]) -> None:
+    """Get nodes, and keep them while a command runs here.
+
+    COMMAND is by default your shell. Under it, srun runs its steps on those nodes. The options are those of `moorage
+    sbatch`, but for arrays and files.
+    """
+    from moorage.adapters.cli.submit.allocate import salloc
+
+    salloc(words, slurm)
+
+
+@click.command(cls=_Unparsed, add_help_option=False, options_metavar="[OPTION]...")
+@click.argument("words", metavar="COMMAND [ARG]...", nargs=-1, type=click.Path())
+def srun(words: list[str]) -> None:
+    """Run a command on the cluster, as Slurm's srun does.
+
+    It runs in the job of --jobid or of the salloc above it, or else in a new job that ends with it. It takes the
+    options of srun in a script, and of `moorage salloc`. With --pty, the command gets this terminal on the first node.
+    """
+    from moorage.adapters.cli.submit.allocate import srun
+
+    srun(words, slurm)

@@ -89,6 +89,12 @@ def submit(mode: str, flags: Flags, *, as_sbatch: bool = False) -> None:
             sys.exit(wait_for(cluster, root, flags))
 
 
+def submit_script(cluster: Cluster, flags: Flags, environment: Mapping[str, str]) -> Manifest:
+    """Create a Slurm job whose flags have its script and sbatch's options already, and return its Job."""
+    _check("Slurm", flags)
+    return _create(_builder("Slurm", flags, cluster, environment), cluster, flags)[0]
+
+
 def _as_words(options: Iterable[Given]) -> list[str]:
     """Turn parsed sbatch options back into command-line words."""
     return [f"--{each.name}" if each.value is None else f"--{each.name}={each.value}" for each in options]
@@ -135,7 +141,7 @@ def _check(mode: str, flags: Flags) -> None:
         raise click.UsageError("--from needs --profile")
 
 
-def _builder(mode: str, flags: Flags, cluster: Cluster | None) -> Builder:
+def _builder(mode: str, flags: Flags, cluster: Cluster | None, environment: Mapping[str, str] = os.environ) -> Builder:
     """Return a builder with the flags applied. Without a cluster, queues and priorities are not validated."""
     source: Source
     if cluster:
@@ -144,7 +150,7 @@ def _builder(mode: str, flags: Flags, cluster: Cluster | None) -> Builder:
         source = Files(*flags["files"], namespace=_default_namespace(flags))
         flags = {**flags, "skip_localqueue_validation": True, "skip_priority_validation": True}
     once = cache(lambda message: None if flags.get("quiet") else note(message))
-    builder = Builder(source, datetime.now().astimezone(), note=once).mode(mode)
+    builder = Builder(source, datetime.now().astimezone(), environment=environment, note=once).mode(mode)
     for flag, method in _METHODS.items():
         if (value := flags.get(flag)) is not None and value is not False and value != ():
             builder = method(builder, value)
@@ -230,23 +236,31 @@ class FilesAndCluster:
 _NOT_SHARED = ("--time", "--output", "--wait", "--wait-timeout", "--stream-container", "--rm", "--queue", "--dry-run")
 
 
-def sbatch(words: Sequence[str], slurm: click.Command) -> None:
-    """Split the words into Moorage's own flags and sbatch's, and run the command `slurm` with them."""
-    shared = {
+def shared_options(slurm: click.Command) -> dict[str, bool]:
+    """Name the options of the command `slurm` that sbatch, salloc and srun have, and say whether each takes a value."""
+    return {
         flag.removeprefix("--"): not option.is_flag
         for option in slurm.params
         if isinstance(option, click.Option)
         for flag in option.opts
         if flag.startswith("--") and flag not in _NOT_SHARED
     }
-    line = split_command_line(words, shared | dict.fromkeys(("dry-run", "help", "version"), False))
+
+
+def own_words(slurm: click.Command, given: Mapping[str, Sequence[str]]) -> list[str]:
+    """Turn the values that were given for those back into words."""
+    shared = shared_options(slurm)
+    return [f"--{name}={value}" if shared[name] else f"--{name}" for name in shared for value in given.get(name, ())]
+
+
+def sbatch(words: Sequence[str], slurm: click.Command) -> None:
+    """Split the words into Moorage's own flags and sbatch's, and run the command `slurm` with them."""
+    line = split_command_line(words, shared_options(slurm) | dict.fromkeys(("dry-run", "help", "version"), False))
     ctx = click.get_current_context()
     if "help" in line.extra or "version" in line.extra:
         click.echo(ctx.get_help() if "help" in line.extra else f"moorage {version('moorage')}")
         return
-    own = [
-        f"--{name}={value}" if shared[name] else f"--{name}" for name in shared for value in line.extra.get(name, ())
-    ]
+    own = own_words(slurm, line.extra)
     own += ["--dry-run=client", "--output=json"] if "dry-run" in line.extra else []
     rest = [*_as_words(line.options), *([] if line.script is None else ["--", line.script, *line.arguments])]
     flags = slurm.make_context("sbatch", [*own, "--", *rest], ctx.parent).params

@@ -93,7 +93,7 @@ started) find_script ;;
 srun)
     enter_job
     exec 6<&0
-    exec "$here/srun" "${@:2}" < <(relay <&6 2>/dev/null) 6<&-
+    exec "$here/srun" "${@:2}" < <(exec <&6 2>/dev/null; relay) 6<&-
     ;;
 terminal)
     enter_job

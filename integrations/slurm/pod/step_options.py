@@ -53,27 +53,42 @@ def split(words: Sequence[str], environment: Mapping[str, str]) -> tuple[dict[st
     """Return the options by their long names, and the program with its arguments."""
     options: dict[str, str] = {}
     rest = list(words)
-    while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
-        if word.startswith("--"):
-            typed, joined, value = word[2:].partition("=")
-            name = _long_name(typed)
-        else:
-            name, value = _BY_LETTER.get(word[1:2], ""), word[2:]
-            if not name:
-                raise UsageError(f"{word[:2]} is not supported")
-            if value and not _TAKES[name]:
-                rest.insert(0, f"-{value}")
-            joined = value
-        if _TAKES[name] == "=" and not joined:
-            if not rest:
-                raise UsageError(f"--{name} needs a value")
-            value = rest.pop(0)
-        options["ntasks-per-node" if name == "tasks-per-node" else name] = value
+    while rest and rest[0].startswith("-"):
+        if rest[0] == "--":
+            del rest[0]
+            break
+        name, value = take_option(rest)
+        options[name] = value
     if not rest and "version" not in options and options.get("mpi") != "list":
         raise UsageError("no program to run")
     options = {**{name: environment[each] for each, name in _DEFAULTS.items() if each in environment}, **options}
     _check(options)
     return options, rest
+
+
+def take_option(words: list[str]) -> tuple[str, str]:
+    """Remove the first option from the words, and return its long name and its value."""
+    word = words.pop(0)
+    if word.startswith("--"):
+        typed, joined, value = word[2:].partition("=")
+        name = _long_name(typed)
+    else:
+        name, value = _BY_LETTER.get(word[1:2], ""), word[2:]
+        if not name:
+            raise UsageError(f"{word[:2]} is not supported")
+        if value and not _TAKES[name]:
+            words.insert(0, f"-{value}")
+            value = ""
+        joined = value
+    if _TAKES[name] == "=" and not joined:
+        if not words:
+            raise UsageError(f"--{name} needs a value")
+        value = words.pop(0)
+    return "ntasks-per-node" if name == "tasks-per-node" else name, value
+
+
+def is_known(long_name: str) -> bool:
+    return long_name in _TAKES
 
 
 def _long_name(typed: str) -> str:
