@@ -18,7 +18,7 @@ from moorage.adapters.testing import NodeBuilder, QueueBuilder
 from moorage.core.model.job import ENDED
 from moorage.integrations.kjob.keys import SCRIPT, TIME_LIMIT
 from moorage.integrations.slurm.elements import HOLD
-from tests.support.submitted import slurm_job
+from tests.support.submitted import pod_spec, slurm_job
 from tests.support.tenancy import install_crds
 
 RECORDED = yaml.safe_load(Path(__file__).with_name("slurm_answers.yaml").read_text())
@@ -30,7 +30,7 @@ SHOWN = (
     *("NumNodes", "NumCPUs", "ReqTRES", "Command"),
 )
 # Dates, and times of under an hour.
-CLOCK = re.compile(r"\d{4}-\d\d-\d\dT[\d:]{8}|(?<![\d:])(00:\d\d|[ \d]?\d):\d\d(?![\d:])")
+CLOCK = re.compile(r"\d{4}-\d\d-\d\dT[\d:]{8}|(?<![-\d:])(00:\d\d|[ \d]?\d):\d\d(?![\d:])")
 
 
 def without_clock(text):
@@ -47,6 +47,12 @@ async def nodes(kube):
     await kube.create(node(6).taint("node.kubernetes.io/unreachable"))
     offered = {"cpu": "16", "memory": "8Gi", "pods": "110"}
     await kube.patch("/api/v1/nodes/node-1/status", {"status": {"allocatable": offered}})
+    # As on every node of a real cluster.
+    owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "logs", "uid": "1"}
+    for number in (5, 7):
+        metadata = {"name": f"logs-{number}", "namespace": "default", "ownerReferences": [owner]}
+        spec = pod_spec(resources={"requests": {"cpu": "100m", "memory": "50M"}}) | {"nodeName": f"node-{number}"}
+        await kube.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
     await install_crds(kube)
     await kube.create(QueueBuilder("gpu").spec(timeLimit={"max": "48h"}))
 

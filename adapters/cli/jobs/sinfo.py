@@ -54,11 +54,18 @@ class Line(NamedTuple):
     nodes: Sequence[NodeRow]
 
 
+def _is_busy(node: NodeRow) -> bool:
+    """Say whether it has more than the pods that every node has, such as DaemonSets'."""
+    offered = node.detail.offers if node.detail else node.allocatable
+    beyond = (node.used.get(name, 0) + offered.get(name, 0) - whole for name, whole in node.allocatable.items())
+    return any(each.queue for each in node.tenants) or any(round(amount, 3) > 0 for amount in beyond)
+
+
 def _base_state(node: NodeRow) -> str:
     """Return the state that the node would have without its cordon."""
     if node.down:
         return "down"
-    if not node.tenants:
+    if not _is_busy(node):
         return "idle"
     return "alloc" if node.used.get("cpu", 0) >= node.allocatable.get("cpu", math.inf) else "mix"
 
@@ -83,7 +90,10 @@ def _nodes_by_state(line: Line) -> str:
 
 def _cpus_by_state(line: Line) -> str:
     totals = [(node, int(node.allocatable.get("cpu", 0))) for node in line.nodes]
-    used = {node.name: 0 if node.down else min(math.ceil(node.used.get("cpu", 0)), total) for node, total in totals}
+    used = {
+        node.name: min(math.ceil(node.used.get("cpu", 0)), total) if _base_state(node) in ("alloc", "mix") else 0
+        for node, total in totals
+    }
     busy, whole = sum(used.values()), sum(total for _, total in totals)
     idle = sum(total - used[node.name] for node, total in totals if not (node.cordoned or node.down))
     return f"{busy}/{idle}/{whole - busy - idle}/{whole}"
@@ -129,7 +139,9 @@ def sinfo(options: Mapping[str, Any]) -> None:
         ]
         nodes: list[NodeRow] = []
         if states or options["by_node"] or letters - _OF_PARTITION.keys():
-            nodes = client.all_of(AskNodes(namespace=namespace, limit=MOST_ITEMS), NodeRow).items
+            nodes = client.all_of(
+                AskNodes(namespace=namespace, detail="kubernetes.io/hostname", limit=MOST_ITEMS), NodeRow
+            ).items
     nodes = [node for node in nodes if not states or any(_is_in(state, node) for state in states)]
     lines = _lines(partitions, nodes, letters, by_node=options["by_node"]) if nodes or not states else []
     for text in _formatted(layout, lines, header=not options["noheader"]):
