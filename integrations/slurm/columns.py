@@ -144,6 +144,11 @@ def _date(seconds: float | None) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(seconds)) if seconds else "N/A"
 
 
+def _raw_id(row: Row) -> int:
+    array = None if "[" in row.indexes else array_of(row.job)
+    return id_of(row.job) + ((row.element.position + 1) % len(array.indexes) if array else 0)
+
+
 def _memory(row: Row) -> str:
     mebibytes = math.ceil(row.asks("memory") / 2**20)
     return f"{mebibytes}M" if mebibytes % 1024 else f"{mebibytes // 1024}G" if mebibytes else "0"
@@ -154,7 +159,7 @@ def _where_or_why(row: Row) -> str:
 
 
 _FIELDS: dict[str, tuple[str, Callable[[Row], object]]] = {
-    "A": ("JOBID", lambda row: id_of(row.job) + (0 if "[" in row.indexes else row.element.position)),
+    "A": ("JOBID", _raw_id),
     "b": ("TRES_PER_NODE", lambda row: f"gres/gpu:{gpus}" if (gpus := row.asks(GPU)) else "N/A"),
     "B": ("EXEC_HOST", lambda row: next(iter(row.hosts), "n/a")),
     "C": ("CPUS", lambda row: nodes_of(row.job) * max(math.ceil(row.asks("cpu") / 1000), 1)),

@@ -34,7 +34,7 @@ _STUCK_SECONDS = 60
 
 
 class State(enum.Enum):
-    """Slurm's job states, in the order in which squeue sorts them."""
+    """Slurm's job states."""
 
     COMPLETING = "CG"
     PENDING = "PD"
@@ -104,7 +104,7 @@ class JobId(NamedTuple):
                 return (job, chosen) if chosen and not offset else None
             size = len(array.indexes) if array else 1
             if offset < size:
-                return job, {offset} if offset else range(size)
+                return job, {offset - 1} if offset else range(size)
         return None
 
 

@@ -1,8 +1,9 @@
 """How a Job is known as a Slurm job."""
 
-# A label. An array's elements have this id and the following ones, in the order of their indexes.
+# A label. An array's elements have the following ids, in the order of their indexes, but the last has this one.
+# It is so in Slurm, and Snakemake takes the end of the element with this id for the end of the array.
 JOB_ID = "moorage.dev/slurm-job-id"
-# A label with the last of those.
+# A label with the highest of those.
 LAST_ID = "moorage.dev/slurm-last-id"
 
 # Annotations.

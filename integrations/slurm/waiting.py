@@ -115,7 +115,7 @@ class _After:
 def _position(awaited: Awaited, job: Manifest) -> int | None:
     """Return the position of the element that is meant, or None for the whole job."""
     if awaited.array_index is None:
-        return awaited.job_id - id_of(job) or None
+        return awaited.job_id - id_of(job) - 1 if awaited.job_id > id_of(job) else None
     array = array_of(job) if awaited.job_id == id_of(job) else None
     if array is None or awaited.array_index not in array.indexes:
         raise _refusal(awaited, "that job has no such element")

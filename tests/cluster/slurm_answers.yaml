@@ -232,6 +232,12 @@ answers:
       2|2|2|N/A|failed|root|gpu|F|FAILED|NonZeroExitCode|(NonZeroExitCode)|node-1|node-1|1|1|1G|N/A|1:30:00|0:00|2027-01-01T06:31:08|2027-01-01T06:31:08|2027-01-01T06:31:08|(null)
       6|6|6|N/A|held|root|gpu|PD|PENDING|JobHeldUser|(JobHeldUser)||n/a|1|1|1G|N/A|1:30:00|0:00|2027-01-01T06:31:08|N/A|N/A|(null)
       7|7|7|N/A|pair|root|gpu|R|RUNNING|None|node-[1-2]|node-[1-2]|node-1|4|2|1G|N/A|1:30:00|1:47|2027-01-01T06:31:08|2027-01-01T06:31:08|2027-01-01T08:01:08|(null)
+  - command: squeue -h -tall -j12 -o '%i|%A|%F|%K'
+    out: |2
+      12_0|13|12|0
+      12_1|14|12|1
+      12_[3-5%1]|12|12|3-5%1
+      12_2|15|12|2
   - command: squeue -j1
     out: |2
                    JOBID PARTITION     NAME     USER ST       TIME  NODES NODELIST(REASON)
@@ -321,6 +327,11 @@ answers:
     fewer_fields: true
     out: |2
       JobId=2 JobName=failed UserId=root(0) GroupId=root(0) MCS_label=N/A Priority=4294901758 Nice=0 Account=root QOS=normal JobState=FAILED Reason=NonZeroExitCode Dependency=(null) Requeue=1 Restarts=0 BatchFlag=1 Reboot=0 ExitCode=3:0 RunTime=00:00:00 TimeLimit=01:30:00 TimeMin=N/A SubmitTime=2027-01-01T06:31:08 EligibleTime=2027-01-01T06:31:08 AccrueTime=2027-01-01T06:31:08 StartTime=2027-01-01T06:31:08 EndTime=2027-01-01T06:31:08 Deadline=N/A SuspendTime=None SecsPreSuspend=0 LastSchedEval=2027-01-01T06:31:08 Scheduler=Backfill Partition=gpu ReqNodeList=node-1 ExcNodeList=(null) NodeList=node-1 BatchHost=node-1 NumNodes=1 NumCPUs=1 NumTasks=1 CPUs/Task=1 ReqB:S:C:T=0:0:*:* TRES=cpu=1,mem=1G,node=1,billing=1 Socks/Node=* NtasksPerN:B:S:C=0:0:*:* CoreSpec=* MinCPUsNode=1 MinMemoryNode=1G MinTmpDiskNode=0 Features=(null) DelayBoot=00:00:00 OverSubscribe=OK Contiguous=0 Licenses=(null) Network=(null) Command=/work/train.sh exit 3 WorkDir=/work StdErr=/dev/null StdIn=/dev/null StdOut=/dev/null Power= 
+  - command: scontrol -o show job 12_1
+    differs: [uid, requested]
+    fewer_fields: true
+    out: |2
+      JobId=14 ArrayJobId=12 ArrayTaskId=1 ArrayTaskThrottle=1 JobName=sweep UserId=root(0) GroupId=root(0) MCS_label=N/A Priority=4294901749 Nice=0 Account=root QOS=normal JobState=FAILED Reason=NonZeroExitCode Dependency=(null) Requeue=1 Restarts=0 BatchFlag=1 Reboot=0 ExitCode=3:0 RunTime=00:00:01 TimeLimit=01:30:00 TimeMin=N/A SubmitTime=2027-01-01T06:31:08 EligibleTime=2027-01-01T06:31:08 AccrueTime=2027-01-01T06:31:08 StartTime=2027-01-01T06:31:08 EndTime=2027-01-01T06:31:09 Deadline=N/A SuspendTime=None SecsPreSuspend=0 LastSchedEval=2027-01-01T06:31:08 Scheduler=Main Partition=gpu ReqNodeList=node-1 ExcNodeList=(null) NodeList=node-1 BatchHost=node-1 NumNodes=1 NumCPUs=1 NumTasks=1 CPUs/Task=1 ReqB:S:C:T=0:0:*:* TRES=cpu=1,mem=1G,node=1,billing=1 Socks/Node=* NtasksPerN:B:S:C=0:0:*:* CoreSpec=* MinCPUsNode=1 MinMemoryNode=1G MinTmpDiskNode=0 Features=(null) DelayBoot=00:00:00 OverSubscribe=OK Contiguous=0 Licenses=(null) Network=(null) Command=/work/train.sh case $SLURM_ARRAY_TASK_ID in 0) ;; 1) exit 3;; *) sleep 9999;; esac WorkDir=/work StdErr=/dev/null StdIn=/dev/null StdOut=/dev/null Power= 
   - command: scontrol show job 99
     status: 1
     error: "slurm_load_jobs error: Invalid job id specified"
@@ -366,6 +377,14 @@ answers:
   - command: scontrol hold 7
   - command: scontrol release 7
   - command: scontrol hold 6
+  - command: scontrol requeue 99
+    status: 1
+    error: "Invalid job id specified for job 99"
+    says: "Invalid job id specified"
+  - command: scontrol requeue 6
+    status: 1
+    error: "Job is pending execution for job 6"
+    says: "Job is pending execution"
   - command: scancel 1
   - command: scancel 4
   - command: scancel 12_0
@@ -384,3 +403,18 @@ answers:
     status_here: 2
     why: "That is the status of every mistake in the use of moorage."
   - command: scancel --name=nothing
+  - command: scancel --signal=USR1 99
+    status: 1
+    error: "scancel: error: Kill job error on job id 99: Invalid job id specified"
+    says: "Invalid job id specified"
+  - command: scancel --signal=USR1 1
+    status: 1
+    error: "scancel: error: Kill job error on job id 1: Invalid job id specified"
+  - command: scancel --signal=NOPE 7
+    status: 1
+    error: "Unknown job signal: NOPE"
+    status_here: 2
+    why: "That is the status of every mistake in the use of moorage."
+  - command: scontrol requeue 2
+    status_here: 1
+    why: "Kubernetes never starts a finished Job again."

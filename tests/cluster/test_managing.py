@@ -141,13 +141,13 @@ async def test_squeue_looks_like_slurms(researcher, busy):
         (["-p", "cpu"], "30"),
         (["-n", "sweep", "-t", "pd", "-r"], "20_5 20_6 20_7 20_8 20_9"),
         (["-j", "10,20_[4,6],99"], "20_[6%2] 10 20_4"),
-        (["-j", "21"], "20_4"),
+        (["-j", "22"], "20_4"),
         (["-t", "completed,TO"], "20_3 40"),
     ]:
         assert researcher.run("squeue", "-h", "-o", "%i", *flags).stdout.split() == found.split()
     layout = "%A|%F|%K|%5T|%.9l|%B|%r|%C|%m|%b|100%%"
     assert (
-        researcher.run("squeue", "-hj20_4", "-o", layout).stdout == "21|20|4|RUNNI|  1:30:00|node-1|None|1|0|N/A|100%\n"
+        researcher.run("squeue", "-hj20_4", "-o", layout).stdout == "22|20|4|RUNNI|  1:30:00|node-1|None|1|0|N/A|100%\n"
     )
     assert researcher.table("squeue", "-l", "-j", "40", "-t", "all")[2][4:] == [
         *("TIMEOUT", "0:00", "1:30:00", "1", "(TimeLimit)")

@@ -58,7 +58,7 @@ async def test_sacct_and_squeue_answer_what_clients_ask(researcher, history, lin
     assert lines(f"{snakemake} --starttime 2026-01-05T09:00") == ["50|CANCELLED"]
     assert lines("sacct -j 20_2.0 --format=Reason --noheader") == []
     assert lines("sacct -j 20_2 -n -X -o nodelist%-256") == ["node-1".ljust(257)]
-    assert lines("sacct -npb -j 21") == ["20_2|FAILED|3:0|"]
+    assert lines("sacct -npb -j 22") == ["20_2|FAILED|3:0|"]
     for flags, found in [
         ("-a -S now-1hour -s CA,TO -E now", "40 50"),
         ("-a -s PD", "20_[6,8,10%2] 60"),
@@ -82,7 +82,7 @@ async def test_scontrol_shows_holds_and_releases(kube, researcher, history, line
     assert "MinJobAge               = 1209600 sec" in lines("scontrol show config")
     assert lines("scontrol show hostnames a,gpu[08-10]") == ["a", "gpu08", "gpu09", "gpu10"]
     (shown,) = lines("scontrol -o show job 20_2")
-    assert re.match("JobId=21 ArrayJobId=20 ArrayTaskId=2 JobName=sweep .*JobState=FAILED .*ExitCode=3:0 ", shown)
+    assert re.match("JobId=22 ArrayJobId=20 ArrayTaskId=2 JobName=sweep .*JobState=FAILED .*ExitCode=3:0 ", shown)
     lines("scontrol hold 20")
     assert lines("squeue -hj20 -o%t:%r") == ["PD:JobHeldUser", "R:None"]
     lines("scontrol release 20,60")
@@ -100,7 +100,7 @@ async def test_scontrol_shows_holds_and_releases(kube, researcher, history, line
 
 async def test_a_job_is_named_by_its_id_an_elements_or_its_name(kube, researcher, history, kubelet, lines):
     researcher.run("wait", "20_0")
-    researcher.run("wait", "21", code=3)
+    researcher.run("wait", "22", code=3)
     assert "it is running" in researcher.run("wait", "20_4", "--timeout=0", code=1).stderr
     described = researcher.run("describe", "20_2").stdout
     assert re.findall(r"slurm-20-\d", described) == ["slurm-20-1"]

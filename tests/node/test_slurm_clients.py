@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,12 @@ import pytest
 from tests.node.cluster import NODES
 from tests.node.control_plane import ADDRESS
 from tests.node.images import BASE
+from tests.node.jobs import PODS
 from tests.node.namespaces import run
 
 PROGRAMS = Path(__file__).with_name("clients")
 CLIENTS, MPICH, OPENMPI = VARIABLES = ("SLURM_CLIENTS_PREFIX", "MPICH_PREFIX", "OPENMPI_PREFIX")
+SNAKEMAKE = "snakemake --executor slurm --jobs 3 --slurm-init-seconds-before-status-checks 5"
 SUM = """#!/bin/bash
 #SBATCH --nodes=2 --ntasks-per-node=2 --gpus-per-node=2 --cpus-per-task=10m --time=5
 export PATH={prefix}/bin:$PATH OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
@@ -85,15 +88,45 @@ def test_submitit_learns_that_its_job_was_killed(shell):
 
 
 @needs(CLIENTS)
+def test_submitit_is_cancelled_with_no_checkpoint(shell):
+    assert json.loads(shell("python submitit_jobs.py cancelled")) == ["UncompletedJobError", "CANCELLED"]
+    assert "checkpoint" not in shell("cat logs/*.out")
+
+
+@needs(CLIENTS)
+def test_submitit_saves_a_checkpoint_and_requeues_itself(shell):
+    assert json.loads(shell("python submitit_jobs.py requeued")) == {"starts": 2, "restarts": "1"}
+
+
+@needs(CLIENTS)
+def test_submitit_resumes_from_its_checkpoint_after_an_eviction(cluster, shell, jobs):
+    with ThreadPoolExecutor() as threads:
+        result = threads.submit(shell, "python submitit_jobs.py training")
+        cluster.until("it trains", (jobs.shared / "training").exists)
+        (pod,) = cluster.get(PODS, fieldSelector="status.phase!=Succeeded,status.phase!=Failed")["items"]
+        name = pod["metadata"]["name"]
+        cluster.post(
+            f"{PODS}/{name}/eviction", {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        )
+    assert json.loads(result.result()) == {"starts": 2, "restarts": "1"}
+
+
+@needs(CLIENTS)
 def test_snakemake_runs_two_rules_and_reports_the_one_that_fails(shell, jobs):
-    options = "--executor slurm --jobs 3 --keep-going --slurm-init-seconds-before-status-checks 5"
-    said = shell(f"! snakemake second broken {options} 2>&1")
+    said = shell(f"! {SNAKEMAKE} second broken --keep-going 2>&1")
 
     ended = dict(line.split("|") for line in shell("sacct -nP -S now-1hour -o JobID,State").splitlines())
     (failed,) = re.findall(r"SLURM-job '(\d+)' failed, SLURM status is: 'FAILED'", said)
     succeeded = [host.split("-")[1] for host in jobs.lines("second.txt")]
     assert [ended[each] for each in (*succeeded, failed)] == ["COMPLETED", "COMPLETED", "FAILED"]
     assert "no such sample" in (jobs.shared / f".snakemake/slurm_logs/rule_broken/{failed}.log").read_text()
+
+
+@needs(CLIENTS)
+def test_snakemake_waits_for_the_end_of_an_array(shell, jobs):
+    """It takes the state of the element that has the array's own id for that of them all."""
+    shell(f"{SNAKEMAKE} sample-a.txt sample-b.txt --slurm-array-jobs=sample")
+    assert jobs.lines("sample-a.txt") + jobs.lines("sample-b.txt") == ["a", "b"]
 
 
 @needs(CLIENTS)

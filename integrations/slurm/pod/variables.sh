@@ -3,7 +3,13 @@
 
 slurm_position=$((JOB_COMPLETION_INDEX / SLURM_JOB_NUM_NODES))
 export SLURM_NODEID=$((JOB_COMPLETION_INDEX % SLURM_JOB_NUM_NODES))
-export SLURM_JOB_ID=$((slurm_first_id + slurm_position))
+
+# The last element of an array has the array's own id.
+slurm_count=0
+for slurm_range in $slurm_array; do
+    slurm_count=$((slurm_count + ${slurm_range##*:}))
+done
+export SLURM_JOB_ID=$((slurm_first_id + (slurm_position + 1 < slurm_count ? slurm_position + 1 : 0)))
 export SLURM_JOBID="$SLURM_JOB_ID"
 
 # Each range is FIRST:STEP:COUNT.

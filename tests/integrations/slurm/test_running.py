@@ -130,7 +130,7 @@ def test_each_element_of_an_array_has_its_index_id_and_file(job):
     pods = job(body, "-a 0,6,16-24:4%2")
     assert (pods.spec["completions"], pods.spec["parallelism"], pods.start().wait()) == (5, 2, [0, 1, 0, 0, 0])
     for position, index in enumerate([0, 6, 16, 20, 24]):
-        assert pods.file(f"slurm-700_{index}.out") == f"{700 + position} 700 {index}\n"
+        assert pods.file(f"slurm-700_{index}.out") == f"{700 + (position + 1) % 5} 700 {index}\n"
 
 
 def test_each_element_of_an_array_has_its_own_nodes(job):

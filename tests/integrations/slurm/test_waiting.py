@@ -57,7 +57,7 @@ def annotations(options):
         ("", None),
         ("0", None),
         ("singleton?afterok:7", "succeeded:7|inactive:8"),
-        ("afterok:21,afternotok:20_6", "succeeded:20[1],failed:20[2]"),
+        ("afterok:21,afternotok:20_6", "succeeded:20[0],failed:20[2]"),
         ("afterok:20_[2,6]:7", "succeeded:20[0],succeeded:20[2],succeeded:7"),
         ("afterany:20_[2,5]?7", "inactive:20[0]|inactive:20[1]|inactive:7"),
         ("after:7+5:20", "started:7+300,started:20"),

@@ -58,6 +58,10 @@ def cancelled(executor):
     return [outcome(job), job.state]
 
 
+def training(executor):
+    return outcome(executor.submit(Training()))
+
+
 def requeued(executor):
     job = in_training(executor)
     # This is how submitit itself imitates a preemption.
