@@ -1,9 +1,11 @@
 """`moorage scancel`. `integrations/slurm/cancelling.py` says how a job is cancelled."""
 
 import os
+import signal
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 
@@ -40,6 +42,10 @@ def scancel(cluster: Cluster, namespace: str, criteria: Criteria) -> bool:
     """Cancel the matching elements, and return whether every id was known. The Jobs stay, as a record."""
     if not (ACTIVE | {State.SUSPENDED}).issuperset(criteria.states):
         raise MoorageError("only jobs that are PENDING or RUNNING can be cancelled")
+    if "SLURM_JOB_ID" in os.environ:
+        # A job that cancels itself would otherwise end this process before it has reached the other elements.
+        with suppress(ValueError):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
     listing = SlurmJobs(cluster, namespace, criteria)
     for job_id, found in listing.named.items():
         if found and is_finished(found[0]):
