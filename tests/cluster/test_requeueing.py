@@ -1,6 +1,7 @@
 """Slurm jobs that run again, with the real Job controller."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
@@ -61,17 +62,26 @@ async def jobs(plane, kube, researcher, start):
 
 
 async def test_jobs_come_again_in_their_turn_and_know_how_often(kube, jobs):
+    async def waits(job_id):
+        job = await kube.request("GET", f"{JOBS}/slurm-{job_id}")
+        pods = [pod for pod in await kube.items("Pod") if pod["metadata"]["name"].startswith(f"slurm-{job_id}-")]
+        return job["spec"].get("suspend") or sum(pod["status"]["phase"] == "Pending" for pod in pods) == 2
+
     async def has_failed(job_id):
         return (await kube.request("GET", f"{JOBS}/slurm-{job_id}"))["status"].get("failedIndexes") == "0,1"
 
     for options in (["-N2"], ["-N2", "-pq"]):
         first = jobs.submit(*options)
         pods = await jobs.running(first, 0, 0)
-        second = jobs.submit(*options)
+        second, third = jobs.submit(*options), jobs.submit(*options)
         # Ages are in whole seconds.
         await asyncio.sleep(1)
         await jobs.end(pods, AGAIN, AGAIN)
-        await jobs.end(await jobs.running(second, 0, 0), 0, 0)
+        # The second takes the room while the first has no pods. The third must get it by being older.
+        pods = await jobs.running(second, 0, 0)
+        await eventually(partial(waits, first))
+        await jobs.end(pods, 0, 0)
+        await jobs.end(await jobs.running(third, 0, 0), 0, 0)
         await jobs.end(await jobs.running(first, 1, 1), 0, 0)
 
     urgent = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "now"}, "value": 9**9}
