@@ -90,7 +90,7 @@ def test_submitit_learns_that_its_job_was_killed(shell):
 @needs(CLIENTS)
 def test_submitit_is_cancelled_with_no_checkpoint(shell):
     assert json.loads(shell("python submitit_jobs.py cancelled")) == ["UncompletedJobError", "CANCELLED"]
-    assert "checkpoint" not in shell("cat logs/*.out")
+    assert "Caught signal" not in shell("cat logs/*.out")
 
 
 @needs(CLIENTS)
