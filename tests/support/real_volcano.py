@@ -33,12 +33,17 @@ class Volcano(NamedTuple):
     processes: list[Popen]
     metrics: str
     session: aiohttp.ClientSession
+    folder: str
+
+    def configure(self, conf):
+        """Replace the conf of one that was started with one. It holds from the next cycle or the one after."""
+        _written(self.folder, conf)
 
     async def cycles(self):
         """Return how many scheduling cycles have ended."""
         assert self.processes[0].poll() is None, "vc-scheduler has ended: see vc-scheduler.log"
         with suppress(aiohttp.ClientConnectionError):
-            async with self.session.get(self.metrics) as response:
+            async with self.session.get(self.metrics, headers={"Accept-Encoding": "identity"}) as response:
                 return int(float(found[1])) if (found := _CYCLES.search(await response.text())) else 0
         return 0
 
@@ -103,15 +108,19 @@ async def volcano_running(plane, conf=None, *, period="1s", unlimited=True, inst
         options += ["--leader-elect=false", *(UNLIMITED if unlimited else ()), *arguments]
         with _running(plane, "vc-scheduler", options, DEBUG_SOCKET_DIR=sockets) as process:
             async with aiohttp.ClientSession() as session:
-                volcano = Volcano([process], f"http://{address}/metrics", session)
+                volcano = Volcano([process], f"http://{address}/metrics", session, folder)
                 if wait:
                     await eventually(volcano.cycles, 180, 0.1)
                 yield volcano
 
 
 def _written(folder, conf):
-    (path := Path(folder, "volcano-scheduler.conf")).write_text(conf)
-    return path
+    (draft := Path(folder, "draft")).write_text(conf)
+    return draft.replace(Path(folder, "volcano-scheduler.conf"))
+
+
+def conf_text(config_map):
+    return config_map.build()["data"]["volcano-scheduler.conf"]
 
 
 def controllers_running(plane, *controllers):
