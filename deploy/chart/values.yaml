@@ -64,7 +64,7 @@ rbac:
   extraRules: []
   # The ClusterRole moorage-submitter, which is bound to nobody.
   submitterRole: true
-  # Submitters may give a Slurm job an account with that role, for sbatch inside it. It needs Kubernetes 1.30.
+  # Submitters may give a Slurm job an account with that role, for sbatch inside it. Not on Kubernetes 1.29.
   jobAccounts: true
 
 # For the Prometheus operator. `labels` are those by which your Prometheus selects.

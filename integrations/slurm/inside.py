@@ -110,7 +110,7 @@ def _published(cluster: Submitting) -> dict[str, str]:
     if not data.get("image"):
         raise _UnavailableError(
             f"the ConfigMap {PUBLISHED[1]}/{PUBLISHED[0]} does not name Moorage's image; "
-            "an administrator gets that with the chart's rbac.jobAccounts"
+            "an administrator gets that with the chart's rbac.jobAccounts, on Kubernetes 1.30 or later"
         )
     return data
 

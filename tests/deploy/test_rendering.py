@@ -12,7 +12,7 @@ from moorage.adapters.cli.main import main
 from moorage.adapters.webhook.address import Service
 from moorage.adapters.webhook.configuration import configuration
 from moorage.core.config import Config, LogConfig, PluginConfig
-from tests.support.helm import CHART, SYSTEMS, HelmError, chosen_policy, documents, one, rendered, template
+from tests.support.helm import CHART, SYSTEMS, HelmError, chosen_policy, documents, helm, one, rendered, template
 from tests.support.manual import blocks
 from tests.support.webhook import printed
 
@@ -101,9 +101,19 @@ def test_the_defaults():
     assert {"name": "data", "emptyDir": {"sizeLimit": "3072Mi"}} in pod(objects)["spec"]["volumes"]
 
 
-def test_no_template_depends_on_the_cluster_the_clock_or_chance():
+@pytest.mark.parametrize(("version", "has_accounts"), [("1.29.15", False), ("1.30.0-eks-1", True)])
+def test_submitters_may_make_accounts_only_where_kubernetes_has_the_policy_that_limits_that(version, has_accounts):
+    objects = documents(helm("template", "moorage", CHART, "--kube-version", version))
+    rights = {name for rule in one(objects, "ClusterRole", "moorage-submitter")["rules"] for name in rule["resources"]}
+    has_policy = any(each["kind"].startswith("ValidatingAdmissionPolicy") for each in objects)
+    assert (has_policy, "rolebindings" in rights) == (has_accounts, has_accounts)
+
+
+def test_no_template_depends_on_the_clock_chance_or_more_of_the_cluster_than_its_version():
     actions = re.findall(r"{{(?!-? ?/\*).*?}}", "".join(path.read_text() for path in (CHART / "templates").iterdir()))
-    unsteady = re.compile(r"\b(lookup|rand[A-Z]\w*|uuidv4|now|gen[A-Z]\w*|shuffle|Capabilities|Revision|IsUpgrade)\b")
+    unsteady = re.compile(
+        r"\b(lookup|rand[A-Z]\w*|uuidv4|now|gen[A-Z]\w*|shuffle|Capabilities(?!\.KubeVersion)|Revision|IsUpgrade)\b"
+    )
     assert actions
     assert list(filter(unsteady.search, actions)) == []
 

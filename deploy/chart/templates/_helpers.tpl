@@ -25,6 +25,11 @@ labels:
 {{- end }}
 {{- end }}
 
+{{- /* Not empty if jobs may have accounts. Their admission policy has no stable API before Kubernetes 1.30. */ -}}
+{{- define "moorage.jobAccounts" -}}
+{{- if and .Values.rbac.jobAccounts (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) }}true{{ end }}
+{{- end }}
+
 {{- define "moorage.bytes" -}}
 {{- if kindIs "string" . }}
 {{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}

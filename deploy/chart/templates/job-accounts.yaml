@@ -1,4 +1,4 @@
-{{- if and .Values.rbac.submitterRole .Values.rbac.jobAccounts }}
+{{- if and .Values.rbac.submitterRole (include "moorage.jobAccounts" .) }}
 # moorage-submitter may create ServiceAccounts and RoleBindings. This keeps that to one pair for each Job, since a
 # submitter could otherwise hand the role to anybody. It spares those who may change such objects anyway.
 apiVersion: admissionregistration.k8s.io/v1

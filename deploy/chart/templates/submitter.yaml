@@ -1,6 +1,6 @@
 {{- if .Values.rbac.submitterRole }}
 {{ .Files.Get "files/submitter.yaml" | trim }}
-{{- if .Values.rbac.jobAccounts }}
+{{- if include "moorage.jobAccounts" . }}
   # For a job that runs sbatch. These are safe only with the policy in job-accounts.yaml.
   - apiGroups: [""]
     resources: [serviceaccounts]
