@@ -1,6 +1,7 @@
 """salloc, srun, `scancel --signal` and `scontrol requeue`, through the API server to pods that are processes."""
 
 import asyncio
+import os
 import signal
 import subprocess
 from contextlib import ExitStack
@@ -54,6 +55,15 @@ async def test_srun_under_salloc_uses_its_job(researcher, started):
     assert await command.result() == 3, command.stderr
     pods = await started.get()
     assert (command.stdout, pods.wait()) == (f"in {pods.id} 2\n", [3])
+
+
+async def test_an_srun_in_the_background_of_a_terminal_is_not_stopped(researcher, started):
+    # `wait` returns 149 for a command that the terminal stops.
+    script = f"exec 0<>$0 2>&0; set -m; {PROGRAM} srun --image=lab sh -c 'exit 7' & wait $!"
+    ours, theirs = os.openpty()
+    with open(ours), open(theirs):  # noqa: ASYNC230, PTH123
+        command = await researcher.start("-c", script, os.ttyname(theirs), program="bash", start_new_session=True)
+        assert await command.result() == 7
 
 
 async def test_an_srun_that_is_interrupted_while_it_waits_cancels_its_job(kube, researcher, started):

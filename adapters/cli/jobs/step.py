@@ -1,10 +1,12 @@
 """Runs a step in a Slurm job from outside it, with this process's input, output and signals."""
 
+import errno
 import os
 import queue
 import re
 import signal
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -18,6 +20,7 @@ from moorage.adapters.remote.execution import Channel, receive
 from moorage.integrations.slurm.elements import Element
 
 _PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_FOREGROUND_POLL_SECONDS = 0.2
 _TO_ESCAPE = re.compile(rb"[^ -\[\]-~]")
 
 
@@ -57,11 +60,24 @@ def run_step(cluster: Cluster, element: Element, words: Sequence[str]) -> int:
 
 
 def _send_input(session: WebSocketSession) -> None:
+    # Otherwise reading the terminal would stop an `srun ... &`, and its job would end for want of renewals.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
     with suppress(OSError):
-        while data := os.read(0, 8192):
+        while data := _read_input():
             if not _send(session, b"i" + _TO_ESCAPE.sub(lambda match: b"\\x%02x" % match[0][0], data)):
                 return
     _send(session, b"e")
+
+
+def _read_input() -> bytes:
+    """A terminal can be read only from the foreground, so in the background wait for `fg`."""
+    while True:
+        try:
+            return os.read(0, 8192)
+        except OSError as error:
+            if error.errno != errno.EIO or not os.isatty(0):
+                raise
+        time.sleep(_FOREGROUND_POLL_SECONDS)
 
 
 def _send(session: WebSocketSession, line: bytes) -> bool:
