@@ -15,7 +15,7 @@ from moorage.integrations.kjob.pods import Manifest, annotations, condition, lab
 from moorage.integrations.kjob.status import nodes_of, queue_of
 from moorage.integrations.shared.gpus import GPU
 from moorage.integrations.slurm import keys
-from moorage.integrations.slurm.elements import ACTIVE, Element, State, array_of, id_of
+from moorage.integrations.slurm.elements import ACTIVE, Element, State, array_of, element_id, id_of
 from moorage.integrations.slurm.request import format_indexes
 
 DEFAULT_FORMAT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
@@ -146,7 +146,7 @@ def _date(seconds: float | None) -> str:
 
 def _raw_id(row: Row) -> int:
     array = None if "[" in row.indexes else array_of(row.job)
-    return id_of(row.job) + ((row.element.position + 1) % len(array.indexes) if array else 0)
+    return element_id(row.job, row.element.position, len(array.indexes)) if array else id_of(row.job)
 
 
 def _memory(row: Row) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from moorage.core.errors import MoorageError
 from moorage.core.model.admission import Ground
-from moorage.core.model.evictions import Evicted, evictions_in
+from moorage.core.model.evictions import EVICTIONS, Evicted, evictions_in
 from moorage.core.model.job import ENDED, REQUEUED
 from moorage.core.reasons import BEGIN_TIME, HELD, NOT_ADMITTED, WAITING_IN_LINE
 from moorage.integrations.kjob import keys as kjob
@@ -104,7 +104,7 @@ class JobId(NamedTuple):
                 return (job, chosen) if chosen and not offset else None
             size = len(array.indexes) if array else 1
             if offset < size:
-                return job, {offset - 1} if offset else range(size)
+                return job, {position_with_id(job, self.number, size)} if offset else range(size)
         return None
 
 
@@ -112,6 +112,21 @@ def id_of(job: Manifest) -> int:
     """Return 0 for a job that has none."""
     text = labels(job).get(keys.JOB_ID, "")
     return int(text) if text.isdecimal() else 0
+
+
+def element_id(job: Manifest, position: int, size: int) -> int:
+    """Return the SLURM_JOB_ID of the element at this position, in a job of `size` elements."""
+    return id_of(job) + (position + _id_shift(job)) % size
+
+
+def position_with_id(job: Manifest, number: int, size: int) -> int:
+    """The inverse of `element_id`."""
+    return (number - id_of(job) - _id_shift(job)) % size
+
+
+def _id_shift(job: Manifest) -> int:
+    """An array's own id is its last element's. Earlier releases, whose jobs lack EVICTIONS, gave it to the first."""
+    return 1 if EVICTIONS in annotations(job) else 0
 
 
 def array_of(job: Manifest) -> Array | None:

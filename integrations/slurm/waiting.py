@@ -9,7 +9,7 @@ from typing import Any
 from moorage.core.errors import MoorageError
 from moorage.integrations.kjob.pods import annotations, labels, status
 from moorage.integrations.slurm import keys
-from moorage.integrations.slurm.elements import array_of, id_of, is_finished
+from moorage.integrations.slurm.elements import array_of, id_of, is_finished, position_with_id
 from moorage.integrations.slurm.request import Awaited, Batch
 from moorage.integrations.slurm.sbatch.start import begin_time
 
@@ -115,7 +115,8 @@ class _After:
 def _position(awaited: Awaited, job: Manifest) -> int | None:
     """Return the position of the element that is meant, or None for the whole job."""
     if awaited.array_index is None:
-        return awaited.job_id - id_of(job) - 1 if awaited.job_id > id_of(job) else None
+        size = int(labels(job)[keys.LAST_ID]) - id_of(job) + 1
+        return position_with_id(job, awaited.job_id, size) if awaited.job_id > id_of(job) else None
     array = array_of(job) if awaited.job_id == id_of(job) else None
     if array is None or awaited.array_index not in array.indexes:
         raise _refusal(awaited, "that job has no such element")

@@ -1,5 +1,6 @@
 """Manifests like those that `moorage submit` and `moorage sbatch` make."""
 
+from moorage.core.model.evictions import EVICTIONS
 from moorage.integrations.kjob import keys
 from moorage.integrations.slurm import keys as slurm
 
@@ -39,7 +40,7 @@ def slurm_job(job_id, name="train", *, user="ada", queue="gpu", nodes=1, array="
     """Return the Job and its children."""
     labels = {slurm.JOB_ID: str(job_id), keys.QUEUE: queue}
     annotations = {slurm.JOB_NAME: name, slurm.USER: user, slurm.NODES: str(nodes), keys.TIME_LIMIT: "5400"}
-    annotations |= {slurm.ARRAY: array} if array else {}
+    annotations |= {EVICTIONS: ""} | ({slurm.ARRAY: array} if array else {})
     spec |= {"completionMode": "Indexed", "completions": nodes * elements, "parallelism": nodes * (at_once or elements)}
     spec |= {"backoffLimitPerIndex": 0}
     root = job(slurm.job_name(job_id), "Slurm", labels=labels, annotations=annotations, **spec)

@@ -22,7 +22,7 @@ from moorage.integrations.kjob.options import Script
 from moorage.integrations.kjob.status import nodes_of
 from moorage.integrations.slurm import allocating, keys
 from moorage.integrations.slurm.allocating import Call
-from moorage.integrations.slurm.elements import Element, JobId, State
+from moorage.integrations.slurm.elements import Element, JobId, State, position_with_id
 
 _ABOUT = {"help": False, "version": False}
 # salloc sets them for the srun calls under it.
@@ -112,10 +112,12 @@ def srun(words: Sequence[str], slurm: click.Command) -> None:
 
 def _running(cluster: Cluster, namespace: str, job_id: JobId) -> Element:
     listing = SlurmJobs(cluster, namespace, Criteria([job_id], None, None, None, set(State)))
-    # An array's own id is also its first element's.
-    element = next((each for elements in listing.elements() for each in elements), None)
-    if element is None:
+    if not (found := next(listing.elements(), None)):
         raise MoorageError(f"Invalid job id specified: no job {job_id.text} in namespace {namespace}")
+    if job_id.indexes and len(found) > 1:
+        raise MoorageError(f"--jobid={job_id.text}: a step runs in one element")
+    # An array's own id is also the SLURM_JOB_ID of one of its elements.
+    element = found[position_with_id(found[0].job, job_id.number, len(found))]
     if why := why_none_runs([element]):
         raise MoorageError(f"job {job_id.text}: {why}")
     return element

@@ -8,6 +8,7 @@ import pytest
 
 from moorage.adapters.remote import Files
 from moorage.core.errors import MoorageError
+from moorage.core.model.evictions import EVICTIONS
 from moorage.integrations.kjob import Builder
 from moorage.integrations.slurm import keys
 from moorage.integrations.slurm.sbatch.reading import read_request, split_command_line
@@ -18,7 +19,7 @@ NOW = datetime.fromisoformat("2027-05-10T13:30:00+05:45")
 
 def stored(job_id, name="other", user="ada", last=None, ended=None):
     labels = {keys.JOB_ID: str(job_id), keys.LAST_ID: str(last or job_id)}
-    said = {keys.JOB_NAME: name, keys.USER: user} | ({keys.ARRAY: "2,5,6"} if last else {})
+    said = {keys.JOB_NAME: name, keys.USER: user, EVICTIONS: ""} | ({keys.ARRAY: "2,5,6"} if last else {})
     conditions = [{"type": ended, "status": "True"}] if ended else []
     return {"metadata": {"labels": labels, "annotations": said}, "spec": {}, "status": {"conditions": conditions}}
 
