@@ -100,7 +100,7 @@ from moorage.core.framework.webhooks import (
     Outfitter,
     Submission,
 )
-from moorage.core.framework.workloads import Annotator, Grouper, Order
+from moorage.core.framework.workloads import Annotator, Grouper, GroupReader, Order
 from moorage.core.model.admission import (
     AdmissionStatus,
     EvictionRecord,
@@ -184,6 +184,7 @@ from moorage.core.model.queue import (
 from moorage.core.model.ranks import RankKeys
 from moorage.core.model.reading import Reading
 from moorage.core.model.resources import Resources, add, total
+from moorage.core.model.scheduling_group import SchedulingGroup
 from moorage.core.model.selectors import NodeTerm, Requirement, Selector
 from moorage.core.model.stage import Step
 from moorage.core.model.terms import ElementWaits, Placement, ResourceTransformations, Terms, WaitForPodsReady
@@ -204,7 +205,14 @@ from moorage.core.nodes.pod_index import PodQuery
 from moorage.core.nodes.table import IntArray, Mask
 from moorage.core.notices import ignored_label_warning
 from moorage.core.paths import format_path, get_path, set_path
-from moorage.core.reasons import DEPENDENCY, DEPENDENCY_NEVER_SATISFIED, HELD, INVALID_WORKLOAD, WAITING_FOR_DEVICE
+from moorage.core.reasons import (
+    DEPENDENCY,
+    DEPENDENCY_NEVER_SATISFIED,
+    HELD,
+    INVALID_WORKLOAD,
+    WAITING_FOR_DEVICE,
+    WAITING_FOR_OWNER,
+)
 
 __all__ = [
     "ALLOTTED",
@@ -239,6 +247,7 @@ __all__ = [
     "SELECTED_LABELS",
     "USAGE_RECORD",
     "WAITING_FOR_DEVICE",
+    "WAITING_FOR_OWNER",
     "WEBHOOKS",
     "About",
     "Account",
@@ -308,6 +317,7 @@ __all__ = [
     "Grant",
     "Ground",
     "GroupInfo",
+    "GroupReader",
     "Grouper",
     "Held",
     "Hold",
@@ -384,6 +394,7 @@ __all__ = [
     "Role",
     "RoleSpec",
     "Sample",
+    "SchedulingGroup",
     "Scorer",
     "Selector",
     "Share",

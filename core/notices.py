@@ -4,13 +4,14 @@ from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 from moorage.core.fold.jobs.ownership import ownership_of
-from moorage.core.framework.jobs import JobKind, Lookup
+from moorage.core.framework.jobs import Lookup
 from moorage.core.framework.webhooks import Mutator
 from moorage.core.model.meta import Owner, kind_id
 from moorage.core.model.objects import Kind, pod_reference
 from moorage.core.model.pod import Pod
 from moorage.core.model.workload import QUEUE_LABEL
 from moorage.core.policy import Policy
+from moorage.core.state.jobs import PodOwnership
 
 # The reasons of Events.
 UNKNOWN_KIND, UNKNOWN_VERSION, UNKNOWN_GROUP = "UnknownJobKind", "UnknownVersion", "SchedulingGroupIgnored"
@@ -45,21 +46,19 @@ def queue_labels(policy: Policy) -> list[str]:
 
 
 def notice_on_pod(pod: Pod, policy: Policy, lookup: Lookup) -> Notice | None:
-    """Return a notice if this pod of ours is scheduled alone, though it seems to be one of several."""
+    """Return a notice if this pod of ours seems to be one of several and is scheduled alone, or outside its group."""
     if pod.node or pod.finished or pod.terminating or pod.scheduler not in policy.record.scheduler_names:
         return None
     notice = _notice_on_controller(pod, policy)
     if not (notice or pod.scheduling_group):
         return None
     ownership = ownership_of(pod, policy, lookup)
-    if ownership and ownership.job:
-        kind = policy.jobs_by_name[ownership.job.kind]
-        job = lookup.get(kind.kind, ownership.job.name, pod.namespace) if isinstance(kind, JobKind) else None
-        is_gang = job is None or job.job is None or job.job.is_gang or "moorage.dev/gang" in job.labels
-        return None if is_gang or policy.grouped(pod) else _notice_on_scheduling_group(pod)
-    if (ownership and ownership.reading and ownership.reading.group) or policy.grouped(pod):
+    if pod.scheduling_group and (why := _why_group_is_ignored(pod, ownership, policy)):
+        message = f"Moorage does not go by the scheduling group {pod.scheduling_group.partition('/')[0]}, since {why}"
+        return Notice(pod.controller or pod_reference(pod), UNKNOWN_GROUP, message)
+    if ownership and (ownership.job or ownership.group or (ownership.reading and ownership.reading.group)):
         return None
-    return _notice_on_scheduling_group(pod) or notice
+    return None if policy.grouped(pod) else notice
 
 
 def warning_for_job(api_version: str, kind: str, labels: Container[str], policy: Policy) -> str:
@@ -104,13 +103,14 @@ def _notice_on_controller(pod: Pod, policy: Policy) -> Notice | None:
     return Notice(owner, UNKNOWN_KIND, message)
 
 
-def _notice_on_scheduling_group(pod: Pod) -> Notice | None:
-    message = (
-        f"Moorage does not read Kubernetes' scheduling groups, so the pods of the group {pod.scheduling_group} start"
-        f" and are evicted one by one. To start them together, give them {_GANG_KEYS}"
-    )
-    about = pod.controller or pod_reference(pod)
-    return Notice(about, UNKNOWN_GROUP, message) if pod.scheduling_group else None
+def _why_group_is_ignored(pod: Pod, ownership: PodOwnership | None, policy: Policy) -> str:
+    if policy.group_reader is None:
+        return "no plugin reads it"
+    if ownership is None or ownership.group is None:
+        return "its pods' labels or annotations put them in another workload"
+    if ownership.job and not policy.admitting_labels.isdisjoint([*pod.labels, *ownership.inherited.labels]):
+        return "its pods' job is admitted and placed by its queue"
+    return ""
 
 
 def _version_warning(kind: Kind[Any], api_version: str) -> str:

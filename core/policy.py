@@ -26,7 +26,7 @@ from moorage.core.framework.systems import BookingSource, NodeLabeller, System
 from moorage.core.framework.tenants import TenantSource
 from moorage.core.framework.view import Projector
 from moorage.core.framework.webhooks import Delegate, Webhook
-from moorage.core.framework.workloads import Annotator, Grouper, Order
+from moorage.core.framework.workloads import Annotator, Grouper, GroupReader, Order
 from moorage.core.model.gpus import DeviceTypes
 from moorage.core.model.meta import kind_id, object_key
 from moorage.core.model.objects import Kind, Object
@@ -54,7 +54,7 @@ class Policy:
     devices: DeviceTypes
     fields: Contributed[Field]
     slices: Contributed[StateSlice[Any]]
-    groupers: Contributed[Grouper]
+    groupers: Contributed[Grouper | GroupReader]
     annotators: Contributed[Annotator]
     jobs: Contributed[JobKind | PodJobKind]
     translators: Contributed[Translator]
@@ -120,6 +120,15 @@ class Policy:
         return {each.scheduler: (plugin, each) for plugin, each in systems if each.read}
 
     @cached_property
+    def _pod_groupers(self) -> Contributed[Grouper]:
+        return tuple((plugin, each) for plugin, each in self.groupers if isinstance(each, Grouper))
+
+    @cached_property
+    def group_reader(self) -> tuple[str, GroupReader] | None:
+        """What reads the pods' scheduling groups, with the name of its plugin."""
+        return next(((plugin, each) for plugin, each in self.groupers if isinstance(each, GroupReader)), None)
+
+    @cached_property
     def delegates(self) -> Mapping[str, Delegate]:
         """The schedulers that jobs are delegated to, by scheduler name."""
         return {each.scheduler: each for _, each in self.webhooks if isinstance(each, Delegate)}
@@ -177,7 +186,7 @@ class Policy:
 
     def grouped(self, pod: Pod) -> Membership | None:
         """Return the membership from the first grouper that has one. One that fails leaves an obstacle."""
-        for plugin, grouper in self.groupers:
+        for plugin, grouper in self._pod_groupers:
             try:
                 membership = grouper.group(pod)
                 if not isinstance(membership, Membership | None):

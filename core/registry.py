@@ -34,7 +34,7 @@ from moorage.core.framework.systems import BookingSource, NodeLabeller, System
 from moorage.core.framework.tenants import LEDGER, TenantSource
 from moorage.core.framework.view import Projector
 from moorage.core.framework.webhooks import Converter, Delegate, Identity, Mutator, Outfitter
-from moorage.core.framework.workloads import Annotator, Grouper, Order
+from moorage.core.framework.workloads import Annotator, Grouper, GroupReader, Order
 from moorage.core.model.gpus import DeviceType, DeviceTypes
 from moorage.core.model.objects import NAMESPACE, NODE, POD, Kind
 from moorage.core.model.pod import Pod
@@ -46,7 +46,7 @@ CONTRIBUTIONS: dict[str, tuple[type, ...]] = {
     "devices": (DeviceType,),
     "fields": (Field,),
     "slices": (StateSlice,),
-    "groupers": (Grouper,),
+    "groupers": (Grouper, GroupReader),
     "annotators": (Annotator,),
     "jobs": (JobKind, PodJobKind),
     "translators": (Translator,),

@@ -60,8 +60,11 @@ rules:
     resources: [runtimeclasses]
     verbs: [list, watch]
   - apiGroups: [scheduling.k8s.io]
-    resources: [priorityclasses]
+    resources: [podgroups, priorityclasses, workloads]
     verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [podgroups/status]
+    verbs: [patch]
   # For the plugin gpus, which reads whether NVIDIA's GPU Operator uses CDI.
   - apiGroups: [nvidia.com]
     resources: [clusterpolicies]

@@ -144,4 +144,6 @@ def _fields(type_name: str) -> dict[str, str]:
     model = getattr(client, re.sub(r"^list\[(.*)\]$", r"\1", type_name, flags=re.IGNORECASE), None)
     if not hasattr(model, "attribute_map"):
         return {}
-    return {field: model.openapi_types[attribute] for attribute, field in model.attribute_map.items()}  # type: ignore[union-attr]
+    fields = {field: model.openapi_types[attribute] for attribute, field in model.attribute_map.items()}  # type: ignore[union-attr]
+    # Only Kubernetes 1.35 has this one, so later clients lack it.
+    return fields | {"workloadRef": "object"} if type_name == "V1PodSpec" else fields

@@ -151,7 +151,7 @@ class ObjectWarner:
         for reason, message in (each for each in warnings_for(found, kind) if each not in known):
             log.warning("a setting has no effect", extra={"kind": kind.name, "key": found.key, "detail": message})
             if self._executor:
-                about = Owner(kind.api_version, kind.name, found.name, found.uid)
+                about = Owner(found.api_version or kind.api_version, kind.name, found.name, found.uid)
                 self._executor.post_event(about, found.namespace, "Warning", reason, message)
 
     def unreadable(self, kind: Kind[Any], served: Sequence[str]) -> None:

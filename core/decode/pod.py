@@ -57,6 +57,12 @@ class SchedulingGroup(Wire):
     pod_group_name: str = ""
 
 
+class WorkloadRef(Wire):
+    name: str = ""
+    pod_group: str = ""
+    pod_group_replica_key: str = ""
+
+
 class Spec(SizedSpec):
     scheduler_name: str = ""
     node_name: str = ""
@@ -75,7 +81,7 @@ class Spec(SizedSpec):
     resource_claims: tuple[ResourceClaim, ...] = ()
     # `workloadRef` is what Kubernetes 1.35 has in place of `schedulingGroup`.
     scheduling_group: SchedulingGroup | None = None
-    workload_ref: Named | None = None
+    workload_ref: WorkloadRef | None = None
 
 
 class WirePod(WireObject):
@@ -263,7 +269,8 @@ def _end_of_grace(deletion_timestamp: str) -> float:
 def _scheduling_group(spec: Spec) -> str:
     if spec.scheduling_group:
         return spec.scheduling_group.pod_group_name
-    return spec.workload_ref.name if spec.workload_ref else ""
+    named = spec.workload_ref
+    return f"{named.name}/{named.pod_group}/{named.pod_group_replica_key}" if named else ""
 
 
 def _host_ports(spec: Spec) -> Iterator[HostPort]:

@@ -20,7 +20,7 @@ from moorage.core.framework.systems import BookingSource, NodeLabeller, System
 from moorage.core.framework.tenants import TenantSource
 from moorage.core.framework.view import Projector
 from moorage.core.framework.webhooks import Webhook
-from moorage.core.framework.workloads import Annotator, Grouper, Order
+from moorage.core.framework.workloads import Annotator, Grouper, GroupReader, Order
 from moorage.core.model.gpus import DeviceType
 from moorage.core.model.objects import Kind
 
@@ -57,7 +57,7 @@ class Hooks(Protocol):
         """Own state that is folded from the log and saved in snapshots. It starts afresh if the log is lost."""
 
     @hookspec
-    def moorage_groupers(self, settings: Any) -> Iterable[Grouper]:
+    def moorage_groupers(self, settings: Any) -> Iterable[Grouper | GroupReader]:
         """Gather pods into workloads. The first answer counts; a pod with none is a workload of its own."""
 
     @hookspec

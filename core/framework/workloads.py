@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from moorage.core.framework.jobs import Lookup
 from moorage.core.model.pod import Pod
+from moorage.core.model.scheduling_group import SchedulingGroup
 from moorage.core.model.workload import Membership, Workload
 
 
@@ -12,6 +14,13 @@ class Grouper:
     """Gathers pods into workloads: `group` returns a pod's `Membership`, or None to leave it to the next grouper."""
 
     group: Callable[[Pod], Membership | None]
+
+
+@dataclass(frozen=True)
+class GroupReader:
+    """Looks up the group that a pod of ours names in its `scheduling_group`. Only the first reader is asked."""
+
+    read: Callable[[Pod, Lookup], SchedulingGroup]
 
 
 @dataclass(frozen=True)

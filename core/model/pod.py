@@ -184,7 +184,7 @@ class Pod(Meta, frozen=True, kw_only=True, tag="Pod"):
     expected: bool = False
     # The features that its node must declare.
     node_features: tuple[str, ...] = ()
-    # The name of the PodGroup or Workload of Kubernetes' own gang API, which is only warned about.
+    # The PodGroup of Kubernetes' own gang API that it names or, in 1.35, `workload/group/replica key`.
     scheduling_group: str = ""
     # Its gang's minimum when it was bound, as written on it then. Plugins always see 0.
     gang_minimum: int = 0

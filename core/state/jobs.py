@@ -20,6 +20,7 @@ from moorage.core.model.objects import Object
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.reading import Reading
 from moorage.core.model.resources import Resources, accrue
+from moorage.core.model.scheduling_group import SchedulingGroup
 from moorage.core.model.stage import Stage, Step
 from moorage.core.model.terms import ResourceTransformations, Terms
 from moorage.core.model.workload import Member, Membership
@@ -117,6 +118,7 @@ class PodOwnership(NamedTuple):
         owners: The jobs that it descends from, less those that are being deleted.
         obstacle: Why it must not start, if an owner is missing or is being deleted.
         created: When its job was created, which gives the pod its place in its queue.
+        group: The terms of the scheduling group that it names, unless its dialect or a grouper gives it a workload.
     """
 
     job: JobId | None
@@ -127,6 +129,7 @@ class PodOwnership(NamedTuple):
     owners: tuple[OwnerId, ...] = ()
     obstacle: Cause | None = None
     created: float | None = None
+    group: SchedulingGroup | None = None
 
     def applied(self, member: Member) -> Member:
         """Return the member with its job's age, and without the rights that it could have only from a missing job."""
@@ -329,7 +332,7 @@ class PodOverrides(NamedTuple):
             membership,
             start_only=self.start_only,
             preemptible=membership.preemptible and self.preemptible,
-            replaceable=role not in self.irreplaceable,
+            replaceable=membership.replaceable and role not in self.irreplaceable,
             fewest=self.fewest.get(role) if membership.pod_set == role else None,
         )
 

@@ -2,9 +2,33 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from moorage.core.api import About, Annotator, Grouper, JobKind, JobSpec, Manifest, Translator, get_path, hookimpl
-from moorage.integrations.jobs import arrays, batch, kubeflow, ray, requeue, services, trainer
+from moorage.core.api import (
+    About,
+    Annotator,
+    Grouper,
+    GroupReader,
+    JobKind,
+    JobSpec,
+    Kind,
+    Manifest,
+    Projector,
+    Translator,
+    get_path,
+    hookimpl,
+)
+from moorage.integrations.jobs import (
+    arrays,
+    batch,
+    kubeflow,
+    pod_group_status,
+    pod_groups,
+    ray,
+    requeue,
+    services,
+    trainer,
+)
 
 _MULTI_KUEUE = "kueue.x-k8s.io/multikueue"
 
@@ -22,8 +46,18 @@ def moorage_jobs() -> list[JobKind]:
 
 
 @hookimpl
-def moorage_groupers() -> list[Grouper]:
-    return [Grouper(arrays.element_of)]
+def moorage_groupers() -> list[Grouper | GroupReader]:
+    return [Grouper(arrays.element_of), GroupReader(pod_groups.read)]
+
+
+@hookimpl
+def moorage_kinds() -> list[Kind[Any]]:
+    return [pod_groups.POD_GROUP, pod_groups.WORKLOAD]
+
+
+@hookimpl
+def moorage_projectors() -> list[Projector]:
+    return [Projector(pod_group_status.statuses)]
 
 
 @hookimpl

@@ -200,8 +200,8 @@ def job_pod_of(pod: Pod, resolved: ResolvedJob, state: ClusterState, policy: Pol
         phase = PodPhase.LEAVING if leaving else PodPhase.PLACED
     else:
         phase = PodPhase.GATED if pod.gates else PodPhase.PENDING
-    reading, bound_by_us = state.ownerships[pod.key].reading, pod.scheduler in policy.record.scheduler_names
-    grouped = bound_by_us and not resolved.terms.queue and bool((reading and reading.group) or policy.grouped(pod))
+    bound_by_us = pod.scheduler in policy.record.scheduler_names
+    grouped = bound_by_us and not resolved.terms.queue and _has_own_group(pod, resolved, state, policy)
     role = slot = _role_of(pod, resolved)
     for each in resolved.job.roles:
         if each.exclusive and each.name == role:
@@ -211,6 +211,14 @@ def job_pod_of(pod: Pod, resolved: ResolvedJob, state: ClusterState, policy: Pol
     ours, requeued_run = bound_by_us and not grouped, pod.started if asked_to_requeue_job(pod) else 0.0
     lost = bool(why_lost(pod, resolved))
     return JobPod(role, phase, ours, grouped, slot, untracked, blocks_restart, overdue, requeued_run, lost)
+
+
+def _has_own_group(pod: Pod, resolved: ResolvedJob, state: ClusterState, policy: Policy) -> bool:
+    """Say whether the pod names a group that takes the place of its job's gang."""
+    ownership = state.ownerships[pod.key]
+    if ownership.group:
+        return ownership.group.ties_its_pods or not (resolved.job.is_gang or resolved.terms.minimum)
+    return bool((ownership.reading and ownership.reading.group) or policy.grouped(pod))
 
 
 def _blocks_restart(resolved: ResolvedJob, role: str) -> bool:

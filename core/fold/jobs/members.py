@@ -97,9 +97,11 @@ def _with_decisions(pod: Pod, state: ClusterState) -> Pod:
 
 def _own_membership(pod: Pod, ownership: PodOwnership, policy: Policy) -> tuple[Pod, Membership]:
     """Return the pod and its membership as plugins and its dialect give them, for a pod outside any job's gang."""
-    reading = ownership.reading
-    group = reading.group if reading else None
+    reading, named = ownership.reading, ownership.group
+    group = named.membership if named else reading.group if reading else None
     membership = policy.membership(ownership.inherited.merged_into(pod), grouping=pod, group=group)
+    if named:
+        pod, membership = named.with_priority(pod), named.with_topology(membership)
     return reading.applied(pod, membership) if reading else (pod, membership)
 
 
@@ -126,6 +128,7 @@ def _with_overrides(pod: Pod, job_state: JobState, state: ClusterState, policy: 
     membership = with_prerequisites(pod, with_annotators(with_inherited, gang, overrides.queue, policy), job_state)
     if pod.finished and pod.created < job_state.resolved.since:
         pod = replace(pod, succeeded=False, created=job_state.resolved.since)
+    pod = ownership.group.with_priority(pod) if ownership.group and not overrides.queue else pod
     if overrides.priority is not None:
         pod = replace(pod, priority=overrides.priority)
     if overrides.reading and ownership.reading:

@@ -20,6 +20,7 @@ from moorage.core.model.objects import POD, Object
 from moorage.core.model.pod import Cause, Pod
 from moorage.core.model.reading import Reading
 from moorage.core.model.restarts import queued_at
+from moorage.core.model.scheduling_group import SchedulingGroup
 from moorage.core.model.workload import DEFAULT_QUEUE, Member, Membership, Orphan
 from moorage.core.policy import Policy
 from moorage.core.reasons import WAITING_FOR_OWNER
@@ -36,7 +37,7 @@ def may_have_job(pod: Pod, policy: Policy) -> bool:
     """Cheaply rule out the pods that `ownership_of` would find nothing for."""
     if not (policy.admitting_labels or policy.delegates or pod.scheduler in policy.record.scheduler_names):
         return False
-    if pod.scheduler in policy.readers or not policy.job_labels.isdisjoint(pod.labels):
+    if pod.scheduler in policy.readers or pod.scheduling_group or not policy.job_labels.isdisjoint(pod.labels):
         return True
     return bool(pod.owners and (owner := pod.controller) and owner.kind_id in policy.job_kinds)
 
@@ -74,7 +75,8 @@ def ownership_of(pod: Pod, policy: Policy, lookup: Lookup, lost: Orphan | None =
     inherited, reading = InheritedMetadata.of(chain), _reading_of(pod, chain, policy, lookup)
     owners = tuple(OwnerId(each.kind, each.name) for each in chain if not each.terminating)
     created = queued_at(job) if job and not policy.job_kinds[job.kind].part else None
-    ownership = PodOwnership(None, inherited, frozenset(lookup.reads), False, reading, owners, obstacle, created)
+    group = _scheduling_group(pod, reading, policy, lookup) if pod.scheduling_group else None
+    ownership = PodOwnership(None, inherited, frozenset(lookup.reads), False, reading, owners, obstacle, created, group)
     needs_admission = any(label in keys for label in policy.admitting_labels for keys in (pod.labels, inherited.labels))
     if reading and reading.job and not needs_admission:
         return ownership._replace(job=JobId(reading.job[0], pod.namespace, reading.job[1]))
@@ -150,6 +152,22 @@ def _reading_of(pod: Pod, chain: list[Object[Any]], policy: Policy, lookup: Look
     except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
         return Reading(queue=DEFAULT_QUEUE, obstacle=PluginError(plugin, error).cause)
     return reading
+
+
+def _scheduling_group(pod: Pod, reading: Reading | None, policy: Policy, lookup: Lookup) -> SchedulingGroup | None:
+    """Read the group that the pod's spec names, unless its dialect or its labels put it in another."""
+    if policy.group_reader is None or pod.scheduler not in policy.record.scheduler_names:
+        return None
+    if (reading and (reading.group or reading.job)) or policy.grouped(pod):
+        return None
+    plugin, reader = policy.group_reader
+    try:
+        if not isinstance(group := reader.read(pod, lookup), SchedulingGroup):
+            raise TypeError(f"read must return a SchedulingGroup, not {group!r}")
+    except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
+        alone = Membership(kind="pod", name=pod.name, obstacle=PluginError(plugin, error).cause)
+        return SchedulingGroup(membership=alone)
+    return group
 
 
 def ancestors(child: Meta, policy: Policy, lookup: Lookup) -> list[Object[Any]]:
