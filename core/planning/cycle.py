@@ -52,9 +52,8 @@ ActionFunction = Callable[[CycleContext, Attempt], Attempt]
 
 def schedule_one(ctx: CycleContext) -> Decision | Unschedulable:
     # 1. May it be tried at all?
-    for stage in (validate, pre_filter, vote, check_queue_rules, check_flavors, blocked_by_queue_head):
-        if why := stage(ctx):
-            return why
+    if why := why_not_tried(ctx):
+        return why
 
     # 2. Assign flavors, check quota and find nodes. Most units end here, with a Bind or an Admit. A job that
     # lacks a flavor's quota preempts for it here, and not in step 4, since its queue may prefer that to a later flavor.
@@ -96,16 +95,23 @@ def run_cycle(ctx: CycleContext) -> Decision | Unschedulable:
     if isinstance(outcome, Unschedulable) and ctx.hold and not outcome.keeps_hold:
         text, mentions = outcome.hold_fault or diagnosis.message(outcome)
         return Released(ctx.pending.key, ctx.unit.key, text, mentions=mentions)
-    return _with_queue_terms(ctx, outcome) if isinstance(outcome, Bind) else outcome
+    return with_queue_terms(ctx, outcome) if isinstance(outcome, Bind) else outcome
 
 
-def _with_queue_terms(ctx: CycleContext, bind: Bind) -> Bind:
+def with_queue_terms(ctx: CycleContext, bind: Bind) -> Bind:
     queue = ctx.queue_node.queue
     assert queue.max_grace is not None
     return Bind(bind.workload, bind.bindings, ctx.default_time_limit, queue.max_grace)
 
 
 # 1. May it be tried at all?
+
+
+def why_not_tried(ctx: CycleContext) -> Unschedulable | None:
+    for stage in (validate, pre_filter, vote, check_queue_rules, check_flavors, blocked_by_queue_head):
+        if why := stage(ctx):
+            return why
+    return None
 
 
 def validate(ctx: CycleContext) -> Unschedulable | None:

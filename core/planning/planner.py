@@ -23,6 +23,7 @@ from moorage.core.planning.context import CycleContext
 from moorage.core.planning.cycle import invalid, pre_filter, run_cycle, validate, vote
 from moorage.core.planning.diagnosis import Diagnosis
 from moorage.core.planning.flavors import FlavorAssigner
+from moorage.core.planning.lookahead import Lookahead
 from moorage.core.planning.queue.cohort_turns import CohortTurns
 from moorage.core.planning.queue.expiry import Expiry
 from moorage.core.planning.queue.scheduling_queue import SchedulingQueue
@@ -53,6 +54,7 @@ class Planner:
         self._cache = SchedulerCache(self._policy)
         self._scheduling_queue = SchedulingQueue(self._cache)
         self._expiry = Expiry(self._cache, self._scheduling_queue)
+        self._lookahead = Lookahead()
         self._now: float | None = None
         self._next: Decision | SchedulingUnit | None = None
         self._last_wait: tuple[SchedulingUnit, Unschedulable] | None = None
@@ -75,18 +77,22 @@ class Planner:
 
     def up_next(self, state: ClusterState, now: float) -> str | None:
         """Name the workload that `step` would deal with, or return None at rest."""
-        chosen = self._choose(state, now)
+        chosen = self._lookahead.peek(state, now) or self._choose(state, now)
         return None if chosen is None else chosen.pending.key if isinstance(chosen, SchedulingUnit) else chosen.workload
 
     def step(self, state: ClusterState, now: float) -> Decision | None:
         """Deal with one workload. If it waits for the reason that it was already given, there is nothing to decide."""
+        if self._lookahead.peek(state, now):
+            return self._lookahead.take(state)
         chosen, self._next = self._choose(state, now), None
         if not isinstance(chosen, SchedulingUnit):
             return chosen
         ctx, decision = self._attempt(chosen, now)
+        queue = self._scheduling_queue
+        if isinstance(decision, Bind):
+            self._lookahead.follow(ctx, decision, queue, lambda unit: self._context(unit, now), lambda: self.next_timer)
         if not (isinstance(decision, Admit | Bind) and self._cache.queues.several_in_use):
             return decision
-        queue = self._scheduling_queue
         if _borrows(ctx, decision):
             # Whoever could take the capacity straight back goes first, so that nothing starts only to be evicted.
             while reclaimer := queue.first_reclaimer(chosen, lambda unit: self._could_reclaim(unit, now)):

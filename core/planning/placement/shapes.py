@@ -53,12 +53,16 @@ AppliedScorer = Applied[Scorer | ArrayScorer]
 
 @dataclass(frozen=True, eq=False)
 class Shape:
-    """The rules for some interchangeable pods. Shapes are interned, so they compare by identity."""
+    """The rules for some interchangeable pods. Shapes are interned, so they compare by identity.
+
+    `is_declared`: each of the rules says what it reads of the pod and of the cluster.
+    """
 
     prechecks: tuple[Applied[Precheck], ...]
     filters: tuple[AppliedFilter, ...]
     scorers: tuple[AppliedScorer, ...]
     allotters: tuple[Applied[Allotter], ...] = ()
+    is_declared: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +87,8 @@ class _RuleSet:
         def applied(rules: Contributed[R]) -> tuple[Applied[R], ...]:
             return tuple([Applied(plugin, rule, keys.get(rule)) for plugin, rule in rules])
 
-        return Shape(applied(self.prechecks), applied(self.filters), applied(self.scorers), applied(self.allotters))
+        is_declared = all(rule.reads is not None and rule.depends for _, rule in (*self.filters, *self.scorers))
+        return Shape(applied(self.prechecks), applied(self.filters), applied(self.scorers), applied(self.allotters), is_declared)
 
 
 class Shapes:

@@ -105,6 +105,14 @@ class SchedulingQueue:
             return pool.first_in(next(name for name in order if name in names))
         return pool.first_in(min(names, key=order.position if len(names) > 1 else None)) if names else None
 
+    def in_fixed_order(self, first: SchedulingUnit) -> Iterator[SchedulingUnit] | None:
+        """Return the units that follow the first, unless binding it could put another queue or a parked unit ahead."""
+        pool = self._pool
+        if len(pool.active) != 1 or pool.is_woken_by_binds or pool.turns.apply_in(first.subqueue):
+            return None
+        units = pool.active[first.subqueue]
+        return map(units.__getitem__, units.islice(1)) if len(units) > 1 else None
+
     def first_reclaimer(
         self, borrower: SchedulingUnit, could_reclaim: Callable[[SchedulingUnit], bool]
     ) -> SchedulingUnit | None:

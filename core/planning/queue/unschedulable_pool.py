@@ -104,6 +104,7 @@ class UnschedulablePool:
         timers, repeating: The times of retries. `RetryOn.repeats` tells the two apart.
         _watchers: The classes that wait for each event.
         _awaiting_capacity, _awaiting_others: The classes that freed capacity, or some other change, could help.
+        _watching_binds: The classes that a bind could wake, or let pass the retry filter.
         _failures: How many units have been parked since the state last changed.
     """
 
@@ -119,7 +120,13 @@ class UnschedulablePool:
         self._watchers: dict[Hashable, set[_EquivalenceClass]] = defaultdict(set)
         self._awaiting_capacity: set[_EquivalenceClass] = set()
         self._awaiting_others: set[_EquivalenceClass] = set()
+        self._watching_binds: set[_EquivalenceClass] = set()
         self._failures = 0
+
+    @property
+    def is_woken_by_binds(self) -> bool:
+        """Whether a bind could make a parked unit active."""
+        return bool(self._watching_binds)
 
     @property
     def next_timer(self) -> float:
@@ -242,6 +249,9 @@ class UnschedulablePool:
             retry |= RetryOn(at=retry.next_review)
         for key in its_class.watching:
             self._watchers[key].add(its_class)
+        no_fit = retry.no_fit or NoFit()
+        if result.demand or its_class.watching or no_fit.gave_up or no_fit.undeclared or no_fit.retry_on_placement:
+            self._watching_binds.add(its_class)
         (self.repeating if retry.repeats else self.timers).set(its_class, retry.at)
         if its_class.no_fit and its_class.no_fit.retry_on_capacity:
             self._awaiting_capacity.add(its_class)
@@ -258,6 +268,7 @@ class UnschedulablePool:
         self.repeating.cancel(its_class)
         self._awaiting_capacity.discard(its_class)
         self._awaiting_others.discard(its_class)
+        self._watching_binds.discard(its_class)
         self._filter.discard(its_class)
 
     def _add_active(self, unit: SchedulingUnit) -> None:

@@ -96,6 +96,10 @@ class Enqueuer:
         for workload in (changes.workloads.keys() & self._statuses.keys()) - stale.keys():
             self._update(workload, self._statuses[workload].group, changes)
 
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def next(self) -> Staged | None:
         """Return the decision to enqueue the first waiting group whose vote passes, if any."""
         if len(self._refusals) == len(self._waiting):
