@@ -174,7 +174,10 @@ class Policy:
 
     def annotated(self, pod: Pod, membership: Membership) -> Membership:
         """Pass the membership through each annotator. One that fails leaves an obstacle."""
+        labels, annotations = pod.labels, pod.annotations
         for plugin, annotator in self.annotators:
+            if (key := annotator.key) and key not in annotations and key not in labels:
+                continue
             try:
                 annotated = annotator.annotate(pod, membership)
                 if not isinstance(annotated, Membership):

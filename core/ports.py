@@ -120,6 +120,9 @@ class Observer(Protocol):
     async def listed(self, kind: Kind[Any], objects: Iterable[AnyObject]) -> None:
         """Take a complete list of the kind. Known objects that it lacks have been deleted."""
 
+    async def listing(self, objects: Iterable[AnyObject]) -> None:
+        """Take a page of the first list of pods, so that it is folded while the server prepares the next."""
+
     def changed(self, observed: AnyObject) -> None: ...
 
     def deleted(self, observed: AnyObject) -> None: ...

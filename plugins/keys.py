@@ -18,8 +18,6 @@ def key_annotator(name: str, apply: Callable[[Membership, str], Membership], *, 
     key = PREFIX + name
 
     def annotate(pod: Pod, membership: Membership) -> Membership:
-        if key not in pod.labels and key not in pod.annotations:
-            return membership
         value = (pod.labels if label else pod.annotations).get(key)
         try:
             if value is None:
@@ -29,7 +27,7 @@ def key_annotator(name: str, apply: Callable[[Membership, str], Membership], *, 
             cause = Cause(INVALID_WORKLOAD, f"pod {pod.name} has a bad {key}: {error}")
             return replace(membership, obstacle=membership.obstacle or cause)
 
-    return Annotator(annotate)
+    return Annotator(annotate, key)
 
 
 def parse_flag(text: str) -> bool:

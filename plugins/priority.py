@@ -56,7 +56,7 @@ def moorage_translators() -> list[Translator]:
 
 @hookimpl
 def moorage_annotators() -> list[Annotator]:
-    return [Annotator(_refuse_on_pods), key_annotator("nice", _with_nice)]
+    return [Annotator(_refuse_on_pods, _OVERRIDE), key_annotator("nice", _with_nice)]
 
 
 def _with_nice(membership: Membership, text: str) -> Membership:

@@ -1,9 +1,10 @@
 """The list-and-watch loop, as in client-go's Reflector, and its simplest user: a watch of one object by name."""
 
+import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from http import HTTPStatus
 from typing import Any, Generic, TypeVar
@@ -96,22 +97,32 @@ class ListWatch(ABC):
     def _on_connected(self) -> None:  # noqa: B027 - optional
         """Called when the server has accepted a watch."""
 
-    async def _pages(self) -> AsyncIterator[Page]:
-        """List with no resourceVersion, which is a consistent read: it shows every bind of an earlier process."""
-        params = {"limit": str(PAGE_SIZE), **self._selector}
+    async def _pages(self) -> AsyncGenerator[Page]:
+        """List with no resourceVersion, which is a consistent read: it shows every bind of an earlier process.
+
+        Each page is asked for before the last is yielded, so that the server and we work at the same time.
+        """
+        page = await self._page("")
+        while page.metadata.next_page:
+            following = asyncio.create_task(self._page(page.metadata.next_page))
+            try:
+                await asyncio.sleep(0)
+                yield page
+                page = await following
+            finally:
+                following.cancel()
+        yield page
+
+    async def _page(self, token: str) -> Page:
+        params = {"limit": str(PAGE_SIZE), **self._selector, **({"continue": token} if token else {})}
         while True:
             try:
-                page = decode_page(await self._client.request("GET", self._path, params=params))
+                return decode_page(await self._client.request("GET", self._path, params=params))
             except ApiError as failure:
                 if failure.status != HTTPStatus.TOO_MANY_REQUESTS:
                     raise
                 # Retry this page, since starting over would only add to the load.
                 await self._backoff.wait(failure)
-                continue
-            yield page
-            if not page.metadata.next_page:
-                return
-            params["continue"] = page.metadata.next_page
 
     async def _watch(self, seconds: int) -> None:
         began = time.monotonic()

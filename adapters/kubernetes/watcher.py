@@ -5,7 +5,7 @@ import logging
 import random
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -137,7 +137,9 @@ class _KindWatch(ListWatch):
         return _Listing(version, sorted(objects.values(), key=lambda each: each.key))
 
     async def _list(self) -> None:
-        await self._deliver(await self._list_any_version())
+        # Nothing is decided before the first list of pods is complete, so its pages can be passed on as they come.
+        is_first = self._kind is POD and not self._ever_listed
+        await self._deliver(await (self._list_at(self._path, by_page=True) if is_first else self._list_any_version()))
 
     async def _list_any_version(self, delay: float = 0.0) -> _Listing:
         """List the first API version that is served, and leave `_path` at it."""
@@ -150,14 +152,18 @@ class _KindWatch(ListWatch):
                     raise
         return await self._list_at(self._paths[-1])
 
-    async def _list_at(self, path: str) -> _Listing:
+    async def _list_at(self, path: str, *, by_page: bool = False) -> _Listing:
         self._path = path
         objects: list[AnyObject] = []
         self._suspended.forget(self._kind)
-        async for page in self._pages():
-            for item in page.items or ():
-                objects.append(self._decoder.decode_or_salvage(item).object)
-                self._suspended.see(objects[-1], item)
+        async with aclosing(self._pages()) as pages:
+            async for page in pages:
+                before = len(objects)
+                for item in page.items or ():
+                    objects.append(self._decoder.decode_or_salvage(item).object)
+                    self._suspended.see(objects[-1], item)
+                if by_page:
+                    await self._observer.listing(objects[before:])
         return _Listing(page.metadata.resource_version, objects)
 
     async def _deliver(self, listing: _Listing) -> None:

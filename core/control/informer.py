@@ -57,6 +57,9 @@ class ShardFilter:
             self._resume_settling(objects := list(objects))
         await self._informer.listed(kind, map(self._filtered, objects))
 
+    async def listing(self, objects: Iterable[AnyObject]) -> None:
+        await self._informer.listing(map(self._filtered, objects))
+
     def changed(self, observed: AnyObject) -> None:
         self._informer.changed(self._filtered(observed))
 
@@ -169,6 +172,12 @@ class Informer:
             self._held_by_node[observed.node if isinstance(observed, Pod) else observed.name].append(event)
         return True
 
+    async def listing(self, objects: Iterable[AnyObject]) -> None:
+        for count, observed in enumerate(objects, start=1):
+            self._apply(observed)
+            if count % _OBJECTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+
     async def listed(self, kind: Kind[Any], objects: Iterable[AnyObject]) -> None:
         # Half of a relist may show a deletion without the new pod that took its capacity.
         self._unlisted.add(kind.id)
@@ -176,8 +185,8 @@ class Informer:
         self.throttle.forget_kind(kind.id)
         vanished = dict(self._store.state.objects(kind.id).items())
         for count, observed in enumerate(objects, start=1):
-            vanished.pop(observed.key, None)
-            self._apply(observed)
+            if vanished.pop(observed.key, None) is not observed:
+                self._apply(observed)
             if count % _OBJECTS_PER_TURN == 0:
                 await asyncio.sleep(0)
         for count, key in enumerate(sorted(vanished), start=1):

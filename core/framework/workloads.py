@@ -25,9 +25,13 @@ class GroupReader:
 
 @dataclass(frozen=True)
 class Annotator:
-    """Fills in a pod's `Membership` with its queue, time limit and the like. It writes no annotation."""
+    """Fills in a pod's `Membership` with its queue, time limit and the like. It writes no annotation.
+
+    With a `key`, it is asked only about the pods that have such a label or annotation.
+    """
 
     annotate: Callable[[Pod, Membership], Membership]
+    key: str = ""
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def moorage_translators() -> list[Translator]:
 
 @hookimpl
 def moorage_annotators() -> list[Annotator]:
-    return [key_annotator("not-before", _with_start), Annotator(_refuse_without_a_job)]
+    return [key_annotator("not-before", _with_start), Annotator(_refuse_without_a_job, AFTER)]
 
 
 def _with_start(membership: Membership, text: str) -> Membership:

@@ -114,6 +114,9 @@ class Notebook:
     def __init__(self):
         self.objects = None
 
+    async def listing(self, objects):
+        pass
+
     async def listed(self, kind, objects):
         self.objects = {each.name: each for each in objects}
 
