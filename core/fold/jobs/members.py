@@ -35,11 +35,13 @@ def member_without_job(pod: Pod, state: ClusterState, policy: Policy, *, ever_ow
     `ever_owned=False` says that it neither has nor had a `PodOwnership`, so that its member follows from the pod alone.
     """
     ownership = state.ownerships.get(pod.key) if ever_owned else None
+    # Start terms come with a bind, which changes the pod, or else in the pod's status.
+    may_have_new_terms = pod.terms is not None
     pod = pod_with_needs(_with_decisions(pod, state), state, policy)
     if state.overdue and pod.key in state.overdue:
         return Member(pod, None)
     former = state.members.get(pod.key)
-    if former and former.pod == pod and not (ever_owned or pod.key in state.start_terms):
+    if former and former.pod == pod and not (ever_owned or may_have_new_terms):
         return former
     if pod.scheduler not in policy.record.scheduler_names:
         member = Member(pod, None)
