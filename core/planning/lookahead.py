@@ -87,7 +87,7 @@ class Lookahead:
 
 def _place(ctx: CycleContext) -> Bind | None:
     try:
-        if why_not_tried(ctx) or not _is_independent(ctx):
+        if why_not_tried(ctx) or not _is_independent(ctx) or _is_voted_on_by_usage(ctx):
             return None
         places = ctx.cache.node_finder.fit(ctx.request)
     except PluginError:
@@ -96,12 +96,17 @@ def _place(ctx: CycleContext) -> Bind | None:
     return with_queue_terms(ctx, Bind(ctx.pending.key, places)) if places else None
 
 
+def _is_voted_on_by_usage(ctx: CycleContext) -> bool:
+    votes = ctx.cache.votes
+    return votes.apply_to(ctx.cache.queues.info(ctx.queue_node)) and any(votes.watched(ctx.applicant))
+
+
 def _is_only_bound(bind: Bind, before: ChangeLog, state: ClusterState) -> bool:
     (binding,) = bind.bindings
     member = state.members.get(binding.pod)
     if member is None or member.pod.node != binding.node or member.phase is not MemberPhase.STARTED:
         return False
-    link, changed = state.change_log, []
+    link, changed = state.change_log, list[tuple[str, str] | None]()
     while link is not before and link.earlier is not None and len(changed) < 3:
         changed.append(link.change)
         link = link.earlier
@@ -109,19 +114,24 @@ def _is_only_bound(bind: Bind, before: ChangeLog, state: ClusterState) -> bool:
 
 
 def _is_steady(ctx: CycleContext) -> bool:
-    """Say whether more pods can start in the unit's queue without bearing on any quota, share, vote or hold."""
+    """Say whether more pods can start in the unit's queue without bearing on any limit, share or hold."""
     cache, queue_node, queues = ctx.cache, ctx.queue_node, ctx.cache.queues
-    if ctx.state.holds or ctx.state.below_min_since or ctx.state.admission_statuses or cache.quota_cache.declared.reservations:
+    if (
+        ctx.state.holds
+        or ctx.state.below_min_since
+        or ctx.state.admission_statuses
+        or cache.quota_cache.declared.reservations
+    ):
         return False
     if queue_node.limited or queue_node.by_user or queue_node.budgeted or queue_node.queue.order != "FIFO":
         return False
     if queues.several_in_use and (queues.shares.scarce or cache.quota_cache.capacity.pools or queue_node.share_bound):
         return False
-    return not (queues.enqueuer.has_waiting or cache.votes.apply_to(queues.info(queue_node)))
+    return not (queues.enqueuer.has_waiting or cache.votes.undeclared)
 
 
 def _is_independent(ctx: CycleContext) -> bool:
-    """Say whether it is one pod whose start moves no other in the queue, and whose rules read only what they declare."""
+    """Say whether it is one pod whose start moves no other in the queue, and whose rules declare what they read."""
     pending = ctx.pending
     if pending.together or pending.topology or pending.admission or ctx.unit.subqueue == URGENT:
         return False

@@ -88,7 +88,9 @@ class _RuleSet:
             return tuple([Applied(plugin, rule, keys.get(rule)) for plugin, rule in rules])
 
         is_declared = all(rule.reads is not None and rule.depends for _, rule in (*self.filters, *self.scorers))
-        return Shape(applied(self.prechecks), applied(self.filters), applied(self.scorers), applied(self.allotters), is_declared)
+        return Shape(
+            applied(self.prechecks), applied(self.filters), applied(self.scorers), applied(self.allotters), is_declared
+        )
 
 
 class Shapes:
