@@ -45,7 +45,7 @@ lint: install
 benchmark: install
 	$(BIN)/python -m benchmarks.speed --rounds 1
 	$(BIN)/python -m benchmarks.admission
-	$(BIN)/python -m benchmarks.gangs
+	$(BIN)/python -m benchmarks.peers --rounds 1
 	$(BIN)/python -m benchmarks.questions
 	$(BIN)/python -m benchmarks.failover --rounds 1
 	$(BIN)/python -m benchmarks.reclaim --rounds 1

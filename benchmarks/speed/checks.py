@@ -16,6 +16,7 @@ from tests.support.kube import Kube, eventually
 class _Metadata(msgspec.Struct, rename="camel"):
     name: str = ""
     resource_version: str = ""
+    deletion_timestamp: str | None = None
 
 
 class _Object(msgspec.Struct):
@@ -79,11 +80,11 @@ async def check_told(kube: Kube, pod_count: int) -> None:
         raise click.ClickException(f"only {len(told)} pods have their Scheduled Event")
 
 
-async def check_placement(kube: Kube) -> None:
-    """Judge every constraint that the benchmarks' pods have."""
+async def check_placement(kube: Kube, prefix: str = "") -> None:
+    """Judge every constraint that the benchmarks' pods have. Only those whose names have the prefix count."""
     nodes = {node["metadata"]["name"]: node for node in await kube.items("Node")}
     used, services, faults = Counter(), defaultdict(list), []
-    for pod in await kube.items("Pod"):
+    for pod in (pod for pod in await kube.items("Pod") if pod["metadata"]["name"].startswith(prefix)):
         spec, node = pod["spec"], nodes[pod["spec"]["nodeName"]]
         for resource, quantity in (spec["containers"][0]["resources"]["requests"] | {"pods": "1"}).items():
             used[spec["nodeName"], resource] += parse_thousandths(quantity)

@@ -39,7 +39,10 @@ def disagreement(seed):
     """Return the first decision that differs without runs, while pods come and go and the clock moves."""
     rng = random.Random(seed)
     traits = [seed % 11, rng.randrange(11)]
-    queues = [QueueBuilder("other"), {0: QueueBuilder("default").limit(cpu=20), 1: QueueBuilder("default").spec(maxRunning=9)}.get(seed % 7, [])]
+    queues = [
+        QueueBuilder("other"),
+        {0: QueueBuilder("default").limit(cpu=20), 1: QueueBuilder("default").spec(maxRunning=9)}.get(seed % 7, []),
+    ]
     job = JobBuilder("job").suspend(False).scheduler().parallelism(9)
     scene = Scene(nodes(rng.choice([4, 9])), queues, job, [some_pod(f"p{each:02}", rng, traits) for each in range(30)])
     plain = Planner(scene.policy)
@@ -65,7 +68,9 @@ def test_it_changes_no_decision(seed):
     assert disagreement(seed) is None
 
 
-@pytest.mark.parametrize(("guard", "answer"), [("_is_only_bound", True), ("_is_steady", True), ("_is_voted_on_by_usage", False)])
+@pytest.mark.parametrize(
+    ("guard", "answer"), [("_is_only_bound", True), ("_is_steady", True), ("_is_voted_on_by_usage", False)]
+)
 def test_the_check_fails_without_a_guard(monkeypatch, guard, answer):
     monkeypatch.setattr(lookahead, guard, lambda *_: answer)
     assert any(map(disagreement, range(22)))
