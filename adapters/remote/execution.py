@@ -1,12 +1,14 @@
 """Runs a command in a container, through `pods/exec`, and reads the streams that it shares with `pods/attach`."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from httpx2.websockets import HTTPXWSException, WebSocketSession
+from wsproto.utilities import LocalProtocolError
 
 from moorage.adapters.remote.connection import Connection
 from moorage.adapters.remote.errors import RemoteError
@@ -15,6 +17,7 @@ from moorage.adapters.remote.paths import Manifest, path_of, title_of
 PROTOCOL = "v4.channel.k8s.io"
 # For a command that only passes on a request.
 _ANSWER_SECONDS = 30
+_KEEP_OPEN_SECONDS = 60.0
 
 
 class Channel(IntEnum):
@@ -48,7 +51,7 @@ def receive(
     session: WebSocketSession, write: Callable[[Channel, bytes], None], timeout: float | None = None
 ) -> Mapping[str, Any]:
     """Pass on the output until it ends. Return the kubelet's Status, which is empty if none came."""
-    with suppress(HTTPXWSException, TimeoutError):
+    with _kept_open(session), suppress(HTTPXWSException, TimeoutError):
         while True:
             message = session.receive_bytes(timeout)
             # Each channel opens with an empty message.
@@ -60,6 +63,23 @@ def receive(
             elif message[0] in (Channel.STDOUT, Channel.STDERR):
                 write(Channel(message[0]), message[1:])
     return {}
+
+
+@contextmanager
+def _kept_open(session: WebSocketSession) -> Iterator[None]:
+    """Send empty messages. containerd closes a stream that has carried nothing but pings for 4 hours."""
+    done = threading.Event()
+
+    def send() -> None:
+        with suppress(HTTPXWSException, LocalProtocolError, OSError):
+            while not done.wait(_KEEP_OPEN_SECONDS):
+                session.send_bytes(b"")
+
+    threading.Thread(target=send, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def output_of(connection: Connection, command: Command) -> tuple[int, str]:

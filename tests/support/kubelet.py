@@ -130,9 +130,9 @@ class Kubelet:
         attachment = Attachment(socket, dict(request.query))
         self.attachments.put_nowait(attachment)
         async for message in socket:
-            if message.type is web.WSMsgType.BINARY and message.data[0] == 0:
+            if message.type is web.WSMsgType.BINARY and message.data[:1] == b"\x00":
                 attachment.stdin += message.data[1:]
-            elif message.type is web.WSMsgType.BINARY and message.data[0] == 4:
+            elif message.type is web.WSMsgType.BINARY and message.data[:1] == b"\x04":
                 attachment.sizes.append(json.loads(message.data[1:]))
         return socket
 
@@ -148,7 +148,7 @@ class Kubelet:
         async def feed():
             try:
                 async for message in socket:
-                    if message.type is web.WSMsgType.BINARY and message.data[0] == 0:
+                    if message.type is web.WSMsgType.BINARY and message.data[:1] == b"\x00":
                         process.stdin.write(message.data[1:])
             finally:
                 process.stdin.close()
