@@ -205,7 +205,7 @@ def squeue(jobs: str | None, noheader: bool, array: bool, long: bool, **options:
 def scancel(ids: tuple[str, ...], name: str | None, state: str | None, **options: Any) -> None:
     """Cancel Slurm jobs, or elements of arrays.
 
-    An ID is as in 123, 123_4 or 123_[1-3]. Its pods are deleted, with their logs, and the job stays as CANCELLED.
+    An ID is as in 123, 123_4 or 123_[1-3]. The job stays as CANCELLED, with its log.
     """
     from moorage.adapters.cli.jobs.cancel import scancel
     from moorage.adapters.cli.jobs.slurm import Criteria, parse_ids, parse_states, split_list, users_of

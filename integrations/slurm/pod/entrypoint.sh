@@ -328,7 +328,13 @@ if [[ ${slurm_agent-} ]]; then
     else
         tell_agent finished
         await "$slurm_agent"
-        ((slurm_status != slurm_again)) || slurm_result=$slurm_again
+        if ((slurm_status == slurm_again)); then
+            slurm_result=$slurm_again
+        elif ((slurm_status > 128 && SLURM_JOB_NUM_NODES > 1)); then
+            # The other nodes have left, to be run again. If this one succeeded, they would wait for it in vain.
+            echo "slurm: error: the job's agent was killed, which ended the other nodes" >&4
+            slurm_result=$((slurm_result ? slurm_result : 1))
+        fi
     fi
 fi
 exec 3>&- 4>&-

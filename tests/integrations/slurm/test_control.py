@@ -69,6 +69,13 @@ def test_a_script_that_fails_of_a_node_before_that_is_missed_is_requeued(job):
     assert pods.wait()[0] == AGAIN
 
 
+@pytest.mark.parametrize(("name", "statuses"), [("python*", [0, 0]), ("slurm-agent", [1, AGAIN])])
+def test_a_script_that_kills_processes_by_name_leaves_no_node_waiting_for_one_that_has_succeeded(job, name, statuses):
+    siblings = "$(</proc/$PPID/task/$PPID/children)"
+    body = f"for pid in {siblings}; do [[ $(</proc/$pid/comm) != {name} ]] || kill -KILL $pid; done"
+    assert job(body, "-N2").start().wait() == statuses
+
+
 @pytest.mark.parametrize(("target", "heard"), [("steps", "task"), ("script", "script"), ("all", "child script task")])
 def test_a_signal_reaches_its_target_once(job, target, heard):
     body = """
