@@ -5,6 +5,7 @@ wants admission. A hold is capacity or quota that is kept for a unit that cannot
 
 - `planner.py`: picks what to deal with next, and answers questions.
 - `cycle.py`: one scheduling cycle, from validation to the actions.
+- `lookahead.py`: places a run of single pods in one step, with the results that a cycle for each would have.
 - `context.py`: what a cycle knows of its unit.
 - `result.py`: what the stages of a cycle return.
 - `unit.py`: splits a workload into units.
