@@ -54,11 +54,8 @@ rules:
     resources: [runtimeclasses]
     verbs: [list, watch]
   - apiGroups: [scheduling.k8s.io]
-    resources: [podgroups, priorityclasses, workloads]
+    resources: [priorityclasses]
     verbs: [list, watch]
-  - apiGroups: [scheduling.k8s.io]
-    resources: [podgroups/status]
-    verbs: [patch]
   {{- if include "moorage.runs" (list . "gpus") }}
   # For the plugin gpus, which reads whether NVIDIA's GPU Operator uses CDI.
   - apiGroups: [nvidia.com]
@@ -112,6 +109,13 @@ rules:
   - apiGroups: [scheduling.x-k8s.io]
     resources: [podgroups]
     verbs: [get, list, watch]
+  # Kubernetes' own gangs.
+  - apiGroups: [scheduling.k8s.io]
+    resources: [podgroups, workloads]
+    verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [podgroups/status]
+    verbs: [patch]
   # Jobs that are suspended and resumed.
   - apiGroups: [batch]
     resources: [jobs]
