@@ -81,7 +81,7 @@ class Config:
         for at, rule in enumerate(partition.placementrules):
             check_rule(rule, f"{path}.placementrules[{at}]")
         sorting = partition.nodesortpolicy
-        if sorting.type not in ("fair", "binpacking"):
+        if sorting.type not in ("", "fair", "binpacking"):
             raise ValueError(f"{path}.nodesortpolicy.type: expected fair or binpacking")
         self.packs, self.preempts = sorting.type == "binpacking", partition.preemption.enabled
         weights = sorting.resourceweights or {"vcore": 1, "memory": 1}
@@ -256,6 +256,7 @@ def _check_within(amounts: Resources, bounds: Resources, where: str, whose: str,
 _NAMES = ("yunikorn-defaults", "yunikorn-configs")
 _POLICY_GROUP, _NO_GANGS = "service.policyGroup", "service.disableGangScheduling"
 _UNIQUE_IDS = "admissionController.filtering.generateUniqueAppId"
+_TRUE, _FALSE = ("true", "t", "1"), ("false", "f", "0")
 _MOST_BYTES = 16 * 2**20
 _DEFAULT = """
 partitions:
@@ -270,19 +271,27 @@ class _ConfigMap(Loose, frozen=True):
 
     def __post_init__(self) -> None:
         self.config(self.key)
+        for key in (_NO_GANGS, _UNIQUE_IDS):
+            if (text := self.text(key).strip()) and text.lower() not in (*_TRUE, *_FALSE):
+                raise ValueError(f"{key}: {text[:64]!r} is neither true nor false")
 
     @property
     def key(self) -> str:
         """The key of its queues, unless the other ConfigMap names another."""
-        return f"{self.data.get(_POLICY_GROUP, '').strip() or 'queues'}.yaml"
+        return f"{self.text(_POLICY_GROUP).strip() or 'queues'}.yaml"
 
-    def names(self) -> list[str]:
-        return [*self.data, *(key.removesuffix(".gz") for key in self.binary_data)]
+    def has(self, key: str) -> bool:
+        return key in self.data or f"{key}.gz" in self.binary_data
+
+    def text(self, key: str) -> str:
+        try:
+            return _unpacked(packed) if (packed := self.binary_data.get(f"{key}.gz")) else self.data.get(key, "")
+        except ValueError as error:
+            raise ValueError(f"{key}: {error}") from None
 
     def config(self, key: str) -> Config | None:
+        text = self.text(key)
         try:
-            packed = self.binary_data.get(f"{key}.gz")
-            text = _unpacked(packed) if packed else self.data.get(key, "")
             return _parse(text) if text.strip() else None
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
@@ -323,14 +332,14 @@ class ConfigSource:
         bodies = [each.body for each in reversed(found) if each and each.body]
 
         def setting(key: str) -> str:
-            return next((body.data[key].strip() for body in bodies if key in body.data), "")
+            return next((body.text(key).strip() for body in bodies if body.has(key)), "")
 
         key = f"{setting(_POLICY_GROUP) or 'queues'}.yaml"
         try:
             config = next(filter(None, (body.config(key) for body in bodies)), None)
         except ValueError as error:
             return EffectiveConfig(_parse(_DEFAULT), problem=f"the policy group's config is refused: {error}")
-        unique, gangs = setting(_UNIQUE_IDS).lower() == "true", setting(_NO_GANGS).lower() != "true"
+        unique, gangs = setting(_UNIQUE_IDS).lower() in _TRUE, setting(_NO_GANGS).lower() not in _TRUE
         return EffectiveConfig(config or _parse(_DEFAULT), unique, gangs, given=config is not None)
 
 
@@ -351,7 +360,9 @@ def _unpacked(packed: str) -> str:
 
 def _remarks(found: Object[_ConfigMap]) -> Iterator[str]:
     assert found.body is not None
-    for key in found.body.names():
+    packed = found.body.binary_data
+    yield from (f"binaryData.{key} is not read, since its name lacks .gz" for key in packed if not key.endswith(".gz"))
+    for key in (*found.body.data, *(key.removesuffix(".gz") for key in packed if key.endswith(".gz"))):
         if key == found.body.key:
             config = found.body.config(key)
             yield from (f"{key}: {remark}" for remark in (config.remarks if config else ()))
