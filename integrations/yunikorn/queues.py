@@ -116,8 +116,9 @@ def safe_until(victim: Victim, view: View) -> float | None:
     up, down = ([entry for entry in ancestry if entry.path not in shared] for ancestry in (ours, theirs[::-1]))
     fenced = any(entry.preemption == "fence" for entry in up)
     entitled = any(entry.guaranteed for entry in up)
-    exposed = theirs[0].preemption != "disabled" and _outranks(victim.asker_priority, victim.pod.priority, up, down)
-    return None if entitled and exposed and not fenced else math.inf
+    # As in YuniKorn, the offset and the fence of the queue where the two paths meet count for the asker alone.
+    outranks = _outranks(victim.asker_priority, victim.pod.priority, ours[: len(up) + 1], down)
+    return None if entitled and outranks and theirs[0].preemption != "disabled" and not fenced else math.inf
 
 
 def _outranks(priority: int, victims: int, up: Sequence[QueueEntry], down: Sequence[QueueEntry]) -> bool:
@@ -144,13 +145,16 @@ def _priority(queue: QueueInfo) -> float:
 
 
 def _order(queue: QueueInfo, view: View) -> tuple[float, ...]:
+    """Order siblings by priority and by share, and then put first the one that has more pending."""
     entry, path, share = _entry(queue), queue.path, 0.0
     for name, amount in of_cluster(queue.usage).items():
         maxima = (most[name] for each in path if name in (most := _entry(each).most))
         measure = entry.guaranteed[name] if name in entry.guaranteed else next(maxima, view.capacity((CLUSTER, name)))
         share = max(share, amount / measure if measure else 1)
-    priority = -_priority(queue)
-    return (priority, share) if len(path) < 2 or _entry(path[1]).by_priority else (share, priority)
+    priority, pending = -_priority(queue), of_cluster(queue.pending).items()
+    wanted = sum(amount / (view.capacity((CLUSTER, name)) or 1) for name, amount in pending)
+    by_priority = len(path) < 2 or _entry(path[1]).by_priority
+    return (priority, share, -wanted) if by_priority else (share, priority, -wanted)
 
 
 def _divide(account: Account, total: int, wants: Sequence[tuple[QueueInfo, int]], view: View) -> list[Share]:
