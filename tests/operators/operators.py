@@ -207,7 +207,7 @@ class Installation:
             "KUBECONFIG": "kubeconfig",
             # For KubeRay.
             "ENABLE_WEBHOOKS": "true",
-            "HTTP_PROXY": f"http://127.0.0.1:{DASHBOARD_PORT}" if self._operator is KUBERAY else "",
+            "HTTP_PROXY": f"http://127.0.0.1:{DASHBOARD_PORT}" if self._operator.name == KUBERAY.name else "",
             # For spark-submit, which starts sooner without the optimising compiler.
             "KUBERNETES_SERVICE_HOST": host,
             "KUBERNETES_SERVICE_PORT": port,
