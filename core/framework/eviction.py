@@ -73,12 +73,14 @@ class Preemption:
         across: They may evict other queues' work that has a worse `Claim`.
         cost: Ranks victims with equal claims, the cheapest going first. Among equals, the fewest and then the youngest
             go.
+        for_extras: A workload may evict even when it has its minimum.
     """
 
     name: str
     within: bool
     across: bool
     cost: Callable[[Victim], tuple[float, ...]]
+    for_extras: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

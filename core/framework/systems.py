@@ -75,6 +75,9 @@ class BookingSource:
         read: Returns None for an object that needs no enqueueing and counts for nothing.
         vote: Says why these resources must wait. A bind must never lift that. It may read the queues' figures, and what
             it `uses`.
+        preempts: Says whether a group's pods could evict the lower priorities of its queue.
+        vote_to_preempt: A second vote for such a group. Its first argument is what those lower priorities are
+            promised, or hold with preemptible pods.
         order: The queue with the lowest key is asked first.
     """
 
@@ -84,6 +87,8 @@ class BookingSource:
     vote: Callable[[Resources, QueueInfo, View], Cause | None]
     order: Callable[[QueueInfo, View], tuple[float, ...]]
     uses: tuple[Kind[Any], ...] = ()
+    preempts: Callable[[Object[Any], Lookup], bool] | None = None
+    vote_to_preempt: Callable[[Resources, Resources, QueueInfo, View], Cause | None] | None = None
 
     def workload(self, key: str) -> str:
         """Return the key of the workload that the object with this key stands for."""

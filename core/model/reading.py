@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from moorage.core.model.base import NOTHING, Value, require
-from moorage.core.model.pod import AffinityTerm, Cause, Pod
+from moorage.core.model.pod import AffinityTerm, Cause, NodePreference, Pod
+from moorage.core.model.selectors import NodeTerm
+from moorage.core.model.terms import Placement
 from moorage.core.model.workload import USUAL, Conduct, Membership, Topology
 
 
@@ -20,6 +22,8 @@ class Reading(Value, frozen=True, kw_only=True):
         group: In place of its job's gang. Only its names, minimum and pod sets count.
         job: In place of its job: the name of a `PodJobKind`, and that of a job of that kind.
         queue, obstacle, conduct, accounts, preemptible, precedence, worth: As in `Membership`.
+        node_terms: If there are any, the pod's node must match one of them, as well as the pod's own node affinity.
+        node_preferences: Further terms of preferred node affinity, each after its weight.
         labels, affinity: The planner sees the pod with these added.
     """
 
@@ -29,6 +33,8 @@ class Reading(Value, frozen=True, kw_only=True):
     topology: Topology | None = None
     conduct: Conduct = USUAL
     accounts: tuple[str, ...] = ()
+    node_terms: tuple[NodeTerm, ...] = ()
+    node_preferences: tuple[tuple[int, NodeTerm], ...] = ()
 
     group: Membership | None = None
     job: tuple[str, str] | None = None
@@ -59,6 +65,11 @@ class Reading(Value, frozen=True, kw_only=True):
             pod = replace(pod, priority=self.priority)
         if self.labels or self.affinity:
             pod = replace(pod, labels={**pod.labels, **self.labels}, affinity=(*pod.affinity, *self.affinity))
+        if self.node_terms:
+            pod = Placement(node_terms=(self.node_terms,)).applied(pod)
+        if self.node_preferences:
+            added = (NodePreference(*each) for each in self.node_preferences)
+            pod = replace(pod, node_preferences=(*pod.node_preferences, *added))
         return pod, replace(
             membership,
             queue=self.queue,

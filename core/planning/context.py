@@ -163,7 +163,19 @@ class CycleContext:
     @trait
     def may_evict(self) -> bool:
         never = any(member.pod.never_preempts for member in self.unit.members)
-        return not (never or self.in_preemption_backoff or self.now < self.may_evict_at)
+        return not (never or self.is_extra_that_waits or self.in_preemption_backoff or self.now < self.may_evict_at)
+
+    @property
+    def is_extra_that_waits(self) -> bool:
+        """Whether it may not evict since its workload has its minimum, or will once another pod's victims have gone."""
+        if not self.queue_node.preemption or self.queue_node.preemption[1].for_extras:
+            return False
+        if self.pending.workload.running or self.pending.conduct.evicts_after == math.inf:
+            return True
+        if self.pending.together:
+            return False
+        holds = (self.state.holds[key] for key in self.cache.quota_cache.holds_of(self.pending.key))
+        return not self.hold and any(hold.purpose is Purpose.PREEMPTION for hold in holds)
 
     @trait
     def starved(self) -> bool:
@@ -196,7 +208,8 @@ class CycleContext:
         """What sets it apart from every other unit, if its outcome depends on more than its other traits."""
         if self.cache.votes.undeclared or self.cache.plugin_actions:
             return self.unit
-        return (self.has_history or self.in_preemption_backoff) and (self.pending.key, self.hold and self.hold.key)
+        is_special = self.has_history or self.in_preemption_backoff or self.is_extra_that_waits
+        return is_special and (self.pending.key, self.hold and self.hold.key)
 
     @lazy
     def equivalence_key(self) -> Hashable:
@@ -439,7 +452,9 @@ class CycleContext:
     def could_reclaim(self) -> bool:
         """Whether its queue has a claim to capacity that others may have borrowed."""
         can_reach_others = self.cache.queues.several_in_use and self.queue_node.preemption is not None
-        return can_reach_others and self.plain_entitlement.could_reclaim(self.sure_region)
+        return (
+            can_reach_others and not self.is_extra_that_waits and self.plain_entitlement.could_reclaim(self.sure_region)
+        )
 
     # Holds.
 

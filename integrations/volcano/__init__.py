@@ -14,6 +14,7 @@ from moorage.core.api import (
     Kind,
     Mutator,
     NodeLabeller,
+    Preemption,
     Projector,
     QueueForest,
     Sharing,
@@ -83,6 +84,11 @@ def moorage_queues(settings: Settings) -> list[QueueForest]:
 @hookimpl
 def moorage_sharing() -> list[Sharing]:
     return [queues.PROPORTION, queues.CAPACITY]
+
+
+@hookimpl
+def moorage_tactics() -> list[Preemption]:
+    return queues.PREEMPTIONS
 
 
 @hookimpl

@@ -18,7 +18,7 @@ _ACTIONS = ("enqueue", "allocate", "backfill", "preempt", "reclaim")
 # Each plugin that is implemented, with the switches that may be turned off.
 _SWITCHES = {
     "priority": ("enableJobOrder", "enableTaskOrder", "enablePreemptable"),
-    "gang": ("enableJobOrder", "enableJobReady", "enablePreemptable", "enableReclaimable"),
+    "gang": ("enableJobOrder", "enableJobReady", "enableJobStarving", "enablePreemptable", "enableReclaimable"),
     "drf": ("enableJobOrder", "enablePreemptable", "enableReclaimable"),
     "proportion": ("enableJobEnqueued", "enableReclaimable"),
     "capacity": ("enableJobEnqueued", "enableReclaimable", "enableHierarchy"),
@@ -26,6 +26,7 @@ _SWITCHES = {
     "binpack": ("enableNodeOrder",),
     "nodeorder": ("enableNodeOrder",),
     "sla": ("enableJobPipelined",),
+    "nodegroup": ("enableHierarchy",),
     "predicates": (),
     "conformance": (),
     "network-topology-aware": (),
@@ -97,6 +98,8 @@ class Conf:
         }
         self.binpack = self._number("binpack", "binpack.weight", 1) * self.on("binpack", "enableNodeOrder")
         self.packed = self._packed()
+        self.strict_groups = self._truth("nodegroup", "strict", default=True)
+        self.ranks_groups = self._truth("nodegroup", "enablePreferredOrder", default=False)
 
     def on(self, plugin: str, switch: str, *, default: bool = True) -> bool:
         """Say whether the plugin is listed, with this switch on."""
@@ -107,8 +110,19 @@ class Conf:
         return "preempt" in self.actions and self.on("priority", "enablePreemptable")
 
     @property
+    def preempts_minimums(self) -> bool:
+        return self.preempts and not self.spares_minimums("enablePreemptable", "priority")
+
+    @property
     def reclaims(self) -> bool:
         return "reclaim" in self.actions and self.on(self.shares_by, "enableReclaimable")
+
+    @property
+    def evicts_for_minimums_only(self) -> bool:
+        """Whether gang has a say in which groups are starving. The first tier that has it, or priority, decides."""
+        if not (self.on("gang", "enableJobStarving") and self.on("gang", "enableJobReady")):
+            return False
+        return self.plugins["gang"].tier <= self.plugins.get("priority", self.plugins["gang"]).tier
 
     def spares_minimums(self, switch: str, decider: str) -> bool:
         """Say whether gang keeps the decider from taking a group's minimum. Gang has a say only in its own tier."""
@@ -140,6 +154,7 @@ class Conf:
         read = {
             "overcommit": ["overcommit-factor"],
             "sla": [SLA],
+            "nodegroup": ["strict", "enablePreferredOrder"],
             "nodeorder": [f"{name}.weight" for name in _NODE_ORDER],
             "binpack": ["binpack.weight", "binpack.resources", *map(_weight_of, self.packed)],
         }
@@ -149,6 +164,12 @@ class Conf:
 
     def _number(self, plugin: str, argument: str, default: float) -> float:
         return self.plugins[plugin].number(argument, default) if plugin in self.plugins else default
+
+    def _truth(self, plugin: str, argument: str, *, default: bool) -> bool:
+        given = self.plugins[plugin].arguments.get(argument, default) if plugin in self.plugins else default
+        if (truth := _TRUTHS.get(str(given).lower())) is None:
+            raise ValueError(f"{self.plugins[plugin].path}.arguments.{argument}: expected true or false")
+        return truth
 
     def _sla(self) -> float:
         if not (self.on("sla", "enableJobPipelined") and SLA in (plugin := self.plugins["sla"]).arguments):

@@ -34,9 +34,10 @@ from moorage.core.api import (
     parse_seconds,
 )
 from moorage.integrations.shared.policies import default_priority, priority_of
-from moorage.integrations.shared.schema import amounts, whole_number
+from moorage.integrations.shared.schema import LARGEST_AMOUNT, amounts, whole_number
 from moorage.integrations.volcano import keys
 from moorage.integrations.volcano.conf import SLA, Conf, ConfSource
+from moorage.integrations.volcano.node_groups import affinity_of
 from moorage.integrations.volcano.objects import POD_GROUP, GroupSpec, NetworkTopology, PodGroup
 from moorage.integrations.volcano.placement import topology_of
 from moorage.integrations.volcano.queues import dominant_share
@@ -50,11 +51,20 @@ _AUTOMATIC = "podgroup-"
 
 def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, source: ConfSource) -> Reading:
     """Read a Volcano pod. `owners` are the jobs that it descends from, the nearest first."""
-    conf, name = source.read(lookup), pod.annotations.get(keys.GROUP_NAME, "")
+    conf = source.read(lookup)
+    reading = _read_group(pod, owners, lookup, conf)
+    terms, preferences = affinity_of(reading.queue, conf, lookup)
+    return replace(reading, node_terms=terms, node_preferences=preferences) if terms else reading
+
+
+def _read_group(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, conf: Conf) -> Reading:
+    name = pod.annotations.get(keys.GROUP_NAME, "")
     found = lookup.get(POD_GROUP, name, pod.namespace) if name else None
+    has_minimum = not (found and found.body) or found.body.spec.min_member > 0
     reading = partial(
         Reading,
-        conduct=_conduct(conf, (found or pod).annotations.get(f"volcano.sh/{SLA}", "")),
+        conduct=_conduct(conf, (found or pod).annotations.get(f"volcano.sh/{SLA}", ""), has_minimum),
+        labels={} if has_minimum else {keys.NO_MINIMUM: "true"},
         preemptible=(_key(pod, _PREEMPTABLE) or "true") in ("1", "t", "T", "true", "True", "TRUE"),
         precedence=whole_number(pod.annotations.get(_TASK_PRIORITY), pod.priority)
         * conf.on("priority", "enableTaskOrder"),
@@ -124,12 +134,13 @@ def _automatic(pod: Pod, owners: Sequence[Object[Any]]) -> Membership | None:
 
 
 @lru_cache(maxsize=256)
-def _conduct(conf: Conf, waiting_time: str) -> Conduct:
+def _conduct(conf: Conf, waiting_time: str, has_minimum: bool) -> Conduct:
     starves = conf.sla
     with suppress(ValueError):
         starves = parse_seconds(waiting_time) if waiting_time and conf.on("sla", "enableJobPipelined") else starves
     return Conduct(
         starves_after=starves,
+        evicts_after=0.0 if has_minimum or not conf.evicts_for_minimums_only else math.inf,
         release_after=math.inf,
         moves=0,
         by_priority=conf.on("priority", "enableJobOrder"),
@@ -143,21 +154,30 @@ _CREDIBLE = 2
 
 
 def bookings(source: ConfSource) -> BookingSource:
-    read, vote = partial(_read, source=source), partial(_vote, source=source)
-    return BookingSource(kind=POD_GROUP, group=GROUP, read=read, vote=vote, order=_order, uses=(source.kind,))
+    vote = partial(_vote, source=source)
+    return BookingSource(
+        kind=POD_GROUP,
+        group=GROUP,
+        read=partial(_read, source=source),
+        vote=partial(vote, {}),
+        preempts=lambda _, lookup: source.read(lookup).preempts_minimums,
+        vote_to_preempt=vote,
+        order=_order,
+        uses=(source.kind,),
+    )
 
 
 def _read(found: Object[PodGroup], lookup: Lookup, source: ConfSource) -> Booking | None:
     if found.body is None or found.body.status.phase == "Completed":
         return None
-    spec, asked = found.body.spec, "enqueue" in source.read(lookup).actions
+    spec, conf = found.body.spec, source.read(lookup)
     # The names with a prefix are a ResourceQuota's, and repeat the plain ones.
     resources = {
         name: amount
         for name, amount in amounts(spec.min_resources, "").items()
         if amount and name != "pods" and not name.startswith(("count/", "requests.", "limits."))
     }
-    enqueued = not asked or found.body.status.phase in ("Inqueue", "Running", "Unknown")
+    enqueued = "enqueue" not in conf.actions or found.body.status.phase in ("Inqueue", "Running", "Unknown")
     return Booking(queue_of(spec.queue, found.namespace, lookup), resources, priority(spec, lookup), enqueued)
 
 
@@ -165,35 +185,38 @@ def _order(queue: QueueInfo, view: View) -> tuple[float, ...]:
     return -queue.spec.priority, dominant_share(dict(Counter(queue.allocated) + Counter(queue.in_queue)), queue, view)
 
 
-def _vote(resources: Resources, queue: QueueInfo, view: View, source: ConfSource) -> Cause | None:
-    """Say why a group may not be enqueued. The first tier that has a voter decides."""
+def _vote(evictable: Resources, resources: Resources, queue: QueueInfo, view: View, source: ConfSource) -> Cause | None:
+    """Say why a group may not be enqueued, even if it evicts so much. The first tier that has a voter decides."""
     if closed := next((each.spec.name for each in queue.path if each.spec.state != "Open"), None):
         return Cause("QueueClosed", f"queue {closed} is closed")
     conf, voters = source.read(view), {"overcommit": _overcommitted, "proportion": _beyond_capability}
     voters["capacity"] = _beyond_capability
     asked = (each for each in conf.plugins.values() if each.name in voters and conf.on(each.name, "enableJobEnqueued"))
     for _, tier in groupby(asked, key=lambda plugin: plugin.tier):
-        message = next(filter(None, (voters[each.name](resources, queue, view, conf) for each in tier)), "")
+        message = next(filter(None, (voters[each.name](evictable, resources, queue, view, conf) for each in tier)), "")
         return Cause(NOT_ENQUEUED, message) if message else None
     return None
 
 
-def _beyond_capability(resources: Resources, queue: QueueInfo, view: View, conf: Conf) -> str:
+def _beyond_capability(evictable: Resources, resources: Resources, queue: QueueInfo, view: View, conf: Conf) -> str:
     for each in queue.path[:-1]:
-        taken = Counter(each.allocated) + Counter(_promised(each, view, conf)) - Counter(each.elastic)
+        # A pod may be both elastic and evictable, and must not count twice.
+        yielding = Counter(each.elastic) | Counter(evictable)
+        taken = Counter(each.allocated) + Counter(_promised(each, view, conf)) - yielding
         for name, amount in sorted(resources.items()):
-            size = view.capacity((CLUSTER, name))
+            # A hierarchy begins at the root's capability, and not at the size of the cluster.
+            size = LARGEST_AMOUNT if conf.hierarchy else view.capacity((CLUSTER, name))
             most = min(each.spec.limit.get((CLUSTER, name), size), size)
             if taken[name] + amount > most:
                 return _refusal(f"queue {each.spec.name}", name, most, taken[name], amount)
     return ""
 
 
-def _overcommitted(resources: Resources, queue: QueueInfo, view: View, conf: Conf) -> str:
+def _overcommitted(evictable: Resources, resources: Resources, queue: QueueInfo, view: View, conf: Conf) -> str:
     in_queue = _promised(queue.path[-1], view, conf)
     for name, amount in sorted(resources.items()):
         most = view.capacity((CLUSTER, name)) * round(conf.overcommit * 1000) // 1000
-        if (taken := view.taken((CLUSTER, name)) + in_queue.get(name, 0)) + amount > most:
+        if (taken := view.taken((CLUSTER, name)) + in_queue.get(name, 0) - evictable.get(name, 0)) + amount > most:
             return _refusal(f"the cluster, overcommitted {conf.overcommit:g} times,", name, most, taken, amount)
     return ""
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
+import msgspec
+
 from moorage.core.api import MOST_RESOURCES, MOST_ROLES, Kind, LabelSelector, Object, at_most
 from moorage.integrations.shared.configs import go_pattern
 from moorage.integrations.shared.schema import Count, Loose, Quantities, amounts
@@ -11,7 +13,7 @@ VERSION = "scheduling.volcano.sh/v1beta1"
 
 _OF_OTHER_PLUGINS = (
     *("cooldown-time", "revocable-zone", "jdb-min-available", "jdb-max-unavailable", "numa-topology-policy"),
-    *("hierarchy", "hierarchy-weights"),
+    *("hierarchy", "hierarchy-weights", "nodegroup-resource-limits"),
 )
 
 
@@ -63,6 +65,18 @@ class _Guarantee(Loose, frozen=True):
     resource: Quantities = {}
 
 
+class _NodeGroups(Loose, frozen=True):
+    required: tuple[str, ...] = msgspec.field(default=(), name="requiredDuringSchedulingIgnoredDuringExecution")
+    preferred: tuple[str, ...] = msgspec.field(default=(), name="preferredDuringSchedulingIgnoredDuringExecution")
+
+
+class Affinity(Loose, frozen=True):
+    """The groups of nodes that a queue's pods may and may not use."""
+
+    node_group_affinity: _NodeGroups = _NodeGroups()
+    node_group_anti_affinity: _NodeGroups = _NodeGroups()
+
+
 class QueueSpec(Loose, frozen=True):
     """The `spec` of a Volcano Queue: its weight, its resource guarantee and limits, and its parent."""
 
@@ -73,7 +87,7 @@ class QueueSpec(Loose, frozen=True):
     reclaimable: bool = True
     priority: int = 0
     parent: str = ""
-    affinity: Loose | None = None
+    affinity: Affinity | None = None
     dequeue_strategy: str = "traverse"
     extend_clusters: tuple[Loose, ...] = ()
 
@@ -138,7 +152,7 @@ def _remarks_on_group(found: Object[PodGroup]) -> Iterator[str]:
 def _remarks_on_queue(found: Object[Queue]) -> Iterator[str]:
     assert found.body is not None
     spec = found.body.spec
-    unread: dict[str, object] = {"affinity": spec.affinity, "extendClusters": spec.extend_clusters}
+    unread: dict[str, object] = {"extendClusters": spec.extend_clusters}
     quotas = {"capability": spec.capability, "deserved": spec.deserved, "guarantee.resource": spec.guarantee.resource}
     unread |= {f"{field}[{name}]": True for field in quotas for name in quotas[field] if ".deviceclass/" in name}
     return _remarks(found, unread | {"dequeueStrategy": spec.dequeue_strategy != "traverse"})

@@ -19,7 +19,7 @@ def topology_of(asked: NetworkTopology | None, lookup: Lookup) -> Topology | Non
     specs = _specs(lookup.all(HYPER_NODE)).values()
     tiers, highest = sorted({spec.tier for spec in specs}, reverse=True), asked.highest_tier_allowed
     if highest is None and asked.highest_tier_name:
-        highest = min((spec.tier for spec in specs if spec.tier_name == asked.highest_tier_name), default=0)
+        highest = min((spec.tier for spec in specs if spec.tier_name == asked.highest_tier_name), default=None)
     # The whole cluster is one more HyperNode, a tier above the others.
     if asked.mode == "soft" or highest is None or highest > max(tiers, default=0):
         return Topology((), tuple(map(_label, tiers))) if tiers else None

@@ -17,6 +17,7 @@ from moorage.core.api import (
     Claim,
     Lookup,
     Object,
+    Preemption,
     Queue,
     QueueInfo,
     Resources,
@@ -31,9 +32,8 @@ from moorage.integrations.shared.policies import water_fill
 from moorage.integrations.shared.schema import Quantities, amounts
 from moorage.integrations.volcano import objects
 from moorage.integrations.volcano.conf import Conf, ConfSource
-from moorage.integrations.volcano.keys import DEFAULT, ROOT, ours
+from moorage.integrations.volcano.keys import DEFAULT, NO_MINIMUM, ROOT, ours
 
-_PREEMPTION = {(True, True): "Always", (True, False): "WithinQueue", (False, True): "AcrossQueues"}
 _DEFAULT = Object(kind=objects.QUEUE.id, name=DEFAULT, body=objects.Queue())
 
 
@@ -88,7 +88,7 @@ def _root(lookup: Lookup, source: ConfSource) -> Queue:
         apart=True,
         order="Fair" if conf.on("drf", "enableJobOrder") else "FIFO",
         sharing="VolcanoProportion" if conf.shares_by == "proportion" else "VolcanoCapacity",
-        preemption=_PREEMPTION.get((conf.preempts, conf.reclaims), "Never"),
+        preemption=_preemption(conf.preempts, conf.reclaims, not conf.evicts_for_minimums_only),
         problem=source.problem(lookup),
     )
 
@@ -153,7 +153,8 @@ def safe_until(victim: Victim, view: View) -> float | None:
     if not isinstance(details, Details) or victim.asker is None:
         return None
     across = victim.asker.spec.name != victim.queue.spec.name
-    spared = (across and not details.reclaimable) or (details.spares_minimums[across] and not victim.extra)
+    extra = victim.extra or NO_MINIMUM in victim.pod.labels
+    spared = (across and not details.reclaimable) or (details.spares_minimums[across] and not extra)
     return math.inf if spared else None
 
 
@@ -195,11 +196,34 @@ def _order_by_deserved(queue: QueueInfo, view: View) -> tuple[float, ...]:
 
 
 def _claim_by_deserved(queue: QueueInfo, usage: Amounts, asking: bool) -> Claim:
+    """One that is within only some of what it deserves ranks in between, so that two such never evict each other."""
     deserved = _deserved(queue)
     within = [amount <= deserved[name] for name, amount in of_cluster(usage).items() if name in deserved]
-    return Claim.GUARANTEED if within and all(within) else Claim.BORROWED
+    if not any(within):
+        return Claim.BORROWED
+    return Claim.GUARANTEED if all(within) else Claim.FAIR
 
 
+def _cost(victim: Victim) -> tuple[float, ...]:
+    """Extras go first; then the pods of the queue whose turn would be last; and in that, the lowest priority."""
+    queue = victim.queue
+    if queue.path[-1].spec.sharing == CAPACITY.name:
+        due = {(CLUSTER, name): amount for name, amount in _deserved(queue).items()}
+    else:
+        due = {account: share.amount for account in queue.usage if (share := queue.share(account))}
+    ratios = (queue.usage.get(account, 0) / max(amount, 1) for account, amount in due.items())
+    return not victim.extra, queue.spec.priority, -max(ratios, default=1), victim.priority
+
+
+def _preemption(within: bool, across: bool, for_extras: bool) -> str:
+    return f"Volcano{'Preempt' * within}{'Reclaim' * across}{'ForExtras' * for_extras}" if within or across else "Never"
+
+
+PREEMPTIONS = [
+    Preemption(name=_preemption(within, across, extras), within=within, across=across, cost=_cost, for_extras=extras)
+    for within, across in ((True, True), (True, False), (False, True))
+    for extras in (False, True)
+]
 PROPORTION = Sharing(
     name="VolcanoProportion",
     divide=_divide_by_weight,

@@ -8,7 +8,7 @@ import msgspec
 
 from moorage.core.api import GroupInfo, Object, Patch, View, quantities, timestamp
 from moorage.integrations.volcano.groups import GROUP, queue_of
-from moorage.integrations.volcano.keys import ours
+from moorage.integrations.volcano.keys import QUEUE_GATE, ours
 from moorage.integrations.volcano.objects import POD_GROUP, QUEUE, Condition, GroupStatus, PodGroup
 
 _PHASES = ("Pending", "Inqueue", "Running", "Unknown", "Completed")
@@ -52,6 +52,9 @@ def _status(known: PodGroup, group: GroupInfo, now: float) -> GroupStatus:
     condition = None
     if len(placed) >= least:
         condition = Condition("Scheduled", "True", "tasks in gang are ready to be scheduled")
+    elif any(QUEUE_GATE in pod.gates for pod in pods):
+        message = f"the scheduling gate {QUEUE_GATE} is not implemented, so nothing lifts it"
+        condition = Condition("Unschedulable", "True", "NotImplemented", message)
     elif group.cause:
         message = f"{least - len(placed)}/{len(pods)} tasks in gang unschedulable: {group.cause.message}"
         condition = Condition("Unschedulable", "True", "NotEnoughResources", message[:_LONGEST_MESSAGE])

@@ -324,8 +324,11 @@ def test_what_is_invalid_is_refused_with_its_path(given, message):
         (conf(second=["tdm"]), "the plugin tdm is not implemented"),
         (conf(second=[{"name": "proportion", "enabledOverused": False}]), "enabledOverused is not implemented"),
         (conf(second=[{"name": "nodeorder", "arguments": {"imagelocality.weight": 2}}]), "imagelocality.weight is not"),
-        (volcano_group("g", subGroupPolicy=[{"name": "a"}]), "spec.subGroupPolicy is not implemented"),
-        (volcano_queue("q", affinity={}), "spec.affinity is not implemented"),
+        (
+            volcano_group("g", minTaskMember={"t": 1}, subGroupPolicy=[{"name": "a"}]),
+            "spec.subGroupPolicy is not",
+        ),
+        (volcano_queue("q").annotation("volcano.sh/nodegroup-resource-limits", "{}"), "resource-limits is not"),
     ],
 )
 def test_what_is_not_implemented_is_named(given, message):

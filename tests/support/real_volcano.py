@@ -19,6 +19,7 @@ import yaml
 from tests.support.control_plane import free_port, running
 from tests.support.dialects import VOLCANO
 from tests.support.kube import KubeError, administering, collection, eventually
+from tests.support.peer_cases import delete
 
 needs_volcano = pytest.mark.skipif(
     not (os.environ.get("VOLCANO") and os.environ.get("VOLCANO_SOURCE")),
@@ -127,6 +128,37 @@ def controllers_running(plane, *controllers):
     """Run vc-controller-manager with these of its controllers, or with those for Jobs, PodGroups and Queues."""
     chosen = ",".join(f"+{name}-controller" for name in controllers or ("job", "pg", "queue", "gc"))
     return _running(plane, "vc-controller-manager", [f"--controllers={chosen}", "--leader-elect=false", *UNLIMITED])
+
+
+@asynccontextmanager
+async def admission_running(plane, kube):
+    """Run vc-webhook-manager with the webhooks that Volcano's installer has, and wait until it answers."""
+    port, configurations = free_port(), _webhook_configurations()
+    paths = [hook["clientConfig"]["service"]["path"] for each in configurations for hook in each["webhooks"]]
+    for hook, path in zip((hook for each in configurations for hook in each["webhooks"]), paths, strict=True):
+        hook["clientConfig"] = {"url": f"https://127.0.0.1:{port}{path}"}
+    certificate = plane.directory / "server.pem"
+    options = [f"--tls-cert-file={certificate}", f"--tls-private-key-file={certificate}", f"--ca-cert-file={plane.ca}"]
+    options += ["--listen-address=127.0.0.1", f"--port={port}", f"--webhook-url=https://127.0.0.1:{port}"]
+
+    async def answers():
+        with suppress(KubeError):
+            queue = {"apiVersion": VOLCANO, "kind": "Queue", "metadata": {"name": "probe"}, "spec": {"weight": 1}}
+            return await kube.request("POST", QUEUES, queue, dryRun="All")
+
+    await kube.create(configurations)
+    try:
+        with _running(plane, "vc-webhook-manager", [*options, f"--enabled-admission={','.join(paths)}"]) as process:
+            await eventually(answers, 180, 0.2)
+            yield process
+    finally:
+        await delete(kube, configurations)
+
+
+def _webhook_configurations():
+    text = Path(os.environ["VOLCANO_SOURCE"], "installer/volcano-development.yaml").read_text()
+    found = yaml.load_all(text, yaml.CSafeLoader)
+    return [each for each in found if each and each["kind"].endswith("WebhookConfiguration")]
 
 
 def _running(plane, program, options, **variables):

@@ -365,7 +365,7 @@ def outranked(ctx: CycleContext) -> frozenset[str]:
 
 def outranked_in_own_queue(ctx: CycleContext) -> frozenset[str]:
     """Name the holds of lower priorities in its own queue, if it may preempt those."""
-    if not ctx.queue_node.preempts_within:
+    if not ctx.queue_node.preempts_within or ctx.is_extra_that_waits:
         return frozenset()
     keys = ctx.cache.quota_cache.holds_by_queue.get(ctx.queue_node.name, ())
     return frozenset(key for key in keys if ctx.cache.holds.priorities[key] < ctx.pending.workload.priority)

@@ -1,6 +1,6 @@
 """The quota cache: the queue tree and each queue's usage, kept in step with the state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from moorage.core.fold.queues import Declared, dynamic_queue, translate
@@ -14,6 +14,7 @@ from moorage.core.model.pod import occupies_node
 from moorage.core.model.queue import CLUSTER, Account, Amounts
 from moorage.core.model.resources import accrue
 from moorage.core.model.workload import Charges, Member, MemberPhase
+from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.cache.capacity import Capacity, DeviceSizes
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.quota.tree import QueueNode, QueueTree, with_reserved_limits
@@ -67,6 +68,12 @@ class QuotaCache:
     def queue_node(self, queue: str) -> QueueNode:
         """Return a queue's node. One that is not in the tree is added as undeclared."""
         return self.tree.queue_nodes.get(queue) or self.tree.add_undeclared(queue)
+
+    def workload_pods(self, workload: str) -> WorkloadPods:
+        return self._state.workloads[workload]
+
+    def holds_of(self, workload: str) -> Iterable[str]:
+        return self._holds_of.get(workload, ())
 
     def queue_of_hold(self, key: str) -> QueueNode | None:
         """Return the queue that a hold counts in, or None if none of its pods is left."""

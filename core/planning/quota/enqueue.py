@@ -17,30 +17,38 @@ from moorage.core.framework.jobs import Lookup
 from moorage.core.framework.systems import Booking, BookingSource
 from moorage.core.model.objects import Object
 from moorage.core.model.pod import Cause
+from moorage.core.model.queue import of_cluster
 from moorage.core.model.resources import Resources, accrue
 from moorage.core.model.stage import Step
 from moorage.core.model.workload import MemberPhase
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.quota.cache import QueueAccess
 from moorage.core.policy import Policy
-from moorage.core.reasons import INVALID_QUEUE
+from moorage.core.reasons import INVALID_QUEUE, SUSPENDED
 from moorage.core.state.cluster import ClusterState
 
-# All that a vote depends on: the index of the source, the queue and the resources. Equal bookings share a vote.
-_VoteKey = tuple[int, str, tuple[tuple[str, int], ...]]
+# All that a vote depends on: the index of the source, the queue, the resources and, if the booking preempts, its
+# priority. Equal bookings share a vote.
+_VoteKey = tuple[int, str, tuple[tuple[str, int], ...], int | None]
 
 
 class _Group(NamedTuple):
-    """A group's booking, as the source with this index read it. `fault` is set if its plugin raised."""
+    """A group's booking, as the source with this index read it.
+
+    `fault` is set if its plugin raised or its job is suspended. It then gets no vote, and is promised nothing.
+    """
 
     source: int
     booking: Booking
     created: float
     fault: Cause | None = None
+    preempts: bool = False
 
     @property
     def vote_key(self) -> _VoteKey:
-        return self.source, self.booking.queue, tuple(sorted(self.booking.resources.items()))
+        booking = self.booking
+        priority = booking.priority if self.preempts else None
+        return self.source, booking.queue, tuple(sorted(booking.resources.items())), priority
 
 
 class _Status(NamedTuple):
@@ -65,6 +73,7 @@ class Enqueuer:
 
     Attributes:
         in_queue, elastic: The sums of the statuses of each queue, without those below it.
+        _promised: The `in_queue` of the bookings that preempt, by queue and priority.
         _statuses: By workload.
         _reads: By workload, the (kind, key) of each object that was looked up to read its booking.
         _readers: The reverse of that: by object, each workload with the source and the key of its group.
@@ -83,6 +92,7 @@ class Enqueuer:
         self._readers: dict[tuple[str, str], dict[str, tuple[int, str]]] = defaultdict(dict)
         self.in_queue: dict[str, dict[str, int]] = defaultdict(dict)
         self.elastic: dict[str, dict[str, int]] = defaultdict(dict)
+        self._promised: dict[tuple[str, int], dict[str, int]] = defaultdict(dict)
         self._waiting: dict[_VoteKey, SortedList[tuple[int, float, str]]] = {}
         self._refusals: dict[_VoteKey, Cause] = {}
 
@@ -135,7 +145,8 @@ class Enqueuer:
         found, group = self._state.objects(source.kind.id).get(key), None
         try:
             if found and not self._is_admitted(found, lookup) and (booking := source.read(found, lookup)):
-                group = _Group(at, Booking(*booking), found.created)
+                preempts = bool(source.preempts and source.preempts(found, lookup))
+                group = _Group(at, Booking(*booking), found.created, self._suspension(found, lookup), preempts)
         except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
             group = _Group(at, Booking("", {}), 0.0, PluginError(plugin, error).cause)
         for read in self._reads.pop(workload, ()):
@@ -153,6 +164,13 @@ class Enqueuer:
             return False
         return any(not labels.isdisjoint(job.labels) for job in ancestors(group, self._policy, lookup))
 
+    def _suspension(self, group: Object[Any], lookup: Lookup) -> Cause | None:
+        """Say that the group's job is suspended, if so. Some operators leave its group as it was."""
+        for owner in ancestors(group, self._policy, lookup):
+            if owner.job and owner.job.suspended and not (kind := self._policy.job_kinds[owner.kind]).apart:
+                return Cause(SUSPENDED, f"{kind.name} {owner.key} is suspended")
+        return None
+
     def _status_of(self, workload: str, group: _Group) -> _Status:
         workload_pods, wanted = self._state.workloads.get(workload), group.booking.resources
         held = workload_pods.allocated if workload_pods else {}
@@ -160,7 +178,7 @@ class Enqueuer:
         waits = bool(wanted) and not (group.booking.enqueued or held or started or workload in self._state.stages)
         # Once some of its pods have succeeded, it does not need their capacity again.
         finishing = started > held.get("pods", 0)
-        lacking = {} if waits or finishing else _beyond(wanted, held)
+        lacking = {} if waits or finishing or group.fault else _beyond(wanted, held)
         return _Status(group, waits or bool(group.fault), lacking, _beyond(held, wanted), finishing)
 
     def _update(self, workload: str, group: _Group | None, changes: Changes) -> None:
@@ -184,6 +202,10 @@ class Enqueuer:
             accrue(sums[group.booking.queue], amounts, times)
             if not sums[group.booking.queue]:
                 del sums[group.booking.queue]
+        if group.preempts:
+            accrue(self._promised[level := (group.booking.queue, group.booking.priority)], status.in_queue, times)
+            if not self._promised[level]:
+                del self._promised[level]
         if status.waits and not group.fault:
             waiting = self._waiting.setdefault(group.vote_key, SortedList())
             (waiting.add if times > 0 else waiting.remove)((-group.booking.priority, group.created, workload))
@@ -192,16 +214,27 @@ class Enqueuer:
                 self._refusals.pop(group.vote_key, None)
 
     def _vote(self, vote_key: _VoteKey) -> Cause | None:
-        at, name, resources = vote_key
+        at, name, resources, priority = vote_key
         (plugin, source), queue = self._sources[at], self._queues.peek(name)
         if queue.problem:
             return Cause(INVALID_QUEUE, queue.problem)
         try:
-            if not isinstance(cause := source.vote(dict(resources), queue, self._queues.view), Cause | None):
+            cause = source.vote(dict(resources), queue, self._queues.view)
+            if cause and priority is not None and source.vote_to_preempt:
+                lower = self._below(name, priority)
+                cause = source.vote_to_preempt(lower, dict(resources), queue, self._queues.view) and cause
+            if not isinstance(cause, Cause | None):
                 raise TypeError(f"a vote must be a Cause or None, not {cause!r}")
         except Exception as error:  # noqa: BLE001 - whatever a plugin raises fails closed
             return PluginError(plugin, error).cause
         return cause
+
+    def _below(self, queue: str, priority: int) -> Resources:
+        """Return what the queue's lower priorities hold or are promised. A bind turns the one into the other."""
+        amounts = of_cluster(self._queues.quota_cache.running_pods.below(queue, priority))
+        for (their_queue, theirs), promised in self._promised.items():
+            accrue(amounts, promised, their_queue == queue and theirs < priority)
+        return amounts
 
     def _order(self, at: int, queue: str) -> tuple[float, ...]:
         try:

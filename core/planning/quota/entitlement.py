@@ -7,6 +7,7 @@ from itertools import pairwise, takewhile
 from moorage.core.framework.queueing import Claim
 from moorage.core.model.queue import Account, Amounts, charges
 from moorage.core.model.resources import Resources, accrue
+from moorage.core.model.workload import WHOLE, MemberPhase
 from moorage.core.planning.cache.capacity import Region
 from moorage.core.planning.quota.queues import Queues
 from moorage.core.planning.quota.tree import QueueNode
@@ -55,18 +56,38 @@ class Entitlement:
         return self._claims[key]
 
     def takes_from_a_sibling(self, queue_node: QueueNode, region: Region) -> bool:
-        """Say whether it would go beyond its share while another of its parent's children waits below theirs."""
+        """Say whether it would go beyond its share while another of its parent's children waits below theirs.
+
+        Two that are both below their shares, and could only start by going beyond them, do not hold each other back.
+        """
         assert queue_node.parent is not None
         after = self._usage_after(queue_node, region)
         if self._queues.claim(queue_node, after, asking=False) is not Claim.BORROWED:
             return False
         children = queue_node.parent.children.values()
         siblings = (each for each in children if each is not queue_node and each.total.pending)
-        shares = ((each, account, self._queues.shares.of(each, account)) for each in siblings for account in after)
-        return any(
-            share and account[1] != "pods" and each.total.usage().get(account, 0) < share.least
-            for each, account, share in shares
-        )
+        owed = ((each, room) for each in siblings if max((room := self._room(each, after)).values(), default=0) > 0)
+        has_share = min(self._room(queue_node, after).values(), default=0) <= 0
+        return any(has_share or not each.total.running or self._could_use(each, room) for each, room in owed)
+
+    def _room(self, queue_node: QueueNode, accounts: Iterable[Account]) -> dict[Account, int]:
+        """Return how far a queue is below its share, in those of the accounts that are scarce."""
+        shares = ((each, self._queues.shares.of(queue_node, each)) for each in accounts if each[1] != "pods")
+        usage = queue_node.total.usage()
+        return {account: share.least - usage.get(account, 0) for account, share in shares if share}
+
+    def _could_use(self, queue_node: QueueNode, room: Amounts) -> bool:
+        """Say whether any of the queue's waiting workloads might take its next step within this room."""
+        quota_cache = self._queues.quota_cache
+        for workload_pods in map(quota_cache.workload_pods, queue_node.total.waiting):
+            started = workload_pods.count(MemberPhase.STARTED)[WHOLE]
+            waiting = [quota_cache.pod_charges[member.pod.key] for member in workload_pods.pending()]
+            waiting = [charge for charge in waiting if "pending" in charge.columns]
+            missing = max(max(each.membership.minimum for each in workload_pods.groups) - started, 1)
+            least = {key: sum(sorted(each.amount_in(key) for each in waiting)[:missing]) for key in room}
+            if waiting and all(amount <= max(room[key], 0) for key, amount in least.items()):
+                return True
+        return False
 
     def _usage_after(self, queue_node: QueueNode, region: Region) -> Amounts:
         """Return the queue's usage with the unit, of the accounts that the unit would use."""
