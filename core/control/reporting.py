@@ -145,7 +145,7 @@ class ObjectWarner:
     def check_settings(self, found: Object[Any], former: Object[Any] | None) -> None:
         """Warn of each of an object's settings that has no effect, unless its former version had it too."""
         kind = self._policy.kinds[found.kind]
-        if kind.remarks is None:
+        if not (kind.remarks or kind.exhaustive):
             return
         known = set(warnings_for(former, kind)) if former else set()
         for reason, message in (each for each in warnings_for(found, kind) if each not in known):

@@ -13,6 +13,7 @@ from moorage.core.decode.metadata import WireObject
 from moorage.core.decode.nesting import pruned
 from moorage.core.decode.node import WireNode, decode_node
 from moorage.core.decode.pod import WirePod, decode_pod, salvage_pod
+from moorage.core.decode.unread import unread_paths
 from moorage.core.errors import FieldError
 from moorage.core.events import AnyObject
 from moorage.core.framework.jobs import JobKind
@@ -97,7 +98,12 @@ class Decoder:
         except Exception as error:
             raise FieldError("", f"a plugin's schema failed: {type(error).__name__}: {error}") from error
         job = decode_job(self._job, msgspec.json.decode(raw)) if self._job else None
-        return self._object(raw, body=body, job=job, **metadata.common_fields()), metadata.resource_version
+        found, exhaustive = self._object(raw, body=body, job=job, **metadata.common_fields()), self.kind.exhaustive
+        if body is not None and (exhaustive(found) if callable(exhaustive) else exhaustive):
+            found = replace(
+                found, unread=unread_paths(msgspec.json.decode(raw), self.kind.schema, self.kind.unreported)
+            )
+        return found, metadata.resource_version
 
     def _object(self, raw: bytes | msgspec.Raw, **fields: Any) -> Object[Any]:
         others = self.kind.other_versions

@@ -25,6 +25,8 @@ class Object(Meta, Generic[Body], frozen=True, kw_only=True, tag="Object"):
     job: Job | None = None
     # Where it was read in one of its kind's `other_versions`.
     api_version: str = ""
+    # Where its kind is `exhaustive`: the paths of the fields that it sets and the schema lacks.
+    unread: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Kind(Generic[Body]):
     remarks: Callable[[Object[Body]], Iterable[str]] | None = field(default=None, compare=False)
     # API versions of the same group that are read in the same way, for a cluster that does not serve `api_version`.
     other_versions: tuple[str, ...] = field(default=(), compare=False)
+    # Any field outside its metadata and status that the schema lacks is reported as not implemented, but for those in
+    # `unreported`. A function picks the objects of which that holds.
+    exhaustive: bool | Callable[[Object[Body]], bool] = field(default=False, compare=False)
+    unreported: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def api_versions(self) -> tuple[str, ...]:
@@ -69,7 +75,11 @@ def warnings_for(found: Object[Body], kind: Kind[Body]) -> list[tuple[str, str]]
         fallback = ", and the last good one stays in force" if kind.only else ""
         return [("Invalid", f"it is refused{fallback}: {found.problem}")]
     try:
-        return [("NotImplemented", str(remark)) for remark in kind.remarks(found)] if kind.remarks else []
+        remarks = [
+            *(kind.remarks(found) if kind.remarks else ()),
+            *(f"{path} is not implemented" for path in found.unread),
+        ]
+        return [("NotImplemented", str(remark)) for remark in remarks]
     except Exception as error:  # noqa: BLE001 - a plugin's remarks must not stop a watch
         return [("NotImplemented", f"its plugin could not check it: {error}")]
 

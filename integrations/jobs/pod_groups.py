@@ -27,6 +27,8 @@ GROUP = "SchedulingGroup"
 _API = "scheduling.k8s.io"
 V1ALPHA2 = f"{_API}/v1alpha2"
 _NEWEST, _OLDER = f"{_API}/v1beta1", (f"{_API}/v1alpha3", V1ALPHA2)
+# These only say where a group came from.
+_WITHOUT_EFFECT = ("spec.workloadRef", "spec.podGroupTemplateRef")
 # Above it are the system's own classes, whose use a ResourceQuota can restrict for pods but not for groups.
 _HIGHEST_PRIORITY = 1_000_000_000
 
@@ -63,8 +65,6 @@ class _Spec(Loose, frozen=True):
     priority_class_name: str = ""
     priority: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)] | None = None
     preemption_policy: Literal["PreemptLowerPriority", "Never"] | None = None
-    resource_claims: tuple[Loose, ...] = ()
-    parent_composite_pod_group_name: str | None = None
 
     @property
     def is_disrupted_whole(self) -> bool:
@@ -97,11 +97,6 @@ class Workload(Loose, frozen=True):
 
 
 def _remarks(found: Object[PodGroup]) -> Iterator[str]:
-    assert found.body is not None
-    if found.body.spec.resource_claims:
-        yield "spec.resourceClaims is not implemented: Moorage reserves claims only for single pods"
-    if found.body.spec.parent_composite_pod_group_name:
-        yield "spec.parentCompositePodGroupName is not implemented: Moorage starts this group without its siblings"
     # A controller may have copied its job's keys, which count there.
     for key in sorted({*found.labels, *found.annotations}) if not found.owners else ():
         if key.startswith("moorage.dev/") and not key.startswith("moorage.dev/simulate-"):
@@ -109,7 +104,15 @@ def _remarks(found: Object[PodGroup]) -> Iterator[str]:
 
 
 POD_GROUP = Kind(
-    _NEWEST, "PodGroup", "podgroups", schema=PodGroup, optional=True, remarks=_remarks, other_versions=_OLDER
+    _NEWEST,
+    "PodGroup",
+    "podgroups",
+    schema=PodGroup,
+    optional=True,
+    remarks=_remarks,
+    other_versions=_OLDER,
+    exhaustive=True,
+    unreported=_WITHOUT_EFFECT,
 )
 WORKLOAD = Kind(
     f"{_API}/v1alpha1",

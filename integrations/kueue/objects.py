@@ -1,7 +1,7 @@
 """Kueue's kinds. A spec is kept as it is, and read strictly, so that no setting is ignored in silence."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -215,10 +215,16 @@ class _PriorityClass(Loose, frozen=True):
     value: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
 
 
+class _TopologyRequest(Loose, frozen=True):
+    required: str | None = None
+    preferred: str | None = None
+
+
 class _PodSet(Loose, frozen=True):
     name: str = "main"
     count: int = 1
     min_count: int | None = None
+    topology_request: _TopologyRequest | None = None
 
 
 class _WorkloadSpec(Loose, frozen=True):
@@ -236,13 +242,44 @@ class Workload(Loose, frozen=True):
     status: Mapping[str, Any] = {}
 
 
+def _remarks_on_flavor(flavor: Object[RawObject]) -> Iterator[str]:
+    listed = flavor.body.spec.get("tolerations") if flavor.body else None
+    if isinstance(listed, list | tuple) and any(
+        isinstance(each, dict) and "tolerationSeconds" in each for each in listed
+    ):
+        yield "spec.tolerations[].tolerationSeconds is not implemented"
+
+
+def _stands_alone(workload: Object[Workload]) -> bool:
+    """Say whether a Workload is all that says what to admit. One with an owner repeats what its job says."""
+    return bool(workload.job and not (workload.job.apart or workload.owners))
+
+
 CLUSTER_QUEUE = Kind(VERSION, "ClusterQueue", "clusterqueues", schema=RawObject, namespaced=False)
 COHORT = Kind(VERSION, "Cohort", "cohorts", schema=RawObject, namespaced=False)
-FLAVOR = Kind(VERSION, "ResourceFlavor", "resourceflavors", schema=RawObject, namespaced=False)
+FLAVOR = Kind(
+    VERSION, "ResourceFlavor", "resourceflavors", schema=RawObject, namespaced=False, remarks=_remarks_on_flavor
+)
 TOPOLOGY = Kind(VERSION, "Topology", "topologies", schema=RawObject, namespaced=False)
 LOCAL_QUEUE = Kind(VERSION, "LocalQueue", "localqueues", schema=RawObject)
-PRIORITY = Kind(VERSION, "WorkloadPriorityClass", "workloadpriorityclasses", schema=_PriorityClass, namespaced=False)
-WORKLOAD = Kind(VERSION, "Workload", "workloads", schema=Workload)
+PRIORITY = Kind(
+    VERSION,
+    "WorkloadPriorityClass",
+    "workloadpriorityclasses",
+    schema=_PriorityClass,
+    namespaced=False,
+    exhaustive=True,
+    unreported=("description",),
+)
+WORKLOAD = Kind(
+    VERSION,
+    "Workload",
+    "workloads",
+    schema=Workload,
+    exhaustive=_stands_alone,
+    # Its `JobKind` reads the templates, and `priority` has the class's value.
+    unreported=("spec.podSets[].template", "spec.priorityClassRef"),
+)
 ADMISSION_CHECK: Kind[Any] = Kind(
     VERSION, "AdmissionCheck", "admissionchecks", schema=_RawCheck, namespaced=False, optional=True
 )

@@ -158,8 +158,23 @@ def _remarks_on_queue(found: Object[Queue]) -> Iterator[str]:
     return _remarks(found, unread | {"dequeueStrategy": spec.dequeue_strategy != "traverse"})
 
 
-POD_GROUP = Kind(VERSION, "PodGroup", "podgroups", schema=PodGroup, remarks=_remarks_on_group)
-QUEUE = Kind(VERSION, "Queue", "queues", schema=Queue, namespaced=False, remarks=_remarks_on_queue)
+POD_GROUP = Kind(VERSION, "PodGroup", "podgroups", schema=PodGroup, exhaustive=True, remarks=_remarks_on_group)
+QUEUE = Kind(
+    VERSION,
+    "Queue",
+    "queues",
+    schema=Queue,
+    exhaustive=True,
+    unreported=("spec.type",),
+    namespaced=False,
+    remarks=_remarks_on_queue,
+)
 HYPER_NODE = Kind(
-    "topology.volcano.sh/v1alpha1", "HyperNode", "hypernodes", schema=HyperNode, namespaced=False, remarks=lambda _: ()
+    "topology.volcano.sh/v1alpha1",
+    "HyperNode",
+    "hypernodes",
+    schema=HyperNode,
+    exhaustive=True,
+    namespaced=False,
+    remarks=lambda _: (),
 )
