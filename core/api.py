@@ -87,7 +87,7 @@ from moorage.core.framework.rules import (
     normalize,
 )
 from moorage.core.framework.systems import Booking, BookingSource, NodeLabeller, System
-from moorage.core.framework.takeover import Amendment, Difference, MovedJob, Takeover
+from moorage.core.framework.takeover import Amendment, Difference, Leftover, MovedJob, Part, Takeover
 from moorage.core.framework.tenants import Tenant, TenantSource
 from moorage.core.framework.view import GroupInfo, Projector, View
 from moorage.core.framework.webhooks import (
@@ -333,6 +333,7 @@ __all__ = [
     "KeeperSite",
     "Kind",
     "LabelSelector",
+    "Leftover",
     "Lookup",
     "Manifest",
     "Mask",
@@ -355,6 +356,7 @@ __all__ = [
     "Outcome",
     "Outfitter",
     "Overdue",
+    "Part",
     "PastUsage",
     "Patch",
     "Path",

@@ -306,7 +306,8 @@ def release(**options: Any) -> None:
 def migrate(**options: Any) -> None:
     """Say what would differ if Moorage took NAME's place, take it, or give it back.
 
-    NAME is kueue. Running jobs go on. --apply and --undo can be interrupted, and run again.
+    NAME is kueue, volcano, kai or yunikorn. Running jobs go on.
+    --apply and --undo can be interrupted, and run again.
     """
     if options["apply"] + options["undo"] + options["values"] > 1:
         raise click.UsageError("give only one of --apply, --undo and --values")

@@ -5,7 +5,7 @@ The rules are here twice: in Python for the webhook, and in CEL to choose the re
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
@@ -47,17 +47,22 @@ def identities(policy: Policy) -> list[Identity]:
 
 
 def stamp(
-    manifest: dict[str, Any], former: Manifest | None, user: User, policy: Policy, parent: Manifest | None = None
+    manifest: dict[str, Any],
+    former: Manifest | None,
+    user: User,
+    policy: Policy,
+    parent: Manifest | None = None,
+    but_for: Collection[str] = (),
 ) -> None:
     """Set each identity's annotation to the requesting user, unless it is unchanged or a controller only hands it on.
 
     `former` is the object before an update. A pod's annotation never changes once the pod exists. `parent` is the
-    Job whose pod asks, and its identity counts as the requester's.
+    Job whose pod asks, and its identity counts as the requester's. `but_for` names schedulers to leave alone.
     """
     if (template := _TEMPLATE_PATHS.get(kind_id(manifest["apiVersion"], manifest["kind"]))) is None:
         return
-    for plugin, identity in policy.webhooks:
-        if isinstance(identity, Identity) and _uses_scheduler(identity, manifest, template):
+    for plugin, identity in ((plugin, each) for plugin, each in policy.webhooks if isinstance(each, Identity)):
+        if identity.scheduler not in but_for and _uses_scheduler(identity, manifest, template):
             path = _annotation(template, identity)
             with refuse_on_error(plugin):
                 if former is not None and not template:

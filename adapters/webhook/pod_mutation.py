@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from moorage.adapters.webhook import cel
+from moorage.adapters.webhook.rivals import HasRival, no_rival
 from moorage.core.errors import FieldError
 from moorage.core.framework.jobs import Lookup
 from moorage.core.framework.webhooks import Outfitter
@@ -26,7 +27,13 @@ def outfitters(policy: Policy) -> list[tuple[str, Outfitter]]:
     return [(plugin, each) for plugin, each in policy.webhooks if isinstance(each, Outfitter)]
 
 
-async def mutate_pod(pod: dict[str, Any], former: Manifest | None, policy: Policy, list_objects: ListObjects) -> None:
+async def mutate_pod(
+    pod: dict[str, Any],
+    former: Manifest | None,
+    policy: Policy,
+    list_objects: ListObjects,
+    has_rival: HasRival = no_rival,
+) -> None:
     """Undo any change to a bind's annotations, and mutate a new pod whose annotations ask for it.
 
     `former` is the pod before an update, which may not change the annotations that ask.
@@ -36,7 +43,8 @@ async def mutate_pod(pod: dict[str, Any], former: Manifest | None, policy: Polic
         raise FieldError("metadata.annotations", "expected a mapping")
     for key in sorted(key for key in {*given, *before} if key.startswith(ALLOTTED)):
         set_path(pod, (*_ANNOTATIONS, key), before.get(key))
-    if get_path(pod, ("spec", "schedulerName")) not in policy.record.scheduler_names:
+    scheduler = get_path(pod, ("spec", "schedulerName"))
+    if scheduler not in policy.record.scheduler_names or (former is None and await has_rival(scheduler)):
         return
     for plugin, each in outfitters(policy):
         if former is None and not given.keys().isdisjoint(each.annotations):

@@ -20,6 +20,7 @@ from moorage.adapters.webhook.configuration import names
 from moorage.adapters.webhook.lookups import Listings, Namespaces, Owners
 from moorage.adapters.webhook.pod_mutation import ListObjects
 from moorage.adapters.webhook.reviews import AdmissionRequest, UnreadableError, answer_admission, answer_conversion
+from moorage.adapters.webhook.rivals import HasRival, Rivals, no_rival
 from moorage.adapters.webhook.steps import NamespaceLabels, steps
 from moorage.adapters.webhook.submitting_jobs import ReadOwner
 from moorage.core.policy import Policy
@@ -40,7 +41,8 @@ async def serving_webhooks(
     They do not depend on the controller, whose first lists may need a conversion.
     """
     rotator = CertificateRotator(client, ca_bundle_targets(policy), temp_dir, _IF_UNCALLED)
-    app = application(policy, Namespaces(client).labels, Owners(client).read, Listings(client, policy).objects)
+    lookups = Namespaces(client).labels, Owners(client).read, Listings(client, policy).objects
+    app = application(policy, *lookups, Rivals(client, policy).has_rival)
     async with listening(app, host, port, rotator.context) as address, asyncio.TaskGroup() as tasks:
         log.info("serving webhooks", extra=address)
         rotating = tasks.create_task(rotator.run())
@@ -49,7 +51,11 @@ async def serving_webhooks(
 
 
 def application(
-    policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwner, list_objects: ListObjects
+    policy: Policy,
+    namespace_labels: NamespaceLabels,
+    read_owner: ReadOwner,
+    list_objects: ListObjects,
+    has_rival: HasRival = no_rival,
 ) -> web.Application:
     """Route each webhook's path to its step."""
 
@@ -64,7 +70,7 @@ def application(
         raise UnreadableError("this replica of Moorage was started without what this needs; try again")
 
     app, own = web.Application(), sorted(names(policy))
-    for path, step in steps(policy, namespace_labels, read_owner, list_objects).items():
+    for path, step in steps(policy, namespace_labels, read_owner, list_objects, has_rival).items():
         for each in (path, *(f"{path}/{name}" for name in own)):
             app.router.add_post(each, _handler(partial(answer_admission, step=step), LARGEST_ADMISSION))
         other = step if path in FAIL_OPEN else refuse_unknown

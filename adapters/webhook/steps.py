@@ -19,9 +19,10 @@ from moorage.adapters.webhook.address import (
     USER_PATH,
     WARN_PATH,
 )
-from moorage.adapters.webhook.identities import stamp
+from moorage.adapters.webhook.identities import identities, stamp
 from moorage.adapters.webhook.pod_mutation import ListObjects, mutate_pod
 from moorage.adapters.webhook.reviews import AdmissionRequest, Step, UnreadableError, User
+from moorage.adapters.webhook.rivals import HasRival, no_rival
 from moorage.adapters.webhook.submitting_jobs import ReadOwner, submitting_job
 from moorage.adapters.webhook.users import stamp_user
 from moorage.adapters.webhook.warning import warnings_on
@@ -35,7 +36,11 @@ _Stamp = Callable[[dict[str, Any], dict[str, Any] | None, User, Policy, dict[str
 
 
 def steps(
-    policy: Policy, namespace_labels: NamespaceLabels, read_owner: ReadOwner, list_objects: ListObjects
+    policy: Policy,
+    namespace_labels: NamespaceLabels,
+    read_owner: ReadOwner,
+    list_objects: ListObjects,
+    has_rival: HasRival = no_rival,
 ) -> dict[str, Step]:
     """Return the step for each path."""
 
@@ -61,9 +66,13 @@ def steps(
         parent = await submitting_job(request, read_owner, policy)
         how(manifest, request.old_object, request.user_info, policy, parent)
 
+    async def identify_unless_rival(request: AdmissionRequest, manifest: dict[str, Any]) -> None:
+        left = [each.scheduler for each in identities(policy) if await has_rival(each.scheduler)]
+        await identify(partial(stamp, but_for=left), request, manifest)
+
     async def mutate_if_pod(request: AdmissionRequest, pod: dict[str, Any]) -> None:
         if pod["kind"] == POD.name:
-            await mutate_pod(pod, request.old_object, policy, list_objects)
+            await mutate_pod(pod, request.old_object, policy, list_objects, has_rival)
 
     async def warn(request: AdmissionRequest, manifest: dict[str, Any]) -> list[str]:
         return warnings_on(manifest, policy)
@@ -77,7 +86,7 @@ def steps(
         MUTATE_PATH: mutate,
         OPTIONAL_PATH: partial(_if_readable, mutate),
         DELEGATE_PATH: delegate,
-        IDENTIFY_PATH: partial(identify, stamp),
+        IDENTIFY_PATH: identify_unless_rival,
         USER_PATH: partial(identify, stamp_user),
     }
 

@@ -26,6 +26,7 @@ def honoured(
             if not (path and isinstance(parent := get_path(settings, path[:-1]), dict) and path[-1] in parent):
                 raise MoorageError(f"its config file cannot be read: {error}") from None
             set_path(settings, path, None)
+            why = "Moorage has no counterpart of this flag" if field.startswith("--") else why
             differences.append(Difference(f"setting {field}", why, blocks=True))
         else:
             return settings, differences

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from moorage.core.events import Bind, Event, Evict
 from moorage.core.fold.jobs.building import job_info
 from moorage.core.fold.jobs.desired import EditAction, desired_edit, pods_to_delete
 from moorage.core.framework.jobs import Lookup, Phase
@@ -11,6 +12,7 @@ from moorage.core.framework.view import Projector, View
 from moorage.core.handover.snapshot import Snapshot, job_title
 from moorage.core.model.meta import object_key
 from moorage.core.model.objects import warnings_for
+from moorage.core.model.workload import Member
 from moorage.core.paths import get_path
 from moorage.core.planning.planner import Planner
 from moorage.core.release.plan import title
@@ -27,16 +29,20 @@ class Shadow(NamedTuple):
     waiting: dict[str, str]
 
 
-def shadow_plan(snapshot: Snapshot, takeover: Takeover, kinds: Collection[str]) -> Shadow:
-    """Plan until nothing more can happen. `kinds` are the ids of the system's own."""
+def shadow_plan(snapshot: Snapshot, takeover: Takeover, kinds: Collection[str], scheduler: str = "") -> Shadow:
+    """Plan until nothing more can happen. `kinds` are the ids of the system's own, and `scheduler` its name, if any."""
     planner, state = Planner(snapshot.policy), snapshot.state
     view = planner.view(state, snapshot.now)
     differences = [*_warnings(snapshot, kinds), *_lost_conditions(snapshot, view, kinds)]
     if takeover.differences:
         differences += takeover.differences(view, Lookup(state.objects))
-    for state, _ in planner.plan(snapshot.state, snapshot.now):  # noqa: B007 - only the last state is wanted
-        pass
+    differences += snapshot.pod_findings(scheduler, takeover.pod_difference)
     shadow = Shadow(differences, {}, {}, {})
+    for state, record in planner.plan(snapshot.state, snapshot.now):  # noqa: B007 - the last state is wanted below
+        _note_pods(shadow, record.event, snapshot.state, scheduler)
+    if scheduler:
+        _note_waiting(shadow, state, scheduler)
+        return shadow
     for key, after in sorted(state.jobs.items()):
         if not after.resolved.terms.queue or after.phase is Phase.FINISHED:
             continue
@@ -49,6 +55,31 @@ def shadow_plan(snapshot: Snapshot, takeover: Takeover, kinds: Collection[str]) 
             cause = job_info(after, state).cause
             shadow.waiting[name] = cause.message if cause else "it waits for its turn"
     return shadow
+
+
+def _note_pods(shadow: Shadow, decision: Event, before: ClusterState, scheduler: str) -> None:
+    """Note the workloads of a scheduler whose pods a decision binds or evicts."""
+    if not isinstance(decision, Bind | Evict):
+        return
+    for binding in decision.victims if isinstance(decision, Evict) else decision.bindings:
+        member = before.members.get(binding.pod)
+        if member and member.membership and member.pod.scheduler == scheduler and not member.pod.expected:
+            if isinstance(decision, Evict):
+                shadow.evicted[_workload_title(member)] = decision.message
+            else:
+                shadow.admitted[_workload_title(member)] = member.membership.queue
+
+
+def _note_waiting(shadow: Shadow, state: ClusterState, scheduler: str) -> None:
+    for key, cause in sorted(state.causes.items()):
+        member = state.members.get(key)
+        if member and member.membership and member.pod.scheduler == scheduler and not member.pod.node:
+            shadow.waiting.setdefault(_workload_title(member), cause.message)
+
+
+def _workload_title(member: Member) -> str:
+    assert member.membership is not None
+    return f"{member.membership.kind} {member.pod.namespace}/{member.membership.name}"
 
 
 def _why_evicted(before: JobState, after: JobState, state: ClusterState) -> str:

@@ -1,7 +1,7 @@
 """A cluster at one moment, as a controller that has just started would see it."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from moorage.core.decode.job import read_job
@@ -10,9 +10,10 @@ from moorage.core.fold.events import advance
 from moorage.core.fold.jobs.building import job_info
 from moorage.core.fold.jobs.mutations import Mutation
 from moorage.core.framework.jobs import JobKind, Lookup
-from moorage.core.framework.takeover import MovedJob
+from moorage.core.framework.takeover import Difference, MovedJob
 from moorage.core.model.meta import Manifest, Meta, object_key
 from moorage.core.model.objects import POD, Kind, Object
+from moorage.core.model.pod import Pod
 from moorage.core.policy import Policy
 from moorage.core.release.plan import ReleaseStep, title
 from moorage.core.state.cluster import ClusterState
@@ -39,6 +40,13 @@ class Snapshot:
             if resolved.terms.queue and not (is_over or resolved.source.problem or resolved.id.is_growth):
                 yield job_title(job_state), self._moved(job_state)
 
+    def pod_findings(self, scheduler: str, check: Callable[[Pod, Lookup], str] | None) -> Iterator[Difference]:
+        """Yield what `check` says of the waiting pods that have this scheduler name."""
+        for _, pod in sorted(self.state.pods.items()) if check else ():
+            is_waiting = pod.scheduler == scheduler and not (pod.node or pod.finished or pod.terminating)
+            if check and is_waiting and (why := check(pod, Lookup(self.state.objects))):
+                yield Difference(title(POD.name, pod), why, blocks=True)
+
     def _moved(self, job_state: JobState) -> MovedJob:
         resolved, by_key = job_state.resolved, job_state.pods.by_key
         kind = resolved.kind if isinstance(resolved.kind, JobKind) and not resolved.terms.gate else None
@@ -63,7 +71,10 @@ def job_title(job_state: JobState) -> str:
 def step_if_needed(kind: Kind[Any], manifest: Manifest, action: str, change: Mutation) -> Iterator[ReleaseStep]:
     """Yield the step, unless it would leave the object as it is."""
     if change(copy.deepcopy(dict(manifest))):
-        metadata = manifest["metadata"]
-        identity = {"name": metadata["name"], "namespace": metadata.get("namespace", ""), "uid": metadata["uid"]}
-        target: Meta = Object(kind=kind.id, api_version=manifest["apiVersion"], **identity)
-        yield ReleaseStep(kind, target, action, change)
+        yield ReleaseStep(kind, target_of(kind, manifest), action, change)
+
+
+def target_of(kind: Kind[Any], manifest: Manifest) -> Meta:
+    metadata = manifest["metadata"]
+    identity = {"name": metadata["name"], "namespace": metadata.get("namespace", ""), "uid": metadata["uid"]}
+    return Object(kind=kind.id, api_version=manifest["apiVersion"], **identity)

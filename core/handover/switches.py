@@ -21,7 +21,7 @@ _CONVERSION = ("spec", "conversion")
 _NOT_INJECTED: dict[Path, None] = {
     ("metadata", "annotations", f"cert-manager.io/{name}"): None for name in ("inject-ca-from", "inject-ca-from-secret")
 }
-_NEVER = {"name": "moorage.dev/migrated", "expression": "false"}
+_CONDITION = "moorage.dev/migrated"
 
 
 def is_switched(manifest: Manifest) -> bool:
@@ -84,16 +84,17 @@ def redirect_api(api_service: dict[str, Any], ours: Manifest) -> Changed | None:
     return _switch(api_service, {**fields, **_NOT_INJECTED})
 
 
-def switch_webhooks(configuration: dict[str, Any], *, on: bool) -> Changed | None:
-    """Switch a configuration's webhooks off by a condition that nothing meets, or on again.
+def switch_webhooks(configuration: dict[str, Any], *, on: bool, but_for: str = "") -> Changed | None:
+    """Switch a configuration's webhooks off, but for the requests that this CEL is true of, or on again.
 
     They are not deleted, since their controller may not start without them.
     """
     changed = None
     for webhook in configuration.get("webhooks") or ():
         conditions = webhook.get("matchConditions") or []
-        if (_NEVER in conditions) == on:
-            kept = [each for each in conditions if each != _NEVER]
-            set_path(webhook, ("matchConditions",), (kept or None) if on else [*kept, _NEVER])
+        kept = [each for each in conditions if each["name"] != _CONDITION]
+        wanted = kept if on else [*kept, {"name": _CONDITION, "expression": but_for or "false"}]
+        if wanted != conditions:
+            set_path(webhook, ("matchConditions",), wanted or None)
             changed = Changed.OBJECT
     return changed

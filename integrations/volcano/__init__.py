@@ -24,7 +24,7 @@ from moorage.core.api import (
 )
 from moorage.integrations.shared.delegation import routing_mutators
 from moorage.integrations.shared.policies import PRIORITY_CLASS, PRIORITY_FIELDS
-from moorage.integrations.volcano import groups, job, placement, queues, status
+from moorage.integrations.volcano import groups, job, placement, queues, status, takeover
 from moorage.integrations.volcano.conf import ConfSource
 from moorage.integrations.volcano.keys import ROUTING_LABELS, ROUTING_TIER, SCHEDULER
 from moorage.integrations.volcano.objects import HYPER_NODE, POD_GROUP, QUEUE
@@ -70,6 +70,7 @@ def moorage_systems(settings: Settings) -> list[System | BookingSource | NodeLab
         scheduler=SCHEDULER,
         read=partial(groups.read, source=settings.conf),
         unscored_by=("packing",),
+        takeover=takeover.TAKEOVER,
     )
     return [system, groups.bookings(settings.conf), NodeLabeller(HYPER_NODE, placement.labeller)]
 

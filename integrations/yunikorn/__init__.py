@@ -31,7 +31,7 @@ from moorage.core.api import (
 )
 from moorage.integrations.shared.delegation import routing_mutators
 from moorage.integrations.shared.policies import PRIORITY_CLASS, fullness
-from moorage.integrations.yunikorn import applications, queues
+from moorage.integrations.yunikorn import applications, queues, takeover
 from moorage.integrations.yunikorn.config import ConfigSource
 from moorage.integrations.yunikorn.identity import CONTROLLERS, identity
 from moorage.integrations.yunikorn.keys import ROUTING_LABELS, ROUTING_TIER, SCHEDULER
@@ -79,6 +79,7 @@ def moorage_systems(settings: Settings) -> list[System]:
         scheduler=SCHEDULER,
         read=partial(applications.read, source=ConfigSource(settings.namespace)),
         unscored_by=("packing",),
+        takeover=takeover.TAKEOVER,
     )
     return [system]
 

@@ -37,7 +37,7 @@ from tests.support.webhook import CRDS, attempt, delete_kueue_objects, install_k
 
 JOBS, WORKLOADS = collection("batch/v1", "Job", "default"), collection(VERSION, "Workload", "default")
 REGISTRATION, API_SERVICES = "admissionregistration.k8s.io/v1", collection("apiregistration.k8s.io/v1", "APIService")
-PLACEHOLDER, IN_USE = pod_path(switch.PLACEHOLDER, HOME), f"{K}resource-in-use"
+PLACEHOLDER, IN_USE = pod_path(switch.MIGRATION_POD, HOME), f"{K}resource-in-use"
 SETTINGS = CONFIGURATION | {"integrations": {"frameworks": ["batch/job", "pod"]}, "fairSharing": {}}
 SINCE = {"reason": "Set", "message": "", "lastTransitionTime": "2020-01-01T00:00:00Z"}
 
@@ -243,9 +243,9 @@ async def test_each_way_can_be_interrupted_after_every_write_and_undo_restores_a
         while (result := await run_migrate(plane, flag)).exit_code:
             assert "Aborted" in result.stderr, result.output
             assert len(writes) < 20, writes
-            is_last = writes[-1] == f"DELETE {switch.PLACEHOLDER}"
+            is_last = writes[-1] == f"DELETE {switch.MIGRATION_POD}"
             assert is_last or await attempt(kube.request("GET", PLACEHOLDER)), "Moorage must stand back meanwhile"
-        return [each.partition(" ")[2].partition(".")[0] for each in writes if switch.PLACEHOLDER not in each]
+        return [each.partition(" ")[2].partition(".")[0] for each in writes if switch.MIGRATION_POD not in each]
 
     async with acting(kube, cluster.play_kueue):
         order = await write_by_write("--apply")
@@ -312,9 +312,6 @@ def test_an_older_kueues_jobs_get_no_readiness_timeout_that_they_did_not_have(ta
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["volcano"], "there is no migration from volcano yet"),
-        (["kai"], "there is no migration from kai yet"),
-        (["yunikorn"], "there is no migration from yunikorn yet"),
         (["kueu"], "did you mean kueue?"),
         (["kueue", "--apply", "--undo"], "only one of"),
     ],

@@ -105,7 +105,7 @@ def _apply(sides: Sides, switch: Switch, report: Report, *, force: bool) -> None
     report.problems = list(sides.problems())
     snapshot = cache(sides.snapshot)
     if not switch.is_stopped:
-        shadow = shadow_plan(snapshot(), sides.takeover, sides.kinds)
+        shadow = shadow_plan(snapshot(), sides.takeover, sides.kinds, sides.system.scheduler)
         report.differences = [each._asdict() for each in (*sides.differences(), *shadow.differences)]
         report.evicted, report.admitted, report.waiting = shadow.evicted, shadow.admitted, shadow.waiting
     if report.problems and not report.dry_run:
@@ -122,7 +122,8 @@ def _undo(sides: Sides, switch: Switch, report: Report, *, force: bool) -> None:
 
 def _checked_snapshot(sides: Sides, report: Report, *, force: bool) -> Snapshot:
     snapshot = sides.snapshot()
-    report.differences = [each._asdict() for each in objections(snapshot, sides.takeover)]
+    of_pods = snapshot.pod_findings(sides.system.scheduler, sides.takeover.pod_objection)
+    report.differences = [each._asdict() for each in (*objections(snapshot, sides.takeover), *of_pods)]
     _refuse_harm(report, force=force)
     return snapshot
 

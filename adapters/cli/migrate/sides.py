@@ -1,7 +1,7 @@
 """The two sides of a migration as the cluster has them: the other system's installation, and Moorage's."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property
 from typing import Any
 
@@ -23,7 +23,7 @@ from moorage.core.config import Config, PluginConfig, parse_config
 from moorage.core.errors import FieldError, MoorageError
 from moorage.core.events import AnyObject
 from moorage.core.framework.systems import System
-from moorage.core.framework.takeover import Difference
+from moorage.core.framework.takeover import MIGRATION_POD, Difference, Part
 from moorage.core.handover.settings import honoured, unequal
 from moorage.core.handover.snapshot import Snapshot
 from moorage.core.handover.work import FINALIZERS_BEFORE
@@ -32,7 +32,6 @@ from moorage.core.paths import get_path
 from moorage.core.policy import Policy
 from moorage.core.registry import Registry
 
-PLACEHOLDER = "moorage-migration"
 _VALIDATING: Kind[None] = Kind(
     CONFIGURATION.api_version, "ValidatingWebhookConfiguration", "validatingwebhookconfigurations", namespaced=False
 )
@@ -54,6 +53,10 @@ def _document(installation: Installation, connection: Connection) -> Any:
     return next((each for each in documents if each is not None), None)
 
 
+def _as_selector(labels: Mapping[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in labels.items())
+
+
 class Sides:
     """Reads both installations. `alone` is the policy that serves only this system, with the default settings."""
 
@@ -67,20 +70,28 @@ class Sides:
                 f"there is no migration from {name} yet. Run with --serve {name}, and then scale {name} to zero"
             )
         self.system, self.takeover = system, system.takeover
-        self.kinds = self.alone.kinds.keys() - _build(Config(), [], []).kinds.keys()
 
     def connect(self, connection: Connection, namespace: str | None) -> None:
         self.connection, self.moorage = connection, find_moorage(connection)
         self.namespace = namespace or self._watched_namespace
         if not self.deployments():
+            labels = self._selector or _as_selector(self.system.labels[0])
             raise MoorageError(
-                f"the namespace {self.namespace} has no Deployment of {self.name}'s, with the label {self._selector}."
+                f"the namespace {self.namespace} has no Deployment of {self.name}'s, with the label {labels}."
                 " Give --namespace if it is elsewhere"
             )
 
     @property
     def _selector(self) -> str:
-        return ",".join(f"{key}={value}" for key, value in self.takeover.labels.items())
+        return _as_selector(self.takeover.labels)
+
+    @cached_property
+    def kinds(self) -> set[str]:
+        """The ids of the system's own kinds. Those of its ConfigMaps depend on its settings."""
+        settings = next(each.settings for each in self.policy.record.plugins if each.name == self.plugin)
+        watches_one = any(kind.only for kind in self.alone.kinds.values())
+        config = Config(plugins={self.plugin: PluginConfig(settings=dict(settings))}) if watches_one else Config()
+        return _build(config, [self.name], []).kinds.keys() - _build(Config(), [], []).kinds.keys()
 
     def is_its_pod(self, labels: Mapping[str, str] | None) -> bool:
         return any(each.items() <= (labels or {}).items() for each in self.system.labels)
@@ -88,6 +99,20 @@ class Sides:
     def deployments(self) -> list[Manifest]:
         found = list_objects(self.connection, DEPLOYMENT, self._selector, self.namespace)
         return [each for each in found if self.is_its_pod(get_path(each, ("spec", "template", "metadata", "labels")))]
+
+    def parts(self, *, operators: bool) -> list[Manifest]:
+        """List the further Deployments to stop: the operators, or the others."""
+        parts = [each for each in self.takeover.parts if each.restores_others == operators and not each.stays_for]
+        found = list_objects(self.connection, DEPLOYMENT, namespace=self.namespace) if parts else ()
+        return [
+            each.manifest
+            for each in map(Installation, found)
+            if any(part.selects(each.pod_labels) for part in parts) and not self.is_its_pod(each.pod_labels)
+        ]
+
+    def has_pods(self, deployments: Iterable[Manifest]) -> bool:
+        labels = [Installation(each).pod_labels for each in deployments]
+        return any(each.items() <= pod["metadata"]["labels"].items() for pod in self._live_pods() for each in labels)
 
     @property
     def is_wanted(self) -> bool:
@@ -99,9 +124,26 @@ class Sides:
         """Whether Moorage is set up to take the system's place."""
         return self.moorage is not None and self.name in self._flag("serve") and "--shadow" not in self.moorage.words
 
-    def webhook_configurations(self) -> Iterator[tuple[Kind[None], Manifest]]:
+    def webhook_configurations(self) -> Iterator[tuple[Kind[None], Manifest, str]]:
+        """Yield each with its kind, and with CEL for the requests that it is still to get, if any."""
         for kind in (CONFIGURATION, _VALIDATING):
-            yield from ((kind, each) for each in list_objects(self.connection, kind, self._selector))
+            for each in list_objects(self.connection, kind, self._selector):
+                if self._selector:
+                    yield kind, each, ""
+                elif part := self._part_behind(each):
+                    yield kind, each, part.stays_for
+
+    def _part_behind(self, configuration: Manifest) -> Part | None:
+        """Labels such as `app=admission` are common, so its webhooks must also lead to the system's namespace."""
+        homes = {get_path(each, ("clientConfig", "service", "namespace")) for each in configuration.get("webhooks", ())}
+        labels = configuration["metadata"].get("labels") or {}
+        parts = self.takeover.parts if homes == {self.namespace} else ()
+        return next((each for each in parts if Part(each.webhook_labels or each.labels).selects(labels)), None)
+
+    def leftovers(self) -> Iterator[tuple[Kind[Any], Manifest]]:
+        for kind, is_left in self.takeover.leftovers:
+            found = (each for each in list_objects(self.connection, kind) if is_left(each))
+            yield from ((kind, each) for each in found if "deletionTimestamp" not in each["metadata"])
 
     def crds(self) -> list[Manifest]:
         """List those whose conversions Moorage can serve."""
@@ -163,6 +205,10 @@ class Sides:
         if not isinstance(document := _document(theirs, self.connection), dict | None):
             raise MoorageError(f"the config of {theirs} is no mapping")
         settings = self.takeover.settings(document, self.namespace, theirs.container.get("image", ""), theirs.flag)
+        for setting, flag in self.takeover.config_maps.items():
+            for path in theirs.flag(flag)[-1:]:
+                name, _ = next(theirs.config_maps_at(path), ("", ""))
+                settings |= {setting: name} if name else {f"--{flag}": path}
         return honoured(settings, self._policy_with)
 
     @cached_property
@@ -194,8 +240,12 @@ class Sides:
             for policy in (self._policy_with(settings), self.policy)
         )
         yield from unequal(wanted, present, self.takeover.own_settings)
+        image = Installation(self.deployments()[0]).container.get("image")
+        for each in map(Installation, self.parts(operators=False)):
+            if each.container.get("image") == image:
+                yield Difference(str(each), "it is a further scheduler, whose own settings would be lost", blocks=True)
         converted = {each.name for each in ca_bundle_targets(self.alone)}
-        for crd in list_objects(self.connection, CRD, self._selector):
+        for crd in list_objects(self.connection, CRD, self._selector) if self._selector else ():
             if (name := crd["metadata"]["name"]) not in converted and get_path(crd, ("spec", "conversion", "webhook")):
                 yield Difference(
                     f"{CRD.name} {name}", "nobody would convert it, so only its stored version could be read"
@@ -236,19 +286,20 @@ class Sides:
 
     def pods(self) -> list[Manifest]:
         """List those for which Moorage stands back."""
-        return [
-            pod
-            for pod in list_objects(self.connection, POD, namespace=self.namespace)
-            if self.is_its_pod(pod["metadata"].get("labels"))
-            and pod["status"].get("phase") not in ("Succeeded", "Failed")
-        ]
+        return [pod for pod in self._live_pods() if self.is_its_pod(pod["metadata"]["labels"])]
+
+    def _live_pods(self) -> Iterator[Manifest]:
+        for pod in list_objects(self.connection, POD, namespace=self.namespace):
+            if pod["metadata"].get("labels") and pod["status"].get("phase") not in ("Succeeded", "Failed"):
+                yield pod
 
     def _lookalikes(self) -> Iterator[str]:
         """Name those of `pods` that would outlast the system's Deployments. Many operators have the same labels."""
         own = tuple(f"{each['metadata']['name']}-" for each in self.deployments())
         for metadata in (pod["metadata"] for pod in self.pods()):
-            is_own = metadata["name"].startswith(own) or self.takeover.labels.items() <= metadata["labels"].items()
-            if not (is_own or metadata["name"] == PLACEHOLDER):
+            is_labelled = self._selector and self.takeover.labels.items() <= metadata["labels"].items()
+            is_own = metadata["name"].startswith(own) or is_labelled
+            if not (is_own or metadata["name"] == MIGRATION_POD):
                 yield metadata["name"]
 
     def snapshot(self) -> Snapshot:
@@ -268,7 +319,8 @@ class Sides:
 
     def _objects(self, kind: Kind[Any]) -> Iterator[Manifest]:
         if not kind.only:
-            return list_objects(self.connection, kind)
+            tests = [each.is_left for each in self.takeover.leftovers if each.kind.id == kind.id]
+            return (each for each in list_objects(self.connection, kind) if not any(test(each) for test in tests))
         namespace, _, name = kind.only.rpartition("/")
         return filter(None, [self.connection.find(kind_path(kind, namespace, name=name))])
 

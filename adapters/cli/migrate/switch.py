@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Literal
 
 from moorage.adapters.api_paths import kind_path
-from moorage.adapters.cli.migrate.sides import PLACEHOLDER, Sides
+from moorage.adapters.cli.migrate.sides import Sides
 from moorage.adapters.cli.printing.text import complain, note
 from moorage.adapters.cli.release.cluster import apply_step
 from moorage.adapters.cli.release.installation import DEPLOYMENT, Installation
@@ -20,8 +20,9 @@ from moorage.adapters.tls.ca_bundle import API_SERVICE, CRD
 from moorage.adapters.webhook.address import CONVERT_PATH
 from moorage.core.errors import MoorageError
 from moorage.core.fold.jobs.mutations import Changed
+from moorage.core.framework.takeover import MIGRATION_POD
 from moorage.core.handover import switches
-from moorage.core.handover.snapshot import Snapshot, step_if_needed
+from moorage.core.handover.snapshot import Snapshot, step_if_needed, target_of
 from moorage.core.handover.work import plan_giving_back, plan_taking
 from moorage.core.model.objects import POD
 from moorage.core.paths import get_path, set_path
@@ -44,7 +45,7 @@ class Switch:
     ) -> None:
         self._sides, self._connection, self.changes = sides, sides.connection, changes
         self._dry_run, self._force, self._timeout = dry_run, force, timeout
-        self._placeholder_path = kind_path(POD, sides.namespace, name=PLACEHOLDER)
+        self._placeholder_path = kind_path(POD, sides.namespace, name=MIGRATION_POD)
 
     @property
     def stage(self) -> Stage | None:
@@ -55,16 +56,21 @@ class Switch:
     @property
     def is_stopped(self) -> bool:
         """Whether a migration has scaled the other system to zero."""
-        return not any(self._stopping())
+        return not any(self._stopping(self._sides.deployments()))
 
     def apply(self, snapshot: Callable[[], Snapshot]) -> None:
-        if not (self.stage or any(self._stopping()) or any(self._webhooks(on=False)) or any(self._redirecting())):
+        sides, operators = self._sides, self._sides.parts(operators=True)
+        steps = (self._stopping([*operators, *self._replaced()]), self._webhooks(on=False), self._redirecting())
+        if not (self.stage or any(map(any, steps))):
             return
         self._enter("taking")
+        self._run(self._stopping(operators))
+        self._wait(f"{sides.name}'s operator to go", lambda: not sides.has_pods(operators))
         # Its webhooks fail closed, so they go before it does.
         self._run(self._webhooks(on=False))
-        self._run(self._stopping())
-        self._wait(f"{self._sides.name}'s pods to go", self._has_no_pods)
+        self._run(self._stopping(self._replaced()))
+        self._wait(f"{sides.name}'s pods to go", self._has_no_pods)
+        self._run(ReleaseStep(kind, target_of(kind, each), "delete") for kind, each in sides.leftovers())
         # While it runs, it would put its own certificate back into these.
         self._run(self._redirecting())
         self._run(plan_taking(snapshot(), self._sides.takeover), can_skip=True)
@@ -73,7 +79,9 @@ class Switch:
     def undo(self, snapshot: Callable[[], Snapshot]) -> None:
         """`snapshot` raises to refuse. It is called before the first write, and again once Moorage has stood back."""
         stage, has_work = self.stage, any(map(switches.is_switched, self._sides.deployments()))
-        if not (stage or has_work or any(self._webhooks(on=True)) or any(self._restoring())):
+        operators = self._sides.parts(operators=True)
+        steps = (self._starting([*operators, *self._replaced()]), self._webhooks(on=True), self._restoring())
+        if not (stage or any(map(any, steps))):
             return
         if has_work and stage != "given-back":
             found = snapshot()
@@ -85,20 +93,27 @@ class Switch:
             self._run(plan_giving_back(found, self._sides.takeover), can_skip=True)
         self._enter("given-back")
         self._run(self._restoring())
-        for each in self._sides.deployments():
-            self._run(step_if_needed(DEPLOYMENT, each, "scale up", switches.switch_back))
+        self._run(self._starting(self._replaced()))
         self._wait(f"{self._sides.name} to be ready", self._is_ready)
         self._run(self._webhooks(on=True))
+        self._run(self._starting(operators))
         self._leave()
 
-    def _webhooks(self, *, on: bool) -> Iterator[ReleaseStep]:
-        change = partial(switches.switch_webhooks, on=on)
-        for kind, each in self._sides.webhook_configurations():
-            yield from step_if_needed(kind, each, f"switch {'on' if on else 'off'}", change)
+    def _replaced(self) -> list[Manifest]:
+        return [*self._sides.deployments(), *self._sides.parts(operators=False)]
 
-    def _stopping(self) -> Iterator[ReleaseStep]:
-        for each in self._sides.deployments():
+    def _webhooks(self, *, on: bool) -> Iterator[ReleaseStep]:
+        for kind, each, but_for in self._sides.webhook_configurations():
+            action = "switch on" if on else "switch off for what Moorage's webhook does" if but_for else "switch off"
+            yield from step_if_needed(kind, each, action, partial(switches.switch_webhooks, on=on, but_for=but_for))
+
+    def _stopping(self, deployments: Iterable[Manifest]) -> Iterator[ReleaseStep]:
+        for each in deployments:
             yield from step_if_needed(DEPLOYMENT, each, "scale to zero", switches.stop)
+
+    def _starting(self, deployments: Iterable[Manifest]) -> Iterator[ReleaseStep]:
+        for each in deployments:
+            yield from step_if_needed(DEPLOYMENT, each, "scale up", switches.switch_back)
 
     def _redirecting(self) -> Iterator[ReleaseStep]:
         convert = partial(switches.redirect_conversion, client_config=self._sides.our_conversion(), path=CONVERT_PATH)
@@ -114,12 +129,12 @@ class Switch:
                 yield from step_if_needed(kind, each, f"point it at {self._sides.name} again", switches.switch_back)
 
     def _has_no_pods(self) -> bool:
-        return all(pod["metadata"]["name"] == PLACEHOLDER for pod in self._sides.pods())
+        sides = self._sides
+        is_gone = all(pod["metadata"]["name"] == MIGRATION_POD for pod in sides.pods())
+        return is_gone and not sides.has_pods(sides.parts(operators=False))
 
     def _is_ready(self) -> bool:
-        return all(
-            Installation(each).is_rolled_out or not each["spec"]["replicas"] for each in self._sides.deployments()
-        )
+        return all(Installation(each).is_rolled_out or not each["spec"]["replicas"] for each in self._replaced())
 
     def _run(self, steps: Iterable[ReleaseStep], *, can_skip: bool = False) -> None:
         """Try every step, and then raise if any failed. With `can_skip`, `--force` goes on past those."""
@@ -159,7 +174,7 @@ class Switch:
     def _placeholder(self, stage: Stage) -> Manifest:
         """It has the spec of the system's own pods, which its namespace's policies are sure to allow."""
         spec = Installation(self._sides.deployments()[0]).pod_spec | {"schedulingGates": [{"name": _MIGRATION}]}
-        metadata = {"name": PLACEHOLDER, "labels": self._sides.system.labels[0], "annotations": {_MIGRATION: stage}}
+        metadata = {"name": MIGRATION_POD, "labels": self._sides.system.labels[0], "annotations": {_MIGRATION: stage}}
         return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
     def _leave(self) -> None:

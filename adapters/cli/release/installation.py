@@ -1,5 +1,6 @@
 """Finds the Deployment or StatefulSet that runs a controller, and reads its flags and its config file."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -35,6 +36,10 @@ class Installation(NamedTuple):
         return dict(self.manifest["spec"]["template"]["spec"])
 
     @property
+    def pod_labels(self) -> dict[str, str]:
+        return dict(get_path(self.manifest, ("spec", "template", "metadata", "labels")) or {})
+
+    @property
     def container(self) -> dict[str, Any]:
         return dict(self.pod_spec["containers"][0])
 
@@ -58,16 +63,23 @@ class Installation(NamedTuple):
         """Return the file that `--config` names, from the ConfigMap that is mounted there. Without the flag, ""."""
         if not (given := self.flag("config")):
             return ""
-        path, volumes = PurePosixPath(given[-1]), {each["name"]: each for each in self.pod_spec.get("volumes", ())}
+        for name, key in self.config_maps_at(given[-1]):
+            found = connection.find(kind_path(_CONFIG_MAP, self.namespace, name=name))
+            if (text := get_path(found, ("data", key))) is not None:
+                return str(text)
+        raise MoorageError(f"{self} reads {given[-1]}, which is in no ConfigMap that it mounts")
+
+    def config_maps_at(self, file_path: str) -> Iterator[tuple[str, str]]:
+        """Yield the name of each ConfigMap that is mounted at or above this path, with the key that would be there."""
+        path, volumes = PurePosixPath(file_path), {each["name"]: each for each in self.pod_spec.get("volumes", ())}
         for mount in self.container.get("volumeMounts", ()):
             source = get_path(volumes, (mount["name"], "configMap"))
             if source and path.is_relative_to(mount["mountPath"]):
                 file = str(PurePosixPath(mount.get("subPath", "")) / path.relative_to(mount["mountPath"]))
-                key = next((each["key"] for each in source.get("items", ()) if each["path"] == file), file)
-                found = connection.find(kind_path(_CONFIG_MAP, self.namespace, name=source["name"]))
-                if (text := get_path(found, ("data", key))) is not None:
-                    return str(text)
-        raise MoorageError(f"{self} reads {path}, which is in no ConfigMap that it mounts")
+                yield (
+                    source["name"],
+                    next((each["key"] for each in source.get("items", ()) if each["path"] == file), file),
+                )
 
 
 def find_moorage(connection: Connection) -> Installation | None:
