@@ -19,7 +19,8 @@ from moorage.core.model.job import GANG_MINIMUM
 from moorage.core.model.node import NO_USAGE
 from moorage.core.model.pod import Binding, Cause
 from moorage.core.model.resources import add
-from moorage.core.model.workload import WHOLE, MemberPhase, enclosing_sets, minimums
+from moorage.core.model.set_choice import falls_short
+from moorage.core.model.workload import WHOLE, MemberPhase, enclosing_sets
 from moorage.core.reasons import SCHEDULER_ERROR
 from moorage.core.sharding import SHARD
 from moorage.core.state.cluster import ClusterState
@@ -144,7 +145,7 @@ class PendingBind:
             started.update(dict.fromkeys(enclosing_sets(later), sum(each.pod.expected for each in group.values())))
         for membership in filter(None, (state.members[pod].membership for pod in without)):
             started.subtract(enclosing_sets(membership))
-        return started[WHOLE] > 0 and any(started[name] < least for name, least in minimums(declared).items())
+        return started[WHOLE] > 0 and falls_short(declared, started)
 
     def still_valid(self) -> bool:
         """Say whether the whole decision still holds: its pods fit, and its nodes are as they were."""

@@ -66,10 +66,13 @@ def end_search_backoff(state: ClusterState, only: str | None = None) -> ClusterS
 
 
 def is_partly_bound(workload_pods: WorkloadPods | None) -> bool:
-    """Say whether a gang occupies nodes and is below its minimum. Expected replacements do not count towards that."""
+    """Say whether a gang occupies nodes and is below its minimum, or has an extra pod set that is below its own.
+
+    Expected replacements do not count towards that.
+    """
     if workload_pods is None or not workload_pods.allocated:
         return False
-    return workload_pods.below_minimum(without=workload_pods.replacements())
+    return workload_pods.below_minimum(without=workload_pods.replacements()) or bool(workload_pods.broken_sets())
 
 
 def put(entries: HashTrieMap[str, V], key: str, value: V | None) -> HashTrieMap[str, V]:

@@ -169,7 +169,7 @@ def _sum(
             consumer = run.consumer
             if node := state.nodes.get(run.node):
                 if node.name not in places:
-                    inside = (name for name, pool in pools.items() if pool.labels.items() <= node.labels.items())
+                    inside = (name for name, pool in pools.items() if pool.covers(node.labels))
                     places[node.name] = "+".join(sorted(inside)), policy.devices.model_on(node)
                 consumer = consumer._replace(pool=consumer.pool or places[node.name][0], model=places[node.name][1])
             add_usage(totals, [(consumer, run.resources)], seconds)

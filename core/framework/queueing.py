@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from moorage.core.framework.eviction import Victim
 from moorage.core.framework.jobs import Lookup
 from moorage.core.framework.plugin import Uses
 from moorage.core.framework.queues import Queue, QueueInfo, Share
@@ -63,9 +64,11 @@ class Sharing:
             wants. A queue whose `most` is below what it wants must get the same if it wants any other amount above
             that.
         order: The queue with the lowest key goes next. It may read the queue's usage and the capacity, but no share.
+        looks_ahead: `order` may also read the queue's shares, its `pending` and its `next_requests`.
         claim: Judges a queue's usage, with the workload, of the accounts that the workload uses. The flag is True for a
             pending workload and False for a running one. Where no account has a share, no borrower makes way for a
             better claim. More usage must never give a better one.
+        victim_cost: Ranks the victims of these queues' workloads, in place of the `cost` of their `Preemption`.
         binding: While a sibling waits below its share, a queue that holds anything borrows nothing more, even of free
             capacity.
         conclusive: A victim is judged by its queue at this level alone, so no claim of those below protects it.
@@ -79,6 +82,8 @@ class Sharing:
     order: Callable[[QueueInfo, View], tuple[float, ...]]
     claim: Callable[[QueueInfo, Amounts, bool], Claim]
     uses: Uses = ()
+    looks_ahead: bool = False
+    victim_cost: Callable[[Victim, View], tuple[float, ...]] | None = None
     binding: bool = False
     conclusive: bool = False
     by_default: bool = True

@@ -235,6 +235,10 @@ class QueueInfo(Protocol):
         """What its pending pods ask for, apart from those that waiting alone would never start."""
 
     @property
+    def next_requests(self) -> Resources:
+        """What its first waiting workload needs in order to start or to grow. It is for an order that `looks_ahead`."""
+
+    @property
     def running(self) -> int:
         """How many workloads have pods on nodes, or are counted in `usage`."""
 

@@ -48,6 +48,12 @@ class Pool(NodeSet):
     timeout: float = 900.0
     # If set, it does not count as scalable.
     problem: str = ""
+    # The keys of labels that its nodes do not have.
+    without: tuple[str, ...] = ()
+
+    def covers(self, labels: Mapping[str, str]) -> bool:
+        """Say whether a node with these labels is in it."""
+        return self.labels.items() <= labels.items() and labels.keys().isdisjoint(self.without)
 
 
 @dataclass(frozen=True, kw_only=True)

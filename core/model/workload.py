@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise
 from typing import Literal
@@ -27,14 +28,22 @@ _MaybeCause = Cause | None
 
 
 class PodSet(Value, frozen=True):
-    """A role within a workload. Its minimum counts the pods of the sets nested in it too."""
+    """A role within a workload. Its minimum counts the pods of the sets nested in it too.
+
+    Attributes:
+        least_sets: How many of the sets directly in it must have their minimum, if not all. The others are extras, each
+            of which starts whole.
+    """
 
     name: str
     minimum: int
     parent: str = WHOLE
+    least_sets: int | None = None
 
     def __post_init__(self) -> None:
         require(self, name=str, minimum=int, parent=str)
+        if self.least_sets is not None and self.least_sets < 0:
+            raise ValueError(f"pod set {self.name!r} cannot need {self.least_sets} of its sets")
 
 
 class Slice(Value, frozen=True):
@@ -302,6 +311,11 @@ class Member(Value, frozen=True):
         if pod.finished or pod.terminating or pod.gates:
             return MemberPhase.OUT
         return MemberPhase.STARTED if pod.node else MemberPhase.PENDING
+
+
+def in_sets(members: Iterable[Member], sets: set[str]) -> list[Member]:
+    """Keep the members that are in one of these pod sets, or in a set below one."""
+    return [each for each in members if each.membership and not sets.isdisjoint(enclosing_sets(each.membership))]
 
 
 class Orphan(Value, frozen=True, kw_only=True):

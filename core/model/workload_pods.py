@@ -12,7 +12,8 @@ from moorage.core.model.base import Value
 from moorage.core.model.gpus import cost_of
 from moorage.core.model.pod import Pod, occupies_node
 from moorage.core.model.resources import Resources, add
-from moorage.core.model.workload import Conduct, Member, MemberPhase, Membership, Workload, enclosing_sets, minimums
+from moorage.core.model.set_choice import SetChoice, falls_short, has_choice
+from moorage.core.model.workload import Conduct, Member, MemberPhase, Membership, Workload, enclosing_sets
 
 
 class MemberKey(Value, frozen=True):
@@ -104,8 +105,14 @@ class WorkloadPods(Value, frozen=True):
             started.subtract(enclosing_sets(membership))
         # A job's roles share one tuple of pod sets, and to go through it for each would be quadratic.
         distinct = {(each.minimum, id(each.pod_sets)): each for each, _ in self.having(MemberPhase.STARTED)}
-        declared = map(minimums, distinct.values())
-        return any(started[name] < least for each in declared for name, least in each.items())
+        return any(falls_short(each, started) for each in distinct.values())
+
+    def broken_sets(self) -> set[str]:
+        """Name the pod sets that run below their minimum, in a workload that has its own without them."""
+        distinct = {id(each.pod_sets): each for each, _ in self.having(MemberPhase.STARTED) if has_choice(each)}
+        return {
+            name for each in distinct.values() for name in SetChoice(each, self.count(MemberPhase.STARTED)).broken()
+        }
 
     def replacements(self) -> list[Membership]:
         """List the membership of each expected pod that holds a node in the place of a lost member."""

@@ -31,7 +31,7 @@ from moorage.core.planning.placement.request import PlacementRequest, PodClass
 from moorage.core.planning.queue_rules import check_queue_rules
 from moorage.core.planning.quota.available import AvailableQuota
 from moorage.core.planning.result import NEVER, NO_OUTCOME, Attempt, RetryOn, Unschedulable, on
-from moorage.core.planning.unit import URGENT, unreadable
+from moorage.core.planning.unit import URGENT, incomplete_set, unreadable
 from moorage.core.reasons import (
     BEGIN_TIME,
     INVALID_QUEUE,
@@ -117,7 +117,7 @@ def why_not_tried(ctx: CycleContext) -> Unschedulable | None:
 def validate(ctx: CycleContext) -> Unschedulable | None:
     """Turn away a unit that is incomplete, unreadable or not enqueued, or whose queue cannot take it."""
     pending = ctx.pending
-    if cause := pending.obstacle or unreadable(ctx.unit):
+    if cause := pending.obstacle or incomplete_set(ctx.unit) or unreadable(ctx.unit):
         if cause.reason in (STOPPING, WAITING_FOR_GANG):
             cause = Cause(cause.reason, cause.message + stuck_pods(ctx.state, pending.key))
         return invalid(ctx, cause)

@@ -9,7 +9,7 @@ from moorage.core.errors import PluginError
 from moorage.core.framework.eviction import GangRelease, Victim
 from moorage.core.framework.jobs import JobKind
 from moorage.core.model.hold import Purpose
-from moorage.core.model.workload import WHOLE, Member, MemberPhase, minimums
+from moorage.core.model.workload import WHOLE, Member, MemberPhase, in_sets, minimums
 from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.preemption.victims import shielded_until
 from moorage.core.planning.scheduler_cache import SchedulerCache
@@ -47,6 +47,10 @@ class GangReleases:
         if grace == math.inf or (hold and hold.purpose is not Purpose.RESERVATION):
             return math.inf
         running = workload_pods.running()
+        if sets := released_sets(workload_pods):
+            running = in_sets(running, sets)
+            if not all(each.membership and each.membership.replaceable for each in running):
+                return math.inf
         if not running or works_below_minimum(workload, state) or _would_fail(running[0], state):
             return math.inf
         due = since + grace
@@ -71,6 +75,12 @@ class GangReleases:
             return shielded_until(victim, cache.state, cache.policy, cache.queues.view)
         except PluginError:
             return math.inf
+
+
+def released_sets(workload_pods: WorkloadPods) -> set[str]:
+    """Name the extra pod sets that a release takes alone. There are none if it takes the whole gang."""
+    broken = workload_pods.broken_sets()
+    return set() if broken and workload_pods.below_minimum(without=workload_pods.replacements()) else broken
 
 
 def works_below_minimum(workload: str, state: ClusterState) -> bool:

@@ -321,7 +321,7 @@ def _borrows(ctx: CycleContext, decision: Admit | Bind) -> bool:
 def _could_reclaim(ctx: CycleContext) -> bool:
     """Say whether the unit could start without borrowing, and so could evict a borrower."""
     try:
-        if ctx.pending.obstacle or unreadable(ctx.unit):
+        if ctx.pending.obstacle or not ctx.unit.candidates or unreadable(ctx.unit):
             return False
         if not (ctx.wants_admission and ctx.queue_node.queue.admission):
             return ctx.could_reclaim

@@ -1,7 +1,7 @@
 """Splits a workload into scheduling units: its missing minimum as one, or else each pending pod alone."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from moorage.core.errors import PluginError, blame
 from moorage.core.model.limits import MOST_MEMBERS
 from moorage.core.model.pod import Cause, Mention
+from moorage.core.model.set_choice import SetChoice, has_choice
 from moorage.core.model.workload import (
     USUAL,
     WHOLE,
@@ -31,6 +32,8 @@ Rank = tuple[Any, ...]
 # The subqueue that goes before all others. Each of those has the name of a queue.
 URGENT = ""
 
+_NO_SETS = frozenset[str]()
+
 
 class PendingWorkload(NamedTuple):
     """A workload that has pending pods, summed up for the planner.
@@ -42,6 +45,7 @@ class PendingWorkload(NamedTuple):
         admission: "Wanted" or "Granted" for a job that needs admission.
         conduct: Its overrides of the plugins' policy.
         taker: The user or the tenant whose turn it needs, if its queue has turns.
+        left_out: The pod sets that it can do without, and whose pods are not to start now.
     """
 
     key: str
@@ -54,6 +58,7 @@ class PendingWorkload(NamedTuple):
     admission: str
     conduct: Conduct
     taker: str | None
+    left_out: frozenset[str] = frozenset()
 
     @property
     def together(self) -> bool:
@@ -104,6 +109,15 @@ class SchedulingUnit:
         self.position: Rank = self.rank if urgent or pending.taker is None else (pending.taker, self.rank)
         self.cached_classes: tuple[object, list[Any]] | None = None
 
+    @property
+    def candidates(self) -> Sequence[Member]:
+        """The members that may be placed: those of no pod set that is left out."""
+        if not (left_out := self.pending.left_out):
+            return self.members
+        return [
+            each for each in self.members if each.membership and left_out.isdisjoint(enclosing_sets(each.membership))
+        ]
+
 
 def title_of(workload: Workload) -> str:
     return f"{workload.kind} {workload.namespace}/{workload.name}"
@@ -141,9 +155,14 @@ def pending_workload_of(
     topologies = {traits.membership.topology for traits in workload_pods.groups if traits.phase is not MemberPhase.OUT}
     topologies.discard(None)
     obstacle = _contradiction(workload, declared, len(topologies))
-    least = {} if obstacle else minimums(next(iter(declared)))
+    least = {} if obstacle else minimums(one := next(iter(declared)))
     shortfall = {name: minimum - started[name] for name, minimum in least.items() if minimum > started[name]}
-    partly_bound = bool(shortfall and started)
+    partly_bound, left_out = bool(shortfall and started), _NO_SETS
+    if least and one.pod_sets and has_choice(one):
+        choice = SetChoice(one, started, workload_pods.count(MemberPhase.PENDING))
+        shortfall, partly_bound = choice.shortfall(), bool(started and choice.lack(WHOLE))
+        least = {name: started[name] + missing for name, missing in shortfall.items()}
+        left_out = frozenset(choice.left_out(shortfall))
     # A gang that needs its minimum only to start can use each further pod that fits.
     one_by_one = all(each.start_only for each in declared) if partly_bound else shortfall == {WHOLE: 1}
     if one_by_one:
@@ -165,7 +184,7 @@ def pending_workload_of(
     topology = topologies.pop() if len(topologies) == 1 else None
     admission = max(membership.admission for membership in declared)
     pending = PendingWorkload(
-        key, workload, rank, shortfall, partly_bound, obstacle, topology, admission, conduct, taker
+        key, workload, rank, shortfall, partly_bound, obstacle, topology, admission, conduct, taker, left_out
     )
     if obstacle or not shortfall:
         return pending
@@ -220,12 +239,22 @@ def _order_keys(workload: Workload, policy: Policy) -> list[float]:
     return keys
 
 
+def incomplete_set(unit: SchedulingUnit) -> Cause | None:
+    """Say why a pod cannot start, if it is in an extra pod set that lacks some of its pods."""
+    if not unit.pending.left_out or unit.candidates:
+        return None
+    membership = unit.members[0].membership
+    assert membership is not None
+    (name,) = unit.pending.left_out.intersection(enclosing_sets(membership))
+    return Cause(WAITING_FOR_GANG, f"{unit.pending.title} has too few pods in {name}, which start together")
+
+
 def unreadable(unit: SchedulingUnit) -> Cause | None:
     """Blame a pod that could not be decoded, unless its gang can do without it."""
-    broken = next((member.pod for member in unit.members if member.pod.problem), None)
+    broken = next((member.pod for member in unit.candidates if member.pod.problem), None)
     if broken is None:
         return None
-    memberships = [member.membership for member in unit.members if not member.pod.problem]
+    memberships = [member.membership for member in unit.candidates if not member.pod.problem]
     readable = Counter(name for membership in memberships if membership for name in enclosing_sets(membership))
     if Counter(unit.pending.shortfall or {WHOLE: 1}) <= readable:
         return None

@@ -18,12 +18,16 @@ from moorage.core.api import (
     QueueForest,
     Sharing,
     Shield,
+    StateSlice,
     System,
+    Translator,
     Voter,
     hookimpl,
+    parse_seconds,
     parse_timeout,
 )
 from moorage.integrations.kai import groups, placement, queues, status
+from moorage.integrations.kai.history import History, Memory
 from moorage.integrations.kai.keys import ROUTING_LABELS, ROUTING_TIER, SCHEDULER
 from moorage.integrations.kai.objects import POD_GROUP, QUEUE, TOPOLOGY
 from moorage.integrations.shared.delegation import routing_mutators
@@ -31,14 +35,29 @@ from moorage.integrations.shared.policies import PRIORITY_CLASS, PRIORITY_FIELDS
 
 
 class Settings(msgspec.Struct, frozen=True, rename="camel"):
-    """`namespace` is where KAI was installed. The others are its stale gang eviction and its consolidation."""
+    """What KAI has in its flags and its scheduler's config.
+
+    Attributes:
+        namespace: Where it was installed.
+        stale_after, max_moves: Its stale gang eviction and its consolidation.
+        usage_half_life, usage_weight: Its shares by past usage. With no half-life the past counts for nothing.
+    """
 
     namespace: str = "kai-scheduler"
     stale_after: str | float | None = "1m"
     max_moves: Annotated[int, msgspec.Meta(ge=0)] = 16
+    usage_half_life: str | float | None = None
+    usage_weight: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 1
 
     def __post_init__(self) -> None:
         self.conduct()
+        if self.usage_half_life is not None and parse_seconds(self.usage_half_life) < 1:
+            raise ValueError("usageHalfLife must be at least 1s")
+
+    def memory(self) -> Memory | None:
+        return (
+            None if self.usage_half_life is None else Memory.of(parse_seconds(self.usage_half_life), self.usage_weight)
+        )
 
     def conduct(self) -> Conduct:
         return Conduct(release_after=parse_timeout(self.stale_after), moves=self.max_moves)
@@ -74,13 +93,23 @@ def moorage_systems(settings: Settings) -> list[System]:
 
 
 @hookimpl
+def moorage_translators() -> list[Translator]:
+    return [Translator(groups.job_minimum)]
+
+
+@hookimpl
 def moorage_queues() -> list[QueueForest]:
     return [QueueForest((QUEUE,), queues.declared)]
 
 
 @hookimpl
-def moorage_sharing() -> list[Sharing]:
-    return [queues.SHARING]
+def moorage_slices(settings: Settings) -> list[StateSlice[History]]:
+    return [memory.history] if (memory := settings.memory()) else []
+
+
+@hookimpl
+def moorage_sharing(settings: Settings) -> list[Sharing]:
+    return [queues.sharing(settings.memory())]
 
 
 @hookimpl

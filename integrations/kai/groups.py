@@ -1,43 +1,26 @@
 """A pod's queue, priority and topology, by its PodGroup or else as the pod grouper would have made one."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from moorage.core.api import (
-    INVALID_WORKLOAD,
-    AffinityTerm,
-    Cause,
-    Conduct,
-    Lookup,
-    Membership,
-    Object,
-    Pod,
-    PodSet,
-    Reading,
-    Requirement,
-    Selector,
-    Topology,
-    View,
-    within_levels,
-)
+from moorage.core.api import INVALID_WORKLOAD, Cause, Conduct, Lookup, Membership, Object, Pod, Reading, Terms, View
 from moorage.integrations.jobs import ray
-from moorage.integrations.kai import keys
-from moorage.integrations.kai.objects import POD_GROUP, TOPOLOGY, Constraint, GroupSpec, SubGroup
+from moorage.integrations.kai import keys, pools
+from moorage.integrations.kai.objects import POD_GROUP, QUEUE, Constraint, GroupSpec, SubGroup, seconds_of
+from moorage.integrations.kai.subgroups import GROUP, membership_in, topology_of, with_segments
 from moorage.integrations.shared.policies import default_priority, priority_of
 from moorage.integrations.shared.schema import whole_number
-
-GROUP = "KaiGroup"
 
 # Its chart installs these, and they may have gone with it.
 _CLASSES = {"train": 50, "build-preemptible": 75, "build": 100, "inference": 125}
 _NON_PREEMPTIBLE_FROM = 100
 _PREFIX = "kai.scheduler/"
-_SEGMENTS = f"{_PREFIX}segment-topology-required-placement"
+_DELAY, _GRACE = f"{_PREFIX}preemption-delay", f"{_PREFIX}staleness-grace-period"
+_MIN_MEMBER = f"{_PREFIX}batch-min-member"
 _REVISION, _MIN_SCALE = "serving.knative.dev/revision", "autoscaling.knative.dev/min-scale"
-# The planner alone sees it.
-_OF_GROUP = f"{_PREFIX}pod-group"
 
 
 def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, conduct: Conduct) -> Reading:
@@ -46,8 +29,12 @@ def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, conduct: Condu
     found = lookup.get(POD_GROUP, name, pod.namespace) if name else None
     spec = found.body.spec if found and found.body else _implied(pod, owners, lookup)
     priority, preemptible = priority_and_preemptibility(spec, lookup)
+    queue = spec.queue or "default-queue"
+    pool = pools.pool_in(found.labels if found else {**(owners[-1].labels if owners else {}), **pod.labels})
     reading = Reading(
-        queue=keys.ours(spec.queue or "default-queue"),
+        queue=keys.ours(queue),
+        obstacle=_in_another_pool(queue, pool, lookup),
+        node_terms=pools.nodes_of(pool),
         priority=priority,
         conduct=conduct if preemptible else replace(conduct, moves=0),
         preemptible=preemptible,
@@ -56,12 +43,13 @@ def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, conduct: Condu
     try:
         if found and found.problem:
             raise ValueError(f"PodGroup {found.key} cannot be read: {found.problem}")
-        if any(_SEGMENTS in each.annotations for each in (pod, *owners[-1:])) and not found:
-            raise ValueError(f"{_SEGMENTS} is not implemented")
-        reading = replace(reading, topology=_topology(spec.topology_constraint, lookup))
         if found:
-            reading = _in_group(reading, pod, name, spec, lookup)
-            return replace(reading, group=reading.group and replace(reading.group, created=found.created))
+            reading = _with_times(reading, spec.preemption_delay, spec.staleness_grace_period)
+            group = replace(membership_in(name, spec, pod.labels.get(keys.SUBGROUP, "")), created=found.created)
+            return replace(reading, topology=topology_of(spec, lookup), group=group)
+        reading = _with_times(reading, *(_annotation(key, pod, owners) for key in (_DELAY, _GRACE)))
+        reading = replace(reading, topology=topology_of(spec, lookup), group=_group_of_job_set(pod, owners))
+        reading = with_segments(reading, pod, owners, lookup)
     except ValueError as error:
         invalid = Cause(INVALID_WORKLOAD, str(error))
         return replace(reading, obstacle=invalid, group=Membership(kind="pod", name=pod.name))
@@ -71,6 +59,30 @@ def read(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, conduct: Condu
     if _REVISION in pod.labels and (least := whole_number(pod.annotations.get(_MIN_SCALE), 1)) > 1:
         return replace(reading, group=Membership(kind="Revision", name=pod.labels[_REVISION], minimum=least))
     return reading
+
+
+def _in_another_pool(queue: str, pool: str, lookup: Lookup) -> Cause | None:
+    if (found := lookup.get(QUEUE, queue)) is None or (its_own := pools.pool_in(found.labels)) == pool:
+        return None
+    return Cause(
+        "InvalidQueue", f"queue {queue} is in node pool {its_own}, not in {pool}: see the label {keys.NODE_POOL}"
+    )
+
+
+def _annotation(key: str, pod: Pod, owners: Sequence[Object[Any]]) -> str | None:
+    keyed: list[Object[Any] | Pod] = [*reversed(owners), pod]
+    return next((each.annotations[key] for each in keyed if key in each.annotations), None)
+
+
+def _with_times(reading: Reading, delay: str | None, grace: str | None) -> Reading:
+    """Add how long it waits before it may evict, and how long it may be below its minimum: if negative, for ever."""
+    if delay is None and grace is None:
+        return reading
+    conduct = replace(reading.conduct, evicts_after=max(seconds_of(delay or "0", "its preemption delay"), 0))
+    if grace is not None:
+        seconds = seconds_of(grace, "its staleness grace period")
+        conduct = replace(conduct, release_after=math.inf if seconds < 0 else seconds)
+    return replace(reading, conduct=conduct)
 
 
 def priority_and_preemptibility(spec: GroupSpec, lookup: Lookup | View) -> tuple[int, bool]:
@@ -112,43 +124,27 @@ def _usual_class(pod: Pod, owners: Sequence[Object[Any]]) -> str:
     return "inference" if _REVISION in pod.labels or (owners and owners[-1].kind == "Deployment.apps") else "train"
 
 
-def _topology(asked: Constraint | None, lookup: Lookup) -> Topology | None:
-    if asked is None or not (asked.topology and (asked.required_topology_level or asked.preferred_topology_level)):
+def job_minimum(job: Object[Any], terms: Terms, lookup: Lookup) -> Terms:
+    """Give a Job the minimum of its annotation `batch-min-member`, which makes a gang of it."""
+    given = job.annotations.get(_MIN_MEMBER)
+    if given is None or job.kind != "Job.batch" or not job.job or job.job.roles[0].template.scheduler != keys.SCHEDULER:
+        return terms
+    if (minimum := whole_number(given, -1)) < 0:
+        message = f"Job {job.name} has {_MIN_MEMBER} {given[:64]!r}, which is no number of pods"
+        return replace(terms, obstacle=Cause(INVALID_WORKLOAD, message))
+    return replace(terms, minimum=max(minimum, 1))
+
+
+def _group_of_job_set(pod: Pod, owners: Sequence[Object[Any]]) -> Membership | None:
+    """On a JobSet, `batch-min-member` says how many of its replicated jobs are enough to start."""
+    if not owners or (owner := owners[-1]).kind != "JobSet.jobset.x-k8s.io" or not owner.job:
         return None
-    if (found := lookup.get(TOPOLOGY, asked.topology)) is None or found.body is None:
-        raise ValueError(f"there is no Topology {asked.topology[:253]}")
-    levels = tuple(level.node_label for level in found.body.spec.levels)
-    named = (asked.required_topology_level, asked.preferred_topology_level)
-    if unknown := [level for level in named if level and level not in levels]:
-        raise ValueError(f"Topology {found.name} has no level {unknown[0][:253]}")
-    required, preferred = ((level,) if level else () for level in named)
-    return within_levels(Topology(required, preferred), levels)
-
-
-def _in_group(reading: Reading, pod: Pod, name: str, spec: GroupSpec, lookup: Lookup) -> Reading:
-    if not spec.sub_groups:
-        return replace(reading, group=Membership(kind=GROUP, name=name, minimum=max(spec.min_member, 1)))
-    every, own = spec.parents_first(), pod.labels.get(keys.SUBGROUP, "")
-    parents = {each.parent for each in every.values()}
-    if own not in every or own in parents:
-        raise ValueError(f"its label {keys.SUBGROUP} must name a subgroup of PodGroup {name} that has none below it")
-    sets = tuple(
-        PodSet(each.name, 0 if each.name in parents else each.min_member, each.parent or "") for each in every.values()
-    )
-    minimum = max(sum(each.minimum for each in sets), 1)
-    group = Membership(kind=GROUP, name=name, minimum=minimum, pod_sets=sets, pod_set=own)
-    ancestry = [every[own]]
-    while ancestry[-1].parent:
-        ancestry.append(every[ancestry[-1].parent])
-    terms = tuple(term for each in ancestry for term in _affinity_within(each, name, pod.namespace, lookup))
-    labels = {f"{_OF_GROUP}/{each.name}": name for each in ancestry} if terms else {}
-    return replace(reading, group=group, labels=labels, affinity=terms)
-
-
-def _affinity_within(subgroup: SubGroup, group: str, namespace: str, lookup: Lookup) -> Iterator[AffinityTerm]:
-    """Express a subgroup's topology as its pods' affinity to each other, since a workload has only one topology."""
-    topology = _topology(subgroup.topology_constraint, lookup) or Topology()
-    selector = Selector((Requirement(f"{_OF_GROUP}/{subgroup.name}", "In", (group,)),))
-    for levels, weight in ((topology.required, None), (topology.preferred, 100)):
-        for level in levels:
-            yield AffinityTerm(topology_key=level, selector=selector, namespaces=(namespace,), weight=weight)
+    if len(owners) > 1 and _MIN_MEMBER in owners[0].annotations:
+        raise ValueError(f"{_MIN_MEMBER} on the template of a replicated job needs a PodGroup from KAI's pod grouper")
+    if (given := owner.annotations.get(_MIN_MEMBER)) is None:
+        return None
+    if (least := whole_number(given, 0)) < 1:
+        raise ValueError(f"JobSet {owner.name} has {_MIN_MEMBER} {given[:64]!r}, which is no number of replicated jobs")
+    subgroups = tuple(SubGroup(role.name, role.count) for role in owner.job.roles if role.count)
+    spec = GroupSpec(sub_groups=subgroups, min_sub_group=min(least, len(subgroups)))
+    return replace(membership_in(owner.name, spec, owner.job.role_of(pod)), kind="JobSet")

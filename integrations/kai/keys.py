@@ -6,6 +6,7 @@ SCHEDULER = "kai-scheduler"
 QUEUE = "kai.scheduler/queue"
 GROUP_NAME = "pod-group-name"
 SUBGROUP = "kai.scheduler/subgroup-name"
+TOPOLOGY = "kai.scheduler/topology"
 PRIORITY_CLASS = "priorityClassName"
 PREEMPTIBILITY = "kai.scheduler/preemptibility"
 

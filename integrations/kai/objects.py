@@ -1,5 +1,6 @@
 """The schemas of KAI's Queue, PodGroup and Topology."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -9,6 +10,14 @@ from moorage.core.api import MOST_ROLES, Kind, Object, at_most, parse_seconds
 from moorage.integrations.shared.schema import Count, Loose
 
 _MOST_LEVELS = 16
+
+
+def seconds_of(duration: str, field: str) -> float:
+    """Read a duration that may be negative, or raise ValueError that names the field."""
+    try:
+        return parse_seconds(duration.removeprefix("-")) * (-1 if duration.startswith("-") else 1)
+    except ValueError as error:
+        raise ValueError(f"{field}: {error}") from None
 
 
 class Quota(Loose, frozen=True):
@@ -55,6 +64,7 @@ class SubGroup(Loose, frozen=True):
     min_member: Count = 0
     parent: str | None = None
     topology_constraint: Constraint | None = None
+    min_sub_group: Count | None = None
 
 
 class GroupSpec(Loose, frozen=True):
@@ -66,10 +76,19 @@ class GroupSpec(Loose, frozen=True):
     sub_groups: tuple[SubGroup, ...] = ()
     mark_unschedulable: bool | None = None
     scheduling_backoff: int | None = None
+    min_sub_group: Count | None = None
+    preemption_delay: str | None = None
+    staleness_grace_period: str | None = None
 
     def __post_init__(self) -> None:
         at_most(MOST_ROLES, len(self.sub_groups), "subGroups")
         self.parents_first()
+        children = Counter(each.parent or "" for each in self.sub_groups)
+        for name, least in (("", self.min_sub_group), *((each.name, each.min_sub_group) for each in self.sub_groups)):
+            if least is not None and least > children[name]:
+                raise ValueError(f"minSubGroup: {name or 'it'} needs {least} subgroups, and has {children[name]}")
+        seconds_of(self.preemption_delay or "0", "preemptionDelay")
+        seconds_of(self.staleness_grace_period or "0", "stalenessGracePeriod")
 
     def parents_first(self) -> dict[str, SubGroup]:
         """Return the subgroups by name, each after its parent. Raise ValueError if they form no tree."""
@@ -100,6 +119,7 @@ class PodGroup(Loose, frozen=True):
 
 class _Level(Loose, frozen=True):
     node_label: str
+    alias: str = ""
 
 
 class _Levels(Loose, frozen=True):

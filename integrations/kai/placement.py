@@ -1,40 +1,26 @@
-"""Where KAI places a pod: its filters by node pool and MIG strategy, and its bin packing."""
+"""Where KAI places a pod: its filter by MIG strategy, and its bin packing."""
 
-from collections.abc import Iterator
 from functools import partial
 
 from moorage.core.api import (
     GPU,
-    ArrayFilter,
     ArrayScorer,
     Depends,
     Filter,
     GpuSeat,
     IntArray,
-    Mask,
     NodeInfo,
     Nodes,
-    NodeTerm,
     Pod,
     Refusal,
-    Requirement,
     View,
     cost_of,
     normalize,
 )
-from moorage.integrations.kai.keys import NODE_POOL, SCHEDULER
+from moorage.integrations.kai.keys import SCHEDULER
 from moorage.integrations.shared.gpus import MIG_PREFIX
 
 _MIG_ENABLED, _STRATEGY = "node-role.kubernetes.io/mig-enabled", "nvidia.com/mig.strategy"
-_OTHER_POOL = Refusal("node(s) were in another node pool")
-
-
-def _names_a_pool(pod: Pod) -> bool:
-    return pod.scheduler == SCHEDULER and pod.labels.get(NODE_POOL, "") not in ("", "default")
-
-
-def _check_pool(pod: Pod, nodes: Nodes, view: View) -> Iterator[tuple[Refusal, Mask]]:
-    yield _OTHER_POOL, ~nodes.matching([NodeTerm((Requirement(NODE_POOL, "In", (pod.labels[NODE_POOL],)),))])
 
 
 def _wants_a_gpu(pod: Pod) -> bool:
@@ -53,10 +39,7 @@ def _check_strategy(pod: Pod, node: NodeInfo, view: View) -> Refusal | None:
     return None
 
 
-FILTERS = (
-    ArrayFilter(_check_pool, when=_names_a_pool, reads=("labels",), depends=Depends.NODE),
-    Filter(_check_strategy, when=_wants_a_gpu, reads=("requests", "share"), depends=Depends.NODE),
-)
+FILTERS = (Filter(_check_strategy, when=_wants_a_gpu, reads=("requests", "share"), depends=Depends.NODE),)
 
 
 def _free(pod: Pod, nodes: Nodes, view: View) -> IntArray:

@@ -37,6 +37,15 @@ def test_division(total, parts, amounts):
     assert divide(total, [Part(*part) for part in parts]) == amounts
 
 
+def test_past_usage_is_set_against_the_weights():
+    assert divide(12, [Part(12, 0, 100, 1, used) for used in (0.75, 0.25)], past_weight=1) == [3, 9]
+
+
+def test_the_queue_that_would_use_the_least_of_its_share_goes_first():
+    queues = [kai_queue("a", 3), kai_queue("b", 4)]
+    assert simulate(node(gpus=4), queues, kai_pod("a", "a", 3), kai_pod("b", "b", 2)).nodes == {"a": None, "b": "n"}
+
+
 def test_example_1_as_it_is_scheduled():
     queues = [kai_queue("a", 4), kai_queue("b", 4, weight=2), kai_queue("c", 6)]
     result = simulate(node(gpus=20), queues, backlog("a", 20), backlog("b", 20), backlog("c", 2))
@@ -208,8 +217,15 @@ def test_a_reclaim_compares_only_the_queues_where_the_paths_part(quota):
     assert (len(evicted(result)), running(result, "b")) == (4, 4)
 
 
-def test_a_pod_that_names_a_node_pool_stays_in_it():
-    key = "kai.scheduler/node-pool"
-    nodes = [node("a", gpus=1), node("b", gpus=1).label(key, "blue")]
-    result = simulate(nodes, kai_queue("q"), kai_pod("p").label(key, "blue").replicas(2))
-    assert result.nodes == {"p-0": "b", "p-1": None}
+@pytest.mark.parametrize("pool", ["blue", ""])
+def test_each_node_pool_is_divided_among_its_own_queues(pool):
+    def inside(each, name=pool):
+        return each.label("kai.scheduler/node-pool", name) if name else each
+
+    other = "" if pool else "blue"
+    nodes = [inside(node("small", gpus=4)), inside(node("idle", gpus=20), other)]
+    queues = [inside(kai_queue("a")), inside(kai_queue("b", weight=3)), inside(kai_queue("c"), other)]
+    pods = [map(inside, backlog("a", 6)), map(inside, backlog("b", 6, at=1)), inside(kai_pod("stray", "c"))]
+    result = simulate(nodes, queues, pods)
+    assert (running(result, "a"), running(result, "b"), set(result.nodes.values())) == (1, 3, {"small", None})
+    assert result["stray"].message.startswith(f"queue c is in node pool {other or 'default'}")

@@ -218,6 +218,13 @@ KAI_SCATTERED = [
     [d.kai_pod(name, "a").owner(JOB).on(name) for name in "mn"],
 ]
 KAI_HALF = [d.node(gpus=1), d.kai_queue("q"), d.kai_group("g", 2), d.kai_pod("half", group="g").on("n")]
+# Queue a has had all the GPUs for an hour when b asks for them.
+KAI_LATECOMER = [
+    [d.node(gpus=12), d.kai_queue("a"), d.kai_queue("b")],
+    d.kai_pod("a", "a", gpus=3).replicas(4),
+    d.kai_pod("b", "b", gpus=3).arrives(3600).replicas(4),
+]
+KAI_REMEMBERS = {"plugins": {"kai": {"settings": {"usageHalfLife": "1h"}}}}
 SHARED = [[node(name, gpus=1).gpu_memory(1000) for name in "ab"], PodBuilder("old").gpu_fraction(0.3)]
 MODELS = [node(name, gpus=1).label("model", name) for name in "ab"]
 ONLY_A = [{"matchExpressions": [{"key": "model", "operator": "In", "values": ["a"]}]}]
@@ -259,6 +266,12 @@ TRIALS = {
     "plugins.topology.settings.levels": Trial(racks_of_a_gang, [(UNSET, 2), (["zone", "rack"], 1)]),
     "plugins.kai.settings.namespace": namespace_trial("kai", {"app": "kai-scheduler-default"}),
     "plugins.kai.settings.staleAfter": Trial(eviction_times(KAI_HALF), [(UNSET, [60]), ("5m", [300]), (None, [])]),
+    "plugins.kai.settings.usageHalfLife": Trial(
+        eviction_times(KAI_LATECOMER), [(UNSET, [3600] * 2), ("1m", [3600] * 4)]
+    ),
+    "plugins.kai.settings.usageWeight": Trial(
+        eviction_times(KAI_LATECOMER), [(UNSET, [3600] * 2), (9, [3600] * 3)], KAI_REMEMBERS
+    ),
     "plugins.kai.settings.maxMoves": Trial(eviction_times(KAI_SCATTERED), [(UNSET, [0]), (0, [])]),
     "plugins.volcano.settings.namespace": namespace_trial("volcano", {"app": "volcano-scheduler"}),
     "plugins.volcano.settings.configMap": Trial(

@@ -26,6 +26,8 @@ _CRDS = (
 )
 _NO_LISTENERS = ("--metrics-bind-address=0", "--health-probe-bind-address=0", "--zap-log-level=error")
 _UNLIMITED = ("--qps=100000", "--burst=100000")
+# For each log, how much of it has been read, and the cycles in that.
+_counted = {}
 
 
 @asynccontextmanager
@@ -65,9 +67,10 @@ async def install_kai(kube):
         await eventually(partial(is_served, crd["spec"]))
 
 
-def scheduler_running(plane, *options, period="1s", unlimited=False):
+def scheduler_running(plane, *options, period="1s", unlimited=False, kubeconfig=None):
     listeners = (f"--listen-address=127.0.0.1:{free_port()}", f"--plugin-server-port={free_port()}")
-    return _running(plane, "kai-scheduler", unlimited, *listeners, f"--schedule-period={period}", "--v=1", *options)
+    flags = (*listeners, f"--schedule-period={period}", "--v=1", *options)
+    return _running(plane, "kai-scheduler", unlimited, *flags, kubeconfig=kubeconfig)
 
 
 def binder_running(plane, *options, unlimited=False):
@@ -81,9 +84,17 @@ def grouper_running(plane, *options, unlimited=False):
 
 def cycles(plane):
     """Return how many cycles the scheduler has finished."""
-    return (plane.directory / "kai-scheduler.log").read_bytes().count(b"End scheduling")
+    path = plane.directory / "kai-scheduler.log"
+    read, count = _counted.get(path, (0, 0))
+    with path.open("rb") as log:
+        log.seek(read)
+        lines, newline, _ = log.read().rpartition(b"\n")
+    _counted[path] = read + len(lines + newline), count + lines.count(b"End scheduling")
+    return _counted[path][1]
 
 
-def _running(plane, name, unlimited, *options):
+def _running(plane, name, unlimited, *options, kubeconfig=None):
     command = [str(Path(os.environ["KAI"]) / name), *(_UNLIMITED if unlimited else ()), *options]
-    return running(command, plane.directory / f"{name}.log", env={"KUBECONFIG": str(plane.admin_kubeconfig)})
+    return running(
+        command, plane.directory / f"{name}.log", env={"KUBECONFIG": str(kubeconfig or plane.admin_kubeconfig)}
+    )

@@ -12,7 +12,7 @@ from moorage.core.model.node import Node, Taint
 from moorage.core.model.pod import Pod
 from moorage.core.model.queue import CLUSTER, Account, Pool, charges
 from moorage.core.model.resources import Resources, accrue
-from moorage.core.model.selectors import NodeTerm, Selector
+from moorage.core.model.selectors import NodeTerm, Requirement, Selector
 
 # The pools that a node is in, or that a pod counts in. CLUSTER is always the first.
 Region = tuple[str, ...]
@@ -64,7 +64,8 @@ class Capacity:
         if not self.pools or not pod.node_terms:
             return NO_POOL
         sure = set.intersection(*map(self._required_labels, pod.node_terms))
-        return (CLUSTER, *(name for name, pool in self.pools.items() if pool.labels.items() <= sure))
+        matching = (pool for pool in self.pools.values() if pool.labels.items() <= sure)
+        return (CLUSTER, *(pool.name for pool in matching if not pool.without or _rules_out(pod, pool.without)))
 
     def sure_region_of_all(self, pods: Iterable[Pod]) -> Region:
         """Return the pools that every one of these pods is sure to land in."""
@@ -128,7 +129,7 @@ class Capacity:
         return old != new
 
     def _capacity_of(self, node: Node) -> _NodeCapacity:
-        pools = [name for name, pool in self.pools.items() if pool.labels.items() <= node.labels.items()]
+        pools = [name for name, pool in self.pools.items() if pool.covers(node.labels)]
         down = node.unschedulable or any(taint.key in _OUT_OF_SERVICE for taint in node.taints)
         usable = self._selector.matches(node.labels) and not down
         offers = self._devices.with_partitions(node.allocatable) if usable else {}
@@ -142,6 +143,12 @@ class Capacity:
             if each.operator in ("In", "Spells") and len(values) == 1:
                 labels.add((each.key, values[0]))
         return labels
+
+
+def _rules_out(pod: Pod, keys: Iterable[str]) -> bool:
+    """Say whether the pod takes no node that has a label with one of these keys."""
+    terms = pod.node_terms or ()
+    return all(Requirement(key, "DoesNotExist") in term.match_expressions for key in keys for term in terms)
 
 
 _MOST_CACHED = 1024

@@ -208,7 +208,7 @@ class Placer:
         """Return the request for all of the unit's readable members."""
         pending, basis = unit.pending, (self._node_cache.selected_label_keys, self._sizes.revision, barring)
         if unit.cached_classes is None or unit.cached_classes[0] != basis:
-            unit.cached_classes = basis, self.classify(unit.members, barring)
+            unit.cached_classes = basis, self.classify(unit.candidates, barring)
         anchors = self.anchors(pending.key, pending.topology) if pending.topology and pending.begun else ()
         return PlacementRequest(unit.cached_classes[1], pending.shortfall, pending.topology, anchors)
 

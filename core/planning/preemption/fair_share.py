@@ -273,6 +273,10 @@ class FairShareVictims(EvictablePods):
         return True
 
     def _cost(self, victim: Victim) -> Cost | None:
+        parent = self._own_queue.parent
+        if parent and parent.sharing and (victim_cost := parent.sharing[1].victim_cost):
+            with blame(parent.sharing[0]):
+                return tuple(map(float, victim_cost(victim, self._queues.view)))
         assert self._own_queue.preemption is not None
         plugin, preemption = self._own_queue.preemption
         with blame(plugin):

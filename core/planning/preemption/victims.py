@@ -7,7 +7,7 @@ whole, and shields and disruption budgets are respected.
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from moorage.core.errors import blame
 from moorage.core.framework.eviction import Budget, Shield, Victim
 from moorage.core.framework.view import View
 from moorage.core.model.pod import Pod
-from moorage.core.model.workload import WHOLE, Member, MemberPhase, enclosing_sets, minimums
+from moorage.core.model.set_choice import SetChoice, has_choice
+from moorage.core.model.workload import WHOLE, Member, MemberPhase, Membership, enclosing_sets, in_sets, minimums
 from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.cache.capacity import dominant_resource
 from moorage.core.planning.context import CycleContext
@@ -143,6 +144,50 @@ class _Gang:
         """Whether it can go on without the pods that are taken."""
         return not self.irreplaceable_taken and min(self.spare.values()) >= 0
 
+    def extra_with(self, running: "RunningPod") -> Sequence[Member] | None:
+        """List the other pods that must go with this one, or return None if the gang cannot then go on."""
+        return () if all(self.spare[name] > 0 for name in running.sets) else None
+
+
+class _GangWithChoice(_Gang):
+    """A workload that needs only some of its pod sets. It can lose the others, each whole."""
+
+    def __init__(self, workload_pods: WorkloadPods, membership: Membership) -> None:
+        super().__init__(workload_pods)
+        self._membership, self._started = membership, workload_pods.count(MemberPhase.STARTED)
+        self._spare_at_first, self._broken = dict(self.spare), workload_pods.broken_sets()
+
+    @property
+    def viable(self) -> bool:
+        return not self.irreplaceable_taken and self._goes_on_with(self._left())
+
+    def extra_with(self, running: "RunningPod") -> Sequence[Member] | None:
+        if self._goes_on_with(self._left() - Counter(running.sets)):
+            return ()
+        for at, name in enumerate(running.sets[:-1]):
+            members, left = in_sets(self.running, {name}), self._left()
+            memberships = [each.membership for each in members if each.membership]
+            left.subtract(dict.fromkeys(running.sets[at + 1 :], left[name]))
+            for inner in {each for membership in memberships for each in enclosing_sets(membership)}:
+                left[inner] *= inner in running.sets[at + 1 :]
+            if all(each.replaceable for each in memberships) and self._goes_on_with(left):
+                return members
+        return None
+
+    def _left(self) -> Counter[str]:
+        """Count the started pods that are not taken, by pod set."""
+        return self._started - Counter({name: count - self.spare[name] for name, count in self._spare_at_first.items()})
+
+    def _goes_on_with(self, left: Counter[str]) -> bool:
+        choice = SetChoice(self._membership, left)
+        return not choice.lack(WHOLE) and self._broken.issuperset(choice.broken())
+
+
+def _gang_of(workload_pods: WorkloadPods, membership: Membership) -> _Gang:
+    if has_choice(membership) and not membership.admission:
+        return _GangWithChoice(workload_pods, membership)
+    return _Gang(workload_pods)
+
 
 class RunningPod(NamedTuple):
     """One of our running pods, as a possible victim.
@@ -228,12 +273,15 @@ class EvictablePods(VictimSource):
             return None
         gang = running.gang
         can_go_on = running.replaceable and gang.size - gang.taken > 1 and gang.viable
-        extra = can_go_on and all(gang.spare[name] > 0 for name in running.sets)
+        others = gang.extra_with(running) if can_go_on else None
+        extra = others is not None
         if (own_cost := self._cost_of_pod(running, extra)) is None:
             return None
         pods, cost, started = {key: pod}, own_cost, running.started
         if not extra and gang.size - gang.taken > 1:
-            for other in (member.pod for member in gang.running if member.pod.key not in self.taken):
+            others = gang.running
+        if others:
+            for other in (member.pod for member in others if member.pod.key not in self.taken):
                 if (peer := self._look_up(other.key)) is None or (its_cost := self._cost_of_pod(peer, extra)) is None:
                     return None
                 pods[other.key], cost, started = other, max(cost, its_cost), min(started, peer.started)
@@ -300,7 +348,7 @@ class EvictablePods(VictimSource):
                 member = self._state.members[key]
                 assert member.membership is not None
                 if charge.workload not in self._gangs:
-                    self._gangs[charge.workload] = _Gang(self._state.workloads[charge.workload])
+                    self._gangs[charge.workload] = _gang_of(self._state.workloads[charge.workload], member.membership)
                 self._looked_up[key] = RunningPod(
                     key,
                     member.pod,

@@ -7,8 +7,9 @@ from moorage.core.model.admission import Ground
 from moorage.core.model.hold import Hold, is_held_by
 from moorage.core.model.quantity import format_seconds
 from moorage.core.model.stage import Step
+from moorage.core.model.workload import in_sets
 from moorage.core.planning.cache.changes import Changes
-from moorage.core.planning.gang_release import GangReleases
+from moorage.core.planning.gang_release import GangReleases, released_sets
 from moorage.core.planning.overdue import OverduePods, stuck_pods
 from moorage.core.planning.preemption.grace import capped_graces
 from moorage.core.planning.preemption.search import bindings_of
@@ -79,7 +80,13 @@ class Expiry:
         if time > now:
             return None
         grace = format_seconds(round(time - (self._cache.state.below_min_since[workload] or 0.0)))
-        return self._evict_workload(workload, Ground.GANG_RELEASED, f"stayed below its minimum for {grace}")
+        workload_pods = self._cache.state.workloads[workload]
+        if not (sets := released_sets(workload_pods)):
+            return self._evict_workload(workload, Ground.GANG_RELEASED, f"stayed below its minimum for {grace}")
+        pods = [each.pod for each in in_sets(workload_pods.running(), sets)]
+        message = f"{title_of(workload_pods.workload())} stayed below its minimum in {min(sets)} for {grace}"
+        graces = capped_graces(pods, self._cache)
+        return Evict(workload, bindings_of(pods), Ground.GANG_RELEASED, message, mentions=(), graces=graces)
 
     def reassignment(self, now: float) -> Reassign | Evict | None:
         return self._reassignments.due(now)

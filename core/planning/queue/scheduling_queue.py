@@ -18,6 +18,7 @@ from moorage.core.model.workload import MemberPhase, Workload
 from moorage.core.model.workload_pods import WorkloadPods
 from moorage.core.planning.cache.changes import Changes
 from moorage.core.planning.flavors import HeadClaims
+from moorage.core.planning.queue.next_up import NextUp
 from moorage.core.planning.queue.strict_heads import StrictHeads
 from moorage.core.planning.queue.turns import first_of_each_taker
 from moorage.core.planning.queue.unschedulable_pool import Timers, UnschedulablePool
@@ -71,6 +72,7 @@ class SchedulingQueue:
         self._passing_heads: set[str] = set()
         self._reordered: set[str] = set()
         self._claims = StrictHeads(cache, self._heads)
+        self._next_up = NextUp(cache)
         self._now = -math.inf
 
     @property
@@ -200,6 +202,9 @@ class SchedulingQueue:
         for unit in new_reasons:
             if not self._entries[unit.pending.key].in_backoff:
                 self._pool.activate(unit)
+        if self._next_up.queues:
+            self._next_up.update(new_reasons)
+            self._next_up.publish()
         self._pool.turns.forget()
         if self._strict_queues:
             self._update_heads(new_reasons, changes)
@@ -212,6 +217,7 @@ class SchedulingQueue:
         queue_nodes = self._cache.quota_cache.tree.queue_nodes
         strict = (name for name, queue_node in queue_nodes.items() if queue_node.queue.order == "StrictFIFO")
         self._strict_queues = {name: SortedDict() for name in strict}
+        self._next_up = NextUp(self._cache)
         self._reordered.clear()
         self._passing_heads.clear()
 
@@ -275,11 +281,15 @@ class SchedulingQueue:
     def _add(self, entry: _Entry, slot: str, unit: SchedulingUnit) -> None:
         entry.units[slot] = unit
         self._enter_strict_order(unit)
+        if self._next_up.queues:
+            self._next_up.update([unit])
         if not entry.in_backoff:
             self._pool.activate(unit)
 
     def _remove(self, unit: SchedulingUnit) -> None:
         self._pool.remove(unit)
+        if self._next_up.queues:
+            self._next_up.update([unit], gone=True)
         if unit.subqueue in self._strict_queues:
             self._strict_queues[unit.subqueue].pop(unit.position, None)
             self._reordered.add(unit.subqueue)

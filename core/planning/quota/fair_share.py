@@ -14,7 +14,7 @@ from sortedcontainers import SortedList
 from moorage.core.counters import plugin_failures
 from moorage.core.framework.queues import Share
 from moorage.core.model.queue import CLUSTER, Account, Amounts
-from moorage.core.model.resources import accrue
+from moorage.core.model.resources import Resources, accrue
 from moorage.core.planning.quota.cache import QueueAccess
 from moorage.core.planning.quota.tree import QueueNode
 
@@ -30,6 +30,7 @@ class Shares:
 
     Attributes:
         scarce: For each resource, how many divisions it has.
+        reordered: The queues whose turn depends on a share that has changed, until the caller takes them out.
         _demands, _children_demand: What each queue uses or waits for, within its limit; and its children together.
         _own_usage: What still runs in a queue that has been given children. That comes off what they divide.
         _divisions: By parent and account, its children's shares.
@@ -51,6 +52,7 @@ class Shares:
         self._all_usage: dict[Account, int] = {}
         self._isolated: set[QueueNode] = set()
         self.scarce: dict[str, int] = {}
+        self.reordered: set[QueueNode] = set()
 
     def mark_changed(self, queue_nodes: Iterable[QueueNode]) -> None:
         """Record that these queues' usage or demand changed, for the next `refresh`."""
@@ -179,6 +181,8 @@ class Shares:
         for child in moved:
             if child.children:
                 self._stale[child].add(account)
+        if parent.sharing and parent.sharing[1].looks_ahead:
+            self.reordered.update(moved)
         return [child.name for child in moved]
 
     def _divide(
@@ -216,6 +220,20 @@ class QueueOrder:
         self._turns: dict[QueueNode, _Turn] = {}
         self._siblings: dict[QueueNode | None, SortedList[_Turn]] = defaultdict(SortedList)
         self._changed: set[QueueNode] = set(self._tree.queue_nodes.values())
+        self._next: dict[QueueNode, Resources] = {}
+
+    def set_next(self, queue_node: QueueNode, requests: Resources) -> None:
+        """Record what a leaf would start next."""
+        if requests != self._next.get(queue_node, {}):
+            self._next[queue_node] = requests
+            self._changed.update(queue_node.path)
+
+    def next_of(self, queue_node: QueueNode) -> Resources:
+        """Return what a queue would start next: for a parent, what the first of its children with anything would."""
+        if not queue_node.children:
+            return self._next.get(queue_node, {})
+        firsts = (self.next_of(queue_node.children[name]) for _, _, name in self._siblings[queue_node])
+        return next(filter(None, firsts), {})
 
     def mark_changed(self, queue_nodes: Iterable[QueueNode]) -> None:
         self._changed.update(queue_nodes)
@@ -246,8 +264,14 @@ class QueueOrder:
                 yield from self._below(queue_node)
 
     def _refresh(self) -> None:
-        while self._changed:
-            self.forget(queue_node := self._changed.pop())
+        if not self._changed:
+            return
+        changed, self._changed = self._changed, set()
+        if self._next:
+            # A parent's key depends on the order of its children.
+            changed.update([above for each in changed if each.looks_ahead for above in each.path])
+        for queue_node in sorted(changed, key=lambda each: -len(each.path)) if self._next else changed:
+            self.forget(queue_node)
             if queue_node.total.waiting:
                 ages = queue_node.total.ages
                 turn = self._turns[queue_node] = (

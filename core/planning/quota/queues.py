@@ -112,6 +112,10 @@ class _QueueInfo:
         return MappingProxyType(self._queue_node.total.pending)
 
     @property
+    def next_requests(self) -> Resources:
+        return self._queues.order.next_of(self._queue_node)
+
+    @property
     def running(self) -> int:
         return len(self._queue_node.total.running)
 
@@ -373,6 +377,9 @@ class Queues:
         if self.several_in_use or quota_cache.removed_queues:
             scarce = set(self.shares.scarce)
             moved = self.shares.refresh()
+            if self.shares.reordered:
+                self.order.mark_changed(each for each in self.shares.reordered if queue_nodes.get(each.name) is each)
+                self.shares.reordered.clear()
             changes.victims_changed |= bool(moved)
             everywhere = quota_cache.nodes_resized or scarce != set(self.shares.scarce)
             changes.entitlements.update(queue_nodes if everywhere else moved)

@@ -84,6 +84,11 @@ class QueueNode:
     def tells_users_apart(self) -> bool:
         return bool(self.by_user) or self.queue.order == "FairByUser"
 
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether its turn among its siblings depends on its shares and on what it would start next."""
+        return bool(self.parent and self.parent.sharing and self.parent.sharing[1].looks_ahead)
+
     def add_child(self, child: "QueueNode") -> None:
         """Attach a child, and work out all that it takes from its place in the tree."""
         child.parent, child.path, self.children[child.name] = self, (child, *self.path), child
