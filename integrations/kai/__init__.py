@@ -14,6 +14,8 @@ from moorage.core.api import (
     Filter,
     Kind,
     Mutator,
+    PodKeeper,
+    Precheck,
     Projector,
     QueueForest,
     Sharing,
@@ -26,7 +28,7 @@ from moorage.core.api import (
     parse_seconds,
     parse_timeout,
 )
-from moorage.integrations.kai import groups, placement, queues, status
+from moorage.integrations.kai import groups, placement, queues, status, takeover
 from moorage.integrations.kai.history import History, Memory
 from moorage.integrations.kai.keys import ROUTING_LABELS, ROUTING_TIER, SCHEDULER
 from moorage.integrations.kai.objects import POD_GROUP, QUEUE, TOPOLOGY
@@ -87,6 +89,7 @@ def moorage_systems(settings: Settings) -> list[System]:
         scheduler=SCHEDULER,
         read=partial(groups.read, conduct=settings.conduct()),
         unscored_by=("packing",),
+        takeover=takeover.TAKEOVER,
         gpu_classes="gpu",
     )
     return [system]
@@ -118,6 +121,11 @@ def moorage_voters() -> list[Voter]:
 
 
 @hookimpl
+def moorage_prechecks() -> list[Precheck]:
+    return [takeover.PREPARED_SHARES]
+
+
+@hookimpl
 def moorage_filters() -> list[ArrayFilter | Filter]:
     return list(placement.FILTERS)
 
@@ -133,8 +141,8 @@ def moorage_shields() -> list[Shield]:
 
 
 @hookimpl
-def moorage_projectors() -> list[Projector]:
-    return [Projector(status.statuses)]
+def moorage_projectors() -> list[Projector | PodKeeper]:
+    return [takeover.RESERVATIONS, Projector(status.statuses)]
 
 
 @hookimpl

@@ -10,6 +10,8 @@ from moorage.core.api import MOST_ROLES, Kind, Object, at_most, parse_seconds
 from moorage.integrations.shared.schema import Count, Loose
 
 _MOST_LEVELS = 16
+# Earlier groupers copied these from a Job, and KAI has since dropped them.
+_FORMER_FIELDS = ("spec.parallelism", "spec.completions", "spec.backoffLimit")
 
 
 def seconds_of(duration: str, field: str) -> float:
@@ -138,6 +140,23 @@ def _on_group(found: Object[PodGroup]) -> Iterator[str]:
         yield "spec.schedulingBackoff is not implemented"
 
 
-QUEUE = Kind("scheduling.run.ai/v2", "Queue", "queues", schema=Queue, namespaced=False, remarks=lambda _: ())
-POD_GROUP = Kind("scheduling.run.ai/v2alpha2", "PodGroup", "podgroups", schema=PodGroup, remarks=_on_group)
-TOPOLOGY = Kind("kai.scheduler/v1alpha1", "Topology", "topologies", schema=Levels, namespaced=False)
+QUEUE = Kind(
+    "scheduling.run.ai/v2",
+    "Queue",
+    "queues",
+    schema=Queue,
+    exhaustive=True,
+    unreported=("spec.displayName",),
+    namespaced=False,
+    remarks=lambda _: (),
+)
+POD_GROUP = Kind(
+    "scheduling.run.ai/v2alpha2",
+    "PodGroup",
+    "podgroups",
+    schema=PodGroup,
+    exhaustive=True,
+    unreported=_FORMER_FIELDS,
+    remarks=_on_group,
+)
+TOPOLOGY = Kind("kai.scheduler/v1alpha1", "Topology", "topologies", schema=Levels, exhaustive=True, namespaced=False)

@@ -93,6 +93,7 @@ PREPARED_SHARES = Precheck(_check_share, when=_is_prepared_for_kai, reads=())
 RESERVATIONS = PodKeeper(_unused_reservations, follows=_is_reservation)
 TAKEOVER = Takeover(
     settings=_settings,
+    own_settings=("usageHalfLife", "usageWeight"),
     parts=(
         Part({"app": "kai-operator"}, restores_others=True),
         Part({"app": f"{SCHEDULER}-*"}),
