@@ -75,6 +75,7 @@ class Sharing:
         by_default: False for one that serves only the queues that name it.
         claims_by_guarantee: It promises that no claim is better than FAIR unless the usage is within the queue's
             guarantee. That spares retries.
+        keeps_turns: Below it, a borrower whose turn it is starts, even if another queue that waits has a better claim.
     """
 
     name: str
@@ -88,6 +89,7 @@ class Sharing:
     conclusive: bool = False
     by_default: bool = True
     claims_by_guarantee: bool = False
+    keeps_turns: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

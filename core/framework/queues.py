@@ -247,8 +247,12 @@ class QueueInfo(Protocol):
         """How many other workloads have pending pods."""
 
     @property
+    def stuck(self) -> Resources:
+        """What the pending pods that are not in `pending` ask for, such as those that a vote holds back."""
+
+    @property
     def top_priority(self) -> int | None:
-        """The highest of the pods in `pending`."""
+        """The highest of its pending pods, also of those that a vote holds back, whose turn may be next."""
 
     def running_in(self, account: str) -> int:
         """Count the running workloads that have this among their own accounts."""

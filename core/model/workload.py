@@ -128,6 +128,7 @@ class Conduct(Value, frozen=True, cache_hash=True, kw_only=True):
         release_after: How long it may be below its minimum before its pods are evicted.
         moves: How many pods may be moved to consolidate capacity for it.
         by_priority: Its priority counts for its place in its queue.
+        ties_by_priority: Even if not, it decides between those of a Fair queue that use the same.
         by_minimum: Whether it has its minimum counts for that place.
         own_priorities: Each pod asks with its own priority, and not with the highest of the workload.
         gathers: The gang timeout: how long its job's roles are a gang, from when there is capacity for any.
@@ -145,6 +146,7 @@ class Conduct(Value, frozen=True, cache_hash=True, kw_only=True):
     gathers: float | None = None
     fails: bool = False
     failure_reason: str = "GangTimeout"
+    ties_by_priority: bool = False
 
 
 USUAL = Conduct()

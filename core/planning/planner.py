@@ -93,7 +93,7 @@ class Planner:
             self._lookahead.follow(ctx, decision, queue, lambda unit: self._context(unit, now), lambda: self.next_timer)
         if not (isinstance(decision, Admit | Bind) and self._cache.queues.several_in_use):
             return decision
-        if _borrows(ctx, decision):
+        if not _keeps_its_turn(ctx) and _borrows(ctx, decision):
             # Whoever could take the capacity straight back goes first, so that nothing starts only to be evicted.
             while reclaimer := queue.first_reclaimer(chosen, lambda unit: self._could_reclaim(unit, now)):
                 # The jobs of its own queue that are ahead of it stay so, even if they would borrow.
@@ -303,6 +303,11 @@ def _cause_of(result: Unschedulable) -> Cause:
 
 def _wait(ctx: CycleContext, pods: tuple[str, ...], cause: Cause, *, stuck: bool, review: bool = False) -> Wait:
     return Wait(ctx.pending.key, pods, cause.reason, cause.message, review, stuck, cause.mentions)
+
+
+def _keeps_its_turn(ctx: CycleContext) -> bool:
+    root = ctx.queue_node.isolated_root
+    return bool(root and root.sharing and root.sharing[1].keeps_turns)
 
 
 def _borrows(ctx: CycleContext, decision: Admit | Bind) -> bool:

@@ -126,6 +126,7 @@ def _conduct(config: Config, path: str, parameters: str | None) -> Conduct:
         release_after=math.inf,
         moves=0,
         by_priority=entry.by_priority,
+        ties_by_priority=not entry.by_priority,
         by_minimum=False,
         own_priorities=True,
         gathers=None if parameters is None else timeout,

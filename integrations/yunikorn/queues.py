@@ -151,7 +151,7 @@ def _order(queue: QueueInfo, view: View) -> tuple[float, ...]:
         maxima = (most[name] for each in path if name in (most := _entry(each).most))
         measure = entry.guaranteed[name] if name in entry.guaranteed else next(maxima, view.capacity((CLUSTER, name)))
         share = max(share, amount / measure if measure else 1)
-    priority, pending = -_priority(queue), of_cluster(queue.pending).items()
+    priority, pending = -_priority(queue), (*of_cluster(queue.pending).items(), *queue.stuck.items())
     wanted = sum(amount / (view.capacity((CLUSTER, name)) or 1) for name, amount in pending)
     by_priority = len(path) < 2 or _entry(path[1]).by_priority
     return (priority, share, -wanted) if by_priority else (share, priority, -wanted)
@@ -173,7 +173,7 @@ def _claim(queue: QueueInfo, usage: Amounts, asking: bool) -> Claim:
     return Claim.GUARANTEED if queue.children or any(above) else Claim.BORROWED
 
 
-SHARING = Sharing(name="YuniKorn", divide=_divide, order=_order, claim=_claim, by_default=False)
+SHARING = Sharing(name="YuniKorn", divide=_divide, order=_order, claim=_claim, by_default=False, keeps_turns=True)
 
 # With the space, no pool can have such a name.
 _USER, _GROUP = "user ", "group "

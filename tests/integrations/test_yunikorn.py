@@ -40,13 +40,13 @@ def test_example_2_the_order_of_queues(a, b, root, order):
 @pytest.mark.parametrize(
     ("properties", "started"),
     [
-        ({}, ["late-0", "late-1", "old-0"]),
+        ({}, ["late-0", "late-1", "late-2"]),
         ({"application.sort.priority": "disabled"}, ["old-0", "old-1", "old-2"]),
-        ({"application.sort.policy": "fair", "application.sort.priority": "disabled"}, ["late-0", "old-0", "old-1"]),
+        ({"application.sort.policy": "fair", "application.sort.priority": "disabled"}, ["late-0", "late-1", "old-0"]),
     ],
 )
 def test_the_order_of_applications(properties, started):
-    pods = [pod("old", "a").replicas(3), pod("late", "a").priority(1).arrives(1).replicas(2)]
+    pods = [pod("old", "a").replicas(3), pod("late", "a").priority(1).arrives(1).replicas(3)]
     result = simulate(node(cpu=3).arrives(2), config(queue("a", properties=properties)), pods)
     assert [name for name, at in result.nodes.items() if at] == started
 

@@ -32,6 +32,8 @@ _ALL_MEMBERS = ""
 _FEW_SUBQUEUES = 16
 # A workload's usage counts in steps of 9%, so that its pending pods are not all ranked again for each one placed.
 _STEPS_PER_DOUBLING = 8
+# Below every step that usage can have; and so small that no two priorities are a whole step apart.
+_NO_USAGE, _STEP_PER_PRIORITY = -10_000.0, 2.0**-33
 # Scores that tend to values closer than this might never change places, for rounding.
 _SURELY_LESS = 1 - 1e-6
 
@@ -266,11 +268,14 @@ class SchedulingQueue:
         if queue.by_past_usage:
             job_state = self._cache.state.jobs.get(key)
             return -math.inf, job_state.resolved.terms.tenant if job_state else ""
-        if not workload_pods.allocated or queue.order != "Fair":
+        if queue.order != "Fair":
             return -math.inf, workload.user if queue.has_turns else None
+        ahead = workload.priority * _STEP_PER_PRIORITY if workload_pods.conduct.ties_by_priority else 0
+        if not workload_pods.allocated:
+            return _NO_USAGE - ahead, None
         size = quota_cache.capacity.size
         share = max(amount / max(size((CLUSTER, name)), 1) for name, amount in workload_pods.allocated.items())
-        return round(_STEPS_PER_DOUBLING * math.log2(share)), None
+        return round(_STEPS_PER_DOUBLING * math.log2(share)) - ahead, None
 
     def _activate_with_labels(self, label_keys: set[str]) -> None:
         """Activate the units with labels that began or ceased to be selected by, since their shapes changed."""

@@ -124,6 +124,10 @@ class _QueueInfo:
         return len(self._queue_node.total.waiting.keys() - self._queue_node.total.running.keys())
 
     @property
+    def stuck(self) -> Resources:
+        return MappingProxyType(self._queue_node.total.stuck)
+
+    @property
     def top_priority(self) -> int | None:
         return max(self._queue_node.total.priorities, default=None)
 

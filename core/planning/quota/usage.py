@@ -21,6 +21,7 @@ K = TypeVar("K")
 Column = Literal[
     "allocated", "terminating", "promised", "non_preemptible", "pending", "unschedulable", "unschedulable_stuck"
 ]
+_COUNTS = ("stuck", "running", "waiting", "ages", "priorities", "_charges_in", "running_in")
 
 
 class Charge(NamedTuple):
@@ -63,8 +64,10 @@ class QueueUsage:
         pending: The pending pods that are not stuck.
         unschedulable, unschedulable_stuck: The pending pods, not stuck and stuck, whose reason is Unschedulable, and so
             makes an autoscaler add nodes.
+        stuck: What the other pending pods request, by resource.
         running, waiting: By workload, how many charges it has that are not pending, and that are.
-        ages, priorities: How many of the pods in `pending` have each creation time, and each priority.
+        ages: How many of the pods in `pending` have each creation time.
+        priorities: How many of the pending pods, stuck or not, have each priority.
         running_in: How many running workloads each of the further accounts has.
         of_user, workloads_of_user: By user, what they hold or are promised, and how many charges each workload has.
         _charges_in: How many charges each workload has in each of those, by (account, workload).
@@ -78,6 +81,7 @@ class QueueUsage:
         self.pending: dict[Account, int] = {}
         self.unschedulable: dict[Account, int] = {}
         self.unschedulable_stuck: dict[Account, int] = {}
+        self.stuck: dict[str, int] = {}
         self.running: dict[str, int] = {}
         self.waiting: dict[str, int] = {}
         self.ages: SortedDict[float, int] = SortedDict()
@@ -89,7 +93,7 @@ class QueueUsage:
         for part in parts:
             for user, workloads in part.workloads_of_user.items():
                 self._add_to_user(user, part.of_user[user], workloads, 1)
-            for name in (*get_args(Column), "running", "waiting", "ages", "priorities", "_charges_in", "running_in"):
+            for name in (*get_args(Column), *_COUNTS):
                 accrue(getattr(self, name), getattr(part, name), 1)
 
     def add(self, charge: Charge, times: int) -> None:
@@ -106,9 +110,12 @@ class QueueUsage:
             if charge.in_flavors:
                 accrue(sums, dict(charge.in_flavors), times)
         _count(self.running if charge.created is None else self.waiting, charge.workload, times)
-        if charge.created is not None and "pending" in charge.columns:
-            _count(self.ages, charge.created, times)
+        if charge.created is not None:
             _count(self.priorities, charge.priority, times)
+            if "pending" in charge.columns:
+                _count(self.ages, charge.created, times)
+            else:
+                accrue(self.stuck, charge.requests, times)
         if charge.user is not None:
             self._add_to_user(charge.user, charge.requests, {charge.workload: 1}, times)
         for name in charge.accounts:
