@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
-from moorage.core.model.workload import WHOLE, Membership, PodSet, minimums
+from moorage.core.model.workload import WHOLE, Membership, PodSet, minimums, undeclared_set
 
 
 def has_choice(membership: Membership) -> bool:
@@ -37,9 +37,14 @@ class SetChoice:
 
     def __init__(self, membership: Membership, started: Counter[str], waiting: Counter[str] | None = None) -> None:
         self._started, self._waiting = started, waiting or Counter()
-        self._sets = {each.name: each for each in (PodSet(WHOLE, membership.minimum), *membership.pod_sets)}
+        sets = membership.pod_sets
+        if any(each.subset_minimum for each in sets):
+            # Shorter names go first, so that numbers are in order.
+            names = sorted(self._started.keys() | self._waiting.keys(), key=lambda name: (len(name), name))
+            sets = (*sets, *filter(None, (undeclared_set(name, membership.pod_sets) for name in names)))
+        self._sets = {each.name: each for each in (PodSet(WHOLE, membership.minimum), *sets)}
         self._children: dict[str, list[str]] = defaultdict(list)
-        for each in membership.pod_sets:
+        for each in sets:
             self._children[each.parent].append(each.name)
         self._lacks: dict[str, dict[str, int]] = {}
 

@@ -33,12 +33,15 @@ class PodSet(Value, frozen=True):
     Attributes:
         least_sets: How many of the sets directly in it must have their minimum, if not all. The others are extras, each
             of which starts whole.
+        subset_minimum: For one with `least_sets`: its pods may be in sets that nobody declares, named `NAME/ANYTHING`.
+            Each has this minimum.
     """
 
     name: str
     minimum: int
     parent: str = WHOLE
     least_sets: int | None = None
+    subset_minimum: int = 0
 
     def __post_init__(self) -> None:
         require(self, name=str, minimum=int, parent=str)
@@ -100,10 +103,15 @@ class Topology(Value, frozen=True):
 
 
 class PodSetGroup(Value, frozen=True):
-    """One or more pod sets, by name, whose pods share a topology. The sets that are nested in them belong to it too."""
+    """One or more pod sets, by name, whose pods share a topology. The sets that are nested in them belong to it too.
+
+    Attributes:
+        by_subset: Each of the innermost sets has that topology on its own.
+    """
 
     sets: tuple[str, ...]
     topology: Topology
+    by_subset: bool = False
 
     def __post_init__(self) -> None:
         require(self, sets=tuple, topology=Topology)
@@ -217,7 +225,7 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
             if pod_set.name in known or pod_set.parent not in known:
                 raise ValueError(f"pod set {pod_set.name!r} must have a name of its own and follow its parent")
             known.add(pod_set.name)
-        if self.pod_set not in known:
+        if self.pod_set not in known and not undeclared_set(self.pod_set, self.pod_sets):
             raise ValueError(f"there is no pod set {self.pod_set!r}")
 
     @property
@@ -225,9 +233,23 @@ class Membership(Value, frozen=True, cache_hash=True, kw_only=True):
         return self.minimum > 1 or bool(self.pod_sets)
 
 
+def undeclared_set(name: str, declared: Iterable[PodSet]) -> PodSet | None:
+    """Return the set of this name, if it is one that a `subset_minimum` allows."""
+    outer = name.rpartition("/")[0]
+    return next(
+        (PodSet(name, each.subset_minimum, outer) for each in declared if each.subset_minimum and each.name == outer),
+        None,
+    )
+
+
+def _known_sets(membership: Membership) -> tuple[PodSet, ...]:
+    own = undeclared_set(membership.pod_set, membership.pod_sets) if "/" in membership.pod_set else None
+    return (*membership.pod_sets, own) if own else membership.pod_sets
+
+
 def minimums(membership: Membership) -> dict[str, int]:
-    """Return the minimum of each pod set, with the workload's own under `WHOLE`."""
-    return {WHOLE: membership.minimum} | {pod_set.name: pod_set.minimum for pod_set in membership.pod_sets}
+    """Return the minimum of each pod set that it knows, with the workload's own under `WHOLE`."""
+    return {WHOLE: membership.minimum} | {pod_set.name: pod_set.minimum for pod_set in _known_sets(membership)}
 
 
 def enclosing_sets(membership: Membership) -> tuple[str, ...]:
@@ -237,7 +259,7 @@ def enclosing_sets(membership: Membership) -> tuple[str, ...]:
 
 @lru_cache(maxsize=4096)
 def _enclosing_sets(membership: Membership) -> tuple[str, ...]:
-    parents = {pod_set.name: pod_set.parent for pod_set in membership.pod_sets}
+    parents = {pod_set.name: pod_set.parent for pod_set in _known_sets(membership)}
     names = [membership.pod_set]
     while names[-1] != WHOLE:
         names.append(parents[names[-1]])

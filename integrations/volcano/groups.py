@@ -5,7 +5,7 @@ A group is enqueued, and its operator may then create pods, once its minResource
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import groupby
@@ -35,7 +35,7 @@ from moorage.core.api import (
 )
 from moorage.integrations.shared.policies import default_priority, priority_of
 from moorage.integrations.shared.schema import LARGEST_AMOUNT, amounts, whole_number
-from moorage.integrations.volcano import keys
+from moorage.integrations.volcano import keys, subgroups
 from moorage.integrations.volcano.conf import SLA, Conf, ConfSource
 from moorage.integrations.volcano.node_groups import affinity_of
 from moorage.integrations.volcano.objects import POD_GROUP, GroupSpec, NetworkTopology, PodGroup
@@ -74,8 +74,10 @@ def _read_group(pod: Pod, owners: Sequence[Object[Any]], lookup: Lookup, conf: C
         return reading(
             queue=queue_of(spec.queue, pod.namespace, lookup),
             priority=priority(spec, lookup),
-            topology=topology_of(spec.network_topology, lookup),
-            group=replace(_group(name, spec, _key(pod, keys.TASK), conf), created=found.created),
+            topology=subgroups.topology_with_subgroups(spec, lookup)
+            if conf.on("gang", "enableJobReady")
+            else topology_of(spec.network_topology, lookup),
+            group=replace(_group(name, spec, pod, conf), created=found.created),
         )
     queue = queue_of(_asked(pod, owners, keys.QUEUE_ANNOTATION, keys.QUEUE_LABEL), pod.namespace, lookup)
     if found or (name and not name.startswith(_AUTOMATIC)):
@@ -116,12 +118,12 @@ def _asked_topology(pod: Pod, owners: Sequence[Object[Any]]) -> NetworkTopology 
     return NetworkTopology("soft" if mode == "soft" else "hard", None if tier < 0 else tier)
 
 
-def _group(name: str, spec: GroupSpec, task: str, conf: Conf) -> Membership:
+def _group(name: str, spec: GroupSpec, pod: Pod, conf: Conf) -> Membership:
     if not conf.on("gang", "enableJobReady"):
         return Membership(kind=GROUP, name=name)
-    tasks: Mapping[str, int] = spec.min_task_member if sum(spec.min_task_member.values()) <= spec.min_member else {}
-    sets = tuple(PodSet(role, least) for role, least in sorted(tasks.items()) if role and least)
-    own = task if task and tasks.get(task) else ""
+    tasks, task = spec.task_minimums, _key(pod, keys.TASK)
+    sets = (*(PodSet(*each) for each in tasks.items()), *subgroups.pod_sets(spec, tasks))
+    own = subgroups.pod_set_of(pod.labels, spec) or (task if task in tasks else "")
     return Membership(kind=GROUP, name=name, minimum=max(spec.min_member, 1), pod_sets=sets, pod_set=own)
 
 

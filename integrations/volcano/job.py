@@ -36,7 +36,9 @@ def _task(job: Manifest, path: Path) -> RoleSpec:
         }
     scheduler = own["spec"].get("schedulerName") or text(job, ("spec", "schedulerName")) or SCHEDULER
     # Without a minimum of its own it needs all its replicas, unless the job as a whole needs fewer.
-    least = count(job, (*path, "minAvailable"), 0 if count(job, ("spec", "minAvailable"), 0) else replicas)
+    partitions, size = (count(job, (*path, "partitionPolicy", key), 0) for key in ("minPartitions", "partitionSize"))
+    usual = 0 if count(job, ("spec", "minAvailable"), 0) else partitions * size or replicas
+    least = count(job, (*path, "minAvailable"), usual)
     return RoleSpec(
         name=name,
         template={

@@ -8,6 +8,7 @@ import msgspec
 from moorage.core.api import MOST_RESOURCES, MOST_ROLES, Kind, LabelSelector, Object, at_most
 from moorage.integrations.shared.configs import go_pattern
 from moorage.integrations.shared.schema import Count, Loose, Quantities, amounts
+from moorage.integrations.volcano.keys import TASK
 
 VERSION = "scheduling.volcano.sh/v1beta1"
 
@@ -23,6 +24,24 @@ class NetworkTopology(Loose, frozen=True):
     highest_tier_name: str = ""
 
 
+class SubGroupPolicy(Loose, frozen=True):
+    """Which of a group's pods form subgroups, how large each is, and how many the group needs."""
+
+    name: str = ""
+    sub_group_size: Count = 1
+    min_sub_groups: Count = 0
+    label_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    network_topology: NetworkTopology | None = None
+
+    @property
+    def task(self) -> str:
+        """The task that all its pods are in, if its selector says so."""
+        requirements = self.label_selector.selector().requirements if self.label_selector else ()
+        named = (each.values for each in requirements if (each.key, each.operator) == (TASK, "In"))
+        return next((values[0] for values in named if len(values) == 1), "")
+
+
 class GroupSpec(Loose, frozen=True):
     """The `spec` of a Volcano PodGroup: the gang's minimum, queue, priority and network topology."""
 
@@ -32,12 +51,26 @@ class GroupSpec(Loose, frozen=True):
     queue: str = ""
     priority_class_name: str = ""
     network_topology: NetworkTopology | None = None
-    sub_group_policy: tuple[Loose, ...] = ()
+    sub_group_policy: tuple[SubGroupPolicy, ...] = ()
 
     def __post_init__(self) -> None:
         at_most(MOST_ROLES, len(self.min_task_member), "tasks in minTaskMember")
         at_most(MOST_RESOURCES, len(self.min_resources), "resources in minResources")
+        at_most(MOST_ROLES, len(self.sub_group_policy), "policies in subGroupPolicy")
+        if len({each.name for each in self.sub_group_policy}) < len(self.sub_group_policy):
+            raise ValueError("subGroupPolicy: each policy needs a name of its own")
         amounts(self.min_resources, "minResources")
+
+    @property
+    def task_minimums(self) -> Mapping[str, int]:
+        """Those that count. A pod is in one line of sets, so a policy that may span tasks rules them out."""
+        if sum(self.min_task_member.values()) > self.min_member or self.subgroups_span_tasks:
+            return {}
+        return {task: least for task, least in sorted(self.min_task_member.items()) if task and least}
+
+    @property
+    def subgroups_span_tasks(self) -> bool:
+        return not all(each.task for each in self.sub_group_policy)
 
 
 class Condition(Loose, frozen=True):
@@ -146,7 +179,9 @@ def _remarks(found: Object[Any], fields: Mapping[str, object]) -> Iterator[str]:
 
 def _remarks_on_group(found: Object[PodGroup]) -> Iterator[str]:
     assert found.body is not None
-    return _remarks(found, {"subGroupPolicy": found.body.spec.sub_group_policy})
+    spec = found.body.spec
+    mixed = spec.min_task_member and spec.subgroups_span_tasks
+    return _remarks(found, {f"minTaskMember, beside a subGroupPolicy that does not select one {TASK},": mixed})
 
 
 def _remarks_on_queue(found: Object[Queue]) -> Iterator[str]:

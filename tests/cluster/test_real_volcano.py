@@ -136,6 +136,23 @@ async def test_a_job_beyond_its_queue_gets_no_pods_until_an_aborted_one_has_gone
     await in_phase(kube, "second", "Running")
 
 
+async def test_each_partition_starts_whole_in_a_hyper_node(kube, start):
+    def leaf(name):
+        members = [{"type": "Node", "selector": {"regexMatch": {"pattern": f"^{name}"}}}]
+        return thing("topology.volcano.sh/v1alpha1", "HyperNode", name, spec={"tier": 1, "members": members})
+
+    await start("--serve", "volcano")
+    await kube.create([d.node(f"{name}{at}", cpu=1) for name in "xy" for at in range(3)], map(leaf, "xy"))
+    await open_queue(kube, "parts")
+    close = {"mode": "hard", "highestTierAllowed": 1}
+    policy = {"totalPartitions": 3, "partitionSize": 2, "minPartitions": 1, "networkTopology": close}
+    await kube.create(volcano_job("parts", "parts", 6, {"partitionPolicy": policy}))
+    await placed(kube, "parts", 4)
+    await kube.create(d.node("x3", cpu=1))
+    leaves = [node[0] for _, node in sorted((await placed(kube, "parts", 6)).items())]
+    assert leaves[::2] == leaves[1::2]
+
+
 async def test_the_group_that_the_controller_makes_for_bare_pods_is_a_gang(kube, start):
     await start("--serve", "volcano")
     job = JobBuilder("bare").parallelism(3).requests(cpu=1).scheduler("volcano").suspend(False)

@@ -326,7 +326,7 @@ def test_what_is_invalid_is_refused_with_its_path(given, message):
         (conf(second=[{"name": "nodeorder", "arguments": {"imagelocality.weight": 2}}]), "imagelocality.weight is not"),
         (
             volcano_group("g", minTaskMember={"t": 1}, subGroupPolicy=[{"name": "a"}]),
-            "spec.subGroupPolicy is not",
+            "minTaskMember, beside a subGroup",
         ),
         (volcano_queue("q").annotation("volcano.sh/nodegroup-resource-limits", "{}"), "resource-limits is not"),
     ],

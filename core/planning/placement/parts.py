@@ -22,8 +22,12 @@ def parts_of(request: PlacementRequest, nodes: Mapping[str, Node]) -> list[Place
     members, anchors, parts = _lowest_ranks(request), request.anchors, []
     for group in topology.groups:
         names = set(group.sets)
-        if inside := [member for member in members if not names.isdisjoint(member[1].sets)]:
-            parts.append(_part(inside, group.topology, [each for each in anchors if not names.isdisjoint(each.sets)]))
+        inside = defaultdict[tuple[str, ...], list[_Member]](list)
+        for member in members:
+            if not names.isdisjoint(member[1].sets):
+                inside[member[1].sets[:1] if group.by_subset else group.sets].append(member)
+        for sets, own in inside.items():
+            parts.append(_part(own, group.topology, [each for each in anchors if not set(sets).isdisjoint(each.sets)]))
         members = [member for member in members if names.isdisjoint(member[1].sets)]
     # The largest has the fewest domains to choose from.
     parts.sort(key=lambda part: -part.size)
