@@ -146,13 +146,13 @@ DIFFERENCES = {
 
 def test_what_runs_and_what_is_evicted_is_as_in_yunikorn_but_for_the_known_differences():
     # For time, the rest are left to the runs that have the real one.
-    seeds, found = list(YUNIKORNS)[: None if program("yunikorn-scheduler") else 200], defaultdict(list)
+    seeds, found = list(YUNIKORNS)[: None if program("yunikorn-scheduler") else 80], defaultdict(list)
     for at in filter(None, map(parting, seeds)):
         found[next((shows for shows in DIFFERENCES if shows(at)), "unexplained")].append(at.case.seed)
     assert found == {shows: known for shows, each in DIFFERENCES.items() if (known := sorted({*each} & {*seeds}))}
 
 
-@pytest.mark.parametrize("seed", [3, 7, 8, 10, 20, 32])
+@pytest.mark.parametrize("seed", [3, 10, 20, 32, 286])
 def test_a_cold_cache_decides_alike(seed):
     assert parting(seed, thorough=True) is None
 
