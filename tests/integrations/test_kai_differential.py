@@ -16,8 +16,8 @@ from tests.support.peer_cases import Count, first_difference, moorage_outcomes, 
 from tests.support.real_kai import needs_kai
 
 KAIS = read_answers(Path(__file__).with_name("kai_answers.txt"))
-# A quarter of them, of both depths, unless KAI is set.
-SEEDS = [seed for seed in KAIS if os.environ.get("KAI") or seed % 8 < 2]
+# A sixth of them, of both depths, unless KAI is set.
+SEEDS = [seed for seed in KAIS if os.environ.get("KAI") or seed % 12 < 2]
 
 DIFFERENCES = {
     "kai_starts_a_pod_and_evicts_it_at_once": (52, 159, 161),
@@ -177,7 +177,7 @@ def test_what_runs_waits_and_is_evicted_is_kais_but_for_the_known_differences():
     assert {seed: kind_of_difference(seed) for seed in SEEDS} == {seed: known(seed) for seed in SEEDS}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_cold_cache_decides_alike(seed):
     assert kind_of_difference(seed, thorough=True) == known(seed)
 

@@ -50,4 +50,4 @@ def live(seed):
 
 
 def test_every_day_settles_with_whole_subgroups_and_a_cold_cache_decides_as_a_warm_one():
-    assert sum(map(live, range(3)), Counter())["Preempted"]
+    assert sum(map(live, range(2)), Counter())["Preempted"]

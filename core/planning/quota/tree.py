@@ -147,6 +147,8 @@ class QueueTree:
         self._sharings = {sharing.name: (plugin, sharing) for plugin, sharing in reversed(policy.sharing)}
         preemptions = [(plugin, tactic) for plugin, tactic in policy.tactics if isinstance(tactic, Preemption)]
         self._preemptions = {tactic.name: (plugin, tactic) for plugin, tactic in reversed(preemptions)}
+        # A dialect's policies serve only the queues that name them.
+        dialects = {plugin for plugin, _ in policy.readers.values()}
         self._pools = {CLUSTER, *pools}
         defaults = Queue(
             name="",
@@ -156,7 +158,7 @@ class QueueTree:
             max_grace=MAX_GRACE_SECONDS,
             shard="",
             sharing=next((sharing.name for _, sharing in policy.sharing if sharing.by_default), None),
-            preemption=preemptions[0][1].name if preemptions else None,
+            preemption=next((tactic.name for plugin, tactic in preemptions if plugin not in dialects), None),
         )
         self.root = QueueNode(defaults, sharing=self._sharings.get(defaults.sharing or ""))
         lending = {account for queue in queues.values() if not queue.admission for account in queue.lending}
