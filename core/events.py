@@ -17,7 +17,7 @@ AnyObject = Pod | Node | Object[Any]
 
 # Raise this whenever the same state would give another decision or message. `replay --verify` then knows that a
 # difference in an older log is no fault.
-PLANNER_VERSION = 3
+PLANNER_VERSION = 4
 
 # The other workloads and pods that a decision's message names. It is None in logs of planner version 0.
 _Mentions = tuple[Mention, ...] | None
