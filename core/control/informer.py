@@ -130,6 +130,7 @@ class Informer:
         self._unlisted = set(kinds)
         self._has_synced = not self._unlisted
         self._disconnected: set[str] = set()
+        self._has_had_pages = False
         self._held: list[Callable[[], None]] | None = None
         self.throttle = JobUpdateThrottle(self._apply, lambda: store.state)
         self._held_by_node: dict[str, list[Observed | Deleted]] = defaultdict(list)
@@ -173,6 +174,7 @@ class Informer:
         return True
 
     async def listing(self, objects: Iterable[AnyObject]) -> None:
+        self._has_had_pages = True
         for count, observed in enumerate(objects, start=1):
             self._apply(observed)
             if count % _OBJECTS_PER_TURN == 0:
@@ -184,8 +186,10 @@ class Informer:
         self._release()
         self.throttle.forget_kind(kind.id)
         vanished = dict(self._store.state.objects(kind.id).items())
+        # A resumed watch also lists the state's own objects, but the conflict detector and the warner have seen none.
+        came_by_page = kind is POD and self._has_had_pages
         for count, observed in enumerate(objects, start=1):
-            if vanished.pop(observed.key, None) is not observed:
+            if vanished.pop(observed.key, None) is not observed or not came_by_page:
                 self._apply(observed)
             if count % _OBJECTS_PER_TURN == 0:
                 await asyncio.sleep(0)

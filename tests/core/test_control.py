@@ -15,6 +15,7 @@ from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueB
 from moorage.adapters.testing.scenario import policy_with
 from moorage.core.api import (
     NODE,
+    POD,
     Bind,
     BindFailed,
     Deferred,
@@ -25,6 +26,7 @@ from moorage.core.api import (
     Refusal,
     Started,
     Subscriber,
+    System,
     hookimpl,
 )
 from moorage.core.config import LogConfig
@@ -34,7 +36,7 @@ from moorage.core.control import state_store as state_store_module
 from moorage.core.control.binder import PendingBind
 from moorage.core.control.dispatcher import Dispatcher
 from moorage.core.control.eviction import Eviction
-from moorage.core.control.informer import Informer
+from moorage.core.control.informer import Informer, SchedulerConflictDetector
 from moorage.core.control.log_writer import LogWriter
 from moorage.core.control.planning_loop import PlanningLoop
 from moorage.core.control.state_store import Listeners, StateStore, Subscribers
@@ -312,3 +314,15 @@ async def test_a_gang_that_lost_unsent_binds_to_an_eviction_goes_whole_though_th
         evict, recording(scene.state, scene.policy, store, lambda: 0.0), SimpleNamespace(evict=send), scene.policy
     ).run()
     assert asked == [(["default/g-0"], True)]
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+async def test_a_running_scheduler_is_seen_whether_pods_are_listed_by_page_or_resumed_from_the_state(resumed):
+    scene = Scene(PodBuilder("real", "volcano-system").label("app", "volcano-scheduler"))
+    state_store = StateStore(scene.state if resumed else Scene().state, scene.policy, None, time.time)
+    conflicts = SchedulerConflictDetector([each for _, each in scene.policy.systems if isinstance(each, System)], ())
+    informer, pods = Informer(state_store, [POD.id], conflicts), list(scene.state.pods.values())
+    if not resumed:
+        await informer.listing(pods)
+    await informer.listed(POD, pods)
+    assert informer.unsynced == {"volcano"}
