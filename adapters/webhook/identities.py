@@ -58,12 +58,15 @@ def stamp(
 
     `former` is the object before an update. A pod's annotation never changes once the pod exists. `parent` is the
     Job whose pod asks, and its identity counts as the requester's. `but_for` names schedulers to leave alone.
+
+    An annotation that is given is checked whatever the scheduler, since a later webhook may change a pod's scheduler.
     """
     if (template := _TEMPLATE_PATHS.get(kind_id(manifest["apiVersion"], manifest["kind"]))) is None:
         return
     for plugin, identity in ((plugin, each) for plugin, each in policy.webhooks if isinstance(each, Identity)):
-        if identity.scheduler not in but_for and _uses_scheduler(identity, manifest, template):
-            path = _annotation(template, identity)
+        path = _annotation(template, identity)
+        is_guarded = _uses_scheduler(identity, manifest, template) or get_path(manifest, path)
+        if is_guarded and identity.scheduler not in but_for:
             with refuse_on_error(plugin):
                 if former is not None and not template:
                     set_path(manifest, path, get_path(former, path))
@@ -81,12 +84,12 @@ def conditions(identity: Identity, policy: Policy) -> dict[str, str]:
     for kind, template in TEMPLATES.items():
         uses, used = (_uses_scheduler_in_cel(identity, root, kind) for root in ("object", "oldObject"))
         value, old_value = (cel.at(root, _annotation(template, identity), "") for root in ("object", "oldObject"))
-        unchanged = f"request.operation == 'UPDATE' && {used} && {old_value} == {value}"
+        unchanged = f"request.operation == 'UPDATE' && ({used} || !({uses})) && {old_value} == {value}"
         handed_on = f"{trusted} && ({value} == '' ? {json.dumps(kind.name in _COPIES)} : {owner_is_guarded})"
         if kind is POD:
             uses = cel.may_come_to_name([identity.scheduler], policy)
             handed_on = f"request.operation == 'CREATE' && {handed_on}"
-        due = f"{uses} && !({unchanged}) && !({handed_on})"
+        due = f"({uses} || {value} != '') && !({unchanged}) && !({handed_on})"
         found[f"could-mislead-in-a-{kind.name.lower()}"] = cel.for_kind(kind.name, due)
     return found
 
@@ -94,7 +97,7 @@ def conditions(identity: Identity, policy: Policy) -> dict[str, str]:
 def _of_requester(identity: Identity, user: User, parent: Manifest | None) -> str:
     if parent is None:
         return identity.encode(user.username, user.groups)
-    # In a template for another scheduler, the annotation is only its writer's word.
+    # In a template for another scheduler, the annotation may be from before such templates were checked.
     checked = _uses_scheduler(identity, parent, _TEMPLATE) and get_path(parent, _annotation(_TEMPLATE, identity))
     return checked or identity.encode(get_path(parent, ("metadata", "annotations", USER)), ())
 
@@ -116,8 +119,10 @@ def _uses_scheduler_in_cel(identity: Identity, root: str, kind: Kind[None]) -> s
 
 
 def _is_unchanged(manifest: Manifest, former: Manifest | None, template: Path, identity: Identity) -> bool:
+    """Say whether an update keeps the annotation, and does not turn the template to the identity's scheduler."""
     path = _annotation(template, identity)
-    return _uses_scheduler(identity, former, template) and get_path(former, path) == get_path(manifest, path)
+    turns = _uses_scheduler(identity, manifest, template) and not _uses_scheduler(identity, former, template)
+    return former is not None and not turns and get_path(former, path) == get_path(manifest, path)
 
 
 def _is_handed_on(manifest: Manifest, annotation: Path, user: User, identity: Identity) -> bool:

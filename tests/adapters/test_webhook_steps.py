@@ -56,6 +56,19 @@ def test_only_a_whole_name_is_trusted(name, kept):
     assert pod["metadata"]["annotations"][INFO] == ("given" if kept else f'{{"user":"{name}","groups":[]}}')
 
 
+@pytest.mark.parametrize("place", [(), ("spec", "template")])
+def test_a_claim_is_replaced_whatever_the_scheduler_since_a_later_webhook_may_change_that(place):
+    manifest = service("Deployment", "d") if place else PodBuilder("p").build()
+    path = (*place, "metadata", "annotations", INFO)
+    set_path(manifest, (*place, "spec", "schedulerName"), "default-scheduler")
+    stamp(manifest, None, User("ann"), policy_with())
+    assert get_path(manifest, path) is None
+    set_path(manifest, path, '{"user":"boss"}')
+    stamp(manifest, None, User("ann"), policy_with())
+    stamp(manifest, copy.deepcopy(manifest), User("bob"), policy_with())
+    assert get_path(manifest, path) == '{"user":"ann","groups":[]}'
+
+
 def test_an_update_cannot_give_a_pod_its_first_identity():
     pod = PodBuilder("p").scheduler("yunikorn")
     updated = pod.annotation(INFO, "given").build()

@@ -65,7 +65,8 @@ async def test_whatever_is_created_says_who_did_it(plane, webhook):
         for manifest, place in everything:
             assert user(await dry_run(ann, claiming(manifest, place)), place) == "ann"
         assert "system:masters" in json.loads(get_path(await dry_run(ann, pod.build()), SAID))["groups"]
-        assert user(await dry_run(ann, claiming(pod.build(), (), "other"))) == "boss"
+        assert user(await dry_run(ann, claiming(pod.build(), (), "other"))) == "ann"
+        assert user(await dry_run(ann, PodBuilder("p").scheduler("other").build())) is None
 
         assert user(await dry_run(controller, claiming(owned.build(), ()))) == "boss"
         assert user(await dry_run(controller, owned.build())) == CONTROLLER
