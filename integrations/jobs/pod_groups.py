@@ -29,8 +29,6 @@ V1ALPHA2 = f"{_API}/v1alpha2"
 _NEWEST, _OLDER = f"{_API}/v1beta1", (f"{_API}/v1alpha3", V1ALPHA2)
 # These only say where a group came from.
 _WITHOUT_EFFECT = ("spec.workloadRef", "spec.podGroupTemplateRef")
-# Above it are the system's own classes, whose use a ResourceQuota can restrict for pods but not for groups.
-_HIGHEST_PRIORITY = 1_000_000_000
 
 
 class _Gang(Loose, frozen=True):
@@ -148,8 +146,10 @@ def _of_pod_group(pod: Pod, spec: _Spec, group: Membership, lookup: Lookup) -> S
         # The API server fills the number in, and a simulation does not.
         if (priority := priority_of(name, lookup) if spec.priority is None else spec.priority) is None:
             return _held_back(group, INVALID_WORKLOAD, f"there is no PriorityClass {name}")
-        if priority > max(_HIGHEST_PRIORITY, pod.priority):
-            return _held_back(group, INVALID_WORKLOAD, f"its PodGroup has the system's class {name}, and it has not")
+        # A ResourceQuota can restrict a class for pods but not for groups. kube-scheduler refuses such a pod too.
+        if priority > pod.priority:
+            message = f"pod {pod.name} has a lower priority than its PodGroup: give it priorityClassName {name} too"
+            return _held_back(group, INVALID_WORKLOAD, message)
     keys = tuple(each.key for each in spec.scheduling_constraints.topology or ()) if spec.scheduling_constraints else ()
     group = msgspec.structs.replace(
         group,

@@ -66,7 +66,8 @@ async def test_a_group_waits_starts_in_one_rack_is_preempted_whole_and_starts_ag
     assert await kube.bound(*names) == ["c"] * 4
     await shows("g", scheduled, "True")
 
-    await kube.create(pod_group("urgent", 1, version, priorityClassName="high"), member("urgent"))
+    urgent = member("urgent").priority_class("high")
+    await kube.create(pod_group("urgent", 1, version, priorityClassName="high"), urgent)
     assert (await shows("g", "DisruptionTarget", "True"))["reason"] == "PreemptionByScheduler"
     for name in names:
         assert "deletionTimestamp" in (await kube.pod(name))["metadata"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, simulate
+from moorage.adapters.testing import JobBuilder, NodeBuilder, PodBuilder, QueueBuilder, simulate
 from moorage.core.errors import MoorageError
 from tests.support.dialects import node, priority_class
 from tests.support.kueue import thing
@@ -81,16 +81,28 @@ def test_its_disruption_mode_says_whether_a_pod_may_go_alone(version):
     assert [victims(each) for each in results] == [1, 3]
 
 
-def test_its_class_gives_its_pods_their_priority():
-    held, high = PodBuilder("held").requests(cpu=1).priority(5).grace(0), priority_class("high", 10)
-    specs = [{}, {"priorityClassName": "high"}, {"priorityClassName": "high", "preemptionPolicy": "Never"}]
-    results = (simulate(node(cpu=1), held, high, pod_group(**each), member().arrives(10)) for each in specs)
-    assert [victims(each) for each in results] == [0, 1, 0]
+@pytest.mark.parametrize("keeper", [{"moorage.dev/preemptible": "false"}, {}])
+def test_one_member_within_a_guarantee_does_not_protect_a_group_that_goes_whole(keeper):
+    queues = QueueBuilder("a").guarantee(cpu=1, gpus=1), QueueBuilder("b").guarantee(cpu=3)
+    first = PodBuilder("first").queue("a").merge(in_group()).merge({"metadata": {"annotations": keeper}})
+    first = first.requests(cpu=1) if keeper else first.requests(gpus=1)
+    group = pod_group(**evicted_whole("v1beta1")), first, member().queue("a").arrives(1).replicas(3)
+    owner = PodBuilder("owner").queue("b").requests(cpu=3).arrives(100)
+    assert simulate(node(cpu=4, gpus=1), queues, group, owner)["owner"].started == 100
 
 
-def test_it_cannot_lend_its_pods_a_system_class():
-    group = pod_group(priorityClassName="system-node-critical", priority=2_000_001_000)
-    assert "has the system's class" in simulate(node(cpu=1), group, member())["g"].message
+def test_its_class_and_policy_count_in_place_of_its_pods():
+    held = PodBuilder("held").requests(cpu=1).priority(5).grace(0)
+    given = node(cpu=1), held, priority_class("low", 1), priority_class("high", 10), member().priority(10).arrives(10)
+    high = {"priorityClassName": "high"}
+    specs = [{"priorityClassName": "low"}, high, high | {"preemptionPolicy": "Never"}]
+    assert [victims(simulate(given, pod_group(**each))) for each in specs] == [0, 1, 0]
+
+
+@pytest.mark.parametrize(("name", "priority"), [("high", 10), ("system-node-critical", 2_000_001_000)])
+def test_it_cannot_raise_its_pods_priority(name, priority):
+    group = pod_group(priorityClassName=name, priority=priority)
+    assert f"give it priorityClassName {name} too" in str(simulate(node(cpu=1), group, member())["g"].message)
 
 
 def test_the_group_of_another_schedulers_pods_is_not_written():

@@ -180,7 +180,7 @@ class FairShareVictims(EvictablePods):
         protect all that the others borrow.
         """
         own = running.queue_node, self._running_pods.footprint(running.key)
-        if not (whole and self._by_lost_work and running.gang.has_minimum):
+        if not (whole and self._by_lost_work and running.gang.is_tied):
             return (own,)
         if (key := self._charges[running.key].workload) not in self._uses_of_gang:
             by_queue: dict[str, set[Footprint]] = defaultdict(set)

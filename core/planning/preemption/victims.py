@@ -105,7 +105,7 @@ class _Gang:
     Attributes:
         size, taken: How many members it has, and how many of those are taken.
         irreplaceable_taken: How many of the taken are pods that its job cannot do without.
-        has_minimum: It needs more than one pod.
+        is_tied: Its pods can be evicted only together, since it needs more than one or can do without none.
         spare: How many members each pod set still has beyond its minimum. An admitted job has none.
     """
 
@@ -129,7 +129,8 @@ class _Gang:
         for name, count in fewest.items():
             least[WHOLE] -= max(least[name] - count, 0)
             least[name] = min(least[name], count)
-        self.has_minimum = max(least.values(), default=0) > 1
+        can_lose_one = any(membership.replaceable for membership, _ in workload_pods.having(MemberPhase.STARTED))
+        self.is_tied = max(least.values(), default=0) > 1 or (self.size > 1 and not can_lose_one)
         self.spare = {name: self.spare.get(name, 0) - minimum for name, minimum in least.items()}
         if self._is_admitted:
             self.size = len(self.running)
@@ -393,7 +394,7 @@ class EvictablePods(VictimSource):
         """
         if running.queue_node is self._ctx.queue_node or running.queue_node.isolated_root:
             return running.preemptible, running.started
-        if extra or not running.gang.has_minimum:
+        if extra or not running.gang.is_tied:
             return running.preemptible or self._is_surplus(running), running.started
         if running.gang not in self._least_protection:
             peers = list(filter(None, (self._look_up(member.pod.key) for member in running.gang.running))) or [running]
