@@ -17,7 +17,13 @@ from moorage.core.model.stage import Step
 from moorage.core.planning import diagnosis
 from moorage.core.planning.actions.consolidate import consolidate
 from moorage.core.planning.actions.plugin import run_plugin_action
-from moorage.core.planning.actions.preempt import MOST_SEARCHES, preempt, preempt_in_cohort, preference_for
+from moorage.core.planning.actions.preempt import (
+    MOST_SEARCHES,
+    preempt,
+    preempt_in_cohort,
+    preempt_within_share,
+    preference_for,
+)
 from moorage.core.planning.actions.provision import await_nodes, could_ever_take, provision
 from moorage.core.planning.actions.reserve import reserve
 from moorage.core.planning.cache.changes import ANY_CHANGE, CAPACITY_FREED, QUEUE, QUEUE_TREE, WORKLOAD
@@ -271,8 +277,14 @@ def _commit(ctx: CycleContext, assignment: Assignment, places: tuple[Binding, ..
     if ctx.wants_admission:
         return Attempt(Admit(ctx.pending.key, assignment.grants_within_domain(places, ctx.state.nodes), places))
     if queue := _queue_at_its_share(ctx, places[0].node):
+        quota_cache = ctx.cache.quota_cache
+        preempted = preempt_within_share(
+            ctx, quota_cache.queue_node(queue), quota_cache.capacity.region(places[0].node)
+        )
+        if preempted.decision:
+            return preempted
         message = f"queue {queue} has its share, and the room that is free is due to other queues"
-        return Attempt(cause=Cause(OVER_SHARE, message), retry=on(ANY_CHANGE))
+        return Attempt(cause=Cause(OVER_SHARE, message), retry=on(ANY_CHANGE) | preempted.retry)
     return Attempt(Bind(ctx.pending.key, places))
 
 

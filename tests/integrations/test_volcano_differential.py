@@ -18,7 +18,7 @@ VOLCANOS = read_answers(Path(__file__).with_name("volcano_answers.txt"))
 
 # The seeds in which the two part, by the function of `volcano_differences` that holds for that step.
 DIFFERENCES = {
-    "leaves_room_idle": [6, 18, 30, 39, 42, 72, 90, 108, 117, 123, 126, 129, 141, 144, 168, 186, 201, 231],
+    "leaves_room_idle": [6, 18, 30, 39, 42, 72, 90, 108, 117, 123, 126, 129, 141, 144, 168, 186, 201, 219, 231],
     "enqueues_to_preempt": [5, 29, 35, 45, 49, 61, 83, 103, 119, 135, 157, 165, 221, 223, 229],
     "cuts_a_gang": [15, 17, 41, 101, 122, 127, 131, 169, 182, 239],
     "gives_the_room_to_another": [22, 59, 66, 121, 197, 207],
@@ -32,7 +32,6 @@ DIFFERENCES = {
     "reclaims_under_a_full_parent": [134],
     "keeps_a_stale_share": [176],
     "counts_what_is_not_enqueued": [198],
-    "preempts_to_stay_within_its_share": [219],
     "enqueues_in_another_order": [220],
     "reclaims_for_one_resource": [226],
     "preempts_beyond_its_share": [237],

@@ -148,3 +148,16 @@ def test_a_waiting_pod_follows_an_edit_of_its_queues_affinity_and_keeps_its_own(
     pod = volcano_pod("p", queue="q").node_selector("volcano.sh/nodegroup-name", "c")
     result = simulate(GROUPED, conf(second=["nodegroup"]), edits, pod)
     assert (result["p"].node, result["p"].started) == ("c", 9)
+
+
+@pytest.mark.parametrize(
+    ("given", "name", "size", "victims"),
+    [(PREEMPTING, "high", 1, 1), (PREEMPTING, "high", 2, 2), (PREEMPTING, "", 1, 0), (conf(), "high", 1, 0)],
+)
+def test_a_queue_at_its_share_evicts_its_own_lower_priorities_beside_idle_room(given, name, size, victims):
+    queues = volcano_queue("a"), volcano_queue("b")
+    scene = Scene(node(cpu=6), given, HIGH, queues, volcano_gang("low", 1, members=3, queue="a"))
+    scene.plan()
+    scene.add(volcano_gang("owed", 4, queue="b"), volcano_gang("new", size, queue="a", priorityClassName=name))
+    assert (len(scene.plan()), len(scene.evicting())) == (victims, victims)
+    assert victims or scene.cause("new-0").reason == "OverShare"

@@ -292,17 +292,6 @@ def preempts_beyond_its_share(step):
     )
 
 
-def preempts_to_stay_within_its_share(step):
-    """With proportion, Volcano evicts lower priorities for a group that idle room would hold. Here the group waits."""
-    gang = step.step
-    if not (step.setup.sharing == "proportion" and gang in step.ahead(step.theirs, step.ours)):
-        return False
-    wanted, used = gang.minimum * gang.requests["cpu"], step.used(step.before, None, "cpu")
-    is_beyond = step.used(step.before, gang.queue, "cpu") + wanted > step.deserved[gang.queue]["cpu"]
-    own = {each.queue for each in step.victims(step.theirs)} == {gang.queue}
-    return own and is_beyond and used + wanted <= step.setup.total["cpu"]
-
-
 DIFFERENCES = (
     cuts_a_gang,
     overrides_its_own_rules,
@@ -321,7 +310,6 @@ DIFFERENCES = (
     enqueues_in_another_order,
     takes_a_minimum_before_extras,
     preempts_beyond_its_share,
-    preempts_to_stay_within_its_share,
 )
 
 

@@ -22,7 +22,7 @@ from moorage.core.model.queue import CLUSTER, Account, Amounts
 from moorage.core.model.resources import total
 from moorage.core.model.start_terms import MAX_GRACE_SECONDS
 from moorage.core.model.usage import HOUR_UNITS
-from moorage.core.planning.cache.capacity import dominant_resource
+from moorage.core.planning.cache.capacity import Region, dominant_resource
 from moorage.core.planning.cache.changes import ANY_CHANGE, VICTIMS_CHANGED
 from moorage.core.planning.context import CycleContext
 from moorage.core.planning.flavors import Assignment, FlavorAssigner, Preference, Victims
@@ -33,6 +33,7 @@ from moorage.core.planning.preemption.grace import capped_graces
 from moorage.core.planning.preemption.lost_work import Progress, Review
 from moorage.core.planning.preemption.reserved import OnReservedNodes
 from moorage.core.planning.preemption.search import Plan, bindings_of, could_fit_without, find_victims
+from moorage.core.planning.quota.available import AvailableQuota, Limit
 from moorage.core.planning.quota.borrowing import branch_towards
 from moorage.core.planning.quota.entitlement import Entitlement
 from moorage.core.planning.quota.tree import QueueNode
@@ -217,6 +218,24 @@ def _may_preempt_now(cache: SchedulerCache, unit: SchedulingUnit, now: float) ->
         return may_preempt(CycleContext(cache, unit, now))
     except PluginError:
         return True
+
+
+def preempt_within_share(ctx: CycleContext, queue_node: QueueNode, region: Region) -> Attempt:
+    """Evict its own queue's lower priorities, for a unit that fits but may not take this queue beyond its share."""
+    if not (ctx.has_lower_priorities and ctx.may_evict):
+        return NO_OUTCOME
+    entitlement, ignored, holds = ctx.plain_entitlement, ctx.ignored_holds, ctx.cache.holds
+    shares = [Limit(queue_node, *each) for each in sorted(entitlement.most_within_share(queue_node, region).items())]
+    reserved = (key for key in holds.reservations if key not in ignored)
+    quota = AvailableQuota(ctx.cache.quota_cache, ctx.queue_node, ctx.request, ignored, reserved, further=shares)
+    victims = FairShareVictims(ctx, entitlement, across=False, with_own_victims=False, spared=())
+    holds.apply_except(ignored)
+    plan = find_victims(ctx.cache, ctx.request, quota, victims)
+    if plan is None or all(pod.terminating for pod in plan.victims):
+        return Attempt(retry=RetryOn(at=victims.retry_at))
+    if objection := weigh(ctx, plan, victims.work_to_weigh()):
+        return Attempt(retry=RetryOn(own_timer=objection.time))
+    return Attempt(decision_of(ctx, plan, Ground.PREEMPTED))
 
 
 def _preempt_by_fair_share(ctx: CycleContext) -> Attempt:

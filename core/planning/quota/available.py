@@ -39,6 +39,7 @@ class AvailableQuota:
 
     The holds in `ignored` do not count, and the reservations in `reserved` do. In the accounts of `no_borrowing`, the
     queue's own guarantee binds as a limit. `kept` is what queues' limits must leave for the heads of other queues.
+    `further` has limits for pods that bind beside the queues' own.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class AvailableQuota:
         reserved: Iterable[str] = (),
         no_borrowing: Collection[Account] = (),
         kept: _Sums | None = None,
+        further: Iterable[Limit] = (),
     ) -> None:
         self._quota_cache = quota_cache
         self._queue_node = queue_node
@@ -58,7 +60,7 @@ class AvailableQuota:
         self._most: Amounts
         if isinstance(wanted, PlacementRequest):
             self._request: PlacementRequest | None = wanted
-            self.limits = [limit for limit in self._limits_in_pools() if limit.account[1] in wanted.most]
+            self.limits = [limit for limit in (*self._limits_in_pools(), *further) if limit.account[1] in wanted.most]
             self._least = {account: wanted.requests.get(account[1], 0) for _, account, _ in self.limits}
             self._most = {account: wanted.most[account[1]] for _, account, _ in self.limits}
         else:

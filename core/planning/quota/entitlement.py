@@ -70,6 +70,11 @@ class Entitlement:
         has_share = min(self._room(queue_node, after).values(), default=0) <= 0
         return any(has_share or not each.total.running or self._could_use(each, room) for each, room in owed)
 
+    def most_within_share(self, queue_node: QueueNode, region: Region) -> Amounts:
+        """Return the queue's share of each scarce account that the unit needs, or its usage where that is more."""
+        usage, room = queue_node.total.usage(), self._room(queue_node, charges(self.requests, region))
+        return {account: usage.get(account, 0) + max(left, 0) for account, left in room.items()}
+
     def _room(self, queue_node: QueueNode, accounts: Iterable[Account]) -> dict[Account, int]:
         """Return how far a queue is below its share, in those of the accounts that are scarce."""
         shares = ((each, self._queues.shares.of(queue_node, each)) for each in accounts if each[1] != "pods")
