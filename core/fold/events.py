@@ -155,6 +155,7 @@ def _apply_event(state: ClusterState, event: Event, policy: Policy) -> ClusterSt
 
 def _restart(state: ClusterState, started: Started, policy: Policy) -> ClusterState:
     """Begin under a new controller: forget what the last one had decided but not seen done, and rebuild the indexes."""
+    is_upgrade = state.policy.planner_version < started.policy.planner_version
     cleared = replace(
         state, assumed=EMPTY, evicting=EMPTY, causes=EMPTY, stuck=EMPTY, deferrals=EMPTY, search_backoff=EMPTY
     )
@@ -166,7 +167,15 @@ def _restart(state: ClusterState, started: Started, policy: Policy) -> ClusterSt
     short = (key for key, workload_pods in state.workloads.items() if is_partly_bound(workload_pods))
     since = {key: None if state.below_min_since.get(key, 0) is None else state.time for key in short}
     raised = {key: minimum for key, minimum in state.raised_from.items() if key in since}
+    if is_upgrade:
+        # The former release may have seen no gang in these, and started their pods one by one.
+        raised = {key: 1 for key in since if not _was_bound_as_a_gang(state, key)} | raised
     return replace(state, below_min_since=HashTrieMap(since), raised_from=HashTrieMap(raised))
+
+
+def _was_bound_as_a_gang(state: ClusterState, workload: str) -> bool:
+    pods = (state.pods.get(member.pod.key) for member in state.workloads[workload].running())
+    return any(pod and pod.gang_minimum for pod in pods)
 
 
 def _reread_admissions(state: ClusterState, policy: Policy) -> ClusterState:

@@ -188,7 +188,7 @@ class ClusterState(msgspec.Struct, frozen=True, kw_only=True):
     overdue: HashTrieMap[str, str] = EMPTY
     """By pod, the workload of a pod that cannot finish terminating, and now counts only on its node."""
     raised_from: HashTrieMap[str, int] = EMPTY
-    """By workload, the minimum that a gang had before an edit raised it above what runs."""
+    """By workload, the minimum that a gang had before an edit or an upgrade raised it above what runs."""
     start_terms: HashTrieMap[str, StartTerms] = EMPTY
     """By pod, what was agreed when it started."""
     lost_claims: HashTrieMap[str, tuple[PodClaim, ...]] = EMPTY

@@ -1,10 +1,13 @@
 """KAI's subgroups of which only some are needed, its delays, its annotations on jobs, and its segments."""
 
 import pytest
+from msgspec.structs import replace
 
-from moorage.adapters.testing import JobBuilder, simulate
+from moorage.adapters.testing import JobBuilder, OwnerBuilder, simulate
+from moorage.core.api import Started
 from tests.support.dialects import kai_group, kai_pod, kai_queue, node
 from tests.support.kueue import thing
+from tests.support.scene import Scene
 from tests.support.shorthand import evicted, running
 
 K = "kai.scheduler/"
@@ -93,6 +96,20 @@ def test_a_staleness_grace_period(grace, gone):
 def test_a_job_with_a_minimum(least, gpus, started):
     job = JobBuilder("j").parallelism(6).requests(gpus=1).suspend(False).label(f"{K}queue", "q")
     assert running(simulate(node(gpus=gpus), kai_queue("q"), job.annotation(f"{K}batch-min-member", least))) == started
+
+
+@pytest.mark.parametrize(("earlier", "bound_as", "victims"), [(1, "", 0), (1, "3", 2), (0, "", 2)])
+def test_an_upgrade_does_not_release_pods_that_were_started_one_by_one(earlier, bound_as, victims):
+    job = JobBuilder("j").uid("u").parallelism(3).requests(gpus=1).suspend(False).scheduler("kai-scheduler")
+    pod = kai_pod("j").owner(OwnerBuilder("Job", "j", "batch/v1").uid("u")).on("n")
+    pods = pod.annotation("moorage.dev/gang-minimum", bound_as).replicas(2)
+    scene = Scene(node(gpus=2), kai_queue("q"), job.annotation(f"{K}batch-min-member", "3"), pods)
+    present = scene.policy.record
+    scene.state = replace(scene.state, policy=replace(present, planner_version=present.planner_version - earlier))
+    scene.record(Started(present))
+    scene.now += 3600
+    scene.plan()
+    assert len(scene.evicting()) == victims
 
 
 @pytest.mark.parametrize(("least", "started"), [("1", 2), ("2", 0)])
