@@ -147,6 +147,30 @@ def test_sbatch_runs_tasks_on_two_nodes(cluster, ada, jobs, tmp_path):
     assert sorted(re.findall(r"address (\S+)", log)) == sorted(pod["status"]["podIP"] for pod in jobs.pods(name))
 
 
+def test_a_job_submits_another_with_its_code_and_srun_runs_from_outside(ada, jobs, tmp_path):
+    (tmp_path / "find.py").write_text(
+        "import os, socket\nprint('found', socket.gethostbyname(os.environ['MASTER_ADDR']))"
+    )
+    (tmp_path / "child.sh").write_text("#!/bin/bash\nls")
+    common = ["--image", BASE, "--code", tmp_path]
+    parent = ada.moorage("sbatch", *common, "--parsable", "--wrap", "echo child $(sbatch --parsable child.sh)").strip()
+    retrying = "until python find.py 2>/dev/null; do sleep 0.5; done; sleep 3"
+    ada.moorage("submit", "pytorch", *common, "--name", "torch", "-N", "2", "--", "sh", "-c", retrying)
+
+    step = ada.try_moorage("srun", "--image", BASE, "bash", "-c", "echo from a step; exit 3")
+    assert (step.returncode, step.stdout) == (3, "from a step\n"), step.stderr
+
+    assert ada.try_moorage("wait", parent).returncode == 0, ada.moorage("logs", parent)
+    (child,) = re.findall(r"child (\d+)", ada.moorage("logs", parent))
+    ada.moorage("wait", child)
+    assert "find.py" in ada.moorage("logs", child)
+    assert jobs.get(f"slurm-{child}")["metadata"]["annotations"]["moorage.dev/user"] == "ada"
+
+    assert jobs.outcome("torch") == "Complete"
+    first, second = re.findall(r"found (\S+)", ada.moorage("logs", "torch"))
+    assert first == second
+
+
 def test_logs_are_followed_while_the_job_runs(cluster, admin, ada, jobs, tmp_path):
     script = "echo early; until [ -e /tmp/go ]; do sleep 0.2; done; seq 50000"
     options = ["--image", BASE, "--parallelism=2", "--completions=2", "--cmd", f"bash -c '{script}'", "-o", "name"]
