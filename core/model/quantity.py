@@ -20,7 +20,7 @@ _LARGEST_EXPONENT = 400
 # The last second of the year 9999.
 END_OF_TIME = 253402300799.0
 
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(rf"({_NUMBER})({'|'.join(_SECONDS)})")
 
 

@@ -43,7 +43,16 @@ def test_amounts_are_written_as_quantities(resource, amount, text):
 
 
 @pytest.mark.parametrize(
-    ("duration", "seconds"), [("90", 90), (" 2.5", 2.5), ("1h30m", 5400), ("7d", 604800), ("500ms", 0.5)]
+    ("duration", "seconds"),
+    [
+        ("90", 90),
+        (" 2.5", 2.5),
+        ("1h30m", 5400),
+        ("7d", 604800),
+        ("500ms", 0.5),
+        ("1\N{MICRO SIGN}s", 1e-6),
+        ("1ns", 1e-9),
+    ],
 )
 def test_durations(duration, seconds):
     assert parse_seconds(duration) == seconds
