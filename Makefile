@@ -26,7 +26,7 @@ test-computing: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(COMPUTING)
 
 test-waiting: install
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(addprefix --ignore=,$(COMPUTING))
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore=,$(COMPUTING))
 
 # Some operators listen on every address, so they get a network of their own. The control plane is installed before that.
 test-operators: install

@@ -162,6 +162,7 @@ async def test_a_successor_catches_up(kube, proxy, monkeypatch, busy):
 
         class Observer:
             changed = deleted = connected = staticmethod(lambda *_: None)
+            listing = staticmethod(lambda _: asyncio.sleep(0))
             listed = staticmethod(lambda kind, objects: asyncio.sleep(0, listed.put_nowait(list(objects))))
 
         task = asyncio.create_task(watching.watch(Decoder(POD), Observer()))

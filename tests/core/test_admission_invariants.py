@@ -9,10 +9,11 @@ from moorage.core.api import Admit, Bind, Binding, Grant, Wait
 from tests.support import job_history as history
 from tests.support.kueue import flavor, group, job, queue
 from tests.support.scene import Scene
+from tests.support.seeds import seeds
 
 
 def test_every_decision_holds_up_and_a_restart_changes_nothing():
-    seen = sum((history.Day(seed).live().seen for seed in range(16)), Counter())
+    seen = sum((history.Day(seed).live().seen for seed in seeds(16, in_ci=8)), Counter())
     assert all(seen[what] for what in ("Admit", "Preempted", "TimeLimitExceeded", "Halted", "restarts")), seen
 
 

@@ -8,10 +8,11 @@ from moorage.core.api import Bind, Binding, Evict, Ground
 from tests.support import dialect_history as history
 from tests.support.dialects import node, volcano_pod, yunikorn_pod
 from tests.support.scene import Scene
+from tests.support.seeds import seeds
 
 
 def test_every_day_settles_and_a_cold_cache_decides_as_a_warm_one():
-    seen = sum(map(history.live, range(24)), Counter())
+    seen = sum(map(history.live, seeds(24, in_ci=12)), Counter())
     assert all(seen[what] for what in ("Enqueued", "Preempted", "Gathering", "Dissolved", "Failed", "Held")), seen
 
 

@@ -16,6 +16,7 @@ from tests.support import invariants
 from tests.support.cases import Cases, namespaces
 from tests.support.reference import World
 from tests.support.scene import Scene, stored
+from tests.support.seeds import seeds
 
 
 @cache
@@ -128,7 +129,7 @@ class History:
             self.scene.record(Deferred(key, 2, costly=self.cases.chance(0.5)))
 
 
-@pytest.mark.parametrize("batch", range(8))
+@pytest.mark.parametrize("batch", seeds(8, in_ci=3))
 def test_invariants_hold_over_random_histories(batch, tmp_path):
     seen = Counter()
     for seed in range(batch * 10, batch * 10 + 10):
@@ -145,7 +146,7 @@ def test_invariants_hold_over_random_histories(batch, tmp_path):
     assert all(seen[outcome] for outcome in ("pod", "gang", "completion", "Unschedulable", "WaitingForGang")), seen
 
 
-@pytest.mark.parametrize("batch", range(6))
+@pytest.mark.parametrize("batch", seeds(6, in_ci=3))
 def test_a_gang_is_placed_exactly_when_brute_force_can_place_it(batch):
     verdicts = Counter()
     for seed in range(batch * 60, batch * 60 + 60):

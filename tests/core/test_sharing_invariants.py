@@ -12,6 +12,7 @@ from moorage.core.fold import preemption_backoff
 from moorage.core.replay import Replay
 from tests.support import sharing
 from tests.support.scene import Scene, stored
+from tests.support.seeds import seeds
 from tests.support.shared_history import SharedHistory
 from tests.support.shorthand import GRABBING, budget, gang, gpu_nodes, gpu_pod
 
@@ -23,7 +24,7 @@ OUTCOMES = """
 
 def test_invariants_hold_over_random_histories(tmp_path):
     seen = Counter()
-    for seed in range(24):
+    for seed in seeds(24, in_ci=10):
         print("seed", seed)
         history = SharedHistory(seed)
         history.run(changes=40)
@@ -39,12 +40,12 @@ def test_invariants_hold_over_random_histories(tmp_path):
 def test_crowded_clusters_settle():
     """Loops are rare, so this has many more cases, with no input but arrivals and none of the dearer checks."""
     evictions = 0
-    for seed in range(150):
+    for seed in (played := seeds(150, in_ci=50)):
         print("seed", seed)
         history = SharedHistory(seed, checking=False)
         history.crowd(arrivals=8)
         evictions += history.seen["Preempted"]
-    assert evictions > 100
+    assert evictions > len(played) * 2 / 3
 
 
 def places(scene, *names):

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.kueue_cases import case_of, moorage_outcomes, shares_fairly
 from tests.support.real_kueue import answers
+from tests.support.seeds import seeds
 
 LINES = (line.split(": ") for line in Path(__file__).with_name("kueue_answers.txt").read_text().splitlines())
 KUEUES = {int(seed): outcomes.split(",") for seed, outcomes in LINES}
@@ -72,7 +73,7 @@ def test_admissions_flavors_and_evictions_are_kueues_but_for_the_known_differenc
     assert {seed: found for seed in KUEUES if (found := first_difference(seed))} == KNOWN
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, in_ci=4))
 def test_a_cold_cache_decides_alike(seed):
     assert first_difference(seed, thorough=True) == KNOWN.get(seed)
 
@@ -80,5 +81,5 @@ def test_a_cold_cache_decides_alike(seed):
 @pytest.mark.skipif(not os.environ.get("KUEUE"), reason="KUEUE names no binary of Kueue, nor KUEUE_CRDS its CRDs")
 @pytest.mark.parametrize("fair", [False, True])
 async def test_the_real_kueue_still_answers_so(fair, tmp_path):
-    seeds = [seed for seed in range(0, 32, 2) if shares_fairly(seed) == fair]
-    assert await answers(seeds, tmp_path) == {seed: KUEUES[seed] for seed in seeds}
+    asked = [seed for seed in range(0, 32, 2) if shares_fairly(seed) == fair]
+    assert await answers(asked, tmp_path) == {seed: KUEUES[seed] for seed in asked}

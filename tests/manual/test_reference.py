@@ -6,7 +6,7 @@ from moorage.adapters.cli.main import main
 from tests.support.manual import PAGES, ROOT, spans, table_rows, text_of
 
 REFERENCE = "docs/reference.md"
-_KEY = r"(?<![\w.])moorage\.dev/(?!v1)[-a-z]+"
+_KEY = r"(?<![\w.])moorage\.dev/(?!v1)[-a-z]*[a-z](?![-a-z])"
 
 
 def listed(heading):

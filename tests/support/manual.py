@@ -19,7 +19,8 @@ NOT_RUN = {
     r"moorage simulate openb_": "the trace is not in the repository",
     r"(\w+=\S+ )*\.venv/bin/python -m benchmarks\.": "it takes minutes",
     r"python3 -m venv|\. \.venv/bin/activate|pip install ": "it needs a package index; test_installed.py installs",
-    r"make |\.ci/run|\.venv/bin/pytest": "it runs this suite or the demo; the targets are checked to exist",
+    r"micromamba ": "it needs conda-forge",
+    r"make |\.ci/run|.*\.venv/bin/pytest": "it runs this suite or the demo; the targets are checked to exist",
     r"(helm .*)?moorage migrate": "it needs an installed Kueue, which test_migrate.py sets up",
     r"docker (build|push)": "it needs a container engine",
 }
