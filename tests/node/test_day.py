@@ -164,7 +164,7 @@ def test_a_job_submits_another_with_its_code_and_srun_runs_from_outside(ada, job
     (child,) = re.findall(r"child (\d+)", ada.moorage("logs", parent))
     ada.moorage("wait", child)
     assert "find.py" in ada.moorage("logs", child)
-    assert jobs.get(f"slurm-{child}")["metadata"]["annotations"]["moorage.dev/user"] == "ada"
+    assert jobs.get(f"slurm-{child}")["metadata"]["annotations"]["moorage.dev/slurm-user"] == "ada"
 
     assert jobs.outcome("torch") == "Complete"
     first, second = re.findall(r"found (\S+)", ada.moorage("logs", "torch"))
