@@ -15,6 +15,7 @@ NOT_RUN = {
     r"(\w+=\S+ )?moorage run (?!--data-dir moorage-data)": "it does not end; tests/settings names a test for each flag",
     r"moorage demo": "it does not end; tests/adapters/test_demo.py runs it",
     r"moorage (submit job .*--wait|submit interactive|logs)": "it needs a kubelet, which test_following.py plays",
+    r"moorage (srun|salloc) ": "it needs a kubelet, which test_running_jobs.py plays",
     r"moorage replay --postgres": "it needs a database, which test_failover.py starts",
     r"moorage simulate openb_": "the trace is not in the repository",
     r"(\w+=\S+ )*\.venv/bin/python -m benchmarks\.": "it takes minutes",
