@@ -20,6 +20,7 @@ from moorage.core.model.pod import Cause
 from moorage.core.planning.planner import Planner
 from tests.support.insight import arrivals_of, logged
 from tests.support.scene import default_policy
+from tests.support.seeds import seeds
 from tests.support.worlds import ASKED_AT, World, background, random_work
 
 # Victims leave within it.
@@ -122,9 +123,9 @@ def edit(work, sequel, action, value):
 
 
 def test_each_suggested_change_starts_the_workload(tmp_path):
-    seeds = range(14)
+    played = seeds(14, in_ci=5)
     made = Counter()
-    for seed in seeds:
+    for seed in played:
         world = World.random(seed, endless=0.2, slips=0.5)
         with logged(tmp_path / str(seed), world.manifests(), policy=default_policy()) as log:
             told = list(explanations(log.run(ASKED_AT), world))
@@ -137,14 +138,14 @@ def test_each_suggested_change_starts_the_workload(tmp_path):
                 assert work.name in sequel.starts(ASKED_AT + SOON), (seed, work, suggestion)
                 assert bool(sequel.evicted) == bool(suggestion["evicts"]), (seed, work, suggestion)
             made.update(change["action"] for change in suggestion["changes"])
-    assert len(made) >= 10, made
+    assert len(made) >= len(played) * 5 // 7, made
 
 
 def test_estimated_starts_are_the_simulated_ones(tmp_path, monkeypatch):
-    seeds = range(20)
+    played = seeds(20, in_ci=10)
     monkeypatch.setattr(explain_module, "_SUGGESTING_SECONDS", -1)
     estimated = 0
-    for seed in seeds:
+    for seed in played:
         world = World.random(seed)
         with logged(tmp_path / str(seed), world.manifests(), policy=default_policy()) as log:
             told = list(explanations(log.run(ASKED_AT), world))
@@ -152,13 +153,13 @@ def test_estimated_starts_are_the_simulated_ones(tmp_path, monkeypatch):
         for work, explanation in told:
             assert seconds(explanation["expectedStart"]) == starts.get(work.name), (seed, work, explanation)
             estimated += work.name in starts
-    assert estimated > 2 * len(seeds)
+    assert estimated > 2 * len(played)
 
 
 def test_what_if_predicts_what_then_happens(tmp_path):
-    seeds = range(40)
+    played = seeds(40, in_ci=20)
     seen = Counter()
-    for seed in seeds:
+    for seed in played:
         world, rng = World.random(seed, endless=0.2), random.Random(seed)
         style, quota = rng.choice(list(world.works.values())).style, rng.choice(list(world.quotas.values()))
         work = replace(random_work(rng, "new", style, 0), priority_class=rng.choice(["", "top"]))
@@ -189,7 +190,7 @@ def test_what_if_predicts_what_then_happens(tmp_path):
         if objects and "new" in str(objects[0].build()["metadata"]) and "new" not in starts:
             assert times(predicted["waits"])["new"] == later.get("new"), (seed, predicted)
         seen.update(name for name in ("starts", "evictions", "waits") if predicted[name])
-    assert min(seen[name] for name in ("starts", "evictions", "waits")) > len(seeds) / 8, seen
+    assert min(seen[name] for name in ("starts", "evictions", "waits")) > len(played) / 8, seen
 
 
 def test_a_cache_that_goes_from_fork_to_fork_decides_as_a_new_one(tmp_path, monkeypatch):

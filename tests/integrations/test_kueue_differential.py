@@ -70,7 +70,8 @@ def first_difference(seed, **options):
 
 
 def test_admissions_flavors_and_evictions_are_kueues_but_for_the_known_differences():
-    assert {seed: found for seed in KUEUES if (found := first_difference(seed))} == KNOWN
+    played = [*KUEUES][: len(seeds(len(KUEUES), in_ci=120))]
+    assert {seed: first_difference(seed) for seed in played} == {seed: KNOWN.get(seed) for seed in played}
 
 
 @pytest.mark.parametrize("seed", seeds(12, in_ci=4))

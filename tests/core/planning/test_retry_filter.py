@@ -15,6 +15,7 @@ from moorage.core.planning.queue.supply import Supply
 from moorage.core.simulation.manifest import manifests_of
 from moorage.core.simulation.simulation import Simulation
 from tests.support.scene import default_policy
+from tests.support.seeds import seeds
 from tests.support.shorthand import gpu_nodes, gpu_pod
 
 SMALL = Load(nodes=12, queues=8, backlog=25, hours=1.5)
@@ -40,7 +41,7 @@ def unfiltered(load, monkeypatch):
         return history(load)
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [each + 1 for each in seeds(2, in_ci=1)])
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_it_changes_no_decision(dialect, seed, monkeypatch):
     load = replace(SMALL, dialect=dialect, seed=seed, hours={"native": 1.5, "kueue-fair": 0.1}.get(dialect, 0.5))
