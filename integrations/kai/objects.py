@@ -37,6 +37,8 @@ class Quotas(Loose, frozen=True):
 
 
 class QueueSpec(Loose, frozen=True):
+    """The `spec` of one of KAI's Queues."""
+
     parent_queue: str = ""
     priority: int = 100
     preempt_min_runtime: str | None = None
@@ -70,6 +72,8 @@ class SubGroup(Loose, frozen=True):
 
 
 class GroupSpec(Loose, frozen=True):
+    """The `spec` of one of KAI's PodGroups."""
+
     min_member: Count = 1
     queue: str = ""
     priority_class_name: str = ""
